@@ -1,0 +1,59 @@
+"""Trains a small network on scikit-learn's handwritten digits. Nothing is downloaded."""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import raytrainer as rt
+
+
+def load():
+    images, labels = load_digits(return_X_y=True)
+    digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
+    return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))
+
+
+def model():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
+
+
+def step(model, batch):
+    images, labels = batch
+    logits = model(images)
+    return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)
+
+
+def accuracy(output):
+    return (output.preds.argmax(1) == output.targets).float().mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--name")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    train, valid = load()
+    learner = rt.Learner(
+        model=model,
+        step=step,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-2),
+        scheduler=lambda optimizer, total: torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimizer, total
+        ),
+    )
+    trainer = rt.Trainer(**vars(args), metrics={"accuracy": accuracy})
+    result = trainer.fit(
+        learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)
+    )
+    print(f"Validation accuracy: {result.metrics['valid/accuracy']:.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Trains PyTorch models on Ray: exactly, through crashes, and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from raytrainer.checkpoint.retention import (
+        Checkpoints as Checkpoints,
+        KeepBest as KeepBest,
+        KeepLast as KeepLast,
+    )
+    from raytrainer.checkpoint.store import StoredCheckpoint as StoredCheckpoint
+    from raytrainer.control.early_stopping import EarlyStopping as EarlyStopping
+    from raytrainer.control.every import Every as Every
+    from raytrainer.control.interrupter import Interrupter as Interrupter
+    from raytrainer.control.recovery import Recovery as Recovery
+    from raytrainer.data.parquet import ParquetDataset as ParquetDataset
+    from raytrainer.data.ray_data import RayData as RayData
+    from raytrainer.data.shards import Shard as Shard, Shards as Shards
+    from raytrainer.engine.context import (
+        Callback as Callback,
+        Context as Context,
+        context as context,
+    )
+    from raytrainer.engine.loop import Training as Training
+    from raytrainer.engine.strategy import Peers as Peers, Strategy as Strategy
+    from raytrainer.errors import (
+        CheckpointError as CheckpointError,
+        ConfigError as ConfigError,
+        RaytrainerError as RaytrainerError,
+        TrainingError as TrainingError,
+    )
+    from raytrainer.learner import Learner as Learner, Output as Output
+    from raytrainer.loggers.mlflow import MLflow as MLflow
+    from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
+    from raytrainer.metrics.events import (
+        CheckpointSaved as CheckpointSaved,
+        EpochEnded as EpochEnded,
+        Event as Event,
+        Listener as Listener,
+        RunEnded as RunEnded,
+        RunStarted as RunStarted,
+        SplitEnded as SplitEnded,
+        SplitStarted as SplitStarted,
+        StepsDone as StepsDone,
+        TextLogged as TextLogged,
+        WorkersChanged as WorkersChanged,
+    )
+    from raytrainer.result import Result as Result, load_weights as load_weights
+    from raytrainer.run import Run as Run, open_run as open_run
+    from raytrainer.trainer import Trainer as Trainer
+
+# Loaded on first use, so that the command line and our helper actors never import torch.
+_MODULES = {
+    "checkpoint.retention": ("Checkpoints", "KeepBest", "KeepLast"),
+    "checkpoint.store": ("StoredCheckpoint",),
+    "control.early_stopping": ("EarlyStopping",),
+    "control.every": ("Every",),
+    "control.interrupter": ("Interrupter",),
+    "control.recovery": ("Recovery",),
+    "data.parquet": ("ParquetDataset",),
+    "data.ray_data": ("RayData",),
+    "data.shards": ("Shard", "Shards"),
+    "engine.context": ("Callback", "Context", "context"),
+    "engine.loop": ("Training",),
+    "engine.strategy": ("Peers", "Strategy"),
+    "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
+    "learner": ("Learner", "Output"),
+    "loggers.mlflow": ("MLflow",),
+    "loggers.tensorboard": ("TensorBoard",),
+    "metrics.events": (
+        "CheckpointSaved",
+        "EpochEnded",
+        "Event",
+        "Listener",
+        "RunEnded",
+        "RunStarted",
+        "SplitEnded",
+        "SplitStarted",
+        "StepsDone",
+        "TextLogged",
+        "WorkersChanged",
+    ),
+    "result": ("Result", "load_weights"),
+    "run": ("Run", "open_run"),
+    "trainer": ("Trainer",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'raytrainer' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"raytrainer.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

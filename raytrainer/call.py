@@ -1,0 +1,165 @@
+"""Carries out one call of the trainer: picks where it runs, and sets the driver up around it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from raytrainer.checkpoint.store import locate
+from raytrainer.cluster import runtime, shape
+from raytrainer.control.signals import Signals
+from raytrainer.driver.folder import RunFolder
+from raytrainer.driver.launcher import Joined, is_launched
+from raytrainer.driver.local import Local
+from raytrainer.driver.session import Backend, Session
+from raytrainer.engine.job import Finished, Job
+from raytrainer.loggers.mlflow import MLflow
+from raytrainer.loggers.mlflow_model import log_model
+from raytrainer.machine import usable_cores
+from raytrainer.metrics.recorder import Recording
+from raytrainer.result import Result
+from raytrainer.run import Run
+from raytrainer.settings import Settings
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.text import printable, redact
+from raytrainer.ui.choose import make_display
+
+_MODEL_UPLOAD_SECONDS = 600.0
+
+# A `Pool` whose warm workers the calls in this context borrow, instead of starting their own.
+warm_pool: ContextVar[Any] = ContextVar("warm_pool", default=None)
+
+
+class Call:
+    """While it is entered, signals are held back; leaving raises the one that came."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._signals = Signals()
+        self._stack = contextlib.ExitStack()
+        self._joined: Joined | None = None
+        self._threads = settings.threads or (1 if settings.deterministic else None)
+
+    def __enter__(self) -> Call:
+        settings = self._settings
+        if is_launched():
+            self._joined = Joined(settings.device, self._threads, settings.recovery.stall_seconds)
+            self._stack.callback(self._joined.leave)
+        self._stack.enter_context(self._signals)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._stack.close()
+        if error is None or isinstance(error, Exception):
+            self._signals.deliver()
+
+    def stop(self, reason: str) -> None:
+        self._settings.interrupter.stop(reason)
+
+    def kill(self) -> None:
+        self._signals.kill()
+
+    def fit(self, job: Job, prepare: Callable[[Session], None] = lambda session: None) -> Result:
+        settings, joined = self._settings, self._joined
+        storage = Files.at(settings.storage_path, settings.storage_filesystem)
+        name = joined.name(settings.name) if joined else settings.name or layout.fresh_name()
+        files = storage / name
+        job = replace(job, files=files)
+        if joined and (restart := joined.restart_point()):
+            job = replace(job, start_from=locate(restart).files)
+        if joined and joined.rank != 0:
+            finished = self.conduct(job)
+            joined.wait_for_all()
+            return Result(job, finished, Run(files))
+        loggers = [e._resolved(storage) if isinstance(e, MLflow) else e for e in settings.loggers]
+        mlflow = next((logger for logger in loggers if isinstance(logger, MLflow)), None)
+        about = settings._recorded(job.learner, job.data["train"])
+        folder = RunFolder(files, about | ({"mlflow": asdict(mlflow)} if mlflow else {}))
+        try:
+            recording = Recording(uuid.uuid4().hex, files, loggers, settings.log_file)
+            finished = self.conduct(job, recording, folder, prepare)
+        finally:
+            folder.release()
+        if joined:
+            joined.wait_for_all()
+        result = Result(job, finished, Run(files))
+        if mlflow and mlflow.log_model and not self._signals.received:
+            _upload_model(mlflow, result)
+        if isinstance(settings.progress, str) and settings.progress != "none":
+            lines = [
+                result.summary(),
+                "",
+                f"Stored in {files}",
+                mlflow and mlflow._how_to_open(files),
+            ]
+            print(
+                printable("\n".join(line for line in ["", *lines] if line is not None)), flush=True
+            )
+        return result
+
+    def conduct(
+        self,
+        job: Job,
+        recording: Recording | None = None,
+        folder: RunFolder | None = None,
+        prepare: Callable[[Session], None] = lambda session: None,
+    ) -> Finished:
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            backend = self._joined or self._backend(stack)
+            session = Session(
+                recording or Recording(uuid.uuid4().hex),
+                folder,
+                make_display(settings.progress if folder else "none", self),
+                settings.interrupter,
+                self._signals,
+                settings.max_seconds if job.kind == "fit" else None,
+            )
+            prepare(session)
+            return session.conduct(backend, job)
+
+    def _backend(self, stack: contextlib.ExitStack) -> Backend:
+        settings, pool = self._settings, warm_pool.get()
+        workers, device = settings.workers, str(settings.device)
+        gpus = torch.cuda.device_count() if device != "cpu" else 0
+        if workers is None and pool is None:
+            here = device not in ("auto", "cpu", "cuda") or (
+                gpus <= 1 and not runtime.cluster_is_running()
+            )
+            workers = 0 if here else None
+        if workers == 0:
+            return Local(settings.device, self._threads)
+        stack.callback(self._signals.arm)  # Leaving Ray changes the handlers, as joining it does.
+        cpus = max(min(usable_cores(), 4), shape.cpus_needed(workers or max(gpus, 1)))
+        ray = stack.enter_context(runtime.Runtime(cpus))
+        from raytrainer.cluster.backend import OnRay  # Ray is imported while our own starts.
+
+        return OnRay(ray, workers, device, self._threads, settings.recovery, pool)
+
+
+def _upload_model(mlflow: MLflow, result: Result) -> None:
+    """The run is safe in storage by now, so a failure here is only a warning."""
+    problems: list[object] = ["it timed out" if result.mlflow_run_id else "MLflow was not reached"]
+
+    def upload() -> None:
+        try:
+            log_model(mlflow, str(result.mlflow_run_id), result._best_model())
+            problems.clear()
+        except Exception as error:
+            problems.append(error)
+
+    if result.mlflow_run_id:
+        thread = threading.Thread(target=upload, name="raytrainer-model", daemon=True)
+        thread.start()
+        thread.join(_MODEL_UPLOAD_SECONDS)
+    if problems:
+        logging.getLogger("raytrainer").warning(redact(f"The model was not logged: {problems[-1]}"))

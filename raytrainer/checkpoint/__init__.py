@@ -1,0 +1,1 @@
+"""The checkpoint format, its background writer and its retention."""

@@ -1,0 +1,85 @@
+"""When to save, and which checkpoints stay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from raytrainer import checks
+from raytrainer.checkpoint.store import StoredCheckpoint
+from raytrainer.control.every import Every
+from raytrainer.control.monitor import MODES, Monitor, choose_mode
+
+Rule = Callable[[list[StoredCheckpoint]], Iterable[StoredCheckpoint]]
+
+
+@dataclass(frozen=True)
+class KeepLast:
+    """Keeps the `n` newest checkpoints."""
+
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        checks.whole("KeepLast.n", self.n)
+
+    def __call__(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        return checkpoints[-self.n :]
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    """Keeps the `n` best checkpoints. `metric` and `mode` default to the trainer's `monitor`."""
+
+    metric: str | None = None
+    mode: str | None = None
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        checks.instance("KeepBest.metric", self.metric, (str, type(None)), "a metric's name")
+        checks.choice("KeepBest.mode", self.mode, MODES)
+        checks.whole("KeepBest.n", self.n)
+
+    @property
+    def _monitor(self) -> Monitor:
+        metric = self.metric or "valid/loss"
+        return Monitor(metric, self.mode or choose_mode(metric, {}))
+
+    def __call__(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        best = self._monitor.best([checkpoint.metrics for checkpoint in checkpoints], self.n)
+        return [checkpoints[index] for index in best]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """Saves by `every`, at each new best and at every stop.
+
+    Attributes:
+        keep: Functions from the checkpoints, oldest first, to those that they want. A checkpoint
+            stays if any rule wants it. The newest always stays.
+        weights: `"trainable"` leaves out the parameters that were never trained.
+    """
+
+    every: Every = Every(epochs=1, seconds=600)  # noqa: RUF009 - it is frozen.
+    keep: Sequence[Rule] = (KeepLast(2), KeepBest())
+    weights: str = "all"
+
+    def __post_init__(self) -> None:
+        checks.instance("Checkpoints.every", self.every, Every, "an Every")
+        if callable(self.keep):
+            object.__setattr__(self, "keep", (self.keep,))
+        checks.instance("Checkpoints.keep", self.keep, (list, tuple), "a tuple of rules")
+        for rule in self.keep:
+            checks.function("Checkpoints.keep", rule, "checkpoints")
+        checks.choice("Checkpoints.weights", self.weights, ("all", "trainable"))
+
+
+def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set[str]:
+    """The folders that stay."""
+    kept = checkpoints[-1:]
+    for rule in rules:
+        wanted = rule(list(checkpoints))
+        wanted = list(wanted) if isinstance(wanted, Iterable) else [wanted]
+        if not all(isinstance(checkpoint, StoredCheckpoint) for checkpoint in wanted):
+            checks.refuse("Checkpoints.keep", rule, "return some of the checkpoints it is given")
+        kept += wanted
+    return {checkpoint.files.name for checkpoint in kept}

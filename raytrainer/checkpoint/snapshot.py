@@ -1,0 +1,112 @@
+"""A training's state as the bytes of a checkpoint's files, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from raytrainer.checkpoint import codec
+from raytrainer.checkpoint.store import MODEL, STATE, TENSORS, StoredCheckpoint
+from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.storage.files import Data
+
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def encode(weights: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Data]:
+    """Copy everything once. Training may go on as soon as this returns."""
+    plain = {key: value for key, value in weights.items() if is_plain(value)}
+    other = {key: value for key, value in weights.items() if key not in plain}
+    data, tensors = codec.pack({**state, "other_weights": other})
+    return {MODEL: image(plain), TENSORS: image(tensors), STATE: json.dumps(data).encode()}
+
+
+def decode(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights and the rest of the state."""
+    with _readable(checkpoint):
+        tensors = safetensors.torch.load(checkpoint.read(TENSORS))
+        state = codec.unpack(json.loads(checkpoint.read(STATE)), tensors)
+        weights = safetensors.torch.load(checkpoint.read(MODEL))
+        return {**weights, **state.pop("other_weights")}, state
+
+
+def read_weights(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], list[str]]:
+    """The weights, and the names of those that were left out because they were never trained."""
+    about = checkpoint.manifest
+    with _readable(checkpoint):
+        if about["other_weights"]:
+            return decode(checkpoint)[0], about["left_out"]
+        return safetensors.torch.load(checkpoint.read(MODEL)), about["left_out"]
+
+
+def is_plain(weight: Any) -> bool:
+    """Whether it can go in `model.safetensors`. A module's extra state goes with the rest."""
+    return isinstance(weight, torch.Tensor) and not weight.is_sparse
+
+
+@contextlib.contextmanager
+def _readable(checkpoint: StoredCheckpoint) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"{checkpoint.files} is damaged: {error!r}") from error
+
+
+def image(tensors: Mapping[str, torch.Tensor]) -> memoryview:
+    """A whole safetensors file in memory.
+
+    The library would serialise a second copy while holding the GIL, and refuses tied weights.
+    Laying the file out here makes the one copy that training waits for the only one.
+    """
+    # Wider types first keeps every tensor aligned without gaps, which the format forbids.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in ordered:
+        if tensor.dtype not in _DTYPES:
+            raise ConfigError(f"{name} has type {tensor.dtype}, which safetensors cannot hold")
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        header[name] = {
+            "dtype": _DTYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    base = 8 + len(text)
+    memory = mmap.mmap(-1, base + end, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # Page faults cost more than the copy itself.
+    memory[:base] = struct.pack("<Q", len(text)) + text
+    raw = torch.frombuffer(memory, dtype=torch.uint8)
+    for name, tensor in ordered:
+        start, end = header[name]["data_offsets"]
+        if end > start:
+            target = raw[base + start : base + end].view(tensor.dtype).view(tensor.shape)
+            target.copy_(tensor.detach())
+    return memoryview(memory)

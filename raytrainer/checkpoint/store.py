@@ -1,0 +1,153 @@
+"""Checkpoint folders: a folder is a checkpoint once its manifest is there."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytrainer import checks, limits
+from raytrainer.errors import CheckpointError
+from raytrainer.storage import layout
+from raytrainer.storage.files import Data, Files, naming
+
+MODEL = "model.safetensors"
+TENSORS = "state.safetensors"
+STATE = "state.json"
+MANIFEST = "manifest.json"
+
+# A step saved again (say, once its validation is done) gets a new folder, `step-N.1`, because
+# overwriting the old one would leave a moment without a whole checkpoint.
+_FOLDER = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    """A checkpoint in storage. `metrics` is the history's row for its step, if there is one."""
+
+    step: int
+    epoch: int
+    path: str = field(repr=False)
+    metrics: dict[str, Any]
+    files: Files = field(repr=False, compare=False)
+    manifest: dict[str, Any] = field(repr=False, compare=False)
+
+    def read(self, name: str) -> bytes:
+        """One of its files, checked against the manifest."""
+        entry = self.manifest["files"][name]
+        limit = min(entry["size"], limits.STATE_BYTES) if name == STATE else entry["size"]
+        with naming(self.files / name, "read"):
+            try:
+                data = self.files.read(name, limit)
+            except FileNotFoundError:
+                raise CheckpointError(f"{self.files / name} is missing") from None
+        if _entry(data) != entry:
+            raise CheckpointError(f"{self.files / name} is damaged: its checksum is wrong")
+        return data
+
+
+def open_checkpoint(files: Files) -> StoredCheckpoint:
+    with naming(files, "read"):
+        manifest = files.read_json(MANIFEST)
+    if not manifest:
+        raise CheckpointError(f"{files} is not a checkpoint: it has no {MANIFEST}")
+    seal = manifest.pop("sha256", None)
+    try:
+        if seal != _seal(manifest):
+            raise ValueError("its checksum is wrong")
+        layout.check_format(manifest, files)
+        for name in (MODEL, TENSORS, STATE):
+            checks.whole("size", manifest["files"][name]["size"], 0)
+        step, epoch, metrics = int(manifest["step"]), int(manifest["epoch"]), manifest["metrics"]
+        return StoredCheckpoint(step, epoch, files.uri, dict(metrics), files, manifest)
+    except (ValueError, LookupError, TypeError) as error:
+        raise CheckpointError(f"{files / MANIFEST} is damaged: {error}") from None
+
+
+def locate(checkpoint: Any) -> StoredCheckpoint:
+    """Open what a user may call a checkpoint: ours, Ray's, or a checkpoint's or run's path."""
+    if isinstance(checkpoint, StoredCheckpoint):
+        return checkpoint
+    if isinstance(checkpoint, str | os.PathLike):
+        files = Files.at(checkpoint)
+    elif hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
+        files = Files.at(checkpoint.path, checkpoint.filesystem)
+    else:
+        checks.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
+    with naming(files, "read"):
+        is_run = files.exists(layout.RUN)
+    if not is_run:
+        return open_checkpoint(files)
+    if found := CheckpointStore(files).whole():
+        return found[-1]
+    raise CheckpointError(f"The run {files} has no checkpoint")
+
+
+class CheckpointStore:
+    """The checkpoints of one run."""
+
+    def __init__(self, run: Files) -> None:
+        self.files = run / layout.CHECKPOINTS
+
+    def folders(self) -> list[str]:
+        """Every checkpoint's folder, whole or not, oldest first."""
+        with naming(self.files, "list"):
+            return sorted(filter(_FOLDER.fullmatch, self.files.names()), key=_order)
+
+    def whole(self) -> list[StoredCheckpoint]:
+        """The newest readable manifest of each step, oldest first."""
+        by_step = {}
+        for name in self.folders():
+            try:
+                checkpoint = open_checkpoint(self.files / name)
+            except CheckpointError as error:
+                if not is_damage(error):
+                    raise
+            else:
+                by_step[checkpoint.step] = checkpoint
+        return list(by_step.values())
+
+    def write(
+        self, contents: Mapping[str, Data], about: dict[str, Any], guard: Callable[[], None]
+    ) -> StoredCheckpoint:
+        step = about["step"]
+        taken = [revision for at, revision in map(_order, self.folders()) if at == step]
+        folder = self.files / (f"step-{step:08d}" + (f".{max(taken) + 1}" if taken else ""))
+        files = {name: _entry(data) for name, data in contents.items()}
+        manifest = {"format": layout.FORMAT, **about, "files": files}
+        text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
+        with naming(folder, "write the checkpoint"):
+            for name, data in {**contents, MANIFEST: text}.items():
+                folder.write(name, data, durable=True, guard=guard)
+        return StoredCheckpoint(
+            step, about["epoch"], folder.uri, about["metrics"], folder, manifest
+        )
+
+    def remove(self, name: str) -> None:
+        with naming(self.files, f"remove {name} from"):
+            self.files.remove(f"{name}/{MANIFEST}")  # First, so that no half of it ever counts.
+            self.files.remove(name)
+
+
+def is_damage(error: CheckpointError) -> bool:
+    """Whether the checkpoint itself is at fault, rather than the storage or our version."""
+    return not isinstance(error, layout.NewerFormatError) and not isinstance(
+        error.__cause__, OSError
+    )
+
+
+def _order(name: str) -> tuple[int, int]:
+    step, _, revision = name.removeprefix("step-").partition(".")
+    return int(step), int(revision or 0)
+
+
+def _entry(data: Data) -> dict[str, Any]:
+    return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

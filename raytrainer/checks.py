@@ -1,0 +1,61 @@
+"""Checks that settings run on themselves, so that every `ConfigError` reads alike."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from raytrainer.errors import ConfigError
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def refuse(name: str, value: object, fix: str) -> NoReturn:
+    raise ConfigError(f"{name}={_short.repr(value)}: {fix}")
+
+
+def whole(name: str, value: Any, least: int = 1, *, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        refuse(name, value, f"use a whole number of at least {least}")
+
+
+def positive(name: str, value: Any, *, optional: bool = False, zero: bool = False) -> None:
+    if value is None and optional:
+        return
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or math.isnan(value) or value < 0 or (value == 0 and not zero):
+        refuse(name, value, "use a number of at least 0" if zero else "use a number above 0")
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    if not any(type(value) is type(option) and value == option for option in options):
+        refuse(name, value, "use one of " + ", ".join(map(repr, options)))
+
+
+def instance(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kind):
+        refuse(name, value, f"use {wanted}")
+
+
+def function(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
+    """Check that `value` can be called with as many positional arguments as are named."""
+    if value is None and optional:
+        return
+    fix = f"use a function of ({', '.join(arguments)})"
+    if not callable(value):
+        refuse(name, value, fix)
+    try:
+        signature = inspect.signature(value)
+    except (TypeError, ValueError):
+        return  # Some built-in callables publish no signature.
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        refuse(name, value, fix)

@@ -1,0 +1,1 @@
+"""Everything that needs Ray: actors, placement, supervision and Tune."""

@@ -1,0 +1,216 @@
+"""The worker actor: a shell around the engine's `Worker`, which runs on its main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import ray
+import torch
+import torch.distributed as dist
+
+from raytrainer import machine
+from raytrainer.checkpoint.snapshot import is_plain
+from raytrainer.cluster.link import Contacts, RayLink
+from raytrainer.cluster.parcel import Parcel
+from raytrainer.engine import lockstep
+from raytrainer.engine.failure import Failure, GroupBrokenError
+from raytrainer.engine.group import Group, TorchGroup
+from raytrainer.engine.job import Finished, Job, Outcome, Seat
+from raytrainer.engine.model import on_cpu
+from raytrainer.engine.torch_settings import TorchSettings
+from raytrainer.engine.worker import Worker
+from raytrainer.errors import ConfigError
+from raytrainer.metrics.logs import capturing_prints, copying_logs
+from raytrainer.metrics.system import Pulse
+
+_NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
+_SMALL_WEIGHTS = 256 << 20
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a worker needs for one call, besides the job."""
+
+    contacts: Contacts
+    settings: TorchSettings
+    log_level: int
+    shared_memory: bool
+    wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
+
+
+@dataclass(frozen=True)
+class Ready:
+    node: str
+    cores: int
+    gpu: str | None
+    own_split: bool
+
+
+@dataclass(frozen=True)
+class Assignment:
+    seat: Seat
+    rank: int
+    size: int
+    store: tuple[str, int]
+    threads: int
+    nccl: bool
+
+
+def gpu_index(assigned: str, visible: str | None) -> int:
+    """Ray names a GPU by its entry in the machine's `CUDA_VISIBLE_DEVICES`; torch by its place."""
+    return (
+        [entry.strip() for entry in visible.split(",")].index(assigned)
+        if visible
+        else int(assigned)
+    )
+
+
+class TrainWorker:
+    def __init__(self, worker: str) -> None:
+        self._id = worker
+        self._leaving = threading.Event()
+        self._worker: Worker | None = None
+        self._address = ray.util.get_node_ip_address()
+        self._environment = dict(os.environ)
+        gpus = ray.get_gpu_ids()
+        self._gpu = str(gpus[0]) if gpus else None
+        machine.keep_freed_memory()
+        signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
+
+    def prepare(self, parcel: Parcel, briefing: Briefing, place: int) -> Ready | Failure:
+        self.finish()
+        self._briefing, self._pulse = briefing, Pulse()
+        self._link = RayLink(self._id, briefing.contacts, self._pulse, self._leaving)
+        self._set_environment()
+        briefing.settings.apply()
+
+        def load() -> Job:
+            job, data = parcel.open()
+            return replace(job, data=data)  # type: ignore[no-any-return]
+
+        try:
+            self._device = self._choose_device()
+        except Exception as error:
+            return Failure.of(error, place, 0)
+        self._worker = worker = Worker(load, self._device, self._link, self._pulse)
+        with self._captured(worker):
+            failure = worker.prepare(place)
+        if failure is not None:
+            worker.settle()
+            return failure
+        gc.collect()
+        gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
+        own_split = any(
+            feed.own_split for name, feed in worker.site.feeds.items() if name == "train"
+        )
+        node = ray.get_runtime_context().get_node_id()
+        return Ready(node, machine.usable_cores(), self._gpu, own_split)
+
+    def train(self, assignment: Assignment) -> Outcome:
+        worker = self._worker
+        assert worker is not None
+        torch.set_num_threads(assignment.threads)
+        self._pulse.enter("starting")
+        alone = assignment.size == 1
+        group = Group() if alone else TorchGroup(assignment.rank, assignment.size, self._pulse)
+        listening = self._link.listen(assignment.seat.generation, lambda: self._abort(group))
+        try:
+            with self._captured(worker):
+                try:
+                    self._connect(group, assignment, worker.site.lockstep)
+                except GroupBrokenError as error:
+                    return worker.regroup(error)
+                outcome = worker.run(assignment.seat, group)
+        finally:
+            group.close()
+            lockstep.end()
+            listening.set()
+        if isinstance(outcome, Finished | Failure) or self._leaving.is_set():
+            worker.settle()
+        return self._trimmed(outcome, assignment.rank) if isinstance(outcome, Finished) else outcome
+
+    def finish(self) -> None:
+        """Forget the call, so that this actor can serve another."""
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+            os.environ.clear()
+            os.environ.update(self._environment)
+            gc.unfreeze()
+            if "torch._inductor.compile_fx" in sys.modules:
+                torch.compiler.reset()
+            if self._device.type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def _set_environment(self) -> None:
+        if interface := machine.interface_of(self._address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        # By default NCCL's watchdog would kill the survivors of a failure.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+
+    def _choose_device(self) -> torch.device:
+        if self._gpu is None:
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            raise ConfigError(
+                f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
+                "a CUDA build of torch, or use device='cpu'."
+            )
+        device = torch.device("cuda", gpu_index(self._gpu, os.environ.get("CUDA_VISIBLE_DEVICES")))
+        torch.cuda.set_device(device)
+        return device
+
+    def _connect(self, group: Group, assignment: Assignment, with_default_group: bool) -> None:
+        def store() -> dist.Store:
+            prefix = f"{self._link.call}/{assignment.seat.generation}"
+            return dist.PrefixStore(prefix, dist.TCPStore(*assignment.store, timeout=_NEVER))
+
+        def start_default() -> None:
+            own = dist.PrefixStore("default", store())
+            lockstep.start(own, group.rank, group.size, assignment.nccl, _NEVER)
+
+        if isinstance(group, TorchGroup):
+            left = self._pulse.enter("waiting")
+            group.connect(
+                store,
+                address=None if "GLOO_SOCKET_IFNAME" in self._environment else self._address,
+                device=self._device,
+                nccl=assignment.nccl,
+                shared_memory=self._briefing.shared_memory,
+                timeout=_NEVER,
+            )
+            if with_default_group:
+                group.abortable(start_default)
+            self._pulse.enter(left)
+        elif with_default_group:
+            start_default()
+
+    def _abort(self, group: Group) -> None:
+        group.abort()
+        if self._device.type == "cuda":
+            lockstep.end()  # NCCL raises nothing by itself, in the step's own collectives either.
+
+    @contextlib.contextmanager
+    def _captured(self, worker: Worker) -> Iterator[None]:
+        sink = worker.outbox.log
+        with capturing_prints(sink), copying_logs(sink, self._briefing.log_level):
+            yield
+
+    def _trimmed(self, finished: Finished, rank: int) -> Finished:
+        if rank != 0:
+            return replace(finished, history=[], weights=None)
+        weights = finished.weights or {}
+        size = sum(value.nbytes for value in weights.values() if is_plain(value))
+        if size > _SMALL_WEIGHTS and not self._briefing.wants_weights:
+            return replace(finished, weights=None)
+        return replace(finished, weights=on_cpu(weights))

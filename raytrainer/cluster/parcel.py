@@ -1,0 +1,192 @@
+"""The user's objects on their way to other processes, with the modules that define them."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+import os
+import pickle
+import shutil
+import sys
+import sysconfig
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from ray import cloudpickle
+
+from raytrainer.errors import ConfigError
+
+_SHARED_BYTES = 8 << 20
+_SOURCE_BYTES = 50 << 20
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the driver's imports come from."""
+
+    node: str
+    folder: str
+    path: list[str]
+    sources: dict[str, bytes]
+
+    @classmethod
+    def here(cls, *, with_sources: bool) -> Origin:
+        node = ray.get_runtime_context().get_node_id()
+        path = [os.path.abspath(entry) for entry in sys.path]
+        return cls(node, os.getcwd(), path, _own_sources() if with_sources else {})
+
+    def adopt(self) -> None:
+        """Make the driver's modules importable in this process, and its relative paths work."""
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+        if ray.get_runtime_context().get_node_id() == self.node:
+            sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
+        elif self.sources:
+            folder = _scratch()
+            for name, text in self.sources.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(text)
+            if str(folder) not in sys.path:
+                sys.path.insert(0, str(folder))
+        importlib.invalidate_caches()
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Large arrays in `data` stay in Ray's object store: one copy for each machine."""
+
+    origin: Origin
+    stream: bytes
+    arrays: list[np.ndarray]
+
+    def open(self) -> tuple[Any, Any]:
+        self.origin.adopt()
+        # torch warns about each batch made from an array that it must not write to.
+        warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
+        reader = pickle.Unpickler(io.BytesIO(self.stream), buffers=self.arrays)
+        return reader.load(), reader.load()
+
+
+def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np.ndarray]]:
+    """Pickle both with one memo, so that an object that is in both stays one object.
+
+    `named` has the user's names for what is inside, to say which of them cannot be pickled.
+    """
+    stream, arrays = io.BytesIO(), []
+
+    def keep_in_stream(buffer: pickle.PickleBuffer) -> bool:
+        if not writer.sharing or buffer.raw().nbytes < _SHARED_BYTES:
+            return True
+        arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    writer = _Pickler(stream, 5, keep_in_stream)
+    try:
+        writer.dump(code)
+        writer.sharing = True
+        writer.dump(data)
+    except Exception as error:
+        culprits = (_culprit(name, value, set()) for name, value in named.items())
+        raise ConfigError(
+            f"{next(filter(None, culprits), 'Something')} cannot be sent to the workers: {error}. "
+            "Create it on the worker instead (in on_start, or in a function that builds the "
+            "model or the data), or use workers=0."
+        ) from None
+    return stream.getvalue(), arrays
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    sharing = False
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if self.sharing and torch and type(value) is torch.Tensor:
+            # torch would pickle a view's whole storage, once for every view.
+            plain = value.is_cpu and value.layout == torch.strided and not value.is_quantized
+            if plain and value.numel() and not (value.requires_grad or vars(value)):
+                raw = value.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+                return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
+        return super().reducer_override(value)
+
+
+def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+def _culprit(path: str, value: Any, seen: set[int]) -> str | None:
+    """The path of the innermost part of `value` that cannot be pickled, if there is one."""
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    with contextlib.suppress(Exception):
+        cloudpickle.dumps(value)
+        return None
+    inner = (_culprit(path + step, part, seen) for step, part in _parts(value))
+    return next(filter(None, inner), f"{path} (a {type(value).__name__})")
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if inspect.isfunction(value):
+        used = inspect.getclosurevars(value)
+        yield from ((f" -> {k}", part) for k, part in {**used.globals, **used.nonlocals}.items())
+    elif inspect.ismethod(value):
+        yield ".__self__", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from ((f".{k}", getattr(value, k)) for k in ("func", "args", "keywords"))
+    elif isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+    else:
+        attributes = getattr(value, "__dict__", {})
+        attributes = {**attributes.get("_modules", {}), **attributes}  # A model's submodules.
+        yield from ((f".{name}", part) for name, part in attributes.items())
+
+
+@functools.cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="raytrainer-modules-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _own_sources() -> dict[str, bytes]:
+    """The imported modules that are not installed, and the modules beside the script."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    beside = Path(script).resolve().parent if script else Path.cwd()
+    files: dict[str, Path] = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and _is_own(file) and name != "__main__":
+            leaf = "/__init__.py" if file.endswith("__init__.py") else ".py"
+            files[name.replace(".", "/") + leaf] = Path(file)
+    if _is_own(f"{beside}/"):
+        packages = [marker.parent for marker in beside.glob("*/__init__.py")]
+        nested = (file for package in packages for file in package.rglob("*.py"))
+        for file in (*beside.glob("*.py"), *nested):
+            files.setdefault(file.relative_to(beside).as_posix(), file)
+    sources, room = {}, _SOURCE_BYTES
+    for name, file in files.items():
+        with contextlib.suppress(OSError):
+            if not name.startswith("raytrainer/") and (size := file.stat().st_size) <= room:
+                sources[name], room = file.read_bytes(), room - size
+    return sources
+
+
+def _is_own(path: str) -> bool:
+    installed = "/site-packages/" in path or "/dist-packages/" in path
+    return (
+        os.path.isabs(path) and not installed and not path.startswith(sysconfig.get_path("stdlib"))
+    )

@@ -1,0 +1,119 @@
+"""The actors of a run and the placement groups that they live in. A pool can serve many runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import socket
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from raytrainer.cluster.actor import TrainWorker
+from raytrainer.cluster.services import MetricsActor, StepCoordinator
+from raytrainer.cluster.shape import Shape
+
+# NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
+_ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+
+
+@dataclass(eq=False)
+class Slot:
+    """Room for one worker. If its machine dies, Ray finds the room elsewhere."""
+
+    group: PlacementGroup
+    bundle: int
+    worker: str = ""
+    actor: Any = None
+
+    @property
+    def placed(self) -> bool:
+        return bool(ray.util.placement_group_table(self.group).get("state") == "CREATED")
+
+
+class Pool:
+    """With `reserved`, the workers go into the bundles of a group that Tune has reserved."""
+
+    def __init__(self, shape: Shape, reserved: PlacementGroup | None = None) -> None:
+        self.shape, self.reserved = shape, reserved is not None
+        self.generations = itertools.count(1)
+        self._groups: list[PlacementGroup] = []
+        if reserved is not None:
+            self.slots = [Slot(reserved, bundle) for bundle in range(shape.least)]
+        else:
+            # The least that can train is reserved all at once, so two runs cannot deadlock.
+            core = self._reserve(range(shape.least))
+            self.slots = [Slot(core, bundle) for bundle in range(shape.least)]
+            self.slots += [Slot(self._reserve([n]), 0) for n in range(shape.least, shape.most)]
+        for slot in self.slots:
+            self.fill(slot)
+        self.node = ray.get_runtime_context().get_node_id()
+        self.metrics = self._service(MetricsActor)
+        self.coordinator = self._service(StepCoordinator, max_concurrency=100_000)
+        self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
+
+    def fill(self, slot: Slot) -> None:
+        """Start a worker in `slot`, ending the one that was there."""
+        if slot.actor is not None:
+            ray.kill(slot.actor)
+        options: dict[str, Any] = {"num_gpus": self.shape.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
+        slot.worker = uuid.uuid4().hex
+        actor: Any = ray.remote(TrainWorker)
+        slot.actor = actor.options(
+            num_cpus=0,  # The bundle reserves them. Ray Data may run there when all else is taken.
+            scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
+            **(options if self.shape.gpu else {}),
+        ).remote(slot.worker)
+
+    def end_workers(self) -> None:
+        """Free the cluster at once, while the loggers may still have work to do."""
+        for slot in self.slots:
+            ray.kill(slot.actor)
+        while self._groups:
+            ray.util.remove_placement_group(self._groups.pop())
+
+    def close(self) -> None:
+        self.end_workers()
+        ray.kill(self.coordinator)
+        ray.kill(self.metrics)
+        actors = [self.coordinator, self.metrics, *(slot.actor for slot in self.slots)]
+        with contextlib.suppress(ray.exceptions.RayError):  # Until Ray has seen them go.
+            calls = [actor.__ray_ready__.remote() for actor in actors]
+            ray.wait(calls, num_returns=len(calls), timeout=5)
+        del self._store
+
+    def _reserve(self, numbers: Any) -> PlacementGroup:
+        shape = self.shape
+        labels = [shape.labels[number] for number in numbers] if shape.labels else None
+        bundles = [dict(shape.resources) for _ in numbers]
+        self._groups.append(
+            ray.util.placement_group(bundles, shape.strategy, bundle_label_selector=labels)  # type: ignore[arg-type]
+        )
+        return self._groups[-1]
+
+    def _service(self, kind: type, **options: Any) -> Any:
+        """On the driver's machine, where a local `storage_path` and MLflow's SQLite file are."""
+        here = NodeAffinitySchedulingStrategy(self.node, soft=False)
+        actor: Any = ray.remote(kind)
+        return actor.options(
+            num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here, **options
+        ).remote()
+
+
+def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
+    """The rendezvous lives in the driver, which outlives every worker."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)  # Else torch listens everywhere.
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return (address, port), store

@@ -1,0 +1,68 @@
+"""The driver's disk, from another machine: each operation is a Ray task on the driver's node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrainer.storage.files import Data, Files
+
+
+def _operate(files: Files, operation: str, arguments: tuple[Any, ...], options: Any) -> Any:
+    try:
+        return getattr(files, operation)(*arguments, **options)
+    except Exception as error:
+        return error  # As it is, not wrapped in one of Ray's.
+
+
+@dataclass(frozen=True)
+class RelayedFiles(Files):
+    node: str = ""
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        return bytes(self._relay("read", name, limit))
+
+    def write(
+        self,
+        name: str,
+        data: Data,
+        *,
+        durable: bool = False,
+        guard: Callable[[], None] = lambda: None,
+    ) -> None:
+        guard()
+        self._relay("write", name, np.frombuffer(data, np.uint8), durable=durable)
+
+    def names(self, name: str = "") -> list[str]:
+        return list(self._relay("names", name))
+
+    def exists(self, name: str = "") -> bool:
+        return bool(self._relay("exists", name))
+
+    def remove(self, name: str) -> None:
+        self._relay("remove", name)
+
+    def _relay(self, operation: str, *arguments: Any, **options: Any) -> Any:
+        there = NodeAffinitySchedulingStrategy(self.node, soft=False)
+        task = _task.options(scheduling_strategy=there)
+        result = ray.get(
+            task.remote(Files(self.fs, self.root, self.uri), operation, arguments, options)
+        )
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+_task: Any = ray.remote(num_cpus=0)(_operate)
+
+
+def reach(files: Files, node: str) -> Files:
+    """`files` as seen by a driver on `node`."""
+    if files.shared or ray.get_runtime_context().get_node_id() == node:
+        return files
+    return RelayedFiles(files.fs, files.root, files.uri, node=node)

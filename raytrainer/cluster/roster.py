@@ -1,0 +1,106 @@
+"""Which workers are ready for a seat, and in what order they take them."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raytrainer.cluster.actor import Briefing, Ready
+from raytrainer.cluster.pool import Pool, Slot
+from raytrainer.engine.failure import Failure
+
+
+@dataclass(eq=False)
+class Member:
+    slot: Slot
+    worker: str
+    call: Any = None  # The actor call that it is busy with.
+    ready: Ready | None = None
+    progress: int | None = None  # How advanced its state is, if it has any.
+
+    @property
+    def place(self) -> Ready:
+        assert self.ready is not None
+        return self.ready
+
+
+class Roster:
+    def __init__(self, pool: Pool, count: int, parcel: Any, briefing: Briefing) -> None:
+        self._pool, self._parcel, self._briefing = pool, parcel, briefing
+        self.members = [self._enlist(slot) for slot in pool.slots[:count]]
+
+    @property
+    def ready(self) -> list[Member]:
+        return [member for member in self.members if member.ready is not None]
+
+    @property
+    def starting(self) -> list[Member]:
+        return [member for member in self.members if member.ready is None]
+
+    def replace(self, member: Member) -> None:
+        self._pool.fill(member.slot)
+        self.members[self.members.index(member)] = self._enlist(member.slot)
+
+    def collect(self, members: Sequence[Member], seconds: float) -> dict[Member, Any]:
+        """The results of those whose call has ended: Ray's error for a worker that died."""
+        calls = {member.call: member for member in members}
+        if not calls:
+            time.sleep(seconds)
+            return {}
+        results: dict[Member, Any] = {}
+        if ray.wait(list(calls), timeout=seconds)[0]:
+            for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
+                calls[call].call = None
+                try:
+                    results[calls[call]] = ray.get(call)
+                except RayError as error:
+                    results[calls[call]] = error
+        return results
+
+    def admit(self, seconds: float) -> list[RayError]:
+        """Take in the workers that have finished starting. Returns the deaths among them."""
+        deaths = []
+        for member, result in self.collect(self.starting, seconds).items():
+            if isinstance(result, Failure):
+                raise result.error()
+            if isinstance(result, RayError):
+                deaths.append(result)
+                self.replace(member)
+            else:
+                member.ready = result
+        return deaths
+
+    def _enlist(self, slot: Slot) -> Member:
+        call = slot.actor.prepare.remote(self._parcel, self._briefing, self._pool.slots.index(slot))
+        return Member(slot, slot.worker, call)
+
+
+def in_rank_order(members: Sequence[Member], driver_node: str) -> list[Member]:
+    """The most advanced first, as the source of state; then machine by machine."""
+    first = max(
+        members,
+        key=lambda m: (-1 if m.progress is None else m.progress, m.place.node == driver_node),
+    )
+    nodes = list(dict.fromkeys(member.place.node for member in (first, *members)))
+    return sorted(members, key=lambda m: (m is not first, nodes.index(m.place.node)))
+
+
+def can_use_nccl(members: Sequence[Member]) -> bool:
+    """NCCL refuses two ranks on one GPU. Gloo takes them."""
+    gpus = [(member.place.node, member.place.gpu) for member in members]
+    return all(gpu is not None for _, gpu in gpus) and len(set(gpus)) == len(gpus)
+
+
+def fair_threads(members: Sequence[Member], cpus: dict[str, float]) -> int:
+    """One count for all, since a kernel's bits can depend on it."""
+    sharing = Counter(member.place.node for member in members)
+    return min(
+        max(int(min(m.place.cores, cpus.get(m.place.node, 1))) // sharing[m.place.node], 1)
+        for m in members
+    )

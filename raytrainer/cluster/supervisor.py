@@ -1,0 +1,257 @@
+"""Seats the workers, watches them, and forms a new group whenever one is lost or gained."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raytrainer.cluster.actor import Assignment
+from raytrainer.cluster.exchange import Exchange
+from raytrainer.cluster.pool import Pool
+from raytrainer.cluster.roster import Member, Roster, can_use_nccl, fair_threads, in_rank_order
+from raytrainer.cluster.shape import Shape
+from raytrainer.control.coordinator import Stop
+from raytrainer.control.recovery import Recovery
+from raytrainer.driver.session import Session
+from raytrainer.engine.failure import FailedError, Failure
+from raytrainer.engine.job import Finished, Regroup, Seat
+from raytrainer.errors import TrainingError
+from raytrainer.metrics.events import WorkersChanged
+
+_TICK_SECONDS = 0.1
+_FAILURE_GRACE_SECONDS = 2.0
+_PATIENCE_SECONDS = 5.0  # Before we say what we are waiting for.
+
+
+@dataclass(frozen=True)
+class Lost:
+    reason: str
+
+
+class Supervisor:
+    def __init__(
+        self,
+        pool: Pool,
+        shape: Shape,
+        roster: Roster,
+        exchange: Exchange,
+        session: Session,
+        recovery: Recovery,
+    ) -> None:
+        self._pool, self._shape, self._roster = pool, shape, roster
+        self._exchange, self._session, self._recovery = exchange, session, recovery
+        self._least = shape.least
+        self._fixed = False  # The data is split for a number of workers, which must not change.
+        self._failures = 0
+        self._furthest = -1
+        self._doom: TrainingError | None = None  # Raised once the survivors have saved.
+        self._tick_seconds = _TICK_SECONDS if session.released is None else 0.01
+
+    def run(self) -> Finished:
+        change = None
+        while members := self._assemble():
+            if change is not None:
+                self._session.post(WorkersChanged(workers=len(members), reason=change))
+            outcomes = self._watch(members)
+            results = [outcomes[member] for member in members]
+            if failures := [result for result in results if isinstance(result, Failure)]:
+                self._exchange.catch_up()
+                raise FailedError(failures).failure.error()
+            if all(isinstance(result, Finished) for result in results):
+                self._exchange.catch_up()
+                found = [part for result in results for part in result.predictions]
+                return self._unless_doomed(replace(results[0], predictions=found))
+            change = self._review(members, results)
+        assert self._exchange.orders.stop is not None
+        return self._unless_doomed(Finished(stop=self._exchange.orders.stop))
+
+    def dismiss(self) -> None:
+        """Leave the pool's workers idle, and fit for another run."""
+        for member in self._roster.members:
+            if member.call is None:
+                member.slot.actor.finish.remote()
+            else:
+                self._pool.fill(member.slot)
+
+    def _unless_doomed(self, finished: Finished) -> Finished:
+        if self._doom is not None:
+            raise self._doom
+        return finished
+
+    def _assemble(self) -> list[Member]:
+        """The next group in rank order, or nobody if the run is to stop and has nothing to save."""
+        roster, began, said = self._roster, time.monotonic(), False
+        while True:
+            self._exchange.tick()
+            ready, waited = roster.ready, time.monotonic() - began
+            enough = len(ready) >= self._least
+            veterans = [member for member in ready if member.progress is not None]
+            # With no work in hand, it is worth waiting for all who have been given room.
+            if enough and (veterans or not any(m.slot.placed for m in roster.starting)):
+                break
+            if self._exchange.orders.stop is not None:
+                ready = [] if self._fixed else veterans
+                break
+            if waited > self._recovery.start_seconds:
+                if enough:
+                    break
+                self._give_up(
+                    f"Only {len(ready)} of the {self._shape} were ready after "
+                    f"start_seconds={self._recovery.start_seconds:g}. {_free(self._shape)}"
+                )
+            elif waited > _PATIENCE_SECONDS and not said:
+                if said := not all(member.slot.placed for member in roster.starting):
+                    self._session.say(f"Waiting for room for {self._shape}. {_free(self._shape)}")
+            self._admit(self._tick_seconds)
+        if ready and not self._fixed and ready[0].place.own_split:
+            self._fixed, self._least = True, len(ready)
+        ordered = in_rank_order(ready, self._pool.node) if ready else []
+        return ordered[: self._least] if self._fixed else ordered
+
+    def _admit(self, seconds: float) -> None:
+        for death in self._roster.admit(seconds):
+            self._count_failure(f"A worker died while starting: {_cause(death)}", None)
+
+    def _watch(self, members: list[Member]) -> dict[Member, Any]:
+        """Run one generation, until every member has returned or is lost."""
+        exchange = self._exchange
+        self._seat(members)
+        outcomes: dict[Member, Any] = {}
+        deadline = quiet_until = None
+        while busy := [member for member in members if member not in outcomes]:
+            for member, result in self._roster.collect(busy, self._tick_seconds).items():
+                if isinstance(result, RayError):
+                    result = Lost(f"Worker {members.index(member)} died ({_cause(result)})")
+                outcomes[member] = result
+                if isinstance(result, Failure):
+                    deadline = deadline or time.monotonic() + _FAILURE_GRACE_SECONDS
+            if time.monotonic() > (quiet_until or 0) and (
+                stalled := self._stalls(members, outcomes)
+            ):
+                outcomes |= stalled
+                quiet_until = time.monotonic() + self._recovery.stall_seconds
+            if deadline is not None and time.monotonic() > deadline:
+                return {member: outcomes.get(member, Lost("")) for member in members}
+            self._react(outcomes)
+            exchange.tick()
+            self._admit(0)
+            growing = len(self._roster.ready) > len(members) and not self._fixed
+            if growing and not outcomes and not exchange.orders.regroup:
+                exchange.direct(regroup=True)
+        return outcomes
+
+    def _seat(self, members: Sequence[Member]) -> None:
+        generation, session = next(self._pool.generations), self._session
+        workers = frozenset(member.worker for member in members)
+        self._exchange.direct(generation=generation, members=workers, aborted=False, regroup=False)
+        cpus = {
+            node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
+        }
+        reserved = self._shape.most * self._shape.resources.get("CPU", 0)
+        seat = Seat(
+            generation=generation,
+            announce=not session.started,
+            gated=session.released is not None,
+            crowded=self._pool.reserved or sum(cpus.values()) - reserved < 1,
+        )
+        threads = self._shape.threads or fair_threads(members, cpus)
+        store, nccl = self._pool.store_address, can_use_nccl(members)
+        for rank, member in enumerate(members):
+            assignment = Assignment(seat, rank, len(members), store, threads, nccl)
+            member.call = member.slot.actor.train.remote(assignment)
+
+    def _react(self, outcomes: dict[Member, Any]) -> None:
+        """Free those who wait for a lost worker, and take its right to write away."""
+        orders = self._exchange.orders
+        lost = {m.worker for m, result in outcomes.items() if isinstance(result, Lost)}
+        broken = any(
+            isinstance(r, Failure) or getattr(r, "broken", False) for r in outcomes.values()
+        )
+        if lost & orders.members or (broken and not orders.aborted):
+            self._exchange.direct(aborted=True, members=orders.members - lost)
+        for member in outcomes:
+            if member.worker in lost and member in self._roster.members:
+                self._roster.replace(member)
+
+    def _stalls(self, members: list[Member], outcomes: dict[Member, Any]) -> dict[Member, Lost]:
+        ranks = {
+            member.worker: rank for rank, member in enumerate(members) if member not in outcomes
+        }
+        health = [each for each in self._exchange.health if each.beat.worker in ranks]
+        found = {}
+        for each in self._recovery.stalled(health):
+            rank, beat = ranks[each.beat.worker], each.beat
+            silent = each.silent >= self._recovery.stall_seconds
+            what = (
+                f"silent for {each.silent:.0f} s"
+                if silent
+                else f"{beat.phase} for {beat.seconds:.0f} s"
+            )
+            found[members[rank]] = Lost(f"Worker {rank} stalled: it has been {what}")
+            shown = [each, *(other for other in health if other is not each)]
+            stacks = [
+                f"Worker {ranks[h.beat.worker]}:\n{h.beat.stacks}" for h in shown if h.beat.stacks
+            ]
+            self._session.say("\n".join([found[members[rank]].reason, *stacks[:3]]), "WARNING")
+        return found
+
+    def _review(self, members: Sequence[Member], results: Sequence[Any]) -> str:
+        """After a group has parted. Returns the reason."""
+        reasons, culprit, step = [], None, self._session.step
+        for rank, (member, result) in enumerate(zip(members, results, strict=True)):
+            if isinstance(result, Lost):
+                reasons.append(result.reason)
+                culprit = rank if culprit is None else culprit
+                continue
+            member.progress, step = result.progress, max(step, result.steps)
+            if isinstance(result, Regroup) and result.leaving:
+                reasons.append(f"Worker {rank} was asked to leave")
+                self._roster.replace(member)
+        broken = [
+            result.cause for result in results if isinstance(result, Regroup) and result.broken
+        ]
+        reason = "; ".join(reasons[:3]) or (broken[0] if broken else "A worker joined")
+        if step > self._furthest:
+            self._furthest, self._failures = step, 0
+        if culprit is not None or broken:
+            self._count_failure(reason, culprit)
+        return reason
+
+    def _count_failure(self, reason: str, rank: int | None) -> None:
+        self._failures += 1
+        if self._failures > self._recovery.max_failures:
+            limit = self._recovery.max_failures
+            self._give_up(
+                f"{reason}. That is more than max_failures={limit} without progress.", rank
+            )
+
+    def _give_up(self, message: str, rank: int | None = None) -> None:
+        """Have the survivors save, once; then fail."""
+        if self._doom is not None:
+            raise self._doom
+        self._doom = TrainingError(message, rank, max(self._furthest, 0) + 1)
+        self._exchange.direct(stop=Stop("interrupted", message))
+
+
+def _free(shape: Shape) -> str:
+    with contextlib.suppress(RayError):
+        free, total = ray.available_resources(), ray.cluster_resources()
+        parts = (
+            f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in shape.resources
+        )
+        return f"Free now: {', '.join(parts)}."
+    return ""
+
+
+def _cause(error: RayError) -> str:
+    """Ray's explanation of a death, without the ids that come before it."""
+    lines = [line for line in str(error).strip().splitlines() if not line.startswith("\t")]
+    return (
+        lines[-1].removeprefix("The actor is dead because ").split(". ")[0][:300] if lines else ""
+    )

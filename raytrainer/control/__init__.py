@@ -1,0 +1,1 @@
+"""Decisions: when to stop, validate, save or regroup."""

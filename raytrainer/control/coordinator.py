@@ -1,0 +1,137 @@
+"""The one authority on when all workers stop, save or regroup.
+
+It holds nothing that cannot be told again: the driver repeats its orders, and workers repeat
+their requests. So a restarted coordinator is whole as soon as it has heard from the driver.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Stop:
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that the driver wants of the workers just now."""
+
+    call: str = ""  # One `fit`, `evaluate` or `predict`.
+    generation: int = 0  # One group of workers. It goes up with every regrouping.
+    members: frozenset[str] = frozenset()  # The workers that may write.
+    aborted: bool = False
+    regroup: bool = False
+    stop: Stop | None = None
+    released: int | None = None  # In a sweep, the last step whose validation Tune has judged.
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one worker brings to a meeting."""
+
+    stop: Stop | None = None
+    save: bool = False
+    validate: bool = False
+    leaving: bool = False
+    paused_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stop: Stop | None = None
+    save: bool = False
+    validate: bool = False
+    regroup: bool = False
+
+
+@dataclass(frozen=True)
+class Bulletin:
+    """What a worker hears in the background."""
+
+    meet: bool = False
+    abort: bool = False
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A worker's sign of life."""
+
+    worker: str
+    generation: int
+    phase: str = "waiting"
+    seconds: float = 0.0  # How long it has been in that phase.
+    stacks: str = ""
+    alarm: bool = False  # It needs a meeting that no vote will bring about soon.
+
+
+@dataclass(frozen=True)
+class Health:
+    silent: float
+    beat: Beat
+
+
+@dataclass
+class Coordinator:
+    orders: Orders | None = None
+    _stop: Stop | None = None
+    _alarm: bool = False
+    _beats: dict[str, tuple[float, Beat]] = field(default_factory=dict)
+
+    def direct(self, orders: Orders) -> None:
+        before, self.orders = self.orders, orders
+        if before is None or before.call != orders.call:
+            self._stop = None
+        if before is None or before.generation != orders.generation:
+            self._alarm = False
+            now = time.monotonic()
+            self._beats = {w: (now, Beat(w, orders.generation)) for w in orders.members}
+        self._stop = self._stop or orders.stop
+
+    def hear(self, beat: Beat) -> None:
+        if self.orders and beat.generation == self.orders.generation:
+            self._beats[beat.worker] = (time.monotonic(), beat)
+            self._alarm |= beat.alarm
+
+    def bulletin(self, generation: int) -> Bulletin:
+        orders = self.orders
+        if orders is None or generation > orders.generation:
+            return Bulletin()
+        return Bulletin(
+            meet=self._stop is not None or orders.regroup or self._alarm,
+            abort=orders.aborted or generation < orders.generation,
+        )
+
+    def verdict(self, generation: int, requests: Sequence[Request]) -> Verdict | None:
+        """The decision for a meeting, or `None` if it has to be asked for again later."""
+        if self.orders is None or generation != self.orders.generation:
+            return None
+        for request in requests:
+            self._stop = self._stop or request.stop
+        if self._stop is not None:
+            return Verdict(stop=self._stop)
+        released = self.orders.released
+        if released is not None and any((r.paused_at or 0) > released for r in requests):
+            return None
+        self._alarm = False
+        return Verdict(
+            save=any(request.save for request in requests),
+            validate=any(request.validate for request in requests),
+            regroup=self.orders.regroup or any(request.leaving for request in requests),
+        )
+
+    def may_write(self, worker: str) -> bool | None:
+        return None if self.orders is None else worker in self.orders.members
+
+    def health(self, at_least: float) -> list[Health]:
+        """The workers that have been silent, or in one phase, for `at_least` seconds."""
+        now = time.monotonic()
+        return [
+            Health(now - heard, beat)
+            for heard, beat in self._beats.values()
+            if max(now - heard, beat.seconds) >= at_least
+        ]

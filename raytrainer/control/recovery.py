@@ -1,0 +1,39 @@
+"""How long to wait for workers, and how often to replace them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raytrainer import checks
+from raytrainer.control.coordinator import Health
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """
+    Attributes:
+        max_failures: Lost workers to recover from without a new step between them.
+        stall_seconds: A worker that is silent or stuck for this long is replaced.
+        start_seconds: The wait for workers to be placed, to start and to build the model.
+    """
+
+    max_failures: int = 3
+    stall_seconds: float = 600
+    start_seconds: float = 600
+
+    def __post_init__(self) -> None:
+        checks.whole("Recovery.max_failures", self.max_failures, 0)
+        checks.positive("Recovery.stall_seconds", self.stall_seconds)
+        checks.positive("Recovery.start_seconds", self.start_seconds)
+
+    def stalled(self, workers: Sequence[Health]) -> list[Health]:
+        """The workers to replace. Silent ones come first: the rest may only be stuck on them."""
+        silent = [worker for worker in workers if worker.silent >= self.stall_seconds]
+        limits = {"waiting": math.inf, "starting": max(self.start_seconds, self.stall_seconds)}
+        return silent or [
+            worker
+            for worker in workers
+            if worker.beat.seconds >= limits.get(worker.beat.phase, self.stall_seconds)
+        ]

@@ -1,0 +1,1 @@
+"""Which samples go to which worker, in which step."""

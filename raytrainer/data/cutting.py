@@ -1,0 +1,61 @@
+"""Cuts a step's batches into pieces and deals them out. Pure arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Samples `start` to `stop` of one of the step's batches. Numbers follow the data's order."""
+
+    number: int
+    batch: int
+    start: int
+    stop: int
+
+
+def share(count: int, parts: int, index: int) -> tuple[int, int]:
+    """The bounds of one of `parts` even runs. Earlier runs get the remainder."""
+    base, extra = divmod(count, parts)
+    start = index * base + min(index, extra)
+    return start, start + base + (index < extra)
+
+
+@dataclass(frozen=True)
+class Cut:
+    rank: int = 0
+    size: int = 1
+    batches: int = 1  # Per step.
+    micro: int | None = None
+    deterministic: bool = False
+
+    def spans(self, lengths: Sequence[int]) -> list[Span]:
+        """This worker's pieces of a step whose batches have these lengths."""
+        if self.deterministic:
+            assert self.micro is not None
+            bounds = [
+                (batch, start, min(start + self.micro, length))
+                for batch, length in enumerate(lengths)
+                for start in range(0, length, self.micro)
+            ]
+            first, last = share(len(bounds), self.size, self.rank)
+            return [Span(number, *bounds[number]) for number in range(first, last)]
+        spans, number = [], 0
+        for batch, length in enumerate(lengths):
+            start, stop = share(length, self.size, self.rank)
+            # Every share is cut into as many pieces as the largest needs, which `lockstep` wants.
+            largest = -(-length // self.size)
+            pieces = -(-largest // self.micro) if self.micro else 1
+            for piece in range(pieces):
+                low, high = share(stop - start, pieces, piece)
+                if high > low:
+                    own = number + self.rank * pieces + piece
+                    spans.append(Span(own, batch, start + low, start + high))
+            number += self.size * pieces
+        return spans
+
+    def whole(self, count: int) -> range:
+        """This worker's share of `count` batches that arrive collated, and are never sliced."""
+        return range(*share(count, self.size, self.rank))

@@ -1,0 +1,63 @@
+"""What every kind of data gives the engine: for each step, this worker's pieces."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raytrainer.data.cutting import Cut
+
+
+class Piece(NamedTuple):
+    number: int
+    samples: int
+    batch: Any
+
+
+@dataclass
+class Window:
+    """One step's data on one worker. `pieces` may be empty."""
+
+    pieces: list[Piece]
+    batches: int  # How far it moves the position.
+    last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
+    fingerprint: int = 0  # Workers that read the same data agree on this.
+    state: Any = None  # A stream's own position after this window.
+
+
+class Feed(ABC):
+    """`key` seeds the order and the loading: the run's seed and the split."""
+
+    batches: int | None = None  # In an epoch.
+    batch_size: int | None = None
+    samples: int | None = None
+    own_split = False  # The data decides what each worker gets, so their number is fixed.
+    resumable = True  # Its order can be read again.
+    sliceable = False  # A smaller `micro` gives smaller pieces.
+
+    def __init__(self, name: str, key: tuple[int | str, ...]) -> None:
+        self.name, self.key = name, key
+
+    @abstractmethod
+    def open(self, epoch: int, start: int, cut: Cut, state: Any = None) -> Iterator[Window]:
+        """The windows of an epoch, after its first `start` batches."""
+
+    def known_batches(self, cut: Cut) -> list[list[int]]:
+        """The batch lengths of a full step and of the last one, where they are known."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 - optional.
+        """End any loader processes."""
+
+
+def has_state(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,76 @@
+"""From what the user passes as data to a `Feed`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from raytrainer import checks
+from raytrainer.data.feed import Feed, length_of
+from raytrainer.data.indexed import IndexedFeed
+from raytrainer.data.iterable import IterableFeed
+from raytrainer.data.ray_data import RayData, RayDataFeed
+from raytrainer.data.seeding import reseed
+from raytrainer.data.shards import Shards, ShardsFeed
+from raytrainer.errors import ConfigError
+
+_KINDS = (DataLoader, Shards, RayData)
+
+
+def check_data(name: str, data: Any, *, built: bool = False) -> None:
+    """Refuse what can be told to be wrong without reading a sample."""
+    if isinstance(data, DataLoader):
+        _check_loader(name, data)
+    elif isinstance(data, Dataset):
+        checks.refuse(name, type(data).__name__, "wrap it: DataLoader(dataset, batch_size=...)")
+    elif callable(data) and not built:
+        checks.function(name, data)
+    elif not isinstance(data, _KINDS):
+        wanted = "a DataLoader, Shards or RayData, or a function that returns one"
+        checks.refuse(name, type(data).__name__, f"use {wanted}")
+
+
+def make_feed(name: str, data: Any, seed: int, training: bool) -> Feed:
+    if not isinstance(data, _KINDS):
+        # The same on every worker and for every split, so that random splits agree.
+        reseed(seed, "data")
+        data = data()
+        check_data(name, data, built=True)
+    key = (seed, "train" if training else "valid")
+    if isinstance(data, Shards):
+        return ShardsFeed(name, key, data)
+    if isinstance(data, RayData):
+        return RayDataFeed(name, key, data)
+    if isinstance(data.dataset, IterableDataset):
+        return IterableFeed(name, key, data)
+    return IndexedFeed(name, key, data)
+
+
+def empty(name: str) -> ConfigError:
+    return ConfigError(f"{name} is empty: it gave no batch. Give it at least one sample.")
+
+
+def disagreement(name: str) -> ConfigError:
+    return ConfigError(
+        f"The workers read different samples from {name}, but each must read the same in order to "
+        "keep its own share. Take the randomness from torch, NumPy or random, which are seeded; "
+        "or, if each worker is meant to read other data, use rt.Shards."
+    )
+
+
+def _check_loader(name: str, loader: DataLoader[Any]) -> None:
+    batcher = loader.batch_sampler
+    samplers = (loader.sampler, batcher, getattr(batcher, "sampler", None))
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        raise ConfigError(
+            f"{name} has a DistributedSampler, so its batch_size is per worker. Drop the sampler, "
+            "pass shuffle=True if you want it, and give the batch size over all workers."
+        )
+    if length_of(loader) == 0:
+        if samples := length_of(loader.dataset) if loader.drop_last else 0:
+            raise ConfigError(
+                f"{name} is empty: drop_last drops all of its {samples} samples, which are fewer "
+                f"than batch_size={loader.batch_size}. Lower it, or set drop_last=False."
+            )
+        raise empty(name)

@@ -1,0 +1,106 @@
+"""Batches of any shape: tensors inside dicts, tuples, named tuples, dataclasses and so on."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrainer.errors import ConfigError
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Any = None) -> Any:
+    """The same structure with each tensor changed. `other` sees the objects we cannot enter."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+        return other(value) if other else value  # Its batch sizes must stay on the CPU.
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, change, other) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        changed = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            changed[key] = map_tensors(item, change, other)
+        return changed
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        twin = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = map_tensors(getattr(value, field.name), change, other)
+            object.__setattr__(twin, field.name, item)
+        return twin
+    return other(value) if other else value
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(batch, move, lambda x: x.to(device) if hasattr(x, "to") else x)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def concatenate(parts: list[Any]) -> Any:
+    """The predictions of many pieces as one tensor, one list, or a dict or tuple of those."""
+    first = parts[0] if parts else []
+    if isinstance(first, torch.Tensor | np.ndarray):
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ConfigError(
+                "The predictions differ in shape between pieces: return them as a list"
+            )
+        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+    if isinstance(first, Mapping):
+        return {key: concatenate([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        columns = [concatenate(list(column)) for column in zip(*parts, strict=True)]
+        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+    return [item for part in parts for item in part] if isinstance(first, list) else parts
+
+
+def count_samples(batch: Any) -> int:
+    """The length of a collated batch's first tensor, else of its first list; else 1."""
+    for leaf in leaves(batch):
+        if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
+            return len(leaf)
+    if isinstance(batch, Mapping) and batch:
+        return count_samples(next(iter(batch.values())))
+    if isinstance(batch, tuple) and batch and isinstance(batch[0], list):
+        return len(batch[0])
+    return len(batch) if isinstance(batch, list) else 1
+
+
+def fingerprint(value: Any) -> int:
+    """Equal for equal samples, in any process."""
+    found = 0
+    for leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor) and not leaf.is_sparse:
+            leaf = leaf.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            found = zlib.crc32(leaf.tobytes(), found)
+        elif isinstance(leaf, str | bytes | int | float | np.generic):
+            found = zlib.crc32(ascii(leaf).encode(), found)
+    return found
+
+
+def has_ignored_labels(batch: Any) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
+    signed = isinstance(labels, torch.Tensor) and labels.dtype.is_signed
+    return signed and bool((labels == -100).any())  # type: ignore[union-attr]

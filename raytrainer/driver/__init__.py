@@ -1,0 +1,1 @@
+"""The caller's side of a run: its folder, signals and progress."""

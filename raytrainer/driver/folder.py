@@ -1,0 +1,103 @@
+"""The driver's hold on a run's folder: its claim, its `run.json` and requests to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from raytrainer import limits
+from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.storage import layout
+from raytrainer.storage.claim import claim
+from raytrainer.storage.files import Files, naming
+from raytrainer.text import redact, redact_all
+
+_STOP_POLL_SECONDS = 1.0
+
+
+class RunFolder:
+    """A run that exists already is left untouched until `start`."""
+
+    def __init__(self, files: Files, about: dict[str, Any]) -> None:
+        self.files = files
+        self.stop_reason: str | None = None
+        self._released = threading.Event()
+        if len(str(about)) > limits.JSON_BYTES // 4:
+            raise ConfigError("params is too large to record: keep it to settings, not data")
+        quick = replace(files, patience=2.0)
+        with contextlib.ExitStack() as undo:
+            try:
+                layout.read_run(quick)  # A newer format is refused before anything is written.
+                self._claim = claim(quick)
+                undo.callback(self._claim.release)
+                before = layout.read_run(quick)
+                quick.remove(layout.STOP)
+                fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
+                self._document = {**fresh, **before, **redact_all(about | _provenance())}
+                self._document |= {"format": layout.FORMAT, "name": files.name}
+                self.touched = not before
+                if self.touched:
+                    self._write(status="running", reason="")
+            except OSError as error:
+                raise ConfigError(
+                    redact(f"storage_path: cannot write to {files}: {error}. Choose another path.")
+                ) from None
+            undo.pop_all()
+        threading.Thread(target=self._watch, name="raytrainer-stop", daemon=True).start()
+
+    @property
+    def lost(self) -> bool:
+        return self._claim.lost
+
+    def start(self) -> None:
+        self.touched = True
+        with naming(self.files, "write to"):
+            self._write(status="running", reason="")
+
+    def end(self, status: str, reason: str, **counts: int) -> None:
+        if self.touched and not self.lost:
+            with naming(self.files, "write to"):
+                self._write(status=status, reason=redact(reason)[: limits.TEXT_LENGTH], **counts)
+
+    def release(self) -> None:
+        self._released.set()
+        with contextlib.suppress(OSError, CheckpointError):
+            if self.touched and not self.lost:
+                self.files.remove(layout.STOP)
+                if run_id := self.files.read_json(layout.MLFLOW).get("run_id"):
+                    self._write(mlflow_run_id=run_id)
+        self._claim.release()
+
+    def _write(self, **changes: Any) -> None:
+        self._document |= {**changes, "updated": time.time()}
+        self.files.write_json(layout.RUN, self._document, durable=True)
+
+    def _watch(self) -> None:
+        while not self._released.wait(_STOP_POLL_SECONDS):
+            with contextlib.suppress(OSError, CheckpointError):
+                if request := self.files.read_json(layout.STOP):
+                    self.stop_reason = str(request.get("reason"))
+
+
+def _provenance() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in ("raytrainer", "torch", "ray", "mlflow"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    commit = None
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        folder = os.path.dirname(os.path.abspath(script)) if script else None
+        command = ["git", "rev-parse", "HEAD"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True)
+        commit = done.stdout.decode().strip()
+    return {"versions": versions, "git_commit": commit}

@@ -1,0 +1,187 @@
+"""Under torchrun or Ray Train: join the group that is there. Its worker 0 is also the driver."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from raytrainer.control.coordinator import Request, Stop, Verdict
+from raytrainer.driver.local import Local, LocalLink, choose_device
+from raytrainer.driver.session import Session
+from raytrainer.engine.failure import Failure, GroupBrokenError
+from raytrainer.engine.group import TorchGroup
+from raytrainer.engine.job import Finished, Job, Regroup, Seat
+from raytrainer.engine.worker import Worker
+from raytrainer.errors import TrainingError
+from raytrainer.metrics import events as ev
+from raytrainer.metrics.recorder import Delivery, Recorder
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+
+_calls = itertools.count()
+
+
+def is_launched() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return True
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def _ray_train() -> Any:
+    """The `ray.train` module, if this process is one of its workers."""
+    train = sys.modules.get("ray.train")
+    try:
+        return train if train and train.get_context().get_world_size() else None
+    except RuntimeError:
+        return None
+
+
+class _Mail:
+    """The other workers' events and alarms, on their way to worker 0 through the store."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store, self._read = store, 0
+        self.alarmed = False
+
+    def send(self, events: Sequence[ev.Event]) -> None:
+        self._store.set(f"mail/{self._store.add('mail', 1)}", pickle.dumps(events))  # type: ignore[arg-type]
+
+    def receive(self) -> list[ev.Event]:
+        events = []
+        while self._store.check([key := f"mail/{self._read + 1}"]):
+            events += pickle.loads(self._store.get(key))
+            self._store.delete_key(key)
+            self._read += 1
+        return events
+
+    def alarm(self) -> None:
+        self._store.set("alarm", "")
+
+    def listen(self) -> None:
+        self.alarmed = self._store.check(["alarm"])
+
+
+class _JoinedLink(LocalLink):
+    def __init__(
+        self, session: Session, recorder: Recorder, mail: _Mail, files: Files | None, rank: int
+    ):
+        super().__init__(session, recorder)
+        self._mail, self._files, self._rank = mail, files, rank
+
+    @property
+    def meet(self) -> bool:
+        return self._mail.alarmed or super().meet
+
+    @property
+    def leaving(self) -> bool:  # type: ignore[override]
+        return self._session.stop_request() is not None
+
+    def alarm(self) -> None:
+        self._mail.alarm()
+
+    def verdict(self, requests: Sequence[Request]) -> Verdict:
+        stop = Stop("interrupted", "another worker was asked to stop")  # Nobody can replace it.
+        return super().verdict(
+            [replace(r, stop=r.stop or stop) if r.leaving else r for r in requests]
+        )
+
+    def send(self, delivery: Delivery) -> str | None:
+        if self._rank == 0:
+            return super().send(delivery)
+        if delivery.token is not None:
+            self._mail.send(delivery.events)
+        return "mail"
+
+    def report(self, paused: ev.Paused) -> None:
+        if train := _ray_train():
+            checkpoint = None
+            if self._rank == 0 and self._files and paused.folder:
+                folder = self._files / layout.CHECKPOINTS / paused.folder
+                checkpoint = train.Checkpoint(folder.root, folder.fs)
+            train.report(paused.row, checkpoint, delete_local_checkpoint_after_upload=False)
+
+
+class Joined(Local):
+    def __init__(self, device: str | torch.device, threads: int | None, stall_seconds: float):
+        own_gpu = None if _ray_train() else int(os.environ.get("LOCAL_RANK", "0"))
+        super().__init__(choose_device(device, own_gpu), threads)
+        gpus = self._device.type == "cuda"
+        if gpus:
+            torch.cuda.set_device(self._device)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if gpus else "gloo")
+            atexit.register(_leave)  # It stays for later calls, as a script's own would.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"raytrainer/{attempt}/{next(_calls)}"
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self.rank, size = dist.get_rank(), dist.get_world_size()
+        self._mail = _Mail(store)
+        self._files: Files | None = None
+        if size > 1:
+            self._group = group = TorchGroup(self.rank, size, self._pulse)
+            group.connect(
+                lambda: store,
+                address=None,
+                device=self._device,
+                nccl=gpus and "nccl" in dist.get_backend(),
+                shared_memory=True,
+                timeout=timedelta(seconds=stall_seconds),
+            )
+
+    def name(self, given: str | None) -> str:
+        """The same on every worker, and under Ray Train also after it has restarted them."""
+        train = _ray_train()
+        own = given or (train.get_context().get_experiment_name() if train else layout.fresh_name())
+        return self._group.tell(own)
+
+    def restart_point(self) -> Any:
+        """Ray Train's latest checkpoint, for when worker 0 comes back on another machine."""
+        return train.get_checkpoint() if (train := _ray_train()) else None
+
+    def wait_for_all(self) -> None:
+        """So that the run's files are complete before any worker's next line reads them."""
+        with contextlib.suppress(GroupBrokenError):
+            self._group.gather(None)
+
+    def leave(self) -> None:
+        self._group.close()
+
+    def run(self, job: Job, session: Session) -> Finished:
+        self._files = job.files
+        try:
+            finished = super().run(job, session)
+            if job.kind != "predict":
+                return finished
+            parts = self._group.gather(finished.predictions)
+            return replace(finished, predictions=[part for own in parts for part in own])
+        except GroupBrokenError as error:
+            raise TrainingError(f"Another worker is gone: {error}") from None
+
+    def _link(self, session: Session, recorder: Recorder) -> LocalLink:
+        return _JoinedLink(session, recorder, self._mail, self._files, self.rank)
+
+    def _train(self, worker: Worker, session: Session) -> Finished | Regroup | Failure:
+        return worker.run(Seat(gated=_ray_train() is not None), self._group)
+
+    def _tick(self, session: Session, recorder: Recorder) -> None:
+        with contextlib.suppress(dist.DistError):  # The store's host may have finished first.
+            self._mail.listen()
+            if self.rank == 0:
+                recorder.add(self._mail.receive())
+        super()._tick(session, recorder)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

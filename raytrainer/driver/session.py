@@ -1,0 +1,131 @@
+"""One call of `fit`, `evaluate` or `predict`, as the driver sees it, wherever its workers are."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from raytrainer import limits
+from raytrainer.control.coordinator import Stop
+from raytrainer.control.interrupter import Interrupter
+from raytrainer.control.signals import Signals
+from raytrainer.driver.folder import RunFolder
+from raytrainer.engine.job import Finished, Job
+from raytrainer.errors import CheckpointError, TrainingError
+from raytrainer.metrics import events as ev
+from raytrainer.metrics.logs import copying_logs
+from raytrainer.metrics.recorder import Recording
+from raytrainer.ui.display import Display
+
+_UNSENT_LOGS = 10_000
+
+
+class Backend(Protocol):
+    """Where the workers are: in this process, on Ray, or under a launcher."""
+
+    def run(self, job: Job, session: Session) -> Finished: ...
+
+    def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
+        """Record the `last` events and end everything. Returns the events not yet shown."""
+
+
+class Session:
+    def __init__(
+        self,
+        recording: Recording,
+        folder: RunFolder | None,
+        display: Display,
+        interrupter: Interrupter,
+        signals: Signals,
+        max_seconds: float | None,
+    ) -> None:
+        self.recording, self.folder, self.signals = recording, folder, signals
+        self.started = False
+        self.step = 0
+        self.released: int | None = None  # See `Orders.released`.
+        self.on_pause: Callable[[ev.Paused], None] | None = None
+        self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
+        self._deadline = math.inf
+        self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
+        self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
+
+    def conduct(self, backend: Backend, job: Job) -> Finished:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._display.close)
+            stack.callback(self._interrupter._end)
+            self._interrupter._begin()
+            try:
+                with copying_logs(self._copy_log):
+                    finished = backend.run(job, self)
+                if (error := self._interrupter._error) is not None:
+                    message = f"The run was failed with {self._interrupter._reason}"
+                    raise TrainingError(message, None, finished.steps) from error
+            except KeyboardInterrupt:
+                self._end(backend, Stop("interrupted", "killed without saving"), hurry=True)
+                raise
+            except BaseException as error:
+                with contextlib.suppress(CheckpointError):  # The first error says more.
+                    self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
+                raise
+            counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
+            self._end(backend, finished.stop, **counts)
+        return finished
+
+    def stop_request(self) -> Stop | None:
+        reason = self.signals.reason or self._interrupter._reason
+        if reason is None and self.folder is not None:
+            reason = self.folder.stop_reason
+        if reason is None and time.monotonic() >= self._deadline:
+            reason = f"max_seconds={self._max_seconds:g}"
+        return None if reason is None else Stop("interrupted", reason)
+
+    def check_claim(self) -> None:
+        if self.folder is not None and self.folder.lost:
+            raise CheckpointError(f"Another driver has taken over the run {self.folder.files}")
+
+    def say(self, text: str, level: str = "NOTE") -> None:
+        """Tell the user now, and the run's log soon."""
+        event = ev.Logged(rank=None, level=level, text=text, time=time.time())
+        self.show([event])
+        self._logs.append(replace(event, shown=True))
+
+    def post(self, event: ev.Event) -> None:
+        self._logs.append(event)
+
+    def take_posted(self) -> list[ev.Event]:
+        return [self._logs.popleft() for _ in range(len(self._logs))]
+
+    def show(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            if isinstance(event, ev.RunStarted) and not self.started:
+                self.started, self.step = True, event.step
+                self._deadline = time.monotonic() + (self._max_seconds or math.inf)
+                if self.folder is not None:
+                    self.folder.start()
+            elif isinstance(event, ev.StepsDone):
+                self.step = max(self.step, event.steps[-1].step)
+            elif isinstance(event, ev.Paused) and self.on_pause is not None:
+                self.on_pause(event)
+        if events:
+            self._display.handle(events)
+
+    def _copy_log(self, level: str, text: str) -> None:
+        text = text[: limits.TEXT_LENGTH]
+        self.post(
+            ev.Logged(rank=None, level=level, text=text, time=time.time(), shown=self._has_handlers)
+        )
+
+    def _end(self, backend: Backend, stop: Stop, hurry: bool = False, **counts: int) -> None:
+        try:
+            if self.folder is not None:
+                self.folder.end(stop.status, stop.reason, **counts)
+        finally:
+            ended = ev.RunEnded(status=stop.status, reason=stop.reason)
+            unseen = backend.close([*self.take_posted(), ended], hurry)
+            self._display.handle(unseen if ended in unseen else [*unseen, ended])

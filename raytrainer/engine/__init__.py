@@ -1,0 +1,1 @@
+"""One worker: the epoch loop, the step and the gradient sums."""

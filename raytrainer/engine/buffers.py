@@ -1,0 +1,43 @@
+"""A model's saved buffers, such as BatchNorm's statistics, which a forward pass may change."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from raytrainer.engine.group import Group
+from raytrainer.engine.strategy import broadcast_all
+
+
+class Buffers:
+    def __init__(self, model: nn.Module) -> None:
+        # By name, since a module may replace a buffer instead of changing it in place.
+        self._places = [
+            (module._buffers, name)
+            for module in model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+            and not buffer.is_sparse
+            and name not in module._non_persistent_buffers_set
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def copy(self) -> list[torch.Tensor]:
+        current = self._current()
+        copies = [torch.empty_like(tensor) for tensor in current]
+        if current:
+            torch._foreach_copy_(copies, current)
+        return copies
+
+    def restore(self, copies: list[torch.Tensor]) -> None:
+        if copies:
+            torch._foreach_copy_(self._current(), copies)
+
+    def broadcast(self, group: Group, source: int) -> None:
+        broadcast_all(group, self._current(), source)
+
+    def _current(self) -> list[torch.Tensor]:
+        # `data` goes unseen by autograd, which may have saved a buffer for a backward pass.
+        return [buffers[name].data for buffers, name in self._places]  # type: ignore[union-attr]

@@ -1,0 +1,77 @@
+"""How a worker's exception reaches the other workers and the caller."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Self
+
+import cloudpickle
+import torch
+
+from raytrainer.errors import CheckpointError, ConfigError, TrainingError
+
+
+class GroupBrokenError(BaseException):
+    """A peer is lost. Like a cancellation, this passes through users' `except Exception`."""
+
+
+class WorkerTraceback(Exception):  # noqa: N818 - it is shown, never raised.
+    """The text of a traceback from another process."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    step: int
+    summary: str
+    trace: str
+    pickled: bytes | None
+    # The step's own collective lost a peer: most likely, the echo of another worker's failure.
+    echo: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, step: int) -> Self:
+        try:
+            pickled = cloudpickle.dumps(error)
+        except Exception:
+            pickled = None
+        summary = f"{type(error).__name__}: {error}"
+        echo = isinstance(error, RuntimeError) and any(
+            sign in summary for sign in ("gloo/transport", "NCCL communicator was aborted")
+        )
+        trace = "".join(traceback.format_exception(error))
+        return cls(rank, step, summary, trace, pickled, echo)
+
+    def error(self, original: BaseException | None = None) -> BaseException:
+        """What `fit` raises. `original` is the exception itself, if it is from this process."""
+        cause = original or self._rebuilt()
+        if isinstance(cause, ConfigError | CheckpointError):
+            return cause
+        where = f"Worker {self.rank} failed" + (f" in step {self.step}" if self.step else "")
+        error = TrainingError(f"{where}: {self.summary}", self.rank, self.step)
+        error.__cause__ = cause
+        return error
+
+    def _rebuilt(self) -> BaseException:
+        try:
+            cause: BaseException = pickle.loads(self.pickled or b"")
+        except Exception:  # Many exception classes cannot be rebuilt from their arguments.
+            cause = RuntimeError(self.summary)
+        cause.__cause__ = WorkerTraceback(f"on worker {self.rank}\n\n{self.trace}")
+        return cause
+
+
+class FailedError(BaseException):
+    """All workers raise this together, once they have agreed on the failure to report."""
+
+    def __init__(self, failures: list[Failure]) -> None:
+        self.failure = min(failures, key=lambda failure: (failure.echo, failure.rank))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(sign in str(error) for sign in ("can't allocate memory", "out of memory"))
+    )

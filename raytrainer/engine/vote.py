@@ -1,0 +1,75 @@
+"""The small vote that goes with each step's gradients. All read it, so all branch alike."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+# A ballot's flags.
+DATA = 1  # It had a window, if perhaps no piece of it.
+LAST = 2  # That window ends the epoch.
+MEET = 4  # Meet at the coordinator after this step.
+HALT = 8  # Drop this step and meet: it failed, or was asked to stop before the step began.
+OUT_OF_MEMORY = 16
+RELAYOUT = 32  # The set of trained parameters has changed.
+STRAYS = 64  # It has gradients that the flat buffers do not hold.
+NONFINITE = 128  # It saw that for itself, where the sums would not show it.
+
+
+class Ballot(NamedTuple):
+    flags: int = 0
+    weight: float = 0.0
+    loss: float = 0.0  # Times the weight.
+    samples: int = 0
+    fingerprint: int = 0
+
+
+_FORMAT = struct.Struct("=qddqq")
+_LIMBS = _FORMAT.size // 2
+
+
+class Vote:
+    def __init__(self, ballots: list[Ballot]) -> None:
+        self.ballots = ballots
+        self.flags = 0
+        for ballot in ballots:
+            self.flags |= ballot.flags
+        self.weight = math.fsum(ballot.weight for ballot in ballots)
+        self.loss = sum(ballot.loss for ballot in ballots)
+        self.samples = sum(ballot.samples for ballot in ballots)
+
+    @property
+    def agreed(self) -> bool:
+        """Whether all workers read the same data."""
+        return len({(b.fingerprint, b.flags & (DATA | LAST)) for b in self.ballots}) == 1
+
+
+class BallotBox:
+    """A float32 region that is summed along with the gradients.
+
+    Each worker writes its ballot into a slot of its own, 16 bits to a float, and zeros into the
+    others. The sum is then everybody's ballot, exactly. The counts of the workers that have a
+    gradient for each parameter come first.
+    """
+
+    @staticmethod
+    def length(workers: int, parameters: int) -> int:
+        return parameters + workers * _LIMBS
+
+    def __init__(self, region: torch.Tensor, rank: int, parameters: int) -> None:
+        floats = region.numpy()
+        self._used, self._slots = floats[:parameters], floats[parameters:]
+        self._own = self._slots[rank * _LIMBS : (rank + 1) * _LIMBS]
+
+    def cast(self, ballot: Ballot, used: list[bool]) -> None:
+        self._used[:] = used
+        self._slots[:] = 0
+        self._own[:] = np.frombuffer(_FORMAT.pack(*ballot), np.uint16)
+
+    def count(self) -> tuple[Vote, list[float]]:
+        raw = self._slots.astype(np.uint16).tobytes()
+        return Vote([Ballot(*fields) for fields in _FORMAT.iter_unpack(raw)]), self._used.tolist()

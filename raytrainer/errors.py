@@ -1,0 +1,29 @@
+"""The errors that raytrainer raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class RaytrainerError(Exception):
+    """The base of every error that raytrainer raises."""
+
+
+class ConfigError(RaytrainerError, ValueError):
+    """A setting or an input is wrong. The message names it and the fix."""
+
+
+class CheckpointError(RaytrainerError):
+    """A run or a checkpoint could not be read or written. The message names the path."""
+
+
+class TrainingError(RaytrainerError):
+    """A worker failed. `__cause__` is its own exception, with its traceback."""
+
+    def __init__(self, message: str, rank: int | None = None, step: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.step = step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.rank, self.step)

@@ -1,0 +1,7 @@
+"""Bounds far above real use, so that a runaway program fails early and clearly."""
+
+METRIC_NAME_LENGTH = 200
+METRIC_NAMES = 10_000
+TEXT_LENGTH = 100_000
+JSON_BYTES = 16 << 20  # `run.json`, a manifest and the other small JSON files.
+STATE_BYTES = 1 << 30  # A checkpoint's `state.json`, and the history.

@@ -1,0 +1,1 @@
+"""Copies of the run's record in other tools."""

@@ -1,0 +1,96 @@
+"""Copies a run's files to MLflow."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from raytrainer.loggers.mlflow import SQLITE, MLflow
+from raytrainer.loggers.mlflow_client import Client, legal_key
+from raytrainer.loggers.points import Cursor, unsent
+from raytrainer.metrics.feeds import Mirror
+from raytrainer.run import Run
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+
+STATUS = {
+    "running": "RUNNING",
+    "completed": "FINISHED",
+    "early_stopped": "FINISHED",
+    "interrupted": "KILLED",
+    "crashed": "KILLED",
+    "failed": "FAILED",
+}
+
+
+class MLflowMirror(Mirror):
+    name = "MLflow"
+
+    def __init__(self, settings: MLflow, files: Files) -> None:
+        self.run_id = ""
+        self._settings, self._files = settings, files
+        self._client: Client | None = None
+        self._cursor = Cursor()
+        self._status: str | None = None
+        if (settings.tracking_uri or "").startswith(SQLITE):
+            self.exit_seconds = 120.0  # A file has no outages, but its first use is slow.
+
+    def prepare(self) -> None:
+        self._client = self._client or Client(self._settings)
+
+    def catch_up(self) -> None:
+        from mlflow.entities import Metric
+
+        assert self._client is not None
+        api, run = self._client.api, Run(self._files)
+        # Read before the points are, so that a run is never shown as ended with some missing.
+        status = run._about()["status"]
+        status = run.status if status == "running" and self._status is None else status
+        if not self.run_id:
+            self._open(self._client, run._about())
+        for points, cursor in unsent(self._files, self._cursor, self._settings.every_steps):
+            metrics = [
+                Metric(legal_key(p.name), p.value, int(p.time * 1000), p.step) for p in points
+            ]
+            if metrics:
+                api.log_batch(self.run_id, metrics=metrics, synchronous=True)
+            self._note(cursor)
+        if status != self._status:
+            api.set_tag(self.run_id, "raytrainer.status", status)
+            if status == "running":
+                api.update_run(self.run_id, "RUNNING")
+            else:
+                api.set_tag(self.run_id, "mlflow.note.content", _as_code(run.summary()[:4500]))
+                api.set_terminated(self.run_id, STATUS.get(status, "FAILED"))
+            self._status = status
+
+    def _open(self, client: Client, about: dict[str, Any]) -> None:
+        noted = self._files.read_json(layout.MLFLOW)
+        run = client.find_or_create(about["id"], self._files.name, noted.get("run_id"))
+        tags = {f"version.{name}": version for name, version in about["versions"].items()}
+        tags |= {
+            "mlflow.source.git.commit": about["git_commit"],
+            "raytrainer.path": str(self._files),
+        }
+        client.describe(run, {**about["settings"], **_flat(about["params"])}, tags)
+        same = noted.get("run_id") == run.info.run_id
+        self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
+        self._note(Cursor(**noted["cursor"]) if same else Cursor())
+
+    def _note(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        ids = {"run_id": self.run_id, "experiment_id": self._experiment_id}
+        self._files.write_json(layout.MLFLOW, {**ids, "cursor": asdict(cursor)})
+
+
+def _flat(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in params.items():
+        nested = isinstance(value, dict) and value
+        flat.update(_flat(value, f"{prefix}{key}.") if nested else {prefix + key: value})
+    return flat
+
+
+def _as_code(text: str) -> str:
+    """MLflow shows a description as Markdown. Indented, the user's text stays text."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

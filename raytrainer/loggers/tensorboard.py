@@ -1,0 +1,67 @@
+"""Copies a run's files to TensorBoard event files in its `tensorboard` folder."""
+
+from __future__ import annotations
+
+import io
+import time
+from dataclasses import asdict, dataclass
+
+from raytrainer import checks
+from raytrainer.loggers.points import Cursor, unsent
+from raytrainer.metrics.feeds import Mirror, MirrorSettings
+from raytrainer.storage.files import Files
+
+_CURSOR = "cursor.json"
+_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorBoard(MirrorSettings):
+    """View with `tensorboard --logdir STORAGE_PATH`."""
+
+    every_steps: int = 10
+
+    def __post_init__(self) -> None:
+        checks.whole("TensorBoard.every_steps", self.every_steps)
+
+    def _mirror(self, run: Files) -> Mirror:
+        return _TensorBoardMirror(run, self.every_steps)
+
+
+class _TensorBoardMirror(Mirror):
+    name = "TensorBoard"
+    exit_seconds = 60.0
+
+    def __init__(self, run: Files, every_steps: int) -> None:
+        self._run, self._folder, self._every_steps = run, run / "tensorboard", every_steps
+        self._data = b""
+        self._name = ""
+
+    def catch_up(self) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        for points, cursor in unsent(
+            self._run, Cursor(**self._folder.read_json(_CURSOR)), self._every_steps
+        ):
+            records = io.BytesIO()
+            for point in points:
+                event = Event(wall_time=point.time, step=point.step)
+                event.summary.value.add(tag=point.name, simple_value=point.value)
+                body = event.SerializeToString()
+                for part in (len(body).to_bytes(8, "little"), body):
+                    records.write(part + masked_crc32c(part).to_bytes(4, "little"))
+            if points:
+                self._append(records.getvalue())
+            self._folder.write_json(_CURSOR, asdict(cursor))
+
+    def _append(self, records: bytes) -> None:
+        if not self._name or len(self._data) > _FILE_BYTES:
+            self._name, self._data = f"events.out.tfevents.{time.time():.6f}.raytrainer", b""
+        if self._folder.local and self._data:
+            # A running TensorBoard keeps the file open, and would not see it replaced.
+            with open((self._folder / self._name).root, "ab") as file:
+                file.write(records)
+        else:
+            self._folder.write(self._name, self._data + records)
+        self._data += records

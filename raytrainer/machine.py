@@ -1,0 +1,41 @@
+"""Facts about this machine and process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = os.cpu_count() or 1
+    with contextlib.suppress(AttributeError):
+        cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # Without a quota the first word is "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(quota // period, 1))
+    return cores
+
+
+def interface_of(address: str) -> str | None:
+    """The name of the network interface that has this address."""
+    for name, entries in psutil.net_if_addrs().items():
+        families = (socket.AF_INET, socket.AF_INET6)
+        if any(entry.family in families and entry.address == address for entry in entries):
+            return name
+    return None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a step's memory, instead of returning it and faulting it in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(OSError, AttributeError):
+        if not any(name.startswith("MALLOC_") for name in os.environ):
+            libc = ctypes.CDLL("libc.so.6")
+            libc.mallopt(mmap_threshold, 32 << 20)
+            libc.mallopt(trim_threshold, 512 << 20)

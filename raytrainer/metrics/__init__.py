@@ -1,0 +1,1 @@
+"""Events, means and metric objects, and the record that they leave."""

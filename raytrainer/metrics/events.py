@@ -1,0 +1,150 @@
+"""What a `Listener` is told. Listeners should ignore kinds of event that they do not know."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """The base of all events."""
+
+
+@runtime_checkable
+class Listener(Protocol):
+    def handle(self, events: Sequence[Event]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStarted(Event):
+    """Once per `fit`. `step` is above 0 when the run resumes."""
+
+    name: str
+    step: int
+    epochs: int | None
+    workers: int
+    device: str
+    batch_size: int | None
+    model: str
+    parameters: int
+    trainable: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitStarted(Event):
+    """`done` and `total` count the split's steps or batches, `run_total` the run's steps."""
+
+    split: str
+    epoch: int
+    step: int
+    done: int
+    total: int | None
+    run_total: int | None
+
+
+class Step(NamedTuple):
+    step: int
+    epoch: int
+    time: float
+    loss: float
+    lr: float
+    grad_norm: float
+    samples: int
+    samples_per_second: float
+    skipped: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepsDone(Event):
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitEnded(Event):
+    split: str
+    epoch: int
+    step: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochEnded(Event):
+    epoch: int
+    step: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSaved(Event):
+    step: int
+    epoch: int
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkersChanged(Event):
+    workers: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextLogged(Event):
+    name: str
+    text: str
+    step: int
+    rank: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEnded(Event):
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchesDone(Event):
+    """How far a split without steps, such as validation, has come."""
+
+    done: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryChanged(Event):
+    """`history[start:] = rows`."""
+
+    start: int
+    rows: tuple[dict[str, Any], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerReport(Event):
+    """`seconds` is the time in each phase since the last report."""
+
+    rank: int
+    host: str
+    device: str
+    seconds: dict[str, float]
+    readings: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logged(Event):
+    """A log record or a printed line. `rank` is `None` for the driver."""
+
+    rank: int | None
+    level: str  # A logging level's name, "PRINT", or "NOTE" for what we tell the user.
+    text: str
+    time: float
+    shown: bool = False  # The user's own logging set-up has dealt with it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paused(Event):
+    """A trial waits for Tune's judgement of `row`. `folder` names its checkpoint, if any."""
+
+    row: dict[str, Any]
+    folder: str | None

@@ -1,0 +1,97 @@
+"""Copies of a process's log records and prints, for `experiment.log` and the display."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from raytrainer import limits
+
+Sink = Callable[[str, str], None]  # (level, text)
+
+# Libraries whose chatter is about our own plumbing rather than about the user's training.
+_PLUMBING = ("ray", "mlflow", "alembic", "urllib3", "botocore", "sqlalchemy")
+
+
+class _Copy(logging.Handler):
+    def __init__(self, sink: Sink) -> None:
+        super().__init__()
+        self._sink = sink
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A relayed record is a worker's, which the run's log has already.
+        if record.name.partition(".")[0] not in _PLUMBING and not hasattr(record, "relayed"):
+            try:
+                self._sink(record.levelname, self.format(record))
+            except Exception:
+                self.handleError(record)
+
+
+@contextlib.contextmanager
+def copying_logs(sink: Sink, level: int | None = None) -> Iterator[None]:
+    """Copy the records that reach the root logger. Levels stay as they are, unless given."""
+    root, handler = logging.getLogger(), _Copy(sink)
+    before = root.level
+    root.addHandler(handler)
+    if level is not None:
+        root.setLevel(level)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+        if level is not None:
+            root.setLevel(before)
+
+
+class _Lines(io.TextIOBase):
+    """A stream that hands over whole lines. A carriage return starts its line anew."""
+
+    encoding = "utf-8"
+
+    def __init__(self, sink: Sink, original: Any) -> None:
+        self._sink, self._original = sink, original
+        self._partial = ""
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    def write(self, text: str) -> int:
+        if os.getpid() != self._pid:  # A forked loader process has no thread to send lines on.
+            return int(self._original.write(text))
+        with self._lock:
+            *lines, rest = (self._partial + text).replace("\r\n", "\n").split("\n")
+            self._partial = rest.rsplit("\r", 1)[-1][: limits.TEXT_LENGTH]
+            for line in lines:
+                self._sink("PRINT", line.rsplit("\r", 1)[-1])
+        return len(text)
+
+    def fileno(self) -> int:
+        return int(self._original.fileno())
+
+    def finish(self) -> None:
+        if self._partial:
+            self.write("\n")
+
+
+@contextlib.contextmanager
+def capturing_prints(sink: Sink) -> Iterator[None]:
+    """Send prints and warnings to `sink` instead of the process's own streams."""
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        sink("WARNING", f"{category.__name__}: {message} ({where[0]}:{where[1]})")
+
+    out, err = _Lines(sink, sys.stdout), _Lines(sink, sys.stderr)
+    before, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            yield
+    finally:
+        warnings.showwarning = before
+        out.finish()
+        err.finish()

@@ -1,0 +1,173 @@
+"""torchmetrics objects: fed on each worker, merged once, computed once."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from raytrainer.errors import ConfigError
+
+State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
+
+_BULK_PIECES = 64
+_BULK_ELEMENTS = 1 << 18
+# These only count, and read each sample alone. So one update with many pieces gives the same
+# state as an update for each, at a fraction of the cost.
+_COUNTERS = {"MulticlassStatScores", "MulticlassConfusionMatrix"}
+
+
+def is_metric(value: Any) -> bool:
+    module = sys.modules.get("torchmetrics")  # Whoever has a metric has imported it.
+    return module is not None and isinstance(value, module.Metric)
+
+
+def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A collection's metrics under their own names; anything else as it is."""
+    module = sys.modules.get("torchmetrics")
+    if module is not None and isinstance(value, module.MetricCollection):
+        for key, metric in value.items():
+            yield f"{name}/{key}", metric
+    else:
+        yield name, value
+
+
+def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    """A metric's result as named numbers."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if hasattr(value, "tolist"):
+        value = value.item() if value.reshape(-1).shape[0] == 1 else value.tolist()
+    if isinstance(value, int | float):
+        yield name, float(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from flatten(f"{name}/{key}", item)
+    else:
+        raise ConfigError(f"The metric {name} gave a {type(value).__name__}: it must give numbers")
+
+
+class FedMetric:
+    """One worker's share of a metric. Updates since `commit` can be taken back."""
+
+    def __init__(self, template: Any, device: torch.device) -> None:
+        self._metric = _private_copy(template).to(device)
+        self._device = device
+        kind = type(template)
+        self._bulk = (
+            kind.__module__.startswith("torchmetrics.")
+            and any(base.__name__ in _COUNTERS for base in kind.__mro__)
+            and getattr(template, "multidim_average", "global") == "global"
+        )
+        self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._committed = 0
+        self._elements = 0
+        self._form: tuple[Any, ...] | None = None
+        self._undo: tuple[State, bool] | None = None
+        self._fed = False
+
+    def update(self, preds: Any, targets: Any) -> None:
+        if self._bulk and torch.is_tensor(preds) and torch.is_tensor(targets):
+            form = (preds.shape[1:], preds.dtype, targets.shape[1:], targets.dtype)
+            small = preds.numel() < _BULK_ELEMENTS // 8
+            if form == self._form and small and len(preds) == len(targets):
+                self._waiting.append((preds.clone(), targets.clone()))
+                self._elements += preds.numel()
+                return
+            # The first piece goes in alone, so that a wrong shape fails in the step it is from.
+            self._form = self._form or form
+        if self._undo is None:
+            self._undo = (_read(self._metric), self._fed)
+        self._fed = True
+        self._metric.update(*((preds,) if targets is None else (preds, targets)))
+
+    def commit(self) -> None:
+        self._undo, self._committed = None, len(self._waiting)
+        if self._committed >= _BULK_PIECES or self._elements >= _BULK_ELEMENTS:
+            self._feed_waiting()
+
+    def rollback(self) -> None:
+        del self._waiting[self._committed :]
+        if self._undo is not None:
+            state, self._fed = self._undo
+            _write(self._metric, state, self._device)
+            self._undo = None
+
+    def state(self) -> State | None:
+        """`None` if this worker has seen nothing."""
+        self._feed_waiting()
+        return _read(self._metric, "cpu") if self._fed else None
+
+    def load(self, state: State | None) -> None:
+        self._metric.reset()
+        self._waiting, self._committed, self._elements, self._undo = [], 0, 0, None
+        self._fed = state is not None
+        if state is not None:
+            _write(self._metric, state, self._device)
+
+    def compute(self, states: Sequence[State]) -> Any:
+        """The result over all `states`, each merged by its own reduction."""
+        metric = _private_copy(self._metric)
+        merged = states[0] if len(states) == 1 else _merge(metric, states)
+        _write(metric, merged, self._device)
+        return metric.compute()
+
+    def _feed_waiting(self) -> None:
+        waiting, self._waiting, self._committed, self._elements = self._waiting, [], 0, 0
+        if waiting:
+            preds, targets = zip(*waiting, strict=True)
+            self._fed = True
+            self._metric.update(torch.cat(preds), torch.cat(targets))
+
+
+def _parts(metric: Any) -> Iterator[tuple[str, Any]]:
+    return ((name, part) for name, part in metric.named_modules() if is_metric(part))
+
+
+def _private_copy(template: Any) -> Any:
+    metric = copy.deepcopy(template)
+    for _, part in _parts(metric):
+        part.sync_on_compute = part._to_sync = False  # Else `compute` is a collective.
+    metric.reset()
+    return metric
+
+
+def _moved(value: Any, device: torch.device | str | None) -> Any:
+    if isinstance(value, list):
+        if device is None:
+            return list(value)
+        return [item.to(device) if torch.is_tensor(item) else item for item in value]
+    return value.to(device, copy=True) if torch.is_tensor(value) else value
+
+
+def _read(metric: Any, device: str | None = None) -> State:
+    return {
+        name: {key: _moved(value, device) for key, value in part.metric_state.items()}
+        for name, part in _parts(metric)
+    }
+
+
+def _write(metric: Any, state: State, device: torch.device) -> None:
+    for name, part in _parts(metric):
+        for key, value in state.get(name, {}).items():
+            setattr(part, key, _moved(value, device))
+        part._update_count, part._computed = 1, None
+
+
+def _merge(metric: Any, states: Sequence[State]) -> State:
+    merged: State = {}
+    for name, part in _parts(metric):
+        merged[name] = {}
+        for key, reduce in part._reductions.items():
+            values = [state[name][key] for state in states]
+            if isinstance(values[0], list):
+                merged[name][key] = [item for value in values for item in value]
+            elif getattr(reduce, "__name__", "") == "dim_zero_cat":
+                merged[name][key] = reduce(values)
+            else:
+                stacked = torch.stack(values)
+                merged[name][key] = stacked if reduce is None else reduce(stacked)
+    return merged

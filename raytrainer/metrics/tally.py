@@ -1,0 +1,141 @@
+"""One worker's share of a split's metrics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from raytrainer import checks, limits
+from raytrainer.errors import ConfigError
+from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members
+
+Share = dict[str, Any]
+Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
+SPLITS = ("train", "valid")
+NO_MEAN: Mean = (Fraction(0), Fraction(0))
+
+_UNREAD_VALUES = 256
+
+
+def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
+    """Sums are exact, so that they do not depend on how the samples were dealt out."""
+    return mean[0] + (Fraction(total) if math.isfinite(total) else total), mean[1] + Fraction(
+        weight
+    )
+
+
+def check_name(name: Any) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= limits.METRIC_NAME_LENGTH:
+        checks.refuse("metric name", name, f"use 1 to {limits.METRIC_NAME_LENGTH} characters")
+    if name in ("loss", "train/loss", "valid/loss"):
+        checks.refuse("metric name", name, "the loss is recorded by itself; choose another name")
+
+
+def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
+    """The metrics that run on a split, under their names within it. Test sets count as valid."""
+    chosen: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        prefix, slash, rest = name.partition("/")
+        if not slash or prefix not in SPLITS:
+            chosen.update(members(name, metric))
+        elif prefix == split:
+            chosen.update(members(rest, metric))
+    return chosen
+
+
+class Tally:
+    """Whatever was added since `commit` can be taken back, so a dropped step leaves no trace."""
+
+    def __init__(self, metrics: Mapping[str, Any], device: torch.device) -> None:
+        self._objects = {n: FedMetric(m, device) for n, m in metrics.items() if is_metric(m)}
+        self._functions: dict[str, Callable[[Any], Any]] = {
+            name: metric for name, metric in metrics.items() if name not in self._objects
+        }
+        self.wants_outputs = bool(metrics)
+        self._means: dict[str, Mean] = {}
+        self._names: set[str] = set()
+        # Values stay where they were computed until many can be fetched with one wait.
+        self._unread: list[tuple[str, Any, float]] = []
+        self._committed = 0
+        self._inherited: list[Share] = []  # From workers that are no longer there.
+
+    def add_output(self, output: Any, weight: float) -> None:
+        if self._objects and output.preds is None:
+            raise ConfigError(
+                f"The metric {next(iter(self._objects))!r} needs predictions: have the step "
+                "return rt.Output(loss, preds=..., targets=...)"
+            )
+        for metric in self._objects.values():
+            metric.update(output.preds, output.targets)
+        for name, function in self._functions.items():
+            value = function(output)
+            if torch.is_tensor(value) and value.numel() == 1:
+                self.add_number(name, value, weight)
+            elif value is not None:
+                for key, number in flatten(name, value):
+                    self.add_number(key, number, weight)
+
+    def add_number(self, name: str, value: float | torch.Tensor, weight: float) -> None:
+        if name not in self._names:
+            if len(self._names) >= limits.METRIC_NAMES:
+                raise ConfigError(
+                    f"{name!r} is one more than {limits.METRIC_NAMES:,} metric names. "
+                    "Keep step numbers and ids out of the names."
+                )
+            self._names.add(name)
+        if isinstance(value, torch.Tensor):
+            value = value.item() if value.is_cpu else value.detach().float().reshape(()).clone()
+        self._unread.append((name, value, weight))
+
+    def commit(self) -> None:
+        for metric in self._objects.values():
+            metric.commit()
+        if len(self._unread) >= _UNREAD_VALUES:
+            self._read()
+        self._committed = len(self._unread)
+
+    def rollback(self) -> None:
+        for metric in self._objects.values():
+            metric.rollback()
+        del self._unread[self._committed :]
+
+    def shares(self) -> list[Share]:
+        """This worker's own share, then those it has inherited."""
+        self._read()
+        objects = {name: metric.state() for name, metric in self._objects.items()}
+        return [{"means": dict(self._means), "objects": objects}, *self._inherited]
+
+    def load(self, own: Share | None = None, inherited: Sequence[Share] = ()) -> None:
+        """Start from saved shares, or from nothing."""
+        self._means = dict(own["means"]) if own else {}
+        self._unread, self._committed, self._inherited = [], 0, list(inherited)
+        for name, metric in self._objects.items():
+            metric.load(own["objects"].get(name) if own else None)
+
+    def compute(self, shares: Sequence[Share], prefix: str) -> dict[str, float]:
+        means: dict[str, Mean] = {}
+        for share in shares:
+            for name, mean in share["means"].items():
+                means[name] = add(means.get(name, NO_MEAN), *mean)
+        values = {f"{prefix}/{name}": float(sum_ / w) for name, (sum_, w) in means.items() if w}
+        for name, metric in self._objects.items():
+            if states := [state for s in shares if (state := s["objects"].get(name)) is not None]:
+                values.update(flatten(f"{prefix}/{name}", metric.compute(states)))
+        if len(values) > limits.METRIC_NAMES:
+            raise ConfigError(
+                f"The metrics give {len(values):,} values, more than {limits.METRIC_NAMES:,}. "
+                "Reduce curves and large matrices to a few numbers."
+            )
+        return values
+
+    def _read(self) -> None:
+        tensors = [value for _, value, _ in self._unread if torch.is_tensor(value)]
+        fetched = iter(torch.stack(tensors).tolist() if tensors else ())
+        for name, value, weight in self._unread:
+            number = next(fetched) if torch.is_tensor(value) else value
+            self._means[name] = add(self._means.get(name, NO_MEAN), number * weight, weight)
+        self._unread, self._committed = [], 0

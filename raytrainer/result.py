@@ -1,0 +1,105 @@
+"""What `fit` returns, and the way from a checkpoint back to a model."""
+
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from raytrainer import checks
+from raytrainer.checkpoint.store import StoredCheckpoint, locate
+from raytrainer.control.monitor import Row
+from raytrainer.data.seeding import preserved
+from raytrainer.engine.job import Finished, Job
+from raytrainer.engine.model import build_model, fill, on_cpu
+from raytrainer.run import Run
+
+if TYPE_CHECKING:
+    from ray.train import Checkpoint
+
+
+def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
+    """Fill `model` in place from a checkpoint, or from a checkpoint's or a run's path."""
+    checks.instance("model", model, nn.Module, "an nn.Module")
+    fill(model, locate(checkpoint))
+    return model
+
+
+class Result:
+    """
+    Attributes:
+        status: `"completed"`, `"early_stopped"` or `"interrupted"`.
+        epochs: The finished ones.
+        history: A row for each epoch's end or validation, over all calls of this run.
+        best_epoch: By the trainer's `monitor`.
+    """
+
+    def __init__(self, job: Job, finished: Finished, run: Run) -> None:
+        self._source, self._seed, self._run = job.learner.model, job.plan.seed, run
+        self._weights = finished.weights and on_cpu(finished.weights)
+        self._kept = run.checkpoints
+        self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._kept])
+        self.status, self.reason = finished.stop.status, finished.stop.reason
+        self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
+        if finished.progress is None and self._kept:  # It stopped while no worker had the state.
+            self.steps, self.epochs = self._kept[-1].step, self._kept[-1].manifest["epochs_done"]
+            self.history = [row for row in run.history if row["step"] <= self.steps]
+        best = job.plan.monitor.best(self.history)
+        self.best_epoch: int | None = self.history[best[0]]["epoch"] if best else None
+        self.path, self.mlflow_run_id = run.path, run.mlflow_run_id
+        self.checkpoint_path = self._kept[-1].path if self._kept else None
+        if isinstance(self._source, nn.Module):
+            self._load(self._source)
+
+    def __repr__(self) -> str:
+        return f"Result({self.status!r}, steps={self.steps}, metrics={self.metrics})"
+
+    @property
+    def metrics(self) -> Row:
+        """The history's last row."""
+        return self.history[-1] if self.history else {}
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The model with the last weights, on the CPU."""
+        if not isinstance(self._source, nn.Module):
+            return self._load(self._blank())
+        on_host = all(parameter.is_cpu for parameter in self._source.parameters())
+        return self._source if on_host else self._blank()
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        return as_ray(self._kept[-1]) if self._kept else None
+
+    @cached_property
+    def best_checkpoint(self) -> Checkpoint | None:
+        return as_ray(self._kept[self._best[0]]) if self._best else None
+
+    def summary(self) -> str:
+        return self._run.summary()
+
+    def _best_model(self) -> nn.Module:
+        return load_weights(self._blank(), self._kept[self._best[0]]) if self._best else self.model
+
+    def _blank(self) -> nn.Module:
+        if isinstance(self._source, nn.Module):
+            return copy.deepcopy(self._source).cpu()
+        with preserved(torch.device("cpu")):
+            return build_model(self._source, self._seed).cpu()
+
+    def _load(self, model: nn.Module) -> nn.Module:
+        if self._weights is not None:
+            model.load_state_dict(self._weights)
+            self._weights = None
+        elif self._kept:
+            fill(model, self._kept[-1])
+        return model
+
+
+def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
+    from ray.train import Checkpoint
+
+    return Checkpoint(checkpoint.files.root, checkpoint.files.fs)  # type: ignore[no-any-return]

@@ -1,0 +1,121 @@
+"""Reads a run from storage. This needs neither torch nor Ray."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import pyarrow as pa
+
+from raytrainer import checks
+from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
+from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
+from raytrainer.errors import CheckpointError
+from raytrainer.metrics.live import Live, plural
+from raytrainer.metrics.summary import metric_names, summarise
+from raytrainer.metrics.tables import read_history, read_table
+from raytrainer.storage import layout
+from raytrainer.storage.claim import is_claimed
+from raytrainer.storage.files import Files, naming
+
+
+def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:
+    """Open a run's folder or URI. The run may still be training."""
+    checks.instance("path", path, (str, os.PathLike), "a run's folder or URI")
+    run = Run(Files.at(path, filesystem))
+    run._about()  # What is not a run is refused at once.
+    return run
+
+
+class Run:
+    """A stored run. Every attribute reads the storage anew."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._files)!r})"
+
+    @property
+    def name(self) -> str:
+        return self._files.name
+
+    @property
+    def path(self) -> str:
+        return self._files.uri
+
+    @property
+    def status(self) -> str:
+        """A `Result`'s status, `"running"`, `"failed"`, or `"crashed"` if its driver died."""
+        if self._about()["status"] == "running" and is_claimed(self._files):
+            return "running"
+        # Read again: a driver that has just let go wrote its last status first.
+        status = str(self._about()["status"])
+        return "crashed" if status == "running" else status
+
+    @property
+    def reason(self) -> str:
+        return str(self._about().get("reason", ""))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self._about().get("params", {}))
+
+    @property
+    def mlflow_run_id(self) -> str | None:
+        run_id: str | None = self._files.read_json(layout.MLFLOW).get("run_id")
+        return run_id
+
+    @property
+    def history(self) -> list[Row]:
+        with naming(self._files, "read"):
+            rows = read_history(self._files)
+        return [{key: value for key, value in row.items() if key != "time"} for row in rows]
+
+    def steps(self) -> pa.Table:
+        """One row for each step."""
+        with naming(self._files, "read"):
+            return read_table(self._files, layout.STEPS)
+
+    @property
+    def checkpoints(self) -> list[StoredCheckpoint]:
+        """Oldest first."""
+        return CheckpointStore(self._files).whole()
+
+    def checkpoint(self, epoch: int | None = None) -> StoredCheckpoint:
+        """The last checkpoint of an epoch, or of the run."""
+        checkpoints = self.checkpoints
+        if found := [c for c in checkpoints if epoch in (None, c.epoch)]:
+            return found[-1]
+        kept = sorted({checkpoint.epoch for checkpoint in checkpoints})
+        detail = f" of epoch {epoch}. It kept epochs {kept}" if kept else ""
+        raise CheckpointError(f"The run {self._files} has no checkpoint{detail}")
+
+    def find_epoch(self, metric: str, mode: str | None = None) -> int | None:
+        """The epoch in which `metric` was lowest (`"min"`) or highest (`"max"`)."""
+        checks.choice("mode", mode, MODES)
+        history = self.history
+        if metric not in metric_names(history):
+            raise unknown_metric("find_epoch", metric, metric_names(history))
+        mode = mode or choose_mode(metric, self._about().get("higher_is_better", {}))
+        best = Monitor(metric, mode).best(history)
+        return int(history[best[0]]["epoch"]) if best else None
+
+    def summary(self) -> str:
+        """The model, and each metric's lowest and highest value with their epochs."""
+        live = self._live()
+        reason = f" ({live.reason})" if live.reason else ""
+        headline = f"{self.name}: {live.status}{reason} after {plural(live.step, 'step')}"
+        return summarise(headline, live, self.history)
+
+    def _about(self) -> dict[str, Any]:
+        with naming(self._files, "read"):
+            about = layout.read_run(self._files)
+        if "status" not in about:
+            raise CheckpointError(f"{self._files} is not a run: it has no {layout.RUN}")
+        return about
+
+    def _live(self) -> Live:
+        live = Live.from_json(self._files.read_json(layout.LIVE))
+        live.name, live.status, live.reason = self.name, self.status, self.reason
+        return live

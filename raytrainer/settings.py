@@ -1,0 +1,245 @@
+"""The trainer's settings: checked when built, then resolved into what the workers need."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+import torch
+
+from raytrainer import checks
+from raytrainer.checkpoint.retention import Checkpoints, KeepBest
+from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, locate
+from raytrainer.cluster import shape
+from raytrainer.control.early_stopping import EarlyStopping
+from raytrainer.control.every import Every
+from raytrainer.control.interrupter import Interrupter
+from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
+from raytrainer.control.recovery import Recovery
+from raytrainer.data.kinds import check_data
+from raytrainer.engine.context import Callback
+from raytrainer.engine.job import Job, Plan
+from raytrainer.engine.loop import Training
+from raytrainer.engine.strategy import BUILT_IN, Strategy
+from raytrainer.learner import Learner
+from raytrainer.loggers.mlflow import MLflow
+from raytrainer.metrics.events import Listener
+from raytrainer.metrics.feeds import MirrorSettings
+from raytrainer.metrics.objects import is_metric, members
+from raytrainer.metrics.tally import SPLITS, check_name, for_split
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.ui import choose
+
+_DEFAULT_MONITOR = "valid/loss"
+_RECORDED = ["epochs", "max_steps", "max_seconds", "seed", "deterministic", "workers", "device", "strategy", "monitor", "validate_every", "early_stopping", "checkpoints"]
+
+
+@dataclass(kw_only=True)
+class Settings:
+    name: str | None = None
+    storage_path: str | os.PathLike[str] = "runs"
+    storage_filesystem: Any = None
+    epochs: int | None = None
+    max_steps: int | None = None
+    max_seconds: float | None = None
+    seed: int = 0
+    deterministic: bool = False
+    workers: Any = None
+    device: str | torch.device = "auto"
+    threads: int | None = None
+    strategy: str | Strategy = "ddp"
+    loop: Callable[[Training], None] | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    monitor: str = _DEFAULT_MONITOR
+    mode: str | None = None
+    validate_every: Every = field(default=Every(epochs=1))
+    early_stopping: Callable[[Sequence[Row]], str | None] | None = None
+    checkpoints: Checkpoints | None = field(default=Checkpoints())
+    recovery: Recovery = field(default=Recovery())
+    loggers: Sequence[MirrorSettings | Listener] = field(default_factory=lambda: [MLflow()])
+    log_file: bool = True
+    progress: str | Listener = "auto"
+    callbacks: Sequence[Callback] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    interrupter: Interrupter = field(default_factory=Interrupter)
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            layout.check_name(self.name)
+        path = self.storage_path
+        if (
+            not isinstance(path, str | os.PathLike)
+            or not os.fspath(path)
+            or "\0" in os.fspath(path)
+        ):
+            checks.refuse("storage_path", path, "use a folder or a URI")
+        if self.storage_filesystem is not None and not hasattr(self.storage_filesystem, "move"):
+            checks.refuse(
+                "storage_filesystem", self.storage_filesystem, "use a pyarrow or fsspec filesystem"
+            )
+        for count in ("epochs", "max_steps", "threads"):
+            checks.whole(count, getattr(self, count), optional=True)
+        checks.positive("max_seconds", self.max_seconds, optional=True)
+        checks.whole("seed", self.seed, 0)
+        checks.choice("deterministic", self.deterministic, (False, True))
+        checks.choice("log_file", self.log_file, (False, True))
+        self._check_placement()
+        if not isinstance(self.strategy, Strategy):
+            checks.choice("strategy", self.strategy, BUILT_IN)
+        checks.function("loop", self.loop, "training", optional=True)
+        checks.instance("validate_every", self.validate_every, Every, "rt.Every(...)")
+        checks.function("early_stopping", self.early_stopping, "history", optional=True)
+        checks.instance(
+            "checkpoints",
+            self.checkpoints,
+            (Checkpoints, type(None)),
+            "rt.Checkpoints(...) or None",
+        )
+        checks.instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
+        checks.instance("params", self.params, Mapping, "a dict")
+        checks.instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")
+        self._check_listeners()
+        self._check_metrics()
+
+    def _check_placement(self) -> None:
+        if shape.is_scaling_config(self.workers):
+            shape.bounds(self.workers)
+        else:
+            checks.whole("workers", self.workers, 0, optional=True)
+        if self.device not in ("auto", "cpu", "cuda"):
+            try:
+                torch.device(self.device)
+            except (RuntimeError, TypeError):
+                checks.refuse("device", self.device, "use 'auto', 'cpu' or 'cuda'")
+            if self.workers not in (0, None) and str(self.device) not in ("cpu", "cuda"):
+                checks.refuse("device", self.device, "use 'cpu' or 'cuda', or workers=0")
+
+    def _check_listeners(self) -> None:
+        if isinstance(self.progress, type) or not isinstance(self.progress, Listener):
+            checks.choice("progress", self.progress, choose.MODES)
+        checks.instance("loggers", self.loggers, (list, tuple), "a list, such as [rt.MLflow()]")
+        for logger in self.loggers:
+            if isinstance(logger, type) or not isinstance(logger, MirrorSettings | Listener):
+                checks.refuse("loggers", logger, "use rt.MLflow(), rt.TensorBoard() or a Listener")
+        if sum(isinstance(logger, MLflow) for logger in self.loggers) > 1:
+            checks.refuse("loggers", self.loggers, "a run has one MLflow run, so list one MLflow")
+        checks.instance("callbacks", self.callbacks, (list, tuple), "a list of callbacks")
+        for callback in self.callbacks:
+            checks.instance("callbacks", callback, Callback, "instances of rt.Callback")
+
+    def _check_metrics(self) -> None:
+        checks.instance("metrics", self.metrics, Mapping, "a dict from names to metrics")
+        for name, given in self.metrics.items():
+            check_name(name)
+            for _, metric in members(name, given):
+                if isinstance(metric, type):
+                    checks.refuse(f"metrics[{name!r}]", metric, "use an instance, not the class")
+                if not is_metric(metric):
+                    checks.function(f"metrics[{name!r}]", metric, "output")
+        checks.instance("monitor", self.monitor, str, "a metric's name, such as 'valid/loss'")
+        checks.choice("mode", self.mode, MODES)
+
+    def _directions(self) -> dict[str, bool | None]:
+        """For each metric known before the run: whether higher is better."""
+        found: dict[str, bool | None] = {f"{split}/loss": False for split in SPLITS}
+        for split in SPLITS:
+            for name, metric in for_split(self.metrics, split).items():
+                found[f"{split}/{name}"] = getattr(metric, "higher_is_better", None)
+        return found
+
+    def _monitor(self, metric: str | None = None, mode: str | None = None) -> Monitor:
+        metric = metric or self.monitor
+        mode = mode or (self.mode if metric == self.monitor else None)
+        return Monitor(metric, mode or choose_mode(metric, self._directions()))
+
+    def _plan(self, learner: Learner, *, validates: bool = True) -> Plan:
+        self.__post_init__()  # A field may have been set since.
+        checks.instance("learner", learner, Learner, "an rt.Learner")
+        learner.__post_init__()
+        if self.deterministic and not isinstance(learner.micro_batch_size, int):
+            why = "deterministic=True cuts every batch by it, so give the learner a number"
+            checks.refuse("micro_batch_size", learner.micro_batch_size, why)
+        watched = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
+        bests = [self._monitor()]
+
+        def resolved(rule: Any) -> Any:
+            if not isinstance(rule, EarlyStopping | KeepBest):
+                return rule
+            monitor = self._monitor(rule.metric, rule.mode)
+            if rule.metric or isinstance(rule, EarlyStopping):  # The default `KeepBest` may idle.
+                watched.setdefault(monitor.metric, type(rule).__name__)
+            if isinstance(rule, KeepBest):
+                bests.append(monitor)
+            return replace(rule, metric=monitor.metric, mode=monitor.mode)
+
+        checkpoints = self.checkpoints and replace(
+            self.checkpoints, keep=tuple(map(resolved, self.checkpoints.keep))
+        )
+        early_stopping = resolved(self.early_stopping)
+        names = [name for name in self._directions() if validates or name.startswith("train/")]
+        for metric, setting in watched.items():
+            if not metric.startswith(("train/", "valid/") if validates else "train/"):
+                raise unknown_metric(setting, metric, names)
+        unlimited = self.epochs is None and self.max_steps is None and self.max_seconds is None
+        return Plan(
+            epochs=1 if unlimited else self.epochs,
+            max_steps=self.max_steps,
+            seed=int(self.seed),
+            deterministic=self.deterministic,
+            strategy=self.strategy,
+            loop=self.loop,
+            metrics=dict(self.metrics),
+            monitor=bests[0],
+            bests=bests,
+            watched=watched,
+            validate_every=self.validate_every,
+            early_stopping=early_stopping,
+            checkpoints=checkpoints,
+            callbacks=tuple(self.callbacks),
+        )
+
+    def _fit_job(self, learner: Learner, train: Any, valid: Any, resume_from: Any) -> Job:
+        plan = self._plan(learner, validates=valid is not None)
+        data = {"train": train} if valid is None else {"train": train, "valid": valid}
+        for name, each in data.items():
+            check_data(name, each)
+        # Once the run has its own checkpoint, the one it branched from may well be gone.
+        branching = resume_from is not None and not self._own_checkpoints()
+        start = locate(resume_from).files if branching else None
+        return Job(kind="fit", plan=plan, learner=learner, data=data, start_from=start)
+
+    def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
+        run = unnamed
+        if self.name is not None:
+            run = Files.at(self.storage_path, self.storage_filesystem) / self.name
+        return [] if run is None else CheckpointStore(run).whole()
+
+    def _recorded(self, learner: Learner, train: Any) -> dict[str, Any]:
+        """What `run.json` and MLflow say of the run."""
+        settings = {name: getattr(self, name) for name in _RECORDED}
+        settings["batch_size"] = getattr(train, "batch_size", None)
+        own = {f"learner.{f.name}": getattr(learner, f.name) for f in fields(learner)}
+        settings |= {name: value for name, value in own.items() if not callable(value)}
+        return {
+            "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
+            "params": dict(self.params),
+            "higher_is_better": self._directions(),
+        }
+
+
+def _describe(value: Any) -> Any:
+    """A setting as JSON, without the memory addresses that would differ on every resume."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return f"({', '.join(str(_describe(item)) for item in value)})"
+    if is_dataclass(value) and not isinstance(value, type):
+        given = ((f.name, getattr(value, f.name)) for f in fields(value))
+        shown = ", ".join(f"{name}={_describe(item)}" for name, item in given if item is not None)
+        return f"{type(value).__name__}({shown})"
+    if isinstance(value, dict | torch.device):
+        return str(value)
+    return getattr(value, "__name__", type(value).__name__)

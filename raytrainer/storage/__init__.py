@@ -1,0 +1,1 @@
+"""A run's folder: its files, its claim and its `run.json`."""

@@ -1,0 +1,58 @@
+"""The names in a run's folder, and the version of its format."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Any
+
+from raytrainer import checks
+from raytrainer.errors import CheckpointError
+from raytrainer.storage.files import Files
+
+FORMAT = 1
+
+RUN = "run.json"
+STOP = "stop.json"
+LOG = "experiment.log"
+CHECKPOINTS = "checkpoints"
+HISTORY = "metrics/history.jsonl"
+LIVE = "metrics/live.json"
+STEPS = "metrics/steps"
+SYSTEM = "metrics/system"
+MLFLOW = "metrics/mlflow.json"
+
+
+class NewerFormatError(CheckpointError):
+    """Unlike damage, this must never make us fall back to an older checkpoint."""
+
+
+def check_format(document: dict[str, Any], where: Files) -> None:
+    version = document.get("format")
+    if not isinstance(version, int):
+        raise CheckpointError(f"{where} was not written by raytrainer: it has no format version")
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"{where} has format {version}, and this raytrainer reads up to {FORMAT}. "
+            "Upgrade raytrainer to open it."
+        )
+
+
+def read_run(files: Files) -> dict[str, Any]:
+    """The contents of `run.json`; empty for a run that does not exist yet."""
+    document = files.read_json(RUN)
+    if document:
+        check_format(document, files / RUN)
+    return document
+
+
+def check_name(name: Any) -> None:
+    checks.instance("name", name, str, "a string")
+    if not name.isprintable() or name.strip() in ("", ".", "..") or {"/", "\\"} & set(name):
+        checks.refuse("name", name, "use one folder's name, without slashes or control characters")
+    if len(name.encode()) > 200:
+        checks.refuse("name", name, "use at most 200 bytes")
+
+
+def fresh_name(prefix: str = "run") -> str:
+    return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

@@ -1,0 +1,96 @@
+"""The trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from raytrainer import checks
+from raytrainer.call import Call
+from raytrainer.checkpoint.store import locate
+from raytrainer.data.kinds import check_data
+from raytrainer.data.nested import concatenate
+from raytrainer.engine.job import Finished, Job
+from raytrainer.errors import TrainingError
+from raytrainer.learner import Learner
+from raytrainer.result import Result
+from raytrainer.settings import Settings
+from raytrainer.storage.files import Files
+
+if TYPE_CHECKING:
+    from ray.tune import ResultGrid, Trainable
+
+
+@dataclass(kw_only=True)
+class Trainer(Settings):
+    """How long to train, where, and what is recorded. `docs/api.md` describes each field."""
+
+    _last_run: Files | None = field(default=None, init=False, repr=False, compare=False)
+
+    def fit(
+        self, learner: Learner, train: Any, valid: Any = None, *, resume_from: Any = None
+    ) -> Result:
+        """Train, or go on with the run of this name.
+
+        `resume_from` branches from another run's checkpoint, while this run has none of its own.
+        """
+        job = self._fit_job(learner, train, valid, resume_from)
+        with Call(self) as call:
+            result = call.fit(job)
+        self._last_run = result._run._files
+        return result
+
+    def evaluate(
+        self, learner: Learner, data: Mapping[str, Any], *, checkpoint: Any = None
+    ) -> dict[str, float]:
+        """The loss and the validation metrics on each named data set.
+
+        Uses `checkpoint`, else this run's latest, else the model as it is given.
+        """
+        named = isinstance(data, Mapping) and all(isinstance(name, str) and name for name in data)
+        if not named or not data:
+            checks.refuse("data", type(data).__name__, "name each data set: {'test': loader}")
+        return self._infer("evaluate", learner, data, checkpoint).values
+
+    def predict(self, learner: Learner, data: Any, *, checkpoint: Any = None) -> Any:
+        """Every sample's `preds`, in the data's order. The weights are chosen as in `evaluate`."""
+        parts = self._infer("predict", learner, {"data": data}, checkpoint).predictions
+        return concatenate([preds for _, preds in sorted(parts, key=lambda part: part[0])])
+
+    def sweep(
+        self,
+        build: Callable[[dict[str, Any]], tuple[Any, ...]],
+        space: Mapping[str, Any],
+        *,
+        samples: int = 1,
+        scheduler: Any = None,
+        search: Any = None,
+    ) -> ResultGrid:
+        """Run a trial of this trainer on `build(config)` for each config from `space`."""
+        from raytrainer.tuning.sweep import sweep
+
+        return sweep(self, build, space, samples, scheduler, search)
+
+    def as_trainable(self, build: Callable[[dict[str, Any]], tuple[Any, ...]]) -> type[Trainable]:
+        """A Tune trainable, with its resources declared, for your own `Tuner`."""
+        from raytrainer.tuning.sweep import trainable
+
+        return trainable(self, build)
+
+    def _infer(
+        self, kind: str, learner: Learner, data: Mapping[str, Any], checkpoint: Any
+    ) -> Finished:
+        plan = self._plan(learner)
+        for name, each in data.items():
+            check_data(name, each)
+        if checkpoint is None:
+            checkpoint = next(reversed(self._own_checkpoints(self._last_run)), None)
+        start = None if checkpoint is None else locate(checkpoint).files
+        with Call(self) as call:
+            finished = call.conduct(
+                Job(kind=kind, plan=plan, learner=learner, data=dict(data), start_from=start)
+            )
+        if finished.stop.status != "completed":
+            raise TrainingError(f"{kind} was stopped before its end: {finished.stop.reason}")
+        return finished

@@ -1,0 +1,87 @@
+"""What every display has: the run's state, and the workers' own output, once each."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from raytrainer.metrics import events as ev
+from raytrainer.metrics.live import Live
+from raytrainer.text import printable
+
+_REMEMBERED_LINES = 2000
+_LOG = logging.getLogger("raytrainer")
+
+
+class Controls(Protocol):
+    def stop(self, reason: str) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class Display:
+    """As it stands this is `progress="none"`: only the user's prints, and warnings."""
+
+    notes = False  # Whether to show what we have to tell, short of a warning.
+
+    def __init__(self) -> None:
+        self.live = Live()
+        self.history: list[dict[str, Any]] = []
+        self._said: OrderedDict[str, Counter[int | None]] = OrderedDict()
+        self._user_logs = _LOG.hasHandlers()
+
+    def handle(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            self.live.apply(event)
+            if isinstance(event, ev.HistoryChanged):
+                self.history[event.start :] = event.rows
+            elif isinstance(event, ev.Logged) and not event.shown and self._is_new(event):
+                self._pass_on(event)
+        self.update(events)
+
+    def update(self, events: Sequence[ev.Event]) -> None:
+        """Called after `live` and `history` have taken in `events`."""
+
+    def write(self, text: str, level: str) -> None:
+        """Show a line, which holds no control codes."""
+        print(text, file=sys.stdout if level in ("PRINT", "NOTE") else sys.stderr, flush=True)
+
+    def close(self) -> None:
+        """The run is over."""
+
+    def _pass_on(self, event: ev.Logged) -> None:
+        text = printable(event.text)
+        level = logging.getLevelNamesMapping().get(event.level, logging.INFO)
+        if event.level == "PRINT" or (event.level == "NOTE" and self.notes):
+            self.write(text, event.level)
+        elif self._user_logs:
+            _LOG.log(level, "%s", text, extra={"relayed": True})
+        elif level >= logging.WARNING:
+            self.write(text, event.level)
+
+    def _is_new(self, event: ev.Logged) -> bool:
+        """A line that every worker prints shows as often as one worker prints it."""
+        counts = self._said.setdefault(event.text, Counter())
+        self._said.move_to_end(event.text)
+        if len(self._said) > _REMEMBERED_LINES:
+            self._said.popitem(last=False)
+        shown = max(counts.values(), default=0)
+        counts[event.rank] += 1
+        return counts[event.rank] > shown
+
+
+class Forwarding(Display):
+    """`progress=listener`."""
+
+    def __init__(self, listener: ev.Listener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def update(self, events: Sequence[ev.Event]) -> None:
+        self._listener.handle(events)
+
+    def close(self) -> None:
+        self._listener.close()
