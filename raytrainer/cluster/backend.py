@@ -33,13 +33,7 @@ from raytrainer.metrics.events import Event
 def resolve(workers: Any, device: str, own: bool) -> Shape:
     """The shape of a run on the connected cluster, refused if the cluster can never hold it."""
     alive: list[Resources] = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    more = [] if own else shapes.growth(len(alive))
-    shape = shapes.choose(
-        workers, device, alive if workers is None else [*alive, *(more or [])], own
-    )
-    if more is not None:
-        shapes.check_room(shape, [*alive, *more])
-    return shape
+    return shapes.plan(workers, device, alive, [] if own else shapes.growth(len(alive)), own)
 
 
 class OnRay:

@@ -50,13 +50,34 @@ def cpus_needed(workers: Any) -> int:
     return math.ceil(bounds(workers)[1] * given.get("CPU", 1))
 
 
+def plan(
+    workers: Any,
+    device: str,
+    alive: Sequence[Resources],
+    more: Sequence[Resources] | None,
+    own: bool,
+) -> Shape:
+    """The shape of a run, refused if the cluster can never hold it. `more` is from `growth`."""
+    possible = [*alive, *(more or [])]
+    if workers is None and device != "cpu" and _gpus(possible) and not _gpus(alive):
+        workers = 1  # A default should not start every machine that the account allows.
+    shape = choose(workers, device, alive if workers is None else possible, own)
+    if more is not None:
+        check_room(shape, possible)
+    return shape
+
+
 def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> Shape:
     """`nodes` are the resources of the machines there are or can be; `own` is a private Ray."""
-    gpus = int(sum(node.get("GPU", 0) for node in nodes)) if device != "cpu" else 0
+    gpus = _gpus(nodes) if device != "cpu" else 0
     if is_scaling_config(workers):
         least, most = bounds(workers)
         given = dict(workers.resources_per_worker or {})
         resources = {"CPU": 1.0, "GPU": float(workers.use_gpu or device == "cuda"), **given}
+        if resources["GPU"] and device == "cpu":
+            checks.refuse("device", device, "the ScalingConfig asks for GPUs: drop one of the two")
+        if not any(resources.values()):
+            checks.refuse("workers.resources_per_worker", given, "ask for some CPU or GPU")
         if kind := getattr(workers, "accelerator_type", None):
             resources[f"accelerator_type:{kind}"] = 0.001
         selector = getattr(workers, "label_selector", None) or []
@@ -89,9 +110,11 @@ def room(shape: Shape, nodes: Sequence[Resources]) -> int:
 def check_room(shape: Shape, nodes: Sequence[Resources]) -> None:
     if (fit := room(shape, nodes)) < shape.least:
         totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in shape.resources)
+        how = f" under {shape.strategy}" if shape.strategy.startswith("STRICT") else ""
         raise ConfigError(
             f"workers: the run needs {shape}, but the cluster has {' and '.join(totals)} in all, "
-            f"which hold {fit}, and it cannot grow beyond that. Ask for fewer, or add machines."
+            f"which hold {fit}{how}, and it cannot grow beyond that. "
+            "Ask for fewer, or add machines."
         )
 
 
@@ -114,3 +137,7 @@ def growth(alive: int) -> list[Resources] | None:
     if not kinds or not all(kind.get("resources", {}).get("CPU") for kind in kinds):
         return None
     return [k["resources"] for k in kinds for _ in range(min(k["max_workers"], spare))]
+
+
+def _gpus(nodes: Sequence[Resources]) -> int:
+    return int(sum(node.get("GPU", 0) for node in nodes))

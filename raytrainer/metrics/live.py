@@ -11,6 +11,8 @@ from raytrainer.metrics import events as ev
 PHASES = ("loading", "computing", "waiting")
 _RECENT = 50
 _RATE_SECONDS = 10.0
+_STRAGGLING = 0.2  # How much more of their time the others must wait than the straggler does.
+_STARVING = 0.4
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Live:
     status: str = "starting"
     reason: str = ""
     about: dict[str, Any] = field(default_factory=dict)  # The fields of `RunStarted`.
+    began: float = 0.0  # When this call of `fit` began to train, and when it was last heard of.
+    heard: float = 0.0
     world_size: int = 0
     step: int = 0
     run_total: int | None = None
@@ -30,7 +34,7 @@ class Live:
     marks: list[tuple[float, int]] = field(default_factory=list)  # Recent (time, step).
     checkpoint: dict[str, Any] = field(default_factory=dict)
     workers: dict[str, dict[str, Any]] = field(default_factory=dict)
-    notices: list[tuple[float, str]] = field(default_factory=list)
+    notices: list[tuple[float, str, str]] = field(default_factory=list)  # (time, kind, text)
     texts: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
@@ -38,8 +42,10 @@ class Live:
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
     def apply(self, event: ev.Event) -> None:
+        self.heard = time.time()
         match event:
             case ev.RunStarted():
+                self.began, self.split, self.done, self.total = self.heard, "train", 0, None
                 self.name, self.status, self.reason = event.name, "running", ""
                 self.about, self.step, self.marks = asdict(event), event.step, []
                 self._resize(event.workers)
@@ -54,10 +60,13 @@ class Live:
                 self.done = self.total = self.total or self.done
             case ev.CheckpointSaved():
                 self.checkpoint = asdict(event)
-                self._notice(f"Saved step {event.step}")
+                # Frequent saves must not push a recovery or a warning out of sight.
+                if self.notices and self.notices[-1][1] == "SAVE":
+                    self.notices = self.notices[:-1]
+                self.notice("SAVE", f"Saved a checkpoint at step {event.step:,}")
             case ev.WorkersChanged():
                 self._resize(event.workers)
-                self._notice(f"{event.reason}; going on with {plural(event.workers, 'worker')}")
+                self.notice("RECOVERY", describe_change(event))
             case ev.WorkerReport():
                 self._report(event)
             case ev.TextLogged():
@@ -66,7 +75,7 @@ class Live:
                     {**asdict(event), "text": event.text[:2000]},
                 ]
             case ev.Logged(level="WARNING" | "ERROR" | "CRITICAL" | "NOTE"):
-                self._notice(event.text[:500])
+                self.notice(event.level, event.text)
             case ev.RunEnded():
                 self.status, self.reason = event.status, event.reason
 
@@ -90,23 +99,38 @@ class Live:
         whole = sum(seconds.values()) or 1.0
         return {phase: seconds.get(phase, 0.0) / whole for phase in PHASES}
 
+    def straggler(self) -> tuple[str, float] | None:
+        """The rank that the others wait for, if any, and the share of their time that costs."""
+        waiting = {rank: self.shares(rank)["waiting"] for rank in self._measured()}
+        if len(waiting) < 2:
+            return None
+        slowest = min(waiting, key=waiting.__getitem__)
+        others = (sum(waiting.values()) - waiting[slowest]) / (len(waiting) - 1)
+        return (slowest, others) if others - waiting[slowest] > _STRAGGLING else None
+
     def diagnosis(self) -> list[str]:
         """What holds the run back, if anything does."""
-        measured = [rank for rank, w in self.workers.items() if sum(w["seconds"].values()) > 1]
-        shares = {rank: self.shares(rank) for rank in measured}
         found = []
-        if len(shares) > 1:
-            slowest = min(shares, key=lambda rank: shares[rank]["waiting"])
-            others = [share["waiting"] for rank, share in shares.items() if rank != slowest]
-            waiting = sum(others) / len(others)
-            if waiting - shares[slowest]["waiting"] > 0.2:
-                found.append(
-                    f"Worker {slowest} is the straggler: the others wait {waiting:.0%} of the time."
-                )
-        loading = max((share["loading"] for share in shares.values()), default=0.0)
-        if loading > 0.4:
-            found.append(f"Starved of data: loading takes {loading:.0%}. Raise num_workers.")
+        if straggler := self.straggler():
+            rank, share = straggler
+            found.append(f"Worker {rank} is the straggler: the others wait {share:.0%} of the time.")
+        loading = max((self.shares(rank)["loading"] for rank in self._measured()), default=0.0)
+        if loading > _STARVING:
+            found.append(
+                f"Starved of data: loading takes {loading:.0%} of the time. Try more num_workers."
+            )
         return found
+
+    def notice(self, kind: str, text: str) -> None:
+        """`kind` is "SAVE", "RECOVERY" or the level of a `Logged`."""
+        text = text[:500]
+        # Workers say the same thing at the same moment; a second recovery is news.
+        if kind == "RECOVERY" or all(text != seen for *_, seen in self.notices[-3:]):
+            self.notices = [*self.notices[1 - _RECENT :], (time.time(), kind, text)]
+
+    def _measured(self) -> list[str]:
+        """The ranks that have worked long enough to be judged."""
+        return [rank for rank, w in self.workers.items() if sum(w["seconds"].values()) > 1]
 
     def _advance(self, steps: tuple[ev.Step, ...]) -> None:
         last = steps[-1]
@@ -126,9 +150,9 @@ class Live:
     def _resize(self, workers: int) -> None:
         self.world_size, self.workers = workers, {}
 
-    def _notice(self, text: str) -> None:
-        if all(text != seen for _, seen in self.notices[-3:]):
-            self.notices = [*self.notices[1 - _RECENT :], (time.time(), text)]
+
+def describe_change(change: ev.WorkersChanged) -> str:
+    return f"{change.reason}; going on with {plural(change.workers, 'worker')}"
 
 
 def plural(count: int, noun: str) -> str:

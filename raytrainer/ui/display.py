@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TextIO
 
 from raytrainer.metrics import events as ev
 from raytrainer.metrics.live import Live
@@ -14,6 +15,15 @@ from raytrainer.text import printable
 
 _REMEMBERED_LINES = 2000
 _LOG = logging.getLogger("raytrainer")
+
+
+def say(text: str, stream: TextIO | None) -> None:
+    """Print a line. A closed pipe or a poor encoding is no reason to lose a run."""
+    if stream is not None:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError):
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+            stream.flush()
 
 
 class Controls(Protocol):
@@ -33,21 +43,27 @@ class Display:
         self._said: OrderedDict[str, Counter[int | None]] = OrderedDict()
         self._user_logs = _LOG.hasHandlers()
 
+    def open(self) -> None:
+        """The run is about to start its workers."""
+
     def handle(self, events: Sequence[ev.Event]) -> None:
         for event in events:
-            self.live.apply(event)
-            if isinstance(event, ev.HistoryChanged):
-                self.history[event.start :] = event.rows
-            elif isinstance(event, ev.Logged) and not event.shown and self._is_new(event):
+            self.take(event)
+            if isinstance(event, ev.Logged) and not event.shown and self._is_new(event):
                 self._pass_on(event)
         self.update(events)
+
+    def take(self, event: ev.Event) -> None:
+        self.live.apply(event)
+        if isinstance(event, ev.HistoryChanged):
+            self.history[event.start :] = event.rows
 
     def update(self, events: Sequence[ev.Event]) -> None:
         """Called after `live` and `history` have taken in `events`."""
 
     def write(self, text: str, level: str) -> None:
         """Show a line, which holds no control codes."""
-        print(text, file=sys.stdout if level in ("PRINT", "NOTE") else sys.stderr, flush=True)
+        say(text, sys.stdout if level in ("PRINT", "NOTE") else sys.stderr)
 
     def close(self) -> None:
         """The run is over."""

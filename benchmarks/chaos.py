@@ -1,0 +1,134 @@
+"""Injects seeded faults into deterministic runs, and checks that they change nothing.
+
+Every run must end with the weights, history and steps of an unbroken run, as one FINISHED run
+of a real MLflow server that has each point once, and no driver may leave a process behind.
+The first 13 faults are one of each kind. The seed fixes their order and their victims' places;
+the instant that each one hits is up to the machine. After a failure the logs are kept.
+"""
+
+import math
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from itertools import cycle
+from pathlib import Path
+
+import harness
+import psutil
+import report
+from faults import stage, traces
+from faults.kinds import FREQUENT, KINDS, OUTAGE
+
+SHAPES = [((1, 2), "ddp"), (2, "ddp"), ((1, 3), "ddp"), (2, "zero1")]
+STEPS_A_FAULT = 80
+SPARE_STEPS = 500  # No fault comes later, so that the run outlasts its recovery.
+
+
+def deal(count, kinds, luck):
+    faults, deck = [], list(kinds)
+    while len(faults) < count:
+        faults += luck.sample(deck, len(deck))
+        deck = [*kinds, *(kind for kind in FREQUENT if kind in kinds)]
+    return deque((kind, luck.random()) for kind in faults[:count])
+
+
+def approach(run, luck):
+    """Let the run get to full speed, so that the fault can land anywhere in it."""
+    if luck.random() < 0.75:  # The others strike an elastic run that is still short of workers.
+        run.wait_until(lambda: run.pace.progress.workers == run.most, "all workers were back")
+    step = run.pace.progress.step + luck.randint(2, 30)
+    run.pace.allow(step + 25)
+    run.wait_until(lambda: run.pace.progress.step >= step, f"step {step}", period=0.002)
+    time.sleep(luck.uniform(0, 0.01))
+
+
+def torment(run, faults, most):
+    """Take faults while the run has steps to spare. Returns those that hit."""
+    hits = []
+    run.await_step()
+    while faults and len(hits) < most and run.pace.progress.step < run.steps - SPARE_STEPS:
+        kind, seed = faults[0]
+        luck = random.Random(seed)
+        approach(run, luck)
+        before, began = run.pace.progress, time.monotonic()
+        print(f"{time.strftime('%X')} step {before.step}, {before.workers} workers: {kind}", end="")
+        sys.stdout.flush()
+        try:
+            victim = KINDS[kind](run, luck)
+        except psutil.NoSuchProcess:
+            print(" (missed)")
+            continue
+        run.await_step()
+        print(f" ({victim}), training {time.monotonic() - began:.1f} s later", flush=True)
+        hits.append(faults.popleft()[0])
+        if kind != OUTAGE:
+            run.server.start()
+    return hits
+
+
+def campaign(scratch, options):
+    """Returns how often each kind hit, and the number of runs."""
+    faults = deal(options.faults, report.chosen(KINDS, options.only), random.Random(options.seed))
+    per_run = options.per_run or min(25, math.ceil(options.faults / 2))
+    steps = per_run * STEPS_A_FAULT + SPARE_STEPS
+    server = stage.Server(scratch)
+    server.start()
+
+    def launch(name, workers, strategy):
+        print(f"{time.strftime('%X')} {name}: workers={workers}, {strategy}, {steps} steps")
+        settings = {"workers": workers, "strategy": strategy, "steps": steps}
+        run = stage.Run(scratch, server, name, stall_seconds=options.stall_seconds, **settings)
+        run.launch()
+        return run
+
+    unbroken = launch("unbroken", 0, "ddp")
+    unbroken.finish()
+    expected, hits = traces.read(unbroken), Counter()
+    for number, shape in enumerate(cycle(SHAPES), 1):
+        run = launch(f"run-{number}", *shape)
+        hits.update(torment(run, faults, per_run))
+        run.finish()
+        traces.compare(traces.read(run), expected)
+        if not faults:
+            return hits, number
+
+
+def main():
+    parser = report.parser(__doc__, only=KINDS)
+    parser.add_argument("--faults", type=int, default=100, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--per-run", type=int, help="faults in one run; default: up to 25")
+    parser.add_argument("--stall-seconds", type=float, default=5, help="raise it on a busy machine")
+    options = parser.parse_args()
+    if min(options.faults, 1 if options.per_run is None else options.per_run) < 1:
+        parser.error("--faults and --per-run must be at least 1")
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that we clear up.
+    stage.adopt_orphans()
+    scratch, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    try:
+        hits, runs = campaign(scratch, options)
+    except BaseException as error:
+        print(f"\nFAILED with seed {options.seed}. The logs are in {scratch}", flush=True)
+        if isinstance(error, stage.BrokenPromiseError):
+            sys.exit(str(error))
+        raise
+    finally:
+        for child in psutil.Process().children():
+            harness._kill_tree(child.pid)
+    shutil.rmtree(scratch, ignore_errors=True)
+    report.table(["fault", "hits"], [[kind, hits[kind]] for kind in KINDS if hits[kind]])
+    print(
+        f"\n{hits.total()} faults in {runs} runs and {time.monotonic() - began:.0f} s: "
+        "every run equals the unbroken one, and no process was left."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""raytrainer with its defaults on: MLflow, checkpoints and progress."""
+
+import contextlib
+import os
+
+import harness
+from models import loss_of
+from workloads import Run, Stopwatch, adamw
+
+import raytrainer as rt
+
+
+class Timed(rt.Callback):
+    def __init__(self, run):
+        self._run = run
+
+    def on_start(self, context):
+        self._stopwatch = Stopwatch(self._run, context.model)
+
+    def on_step_end(self, context):
+        self._stopwatch.tick()
+
+
+def learner(model, **options):
+    return rt.Learner(**{"model": model, "step": loss_of, "optimizer": adamw, **options})
+
+
+@contextlib.contextmanager
+def warm_workers():
+    """The fits inside share their processes, as a sweep's trials and every peer's runs do."""
+    from raytrainer.call import warm_pool
+    from raytrainer.cluster.backend import resolve
+    from raytrainer.cluster.pool import Pool
+
+    with harness.local_ray():
+        pool = Pool(resolve(harness.WORKERS, "cpu", own=True))
+        token = warm_pool.set(pool)
+        try:
+            yield
+        finally:
+            warm_pool.reset(token)
+            pool.close()
+
+
+def fit(run, workers):
+    os.environ["RAYTRAINER_SHARED_MEMORY"] = "0" if run.contender == "raytrainer-tcp" else "1"
+    trainer = rt.Trainer(
+        max_steps=run.total,
+        workers=workers,
+        threads=1,
+        progress="auto" if run.contender == "raytrainer-panel" else "plain",
+        callbacks=[Timed(run)],
+    )
+    trainer.fit(learner(run.model), run.loader)
+
+
+def train(runs):
+    # A lone run starts its own Ray and workers, as a user's script does.
+    with warm_workers() if len(runs) > 1 else contextlib.nullcontext():
+        for run in runs:
+            fit(Run(**run), harness.WORKERS)

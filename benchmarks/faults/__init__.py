@@ -1,0 +1,1 @@
+"""The parts of `chaos.py`: a training, the processes around it, the faults, and the checks."""

@@ -1,0 +1,91 @@
+"""The faults. Each returns once it has been seen to take effect, with a few words on its victim.
+
+A victim that has vanished by itself raises `psutil.NoSuchProcess`, and the fault does not count.
+"""
+
+import contextlib
+import os
+import time
+from functools import partial
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM
+
+import processes
+import psutil
+
+from faults.stage import BrokenPromiseError
+from raytrainer.run import open_run
+
+SEATED = "TrainWorker.train"  # A worker that is still starting has another title.
+_EXIT_CODES = {SIGKILL: [-SIGKILL], SIGTERM: [143], SIGINT: [-SIGINT, 130]}
+
+
+def _end(run, victims, signal):
+    for victim in victims:
+        victim.send_signal(signal)
+    run.wait_until(lambda: not any(map(processes.is_alive, victims)), "the victim's end")
+    return "pid " + ", ".join(str(victim.pid) for victim in victims)
+
+
+def signal_actor(name, signal, run, luck):
+    return _end(run, [_one(run.actors(name), luck)], signal)
+
+
+def kill_workers(run, luck):
+    return _end(run, run.actors(SEATED), SIGKILL)
+
+
+def freeze_worker(run, luck):
+    """Half of them thaw once they have been replaced. The rest are the run's to clear away."""
+    victim, thaws = _one(run.actors(SEATED), luck), luck.random() < 0.5
+    victim.send_signal(SIGSTOP)
+    run.await_step()
+    if thaws:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.send_signal(SIGCONT)
+    return f"pid {victim.pid}" + ", thawed" * thaws
+
+
+def signal_driver(send, signal, run, luck):
+    step, pid = run.pace.progress.step, run.driver.pid
+    send(pid, signal)
+    run.await_exit(*_EXIT_CODES[signal])
+    stored = open_run(run.path)
+    if stored.status != ("crashed" if signal == SIGKILL else "interrupted"):
+        raise BrokenPromiseError(f"After {signal.name} the run's status is {stored.status}")
+    saved = max((checkpoint.step for checkpoint in stored.checkpoints), default=0)
+    if signal != SIGKILL and saved < step:
+        raise BrokenPromiseError(f"{signal.name} came after step {step}, but saved step {saved}")
+    run.launch()
+    return f"pid {pid}, resumes at step {saved}"
+
+
+def cut_mlflow(run, luck):
+    """The server stays away until the next fault has struck too."""
+    run.server.await_answer()
+    run.server.kill()
+    time.sleep(luck.uniform(1, 3))
+    return "server killed"
+
+
+def _one(found, luck):
+    return found[int(luck.random() * len(found))]
+
+
+OUTAGE = "MLflow outage"
+KINDS = {
+    "worker killed": partial(signal_actor, SEATED, SIGKILL),
+    "all workers killed": kill_workers,
+    "worker frozen": freeze_worker,
+    "SIGTERM to a worker": partial(signal_actor, SEATED, SIGTERM),
+    "SIGINT to a worker": partial(signal_actor, SEATED, SIGINT),
+    "coordinator killed": partial(signal_actor, "StepCoordinator", SIGKILL),
+    "metrics actor killed": partial(signal_actor, "MetricsActor", SIGKILL),
+    "driver killed": partial(signal_driver, os.kill, SIGKILL),
+    "SIGTERM to the driver": partial(signal_driver, os.kill, SIGTERM),
+    "SIGINT to the driver": partial(signal_driver, os.kill, SIGINT),
+    "SIGTERM to its group": partial(signal_driver, os.killpg, SIGTERM),
+    "SIGINT to its group": partial(signal_driver, os.killpg, SIGINT),
+    OUTAGE: cut_mlflow,
+}
+# What can go wrong with these depends most on the moment that they hit, so they come oftener.
+FREQUENT = ["worker killed"] * 3 + ["coordinator killed", "metrics actor killed", "driver killed"]

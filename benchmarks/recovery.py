@@ -1,0 +1,35 @@
+"""Seconds from a worker's death to the end of the next step, beside Ray Train.
+
+One of two workers kills itself after a step: worker 0 and worker 1 by turns. An elastic run may
+go on with one worker; a fixed one needs both. Ray Train has a checkpoint of that very step, so
+it has no work to do again.
+"""
+
+import harness
+import report
+
+CONTENDERS = {
+    "raytrainer": ("raytrainer", True),
+    "raytrainer-fixed": ("raytrainer", False),
+    "ray-train": ("ray_train", True),
+    "ray-train-fixed": ("ray_train", False),
+}
+
+
+def main():
+    options = report.parser(__doc__, only=CONTENDERS, repeats=3).parse_args()
+    seconds = {name: [] for name in report.chosen(CONTENDERS, options.only)}
+    for name in report.in_turn(list(seconds), options.repeats):
+        function, elastic = CONTENDERS[name]
+        victim = len(seconds[name]) % harness.WORKERS
+        rows = harness.launch(
+            f"contenders.dying:{function}", elastic=elastic, victim=victim
+        ).records
+        (death,) = (row for row in rows if "died" in row)
+        assert death["workers"] == harness.WORKERS, f"{name} had {death['workers']} workers"
+        seconds[name].append(min(r["stepped"] for r in rows if "stepped" in r) - death["died"])
+    report.against_ours("death to the next step", seconds)
+
+
+if __name__ == "__main__":
+    main()

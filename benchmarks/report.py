@@ -1,0 +1,52 @@
+"""The benchmarks' command lines and tables."""
+
+import argparse
+from statistics import median
+
+
+def parser(about, *, only=(), repeats=None):
+    """`only` are the names that `--only` can choose from."""
+    options = argparse.ArgumentParser(
+        description=about, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    if only:
+        options.add_argument("--only", nargs="+", choices=list(only), default=[])
+    if repeats:
+        options.add_argument("--repeats", type=int, default=repeats, help="default: %(default)s")
+    return options
+
+
+def chosen(names, only):
+    """Those of `names` that `--only` asks for, or all if it mentions none of them."""
+    return [name for name in names if name in only] or list(names)
+
+
+def in_turn(names, repeats):
+    """There and back again, so that a machine that drifts favours nobody."""
+    return [name for n in range(repeats) for name in (names[::-1] if n % 2 else names)]
+
+
+def table(header, rows):
+    print()
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def spread(values, digits=2):
+    """The median, with the range if there is one."""
+    middle = f"{median(values):,.{digits}f}"
+    if len(values) == 1:
+        return middle
+    return f"{middle} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def ratio(values, others):
+    """Of the medians. Blank if `--only` has left either side out."""
+    return f"{median(values) / median(others):.2f}x" if values and others else ""
+
+
+def against_ours(what, seconds):
+    """A table of each contender's times, and raytrainer's as a share of them."""
+    ours = seconds.get("raytrainer")
+    rows = [[name, spread(times), ratio(ours, times)] for name, times in seconds.items()]
+    table(["contender", f"{what}, s", "raytrainer's time over it"], rows)

@@ -1,0 +1,36 @@
+"""Data sets of a given length, the same in every process."""
+
+import gzip
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch.utils.data import TensorDataset
+
+
+def vectors(count, width):
+    """Labelled by a fixed linear map, so that there is something to learn."""
+    generator = torch.Generator().manual_seed(0)
+    teacher = torch.randn(width, 10, generator=generator)
+    inputs = torch.randn(count, width, generator=generator)
+    return TensorDataset(inputs, (inputs @ teacher).argmax(1))
+
+
+def fashion(count, folder):
+    def read(name, header, *shape):
+        with gzip.open(Path(folder, name)) as file:
+            file.seek(header)
+            raw = bytearray(file.read(count * torch.Size(shape).numel()))
+        rows = torch.frombuffer(raw, dtype=torch.uint8).view(-1, *shape)
+        return rows[torch.arange(count) % len(rows)]
+
+    images = read("train-images-idx3-ubyte.gz", 16, 1, 28, 28)
+    return TensorDataset(images.float().div_(255), read("train-labels-idx1-ubyte.gz", 8).long())
+
+
+def text(count, context):
+    """Random stretches of Python's own help text, each with its next bytes as the targets."""
+    raw = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
+    windows = raw.unfold(0, context + 1, 1)
+    starts = torch.randint(len(windows), (count,), generator=torch.Generator().manual_seed(0))
+    return TensorDataset(windows[starts, :-1].long(), windows[starts, 1:].long())

@@ -1,0 +1,87 @@
+"""A strategy of your own: each worker trains alone, and all average their weights now and then."""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import raytrainer as rt
+
+
+class LocalSGD(rt.Strategy):
+    shares_gradients = False  # `update` finds the gradient of this worker's own samples.
+    replicated = False  # Between averages, a lost worker takes its weights with it.
+
+    def __init__(self, period):
+        self.period = period
+        self.apart = False
+
+    def update(self, peers):
+        super().update(peers)
+        self.apart = True
+        if peers.step % self.period == 0:
+            self.agree(peers)
+
+    def agree(self, peers):
+        if not self.apart:  # Averaging equal weights again could change their last bits.
+            return
+        with torch.no_grad():
+            for parameter in peers.model.parameters():
+                peers.all_reduce(parameter)
+                parameter /= peers.world_size
+        self.apart = False
+
+
+def load():
+    images, labels = load_digits(return_X_y=True)
+    digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
+    return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))
+
+
+def model():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def step(model, batch):
+    images, labels = batch
+    logits = model(images)
+    return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)
+
+
+def accuracy(output):
+    return (output.preds.argmax(1) == output.targets).float().mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--period", type=int, default=4, help="steps between averages")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--name")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    train, valid = load()
+    # No momentum: each worker would have its own, and a checkpoint holds only worker 0's.
+    learner = rt.Learner(
+        model=model, step=step, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.3)
+    )
+    trainer = rt.Trainer(
+        name=args.name,
+        storage_path=args.storage_path,
+        epochs=args.epochs,
+        workers=args.workers,
+        strategy=LocalSGD(args.period),
+        metrics={"accuracy": accuracy},
+    )
+    result = trainer.fit(
+        learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)
+    )
+    print(f"Validation accuracy: {result.metrics['valid/accuracy']:.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""A loop of your own: trains the last layer first, then unfreezes the others one by one."""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import raytrainer as rt
+
+EPOCHS_PER_STAGE = 2
+
+
+def unfreeze_in_stages(training):
+    layers = [module for module in training.model if isinstance(module, nn.Linear)]
+    while not training.should_stop():
+        # From `training.epoch`, not from a count of our own: a resume enters this loop anew.
+        stage = (training.epoch - 1) // EPOCHS_PER_STAGE
+        for depth, layer in enumerate(reversed(layers)):
+            layer.requires_grad_(depth <= stage)
+        training.train()
+        training.validate()
+        training.save()
+
+
+def load():
+    images, labels = load_digits(return_X_y=True)
+    digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
+    return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))
+
+
+def model():
+    return nn.Sequential(
+        nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+    )
+
+
+def step(model, batch):
+    images, labels = batch
+    logits = model(images)
+    return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)
+
+
+def accuracy(output):
+    return (output.preds.argmax(1) == output.targets).float().mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--name")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    train, valid = load()
+    # The optimizer holds every layer from the start, and passes over the frozen ones.
+    learner = rt.Learner(
+        model=model,
+        step=step,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=5e-3),
+    )
+    trainer = rt.Trainer(
+        name=args.name,
+        storage_path=args.storage_path,
+        epochs=args.epochs,
+        workers=args.workers,
+        loop=unfreeze_in_stages,
+        metrics={"accuracy": accuracy},
+    )
+    result = trainer.fit(
+        learner, DataLoader(train, batch_size=64, shuffle=True), DataLoader(valid, batch_size=512)
+    )
+    print(f"Validation accuracy: {result.metrics['valid/accuracy']:.2%}")
+
+
+if __name__ == "__main__":
+    main()

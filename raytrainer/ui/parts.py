@@ -1,0 +1,199 @@
+"""The pieces that the panel and the dashboard are made of. Each is a list of lines.
+
+Users' text enters as `Text`, which has no markup, and through `one_line`, which leaves no
+control codes.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from raytrainer.control.monitor import Row
+from raytrainer.metrics.live import PHASES, Live
+from raytrainer.text import one_line, printable
+from raytrainer.ui import words
+from raytrainer.ui.chart import COLOURS
+from raytrainer.ui.curves import Curves
+
+_STATUS = {
+    "starting": ("○", "yellow"),
+    "running": ("●", "green"),
+    "completed": ("✓", "green"),
+    "early_stopped": ("✓", "green"),
+    "interrupted": ("■", "yellow"),
+}
+_NOTICES = {
+    "SAVE": ("✓", "green"),
+    "RECOVERY": ("↻", "yellow"),
+    "WARNING": ("!", "yellow"),
+    "NOTE": ("·", ""),
+    "PRINT": (">", "dim"),
+}
+_TROUBLE = ("✗", "red")
+_PHASES = {"loading": ("▒", "yellow"), "computing": ("█", "green"), "waiting": ("░", "blue")}
+_NUMBER = 10  # The width of a column of numbers.
+_WRAPPER = Console(force_jupyter=False)  # Rich wraps only with a console at hand.
+
+
+def cut(text: Text | str, width: int, style: str = "") -> Text:
+    """Exactly `width` cells."""
+    line = Text.assemble(text if isinstance(text, Text) else (text, style))
+    line.truncate(max(width, 0), overflow="ellipsis" if width > 0 else "crop", pad=True)
+    return line
+
+
+def apart(left: Text, right: Text, width: int) -> Text:
+    return Text.assemble(cut(left, width - right.cell_len - 1), " ", right)
+
+
+def beside(left: Sequence[Text], width: int, right: Sequence[Text]) -> list[Text]:
+    pairs = zip_longest(left, right, fillvalue=Text())
+    return [Text.assemble(cut(one, width), "   ", other) for one, other in pairs]
+
+
+def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
+    left = Text.assemble(title if isinstance(title, Text) else (title, "bold"), " ")
+    right = Text.assemble(" ", right) if right else Text()
+    line = "─" * (width - left.cell_len - right.cell_len)
+    return Text.assemble(left, (line, "dim"), right)
+
+
+def headline(live: Live, width: int) -> Text:
+    mark, colour = _STATUS.get(live.status, _TROUBLE)
+    name = Text(one_line(live.name))
+    name.truncate(max(width - 30, 8), overflow="ellipsis")
+    left = Text.assemble((f"{name.plain}  " if name else "", "bold"))
+    left.append(f"{mark} {one_line(words.status(live))}", colour)
+    if live.reason and live.status != "completed":
+        left.append(f": {one_line(live.reason)}", colour)
+    left.append(f"  {words.setup(live)}", "dim")
+    return apart(left, Text(words.elapsed(live), "dim"), width)
+
+
+def progress(live: Live, width: int) -> list[Text]:
+    bars = words.bars(live)
+    ends = ["  ".join(words.pace(live)), words.last_checkpoint(live)]
+    # Widths come from the totals, so that the bars hold still while the counts grow.
+    most = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].count))
+    room = max(24, *map(len, ends)) if width >= 72 else 0
+    length = max(width - most - room - 14, 6)
+    lines = []
+    for bar, end, style in zip(bars, ends, ("", "dim"), strict=True):
+        colour = COLOURS.get(bar.label, _STATUS.get(live.status, _TROUBLE)[1])
+        share = "" if bar.share is None else f"{int(100 * bar.share)}%"
+        left = Text.assemble(cut(bar.label, 6), _bar(bar.share, length, colour))
+        left.append(f" {share:>4}", "bold").append(f"  {bar.count}")
+        lines.append(apart(left, Text(end, style), width) if room else left)
+    return lines
+
+
+def metrics(
+    live: Live, curves: Curves, history: Sequence[Row], width: int, height: int, chosen: str = ""
+) -> list[Text]:
+    """Train and validation side by side, under a line of titles."""
+    values = words.latest(history)
+    if (live.status == "running" or not values["loss"]) and curves.recent_loss() is not None:
+        values["loss"]["train"] = curves.recent_loss() or 0.0
+    for name in ("lr", "grad_norm", "samples_per_second"):
+        if (value := live.last.get(name)) is not None and value == value:
+            values.setdefault(name, {"train": value})
+    names = list(values)
+    if len(names) >= height > 2:
+        start = max(names.index(chosen) - height + 3, 0) if chosen in names else 0
+        names = names[start : start + height - 2]
+    label = width - 2 * _NUMBER
+    titles = [(f"{split:>{_NUMBER}}", f"bold {COLOURS[split]}") for split in words.SPLITS]
+    lines = [Text.assemble(" " * label, *titles)]
+    for name in names:
+        cells = (f"{words.figure(values[name].get(split)):>{_NUMBER}}" for split in words.SPLITS)
+        line = cut(short(name), label, "bold" if name == chosen else "")
+        lines.append(line.append("".join(cells), "bold" if name == chosen else ""))
+    if len(names) < len(values):
+        lines.append(Text(f"and {len(values) - len(names)} more", "dim"))
+    return lines[:height]
+
+
+def short(metric: str) -> str:
+    return "samples/s" if metric == "samples_per_second" else one_line(metric)
+
+
+def workers(live: Live, width: int, ranks: Sequence[str]) -> list[Text]:
+    """A line of titles, and a line for each of `ranks`."""
+    straggler = (live.straggler() or ("",))[0]
+    rows = [[rank, *_place(live.workers[rank])] for rank in ranks]
+    titles = ["Workers", "host", "device", "memory"]
+    sizes = [max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
+    sizes[1] = min(sizes[1], max(width - sum(sizes) + sizes[1] - 50, 6))
+    length = min(width - sum(sizes) - 8 - 34, 40)
+
+    def cells(row: Sequence[str], style: str) -> Text:
+        return Text("").join(
+            cut(cell, size, style).append("  ") for cell, size in zip(row, sizes, strict=True)
+        )
+
+    head = cells(titles, "dim")
+    head.stylize("bold not dim", 0, len(titles[0]))
+    for phase, (block, colour) in _PHASES.items():
+        head.append(f" {block}", colour).append(f" {phase}", "dim")
+    lines = [rule(head, width)]
+    for row in rows:
+        line, shares, filled = cells(row, ""), live.shares(row[0]), 0.0
+        for phase in PHASES:
+            line.append(f"{shares[phase]:>{len(phase) + 3}.0%}")
+        line.append("  ")
+        if row[0] == straggler:
+            line.append("straggler " if length >= 9 else "◀ ", "bold yellow")
+        room = length - (10 if straggler else 0)
+        if room >= 6:
+            line.append(" " * 10 if straggler and row[0] != straggler else "")
+            for phase, (block, colour) in _PHASES.items():
+                start, filled = round(filled * room), filled + shares[phase]
+                line.append(block * (round(filled * room) - start), colour)
+        lines.append(line)
+    return lines
+
+
+def diagnosis(live: Live) -> list[Text]:
+    return [Text(f"! {finding}", "yellow") for finding in live.diagnosis()]
+
+
+def notices(found: Sequence[tuple[float, str, str]]) -> list[Text]:
+    lines = []
+    for when, kind, text in found:
+        mark, colour = _NOTICES.get(kind, _TROUBLE)
+        stamp = time.strftime("%H:%M:%S ", time.localtime(when))
+        loud = colour if kind not in ("SAVE", "PRINT") else ""
+        lines.append(Text.assemble((stamp, "dim"), (f"{mark} ", colour), (one_line(text), loud)))
+    return lines
+
+
+def logged_text(entry: dict[str, Any], width: int) -> list[Text]:
+    lines = [Text.assemble((one_line(entry["name"]), "cyan"), (f"  step {entry['step']:,}", "dim"))]
+    for line in printable(entry["text"]).expandtabs(4).splitlines():
+        lines += wrapped(Text(line), width)
+    return lines
+
+
+def wrapped(line: Text, width: int) -> list[Text]:
+    return [line] if line.cell_len <= width else list(line.wrap(_WRAPPER, max(width, 2)))
+
+
+def _bar(share: float | None, length: int, colour: str) -> Text:
+    if share is None:
+        return Text("┄" * length, "dim")
+    full, half = divmod(int(2 * length * share), 2)
+    return Text.assemble(("━" * full + "╸" * half, colour), ("─" * (length - full - half), "dim"))
+
+
+def _place(worker: dict[str, Any]) -> list[str]:
+    readings = worker["readings"]
+    megabytes = readings.get("gpu_memory_mb", readings.get("memory_mb", 0))
+    memory = f"{megabytes / 1e3:.1f} GB" if megabytes >= 1e3 else f"{megabytes:.0f} MB"
+    return [one_line(worker["host"]), one_line(worker["device"]), memory]

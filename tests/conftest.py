@@ -1,0 +1,136 @@
+"""One Ray, one set of warm workers and one of each server, shared by all tests."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+
+def pytest_configure(config):
+    """Nothing of the developer's own Ray, MLflow or cloud account may be found or touched."""
+    home = tempfile.mkdtemp(prefix="rt-")  # Short, since Ray's sockets lie under it.
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    # With this file Ray does not ask cloud metadata addresses where it runs.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    for name in list(os.environ):
+        if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_")):
+            del os.environ[name]
+    os.environ.update(
+        HOME=home,
+        RAY_TMPDIR=home,
+        PYTHONPATH=str(Path(__file__).parent),
+        OMP_NUM_THREADS="1",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name: listen on loopback only.
+        MLFLOW_DISABLE_TELEMETRY="true",
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        HF_HUB_OFFLINE="1",
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A private Ray with 8 logical CPUs, to which this process is connected."""
+    import ray
+
+    from raytrainer.cluster.runtime import Runtime
+
+    with Runtime(8) as runtime:
+        runtime.connect()
+        yield SimpleNamespace(address=ray.get_runtime_context().gcs_address)
+
+
+@pytest.fixture(scope="session")
+def warm_workers(cluster):
+    from raytrainer.cluster.pool import Pool
+    from raytrainer.cluster.shape import Shape
+
+    pool = Pool(Shape(4, 4, {"CPU": 1.0}, threads=1))
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def pool(warm_workers):
+    """Within the test, `fit` borrows warm workers, as a sweep's trials do."""
+    from raytrainer.call import warm_pool
+
+    token = warm_pool.set(warm_workers)
+    yield warm_workers
+    warm_pool.reset(token)
+
+
+@pytest.fixture
+def trainer(request, tmp_path):
+    """Builds a quiet trainer that stores its runs in `tmp_path / "runs"`."""
+    import raytrainer as rt
+
+    def build(**settings):
+        quiet = {"workers": 0, "device": "cpu", "loggers": [], "progress": "none"}
+        if settings.get("workers"):
+            request.getfixturevalue("pool")
+        return rt.Trainer(**{"storage_path": tmp_path / "runs", **quiet, **settings})
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    import servers
+
+    if not shutil.which("weed"):
+        pytest.skip("The S3 tests need SeaweedFS's `weed` on the PATH")
+    server = servers.seaweed(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch:  # The server takes its account from these.
+        patch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "s3-password")
+        try:
+            server.start()
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The URI of a fresh folder on a real S3 server. It holds a password, and ends in a query."""
+    import kit
+    from pyarrow.fs import S3FileSystem
+
+    host = s3_server.uri.removeprefix("http://")
+    options = {"scheme": "http", "endpoint_override": host, "region": "us-east-1"}
+    login = {"access_key": "tester", "secret_key": "s3-password"}
+    fs = S3FileSystem(**options, **login, allow_bucket_creation=True)
+    folder = f"bucket/{uuid.uuid4().hex}"
+
+    def made():
+        try:
+            fs.create_dir(folder)
+            fs.open_output_stream(f"{folder}.probe").close()
+        except OSError:  # It answers before it can store.
+            return False
+        return True
+
+    kit.wait_until(made)
+    return f"s3://tester:s3-password@{folder}?" + "&".join(f"{k}={v}" for k, v in options.items())
+
+
+@pytest.fixture(scope="session")
+def _mlflow_server(tmp_path_factory):
+    import servers
+
+    server = servers.mlflow(tmp_path_factory.mktemp("mlflow"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def mlflow_server(_mlflow_server):
+    _mlflow_server.start()
+    return _mlflow_server

@@ -1,0 +1,168 @@
+"""Small models and data, and the plain PyTorch loop that is the tests' oracle."""
+
+import random
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import raytrainer as rt
+
+PATIENCE_SECONDS = 200
+
+
+def regression(samples=22):
+    generator = torch.Generator().manual_seed(1)
+    inputs = torch.randn(samples, 4, generator=generator)
+    return TensorDataset(inputs, inputs @ torch.randn(4, 2, generator=generator))
+
+
+def loader(samples=22, batch_size=8, **options):
+    return DataLoader(regression(samples), batch_size, **options)
+
+
+class Noisy(Dataset):
+    """Augmented from each of the three global generators."""
+
+    def __init__(self, samples):
+        self.clean = regression(samples)
+
+    def __len__(self):
+        return len(self.clean)
+
+    def __getitem__(self, index):
+        inputs, targets = self.clean[index]
+        noise = torch.randn(4) + random.random() + np.random.rand()  # noqa: NPY002
+        return inputs + 0.1 * noise, targets
+
+
+def noisy_model():
+    return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 2))
+
+
+def linear():
+    return nn.Linear(4, 2)
+
+
+def mse(model, batch):
+    preds = model(batch[0])
+    return rt.Output(F.mse_loss(preds, batch[1]), preds=preds, targets=batch[1])
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def learner(**overrides):
+    return rt.Learner(**{"model": linear, "step": mse, "optimizer": sgd, **overrides})
+
+
+def scripted(losses):
+    """A validation step whose loss in epoch n is the nth of `losses`."""
+    return lambda model, batch: torch.tensor(losses[rt.context().epoch - 1], dtype=torch.float64)
+
+
+def plain_loop(batches, *, model=linear, step=mse, optimizer=sgd, epochs=1, seed=0, before=None):
+    """The trained model. `before(model)` runs between each backward pass and its update."""
+    torch.manual_seed(seed)
+    model = model()
+    optimizer = optimizer(model)
+    for _ in range(epochs):
+        for batch in batches:
+            optimizer.zero_grad()
+            output = step(model, batch)
+            getattr(output, "loss", output).backward()
+            if before:
+                before(model)
+            optimizer.step()
+    return model
+
+
+def assert_close(model, expected, tolerance=1e-6):
+    actual, expected = (m if isinstance(m, dict) else m.state_dict() for m in (model, expected))
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_bits(model, expected):
+    assert_close(model, expected, 0)
+
+
+class At(rt.Callback):
+    """Calls `action(context)` at the end of a step, on one worker or on all."""
+
+    def __init__(self, step, action, rank=None):
+        self.step, self.action, self.rank = step, action, rank
+
+    def on_step_end(self, context):
+        if context.step == self.step and self.rank in (None, context.rank):
+            self.action(context)
+
+
+def stop_at(step):
+    return At(step, lambda context: context.stop("the test asked"))
+
+
+def once(marker):
+    """True for the first caller only, in whatever process."""
+    try:
+        Path(marker).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Notes:
+    """Rows of whole numbers that any process can add to."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def add(self, *row):
+        with self.path.open("a") as file:
+            file.write(" ".join(map(str, row)) + "\n")
+
+    def rows(self):
+        lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []
+        return [tuple(map(int, line.split())) for line in lines]
+
+
+class Events(list):
+    """A listener that keeps what it hears."""
+
+    def handle(self, events):
+        self.extend(events)
+
+    def close(self):
+        pass
+
+    def of(self, kind):
+        return [event for event in self if isinstance(event, kind)]
+
+
+def wait_until(condition):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "The condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def python(script, *arguments, cwd, **options):
+    """Starts `script` in a process group of its own, with all its output on one pipe."""
+    path = Path(cwd, "script.py")
+    path.write_text(textwrap.dedent(script))
+    defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    command = [sys.executable, path, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=cwd, text=True, **(defaults | options))
