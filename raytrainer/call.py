@@ -119,7 +119,9 @@ class Call:
             session = Session(
                 recording or Recording(uuid.uuid4().hex),
                 folder,
-                make_display(settings.progress if folder else "none", self),
+                make_display(
+                    settings.progress if folder else "none", self, folder and folder.files
+                ),
                 settings.interrupter,
                 self._signals,
                 settings.max_seconds if job.kind == "fit" else None,

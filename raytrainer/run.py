@@ -27,6 +27,12 @@ def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:
     return run
 
 
+def runs_in(storage: Files) -> list[Run]:
+    with naming(storage, "list"):
+        folders = (storage / name for name in storage.folders())
+        return [Run(files) for files in folders if files.exists(layout.RUN)]
+
+
 class Run:
     """A stored run. Every attribute reads the storage anew."""
 
@@ -107,6 +113,10 @@ class Run:
         reason = f" ({live.reason})" if live.reason else ""
         headline = f"{self.name}: {live.status}{reason} after {plural(live.step, 'step')}"
         return summarise(headline, live, self.history)
+
+    def _ask_to_stop(self, reason: str) -> None:
+        with naming(self._files, "write to"):
+            self._files.write_json(layout.STOP, {"reason": reason})
 
     def _about(self) -> dict[str, Any]:
         with naming(self._files, "read"):

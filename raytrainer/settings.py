@@ -34,7 +34,20 @@ from raytrainer.storage.files import Files
 from raytrainer.ui import choose
 
 _DEFAULT_MONITOR = "valid/loss"
-_RECORDED = ["epochs", "max_steps", "max_seconds", "seed", "deterministic", "workers", "device", "strategy", "monitor", "validate_every", "early_stopping", "checkpoints"]
+_RECORDED = [
+    "epochs",
+    "max_steps",
+    "max_seconds",
+    "seed",
+    "deterministic",
+    "workers",
+    "device",
+    "strategy",
+    "monitor",
+    "validate_every",
+    "early_stopping",
+    "checkpoints",
+]
 
 
 @dataclass(kw_only=True)

@@ -90,7 +90,9 @@ def test_a_step_holds_the_same_samples_on_any_number_of_workers(trainer, tmp_pat
             return kit.mse(model, batch)
 
         result = trainer(workers=workers, epochs=2).fit(kit.learner(step=step), train)
-        order = [sorted(i for at, *ids in notes.rows() if at == n for i in ids) for n in range(1, 7)]
+        order = [
+            sorted(i for at, *ids in notes.rows() if at == n for i in ids) for n in range(1, 7)
+        ]
         orders.append(order)
         kit.assert_close(result.model, kit.plain_loop([train.dataset[ids] for ids in order]))
     assert all(order == orders[0] for order in orders)
@@ -273,5 +275,7 @@ class Sized(Dataset):
 
 
 def test_workers_get_the_threads_that_were_asked_for(trainer):
-    result = trainer(workers=2, threads=3).fit(scalar_learner(value_as_loss), DataLoader(Sized(), 2))
+    result = trainer(workers=2, threads=3).fit(
+        scalar_learner(value_as_loss), DataLoader(Sized(), 2)
+    )
     assert result.metrics["train/loss"] == 3

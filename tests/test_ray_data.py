@@ -149,7 +149,9 @@ def test_the_epoch_starts_over_when_worker_0_dies_with_the_stream(trainer, notes
 
 
 def test_in_this_process_with_text_columns_and_a_collate_function(trainer):
-    words = ray.data.from_items([{"word": "x" * n, "size": n} for n in range(1, 8)], override_num_blocks=2)
+    words = ray.data.from_items(
+        [{"word": "x" * n, "size": n} for n in range(1, 8)], override_num_blocks=2
+    )
     learner = kit.learner(predict_step=lambda model, batch: batch["word"])
     assert sorted(trainer().predict(learner, rt.RayData(words, batch_size=3))) == [
         "x" * n for n in range(1, 8)

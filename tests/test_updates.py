@@ -132,7 +132,9 @@ class Block(nn.Sequential):
 def test_gradient_checkpointing_recomputes_and_changes_nothing(trainer, blocks):
     def fit(**options):
         Block.calls = 0
-        learner = kit.learner(model=lambda: nn.Sequential(Block(), Block(), kit.linear()), **options)
+        learner = kit.learner(
+            model=lambda: nn.Sequential(Block(), Block(), kit.linear()), **options
+        )
         return trainer().fit(learner, kit.loader()).model, Block.calls
 
     (plain, once), (saving, twice) = fit(), fit(grad_checkpointing=blocks)
@@ -245,7 +247,9 @@ def test_a_loss_that_stays_not_finite_is_an_error(trainer, mode, step):
 
 def test_zero1_keeps_each_parameters_state_on_one_worker(trainer, tmp_path):
     notes = kit.Notes(tmp_path / "state")
-    look = kit.At(3, lambda c: notes.add(sum(s["exp_avg"].numel() for s in c.optimizer.state.values())))
+    look = kit.At(
+        3, lambda c: notes.add(sum(s["exp_avg"].numel() for s in c.optimizer.state.values()))
+    )
     parts = {"model": mlp, "optimizer": kit.adamw}
     run = trainer(workers=2, strategy="zero1", callbacks=[look])
     kit.assert_close(

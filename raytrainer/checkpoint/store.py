@@ -72,10 +72,11 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
     """Open what a user may call a checkpoint: ours, Ray's, or a checkpoint's or run's path."""
     if isinstance(checkpoint, StoredCheckpoint):
         return checkpoint
-    if isinstance(checkpoint, str | os.PathLike):
-        files = Files.at(checkpoint)
-    elif hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
+    # Ray's comes first: it passes for a path, but raises when used as one.
+    if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
         files = Files.at(checkpoint.path, checkpoint.filesystem)
+    elif isinstance(checkpoint, str | os.PathLike):
+        files = Files.at(checkpoint)
     else:
         checks.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
     with naming(files, "read"):

@@ -18,6 +18,7 @@ from raytrainer.errors import RaytrainerError, TrainingError
 from raytrainer.metrics.events import Event
 
 _EVENT_SECONDS = 0.25
+_GATED_SECONDS = 0.03  # In a sweep the workers stand still until the driver has the news.
 _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for when it hangs.
 
 
@@ -55,7 +56,7 @@ class Exchange:
             self._opening = _result(self._opening, "metrics actor")
         if self._exchanging is not None and _is_done(self._exchanging):
             self._receive()
-        period = _EVENT_SECONDS if session.released is None else 0.0
+        period = _EVENT_SECONDS if session.released is None else _GATED_SECONDS
         if self._exchanging is None and now - self._exchanged > period:
             self._posted += session.take_posted()
             self._exchanging, self._exchanged = (

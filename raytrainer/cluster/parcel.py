@@ -41,7 +41,7 @@ class Origin:
 
     @classmethod
     def here(cls, *, with_sources: bool) -> Origin:
-        node = ray.get_runtime_context().get_node_id()
+        node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
         path = [os.path.abspath(entry) for entry in sys.path]
         return cls(node, os.getcwd(), path, _own_sources() if with_sources else {})
 

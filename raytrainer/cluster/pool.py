@@ -40,14 +40,15 @@ class Slot:
 
 
 class Pool:
-    """With `reserved`, the workers go into the bundles of a group that Tune has reserved."""
+    """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
 
     def __init__(self, shape: Shape, reserved: PlacementGroup | None = None) -> None:
         self.shape, self.reserved = shape, reserved is not None
         self.generations = itertools.count(1)
         self._groups: list[PlacementGroup] = []
         if reserved is not None:
-            self.slots = [Slot(reserved, bundle) for bundle in range(shape.least)]
+            bundles = range(len(reserved.bundle_specs))[-shape.least :]
+            self.slots = [Slot(reserved, bundle) for bundle in bundles]
         else:
             # The least that can train is reserved all at once, so two runs cannot deadlock.
             core = self._reserve(range(shape.least))

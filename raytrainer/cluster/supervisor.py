@@ -51,7 +51,7 @@ class Supervisor:
         self._failures = 0
         self._furthest = -1
         self._doom: TrainingError | None = None  # Raised once the survivors have saved.
-        self._tick_seconds = _TICK_SECONDS if session.released is None else 0.01
+        self._tick_seconds = _TICK_SECONDS if session.released is None else 0.02
 
     def run(self) -> Finished:
         change = None

@@ -31,6 +31,12 @@ class Monitor:
         return [index for cost, index in costs[:count] if cost < math.inf]
 
 
+def judged(history: Sequence[Row]) -> list[Row]:
+    """The rows that a sweep hears of: the validations, or all if the run has none."""
+    validations = [row for row in history if any(name.startswith("valid/") for name in row)]
+    return validations or list(history)
+
+
 def choose_mode(metric: str, higher_is_better: Mapping[str, bool | None]) -> str:
     """The mode of a metric whose user gave none, from the directions of the known metrics."""
     if metric.endswith("loss"):

@@ -61,6 +61,7 @@ class Session:
             stack.callback(self._interrupter._end)
             self._interrupter._begin()
             try:
+                self._display.open()
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)
                 if (error := self._interrupter._error) is not None:

@@ -49,7 +49,7 @@ class Journal:
         """A validation that is not `regular` only happens because the run completes here."""
         at, monitor = self._replica.position, self._site.plan.monitor
         row = self._write(self._train_values() | values)
-        at.validated = at.step
+        at.validated, self.unreported = at.step, True
         self._announce_end("valid", values)
         if regular and monitor.metric in row:
             for scheduler in self._replica.optimization.plateaus:
@@ -115,7 +115,7 @@ class Journal:
         at = self._replica.position
         if not self._history or self._history[-1]["step"] != at.step:
             self._history.append({"epoch": at.last_epoch, "step": at.step})
-            self.unreported = True
+            self.unreported |= "valid" not in self._site.feeds
         row = self._history[-1]
         self.unjudged |= not values.keys() <= row.keys()
         row.update(values)

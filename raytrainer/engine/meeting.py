@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from raytrainer.control.coordinator import Request, Stop, Verdict
 from raytrainer.control.every import Every
+from raytrainer.control.monitor import judged
 from raytrainer.engine.failure import FailedError, GroupBrokenError
 from raytrainer.engine.journal import Journal
 from raytrainer.engine.replica import Replica
@@ -133,7 +134,8 @@ class Meetings:
         site = self._site
         self._journal.unreported = False
         self.finish()
-        paused = Paused(row=dict(self._replica.history[-1]), folder=self._saver.folder)
+        rows = judged(self._replica.history)
+        paused = Paused(row=dict(rows[-1]), number=len(rows), folder=self._saver.folder)
         site.link.report(paused)
         if wait:
             site.outbox.announce(paused)

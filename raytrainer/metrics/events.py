@@ -147,4 +147,5 @@ class Paused(Event):
     """A trial waits for Tune's judgement of `row`. `folder` names its checkpoint, if any."""
 
     row: dict[str, Any]
+    number: int  # Among the rows that are judged, from 1.
     folder: str | None

@@ -113,7 +113,9 @@ class Live:
         found = []
         if straggler := self.straggler():
             rank, share = straggler
-            found.append(f"Worker {rank} is the straggler: the others wait {share:.0%} of the time.")
+            found.append(
+                f"Worker {rank} is the straggler: the others wait {share:.0%} of the time."
+            )
         loading = max((self.shares(rank)["loading"] for rank in self._measured()), default=0.0)
         if loading > _STARVING:
             found.append(

@@ -29,6 +29,7 @@ class Outbox:
         self._token: str | None = None
         self._queue: deque[ev.Event | ev.Step] = deque()
         self._sent: deque[ev.Step] = deque(maxlen=_RECENT_STEPS)
+        self._paused: list[ev.Event] = []  # The last pause: if it were lost, the run would hang.
         self._sending = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_sending, name="raytrainer-outbox", daemon=True).start()
@@ -47,6 +48,7 @@ class Outbox:
         """An event that all workers know of. Worker 0 speaks for them."""
         if self.rank == 0:
             self._queue.append(event)
+            self._paused = [event] if isinstance(event, ev.Paused) else self._paused
 
     def step(self, step: ev.Step) -> None:
         if self.rank == 0:
@@ -96,6 +98,7 @@ class Outbox:
             if token is not None and token != self._token:
                 if self._sent and self.rank == 0:
                     events.insert(0, ev.StepsDone(steps=self._recent()))
+                events += self._paused
                 again = Delivery(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None
             if token is None:

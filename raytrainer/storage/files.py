@@ -144,6 +144,11 @@ class Files:
         selector = pafs.FileSelector(self._path(name), allow_not_found=True)
         return sorted(info.base_name for info in self._retry(self.fs.get_file_info, selector))
 
+    def folders(self) -> list[str]:
+        selector = pafs.FileSelector(self.root, allow_not_found=True)
+        found = self._retry(self.fs.get_file_info, selector)
+        return sorted(info.base_name for info in found if info.type == pafs.FileType.Directory)
+
     def exists(self, name: str = "") -> bool:
         info = self._retry(self.fs.get_file_info, self._path(name))
         return bool(info.type != pafs.FileType.NotFound)

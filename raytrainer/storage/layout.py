@@ -13,6 +13,7 @@ from raytrainer.storage.files import Files
 FORMAT = 1
 
 RUN = "run.json"
+SWEEP = "sweep.json"
 STOP = "stop.json"
 LOG = "experiment.log"
 CHECKPOINTS = "checkpoints"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from raytrainer.metrics import events as ev
 from raytrainer.metrics.live import Live, describe_change
 from raytrainer.metrics.summary import number
+from raytrainer.run import Run
 from raytrainer.text import one_line
 from raytrainer.ui import words
-from raytrainer.ui.display import Display
+from raytrainer.ui.display import Display, say
 
 _ROW_SECONDS = 1.0
 _QUIET_SECONDS = 30.0
@@ -55,3 +57,20 @@ def progress_line(live: Live, epoch: int, step: int, values: dict[str, Any]) -> 
         f"step {words.out_of(step, live.run_total)}",
     ]
     return "  ".join([*place, *metrics[:_SHOWN_METRICS], *words.pace(live)])
+
+
+def follow(run: Run) -> None:
+    """Print the lines of a stored run as they come, until it ends."""
+    step, written = -1, time.monotonic()
+    while (live := run._live()).status == "running":
+        row = next(reversed(run.history), None)
+        if row is not None and row["step"] > step:
+            step, line = row["step"], progress_line(live, row["epoch"], row["step"], row)
+        elif live.last and time.monotonic() - written >= _QUIET_SECONDS:
+            line = progress_line(live, live.epoch, live.step, {"step/loss": live.last["loss"]})
+        else:
+            time.sleep(_ROW_SECONDS)
+            continue
+        say(line, sys.stdout)
+        written = time.monotonic()
+        time.sleep(_ROW_SECONDS)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import signal
 import sys
-import time
 from dataclasses import replace
 
 from raytrainer.errors import RaytrainerError
+from raytrainer.metrics.tables import ROWS_PER_FILE
 from raytrainer.run import Run
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.dashboard import Dashboard
@@ -51,3 +51,30 @@ class Watch(Dashboard):
             self._steps.more = False
             with self.lock:
                 self.live.notice("ERROR", str(error))
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = reason
+
+    def kill(self) -> None:
+        """Not on offer: the driver may be on another machine."""
+
+    def choose(self, choice: str) -> None:
+        if choice == STOP:
+            self.stop("stopped from raytrainer watch")
+        else:
+            self.closing.set()
+
+    def _read(self) -> None:
+        if self._stop_reason is not None:
+            self._run._ask_to_stop(self._stop_reason)
+            self._stop_reason = None
+        if (found := self._run._about().get("id")) != self._id:  # Deleted, and begun anew.
+            self._id, self._steps = found, StoredSteps(self._run._files)
+            with self.lock:
+                self.curves = Curves()
+        live, history, steps = self._run._live(), self._run.history, self._steps.read()
+        with self.lock:
+            self.stale |= not self.curves.step or live.status != self.live.status
+            self.stale |= steps.shape[1] > ROWS_PER_FILE and not self._steps.more
+            self.live, self.history = live, history
+            self.curves.add(steps)

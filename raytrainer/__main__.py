@@ -1,0 +1,5 @@
+"""`python -m raytrainer`."""
+
+from raytrainer.cli import main
+
+main()

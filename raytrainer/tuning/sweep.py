@@ -1,0 +1,217 @@
+"""`Trainer.sweep` and `Trainer.as_trainable`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import os
+import signal
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ray import tune
+
+from raytrainer import checks
+from raytrainer.cluster import runtime, shape
+from raytrainer.control.signals import Signals
+from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.loggers.mlflow import MLflow
+from raytrainer.machine import usable_cores
+from raytrainer.metrics.summary import number
+from raytrainer.run import runs_in
+from raytrainer.settings import Settings
+from raytrainer.storage import layout
+from raytrainer.storage.claim import claim
+from raytrainer.storage.files import Files
+from raytrainer.text import redact, redact_all
+from raytrainer.tuning import usher
+from raytrainer.tuning.parent import Parent
+from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
+
+# Tune stores its state this often. After a kill, trials that it has forgotten run again.
+_SYNC_SECONDS = 10
+
+
+def trainable(trainer: Settings, build: Build) -> type[tune.Trainable]:
+    files, template = _template(trainer, build)
+    packed = Recipe(template, build).packed()
+    if parent := _parent(template, str(files), files, {}):
+        template = _under(parent, template)
+        parent.close("FINISHED")  # Nobody tells us when the user's own tuner is done.
+        packed = Recipe(template, build).packed()
+    return make_trainable(Recipe(template, build), packed, own=False)
+
+
+def sweep(
+    trainer: Settings,
+    build: Build,
+    space: Mapping[str, Any],
+    samples: int,
+    scheduler: Any,
+    search: Any,
+) -> tune.ResultGrid:
+    checks.instance("space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}")
+    checks.whole("samples", samples)
+    schedulers = (tune.schedulers.TrialScheduler, type(None))
+    checks.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
+    searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
+    checks.instance("search", search, searchers, "one from ray.tune.search")
+    files, template = _template(trainer, build)
+    Recipe(template, build).packed()  # What cannot be pickled is refused before anything starts.
+    monitor = trainer._monitor()
+    config = tune.TuneConfig(
+        metric=monitor.metric,
+        mode=monitor.mode,
+        num_samples=samples,
+        scheduler=_with_own_metric(scheduler, trainer),
+        search_alg=_with_own_metric(search, trainer),
+        reuse_actors=True,
+        trial_dirname_creator=lambda trial: folder_name(trial.trial_id),
+    )
+    signals = Signals()
+    guide = usher.Usher(trainer, files, signals)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals)
+        own_id = stack.enter_context(_claimed(files))
+        stack.callback(signals.arm)
+        ray = stack.enter_context(
+            runtime.Runtime(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
+        )
+        status = "FAILED"
+        if parent := _parent(template, own_id, files, {"samples": samples, **space}):
+            stack.callback(lambda: parent.close(status, runs_in(files)))
+            template = _under(parent, template)
+        ray.connect()
+        signals.arm()
+        recipe = Recipe(template, build)
+        trial = make_trainable(recipe, recipe.packed(), ray.own)
+        trial.default_resource_request({})  # What can never fit is refused here, not waited for.
+        stack.enter_context(_inside_tune(guide, trainer))
+        tuner = _tuner(trial, files, dict(space), config, guide)
+        try:
+            grid = tuner.fit()
+        except usher.StoppedError:
+            grid = _restored(trial, files, dict(space)).get_results()
+        if (error := trainer.interrupter._error) is not None:
+            raise TrainingError(f"The sweep was failed with {guide.reason}") from error
+        if len(grid) and grid.num_errors == len(grid):
+            raise TrainingError(f"All {len(grid)} trials failed") from grid.errors[0]
+        status = "KILLED" if guide.reason else "FINISHED"
+    signals.deliver()
+    with contextlib.suppress(RuntimeError):  # No trial has a result.
+        best = grid.get_best_result()
+        value = number((best.metrics or {}).get(monitor.metric))
+        guide.tell(f"Best: {monitor.metric} {value} with {usher.describe(best.config or {})}")
+    guide.tell(f"Stored in {files}")
+    return grid
+
+
+def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
+    """The sweep's folder, and the trials' settings, which mean the same in any process."""
+    trainer.__post_init__()
+    checks.function("build", build, "config")
+    storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
+    files = storage / (trainer.name or layout.fresh_name("sweep"))
+    return files, replace(
+        trainer,
+        storage_path=files.uri,
+        loggers=[e._resolved(storage) if isinstance(e, MLflow) else e for e in trainer.loggers],
+        progress="none" if isinstance(trainer.progress, str) else trainer.progress,
+    )
+
+
+def _parent(template: Settings, own_id: str, files: Files, space: dict[str, Any]) -> Parent | None:
+    mlflow = next((each for each in template.loggers if isinstance(each, MLflow)), None)
+    shown = {name: getattr(value, "domain_str", value) for name, value in space.items()}
+    return mlflow and Parent(mlflow, own_id, files.name, redact_all({**template.params, **shown}))
+
+
+def _under(parent: Parent, template: Settings) -> Settings:
+    loggers = [parent.for_trials() if isinstance(e, MLflow) else e for e in template.loggers]
+    return replace(template, loggers=loggers)
+
+
+def _with_own_metric(judge: Any, trainer: Settings) -> Any:
+    """Tune refuses a default metric or mode beside a scheduler's or a searcher's own."""
+    inner = getattr(judge, "searcher", judge)
+    metric, mode = getattr(inner, "_metric", None), getattr(inner, "_mode", None)
+    if not metric and not mode:
+        return judge
+    kind: Any = type(judge)
+    fallback = None if mode else trainer._monitor(metric).mode
+
+    def set_search_properties(self: Any, given: Any, _: Any, *rest: Any, **more: Any) -> Any:
+        return kind.set_search_properties(self, None if metric else given, fallback, *rest, **more)
+
+    twin = copy.copy(judge)
+    twin.__class__ = type(kind.__name__, (kind,), {"set_search_properties": set_search_properties})
+    return twin
+
+
+@contextlib.contextmanager
+def _claimed(files: Files) -> Iterator[str]:
+    """Yields the sweep's id."""
+    quick = replace(files, patience=2.0)
+    with contextlib.ExitStack() as stack:
+        try:
+            if quick.exists(layout.RUN):
+                checks.refuse("name", files.name, "that is a run; give the sweep another name")
+            stack.callback(claim(quick).release)
+            quick.remove(layout.STOP)
+            if not (about := quick.read_json(layout.SWEEP)):
+                about = {"format": layout.FORMAT, "id": uuid.uuid4().hex}
+                quick.write_json(layout.SWEEP, about)
+        except OSError as error:
+            raise ConfigError(redact(f"storage_path: cannot write to {files}: {error}")) from None
+        layout.check_format(about, files)
+        yield about["id"]
+
+
+@contextlib.contextmanager
+def _inside_tune(guide: usher.Usher, trainer: Settings) -> Iterator[None]:
+    """Afterwards, put back what Tune changes in this process."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(usher.current.reset, usher.current.set(guide))
+        trainer.interrupter._begin()
+        undo.callback(trainer.interrupter._end)
+        undo.callback(os.chdir, os.getcwd())
+        with contextlib.suppress(ValueError):  # Off the main thread, Tune sets no handler either.
+            undo.callback(
+                signal.signal,
+                signal.SIGUSR1,
+                signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)),
+            )
+        chatter = logging.getLogger("ray.tune")
+        undo.callback(chatter.setLevel, chatter.level)
+        chatter.setLevel(logging.CRITICAL)  # We report each failure ourselves, on one line.
+        yield
+
+
+def _tuner(
+    trial: Any, files: Files, space: dict[str, Any], config: tune.TuneConfig, guide: usher.Usher
+) -> tune.Tuner:
+    if any(name.startswith("experiment_state") for name in files.names()):
+        guide.tell(f"Resuming the sweep {files.name}")
+        return _restored(trial, files, space)
+    guide.tell(f"Sweep {files.name}")
+    run = tune.RunConfig(
+        name=files.name,
+        storage_path=files.root.rpartition("/")[0] or "/",
+        storage_filesystem=files.fs,
+        verbose=0,
+        callbacks=[usher.Hooks()],
+        sync_config=tune.SyncConfig(sync_period=_SYNC_SECONDS),
+    )
+    return tune.Tuner(trial, param_space=space, tune_config=config, run_config=run)
+
+
+def _restored(trial: Any, files: Files, space: dict[str, Any]) -> tune.Tuner:
+    try:
+        return tune.Tuner.restore(
+            files.root, trial, resume_errored=True, param_space=space, storage_filesystem=files.fs
+        )
+    except ValueError as error:
+        raise ConfigError(f"Cannot resume the sweep {files}: {error}") from None

@@ -1,0 +1,185 @@
+"""Tune's trainable. Its actor and its workers stay warm from one trial to the next."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray import tune
+
+from raytrainer import checks
+from raytrainer.checkpoint.store import MANIFEST, CheckpointStore, StoredCheckpoint, open_checkpoint
+from raytrainer.cluster.parcel import Origin, Parcel, pack
+from raytrainer.cluster.pool import Pool
+from raytrainer.control.interrupter import Interrupter
+from raytrainer.control.monitor import judged, unknown_metric
+from raytrainer.metrics.events import Paused
+from raytrainer.settings import Settings
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.text import redact_all
+from raytrainer.tuning import bundles
+from raytrainer.tuning.stepwise import Stepwise
+
+Build = Callable[[dict[str, Any]], tuple[Any, ...]]
+
+_OWNER = "trial.json"
+_INHERITED = "inherited"
+
+
+def folder_name(trial_id: str) -> str:
+    return f"trial-{trial_id}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`template` stores its runs in the sweep's folder."""
+
+    template: Settings
+    build: Build
+
+    def packed(self) -> tuple[bytes, list[Any]]:
+        return pack(self, None, {"build": self.build, **vars(self.template)})
+
+
+class Trial(tune.Trainable):
+    def setup(self, config: dict[str, Any], parcel: Parcel | None = None) -> None:
+        assert parcel is not None
+        self._parcel = parcel
+        self._pool: Pool | None = None
+        self._fit: Stepwise | None = None
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._stop()
+        # Opened anew for each trial, so that none sees what another did to these objects.
+        recipe: Recipe = self._parcel.open()[0]
+        template, self._build = recipe.template, recipe.build
+        self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
+        self._settings = replace(
+            template,
+            name=folder_name(self.trial_id),
+            params={**template.params, **new_config},
+            interrupter=Interrupter(),
+        )
+        self._restored = False
+        return True
+
+    def step(self) -> dict[str, Any]:
+        self._fit = self._fit or self._start()
+        news = self._fit.advance()
+        if isinstance(news, Paused):
+            return {**news.row, "training_iteration": news.number}
+        rows = judged(news.history)
+        # Tune would end the whole sweep over one result that lacks the metric.
+        row = {self._settings.monitor: math.nan, **(rows[-1] if rows else {})}
+        return {**row, "training_iteration": max(len(rows), 1), "done": True}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """The run is paused or over, and has saved already."""
+        target = Files.at(checkpoint_dir)
+        target.write_json(_OWNER, {"trial": self.trial_id})
+        if newest := self._newest():
+            _copy(newest.files, target)
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        self._stop()
+        source, store = Files.at(checkpoint), CheckpointStore(self._files)
+        self._restored = True
+        if not source.exists(MANIFEST):
+            fix = "Tune pauses or copies this trial, which takes a checkpoint: leave saving on"
+            checks.refuse("checkpoints", None, fix)
+        if source.read_json(_OWNER).get("trial") == self.trial_id and store.whole():
+            return  # The run's own newest checkpoint is that one, or a later one.
+        # Another trial's state replaces this one's. Tune may delete its copy at any time.
+        self._files.remove(_INHERITED)
+        _copy(source, self._files / _INHERITED)
+        for name in store.folders():
+            store.remove(name)
+
+    def cleanup(self) -> None:
+        self._stop()
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    @property
+    def _files(self) -> Files:
+        return self._storage_files / str(self._settings.name)
+
+    def _start(self) -> Stepwise:
+        settings = self._settings
+        if self._pool is None and settings.workers != 0:  # It starts while the data is built.
+            group = ray.util.get_current_placement_group()
+            assert group is not None
+            shape = bundles.reserved_shape(settings.workers, str(settings.device), group)
+            self._pool = Pool(shape, group)
+        while not self._restored and self._held_by_another_config():
+            settings.name = f"{settings.name}+"
+        built = self._build(dict(self.config))
+        if not isinstance(built, tuple | list) or len(built) not in (2, 3):
+            checks.refuse("what `build` returned", built, "return (learner, train, valid)")
+        learner, train, valid = (*built, None)[:3]
+        if valid is None and not settings.monitor.startswith("train/"):
+            raise unknown_metric(
+                "monitor, without validation data,", settings.monitor, ["train/loss"]
+            )
+        job = settings._fit_job(learner, train, valid, self._newest())
+        watched = {settings.monitor: "monitor", **job.plan.watched}
+        return Stepwise(settings, replace(job, plan=replace(job.plan, watched=watched)), self._pool)
+
+    def _stop(self) -> None:
+        if self._fit is not None:
+            self._fit.stop("stopped by Tune")
+            self._fit = None
+            if CheckpointStore(self._files).whole():
+                self._files.remove(_INHERITED)
+
+    def _newest(self) -> StoredCheckpoint | None:
+        if own := CheckpointStore(self._files).whole():
+            return own[-1]
+        inherited = self._files / _INHERITED
+        return open_checkpoint(inherited) if inherited.exists(MANIFEST) else None
+
+    def _held_by_another_config(self) -> bool:
+        """After a kill, Tune may hand out an id again, with newly drawn values."""
+        stored = layout.read_run(self._files).get("params")
+        ours = redact_all(dict(self._settings.params))
+        return stored is not None and json.dumps(stored) != json.dumps(ours)
+
+
+def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -> type[Trial]:
+    """`own` says that Ray is a private one, on which workers may share a GPU."""
+    template = recipe.template
+    workers, device = template.workers, str(template.device)
+    storage = Files.at(template.storage_path, template.storage_filesystem)
+    uris = (getattr(logger, "tracking_uri", None) or "" for logger in template.loggers)
+    pinned = not storage.shared or any(uri.startswith("sqlite:") for uri in uris)
+
+    class RaytrainerTrial(Trial):
+        @classmethod
+        def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+            return bundles.request(workers, device, pinned=pinned, own=own)
+
+    parcel = Parcel(Origin.here(with_sources=not own), *packed)
+    return tune.with_parameters(RaytrainerTrial, parcel=parcel)  # type: ignore[no-any-return]
+
+
+def _copy(source: Files, target: Files) -> None:
+    for name in sorted(source.names(), key=lambda name: name == MANIFEST):
+        if name == _OWNER or name.startswith("."):
+            continue
+        if source.local and target.local:
+            os.makedirs(target.root, exist_ok=True)
+            try:
+                os.link((source / name).root, (target / name).root)
+            except OSError:  # They are on two disks.
+                shutil.copyfile((source / name).root, (target / name).root)
+        else:
+            target.write(name, source.read(name))

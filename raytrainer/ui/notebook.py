@@ -1,0 +1,124 @@
+"""`progress="auto"` in a notebook: one output that is updated in place.
+
+It is plain HTML with no script or widget, so it works in any front end and stays in the saved file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import uuid
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from raytrainer.metrics import events as ev
+from raytrainer.metrics.live import describe_change
+from raytrainer.text import one_line
+from raytrainer.ui import plot, words
+from raytrainer.ui.curves import WHOLE, Curve
+from raytrainer.ui.drawn import Drawn, Pace
+
+_COLOURS = {"run": "#2e9e5b", "train": "#1f9bcf", "valid": "#c74bb5"}
+_WIDTH, _HEIGHT, _LEFT, _BELOW = 420, 150, 48, 18
+_SHOWN_METRICS = 12
+_DIM = "opacity:.65"
+
+
+class Notebook(Drawn):
+    notes = True
+
+    def begin(self, undo: contextlib.ExitStack) -> None:
+        self._pace, self._id = Pace(0.5), uuid.uuid4().hex
+        self._publish(update=False)
+        undo.callback(self._publish)
+
+    def update(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            if isinstance(event, ev.WorkersChanged):
+                self.write(one_line(describe_change(event)), "NOTE")
+
+    def paint(self) -> None:
+        if not self.closing.wait(0.1) and self._pace.due:
+            with self._pace.timing():
+                self._publish()
+
+    def _publish(self, update: bool = True) -> None:
+        with self.lock:
+            live = self.live
+            plain = one_line(f"{live.name}: {words.status(live)}, step {live.step:,}")
+            content = {"text/html": self._html(), "text/plain": plain}
+        notebook: Any = sys.modules["IPython"].display
+        notebook.display(content, raw=True, display_id=self._id, update=update)
+
+    def _html(self) -> str:
+        live = self.live
+        reason = f": {live.reason}" if live.reason and live.status != "completed" else ""
+        head = (
+            f"<b>{_text(live.name)}</b> &nbsp;{_text(words.status(live) + reason)} &nbsp;"
+            f'<span style="{_DIM}">{_text(words.setup(live))} &nbsp;{words.elapsed(live)}</span>'
+        )
+        ends = (" · ".join(words.pace(live)), words.last_checkpoint(live))
+        bars = "".join(_bar(bar, end) for bar, end in zip(words.bars(live), ends, strict=True))
+        body = _table(words.latest(self.history)) + _svg(
+            self.curves.of("loss", WHOLE, self.history)
+        )
+        findings = "".join(f"<div>{_text(finding)}</div>" for finding in live.diagnosis())
+        # The classes keep MathJax from reading a user's dollar signs as formulas.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore" style="font:13px/1.7 sans-serif">'
+            f"<div>{head}</div>{bars}"
+            f'<div style="display:flex;flex-wrap:wrap;gap:32px;align-items:start">{body}</div>'
+            f"{findings}</div>"
+        )
+
+
+def _text(text: str) -> str:
+    return escape(one_line(text))
+
+
+def _bar(bar: words.Bar, end: str) -> str:
+    filled = f"width:{100 * (bar.share or 0):.1f}%;background:{_COLOURS.get(bar.label, 'gray')}"
+    return (
+        '<div style="display:flex;align-items:center;gap:12px">'
+        f'<span style="width:3em">{_text(bar.label)}</span>'
+        '<div style="width:300px;background:#8883;border-radius:3px">'
+        f'<div style="height:6px;border-radius:3px;{filled}"></div></div>'
+        f'<span>{bar.count}</span><span style="{_DIM}">{end}</span></div>'
+    )
+
+
+def _table(values: dict[str, dict[str, float]]) -> str:
+    titles = "".join(f'<th style="color:{_COLOURS[s]}">{s}</th>' for s in words.SPLITS)
+    rows = (
+        f'<tr><td style="text-align:left">{_text(name)}</td>'
+        + "".join(f"<td>{words.figure(found.get(split))}</td>" for split in words.SPLITS)
+        + "</tr>"
+        for name, found in list(values.items())[:_SHOWN_METRICS]
+    )
+    return f'<table style="margin:8px 0"><tr><th></th>{titles}</tr>{"".join(rows)}</table>'
+
+
+def _svg(curves: Sequence[Curve]) -> str:
+    if not curves:
+        return ""
+    fitted = plot.fit(curves, _WIDTH // 2, 5, 4, may_log=True)
+    shapes = []
+    for place, label in fitted.y_ticks:
+        y = (1 - place) * _HEIGHT
+        shapes.append(f'<path d="M0 {y:.0f}H{_WIDTH}" stroke="#8883"/>')
+        shapes.append(f'<text x="-6" y="{y + 4:.0f}" text-anchor="end">{label}</text>')
+    for place, label in fitted.x_ticks:
+        at = f'x="{place * _WIDTH:.0f}" y="{_HEIGHT + 14}"'
+        shapes.append(f'<text {at} text-anchor="middle">{label}</text>')
+    for curve in fitted.curves:
+        pairs = zip(curve.x * _WIDTH, (1 - curve.y) * _HEIGHT, strict=True)
+        points = [f"{x:.1f},{y:.1f}" for x, y in pairs]
+        pen = f'stroke="{_COLOURS[curve.split]}" stroke-width="2" stroke-linecap="round"'
+        # The first point twice, so that a curve of one point shows as a dot.
+        shapes.append(f'<polyline points="{points[0]} {" ".join(points)}" fill="none" {pen}/>')
+    size = _LEFT + _WIDTH + 20, _HEIGHT + _BELOW + 10
+    return (
+        f'<svg width="{size[0]}" height="{size[1]}" viewBox="{-_LEFT} -10 {size[0]} {size[1]}" '
+        f'font-size="11" fill="currentColor" role="img" aria-label="loss">{"".join(shapes)}</svg>'
+    )
