@@ -99,7 +99,7 @@ class Call:
                 result.summary(),
                 "",
                 f"Stored in {files}",
-                mlflow and mlflow._how_to_open(files),
+                mlflow._how_to_open(files) if mlflow else None,
             ]
             print(
                 printable("\n".join(line for line in ["", *lines] if line is not None)), flush=True
@@ -120,7 +120,7 @@ class Call:
                 recording or Recording(uuid.uuid4().hex),
                 folder,
                 make_display(
-                    settings.progress if folder else "none", self, folder and folder.files
+                    settings.progress if folder else "none", self, folder.files if folder else None
                 ),
                 settings.interrupter,
                 self._signals,

@@ -102,4 +102,4 @@ class Result:
 def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
     from ray.train import Checkpoint
 
-    return Checkpoint(checkpoint.files.root, checkpoint.files.fs)  # type: ignore[no-any-return]
+    return Checkpoint(checkpoint.files.root, checkpoint.files.fs)

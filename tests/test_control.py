@@ -44,7 +44,9 @@ def test_one_worker_stops_all_after_the_step(trainer, tmp_path):
 def test_an_interrupter_works_from_another_thread(trainer, tmp_path, workers):
     began = tmp_path / "began"
     own = trainer(workers=workers, epochs=10**9, callbacks=[kit.At(2, lambda _: began.touch())])
-    threading.Thread(target=lambda: kit.wait_until(began.exists) and own.interrupter.stop("bye")).start()
+    threading.Thread(
+        target=lambda: kit.wait_until(began.exists) and own.interrupter.stop("bye")
+    ).start()
     result = own.fit(kit.learner(), kit.loader())
     assert (result.status, result.reason) == ("interrupted", "bye")
     assert kept(result)[-1] == result.steps
@@ -153,7 +155,11 @@ def test_a_metric_that_nothing_produces_is_refused_with_those_there_are(trainer,
 
 def test_the_default_best_is_idle_without_validation(trainer):
     result = trainer(epochs=4).fit(kit.learner(), kit.loader())
-    assert (kept(result, "epoch"), result.best_epoch, result.best_checkpoint) == ([3, 4], None, None)
+    assert (kept(result, "epoch"), result.best_epoch, result.best_checkpoint) == (
+        [3, 4],
+        None,
+        None,
+    )
 
 
 def test_validating_and_saving_by_steps(trainer):
@@ -190,9 +196,9 @@ def test_a_checkpoint_of_the_trainable_weights_alone(trainer):
         return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2))
 
     for epochs in (1, 2):
-        result = trainer(name="r", epochs=epochs, checkpoints=rt.Checkpoints(weights="trainable")).fit(
-            kit.learner(model=model), kit.loader()
-        )
+        result = trainer(
+            name="r", epochs=epochs, checkpoints=rt.Checkpoints(weights="trainable")
+        ).fit(kit.learner(model=model), kit.loader())
     assert set(load_file(f"{result.checkpoint_path}/model.safetensors")) == {"1.weight", "1.bias"}
     torch.manual_seed(0)
     loaded = rt.load_weights(model(), result.checkpoint)

@@ -103,7 +103,10 @@ class Counting(td.IterableDataset):
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        (td.DataLoader(range(6), 4, sampler=Rotating()), [[0, 1, 2, 3], [4, 5], [1, 2, 3, 4], [0, 5]]),
+        (
+            td.DataLoader(range(6), 4, sampler=Rotating()),
+            [[0, 1, 2, 3], [4, 5], [1, 2, 3, 4], [0, 5]],
+        ),
         (td.DataLoader(range(6), batch_sampler=[[5], [0, 2, 4]]), [[5], [0, 2, 4]] * 2),
         (td.DataLoader(range(6), 4, drop_last=True), [[0, 1, 2, 3]] * 2),
         (td.DataLoader(range(6), 4, num_workers=2), [[0, 1, 2, 3], [4, 5]] * 2),

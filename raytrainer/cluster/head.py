@@ -46,8 +46,8 @@ def _start(cpus: int) -> str:
     # server still does is ask cloud metadata addresses where it runs.
     for service in ("start_api_server", "start_monitor", "start_log_monitor"):
         setattr(Node, service, lambda *arguments, **options: None)
-    started = ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
-    return str(started.address_info["gcs_address"])
+    ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
+    return str(ray.get_runtime_context().gcs_address)
 
 
 def _end() -> None:

@@ -82,7 +82,8 @@ def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np
 
     `named` has the user's names for what is inside, to say which of them cannot be pickled.
     """
-    stream, arrays = io.BytesIO(), []
+    stream = io.BytesIO()
+    arrays: list[np.ndarray] = []
 
     def keep_in_stream(buffer: pickle.PickleBuffer) -> bool:
         if not writer.sharing or buffer.raw().nbytes < _SHARED_BYTES:
@@ -90,7 +91,7 @@ def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np
         arrays.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
-    writer = _Pickler(stream, 5, keep_in_stream)
+    writer: Any = _Pickler(stream, 5, keep_in_stream)  # type: ignore[no-untyped-call]
     try:
         writer.dump(code)
         writer.sharing = True
@@ -105,7 +106,7 @@ def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np
     return stream.getvalue(), arrays
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.CloudPickler):
     sharing = False
 
     def reducer_override(self, value: Any) -> Any:
@@ -116,7 +117,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             if plain and value.numel() and not (value.requires_grad or vars(value)):
                 raw = value.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
                 return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:

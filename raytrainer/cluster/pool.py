@@ -96,7 +96,7 @@ class Pool:
         labels = [shape.labels[number] for number in numbers] if shape.labels else None
         bundles = [dict(shape.resources) for _ in numbers]
         self._groups.append(
-            ray.util.placement_group(bundles, shape.strategy, bundle_label_selector=labels)  # type: ignore[arg-type]
+            ray.util.placement_group(bundles, shape.strategy, bundle_label_selector=labels)
         )
         return self._groups[-1]
 

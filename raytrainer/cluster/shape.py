@@ -47,7 +47,7 @@ def bounds(workers: Any) -> tuple[int, int]:
 
 def cpus_needed(workers: Any) -> int:
     given = (workers.resources_per_worker or {}) if is_scaling_config(workers) else {}
-    return math.ceil(bounds(workers)[1] * given.get("CPU", 1))
+    return math.ceil(bounds(workers)[1] * float(given.get("CPU", 1)))
 
 
 def plan(
@@ -124,7 +124,7 @@ def growth(alive: int) -> list[Resources] | None:
         return None
     if "ANYSCALE_SESSION_ID" in os.environ:
         return None
-    import yaml  # type: ignore[import-untyped]
+    import yaml
 
     try:  # `ray up` leaves the cluster's file on the head.
         config = yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_text()) or {}

@@ -106,7 +106,8 @@ class Supervisor:
                     f"start_seconds={self._recovery.start_seconds:g}. {_free(self._shape)}"
                 )
             elif waited > _PATIENCE_SECONDS and not said:
-                if said := not all(member.slot.placed for member in roster.starting):
+                said = not all(member.slot.placed for member in roster.starting)
+                if said:
                     self._session.say(f"Waiting for room for {self._shape}. {_free(self._shape)}")
             self._admit(self._tick_seconds)
         if ready and not self._fixed and ready[0].place.own_split:

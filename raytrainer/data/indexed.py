@@ -20,7 +20,7 @@ from raytrainer.data.seeding import mix, reseed, seeded_like
 
 # These draw all their randomness when their first index is asked for.
 _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
-_END = object()
+_END: Any = object()
 
 
 class _Task(NamedTuple):
@@ -45,10 +45,10 @@ class _Fetcher(td.Dataset[Window]):
         return Window(pieces, task.batches, task.last, task.fingerprint)
 
     def _load(self, key: tuple[int | str, ...], number: int, indices: Any) -> Piece:
-        if self._tensors and (rows := np.asarray(indices)).dtype == np.int64 and rows.ndim == 1:
-            if rows.min() >= 0:  # One lookup for the piece, instead of one for each sample.
-                index = torch.from_numpy(rows if self._subset is None else self._subset[rows])
-                return Piece(number, len(rows), [t.index_select(0, index) for t in self._tensors])
+        if self._tensors and _is_plain(rows := np.asarray(indices)):
+            # One lookup for the piece, instead of one for each sample.
+            index = torch.from_numpy(rows if self._subset is None else self._subset[rows])
+            return Piece(number, len(rows), [t.index_select(0, index) for t in self._tensors])
         reseed(*key, number)
         if self._collated:
             batch = self._collate(self._dataset[indices])
@@ -56,6 +56,10 @@ class _Fetcher(td.Dataset[Window]):
         many = getattr(self._dataset, "__getitems__", None)
         samples = many(indices) if many else [self._dataset[index] for index in indices]
         return Piece(number, len(indices), self._collate(samples))
+
+
+def _is_plain(rows: np.ndarray) -> bool:
+    return bool(rows.dtype == np.int64 and rows.ndim == 1 and rows.size and rows.min() >= 0)
 
 
 def _tensors_of(dataset: Any) -> tuple[tuple[torch.Tensor, ...], np.ndarray | None]:
@@ -66,7 +70,7 @@ def _tensors_of(dataset: Any) -> tuple[tuple[torch.Tensor, ...], np.ndarray | No
     elif type(dataset) is td.Subset:
         tensors, inner = _tensors_of(dataset.dataset)
         rows = np.asarray(dataset.indices if tensors else ())
-        if rows.dtype == np.int64 and rows.ndim == 1 and rows.size and rows.min() >= 0:
+        if _is_plain(rows):
             return tensors, rows if inner is None else inner[rows]
     return (), None
 
@@ -158,7 +162,7 @@ class IndexedFeed(Feed):
     def _samplers(self, epoch: int) -> tuple[Any, Any]:
         """What gives the batches, and the sampler of single indices beneath it, if any."""
         source: Any = self._loader.sampler if self._collated else self._loader.batch_sampler
-        inner = getattr(source, "sampler", None)
+        inner: Any = getattr(source, "sampler", None)
         for part in (source, inner):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -173,9 +177,9 @@ class IndexedFeed(Feed):
         """`sampler`, or a copy of it whose own generators owe nothing to earlier epochs."""
         dataset = self._loader.dataset
         seed = mix(*self.key, "sampler", epoch)
-        if isinstance(dataset, ParquetDataset) and type(sampler) is td.RandomSampler:
-            if not sampler.replacement and len(sampler) == len(dataset):
-                return dataset._shuffled(seed)
+        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
+        if shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
+            return dataset._shuffled(seed)
         own = {
             name: twin
             for name, value in getattr(sampler, "__dict__", {}).items()

@@ -42,7 +42,7 @@ def _tensors(columns: dict[str, np.ndarray]) -> dict[str, Any]:
     }
 
 
-class StreamLostError(RuntimeError):
+class StreamLostError(Exception):
     """The actor that deals the rows out is gone, most likely together with worker 0."""
 
 
@@ -151,4 +151,4 @@ def _squeeze_in(dealer: object, group: Any) -> None:
         return submit_anyway
 
     for kind in (RemoteFunction, ActorClass):
-        kind._remote = squeezed(kind._remote)  # type: ignore[attr-defined]
+        kind._remote = squeezed(kind._remote)  # type: ignore[method-assign]

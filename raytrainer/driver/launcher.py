@@ -55,7 +55,7 @@ class _Mail:
         self.alarmed = False
 
     def send(self, events: Sequence[ev.Event]) -> None:
-        self._store.set(f"mail/{self._store.add('mail', 1)}", pickle.dumps(events))  # type: ignore[arg-type]
+        self._store.set(f"mail/{self._store.add('mail', 1)}", pickle.dumps(events))
 
     def receive(self) -> list[ev.Event]:
         events = []

@@ -75,7 +75,7 @@ class Session:
                     self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
                 raise
             counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
-            self._end(backend, finished.stop, **counts)
+            self._end(backend, finished.stop, hurry=False, **counts)
         return finished
 
     def stop_request(self) -> Stop | None:

@@ -10,6 +10,7 @@ from typing import Self
 import cloudpickle
 import torch
 
+from raytrainer.data.ray_data import StreamLostError
 from raytrainer.errors import CheckpointError, ConfigError, TrainingError
 
 
@@ -28,7 +29,7 @@ class Failure:
     summary: str
     trace: str
     pickled: bytes | None
-    # The step's own collective lost a peer: most likely, the echo of another worker's failure.
+    # The step's own collective or its stream lost a peer: the echo of another worker's failure.
     echo: bool = False
 
     @classmethod
@@ -38,8 +39,9 @@ class Failure:
         except Exception:
             pickled = None
         summary = f"{type(error).__name__}: {error}"
-        echo = isinstance(error, RuntimeError) and any(
-            sign in summary for sign in ("gloo/transport", "NCCL communicator was aborted")
+        signs = ("gloo/transport", "NCCL communicator was aborted")
+        echo = isinstance(error, StreamLostError) or (
+            isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = "".join(traceback.format_exception(error))
         return cls(rank, step, summary, trace, pickled, echo)

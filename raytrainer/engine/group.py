@@ -98,7 +98,7 @@ class TorchGroup(Group):
         timeout: timedelta,
     ) -> None:
         def gloo(name: str, rank: int, size: int) -> Any:
-            backend: Any = dist.ProcessGroupGloo  # type: ignore[attr-defined]
+            backend: Any = dist.ProcessGroupGloo
             options = backend._Options()
             options._timeout = timeout
             if address:
@@ -112,7 +112,7 @@ class TorchGroup(Group):
         self._gloo = self.abortable(lambda: gloo("all", self.rank, self.size))
         self.transport, self.overlaps = "Gloo", True
         if nccl:
-            backend: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined]
+            backend: Any = dist.ProcessGroupNCCL
             options = backend.Options(is_high_priority_stream=True)
             options._timeout = timeout
             self._nccl = backend(dist.PrefixStore("nccl", store()), self.rank, self.size, options)

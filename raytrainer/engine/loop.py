@@ -77,7 +77,7 @@ class Training:
         return done or self._meetings.stop is not None
 
     def train(self) -> None:
-        """Take steps until the epoch's data ends, a validation or a save is due, or the run stops."""
+        """Take steps until the data ends, a validation or a save is due, or the run stops."""
         if self.should_stop():
             return
         at, meetings = self._at, self._meetings
@@ -114,7 +114,7 @@ class Training:
         self._end_epoch()
 
     def save(self, *, force: bool = False) -> None:
-        """Save if `checkpoints` calls for it, or if forced. The writing goes on in the background."""
+        """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
         self._end_epoch()
         if force or self._meetings.save_asked or self._journal.wants_save:
             self._meetings.save()

@@ -18,7 +18,7 @@ class Reader:
         self._open, self._device, self._pulse = open_, device, pulse
         self._windows: Iterator[Window] | None = None
         self._loaded: list[Window | Exception | None] = []
-        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def current(self) -> Window | None:
         """`None` once the data has run out."""

@@ -153,12 +153,12 @@ class Replica:
                     "batch size may change at the end of an epoch."
                 )
         workers = self.site.group.size
-        if within_epoch and self.feed.own_split and self.feed.resumable:
-            if saved["workers"] != workers:
-                raise ConfigError(
-                    f"Cannot resume {where} within an epoch on {workers} workers: its Shards were "
-                    f"split for {saved['workers']}. Finish the epoch on that many."
-                )
+        bound = within_epoch and self.feed.own_split and self.feed.resumable
+        if bound and saved["workers"] != workers:
+            raise ConfigError(
+                f"Cannot resume {where} within an epoch on {workers} workers: its Shards were "
+                f"split for {saved['workers']}. Finish the epoch on that many."
+            )
 
     def restore(self, saved: State) -> None:
         site = self.site

@@ -76,10 +76,10 @@ class Client:
         changed = {legal_key(f"now.{k}"): v for k, v in texts.items() if logged.get(k, v) != v}
         self.api.log_batch(
             run.info.run_id,
-            params=[Param(key, text) for key, text in texts.items() if key not in logged],  # type: ignore[no-untyped-call]
+            params=[Param(key, text) for key, text in texts.items() if key not in logged],
             tags=[
                 RunTag(k, str(v)[:5000]) for k, v in {**tags, **self._tags, **changed}.items() if v
-            ],  # type: ignore[no-untyped-call]
+            ],
         )
 
     def _experiment(self, name: str) -> str:

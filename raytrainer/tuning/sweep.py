@@ -126,7 +126,8 @@ def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
 def _parent(template: Settings, own_id: str, files: Files, space: dict[str, Any]) -> Parent | None:
     mlflow = next((each for each in template.loggers if isinstance(each, MLflow)), None)
     shown = {name: getattr(value, "domain_str", value) for name, value in space.items()}
-    return mlflow and Parent(mlflow, own_id, files.name, redact_all({**template.params, **shown}))
+    params = redact_all({**template.params, **shown})
+    return Parent(mlflow, own_id, files.name, params) if mlflow else None
 
 
 def _under(parent: Parent, template: Settings) -> Settings:

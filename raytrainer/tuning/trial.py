@@ -125,7 +125,7 @@ class Trial(tune.Trainable):
         built = self._build(dict(self.config))
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             checks.refuse("what `build` returned", built, "return (learner, train, valid)")
-        learner, train, valid = (*built, None)[:3]
+        learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
         if valid is None and not settings.monitor.startswith("train/"):
             raise unknown_metric(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]

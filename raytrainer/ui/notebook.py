@@ -84,7 +84,7 @@ def _bar(bar: words.Bar, end: str) -> str:
         f'<span style="width:3em">{_text(bar.label)}</span>'
         '<div style="width:300px;background:#8883;border-radius:3px">'
         f'<div style="height:6px;border-radius:3px;{filled}"></div></div>'
-        f'<span>{bar.count}</span><span style="{_DIM}">{end}</span></div>'
+        f'<span>{bar.counts}</span><span style="{_DIM}">{end}</span></div>'
     )
 
 

@@ -81,7 +81,7 @@ def progress(live: Live, width: int) -> list[Text]:
     bars = words.bars(live)
     ends = ["  ".join(words.pace(live)), words.last_checkpoint(live)]
     # Widths come from the totals, so that the bars hold still while the counts grow.
-    most = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].count))
+    most = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].counts))
     room = max(24, *map(len, ends)) if width >= 72 else 0
     length = max(width - most - room - 14, 6)
     lines = []
@@ -89,7 +89,7 @@ def progress(live: Live, width: int) -> list[Text]:
         colour = COLOURS.get(bar.label, _STATUS.get(live.status, _TROUBLE)[1])
         share = "" if bar.share is None else f"{int(100 * bar.share)}%"
         left = Text.assemble(cut(bar.label, 6), _bar(bar.share, length, colour))
-        left.append(f" {share:>4}", "bold").append(f"  {bar.count}")
+        left.append(f" {share:>4}", "bold").append(f"  {bar.counts}")
         lines.append(apart(left, Text(end, style), width) if room else left)
     return lines
 

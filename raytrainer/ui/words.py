@@ -18,7 +18,7 @@ SPLITS = ("train", "valid")
 class Bar(NamedTuple):
     label: str
     share: float | None  # `None` when the total is unknown.
-    count: str
+    counts: str
 
 
 def duration(seconds: float) -> str:
