@@ -61,7 +61,7 @@ class Run:
         return workload.dataset(batches * workload.batch_size, self.data)
 
     def loader(self, rank=0, workers=1):
-        """Unshuffled, since no two libraries shuffle alike and a step must hold the same samples."""
+        """Unshuffled: no two libraries shuffle alike, and a step must hold the same samples."""
         dataset = self.dataset(self.steps)
         sampler = DistributedSampler(dataset, workers, rank, shuffle=False) if workers > 1 else None
         return DataLoader(dataset, WORKLOADS[self.workload].batch_size // workers, sampler=sampler)
