@@ -166,3 +166,14 @@ def python(script, *arguments, cwd, **options):
     defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
     command = [sys.executable, path, *map(str, arguments)]
     return subprocess.Popen(command, cwd=cwd, text=True, **(defaults | options))
+
+
+def ray_things():
+    """The ids of the connected Ray's live actors and placement groups."""
+    import ray
+
+    actors = ray._private.state.actors()
+    groups = ray.util.placement_group_table()
+    return {key for key, actor in actors.items() if actor["State"] != "DEAD"} | {
+        key for key, group in groups.items() if group["state"] != "REMOVED"
+    }
