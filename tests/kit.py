@@ -177,3 +177,8 @@ def ray_things():
     return {key for key, actor in actors.items() if actor["State"] != "DEAD"} | {
         key for key, group in groups.items() if group["state"] != "REMOVED"
     }
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "raytrainer", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)

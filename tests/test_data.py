@@ -158,31 +158,19 @@ def test_a_nested_batch_keeps_its_type_and_is_weighted_by_its_samples(trainer, k
 
 
 def test_large_tensors_are_mapped_from_the_object_store(trainer):
-    def step(model, batch):
-        address = data.tensors[0].data_ptr()
-        with open("/proc/self/maps") as maps:
-            spans = [line.split() for line in maps if "plasma" in line]
-        ranges = [range(*(int(end, 16) for end in span[0].split("-"))) for span in spans]
-        rt.context().log("shared", any(address in each for each in ranges))
-        return kit.mse(model, batch)
-
-    class Exposed(td.Dataset):
-        def __init__(self, inner):
-            self.inner = inner
-
+    class Located(td.TensorDataset):
         def __len__(self):
             return 4
 
         def __getitem__(self, index):
-            nonlocal data
-            data = self.inner
-            return self.inner[index]
+            with open("/proc/self/maps") as maps:
+                spans = [line.split()[0] for line in maps if "plasma" in line]
+            ranges = [range(*(int(end, 16) for end in span.split("-"))) for span in spans]
+            return any(self.tensors[0].data_ptr() in each for each in ranges)
 
-    data = None
-    result = trainer(workers=2).fit(
-        kit.learner(step=step), td.DataLoader(Exposed(kit.regression(600_000)), 4)
-    )
-    assert result.metrics["train/shared"] == 1
+    data = td.DataLoader(Located(torch.zeros(600_000, 4)), 4)
+    shared = trainer(workers=2).predict(kit.learner(predict_step=lambda _, batch: batch), data)
+    assert shared.tolist() == [True] * 4
 
 
 @pytest.fixture

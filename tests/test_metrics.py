@@ -41,7 +41,8 @@ class Largest(tm.Metric):
 @pytest.mark.parametrize("samples", [3, 50], ids=["one worker sees nothing", "all see some"])
 def test_any_metric_merges_to_its_value_over_the_whole(trainer, samples):
     generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(samples, 3, generator=generator)
+    # torchmetrics guesses anew in each update whether it was given logits or probabilities.
+    chances = torch.randn(samples, 3, generator=generator).softmax(1)
     labels = torch.arange(samples) % 3
     classes = {"task": "multiclass", "num_classes": 3}
     metrics = {
@@ -52,9 +53,9 @@ def test_any_metric_merges_to_its_value_over_the_whole(trainer, samples):
         "both": tm.MetricCollection({"p": tm.Precision(**classes), "r": tm.Recall(**classes)}),
     }
     scores = trainer(workers=4, metrics=metrics).evaluate(
-        kit.learner(valid_step=given), {"test": DataLoader(TensorDataset(logits, labels), 8)}
+        kit.learner(valid_step=given), {"test": DataLoader(TensorDataset(chances, labels), 8)}
     )
-    whole = {name: metric(logits, labels) for name, metric in metrics.items()}
+    whole = {name: metric(chances, labels) for name, metric in metrics.items()}
     expected = {"auroc": whole["auroc"], "top2": whole["top2"]}
     expected |= {f"f1/{index}": value for index, value in enumerate(whole["f1"])}
     expected |= {f"{name}/{k}": v for name in ("own", "both") for k, v in whole[name].items()}
@@ -140,8 +141,7 @@ def test_evaluate_and_predict_use_the_runs_latest_weights(trainer, workers):
     assert scores == {"a/loss": loss, "b/loss": loss}
 
     first = rt.open_run(result.path).checkpoint(epoch=1)
-    with torch.no_grad():
-        early = kit.plain_loop(kit.loader())(inputs)
+    early = kit.plain_loop(kit.loader())(inputs).detach()
     torch.testing.assert_close(own.predict(learner, kit.loader(), checkpoint=first.path), early)
 
 

@@ -87,7 +87,7 @@ class Pool:
         ray.kill(self.metrics)
         actors = [self.coordinator, self.metrics, *(slot.actor for slot in self.slots)]
         with contextlib.suppress(ray.exceptions.RayError):  # Until Ray has seen them go.
-            calls = [actor.__ray_ready__.remote() for actor in actors]
+            calls = [actor.__ray_ready__.options(max_task_retries=0).remote() for actor in actors]
             ray.wait(calls, num_returns=len(calls), timeout=5)
         del self._store
 

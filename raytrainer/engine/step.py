@@ -72,7 +72,7 @@ class Stepper:
             reseed(site.plan.seed, "callbacks", site.context.step, device=site.device)
             replica.call_back("on_step_end")
             for name, value in site.context._take_logged():
-                replica.tally.add_number(name, value, 1.0)
+                replica.tally.add_number(name, value, 1 / site.group.size)  # Steps weigh alike.
             replica.tally.commit()
         return bool(vote.flags & (flags.MEET | flags.HALT))
 

@@ -1,0 +1,180 @@
+"""MLflow, in a file and as a real server; TensorBoard; and the run's own log."""
+
+import logging
+import math
+import os
+import signal
+import threading
+import uuid
+
+import kit
+import mlflow
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import raytrainer as rt
+
+
+def logger(server, **options):
+    return rt.MLflow(server.uri, experiment=uuid.uuid4().hex, every_steps=1, **options)
+
+
+def only_run(settings):
+    client = mlflow.MlflowClient(settings.tracking_uri)
+    (run,) = client.search_runs([client.get_experiment_by_name(settings.experiment).experiment_id])
+    return run
+
+
+def points(settings, name):
+    client = mlflow.MlflowClient(settings.tracking_uri)
+    history = client.get_metric_history(only_run(settings).info.run_id, name)
+    return sorted((point.step, point.value) for point in history)
+
+
+def stored_losses(path):
+    table = rt.open_run(path).steps()
+    return list(zip(table["step"].to_pylist(), table["loss"].to_pylist(), strict=True))
+
+
+def test_by_default_a_file_beside_the_runs_gets_it_all_and_the_best_model(trainer, tmp_path):
+    own = trainer(workers=2, epochs=4, loggers=[rt.MLflow(log_model=True)], params={"a": {"b": 1}})
+    learner = kit.learner(valid_step=kit.scripted([0.5, 0.1, 0.7, 0.9]))
+    result = own.fit(learner, kit.loader(), kit.loader(2))
+    settings = rt.MLflow(f"sqlite:///{tmp_path}/runs/mlflow.db")
+    run = only_run(settings)
+    assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
+    assert points(settings, "valid/loss") == [(3, 0.5), (6, 0.1), (9, 0.7), (12, 0.9)]
+    assert points(settings, "step/loss") == stored_losses(result.path)[9:10]
+    assert {"a.b": "1", "epochs": "4", "batch_size": "8"}.items() <= run.data.params.items()
+    assert run.data.tags["version.raytrainer"] == rt.__version__
+    assert "valid/loss" in run.data.tags["mlflow.note.content"]
+    assert run.data.metrics["system/memory_mb"] > 0
+    mlflow.set_tracking_uri(settings.tracking_uri)
+    try:
+        model = mlflow.pytorch.load_model(f"runs:/{run.info.run_id}/model")
+    finally:
+        mlflow.set_tracking_uri(None)
+    kit.assert_close(model, kit.plain_loop(kit.loader(), epochs=2))
+
+
+def test_training_goes_on_through_an_outage_and_each_point_arrives_once(trainer, mlflow_server):
+    settings, warned = logger(mlflow_server), threading.Event()
+
+    class Warnings(kit.Events):
+        def handle(self, events):
+            if any("MLflow failed" in getattr(event, "text", "") for event in events):
+                warned.set()
+
+    def fail(context):
+        client = mlflow.MlflowClient(mlflow_server.uri)
+        kit.wait_until(lambda: client.search_runs([*ids(client)], "metrics.`step/loss` > 0"))
+        mlflow_server.stop()
+
+    def ids(client):
+        found = client.search_experiments(filter_string=f"name = '{settings.experiment}'")
+        return (experiment.experiment_id for experiment in found)
+
+    def recover(context):
+        kit.wait_until(warned.is_set)
+        mlflow_server.start()
+
+    callbacks = [kit.At(4, fail), kit.At(8, recover)]
+    own = trainer(loggers=[settings], callbacks=callbacks, progress=Warnings())
+    result = own.fit(kit.learner(), kit.loader(24, 2))
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    assert (result.steps, only_run(settings).info.status) == (12, "FINISHED")
+
+
+def test_a_frozen_server_holds_nothing_up_and_sync_sends_the_rest(trainer, mlflow_server, caplog):
+    settings = logger(mlflow_server)
+    with mlflow_server.frozen():
+        result = trainer(workers=1, loggers=[settings]).fit(kit.learner(), kit.loader())
+    assert result.status == "completed"
+    assert "raytrainer sync" in caplog.text
+    assert kit.cli("sync", result.path).returncode == 0
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    assert only_run(settings).info.status == "FINISHED"
+
+
+KILLED_AT_7 = """
+    import os, signal, sys, kit, raytrainer as rt
+
+    def die(context):
+        kit.wait_until(lambda: len(rt.open_run("runs/r").steps()) == 7)
+        kit.wait_until(lambda: rt.open_run("runs/r").checkpoints)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    rt.Trainer(
+        name="r", workers=0, callbacks=[kit.At(7, die)],
+        checkpoints=rt.Checkpoints(every=rt.Every(steps=4)),
+        loggers=[rt.MLflow(sys.argv[1], experiment=sys.argv[2], every_steps=1)],
+    ).fit(kit.learner(), kit.loader(20, 2))
+"""
+
+
+def test_a_killed_run_stays_one_run_with_each_steps_first_value(trainer, tmp_path, mlflow_server):
+    settings = logger(mlflow_server)
+    with kit.python(KILLED_AT_7, mlflow_server.uri, settings.experiment, cwd=tmp_path) as process:
+        assert process.wait() == -signal.SIGKILL, process.stdout.read()
+    run = rt.open_run(tmp_path / "runs/r")
+    first = stored_losses(run.path)
+    assert (run.status, run.checkpoints[-1].step) == ("crashed", 4)
+    learner = kit.learner(step=lambda model, batch: kit.mse(model, batch).loss + 100)
+    trainer(name="r", loggers=[settings]).fit(learner, kit.loader(20, 2))
+    sent = points(settings, "step/loss")
+    assert (len(sent), sent[:7], only_run(settings).info.status) == (10, first, "FINISHED")
+    assert all(value > 100 for _, value in sent[7:])
+
+
+def test_odd_names_and_nan_harm_no_other_metric(trainer, mlflow_server):
+    settings = logger(mlflow_server)
+    values = {"acc@5": 1.0, "acc#5": 2.0, "loss(x)": 3.0, "../up": 4.0, "nan": math.nan, "ok": 5.0}
+    metrics = {name: lambda output, value=value: value for name, value in values.items()}
+    trainer(loggers=[settings], metrics=metrics).fit(kit.learner(), kit.loader())
+    logged = only_run(settings).data.metrics
+    assert math.isnan(logged.pop("train/nan"))
+    own = [v for name, v in logged.items() if name.startswith("train/") and name != "train/loss"]
+    assert (sorted(own), logged["train/ok"]) == ([1, 2, 3, 4, 5], 5)
+
+
+def test_the_status_is_true_and_no_password_is_kept(trainer, tmp_path, mlflow_server, capsys):
+    uri = mlflow_server.uri.replace("://", "://me:hunter2@")
+    settings = rt.MLflow(uri, experiment=uuid.uuid4().hex, tags={"source": uri})
+
+    def fail(context):
+        raise OSError(f"cannot reach {uri}")
+
+    own = trainer(loggers=[settings], params={"from": "https://host/data?token=hunter2"})
+    own.callbacks, own.progress = [kit.At(2, fail)], "plain"
+    with pytest.raises(rt.TrainingError):
+        own.fit(kit.learner(), kit.loader())
+    run = only_run(settings)
+    assert run.info.status == "FAILED"
+    files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert b"cannot reach http://127.0.0.1" in b"".join(files)
+    assert "hunter2" not in str([files, run.to_dictionary(), capsys.readouterr()])
+
+
+def test_tensorboard_reads_each_point_once_across_a_resume(trainer):
+    for epochs in (1, 2):
+        own = trainer(name="r", epochs=epochs, loggers=[rt.TensorBoard(every_steps=1)])
+        result = own.fit(kit.learner(), kit.loader(), kit.loader())
+    reader = EventAccumulator(os.path.join(result.path, "tensorboard")).Reload()
+    read = [(point.step, point.value) for point in reader.Scalars("step/loss")]
+    assert read == [pytest.approx(point) for point in stored_losses(result.path)]
+    assert [point.step for point in reader.Scalars("valid/loss")] == [3, 6]
+
+
+def test_the_log_has_every_rank_and_the_users_logging_is_left_alone(trainer, tmp_path, capsys):
+    def speak(context):
+        logging.getLogger("mine").warning("warned by %d", context.rank)
+        print("printed by all")
+
+    root = logging.getLogger()
+    before = root.level, list(root.handlers)
+    trainer(name="r", workers=2, callbacks=[kit.At(1, speak)]).fit(kit.learner(), kit.loader())
+    log = (tmp_path / "runs/r/experiment.log").read_text()
+    assert all(f"[rank {rank}] WARNING warned by {rank}" in log for rank in (0, 1))
+    assert "[driver] INFO Run ended as completed" in log
+    assert capsys.readouterr().out == "printed by all\n"
+    assert (root.level, root.handlers) == before

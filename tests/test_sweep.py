@@ -1,0 +1,163 @@
+"""Sweeps, on the real Tune."""
+
+import os
+import threading
+
+import kit
+import pytest
+import torch
+from mlflow import MlflowClient
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from ray.tune.search.optuna import OptunaSearch
+
+import raytrainer as rt
+
+
+@pytest.fixture
+def sweeper(cluster, tmp_path):
+    quiet = {"device": "cpu", "loggers": [], "progress": "none", "name": "sweep", "epochs": 2}
+    return lambda **settings: rt.Trainer(storage_path=tmp_path, **quiet | settings)
+
+
+def at_rate(lr):
+    return lambda model: torch.optim.SGD(model.parameters(), lr)
+
+
+def build(config):
+    return kit.learner(optimizer=at_rate(config["lr"])), kit.loader(), kit.loader()
+
+
+def trials(tmp_path):
+    return [rt.open_run(path) for path in sorted(tmp_path.glob("sweep/trial-*"))]
+
+
+@pytest.fixture
+def four_free_cpus(warm_workers):
+    """The warm workers hold the other four."""
+
+
+def test_a_grid_is_exact_reuses_its_workers_and_leaves_nothing(
+    sweeper, four_free_cpus, tmp_path, capfd
+):
+    notes, rates = kit.Notes(tmp_path / "notes"), [0.01, 0.1, 0.02, 0.03]
+
+    class Fresh(rt.Callback):
+        used = False
+
+        def on_start(self, context):
+            notes.add(os.getpid(), int(self.used or "LEFT_BY_A_TRIAL" in os.environ))
+            self.used, os.environ["LEFT_BY_A_TRIAL"] = True, "1"
+
+    uri, before = f"sqlite:///{tmp_path}/mlflow.db", kit.ray_things()
+    own = sweeper(workers=2, loggers=[rt.MLflow(uri)], callbacks=[Fresh()])
+    grid = own.sweep(build, {"lr": tune.grid_search(rates)})
+
+    assert (len(grid), grid.num_errors, grid.get_best_result().config) == (4, 0, {"lr": 0.1})
+    for result in grid:
+        expected = kit.plain_loop(kit.loader(), optimizer=at_rate(result.config["lr"]), epochs=2)
+        kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
+    pids, leaks = zip(*notes.rows(), strict=True)
+    assert (len(pids), any(leaks)) == (8, False)
+    assert len(set(pids)) <= 4
+    kit.wait_until(lambda: kit.ray_things() <= before)
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("raytrainer").experiment_id])
+    (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
+    children = [r for r in runs if r.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    assert sorted(float(run.data.params["lr"]) for run in children) == sorted(rates)
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    assert not "".join(capfd.readouterr()).strip()
+
+
+def test_a_trial_that_can_never_fit_is_refused_with_the_numbers(sweeper):
+    with pytest.raises(rt.ConfigError, match=r"needs 9 workers.*has 8 CPU"):
+        sweeper(workers=9).sweep(build, {"lr": 0.1})
+
+
+def test_asha_stops_a_trial_with_a_checkpoint_and_a_failing_one_ends_nothing(
+    sweeper, four_free_cpus, tmp_path
+):
+    def picky(config):
+        if config["lr"] < 0:
+            raise ValueError("a negative rate")
+        return build(config)
+
+    # Three workers in four CPUs: one trial at a time, so that ASHA's order is known.
+    grid = sweeper(workers=3, epochs=4).sweep(
+        picky,
+        {"lr": tune.grid_search([0.1, 0.001, -1])},
+        scheduler=ASHAScheduler(max_t=9, reduction_factor=2),
+    )
+    assert "a negative rate" in str(*grid.errors)
+    good, weak = (rt.open_run(result.path) for result in grid if not result.error)
+    assert (good.status, good.checkpoints[-1].epoch) == ("completed", 4)
+    assert (weak.status, weak.reason) == ("interrupted", "stopped by Tune")
+    assert weak.checkpoints[-1].epoch == len(weak.history) == 1
+
+
+def test_optuna_picks_the_settings(sweeper):
+    search = OptunaSearch(points_to_evaluate=[{"lr": 0.1}], seed=0)
+    space = {"lr": tune.loguniform(1e-4, 0.1)}
+    grid = sweeper(workers=0).sweep(build, space, samples=2, search=search)
+    assert (len(grid), grid.get_best_result().config) == (2, {"lr": 0.1})
+
+
+def test_pbt_copies_the_weights_and_applies_the_new_rate(sweeper):
+    scheduler = PopulationBasedTraining(
+        time_attr="training_iteration",
+        perturbation_interval=2,
+        custom_explore_fn=lambda config: {"lr": 0.05},
+        quantile_fraction=0.5,
+        synch=True,
+    )
+    space = {"lr": tune.grid_search([0.1, 0.0001])}
+    grid = sweeper(workers=1, epochs=3).sweep(build, space, scheduler=scheduler)
+    (copy,) = (result for result in grid if result.config["lr"] == 0.05)
+    source = kit.plain_loop(kit.loader(), optimizer=at_rate(0.1), epochs=2)
+    expected = kit.plain_loop(kit.loader(), model=lambda: source, optimizer=at_rate(0.05))
+    kit.assert_close(rt.load_weights(kit.linear(), copy.checkpoint), expected)
+    assert grid.num_errors == 0
+
+
+def test_the_same_name_resumes_an_interrupted_sweep(sweeper, tmp_path):
+    reached, notes = tmp_path / "reached", kit.Notes(tmp_path / "notes")
+
+    class HoldOnce(rt.Callback):
+        def on_step_end(self, context):
+            notes.add(context.step)
+            if context.step == 4 and kit.once(reached):
+                kit.wait_until(lambda: any(tmp_path.glob("sweep/trial-*/stop.json")))
+
+    space = {"lr": tune.grid_search([0.1, 0.05])}
+    own = sweeper(workers=0, epochs=40, callbacks=[HoldOnce()])
+    threading.Thread(
+        target=lambda: kit.wait_until(reached.exists) and own.interrupter.stop("later")
+    ).start()
+    own.sweep(build, space)
+    assert "interrupted" in {run.status for run in trials(tmp_path)}
+
+    grid = own.sweep(build, space)
+    assert [run.status for run in trials(tmp_path)] == ["completed"] * 2
+    assert len(notes.rows()) == 2 * 120
+    for result in grid:
+        expected = kit.plain_loop(kit.loader(), optimizer=at_rate(result.config["lr"]), epochs=40)
+        kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
+
+
+def test_a_users_own_tuner_over_ray_data(sweeper, tmp_path):
+    import ray.data
+
+    def from_ray_data(config):
+        def step(model, batch):
+            rt.context().log("id", batch["id"].double().mean())
+            return model(torch.ones(1, 4)).sum()
+
+        data = rt.RayData(ray.data.range(11), batch_size=4)
+        return kit.learner(step=step, optimizer=at_rate(config["lr"])), data, data
+
+    run = tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0)
+    trainable = sweeper(workers=2, epochs=1).as_trainable(from_ray_data)
+    (result,) = tune.Tuner(trainable, param_space={"lr": 0.1}, run_config=run).fit()
+    assert [result.metrics[f"{split}/id"] for split in ("train", "valid")] == pytest.approx([5, 5])
