@@ -1,0 +1,50 @@
+"""`fit` inside a group that torchrun or Ray Train has started."""
+
+import subprocess
+import sys
+import textwrap
+
+import kit
+import pytest
+import servers
+
+import raytrainer as rt
+
+SCRIPT = """
+    import sys, kit, raytrainer as rt
+
+    trainer = rt.Trainer(name="r", epochs=2, device="cpu", loggers=[])
+    trainer.callbacks = [kit.At(1, lambda context: context.log("workers", context.world_size))]
+    result = trainer.fit(kit.learner(), kit.loader(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=2))
+    assert len(trainer.predict(kit.learner(), kit.loader())) == 22
+    assert "ray" not in sys.modules
+"""
+
+
+def test_under_torchrun(tmp_path):
+    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={servers.free_ports(1)[0]}", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Run r: Linear on 2 workers") == 1
+    assert rt.open_run(tmp_path / "runs/r").history[0]["train/workers"] == 2
+
+
+def test_under_ray_train_which_gets_the_metrics_and_checkpoints(cluster, tmp_path):
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    def train():
+        trainer = rt.Trainer(storage_path=tmp_path / "runs", epochs=2, loggers=[], progress="none")
+        trainer.fit(kit.learner(), kit.loader(), kit.loader())
+
+    result = TorchTrainer(
+        train,
+        scaling_config=ScalingConfig(num_workers=2),
+        run_config=RunConfig(name="r", storage_path=str(tmp_path / "ray")),
+    ).fit()
+    expected = kit.plain_loop(kit.loader(), epochs=2)
+    kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
+    assert result.metrics == pytest.approx(rt.open_run(tmp_path / "runs/r").history[-1])
