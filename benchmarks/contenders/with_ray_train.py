@@ -1,14 +1,21 @@
 """Ray Train, around the hand-written loop.
 
-It reports nothing while it is timed: `report` is a barrier that can hold the workers for seconds.
+It reports nothing while steps are timed: `report` is a barrier that can take seconds.
 """
 
-import harness
-from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
-from workloads import Run
+import tempfile
 
-from contenders.by_hand import in_group
+import harness
+import ray.train
+import torch
+import torch.distributed as dist
+from models import loss_of
+from ray.train import Checkpoint, RunConfig, ScalingConfig
+from torch.nn.parallel import DistributedDataParallel
+from ray.train.torch import TorchTrainer
+from workloads import Run, adamw
+
+from contenders.by_hand import TUNED_DDP, in_group, update
 
 
 def trainer(on_worker, config, **run_options):
@@ -28,3 +35,39 @@ def train(runs):
 def _on_worker(config):
     for run in config["runs"]:
         in_group(Run(**run))
+
+
+def sweep(run, rates):
+    from ray import tune
+    from ray.tune.integration.ray_train import TuneReportCallback
+
+    def trial(config):
+        name = tune.get_context().get_trial_id()
+        trainer(_trial_worker, config, name=name, callbacks=[TuneReportCallback()]).fit()
+
+    with harness.local_ray(harness.WORKERS + 1):  # A trial's own function takes one.
+        grid = tune.Tuner(
+            trial,
+            param_space={"run": run, "lr": tune.grid_search(rates)},
+            tune_config=tune.TuneConfig(max_concurrent_trials=1),  # More would deadlock.
+            run_config=tune.RunConfig(storage_path=str(harness.folder() / "tune")),
+        ).fit()
+    for result in grid:
+        harness.record(lr=result.config["lr"], loss=result.metrics["loss"])
+
+
+def _trial_worker(config):
+    run, rank = Run(**config["run"]), dist.get_rank()
+    model = DistributedDataParallel(run.model(), **TUNED_DDP)
+    optimizer, loader = adamw(model, lr=config["lr"]), run.loader(rank, dist.get_world_size())
+    for _ in range(2):
+        for batch in loader:
+            update(model, optimizer, batch)
+        with torch.no_grad():
+            loss = torch.stack([loss_of(model.module, batch) for batch in loader]).mean()
+        dist.all_reduce(loss)
+        with tempfile.TemporaryDirectory() as folder:
+            if rank == 0:
+                torch.save([model.module.state_dict(), optimizer.state_dict()], f"{folder}/state.pt")
+            checkpoint = Checkpoint.from_directory(folder) if rank == 0 else None
+            ray.train.report({"loss": loss.item() / dist.get_world_size()}, checkpoint)

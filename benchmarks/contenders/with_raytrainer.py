@@ -59,3 +59,17 @@ def train(runs):
     with warm_workers() if len(runs) > 1 else contextlib.nullcontext():
         for run in runs:
             fit(Run(**run), harness.WORKERS)
+
+
+def sweep(run, rates):
+    from ray import tune
+
+    run = Run(**run)
+
+    def build(config):
+        own = learner(run.model, optimizer=lambda model: adamw(model, lr=config["lr"]))
+        return own, run.loader(), run.loader()
+
+    trainer = rt.Trainer(epochs=2, workers=harness.WORKERS, threads=1)
+    for result in trainer.sweep(build, {"lr": tune.grid_search(rates)}):
+        harness.record(lr=result.config["lr"], loss=result.metrics["valid/loss"])

@@ -33,6 +33,7 @@ from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
 
 # Tune stores its state this often. After a kill, trials that it has forgotten run again.
 _SYNC_SECONDS = 10
+_NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # Tune's new reporter prints a banner even with verbose=0.
 
 
 def trainable(trainer: Settings, build: Build) -> type[tune.Trainable]:
@@ -185,6 +186,9 @@ def _inside_tune(guide: usher.Usher, trainer: Settings) -> Iterator[None]:
                 signal.SIGUSR1,
                 signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)),
             )
+        if _NEW_OUTPUT not in os.environ:
+            os.environ[_NEW_OUTPUT] = "0"
+            undo.callback(os.environ.pop, _NEW_OUTPUT, None)
         chatter = logging.getLogger("ray.tune")
         undo.callback(chatter.setLevel, chatter.level)
         chatter.setLevel(logging.CRITICAL)  # We report each failure ourselves, on one line.

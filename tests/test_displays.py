@@ -1,0 +1,185 @@
+"""What a person sees: through a pipe, in a real terminal, and in a notebook."""
+
+import contextlib
+import fcntl
+import os
+import pty
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import textwrap
+
+import kit
+import nbformat
+import pyte
+import pytest
+from nbclient import NotebookClient
+
+import raytrainer as rt
+from raytrainer.metrics.events import WorkerReport
+from raytrainer.metrics.live import Live
+
+UP, DOWN, RIGHT, LEFT = (f"\x1b[{letter}" for letter in "ABCD")
+ENDLESS = """
+    import sys, time, kit, raytrainer as rt
+
+    def step(model, batch):
+        time.sleep(0.005)
+        if rt.context().step == 2:
+            print("hello from the step")
+            rt.context().log("sample", "[bold]some\\x1b[2J text")
+        return kit.mse(model, batch)
+
+    metrics = {"mae": lambda output: (output.preds - output.targets).abs().mean()}
+    trainer = rt.Trainer(name="[red]r", workers=0, epochs=10**6, loggers=[], metrics=metrics)
+    trainer.progress = sys.argv[1]
+    trainer.fit(kit.learner(step=step), kit.loader(80), kit.loader())
+"""
+
+
+class Terminal:
+    """A program on a pseudo-terminal, and what an emulator makes of its output."""
+
+    def __init__(self, arguments, cwd, **environment):
+        self.screen, self.raw = pyte.Screen(80, 24), b""
+        self._stream = pyte.ByteStream(self.screen)
+        self._ours, self._theirs = pty.openpty()
+        self.modes = termios.tcgetattr(self._theirs)
+        self.resize(80, 24)
+        self.process = subprocess.Popen(
+            ["setsid", "--ctty", sys.executable, *arguments],
+            cwd=cwd,
+            env={**os.environ, "TERM": "xterm-256color", "LANG": "C.UTF-8", **environment},
+            **dict.fromkeys(("stdin", "stdout", "stderr"), self._theirs),
+        )
+
+    def resize(self, columns, rows):
+        self.screen.resize(rows, columns)
+        fcntl.ioctl(self._theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def text(self):
+        while select.select([self._ours], [], [], 0)[0]:
+            self.raw += (data := os.read(self._ours, 1 << 16))
+            self._stream.feed(data)
+        return "\n".join(self.screen.display)
+
+    def shows(self, *texts, after=""):
+        os.write(self._ours, after.encode())
+        kit.wait_until(lambda: all(text in self.text() for text in texts))
+
+    def highlighted(self):
+        self.text()
+        cells = (cell for row in self.screen.buffer.values() for _, cell in sorted(row.items()))
+        return "".join(cell.data for cell in cells if cell.reverse).split()
+
+    def ends(self, after=""):
+        """Returns the exit code, once the terminal is as it was found."""
+        os.write(self._ours, after.encode())
+        kit.wait_until(lambda: self.text() and self.process.poll() is not None)
+        self.text()
+        assert self.raw.count(b"\x1b[?1049h") == self.raw.count(b"\x1b[?1049l")
+        assert not self.screen.cursor.hidden
+        assert termios.tcgetattr(self._theirs) == self.modes
+        return self.process.returncode
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._ours)
+        os.close(self._theirs)
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    (tmp_path / "endless.py").write_text(textwrap.dedent(ENDLESS))
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **environment: stack.enter_context(
+            contextlib.closing(Terminal(arguments, tmp_path, **environment))
+        )
+
+
+def test_a_pipe_gets_a_few_plain_lines(trainer, capsys):
+    own = trainer(name="r", workers=2, epochs=30, progress="auto")
+    own.fit(kit.learner(), kit.loader(), kit.loader())
+    output = capsys.readouterr().out
+    assert "Run r: Linear on 2 workers (cpu, shared memory), batch size 8, 4 per worker" in output
+    assert "r: completed (epochs=30) after 90 steps" in output
+    assert ("\x1b" in output, "\r" in output, "valid/loss" in output) == (False, False, True)
+
+
+def test_the_panel_stays_below_the_prints_and_honours_no_color(terminal):
+    panel = terminal("endless.py", "auto", NO_COLOR="1")
+    panel.shows("[red]r  ● running", "steps/s", "ETA", "saved at step", "mae", "┤")
+    before, _, after = panel.text().partition("hello from the step")
+    assert ("Run [red]r" in before, "hello" in after) == (True, False)
+    cells = [cell for row in panel.screen.buffer.values() for cell in row.values()]
+    assert {cell.fg for cell in cells} == {"default"}
+    assert panel.ends(after="\x03") == -signal.SIGINT
+    assert b"interrupted (Ctrl-C)" in panel.raw
+
+
+def test_the_dashboards_keys(terminal, tmp_path):
+    board = terminal("endless.py", "dashboard")
+    board.shows("● running", "mae", "Saved a checkpoint", "computing", "[bold]some\\x1b[2J text")
+    for key, wanted in [
+        (RIGHT, "mae whole run"),
+        (DOWN, "mae recent steps"),
+        (DOWN, "mae per epoch"),
+        (LEFT + UP, "loss recent steps"),
+    ]:
+        board.shows(after=key)
+        kit.wait_until(lambda wanted=wanted: board.highlighted() == wanted.split())
+    board.resize(140, 40)
+    kit.wait_until(lambda: "q quit" in board.text().splitlines()[39])
+    board.shows("save and stop", "kill", "cancel", after="q")
+    board.shows("q quit", after="c")
+    assert board.ends(after="qs") == 0
+    run = rt.open_run(tmp_path / "runs/[red]r")
+    assert (run.reason, run.checkpoints[-1].step) == ("stopped from the dashboard", len(run.steps()))
+
+
+def test_a_watcher_can_detach_and_the_dashboard_can_kill(terminal, tmp_path):
+    board = terminal("endless.py", "dashboard")
+    board.shows("Saved a checkpoint")
+    watcher = terminal("-m", "raytrainer", "watch", "runs/[red]r")
+    watcher.shows("● running", "mae", "┤")
+    watcher.shows("detach", after="q")
+    assert watcher.ends(after="d") == 0
+    run = rt.open_run(tmp_path / "runs/[red]r")
+    assert run.status == "running"
+    assert board.ends(after="qk") == -signal.SIGINT
+    assert run.reason == "killed without saving"
+
+
+def test_the_straggler_and_starvation_are_named():
+    live = Live()
+    for rank, (loading, computing, waiting) in enumerate([(1, 2, 7), (7, 3, 0), (1, 2, 7)]):
+        seconds = {"loading": loading, "computing": computing, "waiting": waiting}
+        live.apply(WorkerReport(rank=rank, host="h", device="cpu", seconds=seconds, readings={}))
+    assert live.diagnosis() == [
+        "Worker 1 is the straggler: the others wait 70% of the time.",
+        "Starved of data: loading takes 70% of the time. Try more num_workers.",
+    ]
+
+
+CELL = """
+import os, signal, kit, raytrainer as rt
+
+button = kit.At(7, lambda context: os.kill(os.getpid(), signal.SIGINT))
+trainer = rt.Trainer(name="<b>r", workers=0, epochs=99, loggers=[], callbacks=[button])
+trainer.fit(kit.learner(), kit.loader(), kit.loader())
+"""
+
+
+def test_a_notebook_has_one_output_and_its_interrupt_saves(tmp_path):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
+    NotebookClient(notebook, allow_errors=True).execute(cwd=tmp_path)
+    outputs = notebook.cells[0].outputs
+    (html,) = (each.data["text/html"] for each in outputs if each.output_type == "display_data")
+    assert all(part in html for part in ("&lt;b&gt;r", "interrupted: Ctrl-C", "<polyline"))
+    assert outputs[-1].ename == "KeyboardInterrupt"
+    run = rt.open_run(tmp_path / "runs/<b>r")
+    assert run.checkpoints[-1].step == len(run.steps()) >= 7

@@ -1,0 +1,75 @@
+"""What the package promises from outside: its names, its imports and its wheel."""
+
+import dataclasses
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import kit
+
+import raytrainer as rt
+
+ROOT = Path(__file__).parents[1]
+
+
+def describe(name, value):
+    """A line for each name, argument and default that a program can rely on."""
+    yield name
+    if inspect.isfunction(value) or dataclasses.is_dataclass(value):
+        for place, each in enumerate(inspect.signature(value).parameters.values()):
+            where = "" if each.kind == each.KEYWORD_ONLY else f"{place}: "
+            shown = re.sub(r"<function (\S+) at \w+>", r"\1", repr(each.default))
+            yield f"{name}({where}{each.name}{'' if each.default is each.empty else '=' + shown})"
+    if inspect.isclass(value):
+        own = [base for base in value.__mro__ if base.__module__.startswith("raytrainer")]
+        fields = getattr(value, "__dataclass_fields__", ())
+        for key in sorted({key for base in own for key in vars(base)} - set(fields)):
+            if not key.startswith("_"):
+                yield from describe(f"{name}.{key}", getattr(value, key))
+
+
+def public_surface():
+    return [line for name in rt.__all__ for line in describe(name, getattr(rt, name))]
+
+
+def test_the_public_api_is_frozen():
+    """Lines may be added to `api.txt`. One that was released may never change or go."""
+    assert public_surface() == (ROOT / "tests/api.txt").read_text().splitlines()
+
+
+WITHOUT = """
+    import sys
+
+    sys.modules.update(dict.fromkeys(["ray", "mlflow", "torchmetrics", "plotext"]))
+    import raytrainer as rt
+
+    assert "torch" not in sys.modules
+    import kit
+
+    result = rt.Trainer(workers=0, loggers=[]).fit(kit.learner(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader()))
+    try:
+        rt.Trainer(workers=2, loggers=[]).fit(kit.learner(), kit.loader())
+    except rt.ConfigError as error:
+        print(error)
+"""
+
+
+def test_one_process_trains_without_ray_or_mlflow(tmp_path):
+    process = kit.python(WITHOUT, cwd=tmp_path)
+    assert process.communicate()[0].endswith("Install it, or use workers=0.\n")
+
+
+def test_the_wheel_holds_the_whole_package(tmp_path):
+    shutil.copytree(ROOT / "raytrainer", tmp_path / "raytrainer")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    packed = zipfile.ZipFile(*tmp_path.glob("dist/*.whl")).namelist()
+    sources = [str(path.relative_to(ROOT)) for path in ROOT.glob("raytrainer/**/*.py")]
+    assert {*sources, "raytrainer/py.typed"} <= set(packed)
