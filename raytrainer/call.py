@@ -75,7 +75,7 @@ class Call:
         files = storage / name
         job = replace(job, files=files)
         if joined and (restart := joined.restart_point()):
-            job = replace(job, start_from=locate(restart).files)
+            job = replace(job, start_from=locate(restart)._files)
         if joined and joined.rank != 0:
             finished = self.conduct(job)
             joined.wait_for_all()

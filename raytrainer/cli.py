@@ -67,7 +67,7 @@ def show(
     run = _open(path)
     if not as_json:
         kept = [
-            f"  step {each.step:,}, epoch {each.epoch}: {each.files}" for each in run.checkpoints
+            f"  step {each.step:,}, epoch {each.epoch}: {each._files}" for each in run.checkpoints
         ]
         _print("\n".join([run.summary(), "", "Checkpoints:" if kept else "No checkpoint", *kept]))
         return
@@ -82,7 +82,7 @@ def show(
         "mlflow_run_id": run.mlflow_run_id,
         "history": run.history,
         "checkpoints": [
-            {"step": each.step, "epoch": each.epoch, "path": str(each.files)}
+            {"step": each.step, "epoch": each.epoch, "path": str(each._files)}
             for each in run.checkpoints
         ],
     }

@@ -221,7 +221,7 @@ class Settings:
             check_data(name, each)
         # Once the run has its own checkpoint, the one it branched from may well be gone.
         branching = resume_from is not None and not self._own_checkpoints()
-        start = locate(resume_from).files if branching else None
+        start = locate(resume_from)._files if branching else None
         return Job(kind="fit", plan=plan, learner=learner, data=data, start_from=start)
 
     def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:

@@ -86,7 +86,7 @@ class Trainer(Settings):
             check_data(name, each)
         if checkpoint is None:
             checkpoint = next(reversed(self._own_checkpoints(self._last_run)), None)
-        start = None if checkpoint is None else locate(checkpoint).files
+        start = None if checkpoint is None else locate(checkpoint)._files
         with Call(self) as call:
             finished = call.conduct(
                 Job(kind=kind, plan=plan, learner=learner, data=dict(data), start_from=start)

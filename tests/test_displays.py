@@ -138,7 +138,10 @@ def test_the_dashboards_keys(terminal, tmp_path):
     board.shows("q quit", after="c")
     assert board.ends(after="qs") == 0
     run = rt.open_run(tmp_path / "runs/[red]r")
-    assert (run.reason, run.checkpoints[-1].step) == ("stopped from the dashboard", len(run.steps()))
+    assert (run.reason, run.checkpoints[-1].step) == (
+        "stopped from the dashboard",
+        len(run.steps()),
+    )
 
 
 def test_a_watcher_can_detach_and_the_dashboard_can_kill(terminal, tmp_path):

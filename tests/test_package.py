@@ -21,6 +21,8 @@ def describe(name, value):
     yield name
     if inspect.isfunction(value) or dataclasses.is_dataclass(value):
         for place, each in enumerate(inspect.signature(value).parameters.values()):
+            if each.name.startswith("_"):
+                continue
             where = "" if each.kind == each.KEYWORD_ONLY else f"{place}: "
             shown = re.sub(r"<function (\S+) at \w+>", r"\1", repr(each.default))
             yield f"{name}({where}{each.name}{'' if each.default is each.empty else '=' + shown})"

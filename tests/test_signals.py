@@ -54,7 +54,9 @@ def assert_all_end(processes):
         (2, "valid", signal.SIGINT, -signal.SIGINT),
     ],
 )
-def test_a_signal_to_the_whole_group_saves_and_stops(trainer, tmp_path, workers, held, number, code):
+def test_a_signal_to_the_whole_group_saves_and_stops(
+    trainer, tmp_path, workers, held, number, code
+):
     with start(tmp_path, workers, held) as process:
         family = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, number)

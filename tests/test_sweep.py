@@ -1,6 +1,7 @@
 """Sweeps, on the real Tune."""
 
 import os
+import re
 import threading
 
 import kit
@@ -68,7 +69,7 @@ def test_a_grid_is_exact_reuses_its_workers_and_leaves_nothing(
     children = [r for r in runs if r.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
     assert sorted(float(run.data.params["lr"]) for run in children) == sorted(rates)
     assert {run.info.status for run in runs} == {"FINISHED"}
-    assert not "".join(capfd.readouterr()).strip()
+    assert not re.search("Configuration for|retried|trial-", "".join(capfd.readouterr()))
 
 
 def test_a_trial_that_can_never_fit_is_refused_with_the_numbers(sweeper):

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from models import loss_of
 from ray.train import Checkpoint, RunConfig, ScalingConfig
-from torch.nn.parallel import DistributedDataParallel
 from ray.train.torch import TorchTrainer
+from torch.nn.parallel import DistributedDataParallel
 from workloads import Run, adamw
 
 from contenders.by_hand import TUNED_DDP, in_group, update
@@ -68,6 +68,8 @@ def _trial_worker(config):
         dist.all_reduce(loss)
         with tempfile.TemporaryDirectory() as folder:
             if rank == 0:
-                torch.save([model.module.state_dict(), optimizer.state_dict()], f"{folder}/state.pt")
+                torch.save(
+                    [model.module.state_dict(), optimizer.state_dict()], f"{folder}/state.pt"
+                )
             checkpoint = Checkpoint.from_directory(folder) if rank == 0 else None
             ray.train.report({"loss": loss.item() / dist.get_world_size()}, checkpoint)

@@ -82,4 +82,4 @@ def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set
         if not all(isinstance(checkpoint, StoredCheckpoint) for checkpoint in wanted):
             checks.refuse("Checkpoints.keep", rule, "return some of the checkpoints it is given")
         kept += wanted
-    return {checkpoint.files.name for checkpoint in kept}
+    return {checkpoint._files.name for checkpoint in kept}

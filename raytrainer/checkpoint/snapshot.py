@@ -49,19 +49,19 @@ def encode(weights: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Da
 def decode(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], dict[str, Any]]:
     """The weights and the rest of the state."""
     with _readable(checkpoint):
-        tensors = safetensors.torch.load(checkpoint.read(TENSORS))
-        state = codec.unpack(json.loads(checkpoint.read(STATE)), tensors)
-        weights = safetensors.torch.load(checkpoint.read(MODEL))
+        tensors = safetensors.torch.load(checkpoint._read(TENSORS))
+        state = codec.unpack(json.loads(checkpoint._read(STATE)), tensors)
+        weights = safetensors.torch.load(checkpoint._read(MODEL))
         return {**weights, **state.pop("other_weights")}, state
 
 
 def read_weights(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], list[str]]:
     """The weights, and the names of those that were left out because they were never trained."""
-    about = checkpoint.manifest
+    about = checkpoint._manifest
     with _readable(checkpoint):
         if about["other_weights"]:
             return decode(checkpoint)[0], about["left_out"]
-        return safetensors.torch.load(checkpoint.read(MODEL)), about["left_out"]
+        return safetensors.torch.load(checkpoint._read(MODEL)), about["left_out"]
 
 
 def is_plain(weight: Any) -> bool:
@@ -74,7 +74,7 @@ def _readable(checkpoint: StoredCheckpoint) -> Iterator[None]:
     try:
         yield
     except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise CheckpointError(f"{checkpoint.files} is damaged: {error!r}") from error
+        raise CheckpointError(f"{checkpoint._files} is damaged: {error!r}") from error
 
 
 def image(tensors: Mapping[str, torch.Tensor]) -> memoryview:

@@ -33,20 +33,20 @@ class StoredCheckpoint:
     epoch: int
     path: str = field(repr=False)
     metrics: dict[str, Any]
-    files: Files = field(repr=False, compare=False)
-    manifest: dict[str, Any] = field(repr=False, compare=False)
+    _files: Files = field(repr=False, compare=False)
+    _manifest: dict[str, Any] = field(repr=False, compare=False)
 
-    def read(self, name: str) -> bytes:
+    def _read(self, name: str) -> bytes:
         """One of its files, checked against the manifest."""
-        entry = self.manifest["files"][name]
+        entry = self._manifest["files"][name]
         limit = min(entry["size"], limits.STATE_BYTES) if name == STATE else entry["size"]
-        with naming(self.files / name, "read"):
+        with naming(self._files / name, "read"):
             try:
-                data = self.files.read(name, limit)
+                data = self._files.read(name, limit)
             except FileNotFoundError:
-                raise CheckpointError(f"{self.files / name} is missing") from None
+                raise CheckpointError(f"{self._files / name} is missing") from None
         if _entry(data) != entry:
-            raise CheckpointError(f"{self.files / name} is damaged: its checksum is wrong")
+            raise CheckpointError(f"{self._files / name} is damaged: its checksum is wrong")
         return data
 
 

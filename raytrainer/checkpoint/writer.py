@@ -54,7 +54,7 @@ class Writer:
         older = [
             checkpoint
             for checkpoint in self._store.whole()
-            if checkpoint.step < newest.step and checkpoint.files.name not in self.damaged
+            if checkpoint.step < newest.step and checkpoint._files.name not in self.damaged
         ]
         for name in set(folders) - survivors(self._rules, [*older, newest]):
             self._guard()

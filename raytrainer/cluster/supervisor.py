@@ -186,7 +186,7 @@ class Supervisor:
         }
         health = [each for each in self._exchange.health if each.beat.worker in ranks]
         found = {}
-        for each in self._recovery.stalled(health):
+        for each in self._recovery._stalled(health):
             rank, beat = ranks[each.beat.worker], each.beat
             silent = each.silent >= self._recovery.stall_seconds
             what = (

@@ -28,7 +28,7 @@ class Recovery:
         checks.positive("Recovery.stall_seconds", self.stall_seconds)
         checks.positive("Recovery.start_seconds", self.start_seconds)
 
-    def stalled(self, workers: Sequence[Health]) -> list[Health]:
+    def _stalled(self, workers: Sequence[Health]) -> list[Health]:
         """The workers to replace. Silent ones come first: the rest may only be stuck on them."""
         silent = [worker for worker in workers if worker.silent >= self.stall_seconds]
         limits = {"waiting": math.inf, "starting": max(self.start_seconds, self.stall_seconds)}

@@ -55,7 +55,7 @@ def check_fit(
 
 def fill(model: nn.Module, stored: StoredCheckpoint) -> None:
     weights, left_out = read_weights(stored)
-    check_fit(model, weights, left_out, str(stored.files))
+    check_fit(model, weights, left_out, str(stored._files))
     model.load_state_dict(weights, strict=False)
 
 

@@ -73,8 +73,8 @@ class Saver:
 
     def newest_progress(self) -> int:
         self.wait()
-        whole = [c for c in self._store.whole() if c.files.name not in self._writer.damaged]
-        return int(whole[-1].manifest["progress"]) if whole else 0
+        whole = [c for c in self._store.whole() if c._files.name not in self._writer.damaged]
+        return int(whole[-1]._manifest["progress"]) if whole else 0
 
     def load(self, replica: Replica) -> State | None:
         """The run's newest sound checkpoint, else the one to branch from, else nothing."""
@@ -104,8 +104,8 @@ class Saver:
     def _read(self, replica: Replica, checkpoint: StoredCheckpoint, *, branch: bool) -> State:
         weights, state = snapshot.decode(checkpoint)
         raw: dict[str, Any] = state.pop("raw")
-        state |= {"weights": weights, "left_out": checkpoint.manifest["left_out"]}
-        replica.check(state, str(checkpoint.files), branch=branch)
+        state |= {"weights": weights, "left_out": checkpoint._manifest["left_out"]}
+        replica.check(state, str(checkpoint._files), branch=branch)
         parameters = dict(self.site.model.named_parameters(remove_duplicate=False))
         by_id = {id(parameters[name]): value for name, value in raw.items()}
         weights.update({name: by_id[id(p)] for name, p in parameters.items() if id(p) in by_id})
@@ -117,7 +117,7 @@ class Saver:
         return {name for name, parameter in parameters.items() if id(parameter) not in trained}
 
     def _announce(self, checkpoint: StoredCheckpoint) -> None:
-        self.folder = checkpoint.files.name
+        self.folder = checkpoint._files.name
         path = redact(checkpoint.path)
         self.site.outbox.announce(
             CheckpointSaved(step=checkpoint.step, epoch=checkpoint.epoch, path=path)

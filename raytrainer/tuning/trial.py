@@ -86,7 +86,7 @@ class Trial(tune.Trainable):
         target = Files.at(checkpoint_dir)
         target.write_json(_OWNER, {"trial": self.trial_id})
         if newest := self._newest():
-            _copy(newest.files, target)
+            _copy(newest._files, target)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self._stop()
