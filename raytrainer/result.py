@@ -102,4 +102,4 @@ class Result:
 def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
     from ray.train import Checkpoint
 
-    return Checkpoint(checkpoint._files.root, checkpoint.files.fs)
+    return Checkpoint(checkpoint._files.root, checkpoint._files.fs)

@@ -113,8 +113,8 @@ def test_a_pipe_gets_a_few_plain_lines(trainer, capsys):
 def test_the_panel_stays_below_the_prints_and_honours_no_color(terminal):
     panel = terminal("endless.py", "auto", NO_COLOR="1")
     panel.shows("[red]r  ● running", "steps/s", "ETA", "saved at step", "mae", "┤")
-    before, _, after = panel.text().partition("hello from the step")
-    assert ("Run [red]r" in before, "hello" in after) == (True, False)
+    above, _, below = panel.text().partition("● running")
+    assert (above.count("hello from the step"), "hello" in below) == (1, False)
     cells = [cell for row in panel.screen.buffer.values() for cell in row.values()]
     assert {cell.fg for cell in cells} == {"default"}
     assert panel.ends(after="\x03") == -signal.SIGINT

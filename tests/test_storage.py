@@ -90,7 +90,7 @@ def test_names_and_paths_stay_text(trainer, tmp_path, monkeypatch, capsys, name)
     result = own.fit(kit.learner(), kit.loader())
     assert result.path == str(tmp_path / "my rüns" / name)
     assert f"Run {name}: " in capsys.readouterr().out
-    assert f"\n{name}  completed" in kit.cli("ls", "~/my rüns").stdout
+    assert f"\n{name:4}  completed" in kit.cli("ls", "~/my rüns").stdout
 
 
 def test_a_name_cannot_leave_the_storage():

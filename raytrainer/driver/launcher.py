@@ -55,7 +55,8 @@ class _Mail:
         self.alarmed = False
 
     def send(self, events: Sequence[ev.Event]) -> None:
-        self._store.set(f"mail/{self._store.add('mail', 1)}", pickle.dumps(events))
+        key = f"mail/{self._store.add('mail', 1)}"
+        self._store.set(key, pickle.dumps(events))  # type: ignore[arg-type]
 
     def receive(self) -> list[ev.Event]:
         events = []

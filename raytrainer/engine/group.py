@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import pickle
 import threading
@@ -229,7 +230,14 @@ class TorchGroup(Group):
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
         backends = [self._gloo, self._leaders, self._nccl]
         self._gloo = self._leaders = self._nccl = self._host = None
-        threading.Thread(target=backends.clear, name="raytrainer-close", daemon=True).start()
+
+        def release() -> None:
+            backends.clear()
+            atexit.unregister(closer.join)
+
+        closer = threading.Thread(target=release, name="raytrainer-close", daemon=True)
+        atexit.register(closer.join, 5)  # Python aborts if it exits with a thread in there.
+        closer.start()
 
     def _backend(self, tensor: torch.Tensor) -> Any:
         return self._nccl if tensor.is_cuda and self._nccl is not None else self._gloo
