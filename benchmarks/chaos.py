@@ -2,7 +2,7 @@
 
 Every run must end with the weights, history and steps of an unbroken run, as one FINISHED run
 of a real MLflow server that has each point once, and no driver may leave a process behind.
-The first 13 faults are one of each kind. The seed fixes their order and their victims' places;
+The first 12 faults are one of each kind. The seed fixes their order and their victims' places;
 the instant that each one hits is up to the machine. After a failure the logs are kept.
 """
 

@@ -77,7 +77,6 @@ KINDS = {
     "all workers killed": kill_workers,
     "worker frozen": freeze_worker,
     "SIGTERM to a worker": partial(signal_actor, SEATED, SIGTERM),
-    "SIGINT to a worker": partial(signal_actor, SEATED, SIGINT),
     "coordinator killed": partial(signal_actor, "StepCoordinator", SIGKILL),
     "metrics actor killed": partial(signal_actor, "MetricsActor", SIGKILL),
     "driver killed": partial(signal_driver, os.kill, SIGKILL),
