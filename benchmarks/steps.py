@@ -15,7 +15,7 @@ from statistics import median
 import contenders
 import report
 
-EPOCH_STEPS = {"mlp": 1000, "fashion": 250, "cnn": 80, "transformer": 50}
+EPOCH_STEPS = {"mlp": 2000, "fashion": 468, "cnn": 150, "transformer": 60}
 FASHION_ONLY = ("raytrainer-panel", "plain", "raytrainer-local")
 BASELINES = {"raytrainer-panel": "raytrainer", "plain": "plain", "raytrainer-local": "plain"}
 LOSS_TOLERANCE = 0.01  # Sums in another order round differently, and AdamW amplifies that.
@@ -117,8 +117,8 @@ def draw(results, path):
 
 
 def main():
-    parser = report.parser(__doc__, only=[*contenders.MODULES, *EPOCH_STEPS], repeats=3)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser = report.parser(__doc__, only=[*contenders.MODULES, *EPOCH_STEPS], repeats=2)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--length", type=float, default=1.0, help="multiplies the timed steps")
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--chart", type=Path)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 Wait = Callable[[], None]
 
 _POLL = timedelta(milliseconds=50)
+_SWAP_BYTES = 16 << 20  # Above this the round trips matter less than the memory of a copy.
 _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of two.
 
 
@@ -159,10 +160,10 @@ class TorchGroup(Group):
         host = self._host
         if host is None or not host.holds(tensor):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            return self._start(self._backend(tensor), "allreduce", [real])
+            return self._start_sum(self._backend(tensor), real)
 
         def between_hosts(total: torch.Tensor) -> None:
-            self._start(self._leaders, "allreduce", [total])()
+            self._start_sum(self._leaders, total)()
 
         left = self._pulse.enter("waiting")
         host.all_reduce(tensor, between_hosts)
@@ -247,6 +248,21 @@ class TorchGroup(Group):
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._start(self._gloo, "allgather", [parts], [own])()
         return [part.numpy().tobytes() for part in parts]
+
+    def _start_sum(self, backend: Any, tensor: torch.Tensor) -> Wait:
+        if backend.size() != 2 or not tensor.is_cpu or not 0 < tensor.nbytes <= _SWAP_BYTES:
+            return self._start(backend, "allreduce", [tensor])
+        # Two can swap their tensors in one round trip, where Gloo's ring takes several.
+        own = tensor.view(-1)
+        theirs = torch.empty_like(own)
+        lengths = [0 if rank == backend.rank() else len(own) for rank in range(2)]
+        swapped = self._start(backend, "alltoall_base", theirs, own, lengths, lengths)
+
+        def wait() -> None:
+            swapped()
+            own.add_(theirs)
+
+        return wait
 
     def _start(self, backend: Any, collective: str, *arguments: Any) -> Wait:
         self.check()

@@ -19,6 +19,8 @@ from raytrainer.text import redact
 
 _ID_TAG = "raytrainer.id"
 _KEY_LENGTH = 250
+# Without this tag, MLflow's page opens an experiment in its view for traces.
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _first_use = threading.Lock()
 
 
@@ -88,7 +90,7 @@ class Client:
         if (found := self.api.get_experiment_by_name(name)) is None:
             artifacts = (self._file.parent / "mlruns").as_uri() if self._file else None
             try:
-                return str(self.api.create_experiment(name, artifacts))
+                return str(self.api.create_experiment(name, artifacts, _FOR_TRAINING))
             except MlflowException:  # Another run may have been quicker.
                 if (found := self.api.get_experiment_by_name(name)) is None:
                     raise

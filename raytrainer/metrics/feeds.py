@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from raytrainer.metrics.events import Event, Listener
+from raytrainer.metrics.events import Event, Listener, RunStarted
 from raytrainer.storage.files import Files
 
 EXIT_SECONDS = 10.0
+_MIRROR_SECONDS = 5.0  # Each round costs CPU time that the workers may have to wait for.
 _QUEUED_EVENTS = 100_000
 
 
@@ -110,7 +111,9 @@ class MirrorFeed(Feed):
         super().__init__(mirror.name, mirror.exit_seconds, warn)
 
     def offer(self, events: Sequence[Event]) -> None:
-        """It reads the files instead."""
+        """It reads the files instead. Only the run's start should not wait for the next round."""
+        if any(isinstance(event, RunStarted) for event in events):
+            self._wake.set()
 
     def join(self, hurry: bool) -> bool:
         if not (done := super().join(hurry)):
@@ -140,5 +143,5 @@ class MirrorFeed(Feed):
                 if closing:
                     self._behind = False
                     return
-            self._wake.wait(0.5 if closing else min(2.0 + failures, 15.0))
+            self._wake.wait(0.5 if closing else min(_MIRROR_SECONDS + failures, 15.0))
             self._wake.clear()
