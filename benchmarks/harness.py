@@ -57,7 +57,7 @@ def launch(target, *, torchrun=False, terminal=False, **arguments):
                 raise
         if process.returncode:
             output = (scratch / "output").read_text(errors="replace")
-            sys.exit(f"{output[-5000:]}\n{target} exited with {process.returncode}")
+            sys.exit(f"{output[-20_000:]}\n{target} exited with {process.returncode}")
         return Outcome(records(scratch), seconds)
 
 

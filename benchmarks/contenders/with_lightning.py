@@ -45,11 +45,13 @@ def train(runs):
 
 def _fit(run):
     model = run.model()
+    # Only rank 0 logs. If the other opened the file too, their migrations would collide.
+    uri = "http://127.0.0.1:9" if dist.get_rank() else f"sqlite:///{harness.folder()}/mlflow.db"
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=dist.get_world_size(),
         strategy=DDPStrategy(**TUNED_DDP),
-        logger=MLFlowLogger(tracking_uri=f"sqlite:///{harness.folder()}/mlflow.db"),
+        logger=MLFlowLogger(tracking_uri=uri),
         max_steps=run.total,
         use_distributed_sampler=False,
         **QUIET,
