@@ -59,10 +59,8 @@ class Exchange:
         period = _EVENT_SECONDS if session.released is None else _GATED_SECONDS
         if self._exchanging is None and now - self._exchanged > period:
             self._posted += session.take_posted()
-            self._exchanging, self._exchanged = (
-                self._pool.metrics.exchange.remote(self._posted),
-                now,
-            )
+            self._exchanging = self._pool.metrics.exchange.remote(self._posted)
+            self._exchanged = now
 
     def catch_up(self) -> None:
         """Show all that the metrics actor has taken in so far."""

@@ -39,12 +39,8 @@ class _Timer:
 
 class Meetings:
     def __init__(self, replica: Replica, saver: Saver, journal: Journal) -> None:
-        self._replica, self._site, self._saver, self._journal = (
-            replica,
-            replica.site,
-            saver,
-            journal,
-        )
+        self._replica, self._site = replica, replica.site
+        self._saver, self._journal = saver, journal
         plan = replica.site.plan
         self._save_timer = _Timer(plan.checkpoints.every if plan.checkpoints else None)
         self._valid_timer = _Timer(plan.validate_every if "valid" in self._site.feeds else None)

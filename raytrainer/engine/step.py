@@ -51,10 +51,8 @@ class Stepper:
     def attempt(self, meet: bool) -> bool:
         """Try one step. Returns whether the workers must meet before the next."""
         site, replica = self._site, self._replica
-        site.context.epoch, site.context.step = (
-            replica.position.epoch + 1,
-            replica.position.step + 1,
-        )
+        site.context.epoch = replica.position.epoch + 1
+        site.context.step = replica.position.step + 1
         site.pulse.enter("computing")
         before = self._buffers.copy()
         applied = False

@@ -23,9 +23,8 @@ _UNREAD_VALUES = 256
 
 def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
     """Sums are exact, so that they do not depend on how the samples were dealt out."""
-    return mean[0] + (Fraction(total) if math.isfinite(total) else total), mean[1] + Fraction(
-        weight
-    )
+    exact = Fraction(total) if math.isfinite(total) else total
+    return mean[0] + exact, mean[1] + Fraction(weight)
 
 
 def check_name(name: Any) -> None:
