@@ -83,6 +83,10 @@ class Exchange:
                 self._open()
         except (RayError, GetTimeoutError):
             pass  # The run's status is stored, and `raytrainer sync` can send the rest.
+        finally:
+            ray.wait(
+                [self._directing], timeout=2
+            )  # Else Ray reports the call that a kill cuts off.
         return unseen
 
     def _receive(self) -> None:
