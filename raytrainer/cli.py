@@ -115,8 +115,10 @@ def stop(
     run = Run(files) if is_sweep else _open(path)
     if not is_claimed(files):
         raise ConfigError(f"{run.name} is not running" + ("" if is_sweep else f": {run.status}"))
+    # A resumed run keeps its old status while its workers start.
+    by_claim = is_sweep or run.status != "running"
     run._ask_to_stop("raytrainer stop")
-    while wait and (is_claimed(files) if is_sweep else run.status == "running"):
+    while wait and (is_claimed(files) if by_claim else run.status == "running"):
         time.sleep(0.1)
     if not wait or is_sweep:
         _print(f"{run.name} {'has stopped' if wait else 'was asked to stop'}")

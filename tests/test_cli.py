@@ -59,3 +59,17 @@ def test_it_imports_no_heavy_library(stored):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert imported & {"torch", "ray", "mlflow", "pandas", "typer"} == {"typer"}
+
+
+def test_stop_waits_for_a_run_that_is_still_resuming(trainer, tmp_path):
+    trainer(name="r").fit(kit.learner(), kit.loader())
+    command = [sys.executable, "-m", "raytrainer", "stop", tmp_path / "runs/r"]
+    stoppers = []
+
+    def slow_model():
+        stoppers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        kit.wait_until((tmp_path / "runs/r/stop.json").exists)
+        return kit.linear()
+
+    result = trainer(name="r", epochs=10**6).fit(kit.learner(model=slow_model), kit.loader())
+    assert stoppers[0].communicate()[0] == f"r: interrupted, saved at step {result.steps:,}\n"

@@ -178,3 +178,17 @@ def test_the_log_has_every_rank_and_the_users_logging_is_left_alone(trainer, tmp
     assert "[driver] INFO Run ended as completed" in log
     assert capsys.readouterr().out == "printed by all\n"
     assert (root.level, root.handlers) == before
+
+
+def test_a_resumed_run_is_running_again_and_gets_its_new_summary(trainer, mlflow_server):
+    settings = logger(mlflow_server)
+
+    def see_it_running(context):
+        kit.wait_until(lambda: only_run(settings).info.status == "RUNNING")
+
+    for epochs, callbacks in ((1, []), (2, []), (3, [kit.At(7, see_it_running)])):
+        own = trainer(name="r", workers=1, epochs=epochs, loggers=[settings], callbacks=callbacks)
+        own.fit(kit.learner(), kit.loader())
+        run = only_run(settings)
+        assert run.info.status == "FINISHED"
+        assert f"after {3 * epochs} steps" in run.data.tags["mlflow.note.content"]

@@ -46,6 +46,8 @@ def freeze_worker(run, luck):
 
 
 def signal_driver(send, signal, run, luck):
+    # A resumed run keeps its old status until the driver has heard that it started.
+    run.wait_until(lambda: open_run(run.path).status == "running", "its status", period=0.01)
     step, pid = run.pace.progress.step, run.driver.pid
     send(pid, signal)
     run.await_exit(*_EXIT_CODES[signal])

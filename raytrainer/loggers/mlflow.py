@@ -91,7 +91,7 @@ def sync(run: Files, tracking_uri: str | None = None) -> str:
     mirror = MLflow(uri, **known)._resolved(storage)._mirror(run)
     try:
         mirror.prepare()
-        mirror.catch_up()
+        mirror.catch_up(running=False)
     except Exception as error:
         raise ConfigError(redact(f"Cannot send {run} to MLflow: {error}")) from None
     return mirror.run_id

@@ -38,14 +38,13 @@ class MLflowMirror(Mirror):
     def prepare(self) -> None:
         self._client = self._client or Client(self._settings)
 
-    def catch_up(self) -> None:
+    def catch_up(self, running: bool) -> None:
         from mlflow.entities import Metric
 
         assert self._client is not None
         api, run = self._client.api, Run(self._files)
         # Read before the points are, so that a run is never shown as ended with some missing.
-        status = run._about()["status"]
-        status = run.status if status == "running" and self._status is None else status
+        status = "running" if running else run.status
         if not self.run_id:
             self._open(self._client, run._about())
         for points, cursor in unsent(self._files, self._cursor, self._settings.every_steps):

@@ -37,7 +37,7 @@ class _TensorBoardMirror(Mirror):
         self._data = b""
         self._name = ""
 
-    def catch_up(self) -> None:
+    def catch_up(self, running: bool) -> None:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 

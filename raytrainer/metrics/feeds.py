@@ -26,8 +26,11 @@ class Mirror(ABC):
         """Slow first-use work, done while the workers start."""
 
     @abstractmethod
-    def catch_up(self) -> None:
-        """Send whatever the files hold that has not been sent."""
+    def catch_up(self, running: bool) -> None:
+        """Send whatever the files hold that has not been sent.
+
+        While it is `running`, the stored status may still be that of the call before.
+        """
 
 
 class MirrorSettings(ABC):
@@ -130,7 +133,7 @@ class MirrorFeed(Feed):
             try:
                 self._mirror.prepare()
                 if self._ready():
-                    self._mirror.catch_up()
+                    self._mirror.catch_up(running=not closing)
             except Exception as error:
                 if not failures:
                     cause = f"{type(error).__name__}: {error}"[:300]
