@@ -21,6 +21,7 @@ from nbclient import NotebookClient
 import raytrainer as rt
 from raytrainer.metrics.events import WorkerReport
 from raytrainer.metrics.live import Live
+from raytrainer.metrics.logs import hiding_native_lines
 
 UP, DOWN, RIGHT, LEFT = (f"\x1b[{letter}" for letter in "ABCD")
 ENDLESS = """
@@ -186,3 +187,10 @@ def test_a_notebook_has_one_output_and_its_interrupt_saves(tmp_path):
     assert outputs[-1].ename == "KeyboardInterrupt"
     run = rt.open_run(tmp_path / "runs/<b>r")
     assert run.checkpoints[-1].step == len(run.steps()) >= 7
+
+
+def test_only_the_known_native_noise_is_hidden(capfd):
+    with hiding_native_lines(b"noise"):
+        os.write(2, b"first\nsome noise\n")
+    os.write(2, b"last\n")
+    assert capfd.readouterr().err == "first\nlast\n"

@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import (
 from raytrainer.cluster.actor import TrainWorker
 from raytrainer.cluster.services import MetricsActor, StepCoordinator
 from raytrainer.cluster.shape import Shape
+from raytrainer.metrics.logs import hiding_native_lines
 
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
 _ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
@@ -114,7 +115,8 @@ def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)  # Else torch listens everywhere.
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    # Without a name server, torch warns about a name that it only wanted for its own messages.
+    with hiding_native_lines(b"The hostname of the client socket cannot be retrieved"):
+        store = dist.TCPStore(address, port, is_master=True, **options)
     return (address, port), store

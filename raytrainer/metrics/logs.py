@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -95,3 +96,16 @@ def capturing_prints(sink: Sink) -> Iterator[None]:
         warnings.showwarning = before
         out.finish()
         err.finish()
+
+
+@contextlib.contextmanager
+def hiding_native_lines(words: bytes) -> Iterator[None]:
+    """Hold back standard error, C code's too, then pass on all lines but those with `words`."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as original:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+            held.seek(0)
+            original.writelines(line for line in held if words not in line)
