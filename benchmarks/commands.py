@@ -12,7 +12,7 @@ import time
 import harness
 import report
 
-STEPS = 1_000_000
+STEPS = 1_001_000  # Just past the last label of the x axis, which shows that all are drawn.
 COMMAND = [sys.executable, "-m", "raytrainer"]
 
 
@@ -27,7 +27,7 @@ def watch(path):
     began, seen = time.perf_counter(), b""
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with subprocess.Popen(["setsid", "--ctty", *COMMAND, "watch", path], **streams) as process:
-        while b" 1M " not in seen:  # The last label of the x axis.
+        while b" 1000k " not in seen:
             seen += os.read(ours, 1 << 16)
         harness.record(command="watch", seconds=time.perf_counter() - began)
         process.kill()

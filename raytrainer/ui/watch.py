@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 
 from raytrainer.errors import RaytrainerError
-from raytrainer.metrics.tables import ROWS_PER_FILE
 from raytrainer.run import Run
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.dashboard import Dashboard
@@ -72,9 +71,10 @@ class Watch(Dashboard):
             self._id, self._steps = found, StoredSteps(self._run._files)
             with self.lock:
                 self.curves = Curves()
+        catching_up = self._steps.more
         live, history, steps = self._run._live(), self._run.history, self._steps.read()
         with self.lock:
             self.stale |= not self.curves.step or live.status != self.live.status
-            self.stale |= steps.shape[1] > ROWS_PER_FILE and not self._steps.more
+            self.stale |= catching_up and not self._steps.more
             self.live, self.history = live, history
             self.curves.add(steps)
