@@ -1,8 +1,10 @@
 """Workers and actors die or freeze, and the run ends as the unbroken one does."""
 
+import math
 import os
 import signal
 import threading
+from pathlib import Path
 
 import kit
 import psutil
@@ -12,6 +14,7 @@ from ray.train import ScalingConfig
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
+from raytrainer.cluster import exchange
 
 STEPS = 12
 
@@ -35,6 +38,10 @@ def assert_as_if_unbroken(result, trainer):
     run = rt.open_run(result.path)
     assert run.history == whole.history
     assert run.steps()["step"].to_pylist() == list(range(1, STEPS + 1))
+
+
+def pid_of(actor):
+    return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
 def striking(folder, at, rank, number=signal.SIGKILL, notes=None):
@@ -162,11 +169,47 @@ def test_a_stuck_worker_is_shown_with_its_stack(trainer, tmp_path, caplog):
 
 @pytest.mark.parametrize("actor", ["coordinator", "metrics"])
 def test_our_own_actors_may_die(trainer, pool, actor):
-    handle = getattr(pool, actor)
-    pid = ray.get(handle.__ray_call__.remote(lambda _: os.getpid()))
+    handle, events = getattr(pool, actor), kit.Events()
+    pid = pid_of(handle)
     strike = kit.At(6, lambda _: os.kill(pid, signal.SIGKILL), rank=0)
-    assert_as_if_unbroken(fit(trainer, workers=2, callbacks=[strike]), trainer)
-    assert ray.get(handle.__ray_call__.remote(lambda _: os.getpid())) != pid
+    assert_as_if_unbroken(fit(trainer, workers=2, callbacks=[strike], progress=events), trainer)
+    assert pid_of(handle) != pid
+    assert len(events.of(rt.RunStarted)) == 1
+
+
+@pytest.mark.parametrize("moment", ["in training", "after the last step"])
+def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
+    trainer, pool, tmp_path, monkeypatch, moment
+):
+    stop = kit.At(2, lambda context: context.stop("enough"))
+    path, events = fit(trainer, name="r", callbacks=[stop]).path, kit.Events()
+    victim, struck = psutil.Process(pid_of(pool.metrics)), tmp_path / "struck"
+    period, catch_up = exchange._EVENT_SECONDS, exchange.Exchange.catch_up
+    monkeypatch.setattr(exchange, "_EVENT_SECONDS", math.inf)  # The driver asks for no news.
+
+    def strike():
+        victim.kill()
+        kit.wait_until(lambda: not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE)
+        exchange._EVENT_SECONDS = period
+        struck.touch()
+
+    def strike_after_a_save():
+        kit.wait_until(lambda: rt.open_run(path).checkpoints[-1].step == 4)
+        strike()
+
+    if moment == "in training":
+        callbacks = [kit.At(6, lambda _: kit.wait_until(struck.exists))]
+        threading.Thread(target=strike_after_a_save).start()
+    else:
+        callbacks = [kit.At(6, lambda _: None)]
+        monkeypatch.setattr(exchange.Exchange, "catch_up", lambda self: (strike(), catch_up(self)))
+    result = fit(trainer, name="r", workers=2, callbacks=callbacks, progress=events)
+    assert struck.exists()
+    assert_as_if_unbroken(result, trainer)
+    assert rt.open_run(path).status == "completed"
+    assert "Run ended as completed" in Path(path, "experiment.log").read_text()
+    if moment == "in training":
+        assert [event.step for event in events.of(rt.RunStarted)] == [2]
 
 
 def test_too_many_failures_save_and_fail(trainer, tmp_path):

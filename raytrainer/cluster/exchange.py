@@ -77,7 +77,7 @@ class Exchange:
             if self._exchanging is not None:
                 unseen += ray.get(self._exchanging, timeout=2 if hurry else _CLOSE_SECONDS) or []
             for _ in range(3):
-                closing = self._pool.metrics.close.remote(last, hurry)
+                closing = self._pool.metrics.close.remote(last, self._active, hurry)
                 if (rest := ray.get(closing, timeout=2 if hurry else _CLOSE_SECONDS)) is not None:
                     return [*unseen, *rest]
                 self._open()
@@ -98,8 +98,12 @@ class Exchange:
             self._session.show(events)
 
     def _open(self) -> Any:
-        folder = self._session.folder
-        return self._pool.metrics.open.remote(self._recording, bool(folder and folder.touched))
+        return self._pool.metrics.open.remote(self._recording, self._active, self._session.started)
+
+    @property
+    def _active(self) -> bool:
+        """Whether the run's folder may be written to."""
+        return self._session.folder is not None and self._session.folder.touched
 
 
 def _is_done(call: Any) -> bool:

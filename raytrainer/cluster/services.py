@@ -65,10 +65,10 @@ class MetricsActor:
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
 
-    def open(self, parcel: Parcel, active: bool) -> None:
+    def open(self, parcel: Parcel, active: bool, started: bool) -> None:
         if self._recorder is not None:
             self._recorder.abandon()
-        self._recorder = Recorder(parcel.open()[0])
+        self._recorder = Recorder(parcel.open()[0], started)
         if active:
             self._recorder.activate()
 
@@ -82,6 +82,8 @@ class MetricsActor:
         self._recorder.add(events)
         return self._recorder.drain()
 
-    def close(self, last: Sequence[Event], hurry: bool) -> list[Event] | None:
+    def close(self, last: Sequence[Event], active: bool, hurry: bool) -> list[Event] | None:
         recorder, self._recorder = self._recorder, None
+        if recorder and active:
+            recorder.activate()
         return recorder.close(last, hurry) if recorder else None

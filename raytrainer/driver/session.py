@@ -64,6 +64,8 @@ class Session:
                 self._display.open()
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)
+                if finished.progress is not None:
+                    self._start()  # The news of a short run may have died with the metrics actor.
                 if (error := self._interrupter._error) is not None:
                     message = f"The run was failed with {self._interrupter._reason}"
                     raise TrainingError(message, None, finished.steps) from error
@@ -104,17 +106,22 @@ class Session:
 
     def show(self, events: Sequence[ev.Event]) -> None:
         for event in events:
-            if isinstance(event, ev.RunStarted) and not self.started:
-                self.started, self.step = True, event.step
-                self._deadline = time.monotonic() + (self._max_seconds or math.inf)
-                if self.folder is not None:
-                    self.folder.start()
+            if isinstance(event, ev.RunStarted):
+                self.step = max(self.step, event.step)
+                self._start()
             elif isinstance(event, ev.StepsDone):
                 self.step = max(self.step, event.steps[-1].step)
             elif isinstance(event, ev.Paused) and self.on_pause is not None:
                 self.on_pause(event)
         if events:
             self._display.handle(events)
+
+    def _start(self) -> None:
+        if not self.started:
+            self.started = True
+            self._deadline = time.monotonic() + (self._max_seconds or math.inf)
+            if self.folder is not None:
+                self.folder.start()
 
     def _copy_log(self, level: str, text: str) -> None:
         text = text[: limits.TEXT_LENGTH]

@@ -29,7 +29,10 @@ class Outbox:
         self._token: str | None = None
         self._queue: deque[ev.Event | ev.Step] = deque()
         self._sent: deque[ev.Step] = deque(maxlen=_RECENT_STEPS)
-        self._paused: list[ev.Event] = []  # The last pause: if it were lost, the run would hang.
+        # A new recorder is told these again, since the driver must act on them: a lost start
+        # would leave a resumed run unrecorded, and a lost pause would hang it.
+        self._started: list[ev.Event] = []
+        self._paused: list[ev.Event] = []
         self._sending = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_sending, name="raytrainer-outbox", daemon=True).start()
@@ -48,6 +51,7 @@ class Outbox:
         """An event that all workers know of. Worker 0 speaks for them."""
         if self.rank == 0:
             self._queue.append(event)
+            self._started = [event] if isinstance(event, ev.RunStarted) else self._started
             self._paused = [event] if isinstance(event, ev.Paused) else self._paused
 
     def step(self, step: ev.Step) -> None:
@@ -98,7 +102,7 @@ class Outbox:
             if token is not None and token != self._token:
                 if self._sent and self.rank == 0:
                     events.insert(0, ev.StepsDone(steps=self._recent()))
-                events += self._paused
+                events = [*self._started, *events, *self._paused]
                 again = Delivery(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None
             if token is None:

@@ -42,12 +42,16 @@ class Delivery:
 
 
 class Recorder:
-    """Writes nothing until `activate`, so that a refused resume leaves the run untouched."""
+    """Writes nothing until `activate`, so that a refused resume leaves the run untouched.
 
-    def __init__(self, recording: Recording) -> None:
+    It passes on one `RunStarted`, and none if the driver knows that the run has `started`.
+    """
+
+    def __init__(self, recording: Recording, started: bool = False) -> None:
         self.call = recording.call
         self._token = uuid.uuid4().hex
         self._active = False
+        self._started = started
         self._generation = 0
         self._lock = threading.RLock()
         self._unseen: deque[ev.Event] = deque(maxlen=_UNSEEN_EVENTS)
@@ -80,21 +84,25 @@ class Recorder:
                 self._generation = max(self._generation, delivery.generation)
                 current = delivery.generation == self._generation
                 self.add([e for e in delivery.events if current or isinstance(e, ev.Logged)])
-            changed = any(isinstance(event, ev.HistoryChanged) for event in delivery.events)
-            if delivery.flush or changed:
+            lasting = ev.RunStarted | ev.HistoryChanged
+            if delivery.flush or any(isinstance(event, lasting) for event in delivery.events):
                 self.flush()
         return self._token
 
     def add(self, events: Sequence[ev.Event]) -> None:
-        events = [_redacted(event) for event in events]
+        news = []
         with self._lock:
-            for event in events:
-                self._active |= isinstance(event, ev.RunStarted)
+            for event in map(_redacted, events):
+                if isinstance(event, ev.RunStarted):
+                    if self._started:
+                        continue
+                    self._started = self._active = True
+                news.append(event)
                 if self._record:
                     self._record.add(event)
-            self._unseen.extend(events)
+            self._unseen.extend(news)
             for feed in self._feeds:
-                feed.offer(events)
+                feed.offer(news)
 
     def drain(self) -> list[ev.Event]:
         """The events that the driver has not seen yet."""
