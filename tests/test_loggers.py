@@ -126,6 +126,37 @@ def test_a_killed_run_stays_one_run_with_each_steps_first_value(trainer, tmp_pat
     assert all(value > 100 for _, value in sent[7:])
 
 
+KILLED_AFTER_SENDING = """
+    import os, signal, sys, threading, kit, mlflow, raytrainer as rt
+
+    log_batch = mlflow.MlflowClient.log_batch
+
+    def log_and_die(client, run_id, metrics=(), **options):
+        log_batch(client, run_id, metrics, **options)
+        if any(metric.key == "valid/loss" for metric in metrics):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    mlflow.MlflowClient.log_batch = log_and_die
+    rt.Trainer(
+        name="r", workers=0, validate_every=rt.Every(steps=2), checkpoints=None,
+        callbacks=[kit.At(3, lambda _: threading.Event().wait())],
+        loggers=[rt.MLflow(sys.argv[1], experiment=sys.argv[2])],
+    ).fit(kit.learner(valid_step=kit.scripted([0.5])), kit.loader(), kit.loader(2))
+"""
+
+
+def test_a_validation_that_is_sent_and_then_done_again_arrives_once(
+    trainer, tmp_path, mlflow_server
+):
+    settings = logger(mlflow_server)
+    process = kit.python(KILLED_AFTER_SENDING, mlflow_server.uri, settings.experiment, cwd=tmp_path)
+    process.communicate(timeout=kit.PATIENCE_SECONDS)
+    assert (process.returncode, points(settings, "valid/loss")) == (-signal.SIGKILL, [(2, 0.5)])
+    own = trainer(name="r", validate_every=rt.Every(steps=2), loggers=[settings])
+    own.fit(kit.learner(valid_step=kit.scripted([0.25])), kit.loader(), kit.loader(2))
+    assert points(settings, "valid/loss") == [(2, 0.5), (3, 0.25)]
+
+
 def test_odd_names_and_nan_harm_no_other_metric(trainer, mlflow_server):
     settings = logger(mlflow_server)
     values = {"acc@5": 1.0, "acc#5": 2.0, "loss(x)": 3.0, "../up": 4.0, "nan": math.nan, "ok": 5.0}

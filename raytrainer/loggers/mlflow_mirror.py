@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from raytrainer.loggers.mlflow import SQLITE, MLflow
 from raytrainer.loggers.mlflow_client import Client, legal_key
-from raytrainer.loggers.points import Cursor, unsent
+from raytrainer.loggers.points import Cursor, Point, unsent
 from raytrainer.metrics.feeds import Mirror
 from raytrainer.run import Run
 from raytrainer.storage import layout
@@ -31,6 +32,7 @@ class MLflowMirror(Mirror):
         self._settings, self._files = settings, files
         self._client: Client | None = None
         self._cursor = Cursor()
+        self._owed: Sequence[Point] = ()  # Behind the cursor, but they may not have arrived.
         self._status: str | None = None
         if (settings.tracking_uri or "").startswith(SQLITE):
             self.exit_seconds = 120.0  # A file has no outages, but its first use is slow.
@@ -39,21 +41,18 @@ class MLflowMirror(Mirror):
         self._client = self._client or Client(self._settings)
 
     def catch_up(self, running: bool) -> None:
-        from mlflow.entities import Metric
-
         assert self._client is not None
         api, run = self._client.api, Run(self._files)
         # Read before the points are, so that a run is never shown as ended with some missing.
         status = "running" if running else run.status
         if not self.run_id:
             self._open(self._client, run._about())
-        for points, cursor in unsent(self._files, self._cursor, self._settings.every_steps):
-            metrics = [
-                Metric(legal_key(p.name), p.value, int(p.time * 1000), p.step) for p in points
-            ]
-            if metrics:
-                api.log_batch(self.run_id, metrics=metrics, synchronous=True)
-            self._note(cursor)
+        if self._owed:
+            self._send(self._client, self._owed, self._cursor)
+        for lot in unsent(self._files, self._cursor, self._settings.every_steps):
+            if not lot.final:  # MLflow drops a repeat only if its time and value are the same.
+                self._note(lot.cursor, owed=lot.points)
+            self._send(self._client, lot.points, lot.cursor)
         if status != self._status:
             api.set_tag(self.run_id, "raytrainer.status", status)
             if status == "running":
@@ -74,12 +73,23 @@ class MLflowMirror(Mirror):
         client.describe(run, {**about["settings"], **_flat(about["params"])}, tags)
         same = noted.get("run_id") == run.info.run_id
         self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
-        self._note(Cursor(**noted["cursor"]) if same else Cursor())
+        if same:
+            self._note(Cursor(**noted["cursor"]), [Point(*each) for each in noted.get("owed", ())])
+        else:
+            self._note(Cursor())
 
-    def _note(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+    def _send(self, client: Client, points: Sequence[Point], cursor: Cursor) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [Metric(legal_key(p.name), p.value, int(p.time * 1000), p.step) for p in points]
+        if metrics:
+            client.api.log_batch(self.run_id, metrics=metrics, synchronous=True)
+        self._note(cursor)
+
+    def _note(self, cursor: Cursor, owed: Sequence[Point] = ()) -> None:
+        self._cursor, self._owed = cursor, owed
         ids = {"run_id": self.run_id, "experiment_id": self._experiment_id}
-        self._files.write_json(layout.MLFLOW, {**ids, "cursor": asdict(cursor)})
+        self._files.write_json(layout.MLFLOW, {**ids, "cursor": asdict(cursor), "owed": owed})
 
 
 def _flat(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -11,6 +11,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
 _STEP_COLUMNS = ("loss", "lr", "grad_norm", "samples_per_second")
+_LOT_POINTS = 1000
 
 
 class Point(NamedTuple):
@@ -28,8 +29,13 @@ class Cursor:
     row_names: list[str] = field(default_factory=list)
 
 
-def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[tuple[list[Point], Cursor]]:
-    """Bounded lots of points, each with the cursor that follows it."""
+class Lot(NamedTuple):
+    points: list[Point]
+    cursor: Cursor  # The one that follows these points.
+    final: bool = True  # Else a rollback may redo them, with other times and values.
+
+
+def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[Lot]:
     points = []
     for row in read_history(run):
         if row["step"] >= cursor.row_step:
@@ -37,13 +43,16 @@ def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[tuple[list[
             names = [name for name in row if ("/" in name or name == "epoch") and name not in sent]
             points += [Point(name, row[name], row["step"], row["time"]) for name in names]
             cursor = replace(cursor, row_step=row["step"], row_names=[*sent, *names])
+        if len(points) >= _LOT_POINTS:
+            yield Lot(points, cursor, final=False)
+            points = []
     if points:
-        yield points, cursor
+        yield Lot(points, cursor, final=False)
     while (table := read_table(run, layout.STEPS, cursor.steps, files=1)).num_rows:
         cursor = replace(cursor, steps=cursor.steps + table.num_rows)
         chosen = [n for n, step in enumerate(table["step"].to_pylist()) if step % every_steps == 0]
         rows = table.take(chosen).to_pylist() if chosen else []
-        yield (
+        yield Lot(
             [Point(f"step/{c}", r[c], r["step"], r["time"]) for r in rows for c in _STEP_COLUMNS],
             cursor,
         )
@@ -52,4 +61,5 @@ def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[tuple[list[
     while (table := read_table(run, layout.SYSTEM, cursor.system, files=1)).num_rows:
         cursor = replace(cursor, system=cursor.system + table.num_rows)
         rows = table.to_pylist()
-        yield [Point(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows], cursor
+        points = [Point(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows]
+        yield Lot(points, cursor)

@@ -41,7 +41,7 @@ class _TensorBoardMirror(Mirror):
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 
-        for points, cursor in unsent(
+        for points, cursor, _ in unsent(
             self._run, Cursor(**self._folder.read_json(_CURSOR)), self._every_steps
         ):
             records = io.BytesIO()
