@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -157,6 +158,16 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "The condition never came true"
         time.sleep(0.05)
     return value
+
+
+def assert_all_end(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(ended, processes)))
 
 
 def python(script, *arguments, cwd, **options):

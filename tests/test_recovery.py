@@ -189,7 +189,7 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
 
     def strike():
         victim.kill()
-        kit.wait_until(lambda: not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE)
+        kit.assert_all_end([victim])
         exchange._EVENT_SECONDS = period
         struck.touch()
 
@@ -201,7 +201,7 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
         callbacks = [kit.At(6, lambda _: kit.wait_until(struck.exists))]
         threading.Thread(target=strike_after_a_save).start()
     else:
-        callbacks = [kit.At(6, lambda _: None)]
+        callbacks = []
         monkeypatch.setattr(exchange.Exchange, "catch_up", lambda self: (strike(), catch_up(self)))
     result = fit(trainer, name="r", workers=2, callbacks=callbacks, progress=events)
     assert struck.exists()

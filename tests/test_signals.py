@@ -35,16 +35,6 @@ def start(tmp_path, workers, held):
     return process
 
 
-def assert_all_end(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    kit.wait_until(lambda: all(map(ended, processes)))
-
-
 @pytest.mark.parametrize(
     ("workers", "held", "number", "code"),
     [
@@ -63,7 +53,7 @@ def test_a_signal_to_the_whole_group_saves_and_stops(
         (tmp_path / "go").touch()
         output = process.communicate()[0]
     assert (process.returncode, "the next line" in output) == (code, False), output
-    assert_all_end(family)
+    kit.assert_all_end(family)
     run = rt.open_run(tmp_path / "runs/r")
     assert (run.status, run.checkpoints[-1].step) == ("interrupted", len(run.steps()))
     if (workers, held) == (0, "valid"):
@@ -101,7 +91,7 @@ def test_our_ray_listens_on_loopback_and_goes_with_a_killed_driver(trainer, tmp_
             trainer(name="r").fit(kit.learner(), kit.loader())
         process.kill()
     assert listening == {"127.0.0.1"}
-    assert_all_end(family)
+    kit.assert_all_end(family)
     assert rt.open_run(tmp_path / "runs/r").status == "crashed"
     result = trainer(name="r", epochs=3).fit(kit.learner(), kit.loader())
     kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=3))
