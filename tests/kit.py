@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import raytrainer as rt
 
+ROOT = Path(__file__).parents[1]
 PATIENCE_SECONDS = 200
 
 
@@ -108,6 +109,21 @@ class At(rt.Callback):
     def on_step_end(self, context):
         if context.step == self.step and self.rank in (None, context.rank):
             self.action(context)
+
+
+class Counter(rt.Callback):
+    def __init__(self):
+        self.steps = 0
+
+    def on_step_end(self, context):
+        self.steps += 1
+        context.log("counted", self.steps)
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
 
 
 def stop_at(step):

@@ -1,5 +1,6 @@
 """What the package promises from outside: its names, its imports and its wheel."""
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -16,6 +17,13 @@ import raytrainer as rt
 ROOT = Path(__file__).parents[1]
 
 
+def assigned(kind):
+    """The attributes that a class's own methods give its instances."""
+    nodes = ast.walk(ast.parse(inspect.getsource(kind)))
+    stores = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    return {node.attr for node in stores if getattr(node.value, "id", None) == "self"}
+
+
 def describe(name, value):
     """A line for each name, argument and default that a program can rely on."""
     yield name
@@ -29,9 +37,9 @@ def describe(name, value):
     if inspect.isclass(value):
         own = [base for base in value.__mro__ if base.__module__.startswith("raytrainer")]
         fields = getattr(value, "__dataclass_fields__", ())
-        for key in sorted({key for base in own for key in vars(base)} - set(fields)):
+        for key in sorted({k for base in own for k in (*vars(base), *assigned(base))} - {*fields}):
             if not key.startswith("_"):
-                yield from describe(f"{name}.{key}", getattr(value, key))
+                yield from describe(f"{name}.{key}", getattr(value, key, None))
 
 
 def public_surface():

@@ -15,21 +15,6 @@ import raytrainer as rt
 from raytrainer.storage.files import Files
 
 
-class Counter(rt.Callback):
-    def __init__(self):
-        self.steps = 0
-
-    def on_step_end(self, context):
-        self.steps += 1
-        context.log("counted", self.steps)
-
-    def state_dict(self):
-        return {"steps": self.steps}
-
-    def load_state_dict(self, state):
-        self.steps = state["steps"]
-
-
 def full_learner(**overrides):
     def scheduler(optimizer, total):
         return lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=total)
@@ -43,7 +28,7 @@ def noisy(samples=32, **options):
 
 
 def fit_full(trainer, *, stop=None, learner=None, num_workers=0, **settings):
-    callbacks = [Counter(), *([kit.stop_at(stop)] if stop else [])]
+    callbacks = [kit.Counter(), *([kit.stop_at(stop)] if stop else [])]
     settings = {"epochs": 2, "metrics": {"mae": tm.MeanAbsoluteError()}, **settings}
     return trainer(callbacks=callbacks, **settings).fit(
         learner or full_learner(), noisy(num_workers=num_workers), noisy(12)

@@ -1,7 +1,6 @@
 """Runs on a disk and on a real S3 server: their names, their claims and their format."""
 
 import json
-import shutil
 import threading
 from pathlib import Path
 
@@ -9,15 +8,11 @@ import kit
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
-import torch
-import torchmetrics as tm
 from safetensors.torch import load_file
 
 import raytrainer as rt
 from raytrainer.storage import claim
 from raytrainer.storage.files import Files
-
-STORED_RUNS = sorted(Path(__file__).with_name("runs").glob("format-*"))
 
 
 def test_a_run_on_s3_resumes_and_keeps_no_password(trainer, s3):
@@ -114,33 +109,6 @@ def test_loading_follows_no_link_out_and_refuses_a_huge_manifest(trainer, tmp_pa
     (folder / "manifest.json").write_bytes(b" " * (17 << 20))
     with pytest.raises(rt.CheckpointError, match="larger than"):
         rt.load_weights(kit.linear(), folder)
-
-
-def fit_stored(trainer, **settings):
-    """The training of which `tests/runs` keeps the first four steps, in each format."""
-    learner = kit.learner(
-        optimizer=kit.adamw,
-        scheduler=lambda optimizer, total: torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5),
-        ema=0.5,
-    )
-    own = trainer(epochs=3, metrics={"mae": tm.MeanAbsoluteError()}, **settings)
-    return own.fit(learner, kit.loader(shuffle=True), kit.loader())
-
-
-def test_the_current_format_has_a_stored_run():
-    from raytrainer.storage.layout import FORMAT
-
-    assert [path.name for path in STORED_RUNS] == [f"format-{n + 1}" for n in range(FORMAT)]
-
-
-@pytest.mark.parametrize("stored", STORED_RUNS, ids=lambda path: path.name)
-def test_a_stored_run_of_each_format_opens_and_resumes(trainer, tmp_path, stored):
-    run = rt.open_run(shutil.copytree(stored, tmp_path / "runs/r"))
-    assert (run.status, len(run.steps()), len(run.history)) == ("interrupted", 4, 1)
-    assert ([each.step for each in run.checkpoints], "valid/mae" in run.summary()) == ([3, 4], True)
-    resumed, whole = fit_stored(trainer, name="r"), fit_stored(trainer)
-    kit.assert_close(resumed.model, whole.model)
-    assert resumed.history == [pytest.approx(row) for row in whole.history]
 
 
 def test_a_newer_format_is_refused(trainer, tmp_path):

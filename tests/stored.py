@@ -1,0 +1,59 @@
+"""The trainings of which `tests/runs` keeps the first part, as a release stored it."""
+
+import kit
+import torch
+import torchmetrics as tm
+from torch import nn
+from torch.optim import lr_scheduler
+
+import raytrainer as rt
+
+
+def fit_plain(trainer, **settings):
+    """`format-N`: stopped after step 4."""
+    learner = kit.learner(
+        optimizer=kit.adamw,
+        scheduler=lambda optimizer, total: lr_scheduler.StepLR(optimizer, 2, 0.5),
+        ema=0.5,
+    )
+    own = trainer(epochs=3, metrics={"mae": tm.MeanAbsoluteError()}, **settings)
+    return own.fit(learner, kit.loader(shuffle=True), kit.loader())
+
+
+def fit_split(trainer, callbacks=(), **settings):
+    """`zero1-N`: stopped after step 7, with state on each of two workers."""
+    learner = kit.learner(
+        model=lambda: nn.Sequential(nn.BatchNorm1d(4), kit.noisy_model()),
+        optimizer=kit.adamw,
+        scheduler=lambda o, _: lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=0),
+        valid_step=kit.scripted([1.0, 2.0, 3.0, 0.5]),
+        ema=0.5,
+    )
+    own = trainer(
+        epochs=4,
+        workers=2,
+        strategy="zero1",
+        metrics={"train/mae": tm.MeanAbsoluteError()},
+        callbacks=[kit.Counter(), *callbacks],
+        **settings,
+    )
+    return own.fit(learner, torch.utils.data.DataLoader(kit.Noisy(24), 8, True), kit.loader())
+
+
+RATES = [0.1, 0.05, 0.02]
+
+
+def at_rate(lr):
+    return lambda model: torch.optim.SGD(model.parameters(), lr, momentum=0.5)
+
+
+def sweep(storage, **settings):
+    """`sweep-N`: one trial finished, one stopped after step 5, and one never begun."""
+    from ray import tune
+
+    def build(config):
+        return kit.learner(optimizer=at_rate(config["lr"])), kit.loader(), kit.loader()
+
+    quiet = {"workers": 0, "device": "cpu", "loggers": [], "progress": "none"}
+    own = rt.Trainer(name="sweep", storage_path=storage, epochs=3, **quiet, **settings)
+    return own.sweep(build, {"lr": tune.grid_search(RATES)})

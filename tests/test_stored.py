@@ -1,0 +1,61 @@
+"""What a release stored opens, and resumes to the end that the release would have reached."""
+
+import json
+import shutil
+import sys
+
+import kit
+import pytest
+import stored
+from safetensors.torch import load_file
+
+import raytrainer as rt
+
+RUNS = kit.ROOT / "tests/runs"
+STORED_RUNS = sorted(RUNS.glob("format-*"))
+
+
+def test_the_current_format_has_a_stored_run():
+    from raytrainer.storage.layout import FORMAT
+
+    assert [path.name for path in STORED_RUNS] == [f"format-{n + 1}" for n in range(FORMAT)]
+
+
+@pytest.mark.parametrize("folder", STORED_RUNS, ids=lambda path: path.name)
+def test_a_stored_run_of_each_format_opens_and_resumes(trainer, tmp_path, folder):
+    run = rt.open_run(shutil.copytree(folder, tmp_path / "runs/r"))
+    assert (run.status, len(run.steps()), len(run.history)) == ("interrupted", 4, 1)
+    assert ([each.step for each in run.checkpoints], "valid/mae" in run.summary()) == ([3, 4], True)
+    resumed, whole = stored.fit_plain(trainer, name="r"), stored.fit_plain(trainer)
+    kit.assert_close(resumed.model, whole.model)
+    assert resumed.history == [pytest.approx(row) for row in whole.history]
+
+
+def test_a_run_that_was_split_over_two_workers_ends_as_it_did_in_its_release(trainer, tmp_path):
+    shutil.copytree(RUNS / "zero1-1/run", tmp_path / "runs/r")
+    events = kit.Events()
+    resumed = stored.fit_split(trainer, name="r", progress=events)
+    assert events.of(rt.RunStarted)[0].step == 7
+    kit.assert_close(resumed.model, load_file(RUNS / "zero1-1/end.safetensors"))
+    history = json.loads((RUNS / "zero1-1/end.json").read_text())
+    assert resumed.history == [pytest.approx(row) for row in history]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Tune's pickles hold 3.11's bytecode")
+def test_a_stored_sweep_resumes(cluster, tmp_path):
+    shutil.copytree(RUNS / "sweep-1", tmp_path / "sweep")
+    before = sorted(rt.open_run(path).status for path in tmp_path.glob("sweep/trial-*/"))
+    assert before == ["completed", "interrupted"]
+    notes = kit.Notes(tmp_path / "notes")
+
+    class Noting(rt.Callback):
+        def on_step_end(self, context):
+            notes.add(context.step)
+
+    grid = stored.sweep(tmp_path, callbacks=[Noting()])
+    assert sorted(result.config["lr"] for result in grid) == sorted(stored.RATES)
+    assert sorted(step for (step,) in notes.rows()) == sorted([*range(6, 10), *range(1, 10)])
+    for result in grid:
+        optimizer = stored.at_rate(result.config["lr"])
+        expected = kit.plain_loop(kit.loader(), optimizer=optimizer, epochs=3)
+        kit.assert_close(rt.load_weights(kit.linear(), result.path), expected)
