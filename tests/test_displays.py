@@ -86,11 +86,14 @@ class Terminal:
         assert termios.tcgetattr(self._theirs) == self.modes
         return self.process.returncode
 
+    def hang_up(self):
+        os.close(self._ours)
+        os.close(self._theirs)
+
     def close(self):
         self.process.kill()
         self.process.wait()
-        os.close(self._ours)
-        os.close(self._theirs)
+        self.hang_up()
 
 
 @pytest.fixture
@@ -100,6 +103,34 @@ def terminal(tmp_path):
         yield lambda *arguments, **environment: stack.enter_context(
             contextlib.closing(Terminal(arguments, tmp_path, **environment))
         )
+
+
+@pytest.mark.parametrize("progress", ["auto", "dashboard"])
+def test_a_run_whose_terminal_is_closed_saves_and_stops(tmp_path, progress):
+    (tmp_path / "endless.py").write_text(textwrap.dedent(ENDLESS))
+    shown = Terminal(["endless.py", progress], tmp_path)
+    shown.shows("mae")
+    shown.hang_up()
+    assert shown.process.wait() == 129
+    run = rt.open_run(tmp_path / "runs/[red]r")
+    assert (run.status, run.reason) == ("interrupted", "SIGHUP")
+    assert run.checkpoint().step == len(run.steps())
+
+
+@pytest.mark.parametrize("output", ["a closed pipe", "ascii"])
+def test_a_run_returns_its_result_whatever_becomes_of_its_output(tmp_path, output):
+    script = """
+        import pathlib, kit, raytrainer as rt
+        result = rt.Trainer(name="größe", workers=0, loggers=[]).fit(kit.learner(), kit.loader())
+        pathlib.Path(result.status).touch()
+    """
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii" if output == "ascii" else "utf-8"}
+    with kit.python(script, cwd=tmp_path, env=environment) as process:
+        if output == "ascii":
+            assert r"gr\xf6\xdfe: completed" in process.stdout.read()
+        else:
+            process.stdout.close()
+    assert (process.returncode, (tmp_path / "completed").exists()) == (0, True)
 
 
 def test_a_pipe_gets_a_few_plain_lines(trainer, capsys):

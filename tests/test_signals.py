@@ -40,6 +40,7 @@ def start(tmp_path, workers, held):
     [
         (0, "train", signal.SIGINT, -signal.SIGINT),
         (0, "valid", signal.SIGTERM, 143),
+        (0, "train", signal.SIGHUP, 129),
         (2, "train", signal.SIGTERM, 143),
         (2, "valid", signal.SIGINT, -signal.SIGINT),
     ],
@@ -66,6 +67,15 @@ def test_a_signal_to_the_whole_group_saves_and_stops(
     resumed, whole = [finish() for finish in (fit("r"), fit("whole"))]
     kit.assert_same_bits(resumed.model, whole.model)
     assert resumed.history == whole.history
+
+
+def test_under_nohup_a_hangup_is_ignored(trainer):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        hang_up = kit.At(1, lambda _: os.kill(os.getpid(), signal.SIGHUP))
+        assert trainer(callbacks=[hang_up]).fit(kit.learner(), kit.loader()).status == "completed"
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_second_ctrl_c_leaves_at_once_with_the_earlier_checkpoint_whole(tmp_path):

@@ -1,0 +1,241 @@
+"""What a run owes, such as a hook or a save, is done although a worker is lost or code raises."""
+
+import time
+
+import kit
+import pytest
+import strikes
+import torch
+from ray import tune
+from ray.train import ScalingConfig
+from strikes import BEST, Strike
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, IterableDataset
+
+import raytrainer as rt
+
+
+@pytest.mark.parametrize(("blow", "rank"), [(strikes.kill, 0), (strikes.preempt, 1)])
+def test_a_worker_lost_in_the_best_validations_hook_costs_no_checkpoint_and_no_value(
+    trainer, tmp_path, blow, rank
+):
+    events = kit.Events()
+    strike = Strike(tmp_path / "struck", blow, "on_validation_end", rank=rank)
+    result = strikes.fit(trainer, strike, workers=2, progress=events)
+    assert len(events.of(rt.WorkersChanged)) == 1
+    assert (result.best_epoch, list(strikes.kept(result))) == (2, [6, 9, 12])
+    assert (result.history[1]["valid/bleu"], result.history[1]["valid/first"]) == (2.5, 6)
+    strikes.assert_same_end(result, strikes.fit(trainer, workers=2))
+
+
+def test_a_steps_save_outlives_a_worker(trainer, tmp_path):
+    strike = Strike(tmp_path / "struck", strikes.preempt, "on_step_end", step=3, rank=1)
+    checkpoints = rt.Checkpoints(every=rt.Every(steps=4), keep=[list])
+    own = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
+    own.callbacks = [strike]
+    result = own.fit(kit.learner(), kit.loader(20, 2))
+    assert [each.step for each in rt.open_run(result.path).checkpoints] == [4, 8, 10]
+
+
+def test_the_save_timer_outlives_a_worker(trainer, tmp_path):
+    slow = kit.At(2, lambda _: time.sleep(2))
+    strike = Strike(tmp_path / "struck", strikes.kill, "on_step_end", step=2, rank=1)
+    checkpoints = rt.Checkpoints(every=rt.Every(seconds=2), keep=[list])
+    own = trainer(workers=ScalingConfig(num_workers=(1, 2)), checkpoints=checkpoints)
+    own.callbacks = [slow, strike]
+    result = own.fit(kit.learner(), kit.loader(20, 2))
+    assert 3 in [each.step for each in rt.open_run(result.path).checkpoints]
+
+
+def test_tune_hears_of_each_validation_although_a_worker_is_lost(cluster, tmp_path):
+    strike = Strike(tmp_path / "struck", strikes.kill, "on_validation_end", rank=1)
+    quiet = {"device": "cpu", "loggers": [], "progress": "none", "storage_path": tmp_path}
+    (result,) = rt.Trainer(workers=2, epochs=3, callbacks=[strike], **quiet).sweep(
+        lambda config: (kit.learner(), kit.loader(), kit.loader()), {"unused": tune.choice([1])}
+    )
+    assert (tmp_path / "struck-1").exists()
+    assert list(result.metrics_dataframe["step"]) == [3, 6, 9]
+
+
+@pytest.mark.parametrize("hook", ["on_step_end", "on_validation_end", "on_epoch_end"])
+@pytest.mark.parametrize(
+    ("workers", "rank", "strategy"), [(0, 0, "ddp"), (2, 1, "ddp"), (2, 0, "zero1")]
+)
+def test_a_hook_that_raises_is_taken_back_saved_as_owed_and_run_on_resuming(
+    trainer, tmp_path, hook, workers, rank, strategy
+):
+    settings = {"workers": workers, "strategy": strategy}
+    strike = Strike(tmp_path / "struck", strikes.fail, hook, rank=rank)
+    with pytest.raises(rt.TrainingError, match="the first time"):
+        strikes.fit(trainer, strike, strikes.Stateful(), name="r", **settings)
+    assert rt.open_run(tmp_path / "runs/r").checkpoint().step == BEST
+    resumed = strikes.fit(trainer, strike, strikes.Stateful(), name="r", **settings)
+    strikes.assert_same_end(resumed, strikes.fit(trainer, strikes.Stateful(), **settings))
+
+
+@pytest.mark.parametrize(
+    ("hook", "change"),
+    [
+        ("on_step_end", lambda weight: weight.detach().mul_(0.5)),
+        ("on_epoch_end", lambda weight: weight.data.mul_(0.5)),
+    ],
+)
+def test_a_hook_that_raises_after_changing_weights_is_not_saved(trainer, tmp_path, hook, change):
+    shrink = rt.Callback()
+    setattr(shrink, hook, lambda context: change(context.model[0].weight))
+    strike = Strike(tmp_path / "struck", strikes.fail, hook)
+    with pytest.raises(rt.TrainingError, match=r"checkpoint of step 3 stands"):
+        strikes.fit(trainer, shrink, strike, name="r")
+    resumed = strikes.fit(trainer, shrink, strike, name="r")
+    strikes.assert_same_end(resumed, strikes.fit(trainer, shrink))
+
+
+class Rows(IterableDataset):
+    """It goes on where it stood, until it has been read to its end."""
+
+    def __init__(self):
+        self.next = 0
+
+    def __iter__(self):
+        while self.next < 16:
+            self.next += 1
+            yield kit.regression(16)[self.next - 1]
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+@pytest.mark.parametrize("split", ["train", "valid"])
+@pytest.mark.parametrize("batch_size", [4, 20])
+def test_a_stream_that_runs_out_of_memory_in_its_first_step_loses_nothing(
+    trainer, split, batch_size
+):
+    def step(model, batch):
+        if len(batch[0]) > 2 and model.training == (split == "train"):
+            raise torch.OutOfMemoryError("out of memory")
+        return kit.mse(model, batch)
+
+    result = trainer(epochs=2).fit(
+        kit.learner(step=step, micro_batch_size="auto"),
+        DataLoader(Rows(), batch_size),
+        DataLoader(Rows(), batch_size),
+    )
+    first, expected = (kit.plain_loop(kit.loader(16, batch_size), epochs=n) for n in (1, 2))
+    kit.assert_close(result.model, expected)
+    losses = [kit.mse(each, kit.regression(16).tensors).loss.item() for each in (first, expected)]
+    assert [row["valid/loss"] for row in result.history] == pytest.approx(losses, rel=1e-5)
+
+
+def test_a_stream_loses_nothing_with_a_worker_in_an_epochs_first_step(trainer, tmp_path):
+    def step(model, batch):
+        if (rt.context().step, rt.context().rank) == (5, 1) and kit.once(tmp_path / "struck"):
+            strikes.kill()
+        return kit.mse(model, batch)
+
+    own = trainer(epochs=2, workers=ScalingConfig(num_workers=(1, 2)))
+    result = own.fit(kit.learner(step=step), DataLoader(Rows(), 4))
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(16, 4), epochs=2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_skipped_steps_hook_sees_its_gradients_and_is_told(trainer, workers):
+    def step(model, batch):
+        return kit.mse(model, batch).loss + (torch.inf if rt.context().step == 2 else 0)
+
+    class Looking(rt.Callback):
+        def on_step_end(self, context):
+            norm = torch.cat([p.grad.flatten() for p in context.model.parameters()]).norm()
+            assert norm == pytest.approx(context.grad_norm, rel=1e-5)
+            assert context.skipped == (context.step == 2) == (context.loss == torch.inf)
+            context.log(f"norm/{context.step}", norm)
+
+    result = trainer(workers=workers, callbacks=[Looking()]).fit(
+        kit.learner(step=step), kit.loader()
+    )
+    first, second, _ = kit.loader()
+    model = kit.plain_loop([first])
+    gradients = torch.autograd.grad(kit.mse(model, second).loss, list(model.parameters()))
+    norm = torch.cat([gradient.flatten() for gradient in gradients]).norm().item()
+    assert result.metrics["train/norm/2"] == pytest.approx(norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("source", ["the step", "on_validation_end", "on_epoch_end"])
+@pytest.mark.parametrize(
+    ("scores", "rates"), [([1, 2, 3, 4], [0.05] * 4), ([1, 2, 0, 4], [0.05] * 3 + [0.005])]
+)
+def test_a_plateau_scheduler_follows_the_monitors_direction_whoever_logs_it(
+    trainer, source, scores, rates
+):
+    def log(context):
+        context.log("score", scores[context.epoch - 1])
+
+    def valid_step(model, batch):
+        if source == "the step":
+            log(rt.context())
+        return kit.mse(model, batch)
+
+    callback = rt.Callback()
+    setattr(callback, source, log)
+    learner = kit.learner(
+        valid_step=valid_step, scheduler=lambda o, _: lr_scheduler.ReduceLROnPlateau(o, patience=0)
+    )
+    monitor = "train/score" if source == "on_epoch_end" else "valid/score"
+    for epochs in (2, 4):
+        own = trainer(name="r", epochs=epochs, monitor=monitor, mode="max", callbacks=[callback])
+        result = own.fit(learner, kit.loader(8), kit.loader(8))
+    assert rt.open_run(result.path).steps()["lr"].to_pylist() == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda: model])
+def test_scoring_another_checkpoint_leaves_the_given_module_as_it_was(trainer, wrap):
+    torch.manual_seed(0)
+    model, own = kit.linear(), trainer(epochs=2)
+    learner = kit.learner(model=wrap(model))
+    first = rt.open_run(own.fit(learner, kit.loader()).path).checkpoint(epoch=1)
+    scores = own.evaluate(learner, {"test": kit.loader()}, checkpoint=first)
+    own.predict(learner, kit.loader(), checkpoint=first)
+    kit.assert_close(model, kit.plain_loop(kit.loader(), epochs=2))
+    loss = kit.mse(kit.plain_loop(kit.loader()), kit.regression().tensors).loss.item()
+    assert scores["test/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("output", [None, rt.Output(weight=0)])
+def test_what_a_left_out_piece_logs_is_left_out(trainer, output):
+    def step(model, batch):
+        left_out = rt.context().step == 2
+        rt.context().log("value", torch.nan if left_out else 1)
+        return output if left_out else kit.mse(model, batch)
+
+    result = trainer(callbacks=[rt.Callback()]).fit(kit.learner(step=step), kit.loader())
+    assert result.metrics["train/value"] == 1
+
+
+def test_a_loop_that_never_validates_or_saves_sees_each_epoch_end(trainer):
+    seen = []
+
+    def loop(training):
+        while not training.should_stop():
+            seen.append((training.epoch, len(training.history)))
+            training.train()
+
+    result = trainer(epochs=3, loop=loop).fit(kit.learner(), kit.loader(), kit.loader())
+    assert (seen, result.epochs) == ([(1, 0), (2, 1), (3, 2)], 3)
+    assert not any("valid/loss" in row for row in result.history)
+    kit.assert_close(rt.load_weights(kit.linear(), result.path), result.model)
+
+
+def test_one_worker_may_ask_whether_to_stop(trainer):
+    def loop(training):
+        while not training.should_stop():
+            training.train()
+            training.validate()
+            if rt.context().rank == 1:
+                training.should_stop()
+            training.save()
+
+    result = trainer(epochs=2, workers=2, loop=loop).fit(kit.learner(), kit.loader(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=2))
