@@ -20,7 +20,7 @@ from raytrainer.control.coordinator import Orders, Request
 from raytrainer.metrics import events as ev
 from raytrainer.metrics.outbox import Outbox
 from raytrainer.metrics.recorder import Recording
-from raytrainer.metrics.system import Pulse
+from raytrainer.metrics.system import Activity
 from raytrainer.storage.files import Files
 
 CALL, GENERATION, STALL_SECONDS = "scale", 1, 600
@@ -39,7 +39,7 @@ class Simulated:
     def __init__(self, rank, workers, contacts):
         from raytrainer.cluster.link import RayLink
 
-        self.link = RayLink(str(rank), contacts, Pulse(), threading.Event())
+        self.link = RayLink(str(rank), contacts, Activity(), threading.Event())
         self.outbox = Outbox(CALL, self.link.send)
         self.outbox.seat(rank, GENERATION)
         self._rank = rank

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 import threading
 import uuid
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from raytrainer.checkpoint.store import locate
+from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
 from raytrainer.cluster import runtime, shape
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
@@ -21,7 +22,9 @@ from raytrainer.driver.launcher import Joined, is_launched
 from raytrainer.driver.local import Local
 from raytrainer.driver.session import Backend, Session
 from raytrainer.engine.job import Finished, Job
-from raytrainer.loggers.mlflow import MLflow
+from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
+from raytrainer.loggers.mirrors import for_recorder
+from raytrainer.loggers.mlflow import MLflow, how_to_open, resolved
 from raytrainer.loggers.mlflow_model import log_model
 from raytrainer.machine import usable_cores
 from raytrainer.metrics.recorder import Recording
@@ -32,6 +35,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import printable, redact
 from raytrainer.ui.choose import make_display
+from raytrainer.ui.display import say
 
 _MODEL_UPLOAD_SECONDS = 600.0
 
@@ -52,7 +56,8 @@ class Call:
     def __enter__(self) -> Call:
         settings = self._settings
         if is_launched():
-            self._joined = Joined(settings.device, self._threads, settings.recovery.stall_seconds)
+            stall = settings.recovery.stall_seconds
+            self._joined = Joined(settings.device, self._threads, settings.deterministic, stall)
             self._stack.callback(self._joined.leave)
         self._stack.enter_context(self._signals)
         return self
@@ -61,6 +66,8 @@ class Call:
         self._stack.close()
         if error is None or isinstance(error, Exception):
             self._signals.deliver()
+        if isinstance(error, RaytrainerError):
+            error.__traceback__ = None  # Our frames would only hide the user's, in its cause.
 
     def stop(self, reason: str) -> None:
         self._settings.interrupter.stop(reason)
@@ -75,18 +82,24 @@ class Call:
         files = storage / name
         job = replace(job, files=files)
         if joined and (restart := joined.restart_point()):
-            job = replace(job, start_from=locate(restart)._files)
+            job = replace(job, start_from=files_of(locate(restart)))
         if joined and joined.rank != 0:
             finished = self.conduct(job)
             joined.wait_for_all()
             return Result(job, finished, Run(files))
-        loggers = [e._resolved(storage) if isinstance(e, MLflow) else e for e in settings.loggers]
+        loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in settings.loggers]
         mlflow = next((logger for logger in loggers if isinstance(logger, MLflow)), None)
         about = settings._recorded(job.learner, job.data["train"])
         folder = RunFolder(files, about | ({"mlflow": asdict(mlflow)} if mlflow else {}))
         try:
-            recording = Recording(uuid.uuid4().hex, files, loggers, settings.log_file)
+            recording = Recording(
+                uuid.uuid4().hex, files, list(map(for_recorder, loggers)), settings.log_file
+            )
             finished = self.conduct(job, recording, folder, prepare)
+        except RaytrainerError as error:
+            if folder.touched:
+                _say_what_stands(error, files)
+            raise
         finally:
             folder.release()
         if joined:
@@ -99,11 +112,9 @@ class Call:
                 result.summary(),
                 "",
                 f"Stored in {files}",
-                mlflow._how_to_open(files) if mlflow else None,
+                how_to_open(mlflow, files) if mlflow else None,
             ]
-            print(
-                printable("\n".join(line for line in ["", *lines] if line is not None)), flush=True
-            )
+            say(printable("\n".join(line for line in ["", *lines] if line is not None)), sys.stdout)
         return result
 
     def conduct(
@@ -139,13 +150,31 @@ class Call:
             )
             workers = 0 if here else None
         if workers == 0:
-            return Local(settings.device, self._threads)
+            return Local(settings.device, self._threads, settings.deterministic)
         stack.callback(self._signals.arm)  # Leaving Ray changes the handlers, as joining it does.
         cpus = max(min(usable_cores(), 4), shape.cpus_needed(workers or max(gpus, 1)))
         ray = stack.enter_context(runtime.Runtime(cpus))
         from raytrainer.cluster.backend import OnRay  # Ray is imported while our own starts.
 
         return OnRay(ray, workers, device, self._threads, settings.recovery, pool)
+
+
+def _say_what_stands(error: RaytrainerError, files: Files) -> None:
+    """By the storage itself, so that it is true however the run has failed."""
+    with contextlib.suppress(CheckpointError):
+        newest = CheckpointStore(replace(files, patience=2.0)).newest()
+        text = (
+            f"The checkpoint of step {newest.step} stands."
+            if newest
+            else "The run has no checkpoint."
+        )
+        if isinstance(error, TrainingError):
+            message = str(error)
+            error.args = (
+                f"{message}\n{text}" if "\n" in message else f"{message.rstrip('.')}. {text}",
+            )
+        elif newest:
+            error.add_note(text)
 
 
 def _upload_model(mlflow: MLflow, result: Result) -> None:

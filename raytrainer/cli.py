@@ -13,9 +13,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from raytrainer import __version__
+from raytrainer.checkpoint.store import files_of
 from raytrainer.errors import ConfigError, RaytrainerError
 from raytrainer.metrics.summary import columns, number
-from raytrainer.run import Run, runs_in
+from raytrainer.run import Run, ask_to_stop, folder_of, read_about, read_live, runs_in
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files
@@ -67,22 +68,23 @@ def show(
     run = _open(path)
     if not as_json:
         kept = [
-            f"  step {each.step:,}, epoch {each.epoch}: {each._files}" for each in run.checkpoints
+            f"  step {each.step:,}, epoch {each.epoch}: {files_of(each)}"
+            for each in run.checkpoints
         ]
         _print("\n".join([run.summary(), "", "Checkpoints:" if kept else "No checkpoint", *kept]))
         return
-    about, live = run._about(), run._live()
+    about, live = read_about(folder_of(run)), read_live(run)
     document = {
         **{key: about.get(key) for key in ("settings", "params", "versions", "git_commit")},
         "name": run.name,
-        "path": str(run._files),
+        "path": str(folder_of(run)),
         "status": live.status,
         "reason": live.reason,
         "steps": live.step,
         "mlflow_run_id": run.mlflow_run_id,
         "history": run.history,
         "checkpoints": [
-            {"step": each.step, "epoch": each.epoch, "path": str(each._files)}
+            {"step": each.step, "epoch": each.epoch, "path": str(files_of(each))}
             for each in run.checkpoints
         ],
     }
@@ -117,7 +119,7 @@ def stop(
         raise ConfigError(f"{run.name} is not running" + ("" if is_sweep else f": {run.status}"))
     # A resumed run keeps its old status while its workers start.
     by_claim = is_sweep or run.status != "running"
-    run._ask_to_stop("raytrainer stop")
+    ask_to_stop(run, "raytrainer stop")
     while wait and (is_claimed(files) if by_claim else run.status == "running"):
         time.sleep(0.1)
     if not wait or is_sweep:
@@ -136,12 +138,12 @@ def sync(
     tracking_uri: Annotated[str | None, typer.Option(help="Else the run's own.")] = None,
 ) -> None:
     """Send MLflow whatever it has missed of a run."""
-    from raytrainer.loggers import mlflow
+    from raytrainer.loggers.mlflow_mirror import sync as send
 
     run = _open(path)
     if run.status == "running":
         raise ConfigError(f"{run.name} is running, and catches up with MLflow by itself")
-    _print(f"{run.name} is up to date in MLflow, as run {mlflow.sync(run._files, tracking_uri)}")
+    _print(f"{run.name} is up to date in MLflow, as run {send(folder_of(run), tracking_uri)}")
 
 
 def main() -> NoReturn:
@@ -175,14 +177,18 @@ def _open(path: str) -> Run:
     if not files.exists() and os.sep not in path and _files("runs").exists(path):
         files = _files("runs") / path  # A name as `ls` prints it.
     run = Run(files)
-    run._about()
+    read_about(folder_of(run))
     return run
 
 
 def _row(name: str, run: Run) -> tuple[float, list[str]]:
     """One damaged run must not hide the others."""
     try:
-        about, live, losses = run._about(), run._live(), words.latest(run.history)["loss"]
+        about, live, losses = (
+            read_about(folder_of(run)),
+            read_live(run),
+            words.latest(run.history)["loss"],
+        )
     except RaytrainerError:
         return 0.0, [one_line(name), "unreadable", *["-"] * 5]
     updated = words.ago(time.time() - max(about["updated"], live.heard))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from raytrainer import checks
-from raytrainer.checkpoint.store import StoredCheckpoint, locate
+from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, manifest_of
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
 from raytrainer.engine.job import Finished, Job
@@ -45,7 +45,10 @@ class Result:
         self.status, self.reason = finished.stop.status, finished.stop.reason
         self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
         if finished.progress is None and self._kept:  # It stopped while no worker had the state.
-            self.steps, self.epochs = self._kept[-1].step, self._kept[-1]._manifest["epochs_done"]
+            self.steps, self.epochs = (
+                self._kept[-1].step,
+                manifest_of(self._kept[-1])["epochs_done"],
+            )
             self.history = [row for row in run.history if row["step"] <= self.steps]
         best = job.plan.monitor.best(self.history)
         self.best_epoch: int | None = self.history[best[0]]["epoch"] if best else None
@@ -102,4 +105,4 @@ class Result:
 def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
     from ray.train import Checkpoint
 
-    return Checkpoint(checkpoint._files.root, checkpoint._files.fs)
+    return Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)

@@ -23,7 +23,7 @@ def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:
     """Open a run's folder or URI. The run may still be training."""
     checks.instance("path", path, (str, os.PathLike), "a run's folder or URI")
     run = Run(Files.at(path, filesystem))
-    run._about()  # What is not a run is refused at once.
+    read_about(run._files)  # What is not a run is refused at once.
     return run
 
 
@@ -53,19 +53,19 @@ class Run:
     @property
     def status(self) -> str:
         """A `Result`'s status, `"running"`, `"failed"`, or `"crashed"` if its driver died."""
-        if self._about()["status"] == "running" and is_claimed(self._files):
+        if read_about(self._files)["status"] == "running" and is_claimed(self._files):
             return "running"
         # Read again: a driver that has just let go wrote its last status first.
-        status = str(self._about()["status"])
+        status = str(read_about(self._files)["status"])
         return "crashed" if status == "running" else status
 
     @property
     def reason(self) -> str:
-        return str(self._about().get("reason", ""))
+        return str(read_about(self._files).get("reason", ""))
 
     @property
     def params(self) -> dict[str, Any]:
-        return dict(self._about().get("params", {}))
+        return dict(read_about(self._files).get("params", {}))
 
     @property
     def mlflow_run_id(self) -> str | None:
@@ -103,29 +103,37 @@ class Run:
         history = self.history
         if metric not in metric_names(history):
             raise unknown_metric("find_epoch", metric, metric_names(history))
-        mode = mode or choose_mode(metric, self._about().get("higher_is_better", {}))
+        mode = mode or choose_mode(metric, read_about(self._files).get("higher_is_better", {}))
         best = Monitor(metric, mode).best(history)
         return int(history[best[0]]["epoch"]) if best else None
 
     def summary(self) -> str:
         """The model, and each metric's lowest and highest value with their epochs."""
-        live = self._live()
+        live = read_live(self)
         reason = f" ({live.reason})" if live.reason else ""
         headline = f"{self.name}: {live.status}{reason} after {plural(live.step, 'step')}"
         return summarise(headline, live, self.history)
 
-    def _ask_to_stop(self, reason: str) -> None:
-        with naming(self._files, "write to"):
-            self._files.write_json(layout.STOP, {"reason": reason})
 
-    def _about(self) -> dict[str, Any]:
-        with naming(self._files, "read"):
-            about = layout.read_run(self._files)
-        if "status" not in about:
-            raise CheckpointError(f"{self._files} is not a run: it has no {layout.RUN}")
-        return about
+def folder_of(run: Run) -> Files:
+    return run._files
 
-    def _live(self) -> Live:
-        live = Live.from_json(self._files.read_json(layout.LIVE))
-        live.name, live.status, live.reason = self.name, self.status, self.reason
-        return live
+
+def read_about(files: Files) -> dict[str, Any]:
+    """`run.json`. What is not a run is refused."""
+    with naming(files, "read"):
+        about = layout.read_run(files)
+    if "status" not in about:
+        raise CheckpointError(f"{files} is not a run: it has no {layout.RUN}")
+    return about
+
+
+def read_live(run: Run) -> Live:
+    live = Live.from_json(run._files.read_json(layout.LIVE))
+    live.name, live.status, live.reason = run.name, run.status, run.reason
+    return live
+
+
+def ask_to_stop(run: Run, reason: str) -> None:
+    with naming(run._files, "write to"):
+        run._files.write_json(layout.STOP, {"reason": reason})

@@ -11,7 +11,7 @@ import torch
 
 from raytrainer import checks
 from raytrainer.checkpoint.retention import Checkpoints, KeepBest
-from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, locate
+from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, files_of, locate
 from raytrainer.cluster import shape
 from raytrainer.control.early_stopping import EarlyStopping
 from raytrainer.control.every import Every
@@ -19,14 +19,16 @@ from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.control.recovery import Recovery
 from raytrainer.data.kinds import check_data
+from raytrainer.engine.choose import check_strategy
 from raytrainer.engine.context import Callback
-from raytrainer.engine.job import Job, Plan
+from raytrainer.engine.job import Job
 from raytrainer.engine.loop import Training
-from raytrainer.engine.strategy import BUILT_IN, Strategy
+from raytrainer.engine.plan import Plan
+from raytrainer.engine.strategy import Strategy
 from raytrainer.learner import Learner
+from raytrainer.loggers.mirrors import Logger
 from raytrainer.loggers.mlflow import MLflow
 from raytrainer.metrics.events import Listener
-from raytrainer.metrics.feeds import MirrorSettings
 from raytrainer.metrics.objects import is_metric, members
 from raytrainer.metrics.tally import SPLITS, check_name, for_split
 from raytrainer.storage import layout
@@ -72,7 +74,7 @@ class Settings:
     early_stopping: Callable[[Sequence[Row]], str | None] | None = None
     checkpoints: Checkpoints | None = field(default=Checkpoints())
     recovery: Recovery = field(default=Recovery())
-    loggers: Sequence[MirrorSettings | Listener] = field(default_factory=lambda: [MLflow()])
+    loggers: Sequence[Logger] = field(default_factory=lambda: [MLflow()])
     log_file: bool = True
     progress: str | Listener = "auto"
     callbacks: Sequence[Callback] = ()
@@ -100,8 +102,7 @@ class Settings:
         checks.choice("deterministic", self.deterministic, (False, True))
         checks.choice("log_file", self.log_file, (False, True))
         self._check_placement()
-        if not isinstance(self.strategy, Strategy):
-            checks.choice("strategy", self.strategy, BUILT_IN)
+        check_strategy(self.strategy)
         checks.function("loop", self.loop, "training", optional=True)
         checks.instance("validate_every", self.validate_every, Every, "rt.Every(...)")
         checks.function("early_stopping", self.early_stopping, "history", optional=True)
@@ -135,7 +136,7 @@ class Settings:
             checks.choice("progress", self.progress, choose.MODES)
         checks.instance("loggers", self.loggers, (list, tuple), "a list, such as [rt.MLflow()]")
         for logger in self.loggers:
-            if isinstance(logger, type) or not isinstance(logger, MirrorSettings | Listener):
+            if isinstance(logger, type) or not isinstance(logger, Logger):
                 checks.refuse("loggers", logger, "use rt.MLflow(), rt.TensorBoard() or a Listener")
         if sum(isinstance(logger, MLflow) for logger in self.loggers) > 1:
             checks.refuse("loggers", self.loggers, "a run has one MLflow run, so list one MLflow")
@@ -163,11 +164,6 @@ class Settings:
                 found[f"{split}/{name}"] = getattr(metric, "higher_is_better", None)
         return found
 
-    def _monitor(self, metric: str | None = None, mode: str | None = None) -> Monitor:
-        metric = metric or self.monitor
-        mode = mode or (self.mode if metric == self.monitor else None)
-        return Monitor(metric, mode or choose_mode(metric, self._directions()))
-
     def _plan(self, learner: Learner, *, validates: bool = True) -> Plan:
         self.__post_init__()  # A field may have been set since.
         checks.instance("learner", learner, Learner, "an rt.Learner")
@@ -176,12 +172,12 @@ class Settings:
             why = "deterministic=True cuts every batch by it, so give the learner a number"
             checks.refuse("micro_batch_size", learner.micro_batch_size, why)
         watched = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
-        bests = [self._monitor()]
+        bests = [monitor_of(self)]
 
         def resolved(rule: Any) -> Any:
             if not isinstance(rule, EarlyStopping | KeepBest):
                 return rule
-            monitor = self._monitor(rule.metric, rule.mode)
+            monitor = monitor_of(self, rule.metric, rule.mode)
             if rule.metric or isinstance(rule, EarlyStopping):  # The default `KeepBest` may idle.
                 watched.setdefault(monitor.metric, type(rule).__name__)
             if isinstance(rule, KeepBest):
@@ -214,16 +210,6 @@ class Settings:
             callbacks=tuple(self.callbacks),
         )
 
-    def _fit_job(self, learner: Learner, train: Any, valid: Any, resume_from: Any) -> Job:
-        plan = self._plan(learner, validates=valid is not None)
-        data = {"train": train} if valid is None else {"train": train, "valid": valid}
-        for name, each in data.items():
-            check_data(name, each)
-        # Once the run has its own checkpoint, the one it branched from may well be gone.
-        branching = resume_from is not None and not self._own_checkpoints()
-        start = locate(resume_from)._files if branching else None
-        return Job(kind="fit", plan=plan, learner=learner, data=data, start_from=start)
-
     def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
         run = unnamed
         if self.name is not None:
@@ -241,6 +227,23 @@ class Settings:
             "params": dict(self.params),
             "higher_is_better": self._directions(),
         }
+
+
+def monitor_of(settings: Settings, metric: str | None = None, mode: str | None = None) -> Monitor:
+    metric = metric or settings.monitor
+    mode = mode or (settings.mode if metric == settings.monitor else None)
+    return Monitor(metric, mode or choose_mode(metric, settings._directions()))
+
+
+def fit_job(settings: Settings, learner: Learner, train: Any, valid: Any, resume_from: Any) -> Job:
+    plan = settings._plan(learner, validates=valid is not None)
+    data = {"train": train} if valid is None else {"train": train, "valid": valid}
+    for name, each in data.items():
+        check_data(name, each)
+    # Once the run has its own checkpoint, the one it branched from may well be gone.
+    branching = resume_from is not None and not settings._own_checkpoints()
+    start = files_of(locate(resume_from)) if branching else None
+    return Job(kind="fit", plan=plan, learner=learner, data=data, start_from=start)
 
 
 def _describe(value: Any) -> Any:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from raytrainer import checks
 from raytrainer.call import Call
-from raytrainer.checkpoint.store import locate
+from raytrainer.checkpoint.store import files_of, locate
 from raytrainer.data.kinds import check_data
 from raytrainer.data.nested import concatenate
 from raytrainer.engine.job import Finished, Job
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner
 from raytrainer.result import Result
-from raytrainer.settings import Settings
+from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Trainer(Settings):
 
         `resume_from` branches from another run's checkpoint, while this run has none of its own.
         """
-        job = self._fit_job(learner, train, valid, resume_from)
+        job = fit_job(self, learner, train, valid, resume_from)
         with Call(self) as call:
             result = call.fit(job)
         self._last_run = result._run._files
@@ -86,7 +86,7 @@ class Trainer(Settings):
             check_data(name, each)
         if checkpoint is None:
             checkpoint = next(reversed(self._own_checkpoints(self._last_run)), None)
-        start = None if checkpoint is None else locate(checkpoint)._files
+        start = None if checkpoint is None else files_of(locate(checkpoint))
         with Call(self) as call:
             finished = call.conduct(
                 Job(kind=kind, plan=plan, learner=learner, data=dict(data), start_from=start)

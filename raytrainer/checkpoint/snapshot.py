@@ -38,12 +38,19 @@ _DTYPES = {
 }
 
 
-def encode(weights: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Data]:
-    """Copy everything once. Training may go on as soon as this returns."""
+def encode(
+    weights: Mapping[str, Any], state: Mapping[str, Any], encoded: Mapping[str, str]
+) -> dict[str, Data]:
+    """Copy everything once. Training may go on as soon as this returns.
+
+    `encoded` has more of the state, which is the codec's JSON already.
+    """
     plain = {key: value for key, value in weights.items() if is_plain(value)}
     other = {key: value for key, value in weights.items() if key not in plain}
     data, tensors = codec.pack({**state, "other_weights": other})
-    return {MODEL: image(plain), TENSORS: image(tensors), STATE: json.dumps(data).encode()}
+    pairs = [*map(json.dumps, data["dict"]), *(f'["{k}", {v}]' for k, v in encoded.items())]
+    text = f'{{"dict": [{", ".join(pairs)}]}}'
+    return {MODEL: image(plain), TENSORS: image(tensors), STATE: text.encode()}
 
 
 def decode(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,14 @@ class StoredCheckpoint:
         return data
 
 
+def files_of(checkpoint: StoredCheckpoint) -> Files:
+    return checkpoint._files
+
+
+def manifest_of(checkpoint: StoredCheckpoint) -> dict[str, Any]:
+    return checkpoint._manifest
+
+
 def open_checkpoint(files: Files) -> StoredCheckpoint:
     with naming(files, "read"):
         manifest = files.read_json(MANIFEST)
@@ -83,8 +91,8 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
         is_run = files.exists(layout.RUN)
     if not is_run:
         return open_checkpoint(files)
-    if found := CheckpointStore(files).whole():
-        return found[-1]
+    if found := CheckpointStore(files).newest():
+        return found
     raise CheckpointError(f"The run {files} has no checkpoint")
 
 
@@ -112,12 +120,21 @@ class CheckpointStore:
                 by_step[checkpoint.step] = checkpoint
         return list(by_step.values())
 
+    def newest(self) -> StoredCheckpoint | None:
+        return next(reversed(self.whole()), None)
+
     def write(
-        self, contents: Mapping[str, Data], about: dict[str, Any], guard: Callable[[], None]
+        self,
+        contents: Mapping[str, Data],
+        about: dict[str, Any],
+        folders: Iterable[str],
+        guard: Callable[[], None],
     ) -> StoredCheckpoint:
+        """`folders` are those that are there already."""
         step = about["step"]
-        taken = [revision for at, revision in map(_order, self.folders()) if at == step]
-        folder = self.files / (f"step-{step:08d}" + (f".{max(taken) + 1}" if taken else ""))
+        name = f"step-{step:08d}"
+        taken = [_order(folder)[1] for folder in folders if folder.startswith(name)]
+        folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
         files = {name: _entry(data) for name, data in contents.items()}
         manifest = {"format": layout.FORMAT, **about, "files": files}
         text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()

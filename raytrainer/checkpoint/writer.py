@@ -12,7 +12,10 @@ from raytrainer.storage.files import Data
 
 
 class Writer:
-    """`guard` raises if this worker has been replaced, and so may write nothing."""
+    """`guard` raises if this worker has been replaced, and so may write nothing.
+
+    Nobody else writes meanwhile. So after `survey` it knows the folder without reading it again.
+    """
 
     def __init__(
         self, store: CheckpointStore, rules: Sequence[Rule], guard: Callable[[], None]
@@ -23,6 +26,16 @@ class Writer:
         self._rules = rules
         self._guard = guard
         self._thread: threading.Thread | None = None
+        self._folders: set[str] = set()
+        self._whole: list[StoredCheckpoint] = []
+
+    def survey(self, *, prune: bool) -> list[StoredCheckpoint]:
+        """The sound checkpoints, oldest first."""
+        self._folders = set(self._store.folders())
+        self._whole = [each for each in self._store.whole() if each._files.name not in self.damaged]
+        if prune and self._whole:
+            self._prune()
+        return self._whole
 
     def submit(
         self,
@@ -34,9 +47,11 @@ class Writer:
         def write() -> None:
             try:
                 before()
-                checkpoint = self._store.write(contents, about, self._guard)
+                checkpoint = self._store.write(contents, about, self._folders, self._guard)
                 contents.clear()
-                self._prune(checkpoint)
+                self._folders.add(checkpoint._files.name)
+                self._whole = [*(c for c in self._whole if c.step < checkpoint.step), checkpoint]
+                self._prune()
                 after(checkpoint)
             except Exception as error:
                 self.error = error
@@ -49,14 +64,11 @@ class Writer:
         if self._thread is not None:
             self._thread.join()
 
-    def _prune(self, newest: StoredCheckpoint) -> None:
-        folders = self._store.folders()
-        older = [
-            checkpoint
-            for checkpoint in self._store.whole()
-            if checkpoint.step < newest.step and checkpoint._files.name not in self.damaged
-        ]
-        for name in set(folders) - survivors(self._rules, [*older, newest]):
+    def _prune(self) -> None:
+        if doomed := self._folders - survivors(self._rules, self._whole):
+            self._whole = [each for each in self._whole if each._files.name not in doomed]
+        for name in doomed:
             self._guard()
             self._store.remove(name)
+            self._folders.remove(name)
         self.damaged.clear()

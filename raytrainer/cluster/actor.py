@@ -18,18 +18,20 @@ import torch.distributed as dist
 
 from raytrainer import machine
 from raytrainer.checkpoint.snapshot import is_plain
+from raytrainer.cluster import crash
 from raytrainer.cluster.link import Contacts, RayLink
 from raytrainer.cluster.parcel import Parcel
-from raytrainer.engine import lockstep
-from raytrainer.engine.failure import Failure, GroupBrokenError
-from raytrainer.engine.group import Group, TorchGroup
-from raytrainer.engine.job import Finished, Job, Outcome, Seat
+from raytrainer.engine import default_group
+from raytrainer.engine.failure import Failure
+from raytrainer.engine.group import Group
+from raytrainer.engine.job import Finished, Generation, Job, Outcome
 from raytrainer.engine.model import on_cpu
-from raytrainer.engine.torch_settings import TorchSettings
+from raytrainer.engine.setup import Setup
+from raytrainer.engine.torch_group import Rendezvous
 from raytrainer.engine.worker import Worker
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.logs import capturing_prints, copying_logs
-from raytrainer.metrics.system import Pulse
+from raytrainer.metrics.system import Activity
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
 _SMALL_WEIGHTS = 256 << 20
@@ -40,9 +42,8 @@ class Briefing:
     """What a worker needs for one call, besides the job."""
 
     contacts: Contacts
-    settings: TorchSettings
+    setup: Setup
     log_level: int
-    shared_memory: bool
     wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
 
 
@@ -56,7 +57,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Assignment:
-    seat: Seat
+    generation: Generation
     rank: int
     size: int
     store: tuple[str, int]
@@ -83,14 +84,14 @@ class TrainWorker:
         gpus = ray.get_gpu_ids()
         self._gpu = str(gpus[0]) if gpus else None
         machine.keep_freed_memory()
+        crash.prepare(worker)
         signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
 
     def prepare(self, parcel: Parcel, briefing: Briefing, place: int) -> Ready | Failure:
         self.finish()
-        self._briefing, self._pulse = briefing, Pulse()
-        self._link = RayLink(self._id, briefing.contacts, self._pulse, self._leaving)
+        self._briefing, self._activity = briefing, Activity()
+        self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
-        briefing.settings.apply()
 
         def load() -> Job:
             job, data = parcel.open()
@@ -100,7 +101,9 @@ class TrainWorker:
             self._device = self._choose_device()
         except Exception as error:
             return Failure.of(error, place, 0)
-        self._worker = worker = Worker(load, self._device, self._link, self._pulse)
+        self._worker = worker = Worker(
+            load, briefing.setup, self._device, self._link, self._activity
+        )
         with self._captured(worker):
             failure = worker.prepare(place)
         if failure is not None:
@@ -109,7 +112,7 @@ class TrainWorker:
         gc.collect()
         gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
         own_split = any(
-            feed.own_split for name, feed in worker.site.feeds.items() if name == "train"
+            feed.own_split for name, feed in worker.build.feeds.items() if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
         return Ready(node, machine.usable_cores(), self._gpu, own_split)
@@ -118,21 +121,16 @@ class TrainWorker:
         worker = self._worker
         assert worker is not None
         torch.set_num_threads(assignment.threads)
-        self._pulse.enter("starting")
-        alone = assignment.size == 1
-        group = Group() if alone else TorchGroup(assignment.rank, assignment.size, self._pulse)
-        listening = self._link.listen(assignment.seat.generation, lambda: self._abort(group))
-        try:
-            with self._captured(worker):
-                try:
-                    self._connect(group, assignment, worker.site.lockstep)
-                except GroupBrokenError as error:
-                    return worker.regroup(error)
-                outcome = worker.run(assignment.seat, group)
-        finally:
-            group.close()
-            lockstep.end()
-            listening.set()
+        group = self._briefing.setup.group(
+            self._rendezvous(assignment), self._device, self._activity
+        )
+        with self._activity("starting"), self._captured(worker):
+            listening = self._link.listen(assignment.generation.number, lambda: self._abort(group))
+            try:
+                outcome = worker.run(assignment.generation, group)
+            finally:
+                group.close()
+                listening.set()
         if isinstance(outcome, Finished | Failure) or self._leaving.is_set():
             worker.settle()
         return self._trimmed(outcome, assignment.rank) if isinstance(outcome, Finished) else outcome
@@ -170,35 +168,24 @@ class TrainWorker:
         torch.cuda.set_device(device)
         return device
 
-    def _connect(self, group: Group, assignment: Assignment, with_default_group: bool) -> None:
+    def _rendezvous(self, assignment: Assignment) -> Rendezvous:
         def store() -> dist.Store:
-            prefix = f"{self._link.call}/{assignment.seat.generation}"
+            prefix = f"{self._link.call}/{assignment.generation.number}"
             return dist.PrefixStore(prefix, dist.TCPStore(*assignment.store, timeout=_NEVER))
 
-        def start_default() -> None:
-            own = dist.PrefixStore("default", store())
-            lockstep.start(own, group.rank, group.size, assignment.nccl, _NEVER)
-
-        if isinstance(group, TorchGroup):
-            left = self._pulse.enter("waiting")
-            group.connect(
-                store,
-                address=None if "GLOO_SOCKET_IFNAME" in self._environment else self._address,
-                device=self._device,
-                nccl=assignment.nccl,
-                shared_memory=self._briefing.shared_memory,
-                timeout=_NEVER,
-            )
-            if with_default_group:
-                group.abortable(start_default)
-            self._pulse.enter(left)
-        elif with_default_group:
-            start_default()
+        return Rendezvous(
+            rank=assignment.rank,
+            size=assignment.size,
+            store=store,
+            address=None if "GLOO_SOCKET_IFNAME" in self._environment else self._address,
+            nccl=assignment.nccl,
+            timeout=_NEVER,
+        )
 
     def _abort(self, group: Group) -> None:
         group.abort()
         if self._device.type == "cuda":
-            lockstep.end()  # NCCL raises nothing by itself, in the step's own collectives either.
+            default_group.end()  # NCCL raises nothing by itself, not in the step's sums either.
 
     @contextlib.contextmanager
     def _captured(self, worker: Worker) -> Iterator[None]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -25,7 +24,7 @@ from raytrainer.cluster.supervisor import Supervisor
 from raytrainer.control.recovery import Recovery
 from raytrainer.driver.session import Session
 from raytrainer.engine.job import Finished, Job
-from raytrainer.engine.torch_settings import TorchSettings
+from raytrainer.engine.setup import Setup
 from raytrainer.machine import usable_cores
 from raytrainer.metrics.events import Event
 
@@ -101,9 +100,7 @@ class OnRay:
     def _briefing(self, job: Job, session: Session, pool: Pool, shape: Shape) -> Briefing:
         stall = self._recovery.stall_seconds
         beat_seconds = min(max(shape.most / 128, 1.0), stall / 4)
-        settings = replace(TorchSettings.current(), threads=shape.threads or 1)
-        if job.plan.deterministic:
-            settings = settings.reproducible("cuda" if shape.gpu else "cpu")
+        device = "cuda" if shape.gpu else "cpu"
         return Briefing(
             Contacts(
                 session.recording.call,
@@ -113,9 +110,8 @@ class OnRay:
                 beat_seconds,
                 stall,
             ),
-            settings,
+            Setup.of_driver(shape.threads or 1, job.plan.deterministic, device),
             log_level=min(logging.getLogger().getEffectiveLevel(), logging.INFO),
-            shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0",
             wants_weights=isinstance(job.learner.model, torch.nn.Module)
             or not job.plan.checkpoints,
         )

@@ -15,11 +15,11 @@ from ray.exceptions import RayError
 
 from raytrainer.cluster.relay import reach
 from raytrainer.control.coordinator import Beat, Bulletin, Request, Verdict
-from raytrainer.engine.failure import GroupBrokenError
+from raytrainer.engine.comm_errors import GroupBrokenError
 from raytrainer.errors import CheckpointError
 from raytrainer.metrics.events import Paused
 from raytrainer.metrics.recorder import Delivery
-from raytrainer.metrics.system import Pulse
+from raytrainer.metrics.system import Activity
 from raytrainer.storage.files import Files
 
 
@@ -34,9 +34,16 @@ class Contacts:
 
 
 class RayLink:
-    def __init__(self, worker: str, contacts: Contacts, pulse: Pulse, leaving: threading.Event):
+    def __init__(
+        self, worker: str, contacts: Contacts, activity: Activity, leaving: threading.Event
+    ):
         self.call = contacts.call
-        self._worker, self._contacts, self._pulse, self._leaving = worker, contacts, pulse, leaving
+        self._worker, self._contacts, self._activity, self._leaving = (
+            worker,
+            contacts,
+            activity,
+            leaving,
+        )
         self._generation = 0
         self._bulletin = Bulletin()
 
@@ -107,7 +114,7 @@ class RayLink:
             return None
 
     def _beat(self) -> Beat:
-        phase, seconds = self._pulse.phase, time.monotonic() - self._pulse.since
+        phase, seconds = self._activity.phase, time.monotonic() - self._activity.since
         stacks = ""
         if seconds >= self._contacts.stall_seconds / 2:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)

@@ -47,6 +47,11 @@ class Roster:
         self._pool.fill(member.slot)
         self.members[self.members.index(member)] = self._enlist(member.slot)
 
+    def drop(self, member: Member) -> None:
+        """It has failed, and no other is to take its place."""
+        self.members.remove(member)
+        member.slot.actor.finish.remote()
+
     def collect(self, members: Sequence[Member], seconds: float) -> dict[Member, Any]:
         """The results of those whose call has ended: Ray's error for a worker that died."""
         calls = {member.call: member for member in members}
@@ -63,18 +68,16 @@ class Roster:
                     results[calls[call]] = error
         return results
 
-    def admit(self, seconds: float) -> list[RayError]:
-        """Take in the workers that have finished starting. Returns the deaths among them."""
-        deaths = []
+    def admit(self, seconds: float) -> dict[Member, Failure | RayError]:
+        """Take in the workers that have finished starting. Returns those that could not."""
+        setbacks = {}
         for member, result in self.collect(self.starting, seconds).items():
-            if isinstance(result, Failure):
-                raise result.error()
-            if isinstance(result, RayError):
-                deaths.append(result)
-                self.replace(member)
-            else:
+            if isinstance(result, Ready):
                 member.ready = result
-        return deaths
+            else:
+                setbacks[member] = result
+                (self.drop if isinstance(result, Failure) else self.replace)(member)
+        return setbacks
 
     def _enlist(self, slot: Slot) -> Member:
         call = slot.actor.prepare.remote(self._parcel, self._briefing, self._pool.slots.index(slot))

@@ -12,15 +12,16 @@ import ray
 from ray.exceptions import RayError
 
 from raytrainer.cluster.actor import Assignment
+from raytrainer.cluster.crash import LastWords
 from raytrainer.cluster.exchange import Exchange
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.roster import Member, Roster, can_use_nccl, fair_threads, in_rank_order
 from raytrainer.cluster.shape import Shape
 from raytrainer.control.coordinator import Stop
-from raytrainer.control.recovery import Recovery
+from raytrainer.control.recovery import Recovery, stalled
 from raytrainer.driver.session import Session
 from raytrainer.engine.failure import FailedError, Failure
-from raytrainer.engine.job import Finished, Regroup, Seat
+from raytrainer.engine.job import Finished, Generation, Regroup
 from raytrainer.errors import TrainingError
 from raytrainer.metrics.events import WorkersChanged
 
@@ -50,19 +51,23 @@ class Supervisor:
         self._fixed = False  # The data is split for a number of workers, which must not change.
         self._failures = 0
         self._furthest = -1
-        self._doom: TrainingError | None = None  # Raised once the survivors have saved.
+        self._doom: BaseException | None = None  # Raised once the survivors have saved.
+        self._last_words: list[LastWords] = []  # Those that the user has not been told yet.
+        self._crash = ""  # Those of the worker that died last.
         self._tick_seconds = _TICK_SECONDS if session.released is None else 0.02
 
     def run(self) -> Finished:
         change = None
         while members := self._assemble():
-            if change is not None:
+            if change is not None and self._doom is None:
                 self._session.post(WorkersChanged(workers=len(members), reason=change))
-            outcomes = self._watch(members)
+            outcomes = self._watch(members, first=change is None)
             results = [outcomes[member] for member in members]
             if failures := [result for result in results if isinstance(result, Failure)]:
                 self._exchange.catch_up()
-                raise FailedError(failures).failure.error()
+                self._fail(FailedError(failures).failure, outcomes)
+                change = f"Worker {failures[0].rank} failed"
+                continue
             if all(isinstance(result, Finished) for result in results):
                 self._exchange.catch_up()
                 found = [part for result in results for part in result.predictions]
@@ -109,54 +114,77 @@ class Supervisor:
                 said = not all(member.slot.placed for member in roster.starting)
                 if said:
                     self._session.say(f"Waiting for room for {self._shape}. {_free(self._shape)}")
-            self._admit(self._tick_seconds)
+            if self._admit(self._tick_seconds, enough) and enough:
+                break
         if ready and not self._fixed and ready[0].place.own_split:
             self._fixed, self._least = True, len(ready)
         ordered = in_rank_order(ready, self._pool.node) if ready else []
         return ordered[: self._least] if self._fixed else ordered
 
-    def _admit(self, seconds: float) -> None:
-        for death in self._roster.admit(seconds):
-            self._count_failure(f"A worker died while starting: {_cause(death)}", None)
+    def _admit(self, seconds: float, enough: bool) -> bool:
+        """Returns whether a worker could not start. With `enough` others that is no failure."""
+        setbacks = self._roster.admit(seconds)
+        for member, setback in setbacks.items():
+            if isinstance(setback, Failure):
+                if self._doom is None:  # The others will say the same.
+                    self._doom_with(setback.error())
+                continue
+            self._last_words.append(LastWords(member.worker, None))
+            reason = f"A worker died while starting: {_cause(setback)}"
+            if enough:
+                self._session.say(f"{reason}. The run goes on without it.", "WARNING")
+            else:
+                self._count_failure(reason, None)
+        self._hear_last_words()
+        return bool(setbacks)
 
-    def _watch(self, members: list[Member]) -> dict[Member, Any]:
+    def _hear_last_words(self, seconds: float = 0.0) -> None:
+        while self._last_words and (text := self._last_words[0].hear(seconds)) is not None:
+            del self._last_words[0]
+            self._crash = text
+            if text:
+                self._session.say(f"A worker crashed: {text}", "WARNING")
+
+    def _watch(self, members: list[Member], first: bool) -> dict[Member, Any]:
         """Run one generation, until every member has returned or is lost."""
         exchange = self._exchange
-        self._seat(members)
+        self._seat(members, first)
         outcomes: dict[Member, Any] = {}
         deadline = quiet_until = None
         while busy := [member for member in members if member not in outcomes]:
             for member, result in self._roster.collect(busy, self._tick_seconds).items():
                 if isinstance(result, RayError):
                     result = Lost(f"Worker {members.index(member)} died ({_cause(result)})")
+                    self._last_words.append(LastWords(member.worker, member.place.node))
                 outcomes[member] = result
                 if isinstance(result, Failure):
                     deadline = deadline or time.monotonic() + _FAILURE_GRACE_SECONDS
             if time.monotonic() > (quiet_until or 0) and (
-                stalled := self._stalls(members, outcomes)
+                stalls := self._stalls(members, outcomes)
             ):
-                outcomes |= stalled
+                outcomes |= stalls
                 quiet_until = time.monotonic() + self._recovery.stall_seconds
             if deadline is not None and time.monotonic() > deadline:
                 return {member: outcomes.get(member, Lost("")) for member in members}
             self._react(outcomes)
             exchange.tick()
-            self._admit(0)
+            self._admit(0, enough=True)
             growing = len(self._roster.ready) > len(members) and not self._fixed
             if growing and not outcomes and not exchange.orders.regroup:
                 exchange.direct(regroup=True)
         return outcomes
 
-    def _seat(self, members: Sequence[Member]) -> None:
-        generation, session = next(self._pool.generations), self._session
+    def _seat(self, members: Sequence[Member], first: bool) -> None:
+        number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
-        self._exchange.direct(generation=generation, members=workers, aborted=False, regroup=False)
+        self._exchange.direct(generation=number, members=workers, aborted=False, regroup=False)
         cpus = {
             node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
         }
         reserved = self._shape.most * self._shape.resources.get("CPU", 0)
-        seat = Seat(
-            generation=generation,
+        generation = Generation(
+            number=number,
+            first=first,
             announce=not session.started,
             gated=session.released is not None,
             crowded=self._pool.reserved or sum(cpus.values()) - reserved < 1,
@@ -164,7 +192,7 @@ class Supervisor:
         threads = self._shape.threads or fair_threads(members, cpus)
         store, nccl = self._pool.store_address, can_use_nccl(members)
         for rank, member in enumerate(members):
-            assignment = Assignment(seat, rank, len(members), store, threads, nccl)
+            assignment = Assignment(generation, rank, len(members), store, threads, nccl)
             member.call = member.slot.actor.train.remote(assignment)
 
     def _react(self, outcomes: dict[Member, Any]) -> None:
@@ -186,7 +214,7 @@ class Supervisor:
         }
         health = [each for each in self._exchange.health if each.beat.worker in ranks]
         found = {}
-        for each in self._recovery._stalled(health):
+        for each in stalled(self._recovery, health):
             rank, beat = ranks[each.beat.worker], each.beat
             silent = each.silent >= self._recovery.stall_seconds
             what = (
@@ -227,17 +255,32 @@ class Supervisor:
     def _count_failure(self, reason: str, rank: int | None) -> None:
         self._failures += 1
         if self._failures > self._recovery.max_failures:
-            limit = self._recovery.max_failures
-            self._give_up(
-                f"{reason}. That is more than max_failures={limit} without progress.", rank
-            )
+            self._hear_last_words(_PATIENCE_SECONDS)
+            more = f"That is more than max_failures={self._recovery.max_failures} without progress."
+            self._give_up("\n".join(filter(None, [f"{reason}. {more}", self._crash])), rank)
 
     def _give_up(self, message: str, rank: int | None = None) -> None:
+        self._doom_with(TrainingError(message, rank, max(self._furthest, 0) + 1))
+
+    def _fail(self, failure: Failure, outcomes: dict[Member, Any]) -> None:
+        """Workers that agree on a failure have saved. Any that did not hear of it have yet to."""
+        unaware = {m: r for m, r in outcomes.items() if isinstance(r, Regroup)}
+        busy = any(member.call is not None for member in outcomes if member in self._roster.members)
+        if busy or all(result.progress is None for result in unaware.values()):
+            raise self._doom or failure.error()
+        self._doom_with(failure.error())
+        for member, result in outcomes.items():
+            if member in unaware:
+                member.progress = result.progress
+            elif member in self._roster.members:
+                self._roster.drop(member)
+
+    def _doom_with(self, error: BaseException) -> None:
         """Have the survivors save, once; then fail."""
         if self._doom is not None:
             raise self._doom
-        self._doom = TrainingError(message, rank, max(self._furthest, 0) + 1)
-        self._exchange.direct(stop=Stop("interrupted", message))
+        self._doom = error
+        self._exchange.direct(stop=Stop("interrupted", str(error)))
 
 
 def _free(shape: Shape) -> str:

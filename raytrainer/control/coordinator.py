@@ -84,10 +84,9 @@ class Coordinator:
 
     def direct(self, orders: Orders) -> None:
         before, self.orders = self.orders, orders
-        if before is None or before.call != orders.call:
-            self._stop = None
-        if before is None or before.generation != orders.generation:
-            self._alarm = False
+        if before is None or (before.call, before.generation) != (orders.call, orders.generation):
+            # Workers that still stand where they asked to stop ask again. Others get there first.
+            self._stop, self._alarm = None, False
             now = time.monotonic()
             self._beats = {w: (now, Beat(w, orders.generation)) for w in orders.members}
         self._stop = self._stop or orders.stop

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -37,17 +38,29 @@ class Interrupter:
             if self._reason is None or self._spent:
                 self._reason, self._error, self._spent = reason, error, False
 
-    def _begin(self) -> None:
-        with self._lock:
-            if self._spent:
-                self._reason, self._error, self._spent = None, None, False
-
-    def _end(self) -> None:
-        with self._lock:
-            self._spent = self._reason is not None
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _Copy, ()
+
+
+@contextlib.contextmanager
+def heeding(interrupter: Interrupter) -> Iterator[None]:
+    """Around a run. A request that an earlier run has ended for is dropped."""
+    with interrupter._lock:
+        if interrupter._spent:
+            interrupter._reason, interrupter._error, interrupter._spent = None, None, False
+    try:
+        yield
+    finally:
+        with interrupter._lock:
+            interrupter._spent = interrupter._reason is not None
+
+
+def reason_of(interrupter: Interrupter) -> str | None:
+    return interrupter._reason
+
+
+def error_of(interrupter: Interrupter) -> BaseException | None:
+    return interrupter._error
 
 
 class _Copy(Interrupter):
@@ -57,5 +70,5 @@ class _Copy(Interrupter):
             deliver(reason, error)
 
 
-# How a copy reaches the run in its process. The engine fills this in.
+# How a copy reaches the run in its process. `training/context.py` fills this in.
 on_worker: list[Callable[[str, BaseException | None], None]] = []

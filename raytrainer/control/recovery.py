@@ -28,12 +28,10 @@ class Recovery:
         checks.positive("Recovery.stall_seconds", self.stall_seconds)
         checks.positive("Recovery.start_seconds", self.start_seconds)
 
-    def _stalled(self, workers: Sequence[Health]) -> list[Health]:
-        """The workers to replace. Silent ones come first: the rest may only be stuck on them."""
-        silent = [worker for worker in workers if worker.silent >= self.stall_seconds]
-        limits = {"waiting": math.inf, "starting": max(self.start_seconds, self.stall_seconds)}
-        return silent or [
-            worker
-            for worker in workers
-            if worker.beat.seconds >= limits.get(worker.beat.phase, self.stall_seconds)
-        ]
+
+def stalled(recovery: Recovery, workers: Sequence[Health]) -> list[Health]:
+    """The workers to replace. Silent ones come first: the rest may only be stuck on them."""
+    stall = recovery.stall_seconds
+    limits = {"waiting": math.inf, "starting": max(recovery.start_seconds, stall)}
+    silent = [worker for worker in workers if worker.silent >= stall]
+    return silent or [w for w in workers if w.beat.seconds >= limits.get(w.beat.phase, stall)]

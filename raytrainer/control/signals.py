@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to save and stop."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {s: signal.getsignal(s) for s in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+                numbers.append(signal.SIGHUP)
+            self._before = {number: signal.getsignal(number) for number in numbers}
         self.arm()
         return self
 
@@ -35,7 +38,7 @@ class Signals:
     def reason(self) -> str | None:
         if self.received is None:
             return None
-        return "Ctrl-C" if self.received == signal.SIGINT else "SIGTERM"
+        return "Ctrl-C" if self.received == signal.SIGINT else self.received.name
 
     def kill(self) -> None:
         """From any thread: what a second Ctrl-C does."""

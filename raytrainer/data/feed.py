@@ -48,8 +48,29 @@ class Feed(ABC):
         """The batch lengths of a full step and of the last one, where they are known."""
         return []
 
+    def end_pass(self) -> None:  # noqa: B027 - optional.
+        """All workers have got through a validation. The next `open` is a new pass, not a redo."""
+
     def close(self) -> None:  # noqa: B027 - optional.
         """End any loader processes."""
+
+
+class Head:
+    """The first batches of a pass over a stream that keeps its own position.
+
+    Before them the stream has no position to go back to. So they are kept, for when the first
+    step or the whole validation has to be redone.
+    """
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, list[Any], Any] | None = None
+
+    def keep(self, key: object, batches: list[Any], after: Any) -> None:
+        self._kept = key, batches, after
+
+    def recall(self, key: object) -> tuple[list[Any], Any] | None:
+        """The batches, and the position after them: `None` if they were all that there is."""
+        return self._kept[1:] if self._kept and self._kept[0] == key else None
 
 
 def has_state(stream: Any) -> bool:

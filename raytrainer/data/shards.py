@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrainer import checks
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed, Piece, Window, has_state
+from raytrainer.data.feed import Feed, Head, Piece, Window, has_state
 from raytrainer.data.nested import count_samples
 from raytrainer.data.seeding import reseed
 
@@ -39,12 +39,32 @@ class ShardsFeed(Feed):
 
     def __init__(self, name: str, key: tuple[int | str, ...], shards: Shards) -> None:
         super().__init__(name, key)
-        self._shards = shards
+        self._shards, self._head = shards, Head()
 
     def open(self, epoch: int, start: int, cut: Cut, state: Any = None) -> Iterator[Window]:
+        first = cut.rank * cut.batches
+        for window, after in self._windows(epoch, start, cut, state):
+            pieces = [
+                Piece(first + n, count_samples(batch), batch) for n, batch in enumerate(window)
+            ]
+            yield Window(pieces, cut.batches, state=after)
+
+    def end_pass(self) -> None:
+        self._head = Head()
+
+    def _windows(
+        self, epoch: int, start: int, cut: Cut, state: Any
+    ) -> Iterator[tuple[list[Any], Any]]:
+        """Each step's batches, and the stream's own position after them."""
+        shard = Shard(cut.rank, cut.size, epoch + 1)
+        if start == 0 and (head := self._head.recall(shard)):
+            yield head
+            start, state = len(head[0]), head[1]
+            if state is None:
+                return
         # The same seed on every worker: all may shuffle one list, and each take its part.
         reseed(*self.key, "order", epoch)
-        stream: Any = self._shards.fn(Shard(cut.rank, cut.size, epoch + 1))
+        stream: Any = self._shards.fn(shard)
         if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):
             checks.refuse(f"what {self.name}'s Shards returned", stream, "return its batches")
         stateful = has_state(stream)
@@ -54,14 +74,13 @@ class ShardsFeed(Feed):
         batches = self._read(iter(stream), epoch, start if jump else 0, cut.rank)
         batches = islice(batches, 0 if jump else start, None)
         while window := list(islice(batches, cut.batches)):
-            first = cut.rank * cut.batches
-            pieces = [
-                Piece(first + n, count_samples(batch), batch) for n, batch in enumerate(window)
-            ]
             # A short window has run the stream to its end, where many rewind their state.
             usable = stateful and len(window) == cut.batches
             after = copy.deepcopy(stream.state_dict()) if usable else None
-            yield Window(pieces, cut.batches, state=after)
+            if stateful and start == 0:
+                self._head.keep(shard, window, after)
+            yield window, after
+            start += len(window)
 
     def _read(self, stream: Iterator[Any], epoch: int, start: int, rank: int) -> Iterator[Any]:
         for number in count(start):

@@ -19,10 +19,9 @@ import torch.distributed as dist
 from raytrainer.control.coordinator import Request, Stop, Verdict
 from raytrainer.driver.local import Local, LocalLink, choose_device
 from raytrainer.driver.session import Session
-from raytrainer.engine.failure import Failure, GroupBrokenError
-from raytrainer.engine.group import TorchGroup
-from raytrainer.engine.job import Finished, Job, Regroup, Seat
-from raytrainer.engine.worker import Worker
+from raytrainer.engine.comm_errors import GroupBrokenError
+from raytrainer.engine.job import Finished, Job
+from raytrainer.engine.torch_group import Rendezvous
 from raytrainer.errors import TrainingError
 from raytrainer.metrics import events as ev
 from raytrainer.metrics.recorder import Delivery, Recorder
@@ -114,9 +113,15 @@ class _JoinedLink(LocalLink):
 
 
 class Joined(Local):
-    def __init__(self, device: str | torch.device, threads: int | None, stall_seconds: float):
+    def __init__(
+        self,
+        device: str | torch.device,
+        threads: int | None,
+        deterministic: bool,
+        stall_seconds: float,
+    ) -> None:
         own_gpu = None if _ray_train() else int(os.environ.get("LOCAL_RANK", "0"))
-        super().__init__(choose_device(device, own_gpu), threads)
+        super().__init__(choose_device(device, own_gpu), threads, deterministic)
         gpus = self._device.type == "cuda"
         if gpus:
             torch.cuda.set_device(self._device)
@@ -129,16 +134,16 @@ class Joined(Local):
         self.rank, size = dist.get_rank(), dist.get_world_size()
         self._mail = _Mail(store)
         self._files: Files | None = None
-        if size > 1:
-            self._group = group = TorchGroup(self.rank, size, self._pulse)
-            group.connect(
-                lambda: store,
-                address=None,
-                device=self._device,
-                nccl=gpus and "nccl" in dist.get_backend(),
-                shared_memory=True,
-                timeout=timedelta(seconds=stall_seconds),
-            )
+        rendezvous = Rendezvous(
+            rank=self.rank,
+            size=size,
+            store=lambda: store,
+            address=None,
+            nccl=gpus and "nccl" in dist.get_backend(),
+            timeout=timedelta(seconds=stall_seconds),
+        )
+        self._group = self._setup.group(rendezvous, self._device, self._activity)
+        self._group.connect()
 
     def name(self, given: str | None) -> str:
         """The same on every worker, and under Ray Train also after it has restarted them."""
@@ -172,8 +177,8 @@ class Joined(Local):
     def _link(self, session: Session, recorder: Recorder) -> LocalLink:
         return _JoinedLink(session, recorder, self._mail, self._files, self.rank)
 
-    def _train(self, worker: Worker, session: Session) -> Finished | Regroup | Failure:
-        return worker.run(Seat(gated=_ray_train() is not None), self._group)
+    def _is_gated(self, session: Session) -> bool:
+        return _ray_train() is not None
 
     def _tick(self, session: Session, recorder: Recorder) -> None:
         with contextlib.suppress(dist.DistError):  # The store's host may have finished first.

@@ -6,26 +6,23 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from raytrainer import checks
 from raytrainer.control.coordinator import Coordinator, Orders, Request, Verdict
-from raytrainer.data.seeding import preserved
 from raytrainer.driver.session import Session
-from raytrainer.engine import lockstep
 from raytrainer.engine.failure import Failure
 from raytrainer.engine.group import Group
-from raytrainer.engine.job import Finished, Job, Regroup, Seat
+from raytrainer.engine.job import Finished, Generation, Job, Regroup
 from raytrainer.engine.model import keeping_modes
-from raytrainer.engine.torch_settings import TorchSettings
+from raytrainer.engine.setup import Setup
 from raytrainer.engine.worker import Worker
 from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.metrics import events as ev
 from raytrainer.metrics.recorder import Delivery, Recorder
-from raytrainer.metrics.system import Pulse
+from raytrainer.metrics.system import Activity
 from raytrainer.storage.files import Files
 
 _TICK_SECONDS = 0.2
@@ -86,10 +83,11 @@ class LocalLink:
 
 
 class Local:
-    def __init__(self, device: str | torch.device, threads: int | None) -> None:
-        self._device, self._threads = choose_device(device), threads
+    def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
+        self._device = choose_device(device)
+        self._setup = Setup.of_driver(threads, deterministic, self._device.type)
         self._recorder: Recorder | None = None
-        self._pulse = Pulse()
+        self._activity = Activity()
         self._group = Group()
 
     def run(self, job: Job, session: Session) -> Finished:
@@ -97,10 +95,11 @@ class Local:
         if session.folder is not None and session.folder.touched:
             recorder.activate()
         link = self._link(session, recorder)
-        worker = Worker(lambda: job, self._device, link, self._pulse)
-        with self._borrowed_process(job), self._ticking(session, recorder):
+        worker = Worker(lambda: job, self._setup, self._device, link, self._activity, borrowed=True)
+        with _borrowing(job.learner.model), self._ticking(session, recorder):
             try:
-                outcome = worker.prepare(self._group.rank) or self._train(worker, session)
+                generation = Generation(gated=self._is_gated(session))
+                outcome = worker.prepare(self._group.rank) or worker.run(generation, self._group)
                 worker.settle()
             finally:
                 link.closed = True
@@ -117,15 +116,8 @@ class Local:
     def _link(self, session: Session, recorder: Recorder) -> LocalLink:
         return LocalLink(session, recorder)
 
-    def _train(self, worker: Worker, session: Session) -> Finished | Regroup | Failure:
-        if not worker.site.lockstep:
-            return worker.run(Seat(gated=session.released is not None), self._group)
-        # A step written for several workers runs unchanged on one.
-        lockstep.start(torch.distributed.HashStore(), 0, 1, self._device.type == "cuda")
-        try:
-            return worker.run(Seat(gated=session.released is not None), self._group)
-        finally:
-            lockstep.end()
+    def _is_gated(self, session: Session) -> bool:
+        return session.released is not None
 
     def _tick(self, session: Session, recorder: Recorder) -> None:
         recorder.add(session.take_posted())
@@ -154,21 +146,13 @@ class Local:
         if errors:
             raise errors[0]
 
-    @contextlib.contextmanager
-    def _borrowed_process(self, job: Job) -> Iterator[None]:
-        """Give the caller's process and model back as they were, but for the trained weights."""
-        with contextlib.ExitStack() as undo:
-            settings = TorchSettings.current()
-            undo.callback(settings.apply)
-            if job.plan.deterministic:
-                settings = settings.reproducible(self._device.type)
-            replace(settings, threads=self._threads or settings.threads).apply()
-            if self._device.type == "cuda":
-                undo.enter_context(torch.cuda.device(self._device))
-            undo.enter_context(preserved(self._device))
-            undo.enter_context(torch.enable_grad())
-            if isinstance(model := job.learner.model, nn.Module):
-                undo.enter_context(keeping_modes(model))
-                if (first := next(model.parameters(), None)) is not None:
-                    undo.callback(model.to, first.device)
-            yield
+
+@contextlib.contextmanager
+def _borrowing(model: object) -> Iterator[None]:
+    """Give the caller's module back in the modes and on the device that it had."""
+    with contextlib.ExitStack() as undo:
+        if isinstance(model, nn.Module):
+            undo.enter_context(keeping_modes(model))
+            if (first := next(model.parameters(), None)) is not None:
+                undo.callback(model.to, first.device)
+        yield

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from raytrainer import limits
 from raytrainer.control.coordinator import Stop
-from raytrainer.control.interrupter import Interrupter
+from raytrainer.control.interrupter import Interrupter, error_of, heeding, reason_of
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
 from raytrainer.engine.job import Finished, Job
@@ -58,16 +58,15 @@ class Session:
     def conduct(self, backend: Backend, job: Job) -> Finished:
         with contextlib.ExitStack() as stack:
             stack.callback(self._display.close)
-            stack.callback(self._interrupter._end)
-            self._interrupter._begin()
+            stack.enter_context(heeding(self._interrupter))
             try:
                 self._display.open()
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)
                 if finished.progress is not None:
                     self._start()  # The news of a short run may have died with the metrics actor.
-                if (error := self._interrupter._error) is not None:
-                    message = f"The run was failed with {self._interrupter._reason}"
+                if (error := error_of(self._interrupter)) is not None:
+                    message = f"The run was failed with {reason_of(self._interrupter)}"
                     raise TrainingError(message, None, finished.steps) from error
             except KeyboardInterrupt:
                 self._end(backend, Stop("interrupted", "killed without saving"), hurry=True)
@@ -81,7 +80,7 @@ class Session:
         return finished
 
     def stop_request(self) -> Stop | None:
-        reason = self.signals.reason or self._interrupter._reason
+        reason = self.signals.reason or reason_of(self._interrupter)
         if reason is None and self.folder is not None:
             reason = self.folder.stop_reason
         if reason is None and time.monotonic() >= self._deadline:

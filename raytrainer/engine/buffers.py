@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
-
-from raytrainer.engine.group import Group
-from raytrainer.engine.strategy import broadcast_all
 
 
 class Buffers:
@@ -25,7 +24,7 @@ class Buffers:
         return bool(self._places)
 
     def copy(self) -> list[torch.Tensor]:
-        current = self._current()
+        current = self.tensors()
         copies = [torch.empty_like(tensor) for tensor in current]
         if current:
             torch._foreach_copy_(copies, current)
@@ -33,11 +32,13 @@ class Buffers:
 
     def restore(self, copies: list[torch.Tensor]) -> None:
         if copies:
-            torch._foreach_copy_(self._current(), copies)
+            torch._foreach_copy_(self.tensors(), copies)
 
-    def broadcast(self, group: Group, source: int) -> None:
-        broadcast_all(group, self._current(), source)
+    def versions(self) -> list[tuple[int, int]]:
+        """These differ once a buffer has been replaced, or changed other than through `data`."""
+        found: list[Any] = [buffers[name] for buffers, name in self._places]
+        return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in found]
 
-    def _current(self) -> list[torch.Tensor]:
+    def tensors(self) -> list[torch.Tensor]:
         # `data` goes unseen by autograd, which may have saved a buffer for a backward pass.
         return [buffers[name].data for buffers, name in self._places]  # type: ignore[union-attr]

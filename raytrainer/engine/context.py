@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 import numbers
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,13 +16,28 @@ from raytrainer import checks, limits
 from raytrainer.control import interrupter
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.monitor import Row
-from raytrainer.engine.failure import Failure
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.events import TextLogged
 from raytrainer.metrics.tally import check_name
 
 if TYPE_CHECKING:
     from raytrainer.metrics.outbox import Outbox
+
+
+class Inbox:
+    """What the user's code has logged or asked for, until the training takes it."""
+
+    def __init__(self) -> None:
+        self.logged: list[tuple[str, Any]] = []
+        self.stop: Stop | None = None
+        self.error: BaseException | None = None  # One that came from aside, and was not raised.
+
+    def take_logged(self) -> list[tuple[str, Any]]:
+        logged, self.logged = self.logged, []
+        return logged
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
 
 
 class Context:
@@ -31,19 +47,19 @@ class Context:
         step: The step in progress, from 1; in a validation, the last one done.
         optimizer: The optimizer, or the list of them.
         history: The run's history so far. Do not change it.
+        loss: In `on_step_end`, the step's over all workers. So are `grad_norm` and `skipped`.
     """
 
-    def __init__(self, model: torch.nn.Module, device: torch.device, outbox: Outbox) -> None:
+    def __init__(
+        self, model: torch.nn.Module, device: torch.device, inbox: Inbox, outbox: Outbox
+    ) -> None:
         self.rank, self.world_size = 0, 1
         self.epoch, self.step = 1, 0
         self.model, self.device = model, device
         self.optimizer: Any = None
         self.history: list[Row] = []
-        self._outbox = outbox
-        self._logged: list[tuple[str, Any]] = []
-        self._stop: Stop | None = None
-        self._failure: Failure | None = None
-        self._error: BaseException | None = None
+        self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
+        self._inbox, self._outbox = inbox, outbox
 
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text."""
@@ -56,25 +72,17 @@ class Context:
                 )
             self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
-            self._logged.append((name, value.item() if value.is_cpu else value.detach().clone()))
+            kept = value.item() if value.is_cpu else value.detach().clone()
+            self._inbox.logged.append((name, kept))
         elif isinstance(value, numbers.Real | np.bool_):
-            self._logged.append((name, float(value)))
+            self._inbox.logged.append((name, float(value)))
         else:
             checks.refuse(f"the value logged as {name!r}", value, "log one number or a string")
 
     def stop(self, reason: str = "stopped") -> None:
         """End the run, on all workers, after the step in progress."""
-        self._stop = self._stop or Stop("interrupted", str(reason)[: limits.TEXT_LENGTH])
-
-    def _take_logged(self) -> list[tuple[str, Any]]:
-        logged, self._logged = self._logged, []
-        return logged
-
-    def _fail(self, error: BaseException, rank: int | None = None) -> None:
-        """Keep an error until the next vote or meeting, where all workers learn of it."""
-        if self._failure is None:
-            self._error = error
-            self._failure = Failure.of(error, self.rank if rank is None else rank, self.step)
+        stop = Stop("interrupted", str(reason)[: limits.TEXT_LENGTH])
+        self._inbox.stop = self._inbox.stop or stop
 
 
 class Callback:
@@ -125,7 +133,7 @@ def _interrupt(reason: str, error: BaseException | None) -> None:
     if error is None:
         context().stop(reason)
     else:
-        context()._fail(error)
+        context()._inbox.fail(error)
 
 
 interrupter.on_worker.append(_interrupt)

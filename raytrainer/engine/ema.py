@@ -13,13 +13,16 @@ from torch import nn
 class Ema:
     """Update `n`, from 0, uses the decay `min(decay, n / (n + 10))`."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: nn.Module, decay: float | None) -> None:
+        """Without a decay it keeps no average, and so leaves the weights as they are."""
         self._model, self._decay = model, decay
         self._parameters = dict(model.named_parameters())
         self.averages: dict[str, torch.Tensor] = {}  # Of the parameters that have been trained.
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
+        if self._decay is None:
+            return
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in self.averages:
                 wide = torch.promote_types(parameter.dtype, torch.float32)
@@ -29,10 +32,14 @@ class Ema:
             decay = min(self._decay, updates / (updates + 10))
             torch._foreach_lerp_(list(self.averages.values()), current, 1 - decay)
 
-    def load(self, averages: Mapping[str, torch.Tensor]) -> None:
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self.averages
+
+    def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
         self.averages = {
             name: average.to(self._parameters[name].device, copy=True)
             for name, average in averages.items()
+            if self._decay is not None
         }
 
     def averaged(self, weights: Mapping[str, Any]) -> dict[str, Any]:

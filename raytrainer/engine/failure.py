@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import traceback
 from dataclasses import dataclass
@@ -10,12 +11,11 @@ from typing import Self
 import cloudpickle
 import torch
 
+import raytrainer
 from raytrainer.data.ray_data import StreamLostError
-from raytrainer.errors import CheckpointError, ConfigError, TrainingError
+from raytrainer.errors import CheckpointError, ConfigError, RaytrainerError, TrainingError
 
-
-class GroupBrokenError(BaseException):
-    """A peer is lost. Like a cancellation, this passes through users' `except Exception`."""
+_OURS = os.path.dirname(raytrainer.__file__) + os.sep
 
 
 class WorkerTraceback(Exception):  # noqa: N818 - it is shown, never raised.
@@ -31,9 +31,11 @@ class Failure:
     pickled: bytes | None
     # The step's own collective or its stream lost a peer: the echo of another worker's failure.
     echo: bool = False
+    where: str = ""  # Such as "in validation". Without it, in the step.
 
     @classmethod
-    def of(cls, error: BaseException, rank: int, step: int) -> Self:
+    def of(cls, error: BaseException, rank: int, step: int, where: str = "") -> Self:
+        _drop_our_frames(error)
         try:
             pickled = cloudpickle.dumps(error)
         except Exception:
@@ -44,15 +46,16 @@ class Failure:
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = "".join(traceback.format_exception(error))
-        return cls(rank, step, summary, trace, pickled, echo)
+        return cls(rank, step, summary, trace, pickled, echo, where)
 
     def error(self, original: BaseException | None = None) -> BaseException:
         """What `fit` raises. `original` is the exception itself, if it is from this process."""
         cause = original or self._rebuilt()
         if isinstance(cause, ConfigError | CheckpointError):
             return cause
-        where = f"Worker {self.rank} failed" + (f" in step {self.step}" if self.step else "")
-        error = TrainingError(f"{where}: {self.summary}", self.rank, self.step)
+        step = f"{'after' if self.where else 'in'} step {self.step}" if self.step else ""
+        what = " ".join(filter(None, (f"Worker {self.rank} failed", self.where, step)))
+        error = TrainingError(f"{what}: {self.summary}", self.rank, self.step)
         error.__cause__ = cause
         return error
 
@@ -70,6 +73,15 @@ class FailedError(BaseException):
 
     def __init__(self, failures: list[Failure]) -> None:
         self.failure = min(failures, key=lambda failure: (failure.echo, failure.rank))
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    """Those that lead to the user's code. An error of our own keeps them, unless it is meant."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(_OURS):
+        trace = trace.tb_next
+    if trace is not None or isinstance(error, RaytrainerError):
+        error.__traceback__ = trace
 
 
 def is_out_of_memory(error: BaseException) -> bool:

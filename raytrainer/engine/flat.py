@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 from raytrainer.engine import vote as flags
-from raytrainer.engine.group import Group, Wait
+from raytrainer.engine.group import BUCKET_BYTES, Group, Wait
 from raytrainer.engine.sums import Sums
 from raytrainer.engine.vote import Ballot, BallotBox, Vote
 
-BUCKET_BYTES = 25 << 20
 _ALIGN = 16
 
 

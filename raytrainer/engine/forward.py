@@ -7,12 +7,11 @@ import numbers
 from typing import Any
 
 import torch
-from torch import nn
 
 from raytrainer import checks
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import has_ignored_labels, map_tensors
-from raytrainer.engine.context import Context
+from raytrainer.engine.context import Context, Inbox
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.tally import Tally
@@ -22,8 +21,8 @@ _PIECES_CHECKED = 4  # For ignored labels. Looking means waiting for the device.
 
 
 class Forward:
-    def __init__(self, learner: Learner, model: nn.Module, context: Context) -> None:
-        self._context = context
+    def __init__(self, learner: Learner, context: Context, inbox: Inbox) -> None:
+        self._context, self._inbox, model = context, inbox, context.model
         self._half = _HALF.get(learner.precision)
         self._unchecked = _PIECES_CHECKED
         self._model: Any = model
@@ -35,7 +34,7 @@ class Forward:
                 checks.refuse("compile", options, str(error))
 
     def call(self, step: StepFunction, piece: Piece) -> Any:
-        self._context._logged.clear()
+        self._inbox.take_logged()
         if self._half is None:
             return step(self._model, piece.batch)
         with torch.autocast(self._context.device.type, self._half):
@@ -67,7 +66,7 @@ class Forward:
 
     def count(self, tally: Tally, output: Output, weight: float) -> None:
         """Give the metrics a piece's output, and the numbers that its step logged."""
-        for name, value in self._context._take_logged():
+        for name, value in self._inbox.take_logged():
             tally.add_number(name, value, weight)
         if tally.wants_outputs:
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from raytrainer.control.agenda import Duty
 from raytrainer.control.coordinator import Stop
-from raytrainer.control.every import falls_on
 from raytrainer.control.monitor import Row
-from raytrainer.engine.evaluation import measure
-from raytrainer.engine.job import Seat
-from raytrainer.engine.journal import Journal
+from raytrainer.engine.duties import Duties
 from raytrainer.engine.meeting import Meetings
-from raytrainer.engine.position import Position
-from raytrainer.engine.replica import Replica
-from raytrainer.engine.saving import Saver
 from raytrainer.engine.step import Stepper
+from raytrainer.engine.train_state import TrainState
 
 
 def built_in_loop(training: Training) -> None:
@@ -36,27 +31,74 @@ class Training:
     loop takes its bearings from `epoch` and `step`, and keeps no count of its own.
     """
 
-    def __init__(self, replica: Replica, saver: Saver, seat: Seat) -> None:
-        self._replica, self._site, self._saver = replica, replica.site, saver
-        self._plan, self._gated = replica.site.plan, seat.gated
-        self._valid = replica.site.feeds.get("valid")
-        self._journal = Journal(replica)
-        self._meetings = Meetings(replica, saver, self._journal)
-        self._stepper = Stepper(replica)
-        self._offered = -1  # The step at which the loop last had its chance to validate.
+    def __init__(self, state: TrainState, stepper: Stepper, duties: Duties, meetings: Meetings):
+        self._state, self._at, self._agenda = state, state.position, state.agenda
+        self._stepper, self._duties, self._meetings = stepper, duties, meetings
+        self._ours = duties.faults.alone
+        self._asked_at = -1  # The step at which `should_stop` last followed `train`.
+
+    def train(self) -> None:
+        """Take steps until the data ends, a validation or a save is due, or the run stops."""
+        agenda, duties, meetings = self._agenda, self._duties, self._meetings
+        with self._ours():
+            if not agenda.owes(Duty.TURN):
+                duties.pass_turn()
+                duties.report()
+            if not (agenda.owes(Duty.TURN) or self._is_over):
+                duties.start_training()
+                self._stepper.clock = time.perf_counter()
+                while not (agenda.owes(Duty.TURN) or meetings.stop):
+                    meet = self._stepper.attempt(meetings.wanted())
+                    duties.after_step()
+                    if meet:
+                        meetings.meet(timed=True)
+                duties.end_training()
+            agenda.done(Duty.TURN)
+
+    def validate(self, *, force: bool = False) -> None:
+        """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
+        agenda, meetings = self._agenda, self._meetings
+        with self._ours():
+            if force and agenda.can_validate(self._at) and not meetings.stop:
+                agenda.owe(Duty.VALIDATE)
+            while agenda.validation_due(self._at) and not meetings.stop:
+                meetings.meet()  # A stop that was asked for meanwhile comes first.
+                if not meetings.stop:
+                    self._duties.validate()
+            self._duties.pass_turn()
+
+    def save(self, *, force: bool = False) -> None:
+        """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
+        with self._ours():
+            if force:
+                self._agenda.owe(Duty.SAVE)
+            self._duties.pass_turn()
+            if self._agenda.owes(Duty.SAVE, Duty.BACK_UP):
+                self._duties.save()
+            self._duties.report()
+
+    def should_stop(self) -> bool:
+        """Whether a limit is reached or a stop was decided. Asking changes no result."""
+        if not self._agenda.owes(Duty.TURN):
+            self._asked_at = self.step
+        if not self._agenda.validation_due(self._at):
+            # For a loop that calls only `train`. Whatever it calls next would do this first.
+            with self._ours():
+                self._duties.pass_turn()
+        return self._is_over
 
     @property
     def model(self) -> nn.Module:
-        return self._site.model
+        return self._state.model
 
     @property
     def optimizer(self) -> Any:
-        return self._site.context.optimizer
+        return self._duties.context.optimizer
 
     @property
     def epoch(self) -> int:
         """The epoch that `train` will work on, from 1."""
-        return self._at.epoch + 1
+        return self._at.epoch + 1 + self._has_moved_on
 
     @property
     def step(self) -> int:
@@ -65,121 +107,36 @@ class Training:
 
     @property
     def history(self) -> list[Row]:
-        return self._replica.history
-
-    def should_stop(self) -> bool:
-        """Whether a limit is reached or a stop was decided."""
-        self._end_epoch()
-        unfinished = self._at.trained or (self._validation_due and self._offered != self.step)
-        done = self._meetings.stop is not None or (self._at_limit and not unfinished)
-        if self._gated and self._journal.unreported:
-            self._meetings.report(wait=not done)
-        return done or self._meetings.stop is not None
-
-    def train(self) -> None:
-        """Take steps until the data ends, a validation or a save is due, or the run stops."""
-        if self.should_stop():
-            return
-        at, meetings = self._at, self._meetings
-        if not at.trained and not (self._validation_due and self._offered != at.step):
-            self._journal.start_training()
-            self._stepper.clock = time.perf_counter()
-            began = at.step
-            while not (at.trained or self._at_limit or meetings.stop):
-                if self._stepper.attempt(meetings.wanted()) and meetings.meet(timed=True):
-                    break
-                if at.step > began and (self._on_validation_step or self._on_save_step):
-                    break
-            meetings.save_asked |= at.step > began and self._on_save_step
-            if at.trained:
-                self._journal.end_training()
-        self._offered = at.step
-
-    def validate(self, *, force: bool = False) -> None:
-        """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
-        at, meetings = self._at, self._meetings
-        possible = self._valid is not None and at.validated != at.step
-        if possible and (force or self._validation_due) and meetings.stop is None:
-            meetings.meet()  # A stop asked for at the end of the last step comes first.
-        while possible and (force or self._validation_due) and meetings.stop is None:
-            if (values := self._measure()) is not None:
-                regular = force or self._validation_scheduled
-                self._journal.add_validation(values, regular)
-                if self._at.trained:
-                    self._journal.end_epoch()
-                possible = False
-                meetings.validation_done()
-            meetings.meet()
-        meetings.validation_asked = False
-        self._end_epoch()
-
-    def save(self, *, force: bool = False) -> None:
-        """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
-        self._end_epoch()
-        if force or self._meetings.save_asked or self._journal.wants_save:
-            self._meetings.save()
+        history, values = self._state.history, self._state.last_step.train_values
+        if self._has_moved_on and values is not None and not history.row_at(self.step):
+            return [*history.rows, {"epoch": self._at.last_epoch, "step": self.step, **values}]
+        return history.rows
 
     @property
-    def _at(self) -> Position:
-        return self._replica.position
+    def _is_over(self) -> bool:
+        return self._meetings.stop is not None or self._agenda.finished(self._at)
 
     @property
-    def _at_limit(self) -> bool:
-        epochs, steps = self._plan.epochs, self._plan.max_steps
-        return self._at.epoch >= (epochs or math.inf) or self._at.step >= (steps or math.inf)
+    def _has_moved_on(self) -> bool:
+        """The loop is back at its top, and the epoch waits only in case it validates after all."""
+        return self._at.trained and self._asked_at == self.step and self._meetings.stop is None
 
-    @property
-    def _on_validation_step(self) -> bool:
-        return self._valid is not None and falls_on(self._at.step, self._plan.validate_every.steps)
 
-    @property
-    def _on_save_step(self) -> bool:
-        checkpoints = self._plan.checkpoints
-        return checkpoints is not None and falls_on(self._at.step, checkpoints.every.steps)
-
-    @property
-    def _validation_scheduled(self) -> bool:
-        by_epoch = self._at.trained and falls_on(self.epoch, self._plan.validate_every.epochs)
-        return by_epoch or self._on_validation_step or self._meetings.validation_asked
-
-    @property
-    def _validation_due(self) -> bool:
-        completing = self._at_limit or (self._at.trained and self.epoch == self._plan.epochs)
-        fresh = self._valid is not None and self._at.validated != self._at.step
-        return fresh and (completing or self._validation_scheduled)
-
-    def _measure(self) -> dict[str, float] | None:
-        assert self._valid is not None
-        replica, context = self._replica, self._site.context
-        context.epoch, context.step = self._at.last_epoch, self._at.step
-        replica.agree()
-        with replica.ema.applied() if replica.ema else contextlib.nullcontext():
-            return measure(self._site, self._valid, replica.run_total)
-
-    def _end_epoch(self) -> None:
-        """An epoch ends once its data has run out and the loop has had its chance to validate."""
-        cut_short = self._meetings.stop is not None and self._validation_due
-        if self._at.trained and self._offered == self.step and not cut_short:
-            self._journal.end_epoch()
-            self._meetings.meet()
-
-    def _run(self) -> Stop:
-        """Run the loop, then leave the run saved."""
-        try:
-            self._meetings.meet()  # A run that was stopped early stays stopped.
-            (self._plan.loop or built_in_loop)(self)
-            self._end_epoch()
-            self._meetings.meet()
-            if self._at_limit and self._at.epoch_steps and self._valid is None:
-                self._journal.add_last_row()
-            self._replica.agree()
-            self._meetings.finish()
-        finally:
-            self._stepper.close()
-        if self._meetings.stop is not None:
-            return self._meetings.stop
-        return Stop("completed", self._limit_reached() if self._at_limit else "the loop returned")
-
-    def _limit_reached(self) -> str:
-        by_epochs = self._at.epoch >= (self._plan.epochs or math.inf)
-        return f"epochs={self._plan.epochs}" if by_epochs else f"max_steps={self._plan.max_steps}"
+def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
+    """Do what is still owed, run the loop, and leave the run saved."""
+    agenda, at, duties = training._agenda, training._at, training._duties
+    with duties.faults.alone():
+        agenda.entered(at)
+        duties.catch_up()
+        if not agenda.owes(Duty.TURN):
+            training.save()
+        with duties.faults.held("in the loop"):
+            (loop or built_in_loop)(training)
+        duties.meetings.meet()
+        duties.pass_turn(leaving=True)
+        if limit := agenda.calendar.limit(at):
+            duties.add_last_row()
+        duties.parallel.agree(at.step)
+        duties.save_and_wait()
+        duties.report()
+    return duties.meetings.stop or Stop("completed", limit or "the loop returned")

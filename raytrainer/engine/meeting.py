@@ -6,149 +6,99 @@ and no restart of the coordinator can give two workers different answers.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from raytrainer.control.agenda import Duty
 from raytrainer.control.coordinator import Request, Stop, Verdict
-from raytrainer.control.every import Every
-from raytrainer.control.monitor import judged
-from raytrainer.engine.failure import FailedError, GroupBrokenError
-from raytrainer.engine.journal import Journal
-from raytrainer.engine.replica import Replica
+from raytrainer.control.early_stopping import Judge
+from raytrainer.engine.context import Inbox
+from raytrainer.engine.faults import Faults
+from raytrainer.engine.hooks import Hooks
+from raytrainer.engine.link import Link
+from raytrainer.engine.parallelism import Parallelism
 from raytrainer.engine.saving import Saver
-from raytrainer.engine.site import Site
-from raytrainer.metrics.events import Paused
+from raytrainer.engine.train_state import TrainState
+from raytrainer.metrics.outbox import Outbox
+from raytrainer.metrics.system import Activity
 
 
 class RegroupError(BaseException):
     """The verdict is to form a new group. This unwinds the loop, on every worker."""
 
 
-class _Timer:
-    def __init__(self, every: Every | None) -> None:
-        self._seconds = every.seconds if every else None
-        self.restart()
-
-    def restart(self) -> None:
-        self._began = time.monotonic()
-
-    @property
-    def due(self) -> bool:
-        return self._seconds is not None and time.monotonic() - self._began >= self._seconds
-
-
+@dataclass(kw_only=True)
 class Meetings:
-    def __init__(self, replica: Replica, saver: Saver, journal: Journal) -> None:
-        self._replica, self._site = replica, replica.site
-        self._saver, self._journal = saver, journal
-        plan = replica.site.plan
-        self._save_timer = _Timer(plan.checkpoints.every if plan.checkpoints else None)
-        self._valid_timer = _Timer(plan.validate_every if "valid" in self._site.feeds else None)
-        self.stop: Stop | None = None
-        self.save_asked = False
-        self.validation_asked = False
+    state: TrainState
+    parallel: Parallelism
+    faults: Faults
+    hooks: Hooks
+    saver: Saver
+    judge: Judge
+    link: Link
+    inbox: Inbox
+    outbox: Outbox
+    activity: Activity
+    stop: Stop | None = None  # The verdict's, once there is one.
 
     def wanted(self) -> bool:
         """Whether this worker should call a meeting in its next vote."""
-        site = self._site
-        if site.group.rank != 0:
-            return site.link.leaving or site.link.meet
-        if site.outbox.full:  # The recorder is away, and no step may go unrecorded.
-            left = site.pulse.enter("waiting")
-            site.outbox.flush()
-            site.pulse.enter(left)
-        timed = self._save_timer.due or self._valid_timer.due
-        return timed or site.link.meet or site.link.leaving or self._saver.error is not None
+        if self.link.meet or self.link.leaving:
+            return True
+        if self.parallel.group.rank != 0:
+            return False
+        if self.outbox.full:  # The recorder is away, and no step may go unrecorded.
+            with self.activity("waiting"):
+                self.outbox.flush()
+        rings = self.state.agenda.rings
+        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or self.saver.error is not None
 
-    def meet(self, paused_at: int | None = None, *, timed: bool = False) -> bool:
-        """Every worker calls this at the same point. Returns whether a timer has come due."""
-        site, journal = self._site, self._journal
-        first = site.group.rank == 0
+    def agree(self, request: Request | None = None) -> list[Request | None]:
+        """Settle the tentative hook, and raise if any worker has failed.
+
+        Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
+        comes here, and finds the others wherever they have got to.
+        """
+        if self.saver.error is not None:
+            self.faults.hold(self.saver.error, "in a save")
+        with self.faults.held("in a metric"):
+            self.state.tally.settle()
+        told = self.faults.agree(
+            (request, self.hooks.outcome),
+            hear=lambda told: self.hooks.settle([outcome for _, outcome in told]),
+        )
+        return [request for request, _ in told]
+
+    def meet(self, *, timed: bool = False, paused_at: int | None = None) -> None:
+        """Every worker calls this at the same point. Timers count only if it is `timed`."""
+        agenda = self.state.agenda
+        timed = timed and self.parallel.group.rank == 0
         own = Request(
-            stop=site.context._stop,
-            save=timed and first and self._save_timer.due,
-            validate=timed and first and self._valid_timer.due,
-            leaving=site.link.leaving,
+            stop=self.inbox.stop,
+            save=timed and agenda.rings(Duty.BACK_UP),
+            validate=timed and agenda.rings(Duty.VALIDATE),
+            leaving=self.link.leaving,
             paused_at=paused_at,
         )
-        notes, journal.notes = journal.notes, []
-        requests, all_notes = zip(*site.group.gather((own, notes)), strict=True)
-        journal.absorb(all_notes)
-        self.settle_failures()
-        judge, journal.unjudged = journal.unjudged, False
-        verdict = site.on_first(lambda: self._ask(requests, judge))
-        self.stop = verdict.stop
-        if verdict.regroup:
-            self._replica.agree()
-            raise RegroupError
+        requests = [request for request in self.agree(own) if request is not None]
+        verdict = self.faults.on_first(lambda: self._ask(requests), "in early_stopping")
+        if verdict.stop is not None:
+            self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
         if verdict.save:
-            self.save_asked = True
-            self._save_timer.restart()
+            agenda.rang(Duty.BACK_UP)
         if verdict.validate:
-            self.validation_asked = True
-            self._valid_timer.restart()
-        return verdict.save or verdict.validate
+            agenda.rang(Duty.VALIDATE)
+        if verdict.regroup:
+            self.parallel.agree(self.state.position.step)
+            raise RegroupError
 
-    def settle_failures(self) -> None:
-        """If any worker has failed: save the last finished step, and raise on all."""
-        site = self._site
-        if self._saver.error is not None:
-            site.context._fail(self._saver.error)
-        failures = [failure for failure in site.group.gather(site.context._failure) if failure]
-        if not failures:
-            return
-        failed = FailedError(failures)
-        if failed.failure.echo:
-            raise GroupBrokenError(failed.failure.summary)
-        try:
-            self.save()
-            self._saver.wait()
-            site.group.gather(None)  # The driver ends all workers as soon as one reports.
-        except (Exception, GroupBrokenError) as error:
-            site.outbox.log("WARNING", f"Could not save after the failure: {error}")
-        raise failed
-
-    def save(self) -> None:
-        if self._saver.saved != self._replica.position.progress and self._site.plan.checkpoints:
-            self._replica.agree()
-            self._saver.save(self._replica)
-        self.save_asked = self._journal.wants_save = False
-        self._save_timer.restart()
-
-    def validation_done(self) -> None:
-        self.validation_asked = False
-        self._valid_timer.restart()
-
-    def finish(self) -> None:
-        """Save, and wait until the checkpoint is whole."""
-        self.save()
-        self._saver.wait()
-        self.settle_failures()
-
-    def report(self, *, wait: bool) -> None:
-        """Hand the last row, with its checkpoint, to whoever judges this run."""
-        site = self._site
-        self._journal.unreported = False
-        self.finish()
-        rows = judged(self._replica.history)
-        paused = Paused(row=dict(rows[-1]), number=len(rows), folder=self._saver.folder)
-        site.link.report(paused)
-        if wait:
-            site.outbox.announce(paused)
-            site.outbox.flush()
-            self.meet(paused_at=self._replica.position.step)
-
-    def _ask(self, requests: Sequence[Request], judge: bool) -> Verdict:
-        rule = self._site.plan.early_stopping
-        if judge and rule and (reason := rule([dict(row) for row in self._replica.history])):
-            early = Stop("early_stopped", reason if isinstance(reason, str) else "early_stopping")
-            requests = [*requests, Request(stop=early)]
-        return ask(self._site, requests)
+    def _ask(self, requests: Sequence[Request]) -> Verdict:
+        judging = self.state.agenda.next(measured=False) is Duty.JUDGE
+        if judging and (reason := self.judge(self.state.history.rows)):
+            requests = [*requests, Request(stop=Stop("early_stopped", reason))]
+        return ask(self.link, self.activity, requests)
 
 
-def ask(site: Site, requests: Sequence[Request]) -> Verdict:
-    left = site.pulse.enter("waiting")
-    try:
-        return site.link.verdict(list(dict.fromkeys(requests)))
-    finally:
-        site.pulse.enter(left)
+def ask(link: Link, activity: Activity, requests: Sequence[Request]) -> Verdict:
+    with activity("waiting"):
+        return link.verdict(list(dict.fromkeys(requests)))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from raytrainer.control.agenda import Calendar
 from raytrainer.metrics.tally import NO_MEAN, Mean
-
-_GROWTH_STEPS = 2000
-_SMALLEST_SCALE = 2.0**-14
 
 
 @dataclass
@@ -22,14 +21,10 @@ class Position:
     epoch_steps: int = 0
     trained: bool = False  # Its data has run out; it ends once it has been validated.
     loss: Mean = NO_MEAN
-    partial: bool = False  # A lost worker took its share of the train metrics with it.
+    partial: bool = False  # A share of the train metrics is lost, as with its worker.
     learnt_steps: int | None = None  # In the last epoch.
     validated: int = 0  # The step of the last validation.
     updates: int = 0  # Steps that were not skipped.
-    nonfinite: int = 0  # In a row.
-    ref: float = 1.0  # A power of two near a step's weight, which keeps gradients in range.
-    scale: float = 2.0**16  # fp16's loss scale.
-    scale_steps: int = 0
 
     @property
     def last_epoch(self) -> int:
@@ -41,18 +36,21 @@ class Position:
         self.trained = self.partial = False
         self.loss = NO_MEAN
 
-    def shrink_scale(self) -> bool:
-        """After an overflow. False if the scale is so small that it cannot be the cause."""
-        if self.scale <= _SMALLEST_SCALE:
-            return False
-        self.scale, self.scale_steps = self.scale / 2, 0
-        return True
+    def total_steps(self, calendar: Calendar, per_epoch: int | None) -> int | None:
+        totals = [calendar.max_steps]
+        if calendar.epochs is not None and per_epoch is not None:
+            left = max(calendar.epochs - self.epoch, 0) * per_epoch
+            totals.append(self.step - self.epoch_steps + left)
+        return min((total for total in totals if total is not None), default=None)
 
-    def grow_scale(self) -> None:
-        self.scale_steps += 1
-        if self.scale_steps == _GROWTH_STEPS:
-            self.scale, self.scale_steps = self.scale * 2, 0
+    def total_epochs(self, calendar: Calendar, per_epoch: int | None) -> int | None:
+        steps = self.total_steps(calendar, per_epoch)
+        if steps is None or per_epoch is None:
+            return calendar.epochs
+        return self.epoch + math.ceil((steps - self.step + self.epoch_steps) / per_epoch)
 
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
-def power_of_two(weight: float) -> float:
-    return math.ldexp(1.0, round(math.log2(weight)))
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Position(**state)))

@@ -10,12 +10,14 @@ import torch
 
 from raytrainer.data.feed import Window
 from raytrainer.data.nested import leaves, to_device
-from raytrainer.metrics.system import Pulse
+from raytrainer.metrics.system import Activity
 
 
 class Reader:
-    def __init__(self, open_: Callable[[], Iterator[Window]], device: torch.device, pulse: Pulse):
-        self._open, self._device, self._pulse = open_, device, pulse
+    def __init__(
+        self, open_: Callable[[], Iterator[Window]], device: torch.device, activity: Activity
+    ) -> None:
+        self._open, self._device, self._activity = open_, device, activity
         self._windows: Iterator[Window] | None = None
         self._loaded: list[Window | Exception | None] = []
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -37,24 +39,31 @@ class Reader:
 
     def load_ahead(self) -> None:
         """Call while the device is busy. An error waits for the step that it belongs to."""
-        if len(self._loaded) == 1 and isinstance(self._loaded[0], Window):
+        if (
+            self._device.type != "cpu"
+            and len(self._loaded) == 1
+            and isinstance(self._loaded[0], Window)
+        ):
             self._load()
 
     def advance(self) -> None:
         del self._loaded[:1]
 
+    def reset(self) -> None:
+        """Forget what was read: the next window comes from opening the data anew."""
+        self._windows, self._loaded = None, []
+
     def _load(self) -> None:
-        left = self._pulse.enter("loading")
         try:
-            if self._windows is None:
-                self._windows = self._open()
-            window = next(self._windows, None)
-            if window is not None and self._device.type != "cpu":
-                window = self._to_device(window)
+            with self._activity("loading"):
+                if self._windows is None:
+                    self._windows = self._open()
+                window = next(self._windows, None)
+                if window is not None and self._device.type != "cpu":
+                    window = self._to_device(window)
             self._loaded.append(window)
         except Exception as error:
             self._loaded.append(error)
-        self._pulse.enter(left)
 
     def _to_device(self, window: Window) -> Window:
         with torch.cuda.stream(self._stream):  # Without a stream this does nothing.

@@ -1,124 +1,114 @@
-"""A replica's way into a checkpoint, and back. Only worker 0 touches the storage."""
+"""The state's way into a checkpoint, and back. Only worker 0 touches the storage."""
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from raytrainer.checkpoint import snapshot
+from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.store import (
     MANIFEST,
     CheckpointStore,
     StoredCheckpoint,
+    files_of,
     is_damage,
+    manifest_of,
     open_checkpoint,
 )
 from raytrainer.checkpoint.writer import Writer
-from raytrainer.engine.replica import Replica, State
-from raytrainer.engine.site import Site
+from raytrainer.engine import stored
+from raytrainer.engine.parallelism import Parallelism
+from raytrainer.engine.train_state import Captured, TrainState
 from raytrainer.errors import CheckpointError
 from raytrainer.metrics.events import CheckpointSaved
+from raytrainer.metrics.outbox import Outbox
+from raytrainer.metrics.system import Activity
+from raytrainer.storage.files import Files
 from raytrainer.text import redact
 
 
 class Saver:
-    def __init__(self, site: Site) -> None:
-        assert site.job.files is not None
-        self.site = site
-        self._settings = site.plan.checkpoints
-        self._store = CheckpointStore(site.link.reach(site.job.files))
-        self._writer = Writer(
-            self._store, self._settings.keep if self._settings else (), site.link.guard
-        )
+    """`guard` raises if this worker has been replaced, and so may write nothing."""
+
+    def __init__(
+        self,
+        run: Files,
+        settings: Checkpoints | None,
+        guard: Callable[[], None],
+        outbox: Outbox,
+        activity: Activity,
+    ) -> None:
+        self._settings, self._outbox, self._activity = settings, outbox, activity
+        self._store = CheckpointStore(run)
+        self._writer = Writer(self._store, settings.keep if settings else (), guard)
         self.saved = 0  # The progress of the newest checkpoint, also one still being written.
+        # That of the last ones for which no other step would do. Any before them are whole.
+        self.needed: deque[int] = deque(maxlen=2)
         self.folder: str | None = None
 
     @property
     def error(self) -> Exception | None:
         return self._writer.error
 
-    def save(self, replica: Replica) -> None:
+    def lacks(self, state: TrainState) -> bool:
+        return self._settings is not None and self.saved != state.position.progress
+
+    def save(self, state: TrainState, parallel: Parallelism, *, needed: bool) -> None:
         """Every worker calls this. Training waits only for worker 0 to copy the state."""
-        if self._settings is None or self.saved == replica.position.progress:
+        if self._settings is None:
             return
-        self.saved = replica.position.progress
-        state = replica.capture()
-        if self.site.group.rank != 0:
+        parallel.agree(state.position.step)
+        captured = state.capture(parallel)
+        self.saved = state.position.progress
+        self.needed += [self.saved] * needed
+        if parallel.group.rank != 0:
             return
         self.wait()  # One copy in memory at a time.
-        if self.error is not None:
-            return
-        raw, weights = state.pop("weights"), replica.weights()
-        state["raw"] = {name: raw[name] for name in state["ema"]}
-        left_out = self._never_trained(replica) if self._settings.weights == "trainable" else []
-        weights = {name: value for name, value in weights.items() if name not in left_out}
-        at, row = replica.position, replica.history[-1] if replica.history else {}
-        about = {
-            "step": at.step,
-            "epoch": at.last_epoch,
-            "epochs_done": at.epoch,
-            "progress": at.progress,
-            "metrics": dict(row) if row.get("step") == at.step else {},
-            "left_out": sorted(left_out),
-            "other_weights": not all(map(snapshot.is_plain, weights.values())),
-        }
-        # The steps before a checkpoint are never done again, so their record must be stored first.
-        record = partial(self.site.outbox.flush, durable=True)
-        self._writer.submit(snapshot.encode(weights, state), about, record, self._announce)
+        if self.error is None:
+            contents, about = stored.encode(state, captured, self._settings.weights == "trainable")
+            # The steps before a checkpoint are never done again, so their record is stored first.
+            record = partial(self._outbox.flush, durable=True)
+            self._writer.submit(contents, about, record, self._announce)
 
     def wait(self) -> None:
-        left = self.site.pulse.enter("waiting")
-        self._writer.wait()
-        self.site.pulse.enter(left)
+        with self._activity("waiting"):
+            self._writer.wait()
 
-    def newest_progress(self) -> int:
+    def survey(self, *, prune: bool = False) -> int:
+        """Look at what other workers or calls have stored. Returns the newest one's progress."""
         self.wait()
-        whole = [c for c in self._store.whole() if c._files.name not in self._writer.damaged]
-        return int(whole[-1]._manifest["progress"]) if whole else 0
+        whole = self._writer.survey(prune=prune and self._settings is not None)
+        self.folder = files_of(whole[-1]).name if whole else None
+        return int(manifest_of(whole[-1])["progress"]) if whole else 0
 
-    def load(self, replica: Replica) -> State | None:
-        """The run's newest sound checkpoint, else the one to branch from, else nothing."""
+    def settle(self, progress: int) -> None:
+        """All workers have learnt what the storage holds."""
+        self.saved = progress
+        self.needed.clear()
+
+    def load(self, state: TrainState, workers: int) -> Captured | None:
+        """The run's newest sound checkpoint, if it has any."""
         self.wait()
-        site, damage = self.site, None
+        damage = None
         for name in reversed(self._store.folders()):
             folder = self._store.files / name
             try:
                 if folder.exists(MANIFEST):
-                    state = self._read(replica, open_checkpoint(folder), branch=False)
-                    self.folder = name
-                    return state
+                    return stored.decode(state, open_checkpoint(folder), workers, branch=False)
             except CheckpointError as error:
                 if not is_damage(error):
                     raise
                 damage = damage or error
                 self._writer.damaged.add(name)
-                site.outbox.note(f"{error}. Trying the checkpoint before it.", "WARNING")
+                self._outbox.note(f"{error}. Trying the checkpoint before it.", "WARNING")
         if damage is not None:
             raise CheckpointError(f"{damage}, and the run has no sound checkpoint before it")
-        if site.job.start_from is None:
-            return None
-        return self._read(
-            replica, open_checkpoint(site.link.reach(site.job.start_from)), branch=True
-        )
-
-    def _read(self, replica: Replica, checkpoint: StoredCheckpoint, *, branch: bool) -> State:
-        weights, state = snapshot.decode(checkpoint)
-        raw: dict[str, Any] = state.pop("raw")
-        state |= {"weights": weights, "left_out": checkpoint._manifest["left_out"]}
-        replica.check(state, str(checkpoint._files), branch=branch)
-        parameters = dict(self.site.model.named_parameters(remove_duplicate=False))
-        by_id = {id(parameters[name]): value for name, value in raw.items()}
-        weights.update({name: by_id[id(p)] for name, p in parameters.items() if id(p) in by_id})
-        return state
-
-    def _never_trained(self, replica: Replica) -> set[str]:
-        parameters = dict(self.site.model.named_parameters(remove_duplicate=False))
-        trained = {id(parameters[name]) for name in replica.ever_trained}
-        return {name for name, parameter in parameters.items() if id(parameter) not in trained}
+        return None
 
     def _announce(self, checkpoint: StoredCheckpoint) -> None:
-        self.folder = checkpoint._files.name
+        self.folder = files_of(checkpoint).name
         path = redact(checkpoint.path)
-        self.site.outbox.announce(
+        self._outbox.announce(
             CheckpointSaved(step=checkpoint.step, epoch=checkpoint.epoch, path=path)
         )

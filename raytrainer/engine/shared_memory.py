@@ -24,7 +24,7 @@ from typing import Any, Self
 import torch
 
 from raytrainer.data.cutting import share
-from raytrainer.engine.failure import GroupBrokenError
+from raytrainer.engine.comm_errors import GroupBrokenError
 from raytrainer.machine import usable_cores
 
 Gather = Callable[[Any], list[Any]]

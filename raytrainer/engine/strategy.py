@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer.engine.flat import BUCKET_BYTES
 from raytrainer.engine.group import Group
 
 
@@ -63,72 +61,6 @@ class Strategy:
         """Take what `state_dict` returned."""
 
 
-class Owned(Strategy):
-    """Each parameter has one owner, who holds its optimizer state and shares the result."""
-
-    replicated = False
-
-    def __init__(self, spread: bool) -> None:
-        self._spread = spread
-        self._owners: dict[int, int] = {}
-        self._loads: list[int] = []
-
-    def reset(self, workers: int) -> None:
-        self._owners, self._loads = {}, [0] * (workers if self._spread else 1)
-
-    def owners(self, optimizers: Iterable[Optimizer]) -> dict[int, int]:
-        """The owner of each parameter, by its id. Largest first evens the loads out."""
-        new = [p for p in optimized(optimizers) if id(p) not in self._owners]
-        for parameter in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
-            owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
-            self._loads[owner] += parameter.numel()
-        return self._owners
-
-    def update(self, peers: Peers) -> None:
-        owners = self.owners(peers.optimizers)
-        updated = [(p, p.grad) for p in optimized(peers.optimizers) if p.grad is not None]
-        by_owner = defaultdict(list)
-        for parameter, _ in updated:
-            by_owner[owners[id(parameter)]].append(parameter.detach())
-            if owners[id(parameter)] != peers.rank:
-                parameter.grad = None
-        super().update(peers)
-        for parameter, gradient in updated:
-            parameter.grad = gradient
-        for owner, tensors in sorted(by_owner.items()):
-            broadcast_all(peers._group, tensors, owner)
-
-
 def optimized(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return list({id(p): p for group in groups for p in group["params"]}.values())
-
-
-def broadcast_all(group: Group, tensors: Sequence[torch.Tensor], source: int) -> None:
-    """Broadcast many tensors, packing the small ones together."""
-    if group.size == 1:
-        return
-    packs: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
-    room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
-    for tensor in tensors:
-        kind = tensor.dtype, tensor.device
-        if not packs[kind] or tensor.nbytes > room[kind]:
-            packs[kind].append([])
-            room[kind] = BUCKET_BYTES
-        packs[kind][-1].append(tensor)
-        room[kind] -= tensor.nbytes
-    for pack in (pack for found in packs.values() for pack in found):
-        flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
-        group.broadcast(flat, source)
-        if len(pack) > 1 and group.rank != source:
-            parts = flat.split([tensor.numel() for tensor in pack])
-            torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])
-
-
-BUILT_IN = ("ddp", "zero1", "main")
-
-
-def make_strategy(choice: str | Strategy) -> Strategy:
-    if isinstance(choice, Strategy):
-        return choice
-    return Strategy() if choice == "ddp" else Owned(spread=choice == "zero1")

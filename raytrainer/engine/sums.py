@@ -24,6 +24,8 @@ class Sums:
     step is to be applied it calls `collect`, after which `tensors` hold the sums.
     """
 
+    counts_loss = False  # Whether `collect` leaves the summed loss in the vote, on any device.
+
     def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
         self.parameters = list(parameters)
         self.tensors: list[torch.Tensor] = []

@@ -32,6 +32,8 @@ class _Node:
 
 
 class TreeSums(Sums):
+    counts_loss = True
+
     def __init__(
         self, parameters: Sequence[nn.Parameter], group: Group, sparse: Collection[int]
     ) -> None:

@@ -43,6 +43,14 @@ class Vote:
         self.samples = sum(ballot.samples for ballot in ballots)
 
     @property
+    def halted(self) -> bool:
+        return bool(self.flags & HALT)
+
+    @property
+    def wants_meeting(self) -> bool:
+        return bool(self.flags & (MEET | HALT))
+
+    @property
     def agreed(self) -> bool:
         """Whether all workers read the same data."""
         return len({(b.fingerprint, b.flags & (DATA | LAST)) for b in self.ballots}) == 1

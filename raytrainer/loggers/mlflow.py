@@ -7,24 +7,20 @@ import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raytrainer import checks
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.feeds import MirrorSettings
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import redact
-
-if TYPE_CHECKING:
-    from raytrainer.loggers.mlflow_mirror import MLflowMirror
 
 SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
 
 
 @dataclass(frozen=True)
-class MLflow(MirrorSettings):
+class MLflow:
     """Keeps one MLflow run up to date with the run's files.
 
     Attributes:
@@ -52,46 +48,27 @@ class MLflow(MirrorSettings):
     def __repr__(self) -> str:
         return f"MLflow({redact(self.tracking_uri or '')!r}, experiment={self.experiment!r})"
 
-    def _resolved(self, storage: Files) -> MLflow:
-        """With a URI that means the same in every process, whatever its working folder."""
-        if importlib.util.find_spec("mlflow") is None:
-            raise ConfigError("loggers: MLflow is not installed. Install it, or use loggers=[].")
-        uri = self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        if not uri:
-            path = os.path.join(storage.root if storage.local else os.getcwd(), "mlflow.db")
-            # SQLAlchemy decodes the path, and takes a question mark for the start of options.
-            uri = SQLITE + path.replace("%", "%25").replace("?", "%3F")
-        elif uri.startswith(SQLITE):
-            uri = SQLITE + os.path.abspath(os.path.expanduser(uri.removeprefix(SQLITE)))
-        elif uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
-            checks.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
-        return replace(self, tracking_uri=uri)
 
-    def _mirror(self, run: Files) -> MLflowMirror:
-        from raytrainer.loggers.mlflow_mirror import MLflowMirror
-
-        return MLflowMirror(self, run)
-
-    def _how_to_open(self, run: Files) -> str | None:
-        about, uri = run.read_json(layout.MLFLOW), redact(self.tracking_uri or "").rstrip("/")
-        if "run_id" not in about:
-            return None
-        if uri.startswith("http"):
-            return f"In MLflow: {uri}/#/experiments/{about['experiment_id']}/runs/{about['run_id']}"
-        return f"Open it in MLflow: mlflow ui --backend-store-uri {shlex.quote(uri)}"
+def resolved(settings: MLflow, storage: Files) -> MLflow:
+    """With a URI that means the same in every process, whatever its working folder."""
+    if importlib.util.find_spec("mlflow") is None:
+        raise ConfigError("loggers: MLflow is not installed. Install it, or use loggers=[].")
+    uri = settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        path = os.path.join(storage.root if storage.local else os.getcwd(), "mlflow.db")
+        # SQLAlchemy decodes the path, and takes a question mark for the start of options.
+        uri = SQLITE + path.replace("%", "%25").replace("?", "%3F")
+    elif uri.startswith(SQLITE):
+        uri = SQLITE + os.path.abspath(os.path.expanduser(uri.removeprefix(SQLITE)))
+    elif uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
+        checks.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
+    return replace(settings, tracking_uri=uri)
 
 
-def sync(run: Files, tracking_uri: str | None = None) -> str:
-    """Send what MLflow has missed of a stored run. Returns the id of its MLflow run."""
-    recorded = layout.read_run(run).get("mlflow") or {}
-    # The recorded URI has no password in it, so one from the environment comes first.
-    uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or recorded.get("tracking_uri")
-    known = {key: recorded[key] for key in ("experiment", "every_steps", "tags") if key in recorded}
-    storage = replace(run, root=run.root.rpartition("/")[0])
-    mirror = MLflow(uri, **known)._resolved(storage)._mirror(run)
-    try:
-        mirror.prepare()
-        mirror.catch_up(running=False)
-    except Exception as error:
-        raise ConfigError(redact(f"Cannot send {run} to MLflow: {error}")) from None
-    return mirror.run_id
+def how_to_open(settings: MLflow, run: Files) -> str | None:
+    about, uri = run.read_json(layout.MLFLOW), redact(settings.tracking_uri or "").rstrip("/")
+    if "run_id" not in about:
+        return None
+    if uri.startswith("http"):
+        return f"In MLflow: {uri}/#/experiments/{about['experiment_id']}/runs/{about['run_id']}"
+    return f"Open it in MLflow: mlflow ui --backend-store-uri {shlex.quote(uri)}"

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from raytrainer.loggers.mlflow import SQLITE, MLflow
+from raytrainer.errors import ConfigError
+from raytrainer.loggers.mlflow import SQLITE, MLflow, resolved
 from raytrainer.loggers.mlflow_client import Client, legal_key
 from raytrainer.loggers.points import Cursor, Point, unsent
 from raytrainer.metrics.feeds import Mirror
-from raytrainer.run import Run
+from raytrainer.run import Run, read_about
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.text import redact
 
 STATUS = {
     "running": "RUNNING",
@@ -46,7 +49,7 @@ class MLflowMirror(Mirror):
         # Read before the points are, so that a run is never shown as ended with some missing.
         status = "running" if running else run.status
         if not self.run_id:
-            self._open(self._client, run._about())
+            self._open(self._client, read_about(self._files))
         if self._owed:
             self._send(self._client, self._owed, self._cursor)
         for lot in unsent(self._files, self._cursor, self._settings.every_steps):
@@ -103,3 +106,19 @@ def _flat(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _as_code(text: str) -> str:
     """MLflow shows a description as Markdown. Indented, the user's text stays text."""
     return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def sync(run: Files, tracking_uri: str | None = None) -> str:
+    """Send what MLflow has missed of a stored run. Returns the id of its MLflow run."""
+    recorded = layout.read_run(run).get("mlflow") or {}
+    # The recorded URI has no password in it, so one from the environment comes first.
+    uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or recorded.get("tracking_uri")
+    known = {key: recorded[key] for key in ("experiment", "every_steps", "tags") if key in recorded}
+    storage = replace(run, root=run.root.rpartition("/")[0])
+    mirror = MLflowMirror(resolved(MLflow(uri, **known), storage), run)
+    try:
+        mirror.prepare()
+        mirror.catch_up(running=False)
+    except Exception as error:
+        raise ConfigError(redact(f"Cannot send {run} to MLflow: {error}")) from None
+    return mirror.run_id

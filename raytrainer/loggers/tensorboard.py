@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 from raytrainer import checks
 from raytrainer.loggers.points import Cursor, unsent
-from raytrainer.metrics.feeds import Mirror, MirrorSettings
+from raytrainer.metrics.feeds import Mirror
 from raytrainer.storage.files import Files
 
 _CURSOR = "cursor.json"
@@ -16,7 +16,7 @@ _FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorBoard(MirrorSettings):
+class TensorBoard:
     """View with `tensorboard --logdir STORAGE_PATH`."""
 
     every_steps: int = 10
@@ -24,16 +24,13 @@ class TensorBoard(MirrorSettings):
     def __post_init__(self) -> None:
         checks.whole("TensorBoard.every_steps", self.every_steps)
 
-    def _mirror(self, run: Files) -> Mirror:
-        return _TensorBoardMirror(run, self.every_steps)
 
-
-class _TensorBoardMirror(Mirror):
+class TensorBoardMirror(Mirror):
     name = "TensorBoard"
     exit_seconds = 60.0
 
-    def __init__(self, run: Files, every_steps: int) -> None:
-        self._run, self._folder, self._every_steps = run, run / "tensorboard", every_steps
+    def __init__(self, settings: TensorBoard, run: Files) -> None:
+        self._run, self._folder, self._every_steps = run, run / "tensorboard", settings.every_steps
         self._data = b""
         self._name = ""
 

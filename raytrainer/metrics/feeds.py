@@ -33,11 +33,7 @@ class Mirror(ABC):
         """
 
 
-class MirrorSettings(ABC):
-    """What the user lists in `loggers` to get a `Mirror`."""
-
-    @abstractmethod
-    def _mirror(self, run: Files) -> Mirror: ...
+MakeMirror = Callable[[Files], Mirror]  # From the run's folder.
 
 
 class Feed(ABC):

@@ -68,6 +68,7 @@ class FedMetric:
         self._form: tuple[Any, ...] | None = None
         self._undo: tuple[State, bool] | None = None
         self._fed = False
+        self.lossy = False
 
     def update(self, preds: Any, targets: Any) -> None:
         if self._bulk and torch.is_tensor(preds) and torch.is_tensor(targets):
@@ -87,7 +88,7 @@ class FedMetric:
     def commit(self) -> None:
         self._undo, self._committed = None, len(self._waiting)
         if self._committed >= _BULK_PIECES or self._elements >= _BULK_ELEMENTS:
-            self._feed_waiting()
+            self.feed_waiting()
 
     def rollback(self) -> None:
         del self._waiting[self._committed :]
@@ -98,7 +99,7 @@ class FedMetric:
 
     def state(self) -> State | None:
         """`None` if this worker has seen nothing."""
-        self._feed_waiting()
+        self.feed_waiting()
         return _read(self._metric, "cpu") if self._fed else None
 
     def load(self, state: State | None) -> None:
@@ -115,12 +116,13 @@ class FedMetric:
         _write(metric, merged, self._device)
         return metric.compute()
 
-    def _feed_waiting(self) -> None:
+    def feed_waiting(self) -> None:
         waiting, self._waiting, self._committed, self._elements = self._waiting, [], 0, 0
         if waiting:
             preds, targets = zip(*waiting, strict=True)
-            self._fed = True
+            lossy, self._fed, self.lossy = self.lossy, True, True
             self._metric.update(torch.cat(preds), torch.cat(targets))
+            self.lossy = lossy
 
 
 def _parts(metric: Any) -> Iterator[tuple[str, Any]]:

@@ -34,7 +34,8 @@ class Record:
         self._tables = {name: TableWriter(files, name) for name in (layout.STEPS, layout.SYSTEM)}
         self._rows: dict[str, list[Any]] = defaultdict(list)
         self._dirty: set[str] = set()
-        self._history = read_history(files)
+        # Each row's step, its time and its line, so that a long history is not encoded again.
+        self._history = list(map(_entry, read_history(files)))
         self._lines: list[str] = []
         self._remote_log: bytes | None = None
         self._sampled = 0.0
@@ -57,9 +58,10 @@ class Record:
                     self._rows[layout.STEPS] += fresh
                     self.last_step = fresh[-1].step if fresh else self.last_step
                 case ev.HistoryChanged():
-                    times = {row["step"]: row["time"] for row in self._history[event.start :]}
+                    times = {step: when for step, when, _ in self._history[event.start :]}
                     self._history[event.start :] = [
-                        {**row, "time": times.get(row["step"], time.time())} for row in event.rows
+                        _entry({**row, "time": times.get(row["step"], time.time())})
+                        for row in event.rows
                     ]
                     self._dirty.add(layout.HISTORY)
                 case ev.WorkerReport() if time.monotonic() - self._sampled > _SYSTEM_SECONDS:
@@ -82,7 +84,7 @@ class Record:
                         dirty.add(name)
                         table.append(rows)
                 if layout.HISTORY in dirty:
-                    text = "".join(json.dumps(row) + "\n" for row in history)
+                    text = "".join([line for _, _, line in history])
                     self._files.write(layout.HISTORY, text.encode())
                 if layout.LIVE in dirty:
                     self._files.write(layout.LIVE, json.dumps(live).encode())
@@ -123,6 +125,10 @@ class Record:
             self._remote_log = b""
         self._files.write(layout.LOG, self._remote_log + data)
         self._remote_log += data
+
+
+def _entry(row: dict[str, Any]) -> tuple[int, float, str]:
+    return row["step"], row["time"], json.dumps(row) + "\n"
 
 
 def _log_line(event: ev.Event) -> str | None:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raytrainer.metrics import events as ev
-from raytrainer.metrics.feeds import Feed, ListenerFeed, MirrorFeed, MirrorSettings
+from raytrainer.metrics.feeds import Feed, ListenerFeed, MakeMirror, MirrorFeed
 from raytrainer.metrics.record import Record
 from raytrainer.storage.files import Files
 from raytrainer.text import redact
@@ -28,7 +28,7 @@ class Recording:
 
     call: str
     files: Files | None = None
-    loggers: Sequence[MirrorSettings | ev.Listener] = ()
+    loggers: Sequence[MakeMirror | ev.Listener] = ()
     log_file: bool = True
 
 
@@ -60,9 +60,9 @@ class Recorder:
         self._feeds: list[Feed] = []
         if files := recording.files:
             self._feeds = [
-                MirrorFeed(logger._mirror(files), lambda: self._active, self._warn)
-                if isinstance(logger, MirrorSettings)
-                else ListenerFeed(logger, self._warn)
+                ListenerFeed(logger, self._warn)
+                if isinstance(logger, ev.Listener)
+                else MirrorFeed(logger(files), lambda: self._active, self._warn)
                 for logger in recording.loggers
             ]
             period = 1.0 if files.local else 2.0

@@ -15,28 +15,43 @@ from raytrainer.metrics.live import PHASES
 _REPORT_SECONDS = 2.0
 
 
-class Pulse:
-    """The phase that a worker is in. A phase that lasts too long is a stall."""
+class Activity:
+    """What a worker is doing: `with activity("waiting")`. A phase that goes on is a stall."""
 
     def __init__(self) -> None:
         self.phase = "starting"
         self.since = time.monotonic()
         self.seconds = dict.fromkeys((*PHASES, "starting"), 0.0)
 
-    def enter(self, phase: str) -> str:
-        """Returns the phase that it leaves."""
+    def __call__(self, phase: str) -> _Phase:
+        return _Phase(self, phase)
+
+    def _switch(self, phase: str) -> str:
         now, left = time.monotonic(), self.phase
         self.seconds[left] += now - self.since
         self.phase, self.since = phase, now
         return left
 
 
+class _Phase:
+    """A class, since a step enters several and a generator costs thrice as much."""
+
+    def __init__(self, activity: Activity, phase: str) -> None:
+        self._activity, self._other = activity, phase
+
+    def __enter__(self) -> None:
+        self._other = self._activity._switch(self._other)
+
+    def __exit__(self, *error: object) -> None:
+        self._activity._switch(self._other)
+
+
 class Reporter:
-    def __init__(self, pulse: Pulse, device: str, gpu_uuid: str | None) -> None:
-        self._pulse, self._device = pulse, device
+    def __init__(self, activity: Activity, device: str, gpu_uuid: str | None) -> None:
+        self._activity, self._device = activity, device
         self._process = psutil.Process()
         self._process.cpu_percent()
-        self._reported = dict(pulse.seconds)
+        self._reported = dict(activity.seconds)
         self._due = time.monotonic() + _REPORT_SECONDS / 4
         self._gpu = _open_gpu(gpu_uuid) if gpu_uuid else None
 
@@ -44,7 +59,7 @@ class Reporter:
         if time.monotonic() < self._due and not now:
             return None
         self._due = time.monotonic() + _REPORT_SECONDS
-        before, self._reported = self._reported, dict(self._pulse.seconds)
+        before, self._reported = self._reported, dict(self._activity.seconds)
         return WorkerReport(
             rank=rank,
             host=socket.gethostname(),

@@ -78,7 +78,7 @@ class Tally:
                 for key, number in flatten(name, value):
                     self.add_number(key, number, weight)
 
-    def add_number(self, name: str, value: float | torch.Tensor, weight: float) -> None:
+    def admit(self, name: str) -> None:
         if name not in self._names:
             if len(self._names) >= limits.METRIC_NAMES:
                 raise ConfigError(
@@ -86,9 +86,18 @@ class Tally:
                     "Keep step numbers and ids out of the names."
                 )
             self._names.add(name)
+
+    def add_number(self, name: str, value: float | torch.Tensor, weight: float) -> None:
+        self.admit(name)
         if isinstance(value, torch.Tensor):
             value = value.item() if value.is_cpu else value.detach().float().reshape(()).clone()
         self._unread.append((name, value, weight))
+
+    def add_committed(self, name: str, value: float | torch.Tensor, weight: float) -> None:
+        """A number that stays, whatever becomes of the step in progress."""
+        self.add_number(name, value, weight)
+        self._unread.insert(self._committed, self._unread.pop())
+        self._committed += 1
 
     def commit(self) -> None:
         for metric in self._objects.values():
@@ -102,14 +111,25 @@ class Tally:
             metric.rollback()
         del self._unread[self._committed :]
 
-    def shares(self) -> list[Share]:
+    def settle(self) -> None:
+        """Feed the metrics what was kept back for them. That is the last thing that can raise."""
+        for metric in self._objects.values():
+            metric.feed_waiting()
+
+    @property
+    def lossy(self) -> bool:
+        """Whether a metric has raised on pieces of steps that were committed."""
+        return any(metric.lossy for metric in self._objects.values())
+
+    def state_dict(self) -> list[Share]:
         """This worker's own share, then those it has inherited."""
         self._read()
         objects = {name: metric.state() for name, metric in self._objects.items()}
         return [{"means": dict(self._means), "objects": objects}, *self._inherited]
 
-    def load(self, own: Share | None = None, inherited: Sequence[Share] = ()) -> None:
-        """Start from saved shares, or from nothing."""
+    def load_state_dict(self, shares: Sequence[Share]) -> None:
+        """Start from saved shares, or from none."""
+        own, inherited = shares[0] if shares else None, shares[1:]
         self._means = dict(own["means"]) if own else {}
         self._unread, self._committed, self._inherited = [], 0, list(inherited)
         for name, metric in self._objects.items():

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raytrainer.loggers.mlflow import PARENT_TAG, SQLITE, MLflow, sync
+from raytrainer.loggers.mlflow import PARENT_TAG, SQLITE, MLflow
 from raytrainer.loggers.mlflow_client import Client
+from raytrainer.loggers.mlflow_mirror import sync
 from raytrainer.metrics.feeds import EXIT_SECONDS
-from raytrainer.run import Run
+from raytrainer.run import Run, folder_of
 from raytrainer.text import redact
 
 
@@ -41,7 +42,7 @@ class Parent:
             for trial in trials:
                 # A trial that Tune killed could not close its own run.
                 if late or trial.status == "crashed" or not trial.mlflow_run_id:
-                    run_id = sync(trial._files, self._settings.tracking_uri)
+                    run_id = sync(folder_of(trial), self._settings.tracking_uri)
                     client.api.set_tag(run_id, PARENT_TAG, self._run_id)
             client.api.set_terminated(self._run_id, status)
 

@@ -16,13 +16,14 @@ from ray import tune
 
 from raytrainer import checks
 from raytrainer.cluster import runtime, shape
+from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.loggers.mlflow import MLflow
+from raytrainer.loggers.mlflow import MLflow, resolved
 from raytrainer.machine import usable_cores
 from raytrainer.metrics.summary import number
 from raytrainer.run import runs_in
-from raytrainer.settings import Settings
+from raytrainer.settings import Settings, monitor_of
 from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
 from raytrainer.storage.files import Files
@@ -62,7 +63,7 @@ def sweep(
     checks.instance("search", search, searchers, "one from ray.tune.search")
     files, template = _template(trainer, build)
     Recipe(template, build).packed()  # What cannot be pickled is refused before anything starts.
-    monitor = trainer._monitor()
+    monitor = monitor_of(trainer)
     config = tune.TuneConfig(
         metric=monitor.metric,
         mode=monitor.mode,
@@ -96,7 +97,7 @@ def sweep(
             grid = tuner.fit()
         except usher.StoppedError:
             grid = _restored(trial, files, dict(space)).get_results()
-        if (error := trainer.interrupter._error) is not None:
+        if (error := error_of(trainer.interrupter)) is not None:
             raise TrainingError(f"The sweep was failed with {guide.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
             raise TrainingError(f"All {len(grid)} trials failed") from grid.errors[0]
@@ -119,7 +120,7 @@ def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
     return files, replace(
         trainer,
         storage_path=files.uri,
-        loggers=[e._resolved(storage) if isinstance(e, MLflow) else e for e in trainer.loggers],
+        loggers=[resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers],
         progress="none" if isinstance(trainer.progress, str) else trainer.progress,
     )
 
@@ -143,7 +144,7 @@ def _with_own_metric(judge: Any, trainer: Settings) -> Any:
     if not metric and not mode:
         return judge
     kind: Any = type(judge)
-    fallback = None if mode else trainer._monitor(metric).mode
+    fallback = None if mode else monitor_of(trainer, metric).mode
 
     def set_search_properties(self: Any, given: Any, _: Any, *rest: Any, **more: Any) -> Any:
         return kind.set_search_properties(self, None if metric else given, fallback, *rest, **more)
@@ -177,8 +178,7 @@ def _inside_tune(guide: usher.Usher, trainer: Settings) -> Iterator[None]:
     """Afterwards, put back what Tune changes in this process."""
     with contextlib.ExitStack() as undo:
         undo.callback(usher.current.reset, usher.current.set(guide))
-        trainer.interrupter._begin()
-        undo.callback(trainer.interrupter._end)
+        undo.enter_context(heeding(trainer.interrupter))
         undo.callback(os.chdir, os.getcwd())
         with contextlib.suppress(ValueError):  # Off the main thread, Tune sets no handler either.
             undo.callback(

@@ -14,13 +14,19 @@ import ray
 from ray import tune
 
 from raytrainer import checks
-from raytrainer.checkpoint.store import MANIFEST, CheckpointStore, StoredCheckpoint, open_checkpoint
+from raytrainer.checkpoint.store import (
+    MANIFEST,
+    CheckpointStore,
+    StoredCheckpoint,
+    files_of,
+    open_checkpoint,
+)
 from raytrainer.cluster.parcel import Origin, Parcel, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import judged, unknown_metric
 from raytrainer.metrics.events import Paused
-from raytrainer.settings import Settings
+from raytrainer.settings import Settings, fit_job
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import redact_all
@@ -73,7 +79,9 @@ class Trial(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         self._fit = self._fit or self._start()
-        news = self._fit.advance()
+        # A checkpoint is written before its report, so a run that resumes reports it again.
+        while isinstance(news := self._fit.advance(), Paused) and news.number <= self.iteration:
+            pass
         if isinstance(news, Paused):
             return {**news.row, "training_iteration": news.number}
         rows = judged(news.history)
@@ -86,7 +94,7 @@ class Trial(tune.Trainable):
         target = Files.at(checkpoint_dir)
         target.write_json(_OWNER, {"trial": self.trial_id})
         if newest := self._newest():
-            _copy(newest._files, target)
+            _copy(files_of(newest), target)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self._stop()
@@ -130,7 +138,7 @@ class Trial(tune.Trainable):
             raise unknown_metric(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
             )
-        job = settings._fit_job(learner, train, valid, self._newest())
+        job = fit_job(settings, learner, train, valid, self._newest())
         watched = {settings.monitor: "monitor", **job.plan.watched}
         return Stepwise(settings, replace(job, plan=replace(job.plan, watched=watched)), self._pool)
 
@@ -142,8 +150,8 @@ class Trial(tune.Trainable):
                 self._files.remove(_INHERITED)
 
     def _newest(self) -> StoredCheckpoint | None:
-        if own := CheckpointStore(self._files).whole():
-            return own[-1]
+        if own := CheckpointStore(self._files).newest():
+            return own
         inherited = self._files / _INHERITED
         return open_checkpoint(inherited) if inherited.exists(MANIFEST) else None
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from ray import tune
 
+from raytrainer.control.interrupter import reason_of
 from raytrainer.control.signals import Signals
 from raytrainer.metrics.live import plural
 from raytrainer.metrics.summary import number
-from raytrainer.run import Run, runs_in
+from raytrainer.run import Run, ask_to_stop, runs_in
 from raytrainer.settings import Settings
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -53,7 +54,7 @@ class Usher:
     def between_steps(self) -> None:
         if not self._polled:
             self._signals.arm()  # Tune has put its own handler in.
-        self.reason = self._signals.reason or self._settings.interrupter._reason
+        self.reason = self._signals.reason or reason_of(self._settings.interrupter)
         if time.monotonic() - self._polled > _POLL_SECONDS:
             self._polled = time.monotonic()
             self.reason = self.reason or self._files.read_json(layout.STOP).get("reason")
@@ -63,7 +64,7 @@ class Usher:
         deadline = time.monotonic() + self._settings.recovery.stall_seconds
         while (running := list(self._running())) and time.monotonic() < deadline:
             for run in running:
-                run._ask_to_stop(self.reason)
+                ask_to_stop(run, self.reason)
             time.sleep(0.2)
         if threading.current_thread() is not threading.main_thread():
             raise StoppedError

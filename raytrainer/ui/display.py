@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
+import os
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -21,9 +23,18 @@ def say(text: str, stream: TextIO | None) -> None:
     """Print a line. A closed pipe or a poor encoding is no reason to lose a run."""
     if stream is not None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        with contextlib.suppress(OSError):
+        try:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
+        except (OSError, ValueError) as error:
+            give_up_on(stream, error)
+
+
+def give_up_on(stream: TextIO, error: Exception) -> None:
+    """If its reader is gone for good. What stays in its buffer would fail Python's exit."""
+    if getattr(error, "errno", None) in (errno.EPIPE, errno.EIO):
+        with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Controls(Protocol):

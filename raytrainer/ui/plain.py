@@ -10,7 +10,7 @@ from typing import Any
 from raytrainer.metrics import events as ev
 from raytrainer.metrics.live import Live, describe_change
 from raytrainer.metrics.summary import number
-from raytrainer.run import Run
+from raytrainer.run import Run, read_live
 from raytrainer.text import one_line
 from raytrainer.ui import words
 from raytrainer.ui.display import Display, say
@@ -62,7 +62,7 @@ def progress_line(live: Live, epoch: int, step: int, values: dict[str, Any]) -> 
 def follow(run: Run) -> None:
     """Print the lines of a stored run as they come, until it ends."""
     step, written = -1, time.monotonic()
-    while (live := run._live()).status == "running":
+    while (live := read_live(run)).status == "running":
         row = next(reversed(run.history), None)
         if row is not None and row["step"] > step:
             step, line = row["step"], progress_line(live, row["epoch"], row["step"], row)

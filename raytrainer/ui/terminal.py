@@ -17,6 +17,8 @@ from rich.console import Console
 from rich.segment import Segments
 from rich.text import Text
 
+from raytrainer.ui.display import give_up_on
+
 Write = Callable[[str], Any]
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[ -~]|.", re.DOTALL)
@@ -47,9 +49,11 @@ class Terminal:
         return encoded
 
     def send(self, codes: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # A run outlives its terminal.
+        try:
             self._write(codes)
             self._stream.flush()
+        except (OSError, ValueError) as error:  # A run outlives its terminal.
+            give_up_on(self._stream, error)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 
 from raytrainer.errors import RaytrainerError
-from raytrainer.run import Run
+from raytrainer.run import Run, ask_to_stop, folder_of, read_about, read_live
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.dashboard import Dashboard
 from raytrainer.ui.screen import DETACH, STOP
@@ -21,12 +21,12 @@ class Watch(Dashboard):
     way_out = DETACH
 
     def __init__(self, run: Run) -> None:
-        self._run = Run(replace(run._files, patience=_POLL_SECONDS))
-        super().__init__(self, run._files)
-        self._steps = StoredSteps(self._run._files)
-        self._id = run._about().get("id")
+        self._run = Run(replace(folder_of(run), patience=_POLL_SECONDS))
+        super().__init__(self, folder_of(run))
+        self._steps = StoredSteps(folder_of(self._run))
+        self._id = read_about(folder_of(run)).get("id")
         self._stop_reason: str | None = None
-        self.live = run._live()
+        self.live = read_live(run)
 
     def follow(self) -> None:
         """Returns when the user detaches, or when the run that they have stopped has ended."""
@@ -65,14 +65,16 @@ class Watch(Dashboard):
 
     def _read(self) -> None:
         if self._stop_reason is not None:
-            self._run._ask_to_stop(self._stop_reason)
+            ask_to_stop(self._run, self._stop_reason)
             self._stop_reason = None
-        if (found := self._run._about().get("id")) != self._id:  # Deleted, and begun anew.
-            self._id, self._steps = found, StoredSteps(self._run._files)
+        if (
+            found := read_about(folder_of(self._run)).get("id")
+        ) != self._id:  # Deleted, and begun anew.
+            self._id, self._steps = found, StoredSteps(folder_of(self._run))
             with self.lock:
                 self.curves = Curves()
         catching_up = self._steps.more
-        live, history, steps = self._run._live(), self._run.history, self._steps.read()
+        live, history, steps = read_live(self._run), self._run.history, self._steps.read()
         with self.lock:
             self.stale |= not self.curves.step or live.status != self.live.status
             self.stale |= catching_up and not self._steps.more

@@ -1,0 +1,123 @@
+"""What a part of the state is, and the parts that are too small for files of their own."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from raytrainer.control.monitor import Row
+
+
+class Scope(Enum):
+    REPLICATED = auto()  # Worker 0's stands for all.
+    PER_WORKER = auto()  # A list of shares. Each goes back to its rank, or else to worker 0.
+    SHARDED = auto()  # A dict of what this worker holds. Each is given the union, and picks.
+
+
+class Part(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Weights:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._model.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._model.load_state_dict(state, strict=False)  # Those never trained may be left out.
+
+
+class ByClass:
+    """Users' objects. Each gets the state of its own class, since the code may add or drop one."""
+
+    def __init__(self, objects: Sequence[Part]) -> None:
+        self._objects = objects
+
+    def state_dict(self) -> list[list[Any]]:
+        return [[type(each).__name__, each.state_dict()] for each in self._objects]
+
+    def load_state_dict(self, state: list[list[Any]]) -> None:
+        unclaimed = list(state)
+        for each in self._objects:
+            kinds = [kind for kind, _ in unclaimed]
+            if (kind := type(each).__name__) in kinds:
+                each.load_state_dict(copy.deepcopy(unclaimed.pop(kinds.index(kind))[1]))
+
+
+class Names(set[str]):
+    def state_dict(self) -> list[str]:
+        return sorted(self)
+
+    def load_state_dict(self, state: list[str]) -> None:
+        self.clear()
+        self.update(state)
+
+
+class Stream:
+    """The train data's own position, if it has one."""
+
+    def __init__(self) -> None:
+        self.position: Any = None
+
+    def state_dict(self) -> list[Any]:
+        return [self.position]
+
+    def load_state_dict(self, shares: list[Any]) -> None:
+        self.position = shares[0] if shares else None
+
+
+@dataclass
+class LastStep:
+    """What the duties that follow a step need to know of it."""
+
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    skipped: bool = False
+    train_values: Row | None = None  # The epoch's train metrics up to it, once they are merged.
+
+    def record(self, loss: float, grad_norm: float, skipped: bool) -> None:
+        self.loss, self.grad_norm, self.skipped, self.train_values = loss, grad_norm, skipped, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(LastStep(**state)))
+
+
+class Gradients:
+    """The last step's, kept only while its hook has failed and so is still owed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._kept: dict[str, torch.Tensor] = {}
+
+    def keep(self) -> None:
+        named = self._model.named_parameters()
+        self._kept = {
+            n: p.grad.detach().to("cpu", copy=True) for n, p in named if p.grad is not None
+        }
+
+    def put_back(self) -> None:
+        if self._kept:
+            for name, parameter in self._model.named_parameters():
+                if name in self._kept:
+                    parameter.grad = self._kept[name].to(parameter.device, parameter.dtype)
+            self._kept = {}
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self._kept
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self._kept = dict(state)

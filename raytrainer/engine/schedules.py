@@ -1,0 +1,180 @@
+"""The optimizers' schedulers, and their way back to where a run stood."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from raytrainer import checks
+
+_PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+
+
+class GroupSettings:
+    """A copy of what is in the optimizers' `param_groups`, the rates among it."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._copies = [(each, list(map(_copied, each.param_groups))) for each in optimizers]
+
+    @property
+    def rates(self) -> list[float]:
+        return [float(kept["lr"]) for _, groups in self._copies for _, kept in groups]
+
+    def changes(self) -> list[dict[str, Any]]:
+        """What has been set since the copy, the rates aside."""
+        pairs = (pair for _, groups in self._copies for pair in groups)
+        return [
+            {k: v for k, v in g.items() if k != "lr" and v is not was.get(k)} for g, was in pairs
+        ]
+
+    def put_back(self) -> None:
+        for optimizer, groups in self._copies:
+            optimizer.param_groups[:] = [group for group, _ in groups]
+            for group, kept in groups:
+                group.clear()
+                group.update(kept)
+
+
+class Schedules:
+    """Schedulers are built from the code and moved to the position, so that they follow both.
+
+    `mode` is the monitor's, which is the direction for `ReduceLROnPlateau` too.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        make: Callable[[Any, Any], Any] | None,
+        total: int | None,
+        mode: str,
+    ) -> None:
+        self.each: list[Any] = [make(each, total) if make else None for each in optimizers]
+        for scheduler in self.each:
+            if scheduler is not None and not hasattr(scheduler, "step"):
+                checks.refuse("what `scheduler` returned", scheduler, "return a torch scheduler")
+        self.plateaus = [s for s in self.each if isinstance(s, ReduceLROnPlateau)]
+        self.driven = [s is not None and s not in self.plateaus for s in self.each]
+        self.turned = [_turn(plateau, mode) for plateau in self.plateaus].count(True)
+        self._regular = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
+        self._optimizers = [o for o, driven in zip(optimizers, self.driven, strict=True) if driven]
+        self._scheduled = self._rates()
+        self._overridden = False  # The user's code has changed a rate that a scheduler set.
+        plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
+        self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
+        self._steps = 0
+        self._before: tuple[list[Any], GroupSettings] | None = None  # The last of those steps.
+
+    def step(self) -> None:
+        """If a scheduler raises, the rates stay as they were, and the step can be made up for."""
+        if not self._regular:
+            return
+        self._overridden |= self._rates() != self._scheduled
+        self._before, settings = None, GroupSettings(self._optimizers)
+        states = self._states() if self._start else None
+        try:
+            for scheduler in self._regular:
+                scheduler.step()
+        except BaseException:
+            settings.put_back()
+            raise
+        self._before = None if states is None else (states, settings)
+        self._steps, self._scheduled = self._steps + 1, self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "driven": self.driven,
+            "overridden": self._overridden or self._rates() != self._scheduled,
+            "plateaus": [{k: getattr(s, k) for k in _PLATEAU_COUNTERS} for s in self.plateaus],
+            "last_move": self._last_move(),
+        }
+
+    def move_to(self, steps: int, saved: Mapping[str, Any], same_settings: bool) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
+            if self._regular and not (same_settings and self._jump(steps, saved.get("last_move"))):
+                for _ in range(steps - 1):
+                    for scheduler in self._regular:
+                        scheduler.step()
+                self._steps = max(steps - 1, 0)
+                if steps:
+                    self.step()
+        for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
+            # An infinite `best` is "none yet", perhaps in the other direction.
+            vars(plateau).update({k: v for k, v in counters.items() if not math.isinf(v)})
+
+    def resumed(self, saved: Mapping[str, Any]) -> None:
+        """Once the optimizers have their rates back."""
+        self._overridden, self._scheduled = saved["overridden"], self._rates()
+
+    def _jump(self, steps: int, move: Mapping[str, Any] | None) -> bool:
+        """Make only the last step, from the state before it. It counts if it ends as it did then.
+
+        So a function that the code has changed, which no state shows, is noticed.
+        """
+        if move is None or self._start is None or [steps, self._start] != move["from"]:
+            return False
+        fresh = GroupSettings(self._optimizers)
+        self._load(move["states"])
+        for group, rate in zip(self._groups(), move["rates"], strict=False):
+            group["lr"] = rate
+        self._steps = steps - 1
+        self.step()
+        if self._last_move() == move:
+            return True
+        self._load(self._start[1])
+        fresh.put_back()
+        return False
+
+    def _last_move(self) -> dict[str, Any] | None:
+        if self._before is None:
+            return None
+        states, settings = self._before
+        move = {"from": [self._steps, self._start], "states": states, "rates": settings.rates}
+        move["to"] = [self._states(), self._scheduled, settings.changes()]
+        return move if _is_data(move) else None
+
+    def _states(self) -> list[Any]:
+        return [scheduler.state_dict() for scheduler in self._regular]
+
+    def _load(self, states: Sequence[Any]) -> None:
+        for scheduler, state in zip(self._regular, copy.deepcopy(states), strict=True):
+            scheduler.load_state_dict(state)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self._groups()]
+
+
+def _copied(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    kept = dict(group)
+    if torch.is_tensor(rate := kept.get("lr")):  # It is changed in place.
+        kept["lr"] = rate.clone()
+    return group, kept
+
+
+def _turn(plateau: Any, mode: str) -> bool:
+    """Returns whether it had been facing the other way."""
+    if plateau.mode == mode:
+        return False
+    plateau.mode = mode
+    plateau.best = plateau.mode_worse = math.inf if mode == "min" else -math.inf
+    return True
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a checkpoint gives it back as it is."""
+    if type(value) in (dict, Counter):
+        return all(map(_is_data, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    return value is None or type(value) in (bool, int, str) or isinstance(value, float)
