@@ -38,7 +38,7 @@ def measure(storage_path, repeats):
     from workloads import Run
 
     import raytrainer as rt
-    from raytrainer.metrics.tables import TableWriter
+    from raytrainer.record.tables import TableWriter
     from raytrainer.storage import layout
     from raytrainer.storage.files import Files
 

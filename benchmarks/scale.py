@@ -17,10 +17,10 @@ import processes
 import report
 
 from raytrainer.control.coordinator import Orders, Request
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.outbox import Outbox
-from raytrainer.metrics.recorder import Recording
-from raytrainer.metrics.system import Activity
+from raytrainer.record import events as ev
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.recorder import Recording
+from raytrainer.record.system import Activity
 from raytrainer.storage.files import Files
 
 CALL, GENERATION, STALL_SECONDS = "scale", 1, 600
@@ -37,7 +37,7 @@ def beat_seconds(workers):
 
 class Simulated:
     def __init__(self, rank, workers, contacts):
-        from raytrainer.cluster.link import RayLink
+        from raytrainer.cluster.worker_link import RayLink
 
         self.link = RayLink(str(rank), contacts, Activity(), threading.Event())
         self.outbox = Outbox(CALL, self.link.send)
@@ -71,9 +71,9 @@ class Crowd:
     def __init__(self, count):
         import ray
 
-        from raytrainer.cluster.link import Contacts
-        from raytrainer.cluster.parcel import Origin, Parcel, pack
-        from raytrainer.cluster.services import MetricsActor, StepCoordinator
+        from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
+        from raytrainer.cluster.payload import Origin, Parcel, pack
+        from raytrainer.cluster.worker_link import Contacts
 
         self._get, self.received, self._step = ray.get, Counter(), 0
         self._coordinator = ray.remote(StepCoordinator).options(max_concurrency=100_000).remote()

@@ -19,13 +19,6 @@ if TYPE_CHECKING:
     from raytrainer.data.parquet import ParquetDataset as ParquetDataset
     from raytrainer.data.ray_data import RayData as RayData
     from raytrainer.data.shards import Shard as Shard, Shards as Shards
-    from raytrainer.engine.context import (
-        Callback as Callback,
-        Context as Context,
-        context as context,
-    )
-    from raytrainer.engine.loop import Training as Training
-    from raytrainer.engine.strategy import Peers as Peers, Strategy as Strategy
     from raytrainer.errors import (
         CheckpointError as CheckpointError,
         ConfigError as ConfigError,
@@ -33,9 +26,10 @@ if TYPE_CHECKING:
         TrainingError as TrainingError,
     )
     from raytrainer.learner import Learner as Learner, Output as Output
-    from raytrainer.loggers.mlflow import MLflow as MLflow
+    from raytrainer.loggers.mlflow.settings import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
-    from raytrainer.metrics.events import (
+    from raytrainer.parallel.strategy import Peers as Peers, Strategy as Strategy
+    from raytrainer.record.events import (
         CheckpointSaved as CheckpointSaved,
         EpochEnded as EpochEnded,
         Event as Event,
@@ -51,6 +45,12 @@ if TYPE_CHECKING:
     from raytrainer.result import Result as Result, load_weights as load_weights
     from raytrainer.run import Run as Run, open_run as open_run
     from raytrainer.trainer import Trainer as Trainer
+    from raytrainer.training.context import (
+        Callback as Callback,
+        Context as Context,
+        context as context,
+    )
+    from raytrainer.training.loop import Training as Training
 
 # Loaded on first use, so that the command line and our helper actors never import torch.
 _MODULES = {
@@ -63,14 +63,14 @@ _MODULES = {
     "data.parquet": ("ParquetDataset",),
     "data.ray_data": ("RayData",),
     "data.shards": ("Shard", "Shards"),
-    "engine.context": ("Callback", "Context", "context"),
-    "engine.loop": ("Training",),
-    "engine.strategy": ("Peers", "Strategy"),
+    "training.context": ("Callback", "Context", "context"),
+    "training.loop": ("Training",),
+    "parallel.strategy": ("Peers", "Strategy"),
     "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
     "learner": ("Learner", "Output"),
-    "loggers.mlflow": ("MLflow",),
+    "loggers.mlflow.settings": ("MLflow",),
     "loggers.tensorboard": ("TensorBoard",),
-    "metrics.events": (
+    "record.events": (
         "CheckpointSaved",
         "EpochEnded",
         "Event",

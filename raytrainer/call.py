@@ -15,19 +15,19 @@ from typing import Any
 import torch
 
 from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
-from raytrainer.cluster import runtime, shape
+from raytrainer.cluster import shape
+from raytrainer.cluster.private import runtime
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
 from raytrainer.driver.launcher import Joined, is_launched
 from raytrainer.driver.local import Local
 from raytrainer.driver.session import Backend, Session
-from raytrainer.engine.job import Finished, Job
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
 from raytrainer.loggers.mirrors import for_recorder
-from raytrainer.loggers.mlflow import MLflow, how_to_open, resolved
-from raytrainer.loggers.mlflow_model import log_model
+from raytrainer.loggers.mlflow.model import log_model
+from raytrainer.loggers.mlflow.settings import MLflow, how_to_open, resolved
 from raytrainer.machine import usable_cores
-from raytrainer.metrics.recorder import Recording
+from raytrainer.record.recorder import Recording
 from raytrainer.result import Result
 from raytrainer.run import Run
 from raytrainer.settings import Settings
@@ -36,6 +36,7 @@ from raytrainer.storage.files import Files
 from raytrainer.text import printable, redact
 from raytrainer.ui.choose import make_display
 from raytrainer.ui.display import say
+from raytrainer.worker.job import Finished, Job
 
 _MODEL_UPLOAD_SECONDS = 600.0
 

@@ -15,7 +15,7 @@ import typer
 from raytrainer import __version__
 from raytrainer.checkpoint.store import files_of
 from raytrainer.errors import ConfigError, RaytrainerError
-from raytrainer.metrics.summary import columns, number
+from raytrainer.record.summary import columns, number
 from raytrainer.run import Run, ask_to_stop, folder_of, read_about, read_live, runs_in
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
@@ -138,7 +138,7 @@ def sync(
     tracking_uri: Annotated[str | None, typer.Option(help="Else the run's own.")] = None,
 ) -> None:
     """Send MLflow whatever it has missed of a run."""
-    from raytrainer.loggers.mlflow_mirror import sync as send
+    from raytrainer.loggers.mlflow.mirror import sync as send
 
     run = _open(path)
     if run.status == "running":

@@ -13,9 +13,9 @@ from raytrainer import checks
 from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, manifest_of
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
-from raytrainer.engine.job import Finished, Job
-from raytrainer.engine.model import build_model, fill, on_cpu
 from raytrainer.run import Run
+from raytrainer.state.model import build_model, fill, on_cpu
+from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint

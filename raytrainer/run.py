@@ -11,9 +11,9 @@ from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.errors import CheckpointError
-from raytrainer.metrics.live import Live, plural
-from raytrainer.metrics.summary import metric_names, summarise
-from raytrainer.metrics.tables import read_history, read_table
+from raytrainer.record.live import Live, plural
+from raytrainer.record.summary import metric_names, summarise
+from raytrainer.record.tables import read_history, read_table
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files, naming

@@ -19,21 +19,21 @@ from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.control.recovery import Recovery
 from raytrainer.data.kinds import check_data
-from raytrainer.engine.choose import check_strategy
-from raytrainer.engine.context import Callback
-from raytrainer.engine.job import Job
-from raytrainer.engine.loop import Training
-from raytrainer.engine.plan import Plan
-from raytrainer.engine.strategy import Strategy
 from raytrainer.learner import Learner
 from raytrainer.loggers.mirrors import Logger
-from raytrainer.loggers.mlflow import MLflow
-from raytrainer.metrics.events import Listener
+from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.metrics.objects import is_metric, members
 from raytrainer.metrics.tally import SPLITS, check_name, for_split
+from raytrainer.parallel.choose import check_strategy
+from raytrainer.parallel.strategy import Strategy
+from raytrainer.record.events import Listener
+from raytrainer.state.plan import Plan
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.training.context import Callback
+from raytrainer.training.loop import Training
 from raytrainer.ui import choose
+from raytrainer.worker.job import Job
 
 _DEFAULT_MONITOR = "valid/loss"
 _RECORDED = [

@@ -11,12 +11,12 @@ from raytrainer.call import Call
 from raytrainer.checkpoint.store import files_of, locate
 from raytrainer.data.kinds import check_data
 from raytrainer.data.nested import concatenate
-from raytrainer.engine.job import Finished, Job
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner
 from raytrainer.result import Result
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files
+from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable

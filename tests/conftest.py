@@ -39,7 +39,7 @@ def cluster():
     """A private Ray with 8 logical CPUs, to which this process is connected."""
     import ray
 
-    from raytrainer.cluster.runtime import Runtime
+    from raytrainer.cluster.private.runtime import Runtime
 
     with Runtime(8) as runtime:
         runtime.connect()

@@ -19,9 +19,9 @@ import pytest
 from nbclient import NotebookClient
 
 import raytrainer as rt
-from raytrainer.metrics.events import WorkerReport
-from raytrainer.metrics.live import Live
-from raytrainer.metrics.logs import hiding_native_lines
+from raytrainer.record.events import WorkerReport
+from raytrainer.record.live import Live
+from raytrainer.record.logs import hiding_native_lines
 
 UP, DOWN, RIGHT, LEFT = (f"\x1b[{letter}" for letter in "ABCD")
 ENDLESS = """

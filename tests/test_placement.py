@@ -8,14 +8,14 @@ import ray
 from ray.train import ScalingConfig
 
 import raytrainer as rt
-from raytrainer.cluster.actor import gpu_index
+from raytrainer.cluster.actors.worker import gpu_index
 from raytrainer.cluster.shape import choose
 from raytrainer.control.coordinator import Coordinator, Orders
 
 TWO_NODES = """
     import json, os, ray
     from ray.cluster_utils import Cluster
-    from raytrainer.cluster.actor import Ready
+    from raytrainer.cluster.actors.worker import Ready
     from raytrainer.cluster.backend import resolve
     from raytrainer.cluster.pool import Pool
     from raytrainer.cluster.roster import Member, can_use_nccl, in_rank_order

@@ -14,7 +14,7 @@ from ray.train import ScalingConfig
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.cluster import exchange
+from raytrainer.cluster import driver_link as exchange
 
 STEPS = 12
 

@@ -12,21 +12,21 @@ import ray
 import torch
 
 from raytrainer.cluster import shape as shapes
-from raytrainer.cluster.actor import Briefing
-from raytrainer.cluster.exchange import Exchange
-from raytrainer.cluster.link import Contacts
-from raytrainer.cluster.parcel import Origin, Parcel, pack
+from raytrainer.cluster.actors.worker import Briefing
+from raytrainer.cluster.driver_link import Exchange
+from raytrainer.cluster.payload import Origin, Parcel, pack
 from raytrainer.cluster.pool import Pool
+from raytrainer.cluster.private.runtime import Runtime
 from raytrainer.cluster.roster import Roster
-from raytrainer.cluster.runtime import Runtime
 from raytrainer.cluster.shape import Resources, Shape
 from raytrainer.cluster.supervisor import Supervisor
+from raytrainer.cluster.worker_link import Contacts
 from raytrainer.control.recovery import Recovery
 from raytrainer.driver.session import Session
-from raytrainer.engine.job import Finished, Job
-from raytrainer.engine.setup import Setup
 from raytrainer.machine import usable_cores
-from raytrainer.metrics.events import Event
+from raytrainer.record.events import Event
+from raytrainer.worker.job import Finished, Job
+from raytrainer.worker.setup import Setup
 
 
 def resolve(workers: Any, device: str, own: bool) -> Shape:

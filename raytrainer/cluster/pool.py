@@ -17,10 +17,10 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from raytrainer.cluster.actor import TrainWorker
-from raytrainer.cluster.services import MetricsActor, StepCoordinator
+from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
+from raytrainer.cluster.actors.worker import TrainWorker
 from raytrainer.cluster.shape import Shape
-from raytrainer.metrics.logs import hiding_native_lines
+from raytrainer.record.logs import hiding_native_lines
 
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
 _ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}

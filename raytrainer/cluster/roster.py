@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raytrainer.cluster.actor import Briefing, Ready
+from raytrainer.cluster.actors.worker import Briefing, Ready
 from raytrainer.cluster.pool import Pool, Slot
-from raytrainer.engine.failure import Failure
+from raytrainer.training.failure import Failure
 
 
 @dataclass(eq=False)

@@ -11,19 +11,19 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raytrainer.cluster.actor import Assignment
+from raytrainer.cluster.actors.worker import Assignment
 from raytrainer.cluster.crash import LastWords
-from raytrainer.cluster.exchange import Exchange
+from raytrainer.cluster.driver_link import Exchange
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.roster import Member, Roster, can_use_nccl, fair_threads, in_rank_order
 from raytrainer.cluster.shape import Shape
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.recovery import Recovery, stalled
 from raytrainer.driver.session import Session
-from raytrainer.engine.failure import FailedError, Failure
-from raytrainer.engine.job import Finished, Generation, Regroup
 from raytrainer.errors import TrainingError
-from raytrainer.metrics.events import WorkersChanged
+from raytrainer.record.events import WorkersChanged
+from raytrainer.training.failure import FailedError, Failure
+from raytrainer.worker.job import Finished, Generation, Regroup
 
 _TICK_SECONDS = 0.1
 _FAILURE_GRACE_SECONDS = 2.0

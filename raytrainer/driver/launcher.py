@@ -16,17 +16,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.torch_group import Rendezvous
 from raytrainer.control.coordinator import Request, Stop, Verdict
 from raytrainer.driver.local import Local, LocalLink, choose_device
 from raytrainer.driver.session import Session
-from raytrainer.engine.comm_errors import GroupBrokenError
-from raytrainer.engine.job import Finished, Job
-from raytrainer.engine.torch_group import Rendezvous
 from raytrainer.errors import TrainingError
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.recorder import Delivery, Recorder
+from raytrainer.record import events as ev
+from raytrainer.record.recorder import Delivery, Recorder
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.worker.job import Finished, Job
 
 _calls = itertools.count()
 

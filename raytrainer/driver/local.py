@@ -11,19 +11,19 @@ import torch
 from torch import nn
 
 from raytrainer import checks
+from raytrainer.comm.group import Group
 from raytrainer.control.coordinator import Coordinator, Orders, Request, Verdict
 from raytrainer.driver.session import Session
-from raytrainer.engine.failure import Failure
-from raytrainer.engine.group import Group
-from raytrainer.engine.job import Finished, Generation, Job, Regroup
-from raytrainer.engine.model import keeping_modes
-from raytrainer.engine.setup import Setup
-from raytrainer.engine.worker import Worker
 from raytrainer.errors import CheckpointError, TrainingError
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.recorder import Delivery, Recorder
-from raytrainer.metrics.system import Activity
+from raytrainer.record import events as ev
+from raytrainer.record.recorder import Delivery, Recorder
+from raytrainer.record.system import Activity
+from raytrainer.state.model import keeping_modes
 from raytrainer.storage.files import Files
+from raytrainer.training.failure import Failure
+from raytrainer.worker.job import Finished, Generation, Job, Regroup
+from raytrainer.worker.setup import Setup
+from raytrainer.worker.worker import Worker
 
 _TICK_SECONDS = 0.2
 

@@ -16,12 +16,12 @@ from raytrainer.control.coordinator import Stop
 from raytrainer.control.interrupter import Interrupter, error_of, heeding, reason_of
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
-from raytrainer.engine.job import Finished, Job
 from raytrainer.errors import CheckpointError, TrainingError
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.logs import copying_logs
-from raytrainer.metrics.recorder import Recording
+from raytrainer.record import events as ev
+from raytrainer.record.logs import copying_logs
+from raytrainer.record.recorder import Recording
 from raytrainer.ui.display import Display
+from raytrainer.worker.job import Finished, Job
 
 _UNSENT_LOGS = 10_000
 

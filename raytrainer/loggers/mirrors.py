@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from raytrainer.loggers.mlflow import MLflow
-from raytrainer.loggers.mlflow_mirror import MLflowMirror
+from raytrainer.loggers.mlflow.mirror import MLflowMirror
+from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.loggers.tensorboard import TensorBoard, TensorBoardMirror
-from raytrainer.metrics.events import Listener
-from raytrainer.metrics.feeds import MakeMirror
+from raytrainer.record.couriers import MakeMirror
+from raytrainer.record.events import Listener
 
 Logger = MLflow | TensorBoard | Listener
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from raytrainer.metrics.tables import ROWS_PER_FILE, read_history, read_table
+from raytrainer.record.tables import ROWS_PER_FILE, read_history, read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 

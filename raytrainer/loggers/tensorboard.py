@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 from raytrainer import checks
 from raytrainer.loggers.points import Cursor, unsent
-from raytrainer.metrics.feeds import Mirror
+from raytrainer.record.couriers import Mirror
 from raytrainer.storage.files import Files
 
 _CURSOR = "cursor.json"

@@ -1,1 +1,1 @@
-"""Events, means and metric objects, and the record that they leave."""
+"""Each worker's share of the metrics, and their merging."""

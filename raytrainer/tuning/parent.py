@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raytrainer.loggers.mlflow import PARENT_TAG, SQLITE, MLflow
-from raytrainer.loggers.mlflow_client import Client
-from raytrainer.loggers.mlflow_mirror import sync
-from raytrainer.metrics.feeds import EXIT_SECONDS
+from raytrainer.loggers.mlflow.client import Client
+from raytrainer.loggers.mlflow.mirror import sync
+from raytrainer.loggers.mlflow.settings import PARENT_TAG, SQLITE, MLflow
+from raytrainer.record.couriers import EXIT_SECONDS
 from raytrainer.run import Run, folder_of
 from raytrainer.text import redact
 

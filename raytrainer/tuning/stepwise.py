@@ -9,10 +9,10 @@ from typing import Any
 from raytrainer.call import Call, warm_pool
 from raytrainer.cluster.pool import Pool
 from raytrainer.driver.session import Session
-from raytrainer.engine.job import Job
-from raytrainer.metrics.events import Paused
+from raytrainer.record.events import Paused
 from raytrainer.result import Result
 from raytrainer.settings import Settings
+from raytrainer.worker.job import Job
 
 
 class Stepwise:

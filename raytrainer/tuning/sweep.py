@@ -15,13 +15,14 @@ from typing import Any
 from ray import tune
 
 from raytrainer import checks
-from raytrainer.cluster import runtime, shape
+from raytrainer.cluster import shape
+from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.loggers.mlflow import MLflow, resolved
+from raytrainer.loggers.mlflow.settings import MLflow, resolved
 from raytrainer.machine import usable_cores
-from raytrainer.metrics.summary import number
+from raytrainer.record.summary import number
 from raytrainer.run import runs_in
 from raytrainer.settings import Settings, monitor_of
 from raytrainer.storage import layout

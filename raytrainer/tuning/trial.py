@@ -21,11 +21,11 @@ from raytrainer.checkpoint.store import (
     files_of,
     open_checkpoint,
 )
-from raytrainer.cluster.parcel import Origin, Parcel, pack
+from raytrainer.cluster.payload import Origin, Parcel, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import judged, unknown_metric
-from raytrainer.metrics.events import Paused
+from raytrainer.record.events import Paused
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files

@@ -15,8 +15,8 @@ from ray import tune
 
 from raytrainer.control.interrupter import reason_of
 from raytrainer.control.signals import Signals
-from raytrainer.metrics.live import plural
-from raytrainer.metrics.summary import number
+from raytrainer.record.live import plural
+from raytrainer.record.summary import number
 from raytrainer.run import Run, ask_to_stop, runs_in
 from raytrainer.settings import Settings
 from raytrainer.storage import layout

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TextIO
 
-from raytrainer.metrics.events import Listener
+from raytrainer.record.events import Listener
 from raytrainer.storage.files import Files
 from raytrainer.ui.display import Controls, Display, Forwarding
 from raytrainer.ui.plain import Plain

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrainer.control.monitor import Row
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.tables import ROWS_PER_FILE, read_table
+from raytrainer.record import events as ev
+from raytrainer.record.tables import ROWS_PER_FILE, read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.ui.words import SPLITS

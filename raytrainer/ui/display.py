@@ -11,8 +11,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import Any, Protocol, TextIO
 
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.live import Live
+from raytrainer.record import events as ev
+from raytrainer.record.live import Live
 from raytrainer.text import printable
 
 _REMEMBERED_LINES = 2000

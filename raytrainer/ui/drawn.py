@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from raytrainer.errors import CheckpointError
-from raytrainer.metrics import events as ev
+from raytrainer.record import events as ev
 from raytrainer.storage.files import Files
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.display import Display

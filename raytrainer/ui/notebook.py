@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.live import describe_change
+from raytrainer.record import events as ev
+from raytrainer.record.live import describe_change
 from raytrainer.text import one_line
 from raytrainer.ui import plot, words
 from raytrainer.ui.curves import WHOLE, Curve

@@ -14,8 +14,8 @@ from typing import TextIO
 
 from rich.text import Text
 
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.live import describe_change
+from raytrainer.record import events as ev
+from raytrainer.record.live import describe_change
 from raytrainer.storage.files import Files
 from raytrainer.text import one_line
 from raytrainer.ui import parts, words

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from raytrainer.control.monitor import Row
-from raytrainer.metrics.live import PHASES, Live
+from raytrainer.record.live import PHASES, Live
 from raytrainer.text import one_line, printable
 from raytrainer.ui import words
 from raytrainer.ui.chart import COLOURS

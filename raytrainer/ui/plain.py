@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.live import Live, describe_change
-from raytrainer.metrics.summary import number
+from raytrainer.record import events as ev
+from raytrainer.record.live import Live, describe_change
+from raytrainer.record.summary import number
 from raytrainer.run import Run, read_live
 from raytrainer.text import one_line
 from raytrainer.ui import words

@@ -8,7 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from raytrainer.control.monitor import Row
-from raytrainer.metrics.live import Live
+from raytrainer.record.live import Live
 from raytrainer.ui import parts
 from raytrainer.ui.chart import COLOURS, chart
 from raytrainer.ui.curves import VIEWS, Curves

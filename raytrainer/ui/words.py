@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from raytrainer.control.monitor import Row
-from raytrainer.metrics import events as ev
-from raytrainer.metrics.live import Live, plural
+from raytrainer.record import events as ev
+from raytrainer.record.live import Live, plural
 from raytrainer.text import one_line
 
 SPLITS = ("train", "valid")

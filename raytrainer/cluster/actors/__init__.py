@@ -1,0 +1,1 @@
+"""Thin shells around a worker, the coordinator and the recorder."""

@@ -1,0 +1,89 @@
+"""The coordinator actor and the metrics actor: thin shells, which never import torch."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from raytrainer.cluster.payload import Parcel
+from raytrainer.control.coordinator import (
+    Beat,
+    Bulletin,
+    Coordinator,
+    Health,
+    Orders,
+    Request,
+    Verdict,
+)
+from raytrainer.record.events import Event
+from raytrainer.record.recorder import Delivery, Recorder
+
+
+class StepCoordinator:
+    """A call that has no news yet is held open, so news travels at once and without polling."""
+
+    def __init__(self) -> None:
+        self._coordinator = Coordinator()
+        self._news = asyncio.Event()
+
+    async def direct(self, orders: Orders, at_least: float) -> list[Health]:
+        changed = orders != self._coordinator.orders
+        self._coordinator.direct(orders)
+        if changed:
+            self._spread_news()
+        return self._coordinator.health(at_least)
+
+    async def beat(self, beat: Beat, known: Bulletin, seconds: float) -> Bulletin:
+        self._coordinator.hear(beat)
+        if beat.alarm:
+            self._spread_news()
+        if self._coordinator.bulletin(beat.generation) == known:
+            await self._wait_for_news(seconds)
+        return self._coordinator.bulletin(beat.generation)
+
+    async def verdict(self, generation: int, requests: Sequence[Request]) -> Verdict | None:
+        if (verdict := self._coordinator.verdict(generation, requests)) is None:
+            await self._wait_for_news(0.5)
+        return verdict
+
+    async def may_write(self, worker: str) -> bool | None:
+        return self._coordinator.may_write(worker)
+
+    def _spread_news(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def _wait_for_news(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), seconds)
+
+
+class MetricsActor:
+    """After a restart it answers `None` until the driver has opened the recording again."""
+
+    def __init__(self) -> None:
+        self._recorder: Recorder | None = None
+
+    def open(self, parcel: Parcel, active: bool, started: bool) -> None:
+        if self._recorder is not None:
+            self._recorder.abandon()
+        self._recorder = Recorder(parcel.open()[0], started)
+        if active:
+            self._recorder.activate()
+
+    def take(self, delivery: Delivery) -> str | None:
+        return self._recorder.take(delivery) if self._recorder else None
+
+    def exchange(self, events: Sequence[Event]) -> list[Event] | None:
+        """The driver's events for those that it has not seen."""
+        if self._recorder is None:
+            return None
+        self._recorder.add(events)
+        return self._recorder.drain()
+
+    def close(self, last: Sequence[Event], active: bool, hurry: bool) -> list[Event] | None:
+        recorder, self._recorder = self._recorder, None
+        if recorder and active:
+            recorder.activate()
+        return recorder.close(last, hurry) if recorder else None

@@ -1,0 +1,203 @@
+"""The worker actor: a shell around the engine's `Worker`, which runs on its main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import ray
+import torch
+import torch.distributed as dist
+
+from raytrainer import machine
+from raytrainer.checkpoint.snapshot import is_plain
+from raytrainer.cluster import crash
+from raytrainer.cluster.payload import Parcel
+from raytrainer.cluster.worker_link import Contacts, RayLink
+from raytrainer.comm import default_group
+from raytrainer.comm.group import Group
+from raytrainer.comm.torch_group import Rendezvous
+from raytrainer.errors import ConfigError
+from raytrainer.record.logs import capturing_prints, copying_logs
+from raytrainer.record.system import Activity
+from raytrainer.state.model import on_cpu
+from raytrainer.training.failure import Failure
+from raytrainer.worker.job import Finished, Generation, Job, Outcome
+from raytrainer.worker.setup import Setup
+from raytrainer.worker.worker import Worker
+
+_NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
+_SMALL_WEIGHTS = 256 << 20
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a worker needs for one call, besides the job."""
+
+    contacts: Contacts
+    setup: Setup
+    log_level: int
+    wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
+
+
+@dataclass(frozen=True)
+class Ready:
+    node: str
+    cores: int
+    gpu: str | None
+    own_split: bool
+
+
+@dataclass(frozen=True)
+class Assignment:
+    generation: Generation
+    rank: int
+    size: int
+    store: tuple[str, int]
+    threads: int
+    nccl: bool
+
+
+def gpu_index(assigned: str, visible: str | None) -> int:
+    """Ray names a GPU by its entry in the machine's `CUDA_VISIBLE_DEVICES`; torch by its place."""
+    return (
+        [entry.strip() for entry in visible.split(",")].index(assigned)
+        if visible
+        else int(assigned)
+    )
+
+
+class TrainWorker:
+    def __init__(self, worker: str) -> None:
+        self._id = worker
+        self._leaving = threading.Event()
+        self._worker: Worker | None = None
+        self._address = ray.util.get_node_ip_address()
+        self._environment = dict(os.environ)
+        gpus = ray.get_gpu_ids()
+        self._gpu = str(gpus[0]) if gpus else None
+        machine.keep_freed_memory()
+        crash.prepare(worker)
+        signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
+
+    def prepare(self, parcel: Parcel, briefing: Briefing, place: int) -> Ready | Failure:
+        self.finish()
+        self._briefing, self._activity = briefing, Activity()
+        self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
+        self._set_environment()
+
+        def load() -> Job:
+            job, data = parcel.open()
+            return replace(job, data=data)  # type: ignore[no-any-return]
+
+        try:
+            self._device = self._choose_device()
+        except Exception as error:
+            return Failure.of(error, place, 0)
+        self._worker = worker = Worker(
+            load, briefing.setup, self._device, self._link, self._activity
+        )
+        with self._captured(worker):
+            failure = worker.prepare(place)
+        if failure is not None:
+            worker.settle()
+            return failure
+        gc.collect()
+        gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
+        own_split = any(
+            feed.own_split for name, feed in worker.build.feeds.items() if name == "train"
+        )
+        node = ray.get_runtime_context().get_node_id()
+        return Ready(node, machine.usable_cores(), self._gpu, own_split)
+
+    def train(self, assignment: Assignment) -> Outcome:
+        worker = self._worker
+        assert worker is not None
+        torch.set_num_threads(assignment.threads)
+        group = self._briefing.setup.group(
+            self._rendezvous(assignment), self._device, self._activity
+        )
+        with self._activity("starting"), self._captured(worker):
+            listening = self._link.listen(assignment.generation.number, lambda: self._abort(group))
+            try:
+                outcome = worker.run(assignment.generation, group)
+            finally:
+                group.close()
+                listening.set()
+        if isinstance(outcome, Finished | Failure) or self._leaving.is_set():
+            worker.settle()
+        return self._trimmed(outcome, assignment.rank) if isinstance(outcome, Finished) else outcome
+
+    def finish(self) -> None:
+        """Forget the call, so that this actor can serve another."""
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+            os.environ.clear()
+            os.environ.update(self._environment)
+            gc.unfreeze()
+            if "torch._inductor.compile_fx" in sys.modules:
+                torch.compiler.reset()
+            if self._device.type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def _set_environment(self) -> None:
+        if interface := machine.interface_of(self._address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        # By default NCCL's watchdog would kill the survivors of a failure.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+
+    def _choose_device(self) -> torch.device:
+        if self._gpu is None:
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            raise ConfigError(
+                f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
+                "a CUDA build of torch, or use device='cpu'."
+            )
+        device = torch.device("cuda", gpu_index(self._gpu, os.environ.get("CUDA_VISIBLE_DEVICES")))
+        torch.cuda.set_device(device)
+        return device
+
+    def _rendezvous(self, assignment: Assignment) -> Rendezvous:
+        def store() -> dist.Store:
+            prefix = f"{self._link.call}/{assignment.generation.number}"
+            return dist.PrefixStore(prefix, dist.TCPStore(*assignment.store, timeout=_NEVER))
+
+        return Rendezvous(
+            rank=assignment.rank,
+            size=assignment.size,
+            store=store,
+            address=None if "GLOO_SOCKET_IFNAME" in self._environment else self._address,
+            nccl=assignment.nccl,
+            timeout=_NEVER,
+        )
+
+    def _abort(self, group: Group) -> None:
+        group.abort()
+        if self._device.type == "cuda":
+            default_group.end()  # NCCL raises nothing by itself, not in the step's sums either.
+
+    @contextlib.contextmanager
+    def _captured(self, worker: Worker) -> Iterator[None]:
+        sink = worker.outbox.log
+        with capturing_prints(sink), copying_logs(sink, self._briefing.log_level):
+            yield
+
+    def _trimmed(self, finished: Finished, rank: int) -> Finished:
+        if rank != 0:
+            return replace(finished, history=[], weights=None)
+        weights = finished.weights or {}
+        size = sum(value.nbytes for value in weights.values() if is_plain(value))
+        if size > _SMALL_WEIGHTS and not self._briefing.wants_weights:
+            return replace(finished, weights=None)
+        return replace(finished, weights=on_cpu(weights))

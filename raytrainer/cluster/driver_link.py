@@ -1,0 +1,121 @@
+"""The driver's traffic with the coordinator and the metrics actor. It never waits for either."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+
+from raytrainer.cluster.payload import Parcel
+from raytrainer.cluster.pool import Pool
+from raytrainer.control.coordinator import Health, Orders
+from raytrainer.driver.session import Session
+from raytrainer.errors import RaytrainerError, TrainingError
+from raytrainer.record.events import Event
+
+_EVENT_SECONDS = 0.25
+_GATED_SECONDS = 0.03  # In a sweep the workers stand still until the driver has the news.
+_CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for when it hangs.
+
+
+class Exchange:
+    def __init__(self, pool: Pool, session: Session, recording: Parcel, stall_seconds: float):
+        self._pool, self._session, self._recording = pool, session, recording
+        self._stall_seconds = stall_seconds
+        self.orders = Orders(session.recording.call, next(pool.generations))
+        self.health: list[Health] = []
+        self._directing: Any = None
+        self._directed = 0.0
+        self._exchanging: Any = None
+        self._exchanged = 0.0
+        self._posted: list[Event] = []
+        self._opening: Any = self._open()
+        self.direct()
+
+    def direct(self, **changes: Any) -> None:
+        self.orders, self.health = replace(self.orders, **changes), []
+        self._directed = time.monotonic()
+        self._directing = self._pool.coordinator.direct.remote(self.orders, self._stall_seconds / 2)
+
+    def tick(self) -> None:
+        session, now = self._session, time.monotonic()
+        session.check_claim()
+        stop = self.orders.stop or session.stop_request()
+        if (stop, session.released) != (self.orders.stop, self.orders.released):
+            self.direct(stop=stop, released=session.released)
+        elif self._directing is None:
+            if now - self._directed > min(self._stall_seconds / 4, 1.0):
+                self.direct()  # Again and again: the coordinator may have been restarted.
+        elif _is_done(self._directing):
+            self.health, self._directing = _result(self._directing, "coordinator"), None
+        if self._opening is not None and _is_done(self._opening):
+            self._opening = _result(self._opening, "metrics actor")
+        if self._exchanging is not None and _is_done(self._exchanging):
+            self._receive()
+        period = _EVENT_SECONDS if session.released is None else _GATED_SECONDS
+        if self._exchanging is None and now - self._exchanged > period:
+            self._posted += session.take_posted()
+            self._exchanging = self._pool.metrics.exchange.remote(self._posted)
+            self._exchanged = now
+
+    def catch_up(self) -> None:
+        """Show all that the metrics actor has taken in so far."""
+        for _ in range(2):
+            if self._exchanging is not None and ray.wait([self._exchanging], timeout=30)[0]:
+                self._receive()
+            self._exchanged = 0.0
+            self.tick()
+
+    def close(self, last: Sequence[Event], hurry: bool) -> list[Event]:
+        self.direct(members=frozenset(), aborted=True)
+        unseen: list[Event] = []
+        try:
+            if self._exchanging is not None:
+                unseen += ray.get(self._exchanging, timeout=2 if hurry else _CLOSE_SECONDS) or []
+            for _ in range(3):
+                closing = self._pool.metrics.close.remote(last, self._active, hurry)
+                if (rest := ray.get(closing, timeout=2 if hurry else _CLOSE_SECONDS)) is not None:
+                    return [*unseen, *rest]
+                self._open()
+        except (RayError, GetTimeoutError):
+            pass  # The run's status is stored, and `raytrainer sync` can send the rest.
+        finally:
+            ray.wait(
+                [self._directing], timeout=2
+            )  # Else Ray reports the call that a kill cuts off.
+        return unseen
+
+    def _receive(self) -> None:
+        events, self._exchanging = _result(self._exchanging, "metrics actor"), None
+        if events is None:
+            self._opening = self._open()
+        else:
+            self._posted = []
+            self._session.show(events)
+
+    def _open(self) -> Any:
+        return self._pool.metrics.open.remote(self._recording, self._active, self._session.started)
+
+    @property
+    def _active(self) -> bool:
+        """Whether the run's folder may be written to."""
+        return self._session.folder is not None and self._session.folder.touched
+
+
+def _is_done(call: Any) -> bool:
+    return bool(ray.wait([call], timeout=0)[0])
+
+
+def _result(call: Any, actor: str) -> Any:
+    try:
+        return ray.get(call)
+    except RayTaskError as error:
+        if isinstance(error.cause, RaytrainerError):
+            raise error.cause from None
+        raise TrainingError(f"The {actor} failed: {error.cause!r}") from error
+    except RayActorError as error:
+        raise TrainingError(f"The {actor} is gone, and Ray will not restart it") from error

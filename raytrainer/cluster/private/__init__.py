@@ -1,0 +1,1 @@
+"""A Ray of our own, for when none is running."""

@@ -1,0 +1,72 @@
+"""A private Ray on loopback, run as `python -m raytrainer.cluster.private.head CPUS`.
+
+It has a session of its own, so that a signal to the driver's process group leaves Ray alive for
+the last save. It ends, with all that it started, when the driver does, however that one dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import select
+import signal
+import sys
+import threading
+import time
+
+import psutil
+
+
+def main() -> None:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    threading.Thread(target=_end_with, args=(os.getppid(),)).start()
+    try:
+        answer.write(_start(int(sys.argv[1])) + "\n")
+        answer.close()
+    except Exception:
+        logging.exception("Ray did not start")
+        _end()
+    threading.Event().wait()  # Ray ties its processes' lives to the thread that started them.
+
+
+def _end_with(driver: int) -> None:
+    # Loader processes may hold the pipe open after the driver is gone, so watch both.
+    while os.getppid() == driver and not select.select([sys.stdin], [], [], 0.2)[0]:
+        pass
+    _end()
+
+
+def _start(cpus: int) -> str:
+    import ray
+    from ray._private.node import Node
+
+    # A private Ray needs no autoscaler and no log relay. With the dashboard off, all that its
+    # server still does is ask cloud metadata addresses where it runs.
+    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(Node, service, lambda *arguments, **options: None)
+    ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def _end() -> None:
+    """Nothing in this Ray outlives the run, so nothing needs a graceful end."""
+    processes = psutil.Process().children(recursive=True)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and any(map(_runs, processes)):
+        time.sleep(0.01)
+    os.killpg(0, signal.SIGKILL)  # Ourselves, and whatever Ray has started meanwhile.
+
+
+def _runs(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+if __name__ == "__main__":
+    main()

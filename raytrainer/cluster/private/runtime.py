@@ -1,0 +1,113 @@
+"""Attaches to a running Ray, or starts one. Importing this module does not import Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.text import redact
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Only Ray's dashboard would read these two, and a private Ray has none.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def cluster_is_running() -> bool:
+    if is_connected() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
+        return True
+    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    try:  # `ray start` leaves this file behind, also when its cluster has crashed.
+        host, _, port = (
+            Path(temporary, "ray/ray_current_cluster").read_text().strip().rpartition(":")
+        )
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+class Runtime:
+    """Entering starts a private Ray with `cpus` in the background, unless a cluster is running.
+
+    Leaving undoes whatever entering and `connect` did.
+    """
+
+    def __init__(self, cpus: int) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError(
+                "Workers need Ray, which is not installed. Install it, or use workers=0."
+            )
+        self.own = not cluster_is_running()
+        self._cpus = cpus
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.own:
+            self._start_head()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+
+    def connect(self) -> None:
+        import ray
+        from ray._private import ray_constants
+
+        if is_connected():
+            return
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        if self.own:
+            address = self._head_address()
+            # Ray has read these switches of `_PRIVATE` from the environment already.
+            for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+                self._undo.callback(setattr, ray_constants, switch, getattr(ray_constants, switch))
+                setattr(ray_constants, switch, False)
+        self._undo.callback(ray.shutdown)
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except ConnectionError as error:
+            raise ConfigError(
+                redact(f"Cannot attach to the Ray cluster at {address}: {error}")
+            ) from None
+
+    def _start_head(self) -> None:
+        environment = {**os.environ, **_PRIVATE}
+        environment.pop("RAY_ADDRESS", None)
+        if "site-packages" not in __file__:  # Perhaps importable only through this process's path.
+            paths = [environment.get("PYTHONPATH"), str(Path(__file__).parents[3])]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        self._errors = self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "raytrainer.cluster.private.head", str(self._cpus)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=environment,
+            start_new_session=True,
+        )
+        self._undo.callback(self._head.communicate, b"\n")
+
+    def _head_address(self) -> str:
+        assert self._head.stdout is not None
+        if address := self._head.stdout.readline().decode().strip():
+            return address
+        self._errors.seek(0)
+        raise TrainingError(self._errors.read().decode(errors="replace")[-3000:])

@@ -1,0 +1,122 @@
+"""A worker actor's line to the coordinator and the metrics actor."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raytrainer.cluster.relay import reach
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.control.coordinator import Beat, Bulletin, Request, Verdict
+from raytrainer.errors import CheckpointError
+from raytrainer.record.events import Paused
+from raytrainer.record.recorder import Delivery
+from raytrainer.record.system import Activity
+from raytrainer.storage.files import Files
+
+
+@dataclass(frozen=True)
+class Contacts:
+    call: str
+    coordinator: Any
+    metrics: Any
+    driver_node: str
+    beat_seconds: float
+    stall_seconds: float
+
+
+class RayLink:
+    def __init__(
+        self, worker: str, contacts: Contacts, activity: Activity, leaving: threading.Event
+    ):
+        self.call = contacts.call
+        self._worker, self._contacts, self._activity, self._leaving = (
+            worker,
+            contacts,
+            activity,
+            leaving,
+        )
+        self._generation = 0
+        self._bulletin = Bulletin()
+
+    @property
+    def meet(self) -> bool:
+        if self._bulletin.abort:
+            raise GroupBrokenError("The group was aborted")
+        return self._bulletin.meet
+
+    @property
+    def leaving(self) -> bool:
+        return self._leaving.is_set()
+
+    def listen(self, generation: int, abort: Callable[[], None]) -> threading.Event:
+        """Give signs of life and hear the coordinator, until the returned event is set."""
+        self._generation, self._bulletin = generation, Bulletin()
+        done = threading.Event()
+
+        def keep_beating() -> None:
+            heard, seconds = Bulletin(), self._contacts.beat_seconds
+            while not done.is_set():
+                try:
+                    heard = ray.get(
+                        self._contacts.coordinator.beat.remote(self._beat(), heard, seconds)
+                    )
+                except RayError:
+                    time.sleep(0.1)
+                if self._generation == generation and not done.is_set():
+                    self._bulletin = heard
+                    if heard.abort:
+                        abort()
+
+        threading.Thread(target=keep_beating, name="raytrainer-beat", daemon=True).start()
+        return done
+
+    def alarm(self) -> None:
+        beat = Beat(self._worker, self._generation, alarm=True)
+        self._contacts.coordinator.beat.remote(beat, Bulletin(), 0)
+
+    def verdict(self, requests: Sequence[Request]) -> Verdict:
+        while not self._bulletin.abort:
+            verdict = self._ask(self._contacts.coordinator.verdict, self._generation, requests)
+            if isinstance(verdict, Verdict):
+                return verdict
+        raise GroupBrokenError("The group was aborted")
+
+    def guard(self) -> None:
+        while (allowed := self._ask(self._contacts.coordinator.may_write, self._worker)) is None:
+            time.sleep(0.1)
+        if not allowed:
+            raise CheckpointError("This worker has been replaced, and may write nothing")
+
+    def send(self, delivery: Delivery) -> str | None:
+        token: str | None = self._ask(self._contacts.metrics.take, delivery)
+        return token
+
+    def report(self, paused: Paused) -> None:
+        """Tune hears of it through the driver."""
+
+    def reach(self, files: Files) -> Files:
+        return reach(files, self._contacts.driver_node)
+
+    def _ask(self, method: Any, *arguments: Any) -> Any:
+        try:
+            return ray.get(method.remote(*arguments))
+        except RayError:  # The driver sees to the actor, or ends the run.
+            time.sleep(0.1)
+            return None
+
+    def _beat(self) -> Beat:
+        phase, seconds = self._activity.phase, time.monotonic() - self._activity.since
+        stacks = ""
+        if seconds >= self._contacts.stall_seconds / 2:
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            stacks = "".join(traceback.format_stack(frame, limit=12))
+        return Beat(self._worker, self._generation, phase, seconds, stacks)

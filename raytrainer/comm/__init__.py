@@ -1,0 +1,1 @@
+"""Collectives among one generation's workers."""

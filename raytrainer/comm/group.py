@@ -1,0 +1,95 @@
+"""The workers of one generation, and the collectives between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from raytrainer.comm import default_group
+
+T = TypeVar("T")
+Wait = Callable[[], None]
+
+BUCKET_BYTES = 25 << 20
+
+
+class Group:
+    """A worker on its own. Every worker of a larger group makes the same calls in order."""
+
+    rank = 0
+    size = 1
+    overlaps = False  # Whether a sum can run while the backward pass goes on.
+    transport = "none"
+
+    def connect(self) -> None:
+        """Wait for the others. It does nothing the second time."""
+
+    def become_default(self, device: torch.device) -> None:
+        """Give these workers a default group, so that a step written for several runs on one."""
+        default_group.start(dist.HashStore(), 0, 1, device.type == "cuda")
+
+    def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Zeros, in the memory that `all_reduce` is quickest with."""
+        return torch.zeros(numel, dtype=dtype, device=device)
+
+    def release(self, buffer: torch.Tensor) -> None:
+        """Let go of what `buffer` returned."""
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Wait:
+        return lambda: None
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        self.start_all_reduce(tensor)()
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """Overwrite `tensor` with that of `source`."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's small value, on every worker."""
+        return [value]
+
+    def tell(self, value: T | None, source: int = 0) -> T:
+        """The small value of `source`, on every worker."""
+        return value  # type: ignore[return-value]
+
+    def share(self, state: Any, source: int, keep: bool = True) -> Any:
+        """The state of `source`, which may hold large tensors. Without `keep` it is let go."""
+        return state
+
+    def fetch(self, tensor: torch.Tensor) -> list[float]:
+        """Read values from the device, which proves that every sum before them has finished."""
+        return list(tensor.tolist())
+
+    def check(self) -> None:
+        """Raise if the group has been aborted."""
+
+    def abort(self) -> None:
+        """From any thread: make whatever waits on this group raise."""
+
+    def close(self) -> None:
+        """Let go of its connections, without waiting for anybody."""
+
+
+def broadcast_all(group: Group, tensors: Sequence[torch.Tensor], source: int) -> None:
+    """Broadcast many tensors, packing the small ones together."""
+    if group.size == 1:
+        return
+    packs: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
+    room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
+    for tensor in tensors:
+        kind = tensor.dtype, tensor.device
+        if not packs[kind] or tensor.nbytes > room[kind]:
+            packs[kind].append([])
+            room[kind] = BUCKET_BYTES
+        packs[kind][-1].append(tensor)
+        room[kind] -= tensor.nbytes
+    for pack in (pack for found in packs.values() for pack in found):
+        flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
+        group.broadcast(flat, source)
+        if len(pack) > 1 and group.rank != source:
+            parts = flat.split([tensor.numel() for tensor in pack])
+            torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])

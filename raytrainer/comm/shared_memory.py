@@ -1,0 +1,191 @@
+"""Sums through shared memory, among the CPU workers of one machine.
+
+The memory is anonymous (`memfd`), so it goes with its last user however that one dies, and the
+size of `/dev/shm` does not matter. Workers meet over Unix sockets rather than over flags in that
+memory. The system calls order memory on any processor, a dead peer shows as a closed socket,
+and a waiting worker can sleep.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import select
+import socket
+import struct
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.data.cutting import share
+from raytrainer.machine import usable_cores
+
+Gather = Callable[[Any], list[Any]]
+
+_SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's whole sum.
+_POLL_MS = 50
+_ALIGN = 64
+
+
+class _Segment:
+    """One buffer of every worker on the machine, and the slice of them that this one sums."""
+
+    def __init__(self, buffers: list[torch.Tensor], place: int) -> None:
+        self.own, self.first = buffers[place], buffers[0]
+        blocks = -(-self.own.numel() // _ALIGN)
+        low, high = share(blocks, len(buffers), place)
+        self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
+
+
+class Host:
+    def __init__(self, ranks: list[int], rank: int, leaders: list[int], check: Callable[[], None]):
+        self.leaders = leaders  # The first worker of each machine.
+        self._place, self._count = ranks.index(rank), len(ranks)
+        self._check = check
+        self._peers: dict[int, socket.socket] = {}
+        self._segments: dict[int, _Segment] = {}
+        self._spin = _SPIN_SECONDS if self._count <= usable_cores() else 0.0
+
+    @classmethod
+    def find(
+        cls, rank: int, gather: Gather, check: Callable[[], None], wanted: bool
+    ) -> Self | None:
+        """Connect to the workers on this machine. `None`, for all, if no two can share memory."""
+        with contextlib.ExitStack() as stack:
+            name, machine = f"\0raytrainer-{uuid.uuid4().hex}", None
+            with contextlib.suppress(OSError):
+                if wanted and sys.platform == "linux":
+                    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                    listener.bind(name)
+                    listener.listen(socket.SOMAXCONN)
+                    machine = _machine()
+            machines, names = zip(*gather((machine, name)), strict=True)
+            if None in machines or len(set(machines)) == len(machines):
+                return None
+            ranks = [other for other, found in enumerate(machines) if found == machine]
+            host = cls(ranks, rank, sorted({machines.index(found) for found in machines}), check)
+            called = host._call([names[other] for other in ranks])
+            # All have called before anyone answers, so answering cannot block.
+            if all(gather(called)) and all(gather(host._answer(listener))):
+                return host
+            host.close()
+            return None
+
+    def allocate(self, numel: int, dtype: torch.dtype, gather: Gather) -> torch.Tensor | None:
+        """A zeroed buffer that the others can see. `None`, for all, if memory is short."""
+        size, descriptor = numel * dtype.itemsize, None
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                created = os.memfd_create("raytrainer-gradients")
+                stack.callback(os.close, created)
+                os.posix_fallocate(created, 0, size)  # Fail here, not with SIGBUS at a write.
+                descriptor = created
+            if not all(gather(descriptor is not None)):
+                return None
+            assert descriptor is not None
+            descriptors = {self._place: descriptor}
+            try:
+                for peer in self._peers.values():
+                    socket.send_fds(peer, [b"\0"], [descriptor])
+                for place, peer in self._peers.items():
+                    self._sleep_until_readable(peer)
+                    (descriptors[place],) = socket.recv_fds(peer, 1, 1)[1]
+                    stack.callback(os.close, descriptors[place])
+            except (OSError, ValueError) as error:
+                raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
+            maps = [mmap.mmap(descriptors[place], size) for place in range(self._count)]
+        segment = _Segment([torch.frombuffer(memory, dtype=dtype) for memory in maps], self._place)
+        self._segments[segment.own.data_ptr()] = segment
+        return segment.own
+
+    def release(self, tensor: torch.Tensor) -> None:
+        self._segments.pop(tensor.data_ptr(), None)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        segment = self._segments.get(tensor.data_ptr())
+        return segment is not None and segment.own is tensor
+
+    def all_reduce(self, tensor: torch.Tensor, between: Callable[[torch.Tensor], None]) -> None:
+        """One worker sums each slice, in rank order, so all get the same bits."""
+        segment = self._segments[tensor.data_ptr()]
+        total, *others = segment.slices
+        self._meet()
+        for other in others:
+            total.add_(other)
+        if len(self.leaders) > 1:
+            self._meet()
+            if self._place == 0:
+                between(segment.first)
+            self._meet()
+        for other in others:
+            other.copy_(total)
+        self._meet()
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)  # Loader processes hold copies of the socket.
+            peer.close()
+        self._segments.clear()
+
+    def _call(self, names: list[str]) -> bool:
+        try:
+            for place, name in enumerate(names[: self._place]):
+                self._peers[place] = peer = socket.socket(socket.AF_UNIX)
+                peer.connect(name)
+                peer.sendall(struct.pack("I", self._place))
+        except OSError:
+            return False
+        return True
+
+    def _answer(self, listener: socket.socket) -> bool:
+        listener.settimeout(5)
+        try:
+            while len(self._peers) < self._count - 1:
+                peer, _ = listener.accept()
+                login = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if struct.unpack("3I", login)[1] != os.geteuid():
+                    peer.close()  # Any user of the machine can reach an abstract socket.
+                    continue
+                self._peers[struct.unpack("I", peer.recv(4))[0]] = peer
+        except (OSError, struct.error):
+            return False
+        return True
+
+    def _meet(self) -> None:
+        """A barrier in log2(workers) rounds."""
+        distance = 1
+        try:
+            while distance < self._count:
+                self._peers[(self._place + distance) % self._count].send(b"\0", socket.MSG_NOSIGNAL)
+                peer = self._peers[(self._place - distance) % self._count]
+                self._sleep_until_readable(peer, self._spin)
+                if not peer.recv(1):
+                    raise ConnectionError("its socket is closed")
+                distance *= 2
+        except OSError as error:
+            raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
+
+    def _sleep_until_readable(self, peer: socket.socket, spin: float = 0.0) -> None:
+        poll = select.poll()
+        poll.register(peer, select.POLLIN)
+        deadline = time.monotonic() + spin
+        while time.monotonic() < deadline:
+            if poll.poll(0):
+                return
+            os.sched_yield()
+        while not poll.poll(_POLL_MS):
+            self._check()
+
+
+def _machine() -> tuple[str, int]:
+    """Equal for the processes that can reach each other's abstract sockets."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return boot, os.stat("/proc/self/ns/net").st_ino

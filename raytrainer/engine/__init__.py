@@ -1,1 +1,0 @@
-"""One worker: the epoch loop, the step and the gradient sums."""

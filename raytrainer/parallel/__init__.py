@@ -1,0 +1,1 @@
+"""How parameters and gradients lie over the workers."""

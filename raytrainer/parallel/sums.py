@@ -1,0 +1,120 @@
+"""From each worker's gradients to their sum, where no exchange is needed; and the common part."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from raytrainer.comm.group import Group
+from raytrainer.data.feed import Piece
+from raytrainer.parallel import vote as flags
+from raytrainer.parallel.vote import Ballot, BallotBox, Vote
+
+_CPU = torch.device("cpu")
+
+
+class Sums:
+    """Leaves the gradients where autograd put them: for one worker, or a local strategy.
+
+    A step calls `begin`, `before_backward` and `after_piece` for each piece, and `vote`. If the
+    step is to be applied it calls `collect`, after which `tensors` hold the sums.
+    """
+
+    counts_loss = False  # Whether `collect` leaves the summed loss in the vote, on any device.
+
+    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
+        self.parameters = list(parameters)
+        self.tensors: list[torch.Tensor] = []
+        self._group = group
+        self._buffers: list[torch.Tensor] = []
+        self._box: tuple[BallotBox, torch.Tensor] | None = None
+
+    def begin(self) -> None:
+        self.tensors = []
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def before_backward(self, last: bool) -> None:
+        """`last`: this worker has no further piece in the step."""
+
+    def after_piece(self, piece: Piece, weight: float, loss: float | torch.Tensor) -> None:
+        """Also called for a piece that was left out, with weight 0."""
+
+    def vote(self, ballot: Ballot) -> Vote:
+        if self._group.size == 1:
+            return Vote([ballot])
+        if self._box is None:
+            region = self._buffer(BallotBox.length(self._group.size, 0), torch.float32, _CPU)
+            self._box = BallotBox(region, self._group.rank, 0), region
+        box, region = self._box
+        box.cast(ballot, [])
+        self._group.all_reduce(region)
+        return box.count()[0]
+
+    def collect(self, vote: Vote) -> None:
+        self.tensors = [_values(p) for p in self.parameters if p.grad is not None]
+
+    def norm(self) -> float | torch.Tensor:
+        """The norm of all `tensors`. Off the CPU it stays on the device."""
+        tensors = self.tensors
+        if not tensors:
+            return 0.0
+        if tensors[0].is_cpu:
+            return math.sqrt(sum(map(_square, tensors)))
+        norms: list[torch.Tensor] = []
+        if full := [tensor for tensor in tensors if tensor.itemsize > 2]:
+            norms += torch._foreach_norm(full)
+        if half := [tensor for tensor in tensors if tensor.itemsize <= 2]:
+            norms += torch._foreach_norm(half, 2, dtype=torch.float32)
+        return torch.stack(norms).float().square().sum().sqrt()
+
+    def scale(self, factor: float) -> None:
+        if factor != 1 and self.tensors:
+            torch._foreach_mul_(self.tensors, factor)
+
+    def close(self) -> None:
+        self.begin()
+        for buffer in self._buffers:
+            self._group.release(buffer)
+
+    def _buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        self._buffers.append(self._group.buffer(numel, dtype, device))
+        return self._buffers[-1]
+
+    def _add_strays(self, vote: Vote, own: list[tuple[int, torch.Tensor]]) -> None:
+        """Add the gradients that no flat buffer holds: sparse ones, and ones that came late."""
+        found: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for rank, ballot in enumerate(vote.ballots):
+            if ballot.flags & flags.STRAYS:
+                for index, gradient in self._group.share(own, rank):
+                    found[index].append(gradient.to(self.parameters[index].device))
+        for index, gradients in sorted(found.items()):
+            parameter = self.parameters[index]
+            if parameter.grad is not None:
+                for gradient in gradients:
+                    parameter.grad.add_(gradient)
+                continue
+            dense_first = sorted(gradients, key=lambda gradient: gradient.is_sparse)
+            parameter.grad = sum(dense_first[1:], dense_first[0])
+            self.tensors.append(_values(parameter))
+
+
+def _values(parameter: nn.Parameter) -> torch.Tensor:
+    """The numbers in a gradient, which scaling changes in place."""
+    assert parameter.grad is not None
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+        return parameter.grad._values()
+    return parameter.grad
+
+
+def _square(tensor: torch.Tensor) -> float:
+    if tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous():
+        flat = tensor.view(-1)
+        return float(torch.dot(flat, flat))  # Several times quicker than `vector_norm`.
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return float(torch.linalg.vector_norm(tensor, dtype=wide)) ** 2

@@ -1,0 +1,119 @@
+"""A worker's events, sent a few times a second by a thread, never by the step."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+from raytrainer import limits
+from raytrainer.record import events as ev
+from raytrainer.record.recorder import Delivery
+
+_PERIOD = 0.25
+_RECENT_STEPS = 16_000
+_UNSENT_LINES = 10_000
+
+
+class Outbox:
+    """Every worker remembers the recent steps, so that they outlive worker 0 or the recorder."""
+
+    def __init__(self, call: str, send: Callable[[Delivery], str | None]) -> None:
+        self.rank = 0
+        self.report: Callable[[], ev.Event | None] = lambda: None
+        self._call, self._send = call, send
+        self._generation = 0
+        self._token: str | None = None
+        self._queue: deque[ev.Event | ev.Step] = deque()
+        self._sent: deque[ev.Step] = deque(maxlen=_RECENT_STEPS)
+        # A new recorder is told these again, since the driver must act on them: a lost start
+        # would leave a resumed run unrecorded, and a lost pause would hang it.
+        self._started: list[ev.Event] = []
+        self._paused: list[ev.Event] = []
+        self._sending = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_sending, name="raytrainer-outbox", daemon=True).start()
+
+    def seat(self, rank: int, generation: int) -> None:
+        with self._sending:
+            if rank == 0 and self.rank != 0:
+                self._token = None  # So that the steps that the old worker 0 owed are sent.
+            self.rank, self._generation = rank, generation
+
+    @property
+    def full(self) -> bool:
+        return len(self._queue) > 2 * _UNSENT_LINES
+
+    def announce(self, event: ev.Event) -> None:
+        """An event that all workers know of. Worker 0 speaks for them."""
+        if self.rank == 0:
+            self._queue.append(event)
+            self._started = [event] if isinstance(event, ev.RunStarted) else self._started
+            self._paused = [event] if isinstance(event, ev.Paused) else self._paused
+
+    def step(self, step: ev.Step) -> None:
+        if self.rank == 0:
+            self._queue.append(step)
+        else:
+            self._sent.append(step)
+
+    def put(self, event: ev.Event) -> None:
+        """This worker's own text. A flood of it is cut off rather than allowed to grow."""
+        if len(self._queue) < _UNSENT_LINES:
+            self._queue.append(event)
+
+    def log(self, level: str, text: str) -> None:
+        text = text[: limits.TEXT_LENGTH]
+        self.put(ev.Logged(rank=self.rank, level=level, text=text, time=time.time()))
+
+    def note(self, text: str, level: str = "NOTE") -> None:
+        """Tell the user once, on behalf of all workers."""
+        if self.rank == 0:
+            self.log(level, text)
+
+    def flush(self, durable: bool = False, seconds: float = 60.0) -> None:
+        """Wait, within bounds, until the recorder has everything so far."""
+        deadline = time.monotonic() + seconds
+        while not self._deliver(durable) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _keep_sending(self) -> None:
+        while not self._closed.wait(_PERIOD):
+            if report := self.report():
+                self.put(report)
+            self._deliver(False)
+
+    def _deliver(self, durable: bool) -> bool:
+        with self._sending:
+            items = list(self._queue)
+            if not items and not durable:
+                return True
+            events: list[ev.Event] = []
+            for is_step, group in groupby(items, lambda item: isinstance(item, ev.Step)):
+                run: list[Any] = list(group)
+                events += [ev.StepsDone(steps=tuple(run))] if is_step else run
+            token = self._send(Delivery(self._call, self._generation, events, self._token, durable))
+            if token is not None and token != self._token:
+                if self._sent and self.rank == 0:
+                    events.insert(0, ev.StepsDone(steps=self._recent()))
+                events = [*self._started, *events, *self._paused]
+                again = Delivery(self._call, self._generation, events, token, durable)
+                token = token if self._send(again) == token else None
+            if token is None:
+                return False
+            self._token = token
+            for _ in items:
+                if isinstance(item := self._queue.popleft(), ev.Step):
+                    self._sent.append(item)
+            return True
+
+    def _recent(self) -> tuple[ev.Step, ...]:
+        """In order and once each, also when a rollback made us do some of them twice."""
+        first = {step.step: step for step in reversed(list(self._sent))}
+        return tuple(first[number] for number in sorted(first))

@@ -1,0 +1,156 @@
+"""The files that a run's events leave. They are the record; every logger is a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from raytrainer.record import events as ev
+from raytrainer.record.live import Live
+from raytrainer.record.tables import TableWriter, read_history
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.text import printable
+
+_SYSTEM_SECONDS = 10.0
+_LOG_PART_BYTES = 2 << 20
+_UNWRITTEN_LINES = 100_000
+
+
+class Record:
+    """`add` only remembers; `flush` writes, and may be called from another thread."""
+
+    def __init__(self, files: Files, log_file: bool) -> None:
+        self._files = files
+        self._log_file = log_file
+        self._lock = threading.Lock()
+        self._flushing = threading.Lock()
+        self._tables = {name: TableWriter(files, name) for name in (layout.STEPS, layout.SYSTEM)}
+        self._rows: dict[str, list[Any]] = defaultdict(list)
+        self._dirty: set[str] = set()
+        # Each row's step, its time and its line, so that a long history is not encoded again.
+        self._history = list(map(_entry, read_history(files)))
+        self._lines: list[str] = []
+        self._remote_log: bytes | None = None
+        self._sampled = 0.0
+        self.live = Live.from_json(files.read_json(layout.LIVE))
+        tail = self._tables[layout.STEPS].tail
+        self.last_step: int = tail["step"][-1].as_py() if tail.num_rows else 0
+
+    @property
+    def backlog(self) -> int:
+        return len(self._rows[layout.STEPS])
+
+    def add(self, event: ev.Event) -> None:
+        with self._lock:
+            self.live.apply(event)
+            self._dirty.add(layout.LIVE)
+            match event:
+                case ev.StepsDone():
+                    # A step that is done again after a crash keeps its first value.
+                    fresh = [step for step in event.steps if step.step > self.last_step]
+                    self._rows[layout.STEPS] += fresh
+                    self.last_step = fresh[-1].step if fresh else self.last_step
+                case ev.HistoryChanged():
+                    times = {step: when for step, when, _ in self._history[event.start :]}
+                    self._history[event.start :] = [
+                        _entry({**row, "time": times.get(row["step"], time.time())})
+                        for row in event.rows
+                    ]
+                    self._dirty.add(layout.HISTORY)
+                case ev.WorkerReport() if time.monotonic() - self._sampled > _SYSTEM_SECONDS:
+                    self._sample_system()
+            line = _log_line(event) if self._log_file else None
+            if line and len(self._lines) < _UNWRITTEN_LINES:
+                self._lines.append(line)
+
+    def flush(self) -> None:
+        with self._flushing:
+            with self._lock:
+                dirty, self._dirty = self._dirty, set()
+                lines, self._lines = self._lines, []
+                history, live = list(self._history), asdict(self.live)
+            try:
+                for name, table in self._tables.items():
+                    with self._lock:
+                        rows = self._rows.pop(name, [])
+                    if rows or name in dirty:
+                        dirty.add(name)
+                        table.append(rows)
+                if layout.HISTORY in dirty:
+                    text = "".join([line for _, _, line in history])
+                    self._files.write(layout.HISTORY, text.encode())
+                if layout.LIVE in dirty:
+                    self._files.write(layout.LIVE, json.dumps(live).encode())
+                if lines:
+                    self._append_log("".join(lines).encode(errors="backslashreplace"))
+            except OSError:
+                with self._lock:
+                    self._dirty |= dirty
+                    self._lines[:0] = lines
+                raise
+
+    def _sample_system(self) -> None:
+        if len(self.live.workers) < self.live.world_size:
+            return
+        self._sampled = time.monotonic()
+        values = defaultdict(list)
+        for worker in self.live.workers.values():
+            for name, value in worker["readings"].items():
+                values[name].append(value)
+        self._rows[layout.SYSTEM] += [
+            (self.live.step, time.time(), name, sum(found) / len(found))
+            for name, found in values.items()
+        ]
+
+    def _append_log(self, data: bytes) -> None:
+        if self._files.local:
+            with open((self._files / layout.LOG).root, "ab") as log:
+                log.write(data)
+            return
+        # Object stores cannot append, so the log is rewritten, and set aside when it is long.
+        if self._remote_log is None:
+            self._remote_log = b""
+            with contextlib.suppress(FileNotFoundError):
+                self._remote_log = self._files.read(layout.LOG)
+        if len(self._remote_log) > _LOG_PART_BYTES:
+            parts = sum(name.startswith(layout.LOG) for name in self._files.names())
+            self._files.write(f"{layout.LOG}.{parts}", self._remote_log)
+            self._remote_log = b""
+        self._files.write(layout.LOG, self._remote_log + data)
+        self._remote_log += data
+
+
+def _entry(row: dict[str, Any]) -> tuple[int, float, str]:
+    return row["step"], row["time"], json.dumps(row) + "\n"
+
+
+def _log_line(event: ev.Event) -> str | None:
+    when, rank, level = time.time(), None, "INFO"
+    match event:
+        case ev.Logged():
+            when, rank, level, text = event.time, event.rank, event.level, event.text
+        case ev.TextLogged():
+            rank, text = event.rank, f"step {event.step}, {event.name}: {event.text}"
+        case ev.RunStarted():
+            text = f"Run started at step {event.step} on {event.workers} workers ({event.device})"
+        case ev.SplitEnded():
+            text = f"Epoch {event.epoch}, step {event.step}: {json.dumps(event.metrics)}"
+        case ev.CheckpointSaved():
+            text = f"Saved step {event.step}"
+        case ev.WorkersChanged():
+            text = f"{event.reason}; workers: {event.workers}"
+        case ev.RunEnded():
+            text = f"Run ended as {event.status}: {event.reason}"
+        case _:
+            return None
+    stamp = datetime.fromtimestamp(when).astimezone().isoformat(timespec="milliseconds")
+    source = "driver" if rank is None else f"rank {rank}"
+    body = printable(text).replace("\n", "\n    ")
+    return f"{stamp} [{source}] {level} {body}\n"

@@ -1,0 +1,154 @@
+"""Takes in all workers' events, and passes them on to the files, the loggers and the driver.
+
+The metrics actor is a shell around this class.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raytrainer.record import events as ev
+from raytrainer.record.couriers import Feed, ListenerFeed, MakeMirror, MirrorFeed
+from raytrainer.record.record import Record
+from raytrainer.storage.files import Files
+from raytrainer.text import redact
+
+_UNWRITTEN_STEPS = 500_000
+_UNSEEN_EVENTS = 50_000
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What to record. Without `files`, events only pass through to the driver."""
+
+    call: str
+    files: Files | None = None
+    loggers: Sequence[MakeMirror | ev.Listener] = ()
+    log_file: bool = True
+
+
+@dataclass(frozen=True)
+class Delivery:
+    call: str
+    generation: int
+    events: Sequence[ev.Event]
+    token: str | None = None  # The recorder that the sender believes it is talking to.
+    flush: bool = False
+
+
+class Recorder:
+    """Writes nothing until `activate`, so that a refused resume leaves the run untouched.
+
+    It passes on one `RunStarted`, and none if the driver knows that the run has `started`.
+    """
+
+    def __init__(self, recording: Recording, started: bool = False) -> None:
+        self.call = recording.call
+        self._token = uuid.uuid4().hex
+        self._active = False
+        self._started = started
+        self._generation = 0
+        self._lock = threading.RLock()
+        self._unseen: deque[ev.Event] = deque(maxlen=_UNSEEN_EVENTS)
+        self._closed = threading.Event()
+        self._record = Record(recording.files, recording.log_file) if recording.files else None
+        self._feeds: list[Feed] = []
+        if files := recording.files:
+            self._feeds = [
+                ListenerFeed(logger, self._warn)
+                if isinstance(logger, ev.Listener)
+                else MirrorFeed(logger(files), lambda: self._active, self._warn)
+                for logger in recording.loggers
+            ]
+            period = 1.0 if files.local else 2.0
+            threading.Thread(target=self._keep_flushing, args=(period,), daemon=True).start()
+
+    def activate(self) -> None:
+        self._active = True
+
+    def take(self, delivery: Delivery) -> str | None:
+        """Returns this recorder's token. The events were taken only if the sender knew it.
+
+        A sender that gets a new token sends its recent steps again, since the recorder that
+        had them may have died before it wrote them. `None` means "try again later".
+        """
+        if delivery.call != self.call or (self._record and self._record.backlog > _UNWRITTEN_STEPS):
+            return None
+        if delivery.token == self._token:
+            with self._lock:
+                self._generation = max(self._generation, delivery.generation)
+                current = delivery.generation == self._generation
+                self.add([e for e in delivery.events if current or isinstance(e, ev.Logged)])
+            lasting = ev.RunStarted | ev.HistoryChanged
+            if delivery.flush or any(isinstance(event, lasting) for event in delivery.events):
+                self.flush()
+        return self._token
+
+    def add(self, events: Sequence[ev.Event]) -> None:
+        news = []
+        with self._lock:
+            for event in map(_redacted, events):
+                if isinstance(event, ev.RunStarted):
+                    if self._started:
+                        continue
+                    self._started = self._active = True
+                news.append(event)
+                if self._record:
+                    self._record.add(event)
+            self._unseen.extend(news)
+            for feed in self._feeds:
+                feed.offer(news)
+
+    def drain(self) -> list[ev.Event]:
+        """The events that the driver has not seen yet."""
+        with self._lock:
+            events = list(self._unseen)
+            self._unseen.clear()
+        return events
+
+    def flush(self) -> None:
+        if self._record and self._active:
+            try:
+                self._record.flush()
+            except OSError as error:
+                self._warn(f"Cannot write the run's metrics yet: {error}")
+
+    def close(self, last: Sequence[ev.Event], hurry: bool = False) -> list[ev.Event]:
+        """Record the `last` events, and give the loggers a bounded time to finish."""
+        self.add(last)
+        self._closed.set()
+        self.flush()
+        for feed in self._feeds:
+            feed.close()
+        for feed in self._feeds:
+            feed.join(hurry)
+        self.flush()
+        self._active = False  # A logger that is still stuck must not write to the run later.
+        return self.drain()
+
+    def abandon(self) -> None:
+        """Write nothing more, and wait for nobody."""
+        self._active = False
+        self._closed.set()
+        for feed in self._feeds:
+            feed.close()
+
+    def _keep_flushing(self, period: float) -> None:
+        while not self._closed.wait(period):
+            self.flush()
+
+    def _warn(self, text: str) -> None:
+        self.add([ev.Logged(rank=None, level="WARNING", text=text, time=time.time())])
+
+
+def _redacted(event: ev.Event) -> ev.Event:
+    if isinstance(event, ev.Logged | ev.TextLogged):
+        return replace(event, text=redact(event.text))
+    if isinstance(event, ev.RunEnded | ev.WorkersChanged):
+        return replace(event, reason=redact(event.reason))
+    return event

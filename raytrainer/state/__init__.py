@@ -1,0 +1,1 @@
+"""All that must survive of a training, and its way into checkpoints."""

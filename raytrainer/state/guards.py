@@ -1,0 +1,149 @@
+"""Guards judge each step by its loss and its gradient's norm, which all workers know alike."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from raytrainer.parallel.parallelism import Gradient
+
+_NONFINITE_IN_A_ROW = 10
+_GROWTH_STEPS = 2000
+_SMALLEST_SCALE = 2.0**-14
+
+
+class Action(Enum):
+    SKIP = auto()  # The step counts, without its update.
+    REDO = auto()
+    FAIL = auto()
+
+
+@dataclass(frozen=True)
+class Objection:
+    action: Action
+    text: str = ""
+    level: str = "WARNING"
+
+
+class Guard:
+    stored: ClassVar[tuple[str, ...]] = ()  # Its attributes that must survive.
+
+    @property
+    def factor(self) -> float:
+        """What it has each loss multiplied by, until the gradients are summed."""
+        return 1.0
+
+    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+        raise NotImplementedError
+
+    def passed(self, gradient: Gradient) -> None:
+        """The update was applied."""
+
+
+class Reference(Guard):
+    """Divides the weights by a power of two near a step's, which keeps gradients in range."""
+
+    stored = ("ref",)
+
+    def __init__(self, weight: float) -> None:
+        self.ref = _power_of_two(weight)
+
+    @property
+    def factor(self) -> float:
+        return 1 / self.ref
+
+    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+        if _overflowed(gradient) and gradient.weight > 2 * self.ref:
+            self.ref = _power_of_two(gradient.weight)
+            return Objection(Action.REDO)  # Our own guess was the cause.
+        return None
+
+    def passed(self, gradient: Gradient) -> None:
+        self.ref = _power_of_two(gradient.weight)
+
+
+class LossScale(Guard):
+    """fp16's."""
+
+    stored = ("scale", "scale_steps")
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self.scale, self.scale_steps = 2.0**16, 0
+
+    @property
+    def factor(self) -> float:
+        return self.scale if self._enabled else 1.0
+
+    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+        if self._enabled and _overflowed(gradient) and self.scale > _SMALLEST_SCALE:
+            self.scale, self.scale_steps = self.scale / 2, 0
+            text = f"Step {step} overflowed; the loss scale is {self.scale:g}"
+            return Objection(Action.SKIP, text, "INFO")
+        return None
+
+    def passed(self, gradient: Gradient) -> None:
+        self.scale_steps += self._enabled
+        if self.scale_steps == _GROWTH_STEPS:
+            self.scale, self.scale_steps = self.scale * 2, 0
+
+
+class NonFinite(Guard):
+    stored = ("nonfinite",)
+
+    def __init__(self, may_skip: bool) -> None:
+        self._may_skip = may_skip
+        self.nonfinite = 0  # In a row.
+
+    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+        if math.isfinite(gradient.loss) and math.isfinite(gradient.norm):
+            return None
+        what = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
+        if self._may_skip and self.nonfinite + 1 < _NONFINITE_IN_A_ROW:
+            self.nonfinite += 1
+            return Objection(Action.SKIP, f"{what} in step {step}: the update is skipped")
+        run = f", {self.nonfinite + 1} steps in a row" if self.nonfinite else ""
+        return Objection(Action.FAIL, what + run)
+
+    def passed(self, gradient: Gradient) -> None:
+        self.nonfinite = 0
+
+
+class Guards:
+    """The first objection stands."""
+
+    def __init__(self, *guards: Guard) -> None:
+        self._guards = guards
+
+    @property
+    def scale(self) -> float:
+        return math.prod([guard.factor for guard in self._guards])
+
+    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+        if not gradient.weight:  # Every piece was left out.
+            return Objection(Action.SKIP)
+        for guard in self._guards:
+            if objection := guard.judge(step, gradient):
+                return objection
+        return None
+
+    def passed(self, gradient: Gradient) -> None:
+        for guard in self._guards:
+            guard.passed(gradient)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: getattr(guard, key) for guard in self._guards for key in guard.stored}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for guard in self._guards:
+            vars(guard).update({key: state[key] for key in guard.stored if key in state})
+
+
+def _overflowed(gradient: Gradient) -> bool:
+    return not math.isfinite(gradient.norm) and math.isfinite(gradient.loss)
+
+
+def _power_of_two(weight: float) -> float:
+    return math.ldexp(1.0, round(math.log2(weight)))

@@ -1,0 +1,34 @@
+"""The most samples in a piece."""
+
+from __future__ import annotations
+
+import torch
+
+from raytrainer.data.cutting import Cut
+from raytrainer.errors import ConfigError
+from raytrainer.record.outbox import Outbox
+
+
+class PieceSize:
+    def __init__(self, setting: int | str | None, deterministic: bool, outbox: Outbox) -> None:
+        self.adapts = setting == "auto"
+        self._most = None if isinstance(setting, str) else setting
+        self._deterministic, self._outbox = deterministic, outbox
+
+    def cut(self, rank: int, size: int, batches: int = 1) -> Cut:
+        return Cut(rank, size, batches, self._most, self._deterministic)
+
+    def halve(self, largest: int, sliceable: bool) -> None:
+        """After running out of memory on a piece of `largest` samples."""
+        if largest <= 1 or not sliceable:
+            why = "one sample does not fit" if sliceable else "its batches arrive collated"
+            raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}")
+        self._most = -(-largest // 2)
+        self._outbox.note(f"Out of memory: micro_batch_size is now {self._most}", "WARNING")
+        torch.cuda.empty_cache()  # Where CUDA is not in use, this does nothing.
+
+    def state_dict(self) -> int | None:
+        return self._most
+
+    def load_state_dict(self, state: int | None) -> None:
+        self._most = state if self.adapts else self._most

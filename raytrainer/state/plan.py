@@ -1,0 +1,32 @@
+"""The trainer's settings, as a worker gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raytrainer.checkpoint.retention import Checkpoints
+from raytrainer.control.every import Every
+from raytrainer.control.monitor import Monitor, Row
+from raytrainer.parallel.strategy import Strategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Every default is resolved."""
+
+    epochs: int | None
+    max_steps: int | None
+    seed: int
+    deterministic: bool
+    strategy: str | Strategy
+    loop: Callable[[Any], None] | None
+    metrics: Mapping[str, Any]
+    monitor: Monitor
+    bests: Sequence[Monitor]  # A new best in any of these is saved.
+    watched: Mapping[str, str]  # Metrics that something must produce, and the setting naming each.
+    validate_every: Every
+    early_stopping: Callable[[Sequence[Row]], str | None] | None
+    checkpoints: Checkpoints | None
+    callbacks: Sequence[Any]

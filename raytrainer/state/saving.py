@@ -1,0 +1,114 @@
+"""The state's way into a checkpoint, and back. Only worker 0 touches the storage."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from raytrainer.checkpoint.retention import Checkpoints
+from raytrainer.checkpoint.store import (
+    MANIFEST,
+    CheckpointStore,
+    StoredCheckpoint,
+    files_of,
+    is_damage,
+    manifest_of,
+    open_checkpoint,
+)
+from raytrainer.checkpoint.writer import Writer
+from raytrainer.errors import CheckpointError
+from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.record.events import CheckpointSaved
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.system import Activity
+from raytrainer.state import stored
+from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.storage.files import Files
+from raytrainer.text import redact
+
+
+class Saver:
+    """`guard` raises if this worker has been replaced, and so may write nothing."""
+
+    def __init__(
+        self,
+        run: Files,
+        settings: Checkpoints | None,
+        guard: Callable[[], None],
+        outbox: Outbox,
+        activity: Activity,
+    ) -> None:
+        self._settings, self._outbox, self._activity = settings, outbox, activity
+        self._store = CheckpointStore(run)
+        self._writer = Writer(self._store, settings.keep if settings else (), guard)
+        self.saved = 0  # The progress of the newest checkpoint, also one still being written.
+        # That of the last ones for which no other step would do. Any before them are whole.
+        self.needed: deque[int] = deque(maxlen=2)
+        self.folder: str | None = None
+
+    @property
+    def error(self) -> Exception | None:
+        return self._writer.error
+
+    def lacks(self, state: TrainState) -> bool:
+        return self._settings is not None and self.saved != state.position.progress
+
+    def save(self, state: TrainState, parallel: Parallelism, *, needed: bool) -> None:
+        """Every worker calls this. Training waits only for worker 0 to copy the state."""
+        if self._settings is None:
+            return
+        parallel.agree(state.position.step)
+        captured = state.capture(parallel)
+        self.saved = state.position.progress
+        self.needed += [self.saved] * needed
+        if parallel.group.rank != 0:
+            return
+        self.wait()  # One copy in memory at a time.
+        if self.error is None:
+            contents, about = stored.encode(state, captured, self._settings.weights == "trainable")
+            # The steps before a checkpoint are never done again, so their record is stored first.
+            record = partial(self._outbox.flush, durable=True)
+            self._writer.submit(contents, about, record, self._announce)
+
+    def wait(self) -> None:
+        with self._activity("waiting"):
+            self._writer.wait()
+
+    def survey(self, *, prune: bool = False) -> int:
+        """Look at what other workers or calls have stored. Returns the newest one's progress."""
+        self.wait()
+        whole = self._writer.survey(prune=prune and self._settings is not None)
+        self.folder = files_of(whole[-1]).name if whole else None
+        return int(manifest_of(whole[-1])["progress"]) if whole else 0
+
+    def settle(self, progress: int) -> None:
+        """All workers have learnt what the storage holds."""
+        self.saved = progress
+        self.needed.clear()
+
+    def load(self, state: TrainState, workers: int) -> Captured | None:
+        """The run's newest sound checkpoint, if it has any."""
+        self.wait()
+        damage = None
+        for name in reversed(self._store.folders()):
+            folder = self._store.files / name
+            try:
+                if folder.exists(MANIFEST):
+                    return stored.decode(state, open_checkpoint(folder), workers, branch=False)
+            except CheckpointError as error:
+                if not is_damage(error):
+                    raise
+                damage = damage or error
+                self._writer.damaged.add(name)
+                self._outbox.note(f"{error}. Trying the checkpoint before it.", "WARNING")
+        if damage is not None:
+            raise CheckpointError(f"{damage}, and the run has no sound checkpoint before it")
+        return None
+
+    def _announce(self, checkpoint: StoredCheckpoint) -> None:
+        self.folder = files_of(checkpoint).name
+        path = redact(checkpoint.path)
+        self._outbox.announce(
+            CheckpointSaved(step=checkpoint.step, epoch=checkpoint.epoch, path=path)
+        )

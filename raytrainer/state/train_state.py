@@ -1,0 +1,215 @@
+"""All that must survive of a training, as named parts; and its copy that any group can take on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.checkpoint import codec
+from raytrainer.control.agenda import Agenda, Calendar, Duty
+from raytrainer.data.feed import Feed
+from raytrainer.learner import Learner
+from raytrainer.metrics.tally import Tally, for_split
+from raytrainer.parallel.choose import make_strategy
+from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.record.outbox import Outbox
+from raytrainer.state import parts
+from raytrainer.state.buffers import Buffers
+from raytrainer.state.ema import Ema
+from raytrainer.state.guards import Guards, LossScale, NonFinite, Reference
+from raytrainer.state.history import History
+from raytrainer.state.optimization import Optimization, ParameterStates
+from raytrainer.state.parts import Part, Scope
+from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.plan import Plan
+from raytrainer.state.position import Position
+from raytrainer.state.switches import Switches
+from raytrainer.state.transaction import Transaction
+from raytrainer.state.undo import Undo, Watch
+
+Captured = dict[str, Any]  # Each part's state, by the part's name.
+
+# These change without `progress` showing it, so two workers that are level may differ in them.
+_BEARINGS = ("agenda", "guards", "micro")
+
+
+class TrainState:
+    """It lives for the run, through any number of generations."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        learner: Learner,
+        plan: Plan,
+        *,
+        feed: Feed,
+        validates: bool,
+        piece_size: PieceSize,
+        device: torch.device,
+        outbox: Outbox,
+    ) -> None:
+        self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
+        self.whole = True  # No change has been left half made.
+        self.touched = False  # It is no longer as it was built.
+        self._schedule_every = learner.schedule_every
+        self.epoch_steps = feed.batches and -(-feed.batches // learner.grad_accumulation)
+        calendar = Calendar(
+            epochs=plan.epochs,
+            max_steps=plan.max_steps,
+            validate=plan.validate_every if validates else None,
+            save=plan.checkpoints.every if plan.checkpoints else None,
+            schedule=learner.schedule_every if learner.scheduler else None,
+        )
+        self.agenda, self.position = Agenda(calendar), Position()
+        self.guards = Guards(
+            Reference((feed.batch_size or 1) * learner.grad_accumulation),
+            LossScale(learner.precision == "fp16"),
+            NonFinite(learner.on_nonfinite == "skip"),
+        )
+        self.history = History(plan.bests, outbox)
+        self.tally = Tally(for_split(plan.metrics, "train"), device)
+        self.stream, self.last_step = parts.Stream(), parts.LastStep()
+        self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
+        self.strategy = make_strategy(plan.strategy)
+        self.ema = Ema(model, learner.ema)
+        model.train()
+        self.optimization = Optimization(
+            learner, model, plan.monitor.mode, self._schedulers_bearings, outbox.note
+        )
+        self.switches = Switches(model)
+        self.survey()
+        for number, callback in enumerate(plan.callbacks):
+            codec.pack(callback.state_dict(), f"callbacks[{number}].state_dict()")
+
+    @property
+    def run_total(self) -> int | None:
+        """The run's steps, as far as they are known or have been learnt."""
+        at = self.position
+        return at.total_steps(self.agenda.calendar, self.epoch_steps or at.learnt_steps)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a position means nothing without."""
+        feed = self.feed
+        return {"seed": self._plan.seed, "data length": feed.samples, "batch size": feed.batch_size}
+
+    def weights(self) -> dict[str, Any]:
+        """The weights that are validated and published."""
+        return self.ema.averaged(self.model.state_dict())
+
+    def survey(self) -> None:
+        """List the model's buffers and modules, to which `on_start` may have added."""
+        self.buffers = Buffers(self.model)
+        self._watch = Watch(self.model, self.buffers)
+
+    def transaction(self) -> Transaction:
+        return Transaction(self.buffers, self.tally, self._plan.deterministic)
+
+    def undo(self, callbacks: Sequence[Part], *, thorough: bool) -> Undo:
+        return Undo(self._watch, self.optimization.optimizers, callbacks, thorough)
+
+    def changing(self) -> _Change:
+        """Around a change that cannot be taken back. If it raises, the state is not whole."""
+        return _Change(self)
+
+    def restart_epoch(self) -> None:
+        self.position.restart_epoch()
+        self.stream.position = None
+        self.tally.load_state_dict([])
+
+    def start(self, parallel: Parallelism) -> None:
+        """Instead of `restore`, for a run that has no state yet."""
+        ParameterStates(self.optimization, parallel).disown()
+
+    def capture(
+        self, parallel: Parallelism, *, everywhere: bool = False, current: bool = True
+    ) -> Captured:
+        """The state, by reference, whole on worker 0 or on all. Every worker calls this.
+
+        A worker that is not `current` is behind, and adds nothing to it.
+        """
+        group, table = parallel.group, self._parts(parallel)
+        keep = everywhere or group.rank == 0
+        split = {name: scope for name, (_, scope) in table.items() if scope is not Scope.REPLICATED}
+        own = {name: table[name][0].state_dict() for name in split} if current else {}
+        held = [group.share(own, rank, keep) for rank in range(group.size)]
+        if not keep:
+            return {}
+        found = {name: part.state_dict() for name, (part, _) in table.items() if name not in split}
+        for name, scope in split.items():
+            if scope is Scope.PER_WORKER:
+                found[name] = [each.get(name, []) for each in held]
+            else:
+                found[name] = {k: v for each in held for k, v in each.get(name, {}).items()}
+        return found | {"data": self.identity, "workers": group.size}
+
+    def restore(self, captured: Captured, parallel: Parallelism) -> None:
+        self.whole = False
+        self._load(captured, parallel, list(self._parts(parallel)))
+        self.whole = True
+
+    def take_shares(self, captured: Captured, parallel: Parallelism) -> None:
+        """For a worker that has the rest: its new rank's part of what the workers held."""
+        table = self._parts(parallel)
+        self._load(captured, parallel, [n for n in table if table[n][1] is Scope.PER_WORKER])
+
+    def take_bearings(self, parallel: Parallelism) -> None:
+        """Give all workers worker 0's `_BEARINGS`."""
+        table = self._parts(parallel)
+        told = parallel.group.tell({name: table[name][0].state_dict() for name in _BEARINGS})
+        self._load(told, parallel, _BEARINGS)
+
+    def _parts(self, parallel: Parallelism) -> dict[str, tuple[Part, Scope]]:
+        """In the order in which they load."""
+        same = Scope.REPLICATED
+        return {
+            "switches": (self.switches, same),
+            "weights": (parts.Weights(self.model), same),
+            "ema": (self.ema, same),
+            "position": (self.position, same),
+            "agenda": (self.agenda, same),
+            "last_step": (self.last_step, same),
+            "guards": (self.guards, same),
+            "history": (self.history, same),
+            "ever_trained": (self.ever_trained, same),
+            "micro": (self.piece_size, same),
+            "optimization": (self.optimization, same),
+            "parameter_states": (ParameterStates(self.optimization, parallel), Scope.SHARDED),
+            "gradients": (self.gradients, Scope.SHARDED),
+            "strategy": (parts.ByClass([self.strategy]), same),
+            "callbacks": (parts.ByClass(self._plan.callbacks), same),
+            "tally": (self.tally, Scope.PER_WORKER),
+            "stream": (self.stream, Scope.PER_WORKER if self.feed.own_split else same),
+        }
+
+    def _load(self, captured: Captured, parallel: Parallelism, names: Sequence[str]) -> None:
+        table, rank, size = self._parts(parallel), parallel.group.rank, parallel.group.size
+        for name in names:
+            (part, scope), state = table[name], captured[name]
+            if scope is Scope.PER_WORKER:
+                dealt = state[rank : rank + 1] + (state[size:] if rank == 0 else [])
+                state = [share for shares in dealt for share in shares]
+            part.load_state_dict(state)
+
+    def _schedulers_bearings(self) -> tuple[int | None, int]:
+        at, calendar = self.position, self.agenda.calendar
+        owed = self.agenda.owes(Duty.SCHEDULE)
+        if self._schedule_every == "step":
+            return at.total_steps(calendar, self.epoch_steps), at.updates - owed
+        return at.total_epochs(calendar, self.epoch_steps), max(at.epoch - owed, 0)
+
+
+class _Change:
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+
+    def __enter__(self) -> None:
+        self._was_whole, self._state.whole = self._state.whole, False
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is None:
+            self._state.whole = self._was_whole
+            self._state.position.progress += 1

@@ -1,0 +1,37 @@
+"""What a step changes before all workers have agreed to it: buffers and metrics."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from raytrainer.data.feed import Piece
+from raytrainer.metrics.tally import Tally
+from raytrainer.state.buffers import Buffers
+
+
+class Transaction:
+    """Unless it is committed, leaving it puts both back."""
+
+    def __init__(self, buffers: Buffers, tally: Tally, first_piece_only: bool) -> None:
+        self._buffers, self._tally = buffers, tally
+        self._first_piece_only = first_piece_only  # Only that one's changes to the buffers count.
+        self._before = self._after_first = buffers.copy()
+        self._committed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._committed:
+            self._buffers.restore(self._before)
+            self._tally.rollback()
+
+    def after_piece(self, piece: Piece, last: bool) -> None:
+        if self._first_piece_only and self._before:
+            if piece.number == 0:
+                self._after_first = self._buffers.copy()
+            self._buffers.restore(self._after_first if last else self._before)
+
+    def commit(self) -> None:
+        self._committed = True
+        self._tally.commit()

@@ -1,0 +1,1 @@
+"""The algorithm. Read `loop.py` first, then `step.py`."""

@@ -1,0 +1,139 @@
+"""What a step or a callback can see and do."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+import numbers
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from raytrainer import checks, limits
+from raytrainer.control import interrupter
+from raytrainer.control.coordinator import Stop
+from raytrainer.control.monitor import Row
+from raytrainer.errors import ConfigError
+from raytrainer.metrics.tally import check_name
+from raytrainer.record.events import TextLogged
+
+if TYPE_CHECKING:
+    from raytrainer.record.outbox import Outbox
+
+
+class Inbox:
+    """What the user's code has logged or asked for, until the training takes it."""
+
+    def __init__(self) -> None:
+        self.logged: list[tuple[str, Any]] = []
+        self.stop: Stop | None = None
+        self.error: BaseException | None = None  # One that came from aside, and was not raised.
+
+    def take_logged(self) -> list[tuple[str, Any]]:
+        logged, self.logged = self.logged, []
+        return logged
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+
+
+class Context:
+    """
+    Attributes:
+        epoch: The epoch in progress, from 1.
+        step: The step in progress, from 1; in a validation, the last one done.
+        optimizer: The optimizer, or the list of them.
+        history: The run's history so far. Do not change it.
+        loss: In `on_step_end`, the step's over all workers. So are `grad_norm` and `skipped`.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, device: torch.device, inbox: Inbox, outbox: Outbox
+    ) -> None:
+        self.rank, self.world_size = 0, 1
+        self.epoch, self.step = 1, 0
+        self.model, self.device = model, device
+        self.optimizer: Any = None
+        self.history: list[Row] = []
+        self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
+        self._inbox, self._outbox = inbox, outbox
+
+    def log(self, name: str, value: Any) -> None:
+        """Add a number to the split's weighted mean of that name, or keep a text."""
+        check_name(name)
+        if isinstance(value, str):
+            if len(value) > limits.TEXT_LENGTH:
+                raise ConfigError(
+                    f"The text logged as {name!r} has {len(value):,} characters, more than "
+                    f"{limits.TEXT_LENGTH:,}. Log a part of it, or write it to a file."
+                )
+            self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
+        elif isinstance(value, torch.Tensor) and value.numel() == 1:
+            kept = value.item() if value.is_cpu else value.detach().clone()
+            self._inbox.logged.append((name, kept))
+        elif isinstance(value, numbers.Real | np.bool_):
+            self._inbox.logged.append((name, float(value)))
+        else:
+            checks.refuse(f"the value logged as {name!r}", value, "log one number or a string")
+
+    def stop(self, reason: str = "stopped") -> None:
+        """End the run, on all workers, after the step in progress."""
+        stop = Stop("interrupted", str(reason)[: limits.TEXT_LENGTH])
+        self._inbox.stop = self._inbox.stop or stop
+
+
+class Callback:
+    """Runs on every worker. Worker 0's `state_dict` is saved with the run."""
+
+    def on_start(self, context: Context) -> None:
+        """Before this worker's first step, and after any saved state was loaded."""
+
+    def on_step_end(self, context: Context) -> None:
+        """After the update, with the step's gradients still in place."""
+
+    def on_validation_end(self, context: Context) -> None:
+        """`context.history[-1]` has the validation's metrics."""
+
+    def on_epoch_end(self, context: Context) -> None:
+        """After the epoch's validation, and before it is saved."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` returned."""
+
+
+_current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("context", default=None)
+_active: list[Context] = []  # For threads that we did not start, such as autograd's on a GPU.
+
+
+def context() -> Context:
+    """The context of the step or callback that calls this."""
+    if found := _current.get() or (_active[-1] if _active else None):
+        return found
+    raise ConfigError("context() works only inside a step, a callback or a loop of a running fit")
+
+
+@contextlib.contextmanager
+def entered(current: Context) -> Iterator[None]:
+    token = _current.set(current)
+    _active.append(current)
+    try:
+        yield
+    finally:
+        _active.remove(current)
+        _current.reset(token)
+
+
+def _interrupt(reason: str, error: BaseException | None) -> None:
+    if error is None:
+        context().stop(reason)
+    else:
+        context()._inbox.fail(error)
+
+
+interrupter.on_worker.append(_interrupt)

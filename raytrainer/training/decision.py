@@ -1,0 +1,29 @@
+"""What follows from a vote. It is pure, so all workers take the same branch."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from raytrainer.parallel import vote as flags
+from raytrainer.parallel.vote import Vote
+
+
+class Decision(Enum):
+    WHOLE = auto()  # Every worker has done its part of a step.
+    HALT = auto()  # One has failed, or was asked to stop before it began.
+    RELAYOUT = auto()
+    OUT_OF_MEMORY = auto()
+    DISAGREEMENT = auto()  # They should have read the same data, and have not.
+    NO_DATA = auto()
+
+
+def decide(vote: Vote, *, same_data: bool) -> Decision:
+    if vote.flags & flags.HALT:
+        return Decision.HALT
+    if vote.flags & flags.RELAYOUT:
+        return Decision.RELAYOUT
+    if vote.flags & flags.OUT_OF_MEMORY:
+        return Decision.OUT_OF_MEMORY
+    if same_data and not vote.agreed:
+        return Decision.DISAGREEMENT
+    return Decision.WHOLE if vote.flags & flags.DATA else Decision.NO_DATA

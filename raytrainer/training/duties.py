@@ -1,0 +1,186 @@
+"""Does what the agenda says is owed. Every worker makes the same calls.
+
+Each duty ends its collectives before it changes the state, and is struck off with that change.
+So a lost worker leaves it either done or still owed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from raytrainer.control.agenda import Duty
+from raytrainer.control.monitor import Monitor, Row, judged
+from raytrainer.data.feed import Feed
+from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.record import events as ev
+from raytrainer.record.outbox import Outbox
+from raytrainer.state.saving import Saver
+from raytrainer.state.train_state import TrainState
+from raytrainer.training.context import Context
+from raytrainer.training.evaluation import Evaluator, merged
+from raytrainer.training.faults import Faults
+from raytrainer.training.hooks import Hooks
+from raytrainer.training.link import Link
+from raytrainer.training.meeting import Meetings
+
+
+@dataclass(kw_only=True)
+class Duties:
+    """`gated`: somebody judges each row of the history before the run goes on."""
+
+    state: TrainState
+    parallel: Parallelism
+    faults: Faults
+    hooks: Hooks
+    meetings: Meetings
+    saver: Saver
+    evaluator: Evaluator
+    valid: Feed | None
+    monitor: Monitor
+    context: Context
+    link: Link
+    outbox: Outbox
+    gated: bool
+
+    def catch_up(self) -> None:
+        """All that waits for no call of the loop's."""
+        state, agenda = self.state, self.state.agenda
+        while duty := agenda.next(measured=self.monitor.metric in self._row):
+            match duty:
+                case Duty.PLATEAU:
+                    with state.changing():
+                        for scheduler in state.optimization.schedules.plateaus:
+                            scheduler.step(self._row[self.monitor.metric])
+                        agenda.done(duty)
+                case Duty.END_EPOCH:
+                    self._end_epoch()
+                case Duty.JUDGE:
+                    self.meetings.meet()
+                    agenda.done(duty)
+                case _:
+                    self.hooks.run(duty)
+                    self.meetings.agree()
+
+    def pass_turn(self, *, leaving: bool = False) -> None:
+        """The loop goes on from its chance to validate, whether or not it took it."""
+        stopping = self.meetings.stop is not None
+        self.state.agenda.moved_on(self.state.position, stopping=stopping, leaving=leaving)
+        self.catch_up()
+
+    def after_step(self) -> None:
+        """Its hook is settled by the next vote or meeting, so this waits for nobody."""
+        if self.state.agenda.owes(Duty.STEP_HOOK) and not self.hooks.is_tentative:
+            self.hooks.run(Duty.STEP_HOOK)
+
+    def start_training(self) -> None:
+        state, at = self.state, self.state.position
+        self.meetings.agree()
+        self.outbox.announce(
+            ev.SplitStarted(
+                split="train",
+                epoch=at.epoch + 1,
+                step=at.step,
+                done=at.epoch_steps,
+                total=state.epoch_steps or at.learnt_steps,
+                run_total=state.run_total,
+            )
+        )
+
+    def end_training(self) -> None:
+        self.meetings.agree()
+        if self.state.position.trained:
+            self._announce_end("train", self._train_values())
+
+    def validate(self) -> None:
+        """It stays owed if the pass is broken off."""
+        assert self.valid is not None
+        state, at = self.state, self.state.position
+        self.context.epoch, self.context.step = at.last_epoch, at.step
+        train_values = self._train_values()
+        self.parallel.agree(at.step)
+        with state.ema.applied():
+            values = self.evaluator.measure(self.valid, state.run_total)
+        if values is not None:
+            with state.changing():
+                state.history.write(at, train_values | values)
+                at.validated = at.step
+                state.agenda.validated(at)
+            self._announce_end("valid", values)
+
+    def add_last_row(self) -> None:
+        """For a run without validation that completes within an epoch."""
+        state, at = self.state, self.state.position
+        if self.valid is None and at.epoch_steps and not self._row:
+            values = self._train_values()
+            with state.changing():
+                state.history.write(at, values)
+
+    def save(self) -> None:
+        agenda = self.state.agenda
+        if self.saver.lacks(self.state):
+            self.meetings.agree()
+            self.saver.save(self.state, self.parallel, needed=agenda.owes(Duty.SAVE))
+        agenda.done(Duty.SAVE, Duty.BACK_UP)
+
+    def save_and_wait(self) -> None:
+        self.save()
+        self.saver.wait()
+        self.meetings.agree()
+
+    def report(self) -> None:
+        """Hand the last row, with its checkpoint, to whoever judges this run."""
+        state, at = self.state, self.state.position
+        if self.gated and state.agenda.owes(Duty.REPORT):
+            self.save_and_wait()
+            rows = judged(state.history.rows)
+            paused = ev.Paused(row=dict(rows[-1]), number=len(rows), folder=self.saver.folder)
+            self.link.report(paused)
+            if self.meetings.stop is None and not state.agenda.finished(at):
+                self.outbox.announce(paused)
+                self.outbox.flush()
+                self.meetings.meet(paused_at=at.step)
+        state.agenda.done(Duty.REPORT)
+
+    def save_after_failure(self) -> None:
+        """Only if the state is whole on all. What is owed is saved as owed."""
+        state = self.state
+        told = self.parallel.group.gather((state.whole, self.saver.lacks(state), state.tally.lossy))
+        whole, lacking, lossy = zip(*told, strict=True)
+        if not all(whole):
+            text = "An update or a hook is left half done, so the state is not saved"
+            self.outbox.note(text, "WARNING")
+        elif any(lacking):
+            state.position.partial |= any(lossy)
+            self.saver.save(state, self.parallel, needed=False)
+        self.saver.wait()
+
+    @property
+    def _row(self) -> Row:
+        return self.state.history.row_at(self.state.position.step)
+
+    def _end_epoch(self) -> None:
+        state, at = self.state, self.state.position
+        self.meetings.agree()
+        values = self._train_values()
+        with state.changing():
+            row = state.history.write(at, values)
+            at.epoch, at.learnt_steps = at.epoch + 1, at.epoch_steps
+            state.restart_epoch()
+            state.agenda.epoch_ended(at)
+        self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
+
+    def _train_values(self) -> Row:
+        """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
+        state, at = self.state, self.state.position
+        if (values := state.last_step.train_values) is None:
+            values = merged(self.parallel.group, self.faults, state.tally, "train")
+            partial: Row = {"partial": sorted(values)} if at.partial and values else {}
+            loss = {"train/loss": float(at.loss[0] / at.loss[1])} if at.loss[1] else {}
+            with state.changing():
+                state.last_step.train_values = values = loss | values | partial
+        return values
+
+    def _announce_end(self, split: str, values: Row) -> None:
+        at = self.state.position
+        event = ev.SplitEnded(split=split, epoch=at.last_epoch, step=at.step, metrics=dict(values))
+        self.outbox.announce(event)

@@ -1,0 +1,183 @@
+"""A pass over data without updates: each sample once, and no collective until the end."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from raytrainer.comm.group import Group
+from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.data.kinds import disagreement, empty
+from raytrainer.data.nested import map_tensors
+from raytrainer.data.seeding import mix, reseed
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Learner, Output
+from raytrainer.metrics.tally import Tally, for_split
+from raytrainer.record.events import BatchesDone, SplitStarted
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.system import Activity
+from raytrainer.state.model import keeping_modes
+from raytrainer.state.piece_size import PieceSize
+from raytrainer.training import lockstep
+from raytrainer.training.context import Context
+from raytrainer.training.failure import is_out_of_memory
+from raytrainer.training.faults import Faults
+from raytrainer.training.forward import Forward
+from raytrainer.training.link import Link
+from raytrainer.training.reader import Reader
+
+Visit = Callable[[int, Piece], None]  # With the window's number.
+Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
+
+_PROGRESS_SECONDS = 0.2
+
+
+@dataclass
+class _Pass:
+    whole: bool = False
+    windows: int = 0
+    fingerprint: int = 0
+    too_large: int = 0  # The samples in a piece that did not fit in memory.
+
+
+@dataclass(kw_only=True)
+class Evaluator:
+    """A pass gives `None` if it was broken off for a meeting. `where` names it in an error."""
+
+    group: Group
+    faults: Faults
+    forward: Forward
+    learner: Learner
+    metrics: Mapping[str, Any]
+    piece_size: PieceSize
+    context: Context
+    link: Link
+    outbox: Outbox
+    activity: Activity
+    where: str
+
+    def measure(self, feed: Feed, run_total: int | None = None) -> dict[str, float] | None:
+        """The metrics over `feed`, on every worker."""
+        tally = Tally(for_split(self.metrics, "valid"), self.context.device)
+        step = self.learner.valid_step or self.learner.step
+
+        def visit(window: int, piece: Piece) -> None:
+            output, weight = self.forward(step, piece)
+            if weight:
+                if output.loss is not None:
+                    tally.add_number("loss", output.loss, weight)
+                self.forward.count(tally, output, weight)
+                tally.commit()
+
+        if not self._cover(feed, visit, lambda: tally.load_state_dict([]), run_total):
+            return None
+        with self.faults.held(self.where):
+            tally.settle()
+        self.faults.agree()
+        return merged(self.group, self.faults, tally, feed.name)
+
+    def predict(self, feed: Feed) -> Predictions | None:
+        """This worker's predictions."""
+        step = self.learner.predict_step or self.learner.valid_step or self.learner.step
+        found: Predictions = []
+
+        def visit(window: int, piece: Piece) -> None:
+            if (output := self.forward.call(step, piece)) is None:
+                return
+            preds = output.preds if isinstance(output, Output) else output
+            if preds is None or (torch.is_tensor(preds) and preds.ndim == 0):
+                raise ConfigError(
+                    "predict found no predictions: return rt.Output(preds=...) from the step, or "
+                    "give the learner a predict_step"
+                )
+            place = (self.group.rank if feed.own_split else 0, window, piece.number)
+            found.append((place, map_tensors(preds, lambda tensor: tensor.to("cpu", copy=True))))
+
+        return found if self._cover(feed, visit, found.clear, None) else None
+
+    def _cover(
+        self, feed: Feed, visit: Visit, start_over: Callable[[], None], run_total: int | None
+    ) -> bool:
+        """Visit this worker's pieces. Returns, alike on all, whether every worker got through."""
+        at = {"epoch": self.context.epoch, "step": self.context.step}
+        started = SplitStarted(
+            split=feed.name, done=0, total=feed.batches, run_total=run_total, **at
+        )
+        while True:
+            self.outbox.announce(started)
+            passes: list[_Pass] = self.faults.agree(self._try_pass(feed, visit))
+            if not (largest := max(each.too_large for each in passes)):
+                break
+            with self.faults.held(self.where):
+                self.piece_size.halve(largest, feed.sliceable)
+            self.faults.agree()
+            start_over()
+        if not all(each.whole for each in passes):
+            return False
+        if not any(each.windows for each in passes):
+            self.faults.hold(empty(feed.name), self.where)
+        elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
+            self.faults.hold(disagreement(feed.name), self.where)
+        else:
+            feed.end_pass()
+            return True
+        self.faults.agree()
+        return False
+
+    def _try_pass(self, feed: Feed, visit: Visit) -> _Pass:
+        own, model = _Pass(), self.context.model
+        with self.faults.held(self.where), keeping_modes(model), torch.no_grad():
+            model.eval()
+            try:
+                self._visit_all(feed, visit, own)
+            except Exception as error:
+                adapts = self.piece_size.adapts and not self.learner.lockstep
+                if not (adapts and own.too_large and is_out_of_memory(error)):
+                    raise
+        if self.faults.failure:
+            self.link.alarm()
+        return own
+
+    def _visit_all(self, feed: Feed, visit: Visit, own: _Pass) -> None:
+        cut, shown = self.piece_size.cut(self.group.rank, self.group.size), time.monotonic()
+        together = self.learner.lockstep and self.group.size > 1
+        if together:
+            lockstep.check_feed(feed, cut)
+        # Always as the first epoch, so that one validation can be compared with the next.
+        reader = Reader(partial(feed.open, 0, 0, cut), self.context.device, self.activity)
+        while True:
+            window: Window | None = reader.current()
+            leave = self.link.meet or self.link.leaving
+            if together:
+                leave = lockstep.agree(feed.name, leave, len(window.pieces) if window else 0)
+            self.group.check()
+            if window is None:
+                own.whole = not (together and leave)
+                return
+            if leave:
+                self.link.alarm()
+                return
+            for piece in window.pieces:
+                reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
+                own.too_large = piece.samples
+                visit(own.windows, piece)
+                own.too_large = 0
+            reader.load_ahead()
+            reader.advance()
+            own.windows, own.fingerprint = own.windows + 1, mix(own.fingerprint, window.fingerprint)
+            if time.monotonic() - shown > _PROGRESS_SECONDS:
+                shown = time.monotonic()
+                self.outbox.announce(BatchesDone(done=own.windows))
+
+
+def merged(group: Group, faults: Faults, tally: Tally, prefix: str) -> dict[str, float]:
+    """Every worker's share of `tally`, merged and computed once."""
+    own = tally.state_dict()
+    held = [group.share(own, rank, group.rank == 0) for rank in range(group.size)]
+    shares = (share for each in held for share in each)
+    return faults.on_first(lambda: tally.compute(list(shares), prefix), "in a metric")

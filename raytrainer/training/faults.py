@@ -1,0 +1,126 @@
+"""The first error of a generation, and the one way to raise it: agree, save, raise.
+
+A worker whose code raises must not leave the others waiting in a collective. So it holds the
+error, and goes on to the next vote or to the next `agree`, where all learn of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from raytrainer.comm import default_group
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.group import Group
+from raytrainer.record.outbox import Outbox
+from raytrainer.training.context import Context, Inbox
+from raytrainer.training.failure import FailedError, Failure
+
+T = TypeVar("T")
+
+
+class LeavingError(BaseException):
+    """This worker has failed, and cannot tell the others. It passes users' `except Exception`."""
+
+
+class Faults:
+    """`lockstep`: the user's code may be waiting for this worker in collectives of its own."""
+
+    def __init__(self, group: Group, context: Context, inbox: Inbox, lockstep: bool) -> None:
+        self._group, self._context, self._inbox = group, context, inbox
+        self._lockstep = lockstep and group.size > 1
+        self._failure: Failure | None = None
+        self.error: BaseException | None = None  # The exception behind `failure`.
+
+    @property
+    def failure(self) -> Failure | None:
+        """This worker's own."""
+        if self._inbox.error is not None:
+            self.hold(self._inbox.error)
+        return self._failure
+
+    def hold(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
+        """`rank` blames another worker."""
+        if self._failure is None:
+            self.error, blamed = error, self._group.rank if rank is None else rank
+            self._failure = Failure.of(error, blamed, self._context.step, where)
+
+    def held(self, where: str = "") -> Held:
+        """Around the user's code, which this worker can leave without missing a collective."""
+        return Held(self, where)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around our own calls. After an error in there, the others may be in any collective.
+
+        So this worker leaves, and the back end has those who are whole save without it.
+        """
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.hold(error)
+            if self._group.size == 1:
+                self.agree()
+            raise LeavingError from error
+
+    def agree(
+        self, value: Any = None, hear: Callable[[list[Any]], None] | None = None
+    ) -> list[Any]:
+        """Every worker's `value`; or, if any has failed, all raise. `hear` gets them either way."""
+        told = self._group.gather((self.failure, value))
+        values = [value for _, value in told]
+        if hear is not None:
+            hear(values)
+        if failures := [failure for failure, _ in told if failure]:
+            failed = FailedError(failures)
+            raise GroupBrokenError(failed.failure.summary) if failed.failure.echo else failed
+        return values
+
+    def on_first(self, work: Callable[[], T], where: str = "") -> T:
+        """Do `work` on worker 0 alone. All get its small result, or all raise."""
+        result: list[Any] = []
+        if self._group.rank == 0:
+            with self.held(where):
+                result = [work()]
+        if not (result := self._group.tell(result)):
+            self.agree()
+        return result[0]  # type: ignore[no-any-return]
+
+    def saving(self, work: Callable[[], T], save: Callable[[], None], outbox: Outbox) -> T:
+        """Do `work`. If the workers agree on a failure in it, they `save` before it goes on up.
+
+        By then all that `work` had entered, such as the averaged weights, has been left.
+        """
+        try:
+            return work()
+        except FailedError:
+            try:
+                save()
+                self._group.gather(None)  # The driver ends all workers as soon as one reports.
+            except (Exception, GroupBrokenError) as error:
+                outbox.log("WARNING", f"Could not save after the failure: {error}")
+            raise
+
+    def _free_the_others(self) -> bool:
+        """False if they cannot be freed: a launcher's group is not ours to end."""
+        if self._lockstep:
+            if not default_group.is_ours():
+                return False
+            self._lockstep = False
+            default_group.end()
+        return True
+
+
+class Held:
+    def __init__(self, faults: Faults, where: str) -> None:
+        self._faults, self._where = faults, where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception | SystemExit):
+            return False
+        self._faults.hold(error, self._where)
+        return self._faults._free_the_others()

@@ -1,0 +1,101 @@
+"""Calls the user's step on one piece, and checks what it returns."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+from raytrainer import checks
+from raytrainer.data.feed import Piece
+from raytrainer.data.nested import has_ignored_labels, map_tensors
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Learner, Output, StepFunction
+from raytrainer.metrics.tally import Tally
+from raytrainer.training.context import Context, Inbox
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_PIECES_CHECKED = 4  # For ignored labels. Looking means waiting for the device.
+
+
+class Forward:
+    def __init__(self, learner: Learner, context: Context, inbox: Inbox) -> None:
+        self._context, self._inbox, model = context, inbox, context.model
+        self._half = _HALF.get(learner.precision)
+        self._unchecked = _PIECES_CHECKED
+        self._model: Any = model
+        if learner.compile is not False:
+            options = {} if learner.compile is True else learner.compile
+            try:
+                self._model = torch.compile(model, **options)
+            except (TypeError, RuntimeError) as error:
+                checks.refuse("compile", options, str(error))
+
+    def call(self, step: StepFunction, piece: Piece) -> Any:
+        self._inbox.take_logged()
+        if self._half is None:
+            return step(self._model, piece.batch)
+        with torch.autocast(self._context.device.type, self._half):
+            return step(self._model, piece.batch)
+
+    def __call__(self, step: StepFunction, piece: Piece) -> tuple[Output, float]:
+        """The piece's output and its weight, which is 0 if the piece is left out."""
+        output = self.call(step, piece)
+        if output is None:
+            return Output(), 0.0
+        if not isinstance(output, Output):
+            output = Output(output)
+        if output.weight is None and self._unchecked:
+            self._check_labels(piece)
+        weight = _weight(piece.samples if output.weight is None else output.weight)
+        loss = output.loss
+        if weight and loss is not None and not isinstance(loss, numbers.Real):
+            if not isinstance(loss, torch.Tensor):
+                raise ConfigError(
+                    f"The step returned a {type(loss).__name__} as its loss. Return a scalar "
+                    "tensor, or rt.Output(loss, preds=..., targets=...)."
+                )
+            if loss.numel() != 1:
+                raise ConfigError(
+                    f"The step's loss has shape {tuple(loss.shape)}, but must be a scalar: "
+                    "return its mean over the batch, as in loss.mean()"
+                )
+        return output, weight
+
+    def count(self, tally: Tally, output: Output, weight: float) -> None:
+        """Give the metrics a piece's output, and the numbers that its step logged."""
+        for name, value in self._inbox.take_logged():
+            tally.add_number(name, value, weight)
+        if tally.wants_outputs:
+            fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
+            with torch.no_grad():
+                tally.add_output(Output(**fields), weight)
+
+    def _check_labels(self, piece: Piece) -> None:
+        self._unchecked -= 1
+        if has_ignored_labels(piece.batch):
+            self._unchecked = 0
+            self._context._outbox.log(
+                "WARNING",
+                "The batch's labels hold -100, but the step gives no weight, so each sample "
+                "counts the same however many tokens it has. For the mean over tokens, return "
+                "rt.Output(loss, weight=the number of labels that count).",
+            )
+
+
+def _weight(given: Any) -> float:
+    try:
+        weight = float(given.detach() if isinstance(given, torch.Tensor) else given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        checks.refuse("Output.weight", given, "use one finite number of at least 0")
+    return weight
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Without a graph, and never in half precision, in which a metric's sums would be wrong."""
+    half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().float() if half else tensor.detach()

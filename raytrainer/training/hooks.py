@@ -1,0 +1,158 @@
+"""Calls the callbacks. A hook is done once it has returned on every worker.
+
+Until the workers know that, it is tentative. If it raises on any of them, or one is lost with
+what it has logged, the others take it back and it stays owed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raytrainer.control.agenda import Duty
+from raytrainer.control.monitor import unknown_metric
+from raytrainer.data.seeding import reseed
+from raytrainer.state.plan import Plan
+from raytrainer.state.train_state import TrainState
+from raytrainer.state.undo import Undo
+from raytrainer.training.context import Callback, Context, Inbox
+from raytrainer.training.faults import Faults
+
+_SPLITS = {Duty.VALIDATION_HOOK: "valid", Duty.EPOCH_HOOK: "train"}  # Whose row they log to.
+
+
+class Outcome(NamedTuple):
+    """What a worker tells the others of its tentative hook."""
+
+    failed: bool = False
+    notes: Sequence[tuple[str, float]] = ()
+
+
+@dataclass
+class _Tentative:
+    duty: Duty
+    failed: bool = True
+    undo: Undo | None = None
+    logged: list[tuple[str, Any]] = field(default_factory=list)
+
+
+class Hooks:
+    def __init__(
+        self, state: TrainState, plan: Plan, context: Context, inbox: Inbox, faults: Faults
+    ) -> None:
+        self._state, self._plan, self._faults = state, plan, faults
+        self._context, self._inbox = context, inbox
+        self._tentative: _Tentative | None = None
+
+    def start(self) -> None:
+        """Once the group is there, and any saved state has been restored."""
+        state, context = self._state, self._context
+        optimizers = state.optimization.optimizers
+        context.optimizer = list(optimizers) if len(optimizers) > 1 else optimizers[0]
+        context.history = state.history.rows
+        context.epoch, context.step = state.position.epoch + 1, state.position.step
+        with self._faults.held("in on_start"):
+            for callback in self._plan.callbacks:
+                callback.on_start(context)
+        state.switches.settle()
+        state.survey()
+
+    def run(self, duty: Duty) -> None:
+        """Step the schedulers if that is owed, then call the hook. It waits for nobody."""
+        state, context, at = self._state, self._context, self._state.position
+        context.epoch, context.step = at.last_epoch, at.step
+        self._tentative = tentative = _Tentative(duty)
+        state.gradients.put_back()
+        if state.agenda.owes(Duty.SCHEDULE):
+            with self._faults.held("in the scheduler"):
+                state.optimization.schedules.step()
+                state.agenda.done(Duty.SCHEDULE)
+                at.progress += 1
+        if not state.agenda.owes(Duty.SCHEDULE):
+            with self._faults.held("" if duty is Duty.STEP_HOOK else f"in {duty}"):
+                self._call(tentative)
+                tentative.failed = False
+        if tentative.undo is not None:
+            tentative.undo.seal()
+        if tentative.failed and duty is Duty.STEP_HOOK:
+            state.gradients.keep()  # The vote that tells the others will overwrite them.
+
+    @property
+    def is_tentative(self) -> bool:
+        return self._tentative is not None
+
+    @property
+    def outcome(self) -> Outcome:
+        if (tentative := self._tentative) is None:
+            return Outcome()
+        logged = tentative.logged if tentative.duty in _SPLITS else ()
+        return Outcome(tentative.failed, [(name, float(value)) for name, value in logged])
+
+    def settle(self, outcomes: Sequence[Outcome] = ()) -> None:
+        """With every worker's `outcome`; or without any, after a vote in which none had failed."""
+        tentative, self._tentative = self._tentative, None
+        if tentative is None:
+            return
+        if any(outcome.failed for outcome in outcomes):
+            self._take_back(tentative)
+            return
+        with self._state.changing():
+            if tentative.duty in _SPLITS:
+                self._complete_row(_SPLITS[tentative.duty], outcomes)
+            else:
+                for name, value in tentative.logged:  # Steps weigh alike.
+                    self._state.tally.add_committed(name, value, 1 / self._context.world_size)
+            self._state.agenda.done(tentative.duty)
+
+    def abandon(self) -> None:
+        """The group is broken. A step's hook that returned stands, since its gradients are gone."""
+        if (tentative := self._tentative) is not None:
+            self.settle([Outcome(failed=tentative.failed or tentative.duty in _SPLITS)])
+
+    def _call(self, tentative: _Tentative) -> None:
+        state, context, hook = self._state, self._context, tentative.duty.value
+        silent = getattr(Callback, hook)
+        callbacks = [
+            callback
+            for callback in self._plan.callbacks
+            if getattr(getattr(callback, hook), "__func__", None) is not silent
+        ]
+        if not callbacks:
+            return
+        in_step, last = tentative.duty is Duty.STEP_HOOK, state.last_step
+        context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
+        tentative.undo = state.undo(callbacks, thorough=not in_step)
+        self._inbox.take_logged()  # Such as a left-out piece's.
+        reseed(
+            self._plan.seed, "callbacks" if in_step else hook, context.step, device=context.device
+        )
+        for callback in callbacks:
+            getattr(callback, hook)(context)
+        tentative.logged = self._inbox.take_logged()
+        for name, _ in tentative.logged if in_step else ():
+            state.tally.admit(name)
+
+    def _take_back(self, tentative: _Tentative) -> None:
+        if tentative.undo is not None:
+            whole, self._state.whole = self._state.whole, False
+            with self._faults.held("in load_state_dict"):
+                self._state.whole = tentative.undo.apply() and whole
+
+    def _complete_row(self, split: str, outcomes: Sequence[Outcome]) -> None:
+        state, plan = self._state, self._plan
+        values = defaultdict(list)
+        for name, value in (note for outcome in outcomes for note in outcome.notes):
+            values[f"{split}/{name}"].append(value)
+        if values:
+            state.history.write(state.position, {k: sum(v) / len(v) for k, v in values.items()})
+        if state.history.ends_best:
+            state.agenda.owe(Duty.SAVE)
+        watched = dict(plan.watched)
+        if state.optimization.schedules.plateaus:
+            watched.setdefault(plan.monitor.metric, "monitor, for ReduceLROnPlateau,")
+        for metric, setting in watched.items():
+            validated = metric.startswith("valid/") and state.agenda.calendar.validate is not None
+            if metric not in state.history.names and validated == (split == "valid"):
+                self._faults.hold(unknown_metric(setting, metric, state.history.names))

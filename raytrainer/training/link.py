@@ -1,0 +1,41 @@
+"""What training needs of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from raytrainer.control.coordinator import Request, Verdict
+from raytrainer.record.events import Paused
+from raytrainer.record.recorder import Delivery
+from raytrainer.storage.files import Files
+
+
+class Link(Protocol):
+    """A worker's line to the coordinator and the recorder."""
+
+    call: str
+
+    @property
+    def meet(self) -> bool:
+        """Whether the coordinator wants a meeting. Reading this waits for nothing."""
+
+    @property
+    def leaving(self) -> bool:
+        """Whether this worker has been told that its machine is going away."""
+
+    def alarm(self) -> None:
+        """Have all workers break off what they are doing, and meet."""
+
+    def verdict(self, requests: Sequence[Request]) -> Verdict: ...
+
+    def guard(self) -> None:
+        """Raise if this worker has been replaced."""
+
+    def send(self, delivery: Delivery) -> str | None: ...
+
+    def report(self, paused: Paused) -> None:
+        """Hand a row and its checkpoint to a launcher. Every worker calls this."""
+
+    def reach(self, files: Files) -> Files:
+        """The driver's folder, as this worker can get at it."""

@@ -1,0 +1,142 @@
+"""The epoch loop, and the four calls that it and any user's own loop are made of."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from raytrainer.control.agenda import Duty
+from raytrainer.control.coordinator import Stop
+from raytrainer.control.monitor import Row
+from raytrainer.state.train_state import TrainState
+from raytrainer.training.duties import Duties
+from raytrainer.training.meeting import Meetings
+from raytrainer.training.step import Stepper
+
+
+def built_in_loop(training: Training) -> None:
+    while not training.should_stop():
+        training.train()
+        training.validate()
+        training.save()
+
+
+class Training:
+    """What a loop is given. Every worker runs the loop, and must make the same calls in order.
+
+    After a resume or a lost worker the loop is entered anew, with the run where it stood. So a
+    loop takes its bearings from `epoch` and `step`, and keeps no count of its own.
+    """
+
+    def __init__(self, state: TrainState, stepper: Stepper, duties: Duties, meetings: Meetings):
+        self._state, self._at, self._agenda = state, state.position, state.agenda
+        self._stepper, self._duties, self._meetings = stepper, duties, meetings
+        self._ours = duties.faults.alone
+        self._asked_at = -1  # The step at which `should_stop` last followed `train`.
+
+    def train(self) -> None:
+        """Take steps until the data ends, a validation or a save is due, or the run stops."""
+        agenda, duties, meetings = self._agenda, self._duties, self._meetings
+        with self._ours():
+            if not agenda.owes(Duty.TURN):
+                duties.pass_turn()
+                duties.report()
+            if not (agenda.owes(Duty.TURN) or self._is_over):
+                duties.start_training()
+                self._stepper.clock = time.perf_counter()
+                while not (agenda.owes(Duty.TURN) or meetings.stop):
+                    meet = self._stepper.attempt(meetings.wanted())
+                    duties.after_step()
+                    if meet:
+                        meetings.meet(timed=True)
+                duties.end_training()
+            agenda.done(Duty.TURN)
+
+    def validate(self, *, force: bool = False) -> None:
+        """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
+        agenda, meetings = self._agenda, self._meetings
+        with self._ours():
+            if force and agenda.can_validate(self._at) and not meetings.stop:
+                agenda.owe(Duty.VALIDATE)
+            while agenda.validation_due(self._at) and not meetings.stop:
+                meetings.meet()  # A stop that was asked for meanwhile comes first.
+                if not meetings.stop:
+                    self._duties.validate()
+            self._duties.pass_turn()
+
+    def save(self, *, force: bool = False) -> None:
+        """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
+        with self._ours():
+            if force:
+                self._agenda.owe(Duty.SAVE)
+            self._duties.pass_turn()
+            if self._agenda.owes(Duty.SAVE, Duty.BACK_UP):
+                self._duties.save()
+            self._duties.report()
+
+    def should_stop(self) -> bool:
+        """Whether a limit is reached or a stop was decided. Asking changes no result."""
+        if not self._agenda.owes(Duty.TURN):
+            self._asked_at = self.step
+        if not self._agenda.validation_due(self._at):
+            # For a loop that calls only `train`. Whatever it calls next would do this first.
+            with self._ours():
+                self._duties.pass_turn()
+        return self._is_over
+
+    @property
+    def model(self) -> nn.Module:
+        return self._state.model
+
+    @property
+    def optimizer(self) -> Any:
+        return self._duties.context.optimizer
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that `train` will work on, from 1."""
+        return self._at.epoch + 1 + self._has_moved_on
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self._at.step
+
+    @property
+    def history(self) -> list[Row]:
+        history, values = self._state.history, self._state.last_step.train_values
+        if self._has_moved_on and values is not None and not history.row_at(self.step):
+            return [*history.rows, {"epoch": self._at.last_epoch, "step": self.step, **values}]
+        return history.rows
+
+    @property
+    def _is_over(self) -> bool:
+        return self._meetings.stop is not None or self._agenda.finished(self._at)
+
+    @property
+    def _has_moved_on(self) -> bool:
+        """The loop is back at its top, and the epoch waits only in case it validates after all."""
+        return self._at.trained and self._asked_at == self.step and self._meetings.stop is None
+
+
+def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
+    """Do what is still owed, run the loop, and leave the run saved."""
+    agenda, at, duties = training._agenda, training._at, training._duties
+    with duties.faults.alone():
+        agenda.entered(at)
+        duties.catch_up()
+        if not agenda.owes(Duty.TURN):
+            training.save()
+        with duties.faults.held("in the loop"):
+            (loop or built_in_loop)(training)
+        duties.meetings.meet()
+        duties.pass_turn(leaving=True)
+        if limit := agenda.calendar.limit(at):
+            duties.add_last_row()
+        duties.parallel.agree(at.step)
+        duties.save_and_wait()
+        duties.report()
+    return duties.meetings.stop or Stop("completed", limit or "the loop returned")

@@ -1,0 +1,104 @@
+"""Where all workers, at the same step, get one verdict from the coordinator.
+
+They pool their requests and worker 0 asks for all. So a meeting is one actor call at any size,
+and no restart of the coordinator can give two workers different answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raytrainer.control.agenda import Duty
+from raytrainer.control.coordinator import Request, Stop, Verdict
+from raytrainer.control.early_stopping import Judge
+from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.system import Activity
+from raytrainer.state.saving import Saver
+from raytrainer.state.train_state import TrainState
+from raytrainer.training.context import Inbox
+from raytrainer.training.faults import Faults
+from raytrainer.training.hooks import Hooks
+from raytrainer.training.link import Link
+
+
+class RegroupError(BaseException):
+    """The verdict is to form a new group. This unwinds the loop, on every worker."""
+
+
+@dataclass(kw_only=True)
+class Meetings:
+    state: TrainState
+    parallel: Parallelism
+    faults: Faults
+    hooks: Hooks
+    saver: Saver
+    judge: Judge
+    link: Link
+    inbox: Inbox
+    outbox: Outbox
+    activity: Activity
+    stop: Stop | None = None  # The verdict's, once there is one.
+
+    def wanted(self) -> bool:
+        """Whether this worker should call a meeting in its next vote."""
+        if self.link.meet or self.link.leaving:
+            return True
+        if self.parallel.group.rank != 0:
+            return False
+        if self.outbox.full:  # The recorder is away, and no step may go unrecorded.
+            with self.activity("waiting"):
+                self.outbox.flush()
+        rings = self.state.agenda.rings
+        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or self.saver.error is not None
+
+    def agree(self, request: Request | None = None) -> list[Request | None]:
+        """Settle the tentative hook, and raise if any worker has failed.
+
+        Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
+        comes here, and finds the others wherever they have got to.
+        """
+        if self.saver.error is not None:
+            self.faults.hold(self.saver.error, "in a save")
+        with self.faults.held("in a metric"):
+            self.state.tally.settle()
+        told = self.faults.agree(
+            (request, self.hooks.outcome),
+            hear=lambda told: self.hooks.settle([outcome for _, outcome in told]),
+        )
+        return [request for request, _ in told]
+
+    def meet(self, *, timed: bool = False, paused_at: int | None = None) -> None:
+        """Every worker calls this at the same point. Timers count only if it is `timed`."""
+        agenda = self.state.agenda
+        timed = timed and self.parallel.group.rank == 0
+        own = Request(
+            stop=self.inbox.stop,
+            save=timed and agenda.rings(Duty.BACK_UP),
+            validate=timed and agenda.rings(Duty.VALIDATE),
+            leaving=self.link.leaving,
+            paused_at=paused_at,
+        )
+        requests = [request for request in self.agree(own) if request is not None]
+        verdict = self.faults.on_first(lambda: self._ask(requests), "in early_stopping")
+        if verdict.stop is not None:
+            self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
+        if verdict.save:
+            agenda.rang(Duty.BACK_UP)
+        if verdict.validate:
+            agenda.rang(Duty.VALIDATE)
+        if verdict.regroup:
+            self.parallel.agree(self.state.position.step)
+            raise RegroupError
+
+    def _ask(self, requests: Sequence[Request]) -> Verdict:
+        judging = self.state.agenda.next(measured=False) is Duty.JUDGE
+        if judging and (reason := self.judge(self.state.history.rows)):
+            requests = [*requests, Request(stop=Stop("early_stopped", reason))]
+        return ask(self.link, self.activity, requests)
+
+
+def ask(link: Link, activity: Activity, requests: Sequence[Request]) -> Verdict:
+    with activity("waiting"):
+        return link.verdict(list(dict.fromkeys(requests)))

@@ -1,0 +1,152 @@
+"""One worker's own part of a step: its window, forward and backward, up to its ballot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from raytrainer.data.cutting import Cut
+from raytrainer.data.feed import Piece, Window
+from raytrainer.data.seeding import reseed
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Learner
+from raytrainer.parallel import vote as flags
+from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.vote import Ballot
+from raytrainer.record.system import Activity
+from raytrainer.state.train_state import TrainState
+from raytrainer.state.transaction import Transaction
+from raytrainer.training import lockstep
+from raytrainer.training.context import Context, Inbox
+from raytrainer.training.failure import is_out_of_memory
+from raytrainer.training.faults import Faults
+from raytrainer.training.forward import Forward
+from raytrainer.training.reader import Reader
+
+
+@dataclass(kw_only=True)
+class Pieces:
+    state: TrainState
+    parallel: Parallelism
+    faults: Faults
+    forward: Forward
+    learner: Learner
+    context: Context
+    inbox: Inbox
+    activity: Activity
+    seed: int
+    lockstep: bool
+
+    def __post_init__(self) -> None:
+        self._reader = Reader(self._open, self.context.device, self.activity)
+        self._window: Window | None = None
+        self._flags, self._weight, self._samples = 0, 0.0, 0
+        self._largest = 0
+
+    def lay_out(self) -> None:
+        """At the start, and when the trained parameters have changed. All workers call this."""
+        try:
+            self.state.ever_trained.update(self.parallel.lay_out(self.state.optimization.trained()))
+            if self.lockstep:
+                lockstep.check_feed(self.state.feed, self._cut())
+        except ConfigError as error:  # On all alike.
+            self.faults.hold(error)
+            self.faults.agree()
+
+    def compute(self, transaction: Transaction, meet: bool) -> Ballot:
+        """It raises nothing of the user's, since the others await its vote."""
+        at = self.state.position
+        self.context.epoch, self.context.step = at.epoch + 1, at.step + 1
+        self.parallel.begin()
+        self._flags, self._weight, self._samples, self._largest = 0, 0.0, 0, 0
+        self._window = window = self._read()
+        with self.faults.held():
+            self._train_on(window.pieces if window else [], transaction)
+        self._reader.load_ahead()
+        found = self._flags
+        if window is not None:
+            found |= flags.DATA | (flags.LAST if window.last else 0)
+        found |= flags.HALT if self.faults.failure else flags.MEET if meet or self.inbox.stop else 0
+        return Ballot(found, self._weight, 0.0, self._samples, window.fingerprint if window else 0)
+
+    def advance(self) -> None:
+        """The window has been used."""
+        window, at = self._window, self.state.position
+        at.batches += window.batches if window else self.learner.grad_accumulation
+        self.state.stream.position = window.state if window else None
+        self._window = None
+        self._reader.advance()
+
+    def shrink(self) -> None:
+        """After some worker ran out of memory. All call this."""
+        self.parallel.begin()
+        largest = max(self.parallel.group.gather(self._largest))
+        self.close()
+        with self.faults.held():
+            self.state.piece_size.halve(largest, self.state.feed.sliceable)
+
+    def reload(self) -> None:
+        """Before a step is redone: it may have changed its pieces in place."""
+        if self.state.feed.sliceable:
+            self.close()
+
+    def close(self) -> None:
+        """Let go of the data. It is opened again, at the position, when it is needed."""
+        self._window = None
+        self._reader.reset()
+
+    def _read(self) -> Window | None:
+        if self.faults.failure or self.inbox.stop:
+            self._flags = flags.HALT
+        elif not self.parallel.is_laid_out(self.state.optimization.trained()):
+            self._flags = flags.RELAYOUT
+        else:
+            try:
+                return self._reader.current()
+            except Exception as error:
+                self.faults.hold(error)  # No worker is in the step's own collectives yet.
+        return None
+
+    def _train_on(self, pieces: list[Piece], transaction: Transaction) -> None:
+        if self.lockstep:
+            halt = bool(self._flags or self.faults.failure)
+            pieces = [] if lockstep.agree(self.state.feed.name, halt, len(pieces)) else pieces
+        try:
+            for piece in pieces:
+                self._largest = max(self._largest, piece.samples)
+                self._learn_from(piece, last=piece is pieces[-1])
+                transaction.after_piece(piece, last=piece is pieces[-1])
+        except Exception as error:
+            if self.lockstep or not (self.state.piece_size.adapts and is_out_of_memory(error)):
+                raise
+            self._flags |= flags.OUT_OF_MEMORY
+
+    def _learn_from(self, piece: Piece, last: bool) -> None:
+        state, backward = self.state, self.learner.backward
+        reseed(self.seed, "step", state.position.step, piece.number, device=self.context.device)
+        output, weight = self.forward(self.learner.step, piece)
+        if self.lockstep:
+            lockstep.check_all_or_none(not weight)
+        if not weight:
+            self.parallel.leave_out(piece)
+            return
+        loss, own_backward = output.loss, backward is not torch.Tensor.backward
+        if not torch.is_tensor(loss) or not (loss.requires_grad or own_backward):
+            raise ConfigError(
+                "The step's loss has no gradient. Return the tensor that the model's trained "
+                "parameters led to, without .item(), .detach() or no_grad."
+            )
+        scale = state.guards.scale
+        self.parallel.backward(piece, loss, weight, scale=scale, last=last, run=backward)
+        self.forward.count(state.tally, output, weight)
+        self._weight, self._samples = self._weight + weight, self._samples + piece.samples
+
+    def _cut(self) -> Cut:
+        rank, size = self.parallel.data_rank, self.parallel.data_size
+        return self.state.piece_size.cut(rank, size, self.learner.grad_accumulation)
+
+    def _open(self) -> Iterator[Window]:
+        state, at = self.state, self.state.position
+        return state.feed.open(at.epoch, at.batches, self._cut(), state.stream.position)

@@ -1,0 +1,87 @@
+"""The user's objects, as one worker builds them from the job. None of this needs a group."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+
+import torch
+from torch import nn
+
+from raytrainer.comm.group import Group
+from raytrainer.data.kinds import make_feed
+from raytrainer.data.ray_data import RayDataFeed
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.system import Activity
+from raytrainer.state.model import build_model
+from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.recomputing import recomputing
+from raytrainer.state.train_state import TrainState
+from raytrainer.training.context import Context, Inbox
+from raytrainer.training.evaluation import Evaluator
+from raytrainer.training.faults import Faults
+from raytrainer.training.forward import Forward
+from raytrainer.training.link import Link
+from raytrainer.worker.job import Generation, Job
+
+
+class Build:
+    """`undo` is told how to let go of it all. Only a `fit` has a `state`."""
+
+    def __init__(
+        self, job: Job, device: torch.device, outbox: Outbox, undo: contextlib.ExitStack
+    ) -> None:
+        self.job, self._outbox = job, outbox
+        plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
+        self.feeds = {
+            name: make_feed(name, data, plan.seed, fitting and name == "train")
+            for name, data in job.data.items()
+        }
+        for feed in self.feeds.values():
+            undo.callback(feed.close)
+        self.model = build_model(learner.model, plan.seed).to(device)
+        self.inbox = Inbox()
+        self.context = Context(self.model, device, self.inbox, outbox)
+        self.forward = Forward(learner, self.context, self.inbox)
+        self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, outbox)
+        synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
+        self.lockstep = learner.lockstep or (synced and fitting)
+        self.state: TrainState | None = None
+        if fitting:
+            undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
+            self.state = TrainState(
+                self.model,
+                learner,
+                plan,
+                feed=self.feeds["train"],
+                validates="valid" in self.feeds,
+                piece_size=self.piece_size,
+                device=device,
+                outbox=outbox,
+            )
+
+    def seat(self, group: Group) -> Faults:
+        """Take a rank in a generation. Returns where its errors go."""
+        self.context.rank, self.context.world_size = group.rank, group.size
+        return Faults(group, self.context, self.inbox, self.lockstep)
+
+    def split_feeds(self, generation: Generation, group: Group, faults: Faults) -> None:
+        for feed in self.feeds.values():
+            if isinstance(feed, RayDataFeed):
+                streams = faults.on_first(partial(feed.split, group.size, generation.crowded))
+                feed.take(streams[group.rank])
+
+    def evaluator(self, group: Group, faults: Faults, link: Link, activity: Activity) -> Evaluator:
+        return Evaluator(
+            group=group,
+            faults=faults,
+            forward=self.forward,
+            learner=self.job.learner,
+            metrics=self.job.plan.metrics,
+            piece_size=self.piece_size,
+            context=self.context,
+            link=link,
+            outbox=self._outbox,
+            activity=activity,
+            where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
+        )

@@ -1,0 +1,191 @@
+"""One generation of a `fit`: puts the training together, joins the others, and runs the loop."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.group import Group
+from raytrainer.control.coordinator import Stop
+from raytrainer.control.early_stopping import Judge
+from raytrainer.parallel.choose import parallelism
+from raytrainer.record.events import RunStarted
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.system import Activity
+from raytrainer.state.saving import Saver
+from raytrainer.training import loop
+from raytrainer.training.context import entered
+from raytrainer.training.duties import Duties
+from raytrainer.training.faults import Faults
+from raytrainer.training.hooks import Hooks
+from raytrainer.training.link import Link
+from raytrainer.training.meeting import Meetings, RegroupError
+from raytrainer.training.pieces import Pieces
+from raytrainer.training.step import Stepper
+from raytrainer.worker.build import Build
+from raytrainer.worker.job import Finished, Generation
+from raytrainer.worker.joining import Joining, Memory, why_go_back
+
+
+class Fitting:
+    def __init__(
+        self,
+        build: Build,
+        generation: Generation,
+        group: Group,
+        faults: Faults,
+        saver: Saver,
+        link: Link,
+        outbox: Outbox,
+        activity: Activity,
+    ) -> None:
+        assert build.state is not None
+        state, plan, learner = build.state, build.job.plan, build.job.learner
+        context, inbox = build.context, build.inbox
+        self._build, self._generation, self._group, self._state = build, generation, group, state
+        self._faults, self._saver, self._link = faults, saver, link
+        self._outbox, self._activity = outbox, activity
+        self._parallel = parallel = parallelism(plan.strategy, group.size)(
+            group,
+            state.model,
+            state.optimization.optimizers,
+            state.strategy,
+            device=context.device,
+            deterministic=plan.deterministic,
+        )
+        self._hooks = hooks = Hooks(state, plan, context, inbox, faults)
+        self._joining = Joining(
+            state=state, parallel=parallel, faults=faults, hooks=hooks, saver=saver
+        )
+        self._pieces = Pieces(
+            state=state,
+            parallel=parallel,
+            faults=faults,
+            forward=build.forward,
+            learner=learner,
+            context=context,
+            inbox=inbox,
+            activity=activity,
+            seed=plan.seed,
+            lockstep=build.lockstep and group.size > 1,
+        )
+        stepper = Stepper(
+            state=state,
+            parallel=parallel,
+            pieces=self._pieces,
+            faults=faults,
+            hooks=hooks,
+            outbox=outbox,
+            device=context.device,
+            seed=plan.seed,
+            clip_norm=learner.clip_norm,
+        )
+        meetings = Meetings(
+            state=state,
+            parallel=parallel,
+            faults=faults,
+            hooks=hooks,
+            saver=saver,
+            judge=Judge(plan.early_stopping),
+            link=link,
+            inbox=inbox,
+            outbox=outbox,
+            activity=activity,
+        )
+        self._duties = Duties(
+            state=state,
+            parallel=parallel,
+            faults=faults,
+            hooks=hooks,
+            meetings=meetings,
+            saver=saver,
+            evaluator=build.evaluator(group, faults, link, activity),
+            valid=build.feeds.get("valid"),
+            monitor=plan.monitor,
+            context=context,
+            link=link,
+            outbox=outbox,
+            gated=generation.gated,
+        )
+        self._training = loop.Training(state, stepper, self._duties, meetings)
+
+    def take_over(self, memory: Memory) -> bool:
+        """Go on from the survivors' state. False, on all, if they must `start` instead."""
+        if self._generation.first:
+            return False
+        standings = self._joining.compare(memory)
+        # A writer that was lost may have left the checkpoints unpruned.
+        begun = not self._generation.announce or any(each.workers for each in standings)
+        in_storage = self._faults.on_first(partial(self._saver.survey, prune=begun))
+        if (why := why_go_back(standings, in_storage)) is None:
+            with entered(self._build.context):
+                self._joining.take_over(standings, memory, in_storage)
+        elif any(each.workers for each in standings):
+            self._outbox.note(f"{why}: going back to the last checkpoint")
+        return why is None
+
+    def start(self) -> None:
+        folder = self._build.job.start_from
+        with entered(self._build.context):
+            self._joining.start(None if folder is None else self._link.reach(folder))
+
+    def run(self, memory: Memory) -> Finished:
+        state, at = self._state, self._state.position
+        self._build.split_feeds(self._generation, self._group, self._faults)
+        self._group.gather(None)  # All have the state, so nobody needs the handover again.
+        memory.workers, memory.handover = self._group.size, None
+        if not state.feed.resumable and not at.trained:
+            state.restart_epoch()
+        if self._generation.announce:
+            self._announce()
+        state.history.announce()
+        try:
+            with entered(self._build.context), self._activity("computing"):
+                stop = self._faults.saving(
+                    self._train, self._duties.save_after_failure, self._outbox
+                )
+        except RegroupError:
+            memory.handover = state.capture(self._parallel, everywhere=True)
+            raise
+        except GroupBrokenError:
+            self._hooks.abandon()
+            raise
+        finally:
+            self._pieces.close()
+            self._parallel.close()
+        return Finished(
+            stop=stop,
+            progress=at.progress,
+            steps=at.step,
+            epochs=at.epoch,
+            history=state.history.rows,
+            weights=state.weights(),
+        )
+
+    def _train(self) -> Stop:
+        self._pieces.lay_out()
+        return loop.run(self._training, self._build.job.plan.loop)
+
+    def _announce(self) -> None:
+        job, feed, group, model = self._build.job, self._state.feed, self._group, self._state.model
+        assert job.files is not None
+        parameters = list(model.parameters())
+        transport = f", {group.transport}" if group.size > 1 else ""
+        started = RunStarted(
+            name=job.files.name,
+            step=self._state.position.step,
+            epochs=job.plan.epochs,
+            workers=group.size,
+            device=self._build.context.device.type + transport,
+            batch_size=feed.batch_size,
+            model=type(model).__name__,
+            parameters=sum(parameter.numel() for parameter in parameters),
+            trainable=sum(p.numel() for p in parameters if p.requires_grad),
+        )
+        self._outbox.announce(started)
+        if job.plan.deterministic and feed.own_split:
+            text = "This data decides its own split, so other worker counts will give other bits"
+            self._outbox.note(text, "WARNING")
+        if not (feed.own_split or feed.sliceable) and group.size > job.learner.grad_accumulation:
+            text = "The batches arrive collated and cannot be split, so some workers sit idle"
+            self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")

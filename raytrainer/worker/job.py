@@ -1,0 +1,61 @@
+"""What a worker is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytrainer.control.coordinator import Stop
+from raytrainer.control.monitor import Row
+from raytrainer.learner import Learner
+from raytrainer.state.plan import Plan
+from raytrainer.storage.files import Files
+from raytrainer.training.failure import Failure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    kind: str  # "fit", "evaluate" or "predict".
+    plan: Plan
+    learner: Learner
+    data: Mapping[str, Any]
+    files: Files | None = None  # The run's folder.
+    start_from: Files | None = None  # A checkpoint's folder.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """One group of workers, from its forming until one is lost or gained."""
+
+    number: int = 0
+    first: bool = True  # Of this call.
+    announce: bool = True  # The driver has not heard yet that the run started.
+    gated: bool = False  # Somebody judges each row of the history before the run goes on.
+    crowded: bool = False  # Ray Data would find no CPU outside the workers' own reservation.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    stop: Stop
+    progress: int | None = None  # As in `Regroup`.
+    steps: int = 0
+    epochs: int = 0
+    history: list[Row] = field(default_factory=list)
+    weights: dict[str, Any] | None = None
+    values: dict[str, float] = field(default_factory=dict)
+    predictions: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regroup:
+    """The group is over, and this worker can take a seat in the next."""
+
+    progress: int | None  # How advanced its state is. `None` if it has no whole one.
+    steps: int
+    broken: bool  # As opposed to agreed at a meeting.
+    leaving: bool = False
+    cause: str = ""
+
+
+Outcome = Finished | Regroup | Failure

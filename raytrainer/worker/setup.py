@@ -1,0 +1,84 @@
+"""The one set-up of a worker's process: on Ray, under a launcher, or in the caller's own."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Self
+
+import torch
+from torch.utils.data._utils import signal_handling
+
+from raytrainer.comm.group import Group
+from raytrainer.comm.torch_group import Rendezvous, TorchGroup
+from raytrainer.data.seeding import preserved
+from raytrainer.record.system import Activity
+from raytrainer.worker.torch_settings import TorchSettings
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: TorchSettings
+    shared_memory: bool
+
+    @classmethod
+    def of_driver(cls, threads: int | None, deterministic: bool, device_type: str) -> Self:
+        """What the script and its environment have chosen."""
+        settings = TorchSettings.current()
+        settings = replace(settings, threads=threads or settings.threads)
+        if deterministic:
+            settings = settings.reproducible(device_type)
+        return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
+
+    def group(self, rendezvous: Rendezvous, device: torch.device, activity: Activity) -> Group:
+        """It has yet to connect."""
+        if rendezvous.size == 1:
+            return Group()
+        return TorchGroup(rendezvous, device, activity, self.shared_memory)
+
+    @contextlib.contextmanager
+    def applied(
+        self, device: torch.device, on_loader_death: Callable[[Exception], None]
+    ) -> Iterator[None]:
+        """Afterwards the process is as it was."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(TorchSettings.current().apply)
+            self.settings.apply()
+            if device.type == "cuda":
+                undo.enter_context(torch.cuda.device(device))
+            undo.enter_context(preserved(device))
+            undo.enter_context(torch.enable_grad())
+            if not faulthandler.is_enabled():  # So that a crash in native code names its line.
+                faulthandler.enable(2, all_threads=False)
+                undo.callback(faulthandler.disable)
+            if threading.current_thread() is threading.main_thread():
+                undo.enter_context(_diverting_loader_deaths(on_loader_death))
+            yield
+
+
+@contextlib.contextmanager
+def _diverting_loader_deaths(report: Callable[[Exception], None]) -> Iterator[None]:
+    """torch raises a loader process's death from a signal, so also in the middle of an update."""
+    signal_handling._set_SIGCHLD_handler()
+    torchs = signal.getsignal(signal.SIGCHLD)
+    if not callable(torchs):  # The user's code has taken it out.
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            torchs(number, frame)
+        except RuntimeError as error:
+            report(error)
+
+    signal.signal(signal.SIGCHLD, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, torchs)

@@ -1,0 +1,165 @@
+"""One worker's life: built once, then seated in one generation after another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+
+from raytrainer.comm import default_group
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.group import Group
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.system import Activity, Reporter
+from raytrainer.state.model import keeping_weights
+from raytrainer.state.saving import Saver
+from raytrainer.training.context import entered
+from raytrainer.training.failure import FailedError, Failure
+from raytrainer.training.faults import Faults, LeavingError
+from raytrainer.training.link import Link
+from raytrainer.training.meeting import RegroupError
+from raytrainer.worker.build import Build
+from raytrainer.worker.fitting import Fitting
+from raytrainer.worker.inference import infer
+from raytrainer.worker.job import Finished, Generation, Job, Outcome, Regroup
+from raytrainer.worker.joining import Memory
+from raytrainer.worker.setup import Setup
+
+
+class Worker:
+    """`load` gives the job as the user handed it over, each time it is called.
+
+    A `borrowed` model is the caller's own object, whose weights only a `fit` may change.
+    """
+
+    build: Build
+    _faults: Faults
+    _saver: Saver | None = None
+
+    def __init__(
+        self,
+        load: Callable[[], Job],
+        setup: Setup,
+        device: torch.device,
+        link: Link,
+        activity: Activity,
+        *,
+        borrowed: bool = False,
+    ) -> None:
+        self._load, self._setup, self._device, self._borrowed = load, setup, device, borrowed
+        self._link, self._activity = link, activity
+        self.outbox = Outbox(link.call, link.send)
+        self.error: BaseException | None = None  # The exception behind this worker's `Failure`.
+        self._process, self._built = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def prepare(self, rank: int = 0) -> Failure | None:
+        """Set the process up, and build the model, the data and the optimizer."""
+        self.outbox.seat(rank, 0)
+        try:
+            self._process.enter_context(self._setup.applied(self._device, self._on_loader_death))
+            self._build()
+        except (Exception, SystemExit) as error:
+            self.error = error
+            return Failure.of(error, rank, 0)
+        return None
+
+    def run(self, generation: Generation, group: Group) -> Outcome:
+        self.outbox.seat(group.rank, generation.number)
+        self._faults = self.build.seat(group)
+        try:
+            group.connect()
+            if self.build.lockstep:
+                group.become_default(self._device)
+            return (self._fit if self.build.state else self._infer)(generation, group)
+        except RegroupError:
+            return self._regroup(None)
+        except GroupBrokenError as error:
+            own = self._faults.failure
+            return self._regroup(error) if own is None or own.echo else self._failed(own)
+        except FailedError as failed:
+            return self._failed(failed.failure)
+        except (Exception, SystemExit, LeavingError) as error:
+            self._faults.hold(error)
+            assert self._faults.failure is not None
+            if self._faults.failure.echo:
+                return self._regroup(GroupBrokenError(self._faults.failure.summary))
+            return self._failed(self._faults.failure)
+        finally:
+            default_group.end()
+            self.outbox.report = lambda: None
+
+    def settle(self) -> None:
+        """Wait until the checkpoint being written, and all events, have arrived."""
+        if self._saver is not None:
+            self._saver.wait()
+        self.outbox.flush(seconds=20)
+
+    def close(self) -> None:
+        self.outbox.close()
+        with self._process:
+            self._built.close()
+
+    def _build(self) -> None:
+        self._built.close()
+        self._memory = Memory()
+        self.build = Build(self._load(), self._device, self.outbox, self._built)
+
+    def _fit(self, generation: Generation, group: Group) -> Finished:
+        fitting = self._fitting(generation, group)
+        if not fitting.take_over(self._memory):
+            if self.build.state and self.build.state.touched:
+                self._build()
+                self._faults = self.build.seat(group)
+                fitting = self._fitting(generation, group)
+            fitting.start()
+        reporter = Reporter(self._activity, str(self._device), _gpu_uuid(self._device))
+        self.outbox.report = lambda: reporter.report(group.rank)
+        finished = fitting.run(self._memory)
+        if last := reporter.report(group.rank, now=True):
+            self.outbox.put(last)
+        return finished
+
+    def _fitting(self, generation: Generation, group: Group) -> Fitting:
+        job, link, outbox, activity = self.build.job, self._link, self.outbox, self._activity
+        assert job.files is not None
+        if self._saver is None:
+            run = link.reach(job.files)
+            self._saver = Saver(run, job.plan.checkpoints, link.guard, outbox, activity)
+        return Fitting(
+            self.build, generation, group, self._faults, self._saver, link, outbox, activity
+        )
+
+    def _infer(self, generation: Generation, group: Group) -> Finished:
+        build = self.build
+        if self._borrowed and (build.job.start_from is not None or group.rank != 0):
+            self._built.enter_context(keeping_weights(build.model))
+        build.split_feeds(generation, group, self._faults)
+        with entered(build.context):
+            return infer(build, build.evaluator(group, self._faults, self._link, self._activity))
+
+    def _regroup(self, cause: GroupBrokenError | None) -> Regroup:
+        state = self.build.state
+        if self._saver is not None:
+            self._saver.wait()  # There may be no next generation to wait for it.
+        return Regroup(
+            progress=self._memory.progress(state) if state else None,
+            steps=state.position.step if state and self._memory.workers else 0,
+            broken=cause is not None,
+            leaving=self._link.leaving,
+            cause=str(cause or ""),
+        )
+
+    def _failed(self, failure: Failure) -> Failure:
+        self.error = self._faults.error if failure == self._faults.failure else None
+        return failure
+
+    def _on_loader_death(self, error: Exception) -> None:
+        if hasattr(self, "build"):
+            self.build.inbox.fail(error)
+        if self._activity.phase == "loading":  # Else it might wait for good for half a batch.
+            raise error
+
+
+def _gpu_uuid(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
