@@ -72,7 +72,7 @@ class Crowd:
         import ray
 
         from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
-        from raytrainer.cluster.payload import Origin, Parcel, pack
+        from raytrainer.cluster.payload import Origin, Payload, pack
         from raytrainer.cluster.worker_link import Contacts
 
         self._get, self.received, self._step = ray.get, Counter(), 0
@@ -80,8 +80,8 @@ class Crowd:
         self._metrics = ray.remote(MetricsActor).remote()
         origin = Origin.here(with_sources=False)
         recording = Recording(CALL, Files.at(harness.folder() / "run"))
-        parcel = Parcel(origin, *pack(recording, None, {}))
-        ray.get(self._metrics.open.remote(parcel, active=True, started=False))
+        payload = Payload(origin, *pack(recording, None, {}))
+        ray.get(self._metrics.open.remote(payload, active=True, started=False))
         ray.get(self._metrics.exchange.remote([ev.WorkersChanged(workers=count, reason="Start")]))
         self._orders = Orders(CALL, GENERATION, frozenset(map(str, range(count))))
         ray.get(self.direct())

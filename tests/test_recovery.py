@@ -14,7 +14,7 @@ from ray.train import ScalingConfig
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.cluster import driver_link as exchange
+from raytrainer.cluster import driver_link
 
 STEPS = 12
 
@@ -184,13 +184,13 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
     stop = kit.At(2, lambda context: context.stop("enough"))
     path, events = fit(trainer, name="r", callbacks=[stop]).path, kit.Events()
     victim, struck = psutil.Process(pid_of(pool.metrics)), tmp_path / "struck"
-    period, catch_up = exchange._EVENT_SECONDS, exchange.Exchange.catch_up
-    monkeypatch.setattr(exchange, "_EVENT_SECONDS", math.inf)  # The driver asks for no news.
+    period, catch_up = driver_link._EVENT_SECONDS, driver_link.DriverLink.catch_up
+    monkeypatch.setattr(driver_link, "_EVENT_SECONDS", math.inf)  # The driver asks for no news.
 
     def strike():
         victim.kill()
         kit.assert_all_end([victim])
-        exchange._EVENT_SECONDS = period
+        driver_link._EVENT_SECONDS = period
         struck.touch()
 
     def strike_after_a_save():
@@ -202,7 +202,9 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
         threading.Thread(target=strike_after_a_save).start()
     else:
         callbacks = []
-        monkeypatch.setattr(exchange.Exchange, "catch_up", lambda self: (strike(), catch_up(self)))
+        monkeypatch.setattr(
+            driver_link.DriverLink, "catch_up", lambda self: (strike(), catch_up(self))
+        )
     result = fit(trainer, name="r", workers=2, callbacks=callbacks, progress=events)
     assert struck.exists()
     assert_as_if_unbroken(result, trainer)

@@ -13,8 +13,8 @@ import torch
 
 from raytrainer.cluster import shape as shapes
 from raytrainer.cluster.actors.worker import Briefing
-from raytrainer.cluster.driver_link import Exchange
-from raytrainer.cluster.payload import Origin, Parcel, pack
+from raytrainer.cluster.driver_link import DriverLink
+from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.private.runtime import Runtime
 from raytrainer.cluster.roster import Roster
@@ -49,7 +49,7 @@ class OnRay:
     ) -> None:
         self._runtime, self._workers, self._device = runtime, workers, device
         self._threads, self._recovery, self._pool = threads, recovery, pool
-        self._exchange: Exchange | None = None
+        self._link: DriverLink | None = None
         self._workers_gone = contextlib.ExitStack()
         self._pool_gone = contextlib.ExitStack()
 
@@ -62,13 +62,13 @@ class OnRay:
         pool, shape = self._open_pool(session)
         origin = Origin.here(with_sources=not self._runtime.own)
         stall = self._recovery.stall_seconds
-        self._exchange = Exchange(
-            pool, session, Parcel(replace(origin, sources={}), *recording), stall
+        self._link = DriverLink(
+            pool, session, Payload(replace(origin, sources={}), *recording), stall
         )
-        parcel = ray.put(Parcel(origin, *packed))
+        payload = ray.put(Payload(origin, *packed))
         del packed
-        roster = Roster(pool, shape.most, parcel, self._briefing(job, session, pool, shape))
-        supervisor = Supervisor(pool, shape, roster, self._exchange, session, self._recovery)
+        roster = Roster(pool, shape.most, payload, self._briefing(job, session, pool, shape))
+        supervisor = Supervisor(pool, shape, roster, self._link, session, self._recovery)
         if self._pool is not None:
             self._workers_gone.callback(supervisor.dismiss)
         return supervisor.run()
@@ -76,7 +76,7 @@ class OnRay:
     def close(self, last: Sequence[Event], hurry: bool) -> Sequence[Event]:
         with self._pool_gone:
             self._workers_gone.close()
-            return self._exchange.close(last, hurry) if self._exchange else ()
+            return self._link.close(last, hurry) if self._link else ()
 
     def _open_pool(self, session: Session) -> tuple[Pool, Shape]:
         if (pool := self._pool) is not None:

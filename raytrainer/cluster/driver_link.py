@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
-from raytrainer.cluster.payload import Parcel
+from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pool import Pool
 from raytrainer.control.coordinator import Health, Orders
 from raytrainer.driver.session import Session
@@ -22,8 +22,8 @@ _GATED_SECONDS = 0.03  # In a sweep the workers stand still until the driver has
 _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for when it hangs.
 
 
-class Exchange:
-    def __init__(self, pool: Pool, session: Session, recording: Parcel, stall_seconds: float):
+class DriverLink:
+    def __init__(self, pool: Pool, session: Session, recording: Payload, stall_seconds: float):
         self._pool, self._session, self._recording = pool, session, recording
         self._stall_seconds = stall_seconds
         self.orders = Orders(session.recording.call, next(pool.generations))

@@ -62,7 +62,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """Large arrays in `data` stay in Ray's object store: one copy for each machine."""
 
     origin: Origin

@@ -31,8 +31,8 @@ class Member:
 
 
 class Roster:
-    def __init__(self, pool: Pool, count: int, parcel: Any, briefing: Briefing) -> None:
-        self._pool, self._parcel, self._briefing = pool, parcel, briefing
+    def __init__(self, pool: Pool, count: int, payload: Any, briefing: Briefing) -> None:
+        self._pool, self._payload, self._briefing = pool, payload, briefing
         self.members = [self._enlist(slot) for slot in pool.slots[:count]]
 
     @property
@@ -80,7 +80,9 @@ class Roster:
         return setbacks
 
     def _enlist(self, slot: Slot) -> Member:
-        call = slot.actor.prepare.remote(self._parcel, self._briefing, self._pool.slots.index(slot))
+        call = slot.actor.prepare.remote(
+            self._payload, self._briefing, self._pool.slots.index(slot)
+        )
         return Member(slot, slot.worker, call)
 
 

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from raytrainer.cluster.actors.worker import Assignment
 from raytrainer.cluster.crash import LastWords
-from raytrainer.cluster.driver_link import Exchange
+from raytrainer.cluster.driver_link import DriverLink
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.roster import Member, Roster, can_use_nccl, fair_threads, in_rank_order
 from raytrainer.cluster.shape import Shape
@@ -41,12 +41,12 @@ class Supervisor:
         pool: Pool,
         shape: Shape,
         roster: Roster,
-        exchange: Exchange,
+        link: DriverLink,
         session: Session,
         recovery: Recovery,
     ) -> None:
         self._pool, self._shape, self._roster = pool, shape, roster
-        self._exchange, self._session, self._recovery = exchange, session, recovery
+        self._link, self._session, self._recovery = link, session, recovery
         self._least = shape.least
         self._fixed = False  # The data is split for a number of workers, which must not change.
         self._failures = 0
@@ -64,17 +64,17 @@ class Supervisor:
             outcomes = self._watch(members, first=change is None)
             results = [outcomes[member] for member in members]
             if failures := [result for result in results if isinstance(result, Failure)]:
-                self._exchange.catch_up()
+                self._link.catch_up()
                 self._fail(FailedError(failures).failure, outcomes)
                 change = f"Worker {failures[0].rank} failed"
                 continue
             if all(isinstance(result, Finished) for result in results):
-                self._exchange.catch_up()
+                self._link.catch_up()
                 found = [part for result in results for part in result.predictions]
                 return self._unless_doomed(replace(results[0], predictions=found))
             change = self._review(members, results)
-        assert self._exchange.orders.stop is not None
-        return self._unless_doomed(Finished(stop=self._exchange.orders.stop))
+        assert self._link.orders.stop is not None
+        return self._unless_doomed(Finished(stop=self._link.orders.stop))
 
     def dismiss(self) -> None:
         """Leave the pool's workers idle, and fit for another run."""
@@ -93,14 +93,14 @@ class Supervisor:
         """The next group in rank order, or nobody if the run is to stop and has nothing to save."""
         roster, began, said = self._roster, time.monotonic(), False
         while True:
-            self._exchange.tick()
+            self._link.tick()
             ready, waited = roster.ready, time.monotonic() - began
             enough = len(ready) >= self._least
             veterans = [member for member in ready if member.progress is not None]
             # With no work in hand, it is worth waiting for all who have been given room.
             if enough and (veterans or not any(m.slot.placed for m in roster.starting)):
                 break
-            if self._exchange.orders.stop is not None:
+            if self._link.orders.stop is not None:
                 ready = [] if self._fixed else veterans
                 break
             if waited > self._recovery.start_seconds:
@@ -147,7 +147,7 @@ class Supervisor:
 
     def _watch(self, members: list[Member], first: bool) -> dict[Member, Any]:
         """Run one generation, until every member has returned or is lost."""
-        exchange = self._exchange
+        link = self._link
         self._seat(members, first)
         outcomes: dict[Member, Any] = {}
         deadline = quiet_until = None
@@ -167,17 +167,17 @@ class Supervisor:
             if deadline is not None and time.monotonic() > deadline:
                 return {member: outcomes.get(member, Lost("")) for member in members}
             self._react(outcomes)
-            exchange.tick()
+            link.tick()
             self._admit(0, enough=True)
             growing = len(self._roster.ready) > len(members) and not self._fixed
-            if growing and not outcomes and not exchange.orders.regroup:
-                exchange.direct(regroup=True)
+            if growing and not outcomes and not link.orders.regroup:
+                link.direct(regroup=True)
         return outcomes
 
     def _seat(self, members: Sequence[Member], first: bool) -> None:
         number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
-        self._exchange.direct(generation=number, members=workers, aborted=False, regroup=False)
+        self._link.direct(generation=number, members=workers, aborted=False, regroup=False)
         cpus = {
             node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
         }
@@ -197,13 +197,13 @@ class Supervisor:
 
     def _react(self, outcomes: dict[Member, Any]) -> None:
         """Free those who wait for a lost worker, and take its right to write away."""
-        orders = self._exchange.orders
+        orders = self._link.orders
         lost = {m.worker for m, result in outcomes.items() if isinstance(result, Lost)}
         broken = any(
             isinstance(r, Failure) or getattr(r, "broken", False) for r in outcomes.values()
         )
         if lost & orders.members or (broken and not orders.aborted):
-            self._exchange.direct(aborted=True, members=orders.members - lost)
+            self._link.direct(aborted=True, members=orders.members - lost)
         for member in outcomes:
             if member.worker in lost and member in self._roster.members:
                 self._roster.replace(member)
@@ -212,7 +212,7 @@ class Supervisor:
         ranks = {
             member.worker: rank for rank, member in enumerate(members) if member not in outcomes
         }
-        health = [each for each in self._exchange.health if each.beat.worker in ranks]
+        health = [each for each in self._link.health if each.beat.worker in ranks]
         found = {}
         for each in stalled(self._recovery, health):
             rank, beat = ranks[each.beat.worker], each.beat
@@ -280,7 +280,7 @@ class Supervisor:
         if self._doom is not None:
             raise self._doom
         self._doom = error
-        self._exchange.direct(stop=Stop("interrupted", str(error)))
+        self._link.direct(stop=Stop("interrupted", str(error)))
 
 
 def _free(shape: Shape) -> str:

@@ -56,7 +56,7 @@ class Group:
         """The small value of `source`, on every worker."""
         return value  # type: ignore[return-value]
 
-    def share(self, state: Any, source: int, keep: bool = True) -> Any:
+    def spread(self, state: Any, source: int, keep: bool = True) -> Any:
         """The state of `source`, which may hold large tensors. Without `keep` it is let go."""
         return state
 

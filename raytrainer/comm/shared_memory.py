@@ -24,7 +24,7 @@ from typing import Any, Self
 import torch
 
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.data.cutting import share
+from raytrainer.data.cutting import even_run
 from raytrainer.machine import usable_cores
 
 Gather = Callable[[Any], list[Any]]
@@ -40,7 +40,7 @@ class _Segment:
     def __init__(self, buffers: list[torch.Tensor], place: int) -> None:
         self.own, self.first = buffers[place], buffers[0]
         blocks = -(-self.own.numel() // _ALIGN)
-        low, high = share(blocks, len(buffers), place)
+        low, high = even_run(blocks, len(buffers), place)
         self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
 
 

@@ -166,7 +166,7 @@ class TorchGroup(Group):
         self.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
         return value if self.rank == source else pickle.loads(data)  # type: ignore[return-value]
 
-    def share(self, state: Any, source: int, keep: bool = True) -> Any:
+    def spread(self, state: Any, source: int, keep: bool = True) -> Any:
         data, tensors = codec.pack(state) if self.rank == source else (None, {})
         forms = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         data, forms = self.tell((data, forms), source)

@@ -16,7 +16,7 @@ class Span(NamedTuple):
     stop: int
 
 
-def share(count: int, parts: int, index: int) -> tuple[int, int]:
+def even_run(count: int, parts: int, index: int) -> tuple[int, int]:
     """The bounds of one of `parts` even runs. Earlier runs get the remainder."""
     base, extra = divmod(count, parts)
     start = index * base + min(index, extra)
@@ -40,16 +40,16 @@ class Cut:
                 for batch, length in enumerate(lengths)
                 for start in range(0, length, self.micro)
             ]
-            first, last = share(len(bounds), self.size, self.rank)
+            first, last = even_run(len(bounds), self.size, self.rank)
             return [Span(number, *bounds[number]) for number in range(first, last)]
         spans, number = [], 0
         for batch, length in enumerate(lengths):
-            start, stop = share(length, self.size, self.rank)
+            start, stop = even_run(length, self.size, self.rank)
             # Every share is cut into as many pieces as the largest needs, which `lockstep` wants.
             largest = -(-length // self.size)
             pieces = -(-largest // self.micro) if self.micro else 1
             for piece in range(pieces):
-                low, high = share(stop - start, pieces, piece)
+                low, high = even_run(stop - start, pieces, piece)
                 if high > low:
                     own = number + self.rank * pieces + piece
                     spans.append(Span(own, batch, start + low, start + high))
@@ -58,4 +58,4 @@ class Cut:
 
     def whole(self, count: int) -> range:
         """This worker's share of `count` batches that arrive collated, and are never sliced."""
-        return range(*share(count, self.size, self.rank))
+        return range(*even_run(count, self.size, self.rank))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from raytrainer import checks
-from raytrainer.data.cutting import Cut, share
+from raytrainer.data.cutting import Cut, even_run
 from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.seeding import reseed
 
@@ -85,7 +85,7 @@ class RayDataFeed(Feed):
         self._source = pickle.loads(stream)
 
     def open(self, epoch: int, start: int, cut: Cut, state: Any = None) -> Iterator[Window]:
-        low, high = share(self._data.batch_size, cut.size, cut.rank)
+        low, high = even_run(self._data.batch_size, cut.size, cut.rank)
         batches = self._batches(high - low)
         alone = Cut(micro=cut.micro)
         collate = self._data.collate_fn or _tensors

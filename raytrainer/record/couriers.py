@@ -36,7 +36,7 @@ class Mirror(ABC):
 MakeMirror = Callable[[Files], Mirror]  # From the run's folder.
 
 
-class Feed(ABC):
+class Courier(ABC):
     def __init__(self, name: str, exit_seconds: float, warn: Callable[[str], None]) -> None:
         self._name, self._exit_seconds, self._warn = name, exit_seconds, warn
         self._wake = threading.Event()
@@ -63,7 +63,7 @@ class Feed(ABC):
         return not self._behind
 
 
-class ListenerFeed(Feed):
+class ListenerCourier(Courier):
     def __init__(self, listener: Listener, warn: Callable[[str], None]) -> None:
         self._listener = listener
         self._queue: deque[Event] = deque(maxlen=_QUEUED_EVENTS)
@@ -104,7 +104,7 @@ class ListenerFeed(Feed):
             self._warn(f"The logger {self._name} {what}. Training goes on.")
 
 
-class MirrorFeed(Feed):
+class MirrorCourier(Courier):
     def __init__(self, mirror: Mirror, ready: Callable[[], bool], warn: Callable[[str], None]):
         self._mirror, self._ready = mirror, ready
         super().__init__(mirror.name, mirror.exit_seconds, warn)

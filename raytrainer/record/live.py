@@ -93,7 +93,7 @@ class Live:
             return None
         return max(self.run_total - self.step, 0) / self.rate
 
-    def shares(self, rank: str) -> dict[str, float]:
+    def fractions(self, rank: str) -> dict[str, float]:
         """The share of a worker's time that each phase took, with recent time counting most."""
         seconds = self.workers[rank]["seconds"]
         whole = sum(seconds.values()) or 1.0
@@ -101,7 +101,7 @@ class Live:
 
     def straggler(self) -> tuple[str, float] | None:
         """The rank that the others wait for, if any, and the share of their time that costs."""
-        waiting = {rank: self.shares(rank)["waiting"] for rank in self._measured()}
+        waiting = {rank: self.fractions(rank)["waiting"] for rank in self._measured()}
         if len(waiting) < 2:
             return None
         slowest = min(waiting, key=waiting.__getitem__)
@@ -116,7 +116,7 @@ class Live:
             found.append(
                 f"Worker {rank} is the straggler: the others wait {share:.0%} of the time."
             )
-        loading = max((self.shares(rank)["loading"] for rank in self._measured()), default=0.0)
+        loading = max((self.fractions(rank)["loading"] for rank in self._measured()), default=0.0)
         if loading > _STARVING:
             found.append(
                 f"Starved of data: loading takes {loading:.0%} of the time. Try more num_workers."

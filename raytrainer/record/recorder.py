@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raytrainer.record import events as ev
-from raytrainer.record.couriers import Feed, ListenerFeed, MakeMirror, MirrorFeed
+from raytrainer.record.couriers import Courier, ListenerCourier, MakeMirror, MirrorCourier
 from raytrainer.record.record import Record
 from raytrainer.storage.files import Files
 from raytrainer.text import redact
@@ -57,12 +57,12 @@ class Recorder:
         self._unseen: deque[ev.Event] = deque(maxlen=_UNSEEN_EVENTS)
         self._closed = threading.Event()
         self._record = Record(recording.files, recording.log_file) if recording.files else None
-        self._feeds: list[Feed] = []
+        self._couriers: list[Courier] = []
         if files := recording.files:
-            self._feeds = [
-                ListenerFeed(logger, self._warn)
+            self._couriers = [
+                ListenerCourier(logger, self._warn)
                 if isinstance(logger, ev.Listener)
-                else MirrorFeed(logger(files), lambda: self._active, self._warn)
+                else MirrorCourier(logger(files), lambda: self._active, self._warn)
                 for logger in recording.loggers
             ]
             period = 1.0 if files.local else 2.0
@@ -101,8 +101,8 @@ class Recorder:
                 if self._record:
                     self._record.add(event)
             self._unseen.extend(news)
-            for feed in self._feeds:
-                feed.offer(news)
+            for courier in self._couriers:
+                courier.offer(news)
 
     def drain(self) -> list[ev.Event]:
         """The events that the driver has not seen yet."""
@@ -123,10 +123,10 @@ class Recorder:
         self.add(last)
         self._closed.set()
         self.flush()
-        for feed in self._feeds:
-            feed.close()
-        for feed in self._feeds:
-            feed.join(hurry)
+        for courier in self._couriers:
+            courier.close()
+        for courier in self._couriers:
+            courier.join(hurry)
         self.flush()
         self._active = False  # A logger that is still stuck must not write to the run later.
         return self.drain()
@@ -135,8 +135,8 @@ class Recorder:
         """Write nothing more, and wait for nobody."""
         self._active = False
         self._closed.set()
-        for feed in self._feeds:
-            feed.close()
+        for courier in self._couriers:
+            courier.close()
 
     def _keep_flushing(self, period: float) -> None:
         while not self._closed.wait(period):

@@ -135,7 +135,7 @@ class TrainState:
         keep = everywhere or group.rank == 0
         split = {name: scope for name, (_, scope) in table.items() if scope is not Scope.REPLICATED}
         own = {name: table[name][0].state_dict() for name in split} if current else {}
-        held = [group.share(own, rank, keep) for rank in range(group.size)]
+        held = [group.spread(own, rank, keep) for rank in range(group.size)]
         if not keep:
             return {}
         found = {name: part.state_dict() for name, (part, _) in table.items() if name not in split}

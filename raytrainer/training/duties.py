@@ -20,7 +20,7 @@ from raytrainer.training.context import Context
 from raytrainer.training.evaluation import Evaluator, merged
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
-from raytrainer.training.link import Link
+from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import Meetings
 
 
@@ -38,7 +38,7 @@ class Duties:
     valid: Feed | None
     monitor: Monitor
     context: Context
-    link: Link
+    link: WorkerLink
     outbox: Outbox
     gated: bool
 

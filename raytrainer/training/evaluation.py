@@ -28,7 +28,7 @@ from raytrainer.training.context import Context
 from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
-from raytrainer.training.link import Link
+from raytrainer.training.link import WorkerLink
 from raytrainer.training.reader import Reader
 
 Visit = Callable[[int, Piece], None]  # With the window's number.
@@ -56,7 +56,7 @@ class Evaluator:
     metrics: Mapping[str, Any]
     piece_size: PieceSize
     context: Context
-    link: Link
+    link: WorkerLink
     outbox: Outbox
     activity: Activity
     where: str
@@ -178,6 +178,6 @@ class Evaluator:
 def merged(group: Group, faults: Faults, tally: Tally, prefix: str) -> dict[str, float]:
     """Every worker's share of `tally`, merged and computed once."""
     own = tally.state_dict()
-    held = [group.share(own, rank, group.rank == 0) for rank in range(group.size)]
+    held = [group.spread(own, rank, group.rank == 0) for rank in range(group.size)]
     shares = (share for each in held for share in each)
     return faults.on_first(lambda: tally.compute(list(shares), prefix), "in a metric")

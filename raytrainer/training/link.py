@@ -11,7 +11,7 @@ from raytrainer.record.recorder import Delivery
 from raytrainer.storage.files import Files
 
 
-class Link(Protocol):
+class WorkerLink(Protocol):
     """A worker's line to the coordinator and the recorder."""
 
     call: str

@@ -20,7 +20,7 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.training.context import Inbox
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
-from raytrainer.training.link import Link
+from raytrainer.training.link import WorkerLink
 
 
 class RegroupError(BaseException):
@@ -35,7 +35,7 @@ class Meetings:
     hooks: Hooks
     saver: Saver
     judge: Judge
-    link: Link
+    link: WorkerLink
     inbox: Inbox
     outbox: Outbox
     activity: Activity
@@ -99,6 +99,6 @@ class Meetings:
         return ask(self.link, self.activity, requests)
 
 
-def ask(link: Link, activity: Activity, requests: Sequence[Request]) -> Verdict:
+def ask(link: WorkerLink, activity: Activity, requests: Sequence[Request]) -> Verdict:
     with activity("waiting"):
         return link.verdict(list(dict.fromkeys(requests)))

@@ -21,7 +21,7 @@ from raytrainer.checkpoint.store import (
     files_of,
     open_checkpoint,
 )
-from raytrainer.cluster.payload import Origin, Parcel, pack
+from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import judged, unknown_metric
@@ -55,9 +55,9 @@ class Recipe:
 
 
 class Trial(tune.Trainable):
-    def setup(self, config: dict[str, Any], parcel: Parcel | None = None) -> None:
-        assert parcel is not None
-        self._parcel = parcel
+    def setup(self, config: dict[str, Any], payload: Payload | None = None) -> None:
+        assert payload is not None
+        self._payload = payload
         self._pool: Pool | None = None
         self._fit: Stepwise | None = None
         self.reset_config(config)
@@ -65,7 +65,7 @@ class Trial(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._stop()
         # Opened anew for each trial, so that none sees what another did to these objects.
-        recipe: Recipe = self._parcel.open()[0]
+        recipe: Recipe = self._payload.open()[0]
         template, self._build = recipe.template, recipe.build
         self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
         self._settings = replace(
@@ -175,8 +175,8 @@ def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
             return bundles.request(workers, device, pinned=pinned, own=own)
 
-    parcel = Parcel(Origin.here(with_sources=not own), *packed)
-    return tune.with_parameters(RaytrainerTrial, parcel=parcel)  # type: ignore[no-any-return]
+    payload = Payload(Origin.here(with_sources=not own), *packed)
+    return tune.with_parameters(RaytrainerTrial, payload=payload)  # type: ignore[no-any-return]
 
 
 def _copy(source: Files, target: Files) -> None:

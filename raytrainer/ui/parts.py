@@ -144,7 +144,7 @@ def workers(live: Live, width: int, ranks: Sequence[str]) -> list[Text]:
         head.append(f" {block}", colour).append(f" {phase}", "dim")
     lines = [rule(head, width)]
     for row in rows:
-        line, shares, filled = cells(row, ""), live.shares(row[0]), 0.0
+        line, shares, filled = cells(row, ""), live.fractions(row[0]), 0.0
         for phase in PHASES:
             line.append(f"{shares[phase]:>{len(phase) + 3}.0%}")
         line.append("  ")

@@ -154,7 +154,7 @@ def _filled(lines: Sequence[Text], height: int) -> list[Text]:
 
 def _workers(live: Live, width: int, most: int) -> list[Text]:
     """If they do not all fit, those that the others wait for."""
-    ranks = sorted(live.workers, key=lambda rank: live.shares(rank)["waiting"])
+    ranks = sorted(live.workers, key=lambda rank: live.fractions(rank)["waiting"])
     shown = ranks if len(ranks) <= most else ranks[: most - 1]
     lines = parts.workers(live, width, sorted(shown, key=int))
     if len(shown) < len(ranks):

@@ -21,7 +21,7 @@ from raytrainer.training.context import Context, Inbox
 from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
-from raytrainer.training.link import Link
+from raytrainer.training.link import WorkerLink
 from raytrainer.worker.job import Generation, Job
 
 
@@ -71,7 +71,9 @@ class Build:
                 streams = faults.on_first(partial(feed.split, group.size, generation.crowded))
                 feed.take(streams[group.rank])
 
-    def evaluator(self, group: Group, faults: Faults, link: Link, activity: Activity) -> Evaluator:
+    def evaluator(
+        self, group: Group, faults: Faults, link: WorkerLink, activity: Activity
+    ) -> Evaluator:
         return Evaluator(
             group=group,
             faults=faults,

@@ -18,7 +18,7 @@ from raytrainer.training.context import entered
 from raytrainer.training.duties import Duties
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
-from raytrainer.training.link import Link
+from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import Meetings, RegroupError
 from raytrainer.training.pieces import Pieces
 from raytrainer.training.step import Stepper
@@ -35,7 +35,7 @@ class Fitting:
         group: Group,
         faults: Faults,
         saver: Saver,
-        link: Link,
+        link: WorkerLink,
         outbox: Outbox,
         activity: Activity,
     ) -> None:

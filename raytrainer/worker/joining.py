@@ -80,7 +80,7 @@ class Joining:
         state, group, lead = self.state, self.parallel.group, standings[0]
         current = [each.progress == lead.progress for each in standings]
         if lead.handed_over:
-            captured = group.share(memory.handover, 0)
+            captured = group.spread(memory.handover, 0)
             if current[group.rank] and self.parallel.survives_loss:
                 state.take_shares(captured, self.parallel)
             else:
@@ -89,7 +89,9 @@ class Joining:
             if sum(current) < lead.workers and state.position.epoch_steps:
                 state.position.partial = True
             if not all(current):
-                captured = group.share(state.capture(self.parallel, current=current[group.rank]), 0)
+                captured = group.spread(
+                    state.capture(self.parallel, current=current[group.rank]), 0
+                )
                 if not current[group.rank]:
                     self._restore(captured)
         if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
@@ -113,7 +115,7 @@ class Joining:
         in_storage, branch = self.faults.on_first(load)
         self.saver.settle(in_storage)
         state.touched = True
-        if (captured := group.share(loaded.pop(), 0)) is None:
+        if (captured := group.spread(loaded.pop(), 0)) is None:
             take_first_model(group, state.model)
             state.start(self.parallel)
             self.hooks.start()

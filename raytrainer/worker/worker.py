@@ -17,7 +17,7 @@ from raytrainer.state.saving import Saver
 from raytrainer.training.context import entered
 from raytrainer.training.failure import FailedError, Failure
 from raytrainer.training.faults import Faults, LeavingError
-from raytrainer.training.link import Link
+from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import RegroupError
 from raytrainer.worker.build import Build
 from raytrainer.worker.fitting import Fitting
@@ -42,7 +42,7 @@ class Worker:
         load: Callable[[], Job],
         setup: Setup,
         device: torch.device,
-        link: Link,
+        link: WorkerLink,
         activity: Activity,
         *,
         borrowed: bool = False,

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from raytrainer.cluster.payload import Parcel
+from raytrainer.cluster.payload import Payload
 from raytrainer.control.coordinator import (
     Beat,
     Bulletin,
@@ -65,10 +65,10 @@ class MetricsActor:
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
 
-    def open(self, parcel: Parcel, active: bool, started: bool) -> None:
+    def open(self, payload: Payload, active: bool, started: bool) -> None:
         if self._recorder is not None:
             self._recorder.abandon()
-        self._recorder = Recorder(parcel.open()[0], started)
+        self._recorder = Recorder(payload.open()[0], started)
         if active:
             self._recorder.activate()
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from raytrainer import machine
 from raytrainer.checkpoint.snapshot import is_plain
 from raytrainer.cluster import crash
-from raytrainer.cluster.payload import Parcel
+from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.worker_link import Contacts, RayLink
 from raytrainer.comm import default_group
 from raytrainer.comm.group import Group
@@ -87,14 +87,14 @@ class TrainWorker:
         crash.prepare(worker)
         signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
 
-    def prepare(self, parcel: Parcel, briefing: Briefing, place: int) -> Ready | Failure:
+    def prepare(self, payload: Payload, briefing: Briefing, place: int) -> Ready | Failure:
         self.finish()
         self._briefing, self._activity = briefing, Activity()
         self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
 
         def load() -> Job:
-            job, data = parcel.open()
+            job, data = payload.open()
             return replace(job, data=data)  # type: ignore[no-any-return]
 
         try:
