@@ -10,7 +10,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 import raytrainer as rt
 from raytrainer.cluster import shape
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 FILES = ["cluster.yaml", "examples/aws.yaml"]
 
 
