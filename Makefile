@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-cluster chaos bench
+.PHONY: install demo lint test test-faults test-cluster chaos bench
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ lint: install
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
+
+test-faults: install
+	$(BIN)/python -m pytest tests/faults $(ARGS)
 
 test-cluster: install
 	$(BIN)/python -m pytest tests/hosts $(ARGS)

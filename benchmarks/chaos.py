@@ -1,11 +1,16 @@
-"""Injects seeded faults into deterministic runs, and checks that they change nothing.
+"""Injects seeded faults into runs, and checks that they change nothing.
 
-Every run must end with the weights, history and steps of an unbroken run, as one FINISHED run
-of a real MLflow server that has each point once, and no driver may leave a process behind.
-The first 12 faults are one of each kind. The seed fixes their order and their victims' places;
-the instant that each one hits is up to the machine. After a failure the logs are kept.
+The runs sum in the default way on a fixed count of workers, or deterministically on a range of
+them; under "ddp" and "zero1"; with EMA, BatchNorm, metric objects and a callback that has state.
+A fault strikes at a random time or at a named point. Every run must end with the weights,
+history, steps and kept checkpoints of an unbroken run, as one FINISHED run of a real MLflow
+server that has each point once, and no driver may leave a process behind. Only train metrics
+that a row lists as "partial" may differ, and only under "ddp".
+The first faults are one of each kind. The seed fixes their order and their victims' places; the
+instant that a random one hits is up to the machine. After a failure the logs are kept.
 """
 
+import functools
 import math
 import os
 import random
@@ -24,7 +29,8 @@ import report
 from faults import stage, traces
 from faults.kinds import FREQUENT, KINDS, OUTAGE
 
-SHAPES = [((1, 2), "ddp"), (2, "ddp"), ((1, 3), "ddp"), (2, "zero1")]
+# Workers, strategy and `deterministic`. Without that, only one count of workers gives equal bits.
+SHAPES = [(2, "ddp", False), (2, "zero1", False), ((1, 3), "ddp", True), ((1, 2), "zero1", True)]
 STEPS_A_FAULT = 80
 SPARE_STEPS = 500  # No fault comes later, so that the run outlasts its recovery.
 
@@ -79,21 +85,27 @@ def campaign(scratch, options):
     server = stage.Server(scratch)
     server.start()
 
-    def launch(name, workers, strategy):
-        print(f"{time.strftime('%X')} {name}: workers={workers}, {strategy}, {steps} steps")
-        settings = {"workers": workers, "strategy": strategy, "steps": steps}
-        run = stage.Run(scratch, server, name, stall_seconds=options.stall_seconds, **settings)
+    def launch(name, workers, strategy, deterministic):
+        settings = {"workers": workers, "strategy": strategy, "deterministic": deterministic}
+        print(f"{time.strftime('%X')} {name}: {settings}, {steps} steps")
+        stall = options.stall_seconds
+        run = stage.Run(scratch, server, name, steps=steps, stall_seconds=stall, **settings)
         run.launch()
         return run
 
-    unbroken = launch("unbroken", 0, "ddp")
-    unbroken.finish()
-    expected, hits = traces.read(unbroken), Counter()
-    for number, shape in enumerate(cycle(SHAPES), 1):
-        run = launch(f"run-{number}", *shape)
+    @functools.cache
+    def unbroken(workers, deterministic):
+        run = launch(f"unbroken-{workers}", workers, "ddp", deterministic)
+        run.finish()
+        return traces.read(run)
+
+    hits = Counter()
+    for number, (workers, strategy, deterministic) in enumerate(cycle(SHAPES), 1):
+        expected = unbroken(0 if deterministic else workers, deterministic)
+        run = launch(f"run-{number}", workers, strategy, deterministic)
         hits.update(torment(run, faults, per_run))
         run.finish()
-        traces.compare(traces.read(run), expected)
+        traces.compare(traces.read(run), expected, lossy=strategy == "ddp")
         if not faults:
             return hits, number
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
+from torchmetrics import MeanAbsoluteError
 
 import raytrainer as rt
 
@@ -98,6 +99,7 @@ def fit(trainer, *strikes, learner=None, **settings):
         "valid_step": valid_step,
         "ema": 0.9,
     }
+    settings = {"metrics": {"mae": MeanAbsoluteError()}, **settings}
     own = trainer(epochs=EPOCHS, callbacks=[Stateful(), *strikes], **settings)
     train = DataLoader(kit.Noisy(8 * EPOCH_STEPS), 8, shuffle=True)
     return own.fit(kit.learner(**parts | (learner or {})), train, kit.loader(12, 4))

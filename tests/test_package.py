@@ -51,6 +51,50 @@ def test_the_public_api_is_frozen():
     assert public_surface() == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
+def read_module(path):
+    """The names that it defines, those that it uses on other objects, and its imports of ours."""
+    defined, used, imported = set(), set(), set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case (
+                ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name)
+                | ast.FunctionDef(name=name)
+                | ast.AnnAssign(target=ast.Name(id=name))
+            ):
+                defined.add(name)
+            case ast.Attribute(attr=name):
+                used.add(name)
+            case ast.ImportFrom(module=module, names=names):
+                used.update(module.split("."), (each.name for each in names))
+                imported.add(ROOT / f"{module.replace('.', '/')}.py")
+    return defined, used, imported
+
+
+def private_uses():
+    """By folder: names with an underscore that are not surely the folder's own."""
+    modules = {path: read_module(path) for path in ROOT.glob("raytrainer/**/*.py")}
+    for path, (_, used, imported) in modules.items():
+        near, far = set(), set()
+        for other in (imported | {path}) & modules.keys():
+            (near if other.parent == path.parent else far).update(modules[other][0])
+        for name in used - (near - far):
+            if name.startswith("_") and not name.endswith("__"):
+                yield path.parent.name, name
+
+
+def test_no_private_member_leaves_its_folder_and_other_libraries_ones_are_listed():
+    page = (ROOT / "docs/architecture.md").read_text()
+    rows = page.partition("## Private interfaces")[2].splitlines()
+    named_tuples = {"_replace", "_asdict"}  # Public, despite their names.
+    unlisted = {
+        (folder, name)
+        for folder, name in private_uses()
+        if name not in named_tuples
+        and not any(f"{folder}/" in row and re.search(rf"\b{name}\b", row) for row in rows)
+    }
+    assert unlisted == set()
+
+
 WITHOUT = """
     import sys
 

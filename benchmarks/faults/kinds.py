@@ -12,6 +12,7 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import processes
 import psutil
 
+from faults.points import POINTS, Trap
 from faults.stage import BrokenPromiseError
 from raytrainer.run import open_run
 
@@ -61,6 +62,38 @@ def signal_driver(send, signal, run, luck):
     return f"pid {pid}, resumes at step {saved}"
 
 
+def strike_at(name, run, luck):
+    """Mostly with SIGKILL. A point in a regroup is reached by ending another worker first."""
+    point = POINTS[name]
+    run.wait_until(lambda: run.pace.progress.workers == run.most, "all workers were back")
+    rank = 0 if point.first_only else luck.randrange(run.most)
+    blow = SIGTERM if luck.random() < 0.2 else SIGKILL
+    trap = Trap(run.folder)
+    trap.set(name, None if point.hook == "on_start" else rank, blow)
+    run.pace.allow(run.pace.progress.step + 50)
+    if point.in_regroup:
+        armed = point.hook != "on_start" and run.wait_until(trap.armed, "the trap to be armed")
+        others = [each for each in run.actors(SEATED) if each.pid != armed]
+        _end(run, [_one(others, luck)], luck.choice([SIGKILL, SIGTERM]))
+    victim = run.wait_until(trap.sprung, name)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _end(run, [psutil.Process(victim)], 0)
+    return f"{blow.name} to pid {victim}"
+
+
+def raise_in_a_hook(run, luck):
+    name = luck.choice(["in on_step_end", "in on_validation_end", "in on_epoch_end"])
+    trap = Trap(run.folder)
+    trap.set(name, 0 if run.elastic else luck.randrange(run.most), None)
+    run.pace.allow(run.pace.progress.step + 50)
+    run.await_exit(1)
+    stored = open_run(run.path)
+    if not trap.sprung() or stored.checkpoint().step < run.pace.progress.step:
+        raise BrokenPromiseError(f"After an error {name}, the run is {stored.reason}")
+    run.launch()
+    return f"{name}, resumes at step {stored.checkpoint().step}"
+
+
 def cut_mlflow(run, luck):
     """The server stays away until the next fault has struck too."""
     run.server.await_answer()
@@ -87,6 +120,8 @@ KINDS = {
     "SIGTERM to its group": partial(signal_driver, os.killpg, SIGTERM),
     "SIGINT to its group": partial(signal_driver, os.killpg, SIGINT),
     OUTAGE: cut_mlflow,
+    "a hook raises": raise_in_a_hook,
+    **{f"worker ended {name}": partial(strike_at, name) for name in POINTS},
 }
 # What can go wrong with these depends most on the moment that they hit, so they come oftener.
 FREQUENT = ["worker killed"] * 3 + ["coordinator killed", "metrics actor killed", "driver killed"]

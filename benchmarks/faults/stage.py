@@ -101,7 +101,8 @@ class Run:
         self.folder.mkdir()
         self.pace = Pace(self.folder)
         self.steps, workers = settings["steps"], settings["workers"]
-        self.most = max(workers) if isinstance(workers, tuple) else workers
+        self.elastic = isinstance(workers, tuple)
+        self.most = max(workers) if self.elastic else workers
         self._scratch, self._settings = scratch, {"name": name, "mlflow": server.uri, **settings}
 
     def launch(self):

@@ -1,24 +1,29 @@
 """All that a finished run has left, in a form that can be compared with the unbroken run's."""
 
+import hashlib
 import json
 from itertools import zip_longest
+from pathlib import Path
 
 from faults.stage import BrokenPromiseError
 from raytrainer.run import open_run
 
 _TIMED = ("system/", "step/samples_per_second")  # No two runs agree on these values.
+_SHARED_OUT = {"train/accuracy", "train/steps"}  # Each worker holds a share of these.
 
 
 def read(run):
     """Lists by name."""
     stored = open_run(run.path)
     table = stored.steps().select(["step", "epoch", "loss", "lr", "grad_norm", "samples"])
-    with open(f"{stored.checkpoint().path}/model.safetensors", "rb") as file:
-        saved = file.read()
     return {
         "status": [stored.status],
         "returned weights": list((run.folder / "weights.safetensors").read_bytes()),
-        "saved weights": list(saved),
+        "kept steps": [each.step for each in stored.checkpoints],
+        "kept weights": [
+            _digest(Path(each.path, "model.safetensors")) for each in stored.checkpoints
+        ],
+        "kept metrics": [each.metrics for each in stored.checkpoints],
         "returned history": json.loads((run.folder / "history.json").read_text()),
         "stored history": stored.history,
         "stored steps": table.to_pylist(),
@@ -26,14 +31,32 @@ def read(run):
     }
 
 
-def compare(found, expected):
+def compare(found, expected, lossy):
+    """`lossy`: a lost worker takes its share of the train metrics with it."""
     problems = []
     for name in sorted(found.keys() | expected.keys()):
         pairs = enumerate(zip_longest(found.get(name, []), expected.get(name, [])))
-        if first := next(((at, a, b) for at, (a, b) in pairs if a != b), None):
+        if first := next(
+            ((at, a, b) for at, (a, b) in pairs if not _same(name, a, b, lossy)), None
+        ):
             problems.append("{}, at entry {}: {} instead of {}".format(name, *first))
     if problems:
         raise BrokenPromiseError("\n  ".join(["It differs from the unbroken run:", *problems]))
+
+
+def _same(name, found, expected, lossy):
+    if lossy and found and expected:
+        if isinstance(found, dict) and set(found.get("partial", ["none"])) <= _SHARED_OUT:
+            return found | {key: expected[key] for key in found["partial"]} == expected | {
+                "partial": found["partial"]
+            }
+        if name.removeprefix("MLflow's ") in _SHARED_OUT:  # It may have been sent while partial.
+            return found[0] == expected[0]
+    return found == expected
+
+
+def _digest(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _in_mlflow(run):

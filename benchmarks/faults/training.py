@@ -1,7 +1,9 @@
 """The training that the faults hit. Launched again under its name, it resumes."""
 
 import json
+import math
 import time
+from collections import Counter
 from pathlib import Path
 
 import samples
@@ -10,9 +12,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import DataLoader, random_split
+from torchmetrics import Accuracy
 
 import raytrainer as rt
+from faults.ambush import Ambush
 from faults.pace import Pace, Progress
+
+SAVE_STEPS, EPOCH_STEPS = 15, 47
 
 
 class Paced(rt.Callback):
@@ -26,8 +32,46 @@ class Paced(rt.Callback):
         self._since = time.time()
 
 
+class Stateful(rt.Callback):
+    """Whatever it does would show if it were skipped or done twice."""
+
+    def __init__(self):
+        self.calls = Counter()
+
+    def on_step_end(self, context):
+        self.calls["steps"] += 1
+        context.log("steps", self.calls["steps"])
+
+    def on_validation_end(self, context):
+        self.calls["validations"] += 1
+        if context.rank == 0:
+            context.log("calls", self.calls.total())
+
+    def on_epoch_end(self, context):
+        context.log("validations", self.calls["validations"])
+        context.optimizer.param_groups[0]["weight_decay"] *= 0.9
+
+    def state_dict(self):
+        return dict(self.calls)
+
+    def load_state_dict(self, state):
+        self.calls = Counter(state)
+
+
+def owed(checkpoints):
+    """All that the calendar or a new best called for, but none that only a stop did."""
+    kept, best = [], math.inf
+    for each in checkpoints:
+        loss = each.metrics.get("valid/loss", math.inf)
+        if loss < best or each.step % SAVE_STEPS == 0 or each.step % EPOCH_STEPS == 0:
+            kept.append(each)
+        best = min(best, loss)
+    return kept
+
+
 def model():
-    return nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
+    hidden = [nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.2)]
+    return nn.Sequential(*hidden, nn.Linear(64, 10))
 
 
 def step(model, batch):
@@ -36,11 +80,7 @@ def step(model, batch):
     return rt.Output(F.cross_entropy(logits, targets), preds=logits, targets=targets)
 
 
-def accuracy(output):
-    return (output.preds.argmax(1) == output.targets).float().mean()
-
-
-def train(name, steps, workers, strategy, stall_seconds, mlflow):
+def train(name, steps, workers, strategy, deterministic, stall_seconds, mlflow):
     """`workers` is a count, or the two ends of a range. It all goes into the working folder."""
     if isinstance(workers, list):
         from ray.train import ScalingConfig
@@ -53,6 +93,7 @@ def train(name, steps, workers, strategy, stall_seconds, mlflow):
         scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
         micro_batch_size=6,
         clip_norm=1.0,
+        ema=0.99,
     )
     trainer = rt.Trainer(
         name=name,
@@ -60,16 +101,16 @@ def train(name, steps, workers, strategy, stall_seconds, mlflow):
         workers=workers,
         device="cpu",
         strategy=strategy,
-        deterministic=True,
-        metrics={"valid/accuracy": accuracy},
+        deterministic=deterministic,
+        metrics={"accuracy": Accuracy("multiclass", num_classes=10)},
         validate_every=rt.Every(epochs=1, steps=20),
-        checkpoints=rt.Checkpoints(every=rt.Every(epochs=1, steps=15)),
-        recovery=rt.Recovery(stall_seconds=stall_seconds),
+        checkpoints=rt.Checkpoints(every=rt.Every(epochs=1, steps=SAVE_STEPS), keep=[owed]),
+        recovery=rt.Recovery(max_failures=9, stall_seconds=stall_seconds),
         loggers=[rt.MLflow(mlflow, experiment=name, every_steps=1)],
         progress="plain",
-        callbacks=[Paced(Pace(Path.cwd()))],
+        callbacks=[Stateful(), Ambush(Path.cwd()), Paced(Pace(Path.cwd()))],
     )
-    # An epoch's last batch is so short that it leaves a worker without a piece.
+    # An epoch's last batch is so short that a deterministic run leaves a worker without a piece.
     train, valid = random_split(samples.vectors(1300, 16), [741, 559], torch.Generator())
     result = trainer.fit(learner, DataLoader(train, 16, shuffle=True), DataLoader(valid, 64))
     save_file(result.model.state_dict(), "weights.safetensors")

@@ -14,6 +14,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members
 
 Share = dict[str, Any]
+Weight = float | Fraction  # Products with a fraction are exact too.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 SPLITS = ("train", "valid")
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
@@ -58,7 +59,7 @@ class Tally:
         self._means: dict[str, Mean] = {}
         self._names: set[str] = set()
         # Values stay where they were computed until many can be fetched with one wait.
-        self._unread: list[tuple[str, Any, float]] = []
+        self._unread: list[tuple[str, Any, Weight]] = []
         self._committed = 0
         self._inherited: list[Share] = []  # From workers that are no longer there.
 
@@ -87,13 +88,13 @@ class Tally:
                 )
             self._names.add(name)
 
-    def add_number(self, name: str, value: float | torch.Tensor, weight: float) -> None:
+    def add_number(self, name: str, value: float | torch.Tensor, weight: Weight) -> None:
         self.admit(name)
         if isinstance(value, torch.Tensor):
             value = value.item() if value.is_cpu else value.detach().float().reshape(()).clone()
         self._unread.append((name, value, weight))
 
-    def add_committed(self, name: str, value: float | torch.Tensor, weight: float) -> None:
+    def add_committed(self, name: str, value: float | torch.Tensor, weight: Weight) -> None:
         """A number that stays, whatever becomes of the step in progress."""
         self.add_number(name, value, weight)
         self._unread.insert(self._committed, self._unread.pop())
@@ -156,5 +157,7 @@ class Tally:
         fetched = iter(torch.stack(tensors).tolist() if tensors else ())
         for name, value, weight in self._unread:
             number = next(fetched) if torch.is_tensor(value) else value
+            if isinstance(weight, Fraction) and math.isfinite(number):
+                number = Fraction(number)
             self._means[name] = add(self._means.get(name, NO_MEAN), number * weight, weight)
         self._unread, self._committed = [], 0

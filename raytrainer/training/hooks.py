@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from raytrainer.control.agenda import Duty
@@ -103,7 +104,9 @@ class Hooks:
                 self._complete_row(_SPLITS[tentative.duty], outcomes)
             else:
                 for name, value in tentative.logged:  # Steps weigh alike.
-                    self._state.tally.add_committed(name, value, 1 / self._context.world_size)
+                    self._state.tally.add_committed(
+                        name, value, Fraction(1, self._context.world_size)
+                    )
             self._state.agenda.done(tentative.duty)
 
     def abandon(self) -> None:

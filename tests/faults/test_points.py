@@ -1,0 +1,103 @@
+"""A worker is killed at each named point of the best step, and the run ends as the unbroken one.
+
+Each kill costs a worker's start, so these are `make test-faults`.
+"""
+
+import time
+
+import kit
+import pytest
+import strikes
+from ray.train import ScalingConfig
+from strikes import BEST, Strike
+
+import raytrainer as rt
+
+WRITE = "raytrainer.checkpoint.store:CheckpointStore.write"
+PRUNE = "raytrainer.checkpoint.store:CheckpointStore.remove"
+# The hook, the call after it, the step, the victim, and whether train metrics are in the balance.
+POINTS = {
+    "on_step_end": ("on_step_end", None, BEST, 1, True),
+    "an update": ("on_step_end", "raytrainer.state.ema:Ema.update", BEST - 1, 0, True),
+    "on_validation_end": ("on_validation_end", None, BEST, 1, False),
+    "on_epoch_end": ("on_epoch_end", None, BEST, 0, False),
+    "a meeting": ("on_epoch_end", "raytrainer.cluster.worker_link:RayLink.verdict", BEST, 0, False),
+    "before the save": ("on_epoch_end", "raytrainer:Training.save", BEST, 1, False),
+    "the copy": ("on_epoch_end", "raytrainer.state.train_state:TrainState.capture", BEST, 0, False),
+    "the write": ("on_epoch_end", WRITE, BEST, 0, False),
+    "the last write": ("on_epoch_end", WRITE, 12, 0, False),
+    "the last pruning": ("on_epoch_end", PRUNE, 12, 0, False),
+}
+
+
+def strike_at(point, tmp_path):
+    hook, then, step, rank, _ = POINTS[point]
+
+    def blow():
+        time.sleep(0.5 * (then == WRITE))  # The others get as far ahead as they can.
+        strikes.kill()
+
+    return Strike(tmp_path / "struck", blow, hook, then=then, step=step, rank=rank)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+@pytest.mark.parametrize("point", POINTS)
+def test_a_kill_with_the_default_sums(trainer, tmp_path, point, strategy):
+    events, settings = kit.Events(), {"workers": 2, "strategy": strategy}
+    result = strikes.fit(trainer, strike_at(point, tmp_path), progress=events, **settings)
+    assert "died" in events.of(rt.WorkersChanged)[0].reason
+    lossy = POINTS[point][-1] and strategy == "ddp"
+    strikes.assert_same_end(result, strikes.fit(trainer, **settings), lossy=lossy)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+@pytest.mark.parametrize("first_blow", [strikes.kill, strikes.preempt])
+@pytest.mark.parametrize("where", ["the survivor", "on_start"])
+def test_a_second_kill_in_the_regroup(trainer, tmp_path, where, first_blow, strategy):
+    first = Strike(tmp_path / "first", first_blow, "on_epoch_end", rank=1)
+    second = Strike(
+        tmp_path / "second",
+        strikes.kill,
+        "on_validation_end",
+        then="raytrainer.worker.fitting:Fitting.run",
+        rank=0,
+    )
+    if where == "on_start":
+        second = rt.Callback()
+        second.on_start = lambda context: (
+            context.rank == 1 and context.step and kit.once(tmp_path / "second") and strikes.kill()
+        )
+    events, settings = kit.Events(), {"workers": 2, "strategy": strategy}
+    result = strikes.fit(trainer, first, second, progress=events, **settings)
+    assert len(events.of(rt.WorkersChanged)) == 2
+    strikes.assert_same_end(result, strikes.fit(trainer, **settings))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+def test_an_early_stop_is_decided_again_after_its_save_is_lost(trainer, tmp_path, strategy):
+    settings = {"workers": 2, "strategy": strategy, "early_stopping": rt.EarlyStopping(patience=1)}
+    strike = Strike(tmp_path / "struck", strikes.kill, "on_epoch_end", then=WRITE, step=9, rank=0)
+    result, whole = strikes.fit(trainer, strike, **settings), strikes.fit(trainer, **settings)
+    assert (whole.status, whole.steps) == ("early_stopped", 9)
+    strikes.assert_same_end(result, whole)
+
+
+@pytest.mark.parametrize("point", ["on_validation_end", "the write"])
+def test_mlflow_gets_each_value_once_from_an_elastic_run(trainer, tmp_path, mlflow_server, point):
+    from mlflow import MlflowClient
+
+    def fit(*strike, **settings):
+        logger = rt.MLflow(mlflow_server.uri, every_steps=1)
+        exact = {"learner": {"micro_batch_size": 4}, "deterministic": True, "loggers": [logger]}
+        result = strikes.fit(trainer, *strike, **exact, **settings)
+        names = ["step/loss", "step/lr", "valid/loss", "valid/first", "train/calls"]
+        history = MlflowClient(mlflow_server.uri).get_metric_history
+        points = [
+            sorted((p.step, p.value) for p in history(result.mlflow_run_id, n)) for n in names
+        ]
+        return strikes.kept(result), points
+
+    kept, points = fit(strike_at(point, tmp_path), workers=ScalingConfig(num_workers=(1, 2)))
+    whole_kept, whole_points = fit()
+    kit.assert_same_bits(kept, whole_kept)
+    assert (points, all(points)) == (whole_points, True)
