@@ -169,13 +169,10 @@ def _say_what_stands(error: RaytrainerError, files: Files) -> None:
             if newest
             else "The run has no checkpoint."
         )
-        if isinstance(error, TrainingError):
+        if newest or isinstance(error, TrainingError):
             message = str(error)
-            error.args = (
-                f"{message}\n{text}" if "\n" in message else f"{message.rstrip('.')}. {text}",
-            )
-        elif newest:
-            error.add_note(text)
+            joined = f"{message}\n{text}" if "\n" in message else f"{message.rstrip('.')}. {text}"
+            error.args = (joined,)
 
 
 def _upload_model(mlflow: MLflow, result: Result) -> None:

@@ -14,6 +14,7 @@ from raytrainer.data.nested import concatenate
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner
 from raytrainer.result import Result
+from raytrainer.run import folder_of
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files
 from raytrainer.worker.job import Finished, Job
@@ -38,7 +39,7 @@ class Trainer(Settings):
         job = fit_job(self, learner, train, valid, resume_from)
         with Call(self) as call:
             result = call.fit(job)
-        self._last_run = result._run._files
+        self._last_run = folder_of(result._run)
         return result
 
     def evaluate(

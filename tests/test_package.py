@@ -54,13 +54,13 @@ def test_the_public_api_is_frozen():
 def read_module(path):
     """The names that it defines, those that it uses on other objects, and its imports of ours."""
     defined, used, imported = set(), set(), set()
-    for node in ast.walk(ast.parse(path.read_text())):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    own = {"self", "cls", *(node.name.lower() for node in nodes if isinstance(node, ast.ClassDef))}
+    for node in nodes:
         match node:
-            case (
-                ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name)
-                | ast.FunctionDef(name=name)
-                | ast.AnnAssign(target=ast.Name(id=name))
-            ):
+            case ast.Attribute(value=ast.Name(id=owner), attr=name) if owner in own:
+                defined.add(name)
+            case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(id=name)):
                 defined.add(name)
             case ast.Attribute(attr=name):
                 used.add(name)

@@ -97,6 +97,8 @@ class Supervisor:
             ready, waited = roster.ready, time.monotonic() - began
             enough = len(ready) >= self._least
             veterans = [member for member in ready if member.progress is not None]
+            if self._doom is not None and not veterans:
+                return []
             # With no work in hand, it is worth waiting for all who have been given room.
             if enough and (veterans or not any(m.slot.placed for m in roster.starting)):
                 break

@@ -19,7 +19,7 @@ class Signals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup, say.
                 numbers.append(signal.SIGHUP)
             self._before = {number: signal.getsignal(number) for number in numbers}
         self.arm()

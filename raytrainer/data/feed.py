@@ -1,4 +1,4 @@
-"""What every kind of data gives the engine: for each step, this worker's pieces."""
+"""What every kind of data gives the training: for each step, this worker's pieces."""
 
 from __future__ import annotations
 

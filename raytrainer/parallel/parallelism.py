@@ -131,8 +131,9 @@ class Parallelism:
 
     def share_buffers(self, buffers: Sequence[torch.Tensor], vote: Vote) -> None:
         """The buffers of the first worker that has a piece win, and all take them."""
-        first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
-        broadcast_all(self.group, buffers, 0 if self._deterministic else first)
+        if buffers:
+            first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
+            broadcast_all(self.group, buffers, 0 if self._deterministic else first)
 
     def update(self, gradient: Gradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)

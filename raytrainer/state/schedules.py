@@ -88,6 +88,19 @@ class Schedules:
         self._before = None if states is None else (states, settings)
         self._steps, self._scheduled = self._steps + 1, self._rates()
 
+    def step_plateaus(self, value: float) -> None:
+        """If one raises, all are as they were."""
+        settings = GroupSettings([plateau.optimizer for plateau in self.plateaus])
+        before = [dict(vars(plateau)) for plateau in self.plateaus]
+        try:
+            for plateau in self.plateaus:
+                plateau.step(value)
+        except BaseException:
+            settings.put_back()
+            for plateau, attributes in zip(self.plateaus, before, strict=True):
+                vars(plateau).update(attributes)
+            raise
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "driven": self.driven,

@@ -44,14 +44,11 @@ class Duties:
 
     def catch_up(self) -> None:
         """All that waits for no call of the loop's."""
-        state, agenda = self.state, self.state.agenda
+        agenda = self.state.agenda
         while duty := agenda.next(measured=self.monitor.metric in self._row):
             match duty:
                 case Duty.PLATEAU:
-                    with state.changing():
-                        for scheduler in state.optimization.schedules.plateaus:
-                            scheduler.step(self._row[self.monitor.metric])
-                        agenda.done(duty)
+                    self._step_plateaus()
                 case Duty.END_EPOCH:
                     self._end_epoch()
                 case Duty.JUDGE:
@@ -157,6 +154,15 @@ class Duties:
     @property
     def _row(self) -> Row:
         return self.state.history.row_at(self.state.position.step)
+
+    def _step_plateaus(self) -> None:
+        state, schedules = self.state, self.state.optimization.schedules
+        with self.faults.held("in the scheduler"):
+            schedules.step_plateaus(self._row[self.monitor.metric])
+            state.agenda.done(Duty.PLATEAU)
+            state.position.progress += bool(schedules.plateaus)
+        if schedules.plateaus:
+            self.meetings.agree()
 
     def _end_epoch(self) -> None:
         state, at = self.state, self.state.position

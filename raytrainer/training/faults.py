@@ -81,8 +81,10 @@ class Faults:
         """Do `work` on worker 0 alone. All get its small result, or all raise."""
         result: list[Any] = []
         if self._group.rank == 0:
-            with self.held(where):
+            try:
                 result = [work()]
+            except (Exception, SystemExit) as error:
+                self.hold(error, where)
         if not (result := self._group.tell(result)):
             self.agree()
         return result[0]  # type: ignore[no-any-return]

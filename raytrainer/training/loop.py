@@ -35,11 +35,12 @@ class Training:
         self._state, self._at, self._agenda = state, state.position, state.agenda
         self._stepper, self._duties, self._meetings = stepper, duties, meetings
         self._ours = duties.faults.alone
-        self._asked_at = -1  # The step at which `should_stop` last followed `train`.
+        self._asked = False  # Whether `should_stop` was called since `train` last was.
 
     def train(self) -> None:
         """Take steps until the data ends, a validation or a save is due, or the run stops."""
         agenda, duties, meetings = self._agenda, self._duties, self._meetings
+        self._asked = False
         with self._ours():
             if not agenda.owes(Duty.TURN):
                 duties.pass_turn()
@@ -79,8 +80,7 @@ class Training:
 
     def should_stop(self) -> bool:
         """Whether a limit is reached or a stop was decided. Asking changes no result."""
-        if not self._agenda.owes(Duty.TURN):
-            self._asked_at = self.step
+        self._asked = not self._agenda.owes(Duty.TURN)
         if not self._agenda.validation_due(self._at):
             # For a loop that calls only `train`. Whatever it calls next would do this first.
             with self._ours():
@@ -119,13 +119,14 @@ class Training:
     @property
     def _has_moved_on(self) -> bool:
         """The loop is back at its top, and the epoch waits only in case it validates after all."""
-        return self._at.trained and self._asked_at == self.step and self._meetings.stop is None
+        return self._at.trained and self._asked and self._meetings.stop is None
 
 
 def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
     """Do what is still owed, run the loop, and leave the run saved."""
     agenda, at, duties = training._agenda, training._at, training._duties
     with duties.faults.alone():
+        duties.meetings.agree()
         agenda.entered(at)
         duties.catch_up()
         if not agenda.owes(Duty.TURN):

@@ -139,20 +139,20 @@ class Fitting:
         if self._generation.announce:
             self._announce()
         state.history.announce()
-        try:
-            with entered(self._build.context), self._activity("computing"):
+        with entered(self._build.context), self._activity("computing"):
+            try:
                 stop = self._faults.saving(
                     self._train, self._duties.save_after_failure, self._outbox
                 )
-        except RegroupError:
-            memory.handover = state.capture(self._parallel, everywhere=True)
-            raise
-        except GroupBrokenError:
-            self._hooks.abandon()
-            raise
-        finally:
-            self._pieces.close()
-            self._parallel.close()
+            except RegroupError:
+                memory.handover = state.capture(self._parallel, everywhere=True)
+                raise
+            except GroupBrokenError:
+                self._hooks.abandon()
+                raise
+            finally:
+                self._pieces.close()
+                self._parallel.close()
         return Finished(
             stop=stop,
             progress=at.progress,

@@ -52,6 +52,20 @@ def test_a_scheduler_that_raises_is_stepped_on_resuming(trainer, tmp_path, worke
     strikes.assert_same_end(resumed, strikes.fit(trainer, learner=learner, workers=workers))
 
 
+def test_a_plateau_scheduler_that_raises_is_stepped_on_resuming(trainer, tmp_path):
+    class Flaky(lr_scheduler.ReduceLROnPlateau):
+        def step(self, value):
+            super().step(value)
+            if due(tmp_path / "struck", 9):
+                strikes.fail()
+
+    learner = {"scheduler": lambda optimizer, _: Flaky(optimizer, patience=0)}
+    with pytest.raises(rt.TrainingError, match="checkpoint of step 9 stands"):
+        strikes.fit(trainer, name="r", learner=learner)
+    resumed = strikes.fit(trainer, name="r", learner=learner)
+    strikes.assert_same_end(resumed, strikes.fit(trainer, learner=learner))
+
+
 @pytest.mark.parametrize(
     ("workers", "rank", "strategy", "saved"),
     [(0, None, "ddp", 3), (2, None, "ddp", 3), (2, 1, "zero1", 3), (2, 0, "ddp", 5)],

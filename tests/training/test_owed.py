@@ -228,14 +228,14 @@ def test_a_loop_that_never_validates_or_saves_sees_each_epoch_end(trainer):
     kit.assert_close(rt.load_weights(kit.linear(), result.path), result.model)
 
 
-def test_one_worker_may_ask_whether_to_stop(trainer):
+def test_asking_whether_to_stop_changes_nothing(trainer):
     def loop(training):
         while not training.should_stop():
-            training.train()
-            training.validate()
-            if rt.context().rank == 1:
-                training.should_stop()
-            training.save()
+            for call in (training.train, training.validate, training.save):
+                call()
+                if rt.context().rank == 1:
+                    training.should_stop()
 
-    result = trainer(epochs=2, workers=2, loop=loop).fit(kit.learner(), kit.loader(), kit.loader())
-    kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=2))
+    settings = {"workers": 2, "validate_every": rt.Every(epochs=2)}
+    result = strikes.fit(trainer, loop=loop, **settings)
+    strikes.assert_same_end(result, strikes.fit(trainer, **settings))

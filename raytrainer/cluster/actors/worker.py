@@ -1,4 +1,4 @@
-"""The worker actor: a shell around the engine's `Worker`, which runs on its main thread."""
+"""The worker actor: a shell around a `Worker`, which runs on its main thread."""
 
 from __future__ import annotations
 
