@@ -26,7 +26,6 @@ from raytrainer.training.failure import FailedError, Failure
 from raytrainer.worker.job import Finished, Generation, Regroup
 
 _TICK_SECONDS = 0.1
-_FAILURE_GRACE_SECONDS = 2.0
 _PATIENCE_SECONDS = 5.0  # Before we say what we are waiting for.
 
 
@@ -159,8 +158,8 @@ class Supervisor:
                     result = Lost(f"Worker {members.index(member)} died ({_cause(result)})")
                     self._last_words.append(LastWords(member.worker, member.place.node))
                 outcomes[member] = result
-                if isinstance(result, Failure):
-                    deadline = deadline or time.monotonic() + _FAILURE_GRACE_SECONDS
+                if isinstance(result, Failure):  # The others may have a step to finish and save.
+                    deadline = deadline or time.monotonic() + self._recovery.stall_seconds
             if time.monotonic() > (quiet_until or 0) and (
                 stalls := self._stalls(members, outcomes)
             ):

@@ -124,7 +124,6 @@ class Agenda:
     def entered(self, at: Place) -> None:
         """The loop is entered, for the first time or anew."""
         self._since = dict.fromkeys(self._periods, self._clock()) | self._since
-        self.done(Duty.TURN)
         self.owe(Duty.JUDGE)  # A run that was stopped early stays stopped.
         if at.trained or self.validation_due(at):
             self.owe(Duty.TURN)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from raytrainer.data.cutting import Cut
+from raytrainer.data.nested import leaves
 
 
 class Piece(NamedTuple):
@@ -66,11 +71,22 @@ class Head:
         self._kept: tuple[object, list[Any], Any] | None = None
 
     def keep(self, key: object, batches: list[Any], after: Any) -> None:
-        self._kept = key, batches, after
+        self._kept = key, _copied(batches), after
 
     def recall(self, key: object) -> tuple[list[Any], Any] | None:
         """The batches, and the position after them: `None` if they were all that there is."""
-        return self._kept[1:] if self._kept and self._kept[0] == key else None
+        if self._kept is None or self._kept[0] != key:
+            return None
+        return _copied(self._kept[1]), self._kept[2]
+
+
+def _copied(batches: list[Any]) -> list[Any]:
+    """A step may change its batch in place."""
+    # A view is cloned, since `deepcopy` would take all that it is a view of.
+    views = {id(leaf): leaf.detach().clone() for leaf in leaves(batches) if torch.is_tensor(leaf)}
+    with contextlib.suppress(TypeError, RuntimeError):  # Such as samples that hold open files.
+        return copy.deepcopy(batches, views)
+    return batches
 
 
 def has_state(stream: Any) -> bool:

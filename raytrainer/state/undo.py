@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,9 +12,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from raytrainer.checkpoint import codec
+from raytrainer.errors import ConfigError
 from raytrainer.state.buffers import Buffers
 from raytrainer.state.parts import Part
 from raytrainer.state.schedules import GroupSettings
+
+Packed = tuple[Any, dict[str, torch.Tensor]]
 
 # The most that is copied of the callbacks' state, in about the time that one number takes.
 _ROOM_IN_A_STEP = 500
@@ -23,11 +27,24 @@ _SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Watch:
-    """The model's switches and tensors, in lists that are quick to go through in every step."""
+    """Looks at what a hook can change, quickly enough for every step."""
 
     def __init__(self, model: nn.Module, buffers: Buffers) -> None:
         self._modules, self._buffers = list(model.modules()), buffers
         self._parameters = [p for p in model.parameters() if not p.is_inference()]
+        self._heavy: set[int] = set()  # The callbacks that are not asked again in a step.
+
+    def copy_state(self, callback: Part, thorough: bool) -> Packed | None:
+        """As a checkpoint would have it, or `None` if that takes too long."""
+        if not thorough and id(callback) in self._heavy:
+            return None
+        state = callback.state_dict()
+        if _room_left(state, _ROOM_IN_AN_EPOCH if thorough else _ROOM_IN_A_STEP) > 0:
+            with contextlib.suppress(ConfigError):  # That is for a save to report, if there is one.
+                data, tensors = codec.pack(state)
+                return data, {name: tensor.clone() for name, tensor in tensors.items()}
+        self._heavy.add(id(callback))
+        return None
 
     def switches(self) -> tuple[list[bool], list[bool]]:
         return [p.requires_grad for p in self._parameters], [m.training for m in self._modules]
@@ -66,9 +83,8 @@ class Undo:
         self._watch, self._callbacks, self._thorough = watch, callbacks, thorough
         self._marks, self._switches = watch.marks(thorough), watch.switches()
         self._settings = GroupSettings(optimizers)
-        states = [callback.state_dict() for callback in callbacks]
-        self._possible = _room_left(states, _ROOM_IN_AN_EPOCH if thorough else _ROOM_IN_A_STEP) > 0
-        self._states = list(map(_copied, states)) if self._possible else []
+        self._states = [watch.copy_state(callback, thorough) for callback in callbacks]
+        self._possible = None not in self._states
 
     def seal(self) -> None:
         self._possible = self._possible and self._watch.marks(self._thorough) == self._marks
@@ -79,12 +95,9 @@ class Undo:
             self._settings.put_back()
             self._watch.set_switches(*self._switches)
             for callback, state in zip(self._callbacks, self._states, strict=True):
-                callback.load_state_dict(state)
+                assert state is not None
+                callback.load_state_dict(codec.unpack(*state))
         return self._possible
-
-
-def _copied(state: Any) -> Any:
-    return {} if isinstance(state, dict) and not state else copy.deepcopy(state)
 
 
 def _room_left(value: Any, room: int) -> int:

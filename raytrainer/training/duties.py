@@ -141,6 +141,7 @@ class Duties:
     def save_after_failure(self) -> None:
         """Only if the state is whole on all. What is owed is saved as owed."""
         state = self.state
+        self.hooks.abandon()
         told = self.parallel.group.gather((state.whole, self.saver.lacks(state), state.tally.lossy))
         whole, lacking, lossy = zip(*told, strict=True)
         if not all(whole):

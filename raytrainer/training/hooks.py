@@ -110,12 +110,16 @@ class Hooks:
             self._state.agenda.done(tentative.duty)
 
     def abandon(self) -> None:
-        """The group is broken. A step's hook that returned stands, since its gradients are gone."""
+        """No word will come from the others. A step's hook that has returned stands."""
         if (tentative := self._tentative) is not None:
             self.settle([Outcome(failed=tentative.failed or tentative.duty in _SPLITS)])
 
     def _call(self, tentative: _Tentative) -> None:
         state, context, hook = self._state, self._context, tentative.duty.value
+        in_step, last = tentative.duty is Duty.STEP_HOOK, state.last_step
+        if self._plan.callbacks or not in_step:  # The loop's own code draws from this seed too.
+            key = "callbacks" if in_step else hook
+            reseed(self._plan.seed, key, context.step, device=context.device)
         silent = getattr(Callback, hook)
         callbacks = [
             callback
@@ -124,13 +128,9 @@ class Hooks:
         ]
         if not callbacks:
             return
-        in_step, last = tentative.duty is Duty.STEP_HOOK, state.last_step
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         tentative.undo = state.undo(callbacks, thorough=not in_step)
         self._inbox.take_logged()  # Such as a left-out piece's.
-        reseed(
-            self._plan.seed, "callbacks" if in_step else hook, context.step, device=context.device
-        )
         for callback in callbacks:
             getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()

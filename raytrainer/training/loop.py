@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -34,13 +35,11 @@ class Training:
     def __init__(self, state: TrainState, stepper: Stepper, duties: Duties, meetings: Meetings):
         self._state, self._at, self._agenda = state, state.position, state.agenda
         self._stepper, self._duties, self._meetings = stepper, duties, meetings
-        self._ours = duties.faults.alone
-        self._asked = False  # Whether `should_stop` was called since `train` last was.
+        self._asked = False  # The loop's last call was `should_stop`.
 
     def train(self) -> None:
         """Take steps until the data ends, a validation or a save is due, or the run stops."""
         agenda, duties, meetings = self._agenda, self._duties, self._meetings
-        self._asked = False
         with self._ours():
             if not agenda.owes(Duty.TURN):
                 duties.pass_turn()
@@ -60,7 +59,8 @@ class Training:
         """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
         agenda, meetings = self._agenda, self._meetings
         with self._ours():
-            if force and agenda.can_validate(self._at) and not meetings.stop:
+            # Where `train` has returned only for a stop, an unbroken run would force none.
+            if force and agenda.can_validate(self._at) and (self._at.trained or not meetings.stop):
                 agenda.owe(Duty.VALIDATE)
             while agenda.validation_due(self._at) and not meetings.stop:
                 meetings.meet()  # A stop that was asked for meanwhile comes first.
@@ -80,46 +80,54 @@ class Training:
 
     def should_stop(self) -> bool:
         """Whether a limit is reached or a stop was decided. Asking changes no result."""
-        self._asked = not self._agenda.owes(Duty.TURN)
+        self._asked = True
         if not self._agenda.validation_due(self._at):
-            # For a loop that calls only `train`. Whatever it calls next would do this first.
-            with self._ours():
-                self._duties.pass_turn()
+            self._move_on()
         return self._is_over
 
     @property
     def model(self) -> nn.Module:
+        self._move_on()
         return self._state.model
 
     @property
     def optimizer(self) -> Any:
+        self._move_on()
         return self._duties.context.optimizer
 
     @property
     def epoch(self) -> int:
         """The epoch that `train` will work on, from 1."""
-        return self._at.epoch + 1 + self._has_moved_on
+        self._move_on()
+        return self._at.epoch + 1
 
     @property
     def step(self) -> int:
         """The number of steps done."""
+        self._move_on()
         return self._at.step
 
     @property
     def history(self) -> list[Row]:
-        history, values = self._state.history, self._state.last_step.train_values
-        if self._has_moved_on and values is not None and not history.row_at(self.step):
-            return [*history.rows, {"epoch": self._at.last_epoch, "step": self.step, **values}]
-        return history.rows
+        self._move_on()
+        return self._state.history.rows
 
     @property
     def _is_over(self) -> bool:
         return self._meetings.stop is not None or self._agenda.finished(self._at)
 
-    @property
-    def _has_moved_on(self) -> bool:
-        """The loop is back at its top, and the epoch waits only in case it validates after all."""
-        return self._at.trained and self._asked and self._meetings.stop is None
+    def _move_on(self) -> None:
+        """A loop that has called neither `validate` nor `save` finds its epoch ended at its top.
+
+        Its next `train` would do this first, so the workers need not all come here.
+        """
+        if self._asked and self._at.trained:
+            with self._ours():
+                self._duties.pass_turn()
+
+    def _ours(self) -> AbstractContextManager[None]:
+        self._asked = False
+        return self._duties.faults.alone()
 
 
 def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:

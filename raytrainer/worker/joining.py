@@ -123,7 +123,7 @@ class Joining:
         self._restore(captured)
         state.agenda.done(Duty.BACK_UP)
         if branch:  # Those were owed to the other run.
-            state.agenda.done(Duty.SAVE, Duty.REPORT)
+            state.agenda.done(Duty.TURN, Duty.SAVE, Duty.REPORT)
 
     def _restore(self, captured: Captured) -> None:
         self.state.touched = True

@@ -1,5 +1,6 @@
 """What a run owes, such as a hook or a save, is done although a worker is lost or code raises."""
 
+import contextlib
 import time
 
 import kit
@@ -13,6 +14,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 import raytrainer as rt
+from raytrainer.data.cutting import Cut
+from raytrainer.data.kinds import make_feed
 
 
 @pytest.mark.parametrize(("blow", "rank"), [(strikes.kill, 0), (strikes.preempt, 1)])
@@ -130,6 +133,20 @@ def test_a_stream_that_runs_out_of_memory_in_its_first_step_loses_nothing(
     assert [row["valid/loss"] for row in result.history] == pytest.approx(losses, rel=1e-5)
 
 
+def test_a_first_batch_that_the_step_has_changed_is_redone_as_it_was(trainer):
+    class Batches(Rows):
+        def __iter__(self):
+            return ([each[None].clone() for each in row] for row in super().__iter__())
+
+    stream = Batches()
+    for data in (rt.Shards(lambda _: stream), DataLoader(Batches(), None)):
+        feed = make_feed("train", data, 0, training=True)
+        for _ in range(2):
+            next(feed.open(0, 0, Cut())).pieces[0].batch.pop().zero_()
+        targets = [window.pieces[0].batch[1] for window in feed.open(0, 0, Cut())]
+        assert torch.equal(torch.cat(targets), kit.regression(16).tensors[1])
+
+
 def test_a_stream_loses_nothing_with_a_worker_in_an_epochs_first_step(trainer, tmp_path):
     def step(model, batch):
         if (rt.context().step, rt.context().rank) == (5, 1) and kit.once(tmp_path / "struck"):
@@ -226,6 +243,76 @@ def test_a_loop_that_never_validates_or_saves_sees_each_epoch_end(trainer):
     assert (seen, result.epochs) == ([(1, 0), (2, 1), (3, 2)], 3)
     assert not any("valid/loss" in row for row in result.history)
     kit.assert_close(rt.load_weights(kit.linear(), result.path), result.model)
+
+
+def test_a_loop_that_skips_a_validation_finds_the_epoch_ended_at_its_top(trainer):
+    def loop(training):
+        while not training.should_stop():
+            if training.epoch == 2:
+                training.optimizer.param_groups[0]["lr"] = 0.01
+            training.train()
+            if training.epoch == 2:
+                training.validate()
+
+    halving = kit.learner(
+        scheduler=lambda o, _: lr_scheduler.ExponentialLR(o, 0.5), schedule_every="epoch"
+    )
+    result = trainer(epochs=3, loop=loop).fit(halving, kit.loader(8), kit.loader())
+    assert rt.open_run(result.path).steps()["lr"].to_pylist() == [0.05, 0.01, 0.005]
+
+
+def test_a_loops_own_randomness_is_the_same_on_all_workers(trainer):
+    def loop(training):
+        while not training.should_stop():
+            training.train()
+            training.validate()
+            training.model.weight.detach().add_(torch.rand(2, 4))
+
+    alone, two = (
+        trainer(epochs=2, workers=n, loop=loop).fit(kit.learner(), kit.loader(), kit.loader())
+        for n in (0, 2)
+    )
+    kit.assert_close(two.model, alone.model, 1e-5)
+
+
+@pytest.mark.parametrize(("step", "blow"), [(2, strikes.fail), (6, lambda: rt.context().stop())])
+def test_a_forced_validation_is_made_up_for(trainer, tmp_path, step, blow):
+    def loop(training):
+        while not training.should_stop():
+            training.train()
+            training.validate(force=True)
+            training.save()
+
+    def step_function(model, batch):
+        if rt.context().step == step == 6 and kit.once(tmp_path / "struck"):
+            blow()
+        return kit.mse(model, batch)
+
+    saving = rt.Checkpoints(every=rt.Every(steps=2))
+    settings = {"loop": loop, "checkpoints": saving, "validate_every": rt.Every(epochs=9)}
+    strike = Strike(tmp_path / "struck", blow, "on_step_end", step=2 if step == 2 else None)
+    with contextlib.suppress(rt.TrainingError):
+        strikes.fit(trainer, strike, name="r", learner={"step": step_function}, **settings)
+    assert rt.open_run(tmp_path / "runs/r").checkpoint().step == step
+    resumed = strikes.fit(trainer, name="r", **settings)
+    assert resumed.history == strikes.fit(trainer, **settings).history
+
+
+def test_a_callbacks_state_may_have_a_graph_and_a_large_one_is_not_copied_each_step(trainer):
+    class Keeping(rt.Callback):
+        def __init__(self, size):
+            self.size, self.kept, self.asked = size, None, 0
+
+        def on_step_end(self, context):
+            self.kept = context.model.weight.norm().expand(self.size)
+
+        def state_dict(self):
+            self.asked += 1
+            return {"kept": self.kept}
+
+    small, large = Keeping(1), Keeping(10**6)
+    trainer(callbacks=[small, large], checkpoints=None).fit(kit.learner(), kit.loader(22, 2))
+    assert (small.asked, large.asked) == (1 + 11, 1 + 2)
 
 
 def test_asking_whether_to_stop_changes_nothing(trainer):
