@@ -50,6 +50,7 @@ class Host:
         self._place, self._count = ranks.index(rank), len(ranks)
         self._check = check
         self._peers: dict[int, socket.socket] = {}
+        self._polls: dict[socket.socket, select.poll] = {}
         self._segments: dict[int, _Segment] = {}
         self._spin = _SPIN_SECONDS if self._count <= usable_cores() else 0.0
 
@@ -174,8 +175,9 @@ class Host:
             raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
 
     def _sleep_until_readable(self, peer: socket.socket, spin: float = 0.0) -> None:
-        poll = select.poll()
-        poll.register(peer, select.POLLIN)
+        if (poll := self._polls.get(peer)) is None:
+            poll = self._polls[peer] = select.poll()
+            poll.register(peer, select.POLLIN)
         deadline = time.monotonic() + spin
         while time.monotonic() < deadline:
             if poll.poll(0):

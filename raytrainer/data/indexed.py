@@ -20,6 +20,7 @@ from raytrainer.data.seeding import mix, reseed, seeded_like
 
 # These draw all their randomness when their first index is asked for.
 _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
+_BURST = 32
 _END: Any = object()
 
 
@@ -29,6 +30,10 @@ class _Task(NamedTuple):
     batches: int
     last: bool
     fingerprint: int
+
+
+class _Rows(NamedTuple):
+    rows: np.ndarray
 
 
 class _Fetcher(td.Dataset[Window]):
@@ -44,11 +49,23 @@ class _Fetcher(td.Dataset[Window]):
         pieces = [self._load(task.key, number, indices) for number, indices in task.pieces]
         return Window(pieces, task.batches, task.last, task.fingerprint)
 
+    def indexed(self, task: _Task) -> _Task:
+        """With rows in place of indices where one lookup can do for a piece's samples."""
+        if not self._tensors:
+            return task
+        return task._replace(pieces=[(number, self._rows(each)) for number, each in task.pieces])
+
+    def _rows(self, indices: Any) -> Any:
+        if not _is_plain(rows := np.asarray(indices)):
+            return indices
+        return _Rows(rows if self._subset is None else self._subset[rows])
+
     def _load(self, key: tuple[int | str, ...], number: int, indices: Any) -> Piece:
-        if self._tensors and _is_plain(rows := np.asarray(indices)):
-            # One lookup for the piece, instead of one for each sample.
-            index = torch.from_numpy(rows if self._subset is None else self._subset[rows])
-            return Piece(number, len(rows), [t.index_select(0, index) for t in self._tensors])
+        if type(indices) is _Rows:
+            index = torch.from_numpy(indices.rows)
+            return Piece(
+                number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
+            )
         reseed(*key, number)
         if self._collated:
             batch = self._collate(self._dataset[indices])
@@ -56,6 +73,17 @@ class _Fetcher(td.Dataset[Window]):
         many = getattr(self._dataset, "__getitems__", None)
         samples = many(indices) if many else [self._dataset[index] for index in indices]
         return Piece(number, len(indices), self._collate(samples))
+
+
+def _draws_once(source: Any, sampler: Any) -> bool:
+    standard = source is sampler or type(source) is td.BatchSampler
+    shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
+    return standard and (type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples))
+
+
+def _in_bursts(tasks: Iterator[_Task]) -> Iterator[_Task]:
+    while burst := list(islice(tasks, _BURST)):
+        yield from burst
 
 
 def _is_plain(rows: np.ndarray) -> bool:
@@ -100,7 +128,12 @@ class IndexedFeed(Feed):
         if hasattr(self._loader.dataset, "set_epoch"):
             self._loader.dataset.set_epoch(epoch)
             self.close()  # Processes that persist would keep the old epoch.
-        tasks = self._plan(epoch, start, cut)
+        source, sampler = self._samplers(epoch)
+        once = _draws_once(source, sampler)
+        order = islice(self._order(epoch, source, once), start, None)
+        tasks: Iterator[_Task] = map(self._fetcher.indexed, self._plan(order, epoch, start, cut))
+        if once:  # Nothing can change these tasks, and planning many at a time is far quicker.
+            tasks = _in_bursts(tasks)
         if not self._loader.num_workers:
             return map(self._fetcher.__getitem__, tasks)
         if self._processes is None:
@@ -128,8 +161,7 @@ class IndexedFeed(Feed):
     def close(self) -> None:
         self._processes = None
 
-    def _plan(self, epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
-        order = islice(self._order(epoch), start, None)
+    def _plan(self, order: Iterator[Any], epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
         ahead = list(islice(order, cut.batches))
         while batches := ahead:
             ahead = list(islice(order, cut.batches))
@@ -144,12 +176,8 @@ class IndexedFeed(Feed):
             yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark)
             start += len(batches)
 
-    def _order(self, epoch: int) -> Iterator[Any]:
+    def _order(self, epoch: int, source: Any, once: bool) -> Iterator[Any]:
         """The epoch's batches of indices: a function of the seed and the epoch."""
-        source, sampler = self._samplers(epoch)
-        standard = source is sampler or type(source) is td.BatchSampler
-        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
-        once = standard and (type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples))
         reseed(*self.key, "order", epoch)
         batches = iter(source)
         for number in count():

@@ -10,11 +10,15 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+_HASHER = hashlib.blake2b(digest_size=8)
+_CPU = torch.device("cpu")
+
 
 def mix(*key: int | str) -> int:
     """A 63-bit seed. Keys that differ anywhere give unrelated seeds."""
-    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    hasher = _HASHER.copy()
+    hasher.update("/".join(map(str, key)).encode())
+    return int.from_bytes(hasher.digest(), "little") >> 1
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:
@@ -28,9 +32,11 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
     """Seed only the generators in use: `torch.manual_seed` costs a hundred times as much."""
     seed = mix(*key)
     torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
+    if device is None or device == _CPU:
+        return seed
+    if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-    elif device is not None and device.type != "cpu":
+    else:
         torch.manual_seed(seed)
     return seed
 

@@ -16,7 +16,7 @@ from raytrainer.data.nested import fingerprint
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.flat import FlatSums
-from raytrainer.parallel.strategy import Peers, Strategy
+from raytrainer.parallel.strategy import Peers, Strategy, optimized
 from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.tree import TreeSums
 from raytrainer.parallel.vote import Ballot, Vote
@@ -75,13 +75,15 @@ class Parallelism:
         """Whether that state goes into a checkpoint from this worker."""
         return self.group.rank == 0
 
-    def is_laid_out(self, trained: Sequence[nn.Parameter]) -> bool:
-        return list(map(id, trained)) == self._layout
+    @property
+    def is_laid_out(self) -> bool:
+        return self._trained_ids() == self._layout
 
-    def lay_out(self, trained: Sequence[nn.Parameter]) -> list[str]:
-        """Make room for the gradients of `trained`, whose names it returns. All call this."""
+    def lay_out(self) -> list[str]:
+        """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
-        self._layout = list(map(id, trained))
+        self._layout = self._trained_ids()
+        trained = [p for p in optimized(self._optimizers) if p.requires_grad]
         chosen, named = set(self._layout), dict(self._model.named_parameters())
         self._untrained = [p for p in named.values() if id(p) not in chosen and p.requires_grad]
         names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
@@ -117,9 +119,14 @@ class Parallelism:
     def leave_out(self, piece: Piece) -> None:
         self._sums.after_piece(piece, 0.0, 0.0)
 
+    @property
+    def loss(self) -> float:
+        """For the ballot: this worker's, times the weight, if it is on the host."""
+        return self._loss if self._on_host else 0.0
+
     def vote(self, ballot: Ballot) -> Vote:
         """Every worker calls this once for each `begin`, whatever became of its pieces."""
-        return self._sums.vote(ballot._replace(loss=self._loss) if self._on_host else ballot)
+        return self._sums.vote(ballot)
 
     def gradient(self, vote: Vote, scale: float) -> Gradient:
         if not vote.weight:
@@ -150,6 +157,15 @@ class Parallelism:
 
     def close(self) -> None:
         self._sums.close()
+
+    def _trained_ids(self) -> list[int]:
+        return [
+            id(parameter)
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad
+        ]
 
     def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
         if self._deterministic:

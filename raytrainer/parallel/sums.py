@@ -114,7 +114,7 @@ def _values(parameter: nn.Parameter) -> torch.Tensor:
 
 def _square(tensor: torch.Tensor) -> float:
     if tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous():
-        flat = tensor.view(-1)
+        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
         return float(torch.dot(flat, flat))  # Several times quicker than `vector_norm`.
     wide = torch.promote_types(tensor.dtype, torch.float32)
     return float(torch.linalg.vector_norm(tensor, dtype=wide)) ** 2

@@ -72,11 +72,14 @@ class BallotBox:
         floats = region.numpy()
         self._used, self._slots = floats[:parameters], floats[parameters:]
         self._own = self._slots[rank * _LIMBS : (rank + 1) * _LIMBS]
+        self._limbs = np.zeros(_LIMBS, np.uint16)
+        self._bytes = self._limbs.data.cast("B")
 
     def cast(self, ballot: Ballot, used: list[bool]) -> None:
         self._used[:] = used
-        self._slots[:] = 0
-        self._own[:] = np.frombuffer(_FORMAT.pack(*ballot), np.uint16)
+        self._slots.fill(0)
+        _FORMAT.pack_into(self._bytes, 0, *ballot)
+        self._own[:] = self._limbs
 
     def count(self) -> tuple[Vote, list[float]]:
         raw = self._slots.astype(np.uint16).tobytes()

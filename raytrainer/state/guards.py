@@ -119,7 +119,10 @@ class Guards:
 
     @property
     def scale(self) -> float:
-        return math.prod([guard.factor for guard in self._guards])
+        scale = 1.0
+        for guard in self._guards:
+            scale *= guard.factor
+        return scale
 
     def judge(self, step: int, gradient: Gradient) -> Objection | None:
         if not gradient.weight:  # Every piece was left out.

@@ -46,9 +46,6 @@ class Optimization:
     def lr(self) -> float:
         return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
 
-    def trained(self) -> list[nn.Parameter]:
-        return [parameter for parameter in optimized(self.optimizers) if parameter.requires_grad]
-
     def state_dict(self) -> dict[str, Any]:
         return {
             **self.schedules.state_dict(),

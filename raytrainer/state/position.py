@@ -7,7 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from raytrainer.control.agenda import Calendar
-from raytrainer.metrics.tally import NO_MEAN, Mean
+from raytrainer.metrics.tally import NO_MEAN, Mean, add
+
+_UNSUMMED = 64
 
 
 @dataclass
@@ -26,6 +28,20 @@ class Position:
     validated: int = 0  # The step of the last validation.
     updates: int = 0  # Steps that were not skipped.
 
+    def __post_init__(self) -> None:
+        # Exact sums are slow, and several times less so when many are made in one go.
+        self._unsummed: list[tuple[float, float]] = []
+
+    def add_loss(self, total: float, weight: float) -> None:
+        self._unsummed.append((total, weight))
+        if len(self._unsummed) >= _UNSUMMED:
+            self._sum_losses()
+
+    def mean_loss(self) -> float | None:
+        """Of the epoch so far."""
+        self._sum_losses()
+        return float(self.loss[0] / self.loss[1]) if self.loss[1] else None
+
     @property
     def last_epoch(self) -> int:
         """The epoch, from 1, that the last step belongs to."""
@@ -34,7 +50,7 @@ class Position:
     def restart_epoch(self) -> None:
         self.batches = self.epoch_steps = 0
         self.trained = self.partial = False
-        self.loss = NO_MEAN
+        self.loss, self._unsummed = NO_MEAN, []
 
     def total_steps(self, calendar: Calendar, per_epoch: int | None) -> int | None:
         totals = [calendar.max_steps]
@@ -50,7 +66,13 @@ class Position:
         return self.epoch + math.ceil((steps - self.step + self.epoch_steps) / per_epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        self._sum_losses()
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Position(**state)))
+
+    def _sum_losses(self) -> None:
+        for total, weight in self._unsummed:
+            self.loss = add(self.loss, total, weight)
+        self._unsummed = []

@@ -38,7 +38,8 @@ class Watch:
         """As a checkpoint would have it, or `None` if that takes too long."""
         if not thorough and id(callback) in self._heavy:
             return None
-        state = callback.state_dict()
+        if type(state := callback.state_dict()) is dict and not state:
+            return {"dict": []}, {}
         if _room_left(state, _ROOM_IN_AN_EPOCH if thorough else _ROOM_IN_A_STEP) > 0:
             with contextlib.suppress(ConfigError):  # That is for a save to report, if there is one.
                 data, tensors = codec.pack(state)
@@ -57,7 +58,9 @@ class Watch:
 
     def marks(self, thorough: bool) -> list[Any]:
         """These differ once a tensor has changed. Only `thorough` ones see through `data`."""
-        marks: list[Any] = [[p._version for p in self._parameters], self._buffers.versions()]
+        marks: list[Any] = [p._version for p in self._parameters]
+        if self._buffers:
+            marks += self._buffers.versions()
         if thorough:
             tensors = [*(p.detach() for p in self._parameters), *self._buffers.tensors()]
             plain = (t for t in tensors if type(t) is torch.Tensor and not t.is_sparse)

@@ -182,7 +182,7 @@ class Duties:
         if (values := state.last_step.train_values) is None:
             values = merged(self.parallel.group, self.faults, state.tally, "train")
             partial: Row = {"partial": sorted(values)} if at.partial and values else {}
-            loss = {"train/loss": float(at.loss[0] / at.loss[1])} if at.loss[1] else {}
+            loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
                 state.last_step.train_values = values = loss | values | partial
         return values

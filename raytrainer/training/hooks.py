@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from raytrainer.control.agenda import Duty
@@ -73,7 +74,8 @@ class Hooks:
                 at.progress += 1
         if not state.agenda.owes(Duty.SCHEDULE):
             with self._faults.held("" if duty is Duty.STEP_HOOK else f"in {duty}"):
-                self._call(tentative)
+                if self._plan.callbacks or duty is not Duty.STEP_HOOK:
+                    self._call(tentative)
                 tentative.failed = False
         if tentative.undo is not None:
             tentative.undo.seal()
@@ -114,24 +116,30 @@ class Hooks:
         if (tentative := self._tentative) is not None:
             self.settle([Outcome(failed=tentative.failed or tentative.duty in _SPLITS)])
 
+    @cached_property
+    def _listeners(self) -> dict[Duty, list[Callback]]:
+        """For each hook, the callbacks that have one of their own."""
+        return {
+            hook: [
+                callback
+                for callback in self._plan.callbacks
+                if getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+            ]
+            for hook in (Duty.STEP_HOOK, *_SPLITS)
+        }
+
     def _call(self, tentative: _Tentative) -> None:
-        state, context, hook = self._state, self._context, tentative.duty.value
-        in_step, last = tentative.duty is Duty.STEP_HOOK, state.last_step
-        if self._plan.callbacks or not in_step:  # The loop's own code draws from this seed too.
-            key = "callbacks" if in_step else hook
-            reseed(self._plan.seed, key, context.step, device=context.device)
-        silent = getattr(Callback, hook)
-        callbacks = [
-            callback
-            for callback in self._plan.callbacks
-            if getattr(getattr(callback, hook), "__func__", None) is not silent
-        ]
-        if not callbacks:
-            return
+        state, context, hook = self._state, self._context, tentative.duty
+        in_step, last = hook is Duty.STEP_HOOK, state.last_step
+        # Also without callbacks: the loop's own code draws from this seed.
+        reseed(
+            self._plan.seed, "callbacks" if in_step else hook, context.step, device=context.device
+        )
+        if self._listeners[hook]:
+            tentative.undo = state.undo(self._listeners[hook], thorough=not in_step)
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
-        tentative.undo = state.undo(callbacks, thorough=not in_step)
         self._inbox.take_logged()  # Such as a left-out piece's.
-        for callback in callbacks:
+        for callback in self._plan.callbacks:
             getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()
         for name, _ in tentative.logged if in_step else ():

@@ -48,7 +48,7 @@ class Pieces:
     def lay_out(self) -> None:
         """At the start, and when the trained parameters have changed. All workers call this."""
         try:
-            self.state.ever_trained.update(self.parallel.lay_out(self.state.optimization.trained()))
+            self.state.ever_trained.update(self.parallel.lay_out())
             if self.lockstep:
                 lockstep.check_feed(self.state.feed, self._cut())
         except ConfigError as error:  # On all alike.
@@ -69,7 +69,8 @@ class Pieces:
         if window is not None:
             found |= flags.DATA | (flags.LAST if window.last else 0)
         found |= flags.HALT if self.faults.failure else flags.MEET if meet or self.inbox.stop else 0
-        return Ballot(found, self._weight, 0.0, self._samples, window.fingerprint if window else 0)
+        mark = window.fingerprint if window else 0
+        return Ballot(found, self._weight, self.parallel.loss, self._samples, mark)
 
     def advance(self) -> None:
         """The window has been used."""
@@ -100,7 +101,7 @@ class Pieces:
     def _read(self) -> Window | None:
         if self.faults.failure or self.inbox.stop:
             self._flags = flags.HALT
-        elif not self.parallel.is_laid_out(self.state.optimization.trained()):
+        elif not self.parallel.is_laid_out:
             self._flags = flags.RELAYOUT
         else:
             try:

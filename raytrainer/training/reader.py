@@ -18,6 +18,7 @@ class Reader:
         self, open_: Callable[[], Iterator[Window]], device: torch.device, activity: Activity
     ) -> None:
         self._open, self._device, self._activity = open_, device, activity
+        self._moves = device.type != "cpu"
         self._windows: Iterator[Window] | None = None
         self._loaded: list[Window | Exception | None] = []
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -39,11 +40,7 @@ class Reader:
 
     def load_ahead(self) -> None:
         """Call while the device is busy. An error waits for the step that it belongs to."""
-        if (
-            self._device.type != "cpu"
-            and len(self._loaded) == 1
-            and isinstance(self._loaded[0], Window)
-        ):
+        if self._moves and len(self._loaded) == 1 and isinstance(self._loaded[0], Window):
             self._load()
 
     def advance(self) -> None:
@@ -59,7 +56,7 @@ class Reader:
                 if self._windows is None:
                     self._windows = self._open()
                 window = next(self._windows, None)
-                if window is not None and self._device.type != "cpu":
+                if window is not None and self._moves:
                     window = self._to_device(window)
             self._loaded.append(window)
         except Exception as error:

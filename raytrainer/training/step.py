@@ -11,7 +11,6 @@ import torch
 from raytrainer.control.agenda import Duty
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.seeding import reseed_torch
-from raytrainer.metrics.tally import add
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.parallelism import Gradient, Parallelism
 from raytrainer.parallel.vote import Vote
@@ -87,7 +86,8 @@ class Stepper:
         self.parallel.update(gradient, self.clip_norm, at.step + 1)
         state.ema.update(at.updates)
         state.guards.passed(gradient)
-        at.updates, at.loss = at.updates + 1, add(at.loss, gradient.total, gradient.weight)
+        at.updates += 1
+        at.add_loss(gradient.total, gradient.weight)
 
     def _advance(self, vote: Vote, gradient: Gradient, lr: float, *, skipped: bool) -> None:
         state, at, loss, norm = self.state, self.state.position, gradient.loss, gradient.norm
