@@ -143,8 +143,14 @@ class Run:
 
     def finish(self):
         self.server.await_answer()
+        said = (self.folder / "output").stat().st_size
         self.pace.allow(self.steps)
         self.await_exit(0)
+        # On a busy machine the exit's short wait may not do. Then follow the advice that it gave.
+        if b"`raytrainer sync`" in (self.folder / "output").read_bytes()[said:]:
+            print("MLflow was behind at the exit, and is sent the rest")
+            self.driver = _start(["raytrainer", "sync", str(self.path)], self.folder, self._scratch)
+            self.await_exit(0)
 
     def _left(self):
         return [each for each in processes.descendants(os.getpid()) if not self.server.owns(each)]

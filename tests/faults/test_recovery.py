@@ -1,4 +1,4 @@
-"""Workers and actors die or freeze, and the run ends as the unbroken one does."""
+"""Workers and actors die or freeze, and a deterministic run ends as the unbroken one does."""
 
 import math
 import os
