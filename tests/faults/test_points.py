@@ -44,6 +44,7 @@ def strike_at(point, tmp_path):
 @pytest.mark.parametrize("point", POINTS)
 def test_a_kill_with_the_default_sums(trainer, tmp_path, point, strategy):
     events, settings = kit.Events(), {"workers": 2, "strategy": strategy}
+    settings["checkpoints"] = rt.Checkpoints(keep=[rt.KeepLast(1), rt.KeepBest()])
     result = strikes.fit(trainer, strike_at(point, tmp_path), progress=events, **settings)
     assert "died" in events.of(rt.WorkersChanged)[0].reason
     lossy = POINTS[point][-1] and strategy == "ddp"
