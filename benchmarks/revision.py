@@ -1,8 +1,8 @@
 """The small MLP's step in the working tree, beside that of a git revision.
 
-Each has two warm workers, with the settings of `steps.py`. They take turns at runs of 1,000 timed
-steps, there and back again, so that the machine's drift hits both alike. The result is the median
-of the pairs' ratios, with its quartiles.
+Each trains on two workers, with the settings of `steps.py`. Both runs are alive at once, and take
+turns of 100 steps, so that the machine's drift hits them alike. All steps count, with each epoch's
+end and its save. A repeat is an epoch of 1,000 steps.
 """
 
 import os
@@ -17,46 +17,65 @@ import harness
 import report
 
 ROOT = Path(__file__).resolve().parents[1]
-_PATIENCE_SECONDS = 300
+_TURN, _EPOCH = 100, 1000
 
 
-def wait_for(path):
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not path.exists():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"The other side never made {path.name}")
-        time.sleep(0.2)
-
-
-def take_turns(folder, side, turns, end):
-    from contenders import with_raytrainer
+def take_turns(folder, side, epochs):
+    from contenders.with_raytrainer import learner
     from workloads import Run
 
+    import raytrainer as rt
+
+    class Turns(rt.Callback):
+        """Each worker hands a baton to the worker of its rank on the other side."""
+
+        def on_start(self, context):
+            pipes = (Path(folder, f"{whose}-{context.rank}") for whose in (side, 1 - side))
+            self.own, self.other = (os.open(pipe, os.O_RDWR) for pipe in pipes)
+            self.seconds = []
+            self.wait()
+
+        def on_step_end(self, context):
+            if context.step % _TURN == 0:
+                self.seconds.append(time.perf_counter() - self.began)
+                os.write(self.other, b".")
+                if context.step < epochs * _EPOCH:
+                    self.wait()
+                elif context.rank == 0:
+                    harness.record(seconds=self.seconds)
+
+        def wait(self):
+            os.read(self.own, 1)
+            self.began = time.perf_counter()
+
+    run = Run("raytrainer", "mlp", _EPOCH)
     Path(folder, f"launched-{side}").touch()
-    with with_raytrainer.warm_workers():
-        for turn in turns:
-            wait_for(Path(folder, f"turn-{turn}"))
-            with_raytrainer.fit(Run("raytrainer", "mlp", 1000, 100, number=turn), harness.WORKERS)
-            Path(folder, f"turn-{turn + 1}").touch()
-        wait_for(Path(folder, f"turn-{end}"))  # Ending would disturb the other side's last run.
+    trainer = rt.Trainer(
+        epochs=epochs, workers=harness.WORKERS, threads=1, progress="plain", callbacks=[Turns()]
+    )
+    trainer.fit(learner(run.model), run.loader)
 
 
-def measure(sources, folder, pairs):
-    """Each side's times. A first pair takes the costs of a first use, and is not counted."""
-    order, launches = report.in_turn([0, 1], pairs + 1), []
+def measure(sources, folder, epochs):
+    """Each side's milliseconds for a step, by epoch. The first and the last are not counted."""
+    launches, batons = [], []
+    for side in (0, 1):
+        for rank in range(harness.WORKERS):
+            os.mkfifo(pipe := folder / f"{side}-{rank}")
+            batons.append(os.open(pipe, os.O_RDWR))
+    for baton in batons[: harness.WORKERS]:
+        os.write(baton, b".")
     with ThreadPoolExecutor() as threads:
         for side, source in enumerate(sources):
-            turns = [turn for turn, whose in enumerate(order) if whose == side]
             os.environ["PYTHONPATH"] = str(source)
-            arguments = {"folder": str(folder), "side": side, "turns": turns, "end": len(order)}
-            launches.append(
-                (turns, threads.submit(harness.launch, "revision:take_turns", **arguments))
-            )
-            wait_for(folder / f"launched-{side}")
-        (folder / "turn-0").touch()
+            arguments = {"folder": str(folder), "side": side, "epochs": epochs + 2}
+            launches.append(threads.submit(harness.launch, "revision:take_turns", **arguments))
+            while not ((folder / f"launched-{side}").exists() or launches[-1].done()):
+                time.sleep(0.2)
+    turns = _EPOCH // _TURN
     return [
-        [max(row["ms"] for row in done.result().records if row["number"] == n) for n in turns[1:]]
-        for turns, done in launches
+        [sum(seconds[n * turns :][:turns]) / _EPOCH * 1e3 for n in range(1, epochs + 1)]
+        for seconds in (launch.result().records[0]["seconds"] for launch in launches)
     ]
 
 
