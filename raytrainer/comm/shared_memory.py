@@ -32,12 +32,15 @@ Gather = Callable[[Any], list[Any]]
 _SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's whole sum.
 _POLL_MS = 50
 _ALIGN = 64
+_SMALL_BYTES = 1 << 18  # Up to this much of all workers together, a barrier costs more than a sum.
 
 
 class _Segment:
     """One buffer of every worker on the machine, and the slice of them that this one sums."""
 
-    def __init__(self, buffers: list[torch.Tensor], place: int) -> None:
+    def __init__(self, memories: list[torch.Tensor], numel: int, place: int) -> None:
+        # A small buffer is followed by two trays, which take turns to show it to the others.
+        buffers, *self.trays = zip(*(memory.split(numel) for memory in memories), strict=True)
         self.own, self.first = buffers[place], buffers[0]
         blocks = -(-self.own.numel() // _ALIGN)
         low, high = even_run(blocks, len(buffers), place)
@@ -82,6 +85,8 @@ class Host:
     def allocate(self, numel: int, dtype: torch.dtype, gather: Gather) -> torch.Tensor | None:
         """A zeroed buffer that the others can see. `None`, for all, if memory is short."""
         size, descriptor = numel * dtype.itemsize, None
+        if len(self.leaders) == 1 and size * self._count <= _SMALL_BYTES:
+            size *= 3
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 created = os.memfd_create("raytrainer-gradients")
@@ -102,7 +107,8 @@ class Host:
             except (OSError, ValueError) as error:
                 raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
             maps = [mmap.mmap(descriptors[place], size) for place in range(self._count)]
-        segment = _Segment([torch.frombuffer(memory, dtype=dtype) for memory in maps], self._place)
+        memories = [torch.frombuffer(memory, dtype=dtype) for memory in maps]
+        segment = _Segment(memories, numel, self._place)
         self._segments[segment.own.data_ptr()] = segment
         return segment.own
 
@@ -114,8 +120,31 @@ class Host:
         return segment is not None and segment.own is tensor
 
     def all_reduce(self, tensor: torch.Tensor, between: Callable[[torch.Tensor], None]) -> None:
-        """One worker sums each slice, in rank order, so all get the same bits."""
+        """Sums go in rank order, so all get the same bits."""
         segment = self._segments[tensor.data_ptr()]
+        if segment.trays:
+            self._sum_on_each(segment)
+        else:
+            self._sum_by_slice(segment, between)
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)  # Loader processes hold copies of the socket.
+            peer.close()
+        self._segments.clear()
+
+    def _sum_on_each(self, segment: _Segment) -> None:
+        """One barrier is enough: nobody fills these trays again before all have passed the next."""
+        segment.trays.reverse()
+        first, second, *others = trays = segment.trays[0]
+        trays[self._place].copy_(segment.own)
+        self._meet()
+        torch.add(first, second, out=segment.own)
+        for other in others:
+            segment.own.add_(other)
+
+    def _sum_by_slice(self, segment: _Segment, between: Callable[[torch.Tensor], None]) -> None:
         total, *others = segment.slices
         self._meet()
         for other in others:
@@ -128,13 +157,6 @@ class Host:
         for other in others:
             other.copy_(total)
         self._meet()
-
-    def close(self) -> None:
-        for peer in self._peers.values():
-            with contextlib.suppress(OSError):
-                peer.shutdown(socket.SHUT_RDWR)  # Loader processes hold copies of the socket.
-            peer.close()
-        self._segments.clear()
 
     def _call(self, names: list[str]) -> bool:
         try:

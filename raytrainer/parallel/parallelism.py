@@ -111,7 +111,10 @@ class Parallelism:
         """Add a piece's gradient, times `weight` and `scale`. `run` is the learner's backward."""
         loss, factor = loss.float() if loss.itemsize < 4 else loss, weight * scale
         self._sums.before_backward(last)
-        run(loss if factor == 1 else loss * factor)
+        if run is torch.Tensor.backward:  # Two operations fewer than with a product.
+            loss.backward(torch.full_like(loss, factor))
+        else:
+            run(loss if factor == 1 else loss * factor)
         total = (loss.item() if self._on_host else loss.detach().reshape(())) * weight
         self._loss = self._loss + total
         self._sums.after_piece(piece, weight, total)
