@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raytrainer.control.recovery import Recovery as Recovery
     from raytrainer.data.parquet import ParquetDataset as ParquetDataset
     from raytrainer.data.ray_data import RayData as RayData
+    from raytrainer.data.ready import WholeBatches as WholeBatches
     from raytrainer.data.shards import Shard as Shard, Shards as Shards
     from raytrainer.errors import (
         CheckpointError as CheckpointError,
@@ -62,6 +63,7 @@ _MODULES = {
     "control.recovery": ("Recovery",),
     "data.parquet": ("ParquetDataset",),
     "data.ray_data": ("RayData",),
+    "data.ready": ("WholeBatches",),
     "data.shards": ("Shard", "Shards"),
     "training.context": ("Callback", "Context", "context"),
     "training.loop": ("Training",),

@@ -6,9 +6,12 @@ import contextlib
 import ctypes
 import os
 import socket
+import sysconfig
 from pathlib import Path
 
 import psutil
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def usable_cores() -> int:
@@ -39,3 +42,9 @@ def keep_freed_memory() -> None:
             libc = ctypes.CDLL("libc.so.6")
             libc.mallopt(mmap_threshold, 32 << 20)
             libc.mallopt(trim_threshold, 512 << 20)
+
+
+def is_users_file(path: str) -> bool:
+    """Whether code is from neither the standard library nor an installed package."""
+    installed = "/site-packages/" in path or "/dist-packages/" in path
+    return not installed and not path.startswith((_STANDARD_LIBRARY, "<frozen"))

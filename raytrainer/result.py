@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from raytrainer import checks
 from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, manifest_of
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
-from raytrainer.run import Run
+from raytrainer.run import Run, read_live, summary_of
 from raytrainer.state.model import build_model, fill, on_cpu
 from raytrainer.worker.job import Finished, Job
 
@@ -35,12 +36,15 @@ class Result:
         epochs: The finished ones.
         history: A row for each epoch's end or validation, over all calls of this run.
         best_epoch: By the trainer's `monitor`.
+        warnings: What may have changed the result, over all calls of this run.
     """
 
     def __init__(self, job: Job, finished: Finished, run: Run) -> None:
         self._source, self._seed, self._run = job.learner.model, job.plan.seed, run
         self._weights = finished.weights and on_cpu(finished.weights)
         self._kept = run.checkpoints
+        self._warnings = read_live(run).warnings | finished.warnings
+        self.warnings = list(self._warnings.values())
         self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._kept])
         self.status, self.reason = finished.stop.status, finished.stop.reason
         self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
@@ -82,7 +86,7 @@ class Result:
         return as_ray(self._kept[self._best[0]]) if self._best else None
 
     def summary(self) -> str:
-        return self._run.summary()
+        return summary_of(self._run, replace(read_live(self._run), warnings=self._warnings))
 
     def _best_model(self) -> nn.Module:
         return load_weights(self._blank(), self._kept[self._best[0]]) if self._best else self.model

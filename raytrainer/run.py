@@ -109,10 +109,13 @@ class Run:
 
     def summary(self) -> str:
         """The model, and each metric's lowest and highest value with their epochs."""
-        live = read_live(self)
-        reason = f" ({live.reason})" if live.reason else ""
-        headline = f"{self.name}: {live.status}{reason} after {plural(live.step, 'step')}"
-        return summarise(headline, live, self.history)
+        return summary_of(self, read_live(self))
+
+
+def summary_of(run: Run, live: Live) -> str:
+    reason = f" ({live.reason})" if live.reason else ""
+    headline = f"{run.name}: {live.status}{reason} after {plural(live.step, 'step')}"
+    return summarise(headline, live, run.history)
 
 
 def folder_of(run: Run) -> Files:

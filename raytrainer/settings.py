@@ -57,6 +57,7 @@ class Settings:
     name: str | None = None
     storage_path: str | os.PathLike[str] = "runs"
     storage_filesystem: Any = None
+    if_exists: str = "resume"
     epochs: int | None = None
     max_steps: int | None = None
     max_seconds: float | None = None
@@ -95,6 +96,7 @@ class Settings:
             checks.refuse(
                 "storage_filesystem", self.storage_filesystem, "use a pyarrow or fsspec filesystem"
             )
+        checks.choice("if_exists", self.if_exists, ("resume", "error", "restart"))
         for count in ("epochs", "max_steps", "threads"):
             checks.whole(count, getattr(self, count), optional=True)
         checks.positive("max_seconds", self.max_seconds, optional=True)
@@ -198,6 +200,7 @@ class Settings:
             max_steps=self.max_steps,
             seed=int(self.seed),
             deterministic=self.deterministic,
+            exact_streams=self.recovery.exact_streams,
             strategy=self.strategy,
             loop=self.loop,
             metrics=dict(self.metrics),
@@ -235,15 +238,29 @@ def monitor_of(settings: Settings, metric: str | None = None, mode: str | None =
     return Monitor(metric, mode or choose_mode(metric, settings._directions()))
 
 
-def fit_job(settings: Settings, learner: Learner, train: Any, valid: Any, resume_from: Any) -> Job:
+def fit_job(
+    settings: Settings,
+    learner: Learner,
+    train: Any,
+    valid: Any,
+    resume_from: Any,
+    new_data: bool = False,
+) -> Job:
+    checks.choice("new_data", new_data, (False, True))
+    if new_data and resume_from is None:
+        checks.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
     plan = settings._plan(learner, validates=valid is not None)
     data = {"train": train} if valid is None else {"train": train, "valid": valid}
     for name, each in data.items():
         check_data(name, each)
     # Once the run has its own checkpoint, the one it branched from may well be gone.
-    branching = resume_from is not None and not settings._own_checkpoints()
+    branching = resume_from is not None and (
+        settings.if_exists == "restart" or not settings._own_checkpoints()
+    )
     start = files_of(locate(resume_from)) if branching else None
-    return Job(kind="fit", plan=plan, learner=learner, data=data, start_from=start)
+    return Job(
+        kind="fit", plan=plan, learner=learner, data=data, start_from=start, new_data=new_data
+    )
 
 
 def _describe(value: Any) -> Any:

@@ -30,13 +30,20 @@ class Trainer(Settings):
     _last_run: Files | None = field(default=None, init=False, repr=False, compare=False)
 
     def fit(
-        self, learner: Learner, train: Any, valid: Any = None, *, resume_from: Any = None
+        self,
+        learner: Learner,
+        train: Any,
+        valid: Any = None,
+        *,
+        resume_from: Any = None,
+        new_data: bool = False,
     ) -> Result:
         """Train, or go on with the run of this name.
 
         `resume_from` branches from another run's checkpoint, while this run has none of its own.
+        With `new_data`, the branch begins a new epoch, on any data.
         """
-        job = fit_job(self, learner, train, valid, resume_from)
+        job = fit_job(self, learner, train, valid, resume_from, new_data)
         with Call(self) as call:
             result = call.fit(job)
         self._last_run = folder_of(result._run)

@@ -12,7 +12,6 @@ import os
 import pickle
 import shutil
 import sys
-import sysconfig
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -25,6 +24,7 @@ import ray
 from ray import cloudpickle
 
 from raytrainer.errors import ConfigError
+from raytrainer.machine import is_users_file
 
 _SHARED_BYTES = 8 << 20
 _SOURCE_BYTES = 50 << 20
@@ -187,7 +187,4 @@ def _own_sources() -> dict[str, bytes]:
 
 
 def _is_own(path: str) -> bool:
-    installed = "/site-packages/" in path or "/dist-packages/" in path
-    return (
-        os.path.isabs(path) and not installed and not path.startswith(sysconfig.get_path("stdlib"))
-    )
+    return os.path.isabs(path) and is_users_file(path)

@@ -41,7 +41,8 @@ class _Segment:
     def __init__(self, memories: list[torch.Tensor], numel: int, place: int) -> None:
         # A small buffer is followed by two trays, which take turns to show it to the others.
         buffers, *self.trays = zip(*(memory.split(numel) for memory in memories), strict=True)
-        self.own, self.first = buffers[place], buffers[0]
+        self.own: torch.Tensor = buffers[place]
+        self.first = buffers[0]
         blocks = -(-self.own.numel() // _ALIGN)
         low, high = even_run(blocks, len(buffers), place)
         self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]

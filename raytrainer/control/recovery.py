@@ -17,16 +17,19 @@ class Recovery:
         max_failures: Lost workers to recover from without a new step between them.
         stall_seconds: A worker that is silent or stuck for this long is replaced.
         start_seconds: The wait for workers to be placed, to start and to build the model.
+        exact_streams: A stream whose own saved position proves lossy is read again from its start.
     """
 
     max_failures: int = 3
     stall_seconds: float = 600
     start_seconds: float = 600
+    exact_streams: bool = True
 
     def __post_init__(self) -> None:
         checks.whole("Recovery.max_failures", self.max_failures, 0)
         checks.positive("Recovery.stall_seconds", self.stall_seconds)
         checks.positive("Recovery.start_seconds", self.start_seconds)
+        checks.choice("Recovery.exact_streams", self.exact_streams, (False, True))
 
 
 def stalled(recovery: Recovery, workers: Sequence[Health]) -> list[Health]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -30,26 +31,30 @@ class Cut:
     batches: int = 1  # Per step.
     micro: int | None = None
     deterministic: bool = False
+    least: int = 1  # Samples in a piece, if the batch has as many. It goes before `micro`.
 
     def spans(self, lengths: Sequence[int]) -> list[Span]:
         """This worker's pieces of a step whose batches have these lengths."""
         if self.deterministic:
             assert self.micro is not None
-            bounds = [
-                (batch, start, min(start + self.micro, length))
-                for batch, length in enumerate(lengths)
-                for start in range(0, length, self.micro)
-            ]
+            bounds = []
+            for batch, length in enumerate(lengths):
+                starts = range(
+                    0, max(length - self.least + 1, min(length, 1)), max(self.micro, self.least)
+                )
+                bounds += [(batch, *pair) for pair in pairwise([*starts, length])]
             first, last = even_run(len(bounds), self.size, self.rank)
             return [Span(number, *bounds[number]) for number in range(first, last)]
         spans, number = [], 0
         for batch, length in enumerate(lengths):
-            start, stop = even_run(length, self.size, self.rank)
+            workers = min(self.size, max(length // self.least, 1))
+            start, stop = even_run(length, workers, self.rank) if self.rank < workers else (0, 0)
             # Every share is cut into as many pieces as the largest needs, which `lockstep` wants.
-            largest = -(-length // self.size)
+            largest = -(-length // workers)
             pieces = -(-largest // self.micro) if self.micro else 1
-            for piece in range(pieces):
-                low, high = even_run(stop - start, pieces, piece)
+            parts = min(pieces, max((stop - start) // self.least, 1))
+            for piece in range(parts):
+                low, high = even_run(stop - start, parts, piece)
                 if high > low:
                     own = number + self.rank * pieces + piece
                     spans.append(Span(own, batch, start + low, start + high))

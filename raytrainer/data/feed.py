@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
+from raytrainer.data.bookmark import Bookmark
+from raytrainer.data.counting import count_samples
 from raytrainer.data.cutting import Cut
-from raytrainer.data.nested import leaves
+from raytrainer.data.passes import Passes, Repeats
+from raytrainer.data.source import Care, Source
 
 
 class Piece(NamedTuple):
     number: int
     samples: int
     batch: Any
+    counted: bool = True  # Else `samples` is a guess.
+
+    @classmethod
+    def whole(cls, number: int, batch: Any) -> Piece:
+        samples, counted = count_samples(batch)
+        return cls(number, samples, batch, counted)
 
 
 @dataclass
@@ -29,7 +34,6 @@ class Window:
     batches: int  # How far it moves the position.
     last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
     fingerprint: int = 0  # Workers that read the same data agree on this.
-    state: Any = None  # A stream's own position after this window.
 
 
 class Feed(ABC):
@@ -40,61 +44,95 @@ class Feed(ABC):
     samples: int | None = None
     own_split = False  # The data decides what each worker gets, so their number is fixed.
     resumable = True  # Its order can be read again.
+    source: Source | None = None
     sliceable = False  # A smaller `micro` gives smaller pieces.
 
     def __init__(self, name: str, key: tuple[int | str, ...]) -> None:
         self.name, self.key = name, key
 
     @abstractmethod
-    def open(self, epoch: int, start: int, cut: Cut, state: Any = None) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         """The windows of an epoch, after its first `start` batches."""
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
         """The batch lengths of a full step and of the last one, where they are known."""
         return []
 
+    def seek(self, epoch: int, start: int, cut: Cut, *, branch: bool) -> None:  # noqa: B027
+        """Go to where `open` will begin, and raise if the data is not what it was."""
+
+    def advance(self, batches: int) -> None:  # noqa: B027 - optional.
+        """A step has committed its window."""
+
     def end_pass(self) -> None:  # noqa: B027 - optional.
         """All workers have got through a validation. The next `open` is a new pass, not a redo."""
+
+    def bookmark(self, epoch: int) -> Bookmark:
+        """For going on in `epoch`, after the last window that was committed."""
+        return Bookmark()
+
+    def restore(self, bookmark: Bookmark) -> None:  # noqa: B027 - optional.
+        """Take what `bookmark` returned."""
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether another worker could not go on in this one's place without its bookmark."""
+        return False
 
     def close(self) -> None:  # noqa: B027 - optional.
         """End any loader processes."""
 
 
-class Head:
-    """The first batches of a pass over a stream that keeps its own position.
+class SourcedFeed(Feed):
+    """Its order comes from the user's own objects. Only training data has a `care`."""
 
-    Before them the stream has no position to go back to. So they are kept, for when the first
-    step or the whole validation has to be redone.
-    """
+    source: Source
 
-    def __init__(self) -> None:
-        self._kept: tuple[object, list[Any], Any] | None = None
+    def __init__(self, source: Source, care: Care | None) -> None:
+        super().__init__(source.name, source.key)
+        self.source = source
+        self._passes, self._repeats = Passes(source, care) if care else None, Repeats(source)
 
-    def keep(self, key: object, batches: list[Any], after: Any) -> None:
-        self._kept = key, _copied(batches), after
+    def seek(self, epoch: int, start: int, cut: Cut, *, branch: bool) -> None:
+        assert self._passes is not None
+        self._seat(cut)
+        self._passes.seek(epoch, start, cut.batches, branch=branch)
 
-    def recall(self, key: object) -> tuple[list[Any], Any] | None:
-        """The batches, and the position after them: `None` if they were all that there is."""
-        if self._kept is None or self._kept[0] != key:
-            return None
-        return _copied(self._kept[1]), self._kept[2]
+    def advance(self, batches: int) -> None:
+        assert self._passes is not None
+        self._passes.advance(batches)
 
+    def end_pass(self) -> None:
+        self._repeats.end_pass()
 
-def _copied(batches: list[Any]) -> list[Any]:
-    """A step may change its batch in place."""
-    # A view is cloned, since `deepcopy` would take all that it is a view of.
-    views = {id(leaf): leaf.detach().clone() for leaf in leaves(batches) if torch.is_tensor(leaf)}
-    with contextlib.suppress(TypeError, RuntimeError):  # Such as samples that hold open files.
-        return copy.deepcopy(batches, views)
-    return batches
+    def bookmark(self, epoch: int) -> Bookmark:
+        assert self._passes is not None
+        return self._passes.bookmark(epoch)
 
+    def restore(self, bookmark: Bookmark) -> None:
+        assert self._passes is not None
+        self._passes.restore(bookmark)
 
-def has_state(stream: Any) -> bool:
-    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+    @property
+    def has_memory(self) -> bool:
+        return self.own_split and self._passes is not None and self._passes.has_memory
+
+    def close(self) -> None:
+        (self._passes or self.source).close()
+
+    def _windows(self, epoch: int, start: int, cut: Cut) -> Iterator[list[Any]]:
+        """Each step's batches, as the source gives them."""
+        self._seat(cut)
+        if self._passes is None:
+            return self._repeats.windows()
+        return self._passes.windows(epoch, start, cut.batches)
+
+    def _seat(self, cut: Cut) -> None:
+        self.source.place = (cut.rank, cut.size) if self.own_split else ()
 
 
 def length_of(value: Any) -> int | None:
     try:
         return len(value)
-    except (TypeError, NotImplementedError):
+    except Exception:  # Each library has an error of its own for "I do not know".
         return None

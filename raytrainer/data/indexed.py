@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +11,20 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.data import processes
+from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed, Piece, Window, length_of
-from raytrainer.data.nested import count_samples, fingerprint
-from raytrainer.data.parquet import ParquetDataset
-from raytrainer.data.seeding import mix, reseed, seeded_like
+from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
+from raytrainer.data.nested import fingerprint
+from raytrainer.data.order import Order
+from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.source import Care
 
-# These draw all their randomness when their first index is asked for.
-_DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
 _BURST = 32
-_END: Any = object()
 
 
 class _Task(NamedTuple):
-    key: tuple[int | str, ...]
-    pieces: list[tuple[int, Any]]  # Each one's number and indices.
+    key: Key
+    pieces: list[tuple[int, Any, Any]]  # Each one's number, its indices, and its batch's others.
     batches: int
     last: bool
     fingerprint: int
@@ -40,27 +38,27 @@ class _Fetcher(td.Dataset[Window]):
     """Loads one task, here or in a loader process: the seed travels with the task."""
 
     def __init__(self, loader: td.DataLoader[Any]) -> None:
-        self._dataset, self._collate = loader.dataset, loader.collate_fn
+        self._dataset, self._collate = loader.dataset, Collator(loader.collate_fn)
         self._collated = loader.batch_sampler is None
-        plain = not self._collated and self._collate is td.default_collate
+        plain = not self._collated and loader.collate_fn is td.default_collate
         self._tensors, self._subset = _tensors_of(loader.dataset) if plain else ((), None)
 
     def __getitem__(self, task: _Task) -> Window:
-        pieces = [self._load(task.key, number, indices) for number, indices in task.pieces]
+        pieces = [self._load(task.key, *piece) for piece in task.pieces]
         return Window(pieces, task.batches, task.last, task.fingerprint)
 
     def indexed(self, task: _Task) -> _Task:
         """With rows in place of indices where one lookup can do for a piece's samples."""
         if not self._tensors:
             return task
-        return task._replace(pieces=[(number, self._rows(each)) for number, each in task.pieces])
+        return task._replace(pieces=[(n, self._rows(own), ()) for n, own, _ in task.pieces])
 
     def _rows(self, indices: Any) -> Any:
         if not _is_plain(rows := np.asarray(indices)):
             return indices
         return _Rows(rows if self._subset is None else self._subset[rows])
 
-    def _load(self, key: tuple[int | str, ...], number: int, indices: Any) -> Piece:
+    def _load(self, key: Key, number: int, indices: Any, others: Any) -> Piece:
         if type(indices) is _Rows:
             index = torch.from_numpy(indices.rows)
             return Piece(
@@ -68,17 +66,14 @@ class _Fetcher(td.Dataset[Window]):
             )
         reseed(*key, number)
         if self._collated:
-            batch = self._collate(self._dataset[indices])
-            return Piece(number, count_samples(batch), batch)
-        many = getattr(self._dataset, "__getitems__", None)
-        samples = many(indices) if many else [self._dataset[index] for index in indices]
-        return Piece(number, len(indices), self._collate(samples))
+            return self._collate.ready(number, self._dataset[indices])
+        return self._collate(
+            number, self._samples(indices), len(indices), lambda: self._samples(others)
+        )
 
-
-def _draws_once(source: Any, sampler: Any) -> bool:
-    standard = source is sampler or type(source) is td.BatchSampler
-    shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
-    return standard and (type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples))
+    def _samples(self, indices: Any) -> Any:
+        many = getattr(self._dataset, "__getitems__", None) if indices else None
+        return many(indices) if many else [self._dataset[index] for index in indices]
 
 
 def _in_bursts(tasks: Iterator[_Task]) -> Iterator[_Task]:
@@ -112,45 +107,38 @@ class _Tasks:
         return self.current
 
 
-class IndexedFeed(Feed):
-    def __init__(self, name: str, key: tuple[int | str, ...], loader: td.DataLoader[Any]) -> None:
-        super().__init__(name, key)
+class IndexedFeed(SourcedFeed):
+    def __init__(
+        self, name: str, key: Key, loader: td.DataLoader[Any], care: Care | None, whole: bool
+    ) -> None:
+        self._order = Order(name, key, loader, self._end_processes)
+        super().__init__(self._order, care)
         self._loader = loader
-        self._collated = loader.batch_sampler is None
         self._fetcher, self._tasks = _Fetcher(loader), _Tasks()
         self._processes: td.DataLoader[Any] | None = None
-        self.sliceable = not self._collated
+        self.sliceable = loader.batch_sampler is not None and not whole
         self.batches = length_of(loader)
         self.samples = length_of(loader.dataset)
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
-    def open(self, epoch: int, start: int, cut: Cut, state: Any = None) -> Iterator[Window]:
-        if hasattr(self._loader.dataset, "set_epoch"):
-            self._loader.dataset.set_epoch(epoch)
-            self.close()  # Processes that persist would keep the old epoch.
-        source, sampler = self._samplers(epoch)
-        once = _draws_once(source, sampler)
-        order = islice(self._order(epoch, source, once), start, None)
-        tasks: Iterator[_Task] = map(self._fetcher.indexed, self._plan(order, epoch, start, cut))
-        if once:  # Nothing can change these tasks, and planning many at a time is far quicker.
+    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+        planned = self._plan(self._windows(epoch, start, cut), epoch, start, cut)
+        tasks: Iterator[_Task] = map(self._fetcher.indexed, planned)
+        if self._order.draws_once:  # Then planning many at a time is safe, and far quicker.
             tasks = _in_bursts(tasks)
         if not self._loader.num_workers:
             return map(self._fetcher.__getitem__, tasks)
+        first = list(islice(tasks, 1))  # The pass begins here, and may end the processes.
         if self._processes is None:
-            self._processes = processes.like(
-                self._loader,
-                self._fetcher,
-                batch_size=None,
-                sampler=self._tasks,
-                persistent_workers=self._loader.persistent_workers,
-            )
-        self._tasks.current = tasks
+            options = {"batch_size": None, "sampler": self._tasks}
+            self._processes = processes.like(self._loader, self._fetcher, **options)
+        self._tasks.current = chain(first, tasks)
         return iter(processes.seeded(self._processes, *self.key, epoch))
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
         batcher: Any = self._loader.batch_sampler
         samples = length_of(batcher.sampler) if type(batcher) is td.BatchSampler else None
-        if samples is None:
+        if samples is None or not self.sliceable:
             return []
         full, rest = divmod(samples, batcher.batch_size)
         short = [rest] if rest and not batcher.drop_last else []
@@ -158,62 +146,23 @@ class IndexedFeed(Feed):
         steps = [[batcher.batch_size] * cut.batches] if full >= cut.batches else []
         return steps + ([[batcher.batch_size] * tail + short] if tail or short else [])
 
-    def close(self) -> None:
+    def _end_processes(self) -> None:
         self._processes = None
 
-    def _plan(self, order: Iterator[Any], epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
-        ahead = list(islice(order, cut.batches))
+    def _plan(self, windows: Iterator[Any], epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
+        standard, ahead = self._loader.collate_fn is td.default_collate, next(windows, None)
         while batches := ahead:
-            ahead = list(islice(order, cut.batches))
-            if self._collated:
-                pieces = [(number, batches[number]) for number in cut.whole(len(batches))]
-                sample = batches[0]
-            else:
-                spans = cut.spans([len(batch) for batch in batches])
-                pieces = [(s.number, batches[s.batch][s.start : s.stop]) for s in spans]
+            ahead = next(windows, None)
+            if self.sliceable:
+                pieces = []
+                for number, index, low, high in cut.spans([len(batch) for batch in batches]):
+                    batch = batches[index]
+                    others = () if standard else batch[:low] + batch[high:]
+                    pieces.append((number, batch[low:high], others))
                 sample = batches[0][:4]
+            else:
+                pieces = [(number, batches[number], ()) for number in cut.whole(len(batches))]
+                sample = batches[0]
             mark = fingerprint(sample) if cut.size > 1 else 0
             yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark)
             start += len(batches)
-
-    def _order(self, epoch: int, source: Any, once: bool) -> Iterator[Any]:
-        """The epoch's batches of indices: a function of the seed and the epoch."""
-        reseed(*self.key, "order", epoch)
-        batches = iter(source)
-        for number in count():
-            if number and not once:
-                reseed(*self.key, "order", epoch, number)
-            if (batch := next(batches, _END)) is _END:
-                return
-            yield batch if self._collated else list(batch)
-
-    def _samplers(self, epoch: int) -> tuple[Any, Any]:
-        """What gives the batches, and the sampler of single indices beneath it, if any."""
-        source: Any = self._loader.sampler if self._collated else self._loader.batch_sampler
-        inner: Any = getattr(source, "sampler", None)
-        for part in (source, inner):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
-        source = self._fresh(source, epoch)
-        if inner is None or (sampler := self._fresh(inner, epoch)) is inner:
-            return source, source if inner is None else inner
-        source = copy.copy(source)
-        source.sampler = sampler
-        return source, sampler
-
-    def _fresh(self, sampler: Any, epoch: int) -> Any:
-        """`sampler`, or a copy of it whose own generators owe nothing to earlier epochs."""
-        dataset = self._loader.dataset
-        seed = mix(*self.key, "sampler", epoch)
-        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
-        if shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
-            return dataset._shuffled(seed)
-        own = {
-            name: twin
-            for name, value in getattr(sampler, "__dict__", {}).items()
-            if (twin := seeded_like(value, seed)) is not None
-        }
-        if own:
-            sampler = copy.copy(sampler)
-            vars(sampler).update(own)
-        return sampler

@@ -11,40 +11,48 @@ from raytrainer.data.feed import Feed, length_of
 from raytrainer.data.indexed import IndexedFeed
 from raytrainer.data.iterable import IterableFeed
 from raytrainer.data.ray_data import RayData, RayDataFeed
+from raytrainer.data.ready import ReadyFeed, WholeBatches, is_plain
 from raytrainer.data.seeding import reseed
 from raytrainer.data.shards import Shards, ShardsFeed
+from raytrainer.data.source import Care
 from raytrainer.errors import ConfigError
 
-_KINDS = (DataLoader, Shards, RayData)
+_KINDS = (DataLoader, WholeBatches, Shards, RayData)
 
 
 def check_data(name: str, data: Any, *, built: bool = False) -> None:
     """Refuse what can be told to be wrong without reading a sample."""
     if isinstance(data, DataLoader):
         _check_loader(name, data)
+    elif isinstance(data, WholeBatches) and isinstance(data.loader, DataLoader):
+        _check_loader(name, data.loader)
     elif isinstance(data, Dataset):
         checks.refuse(name, type(data).__name__, "wrap it: DataLoader(dataset, batch_size=...)")
     elif callable(data) and not built:
         checks.function(name, data)
     elif not isinstance(data, _KINDS):
-        wanted = "a DataLoader, Shards or RayData, or a function that returns one"
+        wanted = "a DataLoader, WholeBatches, Shards or RayData, or a function that returns one"
         checks.refuse(name, type(data).__name__, f"use {wanted}")
 
 
-def make_feed(name: str, data: Any, seed: int, training: bool) -> Feed:
+def make_feed(name: str, data: Any, seed: int, training: bool, care: Care | None = None) -> Feed:
     if not isinstance(data, _KINDS):
         # The same on every worker and for every split, so that random splits agree.
         reseed(seed, "data")
         data = data()
         check_data(name, data, built=True)
     key = (seed, "train" if training else "valid")
+    care = (care or Care()) if training else None
     if isinstance(data, Shards):
-        return ShardsFeed(name, key, data)
+        return ShardsFeed(name, key, data, care)
     if isinstance(data, RayData):
         return RayDataFeed(name, key, data)
-    if isinstance(data.dataset, IterableDataset):
-        return IterableFeed(name, key, data)
-    return IndexedFeed(name, key, data)
+    whole = isinstance(data, WholeBatches)
+    loader = data.loader if whole else data
+    if not is_plain(loader):
+        return ReadyFeed(name, key, loader, care, whole)
+    kind = IterableFeed if isinstance(loader.dataset, IterableDataset) else IndexedFeed
+    return kind(name, key, loader, care, whole)
 
 
 def empty(name: str) -> ConfigError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import zlib
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 
 from raytrainer.errors import ConfigError
+
+SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Any = None) -> Any:
@@ -75,16 +78,37 @@ def concatenate(parts: list[Any]) -> Any:
     return [item for part in parts for item in part] if isinstance(first, list) else parts
 
 
-def count_samples(batch: Any) -> int:
-    """The length of a collated batch's first tensor, else of its first list; else 1."""
+def copied(value: Any) -> Any:
+    """A batch that shares no tensor, array or container with `value`."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(value if SCALARS.issuperset(map(type, value)) else map(copied, value))
+    if kind is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return value if kind in SCALARS else map_tensors(value, torch.clone, _copied_object)
+
+
+def _copied_object(value: Any) -> Any:
+    """Objects that hold no tensor, such as images yet to be decoded, are not worth it."""
+    if isinstance(value, np.ndarray) or tensors_in(value):
+        with contextlib.suppress(TypeError, RuntimeError):  # Such as one that holds an open file.
+            return copy.deepcopy(value)
+    return value
+
+
+def tensors_in(batch: Any, depth: int = 2) -> list[Any]:
+    """Its tensors and arrays that have a length, also those in objects of any class."""
+    found = []
     for leaf in leaves(batch):
-        if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
-            return len(leaf)
-    if isinstance(batch, Mapping) and batch:
-        return count_samples(next(iter(batch.values())))
-    if isinstance(batch, tuple) and batch and isinstance(batch[0], list):
-        return len(batch[0])
-    return len(batch) if isinstance(batch, list) else 1
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            found += [leaf] if leaf.ndim else []
+        elif depth and type(attributes := getattr(leaf, "__dict__", None)) is dict:
+            found += tensors_in(attributes, depth - 1)
+    return found
 
 
 def fingerprint(value: Any) -> int:

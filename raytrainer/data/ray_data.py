@@ -84,7 +84,7 @@ class RayDataFeed(Feed):
     def take(self, stream: bytes) -> None:
         self._source = pickle.loads(stream)
 
-    def open(self, epoch: int, start: int, cut: Cut, state: Any = None) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         low, high = even_run(self._data.batch_size, cut.size, cut.rank)
         batches = self._batches(high - low)
         alone = Cut(micro=cut.micro)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+Key = tuple[int | str, ...]
+
 _HASHER = hashlib.blake2b(digest_size=8)
 _CPU = torch.device("cpu")
 

@@ -25,7 +25,8 @@ _STOP_POLL_SECONDS = 1.0
 
 
 class RunFolder:
-    """A run that exists already is left untouched until `start`."""
+    """A run that exists already is left untouched until `start`, and keeps its settings and
+    params until `describe`."""
 
     def __init__(self, files: Files, about: dict[str, Any]) -> None:
         self.files = files
@@ -42,7 +43,9 @@ class RunFolder:
                 before = layout.read_run(quick)
                 quick.remove(layout.STOP)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
-                self._document = {**fresh, **before, **redact_all(about | _provenance())}
+                self._news = redact_all(about | _provenance())
+                self._document = {**fresh, **self._news, **before}
+                self._document |= {k: v for k, v in self._news.items() if k == "mlflow"}
                 self._document |= {"format": layout.FORMAT, "name": files.name}
                 self.touched = not before
                 if self.touched:
@@ -62,6 +65,13 @@ class RunFolder:
         self.touched = True
         with naming(self.files, "write to"):
             self._write(status="running", reason="")
+
+    def describe(self) -> None:
+        """This call has trained, so what it was given is now true of the run."""
+        news, self._news = self._news, {}
+        if any(self._document[key] != value for key, value in news.items()) and not self.lost:
+            with naming(self.files, "write to"):
+                self._write(**news)
 
     def end(self, status: str, reason: str, **counts: int) -> None:
         if self.touched and not self.lost:

@@ -20,6 +20,7 @@ from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.record import events as ev
 from raytrainer.record.logs import copying_logs
 from raytrainer.record.recorder import Recording
+from raytrainer.text import one_line
 from raytrainer.ui.display import Display
 from raytrainer.worker.job import Finished, Job
 
@@ -52,6 +53,7 @@ class Session:
         self.on_pause: Callable[[ev.Paused], None] | None = None
         self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
         self._deadline = math.inf
+        self._first_step: int | None = None  # Where this call found the run.
         self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
         self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
 
@@ -76,8 +78,15 @@ class Session:
                     self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
                 raise
             counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
+            idle = self._first_step == finished.steps and finished.stop.status != "interrupted"
+            if self.folder is not None and finished.steps and not idle:
+                self.folder.describe()
             self._end(backend, finished.stop, hurry=False, **counts)
-        return finished
+        warnings = dict(self._display.live.warnings)
+        if idle and self.folder is not None:
+            warnings["idle"] = _nothing_trained(self.folder.files.name, finished)
+            logging.getLogger("raytrainer").warning(warnings["idle"])
+        return replace(finished, warnings=warnings)
 
     def stop_request(self) -> Stop | None:
         reason = self.signals.reason or reason_of(self._interrupter)
@@ -106,10 +115,12 @@ class Session:
     def show(self, events: Sequence[ev.Event]) -> None:
         for event in events:
             if isinstance(event, ev.RunStarted):
-                self.step = max(self.step, event.step)
+                self.step, self._first_step = max(self.step, event.step), event.step
                 self._start()
             elif isinstance(event, ev.StepsDone):
                 self.step = max(self.step, event.steps[-1].step)
+                if self.folder is not None:
+                    self.folder.describe()
             elif isinstance(event, ev.Paused) and self.on_pause is not None:
                 self.on_pause(event)
         if events:
@@ -136,3 +147,11 @@ class Session:
             ended = ev.RunEnded(status=stop.status, reason=stop.reason)
             unseen = backend.close([*self.take_posted(), ended], hurry)
             self._display.handle(unseen if ended in unseen else [*unseen, ended])
+
+
+def _nothing_trained(name: str, finished: Finished) -> str:
+    return one_line(
+        f"Nothing was trained: the run {name!r} stood at step {finished.steps:,} and was over "
+        f"({finished.stop.reason}). Its weights, metrics and params are the earlier ones. To train, "
+        'raise the limit, use another name, or pass if_exists="restart".'
+    )

@@ -16,7 +16,9 @@ from raytrainer.parallel.vote import Ballot, Vote
 class Independent(Parallelism):
     def vote(self, ballot: Ballot) -> Vote:
         # No sum would show the others that this worker's gradient is not finite.
-        if ballot.weight and not ballot.flags & (flags.HALT | flags.OUT_OF_MEMORY):
+        if ballot.weight and not ballot.flags & (
+            flags.HALT | flags.OUT_OF_MEMORY | flags.TOO_SMALL
+        ):
             self._sums.collect(Vote([]))
             if not math.isfinite(self._sums.norm()):
                 ballot = ballot._replace(flags=ballot.flags | flags.NONFINITE)

@@ -140,6 +140,7 @@ class Logged(Event):
     text: str
     time: float
     shown: bool = False  # The user's own logging set-up has dealt with it.
+    topic: str | None = None  # Makes it one of the run's warnings, in place of the topic's last.
 
 
 @dataclass(frozen=True, kw_only=True)

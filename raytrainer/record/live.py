@@ -36,6 +36,7 @@ class Live:
     workers: dict[str, dict[str, Any]] = field(default_factory=dict)
     notices: list[tuple[float, str, str]] = field(default_factory=list)  # (time, kind, text)
     texts: list[dict[str, Any]] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)  # By topic.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -76,6 +77,8 @@ class Live:
                 ]
             case ev.Logged(level="WARNING" | "ERROR" | "CRITICAL" | "NOTE"):
                 self.notice(event.level, event.text)
+                if event.topic is not None:
+                    self.warnings = {**self.warnings, event.topic: event.text}
             case ev.RunEnded():
                 self.status, self.reason = event.status, event.reason
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -33,6 +34,7 @@ class Outbox:
         # would leave a resumed run unrecorded, and a lost pause would hang it.
         self._started: list[ev.Event] = []
         self._paused: list[ev.Event] = []
+        self._warnings: dict[str, ev.Logged] = {}
         self._sending = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_sending, name="raytrainer-outbox", daemon=True).start()
@@ -74,6 +76,17 @@ class Outbox:
         if self.rank == 0:
             self.log(level, text)
 
+    def warn(self, text: str, topic: str | None = None) -> None:
+        """Of something that may change the result. It stays with the run, once for each topic."""
+        text = text[: limits.TEXT_LENGTH]
+        said = self._warnings.get(topic := topic or text)
+        if said is None or said.text != text:
+            event = ev.Logged(
+                rank=self.rank, level="WARNING", text=text, time=time.time(), topic=topic
+            )
+            self._warnings = {**self._warnings, topic: event}
+            self._queue.append(event)
+
     def flush(self, durable: bool = False, seconds: float = 60.0) -> None:
         """Wait, within bounds, until the recorder has everything so far."""
         deadline = time.monotonic() + seconds
@@ -102,7 +115,9 @@ class Outbox:
             if token is not None and token != self._token:
                 if self._sent and self.rank == 0:
                     events.insert(0, ev.StepsDone(steps=self._recent()))
-                events = [*self._started, *events, *self._paused]
+                lost = (e for e in self._warnings.values() if self._token and e not in events)
+                warnings = [replace(event, shown=True) for event in lost]
+                events = [*self._started, *warnings, *events, *self._paused]
                 again = Delivery(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None
             if token is None:

@@ -37,6 +37,8 @@ def summarise(headline: str, live: Live, history: Sequence[Row]) -> str:
         lines += ["", *columns(table)]
     if diagnosis := live.diagnosis():
         lines += ["", *diagnosis]
+    if live.warnings:
+        lines += ["", *(f"Warning: {one_line(text)}" for text in live.warnings.values())]
     return "\n".join(lines)
 
 

@@ -12,6 +12,10 @@ from raytrainer.parallel.parallelism import Gradient
 _NONFINITE_IN_A_ROW = 10
 _GROWTH_STEPS = 2000
 _SMALLEST_SCALE = 2.0**-14
+_LEFT_OUT = (
+    "Steps were skipped, since `step` returned None or weight=0 for all of their samples. If that "
+    "is not meant, check that it returns its loss."
+)
 
 
 class Action(Enum):
@@ -24,7 +28,7 @@ class Action(Enum):
 class Objection:
     action: Action
     text: str = ""
-    level: str = "WARNING"
+    topic: str | None = None  # Of the run's warning, unless it is routine.
 
 
 class Guard:
@@ -81,7 +85,7 @@ class LossScale(Guard):
         if self._enabled and _overflowed(gradient) and self.scale > _SMALLEST_SCALE:
             self.scale, self.scale_steps = self.scale / 2, 0
             text = f"Step {step} overflowed; the loss scale is {self.scale:g}"
-            return Objection(Action.SKIP, text, "INFO")
+            return Objection(Action.SKIP, text)
         return None
 
     def passed(self, gradient: Gradient) -> None:
@@ -91,19 +95,22 @@ class LossScale(Guard):
 
 
 class NonFinite(Guard):
-    stored = ("nonfinite",)
+    stored = ("nonfinite", "skips")
 
     def __init__(self, may_skip: bool) -> None:
         self._may_skip = may_skip
         self.nonfinite = 0  # In a row.
+        self.skips = 0
 
     def judge(self, step: int, gradient: Gradient) -> Objection | None:
         if math.isfinite(gradient.loss) and math.isfinite(gradient.norm):
             return None
         what = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
         if self._may_skip and self.nonfinite + 1 < _NONFINITE_IN_A_ROW:
-            self.nonfinite += 1
-            return Objection(Action.SKIP, f"{what} in step {step}: the update is skipped")
+            self.nonfinite, self.skips = self.nonfinite + 1, self.skips + 1
+            count = f" ({self.skips:,} so far)" if self.skips > 1 else ""
+            text = f"{what} in step {step}: the update is skipped{count}"
+            return Objection(Action.SKIP, text, "not finite")
         run = f", {self.nonfinite + 1} steps in a row" if self.nonfinite else ""
         return Objection(Action.FAIL, what + run)
 
@@ -125,8 +132,8 @@ class Guards:
         return scale
 
     def judge(self, step: int, gradient: Gradient) -> Objection | None:
-        if not gradient.weight:  # Every piece was left out.
-            return Objection(Action.SKIP)
+        if not gradient.weight:
+            return Objection(Action.SKIP, _LEFT_OUT, "left out")
         for guard in self._guards:
             if objection := guard.judge(step, gradient):
                 return objection

@@ -13,6 +13,9 @@ import torch
 from torch import nn
 
 from raytrainer.control.monitor import Row
+from raytrainer.data.bookmark import Bookmark
+from raytrainer.data.feed import Feed
+from raytrainer.state.position import Position
 
 
 class Scope(Enum):
@@ -64,17 +67,18 @@ class Names(set[str]):
         self.update(state)
 
 
-class Stream:
-    """The train data's own position, if it has one."""
+class Bookmarks:
+    """Where the train data stands: by rank if each worker has its own, else under rank 0."""
 
-    def __init__(self) -> None:
-        self.position: Any = None
+    def __init__(self, feed: Feed, at: Position, rank: int) -> None:
+        self._feed, self._at, self._rank = feed, at, rank if feed.own_split else 0
 
-    def state_dict(self) -> list[Any]:
-        return [self.position]
+    def state_dict(self) -> dict[int, Any]:
+        return {self._rank: self._feed.bookmark(self._at.epoch + self._at.trained).state_dict()}
 
-    def load_state_dict(self, shares: list[Any]) -> None:
-        self.position = shares[0] if shares else None
+    def load_state_dict(self, state: dict[int, Any]) -> None:
+        """A new rank starts from what worker 0 remembers, such as a list that all shuffle."""
+        self._feed.restore(Bookmark.of(state.get(self._rank, state.get(0, {}))))
 
 
 @dataclass

@@ -20,6 +20,7 @@ class Plan:
     max_steps: int | None
     seed: int
     deterministic: bool
+    exact_streams: bool = True
     strategy: str | Strategy
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]

@@ -22,7 +22,7 @@ def encode(
 ) -> tuple[dict[str, Data], dict[str, Any]]:
     """A checkpoint's files, and what its manifest says of it."""
     stored, at = dict(captured), state.position
-    raw, tallies, streams = stored.pop("weights"), stored.pop("tally"), stored.pop("stream")
+    raw, tallies = stored.pop("weights"), stored.pop("tally")
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
     for (number, name), value in stored["parameter_states"].items():
         by_optimizer[number][name] = value
@@ -32,7 +32,7 @@ def encode(
         "strategy": stored["strategy"][0],
         "shares": [shares[0] for shares in tallies],
         "inherited": [share for shares in tallies for share in shares[1:]],
-        "streams": [shares[0] for shares in streams] if state.feed.own_split else streams,
+        "streams": [None] * stored["workers"],  # The first release reads this for "bookmarks".
         "raw": {name: raw[name] for name in stored["ema"]},
     }
     del stored["history"]
@@ -50,7 +50,13 @@ def encode(
     return snapshot.encode(weights, stored, {"history": state.history.encoded()}), about
 
 
-def decode(state: TrainState, checkpoint: StoredCheckpoint, workers: int, branch: bool) -> Captured:
+def decode(
+    state: TrainState,
+    checkpoint: StoredCheckpoint,
+    workers: int,
+    branch: bool,
+    new_data: bool = False,
+) -> Captured:
     """What `state` can restore. It is refused if this code would not continue it exactly."""
     weights, stored = snapshot.decode(checkpoint)
     where = str(files_of(checkpoint))
@@ -69,10 +75,23 @@ def decode(state: TrainState, checkpoint: StoredCheckpoint, workers: int, branch
         "parameter_states": {(n, k): v for n, states in by_optimizer for k, v in states.items()},
         "strategy": [stored["strategy"]],
         "tally": [[first, *captured.pop("inherited")], *([share] for share in others)],
-        "stream": [[stream] for stream in streams] if state.feed.own_split else streams,
     }
+    captured.setdefault("bookmarks", {n: {"position": each} for n, each in enumerate(streams)})
+    if new_data:
+        _forget_data(captured)
     _check_data(state, captured, where, workers, branch)
     return captured
+
+
+def _forget_data(captured: Captured) -> None:
+    """An epoch that was broken off has not ended, so the new one takes its number."""
+    at = Position(**captured["position"])
+    if not at.trained:
+        at.restart_epoch()
+        captured |= {"tally": [], "last_step": captured["last_step"] | {"train_values": None}}
+    at.learnt_steps = None
+    captured["position"] = at.state_dict()
+    captured["bookmarks"] = {0: {"origin": at.epoch + at.trained}}
 
 
 def _check_data(state: TrainState, saved: Captured, where: str, workers: int, branch: bool) -> None:
@@ -83,7 +102,7 @@ def _check_data(state: TrainState, saved: Captured, where: str, workers: int, br
             raise ConfigError(
                 f"Cannot resume {where}: its {name} was {was}, and is now {now[name]}. Put it "
                 "back, or start a run under another name. With resume_from, the data and the "
-                "batch size may change at the end of an epoch."
+                "batch size may change at the end of an epoch, or anywhere with new_data=True."
             )
     bound = within_epoch and state.feed.own_split and state.feed.resumable
     if bound and saved["workers"] != workers:

@@ -71,7 +71,7 @@ class TrainState:
         )
         self.history = History(plan.bests, outbox)
         self.tally = Tally(for_split(plan.metrics, "train"), device)
-        self.stream, self.last_step = parts.Stream(), parts.LastStep()
+        self.last_step = parts.LastStep()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = Ema(model, learner.ema)
@@ -117,7 +117,6 @@ class TrainState:
 
     def restart_epoch(self) -> None:
         self.position.restart_epoch()
-        self.stream.position = None
         self.tally.load_state_dict([])
 
     def start(self, parallel: Parallelism) -> None:
@@ -153,8 +152,7 @@ class TrainState:
 
     def take_shares(self, captured: Captured, parallel: Parallelism) -> None:
         """For a worker that has the rest: its new rank's part of what the workers held."""
-        table = self._parts(parallel)
-        self._load(captured, parallel, [n for n in table if table[n][1] is Scope.PER_WORKER])
+        self._load(captured, parallel, ("tally", "bookmarks"))
 
     def take_bearings(self, parallel: Parallelism) -> None:
         """Give all workers worker 0's `_BEARINGS`."""
@@ -165,6 +163,7 @@ class TrainState:
     def _parts(self, parallel: Parallelism) -> dict[str, tuple[Part, Scope]]:
         """In the order in which they load."""
         same = Scope.REPLICATED
+        bookmarks = parts.Bookmarks(self.feed, self.position, parallel.group.rank)
         return {
             "switches": (self.switches, same),
             "weights": (parts.Weights(self.model), same),
@@ -182,7 +181,7 @@ class TrainState:
             "strategy": (parts.ByClass([self.strategy]), same),
             "callbacks": (parts.ByClass(self._plan.callbacks), same),
             "tally": (self.tally, Scope.PER_WORKER),
-            "stream": (self.stream, Scope.PER_WORKER if self.feed.own_split else same),
+            "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
         }
 
     def _load(self, captured: Captured, parallel: Parallelism, names: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ class Decision(Enum):
     HALT = auto()  # One has failed, or was asked to stop before it began.
     RELAYOUT = auto()
     OUT_OF_MEMORY = auto()
+    TOO_SMALL = auto()
     DISAGREEMENT = auto()  # They should have read the same data, and have not.
     NO_DATA = auto()
 
@@ -24,6 +25,8 @@ def decide(vote: Vote, *, same_data: bool) -> Decision:
         return Decision.RELAYOUT
     if vote.flags & flags.OUT_OF_MEMORY:
         return Decision.OUT_OF_MEMORY
+    if vote.flags & flags.TOO_SMALL:
+        return Decision.TOO_SMALL
     if same_data and not vote.agreed:
         return Decision.DISAGREEMENT
     return Decision.WHOLE if vote.flags & flags.DATA else Decision.NO_DATA

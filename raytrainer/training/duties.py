@@ -97,6 +97,10 @@ class Duties:
         self.parallel.agree(at.step)
         with state.ema.applied():
             values = self.evaluator.measure(self.valid, state.run_total)
+        source = state.feed.source
+        if source and not at.trained and source.shares_epochs(self.valid.source):
+            with self.faults.held("in set_epoch"):
+                source.set_epoch(at.epoch)
         if values is not None:
             with state.changing():
                 state.history.write(at, train_values | values)

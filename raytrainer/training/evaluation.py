@@ -148,13 +148,14 @@ class Evaluator:
         together = self.learner.lockstep and self.group.size > 1
         if together:
             lockstep.check_feed(feed, cut)
-        # Always as the first epoch, so that one validation can be compared with the next.
         reader = Reader(partial(feed.open, 0, 0, cut), self.context.device, self.activity)
         while True:
             window: Window | None = reader.current()
             leave = self.link.meet or self.link.leaving
             if together:
-                leave = lockstep.agree(feed.name, leave, len(window.pieces) if window else 0)
+                leave = lockstep.agree(
+                    feed.name, leave, sum(bool(p.samples) for p in window.pieces) if window else 0
+                )
             self.group.check()
             if window is None:
                 own.whole = not (together and leave)

@@ -84,6 +84,17 @@ def _drop_our_frames(error: BaseException) -> None:
         error.__traceback__ = trace
 
 
+def is_torchs(error: BaseException) -> bool:
+    """Whether torch has objected to its input, as BatchNorm does to a single sample."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    inside = frame.f_globals.get("__name__", "").startswith("torch.")
+    return (
+        inside
+        and isinstance(error, ValueError | RuntimeError | IndexError)
+        and not is_out_of_memory(error)
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError)

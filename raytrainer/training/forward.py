@@ -35,6 +35,8 @@ class Forward:
 
     def call(self, step: StepFunction, piece: Piece) -> Any:
         self._inbox.take_logged()
+        if piece.batch is None and not piece.samples:  # Its `collate_fn` has dropped them all.
+            return None
         if self._half is None:
             return step(self._model, piece.batch)
         with torch.autocast(self._context.device.type, self._half):

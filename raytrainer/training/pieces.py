@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,7 +20,7 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
 from raytrainer.training import lockstep
 from raytrainer.training.context import Context, Inbox
-from raytrainer.training.failure import is_out_of_memory
+from raytrainer.training.failure import is_out_of_memory, is_torchs
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 from raytrainer.training.reader import Reader
@@ -43,7 +43,15 @@ class Pieces:
         self._reader = Reader(self._open, self.context.device, self.activity)
         self._window: Window | None = None
         self._flags, self._weight, self._samples = 0, 0.0, 0
-        self._largest = 0
+        self._largest, self._least = 0, 1
+
+    def seek(self, *, branch: bool) -> None:
+        """Before the run counts as started, so that other data leaves no trace. All call this."""
+        state, at = self.state, self.state.position
+        if at.batches and not at.trained and not state.agenda.calendar.limit(at):
+            with self.faults.held():
+                state.feed.seek(at.epoch, at.batches, self._cut(), branch=branch)
+            self.faults.agree()
 
     def lay_out(self) -> None:
         """At the start, and when the trained parameters have changed. All workers call this."""
@@ -75,10 +83,14 @@ class Pieces:
     def advance(self) -> None:
         """The window has been used."""
         window, at = self._window, self.state.position
-        at.batches += window.batches if window else self.learner.grad_accumulation
-        self.state.stream.position = window.state if window else None
+        batches = window.batches if window else self.learner.grad_accumulation
+        at.batches += batches
+        self.state.feed.advance(batches)
         self._window = None
         self._reader.advance()
+        if self._least > 1:
+            self._least = 1
+            self.close()
 
     def shrink(self) -> None:
         """After some worker ran out of memory. All call this."""
@@ -90,8 +102,13 @@ class Pieces:
 
     def reload(self) -> None:
         """Before a step is redone: it may have changed its pieces in place."""
-        if self.state.feed.sliceable:
+        if self.state.feed.resumable:
             self.close()
+
+    def widen(self) -> None:
+        """After torch refused some worker's piece of one sample. It holds for this step."""
+        self._least = 2
+        self.close()
 
     def close(self) -> None:
         """Let go of the data. It is opened again, at the position, when it is needed."""
@@ -112,6 +129,7 @@ class Pieces:
 
     def _train_on(self, pieces: list[Piece], transaction: Transaction) -> None:
         if self.lockstep:
+            pieces = [piece for piece in pieces if piece.samples]
             halt = bool(self._flags or self.faults.failure)
             pieces = [] if lockstep.agree(self.state.feed.name, halt, len(pieces)) else pieces
         try:
@@ -120,9 +138,16 @@ class Pieces:
                 self._learn_from(piece, last=piece is pieces[-1])
                 transaction.after_piece(piece, last=piece is pieces[-1])
         except Exception as error:
-            if self.lockstep or not (self.state.piece_size.adapts and is_out_of_memory(error)):
+            if self.lockstep:
                 raise
-            self._flags |= flags.OUT_OF_MEMORY
+            if self.state.piece_size.adapts and is_out_of_memory(error):
+                self._flags |= flags.OUT_OF_MEMORY
+            elif (
+                piece.samples == self._least == 1 and self.state.feed.sliceable and is_torchs(error)
+            ):
+                self._flags |= flags.TOO_SMALL
+            else:
+                raise
 
     def _learn_from(self, piece: Piece, last: bool) -> None:
         state, backward = self.state, self.learner.backward
@@ -146,8 +171,9 @@ class Pieces:
 
     def _cut(self) -> Cut:
         rank, size = self.parallel.data_rank, self.parallel.data_size
-        return self.state.piece_size.cut(rank, size, self.learner.grad_accumulation)
+        cut = self.state.piece_size.cut(rank, size, self.learner.grad_accumulation)
+        return replace(cut, least=self._least)
 
     def _open(self) -> Iterator[Window]:
         state, at = self.state, self.state.position
-        return state.feed.open(at.epoch, at.batches, self._cut(), state.stream.position)
+        return state.feed.open(at.epoch, at.batches, self._cut())

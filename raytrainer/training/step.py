@@ -54,6 +54,8 @@ class Stepper:
                     self.pieces.lay_out()
                 case Decision.OUT_OF_MEMORY:
                     self.pieces.shrink()
+                case Decision.TOO_SMALL:
+                    self.pieces.widen()
                 case Decision.DISAGREEMENT:
                     self.faults.hold(disagreement(self.state.feed.name))
         return vote.wants_meeting
@@ -69,8 +71,10 @@ class Stepper:
             with self.faults.held():
                 transaction.commit()
         elif objection.action is Action.SKIP:
-            if objection.text:
-                self.outbox.note(objection.text, objection.level)
+            if objection.topic:
+                self.outbox.warn(objection.text, objection.topic)
+            else:
+                self.outbox.note(objection.text, "INFO")
             with state.changing():
                 self.parallel.skip(gradient)
                 self._advance(vote, gradient, lr, skipped=True)

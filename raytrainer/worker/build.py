@@ -11,6 +11,7 @@ from torch import nn
 from raytrainer.comm.group import Group
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.ray_data import RayDataFeed
+from raytrainer.data.source import Care
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
 from raytrainer.state.model import build_model
@@ -29,12 +30,18 @@ class Build:
     """`undo` is told how to let go of it all. Only a `fit` has a `state`."""
 
     def __init__(
-        self, job: Job, device: torch.device, outbox: Outbox, undo: contextlib.ExitStack
+        self,
+        job: Job,
+        device: torch.device,
+        outbox: Outbox,
+        activity: Activity,
+        undo: contextlib.ExitStack,
     ) -> None:
         self.job, self._outbox = job, outbox
         plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
+        care = Care(plan.exact_streams, outbox.warn, outbox.note, partial(activity, "loading"))
         self.feeds = {
-            name: make_feed(name, data, plan.seed, fitting and name == "train")
+            name: make_feed(name, data, plan.seed, fitting and name == "train", care)
             for name, data in job.data.items()
         }
         for feed in self.feeds.values():

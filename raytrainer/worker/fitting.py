@@ -108,6 +108,7 @@ class Fitting:
             gated=generation.gated,
         )
         self._training = loop.Training(state, stepper, self._duties, meetings)
+        self._branches = False
 
     def take_over(self, memory: Memory) -> bool:
         """Go on from the survivors' state. False, on all, if they must `start` instead."""
@@ -125,9 +126,10 @@ class Fitting:
         return why is None
 
     def start(self) -> None:
-        folder = self._build.job.start_from
+        job = self._build.job
+        source = None if job.start_from is None else self._link.reach(job.start_from)
         with entered(self._build.context):
-            self._joining.start(None if folder is None else self._link.reach(folder))
+            self._branches = self._joining.start(source, job.new_data)
 
     def run(self, memory: Memory) -> Finished:
         state, at = self._state, self._state.position
@@ -136,6 +138,8 @@ class Fitting:
         memory.workers, memory.handover = self._group.size, None
         if not state.feed.resumable and not at.trained:
             state.restart_epoch()
+        with entered(self._build.context):
+            self._pieces.seek(branch=self._branches)
         if self._generation.announce:
             self._announce()
         state.history.announce()

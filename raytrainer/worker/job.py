@@ -22,6 +22,7 @@ class Job:
     data: Mapping[str, Any]
     files: Files | None = None  # The run's folder.
     start_from: Files | None = None  # A checkpoint's folder.
+    new_data: bool = False  # What that checkpoint says of its data does not apply.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class Finished:
     history: list[Row] = field(default_factory=list)
     weights: dict[str, Any] | None = None
     values: dict[str, float] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)  # This call's, which the driver adds.
     predictions: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)
 
 

@@ -64,12 +64,11 @@ class Joining:
     def compare(self, memory: Memory) -> list[Standing]:
         state, saver = self.state, self.saver
         saver.wait()  # It may have been worker 0 before.
-        own_stream = state.feed.own_split and state.stream.position is not None
         own = Standing(
             memory.progress(state),
             memory.workers,
             memory.handover is not None,
-            own_stream or not self.parallel.survives_loss,
+            state.feed.has_memory or not self.parallel.survives_loss,
             saver.saved,
             tuple(saver.needed),
         )
@@ -100,8 +99,11 @@ class Joining:
         state.take_bearings(self.parallel)
         self.saver.settle(in_storage)
 
-    def start(self, source: Files | None) -> None:
-        """From the run's own checkpoint, else from `source`, else from the model as it is built."""
+    def start(self, source: Files | None, new_data: bool) -> bool:
+        """From the run's own checkpoint, else from `source`, else from the model as it is built.
+
+        Returns whether it was from `source`.
+        """
         state, group = self.state, self.parallel.group
         loaded: list[Captured | None] = [None]
 
@@ -109,7 +111,8 @@ class Joining:
             loaded[0] = self.saver.load(state, group.size)
             if branch := loaded[0] is None and source is not None:
                 assert source is not None
-                loaded[0] = stored.decode(state, open_checkpoint(source), group.size, branch=True)
+                checkpoint = open_checkpoint(source)
+                loaded[0] = stored.decode(state, checkpoint, group.size, True, new_data)
             return self.saver.survey(), branch
 
         in_storage, branch = self.faults.on_first(load)
@@ -119,11 +122,12 @@ class Joining:
             take_first_model(group, state.model)
             state.start(self.parallel)
             self.hooks.start()
-            return
+            return False
         self._restore(captured)
         state.agenda.done(Duty.BACK_UP)
         if branch:  # Those were owed to the other run.
             state.agenda.done(Duty.TURN, Duty.SAVE, Duty.REPORT)
+        return branch
 
     def _restore(self, captured: Captured) -> None:
         self.state.touched = True

@@ -103,7 +103,7 @@ class Worker:
     def _build(self) -> None:
         self._built.close()
         self._memory = Memory()
-        self.build = Build(self._load(), self._device, self.outbox, self._built)
+        self.build = Build(self._load(), self._device, self.outbox, self._activity, self._built)
 
     def _fit(self, generation: Generation, group: Group) -> Finished:
         fitting = self._fitting(generation, group)

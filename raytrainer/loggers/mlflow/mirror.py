@@ -25,6 +25,7 @@ STATUS = {
     "crashed": "KILLED",
     "failed": "FAILED",
 }
+_DESCRIBING = ("settings", "params", "versions", "git_commit")  # A resume may change these.
 
 
 class MLflowMirror(Mirror):
@@ -37,6 +38,7 @@ class MLflowMirror(Mirror):
         self._cursor = Cursor()
         self._owed: Sequence[Point] = ()  # Behind the cursor, but they may not have arrived.
         self._status: str | None = None
+        self._about: dict[str, Any] = {}
         if (settings.tracking_uri or "").startswith(SQLITE):
             self.exit_seconds = 120.0  # A file has no outages, but its first use is slow.
 
@@ -48,8 +50,9 @@ class MLflowMirror(Mirror):
         api, run = self._client.api, Run(self._files)
         # Read before the points are, so that a run is never shown as ended with some missing.
         status = "running" if running else run.status
-        if not self.run_id:
-            self._open(self._client, read_about(self._files))
+        about = read_about(self._files)
+        if not self.run_id or any(about.get(key) != self._about.get(key) for key in _DESCRIBING):
+            self._open(self._client, about)
         if self._owed:
             self._send(self._client, self._owed, self._cursor)
         for lot in unsent(self._files, self._cursor, self._settings.every_steps):
@@ -74,7 +77,7 @@ class MLflowMirror(Mirror):
             "raytrainer.path": str(self._files),
         }
         client.describe(run, {**about["settings"], **_flat(about["params"])}, tags)
-        same = noted.get("run_id") == run.info.run_id
+        same, self._about = noted.get("run_id") == run.info.run_id, about
         self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
         if same:
             self._note(Cursor(**noted["cursor"]), [Point(*each) for each in noted.get("owed", ())])

@@ -1,0 +1,56 @@
+"""From a piece's samples to the piece, by a `collate_fn` that may drop some of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from raytrainer.data.counting import rows_in
+from raytrainer.data.feed import Piece
+from raytrainer.data.nested import copied
+
+
+class Collator:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        # Whether the length of its tensors counts samples, rather than tokens, say.
+        self._by_sample: bool | None = False if collate is default_collate else None
+
+    def __call__(self, number: int, samples: Any, count: int, others: Callable[[], Any]) -> Piece:
+        """`others` loads the rest of the batch that the piece is cut from."""
+        try:
+            batch = self._collate(samples)
+        except Exception:
+            if not self._drops_all(samples, others):
+                raise
+            return Piece(number, 0, None)
+        if self._by_sample is False:
+            return Piece(number, count, batch)
+        if (rows := rows_in(batch)) is None:
+            nothing = batch is None or (isinstance(batch, list | tuple | dict) and not batch)
+            gone = nothing and self._drops_all(samples, others)
+            return Piece(number, 0, None) if gone else Piece(number, count, batch)
+        if 0 < rows < count and self._by_sample is None:
+            self._by_sample = self._rows(samples, samples) == 2 * rows
+        if rows < count and (self._by_sample or not rows):
+            return Piece(number, rows, batch if rows else None)
+        return Piece(number, count, batch)
+
+    def ready(self, number: int, batch: Any) -> Piece:
+        return Piece.whole(number, self._collate(batch))
+
+    def _drops_all(self, samples: Any, others: Callable[[], Any]) -> bool:
+        """Whether the whole batch collates, and has no more in it than without these."""
+        with contextlib.suppress(Exception):
+            if rest := others():
+                whole = self._rows(samples, rest)
+                return whole is not None and whole == self._rows(rest) != self._rows(rest, rest)
+        return False
+
+    def _rows(self, *parts: Any) -> int | None:
+        with contextlib.suppress(Exception):
+            return rows_in(self._collate(copied([sample for part in parts for sample in part])))
+        return None

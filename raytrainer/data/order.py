@@ -1,0 +1,105 @@
+"""A loader's batches of indices: a function of the seed, the epoch and what its sampler holds."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils import data as td
+
+from raytrainer.data.imprint import Imprint
+from raytrainer.data.nested import copied
+from raytrainer.data.parquet import ParquetDataset
+from raytrainer.data.seeding import Key, mix, reseed, seeded_like
+from raytrainer.data.source import Source, seeding, with_epochs
+
+# These draw all their randomness when their first index is asked for.
+_DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
+
+
+class Order(Source):
+    """`end_processes`: those that persist would keep the data set's old epoch."""
+
+    def __init__(
+        self, name: str, key: Key, loader: td.DataLoader[Any], end_processes: Callable[[], None]
+    ) -> None:
+        super().__init__(name, key)
+        self._dataset, self._end_processes = loader.dataset, end_processes
+        self._collated = loader.batch_sampler is None
+        self._outer: Any = loader.sampler if self._collated else loader.batch_sampler
+        self._inner: Any = getattr(self._outer, "sampler", None)
+        self.epochal = with_epochs(self._dataset, self._outer, self._inner)
+        self._lent: list[
+            tuple[Any, str, Any, Any]
+        ] = []  # Sampler, name, its own and our generator.
+        sampler: Any = self._outer if self._inner is None else self._inner
+        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
+        standard = self._inner is None or type(self._outer) is td.BatchSampler
+        once = type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples)
+        self.draws_once = standard and once
+
+    def imprint(self) -> Imprint:
+        roots = {f"{self.name}.{'sampler' if self._collated else 'batch_sampler'}": self._outer}
+        if hasattr(self._dataset, "set_epoch"):
+            roots[f"{self.name}.dataset"] = self._dataset
+        self._lend(ours=False)
+        try:
+            return Imprint(roots, [self._dataset])
+        finally:
+            self._lend(ours=True)
+
+    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+        self._take_back()
+        self.set_epoch(epoch)
+        if hasattr(self._dataset, "set_epoch"):
+            self._end_processes()
+        seed, source = mix(*self.key, "sampler", epoch), self._outer
+        if (parquet := self._parquet(seed)) is not None:
+            source = parquet if self._inner is None else _over(source, parquet)
+        for sampler in (self._outer, self._inner):
+            for name, own in getattr(sampler, "__dict__", {}).items():
+                if (ours := seeded_like(own, seed)) is not None:
+                    self._lent.append((sampler, name, own, ours))
+        self._lend(ours=True)
+        return self._batches(source, epoch, once=self.draws_once and parquet is None)
+
+    def copy(self, batch: Any) -> Any:
+        return copied(batch) if self._collated else batch
+
+    def close(self) -> None:
+        self._take_back()
+        self._end_processes()
+
+    def _batches(self, source: Any, epoch: int, once: bool) -> Iterator[Any]:
+        def seed(number: int) -> None:
+            if number and not once:
+                reseed(*self.key, "order", epoch, number)
+
+        reseed(*self.key, "order", epoch)
+        batches = seeding(iter(source), 0, seed)
+        yield from batches if self._collated else map(list, batches)
+        self._take_back()
+
+    def _parquet(self, seed: int) -> Iterator[int] | None:
+        sampler, dataset = self._outer if self._inner is None else self._inner, self._dataset
+        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
+        if shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
+            return dataset._shuffled(seed)
+        return None
+
+    def _lend(self, *, ours: bool) -> None:
+        """For a pass, a sampler's generators are ones that owe nothing to earlier epochs."""
+        for sampler, name, own, lent in self._lent:
+            if vars(sampler).get(name) is (own if ours else lent):
+                vars(sampler)[name] = lent if ours else own
+
+    def _take_back(self) -> None:
+        self._lend(ours=False)
+        self._lent = []
+
+
+def _over(batcher: Any, sampler: Iterator[int]) -> Any:
+    twin = copy.copy(batcher)
+    twin.sampler = sampler
+    return twin

@@ -1,0 +1,98 @@
+"""Data that is read through its own `__iter__`: every worker reads it all, and keeps its share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.utils import data as td
+
+from raytrainer import checks
+from raytrainer.data.counting import is_stacked, rows_in, sliced
+from raytrainer.data.cutting import Cut
+from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
+from raytrainer.data.imprint import Imprint
+from raytrainer.data.nested import fingerprint
+from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.source import Care, Source, seeding, with_epochs
+
+
+@dataclass(frozen=True)
+class WholeBatches:
+    """A loader, or any iterable of batches, whose batches are dealt out whole and never cut."""
+
+    loader: Iterable[Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.loader, Iterable) or isinstance(self.loader, Iterator | str):
+            fix = "use a DataLoader, or batches that can be gone through once for each epoch"
+            checks.refuse("WholeBatches.loader", type(self.loader).__name__, fix)
+
+    @property
+    def batch_size(self) -> int | None:
+        return getattr(self.loader, "batch_size", None)
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether it gives just what its sampler, data set and `collate_fn` make."""
+    if not isinstance(loader, td.DataLoader):
+        return False
+    for name in ("__iter__", "_get_iterator"):
+        # torchdata's only adds a position, which a bookmark does without.
+        if not getattr(type(loader), name).__module__.startswith(("torch.", "torchdata.")):
+            return False
+    return True
+
+
+class ReadyFeed(SourcedFeed):
+    """A batch is cut only if it still has the form that `default_collate` gave it."""
+
+    def __init__(self, name: str, key: Key, loader: Any, care: Care | None, whole: bool) -> None:
+        super().__init__(_Batches(name, key, loader), care)
+        size = getattr(loader, "batch_size", None)
+        self.batch_size = size or getattr(
+            getattr(loader, "batch_sampler", None), "batch_size", None
+        )
+        self.samples = length_of(getattr(loader, "dataset", None))
+        stacks = getattr(loader, "collate_fn", None) is td.default_collate
+        self.sliceable = stacks and bool(self.batch_size) and not whole
+        self.batches = length_of(loader)
+
+    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+        first = True
+        for window in self._windows(epoch, start, cut):
+            lengths = [self._rows(batch) for batch in window]
+            mark = fingerprint([lengths, window[0] if first else None]) if cut.size > 1 else 0
+            if all(lengths):
+                pieces = [
+                    Piece(number, high - low, sliced(window[index], low, high, lengths[index]))
+                    for number, index, low, high in cut.spans(lengths)
+                ]
+            else:
+                pieces = [Piece.whole(number, window[number]) for number in cut.whole(len(window))]
+            yield Window(pieces, len(window), fingerprint=mark)
+            first = False
+
+    def _rows(self, batch: Any) -> int:
+        """0 if it cannot be cut."""
+        rows = rows_in(batch) if self.sliceable else None
+        return rows if rows and rows <= (self.batch_size or 0) and is_stacked(batch, rows) else 0
+
+
+class _Batches(Source):
+    def __init__(self, name: str, key: Key, loader: Any) -> None:
+        super().__init__(name, key)
+        self._loader, batcher = loader, getattr(loader, "batch_sampler", None)
+        parts = (getattr(loader, "dataset", None), getattr(loader, "sampler", None), batcher)
+        self.epochal = with_epochs(loader, *parts, getattr(batcher, "sampler", None))
+
+    def imprint(self) -> Imprint:
+        return Imprint({self.name: self._loader})
+
+    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+        self.set_epoch(epoch)
+        self._follow(self._loader, position)
+        reseed(*self.key, "order", epoch)
+        return seeding(iter(self._loader), start, partial(reseed, *self.key, "order", epoch))

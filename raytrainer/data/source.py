@@ -1,0 +1,96 @@
+"""Batches in an order that the user's own objects decide."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from raytrainer.data.imprint import Imprint, has_state
+from raytrainer.data.nested import copied
+from raytrainer.data.seeding import Key, reseed
+
+_END = object()
+
+
+@dataclass(frozen=True)
+class Care:
+    """How data is to be resumed, and whom to tell. `busy` shows that a long read makes headway."""
+
+    exact_streams: bool = True
+    warn: Callable[[str], None] = lambda text: None
+    note: Callable[[str], None] = lambda text: None
+    busy: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
+class Source(ABC):
+    place: tuple[int, ...] = ()  # What a pass depends on besides its epoch.
+    hides_state = False  # Loader processes keep their copies from one pass to the next.
+    epochal: Sequence[Any] = ()  # The objects that have a `set_epoch`.
+
+    def __init__(self, name: str, key: Key) -> None:
+        self.name, self.key = name, key
+        self._stream: Any = None  # That of the pass being read, if it has a position of its own.
+
+    @abstractmethod
+    def imprint(self) -> Imprint:
+        """Of the objects that decide the order."""
+
+    @abstractmethod
+    def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+        """A new pass: from its first batch, or from `position`, which is that of batch `start`."""
+
+    def position(self) -> Any:
+        """A copy of the stream's own position in the pass being read, if it has one."""
+        return None if self._stream is None else copy.deepcopy(self._stream.state_dict())
+
+    def copy(self, batch: Any) -> Any:
+        """One that neither a step nor the next read can change."""
+        return copied(batch)
+
+    def set_epoch(self, epoch: int) -> None:
+        for each in self.epochal:
+            reseed(*self.key, "set_epoch", epoch)
+            each.set_epoch(epoch)
+
+    def shares_epochs(self, other: Source | None) -> bool:
+        """Whether telling `other` its epoch may have told this source's objects too."""
+        return other is not None and not _beneath(self.epochal).isdisjoint(_beneath(other.epochal))
+
+    def close(self) -> None:  # noqa: B027 - optional.
+        """End any loader processes."""
+
+    def _follow(self, stream: Any, position: Any) -> None:
+        """`stream` is about to be read, from `position` if there is one."""
+        self._stream = stream if has_state(stream) else None
+        if position is not None:
+            stream.load_state_dict(copy.deepcopy(position))
+
+
+def with_epochs(*parts: Any) -> list[Any]:
+    return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
+
+
+def _beneath(parts: Sequence[Any], depth: int = 3) -> set[int]:
+    """The ids of `parts`, and of the data sets that they wrap."""
+    if not parts or not depth:
+        return set()
+    held = (each for part in parts for each in getattr(part, "__dict__", {}).values())
+    items = (i for each in held for i in (each[:16] if type(each) in (list, tuple) else [each]))
+    inner = [item for item in items if isinstance(item, Dataset) or hasattr(item, "set_epoch")]
+    return set(map(id, parts)) | _beneath(inner, depth - 1)
+
+
+def seeding(batches: Iterator[Any], start: int, seed: Callable[[int], None]) -> Iterator[Any]:
+    """Calls `seed` with each batch's number before the batch is read."""
+    for number in count(start):
+        seed(number)
+        if (batch := next(batches, _END)) is _END:
+            return
+        yield batch
