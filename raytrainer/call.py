@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
 from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
@@ -32,6 +33,7 @@ from raytrainer.result import Result
 from raytrainer.run import Run
 from raytrainer.settings import Settings
 from raytrainer.storage import layout
+from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import Files
 from raytrainer.text import printable, redact
 from raytrainer.ui.choose import make_display
@@ -88,6 +90,8 @@ class Call:
             finished = self.conduct(job)
             joined.wait_for_all()
             return Result(job, finished, Run(files))
+        if not (joined and joined.is_restarted()):
+            _make_way(settings.if_exists, storage, name, job)
         loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in settings.loggers]
         mlflow = next((logger for logger in loggers if isinstance(logger, MLflow)), None)
         about = settings._recorded(job.learner, job.data["train"])
@@ -158,6 +162,16 @@ class Call:
         from raytrainer.cluster.backend import OnRay  # Ray is imported while our own starts.
 
         return OnRay(ray, workers, device, self._threads, settings.recovery, pool)
+
+
+def _make_way(if_exists: str, storage: Files, name: str, job: Job) -> None:
+    inside = job.start_from and job.start_from.root.startswith(f"{(storage / name).root}/")
+    if if_exists == "restart" and inside:
+        checks.refuse(
+            "resume_from", str(job.start_from), "it is of the run that is to be moved aside"
+        )
+    if (aside := make_way(storage, name, if_exists)) is not None:
+        logging.getLogger("raytrainer").warning(printable(f"The earlier run is now {aside}"))
 
 
 def _say_what_stands(error: RaytrainerError, files: Files) -> None:

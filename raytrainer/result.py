@@ -15,7 +15,8 @@ from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, mani
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
 from raytrainer.run import Run, read_live, summary_of
-from raytrainer.state.model import build_model, fill, on_cpu
+from raytrainer.state.filling import fill
+from raytrainer.state.model import build_model, on_cpu, put
 from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Result:
 
     def _load(self, model: nn.Module) -> nn.Module:
         if self._weights is not None:
-            model.load_state_dict(self._weights)
+            put(model, self._weights)
             self._weights = None
         elif self._kept:
             fill(model, self._kept[-1])

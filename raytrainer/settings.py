@@ -22,7 +22,7 @@ from raytrainer.data.kinds import check_data
 from raytrainer.learner import Learner
 from raytrainer.loggers.mirrors import Logger
 from raytrainer.loggers.mlflow.settings import MLflow
-from raytrainer.metrics.objects import is_metric, members
+from raytrainer.metrics.objects import higher_is_better, is_metric, members
 from raytrainer.metrics.tally import SPLITS, check_name, for_split
 from raytrainer.parallel.choose import check_strategy
 from raytrainer.parallel.strategy import Strategy
@@ -163,7 +163,7 @@ class Settings:
         found: dict[str, bool | None] = {f"{split}/loss": False for split in SPLITS}
         for split in SPLITS:
             for name, metric in for_split(self.metrics, split).items():
-                found[f"{split}/{name}"] = getattr(metric, "higher_is_better", None)
+                found[f"{split}/{name}"] = higher_is_better(metric)
         return found
 
     def _plan(self, learner: Learner, *, validates: bool = True) -> Plan:

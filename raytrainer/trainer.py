@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from raytrainer import checks
 from raytrainer.call import Call
@@ -94,6 +97,12 @@ class Trainer(Settings):
             check_data(name, each)
         if checkpoint is None:
             checkpoint = next(reversed(self._own_checkpoints(self._last_run)), None)
+        if checkpoint is None and not isinstance(learner.model, torch.nn.Module):
+            run = "no checkpoint" + ("" if self.name is None else f" of the run {self.name!r}")
+            logging.getLogger("raytrainer").warning(
+                f"{kind} finds {run}, so it uses the weights that the model is built with. For "
+                "trained ones, check the name and storage_path, or pass checkpoint=."
+            )
         start = None if checkpoint is None else files_of(locate(checkpoint))
         with Call(self) as call:
             finished = call.conduct(

@@ -13,6 +13,25 @@ import torch
 
 from raytrainer.errors import ConfigError
 
+# Those that safetensors has a name for.
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -25,16 +44,28 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, torch.Tensor]
         tensors[name] = tensor.detach()
         return name
 
+    def walk_tensor(value: torch.Tensor, path: str) -> Any:
+        if value.is_quantized or value.is_meta or value.is_nested or value.is_mkldnn:
+            raise ConfigError(f"{path} is a kind of tensor that a checkpoint cannot hold")
+        if value.layout != torch.strided:
+            coo, layout = value.to_sparse_coo(), str(value.layout).removeprefix("torch.")
+            if value.is_sparse and value.dtype in DTYPES:
+                return {"sparse": [keep(coo._indices()), keep(coo._values()), list(value.shape)]}
+            parts = [coo._indices(), coo._values(), list(value.shape), layout]
+            blocks = value.values().shape[1:3] if layout.startswith("sparse_b") else None
+            return {"compressed": walk([*parts, blocks and tuple(blocks)], path)}
+        if value.dtype in DTYPES:
+            return {"tensor": keep(value)}
+        raw = value.resolve_conj().contiguous().view(-1).view(torch.uint8)
+        return {"raw": [keep(raw), str(value.dtype).removeprefix("torch."), list(value.shape)]}
+
     def walk(value: Any, path: str) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"number": [value.dtype.name, value.item()]}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, torch.Tensor):
-            if value.is_sparse:
-                parts = [keep(value._indices()), keep(value._values())]
-                return {"sparse": [*parts, list(value.shape)]}
-            return {"tensor": keep(value)}
+            return walk_tensor(value.detach(), path)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": keep(torch.from_numpy(value.copy()))}
         if isinstance(value, bytes):
@@ -71,6 +102,12 @@ def unpack(data: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             case "sparse":
                 indices, values = tensors[body[0]], tensors[body[1]]
                 return torch.sparse_coo_tensor(indices, values, body[2], check_invariants=True)
+            case "compressed":
+                indices, values, shape, layout, blocks = walk(body)
+                coo = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+                return coo.to_sparse(layout=_named(layout, torch.layout), blocksize=blocks)
+            case "raw":
+                return tensors[body[0]].clone().view(_named(body[1], torch.dtype)).view(body[2])
             case "array":
                 return tensors[body].numpy()
             case "number":
@@ -87,3 +124,9 @@ def unpack(data: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return _SEQUENCES[tag](walk(body))
 
     return walk(data)
+
+
+def _named(name: str, kind: type) -> Any:
+    if not isinstance(found := vars(torch).get(name), kind):
+        raise ValueError(f"torch has no {kind.__name__} {name!r}")
+    return found

@@ -15,27 +15,8 @@ import torch
 
 from raytrainer.checkpoint import codec
 from raytrainer.checkpoint.store import MODEL, STATE, TENSORS, StoredCheckpoint
-from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.errors import CheckpointError
 from raytrainer.storage.files import Data
-
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 
 
 def encode(
@@ -62,18 +43,18 @@ def decode(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], dict[str, Any]
         return {**weights, **state.pop("other_weights")}, state
 
 
-def read_weights(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], list[str]]:
-    """The weights, and the names of those that were left out because they were never trained."""
-    about = checkpoint._manifest
+def read_weights(checkpoint: StoredCheckpoint) -> dict[str, Any]:
     with _readable(checkpoint):
-        if about["other_weights"]:
-            return decode(checkpoint)[0], about["left_out"]
-        return safetensors.torch.load(checkpoint._read(MODEL)), about["left_out"]
+        if checkpoint._manifest["other_weights"]:
+            return decode(checkpoint)[0]
+        return safetensors.torch.load(checkpoint._read(MODEL))
 
 
 def is_plain(weight: Any) -> bool:
     """Whether it can go in `model.safetensors`. A module's extra state goes with the rest."""
-    return isinstance(weight, torch.Tensor) and not weight.is_sparse
+    if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
+        return False
+    return weight.layout == torch.strided and weight.dtype in codec.DTYPES
 
 
 @contextlib.contextmanager
@@ -95,11 +76,9 @@ def image(tensors: Mapping[str, torch.Tensor]) -> memoryview:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in ordered:
-        if tensor.dtype not in _DTYPES:
-            raise ConfigError(f"{name} has type {tensor.dtype}, which safetensors cannot hold")
         start, end = end, end + tensor.numel() * tensor.element_size()
         header[name] = {
-            "dtype": _DTYPES[tensor.dtype],
+            "dtype": codec.DTYPES[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [start, end],
         }

@@ -23,6 +23,7 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
+from raytrainer.cluster.pickling import reduced
 from raytrainer.errors import ConfigError
 from raytrainer.machine import is_users_file
 
@@ -111,6 +112,8 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
+        if (found := reduced(value)) is not None:
+            return found
         if self.sharing and torch and type(value) is torch.Tensor:
             # torch would pickle a view's whole storage, once for every view.
             plain = value.is_cpu and value.layout == torch.strided and not value.is_quantized

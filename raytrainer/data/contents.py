@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 import inspect
-import operator
 import random
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import count, islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -126,7 +126,7 @@ def _outline(value: Any, depth: int) -> Any:
         variables = inspect.getgeneratorlocals(value).values()
         return inspect.getgeneratorstate(value), [_outline(each, 0) for each in variables]
     if isinstance(value, Iterator):
-        return type(value).__name__, operator.length_hint(value)
+        return repr(value) if type(value) is count else (type(value).__name__, length_hint(value))
     if depth < 4 or hasattr(type(value), "to"):  # A sample or a batch. A part has its own entries.
         attributes = getattr(value, "__dict__", None)
         if type(attributes) is dict and not (callable(value) and not hasattr(value, "keys")):

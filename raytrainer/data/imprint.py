@@ -60,9 +60,15 @@ class Imprint:
         return [] if seen is None else contents.stored(seen.value, seen.inside)
 
     def write(self, path: str, stored: list[Any]) -> None:
-        """Give the objects an attribute that `stored` returned, if they have a place for it."""
+        """Give the objects an attribute that `stored` returned, if they have a place for it.
+
+        With nothing stored they lose it, so that their class's shows again.
+        """
         owner, _, name = path.rpartition(".")
-        if name == OWN and owner in self._stateful:
+        if not stored:
+            if type(place := self._places.get(owner)) is dict:
+                place.pop(name, None)
+        elif name == OWN and owner in self._stateful:
             self._stateful[owner].load_state_dict(contents.revived(None, stored))
         elif name != OWN and (place := self._places.get(owner)) is not None:
             place[name] = contents.revived(place.get(name), stored)
@@ -98,6 +104,7 @@ class Imprint:
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             self._note(path, _Cells(dict(cells)), value.__code__.co_freevars, depth)
             self._note(f"{path}.<global>", value.__globals__, sorted(names), depth)
+            self._note(f"{path}.<attribute>", vars(value), list(vars(value)), depth)
             self._follow(f"{path}.<default>", value.__defaults__, depth)
         elif type(attributes := getattr(value, "__dict__", None)) is dict:
             if has_state(value) and not isinstance(value, torch.nn.Module):

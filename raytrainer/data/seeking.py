@@ -94,8 +94,10 @@ class Seeker:
         return self._open()
 
     def _skips(self) -> Iterator[Arrival | None]:
-        tried = []
-        for force, own in product((False, True, None), (False, True)):
+        tried, found = [], self._found.digests
+        # Objects that stand as the run left them must go back. Others may be changed on purpose.
+        left = all(found.get(path) in each[:3] for path, each in self._at.attributes.items())
+        for force, own in product((left, not left, None), (False, True)):
             try:
                 self._prepare(force, own=own)
             except Exception:  # It refuses the state of another kind of stream.
@@ -117,7 +119,8 @@ class Seeker:
         for path in sorted(self._at.attributes, key=is_own_state) if force is not None else ():
             attribute, found = self._at.attributes[path], self._found.digests.get(path)
             wanted = found != attribute.opening and (force or found == attribute.built)
-            if wanted and attribute.stored and (own or not is_own_state(path)):
+            known = attribute.stored or attribute.opening is None
+            if wanted and known and (own or not is_own_state(path)):
                 self._found.write(path, attribute.stored)
 
     def _keep_steering(self, written: Imprint) -> None:

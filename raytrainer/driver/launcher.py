@@ -151,6 +151,11 @@ class Joined(Local):
         own = given or (train.get_context().get_experiment_name() if train else layout.fresh_name())
         return self._group.tell(own)
 
+    def is_restarted(self) -> bool:
+        """Whether the launcher has started the script again, after a failure in this very run."""
+        again = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        return again or self.restart_point() is not None
+
     def restart_point(self) -> Any:
         """Ray Train's latest checkpoint, for when worker 0 comes back on another machine."""
         return train.get_checkpoint() if (train := _ray_train()) else None

@@ -76,6 +76,8 @@ class Session:
             except BaseException as error:
                 with contextlib.suppress(CheckpointError):  # The first error says more.
                     self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
+                if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
+                    error.args = (f"{error}\n{suspect}",)
                 raise
             counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
             idle = self._first_step == finished.steps and finished.stop.status != "interrupted"
@@ -152,6 +154,6 @@ class Session:
 def _nothing_trained(name: str, finished: Finished) -> str:
     return one_line(
         f"Nothing was trained: the run {name!r} stood at step {finished.steps:,} and was over "
-        f"({finished.stop.reason}). Its weights, metrics and params are the earlier ones. To train, "
-        'raise the limit, use another name, or pass if_exists="restart".'
+        f"({finished.stop.reason}). Its weights, metrics and params are the earlier ones. "
+        'To train, raise the limit, use another name, or pass if_exists="restart".'
     )

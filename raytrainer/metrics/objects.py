@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from raytrainer.errors import ConfigError
+from raytrainer.metrics.attributes import attributes_of, changed_since, moved
 
 State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
 
@@ -18,11 +19,36 @@ _BULK_ELEMENTS = 1 << 18
 # These only count, and read each sample alone. So one update with many pieces gives the same
 # state as an update for each, at a fraction of the cost.
 _COUNTERS = {"MulticlassStatScores", "MulticlassConfusionMatrix"}
+# torchmetrics 1.9 has these the wrong way round.
+_DIRECTIONS = {
+    "DaviesBouldinScore": False,
+    "SpectralDistortionIndex": False,
+    "WordInfoPreserved": True,
+}
+# Beside a metric's states: what else it has changed, and states that it has declared as it ran.
+_ATTRIBUTES, _DECLARED = ".attributes", ".declared"
 
 
 def is_metric(value: Any) -> bool:
     module = sys.modules.get("torchmetrics")  # Whoever has a metric has imported it.
     return module is not None and isinstance(value, module.Metric)
+
+
+def higher_is_better(metric: Any) -> bool | None:
+    owner = next((kind for kind in type(metric).__mro__ if "higher_is_better" in vars(kind)), None)
+    if owner and owner.__module__.startswith("torchmetrics.") and owner.__name__ in _DIRECTIONS:
+        return _DIRECTIONS[owner.__name__]
+    return getattr(metric, "higher_is_better", None)
+
+
+def unmergeable(states: Sequence[State]) -> str | None:
+    """An attribute that is no state, and in which the workers differ."""
+    for name in states[0]:
+        own = [state.get(name, {}).get(_ATTRIBUTES, {}) for state in states]
+        for key in {key for each in own for key in each}:
+            if len({repr(each.get(key)) for each in own}) > 1:
+                return str(key)
+    return None
 
 
 def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -56,6 +82,9 @@ class FedMetric:
     def __init__(self, template: Any, device: torch.device) -> None:
         self._metric = _private_copy(template).to(device)
         self._device = device
+        self._built = {name: attributes_of(part) for name, part in _parts(self._metric)}
+        self._defaults = {name: dict(part._defaults) for name, part in _parts(self._metric)}
+        self._aggregates = _aggregates(self._metric)
         kind = type(template)
         self._bulk = (
             kind.__module__.startswith("torchmetrics.")
@@ -81,9 +110,11 @@ class FedMetric:
             # The first piece goes in alone, so that a wrong shape fails in the step it is from.
             self._form = self._form or form
         if self._undo is None:
-            self._undo = (_read(self._metric), self._fed)
+            self._undo = (self._read(None), self._fed)
         self._fed = True
-        self._metric.update(*((preds,) if targets is None else (preds, targets)))
+        self._metric.update(
+            *((preds,) if targets is None or self._aggregates else (preds, targets))
+        )
 
     def commit(self) -> None:
         self._undo, self._committed = None, len(self._waiting)
@@ -94,13 +125,15 @@ class FedMetric:
         del self._waiting[self._committed :]
         if self._undo is not None:
             state, self._fed = self._undo
+            built = {name: {_ATTRIBUTES: each} for name, each in self._built.items()}
+            _write(self._metric, built, self._device)
             _write(self._metric, state, self._device)
             self._undo = None
 
     def state(self) -> State | None:
         """`None` if this worker has seen nothing."""
         self.feed_waiting()
-        return _read(self._metric, "cpu") if self._fed else None
+        return self._read("cpu") if self._fed else None
 
     def load(self, state: State | None) -> None:
         self._metric.reset()
@@ -109,12 +142,17 @@ class FedMetric:
         if state is not None:
             _write(self._metric, state, self._device)
 
-    def compute(self, states: Sequence[State]) -> Any:
-        """The result over all `states`, each merged by its own reduction."""
+    def compute(self, states: Sequence[State], memory: State) -> tuple[Any, State]:
+        """The result over all `states`, each merged by its own reduction; and the new `memory`."""
         metric = _private_copy(self._metric)
-        merged = states[0] if len(states) == 1 else _merge(metric, states)
-        _write(metric, merged, self._device)
-        return metric.compute()
+        _write(metric, states[0], self._device)
+        if len(states) > 1:
+            _write(metric, _merge(metric, states), self._device)
+        before = {name: attributes_of(part) for name, part in _parts(metric)}
+        _write(metric, memory, self._device)
+        value = metric.compute()
+        changes = {name: changed_since(part, before[name], "cpu") for name, part in _parts(metric)}
+        return value, {name: {_ATTRIBUTES: each} for name, each in changes.items() if each}
 
     def feed_waiting(self) -> None:
         waiting, self._waiting, self._committed, self._elements = self._waiting, [], 0, 0
@@ -123,6 +161,27 @@ class FedMetric:
             lossy, self._fed, self.lossy = self.lossy, True, True
             self._metric.update(torch.cat(preds), torch.cat(targets))
             self.lossy = lossy
+
+    def _read(self, device: str | None) -> State:
+        found = {}
+        for name, part in _parts(self._metric):
+            state = {key: moved(value, device) for key, value in part.metric_state.items()}
+            if changed := changed_since(part, self._built.get(name, {}), device):
+                state[_ATTRIBUTES] = changed
+            for key, default in part._defaults.items():
+                if self._defaults.get(name, {}).get(key) is not default:
+                    reduce = getattr(part._reductions[key], "__name__", "").removeprefix(
+                        "dim_zero_"
+                    )
+                    state.setdefault(_DECLARED, {})[key] = moved(default, device), reduce
+            found[name] = state
+        return found
+
+
+def _aggregates(metric: Any) -> bool:
+    """Whether it sums up one value, and would take the targets for weights or not at all."""
+    leaves = (part for _, part in _parts(metric) if len(list(_parts(part))) == 1)
+    return all(type(part).update.__module__ == "torchmetrics.aggregation" for part in leaves)
 
 
 def _parts(metric: Any) -> Iterator[tuple[str, Any]]:
@@ -137,25 +196,14 @@ def _private_copy(template: Any) -> Any:
     return metric
 
 
-def _moved(value: Any, device: torch.device | str | None) -> Any:
-    if isinstance(value, list):
-        if device is None:
-            return list(value)
-        return [item.to(device) if torch.is_tensor(item) else item for item in value]
-    return value.to(device, copy=True) if torch.is_tensor(value) else value
-
-
-def _read(metric: Any, device: str | None = None) -> State:
-    return {
-        name: {key: _moved(value, device) for key, value in part.metric_state.items()}
-        for name, part in _parts(metric)
-    }
-
-
 def _write(metric: Any, state: State, device: torch.device) -> None:
     for name, part in _parts(metric):
-        for key, value in state.get(name, {}).items():
-            setattr(part, key, _moved(value, device))
+        values = dict(state.get(name, {}))
+        for key, (default, reduce) in values.pop(_DECLARED, {}).items():
+            known = reduce if reduce in ("sum", "mean", "cat", "min", "max") else None
+            part.add_state(key, moved(default, device), known or part._reductions.get(key))
+        for key, value in (values.pop(_ATTRIBUTES, {}) | values).items():
+            setattr(part, key, moved(value, device))
         part._update_count, part._computed = 1, None
 
 

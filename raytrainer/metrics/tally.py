@@ -5,21 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from raytrainer import checks, limits
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members
+from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members, unmergeable
 
 Share = dict[str, Any]
+Memory = Mapping[str, Any]  # By metric: what it keeps from one `compute` to the next.
 Weight = float | Fraction  # Products with a fraction are exact too.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 SPLITS = ("train", "valid")
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
 _UNREAD_VALUES = 256
+
+
+class Computed(NamedTuple):
+    values: dict[str, float]
+    memory: Memory
 
 
 def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
@@ -136,7 +142,10 @@ class Tally:
         for name, metric in self._objects.items():
             metric.load(own["objects"].get(name) if own else None)
 
-    def compute(self, shares: Sequence[Share], prefix: str) -> dict[str, float]:
+    def compute(
+        self, shares: Sequence[Share], prefix: str, memory: Memory, warn: Callable[[str], None]
+    ) -> Computed:
+        remembered = {}
         means: dict[str, Mean] = {}
         for share in shares:
             for name, mean in share["means"].items():
@@ -144,13 +153,20 @@ class Tally:
         values = {f"{prefix}/{name}": float(sum_ / w) for name, (sum_, w) in means.items() if w}
         for name, metric in self._objects.items():
             if states := [state for s in shares if (state := s["objects"].get(name)) is not None]:
-                values.update(flatten(f"{prefix}/{name}", metric.compute(states)))
+                full = f"{prefix}/{name}"
+                if attribute := unmergeable(states):
+                    warn(
+                        f"The metric {name!r} changes its attribute {attribute} as it is fed, and "
+                        "only one worker's counts. If its value depends on that, use add_state."
+                    )
+                value, remembered[full] = metric.compute(states, memory.get(full, {}))
+                values.update(flatten(full, value))
         if len(values) > limits.METRIC_NAMES:
             raise ConfigError(
                 f"The metrics give {len(values):,} values, more than {limits.METRIC_NAMES:,}. "
                 "Reduce curves and large matrices to a few numbers."
             )
-        return values
+        return Computed(values, {name: kept for name, kept in remembered.items() if kept})
 
     def _read(self) -> None:
         tensors = [value for _, value, _ in self._unread if torch.is_tensor(value)]

@@ -15,6 +15,7 @@ from raytrainer.data.feed import Piece
 from raytrainer.data.nested import fingerprint
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.flat import FlatSums
 from raytrainer.parallel.strategy import Peers, Strategy, optimized
 from raytrainer.parallel.sums import Sums
@@ -139,11 +140,14 @@ class Parallelism:
         factor = 1 / scale / self._weight_in_sums(vote)
         return Gradient(vote.weight, total, norm * factor, factor)
 
-    def share_buffers(self, buffers: Sequence[torch.Tensor], vote: Vote) -> None:
+    def share_buffers(self, buffers: Buffers, vote: Vote) -> None:
         """The buffers of the first worker that has a piece win, and all take them."""
-        if buffers:
+        if buffers and self.group.size > 1:
             first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
-            broadcast_all(self.group, buffers, 0 if self._deterministic else first)
+            first = 0 if self._deterministic else first
+            if vote.flags & flags.RESHAPED:
+                buffers.reshape(self.group.tell(buffers.shapes(), first))
+            broadcast_all(self.group, buffers.tensors(), first)
 
     def update(self, gradient: Gradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
@@ -204,7 +208,9 @@ class Parallelism:
 def take_first_model(group: Group, model: nn.Module) -> None:
     """Give every worker the weights of worker 0."""
     tensors = [*model.parameters(), *model.buffers()]
-    broadcast_all(group, [tensor.detach() for tensor in tensors if not tensor.is_sparse], 0)
+    broadcast_all(
+        group, [tensor.detach() for tensor in tensors if tensor.layout == torch.strided], 0
+    )
 
 
 def _sparse_parameters(model: nn.Module) -> set[int]:

@@ -19,6 +19,7 @@ RELAYOUT = 32  # The set of trained parameters has changed.
 STRAYS = 64  # It has gradients that the flat buffers do not hold.
 NONFINITE = 128  # It saw that for itself, where the sums would not show it.
 TOO_SMALL = 256  # The step failed on a piece of one sample.
+RESHAPED = 512  # A buffer has changed its shape.
 
 
 class Ballot(NamedTuple):

@@ -150,3 +150,10 @@ class Paused(Event):
     row: dict[str, Any]
     number: int  # Among the rows that are judged, from 1.
     folder: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspected(Event):
+    """The likely cause, if the work that is about to begin fails."""
+
+    text: str

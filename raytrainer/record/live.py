@@ -37,6 +37,7 @@ class Live:
     notices: list[tuple[float, str, str]] = field(default_factory=list)  # (time, kind, text)
     texts: list[dict[str, Any]] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)  # By topic.
+    suspect: str = ""  # See `Suspected`.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -44,6 +45,8 @@ class Live:
 
     def apply(self, event: ev.Event) -> None:
         self.heard = time.time()
+        if isinstance(event, ev.Suspected | ev.StepsDone | ev.SplitEnded | ev.RunStarted):
+            self.suspect = getattr(event, "text", "")
         match event:
             case ev.RunStarted():
                 self.began, self.split, self.done, self.total = self.heard, "train", 0, None

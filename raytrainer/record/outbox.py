@@ -35,6 +35,7 @@ class Outbox:
         self._started: list[ev.Event] = []
         self._paused: list[ev.Event] = []
         self._warnings: dict[str, ev.Logged] = {}
+        self._suspected: set[str] = set()
         self._sending = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_sending, name="raytrainer-outbox", daemon=True).start()
@@ -86,6 +87,13 @@ class Outbox:
             )
             self._warnings = {**self._warnings, topic: event}
             self._queue.append(event)
+
+    def suspect(self, text: str) -> None:
+        """Before work that may take the process down. Only news is worth the wait."""
+        self.announce(ev.Suspected(text=text))
+        if self.rank == 0 and text not in self._suspected:
+            self._suspected.add(text)
+            self.flush()
 
     def flush(self, durable: bool = False, seconds: float = 60.0) -> None:
         """Wait, within bounds, until the recorder has everything so far."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer import checks
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
-from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import optimized
+from raytrainer.state import coupling, optimizers
+from raytrainer.state.model import own_names
+from raytrainer.state.optimizers import uncovered
 from raytrainer.state.schedules import Schedules
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -38,6 +40,7 @@ class Optimization:
         self._bearings, self._note = bearings, note
         self.optimizers: list[Optimizer] = []  # Always this very list.
         self.continued: list[int] = []  # Those that are of the class that was saved.
+        self.saved: Mapping[str, Any] = {}  # What was loaded, until the parameters' states are.
         self._build()
         if self.schedules.turned:
             note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
@@ -46,51 +49,121 @@ class Optimization:
     def lr(self) -> float:
         return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
 
+    @property
+    def names(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self._model.named_parameters()}
+
+    @property
+    def modal(self) -> list[Any]:
+        """Those that hold other weights for evaluating than for training."""
+        return [each for each in self.optimizers if _has_modes(each)]
+
+    def is_separable(self) -> bool:
+        return not self.modal and coupling.is_separable(self.optimizers, self._make, self._model)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Afterwards the weights have their very bits back, which `train` alone would not give."""
+        parameters = [parameter.detach() for parameter in optimized(self.modal)]
+        raw = [parameter.clone() for parameter in parameters]
+        with contextlib.ExitStack() as undo:
+            if parameters:
+                undo.callback(torch._foreach_copy_, parameters, raw)
+            for optimizer in self.modal:
+                before = _settings(optimizer), optimizers.scalars(optimizer)
+                optimizer.eval()
+                same = _same(before, (_settings(optimizer), optimizers.scalars(optimizer)))
+                if not (same and all(map(torch.equal, parameters, raw))):  # Else the user had.
+                    undo.callback(optimizer.train)
+            yield
+
     def state_dict(self) -> dict[str, Any]:
+        names = self.names
+        parts = [
+            {path: optimizers.split(layer, names)[1:] for path, layer in uncovered(each).items()}
+            for each in self.optimizers
+        ]
         return {
             **self.schedules.state_dict(),
             "kinds": [type(optimizer).__name__ for optimizer in self.optimizers],
             "coded": self._coded,
             "current": self._settings(),
             # Some optimizers keep state under keys of their own, beside the parameters'.
-            "loose": [
-                {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
-                for optimizer in self.optimizers
+            "loose": [layers[""][0] for layers in parts],
+            "parts": parts,
+            "scalars": [
+                {k: v for k, v in optimizers.scalars(each).items() if built.get(k, ...) != v}
+                for each, built in zip(self.optimizers, self._scalars, strict=True)
             ],
+            "added": [
+                [[names.get(id(p)) for p in g["params"]] for g in each.param_groups[len(coded) :]]
+                for each, coded in zip(self.optimizers, self._coded, strict=True)
+            ],
+            "dtypes": {
+                name: str(parameter.dtype)
+                for name, parameter in self._model.named_parameters()
+                if parameter.dtype is not torch.float32
+            },
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._build()
         self.schedules.move_to(self._bearings()[1], saved, _same(self._coded, saved["coded"]))
-        self.continued = []
+        self.continued, self.saved = [], saved
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
             if saved["kinds"][number : number + 1] != [kind]:
                 self._note(f"The optimizer is now {kind}, and starts without state")
                 continue
             self.continued.append(number)
-            optimizer.state.update(saved["loose"][number])
+            if "added" in saved:
+                optimizers.set_scalars(optimizer, saved["scalars"][number])
+                settings = saved["current"][number][len(saved["coded"][number]) :]
+                if settings:
+                    self._add_groups(optimizer, saved["added"][number], settings)
             for change in self._load_settings(number, saved):
                 self._note(change)
         self.schedules.resumed(saved)
 
-    def _build(self) -> None:
+    def _make(self) -> list[Any]:
         built = self._learner.optimizer(self._model)
-        self.optimizers[:] = built if isinstance(built, list | tuple) else [built]
-        if not self.optimizers or not all(isinstance(o, Optimizer) for o in self.optimizers):
-            checks.refuse(
-                "what `optimizer` returned", built, "return an optimizer or a list of them"
-            )
-        self.names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        if any(id(parameter) not in self.names for parameter in optimized(self.optimizers)):
+        made = list(built) if isinstance(built, list | tuple) and built else [built]
+        for optimizer in made:
+            optimizers.check_optimizer(optimizer)
+            if _has_modes(optimizer):
+                optimizer.train()
+        return made
+
+    def _build(self) -> None:
+        self.optimizers[:] = self._make()
+        if not self.names.keys() >= set(map(id, optimized(self.optimizers))):
             raise ConfigError(
                 "The optimizer holds a tensor that is not a parameter of the model, and so would "
                 "not be saved. Build it from the model it is given, and register every trained "
                 "tensor in that model."
             )
         self._coded = self._settings()
+        self._scalars = list(map(optimizers.scalars, self.optimizers))
         total = self._bearings()[0]
         self.schedules = Schedules(self.optimizers, self._learner.scheduler, total, self._mode)
+
+    def _add_groups(self, optimizer: Any, groups: list[list[str]], settings: list[Any]) -> None:
+        """Those that the user's code added. If it adds one of them again, that does nothing."""
+        own, named = own_names(self._model), dict(self._model.named_parameters())
+        coded, add = set(map(id, optimized([optimizer]))), optimizer.add_param_group
+        for names, setting in zip(groups, settings, strict=True):
+            found = (named[own(name)] for name in names if name and own(name) in named)
+            if parameters := [parameter for parameter in found if id(parameter) not in coded]:
+                add({**copy.deepcopy(setting), "params": parameters})
+        restored = set(map(id, optimized([optimizer]))) - coded
+
+        def add_once(group: dict[str, Any]) -> None:
+            given = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
+            if not restored.issuperset(map(id, given)):
+                add(group | {"params": given})
+
+        if restored:
+            optimizer.add_param_group = add_once
 
     def _load_settings(self, number: int, saved: Mapping[str, Any]) -> list[str]:
         driven = self.schedules.driven[number]
@@ -118,52 +191,19 @@ class Optimization:
         return sorted(set(changes))
 
     def _settings(self) -> list[list[dict[str, Any]]]:
-        return [
-            [
-                {
-                    k: copy.deepcopy(v)
-                    for k, v in group.items()
-                    if k not in _NOT_SETTINGS and _plain(v)
-                }
-                for group in optimizer.param_groups
-            ]
-            for optimizer in self.optimizers
-        ]
+        return list(map(_settings, self.optimizers))
 
 
-class ParameterStates:
-    """The optimizers' state of each parameter, by the optimizer's number and the name."""
+def _settings(optimizer: Any) -> list[dict[str, Any]]:
+    return [
+        {k: copy.deepcopy(v) for k, v in group.items() if k not in _NOT_SETTINGS and _plain(v)}
+        for group in optimizer.param_groups
+    ]
 
-    def __init__(self, optimization: Optimization, parallel: Parallelism) -> None:
-        self._optimization, self._parallel = optimization, parallel
 
-    def disown(self) -> None:
-        """Drop the state that an optimizer made up front for other workers' parameters."""
-        for optimizer in self._optimization.optimizers:
-            for parameter in optimized([optimizer]):
-                if not self._parallel.owns(parameter):
-                    optimizer.state.pop(parameter, None)
-
-    def state_dict(self) -> dict[tuple[int, str], Any]:
-        names = self._optimization.names
-        return {
-            (number, names[id(parameter)]): state
-            for number, optimizer in enumerate(self._optimization.optimizers)
-            for parameter, state in optimizer.state.items()
-            if id(parameter) in names and self._parallel.saves(parameter)
-        }
-
-    def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
-        self.disown()
-        for number in self._optimization.continued:
-            optimizer = self._optimization.optimizers[number]
-            packed = optimizer.state_dict()
-            for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
-                for parameter, index in zip(group["params"], numbered["params"], strict=True):
-                    key = number, self._optimization.names[id(parameter)]
-                    if key in states and self._parallel.owns(parameter):
-                        packed["state"][index] = copy.deepcopy(states[key])
-            optimizer.load_state_dict(packed)
+def _has_modes(optimizer: Any) -> bool:
+    modes = (getattr(optimizer, name, None) for name in ("train", "eval"))
+    return all(map(callable, modes)) and not isinstance(optimizer, nn.Module)
 
 
 def _plain(value: Any) -> bool:

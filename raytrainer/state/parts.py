@@ -15,7 +15,10 @@ from torch import nn
 from raytrainer.control.monitor import Row
 from raytrainer.data.bookmark import Bookmark
 from raytrainer.data.feed import Feed
+from raytrainer.state.model import put
 from raytrainer.state.position import Position
+
+VERSIONS = ".versions"  # No weight's name begins with a dot.
 
 
 class Scope(Enum):
@@ -38,7 +41,9 @@ class Weights:
         return self._model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state, strict=False)  # Those never trained may be left out.
+        """Those of a checkpoint come with their modules' versions, and may lack frozen ones."""
+        weights = dict(state)
+        put(self._model, weights, weights.pop(VERSIONS, None))
 
 
 class ByClass:
@@ -50,12 +55,14 @@ class ByClass:
     def state_dict(self) -> list[list[Any]]:
         return [[type(each).__name__, each.state_dict()] for each in self._objects]
 
-    def load_state_dict(self, state: list[list[Any]]) -> None:
+    def load_state_dict(self, state: list[list[Any]], only: Sequence[Part] | None = None) -> None:
         unclaimed = list(state)
         for each in self._objects:
             kinds = [kind for kind, _ in unclaimed]
             if (kind := type(each).__name__) in kinds:
-                each.load_state_dict(copy.deepcopy(unclaimed.pop(kinds.index(kind))[1]))
+                _, own = unclaimed.pop(kinds.index(kind))
+                if only is None or any(each is chosen for chosen in only):
+                    each.load_state_dict(copy.deepcopy(own))
 
 
 class Names(set[str]):
@@ -63,6 +70,15 @@ class Names(set[str]):
         return sorted(self)
 
     def load_state_dict(self, state: list[str]) -> None:
+        self.clear()
+        self.update(state)
+
+
+class Table(dict[str, Any]):
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
         self.update(state)
 

@@ -13,36 +13,48 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from raytrainer import checks
-from raytrainer.state.buffers import Buffers
+from raytrainer.parallel.buffers import Buffers
 
 
 @contextlib.contextmanager
 def recomputing(model: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> Iterator[None]:
     """Gradient checkpointing, which leaves the model's keys as they are."""
-    native: Any = model
-    if which is True and getattr(model, "supports_gradient_checkpointing", False):
-        # Hugging Face's models must also turn their caches off, which only they know how to.
-        native.gradient_checkpointing_enable({"use_reentrant": False})
-        try:
-            yield
-        finally:
-            native.gradient_checkpointing_disable()
-        return
-    blocks = list(dict.fromkeys(_blocks(model, which))) if which else []
-    if which and not blocks:
+    # Hugging Face's models must also turn their caches off, which only they know how to.
+    natives: list[Any] = list(dict.fromkeys(_natives(model)))
+    own = {id(each) for native in natives for each in native.modules()} if which is True else set()
+    found = dict.fromkeys(_blocks(model, which)) if which else ()
+    blocks = [block for block in found if own.isdisjoint(map(id, block.modules()))]
+    if which and not (blocks or own):
         checks.refuse(
             "grad_checkpointing", which, "the model has no such blocks; name their classes"
         )
-    before = [vars(block).get("forward") for block in blocks]
-    for block in blocks:
-        block.forward = partial(_recompute, block, block.forward)
-    try:
+    with contextlib.ExitStack() as undo:
+        for native in natives if which else ():
+            if own:
+                native.gradient_checkpointing_enable({"use_reentrant": False})
+                undo.callback(native.gradient_checkpointing_disable)
+            elif getattr(getattr(native, "config", None), "use_cache", False):
+                undo.callback(setattr, native.config, "use_cache", True)
+                native.config.use_cache = False
+        for block in blocks:
+            undo.callback(_unwrap, block, vars(block).get("forward"))
+            block.forward = partial(_recompute, block, block.forward)
         yield
-    finally:
-        for block, forward in zip(blocks, before, strict=True):
-            del block.forward
-            if forward is not None:
-                block.forward = forward
+
+
+def _natives(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that have gradient checkpointing of their own."""
+    if getattr(module, "supports_gradient_checkpointing", False):
+        yield module
+    else:
+        for child in module.children():
+            yield from _natives(child)
+
+
+def _unwrap(block: nn.Module, forward: Callable[..., Any] | None) -> None:
+    del block.forward
+    if forward is not None:
+        block.forward = forward
 
 
 def _blocks(parent: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> Iterator[nn.Module]:

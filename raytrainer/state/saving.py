@@ -55,10 +55,9 @@ class Saver:
         return self._settings is not None and self.saved != state.position.progress
 
     def save(self, state: TrainState, parallel: Parallelism, *, needed: bool) -> None:
-        """Every worker calls this. Training waits only for worker 0 to copy the state."""
+        """All call this, with the same weights. Training waits only for worker 0's copy."""
         if self._settings is None:
             return
-        parallel.agree(state.position.step)
         captured = state.capture(parallel)
         self.saved = state.position.progress
         self.needed += [self.saved] * needed
@@ -66,7 +65,7 @@ class Saver:
             return
         self.wait()  # One copy in memory at a time.
         if self.error is None:
-            contents, about = stored.encode(state, captured, self._settings.weights == "trainable")
+            contents, about = stored.encode(state, captured)
             # The steps before a checkpoint are never done again, so their record is stored first.
             record = partial(self._outbox.flush, durable=True)
             self._writer.submit(contents, about, record, self._announce)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -60,11 +62,16 @@ class Schedules:
         for scheduler in self.each:
             if scheduler is not None and not hasattr(scheduler, "step"):
                 checks.refuse("what `scheduler` returned", scheduler, "return a torch scheduler")
-        self.plateaus = [s for s in self.each if isinstance(s, ReduceLROnPlateau)]
+        self.plateaus = [s for s in self.each if s is not None and _takes(s) == "metric"]
+        self._counted = {id(s) for s in self.each if s is not None and _takes(s) == "count"}
         self.driven = [s is not None and s not in self.plateaus for s in self.each]
         self.turned = [_turn(plateau, mode) for plateau in self.plateaus].count(True)
+        self._built = copy.deepcopy(list(map(_counters, self.plateaus)))
         self._regular = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
         self._optimizers = [o for o, driven in zip(optimizers, self.driven, strict=True) if driven]
+        self._measured = [
+            o for o, s in zip(optimizers, self.each, strict=True) if s in self.plateaus
+        ]
         self._scheduled = self._rates()
         self._overridden = False  # The user's code has changed a rate that a scheduler set.
         plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
@@ -80,8 +87,7 @@ class Schedules:
         self._before, settings = None, GroupSettings(self._optimizers)
         states = self._states() if self._start else None
         try:
-            for scheduler in self._regular:
-                scheduler.step()
+            self._step_to(self._steps + 1)
         except BaseException:
             settings.put_back()
             raise
@@ -90,7 +96,7 @@ class Schedules:
 
     def step_plateaus(self, value: float) -> None:
         """If one raises, all are as they were."""
-        settings = GroupSettings([plateau.optimizer for plateau in self.plateaus])
+        settings = GroupSettings(self._measured)
         before = [dict(vars(plateau)) for plateau in self.plateaus]
         try:
             for plateau in self.plateaus:
@@ -105,7 +111,14 @@ class Schedules:
         return {
             "driven": self.driven,
             "overridden": self._overridden or self._rates() != self._scheduled,
-            "plateaus": [{k: getattr(s, k) for k in _PLATEAU_COUNTERS} for s in self.plateaus],
+            "plateaus": [
+                {
+                    k: v
+                    for k, v in _counters(s).items()
+                    if built.get(k, ...) != v or k in _PLATEAU_COUNTERS
+                }
+                for s, built in zip(self.plateaus, self._built, strict=True)
+            ],
             "last_move": self._last_move(),
         }
 
@@ -113,19 +126,29 @@ class Schedules:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
             if self._regular and not (same_settings and self._jump(steps, saved.get("last_move"))):
-                for _ in range(steps - 1):
-                    for scheduler in self._regular:
-                        scheduler.step()
+                for number in range(1, steps):
+                    self._step_to(number)
                 self._steps = max(steps - 1, 0)
                 if steps:
                     self.step()
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
             # An infinite `best` is "none yet", perhaps in the other direction.
-            vars(plateau).update({k: v for k, v in counters.items() if not math.isinf(v)})
+            vars(plateau).update(
+                {k: v for k, v in counters.items() if v not in (math.inf, -math.inf)}
+            )
 
     def resumed(self, saved: Mapping[str, Any]) -> None:
         """Once the optimizers have their rates back."""
         self._overridden, self._scheduled = saved["overridden"], self._rates()
+
+    def _step_to(self, number: int) -> None:
+        for scheduler in self._regular:
+            if id(scheduler) not in self._counted:
+                scheduler.step()
+                continue
+            scheduler.step(number)
+            if hasattr(scheduler, "step_update"):  # timm's heed one of the two, by their setting.
+                scheduler.step_update(number)
 
     def _jump(self, steps: int, move: Mapping[str, Any] | None) -> bool:
         """Make only the last step, from the state before it. It counts if it ends as it did then.
@@ -175,9 +198,36 @@ def _copied(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return group, kept
 
 
+def _takes(scheduler: Any) -> str | None:
+    """What its `step` needs: nothing, the `"count"` of steps or the monitor's `"metric"`."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return "metric"
+    given = inspect.signature(scheduler.step).parameters.values()
+    needed = [p.name for p in given if p.default is p.empty and "VAR" not in p.kind.name]
+    if not needed:
+        return None
+    measures = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
+    if len(needed) == 1 and re.search("metric|loss|score|val|acc", needed[0]):
+        return "metric"
+    if (
+        len(needed) > 1
+        or measures
+        or not re.search("epoch|step|iter|update|count|^[tni]$", needed[0])
+    ):
+        fix = "use one whose step takes nothing, the epoch or step, or a metric"
+        checks.refuse("scheduler", f"{type(scheduler).__name__}.step({', '.join(needed)})", fix)
+    return "count"
+
+
+def _counters(plateau: Any) -> dict[str, Any]:
+    if type(plateau) is ReduceLROnPlateau:
+        return {name: getattr(plateau, name) for name in _PLATEAU_COUNTERS}
+    return {name: value for name, value in vars(plateau).items() if _is_data(value)}
+
+
 def _turn(plateau: Any, mode: str) -> bool:
     """Returns whether it had been facing the other way."""
-    if plateau.mode == mode:
+    if not isinstance(plateau, ReduceLROnPlateau) or plateau.mode == mode:
         return False
     plateau.mode = mode
     plateau.best = plateau.mode_worse = math.inf if mode == "min" else -math.inf

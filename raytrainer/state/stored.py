@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from raytrainer.checkpoint import snapshot
 from raytrainer.checkpoint.store import StoredCheckpoint, files_of, manifest_of
 from raytrainer.errors import ConfigError
-from raytrainer.state.model import check_fit
+from raytrainer.parallel.strategy import optimized
+from raytrainer.state.frozen import other_base, signatures
+from raytrainer.state.model import check_fit, own_names, plain_name, versions
+from raytrainer.state.parts import VERSIONS
 from raytrainer.state.position import Position
 from raytrainer.state.train_state import Captured, TrainState
 from raytrainer.storage.files import Data
 
 # What a checkpoint lacks that the first release wrote.
-_ADDED: Captured = {"agenda": {"owed": [], "ages": {}}, "last_step": {}, "gradients": {}}
+_ADDED: Captured = {
+    "agenda": {"owed": [], "ages": {}},
+    "last_step": {},
+    "gradients": {},
+    "callback_starts": {},
+    "remembered": {},
+}
 
 
-def encode(
-    state: TrainState, captured: Captured, trainable_only: bool
-) -> tuple[dict[str, Data], dict[str, Any]]:
+def encode(state: TrainState, captured: Captured) -> tuple[dict[str, Data], dict[str, Any]]:
     """A checkpoint's files, and what its manifest says of it."""
     stored, at = dict(captured), state.position
     raw, tallies = stored.pop("weights"), stored.pop("tally")
+    names = state.optimization.names
+    modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
     for (number, name), value in stored["parameter_states"].items():
         by_optimizer[number][name] = value
@@ -33,11 +43,13 @@ def encode(
         "shares": [shares[0] for shares in tallies],
         "inherited": [share for shares in tallies for share in shares[1:]],
         "streams": [None] * stored["workers"],  # The first release reads this for "bookmarks".
-        "raw": {name: raw[name] for name in stored["ema"]},
+        "raw": {name: raw[name] for name in (*stored["ema"], *modal) if name in raw},
     }
     del stored["history"]
-    left_out = _never_trained(state) if trainable_only else set()
-    weights = {k: v for k, v in state.ema.averaged(raw).items() if k not in left_out}
+    left_out = _as_built(state)
+    weights = {
+        plain_name(k): v for k, v in state.weights().items() if plain_name(k) not in left_out
+    }
     about = {
         "step": at.step,
         "epoch": at.last_epoch,
@@ -45,6 +57,8 @@ def encode(
         "progress": at.progress,
         "metrics": dict(state.history.row_at(at.step)),
         "left_out": sorted(left_out),
+        "left_out_sums": left_out,
+        "versions": versions(state.model),
         "other_weights": not all(map(snapshot.is_plain, weights.values())),
     }
     return snapshot.encode(weights, stored, {"history": state.history.encoded()}), about
@@ -59,8 +73,12 @@ def decode(
 ) -> Captured:
     """What `state` can restore. It is refused if this code would not continue it exactly."""
     weights, stored = snapshot.decode(checkpoint)
-    where = str(files_of(checkpoint))
-    check_fit(state.model, weights, manifest_of(checkpoint)["left_out"], where)
+    where, manifest = str(files_of(checkpoint)), manifest_of(checkpoint)
+    weights = _renamed(weights, stored, own_names(state.model))
+    check_fit(state.model, weights, manifest, where)
+    base = state.base or signatures(state.model, manifest["left_out"])
+    if text := other_base(base, manifest, where):
+        raise ConfigError(f"Cannot resume: {text}")
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     raw = {id(parameters[name]): value for name, value in stored.pop("raw").items()}
     weights |= {name: raw[id(p)] for name, p in parameters.items() if id(p) in raw}
@@ -69,7 +87,7 @@ def decode(
     by_optimizer = enumerate(stored["parameter_states"])
     captured = _ADDED | stored
     captured |= {
-        "weights": weights,
+        "weights": weights | {VERSIONS: manifest.get("versions")},
         "position": {field.name: guards.pop(field.name) for field in fields(Position)},
         "guards": guards,
         "parameter_states": {(n, k): v for n, states in by_optimizer for k, v in states.items()},
@@ -112,7 +130,21 @@ def _check_data(state: TrainState, saved: Captured, where: str, workers: int, br
         )
 
 
-def _never_trained(state: TrainState) -> set[str]:
+def _renamed(
+    weights: dict[str, Any], stored: Captured, own: Callable[[str], str]
+) -> dict[str, Any]:
+    """Give the parameters this model's names, in `stored` too."""
+    for part in ("raw", "ema", "gradients"):
+        stored[part] = {own(name): value for name, value in stored.get(part, {}).items()}
+    stored["ever_trained"] = list(map(own, stored["ever_trained"]))
+    return {own(name): value for name, value in weights.items()}
+
+
+def _as_built(state: TrainState) -> dict[str, Any]:
+    """The signatures of the weights to leave out. The user's own code may move a frozen one."""
+    if state.base is None:
+        return {}
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
-    trained = {id(parameters[name]) for name in state.ever_trained}
-    return {name for name, parameter in parameters.items() if id(parameter) not in trained}
+    trained = {id(parameters[name]) for name in state.ever_trained if name in parameters}
+    frozen = {plain_name(name) for name, p in parameters.items() if id(p) not in trained}
+    return {k: v for k, v in signatures(state.model, frozen).items() if state.base.get(k) == v}

@@ -6,6 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from raytrainer.state.model import plain_name
+
+_PARTS = ("coded", "current")
+
 
 class Switches:
     """What a callback or a loop has frozen or thawed holds, unless the code now differs."""
@@ -19,8 +23,9 @@ class Switches:
     def settle(self) -> None:
         """After `on_start`: put the changes that were loaded on top of what the code gives."""
         self._coded, saved = self._read(), self._saved
-        same = (key for key, on in self._coded.items() if saved["coded"].get(key) == on)
-        self._write({key: saved["current"][key] for key in same})
+        coded, current = ({plain_name(k): v for k, v in saved[each].items()} for each in _PARTS)
+        same = (key for key, on in self._coded.items() if coded.get(plain_name(key)) == on)
+        self._write({key: current[plain_name(key)] for key in same})
 
     def state_dict(self) -> dict[str, Any]:
         return {"coded": self._coded, "current": self._read()}

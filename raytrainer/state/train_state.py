@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +14,20 @@ from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
 from raytrainer.learner import Learner
 from raytrainer.metrics.tally import Tally, for_split
+from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.choose import make_strategy
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import parts
-from raytrainer.state.buffers import Buffers
+from raytrainer.state.callbacks import Callbacks, unknown_hooks
 from raytrainer.state.ema import Ema
+from raytrainer.state.frozen import signatures
 from raytrainer.state.guards import Guards, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
-from raytrainer.state.optimization import Optimization, ParameterStates
+from raytrainer.state.model import start_training
+from raytrainer.state.optimization import Optimization
+from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import Part, Scope
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.state.plan import Plan
@@ -75,14 +81,22 @@ class TrainState:
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = Ema(model, learner.ema)
-        model.train()
         self.optimization = Optimization(
             learner, model, plan.monitor.mode, self._schedulers_bearings, outbox.note
         )
+        trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
+        if kept := start_training(model, trained):
+            more = f" and {len(kept) - 3} more" if len(kept) > 3 else ""
+            outbox.note(f"In eval mode, as the model was built: {', '.join(kept[:3])}{more}")
+        self.separable = plan.strategy not in ("zero1", "main") or self.optimization.is_separable()
+        partial = plan.checkpoints is not None and plan.checkpoints.weights == "trainable"
+        self.base = signatures(model) if partial else None  # As built.
+        self.callbacks = Callbacks(plan.callbacks)
+        self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
         self.switches = Switches(model)
         self.survey()
-        for number, callback in enumerate(plan.callbacks):
-            codec.pack(callback.state_dict(), f"callbacks[{number}].state_dict()")
+        for text in unknown_hooks(plan.callbacks):
+            outbox.warn(text)
 
     @property
     def run_total(self) -> int | None:
@@ -98,7 +112,25 @@ class TrainState:
 
     def weights(self) -> dict[str, Any]:
         """The weights that are validated and published."""
-        return self.ema.averaged(self.model.state_dict())
+        modal = set(map(id, optimized(self.optimization.modal)))
+        named = self.model.named_parameters(remove_duplicate=False)
+        with self.optimization.evaluating():
+            moved = {name: p.detach().clone() for name, p in named if id(p) in modal}
+        return self.ema.averaged({k: moved.get(k, v) for k, v in self.model.state_dict().items()})
+
+    @contextlib.contextmanager
+    def published(self) -> Iterator[None]:
+        """Meanwhile the model has those weights."""
+        with self.optimization.evaluating(), self.ema.applied():
+            yield
+
+    def started(self) -> None:
+        """After `on_start`. What a checkpoint cannot hold is refused now, before any step."""
+        self.callbacks.started()
+        if self._plan.checkpoints is not None:
+            codec.pack(self.model.state_dict(), "model.state_dict()")
+            codec.pack(self.optimization.state_dict(), "the optimizer's state")
+            codec.pack(self.strategy.state_dict(), "strategy.state_dict()")
 
     def survey(self) -> None:
         """List the model's buffers and modules, to which `on_start` may have added."""
@@ -179,7 +211,9 @@ class TrainState:
             "parameter_states": (ParameterStates(self.optimization, parallel), Scope.SHARDED),
             "gradients": (self.gradients, Scope.SHARDED),
             "strategy": (parts.ByClass([self.strategy]), same),
-            "callbacks": (parts.ByClass(self._plan.callbacks), same),
+            "callbacks": (self.callbacks, same),
+            "callback_starts": (self.callbacks.starts, same),
+            "remembered": (self.remembered, same),
             "tally": (self.tally, Scope.PER_WORKER),
             "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
         }

@@ -6,7 +6,7 @@ from typing import Self
 
 from raytrainer.data.feed import Piece
 from raytrainer.metrics.tally import Tally
-from raytrainer.state.buffers import Buffers
+from raytrainer.parallel.buffers import Buffers
 
 
 class Transaction:
@@ -25,6 +25,10 @@ class Transaction:
         if not self._committed:
             self._buffers.restore(self._before)
             self._tally.rollback()
+
+    @property
+    def reshaped(self) -> bool:
+        return bool(self._before) and self._buffers.shapes() != [b.shape for b in self._before]
 
     def after_piece(self, piece: Piece, last: bool) -> None:
         if self._first_piece_only and self._before:

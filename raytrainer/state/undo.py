@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from raytrainer.checkpoint import codec
 from raytrainer.errors import ConfigError
-from raytrainer.state.buffers import Buffers
+from raytrainer.parallel.buffers import Buffers
 from raytrainer.state.parts import Part
 from raytrainer.state.schedules import GroupSettings
 
@@ -63,7 +63,7 @@ class Watch:
             marks += self._buffers.versions()
         if thorough:
             tensors = [*(p.detach() for p in self._parameters), *self._buffers.tensors()]
-            plain = (t for t in tensors if type(t) is torch.Tensor and not t.is_sparse)
+            plain = (t for t in tensors if type(t) is torch.Tensor and t.layout == torch.strided)
             sums = [t.sum(dtype=torch.float32) for t in plain if t.dtype in _SUMMED]
             marks += torch.stack(sums).view(torch.int32).tolist() if sums else []
         return marks

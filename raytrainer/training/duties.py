@@ -16,6 +16,7 @@ from raytrainer.record import events as ev
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.saving import Saver
 from raytrainer.state.train_state import TrainState
+from raytrainer.training.audit import Audit
 from raytrainer.training.context import Context
 from raytrainer.training.evaluation import Evaluator, merged
 from raytrainer.training.faults import Faults
@@ -33,6 +34,7 @@ class Duties:
     faults: Faults
     hooks: Hooks
     meetings: Meetings
+    audit: Audit
     saver: Saver
     evaluator: Evaluator
     valid: Feed | None
@@ -94,19 +96,25 @@ class Duties:
         state, at = self.state, self.state.position
         self.context.epoch, self.context.step = at.last_epoch, at.step
         train_values = self._train_values()
-        self.parallel.agree(at.step)
-        with state.ema.applied():
-            values = self.evaluator.measure(self.valid, state.run_total)
+        self.unite()
+        with state.published():
+            computed = self.evaluator.measure(self.valid, state.run_total, state.remembered)
         source = state.feed.source
         if source and not at.trained and source.shares_epochs(self.valid.source):
             with self.faults.held("in set_epoch"):
                 source.set_epoch(at.epoch)
-        if values is not None:
+        if computed is not None:
             with state.changing():
-                state.history.write(at, train_values | values)
+                state.history.write(at, train_values | computed.values)
+                state.remembered.update(computed.memory)
                 at.validated = at.step
                 state.agenda.validated(at)
-            self._announce_end("valid", values)
+            self._announce_end("valid", computed.values)
+
+    def unite(self) -> None:
+        """Make sure that all workers have the same weights."""
+        self.parallel.agree(self.state.position.step)
+        self.audit.at_rest()
 
     def add_last_row(self) -> None:
         """For a run without validation that completes within an epoch."""
@@ -120,6 +128,7 @@ class Duties:
         agenda = self.state.agenda
         if self.saver.lacks(self.state):
             self.meetings.agree()
+            self.unite()
             self.saver.save(self.state, self.parallel, needed=agenda.owes(Duty.SAVE))
         agenda.done(Duty.SAVE, Duty.BACK_UP)
 
@@ -153,6 +162,7 @@ class Duties:
             self.outbox.note(text, "WARNING")
         elif any(lacking):
             state.position.partial |= any(lossy)
+            self.unite()
             self.saver.save(state, self.parallel, needed=False)
         self.saver.wait()
 
@@ -184,11 +194,13 @@ class Duties:
         """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
         state, at = self.state, self.state.position
         if (values := state.last_step.train_values) is None:
-            values = merged(self.parallel.group, self.faults, state.tally, "train")
+            group, known = self.parallel.group, state.remembered
+            values, memory = merged(group, self.faults, self.outbox, state.tally, "train", known)
             partial: Row = {"partial": sorted(values)} if at.partial and values else {}
             loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
                 state.last_step.train_values = values = loss | values | partial
+                state.remembered.update(memory)
         return values
 
     def _announce_end(self, split: str, values: Row) -> None:

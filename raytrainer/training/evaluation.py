@@ -17,7 +17,7 @@ from raytrainer.data.nested import map_tensors
 from raytrainer.data.seeding import mix, reseed
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output
-from raytrainer.metrics.tally import Tally, for_split
+from raytrainer.metrics.tally import Computed, Memory, Tally, for_split
 from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
@@ -61,7 +61,9 @@ class Evaluator:
     activity: Activity
     where: str
 
-    def measure(self, feed: Feed, run_total: int | None = None) -> dict[str, float] | None:
+    def measure(
+        self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
+    ) -> Computed | None:
         """The metrics over `feed`, on every worker."""
         tally = Tally(for_split(self.metrics, "valid"), self.context.device)
         step = self.learner.valid_step or self.learner.step
@@ -79,7 +81,7 @@ class Evaluator:
         with self.faults.held(self.where):
             tally.settle()
         self.faults.agree()
-        return merged(self.group, self.faults, tally, feed.name)
+        return merged(self.group, self.faults, self.outbox, tally, feed.name, memory or {})
 
     def predict(self, feed: Feed) -> Predictions | None:
         """This worker's predictions."""
@@ -154,7 +156,7 @@ class Evaluator:
             leave = self.link.meet or self.link.leaving
             if together:
                 leave = lockstep.agree(
-                    feed.name, leave, sum(bool(p.samples) for p in window.pieces) if window else 0
+                    feed.name, leave, window.pieces if window else [], self.outbox
                 )
             self.group.check()
             if window is None:
@@ -176,9 +178,13 @@ class Evaluator:
                 self.outbox.announce(BatchesDone(done=own.windows))
 
 
-def merged(group: Group, faults: Faults, tally: Tally, prefix: str) -> dict[str, float]:
+def merged(
+    group: Group, faults: Faults, outbox: Outbox, tally: Tally, prefix: str, memory: Memory
+) -> Computed:
     """Every worker's share of `tally`, merged and computed once."""
     own = tally.state_dict()
     held = [group.spread(own, rank, group.rank == 0) for rank in range(group.size)]
     shares = (share for each in held for share in each)
-    return faults.on_first(lambda: tally.compute(list(shares), prefix), "in a metric")
+    return faults.on_first(
+        lambda: tally.compute(list(shares), prefix, memory, outbox.warn), "in a metric"
+    )

@@ -100,7 +100,7 @@ class Faults:
             try:
                 save()
                 self._group.gather(None)  # The driver ends all workers as soon as one reports.
-            except (Exception, GroupBrokenError) as error:
+            except (Exception, GroupBrokenError, FailedError) as error:
                 outbox.log("WARNING", f"Could not save after the failure: {error}")
             raise
 

@@ -18,6 +18,10 @@ from raytrainer.training.context import Context, Inbox
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PIECES_CHECKED = 4  # For ignored labels. Looking means waiting for the device.
+_UNCOUNTED = (
+    "The batches arrive collated, and their form does not show how many samples they hold, so "
+    "means over several of them may be off. Return rt.Output(loss, weight=that number)."
+)
 
 
 class Forward:
@@ -51,6 +55,8 @@ class Forward:
             output = Output(output)
         if output.weight is None and self._unchecked:
             self._check_labels(piece)
+        if output.weight is None and not piece.counted:
+            self._context._outbox.warn(_UNCOUNTED)
         weight = _weight(piece.samples if output.weight is None else output.weight)
         loss = output.loss
         if weight and loss is not None and not isinstance(loss, numbers.Real):
@@ -79,11 +85,11 @@ class Forward:
         self._unchecked -= 1
         if has_ignored_labels(piece.batch):
             self._unchecked = 0
-            self._context._outbox.log(
-                "WARNING",
+            self._context._outbox.warn(
                 "The batch's labels hold -100, but the step gives no weight, so each sample "
                 "counts the same however many tokens it has. For the mean over tokens, return "
                 "rt.Output(loss, weight=the number of labels that count).",
+                "labels",
             )
 
 

@@ -58,6 +58,7 @@ class Hooks:
         with self._faults.held("in on_start"):
             for callback in self._plan.callbacks:
                 callback.on_start(context)
+            state.started()
         state.switches.settle()
         state.survey()
 

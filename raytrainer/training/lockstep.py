@@ -11,8 +11,11 @@ from dataclasses import replace
 
 from raytrainer.comm import default_group
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed
+from raytrainer.data.feed import Feed, Piece
 from raytrainer.errors import ConfigError
+from raytrainer.record.outbox import Outbox
+
+_MOST_PIECES = 1 << 24
 
 
 def check_feed(feed: Feed, cut: Cut) -> None:
@@ -22,12 +25,22 @@ def check_feed(feed: Feed, cut: Cut) -> None:
         _check_counts(feed.name, counts)
 
 
-def agree(name: str, halt: bool, pieces: int) -> bool:
+def agree(name: str, halt: bool, pieces: Sequence[Piece], outbox: Outbox) -> bool:
     """Before a window. Returns whether any worker is to `halt`, in which case all do."""
-    counts = default_group.gather(-1 if halt else pieces)
-    if -1 not in counts:
-        _check_counts(name, counts)
-    return -1 in counts
+    sizes = [piece.samples for piece in pieces if piece.samples]
+    told = default_group.gather(-1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
+    if -1 in told:
+        return True
+    samples, counts = zip(*(divmod(each, _MOST_PIECES) for each in told), strict=True)
+    _check_counts(name, counts)
+    if len(set(samples)) > 1:
+        outbox.suspect(
+            f"The workers' pieces of {name} were uneven, with {list(samples)} samples. A "
+            "collective in the step, such as all_gather, needs the same shape on every worker: "
+            "pad it, or set drop_last=True with a batch size that the workers divide."
+        )
+        default_group.gather(0)  # No worker may crash before the driver can know why.
+    return False
 
 
 def check_all_or_none(left_out: bool) -> None:

@@ -145,7 +145,7 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
         duties.pass_turn(leaving=True)
         if limit := agenda.calendar.limit(at):
             duties.add_last_row()
-        duties.parallel.agree(at.step)
+        duties.unite()
         duties.save_and_wait()
         duties.report()
     return duties.meetings.stop or Stop("completed", limit or "the loop returned")

@@ -15,14 +15,17 @@ from raytrainer.learner import Learner
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.vote import Ballot
+from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
 from raytrainer.training import lockstep
+from raytrainer.training.audit import Audit
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.failure import is_out_of_memory, is_torchs
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
+from raytrainer.training.losses import reduction_of
 from raytrainer.training.reader import Reader
 
 
@@ -31,11 +34,13 @@ class Pieces:
     state: TrainState
     parallel: Parallelism
     faults: Faults
+    audit: Audit
     forward: Forward
     learner: Learner
     context: Context
     inbox: Inbox
     activity: Activity
+    outbox: Outbox
     seed: int
     lockstep: bool
 
@@ -69,11 +74,12 @@ class Pieces:
         self.context.epoch, self.context.step = at.epoch + 1, at.step + 1
         self.parallel.begin()
         self._flags, self._weight, self._samples, self._largest = 0, 0.0, 0, 0
+        self.audit.reductions.clear()
         self._window = window = self._read()
         with self.faults.held():
             self._train_on(window.pieces if window else [], transaction)
         self._reader.load_ahead()
-        found = self._flags
+        found = self._flags | (flags.RESHAPED if transaction.reshaped else 0)
         if window is not None:
             found |= flags.DATA | (flags.LAST if window.last else 0)
         found |= flags.HALT if self.faults.failure else flags.MEET if meet or self.inbox.stop else 0
@@ -129,9 +135,10 @@ class Pieces:
 
     def _train_on(self, pieces: list[Piece], transaction: Transaction) -> None:
         if self.lockstep:
-            pieces = [piece for piece in pieces if piece.samples]
             halt = bool(self._flags or self.faults.failure)
-            pieces = [] if lockstep.agree(self.state.feed.name, halt, len(pieces)) else pieces
+            pieces = (
+                [] if lockstep.agree(self.state.feed.name, halt, pieces, self.outbox) else pieces
+            )
         try:
             for piece in pieces:
                 self._largest = max(self._largest, piece.samples)
@@ -164,6 +171,8 @@ class Pieces:
                 "The step's loss has no gradient. Return the tensor that the model's trained "
                 "parameters led to, without .item(), .detach() or no_grad."
             )
+        if output.weight is None and self.audit.is_due:
+            self.audit.reductions.append(reduction_of(loss, piece.samples))
         scale = state.guards.scale
         self.parallel.backward(piece, loss, weight, scale=scale, last=last, run=backward)
         self.forward.count(state.tally, output, weight)

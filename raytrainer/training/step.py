@@ -19,6 +19,7 @@ from raytrainer.record.outbox import Outbox
 from raytrainer.state.guards import Action
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
+from raytrainer.training.audit import Audit
 from raytrainer.training.decision import Decision, decide
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
@@ -30,6 +31,7 @@ class Stepper:
     state: TrainState
     parallel: Parallelism
     pieces: Pieces
+    audit: Audit
     faults: Faults
     hooks: Hooks
     outbox: Outbox
@@ -64,7 +66,9 @@ class Stepper:
         state, step = self.state, self.state.position.step + 1
         lr, gradient = state.optimization.lr, self.parallel.gradient(vote, state.guards.scale)
         if (objection := state.guards.judge(step, gradient)) is None:
-            self.parallel.share_buffers(state.buffers.tensors(), vote)
+            if self.audit.is_due:
+                self.audit.before_update()
+            self.parallel.share_buffers(state.buffers, vote)
             with state.changing():
                 self._update(gradient)
                 self._advance(vote, gradient, lr, skipped=False)

@@ -27,6 +27,7 @@ from raytrainer.run import runs_in
 from raytrainer.settings import Settings, monitor_of
 from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
+from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import Files
 from raytrainer.text import redact, redact_all
 from raytrainer.tuning import usher
@@ -118,9 +119,11 @@ def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
     checks.function("build", build, "config")
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
+    make_way(storage, files.name, trainer.if_exists)
     return files, replace(
         trainer,
         storage_path=files.uri,
+        if_exists="resume",
         loggers=[resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers],
         progress="none" if isinstance(trainer.progress, str) else trainer.progress,
     )

@@ -18,7 +18,7 @@ from raytrainer.state.model import build_model
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.state.recomputing import recomputing
 from raytrainer.state.train_state import TrainState
-from raytrainer.training.context import Context, Inbox
+from raytrainer.training.context import Context, Inbox, entered
 from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
@@ -56,16 +56,17 @@ class Build:
         self.state: TrainState | None = None
         if fitting:
             undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
-            self.state = TrainState(
-                self.model,
-                learner,
-                plan,
-                feed=self.feeds["train"],
-                validates="valid" in self.feeds,
-                piece_size=self.piece_size,
-                device=device,
-                outbox=outbox,
-            )
+            with entered(self.context):  # The optimizer may be tried out, and may ask for it.
+                self.state = TrainState(
+                    self.model,
+                    learner,
+                    plan,
+                    feed=self.feeds["train"],
+                    validates="valid" in self.feeds,
+                    piece_size=self.piece_size,
+                    device=device,
+                    outbox=outbox,
+                )
 
     def seat(self, group: Group) -> Faults:
         """Take a rank in a generation. Returns where its errors go."""

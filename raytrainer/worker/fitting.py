@@ -14,6 +14,7 @@ from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
 from raytrainer.state.saving import Saver
 from raytrainer.training import loop
+from raytrainer.training.audit import Audit
 from raytrainer.training.context import entered
 from raytrainer.training.duties import Duties
 from raytrainer.training.faults import Faults
@@ -45,7 +46,13 @@ class Fitting:
         self._build, self._generation, self._group, self._state = build, generation, group, state
         self._faults, self._saver, self._link = faults, saver, link
         self._outbox, self._activity = outbox, activity
-        self._parallel = parallel = parallelism(plan.strategy, group.size)(
+        strategy = plan.strategy if state.separable else "ddp"
+        if not state.separable and group.size > 1:
+            outbox.warn(
+                "The optimizer is not shown to update each parameter on its own, so "
+                f"{plan.strategy!r} could change its result. Every worker keeps all its state."
+            )
+        self._parallel = parallel = parallelism(strategy, group.size)(
             group,
             state.model,
             state.optimization.optimizers,
@@ -54,6 +61,7 @@ class Fitting:
             deterministic=plan.deterministic,
         )
         self._hooks = hooks = Hooks(state, plan, context, inbox, faults)
+        audit = Audit(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = Joining(
             state=state, parallel=parallel, faults=faults, hooks=hooks, saver=saver
         )
@@ -61,11 +69,13 @@ class Fitting:
             state=state,
             parallel=parallel,
             faults=faults,
+            audit=audit,
             forward=build.forward,
             learner=learner,
             context=context,
             inbox=inbox,
             activity=activity,
+            outbox=outbox,
             seed=plan.seed,
             lockstep=build.lockstep and group.size > 1,
         )
@@ -73,6 +83,7 @@ class Fitting:
             state=state,
             parallel=parallel,
             pieces=self._pieces,
+            audit=audit,
             faults=faults,
             hooks=hooks,
             outbox=outbox,
@@ -98,6 +109,7 @@ class Fitting:
             faults=faults,
             hooks=hooks,
             meetings=meetings,
+            audit=audit,
             saver=saver,
             evaluator=build.evaluator(group, faults, link, activity),
             valid=build.feeds.get("valid"),

@@ -6,9 +6,11 @@ from functools import partial
 
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.control.coordinator import Request, Stop
+from raytrainer.metrics.tally import Computed
 from raytrainer.parallel.parallelism import take_first_model
 from raytrainer.record.events import SplitEnded
-from raytrainer.state.model import fill
+from raytrainer.state.filling import fill
+from raytrainer.state.model import put
 from raytrainer.training.evaluation import Evaluator, Predictions
 from raytrainer.training.meeting import RegroupError, ask
 from raytrainer.worker.build import Build
@@ -19,7 +21,11 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
     faults, link = evaluator.faults, evaluator.link
     if (start := build.job.start_from) is not None:
         faults.on_first(lambda: fill(build.model, open_checkpoint(link.reach(start))))
-    take_first_model(evaluator.group, build.model)
+        weights = evaluator.group.spread(build.model.state_dict(), 0)
+        if evaluator.group.rank != 0:
+            put(build.model, weights)
+    else:
+        take_first_model(evaluator.group, build.model)
     values: dict[str, float] = {}
     found: Predictions = []
     for name, feed in build.feeds.items():
@@ -33,9 +39,9 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
             if verdict.stop is None:
                 raise RegroupError
             return Finished(stop=verdict.stop)
-        if isinstance(done, dict):
-            values |= done
-            evaluator.outbox.announce(SplitEnded(split=name, epoch=1, step=0, metrics=done))
+        if isinstance(done, Computed):
+            values |= done.values
+            evaluator.outbox.announce(SplitEnded(split=name, epoch=1, step=0, metrics=done.values))
         else:
             found = done
     return Finished(stop=Stop("completed", ""), values=values, predictions=found)

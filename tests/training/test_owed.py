@@ -312,7 +312,7 @@ def test_a_callbacks_state_may_have_a_graph_and_a_large_one_is_not_copied_each_s
 
     small, large = Keeping(1), Keeping(10**6)
     trainer(callbacks=[small, large], checkpoints=None).fit(kit.learner(), kit.loader(22, 2))
-    assert (small.asked, large.asked) == (1 + 11, 1 + 2)
+    assert (small.asked, large.asked) == (2 + 11, 2 + 2)  # Twice around on_start.
 
 
 def test_asking_whether_to_stop_changes_nothing(trainer):

@@ -20,6 +20,7 @@ from raytrainer import machine
 from raytrainer.checkpoint.snapshot import is_plain
 from raytrainer.cluster import crash
 from raytrainer.cluster.payload import Payload
+from raytrainer.cluster.pickling import Portable
 from raytrainer.cluster.worker_link import Contacts, RayLink
 from raytrainer.comm import default_group
 from raytrainer.comm.group import Group
@@ -200,4 +201,4 @@ class TrainWorker:
         size = sum(value.nbytes for value in weights.values() if is_plain(value))
         if size > _SMALL_WEIGHTS and not self._briefing.wants_weights:
             return replace(finished, weights=None)
-        return replace(finished, weights=on_cpu(weights))
+        return replace(finished, weights=Portable(on_cpu(weights)))

@@ -16,7 +16,7 @@ class Buffers:
             for module in model.modules()
             for name, buffer in module._buffers.items()
             if buffer is not None
-            and not buffer.is_sparse
+            and buffer.layout == torch.strided
             and name not in module._non_persistent_buffers_set
         ]
 
@@ -32,7 +32,17 @@ class Buffers:
 
     def restore(self, copies: list[torch.Tensor]) -> None:
         if copies:
+            self.reshape([each.shape for each in copies])
             torch._foreach_copy_(self.tensors(), copies)
+
+    def shapes(self) -> list[torch.Size]:
+        return [buffers[name].shape for buffers, name in self._places]  # type: ignore[union-attr]
+
+    def reshape(self, shapes: list[torch.Size]) -> None:
+        """Before they are overwritten. Some grow as they are used, such as a quantizer's."""
+        for (buffers, name), own, shape in zip(self._places, self.shapes(), shapes, strict=True):
+            if own != shape:
+                buffers[name] = buffers[name].new_empty(shape)  # type: ignore[union-attr]
 
     def versions(self) -> list[tuple[int, int]]:
         """These differ once a buffer has been replaced, or changed other than through `data`."""

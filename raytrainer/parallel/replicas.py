@@ -1,0 +1,57 @@
+"""Proves that the workers' copies of the model are still one model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from raytrainer.comm.group import Group
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_ROUNDINGS = 64  # In units of the last place of a parameter's largest number.
+
+
+class Drift(NamedTuple):
+    name: str
+    gap: float
+    healed: bool  # It was no more than rounding, so all have taken worker 0's.
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Sums of the bits. Whole numbers add up alike in any order, so on any device."""
+    sums = []
+    for tensor in tensors:
+        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+        words = dense.reshape(-1).view(_WORDS.get(dense.itemsize, torch.int32))
+        # Wrapping around is several times quicker than widening.
+        sums.append(words.sum(dtype=torch.int32))
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+def compare(group: Group, model: nn.Module) -> Drift | None:
+    """The first parameter that differs by more than rounding, else any that does. All call it."""
+    named = list(model.named_parameters())
+    own = checksums([parameter for _, parameter in named])
+    if len(set(group.gather(hash(tuple(own))))) == 1:
+        return None
+    found = None
+    for (name, parameter), *sums in zip(named, *group.gather(own), strict=False):
+        if len(set(sums)) > 1:
+            first = parameter.detach().clone()
+            group.broadcast(first, 0)
+            gap = (parameter.detach() - first).abs().max().nan_to_num(torch.inf)
+            found = Drift(name, max(group.gather(float(gap))), healed=True)
+            if found.gap > _rounding(first):
+                return found._replace(healed=False)
+            parameter.detach().copy_(first)
+    return found
+
+
+def _rounding(tensor: torch.Tensor) -> float:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    places = _ROUNDINGS if tensor.itemsize > 2 else 1
+    return places * torch.finfo(tensor.dtype).eps * float(tensor.abs().max())

@@ -1,0 +1,58 @@
+"""The optimizers' state of each parameter, which lies with the worker that owns it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.strategy import optimized
+from raytrainer.state import optimizers
+from raytrainer.state.model import plain_name
+from raytrainer.state.optimization import Optimization
+
+
+class ParameterStates:
+    """By the optimizer's number and the name, before which a wrapped optimizer's path stands."""
+
+    def __init__(self, optimization: Optimization, parallel: Parallelism) -> None:
+        self._optimization, self._parallel = optimization, parallel
+
+    def disown(self) -> None:
+        """Drop the state that an optimizer made up front for other workers' parameters."""
+        for optimizer in self._optimization.optimizers:
+            others = [p for p in optimized([optimizer]) if not self._parallel.owns(p)]
+            for layer in optimizers.layers(optimizer).values():
+                for parameter in others:
+                    getattr(layer, "state", {}).pop(parameter, None)
+
+    def state_dict(self) -> dict[tuple[int, str], Any]:
+        found: dict[tuple[int, str], Any] = {}
+        names = self._optimization.names
+        for number, optimizer in enumerate(self._optimization.optimizers):
+            for path, layer in optimizers.uncovered(optimizer).items():
+                own = {names.get(id(p)) for p in optimized([layer]) if self._parallel.saves(p)}
+                states = optimizers.split(layer, names)[0].items() if own else ()
+                found |= {(number, path + name): state for name, state in states if name in own}
+        return found
+
+    def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
+        self.disown()
+        optimization, names = self._optimization, self._optimization.names
+        saved, optimization.saved = optimization.saved, {}
+        states = {(number, plain_name(name)): state for (number, name), state in states.items()}
+        dtypes = {plain_name(name): dtype for name, dtype in saved.get("dtypes", {}).items()}
+        for number in optimization.continued:
+            parts = (
+                saved["parts"][number] if "parts" in saved else {"": (saved["loose"][number], {})}
+            )
+            for path, layer in optimizers.uncovered(optimization.optimizers[number]).items():
+                own, same_type = {}, set()
+                for parameter in filter(self._parallel.owns, optimized([layer])):
+                    name = names.get(id(parameter), "")
+                    if (key := (number, plain_name(path + name))) in states:
+                        own[name] = states[key]
+                    if dtypes.get(plain_name(name), "torch.float32") == str(parameter.dtype):
+                        same_type.add(name)
+                loose, beside = parts.get(path, ({}, {}))
+                optimizers.load(layer, names, own, loose, beside, same_type)

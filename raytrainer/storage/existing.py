@@ -1,0 +1,56 @@
+"""What `if_exists` does with a run or a sweep that is there already."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from itertools import count
+
+import pyarrow.fs as pafs
+
+from raytrainer.errors import ConfigError
+from raytrainer.storage import layout
+from raytrainer.storage.claim import LEASE, claim
+from raytrainer.storage.files import Files, naming
+
+_HEADS = (layout.RUN, layout.SWEEP)
+
+
+def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
+    """Returns where the old one has gone, if it was moved."""
+    files = replace(storage, patience=2.0) / name
+    if if_exists == "resume":
+        return None
+    with naming(files, "move aside" if if_exists == "restart" else "read"):
+        if not any(map(files.exists, _HEADS)):
+            return None
+        if if_exists == "error":
+            raise ConfigError(
+                f'{files} exists already, and if_exists="error". Choose another name, or pass '
+                '"resume" or "restart".'
+            )
+        stem = f"{name}.{time.strftime('%Y%m%d-%H%M%S')}"
+        folders = (storage / (f"{stem}-{number}" if number else stem) for number in count())
+        aside = next(folder for folder in folders if not folder.exists())
+        held = claim(files)
+        try:
+            _move(files, aside)
+        finally:
+            held.release()
+    return aside
+
+
+def _move(old: Files, new: Files) -> None:
+    if old.local:
+        old.fs.move(old.root, new.root)
+        return
+    # Other storage may have no rename. Nothing is removed until all is copied, and the folder
+    # passes for a run until the very end, so that a restart that is cut off can be repeated.
+    found = old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True))
+    for name in (info.path.removeprefix(f"{old.root}/") for info in found if info.is_file):
+        if name != LEASE:
+            target = (new / name).root
+            new.fs.create_dir(target.rpartition("/")[0])
+            old.fs.copy_file((old / name).root, target)
+    for name in sorted(set(old.names()) - {LEASE}, key=_HEADS.__contains__):
+        old.remove(name)

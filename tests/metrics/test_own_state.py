@@ -1,0 +1,81 @@
+"""Metrics that hold more than their declared states, or take other arguments."""
+
+import kit
+import pytest
+import torch
+import torchmetrics as tm
+from torchmetrics.clustering import DaviesBouldinScore
+from torchmetrics.image import SpectralDistortionIndex
+from torchmetrics.segmentation import MeanIoU
+from torchmetrics.text import WordInfoPreserved
+
+import raytrainer as rt
+from raytrainer.settings import monitor_of
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_metric_remembers_between_epochs_and_calls(trainer, workers):
+    def step(model, batch):
+        value = torch.full([len(batch[0])], [5.0, 9.0, 7.0][rt.context().epoch - 1])
+        return rt.Output(kit.mse(model, batch).loss, preds=value)
+
+    for epochs in (2, 3):
+        metrics = {"m": tm.MinMaxMetric(tm.MeanMetric())}
+        result = trainer(name="r", epochs=epochs, workers=workers, metrics=metrics).fit(
+            kit.learner(step=step), kit.loader(), kit.loader()
+        )
+    for split in ("train", "valid"):
+        assert [result.metrics[f"{split}/m/{key}"] for key in ("min", "max", "raw")] == [5, 9, 7]
+
+
+def test_an_aggregator_is_not_weighted_by_the_targets(trainer):
+    metrics = {"valid/mean": tm.MeanMetric(), "valid/max": tm.MaxMetric()}
+    result = trainer(metrics=metrics).fit(kit.learner(), kit.loader(), kit.loader())
+    preds = result.model(kit.regression().tensors[0])
+    assert result.metrics["valid/mean"] == pytest.approx(preds.mean().item())
+    assert result.metrics["valid/max"] == pytest.approx(preds.max().item())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_metric_that_declares_its_states_late_resumes(trainer, workers, stop):
+    def masks(batch):
+        return {
+            "preds": (batch[0] > 0).view(-1, 2, 2, 1),
+            "target": (batch[0] > -1).view(-1, 2, 2, 1),
+        }
+
+    def step(model, batch):
+        preds, targets = masks(batch).values()
+        return rt.Output(kit.mse(model, batch).loss, preds=preds, targets=targets)
+
+    for callbacks in ([kit.stop_at(stop)], []):
+        settings = {"metrics": {"iou": MeanIoU()}, "callbacks": callbacks, "workers": workers}
+        result = trainer(name="r", epochs=3, **settings).fit(kit.learner(step=step), kit.loader())
+    expected = MeanIoU()(**masks(kit.regression().tensors)).item()
+    assert [row["train/iou"] for row in result.history] == pytest.approx([expected] * 3)
+    assert result.warnings == []
+
+
+def test_a_metric_that_counts_outside_its_states_is_pointed_out(trainer):
+    class Counting(tm.Metric):
+        def __init__(self):
+            super().__init__()
+            self.total = 0.0
+
+        def update(self, preds, targets):
+            self.total += targets.sum().item()
+
+        def compute(self):
+            return self.total
+
+    result = trainer(workers=2, metrics={"sum": Counting()}).fit(kit.learner(), kit.loader())
+    assert "add_state" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode"),
+    [(WordInfoPreserved, "max"), (DaviesBouldinScore, "min"), (SpectralDistortionIndex, "min")],
+)
+def test_the_best_is_the_best_where_torchmetrics_has_it_wrong(trainer, metric, mode):
+    assert monitor_of(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode

@@ -1,0 +1,108 @@
+"""What may have changed the result, or has left it as it was, is said."""
+
+import math
+
+import kit
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import raytrainer as rt
+from raytrainer.storage.files import Files
+
+UNEVEN = {
+    "class weights": lambda z, y: F.cross_entropy(z, y, torch.tensor([1.0, 5.0])),
+    "ignore_index": lambda z, y: F.cross_entropy(z, y, ignore_index=0),
+    "smoothed": lambda z, y: F.cross_entropy(z, y, ignore_index=0, label_smoothing=0.1),
+    "sum": lambda z, y: F.cross_entropy(z, y, reduction="sum"),
+    "own sum": lambda z, y: F.cross_entropy(z, y, reduction="none").sum(),
+    "masked mean": lambda z, y: z[y == 1].square().mean(),
+}
+EVEN = {
+    "mean": F.cross_entropy,
+    "sum over count": lambda z, y: F.cross_entropy(z, y, reduction="sum") / len(y),
+    "weighed": lambda z, y: rt.Output(F.cross_entropy(z, y, ignore_index=0), weight=y.sum()),
+}
+
+
+@pytest.mark.parametrize("cut", ["workers", "pieces", None])
+@pytest.mark.parametrize("kind", [*UNEVEN, *EVEN])
+def test_a_loss_that_pieces_would_change_asks_for_a_weight(trainer, kind, cut):
+    loss, labels = (UNEVEN | EVEN)[kind], torch.tensor([1, 0, 0, 0, 1, 1, 1] * 2)
+    data = DataLoader(TensorDataset(kit.regression(14).tensors[0], labels), 7)
+    learner = kit.learner(
+        step=lambda model, batch: loss(model(batch[0]), batch[1]),
+        micro_batch_size=4 if cut == "pieces" else None,
+    )
+    result = trainer(workers=2 if cut == "workers" else 0).fit(learner, data)
+    assert ["weight=" in text for text in result.warnings] == [True] * bool(cut and kind in UNEVEN)
+
+
+def test_skipped_steps_stay_in_the_result_and_the_summary(trainer, caplog):
+    def step(model, batch):
+        return kit.mse(model, batch).loss * (math.nan if rt.context().step in (1, 5) else 1)
+
+    trainer(name="r").fit(kit.learner(step=step), kit.loader())
+    assert "not finite in step 1" in caplog.text
+    assert (
+        len(trainer(name="r", max_steps=4).fit(kit.learner(step=step), kit.loader()).warnings) == 1
+    )
+    result = trainer(name="r", epochs=2).fit(kit.learner(step=step), kit.loader())
+    assert result.warnings == ["The loss is not finite in step 5: the update is skipped (2 so far)"]
+    assert result.warnings[0] in rt.open_run(result.path).summary()
+
+
+def test_a_step_that_forgets_to_return_is_pointed_out(trainer):
+    result = trainer().fit(kit.learner(step=lambda model, batch: None), kit.loader())
+    assert "returns its loss" in result.warnings[0]
+
+
+def test_scoring_a_model_that_was_never_trained_is_pointed_out(trainer, caplog):
+    trainer(name="typo").evaluate(kit.learner(model=kit.linear()), {"test": kit.loader()})
+    assert not caplog.text
+    trainer(name="typo").evaluate(kit.learner(), {"test": kit.loader()})
+    assert "no checkpoint of the run 'typo'" in caplog.text
+
+
+def test_a_finished_run_keeps_its_record_and_says_that_nothing_was_trained(trainer, caplog):
+    first = trainer(name="r", params={"fold": 1}).fit(kit.learner(), kit.loader())
+    again = trainer(name="r", params={"fold": 2}).fit(kit.learner(), kit.loader(shuffle=True))
+    assert (first.warnings, again.history) == ([], first.history)
+    for said in (again.warnings[0], again.summary(), caplog.text):
+        assert "Nothing was trained" in said
+    assert rt.open_run(again.path).params == {"fold": 1}
+    longer = trainer(name="r", params={"fold": 2}, epochs=2).fit(kit.learner(), kit.loader())
+    assert (longer.warnings, rt.open_run(longer.path).params) == ([], {"fold": 2})
+
+
+@pytest.mark.parametrize("where", ["disk", "s3"])
+def test_if_exists_refuses_or_moves_the_old_run_aside(trainer, request, tmp_path, where):
+    path = request.getfixturevalue("s3") if where == "s3" else tmp_path / "runs"
+    settings = {"name": "r", "storage_path": path}
+    first = trainer(if_exists="error", epochs=2, **settings).fit(kit.learner(), kit.loader())
+    with pytest.raises(rt.ConfigError, match="exists already"):
+        trainer(if_exists="error", **settings).fit(kit.learner(), kit.loader())
+    restart = trainer(if_exists="restart", **settings)
+    with pytest.raises(rt.ConfigError, match="moved aside"):
+        restart.fit(kit.learner(), kit.loader(), resume_from=first.path)
+    result = restart.fit(kit.learner(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader()))
+    assert [c.step for c in rt.open_run(result.path).checkpoints] == [3]
+    (name,) = set(Files.at(path).folders()) - {"r"}
+    aside = rt.open_run((Files.at(path) / name).uri)
+    assert (aside.history, aside.steps().num_rows) == (first.history, 6)
+    kit.assert_same_bits(rt.load_weights(kit.linear(), aside.path), first.model)
+
+
+def test_a_collective_over_uneven_pieces_is_named_as_the_cause(trainer):
+    def step(model, batch):
+        gathered = [torch.empty_like(batch[0]) for _ in range(2)]
+        dist.all_gather(gathered, batch[0])
+        return kit.mse(model, batch)
+
+    with pytest.raises(rt.TrainingError, match=r"uneven, with \[4, 3\] samples"):
+        trainer(workers=2, recovery=rt.Recovery(max_failures=0)).fit(
+            kit.learner(step=step, lockstep=True), kit.loader(15)
+        )
