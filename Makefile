@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-faults test-cluster chaos bench
+.PHONY: install demo lint test test-faults libraries test-libraries test-cluster chaos bench
 
 install: .venv/installed
 
@@ -24,6 +24,17 @@ test: install
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
+
+libraries: .venv/libraries
+
+# timm would bring torchvision, which the parts that are tested do without.
+.venv/libraries: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[libraries]'
+	$(BIN)/pip install --quiet -c constraints.txt --no-deps timm
+	touch $@
+
+test-libraries: libraries
+	$(BIN)/python -m pytest tests/libraries $(ARGS)
 
 test-cluster: install
 	$(BIN)/python -m pytest tests/hosts $(ARGS)

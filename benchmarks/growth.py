@@ -1,7 +1,8 @@
 """How costs grow when a run gets ten times the size. The last column should stay near 1.
 
 tensors: a run of three steps and one save under "zero1" on two workers, for each tensor.
-rows: a step with its validation, early stopping and the save of a new best, by the history's rows.
+rows: a step with its validation and early stopping, by the history's rows.
+bests: the same, and each step is saved as a new best. A checkpoint holds the whole history.
 checkpoints: a step with its save, by the checkpoints that are kept.
 scheduler: resuming a run with a cosine schedule, by the steps that it has taken. That position is
 written into a short run's state, since training up to it would take minutes.
@@ -14,7 +15,7 @@ from statistics import median
 import harness
 import report
 
-SIZES = {"tensors": 10_000, "rows": 4_000, "checkpoints": 500, "scheduler": 1_000_000}
+SIZES = {"tensors": 10_000, "rows": 4_000, "bests": 4_000, "checkpoints": 500, "scheduler": 10**6}
 
 
 def fit(storage, learner=None, valid=False, **settings):
@@ -60,7 +61,14 @@ def step_times(result, sizes):
 def rows(storage, sizes):
     import raytrainer as rt
 
+    return bests(storage, sizes, checkpoints=rt.Checkpoints(keep=[rt.KeepLast(2)]))
+
+
+def bests(storage, sizes, **more):
+    import raytrainer as rt
+
     settings = {"validate_every": rt.Every(steps=1), "early_stopping": rt.EarlyStopping(patience=9)}
+    settings |= more
     return step_times(fit(storage, valid=True, max_steps=sizes[1], **settings)[0], sizes)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from raytrainer.checking.report import Report as Report
     from raytrainer.checkpoint.retention import (
         Checkpoints as Checkpoints,
         KeepBest as KeepBest,
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that the command line and our helper actors never import torch.
 _MODULES = {
+    "checking.report": ("Report",),
     "checkpoint.retention": ("Checkpoints", "KeepBest", "KeepLast"),
     "checkpoint.store": ("StoredCheckpoint",),
     "control.early_stopping": ("EarlyStopping",),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import torch
 
 from raytrainer import checks
 from raytrainer.call import Call
+from raytrainer.checking.report import Report
 from raytrainer.checkpoint.store import files_of, locate
 from raytrainer.data.kinds import check_data
 from raytrainer.data.nested import concatenate
@@ -20,6 +22,7 @@ from raytrainer.result import Result
 from raytrainer.run import folder_of
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files
+from raytrainer.ui.display import say
 from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
@@ -51,6 +54,17 @@ class Trainer(Settings):
             result = call.fit(job)
         self._last_run = folder_of(result._run)
         return result
+
+    def check(self, learner: Learner, train: Any, valid: Any = None, *, steps: int = 4) -> Report:
+        """Try in `steps` steps whether the promise holds for this code, and print what breaks it.
+
+        It works on copies, and stores nothing.
+        """
+        from raytrainer.checking.legs import check
+
+        report = check(self, learner, train, valid, steps)
+        say(str(report), sys.stdout)
+        return report
 
     def evaluate(
         self, learner: Learner, data: Mapping[str, Any], *, checkpoint: Any = None

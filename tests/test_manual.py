@@ -49,7 +49,23 @@ def test_the_reference_has_every_name_and_setting():
 
 @pytest.fixture
 def example(pool, folder, monkeypatch, capsys):
-    """Runs an example as a script. Returns its globals, and the numbers in its last line."""
+    """Runs an example as a script. Returns its globals, and the numbers in its last line.
+
+    What it trains must pass `check` first.
+    """
+    fit, sweep = rt.Trainer.fit, rt.Trainer.sweep
+
+    def checked_fit(trainer, *arguments):
+        assert trainer.check(*arguments).findings == []
+        return fit(trainer, *arguments)
+
+    def checked_sweep(trainer, build, space, **options):
+        config = {name: values.sample() for name, values in space.items()}
+        assert trainer.check(*build(config)).findings == []
+        return sweep(trainer, build, space, **options)
+
+    monkeypatch.setattr(rt.Trainer, "fit", checked_fit)
+    monkeypatch.setattr(rt.Trainer, "sweep", checked_sweep)
 
     def run(name, *arguments):
         monkeypatch.chdir(folder)

@@ -85,7 +85,7 @@ def private_uses():
 def test_no_private_member_leaves_its_folder_and_other_libraries_ones_are_listed():
     page = (ROOT / "docs/architecture.md").read_text()
     rows = page.partition("## Private interfaces")[2].splitlines()
-    named_tuples = {"_replace", "_asdict"}  # Public, despite their names.
+    named_tuples = {"_replace", "_asdict", "_fields"}  # Public, despite their names.
     unlisted = {
         (folder, name)
         for folder, name in private_uses()

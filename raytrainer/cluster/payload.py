@@ -14,7 +14,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,27 @@ def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np
             "model or the data), or use workers=0."
         ) from None
     return stream.getvalue(), arrays
+
+
+def copier(code: Any, data: Any, named: Mapping[str, Any]) -> Callable[[], tuple[Any, Any]]:
+    """Gives copies as a worker would get them, in this process. Large arrays stay shared."""
+    stream, arrays = pack(code, data, named)
+
+    def copies() -> tuple[Any, Any]:
+        reader = _Untracking(io.BytesIO(stream), buffers=arrays)
+        return reader.load(), reader.load()
+
+    return copies
+
+
+class _Untracking(pickle.Unpickler):
+    """cloudpickle would find a script's own class again, and overwrite its methods with copies."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name in ("_make_skeleton_class", "_make_skeleton_enum"):
+            return lambda *parts: found(*parts[:-2], None, parts[-1])
+        return found
 
 
 class _Pickler(cloudpickle.CloudPickler):

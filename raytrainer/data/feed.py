@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from raytrainer.data.bookmark import Bookmark
@@ -46,6 +47,7 @@ class Feed(ABC):
     resumable = True  # Its order can be read again.
     source: Source | None = None
     sliceable = False  # A smaller `micro` gives smaller pieces.
+    most: int | None = None  # A try-out ends each pass after this many windows.
 
     def __init__(self, name: str, key: tuple[int | str, ...]) -> None:
         self.name, self.key = name, key
@@ -53,6 +55,9 @@ class Feed(ABC):
     @abstractmethod
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         """The windows of an epoch, after its first `start` batches."""
+
+    def read(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+        return islice(self.open(epoch, start, cut), self.most)
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
         """The batch lengths of a full step and of the last one, where they are known."""

@@ -106,6 +106,9 @@ class Imprint:
             self._note(f"{path}.<global>", value.__globals__, sorted(names), depth)
             self._note(f"{path}.<attribute>", vars(value), list(vars(value)), depth)
             self._follow(f"{path}.<default>", value.__defaults__, depth)
+        elif isinstance(value, type):
+            plain = (name for name, each in vars(value).items() if not hasattr(each, "__get__"))
+            self._note(path, _Class(value), [n for n in plain if not n.startswith("__")], depth)
         elif type(attributes := getattr(value, "__dict__", None)) is dict:
             if has_state(value) and not isinstance(value, torch.nn.Module):
                 with contextlib.suppress(Exception):  # It may have none before its first pass.
@@ -113,6 +116,8 @@ class Imprint:
                     self._stateful[path] = value
                     self._seen[f"{path}.{OWN}"] = _Seen(state, state, contents.digest(state))
             self._note(path, attributes, list(attributes), depth)
+            if is_users(type(value)):
+                self._enter(f"{path}.<class>", type(value), depth)
             for name in ("__iter__", "__next__", "__call__"):
                 self._follow(f"{path}.{name}", getattr(type(value), name, None), depth)
         else:
@@ -155,6 +160,16 @@ class _Cells:
             self._cells[name].cell_contents = value
 
 
+class _Class:
+    """A class's own attributes, likewise."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self.get = kind, vars(kind).get
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._kind, name, value)
+
+
 def is_own_state(path: str) -> bool:
     return path.endswith(OWN)
 
@@ -163,19 +178,31 @@ def has_state(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def is_users(code: Any) -> bool:
+    """Whether it is a function or a class of the user's own."""
+    if not isinstance(code, type):
+        return inspect.isfunction(code) and is_users_file(code.__code__.co_filename)
+    file = getattr(sys.modules.get(code.__module__), "__file__", None)
+    return code.__module__ == "__main__" or (file is not None and is_users_file(file))
+
+
+def code_of(parts: Collection[Any]) -> list[Any]:
+    """The user's own functions among `parts`, and their own classes with the methods."""
+    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__ if is_users(kind))
+    methods = (each for kind in kinds for each in vars(kind).values())
+    return list(filter(is_users, (*parts, *kinds, *methods)))
+
+
 def _is_enterable(value: Any) -> bool:
     if inspect.isfunction(value):
-        return is_users_file(value.__code__.co_filename)
+        return is_users(value)
     if inspect.ismethod(value) or isinstance(value, functools.partial):
         return True
     if isinstance(value, td.Sampler | td.IterableDataset | td.DataLoader):
         return True
     if isinstance(value, td.Dataset | type):  # Such a data set decides no order.
         return False
-    module = type(value).__module__
-    file = getattr(sys.modules.get(module), "__file__", None)
-    own = module == "__main__" or (file is not None and is_users_file(file))
-    return own or (has_state(value) and isinstance(value, Iterable))
+    return is_users(type(value)) or (has_state(value) and isinstance(value, Iterable))
 
 
 def _names(code: CodeType) -> set[str]:

@@ -20,7 +20,7 @@ from raytrainer.errors import ConfigError
 _KINDS = (DataLoader, WholeBatches, Shards, RayData)
 
 
-def check_data(name: str, data: Any, *, built: bool = False) -> None:
+def check_data(name: str, data: Any, *, returned: bool = False) -> None:
     """Refuse what can be told to be wrong without reading a sample."""
     if isinstance(data, DataLoader):
         _check_loader(name, data)
@@ -28,19 +28,25 @@ def check_data(name: str, data: Any, *, built: bool = False) -> None:
         _check_loader(name, data.loader)
     elif isinstance(data, Dataset):
         checks.refuse(name, type(data).__name__, "wrap it: DataLoader(dataset, batch_size=...)")
-    elif callable(data) and not built:
+    elif callable(data) and not returned:
         checks.function(name, data)
     elif not isinstance(data, _KINDS):
         wanted = "a DataLoader, WholeBatches, Shards or RayData, or a function that returns one"
         checks.refuse(name, type(data).__name__, f"use {wanted}")
 
 
-def make_feed(name: str, data: Any, seed: int, training: bool, care: Care | None = None) -> Feed:
+def built(name: str, data: Any, seed: int) -> Any:
+    """`data`, or what it returns if it is a function."""
     if not isinstance(data, _KINDS):
         # The same on every worker and for every split, so that random splits agree.
         reseed(seed, "data")
         data = data()
-        check_data(name, data, built=True)
+        check_data(name, data, returned=True)
+    return data
+
+
+def make_feed(name: str, data: Any, seed: int, training: bool, care: Care | None = None) -> Feed:
+    data = built(name, data, seed)
     key = (seed, "train" if training else "valid")
     care = (care or Care()) if training else None
     if isinstance(data, Shards):

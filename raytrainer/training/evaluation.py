@@ -150,7 +150,7 @@ class Evaluator:
         together = self.learner.lockstep and self.group.size > 1
         if together:
             lockstep.check_feed(feed, cut)
-        reader = Reader(partial(feed.open, 0, 0, cut), self.context.device, self.activity)
+        reader = Reader(partial(feed.read, 0, 0, cut), self.context.device, self.activity)
         while True:
             window: Window | None = reader.current()
             leave = self.link.meet or self.link.leaving

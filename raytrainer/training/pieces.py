@@ -185,4 +185,4 @@ class Pieces:
 
     def _open(self) -> Iterator[Window]:
         state, at = self.state, self.state.position
-        return state.feed.open(at.epoch, at.batches, self._cut())
+        return state.feed.read(at.epoch, at.batches, self._cut())

@@ -46,6 +46,7 @@ class Build:
         }
         for feed in self.feeds.values():
             undo.callback(feed.close)
+            feed.most = job.most.get(feed.name)
         self.model = build_model(learner.model, plan.seed).to(device)
         self.inbox = Inbox()
         self.context = Context(self.model, device, self.inbox, outbox)

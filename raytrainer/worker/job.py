@@ -23,6 +23,7 @@ class Job:
     files: Files | None = None  # The run's folder.
     start_from: Files | None = None  # A checkpoint's folder.
     new_data: bool = False  # What that checkpoint says of its data does not apply.
+    most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""`Trainer.check`: tries the promise on the user's own objects."""

@@ -1,0 +1,87 @@
+"""Short runs in scratch storage, each on its own copies of the user's objects."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from raytrainer.call import Call
+from raytrainer.cluster.payload import copier
+from raytrainer.data.imprint import Imprint, code_of
+from raytrainer.learner import Learner
+from raytrainer.result import Result
+from raytrainer.settings import Settings, fit_job
+from raytrainer.training.context import Callback, Context
+
+_VALIDATED_BATCHES = 3
+_CODE = ("strategy", "loop", "metrics", "early_stopping", "checkpoints", "callbacks")
+
+
+class StopAt(Callback):
+    def __init__(self, step: int) -> None:
+        self._step = step
+
+    def on_step_end(self, context: Context) -> None:
+        if context.step >= self._step:
+            context.stop("checked")
+
+
+@dataclass
+class Setup:
+    settings: Settings
+    learner: Learner
+    data: dict[str, Any]
+
+    @property
+    def code(self) -> dict[str, Any]:
+        return {name: getattr(self.settings, name) for name in _CODE}
+
+
+class Bench:
+    def __init__(self, given: Setup, storage: str) -> None:
+        settings = Settings(**{f.name: getattr(given.settings, f.name) for f in fields(Settings)})
+        self.given = given
+        self._settings = replace(
+            settings,
+            storage_path=storage,
+            storage_filesystem=None,
+            if_exists="resume",
+            max_seconds=settings.max_seconds and 1e9,  # Without it, there would be one epoch.
+            workers=0,
+            loggers=[],
+            log_file=False,
+            progress="none",
+        )
+        named = {"learner": given.learner, **given.code, **given.data}
+        self._copies = copier((given.learner, given.code), given.data, named)
+        self._runs = 0
+        datasets = (getattr(each, "dataset", each) for each in given.data.values())
+        # What is imported is not copied, and nor are its globals.
+        self.shared = [*vars(given.learner).values(), settings.loop, *settings.callbacks, *datasets]
+        self.warnings: dict[str, None] = {}
+
+    @contextlib.contextmanager
+    def fresh(self) -> Iterator[Setup]:
+        """As a restarted script would have it. What the copies share is put back afterwards."""
+        (learner, code), data = self._copies()
+        roots = {str(number): each for number, each in enumerate(code_of(self.shared))}
+        before = Imprint(roots)
+        try:
+            yield Setup(replace(self._settings, **code), learner, data)
+        finally:
+            before.put_back(Imprint(roots), own=False)
+
+    def fit(
+        self, setup: Setup, *callbacks: Callback, most: Mapping[str, int] = {}, **changes: Any
+    ) -> Result:
+        """`changes` are to the settings. `most` cuts passes short, as in `Job`."""
+        self._runs += 1
+        every = [*setup.settings.callbacks, *callbacks]
+        settings = replace(setup.settings, callbacks=every, **{"name": str(self._runs), **changes})
+        job = fit_job(settings, setup.learner, setup.data["train"], setup.data.get("valid"), None)
+        with Call(settings) as call:
+            result = call.fit(replace(job, most={"valid": _VALIDATED_BATCHES, **most}))
+        self.warnings |= dict.fromkeys(result.warnings)
+        return result

@@ -1,0 +1,108 @@
+"""A batch's gradient, measured on the side: as often as needed, and with the noise taken out."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from raytrainer.data.contents import digest
+from raytrainer.data.feed import Piece
+from raytrainer.data.nested import copied, to_device
+from raytrainer.data.seeding import reseed
+from raytrainer.learner import Learner
+from raytrainer.training.context import Context, Inbox
+from raytrainer.training.forward import Forward
+from raytrainer.training.losses import Reduction, reduction_of
+
+Gradient = dict[str, torch.Tensor]
+
+
+class Gap(NamedTuple):
+    size: float  # Relative to the parameter's gradient.
+    name: str
+
+
+class Meter:
+    """It changes the model's modes and statistics for good, so the run must end after it."""
+
+    def __init__(self, learner: Learner, context: Context) -> None:
+        self._model, self._device = context.model, context.device
+        self._learner = replace(learner, precision="fp32", compile=False)
+        self.tolerance = 1e-3 if self._device.type == "cpu" else 1e-2  # GPUs convolve in TF32.
+        if any(p.is_floating_point() and p.itemsize < 4 for p in self._model.parameters()):
+            self._learner, self.tolerance = replace(learner, compile=False), 0.1
+        self._forward = Forward(self._learner, context, Inbox())
+        self._buffers = {name: each.clone() for name, each in self._model.named_buffers()}
+        self.reductions: list[Reduction] = []  # Of the last batch's pieces.
+        self.moved: list[str] = []  # Buffers that a forward pass has changed.
+
+    def __call__(self, pieces: list[Piece], seed: int = 0) -> Gradient:
+        self._model.zero_grad()
+        self.reductions, total = [], 0.0
+        for piece in pieces:
+            reseed(seed, piece.number, device=self._device)
+            piece = piece._replace(batch=to_device(copied(piece.batch), self._device))
+            output, weight = self._forward(self._learner.step, piece)
+            if weight:
+                if output.weight is None:
+                    self.reductions.append(reduction_of(output.loss, piece.samples))
+                self._learner.backward(output.loss * weight)
+                total += weight
+            self._put_buffers_back()
+        found = ((name, p.grad) for name, p in self._model.named_parameters() if p.grad is not None)
+        return {name: (each.to_dense() / total).cpu() for name, each in found}
+
+    def repeats(self, pieces: list[Piece], *, seed: int) -> bool:
+        """Whether they give the gradient of seed 0 a second time, under `seed`."""
+        return gap(self(pieces), self(pieces, seed)).size <= self.tolerance / 10
+
+    def drop_batch_statistics(self) -> list[str]:
+        """Returns the modules that used them."""
+        named = self._model.named_modules()
+        norms = {name: each for name, each in named if isinstance(each, _BatchNorm)}
+        used = {n: each for n, each in norms.items() if each.training or each.running_mean is None}
+        for each in used.values():
+            if each.eval().running_mean is None:
+                each.running_mean = torch.zeros(each.num_features, device=self._device)
+                each.running_var = each.running_mean + 1
+        return list(used)
+
+    def silence(self, pieces: list[Piece]) -> bool:
+        """Put as little in eval mode as it takes for the seed not to matter, if anything does."""
+        modules = list(self._model.modules())
+        modes = [module.training for module in modules]
+        leaves = [module for module in modules if next(module.children(), None) is None]
+        for quiet in ([], leaves, modules[1:], modules):
+            for module in quiet:
+                module.training = False
+            with contextlib.suppress(Exception):  # Some models give a loss only in training.
+                if self.repeats(pieces, seed=1):
+                    return True
+        for module, training in zip(modules, modes, strict=True):
+            module.training = training
+        return False
+
+    def _put_buffers_back(self) -> None:
+        for name, buffer in self._model.named_buffers():
+            kept = self._buffers.get(name, buffer)
+            if kept.shape == buffer.shape and digest(kept) != digest(buffer):
+                self.moved.append(name)
+                buffer.detach().copy_(kept)
+
+
+def gap(one: Gradient, other: Gradient) -> Gap:
+    """The largest. A gradient that is tiny beside the others is mostly rounding."""
+
+    def norm(tensor: torch.Tensor) -> float:
+        return float(tensor.abs().double().norm())
+
+    floor = 0.01 * max(map(norm, (*one.values(), *other.values())), default=0.0) + 1e-30
+    gaps = [Gap(0.0, "")]
+    for name in {**one, **other}:
+        left, right = (each.get(name, torch.zeros(())) for each in (one, other))
+        gaps.append(Gap(norm(left - right) / max(norm(left), floor), name))
+    return max(gaps)

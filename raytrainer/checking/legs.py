@@ -1,0 +1,246 @@
+"""The legs of a check. Each one compares what the user's code does, and only then looks for why."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer import checks
+from raytrainer.checking import memory
+from raytrainer.checking.bench import Bench, Setup, StopAt
+from raytrainer.checking.cutting import check_cutting, is_steady
+from raytrainer.checking.report import Finding, Report, listed
+from raytrainer.checking.trace import End, Trace, parting
+from raytrainer.cluster import shape
+from raytrainer.cluster.private import runtime
+from raytrainer.control.every import Every
+from raytrainer.data.imprint import code_of
+from raytrainer.data.kinds import check_data, make_feed
+from raytrainer.data.seeding import preserved
+from raytrainer.driver.launcher import is_launched
+from raytrainer.driver.local import choose_device
+from raytrainer.errors import ConfigError, RaytrainerError
+from raytrainer.learner import Learner
+from raytrainer.parallel.strategy import Strategy
+from raytrainer.run import open_run
+from raytrainer.settings import Settings
+from raytrainer.state.model import build_model
+
+_UNSEEDED = (
+    "Two runs of the same code differ, so {} could not be compared. Look for a generator without "
+    "a seed, the clock, or GPU kernels that are not deterministic."
+)
+_PARTINGS = {
+    "data": (
+        "gets other samples",
+        "Draw from torch's, NumPy's or random's global generator, which are seeded for each piece, "
+        "and take the epoch from set_epoch",
+    ),
+    "step": ("gives another gradient for the same samples", memory.REMEDY),
+    "update": (
+        "makes another update from the same gradient",
+        "Give the callback, optimizer or scheduler a state_dict that holds all it remembers",
+    ),
+}
+
+
+def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: int) -> Report:
+    checks.whole("steps", steps)
+    checks.instance("learner", learner, Learner, "an rt.Learner")
+    data = {"train": train} if valid is None else {"train": train, "valid": valid}
+    for name, each in data.items():
+        check_data(name, each)
+    if is_launched():
+        raise ConfigError("check starts workers of its own, so run it without a launcher")
+    given, report = Setup(settings, learner, data), Report()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_without_warnings())
+        stack.enter_context(preserved(torch.device("cpu")))
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-check-"))
+        with _reporting(report, "error"):
+            legs = _Legs(bench := Bench(given, scratch), report, max(steps, 2))
+            legs.rehearse()
+        if not report.ok:
+            return report
+        if not legs.lockstep:  # Its step is meant to see other pieces.
+            with _reporting(report, "cutting"):
+                check_cutting(bench, report, steps)
+        with _reporting(report, "resume", "After a stop and a resume: "):
+            legs.resume()
+        with _reporting(report, "workers", "On two workers: "):
+            legs.workers()
+    said = " ".join(finding.message for finding in report.findings)
+    report.notes += [warning for warning in bench.warnings if warning not in said]
+    return report
+
+
+class _Legs:
+    def __init__(self, bench: Bench, report: Report, steps: int) -> None:
+        self._bench, self._report, self._steps = bench, report, steps
+        self._settings, self._learner = bench.given.settings, bench.given.learner
+        self._validation = Every(steps=steps // 2)
+        self.lockstep = self._learner.lockstep
+
+    def rehearse(self) -> None:
+        """An epoch of one step reaches every hook, the validation, the monitor and a save."""
+        with self._bench.fresh() as setup, contextlib.suppress(Exception):  # The run will say it.
+            modules = list(build_model(setup.learner.model, self._settings.seed).modules())
+            self.lockstep |= any(isinstance(each, nn.SyncBatchNorm) for each in modules)
+            self._bench.shared += code_of(modules)
+        with self._bench.fresh() as setup:
+            self._bench.fit(setup, StopAt(2), most={"train": 1}, validate_every=Every(epochs=1))
+        with self._bench.fresh() as setup:
+            feed = make_feed("train", setup.data["train"], self._settings.seed, True)
+            self._own_split, self._resumable = feed.own_split, feed.resumable
+            self._batch_size = feed.batch_size
+
+    def resume(self) -> None:
+        unbroken, end = self._unbroken
+        if self._settings.checkpoints is None or not self._resumable:
+            why = "Nothing is saved" if self._resumable else "RayData has no fixed order"
+            self._report.notes.append(f"{why}, so no resume was compared.")
+            return
+        stop = max(len(unbroken.steps) // 2, 1)
+        before, _ = self._traced(stop, name="broken")
+        after, resumed = self._traced(self._steps, name="broken")
+        if not (differing := end.differences(resumed)):
+            return
+        if not self._repeats:
+            self._report.notes.append(_UNSEEDED.format("a resume"))
+            return
+        message = f"After a stop at step {stop} and a resume, the run ends with another"
+        message += f" {listed(differing)} than an unbroken one."
+        if found := parting(unbroken.steps, before.steps | after.steps):
+            step, part = found
+            parts = ("data",) if part == "data" else ("step", "update")
+            gone = [p for k in parts for p in memory.changed(after.opening[k], before.closing[k])]
+            lost = [path for path in before.changed(*parts) if path in gone]
+            what, remedy = _PARTINGS[part]
+            message += f" Step {step} {what}."
+            message += f" No checkpoint holds {listed(lost)}." if lost else ""
+            message += f" {remedy}."
+        self._report.findings.append(Finding("resume", message))
+
+    def workers(self) -> None:
+        settings, notes = self._settings, self._report.notes
+        on_cluster = runtime.cluster_is_running()
+        on_gpu = choose_device(settings.device).type != "cpu" if not on_cluster else False
+        if on_gpu and torch.cuda.device_count() < 2:
+            notes.append("This machine has one device, so two workers were not tried.")
+            return
+        two, one = self._placed(2), self._placed(1) if on_cluster else 0
+        custom = isinstance(settings.strategy, Strategy) and not settings.strategy.shares_gradients
+        if self._own_split or custom:
+            self._on(two)
+            what = "The strategy is your own" if custom else "The data decides its own split"
+            notes.append(f"{what}, so two workers ran, but were not compared with one.")
+        elif self.lockstep:
+            self._compare_first_steps(one, two)
+        elif differing := (end := self._on(one, same_bits=True)).differences(
+            self._on(two, same_bits=True)
+        ):
+            # Workers may have other devices than this process.
+            if not self._repeats or (
+                one and not self._remembered and end.differences(self._on(one, same_bits=True))
+            ):
+                notes.append(_UNSEEDED.format("two workers and one"))
+            else:
+                self._blame_workers(f"Two workers end with another {listed(differing)} than one.")
+
+    def _compare_first_steps(self, one: Any, two: Any) -> None:
+        """A step with collectives sees all workers' pieces, so the pieces cannot be kept alike."""
+
+        def first_step(workers: Any) -> tuple[float, float]:
+            with self._bench.fresh() as setup:
+                path = self._bench.fit(setup, StopAt(1), workers=workers).path
+            row = open_run(path).steps().to_pylist()[0]
+            return row["loss"], row["grad_norm"]
+
+        alone, together = first_step(one), first_step(two)
+        tolerance = 1e-3 if self._learner.precision == "fp32" else 0.05
+        pairs = zip(alone, together, strict=True)
+        if all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
+            return
+        if not is_steady(self._bench):
+            text = "Under lockstep, random draws or BatchNorm hide whether two workers equal one."
+            self._report.notes.append(text)
+            return
+        message = (
+            "The first step's loss and gradient norm are {:.5g} and {:.5g} on one worker, but "
+            "{:.5g} and {:.5g} on two. Gather with torch.distributed.nn, whose collectives pass "
+            "the gradient on, and return the mean that one worker would."
+        )
+        self._report.findings.append(Finding("workers", message.format(*alone, *together)))
+
+    def _blame_workers(self, message: str) -> None:
+        if self._remembered:
+            message += f" Each worker has its own {listed(self._remembered)}. {memory.REMEDY}."
+        else:
+            message += (
+                " Look for code that depends on context.rank or world_size, or that remembers "
+                "what its own worker has seen."
+            )
+        self._report.findings.append(Finding("workers", message))
+
+    @cached_property
+    def _unbroken(self) -> tuple[Trace, End]:
+        return self._traced(self._steps)
+
+    @cached_property
+    def _repeats(self) -> bool:
+        return not self._unbroken[1].differences(self._traced(self._steps)[1])
+
+    @property
+    def _remembered(self) -> list[str]:
+        return self._unbroken[0].changed("data", "step")
+
+    def _traced(self, steps: int, **changes: Any) -> tuple[Trace, End]:
+        with self._bench.fresh() as setup:
+            trace = Trace(setup)
+            changes["validate_every"] = self._validation
+            result = self._bench.fit(trace.setup, trace, StopAt(steps), **changes)
+            return trace, End.of(result, setup)
+
+    def _on(self, workers: Any, *, same_bits: bool = False) -> End:
+        """With `same_bits`, not even dropout or BatchNorm sets two worker counts apart."""
+        changes = {"workers": workers, "validate_every": self._validation}
+        with self._bench.fresh() as setup:
+            if same_bits:
+                half, own = -(-(self._batch_size or 4) // 2), setup.learner.micro_batch_size
+                micro = min(own, half) if isinstance(own, int) else half
+                setup.learner = replace(setup.learner, micro_batch_size=micro)
+                changes["deterministic"] = True
+            return End.of(self._bench.fit(setup, StopAt(self._steps), **changes), setup)
+
+    def _placed(self, count: int) -> Any:
+        own = self._settings.workers
+        return replace(own, num_workers=count) if shape.is_scaling_config(own) else count
+
+
+@contextlib.contextmanager
+def _reporting(report: Report, kind: str, preface: str = "") -> Iterator[None]:
+    try:
+        yield
+    except RaytrainerError as error:
+        report.findings.append(Finding(kind, f"{preface}{error}"))
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Every leg would log the same ones. The report has each once."""
+    log, handler = logging.getLogger("raytrainer"), logging.NullHandler()
+    with contextlib.ExitStack() as undo:
+        undo.callback(log.removeHandler, handler)
+        undo.callback(setattr, log, "propagate", log.propagate)
+        log.addHandler(handler)
+        log.propagate = False
+        yield

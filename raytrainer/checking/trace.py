@@ -1,0 +1,111 @@
+"""What a short run did, step by step, and where two of them part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from raytrainer.checking import memory
+from raytrainer.checking.bench import Setup
+from raytrainer.data.contents import digest
+from raytrainer.data.nested import fingerprint, tensors_in
+from raytrainer.learner import StepFunction
+from raytrainer.result import Result
+from raytrainer.training.context import Callback, Context, context
+
+Weights = dict[str, int]  # Fingerprints, by name.
+
+
+class Taken(NamedTuple):
+    """One step. Its fields are in the order in which a fault spreads."""
+
+    data: list[int]
+    step: tuple[str, str]  # The loss and the gradient's norm, as texts, so that NaN equals NaN.
+    update: Weights
+
+
+@dataclass
+class _Watched:
+    step: StepFunction
+    batches: dict[int, list[int]]
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        mark = fingerprint([batch, tensors_in(batch)])
+        self.batches.setdefault(context().step, []).append(mark)
+        return self.step(model, batch)
+
+
+class Trace(Callback):
+    """For a run in this process. `opening` and `closing` go by the fields of `Taken`."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, learner = setup, setup.learner
+        self._watched = _Watched(learner.step, {})
+        watched = replace(
+            learner, step=self._watched, valid_step=learner.valid_step or learner.step
+        )
+        self.setup = replace(setup, learner=watched)
+        self.steps: dict[int, Taken] = {}
+        self.opening: dict[str, memory.Memory] = {}
+        self.closing: dict[str, memory.Memory] = {}
+
+    def on_start(self, context: Context) -> None:
+        self.opening = self.closing = self._memory(context)
+
+    def on_step_end(self, context: Context) -> None:
+        outcome = repr(context.loss), repr(context.grad_norm)
+        batches = self._watched.batches.get(context.step, [])
+        self.steps[context.step] = Taken(batches, outcome, weights_of(context.model))
+        self.closing = self._memory(context)
+
+    def changed(self, *parts: str) -> list[str]:
+        return [p for part in parts for p in memory.changed(self.opening[part], self.closing[part])]
+
+    def _memory(self, context: Context) -> dict[str, memory.Memory]:
+        return {
+            "data": memory.of_data(self._setup),
+            "step": memory.of_step(self._setup, context),
+            "update": memory.of_update(self._setup, context),
+        }
+
+
+class End(NamedTuple):
+    """How a run ended."""
+
+    weights: Weights
+    metrics: dict[str, float]  # Those that are measured on validation data.
+
+    @classmethod
+    def of(cls, result: Result, setup: Setup) -> End:
+        names = ("loss", *(name.removeprefix("valid/") for name in setup.settings.metrics))
+        measured = tuple(f"valid/{name}" for name in names)
+        rows = result.history
+        metrics = {k: v for row in rows for k, v in row.items() if k.startswith(measured)}
+        return cls(weights_of(result.model), metrics)
+
+    def differences(self, other: End) -> list[str]:
+        """The weights that differ, or else the metrics."""
+        own = torch.tensor(list(self.metrics.values()), dtype=torch.float64)
+        theirs = own.new_tensor([other.metrics.get(name, torch.nan) for name in self.metrics])
+        close = own.isclose(theirs, rtol=1e-4, atol=1e-6, equal_nan=True)
+        return memory.changed(other.weights, self.weights) or [
+            name for name, same in zip(self.metrics, close, strict=True) if not same
+        ]
+
+
+def weights_of(model: torch.nn.Module) -> Weights:
+    return {
+        name: fingerprint(value.to_dense()) if torch.is_tensor(value) else digest(value)
+        for name, value in model.state_dict().items()
+    }
+
+
+def parting(one: dict[int, Taken], other: dict[int, Taken]) -> tuple[int, str] | None:
+    """The first step that differs, and the first of its fields that does."""
+    for step in sorted(one.keys() & other.keys()):
+        for name, left, right in zip(Taken._fields, one[step], other[step], strict=True):
+            if left != right:
+                return step, name
+    return None

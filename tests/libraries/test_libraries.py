@@ -1,0 +1,267 @@
+"""Other libraries' own objects, as their users bring them. The oracle is the plain loop."""
+
+import importlib.metadata
+import runpy
+import sys
+import types
+from functools import partial
+
+import datasets
+import kit
+import peft
+import prodigyopt
+import pytest
+import schedulefree
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader
+from torch_geometric import loader as pyg
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCNConv, global_mean_pool
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import raytrainer as rt
+
+
+@pytest.fixture
+def timm(monkeypatch):
+    """Its parts that do without torchvision, which the package itself would import."""
+    folder = importlib.metadata.distribution("timm").locate_file("timm")
+    package = types.ModuleType("timm")
+    package.__path__ = [str(folder)]
+    monkeypatch.setitem(sys.modules, "timm", package)
+    lookahead = runpy.run_path(str(folder / "optim/lookahead.py"))["Lookahead"]
+    return lookahead, importlib.import_module("timm.scheduler")
+
+
+def resumed(trainer, learner, data=kit.loader, stop=4, valid=None, **settings):
+    settings = {"name": "resumed", "epochs": 3} | settings
+    trainer(**settings, callbacks=[kit.stop_at(stop)]).fit(learner, data(), valid)
+    return trainer(**settings).fit(learner, data(), valid)
+
+
+@pytest.mark.parametrize("stop", [77, 200, 277])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_shuffled_stream_resumes_with_the_unbroken_runs_rows(trainer, stop, kind):
+    def data():
+        rows = datasets.Dataset.from_dict({"id": range(2000)}).to_iterable_dataset(4)
+        return kind(rows.shuffle(seed=1, buffer_size=200), 10)
+
+    def step(model, batch):
+        seen.extend(batch["id"].tolist())
+        return model.weight.sum()
+
+    seen, expected, plain = [], [], data()
+    result = resumed(trainer, kit.learner(step=step), data, stop, epochs=2)
+    for epoch in range(2):
+        plain.dataset.set_epoch(epoch)
+        expected += [row for batch in plain for row in batch["id"].tolist()]
+    assert seen == expected
+    assert result.warnings == []
+
+
+def test_a_stateful_loader_over_a_table_resumes_on_two_workers(trainer):
+    result = resumed(
+        trainer, kit.learner(), lambda: StatefulDataLoader(kit.regression(), 8), workers=2
+    )
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=3))
+
+
+def graph(nodes, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return Data(
+        x=torch.randn(nodes, 4, generator=generator),
+        edge_index=torch.randint(nodes, (2, 6 * nodes), generator=generator),
+        y=torch.randn(1, 2, generator=generator),
+    )
+
+
+def graphs():
+    return [graph(3 + number % 5, number) for number in range(20)]
+
+
+def convolution():
+    return GCNConv(4, 2)
+
+
+def pooled(model, batch):
+    return F.mse_loss(global_mean_pool(model(batch.x, batch.edge_index), batch.batch), batch.y)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_sampler_without_a_length_trains(trainer, workers):
+    def data():
+        return pyg.DataLoader(graphs(), batch_sampler=pyg.DynamicBatchSampler(graphs(), 30))
+
+    result = resumed(trainer, kit.learner(model=convolution, step=pooled), data, workers=workers)
+    kit.assert_close(result.model, kit.plain_loop(data(), model=convolution, step=pooled, epochs=3))
+
+
+def test_ready_batches_of_graphs_weigh_their_graphs(trainer):
+    batches = [Batch.from_data_list(part) for part in (graphs()[:16], graphs()[16:])]
+    learner = kit.learner(model=convolution, step=pooled, grad_accumulation=2)
+    result = trainer().fit(learner, DataLoader(batches, None, collate_fn=lambda batch: batch))
+    whole = [Batch.from_data_list(graphs())]
+    kit.assert_close(result.model, kit.plain_loop(whole, model=convolution, step=pooled))
+
+
+def test_subgraphs_are_found_by_check_and_right_when_whole(trainer):
+    def step(model, batch):
+        return F.mse_loss(model(batch.x, batch.edge_index), batch.x[:, :2])
+
+    data, learner = pyg.RandomNodeLoader(graph(120), 4), kit.learner(model=convolution, step=step)
+    (finding,) = trainer(workers=2).check(learner, data).findings
+    assert finding.kind == "cutting"
+    assert all(part in finding.message for part in ("RandomNodeLoader", "edge_index", "WholeBatch"))
+    result = trainer(workers=2).fit(learner, rt.WholeBatches(data))
+    kit.assert_close(result.model, kit.plain_loop(data, model=convolution, step=step))
+    assert trainer().check(learner, rt.WholeBatches(data)).ok
+
+
+def language_model(dropout=0.0):
+    sizes = {"vocab_size": 11, "n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 8}
+    drops = {f"{part}_pdrop": dropout for part in ("resid", "embd", "attn")}
+    config = transformers.GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def texts(masked=True):
+    def collate(rows):
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        labels = ids.masked_fill(ids == 0, -100) if masked else ids
+        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(1, 11, (2 + number % 6,), generator=generator) for number in range(12)]
+    return DataLoader(rows, 4, collate_fn=collate)
+
+
+def by_tokens(model, batch):
+    return rt.Output(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
+
+
+def test_a_models_own_loss_in_pieces_of_one_asks_for_a_weight(trainer):
+    def fit(step):
+        learner = kit.learner(model=language_model, step=step, micro_batch_size=1)
+        return trainer().fit(learner, texts())
+
+    (warning,) = fit(lambda model, batch: model(**batch).loss).warnings
+    assert "weight=" in warning
+    result = fit(by_tokens)
+    assert result.warnings == []
+    kit.assert_close(result.model, kit.plain_loop(texts(), model=language_model, step=by_tokens))
+
+
+def test_a_wrapped_model_is_checkpointed_on_padded_batches(trainer):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = language_model()
+            self.inner.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(1))
+
+        def forward(self, **batch):
+            return self.inner(**batch)
+
+    calls = []
+    learner = kit.learner(model=Wrapper, step=by_tokens, grad_checkpointing=True)
+    result = trainer().fit(learner, texts())
+    assert len(calls) == 2 * result.steps
+    kit.assert_close(result.model, kit.plain_loop(texts(), model=Wrapper, step=by_tokens))
+
+
+def test_a_pretrained_model_trains_with_its_dropout(trainer, tmp_path):
+    def step(model, batch):
+        assert all(module.training for module in model.modules())
+        return by_tokens(model, batch)
+
+    language_model(0.1).save_pretrained(tmp_path)
+    model = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path)
+    assert trainer().fit(kit.learner(model=model, step=step), texts()).steps == 3
+
+
+def test_an_adapter_resumes_on_its_own_base_only(trainer):
+    def adapted(shift=0.0, dropout=0.0):
+        base = language_model(dropout)
+        base.transformer.wte.weight.data += shift
+        return peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True))
+
+    settings = {"checkpoints": rt.Checkpoints(weights="trainable"), "workers": 2}
+    result = resumed(trainer, kit.learner(model=adapted, step=by_tokens), texts, **settings)
+    kit.assert_close(result.model, kit.plain_loop(texts(), model=adapted, step=by_tokens, epochs=3))
+    other = kit.learner(model=partial(adapted, 0.1), step=by_tokens)
+    with pytest.raises(rt.ConfigError, match=r"wte\.weight is not the one"):
+        trainer(name="resumed", epochs=4, **settings).fit(other, texts())
+    report = trainer(**settings).check(
+        kit.learner(model=partial(adapted, dropout=0.1), step=by_tokens), texts(), texts()
+    )
+    assert (report.findings, report.notes) == ([], [])
+
+
+@pytest.mark.parametrize("stop", [2, 7])
+def test_lookahead_resumes(trainer, timm, stop):
+    def optimizer(model):
+        return timm[0](torch.optim.Adam(model.parameters(), 0.05), k=3)
+
+    result = resumed(trainer, kit.learner(optimizer=optimizer), stop=stop)
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), optimizer=optimizer, epochs=3))
+
+
+@pytest.mark.parametrize("every", ["step", "epoch"])
+def test_a_scheduler_that_is_told_the_time_resumes(trainer, timm, every):
+    def scheduler(optimizer, total):
+        return timm[1].CosineLRScheduler(optimizer, total, t_in_epochs=every == "epoch")
+
+    result = resumed(trainer, kit.learner(scheduler=scheduler, schedule_every=every))
+    times = [n if every == "step" else n // 3 for n in range(9)]
+    total = 9 if every == "step" else 3
+    rates = [0.025 * (1 + torch.tensor(torch.pi * n / total).cos().item()) for n in times]
+    assert rt.open_run(result.path).steps()["lr"].to_pylist() == pytest.approx(rates, abs=1e-7)
+
+
+def test_adafactor_on_half_weights_resumes(trainer):
+    def step(model, batch):
+        return F.mse_loss(model(batch[0].bfloat16()).float(), batch[1])
+
+    learner = kit.learner(
+        model=lambda: kit.linear().bfloat16(),
+        step=step,
+        optimizer=lambda model: transformers.Adafactor(model.parameters(), beta1=0.9),
+    )
+    whole = trainer(epochs=30).fit(learner, kit.loader())
+    kit.assert_same_bits(resumed(trainer, learner, epochs=30).model, whole.model)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "main"])
+def test_prodigy_is_never_split(trainer, strategy):
+    def optimizer(model):
+        return prodigyopt.Prodigy(model.parameters(), d0=0.01)
+
+    result = resumed(trainer, kit.learner(optimizer=optimizer), workers=2, strategy=strategy)
+    expected = kit.plain_loop(kit.loader(), optimizer=optimizer, epochs=3)
+    kit.assert_close(result.model, expected, 1e-5)
+    assert len(result.warnings) == (strategy != "ddp")
+
+
+@pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}])
+def test_a_schedule_free_optimizer_is_validated_and_published_in_eval_mode(trainer, settings):
+    def optimizer(model):
+        built.append(schedulefree.AdamWScheduleFree(model.parameters(), 0.05))
+        return built[-1]
+
+    def training(model):
+        optimizer(model).train()
+        return built[-1]
+
+    built, learner = [], kit.learner(optimizer=optimizer)
+    result = resumed(trainer, learner, valid=kit.loader(22, 22), **settings)
+    kit.assert_same_bits(
+        result.model, trainer(epochs=3, **settings).fit(learner, kit.loader()).model
+    )
+    expected = kit.plain_loop(kit.loader(), optimizer=training, epochs=3)
+    built[-1].eval()
+    kit.assert_close(result.model, expected)
+    kit.assert_close(rt.load_weights(kit.linear(), result.path), expected)
+    loss = kit.mse(expected, kit.regression()[:]).loss.item()
+    assert result.metrics["valid/loss"] == pytest.approx(loss, rel=1e-5)
