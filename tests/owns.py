@@ -11,6 +11,24 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 import raytrainer as rt
 
 
+def seen_by(trainer, data, rows=lambda batch: batch, resume_from=None, **options):
+    """The numbers that the steps saw, in one process, and the result."""
+    seen = []
+
+    def step(model, batch):
+        seen.extend(torch.as_tensor(rows(batch)).flatten().tolist())
+        return model.weight.sum()
+
+    return seen, trainer.fit(kit.learner(step=step, **options), data, resume_from=resume_from)
+
+
+def resumed(trainer, learner, stop=4, callbacks=list, data=kit.loader, **settings):
+    """`learner`, `callbacks` and `data` give new objects, as a restarted script has."""
+    settings = {"name": "resumed", "epochs": 3, **settings}
+    trainer(callbacks=[*callbacks(), kit.stop_at(stop)], **settings).fit(learner(), data())
+    return trainer(callbacks=callbacks(), **settings).fit(learner(), data())
+
+
 class Scaled(DataLoader):
     def __iter__(self):
         return ((inputs / 2, targets) for inputs, targets in super().__iter__())
@@ -237,3 +255,9 @@ MODULES = {
     "frozen part": frozen_part,
     "versioned": Versioned,
 }
+
+BACKBONE = nn.Linear(4, 4)
+
+
+def on_backbone():
+    return nn.Sequential(BACKBONE, nn.Linear(4, 2))

@@ -29,7 +29,10 @@ class Collator:
             return Piece(number, 0, None)
         if self._by_sample is False:
             return Piece(number, count, batch)
-        if (rows := rows_in(batch)) is None:
+        rows, left = rows_in(batch), _present(samples, count)
+        if left < count != rows:
+            return Piece(number, left, batch if left else None)
+        if rows is None:
             nothing = batch is None or (isinstance(batch, list | tuple | dict) and not batch)
             gone = nothing and self._drops_all(samples, others)
             return Piece(number, 0, None) if gone else Piece(number, count, batch)
@@ -54,3 +57,8 @@ class Collator:
         with contextlib.suppress(Exception):
             return rows_in(self._collate(copied([sample for part in parts for sample in part])))
         return None
+
+
+def _present(samples: Any, count: int) -> int:
+    """A data set gives `None` for a sample that it could not read."""
+    return count - sum(each is None for each in samples) if type(samples) is list else count

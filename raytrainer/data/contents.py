@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import gc
 import inspect
+import io
 import random
+import re
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -22,11 +26,17 @@ _SAMPLED_ITEMS = 16
 _SAMPLED_NUMBERS = 20_000
 _COPIED_BYTES = 4 << 20
 _STORED_ITEMS = 20_000
+_FOLDERS = re.compile(r"(?<=')(\w+:/)?/[^']*/")
 
 
 def digest(value: Any, depth: int = 4) -> int:
     """Equal for equal values, in any process. Of a large value it reads an even sample."""
     return zlib.crc32(ascii(_outline(value, depth)).encode())
+
+
+def mark(batch: Any) -> int:
+    """Its digest, but for the folders of the files that it names: data may be moved."""
+    return zlib.crc32(_FOLDERS.sub("", ascii(_outline(batch, 4))).encode())
 
 
 def inside(value: Any) -> Any:
@@ -126,12 +136,26 @@ def _outline(value: Any, depth: int) -> Any:
         variables = inspect.getgeneratorlocals(value).values()
         return inspect.getgeneratorstate(value), [_outline(each, 0) for each in variables]
     if isinstance(value, Iterator):
-        return repr(value) if type(value) is count else (type(value).__name__, length_hint(value))
+        return repr(value) if type(value) is count else _progress(value, depth)
     if depth < 4 or hasattr(type(value), "to"):  # A sample or a batch. A part has its own entries.
         attributes = getattr(value, "__dict__", None)
         if type(attributes) is dict and not (callable(value) and not hasattr(value, "keys")):
             return type(value).__name__, _outline(attributes, depth - 1)
     return type(value).__name__
+
+
+def _progress(iterator: Any, depth: int) -> Any:
+    """No protocol tells how far one has got, but it has to keep that somewhere."""
+    if isinstance(iterator, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):  # Closed, or a pipe.
+            return iterator.readable() and getattr(iterator, "buffer", iterator).tell()
+        return None
+    own = getattr(iterator, "__dict__", None)
+    held = gc.get_referents(iterator) if own is None else own.values()
+    counts = [len(each) for each in held if type(each) is list]
+    counts += [each for each in held if type(each) is int and abs(each) < 1 << 31]  # No seeds.
+    inner = [_outline(each, depth - 1) for each in held if isinstance(each, Iterator)]
+    return type(iterator).__name__, length_hint(iterator), counts, inner
 
 
 def _room(value: Any, room: int) -> int:

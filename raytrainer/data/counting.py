@@ -19,7 +19,9 @@ def rows_in(batch: Any) -> int | None:
 
 def count_samples(batch: Any) -> tuple[int, bool]:
     """How many samples a collated batch seems to hold, and whether that is beyond doubt."""
-    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
+    if not isinstance(batch, dict) and isinstance(
+        graphs := getattr(batch, "num_graphs", None), int
+    ):
         return graphs, True
     if tensors := tensors_in(batch, 0):
         return tensors[0].shape[0], rows_in(batch) is not None
@@ -48,9 +50,11 @@ def sliced(batch: Any, start: int, stop: int, rows: int) -> Any:
 def is_stacked(batch: Any, rows: int) -> bool:
     """Whether it has the form that `default_collate` gives `rows` samples, and nothing else."""
     if isinstance(batch, torch.Tensor | np.ndarray):
-        return (
-            batch.shape[:1] == (rows,) and getattr(batch, "layout", torch.strided) is torch.strided
-        )
+        if batch.shape[:1] != (rows,) or getattr(batch, "layout", torch.strided) != torch.strided:
+            return False
+        strides = batch.stride() if torch.is_tensor(batch) else batch.strides
+        # Else it has been transposed, and its first dimension only happens to be as long.
+        return all(s <= strides[0] or n == 1 for s, n in zip(strides, batch.shape, strict=True))
     if isinstance(batch, list | tuple):
         texts = len(batch) == rows and all(isinstance(item, str | bytes) for item in batch)
         return texts or all(is_stacked(item, rows) for item in batch)

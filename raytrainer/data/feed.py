@@ -35,6 +35,7 @@ class Window:
     batches: int  # How far it moves the position.
     last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
     fingerprint: int = 0  # Workers that read the same data agree on this.
+    contents: int = 0  # And on this, unless its loading has randomness of its own.
 
 
 class Feed(ABC):
@@ -57,13 +58,14 @@ class Feed(ABC):
         """The windows of an epoch, after its first `start` batches."""
 
     def read(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
-        return islice(self.open(epoch, start, cut), self.most)
+        left = None if self.most is None else max(self.most - start // cut.batches, 0)
+        return islice(self.open(epoch, start, cut), left)
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
         """The batch lengths of a full step and of the last one, where they are known."""
         return []
 
-    def seek(self, epoch: int, start: int, cut: Cut, *, branch: bool) -> None:  # noqa: B027
+    def seek(self, epoch: int, start: int, cut: Cut) -> None:  # noqa: B027 - optional.
         """Go to where `open` will begin, and raise if the data is not what it was."""
 
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.
@@ -98,10 +100,10 @@ class SourcedFeed(Feed):
         self.source = source
         self._passes, self._repeats = Passes(source, care) if care else None, Repeats(source)
 
-    def seek(self, epoch: int, start: int, cut: Cut, *, branch: bool) -> None:
+    def seek(self, epoch: int, start: int, cut: Cut) -> None:
         assert self._passes is not None
         self._seat(cut)
-        self._passes.seek(epoch, start, cut.batches, branch=branch)
+        self._passes.seek(epoch, start, cut.batches)
 
     def advance(self, batches: int) -> None:
         assert self._passes is not None

@@ -11,7 +11,7 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, ModuleType
 from typing import Any
@@ -53,6 +53,18 @@ class Imprint:
     def differences(self, other: Imprint) -> list[str]:
         paths = dict.fromkeys([*self.digests, *other.digests])
         return [path for path in paths if self.digests.get(path) != other.digests.get(path)]
+
+    def rest(self, paths: Collection[str]) -> int:
+        """One digest of all but these."""
+        return contents.digest(ascii(sorted(p for p in self.digests.items() if p[0] not in paths)))
+
+    def is_blank(self, path: str) -> bool:
+        if (seen := self._seen.get(path)) is None or seen.value is None:
+            return True
+        return isinstance(seen.value, list | dict | set) and not seen.inside
+
+    def is_iterator(self, path: str) -> bool:
+        return path in self._seen and isinstance(self._seen[path].value, Iterator)
 
     def stored(self, path: str) -> list[Any]:
         """An attribute as plain data, in a list; or an empty list if it is not, or is too large."""
@@ -108,14 +120,19 @@ class Imprint:
             self._follow(f"{path}.<default>", value.__defaults__, depth)
         elif isinstance(value, type):
             plain = (name for name, each in vars(value).items() if not hasattr(each, "__get__"))
-            self._note(path, _Class(value), [n for n in plain if not n.startswith("__")], depth)
-        elif type(attributes := getattr(value, "__dict__", None)) is dict:
+            self._note(
+                path, _Attributes(value), [n for n in plain if not n.startswith("__")], depth
+            )
+        elif type(attributes := getattr(value, "__dict__", None)) is dict or _slots(value):
             if has_state(value) and not isinstance(value, torch.nn.Module):
                 with contextlib.suppress(Exception):  # It may have none before its first pass.
                     state = copy.deepcopy(value.state_dict())
                     self._stateful[path] = value
                     self._seen[f"{path}.{OWN}"] = _Seen(state, state, contents.digest(state))
-            self._note(path, attributes, list(attributes), depth)
+            if slots := _slots(value):
+                self._note(path, _Attributes(value), [*slots, *(attributes or ())], depth)
+            else:
+                self._note(path, attributes, list(attributes or ()), depth)
             if is_users(type(value)):
                 self._enter(f"{path}.<class>", type(value), depth)
             for name in ("__iter__", "__next__", "__call__"):
@@ -160,14 +177,17 @@ class _Cells:
             self._cells[name].cell_contents = value
 
 
-class _Class:
-    """A class's own attributes, likewise."""
+class _Attributes:
+    """Those of a class, or of an object with slots, likewise."""
 
-    def __init__(self, kind: type) -> None:
-        self._kind, self.get = kind, vars(kind).get
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self._owner, name, default)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._kind, name, value)
+        (setattr if isinstance(self._owner, type) else object.__setattr__)(self._owner, name, value)
 
 
 def is_own_state(path: str) -> bool:
@@ -203,6 +223,13 @@ def _is_enterable(value: Any) -> bool:
     if isinstance(value, td.Dataset | type):  # Such a data set decides no order.
         return False
     return is_users(type(value)) or (has_state(value) and isinstance(value, Iterable))
+
+
+def _slots(value: Any) -> list[str]:
+    kinds = filter(is_users, type(value).__mro__)
+    return [
+        n for kind in kinds for n, each in vars(kind).items() if inspect.ismemberdescriptor(each)
+    ]
 
 
 def _names(code: CodeType) -> set[str]:

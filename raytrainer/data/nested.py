@@ -23,21 +23,28 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Any = 
         return change(value)
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
         return other(value) if other else value  # Its batch sizes must stay on the CPU.
-    if isinstance(value, list | tuple):
-        items = [map_tensors(item, change, other) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        changed = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            changed[key] = map_tensors(item, change, other)
-        return changed
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for field in dataclasses.fields(value):
-            item = map_tensors(getattr(value, field.name), change, other)
-            object.__setattr__(twin, field.name, item)
-        return twin
+    if isinstance(value, list | tuple | Mapping) or _is_dataclass(value):
+        return _rebuilt(value, lambda item: map_tensors(item, change, other))
     return other(value) if other else value
+
+
+def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is list or isinstance(value, tuple):
+        items = [change(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    read_only = isinstance(value, Mapping) and not isinstance(value, MutableMapping)
+    twin = {} if read_only else copy.copy(value)
+    if isinstance(value, list | Mapping):
+        for key, item in enumerate(value) if isinstance(value, list) else value.items():
+            twin[key] = change(item)
+    else:
+        for field in dataclasses.fields(value):
+            object.__setattr__(twin, field.name, change(getattr(value, field.name)))
+    return twin
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -52,7 +59,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping):
         value = list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+    elif _is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, list | tuple):
         for item in value:
@@ -83,20 +90,26 @@ def copied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, np.ndarray):
-        return value.copy()
+        return value.copy("K")
     kind = type(value)
     if kind is list or kind is tuple:
         return kind(value if SCALARS.issuperset(map(type, value)) else map(copied, value))
     if kind is dict:
         return {key: copied(item) for key, item in value.items()}
-    return value if kind in SCALARS else map_tensors(value, torch.clone, _copied_object)
+    if kind in SCALARS:
+        return value
+    named = isinstance(value, tuple) and hasattr(value, "_fields")
+    if named or isinstance(value, list | MutableMapping) or _is_dataclass(value):
+        return _rebuilt(value, copied)
+    return _copied_object(value)
 
 
 def _copied_object(value: Any) -> Any:
     """Objects that hold no tensor, such as images yet to be decoded, are not worth it."""
-    if isinstance(value, np.ndarray) or tensors_in(value):
-        with contextlib.suppress(TypeError, RuntimeError):  # Such as one that holds an open file.
-            return copy.deepcopy(value)
+    if tensors := tensors_in(value):
+        with contextlib.suppress(Exception):  # Such as one that holds an open file.
+            # A deep copy of a view would copy all that it is a view of.
+            return copy.deepcopy(value, {id(tensor): copied(tensor) for tensor in tensors})
     return value
 
 
@@ -115,8 +128,9 @@ def fingerprint(value: Any) -> int:
     """Equal for equal samples, in any process."""
     found = 0
     for leaf in leaves(value):
-        if isinstance(leaf, torch.Tensor) and not leaf.is_sparse:
-            leaf = leaf.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+            flat = leaf.detach().cpu().resolve_conj().reshape(-1).contiguous()
+            leaf = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             found = zlib.crc32(leaf.tobytes(), found)
         elif isinstance(leaf, str | bytes | int | float | np.generic):

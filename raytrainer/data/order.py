@@ -6,8 +6,10 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils import data as td
 
+from raytrainer.data.contents import mark
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import copied
 from raytrainer.data.parquet import ParquetDataset
@@ -49,19 +51,25 @@ class Order(Source):
         finally:
             self._lend(ours=True)
 
+    def rows(self) -> int | None:
+        return rows_of(self._dataset)
+
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         self._take_back()
-        self.set_epoch(epoch)
-        if hasattr(self._dataset, "set_epoch"):
-            self._end_processes()
         seed, source = mix(*self.key, "sampler", epoch), self._outer
         if (parquet := self._parquet(seed)) is not None:
             source = parquet if self._inner is None else _over(source, parquet)
         for sampler in (self._outer, self._inner):
             for name, own in getattr(sampler, "__dict__", {}).items():
-                if (ours := seeded_like(own, seed)) is not None:
+                # torch's are told apart by their own seeds.
+                others = sum(type(each[2]) is type(own) for each in self._lent)
+                apart = others and not isinstance(own, torch.Generator)
+                if (ours := seeded_like(own, mix(seed, others) if apart else seed)) is not None:
                     self._lent.append((sampler, name, own, ours))
         self._lend(ours=True)
+        self.set_epoch(epoch)  # It may seed them itself.
+        if hasattr(self._dataset, "set_epoch"):
+            self._end_processes()
         return self._batches(source, epoch, once=self.draws_once and parquet is None)
 
     def copy(self, batch: Any) -> Any:
@@ -97,6 +105,17 @@ class Order(Source):
     def _take_back(self) -> None:
         self._lend(ours=False)
         self._lent = []
+
+
+def rows_of(dataset: Any) -> int | None:
+    """Only of the kinds whose rows lie open: any other may do anything to load one."""
+    if type(dataset) is td.Subset:
+        return mark((mark(dataset.indices), rows_of(dataset.dataset)))
+    if type(dataset) is td.ConcatDataset:
+        return mark(list(map(rows_of, dataset.datasets)))
+    if type(dataset) is td.TensorDataset:
+        return mark(dataset.tensors)
+    return mark(dataset) if type(dataset) in (list, tuple, range, torch.Tensor) else None
 
 
 def _over(batcher: Any, sampler: Iterator[int]) -> Any:

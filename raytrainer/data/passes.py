@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.data.bookmark import END, Attribute, Bookmark
-from raytrainer.data.contents import digest
+from raytrainer.data.contents import mark
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.seeding import preserved
 from raytrainer.data.seeking import Arrival, Seeker
@@ -47,7 +47,7 @@ class Passes:
 
     def __init__(self, source: Source, care: Care) -> None:
         self.source, self._care = source, care
-        self._built = source.imprint()
+        self._built, self._rows = source.imprint(), source.rows()
         self._bookmark = Bookmark()
         self._pass: _Pass | None = None
 
@@ -55,8 +55,8 @@ class Passes:
         """Each step's batches, after the first `start` of the epoch."""
         return self._serve(self.seek(epoch, start, size), start)
 
-    def seek(self, epoch: int, start: int, size: int, *, branch: bool = False) -> _Pass:
-        current, source, at = self._pass, self.source, self._bookmark
+    def seek(self, epoch: int, start: int, size: int) -> _Pass:
+        current, source = self._pass, self.source
         same = current is not None and (current.epoch, current.place) == (epoch, source.place)
         if current is not None and same and current.used <= start:
             while current.used < start:  # This worker is a step behind the others.
@@ -68,9 +68,8 @@ class Passes:
             opening = source.imprint()
             arrival = Arrival(source.read(epoch), opening)
         else:
-            if start and at.place not in ((), source.place):
-                at = Bookmark(origin=at.origin)
-            arrival = Seeker(source, self._care, self._built, epoch, start, at).seek(branch=branch)
+            at = self._applicable(epoch, start)
+            arrival = Seeker(source, self._care, self._built, epoch, start, at).seek()
         marks, attributes = (dict(at.marks), at.attributes) if start else ({}, {})
         self._pass = _Pass(epoch, source.place, size, arrival, start, start, marks, attributes)
         return self._pass
@@ -99,6 +98,7 @@ class Passes:
             found.attributes[path] = kept._replace(saved=now.digests.get(path))
         if within and current.used:
             found.marks, found.position = self._marks(current)
+        found.rest, found.rows = self._built.rest(found.attributes), self._rows
         return found
 
     def restore(self, bookmark: Bookmark) -> None:
@@ -117,11 +117,32 @@ class Passes:
         self._pass = None
         self.source.close()
 
+    def _applicable(self, epoch: int, start: int) -> Bookmark:
+        """The bookmark, without what belongs to other data."""
+        at, name, warn = self._bookmark, self.source.name, self._care.warn
+        other_rows = at.rows not in (None, self._rows)
+        if at.branch and not start:
+            if other_rows or at.rest != self._built.rest(at.attributes):
+                if not other_rows and at.behind(self._built.digests):
+                    warn(
+                        f"{name} is built otherwise than in the run it branches from, so it starts "
+                        "afresh. If it is meant to, pass new_data=True."
+                    )
+                self._bookmark = Bookmark(origin=epoch)
+            return self._bookmark
+        if other_rows:
+            warn(
+                f"{name} holds other rows than when it was saved, so the run goes on with other "
+                "data. Seed its split; or, for new data, use resume_from with new_data=True."
+            )
+        moved = start and at.place not in ((), self.source.place)
+        return Bookmark(origin=at.origin) if moved else at
+
     def _marks(self, current: _Pass) -> tuple[dict[int, int], Any]:
         marks = {0: current.marks[0]} if 0 in current.marks else {}
         if (last := current.last) is None:
             return current.marks, self._bookmark.position
-        marks[last.start + len(last.batches) - 1] = digest(last.batches[-1])
+        marks[last.start + len(last.batches) - 1] = mark(last.batches[-1])
         if not current.pending and len(last.batches) == current.size:
             with contextlib.suppress(Exception), preserved(torch.device("cpu")):
                 if self.source.position() is not None:  # Only the next batch can prove it right.
@@ -131,7 +152,7 @@ class Passes:
             return marks, None
         if following.error is not None:
             return marks, None if self._care.exact_streams else following.position
-        marks[current.used] = digest(following.batches[0]) if following.batches else END
+        marks[current.used] = mark(following.batches[0]) if following.batches else END
         return marks, following.position
 
     def _serve(self, current: _Pass, start: int) -> Iterator[list[Any]]:
@@ -164,7 +185,7 @@ class Passes:
             current.pending.append(_Read(start, [], position, error))
             return None
         if kept and not start:
-            current.marks[0] = digest(kept[0])
+            current.marks[0] = mark(kept[0])
         current.read += len(kept)
         current.pending.append(_Read(start, kept, position))
         return fresh if len(fresh) == 1 == current.size else None

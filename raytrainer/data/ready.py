@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
+import torch
 from torch.utils import data as td
 
 from raytrainer import checks
@@ -15,7 +17,8 @@ from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import fingerprint
-from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.order import rows_of
+from raytrainer.data.seeding import Key, mix, reseed
 from raytrainer.data.source import Care, Source, seeding, with_epochs
 
 
@@ -59,12 +62,14 @@ class ReadyFeed(SourcedFeed):
         stacks = getattr(loader, "collate_fn", None) is td.default_collate
         self.sliceable = stacks and bool(self.batch_size) and not whole
         self.batches = length_of(loader)
+        self._indexed = _is_indexed(loader)
 
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [self._rows(batch) for batch in window]
-            mark = fingerprint([lengths, window[0] if first else None]) if cut.size > 1 else 0
+            contents = fingerprint(window[0]) if first and cut.size > 1 else 0
+            mark = fingerprint([lengths, 0 if self._indexed else contents]) if cut.size > 1 else 0
             if all(lengths):
                 pieces = [
                     Piece(number, high - low, sliced(window[index], low, high, lengths[index]))
@@ -72,13 +77,14 @@ class ReadyFeed(SourcedFeed):
                 ]
             else:
                 pieces = [Piece.whole(number, window[number]) for number in cut.whole(len(window))]
-            yield Window(pieces, len(window), fingerprint=mark)
+            yield Window(pieces, len(window), fingerprint=mark, contents=contents)
             first = False
 
     def _rows(self, batch: Any) -> int:
         """0 if it cannot be cut."""
-        rows = rows_in(batch) if self.sliceable else None
-        return rows if rows and rows <= (self.batch_size or 0) and is_stacked(batch, rows) else 0
+        rows, size = rows_in(batch) if self.sliceable else None, self.batch_size or 1
+        expected = rows in (size, (self.samples or 0) % size)
+        return rows if rows and expected and is_stacked(batch, rows) else 0
 
 
 class _Batches(Source):
@@ -91,8 +97,32 @@ class _Batches(Source):
     def imprint(self) -> Imprint:
         return Imprint({self.name: self._loader})
 
+    def rows(self) -> int | None:
+        return rows_of(self._loader.dataset) if _is_indexed(self._loader) else None
+
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         self.set_epoch(epoch)
         self._follow(self._loader, position)
+        sampler = getattr(self._loader, "sampler", None)
+        if type(sampler) is td.RandomSampler and sampler.generator is None:
+            return self._shuffled(sampler, epoch, start)
+        return self._read(epoch, start)
+
+    def _read(self, epoch: int, start: int) -> Iterator[Any]:
         reseed(*self.key, "order", epoch)
         return seeding(iter(self._loader), start, partial(reseed, *self.key, "order", epoch))
+
+    def _shuffled(self, sampler: td.RandomSampler, epoch: int, start: int) -> Iterator[Any]:
+        """In a plain loader's order. It may be read by a thread, so no global generator will do."""
+        generator = torch.Generator().manual_seed(mix(*self.key, "order", epoch))
+        seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+        sampler.generator = torch.Generator().manual_seed(seed)
+        try:
+            first = list(islice(batches := self._read(epoch, start), 1))
+        finally:
+            sampler.generator = None
+        yield from chain(first, batches)
+
+
+def _is_indexed(loader: Any) -> bool:
+    return isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset)

@@ -7,12 +7,12 @@ turn, the cheapest first, until the batches are those that the bookmark knows.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain, product
 from typing import Any, NamedTuple
 
-from raytrainer.data.bookmark import END, Bookmark
-from raytrainer.data.contents import digest
+from raytrainer.data.bookmark import END, Attribute, Bookmark
+from raytrainer.data.contents import mark
 from raytrainer.data.imprint import Imprint, is_own_state
 from raytrainer.data.source import Care, Source
 from raytrainer.errors import ConfigError
@@ -39,7 +39,7 @@ class Seeker:
         self._has_own = any(map(is_own_state, self._found.digests))
         self._firsts: list[int] = []  # The first batch's mark in each try.
 
-    def seek(self, *, branch: bool) -> Arrival:
+    def seek(self) -> Arrival:
         if not self._start:
             return self._begin()
         at, care, name = self._at, self._care, self._source.name
@@ -61,7 +61,7 @@ class Seeker:
             if jumped is not None:
                 care.note(f"The saved position of {name} is lossy, so it was read from its start")
             return arrival
-        self._object(branch)
+        self._object()
         return self._unproven(jump=jumped is not None)
 
     def _unproven(self, jump: bool) -> Arrival:
@@ -76,7 +76,7 @@ class Seeker:
     def _begin(self) -> Arrival:
         """No batch of this pass is known, so the attributes have to tell."""
         found, attributes = self._found.digests, self._at.attributes
-        behind = {p: a for p, a in attributes.items() if found.get(p) == a.built != a.opening}
+        behind = self._at.behind(found)
         moved = (p for p, a in attributes.items() if found.get(p) not in (a.built, a.opening, None))
         if (path := next(moved, None)) and not self._source.epochal:
             self._care.warn(
@@ -84,12 +84,15 @@ class Seeker:
                 "may go on in another order than in an unbroken run"
             )
         lost = not all(attribute.stored for attribute in behind.values())
+        # What was empty may be a cache, and a branch may have other data to fill it with.
+        lost |= self._at.branch and any(map(self._found.is_blank, behind))
         if self._source.hides_state or (lost and not self._has_own):
-            return self._replay()
+            return self._replay(behind)
         if any(map(is_own_state, behind)):
-            self._prepare(False)
-            if (arrival := _peeked(self._open(), self._source)).batches is not _EMPTY:
-                return arrival  # Else its state says "at the end", which a new pass must not heed.
+            with contextlib.suppress(Exception):  # It may not take its state between passes.
+                self._prepare(False)
+                if (arrival := _peeked(self._open(), self._source)).batches is not _EMPTY:
+                    return arrival  # Else its state says "at the end", which must not be heeded.
         self._prepare(False, own=False)
         return self._open()
 
@@ -97,6 +100,9 @@ class Seeker:
         tried, found = [], self._found.digests
         # Objects that stand as the run left them must go back. Others may be changed on purpose.
         left = all(found.get(path) in each[:3] for path, each in self._at.attributes.items())
+        unread = (p for p, a in self._at.attributes.items() if found.get(p) == a.built != a.saved)
+        if any(map(self._found.is_iterator, unread)):  # Any other try would use it up.
+            yield self._skip(self._replay())
         for force, own in product((left, not left, None), (False, True)):
             try:
                 self._prepare(force, own=own)
@@ -139,13 +145,31 @@ class Seeker:
         opening, position = self._source.imprint(), self._at.position
         return Arrival(self._source.read(self._epoch, self._start, position), opening, position)
 
-    def _replay(self) -> Arrival:
-        if passes := range(self._at.origin, self._epoch):
-            self._care.note(f"{self._source.name} remembers its passes, so they are read again")
+    def _replay(self, behind: Mapping[str, Attribute] = {}) -> Arrival:
+        """Those of `behind` that the passes themselves do not bring about were set by others."""
+        passes, what = (
+            range(self._at.origin, self._epoch),
+            f"{self._source.name} remembers its passes",
+        )
+        if passes and not self._care.exact_streams:
+            self._care.warn(f"{what}, and has forgotten them: exact_streams is off")
+            return self._open()
+        if passes:
+            self._care.note(f"{what}, so they are read again, unless exact_streams=False")
         for epoch in passes:
             batches = self._source.read(epoch)
             while self._next(batches) is not _NONE:
                 pass
+        now = self._source.imprint()
+        for path, attribute in behind.items():
+            if now.digests.get(path) != attribute.opening and not now.is_iterator(path):
+                if attribute.stored and not (self._at.branch and self._found.is_blank(path)):
+                    now.write(path, attribute.stored)
+                elif now.digests.get(path) == attribute.built:
+                    self._care.warn(
+                        f"{path} had been changed, but could not be saved, and is now as it was "
+                        "built. Keep it in a callback's state_dict."
+                    )
         return self._open()
 
     def _skip(self, arrival: Arrival) -> Arrival | None:
@@ -169,7 +193,7 @@ class Seeker:
         with self._care.busy():
             return next(batches, _NONE)
 
-    def _object(self, branch: bool) -> None:
+    def _object(self) -> None:
         """Refuse data that is surely other data, and warn of the rest."""
         name, firsts = self._source.name, []
         for _ in range(2):
@@ -177,7 +201,7 @@ class Seeker:
             firsts.append(_mark(self._next(self._source.read(self._epoch))))
         what = f"{name} does not give the batches that it gave before batch {self._start + 1:,}"
         if firsts[0] == firsts[1] and not self._steered:
-            if branch:
+            if self._at.branch:
                 raise ConfigError(
                     f"Cannot branch within an epoch: {what}. For other data, pass new_data=True."
                 )
@@ -210,4 +234,4 @@ def _peeked(arrival: Arrival, source: Source | None = None) -> Arrival:
 
 
 def _mark(batch: Any) -> int:
-    return END if batch is _NONE else digest(batch)
+    return END if batch is _NONE else mark(batch)

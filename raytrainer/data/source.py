@@ -46,6 +46,10 @@ class Source(ABC):
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         """A new pass: from its first batch, or from `position`, which is that of batch `start`."""
 
+    def rows(self) -> int | None:
+        """A digest of what its indices stand for, if that can be told without loading a sample."""
+        return None
+
     def position(self) -> Any:
         """A copy of the stream's own position in the pass being read, if it has one."""
         return None if self._stream is None else copy.deepcopy(self._stream.state_dict())

@@ -50,12 +50,12 @@ class Pieces:
         self._flags, self._weight, self._samples = 0, 0.0, 0
         self._largest, self._least = 0, 1
 
-    def seek(self, *, branch: bool) -> None:
+    def seek(self) -> None:
         """Before the run counts as started, so that other data leaves no trace. All call this."""
         state, at = self.state, self.state.position
         if at.batches and not at.trained and not state.agenda.calendar.limit(at):
             with self.faults.held():
-                state.feed.seek(at.epoch, at.batches, self._cut(), branch=branch)
+                state.feed.seek(at.epoch, at.batches, self._cut())
             self.faults.agree()
 
     def lay_out(self) -> None:
@@ -76,6 +76,7 @@ class Pieces:
         self._flags, self._weight, self._samples, self._largest = 0, 0.0, 0, 0
         self.audit.reductions.clear()
         self._window = window = self._read()
+        self.audit.contents = window.contents if window else 0
         with self.faults.held():
             self._train_on(window.pieces if window else [], transaction)
         self._reader.load_ahead()
