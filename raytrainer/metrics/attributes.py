@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import pickle
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 _SMALL = 4096
@@ -16,18 +21,46 @@ def moved(value: Any, device: torch.device | str | None) -> Any:
         if device is None:
             return list(value)
         return [item.to(device) if torch.is_tensor(item) else item for item in value]
+    if isinstance(value, dict | set | np.ndarray):
+        return copy.deepcopy(value)
     return value.to(device, copy=True) if torch.is_tensor(value) else value
 
 
-def attributes_of(part: Any) -> dict[str, Any]:
-    """Copies of its small and plain ones that are neither states nor torchmetrics' own."""
-    names = vars(part).keys() - _usual() - part._defaults.keys()
-    return {name: moved(value, None) for name in names if _is_small(value := vars(part)[name])}
+def attributes_of(part: Any, *, small: bool = False) -> dict[str, Any]:
+    """Copies of its plain ones. Only the `small` ones are worth a copy in each step."""
+    limit = _SMALL if small else float("inf")
+    return {name: moved(each, None) for name, each in _own(part).items() if _is_plain(each, limit)}
 
 
-def changed_since(part: Any, before: Mapping[str, Any], device: str | None) -> dict[str, Any]:
-    now = attributes_of(part).items()
+def changed_since(
+    part: Any, before: Mapping[str, Any], device: str | None, *, small: bool = False
+) -> dict[str, Any]:
+    now = attributes_of(part, small=small).items()
     return {k: moved(v, device) for k, v in now if k not in before or not _same(before[k], v)}
+
+
+def others_of(part: Any) -> dict[str, int]:
+    """Digests of the attributes that are not plain, and so can be neither sent nor saved."""
+    found = {}
+    for name, value in _own(part).items():
+        if not (callable(value) or _is_plain(value, float("inf"))):
+            with contextlib.suppress(Exception):
+                found[name] = zlib.crc32(pickle.dumps(value))
+    return found
+
+
+def put(part: Any, name: str, value: Any) -> None:
+    """A dict stays of its own class, which a checkpoint does not keep."""
+    if isinstance(current := vars(part).get(name), dict) and isinstance(value, dict):
+        value, items = copy.copy(current), value
+        value.clear()
+        value.update(items)
+    setattr(part, name, value)
+
+
+def _own(part: Any) -> dict[str, Any]:
+    """Those that are neither states nor torchmetrics' own."""
+    return {name: vars(part)[name] for name in vars(part).keys() - _usual() - part._defaults.keys()}
 
 
 @functools.cache
@@ -37,19 +70,24 @@ def _usual() -> frozenset[str]:
     return frozenset(vars(torchmetrics.SumMetric())) & frozenset(vars(torchmetrics.R2Score()))
 
 
-def _is_small(value: Any) -> bool:
-    if type(value) is list:
-        return len(value) <= _SMALL and all(map(_is_small, value))
+def _is_plain(value: Any, limit: float) -> bool:
+    if type(value) in (list, tuple, set) or isinstance(value, dict):
+        items = value.items() if isinstance(value, dict) else value
+        return len(value) <= limit and all(_is_plain(item, limit) for item in items)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf" and value.size <= limit
     if torch.is_tensor(value):
-        return value.numel() <= _SMALL
+        return value.numel() <= limit
     return value is None or type(value) in (bool, int, float, str)
 
 
 def _same(left: Any, right: Any) -> bool:
     if type(left) is not type(right):
         return False
-    if type(left) is list:
+    if isinstance(left, dict):
+        return _same(list(left.items()), list(right.items()))
+    if type(left) in (list, tuple):
         return len(left) == len(right) and all(map(_same, left, right))
-    return (
-        torch.equal(left.to(right.device), right) if torch.is_tensor(left) else bool(left == right)
-    )
+    if torch.is_tensor(left):
+        return torch.equal(left.to(right.device), right)
+    return np.array_equal(left, right) if isinstance(left, np.ndarray) else bool(left == right)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.attributes import attributes_of, changed_since, moved
+from raytrainer.metrics.attributes import attributes_of, changed_since, moved, others_of, put
 
 State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
 
@@ -27,6 +27,7 @@ _DIRECTIONS = {
 }
 # Beside a metric's states: what else it has changed, and states that it has declared as it ran.
 _ATTRIBUTES, _DECLARED = ".attributes", ".declared"
+_LOST = ".lost"  # The names of changed attributes that are not plain.
 
 
 def is_metric(value: Any) -> bool:
@@ -42,8 +43,10 @@ def higher_is_better(metric: Any) -> bool | None:
 
 
 def unmergeable(states: Sequence[State]) -> str | None:
-    """An attribute that is no state, and in which the workers differ."""
+    """An attribute that is no state, and that is not plain or differs among the workers."""
     for name in states[0]:
+        if lost := [key for state in states for key in state.get(name, {}).get(_LOST, ())]:
+            return str(lost[0])
         own = [state.get(name, {}).get(_ATTRIBUTES, {}) for state in states]
         for key in {key for each in own for key in each}:
             if len({repr(each.get(key)) for each in own}) > 1:
@@ -83,6 +86,7 @@ class FedMetric:
         self._metric = _private_copy(template).to(device)
         self._device = device
         self._built = {name: attributes_of(part) for name, part in _parts(self._metric)}
+        self._others = {name: others_of(part) for name, part in _parts(self._metric)}
         self._defaults = {name: dict(part._defaults) for name, part in _parts(self._metric)}
         self._aggregates = _aggregates(self._metric)
         kind = type(template)
@@ -125,7 +129,13 @@ class FedMetric:
         del self._waiting[self._committed :]
         if self._undo is not None:
             state, self._fed = self._undo
-            built = {name: {_ATTRIBUTES: each} for name, each in self._built.items()}
+            built = {
+                name: {
+                    _ATTRIBUTES: {k: v for k, v in self._built.get(name, {}).items() if k in now}
+                }
+                for name, part in _parts(self._metric)
+                for now in [attributes_of(part, small=True)]
+            }
             _write(self._metric, built, self._device)
             _write(self._metric, state, self._device)
             self._undo = None
@@ -139,6 +149,7 @@ class FedMetric:
         self._metric.reset()
         self._waiting, self._committed, self._elements, self._undo = [], 0, 0, None
         self._fed = state is not None
+        self._others = {name: others_of(part) for name, part in _parts(self._metric)}
         if state is not None:
             _write(self._metric, state, self._device)
 
@@ -150,8 +161,12 @@ class FedMetric:
             _write(metric, _merge(metric, states), self._device)
         before = {name: attributes_of(part) for name, part in _parts(metric)}
         _write(metric, memory, self._device)
-        value = metric.compute()
+        value = copy.deepcopy(metric.compute())
         changes = {name: changed_since(part, before[name], "cpu") for name, part in _parts(metric)}
+        metric.reset()  # What it clears was a cache.
+        for name, part in _parts(metric):
+            for key in changed_since(part, changes.get(name, {}), "cpu"):
+                changes.get(name, {}).pop(key, None)
         return value, {name: {_ATTRIBUTES: each} for name, each in changes.items() if each}
 
     def feed_waiting(self) -> None:
@@ -166,8 +181,10 @@ class FedMetric:
         found = {}
         for name, part in _parts(self._metric):
             state = {key: moved(value, device) for key, value in part.metric_state.items()}
-            if changed := changed_since(part, self._built.get(name, {}), device):
+            if changed := changed_since(part, self._built.get(name, {}), device, small=not device):
                 state[_ATTRIBUTES] = changed
+            if device and (lost := others_of(part).items() - self._others.get(name, {}).items()):
+                state[_LOST] = sorted(key for key, _ in lost)
             for key, default in part._defaults.items():
                 if self._defaults.get(name, {}).get(key) is not default:
                     reduce = getattr(part._reductions[key], "__name__", "").removeprefix(
@@ -202,8 +219,9 @@ def _write(metric: Any, state: State, device: torch.device) -> None:
         for key, (default, reduce) in values.pop(_DECLARED, {}).items():
             known = reduce if reduce in ("sum", "mean", "cat", "min", "max") else None
             part.add_state(key, moved(default, device), known or part._reductions.get(key))
+        values.pop(_LOST, None)
         for key, value in (values.pop(_ATTRIBUTES, {}) | values).items():
-            setattr(part, key, moved(value, device))
+            put(part, key, moved(value, device))
         part._update_count, part._computed = 1, None
 
 

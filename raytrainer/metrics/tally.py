@@ -157,7 +157,7 @@ class Tally:
                 if attribute := unmergeable(states):
                     warn(
                         f"The metric {name!r} changes its attribute {attribute} as it is fed, and "
-                        "only one worker's counts. If its value depends on that, use add_state."
+                        "at most one worker's counts. If its value depends on that, use add_state."
                     )
                 value, remembered[full] = metric.compute(states, memory.get(full, {}))
                 values.update(flatten(full, value))

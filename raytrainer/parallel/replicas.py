@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 from raytrainer.comm.group import Group
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_COLUMNS = 1021
 _ROUNDINGS = 64  # In units of the last place of a parameter's largest number.
 
 
@@ -21,14 +24,23 @@ class Drift(NamedTuple):
 
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Sums of the bits. Whole numbers add up alike in any order, so on any device."""
+    """Sums of the bits, weighted by their place. Whole numbers add up alike on any device."""
     sums = []
     for tensor in tensors:
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
-        words = dense.reshape(-1).view(_WORDS.get(dense.itemsize, torch.int32))
+        flat = dense.reshape(-1).contiguous()
+        words = flat.as_strided(flat.shape, (1,)).view(_WORDS.get(dense.itemsize, torch.int32))
+        whole = len(words) - len(words) % _COLUMNS
         # Wrapping around is several times quicker than widening.
-        sums.append(words.sum(dtype=torch.int32))
+        columns = words[:whole].view(-1, _COLUMNS).sum(0, dtype=torch.int32)
+        columns[: len(words) - whole] += words[whole:]
+        sums.append((columns * _weights(columns.device)).sum())
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+@cache
+def _weights(device: torch.device) -> torch.Tensor:
+    return torch.tensor([zlib.crc32(b"%d" % n) | 1 for n in range(_COLUMNS)], device=device)
 
 
 def compare(group: Group, model: nn.Module) -> Drift | None:

@@ -11,22 +11,27 @@ from torch import nn
 
 from raytrainer.data.contents import digest
 from raytrainer.data.seeding import preserved
-from raytrainer.parallel.strategy import optimized
 from raytrainer.state import optimizers
 
 _STEPS = 12  # Some do their joint work only every few steps.
-_TRIED = 8
+_TRIED = 8  # Parameters of each group.
 
 
 def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn.Module) -> bool:
     """Tries it on tiny stand-ins, once with all their gradients and once with half of them."""
-    if all(type(each).__module__.startswith("torch.optim.") for each in built):
+    if all(map(_is_torchs, built)):
         return True
     parameters = list(model.parameters())
     with contextlib.suppress(Exception), preserved(parameters[0].device):
         whole, half = (_trial(build, model, parameters, stride) for stride in (1, 2))
         return whole == half
     return False
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.") and not (
+        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    )
 
 
 def _trial(
@@ -36,7 +41,8 @@ def _trial(
     generator = torch.Generator().manual_seed(0)
     with _shrunk(parameters, generator):
         built = build()
-        tried = [p for p in optimized(built) if p.requires_grad][:_TRIED]
+        groups = (group["params"] for each in built for group in each.param_groups)
+        tried = [p for group in groups for p in [p for p in group if p.requires_grad][:_TRIED]]
         pulls = [torch.randn(p.shape, generator=generator) * n for n, p in enumerate(tried, 1)]
         idle = [p.detach().clone() for p in tried[1::2]]
         for _ in range(_STEPS):

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -14,12 +15,21 @@ from torch.optim import Optimizer
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.parallel.strategy import optimized
+from raytrainer.record.outbox import Outbox
 from raytrainer.state import coupling, optimizers
 from raytrainer.state.model import own_names
 from raytrainer.state.optimizers import uncovered
 from raytrainer.state.schedules import Schedules
 
 _NOT_SETTINGS = ("params", "param_names")
+_STRAYED = (
+    "The scheduler gives another rate for this step than it did. Unless you have changed it, it "
+    "depends on more than its count of steps, which a resume cannot give back."
+)
+_REGROUPED = (
+    "The optimizer's param_groups had been changed by hand, and are now as they were built. Only "
+    "add_param_group is restored, with its state. To freeze a part, use requires_grad_(False)."
+)
 
 
 class Optimization:
@@ -34,16 +44,16 @@ class Optimization:
         model: nn.Module,
         mode: str,
         bearings: Callable[[], tuple[int | None, int]],
-        note: Callable[[str], None],
+        outbox: Outbox,
     ) -> None:
         self._learner, self._model, self._mode = learner, model, mode
-        self._bearings, self._note = bearings, note
+        self._bearings, self._note, self._warn = bearings, outbox.note, outbox.warn
         self.optimizers: list[Optimizer] = []  # Always this very list.
         self.continued: list[int] = []  # Those that are of the class that was saved.
         self.saved: Mapping[str, Any] = {}  # What was loaded, until the parameters' states are.
         self._build()
         if self.schedules.turned:
-            note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
+            self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
     @property
     def lr(self) -> float:
@@ -99,6 +109,10 @@ class Optimization:
                 [[names.get(id(p)) for p in g["params"]] for g in each.param_groups[len(coded) :]]
                 for each, coded in zip(self.optimizers, self._coded, strict=True)
             ],
+            "regrouped": [
+                _members(each)[: len(built)] != built
+                for each, built in zip(self.optimizers, self._members, strict=True)
+            ],
             "dtypes": {
                 name: str(parameter.dtype)
                 for name, parameter in self._model.named_parameters()
@@ -110,6 +124,10 @@ class Optimization:
         self._build()
         self.schedules.move_to(self._bearings()[1], saved, _same(self._coded, saved["coded"]))
         self.continued, self.saved = [], saved
+        if self.schedules.strayed:
+            self._warn(_STRAYED)
+        if any(saved.get("regrouped", ())):
+            self._warn(_REGROUPED)
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
             if saved["kinds"][number : number + 1] != [kind]:
@@ -142,7 +160,7 @@ class Optimization:
                 "not be saved. Build it from the model it is given, and register every trained "
                 "tensor in that model."
             )
-        self._coded = self._settings()
+        self._coded, self._members = self._settings(), list(map(_members, self.optimizers))
         self._scalars = list(map(optimizers.scalars, self.optimizers))
         total = self._bearings()[0]
         self.schedules = Schedules(self.optimizers, self._learner.scheduler, total, self._mode)
@@ -152,14 +170,20 @@ class Optimization:
         own, named = own_names(self._model), dict(self._model.named_parameters())
         coded, add = set(map(id, optimized([optimizer]))), optimizer.add_param_group
         for names, setting in zip(groups, settings, strict=True):
-            found = (named[own(name)] for name in names if name and own(name) in named)
-            if parameters := [parameter for parameter in found if id(parameter) not in coded]:
-                add({**copy.deepcopy(setting), "params": parameters})
+            found = ((name, named[own(name)]) for name in names if name and own(name) in named)
+            if pairs := [(name, each) for name, each in found if id(each) not in coded]:
+                labelled = "param_names" in optimizer.param_groups[0]
+                add(
+                    {
+                        **copy.deepcopy(setting),
+                        "params": pairs if labelled else [p for _, p in pairs],
+                    }
+                )
         restored = set(map(id, optimized([optimizer]))) - coded
 
         def add_once(group: dict[str, Any]) -> None:
             given = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
-            if not restored.issuperset(map(id, given)):
+            if not restored.issuperset(id(p[1] if type(p) is tuple else p) for p in given):
                 add(group | {"params": given})
 
         if restored:
@@ -184,8 +208,8 @@ class Optimization:
                 elif key == "lr":
                     if saved["overridden"] or not (driven or saved["driven"][number]):
                         group[key] = current[key]
-                elif _same(group[key], coded[key]):  # No scheduler drives it.
-                    group[key] = current[key]
+                elif self.schedules.jumped or _same(group[key], coded[key]):
+                    group[key] = current[key]  # Else a changed schedule has just set it.
             # What the optimizer itself has put in the group while it ran.
             group.update({k: v for k, v in current.items() if k not in group and k != "initial_lr"})
         return sorted(set(changes))
@@ -201,6 +225,10 @@ def _settings(optimizer: Any) -> list[dict[str, Any]]:
     ]
 
 
+def _members(optimizer: Any) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in optimizer.param_groups]
+
+
 def _has_modes(optimizer: Any) -> bool:
     modes = (getattr(optimizer, name, None) for name in ("train", "eval"))
     return all(map(callable, modes)) and not isinstance(optimizer, nn.Module)
@@ -209,7 +237,10 @@ def _has_modes(optimizer: Any) -> bool:
 def _plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_plain, value))
-    return value is None or isinstance(value, bool | int | float | str | torch.Tensor)
+    if type(value) is dict:
+        return all(isinstance(key, str | int) and _plain(item) for key, item in value.items())
+    numbers = int | float | np.integer | np.floating | torch.Tensor
+    return value is None or isinstance(value, numbers | str)
 
 
 def _same(left: Any, right: Any) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,10 +17,12 @@ from torch.optim import Optimizer
 
 from raytrainer import checks
 from raytrainer.data.nested import SCALARS
+from raytrainer.parallel.strategy import optimized
 
 Names = Mapping[int, str]  # By the parameter's id.
 
 _NEEDED = ("step", "param_groups", "state_dict", "load_state_dict")
+_COPIES = "raytrainer.copies"
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -41,7 +44,8 @@ def layers(optimizer: Any) -> dict[str, Any]:
     """It, under `""`, and the optimizers that it wraps, by their paths."""
     found = {"": optimizer}
     for name, value in vars(optimizer).items():
-        for index, inner in enumerate(value if type(value) in (list, tuple) else [value]):
+        held = enumerate(value if type(value) in (list, tuple) else [value])
+        for index, inner in value.items() if type(value) is dict else held:
             if isinstance(inner, Optimizer) and inner is not optimizer:
                 found |= {f"{name}.{index}/{path}": each for path, each in layers(inner).items()}
     return found
@@ -60,7 +64,9 @@ def uncovered(optimizer: Any) -> dict[str, Any]:
 
 def split(optimizer: Any, names: Names) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its parameters' states, what else is under `"state"`, and what is beside that."""
-    packed = dict(optimizer.state_dict())
+    packed = _packed(optimizer)
+    if copies := _copies(optimizer, names):
+        return {}, {}, packed | {_COPIES: copies}
     if (indices := _indices(optimizer, packed, names)) is None:
         return {}, {}, packed
     del packed["param_groups"]
@@ -78,14 +84,16 @@ def load(
     same_type: Collection[str],
 ) -> None:
     """What `split` gave. `same_type`: the parameters whose dtype is still as saved."""
-    packed = dict(optimizer.state_dict())
+    packed, beside = _packed(optimizer), dict(beside)
+    for own, saved in zip(_copies(optimizer, names), beside.pop(_COPIES, ()), strict=False):
+        own.copy_(saved)
     indices = _indices(optimizer, packed, names) or {}
     loaded = {name: indices[name] for name in states if name in indices}
     if indices:
         by_index = {index: states[name] for name, (index, _) in loaded.items()}
         packed["state"] = {**packed["state"], **copy.deepcopy({**loose, **by_index})}
     with _keeping_groups(optimizer):
-        optimizer.load_state_dict(packed | copy.deepcopy(dict(beside)))
+        optimizer.load_state_dict(packed | copy.deepcopy(beside))
     # torch casts a state to its parameter's type, also one that is meant to be wider or whole.
     for held in (getattr(layer, "state", {}) for layer in layers(optimizer).values()):
         for name, (_, parameter) in loaded.items():
@@ -109,6 +117,25 @@ def set_scalars(optimizer: Any, values: Mapping[str, Any]) -> None:
         path, slash, name = key.rpartition("/")
         if path + slash in found:
             vars(found[path + slash])[name] = value
+
+
+def _packed(optimizer: Any) -> dict[str, Any]:
+    try:
+        return dict(optimizer.state_dict())
+    except KeyError:  # torch's, at the state of a parameter that has been taken out of its group.
+        members = set(map(id, optimized([optimizer])))
+        gone = [key for key in optimizer.state if torch.is_tensor(key) and id(key) not in members]
+        aside = {key: optimizer.state.pop(key) for key in gone}
+        try:
+            return dict(optimizer.state_dict())
+        finally:
+            optimizer.state.update(aside)
+
+
+def _copies(optimizer: Any, names: Names) -> list[torch.Tensor]:
+    """What a wrapped optimizer updates, if that is not the model: master weights, say."""
+    own = optimized([optimizer])
+    return [] if any(id(each) in names for each in own) else [each.detach() for each in own]
 
 
 def _indices(
@@ -155,6 +182,8 @@ def _as_saved(loaded: Any, saved: Any) -> Any:
         loaded.update({k: _as_saved(loaded[k], v) for k, v in saved.items() if k in loaded})
     elif type(loaded) in (list, tuple) and type(saved) is type(loaded):
         return type(loaded)(map(_as_saved, loaded, saved))
+    elif isinstance(saved, deque):
+        return deque(map(_as_saved, loaded, saved), saved.maxlen)
     elif isinstance(saved, str):  # torch takes a text for a sequence, and garbles it.
         return saved
     return loaded

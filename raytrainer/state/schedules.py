@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +77,8 @@ class Schedules:
         plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
         self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
         self._steps = 0
+        # After `move_to`: it is the saved schedule; or it should be, but its last step differed.
+        self.jumped = self.strayed = False
         self._before: tuple[list[Any], GroupSettings] | None = None  # The last of those steps.
 
     def step(self) -> None:
@@ -133,9 +135,10 @@ class Schedules:
                     self.step()
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
             # An infinite `best` is "none yet", perhaps in the other direction.
-            vars(plateau).update(
-                {k: v for k, v in counters.items() if v not in (math.inf, -math.inf)}
-            )
+            for path, value in copy.deepcopy(counters).items():
+                inner, _, name = path.rpartition(".")
+                if value not in (math.inf, -math.inf) and hasattr(plateau, inner or "step"):
+                    vars(getattr(plateau, inner) if inner else plateau)[name] = value
 
     def resumed(self, saved: Mapping[str, Any]) -> None:
         """Once the optimizers have their rates back."""
@@ -163,8 +166,10 @@ class Schedules:
             group["lr"] = rate
         self._steps = steps - 1
         self.step()
-        if self._last_move() == move:
+        self.jumped = self._last_move() == move
+        if self.jumped:
             return True
+        self.strayed = True
         self._load(self._start[1])
         fresh.put_back()
         return False
@@ -222,7 +227,11 @@ def _takes(scheduler: Any) -> str | None:
 def _counters(plateau: Any) -> dict[str, Any]:
     if type(plateau) is ReduceLROnPlateau:
         return {name: getattr(plateau, name) for name in _PLATEAU_COUNTERS}
-    return {name: value for name, value in vars(plateau).items() if _is_data(value)}
+    found = {name: value for name, value in vars(plateau).items() if _is_data(value)}
+    for name, inner in vars(plateau).items():
+        if isinstance(inner, LRScheduler):
+            found |= {f"{name}.{key}": each for key, each in vars(inner).items() if _is_data(each)}
+    return found
 
 
 def _turn(plateau: Any, mode: str) -> bool:
@@ -238,6 +247,6 @@ def _is_data(value: Any) -> bool:
     """Whether a checkpoint gives it back as it is."""
     if type(value) in (dict, Counter):
         return all(map(_is_data, value.items()))
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, deque):
         return all(map(_is_data, value))
     return value is None or type(value) in (bool, int, str) or isinstance(value, float)

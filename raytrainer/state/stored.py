@@ -95,6 +95,8 @@ def decode(
         "tally": [[first, *captured.pop("inherited")], *([share] for share in others)],
     }
     captured.setdefault("bookmarks", {n: {"position": each} for n, each in enumerate(streams)})
+    if branch:
+        captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
     if new_data:
         _forget_data(captured)
     _check_data(state, captured, where, workers, branch)

@@ -82,7 +82,7 @@ class TrainState:
         self.strategy = make_strategy(plan.strategy)
         self.ema = Ema(model, learner.ema)
         self.optimization = Optimization(
-            learner, model, plan.monitor.mode, self._schedulers_bearings, outbox.note
+            learner, model, plan.monitor.mode, self._schedulers_bearings, outbox
         )
         trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
         if kept := start_training(model, trained):

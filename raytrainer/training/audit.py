@@ -14,6 +14,11 @@ from raytrainer.training.losses import Reduction, misweighing
 
 _FIRST_STEPS = 8
 _PERIOD = 512
+_OTHER_CONTENTS = (
+    "The workers get different batches from {}'s own __iter__. If only their augmentation differs, "
+    "the run is merely not repeatable. If their order does, samples are repeated and missed. Take "
+    "the randomness from torch, NumPy or random, outside any thread."
+)
 
 
 @dataclass(kw_only=True)
@@ -25,6 +30,7 @@ class Audit:
     faults: Faults
     outbox: Outbox
     reductions: list[Reduction] = field(default_factory=list)  # Of this worker's pieces.
+    contents: int = 0  # Of its window.
 
     def __post_init__(self) -> None:
         self._compared = -1  # The progress at which the replicas last agreed.
@@ -37,7 +43,10 @@ class Audit:
 
     def before_update(self) -> None:
         """An owner's update would overwrite what the step itself did to the others' weights."""
-        everyones = self.parallel.group.gather(self.reductions)
+        told = self.parallel.group.gather((self.reductions, self.contents))
+        everyones, contents = zip(*told, strict=True)
+        if len(set(contents)) > 1:
+            self.outbox.warn(_OTHER_CONTENTS.format(self.state.feed.name), "contents")
         if text := misweighing([each for own in everyones for each in own]):
             self.outbox.warn(text, "weight")
         self._compare()

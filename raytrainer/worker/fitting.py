@@ -120,7 +120,6 @@ class Fitting:
             gated=generation.gated,
         )
         self._training = loop.Training(state, stepper, self._duties, meetings)
-        self._branches = False
 
     def take_over(self, memory: Memory) -> bool:
         """Go on from the survivors' state. False, on all, if they must `start` instead."""
@@ -141,7 +140,7 @@ class Fitting:
         job = self._build.job
         source = None if job.start_from is None else self._link.reach(job.start_from)
         with entered(self._build.context):
-            self._branches = self._joining.start(source, job.new_data)
+            self._joining.start(source, job.new_data)
 
     def run(self, memory: Memory) -> Finished:
         state, at = self._state, self._state.position
@@ -151,7 +150,7 @@ class Fitting:
         if not state.feed.resumable and not at.trained:
             state.restart_epoch()
         with entered(self._build.context):
-            self._pieces.seek(branch=self._branches)
+            self._pieces.seek()
         if self._generation.announce:
             self._announce()
         state.history.announce()

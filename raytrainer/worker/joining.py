@@ -99,11 +99,8 @@ class Joining:
         state.take_bearings(self.parallel)
         self.saver.settle(in_storage)
 
-    def start(self, source: Files | None, new_data: bool) -> bool:
-        """From the run's own checkpoint, else from `source`, else from the model as it is built.
-
-        Returns whether it was from `source`.
-        """
+    def start(self, source: Files | None, new_data: bool) -> None:
+        """From the run's own checkpoint, else from `source`, else from the model as it is built."""
         state, group = self.state, self.parallel.group
         loaded: list[Captured | None] = [None]
 
@@ -122,12 +119,11 @@ class Joining:
             take_first_model(group, state.model)
             state.start(self.parallel)
             self.hooks.start()
-            return False
+            return
         self._restore(captured)
         state.agenda.done(Duty.BACK_UP)
         if branch:  # Those were owed to the other run.
             state.agenda.done(Duty.TURN, Duty.SAVE, Duty.REPORT)
-        return branch
 
     def _restore(self, captured: Captured) -> None:
         self.state.touched = True

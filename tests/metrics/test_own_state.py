@@ -1,5 +1,7 @@
 """Metrics that hold more than their declared states, or take other arguments."""
 
+from collections import UserList, defaultdict
+
 import kit
 import pytest
 import torch
@@ -79,3 +81,52 @@ def test_a_metric_that_counts_outside_its_states_is_pointed_out(trainer):
 )
 def test_the_best_is_the_best_where_torchmetrics_has_it_wrong(trainer, metric, mode):
     assert monitor_of(trainer(metrics={"m": metric()}, monitor="valid/m")).mode == mode
+
+
+class Largest(tm.Metric):
+    """It declares no state, and keeps its result until it is reset."""
+
+    def __init__(self, empty, add):
+        super().__init__()
+        self.empty, self.add, self.seen, self.cache = empty, add, empty(), None
+
+    def update(self, preds, targets):
+        self.add(self.seen, preds.max().item())
+
+    def compute(self):
+        if self.cache is None:
+            self.cache = max(self.seen, default=-1)
+        return torch.tensor(self.cache)
+
+    def reset(self):
+        super().reset()
+        self.seen, self.cache = self.empty(), None
+
+
+def falling(model, batch):
+    value = torch.tensor([100.0 - rt.context().step])
+    return rt.Output(kit.mse(model, batch).loss, preds=value, targets=value)
+
+
+@pytest.mark.parametrize(
+    ("empty", "add"),
+    [
+        (set, set.add),
+        (list, lambda seen, value: seen.extend([value] * 5000)),
+        (lambda: defaultdict(list), lambda seen, value: seen[value].append(1)),
+    ],
+    ids=["set", "long list", "defaultdict"],
+)
+def test_plain_data_outside_a_metrics_states_counts_resumes_and_is_reset(trainer, empty, add):
+    for callbacks in ([kit.stop_at(4)], []):
+        metrics = {"train/m": Largest(empty, add)}
+        result = trainer(name="r", epochs=3, metrics=metrics, callbacks=callbacks).fit(
+            kit.learner(step=falling), kit.loader()
+        )
+    assert ([row["train/m"] for row in result.history], result.warnings) == ([99, 96, 93], [])
+
+
+def test_a_metric_that_counts_in_an_object_is_pointed_out(trainer):
+    metrics = {"train/m": Largest(UserList, UserList.append)}
+    result = trainer(metrics=metrics).fit(kit.learner(step=falling), kit.loader())
+    assert "changes its attribute seen" in result.warnings[0]

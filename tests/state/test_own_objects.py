@@ -3,18 +3,11 @@
 import kit
 import pytest
 import torch
-from owns import MODULES, OPTIMIZERS
+from owns import MODULES, OPTIMIZERS, resumed
 from safetensors.torch import load_file
 from torch import nn
 
 import raytrainer as rt
-
-
-def resumed(trainer, learner, stop=4, callbacks=list, data=kit.loader, **settings):
-    """`learner`, `callbacks` and `data` give new objects, as a restarted script has."""
-    settings = {"name": "resumed", "epochs": 3, **settings}
-    trainer(callbacks=[*callbacks(), kit.stop_at(stop)], **settings).fit(learner(), data())
-    return trainer(callbacks=callbacks(), **settings).fit(learner(), data())
 
 
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)

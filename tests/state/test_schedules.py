@@ -54,3 +54,41 @@ def test_an_unchanged_schedule_is_not_stepped_through_again(trainer, name):
 def test_a_changed_schedule_applies_from_the_next_step(trainer, before, after):
     fit(trainer, before, name="r", callbacks=[kit.stop_at(7)])
     assert fit(trainer, after, name="r")[1][7:] == fit(trainer, after)[1][7:]
+
+
+class WarmMomentum(lr.LRScheduler):
+    def get_lr(self):
+        if self.last_epoch <= 3:
+            self.optimizer.param_groups[0]["momentum"] = 0.5 + 0.1 * self.last_epoch
+        return self.base_lrs
+
+
+def test_a_setting_that_the_schedule_has_left_behind_resumes(trainer):
+    def scheduler(optimizer, _):
+        return WarmMomentum(optimizer)
+
+    fit(trainer, scheduler, name="r", callbacks=[kit.stop_at(7)])
+    resumed = fit(trainer, scheduler, name="r")[0]
+    kit.assert_same_bits(resumed.model, fit(trainer, scheduler)[0].model)
+
+
+def test_a_plateau_inside_another_scheduler_resumes(trainer):
+    class Late:
+        def __init__(self, optimizer, _):
+            self.inner = lr.ReduceLROnPlateau(optimizer, patience=1, threshold=0.99)
+
+        def step(self, metric):
+            self.inner.step(metric)
+
+    fit(trainer, Late, name="r", monitor="train/loss", callbacks=[kit.stop_at(7)])
+    rates = fit(trainer, Late, monitor="train/loss")[1]
+    assert fit(trainer, Late, name="r", monitor="train/loss")[1] == rates
+    assert rates[-1] < rates[0]
+
+
+def test_a_schedule_that_reads_more_than_its_count_is_pointed_out(trainer):
+    def scheduler(optimizer, _):
+        return lr.LambdaLR(optimizer, lambda step: 0.5 ** rt.context().epoch if step else 1)
+
+    fit(trainer, scheduler, name="r", callbacks=[kit.stop_at(7)])
+    assert "more than its count of steps" in fit(trainer, scheduler, name="r")[0].warnings[0]
