@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
+
+import torch
 
 from raytrainer.call import Call
 from raytrainer.cluster.payload import copier
@@ -13,6 +17,7 @@ from raytrainer.data.imprint import Imprint, code_of
 from raytrainer.learner import Learner
 from raytrainer.result import Result
 from raytrainer.settings import Settings, fit_job
+from raytrainer.state.model import build_model
 from raytrainer.training.context import Callback, Context
 
 _VALIDATED_BATCHES = 3
@@ -55,12 +60,27 @@ class Bench:
             progress="none",
         )
         named = {"learner": given.learner, **given.code, **given.data}
-        self._copies = copier((given.learner, given.code), given.data, named)
+        self._copies = copier((given.learner, given.code), given.data, named, storage)
         self._runs = 0
         datasets = (getattr(each, "dataset", each) for each in given.data.values())
         # What is imported is not copied, and nor are its globals.
         self.shared = [*vars(given.learner).values(), settings.loop, *settings.callbacks, *datasets]
         self.warnings: dict[str, None] = {}
+        self.borrowed: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def survey_model(self) -> set[type]:
+        """Returns its kinds of module. What outlives a model is the user's own, and is put back."""
+        with self.fresh() as setup:
+            model = build_model(setup.learner.model, self._settings.seed)
+            modules = list(model.modules())
+            kinds, tensors = set(map(type, modules)), [*model.parameters(), *model.buffers()]
+            self.shared += code_of(modules)
+            watched = list(map(weakref.ref, tensors))
+        del setup, model, modules, tensors
+        gc.collect()
+        alive = (each for reference in watched if (each := reference()) is not None)
+        self.borrowed = [(each, each.detach().clone()) for each in alive]
+        return kinds
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[Setup]:
@@ -72,6 +92,8 @@ class Bench:
             yield Setup(replace(self._settings, **code), learner, data)
         finally:
             before.put_back(Imprint(roots), own=False)
+            for tensor, kept in self.borrowed:
+                tensor.grad, tensor.data = None, kept.clone()
 
     def fit(
         self, setup: Setup, *callbacks: Callback, most: Mapping[str, int] = {}, **changes: Any

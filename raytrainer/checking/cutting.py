@@ -21,11 +21,6 @@ def check_cutting(bench: Bench, report: Report, steps: int) -> None:
 
     def probe(setup: Setup, context: Context) -> None:
         meter = Meter(setup.learner, context)
-        if norms := meter.drop_batch_statistics():
-            report.notes.append(
-                f"BatchNorm sees one piece at a time, so its statistics depend on the number of "
-                f"workers. The rest was compared without those of {listed(norms)}."
-            )
         before = memory.of_step(setup, context)
         repeats = meter.repeats(pairs[0][0], seed=0)
         if not repeats and (state := memory.changed(before, memory.of_step(setup, context))):
@@ -39,6 +34,11 @@ def check_cutting(bench: Bench, report: Report, steps: int) -> None:
             message = _compare(meter, samples, pairs, steady)
             report.notes += [] if steady or message else [_hidden(samples)]
         report.findings += [Finding("cutting", message)] if message else []
+        if meter.norms:
+            report.notes.append(
+                f"BatchNorm sees one piece at a time, so its statistics depend on the number of "
+                f"workers. The rest was compared without those of {listed(list(meter.norms))}."
+            )
         if meter.moved:
             report.notes.append(
                 f"The forward pass changes {listed(meter.moved)}. All workers take the buffers of "
@@ -55,7 +55,7 @@ def is_steady(bench: Bench) -> bool:
 
     def probe(setup: Setup, context: Context) -> None:
         meter = Meter(setup.learner, context)
-        verdicts.append(meter.repeats(pairs[0][0], seed=1) and not meter.drop_batch_statistics())
+        verdicts.append(meter.repeats(pairs[0][0], seed=1) and not meter.norms)
 
     if pairs and not (samples.random or samples.augmented):
         _after_a_step(bench, probe)

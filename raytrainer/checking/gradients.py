@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
+import torch.nn.functional as F
 
 from raytrainer.data.contents import digest
 from raytrainer.data.feed import Piece
@@ -20,6 +21,8 @@ from raytrainer.training.losses import Reduction, reduction_of
 
 Gradient = dict[str, torch.Tensor]
 
+_BATCH_NORM = F.batch_norm
+
 
 class Gap(NamedTuple):
     size: float  # Relative to the parameter's gradient.
@@ -27,7 +30,7 @@ class Gap(NamedTuple):
 
 
 class Meter:
-    """It changes the model's modes and statistics for good, so the run must end after it."""
+    """Batch norms use no batch's statistics. It changes the model's modes for good."""
 
     def __init__(self, learner: Learner, context: Context) -> None:
         self._model, self._device = context.model, context.device
@@ -37,10 +40,36 @@ class Meter:
             self._learner, self.tolerance = replace(learner, compile=False), 0.1
         self._forward = Forward(self._learner, context, Inbox())
         self._buffers = {name: each.clone() for name, each in self._model.named_buffers()}
+        tensors = (*self._model.named_parameters(), *self._model.named_buffers())
+        self._owners = {id(each): name.rpartition(".")[0] or "the model" for name, each in tensors}
         self.reductions: list[Reduction] = []  # Of the last batch's pieces.
         self.moved: list[str] = []  # Buffers that a forward pass has changed.
+        self.norms: dict[str, None] = {}  # Those that asked for a batch's statistics.
 
     def __call__(self, pieces: list[Piece], seed: int = 0) -> Gradient:
+        with mock.patch.object(F, "batch_norm", self._batch_norm):
+            return self._measure(pieces, seed)
+
+    def _batch_norm(
+        self,
+        input: torch.Tensor,
+        running_mean: torch.Tensor | None,
+        running_var: torch.Tensor | None,
+        weight: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> torch.Tensor:
+        if training:
+            own = weight if running_mean is None else running_mean
+            self.norms[self._owners.get(id(own), "a batch norm")] = None
+        if running_mean is None or running_var is None:
+            running_mean = input.new_zeros(input.shape[1])
+            running_var = running_mean + 1
+        return _BATCH_NORM(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    def _measure(self, pieces: list[Piece], seed: int) -> Gradient:
         self._model.zero_grad()
         self.reductions, total = [], 0.0
         for piece in pieces:
@@ -59,17 +88,6 @@ class Meter:
     def repeats(self, pieces: list[Piece], *, seed: int) -> bool:
         """Whether they give the gradient of seed 0 a second time, under `seed`."""
         return gap(self(pieces), self(pieces, seed)).size <= self.tolerance / 10
-
-    def drop_batch_statistics(self) -> list[str]:
-        """Returns the modules that used them."""
-        named = self._model.named_modules()
-        norms = {name: each for name, each in named if isinstance(each, _BatchNorm)}
-        used = {n: each for n, each in norms.items() if each.training or each.running_mean is None}
-        for each in used.values():
-            if each.eval().running_mean is None:
-                each.running_mean = torch.zeros(each.num_features, device=self._device)
-                each.running_var = each.running_mean + 1
-        return list(used)
 
     def silence(self, pieces: list[Piece]) -> bool:
         """Put as little in eval mode as it takes for the seed not to matter, if anything does."""
@@ -90,7 +108,7 @@ class Meter:
         for name, buffer in self._model.named_buffers():
             kept = self._buffers.get(name, buffer)
             if kept.shape == buffer.shape and digest(kept) != digest(buffer):
-                self.moved.append(name)
+                self.moved += [] if name.endswith("num_batches_tracked") else [name]
                 buffer.detach().copy_(kept)
 
 

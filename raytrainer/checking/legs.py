@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -23,7 +23,6 @@ from raytrainer.checking.trace import End, Trace, parting
 from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.every import Every
-from raytrainer.data.imprint import code_of
 from raytrainer.data.kinds import check_data, make_feed
 from raytrainer.data.seeding import preserved
 from raytrainer.driver.launcher import is_launched
@@ -33,7 +32,6 @@ from raytrainer.learner import Learner
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.run import open_run
 from raytrainer.settings import Settings
-from raytrainer.state.model import build_model
 
 _UNSEEDED = (
     "Two runs of the same code differ, so {} could not be compared. Look for a generator without "
@@ -92,10 +90,9 @@ class _Legs:
 
     def rehearse(self) -> None:
         """An epoch of one step reaches every hook, the validation, the monitor and a save."""
-        with self._bench.fresh() as setup, contextlib.suppress(Exception):  # The run will say it.
-            modules = list(build_model(setup.learner.model, self._settings.seed).modules())
-            self.lockstep |= any(isinstance(each, nn.SyncBatchNorm) for each in modules)
-            self._bench.shared += code_of(modules)
+        with contextlib.suppress(Exception):  # The run will say it.
+            kinds = self._bench.survey_model()
+            self.lockstep |= any(issubclass(each, nn.SyncBatchNorm) for each in kinds)
         with self._bench.fresh() as setup:
             self._bench.fit(setup, StopAt(2), most={"train": 1}, validate_every=Every(epochs=1))
         with self._bench.fresh() as setup:
@@ -104,22 +101,33 @@ class _Legs:
             self._batch_size = feed.batch_size
 
     def resume(self) -> None:
-        unbroken, end = self._unbroken
+        unbroken = self._unbroken
         if self._settings.checkpoints is None or not self._resumable:
             why = "Nothing is saved" if self._resumable else "RayData has no fixed order"
             self._report.notes.append(f"{why}, so no resume was compared.")
             return
-        stop = max(len(unbroken.steps) // 2, 1)
-        before, _ = self._traced(stop, name="broken")
-        after, resumed = self._traced(self._steps, name="broken")
+        if self._compare_resume(*unbroken) and (self._settings.callbacks or self._settings.loop):
+            short = {"train": 1}  # So that epochs end before the stop and after it.
+            warnings = dict(self._bench.warnings)  # Those of such epochs would mislead.
+            self._compare_resume(*self._traced(self._steps, most=short), most=short)
+            self._bench.warnings = warnings
+
+    def _compare_resume(self, unbroken: Trace, end: End, most: Mapping[str, int] = {}) -> bool:
+        """Returns whether it ended alike."""
+        stop, name = max(len(unbroken.steps) // 2, 1), f"broken-{len(most)}"
+        before, _ = self._traced(stop, name=name, most=most)
+        after, resumed = self._traced(self._steps, name=name, most=most)
         if not (differing := end.differences(resumed)):
-            return
+            return True
+        found = parting(unbroken.steps, before.steps | after.steps)
+        if most and found and found[1] == "data":  # No real run cuts its passes short.
+            return True
         if not self._repeats:
             self._report.notes.append(_UNSEEDED.format("a resume"))
-            return
+            return False
         message = f"After a stop at step {stop} and a resume, the run ends with another"
         message += f" {listed(differing)} than an unbroken one."
-        if found := parting(unbroken.steps, before.steps | after.steps):
+        if found:
             step, part = found
             parts = ("data",) if part == "data" else ("step", "update")
             gone = [p for k in parts for p in memory.changed(after.opening[k], before.closing[k])]
@@ -129,6 +137,7 @@ class _Legs:
             message += f" No checkpoint holds {listed(lost)}." if lost else ""
             message += f" {remedy}."
         self._report.findings.append(Finding("resume", message))
+        return False
 
     def workers(self) -> None:
         settings, notes = self._settings, self._report.notes
@@ -184,6 +193,11 @@ class _Legs:
     def _blame_workers(self, message: str) -> None:
         if self._remembered:
             message += f" Each worker has its own {listed(self._remembered)}. {memory.REMEDY}."
+        elif self._bench.borrowed:
+            message += (
+                " The model has parts that are made when a module is imported, so each process "
+                "has its own. Make them in the model's function."
+            )
         else:
             message += (
                 " Look for code that depends on context.rank or world_size, or that remembers "

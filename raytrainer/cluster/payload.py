@@ -78,7 +78,9 @@ class Payload:
         return reader.load(), reader.load()
 
 
-def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np.ndarray]]:
+def pack(
+    code: Any, data: Any, named: Mapping[str, Any], otherwise: str = ", or use workers=0"
+) -> tuple[bytes, list[np.ndarray]]:
     """Pickle both with one memo, so that an object that is in both stays one object.
 
     `named` has the user's names for what is inside, to say which of them cannot be pickled.
@@ -102,17 +104,26 @@ def pack(code: Any, data: Any, named: Mapping[str, Any]) -> tuple[bytes, list[np
         raise ConfigError(
             f"{next(filter(None, culprits), 'Something')} cannot be sent to the workers: {error}. "
             "Create it on the worker instead (in on_start, or in a function that builds the "
-            "model or the data), or use workers=0."
+            f"model or the data){otherwise}."
         ) from None
     return stream.getvalue(), arrays
 
 
-def copier(code: Any, data: Any, named: Mapping[str, Any]) -> Callable[[], tuple[Any, Any]]:
-    """Gives copies as a worker would get them, in this process. Large arrays stay shared."""
-    stream, arrays = pack(code, data, named)
+def copier(
+    code: Any, data: Any, named: Mapping[str, Any], folder: str
+) -> Callable[[], tuple[Any, Any]]:
+    """Gives copies as a worker would get them, in this process.
+
+    Large arrays go to files in `folder`. A copy takes memory only for what it changes of them.
+    """
+    stream, arrays = pack(code, data, named, ". Even with workers=0, check needs copies")
+    paths = [Path(folder, f".array-{number}") for number in range(len(arrays))]
+    for path, array in zip(paths, arrays, strict=True):
+        array.tofile(path)
 
     def copies() -> tuple[Any, Any]:
-        reader = _Untracking(io.BytesIO(stream), buffers=arrays)
+        buffers = [np.memmap(path, mode="c") for path in paths]
+        reader = _Untracking(io.BytesIO(stream), buffers=buffers)
         return reader.load(), reader.load()
 
     return copies

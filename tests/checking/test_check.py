@@ -5,6 +5,7 @@ import threading
 
 import kit
 import numpy as np
+import owns
 import pytest
 import torch
 import torch.distributed as dist
@@ -331,3 +332,44 @@ def test_a_scripts_own_classes_and_globals_are_left_as_they_were(tmp_path):
 def test_bad_arguments_are_refused(check, arguments):
     with pytest.raises(rt.ConfigError, match=next(iter(arguments))):
         check(**arguments)
+
+
+class Functional(nn.Module):
+    def forward(self, inputs):
+        return F.batch_norm(inputs, None, None, training=True)
+
+
+def test_batch_norm_raises_no_alarm_as_a_function_or_if_the_step_sets_the_mode(check):
+    learner = kit.learner(
+        model=lambda: nn.Sequential(Functional(), *noisy_norm()[:2], nn.Linear(16, 2)),
+        step=lambda model, batch: kit.mse(model.train(), batch),
+    )
+    assert found(check(learner)) == {}
+
+
+def test_a_callback_that_counts_epochs_is_named(check):
+    class Halving(rt.Callback):
+        epochs = 0
+
+        def on_epoch_end(self, context):
+            self.epochs += 1
+            context.optimizer.param_groups[0]["lr"] = 0.05 / 2**self.epochs
+
+    assert "Halving.epochs" in found(check(epochs=9, callbacks=[Halving()]))["resume"]
+
+
+def test_an_imported_backbone_and_large_data_are_left_as_they_were(check):
+    class InPlace(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows = torch.full((48, 50_000), 255.0)
+
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, index):
+            return self.rows[index, :4].div_(255), torch.ones(2)
+
+    data, before = InPlace(), owns.BACKBONE.weight.clone()
+    check(kit.learner(model=owns.on_backbone), DataLoader(data, 8))
+    assert torch.equal(owns.BACKBONE.weight, before)
+    assert data.rows.min() == 255
