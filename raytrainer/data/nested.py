@@ -15,6 +15,7 @@ import torch
 from raytrainer.errors import ConfigError
 
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_INTS = frozenset({int})
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Any = None) -> Any:
@@ -126,6 +127,8 @@ def tensors_in(batch: Any, depth: int = 2) -> list[Any]:
 
 def fingerprint(value: Any) -> int:
     """Equal for equal samples, in any process."""
+    if type(value) is list and _INTS.issuperset(map(type, value)):  # Indices, in every step.
+        return zlib.crc32("".join(map(str, value)).encode())
     found = 0
     for leaf in leaves(value):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from fractions import Fraction
 from typing import Any
 
 from raytrainer.control.agenda import Calendar
@@ -73,6 +75,15 @@ class Position:
         vars(self).update(vars(Position(**state)))
 
     def _sum_losses(self) -> None:
-        for total, weight in self._unsummed:
-            self.loss = add(self.loss, total, weight)
+        if self._unsummed:
+            self.loss = add(self.loss, *map(_exact_sum, zip(*self._unsummed, strict=True)))
         self._unsummed = []
+
+
+def _exact_sum(values: Sequence[float]) -> Fraction | float:
+    """A float's denominator is a power of two, so the largest serves them all."""
+    if not all(map(math.isfinite, values)):
+        return sum(value for value in values if not math.isfinite(value))
+    ratios = [value.as_integer_ratio() for value in values]
+    common = max(below for _, below in ratios)
+    return Fraction(sum(above * (common // below) for above, below in ratios), common)
