@@ -1,8 +1,8 @@
 """How costs grow when a run gets ten times the size. The last column should stay near 1.
 
 tensors: a run of three steps and one save under "zero1" on two workers, for each tensor.
-rows: a step with its validation and early stopping, by the history's rows.
-bests: the same, and each step is saved as a new best. A checkpoint holds the whole history.
+rows: a step with its validation and early stopping, by the history's rows. None is a new best.
+bests: the same, but each step is saved as a new best. A checkpoint holds the whole history.
 checkpoints: a step with its save, by the checkpoints that are kept.
 scheduler: resuming a run with a cosine schedule, by the steps that it has taken. That position is
 written into a short run's state, since training up to it would take minutes.
@@ -54,22 +54,22 @@ def tensors(storage, sizes):
 def step_times(result, sizes):
     import raytrainer as rt
 
-    times = rt.open_run(result.path).steps()["time"].to_pylist()
-    return [(times[size - 1] - times[size - 41]) / 40 for size in sizes]
+    times, span = rt.open_run(result.path).steps()["time"].to_pylist(), sizes[0] * 4 // 5
+    return [(times[size - 1] - times[size - 1 - span]) / span for size in sizes]
 
 
 def rows(storage, sizes):
+    from torch.optim import AdamW
+
+    return bests(storage, sizes, {"optimizer": lambda model: AdamW(model.parameters(), lr=0)})
+
+
+def bests(storage, sizes, learner=None):
     import raytrainer as rt
 
-    return bests(storage, sizes, checkpoints=rt.Checkpoints(keep=[rt.KeepLast(2)]))
-
-
-def bests(storage, sizes, **more):
-    import raytrainer as rt
-
-    settings = {"validate_every": rt.Every(steps=1), "early_stopping": rt.EarlyStopping(patience=9)}
-    settings |= more
-    return step_times(fit(storage, valid=True, max_steps=sizes[1], **settings)[0], sizes)
+    stopping = rt.EarlyStopping(patience=sizes[1])
+    settings = {"validate_every": rt.Every(steps=1), "early_stopping": stopping}
+    return step_times(fit(storage, learner, valid=True, max_steps=sizes[1], **settings)[0], sizes)
 
 
 def checkpoints(storage, sizes):
