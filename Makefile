@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-faults libraries test-libraries test-cluster chaos bench
+.PHONY: install demo lint test test-launch test-faults libraries test-libraries test-cluster chaos bench
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ lint: install
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
+
+test-launch: install
+	$(BIN)/python -m pytest tests/driver tests/tuning $(ARGS)
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
