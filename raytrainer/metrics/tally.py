@@ -30,7 +30,7 @@ class Computed(NamedTuple):
 
 def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
     """Sums are exact, so that they do not depend on how the samples were dealt out."""
-    exact = Fraction(total) if math.isfinite(total) else total
+    exact = Fraction(total) if isinstance(total, Fraction) or math.isfinite(total) else total
     return mean[0] + exact, mean[1] + Fraction(weight)
 
 

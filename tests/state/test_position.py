@@ -1,7 +1,7 @@
 import math
 from fractions import Fraction
 
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from raytrainer.state.position import Position
 
@@ -10,6 +10,7 @@ FINITE = st.floats(allow_nan=False, allow_infinity=False)
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(FINITE, st.floats(1e-9, 1e9)), max_size=150), st.integers(0, 150))
+@example([(0.0, 1.0), (1e308, 1.0), (1e308, 1.0)], 0)  # More than a float holds.
 def test_an_epochs_loss_is_summed_exactly_wherever_it_was_saved(steps, saved):
     at = Position()
     for index, step in enumerate(steps):
