@@ -136,10 +136,10 @@ class Pieces:
 
     def _train_on(self, pieces: list[Piece], transaction: Transaction) -> None:
         if self.lockstep:
+            pieces = [piece for piece in pieces if piece.samples]  # Only these are counted.
             halt = bool(self._flags or self.faults.failure)
-            pieces = (
-                [] if lockstep.agree(self.state.feed.name, halt, pieces, self.outbox) else pieces
-            )
+            if lockstep.agree(self.state.feed.name, halt, pieces, self.outbox):
+                return
         try:
             for piece in pieces:
                 self._largest = max(self._largest, piece.samples)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import raytrainer as rt
 
@@ -208,6 +208,18 @@ def test_a_step_may_use_collectives_under_lockstep(trainer, workers):
     data = kit.loader(drop_last=True)
     result = trainer(workers=workers).fit(kit.learner(step=centred, lockstep=True), data, data)
     kit.assert_close(result.model, kit.plain_loop([(x - x.mean(0), y) for x, y in data]))
+
+
+@pytest.mark.parametrize("unreadable", [(0, 1, 6, 7), (2, 3, 4, 5)])
+def test_lockstep_passes_over_pieces_whose_samples_were_all_dropped(trainer, unreadable):
+    def collate(samples):
+        left = [sample for sample in samples if sample is not None]
+        return default_collate(left) if left else None
+
+    rows = [None if n in unreadable else row for n, row in enumerate(kit.regression(8))]
+    data = DataLoader(rows, 8, collate_fn=collate)
+    result = trainer(workers=2).fit(kit.learner(lockstep=True, micro_batch_size=2), data, data)
+    kit.assert_close(result.model, kit.plain_loop(data))
 
 
 def test_lockstep_refuses_data_that_would_hang_it(trainer):
