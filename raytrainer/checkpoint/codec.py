@@ -56,7 +56,9 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, torch.Tensor]
             return {"compressed": walk([*parts, blocks and tuple(blocks)], path)}
         if value.dtype in DTYPES:
             return {"tensor": keep(value)}
-        raw = value.resolve_conj().contiguous().view(-1).view(torch.uint8)
+        # `contiguous` would leave a single number its stride, which a view of bytes refuses.
+        dense = value.resolve_conj().clone(memory_format=torch.contiguous_format)
+        raw = dense.view(-1).view(torch.uint8)
         return {"raw": [keep(raw), str(value.dtype).removeprefix("torch."), list(value.shape)]}
 
     def walk(value: Any, path: str) -> Any:

@@ -235,6 +235,7 @@ def test_rare_kinds_of_buffer_are_saved(trainer, workers):
     def model(scale=1):
         net, values = kit.linear(), torch.eye(4) * scale
         net.register_buffer("wide", values.to(torch.complex128) * 1j)
+        net.register_buffer("column", net.wide.clone()[:1, 0])
         net.register_buffer("rows", values.to_sparse_csr())
         net.register_buffer("blocks", values.to_sparse_bsr((2, 2)))
         net.register_buffer("narrow", values.to(torch.float8_e4m3fnuz))
