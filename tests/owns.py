@@ -85,13 +85,13 @@ class Drawing(IterableDataset):
 class Rows(IterableDataset):
     """It keeps its position, and rewinds at its end."""
 
-    def __init__(self):
-        self.next = 0
+    def __init__(self, samples=22):
+        self.samples, self.next = samples, 0
 
     def __iter__(self):
-        while self.next < 22:
+        while self.next < self.samples:
             self.next += 1
-            yield kit.regression()[self.next - 1]
+            yield kit.regression(self.samples)[self.next - 1]
         self.next = 0
 
     def state_dict(self):

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from raytrainer.checking import memory
 from raytrainer.checking.bench import Bench, Setup
 from raytrainer.checking.gradients import Meter, gap
-from raytrainer.checking.report import Finding, Report, listed
+from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.samples import Samples, lost_in_cutting
 from raytrainer.data.feed import Piece
+from raytrainer.text import listed
 from raytrainer.training.context import Callback, Context
 from raytrainer.training.losses import misweighing
 

@@ -18,7 +18,7 @@ from raytrainer import checks
 from raytrainer.checking import memory
 from raytrainer.checking.bench import Bench, Setup, StopAt
 from raytrainer.checking.cutting import check_cutting, is_steady
-from raytrainer.checking.report import Finding, Report, listed
+from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.trace import End, Trace, parting
 from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
@@ -32,6 +32,7 @@ from raytrainer.learner import Learner
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.run import open_run
 from raytrainer.settings import Settings
+from raytrainer.text import listed
 
 _UNSEEDED = (
     "Two runs of the same code differ, so {} could not be compared. Look for a generator without "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,8 +32,3 @@ class Report:
         title = "The promise holds in the steps tried." if self.ok else "The promise does not hold."
         lines = [*self.findings, *(("note", note) for note in dict.fromkeys(self.notes))]
         return printable(redact("\n".join([title, *(f"  {k}: {text}" for k, text in lines)])))
-
-
-def listed(names: Iterable[str]) -> str:
-    found = list(dict.fromkeys(names))
-    return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")

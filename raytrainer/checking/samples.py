@@ -14,6 +14,7 @@ from torch.utils import data as td
 from raytrainer.data.contents import digest
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece
+from raytrainer.data.indexed import samples_at
 from raytrainer.data.kinds import built, make_feed
 from raytrainer.data.nested import copied
 from raytrainer.data.ready import is_plain
@@ -66,8 +67,7 @@ class _Keeping(td.Dataset[Any]):
         return len(self._dataset)
 
     def __getitems__(self, indices: Any) -> Any:
-        many = getattr(self._dataset, "__getitems__", None)
-        samples = many(indices) if many else [self._dataset[index] for index in indices]
+        samples = samples_at(self._dataset, indices)
         if type(samples) is not list or len(samples) != len(indices):  # It is collated already.
             return samples
         return list(map(self._keep, indices, samples))

@@ -67,13 +67,15 @@ class _Fetcher(td.Dataset[Window]):
         reseed(*key, number)
         if self._collated:
             return self._collate.ready(number, self._dataset[indices])
+        samples = samples_at(self._dataset, indices)
         return self._collate(
-            number, self._samples(indices), len(indices), lambda: self._samples(others)
+            number, samples, len(indices), lambda: samples_at(self._dataset, others)
         )
 
-    def _samples(self, indices: Any) -> Any:
-        many = getattr(self._dataset, "__getitems__", None) if indices else None
-        return many(indices) if many else [self._dataset[index] for index in indices]
+
+def samples_at(dataset: Any, indices: Any) -> Any:
+    many = getattr(dataset, "__getitems__", None) if indices else None
+    return many(indices) if many else [dataset[index] for index in indices]
 
 
 def _in_bursts(tasks: Iterator[_Task]) -> Iterator[_Task]:

@@ -35,6 +35,7 @@ from raytrainer.state.position import Position
 from raytrainer.state.switches import Switches
 from raytrainer.state.transaction import Transaction
 from raytrainer.state.undo import Undo, Watch
+from raytrainer.text import listed
 
 Captured = dict[str, Any]  # Each part's state, by the part's name.
 
@@ -86,8 +87,7 @@ class TrainState:
         )
         trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
         if kept := start_training(model, trained):
-            more = f" and {len(kept) - 3} more" if len(kept) > 3 else ""
-            outbox.note(f"In eval mode, as the model was built: {', '.join(kept[:3])}{more}")
+            outbox.note(f"In eval mode, as the model was built: {listed(kept)}")
         self.separable = plan.strategy not in ("zero1", "main") or self.optimization.is_separable()
         partial = plan.checkpoints is not None and plan.checkpoints.weights == "trainable"
         self.base = signatures(model) if partial else None  # As built.

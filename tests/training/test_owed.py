@@ -7,11 +7,12 @@ import kit
 import pytest
 import strikes
 import torch
+from owns import Rows
 from ray import tune
 from ray.train import ScalingConfig
 from strikes import BEST, Strike
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import raytrainer as rt
 from raytrainer.data.cutting import Cut
@@ -93,25 +94,6 @@ def test_a_hook_that_raises_after_changing_weights_is_not_saved(trainer, tmp_pat
     strikes.assert_same_end(resumed, strikes.fit(trainer, shrink))
 
 
-class Rows(IterableDataset):
-    """It goes on where it stood, until it has been read to its end."""
-
-    def __init__(self):
-        self.next = 0
-
-    def __iter__(self):
-        while self.next < 16:
-            self.next += 1
-            yield kit.regression(16)[self.next - 1]
-        self.next = 0
-
-    def state_dict(self):
-        return {"next": self.next}
-
-    def load_state_dict(self, state):
-        self.next = state["next"]
-
-
 @pytest.mark.parametrize("split", ["train", "valid"])
 @pytest.mark.parametrize("batch_size", [4, 20])
 def test_a_stream_that_runs_out_of_memory_in_its_first_step_loses_nothing(
@@ -124,8 +106,8 @@ def test_a_stream_that_runs_out_of_memory_in_its_first_step_loses_nothing(
 
     result = trainer(epochs=2).fit(
         kit.learner(step=step, micro_batch_size="auto"),
-        DataLoader(Rows(), batch_size),
-        DataLoader(Rows(), batch_size),
+        DataLoader(Rows(16), batch_size),
+        DataLoader(Rows(16), batch_size),
     )
     first, expected = (kit.plain_loop(kit.loader(16, batch_size), epochs=n) for n in (1, 2))
     kit.assert_close(result.model, expected)
@@ -138,8 +120,8 @@ def test_a_first_batch_that_the_step_has_changed_is_redone_as_it_was(trainer):
         def __iter__(self):
             return ([each[None].clone() for each in row] for row in super().__iter__())
 
-    stream = Batches()
-    for data in (rt.Shards(lambda _: stream), DataLoader(Batches(), None)):
+    stream = Batches(16)
+    for data in (rt.Shards(lambda _: stream), DataLoader(Batches(16), None)):
         feed = make_feed("train", data, 0, training=True)
         for _ in range(2):
             next(feed.open(0, 0, Cut())).pieces[0].batch.pop().zero_()
@@ -154,7 +136,7 @@ def test_a_stream_loses_nothing_with_a_worker_in_an_epochs_first_step(trainer, t
         return kit.mse(model, batch)
 
     own = trainer(epochs=2, workers=ScalingConfig(num_workers=(1, 2)))
-    result = own.fit(kit.learner(step=step), DataLoader(Rows(), 4))
+    result = own.fit(kit.learner(step=step), DataLoader(Rows(16), 4))
     kit.assert_close(result.model, kit.plain_loop(kit.loader(16, 4), epochs=2))
 
 
