@@ -19,10 +19,12 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_")):
             del os.environ[name]
+    tests = Path(__file__).parent
+    simulator = [tests / "fakecuda"] if "FAKECUDA" in os.environ else []
     os.environ.update(
         HOME=home,
         RAY_TMPDIR=home,
-        PYTHONPATH=str(Path(__file__).parent),
+        PYTHONPATH=os.pathsep.join(map(str, [tests, *simulator])),
         OMP_NUM_THREADS="1",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",

@@ -1,0 +1,15 @@
+"""The functions of shim.cpp."""
+
+import ctypes
+import os
+
+import torch
+
+native = ctypes.PyDLL(os.environ["FAKECUDA_SHIM"])
+native.allocated.restype = native.most_allocated.restype = ctypes.c_int64
+native.stream_of.argtypes = [ctypes.c_void_p]
+
+
+def on_host(tensor):
+    """The same bytes as a CPU tensor, for as long as `tensor` lives."""
+    return torch.ops.fakecuda.seen_from_host.default(tensor) if tensor.is_cuda else tensor
