@@ -107,7 +107,7 @@ def fit(trainer, *strikes, learner=None, **settings):
 
 def kept(result):
     """Each checkpoint's step and weights."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         found = rt.open_run(result.path).checkpoints
         return {each.step: rt.load_weights(model(), each).state_dict() for each in found}
 

@@ -1,67 +1,26 @@
 """The engine on one GPU. These need neither Ray nor MLflow, and skip without a GPU."""
 
 import copy
-import warnings
+import threading
 
+import gpus
+import kit
 import pytest
 import torch
 import torch.nn.functional as F
+from gpus import HALF, assert_close, learner, loader, network, plain_loop, step
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import raytrainer as rt
+from raytrainer.devices import kinds
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-DEVICE = "cuda"
-HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def loader(samples=128, **options):
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(samples, 16, generator=generator)
-    return DataLoader(TensorDataset(inputs, inputs[:, :4].argmax(1)), 16, **options)
-
-
-def network(dropout=0.0):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Dropout(dropout), nn.Linear(32, 4))
-
-
-def step(model, batch):
-    assert all(tensor.device.type == DEVICE for tensor in batch)
-    return F.cross_entropy(model(batch[0]), batch[1])
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-
-
-def learner(**settings):
-    return rt.Learner(**{"model": network, "step": step, "optimizer": sgd, **settings})
+pytestmark = gpus.needed
 
 
 @pytest.fixture
-def on_gpu(tmp_path):
-    quiet = {"storage_path": tmp_path, "loggers": [], "progress": "none"}
-    return lambda **settings: rt.Trainer(workers=0, device=DEVICE, **quiet, **settings)
-
-
-def plain_loop(data, epochs, precision="fp32", clip_norm=None):
-    model = network().to(DEVICE)
-    optimizer = sgd(model)
-    scaler = torch.amp.GradScaler(DEVICE, init_scale=1024, enabled=precision == "fp16")
-    for batch in [*data] * epochs:
-        with torch.autocast(DEVICE, HALF.get(precision), enabled=precision in HALF):
-            loss = step(model, [tensor.to(DEVICE) for tensor in batch])
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        if clip_norm:
-            nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-    return model.cpu()
+def on_gpu(trainer):
+    return lambda **settings: trainer(device="cuda", **settings)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +30,7 @@ def test_weights_and_validation_match_a_plain_loop(on_gpu, settings):
     train, valid = loader(100), loader(37)
     result = on_gpu(epochs=2).fit(learner(**settings), train, valid)
     expected = plain_loop(train, 2, clip_norm=settings.get("clip_norm"))
-    torch.testing.assert_close(result.model.state_dict(), expected.state_dict())
+    assert_close(result.model, expected)
     inputs, targets = valid.dataset.tensors
     loss = F.cross_entropy(expected(inputs), targets).item()
     assert result.metrics["valid/loss"] == pytest.approx(loss, rel=1e-5)
@@ -89,7 +48,7 @@ def test_half_precision_matches_a_plain_loop_under_autocast(on_gpu, precision):
     result = on_gpu().fit(learner(step=watched, precision=precision), loader())
     assert kinds == {HALF[precision]}
     expected = plain_loop(loader(), 1, precision)
-    torch.testing.assert_close(result.model.state_dict(), expected.state_dict())
+    assert_close(result.model, expected)
 
 
 def test_fp16_skips_overflows_until_the_scale_fits(on_gpu):
@@ -115,7 +74,7 @@ def test_a_resume_within_an_epoch_gives_the_same_bits(on_gpu, precision):
     whole = fit("whole", 20)
     fit("broken", 11)
     resumed = fit("broken", 20)
-    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    kit.assert_same_bits(resumed.model, whole.model)
     assert resumed.metrics == whole.metrics
 
 
@@ -130,26 +89,208 @@ def test_a_model_comes_back_on_its_own_device_and_predicts_in_order(on_gpu):
     torch.testing.assert_close(trainer.predict(own, data), model(data.dataset.tensors[0]))
 
 
+def test_a_weight_on_the_device_counts_as_a_number_does_also_when_it_is_zero(on_gpu):
+    def weighing(convert):
+        def weighed(model, batch):
+            kept = batch[1] == 0
+            losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+            return rt.Output((losses * kept).sum() / kept.sum(), weight=convert(kept.sum()))
+
+        return on_gpu().fit(learner(step=weighed, micro_batch_size=2), loader(), loader(37))
+
+    there, here = weighing(lambda count: count), weighing(int)
+    assert_close(there.model, here.model)
+    assert there.metrics == pytest.approx(here.metrics)
+
+
+def test_a_weight_on_the_device_is_refused_if_it_is_negative(on_gpu):
+    negative = learner(step=lambda *args: rt.Output(step(*args), weight=-args[1][1].new_ones(())))
+    with pytest.raises(rt.ConfigError, match="weight"):
+        on_gpu().fit(negative, loader())
+
+
+class Pair:
+    """A batch that moves itself, as a graph or a tokenizer's output does."""
+
+    def __init__(self, inputs, targets):
+        self.inputs, self.targets = inputs, targets
+
+    def to(self, device):
+        return Pair(self.inputs.to(device), self.targets.to(device))
+
+
+def test_batches_that_move_themselves_are_not_overwritten_while_in_use(on_gpu):
+    def own(model, batch):
+        return step(model, [batch.inputs, batch.targets])
+
+    train, valid = (DataLoader([Pair(*b) for b in loader(n)], None) for n in (128, 96))
+    result = on_gpu().fit(learner(step=own), train, valid)
+    expected = on_gpu().fit(learner(), loader(), loader(96))
+    assert_close(result.model, expected.model)
+    assert result.metrics == pytest.approx(expected.metrics)
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"precision": "fp16", "clip_norm": 1.0}, {"micro_batch_size": 4, "ema": 0.9}],
-    ids=["plain", "fp16", "pieces"],
+    "form",
+    [
+        lambda inputs: inputs[:, :1].expand(-1, 16),
+        lambda inputs: inputs.flatten().unfold(0, 16, 1)[:16],
+        lambda inputs: inputs.t(),
+    ],
+    ids=["expanded", "overlapping", "transposed"],
 )
-def test_the_host_waits_for_the_device_once_a_step(on_gpu, settings):
-    def logging(model, batch):
+def test_a_batch_may_have_any_strides(on_gpu, form):
+    batches = [[form(inputs), targets] for inputs, targets in loader()]
+    result = on_gpu().fit(learner(), DataLoader(batches, None))
+    assert_close(result.model, plain_loop(batches))
+
+
+def test_batches_are_pinned_off_the_training_thread(on_gpu, monkeypatch):
+    threads, pin = set(), torch.Tensor.pin_memory
+
+    def watched(tensor, *args):
+        threads.add(threading.current_thread())
+        return pin(tensor, *args)
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", watched)
+    on_gpu().fit(learner(), loader(pin_memory=True), loader(pin_memory=True))
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+class Running(rt.Callback):
+    """It keeps one tensor on the device and one on the host."""
+
+    def __init__(self):
+        self.state = {"there": None, "here": torch.zeros(2)}
+
+    def on_step_end(self, context):
+        bias, there = context.model[0].bias.detach(), self.state["there"]
+        self.state["there"] = bias.clone() if there is None else there + bias
+        self.state["here"] = self.state["here"] + torch.ones(2)
+        assert context.optimizer.param_groups[0]["lr"].is_cuda
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Loose(torch.optim.Optimizer):
+    """It has state that belongs to no parameter."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": torch.tensor(0.1, device="cuda")})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        last = group["params"][-1].grad
+        self.state["seen"] = self.state.get("seen", torch.ones_like(last)) + last.square()
+        for parameter in group["params"]:
+            parameter -= parameter.grad * group["lr"] / self.state["seen"].mean()
+
+
+def test_a_resume_puts_the_users_tensors_back_where_they_were(on_gpu):
+    def fit(name, steps):
+        running = Running()
+        own = on_gpu(name=name, max_steps=steps, callbacks=[running])
+        return own.fit(learner(optimizer=lambda model: Loose(model)), loader()), running.state
+
+    whole, state = fit("whole", 8)
+    fit("broken", 3)
+    resumed, resumed_state = fit("broken", 8)
+    kit.assert_same_bits(resumed.model, whole.model)
+    kit.assert_same_bits(resumed_state, state)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(16, 3 * 64), nn.Linear(64, 4)
+        self.places = nn.Parameter(torch.randn(8 if gpus.SIMULATED else 2048, 16))
+
+    def forward(self, inputs):
+        parts = self.inner(inputs[:, None] + self.places)[:, None].chunk(3, -1)
+        return self.outer(F.scaled_dot_product_attention(*parts).mean((1, 2)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_deterministic_insists_on_the_kernels_that_attention_has_for_it(on_gpu, precision):
+    lenient = set()
+
+    def watched(model, batch):
         loss = step(model, batch)
-        rt.context().log("double", 2 * loss)
+        loss.register_hook(
+            lambda _: lenient.add(torch.is_deterministic_algorithms_warn_only_enabled())
+        )
         return loss
 
-    class Watching(rt.Callback):
-        def on_step_end(self, context):
-            torch.cuda.set_sync_debug_mode("warn" if 10 <= context.step < 30 else "default")
+    own = learner(model=Attention, step=watched, precision=precision, micro_batch_size=4)
+    first, second = (on_gpu(deterministic=True).fit(own, loader()) for _ in range(2))
+    assert lenient == {False}
+    kit.assert_same_bits(first.model, second.model)
+    assert not torch.are_deterministic_algorithms_enabled()
 
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        try:
-            on_gpu(callbacks=[Watching()]).fit(learner(step=logging, **settings), loader(16 * 32))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = [each for each in seen if "called a synchronizing" in str(each.message)]
-    assert 0 < len(waits) <= 20, {(each.filename, each.lineno) for each in waits}
+
+@pytest.mark.filterwarnings("ignore:put_ does not have")
+def test_deterministic_trains_on_and_says_so_where_a_kernel_has_no_such_twin(on_gpu):
+    def putting(model, batch):
+        batch[0].new_zeros(4).put_(batch[1][:1], batch[0][0, :1])
+        return step(model, batch)
+
+    events = kit.Events()
+    own = learner(step=putting, micro_batch_size=8)
+    result = on_gpu(deterministic=True, progress=events).fit(own, loader())
+    assert_close(result.model, plain_loop(loader()))
+    assert str(events).count("put_ does not have a deterministic implementation, so two") == 1
+
+
+@gpus.real
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_cuda_graphs_do_not_overwrite_the_gradients_of_earlier_pieces(on_gpu, deterministic):
+    own = learner(compile={"mode": "reduce-overhead"}, micro_batch_size=4)
+    result = on_gpu(deterministic=deterministic).fit(own, loader(), loader(32))
+    assert_close(result.model, plain_loop(loader()))
+
+
+class Tabled(nn.Module):
+    """Its large buffer stays as it is until the fourth call."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = network()
+        self.register_buffer("table", torch.ones(1 << 17))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, inputs):
+        self.calls += 1
+        self.table.data[:16] += 0.1 * (self.calls > 3)
+        return self.inner(inputs * self.table[:16].clone())
+
+
+@pytest.mark.parametrize("dropped", [2, 4, 6])
+def test_a_dropped_step_leaves_no_trace_in_a_large_buffer(on_gpu, tmp_path, dropped):
+    def failing(model, batch):
+        loss = step(model, batch)
+        if rt.context().step == dropped and kit.once(tmp_path / "failed"):
+            raise RuntimeError("the first time")
+        return loss
+
+    own = learner(model=Tabled, step=failing)
+    with pytest.raises(rt.TrainingError, match="the first time"):
+        on_gpu(name="r").fit(own, loader())
+    assert_close(on_gpu(name="r").fit(own, loader()).model, plain_loop(loader(), model=Tabled))
+
+
+def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
+    """As `"mps"` would. Here a GPU stands in for it."""
+    monkeypatch.setattr(kinds, "Cuda", kinds.Kind)
+    kinds.kind_of.cache_clear()
+    try:
+        result = on_gpu().fit(learner(micro_batch_size=5), loader(), loader(37))
+    finally:
+        kinds.kind_of.cache_clear()
+    assert_close(result.model, plain_loop(loader()))
+    assert type(kinds.kind_of(torch.device("mps"))) is kinds.Kind

@@ -12,12 +12,14 @@ import torch.nn.functional as F
 
 from raytrainer.data.contents import digest
 from raytrainer.data.feed import Piece
-from raytrainer.data.nested import copied, to_device
+from raytrainer.data.nested import copied
 from raytrainer.data.seeding import reseed
+from raytrainer.devices.lanes import Lane
 from raytrainer.learner import Learner
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.forward import Forward
 from raytrainer.training.losses import Reduction, reduction_of
+from raytrainer.training.reader import moved
 
 Gradient = dict[str, torch.Tensor]
 
@@ -74,8 +76,8 @@ class Meter:
         self.reductions, total = [], 0.0
         for piece in pieces:
             reseed(seed, piece.number, device=self._device)
-            piece = piece._replace(batch=to_device(copied(piece.batch), self._device))
-            output, weight = self._forward(self._learner.step, piece)
+            piece = moved(piece._replace(batch=copied(piece.batch)), Lane(self._device).move)
+            output, weight = self._forward.weighed(self._learner.step, piece)
             if weight:
                 if output.weight is None:
                     self.reductions.append(reduction_of(output.loss, piece.samples))

@@ -25,8 +25,8 @@ from raytrainer.cluster.private import runtime
 from raytrainer.control.every import Every
 from raytrainer.data.kinds import check_data, make_feed
 from raytrainer.data.seeding import preserved
+from raytrainer.devices.kinds import choose_device
 from raytrainer.driver.launcher import is_launched
-from raytrainer.driver.local import choose_device
 from raytrainer.errors import ConfigError, RaytrainerError
 from raytrainer.learner import Learner
 from raytrainer.parallel.strategy import Strategy

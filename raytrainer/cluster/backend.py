@@ -100,7 +100,7 @@ class OnRay:
     def _briefing(self, job: Job, session: Session, pool: Pool, shape: Shape) -> Briefing:
         stall = self._recovery.stall_seconds
         beat_seconds = min(max(shape.most / 128, 1.0), stall / 4)
-        device = "cuda" if shape.gpu else "cpu"
+        device = torch.device("cuda" if shape.gpu else "cpu")
         return Briefing(
             Contacts(
                 session.recording.call,

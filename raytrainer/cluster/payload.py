@@ -23,7 +23,7 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-from raytrainer.cluster.pickling import reduced
+from raytrainer.cluster.pickling import landing_on, reduced
 from raytrainer.errors import ConfigError
 from raytrainer.machine import is_users_file
 
@@ -70,12 +70,14 @@ class Payload:
     stream: bytes
     arrays: list[np.ndarray]
 
-    def open(self) -> tuple[Any, Any]:
+    def open(self, device: Any = None) -> tuple[Any, Any]:
+        """What lay on a GPU of the driver's lands on `device`."""
         self.origin.adopt()
         # torch warns about each batch made from an array that it must not write to.
         warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
         reader = pickle.Unpickler(io.BytesIO(self.stream), buffers=self.arrays)
-        return reader.load(), reader.load()
+        with landing_on(device):
+            return reader.load(), reader.load()
 
 
 def pack(

@@ -1,9 +1,12 @@
-"""What cloudpickle would drop of torch's objects, or refuse."""
+"""What cloudpickle would drop of torch's objects, refuse, or put on the wrong GPU."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -16,6 +19,16 @@ _HOOKS = {
 _UNREADABLE = tuple(
     f"torch.{name}" for name in ("float8", "float4", "uint16", "uint32", "uint64", "complex32")
 )
+_landing: ContextVar[Any] = ContextVar("landing", default=None)
+
+
+@contextlib.contextmanager
+def landing_on(device: Any) -> Iterator[None]:
+    token = _landing.set(device)
+    try:
+        yield
+    finally:
+        _landing.reset(token)
 
 
 def reduced(value: Any) -> Any:
@@ -35,6 +48,14 @@ def reduced(value: Any) -> Any:
         if type(value) is torch.Tensor and str(value.dtype).startswith(_UNREADABLE):
             whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.itemsize]
             return _viewed, (value.detach().view(whole), value.dtype)
+    elif torch and isinstance(value, torch.device):
+        if value.type == "cuda" and value.index is not None:
+            return _gpu, (value.index,)
+    elif (
+        torch and isinstance(value, torch.TypedStorage) and (raw := value._untyped_storage).is_cuda
+    ):
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
+        return _storage, (as_bytes.cpu(), value.dtype, raw.device)
     return None
 
 
@@ -55,6 +76,16 @@ class _Reduced:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.parts
+
+
+def _gpu(index: int) -> Any:
+    import torch
+
+    return _landing.get() or torch.device("cuda", index)
+
+
+def _storage(as_bytes: Any, dtype: Any, device: Any) -> Any:
+    return as_bytes.to(device, copy=True).view(dtype)._typed_storage()
 
 
 def _viewed(tensor: Any, dtype: Any) -> Any:

@@ -23,7 +23,9 @@ from raytrainer.cluster.shape import Shape
 from raytrainer.record.logs import hiding_native_lines
 
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
-_ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+_ALL_GPUS_VISIBLE = {
+    "env_vars": {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP")}
+}
 
 
 @dataclass(eq=False)

@@ -76,7 +76,8 @@ class Roster:
                 member.ready = result
             else:
                 setbacks[member] = result
-                (self.drop if isinstance(result, Failure) else self.replace)(member)
+                failed = isinstance(result, Failure) and not result.lost
+                (self.drop if failed else self.replace)(member)
         return setbacks
 
     def _enlist(self, slot: Slot) -> Member:
@@ -94,12 +95,6 @@ def in_rank_order(members: Sequence[Member], driver_node: str) -> list[Member]:
     )
     nodes = list(dict.fromkeys(member.place.node for member in (first, *members)))
     return sorted(members, key=lambda m: (m is not first, nodes.index(m.place.node)))
-
-
-def can_use_nccl(members: Sequence[Member]) -> bool:
-    """NCCL refuses two ranks on one GPU. Gloo takes them."""
-    gpus = [(member.place.node, member.place.gpu) for member in members]
-    return all(gpu is not None for _, gpu in gpus) and len(set(gpus)) == len(gpus)
 
 
 def fair_threads(members: Sequence[Member], cpus: dict[str, float]) -> int:

@@ -15,10 +15,11 @@ from raytrainer.cluster.actors.worker import Assignment
 from raytrainer.cluster.crash import LastWords
 from raytrainer.cluster.driver_link import DriverLink
 from raytrainer.cluster.pool import Pool
-from raytrainer.cluster.roster import Member, Roster, can_use_nccl, fair_threads, in_rank_order
+from raytrainer.cluster.roster import Member, Roster, fair_threads, in_rank_order
 from raytrainer.cluster.shape import Shape
+from raytrainer.cluster.stalls import Stalls
 from raytrainer.control.coordinator import Stop
-from raytrainer.control.recovery import Recovery, stalled
+from raytrainer.control.recovery import Recovery
 from raytrainer.driver.session import Session
 from raytrainer.errors import TrainingError
 from raytrainer.record.events import WorkersChanged
@@ -60,7 +61,8 @@ class Supervisor:
         while members := self._assemble():
             if change is not None and self._doom is None:
                 self._session.post(WorkersChanged(workers=len(members), reason=change))
-            outcomes = self._watch(members, first=change is None)
+            stalls = Stalls(self._recovery, self._link, self._session, bool(self._shape.gpu))
+            outcomes = self._watch(members, stalls, first=change is None)
             results = [outcomes[member] for member in members]
             if failures := [result for result in results if isinstance(result, Failure)]:
                 self._link.catch_up()
@@ -71,7 +73,7 @@ class Supervisor:
                 self._link.catch_up()
                 found = [part for result in results for part in result.predictions]
                 return self._unless_doomed(replace(results[0], predictions=found))
-            change = self._review(members, results)
+            change = self._review(members, results, stalls.jam)
         assert self._link.orders.stop is not None
         return self._unless_doomed(Finished(stop=self._link.orders.stop))
 
@@ -126,12 +128,15 @@ class Supervisor:
         """Returns whether a worker could not start. With `enough` others that is no failure."""
         setbacks = self._roster.admit(seconds)
         for member, setback in setbacks.items():
-            if isinstance(setback, Failure):
+            if isinstance(setback, Failure) and not setback.lost:
                 if self._doom is None:  # The others will say the same.
                     self._doom_with(setback.error())
                 continue
-            self._last_words.append(LastWords(member.worker, None))
-            reason = f"A worker died while starting: {_cause(setback)}"
+            if isinstance(setback, Failure):
+                reason = f"A worker's device failed while starting: {_first_line(setback)}"
+            else:
+                self._last_words.append(LastWords(member.worker, None))
+                reason = f"A worker died while starting: {_cause(setback)}"
             if enough:
                 self._session.say(f"{reason}. The run goes on without it.", "WARNING")
             else:
@@ -146,25 +151,24 @@ class Supervisor:
             if text:
                 self._session.say(f"A worker crashed: {text}", "WARNING")
 
-    def _watch(self, members: list[Member], first: bool) -> dict[Member, Any]:
+    def _watch(self, members: list[Member], stalls: Stalls, first: bool) -> dict[Member, Any]:
         """Run one generation, until every member has returned or is lost."""
         link = self._link
         self._seat(members, first)
         outcomes: dict[Member, Any] = {}
-        deadline = quiet_until = None
+        deadline = None
         while busy := [member for member in members if member not in outcomes]:
             for member, result in self._roster.collect(busy, self._tick_seconds).items():
                 if isinstance(result, RayError):
                     result = Lost(f"Worker {members.index(member)} died ({_cause(result)})")
                     self._last_words.append(LastWords(member.worker, member.place.node))
+                elif isinstance(result, Failure) and result.lost:
+                    result = Lost(f"Worker {result.rank} lost its device ({_first_line(result)})")
                 outcomes[member] = result
                 if isinstance(result, Failure):  # The others may have a step to finish and save.
                     deadline = deadline or time.monotonic() + self._recovery.stall_seconds
-            if time.monotonic() > (quiet_until or 0) and (
-                stalls := self._stalls(members, outcomes)
-            ):
-                outcomes |= stalls
-                quiet_until = time.monotonic() + self._recovery.stall_seconds
+            ranks = {m.worker: rank for rank, m in enumerate(members) if m not in outcomes}
+            outcomes |= {members[rank]: Lost(why) for rank, why in stalls.find(ranks).items()}
             if deadline is not None and time.monotonic() > deadline:
                 return {member: outcomes.get(member, Lost("")) for member in members}
             self._react(outcomes)
@@ -191,9 +195,9 @@ class Supervisor:
             crowded=self._pool.reserved or sum(cpus.values()) - reserved < 1,
         )
         threads = self._shape.threads or fair_threads(members, cpus)
-        store, nccl = self._pool.store_address, can_use_nccl(members)
+        store = self._pool.store_address
         for rank, member in enumerate(members):
-            assignment = Assignment(generation, rank, len(members), store, threads, nccl)
+            assignment = Assignment(generation, rank, len(members), store, threads)
             member.call = member.slot.actor.train.remote(assignment)
 
     def _react(self, outcomes: dict[Member, Any]) -> None:
@@ -209,29 +213,7 @@ class Supervisor:
             if member.worker in lost and member in self._roster.members:
                 self._roster.replace(member)
 
-    def _stalls(self, members: list[Member], outcomes: dict[Member, Any]) -> dict[Member, Lost]:
-        ranks = {
-            member.worker: rank for rank, member in enumerate(members) if member not in outcomes
-        }
-        health = [each for each in self._link.health if each.beat.worker in ranks]
-        found = {}
-        for each in stalled(self._recovery, health):
-            rank, beat = ranks[each.beat.worker], each.beat
-            silent = each.silent >= self._recovery.stall_seconds
-            what = (
-                f"silent for {each.silent:.0f} s"
-                if silent
-                else f"{beat.phase} for {beat.seconds:.0f} s"
-            )
-            found[members[rank]] = Lost(f"Worker {rank} stalled: it has been {what}")
-            shown = [each, *(other for other in health if other is not each)]
-            stacks = [
-                f"Worker {ranks[h.beat.worker]}:\n{h.beat.stacks}" for h in shown if h.beat.stacks
-            ]
-            self._session.say("\n".join([found[members[rank]].reason, *stacks[:3]]), "WARNING")
-        return found
-
-    def _review(self, members: Sequence[Member], results: Sequence[Any]) -> str:
+    def _review(self, members: Sequence[Member], results: Sequence[Any], jam: str) -> str:
         """After a group has parted. Returns the reason."""
         reasons, culprit, step = [], None, self._session.step
         for rank, (member, result) in enumerate(zip(members, results, strict=True)):
@@ -243,10 +225,13 @@ class Supervisor:
             if isinstance(result, Regroup) and result.leaving:
                 reasons.append(f"Worker {rank} was asked to leave")
                 self._roster.replace(member)
+        failing = [r for r, result in enumerate(results) if getattr(result, "failing", False)]
+        if failing and culprit is None:
+            return f"Worker {failing[0]} failed"
         broken = [
             result.cause for result in results if isinstance(result, Regroup) and result.broken
         ]
-        reason = "; ".join(reasons[:3]) or (broken[0] if broken else "A worker joined")
+        reason = "; ".join(reasons[:3]) or jam or (broken[0] if broken else "A worker joined")
         if step > self._furthest:
             self._furthest, self._failures = step, 0
         if culprit is not None or broken:
@@ -292,6 +277,10 @@ def _free(shape: Shape) -> str:
         )
         return f"Free now: {', '.join(parts)}."
     return ""
+
+
+def _first_line(failure: Failure) -> str:
+    return failure.summary.partition("\n")[0]
 
 
 def _cause(error: RayError) -> str:

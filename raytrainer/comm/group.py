@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from raytrainer.comm import default_group
+from raytrainer.devices.kinds import kind_of
 
 T = TypeVar("T")
 Wait = Callable[[], None]
@@ -24,13 +25,14 @@ class Group:
     size = 1
     overlaps = False  # Whether a sum can run while the backward pass goes on.
     transport = "none"
+    unconfirmed = False  # A collective may be unfinished on some device, or have been cut short.
 
     def connect(self) -> None:
         """Wait for the others. It does nothing the second time."""
 
     def become_default(self, device: torch.device) -> None:
         """Give these workers a default group, so that a step written for several runs on one."""
-        default_group.start(dist.HashStore(), 0, 1, device.type == "cuda")
+        default_group.start(dist.HashStore(), 0, 1, kind_of(device).backend)
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Zeros, in the memory that `all_reduce` is quickest with."""
@@ -60,9 +62,15 @@ class Group:
         """The state of `source`, which may hold large tensors. Without `keep` it is let go."""
         return state
 
-    def fetch(self, tensor: torch.Tensor) -> list[float]:
-        """Read values from the device, which proves that every sum before them has finished."""
-        return list(tensor.tolist())
+    def arrived(self) -> None:
+        """The host has waited for its device, and will vote next. That vote is a `confirm`."""
+
+    def confirm(self) -> None:
+        """Returns only if every collective so far has ended whole, on every worker."""
+
+    def may_give_garbage(self) -> bool:
+        """Whether a collective may have ended with garbage, and without raising."""
+        return False
 
     def check(self) -> None:
         """Raise if the group has been aborted."""

@@ -19,7 +19,9 @@ from raytrainer.checkpoint import codec
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group, Wait
+from raytrainer.comm.nccl import Nccl
 from raytrainer.comm.shared_memory import Host
+from raytrainer.devices.kinds import kind_of
 from raytrainer.record.system import Activity
 
 T = TypeVar("T")
@@ -37,8 +39,21 @@ class Rendezvous:
     size: int
     store: Callable[[], dist.Store]
     address: str | None  # For Gloo to listen on. Without one, the environment decides.
-    nccl: bool
     timeout: timedelta
+    only_gloo: bool = False
+
+    def gloo(self, name: str, rank: int, size: int) -> Any:
+        """It waits for the others."""
+        backend: Any = dist.ProcessGroupGloo
+        options = backend._Options()
+        options._timeout = self.timeout
+        if self.address:
+            options._devices = [backend.create_device(hostname=self.address)]
+        elif interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [backend.create_device(interface=interface.split(",")[0])]
+        else:
+            options._devices = [backend.create_default_device()]
+        return backend(dist.PrefixStore(name, self.store()), rank, size, options)
 
 
 class TorchGroup(Group):
@@ -48,60 +63,47 @@ class TorchGroup(Group):
         self, rendezvous: Rendezvous, device: torch.device, activity: Activity, shared_memory: bool
     ) -> None:
         self.rank, self.size = rendezvous.rank, rendezvous.size
-        self._rendezvous, self._device = rendezvous, device
+        self._rendezvous, self._kind = rendezvous, kind_of(device)
         self._activity, self._shared_memory = activity, shared_memory
         self._aborted = threading.Event()
         self._gloo: Any = None
-        self._nccl: Any = None
+        self._nccl: Nccl | None = None
         self._leaders: Any = None
         self._host: Host | None = None
 
     def connect(self) -> None:
         if self._gloo is not None:
             return
-        store, address = self._rendezvous.store, self._rendezvous.address
-        timeout = self._rendezvous.timeout
-
-        def gloo(name: str, rank: int, size: int) -> Any:
-            backend: Any = dist.ProcessGroupGloo
-            options = backend._Options()
-            options._timeout = timeout
-            if address:
-                options._devices = [backend.create_device(hostname=address)]
-            elif interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-                options._devices = [backend.create_device(interface=interface.split(",")[0])]
-            else:
-                options._devices = [backend.create_default_device()]
-            return backend(dist.PrefixStore(name, store()), rank, size, options)
-
-        self._gloo = self._abortable(lambda: gloo("all", self.rank, self.size))
+        at, kind = self._rendezvous, self._kind
+        self._gloo = self._abortable(lambda: at.gloo("all", self.rank, self.size))
         self.transport, self.overlaps = "Gloo", True
-        if self._rendezvous.nccl:
-            backend: Any = dist.ProcessGroupNCCL
-            options = backend.Options(is_high_priority_stream=True)
-            options._timeout = timeout
-            self._nccl = backend(dist.PrefixStore("nccl", store()), self.rank, self.size, options)
+        self._host = host = Host.find(self.rank, self.gather, self.check, self._shared_memory)
+        leaders = host.leaders if host and len(host.leaders) > 1 else []
+        if self.rank in leaders:
+            place = leaders.index(self.rank)
+            self._leaders = self._abortable(lambda: at.gloo("leaders", place, len(leaders)))
+        if host and kind.on_host:
+            self.transport, self.overlaps = "shared memory" + " and Gloo" * bool(leaders), False
+        usable = kind.backend == "nccl" and dist.is_nccl_available() and not at.only_gloo
+        # NCCL refuses two ranks on one GPU. Gloo takes them.
+        if usable and len(set(self.gather(kind.identity))) == self.size:
+            self._nccl = nccl = Nccl(at.store(), self.rank, self.size, at.timeout, kind)
+            self._abortable(lambda: nccl.connect(nccl.backend))
             self.transport = "NCCL"
-        elif self._device.type == "cpu":
-            self._host = host = Host.find(self.rank, self.gather, self.check, self._shared_memory)
-            if host is not None:
-                self.transport, self.overlaps = "shared memory", False
-                if len(host.leaders) > 1:
-                    self.transport = "shared memory and Gloo"
-                    if self.rank in host.leaders:
-                        place = host.leaders.index(self.rank)
-                        self._leaders = self._abortable(
-                            lambda: gloo("leaders", place, len(host.leaders))
-                        )
 
     def become_default(self, device: torch.device) -> None:
-        def start() -> None:
-            at = self._rendezvous
-            store = dist.PrefixStore("default", at.store())
-            default_group.start(store, self.rank, self.size, at.nccl, at.timeout)
+        def start(backend: str) -> None:
+            store = dist.PrefixStore("default", self._rendezvous.store())
+            default_group.start(store, self.rank, self.size, backend, self._rendezvous.timeout)
 
-        if not dist.is_initialized():
-            self._abortable(start)
+        if dist.is_initialized():
+            return
+        if (nccl := self._nccl) is None:
+            self._abortable(lambda: start("gloo"))
+        else:
+            start("nccl")
+            backend = dist.distributed_c10d._get_default_group()._get_backend(device)
+            self._abortable(lambda: nccl.connect(backend))
 
     def _abortable(self, call: Callable[[], T]) -> T:
         """Run a call that would block for good if a peer were lost."""
@@ -116,13 +118,14 @@ class TorchGroup(Group):
             done.set()
 
         threading.Thread(target=run, name="raytrainer-connect", daemon=True).start()
-        with self._activity("waiting"):
+        with self._activity("connecting"):
             while not done.wait(_POLL.total_seconds()):
                 self.check()
         return future.result()
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        shared = self._host.allocate(numel, dtype, self.gather) if self._host else None
+        host = self._host if kind_of(device).on_host else None
+        shared = host.allocate(numel, dtype, self.gather) if host else None
         return super().buffer(numel, dtype, device) if shared is None else shared
 
     def release(self, buffer: torch.Tensor) -> None:
@@ -138,7 +141,8 @@ class TorchGroup(Group):
         def between_hosts(total: torch.Tensor) -> None:
             self._start_sum(self._leaders, total)()
 
-        with self._activity("waiting"):
+        self.check()
+        with self._activity("exchanging"):
             host.all_reduce(tensor, between_hosts)
         return lambda: None
 
@@ -179,24 +183,32 @@ class TorchGroup(Group):
             return state
         return codec.unpack(data, tensors) if keep else None
 
-    def fetch(self, tensor: torch.Tensor) -> list[float]:
-        with self._activity("waiting"):
-            values = super().fetch(tensor)
-        self.check()  # An aborted NCCL sum ends too, with garbage.
-        return values
+    def arrived(self) -> None:
+        self.check()
+        self.unconfirmed = False
+
+    def confirm(self) -> None:
+        if self.unconfirmed:
+            self._kind.wait()
+            self.arrived()
+            self.gather(None)
+
+    def may_give_garbage(self) -> bool:
+        return self._nccl is not None and self._nccl.is_aborted_anywhere()
 
     def check(self) -> None:
         if self._aborted.is_set():
             raise GroupBrokenError("The group was aborted")
 
     def abort(self) -> None:
-        if not self._aborted.is_set():
-            self._aborted.set()
-            if (nccl := self._nccl) is not None:
-                nccl.abort()
+        self._aborted.set()
+        if (nccl := self._nccl) is not None:
+            nccl.abort(tell=True)
 
     def close(self) -> None:
-        self.abort()
+        self._aborted.set()
+        if self._nccl is not None:
+            self._nccl.close()
         if self._host is not None:
             self._host.close()
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
@@ -212,7 +224,7 @@ class TorchGroup(Group):
         closer.start()
 
     def _backend(self, tensor: torch.Tensor) -> Any:
-        return self._nccl if tensor.is_cuda and self._nccl is not None else self._gloo
+        return self._gloo if tensor.is_cpu or self._nccl is None else self._nccl.backend
 
     def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
@@ -240,18 +252,19 @@ class TorchGroup(Group):
         try:
             work = getattr(backend, collective)(*arguments)
         except RuntimeError as error:
-            raise GroupBrokenError(str(error)) from None
-        on_stream = backend is self._nccl
+            raise _blame(error) from None
+        on_stream = self._nccl is not None and backend is self._nccl.backend
+        self.unconfirmed |= on_stream
 
         def wait() -> None:
             try:
-                with self._activity("waiting"):
-                    if on_stream:
-                        work.wait()  # The stream waits, not the host.
-                    else:
+                if on_stream:
+                    work.wait()  # The stream waits, not the host.
+                else:
+                    with self._activity("exchanging"):
                         self._await(work)
             except RuntimeError as error:
-                raise GroupBrokenError(str(error)) from None
+                raise _blame(error) from None
 
         return wait
 
@@ -266,3 +279,9 @@ class TorchGroup(Group):
                     work.wait()
                     return
                 self.check()
+
+
+def _blame(error: RuntimeError) -> BaseException:
+    """The group, unless the error is of this worker's own device."""
+    own = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return error if own else GroupBrokenError(str(error))

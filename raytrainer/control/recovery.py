@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from raytrainer import checks
 from raytrainer.control.coordinator import Health
 
+WITH_PEERS = ("connecting", "exchanging")  # The phases that last as long as the slowest worker.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
@@ -32,9 +34,24 @@ class Recovery:
         checks.choice("Recovery.exact_streams", self.exact_streams, (False, True))
 
 
-def stalled(recovery: Recovery, workers: Sequence[Health]) -> list[Health]:
-    """The workers to replace. Silent ones come first: the rest may only be stuck on them."""
+def stalled(recovery: Recovery, workers: Sequence[Health], entangled: bool = False) -> list[Health]:
+    """The workers to replace. Silent ones come first: the rest may only be stuck on them.
+
+    While they are `entangled`, one that waits for another looks as if it were at work.
+    """
+    silent = [worker for worker in workers if worker.silent >= recovery.stall_seconds]
+    if silent or entangled:
+        return silent
+    return [w for w in workers if w.beat.phase not in WITH_PEERS and _is_overdue(recovery, w)]
+
+
+def jammed(recovery: Recovery, workers: Sequence[Health]) -> bool:
+    """Whether all stand still. After an abort, only one that is to blame still does."""
+    return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
+
+
+def _is_overdue(recovery: Recovery, worker: Health) -> bool:
     stall = recovery.stall_seconds
-    limits = {"waiting": math.inf, "starting": max(recovery.start_seconds, stall)}
-    silent = [worker for worker in workers if worker.silent >= stall]
-    return silent or [w for w in workers if w.beat.seconds >= limits.get(w.beat.phase, stall)]
+    start = max(recovery.start_seconds, stall)
+    limits = {"waiting": math.inf, "starting": start, "connecting": start}
+    return worker.beat.seconds >= limits.get(worker.beat.phase, stall)

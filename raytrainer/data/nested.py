@@ -48,15 +48,6 @@ def _is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(type(value))
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
-
-    return map_tensors(batch, move, lambda x: x.to(device) if hasattr(x, "to") else x)
-
-
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping):
         value = list(value.values())

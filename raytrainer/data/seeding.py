@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from raytrainer.devices.kinds import kind_of
+
 Key = tuple[int | str, ...]
 
 _HASHER = hashlib.blake2b(digest_size=8)
-_CPU = torch.device("cpu")
 
 
 def mix(*key: int | str) -> int:
@@ -34,12 +35,8 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
     """Seed only the generators in use: `torch.manual_seed` costs a hundred times as much."""
     seed = mix(*key)
     torch.default_generator.manual_seed(seed)
-    if device is None or device == _CPU:
-        return seed
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-    else:
-        torch.manual_seed(seed)
+    if device is not None:
+        kind_of(device).seed(seed)
     return seed
 
 
@@ -66,7 +63,7 @@ def preserved(device: torch.device) -> Iterator[None]:
     """Give the caller's generators back as they were."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with kind_of(device).keeping_generators():
             yield
     finally:
         random.setstate(python)

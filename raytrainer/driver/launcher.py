@@ -16,10 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raytrainer.comm import default_group, route
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.torch_group import Rendezvous
 from raytrainer.control.coordinator import Request, Stop, Verdict
-from raytrainer.driver.local import Local, LocalLink, choose_device
+from raytrainer.devices.kinds import choose_device, kind_of
+from raytrainer.driver.local import Local, LocalLink
 from raytrainer.driver.session import Session
 from raytrainer.errors import TrainingError
 from raytrainer.record import events as ev
@@ -44,6 +46,12 @@ def _ray_train() -> Any:
         return train if train and train.get_context().get_world_size() else None
     except RuntimeError:
         return None
+
+
+def _local_rank() -> int | None:
+    """Ray Train has selected each worker's GPU already."""
+    names = () if _ray_train() else ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
 
 class _Mail:
@@ -120,18 +128,22 @@ class Joined(Local):
         deterministic: bool,
         stall_seconds: float,
     ) -> None:
-        own_gpu = None if _ray_train() else int(os.environ.get("LOCAL_RANK", "0"))
-        super().__init__(choose_device(device, own_gpu), threads, deterministic)
-        gpus = self._device.type == "cuda"
-        if gpus:
-            torch.cuda.set_device(self._device)
-        if not dist.is_initialized():
-            dist.init_process_group("nccl" if gpus else "gloo")
-            atexit.register(_leave)  # It stays for later calls, as a script's own would.
+        super().__init__(choose_device(device, _local_rank()), threads, deterministic)
+        kind = kind_of(self._device)
+        kind.select()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"raytrainer/{attempt}/{next(_calls)}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self.rank, size = dist.get_rank(), dist.get_world_size()
+        if dist.is_initialized():
+            shared, self.rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+            size = dist.get_world_size()
+        else:
+            shared, self.rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(prefix, shared)
+        route.choose_interface(store, self.rank, size)
+        if not dist.is_initialized():
+            own = dist.PrefixStore("default", store)
+            dist.init_process_group(kind.backend, store=own, rank=self.rank, world_size=size)
+            atexit.register(_leave)  # It stays for later calls, as a script's own would.
         self._mail = _Mail(store)
         self._files: Files | None = None
         rendezvous = Rendezvous(
@@ -139,7 +151,7 @@ class Joined(Local):
             size=size,
             store=lambda: store,
             address=None,
-            nccl=gpus and "nccl" in dist.get_backend(),
+            only_gloo=not default_group.uses_nccl(),
             timeout=timedelta(seconds=stall_seconds),
         )
         self._group = self._setup.group(rendezvous, self._device, self._activity)

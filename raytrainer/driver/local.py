@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from raytrainer import checks
 from raytrainer.comm.group import Group
 from raytrainer.control.coordinator import Coordinator, Orders, Request, Verdict
+from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.driver.session import Session
 from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.record import events as ev
@@ -26,20 +26,6 @@ from raytrainer.worker.setup import Setup
 from raytrainer.worker.worker import Worker
 
 _TICK_SECONDS = 0.2
-
-
-def choose_device(wanted: str | torch.device, index: int | None = None) -> torch.device:
-    if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(wanted)
-    if device.type != "cuda":
-        return device
-    if not torch.cuda.is_available():
-        checks.refuse("device", str(wanted), "this machine has no GPU that torch can use")
-    if device.index is None:
-        count = torch.cuda.device_count()
-        return torch.device("cuda", torch.cuda.current_device() if index is None else index % count)
-    return device
 
 
 class LocalLink:
@@ -85,7 +71,7 @@ class LocalLink:
 class Local:
     def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
         self._device = choose_device(device)
-        self._setup = Setup.of_driver(threads, deterministic, self._device.type)
+        self._setup = Setup.of_driver(threads, deterministic, self._device)
         self._recorder: Recorder | None = None
         self._activity = Activity()
         self._group = Group()
@@ -104,8 +90,11 @@ class Local:
             finally:
                 link.closed = True
                 worker.close()
+        error = worker.error
+        del worker
+        kind_of(self._device).free_cache()
         if isinstance(outcome, Failure):
-            raise outcome.error(worker.error)
+            raise outcome.error(error)
         if isinstance(outcome, Regroup):
             raise TrainingError(f"Another worker is gone: {outcome.cause}", None, outcome.steps + 1)
         return outcome
@@ -154,5 +143,10 @@ def _borrowing(model: object) -> Iterator[None]:
         if isinstance(model, nn.Module):
             undo.enter_context(keeping_modes(model))
             if (first := next(model.parameters(), None)) is not None:
-                undo.callback(model.to, first.device)
+                undo.callback(_move_back, model, first.device)
         yield
+
+
+def _move_back(model: nn.Module, device: torch.device) -> None:
+    with contextlib.suppress(torch.AcceleratorError):  # The call's own error says more.
+        model.to(device)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer import checks, limits
+from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members, unmergeable
 
 Share = dict[str, Any]
 Memory = Mapping[str, Any]  # By metric: what it keeps from one `compute` to the next.
-Weight = float | Fraction  # Products with a fraction are exact too.
+Weight = Number | Fraction  # Products with a fraction are exact too.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 SPLITS = ("train", "valid")
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
@@ -64,12 +65,11 @@ class Tally:
         self.wants_outputs = bool(metrics)
         self._means: dict[str, Mean] = {}
         self._names: set[str] = set()
-        # Values stay where they were computed until many can be fetched with one wait.
-        self._unread: list[tuple[str, Any, Weight]] = []
+        self._unread: list[tuple[str, Number, Weight]] = []
         self._committed = 0
         self._inherited: list[Share] = []  # From workers that are no longer there.
 
-    def add_output(self, output: Any, weight: float) -> None:
+    def add_output(self, output: Any, weight: Number) -> None:
         if self._objects and output.preds is None:
             raise ConfigError(
                 f"The metric {next(iter(self._objects))!r} needs predictions: have the step "
@@ -94,13 +94,11 @@ class Tally:
                 )
             self._names.add(name)
 
-    def add_number(self, name: str, value: float | torch.Tensor, weight: Weight) -> None:
+    def add_number(self, name: str, value: Number | torch.Tensor, weight: Weight) -> None:
         self.admit(name)
-        if isinstance(value, torch.Tensor):
-            value = value.item() if value.is_cpu else value.detach().float().reshape(()).clone()
-        self._unread.append((name, value, weight))
+        self._unread.append((name, later(value), weight))
 
-    def add_committed(self, name: str, value: float | torch.Tensor, weight: Weight) -> None:
+    def add_committed(self, name: str, value: Number | torch.Tensor, weight: Weight) -> None:
         """A number that stays, whatever becomes of the step in progress."""
         self.add_number(name, value, weight)
         self._unread.insert(self._committed, self._unread.pop())
@@ -169,10 +167,9 @@ class Tally:
         return Computed(values, {name: kept for name, kept in remembered.items() if kept})
 
     def _read(self) -> None:
-        tensors = [value for _, value, _ in self._unread if torch.is_tensor(value)]
-        fetched = iter(torch.stack(tensors).tolist() if tensors else ())
-        for name, value, weight in self._unread:
-            number = next(fetched) if torch.is_tensor(value) else value
+        for name, value, given in self._unread:
+            number: float | Fraction = float(value)
+            weight = given if isinstance(given, Fraction) else float(given)
             if isinstance(weight, Fraction) and math.isfinite(number):
                 number = Fraction(number)
             self._means[name] = add(self._means.get(name, NO_MEAN), number * weight, weight)

@@ -20,6 +20,12 @@ class Buffers:
             and name not in module._non_persistent_buffers_set
         ]
 
+    @staticmethod
+    def at(places: list[Any]) -> Buffers:
+        some = Buffers.__new__(Buffers)
+        some._places = places
+        return some
+
     def __bool__(self) -> bool:
         return bool(self._places)
 

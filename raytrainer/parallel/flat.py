@@ -2,103 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from raytrainer.comm.group import BUCKET_BYTES, Group, Wait
+from raytrainer.devices.later import Number
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.buckets import Order, lay_out, take
 from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.vote import Ballot, BallotBox, Vote
 
-_ALIGN = 16
-
-
-@dataclass
-class Bucket:
-    """Where some parameters of one type lie in a flat buffer."""
-
-    dtype: torch.dtype
-    numel: int = 0
-    offsets: dict[int, int] = field(default_factory=dict)  # By the parameter's index.
-
-    def views(self, flat: torch.Tensor, parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
-        """With each parameter's own strides, which fused optimizers insist on."""
-        views = []
-        for index, offset in self.offsets.items():
-            form = torch.empty_like(parameters[index], device="meta")
-            views.append(flat[offset : offset + form.numel()].as_strided(form.shape, form.stride()))
-        return views
-
-
-def lay_out(
-    parameters: Sequence[nn.Parameter], sparse: Collection[int], limit: float
-) -> list[Bucket]:
-    """Buckets in about the order in which a backward pass fills them."""
-    buckets: list[Bucket] = []
-    filling: dict[torch.dtype, Bucket] = {}
-    for index, parameter in reversed(list(enumerate(parameters))):
-        if id(parameter) in sparse or not parameter.numel():
-            continue
-        bucket = filling.get(parameter.dtype)
-        if bucket is None or bucket.numel * parameter.element_size() >= limit:
-            bucket = filling[parameter.dtype] = Bucket(parameter.dtype)
-            buckets.append(bucket)
-        bucket.offsets[index] = bucket.numel
-        bucket.numel += -(-parameter.numel() // _ALIGN) * _ALIGN
-    return buckets
-
-
-def take(
-    bucket: Bucket, views: list[torch.Tensor], parameters: Sequence[nn.Parameter]
-) -> list[int]:
-    """Move a bucket's dense gradients into `views`. Returns the parameters that had one."""
-    taken, targets, gradients = [], [], []
-    for index, view in zip(bucket.offsets, views, strict=True):
-        gradient = parameters[index].grad
-        if gradient is None or gradient.is_sparse:
-            view.zero_()
-        else:
-            taken.append(index)
-            targets.append(view)
-            gradients.append(gradient.detach() if gradient.requires_grad else gradient)
-            parameters[index].grad = None
-    if taken:
-        torch._foreach_copy_(targets, gradients)
-    return taken
+FIRST_BYTES = 1 << 20  # A small first bucket puts the link to work early.
+_CPU = torch.device("cpu")
 
 
 class FlatSums(Sums):
     """Every worker sends every bucket once, in order, whatever its own step did."""
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], group: Group, sparse: Collection[int]
+        self,
+        parameters: Sequence[nn.Parameter],
+        group: Group,
+        sparse: Collection[int],
+        order: Order,
     ) -> None:
         super().__init__(parameters, group)
-        limit = BUCKET_BYTES if group.overlaps else float("inf")
-        self._buckets = lay_out(parameters, sparse, limit)
-        device = parameters[0].device if parameters else torch.device("cpu")
+        limits = (FIRST_BYTES, BUCKET_BYTES) if group.overlaps else ()
+        early = lay_out(parameters, order.early, sparse, *limits)
+        self._buckets = early + lay_out(parameters, order.late, sparse, *limits[1:])
+        device = parameters[0].device if parameters else _CPU
         # On CPUs the vote rides at the end of the last bucket. Elsewhere it goes by itself.
-        rides = device.type == "cpu" and [b.dtype for b in self._buckets[-1:]] == [torch.float32]
+        rides = device == _CPU and [b.dtype for b in self._buckets[-1:]] == [torch.float32]
         room = BallotBox.length(group.size, len(parameters))
         self._flats = [
             self._buffer(b.numel + room * (rides and b is self._buckets[-1]), b.dtype, device)
             for b in self._buckets
         ]
-        self._alone = None if rides else self._buffer(room, torch.float32, torch.device("cpu"))
+        self._alone = None if rides else self._buffer(room, torch.float32, _CPU)
         region = self._flats[-1][-room:] if self._alone is None else self._alone
         self._ballots = BallotBox(region, group.rank, len(parameters))
         pairs = list(zip(self._buckets, self._flats, strict=True))
         self._bodies = [flat[: bucket.numel] for bucket, flat in pairs]
         self._views = [bucket.views(flat, parameters) for bucket, flat in pairs]
-        self._early = len(self._buckets) - rides if group.overlaps else 0
+        self._early = min(len(early), len(self._buckets) - rides)
+        self._bytes = sum(body.nbytes for body in self._bodies)
         self._hooks = [
-            parameters[index].register_post_accumulate_grad_hook(partial(self._arrive, at, index))
-            for at, bucket in enumerate(self._buckets[: self._early])
-            for index in bucket.offsets
+            parameters[index].register_post_accumulate_grad_hook(
+                partial(self._arrive, at, index, view)
+            )
+            for at, bucket in enumerate(self._buckets if order.watched else ())
+            for index, view in zip(bucket.offsets, self._views[at], strict=True)
         ]
         self._counts: list[float] = []
         self._strays: list[tuple[int, torch.Tensor]] = []
@@ -109,27 +70,43 @@ class FlatSums(Sums):
         self._missing: list[set[int]] | None = None  # While the last backward pass runs.
         self._sent: list[Wait] = []
         self._used = [False] * len(self.parameters)
+        self._arrived: list[int] = []
+        self._outside: list[tuple[torch.Tensor, torch.Tensor]] = []  # Parameters, with their views.
+        self._outside_bytes = 0
+
+    def forwarding(self) -> AbstractContextManager[None]:
+        splits = self._group.overlaps and self._bytes > BUCKET_BYTES
+        return _splitting_graphs() if splits else super().forwarding()
 
     def before_backward(self, last: bool) -> None:
+        self._arrived = []
         if last and self._early:
             self._missing = [set(bucket.offsets) for bucket in self._buckets[: self._early]]
 
-    def vote(self, ballot: Ballot) -> Vote:
+    def arrivals(self) -> list[int]:
+        return [index for index, times in Counter(self._arrived).items() if times == 1]
+
+    def send(self, ballot: Ballot) -> Number | None:
         self._missing = None
-        rest = range(len(self._sent), len(self._buckets))
-        for at in rest:
+        for at in range(len(self._sent), len(self._buckets)):
             self._take(at)
         self._strays = [(i, p.grad) for i, p in enumerate(self.parameters) if p.grad is not None]
+        if any(self._used[index] for index, _ in self._strays):
+            self._early = 0  # Gradients come twice in this model, so wait for them all.
+        if self._alone is None:
+            return None
+        self._send_the_rest()
+        self.tensors = list(self._bodies)
+        return self.norm()
+
+    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
         if self._strays:
             ballot = ballot._replace(flags=ballot.flags | flags.STRAYS)
-            if any(self._used[index] for index, _ in self._strays):
-                self._early = 0  # Gradients come twice in this model, so wait for them all.
         self._ballots.cast(ballot, self._used)
-        self._sent += [self._group.start_all_reduce(self._flats[at]) for at in rest]
-        if self._alone is not None:
+        if self._alone is None:
+            self._send_the_rest()
+        else:
             self._group.all_reduce(self._alone)
-        for wait in self._sent:
-            wait()
         vote, self._counts = self._ballots.count()
         return vote
 
@@ -153,11 +130,45 @@ class FlatSums(Sums):
         for index in take(self._buckets[at], self._views[at], self.parameters):
             self._used[index] = True
 
-    def _arrive(self, at: int, index: int, parameter: torch.Tensor) -> None:
-        missing = self._missing
-        if missing is None:
-            return
-        missing[at].discard(index)
-        while (ready := len(self._sent)) < len(missing) and not missing[ready]:
-            self._take(ready)
-            self._sent.append(self._group.start_all_reduce(self._flats[ready]))
+    def _send_the_rest(self) -> None:
+        self._sent += map(self._group.start_all_reduce, self._flats[len(self._sent) :])
+        for wait in self._sent:
+            wait()
+
+    def _arrive(self, at: int, index: int, view: torch.Tensor, parameter: torch.Tensor) -> None:
+        self._arrived.append(index)
+        if at >= len(self._sent) and parameter.grad is not view:
+            self._outside.append((parameter, view))
+            self._outside_bytes += view.nbytes
+            if self._outside_bytes >= min(BUCKET_BYTES, self._bytes // 16):
+                self._move_in()
+        if (missing := self._missing) is not None and at < len(missing):
+            missing[at].discard(index)
+            while (ready := len(self._sent)) < len(missing) and not missing[ready]:
+                self._move_in()
+                self._take(ready)
+                self._sent.append(self._group.start_all_reduce(self._flats[ready]))
+
+    def _move_in(self) -> None:
+        """Gradients go on accumulating in their buckets, so that none is held twice for long."""
+        pairs = [(p, view) for p, view in self._outside if _is_movable(p.grad)]
+        self._outside, self._outside_bytes = [], 0
+        if pairs:
+            torch._foreach_copy_([view for _, view in pairs], [p.grad for p, _ in pairs])  # type: ignore[misc]
+        for parameter, view in pairs:
+            parameter.grad = view
+
+
+def _is_movable(gradient: torch.Tensor | None) -> bool:
+    return gradient is not None and not (gradient.is_sparse or gradient.requires_grad)
+
+
+@contextlib.contextmanager
+def _splitting_graphs() -> Iterator[None]:
+    """A compiled graph gives all its gradients at once. torch cuts it up only inside a DDP."""
+    before = DistributedDataParallel._active_ddp_module
+    DistributedDataParallel._active_ddp_module = SimpleNamespace(bucket_bytes_cap=BUCKET_BYTES)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        DistributedDataParallel._active_ddp_module = before

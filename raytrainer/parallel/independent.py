@@ -14,15 +14,11 @@ from raytrainer.parallel.vote import Ballot, Vote
 
 
 class Independent(Parallelism):
-    def vote(self, ballot: Ballot) -> Vote:
+    def _filled(self, ballot: Ballot) -> Ballot:
         # No sum would show the others that this worker's gradient is not finite.
-        if ballot.weight and not ballot.flags & (
-            flags.HALT | flags.OUT_OF_MEMORY | flags.TOO_SMALL
-        ):
-            self._sums.collect(Vote([]))
-            if not math.isfinite(self._sums.norm()):
-                ballot = ballot._replace(flags=ballot.flags | flags.NONFINITE)
-        return super().vote(ballot)
+        if ballot.weight and not math.isfinite(self._norm or 0.0):
+            ballot = ballot._replace(flags=ballot.flags | flags.NONFINITE)
+        return super()._filled(ballot)
 
     def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
         return Sums(trained, self.group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,14 @@ from torch.optim import Optimizer
 from raytrainer.comm.group import Group, broadcast_all
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import fingerprint
+from raytrainer.devices.kinds import kind_of
+from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.buckets import Order
 from raytrainer.parallel.buffers import Buffers
-from raytrainer.parallel.flat import FlatSums
+from raytrainer.parallel.flat import FIRST_BYTES, FlatSums
+from raytrainer.parallel.resting import StepBuffers
 from raytrainer.parallel.strategy import Peers, Strategy, optimized
 from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.tree import TreeSums
@@ -41,6 +46,8 @@ class Parallelism:
 
     A step calls `begin`, `backward` or `leave_out` for each piece, and `vote`. If the vote is on
     a whole step it calls `gradient`, and then `update` or `skip`.
+
+    `arrival` is the run's table of the order in which gradients come. The first update fills it.
     """
 
     def __init__(
@@ -52,16 +59,21 @@ class Parallelism:
         *,
         device: torch.device,
         deterministic: bool,
+        arrival: dict[str, int | None],
     ) -> None:
         self.group = group
         self.data_rank, self.data_size = group.rank, group.size  # Whose share of a batch is whose.
         self._model, self._optimizers, self._strategy = model, optimizers, strategy
-        self._device, self._deterministic = device, deterministic
-        self._on_host = device.type == "cpu"
+        self._deterministic, self._arrival = deterministic, arrival
+        self._shares_early = not kind_of(device).on_host  # So that one wait covers the buffers too.
         self._sums = Sums([], group)
-        self._layout: list[int] = []
+        self._layout: list[int] | None = None
+        self._unplaced: list[str] = []  # The trained parameters' names, until `arrival` has them.
+        self._placed: dict[str, int | None] = {}
         self._untrained: list[nn.Parameter] = []
-        self._loss: Any = 0.0  # This worker's, times the weight. On a GPU it stays there.
+        self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
+        self._totals: list[tuple[float, float]] = []
+        self._norm: float | None = None
 
     @property
     def survives_loss(self) -> bool:
@@ -83,6 +95,7 @@ class Parallelism:
     def lay_out(self) -> list[str]:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
+        self._sums = Sums([], self.group)  # The old buckets go before the new ones come.
         self._layout = self._trained_ids()
         trained = [p for p in optimized(self._optimizers) if p.requires_grad]
         chosen, named = set(self._layout), dict(self._model.named_parameters())
@@ -95,64 +108,89 @@ class Parallelism:
 
     def begin(self) -> None:
         self._sums.begin()
-        self._loss = 0.0
+        self._pieces = []
         for parameter in self._untrained:
             parameter.grad = None
+
+    def forwarding(self) -> AbstractContextManager[None]:
+        """Around a piece's forward pass."""
+        return self._sums.forwarding()
 
     def backward(
         self,
         piece: Piece,
         loss: torch.Tensor,
-        weight: float,
+        weight: Number,
         *,
         scale: float,
         last: bool,
         run: Callable[[torch.Tensor], Any],
     ) -> None:
         """Add a piece's gradient, times `weight` and `scale`. `run` is the learner's backward."""
-        loss, factor = loss.float() if loss.itemsize < 4 else loss, weight * scale
-        self._sums.before_backward(last)
-        if run is torch.Tensor.backward:  # Two operations fewer than with a product.
-            loss.backward(torch.full_like(loss, factor))
+        loss, plain = loss.float() if loss.itemsize < 4 else loss, run is torch.Tensor.backward
+        self._pieces.append((weight, later(loss)))
+        self._sums.before_backward(last and plain)  # The learner's own may look at the gradients.
+        if isinstance(weight, Later):
+            run(loss * (weight.tensor * scale).to(loss))
+        elif plain:  # Two operations fewer than with a product.
+            loss.backward(torch.full_like(loss, weight * scale))
         else:
-            run(loss if factor == 1 else loss * factor)
-        total = (loss.item() if self._on_host else loss.detach().reshape(())) * weight
-        self._loss = self._loss + total
-        self._sums.after_piece(piece, weight, total)
+            run(loss if weight * scale == 1 else loss * (weight * scale))
+        self._sums.after_piece(piece, counts=True)
 
     def leave_out(self, piece: Piece) -> None:
-        self._sums.after_piece(piece, 0.0, 0.0)
+        self._sums.after_piece(piece, counts=False)
 
-    @property
-    def loss(self) -> float:
-        """For the ballot: this worker's, times the weight, if it is on the host."""
-        return self._loss if self._on_host else 0.0
+    def vote(self, ballot: Ballot, buffers: StepBuffers) -> Vote:
+        """Every worker calls this once for each `begin`, whatever became of its pieces.
 
-    def vote(self, ballot: Ballot) -> Vote:
-        """Every worker calls this once for each `begin`, whatever became of its pieces."""
-        return self._sums.vote(ballot)
+        The vote comes after the step's one wait for the device. A worker whose group was aborted
+        by then casts none, so a whole vote proves that no sum was cut short on any worker.
+        """
+        ballot = ballot._replace(weight=len(self._pieces))
+        stirred = buffers.stirred()
+        if self._shares_early and buffers and self.group.size > 1:
+            self._share(buffers, Vote(self.group.gather(ballot)))
+        norm = self._sums.send(ballot)
+        self._norm = None if norm is None else float(norm)
+        self.group.arrived()
+        if float(stirred):
+            ballot = ballot._replace(flags=ballot.flags | flags.STIRRED)
+        return self._sums.vote(self._filled(ballot), self._totals)
 
     def gradient(self, vote: Vote, scale: float) -> Gradient:
         if not vote.weight:
             return Gradient()
         self._sums.collect(vote)
-        total, norm = self._fetch(vote)
+        if (norm := self._norm) is None or vote.flags & flags.STRAYS:
+            norm = float(self._sums.norm())
+        if self._unplaced:
+            self._learn_arrival()
         factor = 1 / scale / self._weight_in_sums(vote)
-        return Gradient(vote.weight, total, norm * factor, factor)
+        norm = math.nan if vote.flags & flags.NONFINITE else norm
+        return Gradient(vote.weight, vote.loss, norm * factor, factor)
 
-    def share_buffers(self, buffers: Buffers, vote: Vote) -> None:
-        """The buffers of the first worker that has a piece win, and all take them."""
-        if buffers and self.group.size > 1:
-            first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
-            first = 0 if self._deterministic else first
-            if vote.flags & flags.RESHAPED:
-                buffers.reshape(self.group.tell(buffers.shapes(), first))
-            broadcast_all(self.group, buffers.tensors(), first)
+    def share_buffers(self, buffers: StepBuffers, vote: Vote) -> None:
+        """Before the update. Afterwards all workers have the same."""
+        if not self._shares_early and buffers:
+            self._share(buffers, vote)
+        if vote.flags & flags.STIRRED:
+            changed = sorted(
+                {index for own in self.group.gather(buffers.changed()) for index in own}
+            )
+            self._share(buffers.resting(changed), vote, flags.STIRRED)
+            self.group.confirm()
+            buffers.wake(changed)
 
     def update(self, gradient: Gradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._sums.scale(gradient.factor * clip)
         self._apply(self._peers(step))
+        if self.group.unconfirmed and self.survives_loss:  # Else a loss discards this state anyway.
+            self.group.confirm()
+        if self._placed:
+            self._arrival.update(self._placed)
+            self._placed, self._layout = {}, None
 
     def skip(self, gradient: Gradient) -> None:
         """Leave the mean gradient in place for the hooks, without applying it."""
@@ -161,6 +199,7 @@ class Parallelism:
     def agree(self, step: int) -> None:
         """Give all workers the same weights, before validating, saving and parting."""
         self._strategy.agree(self._peers(step))
+        self.group.confirm()
 
     def close(self) -> None:
         self._sums.close()
@@ -177,9 +216,43 @@ class Parallelism:
     def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
         if self._deterministic:
             return TreeSums(trained, self.group, _sparse_parameters(self._model))
-        if self.group.size > 1:
-            return FlatSums(trained, self.group, _sparse_parameters(self._model))
-        return Sums(trained, self.group)
+        if self.group.size == 1:
+            return Sums(trained, self.group)
+        order, self._unplaced = Order.plain(len(trained)), []
+        if self.group.overlaps and sum(parameter.nbytes for parameter in trained) > FIRST_BYTES:
+            by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
+            names = [by_id.get(id(parameter), "") for parameter in trained]
+            if self._arrival.keys() >= set(names):
+                order = Order.learnt(names, self._arrival)
+            else:
+                order, self._unplaced = Order.plain(len(trained), watched=True), names
+        return FlatSums(trained, self.group, _sparse_parameters(self._model), order)
+
+    def _learn_arrival(self) -> None:
+        seen = max(self.group.gather(self._sums.arrivals()), key=len)
+        places = {self._unplaced[index]: place for place, index in enumerate(seen)}
+        self._placed = dict.fromkeys(self._unplaced) | places
+
+    def _filled(self, ballot: Ballot) -> Ballot:
+        """With the numbers that have been read by now."""
+        self._totals = [
+            (float(weight), float(loss) * float(weight)) for weight, loss in self._pieces
+        ]
+        found, weight, loss = ballot.flags, 0.0, 0.0
+        for own, total in self._totals:
+            if not 0 < own < math.inf:  # That piece should have been left out, or refused.
+                return Ballot(found | flags.AGAIN)
+            weight, loss = weight + own, loss + total
+        return Ballot(found, weight, loss, ballot.samples, ballot.fingerprint)
+
+    def _share(self, buffers: Buffers, vote: Vote, reshaped: int = flags.RESHAPED) -> None:
+        """The buffers of the first worker that has a piece win, and all take them."""
+        if self.group.size > 1 and vote.weight and not vote.flags & flags.DROPPED:
+            first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
+            first = 0 if self._deterministic else first
+            if vote.flags & reshaped:
+                buffers.reshape(self.group.tell(buffers.shapes(), first))
+            broadcast_all(self.group, buffers.tensors(), first)
 
     def _weight_in_sums(self, vote: Vote) -> float:
         return vote.weight
@@ -190,20 +263,6 @@ class Parallelism:
     def _peers(self, step: int) -> Peers:
         return Peers(self.group, self._model, self._optimizers, step)
 
-    def _fetch(self, vote: Vote) -> tuple[float, float]:
-        """The summed loss and the gradient's norm: the one wait for the device in a step."""
-        norm = math.nan if vote.flags & flags.NONFINITE else self._sums.norm()
-        if self._on_host or self._sums.counts_loss:
-            norm = float(norm)
-            self.group.check()
-            return vote.loss, norm
-        both = torch.zeros(2, device=self._device)
-        both[0] += self._loss
-        self.group.all_reduce(both)
-        both[1] += norm
-        total, norm = self.group.fetch(both)
-        return total, norm
-
 
 def take_first_model(group: Group, model: nn.Module) -> None:
     """Give every worker the weights of worker 0."""
@@ -211,6 +270,7 @@ def take_first_model(group: Group, model: nn.Module) -> None:
     broadcast_all(
         group, [tensor.detach() for tensor in tensors if tensor.layout == torch.strided], 0
     )
+    group.confirm()
 
 
 def _sparse_parameters(model: nn.Module) -> set[int]:

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece
+from raytrainer.devices.later import Number, later
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.vote import Ballot, BallotBox, Vote
 
 _CPU = torch.device("cpu")
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Sums:
     """Leaves the gradients where autograd put them: for one worker, or a local strategy.
 
-    A step calls `begin`, `before_backward` and `after_piece` for each piece, and `vote`. If the
-    step is to be applied it calls `collect`, after which `tensors` hold the sums.
+    A step calls `begin`, `before_backward` and `after_piece` for each piece, then `send` and
+    `vote`. If the step is to be applied it calls `collect`, after which `tensors` hold the sums.
     """
-
-    counts_loss = False  # Whether `collect` leaves the summed loss in the vote, on any device.
 
     def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
         self.parameters = list(parameters)
@@ -38,13 +40,30 @@ class Sums:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def forwarding(self) -> AbstractContextManager[None]:
+        """Around a piece's forward pass."""
+        return _AS_IT_IS
+
     def before_backward(self, last: bool) -> None:
         """`last`: this worker has no further piece in the step."""
 
-    def after_piece(self, piece: Piece, weight: float, loss: float | torch.Tensor) -> None:
-        """Also called for a piece that was left out, with weight 0."""
+    def after_piece(self, piece: Piece, counts: bool) -> None:
+        """Also called for a piece that was left out."""
 
-    def vote(self, ballot: Ballot) -> Vote:
+    def arrivals(self) -> list[int]:
+        """The parameters that got a gradient just once in the last backward pass, in that order."""
+        return []
+
+    def send(self, ballot: Ballot) -> Number | None:
+        """Start all that the vote need not go before. Returns the norm, if that is all but strays.
+
+        So far, a ballot's weight only tells whether a piece counts.
+        """
+        self.tensors = [_values(p) for p in self.parameters if p.grad is not None]
+        return self.norm()
+
+    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
+        """`totals` has each piece's weight, and its loss times that."""
         if self._group.size == 1:
             return Vote([ballot])
         if self._box is None:
@@ -56,13 +75,13 @@ class Sums:
         return box.count()[0]
 
     def collect(self, vote: Vote) -> None:
-        self.tensors = [_values(p) for p in self.parameters if p.grad is not None]
+        """Give the parameters their gradients."""
 
-    def norm(self) -> float | torch.Tensor:
-        """The norm of all `tensors`. Off the CPU it stays on the device."""
+    def norm(self) -> Number:
+        """The norm of all `tensors`. To read it is to wait for all that came before."""
         tensors = self.tensors
         if not tensors:
-            return 0.0
+            return later(self.parameters[0].new_zeros(()).real) if self.parameters else 0.0
         if tensors[0].is_cpu:
             return math.sqrt(sum(map(_square, tensors)))
         norms: list[torch.Tensor] = []
@@ -70,7 +89,7 @@ class Sums:
             norms += torch._foreach_norm(full)
         if half := [tensor for tensor in tensors if tensor.itemsize <= 2]:
             norms += torch._foreach_norm(half, 2, dtype=torch.float32)
-        return torch.stack(norms).float().square().sum().sqrt()
+        return later(torch.linalg.vector_norm(torch.stack(norms)))
 
     def scale(self, factor: float) -> None:
         if factor != 1 and self.tensors:

@@ -16,8 +16,9 @@ from torch import nn
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece
+from raytrainer.devices.later import Number
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.flat import lay_out, take
+from raytrainer.parallel.buckets import Order, lay_out, take
 from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.vote import Ballot, Vote
 
@@ -32,80 +33,87 @@ class _Node:
 
 
 class TreeSums(Sums):
-    counts_loss = True
-
     def __init__(
         self, parameters: Sequence[nn.Parameter], group: Group, sparse: Collection[int]
     ) -> None:
         super().__init__(parameters, group)
-        self._buckets = lay_out(parameters, sparse, math.inf)
+        self._buckets = lay_out(parameters, Order.plain(len(parameters)).late, sparse)
         self.begin()
 
     def begin(self) -> None:
         super().begin()
         self._nodes: list[_Node] = []
         self._used: set[int] = set()
-        self._totals: list[tuple[float, float]] = []
         self._strays: list[tuple[int, torch.Tensor]] = []
 
-    def after_piece(self, piece: Piece, weight: float, loss: float | torch.Tensor) -> None:
-        flats = None
-        if weight:
-            flats = self._zeros()
-            for bucket, flat in zip(self._buckets, flats, strict=True):
-                self._used.update(
-                    take(bucket, bucket.views(flat, self.parameters), self.parameters)
-                )
-            self._totals.append((weight, float(loss)))
+    def after_piece(self, piece: Piece, counts: bool) -> None:
+        node = _Node(piece.number, 1, None)
+        if counts:
+            # A piece that is added to its left twin at once needs no memory of its own.
+            twin = self._nodes[-1].flats if self._nodes and _pair(self._nodes[-1], node) else None
+            node.flats = None if twin else self._zeros()
+            for bucket, flat in zip(self._buckets, twin or node.flats or (), strict=True):
+                views = bucket.views(flat, self.parameters)
+                self._used.update(take(bucket, views, self.parameters, add=bool(twin)))
         for index, parameter in enumerate(self.parameters):
-            if parameter.grad is not None and weight:
+            if parameter.grad is not None and counts:
                 self._strays.append((index, parameter.grad))
             parameter.grad = None
-        _push(self._nodes, _Node(piece.number, 1, flats))
+        _push(self._nodes, node)
 
-    def vote(self, ballot: Ballot) -> Vote:
-        stray = flags.STRAYS if self._strays else 0
-        return super().vote(ballot._replace(flags=ballot.flags | stray))
+    def send(self, ballot: Ballot) -> Number | None:
+        own, self._nodes = self._nodes, []
+        shape = [(node.first, node.width, node.flats is not None) for node in own]
+        shapes, used, found = zip(
+            *self._group.gather((shape, self._used, ballot.flags)), strict=True
+        )
+        if any(each & flags.DROPPED for each in found):
+            return self.norm()
+        nodes: list[_Node] = []
+        for rank, theirs in enumerate(shapes):
+            for first, width, filled in theirs:
+                mine = rank == self._group.rank
+                _push(nodes, self._from(rank, own.pop(0) if mine else None, first, width, filled))
+        total = None
+        while nodes:
+            total = _add(nodes.pop().flats, total)
+        self.tensors, self._used = list(total or ()), set().union(*used)
+        return self.norm()
+
+    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
+        ballot = ballot._replace(flags=ballot.flags | (flags.STRAYS if self._strays else 0))
+        ballots, everyones = zip(*self._group.gather((ballot, totals)), strict=True)
+        vote, pieces = Vote(list(ballots)), [piece for own in everyones for piece in own]
+        vote.weight = math.fsum(weight for weight, _ in pieces)
+        vote.loss = sum(loss for _, loss in pieces)
+        return vote
 
     def collect(self, vote: Vote) -> None:
-        shape = [(node.first, node.width, node.flats is not None) for node in self._nodes]
-        workers = self._group.gather((shape, self._used, self._totals))
-        nodes: list[_Node] = []
-        for rank, (theirs, _, _) in enumerate(workers):
-            for place, (first, width, filled) in enumerate(theirs):
-                own = rank == self._group.rank
-                flats = self._nodes[place].flats if own else self._zeros() if filled else None
-                for flat in flats or ():
-                    self._group.broadcast(flat, rank)
-                _push(nodes, _Node(first, width, flats))
-        total = None
-        for node in reversed(nodes):
-            total = _add(node.flats, total)
-        self._nodes = []
-        self.tensors = list(total or ())
-        used = set().union(*(used for _, used, _ in workers))
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
-            for index, view in zip(
-                bucket.offsets, bucket.views(flat, self.parameters), strict=True
-            ):
-                self.parameters[index].grad = view if index in used else None
+            views = bucket.views(flat, self.parameters)
+            for index, view in zip(bucket.offsets, views, strict=True):
+                self.parameters[index].grad = view if index in self._used else None
         self._add_strays(vote, self._strays)
-        totals = [total for _, _, theirs in workers for total in theirs]
-        vote.weight = math.fsum(weight for weight, _ in totals)
-        vote.loss = sum(loss for _, loss in totals)
+
+    def _from(self, rank: int, own: _Node | None, first: int, width: int, filled: bool) -> _Node:
+        node = own or _Node(first, width, self._zeros() if filled else None)
+        for flat in node.flats or ():
+            self._group.broadcast(flat, rank)
+        return node
 
     def _zeros(self) -> list[torch.Tensor]:
         return [self.parameters[0].new_zeros(b.numel, dtype=b.dtype) for b in self._buckets]
 
 
+def _pair(left: _Node, right: _Node) -> bool:
+    beside = (left.width, left.first + left.width) == (right.width, right.first)
+    return beside and not left.first % (2 * left.width)
+
+
 def _push(nodes: list[_Node], node: _Node) -> None:
-    while nodes:
-        left = nodes[-1]
-        if (left.width, left.first + left.width) != (node.width, node.first):
-            break
-        if left.first % (2 * left.width):
-            break
-        node = _Node(left.first, 2 * left.width, _add(nodes.pop().flats, node.flats))
+    while nodes and _pair(nodes[-1], node):
+        left = nodes.pop()
+        node = _Node(left.first, 2 * left.width, _add(left.flats, node.flats))
     nodes.append(node)
 
 

@@ -20,6 +20,9 @@ STRAYS = 64  # It has gradients that the flat buffers do not hold.
 NONFINITE = 128  # It saw that for itself, where the sums would not show it.
 TOO_SMALL = 256  # The step failed on a piece of one sample.
 RESHAPED = 512  # A buffer has changed its shape.
+STIRRED = 1024  # A buffer that was resting has changed.
+AGAIN = 2048  # It took a shortcut that this step does not allow, and will not next time.
+DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN
 
 
 class Ballot(NamedTuple):

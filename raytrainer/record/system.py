@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from raytrainer.control.recovery import WITH_PEERS
 from raytrainer.record.events import WorkerReport
 from raytrainer.record.live import PHASES
 
@@ -28,7 +29,7 @@ class Activity:
 
     def _switch(self, phase: str) -> str:
         now, left = time.monotonic(), self.phase
-        self.seconds[left] += now - self.since
+        self.seconds["waiting" if left in WITH_PEERS else left] += now - self.since
         self.phase, self.since = phase, now
         return left
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.parallel.strategy import optimized
@@ -56,8 +57,9 @@ class Optimization:
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
     @property
-    def lr(self) -> float:
-        return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
+    def lr(self) -> Number:
+        rate = self.optimizers[0].param_groups[0].get("lr")
+        return 0.0 if rate is None else later(rate)
 
     @property
     def names(self) -> dict[int, str]:
@@ -207,7 +209,7 @@ class Optimization:
                         group[key] = coded[key] * current[key] / was[key]  # It keeps its cuts.
                 elif key == "lr":
                     if saved["overridden"] or not (driven or saved["driven"][number]):
-                        group[key] = current[key]
+                        group[key] = _beside(current[key], coded[key])
                 elif self.schedules.jumped or _same(group[key], coded[key]):
                     group[key] = current[key]  # Else a changed schedule has just set it.
             # What the optimizer itself has put in the group while it ran.
@@ -223,6 +225,12 @@ def _settings(optimizer: Any) -> list[dict[str, Any]]:
         {k: copy.deepcopy(v) for k, v in group.items() if k not in _NOT_SETTINGS and _plain(v)}
         for group in optimizer.param_groups
     ]
+
+
+def _beside(value: Any, other: Any) -> Any:
+    """A copy, on the other's device."""
+    both = torch.is_tensor(value) and torch.is_tensor(other)
+    return value.to(other.device, copy=True) if both else value
 
 
 def _members(optimizer: Any) -> list[list[int]]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import torch
-
 from raytrainer.data.cutting import Cut
+from raytrainer.devices.kinds import Kind
 from raytrainer.errors import ConfigError
 from raytrainer.record.outbox import Outbox
 
 
 class PieceSize:
-    def __init__(self, setting: int | str | None, deterministic: bool, outbox: Outbox) -> None:
+    def __init__(
+        self, setting: int | str | None, deterministic: bool, kind: Kind, outbox: Outbox
+    ) -> None:
         self.adapts = setting == "auto"
         self._most = None if isinstance(setting, str) else setting
-        self._deterministic, self._outbox = deterministic, outbox
+        self._deterministic, self._kind, self._outbox = deterministic, kind, outbox
 
     def cut(self, rank: int, size: int, batches: int = 1) -> Cut:
         return Cut(rank, size, batches, self._most, self._deterministic)
@@ -25,7 +26,7 @@ class PieceSize:
             raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}")
         self._most = -(-largest // 2)
         self._outbox.note(f"Out of memory: micro_batch_size is now {self._most}", "WARNING")
-        torch.cuda.empty_cache()  # Where CUDA is not in use, this does nothing.
+        self._kind.free_cache()
 
     def state_dict(self) -> int | None:
         return self._most

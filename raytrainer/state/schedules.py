@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from raytrainer import checks
+from raytrainer.devices.later import Number, later
 
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
@@ -74,6 +75,8 @@ class Schedules:
         ]
         self._scheduled = self._rates()
         self._overridden = False  # The user's code has changed a rate that a scheduler set.
+        # Rates on a device are compared a step late, when they have been read anyway.
+        self._to_compare = self._scheduled, self._scheduled
         plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
         self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
         self._steps = 0
@@ -85,7 +88,8 @@ class Schedules:
         """If a scheduler raises, the rates stay as they were, and the step can be made up for."""
         if not self._regular:
             return
-        self._overridden |= self._rates() != self._scheduled
+        self._overridden |= _differ(*self._to_compare)
+        self._to_compare = self._rates(), self._scheduled
         self._before, settings = None, GroupSettings(self._optimizers)
         states = self._states() if self._start else None
         try:
@@ -112,7 +116,9 @@ class Schedules:
     def state_dict(self) -> dict[str, Any]:
         return {
             "driven": self.driven,
-            "overridden": self._overridden or self._rates() != self._scheduled,
+            "overridden": self._overridden
+            or _differ(*self._to_compare)
+            or _differ(self._rates(), self._scheduled),
             "plateaus": [
                 {
                     k: v
@@ -143,6 +149,7 @@ class Schedules:
     def resumed(self, saved: Mapping[str, Any]) -> None:
         """Once the optimizers have their rates back."""
         self._overridden, self._scheduled = saved["overridden"], self._rates()
+        self._to_compare = self._scheduled, self._scheduled
 
     def _step_to(self, number: int) -> None:
         for scheduler in self._regular:
@@ -179,7 +186,7 @@ class Schedules:
             return None
         states, settings = self._before
         move = {"from": [self._steps, self._start], "states": states, "rates": settings.rates}
-        move["to"] = [self._states(), self._scheduled, settings.changes()]
+        move["to"] = [self._states(), list(map(float, self._scheduled)), settings.changes()]
         return move if _is_data(move) else None
 
     def _states(self) -> list[Any]:
@@ -192,8 +199,12 @@ class Schedules:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def _rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self._groups()]
+    def _rates(self) -> list[Number]:
+        return [later(group["lr"]) for group in self._groups()]
+
+
+def _differ(left: Sequence[Number], right: Sequence[Number]) -> bool:
+    return list(map(float, left)) != list(map(float, right))
 
 
 def _copied(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

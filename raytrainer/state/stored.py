@@ -24,6 +24,8 @@ _ADDED: Captured = {
     "gradients": {},
     "callback_starts": {},
     "remembered": {},
+    "arrival": {},
+    "on_device": {},
 }
 
 
@@ -136,7 +138,7 @@ def _renamed(
     weights: dict[str, Any], stored: Captured, own: Callable[[str], str]
 ) -> dict[str, Any]:
     """Give the parameters this model's names, in `stored` too."""
-    for part in ("raw", "ema", "gradients"):
+    for part in ("raw", "ema", "gradients", "arrival"):
         stored[part] = {own(name): value for name, value in stored.get(part, {}).items()}
     stored["ever_trained"] = list(map(own, stored["ever_trained"]))
     return {own(name): value for name, value in weights.items()}

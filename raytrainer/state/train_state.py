@@ -17,9 +17,10 @@ from raytrainer.metrics.tally import Tally, for_split
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.choose import make_strategy
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.resting import StepBuffers
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
-from raytrainer.state import parts
+from raytrainer.state import parts, placement
 from raytrainer.state.callbacks import Callbacks, unknown_hooks
 from raytrainer.state.ema import Ema
 from raytrainer.state.frozen import signatures
@@ -59,6 +60,7 @@ class TrainState:
         outbox: Outbox,
     ) -> None:
         self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
+        self._device, self._warn = device, outbox.warn
         self.whole = True  # No change has been left half made.
         self.touched = False  # It is no longer as it was built.
         self._schedule_every = learner.schedule_every
@@ -93,6 +95,7 @@ class TrainState:
         self.base = signatures(model) if partial else None  # As built.
         self.callbacks = Callbacks(plan.callbacks)
         self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
+        self.arrival = parts.Table()  # See `buckets.Arrival`.
         self.switches = Switches(model)
         self.survey()
         for text in unknown_hooks(plan.callbacks):
@@ -134,8 +137,13 @@ class TrainState:
 
     def survey(self) -> None:
         """List the model's buffers and modules, to which `on_start` may have added."""
-        self.buffers = Buffers(self.model)
-        self._watch = Watch(self.model, self.buffers)
+        self.buffers = StepBuffers(self.model, self._warn)
+        self._watch = Watch(self.model, Buffers(self.model))
+
+    def rest_buffers(self) -> None:
+        """All workers call this. `deterministic` puts buffers back after each piece."""
+        if not self._plan.deterministic:
+            self.buffers.rest()
 
     def transaction(self) -> Transaction:
         return Transaction(self.buffers, self.tally, self._plan.deterministic)
@@ -175,11 +183,14 @@ class TrainState:
                 found[name] = [each.get(name, []) for each in held]
             else:
                 found[name] = {k: v for each in held for k, v in each.get(name, {}).items()}
+        found["on_device"] = placement.note(found, self._device)
         return found | {"data": self.identity, "workers": group.size}
 
     def restore(self, captured: Captured, parallel: Parallelism) -> None:
         self.whole = False
-        self._load(captured, parallel, list(self._parts(parallel)))
+        self._load(
+            placement.put_back(captured, self._device), parallel, list(self._parts(parallel))
+        )
         self.whole = True
 
     def take_shares(self, captured: Captured, parallel: Parallelism) -> None:
@@ -206,6 +217,7 @@ class TrainState:
             "guards": (self.guards, same),
             "history": (self.history, same),
             "ever_trained": (self.ever_trained, same),
+            "arrival": (self.arrival, same),
             "micro": (self.piece_size, same),
             "optimization": (self.optimization, same),
             "parameter_states": (ParameterStates(self.optimization, parallel), Scope.SHARDED),

@@ -6,16 +6,16 @@ from typing import Self
 
 from raytrainer.data.feed import Piece
 from raytrainer.metrics.tally import Tally
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.parallel.resting import StepBuffers
 
 
 class Transaction:
     """Unless it is committed, leaving it puts both back."""
 
-    def __init__(self, buffers: Buffers, tally: Tally, first_piece_only: bool) -> None:
+    def __init__(self, buffers: StepBuffers, tally: Tally, first_piece_only: bool) -> None:
         self._buffers, self._tally = buffers, tally
         self._first_piece_only = first_piece_only  # Only that one's changes to the buffers count.
-        self._before = self._after_first = buffers.copy()
+        self._before = self._after_first = buffers.begin()
         self._committed = False
 
     def __enter__(self) -> Self:
@@ -23,8 +23,8 @@ class Transaction:
 
     def __exit__(self, *error: object) -> None:
         if not self._committed:
-            self._buffers.restore(self._before)
             self._tally.rollback()
+            self._buffers.undo(self._before)
 
     @property
     def reshaped(self) -> bool:

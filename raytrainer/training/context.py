@@ -16,6 +16,7 @@ from raytrainer import checks, limits
 from raytrainer.control import interrupter
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.monitor import Row
+from raytrainer.devices.later import later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.tally import check_name
 from raytrainer.record.events import TextLogged
@@ -72,8 +73,7 @@ class Context:
                 )
             self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
-            kept = value.item() if value.is_cpu else value.detach().clone()
-            self._inbox.logged.append((name, kept))
+            self._inbox.logged.append((name, later(value)))
         elif isinstance(value, numbers.Real | np.bool_):
             self._inbox.logged.append((name, float(value)))
         else:

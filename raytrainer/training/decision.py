@@ -14,6 +14,7 @@ class Decision(Enum):
     RELAYOUT = auto()
     OUT_OF_MEMORY = auto()
     TOO_SMALL = auto()
+    AGAIN = auto()
     DISAGREEMENT = auto()  # They should have read the same data, and have not.
     NO_DATA = auto()
 
@@ -27,6 +28,8 @@ def decide(vote: Vote, *, same_data: bool) -> Decision:
         return Decision.OUT_OF_MEMORY
     if vote.flags & flags.TOO_SMALL:
         return Decision.TOO_SMALL
+    if vote.flags & flags.AGAIN:
+        return Decision.AGAIN
     if same_data and not vote.agreed:
         return Decision.DISAGREEMENT
     return Decision.WHOLE if vote.flags & flags.DATA else Decision.NO_DATA

@@ -69,7 +69,7 @@ class Evaluator:
         step = self.learner.valid_step or self.learner.step
 
         def visit(window: int, piece: Piece) -> None:
-            output, weight = self.forward(step, piece)
+            output, weight = self.forward.weighed(step, piece)
             if weight:
                 if output.loss is not None:
                     tally.add_number("loss", output.loss, weight)
@@ -156,7 +156,7 @@ class Evaluator:
             leave = self.link.meet or self.link.leaving
             if together:
                 leave = lockstep.agree(
-                    feed.name, leave, window.pieces if window else [], self.outbox
+                    self.group, feed.name, leave, window.pieces if window else [], self.outbox
                 )
             self.group.check()
             if window is None:
@@ -165,9 +165,9 @@ class Evaluator:
             if leave:
                 self.link.alarm()
                 return
-            for piece in window.pieces:
+            for index, piece in enumerate(window.pieces):
+                own.too_large, piece = piece.samples, reader.on_device(window.pieces, index)
                 reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
-                own.too_large = piece.samples
                 visit(own.windows, piece)
                 own.too_large = 0
             reader.load_ahead()

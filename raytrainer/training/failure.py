@@ -32,9 +32,12 @@ class Failure:
     # The step's own collective or its stream lost a peer: the echo of another worker's failure.
     echo: bool = False
     where: str = ""  # Such as "in validation". Without it, in the step.
+    lost: bool = False  # The device is to blame, so this worker is replaced.
 
     @classmethod
-    def of(cls, error: BaseException, rank: int, step: int, where: str = "") -> Self:
+    def of(
+        cls, error: BaseException, rank: int, step: int, where: str = "", *, lost: bool = False
+    ) -> Self:
         _drop_our_frames(error)
         try:
             pickled = cloudpickle.dumps(error)
@@ -46,7 +49,7 @@ class Failure:
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = "".join(traceback.format_exception(error))
-        return cls(rank, step, summary, trace, pickled, echo, where)
+        return cls(rank, step, summary, trace, pickled, echo and not lost, where, lost)
 
     def error(self, original: BaseException | None = None) -> BaseException:
         """What `fit` raises. `original` is the exception itself, if it is from this process."""

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
+from raytrainer.devices.kinds import kind_of
 from raytrainer.record.outbox import Outbox
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.failure import FailedError, Failure
@@ -32,6 +34,8 @@ class Faults:
         self._lockstep = lockstep and group.size > 1
         self._failure: Failure | None = None
         self.error: BaseException | None = None  # The exception behind `failure`.
+        self.broke_up = False  # For `failure`, of which the others can hear only in a new group.
+        self.earlier: Failure | None = None  # Such a failure of the last group's.
 
     @property
     def failure(self) -> Failure | None:
@@ -44,7 +48,23 @@ class Faults:
         """`rank` blames another worker."""
         if self._failure is None:
             self.error, blamed = error, self._group.rank if rank is None else rank
-            self._failure = Failure.of(error, blamed, self._context.step, where)
+            lost = kind_of(self._context.device).is_broken(error)
+            self._failure = Failure.of(error, blamed, self._context.step, where, lost=lost)
+            if not lost and self._group.may_give_garbage():
+                self._failure = replace(self._failure, echo=True)
+
+    def recall(self) -> None:
+        """Once the workers are able to save."""
+        self._failure = self.earlier or self._failure
+
+    @contextlib.contextmanager
+    def confirming(self) -> Iterator[None]:
+        """Around the user's code, where no vote will show that its own collectives were whole."""
+        before = default_group.nccl_collectives() if self._lockstep else None
+        yield
+        if before is not None and before != default_group.nccl_collectives():
+            self._group.unconfirmed = True
+            self._group.confirm()
 
     def held(self, where: str = "") -> Held:
         """Around the user's code, which this worker can leave without missing a collective."""
@@ -74,7 +94,8 @@ class Faults:
             hear(values)
         if failures := [failure for failure, _ in told if failure]:
             failed = FailedError(failures)
-            raise GroupBrokenError(failed.failure.summary) if failed.failure.echo else failed
+            broken = failed.failure.echo or any(failure.lost for failure in failures)
+            raise GroupBrokenError(failed.failure.summary) if broken else failed
         return values
 
     def on_first(self, work: Callable[[], T], where: str = "") -> T:
@@ -105,12 +126,18 @@ class Faults:
             raise
 
     def _free_the_others(self) -> bool:
-        """False if they cannot be freed: a launcher's group is not ours to end."""
+        """False if this worker must leave: it is lost, or the group is a launcher's."""
+        if self._failure is not None and self._failure.lost:
+            return False
         if self._lockstep:
             if not default_group.is_ours():
                 return False
             self._lockstep = False
-            default_group.end()
+            if default_group.uses_nccl():  # Only an abort of their own frees them.
+                self.broke_up = True
+                self._group.abort()
+            else:
+                default_group.end()
         return True
 
 

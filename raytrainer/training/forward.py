@@ -11,10 +11,12 @@ import torch
 from raytrainer import checks
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import has_ignored_labels, map_tensors
+from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.tally import Tally
 from raytrainer.training.context import Context, Inbox
+from raytrainer.training.graphs import before_replay
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PIECES_CHECKED = 4  # For ignored labels. Looking means waiting for the device.
@@ -41,13 +43,19 @@ class Forward:
         self._inbox.take_logged()
         if piece.batch is None and not piece.samples:  # Its `collate_fn` has dropped them all.
             return None
+        before_replay(self._context.model)
         if self._half is None:
             return step(self._model, piece.batch)
         with torch.autocast(self._context.device.type, self._half):
             return step(self._model, piece.batch)
 
-    def __call__(self, step: StepFunction, piece: Piece) -> tuple[Output, float]:
+    def weighed(self, step: StepFunction, piece: Piece) -> tuple[Output, float]:
         """The piece's output and its weight, which is 0 if the piece is left out."""
+        output, weight = self(step, piece, waits=True)
+        return output, float(weight)
+
+    def __call__(self, step: StepFunction, piece: Piece, *, waits: bool) -> tuple[Output, Number]:
+        """Unless it `waits`, a weight on the device stays there, and passes for positive."""
         output = self.call(step, piece)
         if output is None:
             return Output(), 0.0
@@ -57,7 +65,7 @@ class Forward:
             self._check_labels(piece)
         if output.weight is None and not piece.counted:
             self._context._outbox.warn(_UNCOUNTED)
-        weight = _weight(piece.samples if output.weight is None else output.weight)
+        weight = _weight(piece.samples if output.weight is None else output.weight, waits)
         loss = output.loss
         if weight and loss is not None and not isinstance(loss, numbers.Real):
             if not isinstance(loss, torch.Tensor):
@@ -72,7 +80,7 @@ class Forward:
                 )
         return output, weight
 
-    def count(self, tally: Tally, output: Output, weight: float) -> None:
+    def count(self, tally: Tally, output: Output, weight: Number) -> None:
         """Give the metrics a piece's output, and the numbers that its step logged."""
         for name, value in self._inbox.take_logged():
             tally.add_number(name, value, weight)
@@ -93,8 +101,10 @@ class Forward:
             )
 
 
-def _weight(given: Any) -> float:
+def _weight(given: Any, waits: bool) -> Number:
     try:
+        if not waits and torch.is_tensor(given) and isinstance(unread := later(given), Later):
+            return unread
         weight = float(given.detach() if isinstance(given, torch.Tensor) else given)
     except (TypeError, ValueError, RuntimeError):
         weight = math.nan

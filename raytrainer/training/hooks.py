@@ -73,15 +73,17 @@ class Hooks:
                 state.optimization.schedules.step()
                 state.agenda.done(Duty.SCHEDULE)
                 at.progress += 1
-        if not state.agenda.owes(Duty.SCHEDULE):
-            with self._faults.held("" if duty is Duty.STEP_HOOK else f"in {duty}"):
-                if self._plan.callbacks or duty is not Duty.STEP_HOOK:
-                    self._call(tentative)
-                tentative.failed = False
-        if tentative.undo is not None:
-            tentative.undo.seal()
-        if tentative.failed and duty is Duty.STEP_HOOK:
-            state.gradients.keep()  # The vote that tells the others will overwrite them.
+        try:
+            if not state.agenda.owes(Duty.SCHEDULE):
+                with self._faults.held("" if duty is Duty.STEP_HOOK else f"in {duty}"):
+                    if self._plan.callbacks or duty is not Duty.STEP_HOOK:
+                        self._call(tentative)
+                    tentative.failed = False
+        finally:
+            if tentative.undo is not None:
+                tentative.undo.seal()
+            if tentative.failed and duty is Duty.STEP_HOOK:
+                state.gradients.keep()  # The vote that tells the others will overwrite them.
 
     @property
     def is_tentative(self) -> bool:
@@ -140,8 +142,9 @@ class Hooks:
             tentative.undo = state.undo(self._listeners[hook], thorough=not in_step)
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._inbox.take_logged()  # Such as a left-out piece's.
-        for callback in self._plan.callbacks:
-            getattr(callback, hook)(context)
+        with self._faults.confirming():
+            for callback in self._plan.callbacks:
+                getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()
         for name, _ in tentative.logged if in_step else ():
             state.tally.admit(name)

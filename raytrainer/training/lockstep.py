@@ -1,7 +1,7 @@
 """Guards that keep a step's own collectives from hanging.
 
-They use the default group too. So a worker that fails frees the others, wherever they wait, by
-ending that group.
+Over Gloo they use the default group too. So a worker that fails frees the others, wherever they
+wait, by ending that group.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raytrainer.comm import default_group
+from raytrainer.comm.group import Group
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, Piece
 from raytrainer.errors import ConfigError
@@ -25,10 +26,10 @@ def check_feed(feed: Feed, cut: Cut) -> None:
         _check_counts(feed.name, counts)
 
 
-def agree(name: str, halt: bool, pieces: Sequence[Piece], outbox: Outbox) -> bool:
+def agree(group: Group, name: str, halt: bool, pieces: Sequence[Piece], outbox: Outbox) -> bool:
     """Before a window. Returns whether any worker is to `halt`, in which case all do."""
     sizes = [piece.samples for piece in pieces if piece.samples]
-    told = default_group.gather(-1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
+    told = _gather(group, -1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
     if -1 in told:
         return True
     samples, counts = zip(*(divmod(each, _MOST_PIECES) for each in told), strict=True)
@@ -39,17 +40,22 @@ def agree(name: str, halt: bool, pieces: Sequence[Piece], outbox: Outbox) -> boo
             "collective in the step, such as all_gather, needs the same shape on every worker: "
             "pad it, or set drop_last=True with a batch size that the workers divide."
         )
-        default_group.gather(0)  # No worker may crash before the driver can know why.
+        _gather(group, 0)  # No worker may crash before the driver can know why.
     return False
 
 
-def check_all_or_none(left_out: bool) -> None:
+def check_all_or_none(group: Group, left_out: bool) -> None:
     """Before a backward pass, which may hold collectives too."""
-    if len(set(default_group.gather(left_out))) > 1:
+    if len(set(_gather(group, left_out))) > 1:
         raise ConfigError(
             "Under lockstep, a piece must be left out on all workers or on none. Instead of "
             "None or weight=0, return a loss multiplied by zero."
         )
+
+
+def _gather(group: Group, value: int) -> list[int]:
+    """Never through NCCL, where it would wait for the device, and be garbage after an abort."""
+    return group.gather(value) if default_group.uses_nccl() else default_group.gather(value)
 
 
 def _check_counts(name: str, counts: Sequence[int]) -> None:

@@ -27,6 +27,7 @@ from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 from raytrainer.training.losses import reduction_of
 from raytrainer.training.reader import Reader
+from raytrainer.training.rigor import Rigor
 
 
 @dataclass(kw_only=True)
@@ -43,11 +44,13 @@ class Pieces:
     outbox: Outbox
     seed: int
     lockstep: bool
+    rigor: Rigor
 
     def __post_init__(self) -> None:
         self._reader = Reader(self._open, self.context.device, self.activity)
         self._window: Window | None = None
-        self._flags, self._weight, self._samples = 0, 0.0, 0
+        self._flags, self._samples = 0, 0
+        self._waits = not self.state.feed.resumable  # For each piece's weight.
         self._largest, self._least = 0, 1
 
     def seek(self) -> None:
@@ -60,6 +63,7 @@ class Pieces:
 
     def lay_out(self) -> None:
         """At the start, and when the trained parameters have changed. All workers call this."""
+        self.state.rest_buffers()
         try:
             self.state.ever_trained.update(self.parallel.lay_out())
             if self.lockstep:
@@ -73,7 +77,7 @@ class Pieces:
         at = self.state.position
         self.context.epoch, self.context.step = at.epoch + 1, at.step + 1
         self.parallel.begin()
-        self._flags, self._weight, self._samples, self._largest = 0, 0.0, 0, 0
+        self._flags, self._samples, self._largest = 0, 0, 0
         self.audit.reductions.clear()
         self._window = window = self._read()
         self.audit.contents = window.contents if window else 0
@@ -85,7 +89,7 @@ class Pieces:
             found |= flags.DATA | (flags.LAST if window.last else 0)
         found |= flags.HALT if self.faults.failure else flags.MEET if meet or self.inbox.stop else 0
         mark = window.fingerprint if window else 0
-        return Ballot(found, self._weight, self.parallel.loss, self._samples, mark)
+        return Ballot(found, samples=self._samples, fingerprint=mark)
 
     def advance(self) -> None:
         """The window has been used."""
@@ -111,6 +115,11 @@ class Pieces:
         """Before a step is redone: it may have changed its pieces in place."""
         if self.state.feed.resumable:
             self.close()
+
+    def slow_down(self) -> None:
+        """After a weight that was read too late, or a kernel that `rigor` refused."""
+        self._waits = True
+        self.reload()
 
     def widen(self) -> None:
         """After torch refused some worker's piece of one sample. It holds for this step."""
@@ -138,17 +147,20 @@ class Pieces:
         if self.lockstep:
             pieces = [piece for piece in pieces if piece.samples]  # Only these are counted.
             halt = bool(self._flags or self.faults.failure)
-            if lockstep.agree(self.state.feed.name, halt, pieces, self.outbox):
+            if lockstep.agree(self.parallel.group, self.state.feed.name, halt, pieces, self.outbox):
                 return
         try:
-            for piece in pieces:
-                self._largest = max(self._largest, piece.samples)
-                self._learn_from(piece, last=piece is pieces[-1])
-                transaction.after_piece(piece, last=piece is pieces[-1])
+            for index, piece in enumerate(pieces):
+                self._largest, last = max(self._largest, piece.samples), piece is pieces[-1]
+                with self.rigor:
+                    self._learn_from(self._reader.on_device(pieces, index), last)
+                transaction.after_piece(piece, last)
         except Exception as error:
             if self.lockstep:
                 raise
-            if self.state.piece_size.adapts and is_out_of_memory(error):
+            if self.rigor.relents(error):
+                self._flags |= flags.AGAIN
+            elif self.state.piece_size.adapts and is_out_of_memory(error):
                 self._flags |= flags.OUT_OF_MEMORY
             elif (
                 piece.samples == self._least == 1 and self.state.feed.sliceable and is_torchs(error)
@@ -160,9 +172,10 @@ class Pieces:
     def _learn_from(self, piece: Piece, last: bool) -> None:
         state, backward = self.state, self.learner.backward
         reseed(self.seed, "step", state.position.step, piece.number, device=self.context.device)
-        output, weight = self.forward(self.learner.step, piece)
+        with self.parallel.forwarding():
+            output, weight = self.forward(self.learner.step, piece, waits=self._waits)
         if self.lockstep:
-            lockstep.check_all_or_none(not weight)
+            lockstep.check_all_or_none(self.parallel.group, not weight)
         if not weight:
             self.parallel.leave_out(piece)
             return
@@ -177,7 +190,7 @@ class Pieces:
         scale = state.guards.scale
         self.parallel.backward(piece, loss, weight, scale=scale, last=last, run=backward)
         self.forward.count(state.tally, output, weight)
-        self._weight, self._samples = self._weight + weight, self._samples + piece.samples
+        self._samples += piece.samples
 
     def _cut(self) -> Cut:
         rank, size = self.parallel.data_rank, self.parallel.data_size

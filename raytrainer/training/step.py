@@ -44,12 +44,13 @@ class Stepper:
         """Try one step. Returns whether the workers must meet before the next."""
         with self.state.transaction() as transaction:
             ballot = self.pieces.compute(transaction, meet)  # A worker that fails still votes.
-            vote = self.parallel.vote(ballot)  # Every worker reaches this line.
+            lr = self.state.optimization.lr
+            vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
             if not vote.halted:
                 self.hooks.settle()  # So the last step's hook has returned on all.
             match decide(vote, same_data=not self.state.feed.own_split):
                 case Decision.WHOLE:
-                    self._conclude(vote, transaction)
+                    self._conclude(vote, transaction, float(lr))
                 case Decision.NO_DATA:
                     self._end_data()
                 case Decision.RELAYOUT:
@@ -58,13 +59,15 @@ class Stepper:
                     self.pieces.shrink()
                 case Decision.TOO_SMALL:
                     self.pieces.widen()
+                case Decision.AGAIN:
+                    self.pieces.slow_down()
                 case Decision.DISAGREEMENT:
                     self.faults.hold(disagreement(self.state.feed.name))
         return vote.wants_meeting
 
-    def _conclude(self, vote: Vote, transaction: Transaction) -> None:
+    def _conclude(self, vote: Vote, transaction: Transaction, lr: float) -> None:
         state, step = self.state, self.state.position.step + 1
-        lr, gradient = state.optimization.lr, self.parallel.gradient(vote, state.guards.scale)
+        gradient = self.parallel.gradient(vote, state.guards.scale)
         if (objection := state.guards.judge(step, gradient)) is None:
             if self.audit.is_due:
                 self.audit.before_update()

@@ -12,6 +12,7 @@ from raytrainer.comm.group import Group
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
+from raytrainer.devices.kinds import kind_of
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
 from raytrainer.state.model import build_model
@@ -48,10 +49,10 @@ class Build:
             undo.callback(feed.close)
             feed.most = job.most.get(feed.name)
         self.model = build_model(learner.model, plan.seed).to(device)
-        self.inbox = Inbox()
+        self.inbox, kind = Inbox(), kind_of(device)
         self.context = Context(self.model, device, self.inbox, outbox)
         self.forward = Forward(learner, self.context, self.inbox)
-        self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, outbox)
+        self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
         self.lockstep = learner.lockstep or (synced and fitting)
         self.state: TrainState | None = None

@@ -17,11 +17,12 @@ from raytrainer.training import loop
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import entered
 from raytrainer.training.duties import Duties
-from raytrainer.training.faults import Faults
+from raytrainer.training.faults import Faults, LeavingError
 from raytrainer.training.hooks import Hooks
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import Meetings, RegroupError
 from raytrainer.training.pieces import Pieces
+from raytrainer.training.rigor import Rigor
 from raytrainer.training.step import Stepper
 from raytrainer.worker.build import Build
 from raytrainer.worker.job import Finished, Generation
@@ -59,12 +60,14 @@ class Fitting:
             state.strategy,
             device=context.device,
             deterministic=plan.deterministic,
+            arrival=state.arrival,
         )
         self._hooks = hooks = Hooks(state, plan, context, inbox, faults)
         audit = Audit(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = Joining(
             state=state, parallel=parallel, faults=faults, hooks=hooks, saver=saver
         )
+        lockstep = build.lockstep and group.size > 1
         self._pieces = Pieces(
             state=state,
             parallel=parallel,
@@ -77,7 +80,8 @@ class Fitting:
             activity=activity,
             outbox=outbox,
             seed=plan.seed,
-            lockstep=build.lockstep and group.size > 1,
+            lockstep=lockstep,
+            rigor=Rigor(plan.deterministic and not lockstep, outbox),
         )
         stepper = Stepper(
             state=state,
@@ -162,7 +166,7 @@ class Fitting:
             except RegroupError:
                 memory.handover = state.capture(self._parallel, everywhere=True)
                 raise
-            except GroupBrokenError:
+            except (GroupBrokenError, LeavingError):
                 self._hooks.abandon()
                 raise
             finally:
@@ -178,6 +182,7 @@ class Fitting:
         )
 
     def _train(self) -> Stop:
+        self._faults.recall()
         self._pieces.lay_out()
         return loop.run(self._training, self._build.job.plan.loop)
 

@@ -17,7 +17,7 @@ from raytrainer.worker.build import Build
 from raytrainer.worker.job import Finished
 
 
-def infer(build: Build, evaluator: Evaluator) -> Finished:
+def take_weights(build: Build, evaluator: Evaluator) -> None:
     faults, link = evaluator.faults, evaluator.link
     if (start := build.job.start_from) is not None:
         faults.on_first(lambda: fill(build.model, open_checkpoint(link.reach(start))))
@@ -26,6 +26,10 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
             put(build.model, weights)
     else:
         take_first_model(evaluator.group, build.model)
+
+
+def infer(build: Build, evaluator: Evaluator) -> Finished:
+    faults, link = evaluator.faults, evaluator.link
     values: dict[str, float] = {}
     found: Predictions = []
     for name, feed in build.feeds.items():

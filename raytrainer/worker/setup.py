@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import FrameType
 from typing import Self
 
@@ -18,6 +18,7 @@ from torch.utils.data._utils import signal_handling
 from raytrainer.comm.group import Group
 from raytrainer.comm.torch_group import Rendezvous, TorchGroup
 from raytrainer.data.seeding import preserved
+from raytrainer.devices.kinds import kind_of
 from raytrainer.record.system import Activity
 from raytrainer.worker.torch_settings import TorchSettings
 
@@ -28,12 +29,13 @@ class Setup:
     shared_memory: bool
 
     @classmethod
-    def of_driver(cls, threads: int | None, deterministic: bool, device_type: str) -> Self:
+    def of_driver(cls, threads: int | None, deterministic: bool, device: torch.device) -> Self:
         """What the script and its environment have chosen."""
         settings = TorchSettings.current()
-        settings = replace(settings, threads=threads or settings.threads)
-        if deterministic:
-            settings = settings.reproducible(device_type)
+        if threads:
+            settings = settings.with_threads(threads)
+        if deterministic and not kind_of(device).repeats:
+            settings = settings.reproducible()
         return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
 
     def group(self, rendezvous: Rendezvous, device: torch.device, activity: Activity) -> Group:
@@ -48,10 +50,8 @@ class Setup:
     ) -> Iterator[None]:
         """Afterwards the process is as it was."""
         with contextlib.ExitStack() as undo:
-            undo.callback(TorchSettings.current().apply)
-            self.settings.apply()
-            if device.type == "cuda":
-                undo.enter_context(torch.cuda.device(device))
+            undo.enter_context(self.settings.applied())
+            undo.enter_context(kind_of(device).selected())
             undo.enter_context(preserved(device))
             undo.enter_context(torch.enable_grad())
             if not faulthandler.is_enabled():  # So that a crash in native code names its line.

@@ -2,62 +2,115 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from operator import attrgetter
+from typing import Any, Self
 
 import torch
+from torch.backends import cuda
+
+_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+_COMPILERS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+
+
+def _attribute(path: str) -> _Switch:
+    owner, _, name = f"backends.{path}".rpartition(".")
+    holder = attrgetter(owner)(torch)
+    return partial(getattr, holder, name), partial(setattr, holder, name)
+
+
+def _determinism() -> tuple[bool, bool]:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warn_only
+
+
+def _set_determinism(value: tuple[bool, bool]) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(value[0], warn_only=value[1])
+
+
+_BACKENDS = """
+    cudnn.allow_tf32 cudnn.enabled cudnn.benchmark cudnn.deterministic mkldnn.enabled
+    fp32_precision cudnn.fp32_precision cudnn.conv.fp32_precision cudnn.rnn.fp32_precision
+    cuda.matmul.fp32_precision cuda.matmul.allow_fp16_accumulation
+    cuda.matmul.allow_fp16_reduced_precision_reduction
+    cuda.matmul.allow_bf16_reduced_precision_reduction
+    mkldnn.matmul.fp32_precision mkldnn.conv.fp32_precision mkldnn.rnn.fp32_precision
+"""
+# Where two of them set the same thing, the coarser comes first.
+_SWITCHES: dict[str, _Switch] = {
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "determinism": (_determinism, _set_determinism),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    **{path: _attribute(path) for path in _BACKENDS.split()},
+    "flash attention": (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    "efficient attention": (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    "cuDNN attention": (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    "plain attention": (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    "attention's sums": (
+        cuda.fp16_bf16_reduction_math_sdp_allowed,
+        cuda.allow_fp16_bf16_reduction_math_sdp,
+    ),
+}
 
 
 @dataclass(frozen=True)
 class TorchSettings:
     """What a script typically sets at its top, where no worker would see it."""
 
-    threads: int
-    dtype: torch.dtype
-    matmul_precision: str | None
-    cudnn_benchmark: bool
-    cudnn_deterministic: bool
-    deterministic: bool
-    warn_only: bool
+    switches: dict[str, Any]
+    compilers: dict[str, dict[str, Any]]  # What differs from the defaults, by module.
 
     @classmethod
     def current(cls) -> Self:
-        try:
-            precision = torch.get_float32_matmul_precision()
-        except RuntimeError:  # It was set for each backend, and has no one value.
-            precision = None
-        return cls(
-            torch.get_num_threads(),
-            torch.get_default_dtype(),
-            precision,
-            torch.backends.cudnn.benchmark,
-            torch.backends.cudnn.deterministic,
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        modules = (sys.modules[name] for name in _COMPILERS if name in sys.modules)
+        changed = {
+            module.__name__: module._get_dict(ignored_prefixes=["_"], skip_default=True)
+            for module in modules
+        }
+        return cls(_switches(), {name: found for name, found in changed.items() if found})
 
-    def reproducible(self, device: str) -> Self:
-        """Kernels that give the same bits each time. On a CPU they do already."""
-        if device != "cuda":
-            return self
-        warn_only = self.warn_only or not self.deterministic
+    def with_threads(self, threads: int) -> Self:
+        return replace(self, switches=self.switches | {"threads": threads})
+
+    def reproducible(self) -> Self:
+        """Kernels that give the same bits each time, and a warning where there is none."""
+        on, warn_only = self.switches["determinism"]
+        changes = {"cudnn.benchmark": False, "cudnn.deterministic": True}
         return replace(
-            self,
-            cudnn_benchmark=False,
-            cudnn_deterministic=True,
-            deterministic=True,
-            warn_only=warn_only,
+            self, switches=self.switches | changes | {"determinism": (True, warn_only or not on)}
         )
 
-    def apply(self) -> None:
-        now = self.current()
-        torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.dtype)
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
-        torch.backends.cudnn.deterministic = self.cudnn_deterministic
-        if self.matmul_precision not in (None, now.matmul_precision):
-            torch.set_float32_matmul_precision(str(self.matmul_precision))
-        if (self.deterministic, self.warn_only) != (now.deterministic, now.warn_only):
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.callback(_set, _switches())
+            _set(self.switches)
+            for name, changes in self.compilers.items():
+                undo.enter_context(importlib.import_module(name).patch(changes))
+            yield
+
+
+def _switches() -> dict[str, Any]:
+    return {name: _read(get) for name, (get, _) in _SWITCHES.items()}
+
+
+def _set(switches: dict[str, Any]) -> None:
+    for name, value in switches.items():
+        get, put = _SWITCHES[name]
+        if value is not None and value != _read(get):
+            put(value)
+
+
+def _read(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:  # The finer switches below it disagree.
+        return None

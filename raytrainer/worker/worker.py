@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
+from raytrainer.devices.kinds import kind_of
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity, Reporter
 from raytrainer.state.model import keeping_weights
@@ -21,7 +23,7 @@ from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import RegroupError
 from raytrainer.worker.build import Build
 from raytrainer.worker.fitting import Fitting
-from raytrainer.worker.inference import infer
+from raytrainer.worker.inference import infer, take_weights
 from raytrainer.worker.job import Finished, Generation, Job, Outcome, Regroup
 from raytrainer.worker.joining import Memory
 from raytrainer.worker.setup import Setup
@@ -36,6 +38,8 @@ class Worker:
     build: Build
     _faults: Faults
     _saver: Saver | None = None
+    _unreported: Failure | None = None
+    _half_filled = False  # The model was taking worker 0's weights when the group broke.
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class Worker:
         borrowed: bool = False,
     ) -> None:
         self._load, self._setup, self._device, self._borrowed = load, setup, device, borrowed
-        self._link, self._activity = link, activity
+        self._link, self._activity, self._kind = link, activity, kind_of(device)
         self.outbox = Outbox(link.call, link.send)
         self.error: BaseException | None = None  # The exception behind this worker's `Failure`.
         self._process, self._built = contextlib.ExitStack(), contextlib.ExitStack()
@@ -61,12 +65,12 @@ class Worker:
             self._build()
         except (Exception, SystemExit) as error:
             self.error = error
-            return Failure.of(error, rank, 0)
+            return Failure.of(error, rank, 0, lost=self._kind.is_broken(error))
         return None
 
     def run(self, generation: Generation, group: Group) -> Outcome:
         self.outbox.seat(group.rank, generation.number)
-        self._faults = self.build.seat(group)
+        self._seat(group)
         try:
             group.connect()
             if self.build.lockstep:
@@ -74,17 +78,14 @@ class Worker:
             return (self._fit if self.build.state else self._infer)(generation, group)
         except RegroupError:
             return self._regroup(None)
-        except GroupBrokenError as error:
-            own = self._faults.failure
-            return self._regroup(error) if own is None or own.echo else self._failed(own)
         except FailedError as failed:
             return self._failed(failed.failure)
+        except GroupBrokenError as error:
+            return self._part(group, error)
         except (Exception, SystemExit, LeavingError) as error:
             self._faults.hold(error)
             assert self._faults.failure is not None
-            if self._faults.failure.echo:
-                return self._regroup(GroupBrokenError(self._faults.failure.summary))
-            return self._failed(self._faults.failure)
+            return self._part(group, GroupBrokenError(self._faults.failure.summary))
         finally:
             default_group.end()
             self.outbox.report = lambda: None
@@ -105,15 +106,19 @@ class Worker:
         self._memory = Memory()
         self.build = Build(self._load(), self._device, self.outbox, self._activity, self._built)
 
+    def _seat(self, group: Group) -> None:
+        self._faults = self.build.seat(group)
+        self._faults.earlier = self._unreported
+
     def _fit(self, generation: Generation, group: Group) -> Finished:
         fitting = self._fitting(generation, group)
         if not fitting.take_over(self._memory):
             if self.build.state and self.build.state.touched:
                 self._build()
-                self._faults = self.build.seat(group)
+                self._seat(group)
                 fitting = self._fitting(generation, group)
             fitting.start()
-        reporter = Reporter(self._activity, str(self._device), _gpu_uuid(self._device))
+        reporter = Reporter(self._activity, str(self._device), self._kind.uuid)
         self.outbox.report = lambda: reporter.report(group.rank)
         finished = fitting.run(self._memory)
         if last := reporter.report(group.rank, now=True):
@@ -131,12 +136,34 @@ class Worker:
         )
 
     def _infer(self, generation: Generation, group: Group) -> Finished:
+        if self._half_filled:
+            self._build()
+            self._seat(group)
         build = self.build
         if self._borrowed and (build.job.start_from is not None or group.rank != 0):
             self._built.enter_context(keeping_weights(build.model))
         build.split_feeds(generation, group, self._faults)
+        evaluator = build.evaluator(group, self._faults, self._link, self._activity)
         with entered(build.context):
-            return infer(build, build.evaluator(group, self._faults, self._link, self._activity))
+            self._half_filled = True
+            take_weights(build, evaluator)
+            self._half_filled = False
+            return infer(build, evaluator)
+
+    def _part(self, group: Group, cause: GroupBrokenError) -> Outcome:
+        """The workers have agreed on nothing."""
+        own = None if (failure := self._faults.failure) is None or failure.echo else failure
+        group.abort()
+        if own is not None and not (self._faults.broke_up and self.build.state):
+            return self._failed(own)
+        try:
+            with self._activity("computing"):
+                self._kind.wait()  # Only a device that answers holds a state to go on from.
+        except RuntimeError as error:
+            self.error = error
+            return own or Failure.of(error, group.rank, self.build.context.step, lost=True)
+        self._unreported = self._unreported or own
+        return replace(self._regroup(cause), failing=own is not None)
 
     def _regroup(self, cause: GroupBrokenError | None) -> Regroup:
         state = self.build.state
@@ -159,7 +186,3 @@ class Worker:
             self.build.inbox.fail(error)
         if self._activity.phase == "loading":  # Else it might wait for good for half a batch.
             raise error
-
-
-def _gpu_uuid(device: torch.device) -> str | None:
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None

@@ -5,12 +5,13 @@ import json
 import kit
 import pytest
 import ray
+import torch
 from ray.train import ScalingConfig
 
 import raytrainer as rt
-from raytrainer.cluster.actors.worker import gpu_index
 from raytrainer.cluster.shape import choose
 from raytrainer.control.coordinator import Coordinator, Orders
+from raytrainer.devices.kinds import gpu_named
 
 TWO_NODES = """
     import json, os, ray
@@ -18,13 +19,13 @@ TWO_NODES = """
     from raytrainer.cluster.actors.worker import Ready
     from raytrainer.cluster.backend import resolve
     from raytrainer.cluster.pool import Pool
-    from raytrainer.cluster.roster import Member, can_use_nccl, in_rank_order
+    from raytrainer.cluster.roster import Member, in_rank_order
 
     def look(worker):
         worker._set_environment()
         names = ["CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"]
         node = ray.get_runtime_context().get_node_id()
-        return Ready(node, 1, worker._gpu, False), [os.environ.get(name) for name in names]
+        return Ready(node, 1, False), worker._gpu, [os.environ.get(name) for name in names]
 
     cluster = Cluster()
     cluster.add_node(num_cpus=2, num_gpus=2, include_dashboard=False)
@@ -33,13 +34,12 @@ TWO_NODES = """
         ray.init(cluster.address, log_to_driver=False)
         pool = Pool(resolve(None, "auto", own=False))
         seen = ray.get([slot.actor.__ray_call__.remote(look) for slot in pool.slots])
-        members = [Member(None, "", ready=ready) for ready, _ in seen]
-        members.sort(key=lambda member: (member.place.gpu, member.place.node != pool.node))
+        members = [Member(None, gpu, ready=ready) for ready, gpu, _ in seen]
+        members.sort(key=lambda member: (member.worker, member.place.node != pool.node))
         ranked = in_rank_order(members, pool.node)
         found = {
-            "ranks": [[m.place.node == pool.node, m.place.gpu] for m in ranked],
-            "environments": [environment for _, environment in seen],
-            "nccl": [can_use_nccl(ranked), can_use_nccl([*ranked, ranked[0]])],
+            "ranks": [[m.place.node == pool.node, m.worker] for m in ranked],
+            "environments": [environment for *_, environment in seen],
         }
         json.dump(found, open("found.json", "w"))
     finally:
@@ -56,9 +56,19 @@ def test_each_gpu_gets_a_worker_and_ranks_are_grouped_by_node(tmp_path, monkeypa
     assert json.loads((tmp_path / "found.json").read_text()) == {
         "ranks": [[True, "4"], [True, "6"], [False, "4"]],
         "environments": [["4,6", "=lo", "0"]] * 3,
-        "nccl": [True, False],
     }
-    assert (gpu_index("6", "4,6"), gpu_index("6", None)) == (1, 6)
+
+
+@pytest.mark.parametrize(
+    ("hip", "variable", "index"), [(None, "CUDA", 1), (None, "HIP", 6), ("7", "HIP", 1)]
+)
+def test_rays_name_for_a_gpu_leads_to_its_place_among_the_visible(
+    monkeypatch, hip, variable, index
+):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", "4, 6")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert gpu_named("6") == torch.device("cuda", index)
 
 
 def test_only_a_private_ray_lets_workers_share_a_gpu():

@@ -22,9 +22,9 @@ from raytrainer.cluster import crash
 from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pickling import Portable
 from raytrainer.cluster.worker_link import Contacts, RayLink
-from raytrainer.comm import default_group
-from raytrainer.comm.group import Group
+from raytrainer.comm import nccl
 from raytrainer.comm.torch_group import Rendezvous
+from raytrainer.devices.kinds import gpu_named, kind_of
 from raytrainer.errors import ConfigError
 from raytrainer.record.logs import capturing_prints, copying_logs
 from raytrainer.record.system import Activity
@@ -52,7 +52,6 @@ class Briefing:
 class Ready:
     node: str
     cores: int
-    gpu: str | None
     own_split: bool
 
 
@@ -63,16 +62,6 @@ class Assignment:
     size: int
     store: tuple[str, int]
     threads: int
-    nccl: bool
-
-
-def gpu_index(assigned: str, visible: str | None) -> int:
-    """Ray names a GPU by its entry in the machine's `CUDA_VISIBLE_DEVICES`; torch by its place."""
-    return (
-        [entry.strip() for entry in visible.split(",")].index(assigned)
-        if visible
-        else int(assigned)
-    )
 
 
 class TrainWorker:
@@ -95,13 +84,13 @@ class TrainWorker:
         self._set_environment()
 
         def load() -> Job:
-            job, data = payload.open()
+            job, data = payload.open(self._device)
             return replace(job, data=data)  # type: ignore[no-any-return]
 
         try:
             self._device = self._choose_device()
         except Exception as error:
-            return Failure.of(error, place, 0)
+            return Failure.of(error, place, 0, lost=isinstance(error, torch.AcceleratorError))
         self._worker = worker = Worker(
             load, briefing.setup, self._device, self._link, self._activity
         )
@@ -116,7 +105,7 @@ class TrainWorker:
             feed.own_split for name, feed in worker.build.feeds.items() if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
-        return Ready(node, machine.usable_cores(), self._gpu, own_split)
+        return Ready(node, machine.usable_cores(), own_split)
 
     def train(self, assignment: Assignment) -> Outcome:
         worker = self._worker
@@ -126,7 +115,7 @@ class TrainWorker:
             self._rendezvous(assignment), self._device, self._activity
         )
         with self._activity("starting"), self._captured(worker):
-            listening = self._link.listen(assignment.generation.number, lambda: self._abort(group))
+            listening = self._link.listen(assignment.generation.number, group.abort)
             try:
                 outcome = worker.run(assignment.generation, group)
             finally:
@@ -146,16 +135,13 @@ class TrainWorker:
             gc.unfreeze()
             if "torch._inductor.compile_fx" in sys.modules:
                 torch.compiler.reset()
-            if self._device.type == "cuda":
-                gc.collect()
-                torch.cuda.empty_cache()
+            kind_of(self._device).free_cache()
 
     def _set_environment(self) -> None:
         if interface := machine.interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        # By default NCCL's watchdog would kill the survivors of a failure.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        os.environ.update(nccl.SURVIVING)
 
     def _choose_device(self) -> torch.device:
         if self._gpu is None:
@@ -165,9 +151,10 @@ class TrainWorker:
                 f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
                 "a CUDA build of torch, or use device='cpu'."
             )
-        device = torch.device("cuda", gpu_index(self._gpu, os.environ.get("CUDA_VISIBLE_DEVICES")))
-        torch.cuda.set_device(device)
-        return device
+        kind = kind_of(gpu_named(self._gpu))
+        kind.select()
+        kind.wait()  # An earlier call may have left it unusable.
+        return kind.device
 
     def _rendezvous(self, assignment: Assignment) -> Rendezvous:
         def store() -> dist.Store:
@@ -179,14 +166,8 @@ class TrainWorker:
             size=assignment.size,
             store=store,
             address=None if "GLOO_SOCKET_IFNAME" in self._environment else self._address,
-            nccl=assignment.nccl,
             timeout=_NEVER,
         )
-
-    def _abort(self, group: Group) -> None:
-        group.abort()
-        if self._device.type == "cuda":
-            default_group.end()  # NCCL raises nothing by itself, not in the step's sums either.
 
     @contextlib.contextmanager
     def _captured(self, worker: Worker) -> Iterator[None]:

@@ -1,0 +1,155 @@
+"""The host, CUDA, and any other device of torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import socket
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from raytrainer import checks
+from raytrainer.devices.lanes import CudaLane, Lane
+
+# CUDA errors that say something of the code, and nothing of the device.
+_MISTAKES = ("device-side assert", "out of memory", "invalid", "capture", "too many resources")
+
+
+class Kind:
+    """A device of which nothing is known, such as `"mps"`."""
+
+    on_host = False
+    backend = "gloo"  # The best of torch's for sums between such devices.
+    repeats = True  # Its usual kernels give the same bits each time.
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def uuid(self) -> str | None:
+        return None
+
+    @property
+    def identity(self) -> object:
+        """Equal on two workers if the `backend` would refuse them as sharing a device."""
+        return None
+
+    def select(self) -> None:
+        """Make it this thread's default among its kind."""
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def seed(self, seed: int) -> None:
+        """Its own generator. The host's is seeded already."""
+        torch.manual_seed(seed)
+
+    def keeping_generators(self) -> AbstractContextManager[Any]:
+        return torch.random.fork_rng(devices=[])
+
+    def lane(self) -> Lane | None:
+        """A new way for batches to get there, unless they are there already."""
+        return Lane(self.device)
+
+    def wait(self) -> None:
+        """Until all that it was given is done."""
+
+    def is_broken(self, error: BaseException) -> bool:
+        """Whether the device is to blame for `error`, so that another might do better."""
+        return False
+
+    def free_cache(self) -> None:
+        """Give back the memory that no tensor uses."""
+
+
+class Host(Kind):
+    on_host = True
+
+    def seed(self, seed: int) -> None:
+        pass
+
+    def lane(self) -> None:
+        return None
+
+
+class Cuda(Kind):
+    """AMD's GPUs go by this name too."""
+
+    backend = "nccl"
+    repeats = False
+
+    @property
+    def uuid(self) -> str:
+        return str(torch.cuda.get_device_properties(self.device).uuid)
+
+    @property
+    def identity(self) -> object:
+        return os.environ.get("NCCL_HOSTID") or socket.gethostname(), self.uuid
+
+    def select(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device)
+
+    def seed(self, seed: int) -> None:
+        torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
+
+    def keeping_generators(self) -> AbstractContextManager[Any]:
+        return torch.random.fork_rng(devices=[self.device])
+
+    def lane(self) -> Lane:
+        return CudaLane(self.device, self._copying)
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def is_broken(self, error: BaseException) -> bool:
+        try:  # cuBLAS, cuDNN and NCCL each have words of their own for a fault that stays.
+            torch.cuda.current_stream(self.device).query()
+        except RuntimeError as lasting:
+            error = lasting
+        what = str(error).partition("\n")[0]
+        return isinstance(error, torch.AcceleratorError) and not any(m in what for m in _MISTAKES)
+
+    def free_cache(self) -> None:
+        gc.collect()  # An optimizer and its scheduler refer to each other.
+        with contextlib.suppress(torch.AcceleratorError):
+            torch.cuda.empty_cache()
+
+    @cached_property
+    def _copying(self) -> Any:
+        """One for all lanes, since torch keeps freed memory apart for each stream."""
+        return torch.cuda.Stream(self.device)
+
+
+@cache
+def kind_of(device: torch.device) -> Kind:
+    return {"cpu": Host, "cuda": Cuda}.get(device.type, Kind)(device)
+
+
+def choose_device(wanted: str | torch.device, index: int | None = None) -> torch.device:
+    """`index` is a launcher's hint. A GPU that the script has selected goes before it."""
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(wanted)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        checks.refuse("device", str(wanted), "this machine has no GPU that torch can use")
+    if device.index is not None:
+        return device
+    selected = torch.cuda.current_device()
+    return torch.device("cuda", selected or (index or 0) % torch.cuda.device_count())
+
+
+def gpu_named(name: str) -> torch.device:
+    """Ray names a GPU by its entry in the machine's list of visible ones; torch by its place."""
+    visible = os.environ.get("HIP_VISIBLE_DEVICES") if torch.version.hip else None
+    if not (visible := visible or os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return torch.device("cuda", int(name))
+    return torch.device("cuda", [entry.strip() for entry in visible.split(",")].index(name))

@@ -1,0 +1,98 @@
+"""Large buffers on a device that no step has changed yet, such as masks and tables.
+
+Copying and sharing them in every step would double their memory. So their copy lies on the host,
+and sums of their bits tell whether a step has changed them, in whatever way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import nn
+
+from raytrainer.devices.later import Number, later
+from raytrainer.parallel.buffers import Buffers
+
+_LEAST_BYTES = 1 << 18
+_COLUMNS = 1021
+_NO_COPY = (
+    "A large buffer was first changed between two steps, and then by a step that was dropped. "
+    "It keeps both changes, so this run can differ from one without the dropped step."
+)
+
+
+class StepBuffers(Buffers):
+    """As `Buffers`, it holds those that are awake. All workers agree on which those are."""
+
+    def __init__(self, model: nn.Module, warn: Callable[[str], None]) -> None:
+        super().__init__(model)
+        self._all, self._warn = self._places, warn
+        self._resting = Buffers.at([])
+        self._copies: list[torch.Tensor] = []
+        self._at_rest = self._at_start = torch.empty(0)
+
+    def rest(self) -> None:
+        """All workers call this at the same point."""
+        large = [_may_rest(tensor) for tensor in Buffers.at(self._all).tensors()]
+        self._places = [place for place, rests in zip(self._all, large, strict=True) if not rests]
+        self._resting = Buffers.at([p for p, rests in zip(self._all, large, strict=True) if rests])
+        if self._resting:
+            self._copies = [tensor.cpu() for tensor in self._resting.tensors()]
+            self._at_rest = self._marks()
+
+    def begin(self) -> list[torch.Tensor]:
+        """Before a step. Returns what `undo` needs."""
+        if self._resting:
+            self._at_start = self._marks()
+        return self.copy()
+
+    def undo(self, copies: list[torch.Tensor]) -> None:
+        Buffers.at(self._places[: len(copies)]).restore(copies)
+        if self._resting and (changed := self._changed_since(self._at_start)):
+            if not torch.equal(self._at_start[changed], self._at_rest[changed]):
+                self._warn(_NO_COPY)
+                return
+            self.resting(changed).restore([self._copies[index] for index in changed])
+
+    def stirred(self) -> Number:
+        """Whether one that rests has changed."""
+        return later((self._marks() != self._at_rest).any()) if self._resting else 0.0
+
+    def changed(self) -> list[int]:
+        return self._changed_since(self._at_rest)
+
+    def resting(self, indices: Collection[int]) -> Buffers:
+        return Buffers.at([self._resting._places[index] for index in indices])
+
+    def wake(self, indices: Collection[int]) -> None:
+        others = [index for index in range(len(self._copies)) if index not in indices]
+        self._places = self._places + self.resting(indices)._places
+        self._resting, self._copies = self.resting(others), [self._copies[i] for i in others]
+        self._at_rest, self._at_start = self._at_rest[others], self._at_start[others]
+
+    def _changed_since(self, marks: torch.Tensor) -> list[int]:
+        changes = (self._marks() != marks).any(1).tolist()
+        return [index for index, changed in enumerate(changes) if changed]
+
+    def _marks(self) -> torch.Tensor:
+        """A row for each: its length, its last bytes, and the rest's words summed in columns."""
+        tensors = self._resting.tensors()
+        marks = torch.zeros(len(tensors), 5 * _COLUMNS, dtype=torch.int32, device=tensors[0].device)
+        for tensor, row in zip(tensors, marks, strict=True):
+            raw = _as_bytes(tensor)
+            rest = len(raw) % (4 * _COLUMNS)
+            words = raw[: len(raw) - rest].view(torch.int32).view(-1, _COLUMNS)
+            torch.sum(words, 0, dtype=torch.int32, out=row[:_COLUMNS])
+            row[_COLUMNS : _COLUMNS + rest].copy_(raw[len(raw) - rest :])
+            row[-1].fill_(len(words))
+        return marks
+
+
+def _may_rest(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and not tensor.is_cpu and tensor.nbytes >= _LEAST_BYTES
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    raw = tensor.contiguous().view(-1).view(torch.uint8)
+    return raw.clone() if raw.storage_offset() % 4 else raw

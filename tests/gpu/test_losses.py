@@ -1,0 +1,167 @@
+"""Workers, devices and links fail, and the run ends with the bits of an unbroken one."""
+
+import gc
+import os
+import time
+
+import gpus
+import kit
+import pytest
+import strikes
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import raytrainer as rt
+from raytrainer.comm.nccl import Nccl
+from raytrainer.comm.torch_group import TorchGroup
+
+if gpus.SIMULATED:
+    import fakecuda
+
+WORKERS = 3
+IMPATIENT = rt.Recovery(stall_seconds=8)
+
+
+def fit(trainer, *blows, learner=None, **settings):
+    events = kit.Events()
+    result = strikes.fit(
+        trainer, *blows, learner=learner, workers=WORKERS, progress=events, **settings
+    )
+    return result, "\n".join(change.reason for change in events.of(rt.WorkersChanged))
+
+
+def assert_recovers(trainer, *blows, saying, recovery=IMPATIENT, **settings):
+    """The first run also waits for the workers that an earlier test has cost."""
+    whole, said = fit(trainer, **settings)
+    assert not said
+    result, said = fit(trainer, *blows, recovery=recovery, **settings)
+    assert saying in said
+    strikes.assert_same_end(result, whole, lossy=True)
+    return said
+
+
+def strike(folder, blow, rank=1, hook="on_step_end", step=4):
+    return strikes.Strike(folder / blow.__name__, blow, hook, step=step, rank=rank)
+
+
+def before_collective(nth, blow):
+
+    def arm():
+        calls = []
+
+        def hook(*_):
+            calls.append(None)
+            if len(calls) == nth:
+                fakecuda.before_collective.remove(hook)
+                blow()
+
+        fakecuda.before_collective.append(hook)
+
+    return arm
+
+
+@pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("zero1", 2)])
+def test_a_worker_is_killed(trainer, tmp_path, strategy, rank):
+    blow = strike(tmp_path, strikes.kill, rank)
+    assert_recovers(trainer, blow, saying=f"Worker {rank} died", strategy=strategy)
+
+
+def synced():
+    return nn.Sequential(nn.Linear(4, 4), nn.SyncBatchNorm(4), kit.noisy_model())
+
+
+@pytest.mark.parametrize("own_sum", [False, True], ids=["SyncBatchNorm", "lockstep"])
+def test_a_worker_is_killed_while_the_others_are_in_the_steps_own_sum(trainer, tmp_path, own_sum):
+    armed = tmp_path / "armed"
+
+    def step(model, batch):
+        context = rt.context()
+        due = model.training and (context.step, context.rank) == (5, 1)
+        if due and armed.exists() and kit.once(tmp_path / "killed"):
+            strikes.kill()
+        if own_sum and model.training:
+            count = batch[0].new_ones(())
+            dist.all_reduce(count)
+            assert count == WORKERS, "The user's code trips over garbage"
+        return kit.mse(model, batch)
+
+    parts = {"step": step, "lockstep": own_sum, "model": strikes.model if own_sum else synced}
+    arm = kit.At(1, lambda _: armed.touch())
+    assert_recovers(trainer, arm, saying="Worker 1 died", learner=parts)
+
+
+def test_a_second_worker_is_lost_while_the_group_connects(trainer, tmp_path):
+    def die_in_connecting():
+        Nccl.connect = lambda *_: strikes.kill()
+
+    blows = strike(tmp_path, die_in_connecting, 0, step=3), strike(tmp_path, strikes.kill, 2)
+    said = assert_recovers(trainer, *blows, saying="Worker 2 died")
+    assert ("Worker 0 died" in said, "stalled" in said) == (True, False)
+
+
+def test_a_kernel_hangs(trainer, tmp_path):
+    def hang():
+        fakecuda.hang_kernel() if gpus.SIMULATED else torch.cuda._sleep(1 << 50)
+
+    said = assert_recovers(trainer, strike(tmp_path, hang), saying="Worker 1 stalled")
+    assert said.count("stalled") == 1
+
+
+@gpus.simulated
+def test_a_link_hangs(trainer, tmp_path):
+    blow = strike(tmp_path, fakecuda.cut_link)
+    assert_recovers(trainer, blow, saying="The workers stalled")
+
+
+@gpus.simulated
+@pytest.mark.parametrize("hook", ["on_step_end", "on_validation_end"])
+def test_a_device_breaks(trainer, tmp_path, hook):
+    blow = strike(tmp_path, fakecuda.break_device, 0, hook, step=6)
+    assert_recovers(trainer, blow, saying="Worker 0 lost its device (")
+
+
+@gpus.simulated
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+@pytest.mark.parametrize("nth", [1, 2, 3])
+def test_no_step_is_kept_on_a_sum_that_a_neighbours_abort_has_filled(
+    trainer, tmp_path, strategy, nth
+):
+    """Worker 0 dies in a sum, worker 1 aborts, and worker 2 hears of neither for a while."""
+
+    def deafen():
+        for group in gc.get_objects():
+            if type(group) is TorchGroup:
+                flag = group._aborted.set
+                group._aborted.set = lambda flag=flag: (time.sleep(2), flag())
+
+    blows = strike(tmp_path, before_collective(nth, strikes.kill), 0)
+    assert_recovers(
+        trainer, strike(tmp_path, deafen, 2), blows, saying="Worker 0 died", strategy=strategy
+    )
+
+
+def test_a_failed_assertion_on_the_device_is_the_codes_fault_and_ends_the_run(trainer, tmp_path):
+    def overrun():
+        if gpus.SIMULATED:
+            fakecuda.break_device("device-side assert triggered")
+        else:
+            torch.zeros(1, device="cuda")[torch.ones(1, dtype=torch.long, device="cuda")]
+
+    with pytest.raises(rt.TrainingError, match="device-side assert") as caught:
+        fit(trainer, strike(tmp_path, overrun), name="r")
+    assert caught.value.rank == 1
+    resumed, whole = fit(trainer, name="r")[0], fit(trainer)[0]
+    strikes.assert_same_end(resumed, whole, lossy=True)
+
+
+def test_a_worker_is_killed_in_predict(trainer, tmp_path):
+    def predict(model, batch):
+        if rt.context().rank == 1 and kit.once(tmp_path / "killed"):
+            os._exit(1)
+        return model(batch[0])
+
+    data, parts = gpus.loader(70), gpus.learner(predict_step=predict)
+    found = trainer(workers=WORKERS).predict(parts, data)
+    assert (tmp_path / "killed").exists()
+    torch.testing.assert_close(found, gpus.network()(data.dataset.tensors[0]))
