@@ -13,7 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
+from raytrainer.comm.group import Group
 from raytrainer.devices import kinds
+from raytrainer.parallel.resting import StepBuffers
 
 pytestmark = gpus.needed
 
@@ -101,6 +103,21 @@ def test_a_weight_on_the_device_counts_as_a_number_does_also_when_it_is_zero(on_
     there, here = weighing(lambda count: count), weighing(int)
     assert_close(there.model, here.model)
     assert there.metrics == pytest.approx(here.metrics)
+
+
+@pytest.mark.parametrize("loss", ["constant", "none", "nan"])
+def test_nothing_else_is_asked_of_a_piece_whose_weight_on_the_device_is_zero(on_gpu, loss):
+    def masked(model, batch):
+        kept = batch[1] == 0
+        logits, targets = model(batch[0])[kept], batch[1][kept]
+        losses = {"constant": logits.new_zeros(()), "none": None}
+        mean = F.cross_entropy(logits, targets)
+        mean = mean if len(targets) else losses.get(loss, mean)
+        return rt.Output(mean, preds=logits, targets=targets, weight=kept.sum())
+
+    metrics = {"most": lambda output: output.preds.max()}  # It raises if there are none.
+    result = on_gpu(metrics=metrics).fit(learner(step=masked, micro_batch_size=2), loader())
+    assert_close(result.model, plain_loop(loader(), step=lambda *args: masked(*args).loss))
 
 
 def test_a_weight_on_the_device_is_refused_if_it_is_negative(on_gpu):
@@ -282,6 +299,28 @@ def test_a_dropped_step_leaves_no_trace_in_a_large_buffer(on_gpu, tmp_path, drop
     with pytest.raises(rt.TrainingError, match="the first time"):
         on_gpu(name="r").fit(own, loader())
     assert_close(on_gpu(name="r").fit(own, loader()).model, plain_loop(loader(), model=Tabled))
+
+
+def test_a_layer_can_be_frozen_after_a_large_buffer_has_changed(on_gpu):
+    freeze = kit.At(6, lambda context: context.model.inner[0].requires_grad_(False))
+    result = on_gpu(callbacks=[freeze]).fit(learner(model=Tabled), loader())
+    kit.assert_same_bits({"": result.model.table}, {"": plain_loop(loader(), model=Tabled).table})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: t[:2042].neg_(), lambda t: t[: 1021 * 512].zero_(), lambda t: t.copy_(t.roll(1021))],
+    ids=["signs", "zeros", "moved"],
+)
+def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
+    model = nn.Module()
+    model.register_buffer("table", torch.ones(1021 * 1024, device="cuda"))
+    model.table[-1] = 2
+    buffers = StepBuffers(model, pytest.fail)
+    buffers.rest(Group())
+    assert not float(buffers.stirred())
+    change(model.table.data)
+    assert float(buffers.stirred())
 
 
 def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):

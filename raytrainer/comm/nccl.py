@@ -27,12 +27,15 @@ _ABORT_SECONDS = 10.0
 
 
 class Nccl:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, kind: Kind):
+    def __init__(
+        self, store: Callable[[], dist.Store], rank: int, size: int, timeout: timedelta, kind: Kind
+    ) -> None:
         backend: Any = dist.ProcessGroupNCCL
         options = backend.Options(is_high_priority_stream=True)
         options._timeout = timeout
-        self.backend = backend(dist.PrefixStore("nccl", store), rank, size, options)
-        self._store, self._kind = store, kind
+        self.backend = backend(dist.PrefixStore("nccl", store()), rank, size, options)
+        self._store = store()  # A connection of its own: one that waits for a key answers nobody.
+        self._kind = kind
         self._aborts: list[threading.Thread] = []
         self._once = threading.Lock()
 

@@ -87,7 +87,7 @@ class TorchGroup(Group):
         usable = kind.backend == "nccl" and dist.is_nccl_available() and not at.only_gloo
         # NCCL refuses two ranks on one GPU. Gloo takes them.
         if usable and len(set(self.gather(kind.identity))) == self.size:
-            self._nccl = nccl = Nccl(at.store(), self.rank, self.size, at.timeout, kind)
+            self._nccl = nccl = Nccl(at.store, self.rank, self.size, at.timeout, kind)
             self._abortable(lambda: nccl.connect(nccl.backend))
             self.transport = "NCCL"
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrainer.comm.group import BUCKET_BYTES, Group, Wait
+from raytrainer.data.feed import Piece
 from raytrainer.devices.later import Number
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.buckets import Order, lay_out, take
@@ -73,15 +74,19 @@ class FlatSums(Sums):
         self._arrived: list[int] = []
         self._outside: list[tuple[torch.Tensor, torch.Tensor]] = []  # Parameters, with their views.
         self._outside_bytes = 0
+        self._moving = False  # Whether gradients may move into their buckets as they come.
 
     def forwarding(self) -> AbstractContextManager[None]:
         splits = self._group.overlaps and self._bytes > BUCKET_BYTES
         return _splitting_graphs() if splits else super().forwarding()
 
-    def before_backward(self, last: bool) -> None:
-        self._arrived = []
-        if last and self._early:
+    def before_backward(self, last: bool, plain: bool) -> None:
+        self._arrived, self._moving = [], plain
+        if last and plain and self._early:
             self._missing = [set(bucket.offsets) for bucket in self._buckets[: self._early]]
+
+    def after_piece(self, piece: Piece, counts: bool) -> None:
+        self._moving = False
 
     def arrivals(self) -> list[int]:
         return [index for index, times in Counter(self._arrived).items() if times == 1]
@@ -137,7 +142,7 @@ class FlatSums(Sums):
 
     def _arrive(self, at: int, index: int, view: torch.Tensor, parameter: torch.Tensor) -> None:
         self._arrived.append(index)
-        if at >= len(self._sent) and parameter.grad is not view:
+        if self._moving and at >= len(self._sent) and parameter.grad is not view:
             self._outside.append((parameter, view))
             self._outside_bytes += view.nbytes
             if self._outside_bytes >= min(BUCKET_BYTES, self._bytes // 16):

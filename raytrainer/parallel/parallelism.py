@@ -129,7 +129,7 @@ class Parallelism:
         """Add a piece's gradient, times `weight` and `scale`. `run` is the learner's backward."""
         loss, plain = loss.float() if loss.itemsize < 4 else loss, run is torch.Tensor.backward
         self._pieces.append((weight, later(loss)))
-        self._sums.before_backward(last and plain)  # The learner's own may look at the gradients.
+        self._sums.before_backward(last, plain)
         if isinstance(weight, Later):
             run(loss * (weight.tensor * scale).to(loss))
         elif plain:  # Two operations fewer than with a product.
@@ -149,9 +149,9 @@ class Parallelism:
         """
         ballot = ballot._replace(weight=len(self._pieces))
         stirred = buffers.stirred()
+        norm = self._sums.send(ballot)  # First, since workers differ in what has left already.
         if self._shares_early and buffers and self.group.size > 1:
             self._share(buffers, Vote(self.group.gather(ballot)))
-        norm = self._sums.send(ballot)
         self._norm = None if norm is None else float(norm)
         self.group.arrived()
         if float(stirred):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection
 import torch
 from torch import nn
 
+from raytrainer.comm.group import Group
+from raytrainer.data.nested import fingerprint
 from raytrainer.devices.later import Number, later
 from raytrainer.parallel.buffers import Buffers
 
@@ -32,11 +34,15 @@ class StepBuffers(Buffers):
         self._copies: list[torch.Tensor] = []
         self._at_rest = self._at_start = torch.empty(0)
 
-    def rest(self) -> None:
-        """All workers call this at the same point."""
-        large = [_may_rest(tensor) for tensor in Buffers.at(self._all).tensors()]
-        self._places = [place for place, rests in zip(self._all, large, strict=True) if not rests]
-        self._resting = Buffers.at([p for p, rests in zip(self._all, large, strict=True) if rests])
+    def rest(self, group: Group) -> None:
+        """Those that all workers have alike. Others are shared in the first step."""
+        tensors = Buffers.at(self._all).tensors()
+        own = [_marks([tensor]).tolist() if _may_rest(tensor) else None for tensor in tensors]
+        everyones = group.gather([marks and fingerprint(marks) for marks in own])
+        alike = [len(set(each)) == 1 and None not in each for each in zip(*everyones, strict=False)]
+        rests = dict(enumerate(alike))
+        self._places = [place for i, place in enumerate(self._all) if not rests.get(i)]
+        self._resting = Buffers.at([place for i, place in enumerate(self._all) if rests.get(i)])
         if self._resting:
             self._copies = [tensor.cpu() for tensor in self._resting.tensors()]
             self._at_rest = self._marks()
@@ -76,17 +82,22 @@ class StepBuffers(Buffers):
         return [index for index, changed in enumerate(changes) if changed]
 
     def _marks(self) -> torch.Tensor:
-        """A row for each: its length, its last bytes, and the rest's words summed in columns."""
-        tensors = self._resting.tensors()
-        marks = torch.zeros(len(tensors), 5 * _COLUMNS, dtype=torch.int32, device=tensors[0].device)
-        for tensor, row in zip(tensors, marks, strict=True):
-            raw = _as_bytes(tensor)
-            rest = len(raw) % (4 * _COLUMNS)
-            words = raw[: len(raw) - rest].view(torch.int32).view(-1, _COLUMNS)
-            torch.sum(words, 0, dtype=torch.int32, out=row[:_COLUMNS])
-            row[_COLUMNS : _COLUMNS + rest].copy_(raw[len(raw) - rest :])
-            row[-1].fill_(len(words))
-        return marks
+        return _marks(self._resting.tensors())
+
+
+def _marks(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A row for each: its words summed down the columns and along the rows, and its last bytes."""
+    marks = tensors[0].new_zeros(len(tensors), 5 * _COLUMNS + 1, dtype=torch.int64)
+    for tensor, row in zip(tensors, marks, strict=True):
+        raw = _as_bytes(tensor)
+        rest = len(raw) % (4 * _COLUMNS)
+        words = raw[: len(raw) - rest].view(torch.int32).view(-1, _COLUMNS)
+        row[:_COLUMNS].copy_(words.sum(0, dtype=torch.int32))  # A wider sum would copy them all.
+        row[_COLUMNS : _COLUMNS + rest].copy_(raw[len(raw) - rest :])
+        places = torch.arange(len(words), device=tensor.device) * 2 + 1
+        row[-2].copy_((words.sum(1, dtype=torch.int32) * places).sum())
+        row[-1].fill_(len(raw))
+    return marks
 
 
 def _may_rest(tensor: torch.Tensor) -> bool:

@@ -44,8 +44,11 @@ class Sums:
         """Around a piece's forward pass."""
         return _AS_IT_IS
 
-    def before_backward(self, last: bool) -> None:
-        """`last`: this worker has no further piece in the step."""
+    def before_backward(self, last: bool, plain: bool) -> None:
+        """`last`: this worker has no further piece in the step.
+
+        Unless the pass is `plain`, the user's code may look at the gradients, and keep them.
+        """
 
     def after_piece(self, piece: Piece, counts: bool) -> None:
         """Also called for a piece that was left out."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from raytrainer.checkpoint import codec
+from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
 from raytrainer.learner import Learner
@@ -140,10 +141,10 @@ class TrainState:
         self.buffers = StepBuffers(self.model, self._warn)
         self._watch = Watch(self.model, Buffers(self.model))
 
-    def rest_buffers(self) -> None:
-        """All workers call this. `deterministic` puts buffers back after each piece."""
+    def rest_buffers(self, group: Group) -> None:
+        """All call this, between steps. `deterministic` puts buffers back after each piece."""
         if not self._plan.deterministic:
-            self.buffers.rest()
+            self.buffers.rest(group)
 
     def transaction(self) -> Transaction:
         return Transaction(self.buffers, self.tally, self._plan.deterministic)

@@ -65,8 +65,10 @@ class Forward:
             self._check_labels(piece)
         if output.weight is None and not piece.counted:
             self._context._outbox.warn(_UNCOUNTED)
-        weight = _weight(piece.samples if output.weight is None else output.weight, waits)
         loss = output.loss
+        # Any other loss is an error, unless the piece is left out.
+        waits = waits or not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1)
+        weight = _weight(piece.samples if output.weight is None else output.weight, waits)
         if weight and loss is not None and not isinstance(loss, numbers.Real):
             if not isinstance(loss, torch.Tensor):
                 raise ConfigError(
@@ -86,8 +88,12 @@ class Forward:
             tally.add_number(name, value, weight)
         if tally.wants_outputs:
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
-            with torch.no_grad():
-                tally.add_output(Output(**fields), weight)
+            try:
+                with torch.no_grad():
+                    tally.add_output(Output(**fields), weight)
+            except Exception:
+                if float(weight):  # Else the step will be done again, without this piece.
+                    raise
 
     def _check_labels(self, piece: Piece) -> None:
         self._unchecked -= 1

@@ -63,7 +63,6 @@ class Pieces:
 
     def lay_out(self) -> None:
         """At the start, and when the trained parameters have changed. All workers call this."""
-        self.state.rest_buffers()
         try:
             self.state.ever_trained.update(self.parallel.lay_out())
             if self.lockstep:

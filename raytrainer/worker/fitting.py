@@ -183,6 +183,7 @@ class Fitting:
 
     def _train(self) -> Stop:
         self._faults.recall()
+        self._state.rest_buffers(self._group)
         self._pieces.lay_out()
         return loop.run(self._training, self._build.job.plan.loop)
 

@@ -102,7 +102,7 @@ def test_a_second_worker_is_lost_while_the_group_connects(trainer, tmp_path):
 
 def test_a_kernel_hangs(trainer, tmp_path):
     def hang():
-        fakecuda.hang_kernel() if gpus.SIMULATED else torch.cuda._sleep(1 << 50)
+        fakecuda.hang_kernel() if gpus.SIMULATED else torch.cuda._sleep(1 << 37)  # A minute.
 
     said = assert_recovers(trainer, strike(tmp_path, hang), saying="Worker 1 stalled")
     assert said.count("stalled") == 1

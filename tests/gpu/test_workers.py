@@ -77,6 +77,37 @@ def test_buckets_that_leave_during_the_backward_pass_give_the_same_sums(trainer,
     assert_close(result.model, plain_loop(loader(81), model=wide))
 
 
+def test_a_worker_without_a_piece_keeps_the_order_of_buckets_and_buffers(trainer):
+    def counting():
+        model = wide()
+        model.register_buffer("calls", torch.zeros(()))
+        model.register_forward_hook(lambda model, *_: (model.calls.add_(1), None)[1])
+        return model
+
+    result = trainer(workers=2, epochs=2).fit(learner(model=counting), loader(49))
+    assert_close(result.model, plain_loop(loader(49), 2, model=counting))
+
+
+def test_gradients_that_a_backward_of_the_users_keeps_are_not_overwritten(trainer):
+    held = {}
+
+    def step(model, batch):
+        held["parameters"] = [p for name, p in model.named_parameters() if name != "unused"]
+        return gpus.step(model, batch)
+
+    def twice(loss):
+        (3 * loss).backward(retain_graph=True)
+        first = [parameter.grad for parameter in held["parameters"]]
+        for parameter in held["parameters"]:
+            parameter.grad = None
+        (2 * loss).backward()
+        for parameter, gradient in zip(held["parameters"], first, strict=True):
+            parameter.grad = gradient - parameter.grad
+
+    result = trainer(workers=2).fit(learner(model=wide, step=step, backward=twice), loader(64))
+    assert_close(result.model, plain_loop(loader(64), model=wide))
+
+
 @pytest.mark.parametrize("precision", gpus.HALF)
 def test_deterministic_gives_the_same_bits_on_any_count(trainer, precision):
     def fit(workers):
@@ -111,12 +142,13 @@ def test_sync_batch_norm_is_one_batch_norm_over_the_whole_batch(trainer):
     assert_close(result.model, plain_loop(loader(), model=normed(nn.BatchNorm1d)))
 
 
-def test_a_large_buffer_that_starts_to_change_is_shared_from_then_on(trainer):
-    def tabled():
-        model = network()
-        model.register_buffer("table", torch.ones(1 << 17))
-        return model
+def tabled():
+    model = network()
+    model.register_buffer("table", torch.ones(1 << 17))
+    return model
 
+
+def test_a_large_buffer_that_starts_to_change_is_shared_from_then_on(trainer):
     def changing(model, batch):
         context = rt.context()
         assert model.table[-1] == 1 + max(context.step - 3, 0)
@@ -125,6 +157,18 @@ def test_a_large_buffer_that_starts_to_change_is_shared_from_then_on(trainer):
 
     result = trainer(workers=2).fit(learner(model=tabled, step=changing), loader())
     assert result.model.table[-1] == 7
+
+
+def test_a_large_buffer_that_on_start_fills_on_one_worker_reaches_the_others(trainer):
+    class Filling(rt.Callback):
+        def on_start(self, context):
+            context.model.table += context.rank == 0
+
+        def on_step_end(self, context):
+            assert context.model.table[-1] == 2
+
+    result = trainer(workers=2, callbacks=[Filling()]).fit(learner(model=tabled), loader())
+    assert result.model.table[-1] == 2
 
 
 def test_what_lay_on_the_drivers_gpu_lands_on_each_workers_own(trainer):
