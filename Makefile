@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Simulated GPUs, unless torch finds real ones.
+GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("tests/fakecuda/run 4")')
 
-.PHONY: install demo lint test test-launch test-faults libraries test-libraries test-cluster chaos bench
+.PHONY: install demo lint test test-launch test-faults test-gpu libraries test-libraries test-cluster
+.PHONY: chaos chaos-gpu bench
 
 install: .venv/installed
 
@@ -28,6 +31,9 @@ test-launch: install
 test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
 
+test-gpu: install
+	$(GPUS) $(BIN)/python -m pytest tests/test_gpu.py tests/gpu $(ARGS)
+
 libraries: .venv/libraries
 
 # timm would bring torchvision, which the parts that are tested do without.
@@ -44,6 +50,9 @@ test-cluster: install
 
 chaos: install
 	$(BIN)/python benchmarks/chaos.py $(ARGS)
+
+chaos-gpu: install
+	$(GPUS) $(BIN)/python benchmarks/chaos.py --gpus --faults 50 --per-run 13 --stall-seconds 8 $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'

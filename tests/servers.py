@@ -6,7 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import urllib.request
+from pathlib import Path
 
 from kit import wait_until
 
@@ -74,3 +76,13 @@ def seaweed(folder):
     command += ["-master.raftHashicorp", "-s3.port.iceberg=0", "-volume.minFreeSpace=10MiB"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     return Server(command, folder, f"http://127.0.0.1:{ports['s3.port']}", "/healthz")
+
+
+def torchrun(script, *arguments, cwd):
+    """Runs `script` on two workers, and returns what they printed."""
+    Path(cwd, "script.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", "script.py"]
+    done = subprocess.run([*command, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,9 +1,5 @@
 """`fit` inside a group that torchrun or Ray Train has started."""
 
-import subprocess
-import sys
-import textwrap
-
 import kit
 import pytest
 import servers
@@ -25,12 +21,8 @@ SCRIPT = """
 @pytest.mark.parametrize(("switch", "transport"), [("1", "shared memory"), ("0", "Gloo")])
 def test_under_torchrun(tmp_path, monkeypatch, switch, transport):
     monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", switch)
-    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={servers.free_ports(1)[0]}", "script.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count(f"Run r: Linear on 2 workers (cpu, {transport})") == 1
+    output = servers.torchrun(SCRIPT, cwd=tmp_path)
+    assert output.count(f"Run r: Linear on 2 workers (cpu, {transport})") == 1
     assert rt.open_run(tmp_path / "runs/r").history[0]["train/workers"] == 2
 
 

@@ -1,9 +1,6 @@
 """`fit` on GPUs in a group that a launcher has started. These need no Ray."""
 
 import os
-import subprocess
-import sys
-import textwrap
 
 import kit
 import pytest
@@ -40,17 +37,12 @@ SCRIPT = """
 
 def assert_trained_over_nccl(output):
     for name in ("ddp", "zero1"):
-        assert f"Run {name}: Sequential on 2 workers (cuda:0, NCCL)" in output
+        assert f"Run {name}: Sequential on 2 workers (cuda, NCCL)" in output
 
 
 @pytest.mark.parametrize("words", [[], ["starts"]], ids=["our group", "the script's group"])
 def test_under_torchrun(tmp_path, words):
-    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={servers.free_ports(1)[0]}", "script.py"]
-    done = subprocess.run([*command, *words], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert_trained_over_nccl(done.stdout)
+    assert_trained_over_nccl(servers.torchrun(SCRIPT, *words, cwd=tmp_path))
 
 
 def test_without_local_rank_each_worker_keeps_the_gpu_that_the_script_has_selected(tmp_path):

@@ -2,23 +2,10 @@
 
 import contextlib
 import json
-import os
-import shutil
-import subprocess
 from dataclasses import dataclass
 
 import pytest
-from machines import CHECKOUT, LOGIN, Machine, wait_until
-
-_PROGRAMS = {
-    "unshare": "util-linux",
-    "nsenter": "util-linux",
-    "ip": "iproute2",
-    "sshd": "openssh-server",
-    "ssh": "openssh-client",
-    "rsync": "rsync",
-    "uptime": "procps",
-}
+from machines import CHECKOUT, LOGIN, Machine, skip_unless_possible, wait_until
 
 
 @dataclass
@@ -41,7 +28,7 @@ class Cluster:
 @pytest.fixture(scope="session")
 def launched(tmp_path_factory):
     """The cluster as `ray up` leaves it: the second host may not have joined yet."""
-    _skip_unless_possible()
+    skip_unless_possible()
     folder = tmp_path_factory.mktemp("machines")
     laptop = Machine("laptop", 1, folder)
     head, second = Machine("head", 2, folder, laptop), Machine("second", 3, folder, laptop)
@@ -65,16 +52,3 @@ def cluster(launched):
     """The cluster with both hosts in it."""
     wait_until(lambda: launched.second.address in launched.live_nodes(), "the second host")
     return launched
-
-
-def _skip_unless_possible():
-    if not hasattr(os, "geteuid") or os.geteuid() != 0:
-        pytest.skip("Building hosts from Linux namespaces needs root")
-    path = "/usr/sbin:/usr/bin:/sbin:/bin"
-    if missing := {deb for name, deb in _PROGRAMS.items() if not shutil.which(name, path=path)}:
-        pytest.fail(f"First run: apt-get install {' '.join(sorted(missing))}", pytrace=False)
-    trial = subprocess.run(
-        ["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"], capture_output=True
-    )
-    if trial.returncode:
-        pytest.skip(f"This root may not create namespaces: {trial.stderr.decode().strip()}")

@@ -6,6 +6,7 @@ to the real machine, and all of it ends when this process does, however that hap
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 LOGIN = "trainer"
@@ -22,6 +24,15 @@ HOME = "/srv/home"  # The same path on every machine, but never the same folder.
 SUBNET = "192.0.2"  # Reserved for documentation.
 PATIENCE_SECONDS = 400
 
+_PROGRAMS = {
+    "unshare": "util-linux",
+    "nsenter": "util-linux",
+    "ip": "iproute2",
+    "sshd": "openssh-server",
+    "ssh": "openssh-client",
+    "rsync": "rsync",
+    "uptime": "procps",
+}
 _NAMESPACES = ["--net", "--pid", "--mount", "--uts", "--ipc"]
 _PACKAGES = Path(sysconfig.get_path("purelib"))
 _ENVIRONMENT = {
@@ -66,6 +77,19 @@ _SSHD = (
     "$(command -v sshd) -f /dev/null -E /tmp/sshd.log -h ~/.ssh/host_key -o UsePAM=no "
     "-o StrictModes=no -o PasswordAuthentication=no -o PermitRootLogin=prohibit-password"
 )
+
+
+def skip_unless_possible():
+    if not hasattr(os, "geteuid") or os.geteuid() != 0:
+        pytest.skip("Building hosts from Linux namespaces needs root")
+    path = "/usr/sbin:/usr/bin:/sbin:/bin"
+    if missing := {deb for name, deb in _PROGRAMS.items() if not shutil.which(name, path=path)}:
+        pytest.fail(f"First run: apt-get install {' '.join(sorted(missing))}", pytrace=False)
+    trial = subprocess.run(
+        ["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"], capture_output=True
+    )
+    if trial.returncode:
+        pytest.skip(f"This root may not create namespaces: {trial.stderr.decode().strip()}")
 
 
 def wait_until(condition, what):

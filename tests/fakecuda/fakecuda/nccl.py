@@ -7,8 +7,10 @@ import contextlib
 import ctypes
 import datetime
 import os
+import socket
 import time
 
+import psutil
 import torch
 import torch.distributed as dist
 from fakecuda import api, streams
@@ -41,7 +43,7 @@ class _Communicator:
         if len({store.get(key) for key in keys}) < size:
             raise dist.DistBackendError("NCCL error: invalid usage. Duplicate GPU detected")
         options = dist.ProcessGroupGloo._Options()
-        interface = os.environ.get("NCCL_SOCKET_IFNAME", "lo").lstrip("=")
+        interface = os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=") or _any_interface()
         options._devices = [dist.ProcessGroupGloo.create_device(interface=interface)]
         options._timeout = _NEVER
         self.wire = dist.ProcessGroupGloo(dist.PrefixStore("wire", store), rank, size, options)
@@ -67,6 +69,13 @@ class _Communicator:
         with contextlib.suppress(dist.DistError):
             return self.store.check([f"aborted/{(self.rank - 1) % self.size}"])
         return False
+
+
+def _any_interface():
+    """Loopback only if there is no other."""
+    interfaces = psutil.net_if_addrs().items()
+    names = (name for name, found in interfaces if any(a.family == socket.AF_INET for a in found))
+    return next((name for name in names if name != "lo"), "lo")
 
 
 class _Work(dist.Work):

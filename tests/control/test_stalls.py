@@ -1,0 +1,38 @@
+"""Who is to blame when workers stand still."""
+
+import pytest
+
+from raytrainer.control.coordinator import Beat, Health
+from raytrainer.control.recovery import Recovery, jammed, stalled
+
+RECOVERY = Recovery(stall_seconds=10, start_seconds=100)
+
+
+def worker(phase, seconds, silent=0):
+    return Health(silent, Beat(phase, 1, phase, seconds))
+
+
+def test_one_that_waits_for_its_peers_is_never_blamed():
+    working = worker("computing", 11)
+    others = [worker(phase, 500) for phase in ("exchanging", "connecting", "waiting")]
+    assert stalled(RECOVERY, [*others, working]) == [working]
+
+
+def test_while_waiting_looks_like_work_only_silence_is_blamed():
+    working, silent = worker("computing", 11), worker("computing", 1, silent=11)
+    assert stalled(RECOVERY, [working], entangled=True) == []
+    assert stalled(RECOVERY, [working, silent], entangled=True) == [silent]
+
+
+@pytest.mark.parametrize(
+    ("phase", "seconds", "jam"),
+    [
+        ("exchanging", 11, True),
+        ("exchanging", 9, False),
+        ("connecting", 11, False),
+        ("connecting", 101, True),
+        ("waiting", 500, False),
+    ],
+)
+def test_a_jam_is_when_nobody_has_got_on_for_as_long_as_their_phase_allows(phase, seconds, jam):
+    assert jammed(RECOVERY, [worker("computing", 11), worker(phase, seconds)]) is jam
