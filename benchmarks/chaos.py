@@ -8,6 +8,9 @@ server that has each point once, and no driver may leave a process behind. Only 
 that a row lists as "partial" may differ, and only under "ddp".
 The first faults are one of each kind. The seed fixes their order and their victims' places; the
 instant that a random one hits is up to the machine. After a failure the logs are kept.
+
+`--gpus` has four workers train on GPUs, in one shape with SyncBatchNorm. Under
+`tests/fakecuda/run 4`, kernels and links hang too, and devices break.
 """
 
 import functools
@@ -27,10 +30,17 @@ import harness
 import psutil
 import report
 from faults import stage, traces
-from faults.kinds import FREQUENT, KINDS, OUTAGE
+from faults.kinds import FREQUENT, KINDS, OF_DEVICES, OUTAGE
 
 # Workers, strategy and `deterministic`. Without that, only one count of workers gives equal bits.
 SHAPES = [(2, "ddp", False), (2, "zero1", False), ((1, 3), "ddp", True), ((1, 2), "zero1", True)]
+# On GPUs there is a fourth: whether the batch norm is synchronised.
+GPU_SHAPES = [
+    (4, "ddp", False, False),
+    (4, "ddp", False, True),
+    ((1, 4), "ddp", True, False),
+    (4, "zero1", False, False),
+]
 STEPS_A_FAULT = 80
 SPARE_STEPS = 500  # No fault comes later, so that the run outlasts its recovery.
 
@@ -79,14 +89,17 @@ def torment(run, faults, most):
 
 def campaign(scratch, options):
     """Returns how often each kind hit, and the number of runs."""
-    faults = deal(options.faults, report.chosen(KINDS, options.only), random.Random(options.seed))
+    kinds = [kind for kind in KINDS if options.gpus or kind not in OF_DEVICES]
+    faults = deal(options.faults, report.chosen(kinds, options.only), random.Random(options.seed))
+    shapes = GPU_SHAPES if options.gpus else [(*shape, False) for shape in SHAPES]
     per_run = options.per_run or min(25, math.ceil(options.faults / 2))
     steps = per_run * STEPS_A_FAULT + SPARE_STEPS
     server = stage.Server(scratch)
     server.start()
 
-    def launch(name, workers, strategy, deterministic):
+    def launch(name, workers, strategy, deterministic, synced):
         settings = {"workers": workers, "strategy": strategy, "deterministic": deterministic}
+        settings |= {"device": "cuda" if options.gpus else "cpu", "synced": synced}
         print(f"{time.strftime('%X')} {name}: {settings}, {steps} steps")
         stall = options.stall_seconds
         run = stage.Run(scratch, server, name, steps=steps, stall_seconds=stall, **settings)
@@ -94,15 +107,17 @@ def campaign(scratch, options):
         return run
 
     @functools.cache
-    def unbroken(workers, deterministic):
-        run = launch(f"unbroken-{workers}", workers, "ddp", deterministic)
+    def unbroken(workers, deterministic, synced):
+        run = launch(
+            f"unbroken-{workers}{'-synced' * synced}", workers, "ddp", deterministic, synced
+        )
         run.finish()
         return traces.read(run)
 
     hits = Counter()
-    for number, (workers, strategy, deterministic) in enumerate(cycle(SHAPES), 1):
-        expected = unbroken(0 if deterministic else workers, deterministic)
-        run = launch(f"run-{number}", workers, strategy, deterministic)
+    for number, (workers, strategy, deterministic, synced) in enumerate(cycle(shapes), 1):
+        expected = unbroken(0 if deterministic else workers, deterministic, synced)
+        run = launch(f"run-{number}", workers, strategy, deterministic, synced)
         hits.update(torment(run, faults, per_run))
         run.finish()
         traces.compare(traces.read(run), expected, lossy=strategy == "ddp")
@@ -113,6 +128,7 @@ def campaign(scratch, options):
 def main():
     parser = report.parser(__doc__, only=KINDS)
     parser.add_argument("--faults", type=int, default=100, help="default: %(default)s")
+    parser.add_argument("--gpus", action="store_true", help="train on four GPUs")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--per-run", type=int, help="faults in one run; default: up to 25")
     parser.add_argument("--stall-seconds", type=float, default=5, help="raise it on a busy machine")

@@ -96,7 +96,7 @@ def _torchrun():
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
-def _environment(scratch):
+def _environment(scratch, gpus=False):
     """Nothing of the user's own Ray, MLflow or home folder may be found or touched."""
     theirs = ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAYTRAINER_SHARED_MEMORY")
     paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
@@ -104,7 +104,7 @@ def _environment(scratch):
         **{name: value for name, value in os.environ.items() if name not in theirs},
         **dict.fromkeys((_FOLDER, "HOME", "TMPDIR", "RAY_TMPDIR"), scratch),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "CUDA_VISIBLE_DEVICES": "",
+        **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}),
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "TERM": "xterm-256color",

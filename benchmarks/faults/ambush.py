@@ -38,7 +38,10 @@ class Ambush(rt.Callback):
         self._trap.spring()
         if signal is None:
             raise RuntimeError("An injected error")
-        os.kill(os.getpid(), signal)
+        if isinstance(signal, str):
+            resolve_name(signal)()
+        else:
+            os.kill(os.getpid(), signal)
 
     on_start = partialmethod(_look, "on_start")
     on_step_end = partialmethod(_look, "on_step_end")

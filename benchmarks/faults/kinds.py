@@ -94,6 +94,22 @@ def raise_in_a_hook(run, luck):
     return f"{name}, resumes at step {stored.checkpoint().step}"
 
 
+def fail_device(fault, run, luck):
+    """With a function of the simulator's. A worker whose device has failed must go."""
+    name = luck.choice(
+        [n for n, point in POINTS.items() if not (point.first_only or point.in_regroup)]
+    )
+    run.wait_until(lambda: run.pace.progress.workers == run.most, "all workers were back")
+    trap = Trap(run.folder)
+    trap.set(name, luck.randrange(run.most), f"fakecuda:{fault}")
+    run.pace.allow(run.pace.progress.step + 50)
+    victim = run.wait_until(trap.sprung, name)
+    if fault != "cut_link":
+        with contextlib.suppress(psutil.NoSuchProcess):
+            _end(run, [psutil.Process(victim)], 0)
+    return f"pid {victim}, {name}"
+
+
 def cut_mlflow(run, luck):
     """The server stays away until the next fault has struck too."""
     run.server.await_answer()
@@ -107,6 +123,11 @@ def _one(found, luck):
 
 
 OUTAGE = "MLflow outage"
+OF_DEVICES = {
+    "kernel hangs": partial(fail_device, "hang_kernel"),
+    "link hangs": partial(fail_device, "cut_link"),
+    "device breaks": partial(fail_device, "break_device"),
+}
 KINDS = {
     "worker killed": partial(signal_actor, SEATED, SIGKILL),
     "all workers killed": kill_workers,
@@ -122,6 +143,8 @@ KINDS = {
     OUTAGE: cut_mlflow,
     "a hook raises": raise_in_a_hook,
     **{f"worker ended {name}": partial(strike_at, name) for name in POINTS},
+    **(OF_DEVICES if "FAKECUDA" in os.environ else {}),
 }
 # What can go wrong with these depends most on the moment that they hit, so they come oftener.
 FREQUENT = ["worker killed"] * 3 + ["coordinator killed", "metrics actor killed", "driver killed"]
+FREQUENT += OF_DEVICES

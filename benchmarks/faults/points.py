@@ -34,7 +34,10 @@ class Trap:
         self._folder = folder
 
     def set(self, name, rank, signal):
-        """Without a `rank` any worker will do. Without a `signal` it raises."""
+        """Without a `rank` any worker will do. `signal` is a number, a function's name, or `None`.
+
+        With `None` the worker raises.
+        """
         for old in self._folder.glob("trap.*"):
             old.unlink()
         (self._folder / "draft").write_text(json.dumps([name, rank, signal]))

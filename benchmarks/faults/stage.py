@@ -40,12 +40,12 @@ def wait_until(condition, what, seconds=PATIENCE_SECONDS, period=0.05):
     return found
 
 
-def _start(arguments, folder, scratch, **variables):
+def _start(arguments, folder, scratch, gpus=False, **variables):
     with open(folder / "output", "ab") as log:
         return subprocess.Popen(
             [sys.executable, "-m", *arguments],
             cwd=folder,
-            env=harness._environment(str(scratch)) | variables,
+            env=harness._environment(str(scratch), gpus) | variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -107,7 +107,9 @@ class Run:
 
     def launch(self):
         arguments = ["harness", "faults.training:train", json.dumps(self._settings)]
-        self.driver = _start(arguments, self.folder, self._scratch)
+        self.driver = _start(
+            arguments, self.folder, self._scratch, self._settings["device"] == "cuda"
+        )
 
     def actors(self, name):
         return self.wait_until(lambda: processes.actors(self.driver.pid, name), f"a {name}")

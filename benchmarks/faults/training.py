@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import samples
@@ -69,8 +70,8 @@ def owed(checkpoints):
     return kept
 
 
-def model():
-    hidden = [nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.2)]
+def model(norm):
+    hidden = [nn.Linear(16, 64), norm(64), nn.ReLU(), nn.Dropout(0.2)]
     return nn.Sequential(*hidden, nn.Linear(64, 10))
 
 
@@ -80,14 +81,14 @@ def step(model, batch):
     return rt.Output(F.cross_entropy(logits, targets), preds=logits, targets=targets)
 
 
-def train(name, steps, workers, strategy, deterministic, stall_seconds, mlflow):
+def train(name, steps, workers, strategy, deterministic, device, synced, stall_seconds, mlflow):
     """`workers` is a count, or the two ends of a range. It all goes into the working folder."""
     if isinstance(workers, list):
         from ray.train import ScalingConfig
 
         workers = ScalingConfig(num_workers=tuple(workers))
     learner = rt.Learner(
-        model=model,
+        model=partial(model, nn.SyncBatchNorm if synced else nn.BatchNorm1d),
         step=step,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
         scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
@@ -99,7 +100,7 @@ def train(name, steps, workers, strategy, deterministic, stall_seconds, mlflow):
         name=name,
         max_steps=steps,
         workers=workers,
-        device="cpu",
+        device=device,
         strategy=strategy,
         deterministic=deterministic,
         metrics={"accuracy": Accuracy("multiclass", num_classes=10)},
