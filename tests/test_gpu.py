@@ -326,6 +326,8 @@ def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
 def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
     """As `"mps"` would. Here a GPU stands in for it."""
     monkeypatch.setattr(kinds, "Cuda", kinds.Kind)
+    for name in ("stream", "Stream", "empty_cache", "set_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
     kinds.kind_of.cache_clear()
     try:
         result = on_gpu().fit(learner(micro_batch_size=5), loader(), loader(37))

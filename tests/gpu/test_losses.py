@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import time
 
 import gpus
@@ -122,8 +123,11 @@ def test_a_device_breaks(trainer, tmp_path, hook):
 
 
 @gpus.simulated
-@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
-@pytest.mark.parametrize("nth", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("strategy", "nth"),
+    [("ddp", 1), ("ddp", 2), ("zero1", 4)],
+    ids=["gradients", "buffers", "weights"],
+)
 def test_no_step_is_kept_on_a_sum_that_a_neighbours_abort_has_filled(
     trainer, tmp_path, strategy, nth
 ):
@@ -135,10 +139,16 @@ def test_no_step_is_kept_on_a_sum_that_a_neighbours_abort_has_filled(
                 flag = group._aborted.set
                 group._aborted.set = lambda flag=flag: (time.sleep(2), flag())
 
-    blows = strike(tmp_path, before_collective(nth, strikes.kill), 0)
-    assert_recovers(
-        trainer, strike(tmp_path, deafen, 2), blows, saying="Worker 0 died", strategy=strategy
+    def die_in_it():
+        fakecuda.cut_link()  # Its host goes on as far as it can.
+        threading.Timer(1, strikes.kill).start()
+
+    at = {"step": 10}  # In the next, no audit's collective stands before the update.
+    blows = (
+        strike(tmp_path, deafen, 2, **at),
+        strike(tmp_path, before_collective(nth, die_in_it), 0, **at),
     )
+    assert_recovers(trainer, *blows, saying="Worker 0 died", strategy=strategy)
 
 
 def test_a_failed_assertion_on_the_device_is_the_codes_fault_and_ends_the_run(trainer, tmp_path):

@@ -243,7 +243,8 @@ def test_an_error_on_one_worker_is_named_and_the_run_is_saved(trainer, tmp_path,
 
 
 @gpus.simulated
-def test_a_normal_end_aborts_no_sum_that_the_host_has_not_seen_end(trainer, tmp_path):
+@pytest.mark.parametrize("strategy", ["zero1", LocalSteps()])
+def test_a_normal_end_aborts_no_sum_that_the_host_has_not_seen_end(trainer, tmp_path, strategy):
     notes = kit.Notes(tmp_path / "notes")
 
     def watch(context):
@@ -251,7 +252,7 @@ def test_a_normal_end_aborts_no_sum_that_the_host_has_not_seen_end(trainer, tmp_
 
         fakecuda.before_abort[:] = [lambda unseen: notes.add(os.getpid(), int(unseen))]
 
-    own = trainer(workers=2, strategy="zero1", checkpoints=None, callbacks=[kit.At(1, watch)])
+    own = trainer(workers=2, strategy=strategy, checkpoints=None, callbacks=[kit.At(1, watch)])
     own.fit(learner(), loader())
     kit.wait_until(lambda: len(dict(notes.rows())) == 2)
     assert not any(unseen for _, unseen in notes.rows())
