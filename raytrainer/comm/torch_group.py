@@ -278,7 +278,9 @@ class TorchGroup(Group):
                 if work.is_completed():
                     work.wait()
                     return
-                self.check()
+            self.check()
+            if fault := self._kind.lasting_fault():  # The others may be waiting for its kernels.
+                raise fault
 
 
 def _blame(error: RuntimeError) -> BaseException:

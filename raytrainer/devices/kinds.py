@@ -58,6 +58,10 @@ class Kind:
     def wait(self) -> None:
         """Until all that it was given is done."""
 
+    def lasting_fault(self) -> RuntimeError | None:
+        """One after which it does no more work for this process. Asking waits for nothing."""
+        return None
+
     def is_broken(self, error: BaseException) -> bool:
         """Whether the device is to blame for `error`, so that another might do better."""
         return False
@@ -108,11 +112,15 @@ class Cuda(Kind):
     def wait(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def is_broken(self, error: BaseException) -> bool:
-        try:  # cuBLAS, cuDNN and NCCL each have words of their own for a fault that stays.
+    def lasting_fault(self) -> RuntimeError | None:
+        try:
             torch.cuda.current_stream(self.device).query()
-        except RuntimeError as lasting:
-            error = lasting
+        except RuntimeError as fault:
+            return fault
+        return None
+
+    def is_broken(self, error: BaseException) -> bool:
+        error = self.lasting_fault() or error  # cuBLAS, cuDNN and NCCL have words of their own.
         what = str(error).partition("\n")[0]
         return isinstance(error, torch.AcceleratorError) and not any(m in what for m in _MISTAKES)
 

@@ -126,8 +126,9 @@ class Faults:
             raise
 
     def _free_the_others(self) -> bool:
-        """False if this worker must leave: it is lost, or the group is a launcher's."""
-        if self._failure is not None and self._failure.lost:
+        """False if this worker must leave: its device is done for, or the group a launcher's."""
+        lost = self._failure is not None and self._failure.lost
+        if lost or kind_of(self._context.device).lasting_fault():
             return False
         if self._lockstep:
             if not default_group.is_ours():

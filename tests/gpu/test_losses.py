@@ -117,9 +117,9 @@ def test_a_link_hangs(trainer, tmp_path):
 
 @gpus.simulated
 @pytest.mark.parametrize("hook", ["on_step_end", "on_validation_end"])
-def test_a_device_breaks(trainer, tmp_path, hook):
-    blow = strike(tmp_path, fakecuda.break_device, 0, hook, step=6)
-    assert_recovers(trainer, blow, saying="Worker 0 lost its device (")
+def test_a_device_breaks_and_no_stall_is_waited_for(trainer, tmp_path, hook):
+    blow = strike(tmp_path, fakecuda.break_device, 0, hook, step=7 if "step" in hook else 6)
+    assert_recovers(trainer, blow, saying="Worker 0 lost its device (", recovery=rt.Recovery())
 
 
 @gpus.simulated
@@ -151,16 +151,28 @@ def test_no_step_is_kept_on_a_sum_that_a_neighbours_abort_has_filled(
     assert_recovers(trainer, *blows, saying="Worker 0 died", strategy=strategy)
 
 
-def test_a_failed_assertion_on_the_device_is_the_codes_fault_and_ends_the_run(trainer, tmp_path):
-    def overrun():
-        if gpus.SIMULATED:
-            fakecuda.break_device("device-side assert triggered")
-        else:
-            torch.zeros(1, device="cuda")[torch.ones(1, dtype=torch.long, device="cuda")]
+def overrun():
+    if gpus.SIMULATED:
+        fakecuda.break_device("device-side assert triggered")
+    else:
+        torch.zeros(1, device="cuda")[torch.ones(1, dtype=torch.long, device="cuda")]
 
+
+@pytest.mark.parametrize(("rank", "step"), [(1, 4), (0, 6)], ids=["unseen", "in validation"])
+def test_a_failed_assertion_on_the_device_ends_the_run_and_the_others_save(
+    trainer, tmp_path, rank, step
+):
+    def valid_step(model, batch):
+        if (rt.context().rank, rt.context().step) == (rank, step) and kit.once(tmp_path / "bad"):
+            overrun()
+            torch.cuda.synchronize()
+        return strikes.valid_step(model, batch)
+
+    blows = [strike(tmp_path, overrun, rank, step=step)] if step % strikes.EPOCH_STEPS else []
     with pytest.raises(rt.TrainingError, match="device-side assert") as caught:
-        fit(trainer, strike(tmp_path, overrun), name="r")
-    assert caught.value.rank == 1
+        fit(trainer, *blows, learner={"valid_step": valid_step}, name="r")
+    assert caught.value.rank == rank
+    assert rt.open_run(tmp_path / "runs" / "r").checkpoints[-1].step == step
     resumed, whole = fit(trainer, name="r")[0], fit(trainer)[0]
     strikes.assert_same_end(resumed, whole, lossy=True)
 

@@ -89,7 +89,7 @@ class Event:
         (stream or current()).wait_event(self)
 
     def query(self):
-        check_device()
+        notice_faults()
         return not self.clock.is_stuck
 
     def synchronize(self):
@@ -113,9 +113,7 @@ def everything():
 def host_waits(clock):
     if clock.is_stuck:
         forever()
-    if device.error is not None:
-        device.noticed = True
-    check_device()
+    notice_faults()
     _seen_by_host.learn(clock)
     waits[_caller()] += 1
     if device.warns:
@@ -184,8 +182,13 @@ def hang_kernel():
 
 
 def break_device(message="uncorrectable ECC error encountered"):
-    """The host's next wait raises, and from then on everything does."""
+    """The host's next wait or query raises, and from then on everything does."""
     device.error, device.noticed = f"CUDA error: {message}", False
+
+
+def notice_faults():
+    device.noticed = device.error is not None
+    check_device()
 
 
 def check_device():
