@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -19,6 +20,10 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_")):
             del os.environ[name]
+    # Under nohup or `&` these are ignored, which children inherit. A handler they do not.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     tests = Path(__file__).parent
     simulator = [tests / "fakecuda"] if "FAKECUDA" in os.environ else []
     os.environ.update(

@@ -48,6 +48,7 @@ class Terminal:
         self.screen, self.raw = pyte.Screen(80, 24), b""
         self._stream = pyte.ByteStream(self.screen)
         self._ours, self._theirs = pty.openpty()
+        self._open = [self._theirs, self._ours]
         self.modes = termios.tcgetattr(self._theirs)
         self.resize(80, 24)
         self.process = subprocess.Popen(
@@ -87,8 +88,8 @@ class Terminal:
         return self.process.returncode
 
     def hang_up(self):
-        os.close(self._ours)
-        os.close(self._theirs)
+        while self._open:
+            os.close(self._open.pop())
 
     def close(self):
         self.process.kill()
@@ -106,9 +107,8 @@ def terminal(tmp_path):
 
 
 @pytest.mark.parametrize("progress", ["auto", "dashboard"])
-def test_a_run_whose_terminal_is_closed_saves_and_stops(tmp_path, progress):
-    (tmp_path / "endless.py").write_text(textwrap.dedent(ENDLESS))
-    shown = Terminal(["endless.py", progress], tmp_path)
+def test_a_run_whose_terminal_is_closed_saves_and_stops(terminal, tmp_path, progress):
+    shown = terminal("endless.py", progress)
     shown.shows("mae")
     shown.hang_up()
     assert shown.process.wait() == 129
