@@ -29,13 +29,14 @@ from raytrainer.loggers.mlflow.model import log_model
 from raytrainer.loggers.mlflow.settings import MLflow, how_to_open, resolved
 from raytrainer.machine import usable_cores
 from raytrainer.record.recorder import Recording
+from raytrainer.redaction import redact, redact_error
 from raytrainer.result import Result
 from raytrainer.run import Run
 from raytrainer.settings import Settings
 from raytrainer.storage import layout
 from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import Files
-from raytrainer.text import printable, redact
+from raytrainer.text import printable
 from raytrainer.ui.choose import make_display
 from raytrainer.ui.display import say
 from raytrainer.worker.job import Finished, Job
@@ -70,6 +71,7 @@ class Call:
         if error is None or isinstance(error, Exception):
             self._signals.deliver()
         if isinstance(error, RaytrainerError):
+            redact_error(error)
             error.__traceback__ = None  # Our frames would only hide the user's, in its cause.
 
     def stop(self, reason: str) -> None:
@@ -102,7 +104,7 @@ class Call:
             )
             finished = self.conduct(job, recording, folder, prepare)
         except RaytrainerError as error:
-            if folder.touched:
+            if folder.touched and not folder.lost:
                 _say_what_stands(error, files)
             raise
         finally:

@@ -10,12 +10,14 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from raytrainer.errors import ConfigError
+from raytrainer.redaction import redact
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 
 
 def refuse(name: str, value: object, fix: str) -> NoReturn:
+    value = redact(value) if isinstance(value, str) else value  # Shortened, a URI is none.
     raise ConfigError(f"{name}={_short.repr(value)}: {fix}")
 
 

@@ -16,11 +16,12 @@ from raytrainer import __version__
 from raytrainer.checkpoint.store import files_of
 from raytrainer.errors import ConfigError, RaytrainerError
 from raytrainer.record.summary import columns, number
+from raytrainer.redaction import redact
 from raytrainer.run import Run, ask_to_stop, folder_of, read_about, read_live, runs_in
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files
-from raytrainer.text import one_line, printable, redact
+from raytrainer.text import one_line, printable
 from raytrainer.ui import choose, words
 from raytrainer.ui.display import say
 

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from raytrainer.redaction import redact
+
 
 class RaytrainerError(Exception):
     """The base of every error that raytrainer raises."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(RaytrainerError, ValueError):

@@ -81,7 +81,7 @@ class Run:
     def steps(self) -> pa.Table:
         """One row for each step."""
         with naming(self._files, "read"):
-            return read_table(self._files, layout.STEPS)
+            return read_table(self._files, layout.STEPS).table
 
     @property
     def checkpoints(self) -> list[StoredCheckpoint]:

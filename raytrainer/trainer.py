@@ -18,6 +18,7 @@ from raytrainer.data.kinds import check_data
 from raytrainer.data.nested import concatenate
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner
+from raytrainer.redaction import redact
 from raytrainer.result import Result
 from raytrainer.run import folder_of
 from raytrainer.settings import Settings, fit_job
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Trainer(Settings):
     """How long to train, where, and what is recorded. `docs/api.md` describes each field."""
 
     _last_run: Files | None = field(default=None, init=False, repr=False, compare=False)
+
+    def __repr__(self) -> str:
+        return redact(super().__repr__())
 
     def fit(
         self,

@@ -206,6 +206,15 @@ def ray_things():
     }
 
 
+def peak_megabytes():
+    """Of this program alone. `getrusage` would count the process that started it."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+
+
+def stored_bytes(folder):
+    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
+
+
 def cli(*arguments, **options):
     command = [sys.executable, "-m", "raytrainer", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)

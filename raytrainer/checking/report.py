@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raytrainer.text import printable, redact
+from raytrainer.redaction import redact
+from raytrainer.text import printable
 
 
 class Finding(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 from raytrainer import checks, limits
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
-from raytrainer.storage.files import Data, Files, naming
+from raytrainer.storage.files import Data, Files, naming, readable
 
 MODEL = "model.safetensors"
 TENSORS = "state.safetensors"
@@ -74,6 +74,12 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
         return StoredCheckpoint(step, epoch, files.uri, dict(metrics), files, manifest)
     except (ValueError, LookupError, TypeError) as error:
         raise CheckpointError(f"{files / MANIFEST} is damaged: {error}") from None
+
+
+def is_finished(files: Files) -> bool:
+    """Whether its writer got to the end. On Azure a kill can leave the manifest empty."""
+    with naming(files, "read"):
+        return files.exists(MANIFEST) and not (files.shared and not files.read(MANIFEST))
 
 
 def locate(checkpoint: Any) -> StoredCheckpoint:
@@ -138,9 +144,11 @@ class CheckpointStore:
         files = {name: _entry(data) for name, data in contents.items()}
         manifest = {"format": layout.FORMAT, **about, "files": files}
         text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
+        readable(text, folder / MANIFEST)
+        readable(contents[STATE], folder / STATE, limits.STATE_BYTES)
         with naming(folder, "write the checkpoint"):
             for name, data in {**contents, MANIFEST: text}.items():
-                folder.write(name, data, durable=True, guard=guard)
+                folder.write(name, data, guard=guard)
         return StoredCheckpoint(
             step, about["epoch"], folder.uri, about["metrics"], folder, manifest
         )

@@ -73,6 +73,8 @@ class DriverLink:
     def close(self, last: Sequence[Event], hurry: bool) -> list[Event]:
         self.direct(members=frozenset(), aborted=True)
         unseen: list[Event] = []
+        if self._session.disowned:
+            self._pool.metrics.abandon.remote()
         try:
             if self._exchanging is not None:
                 unseen += ray.get(self._exchanging, timeout=2 if hurry else _CLOSE_SECONDS) or []
@@ -103,7 +105,8 @@ class DriverLink:
     @property
     def _active(self) -> bool:
         """Whether the run's folder may be written to."""
-        return self._session.folder is not None and self._session.folder.touched
+        folder = self._session.folder
+        return folder is not None and folder.touched and not self._session.disowned
 
 
 def _is_done(call: Any) -> bool:

@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrainer.storage.files import Data, Files
 
 
-def _operate(files: Files, operation: str, arguments: tuple[Any, ...], options: Any) -> Any:
+def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
     try:
-        return getattr(files, operation)(*arguments, **options)
+        return getattr(files, operation)(*arguments)
     except Exception as error:
         return error  # As it is, not wrapped in one of Ray's.
 
@@ -27,16 +27,9 @@ class RelayedFiles(Files):
     def read(self, name: str, limit: int | None = None) -> bytes:
         return bytes(self._relay("read", name, limit))
 
-    def write(
-        self,
-        name: str,
-        data: Data,
-        *,
-        durable: bool = False,
-        guard: Callable[[], None] = lambda: None,
-    ) -> None:
+    def write(self, name: str, data: Data, *, guard: Callable[[], None] = lambda: None) -> None:
         guard()
-        self._relay("write", name, np.frombuffer(data, np.uint8), durable=durable)
+        self._relay("write", name, np.frombuffer(data, np.uint8))
 
     def names(self, name: str = "") -> list[str]:
         return list(self._relay("names", name))
@@ -47,12 +40,10 @@ class RelayedFiles(Files):
     def remove(self, name: str) -> None:
         self._relay("remove", name)
 
-    def _relay(self, operation: str, *arguments: Any, **options: Any) -> Any:
+    def _relay(self, operation: str, *arguments: Any) -> Any:
         there = NodeAffinitySchedulingStrategy(self.node, soft=False)
         task = _task.options(scheduling_strategy=there)
-        result = ray.get(
-            task.remote(Files(self.fs, self.root, self.uri), operation, arguments, options)
-        )
+        result = ray.get(task.remote(Files(self.fs, self.root, self.uri), operation, arguments))
         if isinstance(result, Exception):
             raise result
         return result

@@ -109,8 +109,10 @@ class RayLink:
     def _ask(self, method: Any, *arguments: Any) -> Any:
         try:
             return ray.get(method.remote(*arguments))
-        except RayError:  # The driver sees to the actor, or ends the run.
-            time.sleep(0.1)
+        except RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), CheckpointError):
+                raise cause from None
+            time.sleep(0.1)  # The driver sees to the actor, or ends the run.
             return None
 
     def _beat(self) -> Beat:

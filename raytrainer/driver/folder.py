@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import getpass
 import importlib.metadata
+import json
 import os
 import platform
 import subprocess
@@ -15,11 +17,12 @@ from dataclasses import replace
 from typing import Any
 
 from raytrainer import limits
+from raytrainer.driver.repair import repair
 from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.redaction import redact, redact_all
 from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
-from raytrainer.storage.files import Files, naming
-from raytrainer.text import redact, redact_all
+from raytrainer.storage.files import DamagedError, Files, naming
 
 _STOP_POLL_SECONDS = 1.0
 
@@ -32,18 +35,20 @@ class RunFolder:
         self.files = files
         self.stop_reason: str | None = None
         self._released = threading.Event()
-        if len(str(about)) > limits.JSON_BYTES // 4:
+        self._news = redact_all(about | _provenance())
+        if len(json.dumps(self._news, indent=1)) > limits.JSON_BYTES * 3 // 4:
             raise ConfigError("params is too large to record: keep it to settings, not data")
         quick = replace(files, patience=2.0)
         with contextlib.ExitStack() as undo:
             try:
-                layout.read_run(quick)  # A newer format is refused before anything is written.
+                with contextlib.suppress(DamagedError):
+                    layout.read_run(quick)  # A newer format is refused before anything is written.
                 self._claim = claim(quick)
                 undo.callback(self._claim.release)
+                self.repairs = repair(files)  # What the user is to be told.
                 before = layout.read_run(quick)
                 quick.remove(layout.STOP)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
-                self._news = redact_all(about | _provenance())
                 self._document = {**fresh, **self._news, **before}
                 self._document |= {k: v for k, v in self._news.items() if k == "mlflow"}
                 self._document |= {"format": layout.FORMAT, "name": files.name}
@@ -52,13 +57,14 @@ class RunFolder:
                     self._write(status="running", reason="")
             except OSError as error:
                 raise ConfigError(
-                    redact(f"storage_path: cannot write to {files}: {error}. Choose another path.")
+                    f"storage_path: cannot write to {files}: {error}. Choose another path."
                 ) from None
             undo.pop_all()
         threading.Thread(target=self._watch, name="raytrainer-stop", daemon=True).start()
 
     @property
-    def lost(self) -> bool:
+    def lost(self) -> str:
+        """Why this driver may no longer write to the run, if so."""
         return self._claim.lost
 
     def start(self) -> None:
@@ -89,7 +95,7 @@ class RunFolder:
 
     def _write(self, **changes: Any) -> None:
         self._document |= {**changes, "updated": time.time()}
-        self.files.write_json(layout.RUN, self._document, durable=True)
+        self.files.write_json(layout.RUN, self._document)
 
     def _watch(self) -> None:
         while not self._released.wait(_STOP_POLL_SECONDS):
@@ -110,4 +116,7 @@ def _provenance() -> dict[str, Any]:
         command = ["git", "rev-parse", "HEAD"]
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True)
         commit = done.stdout.decode().strip()
-    return {"versions": versions, "git_commit": commit}
+    user = None
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+        user = getpass.getuser()
+    return {"versions": versions, "git_commit": commit, "user": user}

@@ -78,6 +78,7 @@ class Local:
 
     def run(self, job: Job, session: Session) -> Finished:
         self._recorder = recorder = Recorder(session.recording)
+        self._session = session
         if session.folder is not None and session.folder.touched:
             recorder.activate()
         link = self._link(session, recorder)
@@ -100,7 +101,11 @@ class Local:
         return outcome
 
     def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
-        return self._recorder.close(last, hurry) if self._recorder else ()
+        if self._recorder is None:
+            return ()
+        if self._session.disowned:
+            self._recorder.abandon()
+        return self._recorder.close(last, hurry)
 
     def _link(self, session: Session, recorder: Recorder) -> LocalLink:
         return LocalLink(session, recorder)
@@ -109,6 +114,8 @@ class Local:
         return session.released is not None
 
     def _tick(self, session: Session, recorder: Recorder) -> None:
+        if session.disowned:
+            recorder.abandon()
         recorder.add(session.take_posted())
         session.show(recorder.drain())
 

@@ -20,6 +20,7 @@ from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.record import events as ev
 from raytrainer.record.logs import copying_logs
 from raytrainer.record.recorder import Recording
+from raytrainer.redaction import redact
 from raytrainer.text import one_line
 from raytrainer.ui.display import Display
 from raytrainer.worker.job import Finished, Job
@@ -53,6 +54,7 @@ class Session:
         self.on_pause: Callable[[ev.Paused], None] | None = None
         self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
         self._deadline = math.inf
+        self._lost = ""
         self._first_step: int | None = None  # Where this call found the run.
         self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
         self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
@@ -63,8 +65,11 @@ class Session:
             stack.enter_context(heeding(self._interrupter))
             try:
                 self._display.open()
+                for text in self.folder.repairs if self.folder else ():
+                    self.warn(text)
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)
+                self.check_claim()
                 if finished.progress is not None:
                     self._start()  # The news of a short run may have died with the metrics actor.
                 if (error := error_of(self._interrupter)) is not None:
@@ -76,6 +81,7 @@ class Session:
             except BaseException as error:
                 with contextlib.suppress(CheckpointError):  # The first error says more.
                     self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
+                self.check_claim()  # Then that is the cause of whatever else has failed.
                 if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
                     error.args = (f"{error}\n{suspect}",)
                 raise
@@ -93,20 +99,30 @@ class Session:
     def stop_request(self) -> Stop | None:
         reason = self.signals.reason or reason_of(self._interrupter)
         if reason is None and self.folder is not None:
-            reason = self.folder.stop_reason
+            reason = self.folder.stop_reason or self._lost or None
         if reason is None and time.monotonic() >= self._deadline:
             reason = f"max_seconds={self._max_seconds:g}"
         return None if reason is None else Stop("interrupted", reason)
 
-    def check_claim(self) -> None:
-        if self.folder is not None and self.folder.lost:
-            raise CheckpointError(f"Another driver has taken over the run {self.folder.files}")
+    @property
+    def disowned(self) -> bool:
+        """Whether the run's folder is gone or another driver's, so that nothing may be written."""
+        self._lost = self._lost or (self.folder.lost if self.folder else "")
+        return bool(self._lost)
 
-    def say(self, text: str, level: str = "NOTE") -> None:
+    def check_claim(self) -> None:
+        if self.disowned:
+            raise CheckpointError(self._lost) from None
+
+    def say(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
         """Tell the user now, and the run's log soon."""
-        event = ev.Logged(rank=None, level=level, text=text, time=time.time())
+        event = ev.Logged(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
         self.show([event])
         self._logs.append(replace(event, shown=True))
+
+    def warn(self, text: str) -> None:
+        """Likewise, and it stays among the run's warnings."""
+        self.say(text, "WARNING", topic=redact(text))
 
     def post(self, event: ev.Event) -> None:
         self._logs.append(event)

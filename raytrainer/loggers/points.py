@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from raytrainer.record.tables import ROWS_PER_FILE, read_history, read_table
+import pyarrow as pa
+
+from raytrainer.record.tables import read_history, read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
@@ -23,7 +25,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Cursor:
-    steps: int = 0  # Rows of each table that have been sent.
+    steps: int = 0  # The place in each table up to which it has been sent.
     system: int = 0
     row_step: int = 0  # The last row of the history that has been sent, and which of its names.
     row_names: list[str] = field(default_factory=list)
@@ -48,18 +50,25 @@ def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[Lot]:
             points = []
     if points:
         yield Lot(points, cursor, final=False)
-    while (table := read_table(run, layout.STEPS, cursor.steps, files=1)).num_rows:
-        cursor = replace(cursor, steps=cursor.steps + table.num_rows)
+    for table, end in _parts(run, layout.STEPS, cursor.steps):
+        cursor = replace(cursor, steps=end)
         chosen = [n for n, step in enumerate(table["step"].to_pylist()) if step % every_steps == 0]
         rows = table.take(chosen).to_pylist() if chosen else []
         yield Lot(
             [Point(f"step/{c}", r[c], r["step"], r["time"]) for r in rows for c in _STEP_COLUMNS],
             cursor,
         )
-        if cursor.steps % ROWS_PER_FILE:
-            break  # The file is still growing. Chasing it would keep this thread busy for good.
-    while (table := read_table(run, layout.SYSTEM, cursor.system, files=1)).num_rows:
-        cursor = replace(cursor, system=cursor.system + table.num_rows)
+    for table, end in _parts(run, layout.SYSTEM, cursor.system):
+        cursor = replace(cursor, system=end)
         rows = table.to_pylist()
         points = [Point(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows]
         yield Lot(points, cursor)
+
+
+def _parts(run: Files, folder: str, place: int) -> Iterator[tuple[pa.Table, int]]:
+    """It ends with the last file. Chasing that as it grows would keep a thread busy for good."""
+    more = True
+    while more:
+        table, place, more = read_table(run, folder, place, files=1)
+        if table.num_rows:
+            yield table, place

@@ -9,9 +9,10 @@ from dataclasses import asdict, dataclass
 from raytrainer import checks
 from raytrainer.loggers.points import Cursor, unsent
 from raytrainer.record.couriers import Mirror
+from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
-_CURSOR = "cursor.json"
+_SUFFIX = ".raytrainer"
 _FILE_BYTES = 1 << 20
 
 
@@ -30,7 +31,8 @@ class TensorBoardMirror(Mirror):
     exit_seconds = 60.0
 
     def __init__(self, settings: TensorBoard, run: Files) -> None:
-        self._run, self._folder, self._every_steps = run, run / "tensorboard", settings.every_steps
+        self._run, self._folder = run, run / layout.TENSORBOARD
+        self._every_steps = settings.every_steps
         self._data = b""
         self._name = ""
 
@@ -38,9 +40,12 @@ class TensorBoardMirror(Mirror):
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 
-        for points, cursor, _ in unsent(
-            self._run, Cursor(**self._folder.read_json(_CURSOR)), self._every_steps
-        ):
+        if not (noted := self._run.read_json(layout.TENSORBOARD_CURSOR)):
+            self._name = ""
+            for name in self._folder.names():  # Nobody knows what these hold.
+                if name.endswith(_SUFFIX):
+                    self._folder.remove(name)
+        for points, cursor, _ in unsent(self._run, Cursor(**noted), self._every_steps):
             records = io.BytesIO()
             for point in points:
                 event = Event(wall_time=point.time, step=point.step)
@@ -50,11 +55,11 @@ class TensorBoardMirror(Mirror):
                     records.write(part + masked_crc32c(part).to_bytes(4, "little"))
             if points:
                 self._append(records.getvalue())
-            self._folder.write_json(_CURSOR, asdict(cursor))
+            self._run.write_json(layout.TENSORBOARD_CURSOR, asdict(cursor))
 
     def _append(self, records: bytes) -> None:
         if not self._name or len(self._data) > _FILE_BYTES:
-            self._name, self._data = f"events.out.tfevents.{time.time():.6f}.raytrainer", b""
+            self._name, self._data = f"events.out.tfevents.{time.time():.6f}{_SUFFIX}", b""
         if self._folder.local and self._data:
             # A running TensorBoard keeps the file open, and would not see it replaced.
             with open((self._folder / self._name).root, "ab") as file:

@@ -11,6 +11,7 @@ import torch
 
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.attributes import attributes_of, changed_since, moved, others_of, put
+from raytrainer.redaction import redact
 
 State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
 
@@ -59,9 +60,9 @@ def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     module = sys.modules.get("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
         for key, metric in value.items():
-            yield f"{name}/{key}", metric
+            yield f"{redact(name)}/{redact(key)}", metric
     else:
-        yield name, value
+        yield redact(name), value
 
 
 def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
@@ -74,7 +75,7 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
         yield name, float(value)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flatten(f"{name}/{key}", item)
+            yield from flatten(f"{name}/{redact(key) if isinstance(key, str) else key}", item)
     else:
         raise ConfigError(f"The metric {name} gave a {type(value).__name__}: it must give numbers")
 

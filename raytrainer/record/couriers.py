@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from raytrainer.record.events import Event, Listener, RunStarted
+from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
 
 EXIT_SECONDS = 10.0
@@ -132,7 +133,7 @@ class MirrorCourier(Courier):
                     self._mirror.catch_up(running=not closing)
             except Exception as error:
                 if not failures:
-                    cause = f"{type(error).__name__}: {error}"[:300]
+                    cause = redact(f"{type(error).__name__}: {error}")[:300]
                     self._warn(f"{self._name} failed ({cause}). It will catch up when it can.")
                 failures += 1
                 if closing and time.monotonic() - self._closed_at > EXIT_SECONDS / 2:

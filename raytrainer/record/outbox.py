@@ -11,10 +11,12 @@ from itertools import groupby
 from typing import Any
 
 from raytrainer import limits
+from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
 from raytrainer.record.recorder import Delivery
 
 _PERIOD = 0.25
+_SECONDS = 60.0
 _RECENT_STEPS = 16_000
 _UNSENT_LINES = 10_000
 
@@ -35,6 +37,7 @@ class Outbox:
         self._started: list[ev.Event] = []
         self._paused: list[ev.Event] = []
         self._warnings: dict[str, ev.Logged] = {}
+        self._history: list[dict[str, Any]] = []
         self._suspected: set[str] = set()
         self._sending = threading.Lock()
         self._closed = threading.Event()
@@ -56,6 +59,8 @@ class Outbox:
             self._queue.append(event)
             self._started = [event] if isinstance(event, ev.RunStarted) else self._started
             self._paused = [event] if isinstance(event, ev.Paused) else self._paused
+            if isinstance(event, ev.HistoryChanged):
+                self._history[event.start :] = event.rows
 
     def step(self, step: ev.Step) -> None:
         if self.rank == 0:
@@ -95,11 +100,16 @@ class Outbox:
             self._suspected.add(text)
             self.flush()
 
-    def flush(self, durable: bool = False, seconds: float = 60.0) -> None:
+    def flush(self, seconds: float = _SECONDS) -> None:
         """Wait, within bounds, until the recorder has everything so far."""
-        deadline = time.monotonic() + seconds
-        while not self._deliver(durable) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        self._insist(False, seconds)
+
+    def store(self) -> None:
+        """Wait until everything so far is in storage, or raise `CheckpointError`."""
+        if not (self._insist(False, _SECONDS) and self._insist(True, _SECONDS)):
+            raise CheckpointError(
+                f"Cannot store the run's metrics: the recorder has taken none for {_SECONDS:g} s"
+            )
 
     def close(self) -> None:
         self._closed.set()
@@ -110,9 +120,15 @@ class Outbox:
                 self.put(report)
             self._deliver(False)
 
+    def _insist(self, durable: bool, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (delivered := self._deliver(durable)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return delivered
+
     def _deliver(self, durable: bool) -> bool:
         with self._sending:
-            items = list(self._queue)
+            items = [] if durable else list(self._queue)  # That may raise, with the events taken.
             if not items and not durable:
                 return True
             events: list[ev.Event] = []
@@ -125,6 +141,8 @@ class Outbox:
                     events.insert(0, ev.StepsDone(steps=self._recent()))
                 lost = (e for e in self._warnings.values() if self._token and e not in events)
                 warnings = [replace(event, shown=True) for event in lost]
+                if self._token and self._history:
+                    events.append(ev.HistoryChanged(start=0, rows=tuple(self._history)))
                 events = [*self._started, *warnings, *events, *self._paused]
                 again = Delivery(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None

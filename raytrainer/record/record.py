@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import threading
 import time
@@ -11,16 +12,18 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
+from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
 from raytrainer.record.live import Live
-from raytrainer.record.tables import TableWriter, read_history
+from raytrainer.record.tables import TableWriter, last_step, read_history
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files
+from raytrainer.storage.files import Files, naming
 from raytrainer.text import printable
 
 _SYSTEM_SECONDS = 10.0
 _LOG_PART_BYTES = 2 << 20
 _UNWRITTEN_LINES = 100_000
+_Entry = tuple[int, float, str]
 
 
 class Record:
@@ -31,17 +34,17 @@ class Record:
         self._log_file = log_file
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
-        self._tables = {name: TableWriter(files, name) for name in (layout.STEPS, layout.SYSTEM)}
         self._rows: dict[str, list[Any]] = defaultdict(list)
         self._dirty: set[str] = set()
-        # Each row's step, its time and its line, so that a long history is not encoded again.
-        self._history = list(map(_entry, read_history(files)))
         self._lines: list[str] = []
         self._remote_log: bytes | None = None
         self._sampled = 0.0
-        self.live = Live.from_json(files.read_json(layout.LIVE))
-        tail = self._tables[layout.STEPS].tail
-        self.last_step: int = tail["step"][-1].as_py() if tail.num_rows else 0
+        with naming(files, "read"):
+            self._tables = {n: TableWriter(files, n) for n in (layout.STEPS, layout.SYSTEM)}
+            # Each row's step, its time and its line, so that a long history is not encoded again.
+            self._history = list(map(_entry, read_history(files)))
+            self.live = Live.from_json(files.read_json(layout.LIVE))
+            self.last_step = last_step(files)
 
     @property
     def backlog(self) -> int:
@@ -71,30 +74,41 @@ class Record:
                 self._lines.append(line)
 
     def flush(self) -> None:
+        """What it could not write stays due."""
         with self._flushing:
             with self._lock:
                 dirty, self._dirty = self._dirty, set()
                 lines, self._lines = self._lines, []
                 history, live = list(self._history), asdict(self.live)
             try:
-                for name, table in self._tables.items():
-                    with self._lock:
-                        rows = self._rows.pop(name, [])
-                    if rows or name in dirty:
-                        dirty.add(name)
-                        table.append(rows)
-                if layout.HISTORY in dirty:
-                    text = "".join([line for _, _, line in history])
-                    self._files.write(layout.HISTORY, text.encode())
-                if layout.LIVE in dirty:
-                    self._files.write(layout.LIVE, json.dumps(live).encode())
-                if lines:
-                    self._append_log("".join(lines).encode(errors="backslashreplace"))
-            except OSError:
+                with naming(self._files, "write the record of"):
+                    self._write(dirty, history, live, lines)
+            except CheckpointError:
                 with self._lock:
                     self._dirty |= dirty
                     self._lines[:0] = lines
                 raise
+
+    def _write(
+        self, dirty: set[str], history: list[_Entry], live: dict[str, Any], lines: list[str]
+    ) -> None:
+        """Strikes off `dirty` what it has written."""
+        if dirty and not self._files.exists(layout.RUN):  # The next run there must not find these.
+            raise FileNotFoundError(f"it has no {layout.RUN}")
+        for name, table in self._tables.items():
+            with self._lock:
+                rows = self._rows.pop(name, [])
+            if rows or name in dirty:
+                dirty.add(name)
+                table.append(rows)
+                dirty.remove(name)
+        if layout.HISTORY in dirty:
+            self._files.write(layout.HISTORY, "".join([line for _, _, line in history]).encode())
+            dirty.remove(layout.HISTORY)
+        if layout.LIVE in dirty:
+            self._files.write(layout.LIVE, json.dumps(live).encode())
+        if lines:
+            self._append_log("".join(lines).encode(errors="backslashreplace"))
 
     def _sample_system(self) -> None:
         if len(self.live.workers) < self.live.world_size:
@@ -110,11 +124,15 @@ class Record:
         ]
 
     def _append_log(self, data: bytes) -> None:
-        if self._files.local:
-            with open((self._files / layout.LOG).root, "ab") as log:
-                log.write(data)
-            return
-        # Object stores cannot append, so the log is rewritten, and set aside when it is long.
+        if self._files.local and self._remote_log is None:
+            try:
+                with open((self._files / layout.LOG).root, "ab") as log:
+                    log.write(data)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOTSUP):
+                    raise
+        # Object stores cannot append, also when mounted. So the log is rewritten, in parts.
         if self._remote_log is None:
             self._remote_log = b""
             with contextlib.suppress(FileNotFoundError):
@@ -127,7 +145,7 @@ class Record:
         self._remote_log += data
 
 
-def _entry(row: dict[str, Any]) -> tuple[int, float, str]:
+def _entry(row: dict[str, Any]) -> _Entry:
     return row["step"], row["time"], json.dumps(row) + "\n"
 
 

@@ -12,14 +12,18 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
 from raytrainer.record.couriers import Courier, ListenerCourier, MakeMirror, MirrorCourier
 from raytrainer.record.record import Record
+from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
-from raytrainer.text import redact
+from raytrainer.storage.layout import pace
 
 _UNWRITTEN_STEPS = 500_000
 _UNSEEN_EVENTS = 50_000
+_REMOTE_SECONDS = (2.0, 30.0)  # Between two writes, in a young run and in an old one.
+_DUE_STEPS = 8_000  # Well below what the workers can send again.
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Delivery:
     generation: int
     events: Sequence[ev.Event]
     token: str | None = None  # The recorder that the sender believes it is talking to.
-    flush: bool = False
+    flush: bool = False  # Store all so far, or raise `CheckpointError`.
 
 
 class Recorder:
@@ -53,6 +57,7 @@ class Recorder:
         self._active = False
         self._started = started
         self._generation = 0
+        self._failing = False
         self._lock = threading.RLock()
         self._unseen: deque[ev.Event] = deque(maxlen=_UNSEEN_EVENTS)
         self._closed = threading.Event()
@@ -65,8 +70,7 @@ class Recorder:
                 else MirrorCourier(logger(files), lambda: self._active, self._warn)
                 for logger in recording.loggers
             ]
-            period = 1.0 if files.local else 2.0
-            threading.Thread(target=self._keep_flushing, args=(period,), daemon=True).start()
+            threading.Thread(target=self._keep_flushing, args=(files.local,), daemon=True).start()
 
     def activate(self) -> None:
         self._active = True
@@ -85,7 +89,9 @@ class Recorder:
                 current = delivery.generation == self._generation
                 self.add([e for e in delivery.events if current or isinstance(e, ev.Logged)])
             lasting = ev.RunStarted | ev.HistoryChanged
-            if delivery.flush or any(isinstance(event, lasting) for event in delivery.events):
+            if delivery.flush and self._record and self._active:
+                self._record.flush()
+            elif any(isinstance(event, lasting) for event in delivery.events):
                 self.flush()
         return self._token
 
@@ -115,8 +121,11 @@ class Recorder:
         if self._record and self._active:
             try:
                 self._record.flush()
-            except OSError as error:
-                self._warn(f"Cannot write the run's metrics yet: {error}")
+                self._failing = False
+            except CheckpointError as error:
+                if not self._failing:
+                    self._failing = True
+                    self._warn(f"{error}. Training goes on until a checkpoint is due.")
 
     def close(self, last: Sequence[ev.Event], hurry: bool = False) -> list[ev.Event]:
         """Record the `last` events, and give the loggers a bounded time to finish."""
@@ -133,21 +142,28 @@ class Recorder:
 
     def abandon(self) -> None:
         """Write nothing more, and wait for nobody."""
-        self._active = False
+        self._active, self._started = False, True  # Else a late start would activate it.
         self._closed.set()
-        for courier in self._couriers:
+        couriers, self._couriers = self._couriers, []
+        for courier in couriers:
             courier.close()
 
-    def _keep_flushing(self, period: float) -> None:
-        while not self._closed.wait(period):
-            self.flush()
+    def _keep_flushing(self, local: bool) -> None:
+        assert self._record is not None
+        began = flushed = time.monotonic()
+        while not self._closed.wait(1.0):
+            now = time.monotonic()
+            urgent = local or self._failing or self._record.backlog > _DUE_STEPS
+            if urgent or now - flushed >= pace(now - began, *_REMOTE_SECONDS):
+                self.flush()
+                flushed = now
 
     def _warn(self, text: str) -> None:
         self.add([ev.Logged(rank=None, level="WARNING", text=text, time=time.time())])
 
 
 def _redacted(event: ev.Event) -> ev.Event:
-    if isinstance(event, ev.Logged | ev.TextLogged):
+    if isinstance(event, ev.Logged | ev.TextLogged | ev.Suspected):
         return replace(event, text=redact(event.text))
     if isinstance(event, ev.RunEnded | ev.WorkersChanged):
         return replace(event, reason=redact(event.reason))

@@ -1,16 +1,19 @@
-"""A table that only grows, kept as numbered Parquet files of a fixed length."""
+"""A table that only grows, kept as numbered Parquet files of a fixed length.
+
+A row's *place* is its file's number times that length, plus its index there. Only the last file is
+short, and one that stands in for a damaged file.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrainer import limits
-from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
@@ -36,14 +39,30 @@ SCHEMAS = {
 }
 
 
-def read_table(run: Files, folder: str, start: int = 0, files: int | None = None) -> pa.Table:
-    """The rows from number `start` on, out of at most `files` files."""
+class Rows(NamedTuple):
+    table: pa.Table
+    end: int  # The place to go on reading from.
+    more: bool  # There are further files.
+
+
+def read_table(run: Files, folder: str, start: int = 0, files: int | None = None) -> Rows:
+    """The rows from the place `start` on, out of at most `files` files."""
     first, skip = divmod(start, ROWS_PER_FILE)
-    numbers = [number for number in _numbers(run, folder) if number >= first][:files]
-    parts = [_read(run, folder, number) for number in numbers]
-    if not parts:
-        return pa.Table.from_batches([], SCHEMAS[folder])
-    return pa.concat_tables(parts).slice(skip)
+    found = [number for number in numbers(run, folder) if number >= first]
+    parts, end = [empty(folder)], start
+    for number in found[:files]:
+        part = read_part(run, folder, number)
+        parts.append(part.slice(skip if number == first else 0))
+        end = max(end, number * ROWS_PER_FILE + part.num_rows)
+    rest = found[len(parts) - 1 :]
+    return Rows(pa.concat_tables(parts), rest[0] * ROWS_PER_FILE if rest else end, bool(rest))
+
+
+def last_step(run: Files, below: float = float("inf")) -> int:
+    """The last step in the files whose number is `below` that one."""
+    earlier = (number for number in reversed(numbers(run, layout.STEPS)) if number < below)
+    parts = (read_part(run, layout.STEPS, number) for number in earlier)
+    return next((part["step"][-1].as_py() for part in parts if part.num_rows), 0)
 
 
 class TableWriter:
@@ -51,8 +70,8 @@ class TableWriter:
 
     def __init__(self, run: Files, folder: str) -> None:
         self._run, self._folder = run, folder
-        self._number = max(_numbers(run, folder), default=0)
-        self.tail = read_table(run, folder, self._number * ROWS_PER_FILE)
+        self._number = max(numbers(run, folder), default=0)
+        self._tail = read_table(run, folder, self._number * ROWS_PER_FILE).table
 
     def append(self, rows: Sequence[Sequence[Any]]) -> None:
         """Store `rows`. After an error, the next call stores them with its own."""
@@ -60,40 +79,56 @@ class TableWriter:
         if rows:
             columns = [pa.array(c, f.type) for c, f in zip(zip(*rows), schema)]  # noqa: B905
             added = pa.table(columns, schema=schema)
-            self.tail = pa.concat_tables([self.tail, added]).combine_chunks()
+            self._tail = pa.concat_tables([self._tail, added]).combine_chunks()
         while True:
-            sink = pa.BufferOutputStream()
-            pq.write_table(self.tail.slice(0, ROWS_PER_FILE), sink, use_dictionary=False)
-            self._run.write(_name(self._folder, self._number), sink.getvalue().to_pybytes())
-            if self.tail.num_rows <= ROWS_PER_FILE:
+            write_part(self._run, self._folder, self._number, self._tail.slice(0, ROWS_PER_FILE))
+            if self._tail.num_rows <= ROWS_PER_FILE:
                 return
-            self.tail, self._number = self.tail.slice(ROWS_PER_FILE), self._number + 1
+            self._tail, self._number = self._tail.slice(ROWS_PER_FILE), self._number + 1
 
 
 def read_history(run: Files) -> list[dict[str, Any]]:
     """The history's rows, each with the `time` at which it was first recorded."""
     try:
-        lines = run.read(layout.HISTORY, limits.STATE_BYTES).splitlines()
-        return [dict(json.loads(line)) for line in lines]
+        return run.parse(layout.HISTORY, _history, limits.STATE_BYTES)
     except FileNotFoundError:
         return []
-    except (ValueError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{run / layout.HISTORY} is damaged: {error}") from None
 
 
-def _name(folder: str, number: int) -> str:
+def empty(folder: str) -> pa.Table:
+    return pa.Table.from_batches([], SCHEMAS[folder])
+
+
+def part_name(folder: str, number: int) -> str:
     return f"{folder}/{number:06d}.parquet"
 
 
-def _numbers(run: Files, folder: str) -> list[int]:
+def numbers(run: Files, folder: str) -> list[int]:
     stems = (name.removesuffix(".parquet") for name in run.names(folder))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
-def _read(run: Files, folder: str, number: int) -> pa.Table:
-    name = _name(folder, number)
-    data = run.read(name, limits.JSON_BYTES)
-    try:
-        return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-    except (pa.ArrowException, OSError) as error:
-        raise CheckpointError(f"{run / name} is damaged: {error}") from None
+def read_part(run: Files, folder: str, number: int) -> pa.Table:
+    def parse(data: bytes) -> pa.Table:
+        try:
+            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(error) from None
+        if table.schema != SCHEMAS[folder]:
+            raise ValueError("it has other columns")
+        return table
+
+    return run.parse(part_name(folder, number), parse, limits.JSON_BYTES)
+
+
+def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, use_dictionary=False)
+    run.write(part_name(folder, number), sink.getvalue().to_pybytes())
+
+
+def _history(data: bytes) -> list[dict[str, Any]]:
+    rows = [json.loads(line) for line in data.splitlines()]
+    if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
+        raise ValueError("a line is not a row")
+    return rows

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
 from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.store import (
-    MANIFEST,
     CheckpointStore,
     StoredCheckpoint,
     files_of,
     is_damage,
+    is_finished,
     manifest_of,
     open_checkpoint,
 )
 from raytrainer.checkpoint.writer import Writer
-from raytrainer.errors import CheckpointError
+from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.events import CheckpointSaved
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
+from raytrainer.redaction import redact
 from raytrainer.state import stored
 from raytrainer.state.train_state import Captured, TrainState
-from raytrainer.storage.files import Files
-from raytrainer.text import redact
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files, naming
 
 
 class Saver:
@@ -40,7 +40,7 @@ class Saver:
         activity: Activity,
     ) -> None:
         self._settings, self._outbox, self._activity = settings, outbox, activity
-        self._store = CheckpointStore(run)
+        self._run, self._store = run, CheckpointStore(run)
         self._writer = Writer(self._store, settings.keep if settings else (), guard)
         self.saved = 0  # The progress of the newest checkpoint, also one still being written.
         # That of the last ones for which no other step would do. Any before them are whole.
@@ -67,8 +67,12 @@ class Saver:
         if self.error is None:
             contents, about = stored.encode(state, captured)
             # The steps before a checkpoint are never done again, so their record is stored first.
-            record = partial(self._outbox.flush, durable=True)
-            self._writer.submit(contents, about, record, self._announce)
+            self._writer.submit(contents, about, self._outbox.store, self._announce)
+
+    def store_record(self) -> None:
+        """On worker 0, at the run's end, which need not bring a checkpoint."""
+        with self._activity("waiting"):
+            self._outbox.store()
 
     def wait(self) -> None:
         with self._activity("waiting"):
@@ -89,11 +93,17 @@ class Saver:
     def load(self, state: TrainState, workers: int) -> Captured | None:
         """The run's newest sound checkpoint, if it has any."""
         self.wait()
+        with naming(self._run, "read"):
+            if not self._run.exists(layout.RUN):
+                raise ConfigError(
+                    f"storage_path: worker 0 does not find the run {self._run}, which the driver "
+                    "has made. Use a storage that all processes see alike."
+                )
         damage = None
         for name in reversed(self._store.folders()):
             folder = self._store.files / name
             try:
-                if folder.exists(MANIFEST):
+                if is_finished(folder):
                     return stored.decode(state, open_checkpoint(folder), workers, branch=False)
             except CheckpointError as error:
                 if not is_damage(error):
@@ -102,7 +112,10 @@ class Saver:
                 self._writer.damaged.add(name)
                 self._outbox.note(f"{error}. Trying the checkpoint before it.", "WARNING")
         if damage is not None:
-            raise CheckpointError(f"{damage}, and the run has no sound checkpoint before it")
+            raise CheckpointError(
+                f"{damage}, and the run has no sound checkpoint before it. Restore the file from "
+                'a copy, or start over with if_exists="restart"'
+            )
         return None
 
     def _announce(self, checkpoint: StoredCheckpoint) -> None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import pyarrow.fs as pafs
 
 from raytrainer.errors import ConfigError
 from raytrainer.storage import layout
-from raytrainer.storage.claim import LEASE, claim
+from raytrainer.storage.claim import claim
 from raytrainer.storage.files import Files, naming
+from raytrainer.storage.lease import LEASE
 
 _HEADS = (layout.RUN, layout.SWEEP)
 
@@ -46,11 +48,14 @@ def _move(old: Files, new: Files) -> None:
         return
     # Other storage may have no rename. Nothing is removed until all is copied, and the folder
     # passes for a run until the very end, so that a restart that is cut off can be repeated.
-    found = old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True))
+    found = old.attempt(lambda: old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True)))
     for name in (info.path.removeprefix(f"{old.root}/") for info in found if info.is_file):
         if name != LEASE:
-            target = (new / name).root
-            new.fs.create_dir(target.rpartition("/")[0])
-            old.fs.copy_file((old / name).root, target)
+            old.attempt(partial(_copy, old / name, new / name), writing=True)
     for name in sorted(set(old.names()) - {LEASE}, key=_HEADS.__contains__):
         old.remove(name)
+
+
+def _copy(old: Files, new: Files) -> None:
+    new.fs.create_dir(new.root.rpartition("/")[0])
+    old.fs.copy_file(old.root, new.root)

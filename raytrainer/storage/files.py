@@ -3,37 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 import pyarrow.fs as pafs
 
 from raytrainer import limits
-from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.text import redact
+from raytrainer.errors import CheckpointError
+from raytrainer.redaction import redact
+from raytrainer.storage import filesystems, outage
 
 T = TypeVar("T")
 Data = bytes | memoryview
 
-_OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "abfss", "az"}
-_LASTING_CODES = {errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
-_LASTING_WORDS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT")
+_SLICE_BYTES = 40 << 20  # An object store's client copies all that it has yet to send.
+_REREAD_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
+
+
+class DamagedError(CheckpointError):
+    """A file was read, and does not hold what it should."""
 
 
 @dataclass(frozen=True)
 class Files:
-    """Names are relative to the folder. A reader sees a file whole or not at all."""
+    """Names are relative to the folder. A reader sees a file whole or not at all.
+
+    A file that has been written outlasts a power cut.
+    """
 
     fs: pafs.FileSystem
     root: str
-    uri: str  # As the user would write it. It may hold a password: show `str(self)`.
-    patience: float = 60.0  # Seconds for which a passing error is retried.
+    uri: str = field(repr=False)  # As the user would write it, with any password: show `str(self)`.
+    # For how long into an outage an operation is retried.
+    patience: float = field(default_factory=lambda: outage.SECONDS)
+    _outage: outage.Outage = field(default_factory=outage.Outage, repr=False, compare=False)
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], filesystem: Any = None) -> Self:
@@ -43,10 +51,7 @@ class Files:
         if filesystem is not None and not isinstance(filesystem, pafs.LocalFileSystem):
             return cls(filesystem, path.split("://", 1)[-1].rstrip("/"), path)
         if "://" in path:
-            try:
-                filesystem, root = pafs.FileSystem.from_uri(path)
-            except (ValueError, OSError) as error:
-                raise ConfigError(redact(f"Cannot open {path}: {error}")) from None
+            filesystem, root = filesystems.from_uri(path)
             if not isinstance(filesystem, pafs.LocalFileSystem):
                 return cls(filesystem, root.rstrip("/"), path)
             path = root
@@ -71,11 +76,7 @@ class Files:
     @property
     def shared(self) -> bool:
         """Whether this is an object store, which every machine sees alike."""
-        fs = self.fs
-        while isinstance(fs, pafs.SubTreeFileSystem):
-            fs = fs.base_fs
-        words = "".join(c if c.isalnum() else " " for c in fs.type_name).split()
-        return not _OBJECT_STORES.isdisjoint(words)
+        return filesystems.is_object_store(self.fs)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         path = self._path(name)
@@ -83,84 +84,116 @@ class Files:
         def read() -> bytes:
             with self.fs.open_input_file(path) as stream:
                 if limit is not None and stream.size() > limit:
-                    raise CheckpointError(f"{self / name} is larger than {limit:,} bytes")
+                    raise DamagedError(f"{self / name} is larger than {limit:,} bytes")
                 return bytes(stream.read())
 
-        return self._retry(read)
+        return self.attempt(read)
 
-    def write(
-        self,
-        name: str,
-        data: Data,
-        *,
-        durable: bool = False,
-        guard: Callable[[], None] = lambda: None,
-    ) -> None:
+    def parse(self, name: str, parser: Callable[[bytes], T], limit: int) -> T:
+        """Read a file that may be being replaced. `parser` raises `ValueError` if it is torn.
+
+        A remote file's size and contents take two requests, and Azure empties it before writing.
+        """
+        pauses, before = list(() if self.local else _REREAD_PAUSES), None
+        deadline = time.monotonic() + self.patience
+        while True:
+            data = self.read(name, limit)
+            try:
+                return parser(data)
+            except (ValueError, RecursionError) as error:
+                if not pauses:
+                    cause = error if data else "it is empty"
+                    raise DamagedError(f"{self / name} is damaged: {cause}") from None
+            if data == before or time.monotonic() > deadline:  # Else its writer is at work.
+                time.sleep(pauses.pop(0))
+            before = data
+
+    def write(self, name: str, data: Data, *, guard: Callable[[], None] = lambda: None) -> None:
         """Replace a file. `guard` may raise to keep it from appearing."""
         path = self._path(name)
-        parent, leaf = path.rsplit("/", 1) if "/" in path else ("", path)
+        parent, _, leaf = path.rpartition("/")
         # The leading dot hides a leftover from pyarrow's and pandas's readers.
-        draft = f"{parent}/.{leaf}.{uuid.uuid4().hex[:8]}.tmp" if parent else f".{leaf}.tmp"
+        draft = f"{path.removesuffix(leaf)}.{leaf}.{uuid.uuid4().hex[:8]}.tmp"
 
         def write() -> None:
             guard()
             if self.shared:
-                with self.fs.open_output_stream(path, compression=None) as stream:
-                    stream.write(data)
+                self._send(path, data)
                 return
-            self.fs.create_dir(parent)
+            self._make_folder(parent)
             try:
-                with self.fs.open_output_stream(draft, compression=None) as stream:
-                    stream.write(data)
-                if durable and self.local:
-                    _sync(draft)
+                self._send(draft, data)
+                filesystems.sync(self.fs, draft)
                 guard()
                 self.fs.move(draft, path)
             except BaseException:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):
                     self.fs.delete_file(draft)
                 raise
-            if durable and self.local:
-                _sync(parent)
+            filesystems.sync(self.fs, parent)
 
-        self._retry(write)
+        self.attempt(write, writing=True)
 
     def read_json(self, name: str, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
         try:
-            found = json.loads(self.read(name, limit))
+            return self.parse(name, _json_object, limit)
         except FileNotFoundError:
             return {}
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{self / name} is not valid JSON: {error}") from None
-        if not isinstance(found, dict):
-            raise CheckpointError(f"{self / name} does not hold a JSON object")
-        return found
 
-    def write_json(self, name: str, value: Any, *, durable: bool = False) -> None:
-        self.write(name, json.dumps(value, indent=1).encode(), durable=durable)
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, readable(json.dumps(value, indent=1).encode(), self / name))
 
     def names(self, name: str = "") -> list[str]:
-        selector = pafs.FileSelector(self._path(name), allow_not_found=True)
-        return sorted(info.base_name for info in self._retry(self.fs.get_file_info, selector))
+        return sorted(info.base_name for info in self._list(name))
 
     def folders(self) -> list[str]:
-        selector = pafs.FileSelector(self.root, allow_not_found=True)
-        found = self._retry(self.fs.get_file_info, selector)
-        return sorted(info.base_name for info in found if info.type == pafs.FileType.Directory)
+        return sorted(i.base_name for i in self._list("") if i.type == pafs.FileType.Directory)
 
     def exists(self, name: str = "") -> bool:
-        info = self._retry(self.fs.get_file_info, self._path(name))
-        return bool(info.type != pafs.FileType.NotFound)
+        return bool(self._kind(name) != pafs.FileType.NotFound)
 
     def remove(self, name: str) -> None:
         """Delete a file or a whole folder, if it is there."""
-        path = self._path(name)
-        kind = self._retry(self.fs.get_file_info, path).type
-        if kind != pafs.FileType.NotFound:
+        if (kind := self._kind(name)) != pafs.FileType.NotFound:
             delete = self.fs.delete_dir if kind == pafs.FileType.Directory else self.fs.delete_file
             with contextlib.suppress(FileNotFoundError):
-                self._retry(delete, path)
+                self.attempt(lambda: delete(self._path(name)), writing=True)
+
+    def make_folder(self) -> None:
+        self._make_folder(self.root)
+
+    def attempt(self, call: Callable[[], T], *, writing: bool = False) -> T:
+        """Run something that uses `fs`, and run it again after a passing error."""
+
+        def afresh() -> T:
+            filesystems.forget_listings(self.fs)
+            return call()
+
+        return call() if self.local else self._outage.outlast(afresh, self.patience, writing)
+
+    def _list(self, name: str) -> list[pafs.FileInfo]:
+        selector = pafs.FileSelector(self._path(name), allow_not_found=True)
+        return list(self.attempt(lambda: self.fs.get_file_info(selector)))
+
+    def _kind(self, name: str) -> pafs.FileType:
+        return self.attempt(lambda: self.fs.get_file_info(self._path(name))).type
+
+    def _send(self, path: str, data: Data) -> None:
+        view = memoryview(data)
+        with self.fs.open_output_stream(path, compression=None) as stream:
+            for start in range(0, len(view), _SLICE_BYTES):
+                if start:
+                    stream.flush()
+                stream.write(view[start : start + _SLICE_BYTES])
+
+    def _make_folder(self, path: str) -> None:
+        if path and self.fs.get_file_info(path).type != pafs.FileType.Directory:
+            parent = path.rpartition("/")[0]
+            self._make_folder(parent)
+            self.fs.create_dir(path)
+            with contextlib.suppress(PermissionError):  # A folder that we may enter but not read.
+                filesystems.sync(self.fs, parent)
 
     def _path(self, name: str) -> str:
         """The full path of `name`, refused if `..` or a symbolic link takes it elsewhere."""
@@ -173,21 +206,12 @@ class Files:
             raise CheckpointError(f"{name!r} leads out of {self}")
         return path
 
-    def _retry(self, call: Callable[..., T], *arguments: Any) -> T:
-        deadline, pause = time.monotonic() + self.patience, 0.1
-        while True:
-            try:
-                return call(*arguments)
-            except OSError as error:
-                lasting = (
-                    isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError)
-                    or error.errno in _LASTING_CODES
-                    or any(word in str(error) for word in _LASTING_WORDS)
-                )
-                if self.local or lasting or time.monotonic() + pause > deadline:
-                    raise
-            time.sleep(pause)
-            pause = min(2 * pause, 5.0)
+
+def readable(data: Data, where: Files, limit: int = limits.JSON_BYTES) -> Data:
+    """What a reader would refuse is refused before it is stored."""
+    if len(data) > limit:
+        raise CheckpointError(f"{where} would be larger than {limit:,} bytes")
+    return data
 
 
 @contextlib.contextmanager
@@ -196,12 +220,10 @@ def naming(files: Files, doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CheckpointError(redact(f"Cannot {doing} {files}: {error}")) from error
+        raise CheckpointError(f"Cannot {doing} {files}: {error}") from error
 
 
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _json_object(data: bytes) -> dict[str, Any]:
+    if not isinstance(found := json.loads(data), dict):
+        raise ValueError("it does not hold a JSON object")
+    return found

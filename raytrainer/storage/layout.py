@@ -22,6 +22,9 @@ LIVE = "metrics/live.json"
 STEPS = "metrics/steps"
 SYSTEM = "metrics/system"
 MLFLOW = "metrics/mlflow.json"
+TENSORBOARD = "tensorboard"
+TENSORBOARD_CURSOR = "tensorboard/cursor.json"
+DAMAGED = "damaged"
 
 
 class NewerFormatError(CheckpointError):
@@ -53,6 +56,11 @@ def check_name(name: Any) -> None:
         checks.refuse("name", name, "use one folder's name, without slashes or control characters")
     if len(name.encode()) > 200:
         checks.refuse("name", name, "use at most 200 bytes")
+
+
+def pace(age: float, least: float, most: float) -> float:
+    """Seconds between two writes of a remote file. A versioned bucket keeps every one of them."""
+    return min(max(age / 30, least), most)
 
 
 def fresh_name(prefix: str = "run") -> str:

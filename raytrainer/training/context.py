@@ -20,6 +20,7 @@ from raytrainer.devices.later import later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.tally import check_name
 from raytrainer.record.events import TextLogged
+from raytrainer.redaction import redact
 
 if TYPE_CHECKING:
     from raytrainer.record.outbox import Outbox
@@ -65,6 +66,7 @@ class Context:
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text."""
         check_name(name)
+        name = redact(name)
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
                 raise ConfigError(

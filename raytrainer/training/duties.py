@@ -137,6 +137,9 @@ class Duties:
         self.saver.wait()
         self.meetings.agree()
 
+    def store_record(self) -> None:
+        self.faults.on_first(self.saver.store_record, "in a save")
+
     def report(self) -> None:
         """Hand the last row, with its checkpoint, to whoever judges this run."""
         state, at = self.state, self.state.position

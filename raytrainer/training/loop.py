@@ -147,5 +147,6 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
             duties.add_last_row()
         duties.unite()
         duties.save_and_wait()
+        duties.store_record()
         duties.report()
     return duties.meetings.stop or Stop("completed", limit or "the loop returned")

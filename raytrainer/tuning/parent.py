@@ -13,8 +13,8 @@ from raytrainer.loggers.mlflow.client import Client
 from raytrainer.loggers.mlflow.mirror import sync
 from raytrainer.loggers.mlflow.settings import PARENT_TAG, SQLITE, MLflow
 from raytrainer.record.couriers import EXIT_SECONDS
+from raytrainer.redaction import redact
 from raytrainer.run import Run, folder_of
-from raytrainer.text import redact
 
 
 class Parent:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import logging
 import os
+import pickle
 import signal
 import uuid
 from collections.abc import Iterator, Mapping
@@ -19,17 +20,19 @@ from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
+from raytrainer.driver.repair import set_aside
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.settings import MLflow, resolved
 from raytrainer.machine import usable_cores
 from raytrainer.record.summary import number
+from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import runs_in
 from raytrainer.settings import Settings, monitor_of
 from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
 from raytrainer.storage.existing import make_way
-from raytrainer.storage.files import Files
-from raytrainer.text import redact, redact_all
+from raytrainer.storage.files import DamagedError, Files
+from raytrainer.text import printable
 from raytrainer.tuning import usher
 from raytrainer.tuning.parent import Parent
 from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
@@ -102,6 +105,7 @@ def sweep(
         if (error := error_of(trainer.interrupter)) is not None:
             raise TrainingError(f"The sweep was failed with {guide.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
+            redact_error(grid.errors[0])
             raise TrainingError(f"All {len(grid)} trials failed") from grid.errors[0]
         status = "KILLED" if guide.reason else "FINISHED"
     signals.deliver()
@@ -168,11 +172,17 @@ def _claimed(files: Files) -> Iterator[str]:
                 checks.refuse("name", files.name, "that is a run; give the sweep another name")
             stack.callback(claim(quick).release)
             quick.remove(layout.STOP)
-            if not (about := quick.read_json(layout.SWEEP)):
+            try:
+                about = quick.read_json(layout.SWEEP)
+            except DamagedError as error:
+                about, kept = {}, set_aside(quick, layout.SWEEP)
+                text = f"{error}. {kept}. The sweep gets a new run in MLflow."
+                logging.getLogger("raytrainer").warning(printable(text))
+            if not about:
                 about = {"format": layout.FORMAT, "id": uuid.uuid4().hex}
                 quick.write_json(layout.SWEEP, about)
         except OSError as error:
-            raise ConfigError(redact(f"storage_path: cannot write to {files}: {error}")) from None
+            raise ConfigError(f"storage_path: cannot write to {files}: {error}") from None
         layout.check_format(about, files)
         yield about["id"]
 
@@ -222,5 +232,8 @@ def _restored(trial: Any, files: Files, space: dict[str, Any]) -> tune.Tuner:
         return tune.Tuner.restore(
             files.root, trial, resume_errored=True, param_space=space, storage_filesystem=files.fs
         )
-    except ValueError as error:
-        raise ConfigError(f"Cannot resume the sweep {files}: {error}") from None
+    except (ValueError, EOFError, pickle.UnpicklingError) as error:
+        raise ConfigError(
+            f"Cannot resume the sweep {files}: {error}. If Tune's tuner.pkl or experiment_state "
+            'file is damaged, restore it, or start over with if_exists="restart".'
+        ) from None

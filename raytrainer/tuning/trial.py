@@ -26,10 +26,10 @@ from raytrainer.cluster.pool import Pool
 from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import judged, unknown_metric
 from raytrainer.record.events import Paused
+from raytrainer.redaction import redact_all
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files
-from raytrainer.text import redact_all
+from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning import bundles
 from raytrainer.tuning.stepwise import Stepwise
 
@@ -157,7 +157,10 @@ class Trial(tune.Trainable):
 
     def _held_by_another_config(self) -> bool:
         """After a kill, Tune may hand out an id again, with newly drawn values."""
-        stored = layout.read_run(self._files).get("params")
+        try:
+            stored = redact_all(layout.read_run(self._files).get("params"))
+        except DamagedError:  # The run repairs it.
+            return False
         ours = redact_all(dict(self._settings.params))
         return stored is not None and json.dumps(stored) != json.dumps(ours)
 

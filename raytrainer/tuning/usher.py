@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -9,19 +10,22 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from ray import tune
 
 from raytrainer.control.interrupter import reason_of
 from raytrainer.control.signals import Signals
+from raytrainer.errors import CheckpointError
 from raytrainer.record.live import plural
 from raytrainer.record.summary import number
+from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, ask_to_stop, runs_in
 from raytrainer.settings import Settings
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import one_line, redact
+from raytrainer.text import one_line
 from raytrainer.tuning.trial import folder_name
 from raytrainer.ui.display import say
 
@@ -57,7 +61,9 @@ class Usher:
         self.reason = self._signals.reason or reason_of(self._settings.interrupter)
         if time.monotonic() - self._polled > _POLL_SECONDS:
             self._polled = time.monotonic()
-            self.reason = self.reason or self._files.read_json(layout.STOP).get("reason")
+            with contextlib.suppress(OSError, CheckpointError):  # The trials have their deadline.
+                request = replace(self._files, patience=0).read_json(layout.STOP)
+                self.reason = self.reason or request.get("reason")
         if self.reason is None:
             return
         # Tune's loop waits here, so it never hears of these ends, and will resume the trials.
@@ -90,7 +96,8 @@ class Hooks(tune.Callback):
 
 
 def describe(config: Mapping[str, Any]) -> str:
-    return ", ".join(f"{k}={number(v) if isinstance(v, float) else v}" for k, v in config.items())
+    shown = redact_all(dict(config)).items()
+    return ", ".join(f"{k}={number(v) if isinstance(v, float) else v}" for k, v in shown)
 
 
 def _label(trial: Any) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from raytrainer.control.monitor import Row
 from raytrainer.record import events as ev
-from raytrainer.record.tables import ROWS_PER_FILE, read_table
+from raytrainer.record.tables import read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.ui.words import SPLITS
@@ -116,12 +116,12 @@ class StoredSteps:
 
     def __init__(self, files: Files) -> None:
         self.more = True
-        self._files, self._rows = files, 0
+        self._files, self._place = files, 0
 
     def read(self) -> Array:
-        table = read_table(self._files, layout.STEPS, self._rows, _FILES_AT_ONCE)
-        self._rows += table.num_rows
-        self.more = table.num_rows > (_FILES_AT_ONCE - 1) * ROWS_PER_FILE
+        table, self._place, self.more = read_table(
+            self._files, layout.STEPS, self._place, _FILES_AT_ONCE
+        )
         if not table.num_rows:
             return np.zeros((len(_COLUMNS), 0))
         # `to_numpy` would import pandas, which takes longer than reading a million steps.

@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import raytrainer as rt
-from raytrainer.storage import claim
+from raytrainer.storage import lease
 from raytrainer.storage.files import Files
 
 
@@ -73,8 +73,8 @@ def test_a_second_driver_is_refused_and_stop_works_from_afar(trainer, request, t
 
 
 def test_a_dead_drivers_lease_lapses(trainer, s3, monkeypatch):
-    monkeypatch.setattr(claim, "LAPSE_SECONDS", 1.0)
-    (Files.at(s3) / "r").write_json(claim.LEASE, {"owner": "a dead driver", "time": 1e12})
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1.0)
+    (Files.at(s3) / "r").write_json(lease.LEASE, {"owner": "a dead driver", "time": 1e12})
     assert trainer(name="r", storage_path=s3).fit(kit.learner(), kit.loader()).steps == 3
 
 

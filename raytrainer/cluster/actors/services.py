@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Sequence
 
 from raytrainer.cluster.payload import Payload
@@ -16,8 +17,10 @@ from raytrainer.control.coordinator import (
     Request,
     Verdict,
 )
-from raytrainer.record.events import Event
+from raytrainer.driver.repair import repair
+from raytrainer.record.events import Event, Logged
 from raytrainer.record.recorder import Delivery, Recorder
+from raytrainer.storage.files import naming
 
 
 class StepCoordinator:
@@ -66,11 +69,22 @@ class MetricsActor:
         self._recorder: Recorder | None = None
 
     def open(self, payload: Payload, active: bool, started: bool) -> None:
-        if self._recorder is not None:
-            self._recorder.abandon()
-        self._recorder = Recorder(payload.open()[0], started)
+        self.abandon()
+        recording = payload.open()[0]
+        notes = []
+        if started and active:  # Its last life may have ended in the middle of a write.
+            with naming(recording.files, "repair"):
+                notes = repair(recording.files)
+        self._recorder = Recorder(recording, started)
+        self._recorder.add(
+            [Logged(rank=None, level="WARNING", text=n, time=time.time(), topic=n) for n in notes]
+        )
         if active:
             self._recorder.activate()
+
+    def abandon(self) -> None:
+        if self._recorder is not None:
+            self._recorder.abandon()
 
     def take(self, delivery: Delivery) -> str | None:
         return self._recorder.take(delivery) if self._recorder else None

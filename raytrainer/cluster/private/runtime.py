@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Self
 
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.text import redact
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
@@ -84,9 +83,7 @@ class Runtime:
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
-            raise ConfigError(
-                redact(f"Cannot attach to the Ray cluster at {address}: {error}")
-            ) from None
+            raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
 
     def _start_head(self) -> None:
         environment = {**os.environ, **_PRIVATE}

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from raytrainer.loggers.mlflow.settings import SQLITE, MLflow
-from raytrainer.text import redact
+from raytrainer.redaction import redact
 
 _ID_TAG = "raytrainer.id"
 _KEY_LENGTH = 250

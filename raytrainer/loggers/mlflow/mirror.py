@@ -12,10 +12,10 @@ from raytrainer.loggers.mlflow.client import Client, legal_key
 from raytrainer.loggers.mlflow.settings import SQLITE, MLflow, resolved
 from raytrainer.loggers.points import Cursor, Point, unsent
 from raytrainer.record.couriers import Mirror
+from raytrainer.redaction import redact
 from raytrainer.run import Run, read_about
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import redact
 
 STATUS = {
     "running": "RUNNING",

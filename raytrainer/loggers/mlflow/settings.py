@@ -11,9 +11,9 @@ from typing import Any
 
 from raytrainer import checks
 from raytrainer.errors import ConfigError
+from raytrainer.redaction import redact
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import redact
 
 SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"

@@ -1,0 +1,75 @@
+"""Damage to a run's record never blocks a resume: only the checkpoints decide its result."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from raytrainer.checkpoint.store import CheckpointStore
+from raytrainer.record import tables
+from raytrainer.storage import layout
+from raytrainer.storage.files import DamagedError, Files
+
+# What follows from the loss of each file.
+_COSTS = {
+    layout.RUN: "It is written anew, without the time at which the run began",
+    layout.LIVE: "The warnings of earlier calls are missing",
+    layout.MLFLOW: "MLflow is sent the whole run again",
+    layout.TENSORBOARD_CURSOR: "TensorBoard's files are written anew",
+    layout.HISTORY: "The history is rebuilt from the checkpoint, without its rows' times",
+}
+
+
+def repair(run: Files) -> list[str]:
+    """Set each damaged file aside. Returns what to tell the user."""
+    readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
+    readers[layout.HISTORY] = partial(tables.read_history, run)
+    notes = []
+    for name, read in readers.items():
+        if error := _damage(read):
+            notes.append(f"{error}. {set_aside(run, name)}. {_COSTS[name]}.")
+            run.remove(name)
+    return [*notes, *_repair_table(run, layout.STEPS), *_repair_table(run, layout.SYSTEM)]
+
+
+def _repair_table(run: Files, folder: str) -> Iterator[str]:
+    numbers = tables.numbers(run, folder)
+    readers = [partial(tables.read_part, run, folder, number) for number in numbers]
+    with ThreadPoolExecutor(8) as threads:
+        found = zip(numbers, threads.map(_damage, readers), strict=True)
+        damaged = {number: error for number, error in found if error}
+    kept = {number: set_aside(run, tables.part_name(folder, number)) for number in damaged}
+    # A reader's place may lie within the lost rows, so new ones go into a file of their own.
+    following = [numbers[-1] + 1] if damaged and numbers[-1] in damaged else []
+    for number in (*following, *damaged):
+        tables.write_part(run, folder, number, tables.empty(folder))
+    for number, error in damaged.items():
+        yield f"{error}. {kept[number]}. {_missing(run, folder, number)}."
+
+
+def _missing(run: Files, folder: str, number: int) -> str:
+    if folder == layout.SYSTEM:
+        return "Its system readings are missing"
+    first = tables.last_step(run, below=number) + 1
+    later = tables.read_table(run, folder, (number + 1) * tables.ROWS_PER_FILE).table
+    newest = CheckpointStore(run).newest()
+    last = later["step"][0].as_py() - 1 if later.num_rows else newest.step if newest else 0
+    if last < first:
+        return "Its steps are done again"
+    return f"The values of steps {first:,} to {last:,} are missing from the record"
+
+
+def _damage(read: Callable[[], object]) -> str:
+    try:
+        read()
+    except DamagedError as error:
+        return str(error).rstrip(".")
+    return ""
+
+
+def set_aside(run: Files, name: str) -> str:
+    aside = f"{layout.DAMAGED}/{time.time_ns() // 10**6}-{name.replace('/', '-')}"
+    run.write(aside, run.read(name))
+    return f"It is kept as {aside}"

@@ -1,0 +1,91 @@
+"""A real S3 server, under load and when it goes away."""
+
+import contextlib
+import threading
+
+import kit
+import pytest
+import s3fs
+
+import raytrainer as rt
+from raytrainer.storage import lease, outage
+from raytrainer.storage.files import Files
+
+
+def test_an_object_that_keeps_growing_is_always_read_whole(s3):
+    files, done = Files.at(s3), threading.Event()
+
+    def write():
+        for size in range(10**9):
+            files.write_json("live.json", {"text": "x" * 10 * size})
+            if done.is_set():
+                return
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    try:
+        kit.wait_until(lambda: files.exists("live.json"))
+        sizes = set()
+        while len(sizes) < 60:
+            sizes.add(len(files.read_json("live.json")["text"]))
+    finally:
+        done.set()
+        thread.join()
+    assert all(size % 10 == 0 for size in sizes)
+
+
+def test_s3fs_finds_what_the_workers_have_written_since_it_last_looked(trainer, s3, s3_server):
+    fs = s3fs.S3FileSystem(key="tester", secret="s3-password", endpoint_url=s3_server.uri)
+    storage = {"storage_path": Files.at(s3).root, "storage_filesystem": fs}
+    for epochs in (1, 2):
+        own = trainer(name="r", workers=2, epochs=epochs, **storage)
+        result = own.fit(kit.learner(), kit.loader())
+        saved = rt.load_weights(kit.linear(), result.checkpoint)
+        kit.assert_close(saved, kit.plain_loop(kit.loader(), epochs=epochs))
+
+
+UPLOAD = """
+    import sys, kit
+    from raytrainer.storage.files import Files
+
+    files, data = Files.at(sys.argv[1]), memoryview(bytes(range(256)) * (300 << 12))
+    files.write("small", b"x")
+    before = kit.peak_megabytes()
+    files.write("large", data)
+    print(kit.peak_megabytes() - before)
+    assert files.read("large") == data
+"""
+
+
+def test_a_large_upload_makes_no_second_copy(s3, tmp_path):
+    process = kit.python(UPLOAD, s3, cwd=tmp_path)
+    output = process.communicate()[0]
+    assert (process.returncode, int(output) < 100) == (0, True), output
+
+
+def test_a_run_on_s3_whose_folder_is_deleted_fails(trainer, s3):
+    def delete(_):
+        Files.at(s3).remove("r")
+
+    own = trainer(name="r", storage_path=s3, max_steps=10**9, callbacks=[kit.At(2, delete)])
+    endless = rt.Shards(lambda _: iter(lambda: kit.regression(2)[:], None))
+    with pytest.raises(rt.CheckpointError, match="deleted or moved"):
+        own.fit(kit.learner(), endless)
+
+
+def test_a_server_that_stays_silent_fails_the_run_which_then_resumes(
+    trainer, s3, s3_server, monkeypatch
+):
+    def freeze(_):
+        kit.wait_until(lambda: rt.open_run((Files.at(s3) / "r").uri).checkpoints)
+        silence.enter_context(s3_server.frozen())
+
+    settings = {"name": "r", "storage_path": s3, "epochs": 3}
+    with contextlib.ExitStack() as silence, monkeypatch.context() as patch:
+        patch.setattr(outage, "SECONDS", 1.0)
+        with pytest.raises(rt.CheckpointError, match="Cannot write"):
+            trainer(**settings, callbacks=[kit.At(4, freeze)]).fit(kit.learner(), kit.loader())
+    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1.0)
+    result = trainer(**settings).fit(kit.learner(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=3))
+    assert rt.open_run(result.path).steps()["step"].to_pylist() == list(range(1, 10))

@@ -1,0 +1,150 @@
+"""Power cuts, full disks and deleted folders."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import kit
+import pyarrow.parquet as pq
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import raytrainer as rt
+from raytrainer.loggers.points import Cursor, unsent
+from raytrainer.record import tables
+from raytrainer.storage.files import Files
+
+
+def steps_of(result):
+    return rt.open_run(result.path).steps()["step"].to_pylist()
+
+
+def cut(path, share=0.5):
+    os.truncate(path, int(os.path.getsize(path) * share))
+    return Path(path).read_bytes()
+
+
+@pytest.mark.parametrize("share", [0, 0.6])
+@pytest.mark.parametrize("kept", [1, 2])
+def test_each_file_is_cut_short_in_turn(trainer, tmp_path, caplog, kept, share):
+    def fit(name, epochs):
+        checkpoints = rt.Checkpoints(keep=rt.KeepLast(kept))
+        own = trainer(name=name, epochs=epochs, checkpoints=checkpoints, loggers=[rt.TensorBoard()])
+        return own.fit(kit.learner(), kit.loader(), kit.loader())
+
+    unbroken, run = fit("unbroken", 3), Path(fit("whole", 2).path)
+    for name in ("stop.json", "metrics/mlflow.json"):
+        (run / name).write_text('{"reason": "left behind"}')
+    names = sorted(str(path.relative_to(run)) for path in run.rglob("*") if path.is_file())
+    assert len(names) == 11 + 4 * kept
+    for number, name in enumerate(names):
+        copy = shutil.copytree(run, run.with_name(str(number)))
+        left = cut(copy / name, share)
+        caplog.clear()
+        if kept == 1 and name.startswith("checkpoints"):
+            with pytest.raises(rt.CheckpointError, match=f'{name}.*Restore .* if_exists="restart"'):
+                fit(copy.name, 3)
+            continue
+        result = fit(copy.name, 3)
+        kit.assert_same_bits(result.model, unbroken.model)
+        assert rt.open_run(copy).history == unbroken.history, name
+        assert steps_of(result) == list(range(7 if "steps" in name else 1, 10)), name
+        repaired = name.endswith((".json", ".parquet")) or (share and name.endswith(".jsonl"))
+        if repaired and not name.startswith(("checkpoints", "stop")):
+            assert [path.read_bytes() for path in copy.glob("damaged/*")] == [left], name
+            assert [name in text and text in caplog.text for text in result.warnings] == [True]
+
+
+@pytest.mark.parametrize(("number", "first", "last"), [(0, 1, 4), (1, 5, 8), (2, 9, 9)])
+def test_readers_go_on_behind_lost_steps(trainer, monkeypatch, number, first, last):
+    def sent(cursor):
+        lots = list(unsent(Files.at(run), cursor, 1))
+        points = [point for lot in lots for point in lot.points if point.name == "step/loss"]
+        return [point.step for point in points], lots[-1].cursor
+
+    monkeypatch.setattr(tables, "ROWS_PER_FILE", 4)
+    run = trainer(name="r", epochs=3).fit(kit.learner(), kit.loader()).path
+    _, cursor = sent(Cursor())
+    cut(f"{run}/metrics/steps/{number:06d}.parquet")
+    result = trainer(name="r", epochs=5).fit(kit.learner(), kit.loader())
+    assert f"steps {first} to {last} are missing" in result.warnings[0]
+    left = [step for step in range(1, 16) if not first <= step <= last]
+    assert steps_of(result) == pq.read_table(f"{run}/metrics/steps")["step"].to_pylist() == left
+    assert (sent(Cursor())[0], sent(cursor)[0]) == (left, list(range(10, 16)))
+
+
+def test_tensorboard_has_each_point_once_after_losing_its_place(trainer):
+    for epochs in (1, 2):
+        own = trainer(name="r", epochs=epochs, loggers=[rt.TensorBoard(every_steps=1)])
+        run = own.fit(kit.learner(), kit.loader()).path
+        cut(f"{run}/tensorboard/cursor.json")
+    reader = EventAccumulator(f"{run}/tensorboard").Reload()
+    assert [point.step for point in reader.Scalars("step/loss")] == list(range(1, 7))
+
+
+def test_all_that_a_checkpoint_depends_on_is_on_the_disk_before_it(trainer, monkeypatch):
+    synced, fsync = [], os.fsync
+
+    def noting(descriptor):
+        synced.append(os.readlink(f"/proc/self/fd/{descriptor}").partition("runs/r")[2])
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    trainer(name="r").fit(kit.learner(), kit.loader())
+    before = synced[: next(n for n, path in enumerate(synced) if "manifest" in path)]
+    for name in ("000000.parquet", "history.jsonl", "model.safetensors"):
+        assert any(name in path for path in before), name
+    assert {"", "/metrics", "/metrics/steps", "/checkpoints"} <= set(before)
+
+
+@pytest.mark.parametrize("checkpoints", [rt.Checkpoints(), None])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_steps_that_cannot_be_stored_fail_the_run(trainer, tmp_path, workers, checkpoints):
+    def step(model, batch):
+        if rt.context().step == 1:  # A file where their folder belongs.
+            (run / "metrics").mkdir(exist_ok=True)
+            (run / "metrics/steps").touch()
+        return kit.mse(model, batch)
+
+    run = tmp_path / "runs/r"
+    own = trainer(name="r", workers=workers, checkpoints=checkpoints)
+    with pytest.raises(rt.CheckpointError, match=r"Cannot write the record of .*runs/r"):
+        own.fit(kit.learner(step=step), kit.loader())
+    (run / "metrics/steps").unlink()
+    assert steps_of(own.fit(kit.learner(), kit.loader())) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_run_whose_folder_is_deleted_fails_and_leaves_the_name_free(trainer, tmp_path, workers):
+    def delete(_):
+        os.rename(tmp_path / "runs/r", tmp_path / "trash")
+
+    own = trainer(name="r", workers=workers, max_steps=10**9, callbacks=[kit.At(2, delete, 0)])
+    own.checkpoints = rt.Checkpoints(every=rt.Every(steps=10**9))
+    with pytest.raises(rt.CheckpointError, match="runs/r was deleted or moved while it trained"):
+        own.fit(kit.learner(), kit.loader())
+    assert steps_of(trainer(name="r").fit(kit.learner(), kit.loader())) == [1, 2, 3]
+
+
+def test_params_that_could_not_be_read_back_are_refused(trainer, tmp_path):
+    with pytest.raises(rt.ConfigError, match="params is too large"):
+        trainer(params={"text": "語" * 3_000_000}).fit(kit.learner(), kit.loader())
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_mount_without_locks_takes_a_lease(trainer, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def look(_):
+        seen.extend([(tmp_path / "runs/r/lease.json").exists(), rt.open_run(run).status])
+        with pytest.raises(rt.ConfigError, match="another driver"):
+            trainer(name="r").fit(kit.learner(), kit.loader())
+
+    monkeypatch.setattr(os, "lockf", refuse)
+    run, seen = tmp_path / "runs/r", []
+    assert (
+        trainer(name="r", callbacks=[kit.At(1, look)]).fit(kit.learner(), kit.loader()).steps == 3
+    )
+    assert (seen, (run / "lease.json").exists()) == ([True, "running"], False)
