@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from raytrainer.control.every import Every as Every
     from raytrainer.control.interrupter import Interrupter as Interrupter
     from raytrainer.control.recovery import Recovery as Recovery
-    from raytrainer.data.parquet import ParquetDataset as ParquetDataset
+    from raytrainer.data.parquet.dataset import ParquetDataset as ParquetDataset
     from raytrainer.data.ray_data import RayData as RayData
     from raytrainer.data.ready import WholeBatches as WholeBatches
     from raytrainer.data.shards import Shard as Shard, Shards as Shards
@@ -63,7 +63,7 @@ _MODULES = {
     "control.every": ("Every",),
     "control.interrupter": ("Interrupter",),
     "control.recovery": ("Recovery",),
-    "data.parquet": ("ParquetDataset",),
+    "data.parquet.dataset": ("ParquetDataset",),
     "data.ray_data": ("RayData",),
     "data.ready": ("WholeBatches",),
     "data.shards": ("Shard", "Shards"),

@@ -12,7 +12,7 @@ from torch.utils import data as td
 from raytrainer.data.contents import mark
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import copied
-from raytrainer.data.parquet import ParquetDataset
+from raytrainer.data.parquet.dataset import ParquetDataset, shuffled
 from raytrainer.data.seeding import Key, mix, reseed, seeded_like
 from raytrainer.data.source import Source, seeding, with_epochs
 
@@ -93,7 +93,7 @@ class Order(Source):
         sampler, dataset = self._outer if self._inner is None else self._inner, self._dataset
         shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
         if shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
-            return dataset._shuffled(seed)
+            return shuffled(dataset, seed)
         return None
 
     def _lend(self, *, ours: bool) -> None:

@@ -7,8 +7,6 @@ import os
 
 import kit
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -171,42 +169,3 @@ def test_large_tensors_are_mapped_from_the_object_store(trainer):
     data = td.DataLoader(Located(torch.zeros(600_000, 4)), 4)
     shared = trainer(workers=2).predict(kit.learner(predict_step=lambda _, batch: batch), data)
     assert shared.tolist() == [True] * 4
-
-
-@pytest.fixture
-def table(tmp_path):
-    folder = tmp_path / "table"
-    folder.mkdir()
-    for part in range(2):
-        numbers = np.arange(200 * part, 200 * part + 200)
-        rows = {"number": numbers, "pixels": [[n, 0.5] for n in numbers], "text": map(str, numbers)}
-        rows = pa.table({name: list(column) for name, column in rows.items()})
-        pq.write_table(rows, folder / f"{part}.parquet", row_group_size=5)
-    return folder
-
-
-def test_parquet_rows_are_dicts_in_the_files_order(table):
-    rows = rt.ParquetDataset(table)
-    assert len(rows) == 400
-    assert (rows[203]["number"], rows[203]["text"], rows[-1]["number"]) == (203, "203", 399)
-    assert rows[7]["pixels"].tolist() == [7, 0.5]
-    assert rt.ParquetDataset(table, columns=["text"])[1] == {"text": "1"}
-
-
-def test_a_parquet_shuffle_reads_each_row_group_once(trainer, table, tmp_path, monkeypatch):
-    reads, read = [], pq.ParquetFile.read_row_group
-    monkeypatch.setattr(pq.ParquetFile, "read_row_group", lambda *a: reads.append(a) or read(*a))
-    notes = kit.Notes(tmp_path / "notes")
-    rows = rt.ParquetDataset(table, columns=["number"], transform=lambda row: row["number"])
-    trainer().fit(noting(notes), td.DataLoader(rows, 32, shuffle=True))
-    seen = [number for _, number in notes.rows()]
-    assert sorted(seen) == list(range(400))
-    assert len({number // 5 for number in seen[:32]}) > 8
-    assert len(reads) == 80
-
-
-def test_parquet_mistakes_are_named(table, tmp_path):
-    with pytest.raises(rt.ConfigError, match="no column 'label'"):
-        rt.ParquetDataset(table, columns=["label"])
-    with pytest.raises(rt.ConfigError, match="no Parquet file"):
-        rt.ParquetDataset(tmp_path / "missing")

@@ -1,0 +1,137 @@
+"""The row groups that are being mixed, decoded. What exceeds the memory bound waits on disk.
+
+A file states only a group's encoded size, which may be a thousandth of the real one.
+"""
+
+from __future__ import annotations
+
+import bisect
+import os
+import tempfile
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrainer.storage.files import Files
+from raytrainer.storage.filesystems import reconnected
+
+if TYPE_CHECKING:
+    from raytrainer.data.parquet.finding import Group
+
+HELD_BYTES = 640 << 20
+_READ_BYTES = 16 << 20
+_SPILLED_BYTES = 64 << 10  # Getting a row from the disk reads about this much.
+_PROBED_ROWS = 16
+
+
+class Groups:
+    """Each process that has a copy reads for itself."""
+
+    def __init__(self, files: Files, groups: Sequence[Group], schema: pa.Schema, mixed: int):
+        self._files, self._groups, self._schema, self._mixed = files, groups, schema, mixed
+        self._held: OrderedDict[int, _Decoded] = OrderedDict()
+        self._fs, self._process = files.fs, os.getpid()
+        self._row_bytes: dict[str, float] = {}  # By file.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Groups, (self._files, self._groups, self._schema, self._mixed)
+
+    def holds(self, number: int) -> bool:
+        return number in self._held
+
+    def take(self, number: int, rows: np.ndarray) -> list[pa.RecordBatch]:
+        """`rows` are in ascending order."""
+        if number not in self._held:
+            group = self._groups[number]
+            try:
+                self._held[number] = self._files.attempt(lambda: self._decode(group))
+            except (pa.ArrowException, OSError) as error:
+                raise OSError(f"Cannot read {group.path} as Parquet: {error}") from error
+        self._held.move_to_end(number)
+        return self._held[number].take(rows)
+
+    def _decode(self, group: Group) -> _Decoded:
+        while len(self._held) >= 2 * self._mixed:  # A batch may straddle two mixes.
+            self._held.popitem(last=False)
+        decoded = _Decoded(self._schema)
+        for batch in self._read(group):
+            wanted = decoded.size + batch.nbytes
+            while len(self._held) >= self._mixed and self._room < wanted:  # Of the mix before.
+                self._held.popitem(last=False)
+            decoded.add(batch, spill=self._room < wanted)
+        return decoded
+
+    @property
+    def _room(self) -> int:
+        return HELD_BYTES - sum(each.size for each in self._held.values())
+
+    def _read(self, group: Group) -> Iterator[pa.RecordBatch]:
+        if self._process != os.getpid():  # A forked process would share its parent's sockets.
+            self._inherited = self._fs  # Closing them from here would close them there.
+            self._fs, self._process = reconnected(self._fs), os.getpid()
+        with self._fs.open_input_file(group.path) as stream:
+            file = pq.ParquetFile(stream, buffer_size=_READ_BYTES // 4, pre_buffer=False)
+            names = [name for name in self._schema.names if name in file.schema_arrow.names]
+
+            def batches(rows: int) -> Iterator[pa.RecordBatch]:
+                for batch in file.iter_batches(rows, [group.number], names, use_threads=False):
+                    yield self._conformed(batch, group)
+
+            if group.path not in self._row_bytes:
+                probe = next(batches(_PROBED_ROWS))
+                self._row_bytes[group.path] = probe.nbytes / probe.num_rows
+            row_bytes = max(self._row_bytes[group.path], group.size / group.rows, 256)
+            yield from batches(max(int(_READ_BYTES // row_bytes), 1))
+
+    def _conformed(self, batch: pa.RecordBatch, group: Group) -> pa.RecordBatch:
+        columns = [
+            batch[field.name].cast(field.type)
+            if field.name in batch.schema.names
+            else pa.repeat(pa.scalar(group.keys.get(field.name)).cast(field.type), batch.num_rows)
+            for field in self._schema
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=self._schema) if columns else batch
+
+
+class _Decoded:
+    """One group in parts, each a batch in memory or the span of one in a temporary file."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.size = 0  # In memory.
+        self._schema = schema
+        self._parts: list[pa.RecordBatch | tuple[int, int]] = []
+        self._starts = [0]
+        self._disk: Any = None
+
+    def add(self, batch: pa.RecordBatch, spill: bool) -> None:
+        if not spill:
+            self._parts.append(batch)
+            self._starts.append(self._starts[-1] + batch.num_rows)
+            self.size += batch.nbytes
+            return
+        if self._disk is None:
+            self._disk = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._disk.close)
+        step = max(_SPILLED_BYTES * batch.num_rows // max(batch.nbytes, 1), 1)
+        for start in range(0, batch.num_rows, step):
+            part, offset = batch.slice(start, step), self._disk.tell()
+            self._parts.append((self._disk.write(part.serialize()), offset))
+            self._starts.append(self._starts[-1] + part.num_rows)
+        self._disk.flush()
+
+    def take(self, rows: np.ndarray) -> list[pa.RecordBatch]:
+        taken, done = [], 0
+        while done < len(rows):
+            number = bisect.bisect_right(self._starts, rows[done]) - 1
+            end = int(np.searchsorted(rows, self._starts[number + 1]))
+            if isinstance(part := self._parts[number], tuple):
+                data = pa.py_buffer(os.pread(self._disk.fileno(), *part))
+                part = pa.ipc.read_record_batch(data, self._schema)
+            taken.append(part.take(rows[done:end] - self._starts[number]))
+            done = end
+        return taken
