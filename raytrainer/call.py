@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,8 +25,9 @@ from raytrainer.driver.local import Local
 from raytrainer.driver.session import Backend, Session
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
 from raytrainer.loggers.mirrors import for_recorder
+from raytrainer.loggers.mlflow.destination import Destination, resolved
 from raytrainer.loggers.mlflow.model import log_model
-from raytrainer.loggers.mlflow.settings import MLflow, how_to_open, resolved
+from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.machine import usable_cores
 from raytrainer.record.recorder import Recording
 from raytrainer.redaction import redact, redact_error
@@ -95,12 +96,16 @@ class Call:
         if not (joined and joined.is_restarted()):
             _make_way(settings.if_exists, storage, name, job)
         loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in settings.loggers]
-        mlflow = next((logger for logger in loggers if isinstance(logger, MLflow)), None)
+        mlflow = next((logger for logger in loggers if isinstance(logger, Destination)), None)
         about = settings._recorded(job.learner, job.data["train"])
-        folder = RunFolder(files, about | ({"mlflow": asdict(mlflow)} if mlflow else {}))
+        folder = RunFolder(files, about | ({"mlflow": mlflow.recorded()} if mlflow else {}))
         try:
             recording = Recording(
-                uuid.uuid4().hex, files, list(map(for_recorder, loggers)), settings.log_file
+                uuid.uuid4().hex,
+                files,
+                list(map(for_recorder, loggers)),
+                settings.log_file,
+                mlflow.environment if mlflow else {},
             )
             finished = self.conduct(job, recording, folder, prepare)
         except RaytrainerError as error:
@@ -119,7 +124,7 @@ class Call:
                 result.summary(),
                 "",
                 f"Stored in {files}",
-                how_to_open(mlflow, files) if mlflow else None,
+                mlflow.how_to_open(files) if mlflow else None,
             ]
             say(printable("\n".join(line for line in ["", *lines] if line is not None)), sys.stdout)
         return result
@@ -191,7 +196,7 @@ def _say_what_stands(error: RaytrainerError, files: Files) -> None:
             error.args = (joined,)
 
 
-def _upload_model(mlflow: MLflow, result: Result) -> None:
+def _upload_model(mlflow: Destination, result: Result) -> None:
     """The run is safe in storage by now, so a failure here is only a warning."""
     problems: list[object] = ["it timed out" if result.mlflow_run_id else "MLflow was not reached"]
 

@@ -1,12 +1,15 @@
 """Real servers on loopback."""
 
 import contextlib
+import http.server
 import os
 import signal
 import socket
 import subprocess
 import sys
 import textwrap
+import threading
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -66,6 +69,40 @@ def mlflow(folder):
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri=sqlite:///{folder}/mlflow.db"]
     return Server(command, folder, f"http://127.0.0.1:{port}", "/health")
+
+
+@contextlib.contextmanager
+def gateway(uri, judge):
+    """In front of a server. `judge(headers, body)` may give a status and a text to answer with."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, text = judge(self.headers, body) or self.forward(body)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(text)
+
+        do_POST = do_PUT = do_GET  # noqa: N815
+
+        def forward(self, body):
+            headers = {"Content-Type": "application/json"}
+            request = urllib.request.Request(uri + self.path, body, headers, method=self.command)
+            try:
+                with urllib.request.urlopen(request) as answer:
+                    return answer.status, answer.read()
+            except urllib.error.HTTPError as error:
+                return error.code, error.read()
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def seaweed(folder):

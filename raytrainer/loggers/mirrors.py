@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from raytrainer.loggers.mlflow.destination import Destination
 from raytrainer.loggers.mlflow.mirror import MLflowMirror
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.loggers.tensorboard import TensorBoard, TensorBoardMirror
@@ -14,6 +15,7 @@ Logger = MLflow | TensorBoard | Listener
 
 
 def for_recorder(logger: Logger) -> MakeMirror | Listener:
-    if isinstance(logger, MLflow):
+    if isinstance(logger, Destination):
         return partial(MLflowMirror, logger)
+    assert not isinstance(logger, MLflow)
     return partial(TensorBoardMirror, logger) if isinstance(logger, TensorBoard) else logger

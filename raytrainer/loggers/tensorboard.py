@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from raytrainer import checks
@@ -30,7 +31,7 @@ class TensorBoardMirror(Mirror):
     name = "TensorBoard"
     exit_seconds = 60.0
 
-    def __init__(self, settings: TensorBoard, run: Files) -> None:
+    def __init__(self, settings: TensorBoard, run: Files, warn: Callable[[str], None]) -> None:
         self._run, self._folder = run, run / layout.TENSORBOARD
         self._every_steps = settings.every_steps
         self._data = b""

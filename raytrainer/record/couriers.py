@@ -14,7 +14,12 @@ from raytrainer.storage.files import Files
 
 EXIT_SECONDS = 10.0
 _MIRROR_SECONDS = 5.0  # Each round costs CPU time that the workers may have to wait for.
+_REFUSED_SECONDS = 60.0
 _QUEUED_EVENTS = 100_000
+
+
+class RefusedError(Exception):
+    """Unlike an outage, this will not pass by itself."""
 
 
 class Mirror(ABC):
@@ -34,7 +39,7 @@ class Mirror(ABC):
         """
 
 
-MakeMirror = Callable[[Files], Mirror]  # From the run's folder.
+MakeMirror = Callable[[Files, Callable[[str], None]], Mirror]  # The run's folder; a way to warn.
 
 
 class Courier(ABC):
@@ -108,6 +113,7 @@ class ListenerCourier(Courier):
 class MirrorCourier(Courier):
     def __init__(self, mirror: Mirror, ready: Callable[[], bool], warn: Callable[[str], None]):
         self._mirror, self._ready = mirror, ready
+        self._refusal = ""
         super().__init__(mirror.name, mirror.exit_seconds, warn)
 
     def offer(self, events: Sequence[Event]) -> None:
@@ -117,9 +123,10 @@ class MirrorCourier(Courier):
 
     def join(self, hurry: bool) -> bool:
         if not (done := super().join(hurry)):
+            first = f" Mend what it refused ({self._refusal})." if self._refusal else ""
             self._warn(
-                f"{self._name} is behind. Nothing is lost: resume the run, or send the rest with "
-                "`raytrainer sync`."
+                f"{self._name} is behind, and nothing is lost.{first} Resume the run, or send the "
+                "rest with `raytrainer sync`."
             )
         return done
 
@@ -132,16 +139,30 @@ class MirrorCourier(Courier):
                 if self._ready():
                     self._mirror.catch_up(running=not closing)
             except Exception as error:
-                if not failures:
-                    cause = redact(f"{type(error).__name__}: {error}")[:300]
-                    self._warn(f"{self._name} failed ({cause}). It will catch up when it can.")
+                self._report(error, first=not failures)
                 failures += 1
-                if closing and time.monotonic() - self._closed_at > EXIT_SECONDS / 2:
+                waited = time.monotonic() - self._closed_at
+                if closing and (self._refusal or waited > EXIT_SECONDS / 2):
                     return
             else:
-                failures = 0
+                failures, self._refusal = 0, ""
                 if closing:
                     self._behind = False
                     return
-            self._wake.wait(0.5 if closing else min(_MIRROR_SECONDS + failures, 15.0))
+            pause = _REFUSED_SECONDS if self._refusal else min(_MIRROR_SECONDS + failures, 15.0)
+            self._wake.wait(0.5 if closing else pause)
             self._wake.clear()
+
+    def _report(self, error: Exception, first: bool) -> None:
+        before, cause = self._refusal, redact(str(error))[:400]
+        self._refusal = cause if isinstance(error, RefusedError) else ""
+        if self._refusal and not before:
+            self._warn(
+                f"{self._name} refuses this run ({cause}), and gets nothing until that is mended. "
+                "Training goes on."
+            )
+        elif first and not self._refusal:
+            self._warn(
+                f"{self._name} failed ({type(error).__name__}: {cause}). Training goes on, and "
+                "what it has missed is sent once it is back."
+            )

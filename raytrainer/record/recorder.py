@@ -9,8 +9,8 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
@@ -34,6 +34,7 @@ class Recording:
     files: Files | None = None
     loggers: Sequence[MakeMirror | ev.Listener] = ()
     log_file: bool = True
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # For the loggers.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Recorder:
             self._couriers = [
                 ListenerCourier(logger, self._warn)
                 if isinstance(logger, ev.Listener)
-                else MirrorCourier(logger(files), lambda: self._active, self._warn)
+                else MirrorCourier(logger(files, self._warn), lambda: self._active, self._warn)
                 for logger in recording.loggers
             ]
             threading.Thread(target=self._keep_flushing, args=(files.local,), daemon=True).start()

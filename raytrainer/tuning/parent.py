@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from raytrainer.loggers.mlflow.client import Client
-from raytrainer.loggers.mlflow.mirror import sync
-from raytrainer.loggers.mlflow.settings import PARENT_TAG, SQLITE, MLflow
+from raytrainer.loggers.mlflow.destination import PARENT_TAG, Destination
+from raytrainer.loggers.mlflow.mirror import sync, warn_here
 from raytrainer.record.couriers import EXIT_SECONDS
-from raytrainer.redaction import redact
 from raytrainer.run import Run, folder_of
 
 
 class Parent:
     """Building one starts to open the run, in the background."""
 
-    def __init__(self, settings: MLflow, own_id: str, name: str, params: Mapping[str, Any]):
+    def __init__(self, settings: Destination, own_id: str, name: str, params: Mapping[str, Any]):
         self._settings, self._own_id, self._name, self._params = settings, own_id, name, params
         self._client: Client | None = None
         self._run_id: str | None = None
         self._opened = self._attempt(self._open)
 
-    def for_trials(self) -> MLflow:
+    def for_trials(self) -> Destination:
         self._opened()
-        if self._run_id is None:
-            return self._settings
-        return replace(
-            self._settings, tags={**(self._settings.tags or {}), PARENT_TAG: self._run_id}
-        )
+        return self._settings if self._run_id is None else self._settings.under(self._run_id)
 
     def close(self, status: str, trials: Sequence[Run] = ()) -> None:
         def close() -> None:
@@ -50,7 +43,7 @@ class Parent:
         self._attempt(close)()
 
     def _open(self) -> Client:
-        self._client = client = Client(self._settings)
+        self._client = client = Client(self._settings, warn_here)
         run = client.find_or_create(self._own_id, self._name)
         client.describe(run, self._params, {})
         client.api.update_run(run.info.run_id, "RUNNING")
@@ -60,8 +53,7 @@ class Parent:
     def _attempt(self, work: Callable[[], object]) -> Callable[[], None]:
         """Start `work`. Returns a function that waits for it, within bounds."""
         problems: list[object] = ["it timed out"]
-        in_file = (self._settings.tracking_uri or "").startswith(SQLITE)
-        deadline = time.monotonic() + (120.0 if in_file else EXIT_SECONDS)
+        deadline = time.monotonic() + (120.0 if self._settings.file else EXIT_SECONDS)
 
         def run() -> None:
             try:
@@ -74,7 +66,7 @@ class Parent:
             thread.join(max(deadline - time.monotonic(), 0))
             if problems:
                 text = f"MLflow missed the sweep's own run ({problems[-1]}). The sweep is unharmed."
-                logging.getLogger("raytrainer").warning(redact(text))
+                warn_here(text)
                 problems.clear()
 
         thread = threading.Thread(target=run, name="raytrainer-parent", daemon=True)

@@ -22,7 +22,8 @@ from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
 from raytrainer.driver.repair import set_aside
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.loggers.mlflow.settings import MLflow, resolved
+from raytrainer.loggers.mlflow.destination import Destination, resolved
+from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.machine import usable_cores
 from raytrainer.record.summary import number
 from raytrainer.redaction import redact_all, redact_error
@@ -134,7 +135,7 @@ def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
 
 
 def _parent(template: Settings, own_id: str, files: Files, space: dict[str, Any]) -> Parent | None:
-    mlflow = next((each for each in template.loggers if isinstance(each, MLflow)), None)
+    mlflow = next((each for each in template.loggers if isinstance(each, Destination)), None)
     shown = {name: getattr(value, "domain_str", value) for name, value in space.items()}
     params = redact_all({**template.params, **shown})
     return Parent(mlflow, own_id, files.name, params) if mlflow else None

@@ -25,6 +25,7 @@ from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import judged, unknown_metric
+from raytrainer.loggers.mlflow.destination import Destination
 from raytrainer.record.events import Paused
 from raytrainer.redaction import redact_all
 from raytrainer.settings import Settings, fit_job
@@ -67,6 +68,8 @@ class Trial(tune.Trainable):
         # Opened anew for each trial, so that none sees what another did to these objects.
         recipe: Recipe = self._payload.open()[0]
         template, self._build = recipe.template, recipe.build
+        for logger in template.loggers:  # This process is the run's driver.
+            os.environ.update(logger.environment if isinstance(logger, Destination) else {})
         self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
         self._settings = replace(
             template,
@@ -170,8 +173,8 @@ def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -
     template = recipe.template
     workers, device = template.workers, str(template.device)
     storage = Files.at(template.storage_path, template.storage_filesystem)
-    uris = (getattr(logger, "tracking_uri", None) or "" for logger in template.loggers)
-    pinned = not storage.shared or any(uri.startswith("sqlite:") for uri in uris)
+    in_file = any(isinstance(each, Destination) and each.file for each in template.loggers)
+    pinned = not storage.shared or in_file
 
     class RaytrainerTrial(Trial):
         @classmethod

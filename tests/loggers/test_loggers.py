@@ -11,29 +11,9 @@ import kit
 import mlflow
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tracking import logger, only_run, points, stored_losses
 
 import raytrainer as rt
-
-
-def logger(server, **options):
-    return rt.MLflow(server.uri, experiment=uuid.uuid4().hex, every_steps=1, **options)
-
-
-def only_run(settings):
-    client = mlflow.MlflowClient(settings.tracking_uri)
-    (run,) = client.search_runs([client.get_experiment_by_name(settings.experiment).experiment_id])
-    return run
-
-
-def points(settings, name):
-    client = mlflow.MlflowClient(settings.tracking_uri)
-    history = client.get_metric_history(only_run(settings).info.run_id, name)
-    return sorted((point.step, point.value) for point in history)
-
-
-def stored_losses(path):
-    table = rt.open_run(path).steps()
-    return list(zip(table["step"].to_pylist(), table["loss"].to_pylist(), strict=True))
 
 
 def test_by_default_a_file_beside_the_runs_gets_it_all_and_the_best_model(trainer, tmp_path):

@@ -105,11 +105,14 @@ def test_a_file_that_is_read_while_it_is_replaced_is_read_again(blobs):
 
 
 def test_a_clock_that_is_ahead_takes_no_live_run(fit, blobs):
-    def renew(path, mode):
-        if path.endswith("lease.json") and mode == "rb":
-            blobs.pipe(path, json.dumps({"owner": "alive", "time": time.time() - 35}).encode())
+    def renewed():
+        return json.dumps({"owner": "alive", "time": time.time() - 35}).encode()
 
-    renew(f"{blobs.root}/r/lease.json", "rb")
+    def renew(path, mode):
+        if path.endswith("lease.json") and b"alive" in blobs.store[path].getvalue():
+            blobs.pipe(path, renewed())
+
+    blobs.pipe(f"{blobs.root}/r/lease.json", renewed())
     blobs.before = renew
     with pytest.raises(rt.ConfigError, match="another driver"):
         fit()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 
@@ -67,10 +68,14 @@ class MetricsActor:
 
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
+        self._environment = dict(os.environ)
 
     def open(self, payload: Payload, active: bool, started: bool) -> None:
         self.abandon()
         recording = payload.open()[0]
+        for name in os.environ.keys() - self._environment.keys():  # An earlier call's.
+            del os.environ[name]
+        os.environ.update({**self._environment, **recording.environment})
         notes = []
         if started and active:  # Its last life may have ended in the middle of a write.
             with naming(recording.files, "repair"):

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import hashlib
 import logging
 import os
 import re
-import threading
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from urllib.parse import unquote
 
-from raytrainer.loggers.mlflow.settings import SQLITE, MLflow
-from raytrainer.redaction import redact
+from raytrainer.loggers.mlflow import database
+from raytrainer.loggers.mlflow.destination import Destination
+from raytrainer.loggers.mlflow.refusals import Sieve
+from raytrainer.record.couriers import RefusedError
+from raytrainer.redaction import redact_all
 
 _ID_TAG = "raytrainer.id"
 _KEY_LENGTH = 250
 # Without this tag, MLflow's page opens an experiment in its view for traces.
 _FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
-_first_use = threading.Lock()
+_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # We retry ourselves. Its own can take minutes.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
 
 
 def legal_key(name: str) -> str:
@@ -34,77 +36,92 @@ def legal_key(name: str) -> str:
     return f"{key[: _KEY_LENGTH - 5]}-{suffix}"
 
 
+def legal_text(value: Any, length: int) -> str:
+    """MLflow takes no lone surrogate, and PostgreSQL no NUL. Some servers count bytes."""
+    data = str(value).replace("\0", "\\x00").encode(errors="backslashreplace")
+    return data[:length].decode(errors="ignore")
+
+
 class Client:
-    def __init__(self, settings: MLflow) -> None:
-        assert settings.tracking_uri is not None
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        # We retry ourselves. MLflow's own retries can hold one call for minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    def __init__(self, destination: Destination, warn: Callable[[str], None]) -> None:
+        for name, value in _DEFAULTS.items():
+            os.environ.setdefault(name, value)
         import mlflow
 
         logging.getLogger("mlflow.store").setLevel(logging.WARNING)
-        self.uri = uri = settings.tracking_uri
-        self._tags = {legal_key(str(k)): redact(str(v)) for k, v in (settings.tags or {}).items()}
-        self._file = Path(unquote(uri.removeprefix(SQLITE))) if uri.startswith(SQLITE) else None
-        with self._alone():
-            self.api: Any = mlflow.MlflowClient(uri)
-            self.experiment_id = self._experiment(settings.experiment)
+        self._destination, self._sieve = destination, Sieve(warn)
+        self._tags = redact_all(dict(destination.tags or {}))
+        uri, file = destination.tracking_uri, destination.file
+        self.api: Any = (
+            database.opened(file, uri, mlflow.MlflowClient) if file else mlflow.MlflowClient(uri)
+        )
 
-    def find_or_create(self, own_id: str, name: str, known: str | None = None) -> Any:
+    def find_or_create(
+        self,
+        own_id: str,
+        name: str,
+        known: str | None = None,
+        began: float | None = None,
+        user: str | None = None,
+    ) -> Any:
         """The one MLflow run of ours with this id, even if a crash kept us from noting it."""
+        if known is not None and (run := self.active_run(known)):
+            return run
+        token = hashlib.sha256(own_id.encode()).hexdigest()[:32]  # Safe inside a filter.
+        experiment = self._experiment()
+        if found := self.api.search_runs([experiment], f"tags.`{_ID_TAG}` = '{token}'"):
+            return found[0]
+        tags = {_ID_TAG: token, **({"mlflow.user": legal_text(user, 256)} if user else {})}
+        return self.api.create_run(experiment, began and int(began * 1000), tags, name)
+
+    def active_run(self, run_id: str) -> Any:
+        """`None` if it was deleted."""
         from mlflow.exceptions import MlflowException
 
-        if known is not None:
-            try:
-                if (run := self.api.get_run(known)).info.lifecycle_stage == "active":
-                    return run
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-        token = hashlib.sha256(own_id.encode()).hexdigest()[:32]  # Safe inside a filter.
-        found = self.api.search_runs([self.experiment_id], f"tags.`{_ID_TAG}` = '{token}'")
-        tags = {**self._tags, _ID_TAG: token}
-        return (
-            found[0] if found else self.api.create_run(self.experiment_id, tags=tags, run_name=name)
-        )
+        try:
+            run = self.api.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
 
     def describe(self, run: Any, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         """A param cannot change, so a setting that has changed since is shown as a tag."""
-        from mlflow.entities import Param, RunTag
+        from mlflow.entities import Param
 
-        logged = run.data.params
-        texts = {legal_key(key): str(value)[:6000] for key, value in params.items()}
-        changed = {legal_key(f"now.{k}"): v for k, v in texts.items() if logged.get(k, v) != v}
-        self.api.log_batch(
-            run.info.run_id,
-            params=[Param(key, text) for key, text in texts.items() if key not in logged],
-            tags=[
-                RunTag(k, str(v)[:5000]) for k, v in {**tags, **self._tags, **changed}.items() if v
-            ],
+        logged, run_id = run.data.params, run.info.run_id
+        texts = {legal_key(key): legal_text(value, 6000) for key, value in params.items()}
+        changed = {f"now.{k}": v for k, v in texts.items() if logged.get(k, v) != v}
+        self.tag(run_id, {**tags, **self._tags, **changed})
+        self.log(run_id, "params", [Param(k, text) for k, text in texts.items() if k not in logged])
+
+    def tag(self, run_id: str, tags: Mapping[str, Any]) -> None:
+        from mlflow.entities import RunTag
+
+        given = ((key, value) for key, value in tags.items() if value not in (None, ""))
+        self.log(run_id, "tags", [RunTag(legal_key(k), legal_text(v, 5000)) for k, v in given])
+
+    def log(self, run_id: str, kind: str, entries: Sequence[Any]) -> None:
+        self._sieve.send(
+            entries,
+            lambda part: self.api.log_batch(run_id, **{kind: part}, synchronous=True),
+            lambda: self.api.set_tag(run_id, "mlflow.source.type", "LOCAL", synchronous=True),
         )
 
-    def _experiment(self, name: str) -> str:
+    def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
 
-        if (found := self.api.get_experiment_by_name(name)) is None:
-            artifacts = (self._file.parent / "mlruns").as_uri() if self._file else None
+        name, file = self._destination.experiment, self._destination.file
+        if self._destination.experiment_id is not None:
+            found = self.api.get_experiment(self._destination.experiment_id)
+        elif (found := self.api.get_experiment_by_name(name)) is None:
+            artifacts = (file.parent / "mlruns").as_uri() if file else None
             try:
-                return str(self.api.create_experiment(name, artifacts, _FOR_TRAINING))
+                return str(self.api.create_experiment(str(name), artifacts, _FOR_TRAINING))
             except MlflowException:  # Another run may have been quicker.
                 if (found := self.api.get_experiment_by_name(name)) is None:
                     raise
         if found.lifecycle_stage != "active":
-            raise ValueError(f"the experiment {name!r} was deleted; restore it, or name another")
+            raise RefusedError(f"the experiment {found.name!r} was deleted. Restore it")
         return str(found.experiment_id)
-
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """A SQLite file's first use runs migrations, which must not run twice at once."""
-        if self._file is None:
-            yield
-            return
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        with _first_use, open(self._file.with_name(f".{self._file.name}.lock"), "w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            yield

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import tempfile
 from typing import Any
 
 from raytrainer.loggers.mlflow.client import Client
-from raytrainer.loggers.mlflow.settings import MLflow
+from raytrainer.loggers.mlflow.code import copy_code
+from raytrainer.loggers.mlflow.destination import Destination
+from raytrainer.loggers.mlflow.mirror import warn_here
 
 
-def log_model(settings: MLflow, run_id: str, model: Any) -> None:
+def log_model(destination: Destination, run_id: str, model: Any) -> None:
     """Store `model` as `runs:/<run_id>/model`."""
-    client = Client(settings)
+    client = Client(destination, warn_here)
     import mlflow.pytorch
     import torch
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = os.path.join(scratch, "model")
-        # The default format needs an example input, and a model that can be exported. Without
-        # the requirements given, MLflow would load the model in a new process to infer them.
-        mlflow.pytorch.save_model(
+        folder, save = os.path.join(scratch, "model"), mlflow.pytorch.save_model
+        # Where there is a choice of format, the default needs an example input, and a model that
+        # can be exported.
+        chooses = "serialization_format" in inspect.signature(save).parameters
+        options: dict[str, Any] = {"serialization_format": "pickle"} if chooses else {}
+        save(
             model,
             folder,
-            serialization_format="pickle",
+            code_paths=copy_code(model, os.path.join(scratch, "code")) or None,
+            # Without these, MLflow would load the model in a new process to infer them.
             pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", "cloudpickle"],
+            **options,
         )
         client.api.log_artifacts(run_id, folder, "model")

@@ -1,0 +1,74 @@
+"""The user's own modules that a pickled model needs, and no others: they may hold secrets."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib.util
+import inspect
+import io
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from raytrainer.machine import is_users_file
+
+
+def copy_code(model: Any, folder: str) -> list[str]:
+    """Copy them into `folder`. Returns the path there of each top-level module and package."""
+    waiting, seen = list(_modules_in(model)), {"__main__"}
+    while waiting:
+        if (name := waiting.pop()) in seen or name.partition(".")[0] == "raytrainer":
+            continue
+        seen.add(name)
+        waiting += filter(None, [name.rpartition(".")[0]])
+        if (file := _source(name)) is not None:
+            is_package = file.name == "__init__.py"
+            target = Path(
+                folder, name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+            )
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+            waiting += _imports(file, name if is_package else name.rpartition(".")[0])
+    return sorted(map(str, Path(folder).glob("*")))
+
+
+def _modules_in(model: Any) -> set[str]:
+    found = set()
+
+    class Noting(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> str | None:
+            if inspect.ismodule(value):
+                found.add(value.__name__)
+            elif inspect.isclass(value) or inspect.isfunction(value):
+                found.add(str(value.__module__))
+            is_data = type(value).__name__ in ("TypedStorage", "UntypedStorage")
+            return "left out" if is_data else None
+
+    Noting(io.BytesIO()).dump(model)
+    return found
+
+
+def _source(name: str) -> Path | None:
+    """Looking for a module imports its parents, so only the user's own are entered."""
+    with contextlib.suppress(ImportError, ValueError):
+        for each in dict.fromkeys([name.partition(".")[0], name]):
+            if (spec := importlib.util.find_spec(each)) is None:
+                return None
+            places = [spec.origin] if spec.origin else spec.submodule_search_locations or ()
+            if not all(map(is_users_file, places)):
+                return None
+        return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
+    return None
+
+
+def _imports(file: Path, package: str) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{each.name}" for each in node.names))

@@ -1,0 +1,28 @@
+"""What a run has left in MLflow."""
+
+import uuid
+
+import mlflow
+
+import raytrainer as rt
+
+
+def logger(server, **options):
+    return rt.MLflow(server.uri, experiment=uuid.uuid4().hex, every_steps=1, **options)
+
+
+def only_run(settings):
+    client = mlflow.MlflowClient(settings.tracking_uri)
+    (run,) = client.search_runs([client.get_experiment_by_name(settings.experiment).experiment_id])
+    return run
+
+
+def points(settings, name):
+    client = mlflow.MlflowClient(settings.tracking_uri)
+    history = client.get_metric_history(only_run(settings).info.run_id, name)
+    return sorted((point.step, point.value) for point in history)
+
+
+def stored_losses(path):
+    table = rt.open_run(path).steps()
+    return list(zip(table["step"].to_pylist(), table["loss"].to_pylist(), strict=True))
