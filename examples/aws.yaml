@@ -55,6 +55,7 @@ file_mounts:
   ~/raytrainer-source/raytrainer: ./raytrainer
   ~/raytrainer-source/pyproject.toml: ./pyproject.toml
   ~/raytrainer-source/README.md: ./README.md
+  ~/spot_notice.py: ./examples/spot_notice.py
 rsync_exclude: [__pycache__]
 setup_commands:
   - test -x ~/raytrainer-env/bin/pip || python3 -m venv ~/raytrainer-env
@@ -75,3 +76,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  # AWS tells only the machine that it will be taken away. As a drain, the run hears of it too.
+  - setsid -f python ~/spot_notice.py --address=$RAY_HEAD_IP:6379 < /dev/null &> ~/spot_notice.log

@@ -35,6 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--device", default="auto")
     parser.add_argument("--name")
     parser.add_argument("--storage-path", default="runs")
     args = parser.parse_args()

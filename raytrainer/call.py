@@ -20,6 +20,7 @@ from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
+from raytrainer.driver.lasting import doubts
 from raytrainer.driver.launcher import Joined, is_launched
 from raytrainer.driver.local import Local
 from raytrainer.driver.session import Backend, Session
@@ -99,6 +100,7 @@ class Call:
         mlflow = next((logger for logger in loggers if isinstance(logger, Destination)), None)
         about = settings._recorded(job.learner, job.data["train"])
         folder = RunFolder(files, about | ({"mlflow": mlflow.recorded()} if mlflow else {}))
+        folder.warnings += doubts(files, loggers)
         try:
             recording = Recording(
                 uuid.uuid4().hex,

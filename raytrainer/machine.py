@@ -34,6 +34,15 @@ def interface_of(address: str) -> str | None:
     return None
 
 
+def is_own_address(host: str) -> bool:
+    try:
+        family, *_, address = socket.getaddrinfo(host, 0)[0]
+        socket.create_server(address, family=family).close()
+    except OSError:
+        return False
+    return True
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse a step's memory, instead of returning it and faulting it in again."""
     trim_threshold, mmap_threshold = -1, -3

@@ -29,7 +29,7 @@ def learner(model, **options):
 def warm_workers():
     """The fits inside share their processes, as a sweep's trials and every peer's runs do."""
     from raytrainer.call import warm_pool
-    from raytrainer.cluster.backend import resolve
+    from raytrainer.cluster.nodes import resolve
     from raytrainer.cluster.pool import Pool
 
     with harness.local_ray():

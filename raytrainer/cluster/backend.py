@@ -11,14 +11,14 @@ from typing import Any
 import ray
 import torch
 
-from raytrainer.cluster import shape as shapes
+from raytrainer.cluster import nodes, shape as shapes
 from raytrainer.cluster.actors.worker import Briefing
 from raytrainer.cluster.driver_link import DriverLink
 from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.private.runtime import Runtime
 from raytrainer.cluster.roster import Roster
-from raytrainer.cluster.shape import Resources, Shape
+from raytrainer.cluster.shape import Shape
 from raytrainer.cluster.supervisor import Supervisor
 from raytrainer.cluster.worker_link import Contacts
 from raytrainer.control.recovery import Recovery
@@ -27,12 +27,6 @@ from raytrainer.machine import usable_cores
 from raytrainer.record.events import Event
 from raytrainer.worker.job import Finished, Job
 from raytrainer.worker.setup import Setup
-
-
-def resolve(workers: Any, device: str, own: bool) -> Shape:
-    """The shape of a run on the connected cluster, refused if the cluster can never hold it."""
-    alive: list[Resources] = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return shapes.plan(workers, device, alive, [] if own else shapes.growth(len(alive)), own)
 
 
 class OnRay:
@@ -57,7 +51,8 @@ class OnRay:
         # Packing comes first: what cannot be pickled is refused before any worker starts.
         packed = pack(replace(job, data={}), job.data, _parts(job))
         recording = pack(session.recording, None, {"loggers": session.recording.loggers})
-        self._runtime.connect()
+        folders = filter(None, (job.files, job.start_from))
+        self._runtime.connect(needs_disk=not all(each.shared for each in folders))
         session.signals.arm()
         pool, shape = self._open_pool(session)
         origin = Origin.here(with_sources=not self._runtime.own)
@@ -85,7 +80,9 @@ class OnRay:
             )
             shape = replace(pool.shape, least=least, most=most)
         else:
-            shape = resolve(self._workers, self._device, self._runtime.own)
+            shape = nodes.resolve(self._workers, self._device, self._runtime.own)
+            if shape.doubt:
+                session.warn(shape.doubt)
             pool = Pool(shape)
             self._workers_gone.callback(pool.end_workers)
             self._pool_gone.callback(pool.close)

@@ -20,7 +20,7 @@ _FRAMES = 8
 
 def prepare(worker: str) -> None:
     """In the worker. The file lies among Ray's logs, and goes with them."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):
         descriptor = os.open(_path(worker), os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(descriptor, all_threads=False)
 
@@ -48,13 +48,14 @@ class LastWords:
 
 
 def _path(worker: str) -> Path:
+    """An older Ray does not say where its logs are, and a crash then leaves no words."""
     context = ray.get_runtime_context()
     return Path(context.get_temp_dir(), context.get_session_name(), "logs", f"crash-{worker}.txt")
 
 
 def _read(worker: str) -> str:
     lines = []
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):
         lines = _path(worker).read_text(errors="replace").splitlines()
     if not lines:
         return ""

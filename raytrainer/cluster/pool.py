@@ -1,4 +1,4 @@
-"""The actors of a run and the placement groups that they live in. A pool can serve many runs."""
+"""The actors of a run. A pool can serve many runs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import socket
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -19,6 +18,7 @@ from ray.util.scheduling_strategies import (
 
 from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
 from raytrainer.cluster.actors.worker import TrainWorker
+from raytrainer.cluster.rooms import Rooms, Slot
 from raytrainer.cluster.shape import Shape
 from raytrainer.record.logs import hiding_native_lines
 
@@ -28,35 +28,14 @@ _ALL_GPUS_VISIBLE = {
 }
 
 
-@dataclass(eq=False)
-class Slot:
-    """Room for one worker. If its machine dies, Ray finds the room elsewhere."""
-
-    group: PlacementGroup
-    bundle: int
-    worker: str = ""
-    actor: Any = None
-
-    @property
-    def placed(self) -> bool:
-        return bool(ray.util.placement_group_table(self.group).get("state") == "CREATED")
-
-
 class Pool:
     """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
 
     def __init__(self, shape: Shape, reserved: PlacementGroup | None = None) -> None:
         self.shape, self.reserved = shape, reserved is not None
         self.generations = itertools.count(1)
-        self._groups: list[PlacementGroup] = []
-        if reserved is not None:
-            bundles = range(len(reserved.bundle_specs))[-shape.least :]
-            self.slots = [Slot(reserved, bundle) for bundle in bundles]
-        else:
-            # The least that can train is reserved all at once, so two runs cannot deadlock.
-            core = self._reserve(range(shape.least))
-            self.slots = [Slot(core, bundle) for bundle in range(shape.least)]
-            self.slots += [Slot(self._reserve([n]), 0) for n in range(shape.least, shape.most)]
+        self.rooms = Rooms(shape, reserved)
+        self.slots = self.rooms.slots
         for slot in self.slots:
             self.fill(slot)
         self.node = ray.get_runtime_context().get_node_id()
@@ -81,27 +60,17 @@ class Pool:
         """Free the cluster at once, while the loggers may still have work to do."""
         for slot in self.slots:
             ray.kill(slot.actor)
-        while self._groups:
-            ray.util.remove_placement_group(self._groups.pop())
+        self.rooms.release()
 
     def close(self) -> None:
         self.end_workers()
         ray.kill(self.coordinator)
         ray.kill(self.metrics)
         actors = [self.coordinator, self.metrics, *(slot.actor for slot in self.slots)]
-        with contextlib.suppress(ray.exceptions.RayError):  # Until Ray has seen them go.
+        with contextlib.suppress(ray.exceptions.RayError, AttributeError):  # Until they have gone.
             calls = [actor.__ray_ready__.options(max_task_retries=0).remote() for actor in actors]
             ray.wait(calls, num_returns=len(calls), timeout=5)
         del self._store
-
-    def _reserve(self, numbers: Any) -> PlacementGroup:
-        shape = self.shape
-        labels = [shape.labels[number] for number in numbers] if shape.labels else None
-        bundles = [dict(shape.resources) for _ in numbers]
-        self._groups.append(
-            ray.util.placement_group(bundles, shape.strategy, bundle_label_selector=labels)
-        )
-        return self._groups[-1]
 
     def _service(self, kind: type, **options: Any) -> Any:
         """On the driver's machine, where a local `storage_path` and MLflow's SQLite file are."""

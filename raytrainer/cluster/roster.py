@@ -12,7 +12,8 @@ import ray
 from ray.exceptions import RayError
 
 from raytrainer.cluster.actors.worker import Briefing, Ready
-from raytrainer.cluster.pool import Pool, Slot
+from raytrainer.cluster.pool import Pool
+from raytrainer.cluster.rooms import Slot
 from raytrainer.training.failure import Failure
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raytrainer import checks
@@ -23,10 +21,14 @@ class Shape:
     strategy: str = "PACK"
     threads: int | None = None  # Known where the CPUs were asked for by number.
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.
+    doubt: str = ""  # Why the user may have meant another.
 
     @property
     def gpu(self) -> float:
         return self.resources.get("GPU", 0.0)
+
+    def labels_of(self, worker: int) -> dict[str, str]:
+        return dict(self.labels[worker]) if self.labels else {}
 
     def __str__(self) -> str:
         each = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
@@ -64,7 +66,15 @@ def plan(
     shape = choose(workers, device, alive if workers is None else possible, own)
     if more is not None:
         check_room(shape, possible)
-    return shape
+    if more is not None or shape.gpu or device != "auto" or is_scaling_config(workers):
+        return shape
+    doubt = (
+        "The cluster has no GPU now, and does not say whether it can add any. Pass "
+        'device="cuda" to wait for GPUs, or device="cpu"'
+    )
+    if not any(node.get("CPU") for node in alive):
+        raise ConfigError(f"{doubt} to wait for CPUs, of which it has none either.")
+    return replace(shape, doubt=f"This run is on CPUs. {doubt} if that is meant.")
 
 
 def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> Shape:
@@ -118,17 +128,46 @@ def check_room(shape: Shape, nodes: Sequence[Resources]) -> None:
         )
 
 
-def growth(alive: int) -> list[Resources] | None:
-    """The machines that an autoscaler can still add: `None` if it can, but does not say which."""
-    if "RAY_CLOUD_INSTANCE_ID" in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ:
+def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[str]) -> set[int]:
+    """The workers that must leave their node. Of two that clash, the earlier one stays."""
+    wrong: set[int] = set()
+    taken: list[str] = []
+    for number, node in enumerate(places):
+        clashes = {
+            "STRICT_SPREAD": node in taken,
+            "STRICT_PACK": bool(taken) and node not in taken,
+        }
+        if node is not None and (node in draining or clashes.get(strategy)):
+            wrong.add(number)
+        elif node is not None:
+            taken.append(node)
+    return wrong
+
+
+def wanted_nodes(
+    strategy: str, places: Sequence[str | None], number: int, draining: Collection[str]
+) -> str | None:
+    """A selector of the nodes where that worker keeps a strict strategy, beside the others."""
+    gone = {number, *misplaced(strategy, places, draining)}
+    others = [node for each, node in enumerate(places) if node and each not in gone]
+    if not others or not strategy.startswith("STRICT"):
         return None
-    if "ANYSCALE_SESSION_ID" in os.environ:
+    return others[0] if strategy == "STRICT_PACK" else f"!in({','.join(sorted(others))})"
+
+
+def growth(alive: int, variables: Collection[str], file: str) -> list[Resources] | None:
+    """The machines that an autoscaler can still add: `None` if it can, but does not say which.
+
+    `variables` are the names in the head's environment, and `file` the text of the cluster's.
+    """
+    kuberay = {"RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"} <= set(variables)
+    if kuberay or "ANYSCALE_SESSION_ID" in variables:
         return None
     import yaml
 
-    try:  # `ray up` leaves the cluster's file on the head.
-        config = yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_text()) or {}
-    except (OSError, yaml.YAMLError):
+    try:
+        config = yaml.safe_load(file) or {}
+    except yaml.YAMLError:
         return []
     spare = config.get("max_workers", 0) + 1 - alive
     if spare <= 0:

@@ -11,9 +11,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from raytrainer.cluster import nodes
 from raytrainer.cluster.actors.worker import Assignment
 from raytrainer.cluster.crash import LastWords
 from raytrainer.cluster.driver_link import DriverLink
+from raytrainer.cluster.moves import Moves
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.roster import Member, Roster, fair_threads, in_rank_order
 from raytrainer.cluster.shape import Shape
@@ -47,7 +49,9 @@ class Supervisor:
     ) -> None:
         self._pool, self._shape, self._roster = pool, shape, roster
         self._link, self._session, self._recovery = link, session, recovery
+        self._moves = Moves(pool, roster)
         self._least = shape.least
+        self._parting = ""  # Why the group was asked to save and part.
         self._fixed = False  # The data is split for a number of workers, which must not change.
         self._failures = 0
         self._furthest = -1
@@ -95,6 +99,7 @@ class Supervisor:
         roster, began, said = self._roster, time.monotonic(), False
         while True:
             self._link.tick()
+            self._moves.tend()
             ready, waited = roster.ready, time.monotonic() - began
             enough = len(ready) >= self._least
             veterans = [member for member in ready if member.progress is not None]
@@ -174,6 +179,9 @@ class Supervisor:
             self._react(outcomes)
             link.tick()
             self._admit(0, enough=True)
+            if not outcomes and (why := self._moves.tend(members)):
+                self._parting = why
+                link.direct(regroup=True, parting=True)
             growing = len(self._roster.ready) > len(members) and not self._fixed
             if growing and not outcomes and not link.orders.regroup:
                 link.direct(regroup=True)
@@ -182,10 +190,11 @@ class Supervisor:
     def _seat(self, members: Sequence[Member], first: bool) -> None:
         number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
-        self._link.direct(generation=number, members=workers, aborted=False, regroup=False)
-        cpus = {
-            node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]
-        }
+        self._parting = ""
+        self._link.direct(
+            generation=number, members=workers, aborted=False, regroup=False, parting=False
+        )
+        cpus = {node: resources.get("CPU", 0) for node, resources in nodes.alive().items()}
         reserved = self._shape.most * self._shape.resources.get("CPU", 0)
         generation = Generation(
             number=number,
@@ -216,6 +225,7 @@ class Supervisor:
     def _review(self, members: Sequence[Member], results: Sequence[Any], jam: str) -> str:
         """After a group has parted. Returns the reason."""
         reasons, culprit, step = [], None, self._session.step
+        self._moves.parted(results)
         for rank, (member, result) in enumerate(zip(members, results, strict=True)):
             if isinstance(result, Lost):
                 reasons.append(result.reason)
@@ -231,7 +241,8 @@ class Supervisor:
         broken = [
             result.cause for result in results if isinstance(result, Regroup) and result.broken
         ]
-        reason = "; ".join(reasons[:3]) or jam or (broken[0] if broken else "A worker joined")
+        planned = self._parting or "A worker joined"
+        reason = "; ".join(reasons[:3]) or jam or (broken[0] if broken else planned)
         if step > self._furthest:
             self._furthest, self._failures = step, 0
         if culprit is not None or broken:

@@ -26,6 +26,7 @@ class Orders:
     members: frozenset[str] = frozenset()  # The workers that may write.
     aborted: bool = False
     regroup: bool = False
+    parting: bool = False  # With that regrouping, the state may be left with nobody.
     stop: Stop | None = None
     released: int | None = None  # In a sweep, the last step whose validation Tune has judged.
 
@@ -47,6 +48,7 @@ class Verdict:
     save: bool = False
     validate: bool = False
     regroup: bool = False
+    parting: bool = False  # Save before regrouping.
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class Coordinator:
             save=any(request.save for request in requests),
             validate=any(request.validate for request in requests),
             regroup=self.orders.regroup or any(request.leaving for request in requests),
+            parting=self.orders.parting or all(request.leaving for request in requests),
         )
 
     def may_write(self, worker: str) -> bool | None:

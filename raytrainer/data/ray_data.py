@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from typing import Any
@@ -14,9 +16,8 @@ import torch
 from raytrainer import checks
 from raytrainer.data.cutting import Cut, even_run
 from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.data.ray_dealer import Dealer
 from raytrainer.data.seeding import reseed
-
-_SPECIAL_NEEDS = ("num_gpus", "memory", "resources", "accelerator_type", "label_selector")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class RayData:
     collate_fn: Callable[[dict[str, np.ndarray]], Any] | None = None
 
     def __post_init__(self) -> None:
-        if not hasattr(self.dataset, "streaming_split"):
+        if not hasattr(self.dataset, "iter_internal_ref_bundles"):
             checks.refuse("RayData.dataset", self.dataset, "use a ray.data.Dataset")
         checks.whole("RayData.batch_size", self.batch_size)
         checks.function("RayData.collate_fn", self.collate_fn, "batch", optional=True)
@@ -55,22 +56,26 @@ class RayDataFeed(Feed):
         self._data = data
         self._source: Any = None
         self._dealer: Any = None
+        self._passes = 0
         self.batch_size = data.batch_size
 
-    def split(self, workers: int, crowded: bool) -> list[bytes]:
-        """On worker 0: a stream for each worker, which it is to `take`."""
+    def split(self, workers: int, crowded: bool) -> bytes:
+        """On worker 0: the dealer, which all are to `take`."""
         import ray.cloudpickle
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         if self._data.batch_size < workers:
             fix = f"it is over all {workers} workers, and each needs a row: use at least {workers}"
             checks.refuse("RayData.batch_size", self._data.batch_size, fix)
         self.close()
-        # `equal=True` would drop rows to even the streams out.
-        streams = self._data.dataset.streaming_split(workers, equal=False)
-        self._dealer = streams[0]._coord_actor
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        actor: Any = ray.remote(Dealer)
+        self._dealer = actor.options(num_cpus=0, scheduling_strategy=here).remote(
+            self._data.dataset, self._data.batch_size, workers
+        )
         if crowded or ray.available_resources().get("CPU", 0) < 1:
-            ray.get(self._dealer.__ray_call__.remote(_squeeze_in, _idle_group()))
-        return [ray.cloudpickle.dumps(stream) for stream in streams]
+            ray.get(self._dealer.squeeze_in.remote(_idle_group()))
+        return bytes(ray.cloudpickle.dumps(self._dealer))
 
     def close(self) -> None:
         """A pickled handle keeps its actor alive for as long as this process lives."""
@@ -81,12 +86,12 @@ class RayDataFeed(Feed):
             if ray.is_initialized():
                 ray.kill(dealer)
 
-    def take(self, stream: bytes) -> None:
-        self._source = pickle.loads(stream)
+    def take(self, dealer: bytes) -> None:
+        self._source, self._passes = pickle.loads(dealer), 0
 
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         low, high = even_run(self._data.batch_size, cut.size, cut.rank)
-        batches = self._batches(high - low)
+        batches = self._batches(high - low, cut.rank)
         alone = Cut(micro=cut.micro)
         collate = self._data.collate_fn or _tensors
         while window := list(islice(batches, cut.batches)):
@@ -101,15 +106,68 @@ class RayDataFeed(Feed):
             yield Window(pieces, cut.batches)
             start += cut.batches
 
-    def _batches(self, rows: int) -> Iterator[dict[str, np.ndarray]]:
+    def _batches(self, rows: int, rank: int) -> Iterator[dict[str, np.ndarray]]:
         from ray.exceptions import OwnerDiedError, RayActorError, RayTaskError
 
+        self._passes += 1
+        ahead = _fetch(self._source, self._passes, rank)
         try:
-            yield from self._source.iter_batches(batch_size=rows, batch_format="numpy")
+            while (blocks := ahead.result()) is not None:
+                ahead = _fetch(self._source, self._passes, rank)
+                yield from _in_batches(blocks, rows)
         except (RayActorError, OwnerDiedError) as error:
             if isinstance(error, RayTaskError):  # The dealer lives, and reports on the dataset.
                 raise
             raise StreamLostError(f"The stream of {self.name} is gone") from error
+
+
+def _fetch(dealer: Any, number: int, rank: int) -> Future[list[Any] | None]:
+    """This worker's next hand, as slices of blocks. They travel while it trains."""
+    import ray
+    from ray.data.block import BlockAccessor
+
+    future: Future[list[Any] | None] = Future()
+    call = dealer.deal.remote(number, rank)
+
+    def fetch() -> None:
+        try:
+            hand = ray.get(call)
+            blocks = map(BlockAccessor.for_block, ray.get([span.block for span in hand or ()]))
+            pairs = zip(blocks, hand or (), strict=True)
+            parts = [block.slice(span.start, span.stop, copy=False) for block, span in pairs]
+            future.set_result(None if hand is None else parts)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=fetch, name="raytrainer-blocks", daemon=True).start()
+    return future
+
+
+def _in_batches(blocks: list[Any], rows: int) -> Iterator[dict[str, np.ndarray]]:
+    from ray.data.block import BlockAccessor
+
+    def joined(parts: list[Any]) -> Any:
+        if len(set(map(type, parts))) > 1:  # pandas's blocks beside Arrow's.
+            parts = [BlockAccessor.for_block(part).to_arrow() for part in parts]
+        batch = BlockAccessor.for_block(parts[0])
+        if len(parts) > 1:
+            builder = batch.builder()
+            for part in parts:
+                builder.add_block(part)
+            batch = BlockAccessor.for_block(builder.build())
+        return batch.to_batch_format("numpy")
+
+    parts, missing = [], rows
+    for block in map(BlockAccessor.for_block, blocks):
+        start = 0
+        while size := min(block.num_rows() - start, missing):
+            parts.append(block.slice(start, start + size, copy=False))
+            start, missing = start + size, missing - size
+            if not missing:
+                yield joined(parts)
+                parts, missing = [], rows
+    if parts:
+        yield joined(parts)
 
 
 def _idle_group() -> Any:
@@ -120,35 +178,3 @@ def _idle_group() -> Any:
     if group is None or ray.get_runtime_context().get_assigned_resources().get("CPU"):
         return None
     return group
-
-
-def _squeeze_in(dealer: object, group: Any) -> None:
-    """In the actor that runs a dataset: have its work start although no CPU is free.
-
-    A `DataContext` cannot do this. Reads take their placement when the dataset is defined, and
-    shuffles choose their own. The actor serves this one dataset, so nothing else is affected.
-    """
-    from ray.actor import ActorClass
-    from ray.remote_function import RemoteFunction
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-    cpus = max(bundle.get("CPU", 0) for bundle in group.bundle_specs) if group else 0
-
-    def squeezed(submit: Callable[..., Any]) -> Callable[..., Any]:
-        def submit_anyway(what: Any, *arguments: Any, **options: Any) -> Any:
-            # Ray Data itself limits its actors and generators, and a paused one would keep a CPU
-            # for good. But a shuffle submits all its tasks at once, so those queue for the group.
-            queued = isinstance(what, RemoteFunction) and not what._is_generator
-            anywhere = options.get("scheduling_strategy") in (None, "DEFAULT", "SPREAD")
-            special = any(options.get(name) for name in _SPECIAL_NEEDS)
-            if cpus and queued and anywhere and not special and options.get("num_cpus") != 0:
-                inside = PlacementGroupSchedulingStrategy(group)
-                options |= {"num_cpus": min(cpus, 1), "scheduling_strategy": inside}
-            else:
-                options["num_cpus"] = 0
-            return submit(what, *arguments, **options)
-
-        return submit_anyway
-
-    for kind in (RemoteFunction, ActorClass):
-        kind._remote = squeezed(kind._remote)  # type: ignore[method-assign]

@@ -45,7 +45,7 @@ class RunFolder:
                     layout.read_run(quick)  # A newer format is refused before anything is written.
                 self._claim = claim(quick)
                 undo.callback(self._claim.release)
-                self.repairs = repair(files)  # What the user is to be told.
+                self.warnings = repair(files)  # What the user is to be told.
                 before = layout.read_run(quick)
                 quick.remove(layout.STOP)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}

@@ -65,7 +65,7 @@ class Session:
             stack.enter_context(heeding(self._interrupter))
             try:
                 self._display.open()
-                for text in self.folder.repairs if self.folder else ():
+                for text in self.folder.warnings if self.folder else ():
                     self.warn(text)
                 with copying_logs(self._copy_log):
                     finished = backend.run(job, self)

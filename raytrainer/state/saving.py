@@ -54,6 +54,9 @@ class Saver:
     def lacks(self, state: TrainState) -> bool:
         return self._settings is not None and self.saved != state.position.progress
 
+    def holds(self, state: TrainState) -> bool:
+        return self._settings is not None and self.error is None and not self.lacks(state)
+
     def save(self, state: TrainState, parallel: Parallelism, *, needed: bool) -> None:
         """All call this, with the same weights. Training waits only for worker 0's copy."""
         if self._settings is None:

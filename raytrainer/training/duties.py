@@ -154,7 +154,7 @@ class Duties:
                 self.meetings.meet(paused_at=at.step)
         state.agenda.done(Duty.REPORT)
 
-    def save_after_failure(self) -> None:
+    def save_as_it_stands(self) -> None:
         """Only if the state is whole on all. What is owed is saved as owed."""
         state = self.state
         self.hooks.abandon()

@@ -26,6 +26,9 @@ from raytrainer.training.link import WorkerLink
 class RegroupError(BaseException):
     """The verdict is to form a new group. This unwinds the loop, on every worker."""
 
+    def __init__(self, parting: bool = False) -> None:
+        self.parting = parting
+
 
 @dataclass(kw_only=True)
 class Meetings:
@@ -90,7 +93,7 @@ class Meetings:
             agenda.rang(Duty.VALIDATE)
         if verdict.regroup:
             self.parallel.agree(self.state.position.step)
-            raise RegroupError
+            raise RegroupError(verdict.parting)
 
     def _ask(self, requests: Sequence[Request]) -> Verdict:
         judging = self.state.agenda.next(measured=False) is Duty.JUDGE

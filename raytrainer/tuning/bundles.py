@@ -5,25 +5,39 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import ray
 from ray.tune import PlacementGroupFactory
 from ray.util.placement_group import PlacementGroup
 
-from raytrainer.cluster import shape as shapes
-from raytrainer.cluster.backend import resolve
+from raytrainer.cluster import nodes, shape as shapes
 from raytrainer.cluster.shape import Shape
 from raytrainer.errors import ConfigError
 
 
-def request(workers: Any, device: str, *, pinned: bool, own: bool) -> PlacementGroupFactory:
-    """With `pinned`, a trial's driver stays on this machine, where the files are."""
-    shape = resolve(workers or 1, device, own)
+def request(shape: Shape, *, alone: bool, pinned: bool) -> PlacementGroupFactory:
+    """`alone`: the trial trains in its driver. `pinned`: that stays here, where the files are."""
     bundles = [dict(shape.resources) for _ in range(shape.least)]
-    # A strict strategy would apply to the driver's bundle too, and so move the workers.
-    head = _this_machine() if pinned and not shape.strategy.startswith("STRICT") else {}
-    if workers == 0:
-        return PlacementGroupFactory([bundles[0] | head])
-    return PlacementGroupFactory([head, *bundles], shape.strategy)
+    labels = [shape.labels_of(number) for number in range(shape.least)]
+    here = nodes.here()
+    head = {f"node:{here['NodeManagerAddress']}": 0.001} if pinned else {}
+    if alone or (pinned and _shares_a_bundle(shape, here["NodeID"])):
+        bundles[0] |= head
+        bundles[:0] = [] if alone else [{}]  # Tune runs an empty head in the next bundle.
+    elif pinned and shape.strategy != "STRICT_PACK":
+        bundles, labels = [head, *bundles], [{}, *labels]
+    else:
+        bundles.insert(0, {})
+    options = {"bundle_label_selector": labels} if any(labels) else {}
+    return PlacementGroupFactory(bundles, shape.strategy, **options)
+
+
+def _shares_a_bundle(shape: Shape, here: str) -> bool:
+    """A strict strategy holds for the driver's own bundle too, which may leave too few nodes."""
+    others = nodes.alive()
+    own = [others.pop(here)]
+    if shape.strategy == "STRICT_PACK":
+        return shapes.room(shape, own) >= shape.least and not shape.labels
+    too_few = shapes.room(shape, list(others.values())) < shape.least
+    return shape.strategy == "STRICT_SPREAD" and too_few and shapes.room(shape, own) > 0
 
 
 def reserved_shape(workers: Any, device: str, group: PlacementGroup) -> Shape:
@@ -35,9 +49,3 @@ def reserved_shape(workers: Any, device: str, group: PlacementGroup) -> Shape:
             "trainable declares its own resources: set `workers` instead of tune.with_resources."
         )
     return replace(shape, most=shape.least, resources=group.bundle_specs[-1])
-
-
-def _this_machine() -> dict[str, float]:
-    here = ray.get_runtime_context().get_node_id()
-    (node,) = (node for node in ray.nodes() if node["NodeID"] == here)
-    return {f"node:{node['NodeManagerAddress']}": 0.001}

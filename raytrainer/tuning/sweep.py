@@ -20,6 +20,7 @@ from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
+from raytrainer.driver.lasting import doubts
 from raytrainer.driver.repair import set_aside
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.destination import Destination, resolved
@@ -92,7 +93,7 @@ def sweep(
         if parent := _parent(template, own_id, files, {"samples": samples, **space}):
             stack.callback(lambda: parent.close(status, runs_in(files)))
             template = _under(parent, template)
-        ray.connect()
+        ray.connect(needs_disk=not files.shared)
         signals.arm()
         recipe = Recipe(template, build)
         trial = make_trainable(recipe, recipe.packed(), ray.own)
@@ -125,11 +126,14 @@ def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
     make_way(storage, files.name, trainer.if_exists)
+    loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers]
+    for text in doubts(files, loggers):
+        logging.getLogger("raytrainer").warning(printable(text))
     return files, replace(
         trainer,
         storage_path=files.uri,
         if_exists="resume",
-        loggers=[resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers],
+        loggers=loggers,
         progress="none" if isinstance(trainer.progress, str) else trainer.progress,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import shutil
@@ -21,6 +22,7 @@ from raytrainer.checkpoint.store import (
     files_of,
     open_checkpoint,
 )
+from raytrainer.cluster.nodes import resolve
 from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.control.interrupter import Interrupter
@@ -174,12 +176,16 @@ def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -
     workers, device = template.workers, str(template.device)
     storage = Files.at(template.storage_path, template.storage_filesystem)
     in_file = any(isinstance(each, Destination) and each.file for each in template.loggers)
-    pinned = not storage.shared or in_file
+    pinned, said = not storage.shared or in_file, {""}
 
     class RaytrainerTrial(Trial):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            return bundles.request(workers, device, pinned=pinned, own=own)
+            shape = resolve(workers or 1, device, own)
+            if shape.doubt not in said:
+                said.add(shape.doubt)
+                logging.getLogger("raytrainer").warning(shape.doubt)
+            return bundles.request(shape, alone=workers == 0, pinned=pinned)
 
     payload = Payload(Origin.here(with_sources=not own), *packed)
     return tune.with_parameters(RaytrainerTrial, payload=payload)  # type: ignore[no-any-return]

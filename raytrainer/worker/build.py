@@ -78,8 +78,7 @@ class Build:
     def split_feeds(self, generation: Generation, group: Group, faults: Faults) -> None:
         for feed in self.feeds.values():
             if isinstance(feed, RayDataFeed):
-                streams = faults.on_first(partial(feed.split, group.size, generation.crowded))
-                feed.take(streams[group.rank])
+                feed.take(faults.on_first(partial(feed.split, group.size, generation.crowded)))
 
     def evaluator(
         self, group: Group, faults: Faults, link: WorkerLink, activity: Activity

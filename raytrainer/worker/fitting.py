@@ -161,10 +161,12 @@ class Fitting:
         with entered(self._build.context), self._activity("computing"):
             try:
                 stop = self._faults.saving(
-                    self._train, self._duties.save_after_failure, self._outbox
+                    self._train, self._duties.save_as_it_stands, self._outbox
                 )
-            except RegroupError:
+            except RegroupError as regroup:
                 memory.handover = state.capture(self._parallel, everywhere=True)
+                if regroup.parting:
+                    self._duties.save_as_it_stands()
                 raise
             except (GroupBrokenError, LeavingError):
                 self._hooks.abandon()

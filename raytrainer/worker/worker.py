@@ -174,6 +174,7 @@ class Worker:
             steps=state.position.step if state and self._memory.workers else 0,
             broken=cause is not None,
             leaving=self._link.leaving,
+            saved=bool(state and self._saver and self._saver.holds(state)),
             cause=str(cause or ""),
         )
 

@@ -18,13 +18,9 @@ def written(name):
     return yaml.safe_load((CHECKOUT / name).read_text())
 
 
-@pytest.fixture
-def on_head_of(tmp_path, monkeypatch):
-    """Leaves a cluster's file where `ray up` leaves it on the head."""
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("ANYSCALE_SESSION_ID", raising=False)
-    left = tmp_path / "ray_bootstrap_config.yaml"
-    return lambda name: left.write_text(json.dumps(prepare_config(written(name))))
+def growth(name, alive):
+    """By the file as `ray up` leaves it on the head."""
+    return shape.growth(alive, [], json.dumps(prepare_config(written(name))))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -57,7 +53,8 @@ def test_what_is_shipped_exists(name):
 def test_aws_installs_as_the_file_that_is_tested_on_real_hosts_does():
     local, aws = map(written, FILES)
 
-    for key in ("file_mounts", "setup_commands", "cluster_synced_files", "worker_setup_commands"):
+    assert aws["file_mounts"].items() > local["file_mounts"].items()
+    for key in ("setup_commands", "cluster_synced_files", "worker_setup_commands"):
         assert aws[key] == local[key]
     without_boto = [line.removesuffix(" boto3") for line in aws["head_setup_commands"]]
     assert without_boto == local["head_setup_commands"]
@@ -72,9 +69,8 @@ def test_on_aws_the_gpu_machines_are_spot_and_the_drivers_is_not():
     assert all("IamInstanceProfile" in kind["node_config"] for kind in kinds.values())
 
 
-def test_a_lone_aws_head_plans_for_the_gpus_that_it_can_start(on_head_of):
-    on_head_of("examples/aws.yaml")
-    head, more = [{"memory": 1e9}], shape.growth(alive=1)
+def test_a_lone_aws_head_plans_for_the_gpus_that_it_can_start():
+    head, more = [{"memory": 1e9}], growth("examples/aws.yaml", alive=1)
 
     assert shape.plan(4, "auto", head, more, own=False).resources == {"CPU": 1, "GPU": 1}
     assert str(shape.plan(None, "auto", head, more, own=False)) == "1 worker with 1 CPU, 1 GPU each"
@@ -82,8 +78,6 @@ def test_a_lone_aws_head_plans_for_the_gpus_that_it_can_start(on_head_of):
         shape.plan(5, "auto", head, more, own=False)
 
 
-def test_owned_machines_are_waited_for_until_all_have_joined(on_head_of):
-    on_head_of("cluster.yaml")
-
-    assert shape.growth(alive=1) is None
-    assert shape.growth(alive=2) == []
+def test_owned_machines_are_waited_for_until_all_have_joined():
+    assert growth("cluster.yaml", alive=1) is None
+    assert growth("cluster.yaml", alive=2) == []

@@ -17,7 +17,7 @@ TWO_NODES = """
     import json, os, ray
     from ray.cluster_utils import Cluster
     from raytrainer.cluster.actors.worker import Ready
-    from raytrainer.cluster.backend import resolve
+    from raytrainer.cluster.nodes import resolve
     from raytrainer.cluster.pool import Pool
     from raytrainer.cluster.roster import Member, in_rank_order
 

@@ -53,7 +53,7 @@ def replayed(rows, count):
 
 def split_actors():
     actors = ray._private.state.actors().values()
-    return [a for a in actors if a["ActorClassName"] == "SplitCoordinator" and a["State"] != "DEAD"]
+    return [a for a in actors if a["ActorClassName"] == "Dealer" and a["State"] != "DEAD"]
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def no_free_cpu(pool):
 
 def test_two_epochs_cover_each_row_once_and_match_a_plain_loop(trainer, notes):
     train = rt.RayData(rows_of(23, blocks=5), batch_size=7)
-    valid = rt.RayData(rows_of(11, blocks=2), batch_size=4)  # So a worker gets nothing.
+    valid = rt.RayData(rows_of(11, blocks=2), batch_size=5)  # Its last row leaves two idle.
 
     result = trainer(workers=3, epochs=2).fit(kit.learner(step=noting_step(notes)), train, valid)
 
@@ -88,6 +88,15 @@ def test_two_epochs_cover_each_row_once_and_match_a_plain_loop(trainer, notes):
     loss = kit.mse(expected, kit.regression(11).tensors).loss.item()
     assert result.metrics["valid/loss"] == pytest.approx(loss, rel=1e-5)
     kit.wait_until(lambda: not split_actors())
+
+
+@pytest.mark.parametrize(("blocks", "workers"), [(1, 2), (3, 2), (40, 3)])
+def test_every_step_but_the_last_is_a_whole_batch(trainer, notes, blocks, workers):
+    train = rt.RayData(rows_of(71, blocks), batch_size=16)
+    result = trainer(workers=workers).fit(kit.learner(step=noting_step(notes)), train)
+    assert rt.open_run(result.path).steps()["samples"].to_pylist() == [16, 16, 16, 16, 7]
+    assert seen(notes.rows(), 1, 1) == list(range(71))
+    kit.assert_close(result.model, replayed(notes.rows(), 71))
 
 
 def test_a_resume_takes_the_stopped_epoch_from_its_start(trainer, notes):

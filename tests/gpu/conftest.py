@@ -23,7 +23,7 @@ def _gpus():
 
 @pytest.fixture(scope="session")
 def warm_workers(cluster):
-    from raytrainer.cluster.backend import resolve
+    from raytrainer.cluster.nodes import resolve
     from raytrainer.cluster.pool import Pool
 
     pool = Pool(resolve(WORKERS, "cuda", own=True))

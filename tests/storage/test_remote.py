@@ -109,7 +109,11 @@ def test_a_clock_that_is_ahead_takes_no_live_run(fit, blobs):
         return json.dumps({"owner": "alive", "time": time.time() - 35}).encode()
 
     def renew(path, mode):
-        if path.endswith("lease.json") and b"alive" in blobs.store[path].getvalue():
+        if (
+            mode == "rb"
+            and path.endswith("lease.json")
+            and b"alive" in blobs.store[path].getvalue()
+        ):
             blobs.pipe(path, renewed())
 
     blobs.pipe(f"{blobs.root}/r/lease.json", renewed())

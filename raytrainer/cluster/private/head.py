@@ -40,12 +40,14 @@ def _end_with(driver: int) -> None:
 
 def _start(cpus: int) -> str:
     import ray
-    from ray._private.node import Node
 
     # A private Ray needs no autoscaler and no log relay. With the dashboard off, all that its
     # server still does is ask cloud metadata addresses where it runs.
-    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-        setattr(Node, service, lambda *arguments, **options: None)
+    with contextlib.suppress(ImportError):
+        from ray._private.node import Node
+
+        for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+            setattr(Node, service, lambda *arguments, **options: None)
     ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
     return str(ray.get_runtime_context().gcs_address)
 

@@ -11,9 +11,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+from urllib.parse import urlsplit
 
 from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.machine import is_own_address
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
@@ -23,6 +25,10 @@ _PRIVATE = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
+_FROM_AFAR = (
+    "Through ray:// the driver stays on this machine, and the run would be split between its disk "
+    "and the cluster's. Run the script on the cluster, with `ray job submit` or `ray submit`."
+)
 
 
 def is_connected() -> bool:
@@ -32,7 +38,8 @@ def is_connected() -> bool:
 def cluster_is_running() -> bool:
     if is_connected() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
         return True
-    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    heeded = os.environ.get("TMPDIR") if sys.platform == "linux" else None  # As Ray does.
+    temporary = os.environ.get("RAY_TMPDIR") or heeded or "/tmp"
     try:  # `ray start` leaves this file behind, also when its cluster has crashed.
         host, _, port = (
             Path(temporary, "ray/ray_current_cluster").read_text().strip().rpartition(":")
@@ -66,24 +73,42 @@ class Runtime:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
 
-    def connect(self) -> None:
-        import ray
-        from ray._private import ray_constants
+    def connect(self, *, needs_disk: bool = True) -> None:
+        """`needs_disk`: the call has files on this machine."""
+        if not is_connected():
+            self._attach(needs_disk)
+        import ray.util.client
 
-        if is_connected():
-            return
+        if needs_disk and ray.util.client.ray.is_connected():
+            own = ray.get_runtime_context().get_node_id()
+            (node,) = (node for node in ray.nodes() if node["NodeID"] == own)
+            named = node["NodeManagerHostname"] == socket.gethostname()
+            if not (named and is_own_address(node["NodeManagerAddress"])):
+                raise ConfigError(_FROM_AFAR)
+
+    def _attach(self, needs_disk: bool) -> None:
+        import ray
+
         address = os.environ.get("RAY_ADDRESS") or "auto"
+        is_client = address.startswith("ray://")
+        if needs_disk and is_client and not is_own_address(urlsplit(address).hostname or ""):
+            raise ConfigError(_FROM_AFAR)
         if self.own:
             address = self._head_address()
-            # Ray has read these switches of `_PRIVATE` from the environment already.
-            for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-                self._undo.callback(setattr, ray_constants, switch, getattr(ray_constants, switch))
-                setattr(ray_constants, switch, False)
+            self._keep_private()
         self._undo.callback(ray.shutdown)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
+
+    def _keep_private(self) -> None:
+        """Ray has read these switches of `_PRIVATE` from the environment already."""
+        constants: Any = sys.modules.get("ray._private.ray_constants")
+        for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+            if hasattr(constants, switch):
+                self._undo.callback(setattr, constants, switch, getattr(constants, switch))
+                setattr(constants, switch, False)
 
     def _start_head(self) -> None:
         environment = {**os.environ, **_PRIVATE}

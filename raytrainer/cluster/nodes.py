@@ -1,0 +1,80 @@
+"""What the connected cluster has, is about to lose, and can still get."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError
+
+from raytrainer.cluster import shape as shapes
+from raytrainer.cluster.shape import Resources, Shape
+
+_HEAD = "node:__internal_head__"
+_HEAD_SECONDS = 30.0
+
+
+def alive() -> dict[str, Resources]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def draining() -> set[str]:
+    """The nodes that have been given notice. Without it, their end is a death like any other."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from ray._private.state import state
+
+        return set(state.get_draining_nodes())
+    return set()
+
+
+def resolve(workers: Any, device: str, own: bool) -> Shape:
+    """The shape of a run on the connected cluster, refused if the cluster can never hold it."""
+    nodes = alive()
+    shape = shapes.plan(workers, device, list(nodes.values()), [] if own else _growth(nodes), own)
+    open_choice = device == "auto" and not shapes.is_scaling_config(workers)
+    if open_choice and not (shape.gpu or shape.doubt) and torch.cuda.device_count():
+        doubt = (
+            "This run is on CPUs: torch finds a GPU here, but Ray was started without any. Start "
+            'it with --num-gpus, or pass device="cpu" if that is meant.'
+        )
+        return replace(shape, doubt=doubt)
+    return shape
+
+
+def here() -> Any:
+    """Ray's description of the driver's node."""
+    own = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == own)
+
+
+def _growth(nodes: dict[str, Resources]) -> list[Resources] | None:
+    """Only the head knows whether there is an autoscaler."""
+    port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
+
+    def look() -> tuple[list[str], str]:
+        """It may run where raytrainer is not installed, and so travels by value."""
+        import os
+        from pathlib import Path
+
+        import psutil
+
+        path = Path("~/ray_bootstrap_config.yaml").expanduser()  # Where `ray up` leaves it.
+        for process in psutil.process_iter(["cmdline"]):
+            options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
+            if options.get("--gcs-address", "").endswith(f":{port}"):
+                path = Path(options.get("--autoscaling-config", path))
+        return list(os.environ), path.read_text() if os.access(path, os.R_OK) else ""
+
+    more = shapes.growth(len(nodes), *look())
+    heads = [node for node, resources in nodes.items() if _HEAD in resources]
+    if more != [] or heads in ([], [ray.get_runtime_context().get_node_id()]):
+        return more
+    task: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(look)
+    try:
+        seen = ray.get(task.remote(), timeout=_HEAD_SECONDS)
+    except RayError:
+        return None
+    return shapes.growth(len(nodes), *seen)

@@ -1,0 +1,70 @@
+"""Clusters that cannot run here, by the signs that they leave."""
+
+import shutil
+import socket
+import sys
+
+import kit
+import pytest
+
+import raytrainer as rt
+from raytrainer.cluster import shape
+from raytrainer.cluster.private import runtime
+
+KUBERAY = ["RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"]
+
+
+def test_a_cluster_that_may_have_gpus_at_zero_is_never_taken_for_cpus_in_silence(
+    cluster, tmp_path, monkeypatch
+):
+    more = shape.growth(1, KUBERAY, "")
+    with pytest.raises(rt.ConfigError, match=r'no GPU now.*device="cuda"'):
+        shape.plan(4, "auto", [{"memory": 1}], more, own=False)
+    assert shape.plan(4, "cuda", [{"memory": 1}], more, own=False).gpu == 1
+    assert shape.plan(4, "cpu", [{"memory": 1}], more, own=False).doubt == ""
+    for name in KUBERAY:
+        monkeypatch.setenv(name, "1")
+    own = rt.Trainer(workers=1, storage_path=tmp_path, loggers=[], progress="none")
+    (warning,) = own.fit(kit.learner(), kit.loader()).warnings
+    assert ("This run is on CPUs" in warning, 'device="cuda"' in warning) == (True, True)
+
+
+def test_a_run_in_a_jobs_working_folder_is_warned_of(cluster, tmp_path):
+    import ray
+
+    def fit():
+        own = rt.Trainer(workers=0, loggers=[], progress="none")
+        return own.fit(kit.learner(), kit.loader()).warnings
+
+    shutil.make_archive(tmp_path / "job", "zip", kit.ROOT / "examples")
+    job = ray.remote(runtime_env={"working_dir": f"file://{tmp_path}/job.zip"})(fit)
+    (warning,) = ray.get(job.remote())
+    assert ("WILL BE LOST" in warning, "Set storage_path" in warning) == (True, True)
+
+
+def test_a_client_of_another_machine_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "is_connected", lambda: False)
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("It must not connect"))
+    monkeypatch.setattr("ray.shutdown", lambda: None)
+    monkeypatch.setenv("RAY_ADDRESS", "ray://192.0.2.1:10001")
+    with pytest.raises(rt.ConfigError, match="ray job submit"):
+        rt.Trainer(workers=2, storage_path=tmp_path, loggers=[]).fit(kit.learner(), kit.loader())
+
+
+def test_on_macos_a_started_ray_is_looked_for_where_ray_puts_it(monkeypatch):
+    def read_text(path):
+        assert str(path) == "/tmp/ray/ray_current_cluster"
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+    monkeypatch.setattr(runtime, "is_connected", lambda: False)
+    monkeypatch.delenv("RAY_TMPDIR")
+    monkeypatch.setenv("TMPDIR", "/var/folders/xy/T/")
+    with socket.create_server(("127.0.0.1", 0)) as listener, monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(runtime.Path, "read_text", read_text)
+        assert runtime.cluster_is_running()
+
+
+def test_a_ray_that_hides_its_draining_nodes_still_trains(trainer, monkeypatch):
+    monkeypatch.delattr("ray._private.state.GlobalState.get_draining_nodes")
+    assert trainer(workers=2).fit(kit.learner(), kit.loader()).steps == 3

@@ -1,0 +1,33 @@
+"""Real Ray nodes on one machine. This process is connected to them, so they run apart."""
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import raytrainer as rt
+
+
+@pytest.fixture(scope="session")
+def head():
+    cluster = Cluster()
+    cluster.add_node(num_cpus=0, include_dashboard=False)
+    try:
+        ray.init(cluster.address, log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture
+def nodes(head):
+    """The cluster, with only its head. Nodes that a test adds end with it."""
+    yield head
+    for node in list(head.worker_nodes):
+        head.remove_node(node, allow_graceful=True)
+
+
+@pytest.fixture
+def trainer(nodes, tmp_path):
+    quiet = {"storage_path": tmp_path / "runs", "loggers": [], "progress": "none"}
+    return lambda **settings: rt.Trainer(**(quiet | settings))

@@ -1,0 +1,155 @@
+"""Nodes that are drained, and workers that must lie on certain nodes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kit
+import pytest
+import ray
+import servers
+from ray.train import ScalingConfig
+
+import raytrainer as rt
+from raytrainer.cluster.nodes import resolve
+
+DATA = kit.loader(24, 8)
+
+
+def noting(notes):
+    """A learner whose workers note each step, their number, and their node."""
+
+    def step(model, batch):
+        context, node = rt.context(), ray.get_runtime_context().get_node_id()
+        notes.add(context.step, context.rank, context.world_size, int(node, 16))
+        time.sleep(0.02)
+        return kit.mse(model, batch)
+
+    return kit.learner(step=step, optimizer=kit.adamw)
+
+
+def places(notes):
+    """The nodes of each step that all its workers have noted."""
+    steps = {}
+    for step, _, size, node in notes.rows():
+        steps.setdefault((step, size), []).append(f"{node:056x}")
+    return [sorted(found) for (_, size), found in steps.items() if len(found) == size]
+
+
+def wait_for(notes, *nodes):
+    kit.wait_until(lambda: sorted(node.node_id for node in nodes) in places(notes)[-1:])
+
+
+def fit_while(trainer, notes, happen):
+    """Trains until `happen` is over. No step may be computed twice, or differ from the loop's."""
+
+    trainer.epochs, trainer.checkpoints = 10**6, rt.Checkpoints(every=rt.Every(steps=10**9))
+    with ThreadPoolExecutor(1) as threads:
+        fitting = threads.submit(trainer.fit, noting(notes), DATA)
+        try:
+            happen()
+        finally:
+            trainer.interrupter.stop("the test is over")
+            result = fitting.result()
+    assert [row[0] for row in notes.rows() if row[1] == 0] == list(range(1, result.steps + 1))
+    batches = (list(DATA) * result.steps)[: result.steps]
+    kit.assert_close(result.model, kit.plain_loop(batches, optimizer=kit.adamw), 1e-4)
+
+
+def give_notice(cluster, node):
+    """Through the example, from a stand-in for AWS's metadata service."""
+    answers = [(404, b""), (200, b'{"action": "terminate"}')]
+
+    def answer(headers, body):
+        return answers.pop(0) if headers["X-aws-ec2-metadata-token"] == "ok" else (200, b"ok")
+
+    with servers.gateway(None, answer) as uri:
+        command = [sys.executable, kit.ROOT / "examples/spot_notice.py"]
+        command += [f"--address={cluster.address}", f"--node-id={node.node_id}"]
+        environment = {**os.environ, "AWS_EC2_METADATA_SERVICE_ENDPOINT": uri}
+        subprocess.run(command, env=environment, check=True, timeout=100)
+    assert not answers
+
+
+@pytest.fixture
+def notes(tmp_path):
+    return kit.Notes(tmp_path / "notes")
+
+
+def test_a_drained_node_hands_its_share_over_and_no_room_stays_idle(trainer, nodes, notes):
+    def happen():
+        wait_for(notes, stays, doomed)
+        spare = nodes.add_node(num_cpus=1)
+        give_notice(nodes, doomed)
+        wait_for(notes, stays, spare)
+        nodes.remove_node(doomed)
+        last = nodes.add_node(num_cpus=1)  # Ray puts the room that was lost here.
+        wait_for(notes, stays, last)
+        kit.wait_until(lambda: ray.available_resources().get("CPU") == 1)
+
+    stays, doomed, events = nodes.add_node(num_cpus=1), nodes.add_node(num_cpus=1), kit.Events()
+    fit_while(trainer(workers=2, strategy="zero1", progress=events), notes, happen)
+    assert events.of(rt.WorkersChanged)[0].reason.endswith("node is draining")
+
+
+def test_workers_that_are_all_drained_go_on_from_a_checkpoint_of_that_step(trainer, nodes, notes):
+    def happen():
+        wait_for(notes, doomed, doomed)
+        give_notice(nodes, doomed)
+        kit.wait_until(
+            lambda: doomed.node_id not in {n["NodeID"] for n in ray.nodes() if n["Alive"]}
+        )
+        spare = nodes.add_node(num_cpus=2)
+        wait_for(notes, spare, spare)
+
+    doomed = nodes.add_node(num_cpus=2)
+    workers = ScalingConfig(num_workers=2, placement_strategy="STRICT_PACK")
+    fit_while(trainer(workers=workers), notes, happen)
+
+
+def test_an_elastic_range_keeps_to_a_strict_spread(trainer, nodes, notes):
+    def happen():
+        wait_for(notes, first)
+        wait_for(notes, first, nodes.add_node(num_cpus=2))
+
+    first = nodes.add_node(num_cpus=2)
+    workers = ScalingConfig(num_workers=(1, 3), placement_strategy="STRICT_SPREAD")
+    fit_while(trainer(workers=workers), notes, happen)
+    assert all(len(set(step)) == len(step) for step in places(notes))
+
+
+def test_a_sweep_keeps_its_labels_its_spread_and_its_driver(trainer, nodes, notes):
+    def build(config):
+        assert ray.get_runtime_context().get_node_id() == here
+        return noting(notes), DATA
+
+    here = nodes.head_node.node_id
+    for _ in range(2):
+        nodes.add_node(num_cpus=4)
+    wanted = [nodes.add_node(num_cpus=2, labels={"disk": "fast"}).node_id for _ in range(2)]
+    workers = ScalingConfig(
+        num_workers=2, placement_strategy="STRICT_SPREAD", label_selector={"disk": "fast"}
+    )
+    trainer(workers=workers, monitor="train/loss").sweep(build, {})
+    assert places(notes) == [sorted(wanted)] * 3
+
+
+def test_an_autoscaler_is_seen_from_off_the_head(nodes, tmp_path):
+    """The driver has another home, and so not the cluster's file."""
+
+    def plan():
+        os.environ["HOME"] = "/nowhere"
+        return str(resolve(2, "auto", own=False))
+
+    nodes.add_node(num_cpus=1)
+    file = Path("~/ray_bootstrap_config.yaml").expanduser()
+    kind = {"max_workers": 3, "resources": {"CPU": 4, "GPU": 1}}
+    file.write_text(json.dumps({"max_workers": 3, "available_node_types": {"gpu": kind}}))
+    try:
+        assert ray.get(ray.remote(plan).remote()) == "2 workers with 1 CPU, 1 GPU each"
+    finally:
+        file.write_text("{}")
