@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Simulated GPUs, unless torch finds real ones.
 GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("tests/fakecuda/run 4")')
+PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo lint test test-launch test-faults test-gpu libraries test-libraries test-cluster
-.PHONY: chaos chaos-gpu bench
+.PHONY: test-services oldest test-oldest chaos chaos-gpu bench
 
 install: .venv/installed
 
@@ -30,6 +31,22 @@ test-launch: install
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
+
+test-services: install
+	$(BIN)/python -m pytest tests/services $(ARGS)
+	$(BIN)/python -m pytest tests/nodes $(ARGS)
+
+oldest: .venv/oldest/installed
+
+# It borrows from .venv whatever need not be older, torch above all.
+.venv/oldest/installed: .venv/installed tests/oldest/requirements.txt
+	$(PYTHON) -m venv --clear .venv/oldest
+	echo "import site; site.addsitedir('$$($(BIN)/$(PACKAGES))')" > "$$(.venv/oldest/bin/$(PACKAGES))/rest.pth"
+	.venv/oldest/bin/pip install --quiet --no-warn-conflicts -r tests/oldest/requirements.txt
+	touch $@
+
+test-oldest: oldest
+	.venv/oldest/bin/python -m pytest tests/oldest $(ARGS)
 
 test-gpu: install
 	$(GPUS) $(BIN)/python -m pytest tests/test_gpu.py tests/gpu $(ARGS)

@@ -2,11 +2,13 @@
 
 import ast
 import dataclasses
+import importlib.metadata
 import inspect
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -93,6 +95,20 @@ def test_no_private_member_leaves_its_folder_and_other_libraries_ones_are_listed
         and not any(f"{folder}/" in row and re.search(rf"\b{name}\b", row) for row in rows)
     }
     assert unlisted == set()
+
+
+def test_every_package_that_is_imported_is_declared():
+    imported = set()
+    for path in ROOT.glob("raytrainer/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                name = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
+                imported.add(name.partition(".")[0])
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {re.match(r"[\w-]+", need)[0].lower() for need in needs}
+    owners = importlib.metadata.packages_distributions()
+    outside = imported - sys.stdlib_module_names - {"raytrainer"}
+    assert {n for n in outside if declared.isdisjoint(map(str.lower, owners[n]))} == set()
 
 
 WITHOUT = """

@@ -1,0 +1,75 @@
+"""What must work with the lowest versions that pyproject.toml allows."""
+
+import os
+import signal
+import tomllib
+from importlib.metadata import version
+
+import kit
+import mlflow
+import pytest
+import ray.data
+import torch
+from packaging.requirements import Requirement
+from packaging.version import Version
+from ray import tune
+from tracking import only_run, points, stored_losses
+
+import raytrainer as rt
+
+
+@pytest.mark.parametrize("name", ["ray", "mlflow", "safetensors", "pyarrow"])
+def test_these_are_the_floors(name):
+    declared = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (wanted,) = (each for each in map(Requirement, declared) if each.name == name)
+    (floor,) = (each.version for each in wanted.specifier if each.operator == ">=")
+    assert Version(version(name)) == Version(floor)
+
+
+class Complex(kit.Counter):
+    def state_dict(self):
+        return {**super().state_dict(), "phase": torch.ones(2, dtype=torch.complex64)}
+
+
+def test_a_fit_goes_through_a_death_and_a_resume_into_mlflow(trainer, tmp_path):
+    def die(_):
+        if kit.once(tmp_path / "died"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    settings = rt.MLflow(f"sqlite:///{tmp_path}/mlflow.db", every_steps=1, log_model=True)
+    for epochs in (2, 3):
+        own = trainer(name="r", workers=2, epochs=epochs, loggers=[settings, rt.TensorBoard()])
+        own.callbacks = [kit.At(2, die, rank=1), Complex()]
+        result = own.fit(kit.learner(), kit.loader())
+    expected = kit.plain_loop(kit.loader(), epochs=3)
+    kit.assert_close(result.model, expected)
+    assert ((tmp_path / "died").exists(), result.metrics["train/counted"]) == (True, 8)
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    folder = only_run(settings).info.artifact_uri
+    kit.assert_close(mlflow.pytorch.load_model(f"{folder}/model"), expected)
+
+
+def test_ray_data_is_read_in_whole_steps_and_its_parquet_by_rows(trainer, tmp_path):
+    inputs, targets = kit.regression(22).tensors
+    rows = [{"x": x.numpy(), "y": y.numpy()} for x, y in zip(inputs, targets, strict=True)]
+    own = trainer(workers=2)
+    dataset = ray.data.from_items(rows, override_num_blocks=1)
+    data = rt.RayData(dataset, batch_size=22)
+    learner = kit.learner(step=lambda model, batch: kit.mse(model, (batch["x"], batch["y"])))
+    kit.assert_close(own.fit(learner, data).model, kit.plain_loop(kit.loader(22, 22)))
+    dataset.write_parquet(str(tmp_path / "rows"))
+    loader = torch.utils.data.DataLoader(rt.ParquetDataset(tmp_path / "rows"), 8)
+    kit.assert_close(own.fit(learner, loader).model, kit.plain_loop(kit.loader()))
+
+
+def test_a_sweep_finds_the_better_rate(cluster, tmp_path):
+    def build(config):
+        optimizer = lambda model: torch.optim.SGD(model.parameters(), config["lr"])  # noqa: E731
+        return kit.learner(optimizer=optimizer), kit.loader(), kit.loader()
+
+    own = rt.Trainer(storage_path=tmp_path, workers=1, epochs=2, progress="none")
+    grid = own.sweep(build, {"lr": tune.grid_search([0.0, 0.1])})
+    assert (grid.num_errors, grid.get_best_result().config) == (0, {"lr": 0.1})
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("raytrainer").experiment_id])
+    assert [run.info.status for run in runs] == ["FINISHED"] * 3
