@@ -17,6 +17,7 @@ auth:
   ssh_private_key: ~/.ssh/id_ed25519
 
 # `ray up` sends ~/.ray/auth_token to the head, creating it if need be, and the head passes it on.
+# Ray 2.52 does not know this key yet.
 auth_mode: token
 
 # Not the whole folder: Ray reads every file of a mount to hash it, whatever rsync_exclude says.

@@ -24,7 +24,7 @@ provider:
 
 auth:
   ssh_user: ubuntu
-auth_mode: token
+auth_mode: token # Ray 2.52 does not know this key yet.
 
 head_node_type: head
 available_node_types:

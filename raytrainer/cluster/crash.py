@@ -14,13 +14,14 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import raytrainer
+from raytrainer.cluster import nodes
 
 _FRAMES = 8
 
 
 def prepare(worker: str) -> None:
     """In the worker. The file lies among Ray's logs, and goes with them."""
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError, LookupError):
         descriptor = os.open(_path(worker), os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(descriptor, all_threads=False)
 
@@ -48,14 +49,13 @@ class LastWords:
 
 
 def _path(worker: str) -> Path:
-    """An older Ray does not say where its logs are, and a crash then leaves no words."""
-    context = ray.get_runtime_context()
-    return Path(context.get_temp_dir(), context.get_session_name(), "logs", f"crash-{worker}.txt")
+    """Beside the folder of the raylet's socket, which an older Ray names too."""
+    return Path(nodes.here()["RayletSocketName"]).parent.parent / f"logs/crash-{worker}.txt"
 
 
 def _read(worker: str) -> str:
     lines = []
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError, LookupError):
         lines = _path(worker).read_text(errors="replace").splitlines()
     if not lines:
         return ""
