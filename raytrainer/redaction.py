@@ -14,44 +14,52 @@ _QUERY = re.compile(
     r"(?i)([?&;#](?:code|[\w.-]{0,40}(?:token|secret|pass(?:word|wd|phrase)?|pwd|key|sig|signature"
     r"|credential|auth|authorization|jwt|sas|session)s?)=)(?!\*\*\*)[^\s&;'\"]+"
 )
-# name=value, name='value' and 'name': 'value'.
+_SECRET = (
+    r"pass(?:word|wd|phrase)s?|[_.-]pwd|(?:api|access|secret|private|account|license|auth|signing"
+    r"|encryption|subscription|master|wandb|openai)[_.-]?keys?|(?:api|access|auth|bearer|session"
+    r"|refresh|security|tracking|sas|hf|hub|github|databricks|slack)[_.-]?token"
+)
+_ALSO_PROSE = "secrets?|credentials?|authorization"  # After these, a bare colon begins no value.
+_SECRET_NAME = re.compile(rf"(?i)(?:{_SECRET}|{_ALSO_PROSE})$")
+_QUOTED = r"""b?'[^'\n]+'|b?"[^"\n]+\""""
 _PAIR = re.compile(
-    r"""(?<![\w.-])([\w.-]{3,60})(=b?|['"]: ?b?(?=['"]))"""
-    r"""(?!\*\*\*)(?:'[^'\n]+'|"[^"\n]+"|(?!(?:None|True|False)\b)[^\s&;,'")}=]+)"""
+    rf"""(?i)((?:{_SECRET}|{_ALSO_PROSE})(?: ?= ?|['"](?:: ?|, (?=['"])))|(?:{_SECRET}): """
+    rf"|--[\w-]{{0,30}}(?:{_SECRET}) (?!-)|authorization: ?(?:bearer|basic|token) )"
+    rf"""(?!\*\*\*|(?:None|True|False)\b)(?:{_QUOTED}|[^\s&;'"=]+)"""
 )
-_HEADER = re.compile(r"(?i)(authorization: ?(?:bearer|basic) )\S+")
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_NAME = re.compile(
-    r"(?:pass(?:word|wd|phrase)|secret|credential|authorization)s?$|_pwd$"
-    r"|(?:api|access|secret|private|account|license|auth|signing|encryption|subscription|master"
-    r"|wandb|openai)_?keys?$"
-    r"|(?:api|access|auth|bearer|session|refresh|security|tracking|sas|hf|hub|github)_?token$"
-)
-# As a setting's name these hold a secret too, but in running text they are too common.
-_SECRET_SETTING = re.compile(r"(?:^|_)(?:token|auth|pwd|(?:db|user|smtp|proxy)_pass)$|^pass$")
+# Such a name may hold a secret, or a word of a tokenizer's.
+_MAYBE_NAME = re.compile(r"(?:^|_)(?:token|auth|pwd|pass)$")
+_MAYBE_PAIR = re.compile(rf"""(?i)\b(\w{{0,40}}token)(=|['"]: ?)({_QUOTED})""")
 _VOCABULARY = re.compile(
     r"(?:^|_)(?:pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|cls|mask|start|end|stop|special"
-    r"|blank|image|audio|video|placeholder|initializer|prefix|delimiter)_token$"
+    r"|blank|image|audio|video|placeholder|initializer|prefix|delimiter|per|next|last)_token$"
 )
+_PLAIN_VALUE = re.compile(r"[<\[].*|.{0,5}|forward|backward")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 def redact(text: str) -> str:
     """Hide each URI's login and secret query values, and values under a secret's name."""
-    if "://" in text:
+    if "://" in text or "?" in text:  # Libraries also name a request by its path alone.
         text = _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub("", text))
-    if "=" in text or ":" in text:
-        text = _HEADER.sub(rf"\1{HIDDEN}", _PAIR.sub(_hide_pair, text))
-    return text
+    return _MAYBE_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", text))
+
+
+def redact_name(name: str) -> str:
+    """Of a metric, in which only a URI holds a secret."""
+    return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub("", name)) if "://" in name else name
 
 
 def redact_all(value: Any) -> Any:
     """Turn `value` into JSON data without secrets."""
     if isinstance(value, dict):
         return {
-            redact(str(key)): HIDDEN if _is_secret(str(key), item) else redact_all(item)
+            redact_name(str(key)): HIDDEN if _is_secret(str(key), item) else redact_all(item)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
+        if len(value) == 2 and isinstance(value[0], str) and _SECRET_NAME.search(value[0]):
+            return [value[0], HIDDEN]
         return [redact_all(item) for item in value]
     if value is None or isinstance(value, bool | int | float):
         return value
@@ -78,17 +86,19 @@ def _redact_texts(value: Any) -> Any:
 
 
 def _hide_pair(pair: re.Match[str]) -> str:
-    return f"{pair[1]}{pair[2]}{HIDDEN}" if _SECRET_NAME.search(_words(pair[1])) else pair[0]
+    name, between, value = pair.groups()
+    return f"{name}{between}{HIDDEN}" if _is_secret(name, value[1:-1]) else pair[0]
 
 
 def _is_secret(name: str, value: Any) -> bool:
     name = _words(name)
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool) or name.startswith(("n_", "num_")):
         return False
     if _SECRET_NAME.search(name):
         return True
-    could_be = isinstance(value, str | bytes | tuple | Mapping)  # A number is a token's id.
-    return could_be and bool(_SECRET_SETTING.search(name)) and not _VOCABULARY.search(name)
+    if not isinstance(value, str | bytes | tuple | Mapping) or _PLAIN_VALUE.fullmatch(str(value)):
+        return False
+    return bool(_MAYBE_NAME.search(name)) and not _VOCABULARY.search(name)
 
 
 def _words(name: str) -> str:

@@ -27,7 +27,7 @@ from raytrainer.metrics.tally import SPLITS, check_name, for_split
 from raytrainer.parallel.choose import check_strategy
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.record.events import Listener
-from raytrainer.redaction import redact
+from raytrainer.redaction import redact_name
 from raytrainer.state.plan import Plan
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -158,8 +158,8 @@ class Settings:
                     checks.function(f"metrics[{name!r}]", metric, "output")
         checks.instance("monitor", self.monitor, str, "a metric's name, such as 'valid/loss'")
         checks.choice("mode", self.mode, MODES)
-        self.monitor = redact(self.monitor)  # As the metrics' names are.
-        if len(set(map(redact, self.metrics))) < len(self.metrics):
+        self.monitor = redact_name(self.monitor)  # As the metrics' names are.
+        if len(set(map(redact_name, self.metrics))) < len(self.metrics):
             checks.refuse("metrics", len(self.metrics), "two names differ only in a secret")
 
     def _directions(self) -> dict[str, bool | None]:
@@ -237,7 +237,7 @@ class Settings:
 
 
 def monitor_of(settings: Settings, metric: str | None = None, mode: str | None = None) -> Monitor:
-    metric = redact(metric or settings.monitor)
+    metric = redact_name(metric or settings.monitor)
     mode = mode or (settings.mode if metric == settings.monitor else None)
     return Monitor(metric, mode or choose_mode(metric, settings._directions()))
 

@@ -22,6 +22,12 @@ URI = "https://me:hunter2@host/data"
         "Authorization: Bearer hunter2",
         str({"apiKey": "hunter2 and more"}),
         Namespace(hf_token="hunter2"),
+        Namespace(token="hunter2"),
+        "Max retries exceeded with url: /x?token=hunter2",
+        "dsn='host=db password=a,hunter2'",
+        "db:\n  password: hunter2",
+        "login --api-key hunter2",
+        [("password", "hunter2")],
         *({name: "hunter2"} for name in ("wandb_api_key", "HF_TOKEN", "db.password", "token")),
         {"aws": {"credentials": {"id": "hunter2"}}},
         {"auth": ("me", "hunter2")},
@@ -36,6 +42,7 @@ def test_what_is_no_secret_stays():
     params = {"max_tokens": 5, "pad_token": "<pad>", "eos_token": "</s>", "tokenizer": "gpt2"}
     params |= {"label_key": "y", "num_key_value_heads": 2, "use_auth_token": True, "passes": "2"}
     params |= {"data": "s3://bucket/x?region=eu&scheme=http", "api_key": None, "blank_token": 0}
+    params |= {"pass": "forward", "token": "bpe", "eod_token": "<|eod|>", "n_secrets": 8}
     assert redact_all(params) == params
     text = "Invalid credentials: expired. token=the, key=3, api_key=None"
     assert redact(text) == text
@@ -44,6 +51,10 @@ def test_what_is_no_secret_stays():
 @pytest.mark.parametrize("workers", [0, 2])
 def test_nothing_that_is_stored_or_shown_holds_one(trainer, tmp_path, capsys, workers):
     secret = URI
+
+    class AtEpochEnd(rt.Callback):
+        def on_epoch_end(self, context):
+            context.log(f"late {secret}", 1.0)
 
     def step(model, batch):
         rt.context().log(f"lag {secret}", 1.0)
@@ -57,9 +68,25 @@ def test_nothing_that_is_stored_or_shown_holds_one(trainer, tmp_path, capsys, wo
 
     metrics = {f"on {URI}": lambda output: 2.0, "by": lambda output: {secret: 3.0}}
     own = trainer(name="r", workers=workers, epochs=2, metrics=metrics, progress="plain")
+    own.callbacks = [AtEpochEnd()]
     own.monitor, own.mode, own.params = f"train/on {URI}", "min", {"wandb_api_key": "hunter2"}
     with pytest.raises(rt.TrainingError, match="cannot read https://host/data") as raised:
         own.fit(kit.learner(step=step), kit.loader())
     shown = [traceback.format_exception(raised.value), capsys.readouterr(), repr(own)]
     assert "hunter2" not in str([shown, kit.stored_bytes(tmp_path)])
     assert rt.open_run(tmp_path / "runs/r").history[0]["train/on https://host/data"] == 2
+
+
+def test_two_metrics_never_become_one(trainer):
+    def logging(*names):
+        def step(model, batch):
+            for value, name in enumerate(names):
+                rt.context().log(name, value)
+            return kit.mse(model, batch)
+
+        return kit.learner(step=step)
+
+    metrics = trainer().fit(logging("secret=0", "secret=1"), kit.loader()).metrics
+    assert (metrics["train/secret=0"], metrics["train/secret=1"]) == (0, 1)
+    with pytest.raises(rt.ConfigError, match="once their secrets are hidden"):
+        trainer().fit(logging("s3://a?key=1", "s3://a?key=2"), kit.loader())

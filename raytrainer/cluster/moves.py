@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ _LOOK_SECONDS = 0.5
 class Moves:
     def __init__(self, pool: Pool, roster: Roster) -> None:
         self._pool, self._roster = pool, roster
-        self._looked, self._ready = 0.0, set[Member]()
+        self._looked, self._ready = -math.inf, set[Member]()
         self._asked: set[str] = (
             set()
         )  # The workers, and the driver's node, that have had a parting.
@@ -26,8 +27,9 @@ class Moves:
     def parted(self, results: Sequence[Any]) -> None:
         self._handed_over = all(isinstance(r, Regroup) and not r.broken for r in results)
         self._saved = self._handed_over and all(result.saved for result in results)
-        if not self._handed_over:
-            self._asked.clear()
+        self._looked = -math.inf  # Nobody is seated again before another look.
+        if not (self._handed_over and all(result.parting for result in results)):
+            self._asked.clear()  # It came to part before it had heard.
 
     def tend(self, seated: Sequence[Member] = ()) -> str:
         """Move those that can go now. Returns why the `seated` should save and part, if so."""

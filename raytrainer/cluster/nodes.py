@@ -17,13 +17,17 @@ _HEAD = "node:__internal_head__"
 _HEAD_SECONDS = 30.0
 
 
+def labels() -> dict[str, dict[str, str]]:
+    return {node["NodeID"]: node.get("Labels", {}) for node in ray.nodes()}
+
+
 def alive() -> dict[str, Resources]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def draining() -> set[str]:
     """The nodes that have been given notice. Without it, their end is a death like any other."""
-    with contextlib.suppress(ImportError, AttributeError):
+    with contextlib.suppress(Exception):  # Also behind ray://, where nobody can ask.
         from ray._private.state import state
 
         return set(state.get_draining_nodes())
@@ -54,19 +58,23 @@ def _growth(nodes: dict[str, Resources]) -> list[Resources] | None:
     """Only the head knows whether there is an autoscaler."""
     port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
 
-    def look() -> tuple[list[str], str]:
+    def look() -> tuple[list[str], str | None]:
         """It may run where raytrainer is not installed, and so travels by value."""
         import os
-        from pathlib import Path
 
         import psutil
 
-        path = Path("~/ray_bootstrap_config.yaml").expanduser()  # Where `ray up` leaves it.
-        for process in psutil.process_iter(["cmdline"]):
+        path, named = os.path.expanduser("~/ray_bootstrap_config.yaml"), None  # As `ray up` has it.
+        for process in psutil.process_iter(["cmdline", "cwd"]):
             options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
-            if options.get("--gcs-address", "").endswith(f":{port}"):
-                path = Path(options.get("--autoscaling-config", path))
-        return list(os.environ), path.read_text() if os.access(path, os.R_OK) else ""
+            ours = options.get("--gcs-address", "").endswith(f":{port}")
+            if ours and "--autoscaling-config" in options:
+                named = os.path.expanduser(options["--autoscaling-config"])
+                path = os.path.join(process.info["cwd"] or "", named)
+        if not os.access(path, os.R_OK):
+            return list(os.environ), None if named else ""
+        with open(path) as file:
+            return list(os.environ), file.read()
 
     more = shapes.growth(len(nodes), *look())
     heads = [node for node, resources in nodes.items() if _HEAD in resources]

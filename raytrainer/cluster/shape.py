@@ -117,6 +117,17 @@ def room(shape: Shape, nodes: Sequence[Resources]) -> int:
     return sum(min(fit, 1) if shape.strategy == "STRICT_SPREAD" else fit for fit in each)
 
 
+def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    """By Ray's forms: `a`, `in(a,b)`, and either after `!`."""
+
+    def holds(key: str, condition: str) -> bool:
+        wanted = condition.removeprefix("!")
+        values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
+        return (labels.get(key) in [v.strip() for v in values]) != condition.startswith("!")
+
+    return all(holds(*each) for each in selector.items())
+
+
 def check_room(shape: Shape, nodes: Sequence[Resources]) -> None:
     if (fit := room(shape, nodes)) < shape.least:
         totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in shape.resources)
@@ -155,13 +166,14 @@ def wanted_nodes(
     return others[0] if strategy == "STRICT_PACK" else f"!in({','.join(sorted(others))})"
 
 
-def growth(alive: int, variables: Collection[str], file: str) -> list[Resources] | None:
+def growth(alive: int, variables: Collection[str], file: str | None) -> list[Resources] | None:
     """The machines that an autoscaler can still add: `None` if it can, but does not say which.
 
-    `variables` are the names in the head's environment, and `file` the text of the cluster's.
+    `variables` are the names in the head's environment, and `file` the text of the cluster's,
+    or `None` if that cannot be read.
     """
     kuberay = {"RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"} <= set(variables)
-    if kuberay or "ANYSCALE_SESSION_ID" in variables:
+    if file is None or kuberay or "ANYSCALE_SESSION_ID" in variables:
         return None
     import yaml
 

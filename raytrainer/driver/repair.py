@@ -9,6 +9,7 @@ from functools import partial
 
 from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.record import tables
+from raytrainer.record.live import Live
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 
@@ -26,6 +27,7 @@ def repair(run: Files) -> list[str]:
     """Set each damaged file aside. Returns what to tell the user."""
     readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
     readers[layout.HISTORY] = partial(tables.read_history, run)
+    readers[layout.LIVE] = partial(_read_live, run)
     notes = []
     for name, read in readers.items():
         if error := _damage(read):
@@ -46,7 +48,17 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
     for number in (*following, *damaged):
         tables.write_part(run, folder, number, tables.empty(folder))
     for number, error in damaged.items():
-        yield f"{error}. {kept[number]}. {_missing(run, folder, number)}."
+        yield f"{error}. {kept[number]}. {_missing(run, folder, number) or 'No row is missing'}."
+    beyond = max(numbers, default=-1) + 1
+    if folder == layout.STEPS and not damaged and (missing := _missing(run, folder, beyond)):
+        yield f"{run / folder} ends before the checkpoint. {missing}."
+
+
+def _read_live(run: Files) -> None:
+    found, blank = run.read_json(layout.LIVE), vars(Live())
+    kinds = {name: type(value) for name, value in blank.items() if value is not None}
+    if not all(isinstance(found.get(name, kind()), kind) for name, kind in kinds.items()):
+        raise DamagedError(f"{run / layout.LIVE} is damaged: a value is of the wrong kind")
 
 
 def _missing(run: Files, folder: str, number: int) -> str:
@@ -56,9 +68,7 @@ def _missing(run: Files, folder: str, number: int) -> str:
     later = tables.read_table(run, folder, (number + 1) * tables.ROWS_PER_FILE).table
     newest = CheckpointStore(run).newest()
     last = later["step"][0].as_py() - 1 if later.num_rows else newest.step if newest else 0
-    if last < first:
-        return "Its steps are done again"
-    return f"The values of steps {first:,} to {last:,} are missing from the record"
+    return f"The values of steps {first:,} to {last:,} are missing" if first <= last else ""
 
 
 def _damage(read: Callable[[], object]) -> str:

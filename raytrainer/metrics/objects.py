@@ -11,7 +11,7 @@ import torch
 
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.attributes import attributes_of, changed_since, moved, others_of, put
-from raytrainer.redaction import redact
+from raytrainer.redaction import redact_name
 
 State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
 
@@ -60,9 +60,9 @@ def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     module = sys.modules.get("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
         for key, metric in value.items():
-            yield f"{redact(name)}/{redact(key)}", metric
+            yield f"{redact_name(name)}/{redact_name(key)}", metric
     else:
-        yield redact(name), value
+        yield redact_name(name), value
 
 
 def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
@@ -75,7 +75,7 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
         yield name, float(value)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flatten(f"{name}/{redact(key) if isinstance(key, str) else key}", item)
+            yield from flatten(f"{name}/{key}", item)
     else:
         raise ConfigError(f"The metric {name} gave a {type(value).__name__}: it must give numbers")
 

@@ -13,6 +13,7 @@ from raytrainer import checks, limits
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members, unmergeable
+from raytrainer.redaction import redact_name
 
 Share = dict[str, Any]
 Memory = Mapping[str, Any]  # By metric: what it keeps from one `compute` to the next.
@@ -65,6 +66,7 @@ class Tally:
         self.wants_outputs = bool(metrics)
         self._means: dict[str, Mean] = {}
         self._names: set[str] = set()
+        self._given: dict[str, str] = {}  # The names that held a secret, by what is left of them.
         self._unread: list[tuple[str, Number, Weight]] = []
         self._committed = 0
         self._inherited: list[Share] = []  # From workers that are no longer there.
@@ -92,11 +94,12 @@ class Tally:
                     f"{name!r} is one more than {limits.METRIC_NAMES:,} metric names. "
                     "Keep step numbers and ids out of the names."
                 )
+            self.hidden(name)
             self._names.add(name)
 
     def add_number(self, name: str, value: Number | torch.Tensor, weight: Weight) -> None:
         self.admit(name)
-        self._unread.append((name, later(value), weight))
+        self._unread.append((self.hidden(name), later(value), weight))
 
     def add_committed(self, name: str, value: Number | torch.Tensor, weight: Weight) -> None:
         """A number that stays, whatever becomes of the step in progress."""
@@ -158,13 +161,20 @@ class Tally:
                         "at most one worker's counts. If its value depends on that, use add_state."
                     )
                 value, remembered[full] = metric.compute(states, memory.get(full, {}))
-                values.update(flatten(full, value))
+                values.update((self.hidden(key), number) for key, number in flatten(full, value))
         if len(values) > limits.METRIC_NAMES:
             raise ConfigError(
                 f"The metrics give {len(values):,} values, more than {limits.METRIC_NAMES:,}. "
                 "Reduce curves and large matrices to a few numbers."
             )
         return Computed(values, {name: kept for name, kept in remembered.items() if kept})
+
+    def hidden(self, name: str) -> str:
+        """The name under which it is recorded."""
+        hidden = redact_name(name)
+        if hidden != name and self._given.setdefault(hidden, name) != name:
+            raise ConfigError(f"Two metrics are named {hidden!r} once their secrets are hidden")
+        return hidden
 
     def _read(self) -> None:
         for name, value, given in self._unread:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import json
 import threading
@@ -73,12 +72,13 @@ class Record:
             if line and len(self._lines) < _UNWRITTEN_LINES:
                 self._lines.append(line)
 
-    def flush(self) -> None:
+    def flush(self, *, only_metrics: bool = False) -> None:
         """What it could not write stays due."""
         with self._flushing:
             with self._lock:
-                dirty, self._dirty = self._dirty, set()
-                lines, self._lines = self._lines, []
+                later = self._dirty & {layout.LIVE} if only_metrics else set()
+                dirty, self._dirty = self._dirty - later, later
+                lines, self._lines = ([], self._lines) if only_metrics else (self._lines, [])
                 history, live = list(self._history), asdict(self.live)
             try:
                 with naming(self._files, "write the record of"):
@@ -107,6 +107,7 @@ class Record:
             dirty.remove(layout.HISTORY)
         if layout.LIVE in dirty:
             self._files.write(layout.LIVE, json.dumps(live).encode())
+            dirty.remove(layout.LIVE)
         if lines:
             self._append_log("".join(lines).encode(errors="backslashreplace"))
 
@@ -130,13 +131,12 @@ class Record:
                     log.write(data)
                 return
             except OSError as error:
-                if error.errno not in (errno.EPERM, errno.ENOTSUP):
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
                     raise
         # Object stores cannot append, also when mounted. So the log is rewritten, in parts.
         if self._remote_log is None:
-            self._remote_log = b""
-            with contextlib.suppress(FileNotFoundError):
-                self._remote_log = self._files.read(layout.LOG)
+            found = self._files.exists(layout.LOG)
+            self._remote_log = self._files.read(layout.LOG) if found else b""
         if len(self._remote_log) > _LOG_PART_BYTES:
             parts = sum(name.startswith(layout.LOG) for name in self._files.names())
             self._files.write(f"{layout.LOG}.{parts}", self._remote_log)

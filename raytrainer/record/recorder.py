@@ -90,10 +90,10 @@ class Recorder:
                 current = delivery.generation == self._generation
                 self.add([e for e in delivery.events if current or isinstance(e, ev.Logged)])
             lasting = ev.RunStarted | ev.HistoryChanged
-            if delivery.flush and self._record and self._active:
-                self._record.flush()
-            elif any(isinstance(event, lasting) for event in delivery.events):
+            if delivery.flush or any(isinstance(event, lasting) for event in delivery.events):
                 self.flush()
+            if delivery.flush and self._failing and self._record:
+                self._record.flush(only_metrics=True)  # No checkpoint depends on the rest.
         return self._token
 
     def add(self, events: Sequence[ev.Event]) -> None:
@@ -126,7 +126,7 @@ class Recorder:
             except CheckpointError as error:
                 if not self._failing:
                     self._failing = True
-                    self._warn(f"{error}. Training goes on until a checkpoint is due.")
+                    self._warn(f"{error}. It is tried again.")
 
     def close(self, last: Sequence[ev.Event], hurry: bool = False) -> list[ev.Event]:
         """Record the `last` events, and give the loggers a bounded time to finish."""

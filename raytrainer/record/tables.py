@@ -111,7 +111,9 @@ def numbers(run: Files, folder: str) -> list[int]:
 def read_part(run: Files, folder: str, number: int) -> pa.Table:
     def parse(data: bytes) -> pa.Table:
         try:
-            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+            table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(
+                use_threads=False
+            )
         except (pa.ArrowException, OSError) as error:
             raise ValueError(error) from None
         if table.schema != SCHEMAS[folder]:
@@ -123,7 +125,7 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
 
 def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, use_dictionary=False)
+    pq.write_table(table, sink, use_dictionary=False, write_page_checksum=True)
     run.write(part_name(folder, number), sink.getvalue().to_pybytes())
 
 

@@ -7,7 +7,9 @@ import errno
 import os
 import threading
 
+from raytrainer.errors import ConfigError
 from raytrainer.storage.files import Files
+from raytrainer.storage.layout import RUN
 from raytrainer.storage.lease import LEASE, Lease, await_lapse, is_leased, taken
 
 LOCK = ".lock"
@@ -62,14 +64,9 @@ class Lock:
         with _held_guard:
             if self._path in _held:
                 raise taken(files)
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                os.lockf(self._descriptor, os.F_TLOCK, 0)
-            except OSError as error:
-                os.close(self._descriptor)
-                raise taken(files) if error.errno in _LOCKED else _NoLocksError from None
-            self._identity = os.fstat(self._descriptor)
+            self._descriptor = self._lock()
             _held.add(self._path)
+        self._folder = os.stat(files.root)  # The open file keeps its number from being reused.
         try:
             await_lapse(files)  # Another machine may have mounted this folder without locks.
             files.remove(LEASE)
@@ -79,13 +76,36 @@ class Lock:
 
     @property
     def lost(self) -> str:
-        try:
-            gone = not os.path.samestat(self._identity, os.stat(self._path))
-        except OSError as error:
-            gone = isinstance(error, FileNotFoundError)
-        return f"The run {self._files} was deleted or moved while it trained" if gone else ""
+        other = f"Another driver has taken over the run {self._files}"
+        with _held_guard:
+            if self._descriptor >= 0 and not _is_at(self._path, os.fstat(self._descriptor)):
+                if not (_is_at(self._files.root, self._folder) and self._files.exists(RUN)):
+                    return f"The run {self._files} was deleted or moved while it trained"
+                try:  # Only the lock's file is gone, perhaps purged for its age.
+                    old, self._descriptor = self._descriptor, self._lock()
+                except (ConfigError, _NoLocksError, OSError):
+                    return other
+                os.close(old)
+        return other if os.path.exists(os.path.join(self._files.root, LEASE)) else ""
 
     def release(self) -> None:
         with _held_guard:
             os.close(self._descriptor)
+            self._descriptor = -1
             _held.discard(self._path)
+
+    def _lock(self) -> int:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            os.lockf(descriptor, os.F_TLOCK, 0)
+        except OSError as error:
+            os.close(descriptor)
+            raise taken(self._files) if error.errno in _LOCKED else _NoLocksError from None
+        return descriptor
+
+
+def _is_at(path: str, identity: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(identity, os.stat(path))
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)

@@ -24,14 +24,9 @@ def from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
         filesystem, path = pafs.FileSystem.from_uri(limited)
     except (ValueError, OSError) as error:
         raise ConfigError(f"Cannot open {uri}: {error}") from None
-    if filesystem.type_name == "s3":
-        filesystem = reconnected(filesystem)  # That one tries a request 3 times, and not 11.
+    if filesystem.type_name == "s3" and "tls_" not in uri:  # A copy would lose those options.
+        filesystem = pickle.loads(pickle.dumps(filesystem))  # It tries a request 3 times, not 11.
     return filesystem, path
-
-
-def reconnected(fs: pafs.FileSystem) -> pafs.FileSystem:
-    """With connections of its own, as another process would get it."""
-    return pickle.loads(pickle.dumps(fs))
 
 
 def is_object_store(fs: pafs.FileSystem) -> bool:
@@ -53,6 +48,8 @@ def sync(fs: pafs.FileSystem, path: str) -> None:
     for layer in _layers(fs):
         if isinstance(layer, pafs.SubTreeFileSystem):
             path = layer.base_path + path
+        elif type(layer).__name__ == "DirFileSystem":
+            path = f"{layer.path}/{path}"
         elif isinstance(layer, pafs.LocalFileSystem) or getattr(layer, "local_file", False):
             if os.path.exists(path):  # Not so behind a layer that maps its paths in its own way.
                 _fsync(path)

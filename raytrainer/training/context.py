@@ -20,7 +20,7 @@ from raytrainer.devices.later import later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.tally import check_name
 from raytrainer.record.events import TextLogged
-from raytrainer.redaction import redact
+from raytrainer.redaction import redact_name
 
 if TYPE_CHECKING:
     from raytrainer.record.outbox import Outbox
@@ -66,13 +66,13 @@ class Context:
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text."""
         check_name(name)
-        name = redact(name)
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
                 raise ConfigError(
                     f"The text logged as {name!r} has {len(value):,} characters, more than "
                     f"{limits.TEXT_LENGTH:,}. Log a part of it, or write it to a file."
                 )
+            name = redact_name(name)
             self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
             self._inbox.logged.append((name, later(value)))

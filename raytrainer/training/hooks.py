@@ -159,7 +159,7 @@ class Hooks:
         state, plan = self._state, self._plan
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
-            values[f"{split}/{name}"].append(value)
+            values[f"{split}/{state.tally.hidden(name)}"].append(value)
         if values:
             state.history.write(state.position, {k: sum(v) / len(v) for k, v in values.items()})
         if state.history.ends_best:

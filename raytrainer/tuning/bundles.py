@@ -32,10 +32,16 @@ def request(shape: Shape, *, alone: bool, pinned: bool) -> PlacementGroupFactory
 
 def _shares_a_bundle(shape: Shape, here: str) -> bool:
     """A strict strategy holds for the driver's own bundle too, which may leave too few nodes."""
-    others = nodes.alive()
-    own = [others.pop(here)]
+    alive, labels = nodes.alive(), nodes.labels()
+    selectors = [shape.labels_of(number) for number in range(shape.least)]
+    others = {
+        node: resources
+        for node, resources in alive.items()
+        if node != here and any(shapes.matches(each, labels[node]) for each in selectors)
+    }
+    own = [alive[here]] if shapes.matches(selectors[0], labels[here]) else []
     if shape.strategy == "STRICT_PACK":
-        return shapes.room(shape, own) >= shape.least and not shape.labels
+        return shapes.room(shape, own) >= shape.least
     too_few = shapes.room(shape, list(others.values())) < shape.least
     return shape.strategy == "STRICT_SPREAD" and too_few and shapes.room(shape, own) > 0
 

@@ -41,7 +41,7 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
         if done is None:
             verdict = faults.on_first(partial(ask, link, evaluator.activity, requests))
             if verdict.stop is None:
-                raise RegroupError
+                raise RegroupError(verdict.parting)
             return Finished(stop=verdict.stop)
         if isinstance(done, Computed):
             values |= done.values

@@ -58,6 +58,7 @@ class Regroup:
     steps: int
     broken: bool  # As opposed to agreed at a meeting.
     leaving: bool = False
+    parting: bool = False  # As in the verdict.
     saved: bool = False  # A checkpoint holds its state.
     failing: bool = False  # It will report a failure to the next group, which then saves.
     cause: str = ""

@@ -76,8 +76,8 @@ class Worker:
             if self.build.lockstep:
                 group.become_default(self._device)
             return (self._fit if self.build.state else self._infer)(generation, group)
-        except RegroupError:
-            return self._regroup(None)
+        except RegroupError as regroup:
+            return replace(self._regroup(None), parting=regroup.parting)
         except FailedError as failed:
             return self._failed(failed.failure)
         except GroupBrokenError as error:

@@ -1,14 +1,16 @@
 """Clusters that cannot run here, by the signs that they leave."""
 
+import json
 import shutil
 import socket
+import subprocess
 import sys
 
 import kit
 import pytest
 
 import raytrainer as rt
-from raytrainer.cluster import shape
+from raytrainer.cluster import nodes, shape
 from raytrainer.cluster.private import runtime
 
 KUBERAY = ["RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"]
@@ -68,3 +70,23 @@ def test_on_macos_a_started_ray_is_looked_for_where_ray_puts_it(monkeypatch):
 def test_a_ray_that_hides_its_draining_nodes_still_trains(trainer, monkeypatch):
     monkeypatch.delattr("ray._private.state.GlobalState.get_draining_nodes")
     assert trainer(workers=2).fit(kit.learner(), kit.loader()).steps == 3
+
+
+@pytest.mark.parametrize("path", ["~/grow.yaml", "grow.yaml"])
+def test_the_autoscalers_file_is_found_by_its_command_line(cluster, tmp_path, monkeypatch, path):
+    kind = {"max_workers": 3, "resources": {"CPU": 4, "GPU": 1}}
+    config = {"max_workers": 3, "available_node_types": {"gpu": kind}}
+    (tmp_path / "grow.yaml").write_text(json.dumps(config))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    options = [f"--gcs-address={cluster.address}", f"--autoscaling-config={path}"]
+    with kit.python(
+        "print(flush=True); input()", *options, cwd=tmp_path, stdin=subprocess.PIPE
+    ) as monitor:
+        monitor.stdout.readline()
+        assert nodes.resolve(2, "auto", own=False).gpu == 1
+
+
+def test_a_selector_is_read_as_ray_reads_it():
+    forms = ["a", "b", "!a", "!b", "in(a, b)", "!in(a,b)"]
+    found = [shape.matches({"zone": form}, {"zone": "a"}) for form in forms]
+    assert found == [True, False, False, True, True, False]

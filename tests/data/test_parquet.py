@@ -1,6 +1,7 @@
 """Folders as other tools write them. pyarrow's own reader is the oracle."""
 
 import pickle
+from datetime import datetime
 
 import kit
 import numpy as np
@@ -95,10 +96,10 @@ def test_folders_give_their_columns(tmp_path):
     assert list(rt.ParquetDataset(folder)) == pq.read_table(folder).to_pylist()
     (labels,) = DataLoader(rt.ParquetDataset(folder, columns=["label"]), 3)
     torch.testing.assert_close(labels, {"label": torch.tensor([10, 7, 7])})
-    write(tmp_path / "both/day=01/a.parquet", day=["01"])
+    write(tmp_path / "both/day=01/label=3/a.parquet", day=["01"])
     write(tmp_path / "null/day=__HIVE_DEFAULT_PARTITION__/a.parquet", x=[1])
     write(tmp_path / "null/day=2/a.parquet", x=[2])
-    assert list(rt.ParquetDataset(tmp_path / "both")) == [{"day": "01"}]
+    assert list(rt.ParquetDataset(tmp_path / "both")) == [{"day": "01", "label": 3}]
     assert [row["day"] for row in rt.ParquetDataset(tmp_path / "null")] == [2, None]
 
 
@@ -134,6 +135,8 @@ COLUMNS = {
         pa.array([[1], [2, 3]], pa.list_view(pa.int8())),
         [np.int8([1]), np.int8([2, 3])],
     ),
+    "map": (pa.array([[("k", "v")]], pa.map_(pa.string(), pa.string_view())), [[("k", "v")]]),
+    "texts": (pa.array(["a", None, "a"]), ["a", None, "a"]),
     "category": (pa.array(["a", "b", "a"]).dictionary_encode(), ["a", "b", "a"]),
 }
 
@@ -147,6 +150,13 @@ def test_a_value_is_the_same_alone_and_among_others(tmp_path, monkeypatch, name,
     rows = rt.ParquetDataset(tmp_path, transform=lambda row: row["value"])
     assert_same(list(rows), expected)
     assert_same(rows.__getitems__([*range(len(rows)), 0][::-1]), [*expected, expected[0]][::-1])
+
+
+def test_files_that_pyarrow_reads_together_are_read_alike(tmp_path):
+    late = pa.array([datetime(9999, 1, 1)], pa.timestamp("us"))
+    write(tmp_path / "a", when=late, text=["a"], __index_level_0__=[4])
+    write(tmp_path / "b", when=pa.array([0], pa.timestamp("ns", "UTC")), text=[b"b"])
+    assert list(rt.ParquetDataset(tmp_path)) == pq.read_table(tmp_path).to_pylist()
 
 
 def test_one_schema_decides_for_all_files(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 import ray
+import servers
 from ray.cluster_utils import Cluster
 
 import raytrainer as rt
@@ -10,7 +11,8 @@ import raytrainer as rt
 @pytest.fixture(scope="session")
 def head():
     cluster = Cluster()
-    cluster.add_node(num_cpus=0, include_dashboard=False)
+    (port,) = servers.free_ports(1)
+    cluster.add_node(num_cpus=0, include_dashboard=False, ray_client_server_port=port)
     try:
         ray.init(cluster.address, log_to_driver=False)
         yield cluster

@@ -47,7 +47,8 @@ def wait_for(notes, *nodes):
 def fit_while(trainer, notes, happen):
     """Trains until `happen` is over. No step may be computed twice, or differ from the loop's."""
 
-    trainer.epochs, trainer.checkpoints = 10**6, rt.Checkpoints(every=rt.Every(steps=10**9))
+    trainer.epochs = 10**6
+    trainer.checkpoints = trainer.checkpoints and rt.Checkpoints(every=rt.Every(steps=10**9))
     with ThreadPoolExecutor(1) as threads:
         fitting = threads.submit(trainer.fit, noting(notes), DATA)
         try:
@@ -92,7 +93,8 @@ def test_a_drained_node_hands_its_share_over_and_no_room_stays_idle(trainer, nod
         kit.wait_until(lambda: ray.available_resources().get("CPU") == 1)
 
     stays, doomed, events = nodes.add_node(num_cpus=1), nodes.add_node(num_cpus=1), kit.Events()
-    fit_while(trainer(workers=2, strategy="zero1", progress=events), notes, happen)
+    own = trainer(workers=2, strategy="zero1", checkpoints=None, progress=events)
+    fit_while(own, notes, happen)
     assert events.of(rt.WorkersChanged)[0].reason.endswith("node is draining")
 
 
@@ -153,3 +155,19 @@ def test_an_autoscaler_is_seen_from_off_the_head(nodes, tmp_path):
         assert ray.get(ray.remote(plan).remote()) == "2 workers with 1 CPU, 1 GPU each"
     finally:
         file.write_text("{}")
+
+
+CLIENT = """
+    import kit, raytrainer as rt
+
+    result = rt.Trainer(workers=1, loggers=[], progress="none").fit(kit.learner(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader()))
+"""
+
+
+def test_a_client_on_the_clusters_own_machine_trains(nodes, tmp_path):
+    nodes.add_node(num_cpus=1)
+    address = f"ray://127.0.0.1:{nodes.head_node._ray_params.ray_client_server_port}"
+    process = kit.python(CLIENT, cwd=tmp_path, env={**os.environ, "RAY_ADDRESS": address})
+    output = process.communicate()[0]
+    assert process.returncode == 0, output

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import textwrap
 import uuid
@@ -132,6 +133,7 @@ def landing(trainer, mlflow_server, monkeypatch):
 def test_the_experiment_is_the_codes_else_the_one_that_mlflow_was_given(landing, tmp_path):
     os.environ["MLFLOW_EXPERIMENT_ID"] = mlflow.create_experiment("by id")
     assert landing() == ("by id", None)
+    assert landing(f"sqlite:///{tmp_path}/other.db") == ("raytrainer", None)
     del os.environ["MLFLOW_EXPERIMENT_ID"]
     os.environ["MLFLOW_EXPERIMENT_NAME"] = "by name"
     assert landing() == ("by name", None)
@@ -178,6 +180,9 @@ PROJECT = {
             def forward(self, x):
                 import shift
                 return super().forward(x) * scale.BY + shift.BY
+
+        if __name__ == "__main__":
+            from script import Net
     """,
     "nets/scale.py": "BY = 2",
     "shift.py": "BY = 1",
@@ -206,7 +211,9 @@ def test_a_logged_model_carries_the_code_that_it_needs(tmp_path, mlflow_server):
         folder.mkdir(parents=True)
     for name, text in PROJECT.items():
         (here / name).write_text(textwrap.dedent(text))
-    *_, run_id, value = kit.python(LOG_MODEL, mlflow_server.uri, cwd=here).communicate()[0].split()
+    output = kit.python(LOG_MODEL, mlflow_server.uri, cwd=here).communicate()[0]
+    ((run_id, value),) = re.findall(r"^(\w{32}) (\S+)$", output, re.MULTILINE)
+    assert "not logged" not in output, output
     output = kit.python(LOAD_MODEL, mlflow_server.uri, run_id, cwd=elsewhere).communicate()[0]
     assert output.split()[-1] == value, output
     assert b"hunter2" not in kit.stored_bytes(elsewhere)

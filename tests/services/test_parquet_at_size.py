@@ -42,7 +42,11 @@ READ = """
     import sys, kit, raytrainer as rt, pyarrow.dataset
     from torch.utils.data import DataLoader
 
-    rows = rt.ParquetDataset("data", transform=lambda r: (r["id"], r["blob"][0], len(r["blob"])))
+    def measure(row):
+        blob = row["blob"] if isinstance(row["blob"], bytes) else row["blob"]["bytes"]
+        return row["id"], blob[0], len(blob)
+
+    rows = rt.ParquetDataset("data", transform=measure)
     before = kit.peak_megabytes()
     for ids, firsts, sizes in DataLoader(rows, 16, sampler=range(len(rows) - 1, -1, -7)):
         assert (firsts == ids % 4).all() and (sizes == 1 << 20).all()
@@ -50,15 +54,21 @@ READ = """
 """
 
 
-@pytest.mark.parametrize(("groups", "megabytes"), [(1, 2200), (8, 200)])
-def test_huge_row_groups_are_read_within_the_memory_bound(tmp_path, groups, megabytes):
+@pytest.mark.parametrize(
+    ("groups", "megabytes", "nested", "most"), [(1, 2200, True, 1300), (8, 200, False, 300)]
+)
+def test_huge_row_groups_are_read_within_the_memory_bound(
+    tmp_path, groups, megabytes, nested, most
+):
     ids = np.arange(groups * megabytes)
     blobs = pa.array([bytes([n]) * (1 << 20) for n in range(4)])
-    table = pa.table({"id": ids, "blob": pa.DictionaryArray.from_arrays(ids % 4, blobs)})
+    column = pa.DictionaryArray.from_arrays(ids % 4, blobs)
+    column = pa.StructArray.from_arrays([column], ["bytes"]) if nested else column
     options = {"store_schema": False, "dictionary_pagesize_limit": 1 << 30}
+    table = pa.table({"id": ids, "blob": column})
     pq.write_table(table, tmp_path / "data", row_group_size=megabytes, **options)
     assert (tmp_path / "data").stat().st_size < 20 << 20
     process = kit.python(READ, cwd=tmp_path)
     output = process.communicate()[0]
     assert process.returncode == 0, output
-    assert int(output) < 900
+    assert int(output) < most

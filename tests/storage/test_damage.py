@@ -148,3 +148,29 @@ def test_a_mount_without_locks_takes_a_lease(trainer, tmp_path, monkeypatch):
         trainer(name="r", callbacks=[kit.At(1, look)]).fit(kit.learner(), kit.loader()).steps == 3
     )
     assert (seen, (run / "lease.json").exists()) == ([True, "running"], False)
+
+
+@pytest.mark.parametrize("harm", ["flip", "delete", "retype"])
+def test_damage_that_leaves_nothing_torn_is_told_too(trainer, harm):
+    run = Path(trainer(name="r").fit(kit.learner(), kit.loader()).path)
+    steps = run / "metrics/steps/000000.parquet"
+    if harm == "flip":
+        data = bytearray(steps.read_bytes())
+        column = pq.read_metadata(steps).row_group(0).column(0)
+        data[column.data_page_offset + column.total_compressed_size - 1] ^= 64
+        steps.write_bytes(data)
+    elif harm == "delete":
+        steps.unlink()
+    else:
+        (run / "metrics/live.json").write_text('{"warnings": 0}')
+    result = trainer(name="r", epochs=2).fit(kit.learner(), kit.loader())
+    assert ["are missing" in warning for warning in result.warnings] == [True]
+    assert steps_of(result) == list(range(1 if harm == "retype" else 4, 7))
+
+
+def test_no_checkpoint_depends_on_the_log_or_the_locks_file(trainer, tmp_path, caplog):
+    (tmp_path / "runs/r/experiment.log").mkdir(parents=True)
+    purge = kit.At(1, lambda _: (tmp_path / "runs/r/.lock").unlink())
+    result = trainer(name="r", callbacks=[purge]).fit(kit.learner(), kit.loader())
+    assert (steps_of(result), rt.open_run(result.path).checkpoint().step) == ([1, 2, 3], 3)
+    assert caplog.text.count("Cannot write the record") == 1

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -52,27 +53,27 @@ def find(files: Files, columns: Sequence[str] | None) -> tuple[list[Group], pa.S
 
 
 def _discover(files: Files) -> tuple[list[_File], pa.Schema]:
-    def dataset(source: Any, **options: Any) -> ds.FileSystemDataset:
-        return files.attempt(lambda: ds.dataset(source, filesystem=files.fs, **options))
-
-    listed = dataset(files.root, schema=pa.schema([]))  # With a schema, it opens no file.
+    # With a schema, it opens no file.
+    listed = files.attempt(lambda: ds.dataset(files.root, pa.schema([]), filesystem=files.fs))
     with ThreadPoolExecutor(16) as threads:
         opened = threads.map(lambda each: _opened(files, each), listed.get_fragments())
-        fragments = {fragment.path: fragment for fragment in opened if fragment}
-    paths, partitions = sorted(fragments), pa.schema([])
-    keys: dict[str, dict[str, Any]] = {}
-    # It objects where a file has a folder's column in another type. Then the file's holds.
-    with contextlib.suppress(pa.ArrowTypeError, pa.ArrowInvalid):
-        if paths and paths != [files.root]:
-            hive = dataset(paths, partitioning="hive", partition_base_dir=files.root)
-            keys = {
-                f.path: ds.get_partition_keys(f.partition_expression) for f in hive.get_fragments()
-            }
-            named = {name for each in keys.values() for name in each}
-            # A label must be an int64 for torch.
-            fields = [f.with_type(pa.int64()) if f.type == pa.int32() else f for f in hive.schema]
-            partitions = pa.schema([field for field in fields if field.name in named])
-    return [_described(fragments[path], keys.get(path, {})) for path in paths], partitions
+        fragments = sorted(filter(None, opened), key=lambda fragment: fragment.path)
+    keys, partitions = _partitions([fragment.path[len(files.root) :] for fragment in fragments])
+    return list(map(_described, fragments, keys)), partitions
+
+
+def _partitions(paths: Sequence[str]) -> tuple[list[dict[str, Any]], pa.Schema]:
+    """Apart from the files, since pyarrow gives up on all keys if a file contradicts one."""
+    folders = (folder for path in paths for folder in path.split("/")[:-1] if "=" in folder)
+    names = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders)
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
+    keys = [ds.get_partition_keys(hive.parse(path)) for path in paths]
+    kinds = dict.fromkeys(names, pa.string())
+    for name in names:
+        with contextlib.suppress(pa.ArrowInvalid):
+            pa.array([each.get(name) for each in keys], pa.string()).cast(pa.int32())
+            kinds[name] = pa.int64()  # pyarrow's int32 is no label for torch.
+    return keys, pa.schema(kinds)
 
 
 def _described(fragment: ds.ParquetFileFragment, keys: dict[str, Any]) -> _File:
@@ -93,7 +94,8 @@ def _opened(files: Files, fragment: ds.ParquetFileFragment) -> ds.ParquetFileFra
         files.attempt(fragment.ensure_complete_metadata)
     except (pa.ArrowException, OSError, ValueError) as error:
         named = fragment.path.lower().endswith(_SUFFIXES) or fragment.path == files.root
-        if named or files.attempt(head) == b"PAR1":
+        start, bare = files.attempt(head), "." not in fragment.path.rpartition("/")[2]
+        if named or start == b"PAR1" or (bare and start == bytes(4)):
             raise ConfigError(f"Cannot read {fragment.path} as Parquet: {error}") from None
         return None
     return fragment
@@ -105,6 +107,8 @@ def _field(name: str, found: Sequence[_File], partitions: pa.Schema) -> pa.Field
     for file in found:
         schema = file.schema if name in file.schema.names else partitions
         if name not in schema.names:
+            if field is not None and name.startswith("__index_level_"):  # pandas's, if filtered.
+                continue
             raise ConfigError(
                 f"{file.path} has no column {name!r}. Its columns are "
                 f"{[*file.schema.names, *partitions.names]}: choose among them with columns=."

@@ -21,6 +21,10 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, lists | views) and not pa.types.is_map(kind)
 
 
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
 def form_of(field: pa.Field) -> dict[str, Any] | None:
     """For a `plain` field of tensors: their `shape`, unless each has its own, and `axes`."""
     text = (field.metadata or {}).get(_FORM)
@@ -36,6 +40,8 @@ def plain(field: pa.Field) -> pa.Field:
         kind = kind.value_type
     if pa.types.is_struct(kind):
         kind = pa.struct(map(plain, kind))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(plain(kind.key_field).type, plain(kind.item_field).type)
     elif pa.types.is_fixed_size_list(kind):
         kind = pa.list_(plain(kind.value_field), kind.list_size)
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
@@ -48,6 +54,8 @@ def merged(one: pa.Field, other: pa.Field) -> pa.Field | None:
     """The `plain` field that holds the values of both, if there is one."""
     if pa.types.is_null(one.type) or pa.types.is_null(other.type):
         return other if pa.types.is_null(one.type) else one
+    if any(alike(one.type) and alike(other.type) for alike in (pa.types.is_timestamp, is_text)):
+        return one  # As pyarrow has it. No one type holds all times, and text would become bytes.
     try:
         both = [pa.schema([one]), pa.schema([other])]
         field = pa.unify_schemas(both, promote_options="permissive").field(0)

@@ -8,7 +8,9 @@ import importlib.util
 import inspect
 import io
 import shutil
+import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +22,15 @@ from raytrainer.machine import is_users_file
 def copy_code(model: Any, folder: str) -> list[str]:
     """Copy them into `folder`. Returns the path there of each top-level module and package."""
     waiting, seen = list(_modules_in(model)), {"__main__"}
+    script = Path(
+        getattr(sys.modules["__main__"], "__file__", "")
+    ).absolute()  # Loading would run it.
     while waiting:
         if (name := waiting.pop()) in seen or name.partition(".")[0] == "raytrainer":
             continue
         seen.add(name)
         waiting += filter(None, [name.rpartition(".")[0]])
-        if (file := _source(name)) is not None:
+        if (file := _source(name)) is not None and file != script:
             is_package = file.name == "__init__.py"
             target = Path(
                 folder, name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
@@ -53,16 +58,14 @@ def _modules_in(model: Any) -> set[str]:
 
 
 def _source(name: str) -> Path | None:
-    """Looking for a module imports its parents, so only the user's own are entered."""
+    """Without importing its parents, as importlib would: one of them may be the script."""
+    spec, (top, *rest) = None, name.split(".")
     with contextlib.suppress(ImportError, ValueError):
-        for each in dict.fromkeys([name.partition(".")[0], name]):
-            if (spec := importlib.util.find_spec(each)) is None:
-                return None
-            places = [spec.origin] if spec.origin else spec.submodule_search_locations or ()
-            if not all(map(is_users_file, places)):
-                return None
-        return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
-    return None
+        spec = importlib.util.find_spec(top)
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    origin = spec and spec.origin
+    return Path(origin) if origin and origin.endswith(".py") and is_users_file(origin) else None
 
 
 def _imports(file: Path, package: str) -> Iterator[str]:

@@ -67,7 +67,8 @@ def resolved(settings: MLflow, storage: Files) -> Destination:
         tags=settings.tags,
     )
     # Ids mean nothing in another store.
-    at_home = theirs is None or found.tracking_uri.rstrip("/") == _absolute(theirs).rstrip("/")
+    home = theirs or os.environ.get("MLFLOW_TRACKING_URI") or found.tracking_uri
+    at_home = redact(found.tracking_uri).rstrip("/") == redact(_absolute(home)).rstrip("/")
     parent = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
     if parent and at_home and PARENT_TAG not in (found.tags or {}):
         found = found.under(parent)
