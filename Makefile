@@ -33,7 +33,7 @@ test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
 
 test-services: install
-	$(BIN)/python -m pytest tests/services $(ARGS)
+	$(BIN)/python -m pytest tests/storage tests/loggers $(ARGS)
 	$(BIN)/python -m pytest tests/nodes $(ARGS)
 
 oldest: .venv/oldest/installed

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import urllib.request
-from pathlib import Path
 
 SERVICE = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254").rstrip("/")
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -29,7 +28,7 @@ def notice() -> str | None:
 
 
 def drain(why: str) -> bool:
-    command = [Path(sys.executable).with_name("ray"), "drain-node", *sys.argv[1:]]
+    command = ["ray", "drain-node", *sys.argv[1:]]
     command += ["--reason=DRAIN_NODE_REASON_PREEMPTION", f"--reason-message=Spot notice: {why}"]
     return subprocess.run([*command, "--deadline-remaining-seconds=110"]).returncode == 0
 

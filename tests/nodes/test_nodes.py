@@ -72,6 +72,7 @@ def give_notice(cluster, node):
         command = [sys.executable, kit.ROOT / "examples/spot_notice.py"]
         command += [f"--address={cluster.address}", f"--node-id={node.node_id}"]
         environment = {**os.environ, "AWS_EC2_METADATA_SERVICE_ENDPOINT": uri}
+        environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         subprocess.run(command, env=environment, check=True, timeout=100)
     assert not answers
 
@@ -130,9 +131,11 @@ def test_a_sweep_keeps_its_labels_its_spread_and_its_driver(trainer, nodes, note
         return noting(notes), DATA
 
     here = nodes.head_node.node_id
-    for _ in range(2):
-        nodes.add_node(num_cpus=4)
-    wanted = [nodes.add_node(num_cpus=2, labels={"disk": "fast"}).node_id for _ in range(2)]
+    added = [
+        nodes.add_node(num_cpus=2, labels={"disk": disk}, node_ip_address=f"127.0.0.{number}")
+        for number, disk in enumerate(["slow", "fast", "slow", "fast"], 2)
+    ]
+    wanted = [node.node_id for node in added[1::2]]
     workers = ScalingConfig(
         num_workers=2, placement_strategy="STRICT_SPREAD", label_selector={"disk": "fast"}
     )
