@@ -27,11 +27,12 @@ from raytrainer.driver.session import Backend, Session
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
 from raytrainer.loggers.mirrors import for_recorder
 from raytrainer.loggers.mlflow.destination import Destination, resolved
+from raytrainer.loggers.mlflow.mirror import warn_here
 from raytrainer.loggers.mlflow.model import log_model
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.machine import usable_cores
 from raytrainer.record.recorder import Recording
-from raytrainer.redaction import redact, redact_error
+from raytrainer.redaction import redact_error
 from raytrainer.result import Result
 from raytrainer.run import Run
 from raytrainer.settings import Settings
@@ -214,4 +215,4 @@ def _upload_model(mlflow: Destination, result: Result) -> None:
         thread.start()
         thread.join(_MODEL_UPLOAD_SECONDS)
     if problems:
-        logging.getLogger("raytrainer").warning(redact(f"The model was not logged: {problems[-1]}"))
+        warn_here(f"The model was not logged: {problems[-1]}")

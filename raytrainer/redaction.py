@@ -41,13 +41,13 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 def redact(text: str) -> str:
     """Hide each URI's login and secret query values, and values under a secret's name."""
     if "://" in text or "?" in text:  # Libraries also name a request by its path alone.
-        text = _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub("", text))
+        text = _hide_in_uris(text)
     return _MAYBE_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", text))
 
 
 def redact_name(name: str) -> str:
     """Of a metric, in which only a URI holds a secret."""
-    return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub("", name)) if "://" in name else name
+    return _hide_in_uris(name) if "://" in name else name
 
 
 def redact_all(value: Any) -> Any:
@@ -77,6 +77,10 @@ def redact_error(error: BaseException | None) -> None:
                 with contextlib.suppress(Exception):  # Its class may have other ideas.
                     if (hidden := _redact_texts(found := getattr(each, name))) != found:
                         setattr(each, name, hidden)
+
+
+def _hide_in_uris(text: str) -> str:
+    return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub("", text))
 
 
 def _redact_texts(value: Any) -> Any:

@@ -19,9 +19,7 @@ class Moves:
     def __init__(self, pool: Pool, roster: Roster) -> None:
         self._pool, self._roster = pool, roster
         self._looked, self._ready = -math.inf, set[Member]()
-        self._asked: set[str] = (
-            set()
-        )  # The workers, and the driver's node, that have had a parting.
+        self._asked: set[str] = set()  # Workers, and the driver's node, that have had a parting.
         self._handed_over = self._saved = False  # By the last group.
 
     def parted(self, results: Sequence[Any]) -> None:

@@ -49,7 +49,7 @@ def resolve(workers: Any, device: str, own: bool) -> Shape:
 
 
 def here() -> Any:
-    """Ray's description of the driver's node."""
+    """Ray's description of this process's node."""
     own = ray.get_runtime_context().get_node_id()
     return next(node for node in ray.nodes() if node["NodeID"] == own)
 

@@ -66,8 +66,10 @@ def _missing(run: Files, folder: str, number: int) -> str:
         return "Its system readings are missing"
     first = tables.last_step(run, below=number) + 1
     later = tables.read_table(run, folder, (number + 1) * tables.ROWS_PER_FILE).table
-    newest = CheckpointStore(run).newest()
-    last = later["step"][0].as_py() - 1 if later.num_rows else newest.step if newest else 0
+    if later.num_rows:
+        last = later["step"][0].as_py() - 1
+    else:
+        last = newest.step if (newest := CheckpointStore(run).newest()) else 0
     return f"The values of steps {first:,} to {last:,} are missing" if first <= last else ""
 
 

@@ -30,8 +30,7 @@ def from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
 
 
 def is_object_store(fs: pafs.FileSystem) -> bool:
-    while isinstance(fs, pafs.SubTreeFileSystem):
-        fs = fs.base_fs
+    fs = next(layer for layer in _layers(fs) if not isinstance(layer, pafs.SubTreeFileSystem))
     words = "".join(c if c.isalnum() else " " for c in fs.type_name).split()
     return not _OBJECT_STORES.isdisjoint(words)
 

@@ -80,8 +80,9 @@ class Runtime:
         import ray.util.client
 
         if needs_disk and ray.util.client.ray.is_connected():
-            own = ray.get_runtime_context().get_node_id()
-            (node,) = (node for node in ray.nodes() if node["NodeID"] == own)
+            from raytrainer.cluster import nodes
+
+            node = nodes.here()
             named = node["NodeManagerHostname"] == socket.gethostname()
             if not (named and is_own_address(node["NodeManagerAddress"])):
                 raise ConfigError(_FROM_AFAR)

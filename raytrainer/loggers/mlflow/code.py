@@ -22,9 +22,8 @@ from raytrainer.machine import is_users_file
 def copy_code(model: Any, folder: str) -> list[str]:
     """Copy them into `folder`. Returns the path there of each top-level module and package."""
     waiting, seen = list(_modules_in(model)), {"__main__"}
-    script = Path(
-        getattr(sys.modules["__main__"], "__file__", "")
-    ).absolute()  # Loading would run it.
+    # It stays behind, since loading the model would run it.
+    script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
     while waiting:
         if (name := waiting.pop()) in seen or name.partition(".")[0] == "raytrainer":
             continue
