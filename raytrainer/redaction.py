@@ -72,8 +72,10 @@ def redact_error(error: BaseException | None) -> None:
     while waiting:
         if id(each := waiting.pop()) not in seen and each is not None:
             seen.add(id(each))
+            inside = each.exceptions if isinstance(each, BaseExceptionGroup) else each.args
             waiting += [each.__cause__, each.__context__]
-            for name in ("args", "strerror", "filename", "filename2", "msg"):
+            waiting += [part for part in inside if isinstance(part, BaseException)]
+            for name in ("args", "strerror", "filename", "filename2", "msg", "__notes__"):
                 with contextlib.suppress(Exception):  # Its class may have other ideas.
                     if (hidden := _redact_texts(found := getattr(each, name))) != found:
                         setattr(each, name, hidden)
@@ -84,8 +86,8 @@ def _hide_in_uris(text: str) -> str:
 
 
 def _redact_texts(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_redact_texts, value))
+    if type(value) in (tuple, list):
+        return type(value)(map(_redact_texts, value))
     return redact(value) if isinstance(value, str) else value
 
 

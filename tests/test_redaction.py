@@ -90,3 +90,31 @@ def test_two_metrics_never_become_one(trainer):
     assert (metrics["train/secret=0"], metrics["train/secret=1"]) == (0, 1)
     with pytest.raises(rt.ConfigError, match="once their secrets are hidden"):
         trainer().fit(logging("s3://a?key=1", "s3://a?key=2"), kit.loader())
+
+
+def noted():
+    error = ValueError("failed")
+    error.add_note(URI)
+    return error
+
+
+@pytest.mark.parametrize(
+    "make",
+    [noted, lambda: ExceptionGroup("all", [ValueError(URI)]), lambda: OSError(ValueError(URI))],
+    ids=["note", "group", "wrapped"],
+)
+def test_an_error_holds_none_in_its_notes_or_in_the_errors_within(trainer, make):
+    def step(model, batch):
+        raise make()
+
+    with pytest.raises(rt.TrainingError) as raised:
+        trainer().fit(kit.learner(step=step), kit.loader())
+    shown = "".join(traceback.format_exception(raised.value))
+    assert ("https://host/data" in shown, "hunter2" in shown) == (True, False)
+
+
+def test_a_warning_is_not_stored_under_one(trainer, tmp_path):
+    warn = kit.At(1, lambda context: context._outbox.warn(URI))
+    result = trainer(callbacks=[warn]).fit(kit.learner(), kit.loader())
+    assert result.warnings == ["https://host/data"]
+    assert b"hunter2" not in kit.stored_bytes(tmp_path)

@@ -164,7 +164,9 @@ class Recorder:
 
 
 def _redacted(event: ev.Event) -> ev.Event:
-    if isinstance(event, ev.Logged | ev.TextLogged | ev.Suspected):
+    if isinstance(event, ev.Logged):
+        return replace(event, text=redact(event.text), topic=event.topic and redact(event.topic))
+    if isinstance(event, ev.TextLogged | ev.Suspected):
         return replace(event, text=redact(event.text))
     if isinstance(event, ev.RunEnded | ev.WorkersChanged):
         return replace(event, reason=redact(event.reason))
