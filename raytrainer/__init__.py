@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from raytrainer.learner import Learner as Learner, Output as Output
     from raytrainer.loggers.mlflow.settings import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
+    from raytrainer.parallel.fsdp.settings import FSDP as FSDP
     from raytrainer.parallel.strategy import Peers as Peers, Strategy as Strategy
     from raytrainer.record.events import (
         CheckpointSaved as CheckpointSaved,
@@ -69,6 +70,7 @@ _MODULES = {
     "data.shards": ("Shard", "Shards"),
     "training.context": ("Callback", "Context", "context"),
     "training.loop": ("Training",),
+    "parallel.fsdp.settings": ("FSDP",),
     "parallel.strategy": ("Peers", "Strategy"),
     "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
     "learner": ("Learner", "Output"),

@@ -6,6 +6,12 @@ from typing import Any
 
 from raytrainer.redaction import redact
 
+MEMORY_REMEDIES = (
+    "To need less memory, lower the learner's micro_batch_size, or set its grad_checkpointing or "
+    'precision="bf16". If the model itself is too large, use strategy="fsdp", on more workers or '
+    "with offload, and give the learner an init, so that it is never built whole."
+)
+
 
 class RaytrainerError(Exception):
     """The base of every error that raytrainer raises."""

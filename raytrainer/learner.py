@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -40,6 +41,7 @@ class Learner:
     """The model, the step and the update. `docs/api.md` describes each field."""
 
     model: nn.Module | Callable[[], nn.Module]
+    init: Any = None
     step: StepFunction
     optimizer: Callable[[Any], Any]
     scheduler: Callable[[Any, Any], Any] | None = None
@@ -62,6 +64,7 @@ class Learner:
             if not callable(self.model):
                 checks.refuse("model", self.model, "use an nn.Module or a function that builds one")
             checks.function("model", self.model)
+        self._check_init()
         if isinstance(self.optimizer, torch.optim.Optimizer):
             checks.refuse(
                 "optimizer",
@@ -96,3 +99,15 @@ class Learner:
         if self.ema is not None and self.ema >= 1:
             checks.refuse("ema", self.ema, "use a decay between 0 and 1, such as 0.999")
         checks.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
+
+    def _check_init(self) -> None:
+        if callable(self.init):
+            checks.function("init", self.init, "model")
+        elif self.init is not None and not (
+            (isinstance(self.init, str | os.PathLike) and self.init != "")
+            or hasattr(self.init, "path")
+        ):
+            checks.refuse("init", self.init, "use a path, a checkpoint or a function of (model)")
+        if self.init is not None and isinstance(self.model, nn.Module):
+            fix = "with init, use a function that builds it, so that it can be built without memory"
+            checks.refuse("model", type(self.model).__name__, fix)

@@ -25,6 +25,16 @@ def usable_cores() -> int:
     return cores
 
 
+def free_memory() -> int:
+    """The bytes that this process could still get, within its container's limit."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
+        limit, stat = (Path(f"/sys/fs/cgroup/memory.{n}").read_text() for n in ("max", "stat"))
+        used = dict(line.split() for line in stat.splitlines())
+        free = min(free, int(limit) - int(used["anon"]) - int(used["shmem"]))
+    return free
+
+
 def interface_of(address: str) -> str | None:
     """The name of the network interface that has this address."""
     for name, entries in psutil.net_if_addrs().items():
@@ -32,6 +42,17 @@ def interface_of(address: str) -> str | None:
         if any(entry.family in families and entry.address == address for entry in entries):
             return name
     return None
+
+
+def address_of(interface: str) -> str:
+    """Without an interface, where this machine's name points. Gloo chooses likewise."""
+    families = (socket.AF_INET, socket.AF_INET6)
+    entries = (e for e in psutil.net_if_addrs().get(interface, ()) if e.family in families)
+    if entry := min(entries, key=lambda entry: entry.family, default=None):
+        return entry.address
+    if is_own_address(name := socket.gethostname()):
+        return str(socket.getaddrinfo(name, 0)[0][4][0])
+    return "127.0.0.1"
 
 
 def is_own_address(host: str) -> bool:

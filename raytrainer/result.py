@@ -11,22 +11,31 @@ import torch
 from torch import nn
 
 from raytrainer import checks
+from raytrainer.checkpoint.contents import contents_of
 from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, manifest_of
+from raytrainer.comm.group import Group
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
+from raytrainer.errors import CheckpointError
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.run import Run, read_live, summary_of
-from raytrainer.state.filling import fill
+from raytrainer.state import filling
+from raytrainer.state.init import Init
 from raytrainer.state.model import build_model, on_cpu, put
 from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint
 
+_CPU = torch.device("cpu")
+
 
 def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
     """Fill `model` in place from a checkpoint, or from a checkpoint's or a run's path."""
     checks.instance("model", model, nn.Module, "an nn.Module")
-    fill(model, locate(checkpoint))
+    sharding = Sharding(model, _CPU)
+    contents = contents_of(locate(checkpoint), only_weights=True)
+    filling.fill(sharding, filling.fitted(sharding, contents), contents)
     return model
 
 
@@ -41,9 +50,10 @@ class Result:
     """
 
     def __init__(self, job: Job, finished: Finished, run: Run) -> None:
-        self._source, self._seed, self._run = job.learner.model, job.plan.seed, run
+        self._source, self._learner, self._run = job.learner.model, job.learner, run
+        self._init = Init(job.plan.init, job.plan.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
-        self._kept = run.checkpoints
+        self._kept, self._trained = run.checkpoints, bool(finished.progress and finished.steps)
         self._warnings = read_live(run).warnings | finished.warnings
         self.warnings = list(self._warnings.values())
         self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._kept])
@@ -95,15 +105,24 @@ class Result:
     def _blank(self) -> nn.Module:
         if isinstance(self._source, nn.Module):
             return copy.deepcopy(self._source).cpu()
-        with preserved(torch.device("cpu")):
-            return build_model(self._source, self._seed).cpu()
+        with preserved(_CPU):
+            sharding = Sharding(build_model(self._learner, self._init.seed), _CPU)
+            self._init.place(sharding, Group())
+            if any(manifest_of(each)["left_out"] for each in self._kept) or not self.steps:
+                self._init.read(sharding)
+        return sharding.model
 
     def _load(self, model: nn.Module) -> nn.Module:
         if self._weights is not None:
             put(model, self._weights)
             self._weights = None
         elif self._kept:
-            fill(model, self._kept[-1])
+            load_weights(model, self._kept[-1])
+        elif self._trained:
+            raise CheckpointError(
+                f"This process finds no checkpoint in {self.path}, and the model is too large to "
+                "be given to every worker. Ask for result.model on worker 0."
+            )
         return model
 
 

@@ -25,9 +25,11 @@ from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.metrics.objects import higher_is_better, is_metric, members
 from raytrainer.metrics.tally import SPLITS, check_name, for_split
 from raytrainer.parallel.choose import check_strategy
+from raytrainer.parallel.fsdp.settings import FSDP
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.record.events import Listener
 from raytrainer.redaction import redact_name
+from raytrainer.state import init
 from raytrainer.state.plan import Plan
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -67,7 +69,7 @@ class Settings:
     workers: Any = None
     device: str | torch.device = "auto"
     threads: int | None = None
-    strategy: str | Strategy = "ddp"
+    strategy: str | FSDP | Strategy = "ddp"
     loop: Callable[[Training], None] | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict)
     monitor: str = _DEFAULT_MONITOR
@@ -105,7 +107,7 @@ class Settings:
         checks.choice("deterministic", self.deterministic, (False, True))
         checks.choice("log_file", self.log_file, (False, True))
         self._check_placement()
-        check_strategy(self.strategy)
+        check_strategy(self.strategy, self.deterministic, self.workers)
         checks.function("loop", self.loop, "training", optional=True)
         checks.instance("validate_every", self.validate_every, Every, "rt.Every(...)")
         checks.function("early_stopping", self.early_stopping, "history", optional=True)
@@ -205,6 +207,8 @@ class Settings:
             seed=int(self.seed),
             deterministic=self.deterministic,
             exact_streams=self.recovery.exact_streams,
+            spare_every=self.recovery.spare_every,
+            init=init.resolved(learner.init),
             strategy=self.strategy,
             loop=self.loop,
             metrics=dict(self.metrics),
@@ -271,6 +275,8 @@ def _describe(value: Any) -> Any:
     """A setting as JSON, without the memory addresses that would differ on every resume."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, os.PathLike) and not hasattr(value, "filesystem"):
+        return os.fspath(value)
     if isinstance(value, list | tuple):
         return f"({', '.join(str(_describe(item)) for item in value)})"
     if is_dataclass(value) and not isinstance(value, type):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -82,10 +83,25 @@ class Trainer(Settings):
             checks.refuse("data", type(data).__name__, "name each data set: {'test': loader}")
         return self._infer("evaluate", learner, data, checkpoint).values
 
-    def predict(self, learner: Learner, data: Any, *, checkpoint: Any = None) -> Any:
-        """Every sample's `preds`, in the data's order. The weights are chosen as in `evaluate`."""
-        parts = self._infer("predict", learner, {"data": data}, checkpoint).predictions
-        return concatenate([preds for _, preds in sorted(parts, key=lambda part: part[0])])
+    def predict(
+        self,
+        learner: Learner,
+        data: Any,
+        *,
+        checkpoint: Any = None,
+        output: str | os.PathLike[str] | None = None,
+    ) -> Any:
+        """Every sample's `preds`, in the data's order. The weights are chosen as in `evaluate`.
+
+        With `output`, the workers write them to that folder as Parquet, and its path is returned.
+        """
+        if output is None:
+            parts = self._infer("predict", learner, {"data": data}, checkpoint).predictions
+            return concatenate([preds for _, preds in sorted(parts, key=lambda part: part[0])])
+        if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+            checks.refuse("output", output, "use a folder or a URI")
+        self._infer("predict", learner, {"data": data}, checkpoint, folder := Files.at(output))
+        return folder.uri
 
     def sweep(
         self,
@@ -108,14 +124,19 @@ class Trainer(Settings):
         return trainable(self, build)
 
     def _infer(
-        self, kind: str, learner: Learner, data: Mapping[str, Any], checkpoint: Any
+        self,
+        kind: str,
+        learner: Learner,
+        data: Mapping[str, Any],
+        checkpoint: Any,
+        output: Files | None = None,
     ) -> Finished:
         plan = self._plan(learner)
         for name, each in data.items():
             check_data(name, each)
         if checkpoint is None:
             checkpoint = next(reversed(self._own_checkpoints(self._last_run)), None)
-        if checkpoint is None and not isinstance(learner.model, torch.nn.Module):
+        if checkpoint is None and not (plan.init or isinstance(learner.model, torch.nn.Module)):
             run = "no checkpoint" + ("" if self.name is None else f" of the run {self.name!r}")
             logging.getLogger("raytrainer").warning(
                 f"{kind} finds {run}, so it uses the weights that the model is built with. For "
@@ -124,7 +145,14 @@ class Trainer(Settings):
         start = None if checkpoint is None else files_of(locate(checkpoint))
         with Call(self) as call:
             finished = call.conduct(
-                Job(kind=kind, plan=plan, learner=learner, data=dict(data), start_from=start)
+                Job(
+                    kind=kind,
+                    plan=plan,
+                    learner=learner,
+                    data=dict(data),
+                    start_from=start,
+                    output=output,
+                )
             )
         if finished.stop.status != "completed":
             raise TrainingError(f"{kind} was stopped before its end: {finished.stop.reason}")

@@ -52,7 +52,7 @@ def test_a_learner_checks_itself(name, value):
         ("workers", -1),
         ("workers", "2"),
         ("device", "gpu"),
-        ("strategy", "fsdp"),
+        ("strategy", "zero3"),
         ("metrics", [tm.MeanMetric()]),
         ("metrics", {"mean": tm.MeanMetric}),
         ("mode", "lowest"),

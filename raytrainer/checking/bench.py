@@ -71,7 +71,7 @@ class Bench:
     def survey_model(self) -> set[type]:
         """Returns its kinds of module. What outlives a model is the user's own, and is put back."""
         with self.fresh() as setup:
-            model = build_model(setup.learner.model, self._settings.seed)
+            model = build_model(setup.learner, self._settings.seed)
             modules = list(model.modules())
             kinds, tensors = set(map(type, modules)), [*model.parameters(), *model.buffers()]
             self.shared += code_of(modules)

@@ -16,6 +16,7 @@ from raytrainer.data.nested import copied
 from raytrainer.data.seeding import reseed
 from raytrainer.devices.lanes import Lane
 from raytrainer.learner import Learner
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.forward import Forward
 from raytrainer.training.losses import Reduction, reduction_of
@@ -40,7 +41,9 @@ class Meter:
         self.tolerance = 1e-3 if self._device.type == "cpu" else 1e-2  # GPUs convolve in TF32.
         if any(p.is_floating_point() and p.itemsize < 4 for p in self._model.parameters()):
             self._learner, self.tolerance = replace(learner, compile=False), 0.1
-        self._forward = Forward(self._learner, context, Inbox())
+        self._forward = Forward(
+            self._learner, Sharding(self._model, self._device), context, Inbox()
+        )
         self._buffers = {name: each.clone() for name, each in self._model.named_buffers()}
         tensors = (*self._model.named_parameters(), *self._model.named_buffers())
         self._owners = {id(each): name.rpartition(".")[0] or "the model" for name, each in tensors}

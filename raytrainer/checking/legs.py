@@ -29,6 +29,7 @@ from raytrainer.devices.kinds import choose_device
 from raytrainer.driver.launcher import is_launched
 from raytrainer.errors import ConfigError, RaytrainerError
 from raytrainer.learner import Learner
+from raytrainer.parallel.choose import fsdp_of
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.run import open_run
 from raytrainer.settings import Settings
@@ -148,6 +149,8 @@ class _Legs:
             notes.append("This machine has one device, so two workers were not tried.")
             return
         two, one = self._placed(2), self._placed(1) if on_cluster else 0
+        if fsdp_of(settings.strategy) and not (self._own_split or self.lockstep):
+            self._on(two)  # For its errors. The bits are compared without it.
         custom = isinstance(settings.strategy, Strategy) and not settings.strategy.shares_gradients
         if self._own_split or custom:
             self._on(two)
@@ -234,6 +237,7 @@ class _Legs:
                 micro = min(own, half) if isinstance(own, int) else half
                 setup.learner = replace(setup.learner, micro_batch_size=micro)
                 changes["deterministic"] = True
+                changes |= {"strategy": "ddp"} if fsdp_of(self._settings.strategy) else {}
             return End.of(self._bench.fit(setup, StopAt(self._steps), **changes), setup)
 
     def _placed(self, count: int) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import base64
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
 
+from raytrainer.checkpoint.lazy import Lazy, Rows, read
 from raytrainer.errors import ConfigError
 
 # Those that safetensors has a name for.
@@ -35,13 +36,13 @@ DTYPES = {
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, torch.Tensor]]:
+def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
     """JSON data in which every object is a one-key tag, and the tensors it refers to."""
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, Any] = {}
 
-    def keep(tensor: torch.Tensor) -> str:
+    def keep(tensor: torch.Tensor | Lazy | Rows) -> str:
         name = str(len(tensors))
-        tensors[name] = tensor.detach()
+        tensors[name] = tensor
         return name
 
     def walk_tensor(value: torch.Tensor, path: str) -> Any:
@@ -68,6 +69,8 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, torch.Tensor]
             return value
         if isinstance(value, torch.Tensor):
             return walk_tensor(value.detach(), path)
+        if isinstance(value, Lazy | Rows):
+            return {"tensor": keep(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": keep(torch.from_numpy(value.copy()))}
         if isinstance(value, bytes):
@@ -91,7 +94,9 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, torch.Tensor]
     return walk(state, where), tensors
 
 
-def unpack(data: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
+    """Of the `tensors`, those that are `Lazy` stay so, unless something must be made of them."""
+
     def walk(value: Any) -> Any:
         if isinstance(value, list):
             return [walk(item) for item in value]
@@ -102,16 +107,20 @@ def unpack(data: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             case "tensor":
                 return tensors[body]
             case "sparse":
-                indices, values = tensors[body[0]], tensors[body[1]]
+                indices, values = read(tensors[body[0]]), read(tensors[body[1]])
                 return torch.sparse_coo_tensor(indices, values, body[2], check_invariants=True)
             case "compressed":
                 indices, values, shape, layout, blocks = walk(body)
-                coo = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+                coo = torch.sparse_coo_tensor(
+                    read(indices), read(values), shape, check_invariants=True
+                )
                 return coo.to_sparse(layout=_named(layout, torch.layout), blocksize=blocks)
             case "raw":
-                return tensors[body[0]].clone().view(_named(body[1], torch.dtype)).view(body[2])
+                return (
+                    read(tensors[body[0]]).clone().view(_named(body[1], torch.dtype)).view(body[2])
+                )
             case "array":
-                return tensors[body].numpy()
+                return read(tensors[body]).numpy()
             case "number":
                 return np.dtype(body[0]).type(body[1])
             case "bytes":
@@ -126,6 +135,12 @@ def unpack(data: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return _SEQUENCES[tag](walk(body))
 
     return walk(data)
+
+
+def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of `state` with each of its tensors changed."""
+    data, tensors = pack(state)
+    return unpack(data, {name: change(tensor) for name, tensor in tensors.items()})
 
 
 def _named(name: str, kind: type) -> Any:

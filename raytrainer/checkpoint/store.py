@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from raytrainer import checks, limits
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
-from raytrainer.storage.files import Data, Files, naming, readable
+from raytrainer.storage.files import Data, Files, Stream, naming, readable
 
-MODEL = "model.safetensors"
-TENSORS = "state.safetensors"
+INDEX = "model.safetensors.index.json"
 STATE = "state.json"
 MANIFEST = "manifest.json"
 
 # A step saved again (say, once its validation is done) gets a new folder, `step-N.1`, because
 # overwriting the old one would leave a moment without a whole checkpoint.
 _FOLDER = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+Entries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its name.
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,42 @@ class StoredCheckpoint:
     _files: Files = field(repr=False, compare=False)
     _manifest: dict[str, Any] = field(repr=False, compare=False)
 
-    def _read(self, name: str) -> bytes:
-        """One of its files, checked against the manifest."""
-        entry = self._manifest["files"][name]
-        limit = min(entry["size"], limits.STATE_BYTES) if name == STATE else entry["size"]
-        with naming(self._files / name, "read"):
-            try:
-                data = self._files.read(name, limit)
-            except FileNotFoundError:
-                raise CheckpointError(f"{self._files / name} is missing") from None
-        if _entry(data) != entry:
-            raise CheckpointError(f"{self._files / name} is damaged: its checksum is wrong")
-        return data
+    def _verify(self, names: Iterable[str]) -> None:
+        def verify(name: str) -> None:
+            entry, files = self._manifest["files"][name], self._files
+            with _present(files / name):
+                if files.size(name) != entry["size"] or files.sha256(name) != entry["sha256"]:
+                    raise CheckpointError(f"{files / name} is damaged: its checksum is wrong")
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(verify, names))
+
+
+def tensor_files(manifest: Mapping[str, Any], kind: str) -> list[str]:
+    """Those of the `"model"`, or of the `"state"`."""
+    pattern = rf"{kind}(-\d+-of-\d+)?\.safetensors"
+    return sorted(name for name in manifest["files"] if re.fullmatch(pattern, name))
+
+
+def read_part(folder: Files, name: str, offset: int, length: int) -> Data:
+    with _present(folder / name):
+        return folder.read_range(name, offset, length)
+
+
+def write_file(folder: Files, name: str, stream: Stream, guard: Callable[[], None]) -> Entries:
+    entry: dict[str, Any] = {}
+
+    def measured() -> Iterator[Data]:
+        digest, size = hashlib.sha256(), 0
+        for chunk in stream():
+            digest.update(chunk)
+            size += len(chunk)
+            yield chunk
+        entry.update(size=size, sha256=digest.hexdigest())
+
+    with naming(folder, "write the checkpoint"):
+        folder.write(name, measured, guard=guard)
+    return {name: entry}
 
 
 def files_of(checkpoint: StoredCheckpoint) -> Files:
@@ -68,8 +95,12 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
         if seal != _seal(manifest):
             raise ValueError("its checksum is wrong")
         layout.check_format(manifest, files)
-        for name in (MODEL, TENSORS, STATE):
-            checks.whole("size", manifest["files"][name]["size"], 0)
+        for entry in manifest["files"].values():
+            checks.whole("size", entry["size"], 0)
+        if not (tensor_files(manifest, "model") and tensor_files(manifest, "state")):
+            raise ValueError("it lacks a file of tensors")
+        if manifest["files"][STATE]["size"] > limits.STATE_BYTES:
+            raise ValueError(f"{STATE} is larger than {limits.STATE_BYTES:,} bytes")
         step, epoch, metrics = int(manifest["step"]), int(manifest["epoch"]), manifest["metrics"]
         return StoredCheckpoint(step, epoch, files.uri, dict(metrics), files, manifest)
     except (ValueError, LookupError, TypeError) as error:
@@ -95,11 +126,13 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
         checks.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
     with naming(files, "read"):
         is_run = files.exists(layout.RUN)
-    if not is_run:
-        return open_checkpoint(files)
-    if found := CheckpointStore(files).newest():
+    return newest_of(files) if is_run else open_checkpoint(files)
+
+
+def newest_of(run: Files) -> StoredCheckpoint:
+    if found := CheckpointStore(run).newest():
         return found
-    raise CheckpointError(f"The run {files} has no checkpoint")
+    raise CheckpointError(f"The run {run} has no checkpoint")
 
 
 class CheckpointStore:
@@ -131,24 +164,20 @@ class CheckpointStore:
 
     def write(
         self,
-        contents: Mapping[str, Data],
+        fill: Callable[[Files], Entries],
         about: dict[str, Any],
         folders: Iterable[str],
         guard: Callable[[], None],
     ) -> StoredCheckpoint:
-        """`folders` are those that are there already."""
+        """`fill` has all other files written to a folder. `folders` are there already."""
         step = about["step"]
         name = f"step-{step:08d}"
         taken = [_order(folder)[1] for folder in folders if folder.startswith(name)]
         folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
-        files = {name: _entry(data) for name, data in contents.items()}
-        manifest = {"format": layout.FORMAT, **about, "files": files}
+        manifest = {"format": layout.FORMAT, **about, "files": fill(folder)}
         text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
-        readable(text, folder / MANIFEST)
-        readable(contents[STATE], folder / STATE, limits.STATE_BYTES)
         with naming(folder, "write the checkpoint"):
-            for name, data in {**contents, MANIFEST: text}.items():
-                folder.write(name, data, guard=guard)
+            folder.write(MANIFEST, readable(text, folder / MANIFEST), guard=guard)
         return StoredCheckpoint(
             step, about["epoch"], folder.uri, about["metrics"], folder, manifest
         )
@@ -171,8 +200,13 @@ def _order(name: str) -> tuple[int, int]:
     return int(step), int(revision or 0)
 
 
-def _entry(data: Data) -> dict[str, Any]:
-    return {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+@contextlib.contextmanager
+def _present(file: Files) -> Iterator[None]:
+    with naming(file, "read"):
+        try:
+            yield
+        except FileNotFoundError:
+            raise CheckpointError(f"{file} is missing") from None
 
 
 def _seal(manifest: dict[str, Any]) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from raytrainer.checkpoint.retention import Rule, survivors
-from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
-from raytrainer.storage.files import Data
+from raytrainer.checkpoint.store import CheckpointStore, Entries, StoredCheckpoint
+from raytrainer.storage.files import Files
 
 
 class Writer:
@@ -37,28 +37,29 @@ class Writer:
             self._prune()
         return self._whole
 
-    def submit(
-        self,
-        contents: dict[str, Data],
-        about: dict[str, Any],
-        before: Callable[[], None],
-        after: Callable[[StoredCheckpoint], None],
-    ) -> None:
-        def write() -> None:
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """`job` is to call `write`. What it raises becomes `error`."""
+
+        def work() -> None:
             try:
-                before()
-                checkpoint = self._store.write(contents, about, self._folders, self._guard)
-                contents.clear()
-                self._folders.add(checkpoint._files.name)
-                self._whole = [*(c for c in self._whole if c.step < checkpoint.step), checkpoint]
-                self._prune()
-                after(checkpoint)
+                job()
             except Exception as error:
                 self.error = error
 
         self.wait()
-        self._thread = threading.Thread(target=write, name="raytrainer-writer", daemon=True)
+        self._thread = threading.Thread(target=work, name="raytrainer-writer", daemon=True)
         self._thread.start()
+
+    def write(self, fill: Callable[[Files], Entries], about: dict[str, Any]) -> StoredCheckpoint:
+        checkpoint = self._store.write(fill, about, self._folders, self._guard)
+        self._folders.add(checkpoint._files.name)
+        self._whole = [*(c for c in self._whole if c.step < checkpoint.step), checkpoint]
+        self._prune()
+        return checkpoint
 
     def wait(self) -> None:
         if self._thread is not None:

@@ -51,7 +51,7 @@ class OnRay:
         # Packing comes first: what cannot be pickled is refused before any worker starts.
         packed = pack(replace(job, data={}), job.data, _parts(job))
         recording = pack(session.recording, None, {"loggers": session.recording.loggers})
-        folders = filter(None, (job.files, job.start_from))
+        folders = filter(None, (job.files, job.start_from, job.output))
         self._runtime.connect(needs_disk=not all(each.shared for each in folders))
         session.signals.arm()
         pool, shape = self._open_pool(session)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.storage.files import Data, Files
+from raytrainer.storage.files import CHUNK_BYTES, Data, Files, Stream
 
 
 def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
@@ -20,6 +21,17 @@ def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
         return error  # As it is, not wrapped in one of Ray's.
 
 
+def _batched(data: Data | Stream) -> Iterator[Data]:
+    small: list[Data] = []
+    size = 0
+    for chunk in data() if callable(data) else [data]:
+        small.append(chunk)
+        if (size := size + len(chunk)) >= CHUNK_BYTES:
+            yield b"".join(small)
+            small, size = [], 0
+    yield b"".join(small)
+
+
 @dataclass(frozen=True)
 class RelayedFiles(Files):
     node: str = ""
@@ -27,15 +39,31 @@ class RelayedFiles(Files):
     def read(self, name: str, limit: int | None = None) -> bytes:
         return bytes(self._relay("read", name, limit))
 
-    def write(self, name: str, data: Data, *, guard: Callable[[], None] = lambda: None) -> None:
+    def read_range(self, name: str, offset: int, length: int) -> Data:
+        return bytes(self._relay("read_range", name, offset, length))
+
+    def size(self, name: str) -> int:
+        return int(self._relay("size", name))
+
+    def sha256(self, name: str) -> str:
+        return str(self._relay("sha256", name))
+
+    def write(
+        self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
+    ) -> None:
+        """The chunks wait in Ray's object store, which spills what it has no room for."""
+        chunks = [ray.put(np.frombuffer(each, np.uint8)) for each in _batched(data)]
         guard()
-        self._relay("write", name, np.frombuffer(data, np.uint8))
+        self._relay("write", name, partial(map, ray.get, chunks))
 
     def names(self, name: str = "") -> list[str]:
         return list(self._relay("names", name))
 
     def exists(self, name: str = "") -> bool:
         return bool(self._relay("exists", name))
+
+    def is_folder(self) -> bool:
+        return bool(self._relay("is_folder"))
 
     def remove(self, name: str) -> None:
         self._relay("remove", name)

@@ -23,7 +23,7 @@ from raytrainer.cluster.stalls import Stalls
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.recovery import Recovery
 from raytrainer.driver.session import Session
-from raytrainer.errors import TrainingError
+from raytrainer.errors import MEMORY_REMEDIES, TrainingError
 from raytrainer.record.events import WorkersChanged
 from raytrainer.training.failure import FailedError, Failure
 from raytrainer.worker.job import Finished, Generation, Regroup
@@ -201,6 +201,7 @@ class Supervisor:
             first=first,
             announce=not session.started,
             gated=session.released is not None,
+            replaceable=True,
             crowded=self._pool.reserved or sum(cpus.values()) - reserved < 1,
         )
         threads = self._shape.threads or fair_threads(members, cpus)
@@ -254,7 +255,10 @@ class Supervisor:
         if self._failures > self._recovery.max_failures:
             self._hear_last_words(_PATIENCE_SECONDS)
             more = f"That is more than max_failures={self._recovery.max_failures} without progress."
-            self._give_up("\n".join(filter(None, [f"{reason}. {more}", self._crash])), rank)
+            # The kernel's answer to a lack of memory is a kill, which leaves no last words.
+            starved = "memory" in reason.lower() or ("died" in reason and not self._crash)
+            hint = f"It may have run out of memory. {MEMORY_REMEDIES}" if starved else ""
+            self._give_up("\n".join(filter(None, [f"{reason}. {more}", self._crash, hint])), rank)
 
     def _give_up(self, message: str, rank: int | None = None) -> None:
         self._doom_with(TrainingError(message, rank, max(self._furthest, 0) + 1))

@@ -37,7 +37,7 @@ class RayLink:
     def __init__(
         self, worker: str, contacts: Contacts, activity: Activity, leaving: threading.Event
     ):
-        self.call = contacts.call
+        self.call, self.machine = contacts.call, ray.get_runtime_context().get_node_id()
         self._worker, self._contacts, self._activity, self._leaving = (
             worker,
             contacts,

@@ -25,6 +25,7 @@ class Group:
     size = 1
     overlaps = False  # Whether a sum can run while the backward pass goes on.
     transport = "none"
+    host = "127.0.0.1"  # Where the others can reach this worker.
     unconfirmed = False  # A collective may be unfinished on some device, or have been cut short.
 
     def connect(self) -> None:
@@ -49,6 +50,24 @@ class Group:
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         """Overwrite `tensor` with that of `source`."""
+
+    def sum_all(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Many, with the small ones packed together."""
+        for pack in _packs(tensors):
+            flat = torch.cat([tensor.reshape(-1) for tensor in pack])
+            self.all_reduce(flat)
+            _unpack(flat, pack)
+
+    def all_gather(self, flat: torch.Tensor) -> None:
+        """It has an equal run for each worker, and this worker's is filled."""
+
+    def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
+        """`total` becomes the sum of this worker's run of every worker's `flat`."""
+        total.copy_(flat)
+
+    def grid(self, rows: int) -> tuple[Group, Group]:
+        """The groups of this worker's row and column, if the workers stand in `rows` by rank."""
+        return self, Group()
 
     def gather(self, value: T) -> list[T]:
         """Every worker's small value, on every worker."""
@@ -86,6 +105,14 @@ def broadcast_all(group: Group, tensors: Sequence[torch.Tensor], source: int) ->
     """Broadcast many tensors, packing the small ones together."""
     if group.size == 1:
         return
+    for pack in _packs(tensors):
+        flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
+        group.broadcast(flat, source)
+        if len(pack) > 1 and group.rank != source:
+            _unpack(flat, pack)
+
+
+def _packs(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     packs: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
     room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
     for tensor in tensors:
@@ -95,9 +122,9 @@ def broadcast_all(group: Group, tensors: Sequence[torch.Tensor], source: int) ->
             room[kind] = BUCKET_BYTES
         packs[kind][-1].append(tensor)
         room[kind] -= tensor.nbytes
-    for pack in (pack for found in packs.values() for pack in found):
-        flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
-        group.broadcast(flat, source)
-        if len(pack) > 1 and group.rank != source:
-            parts = flat.split([tensor.numel() for tensor in pack])
-            torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])
+    return [pack for found in packs.values() for pack in found]
+
+
+def _unpack(flat: torch.Tensor, pack: list[torch.Tensor]) -> None:
+    parts = flat.split([tensor.numel() for tensor in pack])
+    torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])

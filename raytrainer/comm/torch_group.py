@@ -8,8 +8,9 @@ import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -20,8 +21,9 @@ from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group, Wait
 from raytrainer.comm.nccl import Nccl
-from raytrainer.comm.shared_memory import Host
+from raytrainer.comm.shared_memory import Hatch, Host
 from raytrainer.devices.kinds import kind_of
+from raytrainer.machine import address_of
 from raytrainer.record.system import Activity
 
 T = TypeVar("T")
@@ -70,6 +72,7 @@ class TorchGroup(Group):
         self._nccl: Nccl | None = None
         self._leaders: Any = None
         self._host: Host | None = None
+        self._parts: list[Group] = []  # They end with it.
 
     def connect(self) -> None:
         if self._gloo is not None:
@@ -77,6 +80,7 @@ class TorchGroup(Group):
         at, kind = self._rendezvous, self._kind
         self._gloo = self._abortable(lambda: at.gloo("all", self.rank, self.size))
         self.transport, self.overlaps = "Gloo", True
+        self.host = at.address or address_of(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
         self._host = host = Host.find(self.rank, self.gather, self.check, self._shared_memory)
         leaders = host.leaders if host and len(host.leaders) > 1 else []
         if self.rank in leaders:
@@ -154,6 +158,41 @@ class TorchGroup(Group):
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
 
+    def all_gather(self, flat: torch.Tensor) -> None:
+        runs = flat.view(self.size, -1)
+        if self._on_nccl(flat):
+            self._start(self._backend(flat), "_allgather_base", flat, runs[self.rank])()
+        elif flat.is_cpu and self._hatch:
+            with self._activity("exchanging"):
+                self._hatch.all_gather(runs)
+        else:  # Gloo's own would gather into a second buffer.
+            raw = runs.view(torch.uint8)
+            for wait in [self._start(self._gloo, "broadcast", raw[n], n) for n in range(self.size)]:
+                wait()
+
+    def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
+        if flat.is_complex():
+            total, flat = torch.view_as_real(total).view(-1), torch.view_as_real(flat).view(-1)
+        if self._on_nccl(flat):
+            self._start(self._backend(flat), "_reduce_scatter_base", total, flat)()
+        elif flat.is_cpu and self._hatch:
+            with self._activity("exchanging"):
+                self._hatch.reduce_scatter(total, flat.view(self.size, -1))
+        else:  # Gloo's own would sum all of it on every worker.
+            theirs = torch.empty_like(own := flat.cpu())
+            self._start(self._gloo, "alltoall_base", theirs, own, [], [])()
+            first, *others = theirs.view(self.size, -1)
+            for other in others:
+                first.add_(other)
+            total.copy_(first)
+
+    def grid(self, rows: int) -> tuple[Group, Group]:
+        if rows == 1:
+            return super().grid(rows)
+        columns = self.size // rows
+        row, column = divmod(self.rank, columns)
+        return self._part(f"row {row}", column, columns), self._part(f"column {column}", row, rows)
+
     def gather(self, value: T) -> list[T]:
         data = pickle.dumps(value)
         heads = self._gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
@@ -194,7 +233,8 @@ class TorchGroup(Group):
             self.gather(None)
 
     def may_give_garbage(self) -> bool:
-        return self._nccl is not None and self._nccl.is_aborted_anywhere()
+        own = self._nccl is not None and self._nccl.is_aborted_anywhere()
+        return own or any(part.may_give_garbage() for part in self._parts)
 
     def check(self) -> None:
         if self._aborted.is_set():
@@ -202,18 +242,24 @@ class TorchGroup(Group):
 
     def abort(self) -> None:
         self._aborted.set()
+        for part in list(self._parts):
+            part.abort()
         if (nccl := self._nccl) is not None:
             nccl.abort(tell=True)
 
     def close(self) -> None:
         self._aborted.set()
+        for part in self._parts:
+            part.abort()  # All at once, since each abort waits for the others' kernels.
+        for part in self._parts:
+            part.close()
         if self._nccl is not None:
             self._nccl.close()
         if self._host is not None:
             self._host.close()
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
         backends = [self._gloo, self._leaders, self._nccl]
-        self._gloo = self._leaders = self._nccl = self._host = None
+        self._gloo = self._leaders = self._nccl = self._host = self._hatch = None
 
         def release() -> None:
             backends.clear()
@@ -223,8 +269,29 @@ class TorchGroup(Group):
         atexit.register(closer.join, 5)  # Python aborts if it exits with a thread in there.
         closer.start()
 
+    @cached_property
+    def _hatch(self) -> Hatch | None:
+        """All first ask for it in the same collective."""
+        return self._host.hatch(self.gather) if self._host else None
+
+    def _part(self, name: str, rank: int, size: int) -> Group:
+        if size == 1:
+            return Group()
+        store = self._rendezvous.store
+        at = replace(
+            self._rendezvous, rank=rank, size=size, store=lambda: dist.PrefixStore(name, store())
+        )
+        part = TorchGroup(at, self._kind.device, self._activity, self._shared_memory)
+        part._aborted = self._aborted
+        self._parts.append(part)
+        part.connect()
+        return part
+
+    def _on_nccl(self, tensor: torch.Tensor) -> bool:
+        return self._nccl is not None and not tensor.is_cpu
+
     def _backend(self, tensor: torch.Tensor) -> Any:
-        return self._gloo if tensor.is_cpu or self._nccl is None else self._nccl.backend
+        return self._nccl.backend if self._nccl and self._on_nccl(tensor) else self._gloo
 
     def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)

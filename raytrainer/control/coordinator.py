@@ -38,6 +38,7 @@ class Request:
     stop: Stop | None = None
     save: bool = False
     validate: bool = False
+    spare: bool = False
     leaving: bool = False
     paused_at: int | None = None
 
@@ -47,6 +48,7 @@ class Verdict:
     stop: Stop | None = None
     save: bool = False
     validate: bool = False
+    spare: bool = False
     regroup: bool = False
     parting: bool = False  # Save before regrouping.
 
@@ -122,6 +124,7 @@ class Coordinator:
         return Verdict(
             save=any(request.save for request in requests),
             validate=any(request.validate for request in requests),
+            spare=any(request.spare for request in requests),
             regroup=self.orders.regroup or any(request.leaving for request in requests),
             parting=self.orders.parting or all(request.leaving for request in requests),
         )

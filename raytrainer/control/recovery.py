@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from raytrainer import checks
 from raytrainer.control.coordinator import Health
+from raytrainer.control.every import Every
 
 WITH_PEERS = ("connecting", "exchanging")  # The phases that last as long as the slowest worker.
 
@@ -20,18 +21,23 @@ class Recovery:
         stall_seconds: A worker that is silent or stuck for this long is replaced.
         start_seconds: The wait for workers to be placed, to start and to build the model.
         exact_streams: A stream whose own saved position proves lossy is read again from its start.
+        spare_every: How often state that only one worker holds is copied to another's memory.
     """
 
     max_failures: int = 3
     stall_seconds: float = 600
     start_seconds: float = 600
     exact_streams: bool = True
+    spare_every: Every | None = Every(seconds=30)  # noqa: RUF009 - it is frozen.
 
     def __post_init__(self) -> None:
         checks.whole("Recovery.max_failures", self.max_failures, 0)
         checks.positive("Recovery.stall_seconds", self.stall_seconds)
         checks.positive("Recovery.start_seconds", self.start_seconds)
         checks.choice("Recovery.exact_streams", self.exact_streams, (False, True))
+        checks.instance(
+            "Recovery.spare_every", self.spare_every, (Every, type(None)), "rt.Every(...) or None"
+        )
 
 
 def stalled(recovery: Recovery, workers: Sequence[Health], entangled: bool = False) -> list[Health]:

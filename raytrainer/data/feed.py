@@ -131,7 +131,7 @@ class SourcedFeed(Feed):
         """Each step's batches, as the source gives them."""
         self._seat(cut)
         if self._passes is None:
-            return self._repeats.windows()
+            return islice(self._repeats.windows(), start, None)
         return self._passes.windows(epoch, start, cut.batches)
 
     def _seat(self, cut: Cut) -> None:

@@ -105,14 +105,14 @@ def _copied_object(value: Any) -> Any:
     return value
 
 
-def tensors_in(batch: Any, depth: int = 2) -> list[Any]:
-    """Its tensors and arrays that have a length, also those in objects of any class."""
+def tensors_in(batch: Any, depth: int = 2, *, scalars: bool = False) -> list[Any]:
+    """Its tensors and arrays, also those in objects of any class. `scalars` have no length."""
     found = []
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray):
-            found += [leaf] if leaf.ndim else []
+            found += [leaf] if scalars or leaf.ndim else []
         elif depth and type(attributes := getattr(leaf, "__dict__", None)) is dict:
-            found += tensors_in(attributes, depth - 1)
+            found += tensors_in(attributes, depth - 1, scalars=scalars)
     return found
 
 

@@ -30,6 +30,7 @@ _TICK_SECONDS = 0.2
 
 class LocalLink:
     leaving = False
+    machine = ""
 
     def __init__(self, session: Session, recorder: Recorder) -> None:
         self.call = session.recording.call

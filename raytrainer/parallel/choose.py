@@ -2,31 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import torch
+from torch import nn
+
 from raytrainer import checks
+from raytrainer.learner import Learner
+from raytrainer.parallel.fsdp.model import ShardedModel
+from raytrainer.parallel.fsdp.parallelism import Sharded
+from raytrainer.parallel.fsdp.settings import FSDP
 from raytrainer.parallel.independent import Independent
 from raytrainer.parallel.owned import Owned
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import Strategy
 
-
-def check_strategy(choice: Any) -> None:
-    if not isinstance(choice, Strategy):
-        checks.choice("strategy", choice, ("ddp", "zero1", "main"))
+Choice = str | FSDP | Strategy
 
 
-def make_strategy(choice: str | Strategy) -> Strategy:
+def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
+    if not isinstance(choice, FSDP | Strategy):
+        checks.choice("strategy", choice, ("ddp", "zero1", "main", "fsdp"))
+    if (fsdp := fsdp_of(choice)) is None:
+        return
+    if deterministic:
+        why = 'FSDP sums gradients in an order that depends on the worker count. Use "zero1"'
+        checks.refuse("deterministic", True, why)
+    if isinstance(workers, int) and workers > 1 and workers % fsdp.replicas:
+        checks.refuse("FSDP.replicas", fsdp.replicas, f"it must divide the {workers} workers")
+
+
+def fsdp_of(choice: Choice) -> FSDP | None:
+    return choice if isinstance(choice, FSDP) else FSDP() if choice == "fsdp" else None
+
+
+def make_sharding(
+    choice: Choice,
+    model: nn.Module,
+    device: torch.device,
+    learner: Learner,
+    lasting: Collection[int],
+) -> Sharding:
+    if (fsdp := fsdp_of(choice)) is None:
+        return Sharding(model, device)
+    compiling = (
+        {} if learner.compile is True else None if learner.compile is False else learner.compile
+    )
+    return ShardedModel(model, device, fsdp, compiling, lasting)
+
+
+def make_strategy(choice: Choice) -> Strategy:
     """What applies the gradients. It lives for the run, and its state is saved."""
     return choice if isinstance(choice, Strategy) else Strategy()
 
 
-def parallelism(choice: str | Strategy, workers: int) -> Callable[..., Parallelism]:
+def parallelism(choice: Choice, workers: int) -> Callable[..., Parallelism]:
     """What lays the training out over one generation's workers."""
     if isinstance(choice, Strategy):
         return Parallelism if choice.shares_gradients or workers == 1 else Independent
+    if fsdp_of(choice):
+        return Sharded
     if choice == "ddp":
         return Parallelism
     return partial(Owned, owners=workers if choice == "zero1" else 1)

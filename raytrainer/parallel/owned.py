@@ -15,6 +15,8 @@ from raytrainer.parallel.strategy import Peers, optimized
 class Owned(Parallelism):
     """The first `owners` workers own parameters."""
 
+    spreads_state = True
+
     def __init__(self, *arguments: Any, owners: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._owners: dict[int, int] = {}  # By the parameter's id.

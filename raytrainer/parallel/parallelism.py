@@ -22,6 +22,7 @@ from raytrainer.parallel.buckets import Order
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.flat import FIRST_BYTES, FlatSums
 from raytrainer.parallel.resting import StepBuffers
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import Peers, Strategy, optimized
 from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.tree import TreeSums
@@ -50,22 +51,25 @@ class Parallelism:
     `arrival` is the run's table of the order in which gradients come. The first update fills it.
     """
 
+    spreads_state = False  # No worker has all of the optimizer's.
+    _overlaps = True  # Buckets may leave during the backward pass.
+
     def __init__(
         self,
         group: Group,
-        model: nn.Module,
+        sharding: Sharding,
         optimizers: Sequence[Optimizer],
         strategy: Strategy,
         *,
-        device: torch.device,
         deterministic: bool,
         arrival: dict[str, int | None],
     ) -> None:
-        self.group = group
+        self.group, self.sharding = group, sharding
         self.data_rank, self.data_size = group.rank, group.size  # Whose share of a batch is whose.
-        self._model, self._optimizers, self._strategy = model, optimizers, strategy
+        self._model, self._optimizers, self._strategy = sharding.model, optimizers, strategy
         self._deterministic, self._arrival = deterministic, arrival
-        self._shares_early = not kind_of(device).on_host  # So that one wait covers the buffers too.
+        # So that one wait covers the buffers too.
+        self._shares_early = not kind_of(sharding.device).on_host
         self._sums = Sums([], group)
         self._layout: list[int] | None = None
         self._unplaced: list[str] = []  # The trained parameters' names, until `arrival` has them.
@@ -219,7 +223,8 @@ class Parallelism:
         if self.group.size == 1:
             return Sums(trained, self.group)
         order, self._unplaced = Order.plain(len(trained)), []
-        if self.group.overlaps and sum(parameter.nbytes for parameter in trained) > FIRST_BYTES:
+        large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
+        if self._overlaps and self.group.overlaps and large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival.keys() >= set(names):
@@ -264,9 +269,10 @@ class Parallelism:
         return Peers(self.group, self._model, self._optimizers, step)
 
 
-def take_first_model(group: Group, model: nn.Module) -> None:
-    """Give every worker the weights of worker 0."""
-    tensors = [*model.parameters(), *model.buffers()]
+def take_first_model(group: Group, sharding: Sharding) -> None:
+    """Give every worker the weights of worker 0. Split ones had them before they were split."""
+    model = sharding.model
+    tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]
     broadcast_all(
         group, [tensor.detach() for tensor in tensors if tensor.layout == torch.strided], 0
     )

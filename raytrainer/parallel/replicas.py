@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import Group, broadcast_all
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _COLUMNS = 1021
@@ -25,17 +25,28 @@ class Drift(NamedTuple):
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Sums of the bits, weighted by their place. Whole numbers add up alike on any device."""
-    sums = []
-    for tensor in tensors:
-        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
-        flat = dense.reshape(-1).contiguous()
-        words = flat.as_strided(flat.shape, (1,)).view(_WORDS.get(dense.itemsize, torch.int32))
-        whole = len(words) - len(words) % _COLUMNS
-        # Wrapping around is several times quicker than widening.
-        columns = words[:whole].view(-1, _COLUMNS).sum(0, dtype=torch.int32)
-        columns[: len(words) - whole] += words[whole:]
-        sums.append((columns * _weights(columns.device)).sum())
+    sums = [(columns * _weights(columns.device)).sum() for columns in map(_columns, tensors)]
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+def checksums_of_rows(group: Group, held: Sequence[tuple[torch.Tensor, int]]) -> list[int]:
+    """Those of whole tensors, from each worker's rows and the number of its first. All call it."""
+    if not held:
+        return []
+    columns = torch.stack([_columns(rows, first).cpu() for rows, first in held])
+    group.all_reduce(columns)
+    return (columns * _weights(columns.device)).sum(1).tolist()
+
+
+def _columns(tensor: torch.Tensor, first_row: int = 0) -> torch.Tensor:
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+    flat = dense.reshape(-1).contiguous()
+    words = flat.as_strided(flat.shape, (1,)).view(_WORDS.get(dense.itemsize, torch.int32))
+    whole = len(words) - len(words) % _COLUMNS
+    # Wrapping around is several times quicker than widening.
+    columns = words[:whole].view(-1, _COLUMNS).sum(0, dtype=torch.int32)
+    columns[: len(words) - whole] += words[whole:]
+    return columns.roll(first_row * (len(words) // max(len(dense), 1))) if first_row else columns
 
 
 @cache
@@ -43,9 +54,16 @@ def _weights(device: torch.device) -> torch.Tensor:
     return torch.tensor([zlib.crc32(b"%d" % n) | 1 for n in range(_COLUMNS)], device=device)
 
 
-def compare(group: Group, model: nn.Module) -> Drift | None:
+def make_alike(group: Group, tensors: Sequence[torch.Tensor]) -> None:
+    """Give every worker those of worker 0. Built from one seed, they nearly always have them."""
+    own = checksums(tensors)
+    if group.size > 1 and len(set(group.gather(hash(tuple(own))))) > 1:
+        broadcast_all(group, [tensor.detach() for tensor in tensors], 0)
+        group.confirm()
+
+
+def compare(group: Group, named: Sequence[tuple[str, nn.Parameter]]) -> Drift | None:
     """The first parameter that differs by more than rounding, else any that does. All call it."""
-    named = list(model.named_parameters())
     own = checksums([parameter for _, parameter in named])
     if len(set(group.gather(hash(tuple(own))))) == 1:
         return None

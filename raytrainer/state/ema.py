@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer.checkpoint.lazy import read
+
 
 class Ema:
     """Update `n`, from 0, uses the decay `min(decay, n / (n + 10))`."""
@@ -37,7 +39,7 @@ class Ema:
 
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
         self.averages = {
-            name: average.to(self._parameters[name].device, copy=True)
+            name: read(average).to(self._parameters[name].device, copy=True)
             for name, average in averages.items()
             if self._decay is not None
         }

@@ -1,22 +1,50 @@
-"""A checkpoint's weights in a model that is not to be trained on."""
+"""A checkpoint's weights in a model, and its contents on every worker."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from torch import nn
-
-from raytrainer.checkpoint.snapshot import read_weights
-from raytrainer.checkpoint.store import StoredCheckpoint, files_of, manifest_of
+from raytrainer.checkpoint.contents import Contents, opened
+from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
+from raytrainer.comm.switchboard import Call, Switchboard
+from raytrainer.errors import CheckpointError
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.state.frozen import other_base, signatures
 from raytrainer.state.model import check_fit, own_names, put
+from raytrainer.storage.files import Files
 
 
-def fill(model: nn.Module, stored: StoredCheckpoint) -> None:
-    manifest, where, own = manifest_of(stored), str(files_of(stored)), own_names(model)
-    weights = {own(name): value for name, value in read_weights(stored).items()}
-    check_fit(model, weights, manifest, where)
-    # Adapters are sometimes put on another base on purpose.
-    if text := other_base(signatures(model, manifest["left_out"]), manifest, where):
+def fitted(sharding: Sharding, contents: Contents) -> dict[str, Any]:
+    """The weights under the model's names. Call it while the model is not split."""
+    own = own_names(sharding.model)
+    weights = {own(name): value for name, value in contents.weights.items()}
+    check_fit(sharding.model, weights, contents.about, contents.where)
+    return weights
+
+
+def fill(sharding: Sharding, weights: dict[str, Any], contents: Contents) -> None:
+    """For a model that is not to be trained on. Adapters are sometimes put on another base."""
+    about = contents.about
+    if text := other_base(signatures(sharding, about["left_out"]), about, contents.where):
         logging.getLogger("raytrainer").warning(text)
-    put(model, weights, manifest.get("versions"))
+    put(sharding.model, sharding.cut_all(weights), about.get("versions"))
+
+
+def offer(board: Switchboard, folder: Files) -> None:
+    """On worker 0, for those that cannot read the checkpoint themselves."""
+    board.handlers["file"] = partial(read_part, folder)
+
+
+def open_on_any(
+    call: Call, folder: Files, about: dict[str, Any], *, only_weights: bool = False
+) -> Contents:
+    """A checkpoint that worker 0 has verified and offered. `about` is its manifest."""
+    read: Any = partial(call, 0, "file")
+    with contextlib.suppress(CheckpointError):
+        if manifest_of(open_checkpoint(replace(folder, patience=2.0))) == about:
+            read = partial(read_part, folder)
+    return opened(about, str(folder), read, only_weights=only_weights)

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import nn
-
-from raytrainer.parallel.replicas import checksums
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.state.model import plain_name
 
 
-def signatures(model: nn.Module, names: Collection[str] | None = None) -> dict[str, list[Any]]:
-    """Each parameter's dtype and checksum."""
-    named = {plain_name(n): p for n, p in model.named_parameters(remove_duplicate=False)}
+def signatures(sharding: Sharding, names: Collection[str] | None = None) -> dict[str, list[Any]]:
+    """Each parameter's dtype and checksum. All call this, if the model is split."""
+    named = {plain_name(n): p for n, p in sharding.model.named_parameters(remove_duplicate=False)}
     chosen = {name: p for name, p in named.items() if names is None or name in names}
-    sums = checksums(list(chosen.values()))
+    sums = sharding.checksums(list(chosen.values()))
     return {
         name: [str(p.dtype), each] for (name, p), each in zip(chosen.items(), sums, strict=True)
     }

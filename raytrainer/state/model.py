@@ -12,14 +12,22 @@ import torch
 from torch import nn
 
 from raytrainer import checks
+from raytrainer.checkpoint import codec
+from raytrainer.checkpoint.lazy import Lazy, read
 from raytrainer.data.nested import SCALARS
 from raytrainer.data.seeding import seed_everything
 from raytrainer.errors import ConfigError
+from raytrainer.learner import Learner
+from raytrainer.parallel.sharding import is_hollow
+from raytrainer.state.weightless import build_weightless
 
 
-def build_model(source: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
+def build_model(learner: Learner, seed: int) -> nn.Module:
+    """With an `init`, its parameters are hollow."""
     seed_everything(seed)
-    model = source if isinstance(source, nn.Module) else source()
+    model: Any = learner.model
+    if not isinstance(model, nn.Module):
+        model = model() if learner.init is None else build_weightless(model)
     checks.instance("what `model` returned", model, nn.Module, "an nn.Module")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         checks.refuse("model", type(model).__name__, "pass the plain module inside it")
@@ -30,7 +38,7 @@ def build_model(source: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Mo
             raise ConfigError(
                 f"The parameter {name} is lazy: run one batch through the model first"
             )
-    return model
+    return model  # type: ignore[no-any-return]
 
 
 def plain_name(name: str) -> str:
@@ -59,12 +67,32 @@ def put(
     model: nn.Module, weights: Mapping[str, Any], saved: Mapping[str, Any] | None = None
 ) -> Any:
     """Load what there is. Without the `saved` versions, the weights are of this very code."""
-    state: Any = OrderedDict(weights)
-    state._metadata = getattr(model.state_dict(), "_metadata", {})
+    own = model.state_dict()
+    state: Any = OrderedDict((k, _streamed(v, own.get(k))) for k, v in weights.items())
+    state._metadata = getattr(own, "_metadata", {})
     if saved is not None:
         for name in state._metadata:
             state._metadata[name] = saved.get(plain_name(f"{name}."), {"version": 1})
     return model.load_state_dict(state, strict=False)
+
+
+def _streamed(value: Any, target: Any) -> Any:
+    """Read straight into the model's own tensor, so that no second copy of the weights is held."""
+    if not isinstance(value, Lazy):
+        return value if torch.is_tensor(value) else all_read(value)
+    plain = type(target) is torch.Tensor and target.layout == torch.strided
+    fits = plain and target.shape == value.shape and target.is_floating_point()
+    fits = fits and value.dtype.is_floating_point and not (is_hollow(target) or target.is_meta)
+    return value.read_into(target) if fits else value.read()
+
+
+def all_read(value: Any) -> Any:
+    """With tensors in the place of `Lazy` ones."""
+    try:
+        lazy = any(isinstance(each, Lazy) for each in codec.pack(value)[1].values())
+    except ConfigError:  # Then it has come from no checkpoint.
+        return value
+    return codec.mapped(value, read) if lazy else value
 
 
 def check_fit(
@@ -76,7 +104,7 @@ def check_fit(
     for name, value in own.items():
         if name not in weights:
             problems += [] if plain_name(name) in left_out else [f"the checkpoint has no {name}"]
-        elif torch.is_tensor(value) and value.shape != weights[name].shape:
+        elif torch.is_tensor(value) and tuple(value.shape) != tuple(weights[name].shape):
             saved = tuple(weights[name].shape)
             problems.append(f"{name} has shape {tuple(value.shape)} here and {saved} there")
     if not problems:

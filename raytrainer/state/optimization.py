@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import coupling, optimizers
@@ -42,17 +43,18 @@ class Optimization:
     def __init__(
         self,
         learner: Learner,
-        model: nn.Module,
+        sharding: Sharding,
         mode: str,
         bearings: Callable[[], tuple[int | None, int]],
         outbox: Outbox,
     ) -> None:
-        self._learner, self._model, self._mode = learner, model, mode
+        self._learner, self._model, self._mode = learner, sharding.model, mode
+        self._sharding = sharding
         self._bearings, self._note, self._warn = bearings, outbox.note, outbox.warn
         self.optimizers: list[Optimizer] = []  # Always this very list.
         self.continued: list[int] = []  # Those that are of the class that was saved.
         self.saved: Mapping[str, Any] = {}  # What was loaded, until the parameters' states are.
-        self._build()
+        self.build()
         if self.schedules.turned:
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
@@ -72,6 +74,15 @@ class Optimization:
 
     def is_separable(self) -> bool:
         return not self.modal and coupling.is_separable(self.optimizers, self._make, self._model)
+
+    def check_elementwise(self) -> None:
+        if not coupling.is_elementwise(self.optimizers, self._make, self._model):
+            kinds = " and ".join(type(each).__name__ for each in self.optimizers)
+            raise ConfigError(
+                f"Under FSDP each worker updates only some rows of a parameter, and {kinds} needs "
+                "whole tensors: on rows it makes another update, or keeps state that cannot be "
+                'split. Use strategy="zero1", or an optimizer that works element by element.'
+            )
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -123,7 +134,7 @@ class Optimization:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._build()
+        self.build()
         self.schedules.move_to(self._bearings()[1], saved, _same(self._coded, saved["coded"]))
         self.continued, self.saved = [], saved
         if self.schedules.strayed:
@@ -154,8 +165,18 @@ class Optimization:
                 optimizer.train()
         return made
 
-    def _build(self) -> None:
-        self.optimizers[:] = self._make()
+    def build(self) -> None:
+        """Anew, on the model as it is now. If that is split, all workers call this."""
+        self.optimizers.clear()
+        with self._sharding.lent():
+            self.optimizers += self._make()
+        self._sharding.serve()
+        for layer in (
+            layer for each in self.optimizers for layer in optimizers.layers(each).values()
+        ):
+            held = getattr(layer, "state", {})  # Some make their state up front.
+            for parameter in list(filter(self._sharding.splits, held)):
+                held[parameter] = self._sharding.cut(parameter, held[parameter])
         if not self.names.keys() >= set(map(id, optimized(self.optimizers))):
             raise ConfigError(
                 "The optimizer holds a tensor that is not a parameter of the model, and so would "

@@ -83,7 +83,10 @@ def load(
     beside: Mapping[str, Any],
     same_type: Collection[str],
 ) -> None:
-    """What `split` gave. `same_type`: the parameters whose dtype is still as saved."""
+    """What `split` gave. It takes over the tensors in `states`.
+
+    `same_type`: the parameters whose dtype is still as saved.
+    """
     packed, beside = _packed(optimizer), dict(beside)
     for own, saved in zip(_copies(optimizer, names), beside.pop(_COPIES, ()), strict=False):
         own.copy_(saved)
@@ -91,7 +94,7 @@ def load(
     loaded = {name: indices[name] for name in states if name in indices}
     if indices:
         by_index = {index: states[name] for name, (index, _) in loaded.items()}
-        packed["state"] = {**packed["state"], **copy.deepcopy({**loose, **by_index})}
+        packed["state"] = {**packed["state"], **copy.deepcopy(loose), **by_index}
     with _keeping_groups(optimizer):
         optimizer.load_state_dict(packed | copy.deepcopy(beside))
     # torch casts a state to its parameter's type, also one that is meant to be wider or whole.

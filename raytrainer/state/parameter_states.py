@@ -8,7 +8,7 @@ from typing import Any
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import optimized
 from raytrainer.state import optimizers
-from raytrainer.state.model import plain_name
+from raytrainer.state.model import all_read, plain_name
 from raytrainer.state.optimization import Optimization
 
 
@@ -31,9 +31,13 @@ class ParameterStates:
         names = self._optimization.names
         for number, optimizer in enumerate(self._optimization.optimizers):
             for path, layer in optimizers.uncovered(optimizer).items():
-                own = {names.get(id(p)) for p in optimized([layer]) if self._parallel.saves(p)}
+                own = {names.get(id(p)): p for p in optimized([layer]) if self._parallel.saves(p)}
                 states = optimizers.split(layer, names)[0].items() if own else ()
-                found |= {(number, path + name): state for name, state in states if name in own}
+                found |= {
+                    (number, path + name): self._parallel.sharding.marked(own[name], state)
+                    for name, state in states
+                    if name in own
+                }
         return found
 
     def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
@@ -51,7 +55,7 @@ class ParameterStates:
                 for parameter in filter(self._parallel.owns, optimized([layer])):
                     name = names.get(id(parameter), "")
                     if (key := (number, plain_name(path + name))) in states:
-                        own[name] = states[key]
+                        own[name] = all_read(self._parallel.sharding.cut(parameter, states[key]))
                     if dtypes.get(plain_name(name), "torch.float32") == str(parameter.dtype):
                         same_type.add(name)
                 loose, beside = parts.get(path, ({}, {}))

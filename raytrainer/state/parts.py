@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from raytrainer.checkpoint.lazy import read
 from raytrainer.control.monitor import Row
 from raytrainer.data.bookmark import Bookmark
 from raytrainer.data.feed import Feed
@@ -140,4 +141,4 @@ class Gradients:
         return self._kept
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._kept = dict(state)
+        self._kept = {name: read(gradient) for name, gradient in state.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from raytrainer.data.cutting import Cut
 from raytrainer.devices.kinds import Kind
-from raytrainer.errors import ConfigError
+from raytrainer.errors import MEMORY_REMEDIES, ConfigError
 from raytrainer.record.outbox import Outbox
 
 
@@ -23,7 +23,7 @@ class PieceSize:
         """After running out of memory on a piece of `largest` samples."""
         if largest <= 1 or not sliceable:
             why = "one sample does not fit" if sliceable else "its batches arrive collated"
-            raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}")
+            raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}. {MEMORY_REMEDIES}")
         self._most = -(-largest // 2)
         self._outbox.note(f"Out of memory: micro_batch_size is now {self._most}", "WARNING")
         self._kind.free_cache()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from raytrainer.checkpoint import codec
+from raytrainer.checkpoint.lazy import read
 
 # The other parts put their tensors where they belong by themselves.
 _PARTS = ("optimization", "strategy", "callbacks", "remembered")
@@ -29,5 +30,7 @@ def put_back(captured: Mapping[str, Any], device: torch.device) -> dict[str, Any
     for key, names in captured["on_device"].items():
         if key in (holder := placed if key in _PARTS else placed["weights"]):
             data, tensors = codec.pack(holder[key])
-            holder[key] = codec.unpack(data, tensors | {n: tensors[n].to(device) for n in names})
+            holder[key] = codec.unpack(
+                data, tensors | {n: read(tensors[n]).to(device) for n in names}
+            )
     return placed

@@ -9,7 +9,8 @@ from typing import Any
 from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.control.every import Every
 from raytrainer.control.monitor import Monitor, Row
-from raytrainer.parallel.strategy import Strategy
+from raytrainer.parallel.choose import Choice
+from raytrainer.storage.files import Files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,9 @@ class Plan:
     seed: int
     deterministic: bool
     exact_streams: bool = True
-    strategy: str | Strategy
+    spare_every: Every | None = None
+    init: Files | Callable[[Any], Any] | None = None
+    strategy: Choice
     loop: Callable[[Any], None] | None
     metrics: Mapping[str, Any]
     monitor: Monitor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from raytrainer import checks
+from raytrainer.parallel.blocks import blocks_of
 from raytrainer.parallel.buffers import Buffers
 
 
@@ -22,7 +22,7 @@ def recomputing(model: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> 
     # Hugging Face's models must also turn their caches off, which only they know how to.
     natives: list[Any] = list(dict.fromkeys(_natives(model)))
     own = {id(each) for native in natives for each in native.modules()} if which is True else set()
-    found = dict.fromkeys(_blocks(model, which)) if which else ()
+    found = blocks_of(model, None if isinstance(which, bool) else which) if which else ()
     blocks = [block for block in found if own.isdisjoint(map(id, block.modules()))]
     if which and not (blocks or own):
         checks.refuse(
@@ -55,20 +55,6 @@ def _unwrap(block: nn.Module, forward: Callable[..., Any] | None) -> None:
     del block.forward
     if forward is not None:
         block.forward = forward
-
-
-def _blocks(parent: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> Iterator[nn.Module]:
-    """The outermost modules of the given classes, or those that a container repeats."""
-    kinds = Counter(type(child) for child in parent.children())
-    container = isinstance(parent, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-    for child in parent.children():
-        if isinstance(which, tuple):
-            chosen = isinstance(child, which)
-        else:
-            runs = not isinstance(child, nn.ModuleList | nn.ModuleDict)
-            trained = next(child.parameters(), None) is not None
-            chosen = container and kinds[type(child)] > 1 and runs and trained
-        yield from [child] if chosen else _blocks(child, which)
 
 
 def _recompute(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,16 @@
-"""The state's way into a checkpoint, and back. Only worker 0 touches the storage."""
+"""The state's way into a checkpoint, and back. Worker 0 keeps the folder in order."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
+from raytrainer.checkpoint.contents import Contents, contents_of
 from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.store import (
     CheckpointStore,
+    Entries,
     StoredCheckpoint,
     files_of,
     is_damage,
@@ -16,14 +19,18 @@ from raytrainer.checkpoint.store import (
     open_checkpoint,
 )
 from raytrainer.checkpoint.writer import Writer
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.switchboard import Switchboard
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.events import CheckpointSaved
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
 from raytrainer.redaction import redact
-from raytrainer.state import stored
-from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.state import shelves
+from raytrainer.state.scribes import Scribes
+from raytrainer.state.snapshots import Snapshots
+from raytrainer.state.train_state import TrainState
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
 
@@ -36,12 +43,17 @@ class Saver:
         run: Files,
         settings: Checkpoints | None,
         guard: Callable[[], None],
+        board: Switchboard,
+        snapshots: Snapshots,
         outbox: Outbox,
         activity: Activity,
     ) -> None:
         self._settings, self._outbox, self._activity = settings, outbox, activity
         self._run, self._store = run, CheckpointStore(run)
         self._writer = Writer(self._store, settings.keep if settings else (), guard)
+        self._board, self.snapshots = board, snapshots
+        self._scribes = Scribes(board, self._store.files, guard)
+        self.cut_short: GroupBrokenError | None = None  # The last save, by the loss of a worker.
         self.saved = 0  # The progress of the newest checkpoint, also one still being written.
         # That of the last ones for which no other step would do. Any before them are whole.
         self.needed: deque[int] = deque(maxlen=2)
@@ -51,26 +63,34 @@ class Saver:
     def error(self) -> Exception | None:
         return self._writer.error
 
+    @property
+    def is_busy(self) -> bool:
+        return self._writer.is_busy
+
     def lacks(self, state: TrainState) -> bool:
         return self._settings is not None and self.saved != state.position.progress
 
     def holds(self, state: TrainState) -> bool:
-        return self._settings is not None and self.error is None and not self.lacks(state)
+        failed = self.error or self.cut_short
+        return self._settings is not None and not failed and not self.lacks(state)
 
     def save(self, state: TrainState, parallel: Parallelism, *, needed: bool) -> None:
-        """All call this, with the same weights. Training waits only for worker 0's copy."""
+        """All call this, with the same weights. Training waits only for the snapshot."""
         if self._settings is None:
             return
-        captured = state.capture(parallel)
+        label = self._take(state, parallel, spare=False)
         self.saved = state.position.progress
         self.needed += [self.saved] * needed
-        if parallel.group.rank != 0:
-            return
-        self.wait()  # One copy in memory at a time.
-        if self.error is None:
-            contents, about = stored.encode(state, captured)
-            # The steps before a checkpoint are never done again, so their record is stored first.
-            self._writer.submit(contents, about, self._outbox.store, self._announce)
+        if parallel.group.rank == 0 and label is not None and self.error is None:
+            self._writer.submit(partial(self._write, label, self.snapshots.sparing))
+
+    def keep_spare(self, state: TrainState, parallel: Parallelism, leaving: bool = False) -> bool:
+        """All call this. False if there is no room for one."""
+        return self._take(state, parallel, spare=True, leaving=leaving) is not None
+
+    def check(self) -> None:
+        if self.cut_short is not None:
+            raise GroupBrokenError(f"A save was cut short: {self.cut_short}")
 
     def store_record(self) -> None:
         """On worker 0, at the run's end, which need not bring a checkpoint."""
@@ -80,6 +100,13 @@ class Saver:
     def wait(self) -> None:
         with self._activity("waiting"):
             self._writer.wait()
+
+    def rest(self) -> None:
+        """Between groups: wait also for what this worker does for the others."""
+        self.wait()
+        with self._activity("waiting"):
+            self._scribes.wait()
+            self.snapshots.wait()
 
     def survey(self, *, prune: bool = False) -> int:
         """Look at what other workers or calls have stored. Returns the newest one's progress."""
@@ -92,8 +119,12 @@ class Saver:
         """All workers have learnt what the storage holds."""
         self.saved = progress
         self.needed.clear()
+        self.cut_short = None
 
-    def load(self, state: TrainState, workers: int) -> Captured | None:
+    def folder_named(self, name: str) -> Files:
+        return self._store.files / name
+
+    def find(self) -> tuple[Files, Contents] | None:
         """The run's newest sound checkpoint, if it has any."""
         self.wait()
         with naming(self._run, "read"):
@@ -107,7 +138,7 @@ class Saver:
             folder = self._store.files / name
             try:
                 if is_finished(folder):
-                    return stored.decode(state, open_checkpoint(folder), workers, branch=False)
+                    return folder, contents_of(open_checkpoint(folder))
             except CheckpointError as error:
                 if not is_damage(error):
                     raise
@@ -120,6 +151,30 @@ class Saver:
                 'a copy, or start over with if_exists="restart"'
             )
         return None
+
+    def _take(
+        self, state: TrainState, parallel: Parallelism, **options: bool
+    ) -> shelves.Label | None:
+        self.wait()  # One snapshot in memory at a time.
+        self.check()
+        return self.snapshots.take(state, parallel, **options)
+
+    def _write(self, label: shelves.Label, spare: bool) -> None:
+        try:
+            # The steps before a checkpoint are never done again, so their record is stored first.
+            self._outbox.store()
+            with self._board.calls() as call:
+                contents = shelves.contents_of(call, label, {n: n for n in range(label.shelves)})
+
+                def fill(folder: Files) -> Entries:
+                    entries = self._scribes.write(call, label, contents, folder)
+                    for rank in () if spare else range(label.shelves):
+                        call(rank, "drop", label)
+                    return entries
+
+                self._announce(self._writer.write(fill, contents.about))
+        except GroupBrokenError as error:
+            self.cut_short = error
 
     def _announce(self, checkpoint: StoredCheckpoint) -> None:
         self.folder = files_of(checkpoint).name

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
-from raytrainer.checkpoint import snapshot
-from raytrainer.checkpoint.store import StoredCheckpoint, files_of, manifest_of
+from raytrainer.checkpoint import codec
+from raytrainer.checkpoint.contents import Contents, is_plain
+from raytrainer.checkpoint.lazy import Rows
 from raytrainer.errors import ConfigError
+from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import optimized
+from raytrainer.state.filling import fitted
 from raytrainer.state.frozen import other_base, signatures
-from raytrainer.state.model import check_fit, own_names, plain_name, versions
+from raytrainer.state.model import own_names, plain_name, versions
+from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import VERSIONS
 from raytrainer.state.position import Position
 from raytrainer.state.train_state import Captured, TrainState
-from raytrainer.storage.files import Data
 
 # What a checkpoint lacks that the first release wrote.
 _ADDED: Captured = {
@@ -29,30 +33,58 @@ _ADDED: Captured = {
 }
 
 
-def encode(state: TrainState, captured: Captured) -> tuple[dict[str, Data], dict[str, Any]]:
-    """A checkpoint's files, and what its manifest says of it."""
-    stored, at = dict(captured), state.position
-    raw, tallies = stored.pop("weights"), stored.pop("tally")
-    names = state.optimization.names
-    modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
+def own_part(state: TrainState, parallel: Parallelism) -> Contents:
+    """What this worker adds to a checkpoint, by reference. All call this.
+
+    Each gives the optimizer's state that it saves, and its rows. Worker 0 gives all the rest.
+    """
+    sharding, first = state.sharding, parallel.group.rank == 0
+    stored = state.capture(
+        parallel, besides=("parameter_states", *["gradients"] * sharding.is_split)
+    )
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
-    for (number, name), value in stored["parameter_states"].items():
+    for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
         by_optimizer[number][name] = value
-    stored |= {
-        "position": stored["position"] | stored.pop("guards"),
-        "parameter_states": by_optimizer,
-        "strategy": stored["strategy"][0],
+    own = Contents({}, {"parameter_states": by_optimizer}, {}, "")
+    if not (first or sharding.is_split):
+        return own
+    named, left_out = dict(state.model.named_parameters(remove_duplicate=False)), _as_built(state)
+
+    def held(values: Mapping[str, Any]) -> dict[str, Any]:
+        marked = sharding.mark_all(values).items()
+        return {k: v for k, v in marked if first or (type(v) is Rows and parallel.saves(named[k]))}
+
+    names, raw = state.optimization.names, state.model.state_dict()
+    modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
+    weights = {plain_name(name): value for name, value in held(state.weights()).items()}
+    own.weights = {name: value for name, value in weights.items() if name not in left_out}
+    own.state |= {
+        "raw": held({name: raw[name] for name in (*state.ema.averages, *modal) if name in raw}),
+        "ema": held(state.ema.averages),
+        "gradients": held(stored.get("gradients", state.gradients.state_dict())),
+    }
+    if first:
+        own.state = _rest(stored) | own.state
+        own.about, own.history = _about(state, own.weights, left_out), state.history.encoded()
+    return own
+
+
+def _rest(captured: Captured) -> dict[str, Any]:
+    tallies = captured["tally"]
+    stored = {
+        k: v for k, v in captured.items() if k not in ("weights", "tally", "history", "guards")
+    }
+    return stored | {
+        "position": captured["position"] | captured["guards"],
+        "strategy": captured["strategy"][0],
         "shares": [shares[0] for shares in tallies],
         "inherited": [share for shares in tallies for share in shares[1:]],
-        "streams": [None] * stored["workers"],  # The first release reads this for "bookmarks".
-        "raw": {name: raw[name] for name in (*stored["ema"], *modal) if name in raw},
     }
-    del stored["history"]
-    left_out = _as_built(state)
-    weights = {
-        plain_name(k): v for k, v in state.weights().items() if plain_name(k) not in left_out
-    }
-    about = {
+
+
+def _about(state: TrainState, weights: dict[str, Any], left_out: dict[str, Any]) -> dict[str, Any]:
+    at = state.position
+    return {
         "step": at.step,
         "epoch": at.last_epoch,
         "epochs_done": at.epoch,
@@ -61,30 +93,26 @@ def encode(state: TrainState, captured: Captured) -> tuple[dict[str, Data], dict
         "left_out": sorted(left_out),
         "left_out_sums": left_out,
         "versions": versions(state.model),
-        "other_weights": not all(map(snapshot.is_plain, weights.values())),
+        "other_weights": not all(map(is_plain, weights.values())),
     }
-    return snapshot.encode(weights, stored, {"history": state.history.encoded()}), about
 
 
 def decode(
-    state: TrainState,
-    checkpoint: StoredCheckpoint,
-    workers: int,
-    branch: bool,
-    new_data: bool = False,
+    state: TrainState, contents: Contents, workers: int, branch: bool, new_data: bool = False
 ) -> Captured:
-    """What `state` can restore. It is refused if this code would not continue it exactly."""
-    weights, stored = snapshot.decode(checkpoint)
-    where, manifest = str(files_of(checkpoint)), manifest_of(checkpoint)
-    weights = _renamed(weights, stored, own_names(state.model))
-    check_fit(state.model, weights, manifest, where)
-    base = state.base or signatures(state.model, manifest["left_out"])
-    if text := other_base(base, manifest, where):
-        raise ConfigError(f"Cannot resume: {text}")
+    """What `state` can restore. It is refused if this code would not continue it exactly.
+
+    Call it while the model is not split, and `check_base` once it is filled.
+    """
+    stored, manifest, where = dict(contents.state), contents.about, contents.where
+    if contents.history is not None:
+        stored["history"] = codec.unpack(json.loads(contents.history), {})
+    weights = fitted(state.sharding, contents)
+    _rename(stored, own_names(state.model))
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     raw = {id(parameters[name]): value for name, value in stored.pop("raw").items()}
     weights |= {name: raw[id(p)] for name, p in parameters.items() if id(p) in raw}
-    guards, streams = dict(stored["position"]), stored.pop("streams")
+    guards, streams = dict(stored["position"]), stored.pop("streams", ())
     first, *others = stored.pop("shares")
     by_optimizer = enumerate(stored["parameter_states"])
     captured = _ADDED | stored
@@ -103,6 +131,13 @@ def decode(
         _forget_data(captured)
     _check_data(state, captured, where, workers, branch)
     return captured
+
+
+def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
+    """All call this."""
+    base = state.base or signatures(state.sharding, about["left_out"])
+    if text := other_base(base, about, where):
+        raise ConfigError(f"Cannot resume: {text}")
 
 
 def _forget_data(captured: Captured) -> None:
@@ -134,14 +169,11 @@ def _check_data(state: TrainState, saved: Captured, where: str, workers: int, br
         )
 
 
-def _renamed(
-    weights: dict[str, Any], stored: Captured, own: Callable[[str], str]
-) -> dict[str, Any]:
-    """Give the parameters this model's names, in `stored` too."""
+def _rename(stored: Captured, own: Callable[[str], str]) -> None:
+    """Give the parameters this model's names."""
     for part in ("raw", "ema", "gradients", "arrival"):
         stored[part] = {own(name): value for name, value in stored.get(part, {}).items()}
     stored["ever_trained"] = list(map(own, stored["ever_trained"]))
-    return {own(name): value for name, value in weights.items()}
 
 
 def _as_built(state: TrainState) -> dict[str, Any]:
@@ -151,4 +183,4 @@ def _as_built(state: TrainState) -> dict[str, Any]:
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     trained = {id(parameters[name]) for name in state.ever_trained if name in parameters}
     frozen = {plain_name(name) for name, p in parameters.items() if id(p) not in trained}
-    return {k: v for k, v in signatures(state.model, frozen).items() if state.base.get(k) == v}
+    return {k: v for k, v in signatures(state.sharding, frozen).items() if state.base.get(k) == v}

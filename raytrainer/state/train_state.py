@@ -6,9 +6,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import nn
-
 from raytrainer.checkpoint import codec
 from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Agenda, Calendar, Duty
@@ -19,6 +16,7 @@ from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.choose import make_strategy
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.resting import StepBuffers
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import parts, placement
@@ -27,7 +25,7 @@ from raytrainer.state.ema import Ema
 from raytrainer.state.frozen import signatures
 from raytrainer.state.guards import Guards, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
-from raytrainer.state.model import start_training
+from raytrainer.state.model import all_read, start_training
 from raytrainer.state.optimization import Optimization
 from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import Part, Scope
@@ -43,6 +41,7 @@ Captured = dict[str, Any]  # Each part's state, by the part's name.
 
 # These change without `progress` showing it, so two workers that are level may differ in them.
 _BEARINGS = ("agenda", "guards", "micro")
+_BY_PARAMETER = ("weights", "ema", "gradients")
 
 
 class TrainState:
@@ -50,19 +49,19 @@ class TrainState:
 
     def __init__(
         self,
-        model: nn.Module,
+        sharding: Sharding,
         learner: Learner,
         plan: Plan,
         *,
         feed: Feed,
         validates: bool,
         piece_size: PieceSize,
-        device: torch.device,
         outbox: Outbox,
     ) -> None:
+        model, device, self.sharding = sharding.model, sharding.device, sharding
         self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
         self._device, self._warn = device, outbox.warn
-        self.whole = True  # No change has been left half made.
+        self._whole = True
         self.touched = False  # It is no longer as it was built.
         self._schedule_every = learner.schedule_every
         self.epoch_steps = feed.batches and -(-feed.batches // learner.grad_accumulation)
@@ -86,14 +85,15 @@ class TrainState:
         self.strategy = make_strategy(plan.strategy)
         self.ema = Ema(model, learner.ema)
         self.optimization = Optimization(
-            learner, model, plan.monitor.mode, self._schedulers_bearings, outbox
+            learner, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
         )
         trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
         if kept := start_training(model, trained):
             outbox.note(f"In eval mode, as the model was built: {listed(kept)}")
         self.separable = plan.strategy not in ("zero1", "main") or self.optimization.is_separable()
-        partial = plan.checkpoints is not None and plan.checkpoints.weights == "trainable"
-        self.base = signatures(model) if partial else None  # As built.
+        if sharding.needs_group:
+            self.optimization.check_elementwise()
+        self.base: dict[str, Any] | None = None  # The weights as built, if some may be left out.
         self.callbacks = Callbacks(plan.callbacks)
         self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
         self.arrival = parts.Table()  # See `buckets.Arrival`.
@@ -101,6 +101,15 @@ class TrainState:
         self.survey()
         for text in unknown_hooks(plan.callbacks):
             outbox.warn(text)
+
+    @property
+    def whole(self) -> bool:
+        """No change has been left half made."""
+        return self._whole and not self.sharding.torn
+
+    @whole.setter
+    def whole(self, value: bool) -> None:
+        self._whole = value
 
     @property
     def run_total(self) -> int | None:
@@ -160,18 +169,38 @@ class TrainState:
         self.position.restart_epoch()
         self.tally.load_state_dict([])
 
-    def start(self, parallel: Parallelism) -> None:
+    def note_base(self) -> None:
+        """Once the model is filled, and before any saved state is restored. All call this."""
+        if (settings := self._plan.checkpoints) is not None and settings.weights == "trainable":
+            self.base = signatures(self.sharding)
+
+    def let_go(self) -> None:
+        """Before another is built. Cycles may keep this one alive, but not its memory."""
+        for optimizer in self.optimization.optimizers:
+            getattr(optimizer, "state", {}).clear()
+        self.model.zero_grad()
+        self.ema.averages.clear()
+
+    def start(self, parallel: Parallelism, *, refilled: bool) -> None:
         """Instead of `restore`, for a run that has no state yet."""
+        if refilled:
+            self.optimization.build()
         ParameterStates(self.optimization, parallel).disown()
 
     def capture(
-        self, parallel: Parallelism, *, everywhere: bool = False, current: bool = True
+        self,
+        parallel: Parallelism,
+        *,
+        everywhere: bool = False,
+        current: bool = True,
+        besides: Sequence[str] = (),
     ) -> Captured:
         """The state, by reference, whole on worker 0 or on all. Every worker calls this.
 
         A worker that is not `current` is behind, and adds nothing to it.
         """
-        group, table = parallel.group, self._parts(parallel)
+        group = parallel.group
+        table = {name: part for name, part in self._parts(parallel).items() if name not in besides}
         keep = everywhere or group.rank == 0
         split = {name: scope for name, (_, scope) in table.items() if scope is not Scope.REPLICATED}
         own = {name: table[name][0].state_dict() for name in split} if current else {}
@@ -188,10 +217,14 @@ class TrainState:
         return found | {"data": self.identity, "workers": group.size}
 
     def restore(self, captured: Captured, parallel: Parallelism) -> None:
-        self.whole = False
-        self._load(
-            placement.put_back(captured, self._device), parallel, list(self._parts(parallel))
-        )
+        """Of the large tensors, which may be `Lazy`, it reads only what this worker holds."""
+        self.whole, own = False, {}
+        for name, state in captured.items():
+            if name in _BY_PARAMETER:
+                own[name] = self.sharding.cut_all(state)
+            else:
+                own[name] = state if name in ("parameter_states", "history") else all_read(state)
+        self._load(placement.put_back(own, self._device), parallel, list(self._parts(parallel)))
         self.whole = True
 
     def take_shares(self, captured: Captured, parallel: Parallelism) -> None:

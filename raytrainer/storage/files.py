@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -20,6 +21,9 @@ from raytrainer.storage import filesystems, outage
 
 T = TypeVar("T")
 Data = bytes | memoryview
+Stream = Callable[[], Iterable[Data]]  # It begins anew each time that it is called.
+
+CHUNK_BYTES = 8 << 20
 
 _SLICE_BYTES = 40 << 20  # An object store's client copies all that it has yet to send.
 _REREAD_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
@@ -89,6 +93,34 @@ class Files:
 
         return self.attempt(read)
 
+    def read_range(self, name: str, offset: int, length: int) -> Data:
+        def read() -> Data:
+            with self.fs.open_input_file(self._path(name)) as stream:
+                stream.seek(offset)
+                return bytes(stream.read(length))
+
+        if len(data := self.attempt(read)) < length:
+            raise DamagedError(f"{self / name} is damaged: it ends too soon")
+        return data
+
+    def size(self, name: str) -> int:
+        def measure() -> int:
+            with self.fs.open_input_file(self._path(name)) as stream:
+                return int(stream.size())
+
+        return self.attempt(measure)
+
+    def chunks(self, name: str) -> Iterator[Data]:
+        size = self.size(name)
+        for start in range(0, size, CHUNK_BYTES):
+            yield self.read_range(name, start, min(CHUNK_BYTES, size - start))
+
+    def sha256(self, name: str) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks(name):
+            digest.update(chunk)
+        return digest.hexdigest()
+
     def parse(self, name: str, parser: Callable[[bytes], T], limit: int) -> T:
         """Read a file that may be being replaced. `parser` raises `ValueError` if it is torn.
 
@@ -108,7 +140,9 @@ class Files:
                 time.sleep(pauses.pop(0))
             before = data
 
-    def write(self, name: str, data: Data, *, guard: Callable[[], None] = lambda: None) -> None:
+    def write(
+        self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
+    ) -> None:
         """Replace a file. `guard` may raise to keep it from appearing."""
         path = self._path(name)
         parent, _, leaf = path.rpartition("/")
@@ -153,6 +187,9 @@ class Files:
     def exists(self, name: str = "") -> bool:
         return bool(self._kind(name) != pafs.FileType.NotFound)
 
+    def is_folder(self) -> bool:
+        return bool(self._kind("") == pafs.FileType.Directory)
+
     def remove(self, name: str) -> None:
         """Delete a file or a whole folder, if it is there."""
         if (kind := self._kind(name)) != pafs.FileType.NotFound:
@@ -179,13 +216,16 @@ class Files:
     def _kind(self, name: str) -> pafs.FileType:
         return self.attempt(lambda: self.fs.get_file_info(self._path(name))).type
 
-    def _send(self, path: str, data: Data) -> None:
-        view = memoryview(data)
+    def _send(self, path: str, data: Data | Stream) -> None:
+        unsent = 0
         with self.fs.open_output_stream(path, compression=None) as stream:
-            for start in range(0, len(view), _SLICE_BYTES):
-                if start:
-                    stream.flush()
-                stream.write(view[start : start + _SLICE_BYTES])
+            for chunk in data() if callable(data) else [data]:
+                view = memoryview(chunk)
+                for start in range(0, len(view), CHUNK_BYTES):
+                    if unsent >= _SLICE_BYTES:
+                        stream.flush()
+                        unsent = 0
+                    unsent += stream.write(view[start : start + CHUNK_BYTES])
 
     def _make_folder(self, path: str) -> None:
         if path and self.fs.get_file_info(path).type != pafs.FileType.Directory:

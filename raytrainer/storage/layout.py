@@ -10,7 +10,7 @@ from raytrainer import checks
 from raytrainer.errors import CheckpointError
 from raytrainer.storage.files import Files
 
-FORMAT = 1
+FORMAT = 2
 
 RUN = "run.json"
 SWEEP = "sweep.json"

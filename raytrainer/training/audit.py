@@ -61,7 +61,9 @@ class Audit:
         group, strategy = self.parallel.group, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
-        if (drift := replicas.compare(group, self.state.model)) is None:
+        splits = self.state.sharding.splits
+        whole = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
+        if (drift := replicas.compare(group, whole)) is None:
             return
         what = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
         if drift.healed:

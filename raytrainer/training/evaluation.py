@@ -1,7 +1,8 @@
-"""A pass over data without updates: each sample once, and no collective until the end."""
+"""A pass over data without updates: each sample once. The workers meet only at its end."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
+from raytrainer.training.output import OutputFolder
 from raytrainer.training.reader import Reader
 
 Visit = Callable[[int, Piece], None]  # With the window's number.
@@ -39,8 +41,9 @@ _PROGRESS_SECONDS = 0.2
 
 @dataclass
 class _Pass:
-    whole: bool = False
     windows: int = 0
+    whole: bool = False
+    paused: bool = False  # At the end of a leg.
     fingerprint: int = 0
     too_large: int = 0  # The samples in a piece that did not fit in memory.
 
@@ -85,34 +88,60 @@ class Evaluator:
 
     def predict(self, feed: Feed) -> Predictions | None:
         """This worker's predictions."""
-        step = self.learner.predict_step or self.learner.valid_step or self.learner.step
         found: Predictions = []
 
         def visit(window: int, piece: Piece) -> None:
-            if (output := self.forward.call(step, piece)) is None:
-                return
-            preds = output.preds if isinstance(output, Output) else output
-            if preds is None or (torch.is_tensor(preds) and preds.ndim == 0):
-                raise ConfigError(
-                    "predict found no predictions: return rt.Output(preds=...) from the step, or "
-                    "give the learner a predict_step"
-                )
-            place = (self.group.rank if feed.own_split else 0, window, piece.number)
-            found.append((place, map_tensors(preds, lambda tensor: tensor.to("cpu", copy=True))))
+            if (preds := self._preds(piece)) is not None:
+                found.append(((self.group.rank * feed.own_split, window, piece.number), preds))
 
         return found if self._cover(feed, visit, found.clear, None) else None
 
+    def predict_into(self, feed: Feed, output: OutputFolder) -> Predictions | None:
+        """None are left to return."""
+
+        def visit(window: int, piece: Piece) -> None:
+            output.add(window, piece, self._preds(piece))
+
+        if output.open():
+            if not self._cover(feed, visit, output.start_over, None, output):
+                return None
+            output.end_leg()
+            output.finish()
+        return []
+
+    def _preds(self, piece: Piece) -> Any:
+        step = self.learner.predict_step or self.learner.valid_step or self.learner.step
+        if (output := self.forward.call(step, piece)) is None:
+            return None
+        preds = output.preds if isinstance(output, Output) else output
+        if preds is None or (torch.is_tensor(preds) and preds.ndim == 0):
+            raise ConfigError(
+                "predict found no predictions: return rt.Output(preds=...) from the step, or "
+                "give the learner a predict_step"
+            )
+        return map_tensors(preds, lambda tensor: tensor.to("cpu", copy=True))
+
     def _cover(
-        self, feed: Feed, visit: Visit, start_over: Callable[[], None], run_total: int | None
+        self,
+        feed: Feed,
+        visit: Visit,
+        start_over: Callable[[], None],
+        run_total: int | None,
+        legs: OutputFolder | None = None,
     ) -> bool:
-        """Visit this worker's pieces. Returns, alike on all, whether every worker got through."""
+        """Visit this worker's pieces. Returns, alike on all, whether every worker got through.
+
+        With `legs`, the workers also meet on the way, and starting over goes back only that far.
+        """
         at = {"epoch": self.context.epoch, "step": self.context.step}
-        started = SplitStarted(
-            split=feed.name, done=0, total=feed.batches, run_total=run_total, **at
-        )
         while True:
-            self.outbox.announce(started)
-            passes: list[_Pass] = self.faults.agree(self._try_pass(feed, visit))
+            own = _Pass(legs.start if legs else 0)
+            self.outbox.announce(
+                SplitStarted(
+                    split=feed.name, done=own.windows, total=feed.batches, run_total=run_total, **at
+                )
+            )
+            passes = self._walk(feed, visit, own, legs)
             if not (largest := max(each.too_large for each in passes)):
                 break
             with self.faults.held(self.where):
@@ -131,27 +160,36 @@ class Evaluator:
         self.faults.agree()
         return False
 
-    def _try_pass(self, feed: Feed, visit: Visit) -> _Pass:
-        own, model = _Pass(), self.context.model
+    def _walk(self, feed: Feed, visit: Visit, own: _Pass, legs: OutputFolder | None) -> list[_Pass]:
+        cut = self.piece_size.cut(self.group.rank, self.group.size)
+        reader = Reader(partial(feed.read, 0, own.windows, cut), self.context.device, self.activity)
+        while True:
+            self._try_leg(feed, visit, own, reader, legs.start + legs.length if legs else math.inf)
+            passes: list[_Pass] = self.faults.agree(own)
+            got_there = all(each.whole or each.paused for each in passes)
+            if not (legs and got_there and any(each.paused for each in passes)):
+                return passes
+            legs.end_leg()
+
+    def _try_leg(self, feed: Feed, visit: Visit, own: _Pass, reader: Reader, end: float) -> None:
+        own.paused, model = False, self.context.model
         with self.faults.held(self.where), keeping_modes(model), torch.no_grad():
             model.eval()
             try:
-                self._visit_all(feed, visit, own)
+                self._visit_all(feed, visit, own, reader, end)
             except Exception as error:
                 adapts = self.piece_size.adapts and not self.learner.lockstep
                 if not (adapts and own.too_large and is_out_of_memory(error)):
                     raise
         if self.faults.failure:
             self.link.alarm()
-        return own
 
-    def _visit_all(self, feed: Feed, visit: Visit, own: _Pass) -> None:
+    def _visit_all(self, feed: Feed, visit: Visit, own: _Pass, reader: Reader, end: float) -> None:
         cut, shown = self.piece_size.cut(self.group.rank, self.group.size), time.monotonic()
         together = self.learner.lockstep and self.group.size > 1
         if together:
             lockstep.check_feed(feed, cut)
-        reader = Reader(partial(feed.read, 0, 0, cut), self.context.device, self.activity)
-        while True:
+        while own.windows < end:
             window: Window | None = reader.current()
             leave = self.link.meet or self.link.leaving
             if together:
@@ -176,6 +214,7 @@ class Evaluator:
             if time.monotonic() - shown > _PROGRESS_SECONDS:
                 shown = time.monotonic()
                 self.outbox.announce(BatchesDone(done=own.windows))
+        own.paused = True
 
 
 def merged(

@@ -13,7 +13,13 @@ import torch
 
 import raytrainer
 from raytrainer.data.ray_data import StreamLostError
-from raytrainer.errors import CheckpointError, ConfigError, RaytrainerError, TrainingError
+from raytrainer.errors import (
+    MEMORY_REMEDIES,
+    CheckpointError,
+    ConfigError,
+    RaytrainerError,
+    TrainingError,
+)
 
 _OURS = os.path.dirname(raytrainer.__file__) + os.sep
 
@@ -58,7 +64,8 @@ class Failure:
             return cause
         step = f"{'after' if self.where else 'in'} step {self.step}" if self.step else ""
         what = " ".join(filter(None, (f"Worker {self.rank} failed", self.where, step)))
-        error = TrainingError(f"{what}: {self.summary}", self.rank, self.step)
+        remedies = f"\n{MEMORY_REMEDIES}" if is_out_of_memory(cause) else ""
+        error = TrainingError(f"{what}: {self.summary}{remedies}", self.rank, self.step)
         error.__cause__ = cause
         return error
 

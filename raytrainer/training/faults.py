@@ -15,6 +15,8 @@ from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
 from raytrainer.devices.kinds import kind_of
+from raytrainer.errors import ConfigError
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.record.outbox import Outbox
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.failure import FailedError, Failure
@@ -29,7 +31,10 @@ class LeavingError(BaseException):
 class Faults:
     """`lockstep`: the user's code may be waiting for this worker in collectives of its own."""
 
-    def __init__(self, group: Group, context: Context, inbox: Inbox, lockstep: bool) -> None:
+    def __init__(
+        self, group: Group, sharding: Sharding, context: Context, inbox: Inbox, lockstep: bool
+    ) -> None:
+        self._sharding = sharding
         self._group, self._context, self._inbox = group, context, inbox
         self._lockstep = lockstep and group.size > 1
         self._failure: Failure | None = None
@@ -84,10 +89,18 @@ class Faults:
                 self.agree()
             raise LeavingError from error
 
+    def serve(self) -> None:
+        """After the user's code, and before any collective: the others' may need these shards."""
+        try:
+            self._sharding.serve()
+        except ConfigError as error:
+            self.hold(error)
+
     def agree(
         self, value: Any = None, hear: Callable[[list[Any]], None] | None = None
     ) -> list[Any]:
         """Every worker's `value`; or, if any has failed, all raise. `hear` gets them either way."""
+        self.serve()
         told = self._group.gather((self.failure, value))
         values = [value for _, value in told]
         if hear is not None:

@@ -15,6 +15,7 @@ from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.tally import Tally
+from raytrainer.parallel.sharding import Sharding
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.graphs import before_replay
 
@@ -27,7 +28,10 @@ _UNCOUNTED = (
 
 
 class Forward:
-    def __init__(self, learner: Learner, context: Context, inbox: Inbox) -> None:
+    def __init__(
+        self, learner: Learner, sharding: Sharding, context: Context, inbox: Inbox
+    ) -> None:
+        self._run = sharding.run
         self._context, self._inbox, model = context, inbox, context.model
         self._half = _HALF.get(learner.precision)
         self._unchecked = _PIECES_CHECKED
@@ -45,9 +49,9 @@ class Forward:
             return None
         before_replay(self._context.model)
         if self._half is None:
-            return step(self._model, piece.batch)
+            return self._run(step, self._model, piece.batch)
         with torch.autocast(self._context.device.type, self._half):
-            return step(self._model, piece.batch)
+            return self._run(step, self._model, piece.batch)
 
     def weighed(self, step: StepFunction, piece: Piece) -> tuple[Output, float]:
         """The piece's output and its weight, which is 0 if the piece is left out."""

@@ -56,14 +56,19 @@ class Hooks:
         context.history = state.history.rows
         context.epoch, context.step = state.position.epoch + 1, state.position.step
         with self._faults.held("in on_start"):
-            for callback in self._plan.callbacks:
-                callback.on_start(context)
+            with state.sharding.lent():
+                for callback in self._plan.callbacks:
+                    callback.on_start(context)
             state.started()
+        self._faults.serve()
         state.switches.settle()
         state.survey()
 
     def run(self, duty: Duty) -> None:
-        """Step the schedulers if that is owed, then call the hook. It waits for nobody."""
+        """Step the schedulers if that is owed, then call the hook.
+
+        It waits for nobody, unless the model is split.
+        """
         state, context, at = self._state, self._context, self._state.position
         context.epoch, context.step = at.last_epoch, at.step
         self._tentative = tentative = _Tentative(duty)
@@ -82,8 +87,12 @@ class Hooks:
         finally:
             if tentative.undo is not None:
                 tentative.undo.seal()
-            if tentative.failed and duty is Duty.STEP_HOOK:
+            if tentative.failed and duty is Duty.STEP_HOOK and not state.sharding.is_split:
                 state.gradients.keep()  # The vote that tells the others will overwrite them.
+        if self._plan.callbacks and state.sharding.is_split:
+            self._faults.serve()
+            if duty is Duty.STEP_HOOK and any(state.sharding.group.gather(tentative.failed)):
+                state.gradients.keep()  # Each has only its rows of them.
 
     @property
     def is_tentative(self) -> bool:
@@ -142,7 +151,7 @@ class Hooks:
             tentative.undo = state.undo(self._listeners[hook], thorough=not in_step)
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._inbox.take_logged()  # Such as a left-out piece's.
-        with self._faults.confirming():
+        with self._faults.confirming(), state.sharding.lent():
             for callback in self._plan.callbacks:
                 getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()

@@ -15,6 +15,7 @@ class WorkerLink(Protocol):
     """A worker's line to the coordinator and the recorder."""
 
     call: str
+    machine: str  # Equal on the workers that would be lost together.
 
     @property
     def meet(self) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -125,9 +125,11 @@ class Training:
             with self._ours():
                 self._duties.pass_turn()
 
-    def _ours(self) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _ours(self) -> Iterator[None]:
         self._asked = False
-        return self._duties.faults.alone()
+        with self._duties.faults.alone(), self._state.sharding.lent(False):
+            yield
 
 
 def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
@@ -139,7 +141,7 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
         duties.catch_up()
         if not agenda.owes(Duty.TURN):
             training.save()
-        with duties.faults.held("in the loop"):
+        with duties.faults.held("in the loop"), training._state.sharding.lent(loop is not None):
             (loop or built_in_loop)(training)
         duties.meetings.meet()
         duties.pass_turn(leaving=True)

@@ -6,12 +6,14 @@ and no restart of the coordinator can give two workers different answers.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrainer.control.agenda import Duty
 from raytrainer.control.coordinator import Request, Stop, Verdict
 from raytrainer.control.early_stopping import Judge
+from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
@@ -37,6 +39,7 @@ class Meetings:
     faults: Faults
     hooks: Hooks
     saver: Saver
+    spares: SpareTimer
     judge: Judge
     link: WorkerLink
     inbox: Inbox
@@ -54,7 +57,9 @@ class Meetings:
             with self.activity("waiting"):
                 self.outbox.flush()
         rings = self.state.agenda.rings
-        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or self.saver.error is not None
+        failed = self.saver.error or self.saver.cut_short
+        spare = self.spares.is_due(ahead=1, busy=self.saver.is_busy)
+        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or spare or failed is not None
 
     def agree(self, request: Request | None = None) -> list[Request | None]:
         """Settle the tentative hook, and raise if any worker has failed.
@@ -62,6 +67,7 @@ class Meetings:
         Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
         comes here, and finds the others wherever they have got to.
         """
+        self.saver.check()
         if self.saver.error is not None:
             self.faults.hold(self.saver.error, "in a save")
         with self.faults.held("in a metric"):
@@ -80,6 +86,7 @@ class Meetings:
             stop=self.inbox.stop,
             save=timed and agenda.rings(Duty.BACK_UP),
             validate=timed and agenda.rings(Duty.VALIDATE),
+            spare=timed and self.spares.is_due(busy=self.saver.is_busy),
             leaving=self.link.leaving,
             paused_at=paused_at,
         )
@@ -94,6 +101,14 @@ class Meetings:
         if verdict.regroup:
             self.parallel.agree(self.state.position.step)
             raise RegroupError(verdict.parting)
+        if verdict.spare:
+            self._keep_spare()
+
+    def _keep_spare(self) -> None:
+        began, parallel = time.monotonic(), self.parallel
+        if parallel.spreads_state or any(parallel.group.gather(self.state.feed.has_memory)):
+            self.saver.keep_spare(self.state, parallel)
+        self.spares.restart(time.monotonic() - began)
 
     def _ask(self, requests: Sequence[Request]) -> Verdict:
         judging = self.state.agenda.next(measured=False) is Duty.JUDGE

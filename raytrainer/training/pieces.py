@@ -83,6 +83,7 @@ class Pieces:
         with self.faults.held():
             self._train_on(window.pieces if window else [], transaction)
         self._reader.load_ahead()
+        self.faults.serve()
         found = self._flags | (flags.RESHAPED if transaction.reshaped else 0)
         if window is not None:
             found |= flags.DATA | (flags.LAST if window.last else 0)

@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -202,4 +203,4 @@ def _copy(source: Files, target: Files) -> None:
             except OSError:  # They are on two disks.
                 shutil.copyfile((source / name).root, (target / name).root)
         else:
-            target.write(name, source.read(name))
+            target.write(name, partial(source.chunks, name))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,12 +15,15 @@ from raytrainer.data.kinds import make_feed
 from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
 from raytrainer.devices.kinds import kind_of
+from raytrainer.parallel.choose import fsdp_of, make_sharding
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
+from raytrainer.state.init import Init
 from raytrainer.state.model import build_model
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.state.recomputing import recomputing
 from raytrainer.state.train_state import TrainState
+from raytrainer.storage.files import Files
 from raytrainer.training.context import Context, Inbox, entered
 from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.faults import Faults
@@ -37,8 +42,10 @@ class Build:
         outbox: Outbox,
         activity: Activity,
         undo: contextlib.ExitStack,
+        reach: Callable[[Files], Files],
+        borrowed: bool,
     ) -> None:
-        self.job, self._outbox = job, outbox
+        self.job, self._outbox, self.borrowed = job, outbox, borrowed
         plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
         care = Care(plan.exact_streams, outbox.warn, outbox.note, partial(activity, "loading"))
         self.feeds = {
@@ -48,10 +55,19 @@ class Build:
         for feed in self.feeds.values():
             undo.callback(feed.close)
             feed.most = job.most.get(feed.name)
-        self.model = build_model(learner.model, plan.seed).to(device)
+        ours = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
+        others = _existing_parameters() if fsdp_of(plan.strategy) and not ours else []
+        self.model = build_model(learner, plan.seed)
+        self.sharding = make_sharding(
+            plan.strategy, self.model, device, learner, set(map(id, others))
+        )
+        undo.callback(self.sharding.close)
+        self.init, self.is_placed = Init(plan.init, plan.seed, reach, outbox.note), False
+        if not self.sharding.needs_group:
+            self.place(Group())
         self.inbox, kind = Inbox(), kind_of(device)
         self.context = Context(self.model, device, self.inbox, outbox)
-        self.forward = Forward(learner, self.context, self.inbox)
+        self.forward = Forward(learner, self.sharding, self.context, self.inbox)
         self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
         self.lockstep = learner.lockstep or (synced and fitting)
@@ -60,20 +76,25 @@ class Build:
             undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
             with entered(self.context):  # The optimizer may be tried out, and may ask for it.
                 self.state = TrainState(
-                    self.model,
+                    self.sharding,
                     learner,
                     plan,
                     feed=self.feeds["train"],
                     validates="valid" in self.feeds,
                     piece_size=self.piece_size,
-                    device=device,
                     outbox=outbox,
                 )
+
+    def place(self, group: Group) -> None:
+        """All call this, before the model is filled. It does nothing the second time."""
+        if not self.is_placed:
+            self.is_placed = True
+            self.init.place(self.sharding, group)
 
     def seat(self, group: Group) -> Faults:
         """Take a rank in a generation. Returns where its errors go."""
         self.context.rank, self.context.world_size = group.rank, group.size
-        return Faults(group, self.context, self.inbox, self.lockstep)
+        return Faults(group, self.sharding, self.context, self.inbox, self.lockstep)
 
     def split_feeds(self, generation: Generation, group: Group, faults: Faults) -> None:
         for feed in self.feeds.values():
@@ -96,3 +117,13 @@ class Build:
             activity=activity,
             where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
         )
+
+
+def _existing_parameters() -> list[nn.Parameter]:
+    """A model may be built around them, as around a backbone that a module has imported."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    found = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+    if frozen:
+        gc.freeze()
+    return found

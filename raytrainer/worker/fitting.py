@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
+from typing import Any
 
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
+from raytrainer.comm.switchboard import Switchboard
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.early_stopping import Judge
+from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.choose import parallelism
 from raytrainer.record.events import RunStarted
 from raytrainer.record.outbox import Outbox
@@ -25,8 +29,8 @@ from raytrainer.training.pieces import Pieces
 from raytrainer.training.rigor import Rigor
 from raytrainer.training.step import Stepper
 from raytrainer.worker.build import Build
-from raytrainer.worker.job import Finished, Generation
-from raytrainer.worker.joining import Joining, Memory, why_go_back
+from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation
+from raytrainer.worker.joining import Fallback, Joining, Memory, fallback, why_go_back
 
 
 class Fitting:
@@ -37,6 +41,7 @@ class Fitting:
         group: Group,
         faults: Faults,
         saver: Saver,
+        board: Switchboard,
         link: WorkerLink,
         outbox: Outbox,
         activity: Activity,
@@ -55,18 +60,28 @@ class Fitting:
             )
         self._parallel = parallel = parallelism(strategy, group.size)(
             group,
-            state.model,
+            state.sharding,
             state.optimization.optimizers,
             state.strategy,
-            device=context.device,
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
         self._hooks = hooks = Hooks(state, plan, context, inbox, faults)
         audit = Audit(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = Joining(
-            state=state, parallel=parallel, faults=faults, hooks=hooks, saver=saver
+            build=build,
+            state=state,
+            board=board,
+            parallel=parallel,
+            faults=faults,
+            hooks=hooks,
+            saver=saver,
         )
+        own_stream = state.feed.own_split and state.feed.resumable and parallel.survives_loss
+        spares = (
+            generation.replaceable and group.size > 1 and (parallel.spreads_state or own_stream)
+        )
+        self._spares = SpareTimer(plan.spare_every if spares else None, state.position)
         lockstep = build.lockstep and group.size > 1
         self._pieces = Pieces(
             state=state,
@@ -101,6 +116,7 @@ class Fitting:
             faults=faults,
             hooks=hooks,
             saver=saver,
+            spares=self._spares,
             judge=Judge(plan.early_stopping),
             link=link,
             inbox=inbox,
@@ -125,8 +141,8 @@ class Fitting:
         )
         self._training = loop.Training(state, stepper, self._duties, meetings)
 
-    def take_over(self, memory: Memory) -> bool:
-        """Go on from the survivors' state. False, on all, if they must `start` instead."""
+    def take_over(self, memory: Memory) -> bool | Fallback:
+        """Go on from the survivors' state. Else, on all, what they must `start` from."""
         if self._generation.first:
             return False
         standings = self._joining.compare(memory)
@@ -136,15 +152,23 @@ class Fitting:
         if (why := why_go_back(standings, in_storage)) is None:
             with entered(self._build.context):
                 self._joining.take_over(standings, memory, in_storage)
-        elif any(each.workers for each in standings):
-            self._outbox.note(f"{why}: going back to the last checkpoint")
-        return why is None
+            return True
+        to = fallback(standings, in_storage)
+        loses = to is None or to.spare.label.progress != standings[0].progress
+        if loses and any(each.workers for each in standings):
+            self._outbox.note(
+                f"{why}: going back to the last {'spare copy' if to else 'checkpoint'}"
+            )
+        return to or False
 
-    def start(self) -> None:
+    def start(self, to: Fallback | None) -> None:
         job = self._build.job
         source = None if job.start_from is None else self._link.reach(job.start_from)
         with entered(self._build.context):
-            self._joining.start(source, job.new_data)
+            if to is None:
+                self._joining.start(source, job.new_data)
+            else:
+                self._joining.go_back(to)
 
     def run(self, memory: Memory) -> Finished:
         state, at = self._state, self._state.position
@@ -155,6 +179,9 @@ class Fitting:
             state.restart_epoch()
         with entered(self._build.context):
             self._pieces.seek()
+        self._spares.restart(0.0)
+        if not self._generation.first:
+            self._spares.hurry()
         if self._generation.announce:
             self._announce()
         state.history.announce()
@@ -164,9 +191,7 @@ class Fitting:
                     self._train, self._duties.save_as_it_stands, self._outbox
                 )
             except RegroupError as regroup:
-                memory.handover = state.capture(self._parallel, everywhere=True)
-                if regroup.parting:
-                    self._duties.save_as_it_stands()
+                self._hand_over(memory, regroup.parting)
                 raise
             except (GroupBrokenError, LeavingError):
                 self._hooks.abandon()
@@ -180,8 +205,32 @@ class Fitting:
             steps=at.step,
             epochs=at.epoch,
             history=state.history.rows,
-            weights=state.weights(),
+            weights=self._weights(),
         )
+
+    def _hand_over(self, memory: Memory, parting: bool) -> None:
+        """No worker could hold all of a sharded model, so that goes by a spare copy."""
+        sharded = self._state.sharding.needs_group
+        if not sharded:
+            memory.handover = self._state.capture(self._parallel, everywhere=True)
+        if parting:
+            self._duties.save_as_it_stands()
+        if sharded and not self._saver.keep_spare(self._state, self._parallel, self._link.leaving):
+            self._duties.save_as_it_stands()
+
+    def _weights(self) -> dict[str, Any] | None:
+        """A sharded model is put together only where no checkpoint would give it to the caller."""
+        build, sharding = self._build, self._state.sharding
+        if not sharding.is_split:
+            return self._state.weights()
+        size = sum(math.prod(sharding.shape(p)) * p.itemsize for p in build.model.parameters())
+        # Under a launcher every worker is a caller, and may not see the storage.
+        wanted = build.borrowed and (
+            size <= SMALL_WEIGHTS or build.job.learner.model is build.model
+        )
+        if build.job.plan.checkpoints is not None and not wanted:
+            return None
+        return sharding.whole(self._state.weights(), keep=build.borrowed or self._group.rank == 0)
 
     def _train(self) -> Stop:
         self._faults.recall()
@@ -192,7 +241,7 @@ class Fitting:
     def _announce(self) -> None:
         job, feed, group, model = self._build.job, self._state.feed, self._group, self._state.model
         assert job.files is not None
-        parameters = list(model.parameters())
+        sizes = {p: math.prod(self._state.sharding.shape(p)) for p in model.parameters()}
         transport = f", {group.transport}" if group.size > 1 else ""
         started = RunStarted(
             name=job.files.name,
@@ -202,8 +251,8 @@ class Fitting:
             device=self._build.context.device.type + transport,
             batch_size=feed.batch_size,
             model=type(model).__name__,
-            parameters=sum(parameter.numel() for parameter in parameters),
-            trainable=sum(p.numel() for p in parameters if p.requires_grad),
+            parameters=sum(sizes.values()),
+            trainable=sum(size for p, size in sizes.items() if p.requires_grad),
         )
         self._outbox.announce(started)
         if job.plan.deterministic and feed.own_split:

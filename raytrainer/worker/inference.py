@@ -4,28 +4,53 @@ from __future__ import annotations
 
 from functools import partial
 
+from raytrainer.checkpoint.contents import contents_of
 from raytrainer.checkpoint.store import open_checkpoint
+from raytrainer.comm.switchboard import Switchboard
 from raytrainer.control.coordinator import Request, Stop
+from raytrainer.data.contents import digest
+from raytrainer.data.cutting import Cut
+from raytrainer.data.feed import Feed
+from raytrainer.data.indexed import IndexedFeed
+from raytrainer.data.nested import fingerprint, tensors_in
 from raytrainer.metrics.tally import Computed
 from raytrainer.parallel.parallelism import take_first_model
 from raytrainer.record.events import SplitEnded
-from raytrainer.state.filling import fill
+from raytrainer.state import filling
 from raytrainer.state.model import put
 from raytrainer.training.evaluation import Evaluator, Predictions
 from raytrainer.training.meeting import RegroupError, ask
+from raytrainer.training.output import OutputFolder
 from raytrainer.worker.build import Build
 from raytrainer.worker.job import Finished
 
 
-def take_weights(build: Build, evaluator: Evaluator) -> None:
-    faults, link = evaluator.faults, evaluator.link
-    if (start := build.job.start_from) is not None:
-        faults.on_first(lambda: fill(build.model, open_checkpoint(link.reach(start))))
-        weights = evaluator.group.spread(build.model.state_dict(), 0)
-        if evaluator.group.rank != 0:
+def take_weights(build: Build, evaluator: Evaluator, board: Switchboard) -> None:
+    """Worker 0 reads a checkpoint for all, unless each needs only its rows."""
+    faults, group, sharding = evaluator.faults, evaluator.group, build.sharding
+    if build.job.start_from is None:
+        build.place(group)
+        build.init.read(sharding, verify=group.rank == 0)
+        take_first_model(group, sharding)
+        return
+    folder = evaluator.link.reach(build.job.start_from)
+    filling.offer(board, folder)
+    about = faults.on_first(lambda: contents_of(open_checkpoint(folder), only_weights=True).about)
+    if sharding.needs_group:
+        board.open()
+    with board.calls() as call:
+        if reads := sharding.needs_group or group.rank == 0:
+            contents = filling.open_on_any(call, folder, about, only_weights=True)
+            weights = filling.fitted(sharding, contents)
+        build.place(group)
+        if about["left_out"]:
+            build.init.read(sharding, verify=group.rank == 0)
+        if reads:
+            filling.fill(sharding, weights, contents)
+    if not sharding.needs_group:
+        weights = group.spread(build.model.state_dict(), 0)
+        if group.rank != 0:
             put(build.model, weights)
-    else:
-        take_first_model(evaluator.group, build.model)
 
 
 def infer(build: Build, evaluator: Evaluator) -> Finished:
@@ -34,9 +59,7 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
     found: Predictions = []
     for name, feed in build.feeds.items():
         with evaluator.activity("computing"):
-            done = (
-                evaluator.predict(feed) if build.job.kind == "predict" else evaluator.measure(feed)
-            )
+            done = _pass_over(feed, build, evaluator)
         requests = faults.agree(Request(leaving=link.leaving))
         if done is None:
             verdict = faults.on_first(partial(ask, link, evaluator.activity, requests))
@@ -49,3 +72,34 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
         else:
             found = done
     return Finished(stop=Stop("completed", ""), values=values, predictions=found)
+
+
+def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Predictions | None:
+    if build.job.kind != "predict":
+        return evaluator.measure(feed)
+    if build.job.output is None:
+        return evaluator.predict(feed)
+    model = build.model
+    identity = {
+        "set of weights": digest(
+            build.sharding.checksums([*model.parameters(), *model.buffers()]), 8
+        ),
+        "data length": feed.samples,
+        "batch size": feed.batch_size,
+        "first batch": evaluator.faults.on_first(partial(_first_batch, feed)),
+    }
+    output = OutputFolder(
+        files=evaluator.link.reach(build.job.output),
+        feed=feed,
+        group=evaluator.group,
+        faults=evaluator.faults,
+        identity=identity,
+        guard=evaluator.link.guard,
+    )
+    return evaluator.predict_into(feed, output)
+
+
+def _first_batch(feed: Feed) -> int | None:
+    """Only of data with indices. A stream might not give it again."""
+    window = next(feed.read(0, 0, Cut()), None) if isinstance(feed, IndexedFeed) else None
+    return fingerprint([[p.batch, tensors_in(p.batch)] for p in window.pieces]) if window else None

@@ -13,6 +13,8 @@ from raytrainer.state.plan import Plan
 from raytrainer.storage.files import Files
 from raytrainer.training.failure import Failure
 
+SMALL_WEIGHTS = 256 << 20  # Larger ones come back through the checkpoint, where they can.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -22,6 +24,7 @@ class Job:
     data: Mapping[str, Any]
     files: Files | None = None  # The run's folder.
     start_from: Files | None = None  # A checkpoint's folder.
+    output: Files | None = None  # For predictions.
     new_data: bool = False  # What that checkpoint says of its data does not apply.
     most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
 
@@ -35,6 +38,7 @@ class Generation:
     announce: bool = True  # The driver has not heard yet that the run started.
     gated: bool = False  # Somebody judges each row of the history before the run goes on.
     crowded: bool = False  # Ray Data would find no CPU outside the workers' own reservation.
+    replaceable: bool = False  # If a worker is lost, another generation follows.
 
 
 @dataclass(frozen=True, kw_only=True)

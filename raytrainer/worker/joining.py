@@ -1,20 +1,25 @@
-"""Brings the workers of a new group to one state: a survivor's, a checkpoint's or a fresh one."""
+"""Brings the workers of a new group to one state: the survivors', a saved one or a fresh one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from raytrainer.checkpoint.contents import Contents, contents_of
 from raytrainer.checkpoint.store import open_checkpoint
+from raytrainer.comm.switchboard import Call, Switchboard
 from raytrainer.control.agenda import Duty
 from raytrainer.parallel.parallelism import Parallelism, take_first_model
-from raytrainer.state import stored
+from raytrainer.state import filling, shelves, stored
+from raytrainer.state.model import all_read
 from raytrainer.state.saving import Saver
+from raytrainer.state.snapshots import Held, Spare, newest_spare
 from raytrainer.state.train_state import Captured, TrainState
 from raytrainer.storage.files import Files
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
+from raytrainer.worker.build import Build
 
 
 @dataclass
@@ -37,6 +42,15 @@ class Standing(NamedTuple):
     irreplaceable: bool = False  # Each worker held something that no other did.
     saved: int = 0  # The progress of the last save that it took part in.
     needed: Sequence[int] = ()  # See `Saver.needed`.
+    shelves: Held = ()
+
+
+class Fallback(NamedTuple):
+    """A spare copy to go back to, and what the workers knew when they chose it."""
+
+    spare: Spare
+    standings: Sequence[Standing]
+    in_storage: int
 
 
 def why_go_back(standings: Sequence[Standing], in_storage: int) -> str | None:
@@ -46,16 +60,38 @@ def why_go_back(standings: Sequence[Standing], in_storage: int) -> str | None:
         return "No worker has the whole state"
     if not lead.handed_over and any(each.irreplaceable for each in standings):
         return "Part of the state was lost"
-    if any(in_storage < wanted < lead.progress for each in standings for wanted in each.needed):
+    if _skips_a_save(standings, in_storage, lead.progress):
         return "A checkpoint was lost while it was being written"
     return None
+
+
+def fallback(standings: Sequence[Standing], in_storage: int) -> Fallback | None:
+    """Where to go back to, unless it is the storage."""
+    spare = newest_spare([each.shelves for each in standings])
+    if spare is None or spare.label.progress < in_storage:
+        return None
+    skips = _skips_a_save(standings, in_storage, spare.label.progress)
+    return None if skips else Fallback(spare, standings, in_storage)
+
+
+def _skips_a_save(standings: Sequence[Standing], in_storage: int, progress: int) -> bool:
+    return any(in_storage < wanted < progress for each in standings for wanted in each.needed)
+
+
+class _Found(NamedTuple):
+    """What worker 0 tells the others of the checkpoint to start from."""
+
+    about: dict[str, Any]
+    folder: str | None  # Among the run's own. Else it is the one to branch from.
 
 
 @dataclass(kw_only=True)
 class Joining:
     """Every worker makes the same calls."""
 
+    build: Build
     state: TrainState
+    board: Switchboard
     parallel: Parallelism
     faults: Faults
     hooks: Hooks
@@ -63,7 +99,7 @@ class Joining:
 
     def compare(self, memory: Memory) -> list[Standing]:
         state, saver = self.state, self.saver
-        saver.wait()  # It may have been worker 0 before.
+        saver.rest()
         own = Standing(
             memory.progress(state),
             memory.workers,
@@ -71,6 +107,7 @@ class Joining:
             state.feed.has_memory or not self.parallel.survives_loss,
             saver.saved,
             tuple(saver.needed),
+            saver.snapshots.shelves.held,
         )
         return self.parallel.group.gather(own)
 
@@ -93,37 +130,100 @@ class Joining:
                 )
                 if not current[group.rank]:
                     self._restore(captured)
-        if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
-            needed = any(lead.progress in each.needed for each in standings)
-            state.agenda.owe(Duty.SAVE if needed else Duty.BACK_UP)
+        state.base = group.tell(state.base)
+        self._settle(standings, in_storage)
         state.take_bearings(self.parallel)
-        self.saver.settle(in_storage)
+
+    def go_back(self, to: Fallback) -> None:
+        """With a state that is as it was built."""
+        self.board.open()
+        with self.board.calls() as call:
+            contents = None
+            if self._reads:
+                contents = shelves.contents_of(call, to.spare.label, to.spare.holders)
+            self._load(contents, self.parallel.group.tell(contents and contents.about))
+        self._settle(to.standings, to.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
         """From the run's own checkpoint, else from `source`, else from the model as it is built."""
-        state, group = self.state, self.parallel.group
-        loaded: list[Captured | None] = [None]
+        state, own = self.state, list[Contents]()
+        self.saver.snapshots.shelves.clear()
 
-        def load() -> tuple[int, bool]:
-            loaded[0] = self.saver.load(state, group.size)
-            if branch := loaded[0] is None and source is not None:
-                assert source is not None
-                checkpoint = open_checkpoint(source)
-                loaded[0] = stored.decode(state, checkpoint, group.size, True, new_data)
-            return self.saver.survey(), branch
+        def find() -> tuple[int, _Found | None]:
+            if (found := self.saver.find()) is None and source is not None:
+                found = source, contents_of(open_checkpoint(source))
+            if found is None:
+                return self.saver.survey(), None
+            folder, contents = found
+            filling.offer(self.board, folder)
+            own.append(contents)
+            name = None if folder is source else folder.name
+            return self.saver.survey(), _Found(contents.about, name)
 
-        in_storage, branch = self.faults.on_first(load)
+        in_storage, found = self.faults.on_first(find)
         self.saver.settle(in_storage)
-        state.touched = True
-        if (captured := group.spread(loaded.pop(), 0)) is None:
-            take_first_model(group, state.model)
-            state.start(self.parallel)
-            self.hooks.start()
+        if found is None:
+            self._begin()
             return
-        self._restore(captured)
+        if self.parallel.spreads_state:
+            self.board.open()
+        with self.board.calls() as call:
+            contents = own.pop() if own else self._open(call, found, source)
+            branch = found.folder is None
+            self._load(contents, found.about, branch=branch, new_data=branch and new_data)
         state.agenda.done(Duty.BACK_UP)
         if branch:  # Those were owed to the other run.
             state.agenda.done(Duty.TURN, Duty.SAVE, Duty.REPORT)
+
+    @property
+    def _reads(self) -> bool:
+        """Where all need the same, worker 0 reads for them."""
+        return self.parallel.spreads_state or self.parallel.group.rank == 0
+
+    def _open(self, call: Call, found: _Found, source: Files | None) -> Contents | None:
+        folder = source if found.folder is None else self.saver.folder_named(found.folder)
+        return filling.open_on_any(call, folder, found.about) if folder and self._reads else None
+
+    def _begin(self) -> None:
+        state, build = self.state, self.build
+        self._fill(needs_init=True)
+        take_first_model(self.parallel.group, state.sharding)
+        state.start(self.parallel, refilled=build.init.reads or state.sharding.needs_group)
+        self.hooks.start()
+
+    def _load(
+        self,
+        contents: Contents | None,
+        about: Any,
+        *,
+        branch: bool = False,
+        new_data: bool = False,
+    ) -> None:
+        state, group, captured = self.state, self.parallel.group, {}
+        with self.faults.held():
+            if contents is not None:
+                captured = stored.decode(state, contents, group.size, branch, new_data)
+        self.faults.agree()
+        self._fill(needs_init=bool(about["left_out"]))
+        with self.faults.held():
+            stored.check_base(state, about, contents.where if contents else "the checkpoint")
+        self.faults.agree()
+        if group.size > 1 and not self.parallel.spreads_state:
+            captured = group.spread(all_read(captured), 0)
+        self._restore(captured)
+
+    def _fill(self, needs_init: bool) -> None:
+        self.state.touched = True
+        self.build.place(self.parallel.group)
+        if needs_init:
+            self.build.init.read(self.state.sharding, verify=self.parallel.group.rank == 0)
+        self.state.note_base()
+
+    def _settle(self, standings: Sequence[Standing], in_storage: int) -> None:
+        if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
+            needed = any(self.state.position.progress in each.needed for each in standings)
+            self.state.agenda.owe(Duty.SAVE if needed else Duty.BACK_UP)
+        self.saver.settle(in_storage)
 
     def _restore(self, captured: Captured) -> None:
         self.state.touched = True

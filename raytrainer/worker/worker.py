@@ -11,11 +11,13 @@ import torch
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
+from raytrainer.comm.switchboard import Switchboard
 from raytrainer.devices.kinds import kind_of
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity, Reporter
 from raytrainer.state.model import keeping_weights
 from raytrainer.state.saving import Saver
+from raytrainer.state.snapshots import Snapshots
 from raytrainer.training.context import entered
 from raytrainer.training.failure import FailedError, Failure
 from raytrainer.training.faults import Faults, LeavingError
@@ -39,7 +41,7 @@ class Worker:
     _faults: Faults
     _saver: Saver | None = None
     _unreported: Failure | None = None
-    _half_filled = False  # The model was taking worker 0's weights when the group broke.
+    _half_filled = False  # The model was taking its weights, or is split for the last group.
 
     def __init__(
         self,
@@ -56,6 +58,8 @@ class Worker:
         self.outbox = Outbox(link.call, link.send)
         self.error: BaseException | None = None  # The exception behind this worker's `Failure`.
         self._process, self._built = contextlib.ExitStack(), contextlib.ExitStack()
+        self._board = Switchboard()
+        self._process.callback(self._board.close)
 
     def prepare(self, rank: int = 0) -> Failure | None:
         """Set the process up, and build the model, the data and the optimizer."""
@@ -70,6 +74,7 @@ class Worker:
 
     def run(self, generation: Generation, group: Group) -> Outcome:
         self.outbox.seat(group.rank, generation.number)
+        self._board.seat(group, generation.number)
         self._seat(group)
         try:
             group.connect()
@@ -93,7 +98,7 @@ class Worker:
     def settle(self) -> None:
         """Wait until the checkpoint being written, and all events, have arrived."""
         if self._saver is not None:
-            self._saver.wait()
+            self._saver.rest()
         self.outbox.flush(seconds=20)
 
     def close(self) -> None:
@@ -103,8 +108,12 @@ class Worker:
 
     def _build(self) -> None:
         self._built.close()
-        self._memory = Memory()
-        self.build = Build(self._load(), self._device, self.outbox, self._activity, self._built)
+        if hasattr(self, "build") and self.build.state:
+            self.build.state.let_go()
+        self._memory, job, reach = Memory(), self._load(), self._link.reach
+        self.build = Build(
+            job, self._device, self.outbox, self._activity, self._built, reach, self._borrowed
+        )
 
     def _seat(self, group: Group) -> None:
         self._faults = self.build.seat(group)
@@ -112,12 +121,12 @@ class Worker:
 
     def _fit(self, generation: Generation, group: Group) -> Finished:
         fitting = self._fitting(generation, group)
-        if not fitting.take_over(self._memory):
+        if (to := fitting.take_over(self._memory)) is not True:
             if self.build.state and self.build.state.touched:
                 self._build()
                 self._seat(group)
                 fitting = self._fitting(generation, group)
-            fitting.start()
+            fitting.start(to or None)
         reporter = Reporter(self._activity, str(self._device), self._kind.uuid)
         self.outbox.report = lambda: reporter.report(group.rank)
         finished = fitting.run(self._memory)
@@ -127,12 +136,15 @@ class Worker:
 
     def _fitting(self, generation: Generation, group: Group) -> Fitting:
         job, link, outbox, activity = self.build.job, self._link, self.outbox, self._activity
+        board = self._board
         assert job.files is not None
         if self._saver is None:
             run = link.reach(job.files)
-            self._saver = Saver(run, job.plan.checkpoints, link.guard, outbox, activity)
+            snapshots, settings = Snapshots(board, link.machine, outbox), job.plan.checkpoints
+            self._saver = Saver(run, settings, link.guard, board, snapshots, outbox, activity)
+        self._saver.snapshots.seat()
         return Fitting(
-            self.build, generation, group, self._faults, self._saver, link, outbox, activity
+            self.build, generation, group, self._faults, self._saver, board, link, outbox, activity
         )
 
     def _infer(self, generation: Generation, group: Group) -> Finished:
@@ -140,14 +152,18 @@ class Worker:
             self._build()
             self._seat(group)
         build = self.build
-        if self._borrowed and (build.job.start_from is not None or group.rank != 0):
+        if (
+            self._borrowed
+            and build.job.learner.init is None
+            and (build.job.start_from is not None or group.rank != 0)
+        ):
             self._built.enter_context(keeping_weights(build.model))
         build.split_feeds(generation, group, self._faults)
         evaluator = build.evaluator(group, self._faults, self._link, self._activity)
         with entered(build.context):
             self._half_filled = True
-            take_weights(build, evaluator)
-            self._half_filled = False
+            take_weights(build, evaluator, self._board)
+            self._half_filled = build.sharding.needs_group
             return infer(build, evaluator)
 
     def _part(self, group: Group, cause: GroupBrokenError) -> Outcome:
@@ -168,7 +184,7 @@ class Worker:
     def _regroup(self, cause: GroupBrokenError | None) -> Regroup:
         state = self.build.state
         if self._saver is not None:
-            self._saver.wait()  # There may be no next generation to wait for it.
+            self._saver.rest()  # There may be no next generation to wait for it.
         return Regroup(
             progress=self._memory.progress(state) if state else None,
             steps=state.position.step if state and self._memory.workers else 0,

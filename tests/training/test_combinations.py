@@ -3,6 +3,7 @@
 import uuid
 
 import kit
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
 from owns import MODULES, OPTIMIZERS, SOURCES
@@ -28,7 +29,7 @@ def built_as_meant(kind):
     passed=st.booleans(),
     stop=st.integers(1, 8),
     workers=st.tuples(st.integers(0, 3), st.integers(0, 3)),
-    strategy=st.sampled_from(["ddp", "zero1", "main"]),
+    strategy=st.sampled_from(["ddp", "zero1", "main", "fsdp"]),
     micro=st.sampled_from([None, 3]),
 )
 def test_a_resumed_run_equals_the_plain_loop_or_is_refused(
@@ -44,6 +45,10 @@ def test_a_resumed_run_equals_the_plain_loop_or_is_refused(
         return trainer(name=name, epochs=3, **chosen).fit(learner, data)
 
     name, refusal = uuid.uuid4().hex, None
+    if strategy == "fsdp" and optimizer in ("nested", "coupled"):
+        with pytest.raises(rt.ConfigError, match="needs whole tensors"):
+            fit(0)
+        return
     assert fit(workers[0], kit.stop_at(stop)).steps == stop
     try:
         result = fit(workers[1])

@@ -183,7 +183,7 @@ def weighted(model, batch):
     accumulation=st.integers(1, 4),
     micro=st.none() | st.integers(1, 4),
     workers=st.integers(0, 4),
-    strategy=st.sampled_from(["ddp", "zero1", "main"]),
+    strategy=st.sampled_from(["ddp", "zero1", "main", "fsdp"]),
     deterministic=st.booleans(),
 )
 def test_any_setting_matches_the_plain_loop(
@@ -195,7 +195,7 @@ def test_any_setting_matches_the_plain_loop(
         epochs=2,
         workers=workers,
         strategy=strategy,
-        deterministic=deterministic and micro is not None,
+        deterministic=deterministic and micro is not None and strategy != "fsdp",
         metrics={"error": MeanAbsoluteError()},
     ).fit(learner, DataLoader(data, batch_size), DataLoader(data, batch_size))
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from raytrainer import machine
-from raytrainer.checkpoint.snapshot import is_plain
+from raytrainer.checkpoint.contents import is_plain
 from raytrainer.cluster import crash
 from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pickling import Portable
@@ -30,12 +30,11 @@ from raytrainer.record.logs import capturing_prints, copying_logs
 from raytrainer.record.system import Activity
 from raytrainer.state.model import on_cpu
 from raytrainer.training.failure import Failure
-from raytrainer.worker.job import Finished, Generation, Job, Outcome
+from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation, Job, Outcome
 from raytrainer.worker.setup import Setup
 from raytrainer.worker.worker import Worker
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
-_SMALL_WEIGHTS = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -176,10 +175,10 @@ class TrainWorker:
             yield
 
     def _trimmed(self, finished: Finished, rank: int) -> Finished:
-        if rank != 0:
-            return replace(finished, history=[], weights=None)
-        weights = finished.weights or {}
+        if rank != 0 or finished.weights is None:
+            return replace(finished, history=[] if rank else finished.history, weights=None)
+        weights = finished.weights
         size = sum(value.nbytes for value in weights.values() if is_plain(value))
-        if size > _SMALL_WEIGHTS and not self._briefing.wants_weights:
+        if size > SMALL_WEIGHTS and not self._briefing.wants_weights:
             return replace(finished, weights=None)
         return replace(finished, weights=Portable(on_cpu(weights)))

@@ -1,0 +1,125 @@
+"""What a checkpoint holds, and which of its files holds what. Large tensors stay `Lazy`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from raytrainer import limits
+from raytrainer.checkpoint import codec, tensor_file
+from raytrainer.checkpoint.lazy import Extent, Lazy, Rows
+from raytrainer.checkpoint.store import INDEX, STATE, StoredCheckpoint, read_part, tensor_files
+from raytrainer.errors import CheckpointError
+from raytrainer.storage.files import Data, Files, readable
+
+Reader = Callable[[str, int, int], Data]  # From a file's name, an offset and a length.
+Share = dict[str, list[Extent]]  # The files that one worker writes.
+
+_PART_BYTES = 1 << 30
+
+
+@dataclass
+class Contents:
+    weights: dict[str, Any]
+    state: dict[str, Any]
+    about: dict[str, Any]  # What the manifest says of it.
+    where: str
+    history: str | None = None  # As the codec's JSON, if it is not in `state`.
+
+
+def opened(
+    about: dict[str, Any], where: str, read: Reader, *, only_weights: bool = False
+) -> Contents:
+    """Of a checkpoint that has been verified, from its manifest."""
+
+    def tensors(kind: str) -> dict[str, Lazy]:
+        found: dict[str, Lazy] = {}
+        for name in tensor_files(about, kind):
+            found |= tensor_file.tensors_of(partial(read, name), about["files"][name]["size"])
+        return found
+
+    with _readable(where):
+        if only_weights and not about["other_weights"]:
+            return Contents(tensors("model"), {}, about, where)
+        text = bytes(read(STATE, 0, about["files"][STATE]["size"]))
+        state = codec.unpack(json.loads(text), tensors("state"))
+        return Contents(tensors("model") | state.pop("other_weights"), state, about, where)
+
+
+def contents_of(
+    checkpoint: StoredCheckpoint, *, only_weights: bool = False, verify: bool = True
+) -> Contents:
+    """Verifies what will be read, so that damage is found before anything has changed."""
+    about, files = checkpoint._manifest, checkpoint._files
+    enough = only_weights and not about["other_weights"]
+    if verify:
+        checkpoint._verify(tensor_files(about, "model") if enough else list(about["files"]))
+    return opened(about, str(files), partial(read_part, files), only_weights=only_weights)
+
+
+def deal(
+    contents: Contents, folder: Files, writers: Sequence[int], holder: Callable[[Lazy], int | None]
+) -> dict[int, Share]:
+    """By rank, the files to write. `holder` is the worker that has all of a tensor, if one has."""
+    weights = {key: Lazy.of(value) for key, value in contents.weights.items() if is_plain(value)}
+    other = {key: value for key, value in contents.weights.items() if key not in weights}
+    data, tensors = codec.pack({**contents.state, "other_weights": other})
+    pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
+    text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
+    shares: dict[int, Share] = {rank: {} for rank in writers}
+    shares[0][STATE] = [Extent.of(readable(text, folder / STATE, limits.STATE_BYTES))]
+    loads = dict.fromkeys(writers, 0)
+    for kind, table in ("model", weights), ("state", {k: Lazy.of(v) for k, v in tensors.items()}):
+        if all(holder(tensor) == 0 for tensor in table.values()):
+            parts = [(0, table)]
+        else:
+            parts = _parts(table, loads, holder)
+        numbers = [f"-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts))]
+        names = [f"{kind}{number * (len(parts) > 1)}.safetensors" for number in numbers]
+        for name, (rank, part) in zip(names, parts, strict=True):
+            shares[rank][name] = tensor_file.lay_out(part)
+        if kind == "model" and len(parts) > 1:
+            places = {key: n for n, (_, part) in zip(names, parts, strict=True) for key in part}
+            total = sum(tensor.nbytes for tensor in table.values())
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            shares[0][INDEX] = [Extent.of(json.dumps(index, indent=1).encode())]
+    return shares
+
+
+def is_plain(weight: Any) -> bool:
+    """Whether it can go in the model's files. A module's extra state goes with the rest."""
+    if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
+        return isinstance(weight, Lazy | Rows)
+    return weight.layout == torch.strided and weight.dtype in codec.DTYPES
+
+
+def _parts(
+    table: Mapping[str, Lazy], loads: dict[int, int], holder: Callable[[Lazy], int | None]
+) -> list[tuple[int, dict[str, Lazy]]]:
+    """Each tensor goes whole to one writer: its holder, or else the one with the least to do."""
+    parts: list[tuple[int, dict[str, Lazy]]] = []
+    filling: dict[int, dict[str, Lazy]] = {}
+    room = dict.fromkeys(loads, 0)
+    for name, tensor in table.items():
+        if (rank := holder(tensor)) is None or rank not in loads:
+            rank = min(loads, key=loads.__getitem__)
+        if rank not in filling or tensor.nbytes > room[rank]:
+            filling[rank], room[rank] = {}, _PART_BYTES
+            parts.append((rank, filling[rank]))
+        filling[rank][name] = tensor
+        room[rank], loads[rank] = room[rank] - tensor.nbytes, loads[rank] + tensor.nbytes
+    return parts
+
+
+@contextlib.contextmanager
+def _readable(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"{where} is damaged: {error!r}") from error

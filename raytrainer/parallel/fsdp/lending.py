@@ -1,0 +1,187 @@
+"""Shows the user's code each sharded parameter whole, wherever it reaches for one.
+
+Inside a block's forward pass `fully_shard` does that. But a step may add a penalty over all the
+parameters, and a callback may read their norms or clamp them. Such a use gathers the one
+parameter. Its gradient is summed like any other, and a change goes back into the rows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from raytrainer.comm.group import Group
+from raytrainer.errors import ConfigError
+from raytrainer.parallel.fsdp import shards as collectives
+from raytrainer.parallel.fsdp.service import Service, Want, held
+from raytrainer.parallel.fsdp.shards import Shard
+from raytrainer.parallel.replicas import checksums
+from raytrainer.parallel.sharding import hollow
+
+# These need no other worker: the rows answer the first, and a stand-in of the whole shape the rest.
+_OF_THE_ROWS = {"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad", "__hash__"}
+_OF_THE_FORM = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "nbytes"),
+    *("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "layout"),
+    *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_quantized"),
+}
+_HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
+
+
+class Lent(nn.Parameter):
+    """A sharded parameter has this class while the user's code runs."""
+
+    lenders: ClassVar[dict[int, tuple[Lender, Shard]]] = {}  # By the parameter's id.
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        if name in ("__get__", "__set__"):
+            name = func.__self__.__name__
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            raise ConfigError(
+                "Under FSDP, a parameter's gradient comes only from a plain backward()"
+            )
+        if args and type(args[0]) is cls:
+            lender, shard = cls.lenders[id(args[0])]
+            if name in _OF_THE_ROWS:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if name in _OF_THE_FORM:
+                return func(lender.form(shard), *args[1:], **kwargs)
+            if name in _HOOKS:
+                raise ConfigError(
+                    f"Under FSDP, a hook on {shard.name} must be there when the model is built"
+                )
+            if name in ("data", "grad"):
+                want = Want.WEIGHTS if name == "data" else Want.GRADIENTS
+                return lender.put(shard, want, args[1]) if args[1:] else lender.get(shard, want)
+        given, kwargs = tree_map_only(cls, whole, (args, kwargs))
+        result = func(*given, **kwargs)
+        return args[0] if args and result is given[0] else result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))  # type: ignore[no-any-return]
+
+
+def whole(parameter: torch.Tensor) -> torch.Tensor:
+    """Of a parameter that is lent. Its gradient finds its way back."""
+    lender, shard = Lent.lenders[id(parameter)]
+    data = lender.get(shard, Want.WEIGHTS)
+    assert data is not None
+    if not (parameter.requires_grad and torch.is_grad_enabled()):
+        return data
+    data.requires_grad_().register_post_accumulate_grad_hook(lambda own: lender.sum(shard, own))
+    return data
+
+
+@dataclass
+class _Loan:
+    tensor: torch.Tensor
+    checksum: int
+
+    @property
+    def is_in_use(self) -> bool:
+        storage = self.tensor.untyped_storage()
+        return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # Those of these two lines.
+
+
+class Lender:
+    def __init__(
+        self, group: Group, shards: Sequence[Shard], service: Service, device: torch.device
+    ) -> None:
+        self._group, self._shards, self._service, self._device = group, shards, service, device
+        self._loans: dict[tuple[Shard, Want], _Loan] = {}
+        self._forms: dict[Shard, torch.Tensor] = {}
+        self._on = False
+        self.in_step = False  # Its gradients are half summed.
+        self.changes: list[int] = []  # Alike on workers that have made the same ones.
+
+    @contextlib.contextmanager
+    def lending(self, on: bool) -> Iterator[None]:
+        before = self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(before)
+
+    def form(self, shard: Shard) -> torch.Tensor:
+        if shard not in self._forms:
+            self._forms[shard] = hollow(shard.shape, shard.data.dtype, self._device)
+        return self._forms[shard]
+
+    def get(self, shard: Shard, want: Want) -> torch.Tensor | None:
+        if want is Want.GRADIENTS and self.in_step:
+            raise ConfigError(
+                f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
+                "one in a callback's on_step_end."
+            )
+        if (rows := held(shard, want)) is None:
+            return None
+        if (shard, want) not in self._loans:
+            self._settle(lambda loan: not loan.is_in_use)
+            with torch.inference_mode(False), torch.no_grad():
+                tensor = self._service.ask(
+                    want,
+                    [shard],
+                    lambda: collectives.gather_whole(self._group, shard, rows, self._device),
+                )
+            self._loans[shard, want] = _Loan(tensor, *checksums([tensor]))
+        return self._loans[shard, want].tensor.detach()
+
+    def put(self, shard: Shard, want: Want, value: torch.Tensor | None) -> None:
+        if value is not None and (value.shape, value.dtype) != (shard.shape, shard.data.dtype):
+            raise ConfigError(f"Under FSDP, {shard.name} must keep its shape and its dtype")
+        if want is Want.GRADIENTS:
+            self._loans.pop((shard, want), None)
+            rows = None if value is None else torch.zeros_like(shard.data)
+            with torch._C.DisableTorchFunctionSubclass():
+                shard.parameter.grad = rows
+        if value is not None and (target := self.get(shard, want)) is not None:
+            target.copy_(value.detach())
+
+    def sum(self, shard: Shard, tensor: torch.Tensor) -> None:
+        """The gradient of one use of a parameter."""
+        gradient, tensor.grad = tensor.grad, None
+        if gradient is not None:
+            dense = [gradient.to_dense()]
+            self._service.ask(
+                Want.SUM,
+                [shard],
+                lambda: collectives.reduce(self._group, [shard], dense, self._device),
+            )
+
+    def settle(self) -> None:
+        """Before the rows are read."""
+        if self._loans:
+            self._settle(lambda loan: True)
+
+    def _settle(self, ended: Callable[[_Loan], bool]) -> None:
+        for (shard, want), loan in list(self._loans.items()):
+            if ended(loan):
+                (checksum,) = checksums([loan.tensor])
+                if checksum != loan.checksum and (rows := held(shard, want)) is not None:
+                    rows.detach().copy_(loan.tensor[shard.rows])
+                    self.changes += [shard.number, checksum]
+                loan.checksum = checksum
+                if not loan.is_in_use:
+                    del self._loans[shard, want]
+
+    def _switch(self, on: bool) -> bool:
+        before, self._on = self._on, on
+        if on != before:
+            for shard in self._shards:
+                shard.parameter.__class__ = Lent if on else nn.Parameter
+                if on:
+                    Lent.lenders[id(shard.parameter)] = self, shard
+                else:
+                    del Lent.lenders[id(shard.parameter)]
+            self.settle()
+            self._loans.clear()
+        return before

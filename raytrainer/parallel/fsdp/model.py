@@ -1,0 +1,268 @@
+"""A model whose parameters are split by rows over the workers.
+
+`units` gathers them block by block, `lending` for any other use, and `service` has the other
+workers take part in both.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from raytrainer.checkpoint import codec
+from raytrainer.checkpoint.lazy import Lazy, Rows
+from raytrainer.comm.group import Group
+from raytrainer.devices.kinds import kind_of
+from raytrainer.errors import ConfigError
+from raytrainer.parallel import replicas
+from raytrainer.parallel.fsdp.assigning import assign, choose_blocks
+from raytrainer.parallel.fsdp.lending import Lender
+from raytrainer.parallel.fsdp.service import Service
+from raytrainer.parallel.fsdp.settings import FSDP
+from raytrainer.parallel.fsdp.shards import Shard, gather_whole
+from raytrainer.parallel.sharding import Sharding, hollow, is_hollow
+
+if TYPE_CHECKING:
+    from raytrainer.parallel.fsdp.units import Unit
+
+_PASSES_WITHOUT_BACKWARD = 4096  # torch notes each, for a backward pass that may never come.
+
+
+class ShardedModel(Sharding):
+    """`compiling`: the arguments of `torch.compile`.
+
+    `lasting`: the ids of parameters that outlive this model, and so get their data back.
+    """
+
+    needs_group = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        settings: FSDP,
+        compiling: Mapping[str, Any] | None,
+        lasting: Collection[int],
+    ) -> None:
+        super().__init__(model, device)
+        self._settings, self._compiling, self._lasting = settings, compiling, lasting
+        self._blocks = choose_blocks(model, settings.blocks)
+        self._shards: dict[int, Shard] = {}  # By the parameter's id.
+        self._held: dict[nn.Module | None, dict[Shard, Any]] = {}
+        self._units: dict[nn.Module | None, Unit] = {}
+        self._undo = contextlib.ExitStack()
+        self._passes = 0
+        self.within = self.across = Group()  # One copy's workers; those with these rows.
+
+    def place(self, group: Group) -> None:
+        self.group, copies = group, self._settings._copies(group.size)
+        self._offload = self._settings.offload and not kind_of(self.device).on_host
+        if group.size == copies and not self._offload:
+            super().place(group)
+            return
+        replicas.make_alike(group, [p for p in self.model.parameters() if not is_hollow(p)])
+        self.within, self.across = group.grid(copies)
+        self._make_shards()
+        shards = list(self._shards.values())
+        self._service = Service(self.within, shards, self.device)
+        self._lender = Lender(self.within, shards, self._service, self.device)
+        for shard in shards:
+            shard.parameter.data = shard.data.new_empty(0)  # So that only the rest moves.
+        super().place(group)
+        self._make_units()
+        for block in self._units:
+            if block is not None:
+                self._wrap(block)
+        self.is_split = bool(shards)
+
+    def splits(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._shards
+
+    def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return self._shards[id(tensor)].shape if self.splits(tensor) else super().shape(tensor)
+
+    def marked(self, parameter: torch.Tensor | None, value: Any) -> Any:
+        def mark(tensor: torch.Tensor) -> Any:
+            if tensor.ndim and tensor.shape != shard.data.shape:
+                raise ConfigError(
+                    f"The optimizer keeps state for {shard.name} that is not a number for each of "
+                    'its elements, so FSDP cannot split it. Use strategy="zero1".'
+                )
+            return Rows(tensor, shard.shape) if tensor.ndim else tensor
+
+        if id(parameter) not in self._shards:
+            return value
+        shard = self._shards[id(parameter)]
+        return codec.mapped(value, mark)
+
+    def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
+        def own(tensor: torch.Tensor | Lazy) -> Any:
+            if tuple(tensor.shape) != shard.shape:
+                return tensor
+            rows = tensor[shard.rows]
+            return rows if isinstance(rows, Lazy) else rows.to(shard.data.device, copy=True)
+
+        if id(parameter) not in self._shards:
+            return value
+        shard = self._shards[id(parameter)]
+        return codec.mapped(value, own)
+
+    def checksums(self, parameters: Sequence[torch.Tensor]) -> list[int]:
+        split = [self._shards[id(p)] for p in parameters if self.splits(p)]
+        found = iter(
+            replicas.checksums_of_rows(self.within, [(s.data, s.rows.start) for s in split])
+        )
+        rest = iter(super().checksums([p for p in parameters if not self.splits(p)]))
+        return [next(found if self.splits(parameter) else rest) for parameter in parameters]
+
+    def whole(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+        named, found = dict(self.model.named_parameters(remove_duplicate=False)), {}
+        for name, value in weights.items():
+            if shard := self._shards.get(id(named.get(name))):
+                value = gather_whole(self.within, shard, value, self.device)
+                value = value.cpu() if keep else None
+            found[name] = value
+        self.within.confirm()
+        return found
+
+    def lent(self, on: bool = True) -> contextlib.AbstractContextManager[None]:
+        return self._lending(on) if self._shards else super().lent(on)
+
+    def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
+        if not self._shards:
+            return super().run(step, compiled, batch)
+        self._tidy()
+        self._passes += 1
+        self._service.pause()
+        call = partial(step, compiled if list(self._units) == [None] else self.model, batch)
+        with self._in_step():
+            output = self._units[None].run(call) if None in self._units else call()
+        self._service.pause()
+        return output
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        self._passes = 0
+        try:
+            with self._in_step():
+                yield
+        except BaseException:
+            for unit in self._units.values():
+                unit.is_broken = True
+            raise
+        for unit in self._units.values():
+            unit.reduce_the_rest()
+
+    def serve(self) -> None:
+        if not self._shards:
+            return
+        self._tidy()
+        changes, self._lender.changes = self._lender.changes, []
+        alike = self._service.end(changes)
+        for unit in self._units.values():
+            unit.hand_in_gradients()
+        for shard in self._shards.values():
+            if shard.gradient is not None:
+                before = shard.parameter.grad
+                shard.parameter.grad = shard.gradient if before is None else before + shard.gradient
+                shard.gradient = None
+        if not alike:
+            self.torn = True
+            raise ConfigError(
+                "The workers change a sharded parameter or its gradient in different ways, or not "
+                "all of them change it. Make the same change on every worker, in a callback."
+            )
+
+    def wait(self) -> None:
+        """For the device. It raises if the group was aborted, and a sum so may be garbage."""
+        kind_of(self.device).wait()
+        self.group.arrived()
+
+    def close(self) -> None:
+        for unit in self._units.values():
+            unit.is_broken = True
+            unit.release()
+        self._undo.close()
+        self._shards, self._held, self._units = {}, {}, {}
+
+    def _make_shards(self) -> None:
+        places = defaultdict(list)
+        for module in self.model.modules():
+            for key, parameter in module._parameters.items():
+                places[id(parameter)].append((module, key))
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        for block, parameters in assign(self.model, self._blocks).items():
+            for parameter in parameters:
+                shard = Shard(names[id(parameter)], parameter, len(self._shards), self.within)
+                self._shards[id(parameter)] = shard
+                self._held.setdefault(block, {})[shard] = places[id(parameter)]
+                lasts = id(parameter) in self._lasting
+                last = shard.data if lasts else hollow(shard.shape, parameter.dtype)
+                self._undo.callback(shard.hold, last)
+                self._undo.callback(setattr, parameter, "grad", None)
+
+    def _make_units(self) -> None:
+        from raytrainer.parallel.fsdp import units  # torch takes a second to import its part.
+
+        site = units.Site(self.within, self._service, self.device, self._offload)
+        for block, held in self._held.items():
+            reshard = self._settings.reshard and block is not None
+            self._units[block] = units.Unit(held, site, reshard)
+        self._root, self._passes = units.tie(list(self._units.values()), site), 0
+
+    def _wrap(self, block: Any) -> None:
+        """In the place of `nn.Module.compile`, which goes around the block's hooks too."""
+        self._undo.callback(setattr, block, "_compiled_call_impl", block._compiled_call_impl)
+        inner = block._compiled_call_impl or block._call_impl
+        if self._compiling is not None:
+            inner = torch.compile(inner, **self._compiling)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._lender.settle()
+            unit = self._units[block]
+            output = unit.run(inner, *args, **kwargs)
+            if not torch.is_grad_enabled():
+                unit.release()
+            return output
+
+        block._compiled_call_impl = call
+
+    @contextlib.contextmanager
+    def _lending(self, on: bool) -> Iterator[None]:
+        self._tidy()
+        with self._lender.lending(on):
+            try:
+                yield
+            finally:
+                for unit in self._units.values():
+                    unit.release()
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        self._lender.in_step = True
+        try:
+            with self._lender.lending(True):
+                yield
+        finally:
+            self._lender.in_step = False
+
+    def _tidy(self) -> None:
+        """After a pass. One that was broken off has left torch's own state half-way."""
+        for unit in self._units.values():
+            unit.release()
+        worn = self._passes > _PASSES_WITHOUT_BACKWARD
+        if worn or any(unit.is_broken for unit in self._units.values()):
+            kind_of(self.device).wait()
+            with self._lender.lending(False):
+                for unit in self._units.values():
+                    unit.hand_in_gradients()
+                    unit.free()
+                self._make_units()
+            gc.collect()

@@ -1,0 +1,111 @@
+"""Lets each worker gather and reduce what its own code needs, when it needs it.
+
+`fully_shard` assumes that all workers run the same blocks equally often. Ours need not: one has
+fewer pieces, or none, or takes another branch, or has raised. So each collective is preceded by a
+round in which every worker says what it wants, and then all take part in all that was asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.group import Group
+from raytrainer.devices.kinds import kind_of
+from raytrainer.parallel.fsdp import shards as collectives
+from raytrainer.parallel.fsdp.shards import Shard
+
+T = TypeVar("T")
+
+
+class Want(IntEnum):
+    WEIGHTS = 0
+    GRADIENTS = 1  # The last step's, for a hook.
+    SUM = 2
+    PAUSE = 3  # Nothing, until no worker wants anything. It keeps their passes in step.
+    END = 4  # Nothing, until all say so.
+
+
+class Request(NamedTuple):
+    want: Want
+    numbers: tuple[int, ...] = ()  # The shards'. At the end: what this worker has changed.
+
+
+class Service:
+    def __init__(self, group: Group, shards: Sequence[Shard], device: torch.device) -> None:
+        self._group, self._shards, self._device = group, shards, device
+        self._kind = kind_of(device)
+        self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
+        self._unproved = False  # A collective may have been cut short on some device.
+
+    def ask(self, want: Want, shards: Sequence[Shard], perform: Callable[[], T]) -> T:
+        """`perform` is this worker's part in the collective, which it calls in its turn."""
+        own = Request(want, tuple(shard.number for shard in shards))
+        return self._work(self._round(own), own, perform)[0]
+
+    def pause(self) -> None:
+        self._wait(Request(Want.PAUSE))
+
+    def end(self, changes: Sequence[int]) -> bool:
+        """Returns whether all workers have made the same `changes`."""
+        requests = self._wait(own := Request(Want.END, tuple(changes)))
+        if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
+            self._kind.wait()
+            self._group.arrived()
+            self._round(own)
+            self._unproved = False
+        return len(requests) == 1
+
+    def _wait(self, own: Request) -> list[Request]:
+        while True:
+            requests = self._round(own)
+            if all(each.want >= own.want for each in requests):
+                return requests
+            self._work(requests, own, lambda: None)
+
+    def _round(self, own: Request) -> list[Request]:
+        """What the workers want, each thing once. Nearly always it is the same."""
+        mark = hash((own.want.value, own.numbers))
+        self._slots.zero_()[self._group.rank] = mark
+        self._group.all_reduce(self._slots)
+        if set(self._slots.tolist()) == {mark}:
+            return [own]
+        return list(dict.fromkeys(self._group.gather(own)))
+
+    def _work(self, requests: Sequence[Request], own: Request, perform: Callable[[], T]) -> list[T]:
+        results = []
+        try:
+            for request in (each for each in requests if each.want < Want.PAUSE):
+                self._unproved = not self._kind.on_host
+                if request == own:
+                    results.append(perform())
+                else:
+                    self._kind.wait()  # This may be on any of the streams of `fully_shard`.
+                    self._serve(request)
+                    self._kind.wait()
+        except Exception as error:  # The others are inside the collective, and must be let out.
+            if self._kind.is_broken(error):
+                raise
+            self._group.abort()
+            raise GroupBrokenError(f"{type(error).__name__}: {error}") from error
+        return results
+
+    @torch.no_grad()
+    def _serve(self, request: Request) -> None:
+        shards = [self._shards[number] for number in request.numbers]
+        if request.want is Want.SUM:
+            collectives.reduce(self._group, shards, (), self._device)
+        else:
+            rows = [held(shard, request.want) for shard in shards]
+            collectives.gather(self._group, shards, rows, self._device)
+
+
+def held(shard: Shard, want: Want) -> torch.Tensor | None:
+    if want is Want.WEIGHTS:
+        return shard.data
+    with torch._C.DisableTorchFunctionSubclass():
+        return shard.parameter.grad

@@ -1,0 +1,102 @@
+"""Where one worker's model has its parameters: the seam for all that touches them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.comm.group import Group
+from raytrainer.parallel.replicas import checksums
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class Sharding:
+    """As it stands the model is whole, on the device.
+
+    A sharded parameter holds only this worker's rows. That is what the optimizer and our own code
+    see. The user's code runs while the parameters are `lent`, and sees them whole.
+    """
+
+    needs_group = False  # It cannot `place` the model before, and is of no use in another.
+    is_split = False  # Some parameters are.
+    torn = False  # The workers have changed their rows in different ways.
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.group = Group()  # The one that it was placed in.
+
+    def place(self, group: Group) -> None:
+        """Move the model to where it will stay."""
+        for parameter in filter(is_hollow, self.model.parameters()):
+            parameter.data = parameter.data.to(self.device).contiguous()
+        self.model.to(self.device)
+
+    def splits(self, parameter: torch.Tensor) -> bool:
+        return False
+
+    def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        """Of the whole."""
+        return tuple(tensor.shape)
+
+    def marked(self, parameter: torch.Tensor | None, value: Any) -> Any:
+        """A value that goes with a parameter, such as its optimizer state, with `Rows` in it."""
+        return value
+
+    def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
+        """Of such a value for the whole parameter, this worker's part."""
+        return value
+
+    def mark_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """By the parameters' names."""
+        named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
+        return {name: self.marked(named.get(name), value) for name, value in values.items()}
+
+    def cut_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
+        return {name: self.cut(named.get(name), value) for name, value in values.items()}
+
+    def checksums(self, parameters: Sequence[torch.Tensor]) -> list[int]:
+        """Of the whole ones. If any is split, all workers call this."""
+        return checksums(parameters)
+
+    def whole(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+        """From a state dict of rows. All call this, and those that `keep` it get it."""
+        return dict(weights)
+
+    def lent(self, on: bool = True) -> AbstractContextManager[None]:
+        """Around the user's code; or, if not `on`, around ours within it. `serve` must follow."""
+        return _AS_IT_IS
+
+    def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
+        """Call the user's step. `serve` must follow."""
+        return step(compiled, batch)
+
+    def serve(self) -> None:
+        """Give the others what their code needs of this worker, until all have come here."""
+
+    def close(self) -> None:
+        """The model is used no more, except by whoever has lent it to us."""
+
+
+def hollow(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
+    """NaNs that take no memory. Unlike a meta tensor, a parameter's `data` can replace it."""
+    number = torch.zeros((), dtype=dtype, device=device)
+    return (number.fill_(torch.nan) if dtype.is_floating_point else number).expand(tuple(shape))
+
+
+def is_hollow(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided
+        and tensor.numel() > 1
+        and not any(
+            stride
+            for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+            if length > 1
+        )
+    )

@@ -1,0 +1,53 @@
+"""Who holds a spare copy, and when one is due."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from raytrainer import Every
+from raytrainer.control.sparing import Need, SpareTimer, choose_holders, shortage
+
+
+@pytest.mark.parametrize(
+    ("machines", "holders"),
+    [
+        ("a", [0]),
+        ("aaa", [1, 2, 0]),
+        ("aabb", [2, 3, 0, 1]),
+        ("aaab", [3, 3, 3, 0]),
+        ("AAa", [2, 2, 0]),  # Those in capitals are leaving.
+    ],
+)
+def test_a_holder_stays_and_is_on_another_machine(machines, holders):
+    assert (
+        choose_holders([Need(m.lower(), 5, 99, leaving=m.isupper()) for m in machines]) == holders
+    )
+
+
+def test_a_machine_needs_room_for_its_own_shelves_and_its_wards():
+    needs = [Need("a", 30, 100), Need("a", 30, 100), Need("b", 10, 80)]
+    assert shortage(needs, [2, 2, 0]) == (70, 80)
+    needs[2] = needs[2]._replace(held=70)
+    assert shortage(needs, [2, 2, 0]) is None
+
+
+def test_the_timer_leaves_the_training_sixty_times_what_a_copy_takes():
+    at, now = SimpleNamespace(step=0, epoch=0), [0.0]
+    timer = SpareTimer(Every(seconds=30), at, lambda: now[0])
+
+    def due(seconds, **options):
+        at.step, now[0] = at.step + 1, seconds
+        return timer.is_due(**options)
+
+    assert [due(29), due(30, busy=True), due(30)] == [False, False, True]
+    timer.restart(2.0)
+    assert [due(149), due(150)] == [False, True]
+
+
+def test_steps_and_epochs():
+    at = SimpleNamespace(step=0, epoch=0)
+    timer = SpareTimer(Every(steps=3, epochs=2), at)
+    at.step = 2
+    assert (timer.is_due(), timer.is_due(ahead=1)) == (False, True)
+    at.epoch = 2
+    assert timer.is_due(busy=True)

@@ -1,0 +1,104 @@
+"""`predict(output=)` writes Parquet, and goes on where it stopped."""
+
+import kit
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import raytrainer as rt
+
+
+def read(path):
+    return pq.read_table(path).sort_by("index").to_pydict()
+
+
+def uneven(shard):
+    return list(kit.loader(40, 3))[shard.rank * 4 : None if shard.rank else 4]
+
+
+@pytest.mark.parametrize(
+    ("data", "workers", "strategy"),
+    [(kit.loader(41, 4), 0, "ddp"), (kit.loader(41, 4), 3, "fsdp"), (rt.Shards(uneven), 2, "ddp")],
+)
+def test_the_rows_are_those_that_predict_returns(trainer, tmp_path, data, workers, strategy):
+    own, learner = trainer(workers=workers, strategy=strategy), kit.learner(micro_batch_size=1)
+    path = own.predict(learner, data, output=tmp_path / "out")
+    expected = own.predict(learner, data)
+    assert path == str(tmp_path / "out")
+    assert read(path) == {"index": list(range(len(expected))), "preds": expected.tolist()}
+    assert len(rt.ParquetDataset(path)) == len(expected)
+
+
+def test_a_dicts_keys_are_columns_and_a_left_out_piece_keeps_its_place(trainer, tmp_path):
+    def step(model, batch):
+        if batch[0] != 2:
+            rows = torch.ones(2, int(batch[0]), 1, dtype=torch.bfloat16)
+            return {"rows": rows, "name": [f"n{n}" for n in batch], "pair": (batch, batch > 0)}
+
+    trainer().predict(kit.learner(predict_step=step), DataLoader(range(6), 2), output=tmp_path)
+    assert read(tmp_path) == {
+        "index": [0, 1, 4, 5],
+        "rows": [[], [], [[1.0]] * 4, [[1.0]] * 4],
+        "name": ["n0", "n1", "n4", "n5"],
+        "pair": [{"0": n, "1": n > 0} for n in (0, 1, 4, 5)],
+    }
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_second_call_goes_on_where_the_first_failed(trainer, tmp_path, sharded):
+    notes = kit.Notes(tmp_path / "notes")
+
+    def step(model, batch):
+        if 37 in batch and kit.once(tmp_path / "failed"):
+            raise KeyError("the first time")
+        notes.add(*batch.tolist())
+        return batch * 2
+
+    def predict(workers):
+        notes.path.unlink(missing_ok=True)
+        halves = rt.Shards(
+            lambda shard: DataLoader(range(shard.rank * 20, shard.rank * 20 + 20), 2)
+        )
+        data = halves if sharded else DataLoader(range(40), 4)
+        trainer(workers=workers).predict(
+            kit.learner(predict_step=step), data, output=tmp_path / "o"
+        )
+        return sorted(n for row in notes.rows() for n in row)
+
+    with pytest.raises(rt.TrainingError, match="the first time"):
+        predict(2)
+    again = predict(2 if sharded else 3)
+    assert 37 in again
+    assert 0 not in again
+    assert predict(2) == []
+    assert read(tmp_path / "o") == {"index": list(range(40)), "preds": list(range(0, 80, 2))}
+
+
+def test_a_folder_with_anything_else_is_refused_and_left_alone(trainer, tmp_path):
+    folder = tmp_path / "out"
+    before = read(trainer().predict(kit.learner(), kit.loader(), output=folder))
+    for seed, data, cause in [
+        (1, kit.loader(), "set of weights"),
+        (0, kit.loader(9), "data length"),
+        (0, DataLoader(kit.Noisy(22), 8), "first batch"),
+    ]:
+        with pytest.raises(rt.ConfigError, match=f"another {cause}"):
+            trainer(seed=seed).predict(kit.learner(), data, output=folder)
+    with pytest.raises(rt.ConfigError, match="holds other files"):
+        trainer().predict(kit.learner(), kit.loader(), output=tmp_path)
+    assert read(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("preds", "message"),
+    [
+        (torch.ones(3), "3 predictions for 8 samples"),
+        ({"index": torch.ones(8)}, "a key 'index'"),
+        ([object()] * 8, "cannot be written as Parquet"),
+    ],
+)
+def test_predictions_without_a_row_for_each_sample(trainer, tmp_path, preds, message):
+    learner = kit.learner(predict_step=lambda model, batch: preds)
+    with pytest.raises(rt.ConfigError, match=message):
+        trainer().predict(learner, kit.loader(), output=tmp_path)

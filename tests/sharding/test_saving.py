@@ -1,0 +1,112 @@
+"""All workers write a checkpoint, and any others go on from it."""
+
+import os
+from pathlib import Path
+
+import kit
+import nets
+import pytest
+import strikes
+import torch
+from nets import Block, Net
+
+import raytrainer as rt
+
+SHARDED = {"workers": 3, "strategy": "fsdp"}
+
+
+def test_a_run_moves_between_worker_counts_and_strategies(trainer):
+    learner, data = nets.learner(ema=0.5), kit.loader()
+    ways = [
+        (3, "fsdp"),
+        (2, "zero1"),
+        (2, "fsdp"),
+        (2, "ddp"),
+        (4, rt.FSDP(replicas=2)),
+        (0, "ddp"),
+    ]
+    for steps, (workers, strategy) in enumerate(ways, 1):
+        own = trainer(name="r", max_steps=2 * steps, workers=workers, strategy=strategy)
+        result = own.fit(learner, data)
+    kit.assert_close(result.model, trainer(max_steps=12).fit(learner, data).model, 2e-5)
+
+
+def test_each_worker_writes_whole_tensors_in_hugging_faces_layout(trainer):
+    result = trainer(**SHARDED).fit(nets.learner(), kit.loader())
+    parts = [f"{kind}-0000{n}-of-00003.safetensors" for kind in ("model", "state") for n in "123"]
+    others = ["manifest.json", "model.safetensors.index.json", "state.json"]
+    assert sorted(os.listdir(result.checkpoint_path)) == sorted(parts + others)
+    kit.assert_close(
+        nets.stored_weights(result.checkpoint_path), nets.plain_loop(kit.loader()), 2e-5
+    )
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "main"])
+def test_replicated_weights_stay_in_one_file(trainer, strategy):
+    result = trainer(workers=2, strategy=strategy).fit(nets.learner(), kit.loader())
+    assert [path.name for path in Path(result.checkpoint_path).glob("model*")] == [
+        "model.safetensors"
+    ]
+
+
+def test_a_stop_within_an_epoch_resumes_to_the_same_bits(trainer):
+    strikes.fit(trainer, kit.stop_at(5), name="r", **SHARDED)
+    strikes.assert_same_end(
+        strikes.fit(trainer, name="r", **SHARDED), strikes.fit(trainer, **SHARDED)
+    )
+
+
+@pytest.mark.parametrize("name", ["model-00002-*", "state-00003-*", "model.*.json"])
+def test_any_damaged_part_sends_the_run_to_the_checkpoint_before(trainer, name):
+    first = trainer(name="r", epochs=2, **SHARDED).fit(nets.learner(), data := kit.loader())
+    (path,) = Path(first.checkpoint_path).glob(name)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    events = kit.Events()
+    result = trainer(name="r", epochs=3, progress=events, **SHARDED).fit(nets.learner(), data)
+    assert events.of(rt.RunStarted)[0].step == 3
+    kit.assert_close(result.model, nets.plain_loop(data, epochs=3), 2e-5)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "hook", "validation"])
+def test_an_error_on_one_worker_saves_the_last_step(trainer, tmp_path, where):
+    def fail(here, step):
+        context = rt.context()
+        if (here, context.step, context.rank) == (where, step, 1) and kit.once(tmp_path / "failed"):
+            raise KeyError("the first time")
+
+    class Brittle(Block):
+        def forward(self, inputs):
+            fail(*(("forward", 4) if self.training else ("validation", 3)))
+            if (output := super().forward(inputs)).requires_grad:
+                output.register_hook(lambda _: fail("backward", 4))
+            return output + 0
+
+    def look(context):
+        fail("hook", 3)
+        context.log("slope", context.model.stem.weight.grad.sum())
+
+    def fit(name):
+        own = trainer(name=name, epochs=2, callbacks=[kit.At(3, look)], **SHARDED)
+        return own.fit(nets.learner(model=lambda: Net(Brittle)), kit.loader(), kit.loader())
+
+    with pytest.raises(rt.TrainingError, match=r"Worker 1 failed.*KeyError.*step 3 stands"):
+        fit("r")
+    resumed, whole = fit("r"), fit("whole")
+    kit.assert_same_bits(resumed.model, whole.model)
+    assert resumed.history == whole.history
+
+
+def test_a_step_with_collectives_of_its_own(trainer):
+    def step(model, batch):
+        torch.distributed.all_reduce(count := torch.ones(()))
+        if (rt.context().step, rt.context().rank) == (3, 1):
+            raise KeyError(count.item())
+        return kit.mse(model, batch)
+
+    learner, data = nets.learner(step=step, lockstep=True), kit.loader(24)
+    with pytest.raises(rt.TrainingError, match=r"KeyError: 2.0.*step 2 stands"):
+        trainer(workers=2, strategy="fsdp").fit(learner, data)
+
+
+def test_check_takes_a_sharded_trainer(trainer, pool):
+    assert trainer(strategy="fsdp").check(nets.learner(), kit.loader()).findings == []
