@@ -1,7 +1,7 @@
 """Injects seeded faults into runs, and checks that they change nothing.
 
 The runs sum in the default way on a fixed count of workers, or deterministically on a range of
-them; under "ddp" and "zero1"; with EMA, BatchNorm, metric objects and a callback that has state.
+them; under "ddp", "zero1" and "fsdp"; with EMA, BatchNorm, metric objects and a callback that has state.
 A fault strikes at a random time or at a named point. Every run must end with the weights,
 history, steps and kept checkpoints of an unbroken run, as one FINISHED run of a real MLflow
 server that has each point once, and no driver may leave a process behind. Only train metrics
@@ -33,13 +33,21 @@ from faults import stage, traces
 from faults.kinds import FREQUENT, KINDS, OF_DEVICES, OUTAGE
 
 # Workers, strategy and `deterministic`. Without that, only one count of workers gives equal bits.
-SHAPES = [(2, "ddp", False), (2, "zero1", False), ((1, 3), "ddp", True), ((1, 2), "zero1", True)]
+SHAPES = [
+    (2, "ddp", False),
+    (2, "fsdp", False),
+    (2, "zero1", False),
+    ((1, 3), "ddp", True),
+    ((1, 2), "zero1", True),
+    (3, "fsdp", False),
+]
 # On GPUs there is a fourth: whether the batch norm is synchronised.
 GPU_SHAPES = [
     (4, "ddp", False, False),
     (4, "ddp", False, True),
     ((1, 4), "ddp", True, False),
     (4, "zero1", False, False),
+    (4, "fsdp", False, False),
 ]
 STEPS_A_FAULT = 80
 SPARE_STEPS = 500  # No fault comes later, so that the run outlasts its recovery.
@@ -92,6 +100,7 @@ def campaign(scratch, options):
     kinds = [kind for kind in KINDS if options.gpus or kind not in OF_DEVICES]
     faults = deal(options.faults, report.chosen(kinds, options.only), random.Random(options.seed))
     shapes = GPU_SHAPES if options.gpus else [(*shape, False) for shape in SHAPES]
+    shapes = [shape for shape in shapes if options.strategy in (None, shape[1])]
     per_run = options.per_run or min(25, math.ceil(options.faults / 2))
     steps = per_run * STEPS_A_FAULT + SPARE_STEPS
     server = stage.Server(scratch)
@@ -107,16 +116,16 @@ def campaign(scratch, options):
         return run
 
     @functools.cache
-    def unbroken(workers, deterministic, synced):
-        run = launch(
-            f"unbroken-{workers}{'-synced' * synced}", workers, "ddp", deterministic, synced
-        )
+    def unbroken(workers, strategy, deterministic, synced):
+        name = f"unbroken-{workers}-{strategy}{'-synced' * synced}"
+        run = launch(name, workers, strategy, deterministic, synced)
         run.finish()
         return traces.read(run)
 
     hits = Counter()
     for number, (workers, strategy, deterministic, synced) in enumerate(cycle(shapes), 1):
-        expected = unbroken(0 if deterministic else workers, deterministic, synced)
+        alike = strategy if strategy == "fsdp" else "ddp"  # That one sums in another order.
+        expected = unbroken(0 if deterministic else workers, alike, deterministic, synced)
         run = launch(f"run-{number}", workers, strategy, deterministic, synced)
         hits.update(torment(run, faults, per_run))
         run.finish()
@@ -129,6 +138,7 @@ def main():
     parser = report.parser(__doc__, only=KINDS)
     parser.add_argument("--faults", type=int, default=100, help="default: %(default)s")
     parser.add_argument("--gpus", action="store_true", help="train on four GPUs")
+    parser.add_argument("--strategy", choices=["ddp", "zero1", "fsdp"], help="only runs of this")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--per-run", type=int, help="faults in one run; default: up to 25")
     parser.add_argument("--stall-seconds", type=float, default=5, help="raise it on a busy machine")

@@ -2,6 +2,9 @@
 
 Paragraphs differ in length, so the step says how many tokens its loss is a mean over. Every token
 then counts the same, whatever the batch size and the number of workers.
+
+The model is built without memory and filled from its files, so with `--strategy fsdp` no worker
+ever holds all of it.
 """
 
 import argparse
@@ -12,10 +15,11 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub import snapshot_download
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import raytrainer as rt
 
@@ -35,6 +39,14 @@ def load(args):
         raise SystemExit("The text needs at least two paragraphs, with a blank line between them.")
     held_out = max(len(sequences) // 10, 1)
     return sequences[held_out:], sequences[:held_out]
+
+
+def files(model):
+    return (
+        model
+        if Path(model).is_dir()
+        else snapshot_download(model, allow_patterns="model*.safetensors*")
+    )
 
 
 def collate(sequences):
@@ -63,6 +75,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=16, help="over all workers")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--strategy", choices=["ddp", "zero1", "fsdp"], default="ddp")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--name")
     parser.add_argument("--storage-path", default="runs")
@@ -71,8 +84,10 @@ def main():
     train, valid = load(args)
     train = DataLoader(train, batch_size=args.batch_size, shuffle=True, collate_fn=collate)
     valid = DataLoader(valid, batch_size=args.batch_size, collate_fn=collate)
+    config = AutoConfig.from_pretrained(args.model)
     learner = rt.Learner(
-        model=lambda: AutoModelForCausalLM.from_pretrained(args.model),
+        model=lambda: AutoModelForCausalLM.from_config(config),
+        init=files(args.model),
         step=step,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.LinearLR(
@@ -86,6 +101,7 @@ def main():
         storage_path=args.storage_path,
         epochs=args.epochs,
         workers=args.workers,
+        strategy=args.strategy,
         metrics={"valid/perplexity": Perplexity(ignore_index=IGNORED)},
         params={"model": args.model, "lr": args.lr},
     )

@@ -8,6 +8,7 @@ import os
 import socket
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -72,6 +73,27 @@ def keep_freed_memory() -> None:
             libc = ctypes.CDLL("libc.so.6")
             libc.mallopt(mmap_threshold, 32 << 20)
             libc.mallopt(trim_threshold, 512 << 20)
+
+
+class Trimmer:
+    """Keeps this process's size near the most that it has really needed.
+
+    glibc seldom fits an aligned block into the hole that one of the same size has left. So blocks
+    that come and go leave holes of several times the memory in use, and those stay resident.
+    """
+
+    _SLACK_BYTES = 32 << 20
+
+    def __init__(self, wanted: bool) -> None:
+        self._process, self._needed = psutil.Process(), 0
+        self._trim: Any = None
+        with contextlib.suppress(OSError, AttributeError):
+            self._trim = ctypes.CDLL("libc.so.6").malloc_trim if wanted else None
+
+    def __call__(self) -> None:
+        if self._trim and self._process.memory_info().rss > self._needed + self._SLACK_BYTES:
+            self._trim(0)
+            self._needed = max(self._needed, self._process.memory_info().rss)
 
 
 def is_users_file(path: str) -> bool:

@@ -20,8 +20,8 @@ def fit_plain(trainer, **settings):
     return own.fit(learner, kit.loader(shuffle=True), kit.loader())
 
 
-def fit_split(trainer, callbacks=(), **settings):
-    """`zero1-N`: stopped after step 7, with state on each of two workers."""
+def fit_split(trainer, callbacks=(), strategy="zero1", **settings):
+    """`zero1-N` and `fsdp-N`: stopped after step 7, with state on each of two workers."""
     learner = kit.learner(
         model=lambda: nn.Sequential(nn.BatchNorm1d(4), kit.noisy_model()),
         optimizer=kit.adamw,
@@ -32,7 +32,7 @@ def fit_split(trainer, callbacks=(), **settings):
     own = trainer(
         epochs=4,
         workers=2,
-        strategy="zero1",
+        strategy=strategy,
         metrics={"train/mae": tm.MeanAbsoluteError()},
         callbacks=[kit.Counter(), *callbacks],
         **settings,

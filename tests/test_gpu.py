@@ -335,3 +335,13 @@ def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
         kinds.kind_of.cache_clear()
     assert_close(result.model, plain_loop(loader()))
     assert type(kinds.kind_of(torch.device("mps"))) is kinds.Kind
+
+
+def test_fsdp_with_offload_on_one_gpu_is_the_plain_loop(on_gpu):
+    def look(context):
+        (state, *_) = context.optimizer.state.values()
+        assert state["momentum_buffer"].is_cpu
+
+    own = on_gpu(strategy=rt.FSDP(offload=True), epochs=2, callbacks=[kit.At(1, look)])
+    result = own.fit(learner(clip_norm=0.5), loader(50), loader(9))
+    assert_close(result.model, plain_loop(loader(50), 2, clip_norm=0.5))

@@ -116,5 +116,5 @@ def test_the_language_example_counts_tokens_alike_however_they_are_batched(examp
     sizes = {"vocab_size": 5, "n_embd": 8, "n_layer": 1, "n_head": 1}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(tmp_path)
     common = ["finetune_lm.py", "--model", tmp_path, "--paragraphs", 90, "--lr", 0.02]
-    before, after = example(*common, "--workers", 2, "--batch-size", 7)[1]
+    before, after = example(*common, "--workers", 2, "--batch-size", 7, "--strategy", "fsdp")[1]
     assert after < before == example(*common, "--workers", 0, "--batch-size", 16)[1][0]

@@ -21,7 +21,7 @@ def read(run):
         "returned weights": list((run.folder / "weights.safetensors").read_bytes()),
         "kept steps": [each.step for each in stored.checkpoints],
         "kept weights": [
-            _digest(Path(each.path, "model.safetensors")) for each in stored.checkpoints
+            _digest(sorted(Path(each.path).glob("model*"))) for each in stored.checkpoints
         ],
         "kept metrics": [each.metrics for each in stored.checkpoints],
         "returned history": json.loads((run.folder / "history.json").read_text()),
@@ -55,8 +55,8 @@ def _same(name, found, expected, lossy):
     return found == expected
 
 
-def _digest(path):
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _digest(paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _in_mlflow(run):

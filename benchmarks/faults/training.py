@@ -106,7 +106,9 @@ def train(name, steps, workers, strategy, deterministic, device, synced, stall_s
         metrics={"accuracy": Accuracy("multiclass", num_classes=10)},
         validate_every=rt.Every(epochs=1, steps=20),
         checkpoints=rt.Checkpoints(every=rt.Every(epochs=1, steps=SAVE_STEPS), keep=[owed]),
-        recovery=rt.Recovery(max_failures=9, stall_seconds=stall_seconds),
+        recovery=rt.Recovery(
+            max_failures=9, stall_seconds=stall_seconds, spare_every=rt.Every(steps=4)
+        ),
         loggers=[rt.MLflow(mlflow, experiment=name, every_steps=1)],
         progress="plain",
         callbacks=[Stateful(), Ambush(Path.cwd()), Paced(Pace(Path.cwd()))],

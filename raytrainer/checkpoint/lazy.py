@@ -81,7 +81,7 @@ class Lazy:
         return Lazy(self.dtype, (rows.stop - rows.start, *self.shape[1:]), tuple(extents))
 
     def read(self) -> torch.Tensor:
-        return self.read_into(torch.empty(self.shape, dtype=self.dtype))
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
         if not (target.is_cpu and target.is_contiguous() and target.dtype == self.dtype):

@@ -38,23 +38,28 @@ class Depot:
         family = socket.getaddrinfo(host, 0)[0][0]
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self._handlers = handlers
-        self._open = {self._listener}
+        self._open, self._closed = {self._listener}, threading.Event()
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         _in_background(self._accept)
 
     def close(self) -> None:
+        self._closed.set()
         for each in list(self._open):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # This wakes its thread, which closes it.
 
     def _accept(self) -> None:
-        with self._listener, contextlib.suppress(OSError):
-            while True:
-                _in_background(self._answer, self._listener.accept()[0])
+        with self._listener:
+            while not self._closed.is_set():
+                try:
+                    _in_background(self._answer, self._listener.accept()[0])
+                except OSError:  # It is closed, or short of descriptors for a moment.
+                    self._closed.wait(0.05)
 
     def _answer(self, caller: socket.socket) -> None:
         self._open.add(caller)
         with caller, contextlib.suppress(OSError):
+            caller.settimeout(None)  # Whatever default the user's code has set.
             caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             key = self.address.key
             known = hmac.compare_digest(bytes(_fill(caller, len(key), _give_up)), key)

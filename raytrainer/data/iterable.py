@@ -34,7 +34,9 @@ class IterableFeed(SourcedFeed):
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [len(batch) if self.batch_size else 1 for batch in window]
-            mark = fingerprint([lengths, window[0] if first else None]) if cut.size > 1 else 0
+            mark = (
+                fingerprint([lengths, window[0] if first else None]) if first or cut.size > 1 else 0
+            )
             pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut))
             yield Window(pieces, len(window), fingerprint=mark)
             start, first = start + len(window), False

@@ -68,8 +68,12 @@ class ReadyFeed(SourcedFeed):
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [self._rows(batch) for batch in window]
-            contents = fingerprint(window[0]) if first and cut.size > 1 else 0
-            mark = fingerprint([lengths, 0 if self._indexed else contents]) if cut.size > 1 else 0
+            contents = fingerprint(window[0]) if first else 0
+            mark = (
+                fingerprint([lengths, 0 if self._indexed else contents])
+                if first or cut.size > 1
+                else 0
+            )
             if all(lengths):
                 pieces = [
                     Piece(number, high - low, sliced(window[index], low, high, lengths[index]))

@@ -11,9 +11,14 @@ import torch
 from torch import nn
 
 from raytrainer.comm.group import Group
+from raytrainer.errors import ConfigError
 from raytrainer.parallel.replicas import checksums
 
 _AS_IT_IS = contextlib.nullcontext()
+
+
+class UnlikeError(ConfigError):
+    """The workers' code has not done the same. An error on one of them would explain that."""
 
 
 class Sharding:
@@ -25,7 +30,6 @@ class Sharding:
 
     needs_group = False  # It cannot `place` the model before, and is of no use in another.
     is_split = False  # Some parameters are.
-    torn = False  # The workers have changed their rows in different ways.
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device

@@ -68,12 +68,24 @@ def put(
 ) -> Any:
     """Load what there is. Without the `saved` versions, the weights are of this very code."""
     own = model.state_dict()
-    state: Any = OrderedDict((k, _streamed(v, own.get(k))) for k, v in weights.items())
+    modules = model.named_modules(remove_duplicate=False)
+    custom = tuple(name and f"{name}." for name, module in modules if _loads_its_own_way(module))
+    state: Any = OrderedDict(
+        (name, _streamed(value, None if name.startswith(custom) else own.get(name)))
+        for name, value in weights.items()
+    )
     state._metadata = getattr(own, "_metadata", {})
     if saved is not None:
         for name in state._metadata:
             state._metadata[name] = saved.get(plain_name(f"{name}."), {"version": 1})
     return model.load_state_dict(state, strict=False)
+
+
+def _loads_its_own_way(module: nn.Module) -> bool:
+    """Such code must find its tensors as they were, and apart from those that it is given."""
+    methods = (module._load_from_state_dict, module.load_state_dict)
+    torchs = all(getattr(each, "__module__", "").startswith("torch.nn.modules") for each in methods)
+    return not torchs or bool(module._load_state_dict_pre_hooks)
 
 
 def _streamed(value: Any, target: Any) -> Any:

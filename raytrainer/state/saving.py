@@ -85,7 +85,10 @@ class Saver:
             self._writer.submit(partial(self._write, label, self.snapshots.sparing))
 
     def keep_spare(self, state: TrainState, parallel: Parallelism, leaving: bool = False) -> bool:
-        """All call this. False if there is no room for one."""
+        """All call this. False if there can be none."""
+        if why := max(parallel.group.gather(state.why_unstorable(parallel))):
+            self.snapshots.do_without(why)
+            return False
         return self._take(state, parallel, spare=True, leaving=leaving) is not None
 
     def check(self) -> None:

@@ -93,7 +93,13 @@ class Scribes:
             if label.generation != self._board.generation:
                 raise GroupBrokenError("The next group has looked at the storage already")
             share = {name: list(map(extent, runs)) for name, runs in orders.items()}
-            return self._write(self._checkpoints / folder, share)
+            try:
+                return self._write(self._checkpoints / folder, share)
+            except Exception as error:
+                if isinstance(error.__cause__, OSError):
+                    raise
+                # Not the storage: this worker has been replaced, or its node is going.
+                raise GroupBrokenError(str(error)) from None
 
     def _write(self, folder: Files, share: Share) -> Entries:
         entries: Entries = {}

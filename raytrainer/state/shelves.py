@@ -99,7 +99,7 @@ class Shelves:
 
     @property
     def nbytes(self) -> int:
-        return sum(len(memory) for _, memory in self._held.values())
+        return sum(len(memory) for _, memory in list(self._held.values()))
 
     def put(self, label: Label, owner: int, packed: Packed) -> None:
         memory = self._memory(packed.index.size)
@@ -126,7 +126,7 @@ class Shelves:
     def clear(self, *, but: Label | None = None, reuse: tuple[int, ...] = ()) -> None:
         """Memory of the sizes to `reuse` is kept for the next shelves: new pages cost time."""
         wanted = [_room(size) for size in reuse]
-        freed = [memory for (label, _), (_, memory) in self._held.items() if label != but]
+        freed = [memory for (label, _), (_, memory) in list(self._held.items()) if label != but]
         freed, self._unused = freed + self._unused, []
         for memory in freed:
             if len(memory) in wanted:

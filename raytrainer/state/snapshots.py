@@ -100,14 +100,17 @@ class Snapshots:
         if self._fetching is not None:
             self._fetching.join()
 
-    def _fits(self, needs: Sequence[Need], holders: Sequence[int]) -> bool:
-        if (short := shortage(needs, holders)) and not self._said:
+    def do_without(self, why: str) -> None:
+        if not self._said:
             self._said = True
+            cost = "So a lost worker will cost the steps since the last checkpoint."
+            self._outbox.note(f"{why} There is no spare copy. {cost}", "WARNING")
+
+    def _fits(self, needs: Sequence[Need], holders: Sequence[int]) -> bool:
+        if short := shortage(needs, holders):
             needed, free = (f"{size / 1e9:.1f} GB" for size in short)
-            self._outbox.note(
-                f"A spare copy would take {needed} of a machine's {free} of free memory, so there "
-                "is none. A lost worker will cost the steps since the last checkpoint.",
-                "WARNING",
+            self.do_without(
+                f"A spare copy would take {needed} of a machine's {free} of free memory."
             )
         return short is None
 

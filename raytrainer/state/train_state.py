@@ -10,6 +10,7 @@ from raytrainer.checkpoint import codec
 from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
+from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.metrics.tally import Tally, for_split
 from raytrainer.parallel.buffers import Buffers
@@ -61,7 +62,7 @@ class TrainState:
         model, device, self.sharding = sharding.model, sharding.device, sharding
         self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
         self._device, self._warn = device, outbox.warn
-        self._whole = True
+        self.whole = True  # No change has been left half made.
         self.touched = False  # It is no longer as it was built.
         self._schedule_every = learner.schedule_every
         self.epoch_steps = feed.batches and -(-feed.batches // learner.grad_accumulation)
@@ -103,15 +104,6 @@ class TrainState:
             outbox.warn(text)
 
     @property
-    def whole(self) -> bool:
-        """No change has been left half made."""
-        return self._whole and not self.sharding.torn
-
-    @whole.setter
-    def whole(self, value: bool) -> None:
-        self._whole = value
-
-    @property
     def run_total(self) -> int | None:
         """The run's steps, as far as they are known or have been learnt."""
         at = self.position
@@ -144,6 +136,15 @@ class TrainState:
             codec.pack(self.model.state_dict(), "model.state_dict()")
             codec.pack(self.optimization.state_dict(), "the optimizer's state")
             codec.pack(self.strategy.state_dict(), "strategy.state_dict()")
+
+    def why_unstorable(self, parallel: Parallelism) -> str:
+        """Why no snapshot can be taken. A run with checkpoints would have been refused for it."""
+        try:
+            for name, (part, _) in () if self._plan.checkpoints else self._parts(parallel).items():
+                codec.pack(part.state_dict(), name)
+        except ConfigError as error:
+            return str(error)
+        return ""
 
     def survey(self) -> None:
         """List the model's buffers and modules, to which `on_start` may have added."""

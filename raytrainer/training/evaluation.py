@@ -100,7 +100,8 @@ class Evaluator:
         """None are left to return."""
 
         def visit(window: int, piece: Piece) -> None:
-            output.add(window, piece, self._preds(piece))
+            if window >= output.done:
+                output.add(window, piece, self._preds(piece))
 
         if output.open():
             if not self._cover(feed, visit, output.start_over, None, output):
@@ -164,6 +165,9 @@ class Evaluator:
         cut = self.piece_size.cut(self.group.rank, self.group.size)
         reader = Reader(partial(feed.read, 0, own.windows, cut), self.context.device, self.activity)
         while True:
+            if legs and not own.windows:
+                with self.faults.held(self.where):
+                    legs.see_first(reader.current())
             self._try_leg(feed, visit, own, reader, legs.start + legs.length if legs else math.inf)
             passes: list[_Pass] = self.faults.agree(own)
             got_there = all(each.whole or each.paused for each in passes)

@@ -20,6 +20,7 @@ from raytrainer.errors import (
     RaytrainerError,
     TrainingError,
 )
+from raytrainer.parallel.sharding import UnlikeError
 
 _OURS = os.path.dirname(raytrainer.__file__) + os.sep
 
@@ -39,6 +40,7 @@ class Failure:
     echo: bool = False
     where: str = ""  # Such as "in validation". Without it, in the step.
     lost: bool = False  # The device is to blame, so this worker is replaced.
+    second: bool = False  # It is to be reported only if no other worker has failed.
 
     @classmethod
     def of(
@@ -55,7 +57,8 @@ class Failure:
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = "".join(traceback.format_exception(error))
-        return cls(rank, step, summary, trace, pickled, echo and not lost, where, lost)
+        second = isinstance(error, UnlikeError)
+        return cls(rank, step, summary, trace, pickled, echo and not lost, where, lost, second)
 
     def error(self, original: BaseException | None = None) -> BaseException:
         """What `fit` raises. `original` is the exception itself, if it is from this process."""
@@ -82,7 +85,9 @@ class FailedError(BaseException):
     """All workers raise this together, once they have agreed on the failure to report."""
 
     def __init__(self, failures: list[Failure]) -> None:
-        self.failure = min(failures, key=lambda failure: (failure.echo, failure.rank))
+        self.failure = min(
+            failures, key=lambda failure: (failure.echo, failure.second, failure.rank)
+        )
 
 
 def _drop_our_frames(error: BaseException) -> None:

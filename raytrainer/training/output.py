@@ -5,6 +5,7 @@ After each leg, worker 0 notes how far all have got. A later call removes what l
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import re
 import time
@@ -18,7 +19,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrainer.comm.group import Group
-from raytrainer.data.feed import Feed, Piece
+from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.data.nested import fingerprint, tensors_in
 from raytrainer.data.parquet.columns import table_of
 from raytrainer.errors import ConfigError
 from raytrainer.storage.files import Files, naming
@@ -34,8 +36,11 @@ _LEG_BYTES = 64 << 20
 class OutputFolder:
     """Every worker makes the same calls, but for `add`.
 
-    `identity` is what the predictions depend on. If the data has its own split, a row's place is
-    known only at the end. Until then the files are drafts, with each worker's own numbering.
+    `identity` is what the predictions depend on. If that lacks the first batch, the data is a
+    stream: a later call reads it from its start, and compares the first window when it comes.
+
+    If the data has its own split, a row's place is known only at the end. Until then the files are
+    drafts, with each worker's own numbering.
     """
 
     files: Files
@@ -43,25 +48,47 @@ class OutputFolder:
     group: Group
     faults: Faults
     identity: dict[str, Any]
+    call: str
     guard: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.start, self.length = 0, 1  # The next leg's windows.
-        self._counts = [0] * (self.group.size if self.feed.own_split else 1)  # Of samples so far.
+        self._is_stream, self._first = self.identity["first batch"] is None, 0
+        self._noted: dict[str, Any] = {
+            "identity": self.identity,
+            "windows": 0,
+            "counts": [0] * (self.group.size if self.feed.own_split else 1),  # Of samples.
+            "firsts": None,  # The fingerprints of the first window.
+            "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
+            "settled": 0,  # The parts from this window on have that schema.
+            "complete": False,
+        }
         self._tables: list[tuple[tuple[int, int], int, pa.Table | None]] = []
         self._began = time.monotonic()
 
+    @property
+    def done(self) -> int:
+        return int(self._noted["windows"])
+
     def open(self) -> bool:
-        """Returns whether anything is left to do."""
-        noted = self.faults.on_first(self._take_up)
+        """Returns whether the data must be read."""
+        self._noted = self.faults.on_first(self._take_up)
         with self._all_doing("read"):
-            if self.files.read_json(_PROGRESS).get("call") != noted["call"]:
+            if self.files.read_json(_PROGRESS) != self._noted:
                 raise ConfigError(
                     f"output: worker {self.group.rank} does not see {self.files} as worker 0 does. "
                     "Use a shared folder or an object store."
                 )
-        self.start, self._counts = noted["windows"], noted["counts"]
-        return not noted["complete"]
+        compares = self._is_stream and self.feed.resumable
+        self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
+        return compares or not self._noted["complete"]
+
+    def see_first(self, window: Window | None) -> None:
+        if window is not None and self._is_stream:
+            own = [[piece.batch, tensors_in(piece.batch)] for piece in window.pieces]
+            self._first = fingerprint(
+                own if self.feed.own_split else [window.fingerprint, window.contents]
+            )
 
     def add(self, window: int, piece: Piece, preds: Any) -> None:
         """Without `preds`, the piece's samples are left out."""
@@ -78,84 +105,117 @@ class OutputFolder:
         self._tables = []
 
     def end_leg(self) -> None:
-        own = [(place, samples) for place, samples, _ in self._tables]
-        size = sum(table.nbytes for *_, table in self._tables if table is not None)
-        pieces, sizes, seconds = zip(
-            *self.group.gather((own, size, time.monotonic() - self._began)), strict=True
+        noted, counts = self._noted, self._noted["counts"]
+        tables = [table for *_, table in self._tables if table is not None]
+        own = (
+            [(place, samples) for place, samples, _ in self._tables],
+            list({table.schema: None for table in tables}),
+            self._first,
+            _LEG_BYTES / max(sum(table.nbytes for table in tables), 1),
+            _LEG_SECONDS / max(time.monotonic() - self._began, 1e-9),
         )
-        firsts = {}
-        for place, rank, samples in sorted(
-            (place, rank, samples) for rank, held in enumerate(pieces) for place, samples in held
-        ):
-            counter = rank if self.feed.own_split else 0
-            firsts[place, rank] = self._counts[counter]
-            self._counts[counter] += samples
+        pieces, schemas, firsts, *rooms = zip(*self.group.gather(own), strict=True)
         with self._all_doing("write to"):
-            tables = [
-                table.add_column(0, "index", [firsts[place, self.group.rank] + np.arange(samples)])
-                for place, samples, table in self._tables
-                if table is not None
-            ]
+            if self._is_stream and self.start == 0:
+                self._compare(list(firsts[: len(counts)]))
+            schema = self._widened([schema for each in schemas for schema in each])
+            places = {}
+            for place, rank, samples in sorted(
+                (place, rank, samples)
+                for rank, held in enumerate(pieces)
+                for place, samples in held
+            ):
+                counter = rank if self.feed.own_split else 0
+                places[place, rank] = counts[counter] + np.arange(samples)
+                counts[counter] += samples
             if tables:
+                index = [places[p, self.group.rank] for p, _, t in self._tables if t is not None]
                 draft = "_" if self.feed.own_split else ""
                 name = f"{draft}part-{self.start:012d}-{self.group.rank:05d}.parquet"
-                self._write(name, pa.concat_tables(tables, promote_options="permissive"))
-        self.start, self._tables, self._began = self.start + self.length, [], time.monotonic()
-        room = min(2, _LEG_BYTES / max(*sizes, 1), _LEG_SECONDS / max(*seconds, 1e-9))
-        self.length = max(int(self.length * room), 1)
-        self.faults.on_first(self._note)
+                self._write(name, np.concatenate(index), tables, schema)
+        wrote, self.start = self.start >= self.done, self.start + self.length
+        self.length = max(int(self.length * min(2, *map(min, rooms))), 1) if wrote else 1
+        self._tables, self._began = [], time.monotonic()
+        if wrote and not noted["complete"]:
+            noted["windows"] = self.start
+            self.faults.on_first(self._note)
 
     def finish(self) -> None:
+        """Give the drafts their places, and the early parts the columns that came later."""
+        noted = self._noted
+        if noted["complete"]:
+            return
+        parts = self.faults.on_first(lambda: [part[0] for part in self._parts()])
         with self._all_doing("write to"):
-            for name in self._drafts(self.group.rank):
-                table = pq.read_table(pa.BufferReader(self.files.read(name)))
-                index = table["index"].to_numpy() + sum(self._counts[: self.group.rank])
-                self._write(name[1:], table.set_column(0, "index", [index]))
-        self.faults.on_first(lambda: self._note(complete=True))
+            for part in filter(
+                None, map(_PART.fullmatch, parts[self.group.rank :: self.group.size])
+            ):
+                draft = part[0].startswith("_")
+                if draft or (not self.feed.own_split and int(part[1]) < noted["settled"]):
+                    table = pq.read_table(pa.BufferReader(self.files.read(part[0])))
+                    index = table["index"].to_numpy() + draft * sum(noted["counts"][: int(part[2])])
+                    rest = [table.drop_columns("index")]
+                    self._write(part[0].lstrip("_"), index, rest, self._widened([]))
+        noted["complete"] = True
+        self.faults.on_first(self._note)
 
     def _take_up(self) -> dict[str, Any]:
         with naming(self.files, "write to"):
-            noted, names = self.files.read_json(_PROGRESS), self.files.names()
-            if not noted and any(not name.startswith(".") for name in names):
+            before = self.files.read_json(_PROGRESS)
+            if not before and any(not name.startswith(".") for name in self.files.names()):
                 raise ConfigError(f"output: {self.files} holds other files. Use an empty folder.")
-            for key, value in self.identity.items() if noted else ():
-                if noted.get("identity", {}).get(key) != value:
-                    raise ConfigError(
-                        f"output: {self.files} holds predictions with another {key}. Remove it, or "
-                        "use another folder."
-                    )
-            complete = noted.get("complete", False)
-            same_split = self.feed.resumable and len(noted.get("counts", ())) == len(self._counts)
-            if complete or same_split:
-                self.start, self._counts = noted["windows"], noted["counts"]
-            noted = self._note(complete)
-            for part in () if complete else filter(None, map(_PART.fullmatch, names)):
-                if int(part[1]) >= self.start:
+            for key, value in self.identity.items() if before else ():
+                if before.get("identity", {}).get(key) != value:
+                    raise self._other(f"with another {key}")
+            same_split = len(before.get("counts", ())) == len(self._noted["counts"])
+            goes_on = same_split and self.feed.resumable
+            if before.get("complete") and before["call"] != self.call and not goes_on:
+                raise self._other("that this data cannot be compared with")
+            if before.get("complete") or goes_on:
+                self._noted = before
+            self._noted |= {"call": self.call, "mark": uuid.uuid4().hex}
+            self._note()
+            for part in self._parts():
+                if int(part[1]) >= self.done:
                     self.files.remove(part[0])
-        return noted
+        return self._noted
 
-    def _note(self, complete: bool = False) -> dict[str, Any]:
-        noted = {
-            "call": uuid.uuid4().hex,
-            "identity": self.identity,
-            "windows": self.start,
-            "counts": self._counts,
-            "complete": complete,
-        }
+    def _compare(self, firsts: list[int]) -> None:
+        if self._noted["firsts"] not in (None, firsts):
+            raise self._other("with another first batch")
+        self._noted["firsts"] = firsts
+
+    def _other(self, which: str) -> ConfigError:
+        return ConfigError(
+            f"output: {self.files} holds predictions {which}. Remove it, or use another folder."
+        )
+
+    def _widened(self, schemas: list[pa.Schema]) -> pa.Schema:
+        """A later batch may bring a key or a type that the first did not show."""
+        before = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._noted["schema"])))
+        try:
+            schema = pa.unify_schemas([before, *schemas], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise ConfigError(f"The predictions differ in form between pieces: {error}") from None
+        if schema != before:
+            text = base64.b64encode(schema.serialize()).decode()
+            self._noted |= {"schema": text, "settled": self.start}
+        return schema
+
+    def _note(self) -> None:
         with naming(self.files, "write to"):
             self.guard()
-            self.files.write_json(_PROGRESS, noted)
-            for name in self._drafts() if complete else ():
-                self.files.remove(name)
-        return noted
+            self.files.write_json(_PROGRESS, self._noted)
+            for part in self._parts() if self._noted["complete"] else ():
+                if part[0].startswith("_"):
+                    self.files.remove(part[0])
 
-    def _drafts(self, rank: int | None = None) -> list[str]:
-        names = self.files.names() if self.feed.own_split else []
-        parts = filter(None, map(_PART.fullmatch, names))
-        return [part[0] for part in parts if part[0][0] == "_" and rank in (None, int(part[2]))]
+    def _parts(self) -> list[re.Match[str]]:
+        return list(filter(None, map(_PART.fullmatch, self.files.names())))
 
-    def _write(self, name: str, table: pa.Table) -> None:
-        pq.write_table(table, sink := pa.BufferOutputStream())
+    def _write(self, name: str, index: Any, tables: list[pa.Table], schema: pa.Schema) -> None:
+        table = pa.concat_tables([schema.empty_table(), *tables], promote_options="permissive")
+        pq.write_table(table.add_column(0, "index", [index]), sink := pa.BufferOutputStream())
         self.files.write(name, memoryview(sink.getvalue()), guard=self.guard)
 
     @contextlib.contextmanager

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
+
 from raytrainer.checkpoint.contents import contents_of
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.comm.switchboard import Switchboard
@@ -40,8 +42,10 @@ def take_weights(build: Build, evaluator: Evaluator, board: Switchboard) -> None
         board.open()
     with board.calls() as call:
         if reads := sharding.needs_group or group.rank == 0:
-            contents = filling.open_on_any(call, folder, about, only_weights=True)
-            weights = filling.fitted(sharding, contents)
+            with faults.held():
+                contents = filling.open_on_any(call, folder, about, only_weights=True)
+                weights = filling.fitted(sharding, contents)
+        faults.agree()
         build.place(group)
         if about["left_out"]:
             build.init.read(sharding, verify=group.rank == 0)
@@ -79,11 +83,9 @@ def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Pre
         return evaluator.measure(feed)
     if build.job.output is None:
         return evaluator.predict(feed)
-    model = build.model
+    weights = filter(torch.is_tensor, build.model.state_dict(keep_vars=True).values())
     identity = {
-        "set of weights": digest(
-            build.sharding.checksums([*model.parameters(), *model.buffers()]), 8
-        ),
+        "set of weights": digest(build.sharding.checksums(list(weights)), 8),
         "data length": feed.samples,
         "batch size": feed.batch_size,
         "first batch": evaluator.faults.on_first(partial(_first_batch, feed)),
@@ -94,6 +96,7 @@ def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Pre
         group=evaluator.group,
         faults=evaluator.faults,
         identity=identity,
+        call=evaluator.link.call,
         guard=evaluator.link.guard,
     )
     return evaluator.predict_into(feed, output)

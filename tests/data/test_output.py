@@ -4,7 +4,7 @@ import kit
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import raytrainer as rt
 
@@ -102,3 +102,40 @@ def test_predictions_without_a_row_for_each_sample(trainer, tmp_path, preds, mes
     learner = kit.learner(predict_step=lambda model, batch: preds)
     with pytest.raises(rt.ConfigError, match=message):
         trainer().predict(learner, kit.loader(), output=tmp_path)
+
+
+class Stream(IterableDataset):
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __iter__(self):
+        return iter(self.numbers)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda numbers: DataLoader(Stream(numbers), 2),
+        lambda numbers: rt.Shards(lambda shard: DataLoader(numbers, 2)),
+        lambda numbers: rt.WholeBatches(DataLoader(Stream(numbers), 2)),
+    ],
+)
+def test_a_stream_is_told_from_another_by_its_first_batch(trainer, tmp_path, kind):
+    learner = kit.learner(predict_step=lambda model, batch: batch)
+    for _ in range(2):
+        trainer().predict(learner, kind(range(5)), output=tmp_path)
+    with pytest.raises(rt.ConfigError, match="another first batch"):
+        trainer().predict(learner, kind(range(1, 6)), output=tmp_path)
+    assert read(tmp_path) == {"index": list(range(5)), "preds": list(range(5))}
+
+
+def test_all_parts_get_the_keys_and_types_that_only_later_batches_show(trainer, tmp_path):
+    def step(model, batch):
+        return {"boxes": [[0.5]], "late": batch} if batch == 3 else {"boxes": [[]]}
+
+    trainer().predict(kit.learner(predict_step=step), DataLoader(range(4)), output=tmp_path)
+    assert read(tmp_path) == {
+        "index": [0, 1, 2, 3],
+        "boxes": [[], [], [], [0.5]],
+        "late": [None, None, None, 3],
+    }

@@ -26,6 +26,29 @@ def test_under_torchrun(tmp_path, monkeypatch, switch, transport):
     assert rt.open_run(tmp_path / "runs/r").history[0]["train/workers"] == 2
 
 
+SHARDED = """
+    import os, kit, nets, torch, raytrainer as rt
+
+    os.makedirs(own := os.environ["RANK"], exist_ok=True)
+    os.chdir(own)  # As on machines that share no disk.
+    data, expected = kit.loader(), nets.plain_loop(kit.loader(), epochs=3)
+    for epochs, strategy in enumerate(["fsdp", "zero1", "fsdp"], 1):
+        torch.manual_seed(0)
+        model = nets.Net()
+        trainer = rt.Trainer(name="r", epochs=epochs, device="cpu", strategy=strategy, loggers=[])
+        trainer.fit(nets.learner(model=model), data, data)
+    kit.assert_close(model, expected, 2e-5)
+"""
+
+
+def test_sharded_under_torchrun_without_a_shared_disk(tmp_path):
+    servers.torchrun(SHARDED, cwd=tmp_path)
+    assert (rt.open_run(tmp_path / "0/runs/r").checkpoint().step, list(tmp_path.glob("1/*"))) == (
+        9,
+        [],
+    )
+
+
 def test_under_ray_train_which_gets_the_metrics_and_checkpoints(cluster, tmp_path):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer

@@ -24,7 +24,7 @@ SCRIPT = """
         return gpus.step(model, batch)
 
     data = gpus.loader()
-    for strategy, kind in [("ddp", nn.SyncBatchNorm), ("zero1", nn.Identity)]:
+    for strategy, kind in [("ddp", nn.SyncBatchNorm), ("fsdp", nn.SyncBatchNorm), ("zero1", nn.Identity)]:
         trainer = rt.Trainer(name=strategy, epochs=2, strategy=strategy, loggers=[])
         result = trainer.fit(gpus.learner(model=normed(kind), step=step), data, gpus.loader(37))
         plain = normed(nn.BatchNorm1d if kind is nn.SyncBatchNorm else kind)
@@ -36,7 +36,7 @@ SCRIPT = """
 
 
 def assert_trained_over_nccl(output):
-    for name in ("ddp", "zero1"):
+    for name in ("ddp", "fsdp", "zero1"):
         assert f"Run {name}: Sequential on 2 workers (cuda, NCCL)" in output
 
 

@@ -21,7 +21,7 @@ def assert_over_nccl(events):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("strategy", ["ddp", "zero1", "main", rt.Strategy()])
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "main", rt.Strategy(), "fsdp"])
 def test_training_validation_and_predictions_match_a_plain_loop(trainer, strategy, workers):
     def scored(model, batch):
         logits = model(batch[0])
@@ -119,7 +119,7 @@ def test_deterministic_gives_the_same_bits_on_any_count(trainer, precision):
     assert there.history == here.history
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
 def test_a_resume_gives_the_same_bits(trainer, strategy):
     def fit(name, *more):
         noisy = learner(model=lambda: nn.Sequential(wide(), nn.Dropout(0.2)), ema=0.9)

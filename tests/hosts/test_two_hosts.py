@@ -2,7 +2,9 @@
 
 import itertools
 import re
+from pathlib import Path
 
+import nets
 import pytest
 import torch
 from machines import HOME, SUBNET, wait_until
@@ -40,9 +42,19 @@ def assert_as_if_unbroken(run, steps, folder):
     torch.testing.assert_close(weights(run), unbroken.model.state_dict(), rtol=0, atol=0)
 
 
-def held_at(cluster, name, step):
+def plain_loop(steps):
+    model = recipe.Net()
+    optimizer = recipe.optimizer(model)
+    for batch in itertools.islice(itertools.cycle(recipe.loader(shuffle=False)), steps):
+        optimizer.zero_grad()
+        recipe.step(model, batch).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def held_at(cluster, name, step, options="--exact"):
     """Starts an elastic run, and returns once both hosts wait at the end of `step`."""
-    command = cluster.submit(SCRIPT, f"{name} --exact --elastic --hold {step}")
+    command = cluster.submit(SCRIPT, f"{name} {options} --elastic --hold {step}")
 
     def both_there():
         assert command.running, str(command)
@@ -95,13 +107,7 @@ def test_two_hosts_compute_what_a_plain_loop_does(cluster):
     assert steps_on(cluster.head, "plain") == [(step, 0, 2) for step in range(1, 31)]
     assert steps_on(cluster.second, "plain") == [(step, 1, 2) for step in range(1, 31)]
     assert not (cluster.second.home / "recipe.py").exists()  # So raytrainer has carried it over.
-    model = recipe.Net()
-    optimizer = recipe.optimizer(model)
-    for batch in itertools.islice(itertools.cycle(recipe.loader(shuffle=False)), 30):
-        optimizer.zero_grad()
-        recipe.step(model, batch).backward()
-        optimizer.step()
-    torch.testing.assert_close(weights(stored(cluster, "plain")), model.state_dict())
+    torch.testing.assert_close(weights(stored(cluster, "plain")), plain_loop(30))
 
 
 def test_worker_0_on_another_host_saves_to_and_resumes_from_the_drivers_disk(cluster, tmp_path):
@@ -165,11 +171,16 @@ def test_the_run_survives_the_second_host_being_cut_off(cluster, tmp_path):
     assert_as_if_unbroken(stored(cluster, "cut"), 30, tmp_path)
 
 
-def test_the_run_survives_the_second_host_being_killed(cluster, tmp_path):
-    command = held_at(cluster, "killed", 10)
+def test_a_model_that_is_sharded_over_both_hosts_survives_one_being_killed(cluster):
+    command = held_at(cluster, "killed", 10, "--strategy fsdp")
+    wait_until(lambda: stored(cluster, "killed").checkpoints, command.__str__)
+    saved = Path(stored(cluster, "killed").checkpoint().path)
+    assert len(list(saved.glob("model-*-of-00002.safetensors"))) == 2
+    torch.testing.assert_close(nets.stored_weights(saved), plain_loop(7))
     cluster.second.power_off()
     (cluster.head.home / "killed.go").touch()
     command.succeed()
 
-    assert steps_on(cluster.head, "killed")[10:] == [(step, 0, 1) for step in range(11, 31)]
-    assert_as_if_unbroken(stored(cluster, "killed"), 30, tmp_path)
+    alone = [step for step, _, workers in steps_on(cluster.head, "killed") if workers == 1]
+    assert alone == list(range(10, 31))  # The spare copy is of step 9, and the checkpoint of 7.
+    torch.testing.assert_close(weights(stored(cluster, "killed")), plain_loop(30))

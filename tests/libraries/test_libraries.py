@@ -265,3 +265,42 @@ def test_a_schedule_free_optimizer_is_validated_and_published_in_eval_mode(train
     kit.assert_close(rt.load_weights(kit.linear(), result.path), expected)
     loss = kit.mse(expected, kit.regression()[:]).loss.item()
     assert result.metrics["valid/loss"] == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_language_model_is_sharded_from_its_files(trainer, tmp_path, lora):
+    def wrapped(base):
+        config = peft.LoraConfig(r=2, fan_in_fan_out=True)
+        return peft.get_peft_model(base, config) if lora else base
+
+    base = language_model(0.0)
+    base.transformer.save_pretrained(tmp_path / "files", max_shard_size="1KB")  # Without its head.
+    learner = kit.learner(
+        model=lambda: wrapped(transformers.AutoModelForCausalLM.from_config(base.config)),
+        init=tmp_path / "files",
+        step=by_tokens,
+        grad_checkpointing=True,
+    )
+    saving = {"checkpoints": rt.Checkpoints(weights="trainable")}
+    result = resumed(trainer, learner, texts, workers=3, strategy="fsdp", **saving)
+    kit.assert_close(result.model, trainer(epochs=3).fit(learner, texts()).model, 1e-5)
+    first = rt.open_run(result.path).steps()["loss"][0].as_py()
+    assert first == pytest.approx(by_tokens(base, next(iter(texts()))).loss.item())
+    if not lora:
+        base.config.save_pretrained(result.checkpoint_path)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(result.checkpoint_path)
+        kit.assert_close(
+            loaded, kit.plain_loop(texts(), model=lambda: base, step=by_tokens, epochs=3), 1e-5
+        )
+
+
+def test_fsdp_takes_schedule_free_and_refuses_prodigy(trainer):
+    def free(model):
+        return schedulefree.AdamWScheduleFree(model.parameters(), 0.05)
+
+    learner = kit.learner(optimizer=free)
+    result = resumed(trainer, learner, valid=kit.loader(), workers=2, strategy="fsdp")
+    kit.assert_close(result.model, trainer(epochs=3).fit(learner, kit.loader()).model, 1e-5)
+    coupled = kit.learner(optimizer=lambda model: prodigyopt.Prodigy(model.parameters()))
+    with pytest.raises(rt.ConfigError, match="Prodigy needs whole tensors"):
+        trainer(strategy="fsdp").fit(coupled, kit.loader())

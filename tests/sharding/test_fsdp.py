@@ -142,6 +142,27 @@ class Shifted(Net):
         return hidden * self.blocks[0](hidden) + self.blocks[1](hidden)
 
 
+class Routing(Block):
+    """It leaves one loss in a list that it is given, and another on itself."""
+
+    def forward(self, inputs, losses):
+        output = super().forward(inputs)
+        losses.append(self.linear(output).square().mean(1, keepdim=True))
+        self.balance = self.linear(output).sin()
+        return output
+
+
+class Balanced(Net):
+    def __init__(self):
+        super().__init__(Routing)
+
+    def body(self, hidden):
+        losses = []
+        for block in self.blocks:
+            hidden = block(hidden, losses)
+        return hidden + 0.1 * sum(losses) + sum(block.balance for block in self.blocks)
+
+
 def in_place():
     layers = [nn.Unflatten(1, (1, 4)), nn.Linear(4, 5), nn.ReLU(True), nn.Linear(5, 5)]
     return nn.Sequential(*layers, nn.ReLU(True), nn.Linear(5, 2), nn.Flatten())
@@ -168,6 +189,7 @@ def normed():
         partly_frozen,
         lambda: Net(Wide),
         Shifted,
+        Balanced,
         in_place,
         attention,
         normed,
@@ -179,6 +201,7 @@ def normed():
         "frozen",
         "dtypes",
         "views",
+        "aside",
         "in place",
         "attention",
         "normed",
@@ -203,7 +226,29 @@ def in_parts(model, batch):
     return F.mse_loss(F.linear(hidden, model.blocks[2].linear.weight[:2]), batch[1])
 
 
-@pytest.mark.parametrize("step", [penalized, in_parts])
+def against_a_reference(model, batch):
+    """As under PEFT's `disable_adapter`."""
+    preds = model(batch[0])
+    model.requires_grad_(False)
+    reference = model(batch[0].flip(1))
+    model.requires_grad_(True)
+    return F.mse_loss(preds - reference, batch[1])
+
+
+def with_other_weights(model, batch):
+    halved = {name: p.detach() / 2 for name, p in model.named_parameters()}
+    return F.mse_loss(model(batch[0]), torch.func.functional_call(model, halved, batch[0]))
+
+
+def adversarial(model, batch):
+    inputs = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(F.mse_loss(model(inputs), batch[1]), inputs)
+    return F.mse_loss(model(batch[0] + 0.1 * slope.sign()), batch[1])
+
+
+@pytest.mark.parametrize(
+    "step", [penalized, in_parts, against_a_reference, with_other_weights, adversarial]
+)
 def test_a_step_may_use_parameters_outside_their_blocks(trainer, step):
     data = kit.loader(17, 8)
     expected = nets.plain_loop(data, epochs=2, step=step)
@@ -225,6 +270,7 @@ def test_token_weights_left_out_pieces_and_an_empty_shard(trainer):
 
 class Meddler(rt.Callback):
     def on_start(self, context):
+        self.kept = context.model.blocks[1].norm.weight.data
         context.model.blocks[0].requires_grad_(False)
         context.model.head.bias.data = torch.tensor([0.5, -0.5])
 
@@ -233,6 +279,9 @@ class Meddler(rt.Callback):
         with_gradient = [p for p in model.parameters() if p.grad is not None]
         context.log("slope", sum(p.grad.abs().sum() for p in with_gradient))
         context.log("size", sum(p.numel() for p in with_gradient))
+        if context.rank == 0:
+            context.log("norm", model.blocks[1].linear.weight.norm() + model.stem.weight.norm())
+        self.kept.mul_(0.9)
         with torch.no_grad():
             model.blocks[1].linear.weight.clamp_(-0.3, 0.3)
             model.stem.weight *= 0.9
@@ -328,8 +377,19 @@ def test_the_other_optimizers_of_torch_are_taken(trainer, name):
 
 
 def clamping(model, batch):
-    model.stem.weight.data.clamp_(-0.1, 0.1)
+    if rt.context().step == 3:
+        model.stem.weight.data.clamp_(-0.1, 0.1)
     return kit.mse(model, batch)
+
+
+def replacing(model, batch):
+    model.stem.weight.data = model.stem.weight.data.clone()
+    return kit.mse(model, batch)
+
+
+def importance(context):
+    context.model(torch.ones(1, 4)).sum().backward()
+    return context.model.stem.weight.grad
 
 
 def penalizing_slopes(model, batch):
@@ -341,15 +401,16 @@ def penalizing_slopes(model, batch):
     ("options", "message"),
     [
         ({"step": clamping}, "changes stem.weight in place"),
+        ({"step": replacing}, "changes stem.weight in place"),
+        ({"callbacks": [kit.At(1, importance)]}, "summed one"),
         ({"step": penalizing_slopes}, "create_graph"),
         ({"strategy": rt.FSDP((nn.Conv2d,))}, "no module of these classes"),
         ({"callbacks": [kit.At(1, lambda c: c.model.stem.bias.data.zero_(), 1)]}, "different ways"),
     ],
 )
-def test_what_would_give_another_result_is_an_error(trainer, tmp_path, options, message):
+def test_what_would_give_another_result_is_an_error(trainer, options, message):
     with pytest.raises(rt.ConfigError, match=message):
         fit(trainer, kit.loader(), workers=2, **options)
-    assert not list(tmp_path.glob("runs/*/checkpoints/*"))
 
 
 @pytest.mark.parametrize(

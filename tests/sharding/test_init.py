@@ -96,6 +96,11 @@ def test_a_checkpoint_a_run_and_a_folder_of_links_serve_too(trainer, tmp_path):
         torch.testing.assert_close(trainer().predict(nets.learner(init=init), data), expected)
 
 
+def pickled(file):
+    torch.save(pretrained().state_dict(), file)
+    return file
+
+
 def cut_short(file):
     file.write_bytes(file.read_bytes()[:-9])
     return file
@@ -121,7 +126,7 @@ def with_index(file):
     [
         (lambda file: file.with_name("nothing"), "no such file"),
         (lambda file: file.rename(file.with_suffix(".bin")).parent, r"holds no \.safetensors"),
-        (lambda file: file.rename(file.with_suffix(".bin")), "no safetensors header"),
+        (pickled, "no safetensors header"),
         (cut_short, "is damaged: it does not hold all of"),
         (changed(gain=None), "it has no gain"),
         (changed(gain=torch.ones(2)), r"gain has shape \(\) here and \(2,\) there"),

@@ -84,6 +84,7 @@ def test_an_error_on_one_worker_saves_the_last_step(trainer, tmp_path, where):
     def look(context):
         fail("hook", 3)
         context.log("slope", context.model.stem.weight.grad.sum())
+        context.model.stem.bias.data.mul_(0.5)
 
     def fit(name):
         own = trainer(name=name, epochs=2, callbacks=[kit.At(3, look)], **SHARDED)
@@ -110,3 +111,34 @@ def test_a_step_with_collectives_of_its_own(trainer):
 
 def test_check_takes_a_sharded_trainer(trainer, pool):
     assert trainer(strategy="fsdp").check(nets.learner(), kit.loader()).findings == []
+
+
+def test_a_module_that_loads_its_own_way_finds_its_tensors_untouched(trainer):
+    class Swapping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (torch.nn.Parameter(torch.full((2,), n)) for n in (1.0, 2.0))
+
+        def _load_from_state_dict(self, state, *rest):
+            state["a"], state["b"] = state["b"], state["a"]
+            super()._load_from_state_dict(state, *rest)
+
+    learner = kit.learner(model=Swapping, step=lambda model, batch: 0 * model.a.sum())
+    model, path = Swapping(), trainer().fit(learner, kit.loader()).path
+    with torch.device("meta"):  # As a script may have set it to its GPU.
+        rt.load_weights(model, path)
+    assert (model.a.tolist(), model.b.tolist()) == ([2, 2], [1, 1])
+
+
+def test_state_that_no_snapshot_can_hold_does_without_spare_copies(trainer):
+    class Typed(torch.nn.Linear):
+        def get_extra_state(self):
+            return torch.float32
+
+        def set_extra_state(self, state):
+            pass
+
+    often, events = rt.Recovery(spare_every=rt.Every(steps=1)), kit.Events()
+    own = trainer(workers=2, strategy="zero1", checkpoints=None, recovery=often, progress=events)
+    assert own.fit(kit.learner(model=lambda: Typed(4, 2)), kit.loader()).steps == 3
+    assert sum("There is no spare copy" in getattr(event, "text", "") for event in events) == 1

@@ -31,13 +31,14 @@ def test_a_stored_run_of_each_format_opens_and_resumes(trainer, tmp_path, folder
     assert resumed.history == [pytest.approx(row) for row in whole.history]
 
 
-def test_a_run_that_was_split_over_two_workers_ends_as_it_did_in_its_release(trainer, tmp_path):
-    shutil.copytree(RUNS / "zero1-1/run", tmp_path / "runs/r")
+@pytest.mark.parametrize("name", ["zero1-1", "fsdp-2"])
+def test_a_run_that_was_split_over_two_workers_ends_as_in_its_release(trainer, tmp_path, name):
+    shutil.copytree(RUNS / name / "run", tmp_path / "runs/r")
     events = kit.Events()
-    resumed = stored.fit_split(trainer, name="r", progress=events)
+    resumed = stored.fit_split(trainer, name="r", strategy=name.partition("-")[0], progress=events)
     assert events.of(rt.RunStarted)[0].step == 7
-    kit.assert_close(resumed.model, load_file(RUNS / "zero1-1/end.safetensors"))
-    history = json.loads((RUNS / "zero1-1/end.json").read_text())
+    kit.assert_close(resumed.model, load_file(RUNS / name / "end.safetensors"))
+    history = json.loads((RUNS / name / "end.json").read_text())
     assert resumed.history == [pytest.approx(row) for row in history]
 
 

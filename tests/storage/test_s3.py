@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 import kit
+import nets
 import pytest
 import s3fs
 
@@ -42,6 +43,17 @@ def test_s3fs_finds_what_the_workers_have_written_since_it_last_looked(trainer, 
         result = own.fit(kit.learner(), kit.loader())
         saved = rt.load_weights(kit.linear(), result.checkpoint)
         kit.assert_close(saved, kit.plain_loop(kit.loader(), epochs=epochs))
+
+
+def test_sharded_workers_write_and_read_their_own_parts_and_their_predictions(trainer, s3):
+    data = kit.loader()
+    for epochs, workers in [(1, 3), (2, 2)]:
+        own = trainer(name="r", storage_path=s3, workers=workers, strategy="fsdp", epochs=epochs)
+        result = own.fit(nets.learner(), data)
+    assert "model-00002-of-00002.safetensors" in Files.at(result.checkpoint_path).names()
+    kit.assert_close(result.model, nets.plain_loop(data, epochs=2), 2e-5)
+    rows = rt.ParquetDataset(own.predict(nets.learner(), data, output=(Files.at(s3) / "out").uri))
+    assert sorted(rows[n]["index"] for n in range(len(rows))) == list(range(22))
 
 
 UPLOAD = """

@@ -72,6 +72,14 @@ def test_a_grid_is_exact_reuses_its_workers_and_leaves_nothing(
     assert not re.search("Configuration for|retried|trial-", "".join(capfd.readouterr()))
 
 
+def test_trials_are_sharded(sweeper, four_free_cpus):
+    grid = sweeper(workers=2, strategy="fsdp").sweep(build, {"lr": tune.grid_search([0.01, 0.1])})
+    for result in grid:
+        expected = kit.plain_loop(kit.loader(), optimizer=at_rate(result.config["lr"]), epochs=2)
+        kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
+    assert (len(grid), grid.num_errors) == (2, 0)
+
+
 def test_a_trial_that_can_never_fit_is_refused_with_the_numbers(sweeper):
     with pytest.raises(rt.ConfigError, match=r"needs 9 workers.*has 8 CPU"):
         sweeper(workers=9).sweep(build, {"lr": 0.1})

@@ -22,7 +22,7 @@ from raytrainer.parallel.fsdp import shards as collectives
 from raytrainer.parallel.fsdp.service import Service, Want, held
 from raytrainer.parallel.fsdp.shards import Shard
 from raytrainer.parallel.replicas import checksums
-from raytrainer.parallel.sharding import hollow
+from raytrainer.parallel.sharding import UnlikeError, hollow
 
 # These need no other worker: the rows answer the first, and a stand-in of the whole shape the rest.
 _OF_THE_ROWS = {"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad", "__hash__"}
@@ -84,7 +84,12 @@ def whole(parameter: torch.Tensor) -> torch.Tensor:
 @dataclass
 class _Loan:
     tensor: torch.Tensor
-    checksum: int
+    in_step: bool
+    version: int = 0
+    checksum: int = 0
+
+    def note(self) -> None:
+        self.version, (self.checksum,) = self.tensor._version, checksums([self.tensor])
 
     @property
     def is_in_use(self) -> bool:
@@ -101,15 +106,22 @@ class Lender:
         self._forms: dict[Shard, torch.Tensor] = {}
         self._on = False
         self.in_step = False  # Its gradients are half summed.
-        self.changes: list[int] = []  # Alike on workers that have made the same ones.
 
     @contextlib.contextmanager
     def lending(self, on: bool) -> Iterator[None]:
-        before = self._switch(on)
+        before = self._on
         try:
+            self._switch(on)
             yield
-        finally:
+        except Exception:
+            with contextlib.suppress(UnlikeError):
+                self._switch(before)
+            raise
+        except BaseException:  # No other worker may be left to ask.
+            self._loans.clear()
             self._switch(before)
+            raise
+        self._switch(before)
 
     def form(self, shard: Shard) -> torch.Tensor:
         if shard not in self._forms:
@@ -117,22 +129,17 @@ class Lender:
         return self._forms[shard]
 
     def get(self, shard: Shard, want: Want) -> torch.Tensor | None:
-        if want is Want.GRADIENTS and self.in_step:
+        if want is Want.GRADIENTS and (self.in_step or self._service.has_summed):
             raise ConfigError(
                 f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
                 "one in a callback's on_step_end."
             )
-        if (rows := held(shard, want)) is None:
+        if held(shard, want) is None:
             return None
+        self._settle(lambda loan: loan.tensor._version != loan.version or not loan.is_in_use)
         if (shard, want) not in self._loans:
-            self._settle(lambda loan: not loan.is_in_use)
-            with torch.inference_mode(False), torch.no_grad():
-                tensor = self._service.ask(
-                    want,
-                    [shard],
-                    lambda: collectives.gather_whole(self._group, shard, rows, self._device),
-                )
-            self._loans[shard, want] = _Loan(tensor, *checksums([tensor]))
+            self._loans[shard, want] = loan = _Loan(self._gather(shard, want), self.in_step)
+            loan.note()
         return self._loans[shard, want].tensor.detach()
 
     def put(self, shard: Shard, want: Want, value: torch.Tensor | None) -> None:
@@ -162,26 +169,48 @@ class Lender:
         if self._loans:
             self._settle(lambda loan: True)
 
-    def _settle(self, ended: Callable[[_Loan], bool]) -> None:
-        for (shard, want), loan in list(self._loans.items()):
-            if ended(loan):
-                (checksum,) = checksums([loan.tensor])
-                if checksum != loan.checksum and (rows := held(shard, want)) is not None:
-                    rows.detach().copy_(loan.tensor[shard.rows])
-                    self.changes += [shard.number, checksum]
-                loan.checksum = checksum
-                if not loan.is_in_use:
-                    del self._loans[shard, want]
+    def _gather(self, shard: Shard, want: Want) -> torch.Tensor:
+        rows = held(shard, want)
+        with torch.inference_mode(False), torch.no_grad():
+            return self._service.ask(
+                want,
+                [shard],
+                lambda: collectives.gather_whole(self._group, shard, rows, self._device),
+            )
 
-    def _switch(self, on: bool) -> bool:
-        before, self._on = self._on, on
-        if on != before:
-            for shard in self._shards:
-                shard.parameter.__class__ = Lent if on else nn.Parameter
-                if on:
-                    Lent.lenders[id(shard.parameter)] = self, shard
-                else:
-                    del Lent.lenders[id(shard.parameter)]
+    def _settle(self, due: Callable[[_Loan], bool]) -> None:
+        for (shard, want), loan in [(key, loan) for key, loan in self._loans.items() if due(loan)]:
+            before = loan.checksum
+            loan.note()
+            if not loan.is_in_use:
+                del self._loans[shard, want]
+            if loan.checksum != before and (rows := held(shard, want)) is not None:
+                if not self._service.all_change(shard, loan.checksum):
+                    self._loans.clear()
+                    raise UnlikeError(
+                        f"The workers change {shard.name} or its gradient in different ways, or "
+                        "not all of them change it. Under FSDP, make the same change on all."
+                    )
+                rows.detach().copy_(loan.tensor[shard.rows])
+
+    def _switch(self, on: bool) -> None:
+        """What a callback has kept of a parameter, such as its `data`, stays that parameter."""
+        if on == self._on:
+            return
+        self._on = on
+        for shard in self._shards:
+            shard.parameter.__class__ = Lent if on else nn.Parameter
+            if on:
+                Lent.lenders[id(shard.parameter)] = self, shard
+            else:
+                del Lent.lenders[id(shard.parameter)]
+        if not on:
             self.settle()
-            self._loans.clear()
-        return before
+        self._loans = {
+            (shard, want): loan
+            for (shard, want), loan in self._loans.items()
+            if want is Want.WEIGHTS and not loan.in_step and loan.is_in_use
+        }
+        for (shard, want), loan in self._loans.items() if on else ():
+            loan.tensor.data.copy_(self._gather(shard, want))
+            loan.note()

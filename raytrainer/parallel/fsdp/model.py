@@ -20,6 +20,7 @@ from raytrainer.checkpoint import codec
 from raytrainer.checkpoint.lazy import Lazy, Rows
 from raytrainer.comm.group import Group
 from raytrainer.devices.kinds import kind_of
+from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import replicas
 from raytrainer.parallel.fsdp.assigning import assign, choose_blocks
@@ -59,6 +60,7 @@ class ShardedModel(Sharding):
         self._units: dict[nn.Module | None, Unit] = {}
         self._undo = contextlib.ExitStack()
         self._passes = 0
+        self._changes: list[tuple[Shard, Number]] = []  # See `Site`.
         self.within = self.across = Group()  # One copy's workers; those with these rows.
 
     def place(self, group: Group) -> None:
@@ -150,6 +152,8 @@ class ShardedModel(Sharding):
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         self._passes = 0
+        for unit in self._units.values():
+            unit.follow_switches()  # The step may have frozen some for a while.
         try:
             with self._in_step():
                 yield
@@ -164,8 +168,7 @@ class ShardedModel(Sharding):
         if not self._shards:
             return
         self._tidy()
-        changes, self._lender.changes = self._lender.changes, []
-        alike = self._service.end(changes)
+        self._service.end()
         for unit in self._units.values():
             unit.hand_in_gradients()
         for shard in self._shards.values():
@@ -173,11 +176,12 @@ class ShardedModel(Sharding):
                 before = shard.parameter.grad
                 shard.parameter.grad = shard.gradient if before is None else before + shard.gradient
                 shard.gradient = None
-        if not alike:
-            self.torn = True
+        changed = [shard.name for shard, differs in self._changes if float(differs)]
+        self._changes.clear()
+        if changed:
             raise ConfigError(
-                "The workers change a sharded parameter or its gradient in different ways, or not "
-                "all of them change it. Make the same change on every worker, in a callback."
+                f"The step changes {changed[0]} in place, which FSDP would lose when it frees the "
+                "parameter. Change it in a callback's on_step_end."
             )
 
     def wait(self) -> None:
@@ -211,10 +215,10 @@ class ShardedModel(Sharding):
     def _make_units(self) -> None:
         from raytrainer.parallel.fsdp import units  # torch takes a second to import its part.
 
-        site = units.Site(self.within, self._service, self.device, self._offload)
+        site = units.Site(self.within, self._service, self.device, self._offload, self._changes)
         for block, held in self._held.items():
             reshard = self._settings.reshard and block is not None
-            self._units[block] = units.Unit(held, site, reshard)
+            self._units[block] = units.Unit(block, held, site, reshard)
         self._root, self._passes = units.tie(list(self._units.values()), site), 0
 
     def _wrap(self, block: Any) -> None:
@@ -228,7 +232,7 @@ class ShardedModel(Sharding):
             self._lender.settle()
             unit = self._units[block]
             output = unit.run(inner, *args, **kwargs)
-            if not torch.is_grad_enabled():
+            if not (torch.is_grad_enabled() and self._lender.in_step):
                 unit.release()
             return output
 

@@ -16,6 +16,7 @@ import torch
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
 from raytrainer.devices.kinds import kind_of
+from raytrainer.machine import Trimmer
 from raytrainer.parallel.fsdp import shards as collectives
 from raytrainer.parallel.fsdp.shards import Shard
 
@@ -26,13 +27,14 @@ class Want(IntEnum):
     WEIGHTS = 0
     GRADIENTS = 1  # The last step's, for a hook.
     SUM = 2
-    PAUSE = 3  # Nothing, until no worker wants anything. It keeps their passes in step.
-    END = 4  # Nothing, until all say so.
+    CHANGE = 3  # To change its rows, once nobody reads them. From here on, a worker only waits.
+    PAUSE = 4  # It keeps the workers' passes in step.
+    END = 5
 
 
 class Request(NamedTuple):
     want: Want
-    numbers: tuple[int, ...] = ()  # The shards'. At the end: what this worker has changed.
+    numbers: tuple[int, ...] = ()  # The shards'. For a change: one shard's, and its new checksum.
 
 
 class Service:
@@ -41,24 +43,29 @@ class Service:
         self._kind = kind_of(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
         self._unproved = False  # A collective may have been cut short on some device.
+        self.has_summed = False  # Since the last `end`, at which the sums are handed in.
+        self._trim = Trimmer(self._kind.on_host)
 
     def ask(self, want: Want, shards: Sequence[Shard], perform: Callable[[], T]) -> T:
         """`perform` is this worker's part in the collective, which it calls in its turn."""
         own = Request(want, tuple(shard.number for shard in shards))
+        self.has_summed |= want is Want.SUM
         return self._work(self._round(own), own, perform)[0]
 
     def pause(self) -> None:
         self._wait(Request(Want.PAUSE))
 
-    def end(self, changes: Sequence[int]) -> bool:
-        """Returns whether all workers have made the same `changes`."""
-        requests = self._wait(own := Request(Want.END, tuple(changes)))
+    def all_change(self, shard: Shard, checksum: int) -> bool:
+        return len(self._wait(Request(Want.CHANGE, (shard.number, checksum)))) == 1
+
+    def end(self) -> None:
+        self._wait(own := Request(Want.END))
+        self.has_summed = False
         if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
             self._kind.wait()
             self._group.arrived()
             self._round(own)
             self._unproved = False
-        return len(requests) == 1
 
     def _wait(self, own: Request) -> list[Request]:
         while True:
@@ -79,8 +86,9 @@ class Service:
     def _work(self, requests: Sequence[Request], own: Request, perform: Callable[[], T]) -> list[T]:
         results = []
         try:
-            for request in (each for each in requests if each.want < Want.PAUSE):
+            for request in (each for each in requests if each.want < Want.CHANGE):
                 self._unproved = not self._kind.on_host
+                self._trim()
                 if request == own:
                     results.append(perform())
                 else:

@@ -7,6 +7,7 @@ gathers, prefetches, frees and reduces; each of its collectives goes through our
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +19,17 @@ from torch.distributed.tensor import DTensor
 
 from raytrainer.comm.group import Group
 from raytrainer.data.nested import map_tensors, tensors_in
+from raytrainer.devices.kinds import kind_of
+from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.fsdp import shards as collectives
 from raytrainer.parallel.fsdp.lending import Lent, whole
 from raytrainer.parallel.fsdp.service import Service, Want
 from raytrainer.parallel.fsdp.shards import Shard
-from raytrainer.parallel.replicas import checksums
 
 Places = Sequence[tuple[nn.Module, str]]  # Where the user's model has a parameter.
 
-_WATCHED_PASSES = 2  # For a change through `data`. Looking means waiting for the device.
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Site(NamedTuple):
@@ -37,6 +39,7 @@ class Site(NamedTuple):
     service: Service
     device: torch.device
     offload: bool
+    changes: list[tuple[Shard, Number]]  # Whether a forward pass may have changed a parameter.
 
 
 class _Mesh(DeviceMesh):
@@ -69,14 +72,15 @@ class _Collective(NamedTuple):
 class Unit(nn.Module):
     """Parameters that are gathered as one. It takes over their rows."""
 
-    def __init__(self, held: dict[Shard, Places], site: Site, reshard: bool) -> None:
+    def __init__(
+        self, block: nn.Module | None, held: dict[Shard, Places], site: Site, reshard: bool
+    ) -> None:
         super().__init__()
         self._site, self._shards, self._places = site, list(held), list(held.values())
         self._wholes: dict[int, nn.Parameter] = {}  # As torch gathers them, by their place here.
         self._arrived: set[int] = set()  # Those with a gradient that is not reduced yet.
-        self._watched = _WATCHED_PASSES
-        self._call: Callable[..., Any] | None = None
-        self._output: Any = None
+        self._attributes = [vars(module) for module in block.modules()] if block is not None else []
+        self._on_host = kind_of(site.device).on_host
         self.is_gathered = self.is_broken = False
         for index, shard in enumerate(held):
             form = torch.empty(shard.shape, dtype=shard.data.dtype, device="meta")
@@ -90,6 +94,8 @@ class Unit(nn.Module):
         own.set_custom_reduce_scatter(_Collective(self._reduce_scatter))
         own.set_gradient_divide_factor(1.0)
         own.set_force_sum_reduction_for_comms(True)
+        if self._on_host:  # Nothing runs meanwhile, so a prefetch would only take memory.
+            own.set_modules_to_backward_prefetch([self])
         self.to_empty(device="cpu" if site.offload else site.device)
         self._torchs = list(self._parameters.values())  # Its `DTensor`s.
         for shard, sharded in zip(held, self._torchs, strict=True):
@@ -106,56 +112,54 @@ class Unit(nn.Module):
         self.is_gathered = not isinstance(value, DTensor)
         if self.is_gathered and index not in self._wholes:
             self._adopt(index, value)
+        own, gathered = self._shards[index].parameter, self._wholes.get(index)
         for module, key in self._places[index]:
-            module._parameters[key] = value if self.is_gathered else self._shards[index].parameter
+            if (
+                there := module._parameters[key]
+            ) is own or there is gathered:  # Not in `functional_call`.
+                module._parameters[key] = value if self.is_gathered else own
+
+    def follow_switches(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for index, (shard, sharded) in enumerate(zip(self._shards, self._torchs, strict=True)):
+                if sharded.requires_grad != (trained := shard.parameter.requires_grad):
+                    sharded.requires_grad_(trained)
+                    self._wholes.get(index, sharded).requires_grad_(trained)
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`call`, with these parameters whole in the user's model."""
-        with torch._C.DisableTorchFunctionSubclass():
-            for shard, sharded in zip(self._shards, self._torchs, strict=True):
-                if sharded.requires_grad != (trained := shard.parameter.requires_grad):
-                    sharded.requires_grad_(trained)
-        self._call = call
+        self.follow_switches()
+        given, outputs = list(args), []
+        # torch learns from the inputs' gradients that the block's backward pass is over. It is
+        # shown only the tensors, since it would copy a list that the block is meant to fill.
+        slots = _slots(given, kwargs)
+
+        def inside(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            for (holder, key), tensor in zip(slots, inputs, strict=True):
+                holder[key] = tensor
+            before = self._within_reach(given, kwargs)
+            outputs.append(self._watched(partial(call, *given, **kwargs)))
+            left = self._within_reach(given, kwargs).items()
+            return _ends([*_tensors(outputs), *(t for key, t in left if key not in before)])
+
         try:
             recording = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(recording):
-                self(*args, **kwargs)  # What torch gathers into must serve for training too.
-            return self._output
+                # What torch gathers into must serve for training too.
+                self(inside, *(holder[key] for holder, key in slots))
+            return outputs.pop()
         except BaseException:
             self.is_broken = not _is_recomputing()  # That ends with an exception, as planned.
             raise
-        finally:
-            self._call = self._output = None
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    def forward(self, inside: Callable[..., Any], *inputs: torch.Tensor) -> Any:
         """Returns the tensors whose gradients must find the parameters gathered."""
-        assert self._call is not None
-        before = self._marks()
-        output = self._call(*args, **kwargs)
-        if changed := [
-            s.name for s, a, b in zip(self._shards, before, self._marks(), strict=True) if a != b
-        ]:
-            raise ConfigError(
-                f"The step changes {changed[0]} in place, which FSDP would lose when it frees the "
-                "parameter. Change it in a callback's on_step_end."
-            )
-        self._watched -= bool(self._watched)
-        torch.clear_autocast_cache()  # It would hold every block's weights.
-        found = _tensors(output)
-        if any(map(self._is_short_lived, found)):
-            found = _tensors(output := map_tensors(output, self._lasting))
-        self._output = output
-        # A hook on a view is dropped if the view is changed in place. One on its base is not.
-        ends = [t if t._base is None else t._base for t in found if t.requires_grad]
-        ends = [tensor for tensor in ends if tensor.grad_fn is not None]
-        for tensor in ends:
-            tensor.register_hook(_refuse_second_order)
-        return ends
+        return inside(inputs)
 
     def reduce_the_rest(self) -> None:
         """Gradients that came after torch had reduced this unit's, or that it never looked for."""
         if late := [i for i in sorted(self._arrived) if self._wholes[i].grad is not None]:
-            shards, (group, service, device, _) = [self._shards[i] for i in late], self._site
+            shards, (group, service, device, *_) = [self._shards[i] for i in late], self._site
             gradients: list[Any] = [self._wholes[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
             service.ask(
                 Want.SUM, shards, lambda: collectives.reduce(group, shards, gradients, device)
@@ -208,10 +212,34 @@ class Unit(nn.Module):
         self._site.service.ask(
             Want.SUM, shards, lambda: self._site.group.reduce_scatter(output, gradients)
         )
+        if self._on_host:  # torch would keep it until the next block's is due.
+            gradients.untyped_storage().resize_(0)
 
-    def _marks(self) -> list[int]:
-        wholes = list(self._wholes.values())
-        return checksums(wholes) if self._watched else [each._version for each in wholes]
+    def _watched(self, call: Callable[[], Any]) -> Any:
+        before = [
+            (each._version, each.data_ptr(), each.requires_grad) for each in self._wholes.values()
+        ]
+        output = call()
+        torch.clear_autocast_cache()  # It would hold every block's weights.
+        if not self.is_gathered:  # By a backward pass within the step.
+            return output
+        for (index, gathered), (*marks, trained) in zip(self._wholes.items(), before, strict=True):
+            shard = self._shards[index]
+            if gathered.requires_grad != trained:
+                shard.parameter.requires_grad_(gathered.requires_grad)
+            # A change through `data` leaves no mark, but shows in some worker's rows.
+            marked = marks != [gathered._version, gathered.data_ptr()]
+            if differs := marked or _differ(gathered.detach()[shard.rows], shard.data):
+                self._site.changes.append((shard, differs))
+        short_lived = any(map(self._is_short_lived, _tensors(output)))
+        return map_tensors(output, self._lasting) if short_lived else output
+
+    def _within_reach(self, *arguments: Any) -> dict[int, torch.Tensor]:
+        """Where a block may leave a tensor besides returning it, such as a router's loss."""
+        if not torch.is_grad_enabled():
+            return {}
+        kept = (v for held in self._attributes for v in held.values() if type(v) is torch.Tensor)
+        return {id(tensor): tensor for tensor in (*kept, *_tensors(arguments))}
 
     def _is_short_lived(self, tensor: torch.Tensor) -> bool:
         if type(tensor) is Lent or tensor.layout != torch.strided or tensor.is_nested:
@@ -239,9 +267,36 @@ class _Root(nn.ModuleList):
         pass
 
 
+def _slots(args: list[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Where the outermost inputs with a gradient lie, as holders with their keys."""
+    holders: list[Any] = [args, kwargs] if torch.is_grad_enabled() else []
+    while holders:
+        places = [(h, k) for h in holders for k in (h if type(h) is dict else range(len(h)))]
+        if found := [
+            (h, k) for h, k in places if type(h[k]) is torch.Tensor and h[k].requires_grad
+        ]:
+            return found
+        holders = [h[k] for h, k in places if type(h[k]) in (list, dict)]
+    return []
+
+
+def _ends(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A hook on a view is dropped if the view is changed in place. One on its base is not."""
+    bases = (t if t._base is None else t._base for t in tensors if t.requires_grad)
+    ends = [tensor for tensor in bases if tensor.grad_fn is not None]
+    for tensor in ends:
+        tensor.register_hook(_refuse_second_order)
+    return ends
+
+
+def _differ(gathered: torch.Tensor, rows: torch.Tensor) -> Number:
+    left, right = (
+        each.to(gathered.device).view(_WORDS[each.itemsize]) for each in (gathered, rows)
+    )
+    return not torch.equal(left, right) if left.is_cpu else later((left != right).any())
+
+
 def _tensors(output: Any) -> list[torch.Tensor]:
-    if isinstance(output, torch.Tensor):
-        return [output]
     return [each for each in tensors_in(output, scalars=True) if torch.is_tensor(each)]
 
 

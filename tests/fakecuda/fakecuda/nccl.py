@@ -153,6 +153,13 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def _reduce_scatter_base(self, output, given, options=None):
+        def start(wire, inputs, results):
+            results[0] = inputs[0].view(self.size(), -1)[self.rank()]
+            return wire.allreduce(inputs)
+
+        return self._run("reduce_scatter", [given], [output], start)
+
     def barrier(self, opts=None):
         return self.allreduce([torch.zeros(1, device="cuda")])
 

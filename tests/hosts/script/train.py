@@ -15,6 +15,7 @@ parser.add_argument("--workers", type=int, help="by default, one for each host")
 parser.add_argument("--only-on", metavar="ADDRESS", help="put two workers on this host")
 parser.add_argument("--elastic", action="store_true")
 parser.add_argument("--exact", action="store_true")
+parser.add_argument("--strategy", default="ddp")
 parser.add_argument("--hold", type=int)
 args = parser.parse_args()
 
@@ -23,7 +24,10 @@ if args.only_on:
     share = {"CPU": 0.5, f"node:{args.only_on}": 0.01}
     workers = ScalingConfig(num_workers=2, resources_per_worker=share)
 if args.elastic:
-    workers, recovery = ScalingConfig(num_workers=(1, 2)), rt.Recovery(stall_seconds=10)
+    workers, recovery = (
+        ScalingConfig(num_workers=(1, 2)),
+        rt.Recovery(stall_seconds=10, spare_every=rt.Every(steps=3)),
+    )
 
 result = recipe.fit(
     exact=args.exact,
@@ -31,6 +35,7 @@ result = recipe.fit(
     storage_path=Path.home() / "runs",
     max_steps=args.steps,
     workers=workers,
+    strategy=args.strategy,
     recovery=recovery,
     callbacks=[recipe.Witness(args.name, args.hold)],
 )
