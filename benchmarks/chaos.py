@@ -1,7 +1,7 @@
 """Injects seeded faults into runs, and checks that they change nothing.
 
 The runs sum in the default way on a fixed count of workers, or deterministically on a range of
-them; under "ddp", "zero1" and "fsdp"; with EMA, BatchNorm, metric objects and a callback that has state.
+them; under "ddp", "zero1" and "fsdp"; with EMA, BatchNorm, metrics and a callback that has state.
 A fault strikes at a random time or at a named point. Every run must end with the weights,
 history, steps and kept checkpoints of an unbroken run, as one FINISHED run of a real MLflow
 server that has each point once, and no driver may leave a process behind. Only train metrics

@@ -18,10 +18,11 @@ from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
 from raytrainer.errors import CheckpointError
 from raytrainer.parallel.sharding import Sharding
-from raytrainer.run import Run, read_live, summary_of
+from raytrainer.run import Run, folder_of, read_live, summary_of
 from raytrainer.state import filling
 from raytrainer.state.init import Init
 from raytrainer.state.model import build_model, on_cpu, put
+from raytrainer.storage import layout
 from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ class Result:
         self._init = Init(job.plan.init, job.plan.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
         self._kept, self._trained = run.checkpoints, bool(finished.progress and finished.steps)
-        self._warnings = read_live(run).warnings | finished.warnings
+        seen = folder_of(run).exists(layout.RUN)  # Under a launcher, perhaps only by worker 0.
+        self._warnings = (read_live(run).warnings if seen else {}) | finished.warnings
         self.warnings = list(self._warnings.values())
         self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._kept])
         self.status, self.reason = finished.stop.status, finished.stop.reason

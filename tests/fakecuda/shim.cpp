@@ -172,6 +172,13 @@ void set_device(int index) { this_device = index; }
 int get_stream() { return this_stream; }
 void set_stream(int number) { this_stream = number; }
 int stream_of(const Label* data) { return data[-1].stream; }
+void resize(c10::StorageImpl* storage, size_t bytes) {
+  c10::DeviceGuard there(storage->device());
+  c10::DataPtr fresh = device_memory.allocate(bytes);
+  std::memcpy(fresh.get(), storage->data(), std::min(bytes, storage->nbytes()));
+  storage->set_data_ptr_noswap(std::move(fresh));
+  storage->set_nbytes(bytes);
+}
 int64_t allocated(int index) { return bytes_now[index]; }
 int64_t most_allocated(int index) { return bytes_most[index]; }
 void forget_most(int index) { bytes_most[index] = bytes_now[index].load(); }

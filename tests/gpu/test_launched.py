@@ -24,7 +24,8 @@ SCRIPT = """
         return gpus.step(model, batch)
 
     data = gpus.loader()
-    for strategy, kind in [("ddp", nn.SyncBatchNorm), ("fsdp", nn.SyncBatchNorm), ("zero1", nn.Identity)]:
+    kinds = {"ddp": nn.SyncBatchNorm, "fsdp": nn.SyncBatchNorm, "zero1": nn.Identity}
+    for strategy, kind in kinds.items():
         trainer = rt.Trainer(name=strategy, epochs=2, strategy=strategy, loggers=[])
         result = trainer.fit(gpus.learner(model=normed(kind), step=step), data, gpus.loader(37))
         plain = normed(nn.BatchNorm1d if kind is nn.SyncBatchNorm else kind)

@@ -79,7 +79,7 @@ def _as_bytes(storage):
 
 
 def _install_storages():
-    """A CPU build's `UntypedStorage` cannot make one on a GPU, as copying and pickling do."""
+    """A CPU build's `UntypedStorage` cannot make or resize one on a GPU."""
     clone, move = torch.UntypedStorage.clone, torch.UntypedStorage.to
 
     def cloned(storage):
@@ -91,6 +91,16 @@ def _install_storages():
         return _as_bytes(storage).to(device).untyped_storage()
 
     torch.UntypedStorage.clone, torch.UntypedStorage.to = cloned, moved
+    resize = torch.UntypedStorage.resize_
+
+    def resized(storage, size):
+        if not storage.is_cuda:
+            return resize(storage, size)
+        storage.allocation = None
+        native.resize(storage._cdata, size)
+        return storage
+
+    torch.UntypedStorage.resize_ = resized
     write = torch.UntypedStorage._write_file
     torch.UntypedStorage._write_file = lambda storage, *rest: write(storage.cpu(), *rest)
 
@@ -126,5 +136,6 @@ def install():
         max_memory_allocated=lambda device=None: native.most_allocated(index_of(device)),
         reset_peak_memory_stats=lambda device=None: native.forget_most(index_of(device)),
     )
+    torch.accelerator.current_stream = torch.cuda.current_stream
     torch.Tensor.record_stream = streams.record_stream
     _install_storages()

@@ -7,6 +7,7 @@ import torch
 
 native = ctypes.PyDLL(os.environ["FAKECUDA_SHIM"])
 native.allocated.restype = native.most_allocated.restype = ctypes.c_int64
+native.resize.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 native.stream_of.argtypes = [ctypes.c_void_p]
 
 
