@@ -275,8 +275,8 @@ def _describe(value: Any) -> Any:
     """A setting as JSON, without the memory addresses that would differ on every resume."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, os.PathLike) and not hasattr(value, "filesystem"):
-        return os.fspath(value)
+    if isinstance(value, os.PathLike | StoredCheckpoint) or hasattr(value, "filesystem"):
+        return str(getattr(value, "path", value))
     if isinstance(value, list | tuple):
         return f"({', '.join(str(_describe(item)) for item in value)})"
     if is_dataclass(value) and not isinstance(value, type):

@@ -12,11 +12,11 @@ from torch import nn
 from raytrainer import checks
 from raytrainer.learner import Learner
 from raytrainer.parallel.fsdp.model import ShardedModel
-from raytrainer.parallel.fsdp.parallelism import Sharded
 from raytrainer.parallel.fsdp.settings import FSDP
 from raytrainer.parallel.independent import Independent
 from raytrainer.parallel.owned import Owned
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.sharded import Sharded
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import Strategy
 

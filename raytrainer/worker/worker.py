@@ -158,6 +158,7 @@ class Worker:
             and (build.job.start_from is not None or group.rank != 0)
         ):
             self._built.enter_context(keeping_weights(build.model))
+            self._built.callback(build.sharding.close)  # First, so that they fit.
         build.split_feeds(generation, group, self._faults)
         evaluator = build.evaluator(group, self._faults, self._link, self._activity)
         with entered(build.context):

@@ -38,6 +38,8 @@ SHARDED = """
         trainer = rt.Trainer(name="r", epochs=epochs, device="cpu", strategy=strategy, loggers=[])
         trainer.fit(nets.learner(model=model), data, data)
     kit.assert_close(model, expected, 2e-5)
+    preds = rt.Trainer(device="cpu", strategy="fsdp").predict(nets.learner(model=model), data)
+    torch.testing.assert_close(preds, model(data.dataset.tensors[0]))
 """
 
 
