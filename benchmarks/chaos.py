@@ -49,7 +49,7 @@ GPU_SHAPES = [
     (4, "zero1", False, False),
     (4, "fsdp", False, False),
 ]
-STEPS_A_FAULT = 80
+STEPS_A_FAULT = 45
 SPARE_STEPS = 500  # No fault comes later, so that the run outlasts its recovery.
 
 

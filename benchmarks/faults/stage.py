@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from functools import partial
 
 import harness
 import processes
@@ -147,12 +148,17 @@ class Run:
         self.server.await_answer()
         said = (self.folder / "output").stat().st_size
         self.pace.allow(self.steps)
+        for step in range(0, self.steps - 100, 100):  # The patience is for each stretch.
+            wait_until(partial(self._has_passed, step), f"step {step}")
         self.await_exit(0)
         # On a busy machine the exit's short wait may not do. Then follow the advice that it gave.
         if b"`raytrainer sync`" in (self.folder / "output").read_bytes()[said:]:
             print("MLflow was behind at the exit, and is sent the rest")
             self.driver = _start(["raytrainer", "sync", str(self.path)], self.folder, self._scratch)
             self.await_exit(0)
+
+    def _has_passed(self, step):
+        return self.pace.progress.step >= step or self.driver.poll() is not None
 
     def _left(self):
         return [each for each in processes.descendants(os.getpid()) if not self.server.owns(each)]
