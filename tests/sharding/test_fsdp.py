@@ -54,7 +54,9 @@ def test_a_worker_holds_only_its_rows(trainer, tmp_path):
     notes = kit.Notes(tmp_path / "notes")
 
     def note(context):
-        held = context.optimizer.state[context.model.blocks[0].linear.weight]["exp_avg"]
+        weight = context.model.blocks[0].linear.weight
+        held = context.optimizer.state[weight]["exp_avg"]
+        assert (weight.to_local().shape, weight.full_tensor().shape) == (held.shape, (5, 5))
         notes.add(context.rank, *held.shape)
 
     fit(trainer, kit.loader(), callbacks=[kit.At(1, note)])

@@ -66,6 +66,13 @@ class Lent(nn.Parameter):
         result = func(*given, **kwargs)
         return args[0] if args and result is given[0] else result
 
+    def to_local(self) -> torch.Tensor:
+        """This worker's rows. Code that was written for `DTensor`s asks for this and the next."""
+        return self.lenders[id(self)][1].data
+
+    def full_tensor(self) -> torch.Tensor:
+        return whole(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))  # type: ignore[no-any-return]
 

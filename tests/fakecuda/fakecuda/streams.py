@@ -53,6 +53,9 @@ class Stream:
         """Whether it has work that the host has not waited for."""
         return not _seen_by_host.is_after(self.number, self.clock.get(self.number, 0))
 
+    def is_capturing(self):
+        return False
+
     def tick(self):
         check_device()
         self.clock.learn(_seen_by_host)
