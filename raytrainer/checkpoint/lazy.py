@@ -36,8 +36,9 @@ class Extent(NamedTuple):
 
 def chunks(extents: Iterable[Extent]) -> Iterator[Data]:
     for source, offset, length in extents:
-        for start in range(0, length, CHUNK_BYTES):
-            yield source.read(offset + start, min(CHUNK_BYTES, length - start))
+        most = getattr(source, "chunk_bytes", CHUNK_BYTES)
+        for start in range(0, length, most):
+            yield source.read(offset + start, min(most, length - start))
 
 
 @dataclass(frozen=True)

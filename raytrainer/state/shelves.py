@@ -75,6 +75,7 @@ class OnShelf:
     label: Label
     owner: int
     holder: int
+    chunk_bytes = 1 << 20  # glibc keeps for good the most that each reading thread has held.
 
     def read(self, offset: int, length: int) -> Data:
         data: Data = self.call(self.holder, "shelf", self.label, self.owner, offset, length)
