@@ -27,9 +27,11 @@ if TYPE_CHECKING:
         RaytrainerError as RaytrainerError,
         TrainingError as TrainingError,
     )
-    from raytrainer.learner import Learner as Learner, Output as Output
+    from raytrainer.huggingface import transformers_step as transformers_step
+    from raytrainer.learner import EMA as EMA, Learner as Learner, Output as Output, Phase as Phase
     from raytrainer.loggers.mlflow.settings import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
+    from raytrainer.media import Histogram as Histogram, Image as Image
     from raytrainer.parallel.fsdp.settings import FSDP as FSDP
     from raytrainer.parallel.strategy import Peers as Peers, Strategy as Strategy
     from raytrainer.record.events import (
@@ -73,7 +75,9 @@ _MODULES = {
     "parallel.fsdp.settings": ("FSDP",),
     "parallel.strategy": ("Peers", "Strategy"),
     "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
-    "learner": ("Learner", "Output"),
+    "learner": ("EMA", "Learner", "Output", "Phase"),
+    "huggingface": ("transformers_step",),
+    "media": ("Histogram", "Image"),
     "loggers.mlflow.settings": ("MLflow",),
     "loggers.tensorboard": ("TensorBoard",),
     "record.events": (

@@ -36,6 +36,14 @@ def positive(name: str, value: Any, *, optional: bool = False, zero: bool = Fals
         refuse(name, value, "use a number of at least 0" if zero else "use a number above 0")
 
 
+def label(name: str, value: Any) -> None:
+    """A name that becomes one part of metrics' keys."""
+    if not isinstance(value, str) or not 0 < len(value) <= 100 or "/" in value:
+        refuse(name, value, "use a name of 1 to 100 characters, without a slash")
+    if redact(value) != value:
+        refuse(name, value, "it would be recorded, and looks like a secret")
+
+
 def choice(name: str, value: Any, options: Collection[Any]) -> None:
     if not any(type(value) is type(option) and value == option for option in options):
         refuse(name, value, "use one of " + ", ".join(map(repr, options)))

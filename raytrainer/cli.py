@@ -185,11 +185,8 @@ def _open(path: str) -> Run:
 def _row(name: str, run: Run) -> tuple[float, list[str]]:
     """One damaged run must not hide the others."""
     try:
-        about, live, losses = (
-            read_about(folder_of(run)),
-            read_live(run),
-            words.latest(run.history)["loss"],
-        )
+        about, live = read_about(folder_of(run)), read_live(run)
+        losses = words.latest(live, run.history)["loss"]
     except RaytrainerError:
         return 0.0, [one_line(name), "unreadable", *["-"] * 5]
     updated = words.ago(time.time() - max(about["updated"], live.heard))

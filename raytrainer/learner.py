@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,14 +36,58 @@ class Output:
     extras: Any = None
 
 
+@dataclass(frozen=True)
+class Phase:
+    """One of several updates in a step. It runs in the steps whose number `every` divides."""
+
+    name: str
+    step: StepFunction
+    optimizer: Callable[[Any], Any]
+    _: KW_ONLY
+    scheduler: Callable[[Any, Any], Any] | None = None
+    every: int = 1
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.label("Phase.name", self.name)
+        checks.function("Phase.step", self.step, "model", "batch")
+        _check_optimizer("Phase.optimizer", self.optimizer)
+        checks.function("Phase.scheduler", self.scheduler, "optimizer", "total", optional=True)
+        checks.whole("Phase.every", self.every)
+        checks.positive("Phase.clip_norm", self.clip_norm, optional=True)
+
+
+class _OnlyPhase(Phase):
+    """A learner's own step and optimizer. It has no name."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class EMA:
+    """A moving average of the trained weights and, with `buffers`, of floating-point buffers."""
+
+    decay: float
+    _: KW_ONLY
+    buffers: bool = True
+
+    def __post_init__(self) -> None:
+        _check_decay("EMA.decay", self.decay)
+        checks.choice("EMA.buffers", self.buffers, (False, True))
+
+
 @dataclass(kw_only=True)
 class Learner:
     """The model, the step and the update. `docs/api.md` describes each field."""
 
     model: nn.Module | Callable[[], nn.Module]
     init: Any = None
-    step: StepFunction
-    optimizer: Callable[[Any], Any]
+    frozen: Mapping[str, nn.Module | Callable[[], nn.Module]] = field(default_factory=dict)
+    encode: StepFunction | None = None
+    step: StepFunction | None = None
+    optimizer: Callable[[Any], Any] | None = None
+    phases: Sequence[Phase] = ()
     scheduler: Callable[[Any, Any], Any] | None = None
     schedule_every: str = "step"
     valid_step: StepFunction | None = None
@@ -56,27 +100,21 @@ class Learner:
     precision: str = "fp32"
     compile: bool | dict[str, Any] = False
     grad_checkpointing: bool | tuple[type[nn.Module], ...] = False
-    ema: float | None = None
+    ema: float | EMA | None = None
     on_nonfinite: str = "skip"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, nn.Module):
-            if not callable(self.model):
-                checks.refuse("model", self.model, "use an nn.Module or a function that builds one")
-            checks.function("model", self.model)
+        _check_module("model", self.model)
         self._check_init()
-        if isinstance(self.optimizer, torch.optim.Optimizer):
-            checks.refuse(
-                "optimizer",
-                type(self.optimizer).__name__,
-                "each worker builds its own, so use a function of (model), such as "
-                "lambda model: AdamW(model.parameters())",
-            )
-        if isinstance(self.optimizer, type) and issubclass(self.optimizer, torch.optim.Optimizer):
-            name = self.optimizer.__name__
-            checks.refuse("optimizer", name, f"use lambda model: {name}(model.parameters())")
-        checks.function("step", self.step, "model", "batch")
-        checks.function("optimizer", self.optimizer, "model")
+        checks.instance("frozen", self.frozen, Mapping, "a dict from names to modules")
+        for name, module in self.frozen.items():
+            _check_module(f"frozen[{name!r}]", module)
+        checks.function("encode", self.encode, "model", "batch", optional=True)
+        self._check_phases()
+        has_other = bool(self.phases or self.valid_step or self.predict_step)
+        checks.function("step", self.step, "model", "batch", optional=has_other)
+        if self.optimizer is not None:
+            _check_optimizer("optimizer", self.optimizer)
         checks.function("scheduler", self.scheduler, "optimizer", "total", optional=True)
         checks.choice("schedule_every", self.schedule_every, ("step", "epoch"))
         checks.function("valid_step", self.valid_step, "model", "batch", optional=True)
@@ -95,9 +133,8 @@ class Learner:
             and all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in blocks)
         ):
             checks.refuse("grad_checkpointing", blocks, "use True or a tuple of module classes")
-        checks.positive("ema", self.ema, optional=True)
-        if self.ema is not None and self.ema >= 1:
-            checks.refuse("ema", self.ema, "use a decay between 0 and 1, such as 0.999")
+        if not isinstance(self.ema, EMA | None):
+            _check_decay("ema", self.ema)
         checks.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
 
     def _check_init(self) -> None:
@@ -111,3 +148,68 @@ class Learner:
         if self.init is not None and isinstance(self.model, nn.Module):
             fix = "with init, use a function that builds it, so that it can be built without memory"
             checks.refuse("model", type(self.model).__name__, fix)
+
+    def _check_phases(self) -> None:
+        checks.instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
+        for phase in self.phases:
+            checks.instance("phases", phase, Phase, "a list of rt.Phase")
+        if not (names := [phase.name for phase in self.phases]):
+            return
+        if self.step is not None or self.optimizer is not None:
+            checks.refuse("phases", names, "they take the place of step and optimizer: drop those")
+        if len(set(names)) < len(names):
+            checks.refuse("phases", names, "give each its own name")
+        if all(phase.every > 1 for phase in self.phases):
+            checks.refuse("phases", names, "some steps would run none, so give one every=1")
+
+
+def phases_of(learner: Learner) -> list[Phase]:
+    """What a training step is made of. The learner's settings stand in for those a phase lacks."""
+    phases = learner.phases
+    if not phases:
+        if learner.step is None or learner.optimizer is None:
+            lacking = "step" if learner.step is None else "optimizer"
+            checks.refuse(lacking, None, "training needs a step and an optimizer, or phases")
+        phases = [_OnlyPhase("", learner.step, learner.optimizer)]
+    return [
+        replace(
+            phase,
+            scheduler=phase.scheduler or learner.scheduler,
+            clip_norm=phase.clip_norm or learner.clip_norm,
+        )
+        for phase in phases
+    ]
+
+
+def valid_step_of(learner: Learner) -> StepFunction:
+    for step in (learner.valid_step, learner.step, *(phase.step for phase in learner.phases)):
+        if step is not None:
+            return step
+    checks.refuse("step", None, "to evaluate, give the learner a step or a valid_step")
+
+
+def _check_module(name: str, module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        if not callable(module):
+            checks.refuse(name, module, "use an nn.Module or a function that builds one")
+        checks.function(name, module)
+
+
+def _check_optimizer(name: str, optimizer: Any) -> None:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        checks.refuse(
+            name,
+            type(optimizer).__name__,
+            "each worker builds its own, so use a function of (model), such as "
+            "lambda model: AdamW(model.parameters())",
+        )
+    if isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer):
+        kind = optimizer.__name__
+        checks.refuse(name, kind, f"use lambda model: {kind}(model.parameters())")
+    checks.function(name, optimizer, "model")
+
+
+def _check_decay(name: str, decay: Any) -> None:
+    checks.positive(name, decay)
+    if decay >= 1:
+        checks.refuse(name, decay, "use a decay between 0 and 1, such as 0.999")

@@ -3,5 +3,9 @@
 METRIC_NAME_LENGTH = 200
 METRIC_NAMES = 10_000
 TEXT_LENGTH = 100_000
+IMAGE_SIDE = 4096  # Pixels.
+MEDIA_PER_NAME = 2_000  # Images, histograms and texts that a run stores.
+MEDIA_ITEMS = 20_000
+MEDIA_BYTES = 2 << 30
 JSON_BYTES = 16 << 20  # `run.json`, a manifest and the other small JSON files.
 STATE_BYTES = 1 << 30  # A checkpoint's `state.json`, and the history.

@@ -13,7 +13,8 @@ from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown
 from raytrainer.errors import CheckpointError
 from raytrainer.record.live import Live, plural
 from raytrainer.record.summary import metric_names, summarise
-from raytrainer.record.tables import read_history, read_table
+from raytrainer.record.tables import read_history
+from raytrainer.record.values import read_steps
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files, naming
@@ -79,9 +80,9 @@ class Run:
         return [{key: value for key, value in row.items() if key != "time"} for row in rows]
 
     def steps(self) -> pa.Table:
-        """One row for each step."""
+        """One row for each step, with a column for each number that was logged in training."""
         with naming(self._files, "read"):
-            return read_table(self._files, layout.STEPS).table
+            return read_steps(self._files)
 
     @property
     def checkpoints(self) -> list[StoredCheckpoint]:
@@ -108,7 +109,7 @@ class Run:
         return int(history[best[0]]["epoch"]) if best else None
 
     def summary(self) -> str:
-        """The model, and each metric's lowest and highest value with their epochs."""
+        """The model, and each metric's lowest and highest value with when they came."""
         return summary_of(self, read_live(self))
 
 

@@ -19,7 +19,7 @@ from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.control.recovery import Recovery
 from raytrainer.data.kinds import check_data
-from raytrainer.learner import Learner
+from raytrainer.learner import Learner, phases_of
 from raytrainer.loggers.mirrors import Logger
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.metrics.objects import higher_is_better, is_metric, members
@@ -232,6 +232,10 @@ class Settings:
         settings = {name: getattr(self, name) for name in _RECORDED}
         settings["batch_size"] = getattr(train, "batch_size", None)
         own = {f"learner.{f.name}": getattr(learner, f.name) for f in fields(learner)}
+        own |= {
+            "learner.phases": learner.phases or None,
+            "learner.frozen": [*learner.frozen] or None,
+        }
         settings |= {name: value for name, value in own.items() if not callable(value)}
         return {
             "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
@@ -258,9 +262,11 @@ def fit_job(
     if new_data and resume_from is None:
         checks.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
     plan = settings._plan(learner, validates=valid is not None)
-    data = {"train": train} if valid is None else {"train": train, "valid": valid}
-    for name, each in data.items():
-        check_data(name, each)
+    phases_of(learner)  # A learner that cannot train is refused.
+    if learner.encode is not None and not getattr(settings.strategy, "shares_gradients", True):
+        why = "encode sums a batch's gradient over the workers, so use one that shares gradients"
+        checks.refuse("strategy", type(settings.strategy).__name__, why)
+    data = named_data(train, valid)
     # Once the run has its own checkpoint, the one it branched from may well be gone.
     branching = resume_from is not None and (
         settings.if_exists == "restart" or not settings._own_checkpoints()
@@ -269,6 +275,22 @@ def fit_job(
     return Job(
         kind="fit", plan=plan, learner=learner, data=data, start_from=start, new_data=new_data
     )
+
+
+def named_data(train: Any, valid: Any) -> dict[str, Any]:
+    """Each under the name that its metrics begin with."""
+    data = {"train": train}
+    if isinstance(valid, Mapping):
+        if not valid:
+            checks.refuse("valid", valid, "name at least one set, or pass None")
+        for name, each in valid.items():
+            checks.label("a validation set's name", name)
+            data[f"valid/{name}"] = each
+    elif valid is not None:
+        data["valid"] = valid
+    for name, each in data.items():
+        check_data(name, each)
+    return data
 
 
 def _describe(value: Any) -> Any:

@@ -20,3 +20,8 @@ def one_line(text: str) -> str:
 def listed(names: Iterable[str]) -> str:
     found = list(dict.fromkeys(names))
     return ", ".join(found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+
+
+def as_code(text: str) -> str:
+    """For a page that shows Markdown. Indented, the user's text stays text."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

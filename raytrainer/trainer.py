@@ -18,7 +18,7 @@ from raytrainer.checkpoint.store import files_of, locate
 from raytrainer.data.kinds import check_data
 from raytrainer.data.nested import concatenate
 from raytrainer.errors import TrainingError
-from raytrainer.learner import Learner
+from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
 from raytrainer.result import Result
 from raytrainer.run import folder_of
@@ -111,17 +111,25 @@ class Trainer(Settings):
         samples: int = 1,
         scheduler: Any = None,
         search: Any = None,
+        settings: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     ) -> ResultGrid:
-        """Run a trial of this trainer on `build(config)` for each config from `space`."""
+        """Run a trial of this trainer on `build(config)` for each config from `space`.
+
+        `settings(config)` gives the fields in which that trial's trainer differs.
+        """
         from raytrainer.tuning.sweep import sweep
 
-        return sweep(self, build, space, samples, scheduler, search)
+        return sweep(self, build, space, samples, scheduler, search, settings)
 
-    def as_trainable(self, build: Callable[[dict[str, Any]], tuple[Any, ...]]) -> type[Trainable]:
+    def as_trainable(
+        self,
+        build: Callable[[dict[str, Any]], tuple[Any, ...]],
+        settings: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    ) -> type[Trainable]:
         """A Tune trainable, with its resources declared, for your own `Tuner`."""
         from raytrainer.tuning.sweep import trainable
 
-        return trainable(self, build)
+        return trainable(self, build, settings)
 
     def _infer(
         self,
@@ -132,6 +140,8 @@ class Trainer(Settings):
         output: Files | None = None,
     ) -> Finished:
         plan = self._plan(learner)
+        if kind == "evaluate":
+            valid_step_of(learner)  # A learner without one is refused.
         for name, each in data.items():
             check_data(name, each)
         if checkpoint is None:

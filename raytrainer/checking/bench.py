@@ -63,8 +63,15 @@ class Bench:
         self._copies = copier((given.learner, given.code), given.data, named, storage)
         self._runs = 0
         datasets = (getattr(each, "dataset", each) for each in given.data.values())
+        steps = (phase.step for phase in given.learner.phases)
         # What is imported is not copied, and nor are its globals.
-        self.shared = [*vars(given.learner).values(), settings.loop, *settings.callbacks, *datasets]
+        self.shared = [
+            *vars(given.learner).values(),
+            *steps,
+            settings.loop,
+            *settings.callbacks,
+            *datasets,
+        ]
         self.warnings: dict[str, None] = {}
         self.borrowed: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -102,8 +109,12 @@ class Bench:
         self._runs += 1
         every = [*setup.settings.callbacks, *callbacks]
         settings = replace(setup.settings, callbacks=every, **{"name": str(self._runs), **changes})
-        job = fit_job(settings, setup.learner, setup.data["train"], setup.data.get("valid"), None)
+        sets = {k.removeprefix("valid/"): v for k, v in setup.data.items() if "/" in k}
+        job = fit_job(
+            settings, setup.learner, setup.data["train"], sets or setup.data.get("valid"), None
+        )
+        short = {name: _VALIDATED_BATCHES for name in job.data if name != "train"}
         with Call(settings) as call:
-            result = call.fit(replace(job, most={"valid": _VALIDATED_BATCHES, **most}))
+            result = call.fit(replace(job, most={**short, **most}))
         self.warnings |= dict.fromkeys(result.warnings)
         return result

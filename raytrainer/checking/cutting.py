@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from raytrainer.checking import memory
 from raytrainer.checking.bench import Bench, Setup
-from raytrainer.checking.gradients import Meter, gap
+from raytrainer.checking.gradients import Meter, cut_steps, gap
 from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.samples import Samples, lost_in_cutting
 from raytrainer.data.feed import Piece
+from raytrainer.state.model import keeping_modes
 from raytrainer.text import listed
 from raytrainer.training.context import Callback, Context
 from raytrainer.training.losses import misweighing
@@ -20,8 +21,7 @@ Pair = tuple[list[Piece], list[Piece]]  # One batch, in coarser and in finer pie
 def check_cutting(bench: Bench, report: Report, steps: int) -> None:
     samples, pairs = _read(bench, steps)
 
-    def probe(setup: Setup, context: Context) -> None:
-        meter = Meter(setup.learner, context)
+    def probe(setup: Setup, context: Context, meter: Meter) -> None:
         before = memory.of_step(setup, context)
         repeats = meter.repeats(pairs[0][0], seed=0)
         if not repeats and (state := memory.changed(before, memory.of_step(setup, context))):
@@ -48,19 +48,19 @@ def check_cutting(bench: Bench, report: Report, steps: int) -> None:
 
     if pairs:
         _after_a_step(bench, probe)
+    report.notes = list(dict.fromkeys(report.notes))  # Phases may give the same.
 
 
 def is_steady(bench: Bench) -> bool:
     """Whether neither random draws nor BatchNorm would set two cuts of a batch apart."""
     (samples, pairs), verdicts = _read(bench, 1), []
 
-    def probe(setup: Setup, context: Context) -> None:
-        meter = Meter(setup.learner, context)
+    def probe(setup: Setup, context: Context, meter: Meter) -> None:
         verdicts.append(meter.repeats(pairs[0][0], seed=1) and not meter.norms)
 
     if pairs and not (samples.random or samples.augmented):
         _after_a_step(bench, probe)
-    return any(verdicts)
+    return bool(verdicts) and all(verdicts)
 
 
 def _read(bench: Bench, count: int) -> tuple[Samples, list[Pair]]:
@@ -75,12 +75,14 @@ def _read(bench: Bench, count: int) -> tuple[Samples, list[Pair]]:
     return samples, list(zip(coarse, fine, strict=False))
 
 
-def _after_a_step(bench: Bench, probe: Callable[[Setup, Context], None]) -> None:
+def _after_a_step(bench: Bench, probe: Callable[[Setup, Context, Meter], None]) -> None:
     """By then the callbacks have set up what the step needs, and no layer is still at zero."""
 
     class Probing(Callback):
         def on_step_end(self, context: Context) -> None:
-            probe(setup, context)
+            for step in cut_steps(setup.learner):
+                with keeping_modes(context.model):
+                    probe(setup, context, Meter(setup.learner, step, context))
             context.stop("checked")
 
     with bench.fresh() as setup:

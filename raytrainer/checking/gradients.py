@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -12,10 +12,10 @@ import torch.nn.functional as F
 
 from raytrainer.data.contents import digest
 from raytrainer.data.feed import Piece
-from raytrainer.data.nested import copied
+from raytrainer.data.nested import copied, tensors_in
 from raytrainer.data.seeding import reseed
 from raytrainer.devices.lanes import Lane
-from raytrainer.learner import Learner
+from raytrainer.learner import Learner, StepFunction, phases_of
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.forward import Forward
@@ -35,7 +35,8 @@ class Gap(NamedTuple):
 class Meter:
     """Batch norms use no batch's statistics. It changes the model's modes for good."""
 
-    def __init__(self, learner: Learner, context: Context) -> None:
+    def __init__(self, learner: Learner, step: StepFunction, context: Context) -> None:
+        self._step = step
         self._model, self._device = context.model, context.device
         self._learner = replace(learner, precision="fp32", compile=False)
         self.tolerance = 1e-3 if self._device.type == "cpu" else 1e-2  # GPUs convolve in TF32.
@@ -80,7 +81,7 @@ class Meter:
         for piece in pieces:
             reseed(seed, piece.number, device=self._device)
             piece = moved(piece._replace(batch=copied(piece.batch)), Lane(self._device).move)
-            output, weight = self._forward.weighed(self._learner.step, piece)
+            output, weight = self._forward.weighed(self._step, piece)
             if weight:
                 if output.weight is None:
                     self.reductions.append(reduction_of(output.loss, piece.samples))
@@ -115,6 +116,20 @@ class Meter:
             if kept.shape == buffer.shape and digest(kept) != digest(buffer):
                 self.moved += [] if name.endswith("num_batches_tracked") else [name]
                 buffer.detach().copy_(kept)
+
+
+def cut_steps(learner: Learner) -> list[StepFunction]:
+    """What sees one piece at a time. With `encode` that is no loss, so one is made up for it."""
+    if (encode := learner.encode) is None:
+        return [phase.step for phase in phases_of(learner)]
+
+    def step(model: Any, batch: Any) -> Any:
+        rows = [
+            each.real.float() for each in tensors_in(encode(model, batch)) if each.requires_grad
+        ]
+        return sum(each.sin().sum() / len(each) for each in rows) if rows else None
+
+    return [step]
 
 
 def gap(one: Gradient, other: Gradient) -> Gap:

@@ -23,7 +23,7 @@ from raytrainer.checking.trace import End, Trace, parting
 from raytrainer.cluster import shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.every import Every
-from raytrainer.data.kinds import check_data, make_feed
+from raytrainer.data.kinds import make_feed
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import choose_device
 from raytrainer.driver.launcher import is_launched
@@ -32,7 +32,7 @@ from raytrainer.learner import Learner
 from raytrainer.parallel.choose import fsdp_of
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.run import open_run
-from raytrainer.settings import Settings
+from raytrainer.settings import Settings, named_data
 from raytrainer.text import listed
 
 _UNSEEDED = (
@@ -56,9 +56,7 @@ _PARTINGS = {
 def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: int) -> Report:
     checks.whole("steps", steps)
     checks.instance("learner", learner, Learner, "an rt.Learner")
-    data = {"train": train} if valid is None else {"train": train, "valid": valid}
-    for name, each in data.items():
-        check_data(name, each)
+    data = named_data(train, valid)
     if is_launched():
         raise ConfigError("check starts workers of its own, so run it without a launcher")
     given, report = Setup(settings, learner, data), Report()

@@ -24,7 +24,9 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def of_step(setup: Setup, context: Context) -> Memory:
-    roots = {"step": setup.learner.step, "backward": setup.learner.backward}
+    learner = setup.learner
+    roots = {"step": learner.step, "encode": learner.encode, "backward": learner.backward}
+    roots |= {f"{phase.name}'s step": phase.step for phase in learner.phases}
     found, saved = _digests(roots), context.model.state_dict()
     for path, module in context.model.named_modules(prefix="model"):
         own = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +33,9 @@ class _Watched:
     batches: dict[int, list[int]]
 
     def __call__(self, model: Any, batch: Any) -> Any:
-        mark = fingerprint([batch, tensors_in(batch)])
-        self.batches.setdefault(context().step, []).append(mark)
+        if context().split == "train":
+            mark = fingerprint([batch, tensors_in(batch)])
+            self.batches.setdefault(context().step, []).append(mark)
         return self.step(model, batch)
 
 
@@ -42,11 +44,16 @@ class Trace(Callback):
 
     def __init__(self, setup: Setup) -> None:
         self._setup, learner = setup, setup.learner
-        self._watched = _Watched(learner.step, {})
-        watched = replace(
-            learner, step=self._watched, valid_step=learner.valid_step or learner.step
-        )
-        self.setup = replace(setup, learner=watched)
+        self._batches: dict[int, list[int]] = {}
+        watched = partial(_Watched, batches=self._batches)
+        if learner.encode is not None:
+            learner = replace(learner, encode=watched(learner.encode))
+        elif learner.step is not None:
+            learner = replace(learner, step=watched(learner.step))
+        else:
+            phases = [replace(each, step=watched(each.step)) for each in learner.phases]
+            learner = replace(learner, phases=phases)
+        self.setup = replace(setup, learner=learner)
         self.steps: dict[int, Taken] = {}
         self.opening: dict[str, memory.Memory] = {}
         self.closing: dict[str, memory.Memory] = {}
@@ -56,7 +63,7 @@ class Trace(Callback):
 
     def on_step_end(self, context: Context) -> None:
         outcome = repr(context.loss), repr(context.grad_norm)
-        batches = self._watched.batches.get(context.step, [])
+        batches = self._batches.get(context.step, [])
         self.steps[context.step] = Taken(batches, outcome, weights_of(context.model))
         self.closing = self._memory(context)
 

@@ -69,11 +69,17 @@ def deal(
     """By rank, the files to write. `holder` is the worker that has all of a tensor, if one has."""
     weights = {key: Lazy.of(value) for key, value in contents.weights.items() if is_plain(value)}
     other = {key: value for key, value in contents.weights.items() if key not in weights}
-    data, tensors = codec.pack({**contents.state, "other_weights": other})
+    state = {**contents.state, "other_weights": other}
+    exports = state.pop("exports", {})
+    data, tensors = codec.pack(state)
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
     text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
     shares: dict[int, Share] = {rank: {} for rank in writers}
     shares[0][STATE] = [Extent.of(readable(text, folder / STATE, limits.STATE_BYTES))]
+    for name, content in exports.get("files", {}).items():
+        shares[0][name] = [Extent.of(content.encode())]
+    if adapter := {key: weights[name] for key, name in exports.get("adapter", {}).items()}:
+        shares[0]["adapter_model.safetensors"] = tensor_file.lay_out(adapter)
     loads = dict.fromkeys(writers, 0)
     for kind, table in ("model", weights), ("state", {k: Lazy.of(v) for k, v in tensors.items()}):
         if all(holder(tensor) == 0 for tensor in table.values()):

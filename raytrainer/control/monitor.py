@@ -41,10 +41,12 @@ def choose_mode(metric: str, higher_is_better: Mapping[str, bool | None]) -> str
     """The mode of a metric whose user gave none, from the directions of the known metrics."""
     if metric.endswith("loss"):
         return "min"
-    owner = metric
-    while owner not in higher_is_better and "/" in owner:
-        owner = owner.rsplit("/", 1)[0]
-    direction = higher_is_better.get(owner)
+    parts = metric.split("/")
+    spellings = (
+        [parts, [parts[0], *parts[2:]]] if parts[0] == "valid" else [parts]
+    )  # Of a named set.
+    owners = ("/".join(each[:end]) for each in spellings for end in range(len(each), 0, -1))
+    direction = next((higher_is_better[name] for name in owners if name in higher_is_better), None)
     if direction is None:
         raise ConfigError(
             f"Is a higher or a lower {metric!r} better? Give mode='min' or mode='max', or choose "

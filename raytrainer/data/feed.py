@@ -20,6 +20,10 @@ class Piece(NamedTuple):
     samples: int
     batch: Any
     counted: bool = True  # Else `samples` is a guess.
+    of: int = 0  # Which of the step's batches it is, or is cut from.
+
+    def within(self, batch: int) -> Piece:
+        return self._replace(of=batch) if batch else self
 
     @classmethod
     def whole(cls, number: int, batch: Any) -> Piece:

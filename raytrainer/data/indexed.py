@@ -24,7 +24,7 @@ _BURST = 32
 
 class _Task(NamedTuple):
     key: Key
-    pieces: list[tuple[int, Any, Any]]  # Each one's number, its indices, and its batch's others.
+    pieces: list[tuple[int, int, Any, Any]]  # Each one's batch, number, indices, and the others.
     batches: int
     last: bool
     fingerprint: int
@@ -44,14 +44,14 @@ class _Fetcher(td.Dataset[Window]):
         self._tensors, self._subset = _tensors_of(loader.dataset) if plain else ((), None)
 
     def __getitem__(self, task: _Task) -> Window:
-        pieces = [self._load(task.key, *piece) for piece in task.pieces]
+        pieces = [self._load(task.key, *piece).within(of) for of, *piece in task.pieces]
         return Window(pieces, task.batches, task.last, task.fingerprint)
 
     def indexed(self, task: _Task) -> _Task:
         """With rows in place of indices where one lookup can do for a piece's samples."""
         if not self._tensors:
             return task
-        return task._replace(pieces=[(n, self._rows(own), ()) for n, own, _ in task.pieces])
+        return task._replace(pieces=[(b, n, self._rows(own), ()) for b, n, own, _ in task.pieces])
 
     def _rows(self, indices: Any) -> Any:
         if not _is_plain(rows := np.asarray(indices)):
@@ -160,10 +160,10 @@ class IndexedFeed(SourcedFeed):
                 for number, index, low, high in cut.spans([len(batch) for batch in batches]):
                     batch = batches[index]
                     others = () if standard else batch[:low] + batch[high:]
-                    pieces.append((number, batch[low:high], others))
+                    pieces.append((index, number, batch[low:high], others))
                 sample = batches[0][:4]
             else:
-                pieces = [(number, batches[number], ()) for number in cut.whole(len(batches))]
+                pieces = [(n, n, batches[n], ()) for n in cut.whole(len(batches))]
                 sample = batches[0]
             mark = fingerprint(sample) if cut.size > 1 else 0
             yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark)

@@ -47,10 +47,10 @@ class IterableFeed(SourcedFeed):
             reseed(*key, number)
             batch = window[index]
             if self.batch_size is None:
-                yield self._collate.ready(number, batch)
+                yield self._collate.ready(number, batch).within(index)
             else:
                 others = partial(_without, batch, low, high)
-                yield self._collate(number, batch[low:high], high - low, others)
+                yield self._collate(number, batch[low:high], high - low, others).within(index)
 
 
 class _Samples(Source):

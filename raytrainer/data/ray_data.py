@@ -102,7 +102,7 @@ class RayDataFeed(Feed):
                 rows = {
                     k: column[span.start : span.stop] for k, column in window[span.batch].items()
                 }
-                pieces.append(Piece(number, span.stop - span.start, collate(rows)))
+                pieces.append(Piece(number, span.stop - span.start, collate(rows), of=span.batch))
             yield Window(pieces, cut.batches)
             start += cut.batches
 

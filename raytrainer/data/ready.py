@@ -76,11 +76,11 @@ class ReadyFeed(SourcedFeed):
             )
             if all(lengths):
                 pieces = [
-                    Piece(number, high - low, sliced(window[index], low, high, lengths[index]))
-                    for number, index, low, high in cut.spans(lengths)
+                    Piece(n, high - low, sliced(window[index], low, high, lengths[index]), of=index)
+                    for n, index, low, high in cut.spans(lengths)
                 ]
             else:
-                pieces = [Piece.whole(number, window[number]) for number in cut.whole(len(window))]
+                pieces = [Piece.whole(n, window[n]).within(n) for n in cut.whole(len(window))]
             yield Window(pieces, len(window), fingerprint=mark, contents=contents)
             first = False
 

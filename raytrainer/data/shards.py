@@ -40,7 +40,8 @@ class ShardsFeed(SourcedFeed):
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         first = cut.rank * cut.batches
         for window in self._windows(epoch, start, cut):
-            yield Window([Piece.whole(*each) for each in enumerate(window, first)], cut.batches)
+            pieces = [Piece.whole(first + n, batch).within(n) for n, batch in enumerate(window)]
+            yield Window(pieces, cut.batches)
 
 
 class _Shard(Source):

@@ -72,6 +72,11 @@ class RunFolder:
         with naming(self.files, "write to"):
             self._write(status="running", reason="")
 
+    def learn(self, settings: dict[str, Any]) -> None:
+        """More of this call's settings, for `describe`."""
+        known = self._news.get("settings", self._document["settings"])
+        self._news = self._news | {"settings": known | redact_all(settings)}
+
     def describe(self) -> None:
         """This call has trained, so what it was given is now true of the run."""
         news, self._news = self._news, {}

@@ -21,6 +21,11 @@ _COSTS = {
     layout.TENSORBOARD_CURSOR: "TensorBoard's files are written anew",
     layout.HISTORY: "The history is rebuilt from the checkpoint, without its rows' times",
 }
+_ROWS = {
+    layout.SYSTEM: "system readings",
+    layout.VALUES: "logged numbers",
+    layout.MEDIA_INDEX: "names of images, histograms and texts",
+}
 
 
 def repair(run: Files) -> list[str]:
@@ -33,7 +38,7 @@ def repair(run: Files) -> list[str]:
         if error := _damage(read):
             notes.append(f"{error}. {set_aside(run, name)}. {_COSTS[name]}.")
             run.remove(name)
-    return [*notes, *_repair_table(run, layout.STEPS), *_repair_table(run, layout.SYSTEM)]
+    return [*notes, *(note for folder in tables.SCHEMAS for note in _repair_table(run, folder))]
 
 
 def _repair_table(run: Files, folder: str) -> Iterator[str]:
@@ -62,8 +67,8 @@ def _read_live(run: Files) -> None:
 
 
 def _missing(run: Files, folder: str, number: int) -> str:
-    if folder == layout.SYSTEM:
-        return "Its system readings are missing"
+    if folder in _ROWS:
+        return f"Its {_ROWS[folder]} are missing"
     first = tables.last_step(run, below=number) + 1
     later = tables.read_table(run, folder, (number + 1) * tables.ROWS_PER_FILE).table
     if later.num_rows:

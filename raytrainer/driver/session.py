@@ -139,6 +139,8 @@ class Session:
                 self.step = max(self.step, event.steps[-1].step)
                 if self.folder is not None:
                     self.folder.describe()
+            elif isinstance(event, ev.Described) and self.folder is not None:
+                self.folder.learn(event.settings)
             elif isinstance(event, ev.Paused) and self.on_pause is not None:
                 self.on_pause(event)
         if events:

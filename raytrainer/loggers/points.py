@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from raytrainer.record.live import weight_per_second
 from raytrainer.record.tables import read_history, read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -29,6 +31,20 @@ class Cursor:
     system: int = 0
     row_step: int = 0  # The last row of the history that has been sent, and which of its names.
     row_names: list[str] = field(default_factory=list)
+    values: int = 0
+    media: int = 0
+    sent_at: dict[str, int] = field(default_factory=dict)  # Each logged name's last point.
+
+
+class Item(NamedTuple):
+    """An image, a histogram or a text."""
+
+    name: str
+    kind: str
+    file: str
+    data: bytes
+    step: int
+    time: float
 
 
 class Lot(NamedTuple):
@@ -54,15 +70,43 @@ def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[Lot]:
         cursor = replace(cursor, steps=end)
         chosen = [n for n, step in enumerate(table["step"].to_pylist()) if step % every_steps == 0]
         rows = table.take(chosen).to_pylist() if chosen else []
-        yield Lot(
-            [Point(f"step/{c}", r[c], r["step"], r["time"]) for r in rows for c in _STEP_COLUMNS],
-            cursor,
-        )
+        yield Lot([point for row in rows for point in _of_step(row)], cursor)
+    for table, end in _parts(run, layout.VALUES, cursor.values):
+        points, sent_at = [], dict(cursor.sent_at)
+        for row in table.to_pylist():
+            name, step = row["name"], row["step"]
+            # A name that is logged seldom may never fall on one of those steps.
+            if step % every_steps == 0 or step - sent_at.get(name, 0) > every_steps:
+                points.append(Point(f"step/{name}", row["value"], step, row["time"]))
+                sent_at[name] = step
+        cursor = replace(cursor, values=end, sent_at=sent_at)
+        yield Lot(points, cursor)
     for table, end in _parts(run, layout.SYSTEM, cursor.system):
         cursor = replace(cursor, system=end)
         rows = table.to_pylist()
         points = [Point(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows]
         yield Lot(points, cursor)
+
+
+def unsent_media(run: Files, cursor: Cursor) -> Iterator[tuple[Item | None, Cursor]]:
+    """Each with the cursor that follows it. It is `None` if its file has been deleted."""
+    for table, end in _parts(run, layout.MEDIA_INDEX, cursor.media):
+        for place, row in enumerate(table.to_pylist(), end - table.num_rows + 1):
+            item, file = None, f"{layout.MEDIA}/{row['file'].rpartition('/')[2]}"
+            with contextlib.suppress(FileNotFoundError):
+                item = Item(
+                    row["name"], row["kind"], file, run.read(file), row["step"], row["time"]
+                )
+            yield item, replace(cursor, media=place)
+
+
+def _of_step(row: dict[str, Any]) -> list[Point]:
+    values = {name: row[name] for name in _STEP_COLUMNS}
+    if rate := weight_per_second(row):
+        values["weight_per_second"] = rate
+    return [
+        Point(f"step/{name}", value, row["step"], row["time"]) for name, value in values.items()
+    ]
 
 
 def _parts(run: Files, folder: str, place: int) -> Iterator[tuple[pa.Table, int]]:

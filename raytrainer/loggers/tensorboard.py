@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import io
+import json
+import struct
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from raytrainer import checks
-from raytrainer.loggers.points import Cursor, unsent
+from raytrainer.loggers.points import Cursor, Item, Point, unsent, unsent_media
 from raytrainer.record.couriers import Mirror
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.text import as_code
 
 _SUFFIX = ".raytrainer"
 _FILE_BYTES = 1 << 20
@@ -38,25 +41,22 @@ class TensorBoardMirror(Mirror):
         self._name = ""
 
     def catch_up(self, running: bool) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import masked_crc32c
-
         if not (noted := self._run.read_json(layout.TENSORBOARD_CURSOR)):
             self._name = ""
             for name in self._folder.names():  # Nobody knows what these hold.
                 if name.endswith(_SUFFIX):
                     self._folder.remove(name)
-        for points, cursor, _ in unsent(self._run, Cursor(**noted), self._every_steps):
-            records = io.BytesIO()
-            for point in points:
-                event = Event(wall_time=point.time, step=point.step)
-                event.summary.value.add(tag=point.name, simple_value=point.value)
-                body = event.SerializeToString()
-                for part in (len(body).to_bytes(8, "little"), body):
-                    records.write(part + masked_crc32c(part).to_bytes(4, "little"))
-            if points:
-                self._append(records.getvalue())
-            self._run.write_json(layout.TENSORBOARD_CURSOR, asdict(cursor))
+        cursor = Cursor(**noted)
+        for points, following, _ in unsent(self._run, cursor, self._every_steps):
+            cursor = self._send([_record(p, simple_value=p.value) for p in points], following)
+        for item, following in unsent_media(self._run, cursor):
+            self._send([_record(item, **_shown(item))] if item else [], following)
+
+    def _send(self, records: list[bytes], cursor: Cursor) -> Cursor:
+        if records:
+            self._append(b"".join(records))
+        self._run.write_json(layout.TENSORBOARD_CURSOR, asdict(cursor))
+        return cursor
 
     def _append(self, records: bytes) -> None:
         if not self._name or len(self._data) > _FILE_BYTES:
@@ -68,3 +68,29 @@ class TensorBoardMirror(Mirror):
         else:
             self._folder.write(self._name, self._data + records)
         self._data += records
+
+
+def _record(of: Point | Item, **value: Any) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(wall_time=of.time, step=of.step)
+    event.summary.value.add(tag=of.name, **value)
+    body = event.SerializeToString()
+    parts = (len(body).to_bytes(8, "little"), body)
+    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
+
+
+def _shown(item: Item) -> dict[str, Any]:
+    """The fields of its summary."""
+    if item.kind == "image":
+        width, height = struct.unpack(">II", item.data[16:24])  # A PNG's header.
+        return {"image": {"width": width, "height": height, "encoded_image_string": item.data}}
+    if item.kind == "text":
+        text = {"dtype": "DT_STRING", "string_val": [as_code(item.data.decode()).encode()]}
+        return {"tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+    found = json.loads(item.data)
+    edges, counts = found["edges"], found["counts"]
+    sums = {"num": sum(counts), "sum": found["sum"], "sum_squares": found["squares"]}
+    bins = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:], "bucket": counts}
+    return {"histo": sums | bins}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,8 @@ from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.tree import TreeSums
 from raytrainer.parallel.vote import Ballot, Vote
 
+Backward = Callable[[torch.Tensor], Any]
+
 
 class Gradient(NamedTuple):
     """What all workers know of a step once its gradients are summed."""
@@ -42,13 +46,26 @@ class Gradient(NamedTuple):
         return self.total / self.weight if self.weight else math.nan
 
 
+@dataclass
+class _Layout:
+    """Of one phase's gradients."""
+
+    sums: Sums
+    ids: list[int] | None = None
+    untrained: list[nn.Parameter] = field(default_factory=list)
+    foreign: list[nn.Parameter] = field(default_factory=list)  # Those that other phases train.
+    unplaced: list[str] = field(default_factory=list)  # Its keys, until `arrival` has them.
+    placed: dict[str, int | None] = field(default_factory=dict)
+
+
 class Parallelism:
     """As it stands, every worker holds everything, and `strategy` updates it.
 
-    A step calls `begin`, `backward` or `leave_out` for each piece, and `vote`. If the vote is on
-    a whole step it calls `gradient`, and then `update` or `skip`.
+    Each phase of a step calls `begin`, `backward` and `end_piece` for each piece, and `vote`. If
+    all have done their part it calls `gradient`, and then `update` or `skip`.
 
-    `arrival` is the run's table of the order in which gradients come. The first update fills it.
+    `phases` has each one's optimizers. `arrival` is the run's table of the order in which
+    gradients come. The first update fills it.
     """
 
     spreads_state = False  # No worker has all of the optimizer's.
@@ -58,7 +75,7 @@ class Parallelism:
         self,
         group: Group,
         sharding: Sharding,
-        optimizers: Sequence[Optimizer],
+        phases: Sequence[Sequence[Optimizer]],
         strategy: Strategy,
         *,
         deterministic: bool,
@@ -66,15 +83,13 @@ class Parallelism:
     ) -> None:
         self.group, self.sharding = group, sharding
         self.data_rank, self.data_size = group.rank, group.size  # Whose share of a batch is whose.
-        self._model, self._optimizers, self._strategy = sharding.model, optimizers, strategy
+        self._model, self._phases, self._strategy = sharding.model, phases, strategy
         self._deterministic, self._arrival = deterministic, arrival
         # So that one wait covers the buffers too.
         self._shares_early = not kind_of(sharding.device).on_host
-        self._sums = Sums([], group)
-        self._layout: list[int] | None = None
-        self._unplaced: list[str] = []  # The trained parameters' names, until `arrival` has them.
-        self._placed: dict[str, int | None] = {}
-        self._untrained: list[nn.Parameter] = []
+        self._layouts = [_Layout(Sums([], group)) for _ in phases]
+        self._turn_to(0)
+        self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
         self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
         self._totals: list[tuple[float, float]] = []
         self._norm: float | None = None
@@ -94,56 +109,46 @@ class Parallelism:
 
     @property
     def is_laid_out(self) -> bool:
-        return self._trained_ids() == self._layout
+        return self._trained_ids() == self._layout.ids
 
     def lay_out(self) -> list[str]:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
-        self._sums = Sums([], self.group)  # The old buckets go before the new ones come.
-        self._layout = self._trained_ids()
-        trained = [p for p in optimized(self._optimizers) if p.requires_grad]
-        chosen, named = set(self._layout), dict(self._model.named_parameters())
-        self._untrained = [p for p in named.values() if id(p) not in chosen and p.requires_grad]
-        names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
-        if len(set(self.group.gather(fingerprint(names)))) > 1:
-            raise ConfigError("The workers train different parameters: freeze the same on all")
-        self._sums = self._make_sums(trained)
-        return names
+        # The old buckets go before the new ones come.
+        self._layouts = [_Layout(Sums([], self.group)) for _ in self._phases]
+        return [name for phase in range(len(self._phases)) for name in self._lay_out(phase)]
 
-    def begin(self) -> None:
+    def begin(self, phase: int) -> None:
+        self._turn_to(phase)
         self._sums.begin()
         self._pieces = []
-        for parameter in self._untrained:
+        for parameter in self._layout.untrained:
             parameter.grad = None
+        self._switches = [(each, each.requires_grad) for each in self._layout.foreign]
 
     def forwarding(self) -> AbstractContextManager[None]:
         """Around a piece's forward pass."""
         return self._sums.forwarding()
 
     def backward(
-        self,
-        piece: Piece,
-        loss: torch.Tensor,
-        weight: Number,
-        *,
-        scale: float,
-        last: bool,
-        run: Callable[[torch.Tensor], Any],
+        self, loss: torch.Tensor, weight: Number, *, scale: float, last: bool, run: Backward
     ) -> None:
-        """Add a piece's gradient, times `weight` and `scale`. `run` is the learner's backward."""
-        loss, plain = loss.float() if loss.itemsize < 4 else loss, run is torch.Tensor.backward
+        """Add a loss's gradient, times `weight` and `scale`. `run` is the learner's backward."""
+        loss = loss.float() if loss.itemsize < 4 else loss
         self._pieces.append((weight, later(loss)))
-        self._sums.before_backward(last, plain)
         if isinstance(weight, Later):
-            run(loss * (weight.tensor * scale).to(loss))
-        elif plain:  # Two operations fewer than with a product.
-            loss.backward(torch.full_like(loss, weight * scale))
+            self.carry(loss * (weight.tensor * scale).to(loss), last=last, run=run)
+        elif run is torch.Tensor.backward:  # Two operations fewer than with a product.
+            self._run(partial(loss.backward, torch.full_like(loss, weight * scale)), last, True)
         else:
-            run(loss if weight * scale == 1 else loss * (weight * scale))
-        self._sums.after_piece(piece, counts=True)
+            self.carry(loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run)
 
-    def leave_out(self, piece: Piece) -> None:
-        self._sums.after_piece(piece, counts=False)
+    def carry(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
+        """Add the gradient of a value that is scaled already, and counts as no loss."""
+        self._run(partial(run, value), last, run is torch.Tensor.backward)
+
+    def end_piece(self, piece: Piece, *, counts: bool) -> None:
+        self._sums.after_piece(piece, counts)
 
     def vote(self, ballot: Ballot, buffers: StepBuffers) -> Vote:
         """Every worker calls this once for each `begin`, whatever became of its pieces.
@@ -151,6 +156,7 @@ class Parallelism:
         The vote comes after the step's one wait for the device. A worker whose group was aborted
         by then casts none, so a whole vote proves that no sum was cut short on any worker.
         """
+        self._leave_others_as_they_were()
         ballot = ballot._replace(weight=len(self._pieces))
         stirred = buffers.stirred()
         norm = self._sums.send(ballot)  # First, since workers differ in what has left already.
@@ -168,7 +174,7 @@ class Parallelism:
         self._sums.collect(vote)
         if (norm := self._norm) is None or vote.flags & flags.STRAYS:
             norm = float(self._sums.norm())
-        if self._unplaced:
+        if self._layout.unplaced:
             self._learn_arrival()
         factor = 1 / scale / self._weight_in_sums(vote)
         norm = math.nan if vote.flags & flags.NONFINITE else norm
@@ -189,12 +195,12 @@ class Parallelism:
     def update(self, gradient: Gradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._sums.scale(gradient.factor * clip)
-        self._apply(self._peers(step))
+        self._apply(Peers(self.group, self._model, self._phases[self._phase], step))
         if self.group.unconfirmed and self.survives_loss:  # Else a loss discards this state anyway.
             self.group.confirm()
-        if self._placed:
-            self._arrival.update(self._placed)
-            self._placed, self._layout = {}, None
+        if (layout := self._layout).placed:
+            self._arrival.update(layout.placed)
+            layout.placed, layout.ids = {}, None
 
     def skip(self, gradient: Gradient) -> None:
         """Leave the mean gradient in place for the hooks, without applying it."""
@@ -202,16 +208,49 @@ class Parallelism:
 
     def agree(self, step: int) -> None:
         """Give all workers the same weights, before validating, saving and parting."""
-        self._strategy.agree(self._peers(step))
+        self._strategy.agree(Peers(self.group, self._model, self._optimizers, step))
         self.group.confirm()
 
     def close(self) -> None:
-        self._sums.close()
+        self._leave_others_as_they_were()
+        for layout in self._layouts:
+            layout.sums.close()
+
+    @property
+    def _optimizers(self) -> list[Optimizer]:
+        return [optimizer for own in self._phases for optimizer in own]
+
+    def _turn_to(self, phase: int) -> None:
+        self._phase, self._layout = phase, self._layouts[phase]
+        self._sums = self._layout.sums
+
+    def _lay_out(self, phase: int) -> list[str]:
+        self._turn_to(phase)
+        layout, own = self._layout, optimized(self._phases[phase])
+        layout.ids, members = self._trained_ids(), set(map(id, own))
+        layout.foreign = [p for p in optimized(self._optimizers) if id(p) not in members]
+        chosen, named = set(layout.ids), dict(self._model.named_parameters())
+        layout.untrained = [p for p in named.values() if id(p) not in chosen and p.requires_grad]
+        names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
+        if len(set(self.group.gather(fingerprint(names)))) > 1:
+            raise ConfigError("The workers train different parameters: freeze the same on all")
+        self._sums = layout.sums = self._make_sums([p for p in own if p.requires_grad])
+        return names
+
+    def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+        self._sums.before_backward(last, plain)
+        backward()
+
+    def _leave_others_as_they_were(self) -> None:
+        """A phase may freeze another's parameters, on those workers that have a piece."""
+        for parameter, trained in self._switches:
+            parameter.grad, parameter.requires_grad = None, trained
+        self._switches = []
 
     def _trained_ids(self) -> list[int]:
         return [
             id(parameter)
-            for optimizer in self._optimizers
+            for optimizer in self._phases[self._phase]
             for group in optimizer.param_groups
             for parameter in group["params"]
             if parameter.requires_grad
@@ -222,21 +261,22 @@ class Parallelism:
             return TreeSums(trained, self.group, _sparse_parameters(self._model))
         if self.group.size == 1:
             return Sums(trained, self.group)
-        order, self._unplaced = Order.plain(len(trained)), []
+        order, prefix = Order.plain(len(trained)), f"{self._phase}:" if self._phase else ""
         large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
         if self._overlaps and self.group.overlaps and large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
-            names = [by_id.get(id(parameter), "") for parameter in trained]
+            names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival.keys() >= set(names):
                 order = Order.learnt(names, self._arrival)
             else:
-                order, self._unplaced = Order.plain(len(trained), watched=True), names
+                order, self._layout.unplaced = Order.plain(len(trained), watched=True), names
         return FlatSums(trained, self.group, _sparse_parameters(self._model), order)
 
     def _learn_arrival(self) -> None:
         seen = max(self.group.gather(self._sums.arrivals()), key=len)
-        places = {self._unplaced[index]: place for place, index in enumerate(seen)}
-        self._placed = dict.fromkeys(self._unplaced) | places
+        names = self._layout.unplaced
+        places = {names[index]: place for place, index in enumerate(seen)}
+        self._layout.placed = dict.fromkeys(names) | places
 
     def _filled(self, ballot: Ballot) -> Ballot:
         """With the numbers that have been read by now."""
@@ -264,9 +304,6 @@ class Parallelism:
 
     def _apply(self, peers: Peers) -> None:
         self._strategy.update(peers)
-
-    def _peers(self, step: int) -> Peers:
-        return Peers(self.group, self._model, self._optimizers, step)
 
 
 def take_first_model(group: Group, sharding: Sharding) -> None:

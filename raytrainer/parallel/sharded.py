@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class Sharded(Parallelism):
     sharding: ShardedModel
     spreads_state = True
     _overlaps = False  # The backward pass has collectives of its own, in no fixed order.
-    _checked = False
+    _checked: frozenset[int] = frozenset()  # Phases.
 
     @property
     def survives_loss(self) -> bool:
@@ -34,12 +34,12 @@ class Sharded(Parallelism):
             return self.sharding.across.rank == 0
         return super().saves(parameter)
 
-    def backward(self, *arguments: Any, **options: Any) -> None:
+    def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
         if not self.sharding.is_split:
-            super().backward(*arguments, **options)
+            super()._run(backward, last, plain)
             return
-        with self.sharding.backward():
-            super().backward(*arguments, **options)
+        with self.sharding.backward(without=self._layout.foreign):
+            super()._run(backward, last, plain)
 
     def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
         whole = super()._make_sums([p for p in trained if not self.sharding.splits(p)])
@@ -49,9 +49,10 @@ class Sharded(Parallelism):
 
     def _apply(self, peers: Peers) -> None:
         super()._apply(peers)
-        if not self._checked:  # An optimizer may treat large tensors unlike those it was tried on.
-            self._checked = True
-            for optimizer in self._optimizers:
+        # An optimizer may treat large tensors unlike those it was tried on.
+        if self._phase not in self._checked:
+            self._checked |= {self._phase}
+            for optimizer in peers.optimizers:
                 for parameter in optimized([optimizer]):
                     self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
 

@@ -21,6 +21,16 @@ class UnlikeError(ConfigError):
     """The workers' code has not done the same. An error on one of them would explain that."""
 
 
+class Averages:
+    """A second set of weights, which one worker may have in its model while others have not."""
+
+    is_applied = False
+
+    def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
+        """Those of the kind that is asked for, unless the parameter holds them."""
+        return None
+
+
 class Sharding:
     """As it stands the model is whole, on the device.
 
@@ -34,6 +44,7 @@ class Sharding:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
         self.group = Group()  # The one that it was placed in.
+        self.averages = Averages()  # Set before it is placed.
 
     def place(self, group: Group) -> None:
         """Move the model to where it will stay."""
@@ -76,6 +87,10 @@ class Sharding:
     def lent(self, on: bool = True) -> AbstractContextManager[None]:
         """Around the user's code; or, if not `on`, around ours within it. `serve` must follow."""
         return _AS_IT_IS
+
+    def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
+        """Within the user's code: `swap` applies the `averages` to this worker's rows."""
+        return swap
 
     def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
         """Call the user's step. `serve` must follow."""

@@ -22,6 +22,7 @@ TOO_SMALL = 256  # The step failed on a piece of one sample.
 RESHAPED = 512  # A buffer has changed its shape.
 STIRRED = 1024  # A buffer that was resting has changed.
 AGAIN = 2048  # It took a shortcut that this step does not allow, and will not next time.
+LOGGED = 4096  # It has numbers for the steps' curves.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN
 
 

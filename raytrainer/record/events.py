@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -56,6 +57,16 @@ class Step(NamedTuple):
     samples: int
     samples_per_second: float
     skipped: bool
+    weight: float = math.nan
+
+
+class Values(NamedTuple):
+    """The numbers that were logged in a step, or `late`, in its hook."""
+
+    step: int
+    late: bool
+    time: float
+    values: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +114,28 @@ class TextLogged(Event):
 class RunEnded(Event):
     status: str
     reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValuesLogged(Event):
+    rows: tuple[Values, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaLogged(Event):
+    """`kind` is `"image"`, with a PNG, or `"histogram"`, with JSON. Only the record gets it."""
+
+    name: str
+    kind: str
+    data: bytes
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Described(Event):
+    """Settings that only a worker knows."""
+
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

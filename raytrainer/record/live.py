@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ from raytrainer.record import events as ev
 
 PHASES = ("loading", "computing", "waiting")
 _RECENT = 50
+_RECENT_LOSSES = 20
 _RATE_SECONDS = 10.0
 _STRAGGLING = 0.2  # How much more of their time the others must wait than the straggler does.
 _STARVING = 0.4
@@ -31,6 +34,7 @@ class Live:
     done: int = 0
     total: int | None = None
     last: dict[str, Any] = field(default_factory=dict)  # The newest `Step`.
+    losses: list[float] = field(default_factory=list)  # Of the last steps.
     marks: list[tuple[float, int]] = field(default_factory=list)  # Recent (time, step).
     checkpoint: dict[str, Any] = field(default_factory=dict)
     workers: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -94,6 +98,11 @@ class Live:
         return (last - first) / (now - then) if now > then and last > first else None
 
     @property
+    def recent_loss(self) -> float | None:
+        """The mean over the last few steps, which is calm enough to read."""
+        return sum(self.losses) / len(self.losses) if self.losses else None
+
+    @property
     def eta(self) -> float | None:
         if self.status != "running" or not self.rate or self.run_total is None:
             return None
@@ -145,6 +154,8 @@ class Live:
         if self.split == "train":
             self.done += max(last.step - self.step, 0)
         self.step, self.last = max(last.step, self.step), last._asdict()
+        finite = (step.loss for step in steps[-_RECENT_LOSSES:] if math.isfinite(step.loss))
+        self.losses = [*self.losses, *finite][-_RECENT_LOSSES:]
         self.marks = [*(self.marks or [(steps[0].time, steps[0].step)]), (last.time, last.step)]
         while len(self.marks) > 2 and last.time - self.marks[1][0] > _RATE_SECONDS:
             del self.marks[0]
@@ -157,6 +168,14 @@ class Live:
 
     def _resize(self, workers: int) -> None:
         self.world_size, self.workers = workers, {}
+
+
+def weight_per_second(step: Mapping[str, Any]) -> float | None:
+    """Only where the weight counts something other than samples."""
+    weight, samples = step.get("weight"), step.get("samples")
+    if weight and samples and math.isfinite(weight) and weight != samples:
+        return float(step["samples_per_second"] * weight / samples)
+    return None
 
 
 def describe_change(change: ev.WorkersChanged) -> str:

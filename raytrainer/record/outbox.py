@@ -19,6 +19,9 @@ _PERIOD = 0.25
 _SECONDS = 60.0
 _RECENT_STEPS = 16_000
 _UNSENT_LINES = 10_000
+_UNSENT_BYTES = 32 << 20
+
+Row = ev.Step | ev.Values
 
 
 class Outbox:
@@ -30,11 +33,14 @@ class Outbox:
         self._call, self._send = call, send
         self._generation = 0
         self._token: str | None = None
-        self._queue: deque[ev.Event | ev.Step] = deque()
-        self._sent: deque[ev.Step] = deque(maxlen=_RECENT_STEPS)
+        self._queue: deque[ev.Event | Row] = deque()
+        self._sent: dict[type, deque[Any]] = {
+            kind: deque(maxlen=_RECENT_STEPS) for kind in (ev.Step, ev.Values)
+        }
+        self._shown_bytes = 0  # Since it last waited for them to leave.
         # A new recorder is told these again, since the driver must act on them: a lost start
         # would leave a resumed run unrecorded, and a lost pause would hang it.
-        self._started: list[ev.Event] = []
+        self._started: dict[type, ev.Event] = {}
         self._paused: list[ev.Event] = []
         self._warnings: dict[str, ev.Logged] = {}
         self._history: list[dict[str, Any]] = []
@@ -57,21 +63,30 @@ class Outbox:
         """An event that all workers know of. Worker 0 speaks for them."""
         if self.rank == 0:
             self._queue.append(event)
-            self._started = [event] if isinstance(event, ev.RunStarted) else self._started
+            if isinstance(event, ev.Described | ev.RunStarted):
+                self._started = {**self._started, type(event): event}
             self._paused = [event] if isinstance(event, ev.Paused) else self._paused
             if isinstance(event, ev.HistoryChanged):
                 self._history[event.start :] = event.rows
 
-    def step(self, step: ev.Step) -> None:
+    def step(self, step: Row) -> None:
         if self.rank == 0:
             self._queue.append(step)
         else:
-            self._sent.append(step)
+            self._sent[type(step)].append(step)
 
     def put(self, event: ev.Event) -> None:
         """This worker's own text. A flood of it is cut off rather than allowed to grow."""
         if len(self._queue) < _UNSENT_LINES:
             self._queue.append(event)
+
+    def show(self, event: ev.MediaLogged) -> None:
+        """A flood of pictures waits for the recorder."""
+        self.put(event)
+        self._shown_bytes += len(event.data)
+        if self._shown_bytes > _UNSENT_BYTES:
+            self._shown_bytes = 0
+            self.flush()
 
     def log(self, level: str, text: str) -> None:
         text = text[: limits.TEXT_LENGTH]
@@ -132,29 +147,39 @@ class Outbox:
             if not items and not durable:
                 return True
             events: list[ev.Event] = []
-            for is_step, group in groupby(items, lambda item: isinstance(item, ev.Step)):
+            for is_row, group in groupby(items, lambda item: isinstance(item, tuple)):
                 run: list[Any] = list(group)
-                events += [ev.StepsDone(steps=tuple(run))] if is_step else run
+                events += _as_events(run) if is_row else run
             token = self._send(Delivery(self._call, self._generation, events, self._token, durable))
             if token is not None and token != self._token:
-                if self._sent and self.rank == 0:
-                    events.insert(0, ev.StepsDone(steps=self._recent()))
+                if self.rank == 0:
+                    events[:0] = _as_events(self._recent())
                 lost = (e for e in self._warnings.values() if self._token and e not in events)
                 warnings = [replace(event, shown=True) for event in lost]
                 if self._token and self._history:
                     events.append(ev.HistoryChanged(start=0, rows=tuple(self._history)))
-                events = [*self._started, *warnings, *events, *self._paused]
+                events = [*self._started.values(), *warnings, *events, *self._paused]
                 again = Delivery(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None
             if token is None:
                 return False
             self._token = token
             for _ in items:
-                if isinstance(item := self._queue.popleft(), ev.Step):
-                    self._sent.append(item)
+                if isinstance(item := self._queue.popleft(), tuple):
+                    self._sent[type(item)].append(item)
             return True
 
-    def _recent(self) -> tuple[ev.Step, ...]:
+    def _recent(self) -> list[Row]:
         """In order and once each, also when a rollback made us do some of them twice."""
-        first = {step.step: step for step in reversed(list(self._sent))}
-        return tuple(first[number] for number in sorted(first))
+        steps = {row.step: row for row in reversed(list(self._sent[ev.Step]))}
+        values = {row[:2]: row for row in reversed(list(self._sent[ev.Values]))}
+        return [*(steps[key] for key in sorted(steps)), *(values[key] for key in sorted(values))]
+
+
+def _as_events(rows: list[Row]) -> list[ev.Event]:
+    events: list[ev.Event] = []
+    if steps := tuple(row for row in rows if isinstance(row, ev.Step)):
+        events.append(ev.StepsDone(steps=steps))
+    if values := tuple(row for row in rows if isinstance(row, ev.Values)):
+        events.append(ev.ValuesLogged(rows=values))
+    return events

@@ -13,8 +13,10 @@ from typing import Any
 
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
+from raytrainer.record.gallery import Gallery
 from raytrainer.record.live import Live
-from raytrainer.record.tables import TableWriter, last_step, read_history
+from raytrainer.record.tables import SCHEMAS, TableWriter, last_step, read_history
+from raytrainer.record.values import NewValues
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
 from raytrainer.text import printable
@@ -39,7 +41,8 @@ class Record:
         self._remote_log: bytes | None = None
         self._sampled = 0.0
         with naming(files, "read"):
-            self._tables = {n: TableWriter(files, n) for n in (layout.STEPS, layout.SYSTEM)}
+            self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
+            self._values, self.gallery = NewValues(files), Gallery(files)
             # Each row's step, its time and its line, so that a long history is not encoded again.
             self._history = list(map(_entry, read_history(files)))
             self.live = Live.from_json(files.read_json(layout.LIVE))
@@ -49,7 +52,9 @@ class Record:
     def backlog(self) -> int:
         return len(self._rows[layout.STEPS])
 
-    def add(self, event: ev.Event) -> None:
+    def add(self, event: ev.Event) -> str | None:
+        """Returns a warning, if there is one."""
+        warning = None
         with self._lock:
             self.live.apply(event)
             self._dirty.add(layout.LIVE)
@@ -59,6 +64,13 @@ class Record:
                     fresh = [step for step in event.steps if step.step > self.last_step]
                     self._rows[layout.STEPS] += fresh
                     self.last_step = fresh[-1].step if fresh else self.last_step
+                case ev.ValuesLogged():
+                    self._rows[layout.VALUES] += self._values.rows(event.rows)
+                case ev.MediaLogged():
+                    warning = self.gallery.add(event.name, event.kind, event.data, event.step)
+                case ev.TextLogged():
+                    data = event.text.encode(errors="backslashreplace")
+                    warning = self.gallery.add(event.name, "text", data, event.step)
                 case ev.HistoryChanged():
                     times = {step: when for step, when, _ in self._history[event.start :]}
                     self._history[event.start :] = [
@@ -71,6 +83,7 @@ class Record:
             line = _log_line(event) if self._log_file else None
             if line and len(self._lines) < _UNWRITTEN_LINES:
                 self._lines.append(line)
+        return warning
 
     def flush(self, *, only_metrics: bool = False) -> None:
         """What it could not write stays due."""
@@ -95,6 +108,7 @@ class Record:
         """Strikes off `dirty` what it has written."""
         if dirty and not self._files.exists(layout.RUN):  # The next run there must not find these.
             raise FileNotFoundError(f"it has no {layout.RUN}")
+        self.gallery.write(self._rows[layout.MEDIA_INDEX])
         for name, table in self._tables.items():
             with self._lock:
                 rows = self._rows.pop(name, [])

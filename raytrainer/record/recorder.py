@@ -24,6 +24,7 @@ _UNWRITTEN_STEPS = 500_000
 _UNSEEN_EVENTS = 50_000
 _REMOTE_SECONDS = (2.0, 30.0)  # Between two writes, in a young run and in an old one.
 _DUE_STEPS = 8_000  # Well below what the workers can send again.
+_OWN = ev.Logged | ev.TextLogged | ev.MediaLogged  # These count also from a group that is over.
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,10 @@ class Recorder:
             with self._lock:
                 self._generation = max(self._generation, delivery.generation)
                 current = delivery.generation == self._generation
-                self.add([e for e in delivery.events if current or isinstance(e, ev.Logged)])
+                self.add([e for e in delivery.events if current or isinstance(e, _OWN)])
             lasting = ev.RunStarted | ev.HistoryChanged
-            if delivery.flush or any(isinstance(event, lasting) for event in delivery.events):
+            pictures = self._record and self._record.gallery.is_behind  # Nobody sends them twice.
+            if delivery.flush or pictures or any(isinstance(e, lasting) for e in delivery.events):
                 self.flush()
             if delivery.flush and self._failing and self._record:
                 self._record.flush(only_metrics=True)  # No checkpoint depends on the rest.
@@ -104,9 +106,10 @@ class Recorder:
                     if self._started:
                         continue
                     self._started = self._active = True
-                news.append(event)
-                if self._record:
-                    self._record.add(event)
+                if not isinstance(event, ev.MediaLogged):
+                    news.append(event)
+                if self._record and (warning := self._record.add(event)):
+                    self._warn(warning)
             self._unseen.extend(news)
             for courier in self._couriers:
                 courier.offer(news)

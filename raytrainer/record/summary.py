@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrainer.control.monitor import Monitor, Row
+from raytrainer.record.arrays import folded, shape_of
 from raytrainer.record.live import Live, plural
 from raytrainer.text import one_line
 
@@ -25,13 +26,18 @@ def summarise(headline: str, live: Live, history: Sequence[Row]) -> str:
         lines.append(
             f"Model: {one_line(about['model'])}, {size} ({about['trainable']:,} trainable)"
         )
-    table = [["metric", "last", "lowest", "epoch", "highest", "epoch"]]
-    for name in metric_names(history):
+    # An epoch says when only if it has just one row, and is not the only one.
+    when = "epoch" if len({row["epoch"] for row in history}) >= max(len(history), 2) else "step"
+    table = [["metric", "last", "lowest", when, "highest", when]]
+    for name, array in folded(metric_names(history)).items():
+        if array:
+            table.append([one_line(name), shape_of(array), *"----"])
+            continue
         last = next(row[name] for row in reversed(history) if name in row)
         cells = [one_line(name), number(last)]
         for mode in ("min", "max"):
             best = [history[index] for index in Monitor(name, mode).best(history)]
-            cells += [number(best[0][name]), str(best[0]["epoch"])] if best else ["-", "-"]
+            cells += [number(best[0][name]), str(best[0][when])] if best else ["-", "-"]
         table.append(cells)
     if len(table) > 1:
         lines += ["", *columns(table)]

@@ -19,6 +19,9 @@ from raytrainer.storage.files import Files
 
 ROWS_PER_FILE = 10_000
 
+_NAMED = pa.schema(
+    {"step": pa.int64(), "time": pa.float64(), "name": pa.string(), "value": pa.float64()}
+)
 SCHEMAS = {
     layout.STEPS: pa.schema(
         {
@@ -31,10 +34,20 @@ SCHEMAS = {
             "samples": pa.int64(),
             "samples_per_second": pa.float64(),
             "skipped": pa.bool_(),
+            "weight": pa.float64(),
         }
     ),
-    layout.SYSTEM: pa.schema(
-        {"step": pa.int64(), "time": pa.float64(), "name": pa.string(), "value": pa.float64()}
+    layout.SYSTEM: _NAMED,
+    layout.VALUES: _NAMED,
+    layout.MEDIA_INDEX: pa.schema(
+        {
+            "step": pa.int64(),
+            "time": pa.float64(),
+            "name": pa.string(),
+            "kind": pa.string(),
+            "file": pa.string(),
+            "bytes": pa.int64(),
+        }
     ),
 }
 
@@ -116,6 +129,8 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
             )
         except (pa.ArrowException, OSError) as error:
             raise ValueError(error) from None
+        if folder == layout.STEPS and "weight" not in table.column_names:  # Format 1.
+            table = table.append_column("weight", pa.nulls(table.num_rows, pa.float64()))
         if table.schema != SCHEMAS[folder]:
             raise ValueError("it has other columns")
         return table

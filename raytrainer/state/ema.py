@@ -10,59 +10,100 @@ import torch
 from torch import nn
 
 from raytrainer.checkpoint.lazy import read
+from raytrainer.learner import EMA
+from raytrainer.parallel.sharding import Averages
 
 
-class Ema:
+class Ema(Averages):
     """Update `n`, from 0, uses the decay `min(decay, n / (n + 10))`."""
 
-    def __init__(self, model: nn.Module, decay: float | None) -> None:
-        """Without a decay it keeps no average, and so leaves the weights as they are."""
-        self._model, self._decay = model, decay
-        self._parameters = dict(model.named_parameters())
-        self.averages: dict[str, torch.Tensor] = {}  # Of the parameters that have been trained.
+    def __init__(self, model: nn.Module, setting: float | EMA | None) -> None:
+        """Without a setting it keeps no average, and so leaves the weights as they are."""
+        self._model = model
+        self._decay = setting.decay if isinstance(setting, EMA) else setting
+        self._parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._buffers: dict[str, tuple[nn.Module, str]] = {}  # A module may replace its own.
+        if isinstance(setting, EMA) and setting.buffers:
+            saved = model.state_dict().keys()
+            for name, buffer in model.named_buffers():
+                if name in saved and buffer.is_floating_point() and not buffer.is_sparse:
+                    path, _, key = name.rpartition(".")
+                    self._buffers[name] = model.get_submodule(path), key
+        self.averages: dict[str, torch.Tensor] = {}  # Of those, and of what has been trained.
+        self._raw: dict[str, torch.Tensor] = {}  # While they are applied.
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
         if self._decay is None:
             return
+        averages, share = self.averages, 1 - min(self._decay, updates / (updates + 10))
         for name, parameter in self._parameters.items():
-            if parameter.requires_grad and name not in self.averages:
-                wide = torch.promote_types(parameter.dtype, torch.float32)
-                self.averages[name] = parameter.detach().to(wide, copy=True)
-        if self.averages:
-            current = [self._parameters[name].to(a.dtype) for name, a in self.averages.items()]
-            decay = min(self._decay, updates / (updates + 10))
-            torch._foreach_lerp_(list(self.averages.values()), current, 1 - decay)
+            if parameter.requires_grad and name not in averages:
+                averages[name] = _widened(parameter)
+        if names := [name for name in averages if name in self._parameters]:
+            current = [self._parameters[name].to(averages[name].dtype) for name in names]
+            torch._foreach_lerp_([averages[name] for name in names], current, share)
+        for name in self._buffers:
+            now = _widened(self._tensor(name))
+            if (before := averages.get(name)) is not None and before.shape == now.shape:
+                # An infinite number, as in a mask or an unused observer, has no mean with another.
+                now = torch.where((before - now).isfinite(), before.lerp(now, share), now)
+            averages[name] = now
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return self.averages
 
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
         self.averages = {
-            name: read(average).to(self._parameters[name].device, copy=True)
+            name: read(average).to(self._tensor(name).device, copy=True)
             for name, average in averages.items()
-            if self._decay is not None
+            if self._decay is not None and (name in self._parameters or name in self._buffers)
         }
 
     def averaged(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         """A state dict with the averages in place of the raw weights, under tied names too."""
-        by_id = {id(self._parameters[name]): average for name, average in self.averages.items()}
+        by_id = {id(self._tensor(name)): average for name, average in self.averages.items()}
         swapped = {
-            name: by_id[id(parameter)].to(parameter.dtype)
-            for name, parameter in self._model.named_parameters(remove_duplicate=False)
-            if id(parameter) in by_id
+            name: by_id[id(tensor)].to(tensor.dtype)
+            for name, tensor in tensors_by_name(self._model).items()
+            if id(tensor) in by_id
         }
         return {name: swapped.get(name, value) for name, value in weights.items()}
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        raw = {name: self._parameters[name].detach().clone() for name in self.averages}
-        self._put(self.averages)
+        """Through `data`, so that a graph or a hook's undo finds the weights as it left them."""
+        targets = {name: self._tensor(name).data for name in self.averages}
+        self._raw = {name: target.clone() for name, target in targets.items()}
         try:
+            self.is_applied = True
+            _put(targets, self.averages)
             yield
         finally:
-            self._put(raw)
+            _put(targets, self._raw)
+            self.is_applied, self._raw = False, {}
 
-    def _put(self, values: Mapping[str, torch.Tensor]) -> None:
-        for name, value in values.items():
-            self._parameters[name].detach().copy_(value)
+    def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
+        if averaged == self.is_applied:
+            return None
+        return (self.averages if averaged else self._raw).get(self._names.get(id(parameter), ""))
+
+    def _tensor(self, name: str) -> Any:
+        return getattr(*self._buffers[name]) if name in self._buffers else self._parameters[name]
+
+
+def tensors_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and buffers, tied ones under each name."""
+    every = {"remove_duplicate": False}
+    return dict([*model.named_parameters(**every), *model.named_buffers(**every)])  # type: ignore[arg-type]
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _put(targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
+    for name, target in targets.items():
+        target.copy_(values[name])
+    torch.clear_autocast_cache()

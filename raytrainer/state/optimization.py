@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Learner
+from raytrainer.learner import Phase
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
-from raytrainer.state import coupling, optimizers
+from raytrainer.state import coupling, describing, optimizers
 from raytrainer.state.model import own_names
 from raytrainer.state.optimizers import uncovered
 from raytrainer.state.schedules import Schedules
@@ -34,28 +34,37 @@ _REGROUPED = (
 )
 
 
-class Optimization:
-    """Its state is all but `ParameterStates`. Loading builds the optimizers anew.
+_NO_SCHEDULE: Mapping[str, Any] = {"driven": [], "overridden": False, "plateaus": []}
 
-    `bearings` gives how often the schedulers will step in all, and how often they have.
-    """
+
+class Bearings(NamedTuple):
+    """How often a phase's schedulers will step in all, how often they have, and if they are to."""
+
+    total: int | None
+    done: int
+    owed: bool
+
+
+class Optimization:
+    """Its state is all but `ParameterStates`. Loading builds the optimizers anew."""
 
     def __init__(
         self,
-        learner: Learner,
+        phases: Sequence[Phase],
         sharding: Sharding,
         mode: str,
-        bearings: Callable[[], tuple[int | None, int]],
+        bearings: Callable[[int], Bearings],
         outbox: Outbox,
     ) -> None:
-        self._learner, self._model, self._mode = learner, sharding.model, mode
+        self._phases, self._model, self._mode = phases, sharding.model, mode
         self._sharding = sharding
         self._bearings, self._note, self._warn = bearings, outbox.note, outbox.warn
-        self.optimizers: list[Optimizer] = []  # Always this very list.
+        self.optimizers: list[Optimizer] = []
+        self.by_phase: list[list[Optimizer]] = []  # Always this very list.
         self.continued: list[int] = []  # Those that are of the class that was saved.
         self.saved: Mapping[str, Any] = {}  # What was loaded, until the parameters' states are.
         self.build()
-        if self.schedules.turned:
+        if any(each.turned for each in self._schedules):
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
     @property
@@ -71,6 +80,33 @@ class Optimization:
     def modal(self) -> list[Any]:
         """Those that hold other weights for evaluating than for training."""
         return [each for each in self.optimizers if _has_modes(each)]
+
+    @property
+    def has_plateaus(self) -> bool:
+        return any(each.plateaus for each in self._schedules)
+
+    def step_schedulers(self) -> None:
+        """After one has raised, those that had stepped do not again."""
+        for phase, schedules in enumerate(self._schedules):
+            if (bearings := self._bearings(phase)).owed and schedules.steps <= bearings.done:
+                schedules.step()
+
+    def step_plateaus(self, value: float) -> None:
+        for schedules in self._schedules:
+            schedules.step_plateaus(value)
+
+    def described(self) -> dict[str, Any]:
+        """The settings that the code gives, for the run's record."""
+        found: dict[str, Any] = {}
+        coded = iter(self._coded)
+        for phase, own, schedules in zip(self._phases, self.by_phase, self._schedules, strict=True):
+            for number, (optimizer, scheduler) in enumerate(zip(own, schedules.each, strict=True)):
+                prefix, suffix = phase.name and f"{phase.name}.", str(number + 1) if number else ""
+                found |= describing.of_optimizer(
+                    f"{prefix}optimizer{suffix}", optimizer, next(coded)
+                )
+                found |= describing.of_scheduler(f"{prefix}scheduler{suffix}", scheduler)
+        return found
 
     def is_separable(self) -> bool:
         return not self.modal and coupling.is_separable(self.optimizers, self._make, self._model)
@@ -107,7 +143,8 @@ class Optimization:
             for each in self.optimizers
         ]
         return {
-            **self.schedules.state_dict(),
+            **self._schedules[0].state_dict(),
+            "later_phases": [each.state_dict() for each in self._schedules[1:]],
             "kinds": [type(optimizer).__name__ for optimizer in self.optimizers],
             "coded": self._coded,
             "current": self._settings(),
@@ -135,10 +172,17 @@ class Optimization:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.build()
-        self.schedules.move_to(self._bearings()[1], saved, _same(self._coded, saved["coded"]))
+        records = [saved, *saved.get("later_phases", ()), *[_NO_SCHEDULE] * len(self._phases)]
+        pairs, same = (
+            list(zip(self._schedules, records, strict=False)),
+            _same(self._coded, saved["coded"]),
+        )
+        for phase, (schedules, record) in enumerate(pairs):
+            schedules.move_to(self._bearings(phase).done, record, same)
+            if schedules.strayed:
+                self._warn(_STRAYED)
         self.continued, self.saved = [], saved
-        if self.schedules.strayed:
-            self._warn(_STRAYED)
+        rates = [(each["overridden"], driven) for each in records for driven in each["driven"]]
         if any(saved.get("regrouped", ())):
             self._warn(_REGROUPED)
         for number, optimizer in enumerate(self.optimizers):
@@ -152,12 +196,16 @@ class Optimization:
                 settings = saved["current"][number][len(saved["coded"][number]) :]
                 if settings:
                     self._add_groups(optimizer, saved["added"][number], settings)
-            for change in self._load_settings(number, saved):
+            for change in self._load_settings(number, saved, *rates[number]):
                 self._note(change)
-        self.schedules.resumed(saved)
+        for schedules, record in pairs:
+            schedules.resumed(record)
 
     def _make(self) -> list[Any]:
-        built = self._learner.optimizer(self._model)
+        return [optimizer for phase in self._phases for optimizer in self._make_for(phase)]
+
+    def _make_for(self, phase: Phase) -> list[Any]:
+        built = phase.optimizer(self._model)
         made = list(built) if isinstance(built, list | tuple) and built else [built]
         for optimizer in made:
             optimizers.check_optimizer(optimizer)
@@ -168,8 +216,10 @@ class Optimization:
     def build(self) -> None:
         """Anew, on the model as it is now. If that is split, all workers call this."""
         self.optimizers.clear()
+        self.by_phase.clear()
         with self._sharding.lent():
-            self.optimizers += self._make()
+            self.by_phase += map(self._make_for, self._phases)
+        self.optimizers += [optimizer for own in self.by_phase for optimizer in own]
         self._sharding.serve()
         for layer in (
             layer for each in self.optimizers for layer in optimizers.layers(each).values()
@@ -185,8 +235,12 @@ class Optimization:
             )
         self._coded, self._members = self._settings(), list(map(_members, self.optimizers))
         self._scalars = list(map(optimizers.scalars, self.optimizers))
-        total = self._bearings()[0]
-        self.schedules = Schedules(self.optimizers, self._learner.scheduler, total, self._mode)
+        self._schedules = [
+            Schedules(
+                self.by_phase[number], phase.scheduler, self._bearings(number).total, self._mode
+            )
+            for number, phase in enumerate(self._phases)
+        ]
 
     def _add_groups(self, optimizer: Any, groups: list[list[str]], settings: list[Any]) -> None:
         """Those that the user's code added. If it adds one of them again, that does nothing."""
@@ -212,9 +266,13 @@ class Optimization:
         if restored:
             optimizer.add_param_group = add_once
 
-    def _load_settings(self, number: int, saved: Mapping[str, Any]) -> list[str]:
-        driven = self.schedules.driven[number]
-        plateau = self.schedules.each[number] in self.schedules.plateaus
+    def _load_settings(
+        self, number: int, saved: Mapping[str, Any], overridden: bool, was_driven: bool
+    ) -> list[str]:
+        schedules, place = [(each, n) for each in self._schedules for n in range(len(each.each))][
+            number
+        ]
+        driven, plateau = schedules.driven[place], schedules.each[place] in schedules.plateaus
         changes = []
         for group, coded, was, current in zip(
             self.optimizers[number].param_groups,
@@ -229,9 +287,9 @@ class Optimization:
                     if key == "lr" and plateau and was[key]:
                         group[key] = coded[key] * current[key] / was[key]  # It keeps its cuts.
                 elif key == "lr":
-                    if saved["overridden"] or not (driven or saved["driven"][number]):
+                    if overridden or not (driven or was_driven):
                         group[key] = _beside(current[key], coded[key])
-                elif self.schedules.jumped or _same(group[key], coded[key]):
+                elif schedules.jumped or _same(group[key], coded[key]):
                     group[key] = current[key]  # Else a changed schedule has just set it.
             # What the optimizer itself has put in the group while it ran.
             group.update({k: v for k, v in current.items() if k not in group and k != "initial_lr"})

@@ -118,7 +118,7 @@ class LastStep:
 
 
 class Gradients:
-    """The last step's, kept only while its hook has failed and so is still owed."""
+    """Those that a hook is yet to see: of the phases that are done, or after it has failed."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -129,6 +129,10 @@ class Gradients:
         self._kept = {
             n: p.grad.detach().to("cpu", copy=True) for n, p in named if p.grad is not None
         }
+
+    def hold(self) -> None:
+        """A phase's own, without a copy. The next phase takes them off the parameters."""
+        self._kept |= {n: p.grad for n, p in self._model.named_parameters() if p.grad is not None}
 
     def put_back(self) -> None:
         if self._kept:

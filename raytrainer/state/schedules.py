@@ -79,7 +79,7 @@ class Schedules:
         self._to_compare = self._scheduled, self._scheduled
         plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
         self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
-        self._steps = 0
+        self.steps = 0
         # After `move_to`: it is the saved schedule; or it should be, but its last step differed.
         self.jumped = self.strayed = False
         self._before: tuple[list[Any], GroupSettings] | None = None  # The last of those steps.
@@ -93,12 +93,12 @@ class Schedules:
         self._before, settings = None, GroupSettings(self._optimizers)
         states = self._states() if self._start else None
         try:
-            self._step_to(self._steps + 1)
+            self._step_to(self.steps + 1)
         except BaseException:
             settings.put_back()
             raise
         self._before = None if states is None else (states, settings)
-        self._steps, self._scheduled = self._steps + 1, self._rates()
+        self.steps, self._scheduled = self.steps + 1, self._rates()
 
     def step_plateaus(self, value: float) -> None:
         """If one raises, all are as they were."""
@@ -136,7 +136,7 @@ class Schedules:
             if self._regular and not (same_settings and self._jump(steps, saved.get("last_move"))):
                 for number in range(1, steps):
                     self._step_to(number)
-                self._steps = max(steps - 1, 0)
+                self.steps = max(steps - 1, 0)
                 if steps:
                     self.step()
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
@@ -171,7 +171,7 @@ class Schedules:
         self._load(move["states"])
         for group, rate in zip(self._groups(), move["rates"], strict=False):
             group["lr"] = rate
-        self._steps = steps - 1
+        self.steps = steps - 1
         self.step()
         self.jumped = self._last_move() == move
         if self.jumped:
@@ -185,7 +185,7 @@ class Schedules:
         if self._before is None:
             return None
         states, settings = self._before
-        move = {"from": [self._steps, self._start], "states": states, "rates": settings.rates}
+        move = {"from": [self.steps, self._start], "states": states, "rates": settings.rates}
         move["to"] = [self._states(), list(map(float, self._scheduled)), settings.changes()]
         return move if _is_data(move) else None
 

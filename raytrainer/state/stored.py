@@ -13,6 +13,7 @@ from raytrainer.checkpoint.lazy import Rows
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import optimized
+from raytrainer.state.ema import tensors_by_name
 from raytrainer.state.filling import fitted
 from raytrainer.state.frozen import other_base, signatures
 from raytrainer.state.model import own_names, plain_name, versions
@@ -30,6 +31,7 @@ _ADDED: Captured = {
     "remembered": {},
     "arrival": {},
     "on_device": {},
+    "phases": {},
 }
 
 
@@ -46,9 +48,12 @@ def own_part(state: TrainState, parallel: Parallelism) -> Contents:
     for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
         by_optimizer[number][name] = value
     own = Contents({}, {"parameter_states": by_optimizer}, {}, "")
+    exports = state.exports.agreed(parallel.group)
     if not (first or sharding.is_split):
         return own
-    named, left_out = dict(state.model.named_parameters(remove_duplicate=False)), _as_built(state)
+    named = dict(state.model.named_parameters(remove_duplicate=False))
+    exported = set(exports.get("adapter", {}).values())
+    left_out = {name: mark for name, mark in _as_built(state).items() if name not in exported}
 
     def held(values: Mapping[str, Any]) -> dict[str, Any]:
         marked = sharding.mark_all(values).items()
@@ -64,7 +69,7 @@ def own_part(state: TrainState, parallel: Parallelism) -> Contents:
         "gradients": held(stored.get("gradients", state.gradients.state_dict())),
     }
     if first:
-        own.state = _rest(stored) | own.state
+        own.state = _rest(stored) | own.state | {"exports": exports}
         own.about, own.history = _about(state, own.weights, left_out), state.history.encoded()
     return own
 
@@ -109,9 +114,9 @@ def decode(
         stored["history"] = codec.unpack(json.loads(contents.history), {})
     weights = fitted(state.sharding, contents)
     _rename(stored, own_names(state.model))
-    parameters = dict(state.model.named_parameters(remove_duplicate=False))
-    raw = {id(parameters[name]): value for name, value in stored.pop("raw").items()}
-    weights |= {name: raw[id(p)] for name, p in parameters.items() if id(p) in raw}
+    tensors = tensors_by_name(state.model)
+    raw = {id(tensors[name]): value for name, value in stored.pop("raw").items()}
+    weights |= {name: raw[id(each)] for name, each in tensors.items() if id(each) in raw}
     guards, streams = dict(stored["position"]), stored.pop("streams", ())
     first, *others = stored.pop("shares")
     by_optimizer = enumerate(stored["parameter_states"])
@@ -146,6 +151,7 @@ def _forget_data(captured: Captured) -> None:
     if not at.trained:
         at.restart_epoch()
         captured |= {"tally": [], "last_step": captured["last_step"] | {"train_values": None}}
+        captured["phases"] = captured["phases"] | {"losses": {}}
     at.learnt_steps = None
     captured["position"] = at.state_dict()
     captured["bookmarks"] = {0: {"origin": at.epoch + at.trained}}

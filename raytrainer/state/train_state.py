@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from raytrainer.checkpoint import codec
@@ -11,7 +12,7 @@ from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Learner
+from raytrainer.learner import Learner, phases_of
 from raytrainer.metrics.tally import Tally, for_split
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.choose import make_strategy
@@ -23,13 +24,15 @@ from raytrainer.record.outbox import Outbox
 from raytrainer.state import parts, placement
 from raytrainer.state.callbacks import Callbacks, unknown_hooks
 from raytrainer.state.ema import Ema
+from raytrainer.state.exports import Exports
 from raytrainer.state.frozen import signatures
 from raytrainer.state.guards import Guards, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
 from raytrainer.state.model import all_read, start_training
-from raytrainer.state.optimization import Optimization
+from raytrainer.state.optimization import Bearings, Optimization
 from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import Part, Scope
+from raytrainer.state.phases import Phases
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.state.plan import Plan
 from raytrainer.state.position import Position
@@ -41,7 +44,7 @@ from raytrainer.text import listed
 Captured = dict[str, Any]  # Each part's state, by the part's name.
 
 # These change without `progress` showing it, so two workers that are level may differ in them.
-_BEARINGS = ("agenda", "guards", "micro")
+_BEARINGS = ("agenda", "guards", "phases", "micro")
 _BY_PARAMETER = ("weights", "ema", "gradients")
 
 
@@ -64,29 +67,25 @@ class TrainState:
         self._device, self._warn = device, outbox.warn
         self.whole = True  # No change has been left half made.
         self.touched = False  # It is no longer as it was built.
-        self._schedule_every = learner.schedule_every
+        self._schedule_every, phases = learner.schedule_every, phases_of(learner)
         self.epoch_steps = feed.batches and -(-feed.batches // learner.grad_accumulation)
         calendar = Calendar(
             epochs=plan.epochs,
             max_steps=plan.max_steps,
             validate=plan.validate_every if validates else None,
             save=plan.checkpoints.every if plan.checkpoints else None,
-            schedule=learner.schedule_every if learner.scheduler else None,
+            schedule=learner.schedule_every if any(each.scheduler for each in phases) else None,
         )
         self.agenda, self.position = Agenda(calendar), Position()
-        self.guards = Guards(
-            Reference((feed.batch_size or 1) * learner.grad_accumulation),
-            LossScale(learner.precision == "fp16"),
-            NonFinite(learner.on_nonfinite == "skip"),
-        )
+        self.phases = Phases(phases, self.position, partial(_guards, learner, feed))
         self.history = History(plan.bests, outbox)
         self.tally = Tally(for_split(plan.metrics, "train"), device)
         self.last_step = parts.LastStep()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
-        self.ema = Ema(model, learner.ema)
+        self.ema = sharding.averages = Ema(model, learner.ema)
         self.optimization = Optimization(
-            learner, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
+            phases, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
         )
         trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
         if kept := start_training(model, trained):
@@ -98,7 +97,7 @@ class TrainState:
         self.callbacks = Callbacks(plan.callbacks)
         self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
         self.arrival = parts.Table()  # See `buckets.Arrival`.
-        self.switches = Switches(model)
+        self.switches, self.exports = Switches(model), Exports(model, outbox.note)
         self.survey()
         for text in unknown_hooks(plan.callbacks):
             outbox.warn(text)
@@ -128,6 +127,12 @@ class TrainState:
         """Meanwhile the model has those weights."""
         with self.optimization.evaluating(), self.ema.applied():
             yield
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """For the user's code, on any of the workers. A validation has the average already."""
+        if self.ema.is_applied or not self.ema.averages:
+            return contextlib.nullcontext()
+        return self.sharding.swapping(self.ema.applied())
 
     def started(self) -> None:
         """After `on_start`. What a checkpoint cannot hold is refused now, before any step."""
@@ -168,6 +173,7 @@ class TrainState:
 
     def restart_epoch(self) -> None:
         self.position.restart_epoch()
+        self.phases.restart_epoch()
         self.tally.load_state_dict([])
 
     def note_base(self) -> None:
@@ -249,7 +255,8 @@ class TrainState:
             "position": (self.position, same),
             "agenda": (self.agenda, same),
             "last_step": (self.last_step, same),
-            "guards": (self.guards, same),
+            "guards": (self.phases.guards[0], same),
+            "phases": (self.phases, same),
             "history": (self.history, same),
             "ever_trained": (self.ever_trained, same),
             "arrival": (self.arrival, same),
@@ -274,12 +281,23 @@ class TrainState:
                 state = [share for shares in dealt for share in shares]
             part.load_state_dict(state)
 
-    def _schedulers_bearings(self) -> tuple[int | None, int]:
-        at, calendar = self.position, self.agenda.calendar
+    def _schedulers_bearings(self, phase: int) -> Bearings:
+        at, calendar, phases = self.position, self.agenda.calendar, self.phases
         owed = self.agenda.owes(Duty.SCHEDULE)
-        if self._schedule_every == "step":
-            return at.total_steps(calendar, self.epoch_steps), at.updates - owed
-        return at.total_epochs(calendar, self.epoch_steps), max(at.epoch - owed, 0)
+        if self._schedule_every == "epoch":
+            total = at.total_epochs(calendar, self.epoch_steps)
+            return Bearings(total, max(at.epoch - owed, 0), owed)
+        total, owed = at.total_steps(calendar, self.epoch_steps), owed and phases.was_applied(phase)
+        total = total and max(total // phases.each[phase].every, 1)
+        return Bearings(total, max(phases.updates(phase) - owed, 0), owed)
+
+
+def _guards(learner: Learner, feed: Feed) -> Guards:
+    return Guards(
+        Reference((feed.batch_size or 1) * learner.grad_accumulation),
+        LossScale(learner.precision == "fp16"),
+        NonFinite(learner.on_nonfinite == "skip"),
+    )
 
 
 class _Change:

@@ -6,7 +6,8 @@ import contextlib
 import contextvars
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,9 +19,11 @@ from raytrainer.control.coordinator import Stop
 from raytrainer.control.monitor import Row
 from raytrainer.devices.later import later
 from raytrainer.errors import ConfigError
+from raytrainer.media import Histogram, Image, as_event
 from raytrainer.metrics.tally import check_name
 from raytrainer.record.events import TextLogged
 from raytrainer.redaction import redact_name
+from raytrainer.state.model import keeping_modes
 
 if TYPE_CHECKING:
     from raytrainer.record.outbox import Outbox
@@ -47,24 +50,33 @@ class Context:
     Attributes:
         epoch: The epoch in progress, from 1.
         step: The step in progress, from 1; in a validation, the last one done.
+        split: The data in use: `"train"`, `"valid"`, or a set's own name.
+        frozen: The learner's frozen modules, by name.
         optimizer: The optimizer, or the list of them.
         history: The run's history so far. Do not change it.
         loss: In `on_step_end`, the step's over all workers. So are `grad_norm` and `skipped`.
     """
 
     def __init__(
-        self, model: torch.nn.Module, device: torch.device, inbox: Inbox, outbox: Outbox
+        self,
+        model: torch.nn.Module,
+        device: torch.device,
+        inbox: Inbox,
+        outbox: Outbox,
+        average: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
+        self.split = "train"
+        self.frozen: dict[str, Any] = {}
         self.rank, self.world_size = 0, 1
         self.epoch, self.step = 1, 0
         self.model, self.device = model, device
         self.optimizer: Any = None
         self.history: list[Row] = []
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
-        self._inbox, self._outbox = inbox, outbox
+        self._inbox, self._outbox, self._average = inbox, outbox, average
 
     def log(self, name: str, value: Any) -> None:
-        """Add a number to the split's weighted mean of that name, or keep a text."""
+        """Add a number to the split's weighted mean of that name, or keep a text or a picture."""
         check_name(name)
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
@@ -74,12 +86,22 @@ class Context:
                 )
             name = redact_name(name)
             self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
+        elif isinstance(value, Image | Histogram):
+            self._outbox.show(as_event(value, redact_name(name), self.step))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
             self._inbox.logged.append((name, later(value)))
         elif isinstance(value, numbers.Real | np.bool_):
             self._inbox.logged.append((name, float(value)))
         else:
-            checks.refuse(f"the value logged as {name!r}", value, "log one number or a string")
+            fix = "log one number or a string, an rt.Image or an rt.Histogram"
+            checks.refuse(f"the value logged as {name!r}", value, fix)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the model has the EMA's weights, and is in eval mode."""
+        with keeping_modes(self.model), self._average():
+            self.model.eval()
+            yield
 
     def stop(self, reason: str = "stopped") -> None:
         """End the run, on all workers, after the step in progress."""

@@ -6,11 +6,14 @@ So a lost worker leaves it either done or still owed.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from raytrainer.control.agenda import Duty
 from raytrainer.control.monitor import Monitor, Row, judged
 from raytrainer.data.feed import Feed
+from raytrainer.metrics.tally import Computed
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record import events as ev
 from raytrainer.record.outbox import Outbox
@@ -37,7 +40,7 @@ class Duties:
     audit: Audit
     saver: Saver
     evaluator: Evaluator
-    valid: Feed | None
+    valid: Sequence[Feed]
     monitor: Monitor
     context: Context
     link: WorkerLink
@@ -92,15 +95,14 @@ class Duties:
 
     def validate(self) -> None:
         """It stays owed if the pass is broken off."""
-        assert self.valid is not None
         state, at = self.state, self.state.position
         self.context.epoch, self.context.step = at.last_epoch, at.step
         train_values = self._train_values()
         self.unite()
         with state.published():
-            computed = self.evaluator.measure(self.valid, state.run_total, state.remembered)
+            computed = self._measure_all()
         source = state.feed.source
-        if source and not at.trained and source.shares_epochs(self.valid.source):
+        if source and not at.trained and any(source.shares_epochs(f.source) for f in self.valid):
             with self.faults.held("in set_epoch"):
                 source.set_epoch(at.epoch)
         if computed is not None:
@@ -119,7 +121,7 @@ class Duties:
     def add_last_row(self) -> None:
         """For a run without validation that completes within an epoch."""
         state, at = self.state, self.state.position
-        if self.valid is None and at.epoch_steps and not self._row:
+        if not self.valid and at.epoch_steps and not self._row:
             values = self._train_values()
             with state.changing():
                 state.history.write(at, values)
@@ -160,8 +162,9 @@ class Duties:
         self.hooks.abandon()
         told = self.parallel.group.gather((state.whole, self.saver.lacks(state), state.tally.lossy))
         whole, lacking, lossy = zip(*told, strict=True)
-        if not all(whole):
-            text = "An update or a hook is left half done, so the state is not saved"
+        if not all(whole) or state.phases.done:
+            what = "A step" if all(whole) else "An update or a hook"
+            text = f"{what} is left half done, so the state is not saved"
             self.outbox.note(text, "WARNING")
         elif any(lacking):
             state.position.partial |= any(lossy)
@@ -173,13 +176,26 @@ class Duties:
     def _row(self) -> Row:
         return self.state.history.row_at(self.state.position.step)
 
+    def _measure_all(self) -> Computed | None:
+        """The first set's values are also under `valid/` alone."""
+        state, values, memory = self.state, dict[str, float](), dict[str, Any]()
+        for feed in self.valid:
+            if (own := self.evaluator.measure(feed, state.run_total, state.remembered)) is None:
+                return None
+            if feed is self.valid[0]:
+                values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
+            values, memory = values | own.values, memory | dict(own.memory)
+        for feed in self.valid:
+            feed.end_pass()
+        return Computed(values, memory)
+
     def _step_plateaus(self) -> None:
-        state, schedules = self.state, self.state.optimization.schedules
+        state, optimization = self.state, self.state.optimization
         with self.faults.held("in the scheduler"):
-            schedules.step_plateaus(self._row[self.monitor.metric])
+            optimization.step_plateaus(self._row[self.monitor.metric])
             state.agenda.done(Duty.PLATEAU)
-            state.position.progress += bool(schedules.plateaus)
-        if schedules.plateaus:
+            state.position.progress += optimization.has_plateaus
+        if optimization.has_plateaus:
             self.meetings.agree()
 
     def _end_epoch(self) -> None:
@@ -202,7 +218,9 @@ class Duties:
             partial: Row = {"partial": sorted(values)} if at.partial and values else {}
             loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
-                state.last_step.train_values = values = loss | values | partial
+                state.last_step.train_values = values = (
+                    loss | state.phases.mean_losses() | values | partial
+                )
                 state.remembered.update(memory)
         return values
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,8 @@ from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.nested import map_tensors
 from raytrainer.data.seeding import mix, reseed
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Learner, Output
+from raytrainer.huggingface import output_of
+from raytrainer.learner import Learner, Output, valid_step_of
 from raytrainer.metrics.tally import Computed, Memory, Tally, for_split
 from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
@@ -32,8 +33,8 @@ from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.output import OutputFolder
 from raytrainer.training.reader import Reader
+from raytrainer.training.routes import EncodingRoute, Route, Visit
 
-Visit = Callable[[int, Piece], None]  # With the window's number.
 Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
 
 _PROGRESS_SECONDS = 0.2
@@ -63,23 +64,27 @@ class Evaluator:
     outbox: Outbox
     activity: Activity
     where: str
+    in_fit: bool
 
     def measure(
         self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
     ) -> Computed | None:
         """The metrics over `feed`, on every worker."""
         tally = Tally(for_split(self.metrics, "valid"), self.context.device)
-        step = self.learner.valid_step or self.learner.step
+        step = valid_step_of(self.learner)
 
         def visit(window: int, piece: Piece) -> None:
             output, weight = self.forward.weighed(step, piece)
             if weight:
                 if output.loss is not None:
                     tally.add_number("loss", output.loss, weight)
-                self.forward.count(tally, output, weight)
+                self.forward.count_logged(tally, weight)
+                self.forward.feed(tally, output, weight)
                 tally.commit()
 
-        if not self._cover(feed, visit, lambda: tally.load_state_dict([]), run_total):
+        if not self._cover(
+            feed, self._route(visit, tally), lambda: tally.load_state_dict([]), run_total
+        ):
             return None
         with self.faults.held(self.where):
             tally.settle()
@@ -94,7 +99,7 @@ class Evaluator:
             if (preds := self._preds(piece)) is not None:
                 found.append(((self.group.rank * feed.own_split, window, piece.number), preds))
 
-        return found if self._cover(feed, visit, found.clear, None) else None
+        return found if self._cover(feed, self._route(visit), found.clear, None) else None
 
     def predict_into(self, feed: Feed, output: OutputFolder) -> Predictions | None:
         """None are left to return."""
@@ -104,16 +109,18 @@ class Evaluator:
                 output.add(window, piece, self._preds(piece))
 
         if output.open():
-            if not self._cover(feed, visit, output.start_over, None, output):
+            if not self._cover(feed, self._route(visit), output.start_over, None, output):
                 return None
             output.end_leg()
             output.finish()
         return []
 
     def _preds(self, piece: Piece) -> Any:
-        step = self.learner.predict_step or self.learner.valid_step or self.learner.step
+        step = self.learner.predict_step or valid_step_of(self.learner)
         if (output := self.forward.call(step, piece)) is None:
             return None
+        if self.learner.predict_step is None and not isinstance(output, Output):
+            output = output_of(output, piece.batch) or output
         preds = output.preds if isinstance(output, Output) else output
         if preds is None or (torch.is_tensor(preds) and preds.ndim == 0):
             raise ConfigError(
@@ -122,10 +129,19 @@ class Evaluator:
             )
         return map_tensors(preds, lambda tensor: tensor.to("cpu", copy=True))
 
+    def _route(self, visit: Visit, tally: Tally | None = None) -> Route:
+        """A `predict_step` of the user's own gets the pieces as they are."""
+        encode = self.learner.encode
+        if encode is None or (tally is None and self.learner.predict_step is not None):
+            return Route(visit)
+        return EncodingRoute(
+            visit, encode, self.group, self.faults, self.forward, tally, self.context.device
+        )
+
     def _cover(
         self,
         feed: Feed,
-        visit: Visit,
+        route: Route,
         start_over: Callable[[], None],
         run_total: int | None,
         legs: OutputFolder | None = None,
@@ -134,6 +150,7 @@ class Evaluator:
 
         With `legs`, the workers also meet on the way, and starting over goes back only that far.
         """
+        self.context.split = feed.name.removeprefix("valid/") if self.in_fit else feed.name
         at = {"epoch": self.context.epoch, "step": self.context.step}
         while True:
             own = _Pass(legs.start if legs else 0)
@@ -142,7 +159,7 @@ class Evaluator:
                     split=feed.name, done=own.windows, total=feed.batches, run_total=run_total, **at
                 )
             )
-            passes = self._walk(feed, visit, own, legs)
+            passes = self._walk(feed, route, own, legs)
             if not (largest := max(each.too_large for each in passes)):
                 break
             with self.faults.held(self.where):
@@ -156,39 +173,40 @@ class Evaluator:
         elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
             self.faults.hold(disagreement(feed.name), self.where)
         else:
-            feed.end_pass()
             return True
         self.faults.agree()
         return False
 
-    def _walk(self, feed: Feed, visit: Visit, own: _Pass, legs: OutputFolder | None) -> list[_Pass]:
+    def _walk(self, feed: Feed, route: Route, own: _Pass, legs: OutputFolder | None) -> list[_Pass]:
         cut = self.piece_size.cut(self.group.rank, self.group.size)
         reader = Reader(partial(feed.read, 0, own.windows, cut), self.context.device, self.activity)
         while True:
             if legs and not own.windows:
                 with self.faults.held(self.where):
                     legs.see_first(reader.current())
-            self._try_leg(feed, visit, own, reader, legs.start + legs.length if legs else math.inf)
+            self._try_leg(feed, route, own, reader, legs.start + legs.length if legs else math.inf)
             passes: list[_Pass] = self.faults.agree(own)
             got_there = all(each.whole or each.paused for each in passes)
             if not (legs and got_there and any(each.paused for each in passes)):
                 return passes
             legs.end_leg()
 
-    def _try_leg(self, feed: Feed, visit: Visit, own: _Pass, reader: Reader, end: float) -> None:
+    def _try_leg(self, feed: Feed, route: Route, own: _Pass, reader: Reader, end: float) -> None:
         own.paused, model = False, self.context.model
+        route.begin()
         with self.faults.held(self.where), keeping_modes(model), torch.no_grad():
             model.eval()
             try:
-                self._visit_all(feed, visit, own, reader, end)
+                self._visit_all(feed, route, own, reader, end)
             except Exception as error:
                 adapts = self.piece_size.adapts and not self.learner.lockstep
                 if not (adapts and own.too_large and is_out_of_memory(error)):
                     raise
         if self.faults.failure:
             self.link.alarm()
+        route.end()
 
-    def _visit_all(self, feed: Feed, visit: Visit, own: _Pass, reader: Reader, end: float) -> None:
+    def _visit_all(self, feed: Feed, route: Route, own: _Pass, reader: Reader, end: float) -> None:
         cut, shown = self.piece_size.cut(self.group.rank, self.group.size), time.monotonic()
         together = self.learner.lockstep and self.group.size > 1
         if together:
@@ -201,17 +219,18 @@ class Evaluator:
                     self.group, feed.name, leave, window.pieces if window else [], self.outbox
                 )
             self.group.check()
-            if window is None:
-                own.whole = not (together and leave)
+            pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
+            stops = leave and (together or window is not None)
+            key = (*feed.key, "batch", own.windows)
+            stops, more = route.take(own.windows, pieces, key, stop=stops, more=window is not None)
+            if stops or not more:
+                own.whole = not stops
+                if leave and window is not None:
+                    self.link.alarm()
                 return
-            if leave:
-                self.link.alarm()
-                return
-            for index, piece in enumerate(window.pieces):
-                own.too_large, piece = piece.samples, reader.on_device(window.pieces, index)
-                reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
-                visit(own.windows, piece)
-                own.too_large = 0
+            if window is None:  # Another worker's data goes on.
+                own.windows += 1
+                continue
             reader.load_ahead()
             reader.advance()
             own.windows, own.fingerprint = own.windows + 1, mix(own.fingerprint, window.fingerprint)
@@ -219,6 +238,13 @@ class Evaluator:
                 shown = time.monotonic()
                 self.outbox.announce(BatchesDone(done=own.windows))
         own.paused = True
+
+    def _seeded(self, feed: Feed, window: Window, own: _Pass, reader: Reader) -> Iterator[Piece]:
+        for index, piece in enumerate(window.pieces):
+            own.too_large, piece = piece.samples, reader.on_device(window.pieces, index)
+            reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
+            yield piece
+            own.too_large = 0
 
 
 def merged(

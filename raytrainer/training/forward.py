@@ -13,6 +13,7 @@ from raytrainer.data.feed import Piece
 from raytrainer.data.nested import has_ignored_labels, map_tensors
 from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
+from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.tally import Tally
 from raytrainer.parallel.sharding import Sharding
@@ -64,7 +65,7 @@ class Forward:
         if output is None:
             return Output(), 0.0
         if not isinstance(output, Output):
-            output = Output(output)
+            output = output_of(output, piece.batch) or Output(output)
         if output.weight is None and self._unchecked:
             self._check_labels(piece)
         if output.weight is None and not piece.counted:
@@ -86,10 +87,14 @@ class Forward:
                 )
         return output, weight
 
-    def count(self, tally: Tally, output: Output, weight: Number) -> None:
-        """Give the metrics a piece's output, and the numbers that its step logged."""
-        for name, value in self._inbox.take_logged():
+    def count_logged(self, tally: Tally, weight: Number) -> list[tuple[str, Number]]:
+        """Give the metrics the numbers that the last call has logged, and return those."""
+        logged = self._inbox.take_logged()
+        for name, value in logged:
             tally.add_number(name, value, weight)
+        return logged
+
+    def feed(self, tally: Tally, output: Output, weight: Number) -> None:
         if tally.wants_outputs:
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:

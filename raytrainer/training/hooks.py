@@ -6,6 +6,7 @@ what it has logged, the others take it back and it stays owed.
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 from raytrainer.control.agenda import Duty
 from raytrainer.control.monitor import unknown_metric
 from raytrainer.data.seeding import reseed
+from raytrainer.record.events import Values
+from raytrainer.record.outbox import Outbox
 from raytrainer.state.plan import Plan
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.undo import Undo
@@ -42,10 +45,16 @@ class _Tentative:
 
 class Hooks:
     def __init__(
-        self, state: TrainState, plan: Plan, context: Context, inbox: Inbox, faults: Faults
+        self,
+        state: TrainState,
+        plan: Plan,
+        context: Context,
+        inbox: Inbox,
+        faults: Faults,
+        outbox: Outbox,
     ) -> None:
         self._state, self._plan, self._faults = state, plan, faults
-        self._context, self._inbox = context, inbox
+        self._context, self._inbox, self._outbox = context, inbox, outbox
         self._tentative: _Tentative | None = None
 
     def start(self) -> None:
@@ -70,12 +79,16 @@ class Hooks:
         It waits for nobody, unless the model is split.
         """
         state, context, at = self._state, self._context, self._state.position
-        context.epoch, context.step = at.last_epoch, at.step
+        context.epoch, context.step, context.split = (
+            at.last_epoch,
+            at.step,
+            _SPLITS.get(duty, "train"),
+        )
         self._tentative = tentative = _Tentative(duty)
         state.gradients.put_back()
         if state.agenda.owes(Duty.SCHEDULE):
             with self._faults.held("in the scheduler"):
-                state.optimization.schedules.step()
+                state.optimization.step_schedulers()
                 state.agenda.done(Duty.SCHEDULE)
                 at.progress += 1
         try:
@@ -99,11 +112,14 @@ class Hooks:
         return self._tentative is not None
 
     @property
+    def has_logged(self) -> bool:
+        return self._tentative is not None and bool(self._tentative.logged)
+
+    @property
     def outcome(self) -> Outcome:
         if (tentative := self._tentative) is None:
             return Outcome()
-        logged = tentative.logged if tentative.duty in _SPLITS else ()
-        return Outcome(tentative.failed, [(name, float(value)) for name, value in logged])
+        return Outcome(tentative.failed, [(name, float(value)) for name, value in tentative.logged])
 
     def settle(self, outcomes: Sequence[Outcome] = ()) -> None:
         """With every worker's `outcome`; or without any, after a vote in which none had failed."""
@@ -121,12 +137,15 @@ class Hooks:
                     self._state.tally.add_committed(
                         name, value, Fraction(1, self._context.world_size)
                     )
+                if outcomes and (values := self._means(outcomes)):
+                    self._outbox.step(Values(self._state.position.step, True, time.time(), values))
             self._state.agenda.done(tentative.duty)
 
     def abandon(self) -> None:
         """No word will come from the others. A step's hook that has returned stands."""
         if (tentative := self._tentative) is not None:
-            self.settle([Outcome(failed=tentative.failed or tentative.duty in _SPLITS)])
+            at_hand = [note for note in tentative.logged if isinstance(note[1], float | int)]
+            self.settle([Outcome(tentative.failed or tentative.duty in _SPLITS, at_hand)])
 
     @cached_property
     def _listeners(self) -> dict[Duty, list[Callback]]:
@@ -164,17 +183,20 @@ class Hooks:
             with self._faults.held("in load_state_dict"):
                 self._state.whole = tentative.undo.apply() and whole
 
-    def _complete_row(self, split: str, outcomes: Sequence[Outcome]) -> None:
-        state, plan = self._state, self._plan
+    def _means(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
-            values[f"{split}/{state.tally.hidden(name)}"].append(value)
-        if values:
-            state.history.write(state.position, {k: sum(v) / len(v) for k, v in values.items()})
+            values[self._state.tally.hidden(name)].append(value)
+        return {name: sum(found) / len(found) for name, found in values.items()}
+
+    def _complete_row(self, split: str, outcomes: Sequence[Outcome]) -> None:
+        state, plan = self._state, self._plan
+        if values := self._means(outcomes):
+            state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.ends_best:
             state.agenda.owe(Duty.SAVE)
         watched = dict(plan.watched)
-        if state.optimization.schedules.plateaus:
+        if state.optimization.has_plateaus:
             watched.setdefault(plan.monitor.metric, "monitor, for ReduceLROnPlateau,")
         for metric, setting in watched.items():
             validated = metric.startswith("valid/") and state.agenda.calendar.validate is not None

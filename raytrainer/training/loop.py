@@ -48,7 +48,7 @@ class Training:
                 duties.start_training()
                 self._stepper.clock = time.perf_counter()
                 while not (agenda.owes(Duty.TURN) or meetings.stop):
-                    meet = self._stepper.attempt(meetings.wanted())
+                    meet = self._stepper.take(meetings.wanted())
                     duties.after_step()
                     if meet:
                         meetings.meet(timed=True)
@@ -137,6 +137,11 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
     agenda, at, duties = training._agenda, training._at, training._duties
     with duties.faults.alone():
         duties.meetings.agree()
+        if training._state.phases.done:  # A worker was lost between two phases.
+            training._stepper.clock = time.perf_counter()
+            training._stepper.take(meet=False)
+            duties.after_step()
+            duties.meetings.agree()
         agenda.entered(at)
         duties.catch_up()
         if not agenda.owes(Duty.TURN):

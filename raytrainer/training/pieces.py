@@ -1,15 +1,12 @@
-"""One worker's own part of a step: its window, forward and backward, up to its ballot."""
+"""One worker's own part of a step: from its window, through its work, to its ballot."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece, Window
-from raytrainer.data.seeding import reseed
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.parallel import vote as flags
@@ -22,12 +19,9 @@ from raytrainer.state.transaction import Transaction
 from raytrainer.training import lockstep
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import Context, Inbox
-from raytrainer.training.failure import is_out_of_memory, is_torchs
 from raytrainer.training.faults import Faults
-from raytrainer.training.forward import Forward
-from raytrainer.training.losses import reduction_of
 from raytrainer.training.reader import Reader
-from raytrainer.training.rigor import Rigor
+from raytrainer.training.work import Work
 
 
 @dataclass(kw_only=True)
@@ -36,22 +30,16 @@ class Pieces:
     parallel: Parallelism
     faults: Faults
     audit: Audit
-    forward: Forward
+    work: Work
     learner: Learner
     context: Context
     inbox: Inbox
     activity: Activity
     outbox: Outbox
-    seed: int
-    lockstep: bool
-    rigor: Rigor
 
     def __post_init__(self) -> None:
         self._reader = Reader(self._open, self.context.device, self.activity)
         self._window: Window | None = None
-        self._flags, self._samples = 0, 0
-        self._waits = not self.state.feed.resumable  # For each piece's weight.
-        self._largest, self._least = 0, 1
 
     def seek(self) -> None:
         """Before the run counts as started, so that other data leaves no trace. All call this."""
@@ -65,31 +53,31 @@ class Pieces:
         """At the start, and when the trained parameters have changed. All workers call this."""
         try:
             self.state.ever_trained.update(self.parallel.lay_out())
-            if self.lockstep:
+            if self.work.lockstep:
                 lockstep.check_feed(self.state.feed, self._cut())
         except ConfigError as error:  # On all alike.
             self.faults.hold(error)
             self.faults.agree()
 
-    def compute(self, transaction: Transaction, meet: bool) -> Ballot:
+    def compute(self, phase: int, transaction: Transaction, meet: bool) -> Ballot:
         """It raises nothing of the user's, since the others await its vote."""
-        at = self.state.position
-        self.context.epoch, self.context.step = at.epoch + 1, at.step + 1
-        self.parallel.begin()
-        self._flags, self._samples, self._largest = 0, 0, 0
+        at, work, context = self.state.position, self.work, self.context
+        context.epoch, context.step, context.split = at.epoch + 1, at.step + 1, "train"
+        self.parallel.begin(phase)
+        work.begin(phase)
         self.audit.reductions.clear()
         self._window = window = self._read()
         self.audit.contents = window.contents if window else 0
-        with self.faults.held():
-            self._train_on(window.pieces if window else [], transaction)
+        work.run(self._agreed(window.pieces if window else []), self._reader.on_device, transaction)
         self._reader.load_ahead()
         self.faults.serve()
-        found = self._flags | (flags.RESHAPED if transaction.reshaped else 0)
+        found = work.flags | (flags.RESHAPED if transaction.reshaped else 0)
+        found |= flags.LOGGED if work.logged else 0
         if window is not None:
             found |= flags.DATA | (flags.LAST if window.last else 0)
         found |= flags.HALT if self.faults.failure else flags.MEET if meet or self.inbox.stop else 0
         mark = window.fingerprint if window else 0
-        return Ballot(found, samples=self._samples, fingerprint=mark)
+        return Ballot(found, samples=work.samples, fingerprint=mark)
 
     def advance(self) -> None:
         """The window has been used."""
@@ -99,14 +87,14 @@ class Pieces:
         self.state.feed.advance(batches)
         self._window = None
         self._reader.advance()
-        if self._least > 1:
-            self._least = 1
+        if self.work.least > 1:
+            self.work.least = 1
             self.close()
 
-    def shrink(self) -> None:
+    def shrink(self, phase: int) -> None:
         """After some worker ran out of memory. All call this."""
-        self.parallel.begin()
-        largest = max(self.parallel.group.gather(self._largest))
+        self.parallel.begin(phase)
+        largest = max(self.parallel.group.gather(self.work.largest))
         self.close()
         with self.faults.held():
             self.state.piece_size.halve(largest, self.state.feed.sliceable)
@@ -118,12 +106,12 @@ class Pieces:
 
     def slow_down(self) -> None:
         """After a weight that was read too late, or a kernel that `rigor` refused."""
-        self._waits = True
+        self.work.waits = True
         self.reload()
 
     def widen(self) -> None:
         """After torch refused some worker's piece of one sample. It holds for this step."""
-        self._least = 2
+        self.work.least = 2
         self.close()
 
     def close(self) -> None:
@@ -132,10 +120,10 @@ class Pieces:
         self._reader.reset()
 
     def _read(self) -> Window | None:
-        if self.faults.failure or self.inbox.stop:
-            self._flags = flags.HALT
+        if self.faults.failure or (self.inbox.stop and not self.state.phases.done):
+            self.work.flags = flags.HALT
         elif not self.parallel.is_laid_out:
-            self._flags = flags.RELAYOUT
+            self.work.flags = flags.RELAYOUT
         else:
             try:
                 return self._reader.current()
@@ -143,59 +131,21 @@ class Pieces:
                 self.faults.hold(error)  # No worker is in the step's own collectives yet.
         return None
 
-    def _train_on(self, pieces: list[Piece], transaction: Transaction) -> None:
-        if self.lockstep:
-            pieces = [piece for piece in pieces if piece.samples]  # Only these are counted.
-            halt = bool(self._flags or self.faults.failure)
-            if lockstep.agree(self.parallel.group, self.state.feed.name, halt, pieces, self.outbox):
-                return
-        try:
-            for index, piece in enumerate(pieces):
-                self._largest, last = max(self._largest, piece.samples), piece is pieces[-1]
-                with self.rigor:
-                    self._learn_from(self._reader.on_device(pieces, index), last)
-                transaction.after_piece(piece, last)
-        except Exception as error:
-            if self.lockstep:
-                raise
-            if self.rigor.relents(error):
-                self._flags |= flags.AGAIN
-            elif self.state.piece_size.adapts and is_out_of_memory(error):
-                self._flags |= flags.OUT_OF_MEMORY
-            elif (
-                piece.samples == self._least == 1 and self.state.feed.sliceable and is_torchs(error)
-            ):
-                self._flags |= flags.TOO_SMALL
-            else:
-                raise
-
-    def _learn_from(self, piece: Piece, last: bool) -> None:
-        state, backward = self.state, self.learner.backward
-        reseed(self.seed, "step", state.position.step, piece.number, device=self.context.device)
-        with self.parallel.forwarding():
-            output, weight = self.forward(self.learner.step, piece, waits=self._waits)
-        if self.lockstep:
-            lockstep.check_all_or_none(self.parallel.group, not weight)
-        if not weight:
-            self.parallel.leave_out(piece)
-            return
-        loss, own_backward = output.loss, backward is not torch.Tensor.backward
-        if not torch.is_tensor(loss) or not (loss.requires_grad or own_backward):
-            raise ConfigError(
-                "The step's loss has no gradient. Return the tensor that the model's trained "
-                "parameters led to, without .item(), .detach() or no_grad."
-            )
-        if output.weight is None and self.audit.is_due:
-            self.audit.reductions.append(reduction_of(loss, piece.samples))
-        scale = state.guards.scale
-        self.parallel.backward(piece, loss, weight, scale=scale, last=last, run=backward)
-        self.forward.count(state.tally, output, weight)
-        self._samples += piece.samples
+    def _agreed(self, pieces: list[Piece]) -> list[Piece]:
+        """Under lockstep, none unless all workers go on, with equally many."""
+        if not self.work.lockstep:
+            return pieces
+        pieces, name = [piece for piece in pieces if piece.samples], self.state.feed.name
+        with self.faults.held():
+            halt = self.work.is_stopped
+            if not lockstep.agree(self.parallel.group, name, halt, pieces, self.outbox):
+                return pieces
+        return []
 
     def _cut(self) -> Cut:
         rank, size = self.parallel.data_rank, self.parallel.data_size
         cut = self.state.piece_size.cut(rank, size, self.learner.grad_accumulation)
-        return replace(cut, least=self._least)
+        return replace(cut, least=self.work.least)
 
     def _open(self) -> Iterator[Window]:
         state, at = self.state, self.state.position

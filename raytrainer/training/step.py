@@ -1,9 +1,10 @@
-"""One step, as a transaction: all workers commit it, or it leaves no trace on any."""
+"""One step. Each of its phases is a transaction: all workers commit it, or it leaves no trace."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,9 +15,10 @@ from raytrainer.data.seeding import reseed_torch
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.parallelism import Gradient, Parallelism
 from raytrainer.parallel.vote import Vote
-from raytrainer.record.events import Step
+from raytrainer.record.events import Step, Values
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.guards import Action
+from raytrainer.state.phases import Done, Sums
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.audit import Audit
@@ -24,6 +26,7 @@ from raytrainer.training.decision import Decision, decide
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
 from raytrainer.training.pieces import Pieces
+from raytrainer.training.work import phase_key
 
 
 @dataclass(kw_only=True)
@@ -37,85 +40,131 @@ class Stepper:
     outbox: Outbox
     device: torch.device
     seed: int
-    clip_norm: float | None
     clock: float = 0.0  # When the step in progress began.
 
-    def attempt(self, meet: bool) -> bool:
-        """Try one step. Returns whether the workers must meet before the next."""
+    def take(self, meet: bool) -> bool:
+        """Try one step. Returns whether the workers must meet before the next.
+
+        Once a phase is done, only an error keeps the others from following.
+        """
+        vote = self._attempt(meet)
+        meet = vote.wants_meeting
+        while self.state.phases.done and not vote.halted:
+            vote = self._attempt(meet)
+            meet = vote.wants_meeting
+        return meet
+
+    def _attempt(self, meet: bool) -> Vote:
+        phase = self.state.phases.next() or 0
         with self.state.transaction() as transaction:
-            ballot = self.pieces.compute(transaction, meet)  # A worker that fails still votes.
+            ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
+            if self.hooks.has_logged:
+                ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)
             lr = self.state.optimization.lr
             vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
-            if not vote.halted:
-                self.hooks.settle()  # So the last step's hook has returned on all.
+            logged = () if vote.halted else self._hear(vote)
             match decide(vote, same_data=not self.state.feed.own_split):
                 case Decision.WHOLE:
-                    self._conclude(vote, transaction, float(lr))
+                    self._conclude(phase, vote, transaction, float(lr), logged)
                 case Decision.NO_DATA:
                     self._end_data()
                 case Decision.RELAYOUT:
                     self.pieces.lay_out()
                 case Decision.OUT_OF_MEMORY:
-                    self.pieces.shrink()
+                    self.pieces.shrink(phase)
                 case Decision.TOO_SMALL:
                     self.pieces.widen()
                 case Decision.AGAIN:
                     self.pieces.slow_down()
                 case Decision.DISAGREEMENT:
                     self.faults.hold(disagreement(self.state.feed.name))
-        return vote.wants_meeting
+        return vote
 
-    def _conclude(self, vote: Vote, transaction: Transaction, lr: float) -> None:
-        state, step = self.state, self.state.position.step + 1
-        gradient = self.parallel.gradient(vote, state.guards.scale)
-        if (objection := state.guards.judge(step, gradient)) is None:
+    def _hear(self, vote: Vote) -> Sequence[Sums]:
+        """The last step's hook has returned on all. Returns what each one's pieces have logged."""
+        outcomes, logged = (), ()
+        if vote.flags & flags.LOGGED:
+            own = self.hooks.outcome, self.pieces.work.logged_sums()
+            outcomes, logged = zip(*self.parallel.group.gather(own), strict=True)
+        self.hooks.settle(outcomes)
+        return logged
+
+    def _conclude(
+        self, phase: int, vote: Vote, transaction: Transaction, lr: float, logged: Sequence[Sums]
+    ) -> None:
+        state, guards = self.state, self.state.phases.guards[phase]
+        gradient = self.parallel.gradient(vote, guards.scale)
+        objection = guards.judge(state.position.step + 1, gradient)
+        applies, name = objection is None, state.phases.each[phase].name
+        done = Done(
+            phase, applies, gradient.total, gradient.weight, gradient.norm, lr, vote.samples
+        )
+        if objection is None:
             if self.audit.is_due:
                 self.audit.before_update()
             self.parallel.share_buffers(state.buffers, vote)
             with state.changing():
-                self._update(gradient)
-                self._advance(vote, gradient, lr, skipped=False)
+                self._update(phase, gradient)
+                self._advance(vote, done, logged)
             with self.faults.held():
                 transaction.commit()
-        elif objection.action is Action.SKIP:
+            return
+        text = f"In the phase {name!r}: {objection.text}" if name else objection.text
+        if objection.action is Action.SKIP:
             if objection.topic:
-                self.outbox.warn(objection.text, objection.topic)
+                self.outbox.warn(text, objection.topic + name)
             else:
-                self.outbox.note(objection.text, "INFO")
+                self.outbox.note(text, "INFO")
             with state.changing():
                 self.parallel.skip(gradient)
-                self._advance(vote, gradient, lr, skipped=True)
+                self._advance(vote, done, logged)
         elif objection.action is Action.REDO:
             self.pieces.reload()
         else:
             culprits = (rank for rank, b in enumerate(vote.ballots) if not math.isfinite(b.loss))
-            self.faults.hold(FloatingPointError(objection.text), rank=next(culprits, 0))
+            self.faults.hold(FloatingPointError(text), rank=next(culprits, 0))
 
-    def _update(self, gradient: Gradient) -> None:
-        state, at = self.state, self.state.position
-        reseed_torch(self.seed, "update", at.step, device=self.device)
-        self.parallel.update(gradient, self.clip_norm, at.step + 1)
-        state.ema.update(at.updates)
-        state.guards.passed(gradient)
-        at.updates += 1
-        at.add_loss(gradient.total, gradient.weight)
+    def _update(self, phase: int, gradient: Gradient) -> None:
+        phases, step = self.state.phases, self.state.position.step
+        reseed_torch(self.seed, "update", step, *phase_key(phase), device=self.device)
+        self.parallel.update(gradient, phases.each[phase].clip_norm, step + 1)
+        phases.guards[phase].passed(gradient)
 
-    def _advance(self, vote: Vote, gradient: Gradient, lr: float, *, skipped: bool) -> None:
-        state, at, loss, norm = self.state, self.state.position, gradient.loss, gradient.norm
+    def _advance(self, vote: Vote, done: Done, logged: Sequence[Sums]) -> None:
+        phases = self.state.phases
+        phases.add(done, logged)
+        if len(phases.each) > 1:
+            self.state.gradients.hold()
+        if phases.next() is None:
+            self._end_step(phases.done, last=bool(vote.flags & flags.LAST))
+
+    def _end_step(self, done: Sequence[Done], last: bool) -> None:
+        """The first phase speaks for the step, unless it is not due."""
+        state, at, values = self.state, self.state.position, self.state.phases.end_step()
+        first, applied = done[0] if done[0].phase == 0 else Done(), [d.applied for d in done]
+        if any(applied):
+            state.ema.update(at.updates)
+            at.updates += 1
+        if first.applied:
+            at.add_loss(first.total, first.weight)
         self.pieces.advance()
         at.step, at.epoch_steps = at.step + 1, at.epoch_steps + 1
-        if vote.flags & flags.LAST:
+        if last:
             at.trained = True
             self.pieces.close()
-        state.last_step.record(loss, norm, skipped)
-        state.agenda.stepped(at, applied=not skipped)
-        began, self.clock = self.clock, time.perf_counter()
-        speed = vote.samples / (self.clock - began)
+        loss, skipped, (*_, weight, _, lr, samples) = first.loss, not all(applied), done[0]
+        state.last_step.record(loss, first.norm, skipped)
+        state.agenda.stepped(at, applied=any(applied))
+        began, self.clock, now = self.clock, time.perf_counter(), time.time()
+        speed = samples / (self.clock - began)
         self.outbox.step(
-            Step(at.step, at.epoch + 1, time.time(), loss, lr, norm, vote.samples, speed, skipped)
+            Step(at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight)
         )
+        if values:
+            self.outbox.step(Values(at.step, False, now, values))
 
     def _end_data(self) -> None:
+        self.state.phases.done.clear()  # Data that was opened anew between two phases may be empty.
         if self.state.position.epoch_steps == 0:
             self.faults.hold(empty(self.state.feed.name))
             return

@@ -38,20 +38,21 @@ from raytrainer.text import printable
 from raytrainer.tuning import usher
 from raytrainer.tuning.parent import Parent
 from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
+from raytrainer.tuning.varying import Vary
 
 # Tune stores its state this often. After a kill, trials that it has forgotten run again.
 _SYNC_SECONDS = 10
 _NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # Tune's new reporter prints a banner even with verbose=0.
 
 
-def trainable(trainer: Settings, build: Build) -> type[tune.Trainable]:
-    files, template = _template(trainer, build)
-    packed = Recipe(template, build).packed()
+def trainable(trainer: Settings, build: Build, vary: Vary | None) -> type[tune.Trainable]:
+    files, template = _template(trainer, build, vary)
+    packed = Recipe(template, build, vary).packed()
     if parent := _parent(template, str(files), files, {}):
         template = _under(parent, template)
         parent.close("FINISHED")  # Nobody tells us when the user's own tuner is done.
-        packed = Recipe(template, build).packed()
-    return make_trainable(Recipe(template, build), packed, own=False)
+        packed = Recipe(template, build, vary).packed()
+    return make_trainable(Recipe(template, build, vary), packed, own=False)
 
 
 def sweep(
@@ -61,6 +62,7 @@ def sweep(
     samples: int,
     scheduler: Any,
     search: Any,
+    vary: Vary | None,
 ) -> tune.ResultGrid:
     checks.instance("space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}")
     checks.whole("samples", samples)
@@ -68,8 +70,10 @@ def sweep(
     checks.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
     searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
     checks.instance("search", search, searchers, "one from ray.tune.search")
-    files, template = _template(trainer, build)
-    Recipe(template, build).packed()  # What cannot be pickled is refused before anything starts.
+    files, template = _template(trainer, build, vary)
+    Recipe(
+        template, build, vary
+    ).packed()  # What cannot be pickled is refused before anything starts.
     monitor = monitor_of(trainer)
     config = tune.TuneConfig(
         metric=monitor.metric,
@@ -95,7 +99,7 @@ def sweep(
             template = _under(parent, template)
         ray.connect(needs_disk=not files.shared)
         signals.arm()
-        recipe = Recipe(template, build)
+        recipe = Recipe(template, build, vary)
         trial = make_trainable(recipe, recipe.packed(), ray.own)
         trial.default_resource_request({})  # What can never fit is refused here, not waited for.
         stack.enter_context(_inside_tune(guide, trainer))
@@ -119,10 +123,11 @@ def sweep(
     return grid
 
 
-def _template(trainer: Settings, build: Build) -> tuple[Files, Settings]:
+def _template(trainer: Settings, build: Build, vary: Vary | None) -> tuple[Files, Settings]:
     """The sweep's folder, and the trials' settings, which mean the same in any process."""
     trainer.__post_init__()
     checks.function("build", build, "config")
+    checks.function("settings", vary, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
     make_way(storage, files.name, trainer.if_exists)

@@ -36,6 +36,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning import bundles
 from raytrainer.tuning.stepwise import Stepwise
+from raytrainer.tuning.varying import Config, Vary, unheeded, varied
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
 
@@ -53,9 +54,10 @@ class Recipe:
 
     template: Settings
     build: Build
+    vary: Vary | None = None
 
     def packed(self) -> tuple[bytes, list[Any]]:
-        return pack(self, None, {"build": self.build, **vars(self.template)})
+        return pack(self, None, {"build": self.build, "settings": self.vary, **vars(self.template)})
 
 
 class Trial(tune.Trainable):
@@ -70,7 +72,7 @@ class Trial(tune.Trainable):
         self._stop()
         # Opened anew for each trial, so that none sees what another did to these objects.
         recipe: Recipe = self._payload.open()[0]
-        template, self._build = recipe.template, recipe.build
+        template, self._build, self._vary = recipe.template, recipe.build, recipe.vary
         for logger in template.loggers:  # This process is the run's driver.
             os.environ.update(logger.environment if isinstance(logger, Destination) else {})
         self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
@@ -128,7 +130,7 @@ class Trial(tune.Trainable):
         return self._storage_files / str(self._settings.name)
 
     def _start(self) -> Stepwise:
-        settings = self._settings
+        settings, configs = self._settings, [Config(self.config) for _ in range(2)]
         if self._pool is None and settings.workers != 0:  # It starts while the data is built.
             group = ray.util.get_current_placement_group()
             assert group is not None
@@ -136,7 +138,8 @@ class Trial(tune.Trainable):
             self._pool = Pool(shape, group)
         while not self._restored and self._held_by_another_config():
             settings.name = f"{settings.name}+"
-        built = self._build(dict(self.config))
+        settings = varied(settings, self._vary, configs[0])
+        built = self._build(configs[1])
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             checks.refuse("what `build` returned", built, "return (learner, train, valid)")
         learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
@@ -146,7 +149,10 @@ class Trial(tune.Trainable):
             )
         job = fit_job(settings, learner, train, valid, self._newest())
         watched = {settings.monitor: "monitor", **job.plan.watched}
-        return Stepwise(settings, replace(job, plan=replace(job.plan, watched=watched)), self._pool)
+        job = replace(job, plan=replace(job.plan, watched=watched))
+        read = configs[0].read | configs[1].read
+        warnings = unheeded(self.config, read, self._build, learner, train, valid)
+        return Stepwise(settings, job, self._pool, warnings)
 
     def _stop(self) -> None:
         if self._fit is not None:
@@ -167,7 +173,7 @@ class Trial(tune.Trainable):
             stored = redact_all(layout.read_run(self._files).get("params"))
         except DamagedError:  # The run repairs it.
             return False
-        ours = redact_all(dict(self._settings.params))
+        ours = redact_all(dict(varied(self._settings, self._vary, Config(self.config)).params))
         return stored is not None and json.dumps(stored) != json.dumps(ours)
 
 

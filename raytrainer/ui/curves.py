@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raytrainer.control.monitor import Row
 from raytrainer.record import events as ev
+from raytrainer.record.arrays import folded
 from raytrainer.record.tables import read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -24,6 +26,7 @@ _COLUMNS = ("step", "epoch", *STEP_METRICS)
 _BINS = 2048
 _RECENT_ROWS = 10
 _FILES_AT_ONCE = 10
+_LOGGED_NAMES = 64
 
 
 class Curve(NamedTuple):
@@ -56,6 +59,20 @@ class Bins:
         return x / count, y / count
 
 
+class Logged:
+    """One logged number, step by step."""
+
+    def __init__(self) -> None:
+        self.bins = Bins(1)
+        self.recent: Array = np.zeros((2, 0))  # Steps and values.
+
+    def add(self, points: Array) -> None:
+        points = points[:, points[0] > self.recent[0].max(initial=0)]
+        if (points := points[:, np.isfinite(points[1])]).size:
+            self.bins.add(points[0], points[1:])
+            self.recent = np.hstack([self.recent, points])[:, -RECENT_STEPS:]
+
+
 class Curves:
     """Holds the values of the steps. Those of the history are passed in."""
 
@@ -63,6 +80,17 @@ class Curves:
         self.step = 0
         self._by_step, self._by_epoch = Bins(len(STEP_METRICS)), Bins(len(STEP_METRICS))
         self._recent: Array = np.zeros((len(_COLUMNS), 0))
+        self._logged: dict[str, Logged] = {}
+
+    def add_logged(self, points: Iterable[tuple[str, int, float]]) -> None:
+        found = defaultdict(list)
+        for name, *point in points:
+            found[name].append(point)
+        for name, own in found.items():
+            if name not in self._logged and len(self._logged) < _LOGGED_NAMES:
+                self._logged[name] = Logged()
+            if name in self._logged:
+                self._logged[name].add(np.array(own, dtype=np.float64).T)
 
     def add_steps(self, steps: Sequence[ev.Step]) -> None:
         rows = [(s.step, s.epoch, s.loss, s.lr, s.grad_norm, s.samples_per_second) for s in steps]
@@ -78,17 +106,16 @@ class Curves:
             self._recent = np.hstack([self._recent, columns[:, -RECENT_STEPS:]])[:, -RECENT_STEPS:]
             self.step = int(columns[0, -1])
 
-    def recent_loss(self) -> float | None:
-        """The mean over the last few steps, which is calm enough to read."""
-        losses = self._recent[_COLUMNS.index("loss"), -20:]
-        losses = losses[np.isfinite(losses)]
-        return float(losses.mean()) if losses.size else None
+    def recent_values(self) -> dict[str, float]:
+        """Each logged number's mean over its last few steps."""
+        found = ((name, each.recent[1, -20:]) for name, each in self._logged.items())
+        return {name: float(values.mean()) for name, values in found if values.size}
 
     def names(self, history: Sequence[Row]) -> list[str]:
-        keys = dict.fromkeys(key for row in history for key in row)
+        keys = folded(dict.fromkeys(key for row in history for key in row))
         logged = [key.partition("/")[2] for key in keys if key.partition("/")[0] in SPLITS]
         stepped = [n for i, n in enumerate(STEP_METRICS) if self._by_step.means(i)[0].size]
-        return list(dict.fromkeys(["loss", *logged, *stepped]))
+        return list(dict.fromkeys(["loss", *logged, *self._logged, *stepped]))
 
     def of(self, name: str, view: str, history: Sequence[Row]) -> list[Curve]:
         """The curves of one metric, train before valid. Values that are not finite are left out."""
@@ -99,9 +126,12 @@ class Curves:
             finer = name == "loss" and view != EPOCHS
             if stepped[0].size and (finer or not found["train"][0].size):
                 found["train"] = stepped
-                if view == RECENT:
-                    x, y = found["valid"]
-                    found["valid"] = x[x >= stepped[0][0]], y[x >= stepped[0][0]]
+        elif name in self._logged and view != EPOCHS:
+            own = self._logged[name]
+            found["train"] = own.bins.means(0) if view == WHOLE else (own.recent[0], own.recent[1])
+        if view == RECENT and found["train"][0].size:
+            x, y = found["valid"]
+            found["valid"] = x[x >= found["train"][0][0]], y[x >= found["train"][0][0]]
         return [Curve(split, x, y) for split, (x, y) in found.items() if x.size]
 
     def _from_steps(self, column: int, view: str) -> tuple[Array, Array]:
@@ -116,12 +146,25 @@ class StoredSteps:
 
     def __init__(self, files: Files) -> None:
         self.more = True
-        self._files, self._place = files, 0
+        self._files, self._places = files, {layout.STEPS: 0, layout.VALUES: 0}
 
-    def read(self) -> Array:
-        table, self._place, self.more = read_table(
-            self._files, layout.STEPS, self._place, _FILES_AT_ONCE
-        )
+    def read(self) -> Callable[[Curves], None]:
+        """Returns what adds them, so that no lock is held while the storage is read."""
+        found = {
+            n: read_table(self._files, n, at, _FILES_AT_ONCE) for n, at in self._places.items()
+        }
+        self._places = {name: rows.end for name, rows in found.items()}
+        self.more = any(rows.more for rows in found.values())
+        steps, values = self._columns(found[layout.STEPS].table), found[layout.VALUES].table
+        logged = [values[name].to_pylist() for name in ("name", "step", "value")]
+
+        def add_to(curves: Curves) -> None:
+            curves.add(steps)
+            curves.add_logged(zip(*logged, strict=True))
+
+        return add_to
+
+    def _columns(self, table: Any) -> Array:
         if not table.num_rows:
             return np.zeros((len(_COLUMNS), 0))
         # `to_numpy` would import pandas, which takes longer than reading a million steps.

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
+from raytrainer.record.values import column_of
 from raytrainer.storage.files import Files
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.display import Display
@@ -77,6 +78,12 @@ class Drawn(Display):
             super().take(event)
             if isinstance(event, ev.StepsDone):
                 self.curves.add_steps(event.steps)
+            elif isinstance(event, ev.ValuesLogged):
+                self.curves.add_logged(
+                    (column_of(name), row.step, value)
+                    for row in event.rows
+                    for name, value in row.values.items()
+                )
 
     def close(self) -> None:
         self.closing.set()
@@ -96,6 +103,6 @@ class Drawn(Display):
             stored = StoredSteps(self._files)
             with contextlib.suppress(OSError, CheckpointError):
                 while stored.more:
-                    columns = stored.read()
+                    add_to = stored.read()
                     with self.lock:
-                        self.curves.add(columns)
+                        add_to(self.curves)

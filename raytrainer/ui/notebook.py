@@ -60,7 +60,7 @@ class Notebook(Drawn):
         )
         ends = (" · ".join(words.pace(live)), words.last_checkpoint(live))
         bars = "".join(_bar(bar, end) for bar, end in zip(words.bars(live), ends, strict=True))
-        body = _table(words.latest(self.history)) + _svg(
+        body = _table(words.latest(live, self.history)) + _svg(
             self.curves.of("loss", WHOLE, self.history)
         )
         findings = "".join(f"<div>{_text(finding)}</div>" for finding in live.diagnosis())
@@ -88,7 +88,7 @@ def _bar(bar: words.Bar, end: str) -> str:
     )
 
 
-def _table(values: dict[str, dict[str, float]]) -> str:
+def _table(values: dict[str, dict[str, Any]]) -> str:
     titles = "".join(f'<th style="color:{_COLOURS[s]}">{s}</th>' for s in words.SPLITS)
     rows = (
         f'<tr><td style="text-align:left">{_text(name)}</td>'

@@ -7,6 +7,7 @@ control codes.
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -16,6 +17,7 @@ from rich.console import Console
 from rich.text import Text
 
 from raytrainer.control.monitor import Row
+from raytrainer.record.arrays import arrays_in
 from raytrainer.record.live import PHASES, Live
 from raytrainer.text import one_line, printable
 from raytrainer.ui import words
@@ -98,9 +100,10 @@ def metrics(
     live: Live, curves: Curves, history: Sequence[Row], width: int, height: int, chosen: str = ""
 ) -> list[Text]:
     """Train and validation side by side, under a line of titles."""
-    values = words.latest(history)
-    if (live.status == "running" or not values["loss"]) and curves.recent_loss() is not None:
-        values["loss"]["train"] = curves.recent_loss() or 0.0
+    values = words.latest(live, history)
+    for name, recent in curves.recent_values().items():
+        if live.status == "running" or "train" not in values.get(name, ()):
+            values.setdefault(name, {})["train"] = recent
     for name in ("lr", "grad_norm", "samples_per_second"):
         if (value := live.last.get(name)) is not None and value == value:
             values.setdefault(name, {"train": value})
@@ -122,6 +125,23 @@ def metrics(
 
 def short(metric: str) -> str:
     return "samples/s" if metric == "samples_per_second" else one_line(metric)
+
+
+def array(name: str, history: Sequence[Row], width: int, height: int) -> list[Text]:
+    """The newest values of a metric that is an array, as far as they fit. Else no line."""
+    values = words.newest_values(history)
+    arrays = arrays_in(values)
+    cells = arrays.get(f"valid/{name}") or arrays.get(f"train/{name}") or {}
+    texts = {index: f"{values[key]:.3g}" for index, key in cells.items()}
+    size = max(map(len, texts.values()), default=0) + 1
+    top = max((values[key] for key in cells.values()), default=0)
+    each, rows = max(width // size, 1), defaultdict[Any, Text](Text)
+    for (*outer, last), text in sorted(texts.items()):
+        strong = values[cells[(*outer, last)]] > top / 4
+        rows[tuple(outer) or last // each].append(text.rjust(size), "bold" if strong else "dim")
+    lines = [cut(line, width) for line in rows.values()]
+    more = [Text(f"and {len(lines) - height + 1} more rows", "dim")]
+    return [*lines[: height - 1], *more] if len(lines) > height else lines
 
 
 def workers(live: Live, width: int, ranks: Sequence[str]) -> list[Text]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrainer.record import events as ev
+from raytrainer.record.arrays import folded
 from raytrainer.record.live import Live, describe_change
 from raytrainer.record.summary import number
 from raytrainer.run import Run, read_live
@@ -43,7 +44,7 @@ class Plain(Display):
         if row is not None and quiet >= _ROW_SECONDS:
             self._progress(row["epoch"], row["step"], row)
         elif quiet >= _QUIET_SECONDS and live.status == "running" and live.last:
-            self._progress(live.epoch, live.step, {"step/loss": live.last["loss"]})
+            self._progress(live.epoch, live.step, {})
 
     def _progress(self, epoch: int, step: int, values: dict[str, Any]) -> None:
         self._written = time.monotonic()
@@ -51,12 +52,15 @@ class Plain(Display):
 
 
 def progress_line(live: Live, epoch: int, step: int, values: dict[str, Any]) -> str:
-    metrics = [f"{one_line(name)} {number(value)}" for name, value in values.items() if "/" in name]
+    names = [name for name, array in folded(values).items() if "/" in name and not array]
+    metrics = [f"{one_line(name)} {number(values[name])}" for name in names][:_SHOWN_METRICS]
+    if live.recent_loss is not None:
+        metrics.append(f"recent loss {number(live.recent_loss)}")
     place = [
         f"epoch {words.out_of(epoch, live.about.get('epochs'))}",
         f"step {words.out_of(step, live.run_total)}",
     ]
-    return "  ".join([*place, *metrics[:_SHOWN_METRICS], *words.pace(live)])
+    return "  ".join([*place, *metrics, *words.pace(live)])
 
 
 def follow(run: Run) -> None:
@@ -67,7 +71,7 @@ def follow(run: Run) -> None:
         if row is not None and row["step"] > step:
             step, line = row["step"], progress_line(live, row["epoch"], row["step"], row)
         elif live.last and time.monotonic() - written >= _QUIET_SECONDS:
-            line = progress_line(live, live.epoch, live.step, {"step/loss": live.last["loss"]})
+            line = progress_line(live, live.epoch, live.step, {})
         else:
             time.sleep(_ROW_SECONDS)
             continue

@@ -88,7 +88,9 @@ class Screen:
         wanted = (self.metric, self.view, plot_width, height)
         if self._plot[0] != wanted:
             found = curves.of(self.metric, self.view, history)
-            self._plot = wanted, chart(found, plot_width, height - 1, self.metric != "lr")
+            cells = parts.array(self.metric, history, plot_width, height - 1)
+            drawn = cells or chart(found, plot_width, height - 1, self.metric != "lr")
+            self._plot = wanted, _filled(drawn, height - 1)
         plot = self._plot[1]
         if beside:
             values = parts.metrics(live, curves, history, _TABLE, height - 1, self.metric)

@@ -74,9 +74,9 @@ class Watch(Dashboard):
             with self.lock:
                 self.curves = Curves()
         catching_up = self._steps.more
-        live, history, steps = read_live(self._run), self._run.history, self._steps.read()
+        live, history, add_to = read_live(self._run), self._run.history, self._steps.read()
         with self.lock:
             self.stale |= not self.curves.step or live.status != self.live.status
             self.stale |= catching_up and not self._steps.more
             self.live, self.history = live, history
-            self.curves.add(steps)
+            add_to(self.curves)

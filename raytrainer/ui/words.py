@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from raytrainer.control.monitor import Row
 from raytrainer.record import events as ev
+from raytrainer.record.arrays import folded, shape_of
 from raytrainer.record.live import Live, plural
 from raytrainer.text import one_line
 
@@ -35,7 +36,9 @@ def ago(seconds: float) -> str:
 
 
 def figure(value: Any) -> str:
-    """A number whose width stays the same from one frame to the next."""
+    """A number whose width stays the same from one frame to the next, or an array's shape."""
+    if isinstance(value, str):
+        return value
     if not isinstance(value, int | float):
         return ""
     if value == 0 or 0.01 <= abs(value) < 10:
@@ -82,9 +85,17 @@ def pace(live: Live) -> list[str]:
     if rate := live.rate:
         digits = 0 if rate >= 100 else 1
         parts.append(f"{rate:,.{digits}f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
+    if rate and (tokens := tokens_per_step(live)):
+        parts.append(f"{_rounded(rate * tokens)} tokens/s")
     if live.eta is not None:
         parts.append(f"ETA {duration(live.eta)}")
     return parts
+
+
+def tokens_per_step(live: Live) -> float | None:
+    """A weight that is whole, and above the samples, is taken to count tokens."""
+    weight = live.last.get("weight") or 0.0
+    return weight if weight > live.last.get("samples", 0) and not weight % 1 else None
 
 
 def last_checkpoint(live: Live) -> str:
@@ -99,25 +110,39 @@ def bars(live: Live) -> tuple[Bar, Bar]:
         whole = _share(max(live.epoch - 1, 0), epochs)
     if live.status == "completed":
         whole = 1.0
+    epoch = f"epoch {out_of(max(live.epoch, 1), epochs)}"
     return (
         Bar("run", whole, f"step {out_of(live.step, live.run_total)}"),
         Bar(
-            one_line(live.split),
+            "valid" if live.split.startswith("valid/") else one_line(live.split),
             _share(live.done, live.total),
-            f"{out_of(live.done, live.total)} of epoch {out_of(max(live.epoch, 1), epochs)}",
+            f"{out_of(live.done, live.total)} of {one_line(live.split.partition('/')[2] or epoch)}",
         ),
     )
 
 
-def latest(history: Sequence[Row]) -> dict[str, dict[str, float]]:
-    """Each metric's newest value in each split. The loss comes first."""
-    found: dict[str, dict[str, float]] = {"loss": {}}
-    for row in history[-50:]:
-        for key, value in row.items():
-            split, _, name = key.partition("/")
-            if split in SPLITS and isinstance(value, int | float):
-                found.setdefault(name, {})[split] = value
+def newest_values(history: Sequence[Row]) -> Row:
+    return {key: value for row in history[-50:] for key, value in row.items()}
+
+
+def latest(live: Live, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """Each metric's newest value in each split. The loss comes first, and is the recent one."""
+    found: dict[str, dict[str, Any]] = {"loss": {}}
+    values = newest_values(history)
+    for key, array in folded(values).items():
+        split, _, name = key.partition("/")
+        if split in SPLITS:
+            found.setdefault(name, {})[split] = shape_of(array) if array else values[key]
+    if live.recent_loss is not None and (live.status == "running" or not found["loss"]):
+        found["loss"]["train"] = live.recent_loss
     return found
+
+
+def _rounded(count: float) -> str:
+    for unit, size in (("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return f"{count:.0f}"
 
 
 def _share(done: int, total: int | None) -> float | None:

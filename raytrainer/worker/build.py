@@ -18,6 +18,7 @@ from raytrainer.devices.kinds import kind_of
 from raytrainer.parallel.choose import fsdp_of, make_sharding
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
+from raytrainer.state.companions import build_frozen
 from raytrainer.state.init import Init
 from raytrainer.state.model import build_model
 from raytrainer.state.piece_size import PieceSize
@@ -58,6 +59,7 @@ class Build:
         ours = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
         others = _existing_parameters() if fsdp_of(plan.strategy) and not ours else []
         self.model = build_model(learner, plan.seed)
+        frozen = build_frozen(learner.frozen, self.model, device, undo)
         self.sharding = make_sharding(
             plan.strategy, self.model, device, learner, set(map(id, others))
         )
@@ -66,7 +68,8 @@ class Build:
         if not self.sharding.needs_group:
             self.place(Group())
         self.inbox, kind = Inbox(), kind_of(device)
-        self.context = Context(self.model, device, self.inbox, outbox)
+        self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
+        self.context.frozen = frozen
         self.forward = Forward(learner, self.sharding, self.context, self.inbox)
         self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
@@ -80,7 +83,7 @@ class Build:
                     learner,
                     plan,
                     feed=self.feeds["train"],
-                    validates="valid" in self.feeds,
+                    validates=len(self.feeds) > 1,
                     piece_size=self.piece_size,
                     outbox=outbox,
                 )
@@ -116,7 +119,12 @@ class Build:
             outbox=self._outbox,
             activity=activity,
             where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
+            in_fit=self.job.kind == "fit",
         )
+
+    def _averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Outside a `fit`, a checkpoint's weights are the average."""
+        return contextlib.nullcontext() if self.state is None else self.state.averaged()
 
 
 def _existing_parameters() -> list[nn.Parameter]:

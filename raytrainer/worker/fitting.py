@@ -13,7 +13,7 @@ from raytrainer.control.coordinator import Stop
 from raytrainer.control.early_stopping import Judge
 from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.choose import parallelism
-from raytrainer.record.events import RunStarted
+from raytrainer.record.events import Described, RunStarted
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
 from raytrainer.state.saving import Saver
@@ -21,6 +21,7 @@ from raytrainer.training import loop
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import entered
 from raytrainer.training.duties import Duties
+from raytrainer.training.encoding import Encoding
 from raytrainer.training.faults import Faults, LeavingError
 from raytrainer.training.hooks import Hooks
 from raytrainer.training.link import WorkerLink
@@ -28,6 +29,7 @@ from raytrainer.training.meeting import Meetings, RegroupError
 from raytrainer.training.pieces import Pieces
 from raytrainer.training.rigor import Rigor
 from raytrainer.training.step import Stepper
+from raytrainer.training.work import Work
 from raytrainer.worker.build import Build
 from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation
 from raytrainer.worker.joining import Fallback, Joining, Memory, fallback, why_go_back
@@ -61,12 +63,12 @@ class Fitting:
         self._parallel = parallel = parallelism(strategy, group.size)(
             group,
             state.sharding,
-            state.optimization.optimizers,
+            state.optimization.by_phase,
             state.strategy,
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
-        self._hooks = hooks = Hooks(state, plan, context, inbox, faults)
+        self._hooks = hooks = Hooks(state, plan, context, inbox, faults, outbox)
         audit = Audit(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = Joining(
             build=build,
@@ -83,20 +85,29 @@ class Fitting:
         )
         self._spares = SpareTimer(plan.spare_every if spares else None, state.position)
         lockstep = build.lockstep and group.size > 1
-        self._pieces = Pieces(
+        encoding = partial(Encoding, deterministic=plan.deterministic, outbox=outbox)
+        work = (Work if learner.encode is None else encoding)(
             state=state,
             parallel=parallel,
             faults=faults,
             audit=audit,
             forward=build.forward,
             learner=learner,
+            seed=plan.seed,
+            lockstep=lockstep,
+            rigor=Rigor(plan.deterministic and not lockstep, outbox),
+        )
+        self._pieces = Pieces(
+            state=state,
+            parallel=parallel,
+            faults=faults,
+            audit=audit,
+            work=work,
+            learner=learner,
             context=context,
             inbox=inbox,
             activity=activity,
             outbox=outbox,
-            seed=plan.seed,
-            lockstep=lockstep,
-            rigor=Rigor(plan.deterministic and not lockstep, outbox),
         )
         stepper = Stepper(
             state=state,
@@ -108,7 +119,6 @@ class Fitting:
             outbox=outbox,
             device=context.device,
             seed=plan.seed,
-            clip_norm=learner.clip_norm,
         )
         meetings = Meetings(
             state=state,
@@ -132,7 +142,7 @@ class Fitting:
             audit=audit,
             saver=saver,
             evaluator=build.evaluator(group, faults, link, activity),
-            valid=build.feeds.get("valid"),
+            valid=[feed for feed in build.feeds.values() if feed is not state.feed],
             monitor=plan.monitor,
             context=context,
             link=link,
@@ -254,6 +264,7 @@ class Fitting:
             parameters=sum(sizes.values()),
             trainable=sum(size for p, size in sizes.items() if p.requires_grad),
         )
+        self._outbox.announce(Described(settings=self._state.optimization.described()))
         self._outbox.announce(started)
         if job.plan.deterministic and feed.own_split:
             text = "This data decides its own split, so other worker counts will give other bits"

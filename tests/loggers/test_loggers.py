@@ -6,10 +6,13 @@ import os
 import signal
 import threading
 import uuid
+from pathlib import Path
 
 import kit
 import mlflow
 import pytest
+import torch
+import tracking
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tracking import logger, only_run, points, stored_losses
 
@@ -203,3 +206,42 @@ def test_a_resumed_run_is_running_again_and_gets_its_new_summary(trainer, mlflow
         run = only_run(settings)
         assert run.info.status == "FINISHED"
         assert f"after {3 * epochs} steps" in run.data.tags["mlflow.note.content"]
+
+
+def test_curves_pictures_and_texts_reach_both_loggers_once(trainer, mlflow_server, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def step(model, batch):
+        context = rt.context()
+        context.log("reward", context.step)
+        if context.step % 4 == 1:
+            context.log("seldom", context.step)
+        if context.step in (2, 11):
+            context.log("grid@é", rt.Image(torch.rand(3, 5, 6)))
+            context.log("spread", rt.Histogram(torch.tensor([0, 1, 1, torch.inf])))
+            context.log("../note", "# <b>text</b>")
+        return rt.Output(kit.mse(model, batch).loss, weight=100)
+
+    settings = rt.MLflow(mlflow_server.uri, experiment=tmp_path.name, every_steps=3)
+    for epochs in (2, 4):
+        own = trainer(name="r", epochs=epochs, loggers=[settings, rt.TensorBoard(every_steps=3)])
+        result = own.fit(kit.learner(step=step), kit.loader())
+    assert tracking.points(settings, "step/reward") == [(n, n) for n in (3, 6, 9, 12)]
+    assert tracking.points(settings, "step/seldom") == [(5, 5), (9, 9)]
+    row = rt.open_run(result.path).steps().to_pylist()[2]
+    rate = pytest.approx(row["samples_per_second"] * 100 / 6)
+    assert tracking.points(settings, "step/weight_per_second")[0] == (3, rate)
+    assert tracking.only_run(settings).data.params["optimizer.momentum"] == "0.9"
+    client = mlflow.MlflowClient(mlflow_server.uri)
+    stored = Path(client.download_artifacts(result.mlflow_run_id, "", str(tmp_path)))
+    names = [path.name.split("+")[:3] for path in sorted(stored.glob("images/*.png"))]
+    assert [(key[:4], int(n)) for key, _, n in names] == [
+        (k, n) for k in ("grid", "spre") for n in (11, 2)
+    ]
+    assert [path.read_text() for path in stored.glob("texts/**/*.txt")] == ["# <b>text</b>"] * 2
+
+    board = EventAccumulator(f"{result.path}/tensorboard", {"histograms": 0}).Reload()
+    assert [each.step for each in board.Scalars("step/reward")] == [3, 6, 9, 12]
+    assert [(each.step, each.width) for each in board.Images("grid@é")] == [(2, 6), (11, 6)]
+    assert [each.histogram_value.num for each in board.Histograms("spread")] == [3, 3]
+    assert board.Tensors("../note")[0].tensor_proto.string_val == [b"    # <b>text</b>"]

@@ -170,3 +170,23 @@ def test_a_users_own_tuner_over_ray_data(sweeper, tmp_path):
     trainable = sweeper(workers=2, epochs=1).as_trainable(from_ray_data)
     (result,) = tune.Tuner(trainable, param_space={"lr": 0.1}, run_config=run).fit()
     assert [result.metrics[f"{split}/id"] for split in ("train", "valid")] == pytest.approx([5, 5])
+
+
+def test_settings_vary_the_trainer_and_a_field_that_nothing_reads_is_named(
+    sweeper, four_free_cpus, tmp_path, caplog
+):
+    def late(config):  # It reads `threads` only when the optimizer is built.
+        return kit.learner(optimizer=lambda model: config["threads"] and kit.sgd(model)), *data
+
+    data = kit.loader(), kit.loader()
+    space = {"seed": tune.grid_search([1, 2]), "epochs": 5, "threads": 1}
+    vary = lambda config: {"seed": config["seed"], "max_steps": 3 * config["seed"]}  # noqa: E731
+    for result in sweeper(workers=0).sweep(late, space, settings=vary):
+        seed = result.config["seed"]
+        expected = kit.plain_loop(kit.loader(), seed=seed, epochs=seed)
+        kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
+    assert re.findall("space names '(.*?)'", caplog.text) == ["epochs"]
+    assert all("space names 'epochs'" in trial.summary() for trial in trials(tmp_path))
+    with pytest.raises(rt.TrainingError) as raised:
+        sweeper(name="other", workers=0).sweep(late, {}, settings=lambda config: {"workers": 2})
+    assert "'workers': it cannot vary" in str(raised.value.__cause__)

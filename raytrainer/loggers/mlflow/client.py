@@ -7,11 +7,14 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from raytrainer.loggers.mlflow import database
 from raytrainer.loggers.mlflow.destination import Destination
+from raytrainer.loggers.mlflow.pictures import picture_of
 from raytrainer.loggers.mlflow.refusals import Sieve
+from raytrainer.loggers.points import Item
 from raytrainer.record.couriers import RefusedError
 from raytrainer.redaction import redact_all
 
@@ -26,14 +29,18 @@ _DEFAULTS = {
 }
 
 
-def legal_key(name: str) -> str:
+def legal_key(name: str, allowed: str = r"\w\-. :/", length: int = _KEY_LENGTH) -> str:
     """A key that MLflow accepts. One that had to change gets a suffix, so no two collide."""
-    parts = re.sub(r"[^\w\-. :/]", "_", name).split("/")
+    parts = re.sub(f"[^{allowed}]", "_", name).split("/")
     key = "/".join(part if part.strip(".") else "_" for part in parts).replace("..", "__")
-    if key == name and len(key) <= _KEY_LENGTH:
+    if key == name and len(key) <= length:
         return key
     suffix = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
-    return f"{key[: _KEY_LENGTH - 5]}-{suffix}"
+    return f"{key[: length - 5]}-{suffix}"
+
+
+class _Artifact(NamedTuple):
+    key: str
 
 
 def legal_text(value: Any, length: int) -> str:
@@ -106,8 +113,25 @@ class Client:
         self._sieve.send(
             entries,
             lambda part: self.api.log_batch(run_id, **{kind: part}, synchronous=True),
-            lambda: self.api.set_tag(run_id, "mlflow.source.type", "LOCAL", synchronous=True),
+            partial(self._probe, run_id),
         )
+
+    def log_item(self, run_id: str, item: Item) -> None:
+        """A text becomes an artifact. MLflow draws no histograms, so it gets their pictures."""
+        key = legal_key(item.name, r"A-Za-z0-9_\-./", 100)  # It becomes a file's name.
+
+        def send(_: object) -> None:
+            if item.kind == "text":
+                path = f"texts/{key}/{item.file.rpartition('/')[2]}"
+                self.api.log_text(run_id, item.data.decode(), path)
+            else:
+                when = {"step": item.step, "timestamp": int(item.time * 1000)}
+                self.api.log_image(run_id, picture_of(item), key=key, **when, synchronous=True)
+
+        self._sieve.send([_Artifact(key)], send, partial(self._probe, run_id))
+
+    def _probe(self, run_id: str) -> None:
+        self.api.set_tag(run_id, "mlflow.source.type", "LOCAL", synchronous=True)
 
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException

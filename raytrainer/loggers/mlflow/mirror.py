@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,13 +13,13 @@ from raytrainer.errors import ConfigError
 from raytrainer.loggers.mlflow.client import Client, legal_key
 from raytrainer.loggers.mlflow.destination import Destination, from_record
 from raytrainer.loggers.mlflow.refusals import is_refusal, telling_refusals
-from raytrainer.loggers.points import Cursor, Point, unsent
+from raytrainer.loggers.points import Cursor, Point, unsent, unsent_media
 from raytrainer.record.couriers import Mirror
 from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, read_about, read_live
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import printable
+from raytrainer.text import as_code, printable
 
 STATUS = {
     "running": "RUNNING",
@@ -27,6 +29,7 @@ STATUS = {
     "crashed": "KILLED",
     "failed": "FAILED",
 }
+_MEDIA_SECONDS = 5.0
 _DESCRIBING = ("settings", "params", "versions", "git_commit")  # A resume may change these.
 
 
@@ -78,10 +81,21 @@ class MLflowMirror(Mirror):
             if status == "running":
                 client.api.update_run(self.run_id, "RUNNING")
             else:
-                client.tag(self.run_id, {"mlflow.note.content": _as_code(run.summary()[:4500])})
+                client.tag(self.run_id, {"mlflow.note.content": as_code(run.summary()[:4500])})
                 ended = int(max(about["updated"], read_live(run).heard) * 1000)
                 client.api.set_terminated(self.run_id, STATUS.get(status, "FAILED"), ended)
             self._status = status
+        self._send_media(client, _MEDIA_SECONDS if running else math.inf)
+
+    def _send_media(self, client: Client, seconds: float) -> None:
+        """Last and in turns, so that no metric waits for the artifacts' store."""
+        deadline = time.monotonic() + seconds
+        for item, cursor in unsent_media(self._files, self._cursor):
+            if item is not None:
+                client.log_item(self.run_id, item)
+            self._note(cursor)
+            if time.monotonic() > deadline:
+                return
 
     def _open(self, client: Client, about: dict[str, Any]) -> None:
         noted = self._files.read_json(layout.MLFLOW)
@@ -120,11 +134,6 @@ def _flat(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         nested = isinstance(value, dict) and value
         flat.update(_flat(value, f"{prefix}{key}.") if nested else {prefix + key: value})
     return flat
-
-
-def _as_code(text: str) -> str:
-    """MLflow shows a description as Markdown. Indented, the user's text stays text."""
-    return "\n".join(f"    {line}" for line in text.splitlines())
 
 
 def warn_here(text: str) -> None:

@@ -90,4 +90,4 @@ class Sieve:
 
 
 def _label(entry: Any) -> str:
-    return f"{type(entry).__name__.removeprefix('Run').lower()} {entry.key!r}"
+    return f"{type(entry).__name__.lstrip('_').removeprefix('Run').lower()} {entry.key!r}"

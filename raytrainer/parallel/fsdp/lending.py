@@ -163,7 +163,7 @@ class Lender:
     def sum(self, shard: Shard, tensor: torch.Tensor) -> None:
         """The gradient of one use of a parameter."""
         gradient, tensor.grad = tensor.grad, None
-        if gradient is not None:
+        if gradient is not None and shard.is_summed:
             dense = [gradient.to_dense()]
             self._service.ask(
                 Want.SUM,

@@ -10,6 +10,7 @@ import contextlib
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ class ShardedModel(Sharding):
         self.within, self.across = group.grid(copies)
         self._make_shards()
         shards = list(self._shards.values())
-        self._service = Service(self.within, shards, self.device)
+        self._service = Service(self.within, shards, self.device, self.averages)
         self._lender = Lender(self.within, shards, self._service, self.device)
         for shard in shards:
             shard.parameter.data = shard.data.new_empty(0)  # So that only the rest moves.
@@ -134,8 +135,11 @@ class ShardedModel(Sharding):
         self.within.confirm()
         return found
 
-    def lent(self, on: bool = True) -> contextlib.AbstractContextManager[None]:
+    def lent(self, on: bool = True) -> AbstractContextManager[None]:
         return self._lending(on) if self._shards else super().lent(on)
+
+    def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
+        return self._swapping(swap) if self._shards else super().swapping(swap)
 
     def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
         if not self._shards:
@@ -150,8 +154,10 @@ class ShardedModel(Sharding):
         return output
 
     @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
-        self._passes = 0
+    def backward(self, without: Sequence[torch.Tensor]) -> Iterator[None]:
+        self._passes, unwanted = 0, set(map(id, without))
+        for key, shard in self._shards.items():
+            shard.is_summed = key not in unwanted
         for unit in self._units.values():
             unit.follow_switches()  # The step may have frozen some for a while.
         try:
@@ -247,6 +253,16 @@ class ShardedModel(Sharding):
             finally:
                 for unit in self._units.values():
                     unit.release()
+
+    @contextlib.contextmanager
+    def _swapping(self, swap: AbstractContextManager[None]) -> Iterator[None]:
+        if self._lender.in_step:
+            raise ConfigError(
+                "Under FSDP a step's weights are gathered already, so it cannot use averaged(). "
+                'Use that in a callback, or use strategy="zero1".'
+            )
+        with self._lending(False), swap, self._lending(True):
+            yield
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from raytrainer.devices.kinds import kind_of
 from raytrainer.machine import Trimmer
 from raytrainer.parallel.fsdp import shards as collectives
 from raytrainer.parallel.fsdp.shards import Shard
+from raytrainer.parallel.sharding import Averages
 
 T = TypeVar("T")
 
@@ -27,9 +28,10 @@ class Want(IntEnum):
     WEIGHTS = 0
     GRADIENTS = 1  # The last step's, for a hook.
     SUM = 2
-    CHANGE = 3  # To change its rows, once nobody reads them. From here on, a worker only waits.
-    PAUSE = 4  # It keeps the workers' passes in step.
-    END = 5
+    AVERAGES = 3
+    CHANGE = 4  # To change its rows, once nobody reads them. From here on, a worker only waits.
+    PAUSE = 5  # It keeps the workers' passes in step.
+    END = 6
 
 
 class Request(NamedTuple):
@@ -38,8 +40,10 @@ class Request(NamedTuple):
 
 
 class Service:
-    def __init__(self, group: Group, shards: Sequence[Shard], device: torch.device) -> None:
-        self._group, self._shards, self._device = group, shards, device
+    def __init__(
+        self, group: Group, shards: Sequence[Shard], device: torch.device, averages: Averages
+    ) -> None:
+        self._group, self._shards, self._device, self._averages = group, shards, device, averages
         self._kind = kind_of(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
         self._unproved = False  # A collective may have been cut short on some device.
@@ -48,6 +52,7 @@ class Service:
 
     def ask(self, want: Want, shards: Sequence[Shard], perform: Callable[[], T]) -> T:
         """`perform` is this worker's part in the collective, which it calls in its turn."""
+        want = Want.AVERAGES if want is Want.WEIGHTS and self._averages.is_applied else want
         own = Request(want, tuple(shard.number for shard in shards))
         self.has_summed |= want is Want.SUM
         return self._work(self._round(own), own, perform)[0]
@@ -108,8 +113,14 @@ class Service:
         if request.want is Want.SUM:
             collectives.reduce(self._group, shards, (), self._device)
         else:
-            rows = [held(shard, request.want) for shard in shards]
+            rows = [self._rows(shard, request.want) for shard in shards]
             collectives.gather(self._group, shards, rows, self._device)
+
+    def _rows(self, shard: Shard, want: Want) -> torch.Tensor | None:
+        if want is Want.GRADIENTS:
+            return held(shard, want)
+        other = self._averages.rows(shard.parameter, averaged=want is Want.AVERAGES)
+        return shard.data if other is None else other.to(shard.data.dtype)
 
 
 def held(shard: Shard, want: Want) -> torch.Tensor | None:

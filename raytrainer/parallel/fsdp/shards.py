@@ -24,6 +24,7 @@ class Shard:
         self.room = run * math.prod(self.shape[1:])  # In a collective, with its padding.
         self.data = parameter.detach()  # A plain tensor also while the parameter is lent.
         self.gradient: torch.Tensor | None = None  # What is not in `parameter.grad` yet.
+        self.is_summed = True  # Else its gradient is dropped in the backward pass that runs.
 
     def hold(self, rows: torch.Tensor) -> None:
         self.parameter.data = rows

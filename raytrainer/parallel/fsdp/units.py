@@ -195,9 +195,15 @@ class Unit(nn.Module):
         if gathered.is_floating_point() or gathered.is_complex():
             trained = gathered.requires_grad  # A hook stays when its tensor is frozen.
             gathered.requires_grad_().register_post_accumulate_grad_hook(
-                lambda own: None if own.grad is None else self._arrived.add(index)
+                partial(self._arrive, index)
             )
             gathered.requires_grad_(trained)
+
+    def _arrive(self, index: int, gathered: torch.Tensor) -> None:
+        if not self._shards[index].is_summed:
+            gathered.grad = None
+        elif gathered.grad is not None:
+            self._arrived.add(index)
 
     def _all_gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
         """`own` lies in `output` already."""

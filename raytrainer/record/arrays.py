@@ -1,0 +1,44 @@
+"""A metric that gives a matrix, or a long vector, has a key for each cell. Displays show one."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+
+_CELL = re.compile(r"(.+?/.+?)((?:/[0-9]{1,5})+)", re.DOTALL)
+_LISTED = 10  # A vector up to this length is shown value by value.
+
+Cells = dict[tuple[int, ...], str]  # Their keys, by their indices.
+
+
+def arrays_in(keys: Iterable[str]) -> dict[str, Cells]:
+    """By the key that the cells begin with."""
+    found: dict[str, Cells] = defaultdict(dict)
+    for key in keys:
+        if cell := _cell(key):
+            found[cell[0]][cell[1]] = key
+    return {name: cells for name, cells in found.items() if _is_array(cells)}
+
+
+def folded(keys: Iterable[str]) -> dict[str, Cells]:
+    """In their order, with each array's cells under one key. Any other has none."""
+    arrays = arrays_in(keys := list(keys))
+    owners = {key: name for name, cells in arrays.items() for key in cells.values()}
+    return {(name := owners.get(key, key)): arrays.get(name, {}) for key in keys}
+
+
+def shape_of(cells: Cells) -> str:
+    return f"[{'x'.join(str(max(axis) + 1) for axis in zip(*cells, strict=True))}]"
+
+
+@lru_cache(1 << 15)
+def _cell(key: str) -> tuple[str, tuple[int, ...]] | None:
+    found = _CELL.fullmatch(key)
+    return (found[1], tuple(map(int, found[2][1:].split("/")))) if found else None
+
+
+def _is_array(cells: Cells) -> bool:
+    axes = set(map(len, cells))
+    return len(axes) == 1 and len(cells) > (_LISTED if axes == {1} else 1)

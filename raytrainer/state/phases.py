@@ -1,0 +1,115 @@
+"""How far the step in progress has come, and what each phase keeps over the run.
+
+A learner without phases has one, without a name. Between two phases the state can be handed to
+another worker, but it is never saved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from raytrainer.learner import Phase
+from raytrainer.metrics.tally import NO_MEAN, Mean, add
+from raytrainer.state.guards import Guards
+from raytrainer.state.position import Position
+
+Sums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and that weight.
+
+
+class Done(NamedTuple):
+    """One phase of one step, over all workers."""
+
+    phase: int = 0
+    applied: bool = False
+    total: float = math.nan  # The loss times the weight.
+    weight: float = 0.0
+    norm: float = math.nan
+    lr: float = math.nan
+    samples: int = 0
+
+    @property
+    def loss(self) -> float:
+        return self.total / self.weight if self.weight else math.nan
+
+
+class Phases:
+    """The first one's guards are a part of their own, as in a run without phases."""
+
+    def __init__(self, each: Sequence[Phase], at: Position, guards: Callable[[], Guards]) -> None:
+        self.each, self._at = each, at
+        self.guards = [guards() for _ in each]
+        self._named = [(number, phase.name) for number, phase in enumerate(each) if phase.name]
+        self.done: list[Done] = []  # In the step in progress, like the next.
+        self._logged: Sums = {}
+        self._updates: dict[str, int] = {}
+        self._passed_over: list[str] = []  # By the last step.
+        self._losses: dict[str, Mean] = {}  # In the epoch.
+
+    def next(self, after: int | None = None) -> int | None:
+        """The phase that is due after that one, or else after those that are done."""
+        if after is None:
+            after = self.done[-1].phase if self.done else -1
+        for number in range(after + 1, len(self.each)):
+            if not (self._at.step + 1) % self.each[number].every:
+                return number
+        return None
+
+    def updates(self, number: int) -> int:
+        """In the steps that are whole."""
+        phase = self.each[number]
+        return self._updates.get(phase.name, self._at.updates // phase.every)
+
+    def was_applied(self, number: int) -> bool:
+        """In the last step."""
+        return self.each[number].name not in self._passed_over
+
+    def add(self, done: Done, logged: Sequence[Sums]) -> None:
+        self.done.append(done)
+        for name, (total, weight) in (pair for sums in logged for pair in sums.items()):
+            before = self._logged.get(name, (0.0, 0.0))
+            self._logged[name] = before[0] + total, before[1] + weight
+
+    def end_step(self) -> dict[str, float]:
+        """Before the position moves. Returns the step's values for the curves."""
+        done, logged, self.done, self._logged = self.done, self._logged, [], {}
+        values = {name: total / weight for name, (total, weight) in logged.items()}
+        self._passed_over = []
+        for number, name in self._named:
+            own = next((each for each in done if each.phase == number), Done())
+            self._updates[name] = self.updates(number) + own.applied
+            if own.weight:
+                values[f"{name}/loss"] = own.loss
+            if own.applied:
+                self._losses[name] = add(self._losses.get(name, NO_MEAN), own.total, own.weight)
+            else:
+                self._passed_over.append(name)
+        return values
+
+    def mean_losses(self) -> dict[str, float]:
+        """Of the epoch so far."""
+        found = ((name, self._losses[name]) for _, name in self._named if name in self._losses)
+        return {f"train/{name}/loss": float(total / weight) for name, (total, weight) in found}
+
+    def restart_epoch(self) -> None:
+        self._losses = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "done": list(map(tuple, self.done)),
+            "logged": self._logged,
+            "updates": self._updates,
+            "passed_over": self._passed_over,
+            "losses": self._losses,
+            "guards": {name: self.guards[n].state_dict() for n, name in self._named if n},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.done = [Done(*each) for each in state.get("done", ())]
+        self._logged = dict(state.get("logged", {}))
+        self._updates = dict(state.get("updates", {}))
+        self._passed_over = list(state.get("passed_over", ()))
+        self._losses = dict(state.get("losses", {}))
+        for number, name in self._named[1:]:
+            self.guards[number].load_state_dict(state.get("guards", {}).get(name, {}))

@@ -1,0 +1,136 @@
+"""Training on a loss over the whole batch, with the memory of one piece.
+
+All encode their pieces. The worker with the first one runs the step on all rows, and so alone
+gives a gradient to what only the step uses. Each then takes its rows' gradients back through
+`encode`, which it runs again, under the same seeds, unless it has kept its only graph.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raytrainer.data.feed import Piece
+from raytrainer.parallel.buffers import Buffers
+from raytrainer.record.outbox import Outbox
+from raytrainer.state.transaction import Transaction
+from raytrainer.training import rows
+from raytrainer.training.rows import Encoded, Gathered
+from raytrainer.training.work import Fetch, Work
+
+_UNREPEATED = (
+    "encode gives other rows when it sees a piece again, so the gradient is not that of the loss. "
+    "Draw from torch's, NumPy's or random's global generator, and keep state in buffers."
+)
+
+
+@dataclass(kw_only=True)
+class Encoding(Work):
+    """Every worker makes the same exchanges, whatever has become of its pieces."""
+
+    deterministic: bool
+    outbox: Outbox
+
+    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+        self.waits, self._fetch = True, fetch
+        told = self.parallel.group.gather(None if self.is_stopped else {p.of for p in pieces})
+        batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
+        self._buffers = Buffers(self.state.model)
+        # Under `deterministic`, every piece begins with these, and only the first one's count.
+        self._origin = self._counted = self._buffers.copy() if self.deterministic else []
+        for batch in batches:
+            own = [piece for piece in pieces if piece.of == batch]
+            if not self._learn_from_batch(own, last=batch == batches[-1]):
+                return
+
+    def _learn_from_batch(self, pieces: list[Piece], last: bool) -> bool:
+        """Returns, alike on all, whether to go on."""
+        group, buffers = self.parallel.group, self._buffers
+        twice = len(pieces) > 1 or self.deterministic or self.state.sharding.is_split
+        before = buffers.copy() if twice and not self.deterministic else []
+        own = self._encode_all(pieces, twice)
+        batch = rows.gather(group, self.faults, list(own.values()), stop=self.is_stopped)
+        if batch.stopped:
+            return False
+        gradients = self._gradients(batch, own)
+        if twice and (not self.deterministic or (own and pieces[min(own)].number == 0)):
+            self._counted = buffers.copy()
+        buffers.restore(before)
+        dealt = dict(zip(own, batch.dealt(gradients, group.rank), strict=True)) if gradients else {}
+        for index, piece in enumerate(pieces):
+            if self.is_stopped:
+                break
+            with self._trying(piece):
+                if any(each is not None for each in dealt.get(index, ())):
+                    again = self._encode_again(pieces, index, own[index]) if twice else own[index]
+                    self._carry(again, dealt[index], last and index == max(dealt))
+                self.parallel.end_piece(piece, counts=bool(dealt))
+        if twice:
+            buffers.restore(self._counted)
+        return True
+
+    def _encode_all(self, pieces: list[Piece], twice: bool) -> dict[int, Encoded]:
+        """By their indices. Under `deterministic` the first comes last, and leaves its buffers."""
+        found, indices = {}, range(len(pieces))
+        for index in reversed(indices) if self.deterministic else indices:
+            if self.is_stopped:
+                break
+            with self._trying(pieces[index]), torch.set_grad_enabled(not twice):
+                if encoded := self._encode(pieces, index):
+                    found[index] = encoded
+                    self._note_logged(float(pieces[index].samples))
+        return dict(sorted(found.items()))
+
+    def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
+        assert self.learner.encode is not None
+        again = not torch.is_grad_enabled() or self.state.phases.next(self._phase) is not None
+        piece = self._fetched(self._fetch, pieces, index, again)
+        self._buffers.restore(self._origin)
+        self._seed(piece.number)
+        with self.parallel.forwarding():
+            return rows.encoded(self.forward, self.learner.encode, piece)
+
+    def _encode_again(self, pieces: list[Piece], index: int, first: Encoded) -> Encoded:
+        again = self._encode(pieces, index)
+        assert again is not None, _UNREPEATED
+        if self.audit.is_due:
+            tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
+            for one, other in zip(first.rows, again.rows, strict=True):
+                one, other = one.double(), other.detach().double()
+                if (one - other).norm() > tolerance * one.norm():
+                    self.outbox.warn(_UNREPEATED)
+        return again
+
+    def _gradients(self, batch: Gathered, own: dict[int, Encoded]) -> list[Any]:
+        """Those of the joined rows. There are none if the batch is left out, or its step fails."""
+        group, found = self.parallel.group, []
+        if batch.leader is None:
+            return []
+        if batch.leader == group.rank:
+            first = own[min(own)]
+            with self._trying(first.piece._replace(samples=0)):
+                leaves = batch.joined(self.state.sharding.device)
+                for leaf in leaves:
+                    leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
+                self._seed("batch", first.piece.of)
+                whole = rows.as_one_piece(first, [leaf.clone() for leaf in leaves])
+                if self._learn_from(whole, last=False):
+                    found = [
+                        None if t.grad is None else rows.sendable(group, t.grad) for t in leaves
+                    ]
+        self.faults.serve()
+        return group.tell(found, batch.leader)
+
+    def _carry(self, encoded: Encoded, gradients: list[Any], last: bool) -> None:
+        products = [
+            (tensor * gradient.to(tensor.device).conj()).real.sum().float()
+            for tensor, gradient in zip(encoded.rows, gradients, strict=True)
+            if gradient is not None and tensor.requires_grad
+        ]
+        if products:
+            self.parallel.carry(torch.stack(products).sum(), last=last, run=self.learner.backward)
+
+    def _agree_on(self, *, left_out: bool) -> None:
+        """The step runs on one worker."""

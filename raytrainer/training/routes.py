@@ -1,0 +1,76 @@
+"""How a window's pieces reach the step, in a pass without updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from raytrainer.comm.group import Group
+from raytrainer.data.feed import Piece
+from raytrainer.data.seeding import Key, reseed
+from raytrainer.learner import StepFunction
+from raytrainer.metrics.tally import Tally
+from raytrainer.training import rows
+from raytrainer.training.faults import Faults
+from raytrainer.training.forward import Forward
+
+Visit = Callable[[int, Piece], None]  # With the window's number.
+
+
+@dataclass
+class Route:
+    """Each piece by itself. No worker waits for another."""
+
+    visit: Visit
+
+    def begin(self) -> None:
+        """Before a run of windows."""
+
+    def take(
+        self, window: int, pieces: Iterator[Piece], key: Key, *, stop: bool, more: bool
+    ) -> tuple[bool, bool]:
+        """`more`: there is such a window. Returns both again, as they hold for this worker."""
+        for piece in pieces:
+            self.visit(window, piece)
+        return stop, more
+
+    def end(self) -> None:
+        """After that run, however it has ended."""
+
+
+@dataclass
+class EncodingRoute(Route):
+    """The whole batch, on the worker with its first piece. All leave at the same exchange."""
+
+    encode: StepFunction
+    group: Group
+    faults: Faults
+    forward: Forward
+    tally: Tally | None
+    device: torch.device
+
+    def begin(self) -> None:
+        self._parted = False
+
+    def take(
+        self, window: int, pieces: Iterator[Piece], key: Key, *, stop: bool, more: bool
+    ) -> tuple[bool, bool]:
+        own = []
+        for piece in pieces:
+            if encoded := rows.encoded(self.forward, self.encode, piece):
+                own.append(encoded)
+                if self.tally is not None:
+                    self.forward.count_logged(self.tally, float(piece.samples))
+        batch = rows.gather(self.group, self.faults, own, stop=stop, more=more)
+        self._parted = batch.stopped or not batch.more
+        if not self._parted and batch.leader == self.group.rank:
+            reseed(*key, device=self.device)
+            self.visit(window, rows.as_one_piece(own[0], batch.joined(self.device)))
+        return batch.stopped, batch.more
+
+    def end(self) -> None:
+        """A worker that has broken off meets the others at their next exchange."""
+        if not self._parted:
+            rows.gather(self.group, self.faults, [], stop=True)

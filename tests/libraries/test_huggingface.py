@@ -1,0 +1,161 @@
+"""Hugging Face's models. The oracles are its own trainer and its own loaders."""
+
+from functools import partial
+
+import kit
+import ordeals
+import peft
+import pytest
+import torch
+import transformers as hf
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import raytrainer as rt
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+BERT = SIZES | {"intermediate_size": 8, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+T5 = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+
+
+def llama():
+    return hf.LlamaForCausalLM(
+        hf.LlamaConfig(**SIZES, intermediate_size=8, tie_word_embeddings=True)
+    )
+
+
+def lora():
+    return peft.get_peft_model(
+        llama(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
+    )
+
+
+KINDS = {  # The model, and the labels of a row of tokens.
+    "causal": (llama, lambda ids: ids),
+    "masked": (
+        lambda: hf.BertForMaskedLM(hf.BertConfig(**BERT)),
+        lambda ids: ids.where(ids > 9, -100),
+    ),
+    "seq2seq": (
+        lambda: hf.T5ForConditionalGeneration(
+            hf.T5Config(**T5, dropout_rate=0, decoder_start_token_id=0)
+        ),
+        lambda ids: ids.flip(0)[1:],
+    ),
+    "classes": (
+        lambda: hf.BertForSequenceClassification(hf.BertConfig(**BERT)),
+        lambda ids: ids[0] % 2,
+    ),
+    "regression": (
+        lambda: hf.BertForSequenceClassification(hf.BertConfig(**BERT, num_labels=1)),
+        lambda ids: ids[0] / 20,
+    ),
+}
+
+
+def rows():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(1, 20, (2 + n % 5,), generator=generator) for n in range(14)]
+
+
+def collate(label, rows):
+    ids, labels = pad_sequence(rows, True), list(map(label, rows))
+    labels = pad_sequence(labels, True, -100) if labels[0].ndim else torch.stack(labels)
+    return {"input_ids": ids, "attention_mask": ids > 0, "labels": labels}
+
+
+def loader(kind="causal"):
+    return DataLoader(rows(), 6, collate_fn=partial(collate, KINDS[kind][1]))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def learner(model=llama, **overrides):
+    return rt.Learner(
+        **{"model": model, "step": rt.transformers_step, "optimizer": sgd} | overrides
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_losses_are_those_of_its_own_trainer(trainer, tmp_path, kind):
+    class InOrder(hf.Trainer):
+        def get_train_dataloader(self):
+            return loader(kind)
+
+    torch.manual_seed(0)
+    model = KINDS[kind][0]()
+    options = {"num_train_epochs": 2, "logging_steps": 1, "max_grad_norm": 0, "use_cpu": True}
+    arguments = hf.TrainingArguments(
+        tmp_path, lr_scheduler_type="constant", save_strategy="no", **options
+    )
+    theirs = InOrder(model, arguments, optimizers=(sgd(model), None))
+    theirs.train()
+    expected = [row["loss"] for row in theirs.state.log_history if "loss" in row]
+    for workers in (0, 2, 3):
+        given = learner(KINDS[kind][0], micro_batch_size=2)
+        result = trainer(workers=workers, epochs=2).fit(given, loader(kind))
+        assert [row["loss"] for row in ordeals.curves(result)] == pytest.approx(expected, abs=1e-5)
+        kit.assert_close(result.model, model, 1e-5)
+        assert result.warnings == []
+
+
+def test_a_step_may_return_the_models_output(trainer):
+    def step(model, batch):
+        return model(**batch)
+
+    given, data = learner(KINDS["classes"][0], step=step), loader("classes")
+    hits = {"hits": lambda output: (output.preds.argmax(1) == output.targets).float().mean()}
+    own = trainer(workers=2, metrics=hits)
+    result = own.fit(given, data, data)
+    model = kit.plain_loop(data, model=given.model, step=step, optimizer=sgd)
+    kit.assert_close(result.model, model)
+    logits = torch.cat([model(**batch).logits for batch in data])
+    torch.testing.assert_close(own.predict(given, data), logits)
+    labels = torch.cat([batch["labels"] for batch in data])
+    assert result.metrics["valid/hits"] == pytest.approx(
+        (logits.argmax(1) == labels).float().mean()
+    )
+
+
+def assert_same_logits(loaded, model):
+    batch = next(iter(loader()))
+    assert torch.equal(loaded.eval()(**batch).logits, model.eval()(**batch).logits)
+
+
+@pytest.mark.parametrize(("workers", "strategy"), [(0, "ddp"), (3, "fsdp")])
+def test_from_pretrained_loads_a_checkpoint(trainer, workers, strategy):
+    settings = {"workers": workers, "strategy": strategy, "epochs": 2}
+    result = ordeals.resumed(trainer, learner(), loader(), stop=4, **settings)
+    loaded, info = hf.AutoModelForCausalLM.from_pretrained(
+        result.checkpoint_path, output_loading_info=True
+    )
+    assert not any(info.values())
+    assert_same_logits(loaded, result.model)
+    kit.assert_same_bits(loaded, trainer(**settings).fit(learner(), loader()).model)
+
+
+@pytest.mark.parametrize(
+    ("workers", "strategy", "weights"), [(0, "ddp", "all"), (3, "fsdp", "trainable")]
+)
+def test_peft_loads_an_adapters_checkpoint(trainer, tmp_path, workers, strategy, weights):
+    own = trainer(
+        workers=workers, strategy=strategy, checkpoints=rt.Checkpoints(weights=weights), epochs=2
+    )
+    dying = ordeals.dying(rt.transformers_step, tmp_path / "died", step=5)
+    result = own.fit(learner(lora, step=dying), loader())
+    torch.manual_seed(0)
+    loaded = peft.PeftModel.from_pretrained(llama(), result.checkpoint_path)
+    assert_same_logits(loaded, result.model)
+    expected = kit.plain_loop(
+        loader(), model=lora, step=lambda m, b: m(**b), optimizer=sgd, epochs=2
+    )
+    kit.assert_close(result.model, expected, 1e-5)
+
+
+def test_a_batch_without_labels_is_predicted_but_not_trained_on(trainer):
+    data = DataLoader([{"input_ids": torch.arange(3)}] * 4, 2)
+    assert trainer().predict(learner(), data).shape == (4, 3, 20)
+    with pytest.raises(rt.ConfigError, match="Add labels"):
+        trainer().fit(learner(), data)

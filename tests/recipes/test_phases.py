@@ -1,0 +1,187 @@
+"""Several updates in a step."""
+
+from dataclasses import replace
+
+import kit
+import nets
+import ordeals
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.lr_scheduler import LinearLR
+
+import raytrainer as rt
+
+EPOCHS = 3  # Of three steps, the last of which has 6 samples.
+
+
+def pair():
+    critic = nn.Sequential(nets.Block(2), nets.Block(2), nn.Linear(2, 1))
+    return nn.ModuleDict({"maker": nets.Net(), "critic": critic})
+
+
+def judge(model, batch):
+    """It leaves gradients on the maker, and spoils the batch for whoever gets it next."""
+    fake, real = model.critic(model.maker(batch[0].mul_(2))), model.critic(batch[1])
+    return F.softplus(fake).mean() + F.softplus(-real).mean()
+
+
+def make(model, batch):
+    model.critic[0].requires_grad_(False)  # And it stays so.
+    return F.softplus(-model.critic(model.maker(batch[0]))).mean()
+
+
+def decay(optimizer, total):
+    return LinearLR(optimizer, 1.0, 0.1, total)
+
+
+def phases(judge=judge, make=make, every=(1, 2)):
+    return [
+        rt.Phase("critic", judge, lambda m: kit.sgd(m.critic), scheduler=decay, every=every[0]),
+        rt.Phase(
+            "maker",
+            make,
+            lambda m: kit.sgd(m.maker),
+            scheduler=decay,
+            every=every[1],
+            clip_norm=0.1,
+        ),
+    ]
+
+
+def gan(**steps):
+    return rt.Learner(model=pair, phases=phases(**steps))
+
+
+def plain_loop(every=(1, 2)):
+    """The model, and for each step that a phase ran in, its loss, samples and gradient's sum."""
+    torch.manual_seed(0)
+    model, batches, seen = pair(), list(kit.loader()) * EPOCHS, {"critic": {}, "maker": {}}
+    optimizers = [each.optimizer(model) for each in phases()]
+    schedulers = [decay(o, len(batches) // n) for o, n in zip(optimizers, every, strict=True)]
+    for step, batch in enumerate(batches, 1):
+        for phase, optimizer, scheduler in zip(
+            phases(every=every), optimizers, schedulers, strict=True
+        ):
+            if step % phase.every == 0:
+                model.requires_grad_().zero_grad()
+                loss = phase.step(model, [each.clone() for each in batch])
+                loss.backward()
+                nn.utils.clip_grad_norm_(model[phase.name].parameters(), phase.clip_norm or 1e9)
+                optimizer.step()
+                scheduler.step()
+                seen[phase.name][step] = loss.item(), len(batch[0]), slope(model[phase.name])
+    return model, seen
+
+
+def slope(part):
+    found = [p.grad.abs().sum().item() for p in part.parameters() if p.grad is not None]
+    return sum(found) if found else None
+
+
+class Slopes(rt.Callback):
+    def on_step_end(self, context):
+        for name, part in context.model.items():
+            if (found := slope(part)) is not None:
+                context.log(f"{name}/slope", found)
+
+
+@ordeals.PLACES
+def test_phases_equal_the_plain_loop_also_through_a_resume(trainer, workers, strategy):
+    settings = {"workers": workers, "strategy": strategy, "epochs": EPOCHS, "callbacks": [Slopes()]}
+    whole, (model, seen) = trainer(**settings).fit(gan(), kit.loader()), plain_loop()
+    kit.assert_close(whole.model, model)
+    rows = ordeals.curves(whole)
+    for name, steps in seen.items():
+        for column, place in (("loss", 0), ("slope", 2)):
+            found = {r["step"]: r[f"{name}/{column}"] for r in rows if r[f"{name}/{column}"]}
+            assert found == pytest.approx({n: each[place] for n, each in steps.items()}, rel=1e-5)
+        last = [steps[n] for n in (7, 8, 9) if n in steps]
+        mean = sum(loss * count for loss, count, _ in last) / sum(each[1] for each in last)
+        assert whole.metrics[f"train/{name}/loss"] == pytest.approx(mean)
+    assert whole.metrics["train/loss"] == whole.metrics["train/critic/loss"]
+    assert whole.warnings == []
+    ordeals.assert_same_run(
+        ordeals.resumed(trainer, gan(), kit.loader(), stop=5, **settings), whole
+    )
+
+
+@pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("fsdp", 1)])
+def test_a_worker_lost_between_two_phases_changes_nothing(trainer, tmp_path, strategy, rank):
+    own = trainer(workers=3, strategy=strategy, epochs=EPOCHS, callbacks=[Slopes()])
+    struck = gan(make=ordeals.dying(make, tmp_path / "died", step=6, rank=rank))
+    ordeals.assert_same_run(own.fit(struck, kit.loader()), own.fit(gan(), kit.loader()))
+    assert (tmp_path / "died").exists()
+
+
+def test_the_first_phase_need_not_run_in_every_step(trainer):
+    result = trainer(epochs=EPOCHS).fit(gan(every=(3, 1)), kit.loader())
+    model, seen = plain_loop((3, 1))
+    kit.assert_close(result.model, model)
+    assert result.metrics["train/loss"] == pytest.approx(seen["critic"][9][0])
+
+
+def test_a_stop_within_a_step_waits_for_its_last_phase(trainer):
+    def stopping(model, batch):
+        if rt.context().step == 4 and rt.context().rank == 1:
+            rt.context().stop()
+        return judge(model, batch)
+
+    own = trainer(name="gan", workers=2, epochs=EPOCHS)
+    assert own.fit(gan(judge=stopping), kit.loader()).steps == 4
+    kit.assert_close(own.fit(gan(), kit.loader()).model, plain_loop()[0])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_half_a_step_is_not_saved(trainer, workers):
+    def failing(model, batch):
+        assert rt.context().step != 6
+        return make(model, batch)
+
+    own = trainer(name="gan", workers=workers, epochs=EPOCHS)
+    with pytest.raises(rt.TrainingError, match="The checkpoint of step 3 stands"):
+        own.fit(gan(make=failing), kit.loader())
+    kit.assert_close(own.fit(gan(), kit.loader()).model, plain_loop()[0])
+
+
+def test_each_phase_draws_its_own_numbers_alike_on_any_workers(trainer):
+    def noisy(step, name):
+        def call(model, batch):
+            rt.context().log(name, noise := torch.rand(()))
+            return step(model, [batch[0] + noise, batch[1]])
+
+        return call
+
+    learner = replace(gan(judge=noisy(judge, "a"), make=noisy(make, "b")), micro_batch_size=2)
+    one, three = (trainer(workers=n, deterministic=True).fit(learner, kit.loader()) for n in (0, 3))
+    kit.assert_same_bits(one.model, three.model)
+    assert ordeals.curves(one)[1]["a"] != ordeals.curves(one)[1]["b"]
+
+
+def test_a_phase_that_is_never_finite_fails_although_the_other_is(trainer):
+    learner = gan(make=lambda model, batch: make(model, batch) * torch.nan, every=(1, 1))
+    with pytest.raises(rt.TrainingError, match=r"'maker'.*10 steps in a row"):
+        trainer(epochs=5).fit(learner, kit.loader())
+
+
+def test_check_finds_the_phase_that_mixes_samples(trainer):
+    mixing = gan(make=lambda model, batch: make(model, [batch[0] - batch[0].mean(0)]))
+    findings = trainer(workers=2).check(mixing, kit.loader()).findings
+    assert [finding.kind for finding in findings] == ["cutting"]
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: kit.learner(phases=phases()), "take the place of step and optimizer"),
+        (lambda: rt.Learner(model=pair, phases=phases() * 2), "its own name"),
+        (lambda: gan(every=(2, 3)), "give one every=1"),
+        (lambda: rt.Phase("a/b", judge, kit.sgd), "without a slash"),
+        (lambda: rt.Phase("a", judge, torch.optim.SGD), "lambda model: SGD"),
+        (lambda: rt.Learner(model=pair), "step=None"),
+    ],
+)
+def test_what_cannot_run_is_refused(build, words):
+    with pytest.raises(rt.ConfigError, match=words):
+        build()
