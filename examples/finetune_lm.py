@@ -8,11 +8,9 @@ ever holds all of it.
 """
 
 import argparse
-import random
-import re
 from pathlib import Path
-from pydoc_data.topics import topics
 
+import corpus
 import torch
 import torch.nn.functional as F
 from huggingface_hub import snapshot_download
@@ -28,17 +26,9 @@ IGNORED = -100
 
 def load(args):
     """The training and the validation paragraphs, each as a list of token ids."""
-    text = args.text.read_text(encoding="utf-8") if args.text else "\n\n".join(topics.values())
-    # A paragraph that occurs twice must not end up in both sets.
-    paragraphs = sorted({" ".join(part.split()) for part in re.split(r"\n\s*\n", text)})
-    random.Random(0).shuffle(paragraphs)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer, paragraphs = AutoTokenizer.from_pretrained(args.model), corpus.paragraphs(args.text)
     encoded = tokenizer(paragraphs, truncation=True, max_length=args.max_length)["input_ids"]
-    sequences = [ids for ids in encoded if len(ids) > 1][: args.paragraphs]
-    if len(sequences) < 2:
-        raise SystemExit("The text needs at least two paragraphs, with a blank line between them.")
-    held_out = max(len(sequences) // 10, 1)
-    return sequences[held_out:], sequences[:held_out]
+    return corpus.split([ids for ids in encoded if len(ids) > 1][: args.paragraphs])
 
 
 def files(model):

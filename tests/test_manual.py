@@ -1,12 +1,11 @@
 """The manual's snippets and the examples run, and its links lead somewhere."""
 
 import re
-import runpy
-import sys
 from pathlib import Path
 
+import PIL.Image
 import pytest
-import torch
+import scripts
 from safetensors.torch import load_file
 
 import raytrainer as rt
@@ -49,32 +48,7 @@ def test_the_reference_has_every_name_and_setting():
 
 @pytest.fixture
 def example(pool, folder, monkeypatch, capsys):
-    """Runs an example as a script. Returns its globals, and the numbers in its last line.
-
-    What it trains must pass `check` first.
-    """
-    fit, sweep = rt.Trainer.fit, rt.Trainer.sweep
-
-    def checked_fit(trainer, *arguments):
-        assert trainer.check(*arguments).findings == []
-        return fit(trainer, *arguments)
-
-    def checked_sweep(trainer, build, space, **options):
-        config = {name: values.sample() for name, values in space.items()}
-        assert trainer.check(*build(config)).findings == []
-        return sweep(trainer, build, space, **options)
-
-    monkeypatch.setattr(rt.Trainer, "fit", checked_fit)
-    monkeypatch.setattr(rt.Trainer, "sweep", checked_sweep)
-
-    def run(name, *arguments):
-        monkeypatch.chdir(folder)
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        scope = runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        last = capsys.readouterr().out.splitlines()[-1]
-        return scope, [float(number) for number in re.findall(r"\d+\.\d+", last)]
-
-    return run
+    return scripts.runner(folder, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize(
@@ -91,14 +65,7 @@ def test_the_digit_examples_learn(example, name, arguments, least):
 
 
 def test_the_fashion_example_reports_the_saved_models_score(example, folder, tmp_path):
-    import gzip
-
-    generator = torch.Generator().manual_seed(0)
-    for prefix in ("train", "t10k"):
-        for name, header, size, top in (("images-idx3", 16, 784, 256), ("labels-idx1", 8, 1, 10)):
-            body = torch.randint(top, (300 * size,), generator=generator).tolist()
-            data = gzip.compress(bytes(header) + bytes(body))
-            (tmp_path / f"{prefix}-{name}-ubyte.gz").write_bytes(data)
+    scripts.write_images(tmp_path)
     scope, (reported,) = example("fashion_mnist.py", "--data", tmp_path, "--name", "fashion")
     model, (images, labels) = scope["Net"](), scope["load"](tmp_path, "valid")[:]
     path = rt.open_run(folder / "runs/fashion").checkpoint().path
@@ -106,15 +73,15 @@ def test_the_fashion_example_reports_the_saved_models_score(example, folder, tmp
     assert reported == round(100 * (model(images).argmax(1) == labels).double().mean().item(), 2)
 
 
-def test_the_language_example_counts_tokens_alike_however_they_are_batched(example, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+def test_the_gan_example_logs_its_samples(example, folder, tmp_path):
+    data = scripts.write_images(tmp_path)
+    example("dcgan.py", "--data", data, "--name", "gan", "--samples-every", 3)
+    grids = [PIL.Image.open(path).size for path in folder.glob("runs/gan/media/*.png")]
+    assert grids == [(238, 238)] * 2
 
-    words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2, "of": 3, "is": 4}, "?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    sizes = {"vocab_size": 5, "n_embd": 8, "n_layer": 1, "n_head": 1}
-    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(tmp_path)
+
+def test_the_language_example_counts_tokens_alike_however_they_are_batched(example, tmp_path):
+    scripts.write_language_model(tmp_path)
     common = ["finetune_lm.py", "--model", tmp_path, "--paragraphs", 90, "--lr", 0.02]
     before, after = example(*common, "--workers", 2, "--batch-size", 7, "--strategy", "fsdp")[1]
     assert after < before == example(*common, "--workers", 0, "--batch-size", 16)[1][0]

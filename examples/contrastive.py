@@ -1,0 +1,83 @@
+"""Fine-tunes a sentence encoder to match each paragraph's two halves. Needs `transformers`.
+
+Every other half in the batch is a wrong answer, so the loss must see the whole batch. `encode`
+gives it that on any number of workers, with the memory of 16 pairs.
+"""
+
+import argparse
+from pathlib import Path
+
+import corpus
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import AutoModel, AutoTokenizer
+
+import raytrainer as rt
+
+
+class Encoder(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.body = AutoModel.from_pretrained(name)
+        self.log_scale = nn.Parameter(torch.tensor(3.0))  # Only the step uses it.
+
+    def forward(self, tokens):
+        hidden = self.body(**tokens).last_hidden_state
+        return F.normalize((hidden * tokens["attention_mask"][..., None]).sum(1))
+
+
+def encode(model, batch):
+    return model(batch[0]), model(batch[1])
+
+
+def step(model, encoded):
+    first, second = encoded
+    logits = first @ second.T * model.log_scale.exp()
+    own = torch.arange(len(logits), device=logits.device)
+    rt.context().log("matched", (logits.argmax(1) == own).float().mean())
+    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--text", type=Path, help="a text file; else Python's language reference")
+    parser.add_argument("--paragraphs", type=int, help="use only this many")
+    parser.add_argument("--batch-size", type=int, default=128, help="over all workers")
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--name")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    options = {"padding": True, "truncation": True, "max_length": 48, "return_tensors": "pt"}
+
+    def collate(pairs):
+        return [tokenizer(list(halves), **options) for halves in zip(*pairs, strict=True)]
+
+    words = [each for each in map(str.split, corpus.paragraphs(args.text)) if len(each) >= 16]
+    pairs = [(" ".join(w[: len(w) // 2]), " ".join(w[len(w) // 2 :])) for w in words]
+    train, valid = corpus.split(pairs[: args.paragraphs])
+    train = DataLoader(train, batch_size=args.batch_size, shuffle=True, collate_fn=collate)
+    valid = DataLoader(valid, batch_size=args.batch_size, collate_fn=collate)
+    learner = rt.Learner(
+        model=lambda: Encoder(args.model),
+        encode=encode,
+        step=step,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
+        micro_batch_size=16,
+    )
+    trainer = rt.Trainer(
+        name=args.name, storage_path=args.storage_path, epochs=args.epochs, workers=args.workers
+    )
+    before = trainer.evaluate(learner, {"before": valid})["before/loss"]
+    after = trainer.fit(learner, train, valid).metrics["valid/loss"]
+    print(f"Validation loss: {before:.3f} before, {after:.3f} after")
+
+
+if __name__ == "__main__":
+    main()

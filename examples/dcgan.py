@@ -1,0 +1,105 @@
+"""Trains a DCGAN on Zalando's Fashion-MNIST, and logs a grid of its samples as it learns.
+
+The two networks are updated in turn, as two phases of one step. The samples come from the
+generator's moving average.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from fashion_mnist import download, load
+from torch import nn
+from torch.utils.data import DataLoader
+
+import raytrainer as rt
+
+NOISE = 64
+
+
+def networks():
+    generator = nn.Sequential(
+        nn.ConvTranspose2d(NOISE, 64, 7),
+        nn.BatchNorm2d(64),
+        nn.ReLU(),
+        nn.ConvTranspose2d(64, 32, 4, stride=2, padding=1),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.ConvTranspose2d(32, 1, 4, stride=2, padding=1),
+        nn.Sigmoid(),
+    )
+    critic = nn.Sequential(
+        nn.Conv2d(1, 32, 4, stride=2, padding=1),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(32, 64, 4, stride=2, padding=1),
+        nn.BatchNorm2d(64),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(64, 1, 7),
+    )
+    return nn.ModuleDict({"generator": generator, "critic": critic})
+
+
+def fakes(model, images):
+    return model.generator(torch.randn(len(images), NOISE, 1, 1, device=images.device))
+
+
+def critic_step(model, batch):
+    real, fake = model.critic(batch[0] / 255), model.critic(fakes(model, batch[0]).detach())
+    rt.context().log("fooled", (fake > 0).float().mean())
+    return F.softplus(-real).mean() + F.softplus(fake).mean()
+
+
+def generator_step(model, batch):
+    return F.softplus(-model.critic(fakes(model, batch[0]))).mean()
+
+
+def adam(part):
+    return lambda model: torch.optim.Adam(model[part].parameters(), lr=5e-4, betas=(0.5, 0.999))
+
+
+class Samples(rt.Callback):
+    def __init__(self, every):
+        self.every = every
+
+    def on_step_end(self, context):
+        if context.step % self.every == 0 and context.rank == 0:
+            noise = torch.randn(64, NOISE, 1, 1, generator=torch.Generator().manual_seed(0))
+            with context.averaged(), torch.no_grad():
+                images = context.model.generator(noise.to(context.device))
+            context.log("samples", rt.Image(images))
+            context.log("pixels", rt.Histogram(images))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="folder of the four .gz files; else downloaded")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--samples-every", type=int, default=100, help="steps")
+    parser.add_argument("--name")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    learner = rt.Learner(
+        model=networks,
+        phases=[
+            rt.Phase("critic", critic_step, adam("critic")),
+            rt.Phase("generator", generator_step, adam("generator")),
+        ],
+        ema=rt.EMA(0.99),
+    )
+    trainer = rt.Trainer(
+        name=args.name,
+        storage_path=args.storage_path,
+        epochs=args.epochs,
+        workers=args.workers,
+        callbacks=[Samples(args.samples_every)],
+    )
+    images = load(args.data or download(), "train")
+    result = trainer.fit(learner, DataLoader(images, batch_size=128, shuffle=True))
+    print(f"The critic is fooled by {result.metrics['train/fooled']:.1%} of the fakes")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Pretrains a small language model on a shuffled stream. Needs `transformers` and `datasets`.
+
+It reads bytes of prose and of code, from Python's own reference and library, and is validated on
+each apart. Stop it at any step: under the same name it goes on with the very next rows.
+"""
+
+import argparse
+import sysconfig
+from pathlib import Path
+
+import corpus
+import datasets
+import torch
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, LlamaConfig, get_cosine_schedule_with_warmup
+
+import raytrainer as rt
+
+LENGTH = 128
+
+
+def rows(texts):
+    data = "\n".join(texts).encode()
+    starts = range(0, len(data) - LENGTH, LENGTH)
+    return datasets.Dataset.from_dict({"bytes": [data[at : at + LENGTH] for at in starts]})
+
+
+def collate(batch):
+    ids = torch.tensor([list(row["bytes"]) for row in batch])
+    return {"input_ids": ids, "labels": ids}
+
+
+class Sample(rt.Callback):
+    def on_validation_end(self, context):
+        if context.rank == 0:
+            prompt = torch.tensor([list(b"The ")], device=context.device)
+            ids = context.model.generate(prompt, max_new_tokens=80, do_sample=True, top_k=5)
+            context.log("sample", bytes(ids[0].tolist()).decode(errors="replace"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--name")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
+    texts = {"prose": corpus.paragraphs(), "code": [path.read_text("utf-8") for path in modules]}
+    parts = {name: rows(each).train_test_split(64, shuffle=False) for name, each in texts.items()}
+    stream = datasets.concatenate_datasets([part["train"] for part in parts.values()])
+    stream = stream.to_iterable_dataset(num_shards=32).shuffle(seed=0, buffer_size=2000)
+    train = DataLoader(stream, batch_size=32, collate_fn=collate)
+    valid = {name: DataLoader(part["test"], 32, collate_fn=collate) for name, part in parts.items()}
+
+    sizes = {"hidden_size": args.width, "intermediate_size": 3 * args.width, "vocab_size": 256}
+    config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
+    learner = rt.Learner(
+        model=lambda: AutoModelForCausalLM.from_config(config),
+        step=rt.transformers_step,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
+        scheduler=lambda optimizer, total: get_cosine_schedule_with_warmup(
+            optimizer, total // 20, total
+        ),
+        clip_norm=1.0,
+    )
+    trainer = rt.Trainer(
+        name=args.name,
+        storage_path=args.storage_path,
+        max_steps=args.steps,
+        workers=args.workers,
+        validate_every=rt.Every(steps=max(args.steps // 4, 1)),
+        callbacks=[Sample()],
+    )
+    result = trainer.fit(learner, train, valid)
+    print(f"from_pretrained loads {result.checkpoint_path}")
+    print("Validation loss:", *(f"{n} {result.metrics[f'valid/{n}/loss']:.3f}" for n in valid))
+
+
+if __name__ == "__main__":
+    main()
