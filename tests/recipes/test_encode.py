@@ -1,5 +1,7 @@
 """Losses over the whole batch."""
 
+import runpy
+
 import kit
 import nets
 import ordeals
@@ -202,3 +204,11 @@ def test_an_encode_that_does_not_repeat_is_named(trainer):
 def test_what_has_no_row_for_each_sample_is_refused(trainer, given, words):
     with pytest.raises(rt.ConfigError, match=words):
         trainer().fit(learner(encode=given, micro_batch_size=3), data())
+
+
+def test_memory_follows_the_piece(monkeypatch):
+    monkeypatch.syspath_prepend(kit.ROOT / "benchmarks")
+    measure = runpy.run_path(str(kit.ROOT / "benchmarks/encoding.py"))["measure"]
+    (whole, _), (pieces, _), gap = measure(1024, 32, length=2)
+    assert 0 < pieces < whole / 4
+    assert gap < 1e-5

@@ -133,6 +133,23 @@ def test_a_run_returns_its_result_whatever_becomes_of_its_output(tmp_path, outpu
     assert (process.returncode, (tmp_path / "completed").exists()) == (0, True)
 
 
+def test_the_dashboard_has_phases_sets_tokens_and_a_matrix_as_one_item(terminal):
+    script = """if True:
+        import time, kit, torch, raytrainer as rt
+        def step(model, batch):
+            time.sleep(0.005)
+            return rt.Output(kit.mse(model, batch).loss, weight=1000)
+        learner = rt.Learner(model=kit.linear, phases=[rt.Phase(n, step, kit.sgd) for n in "ab"])
+        metrics = {"valid/grid": lambda output: torch.arange(700, 709).view(3, 3)}
+        own = rt.Trainer(workers=0, epochs=10**6, loggers=[], metrics=metrics, progress="dashboard")
+        own.fit(learner, kit.loader(80), {"x": kit.loader()})
+    """
+    shown = terminal("-c", script)
+    shown.shows("tokens/s", "a/loss", "b/loss", "x/loss", "[3x3]")
+    assert "grid/0" not in shown.text()
+    shown.shows("700 701 702", "706 707 708", after=RIGHT * 3)
+
+
 def test_a_pipe_gets_a_few_plain_lines(trainer, capsys):
     own = trainer(name="r", workers=2, epochs=30, progress="auto")
     own.fit(kit.learner(), kit.loader(), kit.loader())
