@@ -36,7 +36,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning import bundles
 from raytrainer.tuning.stepwise import Stepwise
-from raytrainer.tuning.varying import Config, Vary, unheeded, varied
+from raytrainer.tuning.varying import Vary, changes_by, unheeded, varied
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
 
@@ -130,7 +130,7 @@ class Trial(tune.Trainable):
         return self._storage_files / str(self._settings.name)
 
     def _start(self) -> Stepwise:
-        settings, configs = self._settings, [Config(self.config) for _ in range(2)]
+        settings = self._settings
         if self._pool is None and settings.workers != 0:  # It starts while the data is built.
             group = ray.util.get_current_placement_group()
             assert group is not None
@@ -138,8 +138,8 @@ class Trial(tune.Trainable):
             self._pool = Pool(shape, group)
         while not self._restored and self._held_by_another_config():
             settings.name = f"{settings.name}+"
-        settings = varied(settings, self._vary, configs[0])
-        built = self._build(configs[1])
+        changes = changes_by(self._vary, self.config)
+        settings, built = varied(settings, changes), self._build(dict(self.config))
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             checks.refuse("what `build` returned", built, "return (learner, train, valid)")
         learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
@@ -150,8 +150,8 @@ class Trial(tune.Trainable):
         job = fit_job(settings, learner, train, valid, self._newest())
         watched = {settings.monitor: "monitor", **job.plan.watched}
         job = replace(job, plan=replace(job.plan, watched=watched))
-        read = configs[0].read | configs[1].read
-        warnings = unheeded(self.config, read, self._build, learner, train, valid)
+        names = [name for name in self.config if name not in changes]
+        warnings = unheeded(names, [self._build, self._vary], [learner, train, valid])
         return Stepwise(settings, job, self._pool, warnings)
 
     def _stop(self) -> None:
@@ -173,7 +173,7 @@ class Trial(tune.Trainable):
             stored = redact_all(layout.read_run(self._files).get("params"))
         except DamagedError:  # The run repairs it.
             return False
-        ours = redact_all(dict(varied(self._settings, self._vary, Config(self.config)).params))
+        ours = redact_all(dict(varied(self._settings, changes_by(self._vary, self.config)).params))
         return stored is not None and json.dumps(stored) != json.dumps(ours)
 
 

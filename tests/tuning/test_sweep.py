@@ -7,6 +7,7 @@ import threading
 import kit
 import pytest
 import torch
+import yaml
 from mlflow import MlflowClient
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
@@ -190,3 +191,18 @@ def test_settings_vary_the_trainer_and_a_field_that_nothing_reads_is_named(
     with pytest.raises(rt.TrainingError) as raised:
         sweeper(name="other", workers=0).sweep(late, {}, settings=lambda config: {"workers": 2})
     assert "'workers': it cannot vary" in str(raised.value.__cause__)
+
+
+def test_the_config_is_a_plain_dict_and_a_helper_may_read_it(
+    sweeper, four_free_cpus, tmp_path, caplog
+):
+    def rows(config):
+        return kit.loader(2 * config["epochs"])
+
+    def dumping(config):
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        return kit.learner(), rows(config), rows(config)
+
+    assert sweeper(workers=0).sweep(dumping, {"epochs": 3, "seed": 1}).num_errors == 0
+    assert (tmp_path / "config.yaml").read_text() == "epochs: 3\nseed: 1\n"
+    assert re.findall("space names '(.*?)'", caplog.text) == ["seed"]
