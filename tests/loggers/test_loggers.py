@@ -245,3 +245,28 @@ def test_curves_pictures_and_texts_reach_both_loggers_once(trainer, mlflow_serve
     assert [(each.step, each.width) for each in board.Images("grid@é")] == [(2, 6), (11, 6)]
     assert [each.histogram_value.num for each in board.Histograms("spread")] == [3, 3]
     assert board.Tensors("../note")[0].tensor_proto.string_val == [b"    # <b>text</b>"]
+
+
+def test_a_thin_image_outlasts_an_outage_of_the_artifacts_store(trainer, tmp_path, monkeypatch):
+    from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+    class EndpointError(Exception):
+        """Like boto3's errors, it is neither an OSError nor MLflow's own."""
+
+    upload, failures = LocalArtifactRepository.log_artifact, [EndpointError("no connection")]
+
+    def failing(*args, **options):
+        if failures:
+            raise failures.pop()
+        return upload(*args, **options)
+
+    def step(model, batch):
+        rt.context().log("strip", rt.Image(torch.rand(1, 600)))
+        return kit.mse(model, batch)
+
+    monkeypatch.setattr(LocalArtifactRepository, "log_artifact", failing)
+    trainer(loggers=[rt.MLflow()]).fit(kit.learner(step=step), kit.loader())
+    for kind in ("png", "webp"):
+        found = tmp_path.glob(f"runs/mlruns/**/images/*.{kind}")
+        assert {path.name.split("+")[2] for path in found} == {"1", "2", "3"}
+    assert not failures

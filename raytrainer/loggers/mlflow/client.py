@@ -118,15 +118,23 @@ class Client:
 
     def log_item(self, run_id: str, item: Item) -> None:
         """A text becomes an artifact. MLflow draws no histograms, so it gets their pictures."""
+        from mlflow.exceptions import MlflowException
+
         key = legal_key(item.name, r"A-Za-z0-9_\-./", 100)  # It becomes a file's name.
+        if item.kind == "text":
+            path = f"texts/{key}/{item.file.rpartition('/')[2]}"
+            log = partial(self.api.log_text, run_id, item.data.decode(), path)
+        else:
+            when = {"step": item.step, "timestamp": int(item.time * 1000), "synchronous": True}
+            log = partial(self.api.log_image, run_id, picture_of(item), key=key, **when)
 
         def send(_: object) -> None:
-            if item.kind == "text":
-                path = f"texts/{key}/{item.file.rpartition('/')[2]}"
-                self.api.log_text(run_id, item.data.decode(), path)
-            else:
-                when = {"step": item.step, "timestamp": int(item.time * 1000)}
-                self.api.log_image(run_id, picture_of(item), key=key, **when, synchronous=True)
+            try:
+                log()
+            except (MlflowException, ImportError, OSError):
+                raise
+            except Exception as error:  # The store's own client, such as boto3, in an outage.
+                raise OSError(f"{type(error).__name__}: {error}") from error
 
         self._sieve.send([_Artifact(key)], send, partial(self._probe, run_id))
 

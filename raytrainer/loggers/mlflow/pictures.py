@@ -9,13 +9,17 @@ from typing import Any
 from raytrainer.loggers.points import Item
 
 _WIDTH, _HEIGHT, _MARGIN = 384, 240, 20
+_THUMBNAIL = 256  # The longer side of the one that MLflow makes.
 
 
 def picture_of(item: Item) -> Any:
     from PIL import Image, ImageDraw
 
     if item.kind == "image":
-        return Image.open(io.BytesIO(item.data), formats=["png"]).copy()
+        image = Image.open(io.BytesIO(item.data), formats=["png"])
+        least = -(-max(image.size) // _THUMBNAIL)  # Else the thumbnail would have no pixel.
+        size = max(image.width, least), max(image.height, least)
+        return image.resize(size, Image.Resampling.NEAREST)
     found = json.loads(item.data)
     edges, counts = found["edges"], found["counts"]
     picture = Image.new("RGB", (_WIDTH + 2 * _MARGIN, _HEIGHT + 2 * _MARGIN), "white")
