@@ -60,6 +60,18 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves in the same order, each after its place, such as `['left'][0]`."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from paths(item, f"{path}[{key!r}]")
+    elif _is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from paths(getattr(value, field.name), f"{path}.{field.name}")
+    else:
+        yield path, value
+
+
 def concatenate(parts: list[Any]) -> Any:
     """The predictions of many pieces as one tensor, one list, or a dict or tuple of those."""
     first = parts[0] if parts else []

@@ -7,8 +7,9 @@ gives a gradient to what only the step uses. Each then takes its rows' gradients
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -16,13 +17,17 @@ from raytrainer.data.feed import Piece
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.transaction import Transaction
-from raytrainer.training import rows
-from raytrainer.training.rows import Encoded, Gathered
+from raytrainer.training import lockstep, rows
+from raytrainer.training.rows import Encoded, Gathered, Rows
 from raytrainer.training.work import Fetch, Work
 
 _UNREPEATED = (
     "encode gives other rows when it sees a piece again, so the gradient is not that of the loss. "
     "Draw from torch's, NumPy's or random's global generator, and keep state in buffers."
+)
+_ALL_TRAINED = (
+    "In the step, all floating-point rows from encode require a gradient. Detach those that have "
+    "none, such as weights or targets."
 )
 
 
@@ -35,8 +40,12 @@ class Encoding(Work):
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         self.waits, self._fetch = True, fetch
-        told = self.parallel.group.gather(None if self.is_stopped else {p.of for p in pieces})
+        counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
+        told = self.parallel.group.gather(None if self.is_stopped else counts)
         batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
+        with self.faults.held():
+            for batch in batches if self.lockstep else ():
+                lockstep.check_counts("train", [each[batch] for each in told if each is not None])
         self._buffers = Buffers(self.state.model)
         # Under `deterministic`, every piece begins with these, and only the first one's count.
         self._origin = self._counted = self._buffers.copy() if self.deterministic else []
@@ -58,12 +67,14 @@ class Encoding(Work):
         if twice and (not self.deterministic or (own and pieces[min(own)].number == 0)):
             self._counted = buffers.copy()
         buffers.restore(before)
-        dealt = dict(zip(own, batch.dealt(gradients, group.rank), strict=True)) if gradients else {}
+        dealt: dict[int, Rows] = {}
+        if gradients is not None:
+            dealt = dict(zip(own, batch.dealt(gradients, group.rank), strict=True))
         for index, piece in enumerate(pieces):
             if self.is_stopped:
                 break
             with self._trying(piece):
-                if any(each is not None for each in dealt.get(index, ())):
+                if dealt.get(index):
                     again = self._encode_again(pieces, index, own[index]) if twice else own[index]
                     self._carry(again, dealt[index], last and index == max(dealt))
                 self.parallel.end_piece(piece, counts=bool(dealt))
@@ -78,7 +89,9 @@ class Encoding(Work):
             if self.is_stopped:
                 break
             with self._trying(pieces[index]), torch.set_grad_enabled(not twice):
-                if encoded := self._encode(pieces, index):
+                encoded = self._encode(pieces, index)
+                super()._agree_on(left_out=encoded is None)
+                if encoded:
                     found[index] = encoded
                     self._note_logged(float(pieces[index].samples))
         return dict(sorted(found.items()))
@@ -97,37 +110,44 @@ class Encoding(Work):
         assert again is not None, _UNREPEATED
         if self.audit.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
-            for one, other in zip(first.rows, again.rows, strict=True):
-                one, other = one.double(), other.detach().double()
+            for path, tensor in first.rows.items():
+                one, other = tensor.double(), again.rows[path].detach().double()
                 if (one - other).norm() > tolerance * one.norm():
                     self.outbox.warn(_UNREPEATED)
         return again
 
-    def _gradients(self, batch: Gathered, own: dict[int, Encoded]) -> list[Any]:
-        """Those of the joined rows. There are none if the batch is left out, or its step fails."""
-        group, found = self.parallel.group, []
+    def _gradients(self, batch: Gathered, own: dict[int, Encoded]) -> Rows | None:
+        """Those of the joined rows. `None` if the batch is left out, or its step fails."""
+        group, found = self.parallel.group, None
         if batch.leader is None:
-            return []
+            return None
         if batch.leader == group.rank:
             first = own[min(own)]
             with self._trying(first.piece._replace(samples=0)):
-                leaves = batch.joined(self.state.sharding.device)
-                for leaf in leaves:
-                    leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
-                self._seed("batch", first.piece.of)
-                whole = rows.as_one_piece(first, [leaf.clone() for leaf in leaves])
-                if self._learn_from(whole, last=False):
-                    found = [
-                        None if t.grad is None else rows.sendable(group, t.grad) for t in leaves
-                    ]
+                found = self._step_on(first, batch.joined(self.state.sharding.device))
         self.faults.serve()
         return group.tell(found, batch.leader)
 
-    def _carry(self, encoded: Encoded, gradients: list[Any], last: bool) -> None:
+    def _step_on(self, first: Encoded, leaves: Rows) -> Rows | None:
+        for leaf in leaves.values():
+            leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
+        self._seed("batch", first.piece.of)
+        whole = rows.as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
+        try:
+            if not self._learn_from(whole, last=False):
+                return None
+        except RuntimeError as error:
+            if re.search("requires.grad|differentiable", str(error)):
+                raise ConfigError(f"{error} {_ALL_TRAINED}") from error
+            raise
+        found = {path: leaf.grad for path, leaf in leaves.items() if leaf.grad is not None}
+        return rows.sendable(self.parallel.group, found)
+
+    def _carry(self, encoded: Encoded, gradients: Rows, last: bool) -> None:
         products = [
-            (tensor * gradient.to(tensor.device).conj()).real.sum().float()
-            for tensor, gradient in zip(encoded.rows, gradients, strict=True)
-            if gradient is not None and tensor.requires_grad
+            (tensor * gradients[path].to(tensor.device).conj()).real.sum().float()
+            for path, tensor in encoded.rows.items()
+            if path in gradients and tensor.requires_grad
         ]
         if products:
             self.parallel.carry(torch.stack(products).sum(), last=last, run=self.learner.backward)

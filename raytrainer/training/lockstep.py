@@ -23,7 +23,7 @@ def check_feed(feed: Feed, cut: Cut) -> None:
     """Refuse before the first step what would otherwise fail at the end of the epoch."""
     for lengths in feed.known_batches(cut):
         counts = [len(replace(cut, rank=rank).spans(lengths)) for rank in range(cut.size)]
-        _check_counts(feed.name, counts)
+        check_counts(feed.name, counts)
 
 
 def agree(group: Group, name: str, halt: bool, pieces: Sequence[Piece], outbox: Outbox) -> bool:
@@ -33,7 +33,7 @@ def agree(group: Group, name: str, halt: bool, pieces: Sequence[Piece], outbox: 
     if -1 in told:
         return True
     samples, counts = zip(*(divmod(each, _MOST_PIECES) for each in told), strict=True)
-    _check_counts(name, counts)
+    check_counts(name, counts)
     if len(set(samples)) > 1:
         outbox.suspect(
             f"The workers' pieces of {name} were uneven, with {list(samples)} samples. A "
@@ -58,7 +58,7 @@ def _gather(group: Group, value: int) -> list[int]:
     return group.gather(value) if default_group.uses_nccl() else default_group.gather(value)
 
 
-def _check_counts(name: str, counts: Sequence[int]) -> None:
+def check_counts(name: str, counts: Sequence[int]) -> None:
     if len(set(counts)) > 1:
         raise ConfigError(
             f"lockstep needs equally many pieces on every worker, but a step of {name} gives "

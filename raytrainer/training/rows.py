@@ -12,13 +12,13 @@ import torch
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece
-from raytrainer.data.nested import map_tensors
+from raytrainer.data.nested import map_tensors, paths
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 
-Rows = list[torch.Tensor]  # A nest's tensors, in its order.
+Rows = dict[str, torch.Tensor]  # A nest's tensors, by their paths, in its order.
 
 
 class Encoded(NamedTuple):
@@ -41,45 +41,42 @@ class Gathered(NamedTuple):
 
     def joined(self, device: torch.device) -> Rows:
         pieces = [rows for own in self.held for rows in own]
-        forms = [[(tuple(t.shape[1:]), t.dtype) for t in rows] for rows in pieces]
+        forms = [{k: (tuple(t.shape[1:]), t.dtype) for k, t in rows.items()} for rows in pieces]
         if other := next((form for form in forms if form != forms[0]), None):
             raise ConfigError(
-                f"encode gives rows of {forms[0]} for one piece and of {other} for another. Give "
-                "them one shape, as by pooling, or by padding to a fixed length."
+                f"encode gives rows of {_said(forms[0])} for one piece and of {_said(other)} for "
+                "another. Give them the same keys, and one shape, as by pooling, or by padding to "
+                "a fixed length."
             )
-        return [torch.cat([t.to(device) for t in same]) for same in zip(*pieces, strict=True)]
+        return {path: torch.cat([rows[path].to(device) for rows in pieces]) for path in forms[0]}
 
-    def dealt(self, whole: Sequence[torch.Tensor | None], rank: int) -> list[list[Any]]:
+    def dealt(self, whole: Rows, rank: int) -> list[Rows]:
         """Of values for the joined rows, those for each of a worker's pieces."""
-        lengths = [len(rows[0]) for own in self.held for rows in own]
+        lengths = [_length(rows) for own in self.held for rows in own]
         first = sum(map(len, self.held[:rank]))
-        parts = [[None] * len(lengths) if each is None else each.split(lengths) for each in whole]
-        return [[each[first + n] for each in parts] for n in range(len(self.held[rank]))]
+        parts = {path: each.split(lengths) for path, each in whole.items()}
+        own = range(first, first + len(self.held[rank]))
+        return [{path: each[number] for path, each in parts.items()} for number in own]
 
 
 def encoded(forward: Forward, encode: StepFunction, piece: Piece) -> Encoded | None:
     """`None` for a piece that is left out."""
-    rows: Rows = []
-
-    def take(tensor: torch.Tensor) -> torch.Tensor:
-        wanted = piece.samples if piece.counted or not rows else len(rows[0])
-        if not tensor.ndim or (len(tensor) != wanted and (piece.counted or rows)):
-            raise ConfigError(
-                f"encode gives a tensor of shape {tuple(tensor.shape)} for {wanted} samples. Each "
-                "must have one row for each sample. Use anything else, such as a temperature, in "
-                "the step."
-            )
-        # Without a graph, a view must not keep all that it is a view of.
-        rows.append(tensor if torch.is_grad_enabled() else tensor.clone())
-        return rows[-1]
-
     if (given := forward.call(encode, piece)) is None:
         return None
-    nest = map_tensors(given, take, _refuse)
-    if not rows:
+    # Without a graph, a view must not keep all that it is a view of.
+    nest = map_tensors(given, lambda t: t if torch.is_grad_enabled() else t.clone(), _refuse)
+    if not (rows := {path: leaf for path, leaf in paths(nest) if leaf is not None}):
         raise ConfigError(
             "encode returned no tensor. Return one or more, with a row for each sample."
         )
+    wanted = (piece.samples,) if piece.counted else next(iter(rows.values())).shape[:1]
+    for tensor in rows.values():
+        if not tensor.ndim or tensor.shape[:1] != wanted:
+            raise ConfigError(
+                f"encode gives a tensor of shape {tuple(tensor.shape)} for "
+                f"{wanted[0] if wanted else piece.samples} samples. Each must have one row for "
+                "each sample. Use anything else, such as a temperature, in the step."
+            )
     return Encoded(piece._replace(batch=None), nest, rows)
 
 
@@ -89,22 +86,31 @@ def gather(
     """All call this."""
     held: list[Rows] = []
     with faults.held():
-        held = [] if stop else [[sendable(group, t) for t in each.rows] for each in own]
+        held = [] if stop else [sendable(group, each.rows) for each in own]
     faults.serve()
     told = group.gather((stop or faults.failure is not None, more, held))
     stops, mores, everyones = zip(*told, strict=True)
     return Gathered(any(stops), any(mores), list(everyones))
 
 
-def sendable(group: Group, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach() if group.size == 1 else tensor.detach().to("cpu", copy=True)
+def sendable(group: Group, rows: Rows) -> Rows:
+    rows = {path: tensor.detach() for path, tensor in rows.items()}
+    return rows if group.size == 1 else {k: t.to("cpu", copy=True) for k, t in rows.items()}
 
 
 def as_one_piece(first: Encoded, rows: Rows) -> Piece:
     """The whole batch, in the form that `encode` gave its first piece."""
-    each = iter(rows)
+    each = map(rows.__getitem__, first.rows)
     batch = map_tensors(first.nest, lambda _: next(each))
-    return first.piece._replace(samples=len(rows[0]), batch=batch, counted=True)
+    return first.piece._replace(samples=_length(rows), batch=batch, counted=True)
+
+
+def _length(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def _said(form: dict[str, Any]) -> str:
+    return ", ".join(f"{path} {shape} {dtype}".lstrip() for path, (shape, dtype) in form.items())
 
 
 def _refuse(value: Any) -> None:

@@ -78,9 +78,13 @@ def test_each_accumulated_batch_is_a_loss_of_its_own(trainer, wrap):
         sizes = [len(batch[0]) for batch in batches]
         return sum(whole_step(model, b).loss * len(b[0]) for b in batches) / sum(sizes)
 
-    result = trainer(workers=3, epochs=2).fit(learner(grad_accumulation=2), wrap(data()))
+    result = trainer(workers=3, epochs=2).fit(
+        learner(grad_accumulation=2), wrap(data()), wrap(data())
+    )
     model = plain_loop([list(data())[:2], list(data())[2:]], step=both)
     kit.assert_close(dict(result.model.named_parameters()), dict(model.named_parameters()), 1e-5)
+    losses = [whole_step(model.eval(), batch).loss.item() * len(batch[0]) for batch in data()]
+    assert result.metrics["valid/loss"] == pytest.approx(sum(losses) / 18, rel=1e-5)
 
 
 def test_shards_of_unequal_length_make_one_batch(trainer):
@@ -212,3 +216,45 @@ def test_memory_follows_the_piece(monkeypatch):
     (whole, _), (pieces, _), gap = measure(1024, 32, length=2)
     assert 0 < pieces < whole / 4
     assert gap < 1e-5
+
+
+def test_rows_are_joined_by_their_keys_in_any_order(trainer):
+    def shuffled(model, batch):
+        rows = {"left": model.left(batch[0]), "right": model.right(batch[1])}
+        return dict(sorted(rows.items(), reverse=bool(batch[0][0, 0] > 0)))
+
+    def step(model, rows):
+        return F.cross_entropy(rows["left"] @ rows["right"].T, torch.arange(len(rows["left"])))
+
+    given = learner(encode=shuffled, step=step, micro_batch_size=2)
+    expected = plain_loop(step=lambda model, batch: rt.Output(step(model, shuffled(model, batch))))
+    kit.assert_close(trainer(workers=2, epochs=2).fit(given, data()).model, expected, 1e-5)
+
+    def renamed(model, batch):
+        return {"left" if batch[0][0, 0] > 0 else "right": model.left(batch[0])}
+
+    with pytest.raises(rt.ConfigError, match=r"\['left'\].*\['right'\]|\['right'\].*\['left'\]"):
+        trainer().fit(learner(encode=renamed, step=step, micro_batch_size=2), data())
+
+
+def test_a_row_that_must_have_no_gradient_is_explained(trainer):
+    def weighed(model, rows):
+        return F.binary_cross_entropy_with_logits(rows[0], rows[0].detach().sigmoid(), rows[1])
+
+    with pytest.raises(rt.ConfigError, match="Detach those that have none"):
+        trainer().fit(learner(encode=lambda m, b: (m.left(b[0]), b[1]), step=weighed), data())
+
+
+def test_lockstep_refuses_what_would_leave_a_collective_in_encode_alone(trainer):
+    def summing(model, batch):
+        torch.distributed.all_reduce(torch.ones(1))
+        return encode(model, batch)
+
+    def leaving(model, batch):
+        return [summing(model, batch), None][rt.context().rank]
+
+    own, even = trainer(workers=2), kit.loader(16)
+    with pytest.raises(rt.ConfigError, match="equally many pieces"):
+        own.fit(learner(encode=summing, lockstep=True, grad_accumulation=2), rt.WholeBatches(even))
+    with pytest.raises(rt.ConfigError, match="on all workers or on none"):
+        own.fit(learner(encode=leaving, lockstep=True), even)
