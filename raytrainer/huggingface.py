@@ -11,6 +11,12 @@ from raytrainer import checks
 from raytrainer.learner import Output
 
 _IGNORED = -100
+# These decoders take labels that are shifted already. Nothing in their configs says so.
+_UNSHIFTED = {
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp"),
+    *("musicgen_decoder", "musicgen_melody_decoder", "pegasus", "plbart", "prophetnet", "trocr"),
+    *("whisper", "cpmant", "flaubert", "xlm", "xlnet"),
+}
 
 
 def transformers_step(model: Any, batch: Mapping[str, Any]) -> Output:
@@ -51,5 +57,8 @@ def _is_of_classes(model: Any, labels: torch.Tensor) -> bool:
 
 def _predicts_next(model: Any) -> bool:
     """Such a model shifts the labels itself, so each row's first is never predicted."""
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    return generates and not getattr(model.config, "is_encoder_decoder", False)
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        return False
+    return model.config.model_type not in _UNSHIFTED and not getattr(
+        model.config, "is_encoder_decoder", False
+    )

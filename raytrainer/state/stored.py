@@ -55,6 +55,9 @@ def own_part(state: TrainState, parallel: Parallelism) -> Contents:
     exported = set(exports.get("adapter", {}).values())
     left_out = {name: mark for name, mark in _as_built(state).items() if name not in exported}
 
+    if left_out and not exported:  # from_pretrained would fill the gaps with random numbers.
+        exports = {}
+
     def held(values: Mapping[str, Any]) -> dict[str, Any]:
         marked = sharding.mark_all(values).items()
         return {k: v for k, v in marked if first or (type(v) is Rows and parallel.saves(named[k]))}

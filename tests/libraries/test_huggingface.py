@@ -159,3 +159,25 @@ def test_a_batch_without_labels_is_predicted_but_not_trained_on(trainer):
     assert trainer().predict(learner(), data).shape == (4, 3, 20)
     with pytest.raises(rt.ConfigError, match="Add labels"):
         trainer().fit(learner(), data)
+
+
+def test_a_checkpoint_that_leaves_weights_out_does_not_pass_for_a_whole_model(trainer):
+    def headed():
+        model = KINDS["classes"][0]()
+        model.bert.requires_grad_(False)
+        return model
+
+    own = trainer(checkpoints=rt.Checkpoints(weights="trainable"))
+    result = own.fit(learner(headed), loader("classes"))
+    with pytest.raises((OSError, ValueError), match=r"config\.json"):
+        hf.AutoModelForSequenceClassification.from_pretrained(result.checkpoint_path)
+
+
+@pytest.mark.parametrize("family", ["Bart", "Pegasus", "Mvp", "TrOCR"])
+def test_a_decoder_that_does_not_shift_its_labels_counts_them_all(trainer, family):
+    sizes = {"vocab_size": 20, "d_model": 8, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    config = getattr(hf, f"{family}Config")(**sizes, decoder_layers=1, dropout=0)
+    model = partial(getattr(hf, f"{family}ForCausalLM"), config)
+    result = trainer().fit(learner(model, micro_batch_size=2), loader())
+    expected = kit.plain_loop(loader(), model=model, step=lambda m, b: m(**b), optimizer=sgd)
+    kit.assert_close(result.model, expected, 1e-5)
