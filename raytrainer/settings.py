@@ -285,6 +285,9 @@ def named_data(train: Any, valid: Any) -> dict[str, Any]:
             checks.refuse("valid", valid, "name at least one set, or pass None")
         for name, each in valid.items():
             checks.label("a validation set's name", name)
+            if name == "train":
+                fix = "a step could not tell it from training by rt.context().split"
+                checks.refuse("a validation set's name", name, fix)
             data[f"valid/{name}"] = each
     elif valid is not None:
         data["valid"] = valid

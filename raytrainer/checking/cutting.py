@@ -10,7 +10,7 @@ from raytrainer.checking.gradients import Meter, cut_steps, gap
 from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.samples import Samples, lost_in_cutting
 from raytrainer.data.feed import Piece
-from raytrainer.state.model import keeping_modes
+from raytrainer.state.model import keeping_modes, keeping_trained
 from raytrainer.text import listed
 from raytrainer.training.context import Callback, Context
 from raytrainer.training.losses import misweighing
@@ -81,7 +81,7 @@ def _after_a_step(bench: Bench, probe: Callable[[Setup, Context, Meter], None]) 
     class Probing(Callback):
         def on_step_end(self, context: Context) -> None:
             for step in cut_steps(setup.learner):
-                with keeping_modes(context.model):
+                with keeping_modes(context.model), keeping_trained(context.model):
                     probe(setup, context, Meter(setup.learner, step, context))
             context.stop("checked")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -53,6 +53,23 @@ def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
         elif prefix == split:
             chosen.update(members(rest, metric))
     return chosen
+
+
+def set_of(key: str, sets: Iterable[str]) -> str | None:
+    """The named validation set, such as "valid/news", that a key belongs to."""
+    return next((each for each in sets if "/" in each and key.startswith(f"{each}/")), None)
+
+
+def for_set(metrics: Mapping[str, Any], own: str, sets: Sequence[str]) -> dict[str, Any]:
+    """The metrics of a pass without updates. One that begins with a set's name is that set's."""
+    chosen = {}
+    for name, metric in metrics.items():
+        if (owner := set_of(name, sets)) is None:
+            chosen[name] = metric
+        elif owner == own:
+            check_name(name := f"valid{name.removeprefix(own)}")
+            chosen[name] = metric
+    return for_split(chosen, "valid")
 
 
 class Tally:

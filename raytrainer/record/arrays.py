@@ -14,12 +14,14 @@ Cells = dict[tuple[int, ...], str]  # Their keys, by their indices.
 
 
 def arrays_in(keys: Iterable[str]) -> dict[str, Cells]:
-    """By the key that the cells begin with."""
+    """By the key that the cells begin with. If that has a value of its own, `/*` follows it."""
     found: dict[str, Cells] = defaultdict(dict)
-    for key in keys:
+    for key in (keys := dict.fromkeys(keys)):
         if cell := _cell(key):
             found[cell[0]][cell[1]] = key
-    return {name: cells for name, cells in found.items() if _is_array(cells)}
+    return {
+        name + "/*" * (name in keys): cells for name, cells in found.items() if _is_array(cells)
+    }
 
 
 def folded(keys: Iterable[str]) -> dict[str, Cells]:

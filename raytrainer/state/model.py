@@ -170,6 +170,17 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def keeping_trained(model: nn.Module) -> Iterator[None]:
+    """Afterwards the same parameters are frozen, whatever a phase's step has switched."""
+    switches = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    finally:
+        for parameter, trained in switches:
+            parameter.requires_grad_(trained)
+
+
+@contextlib.contextmanager
 def keeping_weights(model: nn.Module) -> Iterator[None]:
     """Afterwards the model has its weights back. Meanwhile they lie on the host."""
     kept = model.state_dict()

@@ -16,15 +16,13 @@ class Transaction:
         self._buffers, self._tally = buffers, tally
         self._first_piece_only = first_piece_only  # Only that one's changes to the buffers count.
         self._before = self._after_first = buffers.begin()
-        self._committed = False
+        self._open = True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self._committed:
-            self._tally.rollback()
-            self._buffers.undo(self._before)
+        self.abort()
 
     @property
     def reshaped(self) -> bool:
@@ -37,5 +35,11 @@ class Transaction:
             self._buffers.restore(self._after_first if last else self._before)
 
     def commit(self) -> None:
-        self._committed = True
+        self._open = False
         self._tally.commit()
+
+    def abort(self) -> None:
+        if self._open:
+            self._open = False
+            self._tally.rollback()
+            self._buffers.undo(self._before)

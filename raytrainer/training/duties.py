@@ -13,7 +13,7 @@ from typing import Any
 from raytrainer.control.agenda import Duty
 from raytrainer.control.monitor import Monitor, Row, judged
 from raytrainer.data.feed import Feed
-from raytrainer.metrics.tally import Computed
+from raytrainer.metrics.tally import Computed, set_of
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record import events as ev
 from raytrainer.record.outbox import Outbox
@@ -184,6 +184,7 @@ class Duties:
                 return None
             if feed is self.valid[0]:
                 values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
+                values = {k: v for k, v in values.items() if not set_of(k, self.evaluator.sets)}
             values, memory = values | own.values, memory | dict(own.memory)
         for feed in self.valid:
             feed.end_pass()

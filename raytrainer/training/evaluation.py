@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,11 +20,11 @@ from raytrainer.data.seeding import mix, reseed
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
-from raytrainer.metrics.tally import Computed, Memory, Tally, for_split
+from raytrainer.metrics.tally import Computed, Memory, Tally, for_set
 from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.system import Activity
-from raytrainer.state.model import keeping_modes
+from raytrainer.state.model import keeping_modes, keeping_trained
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.training import lockstep
 from raytrainer.training.context import Context
@@ -58,6 +59,7 @@ class Evaluator:
     forward: Forward
     learner: Learner
     metrics: Mapping[str, Any]
+    sets: Sequence[str]  # The names of the job's data.
     piece_size: PieceSize
     context: Context
     link: WorkerLink
@@ -70,7 +72,7 @@ class Evaluator:
         self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
     ) -> Computed | None:
         """The metrics over `feed`, on every worker."""
-        tally = Tally(for_split(self.metrics, "valid"), self.context.device)
+        tally = Tally(for_set(self.metrics, feed.name, self.sets), self.context.device)
         step = valid_step_of(self.learner)
 
         def visit(window: int, piece: Piece) -> None:
@@ -120,7 +122,9 @@ class Evaluator:
         if (output := self.forward.call(step, piece)) is None:
             return None
         if self.learner.predict_step is None and not isinstance(output, Output):
-            output = output_of(output, piece.batch) or output
+            wrapped = output_of(output, piece.batch)
+            if wrapped and getattr(wrapped.loss, "ndim", None) == 0:  # Else it is a prediction too.
+                output = wrapped
         preds = output.preds if isinstance(output, Output) else output
         if preds is None or (torch.is_tensor(preds) and preds.ndim == 0):
             raise ConfigError(
@@ -194,7 +198,8 @@ class Evaluator:
     def _try_leg(self, feed: Feed, route: Route, own: _Pass, reader: Reader, end: float) -> None:
         own.paused, model = False, self.context.model
         route.begin()
-        with self.faults.held(self.where), keeping_modes(model), torch.no_grad():
+        phased = keeping_trained(model) if self.learner.phases else contextlib.nullcontext()
+        with self.faults.held(self.where), keeping_modes(model), phased, torch.no_grad():
             model.eval()
             try:
                 self._visit_all(feed, route, own, reader, end)

@@ -116,6 +116,7 @@ class Stepper:
             else:
                 self.outbox.note(text, "INFO")
             with state.changing():
+                transaction.abort()  # Before the average reads the buffers.
                 self.parallel.skip(gradient)
                 self._advance(vote, done, logged)
         elif objection.action is Action.REDO:

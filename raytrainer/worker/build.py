@@ -113,6 +113,7 @@ class Build:
             forward=self.forward,
             learner=self.job.learner,
             metrics=self.job.plan.metrics,
+            sets=list(self.job.data),
             piece_size=self.piece_size,
             context=self.context,
             link=link,

@@ -182,8 +182,33 @@ def test_what_cannot_hold_is_refused(trainer):
         ({}, "at least one"),
         ({"a/b": kit.loader()}, "slash"),
         ({"a": 1}, "valid/a"),
+        ({"train": kit.loader()}, "could not tell"),
     ]:
         with pytest.raises(rt.ConfigError, match=words):
             trainer().fit(kit.learner(), kit.loader(), valid)
     with pytest.raises(rt.ConfigError, match="between 0 and 1"):
         rt.EMA(1)
+
+
+def test_a_metric_may_belong_to_one_validation_set(trainer):
+    def step(model, batch):
+        if rt.context().split == "first":
+            rt.context().log("second/other", 1)
+        return kit.mse(model, batch)
+
+    sets = {"first": kit.loader(8), "second": kit.loader()}
+    own = trainer(metrics={"valid/second/mean": lambda output: output.targets.mean()})
+    row = own.fit(kit.learner(step=step), kit.loader(), sets).metrics
+    assert row["valid/second/mean"] == pytest.approx(kit.regression().tensors[1].mean().item())
+    assert [key for key in row if key.endswith(("mean", "other"))] == [
+        "valid/first/second/other",
+        "valid/second/mean",
+    ]
+
+
+def test_predict_keeps_a_dict_whose_loss_is_for_each_sample(trainer):
+    def step(model, batch):
+        return {"loss": (model(batch[0]) - batch[1]).square().mean(1), "logits": model(batch[0])}
+
+    preds = trainer().predict(kit.learner(valid_step=step), kit.loader())
+    torch.testing.assert_close(preds, step(kit.plain_loop([]), kit.regression().tensors))

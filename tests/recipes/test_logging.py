@@ -160,3 +160,15 @@ def test_the_record_has_the_optimizers_and_the_schedulers_settings(trainer):
     expected = {"optimizer": "AdamW", "optimizer.lr": 0.02, "optimizer.weight_decay": "[0.1, 0.0]"}
     expected |= {"scheduler": "StepLR", "scheduler.step_size": 2, "scheduler.gamma": 0.5}
     assert settings.items() >= expected.items()
+
+
+def test_numbered_names_do_not_hide_the_number_that_they_begin_with(trainer):
+    def by_layer(model, batch):
+        for layer in range(12):
+            rt.context().log(f"loss/{layer}", layer)
+        return kit.mse(model, batch)
+
+    result = trainer().fit(kit.learner(step=by_layer), kit.loader())
+    rows = {line.split()[0]: line.split()[1] for line in result.summary().splitlines()[3:]}
+    assert float(rows["train/loss"]) == pytest.approx(result.metrics["train/loss"], rel=1e-3)
+    assert rows["train/loss/*"] == "[12]"

@@ -185,3 +185,40 @@ def test_check_finds_the_phase_that_mixes_samples(trainer):
 def test_what_cannot_run_is_refused(build, words):
     with pytest.raises(rt.ConfigError, match=words):
         build()
+
+
+def freezing(model, batch):
+    model.maker.requires_grad_(False)
+    return judge(model, [each.clone() for each in batch])
+
+
+@pytest.mark.parametrize(("workers", "strategy"), [(0, "ddp"), (2, "fsdp")])
+def test_freezing_in_validation_is_undone_too(trainer, workers, strategy):
+    own = trainer(workers=workers, strategy=strategy, epochs=EPOCHS)
+    result = own.fit(gan(judge=freezing), kit.loader(), kit.loader())
+    kit.assert_close(result.model, plain_loop()[0], 1e-5)
+
+
+def test_check_gives_each_phase_what_the_other_has_frozen(trainer):
+    def mixing(model, batch):
+        model.critic.requires_grad_(False)
+        return make(model, [batch[0] - batch[0].mean(0)])
+
+    findings = trainer(workers=2).check(gan(judge=freezing, make=mixing), kit.loader()).findings
+    assert [finding.kind for finding in findings] == ["cutting"]
+    assert "The gradient of maker" in str(findings[0])
+
+
+def test_a_skipped_phases_buffers_do_not_reach_the_average(trainer):
+    def normed():
+        model = pair()
+        model["maker"] = nn.Sequential(model.maker, nn.BatchNorm1d(2))
+        return model
+
+    def spoilt(model, batch):
+        return make(model, [batch[0] * (torch.nan if rt.context().step == 3 else 1)])
+
+    learner = replace(gan(make=spoilt, every=(1, 1)), model=normed, ema=rt.EMA(0.9))
+    result = trainer().fit(learner, kit.loader())
+    assert [row["skipped"] for row in ordeals.curves(result)] == [False, False, True]
+    assert result.model.maker[1].running_mean.isfinite().all()
