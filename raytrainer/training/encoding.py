@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from raytrainer.data.feed import Piece
+from raytrainer.errors import ConfigError
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.transaction import Transaction
