@@ -92,7 +92,7 @@ def test_wrong_data(trainer, train, message):
     ("step", "message"),
     [
         (lambda model, batch: model(batch[0]), r"shape \(4, 2\), but must be a scalar"),
-        (lambda model, batch: {"loss": model(batch[0]).mean()}, "returned a dict as its loss"),
+        (lambda model, batch: {"cost": model(batch[0]).mean()}, "returned a dict as its loss"),
         (lambda model, batch: model(batch[0]).mean().item(), "has no gradient"),
         (lambda model, batch: rt.Output(model(batch[0]).mean(), weight=-1), "Output.weight=-1"),
         (lambda *_: rt.context().log("x", [1, 2]), "log one number or a string"),
