@@ -34,7 +34,8 @@ class Live:
     done: int = 0
     total: int | None = None
     last: dict[str, Any] = field(default_factory=dict)  # The newest `Step`.
-    losses: list[float] = field(default_factory=list)  # Of the last steps.
+    losses: list[float] = field(default_factory=list)  # Of the last steps, like the next.
+    weights: list[float] = field(default_factory=list)
     marks: list[tuple[float, int]] = field(default_factory=list)  # Recent (time, step).
     checkpoint: dict[str, Any] = field(default_factory=dict)
     workers: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -156,6 +157,8 @@ class Live:
         self.step, self.last = max(last.step, self.step), last._asdict()
         finite = (step.loss for step in steps[-_RECENT_LOSSES:] if math.isfinite(step.loss))
         self.losses = [*self.losses, *finite][-_RECENT_LOSSES:]
+        weights = (step.weight for step in steps[-_RECENT_LOSSES:] if math.isfinite(step.weight))
+        self.weights = [*self.weights, *weights][-_RECENT_LOSSES:]
         self.marks = [*(self.marks or [(steps[0].time, steps[0].step)]), (last.time, last.step)]
         while len(self.marks) > 2 and last.time - self.marks[1][0] > _RATE_SECONDS:
             del self.marks[0]

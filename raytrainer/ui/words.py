@@ -95,7 +95,8 @@ def pace(live: Live) -> list[str]:
 def tokens_per_step(live: Live) -> float | None:
     """A weight that is whole, and above the samples, is taken to count tokens."""
     weight = live.last.get("weight") or 0.0
-    return weight if weight > live.last.get("samples", 0) and not weight % 1 else None
+    counts = live.weights and weight > live.last.get("samples", 0) and not weight % 1
+    return sum(live.weights) / len(live.weights) if counts else None
 
 
 def last_checkpoint(live: Live) -> str:

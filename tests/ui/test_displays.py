@@ -19,9 +19,10 @@ import pytest
 from nbclient import NotebookClient
 
 import raytrainer as rt
-from raytrainer.record.events import WorkerReport
+from raytrainer.record.events import Step, StepsDone, WorkerReport
 from raytrainer.record.live import Live
 from raytrainer.record.logs import hiding_native_lines
+from raytrainer.ui import words
 
 UP, DOWN, RIGHT, LEFT = (f"\x1b[{letter}" for letter in "ABCD")
 ENDLESS = """
@@ -242,3 +243,10 @@ def test_only_the_known_native_noise_is_hidden(capfd):
         os.write(2, b"first\nsome noise\n")
     os.write(2, b"last\n")
     assert capfd.readouterr().err == "first\nlast\n"
+
+
+def test_an_epochs_short_last_batch_does_not_set_the_token_rate():
+    live, weights = Live(), [900, 900, 900, 900, 20]
+    steps = (Step(n, 1, n, 0.5, 0.1, 1, 2, 2, False, w) for n, w in enumerate(weights, 1))
+    live.apply(StepsDone(steps=tuple(steps)))
+    assert words.pace(live)[:2] == ["1.0 steps/s", "724 tokens/s"]
