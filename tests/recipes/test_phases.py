@@ -110,6 +110,7 @@ def test_phases_equal_the_plain_loop_also_through_a_resume(trainer, workers, str
 @pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("fsdp", 1)])
 def test_a_worker_lost_between_two_phases_changes_nothing(trainer, tmp_path, strategy, rank):
     own = trainer(workers=3, strategy=strategy, epochs=EPOCHS, callbacks=[Slopes()])
+    own.checkpoints = rt.Checkpoints(every=rt.Every(steps=99))  # A lost write would rewind the run.
     struck = gan(make=ordeals.dying(make, tmp_path / "died", step=6, rank=rank))
     ordeals.assert_same_run(own.fit(struck, kit.loader()), own.fit(gan(), kit.loader()))
     assert (tmp_path / "died").exists()
