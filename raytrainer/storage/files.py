@@ -24,6 +24,7 @@ Data = bytes | memoryview
 Stream = Callable[[], Iterable[Data]]  # It begins anew each time that it is called.
 
 CHUNK_BYTES = 8 << 20
+_LOCAL_CHUNK_BYTES = 1 << 19
 
 _SLICE_BYTES = 40 << 20  # An object store's client copies all that it has yet to send.
 _REREAD_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
@@ -111,9 +112,10 @@ class Files:
         return self.attempt(measure)
 
     def chunks(self, name: str) -> Iterator[Data]:
-        size = self.size(name)
-        for start in range(0, size, CHUNK_BYTES):
-            yield self.read_range(name, start, min(CHUNK_BYTES, size - start))
+        """Small where a read costs little: glibc keeps the most that each thread has held."""
+        size, most = self.size(name), _LOCAL_CHUNK_BYTES if self.local else CHUNK_BYTES
+        for start in range(0, size, most):
+            yield self.read_range(name, start, min(most, size - start))
 
     def sha256(self, name: str) -> str:
         digest = hashlib.sha256()
