@@ -91,6 +91,16 @@ def test_a_run_that_is_deleted_meanwhile_arrives_whole_in_a_new_one(
     assert "was deleted, so all is sent to a new one" in caplog.text
 
 
+def test_a_deletion_is_also_told_when_the_run_is_opened_again(trainer, mlflow_server, caplog):
+    own = trainer(name="r", loggers=[settings := logger(mlflow_server)])
+    deleted = own.fit(kit.learner(), kit.loader()).mlflow_run_id
+    mlflow.MlflowClient(mlflow_server.uri).delete_run(deleted)
+    own.epochs = 2
+    result = own.fit(kit.learner(), kit.loader())
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    assert caplog.text.count(f"{deleted} was deleted, so all is sent to a new one") == 1
+
+
 def test_credentials_reach_a_running_cluster_for_one_call_and_are_stored_nowhere(
     trainer, tmp_path, mlflow_server, monkeypatch, caplog
 ):

@@ -81,17 +81,21 @@ class Client:
         tags = {_ID_TAG: token, **({"mlflow.user": legal_text(user, 256)} if user else {})}
         return self.api.create_run(experiment, began and int(began * 1000), tags, name)
 
-    def active_run(self, run_id: str) -> Any:
-        """`None` if it was deleted."""
+    def run(self, run_id: str) -> Any:
+        """`None` if the server has no trace of it."""
         from mlflow.exceptions import MlflowException
 
         try:
-            run = self.api.get_run(run_id)
+            return self.api.get_run(run_id)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
-        return run if run.info.lifecycle_stage == "active" else None
+
+    def active_run(self, run_id: str) -> Any:
+        """`None` if it was deleted."""
+        run = self.run(run_id)
+        return run if run and run.info.lifecycle_stage == "active" else None
 
     def describe(self, run: Any, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         """A param cannot change, so a setting that has changed since is shown as a tag."""

@@ -59,9 +59,8 @@ class MLflowMirror(Mirror):
             except Exception as error:
                 if not (self.run_id and is_refusal(error)) or self._client.active_run(self.run_id):
                     raise
-                deleted, self.run_id, self._status = self.run_id, "", None
+                self.run_id = ""
                 self._catch_up(self._client, running)
-                self._warn(f"MLflow's run {deleted} was deleted, so all is sent to a new one")
 
     def _catch_up(self, client: Client, running: bool) -> None:
         run = Run(self._files)
@@ -108,11 +107,16 @@ class MLflowMirror(Mirror):
         }
         # An earlier release may have stored a secret.
         client.describe(run, {**about["settings"], **_flat(redact_all(about["params"]))}, tags)
-        same, self._about = noted.get("run_id") == run.info.run_id, about
+        same = known == run.info.run_id
+        # Unless this mirror has opened it before, the known run may be another server's.
+        if known and not same and (self._about or client.run(known)):
+            self._warn(f"MLflow's run {known} was deleted, so all is sent to a new one")
+        self._about = about
         self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
         if same:
             self._note(Cursor(**noted["cursor"]), [Point(*each) for each in noted.get("owed", ())])
         else:
+            self._status = None
             self._note(Cursor())
 
     def _send(self, client: Client, points: Sequence[Point], cursor: Cursor) -> None:
