@@ -12,7 +12,10 @@ import raytrainer as rt
 def head():
     cluster = Cluster()
     (port,) = servers.free_ports(1)
-    cluster.add_node(num_cpus=0, include_dashboard=False, ray_client_server_port=port)
+    with pytest.MonkeyPatch.context() as patch:
+        # Ray forks a server for each client. gRPC's fork handlers at times crash it before exec.
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+        cluster.add_node(num_cpus=0, include_dashboard=False, ray_client_server_port=port)
     try:
         ray.init(cluster.address, log_to_driver=False)
         yield cluster
