@@ -14,7 +14,7 @@ import harness
 import report
 
 SHAPE = {"context": 64, "width": 384, "layers": 8, "heads": 6}  # 14 million parameters.
-MEMORY = [("ddp", 1), ("zero1", 1), ("fsdp", 1), ("fsdp", 4)]
+MEMORY = [("ddp", 1), ("zero1", 1), ("main", 1), ("fsdp", 1), ("fsdp", 4)]
 
 
 def step(options):
@@ -48,7 +48,8 @@ def recovery(options):
 def memory(options):
     rows = []
     for strategy, times in MEMORY:
-        found = harness.launch("contenders.sharded:peaks", strategy=strategy, times=times).records
+        case = {"strategy": strategy, "times": times, "storage_path": options.storage_path}
+        found = harness.launch("contenders.sharded:peaks", **case).records
         rows.append([strategy, f"{0.4 * times:.1f}", *(f"{row['gb']:.2f}" for row in found)])
     columns = ["a fresh worker", "a resumed one", "any other process", "with result.model"]
     report.table(["peak GB", "weights", *columns], rows)
@@ -60,6 +61,7 @@ PARTS = {"step": step, "spares": spares, "recovery": recovery, "memory": memory}
 def main():
     parser = report.parser(__doc__, only=PARTS)
     parser.add_argument("--turns", type=int, default=11, help="the first is not counted")
+    parser.add_argument("--storage-path", default="runs", help="a URI; else a scratch folder")
     options = parser.parse_args()
     for name in report.chosen(PARTS, options.only):
         PARTS[name](options)

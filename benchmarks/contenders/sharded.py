@@ -170,7 +170,7 @@ def _draw(model):
         torch.nn.init.uniform_(parameter, -0.05, 0.05)
 
 
-def peaks(strategy, times):
+def peaks(strategy, times, storage_path):
     def watch():
         while True:
             for each in processes.descendants(os.getpid()):
@@ -184,7 +184,8 @@ def peaks(strategy, times):
     for epochs in (1, 2):
         highest["worker"] = 0.0
         result = rt.Trainer(
-            name="r",
+            name=harness.folder().name,
+            storage_path=storage_path,
             epochs=epochs,
             workers=4,
             strategy=strategy,

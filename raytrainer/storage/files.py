@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import mmap
 import os
 import time
 import uuid
@@ -24,7 +25,6 @@ Data = bytes | memoryview
 Stream = Callable[[], Iterable[Data]]  # It begins anew each time that it is called.
 
 CHUNK_BYTES = 8 << 20
-_LOCAL_CHUNK_BYTES = 1 << 19
 
 _SLICE_BYTES = 40 << 20  # An object store's client copies all that it has yet to send.
 _REREAD_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
@@ -112,15 +112,23 @@ class Files:
         return self.attempt(measure)
 
     def chunks(self, name: str) -> Iterator[Data]:
-        """Small where a read costs little: glibc keeps the most that each thread has held."""
-        size, most = self.size(name), _LOCAL_CHUNK_BYTES if self.local else CHUNK_BYTES
-        for start in range(0, size, most):
-            yield self.read_range(name, start, min(most, size - start))
+        size = self.size(name)
+        for start in range(0, size, CHUNK_BYTES):
+            yield self.read_range(name, start, min(CHUNK_BYTES, size - start))
 
     def sha256(self, name: str) -> str:
-        digest = hashlib.sha256()
-        for chunk in self.chunks(name):
-            digest.update(chunk)
+        # Mapped, because glibc would keep for good what each of the verifying threads has held.
+        buffer, digest = memoryview(mmap.mmap(-1, CHUNK_BYTES)), hashlib.sha256()
+
+        def read() -> int:
+            with self.fs.open_input_file(self._path(name)) as stream:
+                stream.seek(done)
+                return int(stream.readinto(buffer[: size - done]))
+
+        size, done = self.size(name), 0
+        while done < size and (length := self.attempt(read)):
+            digest.update(buffer[:length])
+            done += length
         return digest.hexdigest()
 
     def parse(self, name: str, parser: Callable[[bytes], T], limit: int) -> T:

@@ -1,6 +1,8 @@
 """Runs on a disk and on a real S3 server: their names, their claims and their format."""
 
+import hashlib
 import json
+import random
 import threading
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from safetensors.torch import load_file
 
 import raytrainer as rt
 from raytrainer.storage import lease
-from raytrainer.storage.files import Files
+from raytrainer.storage.files import CHUNK_BYTES, Files
 
 
 def test_a_run_on_s3_resumes_and_keeps_no_password(trainer, s3):
@@ -118,3 +120,14 @@ def test_a_newer_format_is_refused(trainer, tmp_path):
         rt.open_run(file.parent)
     with pytest.raises(rt.CheckpointError, match="format 99"):
         trainer(name="r").fit(kit.learner(), kit.loader())
+
+
+@pytest.mark.parametrize("where", ["local", "s3", "fsspec"])
+def test_a_checksum_covers_each_byte_once(request, tmp_path, where):
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    path = request.getfixturevalue("s3") if where == "s3" else tmp_path
+    files = Files.at(path, MemoryFileSystem() if where == "fsspec" else None)
+    for size in (0, 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 5):
+        files.write("f", data := random.Random(size).randbytes(size))
+        assert files.sha256("f") == hashlib.sha256(data).hexdigest()
