@@ -5,7 +5,7 @@ GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("te
 PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo lint test test-launch test-faults test-gpu libraries test-libraries test-cluster
-.PHONY: test-recipes test-sharding test-services oldest test-oldest chaos chaos-gpu bench
+.PHONY: test-manual test-recipes test-sharding test-services oldest test-oldest chaos chaos-gpu bench
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ test-launch: install
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
+
+test-manual: install
+	$(BIN)/python -m pytest tests/manual $(ARGS)
 
 test-recipes: install
 	$(BIN)/python -m pytest tests/recipes $(ARGS)

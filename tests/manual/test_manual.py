@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import raytrainer as rt
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
