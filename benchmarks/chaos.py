@@ -159,7 +159,7 @@ def main():
         raise
     finally:
         for child in psutil.Process().children():
-            harness._kill_tree(child.pid)
+            harness.signal_tree(child.pid, signal.SIGKILL)
     shutil.rmtree(scratch, ignore_errors=True)
     report.table(["fault", "hits"], [[kind, hits[kind]] for kind in KINDS if hits[kind]])
     print(

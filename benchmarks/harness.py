@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import pty
+import signal
 import socket
 import struct
 import subprocess
@@ -33,8 +34,46 @@ class Outcome:
     seconds: float  # From launch to exit.
 
 
-def launch(target, *, torchrun=False, terminal=False, **arguments):
-    """Call `module:function` with `arguments`, which must fit in JSON."""
+@dataclass(frozen=True)
+class Launch:
+    target: str
+    process: subprocess.Popen
+    scratch: Path
+
+    def check(self):
+        """Exit, with its output, if it has failed."""
+        if self.process.poll():
+            output = (self.scratch / "output").read_text(errors="replace")
+            sys.exit(f"{output[-20_000:]}\n{self.target} exited with {self.process.returncode}")
+
+    def freeze(self):
+        signal_tree(self.process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        signal_tree(self.process.pid, signal.SIGCONT)
+
+
+def signal_tree(pid, number):
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def launch(target, **arguments):
+    """Call `module:function` with `arguments`, which must fit in JSON, and wait for it."""
+    began = time.perf_counter()
+    with started(target, **arguments) as running:
+        running.process.wait(_PATIENCE_SECONDS)
+        seconds = time.perf_counter() - began
+        running.check()
+        return Outcome(records(running.scratch), seconds)
+
+
+@contextlib.contextmanager
+def started(target, *, torchrun=False, terminal=False, path=None, **arguments):
+    """Leaving kills it, unless it has ended. `path` comes first among its imports."""
     print(f"{time.strftime('%X')} {target}", file=sys.stderr, flush=True)
     command = [*(_torchrun() if torchrun else [sys.executable]), "-m", "harness"]
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as name:
@@ -42,23 +81,20 @@ def launch(target, *, torchrun=False, terminal=False, **arguments):
         # With this file Ray does not ask cloud metadata addresses where it runs.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}")
         with open(scratch / "output", "wb") as log, _streams(log, terminal) as streams:
-            began = time.perf_counter()
             process = subprocess.Popen(
                 [*command, target, json.dumps(arguments)],
                 cwd=scratch,
-                env=_environment(name),
+                env=_environment(name, path=path),
                 **streams,
             )
+            running = Launch(target, process, scratch)
             try:
-                process.wait(_PATIENCE_SECONDS)
-                seconds = time.perf_counter() - began
-            except BaseException:
-                _kill_tree(process.pid)
-                raise
-        if process.returncode:
-            output = (scratch / "output").read_text(errors="replace")
-            sys.exit(f"{output[-20_000:]}\n{target} exited with {process.returncode}")
-        return Outcome(records(scratch), seconds)
+                yield running
+            finally:
+                if process.poll() is None:
+                    running.freeze()  # So that none starts another.
+                    signal_tree(process.pid, signal.SIGKILL)
+                    process.wait()
 
 
 def folder():
@@ -96,10 +132,11 @@ def _torchrun():
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
-def _environment(scratch, gpus=False):
+def _environment(scratch, gpus=False, path=None):
     """Nothing of the user's own Ray, MLflow or home folder may be found or touched."""
     theirs = ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAYTRAINER_SHARED_MEMORY")
-    paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
+    theirs += ("PYTHONDONTWRITEBYTECODE",)
+    paths = [path and str(path), str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]
     return {
         **{name: value for name, value in os.environ.items() if name not in theirs},
         **dict.fromkeys((_FOLDER, "HOME", "TMPDIR", "RAY_TMPDIR"), scratch),
@@ -135,14 +172,6 @@ def _streams(log, terminal):
         os.close(theirs)
         reader.join(5)
         os.close(ours)
-
-
-def _kill_tree(pid):
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The benchmarks' command lines and tables."""
 
 import argparse
+import math
 from statistics import median
 
 
@@ -45,8 +46,20 @@ def ratio(values, others):
     return f"{median(values) / median(others):.2f}x" if values and others else ""
 
 
+def paired(values, others):
+    """The median of their ratios, with its 95% interval. Of fewer than nine, that is the range."""
+    ratios = sorted(value / other for value, other in zip(values, others, strict=True))
+    count, outside = len(ratios), 0
+    while 2 * sum(math.comb(count, k) for k in range(outside + 2)) <= 0.05 * 2**count:
+        outside += 1
+    return f"{median(ratios):.2f}x ({ratios[outside]:.2f} to {ratios[-1 - outside]:.2f})"
+
+
 def against_ours(what, seconds):
     """A table of each contender's times, and raytrainer's as a share of them."""
     ours = seconds.get("raytrainer")
-    rows = [[name, spread(times), ratio(ours, times)] for name, times in seconds.items()]
+    rows = [
+        [name, spread(times), paired(ours, times) if ours else ""]
+        for name, times in seconds.items()
+    ]
     table(["contender", f"{what}, s", "raytrainer's time over it"], rows)

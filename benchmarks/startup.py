@@ -7,10 +7,10 @@ NAMES = ("raytrainer", "ray-train", "lightning", "ddp")
 
 
 def main():
-    options = report.parser(__doc__, only=NAMES, repeats=3).parse_args()
+    options = report.parser(__doc__, only=NAMES, repeats=6).parse_args()
     seconds = {name: [] for name in report.chosen(NAMES, options.only)}
     for name in report.in_turn(list(seconds), options.repeats):
-        outcome = contenders.launch([{"contender": name, "workload": "mlp", "steps": 1}])
+        outcome = contenders.launch({"contender": name, "workload": "mlp", "steps": 1})
         assert outcome.records, f"{name} took no step"
         seconds[name].append(outcome.seconds)
     report.against_ours("launch to exit", seconds)

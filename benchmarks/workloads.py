@@ -1,15 +1,19 @@
 """What every contender trains, and the one stopwatch that times them all."""
 
+import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 import harness
 import models
 import probes
 import samples
+import timeline
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
+
+_LR = 3e-4
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload(partial(models.mlp, 64, 128, 10), lambda n, _: samples.vectors(n, 64), 64),
-    "fashion": Workload(partial(models.mlp, 784, 512, 512, 10), samples.fashion, 128),
+    "mlp": Workload(partial(models.mlp, 48, 160, 10), lambda n, _: samples.vectors(n, 48), 64),
+    "fashion": Workload(partial(models.mlp, 784, 448, 448, 10), samples.fashion, 128),
     "cnn": Workload(models.cnn, samples.fashion, 64),
     "transformer": Workload(
         partial(models.Transformer, context=64, width=128, layers=2, heads=4),
@@ -32,31 +36,42 @@ WORKLOADS = {
 
 
 def adamw(model, **options):
-    return torch.optim.AdamW(model.parameters(), **{"lr": 3e-4, **options})
+    return torch.optim.AdamW(model.parameters(), **{"lr": _LR, **options})
 
 
 @dataclass(frozen=True)
 class Run:
-    """One training. An epoch has `steps` steps, so the timed stretch holds one epoch's end."""
+    """One training. An epoch has `steps` steps. It lasts for one, unless it is `endless`."""
 
     contender: str
     workload: str
     steps: int
-    warmup: int = 0
     data: str = ""
-    number: int = 0
+    endless: bool = False
+    decay_groups: bool = False
 
     @property
     def total(self):
-        return self.warmup + self.steps
+        return timeline.STEPS if self.endless else self.steps
+
+    def baseline_mb(self):
+        """Taking it costs time, which a run that is timed from launch to exit must not lose."""
+        return probes.baseline_mb() if self.endless else None
 
     def model(self):
-        probes.baseline_mb()
+        self.baseline_mb()
         torch.manual_seed(0)
         return WORKLOADS[self.workload].model()
 
+    def optimizer(self, model):
+        if not self.decay_groups:
+            return adamw(model)
+        matrices = [each for each in model.parameters() if each.ndim > 1]
+        others = [each for each in model.parameters() if each.ndim <= 1]
+        return torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0}], _LR)
+
     def dataset(self, batches):
-        probes.baseline_mb()
+        self.baseline_mb()
         workload = WORKLOADS[self.workload]
         return workload.dataset(batches * workload.batch_size, self.data)
 
@@ -70,17 +85,19 @@ class Run:
 class Stopwatch:
     """Each worker makes one just before its first step, and ticks it after every update."""
 
-    def __init__(self, run, model):
-        self._run, self._model = run, model
-        probes.reset_peak()
-        self._clock = probes.Clock(run.warmup, run.total)
+    def __init__(self, run, model, rank):
+        self._run, self._model, self._step = run, model, 0
+        self._ends = None
+        if run.endless:
+            probes.reset_peak()
+            self._ends = None if rank else timeline.create(harness.folder())
 
     def tick(self):
-        run, clock = self._run, self._clock
-        clock.tick()
-        if clock.step == run.steps:  # Before the epoch's end, where some contenders save.
-            self._memory = {"peak_mb": probes.peak_mb(), "baseline_mb": probes.baseline_mb()}
-        if clock.step == run.total:
+        if self._ends is not None:
+            self._ends[self._step] = time.monotonic()
+        self._step += 1
+        if self._step == self._run.steps:  # Before the epoch's end, where some contenders save.
+            memory = {"peak_mb": probes.peak_mb(), "baseline_mb": self._run.baseline_mb()}
             with torch.no_grad():
-                loss = models.loss_of(self._model, run.dataset(4).tensors).item()
-            harness.record(**asdict(run), **self._memory, ms=clock.step_seconds * 1e3, loss=loss)
+                loss = models.loss_of(self._model, self._run.dataset(4).tensors).item()
+            harness.record(**memory, loss=loss)

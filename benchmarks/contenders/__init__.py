@@ -7,22 +7,35 @@ MODULES = {
     "floor": "by_hand",
     "raytrainer": "with_raytrainer",
     "raytrainer-tcp": "with_raytrainer",
+    "raytrainer-zero1": "with_raytrainer",
+    "raytrainer-deterministic": "with_raytrainer",
     "raytrainer-panel": "with_raytrainer",
     "accelerate": "with_accelerate",
     "lightning": "with_lightning",
     "ray-train": "with_ray_train",
-    "plain": "in_process",
-    "raytrainer-local": "in_process",
+    "plain": "by_hand",
+    "raytrainer-local": "with_raytrainer",
 }
 
 
-def launch(runs):
-    """Carry out `runs` in turn. Each is the fields of a `Run`, and all are of one module."""
-    names = [run["contender"] for run in runs]
-    module = MODULES[names[0]]
-    return harness.launch(
-        f"contenders.{module}:train",
-        torchrun=module in ("by_hand", "with_accelerate", "with_lightning"),
-        terminal="raytrainer-panel" in names,
-        runs=runs,
-    )
+ALONE = ("plain", "raytrainer-local")  # One process.
+_UNDER_TORCHRUN = ("ddp", "floor", "accelerate", "lightning")
+
+
+def launch(run):
+    """Carry out `run`, the fields of a `Run`."""
+    return harness.launch(**_how(run))
+
+
+def started(run, path=None):
+    return harness.started(**_how(run), path=path)
+
+
+def _how(run):
+    name = run["contender"]
+    return {
+        "target": f"contenders.{MODULES[name]}:train",
+        "torchrun": name in _UNDER_TORCHRUN,
+        "terminal": name == "raytrainer-panel",
+        "run": run,
+    }

@@ -2,17 +2,15 @@
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch.utils.data import DataLoader
-from workloads import Run, adamw
+from workloads import Run
 
 from contenders.by_hand import TUNED_DDP, loop
 
 
-def train(runs):
+def train(run):
     handlers = [DistributedDataParallelKwargs(**TUNED_DDP)]
     accelerator = Accelerator(cpu=True, kwargs_handlers=handlers)
-    for run in runs:
-        _fit(accelerator, Run(**run))
-        accelerator.free_memory()
+    _fit(accelerator, Run(**run))
     accelerator.end_training()
 
 
@@ -21,4 +19,8 @@ def _fit(accelerator, run):
     # `prepare` deals whole batches out to the workers, so each is one worker's share of a step.
     whole = run.loader()
     loader = DataLoader(whole.dataset, whole.batch_size // accelerator.num_processes)
-    loop(run, *accelerator.prepare(model, adamw(model), loader), backward=accelerator.backward)
+    loop(
+        run,
+        *accelerator.prepare(model, run.optimizer(model), loader),
+        backward=accelerator.backward,
+    )

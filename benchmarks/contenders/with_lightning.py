@@ -6,7 +6,7 @@ import torch.distributed as dist
 from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.strategies import DDPStrategy
 from models import loss_of
-from workloads import Run, Stopwatch, adamw
+from workloads import Run, Stopwatch
 
 from contenders.by_hand import TUNED_DDP
 
@@ -36,10 +36,9 @@ class Module(lightning.LightningModule):
         self._watch.tick()
 
 
-def train(runs):
+def train(run):
     dist.init_process_group("gloo")
-    for run in runs:
-        _fit(Run(**run))
+    _fit(Run(**run))
     dist.destroy_process_group()
 
 
@@ -57,4 +56,6 @@ def _fit(run):
         **QUIET,
     )
     loader = run.loader(dist.get_rank(), dist.get_world_size())
-    trainer.fit(Module(model, adamw, lambda: Stopwatch(run, model)), loader)
+    trainer.fit(
+        Module(model, run.optimizer, lambda: Stopwatch(run, model, dist.get_rank())), loader
+    )

@@ -27,14 +27,13 @@ def trainer(on_worker, config, **run_options):
     )
 
 
-def train(runs):
+def train(run):
     with harness.local_ray():
-        trainer(_on_worker, {"runs": runs}).fit()
+        trainer(_on_worker, {"run": run}).fit()
 
 
 def _on_worker(config):
-    for run in config["runs"]:
-        in_group(Run(**run))
+    in_group(Run(**config["run"]))
 
 
 def sweep(run, rates):

@@ -5,7 +5,7 @@ import os
 
 import harness
 from models import loss_of
-from workloads import Run, Stopwatch, adamw
+from workloads import WORKLOADS, Run, Stopwatch, adamw
 
 import raytrainer as rt
 
@@ -15,7 +15,7 @@ class Timed(rt.Callback):
         self._run = run
 
     def on_start(self, context):
-        self._stopwatch = Stopwatch(self._run, context.model)
+        self._stopwatch = Stopwatch(self._run, context.model, context.rank)
 
     def on_step_end(self, context):
         self._stopwatch.tick()
@@ -42,23 +42,22 @@ def warm_workers():
             pool.close()
 
 
-def fit(run, workers):
+_SETTINGS = {
+    "raytrainer-zero1": {"strategy": "zero1"},
+    "raytrainer-deterministic": {"deterministic": True},
+    "raytrainer-panel": {"progress": "auto"},
+    "raytrainer-local": {"workers": 0},
+}
+
+
+def train(run):
+    run = Run(**run)
     os.environ["RAYTRAINER_SHARED_MEMORY"] = "0" if run.contender == "raytrainer-tcp" else "1"
-    trainer = rt.Trainer(
-        max_steps=run.total,
-        workers=workers,
-        threads=1,
-        progress="auto" if run.contender == "raytrainer-panel" else "plain",
-        callbacks=[Timed(run)],
-    )
-    trainer.fit(learner(run.model), run.loader)
-
-
-def train(runs):
-    # A lone run starts its own Ray and workers, as a user's script does.
-    with warm_workers() if len(runs) > 1 else contextlib.nullcontext():
-        for run in runs:
-            fit(Run(**run), harness.WORKERS)
+    settings = {"workers": harness.WORKERS, "progress": "plain"} | _SETTINGS.get(run.contender, {})
+    trainer = rt.Trainer(max_steps=run.total, threads=1, callbacks=[Timed(run)], **settings)
+    # The pieces that the default gives two workers.
+    piece = WORKLOADS[run.workload].batch_size // 2 if "deterministic" in settings else None
+    trainer.fit(learner(run.model, optimizer=run.optimizer, micro_batch_size=piece), run.loader)
 
 
 def sweep(run, rates):
