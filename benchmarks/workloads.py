@@ -96,7 +96,7 @@ class Stopwatch:
         if self._ends is not None:
             self._ends[self._step] = time.monotonic()
         self._step += 1
-        if self._step == self._run.steps:  # Before the epoch's end, where some contenders save.
+        if self._step == self._run.steps:
             memory = {"peak_mb": probes.peak_mb(), "baseline_mb": self._run.baseline_mb()}
             with torch.no_grad():
                 loss = models.loss_of(self._model, self._run.dataset(4).tensors).item()

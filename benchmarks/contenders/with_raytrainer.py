@@ -10,15 +10,18 @@ from workloads import WORKLOADS, Run, Stopwatch, adamw
 import raytrainer as rt
 
 
-class Timed(rt.Callback):
+class TimedStep:
+    """A step that begins shows that the last has ended. So it needs no callback, like the peers."""
+
     def __init__(self, run):
-        self._run = run
+        self._run, self._stopwatch = run, None
 
-    def on_start(self, context):
-        self._stopwatch = Stopwatch(self._run, context.model, context.rank)
-
-    def on_step_end(self, context):
-        self._stopwatch.tick()
+    def __call__(self, model, batch):
+        if self._stopwatch is None:
+            self._stopwatch = Stopwatch(self._run, model, rt.context().rank)
+        else:
+            self._stopwatch.tick()
+        return loss_of(model, batch)
 
 
 def learner(model, **options):
@@ -54,10 +57,11 @@ def train(run):
     run = Run(**run)
     os.environ["RAYTRAINER_SHARED_MEMORY"] = "0" if run.contender == "raytrainer-tcp" else "1"
     settings = {"workers": harness.WORKERS, "progress": "plain"} | _SETTINGS.get(run.contender, {})
-    trainer = rt.Trainer(max_steps=run.total, threads=1, callbacks=[Timed(run)], **settings)
     # The pieces that the default gives two workers.
     piece = WORKLOADS[run.workload].batch_size // 2 if "deterministic" in settings else None
-    trainer.fit(learner(run.model, optimizer=run.optimizer, micro_batch_size=piece), run.loader)
+    own = learner(run.model, step=TimedStep(run), optimizer=run.optimizer, micro_batch_size=piece)
+    result = rt.Trainer(max_steps=run.total, threads=1, **settings).fit(own, run.loader)
+    harness.record(steps=result.steps)
 
 
 def sweep(run, rates):

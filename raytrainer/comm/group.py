@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from raytrainer.comm import default_group
+from raytrainer.comm.packing import packs, unpack
 from raytrainer.devices.kinds import kind_of
 
 T = TypeVar("T")
 Wait = Callable[[], None]
+Add = Callable[[list[torch.Tensor]], object]
 
 BUCKET_BYTES = 25 << 20
 
@@ -39,8 +40,19 @@ class Group:
         """Zeros, in the memory that `all_reduce` is quickest with."""
         return torch.zeros(numel, dtype=dtype, device=device)
 
+    def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
+        """Zeros on the host that all workers can see. `None`, for all, if there are none such."""
+        return None
+
+    def fold(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+        """Their sum, in new memory. `add` gets a slice of each, and sums those into the first.
+
+        A term is a rank, and what this worker got from the same call of `shared_buffer`.
+        """
+        raise NotImplementedError
+
     def release(self, buffer: torch.Tensor) -> None:
-        """Let go of what `buffer` returned."""
+        """Let go of what `buffer` or `shared_buffer` returned."""
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Wait:
         return lambda: None
@@ -51,12 +63,15 @@ class Group:
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         """Overwrite `tensor` with that of `source`."""
 
+    def exchange(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Overwrite the tensors that are `held` by each rank with that rank's."""
+
     def sum_all(self, tensors: Sequence[torch.Tensor]) -> None:
         """Many, with the small ones packed together."""
-        for pack in _packs(tensors):
+        for pack in packs(tensors, BUCKET_BYTES):
             flat = torch.cat([tensor.reshape(-1) for tensor in pack])
             self.all_reduce(flat)
-            _unpack(flat, pack)
+            unpack(flat, pack)
 
     def all_gather(self, flat: torch.Tensor) -> None:
         """It has an equal run for each worker, and this worker's is filled."""
@@ -72,6 +87,10 @@ class Group:
     def gather(self, value: T) -> list[T]:
         """Every worker's small value, on every worker."""
         return [value]
+
+    def poll(self, value: T) -> list[T]:
+        """As `gather`, but quick enough for every step. It sets memory aside when first used."""
+        return self.gather(value)
 
     def tell(self, value: T | None, source: int = 0) -> T:
         """The small value of `source`, on every worker."""
@@ -99,32 +118,3 @@ class Group:
 
     def close(self) -> None:
         """Let go of its connections, without waiting for anybody."""
-
-
-def broadcast_all(group: Group, tensors: Sequence[torch.Tensor], source: int) -> None:
-    """Broadcast many tensors, packing the small ones together."""
-    if group.size == 1:
-        return
-    for pack in _packs(tensors):
-        flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
-        group.broadcast(flat, source)
-        if len(pack) > 1 and group.rank != source:
-            _unpack(flat, pack)
-
-
-def _packs(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    packs: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
-    room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
-    for tensor in tensors:
-        kind = tensor.dtype, tensor.device
-        if not packs[kind] or tensor.nbytes > room[kind]:
-            packs[kind].append([])
-            room[kind] = BUCKET_BYTES
-        packs[kind][-1].append(tensor)
-        room[kind] -= tensor.nbytes
-    return [pack for found in packs.values() for pack in found]
-
-
-def _unpack(flat: torch.Tensor, pack: list[torch.Tensor]) -> None:
-    parts = flat.split([tensor.numel() for tensor in pack])
-    torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])

@@ -17,13 +17,15 @@ import struct
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from raytrainer.comm.errors import GroupBrokenError
+from raytrainer.comm.group import Add
+from raytrainer.comm.hatch import TRAY_BYTES, Hatch
 from raytrainer.data.cutting import even_run
 from raytrainer.machine import usable_cores
 
@@ -32,7 +34,6 @@ Gather = Callable[[Any], list[Any]]
 _SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's whole sum.
 _POLL_MS = 50
 _ALIGN = 64
-_TRAY_BYTES = 2 << 20
 _SMALL_BYTES = 1 << 18  # Up to this much of all workers together, a barrier costs more than a sum.
 
 
@@ -47,40 +48,6 @@ class _Segment:
         blocks = -(-self.own.numel() // _ALIGN)
         low, high = even_run(blocks, len(buffers), place)
         self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
-
-
-class Hatch:
-    """Passes tensors of any size, a trayful at a time. Each worker has two trays, used in turn.
-
-    So one barrier for each is enough: nobody fills a tray again before all have passed the next.
-    """
-
-    def __init__(self, segment: _Segment, place: int, meet: Callable[[], None]) -> None:
-        self._trays = list(zip(*(each.chunk(2) for each in segment.buffers), strict=True))
-        self._place, self._meet = place, meet
-
-    def all_gather(self, runs: torch.Tensor) -> None:
-        """A row for each worker."""
-        for part in runs.split(_TRAY_BYTES // runs.itemsize, 1):
-            trays = self._show(part[self._place])
-            for place, tray in enumerate(trays):
-                if place != self._place:
-                    part[place].copy_(tray)
-
-    def reduce_scatter(self, total: torch.Tensor, runs: torch.Tensor) -> None:
-        width = _TRAY_BYTES // runs.itemsize // len(runs)
-        for into, part in zip(total.split(width), runs.split(width, 1), strict=True):
-            first, second, *others = (tray[self._place] for tray in self._show(part))
-            torch.add(first, second, out=into)
-            for other in others:
-                into.add_(other)
-
-    def _show(self, own: torch.Tensor) -> list[torch.Tensor]:
-        self._trays.reverse()
-        trays = [tray[: own.nbytes].view(own.dtype).view(own.shape) for tray in self._trays[0]]
-        trays[self._place].copy_(own)
-        self._meet()
-        return trays
 
 
 class Host:
@@ -163,14 +130,22 @@ class Host:
         else:
             self._sum_by_slice(segment, between)
 
+    def fold(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+        segments = [(place, self._segments[tensor.data_ptr()]) for place, tensor in terms]
+        self._meet()
+        add([segment.slices[place] for place, segment in segments])
+        self._meet()
+        place, first = segments[0]
+        total = first.buffers[place].clone()
+        self._meet()
+        return total
+
     def hatch(self, gather: Gather) -> Hatch | None:
         """`None`, for all, if memory is short or some are on another machine."""
-        own = (
-            self.allocate(2 * _TRAY_BYTES, torch.uint8, gather) if len(self.leaders) == 1 else None
-        )
-        return (
-            own if own is None else Hatch(self._segments[own.data_ptr()], self._place, self._meet)
-        )
+        own = self.allocate(2 * TRAY_BYTES, torch.uint8, gather) if len(self.leaders) == 1 else None
+        if own is None:
+            return None
+        return Hatch(self._segments[own.data_ptr()].buffers, self._place, self._meet)
 
     def close(self) -> None:
         for peer in self._peers.values():

@@ -6,8 +6,9 @@ import atexit
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -19,9 +20,11 @@ import torch.distributed as dist
 from raytrainer.checkpoint import codec
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import Group, Wait
+from raytrainer.comm.group import BUCKET_BYTES, Add, Group, Wait
+from raytrainer.comm.hatch import Hatch
 from raytrainer.comm.nccl import Nccl
-from raytrainer.comm.shared_memory import Hatch, Host
+from raytrainer.comm.packing import packs, unpack
+from raytrainer.comm.shared_memory import Host
 from raytrainer.devices.kinds import kind_of
 from raytrainer.machine import address_of
 from raytrainer.record.system import Activity
@@ -132,6 +135,15 @@ class TorchGroup(Group):
         shared = host.allocate(numel, dtype, self.gather) if host else None
         return super().buffer(numel, dtype, device) if shared is None else shared
 
+    def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
+        host = self._host
+        return host.allocate(numel, dtype, self.gather) if host and len(host.leaders) == 1 else None
+
+    def fold(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+        assert self._host is not None
+        with self._exchanging():
+            return self._host.fold(terms, add)
+
     def release(self, buffer: torch.Tensor) -> None:
         if self._host is not None:
             self._host.release(buffer)
@@ -145,8 +157,7 @@ class TorchGroup(Group):
         def between_hosts(total: torch.Tensor) -> None:
             self._start_sum(self._leaders, total)()
 
-        self.check()
-        with self._activity("exchanging"):
+        with self._exchanging():
             host.all_reduce(tensor, between_hosts)
         return lambda: None
 
@@ -158,12 +169,25 @@ class TorchGroup(Group):
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
 
+    def exchange(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        tensors = [each for own in held.values() for each in own]
+        if tensors and all(type(t) is torch.Tensor and t.is_cpu for t in tensors) and self._hatch:
+            with self._exchanging(), torch.no_grad():
+                self._hatch.exchange(held)
+            return
+        for source, own in sorted(held.items()):
+            for pack in packs(own, BUCKET_BYTES):
+                flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
+                self.broadcast(flat, source)
+                if len(pack) > 1 and self.rank != source:
+                    unpack(flat, pack)
+
     def all_gather(self, flat: torch.Tensor) -> None:
         runs = flat.view(self.size, -1)
         if self._on_nccl(flat):
             self._start(self._backend(flat), "_allgather_base", flat, runs[self.rank])()
         elif flat.is_cpu and self._hatch:
-            with self._activity("exchanging"):
+            with self._exchanging():
                 self._hatch.all_gather(runs)
         else:  # Gloo's own would gather into a second buffer.
             raw = runs.view(torch.uint8)
@@ -176,7 +200,7 @@ class TorchGroup(Group):
         if self._on_nccl(flat):
             self._start(self._backend(flat), "_reduce_scatter_base", total, flat)()
         elif flat.is_cpu and self._hatch:
-            with self._activity("exchanging"):
+            with self._exchanging():
                 self._hatch.reduce_scatter(total, flat.view(self.size, -1))
         else:  # Gloo's own would sum all of it on every worker.
             theirs = torch.empty_like(own := flat.cpu())
@@ -200,6 +224,13 @@ class TorchGroup(Group):
         if longest <= _INLINE_BYTES:
             return [pickle.loads(head[8:]) for head in heads]
         return [pickle.loads(body) for body in self._gather_bytes(data, longest)]
+
+    def poll(self, value: T) -> list[T]:
+        if self._hatch:
+            with self._exchanging():
+                if told := self._hatch.gather_bytes(pickle.dumps(value)):
+                    return [pickle.loads(data) for data in told]
+        return self.gather(value)
 
     def tell(self, value: T | None, source: int = 0) -> T:
         data = bytearray(pickle.dumps(value) if self.rank == source else b"")
@@ -273,6 +304,10 @@ class TorchGroup(Group):
     def _hatch(self) -> Hatch | None:
         """All first ask for it in the same collective."""
         return self._host.hatch(self.gather) if self._host else None
+
+    def _exchanging(self) -> AbstractContextManager[None]:
+        self.check()
+        return self._activity("exchanging")
 
     def _part(self, name: str, rank: int, size: int) -> Group:
         if size == 1:

@@ -42,14 +42,18 @@ class Bucket:
     dtype: torch.dtype
     numel: int = 0
     offsets: dict[int, int] = field(default_factory=dict)  # By the parameter's index.
+    _forms: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
 
-    def views(self, flat: torch.Tensor, parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
+    def add(self, index: int, parameter: nn.Parameter) -> None:
+        form = torch.empty_like(parameter, device="meta")
+        self._forms.append((form.shape, form.stride(), self.numel))
+        self.offsets[index] = self.numel
+        self.numel += -(-parameter.numel() // _ALIGN) * _ALIGN
+
+    def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """With each parameter's own strides, which fused optimizers insist on."""
-        views = []
-        for index, offset in self.offsets.items():
-            form = torch.empty_like(parameters[index], device="meta")
-            views.append(flat[offset : offset + form.numel()].as_strided(form.shape, form.stride()))
-        return views
+        start = flat.storage_offset()
+        return [flat.as_strided(shape, strides, start + at) for shape, strides, at in self._forms]
 
 
 def lay_out(
@@ -66,8 +70,7 @@ def lay_out(
         if id(parameter) in sparse or not parameter.numel():
             continue
         bucket = filling.setdefault(parameter.dtype, Bucket(parameter.dtype))
-        bucket.offsets[index] = bucket.numel
-        bucket.numel += -(-parameter.numel() // _ALIGN) * _ALIGN
+        bucket.add(index, parameter)
         limit = limits[min(len(full), len(limits) - 1)] if limits else math.inf
         if bucket.numel * parameter.element_size() >= limit:
             full.append(filling.pop(parameter.dtype))

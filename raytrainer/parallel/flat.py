@@ -52,7 +52,7 @@ class FlatSums(Sums):
         self._ballots = BallotBox(region, group.rank, len(parameters))
         pairs = list(zip(self._buckets, self._flats, strict=True))
         self._bodies = [flat[: bucket.numel] for bucket, flat in pairs]
-        self._views = [bucket.views(flat, parameters) for bucket, flat in pairs]
+        self._views = [bucket.views(flat) for bucket, flat in pairs]
         self._early = min(len(early), len(self._buckets) - rides)
         self._bytes = sum(body.nbytes for body in self._bodies)
         self._hooks = [

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from raytrainer.comm.group import broadcast_all
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import Peers, optimized
 
@@ -51,5 +50,4 @@ class Owned(Parallelism):
         super()._apply(peers)
         for parameter, gradient in updated:
             parameter.grad = gradient
-        for owner, tensors in sorted(by_owner.items()):
-            broadcast_all(self.group, tensors, owner)
+        self.group.exchange(by_owner)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer.comm.group import Group, broadcast_all
+from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import fingerprint
 from raytrainer.devices.kinds import kind_of
@@ -297,7 +297,7 @@ class Parallelism:
             first = 0 if self._deterministic else first
             if vote.flags & reshaped:
                 buffers.reshape(self.group.tell(buffers.shapes(), first))
-            broadcast_all(self.group, buffers.tensors(), first)
+            self.group.exchange({first: buffers.tensors()})
 
     def _weight_in_sums(self, vote: Vote) -> float:
         return vote.weight
@@ -310,9 +310,7 @@ def take_first_model(group: Group, sharding: Sharding) -> None:
     """Give every worker the weights of worker 0. Split ones had them before they were split."""
     model = sharding.model
     tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]
-    broadcast_all(
-        group, [tensor.detach() for tensor in tensors if tensor.layout == torch.strided], 0
-    )
+    group.exchange({0: [each.detach() for each in tensors if each.layout == torch.strided]})
     group.confirm()
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group, broadcast_all
+from raytrainer.comm.group import Group
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _COLUMNS = 1021
@@ -58,7 +58,7 @@ def make_alike(group: Group, tensors: Sequence[torch.Tensor]) -> None:
     """Give every worker those of worker 0. Built from one seed, they nearly always have them."""
     own = checksums(tensors)
     if group.size > 1 and len(set(group.gather(hash(tuple(own))))) > 1:
-        broadcast_all(group, [tensor.detach() for tensor in tensors], 0)
+        group.exchange({0: [tensor.detach() for tensor in tensors]})
         group.confirm()
 
 

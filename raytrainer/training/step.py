@@ -85,7 +85,7 @@ class Stepper:
         outcomes, logged = (), ()
         if vote.flags & flags.LOGGED:
             own = self.hooks.outcome, self.pieces.work.logged_sums()
-            outcomes, logged = zip(*self.parallel.group.gather(own), strict=True)
+            outcomes, logged = zip(*self.parallel.group.poll(own), strict=True)
         self.hooks.settle(outcomes)
         return logged
 
