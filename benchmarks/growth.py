@@ -41,13 +41,14 @@ def fit(storage, learner=None, valid=False, **settings):
 
 def tensors(storage, sizes):
     import torch
-    from contenders.with_raytrainer import warm_workers
+
+    import raytrainer as rt
 
     def seconds(count):
         model = {"model": lambda: torch.nn.ParameterList(torch.ones(4) for _ in range(count))}
         return fit(storage, model, workers=2, strategy="zero1", max_steps=3)[1] / count
 
-    with warm_workers():
+    with rt.keep_workers():
         return [seconds(count) for count in (10, *sizes)][1:]
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         KeepLast as KeepLast,
     )
     from raytrainer.checkpoint.store import StoredCheckpoint as StoredCheckpoint
+    from raytrainer.cluster.keeping import keep_workers as keep_workers
     from raytrainer.control.early_stopping import EarlyStopping as EarlyStopping
     from raytrainer.control.every import Every as Every
     from raytrainer.control.interrupter import Interrupter as Interrupter
@@ -62,6 +63,7 @@ _MODULES = {
     "checking.report": ("Report",),
     "checkpoint.retention": ("Checkpoints", "KeepBest", "KeepLast"),
     "checkpoint.store": ("StoredCheckpoint",),
+    "cluster.keeping": ("keep_workers",),
     "control.early_stopping": ("EarlyStopping",),
     "control.every": ("Every",),
     "control.interrupter": ("Interrupter",),

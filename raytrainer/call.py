@@ -8,15 +8,14 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
-from raytrainer.cluster import shape
+from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
@@ -44,17 +43,20 @@ from raytrainer.ui.choose import make_display
 from raytrainer.ui.display import say
 from raytrainer.worker.job import Finished, Job
 
-_MODEL_UPLOAD_SECONDS = 600.0
+if TYPE_CHECKING:
+    from raytrainer.cluster.pool import Pool
 
-# A `Pool` whose warm workers the calls in this context borrow, instead of starting their own.
-warm_pool: ContextVar[Any] = ContextVar("warm_pool", default=None)
+_MODEL_UPLOAD_SECONDS = 600.0
 
 
 class Call:
-    """While it is entered, signals are held back; leaving raises the one that came."""
+    """While it is entered, signals are held back; leaving raises the one that came.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    A sweep's trial brings the `pool` that Tune has reserved for it.
+    """
+
+    def __init__(self, settings: Settings, pool: Pool | None = None) -> None:
+        self._settings, self._pool = settings, pool
         self._signals = Signals()
         self._stack = contextlib.ExitStack()
         self._joined: Joined | None = None
@@ -156,22 +158,22 @@ class Call:
             return session.conduct(backend, job)
 
     def _backend(self, stack: contextlib.ExitStack) -> Backend:
-        settings, pool = self._settings, warm_pool.get()
+        settings, pool = self._settings, self._pool
         workers, device = settings.workers, str(settings.device)
         gpus = torch.cuda.device_count() if device != "cpu" else 0
         if workers is None and pool is None:
-            here = device not in ("auto", "cpu", "cuda") or (
-                gpus <= 1 and not runtime.cluster_is_running()
-            )
+            here = device not in ("auto", "cpu", "cuda") or (gpus <= 1 and not keeping.on_cluster())
             workers = 0 if here else None
         if workers == 0:
             return Local(settings.device, self._threads, settings.deterministic)
         stack.callback(self._signals.arm)  # Leaving Ray changes the handlers, as joining it does.
         cpus = max(min(usable_cores(), 4), shape.cpus_needed(workers or max(gpus, 1)))
-        ray = stack.enter_context(runtime.Runtime(cpus))
-        from raytrainer.cluster.backend import OnRay  # Ray is imported while our own starts.
+        keeper = stack.enter_context(keeping.borrowed())
+        ray = keeper.ray(cpus) if keeper else stack.enter_context(runtime.Runtime(cpus))
+        from raytrainer.cluster.backend import OnRay, Request  # Imports Ray, while ours starts.
 
-        return OnRay(ray, workers, device, self._threads, settings.recovery, pool)
+        request = Request(workers, device, self._threads, cpus)
+        return OnRay(ray, request, settings.recovery, pool or keeper)
 
 
 def _make_way(if_exists: str, storage: Files, name: str, job: Job) -> None:

@@ -55,22 +55,18 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def warm_workers(cluster):
-    from raytrainer.cluster.pool import Pool
-    from raytrainer.cluster.shape import Shape
+    import raytrainer as rt
 
-    pool = Pool(Shape(4, 4, {"CPU": 1.0}, threads=1))
-    yield pool
-    pool.close()
+    with rt.keep_workers():
+        yield
 
 
 @pytest.fixture
 def pool(warm_workers):
-    """Within the test, `fit` borrows warm workers, as a sweep's trials do."""
-    from raytrainer.call import warm_pool
+    """The kept workers. There are four, so that no test waits for more to start."""
+    import kit
 
-    token = warm_pool.set(warm_workers)
-    yield warm_workers
-    warm_pool.reset(token)
+    return kit.kept_pool(4, "cpu")
 
 
 @pytest.fixture
@@ -82,6 +78,7 @@ def trainer(request, tmp_path):
         quiet = {"workers": 0, "device": "cpu", "loggers": [], "progress": "none"}
         if settings.get("workers"):
             request.getfixturevalue("pool")
+            quiet["threads"] = 1
         return rt.Trainer(**{"storage_path": tmp_path / "runs", **quiet, **settings})
 
     return build

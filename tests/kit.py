@@ -218,3 +218,16 @@ def stored_bytes(folder):
 def cli(*arguments, **options):
     command = [sys.executable, "-m", "raytrainer", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def kept_pool(workers, device):
+    """The actors inside `keep_workers`, once there is room for so many workers."""
+    import ray
+
+    from raytrainer.cluster import keeping, nodes
+
+    runtime = keeping.current.ray(workers)
+    runtime.connect()
+    pool = keeping.current.pool(nodes.resolve(workers, device, runtime.own))
+    ray.get([slot.group.ready() for slot in pool.slots])
+    return pool

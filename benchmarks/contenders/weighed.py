@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from contenders.with_raytrainer import learner, warm_workers
+from contenders.with_raytrainer import learner
 
 CONTEXT = 256
 TRANSFORMER = partial(models.Transformer, context=CONTEXT, width=256, layers=8, heads=4)
@@ -78,7 +78,7 @@ def long_run(steps):
 
 
 def strategies():
-    with warm_workers():
+    with rt.keep_workers():
         for strategy in ("ddp", "zero1"):
             trainer = rt.Trainer(
                 workers=2, strategy=strategy, callbacks=[Weighing(strategy)], **BARE

@@ -1,6 +1,5 @@
 """raytrainer with its defaults on: MLflow, checkpoints and progress."""
 
-import contextlib
 import os
 
 import harness
@@ -26,23 +25,6 @@ class TimedStep:
 
 def learner(model, **options):
     return rt.Learner(**{"model": model, "step": loss_of, "optimizer": adamw, **options})
-
-
-@contextlib.contextmanager
-def warm_workers():
-    """The fits inside share their processes, as a sweep's trials and every peer's runs do."""
-    from raytrainer.call import warm_pool
-    from raytrainer.cluster.nodes import resolve
-    from raytrainer.cluster.pool import Pool
-
-    with harness.local_ray():
-        pool = Pool(resolve(harness.WORKERS, "cpu", own=True))
-        token = warm_pool.set(pool)
-        try:
-            yield
-        finally:
-            warm_pool.reset(token)
-            pool.close()
 
 
 _SETTINGS = {

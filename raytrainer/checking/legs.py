@@ -20,8 +20,7 @@ from raytrainer.checking.bench import Bench, Setup, StopAt
 from raytrainer.checking.cutting import check_cutting, is_steady
 from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.trace import End, Trace, parting
-from raytrainer.cluster import shape
-from raytrainer.cluster.private import runtime
+from raytrainer.cluster import keeping, shape
 from raytrainer.control.every import Every
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.seeding import preserved
@@ -141,7 +140,7 @@ class _Legs:
 
     def workers(self) -> None:
         settings, notes = self._settings, self._report.notes
-        on_cluster = runtime.cluster_is_running()
+        on_cluster = keeping.on_cluster()
         on_gpu = choose_device(settings.device).type != "cpu" if not on_cluster else False
         if on_gpu and torch.cuda.device_count() < 2:
             notes.append("This machine has one device, so two workers were not tried.")

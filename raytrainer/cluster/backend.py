@@ -6,14 +6,15 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import torch
 
-from raytrainer.cluster import nodes, shape as shapes
+from raytrainer.cluster import nodes
 from raytrainer.cluster.actors.worker import Briefing
 from raytrainer.cluster.driver_link import DriverLink
+from raytrainer.cluster.keeping import Keeper
 from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.private.runtime import Runtime
@@ -29,20 +30,21 @@ from raytrainer.worker.job import Finished, Job
 from raytrainer.worker.setup import Setup
 
 
+class Request(NamedTuple):
+    workers: Any
+    device: str
+    threads: int | None
+    cpus: int  # Of a private Ray that is started for this call alone.
+
+
 class OnRay:
-    """With a `pool`, its workers are borrowed and stay warm."""
+    """The workers of a `lender` are borrowed, and stay warm."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        workers: Any,
-        device: str,
-        threads: int | None,
-        recovery: Recovery,
-        pool: Pool | None = None,
+        self, runtime: Runtime, request: Request, recovery: Recovery, lender: Pool | Keeper | None
     ) -> None:
-        self._runtime, self._workers, self._device = runtime, workers, device
-        self._threads, self._recovery, self._pool = threads, recovery, pool
+        self._runtime, self._request = runtime, request
+        self._recovery, self._lender = recovery, lender
         self._link: DriverLink | None = None
         self._workers_gone = contextlib.ExitStack()
         self._pool_gone = contextlib.ExitStack()
@@ -56,6 +58,7 @@ class OnRay:
         session.signals.arm()
         pool, shape = self._open_pool(session)
         origin = Origin.here(with_sources=not self._runtime.own)
+        origin = replace(origin, environment=self._runtime.unseen_environment())
         stall = self._recovery.stall_seconds
         self._link = DriverLink(
             pool, session, Payload(replace(origin, sources={}), *recording), stall
@@ -64,7 +67,7 @@ class OnRay:
         del packed
         roster = Roster(pool, shape.most, payload, self._briefing(job, session, pool, shape))
         supervisor = Supervisor(pool, shape, roster, self._link, session, self._recovery)
-        if self._pool is not None:
+        if self._lender is not None:
             self._workers_gone.callback(supervisor.dismiss)
         return supervisor.run()
 
@@ -74,25 +77,27 @@ class OnRay:
             return self._link.close(last, hurry) if self._link else ()
 
     def _open_pool(self, session: Session) -> tuple[Pool, Shape]:
-        if (pool := self._pool) is not None:
-            least, most = (
-                min(n, len(pool.slots)) for n in shapes.bounds(self._workers or pool.shape.most)
-            )
-            shape = replace(pool.shape, least=least, most=most)
+        if isinstance(self._lender, Pool):
+            pool, shape = self._lender, self._lender.shape
+        elif self._lender is not None:
+            pool = self._lender.pool(shape := self._resolve(session))
         else:
-            shape = nodes.resolve(self._workers, self._device, self._runtime.own)
-            if shape.doubt:
-                session.warn(shape.doubt)
-            pool = Pool(shape)
+            pool = Pool(shape := self._resolve(session))
             self._workers_gone.callback(pool.end_workers)
             self._pool_gone.callback(pool.close)
-            if self._runtime.own and 0 < shape.gpu < 1:
-                session.say(
-                    f"{shape.most} workers share {torch.cuda.device_count()} GPUs, over Gloo"
-                )
-            elif self._runtime.own and shape.most > usable_cores():
-                session.say(f"{shape.most} workers share {usable_cores()} cores")
-        return pool, replace(shape, threads=self._threads or shape.threads)
+        return pool, replace(shape, threads=self._request.threads or shape.threads)
+
+    def _resolve(self, session: Session) -> Shape:
+        shape = nodes.resolve(self._request.workers, self._request.device, self._runtime.own)
+        if shape.doubt:
+            session.warn(shape.doubt)
+        if not self._runtime.own:
+            return shape
+        if 0 < shape.gpu < 1:
+            session.say(f"{shape.most} workers share {torch.cuda.device_count()} GPUs, over Gloo")
+        elif shape.most > usable_cores():
+            session.say(f"{shape.most} workers share {usable_cores()} cores")
+        return replace(shape, cpus=self._request.cpus)
 
     def _briefing(self, job: Job, session: Session, pool: Pool, shape: Shape) -> Briefing:
         stall = self._recovery.stall_seconds

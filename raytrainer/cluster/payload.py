@@ -14,8 +14,8 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Origin:
     folder: str
     path: list[str]
     sources: dict[str, bytes]
+    environment: Mapping[str, str | None] = field(default_factory=dict)  # `None` unsets.
 
     @classmethod
     def here(cls, *, with_sources: bool) -> Origin:
@@ -48,12 +49,17 @@ class Origin:
 
     def adopt(self) -> None:
         """Make the driver's modules importable in this process, and its relative paths work."""
+        for name, value in self.environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
         if ray.get_runtime_context().get_node_id() == self.node:
             sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
         elif self.sources:
-            folder = _scratch()
+            folder = _scratch(frozenset(self.sources.items()))
             for name, text in self.sources.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(text)
@@ -193,8 +199,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", part) for name, part in attributes.items())
 
 
-@functools.cache
-def _scratch() -> Path:
+@functools.lru_cache(maxsize=1)
+def _scratch(sources: Hashable) -> Path:
+    """Another for other `sources`, so that no earlier call's file is found."""
     folder = tempfile.mkdtemp(prefix="raytrainer-modules-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

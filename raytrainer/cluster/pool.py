@@ -43,12 +43,20 @@ class Pool:
         self.coordinator = self._service(StepCoordinator, max_concurrency=100_000)
         self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
 
+    def serves(self, shape: Shape) -> bool:
+        """Whether its first slots are as good for that run as a pool of its own."""
+        own, count = self.shape, shape.most
+        wanted = shape.resources, shape.strategy, list(shape.labels)
+        if count > own.most or wanted != (own.resources, own.strategy, list(own.labels[:count])):
+            return False
+        return shape.least == own.least or all(slot.placed for slot in self.slots[:count])
+
     def fill(self, slot: Slot) -> None:
         """Start a worker in `slot`, ending the one that was there."""
         if slot.actor is not None:
             ray.kill(slot.actor)
         options: dict[str, Any] = {"num_gpus": self.shape.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
-        slot.worker = uuid.uuid4().hex
+        slot.worker, slot.inherited = uuid.uuid4().hex, False
         actor: Any = ray.remote(TrainWorker)
         slot.actor = actor.options(
             num_cpus=0,  # The bundle reserves them. Ray Data may run there when all else is taken.

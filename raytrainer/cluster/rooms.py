@@ -27,6 +27,7 @@ class Slot:
     bundle: int
     worker: str = ""
     actor: Any = None
+    inherited: bool = False  # Its actor was started for an earlier call.
     home: tuple[PlacementGroup, int] | None = None  # While it lodges: the room that we still hold.
     wanted: str | None = None  # The nodes that its own group was asked for on.
 

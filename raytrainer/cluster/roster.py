@@ -74,7 +74,9 @@ class Roster:
         setbacks = {}
         for member, result in self.collect(self.starting, seconds).items():
             if isinstance(result, Ready):
-                member.ready = result
+                member.ready, member.slot.inherited = result, False
+            elif result is None or (member.slot.inherited and isinstance(result, RayError)):
+                self.replace(member)  # It is spent, or died while idle: no setback of this call.
             else:
                 setbacks[member] = result
                 failed = isinstance(result, Failure) and not result.lost

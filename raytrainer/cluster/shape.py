@@ -22,6 +22,7 @@ class Shape:
     threads: int | None = None  # Known where the CPUs were asked for by number.
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.
     doubt: str = ""  # Why the user may have meant another.
+    cpus: int | None = None  # That the workers' threads share, where not all of their machine's.
 
     @property
     def gpu(self) -> float:

@@ -88,6 +88,8 @@ class Supervisor:
                 member.slot.actor.finish.remote()
             else:
                 self._pool.fill(member.slot)
+        for slot in self._pool.slots:
+            slot.inherited = True
 
     def _unless_doomed(self, finished: Finished) -> Finished:
         if self._doom is not None:
@@ -195,7 +197,7 @@ class Supervisor:
             generation=number, members=workers, aborted=False, regroup=False, parting=False
         )
         cpus = {node: resources.get("CPU", 0) for node, resources in nodes.alive().items()}
-        reserved = self._shape.most * self._shape.resources.get("CPU", 0)
+        reserved = len(self._pool.slots) * self._shape.resources.get("CPU", 0)
         generation = Generation(
             number=number,
             first=first,
@@ -204,7 +206,8 @@ class Supervisor:
             replaceable=True,
             crowded=self._pool.reserved or sum(cpus.values()) - reserved < 1,
         )
-        threads = self._shape.threads or fair_threads(members, cpus)
+        usable = {node: self._shape.cpus or count for node, count in cpus.items()}
+        threads = self._shape.threads or fair_threads(members, usable)
         store = self._pool.store_address
         for rank, member in enumerate(members):
             assignment = Assignment(generation, rank, len(members), store, threads)

@@ -136,7 +136,7 @@ class Host:
         add([segment.slices[place] for place, segment in segments])
         self._meet()
         place, first = segments[0]
-        total = first.buffers[place].clone()
+        total: torch.Tensor = first.buffers[place].clone()
         self._meet()
         return total
 

@@ -6,7 +6,7 @@ import queue
 import threading
 from typing import Any
 
-from raytrainer.call import Call, warm_pool
+from raytrainer.call import Call
 from raytrainer.cluster.pool import Pool
 from raytrainer.driver.session import Session
 from raytrainer.record.events import Paused
@@ -46,10 +46,9 @@ class Stepwise:
         self._thread.join()
 
     def _fit(self, job: Job, pool: Pool | None) -> None:
-        warm_pool.set(pool)
         news: Any
         try:
-            with Call(self._settings) as call:
+            with Call(self._settings, pool) as call:
                 news = call.fit(job, self._gate)
         except BaseException as error:
             news = error

@@ -16,7 +16,7 @@ from typing import Any
 from ray import tune
 
 from raytrainer import checks
-from raytrainer.cluster import shape
+from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
@@ -48,6 +48,7 @@ _NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # Tune's new reporter prints a banner even w
 def trainable(trainer: Settings, build: Build, vary: Vary | None) -> type[tune.Trainable]:
     files, template = _template(trainer, build, vary)
     packed = Recipe(template, build, vary).packed()
+    keeping.make_room()
     if parent := _parent(template, str(files), files, {}):
         template = _under(parent, template)
         parent.close("FINISHED")  # Nobody tells us when the user's own tuner is done.
@@ -90,6 +91,7 @@ def sweep(
         stack.enter_context(signals)
         own_id = stack.enter_context(_claimed(files))
         stack.callback(signals.arm)
+        keeping.make_room()
         ray = stack.enter_context(
             runtime.Runtime(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
         )

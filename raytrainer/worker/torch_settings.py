@@ -98,6 +98,20 @@ class TorchSettings:
             yield
 
 
+def lasting_traces() -> list[Any]:
+    """What a call's code may have left in torch, and `TorchSettings.applied` does not undo."""
+    holders = (vars(sys.modules[f"torch.{n}"]) for n in ("nn.modules.module", "optim.optimizer"))
+    hooks = [
+        list(found)
+        for holder in holders
+        for name, found in holder.items()
+        if name.startswith("_global_") and name.endswith("_hooks")
+    ]
+    flushes_denormals = sys.float_info.min / 2 == 0
+    modes = torch.get_default_device(), torch.is_anomaly_enabled(), torch.is_autocast_enabled("cpu")
+    return [hooks, modes, flushes_denormals]
+
+
 def _switches() -> dict[str, Any]:
     return {name: _read(get) for name, (get, _) in _SWITCHES.items()}
 

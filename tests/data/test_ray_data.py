@@ -64,7 +64,6 @@ def notes(tmp_path):
 @pytest.fixture
 def no_free_cpu(pool):
     """The workers reserve half of the cluster, and this the rest, as a sweep's trials would."""
-    ray.get([slot.group.ready() for slot in pool.slots])
     rest = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - len(pool.slots)}])
     ray.get(rest.ready())
     kit.wait_until(lambda: not ray.available_resources().get("CPU"))

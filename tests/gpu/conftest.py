@@ -5,8 +5,11 @@ from functools import partial
 from pathlib import Path
 
 import gpus
+import kit
 import pytest
 import torch
+
+import raytrainer as rt
 
 WORKERS = 4
 
@@ -22,13 +25,15 @@ def _gpus():
 
 
 @pytest.fixture(scope="session")
-def warm_workers(cluster):
-    from raytrainer.cluster.nodes import resolve
-    from raytrainer.cluster.pool import Pool
+def warm_workers():
+    """On a private Ray, where workers may share a GPU."""
+    with rt.keep_workers():
+        yield
 
-    pool = Pool(resolve(WORKERS, "cuda", own=True))
-    yield pool
-    pool.close()
+
+@pytest.fixture
+def pool(warm_workers):
+    return kit.kept_pool(WORKERS, "cuda")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Sequence
 
+from raytrainer.cluster.actors.pristine import Pristine
 from raytrainer.cluster.payload import Payload
 from raytrainer.control.coordinator import (
     Beat,
@@ -68,14 +69,13 @@ class MetricsActor:
 
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
-        self._environment = dict(os.environ)
+        self._pristine = Pristine()
 
     def open(self, payload: Payload, active: bool, started: bool) -> None:
         self.abandon()
+        self._pristine.restore()
         recording = payload.open()[0]
-        for name in os.environ.keys() - self._environment.keys():  # An earlier call's.
-            del os.environ[name]
-        os.environ.update({**self._environment, **recording.environment})
+        os.environ.update(recording.environment)
         notes = []
         if started and active:  # Its last life may have ended in the middle of a write.
             with naming(recording.files, "repair"):

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from raytrainer import machine
 from raytrainer.checkpoint.contents import is_plain
 from raytrainer.cluster import crash
+from raytrainer.cluster.actors.pristine import Pristine
 from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pickling import Portable
 from raytrainer.cluster.worker_link import Contacts, RayLink
@@ -32,6 +34,7 @@ from raytrainer.state.model import on_cpu
 from raytrainer.training.failure import Failure
 from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation, Job, Outcome
 from raytrainer.worker.setup import Setup
+from raytrainer.worker.torch_settings import lasting_traces
 from raytrainer.worker.worker import Worker
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
@@ -69,15 +72,18 @@ class TrainWorker:
         self._leaving = threading.Event()
         self._worker: Worker | None = None
         self._address = ray.util.get_node_ip_address()
-        self._environment = dict(os.environ)
+        self._pristine, self._traces = Pristine(), lasting_traces()
         gpus = ray.get_gpu_ids()
         self._gpu = str(gpus[0]) if gpus else None
         machine.keep_freed_memory()
         crash.prepare(worker)
         signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
 
-    def prepare(self, payload: Payload, briefing: Briefing, place: int) -> Ready | Failure:
+    def prepare(self, payload: Payload, briefing: Briefing, place: int) -> Ready | Failure | None:
+        """`None` if an earlier call has spent this process, so that a new one must take over."""
         self.finish()
+        if lasting_traces() != self._traces:
+            return None
         self._briefing, self._activity = briefing, Activity()
         self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
@@ -96,6 +102,8 @@ class TrainWorker:
         with self._captured(worker):
             failure = worker.prepare(place)
         if failure is not None:
+            if self._pristine.forgot_modules and _while_importing(worker.error):
+                return None  # Some modules cannot be imported twice.
             worker.settle()
             return failure
         gc.collect()
@@ -129,11 +137,12 @@ class TrainWorker:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
-            os.environ.clear()
-            os.environ.update(self._environment)
-            gc.unfreeze()
+            self._pristine.restore()
             if "torch._inductor.compile_fx" in sys.modules:
                 torch.compiler.reset()
+            gc.unfreeze()
+            gc.collect()  # Else cloudpickle would find a script's classes again, as they were left.
+            gc.freeze()
             kind_of(self._device).free_cache()
 
     def _set_environment(self) -> None:
@@ -164,7 +173,7 @@ class TrainWorker:
             rank=assignment.rank,
             size=assignment.size,
             store=store,
-            address=None if "GLOO_SOCKET_IFNAME" in self._environment else self._address,
+            address=None if "GLOO_SOCKET_IFNAME" in self._pristine.environment else self._address,
             timeout=_NEVER,
         )
 
@@ -182,3 +191,8 @@ class TrainWorker:
         if size > SMALL_WEIGHTS and not self._briefing.wants_weights:
             return replace(finished, weights=None)
         return replace(finished, weights=Portable(on_cpu(weights)))
+
+
+def _while_importing(error: BaseException | None) -> bool:
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    return any(frame.f_code.co_name == "<module>" for frame, _ in frames)

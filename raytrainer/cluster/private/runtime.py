@@ -35,6 +35,13 @@ def is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def _job() -> tuple[str, ...]:
+    if not is_connected():
+        return ()
+    context = sys.modules["ray"].get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
 def cluster_is_running() -> bool:
     if is_connected() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
         return True
@@ -62,7 +69,9 @@ class Runtime:
                 "Workers need Ray, which is not installed. Install it, or use workers=0."
             )
         self.own = not cluster_is_running()
-        self._cpus = cpus
+        self.cpus = cpus
+        self._job: object = None  # What it has connected to.
+        self._environment: dict[str, str] = {}  # This process's, at that time.
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -73,10 +82,22 @@ class Runtime:
     def __exit__(self, *error: object) -> None:
         self._undo.close()
 
+    @property
+    def was_left(self) -> bool:
+        """Whether the user's code has called `ray.shutdown` since."""
+        return self._job not in (None, _job())
+
+    def unseen_environment(self) -> dict[str, str | None]:
+        """What has changed since a private Ray took this process's environment over."""
+        changed = os.environ.items() ^ self._environment.items() if self.own else ()
+        return {name: os.environ.get(name) for name, _ in changed}
+
     def connect(self, *, needs_disk: bool = True) -> None:
         """`needs_disk`: the call has files on this machine."""
         if not is_connected():
             self._attach(needs_disk)
+        if self._job is None:
+            self._job, self._environment = _job(), dict(os.environ)
         import ray.util.client
 
         if needs_disk and ray.util.client.ray.is_connected():
@@ -97,7 +118,7 @@ class Runtime:
         if self.own:
             address = self._head_address()
             self._keep_private()
-        self._undo.callback(ray.shutdown)
+        self._undo.callback(lambda: self.was_left or ray.shutdown())
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except ConnectionError as error:
@@ -119,7 +140,7 @@ class Runtime:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._errors = self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._head = subprocess.Popen(
-            [sys.executable, "-P", "-m", "raytrainer.cluster.private.head", str(self._cpus)],
+            [sys.executable, "-P", "-m", "raytrainer.cluster.private.head", str(self.cpus)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -1,0 +1,36 @@
+"""Puts an actor's process back as it began, so that no call sees what an earlier one did."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from raytrainer.machine import is_users_file
+
+
+class Pristine:
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        self.forgot_modules = False
+        self._path, self._packages = list(sys.path), set(sys.modules)
+
+    def restore(self) -> None:
+        """The user's own modules will be imported anew. Installed ones stay."""
+        for name in os.environ.keys() - self.environment.keys():
+            del os.environ[name]
+        os.environ.update(self.environment)
+        sys.path[:] = self._path
+        new = {name: name.partition(".")[0] for name in sys.modules.copy()}
+        own = {package for package in set(new.values()) - self._packages if _is_own(package)}
+        for name, package in new.items():
+            if package in own:
+                del sys.modules[name]
+                self.forgot_modules = True
+
+
+def _is_own(package: str) -> bool:
+    spec = getattr(sys.modules.get(package), "__dict__", {}).get("__spec__")
+    if spec is None:
+        return False
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
+    return any(map(is_users_file, places))

@@ -1,0 +1,122 @@
+"""Kept workers serve a call as new ones would."""
+
+import importlib
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import kit
+import psutil
+import pytest
+import torch
+from ray.train import ScalingConfig
+
+import raytrainer as rt
+
+
+@pytest.fixture
+def ask(trainer):
+    """What `question()` gives on each worker of a fresh run."""
+
+    def ask(question, workers=2, **settings):
+        def step(model, batch):
+            return rt.Output(torch.zeros(()), preds=torch.tensor([question()]))
+
+        own = trainer(workers=workers, **settings)
+        return own.predict(kit.learner(step=step), kit.loader(2, 2)).tolist()
+
+    return ask
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes and imports a module of the user's."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(text):
+        (tmp_path / "mine.py").write_text(text)
+        sys.modules.pop("mine", None)
+        importlib.invalidate_caches()
+        return importlib.import_module("mine")
+
+    yield write
+    del sys.modules["mine"]
+
+
+def test_fewer_workers_are_the_first_of_those_kept(ask):
+    both = ask(os.getpid)
+    with rt.keep_workers():
+        assert ask(os.getpid, workers=1)[0] in both
+    assert set(ask(os.getpid)) == set(both)
+
+
+def test_a_module_begins_anew_in_each_call_and_as_it_is_now_written(ask, module):
+    text = "seen = []\ndef count():\n    seen.append(0)\n    return {} + len(seen)\n"
+    before, mine = ask(os.getpid), module(text.format(0))
+    assert ask(mine.count) == ask(mine.count) == [1, 1]
+    assert ask(module(text.format(100)).count) == [101, 101]
+    assert set(ask(os.getpid)) == set(before)
+
+
+def test_a_module_that_cannot_be_imported_twice_gets_a_new_process(ask, module, monkeypatch):
+    monkeypatch.setattr(os, "taken", False, raising=False)
+    mine = module("import os\nassert not getattr(os, 'taken', 0)\nos.taken = 1\ndef f(): return 7")
+    assert ask(mine.f, workers=1) == ask(mine.f, workers=1) == [7]
+
+
+def test_what_a_call_sets_on_its_class_and_in_the_environment_is_gone(ask):
+    class Mine:
+        pass
+
+    def marked():
+        found = hasattr(Mine, "mark") + ("MARK" in os.environ) + ("/mark" in sys.path)
+        Mine.mark = os.environ["MARK"] = "1"
+        sys.path.append("/mark")
+        return found
+
+    assert ask(marked) == ask(marked) == [0, 0]
+
+
+def test_a_hook_on_all_modules_does_not_reach_the_next_call(ask, trainer):
+    def hook():
+        torch.nn.modules.module.register_module_forward_hook(lambda module, _, output: output * 2)
+        return 0
+
+    ask(hook, workers=1)
+    result = trainer(workers=2).fit(kit.learner(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader()))
+
+
+def test_a_worker_that_died_while_idle_is_replaced_and_is_no_failure(ask, trainer):
+    victim = psutil.Process(ask(os.getpid)[0])
+    victim.kill()
+    kit.assert_all_end([victim])
+    events, elastic = kit.Events(), ScalingConfig(num_workers=(1, 2))
+    own = trainer(workers=elastic, recovery=rt.Recovery(max_failures=0), progress=events)
+    result = own.fit(kit.learner(), kit.loader())
+    kit.assert_close(result.model, kit.plain_loop(kit.loader()))
+    assert [event.workers for event in events.of(rt.RunStarted)] == [2]
+    assert not result.warnings
+
+
+def test_a_call_from_another_thread_does_not_wait_for_the_kept_workers_room(trainer, tmp_path):
+    held, go = tmp_path / "held", tmp_path / "go"
+    holding = kit.At(1, lambda _: (held.touch(), kit.wait_until(go.exists)))
+    first = trainer(workers=1, callbacks=[holding])
+    waiting = threading.Event()
+
+    class Told(kit.Events):
+        def handle(self, events):
+            if any("Waiting for room" in getattr(event, "text", "") for event in events):
+                waiting.set()
+
+    large = ScalingConfig(num_workers=1, resources_per_worker={"CPU": 8})
+    second = trainer(workers=large, progress=Told())
+    with ThreadPoolExecutor() as threads:
+        fits = [threads.submit(first.fit, kit.learner(), kit.loader())]
+        kit.wait_until(held.exists)
+        fits.append(threads.submit(second.fit, kit.learner(), kit.loader()))
+        kit.wait_until(waiting.is_set)
+        go.touch()
+        assert [fit.result().status for fit in fits] == ["completed"] * 2
