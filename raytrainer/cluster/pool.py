@@ -36,10 +36,10 @@ class Pool:
         self.generations = itertools.count(1)
         self.rooms = Rooms(shape, reserved)
         self.slots = self.rooms.slots
+        self.node = ray.get_runtime_context().get_node_id()
+        self.metrics = self._service(MetricsActor)  # First: a new MLflow file takes longest.
         for slot in self.slots:
             self.fill(slot)
-        self.node = ray.get_runtime_context().get_node_id()
-        self.metrics = self._service(MetricsActor)
         self.coordinator = self._service(StepCoordinator, max_concurrency=100_000)
         self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
 

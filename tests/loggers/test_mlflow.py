@@ -1,11 +1,15 @@
 """MLflow's users' habits, and its refusals. A gateway adds what a hosted server would do."""
 
+import contextlib
 import json
+import math
 import os
 import re
 import signal
+import sqlite3
 import textwrap
 import uuid
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +20,7 @@ import servers
 from tracking import logger, only_run, points, stored_losses
 
 import raytrainer as rt
+from raytrainer.loggers.mlflow import database
 from raytrainer.loggers.mlflow.destination import resolved
 from raytrainer.storage.files import Files
 
@@ -227,3 +232,29 @@ def test_a_logged_model_carries_the_code_that_it_needs(tmp_path, mlflow_server):
     output = kit.python(LOAD_MODEL, mlflow_server.uri, run_id, cwd=elsewhere).communicate()[0]
     assert output.split()[-1] == value, output
     assert b"hunter2" not in kit.stored_bytes(elsewhere)
+
+
+@pytest.mark.parametrize("change", ["", "ALTER TABLE metrics ADD COLUMN newer TEXT"])
+def test_points_added_to_a_file_are_what_mlflow_itself_stores(tmp_path, change):
+    file = tmp_path / "mlflow.db"
+    client = mlflow.MlflowClient(f"sqlite:///{file}")
+    ours, theirs = (client.create_run("0").info.run_id for _ in range(2))
+    with contextlib.closing(sqlite3.connect(file)) as connection:
+        connection.execute(change)
+    values = [0.5, math.nan, -math.inf, 3, 1e-300, 2.0]
+    points = [
+        mlflow.entities.Metric(key, value, 1000 - step, step)
+        for key in ("a", "b/c")
+        for step, value in enumerate(values)
+    ]
+    for _ in range(2):
+        database.add_points(file, ours, points, partial(client.log_batch, ours))
+    client.log_batch(theirs, points)
+
+    def stored(run):
+        history = [m for key in ("a", "b/c") for m in client.get_metric_history(run, key)]
+        found = sorted((m.key, m.step, m.timestamp, str(m.value)) for m in history)
+        return found, client.get_run(run).data.metrics
+
+    assert stored(ours) == stored(theirs)
+    assert len(stored(ours)[0]) == len(points)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 import time
 from collections.abc import Sequence
@@ -70,6 +71,7 @@ class MetricsActor:
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
         self._pristine = Pristine()
+        gc.set_threshold(50_000)  # Else a tenth of MLflow's import goes to collections.
 
     def open(self, payload: Payload, active: bool, started: bool) -> None:
         self.abandon()

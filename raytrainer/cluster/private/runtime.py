@@ -21,6 +21,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_worker_niceness": "0",  # Else its own processes, and any others, come before ours.
     # Only Ray's dashboard would read these two, and a private Ray has none.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

@@ -114,11 +114,12 @@ class Client:
         self.log(run_id, "tags", [RunTag(legal_key(k), legal_text(v, 5000)) for k, v in given])
 
     def log(self, run_id: str, kind: str, entries: Sequence[Any]) -> None:
-        self._sieve.send(
-            entries,
-            lambda part: self.api.log_batch(run_id, **{kind: part}, synchronous=True),
-            partial(self._probe, run_id),
-        )
+        def send(part: Sequence[Any]) -> None:
+            self.api.log_batch(run_id, **{kind: part}, synchronous=True)
+
+        file = self._destination.file if kind == "metrics" else None
+        quickly = partial(database.add_points, file, run_id, log=send) if file else send
+        self._sieve.send(entries, quickly, partial(self._probe, run_id))
 
     def log_item(self, run_id: str, item: Item) -> None:
         """A text becomes an artifact. MLflow draws no histograms, so it gets their pictures."""

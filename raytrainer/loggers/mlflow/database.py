@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from raytrainer.loggers.mlflow.destination import sqlite_uri
 from raytrainer.record.couriers import RefusedError
@@ -36,6 +37,30 @@ def opened(file: Path, uri: str, connect: Callable[[str], T]) -> T:
                 text = f"{file} was left half made, and holds no run. Delete it"
                 raise RefusedError(text) from error
         return connect(uri)
+
+
+def add_points(file: Path, run_id: str, metrics: Sequence[Any], log: Callable[[Any], None]) -> None:
+    """As `log(metrics)`, which makes an object of each row and takes ten times as long.
+
+    `log` still gets each name's latest point first, so MLflow checks the run and the name, and
+    keeps its other tables. It gets all if the table is not the one that we know.
+    """
+    latest = {m.key: m for m in sorted(metrics, key=lambda m: (m.step, m.timestamp))}
+    theirs, rows = [], []
+    for m in metrics:
+        if m.step < latest[m.key].step and isinstance(m.value, float) and math.isfinite(m.value):
+            rows.append((m.key, m.value, m.timestamp, run_id, m.step, False))
+        else:
+            theirs.append(m)
+    if not rows:
+        return log(metrics)
+    log(theirs)
+    with contextlib.closing(sqlite3.connect(file, timeout=20)) as database, database:
+        columns = [name for _, name, *_ in database.execute("PRAGMA table_info(metrics)")]
+        if columns == ["key", "value", "timestamp", "run_uuid", "step", "is_nan"]:
+            database.executemany("INSERT OR IGNORE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", rows)
+            return None
+    return log(metrics)
 
 
 def _completed(start: bytes, connect: Callable[[str], object]) -> bytes:
