@@ -60,7 +60,7 @@ def lay_out(
     parameters: Sequence[nn.Parameter],
     order: Iterable[int],
     sparse: Collection[int],
-    *limits: int,
+    *limits: float,
 ) -> list[Bucket]:
     """Buckets in the order in which they fill. The last of the `limits`, in bytes, is repeated."""
     full: list[Bucket] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -22,6 +23,8 @@ from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.vote import Ballot, BallotBox, Vote
 
 FIRST_BYTES = 1 << 20  # A small first bucket puts the link to work early.
+_SHARES = 8  # Nothing hides the last bucket's sum, so it should be a small part of the model.
+_LEAST_BYTES = 1 << 18
 _CPU = torch.device("cpu")
 
 
@@ -36,9 +39,11 @@ class FlatSums(Sums):
         order: Order,
     ) -> None:
         super().__init__(parameters, group)
-        limits = (FIRST_BYTES, BUCKET_BYTES) if group.overlaps else ()
+        share = max(sum(each.nbytes for each in parameters) // _SHARES, _LEAST_BYTES)
+        limits = (min(FIRST_BYTES, share), min(BUCKET_BYTES, share)) if group.overlaps else ()
         early = lay_out(parameters, order.early, sparse, *limits)
-        self._buckets = early + lay_out(parameters, order.late, sparse, *limits[1:])
+        late = lay_out(parameters, order.late, sparse, BUCKET_BYTES if limits else math.inf)
+        self._buckets = early + late
         device = parameters[0].device if parameters else _CPU
         # On CPUs the vote rides at the end of the last bucket. Elsewhere it goes by itself.
         rides = device == _CPU and [b.dtype for b in self._buckets[-1:]] == [torch.float32]
