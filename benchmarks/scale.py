@@ -32,7 +32,7 @@ LARGER = 1024
 
 def beat_seconds(workers):
     """As the driver chooses it."""
-    return max(workers / 128, 1.0)
+    return max(workers / 128, 2.0)
 
 
 class Simulated:

@@ -27,7 +27,7 @@ LOSS_TOLERANCE = 0.01  # Sums in another order round differently, and AdamW ampl
 
 
 def add_options(parser):
-    parser.add_argument("--blocks", type=int, default=10, help="of two seconds for each side")
+    parser.add_argument("--blocks", type=int, default=10, help="each is a turn for both sides")
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
 
 

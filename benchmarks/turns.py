@@ -1,8 +1,8 @@
 """Times two endless runs against each other, so that the machine's drift hits both alike.
 
-Both are alive at once, and take turns of half a second. Out of its turn every process of a run is
+Both are alive at once, and take turns of two seconds. Out of its turn every process of a run is
 stopped, so what it does in the background is charged to it, and never to the other. Its timers do
-run on: what it does every so many seconds, it does twice as often as it would alone.
+run on: what it does less often than once a turn, it does up to twice as often as it would alone.
 """
 
 import contextlib
@@ -14,14 +14,13 @@ import harness
 import numpy as np
 import timeline
 
-_TURN_SECONDS = 0.5
-_TURNS = 4  # Of each, in a block.
+_TURN_SECONDS = 2.0
 _PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Side:
-    ms: list[float]  # For a step, in each block.
+    ms: list[float]  # For a step, in each turn.
     records: list[dict]  # Each worker's, from the end of its first epoch.
 
 
@@ -34,11 +33,11 @@ def duel(runs, blocks, paths=(None, None)):
         ]
         _warm_up(launches, [run["contender"] for run in runs])
         turns = [[], []]
-        for number in range(2 * _TURNS * (blocks + 2)):
+        for number in range(2 * (blocks + 2)):
             side = (number + 1) // 2 % 2  # There and back again.
             turns[side].append(_turn(launches[side]))
         return [
-            Side(_by_block(timeline.read(each.scratch), own), harness.records(each.scratch))
+            Side(_by_turn(timeline.read(each.scratch), own), harness.records(each.scratch))
             for each, own in zip(launches, turns, strict=True)
         ]
 
@@ -68,11 +67,11 @@ def _turn(launch):
     return began, ended
 
 
-def _by_block(step_ends, turns):
-    """A step that a turn cuts counts in proportion. The first and the last block do not count."""
+def _by_turn(step_ends, turns):
+    """A step that a turn cuts counts in proportion. The first and the last turn do not count."""
     edges = np.ravel(turns)
     own_time = np.cumsum([[0, ended - began] for began, ended in turns])
     ends = np.interp(step_ends, edges, own_time)
-    borders = own_time[2 * _TURNS - 1 :: 2 * _TURNS][:-1]
+    borders = own_time[1::2][:-1]
     steps = np.interp(borders, ends, np.arange(len(ends)))
     return list(np.diff(borders) / np.diff(steps) * 1e3)

@@ -1,6 +1,7 @@
 """raytrainer with its defaults on: MLflow, checkpoints and progress."""
 
 import os
+import time
 
 import harness
 from models import loss_of
@@ -44,6 +45,16 @@ def train(run):
     own = learner(run.model, step=TimedStep(run), optimizer=run.optimizer, micro_batch_size=piece)
     result = rt.Trainer(max_steps=run.total, threads=1, **settings).fit(own, run.loader)
     harness.record(steps=result.steps)
+
+
+def twice(run):
+    seconds = []
+    with rt.keep_workers():
+        for _ in range(2):
+            began = time.perf_counter()
+            train(run)
+            seconds.append(time.perf_counter() - began)
+    harness.record(seconds=seconds)
 
 
 def sweep(run, rates):

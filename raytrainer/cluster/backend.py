@@ -101,7 +101,7 @@ class OnRay:
 
     def _briefing(self, job: Job, session: Session, pool: Pool, shape: Shape) -> Briefing:
         stall = self._recovery.stall_seconds
-        beat_seconds = min(max(shape.most / 128, 1.0), stall / 4)
+        beat_seconds = min(max(shape.most / 128, 2.0), stall / 4)
         device = torch.device("cuda" if shape.gpu else "cpu")
         return Briefing(
             Contacts(
@@ -114,6 +114,7 @@ class OnRay:
             ),
             Setup.of_driver(shape.threads or 1, job.plan.deterministic, device),
             log_level=min(logging.getLogger().getEffectiveLevel(), logging.INFO),
+            step_seconds=session.news_seconds,
             wants_weights=isinstance(job.learner.model, torch.nn.Module)
             or not job.plan.checkpoints,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +18,7 @@ from raytrainer.driver.session import Session
 from raytrainer.errors import RaytrainerError, TrainingError
 from raytrainer.record.events import Event
 
-_EVENT_SECONDS = 0.25
-_GATED_SECONDS = 0.03  # In a sweep the workers stand still until the driver has the news.
+_STARTING_SECONDS = 0.25
 _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for when it hangs.
 
 
@@ -48,7 +48,7 @@ class DriverLink:
         if (stop, session.released) != (self.orders.stop, self.orders.released):
             self.direct(stop=stop, released=session.released)
         elif self._directing is None:
-            if now - self._directed > min(self._stall_seconds / 4, 1.0):
+            if now - self._directed > min(self._stall_seconds / 4, 2.0):
                 self.direct()  # Again and again: the coordinator may have been restarted.
         elif _is_done(self._directing):
             self.health, self._directing = _result(self._directing, "coordinator"), None
@@ -56,7 +56,7 @@ class DriverLink:
             self._opening = _result(self._opening, "metrics actor")
         if self._exchanging is not None and _is_done(self._exchanging):
             self._receive()
-        period = _EVENT_SECONDS if session.released is None else _GATED_SECONDS
+        period = min(session.news_seconds, math.inf if session.step else _STARTING_SECONDS)
         if self._exchanging is None and now - self._exchanged > period:
             self._posted += session.take_posted()
             self._exchanging = self._pool.metrics.exchange.remote(self._posted)

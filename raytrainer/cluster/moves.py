@@ -12,7 +12,7 @@ from raytrainer.cluster.pool import Pool
 from raytrainer.cluster.roster import Member, Roster
 from raytrainer.worker.job import Regroup
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS = 1.0
 
 
 class Moves:

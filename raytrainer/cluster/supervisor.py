@@ -28,7 +28,7 @@ from raytrainer.record.events import WorkersChanged
 from raytrainer.training.failure import FailedError, Failure
 from raytrainer.worker.job import Finished, Generation, Regroup
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.2
 _PATIENCE_SECONDS = 5.0  # Before we say what we are waiting for.
 
 

@@ -110,6 +110,13 @@ class Session:
         self._lost = self._lost or (self.folder.lost if self.folder else "")
         return bool(self._lost)
 
+    @property
+    def news_seconds(self) -> float:
+        """How long news may wait. With no core to spare, each message holds up all workers."""
+        if self.released is not None:  # In a sweep they stand still until the driver has the news.
+            return 0.03
+        return 0.25 if self._display.moves else 1.0
+
     def check_claim(self) -> None:
         if self.disowned:
             raise CheckpointError(self._lost) from None

@@ -29,6 +29,7 @@ class Outbox:
 
     def __init__(self, call: str, send: Callable[[Delivery], str | None]) -> None:
         self.rank = 0
+        self.step_seconds = 0.0  # For so long steps may wait, while there is nothing else to send.
         self.report: Callable[[], ev.Event | None] = lambda: None
         self._call, self._send = call, send
         self._generation = 0
@@ -130,10 +131,14 @@ class Outbox:
         self._closed.set()
 
     def _keep_sending(self) -> None:
+        sent = 0.0
         while not self._closed.wait(_PERIOD):
             if report := self.report():
                 self.put(report)
-            self._deliver(False)
+            due = time.monotonic() - sent >= self.step_seconds
+            if due or not all(isinstance(item, tuple) for item in list(self._queue)):
+                sent = time.monotonic()
+                self._deliver(False)
 
     def _insist(self, durable: bool, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

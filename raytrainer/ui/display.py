@@ -47,6 +47,7 @@ class Display:
     """As it stands this is `progress="none"`: only the user's prints, and warnings."""
 
     notes = False  # Whether to show what we have to tell, short of a warning.
+    moves = False  # Whether it follows the steps, and so wants them several times a second.
 
     def __init__(self) -> None:
         self.live = Live()
@@ -102,6 +103,8 @@ class Display:
 
 class Forwarding(Display):
     """`progress=listener`."""
+
+    moves = True
 
     def __init__(self, listener: ev.Listener) -> None:
         super().__init__()

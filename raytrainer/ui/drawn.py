@@ -43,6 +43,8 @@ class Drawn(Display):
     Events come only when something happens, and the clock must tick in between.
     """
 
+    moves = True
+
     def __init__(self, files: Files | None = None) -> None:
         super().__init__()
         self.curves = Curves()

@@ -47,6 +47,7 @@ class Briefing:
     contacts: Contacts
     setup: Setup
     log_level: int
+    step_seconds: float  # See `Outbox`.
     wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
 
 
@@ -99,6 +100,7 @@ class TrainWorker:
         self._worker = worker = Worker(
             load, briefing.setup, self._device, self._link, self._activity
         )
+        worker.outbox.step_seconds = briefing.step_seconds
         with self._captured(worker):
             failure = worker.prepare(place)
         if failure is not None:
