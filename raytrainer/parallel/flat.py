@@ -23,7 +23,7 @@ from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.vote import Ballot, BallotBox, Vote
 
 FIRST_BYTES = 1 << 20  # A small first bucket puts the link to work early.
-_SHARES = 8  # Nothing hides the last bucket's sum, so it should be a small part of the model.
+_SHARES = 4  # Nothing hides the last bucket's sum, but each bucket costs a call.
 _LEAST_BYTES = 1 << 18
 _CPU = torch.device("cpu")
 

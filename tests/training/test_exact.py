@@ -237,6 +237,26 @@ def test_deterministic_runs_have_the_same_bits_on_any_number_of_workers(trainer,
     assert reseeded.history != first.history
 
 
+@pytest.mark.parametrize("shared", ["1", "0"])
+def test_owners_hand_out_weights_of_any_size_layout_and_type(trainer, monkeypatch, shared):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.turned = nn.Parameter(torch.randn(6, 4).T)
+            self.wide, self.tail = nn.Linear(6, 100_001), nn.Linear(3, 2).double()  # Over a tray.
+
+        def forward(self, inputs):
+            return self.tail(self.wide(inputs @ self.turned)[:, ::50_000].double()).float()
+
+    monkeypatch.setenv("RAYTRAINER_SHARED_MEMORY", shared)
+    learner = kit.learner(model=Mixed, optimizer=kit.adamw, micro_batch_size=1)
+    alone, owned = (
+        trainer(workers=workers, strategy=strategy, deterministic=True).fit(learner, kit.loader())
+        for workers, strategy in ((0, "ddp"), (3, "zero1"))
+    )
+    kit.assert_same_bits(owned.model, alone.model)
+
+
 def test_sums_over_tcp_are_as_exact_as_those_through_shared_memory(trainer, monkeypatch):
     def model():  # Several buckets, so that they leave during the backward pass.
         return nn.Sequential(nn.Linear(4, 2700), nn.Linear(2700, 2700), nn.Linear(2700, 2))
