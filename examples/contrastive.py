@@ -74,8 +74,9 @@ def main():
     trainer = rt.Trainer(
         name=args.name, storage_path=args.storage_path, epochs=args.epochs, workers=args.workers
     )
-    before = trainer.evaluate(learner, {"before": valid})["before/loss"]
-    after = trainer.fit(learner, train, valid).metrics["valid/loss"]
+    with rt.keep_workers():
+        before = trainer.evaluate(learner, {"before": valid})["before/loss"]
+        after = trainer.fit(learner, train, valid).metrics["valid/loss"]
     print(f"Validation loss: {before:.3f} before, {after:.3f} after")
 
 

@@ -65,8 +65,9 @@ def main():
         workers=args.workers,
         checkpoints=rt.Checkpoints(weights="trainable"),
     )
-    before = trainer.evaluate(learner, {"before": valid})["before/loss"]
-    result = trainer.fit(learner, train, valid)
+    with rt.keep_workers():
+        before = trainer.evaluate(learner, {"before": valid})["before/loss"]
+        result = trainer.fit(learner, train, valid)
     base = AutoModelForCausalLM.from_pretrained(args.student)
     model = PeftModel.from_pretrained(base, result.checkpoint_path)
     print(tokenizer.decode(model.generate(**collate(["A class is"]), max_new_tokens=16)[0]))

@@ -95,8 +95,9 @@ def main():
         metrics={"valid/perplexity": Perplexity(ignore_index=IGNORED)},
         params={"model": args.model, "lr": args.lr},
     )
-    before = trainer.evaluate(learner, {"before": valid})["before/perplexity"]
-    after = trainer.fit(learner, train, valid).metrics["valid/perplexity"]
+    with rt.keep_workers():
+        before = trainer.evaluate(learner, {"before": valid})["before/perplexity"]
+        after = trainer.fit(learner, train, valid).metrics["valid/perplexity"]
     print(f"Validation perplexity: {before:.3f} before, {after:.3f} after")
 
 

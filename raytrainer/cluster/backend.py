@@ -58,7 +58,8 @@ class OnRay:
         session.signals.arm()
         pool, shape = self._open_pool(session)
         origin = Origin.here(with_sources=not self._runtime.own)
-        origin = replace(origin, environment=self._runtime.unseen_environment())
+        anew = isinstance(self._lender, Keeper)
+        origin = replace(origin, environment=self._runtime.unseen_environment(), anew=anew)
         stall = self._recovery.stall_seconds
         self._link = DriverLink(
             pool, session, Payload(replace(origin, sources={}), *recording), stall

@@ -15,11 +15,13 @@ class Pristine:
         self._path, self._packages = list(sys.path), set(sys.modules)
 
     def restore(self) -> None:
-        """The user's own modules will be imported anew. Installed ones stay."""
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment)
         sys.path[:] = self._path
+
+    def forget_modules(self) -> None:
+        """The user's own will be imported anew. Installed ones stay."""
         new = {name: name.partition(".")[0] for name in sys.modules.copy()}
         own = {package for package in set(new.values()) - self._packages if _is_own(package)}
         for name, package in new.items():

@@ -76,6 +76,8 @@ class MetricsActor:
     def open(self, payload: Payload, active: bool, started: bool) -> None:
         self.abandon()
         self._pristine.restore()
+        if payload.origin.anew:
+            self._pristine.forget_modules()
         recording = payload.open()[0]
         os.environ.update(recording.environment)
         notes = []

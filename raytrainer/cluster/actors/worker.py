@@ -83,8 +83,10 @@ class TrainWorker:
     def prepare(self, payload: Payload, briefing: Briefing, place: int) -> Ready | Failure | None:
         """`None` if an earlier call has spent this process, so that a new one must take over."""
         self.finish()
-        if lasting_traces() != self._traces:
-            return None
+        if payload.origin.anew:
+            if lasting_traces() != self._traces:
+                return None
+            self._pristine.forget_modules()
         self._briefing, self._activity = briefing, Activity()
         self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
