@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
+
+Form = tuple[torch.Size, torch.dtype]
+
+
+def forms_of(tensors: Iterable[Any]) -> list[Form]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 class Buffers:
@@ -38,17 +45,17 @@ class Buffers:
 
     def restore(self, copies: list[torch.Tensor]) -> None:
         if copies:
-            self.reshape([each.shape for each in copies])
+            self.reshape(forms_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
 
-    def shapes(self) -> list[torch.Size]:
-        return [buffers[name].shape for buffers, name in self._places]  # type: ignore[union-attr]
+    def forms(self) -> list[Form]:
+        return forms_of(buffers[name] for buffers, name in self._places)
 
-    def reshape(self, shapes: list[torch.Size]) -> None:
-        """Before they are overwritten. Some grow as they are used, such as a quantizer's."""
-        for (buffers, name), own, shape in zip(self._places, self.shapes(), shapes, strict=True):
-            if own != shape:
-                buffers[name] = buffers[name].new_empty(shape)  # type: ignore[union-attr]
+    def reshape(self, forms: list[Form]) -> None:
+        """Before they are overwritten. Some grow as they are used, or take their input's type."""
+        for (buffers, name), own, form in zip(self._places, self.forms(), forms, strict=True):
+            if own != form:
+                buffers[name] = buffers[name].new_empty(form[0], dtype=form[1])  # type: ignore[union-attr]
 
     def versions(self) -> list[tuple[int, int]]:
         """These differ once a buffer has been replaced, or changed other than through `data`."""

@@ -296,7 +296,7 @@ class Parallelism:
             first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
             first = 0 if self._deterministic else first
             if vote.flags & reshaped:
-                buffers.reshape(self.group.tell(buffers.shapes(), first))
+                buffers.reshape(self.group.tell(buffers.forms(), first))
             self.group.exchange({first: buffers.tensors()})
 
     def _weight_in_sums(self, vote: Vote) -> float:

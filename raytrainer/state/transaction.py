@@ -6,6 +6,7 @@ from typing import Self
 
 from raytrainer.data.feed import Piece
 from raytrainer.metrics.tally import Tally
+from raytrainer.parallel.buffers import forms_of
 from raytrainer.parallel.resting import StepBuffers
 
 
@@ -26,7 +27,7 @@ class Transaction:
 
     @property
     def reshaped(self) -> bool:
-        return bool(self._before) and self._buffers.shapes() != [b.shape for b in self._before]
+        return bool(self._before) and self._buffers.forms() != forms_of(self._before)
 
     def after_piece(self, piece: Piece, last: bool) -> None:
         if self._first_piece_only and self._before:

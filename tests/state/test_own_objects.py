@@ -298,3 +298,20 @@ def test_a_hook_of_another_trainer_is_pointed_out(trainer):
     (warning,) = trainer(callbacks=[Foreign()]).fit(kit.learner(), kit.loader()).warnings
     assert warning.startswith("Foreign.on_train_epoch_end will never be called")
     assert "on_validation_end" in warning
+
+
+def test_a_buffer_may_change_its_type_while_a_worker_has_no_piece(trainer):
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.register_buffer("last", torch.zeros(4))
+
+        def forward(self, inputs):
+            self.last = inputs[0].double()
+            return super().forward(inputs)
+
+    def look(context):
+        assert context.model.last.tolist() == kit.regression(1)[0][0].tolist()
+
+    own = trainer(workers=2, callbacks=[kit.At(1, look)])
+    assert own.fit(kit.learner(model=Remembering), kit.loader(1)).status == "completed"
