@@ -21,6 +21,7 @@ class Keeper:
     """Starts each when a call first needs it, and anew when a call needs another."""
 
     def __init__(self) -> None:
+        self.holders = 0  # The blocks and the calls that are open, in all threads.
         self._runtime: runtime.Runtime | None = None
         self._pool: Pool | None = None
         self._ray_gone = contextlib.ExitStack()
@@ -33,9 +34,9 @@ class Keeper:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Keeper | None]:
-        """`None` while another thread's call has it."""
-        own, call = self._busy.acquire(blocking=False), object()
-        self._calls.add(call)
+        """`None` while another call has it."""
+        self._calls.add(call := object())
+        own = self._busy.acquire(blocking=False)
         try:
             yield self if own else None
         finally:
@@ -44,10 +45,10 @@ class Keeper:
                 with contextlib.ExitStack() as stack:
                     stack.callback(self._busy.release)
                     if self._calls:  # They may be waiting for its room.
-                        self._end_pool()
+                        self.end_pool()
 
     def ray(self, cpus: int) -> runtime.Runtime:
-        if (kept := self._runtime) and (kept.was_left or (kept.own and kept.cpus < cpus)):
+        if (kept := self._runtime) and (not kept.is_connected or (kept.own and kept.cpus < cpus)):
             self.close()
         if self._runtime is None:
             self._runtime = self._ray_gone.enter_context(runtime.Runtime(max(cpus, _LEAST_CPUS)))
@@ -57,52 +58,61 @@ class Keeper:
         from raytrainer.cluster.pool import Pool
 
         if self._pool is None or not self._pool.serves(shape):
-            self._end_pool()
+            self.end_pool()
             self._pool = Pool(shape)
         return self._pool
 
     def close(self) -> None:
-        try:
-            self._end_pool()
-        finally:
-            self._runtime = None
-            self._ray_gone.close()
+        """Ray stays while another call may be using it."""
+        with contextlib.ExitStack() as stack:
+            if len(self._calls) <= 1:
+                stack.enter_context(self._ray_gone)
+                stack.callback(setattr, self, "_runtime", None)
+            self.end_pool()
 
-    def _end_pool(self) -> None:
+    def end_pool(self) -> None:
         pool, self._pool = self._pool, None
-        if pool is not None and self._runtime is not None and not self._runtime.was_left:
+        if pool is not None and self._runtime is not None and self._runtime.is_connected:
             pool.close()
 
 
 current: Keeper | None = None
+_counting = threading.Lock()
 
 
 @contextlib.contextmanager
 def keep_workers() -> Iterator[None]:
     """Ray and the workers stay up between the calls inside, of any trainer. Leaving ends them."""
+    with _held(begin=True):
+        yield
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[Keeper | None]:
+    unkept = contextlib.nullcontext()
+    with _held(begin=False) as keeper, keeper.borrowed() if keeper else unkept as free:
+        yield free
+
+
+@contextlib.contextmanager
+def _held(*, begin: bool) -> Iterator[Keeper | None]:
+    """The last to let go closes it, so a block that ends cuts off no other thread's call."""
     global current
-    if current is not None:  # The outer block keeps them.
-        yield
-        return
-    current = keeper = Keeper()
-    try:
-        yield
-    finally:
-        current = None
-        with Signals() as signals:  # Leaving Ray changes the handlers, and must not be cut short.
-            keeper.close()
-        signals.deliver()
-
-
-def borrowed() -> contextlib.AbstractContextManager[Keeper | None]:
-    return current.borrowed() if current else contextlib.nullcontext()
-
-
-def make_room() -> None:
-    """For a sweep, which would wait for the room that the kept workers hold."""
-    with borrowed() as keeper:
+    with _counting:
+        current = keeper = current or (Keeper() if begin else None)
         if keeper is not None:
-            keeper.close()
+            keeper.holders += 1
+    try:
+        yield keeper
+    finally:
+        with _counting:
+            if keeper is not None:
+                keeper.holders -= 1
+            if keeper is not None and not keeper.holders:
+                current = None
+                with Signals() as signals:  # Leaving Ray changes the handlers.
+                    keeper.close()
+                signals.deliver()
 
 
 def on_cluster() -> bool:

@@ -40,7 +40,7 @@ class Origin:
     path: list[str]
     sources: dict[str, bytes]
     environment: Mapping[str, str | None] = field(default_factory=dict)  # `None` unsets.
-    anew: bool = False  # Whether an actor must forget the modules of the calls before.
+    anew: bool = False  # Whether an actor must forget the modules of other calls.
 
     @classmethod
     def here(cls, *, with_sources: bool) -> Origin:

@@ -48,7 +48,6 @@ _NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # Tune's new reporter prints a banner even w
 def trainable(trainer: Settings, build: Build, vary: Vary | None) -> type[tune.Trainable]:
     files, template = _template(trainer, build, vary)
     packed = Recipe(template, build, vary).packed()
-    keeping.make_room()
     if parent := _parent(template, str(files), files, {}):
         template = _under(parent, template)
         parent.close("FINISHED")  # Nobody tells us when the user's own tuner is done.
@@ -91,7 +90,8 @@ def sweep(
         stack.enter_context(signals)
         own_id = stack.enter_context(_claimed(files))
         stack.callback(signals.arm)
-        keeping.make_room()
+        if keeper := stack.enter_context(keeping.borrowed()):
+            keeper.close()  # The trials would wait for the room that it holds.
         ray = stack.enter_context(
             runtime.Runtime(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
         )

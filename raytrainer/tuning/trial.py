@@ -23,6 +23,7 @@ from raytrainer.checkpoint.store import (
     files_of,
     open_checkpoint,
 )
+from raytrainer.cluster import keeping
 from raytrainer.cluster.nodes import resolve
 from raytrainer.cluster.payload import Origin, Payload, pack
 from raytrainer.cluster.pool import Pool
@@ -188,6 +189,9 @@ def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -
     class RaytrainerTrial(Trial):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+            with keeping.borrowed() as keeper:
+                if keeper is not None:  # The user's own tuner would wait for the room it holds.
+                    keeper.end_pool()
             shape = resolve(workers or 1, device, own)
             if shape.doubt not in said:
                 said.add(shape.doubt)

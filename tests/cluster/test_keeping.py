@@ -1,7 +1,10 @@
 """Kept workers serve a call as new ones would."""
 
+import contextlib
 import importlib
 import os
+import shutil
+import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +66,27 @@ def test_a_module_that_cannot_be_imported_twice_gets_a_new_process(ask, module, 
     monkeypatch.setattr(os, "taken", False, raising=False)
     mine = module("import os\nassert not getattr(os, 'taken', 0)\nos.taken = 1\ndef f(): return 7")
     assert ask(mine.f, workers=1) == ask(mine.f, workers=1) == [7]
+
+
+def test_a_loggers_module_that_cannot_be_imported_twice_works_too(
+    trainer, module, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(os, "taken", False, raising=False)
+    mine = module(
+        "import kit, os\nassert not getattr(os, 'taken', 0)\nos.taken = 1\n"
+        f"class Mine(kit.Events):\n def close(self): kit.Notes({str(tmp_path / 'ends')!r}).add(1)"
+    )
+    for _ in range(2):
+        trainer(workers=1, loggers=[mine.Mine()]).fit(kit.learner(), kit.loader())
+    assert len(kit.Notes(tmp_path / "ends").rows()) == 2
+
+
+def test_mlflows_file_may_be_deleted_between_two_calls(trainer, tmp_path):
+    for _ in range(2):
+        shutil.rmtree(tmp_path / "runs", ignore_errors=True)
+        result = trainer(workers=1, loggers=[rt.MLflow()]).fit(kit.learner(), kit.loader())
+        with contextlib.closing(sqlite3.connect(tmp_path / "runs/mlflow.db")) as file:
+            assert file.execute("SELECT run_uuid FROM runs").fetchall() == [(result.mlflow_run_id,)]
 
 
 def test_what_a_call_sets_on_its_class_and_in_the_environment_is_gone(ask):

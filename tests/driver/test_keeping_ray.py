@@ -42,6 +42,26 @@ def test_calls_share_processes_follow_the_script_and_leave_none(tmp_path):
     assert process.returncode == 0, output
 
 
+def test_a_call_in_another_thread_may_outlast_the_block(tmp_path):
+    calls = """
+    from concurrent.futures import ThreadPoolExecutor
+
+    def hold():
+        pathlib.Path("reached").touch()
+        return kit.wait_until(pathlib.Path("go").exists)
+
+    with rt.keep_workers():
+        answer = ThreadPoolExecutor().submit(ask, hold, 1)
+        kit.wait_until(pathlib.Path("reached").exists)
+    pathlib.Path("go").touch()
+    assert answer.result() == {True}
+    assert not psutil.Process().children(recursive=True)
+    """
+    with kit.python(SCRIPT + calls, cwd=tmp_path) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0, output
+
+
 @pytest.mark.parametrize("where", ["reached() or time.sleep(1000)", "train_for_good()"])
 def test_ctrl_c_between_calls_or_in_one_leaves_no_process(tmp_path, where):
     calls = f"""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 
 from raytrainer.machine import is_users_file
 
@@ -11,23 +12,30 @@ from raytrainer.machine import is_users_file
 class Pristine:
     def __init__(self) -> None:
         self.environment = dict(os.environ)
-        self.forgot_modules = False
+        self._forgot = False
         self._path, self._packages = list(sys.path), set(sys.modules)
 
-    def restore(self) -> None:
+    def restore(self, *, modules: bool) -> None:
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment)
         sys.path[:] = self._path
+        if modules:
+            self._forget_modules()
 
-    def forget_modules(self) -> None:
+    def spoilt(self, error: BaseException | None) -> bool:
+        """Whether `error` may be of a module that cannot be imported twice."""
+        frames = traceback.walk_tb(error.__traceback__ if error else None)
+        return self._forgot and any(frame.f_code.co_name == "<module>" for frame, _ in frames)
+
+    def _forget_modules(self) -> None:
         """The user's own will be imported anew. Installed ones stay."""
         new = {name: name.partition(".")[0] for name in sys.modules.copy()}
         own = {package for package in set(new.values()) - self._packages if _is_own(package)}
         for name, package in new.items():
             if package in own:
                 del sys.modules[name]
-                self.forgot_modules = True
+                self._forgot = True
 
 
 def _is_own(package: str) -> bool:

@@ -75,10 +75,13 @@ class MetricsActor:
 
     def open(self, payload: Payload, active: bool, started: bool) -> None:
         self.abandon()
-        self._pristine.restore()
-        if payload.origin.anew:
-            self._pristine.forget_modules()
-        recording = payload.open()[0]
+        self._pristine.restore(modules=payload.origin.anew)
+        try:
+            recording = payload.open()[0]
+        except Exception as error:
+            if self._pristine.spoilt(error):
+                os._exit(1)  # Ray repeats this call in a new process.
+            raise
         os.environ.update(recording.environment)
         notes = []
         if started and active:  # Its last life may have ended in the middle of a write.

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -83,10 +82,9 @@ class TrainWorker:
     def prepare(self, payload: Payload, briefing: Briefing, place: int) -> Ready | Failure | None:
         """`None` if an earlier call has spent this process, so that a new one must take over."""
         self.finish()
-        if payload.origin.anew:
-            if lasting_traces() != self._traces:
-                return None
-            self._pristine.forget_modules()
+        self._anew = payload.origin.anew
+        if self._anew and lasting_traces() != self._traces:
+            return None
         self._briefing, self._activity = briefing, Activity()
         self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
@@ -106,8 +104,8 @@ class TrainWorker:
         with self._captured(worker):
             failure = worker.prepare(place)
         if failure is not None:
-            if self._pristine.forgot_modules and _while_importing(worker.error):
-                return None  # Some modules cannot be imported twice.
+            if self._pristine.spoilt(worker.error):
+                return None
             worker.settle()
             return failure
         gc.collect()
@@ -141,7 +139,7 @@ class TrainWorker:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
-            self._pristine.restore()
+            self._pristine.restore(modules=self._anew)
             if "torch._inductor.compile_fx" in sys.modules:
                 torch.compiler.reset()
             gc.unfreeze()
@@ -195,8 +193,3 @@ class TrainWorker:
         if size > SMALL_WEIGHTS and not self._briefing.wants_weights:
             return replace(finished, weights=None)
         return replace(finished, weights=Portable(on_cpu(weights)))
-
-
-def _while_importing(error: BaseException | None) -> bool:
-    frames = traceback.walk_tb(error.__traceback__ if error else None)
-    return any(frame.f_code.co_name == "<module>" for frame, _ in frames)

@@ -84,6 +84,10 @@ class Runtime:
         self._undo.close()
 
     @property
+    def is_connected(self) -> bool:
+        return self._job is not None and not self.was_left
+
+    @property
     def was_left(self) -> bool:
         """Whether the user's code has called `ray.shutdown` since."""
         return self._job not in (None, _job())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -62,6 +63,9 @@ class Client:
         self.api: Any = (
             database.opened(file, uri, mlflow.MlflowClient) if file else mlflow.MlflowClient(uri)
         )
+        if file:  # MLflow keeps its connections, also to a file that has since been replaced.
+            with contextlib.suppress(AttributeError):
+                self.api._tracking_client.store.engine.dispose()
 
     def find_or_create(
         self,
