@@ -54,19 +54,31 @@ def cluster():
 
 
 @pytest.fixture(scope="session")
-def warm_workers(cluster):
+def keeper(cluster):
+    """Of a `keep_workers` block around all tests. Only those that ask for the `pool` see it."""
     import raytrainer as rt
+    from raytrainer.cluster import keeping
 
     with rt.keep_workers():
-        yield
+        kept, keeping.current = keeping.current, None
+        yield kept
 
 
 @pytest.fixture
-def pool(warm_workers):
-    """The kept workers. There are four, so that no test waits for more to start."""
+def warm_workers(keeper):
+    """Four, so that no test waits for more to start. They hold half of the cluster."""
     import kit
 
-    return kit.kept_pool(4, "cpu")
+    return kit.kept_pool(keeper, 4, "cpu")
+
+
+@pytest.fixture
+def pool(warm_workers, keeper):
+    from raytrainer.cluster import keeping
+
+    keeping.current = keeper
+    yield warm_workers
+    keeping.current = None
 
 
 @pytest.fixture

@@ -220,14 +220,14 @@ def cli(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
-def kept_pool(workers, device):
+def kept_pool(keeper, workers, device):
     """The actors inside `keep_workers`, once there is room for so many workers."""
     import ray
 
-    from raytrainer.cluster import keeping, nodes
+    from raytrainer.cluster import nodes
 
-    runtime = keeping.current.ray(workers)
+    runtime = keeper.ray(workers)
     runtime.connect()
-    pool = keeping.current.pool(nodes.resolve(workers, device, runtime.own))
+    pool = keeper.pool(nodes.resolve(workers, device, runtime.own))
     ray.get([slot.group.ready() for slot in pool.slots])
     return pool

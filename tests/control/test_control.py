@@ -179,8 +179,9 @@ def test_validating_and_saving_by_seconds(trainer):
         checkpoints=rt.Checkpoints(every=often, keep=[list]),
         callbacks=[kit.At(2, lambda _: time.sleep(0.1))],
     ).fit(kit.learner(valid_step=kit.scripted([1])), kit.loader(20, 2), kit.loader())
-    assert 3 in [row["step"] for row in result.history if "valid/loss" in row]
-    assert 3 in kept(result)
+    # If the first step was slow too, both were due after the second, which restarted the clock.
+    assert {2, 3} & {row["step"] for row in result.history if "valid/loss" in row}
+    assert {2, 3} & set(kept(result))
 
 
 def test_no_checkpoints(trainer):

@@ -9,8 +9,6 @@ import kit
 import pytest
 import torch
 
-import raytrainer as rt
-
 WORKERS = 4
 
 
@@ -25,15 +23,13 @@ def _gpus():
 
 
 @pytest.fixture(scope="session")
-def warm_workers():
-    """On a private Ray, where workers may share a GPU."""
-    with rt.keep_workers():
-        yield
+def cluster():
+    """None: the keeper starts a private Ray, where workers may share a GPU."""
 
 
 @pytest.fixture
-def pool(warm_workers):
-    return kit.kept_pool(WORKERS, "cuda")
+def warm_workers(keeper):
+    return kit.kept_pool(keeper, WORKERS, "cuda")
 
 
 @pytest.fixture

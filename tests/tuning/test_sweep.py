@@ -6,7 +6,6 @@ import threading
 
 import kit
 import pytest
-import ray
 import torch
 import yaml
 from mlflow import MlflowClient
@@ -36,10 +35,8 @@ def trials(tmp_path):
 
 
 @pytest.fixture
-def four_free_cpus(cluster):
-    others = ray.util.placement_group([{"CPU": 4}])
-    yield
-    ray.util.remove_placement_group(others)
+def four_free_cpus(warm_workers):
+    """The warm workers hold the other four."""
 
 
 def test_a_grid_is_exact_reuses_its_workers_and_leaves_nothing(
