@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from raytrainer.driver.session import Session
 from raytrainer.errors import RaytrainerError, TrainingError
 from raytrainer.record.events import Event
 
-_STARTING_SECONDS = 0.25
+_START_SECONDS = 0.25
 _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for when it hangs.
 
 
@@ -56,8 +55,7 @@ class DriverLink:
             self._opening = _result(self._opening, "metrics actor")
         if self._exchanging is not None and _is_done(self._exchanging):
             self._receive()
-        period = min(session.news_seconds, math.inf if session.step else _STARTING_SECONDS)
-        if self._exchanging is None and now - self._exchanged > period:
+        if self._exchanging is None and now - self._exchanged > self._period:
             self._posted += session.take_posted()
             self._exchanging = self._pool.metrics.exchange.remote(self._posted)
             self._exchanged = now
@@ -101,6 +99,12 @@ class DriverLink:
 
     def _open(self) -> Any:
         return self._pool.metrics.open.remote(self._recording, self._active, self._session.started)
+
+    @property
+    def _period(self) -> float:
+        """Between two requests for news. That of the start is not left waiting."""
+        session = self._session
+        return session.news_seconds if session.step else min(session.news_seconds, _START_SECONDS)
 
     @property
     def _active(self) -> bool:

@@ -184,13 +184,13 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
     stop = kit.At(2, lambda context: context.stop("enough"))
     path, events = fit(trainer, name="r", callbacks=[stop]).path, kit.Events()
     victim, struck = psutil.Process(pid_of(pool.metrics)), tmp_path / "struck"
-    period, catch_up = driver_link._EVENT_SECONDS, driver_link.DriverLink.catch_up
-    monkeypatch.setattr(driver_link, "_EVENT_SECONDS", math.inf)  # The driver asks for no news.
+    period, catch_up = driver_link.DriverLink._period, driver_link.DriverLink.catch_up
+    monkeypatch.setattr(driver_link.DriverLink, "_period", math.inf)  # It asks for no news.
 
     def strike():
         victim.kill()
         kit.assert_all_end([victim])
-        driver_link._EVENT_SECONDS = period
+        driver_link.DriverLink._period = period
         struck.touch()
 
     def strike_after_a_save():
