@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import signal
 import time
 from collections.abc import Sequence
 
@@ -80,7 +81,7 @@ class MetricsActor:
             recording = payload.open()[0]
         except Exception as error:
             if self._pristine.spoilt(error):
-                os._exit(1)  # Ray repeats this call in a new process.
+                signal.raise_signal(signal.SIGKILL)  # Ray repeats this call in a new process.
             raise
         os.environ.update(recording.environment)
         notes = []
