@@ -23,7 +23,7 @@ from raytrainer.parallel.sums import Sums
 from raytrainer.parallel.vote import Ballot, BallotBox, Vote
 
 FIRST_BYTES = 1 << 20  # A small first bucket puts the link to work early.
-_SHARES = 4  # Nothing hides the last bucket's sum, but each bucket costs a call.
+_SHARES = 4  # Of a model that would fit in one bucket: nothing hides the last bucket's sum.
 _LEAST_BYTES = 1 << 18
 _CPU = torch.device("cpu")
 
@@ -39,8 +39,9 @@ class FlatSums(Sums):
         order: Order,
     ) -> None:
         super().__init__(parameters, group)
-        share = max(sum(each.nbytes for each in parameters) // _SHARES, _LEAST_BYTES)
-        limits = (min(FIRST_BYTES, share), min(BUCKET_BYTES, share)) if group.overlaps else ()
+        whole = sum(each.nbytes for each in parameters)
+        most = BUCKET_BYTES if whole > BUCKET_BYTES else max(whole // _SHARES, _LEAST_BYTES)
+        limits = (min(FIRST_BYTES, most), most) if group.overlaps else ()
         early = lay_out(parameters, order.early, sparse, *limits)
         late = lay_out(parameters, order.late, sparse, BUCKET_BYTES if limits else math.inf)
         self._buckets = early + late
