@@ -82,4 +82,4 @@ chaos-gpu: install
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
-	$(BIN)/python benchmarks/steps.py --chart docs/steps.svg $(ARGS)
+	$(BIN)/python benchmarks/steps.py --chart build/steps.svg $(ARGS)
