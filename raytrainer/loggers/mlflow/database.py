@@ -40,7 +40,7 @@ def opened(file: Path, uri: str, connect: Callable[[str], T]) -> T:
 
 
 def add_points(file: Path, run_id: str, metrics: Sequence[Any], log: Callable[[Any], None]) -> None:
-    """As `log(metrics)`, which makes an object of each row and takes ten times as long.
+    """As `log(metrics)`, which is slow because it makes an object of each row.
 
     `log` still gets each name's latest point first, so MLflow checks the run and the name, and
     keeps its other tables. It gets all if the table is not the one that we know.
