@@ -5,7 +5,7 @@ GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("te
 PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo lint test test-launch test-faults test-gpu libraries test-libraries test-cluster
-.PHONY: test-manual test-recipes test-sharding test-services oldest test-oldest chaos chaos-gpu bench
+.PHONY: test-explaining test-manual test-recipes test-sharding test-services oldest test-oldest chaos chaos-gpu bench
 
 install: .venv/installed
 
@@ -37,6 +37,9 @@ test-manual: install
 
 test-recipes: install
 	$(BIN)/python -m pytest tests/recipes $(ARGS)
+
+test-explaining: install
+	$(BIN)/python -m pytest tests/explaining $(ARGS)
 
 test-sharding: install
 	$(BIN)/python -m pytest tests/sharding $(ARGS)

@@ -28,8 +28,15 @@ if TYPE_CHECKING:
         RaytrainerError as RaytrainerError,
         TrainingError as TrainingError,
     )
+    from raytrainer.explaining.replay import Replay as Replay
     from raytrainer.huggingface import transformers_step as transformers_step
-    from raytrainer.learner import EMA as EMA, Learner as Learner, Output as Output, Phase as Phase
+    from raytrainer.learner import (
+        EMA as EMA,
+        Learner as Learner,
+        Output as Output,
+        Phase as Phase,
+        SkipSpikes as SkipSpikes,
+    )
     from raytrainer.loggers.mlflow.settings import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
     from raytrainer.media import Histogram as Histogram, Image as Image
@@ -77,7 +84,8 @@ _MODULES = {
     "parallel.fsdp.settings": ("FSDP",),
     "parallel.strategy": ("Peers", "Strategy"),
     "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
-    "learner": ("EMA", "Learner", "Output", "Phase"),
+    "learner": ("EMA", "Learner", "Output", "Phase", "SkipSpikes"),
+    "explaining.replay": ("Replay",),
     "huggingface": ("transformers_step",),
     "media": ("Histogram", "Image"),
     "loggers.mlflow.settings": ("MLflow",),

@@ -34,7 +34,7 @@ from raytrainer.record.recorder import Recording
 from raytrainer.redaction import redact_error
 from raytrainer.result import Result
 from raytrainer.run import Run
-from raytrainer.settings import Settings
+from raytrainer.settings import Settings, recorded
 from raytrainer.storage import layout
 from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import Files
@@ -90,7 +90,7 @@ class Call:
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
         name = joined.name(settings.name) if joined else settings.name or layout.fresh_name()
         files = storage / name
-        job = replace(job, files=files)
+        job, branch = replace(job, files=files), job.start_from
         if joined and (restart := joined.restart_point()):
             job = replace(job, start_from=files_of(locate(restart)))
         if joined and joined.rank != 0:
@@ -101,8 +101,11 @@ class Call:
             _make_way(settings.if_exists, storage, name, job)
         loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in settings.loggers]
         mlflow = next((logger for logger in loggers if isinstance(logger, Destination)), None)
-        about = settings._recorded(job.learner, job.data["train"])
-        folder = RunFolder(files, about | ({"mlflow": mlflow.recorded()} if mlflow else {}))
+        about = recorded(settings, job.learner, job.data["train"])
+        about |= {"mlflow": mlflow.recorded()} if mlflow else {}
+        if branch is not None:
+            about["branch"] = {"from": branch.uri, "new_data": job.new_data}
+        folder = RunFolder(files, about)
         folder.warnings += doubts(files, loggers)
         try:
             recording = Recording(

@@ -77,6 +77,18 @@ class EMA:
         checks.choice("EMA.buffers", self.buffers, (False, True))
 
 
+@dataclass(frozen=True)
+class SkipSpikes:
+    """Skips an update whose loss or gradient norm is `sigmas` deviations above the recent mean."""
+
+    sigmas: float = 6
+    window: int = 128
+
+    def __post_init__(self) -> None:
+        checks.positive("SkipSpikes.sigmas", self.sigmas)
+        checks.whole("SkipSpikes.window", self.window, 4)
+
+
 @dataclass(kw_only=True)
 class Learner:
     """The model, the step and the update. `docs/api.md` describes each field."""
@@ -102,6 +114,7 @@ class Learner:
     grad_checkpointing: bool | tuple[type[nn.Module], ...] = False
     ema: float | EMA | None = None
     on_nonfinite: str = "skip"
+    on_spike: SkipSpikes | None = None
 
     def __post_init__(self) -> None:
         _check_module("model", self.model)
@@ -136,6 +149,8 @@ class Learner:
         if not isinstance(self.ema, EMA | None):
             _check_decay("ema", self.ema)
         checks.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
+        kinds = (SkipSpikes, type(None))
+        checks.instance("on_spike", self.on_spike, kinds, "rt.SkipSpikes() or None")
 
     def _check_init(self) -> None:
         if callable(self.init):

@@ -89,13 +89,16 @@ class Run:
         """Oldest first."""
         return CheckpointStore(self._files).whole()
 
-    def checkpoint(self, epoch: int | None = None) -> StoredCheckpoint:
-        """The last checkpoint of an epoch, or of the run."""
+    def checkpoint(self, epoch: int | None = None, *, step: int | None = None) -> StoredCheckpoint:
+        """The checkpoint of a step, or the last one of an epoch or of the run."""
+        checks.whole("step", step, 0, optional=True)
         checkpoints = self.checkpoints
-        if found := [c for c in checkpoints if epoch in (None, c.epoch)]:
+        if found := [c for c in checkpoints if epoch in (None, c.epoch) and step in (None, c.step)]:
             return found[-1]
-        kept = sorted({checkpoint.epoch for checkpoint in checkpoints})
-        detail = f" of epoch {epoch}. It kept epochs {kept}" if kept else ""
+        unit, wanted = ("epoch", epoch) if step is None else ("step", step)
+        within = f" in epoch {epoch}" if None not in (step, epoch) else ""
+        kept = sorted({getattr(checkpoint, unit) for checkpoint in checkpoints})
+        detail = f" of {unit} {wanted}{within}. It kept {unit}s {kept}" if kept else ""
         raise CheckpointError(f"The run {self._files} has no checkpoint{detail}")
 
     def find_epoch(self, metric: str, mode: str | None = None) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -49,6 +49,7 @@ _RECORDED = [
     "device",
     "strategy",
     "monitor",
+    "mode",
     "validate_every",
     "early_stopping",
     "checkpoints",
@@ -79,6 +80,8 @@ class Settings:
     checkpoints: Checkpoints | None = field(default=Checkpoints())
     recovery: Recovery = field(default=Recovery())
     loggers: Sequence[Logger] = field(default_factory=lambda: [MLflow()])
+    skip_steps: Collection[int] = ()
+    profile: range | None = None
     log_file: bool = True
     progress: str | Listener = "auto"
     callbacks: Sequence[Callback] = ()
@@ -120,6 +123,7 @@ class Settings:
         checks.instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
         checks.instance("params", self.params, Mapping, "a dict")
         checks.instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")
+        self._check_steps()
         self._check_listeners()
         self._check_metrics()
 
@@ -135,6 +139,14 @@ class Settings:
                 checks.refuse("device", self.device, "use 'auto', 'cpu' or 'cuda'")
             if self.workers not in (0, None) and str(self.device) not in ("cpu", "cuda"):
                 checks.refuse("device", self.device, "use 'cpu' or 'cuda', or workers=0")
+
+    def _check_steps(self) -> None:
+        checks.instance("skip_steps", self.skip_steps, Collection, "a list of step numbers")
+        for step in self.skip_steps:
+            checks.whole("a step in skip_steps", step)
+        steps = self.profile
+        if steps is not None and not (isinstance(steps, range) and steps and steps[-1] > 0):
+            checks.refuse("profile", steps, "use a range of steps, such as range(10, 15)")
 
     def _check_listeners(self) -> None:
         if isinstance(self.progress, type) or not isinstance(self.progress, Listener):
@@ -219,29 +231,36 @@ class Settings:
             early_stopping=early_stopping,
             checkpoints=checkpoints,
             callbacks=tuple(self.callbacks),
+            skip_steps=frozenset(map(int, self.skip_steps)),
+            profile=self.profile,
         )
 
+    def _own_run(self, unnamed: Files | None) -> Files | None:
+        if self.name is None:
+            return unnamed
+        return Files.at(self.storage_path, self.storage_filesystem) / self.name
+
     def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
-        run = unnamed
-        if self.name is not None:
-            run = Files.at(self.storage_path, self.storage_filesystem) / self.name
+        run = self._own_run(unnamed)
         return [] if run is None else CheckpointStore(run).whole()
 
-    def _recorded(self, learner: Learner, train: Any) -> dict[str, Any]:
-        """What `run.json` and MLflow say of the run."""
-        settings = {name: getattr(self, name) for name in _RECORDED}
-        settings["batch_size"] = getattr(train, "batch_size", None)
-        own = {f"learner.{f.name}": getattr(learner, f.name) for f in fields(learner)}
-        own |= {
-            "learner.phases": learner.phases or None,
-            "learner.frozen": [*learner.frozen] or None,
-        }
-        settings |= {name: value for name, value in own.items() if not callable(value)}
-        return {
-            "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
-            "params": dict(self.params),
-            "higher_is_better": self._directions(),
-        }
+
+def recorded(given: Settings, learner: Learner, train: Any) -> dict[str, Any]:
+    """What `run.json` and MLflow say of the run."""
+    settings = {name: getattr(given, name) for name in _RECORDED}
+    settings["batch_size"] = getattr(train, "batch_size", None)
+    settings["skip_steps"] = sorted(map(int, given.skip_steps)) or None
+    own = {f"learner.{f.name}": getattr(learner, f.name) for f in fields(learner)}
+    own |= {
+        "learner.phases": learner.phases or None,
+        "learner.frozen": [*learner.frozen] or None,
+    }
+    settings |= {name: value for name, value in own.items() if not callable(value)}
+    return {
+        "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
+        "params": dict(given.params),
+        "higher_is_better": given._directions(),
+    }
 
 
 def monitor_of(settings: Settings, metric: str | None = None, mode: str | None = None) -> Monitor:

@@ -21,7 +21,7 @@ from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
 from raytrainer.result import Result
-from raytrainer.run import folder_of
+from raytrainer.run import Run, folder_of
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files
 from raytrainer.ui.display import say
@@ -29,6 +29,9 @@ from raytrainer.worker.job import Finished, Job
 
 if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable
+
+    from raytrainer.explaining.rates import RateSearch
+    from raytrainer.explaining.replay import Replay
 
 
 @dataclass(kw_only=True, repr=False)
@@ -102,6 +105,30 @@ class Trainer(Settings):
             checks.refuse("output", output, "use a folder or a URI")
         self._infer("predict", learner, {"data": data}, checkpoint, folder := Files.at(output))
         return folder.uri
+
+    def replay(
+        self, learner: Learner, train: Any, step: int, *, phase: str | None = None
+    ) -> Replay:
+        """Rebuild that step of this trainer's run in this process. Nothing stored is changed.
+
+        Of several phases it rebuilds the first, or the one that is named.
+        """
+        from raytrainer.explaining.replay import replay
+
+        if (run := self._own_run(self._last_run)) is None:
+            checks.refuse("name", None, "replay needs the name of a run, or a fit by this trainer")
+        return replay(self, Run(run), learner, train, step, phase)
+
+    def find_lr(
+        self, learner: Learner, train: Any, *, low: float = 1e-7, high: float = 10, steps: int = 100
+    ) -> RateSearch:
+        """Raise the learning rate step by step, print the loss's curve, and suggest a rate.
+
+        It leaves no run, and the model as it was.
+        """
+        from raytrainer.explaining.rates import find_lr
+
+        return find_lr(self, learner, train, low, high, steps)
 
     def sweep(
         self,

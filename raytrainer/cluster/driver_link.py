@@ -44,8 +44,9 @@ class DriverLink:
         session, now = self._session, time.monotonic()
         session.check_claim()
         stop = self.orders.stop or session.stop_request()
-        if (stop, session.released) != (self.orders.stop, self.orders.released):
-            self.direct(stop=stop, released=session.released)
+        wanted = replace(self.orders, stop=stop, released=session.released, trace=session.trace)
+        if wanted != self.orders:
+            self.direct(**vars(wanted))
         elif self._directing is None:
             if now - self._directed > min(self._stall_seconds / 4, 2.0):
                 self.direct()  # Again and again: the coordinator may have been restarted.

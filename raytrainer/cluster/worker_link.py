@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 
 from raytrainer.cluster.relay import reach
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.control.coordinator import Beat, Bulletin, Request, Verdict
+from raytrainer.control.coordinator import Beat, Bulletin, Request, TraceRequest, Verdict
 from raytrainer.errors import CheckpointError
 from raytrainer.record.events import Paused
 from raytrainer.record.recorder import Delivery
@@ -56,6 +56,10 @@ class RayLink:
     @property
     def leaving(self) -> bool:
         return self._leaving.is_set()
+
+    @property
+    def trace(self) -> TraceRequest | None:
+        return self._bulletin.trace
 
     def listen(self, generation: int, abort: Callable[[], None]) -> threading.Event:
         """Give signs of life and hear the coordinator, until the returned event is set."""

@@ -10,11 +10,21 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+TRACE_FAILED = "A profile has failed"  # How the warning begins, which the command line looks for.
+
 
 @dataclass(frozen=True)
 class Stop:
     status: str
     reason: str
+
+
+@dataclass(frozen=True)
+class TraceRequest:
+    """From `raytrainer profile`."""
+
+    id: str
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Orders:
     parting: bool = False  # With that regrouping, the state may be left with nobody.
     stop: Stop | None = None
     released: int | None = None  # In a sweep, the last step whose validation Tune has judged.
+    trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Request:
     spare: bool = False
     leaving: bool = False
     paused_at: int | None = None
+    trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,7 @@ class Bulletin:
 
     meet: bool = False
     abort: bool = False
+    trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,7 @@ class Coordinator:
         return Bulletin(
             meet=self._stop is not None or orders.regroup or self._alarm,
             abort=orders.aborted or generation < orders.generation,
+            trace=orders.trace,
         )
 
     def verdict(self, generation: int, requests: Sequence[Request]) -> Verdict | None:

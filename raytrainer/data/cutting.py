@@ -32,6 +32,8 @@ class Cut:
     micro: int | None = None
     deterministic: bool = False
     least: int = 1  # Samples in a piece, if the batch has as many. It goes before `micro`.
+    unused: frozenset[int] = frozenset()  # The first batches of steps that need not be loaded.
+    labelled: bool = False  # Windows are to have their `lengths` and `indices`.
 
     def spans(self, lengths: Sequence[int]) -> list[Span]:
         """This worker's pieces of a step whose batches have these lengths."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ class Piece(NamedTuple):
     batch: Any
     counted: bool = True  # Else `samples` is a guess.
     of: int = 0  # Which of the step's batches it is, or is cut from.
+    origin: Any = None  # In a replay: the rank that had it, and its indices.
 
     def within(self, batch: int) -> Piece:
         return self._replace(of=batch) if batch else self
@@ -40,6 +41,8 @@ class Window:
     last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
     fingerprint: int = 0  # Workers that read the same data agree on this.
     contents: int = 0  # And on this, unless its loading has randomness of its own.
+    lengths: Sequence[int] = ()  # Of its batches, if they were cut.
+    indices: Sequence[Any] = ()  # Of each batch's samples, if the data has them.
 
 
 class Feed(ABC):

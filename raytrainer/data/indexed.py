@@ -28,6 +28,7 @@ class _Task(NamedTuple):
     batches: int
     last: bool
     fingerprint: int
+    indices: Any
 
 
 class _Rows(NamedTuple):
@@ -37,7 +38,8 @@ class _Rows(NamedTuple):
 class _Fetcher(td.Dataset[Window]):
     """Loads one task, here or in a loader process: the seed travels with the task."""
 
-    def __init__(self, loader: td.DataLoader[Any]) -> None:
+    def __init__(self, loader: td.DataLoader[Any], sliced: bool) -> None:
+        self._sliced = sliced
         self._dataset, self._collate = loader.dataset, Collator(loader.collate_fn)
         self._collated = loader.batch_sampler is None
         plain = not self._collated and loader.collate_fn is td.default_collate
@@ -45,7 +47,8 @@ class _Fetcher(td.Dataset[Window]):
 
     def __getitem__(self, task: _Task) -> Window:
         pieces = [self._load(task.key, *piece).within(of) for of, *piece in task.pieces]
-        return Window(pieces, task.batches, task.last, task.fingerprint)
+        lengths = list(map(len, task.indices)) if self._sliced else []
+        return Window(pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices)
 
     def indexed(self, task: _Task) -> _Task:
         """With rows in place of indices where one lookup can do for a piece's samples."""
@@ -116,9 +119,9 @@ class IndexedFeed(SourcedFeed):
         self._order = Order(name, key, loader, self._end_processes)
         super().__init__(self._order, care)
         self._loader = loader
-        self._fetcher, self._tasks = _Fetcher(loader), _Tasks()
         self._processes: td.DataLoader[Any] | None = None
         self.sliceable = loader.batch_sampler is not None and not whole
+        self._fetcher, self._tasks = _Fetcher(loader, self.sliceable), _Tasks()
         self.batches = length_of(loader)
         self.samples = length_of(loader.dataset)
         self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
@@ -166,5 +169,7 @@ class IndexedFeed(SourcedFeed):
                 pieces = [(n, n, batches[n], ()) for n in cut.whole(len(batches))]
                 sample = batches[0]
             mark = fingerprint(sample) if cut.size > 1 else 0
-            yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark)
+            pieces = [] if start in cut.unused else pieces
+            order = batches if cut.labelled else ()
+            yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark, order)
             start += len(batches)

@@ -38,7 +38,7 @@ class IterableFeed(SourcedFeed):
                 fingerprint([lengths, window[0] if first else None]) if first or cut.size > 1 else 0
             )
             pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut))
-            yield Window(pieces, len(window), fingerprint=mark)
+            yield Window(pieces, len(window), fingerprint=mark, lengths=lengths * self.sliceable)
             start, first = start + len(window), False
 
     def _cut(self, window: list[Any], lengths: list[int], key: Key, cut: Cut) -> Iterator[Piece]:

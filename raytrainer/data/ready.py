@@ -81,7 +81,8 @@ class ReadyFeed(SourcedFeed):
                 ]
             else:
                 pieces = [Piece.whole(n, window[n]).within(n) for n in cut.whole(len(window))]
-            yield Window(pieces, len(window), fingerprint=mark, contents=contents)
+                lengths = []
+            yield Window(pieces, len(window), fingerprint=mark, contents=contents, lengths=lengths)
             first = False
 
     def _rows(self, batch: Any) -> int:

@@ -1,4 +1,4 @@
-"""The driver's hold on a run's folder: its claim, its `run.json` and requests to stop."""
+"""The driver's hold on a run's folder: its claim, its `run.json` and what is asked of it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytrainer import limits
+from raytrainer.control.coordinator import TraceRequest
 from raytrainer.driver.repair import repair
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.redaction import redact, redact_all
@@ -34,6 +35,7 @@ class RunFolder:
     def __init__(self, files: Files, about: dict[str, Any]) -> None:
         self.files = files
         self.stop_reason: str | None = None
+        self.trace: TraceRequest | None = None
         self._released = threading.Event()
         self._news = redact_all(about | _provenance())
         if len(json.dumps(self._news, indent=1)) > limits.JSON_BYTES * 3 // 4:
@@ -47,7 +49,7 @@ class RunFolder:
                 undo.callback(self._claim.release)
                 self.warnings = repair(files)  # What the user is to be told.
                 before = layout.read_run(quick)
-                quick.remove(layout.STOP)
+                _drop_requests(quick)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
                 self._document = {**fresh, **self._news, **before}
                 self._document |= {k: v for k, v in self._news.items() if k == "mlflow"}
@@ -80,7 +82,7 @@ class RunFolder:
     def describe(self) -> None:
         """This call has trained, so what it was given is now true of the run."""
         news, self._news = self._news, {}
-        if any(self._document[key] != value for key, value in news.items()) and not self.lost:
+        if any(self._document.get(key) != value for key, value in news.items()) and not self.lost:
             with naming(self.files, "write to"):
                 self._write(**news)
 
@@ -93,7 +95,7 @@ class RunFolder:
         self._released.set()
         with contextlib.suppress(OSError, CheckpointError):
             if self.touched and not self.lost:
-                self.files.remove(layout.STOP)
+                _drop_requests(self.files)
                 if run_id := self.files.read_json(layout.MLFLOW).get("run_id"):
                     self._write(mlflow_run_id=run_id)
         self._claim.release()
@@ -107,6 +109,14 @@ class RunFolder:
             with contextlib.suppress(OSError, CheckpointError):
                 if request := self.files.read_json(layout.STOP):
                     self.stop_reason = str(request.get("reason"))
+                request = self.files.read_json(layout.PROFILE_REQUEST)  # Worker 0 removes it.
+                key, steps = str(request.get("id")), request.get("steps")
+                self.trace = TraceRequest(key, steps) if isinstance(steps, int) else None
+
+
+def _drop_requests(run: Files) -> None:
+    run.remove(layout.STOP)
+    run.remove(layout.PROFILE_REQUEST)
 
 
 def _provenance() -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from raytrainer.comm.group import Group
-from raytrainer.control.coordinator import Coordinator, Orders, Request, Verdict
+from raytrainer.control.coordinator import Coordinator, Orders, Request, TraceRequest, Verdict
 from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.driver.session import Session
 from raytrainer.errors import CheckpointError, TrainingError
@@ -41,6 +41,10 @@ class LocalLink:
     @property
     def meet(self) -> bool:
         return self._session.stop_request() is not None
+
+    @property
+    def trace(self) -> TraceRequest | None:
+        return self._session.trace
 
     def alarm(self) -> None:
         """There is nobody else to tell."""

@@ -9,6 +9,7 @@ from functools import partial
 
 from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.record import tables
+from raytrainer.record.cuts import CutLog
 from raytrainer.record.live import Live
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
@@ -20,6 +21,7 @@ _COSTS = {
     layout.MLFLOW: "MLflow is sent the whole run again",
     layout.TENSORBOARD_CURSOR: "TensorBoard's files are written anew",
     layout.HISTORY: "The history is rebuilt from the checkpoint, without its rows' times",
+    layout.CUTS: "It is rebuilt from the checkpoint",
 }
 _ROWS = {
     layout.SYSTEM: "system readings",
@@ -33,6 +35,7 @@ def repair(run: Files) -> list[str]:
     readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
     readers[layout.HISTORY] = partial(tables.read_history, run)
     readers[layout.LIVE] = partial(_read_live, run)
+    readers[layout.CUTS] = partial(CutLog, run)
     notes = []
     for name, read in readers.items():
         if error := _damage(read):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from raytrainer import limits
-from raytrainer.control.coordinator import Stop
+from raytrainer.control.coordinator import Stop, TraceRequest
 from raytrainer.control.interrupter import Interrupter, error_of, heeding, reason_of
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
@@ -103,6 +103,10 @@ class Session:
         if reason is None and time.monotonic() >= self._deadline:
             reason = f"max_seconds={self._max_seconds:g}"
         return None if reason is None else Stop("interrupted", reason)
+
+    @property
+    def trace(self) -> TraceRequest | None:
+        return self.folder.trace if self.folder else None
 
     @property
     def disowned(self) -> bool:

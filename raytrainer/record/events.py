@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 
@@ -69,9 +69,21 @@ class Values(NamedTuple):
     values: dict[str, float]
 
 
+class Cutting(NamedTuple):
+    """From the step `first` on, batches went to so many workers, in pieces of at `most` so many."""
+
+    first: int
+    workers: int
+    most: int | None
+
+
+Cuts = tuple[Cutting, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepsDone(Event):
     steps: tuple[Step, ...]
+    _cuts: Cuts = field(default=(), repr=False)  # Of these steps, and of all that led to them.
 
 
 @dataclass(frozen=True, kw_only=True)

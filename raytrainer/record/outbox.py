@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrainer import limits
 from raytrainer.errors import CheckpointError
@@ -21,7 +21,13 @@ _RECENT_STEPS = 16_000
 _UNSENT_LINES = 10_000
 _UNSENT_BYTES = 32 << 20
 
-Row = ev.Step | ev.Values
+
+class _Taken(NamedTuple):
+    step: ev.Step
+    cuts: ev.Cuts
+
+
+Row = _Taken | ev.Values
 
 
 class Outbox:
@@ -36,7 +42,7 @@ class Outbox:
         self._token: str | None = None
         self._queue: deque[ev.Event | Row] = deque()
         self._sent: dict[type, deque[Any]] = {
-            kind: deque(maxlen=_RECENT_STEPS) for kind in (ev.Step, ev.Values)
+            kind: deque(maxlen=_RECENT_STEPS) for kind in (_Taken, ev.Values)
         }
         self._shown_bytes = 0  # Since it last waited for them to leave.
         # A new recorder is told these again, since the driver must act on them: a lost start
@@ -70,11 +76,11 @@ class Outbox:
             if isinstance(event, ev.HistoryChanged):
                 self._history[event.start :] = event.rows
 
-    def step(self, step: Row) -> None:
-        if self.rank == 0:
-            self._queue.append(step)
-        else:
-            self._sent[type(step)].append(step)
+    def step(self, step: ev.Step, cuts: ev.Cuts = ()) -> None:
+        (self._queue if self.rank == 0 else self._sent[_Taken]).append(_Taken(step, cuts))
+
+    def values(self, values: ev.Values) -> None:
+        (self._queue if self.rank == 0 else self._sent[ev.Values]).append(values)
 
     def put(self, event: ev.Event) -> None:
         """This worker's own text. A flood of it is cut off rather than allowed to grow."""
@@ -176,15 +182,15 @@ class Outbox:
 
     def _recent(self) -> list[Row]:
         """In order and once each, also when a rollback made us do some of them twice."""
-        steps = {row.step: row for row in reversed(list(self._sent[ev.Step]))}
+        steps = {row.step.step: row for row in reversed(list(self._sent[_Taken]))}
         values = {row[:2]: row for row in reversed(list(self._sent[ev.Values]))}
         return [*(steps[key] for key in sorted(steps)), *(values[key] for key in sorted(values))]
 
 
 def _as_events(rows: list[Row]) -> list[ev.Event]:
     events: list[ev.Event] = []
-    if steps := tuple(row for row in rows if isinstance(row, ev.Step)):
-        events.append(ev.StepsDone(steps=steps))
+    for cuts, run in groupby((r for r in rows if isinstance(r, _Taken)), lambda row: row.cuts):
+        events.append(ev.StepsDone(steps=tuple(row.step for row in run), _cuts=cuts))
     if values := tuple(row for row in rows if isinstance(row, ev.Values)):
         events.append(ev.ValuesLogged(rows=values))
     return events

@@ -13,6 +13,7 @@ from typing import Any
 
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
+from raytrainer.record.cuts import CutLog
 from raytrainer.record.gallery import Gallery
 from raytrainer.record.live import Live
 from raytrainer.record.tables import SCHEMAS, TableWriter, last_step, read_history
@@ -43,6 +44,7 @@ class Record:
         with naming(files, "read"):
             self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
             self._values, self.gallery = NewValues(files), Gallery(files)
+            self._cuts = CutLog(files)
             # Each row's step, its time and its line, so that a long history is not encoded again.
             self._history = list(map(_entry, read_history(files)))
             self.live = Live.from_json(files.read_json(layout.LIVE))
@@ -64,6 +66,8 @@ class Record:
                     fresh = [step for step in event.steps if step.step > self.last_step]
                     self._rows[layout.STEPS] += fresh
                     self.last_step = fresh[-1].step if fresh else self.last_step
+                    if fresh and self._cuts.add(fresh[0].step, event._cuts):
+                        self._dirty.add(layout.CUTS)
                 case ev.ValuesLogged():
                     self._rows[layout.VALUES] += self._values.rows(event.rows)
                 case ev.MediaLogged():
@@ -108,6 +112,9 @@ class Record:
         """Strikes off `dirty` what it has written."""
         if dirty and not self._files.exists(layout.RUN):  # The next run there must not find these.
             raise FileNotFoundError(f"it has no {layout.RUN}")
+        if layout.CUTS in dirty:
+            self._files.write(layout.CUTS, json.dumps(self._cuts.entries).encode())
+            dirty.remove(layout.CUTS)
         self.gallery.write(self._rows[layout.MEDIA_INDEX])
         for name, table in self._tables.items():
             with self._lock:

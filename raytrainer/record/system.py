@@ -23,6 +23,7 @@ class Activity:
         self.phase = "starting"
         self.since = time.monotonic()
         self.seconds = dict.fromkeys((*PHASES, "starting"), 0.0)
+        self.journal: list[tuple[int, str]] | None = None  # While a trace wants each switch.
 
     def __call__(self, phase: str) -> _Phase:
         return _Phase(self, phase)
@@ -31,6 +32,8 @@ class Activity:
         now, left = time.monotonic(), self.phase
         self.seconds["waiting" if left in WITH_PEERS else left] += now - self.since
         self.phase, self.since = phase, now
+        if self.journal is not None:
+            self.journal.append((time.time_ns(), phase))
         return left
 
 

@@ -46,6 +46,11 @@ class Guard:
         """The update was applied."""
 
 
+class LeftOut(Guard):
+    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+        return None if gradient.weight else Objection(Action.SKIP, _LEFT_OUT, "left out")
+
+
 class Reference(Guard):
     """Divides the weights by a power of two near a step's, which keeps gradients in range."""
 
@@ -97,8 +102,8 @@ class LossScale(Guard):
 class NonFinite(Guard):
     stored = ("nonfinite", "skips")
 
-    def __init__(self, may_skip: bool) -> None:
-        self._may_skip = may_skip
+    def __init__(self, may_skip: bool, phase: str) -> None:
+        self._may_skip, self._phase = may_skip, phase
         self.nonfinite = 0  # In a row.
         self.skips = 0
 
@@ -106,13 +111,14 @@ class NonFinite(Guard):
         if math.isfinite(gradient.loss) and math.isfinite(gradient.norm):
             return None
         what = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
+        hint = how_to_replay(step, self._phase)
         if self._may_skip and self.nonfinite + 1 < _NONFINITE_IN_A_ROW:
             self.nonfinite, self.skips = self.nonfinite + 1, self.skips + 1
             count = f" ({self.skips:,} so far)" if self.skips > 1 else ""
-            text = f"{what} in step {step}: the update is skipped{count}"
+            text = f"{what} in step {step}: the update is skipped{count}. {hint}"
             return Objection(Action.SKIP, text, "not finite")
         run = f", {self.nonfinite + 1} steps in a row" if self.nonfinite else ""
-        return Objection(Action.FAIL, what + run)
+        return Objection(Action.FAIL, f"{what}{run}. {hint}")
 
     def passed(self, gradient: Gradient) -> None:
         self.nonfinite = 0
@@ -132,8 +138,6 @@ class Guards:
         return scale
 
     def judge(self, step: int, gradient: Gradient) -> Objection | None:
-        if not gradient.weight:
-            return Objection(Action.SKIP, _LEFT_OUT, "left out")
         for guard in self._guards:
             if objection := guard.judge(step, gradient):
                 return objection
@@ -149,6 +153,11 @@ class Guards:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for guard in self._guards:
             vars(guard).update({key: state[key] for key in guard.stored if key in state})
+
+
+def how_to_replay(step: int, phase: str) -> str:
+    named = f", phase={phase!r}" if phase else ""
+    return f"To look into it: trainer.replay(learner, train, {step}{named})"
 
 
 def _overflowed(gradient: Gradient) -> bool:

@@ -37,9 +37,11 @@ class Done(NamedTuple):
 class Phases:
     """The first one's guards are a part of their own, as in a run without phases."""
 
-    def __init__(self, each: Sequence[Phase], at: Position, guards: Callable[[], Guards]) -> None:
+    def __init__(
+        self, each: Sequence[Phase], at: Position, guards: Callable[[str], Guards]
+    ) -> None:
         self.each, self._at = each, at
-        self.guards = [guards() for _ in each]
+        self.guards = [guards(phase.name) for phase in each]
         self._named = [(number, phase.name) for number, phase in enumerate(each) if phase.name]
         self.done: list[Done] = []  # In the step in progress, like the next.
         self._logged: Sums = {}

@@ -34,3 +34,5 @@ class Plan:
     early_stopping: Callable[[Sequence[Row]], str | None] | None
     checkpoints: Checkpoints | None
     callbacks: Sequence[Any]
+    skip_steps: frozenset[int] = frozenset()
+    profile: range | None = None

@@ -32,6 +32,7 @@ _ADDED: Captured = {
     "arrival": {},
     "on_device": {},
     "phases": {},
+    "cuts": [],
 }
 
 

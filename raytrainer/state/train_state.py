@@ -26,16 +26,17 @@ from raytrainer.state.callbacks import Callbacks, unknown_hooks
 from raytrainer.state.ema import Ema
 from raytrainer.state.exports import Exports
 from raytrainer.state.frozen import signatures
-from raytrainer.state.guards import Guards, LossScale, NonFinite, Reference
+from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
 from raytrainer.state.model import all_read, start_training
 from raytrainer.state.optimization import Bearings, Optimization
 from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import Part, Scope
 from raytrainer.state.phases import Phases
-from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.piece_size import PastCuts, PieceSize
 from raytrainer.state.plan import Plan
 from raytrainer.state.position import Position
+from raytrainer.state.spikes import Listed, Spikes
 from raytrainer.state.switches import Switches
 from raytrainer.state.transaction import Transaction
 from raytrainer.state.undo import Undo, Watch
@@ -77,10 +78,10 @@ class TrainState:
             schedule=learner.schedule_every if any(each.scheduler for each in phases) else None,
         )
         self.agenda, self.position = Agenda(calendar), Position()
-        self.phases = Phases(phases, self.position, partial(_guards, learner, feed))
+        self.phases = Phases(phases, self.position, partial(_guards, learner, plan, feed))
         self.history = History(plan.bests, outbox)
         self.tally = Tally(for_split(plan.metrics, "train"), device)
-        self.last_step = parts.LastStep()
+        self.last_step, self.cuts = parts.LastStep(), PastCuts()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = sharding.averages = Ema(model, learner.ema)
@@ -261,6 +262,7 @@ class TrainState:
             "ever_trained": (self.ever_trained, same),
             "arrival": (self.arrival, same),
             "micro": (self.piece_size, same),
+            "cuts": (self.cuts, same),
             "optimization": (self.optimization, same),
             "parameter_states": (ParameterStates(self.optimization, parallel), Scope.SHARDED),
             "gradients": (self.gradients, Scope.SHARDED),
@@ -292,12 +294,18 @@ class TrainState:
         return Bearings(total, max(phases.updates(phase) - owed, 0), owed)
 
 
-def _guards(learner: Learner, feed: Feed) -> Guards:
-    return Guards(
+def _guards(learner: Learner, plan: Plan, feed: Feed, phase: str) -> Guards:
+    guards: list[Guard] = [
+        Listed(plan.skip_steps),
+        LeftOut(),
         Reference((feed.batch_size or 1) * learner.grad_accumulation),
         LossScale(learner.precision == "fp16"),
-        NonFinite(learner.on_nonfinite == "skip"),
-    )
+        NonFinite(learner.on_nonfinite == "skip", phase),
+    ]
+    if learner.on_spike is not None:
+        shared = make_strategy(plan.strategy).shares_gradients
+        guards.append(Spikes(learner.on_spike, phase, shared_norm=shared))
+    return Guards(*guards)
 
 
 class _Change:

@@ -138,7 +138,8 @@ class Hooks:
                         name, value, Fraction(1, self._context.world_size)
                     )
                 if outcomes and (values := self._means(outcomes)):
-                    self._outbox.step(Values(self._state.position.step, True, time.time(), values))
+                    step = self._state.position.step
+                    self._outbox.values(Values(step, True, time.time(), values))
             self._state.agenda.done(tentative.duty)
 
     def abandon(self) -> None:

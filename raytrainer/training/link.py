@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from raytrainer.control.coordinator import Request, Verdict
+from raytrainer.control.coordinator import Request, TraceRequest, Verdict
 from raytrainer.record.events import Paused
 from raytrainer.record.recorder import Delivery
 from raytrainer.storage.files import Files
@@ -24,6 +24,10 @@ class WorkerLink(Protocol):
     @property
     def leaving(self) -> bool:
         """Whether this worker has been told that its machine is going away."""
+
+    @property
+    def trace(self) -> TraceRequest | None:
+        """What the driver has last been asked to have traced."""
 
     def alarm(self) -> None:
         """Have all workers break off what they are doing, and meet."""

@@ -48,8 +48,10 @@ class Training:
                 duties.start_training()
                 self._stepper.clock = time.perf_counter()
                 while not (agenda.owes(Duty.TURN) or meetings.stop):
+                    meetings.profiler.before(self._at.step + 1)
                     meet = self._stepper.take(meetings.wanted())
                     duties.after_step()
+                    meetings.profiler.after(self._at.step)
                     if meet:
                         meetings.meet(timed=True)
                 duties.end_training()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrainer.control.agenda import Duty
-from raytrainer.control.coordinator import Request, Stop, Verdict
+from raytrainer.control.coordinator import Request, Stop, TraceRequest, Verdict
 from raytrainer.control.early_stopping import Judge
 from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.parallelism import Parallelism
@@ -23,6 +23,7 @@ from raytrainer.training.context import Inbox
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
 from raytrainer.training.link import WorkerLink
+from raytrainer.training.profiler import Profiler
 
 
 class RegroupError(BaseException):
@@ -45,6 +46,7 @@ class Meetings:
     inbox: Inbox
     outbox: Outbox
     activity: Activity
+    profiler: Profiler
     stop: Stop | None = None  # The verdict's, once there is one.
 
     def wanted(self) -> bool:
@@ -59,7 +61,7 @@ class Meetings:
         rings = self.state.agenda.rings
         failed = self.saver.error or self.saver.cut_short
         spare = self.spares.is_due(ahead=1, busy=self.saver.is_busy)
-        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or spare or failed is not None
+        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or bool(spare or failed or self._trace())
 
     def agree(self, request: Request | None = None) -> list[Request | None]:
         """Settle the tentative hook, and raise if any worker has failed.
@@ -89,6 +91,7 @@ class Meetings:
             spare=timed and self.spares.is_due(busy=self.saver.is_busy),
             leaving=self.link.leaving,
             paused_at=paused_at,
+            trace=self._trace() if timed else None,
         )
         requests = [request for request in self.agree(own) if request is not None]
         verdict = self.faults.on_first(lambda: self._ask(requests), "in early_stopping")
@@ -103,6 +106,12 @@ class Meetings:
             raise RegroupError(verdict.parting)
         if verdict.spare:
             self._keep_spare()
+        if (trace := requests[0].trace) is not None:
+            self.profiler.serve(trace, self.state.position.step)
+
+    def _trace(self) -> TraceRequest | None:
+        asked = self.link.trace
+        return None if asked == self.profiler.served else asked
 
     def _keep_spare(self) -> None:
         began, parallel = time.monotonic(), self.parallel

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from raytrainer.data.cutting import Cut
@@ -36,6 +36,7 @@ class Pieces:
     inbox: Inbox
     activity: Activity
     outbox: Outbox
+    skip_steps: Collection[int]
 
     def __post_init__(self) -> None:
         self._reader = Reader(self._open, self.context.device, self.activity)
@@ -68,7 +69,8 @@ class Pieces:
         self.audit.reductions.clear()
         self._window = window = self._read()
         self.audit.contents = window.contents if window else 0
-        work.run(self._agreed(window.pieces if window else []), self._reader.on_device, transaction)
+        pieces = window.pieces if window and context.step not in self.skip_steps else []
+        work.run(self._agreed(pieces), self._reader.on_device, transaction)
         self._reader.load_ahead()
         self.faults.serve()
         found = work.flags | (flags.RESHAPED if transaction.reshaped else 0)
@@ -145,7 +147,9 @@ class Pieces:
     def _cut(self) -> Cut:
         rank, size = self.parallel.data_rank, self.parallel.data_size
         cut = self.state.piece_size.cut(rank, size, self.learner.grad_accumulation)
-        return replace(cut, least=self.work.least)
+        at = self.state.position
+        unused = {at.batches + (step - at.step - 1) * cut.batches for step in self.skip_steps}
+        return replace(cut, least=self.work.least, unused=frozenset(unused))
 
     def _open(self) -> Iterator[Window]:
         state, at = self.state, self.state.position

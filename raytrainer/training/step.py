@@ -158,11 +158,13 @@ class Stepper:
         state.agenda.stepped(at, applied=any(applied))
         began, self.clock, now = self.clock, time.perf_counter(), time.time()
         speed = samples / (self.clock - began)
-        self.outbox.step(
-            Step(at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight)
+        row = Step(
+            at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight
         )
+        state.cuts.add(at.step, self.parallel.data_size, state.piece_size.most)
+        self.outbox.step(row, state.cuts.all)
         if values:
-            self.outbox.step(Values(at.step, False, now, values))
+            self.outbox.values(Values(at.step, False, now, values))
 
     def _end_data(self) -> None:
         self.state.phases.done.clear()  # Data that was opened anew between two phases may be empty.

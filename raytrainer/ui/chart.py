@@ -3,31 +3,59 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plotext
+from rich.console import Console
 from rich.text import Text
 
 from raytrainer.ui import plot
 from raytrainer.ui.curves import Curve
+from raytrainer.ui.display import say
 
 COLOURS = {"train": "cyan", "valid": "magenta"}
 _MARKED_POINTS = 40  # A curve of no more points shows each of them.
 
 
-def chart(curves: Sequence[Curve], width: int, height: int, may_log: bool = True) -> list[Text]:
+Pens = Mapping[str, tuple[str, str]]  # By a curve's split or other name: its colour and its mark.
+# Different marks tell the splits apart when there is no colour.
+_SPLITS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
+
+
+def print_chart(curves: Sequence[Curve], pens: Pens, *, beside: int, log_x: bool = False) -> None:
+    """It leaves room on the screen for so many other lines."""
+    console = Console(highlight=False)
+    if curves and console.encoding.startswith("utf"):
+        height = min(max(console.height - beside - 2, 9), 18)
+        lines = chart(curves, min(console.width, 110), height, pens=pens, log_x=log_x)
+        with console.capture() as drawn:
+            console.print(*lines, sep="\n", crop=True, no_wrap=True)
+        say(drawn.get().rstrip("\n"), sys.stdout)
+
+
+def chart(
+    curves: Sequence[Curve],
+    width: int,
+    height: int,
+    may_log: bool = True,
+    *,
+    pens: Pens = _SPLITS,
+    log_x: bool = False,
+) -> list[Text]:
     """`height` lines, of which the last is the x axis."""
     rows = height - 1
     if not curves or rows < 2 or width < 20:
         hint = Text("" if curves else "no values yet".center(width), "dim")
         return [hint if row == height // 2 else Text() for row in range(height)]
-    fitted = plot.fit(curves, 2 * width - 16, max(width // 14, 2), max((rows + 1) // 2, 2), may_log)
+    ticks = max(width // (9 if log_x else 14), 2), max((rows + 1) // 2, 2)
+    fitted = plot.fit(curves, 2 * width - 16, *ticks, may_log, log_x)
     labels = {_cell(1 - place, rows): label for place, label in fitted.y_ticks}
     margin = max(4, *map(len, labels.values()), 0)
     columns = max(width - margin - 2, 4)
     lines = []
-    for row, dots in enumerate(_dots(fitted.curves, columns, rows)):
+    for row, dots in enumerate(_dots(fitted.curves, pens, columns, rows)):
         axis = f"{labels[row]:>{margin}} ┤" if row in labels else f"{'':>{margin}} │"
         lines.append(Text.assemble((axis, "dim"), dots))
     corner = f"{'log' if fitted.log else '':>{margin}} └"
@@ -44,7 +72,7 @@ def _x_axis(ticks: plot.Ticks, columns: int) -> str:
     return axis.ljust(columns, "─")
 
 
-def _dots(curves: Sequence[Curve], columns: int, rows: int) -> list[Text]:
+def _dots(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) -> list[Text]:
     figure = _figure()
     figure.clear()
     figure.plot_size(columns, rows)
@@ -55,11 +83,9 @@ def _dots(curves: Sequence[Curve], columns: int, rows: int) -> list[Text]:
     for curve in curves:
         # A point on the very edge would fall off the canvas.
         x, y = (values.clip(1e-4, 1 - 1e-4).tolist() for values in (curve.x, curve.y))
-        colour = plotext.pixel(COLOURS[curve.split])
+        colour, mark = plotext.pixel(pens[curve.split][0]), pens[curve.split][1]
         figure.draw(figure.signal(x, y, marker=plotext.marker("braille", colour)).lines())
-        if len(x) <= min(_MARKED_POINTS, columns // 3):
-            # Different marks tell the splits apart when there is no colour.
-            mark = "●" if curve.split == "valid" else "•"
+        if mark and len(x) <= min(_MARKED_POINTS, columns // 3):
             figure.draw(figure.signal(x, y, marker=plotext.marker(mark, colour)))
     return [Text.from_ansi(line) for line in figure.build().string().splitlines()[:rows]]
 

@@ -119,7 +119,7 @@ class Curves:
 
     def of(self, name: str, view: str, history: Sequence[Row]) -> list[Curve]:
         """The curves of one metric, train before valid. Values that are not finite are left out."""
-        found = {split: _from_history(history, f"{split}/{name}", view) for split in SPLITS}
+        found = {split: from_history(history, f"{split}/{name}", view) for split in SPLITS}
         if name in STEP_METRICS:
             stepped = self._from_steps(STEP_METRICS.index(name), view)
             # The history has an epoch's exact mean loss, and a user's own metric of such a name.
@@ -172,7 +172,7 @@ class StoredSteps:
         return np.array([np.concatenate(chunks) for chunks in columns], dtype=np.float64)
 
 
-def _from_history(history: Sequence[Row], key: str, view: str) -> tuple[Array, Array]:
+def from_history(history: Sequence[Row], key: str, view: str) -> tuple[Array, Array]:
     along = "epoch" if view == EPOCHS else "step"
     points = {row[along]: row[key] for row in history if isinstance(row.get(key), int | float)}
     x, y = np.array([list(points), list(points.values())], dtype=np.float64)

@@ -24,10 +24,18 @@ class Plot:
     log: bool
 
 
-def fit(curves: Sequence[Curve], points: int, x_ticks: int, y_ticks: int, may_log: bool) -> Plot:
+def fit(
+    curves: Sequence[Curve],
+    points: int,
+    x_ticks: int,
+    y_ticks: int,
+    may_log: bool,
+    log_x: bool = False,
+) -> Plot:
     """Each curve gets at most `points` points, and each axis about so many ticks."""
+    curves = [curve._replace(x=np.log10(curve.x)) for curve in curves] if log_x else curves
     left, right = min(c.x[0] for c in curves), max(c.x[-1] for c in curves)
-    if left <= 0.02 * right:
+    if left <= 0.02 * right and not log_x:
         left = 0.0
     elif left == right:
         left, right = left - 1, right + 1
@@ -43,7 +51,8 @@ def fit(curves: Sequence[Curve], points: int, x_ticks: int, y_ticks: int, may_lo
             margin = abs(high) / 10 if abs(high) > 1e-100 else 1.0
             low, high = low - margin, high + margin
         marks = _labelled(_round_values(low, high, y_ticks))
-    steps = _labelled(_round_values(left, right, x_ticks, whole=True))
+    along = _round_values(left, right, x_ticks, whole=not log_x or right - left >= 2)
+    steps = [(power, f"{10.0**power:.2g}") for power in along] if log_x else _labelled(along)
     return Plot(
         [Curve(c.split, (c.x - left) / (right - left), (c.y - low) / (high - low)) for c in curves],
         [((value - left) / (right - left), label) for value, label in steps],

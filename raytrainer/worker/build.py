@@ -6,11 +6,13 @@ import contextlib
 import gc
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from raytrainer.comm.group import Group
+from raytrainer.data.feed import Feed
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
@@ -26,10 +28,12 @@ from raytrainer.state.recomputing import recomputing
 from raytrainer.state.train_state import TrainState
 from raytrainer.storage.files import Files
 from raytrainer.training.context import Context, Inbox, entered
+from raytrainer.training.encoding import Encoding
 from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
+from raytrainer.training.work import Work
 from raytrainer.worker.job import Generation, Job
 
 
@@ -49,15 +53,12 @@ class Build:
         self.job, self._outbox, self.borrowed = job, outbox, borrowed
         plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
         care = Care(plan.exact_streams, outbox.warn, outbox.note, partial(activity, "loading"))
-        self.feeds = {
-            name: make_feed(name, data, plan.seed, fitting and name == "train", care)
-            for name, data in job.data.items()
-        }
+        self.feeds = {name: self.feed(name, care) for name in job.data}
         for feed in self.feeds.values():
             undo.callback(feed.close)
             feed.most = job.most.get(feed.name)
         ours = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
-        others = _existing_parameters() if fsdp_of(plan.strategy) and not ours else []
+        others = existing_parameters() if fsdp_of(plan.strategy) and not ours else []
         self.model = build_model(learner, plan.seed)
         frozen = build_frozen(learner.frozen, self.model, device, undo)
         self.sharding = make_sharding(
@@ -88,6 +89,11 @@ class Build:
                     outbox=outbox,
                 )
 
+    def feed(self, name: str, care: Care) -> Feed:
+        job = self.job
+        training = job.kind == "fit" and name == "train"
+        return make_feed(name, job.data[name], job.plan.seed, training, care)
+
     def place(self, group: Group) -> None:
         """All call this, before the model is filled. It does nothing the second time."""
         if not self.is_placed:
@@ -103,6 +109,11 @@ class Build:
         for feed in self.feeds.values():
             if isinstance(feed, RayDataFeed):
                 feed.take(faults.on_first(partial(feed.split, group.size, generation.crowded)))
+
+    def work(self, **parts: Any) -> Work:
+        if self.job.learner.encode is None:
+            return Work(**parts)
+        return Encoding(**parts, deterministic=self.job.plan.deterministic, outbox=self._outbox)
 
     def evaluator(
         self, group: Group, faults: Faults, link: WorkerLink, activity: Activity
@@ -128,7 +139,7 @@ class Build:
         return contextlib.nullcontext() if self.state is None else self.state.averaged()
 
 
-def _existing_parameters() -> list[nn.Parameter]:
+def existing_parameters() -> list[nn.Parameter]:
     """A model may be built around them, as around a backbone that a module has imported."""
     frozen = gc.get_freeze_count()
     gc.unfreeze()

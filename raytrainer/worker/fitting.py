@@ -21,15 +21,14 @@ from raytrainer.training import loop
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import entered
 from raytrainer.training.duties import Duties
-from raytrainer.training.encoding import Encoding
 from raytrainer.training.faults import Faults, LeavingError
 from raytrainer.training.hooks import Hooks
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import Meetings, RegroupError
 from raytrainer.training.pieces import Pieces
+from raytrainer.training.profiler import Profiler
 from raytrainer.training.rigor import Rigor
 from raytrainer.training.step import Stepper
-from raytrainer.training.work import Work
 from raytrainer.worker.build import Build
 from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation
 from raytrainer.worker.joining import Fallback, Joining, Memory, fallback, why_go_back
@@ -85,8 +84,7 @@ class Fitting:
         )
         self._spares = SpareTimer(plan.spare_every if spares else None, state.position)
         lockstep = build.lockstep and group.size > 1
-        encoding = partial(Encoding, deterministic=plan.deterministic, outbox=outbox)
-        work = (Work if learner.encode is None else encoding)(
+        work = build.work(
             state=state,
             parallel=parallel,
             faults=faults,
@@ -108,6 +106,7 @@ class Fitting:
             inbox=inbox,
             activity=activity,
             outbox=outbox,
+            skip_steps=plan.skip_steps,
         )
         stepper = Stepper(
             state=state,
@@ -120,6 +119,9 @@ class Fitting:
             device=context.device,
             seed=plan.seed,
         )
+        assert build.job.files is not None
+        run = link.reach(build.job.files)
+        self._profiler = Profiler(plan.profile, run, context.device, activity, outbox, link.guard)
         meetings = Meetings(
             state=state,
             parallel=parallel,
@@ -132,6 +134,7 @@ class Fitting:
             inbox=inbox,
             outbox=outbox,
             activity=activity,
+            profiler=self._profiler,
         )
         self._duties = Duties(
             state=state,
@@ -207,6 +210,7 @@ class Fitting:
                 self._hooks.abandon()
                 raise
             finally:
+                self._profiler.close()
                 self._pieces.close()
                 self._parallel.close()
         return Finished(
@@ -215,7 +219,7 @@ class Fitting:
             steps=at.step,
             epochs=at.epoch,
             history=state.history.rows,
-            weights=self._weights(),
+            weights=self._weights() if self._build.job.returns_weights else None,
         )
 
     def _hand_over(self, memory: Memory, parting: bool) -> None:

@@ -26,6 +26,7 @@ class Job:
     start_from: Files | None = None  # A checkpoint's folder.
     output: Files | None = None  # For predictions.
     new_data: bool = False  # What that checkpoint says of its data does not apply.
+    returns_weights: bool = True
     most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
 
 

@@ -1,6 +1,7 @@
 """The manual's snippets and the examples run, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import PIL.Image
@@ -62,6 +63,13 @@ def example(pool, folder, monkeypatch, capsys):
 )
 def test_the_digit_examples_learn(example, name, arguments, least):
     assert example(name, *arguments)[1][0] >= least
+
+
+def test_the_spoilt_sample_is_found(pool, folder, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("sys.argv", ["", "--spoil", "77", "--storage-path", str(folder / "runs")])
+    runpy.run_path(str(ROOT / "examples/find_bad_sample.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("the worst sample, which is number 77\n")
 
 
 def test_the_fashion_example_reports_the_saved_models_score(example, folder, tmp_path):

@@ -50,7 +50,10 @@ def test_skipped_steps_stay_in_the_result_and_the_summary(trainer, caplog):
         len(trainer(name="r", max_steps=4).fit(kit.learner(step=step), kit.loader()).warnings) == 1
     )
     result = trainer(name="r", epochs=2).fit(kit.learner(step=step), kit.loader())
-    assert result.warnings == ["The loss is not finite in step 5: the update is skipped (2 so far)"]
+    assert result.warnings == [
+        "The loss is not finite in step 5: the update is skipped (2 so far). "
+        "To look into it: trainer.replay(learner, train, 5)"
+    ]
     assert result.warnings[0] in rt.open_run(result.path).summary()
 
 

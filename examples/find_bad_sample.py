@@ -1,0 +1,46 @@
+"""Spoils one of the handwritten digits, and finds it again from the spike's warning alone."""
+
+import argparse
+import re
+
+import digits
+import torch
+from torch.utils.data import DataLoader
+
+import raytrainer as rt
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--spoil", type=int, default=1000, help="which training sample")
+    parser.add_argument("--storage-path", default="runs")
+    args = parser.parse_args()
+
+    train, _ = digits.load()
+    image, _ = train[args.spoil]
+    image.sub_(0.5).mul_(-255)  # As if a scanner had inverted it, and it was never scaled.
+
+    loader = DataLoader(train, batch_size=32, shuffle=True)
+    learner = rt.Learner(
+        model=digits.model,
+        step=digits.step,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
+        on_spike=rt.SkipSpikes(window=32),
+    )
+    trainer = rt.Trainer(epochs=3, workers=args.workers, storage_path=args.storage_path)
+    result = trainer.fit(learner, loader)
+
+    # From here on, nothing knows which sample it was.
+    step = int(re.search(r"replay\(learner, train, (\d+)\)", " ".join(result.warnings))[1])
+    replay = trainer.replay(learner, loader, step)
+    piece = max(replay.pieces, key=lambda piece: piece.loss)
+    images, labels = piece.batch
+    losses = torch.nn.functional.cross_entropy(replay.model(images), labels, reduction="none")
+    print(f"Step {step} had a loss of {replay.recorded_loss:.4f}, and has {replay.loss:.4f} here.")
+    worst = piece.indices[losses.argmax()]
+    print(f"Worker {piece.rank} had the worst sample, which is number {worst}")
+
+
+if __name__ == "__main__":
+    main()

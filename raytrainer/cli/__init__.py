@@ -1,0 +1,51 @@
+"""The command line. It works through storage alone, and never imports torch or Ray."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from raytrainer import __version__
+from raytrainer.cli.common import tell
+from raytrainer.cli.reading import compare, ls, show, watch
+from raytrainer.cli.steering import profile, stop, sync
+from raytrainer.errors import RaytrainerError
+from raytrainer.redaction import redact
+from raytrainer.text import one_line
+from raytrainer.ui.display import say
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, name="raytrainer"
+)
+for command in (ls, show, compare, watch, stop, profile, sync):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """See and steer training runs, from any machine that can read their storage."""
+    if context.invoked_subcommand is None:
+        tell(__version__ if version else context.get_help())
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(app(standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except (RaytrainerError, OSError) as error:
+        _fail(str(error), 1)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer does not export its usage errors.
+            raise
+        _fail(f"{error.format_message()} See raytrainer --help.", 2)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    say(f"raytrainer: {one_line(redact(message))}", sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""Answers about a run: what a step was, and which learning rate to use."""

@@ -1,0 +1,103 @@
+"""What a run's folder says of one step, and of the way there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from raytrainer import checks
+from raytrainer.checkpoint.contents import Contents, contents_of
+from raytrainer.checkpoint.store import files_of, is_damage, locate
+from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.record.cuts import CutLog, as_cuts, up_to
+from raytrainer.record.events import Cutting
+from raytrainer.record.values import column_of
+from raytrainer.redaction import redact_all
+from raytrainer.run import Run, folder_of, read_about, read_live
+from raytrainer.storage.files import Files, naming
+
+# These change no step.
+_IDLE = ("workers", "max_seconds", "early_stopping", "checkpoints", "learner.micro_batch_size")
+
+
+class Start(NamedTuple):
+    """A checkpoint to set out from."""
+
+    step: int
+    folder: Files
+    contents: Contents
+    branch: bool = False  # It is another run's.
+    new_data: bool = False
+
+
+class Past:
+    """A step that the run failed in has no row, and can be replayed too."""
+
+    def __init__(self, run: Run, step: int, most: int | None) -> None:
+        files, self.run, self.step = folder_of(run), run, step
+        self.about, self.live, self._steps = read_about(files), read_live(run), run.steps()
+        self.history = {row["step"]: row for row in run.history}
+        self._rows = {number: row for row, number in enumerate(self._steps["step"].to_pylist())}
+        first, last = min(self._rows, default=1), max(self._rows, default=0)
+        if step not in self._rows and (step, run.status) != (last + 1, "failed"):
+            known = f"has recorded steps {first:,} to {last:,}" if last else "has recorded no step"
+            gap = ", but not this one" if first < step < last else ""
+            checks.refuse("step", step, f"the run {run.name!r} {known}{gap}")
+        with naming(files, "read"):
+            self._log = CutLog(files)
+        self._cuts = self._log.leading_to(step)
+        self._unrecorded = Cutting(1, self.live.about.get("workers", 1), most)
+
+    def cutting(self, step: int) -> Cutting:
+        return next((each for each in reversed(self._cuts) if each.first <= step), self._unrecorded)
+
+    def most_workers(self, first: int) -> int:
+        """From that step on."""
+        later = (each.workers for each in self._cuts if each.first > first)
+        return max([self.cutting(first).workers, *later])
+
+    def loss(self, step: int, phase: str = "") -> float | None:
+        """`None` also for a row that a rollback has left aside."""
+        column = column_of(f"{phase}/loss") if phase else "loss"
+        if step not in self._rows or self._log.leading_to(step) != up_to(self._cuts, step):
+            return None
+        found = column in self._steps.column_names
+        value = self._steps[column][self._rows[step]].as_py() if found else None
+        return math.nan if value is None else float(value)
+
+    def start(self) -> Start | None:
+        """The nearest sound checkpoint that led to the step. `None` stands for the beginning."""
+        for checkpoint in reversed(self.run.checkpoints):
+            if checkpoint.step >= self.step:
+                continue
+            try:
+                contents = contents_of(checkpoint)
+            except CheckpointError as error:
+                if is_damage(error):
+                    continue
+                raise
+            cuts = as_cuts(contents.state.get("cuts", ()))
+            if not self._cuts or cuts == up_to(self._cuts, checkpoint.step):
+                return Start(checkpoint.step, files_of(checkpoint), contents)
+        return self._origin()
+
+    def changes(self, settings: Mapping[str, Any]) -> list[str]:
+        """Of the `settings` that the caller has now, against those of the run."""
+        now, then = redact_all(dict(settings)), self.about.get("settings", {})
+        names = [n for n in then | now if n not in _IDLE and then.get(n) != now.get(n)]
+        return [f"{n} was {then.get(n)}, and is now {now.get(n)}" for n in names if n in now]
+
+    def _origin(self) -> Start | None:
+        name, branch = self.run.name, self.about.get("branch")
+        if branch is None:
+            return None
+        try:
+            source = locate(branch["from"])
+            contents = contents_of(source)
+        except (CheckpointError, ConfigError, OSError) as error:
+            raise CheckpointError(
+                f"The run {name!r} has no checkpoint before step {self.step:,}, and the one that "
+                f"it branched from cannot be read: {error}"
+            ) from None
+        return Start(source.step, files_of(source), contents, True, branch["new_data"])

@@ -1,0 +1,243 @@
+"""`Trainer.replay`: any step of a run, rebuilt from a checkpoint and the position."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from raytrainer import checks
+from raytrainer.checkpoint.store import manifest_of
+from raytrainer.control.every import Every
+from raytrainer.data.feed import Piece
+from raytrainer.data.kinds import check_data
+from raytrainer.data.nested import copied
+from raytrainer.data.shards import Shards
+from raytrainer.devices.kinds import choose_device, kind_of
+from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.explaining.copies import own_copies, rewinding
+from raytrainer.explaining.past import Past, Start
+from raytrainer.explaining.rerun import Rerun
+from raytrainer.explaining.retracing import Retracing
+from raytrainer.learner import Learner, phases_of
+from raytrainer.machine import free_memory
+from raytrainer.parallel.strategy import Strategy
+from raytrainer.parallel.vote import Ballot
+from raytrainer.record import events as ev
+from raytrainer.run import Run, folder_of
+from raytrainer.settings import Settings, fit_job, recorded
+from raytrainer.text import one_line
+from raytrainer.training.failure import is_out_of_memory
+from raytrainer.ui.counter import Counter
+from raytrainer.worker.job import Job
+from raytrainer.worker.setup import Setup
+
+_TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 2e-2}
+
+
+@dataclass
+class ReplayedPiece:
+    """`loss` is `None` if the step left it out. Under `encode` it is that of the whole batch."""
+
+    batch: Any = field(repr=False)
+    rank: int
+    loss: float | None
+    indices: Any = field(repr=False)
+
+
+class Replay:
+    """
+    Attributes:
+        model: As it was before the step.
+        pieces: What each worker computed, in the order of their ranks.
+        loss: The step's, as it was computed here.
+        recorded_loss: The run's, or `None` if it failed in this step.
+        warnings: Why this is not the step that the run took. It is empty if the losses agree.
+    """
+
+    def __init__(self, rerun: Rerun, work: Retracing, pieces: list[Piece], judge: _Judge) -> None:
+        self._rerun, self._work, self._pieces = rerun, work, pieces
+        self.model: nn.Module = rerun.model
+        self.pieces = [
+            ReplayedPiece(p.batch, p.origin.rank, None, p.origin.indices) for p in pieces
+        ]
+        self.loss = self._take_losses()
+        self.recorded_loss = judge.conclude(self.loss)
+        self.warnings = judge.warnings
+
+    def __repr__(self) -> str:
+        losses = f"loss={self.loss}, recorded_loss={self.recorded_loss}"
+        return f"Replay(step {self._work.past.step}, {losses}, {len(self.pieces)} pieces)"
+
+    def run(self) -> float:
+        """Do the forward and backward passes again, under the same seeds, and return the loss.
+
+        The parameters then have the step's gradient, unclipped. Nothing is updated.
+        """
+        work, state, parallel = self._work, self._work.state, self._work.parallel
+        batches = (copied(piece.batch) for piece in self.pieces)
+        pieces = [p._replace(batch=batch) for p, batch in zip(self._pieces, batches, strict=True)]
+        work.faults = self._rerun.seat_alone()
+        with self._rerun.running(), state.transaction() as transaction:
+            parallel.begin(work.goal)
+            work.begin(work.goal)
+            work.compute(pieces, list.__getitem__, transaction)
+            work.faults.agree()
+            vote = parallel.vote(Ballot(samples=work.samples), state.buffers)
+            parallel.skip(parallel.gradient(vote, state.phases.guards[work.goal].scale))
+        self.loss = self._take_losses()
+        return self.loss
+
+    def _take_losses(self) -> float:
+        noted, key = self._work.forward.losses, "of" if self._work.learner.encode else "number"
+        losses = {getattr(piece, key): loss for piece, loss, _ in noted}
+        for shown, piece in zip(self.pieces, self._pieces, strict=True):
+            shown.loss = losses.get(getattr(piece, key))
+        weight = math.fsum(weight for *_, weight in noted)
+        return sum(loss * weight for _, loss, weight in noted) / weight if weight else math.nan
+
+
+def replay(
+    settings: Settings, run: Run, learner: Learner, train: Any, step: int, phase: str | None
+) -> Replay:
+    checks.whole("step", step)
+    check_data("train", train)
+    checks.instance("learner", learner, Learner, "an rt.Learner")
+    most = learner.micro_batch_size
+    past = Past(run, step := int(step), most if isinstance(most, int) else None)
+    goal, start = _phase(learner, step, phase), past.start()
+    device = choose_device(settings.device)
+    if kind_of(device).on_host:
+        _check_memory(past)
+    job = _job(settings, learner, train, past, start)
+    judge = _Judge(settings, learner, train, past, start, phases_of(learner)[goal].name)
+    setup = Setup.of_driver(settings.threads, settings.deterministic, device)
+    timed = settings.validate_every.seconds is not None and "valid" in job.data
+    try:
+        with rewinding(train):
+            rerun = Rerun(job, past, start, goal, setup, device, judge.hear, timed=timed)
+            arrived = rerun.arrive()
+    except (TrainingError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error.__cause__ or error):
+            raise _too_large(past, f"it ran out of memory on {device}") from error
+        raise
+    return Replay(rerun, arrived.work, arrived.pieces, judge)
+
+
+def _phase(learner: Learner, step: int, name: str | None) -> int:
+    due = {each.name: n for n, each in enumerate(phases_of(learner)) if not step % each.every}
+    if name is None:
+        return min(due.values())
+    if not learner.phases or not isinstance(name, str) or name not in due:
+        ran = f"the phases {', '.join(map(repr, due))}" if learner.phases else "no named phase"
+        checks.refuse("phase", name, f"step {step:,} ran {ran}")
+    return due[name]
+
+
+def _job(settings: Settings, learner: Learner, train: Any, past: Past, start: Start | None) -> Job:
+    seed = past.about.get("settings", {}).get("seed", settings.seed)
+    if seed != settings.seed:
+        checks.refuse("seed", settings.seed, f"the run {past.run.name!r} had seed={seed}")
+    validated = any(name.startswith("valid/") for row in past.history.values() for name in row)
+    job = fit_job(settings, learner, train, Shards(lambda shard: ()), None)
+    timed = settings.validate_every.seconds is not None  # `Rerun` then goes by the record.
+    learner, callbacks = own_copies(learner, job.plan.callbacks)
+    plan = replace(
+        job.plan,
+        strategy=job.plan.strategy if isinstance(job.plan.strategy, Strategy) else "ddp",
+        validate_every=Every(epochs=1) if timed else job.plan.validate_every,
+        callbacks=callbacks,
+        early_stopping=None,
+        watched={},
+        skip_steps=job.plan.skip_steps - {past.step},
+        profile=None,
+    )
+    branch = start if start and start.branch else None
+    return replace(
+        job,
+        plan=plan,
+        learner=replace(learner, micro_batch_size=None),  # The record knows it for each step.
+        data=job.data if validated else {"train": train},
+        files=folder_of(past.run),
+        start_from=branch and branch.folder,
+        new_data=bool(branch and branch.new_data),
+    )
+
+
+def _check_memory(past: Past) -> None:
+    """The system would end the caller's process. Both guesses are on the low side."""
+    about, kept = past.live.about, past.run.checkpoints
+    needed = 2 * (about.get("parameters", 0) + about.get("trainable", 0))
+    if kept:
+        needed = max(needed, sum(each["size"] for each in manifest_of(kept[-1])["files"].values()))
+    if needed > (free := free_memory()):
+        why = f"its state takes {needed / 1e9:,.1f} GB or more, and {free / 1e9:,.1f} GB are free"
+        raise _too_large(past, why)
+
+
+def _too_large(past: Past, why: str) -> ConfigError:
+    return ConfigError(
+        f"The model of the run {past.run.name!r} is too large to replay in one process: {why}"
+    )
+
+
+class _Judge:
+    """Compares each step's loss with the recorded one, and tells of the first that differs."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        learner: Learner,
+        train: Any,
+        past: Past,
+        start: Start | None,
+        phase: str,
+    ) -> None:
+        self._past, self._phase, self._first = past, phase, start.step + 1 if start else 1
+        self._tolerance, self._unused = _TOLERANCES[learner.precision], settings.skip_steps
+        self._suspects = past.changes(recorded(settings, learner, train)["settings"])
+        if start is None and isinstance(learner.model, nn.Module):
+            self._suspects.append(
+                "the model is given as an object, which fit leaves trained, and no checkpoint "
+                "is early enough. Give it as it was before the run"
+            )
+        self.warnings: list[str] = []
+        source = f"the checkpoint of step {start.step:,}" if start else "the start"
+        title = f"Replaying step {past.step:,} of {past.run.name} from {source}"
+        self.counter = Counter(title, self._first, past.step, quiet=settings.progress == "none")
+
+    def hear(self, events: Sequence[ev.Event]) -> None:
+        self.counter.handle(events)
+        for event in events:
+            for row in event.steps if isinstance(event, ev.StepsDone) else ():
+                self._compare(row.step, row.loss, self._past.loss(row.step))
+
+    def conclude(self, loss: float) -> float | None:
+        """Returns the recorded loss."""
+        step = self._past.step
+        recorded = self._past.loss(step, self._phase)
+        if not (step in self._unused and recorded is not None and math.isnan(recorded)):
+            self._compare(step, loss, recorded)
+        return recorded
+
+    def _compare(self, step: int, loss: float, recorded: float | None) -> None:
+        if recorded is None or self.warnings or (math.isnan(loss) and math.isnan(recorded)):
+            return
+        if math.isclose(loss, recorded, rel_tol=self._tolerance, abs_tol=self._tolerance / 100):
+            return
+        causes = "The code, the data or the device has changed, or a generator has no seed"
+        if self._suspects:
+            causes = f"Since the run, {'; '.join(self._suspects)}"
+        elif step - self._first > 1:
+            causes += f"; or rounding has grown over the {step - self._first:,} steps before it"
+        self.warnings.append(
+            one_line(
+                f"The replay is not faithful: the loss of step {step:,} is {loss:.6g} here, and "
+                f"{recorded:.6g} in the run. {causes}."
+            )
+        )
+        logging.getLogger("raytrainer").warning(self.warnings[0])

@@ -1,0 +1,317 @@
+"""`replay`. The oracles are the run's own record, and what its workers noted as they went."""
+
+import copy
+import math
+import os
+import random
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+import raytrainer as rt
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Linear(16, 2))
+
+
+def noisy(**overrides):
+    return kit.learner(**{"model": kit.noisy_model, "optimizer": kit.adamw, **overrides})
+
+
+def shuffled(samples=45, batch_size=8):
+    return DataLoader(kit.Noisy(samples), batch_size, shuffle=True)
+
+
+def assert_faithful(own, learner, data, steps, **options):
+    for step in steps:
+        replay = own.replay(learner, data, step, **options)
+        assert replay.warnings == []
+        assert replay.loss == pytest.approx(replay.recorded_loss, rel=1e-5), step
+    return replay
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("workers", [0, 1, 2, 3])
+def test_random_steps_give_the_recorded_loss(trainer, workers):
+    def schedule(optimizer, total):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
+
+    learner = noisy(grad_accumulation=2, micro_batch_size=3, clip_norm=1.0, scheduler=schedule)
+    own = trainer(workers=workers, epochs=6)
+    result = own.fit(learner, shuffled(), kit.loader())
+    before, losses = files_in(result.path), rt.open_run(result.path).steps()["loss"].to_pylist()
+    for step in [1, 18, *random.Random(workers).sample(range(2, 18), 5)]:
+        assert assert_faithful(own, learner, shuffled(), [step]).recorded_loss == losses[step - 1]
+    assert files_in(result.path) == before
+
+
+def test_the_pieces_and_the_model_are_those_that_the_workers_had(trainer, tmp_path):
+    def step(model, batch):
+        output, context = kit.mse(model, batch), rt.context()
+        if context.step == 9 and not (path := tmp_path / f"{context.rank}.pt").exists():
+            torch.save([batch, output.loss.item(), model.state_dict(), context.world_size], path)
+        return output
+
+    learner, own = noisy(model=normed, step=step), trainer(workers=3, epochs=2, checkpoints=None)
+    own.fit(learner, data := shuffled(48))
+    seen = [torch.load(tmp_path / f"{rank}.pt") for rank in range(3)]
+    for rank in range(3):
+        (tmp_path / f"{rank}.pt").unlink()
+    replay = own.replay(learner, data, 9)
+    assert [piece.rank for piece in replay.pieces] == [0, 1, 2]
+    for piece, (batch, loss, *_) in zip(replay.pieces, seen, strict=True):
+        torch.testing.assert_close(piece.batch, batch, rtol=0, atol=0)
+        assert torch.equal(data.dataset.clean[piece.indices][1], batch[1])
+        assert piece.loss == pytest.approx(loss, rel=1e-5)
+        *_, weights, world_size = torch.load(tmp_path / f"{piece.rank}.pt")
+        assert world_size == 3
+    # Adam turns rounding into a step for a bias that BatchNorm cancels.
+    for name in ("0.weight", "1.running_var", "3.weight"):
+        kit.assert_close({name: weights[name]}, {name: seen[2][2][name]}, 1e-4)
+
+
+def test_run_repeats_the_step_and_leaves_its_gradient(trainer):
+    def spoiling(model, batch):
+        return kit.mse(model, [batch[0].mul_(2), batch[1]])
+
+    learner, own = noisy(model=normed, step=spoiling), trainer(workers=2)
+    row = rt.open_run(own.fit(learner, shuffled()).path).steps().to_pylist()[3]
+    replay = own.replay(learner, shuffled(), 4)
+    weights, generator = copy.deepcopy(replay.model.state_dict()), torch.get_rng_state()
+    assert [replay.run(), replay.run()] == pytest.approx([row["loss"]] * 2, rel=1e-5)
+    norm = nn.utils.get_total_norm([each.grad for each in replay.model.parameters()])
+    assert norm.item() == pytest.approx(row["grad_norm"], rel=1e-5)
+    kit.assert_same_bits(replay.model, weights)
+    assert torch.equal(torch.get_rng_state(), generator)
+    replay.pieces[1].batch[1] += 100
+    assert replay.run() > 1000 > replay.pieces[0].loss
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+def test_every_step_of_a_run_that_lost_a_worker_is_replayed(trainer, tmp_path, strategy):
+    from ray.train import ScalingConfig
+
+    def die(context):
+        if kit.once(tmp_path / "died"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    own = trainer(
+        workers=ScalingConfig(num_workers=(2, 3)),
+        epochs=4,
+        strategy=strategy,
+        callbacks=[kit.At(5, die, rank=0)],
+        recovery=rt.Recovery(spare_every=None),
+        checkpoints=rt.Checkpoints(keep=[rt.KeepLast(9)]),
+    )
+    own.fit(learner := noisy(grad_accumulation=2), shuffled())
+    assert (tmp_path / "died").exists()
+    assert_faithful(own, learner, shuffled(), range(1, 13))
+
+
+def test_steps_that_were_done_twice_keep_their_first_cut(trainer, tmp_path):
+    keep = rt.Checkpoints(every=rt.Every(steps=2), keep=[rt.KeepLast(99)])
+    settings, learner = {"name": "r", "checkpoints": keep}, noisy()
+    trainer(workers=3, max_steps=9, **settings).fit(learner, shuffled())
+    for folder in sorted((tmp_path / "runs/r/checkpoints").iterdir())[2:]:
+        shutil.rmtree(folder)  # As if the driver had died before they were written.
+    (own := trainer(workers=2, max_steps=14, **settings)).fit(learner, shuffled())
+    found = [assert_faithful(own, learner, shuffled(), [step]) for step in range(1, 15)]
+    assert [len(replay.pieces) for replay in found] == [3] * 9 + [2] * 5
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        data = kit.Noisy(30)
+        return (data[index] for index in torch.randperm(30).tolist())
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def shard(shard):
+    return DataLoader(kit.Noisy(12 + 8 * shard.rank), 4, shuffle=True)
+
+
+def encode(model, batch):
+    return model(batch[0]), batch[1]
+
+
+def contrast(model, rows):
+    return (rows[0] - rows[0].mean(0) - rows[1]).square().mean()
+
+
+def halve(context):
+    context.optimizer.param_groups[0]["lr"] /= 2
+
+
+def slowing(training):
+    while not training.should_stop():
+        training.optimizer.param_groups[0]["lr"] = 0.1 / training.epoch
+        training.train()
+        training.save()
+
+
+def plateau(optimizer, total):
+    return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+
+
+CASES = {
+    "a stream": {"data": lambda: DataLoader(Stream(), 8)},
+    "a loader's own __iter__": {"data": lambda: OwnLoader(kit.Noisy(30), 8, shuffle=True)},
+    "whole batches": {"data": lambda: rt.WholeBatches(shuffled()), "grad_accumulation": 3},
+    "uneven shards": {"data": lambda: rt.Shards(shard)},
+    "a piece that BatchNorm refuses": {"data": lambda: shuffled(27), "model": normed},
+    "encode": {"encode": encode, "step": contrast, "micro_batch_size": 2},
+    "a plateau": {"scheduler": plateau},
+    "a timed plateau": {
+        "scheduler": plateau,
+        "settings": {"validate_every": rt.Every(seconds=1e-6)},
+    },
+    "a callback": {"settings": {"callbacks": [kit.At(3, halve)]}},
+    "a loop": {"settings": {"loop": slowing}},
+    "skip_steps": {"settings": {"skip_steps": [3, 8]}},
+    "deterministic": {"settings": {"deterministic": True}, "micro_batch_size": 3},
+    "fsdp": {"settings": {"strategy": "fsdp"}},
+    "fp16": {"precision": "fp16"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_holds_with(trainer, case):
+    fields = dict(CASES[case])
+    data, settings = fields.pop("data", shuffled), fields.pop("settings", {})
+    keep = rt.Checkpoints(every=rt.Every(steps=6), keep=[rt.KeepLast(9)])
+    own = trainer(workers=2, max_steps=11, checkpoints=keep, monitor="valid/loss", **settings)
+    result = own.fit(learner := noisy(**fields), data(), kit.loader())
+    for checkpoint in rt.open_run(result.path).checkpoints:
+        if checkpoint.step != 6:
+            shutil.rmtree(checkpoint.path)
+    replay = assert_faithful(own, learner, data(), [4, 6, 7, 11])
+    assert {piece.rank for piece in replay.pieces} == {0, 1}
+
+
+def test_a_phase_is_replayed_after_those_before_it(trainer):
+    def phase(name, layer, **options):
+        return rt.Phase(name, kit.mse, lambda model: kit.adamw(model[layer]), **options)
+
+    phases = [phase("first", 0), phase("second", 3, every=2)]
+    learner, own = rt.Learner(model=kit.noisy_model, phases=phases), trainer(workers=2)
+    steps = rt.open_run(own.fit(learner, shuffled()).path).steps()
+    for name in ("first", "second"):
+        replay = assert_faithful(own, learner, shuffled(), [4], phase=name)
+        assert replay.run() == pytest.approx(steps[f"{name}/loss"][3].as_py(), rel=1e-5)
+    with pytest.raises(rt.ConfigError, match=r"step 3 ran the phases 'first'$"):
+        own.replay(learner, shuffled(), 3, phase="second")
+
+
+def test_it_passes_a_stop_and_a_damaged_checkpoint(trainer, tmp_path):
+    own = trainer(name="r", epochs=2, callbacks=[kit.stop_at(3)])
+    for _ in range(2):
+        own.fit(noisy(), shuffled())
+    for checkpoint in rt.open_run(tmp_path / "runs/r").checkpoints:
+        Path(checkpoint.path, "state.json").write_text("{}")
+    assert_faithful(own, noisy(), shuffled(), [9])
+
+
+@pytest.mark.parametrize("new_data", [False, True])
+def test_a_branch_sets_out_from_its_source(trainer, new_data):
+    source = trainer(workers=2, max_steps=4).fit(noisy(), shuffled())
+    own = trainer(max_steps=9, checkpoints=None)
+    own.fit(noisy(), shuffled(), resume_from=source.path, new_data=new_data)
+    assert_faithful(own, noisy(), shuffled(), [5, 9])
+    with pytest.raises(rt.ConfigError, match="has recorded steps 5 to 9"):
+        own.replay(noisy(), shuffled(), 4)
+    shutil.rmtree(source.path)
+    with pytest.raises(rt.CheckpointError, match="branched from cannot be read"):
+        own.replay(noisy(), shuffled(), 5)
+
+
+def test_the_step_that_a_run_failed_in_is_replayed(trainer):
+    def step(model, batch):
+        return kit.mse(model, batch).loss * (math.nan if rt.context().step == 3 else 1)
+
+    learner, own = noisy(step=step, on_nonfinite="raise"), trainer(name="r")
+    with pytest.raises(rt.TrainingError, match=r"trainer\.replay\(learner, train, 3\)"):
+        own.fit(learner, shuffled())
+    replay = own.replay(learner, shuffled(), 3)
+    assert (math.isnan(replay.loss), replay.recorded_loss) == (True, None)
+    raising = noisy(step=lambda model, batch: step(model, batch) + 0 / (3 - rt.context().step))
+    with pytest.raises(rt.TrainingError, match="in step 3") as caught:
+        own.replay(raising, shuffled(), 3)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("around", [False, True])
+def test_the_callers_objects_stay_as_they_were(trainer, around):
+    model, counter = kit.noisy_model(), kit.Counter()
+    learner = noisy(model=(lambda: nn.Sequential(model)) if around else model)
+    own = trainer(epochs=3, callbacks=[counter])
+    own.fit(learner, shuffled())
+    trained = copy.deepcopy(model)
+    assert_faithful(own, learner, shuffled(), [15])
+    kit.assert_same_bits(model, trained)
+    assert counter.steps == 18
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"step": lambda m, b: kit.mse(m, b).loss + 1}, "step 1 is .* The code, the data or"),
+        ({"optimizer": kit.sgd}, "step 2 is .* The code, the data or"),
+        ({"clip_norm": 1e-9}, "learner.clip_norm was None, and is now 1e-09"),
+        ({"model": kit.noisy_model()}, "given as an object, which fit leaves trained"),
+    ],
+)
+def test_changed_code_is_told(trainer, caplog, change, words):
+    (own := trainer()).fit(noisy(), shuffled())
+    (warning,) = own.replay(noisy(**change), shuffled(), 5).warnings
+    assert warning in caplog.text
+    assert re.search(f"not faithful.*{words}", warning)
+
+
+def test_what_cannot_be_replayed_is_refused_in_one_line(trainer, monkeypatch):
+    def refusal(own, learner=None, data=None, step=2):
+        with pytest.raises(rt.RaytrainerError) as caught:
+            own.replay(learner or noisy(), data or shuffled(), step)
+        assert "\n" not in str(caught.value)
+        return str(caught.value)
+
+    assert "replay needs the name of a run" in refusal(trainer())
+    assert "is not a run" in refusal(trainer(name="r"))
+    (own := trainer(name="r", workers=2, epochs=2)).fit(noisy(), shuffled())
+    assert "step=13: the run 'r' has recorded steps 1 to 12" in refusal(own, step=13)
+    assert "use a whole number of at least 1" in refusal(own, step=0)
+    assert "the run 'r' had seed=0" in refusal(trainer(name="r", seed=1))
+    assert "the run ends after step 6 (epochs=1)" in refusal(trainer(name="r"), step=9)
+    assert "need all of the run's 2 workers" in refusal(own, noisy(lockstep=True))
+    assert "The model does not fit" in refusal(own, kit.learner(), step=9)
+    assert "ran out of memory" in refusal(own, noisy(step=lambda m, b: torch.empty(2**60)))
+    monkeypatch.setattr("raytrainer.explaining.replay.free_memory", lambda: 100)
+    assert "too large to replay in one process" in refusal(own)
+
+
+def test_ray_data_is_refused(trainer, pool):
+    import ray
+
+    (own := trainer()).fit(noisy(), shuffled())
+    with pytest.raises(rt.ConfigError, match="RayData has no fixed order"):
+        own.replay(noisy(), rt.RayData(ray.data.range(8), batch_size=2), 2)
+
+
+def test_it_says_where_it_sets_out(trainer, capsys):
+    trainer(name="r", epochs=2).fit(noisy(), shuffled())
+    trainer(name="r", epochs=2, progress="auto").replay(noisy(), shuffled(), 9)
+    assert capsys.readouterr().err == "Replaying step 9 of r from the checkpoint of step 6\n"
