@@ -65,6 +65,7 @@ class Ranking:
     def print(self) -> None:
         from raytrainer.ui.chart import print_chart
         from raytrainer.ui.curves import WHOLE, Curve, from_history
+        from raytrainer.ui.plot import Scales
 
         lines, monitor = self._table(), self.monitor
         if monitor is not None:
@@ -81,7 +82,8 @@ class Ranking:
                 Curve(place, *from_history(entry.history, monitor.metric, WHOLE))
                 for place, entry in zip(pens, self._entries, strict=False)
             ]
-            print_chart([c for c in reversed(curves) if c.x.size], pens, beside=len(lines) + 1)
+            best_on_top = [curve for curve in reversed(curves) if curve.x.size]
+            print_chart(best_on_top, pens, Scales(log_ratio=10), beside=len(lines) + 1)
 
     def _best(self, entry: _Entry) -> Any:
         return self.monitor and entry.best.get(self.monitor.metric)

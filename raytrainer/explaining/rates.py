@@ -25,6 +25,7 @@ from raytrainer.ui.chart import print_chart
 from raytrainer.ui.counter import Counter
 from raytrainer.ui.curves import Curve
 from raytrainer.ui.display import say
+from raytrainer.ui.plot import Scales
 
 _KEPT = ("seed", "deterministic", "workers", "device", "threads", "strategy", "recovery")
 _OPENING = 5  # Steps that show how the loss stands and varies before anything is learnt.
@@ -123,7 +124,7 @@ def _show(found: RateSearch) -> None:
         if (rate := found.suggestion) is not None:
             curves.append(Curve("suggestion", np.array([rate]), np.interp([rate], x, y)))
         say("The smoothed loss, by learning rate", sys.stdout)
-        print_chart(curves, _PENS, beside=3, log_x=True)
+        print_chart(curves, _PENS, Scales(log_x=True), beside=3)
     verdict = "The loss never fell, so there is no suggestion. Try another range, or more steps."
     if found.suggestion is not None:
         verdict = f"Suggestion: {found.suggestion:g}, on the steep part before the lowest loss"

@@ -14,6 +14,7 @@ from rich.text import Text
 from raytrainer.ui import plot
 from raytrainer.ui.curves import Curve
 from raytrainer.ui.display import say
+from raytrainer.ui.plot import USUAL, Scales
 
 COLOURS = {"train": "cyan", "valid": "magenta"}
 _MARKED_POINTS = 40  # A curve of no more points shows each of them.
@@ -24,33 +25,27 @@ Pens = Mapping[str, tuple[str, str]]  # By a curve's split or other name: its co
 _SPLITS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
 
 
-def print_chart(curves: Sequence[Curve], pens: Pens, *, beside: int, log_x: bool = False) -> None:
+def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, beside: int) -> None:
     """It leaves room on the screen for so many other lines."""
     console = Console(highlight=False)
     if curves and console.encoding.startswith("utf"):
         height = min(max(console.height - beside - 2, 9), 18)
-        lines = chart(curves, min(console.width, 110), height, pens=pens, log_x=log_x)
+        lines = chart(curves, min(console.width, 110), height, scales, pens)
         with console.capture() as drawn:
             console.print(*lines, sep="\n", crop=True, no_wrap=True)
         say(drawn.get().rstrip("\n"), sys.stdout)
 
 
 def chart(
-    curves: Sequence[Curve],
-    width: int,
-    height: int,
-    may_log: bool = True,
-    *,
-    pens: Pens = _SPLITS,
-    log_x: bool = False,
+    curves: Sequence[Curve], width: int, height: int, scales: Scales = USUAL, pens: Pens = _SPLITS
 ) -> list[Text]:
     """`height` lines, of which the last is the x axis."""
     rows = height - 1
     if not curves or rows < 2 or width < 20:
         hint = Text("" if curves else "no values yet".center(width), "dim")
         return [hint if row == height // 2 else Text() for row in range(height)]
-    ticks = max(width // (9 if log_x else 14), 2), max((rows + 1) // 2, 2)
-    fitted = plot.fit(curves, 2 * width - 16, *ticks, may_log, log_x)
+    ticks = max(width // (10 if scales.log_x else 14), 2), max((rows + 1) // 2, 2)
+    fitted = plot.fit(curves, 2 * width - 16, *ticks, scales)
     labels = {_cell(1 - place, rows): label for place, label in fitted.y_ticks}
     margin = max(4, *map(len, labels.values()), 0)
     columns = max(width - margin - 2, 4)

@@ -102,7 +102,7 @@ def _table(values: dict[str, dict[str, Any]]) -> str:
 def _svg(curves: Sequence[Curve]) -> str:
     if not curves:
         return ""
-    fitted = plot.fit(curves, _WIDTH // 2, 5, 4, may_log=True)
+    fitted = plot.fit(curves, _WIDTH // 2, 5, 4, plot.USUAL)
     shapes = []
     for place, label in fitted.y_ticks:
         y = (1 - place) * _HEIGHT

@@ -12,8 +12,16 @@ from raytrainer.ui.curves import Curve
 
 Ticks = list[tuple[float, str]]  # (place from 0 to 1, label)
 
-_LOG_RANGE = 100.0
 _HUGE = 1e300  # Beyond this a range's width would overflow.
+
+
+@dataclass(frozen=True)
+class Scales:
+    log_ratio: float = 100.0  # Values that span more than this get a logarithmic axis.
+    log_x: bool = False
+
+
+USUAL, LINEAR = Scales(), Scales(math.inf)
 
 
 @dataclass(frozen=True)
@@ -24,15 +32,9 @@ class Plot:
     log: bool
 
 
-def fit(
-    curves: Sequence[Curve],
-    points: int,
-    x_ticks: int,
-    y_ticks: int,
-    may_log: bool,
-    log_x: bool = False,
-) -> Plot:
+def fit(curves: Sequence[Curve], points: int, x_ticks: int, y_ticks: int, scales: Scales) -> Plot:
     """Each curve gets at most `points` points, and each axis about so many ticks."""
+    log_x = scales.log_x
     curves = [curve._replace(x=np.log10(curve.x)) for curve in curves] if log_x else curves
     left, right = min(c.x[0] for c in curves), max(c.x[-1] for c in curves)
     if left <= 0.02 * right and not log_x:
@@ -41,7 +43,7 @@ def fit(
         left, right = left - 1, right + 1
     curves = [_thinned(c._replace(y=c.y.clip(-_HUGE, _HUGE)), points) for c in curves]
     low, high = min(c.y.min() for c in curves), max(c.y.max() for c in curves)
-    if log := bool(may_log and low > 0 and high > _LOG_RANGE * low):
+    if log := bool(low > 0 and high > scales.log_ratio * low):
         curves = [curve._replace(y=np.log10(curve.y)) for curve in curves]
         low, high = math.log10(low), math.log10(high)
         powers = _round_values(low, high, y_ticks, whole=True)

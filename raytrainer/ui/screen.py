@@ -12,6 +12,7 @@ from raytrainer.record.live import Live
 from raytrainer.ui import parts
 from raytrainer.ui.chart import COLOURS, chart
 from raytrainer.ui.curves import VIEWS, Curves
+from raytrainer.ui.plot import LINEAR, USUAL
 
 STOP, KILL, DETACH = "stop", "kill", "detach"
 _PANES = {"w": "workers", "e": "events", "t": "text"}
@@ -89,7 +90,8 @@ class Screen:
         if self._plot[0] != wanted:
             found = curves.of(self.metric, self.view, history)
             cells = parts.array(self.metric, history, plot_width, height - 1)
-            drawn = cells or chart(found, plot_width, height - 1, self.metric != "lr")
+            scales = LINEAR if self.metric == "lr" else USUAL
+            drawn = cells or chart(found, plot_width, height - 1, scales)
             self._plot = wanted, _filled(drawn, height - 1)
         plot = self._plot[1]
         if beside:
