@@ -17,10 +17,11 @@ import processes
 import report
 
 from raytrainer.control.coordinator import Orders, Request
+from raytrainer.control.recovery import beat_seconds
 from raytrainer.record import events as ev
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.recorder import Recording
-from raytrainer.record.system import Activity
 from raytrainer.storage.files import Files
 
 CALL, GENERATION, STALL_SECONDS = "scale", 1, 600
@@ -28,11 +29,6 @@ REPORT_SECONDS = 2.0
 STEPS_A_SECOND = 100
 FLOOD_LOT = 100
 LARGER = 1024
-
-
-def beat_seconds(workers):
-    """As the driver chooses it."""
-    return max(workers / 128, 2.0)
 
 
 class Simulated:
@@ -86,7 +82,9 @@ class Crowd:
         self._orders = Orders(CALL, GENERATION, frozenset(map(str, range(count))))
         ray.get(self.direct())
         actors = self._coordinator, self._metrics
-        contacts = Contacts(CALL, *actors, origin.node, beat_seconds(count), STALL_SECONDS)
+        contacts = Contacts(
+            CALL, *actors, origin.node, beat_seconds(count, STALL_SECONDS), STALL_SECONDS
+        )
         self.workers = [Simulated(rank, count, contacts) for rank in range(count)]
         self._closed = threading.Event()
         self._driver = threading.Thread(target=self._drive, daemon=True)
@@ -206,7 +204,9 @@ def show(workers, found):
         ],
     )
     if workers < LARGER:
-        beats = (LARGER / beat_seconds(LARGER)) / (workers / beat_seconds(workers))
+        beats = (LARGER / beat_seconds(LARGER, STALL_SECONDS)) / (
+            workers / beat_seconds(workers, STALL_SECONDS)
+        )
         reports = LARGER / REPORT_SECONDS
         heard = [each["heard"] * 1e3 * LARGER / workers for each in found["meetings"]]
         report.table(

@@ -173,9 +173,9 @@ class Call:
         cpus = max(min(usable_cores(), 4), shape.cpus_needed(workers or max(gpus, 1)))
         keeper = stack.enter_context(keeping.borrowed())
         ray = keeper.ray(cpus) if keeper else stack.enter_context(runtime.Runtime(cpus))
-        from raytrainer.cluster.backend import OnRay, Request  # Imports Ray, while ours starts.
+        from raytrainer.cluster.backend import OnRay, Wanted  # Imports Ray, while ours starts.
 
-        request = Request(workers, device, self._threads, cpus)
+        request = Wanted(workers, device, self._threads, cpus)
         return OnRay(ray, request, settings.recovery, pool or keeper)
 
 
@@ -192,7 +192,7 @@ def _make_way(if_exists: str, storage: Files, name: str, job: Job) -> None:
 def _say_what_stands(error: RaytrainerError, files: Files) -> None:
     """By the storage itself, so that it is true however the run has failed."""
     with contextlib.suppress(CheckpointError):
-        newest = CheckpointStore(replace(files, patience=2.0)).newest()
+        newest = CheckpointStore(files.impatient()).newest()
         text = (
             f"The checkpoint of step {newest.step} stands."
             if newest

@@ -62,3 +62,9 @@ def _predicts_next(model: Any) -> bool:
     return model.config.model_type not in _UNSHIFTED and not getattr(
         model.config, "is_encoder_decoder", False
     )
+
+
+def has_ignored_labels(batch: Any) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
+    signed = isinstance(labels, torch.Tensor) and labels.dtype.is_signed
+    return signed and bool((labels == _IGNORED).any())  # type: ignore[union-attr]

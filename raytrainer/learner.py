@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -194,6 +194,10 @@ def phases_of(learner: Learner) -> list[Phase]:
         )
         for phase in phases
     ]
+
+
+def named_fields(learner: Learner) -> dict[str, Any]:
+    return {f"learner.{each.name}": getattr(learner, each.name) for each in fields(learner)}
 
 
 def valid_step_of(learner: Learner) -> StepFunction:

@@ -11,13 +11,14 @@ from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.errors import CheckpointError
-from raytrainer.record.live import Live, plural
+from raytrainer.record.live import Live
 from raytrainer.record.summary import metric_names, summarise
 from raytrainer.record.tables import read_history
 from raytrainer.record.values import read_steps
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files, naming
+from raytrainer.text import plural
 
 
 def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:

@@ -16,14 +16,14 @@ from raytrainer.cluster import shape
 from raytrainer.control.early_stopping import EarlyStopping
 from raytrainer.control.every import Every
 from raytrainer.control.interrupter import Interrupter
-from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
+from raytrainer.control.monitor import MODES, SPLITS, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.control.recovery import Recovery
 from raytrainer.data.kinds import check_data
-from raytrainer.learner import Learner, phases_of
+from raytrainer.learner import Learner, named_fields, phases_of
 from raytrainer.loggers.mirrors import Logger
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.metrics.objects import higher_is_better, is_metric, members
-from raytrainer.metrics.tally import SPLITS, check_name, for_split
+from raytrainer.metrics.tally import check_name, for_split
 from raytrainer.parallel.choose import check_strategy
 from raytrainer.parallel.fsdp.settings import FSDP
 from raytrainer.parallel.strategy import Strategy
@@ -250,8 +250,7 @@ def recorded(given: Settings, learner: Learner, train: Any) -> dict[str, Any]:
     settings = {name: getattr(given, name) for name in _RECORDED}
     settings["batch_size"] = getattr(train, "batch_size", None)
     settings["skip_steps"] = sorted(map(int, given.skip_steps)) or None
-    own = {f"learner.{f.name}": getattr(learner, f.name) for f in fields(learner)}
-    own |= {
+    own = named_fields(learner) | {
         "learner.phases": learner.phases or None,
         "learner.frozen": [*learner.frozen] or None,
     }

@@ -16,11 +16,10 @@ from raytrainer.call import Call
 from raytrainer.checking.report import Report
 from raytrainer.checkpoint.store import files_of, locate
 from raytrainer.data.kinds import check_data
-from raytrainer.data.nested import concatenate
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
-from raytrainer.result import Result
+from raytrainer.result import Result, concatenate
 from raytrainer.run import Run, folder_of
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import sys
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -29,7 +28,7 @@ def tell_json(document: Any) -> None:
 
 
 def files_at(path: str) -> Files:
-    return replace(Files.at(path), patience=2.0)
+    return Files.at(path).impatient()
 
 
 def folder_at(path: str) -> Files:

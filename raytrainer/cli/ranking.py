@@ -14,9 +14,9 @@ from raytrainer import checks
 from raytrainer.cli.common import tell
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.record.summary import columns, metric_names, number
+from raytrainer.record.summary import metric_names
 from raytrainer.run import Run, folder_of, read_about
-from raytrainer.text import listed, one_line
+from raytrainer.text import columns, listed, number, one_line
 
 _COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "red")  # So many runs are drawn.
 _VALUE_LENGTH = 40

@@ -10,14 +10,13 @@ import typer
 from raytrainer.checkpoint.store import files_of
 from raytrainer.cli import ranking
 from raytrainer.cli.common import AsJson, RunPath, files_at, folder_at, run_at, tell, tell_json
+from raytrainer.control.monitor import SPLITS
 from raytrainer.errors import ConfigError, RaytrainerError
-from raytrainer.record.live import plural
-from raytrainer.record.summary import columns, number
 from raytrainer.run import Run, folder_of, read_about, read_live, runs_in
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files
-from raytrainer.text import one_line
+from raytrainer.text import columns, number, one_line, plural
 from raytrainer.ui import choose, words
 
 
@@ -139,7 +138,7 @@ def _entry(name: str, run: Run) -> dict[str, Any]:
         "status": live.status,
         "steps": live.step,
         "epoch": live.epoch,
-        **{f"{split}_loss": losses.get(split) for split in words.SPLITS},
+        **{f"{split}_loss": losses.get(split) for split in SPLITS},
         "created": about["created"],
         "updated": max(about["updated"], live.heard),
         "params": about.get("params", {}),
@@ -150,6 +149,6 @@ def _row(entry: dict[str, Any]) -> list[str]:
     known = [one_line(entry["name"]), one_line(entry["status"])]
     if entry["created"] is None:
         return [*known, *["-"] * 5]
-    losses = (number(entry[f"{split}_loss"]) for split in words.SPLITS)
+    losses = (number(entry[f"{split}_loss"]) for split in SPLITS)
     updated = words.ago(time.time() - entry["updated"])
     return [*known, f"{entry['steps']:,}", str(entry["epoch"]), *losses, updated]

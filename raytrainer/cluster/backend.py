@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
@@ -22,15 +22,16 @@ from raytrainer.cluster.roster import Roster
 from raytrainer.cluster.shape import Shape
 from raytrainer.cluster.supervisor import Supervisor
 from raytrainer.cluster.worker_link import Contacts
-from raytrainer.control.recovery import Recovery
+from raytrainer.control.recovery import Recovery, beat_seconds
 from raytrainer.driver.session import Session
+from raytrainer.learner import named_fields
 from raytrainer.machine import usable_cores
 from raytrainer.record.events import Event
 from raytrainer.worker.job import Finished, Job
 from raytrainer.worker.setup import Setup
 
 
-class Request(NamedTuple):
+class Wanted(NamedTuple):
     workers: Any
     device: str
     threads: int | None
@@ -41,7 +42,7 @@ class OnRay:
     """The workers of a `lender` are borrowed, and stay warm."""
 
     def __init__(
-        self, runtime: Runtime, request: Request, recovery: Recovery, lender: Pool | Keeper | None
+        self, runtime: Runtime, request: Wanted, recovery: Recovery, lender: Pool | Keeper | None
     ) -> None:
         self._runtime, self._request = runtime, request
         self._recovery, self._lender = recovery, lender
@@ -102,7 +103,6 @@ class OnRay:
 
     def _briefing(self, job: Job, session: Session, pool: Pool, shape: Shape) -> Briefing:
         stall = self._recovery.stall_seconds
-        beat_seconds = min(max(shape.most / 128, 2.0), stall / 4)
         device = torch.device("cuda" if shape.gpu else "cpu")
         return Briefing(
             Contacts(
@@ -110,7 +110,7 @@ class OnRay:
                 pool.coordinator,
                 pool.metrics,
                 pool.node,
-                beat_seconds,
+                beat_seconds(shape.most, stall),
                 stall,
             ),
             Setup.of_driver(shape.threads or 1, job.plan.deterministic, device),
@@ -123,5 +123,5 @@ class OnRay:
 
 def _parts(job: Job) -> dict[str, Any]:
     """The job's parts, under the names that the user gave them."""
-    learner = {f"learner.{f.name}": getattr(job.learner, f.name) for f in fields(job.learner)}
+    learner = named_fields(job.learner)
     return {**learner, **vars(job.plan), **job.data, "storage_filesystem": job.files}

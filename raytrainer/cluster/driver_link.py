@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pool import Pool
@@ -82,7 +82,7 @@ class DriverLink:
                 if (rest := ray.get(closing, timeout=2 if hurry else _CLOSE_SECONDS)) is not None:
                     return [*unseen, *rest]
                 self._open()
-        except (RayError, GetTimeoutError):
+        except RayError:
             pass  # The run's status is stored, and `raytrainer sync` can send the rest.
         finally:
             ray.wait(

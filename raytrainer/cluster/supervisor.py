@@ -28,7 +28,6 @@ from raytrainer.record.events import WorkersChanged
 from raytrainer.training.failure import FailedError, Failure
 from raytrainer.worker.job import Finished, Generation, Regroup
 
-_TICK_SECONDS = 0.2
 _PATIENCE_SECONDS = 5.0  # Before we say what we are waiting for.
 
 
@@ -58,7 +57,7 @@ class Supervisor:
         self._doom: BaseException | None = None  # Raised once the survivors have saved.
         self._last_words: list[LastWords] = []  # Those that the user has not been told yet.
         self._crash = ""  # Those of the worker that died last.
-        self._tick_seconds = _TICK_SECONDS if session.released is None else 0.02
+        self._tick_seconds = session.tick_seconds
 
     def run(self) -> Finished:
         change = None

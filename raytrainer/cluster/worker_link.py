@@ -17,9 +17,9 @@ from raytrainer.cluster.relay import reach
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.control.coordinator import Beat, Bulletin, Request, TraceRequest, Verdict
 from raytrainer.errors import CheckpointError
+from raytrainer.record.activity import Activity
 from raytrainer.record.events import Paused
 from raytrainer.record.recorder import Delivery
-from raytrainer.record.system import Activity
 from raytrainer.storage.files import Files
 
 

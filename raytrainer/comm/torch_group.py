@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
@@ -24,41 +24,17 @@ from raytrainer.comm.group import BUCKET_BYTES, Add, Group, Wait
 from raytrainer.comm.hatch import Hatch
 from raytrainer.comm.nccl import Nccl
 from raytrainer.comm.packing import packs, unpack
+from raytrainer.comm.rendezvous import Rendezvous
 from raytrainer.comm.shared_memory import Host
 from raytrainer.devices.kinds import kind_of
 from raytrainer.machine import address_of
-from raytrainer.record.system import Activity
+from raytrainer.record.activity import Activity
 
 T = TypeVar("T")
 
 _POLL = timedelta(milliseconds=50)
 _SWAP_BYTES = 16 << 20  # Above this the round trips matter less than the memory of a copy.
 _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of two.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rendezvous:
-    """Where one worker finds the others. Each back end has its own way to know."""
-
-    rank: int
-    size: int
-    store: Callable[[], dist.Store]
-    address: str | None  # For Gloo to listen on. Without one, the environment decides.
-    timeout: timedelta
-    only_gloo: bool = False
-
-    def gloo(self, name: str, rank: int, size: int) -> Any:
-        """It waits for the others."""
-        backend: Any = dist.ProcessGroupGloo
-        options = backend._Options()
-        options._timeout = self.timeout
-        if self.address:
-            options._devices = [backend.create_device(hostname=self.address)]
-        elif interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-            options._devices = [backend.create_device(interface=interface.split(",")[0])]
-        else:
-            options._devices = [backend.create_default_device()]
-        return backend(dist.PrefixStore(name, self.store()), rank, size, options)
 
 
 class TorchGroup(Group):

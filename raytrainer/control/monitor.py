@@ -10,6 +10,7 @@ from typing import Any
 from raytrainer.errors import ConfigError
 
 Row = dict[str, Any]
+SPLITS = ("train", "valid")
 MODES = (None, "min", "max")
 
 

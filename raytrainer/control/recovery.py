@@ -40,6 +40,11 @@ class Recovery:
         )
 
 
+def beat_seconds(workers: int, stall_seconds: float) -> float:
+    """Between two signs of life. Many workers give theirs less often."""
+    return min(max(workers / 128, 2.0), stall_seconds / 4)
+
+
 def stalled(recovery: Recovery, workers: Sequence[Health], entangled: bool = False) -> list[Health]:
     """The workers to replace. Silent ones come first: the rest may only be stuck on them.
 

@@ -40,7 +40,7 @@ def sliced(batch: Any, start: int, stop: int, rows: int) -> Any:
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[start:stop]
     if isinstance(batch, list | tuple):
-        if len(batch) == rows and all(isinstance(item, str | bytes) for item in batch):
+        if _are_texts(batch, rows):
             return batch[start:stop]
         items = [sliced(item, start, stop, rows) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
@@ -56,6 +56,9 @@ def is_stacked(batch: Any, rows: int) -> bool:
         # Else it has been transposed, and its first dimension only happens to be as long.
         return all(s <= strides[0] or n == 1 for s, n in zip(strides, batch.shape, strict=True))
     if isinstance(batch, list | tuple):
-        texts = len(batch) == rows and all(isinstance(item, str | bytes) for item in batch)
-        return texts or all(is_stacked(item, rows) for item in batch)
+        return _are_texts(batch, rows) or all(is_stacked(item, rows) for item in batch)
     return type(batch) is dict and all(is_stacked(item, rows) for item in batch.values())
+
+
+def _are_texts(batch: list[Any] | tuple[Any, ...], rows: int) -> bool:
+    return len(batch) == rows and all(isinstance(item, str | bytes) for item in batch)

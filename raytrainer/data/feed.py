@@ -12,6 +12,7 @@ from raytrainer.data.bookmark import Bookmark
 from raytrainer.data.counting import count_samples
 from raytrainer.data.cutting import Cut
 from raytrainer.data.passes import Passes, Repeats
+from raytrainer.data.seeding import Key
 from raytrainer.data.source import Care, Source
 
 
@@ -57,7 +58,7 @@ class Feed(ABC):
     sliceable = False  # A smaller `micro` gives smaller pieces.
     most: int | None = None  # A try-out ends each pass after this many windows.
 
-    def __init__(self, name: str, key: tuple[int | str, ...]) -> None:
+    def __init__(self, name: str, key: Key) -> None:
         self.name, self.key = name, key
 
     @abstractmethod
@@ -150,3 +151,8 @@ def length_of(value: Any) -> int | None:
         return len(value)
     except Exception:  # Each library has an error of its own for "I do not know".
         return None
+
+
+def batch_size_of(loader: Any) -> int | None:
+    size = getattr(loader, "batch_size", None)
+    return size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)

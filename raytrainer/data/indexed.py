@@ -13,7 +13,7 @@ from torch.utils import data as td
 from raytrainer.data import processes
 from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
+from raytrainer.data.feed import Piece, SourcedFeed, Window, batch_size_of, length_of
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.order import Order
 from raytrainer.data.seeding import Key, reseed
@@ -124,7 +124,7 @@ class IndexedFeed(SourcedFeed):
         self._fetcher, self._tasks = _Fetcher(loader, self.sliceable), _Tasks()
         self.batches = length_of(loader)
         self.samples = length_of(loader.dataset)
-        self.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self.batch_size = batch_size_of(loader)
 
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         planned = self._plan(self._windows(epoch, start, cut), epoch, start, cut)

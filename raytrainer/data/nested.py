@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer.errors import ConfigError
-
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _INTS = frozenset({int})
 
@@ -72,23 +70,6 @@ def paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def concatenate(parts: list[Any]) -> Any:
-    """The predictions of many pieces as one tensor, one list, or a dict or tuple of those."""
-    first = parts[0] if parts else []
-    if isinstance(first, torch.Tensor | np.ndarray):
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise ConfigError(
-                "The predictions differ in shape between pieces: return them as a list"
-            )
-        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
-    if isinstance(first, Mapping):
-        return {key: concatenate([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        columns = [concatenate(list(column)) for column in zip(*parts, strict=True)]
-        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
-    return [item for part in parts for item in part] if isinstance(first, list) else parts
-
-
 def copied(value: Any) -> Any:
     """A batch that shares no tensor, array or container with `value`."""
     if isinstance(value, torch.Tensor):
@@ -142,9 +123,3 @@ def fingerprint(value: Any) -> int:
         elif isinstance(leaf, str | bytes | int | float | np.generic):
             found = zlib.crc32(ascii(leaf).encode(), found)
     return found
-
-
-def has_ignored_labels(batch: Any) -> bool:
-    labels = batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
-    signed = isinstance(labels, torch.Tensor) and labels.dtype.is_signed
-    return signed and bool((labels == -100).any())  # type: ignore[union-attr]

@@ -17,7 +17,7 @@ from raytrainer import checks
 from raytrainer.data.cutting import Cut, even_run
 from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.ray_dealer import Dealer
-from raytrainer.data.seeding import reseed
+from raytrainer.data.seeding import Key, reseed
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class RayDataFeed(Feed):
     own_split = True
     resumable = False
 
-    def __init__(self, name: str, key: tuple[int | str, ...], data: RayData) -> None:
+    def __init__(self, name: str, key: Key, data: RayData) -> None:
         super().__init__(name, key)
         self._data = data
         self._source: Any = None

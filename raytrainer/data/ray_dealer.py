@@ -14,21 +14,21 @@ from raytrainer.data.cutting import even_run
 _SPECIAL_NEEDS = ("num_gpus", "memory", "resources", "accelerator_type", "label_selector")
 
 
-class Span(NamedTuple):
+class Slice(NamedTuple):
     block: Any  # A reference: no row passes through the dealer.
     start: int
     stop: int
 
 
-Hand = list[Span]
+Hand = list[Slice]
 
 
-def rounds(blocks: Iterator[Span], batch_size: int, workers: int) -> Iterator[list[Hand]]:
+def rounds(blocks: Iterator[Slice], batch_size: int, workers: int) -> Iterator[list[Hand]]:
     """A hand for each worker, with its share of whole batches; then of the short last one.
 
     A round takes about one block for each worker, so few blocks travel to two of them.
     """
-    waiting: deque[Span] = deque()
+    waiting: deque[Slice] = deque()
 
     def deal(*sizes: int) -> list[Hand]:
         runs = ([even_run(size, workers, rank) for size in sizes] for rank in range(workers))
@@ -45,14 +45,14 @@ def rounds(blocks: Iterator[Span], batch_size: int, workers: int) -> Iterator[li
         yield deal(*[batch_size] * (rows // batch_size), rows % batch_size)
 
 
-def _take(waiting: deque[Span], rows: int) -> Hand:
+def _take(waiting: deque[Slice], rows: int) -> Hand:
     hand = []
     while rows:
         block, start, stop = waiting.popleft()
-        hand.append(Span(block, start, end := min(stop, start + rows)))
+        hand.append(Slice(block, start, end := min(stop, start + rows)))
         rows -= end - start
         if end < stop:
-            waiting.appendleft(Span(block, end, stop))
+            waiting.appendleft(Slice(block, end, stop))
     return hand
 
 
@@ -97,11 +97,11 @@ class Dealer:
             if hasattr(kind, "_remote"):
                 kind._remote = _squeezed(kind._remote, group)  # type: ignore[method-assign]
 
-    def _blocks(self) -> Iterator[Span]:
+    def _blocks(self) -> Iterator[Slice]:
         for bundle in self._dataset.iter_internal_ref_bundles():
             for block, about in zip(bundle.block_refs, bundle.metadata, strict=True):
                 if about.num_rows != 0:
-                    yield Span(block, 0, about.num_rows)
+                    yield Slice(block, 0, about.num_rows)
 
 
 def _squeezed(submit: Callable[..., Any], group: Any) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from torch.utils import data as td
 from raytrainer import checks
 from raytrainer.data.counting import is_stacked, rows_in, sliced
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
+from raytrainer.data.feed import Piece, SourcedFeed, Window, batch_size_of, length_of
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.order import rows_of
@@ -54,10 +54,7 @@ class ReadyFeed(SourcedFeed):
 
     def __init__(self, name: str, key: Key, loader: Any, care: Care | None, whole: bool) -> None:
         super().__init__(_Batches(name, key, loader), care)
-        size = getattr(loader, "batch_size", None)
-        self.batch_size = size or getattr(
-            getattr(loader, "batch_sampler", None), "batch_size", None
-        )
+        self.batch_size = batch_size_of(loader)
         self.samples = length_of(getattr(loader, "dataset", None))
         stacks = getattr(loader, "collate_fn", None) is td.default_collate
         self.sliceable = stacks and bool(self.batch_size) and not whole

@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import uuid
-from dataclasses import replace
 from typing import Any
 
 from raytrainer import limits
@@ -40,7 +39,7 @@ class RunFolder:
         self._news = redact_all(about | _provenance())
         if len(json.dumps(self._news, indent=1)) > limits.JSON_BYTES * 3 // 4:
             raise ConfigError("params is too large to record: keep it to settings, not data")
-        quick = replace(files, patience=2.0)
+        quick = files.impatient()
         with contextlib.ExitStack() as undo:
             try:
                 with contextlib.suppress(DamagedError):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from raytrainer.comm import default_group, route
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.torch_group import Rendezvous
+from raytrainer.comm.rendezvous import Rendezvous
 from raytrainer.control.coordinator import Request, Stop, Verdict
 from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.driver.local import Local, LocalLink

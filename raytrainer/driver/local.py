@@ -16,16 +16,14 @@ from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.driver.session import Session
 from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.record import events as ev
+from raytrainer.record.activity import Activity
 from raytrainer.record.recorder import Delivery, Recorder
-from raytrainer.record.system import Activity
 from raytrainer.state.model import keeping_modes
 from raytrainer.storage.files import Files
 from raytrainer.training.failure import Failure
 from raytrainer.worker.job import Finished, Generation, Job, Regroup
 from raytrainer.worker.setup import Setup
 from raytrainer.worker.worker import Worker
-
-_TICK_SECONDS = 0.2
 
 
 class LocalLink:
@@ -130,7 +128,7 @@ class Local:
         errors: list[Exception] = []
 
         def tick() -> None:
-            while not done.wait(_TICK_SECONDS if session.released is None else 0.02):
+            while not done.wait(session.tick_seconds):
                 try:
                     self._tick(session, recorder)
                 except Exception as error:

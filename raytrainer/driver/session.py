@@ -115,6 +115,11 @@ class Session:
         return bool(self._lost)
 
     @property
+    def tick_seconds(self) -> float:
+        """Between two looks at how things stand."""
+        return 0.2 if self.released is None else 0.02
+
+    @property
     def news_seconds(self) -> float:
         """How long news may wait. With no core to spare, each message holds up all workers."""
         if self.released is not None:  # In a sweep they stand still until the driver has the news.

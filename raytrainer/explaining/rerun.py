@@ -25,9 +25,9 @@ from raytrainer.explaining.past import Past, Start
 from raytrainer.explaining.retracing import ArrivedError, Noting, Retracing, RetracingEncoded
 from raytrainer.metrics.tally import Computed
 from raytrainer.record import events as ev
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
 from raytrainer.record.recorder import Delivery
-from raytrainer.record.system import Activity
 from raytrainer.state.model import all_read
 from raytrainer.state.saving import Saver
 from raytrainer.state.snapshots import Snapshots

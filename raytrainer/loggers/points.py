@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from raytrainer.record.events import STEP_METRICS
 from raytrainer.record.live import weight_per_second
 from raytrainer.record.tables import read_history, read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
-_STEP_COLUMNS = ("loss", "lr", "grad_norm", "samples_per_second")
 _LOT_POINTS = 1000
 
 
@@ -101,7 +101,7 @@ def unsent_media(run: Files, cursor: Cursor) -> Iterator[tuple[Item | None, Curs
 
 
 def _of_step(row: dict[str, Any]) -> list[Point]:
-    values = {name: row[name] for name in _STEP_COLUMNS}
+    values = {name: row[name] for name in STEP_METRICS}
     if rate := weight_per_second(row):
         values["weight_per_second"] = rate
     return [

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer import checks, limits
+from raytrainer.control.monitor import SPLITS
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members, unmergeable
@@ -19,7 +20,6 @@ Share = dict[str, Any]
 Memory = Mapping[str, Any]  # By metric: what it keeps from one `compute` to the next.
 Weight = Number | Fraction  # Products with a fraction are exact too.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
-SPLITS = ("train", "valid")
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
 _UNREAD_VALUES = 256

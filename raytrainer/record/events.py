@@ -60,6 +60,9 @@ class Step(NamedTuple):
     weight: float = math.nan
 
 
+STEP_METRICS = ("loss", "lr", "grad_norm", "samples_per_second")  # Those that have a curve.
+
+
 class Values(NamedTuple):
     """The numbers that were logged in a step, or `late`, in its hook."""
 

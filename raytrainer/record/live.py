@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from raytrainer.record import events as ev
+from raytrainer.text import plural
 
 PHASES = ("loading", "computing", "waiting")
 _RECENT = 50
@@ -183,7 +184,3 @@ def weight_per_second(step: Mapping[str, Any]) -> float | None:
 
 def describe_change(change: ev.WorkersChanged) -> str:
     return f"{change.reason}; going on with {plural(change.workers, 'worker')}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -131,7 +131,7 @@ class Recorder:
                     self._failing = True
                     self._warn(f"{error}. It is tried again.")
 
-    def close(self, last: Sequence[ev.Event], hurry: bool = False) -> list[ev.Event]:
+    def close(self, last: Sequence[ev.Event], hurry: bool) -> list[ev.Event]:
         """Record the `last` events, and give the loggers a bounded time to finish."""
         self.add(last)
         self._closed.set()

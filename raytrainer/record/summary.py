@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from raytrainer.control.monitor import Monitor, Row
 from raytrainer.record.arrays import folded, shape_of
-from raytrainer.record.live import Live, plural
-from raytrainer.text import one_line
-
-
-def number(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, int | float) else "-"
+from raytrainer.record.live import Live
+from raytrainer.text import columns, number, one_line, plural
 
 
 def metric_names(history: Sequence[Row]) -> list[str]:
@@ -46,15 +41,3 @@ def summarise(headline: str, live: Live, history: Sequence[Row]) -> str:
     if live.warnings:
         lines += ["", *(f"Warning: {one_line(text)}" for text in live.warnings.values())]
     return "\n".join(lines)
-
-
-def columns(table: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """Rows as aligned lines: the first `left` columns to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in table
-    ]

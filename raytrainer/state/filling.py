@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
 from raytrainer.comm.switchboard import Call, Switchboard
 from raytrainer.errors import CheckpointError
 from raytrainer.parallel.sharding import Sharding
-from raytrainer.state.frozen import other_base, signatures
+from raytrainer.state.base import other_base, signatures
 from raytrainer.state.model import check_fit, own_names, put
 from raytrainer.storage.files import Files
 
@@ -45,6 +44,6 @@ def open_on_any(
     """A checkpoint that worker 0 has verified and offered. `about` is its manifest."""
     read: Any = partial(call, 0, "file")
     with contextlib.suppress(CheckpointError):
-        if manifest_of(open_checkpoint(replace(folder, patience=2.0))) == about:
+        if manifest_of(open_checkpoint(folder.impatient())) == about:
             read = partial(read_part, folder)
     return opened(about, str(folder), read, only_weights=only_weights)

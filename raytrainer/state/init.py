@@ -31,7 +31,7 @@ from raytrainer.parallel.sharding import Sharding
 from raytrainer.state.model import plain_name, put
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
-from raytrainer.text import listed
+from raytrainer.text import listed, some_of
 
 _SUFFIX = ".safetensors"
 # What PEFT adds to the names of the model that it wraps.
@@ -155,8 +155,7 @@ def _matched(
             shapes = f"{sharding.shape(mine)} here and {tuple(value.shape)} there"
             problems.append(f"{names[0]} has shape {shapes}")
     if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise ConfigError(f"init: the model does not fit {where}: {'; '.join(problems[:3])}{more}")
+        raise ConfigError(f"init: the model does not fit {where}: {some_of(problems)}")
     return weights, used
 
 

@@ -20,6 +20,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.parallel.sharding import is_hollow
 from raytrainer.state.weightless import build_weightless
+from raytrainer.text import some_of
 
 
 def build_model(learner: Learner, seed: int) -> nn.Module:
@@ -125,8 +126,7 @@ def check_fit(
         missing, unexpected = put(copy.deepcopy(model), weights, manifest.get("versions"))
         if not unexpected and left_out.issuperset(map(plain_name, missing)):
             return
-    more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-    raise ConfigError(f"The model does not fit {where}: {'; '.join(problems[:3])}{more}")
+    raise ConfigError(f"The model does not fit {where}: {some_of(problems)}")
 
 
 def start_training(model: nn.Module, trained: Collection[int]) -> list[str]:

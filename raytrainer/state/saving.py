@@ -23,9 +23,9 @@ from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.switchboard import Switchboard
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.record.activity import Activity
 from raytrainer.record.events import CheckpointSaved
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
 from raytrainer.redaction import redact
 from raytrainer.state import shelves
 from raytrainer.state.scribes import Scribes

@@ -10,7 +10,6 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,7 +68,7 @@ class Scribes:
 
     def _sees(self, folder: str, mark: str) -> bool:
         with contextlib.suppress(OSError, CheckpointError):
-            return (replace(self._checkpoints, patience=2.0) / folder).exists(mark)
+            return (self._checkpoints.impatient() / folder).exists(mark)
         return False
 
     def _order(self, rank: int, label: Label, folder: str, share: Share) -> Entries:

@@ -13,9 +13,9 @@ from raytrainer.checkpoint.lazy import Rows
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import optimized
+from raytrainer.state.base import other_base, signatures
 from raytrainer.state.ema import tensors_by_name
 from raytrainer.state.filling import fitted
-from raytrainer.state.frozen import other_base, signatures
 from raytrainer.state.model import own_names, plain_name, versions
 from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import VERSIONS

@@ -22,10 +22,10 @@ from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import parts, placement
+from raytrainer.state.base import signatures
 from raytrainer.state.callbacks import Callbacks, unknown_hooks
 from raytrainer.state.ema import Ema
 from raytrainer.state.exports import Exports
-from raytrainer.state.frozen import signatures
 from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
 from raytrainer.state.model import all_read, start_training

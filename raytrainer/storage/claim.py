@@ -10,7 +10,15 @@ import threading
 from raytrainer.errors import ConfigError
 from raytrainer.storage.files import Files
 from raytrainer.storage.layout import RUN
-from raytrainer.storage.lease import LEASE, Lease, await_lapse, is_leased, taken
+from raytrainer.storage.lease import (
+    DELETED,
+    LEASE,
+    TAKEN_OVER,
+    Lease,
+    await_lapse,
+    is_leased,
+    taken,
+)
 
 LOCK = ".lock"
 _LOCKED = (errno.EACCES, errno.EAGAIN)  # Any other error says that the mount has no locks.
@@ -76,11 +84,11 @@ class Lock:
 
     @property
     def lost(self) -> str:
-        other = f"Another driver has taken over the run {self._files}"
+        other = TAKEN_OVER.format(self._files)
         with _held_guard:
             if self._descriptor >= 0 and not _is_at(self._path, os.fstat(self._descriptor)):
                 if not (_is_at(self._files.root, self._folder) and self._files.exists(RUN)):
-                    return f"The run {self._files} was deleted or moved while it trained"
+                    return DELETED.format(self._files)
                 try:  # Only the lock's file is gone, perhaps purged for its age.
                     old, self._descriptor = self._descriptor, self._lock()
                 except (ConfigError, _NoLocksError, OSError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -20,7 +19,7 @@ _HEADS = (layout.RUN, layout.SWEEP)
 
 def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
     """Returns where the old one has gone, if it was moved."""
-    files = replace(storage, patience=2.0) / name
+    files = storage.impatient() / name
     if if_exists == "resume":
         return None
     with naming(files, "move aside" if if_exists == "restart" else "read"):

@@ -83,6 +83,10 @@ class Files:
         """Whether this is an object store, which every machine sees alike."""
         return filesystems.is_object_store(self.fs)
 
+    def impatient(self) -> Self:
+        """For a caller who is better served by an error than by waiting out an outage."""
+        return replace(self, patience=2.0)
+
     def read(self, name: str, limit: int | None = None) -> bytes:
         path = self._path(name)
 
@@ -178,10 +182,10 @@ class Files:
 
         self.attempt(write, writing=True)
 
-    def read_json(self, name: str, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
         try:
-            return self.parse(name, _json_object, limit)
+            return self.parse(name, _json_object, limits.JSON_BYTES)
         except FileNotFoundError:
             return {}
 

@@ -22,6 +22,10 @@ _SKEW_SECONDS = 24 * 3600.0  # No two clocks differ by more, even if one has the
 _TORN = {"owner": None, "renewal": _RENEW_SECONDS[1]}
 
 
+DELETED = "The run {} was deleted or moved while it trained"
+TAKEN_OVER = "Another driver has taken over the run {}"
+
+
 def taken(files: Files) -> ConfigError:
     return ConfigError(
         f"The run {files} is being trained by another driver. "
@@ -103,8 +107,8 @@ class Lease:
         while not self.lost and not self._released.wait(_CHECK_SECONDS):
             with contextlib.suppress(OSError, CheckpointError):
                 if not (found := _read(self._files)):
-                    self.lost = f"The run {self._files} was deleted or moved while it trained"
+                    self.lost = DELETED.format(self._files)
                 elif found.get("owner") not in (self._owner, None):
-                    self.lost = f"Another driver has taken over the run {self._files}"
+                    self.lost = TAKEN_OVER.format(self._files)
                 elif time.monotonic() >= self._due and not self._released.is_set():
                     self._renew()

@@ -21,9 +21,9 @@ from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
 from raytrainer.metrics.tally import Computed, Memory, Tally, for_set
+from raytrainer.record.activity import Activity
 from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
 from raytrainer.state.model import keeping_modes, keeping_trained
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.training import lockstep

@@ -10,10 +10,10 @@ import torch
 
 from raytrainer import checks
 from raytrainer.data.feed import Piece
-from raytrainer.data.nested import has_ignored_labels, map_tensors
+from raytrainer.data.nested import map_tensors
 from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.huggingface import output_of
+from raytrainer.huggingface import has_ignored_labels, output_of
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.metrics.tally import Tally
 from raytrainer.parallel.sharding import Sharding

@@ -15,8 +15,8 @@ from raytrainer.control.coordinator import Request, Stop, TraceRequest, Verdict
 from raytrainer.control.early_stopping import Judge
 from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
 from raytrainer.state.saving import Saver
 from raytrainer.state.train_state import TrainState
 from raytrainer.training.context import Inbox

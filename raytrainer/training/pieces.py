@@ -12,8 +12,8 @@ from raytrainer.learner import Learner
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.vote import Ballot
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
 from raytrainer.training import lockstep

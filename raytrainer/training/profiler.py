@@ -15,8 +15,8 @@ from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from raytrainer.control.coordinator import TRACE_FAILED, TraceRequest
 from raytrainer.control.recovery import WITH_PEERS
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 

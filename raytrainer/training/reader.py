@@ -11,7 +11,7 @@ from raytrainer.data.feed import Piece, Window
 from raytrainer.data.nested import map_tensors
 from raytrainer.devices.kinds import kind_of
 from raytrainer.devices.lanes import Move
-from raytrainer.record.system import Activity
+from raytrainer.record.activity import Activity
 
 
 class Reader:

@@ -26,7 +26,6 @@ from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.destination import Destination, resolved
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.machine import usable_cores
-from raytrainer.record.summary import number
 from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import runs_in
 from raytrainer.settings import Settings, monitor_of
@@ -34,7 +33,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
 from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import DamagedError, Files
-from raytrainer.text import printable
+from raytrainer.text import number, printable
 from raytrainer.tuning import usher
 from raytrainer.tuning.parent import Parent
 from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
@@ -177,7 +176,7 @@ def _with_own_metric(judge: Any, trainer: Settings) -> Any:
 @contextlib.contextmanager
 def _claimed(files: Files) -> Iterator[str]:
     """Yields the sweep's id."""
-    quick = replace(files, patience=2.0)
+    quick = files.impatient()
     with contextlib.ExitStack() as stack:
         try:
             if quick.exists(layout.RUN):

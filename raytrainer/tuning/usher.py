@@ -19,14 +19,12 @@ from ray import tune
 from raytrainer.control.interrupter import reason_of
 from raytrainer.control.signals import Signals
 from raytrainer.errors import CheckpointError
-from raytrainer.record.live import plural
-from raytrainer.record.summary import number
 from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, ask_to_stop, read_live, runs_in
 from raytrainer.settings import Settings
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import one_line
+from raytrainer.text import number, one_line, plural
 from raytrainer.tuning.trial import folder_name
 from raytrainer.tuning.varying import is_unheeded
 from raytrainer.ui.display import say

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrainer.control.monitor import Row
+from raytrainer.control.monitor import SPLITS, Row
 from raytrainer.record import events as ev
 from raytrainer.record.arrays import folded
+from raytrainer.record.events import STEP_METRICS
 from raytrainer.record.tables import read_table
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.ui.words import SPLITS
 
 Array = NDArray[np.float64]
 
 WHOLE, RECENT, EPOCHS = VIEWS = ("whole run", "recent steps", "per epoch")
-STEP_METRICS = ("loss", "lr", "grad_norm", "samples_per_second")
 RECENT_STEPS = 200
 _COLUMNS = ("step", "epoch", *STEP_METRICS)
 _BINS = 2048
@@ -59,7 +58,7 @@ class Bins:
         return x / count, y / count
 
 
-class Logged:
+class _Series:
     """One logged number, step by step."""
 
     def __init__(self) -> None:
@@ -80,7 +79,7 @@ class Curves:
         self.step = 0
         self._by_step, self._by_epoch = Bins(len(STEP_METRICS)), Bins(len(STEP_METRICS))
         self._recent: Array = np.zeros((len(_COLUMNS), 0))
-        self._logged: dict[str, Logged] = {}
+        self._logged: dict[str, _Series] = {}
 
     def add_logged(self, points: Iterable[tuple[str, int, float]]) -> None:
         found = defaultdict(list)
@@ -88,7 +87,7 @@ class Curves:
             found[name].append(point)
         for name, own in found.items():
             if name not in self._logged and len(self._logged) < _LOGGED_NAMES:
-                self._logged[name] = Logged()
+                self._logged[name] = _Series()
             if name in self._logged:
                 self._logged[name].add(np.array(own, dtype=np.float64).T)
 

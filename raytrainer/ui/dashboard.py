@@ -25,7 +25,7 @@ class Dashboard(Drawn):
 
     way_out = KILL
 
-    def __init__(self, controls: Controls, files: Files | None = None) -> None:
+    def __init__(self, controls: Controls, files: Files | None) -> None:
         super().__init__(files)
         self.screen = Screen(self.way_out)
         self.stale = True  # Something has changed that should show at once.

@@ -45,7 +45,7 @@ class Drawn(Display):
 
     moves = True
 
-    def __init__(self, files: Files | None = None) -> None:
+    def __init__(self, files: Files | None) -> None:
         super().__init__()
         self.curves = Curves()
         self.lock = threading.RLock()  # Held to change or to read the state, never while writing.

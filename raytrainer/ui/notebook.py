@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+from raytrainer.control.monitor import SPLITS
 from raytrainer.record import events as ev
 from raytrainer.record.live import describe_change
 from raytrainer.text import one_line
@@ -89,10 +90,10 @@ def _bar(bar: words.Bar, end: str) -> str:
 
 
 def _table(values: dict[str, dict[str, Any]]) -> str:
-    titles = "".join(f'<th style="color:{_COLOURS[s]}">{s}</th>' for s in words.SPLITS)
+    titles = "".join(f'<th style="color:{_COLOURS[s]}">{s}</th>' for s in SPLITS)
     rows = (
         f'<tr><td style="text-align:left">{_text(name)}</td>'
-        + "".join(f"<td>{words.figure(found.get(split))}</td>" for split in words.SPLITS)
+        + "".join(f"<td>{words.figure(found.get(split))}</td>" for split in SPLITS)
         + "</tr>"
         for name, found in list(values.items())[:_SHOWN_METRICS]
     )

@@ -33,7 +33,7 @@ _ERASE = "\x1b[J"
 class Panel(Drawn):
     notes = True
 
-    def __init__(self, files: Files | None = None) -> None:
+    def __init__(self, files: Files | None) -> None:
         super().__init__(files)
         self._terminal = Terminal()
         self._writing = threading.RLock()

@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from raytrainer.control.monitor import Row
+from raytrainer.control.monitor import SPLITS, Row
 from raytrainer.record.arrays import arrays_in
 from raytrainer.record.live import PHASES, Live
 from raytrainer.text import one_line, printable
@@ -112,10 +112,10 @@ def metrics(
         start = max(names.index(chosen) - height + 3, 0) if chosen in names else 0
         names = names[start : start + height - 2]
     label = width - 2 * _NUMBER
-    titles = [(f"{split:>{_NUMBER}}", f"bold {COLOURS[split]}") for split in words.SPLITS]
+    titles = [(f"{split:>{_NUMBER}}", f"bold {COLOURS[split]}") for split in SPLITS]
     lines = [Text.assemble(" " * label, *titles)]
     for name in names:
-        cells = (f"{words.figure(values[name].get(split)):>{_NUMBER}}" for split in words.SPLITS)
+        cells = (f"{words.figure(values[name].get(split)):>{_NUMBER}}" for split in SPLITS)
         line = cut(short(name), label, "bold" if name == chosen else "")
         lines.append(line.append("".join(cells), "bold" if name == chosen else ""))
     if len(names) < len(values):

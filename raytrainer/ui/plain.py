@@ -10,9 +10,8 @@ from typing import Any
 from raytrainer.record import events as ev
 from raytrainer.record.arrays import folded
 from raytrainer.record.live import Live, describe_change
-from raytrainer.record.summary import number
 from raytrainer.run import Run, read_live
-from raytrainer.text import one_line
+from raytrainer.text import number, one_line
 from raytrainer.ui import words
 from raytrainer.ui.display import Display, say
 

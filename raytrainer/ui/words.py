@@ -7,13 +7,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from raytrainer.control.monitor import Row
+from raytrainer.control.monitor import SPLITS, Row
 from raytrainer.record import events as ev
 from raytrainer.record.arrays import folded, shape_of
-from raytrainer.record.live import Live, plural
-from raytrainer.text import one_line
-
-SPLITS = ("train", "valid")
+from raytrainer.record.live import Live
+from raytrainer.text import one_line, plural
 
 
 class Bar(NamedTuple):

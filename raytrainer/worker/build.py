@@ -18,13 +18,11 @@ from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
 from raytrainer.devices.kinds import kind_of
 from raytrainer.parallel.choose import fsdp_of, make_sharding
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
-from raytrainer.state.companions import build_frozen
 from raytrainer.state.init import Init
 from raytrainer.state.model import build_model
 from raytrainer.state.piece_size import PieceSize
-from raytrainer.state.recomputing import recomputing
 from raytrainer.state.train_state import TrainState
 from raytrainer.storage.files import Files
 from raytrainer.training.context import Context, Inbox, entered
@@ -34,7 +32,9 @@ from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.work import Work
+from raytrainer.worker.frozen import build_frozen
 from raytrainer.worker.job import Generation, Job
+from raytrainer.worker.recomputing import recomputing
 
 
 class Build:

@@ -13,9 +13,9 @@ from raytrainer.control.coordinator import Stop
 from raytrainer.control.early_stopping import Judge
 from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.choose import parallelism
+from raytrainer.record.activity import Activity
 from raytrainer.record.events import Described, RunStarted
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity
 from raytrainer.state.saving import Saver
 from raytrainer.training import loop
 from raytrainer.training.audit import Audit

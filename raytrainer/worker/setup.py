@@ -16,10 +16,11 @@ import torch
 from torch.utils.data._utils import signal_handling
 
 from raytrainer.comm.group import Group
-from raytrainer.comm.torch_group import Rendezvous, TorchGroup
+from raytrainer.comm.rendezvous import Rendezvous
+from raytrainer.comm.torch_group import TorchGroup
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import kind_of
-from raytrainer.record.system import Activity
+from raytrainer.record.activity import Activity
 from raytrainer.worker.torch_settings import TorchSettings
 
 

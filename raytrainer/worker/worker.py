@@ -13,8 +13,9 @@ from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Group
 from raytrainer.comm.switchboard import Switchboard
 from raytrainer.devices.kinds import kind_of
+from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Activity, Reporter
+from raytrainer.record.system import Reporter
 from raytrainer.state.model import keeping_weights
 from raytrainer.state.saving import Saver
 from raytrainer.state.snapshots import Snapshots

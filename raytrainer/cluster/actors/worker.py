@@ -24,11 +24,11 @@ from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pickling import Portable
 from raytrainer.cluster.worker_link import Contacts, RayLink
 from raytrainer.comm import nccl
-from raytrainer.comm.torch_group import Rendezvous
+from raytrainer.comm.rendezvous import Rendezvous
 from raytrainer.devices.kinds import gpu_named, kind_of
 from raytrainer.errors import ConfigError
+from raytrainer.record.activity import Activity
 from raytrainer.record.logs import capturing_prints, copying_logs
-from raytrainer.record.system import Activity
 from raytrainer.state.model import on_cpu
 from raytrainer.training.failure import Failure
 from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation, Job, Outcome
