@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shutil
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.record.summary import metric_names
 from raytrainer.run import Run, folder_of, read_about
 from raytrainer.text import columns, listed, number, one_line
+from raytrainer.ui.display import say
 
 _COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "red")  # So many runs are drawn.
 _VALUE_LENGTH = 40
@@ -32,7 +35,7 @@ class _Entry:
 
 
 class Ranking:
-    """A run that has no value yet comes last. Unless it is `lenient`, one must have a value."""
+    """A run that has no value yet comes last. If it is `lenient`, all may stay unranked."""
 
     def __init__(
         self, runs: Sequence[Run], metric: str | None, mode: str | None, *, lenient: bool = False
@@ -42,13 +45,13 @@ class Ranking:
         self._entries = [_read(run, by_path=counts[run.name] > 1) for run in runs]
         measured = [entry for entry in self._entries if metric_names(entry.history)]
         self.monitor = None
-        if measured:
+        with contextlib.suppress(*[ConfigError] * lenient):
+            if not measured:
+                raise ConfigError(f"No metric has been recorded by {listed(counts)}")
             self.monitor = monitor = _monitor(measured, metric, mode)
             for entry in measured:
                 entry.best = next((entry.history[i] for i in monitor.best(entry.history)), {})
             self._entries.sort(key=lambda entry: (not entry.best, monitor.cost(entry.best)))
-        elif not lenient:
-            raise ConfigError(f"No metric has been recorded by {listed(counts)}")
 
     def document(self) -> list[dict[str, Any]]:
         return [
@@ -119,26 +122,31 @@ def _read(run: Run, *, by_path: bool) -> _Entry:
 
 
 def _monitor(entries: Sequence[_Entry], metric: str | None, mode: str | None) -> Monitor:
-    """A run that has yet to validate is no reason to rank the others by another metric."""
     names = [metric_names(entry.history) for entry in entries]
-    settings = [entry.about.get("settings", {}) for entry in entries]
-    common = [name for name in names[0] if all(name in own for own in names)]
-    monitored = list(dict.fromkeys(each.get("monitor", "valid/loss") for each in settings))
     if metric is None:
-        if len(monitored) > 1:
-            shared = f"choose among {listed(common)}" if common else "they have no metric in common"
-            which = " with --metric" if common else ""
-            raise ConfigError(f"The runs monitor {listed(monitored)}: {shared}{which}")
-        over = [own for own, e in zip(names, entries, strict=True) if e.status == "completed"]
-        if any(monitored[0] in own for own in names) and all(monitored[0] in own for own in over):
-            metric = monitored[0]
-        elif (metric := next((n for n in common if n.endswith("/loss")), None)) is None:
-            which = f"no loss in common: choose among {listed(common)} with --metric"
-            raise ConfigError(f"The runs have {which if common else 'no metric in common'}")
+        metric = _common_metric(entries, names)
     elif not any(metric in own for own in names):
         known = ", ".join(dict.fromkeys(name for own in names for name in own))
         raise ConfigError(f"No run has the metric {metric!r}. They have: {known}")
     return Monitor(metric, mode or _mode(metric, entries))
+
+
+def _common_metric(entries: Sequence[_Entry], names: Sequence[list[str]]) -> str:
+    """A run that has yet to validate is no reason to rank the others by another metric."""
+    settings = (entry.about.get("settings", {}) for entry in entries)
+    monitored, *others = dict.fromkeys(str(each.get("monitor", "valid/loss")) for each in settings)
+    having = [monitored in own for own in names]
+    late = (has or entry.status != "completed" for has, entry in zip(having, entries, strict=True))
+    if not others and any(having) and all(late):
+        return monitored
+    if not (common := [name for name in names[0] if all(name in own for own in names)]):
+        raise ConfigError("The runs have no metric in common")
+    if others or (loss := next((name for name in common if name.endswith("/loss")), None)) is None:
+        which = listed([monitored, *others])
+        raise ConfigError(f"The runs monitor {which}: choose among {listed(common)} with --metric")
+    if any(having):
+        say(one_line(f"Not all runs have {monitored}, so they are ranked by {loss}"), sys.stderr)
+    return loss
 
 
 def _mode(metric: str, entries: Sequence[_Entry]) -> str:
@@ -158,14 +166,15 @@ def _mode(metric: str, entries: Sequence[_Entry]) -> str:
 def _differing(entries: Sequence[_Entry]) -> dict[str, list[str]]:
     """Each run's value, by the setting's name. One that only repeats a param is left out."""
     found: dict[str, list[str]] = {}
-    said: list[list[str]] = []
+    said: list[tuple[str, list[str]]] = []
     for kind in ("params", "settings"):
         tables = [dict(_flat(entry.about.get(kind, {}))) for entry in entries]
         for name in dict.fromkeys(name for table in tables for name in table):
             values = [json.dumps(table.get(name)) for table in tables]
             known = {value for value, entry in zip(values, entries, strict=True) if entry.about}
-            if len(known) > 1 and (kind == "params" or values not in said):
-                said += [values] * (kind == "params")
+            gist = name.rpartition(".")[2], values
+            if len(known) > 1 and (kind == "params" or gist not in said):
+                said += [gist] * (kind == "params")
                 title = f"{kind}.{name}" if one_line(name) in found else name
                 found[one_line(title)] = _shown([table.get(name) for table in tables])
     return found

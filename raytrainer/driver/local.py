@@ -18,7 +18,7 @@ from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.record import events as ev
 from raytrainer.record.activity import Activity
 from raytrainer.record.recorder import Delivery, Recorder
-from raytrainer.state.model import keeping_modes
+from raytrainer.state.model import keeping_device, keeping_modes
 from raytrainer.storage.files import Files
 from raytrainer.training.failure import Failure
 from raytrainer.worker.job import Finished, Generation, Job, Regroup
@@ -152,11 +152,5 @@ def _borrowing(model: object) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if isinstance(model, nn.Module):
             undo.enter_context(keeping_modes(model))
-            if (first := next(model.parameters(), None)) is not None:
-                undo.callback(_move_back, model, first.device)
+            undo.enter_context(keeping_device(model))
         yield
-
-
-def _move_back(model: nn.Module, device: torch.device) -> None:
-    with contextlib.suppress(torch.AcceleratorError):  # The call's own error says more.
-        model.to(device)

@@ -25,10 +25,14 @@ class Crowd(Feed):
     """
 
     def __init__(
-        self, make: Callable[[], Feed], cutting: Callable[[], Cutting], bookmarks: dict[int, Any]
+        self,
+        first: Feed,
+        another: Callable[[], Feed],
+        cutting: Callable[[], Cutting],
+        bookmarks: dict[int, Any],
     ) -> None:
-        self._make, self._cutting, self._bookmarks = make, cutting, bookmarks
-        self._feeds = [first := make()]
+        self._another, self._cutting, self._bookmarks = another, cutting, bookmarks
+        self._feeds = [first]
         super().__init__(first.name, first.key)
         self.batches, self.batch_size, self.samples = first.batches, first.batch_size, first.samples
         self.sliceable, self.resumable = first.sliceable, first.resumable
@@ -68,7 +72,7 @@ class Crowd(Feed):
         if not self._feeds[0].own_split:
             return [(self._feeds[0], _Everyones(**vars(cut)))]
         for rank in range(len(self._feeds), size):
-            self._feeds.append(feed := self._make())
+            self._feeds.append(feed := self._another())
             feed.restore(Bookmark.of(self._bookmarks.get(rank, self._bookmarks.get(0, {}))))
         return [(self._feeds[rank], replace(cut, rank=rank)) for rank in range(size)]
 

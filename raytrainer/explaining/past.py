@@ -34,37 +34,41 @@ class Start(NamedTuple):
 class Past:
     """A step that the run failed in has no row, and can be replayed too."""
 
-    def __init__(self, run: Run, step: int, most: int | None) -> None:
+    def __init__(self, run: Run, step: int, most: int | str | None) -> None:
         files, self.run, self.step = folder_of(run), run, step
         self.about, self.live, self._steps = read_about(files), read_live(run), run.steps()
         self.history = {row["step"]: row for row in run.history}
         self._rows = {number: row for row, number in enumerate(self._steps["step"].to_pylist())}
-        first, last = min(self._rows, default=1), max(self._rows, default=0)
-        if step not in self._rows and (step, run.status) != (last + 1, "failed"):
+        failed = run.status == "failed" and f" failed in step {step}:" in run.reason
+        if step not in self._rows and not failed:
+            first, last = min(self._rows, default=1), max(self._rows, default=0)
             known = f"has recorded steps {first:,} to {last:,}" if last else "has recorded no step"
             gap = ", but not this one" if first < step < last else ""
             checks.refuse("step", step, f"the run {run.name!r} {known}{gap}")
         with naming(files, "read"):
             self._log = CutLog(files)
-        self._cuts = self._log.leading_to(step)
-        self._unrecorded = Cutting(1, self.live.about.get("workers", 1), most)
+        self._cuts, fixed = self._log.leading_to(step), most if isinstance(most, int) else None
+        self._unrecorded = Cutting(1, self.live.about.get("workers", 1), fixed)
+        # A cut is recorded only with a step that has ended.
+        size = self._recorded_cut(step).most if most == "auto" else fixed
+        self._failing = None if step in self._rows else Cutting(step, self.live.world_size, size)
 
     def cutting(self, step: int) -> Cutting:
+        return self._failing if self._failing and step == self.step else self._recorded_cut(step)
+
+    def _recorded_cut(self, step: int) -> Cutting:
         return next((each for each in reversed(self._cuts) if each.first <= step), self._unrecorded)
 
     def most_workers(self, first: int) -> int:
         """From that step on."""
         later = (each.workers for each in self._cuts if each.first > first)
-        return max([self.cutting(first).workers, *later])
+        return max([self.cutting(first).workers, *later, self.cutting(self.step).workers])
 
     def loss(self, step: int, phase: str = "") -> float | None:
-        """`None` also for a row that a rollback has left aside."""
-        column = column_of(f"{phase}/loss") if phase else "loss"
-        if step not in self._rows or self._log.leading_to(step) != up_to(self._cuts, step):
-            return None
-        found = column in self._steps.column_names
-        value = self._steps[column][self._rows[step]].as_py() if found else None
-        return math.nan if value is None else float(value)
+        return self._value(step, column_of(f"{phase}/loss") if phase else "loss")
+
+    def lr(self, step: int) -> float | None:
+        return self._value(step, "lr")
 
     def start(self) -> Start | None:
         """The nearest sound checkpoint that led to the step. `None` stands for the beginning."""
@@ -86,7 +90,17 @@ class Past:
         """Of the `settings` that the caller has now, against those of the run."""
         now, then = redact_all(dict(settings)), self.about.get("settings", {})
         names = [n for n in then | now if n not in _IDLE and then.get(n) != now.get(n)]
-        return [f"{n} was {then.get(n)}, and is now {now.get(n)}" for n in names if n in now]
+        # The rest is what the workers have said of the optimizer.
+        given = (n for n in names if n in now or n.startswith(("learner.", "skip_steps")))
+        return [f"{n} was {then.get(n)}, and is now {now.get(n)}" for n in given]
+
+    def _value(self, step: int, column: str) -> float | None:
+        """`None` also for a row that a rollback has left aside."""
+        if step not in self._rows or self._log.leading_to(step) != up_to(self._cuts, step):
+            return None
+        found = column in self._steps.column_names
+        value = self._steps[column][self._rows[step]].as_py() if found else None
+        return math.nan if value is None else float(value)
 
     def _origin(self) -> Start | None:
         name, branch = self.run.name, self.about.get("branch")

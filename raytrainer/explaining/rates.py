@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import tempfile
@@ -10,13 +11,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from raytrainer import checks
 from raytrainer.call import Call
 from raytrainer.driver.launcher import is_launched
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.explaining.copies import own_copies, rewinding
+from raytrainer.explaining.copies import Lent, rewinding
+from raytrainer.explaining.retracing import set_rate
 from raytrainer.learner import Learner
 from raytrainer.run import open_run
 from raytrainer.settings import Settings, fit_job
@@ -54,30 +55,30 @@ def find_lr(
         checks.refuse("high", high, f"use a finite number above low={low:g}")
     checks.whole("steps", steps, 2 * _OPENING)
     rates = np.geomspace(low, high, steps).tolist()
-    ramp, quiet = _Ramp(rates), given.progress == "none"
-    phases = [replace(phase, scheduler=None) for phase in learner.phases]
-    plain: dict[str, Any] = {
-        "scheduler": None,
-        "ema": None,
-        "on_spike": None,
-        "on_nonfinite": "skip",
-    }
-    learner, _ = own_copies(replace(learner, phases=phases, **plain))
-    if isinstance(model := learner.model, torch.nn.Module):  # So that no result is loaded into it.
-        learner = replace(learner, model=lambda: model)
+    ramp = _Ramp(rates, frozenset(given.skip_steps))
     title = f"Trying {steps} learning rates from {low:g} to {high:g}"
-    with tempfile.TemporaryDirectory(prefix="raytrainer-rates-") as scratch, rewinding(train):
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(rewinding(train))
+        plain = replace(
+            learner,
+            model=Lent(learner.model, undo),
+            phases=[replace(phase, scheduler=None) for phase in learner.phases],
+            scheduler=None,
+            ema=None,
+            on_spike=None,
+            on_nonfinite="skip",
+        )
         settings = Settings(
             **{name: getattr(given, name) for name in (*_KEPT, "interrupter", "skip_steps")},
-            storage_path=scratch,
+            storage_path=undo.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-")),
             max_steps=steps,
             checkpoints=None,
             loggers=[],
             log_file=False,
-            progress=Counter(title, 1, steps, quiet=quiet),
+            progress=Counter(title, 1, steps, quiet=given.progress == "none"),
             callbacks=[ramp],
         )
-        job = fit_job(settings, learner, train, None, None)
+        job = fit_job(settings, plain, train, None, None)
         with Call(settings) as call:
             result = call.fit(replace(job, returns_weights=False))
         if result.status != "completed" and result.reason != _ENOUGH:
@@ -99,7 +100,9 @@ def suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
     before = np.quantile(y[: lowest + 1], 0.75)
     if before - y[lowest] <= min(2 * noise, abs(before) / 4):
         return None
-    steepest = x[np.gradient(y)[: lowest + 1].argmin()]
+    # Only the last descent counts. Before it, a slope is the batches' noise.
+    top = np.flatnonzero(y[: lowest + 1] >= before - (before - y[lowest]) / 4)[-1]
+    steepest = x[top + np.gradient(y)[top : lowest + 1].argmin()]
     safe = x[lowest] / _DISTANCE if lowest < len(rates) - 1 else steepest
     return float(f"{min(steepest, safe):.2g}")
 
@@ -132,10 +135,10 @@ def _show(found: RateSearch) -> None:
 
 
 def _has_blown_up(losses: Sequence[float]) -> bool:
-    """One loss that is NaN may be that of a step that was left out."""
+    """A few losses that are NaN may be those of steps that were left out. Ten would be an error."""
     if len(losses) <= _OPENING:
         return False
-    if not any(map(math.isfinite, losses[-3:])):
+    if not any(map(math.isfinite, losses[-8:])):
         return True
     finite = list(filter(math.isfinite, losses))
     start = max(finite[:_OPENING])
@@ -145,8 +148,8 @@ def _has_blown_up(losses: Sequence[float]) -> bool:
 class _Ramp(Callback):
     """The first parameter group gets each rate, and the others keep their ratios to it."""
 
-    def __init__(self, rates: list[float]) -> None:
-        self._rates = rates
+    def __init__(self, rates: list[float], unused: frozenset[int]) -> None:
+        self._rates, self._unused = rates, unused
         self.losses: list[float] = []
 
     def on_start(self, context: Context) -> None:
@@ -154,7 +157,7 @@ class _Ramp(Callback):
 
     def on_step_end(self, context: Context) -> None:
         self.losses.append(context.loss)
-        if _has_blown_up(self.losses):
+        if _has_blown_up([x for step, x in enumerate(self.losses, 1) if step not in self._unused]):
             context.stop(_ENOUGH)
         self._set(context)
 
@@ -171,5 +174,4 @@ class _Ramp(Callback):
             raise ConfigError("find_lr needs an optimizer whose parameter groups have an lr")
         rate, first = self._rates[min(context.step, len(self._rates) - 1)], float(groups[0]["lr"])
         for group in groups:
-            own = rate * (float(group["lr"]) / first if first else 1.0)
-            group["lr"] = group["lr"].fill_(own) if torch.is_tensor(group["lr"]) else own
+            set_rate(group, rate * (float(group["lr"]) / first if first else 1.0))

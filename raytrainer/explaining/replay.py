@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from raytrainer.data.shards import Shards
 from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.explaining.copies import own_copies, rewinding
+from raytrainer.explaining.judging import Judge
 from raytrainer.explaining.past import Past, Start
 from raytrainer.explaining.rerun import Rerun
 from raytrainer.explaining.retracing import Retracing
@@ -27,16 +27,11 @@ from raytrainer.learner import Learner, phases_of
 from raytrainer.machine import free_memory
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.parallel.vote import Ballot
-from raytrainer.record import events as ev
 from raytrainer.run import Run, folder_of
-from raytrainer.settings import Settings, fit_job, recorded
-from raytrainer.text import one_line
+from raytrainer.settings import Settings, fit_job
 from raytrainer.training.failure import is_out_of_memory
-from raytrainer.ui.counter import Counter
 from raytrainer.worker.job import Job
 from raytrainer.worker.setup import Setup
-
-_TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 2e-2}
 
 
 @dataclass
@@ -59,7 +54,7 @@ class Replay:
         warnings: Why this is not the step that the run took. It is empty if the losses agree.
     """
 
-    def __init__(self, rerun: Rerun, work: Retracing, pieces: list[Piece], judge: _Judge) -> None:
+    def __init__(self, rerun: Rerun, work: Retracing, pieces: list[Piece], judge: Judge) -> None:
         self._rerun, self._work, self._pieces = rerun, work, pieces
         self.model: nn.Module = rerun.model
         self.pieces = [
@@ -107,18 +102,19 @@ def replay(
     checks.whole("step", step)
     check_data("train", train)
     checks.instance("learner", learner, Learner, "an rt.Learner")
-    most = learner.micro_batch_size
-    past = Past(run, step := int(step), most if isinstance(most, int) else None)
+    past = Past(run, step := int(step), learner.micro_batch_size)
     goal, start = _phase(learner, step, phase), past.start()
     device = choose_device(settings.device)
     if kind_of(device).on_host:
         _check_memory(past)
     job = _job(settings, learner, train, past, start)
-    judge = _Judge(settings, learner, train, past, start, phases_of(learner)[goal].name)
+    judge = Judge(settings, learner, train, past, start, phases_of(learner)[goal].name)
     setup = Setup.of_driver(settings.threads, settings.deterministic, device)
     timed = settings.validate_every.seconds is not None and "valid" in job.data
     try:
-        with rewinding(train):
+        with rewinding(train), contextlib.ExitStack() as undo:
+            own, callbacks = own_copies(job.learner, job.plan.callbacks, undo)
+            job = replace(job, learner=own, plan=replace(job.plan, callbacks=callbacks))
             rerun = Rerun(job, past, start, goal, setup, device, judge.hear, timed=timed)
             arrived = rerun.arrive()
     except (TrainingError, MemoryError, RuntimeError) as error:
@@ -145,12 +141,10 @@ def _job(settings: Settings, learner: Learner, train: Any, past: Past, start: St
     validated = any(name.startswith("valid/") for row in past.history.values() for name in row)
     job = fit_job(settings, learner, train, Shards(lambda shard: ()), None)
     timed = settings.validate_every.seconds is not None  # `Rerun` then goes by the record.
-    learner, callbacks = own_copies(learner, job.plan.callbacks)
     plan = replace(
         job.plan,
         strategy=job.plan.strategy if isinstance(job.plan.strategy, Strategy) else "ddp",
         validate_every=Every(epochs=1) if timed else job.plan.validate_every,
-        callbacks=callbacks,
         early_stopping=None,
         watched={},
         skip_steps=job.plan.skip_steps - {past.step},
@@ -183,61 +177,3 @@ def _too_large(past: Past, why: str) -> ConfigError:
     return ConfigError(
         f"The model of the run {past.run.name!r} is too large to replay in one process: {why}"
     )
-
-
-class _Judge:
-    """Compares each step's loss with the recorded one, and tells of the first that differs."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        learner: Learner,
-        train: Any,
-        past: Past,
-        start: Start | None,
-        phase: str,
-    ) -> None:
-        self._past, self._phase, self._first = past, phase, start.step + 1 if start else 1
-        self._tolerance, self._unused = _TOLERANCES[learner.precision], settings.skip_steps
-        self._suspects = past.changes(recorded(settings, learner, train)["settings"])
-        if start is None and isinstance(learner.model, nn.Module):
-            self._suspects.append(
-                "the model is given as an object, which fit leaves trained, and no checkpoint "
-                "is early enough. Give it as it was before the run"
-            )
-        self.warnings: list[str] = []
-        source = f"the checkpoint of step {start.step:,}" if start else "the start"
-        title = f"Replaying step {past.step:,} of {past.run.name} from {source}"
-        self.counter = Counter(title, self._first, past.step, quiet=settings.progress == "none")
-
-    def hear(self, events: Sequence[ev.Event]) -> None:
-        self.counter.handle(events)
-        for event in events:
-            for row in event.steps if isinstance(event, ev.StepsDone) else ():
-                self._compare(row.step, row.loss, self._past.loss(row.step))
-
-    def conclude(self, loss: float) -> float | None:
-        """Returns the recorded loss."""
-        step = self._past.step
-        recorded = self._past.loss(step, self._phase)
-        if not (step in self._unused and recorded is not None and math.isnan(recorded)):
-            self._compare(step, loss, recorded)
-        return recorded
-
-    def _compare(self, step: int, loss: float, recorded: float | None) -> None:
-        if recorded is None or self.warnings or (math.isnan(loss) and math.isnan(recorded)):
-            return
-        if math.isclose(loss, recorded, rel_tol=self._tolerance, abs_tol=self._tolerance / 100):
-            return
-        causes = "The code, the data or the device has changed, or a generator has no seed"
-        if self._suspects:
-            causes = f"Since the run, {'; '.join(self._suspects)}"
-        elif step - self._first > 1:
-            causes += f"; or rounding has grown over the {step - self._first:,} steps before it"
-        self.warnings.append(
-            one_line(
-                f"The replay is not faithful: the loss of step {step:,} is {loss:.6g} here, and "
-                f"{recorded:.6g} in the run. {causes}."
-            )
-        )
-        logging.getLogger("raytrainer").warning(self.warnings[0])

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from raytrainer.checkpoint.contents import Contents
+from raytrainer.cluster.payload import copier
 from raytrainer.comm import default_group
 from raytrainer.comm.group import Group
 from raytrainer.comm.switchboard import Switchboard
 from raytrainer.control.agenda import Calendar, Place
 from raytrainer.control.coordinator import Request, Verdict
 from raytrainer.data.feed import Feed
+from raytrainer.data.kinds import make_feed
 from raytrainer.data.source import Care
 from raytrainer.errors import ConfigError
 from raytrainer.explaining.crowd import Crowd
@@ -67,6 +69,7 @@ class Rerun(Build):
         self._past, self._start, self._phase, self._hear = past, start, phase, hear
         self._setup, self._device, self._activity = setup, device, Activity()
         self._lasting = contextlib.ExitStack()  # What the model needs for as long as it is used.
+        self._scratch = contextlib.ExitStack()  # What only the way there needs.
         outbox = Outbox(self.call, self.send)
         try:
             with setup.applied(device, lambda error: None):
@@ -89,6 +92,7 @@ class Rerun(Build):
         with contextlib.ExitStack() as undo:
             undo.callback(outbox.close)
             undo.callback(outbox.flush)
+            undo.enter_context(self._scratch)
             undo.callback(self._crowd.close)
             undo.callback((board := Switchboard()).close)
             self._refuse_the_impossible()
@@ -131,11 +135,20 @@ class Rerun(Build):
                 raise self._faults.failure.error(self._faults.error) from self._faults.error
 
     def feed(self, name: str, care: Care) -> Feed:
-        make = partial(super().feed, name, care)
+        first, data = super().feed(name, care), self.job.data[name]
         if name != "train":
-            return make()
+            return first
+        copies: Callable[[], tuple[Any, Any]] | None = None
+        if first.own_split and first.resumable and self._past.most_workers(1) > 1:
+            folder = self._scratch.enter_context(tempfile.TemporaryDirectory())
+            with contextlib.suppress(ConfigError):  # Under a launcher it was never pickled.
+                copies = copier(None, data, {name: data}, folder)
+
+        def another() -> Feed:
+            return make_feed(name, copies()[1] if copies else data, self.job.plan.seed, True, care)
+
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
-        self._crowd = Crowd(make, self._cutting, all_read(saved.get("bookmarks", {})))
+        self._crowd = Crowd(first, another, self._cutting, all_read(saved.get("bookmarks", {})))
         return self._crowd
 
     def work(self, **parts: Any) -> Work:

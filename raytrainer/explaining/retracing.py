@@ -71,6 +71,8 @@ class Retracing(Work):
         self.compute(pieces, fetch, transaction)
         if kept and not self.is_stopped:
             raise ArrivedError(self, kept)
+        if self.learner.scheduler is not None and not self.learner.phases:
+            self._take_recorded_rate()
 
     def compute(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
@@ -92,6 +94,15 @@ class Retracing(Work):
                 parameter.grad = gradient
         context().rank = 0
 
+    def _take_recorded_rate(self) -> None:
+        """A schedule depends on the run's length, which may have been raised since."""
+        optimization, rate = self.state.optimization, self.past.lr(self.state.position.step + 1)
+        groups = [group for each in optimization.optimizers for group in each.param_groups]
+        scheduled = groups[0].get("initial_lr") and all("initial_lr" in each for each in groups)
+        if scheduled and rate is not None and rate != float(optimization.lr):
+            for group in groups:
+                set_rate(group, rate * float(group["initial_lr"] / groups[0]["initial_lr"]))
+
     def _set_aside(self, sums: dict[torch.Tensor, torch.Tensor]) -> None:
         for parameter in self.state.model.parameters():
             if (own := parameter.grad) is not None:
@@ -110,3 +121,7 @@ def _copies(pieces: list[Piece], fetch: Fetch) -> Iterator[Piece]:
     for index in range(len(pieces)):
         piece = fetch(pieces, index)
         yield piece._replace(batch=copied(piece.batch))
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate

@@ -47,7 +47,8 @@ class CutLog:
 
     def leading_to(self, step: int) -> Cuts:
         """Empty if the run did not record them."""
-        return up_to(next((c for first, c in reversed(self.entries) if first <= step), ()), step)
+        found = (cuts for first, cuts in reversed(self.entries) if first <= step)
+        return up_to(next(found, self.entries[0][1] if self.entries else ()), step)
 
 
 def _entries(data: bytes) -> list[tuple[int, Cuts]]:

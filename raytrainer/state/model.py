@@ -170,6 +170,17 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def keeping_device(model: nn.Module) -> Iterator[None]:
+    """Afterwards it is back on the device of its first parameter."""
+    device = next((parameter.device for parameter in model.parameters()), None)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(torch.AcceleratorError):  # The call's own error says more.
+            model.to(device)
+
+
+@contextlib.contextmanager
 def keeping_trained(model: nn.Module) -> Iterator[None]:
     """Afterwards the same parameters are frozen, whatever a phase's step has switched."""
     switches = [(parameter, parameter.requires_grad) for parameter in model.parameters()]

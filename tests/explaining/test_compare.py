@@ -8,6 +8,7 @@ import sys
 
 import kit
 import pytest
+import torch
 
 import raytrainer as rt
 
@@ -126,3 +127,24 @@ def test_a_checkpoint_is_found_by_its_step(folder):
     assert run.checkpoint(step=6).epoch == 2
     with pytest.raises(rt.CheckpointError, match=r"of step 7. It kept steps \[6, 9\]"):
         run.checkpoint(step=7)
+
+
+def test_a_setting_is_hidden_only_behind_the_param_that_it_repeats(trainer, tmp_path):
+    for number in (1, 2):
+        learner = kit.learner(optimizer=lambda m, n=number: torch.optim.SGD(m.parameters(), n / 10))
+        own = trainer(name=str(number), seed=number, params={"fold": number, "lr": number / 10})
+        own.fit(learner, kit.loader())
+    titles = kit.cli("compare", "1", "2", cwd=tmp_path).stdout.splitlines()[1].split()
+    assert titles[5:] == ["fold", "lr", "seed"]
+
+
+def test_another_metric_than_the_monitored_one_is_named(folder):
+    done = kit.cli("compare", "a", "unvalidated", "--json", cwd=folder)
+    assert done.stderr == "Not all runs have valid/loss, so they are ranked by train/loss\n"
+
+
+def test_a_sweep_whose_trials_cannot_be_ranked_is_still_shown(folder, tmp_path):
+    shutil.copy(kit.ROOT / "tests/runs/sweep-1/sweep.json", tmp_path)
+    for name in ("a", "other"):
+        shutil.copytree(folder / "runs" / name, tmp_path / name)
+    assert [each["name"] for each in as_json("show", ".", cwd=tmp_path)["trials"]] == ["a", "other"]

@@ -108,3 +108,29 @@ def test_a_loss_that_is_never_finite_gets_none(trainer, capsys):
 def test_a_bad_range_is_refused(trainer, options):
     with pytest.raises(rt.ConfigError, match=f"^{next(iter(options))}="):
         trainer().find_lr(kit.learner(), kit.loader(), **options)
+
+
+@pytest.mark.parametrize("how", ["a closure", "init"])
+def test_what_the_code_shares_with_the_caller_is_put_back(trainer, how):
+    shared = torch.nn.Sequential(torch.nn.BatchNorm1d(4), kit.linear()).eval()
+    before = copy.deepcopy(shared)
+    learner = rt.Learner(
+        model=shared,
+        step=lambda _, batch: kit.mse(shared, batch),
+        optimizer=lambda _: kit.adamw(shared),
+    )
+    if how == "init":
+        learner = kit.learner(
+            model=lambda: torch.nn.Sequential(shared, torch.nn.Linear(2, 2)),
+            init=lambda model: model[1].reset_parameters(),
+        )
+    assert trainer().find_lr(learner, kit.loader(64, 32)).suggestion is not None
+    kit.assert_same_bits(shared, before)
+    assert (shared.training, shared[1].weight.grad) == (False, None)
+
+
+def test_noisy_batches_do_not_draw_it_into_the_flat_opening(trainer):
+    learner = kit.learner(model=kit.noisy_model, optimizer=kit.adamw)
+    for seed in range(8):
+        own = trainer(seed=seed, skip_steps=range(20, 30))
+        assert own.find_lr(learner, DataLoader(kit.Noisy(200), 8, shuffle=True)).suggestion > 1e-3

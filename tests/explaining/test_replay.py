@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import kit
@@ -270,7 +271,7 @@ def test_the_callers_objects_stay_as_they_were(trainer, around):
     ("change", "words"),
     [
         ({"step": lambda m, b: kit.mse(m, b).loss + 1}, "step 1 is .* The code, the data or"),
-        ({"optimizer": kit.sgd}, "step 2 is .* The code, the data or"),
+        ({"optimizer": kit.sgd}, "step 2 is .* step 1's lr was 0.01, and is now 0.05"),
         ({"clip_norm": 1e-9}, "learner.clip_norm was None, and is now 1e-09"),
         ({"model": kit.noisy_model()}, "given as an object, which fit leaves trained"),
     ],
@@ -315,3 +316,63 @@ def test_it_says_where_it_sets_out(trainer, capsys):
     trainer(name="r", epochs=2).fit(noisy(), shuffled())
     trainer(name="r", epochs=2, progress="auto").replay(noisy(), shuffled(), 9)
     assert capsys.readouterr().err == "Replaying step 9 of r from the checkpoint of step 6\n"
+
+
+def test_a_failure_in_a_calls_first_step_has_that_calls_cut(trainer):
+    def step(model, batch):
+        return kit.mse(model, batch).loss * (math.nan if rt.context().rank else 1)
+
+    learner = noisy(step=step, on_nonfinite="raise")
+    source = trainer(name="r", max_steps=4).fit(learner, shuffled())
+    for name in ("branch", "r"):
+        own = trainer(name=name, workers=2)
+        with pytest.raises(rt.TrainingError, match="in step 5"):
+            own.fit(learner, shuffled(), resume_from=source.path)
+        replay = own.replay(learner, shuffled(), 5)
+        assert [math.isnan(piece.loss) for piece in replay.pieces] == [False, True]
+        with pytest.raises(rt.ConfigError, match="step=6"):
+            own.replay(learner, shuffled(), 6)
+
+
+def test_each_rank_has_its_own_copy_of_what_the_shards_remember(trainer):
+    luck = random.Random(0)
+
+    def shard(shard):
+        return DataLoader(kit.Noisy(24), 4, sampler=luck.sample(range(24), 24)[shard.rank :: 2])
+
+    (own := trainer(workers=2, epochs=4)).fit(noisy(), rt.Shards(shard))
+    assert_faithful(own, noisy(), rt.Shards(shard), [2, 5, 11])
+
+
+def test_a_run_that_was_made_longer_keeps_the_rates_that_it_had(trainer):
+    def cosine(optimizer, total):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
+
+    for epochs in (2, 5):
+        (own := trainer(name="r", epochs=epochs)).fit(noisy(scheduler=cosine), shuffled())
+    assert_faithful(own, noisy(scheduler=cosine), shuffled(), [5, 13, 16])
+
+
+def test_a_callback_that_cannot_be_copied_is_put_back_with_the_model_that_it_holds(trainer):
+    model, counter = kit.noisy_model(), kit.Counter()
+    counter.lock = threading.Lock()
+    shrink = kit.At(14, lambda context: model[0].weight.data.mul_(0.5))
+    (own := trainer(epochs=3, callbacks=[counter, shrink])).fit(noisy(model=model), shuffled())
+    trained = copy.deepcopy(model)
+    (warning,) = own.replay(noisy(model=model), shuffled(), 16).warnings
+    assert "a copy of the model" in warning
+    kit.assert_same_bits(model, trained)
+    assert counter.steps == 18
+
+
+def test_a_setting_that_was_dropped_is_named(trainer):
+    trainer(name="r", skip_steps=[2]).fit(noisy(), shuffled())
+    (warning,) = trainer(name="r").replay(noisy(), shuffled(), 5).warnings
+    assert "skip_steps was (2), and is now None" in warning
+
+
+def test_damaged_cuts_come_back_with_the_next_resume(trainer, tmp_path):
+    trainer(name="r").fit(noisy(micro_batch_size=2), shuffled())
+    (tmp_path / "runs/r/metrics/cuts.json").write_text("[[")
+    (own := trainer(name="r", epochs=2)).fit(noisy(), shuffled())
+    assert len(assert_faithful(own, noisy(), shuffled(), [3]).pieces) == 4
