@@ -5,7 +5,8 @@ GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("te
 PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo lint test test-launch test-faults test-gpu libraries test-libraries test-cluster
-.PHONY: test-explaining test-manual test-recipes test-sharding test-services oldest test-oldest chaos chaos-gpu bench
+.PHONY: test-displays test-explaining test-manual test-recipes test-sharding test-services
+.PHONY: oldest test-oldest chaos chaos-gpu bench
 
 install: .venv/installed
 
@@ -27,10 +28,13 @@ test: install
 	$(BIN)/python -m pytest $(ARGS)
 
 test-launch: install
-	$(BIN)/python -m pytest tests/driver tests/tuning $(ARGS)
+	$(BIN)/python -m pytest tests/cluster tests/driver tests/tuning $(ARGS)
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults $(ARGS)
+
+test-displays: install
+	$(BIN)/python -m pytest tests/ui $(ARGS)
 
 test-manual: install
 	$(BIN)/python -m pytest tests/manual $(ARGS)

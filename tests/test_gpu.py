@@ -1,6 +1,7 @@
 """The engine on one GPU. These need neither Ray nor MLflow, and skip without a GPU."""
 
 import copy
+import os
 import threading
 
 import gpus
@@ -345,3 +346,17 @@ def test_fsdp_with_offload_on_one_gpu_is_the_plain_loop(on_gpu):
     own = on_gpu(strategy=rt.FSDP(offload=True), epochs=2, callbacks=[kit.At(1, look)])
     result = own.fit(learner(clip_norm=0.5), loader(50), loader(9))
     assert_close(result.model, plain_loop(loader(50), 2, clip_norm=0.5))
+
+
+def test_a_step_is_replayed_and_traced_and_a_rate_is_found(on_gpu):
+    dropping = learner(model=lambda: network(dropout=0.5), micro_batch_size=5)
+    own = on_gpu(epochs=2, profile=range(2, 4))
+    result = own.fit(dropping, loader(shuffle=True))
+    assert os.listdir(f"{result.path}/profiles") == ["steps-2-3-worker-0.json"]
+    replay = own.replay(dropping, loader(shuffle=True), 11)
+    assert [replay.loss, replay.run()] == pytest.approx([replay.recorded_loss] * 2, rel=1e-5)
+    assert replay.pieces[0].batch[0].is_cuda
+    model = network()
+    assert own.find_lr(learner(model=model), loader(), low=1e-3, steps=30).suggestion > 1e-2
+    assert model[0].weight.is_cpu
+    kit.assert_same_bits(model, network())

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from raytrainer.checkpoint.contents import Contents
-from raytrainer.cluster.payload import copier
 from raytrainer.comm import default_group
 from raytrainer.comm.group import Group
 from raytrainer.comm.switchboard import Switchboard
@@ -141,7 +140,11 @@ class Rerun(Build):
         copies: Callable[[], tuple[Any, Any]] | None = None
         if first.own_split and first.resumable and self._past.most_workers(1) > 1:
             folder = self._scratch.enter_context(tempfile.TemporaryDirectory())
-            with contextlib.suppress(ConfigError):  # Under a launcher it was never pickled.
+            with contextlib.suppress(
+                ConfigError, ImportError
+            ):  # A launcher needs no Ray or pickle.
+                from raytrainer.cluster.payload import copier
+
                 copies = copier(None, data, {name: data}, folder)
 
         def another() -> Feed:

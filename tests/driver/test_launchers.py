@@ -14,6 +14,8 @@ SCRIPT = """
     result = trainer.fit(kit.learner(), kit.loader(), kit.loader())
     kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=2))
     assert len(trainer.predict(kit.learner(), kit.loader())) == 22
+    assert [piece.rank for piece in trainer.replay(kit.learner(), kit.loader(), 5).pieces] == [0, 1]
+    assert trainer.find_lr(kit.learner(), kit.loader(22, 22), steps=30).suggestion > 1e-3
     assert "ray" not in sys.modules
 """
 
