@@ -140,9 +140,8 @@ class Rerun(Build):
         copies: Callable[[], tuple[Any, Any]] | None = None
         if first.own_split and first.resumable and self._past.most_workers(1) > 1:
             folder = self._scratch.enter_context(tempfile.TemporaryDirectory())
-            with contextlib.suppress(
-                ConfigError, ImportError
-            ):  # A launcher needs no Ray or pickle.
+            # Each worker had its own. Under a launcher, there may be no Ray and no way to pickle.
+            with contextlib.suppress(ConfigError, ImportError):
                 from raytrainer.cluster.payload import copier
 
                 copies = copier(None, data, {name: data}, folder)
