@@ -77,7 +77,7 @@ class Crowd:
         origin = Origin.here(with_sources=False)
         recording = Recording(CALL, Files.at(harness.folder() / "run"))
         payload = Payload(origin, *pack(recording, None, {}))
-        ray.get(self._metrics.open.remote(payload, active=True, started=False))
+        ray.get(self._metrics.open.remote(CALL, payload, active=True, started=False))
         ray.get(self._metrics.exchange.remote([ev.WorkersChanged(workers=count, reason="Start")]))
         self._orders = Orders(CALL, GENERATION, frozenset(map(str, range(count))))
         ray.get(self.direct())

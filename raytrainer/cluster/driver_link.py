@@ -85,9 +85,8 @@ class DriverLink:
         except RayError:
             pass  # The run's status is stored, and `raytrainer sync` can send the rest.
         finally:
-            ray.wait(
-                [self._directing], timeout=2
-            )  # Else Ray reports the call that a kill cuts off.
+            # Else Ray reports the call that a kill cuts off.
+            ray.wait([self._directing], timeout=2)
         return unseen
 
     def _receive(self) -> None:
@@ -99,7 +98,8 @@ class DriverLink:
             self._session.show(events)
 
     def _open(self) -> Any:
-        return self._pool.metrics.open.remote(self._recording, self._active, self._session.started)
+        call, started = self.orders.call, self._session.started
+        return self._pool.metrics.open.remote(call, self._recording, self._active, started)
 
     @property
     def _period(self) -> float:

@@ -16,6 +16,7 @@ import torch
 from ray.train import ScalingConfig
 
 import raytrainer as rt
+from raytrainer.cluster.driver_link import DriverLink
 
 
 @pytest.fixture
@@ -79,6 +80,19 @@ def test_a_loggers_module_that_cannot_be_imported_twice_works_too(
     for _ in range(2):
         trainer(workers=1, loggers=[mine.Mine()]).fit(kit.learner(), kit.loader())
     assert len(kit.Notes(tmp_path / "ends").rows()) == 2
+
+
+def test_a_logger_lives_on_if_the_recording_is_opened_twice(trainer, monkeypatch, tmp_path):
+    """As after a restart of the metrics actor, if Ray repeats its calls in another order."""
+
+    class Mine(kit.Events):
+        def close(self):
+            kit.Notes(tmp_path / "ends").add(len(self.of(rt.RunStarted)))
+
+    once = DriverLink._open
+    monkeypatch.setattr(DriverLink, "_open", lambda link: once(link) and once(link))
+    trainer(workers=1, loggers=[Mine()]).fit(kit.learner(), kit.loader())
+    assert kit.Notes(tmp_path / "ends").rows() == [(1,)]
 
 
 def test_mlflows_file_may_be_deleted_between_two_calls(trainer, tmp_path):

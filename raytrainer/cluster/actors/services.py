@@ -74,7 +74,14 @@ class MetricsActor:
         self._pristine = Pristine()
         gc.set_threshold(50_000)  # Else a tenth of MLflow's import goes to collections.
 
-    def open(self, payload: Payload, active: bool, started: bool) -> None:
+    def open(self, call: str, payload: Payload, active: bool, started: bool) -> None:
+        """It may come twice: after a restart, Ray repeats calls in any order."""
+        if self._recorder is None or self._recorder.call != call:
+            self._recorder = self._begin(payload, started, mend=started and active)
+        if active:
+            self._recorder.activate()
+
+    def _begin(self, payload: Payload, started: bool, mend: bool) -> Recorder:
         self.abandon()
         self._pristine.restore(modules=payload.origin.anew)
         try:
@@ -85,15 +92,14 @@ class MetricsActor:
             raise
         os.environ.update(recording.environment)
         notes = []
-        if started and active:  # Its last life may have ended in the middle of a write.
+        if mend:  # Its last life may have ended in the middle of a write.
             with naming(recording.files, "repair"):
                 notes = repair(recording.files)
-        self._recorder = Recorder(recording, started)
-        self._recorder.add(
+        recorder = Recorder(recording, started)
+        recorder.add(
             [Logged(rank=None, level="WARNING", text=n, time=time.time(), topic=n) for n in notes]
         )
-        if active:
-            self._recorder.activate()
+        return recorder
 
     def abandon(self) -> None:
         if self._recorder is not None:
