@@ -40,6 +40,7 @@ def strike_at(point, tmp_path):
     return Strike(tmp_path / "struck", blow, hook, then=then, step=step, rank=rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 @pytest.mark.parametrize("point", POINTS)
 def test_a_kill_with_the_default_sums(trainer, tmp_path, point, strategy):
@@ -51,6 +52,7 @@ def test_a_kill_with_the_default_sums(trainer, tmp_path, point, strategy):
     strikes.assert_same_end(result, strikes.fit(trainer, **settings), lossy=lossy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "zero1"])
 @pytest.mark.parametrize("first_blow", [strikes.kill, strikes.preempt])
 @pytest.mark.parametrize("where", ["the survivor", "on_start"])

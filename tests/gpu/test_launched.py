@@ -46,6 +46,7 @@ def test_under_torchrun(tmp_path, words):
     assert_trained_over_nccl(servers.torchrun(SCRIPT, *words, cwd=tmp_path))
 
 
+@pytest.mark.slow
 def test_without_local_rank_each_worker_keeps_the_gpu_that_the_script_has_selected(tmp_path):
     port = str(servers.free_ports(1)[0])
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}

@@ -20,6 +20,7 @@ from raytrainer.comm.torch_group import TorchGroup
 if gpus.SIMULATED:
     import fakecuda
 
+pytestmark = pytest.mark.slow
 WORKERS = 3
 IMPATIENT = rt.Recovery(stall_seconds=8)
 

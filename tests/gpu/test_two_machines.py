@@ -52,6 +52,7 @@ def hosts(tmp_path_factory):
         yield hosts
 
 
+@pytest.mark.slow
 def test_under_torchrun(hosts):
     torchrun = "python3 -m torch.distributed.run --nnodes=2 --nproc-per-node=2"
     torchrun += f" --master-addr={hosts[0].address}"
@@ -64,6 +65,7 @@ def test_under_torchrun(hosts):
         assert "on 4 workers (cuda, NCCL)" in first.succeed()
 
 
+@pytest.mark.slow
 def test_on_ray(hosts):
     head, second = hosts
     for host in hosts:

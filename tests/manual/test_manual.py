@@ -58,7 +58,9 @@ def example(pool, folder, monkeypatch, capsys):
         ("digits.py", [], 95),
         ("local_sgd.py", [], 93),
         ("unfreeze.py", [], 93),
-        ("sweep.py", ["--samples", 2, "--workers", 1, "--epochs", 8], 70),
+        pytest.param(
+            "sweep.py", ["--samples", 2, "--workers", 1, "--epochs", 8], 70, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_digit_examples_learn(example, name, arguments, least):

@@ -99,6 +99,7 @@ def test_a_drained_node_hands_its_share_over_and_no_room_stays_idle(trainer, nod
     assert events.of(rt.WorkersChanged)[0].reason.endswith("node is draining")
 
 
+@pytest.mark.slow
 def test_workers_that_are_all_drained_go_on_from_a_checkpoint_of_that_step(trainer, nodes, notes):
     def happen():
         wait_for(notes, doomed, doomed)
@@ -114,6 +115,7 @@ def test_workers_that_are_all_drained_go_on_from_a_checkpoint_of_that_step(train
     fit_while(trainer(workers=workers), notes, happen)
 
 
+@pytest.mark.slow
 def test_an_elastic_range_keeps_to_a_strict_spread(trainer, nodes, notes):
     def happen():
         wait_for(notes, first)
@@ -125,6 +127,7 @@ def test_an_elastic_range_keeps_to_a_strict_spread(trainer, nodes, notes):
     assert all(len(set(step)) == len(step) for step in places(notes))
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_labels_its_spread_and_its_driver(trainer, nodes, notes):
     def build(config):
         assert ray.get_runtime_context().get_node_id() == here
@@ -143,6 +146,7 @@ def test_a_sweep_keeps_its_labels_its_spread_and_its_driver(trainer, nodes, note
     assert places(notes) == [sorted(wanted)] * 3
 
 
+@pytest.mark.slow
 def test_an_autoscaler_is_seen_from_off_the_head(nodes, tmp_path):
     """The driver has another home, and so not the cluster's file."""
 
@@ -168,6 +172,7 @@ CLIENT = """
 """
 
 
+@pytest.mark.slow
 def test_a_client_on_the_clusters_own_machine_trains(nodes, tmp_path):
     nodes.add_node(num_cpus=1)
     address = f"ray://127.0.0.1:{nodes.head_node._ray_params.ray_client_server_port}"

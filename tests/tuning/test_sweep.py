@@ -73,6 +73,7 @@ def test_a_grid_is_exact_reuses_its_workers_and_leaves_nothing(
     assert not re.search("Configuration for|retried|trial-", "".join(capfd.readouterr()))
 
 
+@pytest.mark.slow
 def test_trials_are_sharded(sweeper, four_free_cpus):
     grid = sweeper(workers=2, strategy="fsdp").sweep(build, {"lr": tune.grid_search([0.01, 0.1])})
     for result in grid:
@@ -107,6 +108,7 @@ def test_asha_stops_a_trial_with_a_checkpoint_and_a_failing_one_ends_nothing(
     assert weak.checkpoints[-1].epoch == len(weak.history) == 1
 
 
+@pytest.mark.slow
 def test_optuna_picks_the_settings(sweeper):
     search = OptunaSearch(points_to_evaluate=[{"lr": 0.1}], seed=0)
     space = {"lr": tune.loguniform(1e-4, 0.1)}
@@ -114,6 +116,7 @@ def test_optuna_picks_the_settings(sweeper):
     assert (len(grid), grid.get_best_result().config) == (2, {"lr": 0.1})
 
 
+@pytest.mark.slow
 def test_pbt_copies_the_weights_and_applies_the_new_rate(sweeper):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
@@ -156,6 +159,7 @@ def test_the_same_name_resumes_an_interrupted_sweep(sweeper, tmp_path):
         kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
 
 
+@pytest.mark.slow
 def test_a_users_own_tuner_over_ray_data(sweeper, tmp_path):
     import ray.data
 
