@@ -106,6 +106,7 @@ class Learner:
     predict_step: StepFunction | None = None
     backward: Callable[[torch.Tensor], Any] = torch.Tensor.backward
     lockstep: bool = False
+    batch_scope: str = "global"
     grad_accumulation: int = 1
     micro_batch_size: int | str | None = None
     clip_norm: float | None = None
@@ -134,6 +135,7 @@ class Learner:
         checks.function("predict_step", self.predict_step, "model", "batch", optional=True)
         checks.function("backward", self.backward, "loss")
         checks.choice("lockstep", self.lockstep, (False, True))
+        checks.choice("batch_scope", self.batch_scope, ("global", "local"))
         checks.whole("grad_accumulation", self.grad_accumulation)
         if self.micro_batch_size != "auto":
             checks.whole("micro_batch_size", self.micro_batch_size, optional=True)

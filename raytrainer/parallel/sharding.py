@@ -99,6 +99,13 @@ class Sharding:
     def serve(self) -> None:
         """Give the others what their code needs of this worker, until all have come here."""
 
+    def barrier(self) -> None:
+        """Serve the other ranks' shard requests until all have called this.
+
+        Call it before any collective in the middle of a forward or backward pass. Unlike `serve`,
+        it leaves that pass as it is.
+        """
+
     def close(self) -> None:
         """The model is used no more, except by whoever has lent it to us."""
 

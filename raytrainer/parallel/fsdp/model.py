@@ -190,6 +190,10 @@ class ShardedModel(Sharding):
                 "parameter. Change it in a callback's on_step_end."
             )
 
+    def barrier(self) -> None:
+        if self._shards:
+            self._service.barrier()
+
     def wait(self) -> None:
         """For the device. It raises if the group was aborted, and a sum so may be garbage."""
         kind_of(self.device).wait()

@@ -31,7 +31,8 @@ class Want(IntEnum):
     AVERAGES = 3
     CHANGE = 4  # To change its rows, once nobody reads them. From here on, a worker only waits.
     PAUSE = 5  # It keeps the workers' passes in step.
-    END = 6
+    BARRIER = 6  # To run a collective that is not FSDP's.
+    END = 7
 
 
 class Request(NamedTuple):
@@ -59,6 +60,9 @@ class Service:
 
     def pause(self) -> None:
         self._wait(Request(Want.PAUSE))
+
+    def barrier(self) -> None:
+        self._wait(Request(Want.BARRIER))
 
     def all_change(self, shard: Shard, checksum: int) -> bool:
         return len(self._wait(Request(Want.CHANGE, (shard.number, checksum)))) == 1
