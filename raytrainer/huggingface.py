@@ -27,12 +27,19 @@ def transformers_step(model: Any, batch: Mapping[str, Any]) -> Output:
     if output.loss is None and torch.is_grad_enabled():
         fix = "the model gives no loss for it. Add labels, and use a model with a head"
         checks.refuse("a batch", list(batch), fix)
-    labels: Any = batch.get("shift_labels", batch.get("labels"))
-    if torch.is_tensor(labels) and _is_of_classes(model, labels):
-        if "shift_labels" not in batch and _predicts_next(model):
-            labels = labels[..., 1:]
-        output.weight = (labels != _IGNORED).sum()
+    output.weight = count_labels(model, batch)
     return output
+
+
+def count_labels(model: Any, batch: Any) -> torch.Tensor | None:
+    """Count the labels that the model's own loss is a mean over. Return None if there are none."""
+    shifted = _field(batch, "shift_labels")
+    labels = _field(batch, "labels") if shifted is None else shifted
+    if not (isinstance(labels, torch.Tensor) and _is_of_classes(model, labels)):
+        return None
+    if shifted is None and _predicts_next(model):
+        labels = labels[..., 1:]
+    return (labels != _IGNORED).sum()
 
 
 def output_of(given: Any, batch: Any) -> Output | None:
@@ -62,9 +69,3 @@ def _predicts_next(model: Any) -> bool:
     return model.config.model_type not in _UNSHIFTED and not getattr(
         model.config, "is_encoder_decoder", False
     )
-
-
-def has_ignored_labels(batch: Any) -> bool:
-    labels = batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
-    signed = isinstance(labels, torch.Tensor) and labels.dtype.is_signed
-    return signed and bool((labels == _IGNORED).any())  # type: ignore[union-attr]

@@ -17,7 +17,7 @@ from torch import nn
 from raytrainer import checks
 from raytrainer.checking import memory
 from raytrainer.checking.bench import Bench, Setup, StopAt
-from raytrainer.checking.cutting import check_cutting, is_steady
+from raytrainer.checking.cutting import check_cutting, draws_nothing, halved
 from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.trace import End, Trace, parting
 from raytrainer.cluster import keeping, shape
@@ -70,7 +70,7 @@ def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: i
             return report
         if not legs.lockstep:  # Its step is meant to see other pieces.
             with _reporting(report, "cutting"):
-                check_cutting(bench, report, steps)
+                check_cutting(bench, report, steps, legs.batch_size)
         with _reporting(report, "resume", "After a stop and a resume: "):
             legs.resume()
         with _reporting(report, "workers", "On two workers: "):
@@ -97,7 +97,7 @@ class _Legs:
         with self._bench.fresh() as setup:
             feed = make_feed("train", setup.data["train"], self._settings.seed, True)
             self._own_split, self._resumable = feed.own_split, feed.resumable
-            self._batch_size = feed.batch_size
+            self.batch_size = feed.batch_size
 
     def resume(self) -> None:
         unbroken = self._unbroken
@@ -180,8 +180,8 @@ class _Legs:
         pairs = zip(alone, together, strict=True)
         if all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
             return
-        if not is_steady(self._bench):
-            text = "Under lockstep, random draws or BatchNorm hide whether two workers equal one."
+        if not draws_nothing(self._bench):
+            text = "Under lockstep, random draws hide whether two workers equal one."
             self._report.notes.append(text)
             return
         message = (
@@ -230,9 +230,7 @@ class _Legs:
         changes = {"workers": workers, "validate_every": self._validation}
         with self._bench.fresh() as setup:
             if same_bits:
-                half, own = -(-(self._batch_size or 4) // 2), setup.learner.micro_batch_size
-                micro = min(own, half) if isinstance(own, int) else half
-                setup.learner = replace(setup.learner, micro_batch_size=micro)
+                setup.learner = halved(setup, self.batch_size)
                 changes["deterministic"] = True
                 changes |= {"strategy": "ddp"} if fsdp_of(self._settings.strategy) else {}
             return End.of(self._bench.fit(setup, StopAt(self._steps), **changes), setup)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from raytrainer.checking import memory
 from raytrainer.checking.bench import Setup
 from raytrainer.data.contents import digest
 from raytrainer.data.nested import fingerprint, tensors_in
-from raytrainer.learner import StepFunction
+from raytrainer.learner import Learner, StepFunction
 from raytrainer.result import Result
 from raytrainer.training.context import Callback, Context, context
 
@@ -39,21 +40,23 @@ class _Watched:
         return self.step(model, batch)
 
 
+def with_first_steps(learner: Learner, wrap: Callable[[StepFunction], StepFunction]) -> Learner:
+    """Return the learner with each function wrapped that gets the training data as it is loaded."""
+    if learner.encode is not None:
+        return replace(learner, encode=wrap(learner.encode))
+    if learner.step is not None:
+        return replace(learner, step=wrap(learner.step))
+    return replace(learner, phases=[replace(each, step=wrap(each.step)) for each in learner.phases])
+
+
 class Trace(Callback):
     """For a run in this process. `opening` and `closing` go by the fields of `Taken`."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, learner = setup, setup.learner
+        self._setup = setup
         self._batches: dict[int, list[int]] = {}
         watched = partial(_Watched, batches=self._batches)
-        if learner.encode is not None:
-            learner = replace(learner, encode=watched(learner.encode))
-        elif learner.step is not None:
-            learner = replace(learner, step=watched(learner.step))
-        else:
-            phases = [replace(each, step=watched(each.step)) for each in learner.phases]
-            learner = replace(learner, phases=phases)
-        self.setup = replace(setup, learner=learner)
+        self.setup = replace(setup, learner=with_first_steps(setup.learner, watched))
         self.steps: dict[int, Taken] = {}
         self.opening: dict[str, memory.Memory] = {}
         self.closing: dict[str, memory.Memory] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from raytrainer.data.counting import rows_in
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Collate, Piece
 from raytrainer.data.nested import copied
 
 
@@ -41,6 +41,12 @@ class Collator:
         if rows < count and (self._by_sample or not rows):
             return Piece(number, rows, batch if rows else None)
         return Piece(number, count, batch)
+
+    def ranges(self, samples: list[Any]) -> Collate:
+        """Return a function that collates copies of any range of these samples."""
+        return lambda start, stop: self(
+            0, copied(samples[start:stop]), stop - start, lambda: samples[:start] + samples[stop:]
+        )
 
     def ready(self, number: int, batch: Any) -> Piece:
         return Piece.whole(number, self._collate(batch))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,10 +33,24 @@ class Cut:
     deterministic: bool = False
     least: int = 1  # Samples in a piece, if the batch has as many. It goes before `micro`.
     unused: frozenset[int] = frozenset()  # The first batches of steps that need not be loaded.
-    labelled: bool = False  # Windows are to have their `lengths` and `indices`.
+    labelled: bool = False  # Windows are to have their `indices`, also if they are never cut.
+    unsplit: bool = False  # Every rank loads each batch whole.
+    in_turn: bool = False  # Each step's batches go to one rank, and the ranks take turns.
+
+    def at(self, batch: int) -> Cut:
+        """Return the cut for the step that begins with this batch of the epoch."""
+        if not self.in_turn:
+            return self
+        # A rank beyond the size gets nothing.
+        rank = int(batch // self.batches % self.size != self.rank)
+        return replace(self, rank=rank, size=1, in_turn=False)
 
     def spans(self, lengths: Sequence[int]) -> list[Span]:
         """This worker's pieces of a step whose batches have these lengths."""
+        if self.rank >= self.size:
+            return []
+        if self.unsplit:
+            return [Span(batch, batch, 0, length) for batch, length in enumerate(lengths)]
         if self.deterministic:
             assert self.micro is not None
             bounds = []
@@ -63,6 +77,13 @@ class Cut:
             number += self.size * pieces
         return spans
 
+    def first_span(self, length: int) -> int:
+        """Return the samples in the first microbatch of a batch, which is the largest."""
+        alone = Cut(0, self.size, 1, self.micro, self.deterministic, self.least)
+        return alone.spans([length])[0].stop
+
     def whole(self, count: int) -> range:
         """This worker's share of `count` batches that arrive collated, and are never sliced."""
+        if self.unsplit or self.rank >= self.size:
+            return range(count if self.unsplit else 0)
         return range(*even_run(count, self.size, self.rank))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,14 +23,18 @@ class Piece(NamedTuple):
     counted: bool = True  # Else `samples` is a guess.
     of: int = 0  # Which of the step's batches it is, or is cut from.
     origin: Any = None  # In a replay: the rank that had it, and its indices.
+    start: int = 0  # Where in its batch it begins, if it was cut from one.
 
-    def within(self, batch: int) -> Piece:
-        return self._replace(of=batch) if batch else self
+    def within(self, batch: int, start: int = 0) -> Piece:
+        return Piece(*self[:4], batch, self.origin, start) if batch or start else self
 
     @classmethod
     def whole(cls, number: int, batch: Any) -> Piece:
         samples, counted = count_samples(batch)
         return cls(number, samples, batch, counted)
+
+
+Collate = Callable[[int, int], Piece]  # Makes a microbatch of a range of some loaded samples.
 
 
 @dataclass
@@ -44,6 +48,8 @@ class Window:
     contents: int = 0  # And on this, unless its loading has randomness of its own.
     lengths: Sequence[int] = ()  # Of its batches, if they were cut.
     indices: Sequence[Any] = ()  # Of each batch's samples, if the data has them.
+    samples: Sequence[Any] = ()  # Of each batch, if this rank has read them all.
+    per_rank: bool = False  # The data gave each rank its own part of each global batch.
 
 
 class Feed(ABC):
@@ -68,6 +74,10 @@ class Feed(ABC):
     def read(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         left = None if self.most is None else max(self.most - start // cut.batches, 0)
         return islice(self.open(epoch, start, cut), left)
+
+    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+        """Load these samples of one of a window's batches again. It must have `lengths`."""
+        raise NotImplementedError
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
         """The batch lengths of a full step and of the last one, where they are known."""

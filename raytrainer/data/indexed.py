@@ -13,7 +13,7 @@ from torch.utils import data as td
 from raytrainer.data import processes
 from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, SourcedFeed, Window, batch_size_of, length_of
+from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, batch_size_of, length_of
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.order import Order
 from raytrainer.data.seeding import Key, reseed
@@ -24,7 +24,8 @@ _BURST = 32
 
 class _Task(NamedTuple):
     key: Key
-    pieces: list[tuple[int, int, Any, Any]]  # Each one's batch, number, indices, and the others.
+    # Each one's batch, start, number, indices, and the batch's other indices.
+    pieces: list[tuple[int, int, int, Any, Any]]
     batches: int
     last: bool
     fingerprint: int
@@ -46,7 +47,9 @@ class _Fetcher(td.Dataset[Window]):
         self._tensors, self._subset = _tensors_of(loader.dataset) if plain else ((), None)
 
     def __getitem__(self, task: _Task) -> Window:
-        pieces = [self._load(task.key, *piece).within(of) for of, *piece in task.pieces]
+        pieces = [
+            self._load(task.key, *piece).within(of, start) for of, start, *piece in task.pieces
+        ]
         lengths = list(map(len, task.indices)) if self._sliced else []
         return Window(pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices)
 
@@ -54,7 +57,14 @@ class _Fetcher(td.Dataset[Window]):
         """With rows in place of indices where one lookup can do for a piece's samples."""
         if not self._tensors:
             return task
-        return task._replace(pieces=[(b, n, self._rows(own), ()) for b, n, own, _ in task.pieces])
+        return task._replace(pieces=[(*at, self._rows(own), ()) for *at, own, _ in task.pieces])  # type: ignore[misc]
+
+    def loaded(self, indices: Any) -> Collate:
+        samples = samples_at(self._dataset, indices)
+        if type(samples) is list and len(samples) == len(indices):
+            return self._collate.ranges(samples)
+        # The data set collates by itself, in `__getitems__`.
+        return lambda start, stop: self._load((), 0, indices[start:stop], ())
 
     def _rows(self, indices: Any) -> Any:
         if not _is_plain(rows := np.asarray(indices)):
@@ -140,6 +150,9 @@ class IndexedFeed(SourcedFeed):
         self._tasks.current = chain(first, tasks)
         return iter(processes.seeded(self._processes, *self.key, epoch))
 
+    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+        return self._fetcher.loaded(window.indices[batch][start:stop])
+
     def known_batches(self, cut: Cut) -> list[list[int]]:
         batcher: Any = self._loader.batch_sampler
         samples = length_of(batcher.sampler) if type(batcher) is td.BatchSampler else None
@@ -157,19 +170,19 @@ class IndexedFeed(SourcedFeed):
     def _plan(self, windows: Iterator[Any], epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
         standard, ahead = self._loader.collate_fn is td.default_collate, next(windows, None)
         while batches := ahead:
-            ahead = next(windows, None)
+            ahead, own = next(windows, None), cut.at(start)
             if self.sliceable:
                 pieces = []
-                for number, index, low, high in cut.spans([len(batch) for batch in batches]):
+                for number, index, low, high in own.spans([len(batch) for batch in batches]):
                     batch = batches[index]
                     others = () if standard else batch[:low] + batch[high:]
-                    pieces.append((index, number, batch[low:high], others))
+                    pieces.append((index, low, number, batch[low:high], others))
                 sample = batches[0][:4]
             else:
-                pieces = [(n, n, batches[n], ()) for n in cut.whole(len(batches))]
+                pieces = [(n, 0, n, batches[n], ()) for n in own.whole(len(batches))]
                 sample = batches[0]
             mark = fingerprint(sample) if cut.size > 1 else 0
             pieces = [] if start in cut.unused else pieces
-            order = batches if cut.labelled else ()
+            order = batches if self.sliceable or cut.labelled else ()
             yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark, order)
             start += len(batches)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from raytrainer.data import processes
 from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
+from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, length_of
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.seeding import Key, reseed
@@ -37,9 +37,13 @@ class IterableFeed(SourcedFeed):
             mark = (
                 fingerprint([lengths, window[0] if first else None]) if first or cut.size > 1 else 0
             )
-            pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut))
-            yield Window(pieces, len(window), fingerprint=mark, lengths=lengths * self.sliceable)
+            pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut.at(start)))
+            lengths *= self.sliceable
+            yield Window(pieces, len(window), fingerprint=mark, lengths=lengths, samples=window)
             start, first = start + len(window), False
+
+    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+        return self._collate.ranges(window.samples[batch][start:stop])
 
     def _cut(self, window: list[Any], lengths: list[int], key: Key, cut: Cut) -> Iterator[Piece]:
         wholes = ((number, number, 0, lengths[number]) for number in cut.whole(len(window)))
@@ -50,7 +54,7 @@ class IterableFeed(SourcedFeed):
                 yield self._collate.ready(number, batch).within(index)
             else:
                 others = partial(_without, batch, low, high)
-                yield self._collate(number, batch[low:high], high - low, others).within(index)
+                yield self._collate(number, batch[low:high], high - low, others).within(index, low)
 
 
 class _Samples(Source):

@@ -89,6 +89,27 @@ def copied(value: Any) -> Any:
     return _copied_object(value)
 
 
+def rows_joined(batches: list[Any]) -> Any:
+    """Concatenate collated batches of one form. Lists of texts count as rows too."""
+    first = batches[0]
+    if isinstance(first, torch.Tensor):
+        return torch.cat(batches) if first.ndim else first
+    if isinstance(first, list | tuple) and first and isinstance(first[0], str):
+        return type(first)(text for batch in batches for text in batch)
+    if isinstance(first, list | tuple | Mapping) or _is_dataclass(first):
+        columns = zip(*map(_items, batches), strict=True)
+        return _rebuilt(first, lambda _: rows_joined(list(next(columns))))
+    if type(first) not in SCALARS:
+        raise TypeError(f"A {type(first).__name__} has no rows to concatenate.")
+    return first
+
+
+def _items(value: Any) -> list[Any]:
+    items: list[Any] = []
+    _rebuilt(value, lambda item: items.append(item) or item)  # type: ignore[func-returns-value]
+    return items
+
+
 def _copied_object(value: Any) -> Any:
     """Objects that hold no tensor, such as images yet to be decoded, are not worth it."""
     if tensors := tensors_in(value):

@@ -103,7 +103,7 @@ class RayDataFeed(Feed):
                     k: column[span.start : span.stop] for k, column in window[span.batch].items()
                 }
                 pieces.append(Piece(number, span.stop - span.start, collate(rows), of=span.batch))
-            yield Window(pieces, cut.batches)
+            yield Window(pieces, cut.batches, per_rank=True)
             start += cut.batches
 
     def _batches(self, rows: int, rank: int) -> Iterator[dict[str, np.ndarray]]:

@@ -14,7 +14,7 @@ from torch.utils import data as td
 from raytrainer import checks
 from raytrainer.data.counting import is_stacked, rows_in, sliced
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, SourcedFeed, Window, batch_size_of, length_of
+from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, batch_size_of, length_of
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.order import rows_of
@@ -71,16 +71,32 @@ class ReadyFeed(SourcedFeed):
                 if first or cut.size > 1
                 else 0
             )
+            own = cut.at(start)
             if all(lengths):
                 pieces = [
-                    Piece(n, high - low, sliced(window[index], low, high, lengths[index]), of=index)
-                    for n, index, low, high in cut.spans(lengths)
+                    Piece(n, high - low, sliced(window[index], low, high, lengths[index])).within(
+                        index, low
+                    )
+                    for n, index, low, high in own.spans(lengths)
                 ]
             else:
-                pieces = [Piece.whole(n, window[n]).within(n) for n in cut.whole(len(window))]
+                pieces = [Piece.whole(n, window[n]).within(n) for n in own.whole(len(window))]
                 lengths = []
-            yield Window(pieces, len(window), fingerprint=mark, contents=contents, lengths=lengths)
-            first = False
+            yield Window(
+                pieces,
+                len(window),
+                fingerprint=mark,
+                contents=contents,
+                lengths=lengths,
+                samples=window,
+            )
+            start, first = start + len(window), False
+
+    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+        whole, rows = window.samples[batch], window.lengths[batch]
+        return lambda low, high: Piece(
+            0, high - low, sliced(whole, start + low, start + high, rows)
+        )
 
     def _rows(self, batch: Any) -> int:
         """0 if it cannot be cut."""

@@ -41,7 +41,7 @@ class ShardsFeed(SourcedFeed):
         first = cut.rank * cut.batches
         for window in self._windows(epoch, start, cut):
             pieces = [Piece.whole(first + n, batch).within(n) for n, batch in enumerate(window)]
-            yield Window(pieces, cut.batches)
+            yield Window(pieces, cut.batches, per_rank=True)
 
 
 class _Shard(Source):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from raytrainer.data.bookmark import Bookmark
 from raytrainer.data.cutting import Cut, Span
-from raytrainer.data.feed import Feed, Window
+from raytrainer.data.feed import Collate, Feed, Window
 from raytrainer.record.events import Cutting
 
 
@@ -54,6 +54,14 @@ class Crowd(Feed):
         for feed, own in self._seats(cut):
             feed.seek(epoch, start, own)
 
+    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+        return self._feeds[0].load(window, batch, start, stop)
+
+    def all_ranks(self, cut: Cut) -> Cut:
+        """Return a cut that gives the microbatches of all the ranks that took this step."""
+        _, size, most = self._cutting()
+        return _Everyones(**vars(cut) | {"size": size, "micro": most, "labelled": True})
+
     def advance(self, batches: int) -> None:
         for feed in self._feeds[: self._opened.workers if self._opened else None]:
             feed.advance(batches)
@@ -67,10 +75,10 @@ class Crowd(Feed):
 
     def _seats(self, cut: Cut) -> list[tuple[Feed, Cut]]:
         """Data that decides its own split is built once for each worker, as in the run."""
-        _, size, most = self._cutting()
-        cut = replace(cut, size=size, micro=most, labelled=True)
+        everyones = self.all_ranks(cut)
         if not self._feeds[0].own_split:
-            return [(self._feeds[0], _Everyones(**vars(cut)))]
+            return [(self._feeds[0], everyones)]
+        cut, size = Cut(**vars(everyones)), everyones.size
         for rank in range(len(self._feeds), size):
             self._feeds.append(feed := self._another())
             feed.restore(Bookmark.of(self._bookmarks.get(rank, self._bookmarks.get(0, {}))))
@@ -96,10 +104,11 @@ class _Everyones(Cut):
         return replace(window, pieces=[p._replace(origin=origins[p.number]) for p in window.pieces])
 
     def _each(self) -> list[Cut]:
-        return [replace(Cut(**vars(self)), rank=rank) for rank in range(self.size)]
+        ranks = range(1 if self.unsplit else self.size)
+        return [replace(Cut(**vars(self)), rank=rank) for rank in ranks]
 
 
 def _joined(windows: Sequence[Window | None]) -> Window:
     present = [(rank, window) for rank, window in enumerate(windows) if window is not None]
     pieces = [p._replace(origin=Origin(rank, None)) for rank, w in present for p in w.pieces]
-    return Window(pieces, present[0][1].batches)
+    return Window(pieces, present[0][1].batches, per_rank=True)

@@ -29,6 +29,7 @@ from raytrainer.parallel.strategy import Strategy
 from raytrainer.parallel.vote import Ballot
 from raytrainer.run import Run, folder_of
 from raytrainer.settings import Settings, fit_job
+from raytrainer.training.encoding import Encoding
 from raytrainer.training.failure import is_out_of_memory
 from raytrainer.worker.job import Job
 from raytrainer.worker.setup import Setup
@@ -88,7 +89,7 @@ class Replay:
         return self.loss
 
     def _take_losses(self) -> float:
-        noted, key = self._work.forward.losses, "of" if self._work.learner.encode else "number"
+        noted, key = self._work.losses, "of" if isinstance(self._work, Encoding) else "number"
         losses = {getattr(piece, key): loss for piece, loss, _ in noted}
         for shown, piece in zip(self.pieces, self._pieces, strict=True):
             shown.loss = losses.get(getattr(piece, key))

@@ -23,7 +23,7 @@ from raytrainer.data.source import Care
 from raytrainer.errors import ConfigError
 from raytrainer.explaining.crowd import Crowd
 from raytrainer.explaining.past import Past, Start
-from raytrainer.explaining.retracing import ArrivedError, Noting, Retracing, RetracingEncoded
+from raytrainer.explaining.retracing import RETRACING, ArrivedError, Noting
 from raytrainer.metrics.tally import Computed
 from raytrainer.record import events as ev
 from raytrainer.record.activity import Activity
@@ -34,6 +34,7 @@ from raytrainer.state.saving import Saver
 from raytrainer.state.snapshots import Snapshots
 from raytrainer.storage.files import Files
 from raytrainer.training.context import entered
+from raytrainer.training.encoding import Encoding
 from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.failure import FailedError
 from raytrainer.training.faults import Faults, LeavingError
@@ -155,12 +156,11 @@ class Rerun(Build):
 
     def work(self, **parts: Any) -> Work:
         own: dict[str, Any] = {"crowd": self._crowd, "past": self._past, "goal": self._phase}
-        deterministic = self.job.plan.deterministic
-        if self.job.learner.encode is None:
-            return Retracing(**parts, **own, apart=not deterministic)
-        return RetracingEncoded(
-            **parts, **own, apart=False, deterministic=deterministic, outbox=self._outbox
-        )
+        gathers = issubclass(self.kind_of_work(), Encoding)
+        return super().work(**parts, **own, apart=not (gathers or self.job.plan.deterministic))
+
+    def kind_of_work(self) -> type[Work]:
+        return RETRACING[super().kind_of_work()]
 
     def evaluator(self, *arguments: Any, **options: Any) -> Evaluator:
         """Schedulers and callbacks get the validations' recorded values."""

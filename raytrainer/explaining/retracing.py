@@ -9,17 +9,21 @@ from typing import Any
 
 import torch
 
+from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import copied
 from raytrainer.devices.later import Number
 from raytrainer.explaining.crowd import Crowd
 from raytrainer.explaining.past import Past
 from raytrainer.learner import Output, StepFunction
+from raytrainer.losses.plan import Method
 from raytrainer.parallel import vote as flags
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.context import context
 from raytrainer.training.encoding import Encoding
 from raytrainer.training.forward import Forward
+from raytrainer.training.gathering import Gathering
+from raytrainer.training.rescaling import Rescaling
 from raytrainer.training.work import Fetch, Work
 
 
@@ -33,17 +37,9 @@ class ArrivedError(BaseException):
 class Noting(Forward):
     """The user's code sees the rank that had the piece."""
 
-    losses: list[tuple[Piece, float, float]]  # With their weights, of the pieces that count.
-
     def call(self, step: StepFunction, piece: Piece) -> Any:
         context().rank = piece.origin.rank
         return super().call(step, piece)
-
-    def __call__(self, step: StepFunction, piece: Piece, *, waits: bool) -> tuple[Output, Number]:
-        output, weight = super().__call__(step, piece, waits=True)
-        if weight and torch.is_tensor(output.loss):
-            self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))
-        return output, weight
 
 
 @dataclass(kw_only=True)
@@ -53,7 +49,6 @@ class Retracing(Work):
     If ranks are kept `apart`, each has gradients and buffers of its own, as in the run.
     """
 
-    forward: Noting
     crowd: Crowd
     past: Past
     goal: int
@@ -62,6 +57,13 @@ class Retracing(Work):
     def begin(self, phase: int) -> None:
         super().begin(phase)
         self._is_goal = (self.state.position.step + 1, phase) == (self.past.step, self.goal)
+        self.waits = True
+        self.losses: list[
+            tuple[Piece, float, float]
+        ] = []  # With their weights, of those that count.
+
+    def cut(self) -> Cut:
+        return self.crowd.all_ranks(super().cut())
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         if self.crowd.is_stale:
@@ -76,23 +78,27 @@ class Retracing(Work):
 
     def compute(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
-        self.forward.losses, buffers = [], self.state.buffers
+        self.losses, buffers = [], self.state.buffers
         context().world_size = self.past.cutting(self.state.position.step + 1).workers
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
-        if len(shares) < 2 or not self.apart:
+        if len(shares) < 2 or not self.apart or self.exchanges or self.plan.method > Method.COUNT:
             super().run(pieces, fetch, transaction)
         else:
             before, first, sums = buffers.copy(), None, dict[torch.Tensor, torch.Tensor]()
             for own in shares:
                 buffers.restore(before)
                 super().run(own, fetch, transaction)
-                if first is None and self.forward.losses:
+                if first is None and self.losses:
                     first = buffers.copy()
                 self._set_aside(sums)
             buffers.restore(first or before)
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
+
+    def _backward(self, piece: Piece, output: Output, weight: Number, *rest: Any) -> None:
+        self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))
+        super()._backward(piece, output, weight, *rest)
 
     def _take_recorded_rate(self) -> None:
         """A schedule depends on the run's length, which may have been raised since."""
@@ -113,8 +119,26 @@ class Retracing(Work):
 
 
 @dataclass(kw_only=True)
+class RetracingRescaled(Retracing, Rescaling):
+    pass
+
+
+@dataclass(kw_only=True)
 class RetracingEncoded(Retracing, Encoding):
     pass
+
+
+@dataclass(kw_only=True)
+class RetracingGathered(Retracing, Gathering):
+    pass
+
+
+RETRACING: dict[type[Work], type[Retracing]] = {
+    Work: Retracing,
+    Rescaling: RetracingRescaled,
+    Encoding: RetracingEncoded,
+    Gathering: RetracingGathered,
+}
 
 
 def _copies(pieces: list[Piece], fetch: Fetch) -> Iterator[Piece]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -16,16 +16,19 @@ def forms_of(tensors: Iterable[Any]) -> list[Form]:
 
 
 class Buffers:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, names: Collection[str] | None = None) -> None:
+        """With `names`, it holds only those."""
         # By name, since a module may replace a buffer instead of changing it in place.
-        self._places = [
-            (module._buffers, name)
-            for module in model.modules()
+        places = {
+            f"{path}.{name}".lstrip("."): (module._buffers, name)
+            for path, module in (model.named_modules() if names is None or names else ())
             for name, buffer in module._buffers.items()
             if buffer is not None
             and buffer.layout == torch.strided
             and name not in module._non_persistent_buffers_set
-        ]
+        }
+        self._names = [name for name in places if names is None or name in names]
+        self._places = [places[name] for name in self._names]
 
     @staticmethod
     def at(places: list[Any]) -> Buffers:
@@ -48,6 +51,11 @@ class Buffers:
             self.reshape(forms_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
 
+    def changed_since(self, copies: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return by name a copy of each buffer that differs from what `copy` returned."""
+        pairs = zip(self._names, self.tensors(), copies, strict=True)
+        return {name: now.clone() for name, now, before in pairs if not _same(now, before)}
+
     def forms(self) -> list[Form]:
         return forms_of(buffers[name] for buffers, name in self._places)
 
@@ -65,3 +73,7 @@ class Buffers:
     def tensors(self) -> list[torch.Tensor]:
         # `data` goes unseen by autograd, which may have saved a buffer for a backward pass.
         return [buffers[name].data for buffers, name in self._places]  # type: ignore[union-attr]
+
+
+def _same(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.shape == right.shape and bool(((left == right) | (left != left)).all())

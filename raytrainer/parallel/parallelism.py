@@ -91,6 +91,7 @@ class Parallelism:
         self._turn_to(0)
         self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
         self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
+        self._assumptions: list[Callable[[], bool]] = []
         self._totals: list[tuple[float, float]] = []
         self._norm: float | None = None
 
@@ -121,7 +122,7 @@ class Parallelism:
     def begin(self, phase: int) -> None:
         self._turn_to(phase)
         self._sums.begin()
-        self._pieces = []
+        self._pieces, self._assumptions = [], []
         for parameter in self._layout.untrained:
             parameter.grad = None
         self._switches = [(each, each.requires_grad) for each in self._layout.foreign]
@@ -146,6 +147,10 @@ class Parallelism:
     def carry(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
         """Add the gradient of a value that is scaled already, and counts as no loss."""
         self._run(partial(run, value), last, run is torch.Tensor.backward)
+
+    def assume(self, holds: Callable[[], bool]) -> None:
+        """Check `holds` after the step's wait for the device, and flag `REPLAN` if it fails."""
+        self._assumptions.append(holds)
 
     def end_piece(self, piece: Piece, *, counts: bool) -> None:
         self._sums.after_piece(piece, counts)
@@ -284,6 +289,8 @@ class Parallelism:
             (float(weight), float(loss) * float(weight)) for weight, loss in self._pieces
         ]
         found, weight, loss = ballot.flags, 0.0, 0.0
+        if self._assumptions and not all(holds() for holds in self._assumptions):
+            return Ballot(found | flags.REPLAN)
         for own, total in self._totals:
             if not 0 < own < math.inf:  # That piece should have been left out, or refused.
                 return Ballot(found | flags.AGAIN)

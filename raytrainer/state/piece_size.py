@@ -14,14 +14,20 @@ from raytrainer.record.outbox import Outbox
 
 class PieceSize:
     def __init__(
-        self, setting: int | str | None, deterministic: bool, kind: Kind, outbox: Outbox
+        self,
+        setting: int | str | None,
+        deterministic: bool,
+        kind: Kind,
+        outbox: Outbox,
+        name: str = "micro_batch_size",
     ) -> None:
+        self._name = name
         self.adapts = setting == "auto"
         self.most = None if isinstance(setting, str) else setting
         self._deterministic, self._kind, self._outbox = deterministic, kind, outbox
 
-    def cut(self, rank: int, size: int, batches: int = 1) -> Cut:
-        return Cut(rank, size, batches, self.most, self._deterministic)
+    def cut(self, rank: int, size: int, batches: int = 1, least: int = 1) -> Cut:
+        return Cut(rank, size, batches, self.most, self._deterministic, least)
 
     def halve(self, largest: int, sliceable: bool) -> None:
         """After running out of memory on a piece of `largest` samples."""
@@ -29,7 +35,7 @@ class PieceSize:
             why = "one sample does not fit" if sliceable else "its batches arrive collated"
             raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}. {MEMORY_REMEDIES}")
         self.most = -(-largest // 2)
-        self._outbox.note(f"Out of memory: micro_batch_size is now {self.most}", "WARNING")
+        self._outbox.note(f"Out of memory: {self._name} is now {self.most}", "WARNING")
         self._kind.free_cache()
 
     def state_dict(self) -> int | None:

@@ -33,6 +33,7 @@ _ADDED: Captured = {
     "on_device": {},
     "phases": {},
     "cuts": [],
+    "loss_plans": {},
 }
 
 

@@ -13,6 +13,7 @@ from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, phases_of
+from raytrainer.losses.plan import LossPlans
 from raytrainer.metrics.tally import Tally, for_split
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.choose import make_strategy
@@ -45,7 +46,7 @@ from raytrainer.text import listed
 Captured = dict[str, Any]  # Each part's state, by the part's name.
 
 # These change without `progress` showing it, so two workers that are level may differ in them.
-_BEARINGS = ("agenda", "guards", "phases", "micro")
+_BEARINGS = ("agenda", "guards", "phases", "micro", "loss_plans")
 _BY_PARAMETER = ("weights", "ema", "gradients")
 
 
@@ -82,6 +83,7 @@ class TrainState:
         self.history = History(plan.bests, outbox)
         self.tally = Tally(for_split(plan.metrics, "train"), device)
         self.last_step, self.cuts = parts.LastStep(), PastCuts()
+        self.loss_plans = LossPlans()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = sharding.averages = Ema(model, learner.ema)
@@ -263,6 +265,7 @@ class TrainState:
             "arrival": (self.arrival, same),
             "micro": (self.piece_size, same),
             "cuts": (self.cuts, same),
+            "loss_plans": (self.loss_plans, same),
             "optimization": (self.optimization, same),
             "parameter_states": (ParameterStates(self.optimization, parallel), Scope.SHARDED),
             "gradients": (self.gradients, Scope.SHARDED),

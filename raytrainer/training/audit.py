@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import replicas
@@ -10,7 +10,6 @@ from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.train_state import TrainState
 from raytrainer.training.faults import Faults
-from raytrainer.training.losses import Reduction, misweighing
 
 _FIRST_STEPS = 8
 _PERIOD = 512
@@ -29,7 +28,6 @@ class Audit:
     parallel: Parallelism
     faults: Faults
     outbox: Outbox
-    reductions: list[Reduction] = field(default_factory=list)  # Of this worker's pieces.
     contents: int = 0  # Of its window.
 
     def __post_init__(self) -> None:
@@ -43,12 +41,9 @@ class Audit:
 
     def before_update(self) -> None:
         """An owner's update would overwrite what the step itself did to the others' weights."""
-        told = self.parallel.group.gather((self.reductions, self.contents))
-        everyones, contents = zip(*told, strict=True)
+        contents = self.parallel.group.gather(self.contents)
         if len(set(contents)) > 1:
             self.outbox.warn(_OTHER_CONTENTS.format(self.state.feed.name), "contents")
-        if text := misweighing([each for own in everyones for each in own]):
-            self.outbox.warn(text, "weight")
         self._compare()
 
     def at_rest(self) -> None:

@@ -17,6 +17,7 @@ from raytrainer import checks, limits
 from raytrainer.control import interrupter
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.monitor import Row
+from raytrainer.data.nested import copied
 from raytrainer.devices.later import later
 from raytrainer.errors import ConfigError
 from raytrainer.media import Histogram, Image, as_event
@@ -69,15 +70,20 @@ class Context:
         self.frozen: dict[str, Any] = {}
         self.rank, self.world_size = 0, 1
         self.epoch, self.step = 1, 0
+        self.batch_index = 0
+        self.state: dict[Any, Any] = {}
         self.model, self.device = model, device
         self.optimizer: Any = None
         self.history: list[Row] = []
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
         self._inbox, self._outbox, self._average = inbox, outbox, average
+        self._is_muted = False
 
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text or a picture."""
         check_name(name)
+        if self._is_muted and isinstance(value, str | Image | Histogram):
+            return
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
                 raise ConfigError(
@@ -107,6 +113,16 @@ class Context:
         """End the run, on all workers, after the step in progress."""
         stop = Stop("interrupted", str(reason)[: limits.TEXT_LENGTH])
         self._inbox.stop = self._inbox.stop or stop
+
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        """Take back a request to stop and all changes to `state`, and send no text or picture."""
+        kept = self.state, self.batch_index, self._inbox.stop, self._is_muted
+        self.state, self._is_muted = copied(self.state), True
+        try:
+            yield
+        finally:
+            self.state, self.batch_index, self._inbox.stop, self._is_muted = kept
 
 
 class Callback:

@@ -15,6 +15,7 @@ class Decision(Enum):
     OUT_OF_MEMORY = auto()
     TOO_SMALL = auto()
     AGAIN = auto()
+    REPLAN = auto()
     DISAGREEMENT = auto()  # They should have read the same data, and have not.
     NO_DATA = auto()
 
@@ -28,6 +29,8 @@ def decide(vote: Vote, *, same_data: bool) -> Decision:
         return Decision.OUT_OF_MEMORY
     if vote.flags & flags.TOO_SMALL:
         return Decision.TOO_SMALL
+    if vote.flags & flags.REPLAN:
+        return Decision.REPLAN
     if vote.flags & flags.AGAIN:
         return Decision.AGAIN
     if same_data and not vote.agreed:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import torch
 
 from raytrainer.data.feed import Piece
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.buffers import Buffers
-from raytrainer.record.outbox import Outbox
 from raytrainer.state.transaction import Transaction
 from raytrainer.training import lockstep, rows
 from raytrainer.training.rows import Encoded, Gathered, Rows
@@ -24,7 +24,7 @@ from raytrainer.training.work import Fetch, Work
 
 _UNREPEATED = (
     "encode gives other rows when it sees a piece again, so the gradient is not that of the loss. "
-    "Draw from torch's, NumPy's or random's global generator, and keep state in buffers."
+    "Draw from a global generator or from one that exists before the fit, and keep state in buffers."
 )
 _ALL_TRAINED = (
     "In the step, all floating-point rows from encode require a gradient. Detach those that have "
@@ -32,106 +32,155 @@ _ALL_TRAINED = (
 )
 
 
+@dataclass
+class SplitCall:
+    """A computation that runs on each microbatch, and whose rows are gathered.
+
+    Attributes:
+        first: Returns the rows for the microbatch with this index, or None to leave it out.
+        again: Does the same for the backward pass.
+        shared: The paths of the results that have no rows, and are equal for all microbatches.
+        own: What `first` has returned on this rank.
+        buffers: The model's buffers before each of those calls, if it must be repeated.
+    """
+
+    first: Callable[[int], Rows | None]
+    again: Callable[[int], Rows | None]
+    shared: Collection[str] = ()
+    own: dict[int, Rows] = field(default_factory=dict)
+    buffers: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+    gathered: Gathered = field(init=False)
+
+
 @dataclass(kw_only=True)
 class Encoding(Work):
     """Every worker makes the same exchanges, whatever has become of its pieces."""
 
     deterministic: bool
-    outbox: Outbox
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
-        self.waits, self._fetch = True, fetch
+        self._fetch = fetch
         counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
         told = self.parallel.group.gather(None if self.is_stopped else counts)
         batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
         with self.faults.held():
             for batch in batches if self.lockstep else ():
                 lockstep.check_counts("train", [each[batch] for each in told if each is not None])
-        self._buffers = Buffers(self.state.model)
-        # Under `deterministic`, every piece begins with these, and only the first one's count.
-        self._origin = self._counted = self._buffers.copy() if self.deterministic else []
+        self._begin_batches()
         for batch in batches:
             own = [piece for piece in pieces if piece.of == batch]
             if not self._learn_from_batch(own, last=batch == batches[-1]):
                 return
 
+    def _begin_batches(self) -> None:
+        self.waits, self._buffers = True, Buffers(self.state.model)
+        # Under `deterministic`, every batch begins with these, and only the first one's count.
+        self._origin = self._counted = self._buffers.copy() if self.deterministic else []
+
     def _learn_from_batch(self, pieces: list[Piece], last: bool) -> bool:
         """Returns, alike on all, whether to go on."""
-        group, buffers = self.parallel.group, self._buffers
-        twice = len(pieces) > 1 or self.deterministic or self.state.sharding.is_split
-        before = buffers.copy() if twice and not self.deterministic else []
-        own = self._encode_all(pieces, twice)
-        batch = rows.gather(group, self.faults, list(own.values()), stop=self.is_stopped)
-        if batch.stopped:
+        self._twice = len(pieces) > 1 or self.deterministic or self.state.sharding.is_split
+        self._calls: list[SplitCall] = []
+        self._buffers.restore(self._origin)
+        if (found := self._forward(pieces)) is None:
             return False
-        gradients = self._gradients(batch, own)
-        if twice and (not self.deterministic or (own and pieces[min(own)].number == 0)):
-            self._counted = buffers.copy()
-        buffers.restore(before)
-        dealt: dict[int, Rows] = {}
-        if gradients is not None:
-            dealt = dict(zip(own, batch.dealt(gradients, group.rank), strict=True))
+        leader, gradients = found
+        self.faults.serve()
+        gradients = None if leader is None else self.parallel.group.tell(gradients, leader)
+        if self._twice and (not self.deterministic or (pieces and pieces[0].number == 0)):
+            self._counted = self._buffers.copy()
+        dealt = [
+            dict(
+                zip(
+                    call.own,
+                    call.gathered.dealt(own, self.parallel.group.rank, call.shared),
+                    strict=True,
+                )
+            )
+            for call, own in zip(self._calls, gradients or (), strict=False)
+        ]
+        counts = gradients is not None and bool(pieces)
+        final = max((index for own in dealt for index in own), default=-1)
         for index, piece in enumerate(pieces):
             if self.is_stopped:
                 break
             with self._trying(piece):
-                if dealt.get(index):
-                    again = self._encode_again(pieces, index, own[index]) if twice else own[index]
-                    self._carry(again, dealt[index], last and index == max(dealt))
-                self.parallel.end_piece(piece, counts=bool(dealt))
-        if twice:
-            buffers.restore(self._counted)
+                self._carry(index, dealt, last and index == final)
+                self.parallel.end_piece(piece, counts=counts)
+        if self._twice:
+            self._buffers.restore(self._counted)
         return True
 
-    def _encode_all(self, pieces: list[Piece], twice: bool) -> dict[int, Encoded]:
-        """By their indices. Under `deterministic` the first comes last, and leaves its buffers."""
-        found, indices = {}, range(len(pieces))
-        for index in reversed(indices) if self.deterministic else indices:
+    def _forward(self, pieces: list[Piece]) -> tuple[int | None, list[Rows] | None] | None:
+        """Run the batch's split calls and its step. It is a collective.
+
+        Returns the rank that has run the step, and on that rank the gradients of each call's
+        joined rows, unless the step has left the batch out. Returns None on all if any has stopped.
+        """
+        first: dict[int, Encoded] = {}
+
+        def encode(index: int) -> Rows | None:
+            found = self._encode(pieces, index)
+            Work._agree_on(self, left_out=found is None)
+            if found is None:
+                return None
+            first[index] = found
+            self._note_logged(float(pieces[index].samples))
+            return found.rows
+
+        def again(index: int) -> Rows | None:
+            return (found := self._encode(pieces, index)) and found.rows
+
+        batch = self._split(SplitCall(encode, again), pieces).gathered
+        if batch.stopped:
+            return None
+        if batch.leader == self.parallel.group.rank:
+            with self._trying((own := first[min(first)]).piece._replace(samples=0)), self.alone():
+                return batch.leader, self._step_on(own, batch.joined(self.state.sharding.device))
+        return batch.leader, None
+
+    def _split(self, call: SplitCall, pieces: list[Piece]) -> SplitCall:
+        """Run the call on this rank's microbatches, and all-gather the rows.
+
+        Under `deterministic` the first microbatch comes last, and so leaves its buffers.
+        """
+        repeated = (
+            self._buffers
+            if self.deterministic
+            else Buffers(self.state.model, self.plan.call_buffers)
+        )
+        start, keeps_graph = repeated.copy(), torch.is_grad_enabled() and not self._twice
+        for turn in range(len(pieces)):
+            index = len(pieces) - 1 - turn if self.deterministic else turn
             if self.is_stopped:
                 break
-            with self._trying(pieces[index]), torch.set_grad_enabled(not twice):
-                encoded = self._encode(pieces, index)
-                super()._agree_on(left_out=encoded is None)
-                if encoded:
-                    found[index] = encoded
-                    self._note_logged(float(pieces[index].samples))
-        return dict(sorted(found.items()))
+            with self._trying(pieces[index]), torch.set_grad_enabled(keeps_graph):
+                if turn:
+                    repeated.restore(start)
+                if self._twice:
+                    call.buffers[index] = start if self.deterministic else self._buffers.copy()
+                if (found := call.first(index)) is not None:
+                    call.own[index] = found
+        call.own = dict(sorted(call.own.items()))
+        call.gathered = self._exchange(list(call.own.values()), more=True)
+        self._calls.append(call)
+        return call
+
+    def _exchange(self, own: list[Rows], more: bool) -> Gathered:
+        serve = self.state.sharding.barrier
+        return rows.gather(self.parallel.group, self.faults, own, serve, self.is_stopped, more)
 
     def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
         assert self.learner.encode is not None
-        again = not torch.is_grad_enabled() or self.state.phases.next(self._phase) is not None
-        piece = self._fetched(self._fetch, pieces, index, again)
-        self._buffers.restore(self._origin)
+        piece = self._fetched(
+            self._fetch, pieces, index, self.reuses_data or not torch.is_grad_enabled()
+        )
         self._seed(piece.number)
         with self.parallel.forwarding():
             return rows.encoded(self.forward, self.learner.encode, piece)
 
-    def _encode_again(self, pieces: list[Piece], index: int, first: Encoded) -> Encoded:
-        again = self._encode(pieces, index)
-        assert again is not None, _UNREPEATED
-        if self.audit.is_due:
-            tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
-            for path, tensor in first.rows.items():
-                one, other = tensor.double(), again.rows[path].detach().double()
-                if (one - other).norm() > tolerance * one.norm():
-                    self.outbox.warn(_UNREPEATED)
-        return again
-
-    def _gradients(self, batch: Gathered, own: dict[int, Encoded]) -> Rows | None:
-        """Those of the joined rows. `None` if the batch is left out, or its step fails."""
-        group, found = self.parallel.group, None
-        if batch.leader is None:
-            return None
-        if batch.leader == group.rank:
-            first = own[min(own)]
-            with self._trying(first.piece._replace(samples=0)):
-                found = self._step_on(first, batch.joined(self.state.sharding.device))
-        self.faults.serve()
-        return group.tell(found, batch.leader)
-
-    def _step_on(self, first: Encoded, leaves: Rows) -> Rows | None:
-        for leaf in leaves.values():
-            leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
+    def _step_on(self, first: Encoded, joined: Rows) -> list[Rows] | None:
+        leaves = rows.as_leaves(joined)
         self._seed("batch", first.piece.of)
         whole = rows.as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
         try:
@@ -141,17 +190,33 @@ class Encoding(Work):
             if re.search("requires.grad|differentiable", str(error)):
                 raise ConfigError(f"{error} {_ALL_TRAINED}") from error
             raise
-        found = {path: leaf.grad for path, leaf in leaves.items() if leaf.grad is not None}
-        return rows.sendable(self.parallel.group, found)
+        return [rows.gradients_of(self.parallel.group, leaves)]
 
-    def _carry(self, encoded: Encoded, gradients: Rows, last: bool) -> None:
-        products = [
-            (tensor * gradients[path].to(tensor.device).conj()).real.sum().float()
-            for path, tensor in encoded.rows.items()
-            if path in gradients and tensor.requires_grad
-        ]
+    def _carry(self, index: int, dealt: list[dict[int, Rows]], last: bool) -> None:
+        """Take the gradients of one microbatch's rows back through the calls that gave them."""
+        products = []
+        for call, by_index in zip(self._calls, dealt, strict=False):
+            if gradients := by_index.get(index):
+                found = self._repeat(call, index) if self._twice else call.own[index]
+                products += [
+                    (tensor * gradients[path].to(tensor.device).conj()).real.sum().float()
+                    for path, tensor in found.items()
+                    if path in gradients and tensor.requires_grad
+                ]
         if products:
             self.parallel.carry(torch.stack(products).sum(), last=last, run=self.learner.backward)
+
+    def _repeat(self, call: SplitCall, index: int) -> Rows:
+        self._buffers.restore(call.buffers[index])
+        if (again := call.again(index)) is None:
+            raise ConfigError(_UNREPEATED)
+        if self.audit.is_due:
+            tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
+            for path, tensor in call.own[index].items():
+                one, other = tensor.double(), again[path].detach().double()
+                if (one - other).norm() > tolerance * one.norm():
+                    raise ConfigError(_UNREPEATED)
+        return again
 
     def _agree_on(self, *, left_out: bool) -> None:
         """The step runs on one worker."""

@@ -6,17 +6,19 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from raytrainer.comm.group import Group
+from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.nested import map_tensors
 from raytrainer.data.seeding import mix, reseed
+from raytrainer.devices.kinds import kind_of
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
@@ -35,6 +37,7 @@ from raytrainer.training.link import WorkerLink
 from raytrainer.training.output import OutputFolder
 from raytrainer.training.reader import Reader
 from raytrainer.training.routes import EncodingRoute, Route, Visit
+from raytrainer.training.validation_loss import WholeBatchRoute
 
 Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
 
@@ -68,6 +71,12 @@ class Evaluator:
     where: str
     in_fit: bool
 
+    def __post_init__(self) -> None:
+        kind = kind_of(self.context.device)
+        self._own_size = PieceSize(
+            "auto", False, kind, self.outbox, "a validation's microbatch size"
+        )
+
     def measure(
         self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
     ) -> Computed | None:
@@ -77,16 +86,14 @@ class Evaluator:
 
         def visit(window: int, piece: Piece) -> None:
             output, weight = self.forward.weighed(step, piece)
-            if weight:
-                if output.loss is not None:
-                    tally.add_number("loss", output.loss, weight)
-                self.forward.count_logged(tally, weight)
-                self.forward.feed(tally, output, weight)
-                tally.commit()
+            self.forward.count(tally, output, weight, piece, window)
+            tally.commit()
 
-        if not self._cover(
-            feed, self._route(visit, tally), lambda: tally.load_state_dict([]), run_total
-        ):
+        route = self._route(visit, tally)
+        if self._takes_turns(feed):
+            route = WholeBatchRoute(visit, step=step, feed=feed, forward=self.forward, tally=tally)
+
+        if not self._cover(feed, route, lambda: tally.load_state_dict([]), run_total):
             return None
         with self.faults.held(self.where):
             tally.settle()
@@ -142,6 +149,23 @@ class Evaluator:
             visit, encode, self.group, self.faults, self.forward, tally, self.context.device
         )
 
+    def _takes_turns(self, feed: Feed) -> bool:
+        """Whether each batch is measured on one rank, so that no value depends on their number."""
+        learner = self.learner
+        splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
+        return not (splits or feed.own_split)
+
+    def _size_for(self, route: Route) -> PieceSize:
+        """A whole batch is more than a rank's share in training, so it is split if it must be."""
+        whole = isinstance(route, WholeBatchRoute) and self.group.size > 1
+        return (
+            self._own_size if whole and self.learner.micro_batch_size is None else self.piece_size
+        )
+
+    def _cut(self, route: Route) -> Cut:
+        cut = self._size_for(route).cut(self.group.rank, self.group.size)
+        return replace(cut, in_turn=isinstance(route, WholeBatchRoute))
+
     def _cover(
         self,
         feed: Feed,
@@ -167,7 +191,7 @@ class Evaluator:
             if not (largest := max(each.too_large for each in passes)):
                 break
             with self.faults.held(self.where):
-                self.piece_size.halve(largest, feed.sliceable)
+                self._size_for(route).halve(largest, feed.sliceable)
             self.faults.agree()
             start_over()
         if not all(each.whole for each in passes):
@@ -182,7 +206,7 @@ class Evaluator:
         return False
 
     def _walk(self, feed: Feed, route: Route, own: _Pass, legs: OutputFolder | None) -> list[_Pass]:
-        cut = self.piece_size.cut(self.group.rank, self.group.size)
+        cut = self._cut(route)
         reader = Reader(partial(feed.read, 0, own.windows, cut), self.context.device, self.activity)
         while True:
             if legs and not own.windows:
@@ -204,7 +228,7 @@ class Evaluator:
             try:
                 self._visit_all(feed, route, own, reader, end)
             except Exception as error:
-                adapts = self.piece_size.adapts and not self.learner.lockstep
+                adapts = self._size_for(route).adapts and not self.learner.lockstep
                 if not (adapts and own.too_large and is_out_of_memory(error)):
                     raise
         if self.faults.failure:
@@ -212,7 +236,7 @@ class Evaluator:
         route.end()
 
     def _visit_all(self, feed: Feed, route: Route, own: _Pass, reader: Reader, end: float) -> None:
-        cut, shown = self.piece_size.cut(self.group.rank, self.group.size), time.monotonic()
+        cut, shown = self._cut(route), time.monotonic()
         together = self.learner.lockstep and self.group.size > 1
         if together:
             lockstep.check_feed(feed, cut)
@@ -227,7 +251,9 @@ class Evaluator:
             pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
             stops = leave and (together or window is not None)
             key = (*feed.key, "batch", own.windows)
-            stops, more = route.take(own.windows, pieces, key, stop=stops, more=window is not None)
+            own.too_large = max((p.samples for p in window.pieces), default=0) if window else 0
+            stops, more = route.take(own.windows, window, pieces, key, stop=stops)
+            own.too_large = 0
             if stops or not more:
                 own.whole = not stops
                 if leave and window is not None:
@@ -245,11 +271,10 @@ class Evaluator:
         own.paused = True
 
     def _seeded(self, feed: Feed, window: Window, own: _Pass, reader: Reader) -> Iterator[Piece]:
-        for index, piece in enumerate(window.pieces):
-            own.too_large, piece = piece.samples, reader.on_device(window.pieces, index)
+        for index in range(len(window.pieces)):
+            piece = reader.on_device(window.pieces, index)
             reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
             yield piece
-            own.too_large = 0
 
 
 def merged(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +15,17 @@ from raytrainer.data.feed import Piece
 from raytrainer.data.nested import map_tensors
 from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.huggingface import has_ignored_labels, output_of
+from raytrainer.huggingface import count_labels, output_of
 from raytrainer.learner import Learner, Output, StepFunction
+from raytrainer.losses.formula import TracedLoss
+from raytrainer.losses.model_calls import ModelCall, callable_modules, intercepting
+from raytrainer.losses.trace import ScalarTracer
 from raytrainer.metrics.tally import Tally
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.graphs import before_replay
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_PIECES_CHECKED = 4  # For ignored labels. Looking means waiting for the device.
 _UNCOUNTED = (
     "The batches arrive collated, and their form does not show how many samples they hold, so "
     "means over several of them may be off. Return rt.Output(loss, weight=that number)."
@@ -32,10 +36,10 @@ class Forward:
     def __init__(
         self, learner: Learner, sharding: Sharding, context: Context, inbox: Inbox
     ) -> None:
-        self._run = sharding.run
-        self._context, self._inbox, model = context, inbox, context.model
+        self._sharding, self._run = sharding, sharding.run
+        self.context, self._inbox, model = context, inbox, context.model
         self._half = _HALF.get(learner.precision)
-        self._unchecked = _PIECES_CHECKED
+        self.is_compiled = learner.compile is not False
         self._model: Any = model
         if learner.compile is not False:
             options = {} if learner.compile is True else learner.compile
@@ -44,14 +48,18 @@ class Forward:
             except (TypeError, RuntimeError) as error:
                 checks.refuse("compile", options, str(error))
 
+    @property
+    def is_sharded(self) -> bool:
+        return self._sharding.is_split
+
     def call(self, step: StepFunction, piece: Piece) -> Any:
         self._inbox.take_logged()
         if piece.batch is None and not piece.samples:  # Its `collate_fn` has dropped them all.
             return None
-        before_replay(self._context.model)
+        before_replay(self.context.model)
         if self._half is None:
             return self._run(step, self._model, piece.batch)
-        with torch.autocast(self._context.device.type, self._half):
+        with torch.autocast(self.context.device.type, self._half):
             return self._run(step, self._model, piece.batch)
 
     def weighed(self, step: StepFunction, piece: Piece) -> tuple[Output, float]:
@@ -61,15 +69,56 @@ class Forward:
 
     def __call__(self, step: StepFunction, piece: Piece, *, waits: bool) -> tuple[Output, Number]:
         """Unless it `waits`, a weight on the device stays there, and passes for positive."""
-        output = self.call(step, piece)
+        output, weight = self._checked(self.call(step, piece), piece, waits)
+        return output or Output(), weight
+
+    def traced(
+        self, step: StepFunction, piece: Piece, tracer: ScalarTracer | None, *, waits: bool = True
+    ) -> tuple[Output | None, TracedLoss | None]:
+        """Call the step under `tracer`. Return its output and its loss, or None for what it lacks."""
+
+        def tracing(model: Any, batch: Any) -> Any:
+            with tracer:  # type: ignore[union-attr]
+                return step(model, batch)
+
+        output, weight = self._checked(self.call(tracing if tracer else step, piece), piece, waits)
+        if output is None or not _is_scalar(output.loss):
+            return output, None
+        given = None if output.weight is None else weight
+        labels = partial(count_labels, self.context.model, piece.batch)
+        return output, TracedLoss(output.loss, tracer, piece.samples, given, labels)
+
+    def splitting(
+        self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
+    ) -> StepFunction:
+        """Return the step, with `handle` making its calls of the model and of frozen modules."""
+
+        def call(model: Any, batch: Any) -> Any:
+            modules = callable_modules(self.context.model, model, self.context.frozen)
+            with intercepting(modules, samples, handle):
+                return step(model, batch)
+
+        return call
+
+    def take_logged(self) -> list[tuple[str, Number]]:
+        """Return the numbers that the last call has logged."""
+        return self._inbox.take_logged()
+
+    def count(self, tally: Tally, output: Output, weight: float, piece: Piece, window: int) -> None:
+        """Add a validation step's loss, logged numbers and metrics, unless it is left out."""
+        if weight:
+            if output.loss is not None:
+                tally.add_number("loss", output.loss, weight)
+            self.count_logged(tally, weight)
+            self.feed(tally, output, weight, piece, window)
+
+    def _checked(self, output: Any, piece: Piece, waits: bool) -> tuple[Output | None, Number]:
         if output is None:
-            return Output(), 0.0
+            return None, 0.0
         if not isinstance(output, Output):
             output = output_of(output, piece.batch) or Output(output)
-        if output.weight is None and self._unchecked:
-            self._check_labels(piece)
         if output.weight is None and not piece.counted:
-            self._context._outbox.warn(_UNCOUNTED)
+            self.context._outbox.warn(_UNCOUNTED)
         loss = output.loss
         # Any other loss is an error, unless the piece is left out.
         waits = waits or not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1)
@@ -87,14 +136,14 @@ class Forward:
                 )
         return output, weight
 
-    def count_logged(self, tally: Tally, weight: Number) -> list[tuple[str, Number]]:
-        """Give the metrics the numbers that the last call has logged, and return those."""
-        logged = self._inbox.take_logged()
-        for name, value in logged:
+    def count_logged(self, tally: Tally, weight: Number) -> None:
+        """Give the metrics the numbers that the last call has logged."""
+        for name, value in self.take_logged():
             tally.add_number(name, value, weight)
-        return logged
 
-    def feed(self, tally: Tally, output: Output, weight: Number) -> None:
+    def feed(
+        self, tally: Tally, output: Output, weight: Number, piece: Piece, window: int = 0
+    ) -> None:
         if tally.wants_outputs:
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:
@@ -104,16 +153,9 @@ class Forward:
                 if float(weight):  # Else the step will be done again, without this piece.
                     raise
 
-    def _check_labels(self, piece: Piece) -> None:
-        self._unchecked -= 1
-        if has_ignored_labels(piece.batch):
-            self._unchecked = 0
-            self._context._outbox.warn(
-                "The batch's labels hold -100, but the step gives no weight, so each sample "
-                "counts the same however many tokens it has. For the mean over tokens, return "
-                "rt.Output(loss, weight=the number of labels that count).",
-                "labels",
-            )
+
+def _is_scalar(loss: Any) -> bool:
+    return loss.numel() == 1 if isinstance(loss, torch.Tensor) else isinstance(loss, numbers.Real)
 
 
 def _weight(given: Any, waits: bool) -> Number:

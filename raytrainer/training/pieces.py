@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from raytrainer.data.cutting import Cut
@@ -20,6 +20,7 @@ from raytrainer.training import lockstep
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.faults import Faults
+from raytrainer.training.planner import Planner
 from raytrainer.training.reader import Reader
 from raytrainer.training.work import Work
 
@@ -30,7 +31,8 @@ class Pieces:
     parallel: Parallelism
     faults: Faults
     audit: Audit
-    work: Work
+    make_work: Callable[[], Work]
+    planner: Planner | None  # None if each microbatch has a loss of its own.
     learner: Learner
     context: Context
     inbox: Inbox
@@ -41,10 +43,12 @@ class Pieces:
     def __post_init__(self) -> None:
         self._reader = Reader(self._open, self.context.device, self.activity)
         self._window: Window | None = None
+        self.work, self._gathers = self.make_work(), False
 
     def seek(self) -> None:
         """Before the run counts as started, so that other data leaves no trace. All call this."""
         state, at = self.state, self.state.position
+        self._follow_plans()
         if at.batches and not at.trained and not state.agenda.calendar.limit(at):
             with self.faults.held():
                 state.feed.seek(at.epoch, at.batches, self._cut())
@@ -66,11 +70,13 @@ class Pieces:
         context.epoch, context.step, context.split = at.epoch + 1, at.step + 1, "train"
         self.parallel.begin(phase)
         work.begin(phase)
-        self.audit.reductions.clear()
-        self._window = window = self._read()
+        self._window = work.window = window = self._read()
         self.audit.contents = window.contents if window else 0
         pieces = window.pieces if window and context.step not in self.skip_steps else []
+        if self.planner is not None:
+            self.planner.prepare(work, pieces, self._reader.on_device)
         work.run(self._agreed(pieces), self._reader.on_device, transaction)
+        work.is_replanning = False
         self._reader.load_ahead()
         self.faults.serve()
         found = work.flags | (flags.RESHAPED if transaction.reshaped else 0)
@@ -106,6 +112,17 @@ class Pieces:
         if self.state.feed.resumable:
             self.close()
 
+    def computed(self) -> None:
+        """All ranks have done their part of a phase."""
+        if self.planner is not None:
+            self.planner.describe(self.work)
+
+    def replan(self) -> None:
+        """After a loss that did not fit the plan for the global batch. All call this."""
+        self._follow_plans()
+        self.work.is_replanning = True
+        self.reload()
+
     def slow_down(self) -> None:
         """After a weight that was read too late, or a kernel that `rigor` refused."""
         self.work.waits = True
@@ -120,6 +137,13 @@ class Pieces:
         """Let go of the data. It is opened again, at the position, when it is needed."""
         self._window = None
         self._reader.reset()
+
+    def _follow_plans(self) -> None:
+        """Go over to gathering, once a plan asks for it."""
+        if self.planner is not None and self.state.loss_plans.gathers != self._gathers:
+            self._gathers, least = self.state.loss_plans.gathers, self.work.least
+            self.work = self.make_work()
+            self.work.least = least
 
     def _read(self) -> Window | None:
         if self.faults.failure or (self.inbox.stop and not self.state.phases.done):
@@ -145,11 +169,9 @@ class Pieces:
         return []
 
     def _cut(self) -> Cut:
-        rank, size = self.parallel.data_rank, self.parallel.data_size
-        cut = self.state.piece_size.cut(rank, size, self.learner.grad_accumulation)
-        at = self.state.position
+        cut, at = self.work.cut(), self.state.position
         unused = {at.batches + (step - at.step - 1) * cut.batches for step in self.skip_steps}
-        return replace(cut, least=self.work.least, unused=frozenset(unused))
+        return replace(cut, unused=frozenset(unused), unsplit=self._gathers)
 
     def _open(self) -> Iterator[Window]:
         state, at = self.state, self.state.position

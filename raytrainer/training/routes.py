@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Piece, Window
 from raytrainer.data.seeding import Key, reseed
 from raytrainer.learner import StepFunction
 from raytrainer.metrics.tally import Tally
@@ -29,12 +29,12 @@ class Route:
         """Before a run of windows."""
 
     def take(
-        self, window: int, pieces: Iterator[Piece], key: Key, *, stop: bool, more: bool
+        self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
     ) -> tuple[bool, bool]:
-        """`more`: there is such a window. Returns both again, as they hold for this worker."""
+        """Visit a window's pieces. Returns whether this worker stops, and whether data is left."""
         for piece in pieces:
-            self.visit(window, piece)
-        return stop, more
+            self.visit(number, piece)
+        return stop, window is not None
 
     def end(self) -> None:
         """After that run, however it has ended."""
@@ -55,7 +55,7 @@ class EncodingRoute(Route):
         self._parted = False
 
     def take(
-        self, window: int, pieces: Iterator[Piece], key: Key, *, stop: bool, more: bool
+        self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
     ) -> tuple[bool, bool]:
         own = []
         for piece in pieces:
@@ -63,14 +63,15 @@ class EncodingRoute(Route):
                 own.append(encoded)
                 if self.tally is not None:
                     self.forward.count_logged(self.tally, float(piece.samples))
-        batch = rows.gather(self.group, self.faults, own, stop=stop, more=more)
+        held = [each.rows for each in own]
+        batch = rows.gather(self.group, self.faults, held, self.faults.serve, stop, bool(window))
         self._parted = batch.stopped or not batch.more
         if not self._parted and batch.leader == self.group.rank:
             reseed(*key, device=self.device)
-            self.visit(window, rows.as_one_piece(own[0], batch.joined(self.device)))
+            self.visit(number, rows.as_one_piece(own[0], batch.joined(self.device)))
         return batch.stopped, batch.more
 
     def end(self) -> None:
         """A worker that has broken off meets the others at their next exchange."""
         if not self._parted:
-            rows.gather(self.group, self.faults, [], stop=True)
+            rows.gather(self.group, self.faults, [], self.faults.serve, stop=True)

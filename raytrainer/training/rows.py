@@ -5,7 +5,7 @@ They go by the hosts, where an exchange is whole or raises, also between GPUs.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from raytrainer.data.feed import Piece
 from raytrainer.data.nested import map_tensors, paths
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
+from raytrainer.losses import model_calls
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 
@@ -39,7 +40,8 @@ class Gathered(NamedTuple):
         """The worker with the batch's first piece."""
         return next((rank for rank, own in enumerate(self.held) if own), None)
 
-    def joined(self, device: torch.device) -> Rows:
+    def joined(self, device: torch.device, shared: Collection[str] = ()) -> Rows:
+        """Concatenate all ranks' rows. The first microbatch gives those at the `shared` paths."""
         pieces = [rows for own in self.held for rows in own]
         forms = [{k: (tuple(t.shape[1:]), t.dtype) for k, t in rows.items()} for rows in pieces]
         if other := next((form for form in forms if form != forms[0]), None):
@@ -48,15 +50,19 @@ class Gathered(NamedTuple):
                 "another. Give them the same keys, and one shape, as by pooling, or by padding to "
                 "a fixed length."
             )
-        return {path: torch.cat([rows[path].to(device) for rows in pieces]) for path in forms[0]}
+        moved = [{path: each.detach().to(device) for path, each in own.items()} for own in pieces]
+        return model_calls.joined(moved, shared)
 
-    def dealt(self, whole: Rows, rank: int) -> list[Rows]:
+    def dealt(self, whole: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
         """Of values for the joined rows, those for each of a worker's pieces."""
-        lengths = [_length(rows) for own in self.held for rows in own]
+        pieces = [rows for own in self.held for rows in own]
+        parts = {
+            path: [each] if path in shared else each.split([len(rows[path]) for rows in pieces])
+            for path, each in whole.items()
+        }
         first = sum(map(len, self.held[:rank]))
-        parts = {path: each.split(lengths) for path, each in whole.items()}
         own = range(first, first + len(self.held[rank]))
-        return [{path: each[number] for path, each in parts.items()} for number in own]
+        return [{path: each[n] for path, each in parts.items() if n < len(each)} for n in own]
 
 
 def encoded(forward: Forward, encode: StepFunction, piece: Piece) -> Encoded | None:
@@ -81,13 +87,18 @@ def encoded(forward: Forward, encode: StepFunction, piece: Piece) -> Encoded | N
 
 
 def gather(
-    group: Group, faults: Faults, own: Sequence[Encoded], *, stop: bool, more: bool = True
+    group: Group,
+    faults: Faults,
+    own: Sequence[Rows],
+    serve: Callable[[], None],
+    stop: bool,
+    more: bool = True,
 ) -> Gathered:
-    """All call this."""
+    """All-gather each rank's rows. `serve` first finishes what the other ranks' passes need."""
     held: list[Rows] = []
     with faults.held():
-        held = [] if stop else [sendable(group, each.rows) for each in own]
-    faults.serve()
+        held = [] if stop else [sendable(group, each) for each in own]
+    serve()
     told = group.gather((stop or faults.failure is not None, more, held))
     stops, mores, everyones = zip(*told, strict=True)
     return Gathered(any(stops), any(mores), list(everyones))
@@ -96,6 +107,15 @@ def gather(
 def sendable(group: Group, rows: Rows) -> Rows:
     rows = {path: tensor.detach() for path, tensor in rows.items()}
     return rows if group.size == 1 else {k: t.to("cpu", copy=True) for k, t in rows.items()}
+
+
+def as_leaves(rows: Rows) -> Rows:
+    """Let the rows that can have a gradient collect one."""
+    return {k: t.requires_grad_(t.is_floating_point() or t.is_complex()) for k, t in rows.items()}
+
+
+def gradients_of(group: Group, leaves: Rows) -> Rows:
+    return sendable(group, {path: t.grad for path, t in leaves.items() if t.grad is not None})
 
 
 def as_one_piece(first: Encoded, rows: Rows) -> Piece:

@@ -65,6 +65,7 @@ class Stepper:
             logged = () if vote.halted else self._hear(vote)
             match decide(vote, same_data=not self.state.feed.own_split):
                 case Decision.WHOLE:
+                    self.pieces.computed()
                     self._conclude(phase, vote, transaction, float(lr), logged)
                 case Decision.NO_DATA:
                     self._end_data()
@@ -74,6 +75,8 @@ class Stepper:
                     self.pieces.shrink(phase)
                 case Decision.TOO_SMALL:
                     self.pieces.widen()
+                case Decision.REPLAN:
+                    self.pieces.replan()
                 case Decision.AGAIN:
                     self.pieces.slow_down()
                 case Decision.DISAGREEMENT:
@@ -99,6 +102,8 @@ class Stepper:
         done = Done(
             phase, applies, gradient.total, gradient.weight, gradient.norm, lr, vote.samples
         )
+        if self.pieces.work.weighs_by_count and vote.weight:  # As on one worker, report by samples.
+            done = done._replace(total=gradient.loss * vote.samples, weight=float(vote.samples))
         if objection is None:
             if self.audit.is_due:
                 self.audit.before_update()

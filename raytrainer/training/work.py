@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from raytrainer.data.feed import Piece
+from raytrainer.data.cutting import Cut
+from raytrainer.data.feed import Piece, Window
 from raytrainer.data.nested import copied
 from raytrainer.data.seeding import reseed
 from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Learner
+from raytrainer.learner import Learner, Output, StepFunction
+from raytrainer.losses.plan import LossPlan
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.state.phases import Sums
 from raytrainer.state.train_state import TrainState
@@ -24,10 +29,26 @@ from raytrainer.training.audit import Audit
 from raytrainer.training.failure import is_out_of_memory, is_torchs
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
-from raytrainer.training.losses import reduction_of
 from raytrainer.training.rigor import Rigor
 
+T = TypeVar("T")
 Fetch = Callable[[list[Piece], int], Piece]  # One of the pieces, on the device.
+Logged = tuple[str, Number, Number]  # A name, a value and its weight.
+
+
+class Mismatch(IntEnum):
+    """How a loss can fail to fit the plan for the global batch."""
+
+    STRUCTURE = auto()  # No formula has its structure.
+    COUNTS = auto()  # What it divides by is not proportional to its loss weight.
+    EMPTY = auto()  # It divides by a count of 0.
+    MICROBATCHES = auto()  # It has another structure, or other constants, than another one.
+
+
+class MismatchReport(NamedTuple):
+    microbatch: int
+    kind: Mismatch
+    gives_weight: bool
 
 
 def phase_key(phase: int) -> tuple[int, ...]:
@@ -37,7 +58,13 @@ def phase_key(phase: int) -> tuple[int, ...]:
 
 @dataclass(kw_only=True)
 class Work:
-    """Each piece is a loss of its own. It raises nothing of the user's."""
+    """Gives each microbatch a loss of its own. It raises nothing of the user's.
+
+    Attributes:
+        window: The step's data on this rank.
+        is_replanning: The last attempt at this phase has ended with the flag `REPLAN`.
+        exchanges: In this attempt the ranks exchange their reductions, whatever the plan's method.
+    """
 
     state: TrainState
     parallel: Parallelism
@@ -49,31 +76,88 @@ class Work:
     lockstep: bool
     rigor: Rigor
     least: int = 1  # Samples in a piece.
+    window: Window | None = None
+    is_replanning: bool = False
+    exchanges: bool = False
 
     def __post_init__(self) -> None:
         self.waits = not self.state.feed.resumable  # For each piece's weight.
+        self._mismatch: MismatchReport | None = None
         self.begin(0)
 
     def begin(self, phase: int) -> None:
-        self._phase = phase
+        self.phase, self.phase_name = phase, self.state.phases.each[phase].name
+        self.step: StepFunction = self.state.phases.each[phase].step
         self.flags = self.samples = self.largest = 0
-        self.logged: list[tuple[str, Number, Number]] = []  # Each with its weight.
+        self.logged: list[Logged] = []
+        self._at_batch_start: tuple[int, Buffers, list[torch.Tensor]] | None = None
 
     @property
     def is_stopped(self) -> bool:
         return bool(self.flags or self.faults.failure)
 
+    @property
+    def plan(self) -> LossPlan:
+        return self.state.loss_plans[self.phase_name]
+
+    @property
+    def weighs_by_count(self) -> bool:
+        """Whether the loss weights are counts that the user has not asked for."""
+        return False
+
+    @property
+    def reuses_data(self) -> bool:
+        """Whether a later phase, or another attempt, would get these very tensors."""
+        later = self.state.phases.next(after=self.phase) is not None
+        return later or not self.state.feed.resumable
+
+    def cut(self) -> Cut:
+        """Return how this step's batches are split into this rank's microbatches."""
+        rank, size = self.parallel.data_rank, self.parallel.data_size
+        return self.state.piece_size.cut(rank, size, self.learner.grad_accumulation, self.least)
+
+    def is_split(self, piece: Piece) -> bool:
+        """Whether the piece is only a part of its global batch."""
+        if (window := self.window) is None or not piece.samples:
+            return False
+        if window.per_rank:
+            others = (each.of == piece.of and each.number != piece.number for each in window.pieces)
+            return self.forward.context.world_size > 1 or any(others)
+        return bool(window.lengths) and piece.samples < window.lengths[piece.of]
+
+    def probe_size(self, piece: Piece) -> int:
+        """Return the samples in a microbatch of the piece's batch, or 0 if that is not split."""
+        return piece.samples if self.is_split(piece) else 0
+
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
-        again = self.state.phases.next(after=self._phase) is not None
+        again = self.reuses_data
         for index, piece in enumerate(pieces):
             if self.is_stopped:
                 return
             with self._trying(piece):
-                self._seed(piece.number)
+                self._begin_microbatch(piece)
                 last = piece is pieces[-1]
                 counts = self._learn_from(self._fetched(fetch, pieces, index, again), last)
                 self.parallel.end_piece(piece, counts=counts)
                 transaction.after_piece(piece, last)
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value. It may be called between a forward and a backward pass."""
+        self.state.sharding.barrier()
+        return self.parallel.group.poll(value)
+
+    def alone(self, on: bool = True) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def report(self, kind: Mismatch, piece: Piece | None, gives_weight: bool = False) -> None:
+        """Give the attempt up, so that the planner can answer this mismatch before the next."""
+        self.flags |= flags.REPLAN
+        if piece is not None:
+            self._mismatch = MismatchReport(piece.number, kind, gives_weight)
+
+    def take_mismatch(self) -> MismatchReport | None:
+        found, self._mismatch = self._mismatch, None
+        return found if self.is_replanning else None
 
     def logged_sums(self) -> Sums:
         sums: Sums = {}
@@ -89,7 +173,17 @@ class Work:
 
     def _seed(self, *key: int | str) -> None:
         step, device = self.state.position.step, self.state.sharding.device
-        reseed(self.seed, "step", step, *key, *phase_key(self._phase), device=device)
+        reseed(self.seed, "step", step, *key, *phase_key(self.phase), device=device)
+
+    def _begin_microbatch(self, piece: Piece) -> None:
+        """Seed it, and let it start from the buffers that its batch's first microbatch found."""
+        self._seed(piece.number)
+        if names := self.plan.call_buffers:
+            if self._at_batch_start is None or self._at_batch_start[0] != piece.of:
+                buffers = Buffers(self.state.model, names)
+                self._at_batch_start = piece.of, buffers, buffers.copy()
+            else:
+                self._at_batch_start[1].restore(self._at_batch_start[2])
 
     @contextlib.contextmanager
     def _trying(self, piece: Piece) -> Iterator[None]:
@@ -114,32 +208,51 @@ class Work:
 
     def _learn_from(self, piece: Piece, last: bool) -> bool:
         """Returns whether it counts."""
-        state, backward = self.state, self.learner.backward
-        step, scale = state.phases.each[self._phase].step, state.phases.guards[self._phase].scale
+        return self._learn_from_step(self.step, piece, last)
+
+    def _learn_from_step(self, step: StepFunction, piece: Piece, last: bool) -> bool:
         with self.parallel.forwarding():
             output, weight = self.forward(step, piece, waits=self.waits)
         self._agree_on(left_out=not weight)
         if not weight:
             return False
-        loss, own_backward = output.loss, backward is not torch.Tensor.backward
+        self._check_loss(output.loss)
+        self._backward(piece, output, weight, last)
+        return True
+
+    def _check_loss(self, loss: Any) -> None:
+        own_backward = self.learner.backward is not torch.Tensor.backward
         if not torch.is_tensor(loss) or not (loss.requires_grad or own_backward):
             raise ConfigError(
                 "The step's loss has no gradient. Return the tensor that the model's trained "
                 "parameters led to, without .item(), .detach() or no_grad."
             )
-        if output.weight is None and self.audit.is_due:
-            self.audit.reductions.append(reduction_of(loss, piece.samples))
-        self.parallel.backward(loss, weight, scale=scale, last=last, run=backward)
-        self._note_logged(weight)
-        if self._phase == 0:
-            self.forward.feed(state.tally, output, weight)
+
+    def _backward(
+        self,
+        piece: Piece,
+        output: Output,
+        weight: Number,
+        last: bool,
+        logged: Sequence[Logged] | None = None,
+    ) -> None:
+        """Add the loss's gradient, and feed the metrics. By default logged numbers get `weight`."""
+        scale = self.state.phases.guards[self.phase].scale
+        self.parallel.backward(
+            output.loss, weight, scale=scale, last=last, run=self.learner.backward
+        )
+        self._note_logged(weight, logged)
+        if self.phase == 0:
+            self.forward.feed(self.state.tally, output, weight, piece)
         self.samples += piece.samples
-        return True
 
     def _agree_on(self, *, left_out: bool) -> None:
         if self.lockstep:
             lockstep.check_all_or_none(self.parallel.group, left_out)
 
-    def _note_logged(self, weight: Number) -> None:
-        for name, value in self.forward.count_logged(self.state.tally, weight):
-            self.logged.append((name, value, weight))
+    def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
+        if logged is None:
+            logged = [(name, value, weight) for name, value in self.forward.take_logged()]
+        for each in logged:
+            self.state.tally.add_number(*each)
+        self.logged += logged

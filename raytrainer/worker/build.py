@@ -30,7 +30,9 @@ from raytrainer.training.encoding import Encoding
 from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
+from raytrainer.training.gathering import Gathering
 from raytrainer.training.link import WorkerLink
+from raytrainer.training.rescaling import Rescaling
 from raytrainer.training.work import Work
 from raytrainer.worker.frozen import build_frozen
 from raytrainer.worker.job import Generation, Job
@@ -110,10 +112,25 @@ class Build:
             if isinstance(feed, RayDataFeed):
                 feed.take(faults.on_first(partial(feed.split, group.size, generation.crowded)))
 
+    @property
+    def probes(self) -> bool:
+        """Whether training gives the global batch's loss. A step with collectives does so itself."""
+        shares = self.state is not None and self.state.strategy.shares_gradients
+        return shares and self.job.learner.batch_scope == "global" and not self.lockstep
+
     def work(self, **parts: Any) -> Work:
-        if self.job.learner.encode is None:
-            return Work(**parts)
-        return Encoding(**parts, deterministic=self.job.plan.deterministic, outbox=self._outbox)
+        kind = self.kind_of_work()
+        options = (
+            {"deterministic": self.job.plan.deterministic} if issubclass(kind, Encoding) else {}
+        )
+        return kind(**parts, **options)
+
+    def kind_of_work(self) -> type[Work]:
+        if self.job.learner.encode is not None:
+            return Encoding
+        if self.state is None or not self.probes:
+            return Work
+        return Gathering if self.state.loss_plans.gathers else Rescaling
 
     def evaluator(
         self, group: Group, faults: Faults, link: WorkerLink, activity: Activity

@@ -26,6 +26,7 @@ from raytrainer.training.hooks import Hooks
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import Meetings, RegroupError
 from raytrainer.training.pieces import Pieces
+from raytrainer.training.planner import Planner
 from raytrainer.training.profiler import Profiler
 from raytrainer.training.rigor import Rigor
 from raytrainer.training.step import Stepper
@@ -84,7 +85,8 @@ class Fitting:
         )
         self._spares = SpareTimer(plan.spare_every if spares else None, state.position)
         lockstep = build.lockstep and group.size > 1
-        work = build.work(
+        make_work = partial(
+            build.work,
             state=state,
             parallel=parallel,
             faults=faults,
@@ -100,7 +102,8 @@ class Fitting:
             parallel=parallel,
             faults=faults,
             audit=audit,
-            work=work,
+            make_work=make_work,
+            planner=Planner(outbox) if build.probes else None,
             learner=learner,
             context=context,
             inbox=inbox,

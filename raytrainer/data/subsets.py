@@ -1,0 +1,79 @@
+"""A few samples around a microbatch, which the probe collates together and in two parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from raytrainer.data.feed import Collate, Feed, Piece, Window
+from raytrainer.data.nested import map_tensors, tensors_in
+
+# Parts of two and three samples are uneven, and suit steps that squeeze a dimension of size 1.
+_PREFERRED_SIZE = 5
+
+
+class Subset(NamedTuple):
+    """`collate` makes a microbatch of any range of `size` samples, which lie along `dim`."""
+
+    size: int
+    collate: Collate
+    dim: int = 0
+
+    @property
+    def parts(self) -> list[tuple[int, int]]:
+        return uneven_parts(self.size)
+
+
+def uneven_parts(size: int) -> list[tuple[int, int]]:
+    """Return the bounds of two parts, the first of which is the smaller where that is possible."""
+    middle = max((size - 1) // 2, 1)
+    return [(0, middle), (middle, size)]
+
+
+def subsets(
+    feed: Feed, window: Window, piece: Piece, size: int, is_limit: bool
+) -> Iterator[Subset]:
+    """Yield subsets to try in turn, until the step runs on one.
+
+    Args:
+        size: The samples in a microbatch.
+        is_limit: The user has chosen that size, so more samples may not fit in memory.
+    """
+    if window.per_rank:
+        yield from _slices(piece)
+        return
+    length = window.lengths[piece.of]
+    wanted = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
+    for count in dict.fromkeys(min(each, length) for each in wanted if each > 1):
+        start = min(piece.start, length - count)
+        yield Subset(count, feed.load(window, piece.of, start, start + count))
+
+
+def _slices(piece: Piece) -> Iterator[Subset]:
+    """Slice a batch that arrived collated, whose samples may also lie along its second dimension."""
+    tensors = tensors_in(piece.batch)
+    if len(tensors_in(piece.batch, 0)) < len(tensors) or not all(map(torch.is_tensor, tensors)):
+        return
+    for dim in (0, 1):
+        lengths = {tensor.shape[dim : dim + 1] for tensor in tensors}
+        if len(lengths) != 1 or not (length := sum(lengths.pop())):
+            return
+        # Repeating a lone sample still shows which numbers grow with the batch.
+        yield Subset(max(length, 3), _Slicer(piece, dim, length), dim)
+
+
+class _Slicer(NamedTuple):
+    piece: Piece
+    dim: int
+    length: int
+
+    def __call__(self, start: int, stop: int) -> Piece:
+        rows = torch.arange(start, stop) % self.length
+
+        def take(tensor: torch.Tensor) -> Any:
+            return tensor.index_select(self.dim, rows.to(tensor.device)) if tensor.ndim else tensor
+
+        samples = self.piece.samples if self.dim else stop - start
+        return self.piece._replace(samples=samples, batch=map_tensors(self.piece.batch, take))

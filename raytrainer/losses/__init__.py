@@ -1,0 +1,1 @@
+"""How the losses of a batch's microbatches combine into the loss of the whole batch."""

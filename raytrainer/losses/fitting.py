@@ -1,0 +1,241 @@
+"""Finds the formula of a loss from its traces on a few samples and on two parts of them."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from raytrainer.losses.formula import Formula, Reductions, Rule, Term, TracedLoss, combine, fits
+from raytrainer.losses.trace import NUMBER, Node, node_from_graph
+
+NOISE_MARGIN = 16  # How many times the measured rounding noise two values may differ by.
+
+_MAX_DEPTH = 100
+_MEANS = (Rule.MEAN, Rule.MEAN_BY_LABELS, Rule.MEAN_BY_WEIGHT, Rule.MEAN_BY_SAMPLES)
+_EXTREMES = {"max": Rule.MAX, "amax": Rule.MAX, "min": Rule.MIN, "amin": Rule.MIN}
+
+
+@dataclass
+class Traces:
+    """The losses that a probe has traced.
+
+    Attributes:
+        real: Of a microbatch as training computes it, with its compiled code and random draws.
+        whole: Of the probe's samples together.
+        parts: Of the same samples in two parts.
+        noisy: As `whole`, but with rounding noise added, if that has been measured.
+    """
+
+    real: TracedLoss
+    whole: TracedLoss
+    parts: Sequence[TracedLoss]
+    tolerance: float
+    noisy: TracedLoss | None = None
+
+    @property
+    def all(self) -> list[TracedLoss]:
+        return [self.real, self.whole, self.noisy or self.whole, *self.parts]
+
+    def fit(self) -> Formula | None:
+        """Return the formula that gives the whole's loss from the parts', if there is one."""
+        eager = self._fit([traced.root for traced in (self.whole, *self.all[1:])], 0)
+        # Code that is opaque in training must hold term by term too, or a small term could hide.
+        terms = eager and self._fit([traced.root for traced in self.all], 0)
+        return Formula(terms) if terms else None
+
+    def confirm(self, formula: Formula) -> bool:
+        """Whether a formula that is known already holds for these traces too."""
+        matches = [nodes for traced in self.all if (nodes := formula.match(traced, True))]
+        return len(matches) == len(self.all) and all(
+            self._holds(rule, [nodes[index] for nodes in matches]) for index, rule in formula.leaves
+        )
+
+    def are_equal(self) -> bool:
+        """Whether the only part, which has all the samples, equals the whole in every reduction."""
+        waiting = [[traced.root for traced in self.all]]
+        while waiting:
+            nodes = waiting.pop()
+            if not self._holds(Rule.SAME, nodes):
+                return False
+            if len({len(node.children) for node in nodes}) == 1:
+                waiting += map(list, zip(*(node.children for node in nodes), strict=True))
+        return True
+
+    def rescaled(self, formula: Formula) -> Any:
+        """Return the loss whose gradient the formula would make of the parts' together."""
+        trees = [formula.match(part, True) or [] for part in self.parts]
+        parts = [formula.read(*pair) for pair in zip(self.parts, trees, strict=True)]
+        values, shares = formula.combine(parts)
+        if not torch.is_tensor(self.whole.loss):
+            return None
+        return sum(
+            formula.rescaled(nodes, formula.evaluate(nodes, values), own)
+            for nodes, own in zip(trees, shares, strict=True)
+        )
+
+    def _fit(self, nodes: Sequence[Node], depth: int) -> list[Term] | None:
+        """Explain a node by its operands if possible, since their rules hold for other batches too.
+
+        Returns None if a reduction within it relates the samples. Returns no terms if only a larger
+        expression can be explained, as for one of the additions in a loop over the samples.
+        """
+        first = nodes[0]
+        alike = all((n.op, len(n.children)) == (first.op, len(first.children)) for n in nodes)
+        if alike and first.children and depth < _MAX_DEPTH:
+            operands = zip(*(node.children for node in nodes), strict=True)
+            found = [self._fit(each, depth + 1) for each in operands]
+            if all(found):
+                terms = [term for own in found for term in own or ()]
+                if all(term.rule in (Rule.OPERATION, Rule.SAME) for term in terms):
+                    return [Term(first.op, Rule.SAME)]
+                return [Term(first.op, Rule.OPERATION, len(first.children)), *terms]
+            if [] not in found:
+                return None
+        rule = next((rule for rule in _candidates(nodes) if self._holds(rule, nodes)), None)
+        if rule is None:
+            return None if alike and not first.children and first.op != NUMBER else []
+        matches = all(fits(Term(nodes[1].op, rule), node.op) for node in nodes[1:])
+        return [Term(first.op, rule)] if matches or not depth else []
+
+    def _holds(self, rule: Rule, nodes: Sequence[Node]) -> bool:
+        _, whole, noisy, *parts = nodes
+        values, expected = [part.number() for part in parts], whole.number()
+        noise = abs(noisy.number() - expected)
+        if rule == Rule.SAME:
+            return all(self.close(value, expected, noise) for value in values)
+        if any(torch.is_tensor(node.value) and node.value.numel() != 1 for node in nodes):
+            return False
+        counts = [traced.count(rule, node) for traced, node in zip(self.all, nodes, strict=True)]
+        if rule.is_mean and any(count is None for count in counts):
+            return False
+        weights = [float(count) if rule.is_mean else 1.0 for count in counts[3:]]
+        return self.close(combine(rule, values, weights)[0], expected, noise)
+
+    def close(self, found: float, expected: float, noise: float = 0.0) -> bool:
+        if not (math.isfinite(found) and math.isfinite(expected)):
+            return repr(found) == repr(expected)
+        return abs(found - expected) <= self.tolerance * abs(expected) + NOISE_MARGIN * noise
+
+    def with_logged(self, formula: Formula, logged: Sequence[Mapping[str, float]]) -> Formula:
+        """Note how each logged number combines. `logged` has the whole's, then each part's."""
+        runs = [self.whole, *self.parts]
+        trees = [formula.match(traced, True) or [] for traced in runs]
+        whole, *parts = (formula.read(*pair) for pair in zip(runs, trees, strict=True))
+        terms, means = {}, {}
+        for name in sorted(set(logged[0]).intersection(*logged[1:])):
+            expected, *values = numbers = [each[name] for each in logged]
+            same = [
+                index
+                for index, nodes in enumerate(zip(*trees, strict=True))
+                if nodes[0].op != NUMBER and all(map(self.close, map(Node.number, nodes), numbers))
+            ]
+            fitting = [
+                leaf
+                for leaf in range(len(formula.leaves))
+                if self.close(
+                    combine(Rule.MEAN, values, [p.counts[leaf] for p in parts])[0], expected
+                )
+            ]
+            if self.close(combine(Rule.MEAN, values, [p.samples for p in parts])[0], expected):
+                # These samples cannot tell. The earlier finding stands, or else what it divides by.
+                known = [formula.logged_means[name]] if name in formula.logged_means else []
+                divisors = self.whole.tracer.divisors_of(expected) if self.whole.tracer else []
+                fitting = known or [leaf for leaf in fitting if whole.counts[leaf] in divisors]
+            if same and (expected or name in formula.logged):
+                terms[name] = formula.logged[name] if formula.logged.get(name) in same else same[0]
+            elif fitting:
+                means[name] = fitting[0]
+        return replace(formula, logged=formula.logged | terms, logged_means=means)
+
+
+def _candidates(nodes: Sequence[Node]) -> list[Rule]:
+    """List a leaf's possible rules, with the likeliest first: equal values satisfy several."""
+    real, whole, _, *parts = nodes
+    adds = Rule.SUM if real.requires_grad else Rule.COUNT
+    extreme = [_EXTREMES[real.op]] if real.op in _EXTREMES else []
+    if real.count is None or real.children:  # It is no reduction, as far as is known.
+        constant = not real.requires_grad or real.value.is_leaf
+        return [*[Rule.SAME] * constant, *_MEANS[1:], adds, Rule.SAME]
+    # A reduction over equally many elements in each run is not over the samples.
+    fixed = all(type(n.count) is int and n.count == whole.count != 0 for n in parts)
+    rules = [adds, *_MEANS[1:]] if real.op.endswith("sum") else [*_MEANS, adds]
+    return [*[Rule.SAME] * fixed, *extreme, *rules, Rule.SAME]
+
+
+def guess_formula(traced: TracedLoss) -> Formula:
+    """Return a formula by the operations' names, for a loss on which no experiment can be run.
+
+    It takes nothing for a sum over the batch unless that is divided by another sum.
+    """
+
+    def has_sum(node: Node, depth: int) -> bool:
+        if not node.children or depth > _MAX_DEPTH:
+            return node.op.endswith("sum")
+        return any(has_sum(child, depth + 1) for child in node.children)
+
+    def guess(node: Node, depth: int, in_ratio: bool) -> list[Term]:
+        sums = [has_sum(child, depth) for child in node.children]
+        in_ratio |= node.op == "div" and sums == [True, True]
+        expands = in_ratio or node.op in ("add", "sub") or not any(sums)
+        if node.children and expands and depth < _MAX_DEPTH:
+            operands = (t for child in node.children for t in guess(child, depth + 1, in_ratio))
+            return [Term(node.op, Rule.OPERATION, len(node.children)), *operands]
+        if node.op.endswith("sum") and in_ratio:
+            return [Term(node.op, Rule.SUM if node.requires_grad else Rule.COUNT)]
+        if depth and (node.op == NUMBER or node.value.numel() > 1):
+            return [Term(node.op, Rule.SAME)]
+        is_mean = not node.children and node.op.endswith(("mean", "_loss", "entropy", "logits"))
+        rules = _MEANS if is_mean else _MEANS[1:]
+        return [Term(node.op, next(r for r in rules if traced.count(r, node) is not None))]
+
+    return Formula(guess(traced.root, 0, False), verified=False)
+
+
+def with_weighting(formula: Formula, traced: TracedLoss, may_skip_tracing: bool) -> Formula:
+    """Note whether, and under which counts, a weighted mean of the microbatches' losses will do."""
+    nodes = formula.match(traced)
+    assert nodes is not None
+    weight = float(traced.samples if traced.weight is None else traced.weight)
+    counts = list(map(float, formula.counts(traced, nodes)))
+    formula = replace(formula, per_weight=[count / weight if weight else 1.0 for count in counts])
+    formula.linear = _is_linear(formula, nodes)
+    if may_skip_tracing and formula.linear and len(formula.terms) == 1 and nodes[0].requires_grad:
+        root = node_from_graph(traced.loss)
+        own_count = formula.terms[0].rule == Rule.MEAN
+        if not own_count or (root.count is not None and _near(float(root.count), counts[0])):
+            formula.graph_op = root.op
+    return formula
+
+
+def _is_linear(formula: Formula, nodes: Sequence[Node]) -> bool:
+    """Try the formula on made-up reductions, which lie further apart than real ones may."""
+    draws, weights, microbatches = random.Random(0), (4.0, 28.0), []
+    for weight in weights:
+        ratios, values, counts = iter(formula.per_weight), [], []
+        for _, rule in formula.leaves:
+            counted = rule.is_mean or rule == Rule.COUNT
+            counts.append(weight * ((next(ratios) if counted else 0) or 1.0))
+            scale = weight * (weight if rule == Rule.SUM else 1)
+            values.append(counts[-1] if rule == Rule.COUNT else draws.uniform(1, 2) * scale)
+        microbatches.append(Reductions(values, counts, int(weight)))
+    combined = formula.combine(microbatches)
+    whole = formula.evaluate(nodes, combined.values)
+    mean = 0.0
+    for weight, own, shares in zip(weights, microbatches, combined.shares, strict=True):
+        part, share = formula.evaluate(nodes, own.values), weight / sum(weights)
+        mean += share * part.number()
+        for local, overall, factor in zip(part.slopes(), whole.slopes(), shares, strict=True):
+            if local is None or overall is None or local.numel() > 1:
+                continue
+            if not _near(share * float(local), factor * float(overall)):
+                return False
+    return _near(mean, whole.number())
+
+
+def _near(left: float, right: float) -> bool:
+    return math.isclose(left, right, rel_tol=1e-5) or (math.isnan(left) and math.isnan(right))

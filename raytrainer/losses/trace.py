@@ -1,0 +1,192 @@
+"""Records how a step computes its scalar loss from reductions such as sums and means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+NUMBER, OPAQUE = "number", "opaque"  # A Python number; a tensor whose origin was not seen.
+
+_MAX_STACKED = 64
+_ALIASES = {"radd": "add", "rmul": "mul", "truediv": "div", "true_divide": "div", "divide": "div"}
+_HOST_READS = frozenset({"item", "__int__", "__float__", "__bool__", "__index__"})
+_IN_PLACE = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"})
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One scalar in the computation of a loss.
+
+    Attributes:
+        op: The name of the operation that gave it.
+        value: A tensor or a Python number.
+        count: For a reduction, what a mean would divide by: elements, labels or class weights.
+        call: The function and its arguments, with nodes for operands. A leaf has none.
+        children: Those operands, in order.
+        floored: It is the 1 that stands in for an empty count, as in `max(int(mask.sum()), 1)`.
+    """
+
+    op: str
+    value: Any
+    count: Any = None
+    call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any]] | None = None
+    children: Sequence[Node] = ()
+    floored: bool = False
+
+    @property
+    def requires_grad(self) -> bool:
+        return isinstance(self.value, torch.Tensor) and self.value.requires_grad
+
+    def number(self) -> float:
+        """Return its value on the host. Several stacked scalars give their sum."""
+        if not isinstance(self.value, torch.Tensor):
+            return 0.0 if self.floored else float(self.value)
+        value = self.value.detach()
+        return float((value if value.ndim == 0 else value.sum()).real)
+
+    def recompute(self, operands: Sequence[Any]) -> Any:
+        """Apply its operation to other operands."""
+        assert self.call is not None
+        func, args, kwargs = self.call
+        given = iter(operands)
+        args, kwargs = _map_arguments(args, kwargs, lambda a: next(given) if type(a) is Node else a)
+        if _writes(func.__name__):
+            args[0] = args[0].clone()
+        with torch.set_grad_enabled(self.requires_grad):
+            return func(*args, **kwargs)
+
+
+class ScalarTracer(TorchFunctionMode):
+    """While it is entered, it builds a `Node` for each scalar. Compiled code stays opaque.
+
+    Args:
+        before_write: Is called with each tensor that is about to be changed in place.
+    """
+
+    def __init__(self, before_write: Callable[[torch.Tensor], None] | None = None) -> None:
+        super().__init__()
+        self._before_write = before_write
+        self._nodes: dict[int, tuple[Node, torch.Tensor, Any]] = {}  # With the tensor's grad_fn.
+        self._read_empty_count = False
+
+    def node(self, value: Any) -> Node:
+        """Return the node of a tensor or a number. One that was not traced is a leaf."""
+        if not isinstance(value, torch.Tensor):
+            return Node(NUMBER, value)
+        node, _, grad_fn = self._nodes.get(id(value), (None, None, None))
+        # An autograd.Function gives its result another backward pass than the one that was traced.
+        return node if node and value.grad_fn is grad_fn else Node(OPAQUE, value)
+
+    def divisors_of(self, value: float) -> list[float]:
+        """Return what was divided by, in the divisions and means that gave this value."""
+        nodes = [node for node, *_ in self._nodes.values() if node.op in ("div", "mean")]
+        equal = [node for node in nodes if node.number() == value]
+        return [n.children[-1].number() if n.op == "div" and n.children else n.count for n in equal]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        name, kwargs = func.__name__, kwargs or {}
+        if args and _writes(name):
+            return self._write(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if type(result) is torch.Tensor:
+            if result.numel() <= _MAX_STACKED and not (args and result is args[0]):
+                self._record(result, func, args, kwargs)
+        elif name in _HOST_READS and id(args[0]) in self._nodes:
+            node = self.node(args[0])
+            while node.children:
+                node = node.children[0]
+            self._read_empty_count |= not node.requires_grad and node.number() == 0
+        return result
+
+    def _write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        target = args[0]
+        if self._before_write is not None:
+            for tensor in target if isinstance(target, list | tuple) else [target]:
+                if isinstance(tensor, torch.Tensor):
+                    self._before_write(tensor)
+        if type(target) is not torch.Tensor or target.numel() != 1:
+            self._nodes.pop(id(target), None)
+            return func(*args, **kwargs)
+        before = self.node(target)
+        before.value = target.clone()  # The nodes that use it must keep its old value.
+        self._nodes[id(before.value)] = before, before.value, before.value.grad_fn
+        result = func(*args, **kwargs)
+        self._nodes.pop(id(target), None)
+        if result is target:
+            self._record(target, func, (before.value, *args[1:]), kwargs)
+        return result
+
+    def _record(self, result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        tensors: list[torch.Tensor] = []
+        _map_arguments(args, kwargs, lambda a: isinstance(a, torch.Tensor) and tensors.append(a))
+        widest = max((t.numel() for t in tensors if id(t) in self._nodes), default=0)
+        derived = (
+            widest
+            and all(tensor.numel() in (1, widest) for tensor in tensors)
+            and result.numel() <= (widest * len(tensors) if _is_stacking(func) else widest)
+        )
+        if not derived and result.ndim:
+            return
+        name = func.__name__.strip("_")
+        node = Node(_ALIASES.get(name, name), result, tensors[0].numel() if tensors else None)
+        if derived:
+            self._link(node, func, args, kwargs)
+        elif name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
+            node.count = _total_class_weight(args[1], kwargs)
+            node.op = f"weighted {name}" if kwargs.get("weight") is not None else name
+        if kwargs.get("reduction") == "sum":
+            node.op += " sum"
+        self._nodes[id(result)] = node, result, result.grad_fn
+
+    def _link(self, node: Node, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        children: list[Node] = []
+
+        def operand(value: Any) -> Any:
+            if isinstance(value, torch.Tensor | int | float) and not isinstance(value, bool):
+                children.append(value := self.node(value))
+            return value
+
+        node.call, node.children = (func, *_map_arguments(args, kwargs, operand)), children
+        if self._read_empty_count and node.op == "div" and children[-1].op == NUMBER:
+            children[-1].floored = children[-1].value == 1 and children[0].number() == 0
+
+
+def node_from_graph(loss: torch.Tensor) -> Node:
+    """Return a leaf for a loss that is one reduction, from its autograd node and without tracing."""
+    root: Any = loss.grad_fn
+    op = type(root).__name__
+    if op.startswith("NllLoss"):
+        return Node(op, loss, root._saved_total_weight)
+    if op == "MeanBackward0":
+        return Node(op, loss, root._saved_self_sym_numel)
+    return Node(op, loss, root._saved_self.numel() if hasattr(root, "_saved_reduction") else None)
+
+
+def _total_class_weight(target: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    counted = target != options.get("ignore_index", -100)
+    if (weight := options.get("weight")) is None:
+        return counted.sum()
+    return (weight[(target * counted).long()] * counted).sum()  # type: ignore[no-any-return]
+
+
+def _writes(name: str) -> bool:
+    return name[-1] == "_" and (name in _IN_PLACE or name[-2] != "_")
+
+
+def _is_stacking(func: Any) -> bool:
+    return func is torch.stack or func is torch.cat
+
+
+def _map_arguments(
+    args: Sequence[Any], kwargs: dict[str, Any], change: Callable[[Any], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    def mapped(value: Any) -> Any:
+        return type(value)(map(change, value)) if type(value) in (list, tuple) else change(value)
+
+    return list(map(mapped, args)), {key: mapped(value) for key, value in kwargs.items()}

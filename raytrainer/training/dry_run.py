@@ -1,0 +1,114 @@
+"""Calls the user's step for information only, and takes back what it changes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.data.nested import tensors_in
+from raytrainer.losses.trace import ScalarTracer
+from raytrainer.parallel.buffers import Buffers
+from raytrainer.training.context import Context
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+
+
+class DryRun:
+    """On exit it restores buffers, parameters, the modules' own numbers and tensors, and the context.
+
+    It sees a write to a parameter only if `tracer` was entered. It cannot see closures or globals.
+
+    Attributes:
+        buffers: After exit, the values that the changed buffers had been given, by name.
+        attributes: After exit, the names of the modules' plain attributes that had been changed.
+    """
+
+    def __init__(self, context: Context, sharded: bool) -> None:
+        self._context, self._sharded = context, sharded
+        self.tracer = ScalarTracer(None if sharded else self._before_write)
+        self.buffers: dict[str, torch.Tensor] = {}
+        self.attributes: list[str] = []
+
+    def __enter__(self) -> DryRun:
+        context, model = self._context, self._context.model
+        roots = {"model": model, **context.frozen}
+        modules = [pair for name, root in roots.items() for pair in root.named_modules(prefix=name)]
+        self._vars = [(name, module, dict(vars(module))) for name, module in modules]
+        self._lists = [
+            (v, len(v)) for *_, own in self._vars for v in own.values() if type(v) is list
+        ]
+        self._slots = [(module._buffers, dict(module._buffers)) for _, module in modules]
+        self._saved = Buffers(model)
+        self._before = self._saved.copy()
+        owned = (t for root in roots.values() for t in (*root.parameters(), *root.buffers()))
+        dense = [] if self._sharded else [t for t in owned if t.layout == torch.strided]
+        self._data = [(each, each.data) for each in dense if isinstance(each, nn.Parameter)]
+        self._unwritten = {each.untyped_storage().data_ptr(): each.data for each in dense}
+        self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(context._muted())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+        self.buffers = self._saved.changed_since(self._before)
+        for slots, before in self._slots:
+            slots.update(before)
+        for parameter, data in self._data:
+            parameter.data = data
+        for tensor, before in self._written:
+            tensor.copy_(before)
+        self._saved.restore(self._before)
+        for items, length in self._lists:
+            del items[length:]
+        for name, module, before in self._vars:
+            self._restore_attributes(name, vars(module), before)
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided:
+            with contextlib.suppress(RuntimeError):  # Under vmap a tensor has no storage.
+                if (
+                    own := self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
+                ) is not None:
+                    self._written.append((own, own.clone()))
+
+    def _restore_attributes(self, path: str, now: dict[str, Any], before: dict[str, Any]) -> None:
+        """Flags and objects stay, since a library may have set itself up on its first call."""
+        for name, value in list(now.items()):
+            if name in _OF_EVERY_MODULE or before.get(name) is value:
+                continue
+            tensors = tensors_in(value, 0, scalars=True)
+            data = tensors and not any(isinstance(each, nn.Parameter) for each in tensors)
+            if data or name == "training" or type(value) in (int, float):
+                self.attributes += [f"{path}.{name}"] * (name != "training")
+                if name in before:
+                    now[name] = before[name]
+                else:
+                    del now[name]
+
+
+@contextlib.contextmanager
+def running_statistics(model: nn.Module) -> Iterator[None]:
+    """Have each BatchNorm use fixed statistics, even if the step calls `train()`."""
+
+    def before(module: Any, args: Any) -> None:
+        kept[module] = module.training, module.running_mean, module.running_var
+        module.training = False
+        if module.running_mean is None:
+            module.running_mean = args[0].new_zeros(module.num_features)
+            module.running_var = module.running_mean + 1
+
+    def after(module: Any, args: Any, output: Any) -> None:
+        module.training, module.running_mean, module.running_var = kept.pop(module)
+
+    kept: dict[nn.Module, Any] = {}
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                undo.enter_context(module.register_forward_pre_hook(before))
+                undo.enter_context(module.register_forward_hook(after, always_call=True))
+        yield

@@ -1,0 +1,415 @@
+"""Finds by experiment how a step's result on a batch follows from its results on microbatches.
+
+The probe runs the step on a few samples, and again on two uneven parts of them. It holds random
+draws and BatchNorm's statistics constant, runs in full precision, and leaves no trace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from raytrainer.data.feed import Piece
+from raytrainer.data.subsets import Subset, uneven_parts
+from raytrainer.devices.lanes import Lane
+from raytrainer.errors import ConfigError
+from raytrainer.learner import StepFunction
+from raytrainer.losses import model_calls
+from raytrainer.losses.fitting import NOISE_MARGIN, Traces, guess_formula, with_weighting
+from raytrainer.losses.formula import Formula, TracedLoss
+from raytrainer.losses.model_calls import ModelCall, Tensors
+from raytrainer.losses.noise import ConstantDraws, RoundingNoise
+from raytrainer.losses.plan import LossPlan, Method
+from raytrainer.text import listed
+from raytrainer.training.context import Context
+from raytrainer.training.dry_run import DryRun, running_statistics
+from raytrainer.training.forward import Forward
+from raytrainer.training.reader import moved
+
+LOCAL_SCOPE = (
+    'To give each microbatch a loss of its own, as DDP does, pass Learner(batch_scope="local").'
+)
+UNREPEATABLE = "the step gives another loss each time that it sees the same samples"
+
+_GRADIENT_TOLERANCE = 0.02  # The values are compared closely. Rounding can flip a ReLU here.
+_GRADIENT_ELEMENTS = 1024  # So many of each parameter's are compared.
+
+
+class _Run(NamedTuple):
+    """The result of one call of the step."""
+
+    traced: TracedLoss
+    logged: dict[str, float]
+    buffers: Tensors
+    attributes: list[str]
+
+
+class _LeftOutError(Exception):
+    """The step gave no loss for the probe's samples."""
+
+
+@dataclass
+class _CallCheck:
+    """What splitting each of a step's calls of the model has shown."""
+
+    split: dict[str, list[str]] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)  # The reasons, by the modules' names.
+    logits: str | None = None
+    call_buffers: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Probe:
+    """Runs on one rank, and uses no collective except a sharded model's.
+
+    Attributes:
+        seed: Seeds the generators as for the microbatch in question, or with a further key.
+        subsets: Returns the samples to try.
+    """
+
+    forward: Forward
+    context: Context
+    step: StepFunction
+    seed: Callable[..., None]
+    subsets: Callable[[], Iterable[Subset]]
+    origin: Any = None
+
+    def __post_init__(self) -> None:
+        self._sharded = self.forward.is_sharded
+        parameters = list(self.context.model.parameters())
+        self._trained = [] if self._sharded else [p for p in parameters if p.requires_grad]
+        half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
+        self._tolerance = 2e-3 if half else 2e-5
+        self._tensor_tolerance = (
+            0.1 if half else 1e-3 if self.context.device.type == "cpu" else 1e-2
+        )
+
+    def update(self, plan: LossPlan, real: TracedLoss, refit: bool = False) -> str | None:
+        """Make the plan hold for a loss like `real`, or raise a `ConfigError`.
+
+        Returns why the plan could not be verified, if it could not. With `refit`, a formula that
+        has this loss's structure is known to be wrong.
+        """
+        found = plan.match(real)
+        known = None if found is None else plan.formulas[found[0]]
+        doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
+        failed: dict[int, Subset] = {}
+        with self._controlled():
+            for subset in self._each_subset():
+                if subset.dim in failed:
+                    continue
+                try:
+                    whole = self._run(subset, 0, subset.size)
+                    formula = self._rescale(plan, None if refit else known, real, subset, whole)
+                except _LeftOutError:
+                    doubt = None
+                except Exception as error:
+                    doubt = f"it fails on other numbers of samples, with {_summary(error)}"
+                else:
+                    if formula is not None:
+                        self._adopt(plan, formula, known, real)
+                        return None
+                    failed[subset.dim] = subset
+            if 0 in failed:
+                if (refusal := self._gather(plan, failed[0])) is None:
+                    return None
+                if self._is_repeatable(failed[0]):
+                    raise refusal
+                doubt = UNREPEATABLE
+        if known is None:
+            self._adopt(plan, guess_formula(real), None, real)
+        return None if known is not None and known.verified else doubt
+
+    def update_calls(self, plan: LossPlan, needed: bool) -> None:
+        """Find the calls to split. If gathering is `needed` and cannot work, raise a `ConfigError`."""
+        refusal = None
+        with self._controlled():
+            for subset in self._each_subset():
+                with contextlib.suppress(Exception):
+                    refusal = self._gather(plan, subset) if subset.dim == 0 else refusal
+                    break
+            else:
+                refusal = (
+                    None
+                    if plan.calls is not None
+                    else _refusal(
+                        "Its microbatches have losses of different forms, and no part of a batch could "
+                        "be tried."
+                    )
+                )
+        if refusal is not None and needed:
+            raise refusal
+        if refusal is not None:
+            plan.calls = {}
+
+    def needs_whole_batch(self, plan: LossPlan, batch: Subset, size: int) -> bool:
+        """Whether the step fails on `size` samples, but gathering works. The plan then gathers."""
+        with self._controlled(), contextlib.suppress(Exception):
+            try:
+                self._run(batch, 0, size)
+            except (RuntimeError, ValueError, IndexError):
+                return self._gather(plan, batch) is None
+        return False
+
+    def verify_rows(self) -> None:
+        """Raise a `ConfigError` if the step, which is an `encode`, relates its samples."""
+        with self._controlled():
+            for subset in self._each_subset():
+                spans = [(0, subset.size, 0), (0, subset.size, 1), *((*s, 0) for s in subset.parts)]
+                try:
+                    whole, again, *parts = (self._rows(subset, *span) for span in spans)
+                    found = model_calls.joined(parts)
+                except Exception:  # The training itself says what is wrong with rows like these.
+                    continue
+                path = self._differing(whole, [found], ())
+                has_rows = all(len(each) == subset.size for each in found.values())
+                if path is not None and has_rows and self._differing(whole, [again], ()) is None:
+                    raise ConfigError(
+                        f"The output{path} of encode for a batch is not that of its parts, joined. "
+                        "Relate the samples in the step, which gets the rows of the whole batch. "
+                        'To accept this, pass Learner(batch_scope="local").'
+                    )
+                return
+
+    def _each_subset(self) -> Iterator[Subset]:
+        self.seed()
+        return iter(self.subsets())
+
+    def _adopt(self, plan: LossPlan, new: Formula, old: Formula | None, real: TracedLoss) -> None:
+        if old is None or new.terms != old.terms:
+            new = with_weighting(new, real, may_skip_tracing=not self.forward.is_compiled)
+        plan.add(new, replacing=old)
+
+    def _rescale(
+        self, plan: LossPlan, known: Formula | None, real: TracedLoss, subset: Subset, whole: _Run
+    ) -> Formula | None:
+        """Return a formula that gives the whole's loss and gradient from the parts', if any does."""
+        expected, parts = self._gradient(whole.traced.loss), []
+        for start, stop in subset.parts:
+            with contextlib.suppress(_LeftOutError):
+                parts.append(self._run(subset, start, stop))
+        if not parts or self._sample_dependent(whole.buffers, [part.buffers for part in parts]):
+            return None
+        traces = Traces(real, whole.traced, [part.traced for part in parts], self._tolerance)
+
+        def explain() -> Formula | None:
+            return known if known and known.verified and traces.confirm(known) else traces.fit()
+
+        if (formula := explain()) is None:
+            traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
+            if (formula := explain()) is None:
+                return None
+        if not self._gradients_agree(self._gradient(traces.rescaled(formula)), expected, subset):
+            return None
+        plan.call_buffers = sorted({*plan.call_buffers, *whole.buffers})
+        formula = traces.with_logged(formula, [run.logged for run in (whole, *parts)])
+        return replace(formula, verified=True)
+
+    def _gather(self, plan: LossPlan, subset: Subset) -> ConfigError | None:
+        """Try the step on all samples, with the model's calls split. Returns why that will not do."""
+        whole, check = self._run(subset, 0, subset.size), _CallCheck()
+        expected = self._gradient(whole.traced.loss)
+
+        found = self._run(subset, 0, subset.size, split=partial(self._compare_call, check)).traced
+        if check.logits is not None:
+            return _refusal(
+                f"Its loss is no sum of terms over the samples, and {check.logits} holds a "
+                "language model's logits, which are too large to gather. If the loss is a mean "
+                "that compiled or fused code hides, return rt.Output(loss, weight=what it divides "
+                "by). If it relates samples, reduce each to a row in Learner(encode=...)."
+            )
+        calls = {name: paths for name, paths in check.split.items() if name not in check.failed}
+        state = (
+            f" The forward pass also sets {listed(whole.attributes)}: keep what goes on from "
+            "batch to batch in rt.context().state."
+            if whole.attributes
+            else ""
+        )
+        if check.failed and not calls:
+            return _refusal(next(iter(check.failed.values())) + state)
+        traces = Traces(whole.traced, whole.traced, [found], self._tolerance)
+        if not traces.are_equal():
+            traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
+        if not (
+            traces.are_equal()
+            and self._gradients_agree(self._gradient(found.loss), expected, subset)
+        ):
+            return _refusal(
+                "Its loss relates the samples through a tensor that the model does not return, "
+                f"such as one from a hook or an attribute. Have the model return it.{state}"
+            )
+        plan.method, plan.calls = Method.GATHER, calls
+        plan.call_buffers = sorted(set(check.call_buffers))
+        return None
+
+    def _compare_call(self, check: _CallCheck, call: ModelCall) -> Any:
+        """Note whether a call's parts join into its whole output. Returns an output to go on with."""
+        name, spans = call.name, uneven_parts(call.samples)
+        with self._dry_run() as dry:
+            output = call.part(0, call.samples, ())
+        shared, expected = call.shared_paths(output), model_calls.tensors_of(output)
+        if path := model_calls.vocabulary_logits(self.context.model, output):
+            check.logits = f"{name}'s output{path.strip()}"
+        parts, buffers = [], []
+        for start, stop in spans:
+            with self._dry_run() as own:
+                parts.append(model_calls.tensors_of(call.part(start, stop, shared)))
+            buffers.append(own.buffers)
+        if buffer := self._sample_dependent(dry.buffers, buffers):
+            reason = (
+                f"The forward pass changes the buffer {buffer} according to the samples that it "
+                "sees, and each microbatch sees only some. Keep a hidden state in "
+                "rt.context().state, and update statistics in the step, outside the model's call."
+            )
+        elif (path := self._differing(expected, parts, shared)) is not None:
+            reason = (
+                f"The output{path} of {name} for a batch is not that of its parts, joined: the "
+                "samples are related inside it, as by a load-balancing loss or a mean over the batch."
+            )
+        elif (path := model_calls.foreign_object(output)) is not None:
+            reason = f"The output{path} of {name} is no tensor, so its parts cannot be joined."
+        else:
+            check.split[name] = sorted({*check.split.get(name, ()), *shared})
+            check.call_buffers += dry.buffers
+            # As on a rank, only one part leaves its buffers and attributes behind.
+            last = model_calls.tensors_of(call.part(*spans[-1], shared))
+            return model_calls.with_tensors(output, model_calls.joined([parts[0], last], shared))
+        check.failed[name] = reason
+        return call.whole()
+
+    def _differing(self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]) -> str | None:
+        for path, expected in whole.items():
+            found = [part[path] for part in parts if path in part]
+            if path not in shared and len({each.shape[1:] for each in found}) == 1:
+                found = [torch.cat(found)]
+            if not found or not all(self._close(each, expected) for each in found):
+                return path
+        return None
+
+    def _sample_dependent(self, whole: Tensors, parts: Sequence[Tensors]) -> str | None:
+        """Name a buffer that the parts change otherwise than the whole does."""
+        before = dict(self.context.model.named_buffers(remove_duplicate=False))
+        for name in sorted(set(whole).union(*parts)):
+            expected = whole.get(name, before[name])
+            same = [self._close(part.get(name, before[name]), expected, 1e-2) for part in parts]
+            # A table that grows with the longest input is a cache.
+            if not (any(same) if expected.shape != before[name].shape else all(same)):
+                return name
+        return None
+
+    def _close(self, found: torch.Tensor, expected: torch.Tensor, factor: float = 1.0) -> bool:
+        if found.shape != expected.shape:
+            return False
+        left, right = (t.detach().cpu().to(torch.complex128) for t in (found, expected))
+        finite = right.isfinite()
+        gap = (left - right)[finite].norm()
+        return bool(gap <= factor * self._tensor_tolerance * right[finite].norm())
+
+    def _gradient(self, loss: Any) -> torch.Tensor | None:
+        """Return some elements of each parameter's gradient, or None if autograd cannot tell."""
+        if not (self._trained and torch.is_tensor(loss) and loss.requires_grad):
+            return None
+        try:
+            with self._dry_run():
+                gradients = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
+        except RuntimeError:  # Reentrant checkpointing supports only backward().
+            return None
+        found = []
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
+            usable = gradient is not None and not gradient.is_sparse
+            flat = (gradient if usable else parameter.new_zeros(()).expand_as(parameter)).real
+            stride = parameter.numel() // _GRADIENT_ELEMENTS | 1
+            found.append(flat.reshape(-1)[::stride].float().cpu())
+        return torch.cat(found)
+
+    def _gradients_agree(
+        self, found: torch.Tensor | None, expected: torch.Tensor | None, subset: Subset
+    ) -> bool:
+        if found is None or expected is None:
+            return True
+        gap = float((found - expected).norm())
+        if not gap > max(_GRADIENT_TOLERANCE, self._tensor_tolerance) * float(expected.norm()):
+            return True
+        for seed in range(3):
+            noisy = self._run(subset, 0, subset.size, RoundingNoise(seed)).traced
+            noise = self._gradient(noisy.loss)
+            if noise is not None and gap <= NOISE_MARGIN * float((noise - expected).norm()):
+                return True
+        return False
+
+    def _is_repeatable(self, subset: Subset) -> bool:
+        """Whether the loss is free of state and of random draws that the probe cannot hold."""
+        first, second = (self._run(subset, 0, subset.size, key=key) for key in (0, 1))
+        left, right = (run.traced.root.number() for run in (first, second))
+        return not abs(left - right) > self._tolerance * abs(left)
+
+    def _rows(self, subset: Subset, start: int, stop: int, key: int) -> Tensors:
+        piece, step = self._microbatch(subset, start, stop, key), self._in_full_precision
+        with self._dry_run() as dry, dry.tracer:
+            rows = model_calls.tensors_of(self.forward.call(step, piece))
+        return {path: each.detach() for path, each in rows.items()}
+
+    def _in_full_precision(self, model: Any, batch: Any) -> Any:
+        with torch.autocast(self.context.device.type, enabled=False):
+            return self.step(model, batch)
+
+    def _run(
+        self,
+        subset: Subset,
+        start: int,
+        stop: int,
+        mode: contextlib.AbstractContextManager[Any] | None = None,
+        *,
+        split: Callable[[ModelCall], Any] | None = None,
+        key: int = 0,
+    ) -> _Run:
+        piece = self._microbatch(subset, start, stop, key)
+
+        def step(model: Any, batch: Any) -> Any:
+            with mode or contextlib.nullcontext():
+                return self._in_full_precision(model, batch)
+
+        with self._dry_run() as dry:
+            # Parts have other shapes than a recurrent model's hidden state, so each starts afresh.
+            self.context.state, self.context.batch_index = {}, 0
+            own = step if split is None else self.forward.splitting(step, piece.samples, split)
+            _, traced = self.forward.traced(own, piece, dry.tracer)
+            logged = {name: float(value) for name, value in self.forward.take_logged()}
+        if traced is None:
+            raise _LeftOutError
+        return _Run(traced, logged, dry.buffers, dry.attributes)
+
+    def _microbatch(self, subset: Subset, start: int, stop: int, key: int) -> Piece:
+        self.seed(*[key] * key)
+        piece = subset.collate(start, stop)._replace(origin=self.origin)
+        self.seed(*[key] * key)
+        return moved(piece, Lane(self.context.device).move)
+
+    def _dry_run(self) -> DryRun:
+        return DryRun(self.context, self._sharded)
+
+    @contextlib.contextmanager
+    def _controlled(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:  # Else each new size would be compiled.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(running_statistics(self.context.model))
+            stack.enter_context(ConstantDraws())
+            yield
+
+
+def _refusal(reason: str) -> ConfigError:
+    return ConfigError(
+        f"The step cannot give the result of one process on a batch that is split. {reason} "
+        f"{LOCAL_SCOPE}"
+    )
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:300]

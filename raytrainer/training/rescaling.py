@@ -1,0 +1,169 @@
+"""Gives the global batch's gradient by scaling each microbatch's loss, or each term of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raytrainer.data.feed import Piece
+from raytrainer.devices.later import Later, Number, later
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Output
+from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
+from raytrainer.losses.formula import Formula, TracedLoss
+from raytrainer.losses.plan import Method
+from raytrainer.losses.trace import ScalarTracer
+from raytrainer.state.transaction import Transaction
+from raytrainer.training.dry_run import DryRun
+from raytrainer.training.work import Fetch, Mismatch, Work
+
+_UNREPEATED = (
+    "The step computes its loss in another way when it sees the same microbatch again. Keep its "
+    'state in buffers or in rt.context().state, or pass Learner(batch_scope="local").'
+)
+
+
+@dataclass(kw_only=True)
+class Rescaling(Work):
+    """Follows the phase's `LossPlan`, and reports a `Mismatch` when a loss does not fit it."""
+
+    @property
+    def weighs_by_count(self) -> bool:
+        return self.plan.method == Method.COUNT and not self.exchanges
+
+    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+        if self.plan.method != Method.RESCALE and not self.exchanges:
+            super().run(pieces, fetch, transaction)
+            return
+        for batch in range(self.learner.grad_accumulation):
+            own = [index for index, piece in enumerate(pieces) if piece.of == batch]
+            if not self._rescale_batch(pieces, own, fetch, transaction):
+                return
+
+    def _learn_from(self, piece: Piece, last: bool) -> bool:
+        """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
+        if not self.is_split(piece):
+            return super()._learn_from(piece, last)
+        plan = self.plan
+        output, traced = self._trace(piece, ScalarTracer() if plan.needs_tracer else None)
+        if traced is None:
+            return False
+        if (found := plan.match(traced)) is None:
+            if traced.weight is None or float(traced.weight):
+                is_empty = plan.method == Method.COUNT and traced.root.number() == 0
+                self.report(Mismatch.EMPTY if is_empty else Mismatch.STRUCTURE, piece)
+            return False
+        formula = plan.formulas[found[0]]
+        counts = [later(count) for count in formula.counts(traced, found[1])]
+        given: Number = float(piece.samples) if traced.weight is None else traced.weight
+        by_count = plan.method == Method.COUNT and bool(counts)
+        weight = counts[0] if by_count else given
+        waits = self.waits or self.is_replanning
+        if not waits and any(isinstance(each, Later) for each in (weight, *counts)):
+            self.parallel.assume(lambda: _mismatch(formula, counts, weight, by_count) is None)
+        elif mismatch := _mismatch(formula, counts, weight, by_count):
+            self.report(mismatch, piece, gives_weight=traced.weight is not None)
+            return False
+        elif not (weight := float(weight)):
+            return False
+        like_loss = formula.logged.keys() | formula.logged_means.keys()
+        logged = [
+            (n, v, weight if n in like_loss else given) for n, v in self.forward.take_logged()
+        ]
+        self._backward(piece, output, weight, last, logged)
+        return True
+
+    def _rescale_batch(
+        self, pieces: list[Piece], own: Sequence[int], fetch: Fetch, transaction: Transaction
+    ) -> bool:
+        """Run all forward passes, all-gather their reductions, then run the backward passes.
+
+        With several microbatches on this rank, each forward pass runs twice, so that only one
+        graph exists at a time. It is a collective, and returns on all ranks whether to go on.
+        """
+        reports: list[Report] = []
+        kept: tuple[Output, TracedLoss | None] | None = None
+        for index in own:
+            if self.is_stopped or not self.is_split(piece := pieces[index]):
+                continue
+            with self._trying(piece):
+                self._seed(piece.number)
+                if len(own) == 1:
+                    piece = self._fetched(fetch, pieces, index, self.reuses_data)
+                    _, traced = kept = self._trace(piece, ScalarTracer())
+                else:
+                    with DryRun(self.forward.context, self.forward.is_sharded) as dry:
+                        traced = self._trace(self._fetched(fetch, pieces, index, True), dry.tracer)[
+                            1
+                        ]
+                reports += self._report(piece, traced)
+                del traced
+        told = self.all_gather(None if self.is_stopped else reports)
+        if None in told:
+            return False
+        batch = BatchLoss(self.plan, [each for theirs in told for each in theirs])
+        if not batch.agrees:
+            self.report(Mismatch.MICROBATCHES, pieces[own[0]] if own else None)
+            return False
+        for index in own:
+            if self.is_stopped:
+                break
+            piece, last = pieces[index], index == len(pieces) - 1
+            with self._trying(piece):
+                counts = False
+                if kept is None and (batch.weight_of(piece.number) or not self.is_split(piece)):
+                    self._begin_microbatch(piece)
+                    piece = self._fetched(fetch, pieces, index, self.reuses_data)
+                if not self.is_split(piece):
+                    counts = super()._learn_from(piece, last)
+                elif counts := bool(batch.weight_of(piece.number)):
+                    self._learn_rescaled(
+                        batch, piece, kept or self._trace(piece, ScalarTracer()), last
+                    )
+                self.parallel.end_piece(piece, counts=counts)
+                transaction.after_piece(piece, last)
+        return True
+
+    def _report(self, piece: Piece, traced: TracedLoss | None) -> list[Report]:
+        try:
+            found = traced and report(self.plan, piece.number, traced)
+        except UnknownLossError:
+            self.report(Mismatch.STRUCTURE, piece)
+            return []
+        return [found] if found else []
+
+    def _learn_rescaled(
+        self, batch: BatchLoss, piece: Piece, result: tuple[Output, TracedLoss | None], last: bool
+    ) -> None:
+        (output, traced), weight = result, batch.weight_of(piece.number)
+        if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
+            self._backward(piece, output, weight, last)
+            return
+        if traced is None or (nodes := batch.formula.match(traced)) is None:
+            raise ConfigError(_UNREPEATED)
+        whole = batch.evaluate(nodes)
+        logged = list(batch.logged(piece.number, self.forward.take_logged(), whole))
+        output = replace(output, loss=batch.rescaled(piece.number, nodes, whole))
+        self._backward(piece, output, weight, last, logged)
+
+    def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
+        waits = self.waits or self.is_replanning
+        with self.parallel.forwarding():
+            output, traced = self.forward.traced(self.step, piece, tracer, waits=waits)
+        if output is None:
+            return Output(), None
+        if output.weight is None or (traced.weight if traced else float(output.weight)):
+            self._check_loss(output.loss)
+        return output, traced
+
+
+def _mismatch(
+    formula: Formula, counts: Sequence[Number], weight: Number, by_count: bool
+) -> Mismatch | None:
+    """Say why weighting the microbatch's loss by `weight` would be wrong, if it would."""
+    known, weight = list(map(float, counts)), float(weight)
+    if by_count and not weight:
+        return Mismatch.EMPTY
+    if not weight and all(known):  # The step has left the microbatch out.
+        return None
+    return None if formula.is_proportional(known, weight, by_count) else Mismatch.COUNTS

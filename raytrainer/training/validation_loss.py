@@ -1,0 +1,151 @@
+"""Gives a validation batch's own loss when `micro_batch_size` splits it on the rank that has it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.subsets import subsets
+from raytrainer.devices.lanes import Lane
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Output, StepFunction
+from raytrainer.losses import model_calls
+from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
+from raytrainer.losses.formula import TracedLoss
+from raytrainer.losses.model_calls import ModelCall
+from raytrainer.losses.plan import LossPlan, Method
+from raytrainer.losses.trace import Node, ScalarTracer
+from raytrainer.metrics.tally import Tally
+from raytrainer.training.forward import Forward
+from raytrainer.training.probe import Probe
+from raytrainer.training.reader import moved
+from raytrainer.training.routes import Route
+
+
+@dataclass(kw_only=True)
+class WholeBatchRoute(Route):
+    """Each batch is on one rank, so it needs no collective. It lives for one validation pass."""
+
+    step: StepFunction
+    feed: Feed
+    forward: Forward
+    tally: Tally
+    plan: LossPlan = field(default_factory=LossPlan)
+
+    def take(
+        self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
+    ) -> tuple[bool, bool]:
+        if stop or window is None or len(window.pieces) < 2 or not window.lengths:
+            return super().take(number, window, pieces, key, stop=stop)
+        seed = partial(reseed, *key, device=self.forward.context.device)
+        probe = partial(self._probe, window, seed)
+        if self.plan.method == Method.GATHER or not self._rescaled(number, pieces, probe):
+            self.tally.rollback()
+            self._gathered(number, window, seed, probe)
+        self.tally.commit()
+        return stop, True
+
+    def _rescaled(
+        self, number: int, pieces: Iterator[Piece], probe: Callable[[Piece], Probe]
+    ) -> bool:
+        """Combine the microbatches' reductions. Returns False if no formula holds for them."""
+        measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]] = []
+        for piece in pieces:
+            output, traced = self.forward.traced(self.step, piece, ScalarTracer())
+            logged = self.forward.take_logged()
+            if output is None:
+                continue
+            weight = float(piece.samples if output.weight is None else output.weight)
+            if traced is not None:
+                if not self._can_explain(traced, partial(probe, piece)):
+                    return False
+                measured.append((piece, traced, logged))
+            else:
+                self._add(logged, weight)
+            if weight:
+                self._feed(number, piece, output, traced, weight)
+        try:
+            reports = [report(self.plan, piece.number, traced) for piece, traced, _ in measured]
+        except UnknownLossError:
+            return False
+        return self._add_loss(measured, [each for each in reports if each is not None])
+
+    def _can_explain(self, traced: TracedLoss, probe: Callable[[], Probe]) -> bool:
+        if self.plan.match(traced) is None and (traced.weight is None or traced.weight):
+            try:
+                probe().update(self.plan, traced)
+            except ConfigError:  # The whole batch at once is right in any case.
+                self.plan.method, self.plan.calls = Method.GATHER, {}
+        return self.plan.method != Method.GATHER
+
+    def _feed(
+        self, number: int, piece: Piece, output: Output, traced: TracedLoss | None, weight: float
+    ) -> None:
+        """A metric function finds the microbatch's own loss, weighted by what that divides by."""
+        if traced is not None and output.weight is None and (found := self.plan.match(traced)):
+            counts = self.plan.formulas[found[0]].counts(traced, found[1])
+            if len(counts) == 1 and not (weight := float(counts[0])):
+                output = replace(output, loss=None)
+        self.forward.feed(self.tally, output, weight, piece, number)
+
+    def _add_loss(
+        self, measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]], reports: list[Report]
+    ) -> bool:
+        batch = BatchLoss(self.plan, reports)
+        if not batch.agrees:
+            return False
+        for piece, traced, logged in measured:
+            if (weight := batch.weight_of(piece.number)) and batch.formula is not None:
+                nodes: list[Node] = batch.formula.match(traced) or []
+                whole = batch.evaluate(nodes)
+                self.tally.add_number("loss", whole.number(), weight)
+                for name, value, own in batch.logged(piece.number, logged, whole):
+                    self.tally.add_number(name, value, own)
+        return True
+
+    def _gathered(
+        self,
+        number: int,
+        window: Window,
+        seed: Callable[..., None],
+        probe: Callable[[Piece], Probe],
+    ) -> None:
+        """Run the step on the whole batch, and the model's calls on its microbatches."""
+        if self.plan.calls is None:
+            with contextlib.suppress(ConfigError):
+                probe(window.pieces[0]).update_calls(self.plan, needed=False)
+        calls, size = self.plan.calls or {}, max(piece.samples for piece in window.pieces)
+
+        def split(call: ModelCall) -> Any:
+            if (shared := calls.get(call.name)) is None:
+                return call.whole()
+            starts = range(0, call.samples, size)
+            parts = [call.part(start, min(start + size, call.samples), shared) for start in starts]
+            rows = model_calls.joined(list(map(model_calls.tensors_of, parts)), shared)
+            return model_calls.with_tensors(parts[0], rows)
+
+        seed()
+        length = window.lengths[0]
+        batch = self.feed.load(window, 0, 0, length)(0, length)
+        batch = moved(batch, Lane(self.forward.context.device).move)
+        step = self.forward.splitting(self.step, batch.samples, split)
+        output, weight = self.forward.weighed(step, batch)
+        self.forward.count(self.tally, output, weight, batch, number)
+
+    def _add(self, logged: list[tuple[str, Any]], weight: float) -> None:
+        for name, value in logged if weight else ():
+            self.tally.add_number(name, value, weight)
+
+    def _probe(self, window: Window, seed: Callable[..., None], piece: Piece) -> Probe:
+        return Probe(
+            forward=self.forward,
+            context=self.forward.context,
+            step=self.step,
+            seed=seed,
+            subsets=partial(subsets, self.feed, window, piece, piece.samples, True),
+        )
