@@ -58,6 +58,9 @@ class Imprint:
         """One digest of all but these."""
         return contents.digest(ascii(sorted(p for p in self.digests.items() if p[0] not in paths)))
 
+    def holds(self, value: Any) -> bool:
+        return any(seen.value is value for seen in self._seen.values())
+
     def is_blank(self, path: str) -> bool:
         if (seen := self._seen.get(path)) is None or seen.value is None:
             return True

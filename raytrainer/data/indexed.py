@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -14,21 +15,26 @@ from raytrainer.data import processes
 from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece, SourcedFeed, Window, batch_size_of, length_of
+from raytrainer.data.generators import Generators
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.order import Order
-from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.sampler_settings import applied
+from raytrainer.data.seeding import Key
 from raytrainer.data.source import Care
 
 _BURST = 32
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class _Task(NamedTuple):
     key: Key
     pieces: list[tuple[int, int, Any, Any]]  # Each one's batch, number, indices, and the others.
     batches: int
-    last: bool
     fingerprint: int
     indices: Any
+    numbers: range  # Of its batches in the pass.
+    last: bool = False
+    settings: Any = ()  # For each batch, what its sampler had set on the data set.
 
 
 class _Rows(NamedTuple):
@@ -38,15 +44,18 @@ class _Rows(NamedTuple):
 class _Fetcher(td.Dataset[Window]):
     """Loads one task, here or in a loader process: the seed travels with the task."""
 
-    def __init__(self, loader: td.DataLoader[Any], sliced: bool) -> None:
-        self._sliced = sliced
+    def __init__(self, loader: td.DataLoader[Any], sliced: bool, generators: Generators) -> None:
+        self._sliced, self._generators = sliced, generators
         self._dataset, self._collate = loader.dataset, Collator(loader.collate_fn)
         self._collated = loader.batch_sampler is None
         plain = not self._collated and loader.collate_fn is td.default_collate
         self._tensors, self._subset = _tensors_of(loader.dataset) if plain else ((), None)
 
     def __getitem__(self, task: _Task) -> Window:
-        pieces = [self._load(task.key, *piece).within(of) for of, *piece in task.pieces]
+        pieces = []
+        for of, *piece in task.pieces:
+            with applied(self._dataset, task.settings[of]) if task.settings[of] else _AS_IT_IS:
+                pieces.append(self._load(task.key, *piece).within(of))
         lengths = list(map(len, task.indices)) if self._sliced else []
         return Window(pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices)
 
@@ -67,7 +76,9 @@ class _Fetcher(td.Dataset[Window]):
             return Piece(
                 number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
             )
-        reseed(*key, number)
+        return self._generators.run((*key, number), lambda: self._collect(number, indices, others))
+
+    def _collect(self, number: int, indices: Any, others: Any) -> Piece:
         if self._collated:
             return self._collate.ready(number, self._dataset[indices])
         samples = samples_at(self._dataset, indices)
@@ -121,23 +132,27 @@ class IndexedFeed(SourcedFeed):
         self._loader = loader
         self._processes: td.DataLoader[Any] | None = None
         self.sliceable = loader.batch_sampler is not None and not whole
-        self._fetcher, self._tasks = _Fetcher(loader, self.sliceable), _Tasks()
+        self._fetcher = _Fetcher(loader, self.sliceable, self._order.generators)
+        self._tasks, self._settings = _Tasks(), self._order.settings
         self.batches = length_of(loader)
         self.samples = length_of(loader.dataset)
         self.batch_size = batch_size_of(loader)
 
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+        prefetched = self._loader.num_workers * (self._loader.prefetch_factor or 0)
+        self._settings.ahead = (prefetched + 4) * cut.batches
         planned = self._plan(self._windows(epoch, start, cut), epoch, start, cut)
         tasks: Iterator[_Task] = map(self._fetcher.indexed, planned)
         if self._order.draws_once:  # Then planning many at a time is safe, and far quicker.
             tasks = _in_bursts(tasks)
         if not self._loader.num_workers:
-            return map(self._fetcher.__getitem__, tasks)
+            return self._in_turn(tasks)
         first = list(islice(tasks, 1))  # The pass begins here, and may end the processes.
-        if self._processes is None:
+        if self._processes is None or self._settings.values:
             options = {"batch_size": None, "sampler": self._tasks}
             self._processes = processes.like(self._loader, self._fetcher, **options)
-        self._tasks.current = chain(first, tasks)
+        self._settings.fork()
+        self._tasks.current = self._for_processes(chain(first, tasks))
         return iter(processes.seeded(self._processes, *self.key, epoch))
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
@@ -151,13 +166,36 @@ class IndexedFeed(SourcedFeed):
         steps = [[batcher.batch_size] * cut.batches] if full >= cut.batches else []
         return steps + ([[batcher.batch_size] * tail + short] if tail or short else [])
 
+    def end_pass(self) -> None:
+        super().end_pass()
+        if self._settings.values:  # The training may share the data set.
+            self._settings.reset()
+            self._end_processes()
+
     def _end_processes(self) -> None:
         self._processes = None
 
+    def _in_turn(self, tasks: Iterator[_Task]) -> Iterator[Window]:
+        """Load each step's samples before the sampler is asked whether another step follows."""
+        task = next(tasks, None)
+        while task is not None:
+            window = self._fetcher[
+                task._replace(settings=list(map(self._settings.at, task.numbers)))
+            ]
+            task = next(tasks, None)
+            window.last = task is None
+            yield window
+
+    def _for_processes(self, tasks: Iterator[_Task]) -> Iterator[_Task]:
+        task = next(tasks, None)
+        while task is not None:
+            following, settings = next(tasks, None), map(self._settings.for_process, task.numbers)
+            yield task._replace(last=following is None, settings=list(settings))
+            task = following
+
     def _plan(self, windows: Iterator[Any], epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
-        standard, ahead = self._loader.collate_fn is td.default_collate, next(windows, None)
-        while batches := ahead:
-            ahead = next(windows, None)
+        standard = self._loader.collate_fn is td.default_collate
+        for batches in windows:
             if self.sliceable:
                 pieces = []
                 for number, index, low, high in cut.spans([len(batch) for batch in batches]):
@@ -171,5 +209,6 @@ class IndexedFeed(SourcedFeed):
             mark = fingerprint(sample) if cut.size > 1 else 0
             pieces = [] if start in cut.unused else pieces
             order = batches if cut.labelled else ()
-            yield _Task((*self.key, epoch, start), pieces, len(batches), not ahead, mark, order)
+            numbers = range(start, start + len(batches))
+            yield _Task((*self.key, epoch, start), pieces, len(batches), mark, order, numbers)
             start += len(batches)

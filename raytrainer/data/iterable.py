@@ -12,10 +12,11 @@ from raytrainer.data import processes
 from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece, SourcedFeed, Window, length_of
+from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.seeding import Key, reseed
-from raytrainer.data.source import Care, Source, seeding, with_epochs
+from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
 
 
 class IterableFeed(SourcedFeed):
@@ -24,6 +25,7 @@ class IterableFeed(SourcedFeed):
     ) -> None:
         super().__init__(_Samples(name, key, loader), care)
         self._collate = Collator(loader.collate_fn)
+        self._generators = Generators([loader.collate_fn])
         self.batch_size = loader.batch_size
         self.sliceable = loader.batch_size is not None and not whole
         self.samples = length_of(loader.dataset)
@@ -44,13 +46,13 @@ class IterableFeed(SourcedFeed):
     def _cut(self, window: list[Any], lengths: list[int], key: Key, cut: Cut) -> Iterator[Piece]:
         wholes = ((number, number, 0, lengths[number]) for number in cut.whole(len(window)))
         for number, index, low, high in cut.spans(lengths) if self.sliceable else wholes:
-            reseed(*key, number)
             batch = window[index]
             if self.batch_size is None:
-                yield self._collate.ready(number, batch).within(index)
+                collate = partial(self._collate.ready, number, batch)
             else:
                 others = partial(_without, batch, low, high)
-                yield self._collate(number, batch[low:high], high - low, others).within(index)
+                collate = partial(self._collate, number, batch[low:high], high - low, others)
+            yield self._generators.run((*key, number), collate).within(index)
 
 
 class _Samples(Source):
@@ -59,12 +61,13 @@ class _Samples(Source):
     def __init__(self, name: str, key: Key, loader: DataLoader[Any]) -> None:
         super().__init__(name, key)
         self._loader, self.epochal = loader, with_epochs(loader.dataset)
+        self._imprints = StreamImprints(f"{name}.dataset", loader.dataset, [loader.dataset])
         self._raw: DataLoader[Any] | None = None
         # Processes that persist would not hear of a new epoch, so for those they are started anew.
         self.hides_state = loader.persistent_workers and not self.epochal
 
     def imprint(self) -> Imprint:
-        return Imprint({f"{self.name}.dataset": self._loader.dataset})
+        return self._imprints.take()
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         loader = self._loader

@@ -10,9 +10,11 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.data.contents import mark
+from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import copied
 from raytrainer.data.parquet.dataset import ParquetDataset, shuffled
+from raytrainer.data.sampler_settings import SamplerSettings
 from raytrainer.data.seeding import Key, mix, reseed, seeded_like
 from raytrainer.data.source import Source, seeding, with_epochs
 
@@ -40,11 +42,15 @@ class Order(Source):
         standard = self._inner is None or type(self._outer) is td.BatchSampler
         once = type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples)
         self.draws_once = standard and once
+        self.generators = Generators([self._dataset, loader.collate_fn])
+        self.settings = SamplerSettings(self._dataset)
+        self._may_set = not (standard and type(sampler).__module__.startswith("torch."))
 
     def imprint(self) -> Imprint:
         roots = {f"{self.name}.{'sampler' if self._collated else 'batch_sampler'}": self._outer}
         if hasattr(self._dataset, "set_epoch"):
             roots[f"{self.name}.dataset"] = self._dataset
+        roots[f"{self.name}.<settings>"] = self.settings.saved
         self._lend(ours=False)
         try:
             return Imprint(roots, [self._dataset])
@@ -67,16 +73,22 @@ class Order(Source):
                 if (ours := seeded_like(own, mix(seed, others) if apart else seed)) is not None:
                     self._lent.append((sampler, name, own, ours))
         self._lend(ours=True)
+        self.settings.open()
         self.set_epoch(epoch)  # It may seed them itself.
         if hasattr(self._dataset, "set_epoch"):
             self._end_processes()
         return self._batches(source, epoch, once=self.draws_once and parquet is None)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self.generators.find(reseeded=bool(self.epochal))
 
     def copy(self, batch: Any) -> Any:
         return copied(batch) if self._collated else batch
 
     def close(self) -> None:
         self._take_back()
+        self.settings.close()
         self._end_processes()
 
     def _batches(self, source: Any, epoch: int, once: bool) -> Iterator[Any]:
@@ -84,9 +96,11 @@ class Order(Source):
             if number and not once:
                 reseed(*self.key, "order", epoch, number)
 
+        def drawn() -> Iterator[Any]:
+            yield from source if self._collated else map(list, source)
+
         reseed(*self.key, "order", epoch)
-        batches = seeding(iter(source), 0, seed)
-        yield from batches if self._collated else map(list, batches)
+        yield from seeding(self.settings.watching(drawn()) if self._may_set else drawn(), 0, seed)
         self._take_back()
 
     def _parquet(self, seed: int) -> Iterator[int] | None:

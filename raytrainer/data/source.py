@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from raytrainer.data.generators import generators_in
 from raytrainer.data.imprint import Imprint, has_state
 from raytrainer.data.nested import copied
 from raytrainer.data.seeding import Key, reseed
@@ -32,6 +34,7 @@ class Care:
 class Source(ABC):
     place: tuple[int, ...] = ()  # What a pass depends on besides its epoch.
     hides_state = False  # Loader processes keep their copies from one pass to the next.
+    seeded = False  # Its batches hold draws from generators of the user's that it seeds.
     epochal: Sequence[Any] = ()  # The objects that have a `set_epoch`.
 
     def __init__(self, name: str, key: Key) -> None:
@@ -49,6 +52,10 @@ class Source(ABC):
     def rows(self) -> int | None:
         """A digest of what its indices stand for, if that can be told without loading a sample."""
         return None
+
+    def is_noisy(self) -> bool:
+        """Whether every field of a sample differs when it is loaded twice under one seed."""
+        return False
 
     def position(self) -> Any:
         """A copy of the stream's own position in the pass being read, if it has one."""
@@ -75,6 +82,23 @@ class Source(ABC):
         self._stream = stream if has_state(stream) else None
         if position is not None:
             stream.load_state_dict(copy.deepcopy(position))
+
+
+class StreamImprints:
+    """Takes imprints of a stream that also hold the generators deep in its parts.
+
+    An imprint enters neither a library's transform nor a data set that the stream wraps.
+    """
+
+    def __init__(self, path: str, root: Any, parts: Sequence[Any]) -> None:
+        self._roots = {path: root}
+        if found := generators_in(parts):
+            seen = Imprint(self._roots)
+            hidden = {str(n): each for n, each in enumerate(found) if not seen.holds(each)}
+            self._roots[f"{path}.<generators>"] = SimpleNamespace(**hidden)
+
+    def take(self) -> Imprint:
+        return Imprint(self._roots)
 
 
 def with_epochs(*parts: Any) -> list[Any]:

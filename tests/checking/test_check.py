@@ -219,10 +219,22 @@ class Jittered(kit.Noisy):
         return inputs + generator.random(), targets
 
 
-def test_a_data_sets_own_generator_is_named(check):
-    findings = found(check(train=DataLoader(Jittered(seed=True), 8)))
+def test_a_data_sets_own_generator_is_sound(check):
+    assert found(check(train=DataLoader(Jittered(seed=True), 8))) == {}
+
+
+def test_what_a_data_set_remembers_is_named(check):
+    class Tiring(kit.Noisy):
+        loads = 0
+
+        def __getitem__(self, index):
+            self.loads += 1
+            inputs, targets = self.clean[index]
+            return inputs / self.loads, targets
+
+    findings = found(check(train=DataLoader(Tiring(48), 8)))
     assert list(findings) == ["resume", "workers"]
-    assert all("train.dataset.generator" in message for message in findings.values())
+    assert all("train.dataset.loads" in message for message in findings.values())
 
 
 def mixing(samples):
