@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from raytrainer.data.contents import digest
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import copied, tensors_in
-from raytrainer.data.seeding import reseed
 from raytrainer.devices.lanes import Lane
 from raytrainer.learner import Learner, StepFunction, phases_of
 from raytrainer.parallel.sharding import Sharding
@@ -79,7 +78,7 @@ class Meter:
         self._model.zero_grad()
         self.reductions, total = [], 0.0
         for piece in pieces:
-            reseed(seed, piece.number, device=self._device)
+            self._forward.generators.reseed(seed, piece.number, device=self._device)
             piece = moved(piece._replace(batch=copied(piece.batch)), Lane(self._device).move)
             output, weight = self._forward.weighed(self._step, piece)
             if weight:
@@ -87,6 +86,7 @@ class Meter:
                     self.reductions.append(reduction_of(output.loss, piece.samples))
                 self._learner.backward(output.loss * weight)
                 total += weight
+            self._forward.generators.restore()
             self._put_buffers_back()
         found = ((name, p.grad) for name, p in self._model.named_parameters() if p.grad is not None)
         return {name: (each.to_dense() / total).cpu() for name, each in found}

@@ -80,6 +80,7 @@ class Rerun(Build):
             raise
         assert self.state is not None
         self.forward = Noting(job.learner, self.sharding, self.context, self.inbox)
+        self._lasting.callback(self.forward.generators.restore)
         if timed:
             steps = frozenset(step for step in past.history if self._validated(step))
             self.state.agenda.calendar = _Timed(**vars(self.state.agenda.calendar), steps=steps)

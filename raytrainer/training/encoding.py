@@ -24,7 +24,8 @@ from raytrainer.training.work import Fetch, Work
 
 _UNREPEATED = (
     "encode gives other rows when it sees a piece again, so the gradient is not that of the loss. "
-    "Draw from torch's, NumPy's or random's global generator, and keep state in buffers."
+    "Draw from a global generator or from one that exists before the fit, and keep state in "
+    "buffers."
 )
 _ALL_TRAINED = (
     "In the step, all floating-point rows from encode require a gradient. Detach those that have "
@@ -108,13 +109,14 @@ class Encoding(Work):
 
     def _encode_again(self, pieces: list[Piece], index: int, first: Encoded) -> Encoded:
         again = self._encode(pieces, index)
-        assert again is not None, _UNREPEATED
+        if again is None:
+            raise ConfigError(_UNREPEATED)
         if self.audit.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
             for path, tensor in first.rows.items():
                 one, other = tensor.double(), again.rows[path].detach().double()
                 if (one - other).norm() > tolerance * one.norm():
-                    self.outbox.warn(_UNREPEATED)
+                    raise ConfigError(_UNREPEATED)
         return again
 
     def _gradients(self, batch: Gathered, own: dict[int, Encoded]) -> Rows | None:

@@ -10,6 +10,7 @@ import torch
 
 from raytrainer import checks
 from raytrainer.data.feed import Piece
+from raytrainer.data.generators import Generators
 from raytrainer.data.nested import map_tensors
 from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
@@ -36,6 +37,7 @@ class Forward:
         self._context, self._inbox, model = context, inbox, context.model
         self._half = _HALF.get(learner.precision)
         self._unchecked = _PIECES_CHECKED
+        self.generators = _generators_of(learner, context)
         self._model: Any = model
         if learner.compile is not False:
             options = {} if learner.compile is True else learner.compile
@@ -114,6 +116,13 @@ class Forward:
                 "rt.Output(loss, weight=the number of labels that count).",
                 "labels",
             )
+
+
+def _generators_of(learner: Learner, context: Context) -> Generators:
+    steps = (learner.encode, learner.step, *(phase.step for phase in learner.phases))
+    others = (learner.valid_step, learner.predict_step, learner.backward)
+    modules = (each for top in (context.model, *context.frozen.values()) for each in top.modules())
+    return Generators([*modules, *steps, *others], code=True)
 
 
 def _weight(given: Any, waits: bool) -> Number:

@@ -9,7 +9,7 @@ import torch
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece
-from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.seeding import Key
 from raytrainer.learner import StepFunction
 from raytrainer.metrics.tally import Tally
 from raytrainer.training import rows
@@ -66,7 +66,7 @@ class EncodingRoute(Route):
         batch = rows.gather(self.group, self.faults, own, stop=stop, more=more)
         self._parted = batch.stopped or not batch.more
         if not self._parted and batch.leader == self.group.rank:
-            reseed(*key, device=self.device)
+            self.forward.generators.reseed(*key, device=self.device)
             self.visit(window, rows.as_one_piece(own[0], batch.joined(self.device)))
         return batch.stopped, batch.more
 

@@ -10,7 +10,6 @@ import torch
 
 from raytrainer.data.feed import Piece
 from raytrainer.data.nested import copied
-from raytrainer.data.seeding import reseed
 from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
@@ -89,7 +88,8 @@ class Work:
 
     def _seed(self, *key: int | str) -> None:
         step, device = self.state.position.step, self.state.sharding.device
-        reseed(self.seed, "step", step, *key, *phase_key(self._phase), device=device)
+        key = (self.seed, "step", step, *key, *phase_key(self._phase))
+        self.forward.generators.reseed(*key, device=device)
 
     @contextlib.contextmanager
     def _trying(self, piece: Piece) -> Iterator[None]:

@@ -72,6 +72,7 @@ class Build:
         self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
         self.context.frozen = frozen
         self.forward = Forward(learner, self.sharding, self.context, self.inbox)
+        undo.callback(self.forward.generators.restore)
         self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
         self.lockstep = learner.lockstep or (synced and fitting)

@@ -186,14 +186,33 @@ def test_running_out_of_memory_halves_the_pieces_and_changes_nothing(trainer):
     kit.assert_close(trainer(workers=2, epochs=2).fit(given, data()).model, plain_loop(), 1e-5)
 
 
-def test_an_encode_that_does_not_repeat_is_named(trainer):
-    generator = torch.Generator().manual_seed(0)
-
+def test_an_encode_that_does_not_repeat_is_refused(trainer):
     def drawing(model, batch):
+        generator = torch.Generator()
+        generator.seed()
         return encode(model, [torch.randn(batch[0].shape, generator=generator), batch[1]])
 
-    (warning,) = trainer().fit(learner(encode=drawing, micro_batch_size=2), data()).warnings
-    assert "encode gives other rows" in warning
+    updated = kit.At(1, lambda context: pytest.fail("It has updated the weights"))
+    with pytest.raises(rt.ConfigError, match="encode gives other rows"):
+        trainer(callbacks=[updated]).fit(learner(encode=drawing, micro_batch_size=2), data())
+
+
+def test_an_encode_with_its_own_generator_gets_the_gradient_of_its_loss(trainer):
+    generator, draws = torch.Generator().manual_seed(0), {}
+
+    def drawing(model, batch):
+        noise = torch.randn(batch[0].shape, generator=generator)
+        for row, drawn in zip(batch[0].tolist(), noise, strict=True):
+            draws.setdefault(tuple(row), drawn)
+        return encode(model, [batch[0] + noise, batch[1]])
+
+    def repeating(model, batch):
+        noise = torch.stack([draws[tuple(row)] for row in batch[0].tolist()])
+        return encode(model, [batch[0] + noise, batch[1]])
+
+    result = trainer().fit(learner(encode=drawing, micro_batch_size=2), data())
+    kit.assert_close(result.model, trainer().fit(learner(encode=repeating), data()).model, 1e-5)
+    assert result.warnings == []
 
 
 @pytest.mark.parametrize(
