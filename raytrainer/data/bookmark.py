@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 END = -1  # The mark of a batch that is not there.
+UNMARKED = {-1: END}  # Marks that any batches satisfy.
 
 
 class Attribute(NamedTuple):
@@ -29,6 +30,7 @@ class Bookmark:
         rest: A digest of the data as it was built, but for `attributes`.
         rows: A digest of the data set's rows, if they can be seen without loading any.
         branch: It is another run's, so perhaps of other data.
+        seeded: The marks are of batches for which the data's own generators were seeded.
     """
 
     origin: int = 0
@@ -39,6 +41,7 @@ class Bookmark:
     rest: int | None = None
     rows: int | None = None
     branch: bool = False
+    seeded: bool = False
 
     @property
     def has_memory(self) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from raytrainer.data.agreement import Evidence
 from raytrainer.data.bookmark import Bookmark
 from raytrainer.data.counting import count_samples
 from raytrainer.data.cutting import Cut
@@ -44,6 +45,7 @@ class Window:
     contents: int = 0  # And on this, unless its loading has randomness of its own.
     lengths: Sequence[int] = ()  # Of its batches, if they were cut.
     indices: Sequence[Any] = ()  # Of each batch's samples, if the data has them.
+    evidence: Callable[[], Evidence] | None = None  # If only a comparison can show that they agree.
 
 
 class Feed(ABC):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.data.bookmark import END, Attribute, Bookmark
+from raytrainer.data.bookmark import END, UNMARKED, Attribute, Bookmark
 from raytrainer.data.contents import mark
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.seeding import preserved
@@ -99,10 +99,13 @@ class Passes:
         if within and current.used:
             found.marks, found.position = self._marks(current)
         found.rest, found.rows = self._built.rest(found.attributes), self._rows
+        found.seeded = self.source.seeded
         return found
 
     def restore(self, bookmark: Bookmark) -> None:
         """It is used if the pass that is asked for is not the one being read."""
+        if bookmark.marks and self.source.seeded and not bookmark.seeded:  # An older release's.
+            bookmark = replace(bookmark, marks=dict(UNMARKED))
         self._bookmark = bookmark
 
     @property

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -12,14 +13,16 @@ import torch
 from torch.utils import data as td
 
 from raytrainer import checks
+from raytrainer.data.agreement import Evidence, Fields, FirstIndices, differ_throughout
 from raytrainer.data.counting import is_stacked, rows_in, sliced
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece, SourcedFeed, Window, batch_size_of, length_of
+from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.order import rows_of
-from raytrainer.data.seeding import Key, mix, reseed
-from raytrainer.data.source import Care, Source, seeding, with_epochs
+from raytrainer.data.seeding import Key, mix, preserved, reseed
+from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ class ReadyFeed(SourcedFeed):
     """A batch is cut only if it still has the form that `default_collate` gave it."""
 
     def __init__(self, name: str, key: Key, loader: Any, care: Care | None, whole: bool) -> None:
-        super().__init__(_Batches(name, key, loader), care)
+        self._batches = _Batches(name, key, loader)
+        super().__init__(self._batches, care)
         self.batch_size = batch_size_of(loader)
         self.samples = length_of(getattr(loader, "dataset", None))
         stacks = getattr(loader, "collate_fn", None) is td.default_collate
@@ -79,7 +83,15 @@ class ReadyFeed(SourcedFeed):
             else:
                 pieces = [Piece.whole(n, window[n]).within(n) for n in cut.whole(len(window))]
                 lengths = []
-            yield Window(pieces, len(window), fingerprint=mark, contents=contents, lengths=lengths)
+            evidence = partial(self._batches.evidence, window)
+            yield Window(
+                pieces,
+                len(window),
+                fingerprint=mark,
+                contents=contents,
+                lengths=lengths,
+                evidence=evidence if self._indexed and cut.size > 1 else None,
+            )
             first = False
 
     def _rows(self, batch: Any) -> int:
@@ -95,15 +107,31 @@ class _Batches(Source):
         self._loader, batcher = loader, getattr(loader, "batch_sampler", None)
         parts = (getattr(loader, "dataset", None), getattr(loader, "sampler", None), batcher)
         self.epochal = with_epochs(loader, *parts, getattr(batcher, "sampler", None))
+        # A stream's generators may decide its order, so they are saved rather than seeded.
+        owners = [parts[0], getattr(loader, "collate_fn", None)]
+        indexed, loads = _is_indexed(loader), isinstance(loader, td.DataLoader)
+        self._generators = Generators(owners if indexed else ())
+        self._imprints = StreamImprints(name, loader, owners if loads and not indexed else ())
+        self._fields, self.seeded = Fields(), bool(self._generators)
+        self._indices: int | None = None
 
     def imprint(self) -> Imprint:
-        return Imprint({self.name: self._loader})
+        return self._imprints.take()
+
+    def evidence(self, batches: list[Any]) -> Evidence:
+        """Describe a step's batches, for comparing them with the other ranks'."""
+        return Evidence(self._fields.of(batches), self._indices)
+
+    def close(self) -> None:
+        self._generators.restore()
 
     def rows(self) -> int | None:
         return rows_of(self._loader.dataset) if _is_indexed(self._loader) else None
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
+        self._generators.restore()
         self.set_epoch(epoch)
+        self._generators.find(reseeded=bool(self.epochal))
         self._follow(self._loader, position)
         sampler = getattr(self._loader, "sampler", None)
         if type(sampler) is td.RandomSampler and sampler.generator is None:
@@ -111,8 +139,41 @@ class _Batches(Source):
         return self._read(epoch, start)
 
     def _read(self, epoch: int, start: int) -> Iterator[Any]:
-        reseed(*self.key, "order", epoch)
-        return seeding(iter(self._loader), start, partial(reseed, *self.key, "order", epoch))
+        """Its own generators are seeded once for the pass, since a thread may draw from them."""
+        key = (*self.key, "order", epoch)
+        self._generators.reseed(*key)
+        with self._starting(key):
+            batches = seeding(iter(self._loader), start, partial(reseed, *key))
+            first = list(islice(batches, 1))
+        yield from chain(first, batches)
+        self._generators.restore()
+
+    @contextlib.contextmanager
+    def _starting(self, key: Key) -> Iterator[None]:
+        """Note the sampler's first indices, and have each loader process seed its generators."""
+        own, lent = vars(self._loader) if _is_indexed(self._loader) else {}, dict[str, Any]()
+        if type(batcher := own.get("batch_sampler")) is td.BatchSampler:
+            lent["batch_sampler"] = FirstIndices.of(batcher)
+        if self._generators and own.get("num_workers"):
+            lent["worker_init_fn"] = partial(
+                _seed_process, self._generators, key, own["worker_init_fn"]
+            )
+        before = {name: own[name] for name in lent}
+        own.update(lent)
+        try:
+            yield
+        finally:
+            own.update({name: each for name, each in before.items() if own[name] is lent[name]})
+            self._indices = getattr(lent.get("batch_sampler"), "noted", None)
+
+    def is_noisy(self) -> bool:
+        dataset = self._loader.dataset
+        with contextlib.suppress(Exception), preserved(torch.device("cpu")):  # 0 may be no index.
+            generators = Generators([dataset])
+            return differ_throughout(
+                *(generators.run(self.key, lambda: dataset[0]) for _ in range(2))
+            )
+        return False
 
     def _shuffled(self, sampler: td.RandomSampler, epoch: int, start: int) -> Iterator[Any]:
         """In a plain loader's order. It may be read by a thread, so no global generator will do."""
@@ -124,6 +185,14 @@ class _Batches(Source):
         finally:
             sampler.generator = None
         yield from chain(first, batches)
+
+
+def _seed_process(
+    generators: Generators, key: Key, users_own: Callable[[int], None] | None, number: int
+) -> None:
+    generators.reseed_own(*key, "process", number)
+    if users_own is not None:
+        users_own(number)
 
 
 def _is_indexed(loader: Any) -> bool:

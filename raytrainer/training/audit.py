@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from raytrainer.data import agreement
+from raytrainer.data.feed import Window
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import replicas
 from raytrainer.parallel.parallelism import Parallelism
@@ -15,9 +17,9 @@ from raytrainer.training.losses import Reduction, misweighing
 _FIRST_STEPS = 8
 _PERIOD = 512
 _OTHER_CONTENTS = (
-    "The workers get different batches from {}'s own __iter__. If only their augmentation differs, "
-    "the run is merely not repeatable. If their order does, samples are repeated and missed. Take "
-    "the randomness from torch, NumPy or random, outside any thread."
+    "The workers get different batches from {}'s own __iter__. They hold the same samples, but the "
+    "run is not repeatable. Take the augmentation's randomness from torch, NumPy or random, "
+    "outside any thread."
 )
 
 
@@ -30,10 +32,11 @@ class Audit:
     faults: Faults
     outbox: Outbox
     reductions: list[Reduction] = field(default_factory=list)  # Of this worker's pieces.
-    contents: int = 0  # Of its window.
 
     def __post_init__(self) -> None:
         self._compared = -1  # The progress at which the replicas last agreed.
+        self._began: int | None = None  # The step at which this generation did.
+        self._evidence: agreement.Evidence | None = None
 
     @property
     def is_due(self) -> bool:
@@ -41,12 +44,30 @@ class Audit:
         done = self.state.position.step
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
+    def see(self, window: Window | None) -> None:
+        """Describe the step's batches for `compare_batches`, before the step can change them."""
+        at, self._evidence = self.state.position, None
+        self._began = at.step if self._began is None else self._began
+        if window is None or window.evidence is None or self.parallel.group.size == 1:
+            return
+        if self.is_due or min(at.batches, at.step - self._began) < _FIRST_STEPS:
+            with self.faults.held():
+                self._evidence = window.evidence()
+
+    def compare_batches(self) -> None:
+        """Refuse a loader that gives the ranks different samples. It is a collective when due."""
+        if self._evidence is None:
+            return
+        everyones, source = self.parallel.group.gather(self._evidence), self.state.feed.source
+        if source is not None and not agreement.is_identical(everyones):
+            with self.faults.held():
+                agreement.check(everyones, source)
+            self.faults.agree()
+            self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
+
     def before_update(self) -> None:
         """An owner's update would overwrite what the step itself did to the others' weights."""
-        told = self.parallel.group.gather((self.reductions, self.contents))
-        everyones, contents = zip(*told, strict=True)
-        if len(set(contents)) > 1:
-            self.outbox.warn(_OTHER_CONTENTS.format(self.state.feed.name), "contents")
+        everyones = self.parallel.group.gather(self.reductions)
         if text := misweighing([each for own in everyones for each in own]):
             self.outbox.warn(text, "weight")
         self._compare()

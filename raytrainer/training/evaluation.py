@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from raytrainer.comm.group import Group
+from raytrainer.data import agreement
 from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.nested import map_tensors
-from raytrainer.data.seeding import mix, reseed
+from raytrainer.data.seeding import mix
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
@@ -47,6 +48,7 @@ class _Pass:
     whole: bool = False
     paused: bool = False  # At the end of a leg.
     fingerprint: int = 0
+    evidence: agreement.Evidence | None = None  # Of its first batch.
     too_large: int = 0  # The samples in a piece that did not fit in memory.
 
 
@@ -172,6 +174,11 @@ class Evaluator:
             start_over()
         if not all(each.whole for each in passes):
             return False
+        evidence = [each.evidence for each in passes if each.evidence]
+        if feed.source and not agreement.is_identical(evidence):
+            with self.faults.held(self.where):
+                agreement.check(evidence, feed.source)
+            self.faults.agree()
         if not any(each.windows for each in passes):
             self.faults.hold(empty(feed.name), self.where)
         elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
@@ -227,7 +234,10 @@ class Evaluator:
             pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
             stops = leave and (together or window is not None)
             key = (*feed.key, "batch", own.windows)
+            if window and window.evidence and not own.evidence:
+                own.evidence = window.evidence()
             stops, more = route.take(own.windows, pieces, key, stop=stops, more=window is not None)
+            self.forward.generators.restore()
             if stops or not more:
                 own.whole = not stops
                 if leave and window is not None:
@@ -247,7 +257,8 @@ class Evaluator:
     def _seeded(self, feed: Feed, window: Window, own: _Pass, reader: Reader) -> Iterator[Piece]:
         for index, piece in enumerate(window.pieces):
             own.too_large, piece = piece.samples, reader.on_device(window.pieces, index)
-            reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
+            key = (*feed.key, "step", own.windows, piece.number)
+            self.forward.generators.reseed(*key, device=self.context.device)
             yield piece
             own.too_large = 0
 

@@ -68,9 +68,10 @@ class Pieces:
         work.begin(phase)
         self.audit.reductions.clear()
         self._window = window = self._read()
-        self.audit.contents = window.contents if window else 0
+        self.audit.see(window)
         pieces = window.pieces if window and context.step not in self.skip_steps else []
         work.run(self._agreed(pieces), self._reader.on_device, transaction)
+        work.forward.generators.restore()
         self._reader.load_ahead()
         self.faults.serve()
         found = work.flags | (flags.RESHAPED if transaction.reshaped else 0)

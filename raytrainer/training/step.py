@@ -100,6 +100,7 @@ class Stepper:
             phase, applies, gradient.total, gradient.weight, gradient.norm, lr, vote.samples
         )
         if objection is None:
+            self.audit.compare_batches()
             if self.audit.is_due:
                 self.audit.before_update()
             self.parallel.share_buffers(state.buffers, vote)
