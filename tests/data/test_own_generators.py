@@ -133,12 +133,14 @@ def test_every_sample_gets_a_draw_of_its_own_on_two_ranks(kind):
     assert len(set(draws)) == len(draws) == 32
 
 
-@pytest.mark.parametrize("stop", [4, 6])
+@pytest.mark.parametrize(
+    "stop", [{"epochs": 1}, {"epochs": 2, "max_steps": 6}], ids=["between", "within"]
+)
 @pytest.mark.parametrize(
     "kind", ["torch", "stream's part", "made on first use", "worker_init_fn", "subclass"]
 )
 def test_a_resume_draws_what_the_unbroken_run_does(trainer, kind, stop):
-    first, _ = seen_by(trainer(name="r", epochs=2, callbacks=[kit.stop_at(stop)]), LOADERS[kind]())
+    first, _ = seen_by(trainer(name="r", **stop), LOADERS[kind]())
     rest, result = seen_by(trainer(name="r", epochs=2), LOADERS[kind]())
     assert (first + rest, result.warnings) == (loaded(LOADERS[kind]()), [])
 

@@ -100,11 +100,14 @@ def test_loader_processes_are_given_the_settings(trainer, kind):
     assert seen_by(trainer(epochs=2), data)[0] == plain(loader(kind))
 
 
-@pytest.mark.parametrize(("stop", "fresh"), [(2, False), (4, True), (6, True), (6, False)])
+@pytest.mark.parametrize(
+    ("stop", "fresh"), [(2, False), (4, True), (4, False), (6, True), (6, False)]
+)
 @pytest.mark.parametrize("kind", ["only once", "cumulative", "tensor", "replaced part"])
 def test_the_settings_hold_through_a_resume(trainer, kind, stop, fresh):
     data = loader(kind)
-    first, _ = seen_by(trainer(name="r", epochs=2, callbacks=[kit.stop_at(stop)]), data)
+    limit = {"epochs": 1} if stop == 4 else {"epochs": 2, "callbacks": [kit.stop_at(stop)]}
+    first, _ = seen_by(trainer(name="r", **limit), data)
     rest, result = seen_by(trainer(name="r", epochs=2), loader(kind) if fresh else data)
     assert (first + rest, result.warnings) == (plain(loader(kind)), [])
 
@@ -135,3 +138,11 @@ def test_a_validation_that_shares_the_data_set_leaves_the_trainings_setting(trai
     valid = DataLoader(train.dataset, batch_sampler=sampler)
     trainer(epochs=2, validate_every=rt.Every(steps=1)).fit(kit.learner(step=step), train, valid)
     assert seen == plain(loader("attribute"))
+
+
+def test_two_workers_train_as_the_plain_loop_does(trainer):
+    def step(model, batch):
+        return model(batch[:, None].expand(-1, 4) / 200).square().mean()
+
+    result = trainer(workers=2, epochs=2).fit(kit.learner(step=step), loader("attribute"))
+    kit.assert_close(result.model, kit.plain_loop(loader("attribute"), step=step, epochs=2))
