@@ -42,11 +42,14 @@ class Collator:
             return Piece(number, rows, batch if rows else None)
         return Piece(number, count, batch)
 
-    def ranges(self, samples: list[Any]) -> Collate:
-        """Return a function that collates copies of any range of these samples."""
-        return lambda start, stop: self(
-            0, copied(samples[start:stop]), stop - start, lambda: samples[:start] + samples[stop:]
-        )
+    def ranges(self, samples: list[Any], seeded: Callable[[Callable[[], Piece]], Piece]) -> Collate:
+        """Return a function that collates copies of any range of these samples, inside `seeded`."""
+
+        def collate(start: int, stop: int) -> Piece:
+            own, others = copied(samples[start:stop]), samples[:start] + samples[stop:]
+            return self(0, own, stop - start, lambda: others)
+
+        return lambda start, stop: seeded(lambda: collate(start, stop))
 
     def ready(self, number: int, batch: Any) -> Piece:
         return Piece.whole(number, self._collate(batch))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from raytrainer.data.agreement import Evidence
 from raytrainer.data.bookmark import Bookmark
 from raytrainer.data.counting import count_samples
 from raytrainer.data.cutting import Cut
@@ -49,7 +50,9 @@ class Window:
     lengths: Sequence[int] = ()  # Of its batches, if they were cut.
     indices: Sequence[Any] = ()  # Of each batch's samples, if the data has them.
     samples: Sequence[Any] = ()  # Of each batch, if this rank has read them all.
+    numbers: Sequence[int] = ()  # Of its batches in the pass, if they have indices.
     per_rank: bool = False  # The data gave each rank its own part of each global batch.
+    evidence: Callable[[], Evidence] | None = None  # If only a comparison can show that they agree.
 
 
 class Feed(ABC):

@@ -23,10 +23,13 @@ class ConstantDraws(TorchDispatchMode):
     since they relate samples.
     """
 
+    left = 0  # So many further draws are held. A loop that rejects the constant must still end.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        if not self.left or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
+        self.left -= 1
         name, schema = func.overloadpacket.__name__.strip("_"), func._schema.arguments
         given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
         if "generator" in given:

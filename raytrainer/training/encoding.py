@@ -24,7 +24,8 @@ from raytrainer.training.work import Fetch, Work
 
 _UNREPEATED = (
     "encode gives other rows when it sees a piece again, so the gradient is not that of the loss. "
-    "Draw from a global generator or from one that exists before the fit, and keep state in buffers."
+    "Draw from a global generator or from one that exists before the fit, and keep state in "
+    "buffers."
 )
 _ALL_TRAINED = (
     "In the step, all floating-point rows from encode require a gradient. Detach those that have "

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from raytrainer.comm.group import Group
+from raytrainer.data import agreement
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.nested import map_tensors
-from raytrainer.data.seeding import mix, reseed
+from raytrainer.data.seeding import mix
 from raytrainer.devices.kinds import kind_of
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
@@ -50,6 +51,7 @@ class _Pass:
     whole: bool = False
     paused: bool = False  # At the end of a leg.
     fingerprint: int = 0
+    evidence: agreement.Evidence | None = None  # Of its first batch.
     too_large: int = 0  # The samples in a piece that did not fit in memory.
 
 
@@ -196,6 +198,11 @@ class Evaluator:
             start_over()
         if not all(each.whole for each in passes):
             return False
+        evidence = [each.evidence for each in passes if each.evidence]
+        if feed.source and not agreement.is_identical(evidence):
+            with self.faults.held(self.where):
+                agreement.check(evidence, feed.source)
+            self.faults.agree()
         if not any(each.windows for each in passes):
             self.faults.hold(empty(feed.name), self.where)
         elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
@@ -251,9 +258,12 @@ class Evaluator:
             pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
             stops = leave and (together or window is not None)
             key = (*feed.key, "batch", own.windows)
+            if window and window.evidence and not own.evidence:
+                own.evidence = window.evidence()
             own.too_large = max((p.samples for p in window.pieces), default=0) if window else 0
             stops, more = route.take(own.windows, window, pieces, key, stop=stops)
             own.too_large = 0
+            self.forward.generators.restore()
             if stops or not more:
                 own.whole = not stops
                 if leave and window is not None:
@@ -273,7 +283,8 @@ class Evaluator:
     def _seeded(self, feed: Feed, window: Window, own: _Pass, reader: Reader) -> Iterator[Piece]:
         for index in range(len(window.pieces)):
             piece = reader.on_device(window.pieces, index)
-            reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
+            key = (*feed.key, "step", own.windows, piece.number)
+            self.forward.generators.reseed(*key, device=self.context.device)
             yield piece
 
 

@@ -12,6 +12,7 @@ import torch
 
 from raytrainer import checks
 from raytrainer.data.feed import Piece
+from raytrainer.data.generators import Generators
 from raytrainer.data.nested import map_tensors
 from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
@@ -40,6 +41,7 @@ class Forward:
         self.context, self._inbox, model = context, inbox, context.model
         self._half = _HALF.get(learner.precision)
         self.is_compiled = learner.compile is not False
+        self.generators = _generators_of(learner, context)
         self._model: Any = model
         if learner.compile is not False:
             options = {} if learner.compile is True else learner.compile
@@ -156,6 +158,13 @@ class Forward:
 
 def _is_scalar(loss: Any) -> bool:
     return loss.numel() == 1 if isinstance(loss, torch.Tensor) else isinstance(loss, numbers.Real)
+
+
+def _generators_of(learner: Learner, context: Context) -> Generators:
+    steps = (learner.encode, learner.step, *(phase.step for phase in learner.phases))
+    others = (learner.valid_step, learner.predict_step, learner.backward)
+    modules = (each for top in (context.model, *context.frozen.values()) for each in top.modules())
+    return Generators([*modules, *steps, *others], code=True)
 
 
 def _weight(given: Any, waits: bool) -> Number:

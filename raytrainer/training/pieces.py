@@ -71,12 +71,13 @@ class Pieces:
         self.parallel.begin(phase)
         work.begin(phase)
         self._window = work.window = window = self._read()
-        self.audit.contents = window.contents if window else 0
+        self.audit.see(window)
         pieces = window.pieces if window and context.step not in self.skip_steps else []
         if self.planner is not None:
             self.planner.prepare(work, pieces, self._reader.on_device)
         work.run(self._agreed(pieces), self._reader.on_device, transaction)
         work.is_replanning = False
+        work.forward.generators.restore()
         self._reader.load_ahead()
         self.faults.serve()
         found = work.flags | (flags.RESHAPED if transaction.reshaped else 0)

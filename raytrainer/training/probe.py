@@ -38,6 +38,7 @@ LOCAL_SCOPE = (
 UNREPEATABLE = "the step gives another loss each time that it sees the same samples"
 
 _GRADIENT_TOLERANCE = 0.02  # The values are compared closely. Rounding can flip a ReLU here.
+_HELD_DRAWS = 20_000
 _GRADIENT_ELEMENTS = 1024  # So many of each parameter's are compared.
 
 
@@ -81,7 +82,7 @@ class Probe:
     origin: Any = None
 
     def __post_init__(self) -> None:
-        self._sharded = self.forward.is_sharded
+        self._sharded, self._draws = self.forward.is_sharded, ConstantDraws()
         parameters = list(self.context.model.parameters())
         self._trained = [] if self._sharded else [p for p in parameters if p.requires_grad]
         half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
@@ -178,8 +179,11 @@ class Probe:
                 return
 
     def _each_subset(self) -> Iterator[Subset]:
-        self.seed()
-        return iter(self.subsets())
+        """Load the samples with their real augmentation, which a data set might cache."""
+        self._draws.left = 0
+        for subset in self.subsets():
+            yield subset
+            self._draws.left = 0
 
     def _adopt(self, plan: LossPlan, new: Formula, old: Formula | None, real: TracedLoss) -> None:
         if old is None or new.terms != old.terms:
@@ -386,7 +390,7 @@ class Probe:
         return _Run(traced, logged, dry.buffers, dry.attributes)
 
     def _microbatch(self, subset: Subset, start: int, stop: int, key: int) -> Piece:
-        self.seed(*[key] * key)
+        self._draws.left = _HELD_DRAWS
         piece = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)
         return moved(piece, Lane(self.context.device).move)
@@ -400,7 +404,7 @@ class Probe:
             if "torch._dynamo" in sys.modules:  # Else each new size would be compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(running_statistics(self.context.model))
-            stack.enter_context(ConstantDraws())
+            stack.enter_context(self._draws)
             yield
 
 

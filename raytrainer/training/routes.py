@@ -9,7 +9,7 @@ import torch
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece, Window
-from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.seeding import Key
 from raytrainer.learner import StepFunction
 from raytrainer.metrics.tally import Tally
 from raytrainer.training import rows
@@ -67,7 +67,7 @@ class EncodingRoute(Route):
         batch = rows.gather(self.group, self.faults, held, self.faults.serve, stop, bool(window))
         self._parted = batch.stopped or not batch.more
         if not self._parted and batch.leader == self.group.rank:
-            reseed(*key, device=self.device)
+            self.forward.generators.reseed(*key, device=self.device)
             self.visit(number, rows.as_one_piece(own[0], batch.joined(self.device)))
         return batch.stopped, batch.more
 

@@ -105,6 +105,7 @@ class Stepper:
         if self.pieces.work.weighs_by_count and vote.weight:  # As on one worker, report by samples.
             done = done._replace(total=gradient.loss * vote.samples, weight=float(vote.samples))
         if objection is None:
+            self.audit.compare_batches()
             if self.audit.is_due:
                 self.audit.before_update()
             self.parallel.share_buffers(state.buffers, vote)

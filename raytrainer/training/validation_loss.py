@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from raytrainer.data.feed import Feed, Piece, Window
-from raytrainer.data.seeding import Key, reseed
+from raytrainer.data.seeding import Key
 from raytrainer.data.subsets import subsets
 from raytrainer.devices.lanes import Lane
 from raytrainer.errors import ConfigError
@@ -42,7 +42,7 @@ class WholeBatchRoute(Route):
     ) -> tuple[bool, bool]:
         if stop or window is None or len(window.pieces) < 2 or not window.lengths:
             return super().take(number, window, pieces, key, stop=stop)
-        seed = partial(reseed, *key, device=self.forward.context.device)
+        seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
         probe = partial(self._probe, window, seed)
         if self.plan.method == Method.GATHER or not self._rescaled(number, pieces, probe):
             self.tally.rollback()

@@ -13,7 +13,6 @@ import torch
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Piece, Window
 from raytrainer.data.nested import copied
-from raytrainer.data.seeding import reseed
 from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, StepFunction
@@ -173,7 +172,8 @@ class Work:
 
     def _seed(self, *key: int | str) -> None:
         step, device = self.state.position.step, self.state.sharding.device
-        reseed(self.seed, "step", step, *key, *phase_key(self.phase), device=device)
+        key = (self.seed, "step", step, *key, *phase_key(self.phase))
+        self.forward.generators.reseed(*key, device=device)
 
     def _begin_microbatch(self, piece: Piece) -> None:
         """Seed it, and let it start from the buffers that its batch's first microbatch found."""
