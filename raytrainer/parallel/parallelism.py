@@ -70,6 +70,7 @@ class Parallelism:
 
     spreads_state = False  # No worker has all of the optimizer's.
     _overlaps = True  # Buckets may leave during the backward pass.
+    defers_buckets = False  # For now they may not, since that pass has other collectives.
 
     def __init__(
         self,
@@ -238,7 +239,7 @@ class Parallelism:
         return names
 
     def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
-        self._sums.before_backward(last, plain)
+        self._sums.before_backward(last and not self.defers_buckets, plain)
         backward()
 
     def _leave_others_as_they_were(self) -> None:

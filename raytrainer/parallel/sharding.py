@@ -45,6 +45,8 @@ class Sharding:
         self.model, self.device = model, device
         self.group = Group()  # The one that it was placed in.
         self.averages = Averages()  # Set before it is placed.
+        # Tensors that a backward pass may start from, although no module has returned them.
+        self.side_outputs: Mapping[int, torch.Tensor] = {}
 
     def place(self, group: Group) -> None:
         """Move the model to where it will stay."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from raytrainer import checks
+from raytrainer.parallel.batch_norm.scope import is_batch_norm
 from raytrainer.parallel.blocks import blocks_of
 from raytrainer.parallel.buffers import Buffers
 
@@ -36,7 +38,7 @@ def recomputing(model: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> 
             elif getattr(getattr(native, "config", None), "use_cache", False):
                 undo.callback(setattr, native.config, "use_cache", True)
                 native.config.use_cache = False
-        for block in blocks:
+        for block in filterfalse(is_batch_norm, blocks):  # It keeps only its input anyway.
             undo.callback(_unwrap, block, vars(block).get("forward"))
             block.forward = partial(_recompute, block, block.forward)
         yield

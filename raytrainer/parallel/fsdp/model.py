@@ -225,7 +225,14 @@ class ShardedModel(Sharding):
     def _make_units(self) -> None:
         from raytrainer.parallel.fsdp import units  # torch takes a second to import its part.
 
-        site = units.Site(self.within, self._service, self.device, self._offload, self._changes)
+        site = units.Site(
+            self.within,
+            self._service,
+            self.device,
+            self._offload,
+            self._changes,
+            lambda: self.side_outputs.values(),
+        )
         for block, held in self._held.items():
             reshard = self._settings.reshard and block is not None
             self._units[block] = units.Unit(block, held, site, reshard)

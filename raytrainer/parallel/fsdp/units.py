@@ -6,7 +6,7 @@ gathers, prefetches, frees and reduces; each of its collectives goes through our
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Site(NamedTuple):
     device: torch.device
     offload: bool
     changes: list[tuple[Shard, Number]]  # Whether a forward pass may have changed a parameter.
+    side_outputs: Callable[[], Iterable[torch.Tensor]]
 
 
 class _Mesh(DeviceMesh):
@@ -245,7 +246,8 @@ class Unit(nn.Module):
         if not torch.is_grad_enabled():
             return {}
         kept = (v for held in self._attributes for v in held.values() if type(v) is torch.Tensor)
-        return {id(tensor): tensor for tensor in (*kept, *_tensors(arguments))}
+        found = (*kept, *_tensors(arguments), *self._site.side_outputs())
+        return {id(tensor): tensor for tensor in found}
 
     def _is_short_lived(self, tensor: torch.Tensor) -> bool:
         if type(tensor) is Lent or tensor.layout != torch.strided or tensor.is_nested:

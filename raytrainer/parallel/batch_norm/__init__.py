@@ -1,0 +1,1 @@
+"""BatchNorm over the global batch: when it applies, the ranks' protocol, and the arithmetic."""
