@@ -91,7 +91,8 @@ class _Legs:
         """An epoch of one step reaches every hook, the validation, the monitor and a save."""
         with contextlib.suppress(Exception):  # The run will say it.
             kinds = self._bench.survey_model()
-            self.lockstep |= any(issubclass(each, nn.SyncBatchNorm) for each in kinds)
+            synced = any(issubclass(each, nn.SyncBatchNorm) for each in kinds)
+            self.lockstep |= synced and self._learner.batch_scope == "local"
         with self._bench.fresh() as setup:
             self._bench.fit(setup, StopAt(2), most={"train": 1}, validate_every=Every(epochs=1))
         with self._bench.fresh() as setup:

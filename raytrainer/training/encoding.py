@@ -61,6 +61,7 @@ class Encoding(Work):
         twice = len(pieces) > 1 or self.deterministic or self.state.sharding.is_split
         before = buffers.copy() if twice and not self.deterministic else []
         own = self._encode_all(pieces, twice)
+        self.batch_norm.serve()
         batch = rows.gather(group, self.faults, list(own.values()), stop=self.is_stopped)
         if batch.stopped:
             return False
@@ -71,30 +72,38 @@ class Encoding(Work):
         dealt: dict[int, Rows] = {}
         if gradients is not None:
             dealt = dict(zip(own, batch.dealt(gradients, group.rank), strict=True))
-        for index, piece in enumerate(pieces):
+
+        def carry(index: int) -> None:
             if self.is_stopped:
-                break
-            with self._trying(piece):
+                return
+            with self._trying(piece := pieces[index]):
                 if dealt.get(index):
                     again = self._encode_again(pieces, index, own[index]) if twice else own[index]
                     self._carry(again, dealt[index], last and index == max(dealt))
                 self.parallel.end_piece(piece, counts=bool(dealt))
+
+        self.batch_norm.for_each(pieces, carry)
+        self.batch_norm.serve()
         if twice:
             buffers.restore(self._counted)
         return True
 
     def _encode_all(self, pieces: list[Piece], twice: bool) -> dict[int, Encoded]:
         """By their indices. Under `deterministic` the first comes last, and leaves its buffers."""
-        found, indices = {}, range(len(pieces))
-        for index in reversed(indices) if self.deterministic else indices:
+        found = {}
+
+        def encode(turn: int) -> None:
+            index = len(pieces) - 1 - turn if self.deterministic else turn
             if self.is_stopped:
-                break
+                return
             with self._trying(pieces[index]), torch.set_grad_enabled(not twice):
                 encoded = self._encode(pieces, index)
-                super()._agree_on(left_out=encoded is None)
+                Work._agree_on(self, left_out=encoded is None)
                 if encoded:
                     found[index] = encoded
                     self._note_logged(float(pieces[index].samples))
+
+        self.batch_norm.for_each(pieces, encode)
         return dict(sorted(found.items()))
 
     def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
@@ -124,7 +133,7 @@ class Encoding(Work):
             return None
         if batch.leader == group.rank:
             first = own[min(own)]
-            with self._trying(first.piece._replace(samples=0)):
+            with self._trying(first.piece._replace(samples=0)), self.batch_norm.local():
                 found = self._step_on(first, batch.joined(self.state.sharding.device))
         self.faults.serve()
         return group.tell(found, batch.leader)

@@ -70,7 +70,9 @@ class Pieces:
         self._window = window = self._read()
         self.audit.contents = window.contents if window else 0
         pieces = window.pieces if window and context.step not in self.skip_steps else []
-        work.run(self._agreed(pieces), self._reader.on_device, transaction)
+        pieces = self._agreed(pieces)
+        with work.batch_norm.step(pieces, lambda: work.is_stopped):
+            work.run(pieces, self._reader.on_device, transaction)
         self._reader.load_ahead()
         self.faults.serve()
         found = work.flags | (flags.RESHAPED if transaction.reshaped else 0)

@@ -15,6 +15,7 @@ from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.batch_norm.scope import LocalBatchNorm
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.state.phases import Sums
 from raytrainer.state.train_state import TrainState
@@ -44,6 +45,7 @@ class Work:
     faults: Faults
     audit: Audit
     forward: Forward
+    batch_norm: LocalBatchNorm
     learner: Learner
     seed: int
     lockstep: bool
@@ -65,15 +67,18 @@ class Work:
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         again = self.state.phases.next(after=self._phase) is not None
-        for index, piece in enumerate(pieces):
+
+        def learn(index: int) -> None:
             if self.is_stopped:
                 return
-            with self._trying(piece):
+            with self._trying(piece := pieces[index]):
                 self._seed(piece.number)
                 last = piece is pieces[-1]
                 counts = self._learn_from(self._fetched(fetch, pieces, index, again), last)
                 self.parallel.end_piece(piece, counts=counts)
                 transaction.after_piece(piece, last)
+
+        self.batch_norm.for_each(pieces, learn)
 
     def logged_sums(self) -> Sums:
         sums: Sums = {}
@@ -120,6 +125,8 @@ class Work:
             output, weight = self.forward(step, piece, waits=self.waits)
         self._agree_on(left_out=not weight)
         if not weight:
+            if (zero := self.batch_norm.zero_loss()) is not None:
+                self.parallel.carry(zero, last=last, run=torch.Tensor.backward)
             return False
         loss, own_backward = output.loss, backward is not torch.Tensor.backward
         if not torch.is_tensor(loss) or not (loss.requires_grad or own_backward):
@@ -138,6 +145,7 @@ class Work:
 
     def _agree_on(self, *, left_out: bool) -> None:
         if self.lockstep:
+            self.batch_norm.serve()
             lockstep.check_all_or_none(self.parallel.group, left_out)
 
     def _note_logged(self, weight: Number) -> None:

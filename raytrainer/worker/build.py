@@ -17,7 +17,9 @@ from raytrainer.data.kinds import make_feed
 from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
 from raytrainer.devices.kinds import kind_of
-from raytrainer.parallel.choose import fsdp_of, make_sharding
+from raytrainer.parallel.batch_norm import scope
+from raytrainer.parallel.choose import fsdp_of, make_sharding, make_strategy
+from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.activity import Activity
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.init import Init
@@ -74,7 +76,13 @@ class Build:
         self.forward = Forward(learner, self.sharding, self.context, self.inbox)
         self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
-        self.lockstep = learner.lockstep or (synced and fitting)
+        pools = learner.batch_scope == "global" and make_strategy(plan.strategy).shares_gradients
+        self._pooled_layers = scope.batch_norm_layers(self.model, frozen) if pools else {}
+        # Around the user's code.
+        self.sync_batch_norm = (
+            scope.plain_sync_batch_norm if synced and pools else contextlib.nullcontext
+        )
+        self.lockstep = learner.lockstep or (synced and fitting and not pools)
         self.state: TrainState | None = None
         if fitting:
             undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
@@ -109,6 +117,22 @@ class Build:
         for feed in self.feeds.values():
             if isinstance(feed, RayDataFeed):
                 feed.take(faults.on_first(partial(feed.split, group.size, generation.crowded)))
+
+    def batch_norm(self, parallel: Parallelism) -> scope.LocalBatchNorm:
+        if not self._pooled_layers:
+            return scope.LocalBatchNorm()
+        return self.global_batch_norm(
+            layers=self._pooled_layers,
+            parallel=parallel,
+            feed=self.feeds["train"],
+            batches=self.job.learner.grad_accumulation,
+            deterministic=self.job.plan.deterministic,
+            may_split=lambda: self.piece_size.most is not None,
+            outbox=self._outbox,
+        )
+
+    def global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
+        return scope.GlobalBatchNorm(**parts)
 
     def work(self, **parts: Any) -> Work:
         if self.job.learner.encode is None:

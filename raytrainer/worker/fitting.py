@@ -90,6 +90,7 @@ class Fitting:
             faults=faults,
             audit=audit,
             forward=build.forward,
+            batch_norm=build.batch_norm(parallel),
             learner=learner,
             seed=plan.seed,
             lockstep=lockstep,

@@ -81,7 +81,8 @@ class Worker:
             group.connect()
             if self.build.lockstep:
                 group.become_default(self._device)
-            return (self._fit if self.build.state else self._infer)(generation, group)
+            with self.build.sync_batch_norm():
+                return (self._fit if self.build.state else self._infer)(generation, group)
         except RegroupError as regroup:
             return replace(self._regroup(None), parting=regroup.parting)
         except FailedError as failed:
