@@ -32,7 +32,7 @@ class Crowd(Feed):
         bookmarks: dict[int, Any],
     ) -> None:
         self._another, self._cutting, self._bookmarks = another, cutting, bookmarks
-        self._feeds = [first]
+        self.first, self._feeds = first, [first]
         super().__init__(first.name, first.key)
         self.batches, self.batch_size, self.samples = first.batches, first.batch_size, first.samples
         self.sliceable, self.resumable = first.sliceable, first.resumable

@@ -80,7 +80,8 @@ class Replay:
         with self._rerun.running(), state.transaction() as transaction:
             parallel.begin(work.goal)
             work.begin(work.goal)
-            work.compute(pieces, list.__getitem__, transaction)
+            with work.batch_norm.step(pieces, lambda: work.is_stopped):
+                work.compute(pieces, list.__getitem__, transaction)
             work.faults.agree()
             vote = parallel.vote(Ballot(samples=work.samples), state.buffers)
             parallel.skip(parallel.gradient(vote, state.phases.guards[work.goal].scale))

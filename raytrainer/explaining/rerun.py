@@ -22,6 +22,7 @@ from raytrainer.data.kinds import make_feed
 from raytrainer.data.source import Care
 from raytrainer.errors import ConfigError
 from raytrainer.explaining.crowd import Crowd
+from raytrainer.explaining.interleaving import InterleavedBatchNorm
 from raytrainer.explaining.past import Past, Start
 from raytrainer.explaining.retracing import ArrivedError, Noting, Retracing, RetracingEncoded
 from raytrainer.metrics.tally import Computed
@@ -124,6 +125,7 @@ class Rerun(Build):
         with contextlib.ExitStack() as undo:
             undo.enter_context(self._setup.applied(self._device, self.inbox.fail))
             undo.enter_context(entered(self.context))
+            undo.enter_context(self.sync_batch_norm())
             if self.lockstep and not dist.is_initialized():
                 Group().become_default(self._device)
                 undo.callback(default_group.end)
@@ -152,6 +154,15 @@ class Rerun(Build):
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
         self._crowd = Crowd(first, another, self._cutting, all_read(saved.get("bookmarks", {})))
         return self._crowd
+
+    def global_batch_norm(self, **parts: Any) -> InterleavedBatchNorm:
+        parts["feed"] = self._crowd.first
+        return InterleavedBatchNorm(
+            **parts,
+            workers=lambda: self._cutting().workers,
+            context=self.context,
+            inbox=self.inbox,
+        )
 
     def work(self, **parts: Any) -> Work:
         own: dict[str, Any] = {"crowd": self._crowd, "past": self._past, "goal": self._phase}

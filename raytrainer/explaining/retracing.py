@@ -13,9 +13,11 @@ from raytrainer.data.feed import Piece
 from raytrainer.data.nested import copied
 from raytrainer.devices.later import Number
 from raytrainer.explaining.crowd import Crowd
+from raytrainer.explaining.interleaving import InterleavedBatchNorm
 from raytrainer.explaining.past import Past
 from raytrainer.learner import Output, StepFunction
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.buffers import Buffers
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.context import context
 from raytrainer.training.encoding import Encoding
@@ -79,20 +81,28 @@ class Retracing(Work):
         self.forward.losses, buffers = [], self.state.buffers
         context().world_size = self.past.cutting(self.state.position.step + 1).workers
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
-        if len(shares) < 2 or not self.apart:
+        if len(shares) < 2 or not self.apart or self.batch_norm.is_global:
             super().run(pieces, fetch, transaction)
         else:
             before, first, sums = buffers.copy(), None, dict[torch.Tensor, torch.Tensor]()
             for own in shares:
-                buffers.restore(before)
+                self._restore(before)
                 super().run(own, fetch, transaction)
                 if first is None and self.forward.losses:
                     first = buffers.copy()
                 self._set_aside(sums)
-            buffers.restore(first or before)
+            self._restore(first or before)
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
+
+    def _restore(self, copies: list[torch.Tensor]) -> None:
+        """Restore the buffers, except running statistics that go on from rank to rank."""
+        norm = self.batch_norm
+        chained = norm.chained if isinstance(norm, InterleavedBatchNorm) else Buffers.at([])
+        kept = chained.copy()
+        self.state.buffers.restore(copies)
+        chained.restore(kept)
 
     def _take_recorded_rate(self) -> None:
         """A schedule depends on the run's length, which may have been raised since."""
