@@ -28,6 +28,7 @@ def fit_split(trainer, callbacks=(), strategy="zero1", **settings):
         scheduler=lambda o, _: lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=0),
         valid_step=kit.scripted([1.0, 2.0, 3.0, 0.5]),
         ema=0.5,
+        batch_scope="local",  # As BatchNorm was in those releases.
     )
     own = trainer(
         epochs=4,

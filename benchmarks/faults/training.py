@@ -92,6 +92,7 @@ def train(name, steps, workers, strategy, deterministic, device, synced, stall_s
         step=step,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
         scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
+        batch_scope="local" if synced else "global",  # For SyncBatchNorm's own collectives.
         micro_batch_size=6,
         clip_norm=1.0,
         ema=0.99,

@@ -251,7 +251,7 @@ def test_batch_norm_gets_no_piece_of_one(trainer, settings):
         rt.context().log("samples", len(batch[0]))
         return output
 
-    learner = kit.learner(model=model, step=step, micro_batch_size=2)
+    learner = kit.learner(model=model, step=step, micro_batch_size=2, batch_scope="local")
     result = trainer(epochs=2, **settings).fit(learner, kit.loader(19))
     assert result.steps == 6
     assert result.metrics["train/samples"] == pytest.approx((16 * 2 + 3 * 3) / 19)

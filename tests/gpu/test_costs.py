@@ -59,7 +59,7 @@ KINDS = {
     "plain": ({}, {}),
     "fp16": ({"precision": "fp16", "clip_norm": 1.0}, {}),
     "pieces": ({"micro_batch_size": 4, "ema": 0.9}, {}),
-    "buffers": ({"model": with_buffers}, {}),
+    "buffers": ({"model": with_buffers, "batch_scope": "local"}, {}),
     "tensor weight": ({"step": weighed, "micro_batch_size": 4}, {}),
     "tensor rate": ({"optimizer": tensor_rate}, {}),
     "deterministic": ({"micro_batch_size": 4}, {"deterministic": True}),

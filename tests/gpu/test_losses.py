@@ -89,6 +89,7 @@ def test_a_worker_is_killed_while_the_others_are_in_the_steps_own_sum(trainer, t
         return kit.mse(model, batch)
 
     parts = {"step": step, "lockstep": own_sum, "model": strikes.model if own_sum else synced}
+    parts["batch_scope"] = "global" if own_sum else "local"  # For torch's own SyncBatchNorm.
     arm = kit.At(1, lambda _: armed.touch())
     assert_recovers(trainer, arm, saying="Worker 1 died", learner=parts)
 

@@ -138,8 +138,20 @@ def normed(kind):
 
 
 def test_sync_batch_norm_is_one_batch_norm_over_the_whole_batch(trainer):
-    result = trainer(workers=2).fit(learner(model=normed(nn.SyncBatchNorm)), loader(), loader(37))
+    parts = learner(model=normed(nn.SyncBatchNorm), batch_scope="local")  # torch's own.
+    result = trainer(workers=2).fit(parts, loader(), loader(37))
     assert_close(result.model, plain_loop(loader(), model=normed(nn.BatchNorm1d)))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_batch_norm_sees_the_global_batch_with_uneven_ranks_and_in_a_replay(trainer, strategy):
+    def model():
+        return nn.Sequential(nn.BatchNorm1d(16), network(), nn.SyncBatchNorm(4))
+
+    own, parts = trainer(workers=3, strategy=strategy), learner(model=model)
+    assert_close(own.fit(parts, loader(52)).model, plain_loop(loader(52), model=model))
+    replay = own.replay(parts, loader(52), 3)
+    assert replay.loss == pytest.approx(replay.recorded_loss, rel=1e-5)
 
 
 def tabled():
@@ -233,7 +245,8 @@ def test_an_error_on_one_worker_is_named_and_the_run_is_saved(trainer, tmp_path,
             strikes.fail()
         return gpus.step(model, batch)
 
-    parts = learner(model=normed(nn.SyncBatchNorm if lockstep else nn.Identity), step=failing)
+    scope = "local" if lockstep else "global"  # torch's own SyncBatchNorm turns lockstep on.
+    parts = learner(model=normed(nn.SyncBatchNorm), step=failing, batch_scope=scope)
     with pytest.raises(rt.TrainingError, match="the first time") as caught:
         trainer(name="r", workers=2).fit(parts, loader())
     assert caught.value.rank == 1
