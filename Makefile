@@ -67,13 +67,18 @@ test-oldest: oldest
 test-gpu: install
 	$(GPUS) $(BIN)/python -m pytest tests/test_gpu.py tests/gpu $(ARGS)
 
-libraries: .venv/libraries
+libraries: .venv/libraries .venv/resnet18/model.safetensors
 
 # timm would bring torchvision, which the parts that are tested do without.
 .venv/libraries: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[libraries]'
 	$(BIN)/pip install --quiet -c constraints.txt --no-deps timm
 	touch $@
+
+# The tests have no network, and a home folder of their own.
+.venv/resnet18/model.safetensors: | .venv/libraries
+	$(BIN)/python -c 'from huggingface_hub import hf_hub_download as download; \
+	    download("timm/resnet18.a1_in1k", "$(@F)", local_dir="$(@D)")'
 
 test-libraries: libraries
 	$(BIN)/python -m pytest tests/libraries $(ARGS)
