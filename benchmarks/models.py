@@ -12,9 +12,10 @@ def mlp(*widths):
     return nn.Sequential(nn.Flatten(), *layers[:-1])
 
 
-def cnn():
+def cnn(batch_norm=False):
     def stage(channels, more):
-        return nn.Conv2d(channels, more, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)
+        norms = [nn.BatchNorm2d(more)] if batch_norm else []
+        return nn.Conv2d(channels, more, 3, padding=1), *norms, nn.ReLU(), nn.MaxPool2d(2)
 
     return nn.Sequential(*stage(1, 32), *stage(32, 64), mlp(64 * 7 * 7, 128, 10))
 

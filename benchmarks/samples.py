@@ -34,3 +34,11 @@ def text(count, context):
     windows = raw.unfold(0, context + 1, 1)
     starts = torch.randint(len(windows), (count,), generator=torch.Generator().manual_seed(0))
     return TensorDataset(windows[starts, :-1].long(), windows[starts, 1:].long())
+
+
+def padded_text(count, context):
+    """As `text`, with the targets past a random length ignored."""
+    inputs, targets = text(count, context).tensors
+    generator = torch.Generator().manual_seed(1)
+    lengths = torch.randint(1, context + 1, (count, 1), generator=generator)
+    return TensorDataset(inputs, targets.masked_fill(torch.arange(context) >= lengths, -100))

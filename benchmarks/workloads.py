@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import harness
@@ -33,6 +33,10 @@ WORKLOADS = {
         32,
     ),
 }
+WORKLOADS["cnn-batch-norm"] = replace(WORKLOADS["cnn"], model=partial(models.cnn, batch_norm=True))
+WORKLOADS["transformer-padded"] = replace(
+    WORKLOADS["transformer"], dataset=lambda n, _: samples.padded_text(n, 64)
+)
 
 
 def adamw(model, **options):

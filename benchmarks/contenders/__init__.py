@@ -10,6 +10,7 @@ MODULES = {
     "raytrainer-zero1": "with_raytrainer",
     "raytrainer-deterministic": "with_raytrainer",
     "raytrainer-panel": "with_raytrainer",
+    "raytrainer-local-scope": "with_raytrainer",
     "accelerate": "with_accelerate",
     "lightning": "with_lightning",
     "ray-train": "with_ray_train",

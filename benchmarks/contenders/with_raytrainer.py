@@ -42,7 +42,10 @@ def train(run):
     settings = {"workers": harness.WORKERS, "progress": "plain"} | _SETTINGS.get(run.contender, {})
     # The pieces that the default gives two workers.
     piece = WORKLOADS[run.workload].batch_size // 2 if "deterministic" in settings else None
-    own = learner(run.model, step=TimedStep(run), optimizer=run.optimizer, micro_batch_size=piece)
+    options = {"batch_scope": "local"} if run.contender == "raytrainer-local-scope" else {}
+    own = learner(
+        run.model, step=TimedStep(run), optimizer=run.optimizer, micro_batch_size=piece, **options
+    )
     result = rt.Trainer(max_steps=run.total, threads=1, **settings).fit(own, run.loader)
     harness.record(steps=result.steps)
 
