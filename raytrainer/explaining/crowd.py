@@ -32,7 +32,7 @@ class Crowd(Feed):
         bookmarks: dict[int, Any],
     ) -> None:
         self._another, self._cutting, self._bookmarks = another, cutting, bookmarks
-        self._feeds = [first]
+        self.first, self._feeds = first, [first]
         super().__init__(first.name, first.key)
         self.batches, self.batch_size, self.samples = first.batches, first.batch_size, first.samples
         self.sliceable, self.resumable = first.sliceable, first.resumable
@@ -57,7 +57,7 @@ class Crowd(Feed):
     def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
         return self._feeds[0].load(window, batch, start, stop)
 
-    def all_ranks(self, cut: Cut) -> Cut:
+    def all_ranks(self, cut: Cut) -> _Everyones:
         """Return a cut that gives the microbatches of all the ranks that took this step."""
         _, size, most = self._cutting()
         return _Everyones(**vars(cut) | {"size": size, "micro": most, "labelled": True})

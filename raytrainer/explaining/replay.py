@@ -81,7 +81,8 @@ class Replay:
         with self._rerun.running(), state.transaction() as transaction:
             parallel.begin(work.goal)
             work.begin(work.goal)
-            work.compute(pieces, list.__getitem__, transaction)
+            with work.normalising(pieces):
+                work.compute(pieces, list.__getitem__, transaction)
             work.faults.agree()
             vote = parallel.vote(Ballot(samples=work.samples), state.buffers)
             parallel.skip(parallel.gradient(vote, state.phases.guards[work.goal].scale))

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Piece, Window
 from raytrainer.data.nested import copied
 from raytrainer.devices.later import Number
 from raytrainer.explaining.crowd import Crowd
+from raytrainer.explaining.interleaving import InterleavedBatchNorm
 from raytrainer.explaining.past import Past
 from raytrainer.learner import Output, StepFunction
 from raytrainer.losses.plan import Method
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.buffers import Buffers
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.context import context
 from raytrainer.training.encoding import Encoding
@@ -81,17 +83,18 @@ class Retracing(Work):
         self.losses, buffers = [], self.state.buffers
         context().world_size = self.past.cutting(self.state.position.step + 1).workers
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
-        if len(shares) < 2 or not self.apart or self.exchanges or self.plan.method > Method.COUNT:
+        together = self.batch_norm.is_global or self.exchanges or self.plan.method > Method.COUNT
+        if len(shares) < 2 or not self.apart or together:
             super().run(pieces, fetch, transaction)
         else:
             before, first, sums = buffers.copy(), None, dict[torch.Tensor, torch.Tensor]()
             for own in shares:
-                buffers.restore(before)
+                self._restore(before)
                 super().run(own, fetch, transaction)
                 if first is None and self.losses:
                     first = buffers.copy()
                 self._set_aside(sums)
-            buffers.restore(first or before)
+            self._restore(first or before)
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
@@ -99,6 +102,14 @@ class Retracing(Work):
     def _backward(self, piece: Piece, output: Output, weight: Number, *rest: Any) -> None:
         self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))
         super()._backward(piece, output, weight, *rest)
+
+    def _restore(self, copies: list[torch.Tensor]) -> None:
+        """Restore the buffers, except running statistics that go on from rank to rank."""
+        norm = self.batch_norm
+        chained = norm.chained if isinstance(norm, InterleavedBatchNorm) else Buffers.at([])
+        kept = chained.copy()
+        self.state.buffers.restore(copies)
+        chained.restore(kept)
 
     def _take_recorded_rate(self) -> None:
         """A schedule depends on the run's length, which may have been raised since."""
@@ -130,7 +141,10 @@ class RetracingEncoded(Retracing, Encoding):
 
 @dataclass(kw_only=True)
 class RetracingGathered(Retracing, Gathering):
-    pass
+    def _microbatches(self, batches: list[Piece]) -> list[Piece]:
+        lengths = [each.samples for each in batches]
+        window = Window(super()._microbatches(batches), len(batches), lengths=lengths)
+        return self.crowd.all_ranks(self.cut()).label(window).pieces
 
 
 RETRACING: dict[type[Work], type[Retracing]] = {

@@ -102,12 +102,15 @@ class Encoding(Work):
         ]
         counts = gradients is not None and bool(pieces)
         final = max((index for own in dealt for index in own), default=-1)
-        for index, piece in enumerate(pieces):
-            if self.is_stopped:
-                break
-            with self._trying(piece):
-                self._carry(index, dealt, last and index == final)
-                self.parallel.end_piece(piece, counts=counts)
+
+        def carry(index: int) -> None:
+            if not self.is_stopped:
+                with self._trying(pieces[index]):
+                    self._carry(index, dealt, last and index == final)
+                    self.parallel.end_piece(pieces[index], counts=counts)
+
+        self.batch_norm.for_each(pieces, carry)
+        self.batch_norm.serve()
         if self._twice:
             self._buffers.restore(self._counted)
         return True
@@ -136,7 +139,7 @@ class Encoding(Work):
         if batch.stopped:
             return None
         if batch.leader == self.parallel.group.rank:
-            with self._trying((own := first[min(first)]).piece._replace(samples=0)), self.alone():
+            with self._trying((own := first[min(first)]).piece._replace(samples=0)), self.batch_norm.local():
                 return batch.leader, self._step_on(own, batch.joined(self.state.sharding.device))
         return batch.leader, None
 
@@ -151,10 +154,11 @@ class Encoding(Work):
             else Buffers(self.state.model, self.plan.call_buffers)
         )
         start, keeps_graph = repeated.copy(), torch.is_grad_enabled() and not self._twice
-        for turn in range(len(pieces)):
+
+        def run(turn: int) -> None:
             index = len(pieces) - 1 - turn if self.deterministic else turn
             if self.is_stopped:
-                break
+                return
             with self._trying(pieces[index]), torch.set_grad_enabled(keeps_graph):
                 if turn:
                     repeated.restore(start)
@@ -162,14 +166,15 @@ class Encoding(Work):
                     call.buffers[index] = start if self.deterministic else self._buffers.copy()
                 if (found := call.first(index)) is not None:
                     call.own[index] = found
+
+        self.batch_norm.for_each(pieces, run)
         call.own = dict(sorted(call.own.items()))
         call.gathered = self._exchange(list(call.own.values()), more=True)
         self._calls.append(call)
         return call
 
     def _exchange(self, own: list[Rows], more: bool) -> Gathered:
-        serve = self.state.sharding.barrier
-        return rows.gather(self.parallel.group, self.faults, own, serve, self.is_stopped, more)
+        return rows.gather(self.parallel.group, self.faults, own, self._serve, self.is_stopped, more)
 
     def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
         assert self.learner.encode is not None

@@ -45,20 +45,27 @@ class Gathering(Encoding):
         first = self.cut().first_span(piece.samples) if self.window.lengths else piece.samples
         return first if first < piece.samples else 0
 
+    def normalising(self, pieces: list[Piece]) -> contextlib.AbstractContextManager[None]:
+        """`run` does this itself, once it knows the microbatches."""
+        return contextlib.nullcontext()
+
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         self._begin_batches()
         if not (batches := self._global_batches(pieces, fetch)):
             return
-        spans = self.cut().spans([batch.samples for batch in batches])
-        for index, batch in enumerate(batches):
-            self._batch = batch
-            own = [
-                batch._replace(number=number, samples=stop - start, batch=None, start=start)
-                for number, of, start, stop in spans
-                if of == index
-            ]
-            if not self._learn_from_batch(own, last=batch is batches[-1]):
-                return
+        microbatches = self._microbatches(batches)
+        with super().normalising(microbatches):
+            for self._batch in batches:
+                own = [each for each in microbatches if each.of == self._batch.of]
+                if not self._learn_from_batch(own, last=self._batch is batches[-1]):
+                    return
+
+    def _microbatches(self, batches: list[Piece]) -> list[Piece]:
+        """Return this rank's, each with its place in its batch and without data."""
+        return [
+            batches[index]._replace(number=number, samples=stop - start, batch=None, start=start)
+            for number, index, start, stop in self.cut().spans([each.samples for each in batches])
+        ]
 
     def _global_batches(self, pieces: list[Piece], fetch: Fetch) -> list[Piece]:
         """Return the step's batches, or on all ranks none if any has stopped. It is a collective."""
@@ -122,7 +129,7 @@ class Gathering(Encoding):
 
         step = self.forward.splitting(self.step, self._batch.samples, split)
         self._seed("batch", self._batch.of)
-        with self.alone():
+        with self.batch_norm.local():
             if not leads:
                 self.forward.call(step, self._batch)
                 return None
@@ -141,19 +148,16 @@ class Gathering(Encoding):
         def part(index: int) -> Rows:
             piece = pieces[index]
             self._seed(piece.number, *[number] * bool(number))
-            output = call.part(piece.start, piece.start + piece.samples, shared)
+            with settings():
+                output = call.part(piece.start, piece.start + piece.samples, shared)
             outputs[:] = [output]
             return model_calls.tensors_of(output)
 
         def again(index: int) -> Rows:
-            def step(model: Any, batch: Any) -> Rows:
-                with settings():
-                    return part(index)
-
-            return self.forward.call(step, pieces[index])  # type: ignore[no-any-return]
+            return self.forward.call(lambda *_: part(index), pieces[index]._replace(batch=()))  # type: ignore[no-any-return]
 
         trains = torch.is_grad_enabled() and not call.name.startswith("frozen[")
-        with self.alone(False):
+        with self.batch_norm.pooled():
             split = self._split(SplitCall(part, again, shared), pieces)
         if split.gathered.stopped:
             raise _StoppedError

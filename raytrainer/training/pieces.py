@@ -75,7 +75,9 @@ class Pieces:
         pieces = window.pieces if window and context.step not in self.skip_steps else []
         if self.planner is not None:
             self.planner.prepare(work, pieces, self._reader.on_device)
-        work.run(self._agreed(pieces), self._reader.on_device, transaction)
+        pieces = self._agreed(pieces)
+        with work.normalising(pieces):
+            work.run(pieces, self._reader.on_device, transaction)
         work.is_replanning = False
         work.forward.generators.restore()
         self._reader.load_ahead()

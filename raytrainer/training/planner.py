@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from raytrainer.data.subsets import Subset, subsets
 from raytrainer.losses.plan import LossPlan, Method
 from raytrainer.parallel import vote as flags
 from raytrainer.record.outbox import Outbox
-from raytrainer.training.dry_run import DryRun
+from raytrainer.training.dry_run import DryRun, running_statistics
 from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.probe import Probe
 from raytrainer.training.work import Fetch, Mismatch, MismatchReport, Work
@@ -104,7 +105,7 @@ class Planner:
         group, found = work.parallel.group, None
         index = next((n for n, piece in enumerate(pieces) if piece.number == number), None)
         if group.rank == rank and index is not None:
-            with work.alone(), work._trying(pieces[index]):
+            with work._trying(pieces[index]):
                 plan = LossPlan.of(copy.deepcopy(work.plan.state_dict()))
                 doubt = self._run_probe(
                     work, plan, work._fetched(fetch, pieces, index, True), mismatch
@@ -154,8 +155,9 @@ class Planner:
         """Trace the microbatch as training computes it, and find a formula for its loss."""
         forward, window = work.forward, work.window
         work._seed(piece.number)
+        lone = running_statistics(forward.context.model) if piece.samples == 1 else nullcontext()
         try:
-            with DryRun(forward.context, forward.is_sharded) as dry, work.parallel.forwarding():
+            with lone, DryRun(forward.context, forward.is_sharded) as dry, work.parallel.forwarding():
                 own = piece._replace(batch=copied(piece.batch))
                 _, real = forward.traced(work.step, own, dry.tracer)
         except Exception as error:

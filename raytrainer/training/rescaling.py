@@ -36,8 +36,8 @@ class Rescaling(Work):
             super().run(pieces, fetch, transaction)
             return
         for batch in range(self.learner.grad_accumulation):
-            own = [index for index, piece in enumerate(pieces) if piece.of == batch]
-            if not self._rescale_batch(pieces, own, fetch, transaction):
+            own = [piece for piece in pieces if piece.of == batch]
+            if not self._rescale_batch(own, bool(own) and own[-1] is pieces[-1], fetch, transaction):
                 return
 
     def _learn_from(self, piece: Piece, last: bool) -> bool:
@@ -47,11 +47,12 @@ class Rescaling(Work):
         plan = self.plan
         output, traced = self._trace(piece, ScalarTracer() if plan.needs_tracer else None)
         if traced is None:
-            return False
+            return self._leave_out(last)
         if (found := plan.match(traced)) is None:
-            if traced.weight is None or float(traced.weight):
-                is_empty = plan.method == Method.COUNT and traced.root.number() == 0
-                self.report(Mismatch.EMPTY if is_empty else Mismatch.STRUCTURE, piece)
+            if traced.weight is not None and not float(traced.weight):
+                return self._leave_out(last)
+            is_empty = plan.method == Method.COUNT and traced.root.number() == 0
+            self.report(Mismatch.EMPTY if is_empty else Mismatch.STRUCTURE, piece)
             return False
         formula = plan.formulas[found[0]]
         counts = [later(count) for count in formula.counts(traced, found[1])]
@@ -65,7 +66,7 @@ class Rescaling(Work):
             self.report(mismatch, piece, gives_weight=traced.weight is not None)
             return False
         elif not (weight := float(weight)):
-            return False
+            return self._leave_out(last)
         like_loss = formula.logged.keys() | formula.logged_means.keys()
         logged = [
             (n, v, weight if n in like_loss else given) for n, v in self.forward.take_logged()
@@ -74,7 +75,7 @@ class Rescaling(Work):
         return True
 
     def _rescale_batch(
-        self, pieces: list[Piece], own: Sequence[int], fetch: Fetch, transaction: Transaction
+        self, pieces: list[Piece], is_last: bool, fetch: Fetch, transaction: Transaction
     ) -> bool:
         """Run all forward passes, all-gather their reductions, then run the backward passes.
 
@@ -82,46 +83,52 @@ class Rescaling(Work):
         graph exists at a time. It is a collective, and returns on all ranks whether to go on.
         """
         reports: list[Report] = []
-        kept: tuple[Output, TracedLoss | None] | None = None
-        for index in own:
+        kept: dict[int, tuple[Output, TracedLoss | None]] = {}
+        keeps_graph = len(pieces) == 1 or self.batch_norm.is_global
+
+        def forward(index: int) -> None:
             if self.is_stopped or not self.is_split(piece := pieces[index]):
-                continue
+                return
             with self._trying(piece):
                 self._seed(piece.number)
-                if len(own) == 1:
-                    piece = self._fetched(fetch, pieces, index, self.reuses_data)
-                    _, traced = kept = self._trace(piece, ScalarTracer())
+                piece = self._fetched(fetch, pieces, index, self.reuses_data or not keeps_graph)
+                if keeps_graph:
+                    _, traced = kept[index] = self._trace(piece, ScalarTracer())
                 else:
                     with DryRun(self.forward.context, self.forward.is_sharded) as dry:
-                        traced = self._trace(self._fetched(fetch, pieces, index, True), dry.tracer)[
-                            1
-                        ]
-                reports += self._report(piece, traced)
-                del traced
+                        _, traced = self._trace(piece, dry.tracer)
+                logged[index] = self.forward.take_logged()
+                reports.extend(self._report(piece, traced))
+
+        def backward(index: int) -> None:
+            if self.is_stopped:
+                return
+            piece, last = pieces[index], is_last and index == len(pieces) - 1
+            with self._trying(piece):
+                counts, is_split = bool(batch.weight_of(piece.number)), self.is_split(piece)
+                if index not in kept and (counts or not is_split):
+                    self._begin_microbatch(piece)
+                    piece = self._fetched(fetch, pieces, index, self.reuses_data)
+                if not is_split:
+                    counts = self._learn_from(piece, last)
+                elif counts:
+                    result = kept.pop(index, None) or self._trace(piece, ScalarTracer())
+                    self._learn_rescaled(batch, piece, *result, logged[index], last)
+                else:
+                    self._leave_out(last)
+                self.parallel.end_piece(piece, counts=counts)
+                transaction.after_piece(piece, last)
+
+        logged: dict[int, list[tuple[str, Number]]] = {}
+        self.batch_norm.for_each(pieces, forward)
         told = self.all_gather(None if self.is_stopped else reports)
         if None in told:
             return False
-        batch = BatchLoss(self.plan, [each for theirs in told for each in theirs])
+        batch = BatchLoss(self.plan, [each for theirs in told for each in theirs or ()])
         if not batch.agrees:
-            self.report(Mismatch.MICROBATCHES, pieces[own[0]] if own else None)
+            self.report(Mismatch.MICROBATCHES, pieces[0] if pieces else None)
             return False
-        for index in own:
-            if self.is_stopped:
-                break
-            piece, last = pieces[index], index == len(pieces) - 1
-            with self._trying(piece):
-                counts = False
-                if kept is None and (batch.weight_of(piece.number) or not self.is_split(piece)):
-                    self._begin_microbatch(piece)
-                    piece = self._fetched(fetch, pieces, index, self.reuses_data)
-                if not self.is_split(piece):
-                    counts = super()._learn_from(piece, last)
-                elif counts := bool(batch.weight_of(piece.number)):
-                    self._learn_rescaled(
-                        batch, piece, kept or self._trace(piece, ScalarTracer()), last
-                    )
-                self.parallel.end_piece(piece, counts=counts)
-                transaction.after_piece(piece, last)
+        self.batch_norm.for_each(pieces, backward)
         return True
 
     def _report(self, piece: Piece, traced: TracedLoss | None) -> list[Report]:
@@ -133,18 +140,23 @@ class Rescaling(Work):
         return [found] if found else []
 
     def _learn_rescaled(
-        self, batch: BatchLoss, piece: Piece, result: tuple[Output, TracedLoss | None], last: bool
+        self,
+        batch: BatchLoss,
+        piece: Piece,
+        output: Output,
+        traced: TracedLoss | None,
+        logged: list[tuple[str, Number]],
+        last: bool,
     ) -> None:
-        (output, traced), weight = result, batch.weight_of(piece.number)
+        weight = batch.weight_of(piece.number)
         if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
-            self._backward(piece, output, weight, last)
+            self._backward(piece, output, weight, last, [(*each, weight) for each in logged])
             return
         if traced is None or (nodes := batch.formula.match(traced)) is None:
             raise ConfigError(_UNREPEATED)
         whole = batch.evaluate(nodes)
-        logged = list(batch.logged(piece.number, self.forward.take_logged(), whole))
         output = replace(output, loss=batch.rescaled(piece.number, nodes, whole))
-        self._backward(piece, output, weight, last, logged)
+        self._backward(piece, output, weight, last, list(batch.logged(piece.number, logged, whole)))
 
     def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
         waits = self.waits or self.is_replanning

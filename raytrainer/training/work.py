@@ -18,6 +18,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.losses.plan import LossPlan
 from raytrainer.parallel import vote as flags
+from raytrainer.parallel.batch_norm.scope import LocalBatchNorm
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.state.phases import Sums
@@ -70,6 +71,7 @@ class Work:
     faults: Faults
     audit: Audit
     forward: Forward
+    batch_norm: LocalBatchNorm
     learner: Learner
     seed: int
     lockstep: bool
@@ -130,23 +132,27 @@ class Work:
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         again = self.reuses_data
-        for index, piece in enumerate(pieces):
+
+        def learn(index: int) -> None:
             if self.is_stopped:
                 return
-            with self._trying(piece):
+            with self._trying(piece := pieces[index]):
                 self._begin_microbatch(piece)
                 last = piece is pieces[-1]
                 counts = self._learn_from(self._fetched(fetch, pieces, index, again), last)
                 self.parallel.end_piece(piece, counts=counts)
                 transaction.after_piece(piece, last)
 
+        self.batch_norm.for_each(pieces, learn)
+
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
-        self.state.sharding.barrier()
+        self._serve()
         return self.parallel.group.poll(value)
 
-    def alone(self, on: bool = True) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+    def normalising(self, pieces: list[Piece]) -> contextlib.AbstractContextManager[None]:
+        """Enclose `run`, so that BatchNorm sees the global batch. Both ends are collectives."""
+        return self.batch_norm.step(pieces, lambda: self.is_stopped)
 
     def report(self, kind: Mismatch, piece: Piece | None, gives_weight: bool = False) -> None:
         """Give the attempt up, so that the planner can answer this mismatch before the next."""
@@ -215,10 +221,21 @@ class Work:
             output, weight = self.forward(step, piece, waits=self.waits)
         self._agree_on(left_out=not weight)
         if not weight:
-            return False
+            return self._leave_out(last)
         self._check_loss(output.loss)
         self._backward(piece, output, weight, last)
         return True
+
+    def _leave_out(self, last: bool) -> bool:
+        """Pass on the gradient that other ranks have through this one's BatchNorm statistics."""
+        if (zero := self.batch_norm.zero_loss()) is not None:
+            self.parallel.carry(zero, last=last, run=torch.Tensor.backward)
+        return False
+
+    def _serve(self) -> None:
+        """Join the collectives that the other ranks' passes still need, until all have come here."""
+        self.batch_norm.serve()
+        self.state.sharding.barrier()
 
     def _check_loss(self, loss: Any) -> None:
         own_backward = self.learner.backward is not torch.Tensor.backward
@@ -248,6 +265,7 @@ class Work:
 
     def _agree_on(self, *, left_out: bool) -> None:
         if self.lockstep:
+            self.batch_norm.serve()
             lockstep.check_all_or_none(self.parallel.group, left_out)
 
     def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
