@@ -16,8 +16,8 @@ from raytrainer.training.context import Context
 Memory = dict[str, int]  # Digests, by their paths.
 
 REMEDY = (
-    "Derive it from rt.context().step, or keep it in a buffer of the model or in a callback's "
-    "state_dict"
+    "Derive it from rt.context().step, or keep it in rt.context().state, a dict for each worker "
+    "that is saved with the run"
 )
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))

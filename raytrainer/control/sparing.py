@@ -54,12 +54,16 @@ def shortage(needs: Sequence[Need], holders: Sequence[int]) -> tuple[int, int] |
 
 
 class SpareTimer:
-    """It lives for a generation. Without `every`, no copy is ever due."""
+    """It lives for a generation. A copy is due only with `every`, and while one is `needed`."""
 
     def __init__(
-        self, every: Every | None, at: Place, clock: Callable[[], float] = time.monotonic
+        self,
+        every: Every | None,
+        at: Place,
+        clock: Callable[[], float] = time.monotonic,
+        needed: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._every, self._at, self._clock = every, at, clock
+        self._every, self._at, self._clock, self._needed = every, at, clock, needed
         self.restart(0.0)
 
     def restart(self, cost: float) -> None:
@@ -74,7 +78,7 @@ class SpareTimer:
     def is_due(self, *, ahead: int = 0, busy: bool = False) -> bool:
         """Now, or `ahead` steps on. While a save is `busy` with the last copy, the timer waits."""
         every, at = self._every, self._at
-        if every is None or at.step + ahead == self._step:
+        if every is None or at.step + ahead == self._step or not self._needed():
             return False
         epochs = every.epochs is not None and at.epoch // every.epochs > self._epoch // every.epochs
         rings = not busy and self._clock() >= self._rings

@@ -23,6 +23,7 @@ from raytrainer.data.source import Care
 from raytrainer.errors import ConfigError
 from raytrainer.explaining.crowd import Crowd
 from raytrainer.explaining.past import Past, Start
+from raytrainer.explaining.rank_states import RankStates
 from raytrainer.explaining.retracing import ArrivedError, Noting, Retracing, RetracingEncoded
 from raytrainer.metrics.tally import Computed
 from raytrainer.record import events as ev
@@ -52,6 +53,7 @@ class Rerun(Build):
     """
 
     call, machine, meet, leaving, trace = "replay", "", False, False, None
+    _worker_state_class = RankStates
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class Rerun(Build):
             raise
         assert self.state is not None
         self.forward = Noting(job.learner, self.sharding, self.context, self.inbox)
+        self.forward.states = cast(RankStates, self.worker_state)
         if timed:
             steps = frozenset(step for step in past.history if self._validated(step))
             self.state.agenda.calendar = _Timed(**vars(self.state.agenda.calendar), steps=steps)
@@ -97,7 +100,7 @@ class Rerun(Build):
             self._refuse_the_impossible()
             board.seat(group, 0)
             saver = _Source(start, job.files, board, outbox, self._activity)
-            generation, faults = Generation(announce=False), self.seat_alone()
+            generation, faults = Generation(first=False, announce=False), self.seat_alone()
             fitting = Fitting(
                 self, generation, group, faults, saver, board, self, outbox, self._activity
             )

@@ -14,6 +14,7 @@ from raytrainer.data.nested import copied
 from raytrainer.devices.later import Number
 from raytrainer.explaining.crowd import Crowd
 from raytrainer.explaining.past import Past
+from raytrainer.explaining.rank_states import RankStates
 from raytrainer.learner import Output, StepFunction
 from raytrainer.parallel import vote as flags
 from raytrainer.state.transaction import Transaction
@@ -34,9 +35,11 @@ class Noting(Forward):
     """The user's code sees the rank that had the piece."""
 
     losses: list[tuple[Piece, float, float]]  # With their weights, of the pieces that count.
+    states: RankStates
 
     def call(self, step: StepFunction, piece: Piece) -> Any:
         context().rank = piece.origin.rank
+        self.states.turn_to(piece.origin.rank)
         return super().call(step, piece)
 
     def __call__(self, step: StepFunction, piece: Piece, *, waits: bool) -> tuple[Output, Number]:
@@ -78,6 +81,7 @@ class Retracing(Work):
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
         self.forward.losses, buffers = [], self.state.buffers
         context().world_size = self.past.cutting(self.state.position.step + 1).workers
+        self.forward.states.begin_step(context().world_size)
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
         if len(shares) < 2 or not self.apart:
             super().run(pieces, fetch, transaction)
@@ -93,6 +97,7 @@ class Retracing(Work):
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
+        self.forward.states.end_step()
 
     def _take_recorded_rate(self) -> None:
         """A schedule depends on the run's length, which may have been raised since."""

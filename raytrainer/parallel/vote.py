@@ -23,6 +23,7 @@ RESHAPED = 512  # A buffer has changed its shape or type.
 STIRRED = 1024  # A buffer that was resting has changed.
 AGAIN = 2048  # It took a shortcut that this step does not allow, and will not next time.
 LOGGED = 4096  # It has numbers for the steps' curves.
+STATEFUL = 1 << 16  # Its `context().state` is not empty.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN
 
 

@@ -21,6 +21,7 @@ from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import VERSIONS
 from raytrainer.state.position import Position
 from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.state.worker_state import workers_of
 
 # What a checkpoint lacks that the first release wrote.
 _ADDED: Captured = {
@@ -33,6 +34,7 @@ _ADDED: Captured = {
     "on_device": {},
     "phases": {},
     "cuts": [],
+    "worker_state": {},
 }
 
 
@@ -147,6 +149,16 @@ def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
     base = state.base or signatures(state.sharding, about["left_out"])
     if text := other_base(base, about, where):
         raise ConfigError(f"Cannot resume: {text}")
+
+
+def check_worker_state(state: TrainState, saved: Captured, where: str, workers: int) -> None:
+    """Refuse to go on within an epoch if the ranks' own states would be lost."""
+    at, had = Position(**saved["position"]), workers_of(saved["worker_state"])
+    if at.batches and not at.trained and state.feed.resumable and had not in (None, workers):
+        raise ConfigError(
+            f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
+            f"context().state for each of {had}. Finish the epoch on that many."
+        )
 
 
 def _forget_data(captured: Captured) -> None:

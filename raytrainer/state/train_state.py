@@ -40,6 +40,7 @@ from raytrainer.state.spikes import Listed, Spikes
 from raytrainer.state.switches import Switches
 from raytrainer.state.transaction import Transaction
 from raytrainer.state.undo import Undo, Watch
+from raytrainer.state.worker_state import WorkerState
 from raytrainer.text import listed
 
 Captured = dict[str, Any]  # Each part's state, by the part's name.
@@ -61,11 +62,12 @@ class TrainState:
         feed: Feed,
         validates: bool,
         piece_size: PieceSize,
+        worker_state: WorkerState,
         outbox: Outbox,
     ) -> None:
         model, device, self.sharding = sharding.model, sharding.device, sharding
         self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
-        self._device, self._warn = device, outbox.warn
+        self._device, self._warn, self.worker_state = device, outbox.warn, worker_state
         self.whole = True  # No change has been left half made.
         self.touched = False  # It is no longer as it was built.
         self._schedule_every, phases = learner.schedule_every, phases_of(learner)
@@ -115,6 +117,11 @@ class TrainState:
         feed = self.feed
         return {"seed": self._plan.seed, "data length": feed.samples, "batch size": feed.batch_size}
 
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the data or the user's code keeps something on a worker that no other has."""
+        return self.feed.has_memory or self.worker_state.is_irreplaceable
+
     def weights(self) -> dict[str, Any]:
         """The weights that are validated and published."""
         modal = set(map(id, optimized(self.optimization.modal)))
@@ -138,6 +145,7 @@ class TrainState:
     def started(self) -> None:
         """After `on_start`. What a checkpoint cannot hold is refused now, before any step."""
         self.callbacks.started()
+        self.worker_state.started()
         if self._plan.checkpoints is not None:
             codec.pack(self.model.state_dict(), "model.state_dict()")
             codec.pack(self.optimization.state_dict(), "the optimizer's state")
@@ -163,10 +171,11 @@ class TrainState:
             self.buffers.rest(group)
 
     def transaction(self) -> Transaction:
-        return Transaction(self.buffers, self.tally, self._plan.deterministic)
+        return Transaction(self.buffers, self.tally, self.worker_state, self._plan.deterministic)
 
     def undo(self, callbacks: Sequence[Part], *, thorough: bool) -> Undo:
-        return Undo(self._watch, self.optimization.optimizers, callbacks, thorough)
+        optimizers = self.optimization.optimizers
+        return Undo(self._watch, optimizers, callbacks, self.worker_state, thorough)
 
     def changing(self) -> _Change:
         """Around a change that cannot be taken back. If it raises, the state is not whole."""
@@ -237,7 +246,7 @@ class TrainState:
 
     def take_shares(self, captured: Captured, parallel: Parallelism) -> None:
         """For a worker that has the rest: its new rank's part of what the workers held."""
-        self._load(captured, parallel, ("tally", "bookmarks"))
+        self._load(captured, parallel, ("tally", "bookmarks", "worker_state"))
 
     def take_bearings(self, parallel: Parallelism) -> None:
         """Give all workers worker 0's `_BEARINGS`."""
@@ -270,6 +279,7 @@ class TrainState:
             "callbacks": (self.callbacks, same),
             "callback_starts": (self.callbacks.starts, same),
             "remembered": (self.remembered, same),
+            "worker_state": (self.worker_state, Scope.SHARDED),
             "tally": (self.tally, Scope.PER_WORKER),
             "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
         }

@@ -1,4 +1,4 @@
-"""What a step changes before all workers have agreed to it: buffers and metrics."""
+"""What a step changes before all workers have agreed to it: buffers, metrics and their states."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from raytrainer.data.feed import Piece
 from raytrainer.metrics.tally import Tally
 from raytrainer.parallel.buffers import forms_of
 from raytrainer.parallel.resting import StepBuffers
+from raytrainer.state.worker_state import WorkerState
 
 
 class Transaction:
-    """Unless it is committed, leaving it puts both back."""
+    """Unless it is committed, leaving it puts them all back."""
 
-    def __init__(self, buffers: StepBuffers, tally: Tally, first_piece_only: bool) -> None:
-        self._buffers, self._tally = buffers, tally
+    def __init__(
+        self, buffers: StepBuffers, tally: Tally, worker_state: WorkerState, first_piece_only: bool
+    ) -> None:
+        self._buffers, self._tally, self._worker_state = buffers, tally, worker_state
+        self._take_state_back = worker_state.mark()
         self._first_piece_only = first_piece_only  # Only that one's changes to the buffers count.
         self._before = self._after_first = buffers.begin()
         self._open = True
@@ -38,9 +42,23 @@ class Transaction:
     def commit(self) -> None:
         self._open = False
         self._tally.commit()
+        self._worker_state.check()
+
+    def skip(self, *, spoilt: bool) -> None:
+        """End a step that counts without its update.
+
+        The data moves on, and `context().state` moves with it, unless the step has `spoilt` it.
+        """
+        self._roll_back()
+        if spoilt:
+            self._take_state_back()
 
     def abort(self) -> None:
         if self._open:
-            self._open = False
-            self._tally.rollback()
-            self._buffers.undo(self._before)
+            self._roll_back()
+            self._take_state_back()
+
+    def _roll_back(self) -> None:
+        self._open = False
+        self._tally.rollback()
+        self._buffers.undo(self._before)

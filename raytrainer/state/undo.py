@@ -17,6 +17,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.state.parts import Part
 from raytrainer.state.schedules import GroupSettings
+from raytrainer.state.worker_state import WorkerState
 
 Packed = tuple[Any, dict[str, torch.Tensor]]
 
@@ -81,8 +82,10 @@ class Undo:
         watch: Watch,
         optimizers: Sequence[Optimizer],
         callbacks: Sequence[Part],
+        worker_state: WorkerState,
         thorough: bool,
     ) -> None:
+        self._take_state_back = worker_state.mark()
         self._watch, self._callbacks, self._thorough = watch, callbacks, thorough
         self._marks, self._switches = watch.marks(thorough), watch.switches()
         self._settings = GroupSettings(optimizers)
@@ -96,6 +99,7 @@ class Undo:
         """Returns whether the state is as it was."""
         if self._possible:
             self._settings.put_back()
+            self._take_state_back()
             self._watch.set_switches(*self._switches)
             for callback, state in zip(self._callbacks, self._states, strict=True):
                 assert state is not None

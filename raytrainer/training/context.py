@@ -50,6 +50,10 @@ class Context:
     Attributes:
         epoch: The epoch in progress, from 1.
         step: The step in progress, from 1; in a validation, the last one done.
+        batch_index: The batch's index within its epoch or validation pass, from 0. In
+            `on_step_end`, that of the step's last batch.
+        state: This worker's own dict, which is saved and restored with the run. It may hold
+            tensors, arrays, numbers and strings, in lists, tuples, sets and dicts.
         split: The data in use: `"train"`, `"valid"`, or a set's own name.
         frozen: The learner's frozen modules, by name.
         optimizer: The optimizer, or the list of them.
@@ -69,6 +73,8 @@ class Context:
         self.frozen: dict[str, Any] = {}
         self.rank, self.world_size = 0, 1
         self.epoch, self.step = 1, 0
+        self.batch_index = 0
+        self.state: dict[Any, Any] = {}
         self.model, self.device = model, device
         self.optimizer: Any = None
         self.history: list[Row] = []

@@ -99,8 +99,13 @@ class Duties:
         self.context.epoch, self.context.step = at.last_epoch, at.step
         train_values = self._train_values()
         self.unite()
-        with state.published():
-            computed = self._measure_all()
+        computed, take_state_back = None, state.worker_state.mark()
+        try:
+            with state.published():
+                computed = self._measure_all()
+        finally:
+            if computed is None:
+                take_state_back()
         source = state.feed.source
         if source and not at.trained and any(source.shares_epochs(f.source) for f in self.valid):
             with self.faults.held("in set_epoch"):

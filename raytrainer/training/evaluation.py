@@ -26,6 +26,7 @@ from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.model import keeping_modes, keeping_trained
 from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.worker_state import WorkerState
 from raytrainer.training import lockstep
 from raytrainer.training.context import Context
 from raytrainer.training.failure import is_out_of_memory
@@ -62,6 +63,7 @@ class Evaluator:
     sets: Sequence[str]  # The names of the job's data.
     piece_size: PieceSize
     context: Context
+    worker_state: WorkerState
     link: WorkerLink
     outbox: Outbox
     activity: Activity
@@ -156,6 +158,7 @@ class Evaluator:
         """
         self.context.split = feed.name.removeprefix("valid/") if self.in_fit else feed.name
         at = {"epoch": self.context.epoch, "step": self.context.step}
+        take_state_back = self.worker_state.mark()
         while True:
             own = _Pass(legs.start if legs else 0)
             self.outbox.announce(
@@ -170,6 +173,7 @@ class Evaluator:
                 self.piece_size.halve(largest, feed.sliceable)
             self.faults.agree()
             start_over()
+            take_state_back()
         if not all(each.whole for each in passes):
             return False
         if not any(each.windows for each in passes):
@@ -218,6 +222,7 @@ class Evaluator:
             lockstep.check_feed(feed, cut)
         while own.windows < end:
             window: Window | None = reader.current()
+            self.context.batch_index = own.windows
             leave = self.link.meet or self.link.leaving
             if together:
                 leave = lockstep.agree(

@@ -64,6 +64,7 @@ class Hooks:
         context.optimizer = list(optimizers) if len(optimizers) > 1 else optimizers[0]
         context.history = state.history.rows
         context.epoch, context.step = state.position.epoch + 1, state.position.step
+        context.batch_index = state.position.batches
         with self._faults.held("in on_start"):
             with state.sharding.lent():
                 for callback in self._plan.callbacks:
@@ -84,6 +85,7 @@ class Hooks:
             at.step,
             _SPLITS.get(duty, "train"),
         )
+        context.batch_index = max(at.batches - 1, 0)
         self._tentative = tentative = _Tentative(duty)
         state.gradients.put_back()
         if state.agenda.owes(Duty.SCHEDULE):

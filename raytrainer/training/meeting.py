@@ -75,10 +75,11 @@ class Meetings:
         with self.faults.held("in a metric"):
             self.state.tally.settle()
         told = self.faults.agree(
-            (request, self.hooks.outcome),
-            hear=lambda told: self.hooks.settle([outcome for _, outcome in told]),
+            (request, self.hooks.outcome, self.state.worker_state.is_empty),
+            hear=lambda told: self.hooks.settle([outcome for _, outcome, _ in told]),
         )
-        return [request for request, _ in told]
+        self.state.worker_state.in_use |= not all(empty for *_, empty in told)
+        return [request for request, *_ in told]
 
     def meet(self, *, timed: bool = False, paused_at: int | None = None) -> None:
         """Every worker calls this at the same point. Timers count only if it is `timed`."""
@@ -115,7 +116,7 @@ class Meetings:
 
     def _keep_spare(self) -> None:
         began, parallel = time.monotonic(), self.parallel
-        if parallel.spreads_state or any(parallel.group.gather(self.state.feed.has_memory)):
+        if parallel.spreads_state or any(parallel.group.gather(self.state.has_own_memory)):
             self.saver.keep_spare(self.state, parallel)
         self.spares.restart(time.monotonic() - began)
 

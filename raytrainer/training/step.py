@@ -60,8 +60,11 @@ class Stepper:
             ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
             if self.hooks.has_logged:
                 ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)
+            if not self.state.worker_state.is_empty:
+                ballot = ballot._replace(flags=ballot.flags | flags.STATEFUL)
             lr = self.state.optimization.lr
             vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
+            self.state.worker_state.in_use |= bool(vote.flags & flags.STATEFUL)
             logged = () if vote.halted else self._hear(vote)
             match decide(vote, same_data=not self.state.feed.own_split):
                 case Decision.WHOLE:
@@ -116,7 +119,8 @@ class Stepper:
             else:
                 self.outbox.note(text, "INFO")
             with state.changing():
-                transaction.abort()  # Before the average reads the buffers.
+                # Before the average reads the buffers.
+                transaction.skip(spoilt=bool(gradient.weight) and not math.isfinite(gradient.loss))
                 self.parallel.skip(gradient)
                 self._advance(vote, done, logged)
         elif objection.action is Action.REDO:

@@ -21,6 +21,7 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
 from raytrainer.training import lockstep
 from raytrainer.training.audit import Audit
+from raytrainer.training.context import context
 from raytrainer.training.failure import is_out_of_memory, is_torchs
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
@@ -85,6 +86,7 @@ class Work:
     def _fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
         """If it is needed `again`, what the user's code changes in place is a copy."""
         piece = fetch(pieces, index)
+        context().batch_index = self.state.position.batches + piece.of
         return piece._replace(batch=copied(piece.batch)) if again else piece
 
     def _seed(self, *key: int | str) -> None:

@@ -24,6 +24,7 @@ from raytrainer.state.init import Init
 from raytrainer.state.model import build_model
 from raytrainer.state.piece_size import PieceSize
 from raytrainer.state.train_state import TrainState
+from raytrainer.state.worker_state import WorkerState
 from raytrainer.storage.files import Files
 from raytrainer.training.context import Context, Inbox, entered
 from raytrainer.training.encoding import Encoding
@@ -39,6 +40,8 @@ from raytrainer.worker.recomputing import recomputing
 
 class Build:
     """`undo` is told how to let go of it all. Only a `fit` has a `state`."""
+
+    _worker_state_class = WorkerState
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class Build:
         self.inbox, kind = Inbox(), kind_of(device)
         self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
         self.context.frozen = frozen
+        self.worker_state = self._worker_state_class(self.context, outbox.warn)
         self.forward = Forward(learner, self.sharding, self.context, self.inbox)
         self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
@@ -86,6 +90,7 @@ class Build:
                     feed=self.feeds["train"],
                     validates=len(self.feeds) > 1,
                     piece_size=self.piece_size,
+                    worker_state=self.worker_state,
                     outbox=outbox,
                 )
 
@@ -127,6 +132,7 @@ class Build:
             sets=list(self.job.data),
             piece_size=self.piece_size,
             context=self.context,
+            worker_state=self.worker_state,
             link=link,
             outbox=self._outbox,
             activity=activity,

@@ -13,10 +13,12 @@ from raytrainer.control.coordinator import Stop
 from raytrainer.control.early_stopping import Judge
 from raytrainer.control.sparing import SpareTimer
 from raytrainer.parallel.choose import parallelism
+from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.activity import Activity
 from raytrainer.record.events import Described, RunStarted
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.saving import Saver
+from raytrainer.state.train_state import TrainState
 from raytrainer.training import loop
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import entered
@@ -77,12 +79,11 @@ class Fitting:
             faults=faults,
             hooks=hooks,
             saver=saver,
+            first=generation.first,
         )
-        own_stream = state.feed.own_split and state.feed.resumable and parallel.survives_loss
-        spares = (
-            generation.replaceable and group.size > 1 and (parallel.spreads_state or own_stream)
-        )
-        self._spares = SpareTimer(plan.spare_every if spares else None, state.position)
+        every = plan.spare_every if generation.replaceable and group.size > 1 else None
+        needed = partial(_needs_replica, state, parallel)
+        self._spares = SpareTimer(every, state.position, needed=needed)
         lockstep = build.lockstep and group.size > 1
         work = build.work(
             state=state,
@@ -276,3 +277,9 @@ class Fitting:
         if not (feed.own_split or feed.sliceable) and group.size > job.learner.grad_accumulation:
             text = "The batches arrive collated and cannot be split, so some workers sit idle"
             self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")
+
+
+def _needs_replica(state: TrainState, parallel: Parallelism) -> bool:
+    """Whether a worker may hold something that an in-memory replica would keep from being lost."""
+    own = (state.feed.own_split and state.feed.resumable) or state.worker_state.in_use
+    return parallel.spreads_state or (own and parallel.survives_loss)

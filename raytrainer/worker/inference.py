@@ -61,6 +61,7 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
     faults, link = evaluator.faults, evaluator.link
     values: dict[str, float] = {}
     found: Predictions = []
+    build.context.state.clear()  # An earlier generation may have got part of the way.
     for name, feed in build.feeds.items():
         with evaluator.activity("computing"):
             done = _pass_over(feed, build, evaluator)

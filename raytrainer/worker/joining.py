@@ -16,6 +16,7 @@ from raytrainer.state.model import all_read
 from raytrainer.state.saving import Saver
 from raytrainer.state.snapshots import Held, Spare, newest_spare
 from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.state.worker_state import workers_of
 from raytrainer.storage.files import Files
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
@@ -96,6 +97,7 @@ class Joining:
     faults: Faults
     hooks: Hooks
     saver: Saver
+    first: bool  # Of the call's generations. In a later one, the worker count is not a choice.
 
     def compare(self, memory: Memory) -> list[Standing]:
         state, saver = self.state, self.saver
@@ -104,7 +106,7 @@ class Joining:
             memory.progress(state),
             memory.workers,
             memory.handover is not None,
-            state.feed.has_memory or not self.parallel.survives_loss,
+            state.has_own_memory or not self.parallel.survives_loss,
             saver.saved,
             tuple(saver.needed),
             saver.snapshots.shelves.held,
@@ -117,7 +119,9 @@ class Joining:
         current = [each.progress == lead.progress for each in standings]
         if lead.handed_over:
             captured = group.spread(memory.handover, 0)
-            if current[group.rank] and self.parallel.survives_loss:
+            # In a group of another size, `on_start` must make the workers' own states again.
+            fits = workers_of(captured["worker_state"]) in (None, group.size)
+            if current[group.rank] and self.parallel.survives_loss and fits:
                 state.take_shares(captured, self.parallel)
             else:
                 self._restore(captured)
@@ -203,6 +207,8 @@ class Joining:
         with self.faults.held():
             if contents is not None:
                 captured = stored.decode(state, contents, group.size, branch, new_data)
+                if self.first:
+                    stored.check_worker_state(state, captured, contents.where, group.size)
         self.faults.agree()
         self._fill(needs_init=bool(about["left_out"]))
         with self.faults.held():

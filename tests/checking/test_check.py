@@ -192,6 +192,7 @@ def test_what_a_step_remembers_is_named(check, learner, name):
     findings = found(check(learner()))
     assert list(findings) == ["cutting", "resume", "workers"]
     assert all(name in message for message in findings.values())
+    assert "rt.context().state" in findings["resume"]
     assert calls == CALLS
 
 

@@ -1,0 +1,128 @@
+"""Saves, restores and takes back `context().state`, the dict that each worker has to itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+
+from raytrainer import checks
+from raytrainer.checkpoint import codec
+from raytrainer.errors import ConfigError
+
+Values = dict[Any, Any]
+Entries = dict[int, dict[str, Any]]  # By rank. A rank whose state is empty has no entry.
+
+_NAME = "context().state"
+
+
+class Holder(Protocol):
+    """The context. The user's code may change its `state`, or assign another."""
+
+    state: Values
+    rank: int
+    world_size: int
+    device: torch.device
+
+
+class WorkerState:
+    """A state goes back only to the rank that had it, in a group of the same size.
+
+    In a group of another size every rank starts again with an empty one.
+    """
+
+    def __init__(self, holder: Holder, warn: Callable[[str, str], None]) -> None:
+        self._holder, self._warn = holder, warn
+        self._loaded: Values | None = None  # Until `on_start` has run.
+        # Those of a group of another size. They are saved again until the training moves on.
+        self._unclaimed: Entries = {}
+        self._refusal: ConfigError | None = None
+        self.in_use = False  # Some rank has been seen to hold a state.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._holder.state
+
+    @property
+    def is_irreplaceable(self) -> bool:
+        """Whether a lost worker may have taken a state with it."""
+        return self.in_use or not self.is_empty
+
+    def mark(self) -> Callable[[], None]:
+        """Copy the state before the user's code runs, and return a function that puts it back.
+
+        This never raises. If the state cannot be copied, `check` does.
+        """
+        if self._unclaimed:
+            self._drop_unclaimed()
+        try:
+            before = copy_of(self._holder.state)
+        except ConfigError as error:
+            self._refusal = error
+            return lambda: None
+        return lambda: self._put(copy_of(before))
+
+    def check(self) -> None:
+        """Raise if the state has held something that a checkpoint cannot."""
+        if self._refusal is not None:
+            raise self._refusal
+
+    def started(self) -> None:
+        """Call after `on_start`. A state that was loaded wins over the one that the hook made."""
+        if self._loaded is not None:
+            self._put(self._loaded)
+        self._loaded = None
+
+    def state_dict(self) -> Entries:
+        if self._unclaimed or self.is_empty:
+            return self._unclaimed
+        data, tensors = codec.pack(self._holder.state, _NAME)
+        entry = {
+            "workers": self._holder.world_size,
+            "values": codec.unpack(data, tensors),
+            "on_device": [name for name, tensor in tensors.items() if not tensor.is_cpu],
+        }
+        return {self._holder.rank: entry}
+
+    def load_state_dict(self, entries: Entries) -> None:
+        fits = workers_of(entries) in (None, self._holder.world_size)
+        own = entries.get(self._holder.rank) if fits else None
+        self.in_use, self._unclaimed = bool(entries), {} if fits else entries
+        self._loaded = None if own is None else self._values_of(own)
+        self._put(copy_of(self._loaded or {}))
+
+    def _values_of(self, entry: Mapping[str, Any]) -> Values:
+        data, tensors = codec.pack(entry["values"])
+        there, device = set(entry["on_device"]), self._holder.device
+        placed = {n: t.to(device if n in there else "cpu", copy=True) for n, t in tensors.items()}
+        return dict(codec.unpack(data, placed))
+
+    def _put(self, values: Values) -> None:
+        """Refill the dict itself, since a callback may have kept it."""
+        if not isinstance(self._holder.state, dict):
+            self._holder.state = {}
+        self._holder.state.clear()
+        self._holder.state.update(values)
+
+    def _drop_unclaimed(self) -> None:
+        was, self._unclaimed = workers_of(self._unclaimed), {}
+        self._warn(
+            f"The worker count has changed from {was} to {self._holder.world_size}, so every "
+            f"worker starts again with a new {_NAME}.",
+            "worker state",
+        )
+
+
+def workers_of(entries: Entries) -> int | None:
+    """Return the size of the group that had these states, or None if all were empty."""
+    return next((entry["workers"] for entry in entries.values()), None)
+
+
+def copy_of(values: Values) -> Values:
+    """Copy a state as a checkpoint would give it back, with its tensors detached."""
+    checks.instance(_NAME, values, dict, "a dict")
+    if not values:
+        return {}
+    data, tensors = codec.pack(values, _NAME)
+    return dict(codec.unpack(data, {name: tensor.clone() for name, tensor in tensors.items()}))
