@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,14 +17,17 @@ from raytrainer.parallel.sharding import Averages
 class Ema(Averages):
     """Update `n`, from 0, uses the decay `min(decay, n / (n + 10))`."""
 
-    def __init__(self, model: nn.Module, setting: float | EMA | None) -> None:
+    def __init__(
+        self, model: nn.Module, setting: float | EMA | None, note: Callable[[str], None]
+    ) -> None:
         """Without a setting it keeps no average, and so leaves the weights as they are."""
-        self._model = model
+        self._model, self._note = model, note
+        self._is_number = not isinstance(setting, EMA | None)
         self._decay = setting.decay if isinstance(setting, EMA) else setting
         self._parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._buffers: dict[str, tuple[nn.Module, str]] = {}  # A module may replace its own.
-        if isinstance(setting, EMA) and setting.buffers:
+        if self._is_number or (isinstance(setting, EMA) and setting.buffers):
             saved = model.state_dict().keys()
             for name, buffer in model.named_buffers():
                 if name in saved and buffer.is_floating_point() and not buffer.is_sparse:
@@ -55,6 +58,13 @@ class Ema(Averages):
         return self.averages
 
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
+        """A number once left the buffers raw, and a run that was stored so goes on as it began."""
+        if self._is_number and averages and self._buffers and not self._buffers.keys() & averages:
+            self._buffers = {}
+            self._note(
+                "This run has not averaged its buffers so far, and goes on so. To average them "
+                f"from here on, pass ema=rt.EMA({self._decay})."
+            )
         self.averages = {
             name: read(average).to(self._tensor(name).device, copy=True)
             for name, average in averages.items()

@@ -86,7 +86,7 @@ class TrainState:
         self.last_step, self.cuts = parts.LastStep(), PastCuts()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
-        self.ema = sharding.averages = Ema(model, learner.ema)
+        self.ema = sharding.averages = Ema(model, learner.ema, outbox.note)
         self.optimization = Optimization(
             phases, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
         )

@@ -125,8 +125,13 @@ def test_a_worker_lost_in_the_second_set_changes_nothing(trainer, tmp_path):
     assert (tmp_path / "died").exists()
 
 
-@pytest.mark.parametrize("ema", [0.2, rt.EMA(0.2, buffers=False)])
-def test_a_plain_number_leaves_the_buffers_raw(trainer, ema):
+def test_a_plain_number_averages_the_buffers_too(trainer):
+    number = ordeals.resumed(trainer, learner(ema=0.2), kit.loader(), stop=2)
+    kit.assert_same_bits(number.model, trainer().fit(learner(ema=rt.EMA(0.2)), kit.loader()).model)
+
+
+def test_the_buffers_may_be_left_raw(trainer):
+    ema = rt.EMA(0.2, buffers=False)
     result, raw = (trainer().fit(learner(ema=each), kit.loader()) for each in (ema, None))
     assert torch.equal(result.model.level, raw.model.level)
     assert not torch.equal(result.model.gain, raw.model.gain)
