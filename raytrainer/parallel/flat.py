@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 
 import torch
@@ -70,7 +72,15 @@ class FlatSums(Sums):
         ]
         self._counts: list[float] = []
         self._strays: list[tuple[int, torch.Tensor]] = []
+        self._lent = False  # The parameters were given views of the buckets.
+        self._kept: list[torch.Tensor] = []  # Copies of the bodies, if those views were kept.
+        self._storages = [flat.untyped_storage() for flat in self._flats]
+        self._own_references = math.inf  # The fewest that there have been between two steps.
         self.begin()
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._kept)
 
     def begin(self) -> None:
         super().begin()
@@ -81,6 +91,12 @@ class FlatSums(Sums):
         self._outside: list[tuple[torch.Tensor, torch.Tensor]] = []  # Parameters, with their views.
         self._outside_bytes = 0
         self._moving = False  # Whether gradients may move into their buckets as they come.
+        self._strays = []
+        references = self._references()
+        self._own_references = min(self._own_references, references)
+        if self._lent and references > self._own_references:
+            self._kept = [body.clone() for body in self._bodies]
+        self._lent = False
 
     def forwarding(self) -> AbstractContextManager[None]:
         splits = self._group.overlaps and self._bytes > BUCKET_BYTES
@@ -119,6 +135,7 @@ class FlatSums(Sums):
         else:
             self._group.all_reduce(self._alone)
         vote, self._counts = self._ballots.count()
+        self._put_kept_back()
         return vote
 
     def collect(self, vote: Vote) -> None:
@@ -128,14 +145,33 @@ class FlatSums(Sums):
             for index, view in zip(bucket.offsets, views, strict=True):
                 if self._counts[index]:  # As in a plain loop, an unused parameter has no gradient.
                     self.parameters[index].grad = view
-        self.tensors = list(self._bodies)
+        self.tensors, self._lent = list(self._bodies), True
         if vote.flags & flags.STRAYS:
             self._add_strays(vote, self._strays)
+
+    def copy_out(self) -> None:
+        for bucket, views in zip(self._buckets, self._views, strict=True):
+            for index, view in zip(bucket.offsets, views, strict=True):
+                if self.parameters[index].grad is view:
+                    self.parameters[index].grad = view.clone()
+        self._lent = False
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._put_kept_back()
+        self._lent, self._kept = False, []
         super().close()
+
+    def _references(self) -> int:
+        """Count the references to the views, and the tensors and arrays that share their memory."""
+        aliases = sum(torch._C._storage_Use_Count(each._cdata) for each in self._storages)
+        return aliases + sum(map(sys.getrefcount, chain.from_iterable(self._views)))
+
+    def _put_kept_back(self) -> None:
+        """Restore them after the all-reduce, in which even a dropped attempt takes part."""
+        if self._kept:
+            torch._foreach_copy_(self._bodies, self._kept)
 
     def _take(self, at: int) -> None:
         for index in take(self._buckets[at], self._views[at], self.parameters):

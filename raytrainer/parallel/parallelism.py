@@ -93,6 +93,7 @@ class Parallelism:
         self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
         self._totals: list[tuple[float, float]] = []
         self._norm: float | None = None
+        self._copies_out = False  # The user's code has kept a gradient, and may well do so again.
 
     @property
     def survives_loss(self) -> bool:
@@ -109,7 +110,7 @@ class Parallelism:
 
     @property
     def is_laid_out(self) -> bool:
-        return self._trained_ids() == self._layout.ids
+        return self._trained_ids() == self._layout.ids and not self._sums.is_kept
 
     def lay_out(self) -> list[str]:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
@@ -121,6 +122,7 @@ class Parallelism:
     def begin(self, phase: int) -> None:
         self._turn_to(phase)
         self._sums.begin()
+        self._copies_out |= self._sums.is_kept
         self._pieces = []
         for parameter in self._layout.untrained:
             parameter.grad = None
@@ -194,7 +196,7 @@ class Parallelism:
 
     def update(self, gradient: Gradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
-        self._sums.scale(gradient.factor * clip)
+        self._scale(gradient.factor * clip)
         self._apply(Peers(self.group, self._model, self._phases[self._phase], step))
         if self.group.unconfirmed and self.survives_loss:  # Else a loss discards this state anyway.
             self.group.confirm()
@@ -204,7 +206,7 @@ class Parallelism:
 
     def skip(self, gradient: Gradient) -> None:
         """Leave the mean gradient in place for the hooks, without applying it."""
-        self._sums.scale(gradient.factor)
+        self._scale(gradient.factor)
 
     def agree(self, step: int) -> None:
         """Give all workers the same weights, before validating, saving and parting."""
@@ -236,6 +238,11 @@ class Parallelism:
             raise ConfigError("The workers train different parameters: freeze the same on all")
         self._sums = layout.sums = self._make_sums([p for p in own if p.requires_grad])
         return names
+
+    def _scale(self, factor: float) -> None:
+        self._sums.scale(factor)
+        if self._copies_out:
+            self._sums.copy_out()
 
     def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
         self._sums.before_backward(last, plain)

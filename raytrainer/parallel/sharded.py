@@ -64,6 +64,10 @@ class _RowSums(Sums):
         super().__init__(parameters, parallel.group)
         self._sharding, self._whole = parallel.sharding, whole
 
+    @property
+    def is_kept(self) -> bool:
+        return self._whole.is_kept
+
     def begin(self) -> None:
         super().begin()
         self._whole.begin()
@@ -95,6 +99,9 @@ class _RowSums(Sums):
     def scale(self, factor: float) -> None:
         super().scale(factor)
         self._whole.scale(factor)
+
+    def copy_out(self) -> None:
+        self._whole.copy_out()
 
     def close(self) -> None:
         super().close()

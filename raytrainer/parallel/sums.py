@@ -35,6 +35,14 @@ class Sums:
         self._buffers: list[torch.Tensor] = []
         self._box: tuple[BallotBox, torch.Tensor] | None = None
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether `begin` found that the user's code still holds gradients in reused memory.
+
+        The attempt must then be dropped, and the next one use another `Sums`.
+        """
+        return False
+
     def begin(self) -> None:
         self.tensors = []
         for parameter in self.parameters:
@@ -97,6 +105,9 @@ class Sums:
     def scale(self, factor: float) -> None:
         if factor != 1 and self.tensors:
             torch._foreach_mul_(self.tensors, factor)
+
+    def copy_out(self) -> None:
+        """After `scale`, give the parameters gradients whose memory no later step writes to."""
 
     def close(self) -> None:
         self.begin()

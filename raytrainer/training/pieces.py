@@ -52,6 +52,8 @@ class Pieces:
 
     def lay_out(self) -> None:
         """At the start, and when the trained parameters have changed. All workers call this."""
+        if self.work.largest:  # Only another rank asked for it, so this one has run its step.
+            self.reload()
         try:
             self.state.ever_trained.update(self.parallel.lay_out())
             if self.work.lockstep:
