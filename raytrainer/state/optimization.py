@@ -85,6 +85,13 @@ class Optimization:
     def has_plateaus(self) -> bool:
         return any(each.plateaus for each in self._schedules)
 
+    def scheduled(self) -> Iterator[tuple[int, Any, Optimizer]]:
+        """Yield each scheduler that goes by a count, between its phase and its optimizer."""
+        for phase, schedules in enumerate(self._schedules):
+            for number, optimizer in enumerate(self.by_phase[phase]):
+                if schedules.driven[number]:
+                    yield phase, schedules.each[number], optimizer
+
     def step_schedulers(self) -> None:
         """After one has raised, those that had stepped do not again."""
         for phase, schedules in enumerate(self._schedules):

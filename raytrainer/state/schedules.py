@@ -19,6 +19,8 @@ from raytrainer import checks
 from raytrainer.devices.later import Number, later
 
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+_COUNT = re.compile(r"\w*(epoch|step|iter|iteration|update|count|counter)s?(num|no|idx)?|batches")
+_METRIC = re.compile(r"\w*(metric|loss|losse|score|acc|accuracy|accuracie)s?(val|value)?|error")
 
 
 class GroupSettings:
@@ -64,11 +66,11 @@ class Schedules:
             if scheduler is not None and not hasattr(scheduler, "step"):
                 checks.refuse("what `scheduler` returned", scheduler, "return a torch scheduler")
         self.plateaus = [s for s in self.each if s is not None and _takes(s) == "metric"]
-        self._counted = {id(s) for s in self.each if s is not None and _takes(s) == "count"}
         self.driven = [s is not None and s not in self.plateaus for s in self.each]
         self.turned = [_turn(plateau, mode) for plateau in self.plateaus].count(True)
         self._built = copy.deepcopy(list(map(_counters, self.plateaus)))
         self._regular = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
+        self._steppers = list(map(step_to, self._regular))
         self._optimizers = [o for o, driven in zip(optimizers, self.driven, strict=True) if driven]
         self._measured = [
             o for o, s in zip(optimizers, self.each, strict=True) if s in self.plateaus
@@ -152,13 +154,8 @@ class Schedules:
         self._to_compare = self._scheduled, self._scheduled
 
     def _step_to(self, number: int) -> None:
-        for scheduler in self._regular:
-            if id(scheduler) not in self._counted:
-                scheduler.step()
-                continue
-            scheduler.step(number)
-            if hasattr(scheduler, "step_update"):  # timm's heed one of the two, by their setting.
-                scheduler.step_update(number)
+        for step in self._steppers:
+            step(number)
 
     def _jump(self, steps: int, move: Mapping[str, Any] | None) -> bool:
         """Make only the last step, from the state before it. It counts if it ends as it did then.
@@ -214,25 +211,48 @@ def _copied(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return group, kept
 
 
+def step_to(scheduler: Any) -> Callable[[int], None]:
+    """Return a function that steps a scheduler which takes no metric, given the new count."""
+    if _takes(scheduler) is None:
+        return lambda number: scheduler.step()
+
+    def step(number: int) -> None:
+        scheduler.step(number)
+        if hasattr(scheduler, "step_update"):  # timm's heed one of the two, by their setting.
+            scheduler.step_update(number)
+
+    return step
+
+
 def _takes(scheduler: Any) -> str | None:
     """What its `step` needs: nothing, the `"count"` of steps or the monitor's `"metric"`."""
     if isinstance(scheduler, ReduceLROnPlateau):
         return "metric"
     given = inspect.signature(scheduler.step).parameters.values()
-    needed = [p.name for p in given if p.default is p.empty and "VAR" not in p.kind.name]
+    needed = [p for p in given if p.default is p.empty and "VAR" not in p.kind.name]
     if not needed:
         return None
+    meaning = _meaning(needed[0]) if len(needed) == 1 else None
     measures = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
-    if len(needed) == 1 and re.search("metric|loss|score|val|acc", needed[0]):
-        return "metric"
-    if (
-        len(needed) > 1
-        or measures
-        or not re.search("epoch|step|iter|update|count|^[tni]$", needed[0])
-    ):
+    if meaning is None or (measures and meaning == "count"):
+        call = f"{type(scheduler).__name__}.step({', '.join(each.name for each in needed)})"
         fix = "use one whose step takes nothing, the epoch or step, or a metric"
-        checks.refuse("scheduler", f"{type(scheduler).__name__}.step({', '.join(needed)})", fix)
-    return "count"
+        checks.refuse("scheduler", call, fix)
+    return meaning
+
+
+def _meaning(argument: inspect.Parameter) -> str | None:
+    """The last telling word of the name decides: `epoch_loss` is a loss, `val_step` a count."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", argument.name).lower()
+    words = re.findall("[a-z]+", re.split("_(?:at|per|of|for|in|since|after)_", name)[0])
+    for word in reversed(words):
+        if _COUNT.fullmatch(word):
+            return "count"
+        if _METRIC.fullmatch(word):
+            return "metric"
+    if argument.annotation in (int, "int") or name in ("t", "n", "i", "it", "idx", "index"):
+        return "count"
+    return "metric" if any(word.startswith("val") for word in words) else None
 
 
 def _counters(plateau: Any) -> dict[str, Any]:

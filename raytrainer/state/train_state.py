@@ -36,8 +36,10 @@ from raytrainer.state.phases import Phases
 from raytrainer.state.piece_size import PastCuts, PieceSize
 from raytrainer.state.plan import Plan
 from raytrainer.state.position import Position
+from raytrainer.state.rehearsal import why_meant_for_epochs
 from raytrainer.state.spikes import Listed, Spikes
 from raytrainer.state.switches import Switches
+from raytrainer.state.thawing import Thawing
 from raytrainer.state.transaction import Transaction
 from raytrainer.state.undo import Undo, Watch
 from raytrainer.state.worker_state import WorkerState
@@ -150,6 +152,17 @@ class TrainState:
             codec.pack(self.model.state_dict(), "model.state_dict()")
             codec.pack(self.optimization.state_dict(), "the optimizer's state")
             codec.pack(self.strategy.state_dict(), "strategy.state_dict()")
+
+    def check_schedules(self) -> None:
+        """Before the first step, warn of per-step schedules that were meant for epochs."""
+        at, calendar = self.position, self.agenda.calendar
+        if at.step or calendar.schedule != "step":
+            return
+        epochs = at.total_epochs(calendar, self.epoch_steps)
+        for phase, scheduler, optimizer in self.optimization.scheduled():
+            steps = self._schedulers_bearings(phase).total
+            if text := why_meant_for_epochs(scheduler, optimizer, steps, epochs):
+                self._warn(text)
 
     def why_unstorable(self, parallel: Parallelism) -> str:
         """Why no snapshot can be taken. A run with checkpoints would have been refused for it."""

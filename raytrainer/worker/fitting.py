@@ -199,6 +199,7 @@ class Fitting:
         if self._generation.announce:
             self._announce()
         state.history.announce()
+        state.check_schedules()
         with entered(self._build.context), self._activity("computing"):
             try:
                 stop = self._faults.saving(

@@ -1,0 +1,140 @@
+"""Runs a copy of a scheduler ahead, to see whether a per-step schedule was meant for epochs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import CyclicLR
+
+from raytrainer.data.imprint import Imprint, code_of
+from raytrainer.data.nested import SCALARS
+from raytrainer.data.seeding import preserved
+from raytrainer.state.schedules import GroupSettings, step_to
+
+_MOST_STEPS = 2000  # That are rehearsed.
+_LEAST_EPOCH = 10  # The steps that an epoch of unknown length is taken to have.
+_NEGLIGIBLE = 0.009  # Of the peak rate. Two cuts by a tenth stay above it.
+
+
+def why_meant_for_epochs(
+    scheduler: Any, optimizer: Any, steps: int | None, epochs: int | None
+) -> str | None:
+    """Return a warning if the schedule does not suit a run of so many steps and epochs."""
+    steps = steps or _LEAST_EPOCH * (epochs or 0)
+    if steps <= (epochs or 1) or isinstance(scheduler, CyclicLR):
+        return None
+    wanted = min(steps, _MOST_STEPS)
+    rates = _rehearse(scheduler, optimizer, wanted)
+    if (symptom := _symptom(rates, wanted, steps, epochs or 0)) is None:
+        return None
+    return (
+        f"{type(scheduler).__name__} is stepped after every update, and so {symptom}. If it counts "
+        'epochs, set Learner(schedule_every="epoch"). If not, size it by the scheduler\'s `total`.'
+    )
+
+
+def _symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) -> str | None:
+    """`rates` are those of the first `wanted` steps, or fewer if the scheduler raised."""
+    if len(set(rates)) < 2:
+        return None
+    if len(rates) < wanted:
+        ends = abs(len(rates) - epochs) <= 2
+        return f"runs out after {len(rates):,} steps" if ends else None
+    peak = max(rates)
+    useful = 1 + max(
+        n for n, rate in enumerate(rates) if rate >= _NEGLIGIBLE * peak or rate == peak
+    )
+    if 2 * useful <= wanted:
+        return f"the learning rate is under 1% of its peak from step {useful + 1:,} on"
+    changes = [n for n in range(1, wanted) if rates[n] != rates[n - 1]]
+    if rates[-1] < peak and changes[-1] <= min(epochs, wanted // 3):
+        return f"the learning rate has done all its decay after {changes[-1]:,} steps"
+    fall = next((n for n in changes if rates[n] < rates[n - 1]), wanted)
+    rise = next((n for n in changes if n > fall and rates[n] > rates[n - 1]), None)
+    if rise is None or rise > epochs + 1 or 2 * rise > wanted:
+        return None
+    # A restart at each epoch's end is sound. A smooth turn is a cosine that has run past its end.
+    restarts_each_epoch = rise * epochs == steps and rates[rise] == rates[0]
+    if not restarts_each_epoch and (rise >= epochs or 2 * rise * epochs <= steps):
+        return f"the learning rate reaches its low after {rise - 1:,} steps, and rises again"
+    return None
+
+
+def _rehearse(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
+    """Return each step's rates, summed over the groups. None are returned if that is not safe."""
+    rates: list[float] = []
+    with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
+        copier = _Copier(optimizer)
+        twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
+        # The user's functions are shared with the copy, so what they change is put back.
+        roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
+        before, settings = Imprint(roots, [optimizer]), GroupSettings([optimizer])
+        if before.sees_training:
+            return []
+        undo.callback(lambda: before.put_back(Imprint(roots, [optimizer]), own=False))
+        undo.callback(_put_back_if_changed, settings, optimizer)
+        undo.enter_context(preserved(torch.device("cpu")))
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        advance = step_to(twin)
+        for number in range(steps):
+            if number:
+                advance(number)
+            rates.append(sum(float(group["lr"]) for group in groups))
+    return rates
+
+
+def _put_back_if_changed(settings: GroupSettings, optimizer: Any) -> None:
+    if any(settings.changes()) or settings.rates != GroupSettings([optimizer]).rates:
+        settings.put_back()
+
+
+class _Copier:
+    """Copies a scheduler onto a stand-in for its optimizer, which has the settings alone.
+
+    It raises on any other object, such as a model or a logger, that a rehearsal might change.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self.shared: list[Callable[..., Any]] = []
+        self.copied: list[Any] = []
+        groups: list[dict[str, Any]] = [
+            {key: value.clone() if torch.is_tensor(value) else value for key, value in each.items()}
+            | {"params": []}
+            for each in optimizer.param_groups
+        ]
+        stand_in = SimpleNamespace(param_groups=groups, defaults={}, step=lambda: None)
+        self._twins = dict(zip(map(id, optimizer.param_groups), groups, strict=True))
+        self._twins |= {id(optimizer): stand_in, id(optimizer.param_groups): groups}  # type: ignore[dict-item]
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._twins:
+            return self._twins[id(value)]
+        if kind in SCALARS or isinstance(value, np.generic | range):
+            return value
+        if kind in (list, tuple, set):
+            return kind(map(self.copy, value))
+        if kind in (dict, Counter):
+            return kind({key: self.copy(item) for key, item in value.items()})
+        if kind in (torch.Tensor, np.ndarray):
+            return copy.deepcopy(value)
+        if hasattr(value, "step") and not isinstance(value, nn.Module | torch.optim.Optimizer):
+            self._twins[id(value)] = twin = copy.copy(value)
+            self.copied.append(value)
+            vars(twin).update(self.copy(dict(vars(value))))
+            return twin
+        if callable(value) and not isinstance(value, nn.Module):
+            self.shared.append(value)
+            return value
+        raise TypeError(f"A scheduler that holds a {kind.__name__} cannot be rehearsed")
