@@ -30,6 +30,7 @@ from raytrainer.parallel.strategy import Strategy
 from raytrainer.record.events import Listener
 from raytrainer.redaction import redact_name
 from raytrainer.state import init
+from raytrainer.state.hook_names import check_hook_names
 from raytrainer.state.plan import Plan
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -280,7 +281,9 @@ def fit_job(
     if new_data and resume_from is None:
         checks.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
     plan = settings._plan(learner, validates=valid is not None)
-    phases_of(learner)  # A learner that cannot train is refused.
+    steps = [phase.step for phase in phases_of(learner)]  # One that cannot train is refused.
+    callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]
+    check_hook_names(settings.callbacks, callers)
     if learner.encode is not None and not getattr(settings.strategy, "shares_gradients", True):
         why = "encode sums a batch's gradient over the workers, so use one that shares gradients"
         checks.refuse("strategy", type(settings.strategy).__name__, why)

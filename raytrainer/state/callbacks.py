@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from raytrainer.checkpoint import codec
 from raytrainer.data.contents import digest
 from raytrainer.state.parts import ByClass, Table
-
-HOOKS = ("on_start", "on_step_end", "on_validation_end", "on_epoch_end")
 
 
 class Callbacks:
@@ -47,19 +44,6 @@ class Callbacks:
                 anew.append(callback)
         saved, self._saved = self._saved, []
         ByClass(self._callbacks).load_state_dict(saved, only=anew)
-
-
-def unknown_hooks(callbacks: Sequence[Any]) -> Iterator[str]:
-    """A warning for each callback with a method that looks like a hook, and that nothing calls."""
-    for callback in callbacks:
-        methods = inspect.getmembers(type(callback), inspect.isfunction)
-        called = {name for _, method in methods for name in method.__code__.co_names}
-        known = {*HOOKS, *called}
-        if names := [name for name, _ in methods if name.startswith("on_") and name not in known]:
-            yield (
-                f"{type(callback).__name__}.{' and .'.join(names)} will never be called. The hooks "
-                f"are {', '.join(HOOKS)}."
-            )
 
 
 def _gaps(callback: Any) -> list[Any] | None:

@@ -35,6 +35,7 @@ _ADDED: Captured = {
     "phases": {},
     "cuts": [],
     "worker_state": {},
+    "effects": None,
 }
 
 
@@ -138,6 +139,7 @@ def decode(
     captured.setdefault("bookmarks", {n: {"position": each} for n, each in enumerate(streams)})
     if branch:
         captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
+        captured["effects"] = {}  # A branch must train for itself.
     if new_data:
         _forget_data(captured)
     _check_data(state, captured, where, workers, branch)

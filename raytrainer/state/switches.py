@@ -27,6 +27,11 @@ class Switches:
         same = (key for key, on in self._coded.items() if coded.get(plain_name(key)) == on)
         self._write({key: current[plain_name(key)] for key in same})
 
+    def trained_when_saved(self) -> set[int]:
+        """Return the ids of the parameters that required a gradient in the loaded state."""
+        on = {plain_name(key) for key, value in self._saved["current"].items() if value}
+        return {id(p) for n, p in self._model.named_parameters() if plain_name(f"train {n}") in on}
+
     def state_dict(self) -> dict[str, Any]:
         return {"coded": self._coded, "current": self._read()}
 

@@ -23,7 +23,8 @@ from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import parts, placement
 from raytrainer.state.base import signatures
-from raytrainer.state.callbacks import Callbacks, unknown_hooks
+from raytrainer.state.callbacks import Callbacks
+from raytrainer.state.effects import Effects
 from raytrainer.state.ema import Ema
 from raytrainer.state.exports import Exports
 from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
@@ -103,9 +104,9 @@ class TrainState:
         self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
         self.arrival = parts.Table()  # See `buckets.Arrival`.
         self.switches, self.exports = Switches(model), Exports(model, outbox.note)
+        self.thawing = Thawing(model, self.optimization.optimizers)
+        self.effects = Effects(learner, sharding, self.optimization.by_phase, outbox.warn)
         self.survey()
-        for text in unknown_hooks(plan.callbacks):
-            outbox.warn(text)
 
     @property
     def run_total(self) -> int | None:
@@ -177,6 +178,7 @@ class TrainState:
         """List the model's buffers and modules, to which `on_start` may have added."""
         self.buffers = StepBuffers(self.model, self._warn)
         self._watch = Watch(self.model, Buffers(self.model))
+        self.thawing.survey()
 
     def rest_buffers(self, group: Group) -> None:
         """All call this, between steps. `deterministic` puts buffers back after each piece."""
@@ -281,6 +283,7 @@ class TrainState:
             "guards": (self.phases.guards[0], same),
             "phases": (self.phases, same),
             "history": (self.history, same),
+            "effects": (self.effects, same),
             "ever_trained": (self.ever_trained, same),
             "arrival": (self.arrival, same),
             "micro": (self.piece_size, same),

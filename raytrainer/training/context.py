@@ -34,6 +34,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.logged: list[tuple[str, Any]] = []
+        self.has_media = False  # A text or a picture was logged outside the train split.
         self.stop: Stop | None = None
         self.error: BaseException | None = None  # One that came from aside, and was not raised.
 
@@ -84,6 +85,8 @@ class Context:
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text or a picture."""
         check_name(name)
+        if self.split != "train" and isinstance(value, str | Image | Histogram):
+            self._inbox.has_media = True
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
                 raise ConfigError(

@@ -123,6 +123,15 @@ class Duties:
         self.parallel.agree(self.state.position.step)
         self.audit.at_rest()
 
+    def check_effects(self) -> None:
+        """Refuse a run that is about to finish without having trained or measured anything."""
+        effects, stop = self.state.effects, self.meetings.stop
+        if stop is None or stop.status in ("completed", "early_stopped"):
+            everyones = self.faults.agree(effects.state_dict())
+            with self.faults.held():
+                effects.check(everyones)
+            self.faults.agree()
+
     def add_last_row(self) -> None:
         """For a run without validation that completes within an epoch."""
         state, at = self.state, self.state.position

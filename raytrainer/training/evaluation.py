@@ -76,6 +76,11 @@ class Evaluator:
         """The metrics over `feed`, on every worker."""
         tally = Tally(for_set(self.metrics, feed.name, self.sets), self.context.device)
         step = valid_step_of(self.learner)
+        aside = Tally({}, self.context.device)  # What calls have logged that returned None.
+
+        def start_over() -> None:
+            tally.load_state_dict([])
+            aside.load_state_dict([])
 
         def visit(window: int, piece: Piece) -> None:
             output, weight = self.forward.weighed(step, piece)
@@ -85,15 +90,18 @@ class Evaluator:
                 self.forward.count_logged(tally, weight)
                 self.forward.feed(tally, output, weight)
                 tally.commit()
+            elif output.weight is None and self.forward.count_logged(aside, float(piece.samples)):
+                aside.commit()
 
-        if not self._cover(
-            feed, self._route(visit, tally), lambda: tally.load_state_dict([]), run_total
-        ):
+        if not self._cover(feed, self._route(visit, tally), start_over, run_total):
             return None
         with self.faults.held(self.where):
             tally.settle()
         self.faults.agree()
-        return merged(self.group, self.faults, self.outbox, tally, feed.name, memory or {})
+        merge = partial(merged, self.group, self.faults, self.outbox)
+        computed = merge(tally, feed.name, memory or {})
+        # A step that returns None for every batch leaves none out: it only logs.
+        return computed if computed.values else merge(aside, feed.name, {})
 
     def predict(self, feed: Feed) -> Predictions | None:
         """This worker's predictions."""

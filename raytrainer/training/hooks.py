@@ -6,6 +6,7 @@ what it has logged, the others take it back and it stays owed.
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
 
     failed: bool = False
     notes: Sequence[tuple[str, float]] = ()
+    has_media: bool = False
 
 
 @dataclass
@@ -65,13 +67,14 @@ class Hooks:
         context.history = state.history.rows
         context.epoch, context.step = state.position.epoch + 1, state.position.step
         context.batch_index = state.position.batches
-        with self._faults.held("in on_start"):
-            with state.sharding.lent():
-                for callback in self._plan.callbacks:
-                    callback.on_start(context)
-            state.started()
-        self._faults.serve()
-        state.switches.settle()
+        with state.thawing.watching(besides=state.switches.trained_when_saved()):
+            with self._faults.held("in on_start"):
+                with state.sharding.lent():
+                    for callback in self._plan.callbacks:
+                        callback.on_start(context)
+                state.started()
+            self._faults.serve()
+            state.switches.settle()
         state.survey()
 
     def run(self, duty: Duty) -> None:
@@ -121,7 +124,8 @@ class Hooks:
     def outcome(self) -> Outcome:
         if (tentative := self._tentative) is None:
             return Outcome()
-        return Outcome(tentative.failed, [(name, float(value)) for name, value in tentative.logged])
+        notes = [(name, float(value)) for name, value in tentative.logged]
+        return Outcome(tentative.failed, notes, self._inbox.has_media)
 
     def settle(self, outcomes: Sequence[Outcome] = ()) -> None:
         """With every worker's `outcome`; or without any, after a vote in which none had failed."""
@@ -173,7 +177,8 @@ class Hooks:
             tentative.undo = state.undo(self._listeners[hook], thorough=not in_step)
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._inbox.take_logged()  # Such as a left-out piece's.
-        with self._faults.confirming(), state.sharding.lent():
+        thawing = state.thawing.watching() if self._listeners[hook] else contextlib.nullcontext()
+        with self._faults.confirming(), thawing, state.sharding.lent():
             for callback in self._plan.callbacks:
                 getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()
@@ -198,6 +203,11 @@ class Hooks:
             state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.ends_best:
             state.agenda.owe(Duty.SAVE)
+        if split == "valid":
+            numbers = any(name.startswith("valid/") for name in state.history.names)
+            measured = numbers or any(outcome.has_media for outcome in outcomes)
+            with self._faults.held("in validation"):
+                state.effects.note_validation(measured, bool(self._listeners[Duty.VALIDATION_HOOK]))
         watched = dict(plan.watched)
         if state.optimization.has_plateaus:
             watched.setdefault(plan.monitor.metric, "monitor, for ReduceLROnPlateau,")

@@ -130,7 +130,8 @@ class Training:
     @contextlib.contextmanager
     def _ours(self) -> Iterator[None]:
         self._asked = False
-        with self._duties.faults.alone(), self._state.sharding.lent(False):
+        state = self._state
+        with self._duties.faults.alone(), state.sharding.lent(False), state.thawing.paused():
             yield
 
 
@@ -148,10 +149,13 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
         duties.catch_up()
         if not agenda.owes(Duty.TURN):
             training.save()
-        with duties.faults.held("in the loop"), training._state.sharding.lent(loop is not None):
+        state = training._state
+        thawing = state.thawing.watching() if loop else contextlib.nullcontext()
+        with duties.faults.held("in the loop"), thawing, state.sharding.lent(loop is not None):
             (loop or built_in_loop)(training)
         duties.meetings.meet()
         duties.pass_turn(leaving=True)
+        duties.check_effects()
         if limit := agenda.calendar.limit(at):
             duties.add_last_row()
         duties.unite()

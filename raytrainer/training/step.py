@@ -99,6 +99,8 @@ class Stepper:
         gradient = self.parallel.gradient(vote, guards.scale)
         objection = guards.judge(state.position.step + 1, gradient)
         applies, name = objection is None, state.phases.each[phase].name
+        with self.faults.held():
+            state.effects.note_step(phase, state.position.step + 1, gradient, applies)
         done = Done(
             phase, applies, gradient.total, gradient.weight, gradient.norm, lr, vote.samples
         )

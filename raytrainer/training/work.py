@@ -131,6 +131,7 @@ class Work:
             )
         if output.weight is None and self.audit.is_due:
             self.audit.reductions.append(reduction_of(loss, piece.samples))
+        state.effects.inspect_loss(self._phase, loss)
         self.parallel.backward(loss, weight, scale=scale, last=last, run=backward)
         self._note_logged(weight)
         if self._phase == 0:

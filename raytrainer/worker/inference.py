@@ -15,10 +15,12 @@ from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed
 from raytrainer.data.indexed import IndexedFeed
 from raytrainer.data.nested import fingerprint, tensors_in
+from raytrainer.errors import ConfigError
 from raytrainer.metrics.tally import Computed
 from raytrainer.parallel.parallelism import take_first_model
 from raytrainer.record.events import SplitEnded
 from raytrainer.state import filling
+from raytrainer.state.effects import NOTHING_MEASURED
 from raytrainer.state.model import put
 from raytrainer.training.evaluation import Evaluator, Predictions
 from raytrainer.training.meeting import RegroupError, ask
@@ -76,6 +78,9 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
             evaluator.outbox.announce(SplitEnded(split=name, epoch=1, step=0, metrics=done.values))
         else:
             found = done
+    if build.job.kind == "evaluate" and not values and not any(faults.agree(build.inbox.has_media)):
+        faults.hold(ConfigError(NOTHING_MEASURED))
+        faults.agree()
     return Finished(stop=Stop("completed", ""), values=values, predictions=found)
 
 

@@ -284,20 +284,45 @@ def test_a_callback_may_make_its_state_in_on_start(trainer, built, fresh):
     assert result.history == unbroken.history
 
 
-def test_a_hook_of_another_trainer_is_pointed_out(trainer):
+@pytest.mark.parametrize("name", ["on_train_epoch_end", "onStepEnd", "after_step", "epoch_end"])
+def test_a_hook_of_another_trainer_is_refused(trainer, name):
+    foreign = type("Foreign", (rt.Callback,), {name: lambda self, context: None})
+    with pytest.raises(rt.ConfigError, match=f"Foreign.{name} would never .* on_validation_end"):
+        trainer(callbacks=[foreign()]).fit(kit.learner(), kit.loader())
+
+
+def test_a_hook_that_only_calls_its_parents_is_refused(trainer):
     class Foreign(rt.Callback):
-        def on_train_epoch_end(self, context):
-            pass
+        def on_train_end(self, context):
+            super().on_train_end(context)
 
+    with pytest.raises(rt.ConfigError, match="on_train_end would never"):
+        trainer(callbacks=[Foreign()]).fit(kit.learner(), kit.loader())
+
+
+def test_a_helper_may_be_named_like_a_hook(trainer):
+    called = []
+
+    class Helped(rt.Callback):
         def on_epoch_end(self, context):
-            self.on_best()
+            called.extend(self.on_best(kind) for kind in ["loss"])
 
-        def on_best(self):
-            pass
+        def on_best(self, kind):
+            return getattr(self, f"on_new_{kind}")()
 
-    (warning,) = trainer(callbacks=[Foreign()]).fit(kit.learner(), kit.loader()).warnings
-    assert warning.startswith("Foreign.on_train_epoch_end will never be called")
-    assert "on_validation_end" in warning
+        def on_new_loss(self):
+            return "loss"
+
+        def on_batch(self):
+            called.append("batch")
+
+    def step(model, batch):
+        helped.on_batch()
+        return kit.mse(model, batch)
+
+    helped = Helped()
+    assert trainer(callbacks=[helped]).fit(kit.learner(step=step), kit.loader()).warnings == []
+    assert set(called) == {"batch", "loss"}
 
 
 def test_a_buffer_may_change_its_type_while_a_worker_has_no_piece(trainer):

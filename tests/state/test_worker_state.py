@@ -176,7 +176,9 @@ def test_the_worker_count_may_change_only_at_an_epochs_end(trainer, tmp_path):
     assert notes.rows() == [(1,), (2,), (3,)] * 2
 
 
-@pytest.mark.parametrize("blow", [strikes.kill, pytest.param(strikes.preempt, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "blow", [strikes.kill, pytest.param(strikes.preempt, marks=pytest.mark.slow)]
+)
 def test_an_elastic_run_that_shrinks_starts_the_states_again(trainer, tmp_path, blow):
     notes = kit.Notes(tmp_path / "notes")
     blow = strikes.Strike(tmp_path / "struck", blow, "on_step_end", step=2, rank=1)

@@ -57,8 +57,9 @@ def test_skipped_steps_stay_in_the_result_and_the_summary(trainer, caplog):
     assert result.warnings[0] in rt.open_run(result.path).summary()
 
 
-def test_a_step_that_forgets_to_return_is_pointed_out(trainer):
-    result = trainer().fit(kit.learner(step=lambda model, batch: None), kit.loader())
+def test_a_step_that_sometimes_forgets_to_return_is_pointed_out(trainer):
+    learner = kit.learner(step=lambda *given: kit.mse(*given) if rt.context().step > 1 else None)
+    result = trainer().fit(learner, kit.loader())
     assert "returns its loss" in result.warnings[0]
 
 
