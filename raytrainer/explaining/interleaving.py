@@ -23,6 +23,7 @@ from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import kind_of
+from raytrainer.explaining.rank_states import RankStates
 from raytrainer.parallel.batch_norm.exchange import Exchange
 from raytrainer.parallel.batch_norm.running import RunningStatistics
 from raytrainer.parallel.batch_norm.scope import GlobalBatchNorm
@@ -37,6 +38,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
     workers: Callable[[], int]
     context: Context
     inbox: Inbox
+    states: RankStates
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,6 +121,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             yield
         state.restore()
         self._exchange, self.context.rank, self.inbox.logged = own
+        self.states.turn_to(self.context.rank)
 
 
 class _RankState:

@@ -16,6 +16,7 @@ from raytrainer.devices.later import Number
 from raytrainer.explaining.crowd import Crowd
 from raytrainer.explaining.interleaving import InterleavedBatchNorm
 from raytrainer.explaining.past import Past
+from raytrainer.explaining.rank_states import RankStates
 from raytrainer.learner import Output, StepFunction
 from raytrainer.losses.plan import Method
 from raytrainer.parallel import vote as flags
@@ -39,8 +40,11 @@ class ArrivedError(BaseException):
 class Noting(Forward):
     """The user's code sees the rank that had the piece."""
 
+    states: RankStates
+
     def call(self, step: StepFunction, piece: Piece) -> Any:
         context().rank = piece.origin.rank
+        self.states.turn_to(piece.origin.rank)
         return super().call(step, piece)
 
 
@@ -51,6 +55,7 @@ class Retracing(Work):
     If ranks are kept `apart`, each has gradients and buffers of its own, as in the run.
     """
 
+    forward: Noting
     crowd: Crowd
     past: Past
     goal: int
@@ -82,6 +87,8 @@ class Retracing(Work):
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
         self.losses, buffers = [], self.state.buffers
         context().world_size = self.past.cutting(self.state.position.step + 1).workers
+        self.forward.states.turn_to(0)
+        self.forward.states.begin_step(context().world_size)
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
         together = self.batch_norm.is_global or self.exchanges or self.plan.method > Method.COUNT
         if len(shares) < 2 or not self.apart or together:
@@ -98,6 +105,11 @@ class Retracing(Work):
             for parameter, gradient in sums.items():
                 parameter.grad = gradient
         context().rank = 0
+        self.forward.states.end_step()
+
+    def _fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
+        self.forward.states.turn_to(pieces[index].origin.rank)  # Before a dry run copies the state.
+        return super()._fetched(fetch, pieces, index, again)
 
     def _backward(self, piece: Piece, output: Output, weight: Number, *rest: Any) -> None:
         self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))

@@ -15,7 +15,7 @@ LAST = 2  # That window ends the epoch.
 MEET = 4  # Meet at the coordinator after this step.
 HALT = 8  # Drop this step and meet: it failed, or was asked to stop before the step began.
 OUT_OF_MEMORY = 16
-RELAYOUT = 32  # The set of trained parameters has changed.
+RELAYOUT = 32  # The set of trained parameters has changed, or a hook has kept a gradient.
 STRAYS = 64  # It has gradients that the flat buffers do not hold.
 NONFINITE = 128  # It saw that for itself, where the sums would not show it.
 TOO_SMALL = 256  # The step failed on a piece of one sample.
@@ -24,6 +24,7 @@ STIRRED = 1024  # A buffer that was resting has changed.
 AGAIN = 2048  # It took a shortcut that this step does not allow, and will not next time.
 LOGGED = 4096  # It has numbers for the steps' curves.
 REPLAN = 8192  # Its loss does not fit the plan for the global batch.
+STATEFUL = 1 << 16  # Its `context().state` is not empty.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN | REPLAN
 
 

@@ -21,6 +21,7 @@ from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import VERSIONS
 from raytrainer.state.position import Position
 from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.state.worker_state import workers_of
 
 # What a checkpoint lacks that the first release wrote.
 _ADDED: Captured = {
@@ -34,6 +35,8 @@ _ADDED: Captured = {
     "phases": {},
     "cuts": [],
     "loss_plans": {},
+    "worker_state": {},
+    "effects": None,
 }
 
 
@@ -137,6 +140,7 @@ def decode(
     captured.setdefault("bookmarks", {n: {"position": each} for n, each in enumerate(streams)})
     if branch:
         captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
+        captured["effects"] = {}  # A branch must train for itself.
     if new_data:
         _forget_data(captured)
     _check_data(state, captured, where, workers, branch)
@@ -148,6 +152,16 @@ def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
     base = state.base or signatures(state.sharding, about["left_out"])
     if text := other_base(base, about, where):
         raise ConfigError(f"Cannot resume: {text}")
+
+
+def check_worker_state(state: TrainState, saved: Captured, where: str, workers: int) -> None:
+    """Refuse to go on within an epoch if the ranks' own states would be lost."""
+    at, had = Position(**saved["position"]), workers_of(saved["worker_state"])
+    if at.batches and not at.trained and state.feed.resumable and had not in (None, workers):
+        raise ConfigError(
+            f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
+            f"context().state for each of {had}. Finish the epoch on that many."
+        )
 
 
 def _forget_data(captured: Captured) -> None:

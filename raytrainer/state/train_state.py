@@ -24,7 +24,8 @@ from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import parts, placement
 from raytrainer.state.base import signatures
-from raytrainer.state.callbacks import Callbacks, unknown_hooks
+from raytrainer.state.callbacks import Callbacks
+from raytrainer.state.effects import Effects
 from raytrainer.state.ema import Ema
 from raytrainer.state.exports import Exports
 from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
@@ -37,10 +38,13 @@ from raytrainer.state.phases import Phases
 from raytrainer.state.piece_size import PastCuts, PieceSize
 from raytrainer.state.plan import Plan
 from raytrainer.state.position import Position
+from raytrainer.state.rehearsal import why_meant_for_epochs
 from raytrainer.state.spikes import Listed, Spikes
 from raytrainer.state.switches import Switches
+from raytrainer.state.thawing import Thawing
 from raytrainer.state.transaction import Transaction
 from raytrainer.state.undo import Undo, Watch
+from raytrainer.state.worker_state import WorkerState
 from raytrainer.text import listed
 
 Captured = dict[str, Any]  # Each part's state, by the part's name.
@@ -62,11 +66,12 @@ class TrainState:
         feed: Feed,
         validates: bool,
         piece_size: PieceSize,
+        worker_state: WorkerState,
         outbox: Outbox,
     ) -> None:
         model, device, self.sharding = sharding.model, sharding.device, sharding
         self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
-        self._device, self._warn = device, outbox.warn
+        self._device, self._warn, self.worker_state = device, outbox.warn, worker_state
         self.whole = True  # No change has been left half made.
         self.touched = False  # It is no longer as it was built.
         self._schedule_every, phases = learner.schedule_every, phases_of(learner)
@@ -86,7 +91,7 @@ class TrainState:
         self.loss_plans = LossPlans()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
-        self.ema = sharding.averages = Ema(model, learner.ema)
+        self.ema = sharding.averages = Ema(model, learner.ema, outbox.note)
         self.optimization = Optimization(
             phases, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
         )
@@ -101,9 +106,9 @@ class TrainState:
         self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
         self.arrival = parts.Table()  # See `buckets.Arrival`.
         self.switches, self.exports = Switches(model), Exports(model, outbox.note)
+        self.thawing = Thawing(model, self.optimization.optimizers)
+        self.effects = Effects(learner, sharding, self.optimization.by_phase, outbox.warn)
         self.survey()
-        for text in unknown_hooks(plan.callbacks):
-            outbox.warn(text)
 
     @property
     def run_total(self) -> int | None:
@@ -116,6 +121,11 @@ class TrainState:
         """What a position means nothing without."""
         feed = self.feed
         return {"seed": self._plan.seed, "data length": feed.samples, "batch size": feed.batch_size}
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the data or the user's code keeps something on a worker that no other has."""
+        return self.feed.has_memory or self.worker_state.is_irreplaceable
 
     def weights(self) -> dict[str, Any]:
         """The weights that are validated and published."""
@@ -140,10 +150,22 @@ class TrainState:
     def started(self) -> None:
         """After `on_start`. What a checkpoint cannot hold is refused now, before any step."""
         self.callbacks.started()
+        self.worker_state.started()
         if self._plan.checkpoints is not None:
             codec.pack(self.model.state_dict(), "model.state_dict()")
             codec.pack(self.optimization.state_dict(), "the optimizer's state")
             codec.pack(self.strategy.state_dict(), "strategy.state_dict()")
+
+    def check_schedules(self) -> None:
+        """Before the first step, warn of per-step schedules that were meant for epochs."""
+        at, calendar = self.position, self.agenda.calendar
+        if at.step or calendar.schedule != "step":
+            return
+        epochs = at.total_epochs(calendar, self.epoch_steps)
+        for phase, scheduler, optimizer in self.optimization.scheduled():
+            steps = self._schedulers_bearings(phase).total
+            if text := why_meant_for_epochs(scheduler, optimizer, steps, epochs):
+                self._warn(text)
 
     def why_unstorable(self, parallel: Parallelism) -> str:
         """Why no snapshot can be taken. A run with checkpoints would have been refused for it."""
@@ -158,6 +180,7 @@ class TrainState:
         """List the model's buffers and modules, to which `on_start` may have added."""
         self.buffers = StepBuffers(self.model, self._warn)
         self._watch = Watch(self.model, Buffers(self.model))
+        self.thawing.survey()
 
     def rest_buffers(self, group: Group) -> None:
         """All call this, between steps. `deterministic` puts buffers back after each piece."""
@@ -165,10 +188,11 @@ class TrainState:
             self.buffers.rest(group)
 
     def transaction(self) -> Transaction:
-        return Transaction(self.buffers, self.tally, self._plan.deterministic)
+        return Transaction(self.buffers, self.tally, self.worker_state, self._plan.deterministic)
 
     def undo(self, callbacks: Sequence[Part], *, thorough: bool) -> Undo:
-        return Undo(self._watch, self.optimization.optimizers, callbacks, thorough)
+        optimizers = self.optimization.optimizers
+        return Undo(self._watch, optimizers, callbacks, self.worker_state, thorough)
 
     def changing(self) -> _Change:
         """Around a change that cannot be taken back. If it raises, the state is not whole."""
@@ -239,7 +263,7 @@ class TrainState:
 
     def take_shares(self, captured: Captured, parallel: Parallelism) -> None:
         """For a worker that has the rest: its new rank's part of what the workers held."""
-        self._load(captured, parallel, ("tally", "bookmarks"))
+        self._load(captured, parallel, ("tally", "bookmarks", "worker_state"))
 
     def take_bearings(self, parallel: Parallelism) -> None:
         """Give all workers worker 0's `_BEARINGS`."""
@@ -261,6 +285,7 @@ class TrainState:
             "guards": (self.phases.guards[0], same),
             "phases": (self.phases, same),
             "history": (self.history, same),
+            "effects": (self.effects, same),
             "ever_trained": (self.ever_trained, same),
             "arrival": (self.arrival, same),
             "micro": (self.piece_size, same),
@@ -273,6 +298,7 @@ class TrainState:
             "callbacks": (self.callbacks, same),
             "callback_starts": (self.callbacks.starts, same),
             "remembered": (self.remembered, same),
+            "worker_state": (self.worker_state, Scope.SHARDED),
             "tally": (self.tally, Scope.PER_WORKER),
             "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
         }

@@ -35,6 +35,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.logged: list[tuple[str, Any]] = []
+        self.has_media = False  # A text or a picture was logged outside the train split.
         self.stop: Stop | None = None
         self.error: BaseException | None = None  # One that came from aside, and was not raised.
 
@@ -51,6 +52,10 @@ class Context:
     Attributes:
         epoch: The epoch in progress, from 1.
         step: The step in progress, from 1; in a validation, the last one done.
+        batch_index: The batch's index within its epoch or validation pass, from 0. In
+            `on_step_end`, that of the step's last batch.
+        state: This worker's own dict, which is saved and restored with the run. It may hold
+            tensors, arrays, numbers and strings, in lists, tuples, sets and dicts.
         split: The data in use: `"train"`, `"valid"`, or a set's own name.
         frozen: The learner's frozen modules, by name.
         optimizer: The optimizer, or the list of them.
@@ -84,6 +89,8 @@ class Context:
         check_name(name)
         if self._is_muted and isinstance(value, str | Image | Histogram):
             return
+        if self.split != "train" and isinstance(value, str | Image | Histogram):
+            self._inbox.has_media = True
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
                 raise ConfigError(

@@ -99,8 +99,13 @@ class Duties:
         self.context.epoch, self.context.step = at.last_epoch, at.step
         train_values = self._train_values()
         self.unite()
-        with state.published():
-            computed = self._measure_all()
+        computed, take_state_back = None, state.worker_state.mark()
+        try:
+            with state.published():
+                computed = self._measure_all()
+        finally:
+            if computed is None:
+                take_state_back()
         source = state.feed.source
         if source and not at.trained and any(source.shares_epochs(f.source) for f in self.valid):
             with self.faults.held("in set_epoch"):
@@ -117,6 +122,15 @@ class Duties:
         """Make sure that all workers have the same weights."""
         self.parallel.agree(self.state.position.step)
         self.audit.at_rest()
+
+    def check_effects(self) -> None:
+        """Refuse a run that is about to finish without having trained or measured anything."""
+        effects, stop = self.state.effects, self.meetings.stop
+        if stop is None or stop.status in ("completed", "early_stopped"):
+            everyones = self.faults.agree(effects.state_dict())
+            with self.faults.held():
+                effects.check(everyones)
+            self.faults.agree()
 
     def add_last_row(self) -> None:
         """For a run without validation that completes within an epoch."""

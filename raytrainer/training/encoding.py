@@ -139,7 +139,10 @@ class Encoding(Work):
         if batch.stopped:
             return None
         if batch.leader == self.parallel.group.rank:
-            with self._trying((own := first[min(first)]).piece._replace(samples=0)), self.batch_norm.local():
+            with (
+                self._trying((own := first[min(first)]).piece._replace(samples=0)),
+                self.batch_norm.local(),
+            ):
                 return batch.leader, self._step_on(own, batch.joined(self.state.sharding.device))
         return batch.leader, None
 
@@ -174,7 +177,9 @@ class Encoding(Work):
         return call
 
     def _exchange(self, own: list[Rows], more: bool) -> Gathered:
-        return rows.gather(self.parallel.group, self.faults, own, self._serve, self.is_stopped, more)
+        return rows.gather(
+            self.parallel.group, self.faults, own, self._serve, self.is_stopped, more
+        )
 
     def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
         assert self.learner.encode is not None

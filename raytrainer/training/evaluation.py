@@ -29,6 +29,7 @@ from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.model import keeping_modes, keeping_trained
 from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.worker_state import WorkerState
 from raytrainer.training import lockstep
 from raytrainer.training.context import Context
 from raytrainer.training.failure import is_out_of_memory
@@ -67,6 +68,7 @@ class Evaluator:
     sets: Sequence[str]  # The names of the job's data.
     piece_size: PieceSize
     context: Context
+    worker_state: WorkerState
     link: WorkerLink
     outbox: Outbox
     activity: Activity
@@ -74,7 +76,7 @@ class Evaluator:
     in_fit: bool
 
     def __post_init__(self) -> None:
-        kind = kind_of(self.context.device)
+        self._has_state, kind = False, kind_of(self.context.device)
         self._own_size = PieceSize(
             "auto", False, kind, self.outbox, "a validation's microbatch size"
         )
@@ -85,22 +87,38 @@ class Evaluator:
         """The metrics over `feed`, on every worker."""
         tally = Tally(for_set(self.metrics, feed.name, self.sets), self.context.device)
         step = valid_step_of(self.learner)
+        aside = Tally({}, self.context.device)  # What calls have logged that returned None.
+
+        def start_over() -> None:
+            tally.load_state_dict([])
+            aside.load_state_dict([])
 
         def visit(window: int, piece: Piece) -> None:
             output, weight = self.forward.weighed(step, piece)
             self.forward.count(tally, output, weight, piece, window)
             tally.commit()
+            if not weight and output.weight is None:
+                self.forward.count_logged(aside, float(piece.samples))
+                aside.commit()
 
-        route = self._route(visit, tally)
+        route, take_state_back = self._route(visit, tally), self.worker_state.mark()
         if self._takes_turns(feed):
-            route = WholeBatchRoute(visit, step=step, feed=feed, forward=self.forward, tally=tally)
-
-        if not self._cover(feed, route, lambda: tally.load_state_dict([]), run_total):
+            route = WholeBatchRoute(
+                visit, step=step, feed=feed, forward=self.forward, tally=tally, aside=aside
+            )
+        if not self._cover(feed, route, start_over, run_total):
             return None
         with self.faults.held(self.where):
             tally.settle()
-        self.faults.agree()
-        return merged(self.group, self.faults, self.outbox, tally, feed.name, memory or {})
+        is_stateful = any(self.faults.agree(not self.worker_state.is_empty))
+        if is_stateful and isinstance(route, WholeBatchRoute) and self.group.size > 1:
+            self._has_state = True
+            take_state_back()
+            return self.measure(feed, run_total, memory)
+        merge = partial(merged, self.group, self.faults, self.outbox)
+        computed = merge(tally, feed.name, memory or {})
+        # A step that returns None for every batch leaves none out: it only logs.
+        return computed if computed.values else merge(aside, feed.name, {})
 
     def predict(self, feed: Feed) -> Predictions | None:
         """This worker's predictions."""
@@ -155,7 +173,9 @@ class Evaluator:
         """Whether each batch is measured on one rank, so that no value depends on their number."""
         learner = self.learner
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
-        return not (splits or feed.own_split)
+        # What goes on from batch to batch in `context().state` must stay with its rows.
+        has_state = self.group.size > 1 and (self._has_state or self.worker_state.in_use)
+        return not (splits or has_state or feed.own_split)
 
     def _size_for(self, route: Route) -> PieceSize:
         """A whole batch is more than a rank's share in training, so it is split if it must be."""
@@ -182,6 +202,7 @@ class Evaluator:
         """
         self.context.split = feed.name.removeprefix("valid/") if self.in_fit else feed.name
         at = {"epoch": self.context.epoch, "step": self.context.step}
+        take_state_back = self.worker_state.mark()
         while True:
             own = _Pass(legs.start if legs else 0)
             self.outbox.announce(
@@ -196,6 +217,7 @@ class Evaluator:
                 self._size_for(route).halve(largest, feed.sliceable)
             self.faults.agree()
             start_over()
+            take_state_back()
         if not all(each.whole for each in passes):
             return False
         evidence = [each.evidence for each in passes if each.evidence]
@@ -249,6 +271,7 @@ class Evaluator:
             lockstep.check_feed(feed, cut)
         while own.windows < end:
             window: Window | None = reader.current()
+            self.context.batch_index = own.windows
             leave = self.link.meet or self.link.leaving
             if together:
                 leave = lockstep.agree(

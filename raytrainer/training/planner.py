@@ -157,7 +157,11 @@ class Planner:
         work._seed(piece.number)
         lone = running_statistics(forward.context.model) if piece.samples == 1 else nullcontext()
         try:
-            with lone, DryRun(forward.context, forward.is_sharded) as dry, work.parallel.forwarding():
+            with (
+                lone,
+                DryRun(forward.context, forward.is_sharded) as dry,
+                work.parallel.forwarding(),
+            ):
                 own = piece._replace(batch=copied(piece.batch))
                 _, real = forward.traced(work.step, own, dry.tracer)
         except Exception as error:

@@ -37,7 +37,9 @@ class Rescaling(Work):
             return
         for batch in range(self.learner.grad_accumulation):
             own = [piece for piece in pieces if piece.of == batch]
-            if not self._rescale_batch(own, bool(own) and own[-1] is pieces[-1], fetch, transaction):
+            if not self._rescale_batch(
+                own, bool(own) and own[-1] is pieces[-1], fetch, transaction
+            ):
                 return
 
     def _learn_from(self, piece: Piece, last: bool) -> bool:

@@ -35,6 +35,7 @@ class WholeBatchRoute(Route):
     feed: Feed
     forward: Forward
     tally: Tally
+    aside: Tally  # For what a step logs that returns None.
     plan: LossPlan = field(default_factory=LossPlan)
 
     def take(
@@ -59,6 +60,8 @@ class WholeBatchRoute(Route):
             output, traced = self.forward.traced(self.step, piece, ScalarTracer())
             logged = self.forward.take_logged()
             if output is None:
+                _add(self.aside, logged, float(piece.samples))
+                self.aside.commit()
                 continue
             weight = float(piece.samples if output.weight is None else output.weight)
             if traced is not None:
@@ -66,7 +69,7 @@ class WholeBatchRoute(Route):
                     return False
                 measured.append((piece, traced, logged))
             else:
-                self._add(logged, weight)
+                _add(self.tally, logged, weight)
             if weight:
                 self._feed(number, piece, output, traced, weight)
         try:
@@ -137,10 +140,6 @@ class WholeBatchRoute(Route):
         output, weight = self.forward.weighed(step, batch)
         self.forward.count(self.tally, output, weight, batch, number)
 
-    def _add(self, logged: list[tuple[str, Any]], weight: float) -> None:
-        for name, value in logged if weight else ():
-            self.tally.add_number(name, value, weight)
-
     def _probe(self, window: Window, seed: Callable[..., None], piece: Piece) -> Probe:
         return Probe(
             forward=self.forward,
@@ -149,3 +148,8 @@ class WholeBatchRoute(Route):
             seed=seed,
             subsets=partial(subsets, self.feed, window, piece, piece.samples, True),
         )
+
+
+def _add(tally: Tally, logged: list[tuple[str, Any]], weight: float) -> None:
+    for name, value in logged if weight else ():
+        tally.add_number(name, value, weight)

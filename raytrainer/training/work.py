@@ -174,6 +174,7 @@ class Work:
     def _fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
         """If it is needed `again`, what the user's code changes in place is a copy."""
         piece = fetch(pieces, index)
+        self.forward.context.batch_index = self.state.position.batches + piece.of
         return piece._replace(batch=copied(piece.batch)) if again else piece
 
     def _seed(self, *key: int | str) -> None:
@@ -255,6 +256,7 @@ class Work:
     ) -> None:
         """Add the loss's gradient, and feed the metrics. By default logged numbers get `weight`."""
         scale = self.state.phases.guards[self.phase].scale
+        self.state.effects.inspect_loss(self.phase, output.loss)
         self.parallel.backward(
             output.loss, weight, scale=scale, last=last, run=self.learner.backward
         )
