@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,7 @@ def subsets(
 
 
 def _slices(piece: Piece) -> Iterator[Subset]:
-    """Slice a batch that arrived collated, whose samples may also lie along its second dimension."""
+    """Slice a batch that arrived collated. Its samples may lie along its second dimension."""
     tensors = tensors_in(piece.batch)
     if len(tensors_in(piece.batch, 0)) < len(tensors) or not all(map(torch.is_tensor, tensors)):
         return
@@ -64,7 +65,8 @@ def _slices(piece: Piece) -> Iterator[Subset]:
         yield Subset(max(length, 3), _Slicer(piece, dim, length), dim)
 
 
-class _Slicer(NamedTuple):
+@dataclass
+class _Slicer:
     piece: Piece
     dim: int
     length: int

@@ -60,7 +60,7 @@ class Crowd(Feed):
     def all_ranks(self, cut: Cut) -> _Everyones:
         """Return a cut that gives the microbatches of all the ranks that took this step."""
         _, size, most = self._cutting()
-        return _Everyones(**vars(cut) | {"size": size, "micro": most, "labelled": True})
+        return replace(_Everyones(**vars(cut)), size=size, micro=most, labelled=True)
 
     def advance(self, batches: int) -> None:
         for feed in self._feeds[: self._opened.workers if self._opened else None]:

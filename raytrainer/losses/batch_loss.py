@@ -77,7 +77,7 @@ class BatchLoss:
         return self.formula.evaluate(nodes, self._values)
 
     def rescaled(self, number: int, nodes: Sequence[Node], whole: Evaluation) -> torch.Tensor:
-        """Return the batch's loss. Times `weight_of`, it has this microbatch's part of the gradient."""
+        """Return the batch's loss. Its gradient times `weight_of` is this microbatch's part."""
         assert self.formula is not None
         factor = self.weight / self.weight_of(number)
         return self.formula.rescaled(nodes, whole, self._shares[number], factor)
@@ -85,7 +85,7 @@ class BatchLoss:
     def logged(
         self, number: int, logged: Iterable[tuple[str, Any]], whole: Evaluation
     ) -> Iterator[tuple[str, Any, float]]:
-        """Yield a microbatch's logged numbers, with the weights that make their mean the batch's."""
+        """Yield a microbatch's logged numbers, with weights that make their mean the batch's."""
         assert self.formula is not None
         for name, value in logged:
             if (term := self.formula.logged.get(name)) is not None:

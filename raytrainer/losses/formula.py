@@ -201,7 +201,7 @@ class Formula:
     def rescaled(
         self, nodes: Sequence[Node], whole: Evaluation, shares: Sequence[float], factor: float = 1.0
     ) -> torch.Tensor:
-        """Return the whole batch's loss, with this microbatch's part of its gradient times `factor`."""
+        """Return the batch's loss, with `factor` times this microbatch's part of its gradient."""
         tensors, factors = [], []
         for (index, _), slope, share in zip(self.leaves, whole.slopes(), shares, strict=True):
             # Class weights that sum to 0 would turn even a gradient of 0 into NaN.
@@ -209,7 +209,7 @@ class Formula:
                 tensors.append(nodes[index].value)
                 factors.append(slope * (share * factor))
         loss = whole.results[0].detach().requires_grad_(not tensors)
-        return _WithGradient.apply(loss, factors, *tensors)  # type: ignore[no-any-return]
+        return _WithGradient.apply(loss, factors, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class Evaluation(NamedTuple):

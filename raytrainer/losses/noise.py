@@ -23,7 +23,9 @@ class ConstantDraws(TorchDispatchMode):
     since they relate samples.
     """
 
-    left = 0  # So many further draws are held. A loop that rejects the constant must still end.
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.left = 0  # So many more draws are held. A loop that rejects the constant must end.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

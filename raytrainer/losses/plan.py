@@ -24,7 +24,7 @@ class Method(IntEnum):
 
 _DESCRIPTIONS = {
     Method.WEIGHT: "is a mean, so the microbatches' gradients are averaged",
-    Method.COUNT: "is a mean over a count such as tokens, so each microbatch is weighted by its own",
+    Method.COUNT: "is a mean over a count such as tokens, which weights each microbatch",
     Method.RESCALE: "is rescaled term by term, with the sums and counts of the global batch",
     Method.GATHER: "relates samples, so the step runs on the global batch, with gathered outputs",
 }
@@ -85,7 +85,7 @@ class LossPlan:
     @classmethod
     def of(cls, state: dict[str, Any]) -> LossPlan:
         formulas = [Formula(**each) for each in state["formulas"]]
-        return cls(**state | {"method": Method[state["method"]], "formulas": formulas})
+        return cls(Method[state["method"]], formulas, state["calls"], state["call_buffers"])
 
 
 class LossPlans(defaultdict[str, LossPlan]):
@@ -96,7 +96,7 @@ class LossPlans(defaultdict[str, LossPlan]):
 
     @property
     def gathers(self) -> bool:
-        """Whether any phase needs the whole batch. All phases then get it, as they share the data."""
+        """Whether any phase needs the whole batch. All then get it, as they share the data."""
         return any(plan.method == Method.GATHER for plan in self.values())
 
     def state_dict(self) -> dict[str, Any]:

@@ -123,8 +123,9 @@ class ScalarTracer(TorchFunctionMode):
         return result
 
     def _record(self, result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        tensors: list[torch.Tensor] = []
-        _map_arguments(args, kwargs, lambda a: isinstance(a, torch.Tensor) and tensors.append(a))
+        given: list[Any] = []
+        _map_arguments(args, kwargs, given.append)
+        tensors = [each for each in given if isinstance(each, torch.Tensor)]
         widest = max((t.numel() for t in tensors if id(t) in self._nodes), default=0)
         derived = (
             widest
@@ -158,7 +159,7 @@ class ScalarTracer(TorchFunctionMode):
 
 
 def node_from_graph(loss: torch.Tensor) -> Node:
-    """Return a leaf for a loss that is one reduction, from its autograd node and without tracing."""
+    """Return a leaf for a loss that is one reduction, from its autograd node alone."""
     root: Any = loss.grad_fn
     op = type(root).__name__
     if op.startswith("NllLoss"):
@@ -168,11 +169,11 @@ def node_from_graph(loss: torch.Tensor) -> Node:
     return Node(op, loss, root._saved_self.numel() if hasattr(root, "_saved_reduction") else None)
 
 
-def _total_class_weight(target: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+def _total_class_weight(target: torch.Tensor, options: dict[str, Any]) -> Any:
     counted = target != options.get("ignore_index", -100)
     if (weight := options.get("weight")) is None:
         return counted.sum()
-    return (weight[(target * counted).long()] * counted).sum()  # type: ignore[no-any-return]
+    return (weight[(target * counted).long()] * counted).sum()
 
 
 def _writes(name: str) -> bool:

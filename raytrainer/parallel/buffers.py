@@ -63,7 +63,7 @@ class Buffers:
         """Before they are overwritten. Some grow as they are used, or take their input's type."""
         for (buffers, name), own, form in zip(self._places, self.forms(), forms, strict=True):
             if own != form:
-                buffers[name] = buffers[name].new_empty(form[0], dtype=form[1])  # type: ignore[union-attr]
+                buffers[name] = buffers[name].new_empty(form[0], dtype=form[1])
 
     def versions(self) -> list[tuple[int, int]]:
         """These differ once a buffer has been replaced, or changed other than through `data`."""
@@ -72,7 +72,7 @@ class Buffers:
 
     def tensors(self) -> list[torch.Tensor]:
         # `data` goes unseen by autograd, which may have saved a buffer for a backward pass.
-        return [buffers[name].data for buffers, name in self._places]  # type: ignore[union-attr]
+        return [buffers[name].data for buffers, name in self._places]
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:

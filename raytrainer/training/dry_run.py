@@ -18,7 +18,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 class DryRun:
-    """On exit it restores buffers, parameters, the modules' own numbers and tensors, and the context.
+    """On exit it restores buffers, parameters, modules' own numbers and tensors, and the context.
 
     It sees a write to a parameter only if `tracer` was entered. It cannot see closures or globals.
 
@@ -60,8 +60,8 @@ class DryRun:
             slots.update(before)
         for parameter, data in self._data:
             parameter.data = data
-        for tensor, before in self._written:
-            tensor.copy_(before)
+        for tensor, values in self._written:
+            tensor.copy_(values)
         self._saved.restore(self._before)
         for items, length in self._lists:
             del items[length:]

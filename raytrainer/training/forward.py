@@ -77,7 +77,7 @@ class Forward:
     def traced(
         self, step: StepFunction, piece: Piece, tracer: ScalarTracer | None, *, waits: bool = True
     ) -> tuple[Output | None, TracedLoss | None]:
-        """Call the step under `tracer`. Return its output and its loss, or None for what it lacks."""
+        """Call the step under `tracer`. Return its output and its loss, each if it has one."""
 
         def tracing(model: Any, batch: Any) -> Any:
             with tracer:  # type: ignore[union-attr]

@@ -68,7 +68,7 @@ class Gathering(Encoding):
         ]
 
     def _global_batches(self, pieces: list[Piece], fetch: Fetch) -> list[Piece]:
-        """Return the step's batches, or on all ranks none if any has stopped. It is a collective."""
+        """Return the step's batches, or none if any rank has stopped. It is a collective."""
         per_rank, own = self.state.feed.own_split or bool(self.window and self.window.per_rank), []
         for index, piece in enumerate(pieces):
             if piece.samples and not self.is_stopped:
@@ -78,7 +78,7 @@ class Gathering(Encoding):
         told = self.all_gather(None if self.is_stopped else own if per_rank else [])
         if None in told or not per_rank:
             return [] if None in told else own
-        parts, batches = [piece for theirs in told for piece in theirs], []
+        parts, batches = [piece for theirs in told for piece in theirs or ()], []
         with self.faults.held():  # All ranks fail alike.
             for of in sorted({piece.of for piece in parts}):
                 batches.append(self._joined([piece for piece in parts if piece.of == of]))
@@ -140,7 +140,7 @@ class Gathering(Encoding):
     def _split_model_call(
         self, call: ModelCall, shared: list[str], pieces: list[Piece], leaves: list[Rows]
     ) -> Any:
-        number, outputs = len(self._calls), []
+        number, outputs = len(self._calls), list[Any]()
         settings = _settings_of_call(self.state.model, self.state.sharding.device)
         arguments = map_tensors(call.arguments, torch.clone) if self._twice else call.arguments
         call = ModelCall(call.name, call.function, arguments, call.samples, call.rows)

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from raytrainer.data.feed import Piece
-from raytrainer.data.subsets import Subset, uneven_parts
+from raytrainer.data.subsets import Subset
 from raytrainer.devices.lanes import Lane
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
@@ -27,6 +26,7 @@ from raytrainer.losses.model_calls import ModelCall, Tensors
 from raytrainer.losses.noise import ConstantDraws, RoundingNoise
 from raytrainer.losses.plan import LossPlan, Method
 from raytrainer.text import listed
+from raytrainer.training.call_check import CallCheck
 from raytrainer.training.context import Context
 from raytrainer.training.dry_run import DryRun, running_statistics
 from raytrainer.training.forward import Forward
@@ -53,16 +53,6 @@ class _Run(NamedTuple):
 
 class _LeftOutError(Exception):
     """The step gave no loss for the probe's samples."""
-
-
-@dataclass
-class _CallCheck:
-    """What splitting each of a step's calls of the model has shown."""
-
-    split: dict[str, list[str]] = field(default_factory=dict)
-    failed: dict[str, str] = field(default_factory=dict)  # The reasons, by the modules' names.
-    logits: str | None = None
-    call_buffers: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -128,7 +118,7 @@ class Probe:
         return None if known is not None and known.verified else doubt
 
     def update_calls(self, plan: LossPlan, needed: bool) -> None:
-        """Find the calls to split. If gathering is `needed` and cannot work, raise a `ConfigError`."""
+        """Find the calls to split. Raise a `ConfigError` if that is `needed` and cannot work."""
         refusal = None
         with self._controlled():
             for subset in self._each_subset():
@@ -140,8 +130,8 @@ class Probe:
                     None
                     if plan.calls is not None
                     else _refusal(
-                        "Its microbatches have losses of different forms, and no part of a batch could "
-                        "be tried."
+                        "Its microbatches have losses of different forms, and no part of a batch "
+                        "could be tried."
                     )
                 )
         if refusal is not None and needed:
@@ -168,9 +158,13 @@ class Probe:
                     found = model_calls.joined(parts)
                 except Exception:  # The training itself says what is wrong with rows like these.
                     continue
-                path = self._differing(whole, [found], ())
+                path = self._check().differing(whole, [found], ())
                 has_rows = all(len(each) == subset.size for each in found.values())
-                if path is not None and has_rows and self._differing(whole, [again], ()) is None:
+                if (
+                    path is not None
+                    and has_rows
+                    and self._check().differing(whole, [again], ()) is None
+                ):
                     raise ConfigError(
                         f"The output{path} of encode for a batch is not that of its parts, joined. "
                         "Relate the samples in the step, which gets the rows of the whole batch. "
@@ -193,12 +187,14 @@ class Probe:
     def _rescale(
         self, plan: LossPlan, known: Formula | None, real: TracedLoss, subset: Subset, whole: _Run
     ) -> Formula | None:
-        """Return a formula that gives the whole's loss and gradient from the parts', if any does."""
+        """Return a formula that gives the whole's loss and gradient from the parts', or None."""
         expected, parts = self._gradient(whole.traced.loss), []
         for start, stop in subset.parts:
             with contextlib.suppress(_LeftOutError):
                 parts.append(self._run(subset, start, stop))
-        if not parts or self._sample_dependent(whole.buffers, [part.buffers for part in parts]):
+        if not parts or self._check().sample_dependent(
+            whole.buffers, [part.buffers for part in parts]
+        ):
             return None
         traces = Traces(real, whole.traced, [part.traced for part in parts], self._tolerance)
 
@@ -216,11 +212,11 @@ class Probe:
         return replace(formula, verified=True)
 
     def _gather(self, plan: LossPlan, subset: Subset) -> ConfigError | None:
-        """Try the step on all samples, with the model's calls split. Returns why that will not do."""
-        whole, check = self._run(subset, 0, subset.size), _CallCheck()
+        """Try the step with the model's calls split. Return the refusal, if that will not do."""
+        whole, check = self._run(subset, 0, subset.size), self._check()
         expected = self._gradient(whole.traced.loss)
 
-        found = self._run(subset, 0, subset.size, split=partial(self._compare_call, check)).traced
+        found = self._run(subset, 0, subset.size, split=check.compare).traced
         if check.logits is not None:
             return _refusal(
                 f"Its loss is no sum of terms over the samples, and {check.logits} holds a "
@@ -251,69 +247,6 @@ class Probe:
         plan.method, plan.calls = Method.GATHER, calls
         plan.call_buffers = sorted(set(check.call_buffers))
         return None
-
-    def _compare_call(self, check: _CallCheck, call: ModelCall) -> Any:
-        """Note whether a call's parts join into its whole output. Returns an output to go on with."""
-        name, spans = call.name, uneven_parts(call.samples)
-        with self._dry_run() as dry:
-            output = call.part(0, call.samples, ())
-        shared, expected = call.shared_paths(output), model_calls.tensors_of(output)
-        if path := model_calls.vocabulary_logits(self.context.model, output):
-            check.logits = f"{name}'s output{path.strip()}"
-        parts, buffers = [], []
-        for start, stop in spans:
-            with self._dry_run() as own:
-                parts.append(model_calls.tensors_of(call.part(start, stop, shared)))
-            buffers.append(own.buffers)
-        if buffer := self._sample_dependent(dry.buffers, buffers):
-            reason = (
-                f"The forward pass changes the buffer {buffer} according to the samples that it "
-                "sees, and each microbatch sees only some. Keep a hidden state in "
-                "rt.context().state, and update statistics in the step, outside the model's call."
-            )
-        elif (path := self._differing(expected, parts, shared)) is not None:
-            reason = (
-                f"The output{path} of {name} for a batch is not that of its parts, joined: the "
-                "samples are related inside it, as by a load-balancing loss or a mean over the batch."
-            )
-        elif (path := model_calls.foreign_object(output)) is not None:
-            reason = f"The output{path} of {name} is no tensor, so its parts cannot be joined."
-        else:
-            check.split[name] = sorted({*check.split.get(name, ()), *shared})
-            check.call_buffers += dry.buffers
-            # As on a rank, only one part leaves its buffers and attributes behind.
-            last = model_calls.tensors_of(call.part(*spans[-1], shared))
-            return model_calls.with_tensors(output, model_calls.joined([parts[0], last], shared))
-        check.failed[name] = reason
-        return call.whole()
-
-    def _differing(self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]) -> str | None:
-        for path, expected in whole.items():
-            found = [part[path] for part in parts if path in part]
-            if path not in shared and len({each.shape[1:] for each in found}) == 1:
-                found = [torch.cat(found)]
-            if not found or not all(self._close(each, expected) for each in found):
-                return path
-        return None
-
-    def _sample_dependent(self, whole: Tensors, parts: Sequence[Tensors]) -> str | None:
-        """Name a buffer that the parts change otherwise than the whole does."""
-        before = dict(self.context.model.named_buffers(remove_duplicate=False))
-        for name in sorted(set(whole).union(*parts)):
-            expected = whole.get(name, before[name])
-            same = [self._close(part.get(name, before[name]), expected, 1e-2) for part in parts]
-            # A table that grows with the longest input is a cache.
-            if not (any(same) if expected.shape != before[name].shape else all(same)):
-                return name
-        return None
-
-    def _close(self, found: torch.Tensor, expected: torch.Tensor, factor: float = 1.0) -> bool:
-        if found.shape != expected.shape:
-            return False
-        left, right = (t.detach().cpu().to(torch.complex128) for t in (found, expected))
-        finite = right.isfinite()
-        gap = (left - right)[finite].norm()
-        return bool(gap <= factor * self._tensor_tolerance * right[finite].norm())
 
     def _gradient(self, loss: Any) -> torch.Tensor | None:
         """Return some elements of each parameter's gradient, or None if autograd cannot tell."""
@@ -394,6 +327,9 @@ class Probe:
         piece = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)
         return moved(piece, Lane(self.context.device).move)
+
+    def _check(self) -> CallCheck:
+        return CallCheck(self.context.model, self._dry_run, self._tensor_tolerance)
 
     def _dry_run(self) -> DryRun:
         return DryRun(self.context, self._sharded)

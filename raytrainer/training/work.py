@@ -234,7 +234,7 @@ class Work:
         return False
 
     def _serve(self) -> None:
-        """Join the collectives that the other ranks' passes still need, until all have come here."""
+        """Join the collectives that the other ranks' passes still need, until all are here."""
         self.batch_norm.serve()
         self.state.sharding.barrier()
 

@@ -144,13 +144,13 @@ class Build:
 
     @property
     def probes(self) -> bool:
-        """Whether training gives the global batch's loss. A step with collectives does so itself."""
+        """Whether the loss is probed. A step with collectives of its own is left as it is."""
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
 
     def work(self, **parts: Any) -> Work:
         kind = self.kind_of_work()
-        options = (
+        options: dict[str, Any] = (
             {"deterministic": self.job.plan.deterministic} if issubclass(kind, Encoding) else {}
         )
         return kind(**parts, **options)
