@@ -21,8 +21,7 @@ def step(model, batch):
     counted = batch["attention_mask"].bool()
     taught = rt.context().frozen["teacher"](**batch).logits[counted].log_softmax(1)
     own = model(**batch).logits[counted].log_softmax(1)
-    loss = F.kl_div(own, taught, reduction="batchmean", log_target=True)
-    return rt.Output(loss, weight=len(own))
+    return F.kl_div(own, taught, reduction="batchmean", log_target=True)
 
 
 def main():

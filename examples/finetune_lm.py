@@ -1,7 +1,6 @@
 """Fine-tunes a language model on a text's paragraphs. Needs the `transformers` package.
 
-Paragraphs differ in length, so the step says how many tokens its loss is a mean over. Every token
-then counts the same, whatever the batch size and the number of workers.
+Paragraphs differ in length, and every token of a batch counts the same on any number of workers.
 
 The model is built without memory and filled from its files, so with `--strategy fsdp` no worker
 ever holds all of it.
@@ -53,7 +52,7 @@ def step(model, batch):
     labels = batch["labels"]
     logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
     loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED)
-    return rt.Output(loss, weight=(labels != IGNORED).sum(), preds=logits, targets=labels)
+    return rt.Output(loss, preds=logits, targets=labels)
 
 
 def main():

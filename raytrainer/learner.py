@@ -20,9 +20,9 @@ class Output:
     """What a step may return instead of a bare loss.
 
     Attributes:
-        loss: A mean over the piece. Only training needs one.
-        weight: What the loss is a mean over, such as tokens. It defaults to the piece's number
-            of samples; 0 leaves the piece out.
+        loss: The loss, as one process would compute it on these samples. Only training needs one.
+        weight: The loss weight, by which accumulated batches and an epoch's batches count, such as
+            the number of tokens. It defaults to the number of samples; 0 leaves the piece out.
         preds: Fed to metric objects, and returned by `predict`.
         targets: Fed to metric objects.
         extras: Anything else that a metric function wants.

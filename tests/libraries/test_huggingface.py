@@ -3,6 +3,7 @@
 from functools import partial
 
 import kit
+import objectives
 import ordeals
 import peft
 import pytest
@@ -181,3 +182,59 @@ def test_a_decoder_that_does_not_shift_its_labels_counts_them_all(trainer, famil
     result = trainer().fit(learner(model, micro_batch_size=2), loader())
     expected = kit.plain_loop(loader(), model=model, step=lambda m, b: m(**b), optimizer=sgd)
     kit.assert_close(result.model, expected, 1e-5)
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked", "seq2seq", "classes"])
+def test_a_models_own_loss_needs_no_weight_and_gathers_nothing(trainer, kind):
+    expected = kit.plain_loop(loader(kind), model=KINDS[kind][0], step=own_loss, optimizer=sgd)
+    for workers, micro in ((3, None), (0, 2)):
+        given = learner(KINDS[kind][0], step=own_loss, micro_batch_size=micro)
+        result = trainer(workers=workers).fit(given, loader(kind), loader(kind))
+        kit.assert_close(result.model, expected, 1e-5)
+        with torch.no_grad():
+            losses = [own_loss(expected.eval(), b) * len(b["labels"]) for b in loader(kind)]
+        assert result.metrics["valid/loss"] == pytest.approx(float(sum(losses)) / 14, rel=1e-5)
+        assert "is a mean" in objectives.methods(result)[-1]
+
+
+@pytest.mark.parametrize("compiling", [False, {"backend": "aot_eager"}])
+def test_rows_with_very_different_numbers_of_labels(trainer, compiling):
+    def row(labelled):
+        ids = torch.arange(32) * labelled % 19 + 1
+        return {"input_ids": ids, "labels": ids.where(torch.arange(32) >= 32 - labelled, -100)}
+
+    data = DataLoader([row(n) for n in (30, 28, 2, 1) * 2], 4)
+    result = trainer().fit(learner(step=own_loss, micro_batch_size=2, compile=compiling), data)
+    expected = kit.plain_loop(data, model=llama, step=own_loss, optimizer=sgd)
+    kit.assert_close(result.model, expected, 1e-5)
+
+
+def test_a_load_balancing_loss_is_refused(trainer):
+    def mixtral():
+        options = {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 4}
+        return hf.MixtralForCausalLM(
+            hf.MixtralConfig(**SIZES, **options, output_router_logits=True)
+        )
+
+    with pytest.raises(rt.ConfigError, match=r"\['loss'\] of model.*batch_scope"):
+        trainer(workers=2).fit(learner(mixtral, step=own_loss), loader())
+    local = learner(mixtral, step=own_loss, batch_scope="local")
+    assert trainer(workers=2).fit(local, loader()).status == "completed"
+
+
+def test_a_language_models_logits_are_never_gathered(trainer):
+    def model():
+        return hf.LlamaForCausalLM(
+            hf.LlamaConfig(**SIZES | {"vocab_size": 1000}, intermediate_size=8)
+        )
+
+    def step(model, batch):
+        logits = model(batch["input_ids"]).logits
+        return (logits - logits.mean(0)).square().mean()
+
+    with pytest.raises(rt.ConfigError, match=r"\['logits'\] holds a language model's logits"):
+        trainer().fit(learner(model, step=step, micro_batch_size=3), loader())

@@ -64,8 +64,7 @@ def step(model, batch):
     images, labels = batch
     class_weights = torch.linspace(0.5, 3, 10, dtype=torch.float64)
     logits = model((images.double() / 255 - 0.286).div(0.353).expand(-1, 3, -1, -1))
-    loss = F.cross_entropy(logits, labels, class_weights)
-    return rt.Output(loss, weight=class_weights[labels].sum())
+    return F.cross_entropy(logits, labels, class_weights)
 
 
 def optimizer(model):

@@ -96,7 +96,8 @@ def test_each_accumulated_batch_is_a_loss_of_its_own(trainer, workers, micro):
 
 
 @pytest.mark.parametrize(
-    "noise", [torch.randn_like, lambda z: torch.tensor(np.random.rand(*z.shape))]  # noqa: NPY002
+    "noise",
+    [torch.randn_like, lambda z: torch.tensor(np.random.rand(*z.shape))],  # noqa: NPY002
 )
 def test_dropout_and_noise_hide_nothing_and_are_not_refused(trainer, noise):
     def model():
