@@ -173,6 +173,19 @@ def test_under_shards_a_batch_is_the_nth_of_all_ranks(trainer):
     kit.assert_close(result.model, accumulated(in_steps([*joined, batches[-1]], 2)), TOLERANCE)
 
 
+@pytest.mark.slow
+def test_under_ray_data_a_batch_is_all_ranks_rows(trainer, pool):
+    import ray
+
+    def step(model, batch):
+        return kit.mse(model, [batch["x"], batch["y"]])
+
+    rows = [{"x": x.numpy(), "y": y.numpy()} for x, y in data(16).dataset]
+    batches = rt.RayData(ray.data.from_items(rows, override_num_blocks=2), batch_size=16)
+    result = trainer(workers=2).fit(kit.learner(model=normed, step=step), batches)
+    kit.assert_close(result.model, kit.plain_loop(data(16, 16), model=normed), TOLERANCE)
+
+
 class Routed(nn.Module):
     """Only the samples with a mark pass `rare`."""
 
