@@ -1,0 +1,139 @@
+"""Turns a field of a step's output into bytes that can be sent and saved, without pickle."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import json
+import math
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class JoinError(Exception):
+    """The outputs of several microbatches cannot be made into one."""
+
+
+class Record(dict[Any, Any]):
+    """Stands in for a dataclass or a model's output class: its items are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Opaque:
+    """Stands in for an object that cannot be kept. Only a function that uses it fails."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __getattr__(self, name: str) -> Any:
+        raise JoinError(f"a {self._kind} cannot be kept")
+
+
+class Snapshot:
+    """A value on its way to bytes. Measuring it copies nothing."""
+
+    def __init__(self, value: Any) -> None:
+        self._arrays: list[Any] = []
+        self._tree = self._describe(value)
+        self.nbytes: int = sum(each.nbytes for each in self._arrays)
+
+    def start_copy(self) -> Snapshot:
+        """Copy its tensors to the host, without waiting for their device."""
+        self._arrays = [
+            each.to("cpu", non_blocking=True, copy=True) if torch.is_tensor(each) else each.copy()
+            for each in self._arrays
+        ]
+        return self
+
+    def to_bytes(self) -> bytes:
+        """After `start_copy`, the caller must first have waited for the device."""
+        header = json.dumps(self._tree).encode()
+        return b"".join([len(header).to_bytes(8, "little"), header, *map(_raw, self._arrays)])
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            if not (value.is_nested or value.is_quantized):
+                self._arrays.append(value)
+                return ["tensor", str(value.dtype)[6:], tuple(value.shape), not value.is_cpu]
+        elif isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return self._describe(value.tolist())
+            self._arrays.append(value)
+            return ["array", value.dtype.str, value.shape]
+        elif isinstance(value, np.generic):
+            return self._describe(value.item())
+        elif value is None or isinstance(value, int | float | str):
+            return value
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            return ["named", [self._describe(item) for item in value], value._fields]
+        elif isinstance(value, list | tuple | set):
+            tag = next(kind for kind in (list, tuple, set) if isinstance(value, kind)).__name__
+            return [tag, [self._describe(item) for item in value]]
+        elif (items := items_of(value)) is not None:
+            pairs = [[self._describe(key), self._describe(item)] for key, item in items.items()]
+            return ["dict" if type(value) is dict else "record", pairs]
+        return ["opaque", type(value).__name__]
+
+
+def items_of(value: Any) -> Mapping[Any, Any] | None:
+    """Return the named items of a mapping, a dataclass or a namespace, and else `None`."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, types.SimpleNamespace) else None
+
+
+def from_bytes(data: bytes, device: torch.device) -> Any:
+    """Rebuild a value in new memory. The tensors that were not on the host go to `device`."""
+    offset = 8 + int.from_bytes(data[:8], "little")
+    tree = json.loads(data[8:offset])
+
+    def take(size: int) -> bytearray:
+        nonlocal offset
+        offset += size
+        return bytearray(memoryview(data)[offset - size : offset])
+
+    def build(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        match node:
+            case ["tensor", name, shape, on_device]:
+                dtype = vars(torch)[name]
+                raw = take(math.prod(shape) * dtype.itemsize)
+                flat = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+                return flat.view(shape).to(device) if on_device else flat.view(shape)
+            case ["array", name, shape]:
+                raw = take(math.prod(shape) * np.dtype(name).itemsize)
+                return np.frombuffer(raw, name).reshape(shape)
+            case ["named", items, fields]:
+                return _named_tuple(tuple(fields))(*map(build, items))
+            case ["dict" | "record" as tag, pairs]:
+                found = {build(key): build(item) for key, item in pairs}
+                return found if tag == "dict" else Record(found)
+            case ["opaque", kind]:
+                return Opaque(kind)
+        return {"list": list, "tuple": tuple, "set": set}[node[0]](map(build, node[1]))
+
+    return build(tree)
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Fields", fields, rename=True)
+
+
+def _raw(array: Any) -> bytes:
+    if torch.is_tensor(array):
+        array = array.view(torch.int16) if array.dtype is torch.bfloat16 else array
+        array = array.numpy(force=True)
+    return bytes(array.tobytes())
