@@ -36,7 +36,7 @@ def changed_since(
     part: Any, before: Mapping[str, Any], device: str | None, *, small: bool = False
 ) -> dict[str, Any]:
     now = attributes_of(part, small=small).items()
-    return {k: moved(v, device) for k, v in now if k not in before or not _same(before[k], v)}
+    return {k: moved(v, device) for k, v in now if k not in before or not same(before[k], v)}
 
 
 def others_of(part: Any) -> dict[str, int]:
@@ -81,13 +81,14 @@ def _is_plain(value: Any, limit: float) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _same(left: Any, right: Any) -> bool:
+def same(left: Any, right: Any) -> bool:
+    """Whether two plain values are equal."""
     if type(left) is not type(right):
         return False
     if isinstance(left, dict):
-        return _same(list(left.items()), list(right.items()))
+        return same(list(left.items()), list(right.items()))
     if type(left) in (list, tuple):
-        return len(left) == len(right) and all(map(_same, left, right))
+        return len(left) == len(right) and all(map(same, left, right))
     if torch.is_tensor(left):
         return torch.equal(left.to(right.device), right)
     return np.array_equal(left, right) if isinstance(left, np.ndarray) else bool(left == right)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.attributes import attributes_of, changed_since, moved, others_of, put
+from raytrainer.metrics.attributes import attributes_of, changed_since, moved, others_of, put, same
 from raytrainer.redaction import redact_name
 
 State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
@@ -29,6 +29,7 @@ _DIRECTIONS = {
 # Beside a metric's states: what else it has changed, and states that it has declared as it ran.
 _ATTRIBUTES, _DECLARED = ".attributes", ".declared"
 _LOST = ".lost"  # The names of changed attributes that are not plain.
+_COUNTING = ".counting"  # And of those that change again when the same batch is fed twice.
 
 
 def is_metric(value: Any) -> bool:
@@ -41,18 +42,6 @@ def higher_is_better(metric: Any) -> bool | None:
     if owner and owner.__module__.startswith("torchmetrics.") and owner.__name__ in _DIRECTIONS:
         return _DIRECTIONS[owner.__name__]
     return getattr(metric, "higher_is_better", None)
-
-
-def unmergeable(states: Sequence[State]) -> str | None:
-    """An attribute that is no state, and that is not plain or differs among the workers."""
-    for name in states[0]:
-        if lost := [key for state in states for key in state.get(name, {}).get(_LOST, ())]:
-            return str(lost[0])
-        own = [state.get(name, {}).get(_ATTRIBUTES, {}) for state in states]
-        for key in {key for each in own for key in each}:
-            if len({repr(each.get(key)) for each in own}) > 1:
-                return str(key)
-    return None
 
 
 def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -83,7 +72,8 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
 class FedMetric:
     """One worker's share of a metric. Updates since `commit` can be taken back."""
 
-    def __init__(self, template: Any, device: torch.device) -> None:
+    def __init__(self, name: str, template: Any, device: torch.device) -> None:
+        self._name = name
         self._metric = _private_copy(template).to(device)
         self._device = device
         self._built = {name: attributes_of(part) for name, part in _parts(self._metric)}
@@ -96,12 +86,16 @@ class FedMetric:
             and any(base.__name__ in _COUNTERS for base in kind.__mro__)
             and getattr(template, "multidim_average", "global") == "global"
         )
+        self._own_parts = [(name, part) for name, part in _parts(self._metric) if _is_users(part)]
+        self._tried: set[tuple[str, str]] = set()  # Changed attributes, each after its part's name.
+        self._counting: set[tuple[str, str]] = set()
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._committed = 0
         self._elements = 0
         self._form: tuple[Any, ...] | None = None
         self._undo: tuple[State, bool] | None = None
         self._fed = False
+        self._lost: dict[str, set[str]] = {}  # Before the state was loaded.
         self.lossy = False
 
     def update(self, preds: Any, targets: Any) -> None:
@@ -117,9 +111,9 @@ class FedMetric:
         if self._undo is None:
             self._undo = (self._read(None), self._fed)
         self._fed = True
-        self._metric.update(
-            *((preds,) if targets is None or self._aggregates else (preds, targets))
-        )
+        arguments = (preds,) if targets is None or self._aggregates else (preds, targets)
+        self._metric.update(*arguments)
+        self._find_counters(arguments)
 
     def commit(self) -> None:
         self._undo, self._committed = None, len(self._waiting)
@@ -153,16 +147,24 @@ class FedMetric:
         self._others = {name: others_of(part) for name, part in _parts(self._metric)}
         if state is not None:
             _write(self._metric, state, self._device)
+            self._counting |= {(n, k) for n, own in state.items() for k in own.get(_COUNTING, ())}
+            self._lost = {n: set(own.get(_LOST, ())) for n, own in state.items()}
+        else:
+            self._lost = {}
 
     def compute(self, states: Sequence[State], memory: State) -> tuple[Any, State]:
         """The result over all `states`, each merged by its own reduction; and the new `memory`."""
-        metric = _private_copy(self._metric)
-        _write(metric, states[0], self._device)
-        if len(states) > 1:
-            _write(metric, _merge(metric, states), self._device)
+        metric = self._merged(states)
         before = {name: attributes_of(part) for name, part in _parts(metric)}
         _write(metric, memory, self._device)
         value = copy.deepcopy(metric.compute())
+        for name, key in _unmergeable(metric, states):
+            if self._depends_on(name, key, states, memory, value):
+                raise ConfigError(
+                    f"The metric {self._name!r} keeps what it is fed in its attribute {key}, which "
+                    "can be neither merged between workers nor restored. Declare it as a state, as "
+                    f'in self.add_state("{key}", torch.tensor(0), dist_reduce_fx="sum").'
+                )
         changes = {name: changed_since(part, before[name], "cpu") for name, part in _parts(metric)}
         metric.reset()  # What it clears was a cache.
         for name, part in _parts(metric):
@@ -178,14 +180,53 @@ class FedMetric:
             self._metric.update(torch.cat(preds), torch.cat(targets))
             self.lossy = lossy
 
+    def _merged(self, states: Sequence[State]) -> Any:
+        metric = _private_copy(self._metric)
+        _write(metric, states[0], self._device)
+        if len(states) > 1:
+            _write(metric, _merge(metric, states), self._device)
+        return metric
+
+    def _depends_on(
+        self, name: str, key: str, states: Sequence[State], memory: State, value: Any
+    ) -> bool:
+        """Whether `compute` fails without this attribute, or gives another value."""
+        metric = self._merged(states)
+        _write(metric, memory, self._device)
+        vars(metric.get_submodule(name)).pop(key, None)
+        try:
+            return repr([*flatten("", metric.compute())]) != repr([*flatten("", value)])
+        except Exception:
+            return True
+
+    def _find_counters(self, arguments: tuple[Any, ...]) -> None:
+        """When an attribute first changes, feed a copy the batch again to see if it accumulates.
+
+        Equal values on all ranks do not tell a count of 8 from a number of classes.
+        """
+        for name, part in self._own_parts:
+            now = attributes_of(part, small=True)
+            now = {key: value for key, value in now.items() if (name, key) not in self._tried}
+            built = self._built.get(name, {})
+            if new := [k for k, v in now.items() if k not in built or not same(built[k], v)]:
+                self._tried.update((name, key) for key in new)
+                twin = copy.deepcopy(self._metric)
+                twin.update(*arguments)
+                again = changed_since(twin.get_submodule(name), now, None, small=True)
+                self._counting.update((name, key) for key in new if key in again)
+
     def _read(self, device: str | None) -> State:
         found = {}
         for name, part in _parts(self._metric):
             state = {key: moved(value, device) for key, value in part.metric_state.items()}
             if changed := changed_since(part, self._built.get(name, {}), device, small=not device):
                 state[_ATTRIBUTES] = changed
-            if device and (lost := others_of(part).items() - self._others.get(name, {}).items()):
-                state[_LOST] = sorted(key for key, _ in lost)
+            if device:
+                others = others_of(part).items() - self._others.get(name, {}).items()
+                if lost := {key for key, _ in others} | self._lost.get(name, set()):
+                    state[_LOST] = sorted(lost)
+                if counting := [key for owner, key in self._counting if owner == name]:
+                    state[_COUNTING] = sorted(counting)
             for key, default in part._defaults.items():
                 if self._defaults.get(name, {}).get(key) is not default:
                     reduce = getattr(part._reductions[key], "__name__", "").removeprefix(
@@ -194,6 +235,24 @@ class FedMetric:
                     state.setdefault(_DECLARED, {})[key] = moved(default, device), reduce
             found[name] = state
         return found
+
+
+def _unmergeable(metric: Any, states: Sequence[State]) -> Iterator[tuple[str, str]]:
+    """Yield the attributes that are no states, and that no one share has the whole of."""
+    for name, part in _parts(metric):
+        shares = [state.get(name, {}) for state in states]
+        found = {key for each in shares for key in each.get(_LOST, ()) if _is_users(part)}
+        if len(shares) > 1:
+            first, *others = changed = [each.get(_ATTRIBUTES, {}) for each in shares]
+            counting = {key for each in shares for key in each.get(_COUNTING, ())}
+            for key in set().union(*changed):
+                if key in counting or not all(same(first.get(key), o.get(key)) for o in others):
+                    found.add(key)
+        yield from ((name, key) for key in sorted(found))
+
+
+def _is_users(part: Any) -> bool:
+    return not type(part).update.__module__.startswith("torchmetrics.")
 
 
 def _aggregates(metric: Any) -> bool:
@@ -221,6 +280,7 @@ def _write(metric: Any, state: State, device: torch.device) -> None:
             known = reduce if reduce in ("sum", "mean", "cat", "min", "max") else None
             part.add_state(key, moved(default, device), known or part._reductions.get(key))
         values.pop(_LOST, None)
+        values.pop(_COUNTING, None)
         for key, value in (values.pop(_ATTRIBUTES, {}) | values).items():
             put(part, key, moved(value, device))
         part._update_count, part._computed = 1, None

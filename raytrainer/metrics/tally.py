@@ -1,9 +1,9 @@
-"""One worker's share of a split's metrics."""
+"""A split's metrics on one rank: the ledger, and this rank's share of the metric objects."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -13,21 +13,32 @@ from raytrainer import checks, limits
 from raytrainer.control.monitor import SPLITS
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members, unmergeable
+from raytrainer.metrics.collector import Collector
+from raytrainer.metrics.functions import MetricFunction
+from raytrainer.metrics.ledger import Entry, Ledger
+from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members
 from raytrainer.redaction import redact_name
 
 Share = dict[str, Any]
 Memory = Mapping[str, Any]  # By metric: what it keeps from one `compute` to the next.
-Weight = Number | Fraction  # Products with a fraction are exact too.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
-_UNREAD_VALUES = 256
+# In validation, results stay on the device until one of these is reached.
+_UNREAD_VALUES, _UNREAD_MICROBATCHES, _UNREAD_BYTES = 256, 8, 1 << 20
 
 
 class Computed(NamedTuple):
     values: dict[str, float]
     memory: Memory
+    of_objects: Sequence[str] = ()  # The names of the values that metric objects gave.
+
+
+class Report(NamedTuple):
+    """What one rank adds to the ledger."""
+
+    numbers: list[tuple[str, float, float]]  # Each with its weight.
+    entries: list[Entry]
 
 
 def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
@@ -73,71 +84,117 @@ def for_set(metrics: Mapping[str, Any], own: str, sets: Sequence[str]) -> dict[s
 
 
 class Tally:
-    """Whatever was added since `commit` can be taken back, so a dropped step leaves no trace."""
+    """Whatever was added since `commit` can be taken back, so a dropped step leaves no trace.
 
-    def __init__(self, metrics: Mapping[str, Any], device: torch.device) -> None:
-        self._objects = {n: FedMetric(m, device) for n, m in metrics.items() if is_metric(m)}
-        self._functions: dict[str, Callable[[Any], Any]] = {
-            name: metric for name, metric in metrics.items() if name not in self._objects
+    A `replicated` tally, as in training, has the same ledger on every rank: before `commit`, each
+    rank must `receive` the `report` of all. With `plain_means`, a function's value is the mean of
+    its values on the microbatches, by their loss weights.
+    """
+
+    def __init__(
+        self,
+        metrics: Mapping[str, Any],
+        device: torch.device,
+        output_type: type,
+        *,
+        replicated: bool,
+        plain_means: bool,
+    ) -> None:
+        self._objects = {n: FedMetric(n, m, device) for n, m in metrics.items() if is_metric(m)}
+        self._functions = {
+            name: MetricFunction(name, metric, output_type, device, self.admit)
+            for name, metric in metrics.items()
+            if name not in self._objects
         }
-        self.wants_outputs = bool(metrics)
-        self._means: dict[str, Mean] = {}
-        self._names: set[str] = set()
+        self.wants_outputs, self.replicated = bool(metrics), replicated
+        self._plain_means = plain_means
+        self.ledger = Ledger(self._functions)
+        self._collector = Collector(self._functions, self.ledger, device)
+        self._names: dict[str, str] = {}  # Each with the name under which it is recorded.
         self._given: dict[str, str] = {}  # The names that held a secret, by what is left of them.
-        self._unread: list[tuple[str, Number, Weight]] = []
-        self._committed = 0
+        self._unread: list[tuple[str, Number, Number]] = []
+        self._received: Sequence[Report] = ()
         self._inherited: list[Share] = []  # From workers that are no longer there.
 
-    def add_output(self, output: Any, weight: Number) -> None:
-        if self._objects and output.preds is None:
+    def add_output(
+        self,
+        fields: Mapping[str, Any],
+        loss_weight: Number,
+        samples: int,
+        place: tuple[int, ...],
+        ranks: int,
+    ) -> None:
+        """Add the fields of a microbatch's output. Places sort in the data's order."""
+        if self._objects and fields["preds"] is None:
             raise ConfigError(
                 f"The metric {next(iter(self._objects))!r} needs predictions: have the step "
                 "return rt.Output(loss, preds=..., targets=...)"
             )
         for metric in self._objects.values():
-            metric.update(output.preds, output.targets)
-        for name, function in self._functions.items():
-            value = function(output)
-            if torch.is_tensor(value) and value.numel() == 1:
-                self.add_number(name, value, weight)
-            elif value is not None:
-                for key, number in flatten(name, value):
-                    self.add_number(key, number, weight)
+            metric.update(fields["preds"], fields["targets"])
+        if self._plain_means or self.ledger.plain_means:
+            for function in self._functions.values():
+                numbers = function.numbers(function.call(fields))
+                self._unread += [(key, value, loss_weight) for key, value in numbers.items()]
+        elif self._functions:
+            self._collector.add(
+                fields, loss_weight, samples, place, ranks if self.replicated else 1
+            )
 
-    def admit(self, name: str) -> None:
+    def admit(self, name: str) -> str:
+        """Count a name against the limit, and return the name under which it is recorded."""
         if name not in self._names:
             if len(self._names) >= limits.METRIC_NAMES:
                 raise ConfigError(
                     f"{name!r} is one more than {limits.METRIC_NAMES:,} metric names. "
                     "Keep step numbers and ids out of the names."
                 )
-            self.hidden(name)
-            self._names.add(name)
+            self._names[name] = self.hidden(name)
+        return self._names[name]
 
-    def add_number(self, name: str, value: Number | torch.Tensor, weight: Weight) -> None:
-        self.admit(name)
-        self._unread.append((self.hidden(name), later(value), weight))
+    def add_number(self, name: str, value: Number | torch.Tensor, weight: Number) -> None:
+        self._unread.append((self.admit(name), later(value), weight))
 
-    def add_committed(self, name: str, value: Number | torch.Tensor, weight: Weight) -> None:
-        """A number that stays, whatever becomes of the step in progress."""
-        self.add_number(name, value, weight)
-        self._unread.insert(self._committed, self._unread.pop())
-        self._committed += 1
+    @property
+    def has_report(self) -> bool:
+        return bool(self._unread or self._collector.pending)
+
+    def report(self) -> Report:
+        """Hand over what this rank has added. After the step's wait, it waits for no device."""
+        unread, self._unread = self._unread, []
+        numbers = [(name, float(value), float(weight)) for name, value, weight in unread]
+        return Report(numbers, self._collector.take())
+
+    def receive(self, reports: Sequence[Report]) -> None:
+        """Hold every rank's report until `commit`."""
+        self._received = reports
 
     def commit(self) -> None:
-        for metric in self._objects.values():
-            metric.commit()
-        if len(self._unread) >= _UNREAD_VALUES:
-            self._read()
-        self._committed = len(self._unread)
+        """It raises what a metric object raises, or the refusal of a function."""
+        try:
+            if self.replicated:
+                reports, self._received = self._received, ()
+                self._enter(reports)
+            elif (
+                len(self._unread) >= _UNREAD_VALUES
+                or len(self._collector.pending) >= _UNREAD_MICROBATCHES
+                or self._collector.nbytes >= _UNREAD_BYTES
+            ):
+                self._enter([self.report()])
+        finally:
+            for metric in self._objects.values():
+                metric.commit()
 
     def rollback(self) -> None:
         for metric in self._objects.values():
             metric.rollback()
-        del self._unread[self._committed :]
+        self._unread, self._received = [], ()
+        self._collector.rollback()
 
     def settle(self) -> None:
         """Feed the metrics what was kept back for them. That is the last thing that can raise."""
+        if not self.replicated:
+            self._enter([self.report()])
         for metric in self._objects.values():
             metric.feed_waiting()
 
@@ -146,45 +203,41 @@ class Tally:
         """Whether a metric has raised on pieces of steps that were committed."""
         return any(metric.lossy for metric in self._objects.values())
 
+    def reset(self) -> None:
+        """Start a new split."""
+        self.load_state_dict([])
+        self.ledger.load_state_dict({})
+
     def state_dict(self) -> list[Share]:
-        """This worker's own share, then those it has inherited."""
-        self._read()
+        """Return this rank's share of the metric objects, then those that it has inherited."""
         objects = {name: metric.state() for name, metric in self._objects.items()}
-        return [{"means": dict(self._means), "objects": objects}, *self._inherited]
+        return [{"objects": objects}, *self._inherited]
 
     def load_state_dict(self, shares: Sequence[Share]) -> None:
-        """Start from saved shares, or from none."""
-        own, inherited = shares[0] if shares else None, shares[1:]
-        self._means = dict(own["means"]) if own else {}
-        self._unread, self._committed, self._inherited = [], 0, list(inherited)
+        """Start the objects from saved shares, or from none. The ledger is a part of its own."""
+        own, self._inherited = shares[0] if shares else None, list(shares[1:])
+        self._unread, self._received = [], ()
+        self._collector.reset()
         for name, metric in self._objects.items():
             metric.load(own["objects"].get(name) if own else None)
 
-    def compute(
-        self, shares: Sequence[Share], prefix: str, memory: Memory, warn: Callable[[str], None]
-    ) -> Computed:
-        remembered = {}
-        means: dict[str, Mean] = {}
-        for share in shares:
-            for name, mean in share["means"].items():
-                means[name] = add(means.get(name, NO_MEAN), *mean)
-        values = {f"{prefix}/{name}": float(sum_ / w) for name, (sum_, w) in means.items() if w}
+    def compute(self, shares: Sequence[Share], prefix: str, memory: Memory) -> Computed:
+        """Compute all values, from a complete ledger and every rank's shares."""
+        values = {f"{prefix}/{name}": value for name, value in self.ledger.compute().items()}
+        remembered, of_objects = {}, dict[str, float]()
         for name, metric in self._objects.items():
             if states := [state for s in shares if (state := s["objects"].get(name)) is not None]:
                 full = f"{prefix}/{name}"
-                if attribute := unmergeable(states):
-                    warn(
-                        f"The metric {name!r} changes its attribute {attribute} as it is fed, and "
-                        "at most one worker's counts. If its value depends on that, use add_state."
-                    )
                 value, remembered[full] = metric.compute(states, memory.get(full, {}))
-                values.update((self.hidden(key), number) for key, number in flatten(full, value))
+                of_objects.update((self.hidden(k), number) for k, number in flatten(full, value))
+        values |= of_objects
         if len(values) > limits.METRIC_NAMES:
             raise ConfigError(
                 f"The metrics give {len(values):,} values, more than {limits.METRIC_NAMES:,}. "
                 "Reduce curves and large matrices to a few numbers."
             )
-        return Computed(values, {name: kept for name, kept in remembered.items() if kept})
+        memory = {name: kept for name, kept in remembered.items() if kept}
+        return Computed(values, memory, sorted(of_objects))
 
     def hidden(self, name: str) -> str:
         """The name under which it is recorded."""
@@ -193,11 +246,8 @@ class Tally:
             raise ConfigError(f"Two metrics are named {hidden!r} once their secrets are hidden")
         return hidden
 
-    def _read(self) -> None:
-        for name, value, given in self._unread:
-            number: float | Fraction = float(value)
-            weight = given if isinstance(given, Fraction) else float(given)
-            if isinstance(weight, Fraction) and math.isfinite(number):
-                number = Fraction(number)
-            self._means[name] = add(self._means.get(name, NO_MEAN), number * weight, weight)
-        self._unread, self._committed = [], 0
+    def _enter(self, reports: Sequence[Report]) -> None:
+        for report in reports:
+            for number in report.numbers:
+                self.ledger.add_number(*number)
+        self.ledger.add([entry for report in reports for entry in report.entries])

@@ -22,7 +22,7 @@ TOO_SMALL = 256  # The step failed on a piece of one sample.
 RESHAPED = 512  # A buffer has changed its shape or type.
 STIRRED = 1024  # A buffer that was resting has changed.
 AGAIN = 2048  # It took a shortcut that this step does not allow, and will not next time.
-LOGGED = 4096  # It has numbers for the steps' curves.
+LOGGED = 4096  # It has logged numbers, or results of metric functions.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN
 
 

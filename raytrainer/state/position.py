@@ -25,7 +25,7 @@ class Position:
     epoch_steps: int = 0
     trained: bool = False  # Its data has run out; it ends once it has been validated.
     loss: Mean = NO_MEAN
-    partial: bool = False  # A share of the train metrics is lost, as with its worker.
+    partial: bool = False  # A share of the metric objects is lost, as with its worker.
     learnt_steps: int | None = None  # In the last epoch.
     validated: int = 0  # The step of the last validation.
     updates: int = 0  # Steps that were not skipped.

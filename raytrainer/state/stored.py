@@ -11,6 +11,7 @@ from raytrainer.checkpoint import codec
 from raytrainer.checkpoint.contents import Contents, is_plain
 from raytrainer.checkpoint.lazy import Rows
 from raytrainer.errors import ConfigError
+from raytrainer.metrics.means import ExactMean
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.parallel.strategy import optimized
 from raytrainer.state.base import other_base, signatures
@@ -133,6 +134,8 @@ def decode(
         "strategy": [stored["strategy"]],
         "tally": [[first, *captured.pop("inherited")], *([share] for share in others)],
     }
+    if "ledger" not in captured:
+        captured["ledger"] = _ledger_from([share for own in captured["tally"] for share in own])
     captured.setdefault("bookmarks", {n: {"position": each} for n, each in enumerate(streams)})
     if branch:
         captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
@@ -149,12 +152,26 @@ def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
         raise ConfigError(f"Cannot resume: {text}")
 
 
+def _ledger_from(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    """Take the means out of the shares of a checkpoint that has no ledger.
+
+    Its outputs are gone, so for the rest of that epoch the functions stay weighted means.
+    """
+    numbers: dict[str, ExactMean] = {}
+    for share in shares:
+        for name, (total, weight) in share.pop("means", {}).items():
+            mean = ExactMean.of_sums(float(total), float(weight))
+            numbers[name] = numbers.get(name, ExactMean()).merged(mean)
+    return {"numbers": numbers, "plain_means": bool(numbers)}
+
+
 def _forget_data(captured: Captured) -> None:
     """An epoch that was broken off has not ended, so the new one takes its number."""
     at = Position(**captured["position"])
     if not at.trained:
         at.restart_epoch()
         captured |= {"tally": [], "last_step": captured["last_step"] | {"train_values": None}}
+        captured["ledger"] = {}
         captured["phases"] = captured["phases"] | {"losses": {}}
     at.learnt_steps = None
     captured["position"] = at.state_dict()

@@ -12,7 +12,7 @@ from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Learner, phases_of
+from raytrainer.learner import Learner, Output, phases_of
 from raytrainer.metrics.tally import Tally, for_split
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.choose import make_strategy
@@ -45,7 +45,7 @@ from raytrainer.text import listed
 Captured = dict[str, Any]  # Each part's state, by the part's name.
 
 # These change without `progress` showing it, so two workers that are level may differ in them.
-_BEARINGS = ("agenda", "guards", "phases", "micro")
+_BEARINGS = ("agenda", "guards", "phases", "micro", "ledger")
 _BY_PARAMETER = ("weights", "ema", "gradients")
 
 
@@ -80,7 +80,13 @@ class TrainState:
         self.agenda, self.position = Agenda(calendar), Position()
         self.phases = Phases(phases, self.position, partial(_guards, learner, plan, feed))
         self.history = History(plan.bests, outbox)
-        self.tally = Tally(for_split(plan.metrics, "train"), device)
+        self.tally = Tally(
+            for_split(plan.metrics, "train"),
+            device,
+            Output,
+            replicated=True,
+            plain_means=learner.batch_scope == "local",
+        )
         self.last_step, self.cuts = parts.LastStep(), PastCuts()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
@@ -175,7 +181,7 @@ class TrainState:
     def restart_epoch(self) -> None:
         self.position.restart_epoch()
         self.phases.restart_epoch()
-        self.tally.load_state_dict([])
+        self.tally.reset()
 
     def note_base(self) -> None:
         """Once the model is filled, and before any saved state is restored. All call this."""
@@ -270,6 +276,7 @@ class TrainState:
             "callbacks": (self.callbacks, same),
             "callback_starts": (self.callbacks.starts, same),
             "remembered": (self.remembered, same),
+            "ledger": (self.tally.ledger, same),
             "tally": (self.tally, Scope.PER_WORKER),
             "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
         }

@@ -21,11 +21,12 @@ from raytrainer.state.saving import Saver
 from raytrainer.state.train_state import TrainState
 from raytrainer.training.audit import Audit
 from raytrainer.training.context import Context
-from raytrainer.training.evaluation import Evaluator, merged
+from raytrainer.training.evaluation import Evaluator
 from raytrainer.training.faults import Faults
 from raytrainer.training.hooks import Hooks
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.meeting import Meetings
+from raytrainer.training.reduce_metrics import reduce_metrics
 
 
 @dataclass(kw_only=True)
@@ -215,8 +216,10 @@ class Duties:
         state, at = self.state, self.state.position
         if (values := state.last_step.train_values) is None:
             group, known = self.parallel.group, state.remembered
-            values, memory = merged(group, self.faults, self.outbox, state.tally, "train", known)
-            partial: Row = {"partial": sorted(values)} if at.partial and values else {}
+            values, memory, objects = reduce_metrics(
+                group, self.faults, state.tally, "train", known
+            )
+            partial: Row = {"partial": list(objects)} if at.partial and objects else {}
             loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
                 state.last_step.train_values = values = (

@@ -6,17 +6,19 @@ what it has logged, the others take it back and it stays owed.
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Duty
 from raytrainer.control.monitor import unknown_metric
 from raytrainer.data.seeding import reseed
+from raytrainer.devices.later import Later
 from raytrainer.record.events import Values
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.plan import Plan
@@ -41,6 +43,12 @@ class _Tentative:
     failed: bool = True
     undo: Undo | None = None
     logged: list[tuple[str, Any]] = field(default_factory=list)
+    everyones: Sequence[Outcome] = ()  # With the numbers that were on the hosts, if they were sent.
+
+
+def _on_host(tentative: _Tentative) -> Outcome:
+    """Return the numbers that can be read without the device, which may be broken or busy."""
+    return Outcome(notes=[note for note in tentative.logged if not isinstance(note[1], Later)])
 
 
 class Hooks:
@@ -52,10 +60,12 @@ class Hooks:
         inbox: Inbox,
         faults: Faults,
         outbox: Outbox,
+        group: Group,
     ) -> None:
-        self._state, self._plan, self._faults = state, plan, faults
+        self._state, self._plan, self._faults, self._group = state, plan, faults, group
         self._context, self._inbox, self._outbox = context, inbox, outbox
         self._tentative: _Tentative | None = None
+        self._ranks_differ = False  # In what `on_step_end` logs.
 
     def start(self) -> None:
         """Once the group is there, and any saved state has been restored."""
@@ -76,7 +86,7 @@ class Hooks:
     def run(self, duty: Duty) -> None:
         """Step the schedulers if that is owed, then call the hook.
 
-        It waits for nobody, unless the model is split.
+        It waits for nobody, unless the model is split or the ranks log different numbers.
         """
         state, context, at = self._state, self._context, self._state.position
         context.epoch, context.step, context.split = (
@@ -106,6 +116,9 @@ class Hooks:
             self._faults.serve()
             if duty is Duty.STEP_HOOK and any(state.sharding.group.gather(tentative.failed)):
                 state.gradients.keep()  # Each has only its rows of them.
+        if duty is Duty.STEP_HOOK and self._ranks_differ:
+            # No survivor could speak for a rank that is lost before the next step's status.
+            tentative.everyones = self._group.poll(_on_host(tentative))
 
     @property
     def is_tentative(self) -> bool:
@@ -133,11 +146,10 @@ class Hooks:
             if tentative.duty in _SPLITS:
                 self._complete_row(_SPLITS[tentative.duty], outcomes)
             else:
-                for name, value in tentative.logged:  # Steps weigh alike.
-                    self._state.tally.add_committed(
-                        name, value, Fraction(1, self._context.world_size)
-                    )
-                if outcomes and (values := self._means(outcomes)):
+                self._ranks_differ |= any(each.notes != outcomes[0].notes for each in outcomes)
+                if values := self._means(outcomes):
+                    for name, value in values.items():  # Steps weigh alike.
+                        self._state.tally.ledger.add_number(name, value, 1.0)
                     step = self._state.position.step
                     self._outbox.values(Values(step, True, time.time(), values))
             self._state.agenda.done(tentative.duty)
@@ -145,8 +157,19 @@ class Hooks:
     def abandon(self) -> None:
         """No word will come from the others. A step's hook that has returned stands."""
         if (tentative := self._tentative) is not None:
-            at_hand = [note for note in tentative.logged if isinstance(note[1], float | int)]
-            self.settle([Outcome(tentative.failed or tentative.duty in _SPLITS, at_hand)])
+            failed = tentative.failed or tentative.duty in _SPLITS
+            tally, unread = self._state.tally, defaultdict(list)
+            for name, value in () if failed else tentative.logged:
+                if isinstance(value, Later):
+                    unread[tally.hidden(name)].append(value)
+            for name, values in unread.items():
+                tally.ledger.add_unread(name, values)
+            self.settle(
+                [
+                    Outcome(failed, each.notes)
+                    for each in tentative.everyones or [_on_host(tentative)]
+                ]
+            )
 
     @cached_property
     def _listeners(self) -> dict[Duty, list[Callback]]:
@@ -188,7 +211,7 @@ class Hooks:
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
             values[self._state.tally.hidden(name)].append(value)
-        return {name: sum(found) / len(found) for name, found in values.items()}
+        return {name: statistics.mean(found) for name, found in values.items()}
 
     def _complete_row(self, split: str, outcomes: Sequence[Outcome]) -> None:
         state, plan = self._state, self._plan

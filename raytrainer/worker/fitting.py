@@ -67,7 +67,7 @@ class Fitting:
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
-        self._hooks = hooks = Hooks(state, plan, context, inbox, faults, outbox)
+        self._hooks = hooks = Hooks(state, plan, context, inbox, faults, outbox, group)
         audit = Audit(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = Joining(
             build=build,
