@@ -34,6 +34,7 @@ from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.output import OutputFolder
 from raytrainer.training.reader import Reader
+from raytrainer.training.reduce_metrics import reduce_metrics
 from raytrainer.training.routes import EncodingRoute, Route, Visit
 
 Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
@@ -72,7 +73,11 @@ class Evaluator:
         self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
     ) -> Computed | None:
         """The metrics over `feed`, on every worker."""
-        tally = Tally(for_set(self.metrics, feed.name, self.sets), self.context.device)
+        metrics, local = (
+            for_set(self.metrics, feed.name, self.sets),
+            self.learner.batch_scope == "local",
+        )
+        tally = Tally(metrics, self.context.device, Output, replicated=False, plain_means=local)
         step = valid_step_of(self.learner)
 
         def visit(window: int, piece: Piece) -> None:
@@ -81,17 +86,15 @@ class Evaluator:
                 if output.loss is not None:
                     tally.add_number("loss", output.loss, weight)
                 self.forward.count_logged(tally, weight)
-                self.forward.feed(tally, output, weight)
+                self.forward.feed(tally, output, weight, piece, window)
                 tally.commit()
 
-        if not self._cover(
-            feed, self._route(visit, tally), lambda: tally.load_state_dict([]), run_total
-        ):
+        if not self._cover(feed, self._route(visit, tally), tally.reset, run_total):
             return None
         with self.faults.held(self.where):
             tally.settle()
         self.faults.agree()
-        return merged(self.group, self.faults, self.outbox, tally, feed.name, memory or {})
+        return reduce_metrics(self.group, self.faults, tally, feed.name, memory or {})
 
     def predict(self, feed: Feed) -> Predictions | None:
         """This worker's predictions."""
@@ -250,15 +253,3 @@ class Evaluator:
             reseed(*feed.key, "step", own.windows, piece.number, device=self.context.device)
             yield piece
             own.too_large = 0
-
-
-def merged(
-    group: Group, faults: Faults, outbox: Outbox, tally: Tally, prefix: str, memory: Memory
-) -> Computed:
-    """Every worker's share of `tally`, merged and computed once."""
-    own = tally.state_dict()
-    held = [group.spread(own, rank, group.rank == 0) for rank in range(group.size)]
-    shares = (share for each in held for share in each)
-    return faults.on_first(
-        lambda: tally.compute(list(shares), prefix, memory, outbox.warn), "in a metric"
-    )

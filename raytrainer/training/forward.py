@@ -94,12 +94,19 @@ class Forward:
             tally.add_number(name, value, weight)
         return logged
 
-    def feed(self, tally: Tally, output: Output, weight: Number) -> None:
+    def feed(
+        self, tally: Tally, output: Output, weight: Number, piece: Piece, window: int = 0
+    ) -> None:
+        """Give the metrics a microbatch's output. In validation, `window` numbers the batch."""
         if tally.wants_outputs:
+            place, ranks = (
+                (self._context.step, window, piece.of, piece.number),
+                self._context.world_size,
+            )
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:
                 with torch.no_grad():
-                    tally.add_output(Output(**fields), weight)
+                    tally.add_output(fields, weight, piece.samples, place, ranks)
             except Exception:
                 if float(weight):  # Else the step will be done again, without this piece.
                     raise

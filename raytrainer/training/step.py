@@ -58,7 +58,7 @@ class Stepper:
         phase = self.state.phases.next() or 0
         with self.state.transaction() as transaction:
             ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
-            if self.hooks.has_logged:
+            if self.hooks.has_logged or self.state.tally.has_report:
                 ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)
             lr = self.state.optimization.lr
             vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
@@ -84,8 +84,9 @@ class Stepper:
         """The last step's hook has returned on all. Returns what each one's pieces have logged."""
         outcomes, logged = (), ()
         if vote.flags & flags.LOGGED:
-            own = self.hooks.outcome, self.pieces.work.logged_sums()
-            outcomes, logged = zip(*self.parallel.group.poll(own), strict=True)
+            own = self.hooks.outcome, self.pieces.work.logged_sums(), self.state.tally.report()
+            outcomes, logged, reports = zip(*self.parallel.group.poll(own), strict=True)
+            self.state.tally.receive(reports)
         self.hooks.settle(outcomes)
         return logged
 

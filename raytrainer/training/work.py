@@ -132,7 +132,7 @@ class Work:
         self.parallel.backward(loss, weight, scale=scale, last=last, run=backward)
         self._note_logged(weight)
         if self._phase == 0:
-            self.forward.feed(state.tally, output, weight)
+            self.forward.feed(state.tally, output, weight, piece)
         self.samples += piece.samples
         return True
 
