@@ -99,7 +99,8 @@ def fit(trainer, *strikes, learner=None, **settings):
         "valid_step": valid_step,
         "ema": 0.9,
     }
-    settings = {"metrics": {"mae": MeanAbsoluteError()}, **settings}
+    metrics = {"mae": MeanAbsoluteError(), "spread": lambda output: output.preds.std()}
+    settings = {"metrics": metrics, **settings}
     own = trainer(epochs=EPOCHS, callbacks=[Stateful(), *strikes], **settings)
     train = DataLoader(kit.Noisy(8 * EPOCH_STEPS), 8, shuffle=True)
     return own.fit(kit.learner(**parts | (learner or {})), train, kit.loader(12, 4))
@@ -113,12 +114,13 @@ def kept(result):
 
 
 def assert_same_end(result, whole, *, lossy=False):
-    """With `lossy`, one row may say that a lost worker took its share of the train metrics."""
+    """With `lossy`, one row may say that a lost worker took its share of the metric object."""
     kit.assert_same_bits(result.model, whole.model)
     kit.assert_same_bits(kept(result), kept(whole))
     assert (result.status, result.best_epoch) == (whole.status, whole.best_epoch)
     assert rt.open_run(result.path).history == result.history
     assert sum("partial" in row for row in result.history) <= lossy
+    assert {name for row in result.history for name in row.get("partial", ())} <= {"train/mae"}
     mended = [
         {k: v for k, v in row.items() if k != "partial"}
         | {name: expected[name] for name in row.get("partial", ())}

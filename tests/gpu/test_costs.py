@@ -47,6 +47,17 @@ def weighed(model, batch):
     return rt.Output(gpus.step(model, batch), weight=(batch[1] >= 0).sum())
 
 
+def predicting(model, batch):
+    logits = model(batch[0])
+    return rt.Output(nn.functional.cross_entropy(logits, batch[1]), preds=logits, targets=batch[1])
+
+
+FUNCTIONS = {
+    "accuracy": lambda output: (output.preds.argmax(1) == output.targets).float().mean(),
+    "spread": lambda output: {"std": output.preds.std(), "perplexity": output.loss.exp()},
+}
+
+
 def tensor_rate(model):
     return torch.optim.AdamW(model.parameters(), torch.tensor(0.01, device="cuda"), fused=True)
 
@@ -64,6 +75,7 @@ KINDS = {
     "tensor rate": ({"optimizer": tensor_rate}, {}),
     "deterministic": ({"micro_batch_size": 4}, {"deterministic": True}),
     "lockstep": ({"lockstep": True, "micro_batch_size": 4}, {}),
+    "metric functions": ({"step": predicting, "micro_batch_size": 4}, {"metrics": FUNCTIONS}),
     "zero1": ({}, {"strategy": "zero1"}),
 }
 

@@ -59,20 +59,36 @@ def test_a_metric_that_declares_its_states_late_resumes(trainer, workers, stop):
     assert result.warnings == []
 
 
-def test_a_metric_that_counts_outside_its_states_is_pointed_out(trainer):
-    class Counting(tm.Metric):
-        def __init__(self):
-            super().__init__()
-            self.total = 0.0
+class Counting(tm.Metric):
+    """It counts its samples in a state, and in an attribute, which `compute` may use."""
 
-        def update(self, preds, targets):
-            self.total += targets.sum().item()
+    def __init__(self, result):
+        super().__init__()
+        self.add_state("declared", torch.tensor(0), dist_reduce_fx="sum")
+        self.total, self.width, self.result = 0, None, result
 
-        def compute(self):
-            return self.total
+    def update(self, preds, targets):
+        self.declared += len(targets)
+        self.total += len(targets)
+        self.width = targets.shape[1]
 
-    result = trainer(workers=2, metrics={"sum": Counting()}).fit(kit.learner(), kit.loader())
-    assert "add_state" in result.warnings[0]
+    def compute(self):
+        return self.result(self)
+
+
+@pytest.mark.parametrize("samples", [16, 15], ids=["equal counts", "unequal counts"])
+def test_a_count_outside_the_states_is_right_on_one_worker_and_refused_on_two(trainer, samples):
+    metrics = {"count": Counting(lambda metric: metric.total)}
+    result = trainer(metrics=metrics).fit(kit.learner(), kit.loader(samples))
+    assert (result.metrics["train/count"], result.warnings) == (samples, [])
+    with pytest.raises(rt.ConfigError, match=r"'count'.*attribute total.*add_state"):
+        trainer(workers=2, metrics=metrics).fit(kit.learner(), kit.loader(samples))
+
+
+def test_attributes_that_are_only_noted_or_never_used_are_not_refused(trainer):
+    metrics = {"numbers": Counting(lambda metric: metric.declared * metric.width)}
+    result = trainer(workers=2, metrics=metrics).fit(kit.learner(), kit.loader(15))
+    assert (result.metrics["train/numbers"], result.warnings) == (30, [])
 
 
 @pytest.mark.parametrize(
@@ -126,7 +142,7 @@ def test_plain_data_outside_a_metrics_states_counts_resumes_and_is_reset(trainer
     assert ([row["train/m"] for row in result.history], result.warnings) == ([99, 96, 93], [])
 
 
-def test_a_metric_that_counts_in_an_object_is_pointed_out(trainer):
+def test_a_metric_that_counts_in_an_object_is_refused(trainer):
     metrics = {"train/m": Largest(UserList, UserList.append)}
-    result = trainer(metrics=metrics).fit(kit.learner(step=falling), kit.loader())
-    assert "changes its attribute seen" in result.warnings[0]
+    with pytest.raises(rt.ConfigError, match=r"attribute seen.*add_state"):
+        trainer(metrics=metrics).fit(kit.learner(step=falling), kit.loader())
