@@ -39,7 +39,7 @@ class Joiner:
 
     def padded(self, value: Any, path: Path) -> Any:
         """Return one microbatch's value with a little of the padding that `join` has used."""
-        if path in self.padding and getattr(value, "ndim", 0):
+        if path in self.padding and value is not None and value.ndim:
             (axes, fill), tensor = self.padding[path], torch.as_tensor(value)
             shape = [size + (axis in axes) for axis, size in enumerate(tensor.shape)]
             longer = _pad(tensor, shape, fill)
