@@ -22,9 +22,9 @@ TOO_SMALL = 256  # The step failed on a piece of one sample.
 RESHAPED = 512  # A buffer has changed its shape or type.
 STIRRED = 1024  # A buffer that was resting has changed.
 AGAIN = 2048  # It took a shortcut that this step does not allow, and will not next time.
-LOGGED = 4096  # It has numbers for the steps' curves.
+LOGGED = 4096  # It has logged numbers, or results of metric functions.
 REPLAN = 8192  # Its loss does not fit the plan for the global batch.
-STATEFUL = 1 << 16  # Its `context().state` is not empty.
+STATEFUL = 16384  # Its `context().state` is not empty.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN | REPLAN
 
 

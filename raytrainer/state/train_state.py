@@ -12,7 +12,7 @@ from raytrainer.comm.group import Group
 from raytrainer.control.agenda import Agenda, Calendar, Duty
 from raytrainer.data.feed import Feed
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Learner, phases_of
+from raytrainer.learner import Learner, Output, phases_of
 from raytrainer.losses.plan import LossPlans
 from raytrainer.metrics.tally import Tally, for_split
 from raytrainer.parallel.buffers import Buffers
@@ -50,7 +50,7 @@ from raytrainer.text import listed
 Captured = dict[str, Any]  # Each part's state, by the part's name.
 
 # These change without `progress` showing it, so two workers that are level may differ in them.
-_BEARINGS = ("agenda", "guards", "phases", "micro", "loss_plans")
+_BEARINGS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
 _BY_PARAMETER = ("weights", "ema", "gradients")
 
 
@@ -86,7 +86,13 @@ class TrainState:
         self.agenda, self.position = Agenda(calendar), Position()
         self.phases = Phases(phases, self.position, partial(_guards, learner, plan, feed))
         self.history = History(plan.bests, outbox)
-        self.tally = Tally(for_split(plan.metrics, "train"), device)
+        self.tally = Tally(
+            for_split(plan.metrics, "train"),
+            device,
+            Output,
+            replicated=True,
+            plain_means=learner.batch_scope == "local",
+        )
         self.last_step, self.cuts = parts.LastStep(), PastCuts()
         self.loss_plans = LossPlans()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
@@ -201,7 +207,7 @@ class TrainState:
     def restart_epoch(self) -> None:
         self.position.restart_epoch()
         self.phases.restart_epoch()
-        self.tally.load_state_dict([])
+        self.tally.reset()
 
     def note_base(self) -> None:
         """Once the model is filled, and before any saved state is restored. All call this."""
@@ -299,6 +305,7 @@ class TrainState:
             "callback_starts": (self.callbacks.starts, same),
             "remembered": (self.remembered, same),
             "worker_state": (self.worker_state, Scope.SHARDED),
+            "ledger": (self.tally.ledger, same),
             "tally": (self.tally, Scope.PER_WORKER),
             "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
         }

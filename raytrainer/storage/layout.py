@@ -10,7 +10,7 @@ from raytrainer import checks
 from raytrainer.errors import CheckpointError
 from raytrainer.storage.files import Files
 
-FORMAT = 2
+FORMAT = 3
 
 RUN = "run.json"
 SWEEP = "sweep.json"

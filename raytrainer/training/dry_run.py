@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from raytrainer.data.nested import tensors_in
 from raytrainer.losses.trace import ScalarTracer
+from raytrainer.parallel.batch_norm.scope import is_batch_norm
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.training.context import Context
 
@@ -91,24 +94,39 @@ class DryRun:
                     del now[name]
 
 
+class _FixedStatistics(TorchFunctionMode):
+    """Turns a layer's call of the batch norm function into one that uses no batch's statistics."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.batch_norm:
+            inputs, weight, bias, mean, variance, _, _, eps, _ = args
+        elif func is F.batch_norm:  # It passes its first three arguments on by position.
+            (inputs, mean, variance), options = args, kwargs
+            weight, bias, eps = options["weight"], options["bias"], options["eps"]
+        else:
+            return func(*args, **(kwargs or {}))
+        if mean is None or variance is None:
+            mean = inputs.new_zeros(inputs.shape[1])
+            variance = mean + 1
+        return F.batch_norm(inputs, mean, variance, weight, bias, eps=eps)
+
+
 @contextlib.contextmanager
 def running_statistics(model: nn.Module) -> Iterator[None]:
-    """Have each BatchNorm use fixed statistics, even if the step calls `train()`."""
+    """Have each BatchNorm use fixed statistics. One that computes its own stays as it is."""
 
     def before(module: Any, args: Any) -> None:
-        kept[module] = module.training, module.running_mean, module.running_var
-        module.training = False
-        if module.running_mean is None:
-            module.running_mean = args[0].new_zeros(module.num_features)
-            module.running_var = module.running_mean + 1
+        stack = entered[module] = contextlib.ExitStack()
+        if (count := module.num_batches_tracked) is not None:
+            stack.callback(setattr, module, "num_batches_tracked", count)
+            module.num_batches_tracked = count.clone()
+        stack.enter_context(_FixedStatistics())
 
-    def after(module: Any, args: Any, output: Any) -> None:
-        module.training, module.running_mean, module.running_var = kept.pop(module)
-
-    kept: dict[nn.Module, Any] = {}
+    entered: dict[nn.Module, contextlib.ExitStack] = {}
     with contextlib.ExitStack() as undo:
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                undo.enter_context(module.register_forward_pre_hook(before))
-                undo.enter_context(module.register_forward_hook(after, always_call=True))
+        for module in filter(is_batch_norm, model.modules()):
+            undo.enter_context(module.register_forward_pre_hook(before))
+            undo.enter_context(
+                module.register_forward_hook(lambda m, *_: entered.pop(m).close(), always_call=True)
+            )
         yield

@@ -38,6 +38,7 @@ from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.output import OutputFolder
 from raytrainer.training.reader import Reader
+from raytrainer.training.reduce_metrics import reduce_metrics
 from raytrainer.training.routes import EncodingRoute, Route, Visit
 from raytrainer.training.validation_loss import WholeBatchRoute
 
@@ -85,13 +86,18 @@ class Evaluator:
         self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
     ) -> Computed | None:
         """The metrics over `feed`, on every worker."""
-        tally = Tally(for_set(self.metrics, feed.name, self.sets), self.context.device)
+        metrics, local = (
+            for_set(self.metrics, feed.name, self.sets),
+            self.learner.batch_scope == "local",
+        )
+        tally = Tally(metrics, self.context.device, Output, replicated=False, plain_means=local)
         step = valid_step_of(self.learner)
-        aside = Tally({}, self.context.device)  # What calls have logged that returned None.
+        # For what the calls have logged that returned None.
+        aside = Tally({}, self.context.device, Output, replicated=False, plain_means=local)
 
         def start_over() -> None:
-            tally.load_state_dict([])
-            aside.load_state_dict([])
+            tally.reset()
+            aside.reset()
 
         def visit(window: int, piece: Piece) -> None:
             output, weight = self.forward.weighed(step, piece)
@@ -110,12 +116,13 @@ class Evaluator:
             return None
         with self.faults.held(self.where):
             tally.settle()
+            aside.settle()
         is_stateful = any(self.faults.agree(not self.worker_state.is_empty))
         if is_stateful and isinstance(route, WholeBatchRoute) and self.group.size > 1:
             self._has_state = True
             take_state_back()
             return self.measure(feed, run_total, memory)
-        merge = partial(merged, self.group, self.faults, self.outbox)
+        merge = partial(reduce_metrics, self.group, self.faults)
         computed = merge(tally, feed.name, memory or {})
         # A step that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(aside, feed.name, {})
@@ -309,15 +316,3 @@ class Evaluator:
             key = (*feed.key, "step", own.windows, piece.number)
             self.forward.generators.reseed(*key, device=self.context.device)
             yield piece
-
-
-def merged(
-    group: Group, faults: Faults, outbox: Outbox, tally: Tally, prefix: str, memory: Memory
-) -> Computed:
-    """Every worker's share of `tally`, merged and computed once."""
-    own = tally.state_dict()
-    held = [group.spread(own, rank, group.rank == 0) for rank in range(group.size)]
-    shares = (share for each in held for share in each)
-    return faults.on_first(
-        lambda: tally.compute(list(shares), prefix, memory, outbox.warn), "in a metric"
-    )

@@ -146,11 +146,16 @@ class Forward:
     def feed(
         self, tally: Tally, output: Output, weight: Number, piece: Piece, window: int = 0
     ) -> None:
+        """Give the metrics a microbatch's output. In validation, `window` numbers the batch."""
         if tally.wants_outputs:
+            place, ranks = (
+                (self.context.step, window, piece.of, piece.number),
+                self.context.world_size,
+            )
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:
                 with torch.no_grad():
-                    tally.add_output(Output(**fields), weight)
+                    tally.add_output(fields, weight, piece.samples, place, ranks)
             except Exception:
                 if float(weight):  # Else the step will be done again, without this piece.
                     raise

@@ -58,7 +58,7 @@ class Stepper:
         phase = self.state.phases.next() or 0
         with self.state.transaction() as transaction:
             ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
-            if self.hooks.has_logged:
+            if self.hooks.has_logged or self.state.tally.has_report:
                 ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)
             if not self.state.worker_state.is_empty:
                 ballot = ballot._replace(flags=ballot.flags | flags.STATEFUL)
@@ -90,8 +90,10 @@ class Stepper:
         """The last step's hook has returned on all. Returns what each one's pieces have logged."""
         outcomes, logged = (), ()
         if vote.flags & flags.LOGGED:
-            own = self.hooks.outcome, self.pieces.work.logged_sums()
-            outcomes, logged = zip(*self.parallel.group.poll(own), strict=True)
+            self.pieces.work.report_by_samples(vote)
+            own = self.hooks.outcome, self.pieces.work.logged_sums(), self.state.tally.report()
+            outcomes, logged, reports = zip(*self.parallel.group.poll(own), strict=True)
+            self.state.tally.receive(reports)
         self.hooks.settle(outcomes)
         return logged
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from raytrainer.data.seeding import Key
 from raytrainer.data.subsets import subsets
 from raytrainer.devices.lanes import Lane
 from raytrainer.errors import ConfigError
-from raytrainer.learner import Output, StepFunction
+from raytrainer.learner import StepFunction
 from raytrainer.losses import model_calls
 from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
 from raytrainer.losses.formula import TracedLoss
@@ -45,6 +45,7 @@ class WholeBatchRoute(Route):
             return super().take(number, window, pieces, key, stop=stop)
         seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
         probe = partial(self._probe, window, seed)
+        self.tally.enter_committed()  # A rollback must forget only this batch.
         if self.plan.method == Method.GATHER or not self._rescaled(number, pieces, probe):
             self.tally.rollback()
             self._gathered(number, window, seed, probe)
@@ -56,6 +57,7 @@ class WholeBatchRoute(Route):
     ) -> bool:
         """Combine the microbatches' reductions. Returns False if no formula holds for them."""
         measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]] = []
+        fed = 0
         for piece in pieces:
             output, traced = self.forward.traced(self.step, piece, ScalarTracer())
             logged = self.forward.take_logged()
@@ -71,12 +73,13 @@ class WholeBatchRoute(Route):
             else:
                 _add(self.tally, logged, weight)
             if weight:
-                self._feed(number, piece, output, traced, weight)
+                self.forward.feed(self.tally, output, weight, piece, number)
+                fed += 1
         try:
             reports = [report(self.plan, piece.number, traced) for piece, traced, _ in measured]
         except UnknownLossError:
             return False
-        return self._add_loss(measured, [each for each in reports if each is not None])
+        return self._add_loss(measured, [each for each in reports if each is not None], fed)
 
     def _can_explain(self, traced: TracedLoss, probe: Callable[[], Probe]) -> bool:
         if self.plan.match(traced) is None and (traced.weight is None or traced.weight):
@@ -86,18 +89,11 @@ class WholeBatchRoute(Route):
                 self.plan.method, self.plan.calls = Method.GATHER, {}
         return self.plan.method != Method.GATHER
 
-    def _feed(
-        self, number: int, piece: Piece, output: Output, traced: TracedLoss | None, weight: float
-    ) -> None:
-        """A metric function finds the microbatch's own loss, weighted by what that divides by."""
-        if traced is not None and output.weight is None and (found := self.plan.match(traced)):
-            counts = self.plan.formulas[found[0]].counts(traced, found[1])
-            if len(counts) == 1 and not (weight := float(counts[0])):
-                output = replace(output, loss=None)
-        self.forward.feed(self.tally, output, weight, piece, number)
-
     def _add_loss(
-        self, measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]], reports: list[Report]
+        self,
+        measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]],
+        reports: list[Report],
+        fed: int,
     ) -> bool:
         batch = BatchLoss(self.plan, reports)
         if not batch.agrees:
@@ -106,6 +102,7 @@ class WholeBatchRoute(Route):
             if (weight := batch.weight_of(piece.number)) and batch.formula is not None:
                 nodes: list[Node] = batch.formula.match(traced) or []
                 whole = batch.evaluate(nodes)
+                self.tally.set_batch_loss(whole.number(), fed)
                 self.tally.add_number("loss", whole.number(), weight)
                 for name, value, own in batch.logged(piece.number, logged, whole):
                     self.tally.add_number(name, value, own)

@@ -21,6 +21,7 @@ from raytrainer.parallel import vote as flags
 from raytrainer.parallel.batch_norm.scope import LocalBatchNorm
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.vote import Vote
 from raytrainer.state.phases import Sums
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import Transaction
@@ -164,6 +165,15 @@ class Work:
         found, self._mismatch = self._mismatch, None
         return found if self.is_replanning else None
 
+    def report_by_samples(self, vote: Vote) -> None:
+        """With the step's totals, give the metrics what they would find in one process."""
+        if self.weighs_by_count and vote.weight:
+            (formula,), tally = self.plan.formulas, self.state.tally
+            tally.scale_weights(
+                [*formula.logged, *formula.logged_means], vote.samples / vote.weight
+            )
+            tally.set_batch_loss(vote.loss / vote.weight, self.samples)
+
     def logged_sums(self) -> Sums:
         sums: Sums = {}
         for name, value, weight in self.logged:
@@ -262,7 +272,8 @@ class Work:
         )
         self._note_logged(weight, logged)
         if self.phase == 0:
-            self.forward.feed(self.state.tally, output, weight, piece)
+            shown = float(piece.samples) if self.weighs_by_count else weight
+            self.forward.feed(self.state.tally, output, shown, piece)
         self.samples += piece.samples
 
     def _agree_on(self, *, left_out: bool) -> None:

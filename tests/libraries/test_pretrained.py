@@ -74,9 +74,9 @@ def optimizer(model):
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_a_pretrained_resnet_follows_the_one_process_losses_on_four_workers(trainer):
     def noting(model, batch):
-        output = step(model, batch)
-        losses.append(output.loss.item())
-        return output
+        loss = step(model, batch)
+        losses.append(loss.item())
+        return loss
 
     fashion = runpy.run_path(str(kit.ROOT / "examples/fashion_mnist.py"))["load"](FASHION, "valid")
     data = DataLoader(TensorDataset(*(each.clone() for each in fashion[: 16 * STEPS])), 16)
