@@ -158,6 +158,19 @@ class ScalarTracer(TorchFunctionMode):
             children[-1].floored = children[-1].value == 1 and children[0].number() == 0
 
 
+def never_compiled(mode: type[TorchFunctionMode]) -> None:
+    """Keep torch.compile from compiling a mode's handler as a frame of its own.
+
+    After a graph break it would, with guards that do not tell one tensor attribute from another.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(mode.__torch_function__.__code__, skip)
+
+
+never_compiled(ScalarTracer)
+
+
 def node_from_graph(loss: torch.Tensor) -> Node:
     """Return a leaf for a loss that is one reduction, from its autograd node alone."""
     root: Any = loss.grad_fn

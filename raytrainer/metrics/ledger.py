@@ -382,7 +382,7 @@ def _too_large(name: str, account: Account) -> ConfigError:
         f"The metric {finding}, so it needs the outputs of the whole split. Those are kept up to "
         f"{most:g} MiB, or {small:g} MiB for a function that looked like a mean until then, and "
         "these are larger. Use a torchmetrics object, or have the step return less, such as "
-        "classes in place of logits. For a mean over tokens, return rt.Output(weight=their number). "
-        "If only the training data is too large, name the metric "
+        "classes in place of logits. For a mean over tokens, return rt.Output(weight=their "
+        "number). If only the training data is too large, name the metric "
         f"'valid/{name}'."
     )

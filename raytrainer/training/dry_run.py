@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from raytrainer.data.nested import tensors_in
-from raytrainer.losses.trace import ScalarTracer
+from raytrainer.losses.trace import ScalarTracer, never_compiled
 from raytrainer.parallel.batch_norm.scope import is_batch_norm
 from raytrainer.parallel.buffers import Buffers
 from raytrainer.training.context import Context
@@ -109,6 +109,9 @@ class _FixedStatistics(TorchFunctionMode):
             mean = inputs.new_zeros(inputs.shape[1])
             variance = mean + 1
         return F.batch_norm(inputs, mean, variance, weight, bias, eps=eps)
+
+
+never_compiled(_FixedStatistics)
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ class Probe:
         parameters = list(self.context.model.parameters())
         self._trained = [] if self._sharded else [p for p in parameters if p.requires_grad]
         half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
-        self._tolerance = 2e-3 if half else 2e-5
+        self._tolerance = 2e-3 if half else 4e-6
         self._tensor_tolerance = (
             0.1 if half else 1e-3 if self.context.device.type == "cpu" else 1e-2
         )
@@ -159,7 +159,9 @@ class Probe:
                 except Exception:  # The training itself says what is wrong with rows like these.
                     continue
                 path = self._check().differing(whole, [found], ())
-                has_rows = all(len(each) == subset.size for each in found.values())
+                has_rows = all(
+                    whole[k].shape == t.shape and len(t) == subset.size for k, t in found.items()
+                )
                 if (
                     path is not None
                     and has_rows

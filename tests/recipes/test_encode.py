@@ -203,7 +203,7 @@ def test_an_encode_with_its_own_generator_gets_the_gradient_of_its_loss(trainer)
     def drawing(model, batch):
         noise = torch.randn(batch[0].shape, generator=generator)
         for row, drawn in zip(batch[0].tolist(), noise, strict=True):
-            draws.setdefault(tuple(row), drawn)
+            draws[tuple(row)] = drawn  # The probe comes first.
         return encode(model, [batch[0] + noise, batch[1]])
 
     def repeating(model, batch):

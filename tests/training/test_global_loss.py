@@ -321,3 +321,13 @@ def test_any_composed_loss_follows_the_plain_loop(
 def test_a_step_with_the_batch_size_written_into_it_gets_the_whole_batch(trainer):
     own = learner(lambda m, z, y, c: F.cross_entropy(z.mean(1) @ z.mean(1).T, torch.arange(8)))
     assert_as_plain_loop(trainer(workers=2).fit(own, loader(24)), own, loader(24))
+
+
+def test_a_batch_norm_that_computes_its_statistics_by_hand_is_refused(trainer):
+    class ByHand(nn.BatchNorm1d):
+        def forward(self, inputs):
+            return inputs - inputs.mean(0) if self.training else inputs
+
+    own = learner("mean", model=lambda: nn.Sequential(ByHand(4), Tagger()))
+    with pytest.raises(rt.ConfigError, match="output of model"):
+        trainer(workers=2).fit(own, loader())

@@ -227,14 +227,8 @@ class GlobalBatchNorm(LocalBatchNorm):
         forward = self._own_forwards.get(layer) or MethodType(type(layer).forward, layer)
         if not self._is_rerouted or layer not in self._numbers:
             return forward(*args, **kwargs)
-        with _Intercepting(self._exchange, self._numbers[layer], layer) as mode:
-            output = forward(*args, **kwargs)
-        if layer.training and not mode.was_called:
-            self.outbox.warn(
-                f"{type(layer).__name__} does not call F.batch_norm, so any statistics that it "
-                "computes are those of one worker's samples."
-            )
-        return output
+        with _Intercepting(self._exchange, self._numbers[layer], layer):
+            return forward(*args, **kwargs)
 
 
 class _Intercepting(TorchFunctionMode):
@@ -242,7 +236,7 @@ class _Intercepting(TorchFunctionMode):
 
     def __init__(self, exchange: Exchange, number: int, layer: nn.Module) -> None:
         super().__init__()
-        self._site, self.was_called = (exchange, number, layer), False
+        self._site = exchange, number, layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.batch_norm and len(args) == 9:
@@ -250,7 +244,6 @@ class _Intercepting(TorchFunctionMode):
             args = input, mean, variance, weight, bias, *options
         elif func is not F.batch_norm:
             return func(*args, **(kwargs or {}))
-        self.was_called = True
         return global_batch_norm(*self._site, *args, **(kwargs or {}))
 
 
