@@ -139,15 +139,24 @@ def once(marker):
     return True
 
 
+def in_dry_run():
+    """Whether the step is being called only to learn about it, as by the probe."""
+    try:
+        return rt.context()._is_muted
+    except rt.ConfigError:
+        return False
+
+
 class Notes:
-    """Rows of whole numbers that any process can add to."""
+    """Rows of whole numbers that any process can add to. A dry run of the step adds none."""
 
     def __init__(self, path):
         self.path = Path(path)
 
     def add(self, *row):
-        with self.path.open("a") as file:
-            file.write(" ".join(map(str, row)) + "\n")
+        if not in_dry_run():
+            with self.path.open("a") as file:
+                file.write(" ".join(map(str, row)) + "\n")
 
     def rows(self):
         lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []

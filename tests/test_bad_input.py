@@ -161,13 +161,6 @@ def test_more_than_the_cluster_can_ever_hold(cluster, tmp_path, workers, message
         trainer.fit(kit.learner(), kit.loader())
 
 
-def test_ignored_labels_without_a_weight_get_one_warning(trainer, caplog):
-    rows = [{"inputs": torch.ones(4), "labels": torch.tensor([1, -100])}] * 8
-    learner = kit.learner(step=lambda model, batch: model(batch["inputs"]).mean())
-    trainer(workers=2).fit(learner, DataLoader(rows, 2))
-    assert caplog.text.count("labels hold -100") == 1
-
-
 def test_context_outside_a_run():
     with pytest.raises(rt.ConfigError, match="only inside a step"):
         rt.context()

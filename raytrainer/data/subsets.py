@@ -21,10 +21,13 @@ class Subset(NamedTuple):
     size: int
     collate: Collate
     dim: int = 0
+    mirrored: bool = False  # The larger part comes first.
 
     @property
     def parts(self) -> list[tuple[int, int]]:
-        return uneven_parts(self.size)
+        (_, middle), _ = uneven_parts(self.size)
+        middle = self.size - middle if self.mirrored else middle
+        return [(0, middle), (middle, self.size)]
 
 
 def uneven_parts(size: int) -> list[tuple[int, int]]:

@@ -107,13 +107,13 @@ class Retracing(Work):
         context().rank = 0
         self.forward.states.end_step()
 
-    def _fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
+    def fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
         self.forward.states.turn_to(pieces[index].origin.rank)  # Before a dry run copies the state.
-        return super()._fetched(fetch, pieces, index, again)
+        return super().fetched(fetch, pieces, index, again)
 
-    def _backward(self, piece: Piece, output: Output, weight: Number, *rest: Any) -> None:
+    def add_gradient(self, piece: Piece, output: Output, weight: Number, *rest: Any) -> None:
         self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))
-        super()._backward(piece, output, weight, *rest)
+        super().add_gradient(piece, output, weight, *rest)
 
     def _restore(self, copies: list[torch.Tensor]) -> None:
         """Restore the buffers, except running statistics that go on from rank to rank."""
@@ -153,9 +153,9 @@ class RetracingEncoded(Retracing, Encoding):
 
 @dataclass(kw_only=True)
 class RetracingGathered(Retracing, Gathering):
-    def _microbatches(self, batches: list[Piece]) -> list[Piece]:
+    def microbatches_of(self, batches: list[Piece]) -> list[Piece]:
         lengths = [each.samples for each in batches]
-        window = Window(super()._microbatches(batches), len(batches), lengths=lengths)
+        window = Window(super().microbatches_of(batches), len(batches), lengths=lengths)
         return self.crowd.all_ranks(self.cut()).label(window).pieces
 
 

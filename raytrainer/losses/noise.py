@@ -23,13 +23,15 @@ class ConstantDraws(TorchDispatchMode):
     since they relate samples.
     """
 
+    supports_higher_order_operators = True  # Such as flex_attention. They have no tags.
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.left = 0  # So many more draws are held. A loop that rejects the constant must end.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.left or torch.Tag.nondeterministic_seeded not in func.tags:
+        if not self.left or torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
         self.left -= 1
         name, schema = func.overloadpacket.__name__.strip("_"), func._schema.arguments

@@ -23,6 +23,9 @@ class CallCheck:
         split: For each module whose calls can be split, the paths of the tensors without rows.
         failed: For each other module, the reason.
         logits: The name of an output that holds a language model's logits.
+        unjoined: The name of an output that is no tensor, such as a cache. A step must not use it.
+        in_step: The step has not returned yet.
+        is_differentiated: The step itself has taken a gradient through a split call.
         call_buffers: The buffers that a call changes alike for any samples.
     """
 
@@ -32,6 +35,9 @@ class CallCheck:
     split: dict[str, list[str]] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     logits: str | None = None
+    unjoined: str | None = None
+    in_step: bool = True
+    is_differentiated: bool = False
     call_buffers: list[str] = field(default_factory=list)
 
     def compare(self, call: ModelCall) -> Any:
@@ -58,16 +64,25 @@ class CallCheck:
                 f"The output{path} of {name} for a batch is not that of its parts, joined: the "
                 "samples are related inside it, as by a load-balancing loss or a batch's mean."
             )
-        elif (path := model_calls.foreign_object(output)) is not None:
-            reason = f"The output{path} of {name} is no tensor, so its parts cannot be joined."
         else:
             self.split[name] = sorted({*self.split.get(name, ()), *shared})
+            if (path := model_calls.foreign_object(output)) is not None:
+                self.unjoined = f"{name}'s output{path}"
             self.call_buffers += dry.buffers
             # As on a rank, only one part leaves its buffers and attributes behind.
             last = model_calls.tensors_of(call.part(*spans[-1], shared))
-            return model_calls.with_tensors(output, model_calls.joined([parts[0], last], shared))
+            rows = model_calls.joined([parts[0], last], shared)
+            for tensor in (each for each in rows.values() if each.requires_grad):
+                tensor.register_hook(self._refuse_within_the_step)
+            return model_calls.with_tensors(output, rows)
         self.failed[name] = reason
         return call.whole()
+
+    def _refuse_within_the_step(self, gradient: torch.Tensor) -> None:
+        """In training, gathered outputs are cut off from the model until the step has returned."""
+        if self.in_step:
+            self.is_differentiated = True
+            raise RuntimeError("The step takes a gradient through a gathered output")
 
     def differing(self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]) -> str | None:
         """Name a tensor of the whole that is not its parts joined, or each part's if `shared`."""

@@ -28,6 +28,7 @@ class DryRun:
     Attributes:
         buffers: After exit, the values that the changed buffers had been given, by name.
         attributes: After exit, the names of the modules' plain attributes that had been changed.
+        changed_weights: After exit, the names of the trained parameters that had been written to.
     """
 
     def __init__(self, context: Context, sharded: bool) -> None:
@@ -58,6 +59,9 @@ class DryRun:
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
+        written = {tensor.data_ptr() for tensor, _ in self._written}
+        named = self._context.model.named_parameters() if written else ()
+        self.changed_weights = [n for n, p in named if p.requires_grad and p.data_ptr() in written]
         self.buffers = self._saved.changed_since(self._before)
         for slots, before in self._slots:
             slots.update(before)

@@ -105,7 +105,7 @@ class Encoding(Work):
 
         def carry(index: int) -> None:
             if not self.is_stopped:
-                with self._trying(pieces[index]):
+                with self.trying(pieces[index]):
                     self._carry(index, dealt, last and index == final)
                     self.parallel.end_piece(pieces[index], counts=counts)
 
@@ -140,7 +140,7 @@ class Encoding(Work):
             return None
         if batch.leader == self.parallel.group.rank:
             with (
-                self._trying((own := first[min(first)]).piece._replace(samples=0)),
+                self.trying((own := first[min(first)]).piece._replace(samples=0)),
                 self.batch_norm.local(),
             ):
                 return batch.leader, self._step_on(own, batch.joined(self.state.sharding.device))
@@ -162,7 +162,7 @@ class Encoding(Work):
             index = len(pieces) - 1 - turn if self.deterministic else turn
             if self.is_stopped:
                 return
-            with self._trying(pieces[index]), torch.set_grad_enabled(keeps_graph):
+            with self.trying(pieces[index]), torch.set_grad_enabled(keeps_graph):
                 if turn:
                     repeated.restore(start)
                 if self._twice:
@@ -183,16 +183,16 @@ class Encoding(Work):
 
     def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
         assert self.learner.encode is not None
-        piece = self._fetched(
+        piece = self.fetched(
             self._fetch, pieces, index, self.reuses_data or not torch.is_grad_enabled()
         )
-        self._seed(piece.number)
+        self.reseed(piece.number)
         with self.parallel.forwarding():
             return rows.encoded(self.forward, self.learner.encode, piece)
 
     def _step_on(self, first: Encoded, joined: Rows) -> list[Rows] | None:
         leaves = rows.as_leaves(joined)
-        self._seed("batch", first.piece.of)
+        self.reseed("batch", first.piece.of)
         whole = rows.as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
         try:
             if not self._learn_from(whole, last=False):

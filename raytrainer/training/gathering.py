@@ -53,14 +53,14 @@ class Gathering(Encoding):
         self._begin_batches()
         if not (batches := self._global_batches(pieces, fetch)):
             return
-        microbatches = self._microbatches(batches)
+        microbatches = self.microbatches_of(batches)
         with super().normalising(microbatches):
             for self._batch in batches:
                 own = [each for each in microbatches if each.of == self._batch.of]
                 if not self._learn_from_batch(own, last=self._batch is batches[-1]):
                     return
 
-    def _microbatches(self, batches: list[Piece]) -> list[Piece]:
+    def microbatches_of(self, batches: list[Piece]) -> list[Piece]:
         """Return this rank's, each with its place in its batch and without data."""
         return [
             batches[index]._replace(number=number, samples=stop - start, batch=None, start=start)
@@ -72,9 +72,9 @@ class Gathering(Encoding):
         per_rank, own = self.state.feed.own_split or bool(self.window and self.window.per_rank), []
         for index, piece in enumerate(pieces):
             if piece.samples and not self.is_stopped:
-                with self._trying(piece._replace(samples=0)):
+                with self.trying(piece._replace(samples=0)):
                     again = self.reuses_data
-                    own.append(piece if per_rank else self._fetched(fetch, pieces, index, again))
+                    own.append(piece if per_rank else self.fetched(fetch, pieces, index, again))
         told = self.all_gather(None if self.is_stopped else own if per_rank else [])
         if None in told or not per_rank:
             return [] if None in told else own
@@ -102,7 +102,7 @@ class Gathering(Encoding):
         leads, found, stopped = bool(pieces) and pieces[0].start == 0, None, False
         if pieces and not self.is_stopped:
             try:
-                with self._trying(self._batch._replace(samples=0)):
+                with self.trying(self._batch._replace(samples=0)):
                     found = self._run_step(pieces, leads)
             except _StoppedError:
                 stopped = True
@@ -124,11 +124,11 @@ class Gathering(Encoding):
             if (shared := (self.plan.calls or {}).get(call.name)) is None:
                 return call.whole()
             output = self._split_model_call(call, shared, pieces, leaves)
-            self._seed("batch", self._batch.of, len(leaves))
+            self.reseed("batch", self._batch.of, len(leaves))
             return output
 
         step = self.forward.splitting(self.step, self._batch.samples, split)
-        self._seed("batch", self._batch.of)
+        self.reseed("batch", self._batch.of)
         with self.batch_norm.local():
             if not leads:
                 self.forward.call(step, self._batch)
@@ -147,7 +147,7 @@ class Gathering(Encoding):
 
         def part(index: int) -> Rows:
             piece = pieces[index]
-            self._seed(piece.number, *[number] * bool(number))
+            self.reseed(piece.number, *[number] * bool(number))
             with settings():
                 output = call.part(piece.start, piece.start + piece.samples, shared)
             outputs[:] = [output]

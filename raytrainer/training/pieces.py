@@ -68,6 +68,7 @@ class Pieces:
 
     def compute(self, phase: int, transaction: Transaction, meet: bool) -> Ballot:
         """It raises nothing of the user's, since the others await its vote."""
+        self._follow_plans()
         at, work, context = self.state.position, self.work, self.context
         context.epoch, context.step, context.split = at.epoch + 1, at.step + 1, "train"
         self.parallel.begin(phase)
@@ -124,7 +125,6 @@ class Pieces:
 
     def replan(self) -> None:
         """After a loss that did not fit the plan for the global batch. All call this."""
-        self._follow_plans()
         self.work.is_replanning = True
         self.reload()
 
@@ -149,6 +149,7 @@ class Pieces:
             self._gathers, least = self.state.loss_plans.gathers, self.work.least
             self.work = self.make_work()
             self.work.least = least
+            self.reload()
 
     def _read(self) -> Window | None:
         if self.faults.failure or (self.inbox.stop and not self.state.phases.done):

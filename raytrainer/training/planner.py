@@ -105,13 +105,14 @@ class Planner:
         group, found = work.parallel.group, None
         index = next((n for n, piece in enumerate(pieces) if piece.number == number), None)
         if group.rank == rank and index is not None:
-            with work._trying(pieces[index]):
+            with work.trying(pieces[index]):
                 plan = LossPlan.of(copy.deepcopy(work.plan.state_dict()))
                 doubt = self._run_probe(
-                    work, plan, work._fetched(fetch, pieces, index, True), mismatch
+                    work, plan, work.fetched(fetch, pieces, index, True), mismatch
                 )
                 found = plan.state_dict(), doubt
         work.faults.serve()
+        work.parallel.begin(work.phase)  # The step may call backward() itself.
         if (found := group.tell(found, rank)) is None:
             work.flags |= flags.REPLAN
             self._probed.pop(work.phase, None)
@@ -131,7 +132,7 @@ class Planner:
             forward=forward,
             context=forward.context,
             step=work.learner.encode or work.step,
-            seed=partial(work._seed, piece.number),
+            seed=partial(work.reseed, piece.number),
             subsets=partial(subsets, state.feed, window, piece, size, is_limit),
             origin=piece.origin,
         )
@@ -154,7 +155,7 @@ class Planner:
     ) -> str | None:
         """Trace the microbatch as training computes it, and find a formula for its loss."""
         forward, window = work.forward, work.window
-        work._seed(piece.number)
+        work.reseed(piece.number)
         lone = running_statistics(forward.context.model) if piece.samples == 1 else nullcontext()
         try:
             with (

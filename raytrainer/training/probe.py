@@ -29,6 +29,7 @@ from raytrainer.text import listed
 from raytrainer.training.call_check import CallCheck
 from raytrainer.training.context import Context
 from raytrainer.training.dry_run import DryRun, running_statistics
+from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.forward import Forward
 from raytrainer.training.reader import moved
 
@@ -49,6 +50,7 @@ class _Run(NamedTuple):
     logged: dict[str, float]
     buffers: Tensors
     attributes: list[str]
+    changed_weights: list[str]
 
 
 class _LeftOutError(Exception):
@@ -73,6 +75,7 @@ class Probe:
 
     def __post_init__(self) -> None:
         self._sharded, self._draws = self.forward.is_sharded, ConstantDraws()
+        self._used_noise = False
         parameters = list(self.context.model.parameters())
         self._trained = [] if self._sharded else [p for p in parameters if p.requires_grad]
         half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
@@ -90,14 +93,22 @@ class Probe:
         found = plan.match(real)
         known = None if found is None else plan.formulas[found[0]]
         doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
-        failed: dict[int, Subset] = {}
+        failed: dict[int, Subset] = {}  # By the dimension along which the samples were taken.
+        ran: list[Subset] = []  # The step has run on all of their samples.
         with self._controlled():
             for subset in self._each_subset():
                 if subset.dim in failed:
                     continue
                 try:
                     whole = self._run(subset, 0, subset.size)
+                    ran.append(subset)
                     formula = self._rescale(plan, None if refit else known, real, subset, whole)
+                    if formula is not None and known is None:  # Two parts may agree by chance.
+                        whole, other = (
+                            self._run(subset, 0, subset.size),
+                            subset._replace(mirrored=True),
+                        )
+                        formula = self._rescale(plan, formula, real, other, whole)
                 except _LeftOutError:
                     doubt = None
                 except Exception as error:
@@ -105,7 +116,9 @@ class Probe:
                 else:
                     if formula is not None:
                         self._adopt(plan, formula, known, real)
-                        return None
+                        # State in the step would have passed for rounding noise.
+                        is_sure = not self._used_noise or self._is_repeatable(subset)
+                        return None if is_sure else UNREPEATABLE
                     failed[subset.dim] = subset
             if 0 in failed:
                 if (refusal := self._gather(plan, failed[0])) is None:
@@ -113,6 +126,8 @@ class Probe:
                 if self._is_repeatable(failed[0]):
                     raise refusal
                 doubt = UNREPEATABLE
+            elif ran and ran[0].dim == 0 and self._gather(plan, ran[0]) is None:
+                return None  # It needs more samples than a part has, so it relates them.
         if known is None:
             self._adopt(plan, guess_formula(real), None, real)
         return None if known is not None and known.verified else doubt
@@ -205,6 +220,7 @@ class Probe:
 
         if (formula := explain()) is None:
             traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
+            self._used_noise = True
             if (formula := explain()) is None:
                 return None
         if not self._gradients_agree(self._gradient(traces.rescaled(formula)), expected, subset):
@@ -218,7 +234,21 @@ class Probe:
         whole, check = self._run(subset, 0, subset.size), self._check()
         expected = self._gradient(whole.traced.loss)
 
-        found = self._run(subset, 0, subset.size, split=check.compare).traced
+        try:
+            found = self._run(subset, 0, subset.size, split=check.compare).traced
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if check.is_differentiated:
+                return _refusal(_differentiates(whole.changed_weights))
+            return _refusal(
+                f"Its loss relates the samples, and {check.unjoined} is no tensor, so its parts "
+                "cannot be joined. Have the model return tensors."
+                if check.unjoined
+                else f"Its loss relates the samples, and the model fails on a part of them, with "
+                f"{_summary(error)}."
+            )
+        check.in_step = False
         if check.logits is not None:
             return _refusal(
                 f"Its loss is no sum of terms over the samples, and {check.logits} holds a "
@@ -322,7 +352,7 @@ class Probe:
             logged = {name: float(value) for name, value in self.forward.take_logged()}
         if traced is None:
             raise _LeftOutError
-        return _Run(traced, logged, dry.buffers, dry.attributes)
+        return _Run(traced, logged, dry.buffers, dry.attributes, dry.changed_weights)
 
     def _microbatch(self, subset: Subset, start: int, stop: int, key: int) -> Piece:
         self._draws.left = _HELD_DRAWS
@@ -351,6 +381,13 @@ def _refusal(reason: str) -> ConfigError:
         f"The step cannot give the result of one process on a batch that is split. {reason} "
         f"{LOCAL_SCOPE}"
     )
+
+
+def _differentiates(changed: list[str]) -> str:
+    text = "Its loss relates the samples through a gradient that it takes of the model's outputs."
+    if changed:
+        text += f" It also updates weights itself, so that copies of {listed(changed)} differ."
+    return text
 
 
 def _summary(error: Exception) -> str:

@@ -60,6 +60,9 @@ class Rescaling(Work):
         counts = [later(count) for count in formula.counts(traced, found[1])]
         given: Number = float(piece.samples) if traced.weight is None else traced.weight
         by_count = plan.method == Method.COUNT and bool(counts)
+        if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
+            self.report(Mismatch.COUNTS, piece)  # A resume has changed the step or the learner.
+            return False
         weight = counts[0] if by_count else given
         waits = self.waits or self.is_replanning
         if not waits and any(isinstance(each, Later) for each in (weight, *counts)):
@@ -73,7 +76,7 @@ class Rescaling(Work):
         logged = [
             (n, v, weight if n in like_loss else given) for n, v in self.forward.take_logged()
         ]
-        self._backward(piece, output, weight, last, logged)
+        self.add_gradient(piece, output, weight, last, logged)
         return True
 
     def _rescale_batch(
@@ -91,9 +94,9 @@ class Rescaling(Work):
         def forward(index: int) -> None:
             if self.is_stopped or not self.is_split(piece := pieces[index]):
                 return
-            with self._trying(piece):
-                self._seed(piece.number)
-                piece = self._fetched(fetch, pieces, index, self.reuses_data or not keeps_graph)
+            with self.trying(piece):
+                self.reseed(piece.number)
+                piece = self.fetched(fetch, pieces, index, self.reuses_data or not keeps_graph)
                 if keeps_graph:
                     _, traced = kept[index] = self._trace(piece, ScalarTracer())
                 else:
@@ -106,11 +109,11 @@ class Rescaling(Work):
             if self.is_stopped:
                 return
             piece, last = pieces[index], is_last and index == len(pieces) - 1
-            with self._trying(piece):
+            with self.trying(piece):
                 counts, is_split = bool(batch.weight_of(piece.number)), self.is_split(piece)
                 if index not in kept and (counts or not is_split):
                     self._begin_microbatch(piece)
-                    piece = self._fetched(fetch, pieces, index, self.reuses_data)
+                    piece = self.fetched(fetch, pieces, index, self.reuses_data)
                 if not is_split:
                     counts = self._learn_from(piece, last)
                 elif counts:
@@ -152,13 +155,15 @@ class Rescaling(Work):
     ) -> None:
         weight = batch.weight_of(piece.number)
         if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
-            self._backward(piece, output, weight, last, [(*each, weight) for each in logged])
+            self.add_gradient(piece, output, weight, last, [(*each, weight) for each in logged])
             return
         if traced is None or (nodes := batch.formula.match(traced)) is None:
             raise ConfigError(_UNREPEATED)
         whole = batch.evaluate(nodes)
         output = replace(output, loss=batch.rescaled(piece.number, nodes, whole))
-        self._backward(piece, output, weight, last, list(batch.logged(piece.number, logged, whole)))
+        self.add_gradient(
+            piece, output, weight, last, list(batch.logged(piece.number, logged, whole))
+        )
 
     def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
         waits = self.waits or self.is_replanning

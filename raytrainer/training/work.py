@@ -137,10 +137,10 @@ class Work:
         def learn(index: int) -> None:
             if self.is_stopped:
                 return
-            with self._trying(piece := pieces[index]):
+            with self.trying(piece := pieces[index]):
                 self._begin_microbatch(piece)
                 last = piece is pieces[-1]
-                counts = self._learn_from(self._fetched(fetch, pieces, index, again), last)
+                counts = self._learn_from(self.fetched(fetch, pieces, index, again), last)
                 self.parallel.end_piece(piece, counts=counts)
                 transaction.after_piece(piece, last)
 
@@ -181,20 +181,20 @@ class Work:
             sums[name] = total + float(value) * float(weight), before + float(weight)
         return sums
 
-    def _fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
+    def fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
         """If it is needed `again`, what the user's code changes in place is a copy."""
         piece = fetch(pieces, index)
         self.forward.context.batch_index = self.state.position.batches + piece.of
         return piece._replace(batch=copied(piece.batch)) if again else piece
 
-    def _seed(self, *key: int | str) -> None:
+    def reseed(self, *key: int | str) -> None:
         step, device = self.state.position.step, self.state.sharding.device
         key = (self.seed, "step", step, *key, *phase_key(self.phase))
         self.forward.generators.reseed(*key, device=device)
 
     def _begin_microbatch(self, piece: Piece) -> None:
         """Seed it, and let it start from the buffers that its batch's first microbatch found."""
-        self._seed(piece.number)
+        self.reseed(piece.number)
         if names := self.plan.call_buffers:
             if self._at_batch_start is None or self._at_batch_start[0] != piece.of:
                 buffers = Buffers(self.state.model, names)
@@ -203,7 +203,7 @@ class Work:
                 self._at_batch_start[1].restore(self._at_batch_start[2])
 
     @contextlib.contextmanager
-    def _trying(self, piece: Piece) -> Iterator[None]:
+    def trying(self, piece: Piece) -> Iterator[None]:
         """An error that another attempt can avoid becomes a flag, and any other is held."""
         self.largest = max(self.largest, piece.samples)
         with self.faults.held():
@@ -234,7 +234,7 @@ class Work:
         if not weight:
             return self._leave_out(last)
         self._check_loss(output.loss)
-        self._backward(piece, output, weight, last)
+        self.add_gradient(piece, output, weight, last)
         return True
 
     def _leave_out(self, last: bool) -> bool:
@@ -256,7 +256,7 @@ class Work:
                 "parameters led to, without .item(), .detach() or no_grad."
             )
 
-    def _backward(
+    def add_gradient(
         self,
         piece: Piece,
         output: Output,

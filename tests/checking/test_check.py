@@ -54,8 +54,7 @@ def test_dropout_augmentation_and_batch_norm_raise_no_alarm(check, tmp_path, cap
     settings = {"name": "mine", "callbacks": [counter], "metrics": {"mse": MeanSquaredError()}}
     report = check(learner, augmented(), kit.loader(), **settings)
     assert found(report) == {}
-    (note,) = report.notes
-    assert "BatchNorm" in note
+    assert report.notes == []
     assert capsys.readouterr().out == f"{report}\n"
     kit.assert_same_bits(model, before)
     assert torch.equal(torch.get_rng_state(), random_state)
@@ -120,40 +119,45 @@ def hand_masked(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("step", "cause"),
-    [
-        (class_weighted, "class weights"),
-        (centred, "depend on each other"),
-        (hand_masked, "weight="),
-        (lambda model, batch: kit.mse(model, batch).loss.sqrt(), "no mean over them"),
-    ],
+    "step", [class_weighted, centred, hand_masked, lambda m, b: kit.mse(m, b).loss.sqrt()]
 )
-def test_a_loss_that_pieces_change_is_found_through_the_noise(check, step, cause):
-    message = found(check(kit.learner(model=noisy_norm, step=step), augmented()))["cutting"]
-    assert cause in message
-    assert "The gradient of " in message
+def test_a_loss_that_fit_makes_right_passes(check, step):
+    assert found(check(kit.learner(model=noisy_norm, step=step), augmented())) == {}
 
 
-def test_the_fixes_that_it_names_mend_it(check):
-    def weighed(model, batch):
-        return rt.Output(hand_masked(model, batch), weight=(batch[1] > 0).sum())
-
-    assert check(kit.learner(step=weighed)).ok
-    assert check(kit.learner(step=centred), rt.WholeBatches(kit.loader())).ok
+class Centring(nn.Module):
+    def forward(self, inputs):
+        return inputs - inputs.mean(0)
 
 
-def test_padding_that_counts_is_named(check):
+class Functional(nn.Module):
+    def forward(self, inputs):
+        return F.batch_norm(inputs, None, None, training=True)
+
+
+@pytest.mark.parametrize("layer", [Centring, Functional])
+def test_mixing_inside_the_model_is_found_through_the_noise(check, layer):
+    def model():
+        return nn.Sequential(layer(), noisy_norm())
+
+    message = found(check(kit.learner(model=model), augmented()))["cutting"]
+    assert "The output of model" in message
+    assert 'batch_scope="local"' in message
+    assert check(kit.learner(model=model, batch_scope="local"), augmented()).ok
+
+
+def test_padding_that_counts_passes(check):
     def step(model, batch):
         return model(batch).square().mean()
 
     rows = [torch.ones(1 + number % 7, 4) for number in range(32)]
     data = DataLoader(rows, 8, collate_fn=lambda rows: pad_sequence(rows, batch_first=True))
-    assert "padding" in found(check(kit.learner(step=step), data))["cutting"]
+    assert found(check(kit.learner(step=step), data)) == {}
 
 
-def test_a_step_that_needs_the_whole_batch_is_named(check):
+def test_a_step_that_needs_the_whole_batch_passes(check):
     learner = kit.learner(step=lambda model, batch: model(batch[0].view(8, 4)).mean())
-    assert "fails on pieces of 4 + 4 samples" in found(check(learner))["cutting"]
+    assert found(check(learner)) == {}
 
 
 class Carrying(nn.Module):
@@ -243,21 +247,22 @@ def mixing(samples):
     return inputs.lerp(inputs.flip(0), torch.rand(())), targets
 
 
+def test_what_an_unseeded_generator_hides_is_a_note(check):
+    report = check(train=DataLoader(Jittered(seed=False), 8))
+    assert report.ok
+    assert "Two runs of the same code" in str(report)
+
+
 @pytest.mark.parametrize(
-    ("arguments", "note"),
+    "arguments",
     [
-        (lambda: {"train": DataLoader(Jittered(seed=False), 8)}, "Two runs of the same code"),
-        (lambda: {"train": kit.loader(collate_fn=mixing)}, "mixing draws random numbers"),
-        (
-            lambda: {"learner": kit.learner(step=lambda m, b: m(torch.randn_like(b[0])).mean())},
-            "The step draws random numbers",
-        ),
+        lambda: {"train": kit.loader(collate_fn=mixing)},
+        lambda: {"learner": kit.learner(step=lambda m, b: m(torch.randn_like(b[0])).mean())},
     ],
 )
-def test_what_randomness_hides_is_a_note(check, arguments, note):
+def test_torchs_random_draws_hide_nothing(check, arguments):
     report = check(**arguments())
-    assert report.ok
-    assert note in str(report)
+    assert (report.findings, report.notes) == ([], [])
 
 
 def test_weights_that_drift_between_workers_are_named(check):
@@ -347,14 +352,9 @@ def test_bad_arguments_are_refused(check, arguments):
         check(**arguments)
 
 
-class Functional(nn.Module):
-    def forward(self, inputs):
-        return F.batch_norm(inputs, None, None, training=True)
-
-
-def test_batch_norm_raises_no_alarm_as_a_function_or_if_the_step_sets_the_mode(check):
+def test_batch_norm_raises_no_alarm_if_the_step_sets_the_mode(check):
     learner = kit.learner(
-        model=lambda: nn.Sequential(Functional(), *noisy_norm()[:2], nn.Linear(16, 2)),
+        model=lambda: nn.Sequential(*noisy_norm()[:2], nn.Linear(16, 2)),
         step=lambda model, batch: kit.mse(model.train(), batch),
     )
     assert found(check(learner)) == {}

@@ -169,8 +169,9 @@ def test_buffers_may_grow(trainer, workers):
         return quantization.prepare_qat(net)
 
     settings = {"workers": workers, "data": lambda: kit.loader(6, 2)}  # One worker has no piece.
-    result = resumed(trainer, lambda: kit.learner(model=model), **settings)
-    unbroken = trainer(epochs=3, workers=workers).fit(kit.learner(model=model), kit.loader(6, 2))
+    learner = kit.learner(model=model, batch_scope="local")  # Its observers follow the samples.
+    result = resumed(trainer, lambda: learner, **settings)
+    unbroken = trainer(epochs=3, workers=workers).fit(learner, kit.loader(6, 2))
     kit.assert_same_bits(result.model, unbroken.model)
     scores = trainer(name="resumed", workers=workers).evaluate(
         kit.learner(model=model), {"test": kit.loader()}

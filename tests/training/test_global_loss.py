@@ -201,11 +201,9 @@ def test_mixing_inside_the_model_is_refused_before_an_update(trainer, model, wor
     assert rt.open_run(f"{run.storage_path}/r").steps().num_rows == 0
 
 
-def test_the_local_scope_is_ordinary_ddp(trainer, tmp_path):
-    calls = kit.Notes(tmp_path / "calls")
-
+def test_the_local_scope_is_ordinary_ddp(trainer):
     def loss(*parts):
-        calls.add(1)
+        assert not kit.in_dry_run()
         return LOSSES["contrastive"](*parts)
 
     def halves(model, batch):
@@ -214,7 +212,7 @@ def test_the_local_scope_is_ordinary_ddp(trainer, tmp_path):
 
     result = trainer(workers=2).fit(learner(loss, batch_scope="local"), loader(24))
     kit.assert_close(result.model, kit.plain_loop(loader(24), model=Tagger, step=halves), 1e-5)
-    assert (len(calls.rows()), methods(result)) == (6, [])
+    assert (methods(result), result.warnings) == ([], [])
 
 
 def test_an_encode_that_relates_its_samples_is_refused(trainer):
@@ -330,4 +328,29 @@ def test_a_batch_norm_that_computes_its_statistics_by_hand_is_refused(trainer):
 
     own = learner("mean", model=lambda: nn.Sequential(ByHand(4), Tagger()))
     with pytest.raises(rt.ConfigError, match="output of model"):
+        trainer(workers=2).fit(own, loader())
+
+
+def test_a_loss_that_needs_more_samples_than_the_probes_parts_have_is_gathered(trainer):
+    own = learner(lambda m, z, y, c: z.mean((1, 2)).topk(3).values.square().mean())
+    assert_as_plain_loop(trainer(workers=2).fit(own, loader(24)), own, loader(24))
+
+
+class Uncertain(Tagger):
+    def forward(self, tokens):
+        logits = super().forward(tokens)
+        return logits, self.heat.exp(), torch.distributions.Normal(logits, 1.0)
+
+
+def test_gathering_passes_on_a_temperature_and_ignores_an_object_unless_it_is_used(trainer):
+    def loss(model, outputs, labels, classes):
+        return objectives.contrastive(model, outputs[0]) * outputs[1]
+
+    own = learner(loss, model=Uncertain, micro_batch_size=2)
+    assert_as_plain_loop(trainer(workers=2).fit(own, loader()), own, loader())
+    own = learner(
+        lambda m, out, y, c: (out[2].mean - out[0].mean(0)).square().mul(y[..., None]).mean(),
+        model=Uncertain,
+    )
+    with pytest.raises(rt.ConfigError, match=r"output\[2\] is no tensor"):
         trainer(workers=2).fit(own, loader())

@@ -6,38 +6,18 @@ import kit
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
 from raytrainer.storage.files import Files
 
-UNEVEN = {
-    "class weights": lambda z, y: F.cross_entropy(z, y, torch.tensor([1.0, 5.0])),
-    "ignore_index": lambda z, y: F.cross_entropy(z, y, ignore_index=0),
-    "smoothed": lambda z, y: F.cross_entropy(z, y, ignore_index=0, label_smoothing=0.1),
-    "sum": lambda z, y: F.cross_entropy(z, y, reduction="sum"),
-    "own sum": lambda z, y: F.cross_entropy(z, y, reduction="none").sum(),
-    "masked mean": lambda z, y: z[y == 1].square().mean(),
-}
-EVEN = {
-    "mean": F.cross_entropy,
-    "sum over count": lambda z, y: F.cross_entropy(z, y, reduction="sum") / len(y),
-    "weighed": lambda z, y: rt.Output(F.cross_entropy(z, y, ignore_index=0), weight=y.sum()),
-}
 
+def test_a_step_that_cannot_be_probed_is_named(trainer):
+    def step(model, batch):
+        return kit.mse(model, [each.view(4, -1) for each in batch])
 
-@pytest.mark.parametrize("cut", ["workers", "pieces", None])
-@pytest.mark.parametrize("kind", [*UNEVEN, *EVEN])
-def test_a_loss_that_pieces_would_change_asks_for_a_weight(trainer, kind, cut):
-    loss, labels = (UNEVEN | EVEN)[kind], torch.tensor([1, 0, 0, 0, 1, 1, 1] * 2)
-    data = DataLoader(TensorDataset(kit.regression(14).tensors[0], labels), 7)
-    learner = kit.learner(
-        step=lambda model, batch: loss(model(batch[0]), batch[1]),
-        micro_batch_size=4 if cut == "pieces" else None,
-    )
-    result = trainer(workers=2 if cut == "workers" else 0).fit(learner, data)
-    assert ["weight=" in text for text in result.warnings] == [True] * bool(cut and kind in UNEVEN)
+    result = trainer().fit(kit.learner(step=step, micro_batch_size=4), kit.loader(24))
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(24)))
+    assert ["fails on other numbers of samples" in text for text in result.warnings] == [True]
 
 
 def test_skipped_steps_stay_in_the_result_and_the_summary(trainer, caplog):
