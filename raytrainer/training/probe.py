@@ -38,6 +38,7 @@ LOCAL_SCOPE = (
 )
 UNREPEATABLE = "the step gives another loss each time that it sees the same samples"
 
+_UNTRIED = "Its microbatches' losses differ in form, and no part of a batch could be tried."
 _GRADIENT_TOLERANCE = 0.02  # The values are compared closely. Rounding can flip a ReLU here.
 _HELD_DRAWS = 20_000
 _GRADIENT_ELEMENTS = 1024  # So many of each parameter's are compared.
@@ -104,11 +105,9 @@ class Probe:
                     ran.append(subset)
                     formula = self._rescale(plan, None if refit else known, real, subset, whole)
                     if formula is not None and known is None:  # Two parts may agree by chance.
-                        whole, other = (
-                            self._run(subset, 0, subset.size),
-                            subset._replace(mirrored=True),
-                        )
-                        formula = self._rescale(plan, formula, real, other, whole)
+                        subset = subset._replace(mirrored=True)
+                        whole = self._run(subset, 0, subset.size)
+                        formula = self._rescale(plan, formula, real, subset, whole)
                 except _LeftOutError:
                     doubt = None
                 except Exception as error:
@@ -126,29 +125,22 @@ class Probe:
                 if self._is_repeatable(failed[0]):
                     raise refusal
                 doubt = UNREPEATABLE
-            elif ran and ran[0].dim == 0 and self._gather(plan, ran[0]) is None:
-                return None  # It needs more samples than a part has, so it relates them.
+            elif ran and ran[0].dim == 0 and not (known and known.verified):
+                with contextlib.suppress(Exception):  # It may need more samples than a part has.
+                    if self._gather(plan, ran[0]) is None:
+                        return None
         if known is None:
             self._adopt(plan, guess_formula(real), None, real)
         return None if known is not None and known.verified else doubt
 
     def update_calls(self, plan: LossPlan, needed: bool) -> None:
         """Find the calls to split. Raise a `ConfigError` if that is `needed` and cannot work."""
-        refusal = None
+        refusal = _refusal(_UNTRIED) if plan.calls is None else None
         with self._controlled():
-            for subset in self._each_subset():
+            for subset in (each for each in self._each_subset() if each.dim == 0):
                 with contextlib.suppress(Exception):
-                    refusal = self._gather(plan, subset) if subset.dim == 0 else refusal
+                    refusal = self._gather(plan, subset)
                     break
-            else:
-                refusal = (
-                    None
-                    if plan.calls is not None
-                    else _refusal(
-                        "Its microbatches have losses of different forms, and no part of a batch "
-                        "could be tried."
-                    )
-                )
         if refusal is not None and needed:
             raise refusal
         if refusal is not None:
@@ -173,14 +165,15 @@ class Probe:
                     found = model_calls.joined(parts)
                 except Exception:  # The training itself says what is wrong with rows like these.
                     continue
-                path = self._check().differing(whole, [found], ())
+                check = self._check()
                 has_rows = all(
                     whole[k].shape == t.shape and len(t) == subset.size for k, t in found.items()
                 )
+                repeats = check.differing(whole, [again], ()) is None
                 if (
-                    path is not None
-                    and has_rows
-                    and self._check().differing(whole, [again], ()) is None
+                    has_rows
+                    and repeats
+                    and (path := check.differing(whole, [found], ())) is not None
                 ):
                     raise ConfigError(
                         f"The output{path} of encode for a batch is not that of its parts, joined. "
