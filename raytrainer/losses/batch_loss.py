@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.losses.formula import Evaluation, Formula, Reductions, TracedLoss
-from raytrainer.losses.plan import LossPlan, Method
+from raytrainer.losses.plan import LossPlan
 from raytrainer.losses.trace import Node
 
 
@@ -36,7 +36,7 @@ def report(plan: LossPlan, number: int, traced: TracedLoss) -> Report | None:
     if (found := plan.match(traced)) is None:
         if not weight:
             return None
-        if plan.method == Method.COUNT and traced.root.number() == 0:
+        if traced.is_empty:
             return Report(number, traced.samples, weight)
         raise UnknownLossError
     index, nodes = found
@@ -59,7 +59,8 @@ class BatchLoss:
         self.agrees = len(indices) < 2  # Whether one formula holds for all of them.
         if self.formula is not None and self.agrees:
             everyones = list(self._reductions.values())
-            self.agrees = self.formula.constants_agree(everyones)
+            may_omit = self.formula.is_one_mean or len(everyones) == len(reports)
+            self.agrees = may_omit and self.formula.constants_agree(everyones)
             self._values, shares = self.formula.combine(everyones)
             self._shares = dict(zip(self._reductions, shares, strict=True))
 

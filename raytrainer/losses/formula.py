@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.trace import NUMBER, Node, ScalarTracer, node_from_graph
+from raytrainer.losses.trace import NUMBER, OPAQUE, Node, ScalarTracer, node_from_graph
 
 
 class Rule(StrEnum):
@@ -67,6 +67,14 @@ class TracedLoss:
     @cached_property
     def root(self) -> Node:
         return self.tracer.node(self.loss) if self.tracer else node_from_graph(self.loss)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is a constant 0, as a step returns early when no label counts."""
+        root = self.root
+        times_zero = root.op == "mul" and any(n.op == NUMBER and not n.value for n in root.children)
+        constant = torch.is_tensor(self.loss) and self.loss.grad_fn is None and root.op != OPAQUE
+        return (times_zero or (constant and self.loss.requires_grad)) and root.number() == 0
 
     def count(self, rule: Rule, node: Node) -> Any:
         """Return the count that goes with a leaf under a rule, or None. It may be on the device."""
@@ -143,6 +151,12 @@ class Formula:
             elif not (any_leaves or fits(term, node.op)):
                 return None
         return nodes
+
+    @property
+    def is_one_mean(self) -> bool:
+        """Whether it divides by a single count, which can be 0 for a microbatch with samples."""
+        terms = [self.terms[index] for index, _ in self._counted]
+        return len(terms) == 1 and terms[0].rule != Rule.MEAN_BY_SAMPLES and terms[0].op != NUMBER
 
     def counts(self, traced: TracedLoss, nodes: Sequence[Node]) -> list[Any]:
         """Return all that the loss divides by. These may be on the device."""

@@ -51,6 +51,9 @@ class Buffers:
             self.reshape(forms_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
 
+    def by_name(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self._names, self.tensors(), strict=True))
+
     def changed_since(self, copies: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return by name a copy of each buffer that differs from what `copy` returned."""
         pairs = zip(self._names, self.tensors(), copies, strict=True)

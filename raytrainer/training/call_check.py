@@ -43,14 +43,14 @@ class CallCheck:
     def compare(self, call: ModelCall) -> Any:
         """Note whether a call's parts join into its whole output. Return an output to go on."""
         name, spans = call.name, uneven_parts(call.samples)
-        with self.dry_run() as dry:
+        with self.dry_run() as dry, dry.tracer:
             output = call.part(0, call.samples, ())
         shared, expected = call.shared_paths(output), model_calls.tensors_of(output)
         if path := model_calls.vocabulary_logits(self.model, output):
             self.logits = f"{name}'s output{path.strip()}"
         parts, buffers = [], []
         for start, stop in spans:
-            with self.dry_run() as own:
+            with self.dry_run() as own, own.tracer:
                 parts.append(model_calls.tensors_of(call.part(start, stop, shared)))
             buffers.append(own.buffers)
         if buffer := self.sample_dependent(dry.buffers, buffers):
@@ -70,8 +70,8 @@ class CallCheck:
                 self.unjoined = f"{name}'s output{path}"
             self.call_buffers += dry.buffers
             # As on a rank, only one part leaves its buffers and attributes behind.
-            last = model_calls.tensors_of(call.part(*spans[-1], shared))
-            rows = model_calls.joined([parts[0], last], shared)
+            output = call.part(*spans[-1], shared)
+            rows = model_calls.joined([parts[0], model_calls.tensors_of(output)], shared)
             for tensor in (each for each in rows.values() if each.requires_grad):
                 tensor.register_hook(self._refuse_within_the_step)
             return model_calls.with_tensors(output, rows)

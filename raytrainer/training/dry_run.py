@@ -15,15 +15,18 @@ from raytrainer.data.nested import tensors_in
 from raytrainer.losses.trace import ScalarTracer, never_compiled
 from raytrainer.parallel.batch_norm.scope import is_batch_norm
 from raytrainer.parallel.buffers import Buffers
+from raytrainer.state.model import keeping_trained
 from raytrainer.training.context import Context
 
+_COPIED_BYTES = 1 << 18  # A larger buffer is copied only once it is written to.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 class DryRun:
     """On exit it restores buffers, parameters, modules' own numbers and tensors, and the context.
 
-    It sees a write to a parameter only if `tracer` was entered. It cannot see closures or globals.
+    It sees a write to a parameter or a large buffer only if `tracer` was entered.
+    It cannot see closures or globals.
 
     Attributes:
         buffers: After exit, the values that the changed buffers had been given, by name.
@@ -33,7 +36,7 @@ class DryRun:
 
     def __init__(self, context: Context, sharded: bool) -> None:
         self._context, self._sharded = context, sharded
-        self.tracer = ScalarTracer(None if sharded else self._before_write)
+        self.tracer = ScalarTracer(self._before_write)
         self.buffers: dict[str, torch.Tensor] = {}
         self.attributes: list[str] = []
 
@@ -46,23 +49,30 @@ class DryRun:
             (v, len(v)) for *_, own in self._vars for v in own.values() if type(v) is list
         ]
         self._slots = [(module._buffers, dict(module._buffers)) for _, module in modules]
-        self._saved = Buffers(model)
+        saved = Buffers(model).by_name()
+        self._large = {name: each for name, each in saved.items() if each.nbytes > _COPIED_BYTES}
+        self._saved = Buffers(model, saved.keys() - self._large.keys())
         self._before = self._saved.copy()
-        owned = (t for root in roots.values() for t in (*root.parameters(), *root.buffers()))
-        dense = [] if self._sharded else [t for t in owned if t.layout == torch.strided]
+        weights = [] if self._sharded else [p for root in roots.values() for p in root.parameters()]
+        owned = (*weights, *(each for root in roots.values() for each in root.buffers()))
+        dense = [each for each in owned if each.layout == torch.strided]
         self._data = [(each, each.data) for each in dense if isinstance(each, nn.Parameter)]
         self._unwritten = {each.untyped_storage().data_ptr(): each.data for each in dense}
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._undo = contextlib.ExitStack()
+        self._undo.enter_context(keeping_trained(model))
         self._undo.enter_context(context._muted())
         return self
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
         written = {tensor.data_ptr() for tensor, _ in self._written}
-        named = self._context.model.named_parameters() if written else ()
+        named = self._context.model.named_parameters() if written and not self._sharded else ()
         self.changed_weights = [n for n, p in named if p.requires_grad and p.data_ptr() in written]
         self.buffers = self._saved.changed_since(self._before)
+        for name, now in Buffers(self._context.model, self._large).by_name().items():
+            if now.data_ptr() in written or now.data_ptr() != self._large[name].data_ptr():
+                self.buffers[name] = now.to("cpu", copy=True)
         for slots, before in self._slots:
             slots.update(before)
         for parameter, data in self._data:

@@ -166,7 +166,7 @@ class Encoding(Work):
                 if turn:
                     repeated.restore(start)
                 if self._twice:
-                    call.buffers[index] = start if self.deterministic else self._buffers.copy()
+                    call.buffers[index] = start if self.deterministic else self.state.buffers.copy()
                 if (found := call.first(index)) is not None:
                     call.own[index] = found
 
@@ -218,7 +218,7 @@ class Encoding(Work):
             self.parallel.carry(torch.stack(products).sum(), last=last, run=self.learner.backward)
 
     def _repeat(self, call: SplitCall, index: int) -> Rows:
-        self._buffers.restore(call.buffers[index])
+        self.state.buffers.restore(call.buffers[index])
         if (again := call.again(index)) is None:
             raise ConfigError(_UNREPEATED)
         if self.audit.is_due:

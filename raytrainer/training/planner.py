@@ -19,6 +19,7 @@ from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.probe import Probe
 from raytrainer.training.work import Fetch, Mismatch, MismatchReport, Work
 
+_EARLY_STEPS = frozenset({2, 8, 32, 128, 512})  # By step 2, no layer is still at zero.
 _PERIOD = 2048
 UNVERIFIED = "The step's result on microbatches could not be compared with that on a whole batch"
 
@@ -51,15 +52,15 @@ class Planner:
             self._plan(work, pieces, fetch)
             if work.state.loss_plans.gathers != gathered:
                 work.flags |= flags.REPLAN  # The next attempt loads whole batches.
-        work.exchanges = self._exchanges
+        work.exchanges, work.was_probed = self._exchanges, self._probed.get(phase) == step
 
     def _is_due(self, work: Work) -> bool:
         """In a generation's first step, then ever more seldom."""
         step, every = work.state.position.step, work.state.phases.each[work.phase].every
         if (last := self._probed.get(work.phase)) == step:
             return False
-        done = step // every
-        return last is None or not done % _PERIOD or not done & (done - 1)
+        number = (step + 1) // every
+        return last is None or number in _EARLY_STEPS or not number % _PERIOD
 
     def _plan(self, work: Work, pieces: list[Piece], fetch: Fetch) -> None:
         split = [] if work.is_stopped else [p.number for p in pieces if work.probe_size(p)]
@@ -89,6 +90,9 @@ class Planner:
             # Accumulated batches must keep their own weights, which a count would replace.
             may_count = not mismatch.gives_weight and work.learner.grad_accumulation == 1
             plan.method = plan.after_uneven_counts(may_count)
+        elif mismatch.kind is Mismatch.GRAPH:
+            self._probed[work.phase] = work.state.position.step
+            self._probe(work, pieces, fetch, mismatch.microbatch, rank, None)
         else:
             self._probe(work, pieces, fetch, mismatch.microbatch, rank, mismatch)
 
@@ -174,7 +178,7 @@ class Planner:
             if not probe.needs_whole_batch(plan, batch, piece.samples):
                 raise
             return None
-        if real is None or (real.weight is not None and not real.weight):
+        if real is None or real.is_empty or (real.weight is not None and not real.weight):
             return None
         if mismatch and (known := plan.match(real)):
             plan.formulas[known[0]].graph_op = ""  # That alone did not identify it.

@@ -10,9 +10,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from raytrainer.data.feed import Piece
 from raytrainer.data.subsets import Subset
@@ -41,6 +43,7 @@ UNREPEATABLE = "the step gives another loss each time that it sees the same samp
 _UNTRIED = "Its microbatches' losses differ in form, and no part of a batch could be tried."
 _GRADIENT_TOLERANCE = 0.02  # The values are compared closely. Rounding can flip a ReLU here.
 _HELD_DRAWS = 20_000
+_MIN_GRADIENT_ROOM = 1 << 18  # Elements.
 _GRADIENT_ELEMENTS = 1024  # So many of each parameter's are compared.
 
 
@@ -78,7 +81,7 @@ class Probe:
         self._sharded, self._draws = self.forward.is_sharded, ConstantDraws()
         self._used_noise = False
         parameters = list(self.context.model.parameters())
-        self._trained = [] if self._sharded else [p for p in parameters if p.requires_grad]
+        self._trained = [] if self._sharded else _smallest(parameters)
         half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
         self._tolerance = 2e-3 if half else 4e-6
         self._tensor_tolerance = (
@@ -95,14 +98,14 @@ class Probe:
         known = None if found is None else plan.formulas[found[0]]
         doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
         failed: dict[int, Subset] = {}  # By the dimension along which the samples were taken.
-        ran: list[Subset] = []  # The step has run on all of their samples.
+        ran: list[Subset] = []  # The step has run on these, which are not of a microbatch's size.
         with self._controlled():
             for subset in self._each_subset():
                 if subset.dim in failed:
                     continue
                 try:
                     whole = self._run(subset, 0, subset.size)
-                    ran.append(subset)
+                    ran += [subset] * (subset.size != real.samples)
                     formula = self._rescale(plan, None if refit else known, real, subset, whole)
                     if formula is not None and known is None:  # Two parts may agree by chance.
                         subset = subset._replace(mirrored=True)
@@ -343,7 +346,7 @@ class Probe:
             own = step if split is None else self.forward.splitting(step, piece.samples, split)
             _, traced = self.forward.traced(own, piece, dry.tracer)
             logged = {name: float(value) for name, value in self.forward.take_logged()}
-        if traced is None:
+        if traced is None or traced.is_empty:
             raise _LeftOutError
         return _Run(traced, logged, dry.buffers, dry.attributes, dry.changed_weights)
 
@@ -367,6 +370,14 @@ class Probe:
             stack.enter_context(running_statistics(self.context.model))
             stack.enter_context(self._draws)
             yield
+
+
+def _smallest(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Choose the parameters whose gradients are compared, so that those need little memory."""
+    trained = sorted((each for each in parameters if each.requires_grad), key=torch.numel)
+    room = max(sum(map(torch.numel, trained)) // 16, _MIN_GRADIENT_ROOM)
+    totals = accumulate(map(torch.numel, trained))
+    return [each for each, total in zip(trained, totals, strict=True) if total <= room]
 
 
 def _refusal(reason: str) -> ConfigError:

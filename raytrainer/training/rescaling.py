@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from raytrainer.data.feed import Piece
 from raytrainer.devices.later import Later, Number, later
@@ -17,6 +20,7 @@ from raytrainer.state.transaction import Transaction
 from raytrainer.training.dry_run import DryRun
 from raytrainer.training.work import Fetch, Mismatch, Work
 
+_MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
 _UNREPEATED = (
     "The step computes its loss in another way when it sees the same microbatch again. Keep its "
     'state in buffers or in rt.context().state, or pass Learner(batch_scope="local").'
@@ -26,6 +30,8 @@ _UNREPEATED = (
 @dataclass(kw_only=True)
 class Rescaling(Work):
     """Follows the phase's `LossPlan`, and reports a `Mismatch` when a loss does not fit it."""
+
+    _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
 
     @property
     def weighs_by_count(self) -> bool:
@@ -53,8 +59,10 @@ class Rescaling(Work):
         if (found := plan.match(traced)) is None:
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
-            is_empty = plan.method == Method.COUNT and traced.root.number() == 0
+            is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
             self.report(Mismatch.EMPTY if is_empty else Mismatch.STRUCTURE, piece)
+            return False
+        if not self._has_known_graph(piece):
             return False
         formula = plan.formulas[found[0]]
         counts = [later(count) for count in formula.counts(traced, found[1])]
@@ -142,7 +150,8 @@ class Rescaling(Work):
         except UnknownLossError:
             self.report(Mismatch.STRUCTURE, piece)
             return []
-        return [found] if found else []
+        is_known = found and (found.formula is None or self._has_known_graph(piece))
+        return [found] if found and is_known else []
 
     def _learn_rescaled(
         self,
@@ -168,12 +177,24 @@ class Rescaling(Work):
     def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
         waits = self.waits or self.is_replanning
         with self.parallel.forwarding():
+            before = torch.autograd._get_sequence_nr()
             output, traced = self.forward.traced(self.step, piece, tracer, waits=waits)
+        self._graph_size = torch.autograd._get_sequence_nr() - before
         if output is None:
             return Output(), None
         if output.weight is None or (traced.weight if traced else float(output.weight)):
             self._check_loss(output.loss)
         return output, traced
+
+    def _has_known_graph(self, piece: Piece) -> bool:
+        """Ask for a probe if the last graph had a new size, as when the step begins to mix."""
+        known = self._graph_sizes[self.phase]
+        if self._graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
+            if known and not self.was_probed:
+                self.report(Mismatch.GRAPH, piece)
+                return False
+            known.add(self._graph_size)
+        return True
 
 
 def _mismatch(

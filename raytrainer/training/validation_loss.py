@@ -82,7 +82,8 @@ class WholeBatchRoute(Route):
         return self._add_loss(measured, [each for each in reports if each is not None], fed)
 
     def _can_explain(self, traced: TracedLoss, probe: Callable[[], Probe]) -> bool:
-        if self.plan.match(traced) is None and (traced.weight is None or traced.weight):
+        counts = not traced.is_empty and (traced.weight is None or traced.weight)
+        if counts and self.plan.match(traced) is None:
             try:
                 probe().update(self.plan, traced)
             except ConfigError:  # The whole batch at once is right in any case.

@@ -41,6 +41,7 @@ class Mismatch(IntEnum):
     """How a loss can fail to fit the plan for the global batch."""
 
     STRUCTURE = auto()  # No formula has its structure.
+    GRAPH = auto()  # The forward pass has run another number of operations than ever before.
     COUNTS = auto()  # What it divides by is not proportional to its loss weight.
     EMPTY = auto()  # It divides by a count of 0.
     MICROBATCHES = auto()  # It has another structure, or other constants, than another one.
@@ -64,6 +65,7 @@ class Work:
     Attributes:
         window: The step's data on this rank.
         is_replanning: The last attempt at this phase has ended with the flag `REPLAN`.
+        was_probed: This phase has been probed in this step.
         exchanges: In this attempt the ranks exchange their reductions, whatever the plan's method.
     """
 
@@ -81,6 +83,7 @@ class Work:
     window: Window | None = None
     is_replanning: bool = False
     exchanges: bool = False
+    was_probed: bool = False
 
     def __post_init__(self) -> None:
         self.waits = not self.state.feed.resumable  # For each piece's weight.

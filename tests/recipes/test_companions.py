@@ -114,7 +114,7 @@ def test_they_equal_the_plain_loop_also_through_a_resume(trainer, workers, strat
 
 
 def test_a_worker_lost_in_the_second_set_changes_nothing(trainer, tmp_path):
-    dying = ordeals.dying(valid_step, tmp_path / "died", step=3)
+    dying = ordeals.dying(valid_step, tmp_path / "died", step=3, rank=0)
 
     def struck(model, batch):
         return (dying if rt.context().split == "c" else valid_step)(model, batch)

@@ -83,6 +83,18 @@ def test_a_term_that_starts_later_is_noticed(trainer, late):
     assert_as_plain_loop(result, learner(loss), loader(27))
 
 
+def test_mixing_that_starts_later_under_the_same_loss_is_noticed(trainer):
+    def centred_from(start):
+        def loss(model, logits, labels, classes):
+            logits = logits - logits.mean(0) if start(classes) else logits
+            return LOSSES["mean"](model, logits, labels, classes)
+
+        return learner(loss)
+
+    result = trainer(workers=2).fit(centred_from(lambda _: rt.context().step == 4), loader(29))
+    assert_as_plain_loop(result, centred_from(lambda classes: len(classes) == 5), loader(29))
+
+
 @SPLITS
 def test_each_accumulated_batch_is_a_loss_of_its_own(trainer, workers, micro):
     def both(model, batches):
@@ -354,3 +366,16 @@ def test_gathering_passes_on_a_temperature_and_ignores_an_object_unless_it_is_us
     )
     with pytest.raises(rt.ConfigError, match=r"output\[2\] is no tensor"):
         trainer(workers=2).fit(own, loader())
+
+
+@pytest.mark.parametrize(
+    "zero", [lambda z: z.sum() * 0, lambda z: torch.tensor(0.0, requires_grad=True)]
+)
+def test_an_early_zero_in_the_probes_own_samples_needs_no_gathering(trainer, zero):
+    own = learner(
+        lambda m, z, y, c: token_loss(z, y) if (y >= 0).any() else zero(z), micro_batch_size=3
+    )
+    data = loader(24, lengths=[0, 0, 0, 2, 0, 3, 1, 4, 0, 0, 3, 4, 1, 0, 0, 0] + [1, 2] * 4)
+    result = trainer().fit(own, data, data)
+    assert_as_plain_loop(result, own, data, valid=data)
+    assert "gathered" not in "".join(methods(result))
