@@ -61,7 +61,7 @@ class Bench:
         )
         named = {"learner": given.learner, **given.code, **given.data}
         self._copies = copier((given.learner, given.code), given.data, named, storage)
-        self._runs = 0
+        self._runs, self.batch_scope = 0, given.learner.batch_scope
         datasets = (getattr(each, "dataset", each) for each in given.data.values())
         steps = (phase.step for phase in given.learner.phases)
         # What is imported is not copied, and nor are its globals.
@@ -93,6 +93,7 @@ class Bench:
     def fresh(self) -> Iterator[Setup]:
         """As a restarted script would have it. What the copies share is put back afterwards."""
         (learner, code), data = self._copies()
+        learner = replace(learner, batch_scope=self.batch_scope)
         roots = {str(number): each for number, each in enumerate(code_of(self.shared))}
         before = Imprint(roots)
         try:

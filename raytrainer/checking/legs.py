@@ -71,6 +71,8 @@ def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: i
         if not legs.lockstep:  # Its step is meant to see other pieces.
             with _reporting(report, "cutting"):
                 check_cutting(bench, report, steps, legs.batch_size)
+        if not report.ok:  # So that the other legs find what else there is.
+            bench.batch_scope = "local"
         with _reporting(report, "resume", "After a stop and a resume: "):
             legs.resume()
         with _reporting(report, "workers", "On two workers: "):

@@ -65,6 +65,7 @@ class Feed(ABC):
     resumable = True  # Its order can be read again.
     source: Source | None = None
     sliceable = False  # A smaller `micro` gives smaller pieces.
+    collate_name = "The collate_fn"  # For messages.
     most: int | None = None  # A try-out ends each pass after this many windows.
 
     def __init__(self, name: str, key: Key) -> None:

@@ -140,7 +140,7 @@ class IndexedFeed(SourcedFeed):
     ) -> None:
         self._order = Order(name, key, loader, self._end_processes)
         super().__init__(self._order, care)
-        self._loader = loader
+        self._loader, self.collate_name = loader, f"The collate_fn of the {type(loader).__name__}"
         self._processes: td.DataLoader[Any] | None = None
         self.sliceable = loader.batch_sampler is not None and not whole
         self._fetcher = _Fetcher(loader, self.sliceable, self._order.generators)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.data.feed import Collate, Feed, Piece, Window
-from raytrainer.data.nested import map_tensors, tensors_in
+from raytrainer.data.nested import map_tensors, paths, tensors_in
 
 # Parts of two and three samples are uneven, and suit steps that squeeze a dimension of size 1.
 _PREFERRED_SIZE = 5
@@ -21,6 +22,7 @@ class Subset(NamedTuple):
     size: int
     collate: Collate
     dim: int = 0
+    collate_name: str = ""
     mirrored: bool = False  # The larger part comes first.
 
     @property
@@ -28,6 +30,29 @@ class Subset(NamedTuple):
         (_, middle), _ = uneven_parts(self.size)
         middle = self.size - middle if self.mirrored else middle
         return [(0, middle), (middle, self.size)]
+
+    def lost_in_splitting(self) -> str | None:
+        """Name a tensor of which the collated parts together hold less than the whole."""
+        whole = _sizes(self.collate(0, self.size).batch)
+        parts = sum((_sizes(self.collate(*part).batch) for part in self.parts), Counter[str]())
+        lost = (path for path, size in whole.items() if parts[path] < size)
+        if (path := next(lost, None)) is None:
+            return None
+        before = f"{whole[path]:,} numbers of batch{path}"
+        return f"{self.collate_name} makes {before}, but {parts[path]:,} once it is split."
+
+
+def _sizes(batch: Any, depth: int = 3) -> Counter[str]:
+    """Count the numbers in each tensor by its path, also inside objects such as graphs."""
+    sizes = Counter[str]()
+    for path, leaf in paths(batch):
+        if isinstance(leaf, torch.Tensor):
+            sizes[path] += leaf.numel()
+        elif depth:
+            for name, value in getattr(leaf, "__dict__", {}).items():
+                step = "" if name.startswith("_") else f".{name}"
+                sizes.update({path + step + k: n for k, n in _sizes(value, depth - 1).items()})
+    return sizes
 
 
 def uneven_parts(size: int) -> list[tuple[int, int]]:
@@ -52,7 +77,7 @@ def subsets(
     wanted = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
     for count in dict.fromkeys(min(each, length) for each in wanted if each > 1):
         start = min(piece.start, length - count)
-        yield Subset(count, feed.load(window, piece.of, start, start + count))
+        yield Subset(count, feed.load(window, piece.of, start, start + count), 0, feed.collate_name)
 
 
 def _slices(piece: Piece) -> Iterator[Subset]:

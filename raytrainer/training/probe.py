@@ -242,7 +242,7 @@ class Probe:
                 "cannot be joined. Have the model return tensors."
                 if check.unjoined
                 else f"Its loss relates the samples, and the model fails on a part of them, with "
-                f"{_summary(error)}."
+                f"{_summary(error)}. {subset.lost_in_splitting() or ''}".strip()
             )
         check.in_step = False
         if check.logits is not None:
@@ -383,7 +383,7 @@ def _smallest(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
 def _refusal(reason: str) -> ConfigError:
     return ConfigError(
         f"The step cannot give the result of one process on a batch that is split. {reason} "
-        f"{LOCAL_SCOPE}"
+        f"To keep each batch on one worker, wrap the loader in rt.WholeBatches. {LOCAL_SCOPE}"
     )
 
 

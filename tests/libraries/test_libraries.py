@@ -142,14 +142,11 @@ def by_tokens(model, batch):
     return rt.Output(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
 
 
-def test_a_models_own_loss_in_pieces_of_one_asks_for_a_weight(trainer):
-    def fit(step):
-        learner = kit.learner(model=language_model, step=step, micro_batch_size=1)
-        return trainer().fit(learner, texts())
-
-    (warning,) = fit(lambda model, batch: model(**batch).loss).warnings
-    assert "weight=" in warning
-    result = fit(by_tokens)
+@pytest.mark.parametrize("step", [lambda model, batch: model(**batch).loss, by_tokens])
+def test_a_models_own_loss_in_pieces_of_one_is_that_of_the_batch(trainer, step):
+    result = trainer().fit(
+        kit.learner(model=language_model, step=step, micro_batch_size=1), texts()
+    )
     assert result.warnings == []
     kit.assert_close(result.model, kit.plain_loop(texts(), model=language_model, step=by_tokens))
 
