@@ -10,7 +10,7 @@ import torch
 from raytrainer import checks
 from raytrainer.learner import Output
 
-_IGNORED = -100
+IGNORED = -100
 # These decoders take labels that are shifted already. Nothing in their configs says so.
 _UNSHIFTED = {
     *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp"),
@@ -39,7 +39,7 @@ def count_labels(model: Any, batch: Any) -> torch.Tensor | None:
         return None
     if shifted is None and _predicts_next(model):
         labels = labels[..., 1:]
-    return (labels != _IGNORED).sum()
+    return (labels != IGNORED).sum()
 
 
 def output_of(given: Any, batch: Any) -> Output | None:

@@ -16,7 +16,7 @@ from raytrainer.data.generators import Generators
 from raytrainer.data.nested import map_tensors
 from raytrainer.devices.later import Later, Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.huggingface import count_labels, output_of
+from raytrainer.huggingface import IGNORED, count_labels, output_of
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.losses.formula import TracedLoss
 from raytrainer.losses.model_calls import ModelCall, callable_modules, intercepting
@@ -40,6 +40,7 @@ class Forward:
         self._sharding, self._run = sharding, sharding.run
         self.context, self._inbox, model = context, inbox, context.model
         self._half = _HALF.get(learner.precision)
+        self._counts_labels = learner.batch_scope == "global"
         self.is_compiled = learner.compile is not False
         self.generators = _generators_of(learner, context)
         self._model: Any = model
@@ -152,6 +153,8 @@ class Forward:
                 (self.context.step, window, piece.of, piece.number),
                 self.context.world_size,
             )
+            if self._counts_labels and output.weight is None and _has_token_labels(output):
+                weight = later((output.targets != IGNORED).sum())
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:
                 with torch.no_grad():
@@ -159,6 +162,12 @@ class Forward:
             except Exception:
                 if float(weight):  # Else the step will be done again, without this piece.
                     raise
+
+
+def _has_token_labels(output: Output) -> bool:
+    """Whether the targets are several labels for each sample, which a metric may be a mean over."""
+    targets = output.targets
+    return isinstance(targets, torch.Tensor) and targets.ndim > 1 and targets.dtype == torch.int64
 
 
 def _is_scalar(loss: Any) -> bool:

@@ -93,12 +93,17 @@ def seed_by_process(number):
     info.dataset.source = Transform(np.random.default_rng(info.seed))
 
 
+def enclosing(generator):
+    return lambda: generator.random()
+
+
 LOADERS = {
     **{kind: lambda kind=kind: DataLoader(drawing(kind=kind), 4) for kind in KINDS},
     "wrapped": lambda: DataLoader(Subset(ConcatDataset([drawing(), drawing()]), range(8, 24)), 4),
     "many parts": lambda: DataLoader(
         Subset(ConcatDataset([drawing(samples=2) for _ in range(80)]), range(144, 160)), 4
     ),
+    "closure": lambda: DataLoader(Draws(enclosing(np.random.default_rng(0))), 4),
     "bound method": lambda: DataLoader(Draws(random.Random(0).random), 4),
     "collate_fn": lambda: DataLoader(range(16), 4, collate_fn=Transform(random.Random(0))),
     "stream's collate_fn": lambda: DataLoader(

@@ -309,6 +309,21 @@ def test_means_and_perplexity_need_no_logits_kept(trainer, tight, micro, even):
     assert measured(result.metrics) == on_whole(metrics, whole)
 
 
+@pytest.mark.parametrize("micro", [None, 3])
+def test_token_means_need_neither_logits_kept_nor_a_loss_weight(trainer, tight, micro):
+    def unweighted(model, batch):
+        output = step(model, batch)
+        output.weight = None
+        return output
+
+    tight(0, 0)
+    data, (step, metrics) = sentences(64), language()
+    learner = kit.learner(step=unweighted, micro_batch_size=micro)
+    result = trainer(metrics=metrics).fit(learner, data, data)
+    whole = whole_output(step, data.collate_fn(data.dataset))
+    assert measured(result.metrics) == on_whole(metrics, whole)
+
+
 def test_large_logits_are_neither_sent_nor_saved_for_a_mean(trainer):
     def step(model, batch):
         output = small_step(model, batch)
