@@ -106,6 +106,12 @@ LOSSES = {
     "learnt weight": lambda m, z, y, c: token_loss(z, y) * m.heat.neg().exp() + m.heat,
     "root of mean": lambda m, z, y, c: z.square().mean().sqrt(),
     "largest": lambda m, z, y, c: z.max(),
+    "flooding": lambda m, z, y, c: (F.cross_entropy(z.mean(1), c) - 1.1).abs(),
+    "larger of two": lambda m, z, y, c: torch.maximum(
+        z[:, 0].square().mean(), z[:, 1].square().mean()
+    ),
+    "fractional mask": lambda m, z, y, c: (z[:, 0, 0] * c / 5).sum() / (c / 5).sum().clamp(min=1),
+    "nanmean": lambda m, z, y, c: z.where((y >= 0)[..., None], torch.nan).nanmean(),
     "dice": lambda m, z, y, c: dice(z, y),
     "dice by class": lambda m, z, y, c: dice(z, y, [(0, 1)]),
     "contrastive": lambda m, z, y, c: contrastive(m, z),
@@ -113,6 +119,7 @@ LOSSES = {
     "normalised weights": lambda m, z, y, c: (
         z.square().mean((1, 2)) * ((c + 1) / (c + 1).sum())
     ).sum(),
+    "hardest four": lambda m, z, y, c: z.mean((1, 2)).topk(min(4, len(z))).values.mean(),
     "rare term": lambda m, z, y, c: rare_term(z, c),
 }
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from raytrainer.losses.formula import Formula, Reductions, Rule, Term, TracedLoss, combine, fits
+from raytrainer.losses.formula import Formula, Rule, Term, TracedLoss, combine, fits
+from raytrainer.losses.linearity import linearity
 from raytrainer.losses.trace import NUMBER, Node, node_from_graph
 
 NOISE_MARGIN = 16  # How many times the measured rounding noise two values may differ by.
@@ -65,6 +65,11 @@ class Traces:
             if len({len(node.children) for node in nodes}) == 1:
                 waiting += map(list, zip(*(node.children for node in nodes), strict=True))
         return True
+
+    def pool_samples(self) -> bool:
+        """Whether an operation ranks or normalises over the samples, even to no effect so far."""
+        whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
+        return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
     def rescaled(self, formula: Formula) -> Any:
         """Return the loss whose gradient the formula would make of the parts' together."""
@@ -160,7 +165,8 @@ def _candidates(nodes: Sequence[Node]) -> list[Rule]:
     extreme = [_EXTREMES[real.op]] if real.op in _EXTREMES else []
     if real.count is None or real.children:  # It is no reduction, as far as is known.
         constant = not real.requires_grad or real.value.is_leaf
-        return [*[Rule.SAME] * constant, *_MEANS[1:], adds, Rule.SAME]
+        inverse = [Rule.RECIPROCAL] * (real.op == NUMBER)
+        return [*[Rule.SAME] * constant, *_MEANS[1:], adds, *inverse, Rule.SAME]
     # A reduction over equally many elements in each run is not over the samples.
     fixed = all(type(n.count) is int and n.count == whole.count != 0 for n in parts)
     rules = [adds, *_MEANS[1:]] if real.op.endswith("sum") else [*_MEANS, adds]
@@ -203,7 +209,7 @@ def with_weighting(formula: Formula, traced: TracedLoss, may_skip_tracing: bool)
     weight = float(traced.samples if traced.weight is None else traced.weight)
     counts = list(map(float, formula.counts(traced, nodes)))
     formula = replace(formula, per_weight=[count / weight if weight else 1.0 for count in counts])
-    formula.linear = _is_linear(formula, nodes)
+    formula.linear, formula.has_floor = linearity(formula, nodes)
     if may_skip_tracing and formula.linear and len(formula.terms) == 1 and nodes[0].requires_grad:
         root = node_from_graph(traced.loss)
         own_count = formula.terms[0].rule == Rule.MEAN
@@ -212,30 +218,5 @@ def with_weighting(formula: Formula, traced: TracedLoss, may_skip_tracing: bool)
     return formula
 
 
-def _is_linear(formula: Formula, nodes: Sequence[Node]) -> bool:
-    """Try the formula on made-up reductions, which lie further apart than real ones may."""
-    draws, weights, microbatches = random.Random(0), (4.0, 28.0), []
-    for weight in weights:
-        ratios, values, counts = iter(formula.per_weight), [], []
-        for _, rule in formula.leaves:
-            counted = rule.is_mean or rule == Rule.COUNT
-            counts.append(weight * ((next(ratios) if counted else 0) or 1.0))
-            scale = weight * (weight if rule == Rule.SUM else 1)
-            values.append(counts[-1] if rule == Rule.COUNT else draws.uniform(1, 2) * scale)
-        microbatches.append(Reductions(values, counts, int(weight)))
-    combined = formula.combine(microbatches)
-    whole = formula.evaluate(nodes, combined.values)
-    mean = 0.0
-    for weight, own, shares in zip(weights, microbatches, combined.shares, strict=True):
-        part, share = formula.evaluate(nodes, own.values), weight / sum(weights)
-        mean += share * part.number()
-        for local, overall, factor in zip(part.slopes(), whole.slopes(), shares, strict=True):
-            if local is None or overall is None or local.numel() > 1:
-                continue
-            if not _near(share * float(local), factor * float(overall)):
-                return False
-    return _near(mean, whole.number())
-
-
 def _near(left: float, right: float) -> bool:
-    return math.isclose(left, right, rel_tol=1e-5) or (math.isnan(left) and math.isnan(right))
+    return math.isclose(left, right, rel_tol=1e-5)

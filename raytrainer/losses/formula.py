@@ -25,6 +25,7 @@ class Rule(StrEnum):
     SAME = "same"  # It does not depend on the samples.
     SUM = "sum"
     COUNT = "count"  # A sum without a gradient, such as that of a mask.
+    RECIPROCAL = "reciprocal"  # A Python number that is one over a count.
     MAX = "max"
     MIN = "min"
     MEAN = "mean"  # Weighted by the reduction's own count.
@@ -35,6 +36,10 @@ class Rule(StrEnum):
     @property
     def is_mean(self) -> bool:
         return self.startswith("mean")
+
+    @property
+    def is_count(self) -> bool:
+        return self in (Rule.COUNT, Rule.RECIPROCAL)
 
 
 class Term(NamedTuple):
@@ -83,6 +88,8 @@ class TracedLoss:
                 return node.count
             case Rule.COUNT:
                 return 0 if node.floored else node.value
+            case Rule.RECIPROCAL:
+                return 1 / node.value if node.value else 0
             case Rule.MEAN_BY_SAMPLES:
                 return self.samples
             case Rule.MEAN_BY_LABELS:
@@ -116,6 +123,7 @@ class Formula:
         graph_op: For a loss that is one reduction, the autograd node that tells it without tracing.
         per_weight: Each count over the loss weight, as the probe saw them.
         linear: The loss is a weighted mean of the microbatches' while the counts keep those ratios.
+        has_floor: That holds only for counts of at least 1.
         logged: For each logged name, the index of the term that it equals.
         logged_means: For each other logged name that is a mean over a leaf's count, that leaf.
         verified: The probe has compared it with the loss of an unsplit batch.
@@ -125,6 +133,7 @@ class Formula:
     graph_op: str = ""
     per_weight: list[float] = field(default_factory=list)
     linear: bool = False
+    has_floor: bool = False
     logged: dict[str, int] = field(default_factory=dict)
     logged_means: dict[str, int] = field(default_factory=dict)
     verified: bool = True
@@ -132,7 +141,7 @@ class Formula:
     def __post_init__(self) -> None:
         self.terms = [Term(op, Rule(rule), operands) for op, rule, operands in self.terms]
         self.leaves = [(i, t.rule) for i, t in enumerate(self.terms) if t.rule != Rule.OPERATION]
-        self._counted = [(i, rule) for i, rule in self.leaves if rule.is_mean or rule == Rule.COUNT]
+        self._counted = [(i, rule) for i, rule in self.leaves if rule.is_mean or rule.is_count]
 
     def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[Node] | None:
         """Return the node for each term, or None if this loss has another structure.
@@ -151,6 +160,10 @@ class Formula:
             elif not (any_leaves or fits(term, node.op)):
                 return None
         return nodes
+
+    @property
+    def varying_leaves(self) -> int:
+        return sum(rule != Rule.SAME and not rule.is_count for _, rule in self.leaves)
 
     @property
     def is_one_mean(self) -> bool:
@@ -252,6 +265,9 @@ def combine(
     """Return one leaf's value for the whole batch, and its derivative by each microbatch's."""
     if rule in (Rule.SUM, Rule.COUNT):
         return sum(values), [1.0] * len(values)
+    if rule == Rule.RECIPROCAL:
+        total = sum(1 / value for value in values if value)
+        return 1 / total if total else 0.0, [0.0] * len(values)
     if rule in (Rule.MAX, Rule.MIN):
         best = max(values) if rule == Rule.MAX else min(values)
         return best, [(value == best) / max(values.count(best), 1) for value in values]

@@ -15,6 +15,8 @@ from raytrainer.data.nested import SCALARS, map_tensors, paths
 
 Tensors = dict[str, torch.Tensor]  # The tensors of a nest, by their paths, in its order.
 
+UNUSED = "unused"  # Before a shared path: that output is right only for the first microbatch.
+
 _MIN_VOCABULARY = 1000
 
 
@@ -67,7 +69,7 @@ def intercepting(
     def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
         module, tensors = modules[name], list(tensors_of((args, kwargs)).values())
         function = originals[module] or module._call_impl
-        length = next((len(t) for t in tensors if t.ndim and not len(t) % samples), 0)
+        length = next((len(each) for each in tensors if _has_rows(each, samples)), 0)
         install(False)
         try:
             if not length or any(tensor.requires_grad for tensor in tensors):
@@ -81,6 +83,13 @@ def intercepting(
         yield
     finally:
         install(False)
+
+
+def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
+    """Whether its first dimension has one or more rows for each sample, and is not its time."""
+    if not tensor.ndim or len(tensor) % samples:
+        return False
+    return len(tensor) == samples or tensor.shape[1:2] != (samples,)
 
 
 def callable_modules(

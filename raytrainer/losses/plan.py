@@ -28,6 +28,10 @@ _DESCRIPTIONS = {
     Method.RESCALE: "is rescaled term by term, with the sums and counts of the global batch",
     Method.GATHER: "relates samples, so the step runs on the global batch, with gathered outputs",
 }
+_UNSPLIT = (
+    "relates samples, and no call of the model can be split by rows, so each worker computes the "
+    "whole batch. To share the work, use Learner(encode=...)"
+)
 
 
 @dataclass
@@ -60,7 +64,9 @@ class LossPlan:
     def add(self, formula: Formula, replacing: Formula | None) -> None:
         others = [each for each in self.formulas if each is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
-        if not formula.linear or (others and self.method == Method.COUNT):
+        # A term that only some microbatches of a batch have shows only in an exchange.
+        has_other_terms = len({each.varying_leaves for each in self.formulas}) > 1
+        if not formula.linear or has_other_terms or (others and self.method == Method.COUNT):
             self.method = max(self.method, Method.RESCALE)
 
     def after_uneven_counts(self, may_count: bool) -> Method:
@@ -72,7 +78,7 @@ class LossPlan:
     def describe(self) -> str:
         text = _DESCRIPTIONS[self.method]
         if self.method == Method.GATHER:
-            return f"{text} of {', '.join(self.calls)}" if self.calls else f"{text} of no module"
+            return f"{text} of {', '.join(self.calls)}" if self.calls else _UNSPLIT
         return text
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,6 +14,8 @@ NUMBER, OPAQUE = "number", "opaque"  # A Python number; a tensor whose origin wa
 _MAX_STACKED = 64
 _ALIASES = {"radd": "add", "rmul": "mul", "truediv": "div", "true_divide": "div", "divide": "div"}
 _HOST_READS = frozenset({"item", "__int__", "__float__", "__bool__", "__index__"})
+_RANKING = frozenset({"sort", "topk", "kthvalue"})
+_POOLING = _RANKING | {"div", "mul", "sub"}
 _IN_PLACE = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"})
 
 
@@ -28,6 +30,7 @@ class Node:
         call: The function and its arguments, with nodes for operands. A leaf has none.
         children: Those operands, in order.
         floored: It is the 1 that stands in for an empty count, as in `max(int(mask.sum()), 1)`.
+        after_read: It is a Python number, used after a reduction was read with `item` or the like.
     """
 
     op: str
@@ -36,6 +39,7 @@ class Node:
     call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any]] | None = None
     children: Sequence[Node] = ()
     floored: bool = False
+    after_read: bool = False
 
     @property
     def requires_grad(self) -> bool:
@@ -64,14 +68,19 @@ class ScalarTracer(TorchFunctionMode):
     """While it is entered, it builds a `Node` for each scalar. Compiled code stays opaque.
 
     Args:
-        before_write: Is called with each tensor that is about to be changed in place.
+        before_write: Is called with each tensor that is about to be changed in place. With it
+            the tracer also fills `pooled`.
+
+    Attributes:
+        pooled: The lengths that were sorted, and of the reductions that scaled a larger tensor.
     """
 
     def __init__(self, before_write: Callable[[torch.Tensor], None] | None = None) -> None:
         super().__init__()
         self._before_write = before_write
         self._nodes: dict[int, tuple[Node, torch.Tensor, Any]] = {}  # With the tensor's grad_fn.
-        self._read_empty_count = False
+        self._has_read = self._read_empty_count = False
+        self.pooled: list[int] = []
 
     def node(self, value: Any) -> Node:
         """Return the node of a tensor or a number. One that was not traced is a leaf."""
@@ -94,6 +103,8 @@ class ScalarTracer(TorchFunctionMode):
         if args and _writes(name):
             return self._write(func, args, kwargs)
         result = func(*args, **kwargs)
+        if self._before_write is not None and name in _POOLING:
+            self._note_pooling(name, result, args, kwargs)
         if type(result) is torch.Tensor:
             if result.numel() <= _MAX_STACKED and not (args and result is args[0]):
                 self._record(result, func, args, kwargs)
@@ -101,8 +112,23 @@ class ScalarTracer(TorchFunctionMode):
             node = self.node(args[0])
             while node.children:
                 node = node.children[0]
+            self._has_read = True
             self._read_empty_count |= not node.requires_grad and node.number() == 0
         return result
+
+    def _note_pooling(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if name in _RANKING:
+            position = 1 if name == "sort" else 2
+            dim = args[position] if len(args) > position else kwargs.get("dim", -1)
+            if args and args[0].is_floating_point() and args[0].ndim:
+                self.pooled.append(args[0].shape[dim])
+        elif isinstance(result, torch.Tensor) and result.ndim:
+            for node in (self.node(each) for each in args if id(each) in self._nodes):
+                while node.children:
+                    node = node.children[0]
+                self.pooled += [node.count] * (
+                    node.op in ("sum", "mean") and type(node.count) is int
+                )
 
     def _write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         target = args[0]
@@ -141,6 +167,8 @@ class ScalarTracer(TorchFunctionMode):
         elif name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
             node.count = _total_class_weight(args[1], kwargs)
             node.op = f"weighted {name}" if kwargs.get("weight") is not None else name
+        elif name == "nanmean":
+            node.count = tensors[0].isnan().logical_not().sum()
         if kwargs.get("reduction") == "sum":
             node.op += " sum"
         self._nodes[id(result)] = node, result, result.grad_fn
@@ -151,6 +179,7 @@ class ScalarTracer(TorchFunctionMode):
         def operand(value: Any) -> Any:
             if isinstance(value, torch.Tensor | int | float) and not isinstance(value, bool):
                 children.append(value := self.node(value))
+                value.after_read = self._has_read and value.op == NUMBER
             return value
 
         node.call, node.children = (func, *_map_arguments(args, kwargs, operand)), children

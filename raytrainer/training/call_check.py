@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from raytrainer.data.subsets import uneven_parts
 from raytrainer.losses import model_calls
 from raytrainer.losses.model_calls import ModelCall, Tensors
 from raytrainer.training.dry_run import DryRun
+from raytrainer.training.failure import is_out_of_memory
 
 
 @dataclass
@@ -20,10 +22,14 @@ class CallCheck:
     """Collects what `compare` finds for each call that one run of a step makes.
 
     Attributes:
-        split: For each module whose calls can be split, the paths of the tensors without rows.
-        failed: For each other module, the reason.
+        unsplit: The modules whose calls are to stay whole.
+        split: For each module whose calls were split, the paths of the tensors without rows.
+        doubtful: Those of them with an output that cannot be joined, which the step must not use.
+        unsplittable: The modules whose calls stayed whole because splitting them failed.
+        reasons: How a module relates samples, by its name and an output's path. A buffer has none.
+        used: The outputs that a gradient has passed through.
         logits: The name of an output that holds a language model's logits.
-        unjoined: The name of an output that is no tensor, such as a cache. A step must not use it.
+        is_square: An input's second dimension was as long as its first.
         in_step: The step has not returned yet.
         is_differentiated: The step itself has taken a gradient through a split call.
         call_buffers: The buffers that a call changes alike for any samples.
@@ -32,54 +38,84 @@ class CallCheck:
     model: nn.Module
     dry_run: Callable[[], DryRun]
     tolerance: float
+    unsplit: Collection[str] = ()
     split: dict[str, list[str]] = field(default_factory=dict)
-    failed: dict[str, str] = field(default_factory=dict)
+    doubtful: set[str] = field(default_factory=set)
+    unsplittable: set[str] = field(default_factory=set)
+    reasons: dict[tuple[str, str | None], str] = field(default_factory=dict)
+    used: set[tuple[str, str | None]] = field(default_factory=set)
     logits: str | None = None
-    unjoined: str | None = None
+    is_square: bool = False
     in_step: bool = True
     is_differentiated: bool = False
     call_buffers: list[str] = field(default_factory=list)
 
     def compare(self, call: ModelCall) -> Any:
         """Note whether a call's parts join into its whole output. Return an output to go on."""
+        if call.name not in self.unsplit:
+            try:
+                if (output := self._split(call)) is not None:
+                    return output
+            except Exception as error:  # As for lengths in a list, or a packed sequence.
+                if is_out_of_memory(error):
+                    raise
+            self.unsplittable.add(call.name)
+        return call.whole()
+
+    def _split(self, call: ModelCall) -> Any:
         name, spans = call.name, uneven_parts(call.samples)
+        inputs = model_calls.tensors_of(call.arguments).values()
+        self.is_square |= any(each.shape[:2] == (call.samples,) * 2 for each in inputs)
         with self.dry_run() as dry, dry.tracer:
             output = call.part(0, call.samples, ())
         shared, expected = call.shared_paths(output), model_calls.tensors_of(output)
-        if path := model_calls.vocabulary_logits(self.model, output):
-            self.logits = f"{name}'s output{path.strip()}"
+        if (path := model_calls.vocabulary_logits(self.model, output)) is not None:
+            self.logits = f"{name}'s output{path}"
         parts, buffers = [], []
         for start, stop in spans:
             with self.dry_run() as own, own.tracer:
                 parts.append(model_calls.tensors_of(call.part(start, stop, shared)))
             buffers.append(own.buffers)
         if buffer := self.sample_dependent(dry.buffers, buffers):
-            reason = (
+            self.reasons[name, None] = (
                 f"The forward pass changes the buffer {buffer} according to the samples that it "
                 "sees, and each microbatch sees only some. Keep a hidden state in "
                 "rt.context().state, and update statistics in the step, outside the model's call."
             )
-        elif (path := self.differing(expected, parts, shared)) is not None:
-            reason = (
-                f"The output{path} of {name} for a batch is not that of its parts, joined: the "
-                "samples are related inside it, as by a load-balancing loss or a batch's mean."
-            )
-        else:
-            self.split[name] = sorted({*self.split.get(name, ()), *shared})
-            if (path := model_calls.foreign_object(output)) is not None:
-                self.unjoined = f"{name}'s output{path}"
-            self.call_buffers += dry.buffers
-            # As on a rank, only one part leaves its buffers and attributes behind.
-            output = call.part(*spans[-1], shared)
-            rows = model_calls.joined([parts[0], model_calls.tensors_of(output)], shared)
-            for tensor in (each for each in rows.values() if each.requires_grad):
-                tensor.register_hook(self._refuse_within_the_step)
-            return model_calls.with_tensors(output, rows)
-        self.failed[name] = reason
-        return call.whole()
+            return None
+        for path, whole in expected.items():
+            if self.differing({path: whole}, parts, shared) is None:
+                continue
+            if _has_same_layout(whole, [part[path] for part in parts], path in shared):
+                self.reasons.setdefault(
+                    (name, path),
+                    f"The output{path} of {name} for a batch is not that of its parts, joined: the "
+                    "samples are related inside it, as by a load-balancing loss or a batch's mean.",
+                )
+            self.doubtful.add(name)
+            shared += [path, model_calls.UNUSED + path]
+        if model_calls.foreign_object(output) is not None:
+            self.doubtful.add(name)
+        self.split[name] = sorted({*self.split.get(name, ()), *shared})
+        self.call_buffers += dry.buffers
+        # As on a rank, only one part leaves its buffers and attributes behind.
+        output = call.part(*spans[-1], shared)
+        rows = model_calls.joined([parts[0], model_calls.tensors_of(output)], shared)
+        for path, tensor in rows.items():
+            if tensor.requires_grad:
+                tensor.register_hook(partial(self._on_gradient, name, path))
+        return model_calls.with_tensors(output, rows)
 
-    def _refuse_within_the_step(self, gradient: torch.Tensor) -> None:
+    def mixing(self, names: Collection[str]) -> str | None:
+        """Say how one of these modules relates samples, in a buffer or a used output."""
+        for (name, path), reason in self.reasons.items():
+            if name in names and (path is None or not self.used or (name, path) in self.used):
+                return reason
+        return None
+
+    def _on_gradient(self, name: str, path: str, gradient: torch.Tensor) -> None:
         """In training, gathered outputs are cut off from the model until the step has returned."""
+        self.used.add((name, path))
         if self.in_step:
             self.is_differentiated = True
             raise RuntimeError("The step takes a gradient through a gathered output")
@@ -112,3 +148,10 @@ class CallCheck:
         finite = right.isfinite()
         gap = (left - right)[finite].norm()
         return bool(gap <= factor * self.tolerance * right[finite].norm())
+
+
+def _has_same_layout(whole: torch.Tensor, parts: Sequence[torch.Tensor], is_shared: bool) -> bool:
+    """Whether the parts could stand for the whole, so that only their values differ from it."""
+    if is_shared:
+        return all(part.shape == whole.shape for part in parts)
+    return all(part.shape[1:] == whole.shape[1:] for part in parts)

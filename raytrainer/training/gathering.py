@@ -29,6 +29,10 @@ _DIVERGED = (
     "The step calls the model in other ways on different workers, although all have the same "
     f"batch. Make it independent of the rank. {LOCAL_SCOPE}"
 )
+_NOW_USED = (
+    "The loss has begun to use the model's output{}, which cannot be joined over the parts of a "
+    f"batch. {LOCAL_SCOPE}"
+)
 
 
 class _StoppedError(BaseException):
@@ -135,6 +139,14 @@ class Gathering(Encoding):
                 return None
             if not self._learn_from_step(step, self._batch, last=False):
                 return None
+        for call, own in zip(self._calls, leaves, strict=True):
+            for path, leaf in own.items():
+                if (
+                    model_calls.UNUSED + path in call.shared
+                    and leaf.grad is not None
+                    and leaf.grad.any()
+                ):
+                    raise ConfigError(_NOW_USED.format(path))
         return [rows.gradients_of(self.parallel.group, each) for each in leaves]
 
     def _split_model_call(

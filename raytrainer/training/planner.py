@@ -159,6 +159,14 @@ class Planner:
     ) -> str | None:
         """Trace the microbatch as training computes it, and find a formula for its loss."""
         forward, window = work.forward, work.window
+
+        def needs_whole_batch() -> bool:
+            if window is None or not window.lengths:
+                return False
+            length = window.lengths[piece.of]
+            batch = Subset(length, work.state.feed.load(window, piece.of, 0, length))
+            return probe.needs_whole_batch(plan, batch, piece.start, piece.start + piece.samples)
+
         work.reseed(piece.number)
         lone = running_statistics(forward.context.model) if piece.samples == 1 else nullcontext()
         try:
@@ -168,16 +176,14 @@ class Planner:
                 work.parallel.forwarding(),
             ):
                 own = piece._replace(batch=copied(piece.batch))
-                _, real = forward.traced(work.step, own, dry.tracer)
+                output, real = forward.traced(work.step, own, dry.tracer)
         except Exception as error:
-            if is_out_of_memory(error) or piece.samples == 1 or not (window and window.lengths):
-                raise
             # It may have the batch size written into it, as in torch.arange(BATCH_SIZE).
-            length = window.lengths[piece.of]
-            batch = Subset(length, work.state.feed.load(window, piece.of, 0, length))
-            if not probe.needs_whole_batch(plan, batch, piece.samples):
+            if is_out_of_memory(error) or piece.samples == 1 or not needs_whole_batch():
                 raise
             return None
+        if output is None:  # It may judge the whole batch, as when it drops a short one.
+            needs_whole_batch()
         if real is None or real.is_empty or (real.weight is not None and not real.weight):
             return None
         if mismatch and (known := plan.match(real)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ class Probe:
 
     def __post_init__(self) -> None:
         self._sharded, self._draws = self.forward.is_sharded, ConstantDraws()
-        self._used_noise = False
+        self._used_noise = self._pools = self._is_square = False
         parameters = list(self.context.model.parameters())
         self._trained = [] if self._sharded else _smallest(parameters)
         half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
@@ -116,6 +116,10 @@ class Probe:
                 except Exception as error:
                     doubt = f"it fails on other numbers of samples, with {_summary(error)}"
                 else:
+                    if formula is not None and self._pools and subset.dim == 0:
+                        with contextlib.suppress(Exception):  # On more samples it may matter.
+                            if self._gather(plan, subset) is None:
+                                return None
                     if formula is not None:
                         self._adopt(plan, formula, known, real)
                         # State in the step would have passed for rounding noise.
@@ -123,7 +127,7 @@ class Probe:
                         return None if is_sure else UNREPEATABLE
                     failed[subset.dim] = subset
             if 0 in failed:
-                if (refusal := self._gather(plan, failed[0])) is None:
+                if (refusal := self._gather_at_any_size(plan, failed[0])) is None:
                     return None
                 if self._is_repeatable(failed[0]):
                     raise refusal
@@ -142,19 +146,19 @@ class Probe:
         with self._controlled():
             for subset in (each for each in self._each_subset() if each.dim == 0):
                 with contextlib.suppress(Exception):
-                    refusal = self._gather(plan, subset)
+                    refusal = self._gather_at_any_size(plan, subset)
                     break
         if refusal is not None and needed:
             raise refusal
         if refusal is not None:
             plan.calls = {}
 
-    def needs_whole_batch(self, plan: LossPlan, batch: Subset, size: int) -> bool:
-        """Whether the step fails on `size` samples, but gathering works. The plan then gathers."""
+    def needs_whole_batch(self, plan: LossPlan, batch: Subset, start: int, stop: int) -> bool:
+        """If these samples give no loss but their batch does, plan to gather and return True."""
         with self._controlled(), contextlib.suppress(Exception):
             try:
-                self._run(batch, 0, size)
-            except (RuntimeError, ValueError, IndexError):
+                self._run(batch, start, stop)
+            except (RuntimeError, ValueError, IndexError, _LeftOutError):
                 return self._gather(plan, batch) is None
         return False
 
@@ -221,30 +225,35 @@ class Probe:
                 return None
         if not self._gradients_agree(self._gradient(traces.rescaled(formula)), expected, subset):
             return None
+        self._pools |= traces.pool_samples()
         plan.call_buffers = sorted({*plan.call_buffers, *whole.buffers})
         formula = traces.with_logged(formula, [run.logged for run in (whole, *parts)])
         return replace(formula, verified=True)
 
-    def _gather(self, plan: LossPlan, subset: Subset) -> ConfigError | None:
-        """Try the step with the model's calls split. Return the refusal, if that will not do."""
-        whole, check = self._run(subset, 0, subset.size), self._check()
-        expected = self._gradient(whole.traced.loss)
+    def _gather_at_any_size(self, plan: LossPlan, subset: Subset) -> ConfigError | None:
+        """Like `_gather`. A time-major input may have as many rows as samples only by chance."""
+        if (refusal := self._gather(plan, subset)) is not None and self._is_square:
+            for other in self._each_subset():
+                if other.dim == 0 and other.size != subset.size:
+                    with contextlib.suppress(Exception):
+                        return self._gather(plan, other) and refusal
+        return refusal
 
+    def _gather(
+        self, plan: LossPlan, subset: Subset, unsplit: Collection[str] = ()
+    ) -> ConfigError | None:
+        """Try the step with the model's calls split. Return the refusal, if that will not do."""
+        whole, check = self._run(subset, 0, subset.size), self._check(unsplit)
+        expected = self._gradient(whole.traced.loss)
         try:
             found = self._run(subset, 0, subset.size, split=check.compare).traced
+            check.in_step = False
+            agrees = self._equals_whole(found, whole, expected, subset)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            if check.is_differentiated:
-                return _refusal(_differentiates(whole.changed_weights))
-            return _refusal(
-                f"Its loss relates the samples, and {check.unjoined} is no tensor, so its parts "
-                "cannot be joined. Have the model return tensors."
-                if check.unjoined
-                else f"Its loss relates the samples, and the model fails on a part of them, with "
-                f"{_summary(error)}. {subset.lost_in_splitting() or ''}".strip()
-            )
-        check.in_step = False
+            agrees = False
+        self._is_square = check.is_square
         if check.logits is not None:
             return _refusal(
                 f"Its loss is no sum of terms over the samples, and {check.logits} holds a "
@@ -252,22 +261,24 @@ class Probe:
                 "that compiled or fused code hides, return rt.Output(loss, weight=what it divides "
                 "by). If it relates samples, reduce each to a row in Learner(encode=...)."
             )
-        calls = {name: paths for name, paths in check.split.items() if name not in check.failed}
+        # An output that differs does no harm while the step does not use it.
+        failed = check.unsplittable | (set() if agrees else check.doubtful)
+        calls = {name: paths for name, paths in check.split.items() if name not in failed}
         state = (
             f" The forward pass also sets {listed(whole.attributes)}: keep what goes on from "
             "batch to batch in rt.context().state."
             if whole.attributes
             else ""
         )
-        if check.failed and not calls:
-            return _refusal(next(iter(check.failed.values())) + state)
-        traces = Traces(whole.traced, whole.traced, [found], self._tolerance)
-        if not traces.are_equal():
-            traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
-        if not (
-            traces.are_equal()
-            and self._gradients_agree(self._gradient(found.loss), expected, subset)
-        ):
+        if not calls and (mixing := check.mixing(failed)):
+            return _refusal(mixing + state)
+        if check.unsplittable and not calls and (lost := subset.lost_in_splitting()):
+            return _refusal(lost)
+        if check.is_differentiated:
+            return _refusal(_differentiates(whole.changed_weights))
+        if not agrees and check.doubtful:
+            return self._gather(plan, subset, {*unsplit, *check.doubtful})
+        if not agrees:
             return _refusal(
                 "Its loss relates the samples through a tensor that the model does not return, "
                 f"such as one from a hook or an attribute. Have the model return it.{state}"
@@ -275,6 +286,15 @@ class Probe:
         plan.method, plan.calls = Method.GATHER, calls
         plan.call_buffers = sorted(set(check.call_buffers))
         return None
+
+    def _equals_whole(
+        self, found: TracedLoss, whole: _Run, expected: torch.Tensor | None, subset: Subset
+    ) -> bool:
+        traces = Traces(whole.traced, whole.traced, [found], self._tolerance)
+        if not traces.are_equal():
+            traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
+        gradient = self._gradient(found.loss)
+        return traces.are_equal() and self._gradients_agree(gradient, expected, subset)
 
     def _gradient(self, loss: Any) -> torch.Tensor | None:
         """Return some elements of each parameter's gradient, or None if autograd cannot tell."""
@@ -356,8 +376,8 @@ class Probe:
         self.seed(*[key] * key)
         return moved(piece, Lane(self.context.device).move)
 
-    def _check(self) -> CallCheck:
-        return CallCheck(self.context.model, self._dry_run, self._tensor_tolerance)
+    def _check(self, unsplit: Collection[str] = ()) -> CallCheck:
+        return CallCheck(self.context.model, self._dry_run, self._tensor_tolerance, unsplit)
 
     def _dry_run(self) -> DryRun:
         return DryRun(self.context, self._sharded)

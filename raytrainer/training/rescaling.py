@@ -20,6 +20,7 @@ from raytrainer.state.transaction import Transaction
 from raytrainer.training.dry_run import DryRun
 from raytrainer.training.work import Fetch, Mismatch, Work
 
+_LEFT_OUT = -1  # Stands for the size of the graph when the step returns None.
 _MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
 _UNREPEATED = (
     "The step computes its loss in another way when it sees the same microbatch again. Keep its "
@@ -55,7 +56,7 @@ class Rescaling(Work):
         plan = self.plan
         output, traced = self._trace(piece, ScalarTracer() if plan.needs_tracer else None)
         if traced is None:
-            return self._leave_out(last)
+            return self._has_known_graph(piece) and self._leave_out(last)
         if (found := plan.match(traced)) is None:
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
@@ -150,7 +151,7 @@ class Rescaling(Work):
         except UnknownLossError:
             self.report(Mismatch.STRUCTURE, piece)
             return []
-        is_known = found and (found.formula is None or self._has_known_graph(piece))
+        is_known = (found and found.formula is None) or self._has_known_graph(piece)
         return [found] if found and is_known else []
 
     def _learn_rescaled(
@@ -177,10 +178,11 @@ class Rescaling(Work):
     def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
         waits = self.waits or self.is_replanning
         with self.parallel.forwarding():
-            before = torch.autograd._get_sequence_nr()
+            before = torch._C._autograd._get_sequence_nr()
             output, traced = self.forward.traced(self.step, piece, tracer, waits=waits)
-        self._graph_size = torch.autograd._get_sequence_nr() - before
+        self._graph_size = torch._C._autograd._get_sequence_nr() - before
         if output is None:
+            self._graph_size = _LEFT_OUT
             return Output(), None
         if output.weight is None or (traced.weight if traced else float(output.weight)):
             self._check_loss(output.loss)
@@ -203,6 +205,8 @@ def _mismatch(
     """Say why weighting the microbatch's loss by `weight` would be wrong, if it would."""
     known, weight = list(map(float, counts)), float(weight)
     if by_count and not weight:
+        return Mismatch.EMPTY
+    if formula.has_floor and any(0 < count < 1 for count in known):
         return Mismatch.EMPTY
     if not weight and all(known):  # The step has left the microbatch out.
         return None

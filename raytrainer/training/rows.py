@@ -43,7 +43,10 @@ class Gathered(NamedTuple):
     def joined(self, device: torch.device, shared: Collection[str] = ()) -> Rows:
         """Concatenate all ranks' rows. The first microbatch gives those at the `shared` paths."""
         pieces = [rows for own in self.held for rows in own]
-        forms = [{k: (tuple(t.shape[1:]), t.dtype) for k, t in rows.items()} for rows in pieces]
+        forms = [
+            {k: (tuple(t.shape[1:]), t.dtype) for k, t in rows.items() if k not in shared}
+            for rows in pieces
+        ]
         if other := next((form for form in forms if form != forms[0]), None):
             raise ConfigError(
                 f"encode gives rows of {_said(forms[0])} for one piece and of {_said(other)} for "

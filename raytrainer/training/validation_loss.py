@@ -21,6 +21,7 @@ from raytrainer.losses.model_calls import ModelCall
 from raytrainer.losses.plan import LossPlan, Method
 from raytrainer.losses.trace import Node, ScalarTracer
 from raytrainer.metrics.tally import Tally
+from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.forward import Forward
 from raytrainer.training.probe import Probe
 from raytrainer.training.reader import moved
@@ -57,9 +58,15 @@ class WholeBatchRoute(Route):
     ) -> bool:
         """Combine the microbatches' reductions. Returns False if no formula holds for them."""
         measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]] = []
-        fed = 0
+        fed, returned = 0, set[bool]()
         for piece in pieces:
-            output, traced = self.forward.traced(self.step, piece, ScalarTracer())
+            try:
+                output, traced = self.forward.traced(self.step, piece, ScalarTracer())
+            except (RuntimeError, ValueError, IndexError) as error:
+                if is_out_of_memory(error):
+                    raise
+                return False  # It may need the whole batch. Any other error comes again.
+            returned.add(output is not None)
             logged = self.forward.take_logged()
             if output is None:
                 _add(self.aside, logged, float(piece.samples))
@@ -75,6 +82,8 @@ class WholeBatchRoute(Route):
             if weight:
                 self.forward.feed(self.tally, output, weight, piece, number)
                 fed += 1
+        if len(returned) > 1:  # Only the whole batch can tell whether it is left out.
+            return False
         try:
             reports = [report(self.plan, piece.number, traced) for piece, traced, _ in measured]
         except UnknownLossError:

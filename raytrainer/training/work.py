@@ -43,7 +43,7 @@ class Mismatch(IntEnum):
     STRUCTURE = auto()  # No formula has its structure.
     GRAPH = auto()  # The forward pass has run another number of operations than ever before.
     COUNTS = auto()  # What it divides by is not proportional to its loss weight.
-    EMPTY = auto()  # It divides by a count of 0.
+    EMPTY = auto()  # It divides by a count of 0, or by one that it has rounded up to 1.
     MICROBATCHES = auto()  # It has another structure, or other constants, than another one.
 
 

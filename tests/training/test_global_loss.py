@@ -354,18 +354,16 @@ class Uncertain(Tagger):
         return logits, self.heat.exp(), torch.distributions.Normal(logits, 1.0)
 
 
-def test_gathering_passes_on_a_temperature_and_ignores_an_object_unless_it_is_used(trainer):
+def test_gathering_passes_on_a_temperature_and_splits_no_call_whose_object_is_used(trainer):
     def loss(model, outputs, labels, classes):
         return objectives.contrastive(model, outputs[0]) * outputs[1]
 
     own = learner(loss, model=Uncertain, micro_batch_size=2)
     assert_as_plain_loop(trainer(workers=2).fit(own, loader()), own, loader())
-    own = learner(
-        lambda m, out, y, c: (out[2].mean - out[0].mean(0)).square().mul(y[..., None]).mean(),
-        model=Uncertain,
-    )
-    with pytest.raises(rt.ConfigError, match=r"output\[2\] is no tensor"):
-        trainer(workers=2).fit(own, loader())
+    own = learner(lambda m, out, y, c: objectives.contrastive(m, out[2].mean), model=Uncertain)
+    result = trainer(workers=2).fit(own, loader())
+    assert_as_plain_loop(result, own, loader())
+    assert "each worker computes the whole batch" in methods(result)[-1]
 
 
 @pytest.mark.parametrize(
@@ -379,3 +377,64 @@ def test_an_early_zero_in_the_probes_own_samples_needs_no_gathering(trainer, zer
     result = trainer().fit(own, data, data)
     assert_as_plain_loop(result, own, data, valid=data)
     assert "gathered" not in "".join(methods(result))
+
+
+class Recurrent(Tagger):
+    def __init__(self, batch_first):
+        super().__init__()
+        self.rnn = nn.GRU(4, 3, batch_first=batch_first)
+
+    def forward(self, tokens):
+        outputs, hidden = self.rnn(tokens)
+        return outputs, hidden, outputs.mean()
+
+
+@pytest.mark.parametrize(
+    ("batch_first", "logits", "is_split"),
+    [
+        (True, lambda model, tokens: model(tokens)[0], True),
+        (True, lambda model, tokens: (out := model(tokens))[0] + out[1][0][:, None], False),
+        (False, lambda model, tokens: model(tokens.transpose(0, 1))[0].transpose(0, 1), False),
+    ],
+)
+def test_outputs_without_rows_do_not_stop_gathering(trainer, batch_first, logits, is_split):
+    def step(model, batch):
+        return objectives.contrastive(model, logits(model, batch[0]))
+
+    own = kit.learner(model=lambda: Recurrent(batch_first), step=step, micro_batch_size=4)
+    result = trainer().fit(own, loader(), loader())
+    assert_as_plain_loop(result, own, loader(), valid=loader())
+    assert ("outputs of model" in methods(result)[-1]) == is_split
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y, ramp: z.square().mean() + ramp * z.square().sum() / 50,
+        lambda z, y, ramp: (z[..., 0] * ((y >= 0) / (y >= 0).float().mean())).mean(),
+        lambda z, y, ramp: objectives.masked_sum(z, y) * (1 / (y >= 0).sum().item()),
+    ],
+    ids=["a term that warms up", "a normalised mask", "a reciprocal"],
+)
+def test_what_the_first_batches_hide_is_right_later(trainer, loss):
+    data = loader(32, lengths=[4] * 16 + [1, 1, 2, 1, 4, 4, 3, 4] * 2)
+    late = data.dataset.tensors[0][16:]
+
+    def step(model, batch):
+        ramp = float((batch[0][0] == late).all(2).all(1).any())
+        return loss(model(batch[0]), batch[1], ramp)
+
+    own = kit.learner(model=Tagger, step=step, micro_batch_size=4)
+    assert_as_plain_loop(trainer().fit(own, data), own, data)
+
+
+def test_a_step_that_drops_a_short_batch_judges_the_whole_batch(trainer):
+    own = learner(lambda m, z, y, c: token_loss(z, y) if len(z) == 8 else None)
+    expected = kit.plain_loop(loader(drop_last=True), model=Tagger, step=own.step)
+    kit.assert_close(trainer(workers=2).fit(own, loader()).model, expected, 1e-5)
+
+
+def test_a_validation_step_that_needs_the_whole_batch_gets_it(trainer):
+    own = learner(lambda m, z, y, c: z.mean((1, 2)).topk(4).values.mean(), micro_batch_size=3)
+    result = trainer().fit(own, loader(24), loader(24))
+    assert_as_plain_loop(result, own, loader(24), valid=loader(24))
