@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -23,13 +24,16 @@ class Subset(NamedTuple):
     collate: Collate
     dim: int = 0
     collate_name: str = ""
-    mirrored: bool = False  # The larger part comes first.
+    cuts: tuple[int, ...] = ()  # Where its parts meet, unless they are the usual uneven ones.
 
     @property
     def parts(self) -> list[tuple[int, int]]:
-        (_, middle), _ = uneven_parts(self.size)
-        middle = self.size - middle if self.mirrored else middle
-        return [(0, middle), (middle, self.size)]
+        bounds = sorted({0, *self.cuts, self.size})
+        return list(pairwise(bounds)) if self.cuts else uneven_parts(self.size)
+
+    def mirrored(self) -> Subset:
+        """Return the same samples, with the larger part first."""
+        return self._replace(cuts=(self.size - self.parts[0][1],))
 
     def lost_in_splitting(self) -> str | None:
         """Name a tensor of which the collated parts together hold less than the whole."""

@@ -43,7 +43,12 @@ class ModelCall:
             for path, tensor in tensors_of(self.arguments).items()
         }
         args, kwargs = with_tensors(self.arguments, sliced)
-        return self.function(*args, **kwargs)
+
+        def own(value: Any) -> Any:
+            is_column = type(value) is list and len(value) == total
+            return value[low:high] if is_column and SCALARS.issuperset(map(type, value)) else value
+
+        return self.function(*map(own, args), **{key: own(each) for key, each in kwargs.items()})
 
     def shared_paths(self, output: Any) -> list[str]:
         """List the arguments and outputs of the whole call that have no row for each sample."""

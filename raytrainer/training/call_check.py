@@ -56,7 +56,7 @@ class CallCheck:
             try:
                 if (output := self._split(call)) is not None:
                     return output
-            except Exception as error:  # As for lengths in a list, or a packed sequence.
+            except Exception as error:  # As for a packed sequence, or the edges of a graph.
                 if is_out_of_memory(error):
                     raise
             self.unsplittable.add(call.name)

@@ -182,7 +182,8 @@ class Planner:
             if is_out_of_memory(error) or piece.samples == 1 or not needs_whole_batch():
                 raise
             return None
-        if output is None:  # It may judge the whole batch, as when it drops a short one.
+        if output is None or (real is not None and real.is_empty):
+            # It may judge the whole batch, as when it drops a short one.
             needs_whole_batch()
         if real is None or real.is_empty or (real.weight is not None and not real.weight):
             return None

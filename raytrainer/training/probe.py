@@ -108,7 +108,7 @@ class Probe:
                     ran += [subset] * (subset.size != real.samples)
                     formula = self._rescale(plan, None if refit else known, real, subset, whole)
                     if formula is not None and known is None:  # Two parts may agree by chance.
-                        subset = subset._replace(mirrored=True)
+                        subset = subset.mirrored()
                         whole = self._run(subset, 0, subset.size)
                         formula = self._rescale(plan, formula, real, subset, whole)
                 except _LeftOutError:
@@ -154,11 +154,15 @@ class Probe:
             plan.calls = {}
 
     def needs_whole_batch(self, plan: LossPlan, batch: Subset, start: int, stop: int) -> bool:
-        """If these samples give no loss but their batch does, plan to gather and return True."""
+        """If these samples give no loss, but count in their batch's, plan to gather. Say if so."""
         with self._controlled(), contextlib.suppress(Exception):
             try:
                 self._run(batch, start, stop)
-            except (RuntimeError, ValueError, IndexError, _LeftOutError):
+            except _LeftOutError:
+                batch, whole = batch._replace(cuts=(start, stop)), self._run(batch, 0, batch.size)
+                if self._rescale(LossPlan(), None, whole.traced, batch, whole) is None:
+                    return self._gather(plan, batch) is None
+            except (RuntimeError, ValueError, IndexError):
                 return self._gather(plan, batch) is None
         return False
 

@@ -20,7 +20,7 @@ from raytrainer.state.transaction import Transaction
 from raytrainer.training.dry_run import DryRun
 from raytrainer.training.work import Fetch, Mismatch, Work
 
-_LEFT_OUT = -1  # Stands for the size of the graph when the step returns None.
+_LEFT_OUT = -1  # Stands for the size of the graph when the step returns None or an early 0.
 _MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
 _UNREPEATED = (
     "The step computes its loss in another way when it sees the same microbatch again. Keep its "
@@ -151,7 +151,9 @@ class Rescaling(Work):
         except UnknownLossError:
             self.report(Mismatch.STRUCTURE, piece)
             return []
-        is_known = (found and found.formula is None) or self._has_known_graph(piece)
+        if found and found.formula is None:
+            self._graph_size = _LEFT_OUT
+        is_known = self._has_known_graph(piece)
         return [found] if found and is_known else []
 
     def _learn_rescaled(
@@ -192,7 +194,11 @@ class Rescaling(Work):
         """Ask for a probe if the last graph had a new size, as when the step begins to mix."""
         known = self._graph_sizes[self.phase]
         if self._graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
-            if known and not self.was_probed:
+            if self._graph_size == _LEFT_OUT:  # No scheduled probe tries that.
+                known.add(_LEFT_OUT)
+                self.report(Mismatch.GRAPH, piece)
+                return False
+            if known - {_LEFT_OUT} and not self.was_probed:
                 self.report(Mismatch.GRAPH, piece)
                 return False
             known.add(self._graph_size)

@@ -58,7 +58,7 @@ class WholeBatchRoute(Route):
     ) -> bool:
         """Combine the microbatches' reductions. Returns False if no formula holds for them."""
         measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]] = []
-        fed, returned = 0, set[bool]()
+        fed, returned, only_logs = 0, set[bool](), False
         for piece in pieces:
             try:
                 output, traced = self.forward.traced(self.step, piece, ScalarTracer())
@@ -66,11 +66,12 @@ class WholeBatchRoute(Route):
                 if is_out_of_memory(error):
                     raise
                 return False  # It may need the whole batch. Any other error comes again.
-            returned.add(output is not None)
+            returned.add(output is not None and not (traced and traced.is_empty))
             logged = self.forward.take_logged()
             if output is None:
                 _add(self.aside, logged, float(piece.samples))
                 self.aside.commit()
+                only_logs |= bool(logged)
                 continue
             weight = float(piece.samples if output.weight is None else output.weight)
             if traced is not None:
@@ -82,7 +83,8 @@ class WholeBatchRoute(Route):
             if weight:
                 self.forward.feed(self.tally, output, weight, piece, number)
                 fed += 1
-        if len(returned) > 1:  # Only the whole batch can tell whether it is left out.
+        if False in returned and (True in returned or not only_logs):
+            # Only the whole batch can tell whether it is left out.
             return False
         try:
             reports = [report(self.plan, piece.number, traced) for piece, traced, _ in measured]

@@ -438,3 +438,14 @@ def test_a_validation_step_that_needs_the_whole_batch_gets_it(trainer):
     own = learner(lambda m, z, y, c: z.mean((1, 2)).topk(4).values.mean(), micro_batch_size=3)
     result = trainer().fit(own, loader(24), loader(24))
     assert_as_plain_loop(result, own, loader(24), valid=loader(24))
+
+
+@pytest.mark.parametrize("otherwise", [lambda z: None, lambda z: z.sum() * 0])
+def test_a_guard_judges_the_whole_batch(trainer, otherwise):
+    def loss(model, logits, labels, classes):
+        return logits.square().mean() if (classes == 1).any() else otherwise(logits)
+
+    own = learner(loss, micro_batch_size=2)
+    assert_as_plain_loop(
+        trainer().fit(own, loader(16), loader(16)), own, loader(16), valid=loader(16)
+    )
