@@ -103,5 +103,6 @@ class Stopwatch:
         if self._step == self._run.steps:
             memory = {"peak_mb": probes.peak_mb(), "baseline_mb": self._run.baseline_mb()}
             with torch.no_grad():
-                loss = models.loss_of(self._model, self._run.dataset(4).tensors).item()
+                loss = models.loss_of(self._model.eval(), self._run.dataset(4).tensors).item()
+            self._model.train()
             harness.record(**memory, loss=loss)

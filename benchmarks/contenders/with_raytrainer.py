@@ -14,12 +14,14 @@ class TimedStep:
     """A step that begins shows that the last has ended. So it needs no callback, like the peers."""
 
     def __init__(self, run):
-        self._run, self._stopwatch = run, None
+        self._run, self._stopwatch, self._step = run, None, 1
 
     def __call__(self, model, batch):
+        context = rt.context()
         if self._stopwatch is None:
-            self._stopwatch = Stopwatch(self._run, model, rt.context().rank)
-        else:
+            self._stopwatch = Stopwatch(self._run, model, context.rank)
+        elif context.step != self._step:  # The probe calls it several times in one step.
+            self._step = context.step
             self._stopwatch.tick()
         return loss_of(model, batch)
 
