@@ -202,13 +202,20 @@ never_compiled(ScalarTracer)
 
 def node_from_graph(loss: torch.Tensor) -> Node:
     """Return a leaf for a loss that is one reduction, from its autograd node alone."""
-    root: Any = loss.grad_fn
+    op, count = graph_root(loss)
+    return Node(op, loss, count)
+
+
+def graph_root(loss: Any) -> tuple[str, Any]:
+    """Return the name of a loss's autograd node, and what that divides by if it is a mean."""
+    root: Any = getattr(loss, "grad_fn", None)
     op = type(root).__name__
     if op.startswith("NllLoss"):
-        return Node(op, loss, root._saved_total_weight)
+        count = root._saved_total_weight
+        return op, count.item() if count.is_cpu else count
     if op == "MeanBackward0":
-        return Node(op, loss, root._saved_self_sym_numel)
-    return Node(op, loss, root._saved_self.numel() if hasattr(root, "_saved_reduction") else None)
+        return op, root._saved_self_sym_numel
+    return op, root._saved_self.numel() if hasattr(root, "_saved_reduction") else None
 
 
 def _total_class_weight(target: torch.Tensor, options: dict[str, Any]) -> Any:

@@ -79,17 +79,31 @@ class Forward:
         self, step: StepFunction, piece: Piece, tracer: ScalarTracer | None, *, waits: bool = True
     ) -> tuple[Output | None, TracedLoss | None]:
         """Call the step under `tracer`. Return its output and its loss, each if it has one."""
+        output, weight = self.under(tracer, step, piece, waits)
+        return output, None if output is None else self.loss_of(output, weight, piece, tracer)
+
+    def under(
+        self, tracer: ScalarTracer | None, step: StepFunction, piece: Piece, waits: bool
+    ) -> tuple[Output | None, Number]:
+        """Call the step under `tracer`, if there is one. Return its output and its loss weight."""
+        if tracer is None:
+            return self._checked(self.call(step, piece), piece, waits)
 
         def tracing(model: Any, batch: Any) -> Any:
-            with tracer:  # type: ignore[union-attr]
+            with tracer:
                 return step(model, batch)
 
-        output, weight = self._checked(self.call(tracing if tracer else step, piece), piece, waits)
-        if output is None or not _is_scalar(output.loss):
-            return output, None
+        return self._checked(self.call(tracing, piece), piece, waits)
+
+    def loss_of(
+        self, output: Output, weight: Number, piece: Piece, tracer: ScalarTracer | None
+    ) -> TracedLoss | None:
+        """Return the output's loss with all that it may be a mean over, if it is a scalar."""
+        if not _is_scalar(output.loss):
+            return None
         given = None if output.weight is None else weight
         labels = partial(count_labels, self.context.model, piece.batch)
-        return output, TracedLoss(output.loss, tracer, piece.samples, given, labels)
+        return TracedLoss(output.loss, tracer, piece.samples, given, labels)
 
     def splitting(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]

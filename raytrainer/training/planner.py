@@ -40,6 +40,7 @@ class Planner:
     _history: list[MismatchReport] = field(default_factory=list)  # In the step in progress.
     _attempt: tuple[int, int] = (-1, -1)
     _described: dict[str, Method] = field(default_factory=dict)
+    _undescribed: set[int] = field(default_factory=set)  # The phases whose plan may have changed.
     _exchanges: bool = False
 
     def prepare(self, work: Work, pieces: list[Piece], fetch: Fetch) -> None:
@@ -49,6 +50,7 @@ class Planner:
             self._attempt, self._history, self._exchanges = (step, phase), [], False
         if work.is_replanning or self._is_due(work):
             gathered = work.state.loss_plans.gathers
+            self._undescribed.add(phase)
             self._plan(work, pieces, fetch)
             if work.state.loss_plans.gathers != gathered:
                 work.flags |= flags.REPLAN  # The next attempt loads whole batches.
@@ -193,6 +195,9 @@ class Planner:
 
     def describe(self, work: Work) -> None:
         """After a phase has been computed, log its method if that is news."""
+        if work.phase not in self._undescribed:
+            return
+        self._undescribed.remove(work.phase)
         plan, name = work.plan, work.phase_name
         if self._described.get(name) != plan.method and (plan.formulas or plan.calls is not None):
             self._described[name] = plan.method

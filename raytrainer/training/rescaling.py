@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
+from torch._C._autograd import _get_sequence_nr
 
 from raytrainer.data.feed import Piece
 from raytrainer.devices.later import Later, Number, later
@@ -15,7 +15,7 @@ from raytrainer.learner import Output
 from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
 from raytrainer.losses.formula import Formula, TracedLoss
 from raytrainer.losses.plan import Method
-from raytrainer.losses.trace import ScalarTracer
+from raytrainer.losses.trace import ScalarTracer, graph_root
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.dry_run import DryRun
 from raytrainer.training.work import Fetch, Mismatch, Work
@@ -33,13 +33,16 @@ class Rescaling(Work):
     """Follows the phase's `LossPlan`, and reports a `Mismatch` when a loss does not fit it."""
 
     _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+    _plain_mean: object = None  # All that the checks saw of the last loss that was a plain mean.
 
-    @property
-    def weighs_by_count(self) -> bool:
-        return self.plan.method == Method.COUNT and not self.exchanges
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._is_on_cpu = self.forward.context.device.type == "cpu"  # Reading a count is free.
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
-        if self.plan.method != Method.RESCALE and not self.exchanges:
+        method = Method.RESCALE if self.exchanges else self.plan.method
+        self.weighs_by_count = method == Method.COUNT
+        if method != Method.RESCALE:
             super().run(pieces, fetch, transaction)
             return
         for batch in range(self.learner.grad_accumulation):
@@ -54,7 +57,23 @@ class Rescaling(Work):
         if not self.is_split(piece):
             return super()._learn_from(piece, last)
         plan = self.plan
-        output, traced = self._trace(piece, ScalarTracer() if plan.needs_tracer else None)
+        tracer = ScalarTracer() if plan.needs_tracer else None
+        output, weight = self._call(piece, tracer)
+        signature = None
+        if output is not None and tracer is None and output.weight is None and self._is_on_cpu:
+            signature = plan, plan.method, piece.samples, self._graph_size, graph_root(output.loss)
+            if signature == self._plain_mean:  # The checks would find what they found then.
+                self.add_gradient(piece, output, weight, last)
+                return True
+        counts = self._check_and_learn(piece, *self._loss_of(piece, output, weight, tracer), last)
+        if counts and plan.method == Method.WEIGHT:
+            self._plain_mean = signature
+        return counts
+
+    def _check_and_learn(
+        self, piece: Piece, output: Output, traced: TracedLoss | None, last: bool
+    ) -> bool:
+        plan = self.plan
         if traced is None:
             return self._has_known_graph(piece) and self._leave_out(last)
         if (found := plan.match(traced)) is None:
@@ -178,14 +197,23 @@ class Rescaling(Work):
         )
 
     def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
+        return self._loss_of(piece, *self._call(piece, tracer), tracer)
+
+    def _call(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output | None, Number]:
+        """Call the step, and note the size of its autograd graph."""
         waits = self.waits or self.is_replanning
         with self.parallel.forwarding():
-            before = torch._C._autograd._get_sequence_nr()
-            output, traced = self.forward.traced(self.step, piece, tracer, waits=waits)
-        self._graph_size = torch._C._autograd._get_sequence_nr() - before
+            before = _get_sequence_nr()
+            output, weight = self.forward.under(tracer, self.step, piece, waits)
+        self._graph_size = _LEFT_OUT if output is None else _get_sequence_nr() - before
+        return output, weight
+
+    def _loss_of(
+        self, piece: Piece, output: Output | None, weight: Number, tracer: ScalarTracer | None
+    ) -> tuple[Output, TracedLoss | None]:
         if output is None:
-            self._graph_size = _LEFT_OUT
             return Output(), None
+        traced = self.forward.loss_of(output, weight, piece, tracer)
         if output.weight is None or (traced.weight if traced else float(output.weight)):
             self._check_loss(output.loss)
         return output, traced

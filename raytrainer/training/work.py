@@ -67,6 +67,7 @@ class Work:
         is_replanning: The last attempt at this phase has ended with the flag `REPLAN`.
         was_probed: This phase has been probed in this step.
         exchanges: In this attempt the ranks exchange their reductions, whatever the plan's method.
+        weighs_by_count: The loss weights are counts that the user has not asked for.
     """
 
     state: TrainState
@@ -84,6 +85,7 @@ class Work:
     is_replanning: bool = False
     exchanges: bool = False
     was_probed: bool = False
+    weighs_by_count: bool = False
 
     def __post_init__(self) -> None:
         self.waits = not self.state.feed.resumable  # For each piece's weight.
@@ -104,11 +106,6 @@ class Work:
     @property
     def plan(self) -> LossPlan:
         return self.state.loss_plans[self.phase_name]
-
-    @property
-    def weighs_by_count(self) -> bool:
-        """Whether the loss weights are counts that the user has not asked for."""
-        return False
 
     @property
     def reuses_data(self) -> bool:
