@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
-from operator import attrgetter
 from typing import Any
 
 from raytrainer.losses.formula import Formula, TracedLoss
 from raytrainer.losses.trace import Node
 
 _MAX_FORMULAS = 64
-_GRAPH_OP, _METHOD = attrgetter("graph_op"), attrgetter("method")  # Each step reads these.
 
 
 class Method(IntEnum):
@@ -54,7 +52,7 @@ class LossPlan:
 
     @property
     def needs_tracer(self) -> bool:
-        return self.method == Method.RESCALE or not all(map(_GRAPH_OP, self.formulas))
+        return self.method == Method.RESCALE or not all(f.graph_op for f in self.formulas)
 
     def match(self, traced: TracedLoss) -> tuple[int, list[Node]] | None:
         """Return the index of the formula that has this loss's structure, and its nodes."""
@@ -105,7 +103,7 @@ class LossPlans(defaultdict[str, LossPlan]):
     @property
     def gathers(self) -> bool:
         """Whether any phase needs the whole batch. All then get it, as they share the data."""
-        return Method.GATHER in map(_METHOD, self.values())
+        return any(plan.method == Method.GATHER for plan in self.values())
 
     def state_dict(self) -> dict[str, Any]:
         return {name: plan.state_dict() for name, plan in self.items()}

@@ -68,7 +68,8 @@ class Pieces:
 
     def compute(self, phase: int, transaction: Transaction, meet: bool) -> Ballot:
         """It raises nothing of the user's, since the others await its vote."""
-        self._follow_plans()
+        if self.work.flags & flags.REPLAN:  # As the last attempt has left them.
+            self._follow_plans()
         at, work, context = self.state.position, self.work, self.context
         context.epoch, context.step, context.split = at.epoch + 1, at.step + 1, "train"
         self.parallel.begin(phase)

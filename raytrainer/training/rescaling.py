@@ -14,7 +14,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.learner import Output
 from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
 from raytrainer.losses.formula import Formula, TracedLoss
-from raytrainer.losses.plan import Method
+from raytrainer.losses.plan import LossPlan, Method
 from raytrainer.losses.trace import ScalarTracer, graph_root
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.dry_run import DryRun
@@ -34,13 +34,17 @@ class Rescaling(Work):
 
     _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
     _plain_mean: object = None  # All that the checks saw of the last loss that was a plain mean.
+    _checked_plan: LossPlan | None = None  # The plan under which they saw it.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._is_on_cpu = self.forward.context.device.type == "cpu"  # Reading a count is free.
 
     def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
-        method = Method.RESCALE if self.exchanges else self.plan.method
+        plan = self.plan
+        if plan is not self._checked_plan or self.is_replanning:
+            self._checked_plan, self._plain_mean = plan, None
+        method = Method.RESCALE if self.exchanges else plan.method
         self.weighs_by_count = method == Method.COUNT
         if method != Method.RESCALE:
             super().run(pieces, fetch, transaction)
@@ -56,17 +60,16 @@ class Rescaling(Work):
         """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
         if not self.is_split(piece):
             return super()._learn_from(piece, last)
-        plan = self.plan
-        tracer = ScalarTracer() if plan.needs_tracer else None
+        tracer = ScalarTracer() if not self._plain_mean and self.plan.needs_tracer else None
         output, weight = self._call(piece, tracer)
         signature = None
         if output is not None and tracer is None and output.weight is None and self._is_on_cpu:
-            signature = plan, plan.method, piece.samples, self._graph_size, graph_root(output.loss)
+            signature = piece.samples, self._graph_size, graph_root(output.loss)
             if signature == self._plain_mean:  # The checks would find what they found then.
                 self.add_gradient(piece, output, weight, last)
                 return True
         counts = self._check_and_learn(piece, *self._loss_of(piece, output, weight, tracer), last)
-        if counts and plan.method == Method.WEIGHT:
+        if counts and self.plan.method == Method.WEIGHT:
             self._plain_mean = signature
         return counts
 
