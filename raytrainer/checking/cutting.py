@@ -15,9 +15,11 @@ from raytrainer.checking.trace import with_first_steps
 from raytrainer.data.cutting import Cut
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.nested import tensors_in
+from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, StepFunction
 from raytrainer.text import listed
 from raytrainer.training.context import Callback, Context
+from raytrainer.training.encoding import UNREPEATED_ROWS
 from raytrainer.training.probe import UNREPEATABLE
 
 _LOCAL = 'With batch_scope="local" each microbatch has a loss of its own, so none was compared.'
@@ -43,8 +45,15 @@ def check_cutting(bench: Bench, report: Report, steps: int, batch_size: int | No
         return
     with bench.fresh() as setup:
         setup.learner = halved(setup, batch_size)
-        result = bench.fit(setup, state := _Remembering(setup), StopAt(steps), checkpoints=None)
-    if state.changed and any(UNREPEATABLE in text for text in result.warnings):
+        state = _Remembering(setup)
+        try:
+            result = bench.fit(setup, state, StopAt(steps), checkpoints=None)
+            is_unrepeatable = any(UNREPEATABLE in text for text in result.warnings)
+        except ConfigError as error:
+            is_unrepeatable = UNREPEATED_ROWS in str(error)
+            if not (is_unrepeatable and state.changed):
+                raise
+    if state.changed and is_unrepeatable:
         message = (
             f"The step gives another loss when it sees the same samples again: it remembers in "
             f"{listed(state.changed)}. That changes once for each microbatch, and on each worker "

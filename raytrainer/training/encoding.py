@@ -22,10 +22,10 @@ from raytrainer.training import lockstep, rows
 from raytrainer.training.rows import Encoded, Gathered, Rows
 from raytrainer.training.work import Fetch, Work
 
-_UNREPEATED = (
-    "encode gives other rows when it sees a piece again, so the gradient is not that of the loss. "
+UNREPEATED_ROWS = (
+    "gives other rows when it sees a piece again, so the gradient is not that of the loss. "
     "Draw from a global generator or from one that exists before the fit, and keep state in "
-    "buffers."
+    "buffers or in rt.context().state."
 )
 _ALL_TRAINED = (
     "In the step, all floating-point rows from encode require a gradient. Detach those that have "
@@ -219,14 +219,15 @@ class Encoding(Work):
 
     def _repeat(self, call: SplitCall, index: int) -> Rows:
         self.state.buffers.restore(call.buffers[index])
+        culprit = "The model" if self.learner.encode is None else "encode"
         if (again := call.again(index)) is None:
-            raise ConfigError(_UNREPEATED)
+            raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
         if self.audit.is_due:
             tolerance = 1e-2 if self.learner.precision == "fp32" else 5e-2
             for path, tensor in call.own[index].items():
                 one, other = tensor.double(), again[path].detach().double()
                 if (one - other).norm() > tolerance * one.norm():
-                    raise ConfigError(_UNREPEATED)
+                    raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
         return again
 
     def _agree_on(self, *, left_out: bool) -> None:

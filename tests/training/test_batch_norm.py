@@ -237,8 +237,8 @@ def test_a_rank_that_returns_none_still_has_its_samples_in_the_statistics(traine
 def test_a_layer_that_only_some_ranks_losses_depend_on_is_refused(trainer):
     def step(model, batch):
         hidden = model[0](batch[0])
-        extra = model[1](hidden).square().mean()
-        return hidden.square().mean() + (extra if rt.context().rank else 0)
+        deeper = model[1](hidden)
+        return (deeper if rt.context().rank else hidden).square().mean()
 
     with pytest.raises(rt.ConfigError, match=r"statistics of 1\.1, but its backward pass"):
         trainer(workers=2).fit(kit.learner(model=normed, step=step), data())
