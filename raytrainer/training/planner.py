@@ -14,6 +14,7 @@ from raytrainer.data.subsets import Subset, subsets
 from raytrainer.losses.plan import LossPlan, Method
 from raytrainer.parallel import vote as flags
 from raytrainer.record.outbox import Outbox
+from raytrainer.state.model import keeping_trained
 from raytrainer.training.dry_run import DryRun, running_statistics
 from raytrainer.training.failure import is_out_of_memory
 from raytrainer.training.probe import Probe
@@ -111,7 +112,8 @@ class Planner:
         group, found = work.parallel.group, None
         index = next((n for n, piece in enumerate(pieces) if piece.number == number), None)
         if group.rank == rank and index is not None:
-            with work.trying(pieces[index]):
+            # Between dry runs a sharded model may hold gathered tensors in its parameters' places.
+            with work.trying(pieces[index]), keeping_trained(work.forward.context.model):
                 plan = LossPlan.of(copy.deepcopy(work.plan.state_dict()))
                 doubt = self._run_probe(
                     work, plan, work.fetched(fetch, pieces, index, True), mismatch

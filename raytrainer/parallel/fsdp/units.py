@@ -123,9 +123,10 @@ class Unit(nn.Module):
     def follow_switches(self) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             for index, (shard, sharded) in enumerate(zip(self._shards, self._torchs, strict=True)):
-                if sharded.requires_grad != (trained := shard.parameter.requires_grad):
-                    sharded.requires_grad_(trained)
-                    self._wholes.get(index, sharded).requires_grad_(trained)
+                # A step may have frozen only the gathered tensor, and that may have been undone.
+                for tensor in (sharded, self._wholes.get(index, sharded)):
+                    if tensor.requires_grad != shard.parameter.requires_grad:
+                        tensor.requires_grad_(shard.parameter.requires_grad)
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`call`, with these parameters whole in the user's model."""
