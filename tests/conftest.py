@@ -29,7 +29,7 @@ def pytest_configure(config):
     os.environ.update(
         HOME=home,
         RAY_TMPDIR=home,
-        PYTHONPATH=os.pathsep.join(map(str, [tests, *simulator])),
+        PYTHONPATH=os.pathsep.join(map(str, [tests.parent, tests, *simulator])),
         OMP_NUM_THREADS="1",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
