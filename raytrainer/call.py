@@ -93,6 +93,10 @@ class Call:
         job, branch = replace(job, files=files), job.start_from
         if joined and (restart := joined.restart_point()):
             job = replace(job, start_from=files_of(locate(restart)))
+        if joined and job.resuming:
+            # Ray Train names the run, and a script may pass Ray Train's latest checkpoint back in.
+            source = None if joined.is_restarted() else job.resuming.source
+            job = replace(job, resuming=replace(job.resuming, is_named=True, source=source))
         if joined and joined.rank != 0:
             finished = self.conduct(job)
             joined.wait_for_all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -11,7 +12,14 @@ import torch
 
 from raytrainer import checks
 from raytrainer.checkpoint.retention import Checkpoints, KeepBest
-from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, files_of, locate
+from raytrainer.checkpoint.store import (
+    CheckpointStore,
+    StoredCheckpoint,
+    files_of,
+    locate,
+    manifest_of,
+    tensor_files,
+)
 from raytrainer.cluster import shape
 from raytrainer.control.early_stopping import EarlyStopping
 from raytrainer.control.every import Every
@@ -19,6 +27,9 @@ from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import MODES, SPLITS, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.control.recovery import Recovery
 from raytrainer.data.kinds import check_data
+from raytrainer.errors import CheckpointError
+from raytrainer.identity.facts import Facts, digest
+from raytrainer.identity.settings import setting_facts
 from raytrainer.learner import Learner, named_fields, phases_of
 from raytrainer.loggers.mirrors import Logger
 from raytrainer.loggers.mlflow.settings import MLflow
@@ -37,7 +48,7 @@ from raytrainer.storage.files import Files
 from raytrainer.training.context import Callback
 from raytrainer.training.loop import Training
 from raytrainer.ui import choose
-from raytrainer.worker.job import Job
+from raytrainer.worker.job import NO_SOURCE, Job, Resuming
 
 _DEFAULT_MONITOR = "valid/loss"
 _RECORDED = [
@@ -55,6 +66,7 @@ _RECORDED = [
     "early_stopping",
     "checkpoints",
 ]
+_IN_IDENTITY = ("learner.phases", "learner.frozen")
 
 
 @dataclass(kw_only=True)
@@ -62,7 +74,7 @@ class Settings:
     name: str | None = None
     storage_path: str | os.PathLike[str] = "runs"
     storage_filesystem: Any = None
-    if_exists: str = "resume"
+    if_exists: str = "auto"
     epochs: int | None = None
     max_steps: int | None = None
     max_seconds: float | None = None
@@ -103,7 +115,7 @@ class Settings:
             checks.refuse(
                 "storage_filesystem", self.storage_filesystem, "use a pyarrow or fsspec filesystem"
             )
-        checks.choice("if_exists", self.if_exists, ("resume", "error", "restart"))
+        checks.choice("if_exists", self.if_exists, ("auto", "resume", "error", "restart"))
         for count in ("epochs", "max_steps", "threads"):
             checks.whole(count, getattr(self, count), optional=True)
         checks.positive("max_seconds", self.max_seconds, optional=True)
@@ -261,6 +273,37 @@ def recorded(given: Settings, learner: Learner, train: Any) -> dict[str, Any]:
         "params": dict(given.params),
         "higher_is_better": given._directions(),
     }
+
+
+def settings_facts(given: Settings, learner: Learner | None = None) -> Facts:
+    """Return the settings and params that a stored result is compared by."""
+    settings = {name: getattr(given, name) for name in _RECORDED}
+    settings["skip_steps"] = sorted(map(int, given.skip_steps))
+    if learner is not None:
+        own = {k: v for k, v in named_fields(learner).items() if k not in _IN_IDENTITY}
+        settings |= {name: value for name, value in own.items() if not callable(value)}
+        settings |= {f"{each.name}.clip_norm": each.clip_norm for each in learner.phases}
+        # The folder that holds the initial weights may move.
+        settings["learner.init"] = os.path.basename(str(_describe(learner.init)).rstrip("/"))
+    return setting_facts({name: _describe(each) for name, each in settings.items()}, given.params)
+
+
+def resuming(given: Settings, learner: Learner, resume_from: Any) -> Resuming:
+    """Return what the workers need to tell whether the run of this name is this job's."""
+    source, own = None if resume_from is not None else NO_SOURCE, given._own_run(None)
+    with contextlib.suppress(CheckpointError):  # The source may be gone by now.
+        if resume_from is not None:
+            checkpoint = locate(resume_from)
+            if own is None or not files_of(checkpoint).root.startswith(f"{own.root}/"):
+                weights = tensor_files(manifest := manifest_of(checkpoint), "model")
+                sums = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
+                source = f"step {checkpoint.step} with the weights {sums[:8]}"
+    return Resuming(
+        if_exists=given.if_exists,
+        is_named=given.name is not None,
+        settings=settings_facts(given, learner),
+        source=source,
+    )
 
 
 def monitor_of(settings: Settings, metric: str | None = None, mode: str | None = None) -> Monitor:

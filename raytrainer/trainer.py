@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +21,7 @@ from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
 from raytrainer.result import Result, concatenate
 from raytrainer.run import Run, folder_of
-from raytrainer.settings import Settings, fit_job
+from raytrainer.settings import Settings, fit_job, resuming
 from raytrainer.storage.files import Files
 from raytrainer.ui.display import say
 from raytrainer.worker.job import Finished, Job
@@ -51,12 +51,13 @@ class Trainer(Settings):
         resume_from: Any = None,
         new_data: bool = False,
     ) -> Result:
-        """Train, or go on with the run of this name.
+        """Train, or go on with the run of this name if it is the same job's.
 
         `resume_from` branches from another run's checkpoint, while this run has none of its own.
         With `new_data`, the branch begins a new epoch, on any data.
         """
         job = fit_job(self, learner, train, valid, resume_from, new_data)
+        job = replace(job, resuming=resuming(self, learner, resume_from))
         with Call(self) as call:
             result = call.fit(job)
         self._last_run = folder_of(result._run)

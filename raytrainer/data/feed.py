@@ -67,6 +67,8 @@ class Feed(ABC):
     sliceable = False  # A smaller `micro` gives smaller pieces.
     collate_name = "The collate_fn"  # For messages.
     most: int | None = None  # A try-out ends each pass after this many windows.
+    # It is called once, with the first batch of the first epoch as the source gives it.
+    on_first_batch: Callable[[Any], None] | None = None
 
     def __init__(self, name: str, key: Key) -> None:
         self.name, self.key = name, key
@@ -82,6 +84,14 @@ class Feed(ABC):
     def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
         """Load these samples of one of a window's batches again. It must have `lengths`."""
         raise NotImplementedError
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Return facts for the job's identity that only this kind of feed can give."""
+        return {}
+
+    def first_batch(self, cut: Cut) -> Any:
+        """Read what `on_first_batch` would get. The next validation undoes this read."""
+        return None
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
         """The batch lengths of a full step and of the last one, where they are known."""
@@ -131,6 +141,10 @@ class SourcedFeed(Feed):
         assert self._passes is not None
         self._passes.advance(batches)
 
+    def first_batch(self, cut: Cut) -> Any:
+        self._seat(cut)
+        return next(self._repeats.windows(), [None])[0]
+
     def end_pass(self) -> None:
         self._repeats.end_pass()
 
@@ -153,8 +167,18 @@ class SourcedFeed(Feed):
         """Each step's batches, as the source gives them."""
         self._seat(cut)
         if self._passes is None:
-            return islice(self._repeats.windows(), start, None)
-        return self._passes.windows(epoch, start, cut.batches)
+            windows: Iterator[list[Any]] = islice(self._repeats.windows(), start, None)
+        else:
+            windows = self._passes.windows(epoch, start, cut.batches)
+        is_first = not start and (self._passes is None or not epoch)
+        return self._reporting(windows) if is_first and self.on_first_batch else windows
+
+    def _reporting(self, windows: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        for window in windows:
+            if (report := self.on_first_batch) is not None:
+                self.on_first_batch = None
+                report(window[0])
+            yield window
 
     def _seat(self, cut: Cut) -> None:
         self.source.place = (cut.rank, cut.size) if self.own_split else ()

@@ -70,6 +70,7 @@ class RunFolder:
 
     def start(self) -> None:
         self.touched = True
+        self._document.pop("failed_in_code", None)
         with naming(self.files, "write to"):
             self._write(status="running", reason="")
 
@@ -85,10 +86,10 @@ class RunFolder:
             with naming(self.files, "write to"):
                 self._write(**news)
 
-    def end(self, status: str, reason: str, **counts: int) -> None:
+    def end(self, status: str, reason: str, **more: int) -> None:
         if self.touched and not self.lost:
             with naming(self.files, "write to"):
-                self._write(status=status, reason=redact(reason)[: limits.TEXT_LENGTH], **counts)
+                self._write(status=status, reason=redact(reason)[: limits.TEXT_LENGTH], **more)
 
     def release(self) -> None:
         self._released.set()

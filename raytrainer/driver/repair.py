@@ -17,6 +17,7 @@ from raytrainer.storage.files import DamagedError, Files
 # What follows from the loss of each file.
 _COSTS = {
     layout.RUN: "It is written anew, without the time at which the run began",
+    layout.JOB: "The run is taken to be this job's",
     layout.LIVE: "The warnings of earlier calls are missing",
     layout.MLFLOW: "MLflow is sent the whole run again",
     layout.TENSORBOARD_CURSOR: "TensorBoard's files are written anew",

@@ -17,6 +17,7 @@ from raytrainer.control.interrupter import Interrupter, error_of, heeding, reaso
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
 from raytrainer.errors import CheckpointError, TrainingError
+from raytrainer.identity.learner import may_blame_code
 from raytrainer.record import events as ev
 from raytrainer.record.logs import copying_logs
 from raytrainer.record.recorder import Recording
@@ -80,7 +81,9 @@ class Session:
                 raise
             except BaseException as error:
                 with contextlib.suppress(CheckpointError):  # The first error says more.
-                    self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
+                    stop = Stop("failed", f"{type(error).__name__}: {error}")
+                    in_code = may_blame_code(error) and error_of(self._interrupter) is None
+                    self._end(backend, stop, failed_in_code=in_code)
                 self.check_claim()  # Then that is the cause of whatever else has failed.
                 if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
                     error.args = (f"{error}\n{suspect}",)
@@ -175,10 +178,10 @@ class Session:
             ev.Logged(rank=None, level=level, text=text, time=time.time(), shown=self._has_handlers)
         )
 
-    def _end(self, backend: Backend, stop: Stop, hurry: bool = False, **counts: int) -> None:
+    def _end(self, backend: Backend, stop: Stop, hurry: bool = False, **more: int) -> None:
         try:
             if self.folder is not None:
-                self.folder.end(stop.status, stop.reason, **counts)
+                self.folder.end(stop.status, stop.reason, **more)
         finally:
             ended = ev.RunEnded(status=stop.status, reason=stop.reason)
             unseen = backend.close([*self.take_posted(), ended], hurry)

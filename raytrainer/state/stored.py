@@ -112,9 +112,16 @@ def _about(state: TrainState, weights: dict[str, Any], left_out: dict[str, Any])
 
 
 def decode(
-    state: TrainState, contents: Contents, workers: int, branch: bool, new_data: bool = False
+    state: TrainState,
+    contents: Contents,
+    workers: int,
+    branch: bool,
+    new_data: bool = False,
+    adapts: bool = False,
 ) -> Captured:
     """What `state` can restore. It is refused if this code would not continue it exactly.
+
+    With `adapts`, another seed, data length or batch size begins the epoch again instead.
 
     Call it while the model is not split, and `check_base` once it is filled.
     """
@@ -144,6 +151,8 @@ def decode(
     if branch:
         captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
         captured["effects"] = {}  # A branch must train for itself.
+    if adapts and captured["data"] != state.identity:
+        new_data, captured["data"] = True, state.identity
     if new_data:
         _forget_data(captured)
     _check_data(state, captured, where, workers, branch)

@@ -20,7 +20,7 @@ _HEADS = (layout.RUN, layout.SWEEP)
 def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
     """Returns where the old one has gone, if it was moved."""
     files = storage.impatient() / name
-    if if_exists == "resume":
+    if if_exists in ("auto", "resume"):
         return None
     with naming(files, "move aside" if if_exists == "restart" else "read"):
         if not any(map(files.exists, _HEADS)):
@@ -28,7 +28,7 @@ def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
         if if_exists == "error":
             raise ConfigError(
                 f'{files} exists already, and if_exists="error". Choose another name, or pass '
-                '"resume" or "restart".'
+                '"auto", "resume" or "restart".'
             )
         stem = f"{name}.{time.strftime('%Y%m%d-%H%M%S')}"
         folders = (storage / (f"{stem}-{number}" if number else stem) for number in count())

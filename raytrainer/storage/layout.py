@@ -14,6 +14,7 @@ FORMAT = 3
 
 RUN = "run.json"
 SWEEP = "sweep.json"
+JOB = "job.json"
 STOP = "stop.json"
 PROFILE_REQUEST = "profile.json"
 PROFILES = "profiles"

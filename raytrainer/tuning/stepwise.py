@@ -16,10 +16,8 @@ from raytrainer.worker.job import Job
 
 
 class Stepwise:
-    def __init__(
-        self, settings: Settings, job: Job, pool: Pool | None, warnings: list[str]
-    ) -> None:
-        self._settings, self._warnings = settings, warnings
+    def __init__(self, settings: Settings, job: Job, pool: Pool | None) -> None:
+        self._settings = settings
         self._news: queue.SimpleQueue[Paused | Result | BaseException] = queue.SimpleQueue()
         self._session: Session | None = None
         self._step = 0  # Of the last pause.
@@ -57,5 +55,3 @@ class Stepwise:
     def _gate(self, session: Session) -> None:
         session.released, session.on_pause = 0, self._news.put
         self._session = session
-        if session.folder is not None:
-            session.folder.warnings += self._warnings

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from ray import tune
+from ray.tune.search.sample import Domain
 
 from raytrainer import checks
 from raytrainer.cluster import keeping, shape
@@ -32,9 +33,10 @@ from raytrainer.settings import Settings, monitor_of
 from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
 from raytrainer.storage.existing import make_way
-from raytrainer.storage.files import DamagedError, Files
+from raytrainer.storage.files import DamagedError, Files, naming
 from raytrainer.text import number, printable
 from raytrainer.tuning import usher
+from raytrainer.tuning.identity import check_data, check_sweep, describe_sweep
 from raytrainer.tuning.parent import Parent
 from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
 from raytrainer.tuning.varying import Vary
@@ -73,6 +75,13 @@ def sweep(
     Recipe(
         template, build, vary
     ).packed()  # What cannot be pickled is refused before anything starts.
+    described = describe_sweep(
+        Recipe(template, build, vary),
+        space,
+        samples=samples,
+        scheduler=type(scheduler).__name__,
+        search=type(search).__name__,
+    )
     monitor = monitor_of(trainer)
     config = tune.TuneConfig(
         metric=monitor.metric,
@@ -87,20 +96,30 @@ def sweep(
     guide = usher.Usher(trainer, files, signals)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals)
-        own_id = stack.enter_context(_claimed(files))
+        about = stack.enter_context(_claimed(files))
+        checked = trainer.if_exists != "resume" and "identity" in about and _has_begun(files)
+        if checked and check_sweep(files, about, described):
+            template = replace(template, if_exists="resume")  # Its trials take the mended code.
         stack.callback(signals.arm)
         if keeper := stack.enter_context(keeping.borrowed()):
             keeper.close()  # The trials would wait for the room that it holds.
         ray = stack.enter_context(
             runtime.Runtime(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
         )
+        if checked:
+            ray.connect(needs_disk=not files.shared)
+            check_data(files, Recipe(template, build, vary), ray.own)
+        if about | described != about:
+            with naming(files, "write to"):
+                files.write_json(layout.SWEEP, about | described)
         status = "FAILED"
-        if parent := _parent(template, own_id, files, {"samples": samples, **space}):
+        if parent := _parent(template, about["id"], files, {"samples": samples, **space}):
             stack.callback(lambda: parent.close(status, runs_in(files)))
             template = _under(parent, template)
         ray.connect(needs_disk=not files.shared)
         signals.arm()
-        recipe = Recipe(template, build, vary)
+        fixed = [name for name, value in space.items() if not _varies(value)]
+        recipe = Recipe(template, build, vary, frozenset(fixed))
         trial = make_trainable(recipe, recipe.packed(), ray.own)
         trial.default_resource_request({})  # What can never fit is refused here, not waited for.
         stack.enter_context(_inside_tune(guide, trainer))
@@ -138,7 +157,7 @@ def _template(trainer: Settings, build: Build, vary: Vary | None) -> tuple[Files
     return files, replace(
         trainer,
         storage_path=files.uri,
-        if_exists="resume",
+        if_exists="resume" if trainer.if_exists == "resume" else "auto",
         loggers=loggers,
         progress="none" if isinstance(trainer.progress, str) else trainer.progress,
     )
@@ -174,8 +193,8 @@ def _with_own_metric(judge: Any, trainer: Settings) -> Any:
 
 
 @contextlib.contextmanager
-def _claimed(files: Files) -> Iterator[str]:
-    """Yields the sweep's id."""
+def _claimed(files: Files) -> Iterator[dict[str, Any]]:
+    """Hold the sweep's folder, and yield the contents of its `sweep.json`."""
     quick = files.impatient()
     with contextlib.ExitStack() as stack:
         try:
@@ -195,7 +214,7 @@ def _claimed(files: Files) -> Iterator[str]:
         except OSError as error:
             raise ConfigError(f"storage_path: cannot write to {files}: {error}") from None
         layout.check_format(about, files)
-        yield about["id"]
+        yield about
 
 
 @contextlib.contextmanager
@@ -223,7 +242,7 @@ def _inside_tune(guide: usher.Usher, trainer: Settings) -> Iterator[None]:
 def _tuner(
     trial: Any, files: Files, space: dict[str, Any], config: tune.TuneConfig, guide: usher.Usher
 ) -> tune.Tuner:
-    if any(name.startswith("experiment_state") for name in files.names()):
+    if _has_begun(files):
         guide.tell(f"Resuming the sweep {files.name}")
         return _restored(trial, files, space)
     guide.tell(f"Sweep {files.name}")
@@ -236,6 +255,14 @@ def _tuner(
         sync_config=tune.SyncConfig(sync_period=_SYNC_SECONDS),
     )
     return tune.Tuner(trial, param_space=space, tune_config=config, run_config=run)
+
+
+def _has_begun(files: Files) -> bool:
+    return any(name.startswith("experiment_state") for name in files.names())
+
+
+def _varies(value: Any) -> bool:
+    return isinstance(value, Domain) or (isinstance(value, dict) and "grid_search" in value)
 
 
 def _restored(trial: Any, files: Files, space: dict[str, Any]) -> tune.Tuner:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import ray
+import torch
 from ray import tune
 
 from raytrainer import checks
@@ -32,12 +33,12 @@ from raytrainer.control.monitor import judged, unknown_metric
 from raytrainer.loggers.mlflow.destination import Destination
 from raytrainer.record.events import Paused
 from raytrainer.redaction import redact_all
-from raytrainer.settings import Settings, fit_job
+from raytrainer.settings import Settings, fit_job, resuming
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning import bundles
 from raytrainer.tuning.stepwise import Stepwise
-from raytrainer.tuning.varying import Vary, changes_by, unheeded, varied
+from raytrainer.tuning.varying import Vary, changes_by, unread_settings, varied
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
 
@@ -51,11 +52,12 @@ def folder_name(trial_id: str) -> str:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`template` stores its runs in the sweep's folder."""
+    """`template` stores its runs in the sweep's folder. All trials share the values of `fixed`."""
 
     template: Settings
     build: Build
     vary: Vary | None = None
+    fixed: frozenset[str] = frozenset()
 
     def packed(self) -> tuple[bytes, list[Any]]:
         return pack(self, None, {"build": self.build, "settings": self.vary, **vars(self.template)})
@@ -83,7 +85,7 @@ class Trial(tune.Trainable):
             params={**template.params, **new_config},
             interrupter=Interrupter(),
         )
-        self._restored = False
+        self._restored, self._fixed = False, recipe.fixed
         return True
 
     def step(self) -> dict[str, Any]:
@@ -140,20 +142,36 @@ class Trial(tune.Trainable):
         while not self._restored and self._held_by_another_config():
             settings.name = f"{settings.name}+"
         changes = changes_by(self._vary, self.config)
-        settings, built = varied(settings, changes), self._build(dict(self.config))
+        built = self._build(dict(self.config))
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             checks.refuse("what `build` returned", built, "return (learner, train, valid)")
         learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
+        unread = unread_settings(
+            {name: value for name, value in self.config.items() if name not in changes},
+            self._fixed,
+            given=[self._build, self._vary],
+            built=[learner, train, valid],
+            seeded=torch.initial_seed(),
+        )
+        if "seed" in unread and self._has_no_identity():
+            del unread["seed"]  # It was stored with the template's seed, and must keep that.
+        settings = varied(settings, {**unread, **changes})
+        if self._restored and self._held_by_another_config():  # As after PBT's perturbation.
+            settings = replace(settings, if_exists="resume")
         if valid is None and not settings.monitor.startswith("train/"):
             raise unknown_metric(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
             )
         job = fit_job(settings, learner, train, valid, self._newest())
         watched = {settings.monitor: "monitor", **job.plan.watched}
-        job = replace(job, plan=replace(job.plan, watched=watched))
-        names = [name for name in self.config if name not in changes]
-        warnings = unheeded(names, [self._build, self._vary], [learner, train, valid])
-        return Stepwise(settings, job, self._pool, warnings)
+        plan = replace(job.plan, watched=watched)
+        job = replace(
+            job, plan=plan, resuming=replace(resuming(settings, learner, None), source=None)
+        )
+        return Stepwise(settings, job, self._pool)
+
+    def _has_no_identity(self) -> bool:
+        return bool(CheckpointStore(self._files).folders()) and not self._files.exists(layout.JOB)
 
     def _stop(self) -> None:
         if self._fit is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import signal
 import sys
@@ -20,13 +19,12 @@ from raytrainer.control.interrupter import reason_of
 from raytrainer.control.signals import Signals
 from raytrainer.errors import CheckpointError
 from raytrainer.redaction import redact, redact_all
-from raytrainer.run import Run, ask_to_stop, read_live, runs_in
+from raytrainer.run import Run, ask_to_stop, runs_in
 from raytrainer.settings import Settings
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import number, one_line, plural
 from raytrainer.tuning.trial import folder_name
-from raytrainer.tuning.varying import is_unheeded
 from raytrainer.ui.display import say
 
 _POLL_SECONDS = 1.0
@@ -41,20 +39,10 @@ class Usher:
         self.reason: str | None = None
         self._settings, self._files, self._signals = settings, files, signals
         self._polled = 0.0
-        self._heard = False  # Of a trial.
 
     def tell(self, text: str) -> None:
         if isinstance(self._settings.progress, str) and self._settings.progress != "none":
             say(one_line(redact(text)), sys.stdout)
-
-    def trial_reported(self, trial: Any) -> None:
-        """The first one's warnings about the space hold for all."""
-        if not self._heard:
-            self._heard = True
-            with contextlib.suppress(OSError, CheckpointError):
-                warnings = read_live(Run(self._files / folder_name(trial.trial_id))).warnings
-                for text in filter(is_unheeded, warnings.values()):
-                    logging.getLogger("raytrainer").warning(text)
 
     def trial_ended(self, trial: Any) -> None:
         monitor, result = self._settings.monitor, trial.last_result
@@ -95,11 +83,6 @@ current: ContextVar[Usher] = ContextVar("usher")
 
 
 class Hooks(tune.Callback):
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
-    ) -> None:
-        current.get().trial_reported(trial)
-
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         current.get().trial_ended(trial)
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dis
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
+
+import numpy as np
+from torch import nn
 
 from raytrainer import checks
 from raytrainer.learner import Learner, Phase
@@ -18,7 +21,8 @@ from raytrainer.settings import Settings
 Vary = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 _FIELDS = [each.name for each in fields(Settings)]
-_OPENING = "The sweep's space names"
+# In a space, these names can hardly mean anything but the trainer's fields.
+_APPLIED = {"seed", "epochs", "max_steps", "max_seconds", "deterministic", "validate_every"}
 _SHARED = {
     "each trial is stored in the sweep's folder": (
         "name",
@@ -49,25 +53,45 @@ def varied(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return replace(own, params={**settings.params, **own.params})
 
 
-def unheeded(names: Iterable[str], given: list[Any], built: list[Any]) -> list[str]:
-    """A warning for each field of the trainer among `names` that the user's code never spells.
+def unread_settings(
+    config: Mapping[str, Any],
+    fixed: Collection[str],
+    *,
+    given: list[Any],
+    built: list[Any],
+    seeded: int,
+) -> dict[str, Any]:
+    """Return the fields of the trainer that `config` names and the user's code never reads.
 
-    The functions in `given` get the config, and what they have `built` may read it on a worker.
-    It is a plain dict, as YAML's and OmegaConf's functions demand, so it cannot note its readers.
+    The config is a plain dict, as YAML's and OmegaConf's functions demand, so it cannot note its
+    readers. A name counts as read if the code spells it.
+
+    Args:
+        fixed: The names whose value is the same in all trials.
+        given: The functions that got the config.
+        built: What they built, which may read the config on a worker.
+        seeded: torch's seed after they ran. The trainer seeds torch again, so setting it has no
+            effect on a model that is built later.
     """
-    if any(map(_unpacks, given)):
-        return []
-    spelt = set(_words([*given, *built], set()))
-    return [
-        f"{_OPENING} {name!r}, a setting of the Trainer, but nothing reads it, so "
-        f"every trial has the same. Pass settings=lambda config: {{{name!r}: config[{name!r}]}}."
-        for name in names
-        if name in _FIELDS and name not in spelt
-    ]
+    found = list(_words([*given, *built], set()))
+    texts = {word for word in found if not isinstance(word, _Attribute)}
+    read = _FIELDS if any(map(_unpacks, given)) else found
+    unread = {name: config[name] for name in config if name in _FIELDS and name not in read}
+    unread.pop("seed", None)
+    if isinstance(seed := config.get("seed"), int | np.integer) and seed >= 0:
+        is_lost = seeded == seed and not isinstance(getattr(built[0], "model", None), nn.Module)
+        if "seed" not in texts or is_lost:
+            unread["seed"] = int(seed)
+    for name in sorted(unread.keys() - _APPLIED - set(fixed)):
+        fix = "it is a field of the Trainer, but nothing reads it, so all trials would be the same"
+        why = next((why for why, names in _SHARED.items() if name in names), None)
+        way = f"It cannot vary, since {why}" if why else "Set it with settings=lambda config: ..."
+        checks.refuse("a name in the sweep's space", name, f"{fix}. {way}")
+    return {name: value for name, value in unread.items() if name in _APPLIED}
 
 
-def is_unheeded(warning: str) -> bool:
-    return warning.startswith(_OPENING)
+class _Attribute(str):
+    """A word that the code uses as an attribute's name, as it would with OmegaConf."""
 
 
 def _unpacks(function: Any) -> bool:
@@ -95,7 +119,7 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, MethodType | staticmethod | classmethod):
         yield value.__func__
     elif isinstance(value, CodeType):
-        yield from value.co_consts
+        yield from (*value.co_consts, *map(_Attribute, value.co_names))
     elif isinstance(value, tuple | frozenset):
         yield from (each for each in value if isinstance(each, str))
     elif isinstance(value, FunctionType):

@@ -13,7 +13,7 @@ from torch import nn
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Feed
-from raytrainer.data.kinds import make_feed
+from raytrainer.data.kinds import built, make_feed
 from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
 from raytrainer.devices.kinds import kind_of
@@ -40,6 +40,7 @@ from raytrainer.training.work import Work
 from raytrainer.worker.frozen import build_frozen
 from raytrainer.worker.job import Generation, Job
 from raytrainer.worker.recomputing import recomputing
+from raytrainer.worker.resuming import BuiltJob
 
 
 class Build:
@@ -60,6 +61,7 @@ class Build:
         self.job, self._outbox, self.borrowed = job, outbox, borrowed
         plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
         care = Care(plan.exact_streams, outbox.warn, outbox.note, partial(activity, "loading"))
+        self.data: dict[str, Any] = {}  # What each feed reads.
         self.feeds = {name: self.feed(name, care) for name in job.data}
         for feed in self.feeds.values():
             undo.callback(feed.close)
@@ -68,6 +70,11 @@ class Build:
         others = existing_parameters() if fsdp_of(plan.strategy) and not ours else []
         self.model = build_model(learner, plan.seed)
         frozen = build_frozen(learner.frozen, self.model, device, undo)
+        self.described: BuiltJob | None = None
+        if job.resuming is not None:
+            self.described = BuiltJob(job, self.model, frozen, self.feeds, self.data)
+            if borrowed:
+                undo.callback(self.described.remember)
         self.sharding = make_sharding(
             plan.strategy, self.model, device, learner, set(map(id, others))
         )
@@ -108,7 +115,8 @@ class Build:
     def feed(self, name: str, care: Care) -> Feed:
         job = self.job
         training = job.kind == "fit" and name == "train"
-        return make_feed(name, job.data[name], job.plan.seed, training, care)
+        self.data[name] = built(name, job.data[name], job.plan.seed)
+        return make_feed(name, self.data[name], job.plan.seed, training, care)
 
     def place(self, group: Group) -> None:
         """All call this, before the model is filled. It does nothing the second time."""

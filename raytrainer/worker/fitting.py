@@ -12,6 +12,7 @@ from raytrainer.comm.switchboard import Switchboard
 from raytrainer.control.coordinator import Stop
 from raytrainer.control.early_stopping import Judge
 from raytrainer.control.sparing import SpareTimer
+from raytrainer.data.cutting import Cut
 from raytrainer.parallel.choose import parallelism
 from raytrainer.parallel.parallelism import Parallelism
 from raytrainer.record.activity import Activity
@@ -35,6 +36,7 @@ from raytrainer.training.step import Stepper
 from raytrainer.worker.build import Build
 from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation
 from raytrainer.worker.joining import Fallback, Joining, Memory, fallback, why_go_back
+from raytrainer.worker.resuming import Resumption
 
 
 class Fitting:
@@ -126,6 +128,9 @@ class Fitting:
         )
         assert build.job.files is not None
         run = link.reach(build.job.files)
+        self._resumption = build.described and Resumption(
+            build.described, state, run, Cut(group.rank, group.size), faults, link.guard, outbox
+        )
         self._profiler = Profiler(plan.profile, run, context.device, activity, outbox, link.guard)
         meetings = Meetings(
             state=state,
@@ -182,6 +187,8 @@ class Fitting:
     def start(self, to: Fallback | None) -> None:
         job = self._build.job
         source = None if job.start_from is None else self._link.reach(job.start_from)
+        if self._resumption and self._generation.announce and to is None:
+            self._resumption.check()
         with entered(self._build.context):
             if to is None:
                 self._joining.start(source, job.new_data)
@@ -197,6 +204,8 @@ class Fitting:
             state.restart_epoch()
         with entered(self._build.context):
             self._pieces.seek()
+        if self._resumption:
+            self._resumption.record()
         self._spares.restart(0.0)
         if not self._generation.first:
             self._spares.hurry()

@@ -14,6 +14,28 @@ from raytrainer.storage.files import Files
 from raytrainer.training.failure import Failure
 
 SMALL_WEIGHTS = 256 << 20  # Larger ones come back through the checkpoint, where they can.
+NO_SOURCE = "not given"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resuming:
+    """What a worker needs to tell whether a stored result is this job's.
+
+    Attributes:
+        if_exists: The trainer's setting.
+        is_named: The user chose the name, so another job may choose it too.
+        settings: The facts of the trainer's and the learner's settings, and of the params.
+        source: The fact of the checkpoint that `resume_from` names, if that is known.
+    """
+
+    if_exists: str
+    is_named: bool = True
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+
+    @property
+    def accepts_changes(self) -> bool:
+        return self.if_exists == "resume"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +49,13 @@ class Job:
     output: Files | None = None  # For predictions.
     new_data: bool = False  # What that checkpoint says of its data does not apply.
     returns_weights: bool = True
+    resuming: Resuming | None = None  # A scratch run has none, and its identity is not checked.
     most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
+
+    @property
+    def accepts_changes(self) -> bool:
+        """Whether the user has asked to continue a stored result whatever has changed."""
+        return self.resuming is not None and self.resuming.accepts_changes
 
 
 @dataclass(frozen=True, kw_only=True)

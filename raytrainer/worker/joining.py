@@ -206,7 +206,8 @@ class Joining:
         state, group, captured = self.state, self.parallel.group, {}
         with self.faults.held():
             if contents is not None:
-                captured = stored.decode(state, contents, group.size, branch, new_data)
+                adapts = self.build.job.accepts_changes and not branch
+                captured = stored.decode(state, contents, group.size, branch, new_data, adapts)
                 if self.first:
                     stored.check_worker_state(state, captured, contents.where, group.size)
         self.faults.agree()

@@ -134,7 +134,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model": lambda: nn.Linear(4, 3)}, r"weight has shape \(3, 4\)"),
+        ({"model": lambda: nn.Linear(4, 3)}, r"shape of weight was \(2, 4\), and is now \(3, 4\)"),
         ({"samples": 30}, "data length was 22, and is now 30"),
         ({"batch_size": 4}, "batch size was 8, and is now 4"),
         ({"seed": 1}, "seed was 0, and is now 1"),

@@ -52,7 +52,8 @@ def test_scoring_a_model_that_was_never_trained_is_pointed_out(trainer, caplog):
 
 def test_a_finished_run_keeps_its_record_and_says_that_nothing_was_trained(trainer, caplog):
     first = trainer(name="r", params={"fold": 1}).fit(kit.learner(), kit.loader())
-    again = trainer(name="r", params={"fold": 2}).fit(kit.learner(), kit.loader(shuffle=True))
+    own = trainer(name="r", params={"fold": 2}, if_exists="resume")
+    again = own.fit(kit.learner(), kit.loader(shuffle=True))
     assert (first.warnings, again.history) == ([], first.history)
     for said in (again.warnings[0], again.summary(), caplog.text):
         assert "Nothing was trained" in said

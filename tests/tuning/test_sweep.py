@@ -12,8 +12,10 @@ from mlflow import MlflowClient
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from ray.tune.search.optuna import OptunaSearch
+from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
+from raytrainer.tuning.varying import unread_settings
 
 
 @pytest.fixture
@@ -177,36 +179,106 @@ def test_a_users_own_tuner_over_ray_data(sweeper, tmp_path):
     assert [result.metrics[f"{split}/id"] for split in ("train", "valid")] == pytest.approx([5, 5])
 
 
-def test_settings_vary_the_trainer_and_a_field_that_nothing_reads_is_named(
-    sweeper, four_free_cpus, tmp_path, caplog
-):
+def test_settings_vary_the_trainer(sweeper, four_free_cpus):
     def late(config):  # It reads `threads` only when the optimizer is built.
         return kit.learner(optimizer=lambda model: config["threads"] and kit.sgd(model)), *data
 
     data = kit.loader(), kit.loader()
-    space = {"seed": tune.grid_search([1, 2]), "epochs": 5, "threads": 1}
-    vary = lambda config: {"seed": config["seed"], "max_steps": 3 * config["seed"]}  # noqa: E731
+    space = {"seed": tune.grid_search([1, 2]), "threads": tune.grid_search([1])}
+    vary = lambda config: {"seed": config["seed"] + 1, "max_steps": 3 * config["seed"]}  # noqa: E731
     for result in sweeper(workers=0).sweep(late, space, settings=vary):
         seed = result.config["seed"]
-        expected = kit.plain_loop(kit.loader(), seed=seed, epochs=seed)
+        expected = kit.plain_loop(kit.loader(), seed=seed + 1, epochs=seed)
         kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
-    assert re.findall("space names '(.*?)'", caplog.text) == ["epochs"]
-    assert all("space names 'epochs'" in trial.summary() for trial in trials(tmp_path))
     with pytest.raises(rt.TrainingError) as raised:
         sweeper(name="other", workers=0).sweep(late, {}, settings=lambda config: {"workers": 2})
     assert "'workers': it cannot vary" in str(raised.value.__cause__)
 
 
-def test_the_config_is_a_plain_dict_and_a_helper_may_read_it(
-    sweeper, four_free_cpus, tmp_path, caplog
+def test_a_seed_that_nothing_reads_is_the_trainers_and_the_config_is_a_plain_dict(
+    sweeper, four_free_cpus, tmp_path
 ):
     def rows(config):
         return kit.loader(2 * config["epochs"])
 
     def dumping(config):
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        (tmp_path / f"{os.getpid()}.yaml").write_text(yaml.safe_dump(config))
         return kit.learner(), rows(config), rows(config)
 
-    assert sweeper(workers=0).sweep(dumping, {"epochs": 3, "seed": 1}).num_errors == 0
-    assert (tmp_path / "config.yaml").read_text() == "epochs: 3\nseed: 1\n"
-    assert re.findall("space names '(.*?)'", caplog.text) == ["seed"]
+    grid = sweeper(workers=0).sweep(dumping, {"epochs": 3, "seed": tune.grid_search([1, 2])})
+    for result in grid:
+        expected = kit.plain_loop(kit.loader(6), seed=result.config["seed"], epochs=2)
+        kit.assert_close(rt.load_weights(kit.linear(), result.checkpoint), expected)
+    assert (len(grid), next(tmp_path.glob("*.yaml")).read_text()[:15]) == (2, "epochs: 3\nseed:")
+
+
+def seeding(config):
+    torch.manual_seed(config["seed"])
+    return kit.learner(), kit.loader()
+
+
+@pytest.mark.parametrize(
+    ("function", "config", "applied"),
+    [
+        (build, {"lr": 0.1, "seed": 3, "epochs": 4, "name": "a label"}, {"seed": 3, "epochs": 4}),
+        (seeding, {"seed": 3}, {"seed": 3}),
+        (lambda config: (kit.learner(), kit.loader(config["seed"])), {"seed": 3}, {}),
+        (lambda config: (kit.learner(), dict(**config)), {"seed": 3, "epochs": 4}, {"seed": 3}),
+    ],
+)
+def test_which_fields_of_the_trainer_a_space_sets(function, config, applied):
+    torch.manual_seed(0)
+    built = list(function(config))
+    found = unread_settings(
+        config, ["name"], given=[function], built=built, seeded=torch.initial_seed()
+    )
+    assert found == applied
+
+
+def test_a_field_that_varies_and_cannot_be_applied_is_refused():
+    with pytest.raises(rt.ConfigError, match="all trials would be the same"):
+        unread_settings({"workers": 2}, [], given=[build], built=[kit.learner()], seeded=0)
+
+
+def test_another_job_under_a_sweeps_name_is_refused(sweeper, four_free_cpus, tmp_path):
+    rows, space = (
+        tmp_path / "rows.pt",
+        {"lr": tune.loguniform(0.01, 0.1), "n": tune.grid_search([1])},
+    )
+    torch.save(kit.regression().tensors, rows)
+
+    def reading(step):
+        def from_file(config):
+            data = DataLoader(TensorDataset(*torch.load(rows)), 8)
+            return kit.learner(step=step, optimizer=at_rate(config["lr"])), data, data
+
+        return from_file
+
+    def refused(words, function=reading(kit.mse), space=space, samples=1, **settings):  # noqa: B008
+        with pytest.raises(rt.ConfigError, match=f'{words}.*"restart".*"resume"'):
+            sweeper(workers=0, **settings).sweep(function, space, samples=samples)
+        assert kit.stored_bytes(tmp_path / "sweep") == before
+
+    (first,) = sweeper(workers=0).sweep(reading(kit.mse), space)
+    (again,) = sweeper(workers=0).sweep(reading(kit.mse), space)
+    assert again.config == first.config
+    before = kit.stored_bytes(tmp_path / "sweep")
+    refused("space: lr differs", space=space | {"lr": tune.uniform(0.01, 0.1)})
+    refused("space: n differs", space=space | {"n": tune.grid_search([1, 2])})
+    refused("samples was 1, and is now 2", samples=2)
+    refused("epochs was 2, and is now 3", epochs=3)
+    refused("build.step differs", reading(lambda model, batch: model(batch[0]).sum()))
+    torch.save([-each for each in kit.regression().tensors], rows)
+    refused("train: the set of rows")
+    (kept,) = sweeper(workers=0, if_exists="resume").sweep(reading(kit.mse), space, samples=2)
+    assert kept.config == first.config
+
+
+def test_a_sweep_whose_trial_failed_takes_the_mended_code(sweeper, four_free_cpus):
+    def picky(config):
+        assert config["lr"] > 0.05
+        return build(config)
+
+    space = {"lr": tune.grid_search([0.1, 0.01])}
+    assert sweeper(workers=0).sweep(picky, space).num_errors == 1
+    assert sweeper(workers=0).sweep(build, space).num_errors == 0

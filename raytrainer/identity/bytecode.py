@@ -1,0 +1,187 @@
+"""Read a function's bytecode: its digests, and the names that its result may depend on.
+
+Bytecode is used because a worker on another machine, or an interactive session, has no source.
+It has neither comments nor docstrings.
+"""
+
+from __future__ import annotations
+
+import dis
+import hashlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+_FILLERS = {"NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "PUSH_NULL", "COPY_FREE_VARS", "NOT_TAKEN"}
+# The compiler chooses among these by where a name was bound.
+_SYNONYMS = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_NAME": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
+_STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
+_MUTATORS = {"append", "appendleft", "extend", "insert", "pop", "popleft", "setdefault", "update"}
+_REPORTS = {"print", "log", "log_text", "debug", "info", "warning", "warn", "write", "stop"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_STATEMENT_ENDS = ("STORE_", "DELETE_", "RETURN_", "YIELD_", "JUMP_FORWARD", "JUMP_BACKWARD")
+
+
+@dataclass
+class Reading:
+    """What one function's bytecode shows, including the functions nested in it.
+
+    Attributes:
+        digests: One of the instructions, under this interpreter's tag. For other Python versions,
+            a weaker one of the names and constants.
+        variables: The globals and closure variables that it reads.
+        words: The attribute names and string constants that it reads.
+        modified: The variables and attributes that it changes. They are state, not settings.
+    """
+
+    digests: dict[str, str]
+    variables: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
+    modified: set[str] = field(default_factory=set)
+
+
+def read(code: CodeType) -> Reading:
+    """Return what the code shows. Reads in statements that only report or raise are left out."""
+    portable = {*code.co_freevars, *_portable_words(code)}
+    found = Reading(
+        {sys.implementation.cache_tag: _hash(_normalised(code)), "words": _hash(sorted(portable))}
+    )
+    _collect(code, set(code.co_freevars), found)
+    return found
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+
+
+def _operation(instruction: dis.Instruction) -> str:
+    return _SYNONYMS.get(instruction.opname, instruction.opname)
+
+
+def _constant(code: CodeType, instruction: dis.Instruction) -> Any:
+    return code.co_consts[instruction.arg or 0] if instruction.opcode in dis.hasconst else None
+
+
+def _target(instructions: Sequence[dis.Instruction], jump: dis.Instruction) -> int:
+    return sum(each.offset < jump.argval for each in instructions)
+
+
+def _normalised(code: CodeType) -> list[Any]:
+    instructions = _instructions(code)
+    found: list[Any] = [code.co_argcount, code.co_kwonlyargcount]
+    for each in instructions:
+        argument = each.argval
+        if each.opcode in _JUMPS:
+            argument = _target(instructions, each)
+        elif each.opcode in dis.haslocal:
+            argument = each.arg  # So a local variable may be renamed.
+        elif isinstance(constant := _constant(code, each), CodeType):
+            argument = _normalised(constant)
+        elif each.opcode in dis.hasconst:
+            argument = sorted(map(ascii, constant)) if type(constant) is frozenset else constant
+        found.append((_operation(each), argument))
+    return found
+
+
+def _portable_words(code: CodeType) -> Iterator[str]:
+    for each in _instructions(code):
+        constant = each.argval if each.opname == "LOAD_SMALL_INT" else _constant(code, each)
+        if isinstance(constant, CodeType):
+            yield from _portable_words(constant)
+        elif each.opcode in dis.hasname:
+            yield each.argval
+        elif each.opname == "BINARY_OP" and each.argrepr != "[]":
+            yield each.argrepr
+        else:
+            items = constant if isinstance(constant, tuple | frozenset) else (constant,)
+            yield from (ascii(item) for item in items if type(item) in (int, float, str))
+
+
+def _collect(code: CodeType, free: set[str], found: Reading) -> None:
+    instructions = _instructions(code)
+    idle = _without_effect(instructions, free)
+    for index, each in enumerate(instructions):
+        operation, constant = _operation(each), _constant(code, each)
+        if code.co_name != "__init__":
+            found.modified.update(_modified(instructions, index, free))
+        if index in idle:
+            continue
+        if isinstance(constant, CodeType):
+            _collect(constant, free & set(constant.co_freevars), found)
+        elif operation == "LOAD_GLOBAL" and not _is_local(each, free):
+            found.variables.add(each.argval)
+        elif operation in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
+            found.words.add(each.argval)
+        elif isinstance(constant, str):
+            found.words.add(constant)
+
+
+def _is_local(instruction: dis.Instruction, free: set[str]) -> bool:
+    is_cell = instruction.opcode in dis.hasfree and instruction.argval not in free
+    return is_cell or instruction.opcode in dis.haslocal
+
+
+def _modified(instructions: Sequence[dis.Instruction], index: int, free: set[str]) -> list[str]:
+    this, before = instructions[index], instructions[index - 1]
+    if this.opname in _STORES:
+        return [] if _is_local(this, free) else [this.argval]
+    if _operation(this) == "LOAD_ATTR" and this.argval in _MUTATORS:
+        chain = [before]
+    elif this.opname == "STORE_SUBSCR" and (whole := _span(this)):
+        # In `a.b[i] = x`, the expressions `a` and `a.b` begin where the target does.
+        chain = [each for each in instructions[:index] if (_span(each) or [()])[0] == whole[0]]
+    else:
+        return []
+    named = [each for each in chain if _operation(each) in ("LOAD_GLOBAL", "LOAD_ATTR")]
+    return [each.argval for each in named[-1:] if not _is_local(each, free)]
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """Return where the instruction's expression begins and ends in the source."""
+    at: Any = instruction.positions
+    if at is None or None in at:
+        return None
+    return (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset)
+
+
+def _without_effect(instructions: Sequence[dis.Instruction], free: set[str]) -> set[int]:
+    """Return the instructions of statements that cannot change the result, and of their conditions.
+
+    Those are a `raise`, and a call whose value is dropped if it reports or is given no local.
+    """
+    found: set[int] = set()
+    for index, each in enumerate(instructions):
+        raises = each.opname == "RAISE_VARARGS"
+        dropped = each.opname == "POP_TOP" and instructions[index - 1].opname.startswith("CALL")
+        if (raises or dropped) and (whole := _span(instructions[index - dropped])):
+            first = index - dropped
+            while first and _is_within(_span(instructions[first - 1]), whole):
+                first -= 1
+            statement = instructions[first:index]
+            names = {part.argval for part in statement if part.opcode in dis.hasname}
+            if raises or names & _REPORTS or not any(_is_local(part, free) for part in statement):
+                found.update(range(first, index + 1))
+    for index in reversed(range(len(instructions))):
+        if instructions[index].opname.startswith("POP_JUMP"):
+            guarded = range(index + 1, _target(instructions, instructions[index]))
+            if guarded and found.issuperset(guarded):
+                first = index
+                while first and not _ends_statement(instructions[first - 1]):
+                    first -= 1
+                found.update(range(first, index + 1))
+    return found
+
+
+def _is_within(inner: Any, outer: Any) -> bool:
+    return inner is not None and outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def _ends_statement(instruction: dis.Instruction) -> bool:
+    name = instruction.opname
+    return name.startswith(_STATEMENT_ENDS) or name == "POP_TOP" or instruction.opcode in _JUMPS

@@ -1,0 +1,184 @@
+"""Fingerprint data by what it gives: its length, its sampler's indices and some of its samples."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as td
+
+from raytrainer.data import processes
+from raytrainer.data.feed import Feed, length_of
+from raytrainer.data.generators import Generators
+from raytrainer.data.indexed import samples_at
+from raytrainer.data.nested import leaves, paths, tensors_in
+from raytrainer.data.ready import WholeBatches
+from raytrainer.data.seeding import preserved
+from raytrainer.identity.facts import Facts, Summary, summary
+
+_SAMPLES = 16  # That are loaded from a data set with indices.
+_COLLATED = 2
+_FIELDS = 32
+_NUMBERS = 1 << 16  # Of each array in a sample.
+_NUMBERS_IN_MEMORY = 1 << 20  # Of each tensor, or list of indices, that can be read directly.
+_KEY = ("identity",)  # No run's seed, so that a branch or a trial gives the same facts.
+_TORCH_SAMPLERS = (
+    td.SequentialSampler,
+    td.RandomSampler,
+    td.SubsetRandomSampler,
+    td.WeightedRandomSampler,
+    list,
+    range,
+)
+
+
+def data_facts(feed: Feed, data: Any, *, loads: bool) -> Facts:
+    """Return the facts that need no pass over the data. With `loads`, a few samples are loaded."""
+    found: Facts = {"data length": feed.samples, **feed.fingerprint()}
+    if (loader := _indexed_loader(data)) is None:
+        return found
+    found["the choice of rows"] = summary(_indices(loader), _NUMBERS_IN_MEMORY)
+    if (rows := _rows_in_memory(loader.dataset)) is not None:
+        found["the set of rows"] = summary(rows, _NUMBERS_IN_MEMORY)
+    collates = loader.collate_fn not in (td.default_collate, td.default_convert)
+    if loads and feed.samples and (rows is None or collates):
+        # What cannot be loaded by a number stays unknown. A real error shows in the training.
+        with contextlib.suppress(Exception), preserved(torch.device("cpu")):
+            found |= _loaded(loader)
+    return found
+
+
+def has_own_order(data: Any) -> bool:
+    """Return whether only its first batch can show which samples the data gives."""
+    loader = _indexed_loader(data)
+    return loader is None or type(_sampler(loader)) not in _TORCH_SAMPLERS
+
+
+def describe_order(data: Any) -> str:
+    """Return a few words for how a loader orders and batches its samples."""
+    if (loader := _indexed_loader(data)) is None:
+        return "its own"
+    return type(_sampler(loader)).__name__ + " with drop_last" * loader.drop_last
+
+
+def first_batch_facts(feed: Feed, batch: Any) -> Facts:
+    """Return the facts of a pass's first batch, named after what it depends on."""
+    workers = f" on {feed.source.place[1]} workers" if feed.source and feed.source.place else ""
+    size = f" of {feed.batch_size}" if feed.batch_size else ""
+    return _fields([batch] if batch is not None else [], f"the first batch{size}{workers}")
+
+
+def _indexed_loader(data: Any) -> td.DataLoader[Any] | None:
+    loader = data.loader if isinstance(data, WholeBatches) else data
+    if isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset):
+        return loader
+    return None
+
+
+def _sampler(loader: td.DataLoader[Any]) -> Any:
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return outer.sampler if type(outer) is td.BatchSampler else outer
+
+
+def _indices(loader: td.DataLoader[Any]) -> Iterator[Any]:
+    """Yield what selects rows, as the folds of a cross-validation do."""
+    sampler = _sampler(loader)
+    if isinstance(sampler, td.SubsetRandomSampler):
+        yield _as_array(sampler.indices)
+    elif isinstance(sampler, td.WeightedRandomSampler):
+        yield from (sampler.weights, sampler.num_samples)
+    elif type(sampler) in (list, range):
+        yield _as_array(sampler)
+    waiting = [loader.dataset]
+    while waiting:
+        if isinstance(dataset := waiting.pop(), td.Subset):
+            waiting.append(dataset.dataset)
+            yield _as_array(dataset.indices)
+        elif isinstance(dataset, td.ConcatDataset):
+            waiting += dataset.datasets
+            yield list(dataset.cumulative_sizes)
+
+
+def _as_array(indices: Any) -> Any:
+    if torch.is_tensor(indices):
+        return indices
+    try:
+        return np.asarray(indices)
+    except ValueError:  # Batches of several lengths.
+        return list(leaves(indices))
+
+
+def _rows_in_memory(dataset: Any) -> Iterable[Any] | None:
+    """Return the values of a data set whose rows can be read without running the user's code."""
+    if type(dataset) is td.Subset:
+        return _rows_in_memory(dataset.dataset)
+    if type(dataset) is td.TensorDataset:
+        return dataset.tensors
+    if type(dataset) in (list, tuple, range):
+        return _values(list(dataset[:: len(dataset) // 1024 + 1]))
+    return [dataset] if type(dataset) in (torch.Tensor, np.ndarray) else None
+
+
+class _Sampling(td.Dataset[Facts]):
+    """Load evenly spaced samples under fixed seeds, and give their facts as its only item."""
+
+    def __init__(self, loader: td.DataLoader[Any]) -> None:
+        self._dataset = loader.dataset
+        self._collate = loader.collate_fn if loader.batch_sampler is not None else None
+        self._generators = Generators([loader.dataset, loader.collate_fn], code=True)
+
+    def __getitem__(self, _: int) -> Facts:
+        last = (length_of(self._dataset) or 1) - 1
+        indices = sorted({round(last * n / (_SAMPLES - 1)) for n in range(_SAMPLES)})
+        found = _fields(map(self._load, indices), "the samples")
+        if self._collate not in (None, td.default_collate):
+            with contextlib.suppress(Exception):
+                batch = self._generators.run(_KEY, lambda: self._batch(indices[:_COLLATED]))
+                found |= _fields([batch], "the collated samples")
+        return found
+
+    def _load(self, index: int) -> Any:
+        loaded = self._generators.run((*_KEY, index), lambda: samples_at(self._dataset, [index]))
+        return loaded[0] if type(loaded) is list and len(loaded) == 1 else loaded
+
+    def _batch(self, indices: list[int]) -> Any:
+        assert self._collate is not None
+        return self._collate(samples_at(self._dataset, indices))
+
+
+def _loaded(loader: td.DataLoader[Any]) -> Facts:
+    """Use loader processes if the loader does: a file opened before a fork would be shared."""
+    if not loader.num_workers:
+        return _Sampling(loader)[0]
+    apart = processes.like(loader, _Sampling(loader), batch_size=None, sampler=[0])
+    return dict(*processes.seeded(apart, *_KEY))
+
+
+def _fields(samples: Iterable[Any], name: str) -> Facts:
+    """Summarise each top-level field apart, so that a random one does not hide the others."""
+    found: dict[str, Summary] = {}
+    for sample in samples:
+        keys = list(sample)[:_FIELDS] if isinstance(sample, dict) else []
+        if isinstance(sample, list | tuple) and len(sample) <= _FIELDS // 4:
+            keys = list(range(len(sample)))
+        parts = {f"field {key!r} of {name}": sample[key] for key in keys}
+        if not parts or len(found.keys() | parts.keys()) > _FIELDS:
+            parts = {f"the content of {name}": sample}
+        for field, part in parts.items():
+            for value in _values(part):
+                found.setdefault(field, Summary(_NUMBERS)).add(value)
+    return {field: each.fact() for field, each in found.items()}
+
+
+def _values(sample: Any) -> Iterator[Any]:
+    for _, leaf in islice(paths(sample), _NUMBERS):
+        if isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
+            yield leaf
+        elif hasattr(leaf, "__array_interface__"):  # Such as a PIL image.
+            yield np.asarray(leaf)
+        else:
+            yield from tensors_in(leaf, scalars=True) or [leaf]

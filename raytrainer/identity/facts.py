@@ -1,0 +1,168 @@
+"""Represent a job's identity as JSON, and say how two identities differ.
+
+An identity maps each part of a job, such as `"model"` or `"train"`, to named facts. A fact is a
+plain value that a message can show, or a dict of digests. A fact that one side lacks, or that is
+`None`, is unknown and is not compared.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from raytrainer.errors import ConfigError
+from raytrainer.text import one_line
+
+Facts = dict[str, Any]
+Identity = dict[str, Facts]
+
+# Another CPU may round the same computation differently. This is a share of the values' norm.
+_ROUNDING = 3e-5
+_FREQUENCIES = (1.6180339887, 2.2360679775, 2.7182818285)
+_PATH = re.compile(r"(?:[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://)\S")
+_SHOWN = 6
+
+
+class Difference(NamedTuple):
+    """One fact that two identities disagree on."""
+
+    part: str
+    name: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        if isinstance(self.was, dict) or isinstance(self.now, dict):
+            return f"{self.part}: {self.name} differs"
+        return f"{self.part}: {self.name} was {self.was}, and is now {self.now}"
+
+
+def digest(value: Any) -> dict[str, str]:
+    """Return a fact that stands for a JSON value without revealing it."""
+    text = json.dumps(value, sort_keys=True, default=repr)
+    return {"sha256": hashlib.sha256(text.encode()).hexdigest()[:16]}
+
+
+def is_path(text: str) -> bool:
+    """Return whether the text names a place, which may differ between machines."""
+    return bool(_PATH.match(text))
+
+
+class Summary:
+    """Fingerprint a series of values. Floats are compared up to rounding, all else exactly."""
+
+    def __init__(self, numbers_per_array: int) -> None:
+        self._most = numbers_per_array
+        self._exact = hashlib.sha256()
+        self._floats: list[np.ndarray] = []
+
+    def add(self, value: Any) -> None:
+        """Add a tensor, an array, a number or a text."""
+        if isinstance(value, torch.Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            self._add_array(value.shape, value.flat[:: value.size // self._most + 1])
+        elif isinstance(value, np.ndarray | np.generic):
+            self.add(value.tolist())
+        elif isinstance(value, list):
+            for item in value:
+                self.add(item)
+        elif isinstance(value, float):
+            self._floats.append(np.array([value]))
+        elif isinstance(value, str) and is_path(value):
+            self._note(re.split(r"[/\\]", value.partition("?")[0])[-1])
+        else:
+            self._note(value if isinstance(value, int | str | bytes) else type(value).__name__)
+
+    def fact(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"sha256": self._exact.hexdigest()[:16]}
+        if self._floats:
+            # The arcsinh keeps a column of large numbers from hiding the others.
+            values = np.concatenate(self._floats)
+            values = np.arcsinh(np.nan_to_num(values, nan=0.5, posinf=1e30, neginf=-1e30))
+            places = np.arange(1, len(values) + 1, dtype=np.float64)
+            found["sums"] = [float(np.sum(values * np.sin(places * f))) for f in _FREQUENCIES]
+            found["norm"] = float(np.sqrt(np.sum(values * values)))
+        return found
+
+    def _add_tensor(self, tensor: torch.Tensor) -> None:
+        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if tensor.is_sparse:
+            self.add([tensor.coalesce().indices(), tensor.coalesce().values()])
+        elif dense and not tensor.is_meta and type(tensor.detach()) is torch.Tensor:
+            flat = tensor.detach().reshape(-1)[:: tensor.numel() // self._most + 1].cpu()
+            flat = torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat
+            self._add_array(
+                tuple(tensor.shape), (flat.double() if flat.is_floating_point() else flat).numpy()
+            )
+        elif dense and not tensor.is_meta:
+            self._add_tensor(tensor.as_subclass(torch.Tensor))
+
+    def _add_array(self, shape: tuple[int, ...], values: np.ndarray) -> None:
+        self._note(shape)
+        if values.dtype.kind == "f":
+            self._floats.append(values.astype(np.float64).reshape(-1))
+        else:
+            self._exact.update(values.astype("<i8").tobytes())
+
+    def _note(self, value: Any) -> None:
+        self._exact.update(f"{value!a};".encode())
+
+
+def summary(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, Any]:
+    """Return the fact that a `Summary` of these values gives."""
+    found = Summary(numbers_per_array)
+    for value in values:
+        found.add(value)
+    return found.fact()
+
+
+def agree(was: Any, now: Any) -> bool:
+    """Return whether two facts are alike. Of several digests, the first that both have decides."""
+    if was is None or now is None:
+        return True
+    if not (isinstance(was, dict) and isinstance(now, dict)):
+        return bool(was == now)
+    if (key := next((key for key in now if key in was), None)) is None or was[key] != now[key]:
+        return False
+    if "sums" not in was or "sums" not in now:
+        return ("sums" in was) == ("sums" in now)
+    return bool(np.allclose(was["sums"], now["sums"], 0, _ROUNDING * was["norm"]))
+
+
+def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[Difference]:
+    """Yield the facts that both identities know, and that differ."""
+    for part, facts in now.items():
+        before = was.get(part, {})
+        for name, fact in facts.items():
+            if not agree(before.get(name), fact):
+                yield Difference(part, name, before[name], fact)
+
+
+def merged(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
+    """Return the facts of both. Where both know one, the newer holds."""
+    return {
+        part: base.get(part, {}) | {k: v for k, v in newer.get(part, {}).items() if v is not None}
+        for part in {**base, **newer}
+    }
+
+
+def listing(found: Iterable[object]) -> str:
+    """Return the first few differences as one line."""
+    texts = list(map(str, found))
+    more = f"; and {len(texts) - _SHOWN:,} more" if len(texts) > _SHOWN else ""
+    return one_line("; ".join(texts[:_SHOWN]) + more)
+
+
+def refusal(what: str, found: Iterable[object], resume: str) -> ConfigError:
+    """Return the error for a stored result that is another job's, with the ways on."""
+    return ConfigError(
+        f"{one_line(what)} ({listing(found)}). Nothing was changed. Choose a new name; or pass "
+        f'if_exists="restart" to move it aside and start over; or if_exists="resume" to {resume}.'
+    )
