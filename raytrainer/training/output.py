@@ -164,9 +164,8 @@ class OutputFolder:
             before = self.files.read_json(_PROGRESS)
             if not before and any(not name.startswith(".") for name in self.files.names()):
                 raise ConfigError(f"output: {self.files} holds other files. Use an empty folder.")
-            for key, value in self.identity.items() if before else ():
-                if before.get("identity", {}).get(key) != value:
-                    raise self._other(f"with another {key}")
+            if before:
+                self._check_identity(before)
             same_split = len(before.get("counts", ())) == len(self._noted["counts"])
             goes_on = same_split and self.feed.resumable
             if before.get("complete") and before["call"] != self.call and not goes_on:
@@ -179,6 +178,12 @@ class OutputFolder:
                 if int(part[1]) >= self.done:
                     self.files.remove(part[0])
         return self._noted
+
+    def _check_identity(self, before: dict[str, Any]) -> None:
+        """Raise a `ConfigError` if the folder's progress record is that of another job."""
+        for key, value in self.identity.items():
+            if before.get("identity", {}).get(key) != value:
+                raise self._other(f"with another {key}")
 
     def _compare(self, firsts: list[int]) -> None:
         if self._noted["firsts"] not in (None, firsts):
