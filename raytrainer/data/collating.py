@@ -8,9 +8,11 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from raytrainer.data import origins
 from raytrainer.data.counting import rows_in
 from raytrainer.data.feed import Collate, Piece
 from raytrainer.data.nested import copied
+from raytrainer.data.origins import Origins
 
 
 class Collator:
@@ -41,6 +43,15 @@ class Collator:
         if rows < count and (self._by_sample or not rows):
             return Piece(number, rows, batch if rows else None)
         return Piece(number, count, batch)
+
+    def traced(self, number: int, samples: Any, count: int, others: Callable[[], Any]) -> Piece:
+        """Collate the samples, and give the microbatch its `Origins` as its `origin`."""
+        listed = type(samples) is list and len(samples) == count
+        if self._collate is default_collate or not listed:
+            return self(number, samples, count, others)._replace(origin=Origins.unchanged(count))
+        batch = self(number, copied(samples), count, others).batch
+        batch, found = origins.traced(self._collate, samples, batch)
+        return Piece(number, len(found.order), batch, origin=found)
 
     def ranges(self, samples: list[Any], seeded: Callable[[Callable[[], Piece]], Piece]) -> Collate:
         """Return a function that collates copies of any range of these samples, inside `seeded`."""

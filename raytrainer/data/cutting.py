@@ -34,6 +34,7 @@ class Cut:
     least: int = 1  # Samples in a piece, if the batch has as many. It goes before `micro`.
     unused: frozenset[int] = frozenset()  # The first batches of steps that need not be loaded.
     labelled: bool = False  # Windows are to have their `indices`, also if they are never cut.
+    traced: bool = False  # A microbatch's `origin` is to say which samples its `collate_fn` kept.
     unsplit: bool = False  # Every rank loads each batch whole.
     in_turn: bool = False  # Each step's batches go to one rank, and the ranks take turns.
 

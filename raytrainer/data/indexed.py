@@ -37,6 +37,7 @@ class _Task(NamedTuple):
     numbers: range  # Of its batches in the pass.
     last: bool = False
     settings: Any = ()  # For each batch, what its sampler had set on the data set.
+    traced: bool = False
 
 
 class _Rows(NamedTuple):
@@ -57,7 +58,7 @@ class _Fetcher(td.Dataset[Window]):
         pieces = []
         for of, start, *piece in task.pieces:
             with applied(self._dataset, task.settings[of]) if task.settings[of] else _AS_IT_IS:
-                pieces.append(self._load(task.key, *piece).within(of, start))
+                pieces.append(self._load(task.key, *piece, traced=task.traced).within(of, start))
         lengths = list(map(len, task.indices)) if self._sliced else []
         window = Window(pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices)
         window.numbers = task.numbers
@@ -81,21 +82,24 @@ class _Fetcher(td.Dataset[Window]):
             return indices
         return _Rows(rows if self._subset is None else self._subset[rows])
 
-    def _load(self, key: Key, number: int, indices: Any, others: Any) -> Piece:
+    def _load(
+        self, key: Key, number: int, indices: Any, others: Any, *, traced: bool = False
+    ) -> Piece:
         if type(indices) is _Rows:
             index = torch.from_numpy(indices.rows)
             return Piece(
                 number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
             )
-        return self._generators.run((*key, number), lambda: self._collect(number, indices, others))
+        return self._generators.run(
+            (*key, number), lambda: self._collect(number, indices, others, traced)
+        )
 
-    def _collect(self, number: int, indices: Any, others: Any) -> Piece:
+    def _collect(self, number: int, indices: Any, others: Any, traced: bool) -> Piece:
         if self._collated:
             return self._collate.ready(number, self._dataset[indices])
         samples = samples_at(self._dataset, indices)
-        return self._collate(
-            number, samples, len(indices), lambda: samples_at(self._dataset, others)
-        )
+        collate = self._collate.traced if traced else self._collate
+        return collate(number, samples, len(indices), lambda: samples_at(self._dataset, others))
 
 
 def samples_at(dataset: Any, indices: Any) -> Any:
@@ -227,5 +231,6 @@ class IndexedFeed(SourcedFeed):
             pieces = [] if start in cut.unused else pieces
             order = batches if self.sliceable or cut.labelled else ()
             numbers = range(start, start + len(batches))
-            yield _Task((*self.key, epoch, start), pieces, len(batches), mark, order, numbers)
+            key = (*self.key, epoch, start)
+            yield _Task(key, pieces, len(batches), mark, order, numbers, traced=cut.traced)
             start += len(batches)

@@ -56,7 +56,8 @@ class IterableFeed(SourcedFeed):
                 collate = partial(self._collate.ready, number, batch)
             else:
                 others = partial(_without, batch, low, high)
-                collate = partial(self._collate, number, batch[low:high], high - low, others)
+                collator = self._collate.traced if cut.traced else self._collate
+                collate = partial(collator, number, batch[low:high], high - low, others)
             yield self._generators.run((*key, number), collate).within(index, low)
 
 
