@@ -19,10 +19,11 @@ from raytrainer.data.kinds import check_data
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
-from raytrainer.result import Result, concatenate
+from raytrainer.result import Result
 from raytrainer.run import Run, folder_of
 from raytrainer.settings import Settings, fit_job
 from raytrainer.storage.files import Files
+from raytrainer.training.predictions import concatenate
 from raytrainer.ui.display import say
 from raytrainer.worker.job import Finished, Job
 

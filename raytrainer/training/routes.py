@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,6 +15,7 @@ from raytrainer.metrics.tally import Tally
 from raytrainer.training import rows
 from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
+from raytrainer.training.predictions import joined_origins, unknown_order
 
 Visit = Callable[[int, Piece], None]  # With the window's number.
 
@@ -57,18 +58,32 @@ class EncodingRoute(Route):
     def take(
         self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
     ) -> tuple[bool, bool]:
-        own = []
+        own, origins = [], []
         for piece in pieces:
-            if encoded := rows.encoded(self.forward, self.encode, piece):
+            encoded = rows.encoded(self.forward, self.encode, piece)
+            if self.tally is None:
+                origins.append(piece.origin if encoded else replace(piece.origin, order=()))
+                if piece.origin.alone:
+                    raise unknown_order("encode")
+            if encoded:
                 own.append(encoded)
                 if self.tally is not None:
                     self.forward.count_logged(self.tally, float(piece.samples))
         held = [each.rows for each in own]
         batch = rows.gather(self.group, self.faults, held, self.faults.serve, stop, bool(window))
         self._parted = batch.stopped or not batch.more
-        if not self._parted and batch.leader == self.group.rank:
+        if self._parted:
+            return batch.stopped, batch.more
+        origin = None
+        if self.tally is None:  # Predictions need to know their samples.
+            bare = [replace(each, single=None) for each in origins]
+            origin = joined_origins([each for part in self.group.gather(bare) for each in part])
+        if batch.leader == self.group.rank:
             self.forward.generators.reseed(*key, device=self.device)
-            self.visit(number, rows.as_one_piece(own[0], batch.joined(self.device)))
+            whole = rows.as_one_piece(own[0], batch.joined(self.device))
+            self.visit(number, whole._replace(origin=origin))
+        elif origin is not None and batch.leader is None and self.group.rank == 0:
+            self.visit(number, Piece(0, 0, None, origin=origin))
         return batch.stopped, batch.more
 
     def end(self) -> None:
