@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -18,7 +16,7 @@ from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, mani
 from raytrainer.comm.group import Group
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
-from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.errors import CheckpointError
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.run import Run, folder_of, read_live, summary_of
 from raytrainer.state import filling
@@ -134,20 +132,3 @@ def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
     from ray.train import Checkpoint
 
     return Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
-
-
-def concatenate(parts: list[Any]) -> Any:
-    """The predictions of many pieces as one tensor, one list, or a dict or tuple of those."""
-    first = parts[0] if parts else []
-    if isinstance(first, torch.Tensor | np.ndarray):
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise ConfigError(
-                "The predictions differ in shape between pieces: return them as a list"
-            )
-        return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
-    if isinstance(first, Mapping):
-        return {key: concatenate([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        columns = [concatenate(list(column)) for column in zip(*parts, strict=True)]
-        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
-    return [item for part in parts for item in part] if isinstance(first, list) else parts

@@ -16,6 +16,7 @@ from raytrainer.comm.group import Group
 from raytrainer.data import agreement
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.data.indices import Indices
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.nested import map_tensors
 from raytrainer.data.seeding import mix
@@ -37,6 +38,7 @@ from raytrainer.training.faults import Faults
 from raytrainer.training.forward import Forward
 from raytrainer.training.link import WorkerLink
 from raytrainer.training.output import OutputFolder
+from raytrainer.training.predictions import Labeller
 from raytrainer.training.reader import Reader
 from raytrainer.training.reduce_metrics import reduce_metrics
 from raytrainer.training.routes import EncodingRoute, Route, Visit
@@ -78,6 +80,7 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._has_state, kind = False, kind_of(self.context.device)
+        self._indices: Indices | None = None  # Only for predictions.
         self._own_size = PieceSize(
             "auto", False, kind, self.outbox, "a validation's microbatch size"
         )
@@ -130,26 +133,40 @@ class Evaluator:
     def predict(self, feed: Feed) -> Predictions | None:
         """This worker's predictions."""
         found: Predictions = []
+        indices, labeller = self._labelling(feed, stored=False)
 
         def visit(window: int, piece: Piece) -> None:
-            if (preds := self._preds(piece)) is not None:
-                found.append(((self.group.rank * feed.own_split, window, piece.number), preds))
+            if (predicted := labeller(piece)).preds is not None:
+                found.append(((self.group.rank * feed.own_split, window, piece.number), predicted))
 
-        return found if self._cover(feed, self._route(visit), found.clear, None) else None
+        if not self._cover(feed, self._route(visit), found.clear, None):
+            return None
+        if not self.faults.on_first(indices.is_shuffled, self.where):
+            return [(place, predicted._replace(keys=None)) for place, predicted in found]
+        return found
 
     def predict_into(self, feed: Feed, output: OutputFolder) -> Predictions | None:
-        """None are left to return."""
+        """Write the predictions to `output`, so that none are left to return."""
+        indices, labeller = self._labelling(feed, stored=True)
 
         def visit(window: int, piece: Piece) -> None:
             if window >= output.done:
-                output.add(window, piece, self._preds(piece))
+                output.add(window, piece, labeller(piece))
+            else:
+                output.recheck(window, piece)
 
-        if output.open():
+        self.faults.on_first(indices.check)
+        if output.open(by_position=indices.are_positions):
             if not self._cover(feed, self._route(visit), output.start_over, None, output):
                 return None
             output.end_leg()
             output.finish()
         return []
+
+    def _labelling(self, feed: Feed, *, stored: bool) -> tuple[Indices, Labeller]:
+        self._indices = Indices(feed, stored)
+        together = self.learner.lockstep and self.group.size > 1
+        return self._indices, Labeller(self._preds, self.context, stored, together)
 
     def _preds(self, piece: Piece) -> Any:
         step = self.learner.predict_step or valid_step_of(self.learner)
@@ -160,7 +177,10 @@ class Evaluator:
             if wrapped and getattr(wrapped.loss, "ndim", None) == 0:  # Else it is a prediction too.
                 output = wrapped
         preds = output.preds if isinstance(output, Output) else output
-        if preds is None or (torch.is_tensor(preds) and preds.ndim == 0):
+        is_scalar = torch.is_tensor(preds) and preds.ndim == 0
+        if is_scalar and piece.samples == 1 and self.learner.predict_step is not None:
+            preds, is_scalar = preds[None], False  # It has squeezed the batch's dimension away.
+        if preds is None or is_scalar:
             raise ConfigError(
                 "predict found no predictions: return rt.Output(preds=...) from the step, or "
                 "give the learner a predict_step"
@@ -193,6 +213,8 @@ class Evaluator:
 
     def _cut(self, route: Route) -> Cut:
         cut = self._size_for(route).cut(self.group.rank, self.group.size)
+        if self._indices is not None:
+            return replace(cut, labelled=True, traced=True)
         return replace(cut, in_turn=isinstance(route, WholeBatchRoute))
 
     def _cover(
@@ -313,6 +335,8 @@ class Evaluator:
     def _seeded(self, feed: Feed, window: Window, own: _Pass, reader: Reader) -> Iterator[Piece]:
         for index in range(len(window.pieces)):
             piece = reader.on_device(window.pieces, index)
+            if self._indices is not None:
+                piece = self._indices.labelled(own.windows, window, piece)
             key = (*feed.key, "step", own.windows, piece.number)
             self.forward.generators.reseed(*key, device=self.context.device)
             yield piece

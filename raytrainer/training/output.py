@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +25,26 @@ from raytrainer.data.parquet.columns import table_of
 from raytrainer.errors import ConfigError
 from raytrainer.storage.files import Files, naming
 from raytrainer.training.faults import Faults
+from raytrainer.training.predictions import Predicted
 
 _PROGRESS = "_progress.json"  # Readers of Parquet pass over a name with an underscore.
-_PART = re.compile(r"_?part-(\d+)-(\d+)\.parquet")
+_PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
 _LEG_SECONDS = 10.0
 _LEG_BYTES = 64 << 20
+
+
+class _Rows(NamedTuple):
+    """One microbatch's predictions. `place` is its window and its number in that."""
+
+    place: tuple[int, int]
+    predicted: Predicted
+    table: pa.Table | None
+
+    def index(self, first: int) -> Any:
+        """Return each row's index. `first` is the position of the microbatch in the data."""
+        samples, keys = self.predicted.samples, self.predicted.keys
+        assert samples is not None
+        return first + samples if keys is None else np.array(keys)
 
 
 @dataclass(kw_only=True)
@@ -62,16 +77,21 @@ class OutputFolder:
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
             "settled": 0,  # The parts from this window on have that schema.
             "complete": False,
+            "index": "sample",  # Without this key, `index` counts the rows that were collated.
         }
-        self._tables: list[tuple[tuple[int, int], int, pa.Table | None]] = []
+        self._tables: list[_Rows] = []
+        self._rechecks = self._mislabelled = False
         self._began = time.monotonic()
 
     @property
     def done(self) -> int:
         return int(self._noted["windows"])
 
-    def open(self) -> bool:
-        """Returns whether the data must be read."""
+    def open(self, *, by_position: bool) -> bool:
+        """Return whether the data must be read.
+
+        Unless the data's indices are `by_position`, an older folder's rows must be rechecked.
+        """
         self._noted = self.faults.on_first(self._take_up)
         with self._all_doing("read"):
             if self.files.read_json(_PROGRESS) != self._noted:
@@ -79,7 +99,8 @@ class OutputFolder:
                     f"output: worker {self.group.rank} does not see {self.files} as worker 0 does. "
                     "Use a shared folder or an object store."
                 )
-        compares = self._is_stream and self.feed.resumable
+        self._rechecks = "index" not in self._noted and not by_position
+        compares = (self._is_stream and self.feed.resumable) or self._rechecks
         self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
         return compares or not self._noted["complete"]
 
@@ -90,25 +111,30 @@ class OutputFolder:
                 own if self.feed.own_split else [window.fingerprint, window.contents]
             )
 
-    def add(self, window: int, piece: Piece, preds: Any) -> None:
-        """Without `preds`, the piece's samples are left out."""
-        table = None if preds is None else table_of(preds)
-        samples = piece.samples if table is None or piece.counted else table.num_rows
-        if table is not None and table.num_rows != samples:
-            raise ConfigError(
-                f"The step gives {table.num_rows} predictions for {samples} samples. For "
-                "predict's output, return one row for each sample."
-            )
-        self._tables.append(((window, piece.number), samples, table))
+    def add(self, window: int, piece: Piece, predicted: Predicted) -> None:
+        """Keep a microbatch's rows for the leg's end. Samples without any keep their places."""
+        table = None if predicted.preds is None else table_of(predicted.preds)
+        rows = _Rows((window, piece.number), predicted._replace(preds=None), table)
+        self._tables.append(rows)
+
+    def recheck(self, window: int, piece: Piece) -> None:
+        """Note whether a microbatch that an earlier call predicted got its samples' indices."""
+        origins, size = piece.origin, self.feed.batch_size
+        keys, positions = list(origins.keys or ()), list(range(origins.loaded))
+        first = window * (size or 0) + piece.start
+        if not size and keys and isinstance(keys[0], int):
+            first = keys[0]
+        in_order = list(origins.order) == positions and keys in ([], [first + n for n in positions])
+        self._mislabelled |= self._rechecks and not in_order
 
     def start_over(self) -> None:
         self._tables = []
 
     def end_leg(self) -> None:
         noted, counts = self._noted, self._noted["counts"]
-        tables = [table for *_, table in self._tables if table is not None]
+        tables = [rows.table for rows in self._tables if rows.table is not None and len(rows.table)]
         own = (
-            [(place, samples) for place, samples, _ in self._tables],
+            [(rows.place, rows.predicted.loaded) for rows in self._tables],
             list({table.schema: None for table in tables}),
             self._first,
             _LEG_BYTES / max(sum(table.nbytes for table in tables), 1),
@@ -118,6 +144,12 @@ class OutputFolder:
         with self._all_doing("write to"):
             if self._is_stream and self.start == 0:
                 self._compare(list(firsts[: len(counts)]))
+            if self._mislabelled:
+                raise self._other(
+                    "of an earlier raytrainer, whose index is not that of this data's samples"
+                )
+            if self._rechecks:
+                noted["index"], self._rechecks = "sample", False
             schema = self._widened([schema for each in schemas for schema in each])
             places = {}
             for place, rank, samples in sorted(
@@ -126,10 +158,14 @@ class OutputFolder:
                 for place, samples in held
             ):
                 counter = rank if self.feed.own_split else 0
-                places[place, rank] = counts[counter] + np.arange(samples)
+                places[place, rank] = counts[counter]
                 counts[counter] += samples
             if tables:
-                index = [places[p, self.group.rank] for p, _, t in self._tables if t is not None]
+                index = [
+                    rows.index(places[rows.place, self.group.rank])
+                    for rows in self._tables
+                    if rows.table is not None and len(rows.table)
+                ]
                 draft = "_" if self.feed.own_split else ""
                 name = f"{draft}part-{self.start:012d}-{self.group.rank:05d}.parquet"
                 self._write(name, np.concatenate(index), tables, schema)
@@ -153,7 +189,9 @@ class OutputFolder:
                 draft = part[0].startswith("_")
                 if draft or (not self.feed.own_split and int(part[1]) < noted["settled"]):
                     table = pq.read_table(pa.BufferReader(self.files.read(part[0])))
-                    index = table["index"].to_numpy() + draft * sum(noted["counts"][: int(part[2])])
+                    index = table["index"].to_numpy()
+                    if draft:
+                        index = index + sum(noted["counts"][: int(part[2])])
                     rest = [table.drop_columns("index")]
                     self._write(part[0].lstrip("_"), index, rest, self._widened([]))
         noted["complete"] = True
