@@ -25,7 +25,7 @@ from raytrainer.settings import Settings, fit_job, resuming
 from raytrainer.storage.files import Files
 from raytrainer.training.predictions import concatenate
 from raytrainer.ui.display import say
-from raytrainer.worker.job import Finished, Job
+from raytrainer.worker.job import Finished, Job, Resuming
 
 if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable
@@ -190,6 +190,7 @@ class Trainer(Settings):
                     data=dict(data),
                     start_from=start,
                     output=output,
+                    resuming=None if output is None else Resuming(if_exists=self.if_exists),
                 )
             )
         if finished.stop.status != "completed":

@@ -160,9 +160,13 @@ def listing(found: Iterable[object]) -> str:
     return one_line("; ".join(texts[:_SHOWN]) + more)
 
 
-def refusal(what: str, found: Iterable[object], resume: str) -> ConfigError:
-    """Return the error for a stored result that is another job's, with the ways on."""
+def refusal(what: str, found: Iterable[object], resume: str | None) -> ConfigError:
+    """Return the error for a stored result that is another job's, with the ways on.
+
+    `resume` says what `if_exists="resume"` would do, unless that is no way on.
+    """
+    last = f'; or if_exists="resume" to {resume}' if resume else '. Not even "resume" can mix them'
     return ConfigError(
         f"{one_line(what)} ({listing(found)}). Nothing was changed. Choose a new name; or pass "
-        f'if_exists="restart" to move it aside and start over; or if_exists="resume" to {resume}.'
+        f'if_exists="restart" to move it aside and start over{last}.'
     )

@@ -32,6 +32,12 @@ def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
     return found | ({"valid_step": valid_step_of(learner)} if validates else {})
 
 
+def predicting_steps(learner: Learner) -> dict[str, Any]:
+    """Return what decides a prediction, besides the model."""
+    step = learner.predict_step or valid_step_of(learner)
+    return {"predict_step": step, "encode": learner.encode, "precision": learner.precision}
+
+
 def learner_identity(
     steps: Mapping[str, Any], model: nn.Module, frozen: Mapping[str, nn.Module]
 ) -> Identity:

@@ -14,7 +14,7 @@ from raytrainer.storage.claim import claim
 from raytrainer.storage.files import Files, naming
 from raytrainer.storage.lease import LEASE
 
-_HEADS = (layout.RUN, layout.SWEEP)
+_HEADS = (layout.RUN, layout.SWEEP, layout.PREDICTIONS)
 
 
 def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
@@ -23,21 +23,25 @@ def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
     if if_exists in ("auto", "resume"):
         return None
     with naming(files, "move aside" if if_exists == "restart" else "read"):
-        if not any(map(files.exists, _HEADS)):
+        if not (files.exists(layout.RUN) or files.exists(layout.SWEEP)):
             return None
         if if_exists == "error":
             raise ConfigError(
                 f'{files} exists already, and if_exists="error". Choose another name, or pass '
                 '"auto", "resume" or "restart".'
             )
-        stem = f"{name}.{time.strftime('%Y%m%d-%H%M%S')}"
-        folders = (storage / (f"{stem}-{number}" if number else stem) for number in count())
-        aside = next(folder for folder in folders if not folder.exists())
         held = claim(files)
         try:
-            _move(files, aside)
+            return move_aside(files)
         finally:
             held.release()
+
+
+def move_aside(files: Files) -> Files:
+    """Rename a folder to `<name>.<time>`, and return its new place."""
+    stem = f"{files.name}.{time.strftime('%Y%m%d-%H%M%S')}"
+    folders = (files.beside(f"{stem}-{number}" if number else stem) for number in count())
+    _move(files, aside := next(folder for folder in folders if not folder.exists()))
     return aside
 
 

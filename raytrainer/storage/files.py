@@ -67,6 +67,12 @@ class Files:
         base, mark, query = self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
         return replace(self, root=self._path(name), uri=f"{base.rstrip('/')}/{name}{mark}{query}")
 
+    def beside(self, name: str) -> Self:
+        """Return the folder of that name which has the same parent as this one."""
+        base, mark, query = self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
+        uri = f"{base.rstrip('/').rpartition('/')[0]}/{name}{mark}{query}"
+        return replace(self, root=self.root.removesuffix(self.name) + name, uri=uri)
+
     def __str__(self) -> str:
         return redact(self.uri)
 

@@ -15,6 +15,7 @@ FORMAT = 3
 RUN = "run.json"
 SWEEP = "sweep.json"
 JOB = "job.json"
+PREDICTIONS = "_progress.json"  # Readers of Parquet pass over a name with an underscore.
 STOP = "stop.json"
 PROFILE_REQUEST = "profile.json"
 PROFILES = "profiles"

@@ -267,24 +267,23 @@ class Evaluator:
         cut = self._cut(route)
         reader = Reader(partial(feed.read, 0, own.windows, cut), self.context.device, self.activity)
         while True:
-            if legs and not own.windows:
-                with self.faults.held(self.where):
-                    legs.see_first(reader.current())
-            self._try_leg(feed, route, own, reader, legs.start + legs.length if legs else math.inf)
+            self._try_leg(feed, route, own, reader, legs)
             passes: list[_Pass] = self.faults.agree(own)
             got_there = all(each.whole or each.paused for each in passes)
             if not (legs and got_there and any(each.paused for each in passes)):
                 return passes
             legs.end_leg()
 
-    def _try_leg(self, feed: Feed, route: Route, own: _Pass, reader: Reader, end: float) -> None:
+    def _try_leg(
+        self, feed: Feed, route: Route, own: _Pass, reader: Reader, legs: OutputFolder | None
+    ) -> None:
         own.paused, model = False, self.context.model
         route.begin()
         phased = keeping_trained(model) if self.learner.phases else contextlib.nullcontext()
         with self.faults.held(self.where), keeping_modes(model), phased, torch.no_grad():
             model.eval()
             try:
-                self._visit_all(feed, route, own, reader, end)
+                self._visit_all(feed, route, own, reader, legs)
             except Exception as error:
                 adapts = self._size_for(route).adapts and not self.learner.lockstep
                 if not (adapts and own.too_large and is_out_of_memory(error)):
@@ -293,13 +292,18 @@ class Evaluator:
             self.link.alarm()
         route.end()
 
-    def _visit_all(self, feed: Feed, route: Route, own: _Pass, reader: Reader, end: float) -> None:
+    def _visit_all(
+        self, feed: Feed, route: Route, own: _Pass, reader: Reader, legs: OutputFolder | None
+    ) -> None:
         cut, shown = self._cut(route), time.monotonic()
         together = self.learner.lockstep and self.group.size > 1
         if together:
             lockstep.check_feed(feed, cut)
+        end = legs.start + legs.length if legs else math.inf
         while own.windows < end:
             window: Window | None = reader.current()
+            if legs and window:
+                legs.see(own.windows, window)
             self.context.batch_index = own.windows
             leave = self.link.meet or self.link.leaving
             if together:

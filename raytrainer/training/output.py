@@ -22,12 +22,14 @@ from raytrainer.comm.group import Group
 from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.nested import fingerprint, tensors_in
 from raytrainer.data.parquet.columns import table_of
-from raytrainer.errors import ConfigError
+from raytrainer.errors import CheckpointError, ConfigError
+from raytrainer.storage import layout
+from raytrainer.storage.existing import move_aside
 from raytrainer.storage.files import Files, naming
 from raytrainer.training.faults import Faults
+from raytrainer.training.output_identity import OutputIdentity, StreamDigest
 from raytrainer.training.predictions import Predicted
 
-_PROGRESS = "_progress.json"  # Readers of Parquet pass over a name with an underscore.
 _PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
 _LEG_SECONDS = 10.0
 _LEG_BYTES = 64 << 20
@@ -51,8 +53,8 @@ class _Rows(NamedTuple):
 class OutputFolder:
     """Every worker makes the same calls, but for `add`.
 
-    `identity` is what the predictions depend on. If that lacks the first batch, the data is a
-    stream: a later call reads it from its start, and compares the first window when it comes.
+    If the `identity` lacks the first batch, the data is a stream: a later call reads it from its
+    start, and compares all the batches that were predicted before it writes anything.
 
     If the data has its own split, a row's place is known only at the end. Until then the files are
     drafts, with each worker's own numbering.
@@ -62,18 +64,20 @@ class OutputFolder:
     feed: Feed
     group: Group
     faults: Faults
-    identity: dict[str, Any]
+    identity: OutputIdentity
     call: str
     guard: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.start, self.length = 0, 1  # The next leg's windows.
-        self._is_stream, self._first = self.identity["first batch"] is None, 0
+        self._is_stream, self._first = self.identity.exact["first batch"] is None, 0
+        self._digest = StreamDigest(self.feed.own_split)
         self._noted: dict[str, Any] = {
-            "identity": self.identity,
+            "identity": self.identity.exact,
             "windows": 0,
             "counts": [0] * (self.group.size if self.feed.own_split else 1),  # Of samples.
             "firsts": None,  # The fingerprints of the first window.
+            "read": None,  # Each `StreamDigest` of the windows that are done.
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
             "settled": 0,  # The parts from this window on have that schema.
             "complete": False,
@@ -94,7 +98,7 @@ class OutputFolder:
         """
         self._noted = self.faults.on_first(self._take_up)
         with self._all_doing("read"):
-            if self.files.read_json(_PROGRESS) != self._noted:
+            if self.files.read_json(layout.PREDICTIONS).get("mark") != self._noted["mark"]:
                 raise ConfigError(
                     f"output: worker {self.group.rank} does not see {self.files} as worker 0 does. "
                     "Use a shared folder or an object store."
@@ -104,8 +108,18 @@ class OutputFolder:
         self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
         return compares or not self._noted["complete"]
 
-    def see_first(self, window: Window | None) -> None:
-        if window is not None and self._is_stream:
+    def see(self, number: int, window: Window) -> None:
+        """Note a window that is about to be visited. Raise if a complete folder ends before it."""
+        if not self._is_stream:
+            return
+        counter, read = self.group.rank * self.feed.own_split, self._noted.get("read")
+        if self._noted["complete"] and read and number >= read[counter][0]:
+            raise self.identity.refusal(
+                [f"the data had {read[counter][0]:,} batches, and has more"]
+            )
+        if self.feed.own_split or self.group.rank == 0:
+            self._digest.see(number, window)
+        if number == 0:
             own = [[piece.batch, tensors_in(piece.batch)] for piece in window.pieces]
             self._first = fingerprint(
                 own if self.feed.own_split else [window.fingerprint, window.contents]
@@ -137,16 +151,18 @@ class OutputFolder:
             [(rows.place, rows.predicted.loaded) for rows in self._tables],
             list({table.schema: None for table in tables}),
             self._first,
+            self._digest.settle(),
             _LEG_BYTES / max(sum(table.nbytes for table in tables), 1),
             _LEG_SECONDS / max(time.monotonic() - self._began, 1e-9),
         )
-        pieces, schemas, firsts, *rooms = zip(*self.group.gather(own), strict=True)
+        pieces, schemas, firsts, read, *rooms = zip(*self.group.gather(own), strict=True)
         with self._all_doing("write to"):
             if self._is_stream and self.start == 0:
-                self._compare(list(firsts[: len(counts)]))
+                self._compare(list(firsts[: len(counts)]), list(read[: len(counts)]))
+            noted["read"] = list(read[: len(counts)])
             if self._mislabelled:
-                raise self._other(
-                    "of an earlier raytrainer, whose index is not that of this data's samples"
+                raise self.identity.refusal(
+                    ["an earlier raytrainer wrote an index that is not that of this data's samples"]
                 )
             if self._rechecks:
                 noted["index"], self._rechecks = "sample", False
@@ -197,41 +213,49 @@ class OutputFolder:
         noted["complete"] = True
         self.faults.on_first(self._note)
 
+    def note_failure(self) -> None:
+        """After the user's code has raised: a later call may continue with that code mended."""
+        if self.group.rank == 0:
+            with contextlib.suppress(CheckpointError), naming(self.files, "write to"):
+                if stored := self.files.read_json(layout.PREDICTIONS):
+                    self.guard()
+                    self.files.write_json(layout.PREDICTIONS, stored | {"failed_in_code": True})
+        self.group.gather(None)  # The driver ends all workers as soon as one reports.
+
     def _take_up(self) -> dict[str, Any]:
         with naming(self.files, "write to"):
-            before = self.files.read_json(_PROGRESS)
+            before = self.files.read_json(layout.PREDICTIONS)
             if not before and any(not name.startswith(".") for name in self.files.names()):
                 raise ConfigError(f"output: {self.files} holds other files. Use an empty folder.")
+            if before and self.identity.if_exists == "restart" and before["call"] != self.call:
+                move_aside(self.files)
+                before = {}
+            if not before.get("windows"):  # It holds no prediction, so it belongs to nobody.
+                before = {}
             if before:
-                self._check_identity(before)
+                self.identity.check(before)
             same_split = len(before.get("counts", ())) == len(self._noted["counts"])
             goes_on = same_split and self.feed.resumable
             if before.get("complete") and before["call"] != self.call and not goes_on:
-                raise self._other("that this data cannot be compared with")
+                raise self.identity.refusal(["the data was split for another number of workers"])
             if before.get("complete") or goes_on:
                 self._noted = before
-            self._noted |= {"call": self.call, "mark": uuid.uuid4().hex}
-            self._note()
+            self._noted = self._noted | {"call": self.call, "job": self.identity.job}
+            self._noted.pop("failed_in_code", None)
+            if "mark" not in self._noted:  # Else nothing is written until the data has matched.
+                self._noted["mark"] = uuid.uuid4().hex
+                self._note()
             for part in self._parts():
                 if int(part[1]) >= self.done:
                     self.files.remove(part[0])
         return self._noted
 
-    def _check_identity(self, before: dict[str, Any]) -> None:
-        """Raise a `ConfigError` if the folder's progress record is that of another job."""
-        for key, value in self.identity.items():
-            if before.get("identity", {}).get(key) != value:
-                raise self._other(f"with another {key}")
-
-    def _compare(self, firsts: list[int]) -> None:
+    def _compare(self, firsts: list[int], read: list[list[int]]) -> None:
         if self._noted["firsts"] not in (None, firsts):
-            raise self._other("with another first batch")
+            raise self.identity.refusal(["another first batch"])
+        if self._noted.get("read") not in (None, read):
+            raise self.identity.refusal(["the data has other or fewer batches after its first"])
         self._noted["firsts"] = firsts
-
-    def _other(self, which: str) -> ConfigError:
-        return ConfigError(
-            f"output: {self.files} holds predictions {which}. Remove it, or use another folder."
-        )
 
     def _widened(self, schemas: list[pa.Schema]) -> pa.Schema:
         """A later batch may bring a key or a type that the first did not show."""
@@ -248,7 +272,7 @@ class OutputFolder:
     def _note(self) -> None:
         with naming(self.files, "write to"):
             self.guard()
-            self.files.write_json(_PROGRESS, self._noted)
+            self.files.write_json(layout.PREDICTIONS, self._noted)
             for part in self._parts() if self._noted["complete"] else ():
                 if part[0].startswith("_"):
                     self.files.remove(part[0])

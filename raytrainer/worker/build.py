@@ -17,6 +17,8 @@ from raytrainer.data.kinds import built, make_feed
 from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
 from raytrainer.devices.kinds import kind_of
+from raytrainer.identity.facts import Identity
+from raytrainer.identity.learner import learner_identity, predicting_steps
 from raytrainer.parallel.batch_norm import scope
 from raytrainer.parallel.choose import fsdp_of, make_sharding, make_strategy
 from raytrainer.parallel.parallelism import Parallelism
@@ -70,11 +72,7 @@ class Build:
         others = existing_parameters() if fsdp_of(plan.strategy) and not ours else []
         self.model = build_model(learner, plan.seed)
         frozen = build_frozen(learner.frozen, self.model, device, undo)
-        self.described: BuiltJob | None = None
-        if job.resuming is not None:
-            self.described = BuiltJob(job, self.model, frozen, self.feeds, self.data)
-            if borrowed:
-                undo.callback(self.described.remember)
+        self._describe(frozen, undo)
         self.sharding = make_sharding(
             plan.strategy, self.model, device, learner, set(map(id, others))
         )
@@ -111,6 +109,20 @@ class Build:
                     worker_state=self.worker_state,
                     outbox=outbox,
                 )
+
+    def _describe(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
+        """Take the learner's identity, before sharding and restoring change the model."""
+        job = self.job
+        self.as_built: Identity = {}
+        self.described: BuiltJob | None = None
+        if job.resuming is None:
+            return
+        if job.kind != "fit":
+            self.as_built = learner_identity(predicting_steps(job.learner), self.model, frozen)
+            return
+        self.described = BuiltJob(job, self.model, frozen, self.feeds, self.data)
+        if self.borrowed:
+            undo.callback(self.described.remember)
 
     def feed(self, name: str, care: Care) -> Feed:
         job = self.job

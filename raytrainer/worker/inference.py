@@ -15,7 +15,9 @@ from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed
 from raytrainer.data.indexed import IndexedFeed
 from raytrainer.data.nested import fingerprint, tensors_in
-from raytrainer.errors import ConfigError
+from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.identity.data import data_facts, describe_order
+from raytrainer.identity.facts import Identity
 from raytrainer.metrics.tally import Computed
 from raytrainer.parallel.parallelism import take_first_model
 from raytrainer.record.events import SplitEnded
@@ -23,8 +25,10 @@ from raytrainer.state import filling
 from raytrainer.state.effects import NOTHING_MEASURED
 from raytrainer.state.model import put
 from raytrainer.training.evaluation import Evaluator, Predictions
+from raytrainer.training.failure import FailedError
 from raytrainer.training.meeting import RegroupError, ask
 from raytrainer.training.output import OutputFolder
+from raytrainer.training.output_identity import OutputIdentity
 from raytrainer.worker.build import Build
 from raytrainer.worker.job import Finished
 
@@ -90,14 +94,20 @@ def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Pre
     if build.job.output is None:
         return evaluator.predict(feed)
     weights = filter(torch.is_tensor, build.model.state_dict(keep_vars=True).values())
-    identity = {
+    exact = {
         "set of weights": digest(build.sharding.checksums(list(weights)), 8),
         "data length": feed.samples,
         "batch size": feed.batch_size,
         "first batch": evaluator.faults.on_first(partial(_first_batch, feed)),
     }
+    assert build.job.resuming is not None
+    files = evaluator.link.reach(build.job.output)
+    job = evaluator.faults.on_first(partial(_job_identity, feed, build))
+    identity = OutputIdentity(
+        files=files, exact=exact, job=job, if_exists=build.job.resuming.if_exists
+    )
     output = OutputFolder(
-        files=evaluator.link.reach(build.job.output),
+        files=files,
         feed=feed,
         group=evaluator.group,
         faults=evaluator.faults,
@@ -105,7 +115,18 @@ def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Pre
         call=evaluator.link.call,
         guard=evaluator.link.guard,
     )
-    return evaluator.predict_into(feed, output)
+    try:
+        return evaluator.predict_into(feed, output)
+    except FailedError as failed:
+        if isinstance(failed.failure.error(), TrainingError):
+            output.note_failure()
+        raise
+
+
+def _job_identity(feed: Feed, build: Build) -> Identity:
+    data = build.data[feed.name]
+    order = {"the order": describe_order(data), "the number of batches": feed.batches}
+    return build.as_built | {"data": data_facts(feed, data, loads=True) | order}
 
 
 def _first_batch(feed: Feed) -> int | None:

@@ -120,13 +120,46 @@ class Stream(IterableDataset):
         lambda numbers: rt.WholeBatches(DataLoader(Stream(numbers), 2)),
     ],
 )
-def test_a_stream_is_told_from_another_by_its_first_batch(trainer, tmp_path, kind):
-    learner = kit.learner(predict_step=lambda model, batch: batch)
+@pytest.mark.parametrize(("workers", "length"), [(0, 40), (0, 6), (2, 5)])
+def test_a_stream_is_told_from_another_by_all_its_batches(trainer, tmp_path, kind, workers, length):
+    learner, numbers = kit.learner(predict_step=lambda model, batch: batch), list(range(length))
     for _ in range(2):
-        trainer().predict(learner, kind(range(5)), output=tmp_path)
-    with pytest.raises(rt.ConfigError, match="another first batch"):
-        trainer().predict(learner, kind(range(1, 6)), output=tmp_path)
-    assert read(tmp_path) == {"index": list(range(5)), "preds": list(range(5))}
+        trainer(workers=workers).predict(learner, kind(numbers), output=tmp_path)
+    before = kit.stored_bytes(tmp_path)
+    assert read(tmp_path)["preds"][:length] == numbers
+    for other in ([9, *numbers[1:]], [*numbers[:-1], 99], numbers * 2, [*numbers, 9], numbers[:-2]):
+        with pytest.raises(rt.ConfigError, match="another job's predictions"):
+            trainer(workers=workers).predict(learner, kind(other), output=tmp_path)
+        assert kit.stored_bytes(tmp_path) == before
+
+
+def times(factor):
+    return kit.learner(predict_step=lambda model, batch: batch * factor)
+
+
+def test_other_code_or_later_rows_are_refused_unless_the_folder_is_moved_aside(trainer, tmp_path):
+    folder, data = tmp_path / "out", DataLoader(list(range(8)), 2)
+    first = read(trainer().predict(times(1), data, output=folder))
+    with pytest.raises(rt.ConfigError, match=r'predict_step.factor was 1.*"restart".*"resume"'):
+        trainer().predict(times(2), data, output=folder)
+    other = DataLoader([*range(7), 9], 2)
+    with pytest.raises(rt.ConfigError, match="the set of rows"):
+        trainer(if_exists="resume").predict(times(1), other, output=folder)
+    assert read(trainer(if_exists="resume").predict(times(2), data, output=folder)) == first
+    trainer(if_exists="restart").predict(times(2), data, output=folder)
+    assert read(folder)["preds"] == list(range(0, 16, 2))
+    assert read(*tmp_path.glob("out.*")) == first
+
+
+def test_a_predict_step_that_failed_may_be_mended(trainer, tmp_path):
+    failing = kit.learner(predict_step=lambda model, batch: batch if 37 not in batch else 1 / 0)
+    with pytest.raises(rt.TrainingError):
+        trainer().predict(failing, DataLoader(range(40), 2), output=tmp_path)
+    assert read(tmp_path)["index"]
+    trainer().predict(times(1), DataLoader(range(40), 2), output=tmp_path)
+    assert read(tmp_path)["preds"] == list(range(40))
+    with pytest.raises(rt.ConfigError, match="factor was 1"):
+        trainer().predict(times(2), DataLoader(range(40), 2), output=tmp_path)
 
 
 def test_all_parts_get_the_keys_and_types_that_only_later_batches_show(trainer, tmp_path):
