@@ -30,7 +30,10 @@ _ITEMS = 64  # Of a container, which are followed one by one.
 _VALUES = 500_000  # The most that one description looks at.
 _DEVICE = re.compile(r"(?:cpu|cuda|mps|xpu)(?::\d+)?")
 # These say where the code runs, or how its weights begin. They do not say what it computes.
-_INCIDENTAL = re.compile(r"(?:.*_)?(?:device|version|rank_id|pid)|training|world_size|local_rank")
+_INCIDENTAL = re.compile(
+    r"(?:.*_)?(?:device|version|pid|name_or_path)|training|world_size|local_rank|inplace"
+    r"|use_cache|architectures"
+)
 _NO_COMPUTATION = re.compile(r"__(?!call__).*|.*(?:init|reset|repr|state_dict).*")
 _DATA = (td.Dataset, td.DataLoader, td.Sampler)
 
@@ -75,7 +78,7 @@ class CodeDescription:
         """Describe each module's code and settings under its class's name, but no weights."""
         self._seen |= {id(each): each for each in (*model.parameters(), *model.buffers())}
         modules = [each for each in model.modules() if self._is_new(each)]
-        for module in modules:
+        for module in (each for each in modules if not hasattr(each, "_orig_mod")):
             self._add_object((type(module).__name__,), module, tensors=False)
 
     def facts(self) -> Facts:

@@ -73,7 +73,8 @@ def check_data(files: Files, recipe: Recipe, own_ray: bool) -> None:
         return
     origin = Origin.here(with_sources=not own_ray)
     here = NodeAffinitySchedulingStrategy(origin.node, soft=False)
-    task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1, scheduling_strategy=here)
+    options: Any = {"num_cpus": 0, "max_retries": 0, "max_calls": 1, "scheduling_strategy": here}
+    task: Any = ray.remote(**options)
     try:
         stored, config = trial.read_json(layout.JOB)["identity"], trial.read("params.pkl")
         found = ray.get(task(_other_data).remote(Payload(origin, *recipe.packed()), config, stored))
@@ -86,7 +87,7 @@ def check_data(files: Files, recipe: Recipe, own_ray: bool) -> None:
 def _other_data(payload: Payload, config: bytes, stored: Identity) -> list[Difference]:
     recipe: Recipe = payload.open()[0]
     _, train, *valid = recipe.build(pickle.loads(config))
-    found = []
+    found: list[Difference] = []
     for name, source in named_data(train, valid[0] if valid else None).items():
         seed = stored["run"]["seed"]
         data = built(name, source, seed)
