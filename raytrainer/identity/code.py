@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -50,6 +50,13 @@ class _Owner:
     by_words: bool = True
     whole: bool = False  # If the code names none of its keys, it uses all.
 
+    def unfollowed(self, words: set[str], whole: bool) -> set[Any]:
+        if whole:
+            return set(self.members) if self.whole and not self.followed else set()
+        wanted = self.always | words if self.by_words else self.always
+        few = self.members if len(self.members) < len(wanted) else wanted
+        return {name for name in few if name in wanted and name in self.members} - self.followed
+
 
 class CodeDescription:
     """Collect facts about functions and models, by following what they refer to.
@@ -57,15 +64,18 @@ class CodeDescription:
     A library's code is known by its name alone, so that it may be upgraded. Paths, devices,
     secrets, data sets, and variables that the code itself modifies are left out. Text is stored
     only as a digest.
+
+    Args:
+        packages: Their code counts as the user's own, even where it is installed.
+        words: Attributes to follow although no code of the user's names them.
     """
 
-    def __init__(self, packages: Iterable[str]) -> None:
-        """The code of these `packages` counts as the user's own, even where it is installed."""
+    def __init__(self, packages: Iterable[str], words: Iterable[str]) -> None:
         self._facts: dict[Path, list[Any]] = {}
         self._readings: dict[CodeType, bytecode.Reading] = {}
         self._seen: dict[int, Any] = {}
         self._owners: list[_Owner] = []
-        self._words, self._modified = {"forward", "__call__"}, set[str]()
+        self._words, self._modified = {"forward", "__call__", *words}, set[str]()
         self._packages = {"__main__", *packages} - {"raytrainer", "torch", "builtins"}
         self._arguments: dict[type, set[str]] = {}
         self._room = _VALUES
@@ -94,17 +104,11 @@ class CodeDescription:
         """Follow the members that the code read so far names. Return whether there were any."""
         found = False
         for owner in list(self._owners):
-            if whole:
-                names = list(owner.members) if owner.whole and not owner.followed else []
-            else:
-                wanted = owner.always | self._words if owner.by_words else owner.always
-                few = owner.members if len(owner.members) < len(wanted) else wanted
-                names = [n for n in few if n in wanted and n in owner.members]
-            for name in sorted(set(names) - owner.followed, key=str):
-                found = True
-                owner.followed.add(name)
-                shown = name if name in self._words or name in owner.always else "[...]"
-                with contextlib.suppress(LookupError, ValueError):  # A config may lack its value.
+            with contextlib.suppress(Exception):  # A mapping may be closed, or lack a value.
+                for name in sorted(owner.unfollowed(self._words, whole), key=str):
+                    found = True
+                    owner.followed.add(name)
+                    shown = name if name in self._words or name in owner.always else "[...]"
                     self._add((*owner.path, shown), owner.members[name], owner.tensors)
         return found
 
@@ -127,8 +131,12 @@ class CodeDescription:
 
     def _add(self, path: Path, value: Any, tensors: bool) -> None:
         self._room -= 1
-        if self._room < 0 or len(path) > _DEPTH or _INCIDENTAL.fullmatch(path[-1]):
-            return
+        if self._room >= 0 and len(path) <= _DEPTH and not _INCIDENTAL.fullmatch(path[-1]):
+            # The user's object may raise at any look, as a dead proxy does. Then it is unknown.
+            with contextlib.suppress(Exception):
+                self._add_by_type(path, value, tensors)
+
+    def _add_by_type(self, path: Path, value: Any, tensors: bool) -> None:
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype):
             self._add_scalar(path, value)
@@ -244,9 +252,6 @@ class CodeDescription:
         is_users = self._add_classes(kind, tensors, set())
         # A library's layer or loss is told by the arguments that it keeps.
         always = self._library_arguments(kind) if callable(value) or not tensors else set()
-        if _package(kind) == "raytrainer" and is_dataclass(kind):
-            self._add((*path, "model"), members.pop("model", None), tensors=False)
-            always = set(members) - {"init"}
         by_words = is_users or not isinstance(value, nn.Module)
         self._owners.append(_Owner(path, members, tensors, always, by_words=by_words))
 
@@ -271,10 +276,12 @@ class CodeDescription:
         return self._arguments[kind]
 
 
-def code_facts(named: Mapping[str, Any], models: Iterable[nn.Module] = ()) -> Facts:
+def code_facts(
+    named: Mapping[str, Any], models: Iterable[nn.Module] = (), words: Iterable[str] = ()
+) -> Facts:
     """Return the facts of some functions, and of the models that they are called with."""
     functions = (each.func if isinstance(each, partial) else each for each in named.values())
-    description = CodeDescription(map(_package, filter(callable, functions)))
+    description = CodeDescription(map(_package, filter(callable, functions)), words)
     for model in models:
         description.add_model(model)
     for name, value in named.items():

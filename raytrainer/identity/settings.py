@@ -18,6 +18,8 @@ _WITHOUT_EFFECT = {
     *("workers", "device", "strategy", "deterministic", "validate_every", "checkpoints"),
     *("learner.micro_batch_size", "learner.compile", "learner.grad_checkpointing"),
     *("learner.lockstep", "learner.on_nonfinite"),
+    # A script may record all its flags as params.
+    *(f"params.{name}" for name in ("workers", "device", "storage_path", "if_exists", "progress")),
 }
 _KERNELS = (".foreach", ".fused", ".capturable")
 _PARAM = "params."

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Mapping
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,11 +23,18 @@ from raytrainer.identity.data import data_facts, first_batch_facts, has_own_orde
 from raytrainer.identity.facts import Difference, Identity, agree, differences, digest, refusal
 from raytrainer.identity.learner import CODE
 from raytrainer.identity.settings import decisive_changes
+from raytrainer.learner import Learner, Phase
 from raytrainer.redaction import redact_all
 from raytrainer.settings import named_data, settings_facts
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tuning.trial import Recipe, folder_name
+
+# `build` may return a learner that was made outside it.
+_LEARNER_FIELDS = {each.name for kind in (Learner, Phase) for each in fields(kind)} - {
+    "init",
+    "name",
+}
 
 
 def describe_sweep(recipe: Recipe, space: Mapping[str, Any], **search: Any) -> dict[str, Any]:
@@ -38,7 +47,7 @@ def describe_sweep(recipe: Recipe, space: Mapping[str, Any], **search: Any) -> d
         "space": {"the list of names": ", ".join(sorted(values))}
         | {name: digest(value) for name, value in values.items()},
         "sweep": {"seed": recipe.template.seed, **search},
-        CODE: code_facts({"build": recipe.build, "settings": recipe.vary}),
+        CODE: code_facts({"build": recipe.build, "settings": recipe.vary}, words=_LEARNER_FIELDS),
     }
     return {"identity": identity, "settings": settings_facts(recipe.template)}
 
@@ -85,20 +94,23 @@ def check_data(files: Files, recipe: Recipe, own_ray: bool) -> None:
 
 
 def _other_data(payload: Payload, config: bytes, stored: Identity) -> list[Difference]:
+    """Return the differences that come again in a second call of `build`. Others are random."""
     recipe: Recipe = payload.open()[0]
+    describe = partial(_data_identity, recipe, config, stored["run"]["seed"])
+    found = list(differences(stored, describe()))
+    again = describe() if found else {}
+    return [each for each in found if agree(each.now, again[each.part].get(each.name, {}))]
+
+
+def _data_identity(recipe: Recipe, config: bytes, seed: int) -> Identity:
     _, train, *valid = recipe.build(pickle.loads(config))
-    found: list[Difference] = []
+    found = {}
     for name, source in named_data(train, valid[0] if valid else None).items():
-        seed = stored["run"]["seed"]
         data = built(name, source, seed)
         with contextlib.closing(make_feed(name, data, seed, name == "train")) as feed:
-            first, second = (
-                data_facts(feed, data, loads=True)
-                | (first_batch_facts(feed, feed.first_batch(Cut())) if has_own_order(data) else {})
-                for _ in range(2)
-            )
-        repeatable = {key: fact for key, fact in first.items() if agree(fact, second.get(key, {}))}
-        found += differences(stored, {name: repeatable})
+            found[name] = data_facts(feed, data, loads=True)
+            if has_own_order(data):
+                found[name] |= first_batch_facts(feed, feed.first_batch(Cut()))
     return found
 
 

@@ -205,7 +205,7 @@ class Fitting:
         with entered(self._build.context):
             self._pieces.seek()
         if self._resumption:
-            self._resumption.record()
+            self._resumption.record(is_starting=self._generation.announce)
         self._spares.restart(0.0)
         if not self._generation.first:
             self._spares.hurry()

@@ -141,10 +141,10 @@ class Resumption:
             partial(self._decide, {name: again.get(name, {}) for name in doubtful})
         )
 
-    def record(self) -> None:
+    def record(self, is_starting: bool) -> None:
         """Store the job, now that nothing has refused it, and watch for streams' first batches."""
         self._built.has_trained = True
-        self._faults.on_first(self._record)
+        self._faults.on_first(partial(self._record, is_starting))
 
     def _open(self) -> list[str]:
         """Read what is stored. Return the streams whose first batch can be compared now."""
@@ -219,7 +219,10 @@ class Resumption:
         if self._about.get("failed_in_code"):
             found = [each for each in found if each.part != CODE]
         if found:
-            raise refusal(f"The run {name!r} belongs to another job", found, "continue it anyway")
+            what = f"The run {name!r} belongs to another job"
+            if all(each.part in built.feeds for each in found):
+                what += ", or its data is drawn or split without a seed"
+            raise refusal(what, found, "continue it anyway")
         if (self._is_over or self._manifest is None) and (found := self._unmet_settings()):
             what = f"The run {name!r} is over, and was trained with other settings"
             then = "take it as it is" if self._manifest else "replace its record"
@@ -236,7 +239,10 @@ class Resumption:
         besides = log.STOPPING if beyond else (*log.STOPPING, *log.LIMITS)
         return log.decisive_changes(log.latest(entries), self._settings, besides)
 
-    def _record(self) -> None:
+    def _record(self, is_starting: bool) -> None:
+        if self._identity is None and is_starting:  # A worker was lost right after the check.
+            self._open()
+            self._accepted = self._differences()
         if self._identity is None:  # An earlier generation has checked and recorded it.
             with naming(self._run, "read"):
                 self._stored = self._run.read_json(layout.JOB)
