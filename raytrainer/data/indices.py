@@ -31,7 +31,7 @@ class Indices:
     def __init__(self, feed: Feed, stored: bool) -> None:
         self._feed, self._stored = feed, stored
         self._loader: Any = getattr(feed.source, "_loader", getattr(feed, "_loader", None))
-        loader = self._loader
+        loader: Any = self._loader
         indexed = isinstance(loader, td.DataLoader) and not isinstance(
             loader.dataset, td.IterableDataset
         )
@@ -119,7 +119,7 @@ class Indices:
         )
 
 
-def _sampler_of(loader: td.DataLoader[Any]) -> Any:
+def _sampler_of(loader: Any) -> Any:
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return outer.sampler if type(outer) is td.BatchSampler else outer
 

@@ -177,6 +177,6 @@ def _rows_like(rows: np.ndarray, single: np.ndarray, left: bool) -> np.ndarray:
         return np.zeros(len(rows), bool)
     if single.size > _SEARCHED:
         spread = np.linspace(0, single.size - 1, _SEARCHED).astype(int)
-        places = (slice(None), *np.unravel_index(spread, single.shape[1:]))
+        places: Any = (slice(None), *np.unravel_index(spread, single.shape[1:]))
         corner, single = corner[places], single[places]
     return np.asarray(_equal(corner, single).all(tuple(range(1, corner.ndim))))

@@ -40,7 +40,7 @@ class _Rows(NamedTuple):
     predicted: Predicted
     table: pa.Table | None
 
-    def index(self, first: int) -> Any:
+    def indices(self, first: int) -> Any:
         """Return each row's index. `first` is the position of the microbatch in the data."""
         samples, keys = self.predicted.samples, self.predicted.keys
         assert samples is not None
@@ -162,7 +162,7 @@ class OutputFolder:
                 counts[counter] += samples
             if tables:
                 index = [
-                    rows.index(places[rows.place, self.group.rank])
+                    rows.indices(places[rows.place, self.group.rank])
                     for rows in self._tables
                     if rows.table is not None and len(rows.table)
                 ]

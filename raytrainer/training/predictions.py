@@ -12,7 +12,7 @@ import torch
 
 from raytrainer.data.counting import is_stacked, sliced
 from raytrainer.data.feed import Piece
-from raytrainer.data.nested import rows_joined
+from raytrainer.data.nested import rows_joined, tensors_in
 from raytrainer.data.origins import Origins
 from raytrainer.devices.lanes import Lane
 from raytrainer.errors import ConfigError
@@ -39,7 +39,7 @@ class Predicted(NamedTuple):
     preds: Any
     loaded: int
     samples: np.ndarray | None = None
-    keys: list[Any] | None = None
+    keys: Sequence[Any] | None = None
 
 
 @dataclass
@@ -143,7 +143,9 @@ class Labeller:
         as_heads = rows is not None and origins.of_rows(rows) is not None
         as_samples = origins.of_rows(len(value)) is not None
         if not piece.counted:
-            as_samples = as_samples or len(value) == _length(piece.batch)
+            sizes = _sizes(piece.batch)
+            is_listed = isinstance(piece.batch, list) and len(value) == len(piece.batch) != rows
+            as_heads, as_samples = rows in sizes and not is_listed, len(value) in sizes
         if as_heads and as_samples:
             usual = None if isinstance(value, list) and len(value) > 1 else isinstance(value, list)
             return self._follows(piece, path, usual)
@@ -223,6 +225,12 @@ def _resized(piece: Piece) -> Iterator[Piece]:
         yield piece._replace(samples=1, batch=sliced(piece.batch, 0, 1, piece.samples))
     elif type(piece.batch) is list:
         yield piece._replace(samples=2 * piece.samples, batch=piece.batch * 2)
+
+
+def _sizes(batch: Any) -> set[int]:
+    """Return what the number of samples may be, where a batch's form does not show it."""
+    lengths = {length for array in tensors_in(batch) for length in array.shape[:2]}
+    return lengths | ({len(batch)} if isinstance(batch, list) else set())
 
 
 def _at(value: Any, path: Path) -> Any:

@@ -329,3 +329,10 @@ def test_a_users_own_parquet_file_stays(trainer, tmp_path):
     (own := tmp_path / "part-00007-00001.parquet").write_text("mine")
     trainer().predict(kit.learner(), kit.loader(), output=tmp_path)
     assert own.read_text() == "mine"
+
+
+def test_heads_of_ready_batches_that_have_time_first(predict):
+    batches = [(torch.arange(3).expand(5, 3) + start, torch.ones(3)) for start in (0, 3)]
+    written, returned = predict(rt.WholeBatches(batches), lambda _, b: [b[0][0], -b[0][0]])
+    assert written == {"index": ALL[:6], "preds": [{"0": n, "1": -n} for n in range(6)]}
+    assert [head.tolist() for head in returned] == [ALL[:6], [-n for n in range(6)]]
