@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -23,17 +23,17 @@ class Drift(NamedTuple):
     healed: bool  # It was no more than rounding, so all have taken worker 0's.
 
 
-def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     """Sums of the bits, weighted by their place. Whole numbers add up alike on any device."""
     sums = [(columns * _weights(columns.device)).sum() for columns in map(_columns, tensors)]
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
-def checksums_of_rows(group: Group, held: Sequence[tuple[torch.Tensor, int]]) -> list[int]:
+def checksums_of_rows(group: Group, held: Iterable[tuple[torch.Tensor, int]]) -> list[int]:
     """Those of whole tensors, from each worker's rows and the number of its first. All call it."""
-    if not held:
+    if not (own := [_columns(rows, first).cpu() for rows, first in held]):
         return []
-    columns = torch.stack([_columns(rows, first).cpu() for rows, first in held])
+    columns = torch.stack(own)
     group.all_reduce(columns)
     return (columns * _weights(columns.device)).sum(1).tolist()
 

@@ -78,9 +78,11 @@ class Sharding:
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
         return {name: self.cut(named.get(name), value) for name, value in values.items()}
 
-    def checksums(self, parameters: Sequence[torch.Tensor]) -> list[int]:
-        """Of the whole ones. If any is split, all workers call this."""
-        return checksums(parameters)
+    def checksums(
+        self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
+    ) -> list[int]:
+        """Of the whole ones, converted to `dtype`. If any is split, all workers call this."""
+        return checksums(each.detach().to(dtype or each.dtype) for each in parameters)
 
     def whole(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         """From a state dict of rows. All call this, and those that `keep` it get it."""

@@ -117,12 +117,13 @@ class ShardedModel(Sharding):
         shard = self._shards[id(parameter)]
         return codec.mapped(value, own)
 
-    def checksums(self, parameters: Sequence[torch.Tensor]) -> list[int]:
+    def checksums(
+        self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
+    ) -> list[int]:
         split = [self._shards[id(p)] for p in parameters if self.splits(p)]
-        found = iter(
-            replicas.checksums_of_rows(self.within, [(s.data, s.rows.start) for s in split])
-        )
-        rest = iter(super().checksums([p for p in parameters if not self.splits(p)]))
+        held = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in split)
+        found = iter(replicas.checksums_of_rows(self.within, held))
+        rest = iter(super().checksums([p for p in parameters if not self.splits(p)], dtype))
         return [next(found if self.splits(parameter) else rest) for parameter in parameters]
 
     def whole(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
