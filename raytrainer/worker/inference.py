@@ -52,7 +52,9 @@ def take_weights(build: Build, evaluator: Evaluator, board: Switchboard) -> None
         if about["left_out"]:
             build.init.read(sharding, verify=group.rank == 0)
         if reads:
-            filling.fill(sharding, weights, contents)
+            with faults.held():
+                filling.fill(sharding, weights, contents)
+        faults.agree()
     if not sharding.needs_group:
         weights = group.spread(build.model.state_dict(), 0)
         if group.rank != 0:
