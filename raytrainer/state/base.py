@@ -5,29 +5,59 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.state.model import plain_name
 
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be converted to these.
+
 
 def signatures(sharding: Sharding, names: Collection[str] | None = None) -> dict[str, list[Any]]:
-    """Each parameter's dtype and checksum. All call this, if the model is split."""
+    """Return each parameter's dtype, its checksum, and those that it would have in other dtypes.
+
+    If the model is split, this is a collective.
+    """
     named = {plain_name(n): p for n, p in sharding.model.named_parameters(remove_duplicate=False)}
     chosen = {name: p for name, p in named.items() if names is None or name in names}
-    sums = sharding.checksums(list(chosen.values()))
-    return {
-        name: [str(p.dtype), each] for (name, p), each in zip(chosen.items(), sums, strict=True)
-    }
+    sums = zip(chosen.items(), sharding.checksums(list(chosen.values())), strict=True)
+    found: dict[str, list[Any]] = {name: [str(p.dtype), each, {}] for (name, p), each in sums}
+    for dtype in _DTYPES:
+        others = {name: p for name, p in chosen.items() if _converts(p) and p.dtype != dtype}
+        for name, each in zip(others, sharding.checksums([*others.values()], dtype), strict=True):
+            found[name][2][str(dtype)] = each
+    return found
 
 
 def other_base(own: Mapping[str, Any], manifest: Mapping[str, Any], where: str) -> str | None:
-    """What is wrong, if `own` signatures are not those of the weights that were left out.
+    """Say what is wrong, if the `own` signatures are not those of the weights that were left out.
 
-    A weight of another dtype cannot be compared, and was converted on purpose.
+    A weight of another dtype is the same if converting one of the two gives the other.
     """
-    for name, (dtype, checksum) in manifest.get("left_out_sums", {}).items():
-        if name in own and own[name][0] == dtype and own[name][1] != checksum:
+    sums, start = manifest.get("left_out_sums", {}), f"{where} holds only the trained weights"
+    for name in manifest["left_out"]:
+        if (signature := own.get(plain_name(name))) is None:
             return (
-                f"{where} holds only the trained weights, and {name} is not the one that they "
-                "were trained with. Build the model from the same base weights."
+                f"{start}, and the model lacks {name}, which they were trained with. Build the "
+                "model from the same base weights."
+            )
+        if name in sums and not _is_same(signature, sums[name]):
+            dtype = sums[name][0]
+            same = "" if dtype == signature[0] else f", in {dtype}, and convert it after loading"
+            return (
+                f"{start}, and {name} is not the one that they were trained with. Build the model "
+                f"from the same base weights{same}."
             )
     return None
+
+
+def _converts(parameter: torch.Tensor) -> bool:
+    return type(parameter) is torch.nn.Parameter and parameter.is_floating_point()
+
+
+def _is_same(first: list[Any], second: list[Any]) -> bool:
+    """Older checkpoints have no checksums in other dtypes."""
+    return any(
+        {one[0]: one[1], **dict(*one[2:])}.get(other[0]) == other[1]
+        for one, other in ((first, second), (second, first))
+    )

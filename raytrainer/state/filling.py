@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from functools import partial
 from typing import Any
 
 from raytrainer.checkpoint.contents import Contents, opened
 from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
 from raytrainer.comm.switchboard import Call, Switchboard
-from raytrainer.errors import CheckpointError
+from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.state.base import other_base, signatures
 from raytrainer.state.model import check_fit, own_names, put
@@ -26,10 +25,10 @@ def fitted(sharding: Sharding, contents: Contents) -> dict[str, Any]:
 
 
 def fill(sharding: Sharding, weights: dict[str, Any], contents: Contents) -> None:
-    """For a model that is not to be trained on. Adapters are sometimes put on another base."""
+    """Load the weights, or raise a `ConfigError` if they were trained on another base."""
     about = contents.about
     if text := other_base(signatures(sharding, about["left_out"]), about, contents.where):
-        logging.getLogger("raytrainer").warning(text)
+        raise ConfigError(text)
     put(sharding.model, sharding.cut_all(weights), about.get("versions"))
 
 

@@ -202,7 +202,7 @@ def test_a_compiled_part_is_saved_under_plain_keys(trainer):
     kit.assert_same_bits(rt.load_weights(model(True), first.path), first.model)
 
 
-def test_left_out_weights_must_be_the_same_ones(trainer, caplog):
+def test_left_out_weights_must_be_the_same_ones(trainer):
     def learner(seed):
         torch.manual_seed(seed)
         return kit.learner(model=MODULES["frozen part"]())
@@ -211,8 +211,8 @@ def test_left_out_weights_must_be_the_same_ones(trainer, caplog):
     first = trainer(**settings).fit(learner(0), kit.loader())
     with pytest.raises(rt.ConfigError, match=r"0\.0\.\w+ is not the one"):
         trainer(epochs=2, **settings).fit(learner(1), kit.loader())
-    rt.load_weights(learner(1).model, first.path)
-    assert "same base weights" in caplog.text
+    with pytest.raises(rt.ConfigError, match="same base weights"):
+        rt.load_weights(learner(1).model, first.path)
     assert trainer(epochs=2, **settings).fit(learner(0), kit.loader()).steps == 6
 
 
