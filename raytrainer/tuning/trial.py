@@ -16,6 +16,7 @@ import ray
 from ray import tune
 
 from raytrainer import checks
+from raytrainer.checkpoint.removal import remove_checkpoint
 from raytrainer.checkpoint.store import (
     MANIFEST,
     CheckpointStore,
@@ -117,8 +118,8 @@ class Trial(tune.Trainable):
         # Another trial's state replaces this one's. Tune may delete its copy at any time.
         self._files.remove(_INHERITED)
         _copy(source, self._files / _INHERITED)
-        for name in store.folders():
-            store.remove(name)
+        for own in store.readable():
+            remove_checkpoint(own)
 
     def cleanup(self) -> None:
         self._stop()
