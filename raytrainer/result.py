@@ -11,8 +11,19 @@ import torch
 from torch import nn
 
 from raytrainer import checks
-from raytrainer.checkpoint.contents import contents_of
-from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, manifest_of
+from raytrainer.checkpoint.contents import Contents, contents_of
+from raytrainer.checkpoint.pinned import PinnedWeights
+from raytrainer.checkpoint.store import (
+    SEAL,
+    CheckpointStore,
+    ReplacedError,
+    StoredCheckpoint,
+    files_of,
+    find_again,
+    locate,
+    manifest_of,
+    seal_of,
+)
 from raytrainer.comm.group import Group
 from raytrainer.control.monitor import Row
 from raytrainer.data.seeding import preserved
@@ -23,7 +34,7 @@ from raytrainer.state import filling
 from raytrainer.state.init import Init
 from raytrainer.state.model import build_model, on_cpu, put
 from raytrainer.storage import layout
-from raytrainer.worker.job import Finished, Job
+from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Job
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint
@@ -32,10 +43,17 @@ _CPU = torch.device("cpu")
 
 
 def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
-    """Fill `model` in place from a checkpoint, or from a checkpoint's or a run's path."""
+    """Fill `model` in place from a checkpoint, or from a checkpoint's or a run's path.
+
+    Raises a `ConfigError`, and changes nothing, if the checkpoint holds only trained weights and
+    the model's others are not those that they were trained with.
+    """
     checks.instance("model", model, nn.Module, "an nn.Module")
+    return _filled(model, contents_of(locate(checkpoint), only_weights=True))
+
+
+def _filled(model: nn.Module, contents: Contents) -> nn.Module:
     sharding = Sharding(model, _CPU)
-    contents = contents_of(locate(checkpoint), only_weights=True)
     filling.fill(sharding, filling.fitted(sharding, contents), contents)
     return model
 
@@ -70,9 +88,18 @@ class Result:
         best = job.plan.monitor.best(self.history)
         self.best_epoch: int | None = self.history[best[0]]["epoch"] if best else None
         self.path, self.mlflow_run_id = run.path, run.mlflow_run_id
-        self.checkpoint_path = self._kept[-1].path if self._kept else None
+        self._damage: str | None = None  # Why the best checkpoint cannot be given.
+        if best and self.history[best[0]]["step"] not in {each.step for each in self._kept}:
+            try:
+                CheckpointStore(folder_of(run)).best(job.plan.monitor, self.history)
+            except CheckpointError as error:
+                self._damage = str(error)
+        self._for_ray: dict[str, Checkpoint] = {}
+        self._pinned: PinnedWeights | None = None
         if isinstance(self._source, nn.Module):
             self._load(self._source)
+        elif self._weights is None and self._kept:  # A later fit may prune that checkpoint.
+            self._pinned = PinnedWeights(self._kept[-1], SMALL_WEIGHTS)
 
     def __repr__(self) -> str:
         return f"Result({self.status!r}, steps={self.steps}, metrics={self.metrics})"
@@ -90,19 +117,38 @@ class Result:
         on_host = all(parameter.is_cpu for parameter in self._source.parameters())
         return self._source if on_host else self._blank()
 
-    @cached_property
-    def checkpoint(self) -> Checkpoint | None:
-        return as_ray(self._kept[-1]) if self._kept else None
+    @property
+    def checkpoint_path(self) -> str | None:
+        """The last checkpoint's folder. It follows the run if a restart moves that aside."""
+        return _current(self._kept[-1]).path if self._kept else None
 
-    @cached_property
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self._as_ray(self._kept[-1]) if self._kept else None
+
+    @property
     def best_checkpoint(self) -> Checkpoint | None:
-        return as_ray(self._kept[self._best[0]]) if self._best else None
+        best = self._find_best()
+        return None if best is None else self._as_ray(best)
 
     def summary(self) -> str:
         return summary_of(self._run, replace(read_live(self._run), warnings=self._warnings))
 
     def _best_model(self) -> nn.Module:
-        return load_weights(self._blank(), self._kept[self._best[0]]) if self._best else self.model
+        best = self._find_best()
+        return self.model if best is None else load_weights(self._blank(), best)
+
+    def _find_best(self) -> StoredCheckpoint | None:
+        if self._damage is not None:
+            raise CheckpointError(self._damage)
+        return self._kept[self._best[0]] if self._best else None
+
+    def _as_ray(self, checkpoint: StoredCheckpoint) -> Checkpoint:
+        """Ray's checkpoints are equal only to themselves, so each is made once."""
+        current = _current(checkpoint)
+        if current.path not in self._for_ray:
+            self._for_ray[current.path] = as_ray(current)
+        return self._for_ray[current.path]
 
     def _blank(self) -> nn.Module:
         if isinstance(self._source, nn.Module):
@@ -118,6 +164,9 @@ class Result:
         if self._weights is not None:
             put(model, self._weights)
             self._weights = None
+        elif self._pinned is not None:
+            _filled(model, self._pinned.contents())
+            self._pinned = None
         elif self._kept:
             load_weights(model, self._kept[-1])
         elif self._trained:
@@ -131,4 +180,16 @@ class Result:
 def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
     from ray.train import Checkpoint
 
-    return Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
+    given = Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
+    setattr(given, SEAL, seal_of(checkpoint))
+    return given
+
+
+def _current(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+    """Return it where it is now. One that is gone keeps its path, unless another has taken that."""
+    try:
+        return find_again(checkpoint)
+    except ReplacedError:
+        raise
+    except CheckpointError:
+        return checkpoint

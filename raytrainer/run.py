@@ -90,6 +90,15 @@ class Run:
         """Oldest first."""
         return CheckpointStore(self._files).whole()
 
+    @property
+    def best_checkpoint(self) -> StoredCheckpoint | None:
+        """The kept checkpoint that is best by the run's `monitor`, or None if none has it."""
+        about = read_about(self._files)
+        settings = about.get("settings", {})
+        metric = settings.get("monitor", "valid/loss")
+        mode = settings.get("mode") or choose_mode(metric, about.get("higher_is_better", {}))
+        return CheckpointStore(self._files).best(Monitor(metric, mode), self.history)
+
     def checkpoint(self, epoch: int | None = None, *, step: int | None = None) -> StoredCheckpoint:
         """The checkpoint of a step, or the last one of an epoch or of the run."""
         checks.whole("step", step, 0, optional=True)

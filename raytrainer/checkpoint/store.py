@@ -7,12 +7,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raytrainer import checks, limits
+from raytrainer.control.monitor import Monitor, Row
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
 from raytrainer.storage.files import Data, Files, Stream, naming, readable
@@ -23,9 +24,14 @@ MANIFEST = "manifest.json"
 
 # A step saved again (say, once its validation is done) gets a new folder, `step-N.1`, because
 # overwriting the old one would leave a moment without a whole checkpoint.
-_FOLDER = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_FOLDER = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
+SEAL = "raytrainer_manifest_sha256"  # The attribute that ties Ray's `Checkpoint` to its contents.
 
 Entries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its name.
+
+
+class ReplacedError(CheckpointError):
+    """A checkpoint is gone, and its path now leads to another."""
 
 
 @dataclass(frozen=True)
@@ -116,10 +122,12 @@ def is_finished(files: Files) -> bool:
 def locate(checkpoint: Any) -> StoredCheckpoint:
     """Open what a user may call a checkpoint: ours, Ray's, or a checkpoint's or run's path."""
     if isinstance(checkpoint, StoredCheckpoint):
-        return checkpoint
+        return find_again(checkpoint)
     # Ray's comes first: it passes for a path, but raises when used as one.
     if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
         files = Files.at(checkpoint.path, checkpoint.filesystem)
+        if seal := getattr(checkpoint, SEAL, None):
+            return _find(files, seal)
     elif isinstance(checkpoint, str | os.PathLike):
         files = Files.at(checkpoint)
     else:
@@ -129,10 +137,57 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
     return newest_of(files) if is_run else open_checkpoint(files)
 
 
+def seal_of(checkpoint: StoredCheckpoint) -> str:
+    """Return the checksum of its manifest, and so of all its contents."""
+    return _seal(checkpoint._manifest)
+
+
+def find_again(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+    """Open the same checkpoint where it is now. `if_exists="restart"` gives its path to another."""
+    return _find(checkpoint._files, seal_of(checkpoint))
+
+
+def _find(files: Files, seal: str) -> StoredCheckpoint:
+    try:
+        if seal_of(found := open_checkpoint(files)) == seal:
+            return found
+        error: CheckpointError = ReplacedError(
+            f"{files} now holds another run's checkpoint, and the one that it held is gone"
+        )
+    except CheckpointError as cause:
+        if not is_damage(cause):
+            raise
+        hint = "A later fit may have pruned it, and Checkpoints(keep=...) says which stay"
+        error = cause if is_finished(files) else CheckpointError(f"{cause}. {hint}")
+    for folder in _moved_aside(files):
+        with contextlib.suppress(CheckpointError):
+            if seal_of(found := open_checkpoint(folder)) == seal:
+                return found
+    raise error
+
+
+def _moved_aside(checkpoint: Files) -> list[Files]:
+    """Return where the folder may be if its run was moved aside to `<name>.<time>`."""
+    if checkpoint.root.count("/") < 3:
+        return []
+    root, run, _, _ = checkpoint.root.rsplit("/", 3)
+    inner = f"/{layout.CHECKPOINTS}/{checkpoint.name}"
+    before, _, query = checkpoint.uri.rpartition(f"/{run}{inner}")
+    storage = replace(checkpoint, root=root, uri=before + query)
+    with contextlib.suppress(OSError):
+        names = [name for name in storage.folders() if name.startswith(f"{run}.")]
+        return [storage / f"{name}{inner}" for name in names]
+    return []
+
+
 def newest_of(run: Files) -> StoredCheckpoint:
-    if found := CheckpointStore(run).newest():
-        return found
-    raise CheckpointError(f"The run {run} has no checkpoint")
+    """Open a run's last checkpoint. If that is damaged, no earlier one stands in for it."""
+    store = CheckpointStore(run)
+    found = store.newest()
+    store.check_readable(lambda step: found is None or step > found.step)
+    if found is None:
+        raise CheckpointError(f"The run {run} has no checkpoint")
+    return found
 
 
 class CheckpointStore:
@@ -146,18 +201,41 @@ class CheckpointStore:
         with naming(self.files, "list"):
             return sorted(filter(_FOLDER.fullmatch, self.files.names()), key=_order)
 
-    def whole(self) -> list[StoredCheckpoint]:
-        """The newest readable manifest of each step, oldest first."""
-        by_step = {}
+    def readable(self) -> list[StoredCheckpoint]:
+        """Return the checkpoints whose manifests can be read, oldest first."""
+        found = []
         for name in self.folders():
             try:
-                checkpoint = open_checkpoint(self.files / name)
+                found.append(open_checkpoint(self.files / name))
             except CheckpointError as error:
                 if not is_damage(error):
                     raise
-            else:
-                by_step[checkpoint.step] = checkpoint
-        return list(by_step.values())
+        return found
+
+    def whole(self) -> list[StoredCheckpoint]:
+        """The newest readable manifest of each step, oldest first."""
+        return latest_by_step(self.readable())
+
+    def check_readable(self, wanted: Callable[[int], bool]) -> None:
+        """Raise a `CheckpointError` if the manifest of a `wanted` step is damaged."""
+        for name in self.folders():
+            if wanted(step_of(name)) and is_finished(folder := self.files / name):
+                try:
+                    open_checkpoint(folder)
+                except CheckpointError as error:
+                    if not is_damage(error):
+                        raise
+                    fix = "Restore it from a copy, or name another checkpoint"
+                    raise CheckpointError(f"{error}. {fix}.") from None
+
+    def best(self, monitor: Monitor, history: Sequence[Row]) -> StoredCheckpoint | None:
+        """Return the best checkpoint that is kept. Raise if a better one is damaged."""
+        whole = self.whole()
+        best = [whole[index] for index in monitor.best([each.metrics for each in whole])]
+        cost = monitor.cost(best[0].metrics if best else {})
+        better = {row["step"] for row in history if monitor.cost(row) < cost}
+        self.check_readable((better - {each.step for each in whole}).__contains__)
+        return best[0] if best else None
 
     def newest(self) -> StoredCheckpoint | None:
         return next(reversed(self.whole()), None)
@@ -182,10 +260,14 @@ class CheckpointStore:
             step, about["epoch"], folder.uri, about["metrics"], folder, manifest
         )
 
-    def remove(self, name: str) -> None:
-        with naming(self.files, f"remove {name} from"):
-            self.files.remove(f"{name}/{MANIFEST}")  # First, so that no half of it ever counts.
-            self.files.remove(name)
+
+def latest_by_step(checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
+    """Of checkpoints that are oldest first, return the last one of each step."""
+    return list({checkpoint.step: checkpoint for checkpoint in checkpoints}.values())
+
+
+def step_of(folder: str) -> int:
+    return _order(folder)[0]
 
 
 def is_damage(error: CheckpointError) -> bool:

@@ -147,7 +147,9 @@ class Saver:
                     raise
                 damage = damage or error
                 self._writer.damaged.add(name)
-                self._outbox.note(f"{error}. Trying the checkpoint before it.", "WARNING")
+                self._outbox.note(
+                    f"{error}. Its files stay. Trying the checkpoint before it.", "WARNING"
+                )
         if damage is not None:
             raise CheckpointError(
                 f"{damage}, and the run has no sound checkpoint before it. Restore the file from "
