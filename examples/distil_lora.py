@@ -5,6 +5,7 @@ checkpoint as it is.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import corpus
@@ -65,7 +66,8 @@ def main():
         checkpoints=rt.Checkpoints(weights="trainable"),
     )
     with rt.keep_workers():
-        before = trainer.evaluate(learner, {"before": valid})["before/loss"]
+        unnamed = replace(trainer, name=None)  # It has no run, so it scores the model as built.
+        before = unnamed.evaluate(learner, {"before": valid})["before/loss"]
         result = trainer.fit(learner, train, valid)
     base = AutoModelForCausalLM.from_pretrained(args.student)
     model = PeftModel.from_pretrained(base, result.checkpoint_path)

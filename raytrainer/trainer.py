@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -14,8 +13,9 @@ import torch
 from raytrainer import checks
 from raytrainer.call import Call
 from raytrainer.checking.report import Report
-from raytrainer.checkpoint.store import files_of, locate
+from raytrainer.checkpoint.store import files_of
 from raytrainer.data.kinds import check_data
+from raytrainer.driver.weights import choose_checkpoint
 from raytrainer.errors import TrainingError
 from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
@@ -79,7 +79,8 @@ class Trainer(Settings):
     ) -> dict[str, float]:
         """The loss and the validation metrics on each named data set.
 
-        Uses `checkpoint`, else this run's latest, else the model as it is given.
+        `checkpoint` may be `"best"` or `"last"`, for this trainer's run. Without it, that run's
+        last is used. A trainer that has no name and has not fitted uses the model as it is given.
         """
         named = isinstance(data, Mapping) and all(isinstance(name, str) and name for name in data)
         if not named or not data:
@@ -171,15 +172,14 @@ class Trainer(Settings):
             valid_step_of(learner)  # A learner without one is refused.
         for name, each in data.items():
             check_data(name, each)
-        if checkpoint is None:
-            checkpoint = next(reversed(self._own_checkpoints(self._last_run)), None)
-        if checkpoint is None and not (plan.init or isinstance(learner.model, torch.nn.Module)):
-            run = "no checkpoint" + ("" if self.name is None else f" of the run {self.name!r}")
-            logging.getLogger("raytrainer").warning(
-                f"{kind} finds {run}, so it uses the weights that the model is built with. For "
-                "trained ones, check the name and storage_path, or pass checkpoint=."
-            )
-        start = None if checkpoint is None else files_of(locate(checkpoint))
+        weights = choose_checkpoint(
+            checkpoint,
+            self._own_run(self._last_run),
+            None if self.monitor == Settings.monitor and self.mode is None else plan.monitor,
+            is_module=isinstance(learner.model, torch.nn.Module),
+            has_init=plan.init is not None,
+        )
+        start = None if weights is None else files_of(weights)
         with Call(self) as call:
             finished = call.conduct(
                 Job(

@@ -43,13 +43,6 @@ def test_a_step_that_sometimes_forgets_to_return_is_pointed_out(trainer):
     assert "returns its loss" in result.warnings[0]
 
 
-def test_scoring_a_model_that_was_never_trained_is_pointed_out(trainer, caplog):
-    trainer(name="typo").evaluate(kit.learner(model=kit.linear()), {"test": kit.loader()})
-    assert not caplog.text
-    trainer(name="typo").evaluate(kit.learner(), {"test": kit.loader()})
-    assert "no checkpoint of the run 'typo'" in caplog.text
-
-
 def test_a_finished_run_keeps_its_record_and_says_that_nothing_was_trained(trainer, caplog):
     first = trainer(name="r", params={"fold": 1}).fit(kit.learner(), kit.loader())
     again = trainer(name="r", params={"fold": 2}).fit(kit.learner(), kit.loader(shuffle=True))
