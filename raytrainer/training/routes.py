@@ -9,6 +9,7 @@ import torch
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Piece, Window
+from raytrainer.data.origins import Origins
 from raytrainer.data.seeding import Key
 from raytrainer.learner import StepFunction
 from raytrainer.metrics.tally import Tally
@@ -62,9 +63,7 @@ class EncodingRoute(Route):
         for piece in pieces:
             encoded = rows.encoded(self.forward, self.encode, piece)
             if self.tally is None:
-                origins.append(piece.origin if encoded else replace(piece.origin, order=()))
-                if piece.origin.alone:
-                    raise unknown_order("encode")
+                origins.append(_origins_of(piece, encoded))
             if encoded:
                 own.append(encoded)
                 if self.tally is not None:
@@ -76,8 +75,7 @@ class EncodingRoute(Route):
             return batch.stopped, batch.more
         origin = None
         if self.tally is None:  # Predictions need to know their samples.
-            bare = [replace(each, single=None) for each in origins]
-            origin = joined_origins([each for part in self.group.gather(bare) for each in part])
+            origin = joined_origins([each for part in self.group.gather(origins) for each in part])
         if batch.leader == self.group.rank:
             self.forward.generators.reseed(*key, device=self.device)
             whole = rows.as_one_piece(own[0], batch.joined(self.device))
@@ -90,3 +88,13 @@ class EncodingRoute(Route):
         """A worker that has broken off meets the others at their next exchange."""
         if not self._parted:
             rows.gather(self.group, self.faults, [], self.faults.serve, stop=True)
+
+
+def _origins_of(piece: Piece, encoded: rows.Encoded | None) -> Origins:
+    """Return the origins of the rows that `encode` has made of a microbatch."""
+    origins: Origins = replace(piece.origin, single=None)
+    if origins.alone:
+        raise unknown_order("encode")
+    if encoded is None:
+        return replace(origins, order=())
+    return origins if piece.counted else Origins.unchanged(len(next(iter(encoded.rows.values()))))
