@@ -80,7 +80,9 @@ class OutputFolder:
             "index": "sample",  # Without this key, `index` counts the rows that were collated.
         }
         self._tables: list[_Rows] = []
-        self._rechecks = self._mislabelled = False
+        self._rechecks = False
+        # Each microbatch's place, first index and samples, and whether those are consecutive.
+        self._rechecked: list[tuple[tuple[int, int], int | None, int, bool]] = []
         self._began = time.monotonic()
 
     @property
@@ -118,17 +120,17 @@ class OutputFolder:
         self._tables.append(rows)
 
     def recheck(self, window: int, piece: Piece) -> None:
-        """Note whether a microbatch that an earlier call predicted got its samples' indices."""
-        origins, size = piece.origin, self.feed.batch_size
-        keys, positions = list(origins.keys or ()), list(range(origins.loaded))
-        first = window * (size or 0) + piece.start
-        if not size and keys and isinstance(keys[0], int):
-            first = keys[0]
-        in_order = list(origins.order) == positions and keys in ([], [first + n for n in positions])
-        self._mislabelled |= self._rechecks and not in_order
+        """Note the samples of a microbatch that an earlier version has predicted."""
+        if self._rechecks:
+            origins, positions = piece.origin, list(range(piece.origin.loaded))
+            keys = list(origins.keys or ())
+            first = keys[0] if keys and isinstance(keys[0], int) else None
+            in_order = keys == ([] if first is None else [first + each for each in positions])
+            in_order = in_order and list(origins.order) == positions
+            self._rechecked.append(((window, piece.number), first, origins.loaded, in_order))
 
     def start_over(self) -> None:
-        self._tables = []
+        self._tables, self._rechecked = [], []
 
     def end_leg(self) -> None:
         noted, counts = self._noted, self._noted["counts"]
@@ -141,15 +143,12 @@ class OutputFolder:
             _LEG_SECONDS / max(time.monotonic() - self._began, 1e-9),
         )
         pieces, schemas, firsts, *rooms = zip(*self.group.gather(own), strict=True)
+        rechecked = self.group.gather(self._rechecked) if self._rechecks else []
         with self._all_doing("write to"):
             if self._is_stream and self.start == 0:
                 self._compare(list(firsts[: len(counts)]))
-            if self._mislabelled:
-                raise self._other(
-                    "of an earlier raytrainer, whose index is not that of this data's samples"
-                )
             if self._rechecks:
-                noted["index"], self._rechecks = "sample", False
+                self._check_counted([each for held in rechecked for each in held])
             schema = self._widened([schema for each in schemas for schema in each])
             places = {}
             for place, rank, samples in sorted(
@@ -227,6 +226,15 @@ class OutputFolder:
         if self._noted["firsts"] not in (None, firsts):
             raise self._other("with another first batch")
         self._noted["firsts"] = firsts
+
+    def _check_counted(self, microbatches: list[Any]) -> None:
+        """Raise a `ConfigError` unless counting these microbatches' rows gave the right indices."""
+        count = 0
+        for _, first, samples, in_order in sorted(microbatches, key=lambda each: each[0]):
+            if not in_order or first not in (None, count):
+                raise self._other("of an earlier raytrainer, whose indices do not fit this data")
+            count += samples
+        self._noted["index"], self._rechecks, self._rechecked = "sample", False, []
 
     def _other(self, which: str) -> ConfigError:
         return ConfigError(

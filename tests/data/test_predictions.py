@@ -293,9 +293,16 @@ def test_a_step_may_squeeze_a_batch_of_one(predict):
     assert written["preds"] == returned.tolist() == data.dataset.tolist()
 
 
-@pytest.mark.parametrize(("collate", "is_right"), [(padded, True), (without(2), False)])
+@pytest.mark.parametrize(
+    ("options", "is_right"),
+    [
+        ({}, True),
+        ({"collate_fn": without(2)}, False),
+        ({"batch_size": 1, "batch_sampler": [[3, 4], [0, 1], [9]]}, False),
+    ],
+)
 def test_a_folder_that_counted_rows_goes_on_only_if_they_were_the_samples(
-    trainer, tmp_path, collate, is_right
+    trainer, tmp_path, options, is_right
 ):
     seen, fails = [], [True]
 
@@ -306,7 +313,7 @@ def test_a_folder_that_counted_rows_goes_on_only_if_they_were_the_samples(
         return whose(model, batch)
 
     def predict():
-        data = td.DataLoader(SAMPLES, 3, collate_fn=collate)
+        data = td.DataLoader(SAMPLES, **{"batch_size": 3, "collate_fn": padded, **options})
         return trainer().predict(kit.learner(predict_step=step), data, output=tmp_path)
 
     with pytest.raises(rt.TrainingError, match="the first time"):
