@@ -293,9 +293,16 @@ def test_a_step_may_squeeze_a_batch_of_one(predict):
     assert written["preds"] == returned.tolist() == data.dataset.tolist()
 
 
-@pytest.mark.parametrize(("collate", "is_right"), [(padded, True), (without(2), False)])
+@pytest.mark.parametrize(
+    ("options", "is_right"),
+    [
+        ({}, True),
+        ({"collate_fn": without(2)}, False),
+        ({"batch_size": 1, "batch_sampler": [[3, 4], [0, 1], [9]]}, False),
+    ],
+)
 def test_a_folder_that_counted_rows_goes_on_only_if_they_were_the_samples(
-    trainer, tmp_path, collate, is_right
+    trainer, tmp_path, options, is_right
 ):
     seen, fails = [], [True]
 
@@ -306,7 +313,7 @@ def test_a_folder_that_counted_rows_goes_on_only_if_they_were_the_samples(
         return whose(model, batch)
 
     def predict():
-        data = td.DataLoader(SAMPLES, 3, collate_fn=collate)
+        data = td.DataLoader(SAMPLES, **{"batch_size": 3, "collate_fn": padded, **options})
         return trainer().predict(kit.learner(predict_step=step), data, output=tmp_path)
 
     with pytest.raises(rt.TrainingError, match="the first time"):
@@ -329,3 +336,10 @@ def test_a_users_own_parquet_file_stays(trainer, tmp_path):
     (own := tmp_path / "part-00007-00001.parquet").write_text("mine")
     trainer().predict(kit.learner(), kit.loader(), output=tmp_path)
     assert own.read_text() == "mine"
+
+
+def test_heads_of_ready_batches_that_have_time_first(predict):
+    batches = [(torch.arange(3).expand(5, 3) + start, torch.ones(3)) for start in (0, 3)]
+    written, returned = predict(rt.WholeBatches(batches), lambda _, b: [b[0][0], -b[0][0]])
+    assert written == {"index": ALL[:6], "preds": [{"0": n, "1": -n} for n in range(6)]}
+    assert [head.tolist() for head in returned] == [ALL[:6], [-n for n in range(6)]]
