@@ -5,7 +5,6 @@ gives it that on any number of workers, with the memory of 16 pairs.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import corpus
@@ -76,8 +75,7 @@ def main():
         name=args.name, storage_path=args.storage_path, epochs=args.epochs, workers=args.workers
     )
     with rt.keep_workers():
-        unnamed = replace(trainer, name=None)  # It has no run, so it scores the model as built.
-        before = unnamed.evaluate(learner, {"before": valid})["before/loss"]
+        before = trainer.evaluate(learner, {"before": valid})["before/loss"]
         after = trainer.fit(learner, train, valid).metrics["valid/loss"]
     print(f"Validation loss: {before:.3f} before, {after:.3f} after")
 

@@ -5,7 +5,6 @@ checkpoint as it is.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import corpus
@@ -66,8 +65,7 @@ def main():
         checkpoints=rt.Checkpoints(weights="trainable"),
     )
     with rt.keep_workers():
-        unnamed = replace(trainer, name=None)  # It has no run, so it scores the model as built.
-        before = unnamed.evaluate(learner, {"before": valid})["before/loss"]
+        before = trainer.evaluate(learner, {"before": valid})["before/loss"]
         result = trainer.fit(learner, train, valid)
     base = AutoModelForCausalLM.from_pretrained(args.student)
     model = PeftModel.from_pretrained(base, result.checkpoint_path)

@@ -7,7 +7,6 @@ ever holds all of it.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import corpus
@@ -96,8 +95,7 @@ def main():
         params={"model": args.model, "lr": args.lr},
     )
     with rt.keep_workers():
-        unnamed = replace(trainer, name=None)  # It has no run, so it scores the model as built.
-        before = unnamed.evaluate(learner, {"before": valid})["before/perplexity"]
+        before = trainer.evaluate(learner, {"before": valid})["before/perplexity"]
         after = trainer.fit(learner, train, valid).metrics["valid/perplexity"]
     print(f"Validation perplexity: {before:.3f} before, {after:.3f} after")
 

@@ -81,7 +81,7 @@ class Trainer(Settings):
         """The loss and the validation metrics on each named data set.
 
         `checkpoint` may be `"best"` or `"last"`, for this trainer's run. Without it, that run's
-        last is used. A trainer that has no name and has not fitted uses the model as it is given.
+        last is used. Before the run's first checkpoint, the model is used as it is given.
         """
         named = isinstance(data, Mapping) and all(isinstance(name, str) and name for name in data)
         if not named or not data:

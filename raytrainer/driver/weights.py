@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from typing import Any
 
 from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, locate, newest_of
@@ -10,6 +12,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.run import Run
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
+from raytrainer.text import printable
 
 
 def choose_checkpoint(
@@ -37,16 +40,43 @@ def choose_checkpoint(
     if store.newest() is not None:
         return _best(run, monitor) if given == "best" else newest_of(run)
     store.check_readable(lambda step: True)
+    if given is None and is_module:  # A fit trains a module in place.
+        return None
     with naming(run, "read"):
-        exists = run.exists(layout.RUN)
-    # A fit trains a module in place, and an `init` gives the weights from before the first fit.
-    if given is None and (is_module or (has_init and not exists)):
+        about = layout.read_run(run)
+        others = [] if about else run.beside("").folders()
+        similar = [
+            n for n in others if _is_misspelt(run.name, n) and run.beside(n).exists(layout.RUN)
+        ]
+    if given is None and not (about.get("steps") or similar):
+        # A named trainer may score its model before the first fit, or one that is pretrained.
+        if not has_init:
+            text = f"The run {run} has no checkpoint yet, so the model is used as it is built."
+            logging.getLogger("raytrainer").warning(printable(text))
         return None
     raise ConfigError(
-        (f"The run {run} has no checkpoint" if exists else f"There is no run {run}")
+        (f"The run {run} has no checkpoint" if about else f"There is no run {run}")
+        + (f" (did you mean {similar[0]!r}?)" if similar else "")
         + ", so there are no trained weights. Check the name and storage_path, or pass "
         "checkpoint=. For the model as it is built, use a new trainer without a name."
     )
+
+
+def _is_misspelt(given: str, stored: str) -> bool:
+    """Return whether two names differ only in case, separators, or one missing or moved letter.
+
+    The names in a series of runs differ in a digit or a replaced letter instead.
+    """
+    if re.findall(r"\d+", given) != re.findall(r"\d+", stored):
+        return False
+    short, long = sorted((re.sub(r"[\W_]", "", n.casefold()) for n in (given, stored)), key=len)
+    if sorted(short) == sorted(long):
+        return not _without_one(short).isdisjoint(_without_one(long))
+    return len(short) > 3 and short in _without_one(long)
+
+
+def _without_one(name: str) -> set[str]:
+    return {name[:index] + name[index + 1 :] for index in range(len(name))}
 
 
 def _best(run: Files, monitor: Monitor | None) -> StoredCheckpoint:

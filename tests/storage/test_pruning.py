@@ -183,7 +183,7 @@ def test_untrained_weights_do_not_pass_for_a_runs(trainer):
     unsaved = trainer(checkpoints=None)
     unsaved.fit(kit.learner(), kit.loader())
     for own, checkpoint, cause in [
-        (trainer(name="rihgt"), None, "There is no run"),
+        *((trainer(name=n), None, "did you mean 'right'") for n in ("rihgt", "Right", "rigt")),
         (trainer(name="rihgt"), "last", "There is no run"),
         (unsaved, None, "has no checkpoint"),
         (trainer(), "best", "needs the name of a run"),
@@ -191,7 +191,8 @@ def test_untrained_weights_do_not_pass_for_a_runs(trainer):
     ]:
         with pytest.raises(rt.ConfigError, match=cause):
             own.evaluate(kit.learner(), {"test": kit.loader()}, checkpoint=checkpoint)
-    for own, model in [(trainer(), kit.linear), (trainer(name="new"), after(0))]:
+    baseline = trainer(name="right-2"), kit.linear  # It is scored before its first fit.
+    for own, model in [(trainer(), kit.linear), (trainer(name="new"), after(0)), baseline]:
         preds = own.predict(kit.learner(model=model), kit.loader())
         torch.testing.assert_close(preds, after(0)(kit.regression().tensors[0]))
 
