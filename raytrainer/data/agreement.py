@@ -6,19 +6,16 @@ such as the labels, then shows that the samples are the same.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import BatchSampler
 
-from raytrainer.data.nested import SCALARS, fingerprint, leaves, tensors_in
+from raytrainer.data.marks import columns_of, rows_of_column
+from raytrainer.data.nested import fingerprint
 from raytrainer.data.source import Source
 from raytrainer.errors import ConfigError
-
-_COMPARED_ROWS = 16
 
 
 class Field(NamedTuple):
@@ -44,14 +41,19 @@ class Fields:
     def of(self, batches: Sequence[Any]) -> list[Field]:
         found: dict[int, tuple[int, bool]] = {}
         for batch in batches:
-            for number, column in enumerate(_columns(batch)):
-                rows = _rows(column)
+            for number, column in enumerate(columns_of(batch)):
+                rows = rows_of_column(column)
                 for mark in map(fingerprint, rows):
                     if self._first.setdefault(number, mark) != mark:
                         self._varied.add(number)
                 scalar = bool(rows) and np.prod(getattr(rows[0], "shape", ())) == 1
                 found[number] = fingerprint([found.get(number), column]), bool(scalar)
         return [Field(mark, n in self._varied, scalar) for n, (mark, scalar) in found.items()]
+
+
+def is_compared(batch: int) -> bool:
+    """Whether the ranks compare the contents of a stream's batch with this number."""
+    return batch < 8 or not batch % 512 or not batch & (batch - 1)
 
 
 def is_identical(everyones: Sequence[Evidence]) -> bool:
@@ -86,12 +88,14 @@ def _has_same_samples(everyones: Sequence[Evidence], source: Source) -> bool:
 
 def differ_throughout(sample: Any, other: Any) -> bool:
     """Whether two samples differ in every field but those that repeat one value, as masks do."""
-    pairs = zip(_columns(sample), _columns(other), strict=False)
+    pairs = zip(columns_of(sample), columns_of(other), strict=False)
     same = [one for one, two in pairs if fingerprint(one) == fingerprint(two)]
     masks = [
-        each for each in same if len(_rows(each)) > 1 == len(set(map(fingerprint, _rows(each))))
+        each
+        for each in same
+        if len(rows_of_column(each)) > 1 == len(set(map(fingerprint, rows_of_column(each))))
     ]
-    return len(masks) == len(same) < len(list(_columns(sample)))
+    return len(masks) == len(same) < len(list(columns_of(sample)))
 
 
 class FirstIndices(BatchSampler):
@@ -114,24 +118,3 @@ class FirstIndices(BatchSampler):
         if self.noted is None:
             self.noted = fingerprint(indices)
         return indices
-
-
-def _columns(batch: Any) -> Iterator[Any]:
-    """Yield its tensors and arrays, its lists of texts or numbers, and its single values."""
-    if isinstance(batch, list | tuple) and batch and SCALARS.issuperset(map(type, batch)):
-        yield batch
-    elif isinstance(batch, list | tuple | dict):
-        for item in batch.values() if isinstance(batch, dict) else batch:
-            yield from _columns(item)
-    else:
-        for leaf in leaves(batch):
-            plain = type(leaf) in SCALARS or isinstance(leaf, np.generic)
-            yield from [leaf] if plain else tensors_in(leaf, scalars=True)
-
-
-def _rows(column: Any) -> list[Any]:
-    """Return an even sample of its rows."""
-    if isinstance(column, list | tuple | torch.Tensor | np.ndarray):
-        with contextlib.suppress(TypeError, RuntimeError):  # It has no dimension to go along.
-            return list(column[:: len(column) // _COMPARED_ROWS + 1])
-    return [column]

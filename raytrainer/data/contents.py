@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import gc
-import inspect
-import io
+import enum
+import os
 import random
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
-from itertools import count, islice
-from operator import length_hint
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from raytrainer.data.nested import SCALARS, fingerprint
+from raytrainer.data.nested import SCALARS, checksum
 
 _CONTAINERS = (list, dict, set, deque)
+_NUMBERS = SCALARS - {str, bytes}
+_TEXTS = (str, bytes, os.PathLike, enum.Enum)
+_GENERATORS = ("Random", "RandomState", "Generator")
 _SAMPLED_ITEMS = 16
 _SAMPLED_NUMBERS = 20_000
 _COPIED_BYTES = 4 << 20
@@ -39,11 +39,27 @@ def mark(batch: Any) -> int:
     return zlib.crc32(_FOLDERS.sub("", ascii(_outline(batch, 4))).encode())
 
 
+def identity(value: Any) -> tuple[int, list[Any]]:
+    """Return a digest in which texts count by their `id`, and the texts, which keep those valid."""
+    held: list[Any] = []
+    return zlib.crc32(ascii(_outline(value, 4, held)).encode()), held
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is a random generator, or holds only numbers and few enough to be stored."""
+    return _generator_state(value) is not None or _room(value, _STORED_ITEMS, _NUMBERS) >= 0
+
+
+def has_only_numbers(saved: list[Any]) -> bool:
+    """Whether `stored` gives this for a numeric value."""
+    return bool(saved) and (saved[0] in _GENERATORS or is_numeric(saved[1]))
+
+
 def inside(value: Any) -> Any:
     """A shallow copy of what can change in place. `None` if nothing can, or if it is too large."""
     if isinstance(value, _CONTAINERS):
         return copy.copy(value)
-    if _is_array(value) and value.nbytes <= _COPIED_BYTES:
+    if _can_refill(value) and value.nbytes <= _COPIED_BYTES:
         return value.detach().clone() if torch.is_tensor(value) else value.copy()
     return _generator_state(value)
 
@@ -55,7 +71,7 @@ def refilled(value: Any, held: Any) -> Any:
     if isinstance(value, _CONTAINERS):
         value.clear()
         (value.extend if isinstance(value, list | deque) else value.update)(held)
-    elif _is_array(value):
+    elif _can_refill(value):
         if (value.shape, value.dtype) != (held.shape, held.dtype):
             return inside(held)
         if torch.is_tensor(value):
@@ -69,10 +85,11 @@ def refilled(value: Any, held: Any) -> Any:
     return value
 
 
-def stored(value: Any, held: Any) -> list[Any]:
+def stored(value: Any, held: Any, text: bool) -> list[Any]:
     """For a checkpoint: its kind and its data; or nothing, if it is not small and plain."""
     data = value if held is None else held
-    return [type(value).__name__, copy.deepcopy(data)] if _room(data, _STORED_ITEMS) >= 0 else []
+    fits = _room(data, _STORED_ITEMS, SCALARS) >= 0 if text else is_numeric(value)
+    return [type(value).__name__, copy.deepcopy(data)] if fits else []
 
 
 def revived(current: Any, saved: list[Any]) -> Any:
@@ -80,7 +97,7 @@ def revived(current: Any, saved: list[Any]) -> Any:
     kind, data = copy.deepcopy(saved)
     if type(current).__name__ == kind and inside(current) is not None:
         return refilled(current, data)
-    if type(data).__name__ == kind or kind not in ("Random", "RandomState", "Generator"):
+    if type(data).__name__ == kind or kind not in _GENERATORS:
         return data
     if kind == "Generator":
         return refilled(
@@ -100,6 +117,10 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not value.dtype.hasobject
 
 
+def _can_refill(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or _is_array(value)
+
+
 def _generator_state(value: Any) -> Any:
     if isinstance(value, torch.Generator | np.random.RandomState):
         return value.get_state()
@@ -108,59 +129,46 @@ def _generator_state(value: Any) -> Any:
     return value.getstate() if type(value) is random.Random else None
 
 
-def _outline(value: Any, depth: int) -> Any:
+def _outline(value: Any, depth: int, held: list[Any] | None = None) -> Any:
+    """With `held`, it gives a text's `id` rather than the text, which it adds to `held`."""
+    if held is not None and isinstance(value, _TEXTS):
+        held.append(value)
+        return id(value)
     if type(value) in SCALARS or isinstance(value, np.generic | range):
         return value
     if _is_array(value):
         rows = value[:: len(value) // 256 + 1] if value.ndim > 1 else value
         flat = rows.reshape(-1)
-        return tuple(value.shape), fingerprint(flat[:: len(flat) // _SAMPLED_NUMBERS + 1])
+        return tuple(value.shape), checksum(flat[:: len(flat) // _SAMPLED_NUMBERS + 1])
     if not depth:
         return type(value).__name__
     if (state := _generator_state(value)) is not None:
         return _outline(state, 3)
-    if isinstance(value, dict | set | frozenset):
-        if not isinstance(value, dict):  # A set's order differs from one process to the next.
-            small = value if len(value) <= _SAMPLED_NUMBERS else ()
-            return len(value), sorted(digest(item, 1) for item in small)
+    if isinstance(value, set | frozenset):  # Its order differs from one process to the next.
+        small = (_outline(item, 1, held) for item in value if len(value) <= _SAMPLED_NUMBERS)
+        return len(value), sorted(zlib.crc32(ascii(item).encode()) for item in small)
+    if isinstance(value, dict):
         pairs = islice(value.items(), 4 * _SAMPLED_ITEMS)
-        return len(value), [(_outline(k, 1), _outline(v, depth - 1)) for k, v in pairs]
+        return len(value), [(_outline(k, 1, held), _outline(v, depth - 1, held)) for k, v in pairs]
+    if held is not None and isinstance(value, np.ndarray):  # Of objects.
+        value = value.reshape(-1)[:: value.size // _SAMPLED_NUMBERS + 1].tolist()
     if isinstance(value, list | tuple | deque):
         items = list(islice(value, 0, None, len(value) // _SAMPLED_NUMBERS + 1))
         if not SCALARS.issuperset(map(type, items)):
-            items = [
-                _outline(item, depth - 1) for item in items[:: len(items) // _SAMPLED_ITEMS + 1]
-            ]
-        return len(value), items
-    if inspect.isgenerator(value):
-        variables = inspect.getgeneratorlocals(value).values()
-        return inspect.getgeneratorstate(value), [_outline(each, 0) for each in variables]
-    if isinstance(value, Iterator):
-        return repr(value) if type(value) is count else _progress(value, depth)
+            items = items[:: len(items) // _SAMPLED_ITEMS + 1]
+        elif held is None:
+            return len(value), items
+        return len(value), [_outline(item, depth - 1, held) for item in items]
     if depth < 4 or hasattr(type(value), "to"):  # A sample or a batch. A part has its own entries.
         attributes = getattr(value, "__dict__", None)
         if type(attributes) is dict and not (callable(value) and not hasattr(value, "keys")):
-            return type(value).__name__, _outline(attributes, depth - 1)
-    return type(value).__name__
+            return type(value).__name__, _outline(attributes, depth - 1, held)
+    return type(value).__name__ if held is None or depth == 4 else id(value)
 
 
-def _progress(iterator: Any, depth: int) -> Any:
-    """No protocol tells how far one has got, but it has to keep that somewhere."""
-    if isinstance(iterator, io.IOBase):
-        with contextlib.suppress(OSError, ValueError):  # Closed, or a pipe.
-            return iterator.readable() and getattr(iterator, "buffer", iterator).tell()
-        return None
-    own = getattr(iterator, "__dict__", None)
-    held = gc.get_referents(iterator) if own is None else own.values()
-    counts = [len(each) for each in held if type(each) is list]
-    counts += [each for each in held if type(each) is int and abs(each) < 1 << 31]  # No seeds.
-    inner = [_outline(each, depth - 1) for each in held if isinstance(each, Iterator)]
-    return type(iterator).__name__, length_hint(iterator), counts, inner
-
-
-def _room(value: Any, room: int) -> int:
-    """What is left of `room` after `value`. Below 0 also for what a checkpoint cannot hold."""
-    if type(value) in SCALARS or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
+def _room(value: Any, room: int, scalars: frozenset[type]) -> int:
+    """What is left of `room` after `value`. Below 0 also for what a checkpoint is not to hold."""
+    if type(value) in scalars or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
         return room - 1
     if _is_array(value) and (torch.is_tensor(value) or value.dtype.kind in "biuf"):
         plain = not (torch.is_tensor(value) and value.grad_fn)
@@ -168,6 +176,6 @@ def _room(value: Any, room: int) -> int:
     if type(value) not in (*_CONTAINERS, tuple, frozenset) or len(value) > room:
         return -1
     for item in value.items() if isinstance(value, Mapping) else value:
-        if (room := _room(item, room - 1)) < 0:
+        if (room := _room(item, room - 1, scalars)) < 0:
             break
     return room

@@ -101,11 +101,14 @@ class Generators:
         return any(id(each) not in known for each in found)
 
 
+def global_generators() -> tuple[Any, ...]:
+    draws: tuple[Any, ...] = (random.random, np.random.rand)
+    return torch.default_generator, *torch.cuda.default_generators, *(f.__self__ for f in draws)
+
+
 def generators_in(roots: Iterable[Any], *, code: bool = False) -> list[Any]:
     """Return the generators beneath `roots`, but for the global ones and those of samplers."""
-    draws: tuple[Any, ...] = (random.random, np.random.rand)
-    shared = (torch.default_generator, *torch.cuda.default_generators, *(f.__self__ for f in draws))
-    seen = set(map(id, shared))
+    seen = set(map(id, global_generators()))
     walks = (reachable(root, code=code, skip=(DataLoader, Sampler), seen=seen) for root in roots)
     return [value for walk in walks for _, value in islice(walk, _OBJECTS) if _can_seed(value)]
 

@@ -1,7 +1,7 @@
-"""What users' objects hold at one moment: to see what has changed since, and to put it back.
+"""The attributes of users' objects at one moment: to see what has changed, and to put it back.
 
-It looks at attributes, closures and the globals that the user's own functions name. It enters the
-user's own classes and torch's kinds of data, and leaves other libraries' insides alone.
+It enters the user's own classes and torch's kinds of data. It looks into no closure and no global,
+and at no text: a text counts as changed once another object has taken its place.
 """
 
 from __future__ import annotations
@@ -12,9 +12,8 @@ import functools
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from types import CellType, CodeType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data as td
@@ -23,70 +22,89 @@ from raytrainer.data import contents
 from raytrainer.machine import is_users_file
 
 OWN = "state_dict()"  # Stands among the attributes of an object that has one.
+_VALUES = "values()"  # The numbers in a dict whose keys are text.
 
 _DEPTH = 5
 _ITEMS = 16  # A longer list holds data, rather than parts.
 _PLACES = 500
 
 
-@dataclass(frozen=True)
-class _Seen:
+class Seen(NamedTuple):
     value: Any
     inside: Any  # See `contents.inside`.
     digest: int
+    identities: list[Any] | None = None  # If it is not small and numeric: see `contents.identity`.
+
+    @classmethod
+    def of(cls, value: Any, digest: int, identities: list[Any] | None = None) -> Seen:
+        return cls(value, contents.inside(value), digest, identities)
 
 
 class Imprint:
     """Attributes go by their paths from the `roots`. It does not look at what is `ignored`."""
 
     def __init__(self, roots: Mapping[str, Any], ignored: Collection[Any] = ()) -> None:
-        self.sees_training = False  # They can reach the model, a callback or the context.
+        self.sees_training = False  # They hold a model or a callback.
+        self.code: list[Any] = []  # The user's own functions and classes among them.
         self._ignored = {id(each) for each in ignored}
         self._entered: set[int] = set()
-        self._places: dict[str, Any] = {}  # What holds attributes: a dict, or a closure's cells.
+        self._places: dict[str, Any] = {}  # What holds attributes.
         self._stateful: dict[str, Any] = {}
-        self._seen: dict[str, _Seen] = {}
+        self._seen: dict[str, Seen] = {}
         for path, root in roots.items():
             self._enter(path, root, _DEPTH)
         self.digests = {path: seen.digest for path, seen in self._seen.items()}
+        # These cannot be stored, and their digests hold only in this process.
+        self.unsaved = {p for p, seen in self._seen.items() if seen.identities is not None}
+        self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self._seen[p].value)}
+
+    @property
+    def has_text(self) -> bool:
+        return any(seen.identities for seen in self._seen.values())
 
     def differences(self, other: Imprint) -> list[str]:
         paths = dict.fromkeys([*self.digests, *other.digests])
         return [path for path in paths if self.digests.get(path) != other.digests.get(path)]
 
     def rest(self, paths: Collection[str]) -> int:
-        """One digest of all but these."""
-        return contents.digest(ascii(sorted(p for p in self.digests.items() if p[0] not in paths)))
+        """Return one digest of the numeric attributes other than these."""
+        numeric = self.digests.keys() - self.unsaved - {*paths}
+        return contents.digest(ascii(sorted((path, self.digests[path]) for path in numeric)))
+
+    def value(self, path: str) -> Any:
+        return self._seen[path].value if path in self._seen else None
 
     def holds(self, value: Any) -> bool:
         return any(seen.value is value for seen in self._seen.values())
+
+    def has_place(self, path: str) -> bool:
+        return path.rpartition(".")[0] in self._places
 
     def is_blank(self, path: str) -> bool:
         if (seen := self._seen.get(path)) is None or seen.value is None:
             return True
         return isinstance(seen.value, list | dict | set) and not seen.inside
 
-    def is_iterator(self, path: str) -> bool:
-        return path in self._seen and isinstance(self._seen[path].value, Iterator)
-
     def stored(self, path: str) -> list[Any]:
-        """An attribute as plain data, in a list; or an empty list if it is not, or is too large."""
-        seen = self._seen.get(path)
-        return [] if seen is None else contents.stored(seen.value, seen.inside)
+        """Return an attribute's kind and data, or an empty list if it cannot be stored."""
+        if (seen := self._seen.get(path)) is None or path in self.unsaved:
+            return []
+        return contents.stored(seen.value, seen.inside, text=is_own_state(path))
 
     def write(self, path: str, stored: list[Any]) -> None:
-        """Give the objects an attribute that `stored` returned, if they have a place for it.
+        """Give the objects an attribute that `stored` returned, unless it would replace text.
 
         With nothing stored they lose it, so that their class's shows again.
         """
         owner, _, name = path.rpartition(".")
-        if not stored:
-            if type(place := self._places.get(owner)) is dict:
+        if name == OWN:
+            if stored and owner in self._stateful:
+                self._stateful[owner].load_state_dict(contents.revived(None, stored))
+        elif (place := self._places.get(owner)) is not None and path not in self.unsaved:
+            if stored:
+                place[name] = contents.revived(place.get(name), stored)
+            elif type(place) is dict:
                 place.pop(name, None)
-        elif name == OWN and owner in self._stateful:
-            self._stateful[owner].load_state_dict(contents.revived(None, stored))
-        elif name != OWN and (place := self._places.get(owner)) is not None:
-            place[name] = contents.revived(place.get(name), stored)
 
     def put_back(
         self, now: Imprint, paths: Collection[str] | None = None, own: bool = True
@@ -114,74 +132,65 @@ class Imprint:
         elif isinstance(value, functools.partial):
             self._follow(path, [value.func, *value.args, *value.keywords.values()], depth)
         elif inspect.isfunction(value):
-            names = _names(value.__code__)
-            self.sees_training |= "context" in names
-            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            self._note(path, _Cells(dict(cells)), value.__code__.co_freevars, depth)
-            self._note(f"{path}.<global>", value.__globals__, sorted(names), depth)
-            self._note(f"{path}.<attribute>", vars(value), list(vars(value)), depth)
-            self._follow(f"{path}.<default>", value.__defaults__, depth)
+            self._enter_function(path, value, depth)
         elif isinstance(value, type):
             plain = (name for name, each in vars(value).items() if not hasattr(each, "__get__"))
-            self._note(
-                path, _Attributes(value), [n for n in plain if not n.startswith("__")], depth
-            )
-        elif type(attributes := getattr(value, "__dict__", None)) is dict or _slots(value):
-            if has_state(value) and not isinstance(value, torch.nn.Module):
-                with contextlib.suppress(Exception):  # It may have none before its first pass.
-                    state = copy.deepcopy(value.state_dict())
-                    self._stateful[path] = value
-                    self._seen[f"{path}.{OWN}"] = _Seen(state, state, contents.digest(state))
-            if slots := _slots(value):
-                self._note(path, _Attributes(value), [*slots, *(attributes or ())], depth)
-            else:
-                self._note(path, attributes, list(attributes or ()), depth)
-            if is_users(type(value)):
-                self._enter(f"{path}.<class>", type(value), depth)
-            for name in ("__iter__", "__next__", "__call__"):
-                self._follow(f"{path}.{name}", getattr(type(value), name, None), depth)
+            names = [name for name in plain if not name.startswith("__")]
+            self._note(path, _Attributes(value), names, depth)
+        elif type(getattr(value, "__dict__", None)) is dict or _slots(value):
+            self._enter_object(path, value, depth)
         else:
             self._follow(path, value, depth)
+
+    def _enter_function(self, path: str, function: FunctionType, depth: int) -> None:
+        self.code.append(function)
+
+    def _enter_object(self, path: str, value: Any, depth: int) -> None:
+        if has_state(value) and not isinstance(value, torch.nn.Module):
+            with contextlib.suppress(Exception):  # It may have none before its first pass.
+                state = copy.deepcopy(value.state_dict())
+                self._stateful[path] = value
+                self._seen[f"{path}.{OWN}"] = Seen(state, state, contents.digest(state))
+        attributes, slots = getattr(value, "__dict__", {}), _slots(value)
+        self._note(path, _Attributes(value) if slots else attributes, [*slots, *attributes], depth)
+        if is_users(type(value)):
+            self.code.append(type(value))
+            self._enter(f"{path}.<class>", type(value), depth)
 
     def _note(self, path: str, place: Any, names: Collection[str], depth: int) -> None:
         self._places[path] = place
         for name in names:
-            value = place.get(name, _Cells)
+            value = place.get(name, Imprint)
             if id(value) not in self._ignored and not isinstance(value, type | ModuleType):
-                self._seen[f"{path}.{name}"] = _Seen(
-                    value, contents.inside(value), contents.digest(value)
-                )
+                self._see(f"{path}.{name}", value)
                 self._follow(f"{path}.{name}", value, depth)
 
+    def _see(self, path: str, value: Any) -> None:
+        if contents.is_numeric(value):
+            self._seen[path] = Seen.of(value, contents.digest(value))
+        elif _has_named_numbers(value):
+            self._seen[path] = Seen.of(value, *contents.identity(list(value)))
+            self._note(path, _Values(value), [_VALUES], 0)
+        else:
+            self._seen[path] = Seen.of(value, *contents.identity(value))
+
     def _follow(self, path: str, value: Any, depth: int) -> None:
-        if isinstance(value, torch.nn.Module) or hasattr(type(value), "on_step_end"):
+        if is_training(value):
             self.sees_training = True  # Those are saved by their own means.
         elif type(value) in (list, tuple, dict):
             if len(value) <= _ITEMS and depth > 1:
-                for key, item in value.items() if type(value) is dict else enumerate(value):
-                    self._follow(f"{path}[{key!r}]", item, depth - 1)
-        elif id(value) not in self._ignored and _is_enterable(value):
+                items = value.items() if type(value) is dict else enumerate(value)
+                for index, (key, item) in enumerate(items):
+                    self._follow(f"{path}[{self._label(key, index)}]", item, depth - 1)
+        elif id(value) not in self._ignored and is_enterable(value):
             self._enter(path, value, depth - 1)
 
-
-class _Cells:
-    """A closure's variables, as a dict would offer them."""
-
-    def __init__(self, cells: dict[str, CellType]) -> None:
-        self._cells = cells
-
-    def get(self, name: str, default: Any = None) -> Any:
-        with contextlib.suppress(KeyError, ValueError):  # It is not bound yet.
-            return self._cells[name].cell_contents
-        return default
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name in self._cells:
-            self._cells[name].cell_contents = value
+    def _label(self, key: Any, index: int) -> str:
+        return str(key) if type(key) is int else f"#{index}"
 
 
 class _Attributes:
-    """Those of a class, or of an object with slots, likewise."""
+    """Those of a class, or of an object with slots, as a dict would offer them."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -193,12 +202,32 @@ class _Attributes:
         (setattr if isinstance(self._owner, type) else object.__setattr__)(self._owner, name, value)
 
 
+class _Values:
+    """A dict's values as one attribute, in the order of their sorted keys."""
+
+    def __init__(self, owner: dict[str, Any]) -> None:
+        self._owner = owner
+
+    def get(self, name: str, default: Any = None) -> list[Any]:
+        return [self._owner[key] for key in sorted(self._owner)]
+
+    def __setitem__(self, name: str, values: list[Any]) -> None:
+        if len(values) == len(self._owner):
+            for key, value in zip(sorted(self._owner), values, strict=True):
+                self._owner[key] = value
+
+
 def is_own_state(path: str) -> bool:
     return path.endswith(OWN)
 
 
 def has_state(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def is_training(value: Any) -> bool:
+    """Whether it is a model or a callback."""
+    return issubclass(type(value), torch.nn.Module) or hasattr(type(value), "on_step_end")
 
 
 def is_users(code: Any) -> bool:
@@ -209,23 +238,27 @@ def is_users(code: Any) -> bool:
     return code.__module__ == "__main__" or (file is not None and is_users_file(file))
 
 
-def code_of(parts: Collection[Any]) -> list[Any]:
-    """The user's own functions among `parts`, and their own classes with the methods."""
-    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__ if is_users(kind))
-    methods = (each for kind in kinds for each in vars(kind).values())
-    return list(filter(is_users, (*parts, *kinds, *methods)))
-
-
-def _is_enterable(value: Any) -> bool:
-    if inspect.isfunction(value):
+def is_enterable(value: Any) -> bool:
+    """Whether it is of a kind that may decide the order."""
+    kind = type(value)
+    if kind is FunctionType:
         return is_users(value)
-    if inspect.ismethod(value) or isinstance(value, functools.partial):
+    if inspect.ismethod(value) or issubclass(kind, functools.partial):
         return True
-    if isinstance(value, td.Sampler | td.IterableDataset | td.DataLoader):
+    if issubclass(kind, td.Sampler | td.IterableDataset | td.DataLoader):
         return True
-    if isinstance(value, td.Dataset | type):  # Such a data set decides no order.
+    if issubclass(kind, td.Dataset | type):  # Such a data set decides no order.
         return False
-    return is_users(type(value)) or (has_state(value) and isinstance(value, Iterable))
+    return is_users(kind) or (has_state(value) and issubclass(kind, Iterable))
+
+
+def _is_opaque_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and (has_state(value) or not is_enterable(value))
+
+
+def _has_named_numbers(value: Any) -> bool:
+    named = isinstance(value, dict) and len(value) <= _PLACES and {*map(type, value)} == {str}
+    return named and contents.is_numeric(list(value.values()))
 
 
 def _slots(value: Any) -> list[str]:
@@ -233,8 +266,3 @@ def _slots(value: Any) -> list[str]:
     return [
         n for kind in kinds for n, each in vars(kind).items() if inspect.ismemberdescriptor(each)
     ]
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)

@@ -9,11 +9,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from raytrainer.data import processes
+from raytrainer.data.agreement import is_compared
 from raytrainer.data.collating import Collator
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, length_of
 from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
+from raytrainer.data.marks import FieldMarks, columns_of_samples, field_marks
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.seeding import Key, reseed
 from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
@@ -36,9 +38,8 @@ class IterableFeed(SourcedFeed):
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [len(batch) if self.batch_size else 1 for batch in window]
-            mark = (
-                fingerprint([lengths, window[0] if first else None]) if first or cut.size > 1 else 0
-            )
+            compared = window[0] if first or (cut.size > 1 and is_compared(start)) else None
+            mark = fingerprint([lengths, compared]) if first or cut.size > 1 else 0
             pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut.at(start)))
             lengths *= self.sliceable
             yield Window(pieces, len(window), fingerprint=mark, lengths=lengths, samples=window)
@@ -67,12 +68,23 @@ class _Samples(Source):
         super().__init__(name, key)
         self._loader, self.epochal = loader, with_epochs(loader.dataset)
         self._imprints = StreamImprints(f"{name}.dataset", loader.dataset, [loader.dataset])
+        self.roots = [loader.dataset]
         self._raw: DataLoader[Any] | None = None
         # Processes that persist would not hear of a new epoch, so for those they are started anew.
         self.hides_state = loader.persistent_workers and not self.epochal
 
     def imprint(self) -> Imprint:
         return self._imprints.take()
+
+    @property
+    def may_remember(self) -> bool:
+        """What a pass leaves in loader processes ends with them."""
+        return super().may_remember and (not self._loader.num_workers or bool(self.epochal))
+
+    def fields(self, batch: Any) -> FieldMarks:
+        if self._loader.batch_size is None:
+            return super().fields(batch)
+        return field_marks(columns_of_samples(batch))
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         loader = self._loader

@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _INTS = frozenset({int})
+CHECKSUM = (1 << 32) - 1  # The bits of a fingerprint that hold it.
+_OBJECT_DEPTH = 3  # How many objects of unknown classes a fingerprint enters, one within another.
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Any = None) -> Any:
@@ -131,8 +135,31 @@ def tensors_in(batch: Any, depth: int = 2, *, scalars: bool = False) -> list[Any
 
 
 def fingerprint(value: Any) -> int:
-    """Equal for equal samples, in any process."""
+    """Return 63 bits that are equal for equal samples, in any process.
+
+    The low 32 are the `checksum` of the values. The others stand for all that it leaves out:
+    nesting, keys, lengths, shapes, types, and the state of objects of any other class.
+    """
     if type(value) is list and _INTS.issuperset(map(type, value)):  # Indices, in every step.
+        form = zlib.crc32(str(value).encode())
+    else:
+        form = zlib.crc32(ascii(_form(value, _OBJECT_DEPTH, set())).encode())
+    return (form >> 1 | 1) << 32 | checksum(value)
+
+
+def joined(fingerprints: list[int]) -> int:
+    """Return one fingerprint for several, which `is_same_fingerprint` can compare."""
+    return fingerprint(fingerprints) & ~CHECKSUM | checksum([f & CHECKSUM for f in fingerprints])
+
+
+def is_same_fingerprint(stored: Any, found: Any) -> bool:
+    """Compare a fingerprint with a stored one. Earlier releases stored only its `checksum`."""
+    return bool(stored == found or (type(found) is int and stored == found & CHECKSUM))
+
+
+def checksum(value: Any) -> int:
+    """Return a CRC of its numbers and texts in a row. Stored digests depend on it as it is."""
+    if type(value) is list and _INTS.issuperset(map(type, value)):
         return zlib.crc32("".join(map(str, value)).encode())
     found = 0
     for leaf in leaves(value):
@@ -144,3 +171,57 @@ def fingerprint(value: Any) -> int:
         elif isinstance(leaf, str | bytes | int | float | np.generic):
             found = zlib.crc32(ascii(leaf).encode(), found)
     return found
+
+
+def _form(value: Any, depth: int, entered: set[int]) -> Any:
+    """Describe what `checksum` leaves out."""
+    if value is None or isinstance(value, str | bytes | int | float | np.generic):
+        return len(value) if isinstance(value, str | bytes) else ascii(value)
+    if isinstance(value, Mapping):
+        return {ascii(_whole(k, 1, entered)): _form(v, depth, entered) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_form(item, depth, entered) for item in value]
+    if _is_dataclass(value):
+        return _form(
+            {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth, entered
+        )
+    if isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided):
+        sparse = None if value.is_nested else value.detach().to_sparse_coo().coalesce()
+        parts = (
+            value.unbind() if sparse is None else (sparse.indices(), sparse.values(), value.shape)
+        )
+        return _whole(parts, depth, entered)
+    if torch.is_tensor(value) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        return str(value.dtype), tuple(value.shape)
+    if not depth or id(value) in entered or _is_no_sample(value):
+        return type(value).__name__
+    within = entered | {id(value)}
+    if isinstance(value, set | frozenset):  # Its order differs from one process to the next.
+        return sorted(ascii(_whole(item, depth - 1, within)) for item in value)
+    return type(value).__name__, _whole(_state(value), depth - 1, within)
+
+
+def _whole(value: Any, depth: int, entered: set[int]) -> Any:
+    return _form(value, depth, entered), checksum(value)
+
+
+def _is_no_sample(value: Any) -> bool:
+    """Whether it is machinery that a sample may refer to, which can differ between processes."""
+    if isinstance(
+        value, Dataset | Iterator | random.Random | np.random.Generator | torch.Generator
+    ):
+        return True
+    return callable(value) and not hasattr(type(value), "keys")
+
+
+def _state(value: Any) -> Any:
+    """Return what a copy of an object would be made from."""
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    try:
+        _, arguments, *more = value.__reduce_ex__(2)
+        return [arguments, *(list(each) if isinstance(each, Iterator) else each for each in more)]
+    except Exception:  # It cannot be pickled.
+        return getattr(value, "__dict__", None)

@@ -12,6 +12,7 @@ from torch.utils import data as td
 from raytrainer.data.contents import mark
 from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
+from raytrainer.data.marks import FieldMarks
 from raytrainer.data.nested import copied
 from raytrainer.data.parquet.dataset import ParquetDataset, shuffled
 from raytrainer.data.sampler_settings import SamplerSettings
@@ -33,6 +34,7 @@ class Order(Source):
         self._collated = loader.batch_sampler is None
         self._outer: Any = loader.sampler if self._collated else loader.batch_sampler
         self._inner: Any = getattr(self._outer, "sampler", None)
+        self.roots = [self._outer if self._inner is None else self._inner]
         self.epochal = with_epochs(self._dataset, self._outer, self._inner)
         self._lent: list[
             tuple[Any, str, Any, Any]
@@ -56,6 +58,20 @@ class Order(Source):
             return Imprint(roots, [self._dataset])
         finally:
             self._lend(ours=True)
+
+    @property
+    def keeps_its_state(self) -> bool:
+        return not self.settings.values
+
+    @property
+    def can_pause(self) -> bool:
+        return self.keeps_its_state and not self._lent
+
+    def decides_order(self, path: str) -> bool:
+        return not path.startswith(f"{self.name}.dataset.")
+
+    def fields(self, batch: Any) -> FieldMarks:
+        return []
 
     def rows(self) -> int | None:
         return rows_of(self._dataset)

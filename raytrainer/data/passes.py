@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from operator import is_
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from raytrainer.data import leftovers
 from raytrainer.data.bookmark import END, UNMARKED, Attribute, Bookmark
 from raytrainer.data.contents import mark
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.imprint import Imprint, is_own_state
+from raytrainer.data.marks import FieldMarks
+from raytrainer.data.reachable import GENERATORS
+from raytrainer.data.restoring import Arrival, Opener, Restorer, warn_of_other_data
 from raytrainer.data.seeding import preserved
-from raytrainer.data.seeking import Arrival, Seeker
+from raytrainer.data.seeking import Seeker
 from raytrainer.data.source import Care, Source
+from raytrainer.errors import ConfigError
+
+_DESCRIBED = 8  # A bookmark knows the fields of so many of a pass's first batches.
+_firsts_read: set[int] = set()  # The first batches' marks of the runs that this process has had.
 
 
 class _Read(NamedTuple):
@@ -37,6 +48,7 @@ class _Pass:
     used: int  # Batches that steps have committed.
     read: int
     marks: dict[int, int]
+    fields: dict[int, FieldMarks]
     attributes: dict[str, Attribute]  # As a bookmark had them, if the pass began before it.
     pending: deque[_Read] = field(default_factory=deque)
     last: _Read | None = None  # Of those that were used.
@@ -50,12 +62,28 @@ class Passes:
         self._built, self._rows = source.imprint(), source.rows()
         self._bookmark = Bookmark()
         self._pass: _Pass | None = None
+        self._opener: Opener | None = None  # Once it has prepared the first pass.
+        self._first: tuple[int, FieldMarks] | None = None  # See `Bookmark.first`.
+        self._unsaved: list[str] = []  # Those of the bookmark that were not replayed.
+        self._saved_for: int | None = None  # The epoch of the latest bookmark.
+        self._leftover = leftovers.take(source.roots)
+        self._children = set(multiprocessing.active_children())
 
     def windows(self, epoch: int, start: int, size: int) -> Iterator[list[Any]]:
         """Each step's batches, after the first `start` of the epoch."""
-        return self._serve(self.seek(epoch, start, size), start)
+        return self._serve(self._reach(epoch, start, size), start)
 
-    def seek(self, epoch: int, start: int, size: int) -> _Pass:
+    def seek(self, epoch: int, start: int, size: int) -> None:
+        """Go to that batch. At an epoch's start it opens no pass, since hooks have yet to run."""
+        if start:
+            self._reach(epoch, start, size)
+        elif self._pass is None and self._opener is None:
+            self._take_over(epoch, start, size)
+            self._opener = None if self._pass else self._prepared(epoch, after_hooks=False)
+
+    def _reach(self, epoch: int, start: int, size: int) -> _Pass:
+        if self._pass is None and self._opener is None:
+            self._take_over(epoch, start, size)
         current, source = self._pass, self.source
         same = current is not None and (current.epoch, current.place) == (epoch, source.place)
         if current is not None and same and current.used <= start:
@@ -64,14 +92,24 @@ class Passes:
                     self._read(current)
                 self.advance(min(size, start - current.used))
             return current
+        at = Bookmark()
         if current is not None and (epoch, start) == (current.epoch + 1, 0):
             opening = source.imprint()
             arrival = Arrival(source.read(epoch), opening)
+        elif start:
+            restorer = self._restorer(epoch, at := self._applicable(epoch, start))
+            arrival = Seeker(restorer, self._built, start).seek(self._may_be_stale(at))
+            self._unsaved = [] if restorer.has_replayed else self._unsaved
         else:
-            at = self._applicable(epoch, start)
-            arrival = Seeker(source, self._care, self._built, epoch, start, at).seek()
-        marks, attributes = (dict(at.marks), at.attributes) if start else ({}, {})
-        self._pass = _Pass(epoch, source.place, size, arrival, start, start, marks, attributes)
+            opener = self._opener
+            if opener is None or opener.restorer.epoch != epoch:
+                opener = self._prepared(epoch, after_hooks=True)
+            arrival = opener.open(self._original)
+        known = dict(at.marks), dict(at.fields), at.attributes
+        self._pass, self._opener = (
+            _Pass(epoch, source.place, size, arrival, start, start, *known),
+            None,
+        )
         return self._pass
 
     def advance(self, batches: int) -> None:
@@ -86,77 +124,174 @@ class Passes:
         current, loaded = self._pass, self._bookmark
         if current is None:
             return loaded
-        now, found = self.source.imprint(), Bookmark(origin=loaded.origin, place=current.place)
-        within = current.epoch == epoch
+        source, self._saved_for = self.source, epoch
+        now, within = source.imprint(), current.epoch == epoch
         opening = current.arrival.opening if within else now
-        paths = [*loaded.attributes, *self._built.differences(opening), *opening.differences(now)]
-        for path in dict.fromkeys(paths):
-            before = loaded.attributes.get(path)
-            built = before.built if before else self._built.digests.get(path)
-            own = Attribute(built, opening.digests.get(path), None, opening.stored(path))
-            kept = current.attributes.get(path, own) if within else own
-            found.attributes[path] = kept._replace(saved=now.digests.get(path))
+        found = Bookmark(origin=loaded.origin, place=current.place, first=self._first)
+        changed = [*self._built.differences(opening), *opening.differences(now)]
+        for path in dict.fromkeys([*loaded.attributes, *changed, *_seeds(opening)]):
+            if path not in self._built.unsaved and path not in opening.unsaved:
+                before = loaded.attributes.get(path)
+                built = before.built if before else self._built.digests.get(path)
+                own = Attribute(built, opening.digests.get(path), None, opening.stored(path))
+                kept = current.attributes.get(path, own) if within else own
+                saved = None if path in now.unsaved else now.digests.get(path)
+                found.attributes[path] = kept._replace(saved=saved)
+        found.unsaved = sorted({*self._unsaved, *self._unsaved_changes(opening)})
         if within and current.used:
-            found.marks, found.position = self._marks(current)
-        found.rest, found.rows = self._built.rest(found.attributes), self._rows
-        found.seeded = self.source.seeded
+            self._mark(current, found)
+        found.rest, found.rows = self._built.rest([*found.attributes, *found.unsaved]), self._rows
+        found.seeded = source.seeded
         return found
 
     def restore(self, bookmark: Bookmark) -> None:
         """It is used if the pass that is asked for is not the one being read."""
         if bookmark.marks and self.source.seeded and not bookmark.seeded:  # An older release's.
             bookmark = replace(bookmark, marks=dict(UNMARKED))
-        self._bookmark = bookmark
+        self._bookmark = bookmark.upgraded(self._built)
+        if self._pass is None:
+            self._first, self._unsaved = bookmark.first, self._bookmark.unsaved or []
 
     @property
     def has_memory(self) -> bool:
         if (current := self._pass) is None:
-            return self._bookmark.has_memory
-        changed = self._built.differences(self.source.imprint())
+            return self._bookmark.has_memory or bool(self._opener and self.source.may_remember)
+        changed = self._built.differences(self.source.imprint()) or self._built.iterators
         read = current.last or next(iter(current.pending), None)
-        return bool(changed or self._bookmark.attributes or (read and read.position is not None))
+        jumps = read is not None and read.position is not None
+        return bool(changed or jumps or self._bookmark.has_memory or self.source.may_remember)
 
     def close(self) -> None:
-        self._pass = None
-        self.source.close()
+        current, source = self._pass, self.source
+        self._pass, can_pause, is_kept = None, source.can_pause, source.keeps_its_state
+        source.close()
+        if self._first is not None:
+            _firsts_read.add(self._first[0])
+        if current is None or not self._care.is_borrowed:
+            if self._leftover is not None:
+                leftovers.leave(self._leftover)
+            return
+        last = source.imprint()
+        is_hidden = source.may_remember or bool(self._built.iterators)
+        if not (is_hidden or self._unsaved or self._unsaved_changes(last)):
+            return
+        state: _Pass | None = current
+        if self._saved_for != current.epoch:  # The pass has ended.
+            ended = replace(current, arrival=Arrival(iter(()), last), pending=deque(), last=None)
+            state = ended if is_kept else None
+        elif not (is_hidden and can_pause) or {*multiprocessing.active_children()} - self._children:
+            state = None
+        place = source.key, self._saved_for, self._first and self._first[0]
+        leftovers.leave(leftovers.Leftover(source.roots, self._original, last, (place, state)))
+
+    @property
+    def _original(self) -> Imprint:
+        """The imprint of the objects before the run's first pass, which an earlier fit may have."""
+        return self._built if self._leftover is None else self._leftover.built
+
+    def _take_over(self, epoch: int, start: int, size: int) -> None:
+        """Go on with the pass of the last fit, if it left these very objects at this place."""
+        if (leftover := self._leftover) is None:
+            return
+        source, (place, state) = self.source, leftover.state
+        if self._first is None or place[-1] != self._first[0]:  # It was another run.
+            self._leftover = None
+        same = all(map(is_, leftover.roots, source.roots)) and self._bookmark.rows == self._rows
+        if (
+            self._leftover
+            and same
+            and state
+            and place == (source.key, epoch, self._first and self._first[0])
+        ):
+            within = (state.epoch, state.used, state.size) == (epoch, start, size)
+            ended = (state.epoch + 1, 0) == (epoch, start)
+            self._pass = state if within or ended else None
+
+    def _prepared(self, epoch: int, after_hooks: bool) -> Opener:
+        at = self._applicable(epoch, 0)
+        opener = Opener(self._restorer(epoch, at), self._built)
+        if not opener.prepare(self._may_be_stale(at), after_hooks):
+            opener = Opener(self._restorer(epoch, self._afresh(epoch)), self._built)
+        self._unsaved = [] if opener.restorer.has_replayed else self._unsaved
+        return opener
+
+    def _restorer(self, epoch: int, at: Bookmark) -> Restorer:
+        rewind: Callable[[Imprint], None] | None = None
+        if self._leftover is not None:
+            rewind = self._leftover.rewind
+        elif self._pass is not None:
+            rewind = self._built.put_back
+        return Restorer(self.source, self._care, epoch, at, rewind)
+
+    def _may_be_stale(self, at: Bookmark) -> bool:
+        return self.source.may_remember and at.first is not None and at.first[0] in _firsts_read
+
+    def _afresh(self, epoch: int) -> Bookmark:
+        self._bookmark, self._first, self._unsaved = Bookmark(origin=epoch), None, []
+        self._leftover = None
+        return self._bookmark
 
     def _applicable(self, epoch: int, start: int) -> Bookmark:
-        """The bookmark, without what belongs to other data."""
-        at, name, warn = self._bookmark, self.source.name, self._care.warn
+        """Return the bookmark, without what belongs to other data."""
+        at, name, care = self._bookmark, self.source.name, self._care
         other_rows = at.rows not in (None, self._rows)
         if at.branch and not start:
-            if other_rows or at.rest != self._built.rest(at.attributes):
-                if not other_rows and at.behind(self._built.digests):
-                    warn(
-                        f"{name} is built otherwise than in the run it branches from, so it starts "
-                        "afresh. If it is meant to, pass new_data=True."
-                    )
-                self._bookmark = Bookmark(origin=epoch)
-            return self._bookmark
+            rest = self._built.rest([*at.attributes, *(at.unsaved or ())])
+            if not other_rows and at.rest in (None, rest):
+                return at
+            if not other_rows and (at.unsaved or at.behind(self._built.digests)):
+                warn_of_other_data(care, name)
+            return self._afresh(epoch)
         if other_rows:
-            warn(
-                f"{name} holds other rows than when it was saved, so the run goes on with other "
-                "data. Seed its split; or, for new data, use resume_from with new_data=True."
+            what = f"{name} holds other rows than when it was saved"
+            if at.branch and care.exact_streams:
+                raise ConfigError(
+                    f"Cannot branch within an epoch: {what}. For other data, pass new_data=True."
+                )
+            care.object(
+                f"{what}, so the run would go on with other data",
+                "Seed its split. For new data, use another name, with resume_from and "
+                "new_data=True.",
             )
         moved = start and at.place not in ((), self.source.place)
         return Bookmark(origin=at.origin) if moved else at
 
-    def _marks(self, current: _Pass) -> tuple[dict[int, int], Any]:
-        marks = {0: current.marks[0]} if 0 in current.marks else {}
-        if (last := current.last) is None:
-            return current.marks, self._bookmark.position
-        marks[last.start + len(last.batches) - 1] = mark(last.batches[-1])
+    def _unsaved_changes(self, now: Imprint) -> set[str]:
+        """Return the paths of what has changed since the data was built, and cannot be stored."""
+        built = self._original
+        changed = {*built.differences(now)} & (built.unsaved | now.unsaved) | built.iterators
+        if not any(map(is_own_state, now.digests)):
+            return changed
+        # A `state_dict` covers cursors, buffers and open files, but seldom a list that is shuffled.
+        lists = (path for path in changed if isinstance(built.value(path), list | np.ndarray))
+        return {path for path in lists if not built.is_blank(path)}
+
+    def _mark(self, current: _Pass, found: Bookmark) -> None:
+        """Note the batches around the place, and the stream's own position."""
+        source, last = self.source, current.last
+        found.fields = {n: each for n, each in current.fields.items() if n < current.used}
+        found.indices = source.indices
+        if last is None:
+            found.marks, found.position = current.marks, self._bookmark.position
+            found.fields = current.fields
+            return
+        found.marks = {0: current.marks[0]} if 0 in current.marks else {}
+        found.fields = {n: each for n, each in found.fields.items() if n < _DESCRIBED}
+        known = {last.start + len(last.batches) - 1: last.batches[-1]}
         if not current.pending and len(last.batches) == current.size:
             with contextlib.suppress(Exception), preserved(torch.device("cpu")):
-                if self.source.position() is not None:  # Only the next batch can prove it right.
+                if source.position() is not None:  # Only the next batch can prove it right.
                     self._read(current)
         following = current.pending[0] if current.pending else None
-        if following is None or following.position is None or following.start != current.used:
-            return marks, None
-        if following.error is not None:
-            return marks, None if self._care.exact_streams else following.position
-        marks[current.used] = mark(following.batches[0]) if following.batches else END
-        return marks, following.position
+        if following and following.position is not None and following.start == current.used:
+            if following.error is None or not self._care.exact_streams:
+                found.position = following.position
+            if following.batches:
+                known[current.used] = following.batches[0]
+            elif following.error is None:
+                found.marks[current.used] = END
+        for number, batch in known.items():
+            found.marks[number], found.fields[number] = mark(batch), source.fields(batch)
 
     def _serve(self, current: _Pass, start: int) -> Iterator[list[Any]]:
         copy, pending = self.source.copy, current.pending
@@ -187,11 +322,26 @@ class Passes:
         except Exception as error:  # It belongs to the step that asks for these batches.
             current.pending.append(_Read(start, [], position, error))
             return None
+        for number, batch in zip(range(start, _DESCRIBED), kept, strict=False):
+            current.fields[number] = self.source.fields(batch)
         if kept and not start:
             current.marks[0] = mark(kept[0])
+            if current.epoch == self._bookmark.origin:
+                self._first = current.marks[0], current.fields[0]
         current.read += len(kept)
         current.pending.append(_Read(start, kept, position))
         return fresh if len(fresh) == 1 == current.size else None
+
+
+def _seeds(imprint: Imprint) -> list[str]:
+    """Return the paths of its seeds and generators, which a new process may draw otherwise."""
+    numeric = (path for path in imprint.digests if path not in imprint.unsaved)
+    return [
+        path
+        for path in numeric
+        if isinstance(value := imprint.value(path), GENERATORS)
+        or (type(value) is int and "seed" in path.rpartition(".")[2].lower())
+    ]
 
 
 class Repeats:

@@ -7,7 +7,7 @@ import functools
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -96,7 +96,7 @@ def _others(value: Any, code: bool) -> Iterator[Any]:
         yield from _of_class(value, code)
     elif kind is FunctionType:
         if code and _is_users_code(value):
-            yield from _of_function(value)
+            yield from named_by(value, names_in(value.__code__))
     elif kind is MethodType:
         yield from (value.__self__, value.__func__)
     elif kind is BuiltinMethodType:
@@ -125,13 +125,14 @@ def _of_class(kind: type, code: bool) -> Iterator[Any]:
     yield from (base for base in kind.__bases__ if base.__module__ != "builtins")
 
 
-def _of_function(function: FunctionType) -> Iterator[Any]:
-    names = sorted(_names(function.__code__))
+def named_by(function: FunctionType, globals_: Iterable[str]) -> Iterator[Any]:
+    """Yield its defaults, its closure's objects, these globals, and what it names in modules."""
+    names = sorted(names_in(function.__code__))
     held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is not bound yet.
             held.append(cell.cell_contents)
-    for value in held + _named(function.__globals__, names):
+    for value in held + _named(function.__globals__, sorted(globals_)):
         if type(value) is ModuleType and not _is_installed(value):
             yield from _named(vars(value), names)
         yield value
@@ -141,8 +142,9 @@ def _named(namespace: Mapping[str, Any], names: list[str]) -> list[Any]:
     return [namespace[name] for name in names if name in namespace]
 
 
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+def names_in(code: CodeType) -> set[str]:
+    """Return the names of the globals and attributes that it uses."""
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return set(code.co_names).union(*inner)
 
 

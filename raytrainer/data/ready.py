@@ -13,13 +13,13 @@ import torch
 from torch.utils import data as td
 
 from raytrainer import checks
-from raytrainer.data.agreement import Evidence, Fields, FirstIndices, differ_throughout
-from raytrainer.data.counting import is_stacked, rows_in, sliced
+from raytrainer.data.agreement import Evidence, Fields, FirstIndices, differ_throughout, is_compared
+from raytrainer.data.counting import is_stacked, lists_samples, rows_in, sliced
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, batch_size_of, length_of
 from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
-from raytrainer.data.nested import fingerprint
+from raytrainer.data.nested import CHECKSUM, checksum, fingerprint
 from raytrainer.data.order import rows_of
 from raytrainer.data.seeding import Key, mix, preserved, reseed
 from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
@@ -64,16 +64,18 @@ class ReadyFeed(SourcedFeed):
         self.sliceable = stacks and bool(self.batch_size) and not whole
         self.batches = length_of(loader)
         self._indexed = _is_indexed(loader)
+        self._lists_samples = type(loader) in (list, tuple) and lists_samples(
+            [*loader[:1], *loader[-8:]]
+        )
 
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [self._rows(batch) for batch in window]
-            contents = fingerprint(window[0]) if first else 0
+            compared = cut.size > 1 and not self._indexed and is_compared(start)
+            contents = fingerprint(window[0]) if first or compared else 0
             mark = (
-                fingerprint([lengths, 0 if self._indexed else contents])
-                if first or cut.size > 1
-                else 0
+                _joined(lengths, 0 if self._indexed else contents) if first or cut.size > 1 else 0
             )
             own = cut.at(start)
             if all(lengths):
@@ -84,7 +86,7 @@ class ReadyFeed(SourcedFeed):
                     for n, index, low, high in own.spans(lengths)
                 ]
             else:
-                pieces = [Piece.whole(n, window[n]).within(n) for n in own.whole(len(window))]
+                pieces = [self._whole(n, window[n]).within(n) for n in own.whole(len(window))]
                 lengths = []
             evidence = partial(self._batches.evidence, window)
             yield Window(
@@ -103,6 +105,11 @@ class ReadyFeed(SourcedFeed):
         return lambda low, high: Piece(
             0, high - low, sliced(whole, start + low, start + high, rows)
         )
+
+    def _whole(self, number: int, batch: Any) -> Piece:
+        if self._lists_samples and type(batch) is list:
+            return Piece(number, len(batch), batch)
+        return Piece.whole(number, batch)
 
     def _rows(self, batch: Any) -> int:
         """0 if it cannot be cut."""
@@ -123,14 +130,19 @@ class _Batches(Source):
         self._generators = Generators(owners if indexed else (), code=True)
         self._imprints = StreamImprints(name, loader, owners if loads and not indexed else ())
         self._fields, self.seeded = Fields(), bool(self._generators)
-        self._indices: int | None = None
+        stream = parts[0] if isinstance(parts[0], td.IterableDataset) else None
+        self.roots = [each for each in (loader, stream, parts[1]) if each is not None]
 
     def imprint(self) -> Imprint:
         return self._imprints.take()
 
+    @property
+    def can_pause(self) -> bool:
+        return not self.seeded
+
     def evidence(self, batches: list[Any]) -> Evidence:
         """Describe a step's batches, for comparing them with the other ranks'."""
-        return Evidence(self._fields.of(batches), self._indices)
+        return Evidence(self._fields.of(batches), self.indices)
 
     def close(self) -> None:
         self._generators.restore()
@@ -174,7 +186,7 @@ class _Batches(Source):
             yield
         finally:
             own.update({name: each for name, each in before.items() if own[name] is lent[name]})
-            self._indices = getattr(lent.get("batch_sampler"), "noted", None)
+            self.indices = getattr(lent.get("batch_sampler"), "noted", None)
 
     def is_noisy(self) -> bool:
         dataset = self._loader.dataset
@@ -195,6 +207,11 @@ class _Batches(Source):
         finally:
             sampler.generator = None
         yield from chain(first, batches)
+
+
+def _joined(lengths: list[int], contents: int) -> int:
+    """Return the fingerprint of a step's batches. Its `checksum` is that of earlier releases."""
+    return fingerprint([lengths, contents]) & ~CHECKSUM | checksum([lengths, contents & CHECKSUM])
 
 
 def _seed_process(

@@ -41,7 +41,7 @@ class _Change(NamedTuple):
 class SamplerSettings:
     """Watches the attributes of `dataset` and of its parts, with their small containers and arrays.
 
-    `saved` has the settings as its attribute `values`, once there are any. A bookmark stores that.
+    `saved` has the settings as its attribute `values`, once there are any. A resume replays them.
     """
 
     def __init__(self, dataset: Any) -> None:

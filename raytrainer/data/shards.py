@@ -47,7 +47,7 @@ class ShardsFeed(SourcedFeed):
 class _Shard(Source):
     def __init__(self, name: str, key: Key, shards: Shards) -> None:
         super().__init__(name, key)
-        self._fn = shards.fn
+        self._fn, self.roots = shards.fn, [shards.fn]
 
     def imprint(self) -> Imprint:
         return Imprint({f"{self.name}.fn": self._fn})

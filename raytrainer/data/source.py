@@ -7,6 +7,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
@@ -15,20 +16,42 @@ from torch.utils.data import Dataset
 
 from raytrainer.data.generators import generators_in
 from raytrainer.data.imprint import Imprint, has_state
+from raytrainer.data.marks import FieldMarks, columns_of, field_marks
 from raytrainer.data.nested import copied
+from raytrainer.data.outside import Outside
 from raytrainer.data.seeding import Key, reseed
+from raytrainer.errors import ConfigError
 
 _END = object()
 
 
 @dataclass(frozen=True)
 class Care:
-    """How data is to be resumed, and whom to tell. `busy` shows that a long read makes headway."""
+    """How data is to be resumed, and whom to tell.
+
+    Attributes:
+        busy: Shows that a long read makes headway.
+        accepts_changes: The user has asked to go on whatever has changed.
+        is_borrowed: The objects are the caller's, who may pass them to another fit.
+        is_recovering: Whether a worker has been lost, so that a refusal would end a running job.
+    """
 
     exact_streams: bool = True
     warn: Callable[[str], None] = lambda text: None
     note: Callable[[str], None] = lambda text: None
     busy: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    accepts_changes: bool = False
+    is_borrowed: bool = False
+    is_recovering: Callable[[], bool] = lambda: False
+
+    def object(self, what: str, fix: str) -> None:
+        """Refuse a resume that would not be exact, or warn of it if it has to go on."""
+        if self.exact_streams and not (self.accepts_changes or self.is_recovering()):
+            raise ConfigError(
+                f"Cannot resume: {what}. {fix} To go on as it is, pass if_exists='resume' or "
+                "Recovery(exact_streams=False)."
+            )
+        self.warn(what)
 
 
 class Source(ABC):
@@ -36,6 +59,8 @@ class Source(ABC):
     hides_state = False  # Loader processes keep their copies from one pass to the next.
     seeded = False  # Its batches hold draws from generators of the user's that it seeds.
     epochal: Sequence[Any] = ()  # The objects that have a `set_epoch`.
+    roots: Sequence[Any] = ()  # The user's objects that decide the order.
+    indices: int | None = None  # A fingerprint of the pass's first indices, if they are known.
 
     def __init__(self, name: str, key: Key) -> None:
         self.name, self.key = name, key
@@ -48,6 +73,32 @@ class Source(ABC):
     @abstractmethod
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         """A new pass: from its first batch, or from `position`, which is that of batch `start`."""
+
+    @cached_property
+    def outside(self) -> Outside:
+        return Outside(self.imprint().code)
+
+    @property
+    def may_remember(self) -> bool:
+        """Whether a pass may leave something in a closure or a global."""
+        return self.outside.may_remember
+
+    @property
+    def keeps_its_state(self) -> bool:
+        """Whether the user's objects still hold all that the passes did to them after `close`."""
+        return not self.hides_state
+
+    @property
+    def can_pause(self) -> bool:
+        """Whether the pass being read could go on after `close`."""
+        return self.keeps_its_state
+
+    def decides_order(self, path: str) -> bool:
+        """Whether an attribute may bear on which samples come."""
+        return True
+
+    def fields(self, batch: Any) -> FieldMarks:
+        return field_marks(columns_of(batch))
 
     def rows(self) -> int | None:
         """A digest of what its indices stand for, if that can be told without loading a sample."""

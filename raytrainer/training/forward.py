@@ -25,12 +25,9 @@ from raytrainer.metrics.tally import Tally
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.training.context import Context, Inbox
 from raytrainer.training.graphs import before_replay
+from raytrainer.training.sample_counts import SampleCounts
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_UNCOUNTED = (
-    "The batches arrive collated, and their form does not show how many samples they hold, so "
-    "means over several of them may be off. Return rt.Output(loss, weight=that number)."
-)
 
 
 class Forward:
@@ -43,6 +40,7 @@ class Forward:
         self._counts_labels = learner.batch_scope == "global"
         self.is_compiled = learner.compile is not False
         self.generators = _generators_of(learner, context)
+        self._sample_counts = SampleCounts()
         self._model: Any = model
         if learner.compile is not False:
             options = {} if learner.compile is True else learner.compile
@@ -103,7 +101,8 @@ class Forward:
             return None
         given = None if output.weight is None else weight
         labels = partial(count_labels, self.context.model, piece.batch)
-        return TracedLoss(output.loss, tracer, piece.samples, given, labels)
+        samples = piece.samples if piece.counted or given is not None else int(float(weight))
+        return TracedLoss(output.loss, tracer, samples, given, labels)
 
     def splitting(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
@@ -134,12 +133,12 @@ class Forward:
             return None, 0.0
         if not isinstance(output, Output):
             output = output_of(output, piece.batch) or Output(output)
+        loss, given = output.loss, piece.samples if output.weight is None else output.weight
         if output.weight is None and not piece.counted:
-            self.context._outbox.warn(_UNCOUNTED)
-        loss = output.loss
+            given = self._sample_counts.of(piece.batch, output, self.context.split)
         # Any other loss is an error, unless the piece is left out.
         waits = waits or not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1)
-        weight = _weight(piece.samples if output.weight is None else output.weight, waits)
+        weight = _weight(given, waits)
         if weight and loss is not None and not isinstance(loss, numbers.Real):
             if not isinstance(loss, torch.Tensor):
                 raise ConfigError(

@@ -49,9 +49,10 @@ class Pieces:
         """Before the run counts as started, so that other data leaves no trace. All call this."""
         state, at = self.state, self.state.position
         self._follow_plans()
-        if at.batches and not at.trained and not state.agenda.calendar.limit(at):
+        start = 0 if at.trained else at.batches
+        if (start or (at.step and state.feed.source)) and not state.agenda.calendar.limit(at):
             with self.faults.held():
-                state.feed.seek(at.epoch, at.batches, self._cut())
+                state.feed.seek(at.epoch + at.trained, start, self._cut())
             self.faults.agree()
 
     def lay_out(self) -> None:

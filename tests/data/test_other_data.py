@@ -45,7 +45,7 @@ def written(path, first=0):
         (Cursor, "old", 0, 8, False),
         (Cursor, "new", 100, 100, True),
         (Cached, "new", 100, 100, True),
-        (Cached, "old", 100, 100, False),
+        (Cached, "old", 100, 100, True),
     ],
 )
 def test_a_branch_gives_no_other_data_the_old_ones_memory(
@@ -113,17 +113,23 @@ def test_a_stream_may_move_to_another_folder(trainer):
     assert (seen, result.warnings) == (list(range(8, 16)), [])
 
 
-def test_a_split_that_comes_out_otherwise_is_pointed_out(trainer):
-    for epochs, first in ((1, 0), (2, 2)):
+def test_a_split_that_comes_out_otherwise_is_refused(trainer):
+    def fit(epochs, first):
         data = DataLoader(Subset(kit.Noisy(22), range(first, first + 20)), 8)
-        result = trainer(name="r", epochs=epochs).fit(kit.learner(), data)
-    assert "train holds other rows" in result.warnings[0]
+        trainer(name="r", epochs=epochs).fit(kit.learner(), data)
+
+    fit(1, 0)
+    with pytest.raises(rt.ConfigError, match="other"):
+        fit(2, 2)
 
 
-def test_weights_of_a_sampler_that_are_too_many_to_save_are_pointed_out(trainer):
-    for epochs in (1, 2):
+def test_weights_of_a_sampler_that_are_too_many_to_save_are_refused(trainer):
+    def fit(epochs):
         sampler = WeightedRandomSampler(torch.ones(600_000), 8)
-        steer = kit.At(2, lambda _, sampler=sampler: sampler.weights[10:].zero_())
+        steer = kit.At(2, lambda _: sampler.weights[10:].zero_())
         data = DataLoader(range(600_000), 4, sampler=sampler)
-        _, result = seen_by(trainer(name="r", epochs=epochs, callbacks=[steer]), data)
-    assert "sampler.weights had been changed, but could not be saved" in result.warnings[0]
+        seen_by(trainer(name="r", epochs=epochs, callbacks=[steer]), data)
+
+    fit(1)
+    with pytest.raises(rt.ConfigError, match="weights had been changed, but could not be saved"):
+        fit(2)

@@ -162,13 +162,16 @@ def test_a_resume_on_another_stream_is_refused_unless_that_is_waived(trainer):
     assert "lost or repeated" in warning
 
 
-def test_a_stream_that_never_repeats_resumes_with_a_warning(trainer):
+def test_a_stream_that_never_repeats_resumes_only_if_asked_to(trainer):
     def noise(shard):
         draws = np.random.default_rng().random((5, 4, 6), np.float32)
         return [batch.split([4, 2], 1) for batch in torch.from_numpy(draws)]
 
     trainer(name="r", max_steps=2).fit(kit.learner(), rt.Shards(noise))
-    result = trainer(name="r").fit(kit.learner(), rt.Shards(noise))
+    with pytest.raises(rt.ConfigError, match="exact_streams=False"):
+        trainer(name="r").fit(kit.learner(), rt.Shards(noise))
+    lax = trainer(name="r", recovery=rt.Recovery(exact_streams=False))
+    result = lax.fit(kit.learner(), rt.Shards(noise))
     assert result.steps == 5
     assert "may repeat some samples" in result.warnings[0]
 
@@ -198,12 +201,6 @@ def test_a_stream_that_a_callback_steers_resumes_as_before(trainer):
 
     fit("broken", kit.stop_at(9))
     kit.assert_same_bits(fit("broken").model, fit("whole").model)
-
-
-def test_ready_batches_of_no_clear_size_ask_for_a_weight(trainer):
-    batches = [(x, y, torch.zeros(3)) for x, y in kit.loader()]
-    (warning,) = trainer().fit(kit.learner(), rt.WholeBatches(batches)).warnings
-    assert "weight=" in warning
 
 
 def test_whole_batches_are_never_cut(trainer):

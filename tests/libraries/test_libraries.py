@@ -69,6 +69,19 @@ def test_a_stateful_loader_over_a_table_resumes_on_two_workers(trainer):
     kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=3))
 
 
+def test_a_shuffled_stateful_loader_gives_each_sample_once_in_a_new_process(trainer):
+    def step(model, batch):
+        seen.extend(batch.tolist())
+        return model.weight.sum()
+
+    seen = []
+    for steps in (2, 6, 7, 12):
+        torch.manual_seed(steps)  # Its sampler's seed is drawn from the global generator.
+        data = StatefulDataLoader(range(24), 4, shuffle=True)
+        result = trainer(name="r", epochs=2, max_steps=steps).fit(kit.learner(step=step), data)
+    assert (sorted(seen[:24]), sorted(seen[24:]), result.warnings) == (*[[*range(24)]] * 2, [])
+
+
 def graph(nodes, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return Data(

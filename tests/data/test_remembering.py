@@ -1,0 +1,349 @@
+"""A checkpoint holds numbers and `state_dict`s. All else that data remembers is replayed."""
+
+import copy
+import itertools
+import os
+import random
+
+import kit
+import numpy as np
+import pytest
+import torch
+from owns import seen_by
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
+
+import raytrainer as rt
+from raytrainer.data.bookmark import Attribute, Bookmark
+from raytrainer.data.contents import digest
+from raytrainer.data.cutting import Cut
+from raytrainer.data.kinds import make_feed
+from raytrainer.data.source import Care
+
+PASSES, ORDER = 0, []
+
+
+class Calling(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows())
+
+
+class Counted(Sampler):
+    def __iter__(self):
+        global PASSES
+        PASSES += 1
+        return iter(np.roll(np.arange(12), PASSES).tolist())
+
+
+def shuffled_global():
+    random.shuffle(ORDER)
+    return list(ORDER)
+
+
+class Files(IterableDataset):
+    def __init__(self, kind=list):
+        self.files = kind([f"shard-{number}" for number in range(3)])
+
+    def __iter__(self):
+        self.files[1], self.files[2] = self.files[2], self.files[1]  # Each pass begins alike.
+        return (4 * int(name[-1]) + row for name in self.files for row in range(4))
+
+
+class Rotated(Sampler):
+    def __init__(self):
+        self.sources = {"shard-a": 0, "shard-b": 4, "shard-c": 8}
+
+    def __iter__(self):
+        yield from (first + row for first in self.sources.values() for row in range(4))
+        self.sources = dict([*self.sources.items()][1:] + [*self.sources.items()][:1])
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class Endless(DataLoader):
+    """It keeps one iterator, so that its processes never start anew."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            yield next(self.iterator)
+
+
+def enclosed(make):
+    state = make()
+    return DataLoader(Calling(lambda: itertools.islice(state, 12)), 4)
+
+
+def drawing():
+    generator = np.random.default_rng(0)
+    return DataLoader(Calling(lambda: (generator.integers(99) for _ in range(12))), 4)
+
+
+def counting_at_the_end():
+    state = {"passes": 0}
+
+    def rows():
+        yield from [0, 1, 2, 3, *range(state["passes"], state["passes"] + 8)]
+        state["passes"] += 1
+
+    return DataLoader(Calling(rows), 4)
+
+
+KINDS = {
+    "global number": lambda: DataLoader(range(12), 4, sampler=Counted()),
+    "global list": lambda: DataLoader(Calling(shuffled_global), 4),
+    "closure's generator": drawing,
+    "closure's iterator": lambda: enclosed(itertools.count),
+    "closure's dict": counting_at_the_end,
+    "names": lambda: DataLoader(Files(), 4),
+    "array of names": lambda: DataLoader(Files(np.array), 4),
+    "keys": lambda: DataLoader(range(12), 4, sampler=Rotated()),
+    "one iterator": lambda: Endless(range(12), 4, shuffle=True),
+}
+
+
+def as_in_a_new_process(kind):
+    globals().update(PASSES=0, ORDER=list(range(12)))
+    return KINDS[kind]()
+
+
+def until(stop):
+    return {"epochs": 4, "max_steps": stop} if stop % 3 else {"epochs": stop // 3}
+
+
+@pytest.mark.parametrize("fresh", [True, False], ids=["new objects", "same objects"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_not_stored_resumes_exactly(trainer, tmp_path, kind, fresh):
+    whole, _ = seen_by(trainer(epochs=4), as_in_a_new_process(kind))
+    seen, data = [], as_in_a_new_process(kind)
+    for stop in (3, 4, 6, 8, 12):
+        rows, result = seen_by(trainer(name="r", **until(stop)), data)
+        seen, data = seen + rows, as_in_a_new_process(kind) if fresh else data
+        assert (seen, result.warnings) == (whole[: 4 * stop], [])
+    stored = kit.stored_bytes(tmp_path / "runs/r/checkpoints")
+    assert [word for word in (b"shard-", b"PASSES", b"ORDER") if word in stored] == []
+
+
+def test_globals_that_have_moved_on_are_refused(trainer):
+    seen_by(trainer(name="r", epochs=2), as_in_a_new_process("global number"))
+    with pytest.raises(rt.ConfigError, match="use a new process"):
+        seen_by(trainer(name="r", epochs=3), KINDS["global number"]())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_that_keeps_one_endless_iterator_has_the_plain_loops_epochs(trainer, workers):
+    result = trainer(workers=workers, epochs=2).fit(
+        kit.learner(), lambda: Endless(kit.regression(), 8), lambda: Endless(kit.regression(), 8)
+    )
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=2))
+
+
+class Gated(IterableDataset):
+    reads = 0
+
+    def __iter__(self):
+        token = os.environ["GATE"]
+        self.hf_token, self.raw, self.login = token, token.encode(), [("user", token)]
+        self.by_name, self.parts = {token: 1}, {token: Gated()}
+        self.parts[token].reads = self.reads = self.reads + 1
+        return iter(range(12 * self.reads, 12 * self.reads + 12))
+
+
+@pytest.mark.parametrize("stop", [3, 4])
+def test_no_text_is_stored_or_restored(trainer, tmp_path, monkeypatch, stop):
+    def bookmark(name, token):
+        monkeypatch.setenv("GATE", token)
+        seen_by(trainer(name=name, **until(stop)), DataLoader(Gated(), 4))
+        assert token.encode() not in kit.stored_bytes(tmp_path / "runs")
+        state = max((tmp_path / "runs" / name).glob("checkpoints/step-*/state.json")).read_text()
+        return state[state.index('"bookmarks"') : state.index('"seeded"')]
+
+    assert bookmark("r", "open-sesame") == bookmark("other", "abracadabra")  # Nor is a digest.
+    seen, result = seen_by(trainer(name="r", epochs=3), DataLoader(stream := Gated(), 4))
+    assert (seen, result.warnings) == (list(range(12 + 4 * stop, 48)), [])
+    assert stream.hf_token == "abracadabra"
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("built", [None, "new-token"])
+def test_an_earlier_releases_token_is_neither_restored_nor_kept(start, built):
+    def stored(value):
+        return Attribute(digest(built), digest(value), digest(value), [type(value).__name__, value])
+
+    stream = Calling(lambda: range(12))
+    stream.hf_token = stream.login = built
+    attributes = {
+        "train.dataset.hf_token": stored("old-token"),
+        "train.dataset.login": stored({"old-token": 1}),
+        "train.dataset.parts['old-token'].reads": stored(2),
+        "train.dataset.__iter__.<global>.PIN": stored(987654),
+    }
+    feed = make_feed("train", DataLoader(stream, 4), 0, True)
+    feed.restore(Bookmark(attributes=attributes))
+    next(feed.open(1, start, Cut()))
+    feed.advance(1)
+    assert stream.hf_token == stream.login == built
+    kept = repr(feed.bookmark(1))
+    assert [each for each in ("old-", "987654", str(digest("old-token"))) if each in kept] == []
+
+
+def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
+    class Noting(IterableDataset):
+        def __init__(self, path):
+            self.path = path
+
+        def __iter__(self):
+            with self.path.open("a") as file:
+                file.write("x")
+            return iter(torch.randperm(12))
+
+    for stop in (6, 8, 9):
+        (tmp_path / "passes").write_text("")
+        seen_by(trainer(name="r", **until(stop)), DataLoader(Noting(tmp_path / "passes"), 4))
+        assert stop == 6 or (tmp_path / "passes").read_text() == "x"
+
+
+class Mixing(Sampler):
+    def __init__(self):
+        self.mode, self.api_key, self.starts = "easy", "first", {"web": 0, "books": 6}
+
+    def __iter__(self):
+        return iter(range(self.starts["books"] + (self.mode == "hard"), 99)[:12])
+
+
+def steered(trainer, action):
+    for epochs in (1, 2):
+        sampler = Mixing()
+        steer = kit.At(3, lambda _, sampler=sampler: action(sampler))
+        data = DataLoader(range(99), 4, sampler=sampler)
+        seen, result = seen_by(trainer(name="r", epochs=epochs, callbacks=[steer]), data)
+    return seen[0], result.warnings
+
+
+def test_numbers_under_names_that_a_callback_sets_are_restored(trainer):
+    assert steered(trainer, lambda sampler: sampler.starts.update(books=30)) == (30, [])
+
+
+def test_a_credential_that_a_callback_renews_is_no_loss(trainer):
+    assert steered(trainer, lambda sampler: setattr(sampler, "api_key", "second")) == (6, [])
+
+
+def test_other_text_that_a_callback_sets_is_refused(trainer):
+    with pytest.raises(rt.ConfigError, match=r"sampler\.mode had been changed"):
+        steered(trainer, lambda sampler: setattr(sampler, "mode", "hard"))
+
+
+class Seeded(Sampler):
+    def __init__(self):
+        self.seed = int.from_bytes(os.urandom(4))
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.seed).permutation(12).tolist())
+
+
+class Permuting(IterableDataset):
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __iter__(self):
+        return iter(self.generator.permutation(12))
+
+
+def randomly_seeded():
+    generator = torch.Generator()
+    generator.seed()
+    return DataLoader(range(12), 4, sampler=RandomSampler(range(12), generator=generator))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        randomly_seeded,
+        lambda: DataLoader(range(12), 4, sampler=Seeded()),
+        lambda: DataLoader(Permuting(), 4),
+    ],
+    ids=["generator", "seed", "stream"],
+)
+def test_an_order_whose_seed_was_drawn_at_the_start_goes_on(trainer, data):
+    first, seen = data(), []
+    whole, _ = seen_by(trainer(epochs=3), copy.deepcopy(first))
+    for stop in (1, 3, 5, 9):
+        rows, result = seen_by(trainer(name="r", **until(stop)), first if stop == 1 else data())
+        seen += rows
+        assert (seen, result.warnings) == (whole[: 4 * stop], [])
+
+
+def noisy(label):
+    return np.random.default_rng().random(3), label
+
+
+class Unlabelled(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index + np.random.default_rng().random(1) / 2
+
+
+class Passing(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def over_a_list():
+    rows = list(range(12))
+    return rt.Shards(lambda _: DataLoader(list(map(noisy, rows)), 4))
+
+
+@pytest.mark.parametrize(
+    ("data", "rows"),
+    [
+        (lambda: DataLoader(Calling(lambda: map(noisy, range(12))), 4), lambda batch: batch[1]),
+        (over_a_list, lambda batch: batch[1]),
+        (lambda: Passing(Unlabelled(), 4), lambda batch: batch.long()),
+    ],
+    ids=["stream", "shards", "no labels"],
+)
+def test_unseeded_augmentation_resumes_with_each_sample_once(trainer, data, rows):
+    seen = []
+    for stop in (2, 3, 5, 6):
+        more, result = seen_by(trainer(name="r", **until(stop)), data(), rows=rows)
+        seen += more
+        assert result.warnings == []
+    assert seen == 2 * list(range(12))
+
+
+@pytest.mark.parametrize(
+    "waiver", [{"exact_streams": False}, {"accepts_changes": True}, {"is_recovering": lambda: True}]
+)
+def test_an_unseeded_order_is_refused_within_an_epoch_unless_it_has_to_go_on(waiver):
+    def feed(care):
+        data = DataLoader(Calling(lambda: map(noisy, np.random.default_rng().permutation(99))), 9)
+        return make_feed("train", data, 0, True, care)
+
+    warnings, first = [], feed(Care())
+    next(first.open(0, 0, Cut()))
+    first.advance(1)
+    strict, lax = feed(Care()), feed(Care(warn=warnings.append, **waiver))
+    for each in (strict, lax):
+        each.restore(first.bookmark(0))
+    with pytest.raises(rt.ConfigError, match="seed its order"):
+        strict.seek(0, 1, Cut())
+    assert len(list(lax.open(0, 1, Cut()))) == 10
+    assert ["may repeat some samples" in warning for warning in warnings] == [True]
