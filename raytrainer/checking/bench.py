@@ -13,10 +13,10 @@ import torch
 
 from raytrainer.call import Call
 from raytrainer.cluster.payload import copier
-from raytrainer.data.imprint import Imprint, code_of
 from raytrainer.learner import Learner
 from raytrainer.result import Result
 from raytrainer.settings import Settings, fit_job
+from raytrainer.state.code_imprint import CodeImprint, code_of
 from raytrainer.state.model import build_model
 from raytrainer.training.context import Callback, Context
 
@@ -95,11 +95,11 @@ class Bench:
         (learner, code), data = self._copies()
         learner = replace(learner, batch_scope=self.batch_scope)
         roots = {str(number): each for number, each in enumerate(code_of(self.shared))}
-        before = Imprint(roots)
+        before = CodeImprint(roots)
         try:
             yield Setup(replace(self._settings, **code), learner, data)
         finally:
-            before.put_back(Imprint(roots), own=False)
+            before.put_back(CodeImprint(roots), own=False)
             for tensor, kept in self.borrowed:
                 tensor.grad, tensor.data = None, kept.clone()
 

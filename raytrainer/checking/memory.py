@@ -10,7 +10,7 @@ from torch import nn
 
 from raytrainer.checking.bench import Setup
 from raytrainer.data.contents import digest
-from raytrainer.data.imprint import Imprint, code_of
+from raytrainer.state.code_imprint import CodeImprint, code_of
 from raytrainer.training.context import Context
 
 Memory = dict[str, int]  # Digests, by their paths.
@@ -61,7 +61,7 @@ def changed(before: Memory, after: Memory) -> list[str]:
 
 
 def _digests(roots: Mapping[str, Any]) -> Memory:
-    digests = Imprint({name: root for name, root in roots.items() if root is not None}).digests
+    digests = CodeImprint({name: root for name, root in roots.items() if root is not None}).digests
     return {  # An object's own attribute comes last, and hides its class's.
         re.sub(r"\.<(attribute|class)>", "", path).replace(".<global>.", "'s global "): each
         for path, each in sorted(digests.items(), key=lambda pair: ".<class>" not in pair[0])

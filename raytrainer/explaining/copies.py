@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 
 from raytrainer import checks
-from raytrainer.data.imprint import Imprint
 from raytrainer.learner import Learner
+from raytrainer.state.code_imprint import CodeImprint
 from raytrainer.state.model import keeping_device, keeping_modes, keeping_trained, keeping_weights
 from raytrainer.training.context import Callback
 from raytrainer.worker.build import existing_parameters
@@ -77,11 +77,11 @@ def own_copies(
 @contextlib.contextmanager
 def rewinding(data: Any) -> Iterator[None]:
     """Afterwards a sampler or a stream that counts its passes has not counted these."""
-    before = Imprint({"train": data})
+    before = CodeImprint({"train": data})
     try:
         yield
     finally:
-        before.put_back(Imprint({"train": data}))
+        before.put_back(CodeImprint({"train": data}))
 
 
 def _build(source: Source) -> tuple[nn.Module, set[int]]:

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import CyclicLR
 
-from raytrainer.data.imprint import Imprint, code_of
 from raytrainer.data.nested import SCALARS
 from raytrainer.data.seeding import preserved
+from raytrainer.state.code_imprint import CodeImprint, code_of
 from raytrainer.state.schedules import GroupSettings, step_to
 
 _MOST_STEPS = 2000  # That are rehearsed.
@@ -78,10 +78,10 @@ def _rehearse(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
         twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
         # The user's functions are shared with the copy, so what they change is put back.
         roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
-        before, settings = Imprint(roots, [optimizer]), GroupSettings([optimizer])
+        before, settings = CodeImprint(roots, [optimizer]), GroupSettings([optimizer])
         if before.sees_training:
             return []
-        undo.callback(lambda: before.put_back(Imprint(roots, [optimizer]), own=False))
+        undo.callback(lambda: before.put_back(CodeImprint(roots, [optimizer]), own=False))
         undo.callback(_put_back_if_changed, settings, optimizer)
         undo.enter_context(preserved(torch.device("cpu")))
         undo.enter_context(warnings.catch_warnings(action="ignore"))
