@@ -59,7 +59,15 @@ class Build:
     ) -> None:
         self.job, self._outbox, self.borrowed = job, outbox, borrowed
         plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
-        care = Care(plan.exact_streams, outbox.warn, outbox.note, partial(activity, "loading"))
+        self._is_recovering = False
+        care = Care(
+            plan.exact_streams,
+            outbox.warn,
+            outbox.note,
+            partial(activity, "loading"),
+            is_borrowed=borrowed,
+            is_recovering=lambda: self._is_recovering,
+        )
         self.feeds = {name: self.feed(name, care) for name in job.data}
         for feed in self.feeds.values():
             undo.callback(feed.close)
@@ -122,6 +130,7 @@ class Build:
         return Faults(group, self.sharding, self.context, self.inbox, self.lockstep)
 
     def split_feeds(self, generation: Generation, group: Group, faults: Faults) -> None:
+        self._is_recovering = not generation.first
         for feed in self.feeds.values():
             if isinstance(feed, RayDataFeed):
                 feed.take(faults.on_first(partial(feed.split, group.size, generation.crowded)))
