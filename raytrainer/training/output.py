@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Feed, Piece, Window
-from raytrainer.data.nested import fingerprint, tensors_in
+from raytrainer.data.nested import fingerprint, is_same_fingerprint, joined, tensors_in
 from raytrainer.data.parquet.columns import table_of
 from raytrainer.errors import ConfigError
 from raytrainer.storage.files import Files, naming
@@ -86,9 +86,8 @@ class OutputFolder:
     def see_first(self, window: Window | None) -> None:
         if window is not None and self._is_stream:
             own = [[piece.batch, tensors_in(piece.batch)] for piece in window.pieces]
-            self._first = fingerprint(
-                own if self.feed.own_split else [window.fingerprint, window.contents]
-            )
+            shared = [window.fingerprint, window.contents]
+            self._first = fingerprint(own) if self.feed.own_split else joined(shared)
 
     def add(self, window: int, piece: Piece, preds: Any) -> None:
         """Without `preds`, the piece's samples are left out."""
@@ -165,7 +164,7 @@ class OutputFolder:
             if not before and any(not name.startswith(".") for name in self.files.names()):
                 raise ConfigError(f"output: {self.files} holds other files. Use an empty folder.")
             for key, value in self.identity.items() if before else ():
-                if before.get("identity", {}).get(key) != value:
+                if not is_same_fingerprint(before.get("identity", {}).get(key), value):
                     raise self._other(f"with another {key}")
             same_split = len(before.get("counts", ())) == len(self._noted["counts"])
             goes_on = same_split and self.feed.resumable
@@ -181,7 +180,7 @@ class OutputFolder:
         return self._noted
 
     def _compare(self, firsts: list[int]) -> None:
-        if self._noted["firsts"] not in (None, firsts):
+        if not all(map(is_same_fingerprint, self._noted["firsts"] or (), firsts)):
             raise self._other("with another first batch")
         self._noted["firsts"] = firsts
 
