@@ -39,6 +39,7 @@ class Bookmark:
         fields: Digests of the fields of those batches and of a few early ones, by number.
         indices: A digest of the first indices that the loader's sampler gave, if they are known.
         first: The mark and the fields of the first batch of the first pass.
+        broken_off: How many batches were read of each earlier pass that did not reach its end.
         attributes: Numbers, generator states and each `state_dict`, by their paths.
         unsaved: The paths of other attributes that have changed. Earlier releases have `None`.
         rest: A digest of the data's numbers as they were built, but for `attributes`.
@@ -54,6 +55,7 @@ class Bookmark:
     fields: dict[int, FieldMarks] = field(default_factory=dict)
     indices: int | None = None
     first: tuple[int, FieldMarks] | None = None
+    broken_off: dict[int, int] = field(default_factory=dict)
     attributes: dict[str, Attribute] = field(default_factory=dict)
     unsaved: list[str] | None = None
     rest: int | None = None

@@ -52,6 +52,11 @@ class _Pass:
     attributes: dict[str, Attribute]  # As a bookmark had them, if the pass began before it.
     pending: deque[_Read] = field(default_factory=deque)
     last: _Read | None = None  # Of those that were used.
+    has_ended: bool = False
+
+    @property
+    def broken_off(self) -> dict[int, int]:
+        return {} if self.has_ended else {self.epoch: self.read}
 
 
 class Passes:
@@ -94,7 +99,11 @@ class Passes:
             return current
         at = Bookmark()
         if current is not None and (epoch, start) == (current.epoch + 1, 0):
-            opening = source.imprint()
+            broken_off = self._bookmark.broken_off | current.broken_off
+            self._bookmark, opening = (
+                replace(self._bookmark, broken_off=broken_off),
+                source.imprint(),
+            )
             arrival = Arrival(source.read(epoch), opening)
         elif start:
             restorer = self._restorer(epoch, at := self._applicable(epoch, start))
@@ -128,6 +137,7 @@ class Passes:
         now, within = source.imprint(), current.epoch == epoch
         opening = current.arrival.opening if within else now
         found = Bookmark(origin=loaded.origin, place=current.place, first=self._first)
+        found.broken_off = loaded.broken_off | ({} if within else current.broken_off)
         changed = [*self._built.differences(opening), *opening.differences(now)]
         for path in dict.fromkeys([*loaded.attributes, *changed, *_seeds(opening)]):
             if path not in self._built.unsaved and path not in opening.unsaved:
@@ -328,7 +338,7 @@ class Passes:
             current.marks[0] = mark(kept[0])
             if current.epoch == self._bookmark.origin:
                 self._first = current.marks[0], current.fields[0]
-        current.read += len(kept)
+        current.read, current.has_ended = current.read + len(kept), len(kept) < current.size
         current.pending.append(_Read(start, kept, position))
         return fresh if len(fresh) == 1 == current.size else None
 

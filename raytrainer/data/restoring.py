@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -93,7 +93,8 @@ class Restorer:
             if attribute.built == attribute.opening and not is_own_state(path):  # Its seeds.
                 self.found.write(path, attribute.stored)
         for epoch in range(self.at.origin, self.epoch):
-            batch = self.next(batches := self.source.read(epoch))
+            batches = islice(self.source.read(epoch), self.at.broken_off.get(epoch))
+            batch = self.next(batches)
             if epoch == self.at.origin:
                 if not (insist or self.begins_alike(batch)):
                     return False

@@ -219,6 +219,20 @@ def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
         assert stop == 6 or (tmp_path / "passes").read_text() == "x"
 
 
+def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
+    def feed():
+        numbers = itertools.count()
+        return make_feed("train", DataLoader(Calling(lambda: numbers), 4), 0, True)
+
+    first, second = feed(), feed()
+    first.most = 2  # As `check` has it.
+    for epoch in range(2):
+        for window in first.read(epoch, 0, Cut()):
+            first.advance(window.batches)
+    second.restore(first.bookmark(2))
+    assert next(second.open(2, 0, Cut())).pieces[0].batch.tolist() == [16, 17, 18, 19]
+
+
 class Mixing(Sampler):
     def __init__(self):
         self.mode, self.api_key, self.starts = "easy", "first", {"web": 0, "books": 6}
