@@ -166,7 +166,7 @@ def _outline(value: Any, depth: int, held: list[Any] | None = None) -> Any:
     return type(value).__name__ if held is None or depth == 4 else id(value)
 
 
-def _room(value: Any, room: int, scalars: frozenset[type]) -> int:
+def _room(value: Any, room: int, scalars: frozenset[Any]) -> int:
     """What is left of `room` after `value`. Below 0 also for what a checkpoint is not to hold."""
     if type(value) in scalars or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
         return room - 1

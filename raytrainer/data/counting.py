@@ -66,7 +66,7 @@ def _fields(value: Any, path: str, depth: int) -> list[Counts]:
     if counts := _counts(value, path):
         return [counts]
     if isinstance(value, list | tuple):
-        items = list(enumerate(value))
+        items: list[tuple[Any, Any]] = list(enumerate(value))
     elif isinstance(value, Mapping):
         items = list(value.items())
     elif dataclasses.is_dataclass(type(value)):

@@ -134,8 +134,8 @@ class Opener:
         steered = self._built.differences(restorer.found) if after_hooks else []
         # What was empty may be a cache, and a branch may have other data to fill it with.
         cached = [path for path in behind if at.branch and restorer.found.is_blank(path)]
-        replays = source.hides_state or source.may_remember or at.unsaved or cached
-        replays = replays and (restorer.epoch > at.origin or at.unsaved)
+        is_hidden = source.hides_state or source.may_remember or bool(cached)
+        replays = bool(at.unsaved) or (is_hidden and restorer.epoch > at.origin)
         if replays and not care.exact_streams:
             care.warn(
                 f"{source.name} may remember its passes, and has forgotten them: "
