@@ -50,17 +50,17 @@ class Imprint:
         self._entered: set[int] = set()
         self._places: dict[str, Any] = {}  # What holds attributes.
         self._stateful: dict[str, Any] = {}
-        self._seen: dict[str, Seen] = {}
+        self.seen: dict[str, Seen] = {}
         for path, root in roots.items():
             self._enter(path, root, _DEPTH)
-        self.digests = {path: seen.digest for path, seen in self._seen.items()}
+        self.digests = {path: seen.digest for path, seen in self.seen.items()}
         # These cannot be stored, and their digests hold only in this process.
-        self.unsaved = {p for p, seen in self._seen.items() if seen.identities is not None}
-        self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self._seen[p].value)}
+        self.unsaved = {p for p, seen in self.seen.items() if seen.identities is not None}
+        self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self.seen[p].value)}
 
     @property
     def has_text(self) -> bool:
-        return any(seen.identities for seen in self._seen.values())
+        return any(seen.identities for seen in self.seen.values())
 
     def differences(self, other: Imprint) -> list[str]:
         paths = dict.fromkeys([*self.digests, *other.digests])
@@ -72,22 +72,22 @@ class Imprint:
         return contents.digest(ascii(sorted((path, self.digests[path]) for path in numeric)))
 
     def value(self, path: str) -> Any:
-        return self._seen[path].value if path in self._seen else None
+        return self.seen[path].value if path in self.seen else None
 
     def holds(self, value: Any) -> bool:
-        return any(seen.value is value for seen in self._seen.values())
+        return any(seen.value is value for seen in self.seen.values())
 
     def has_place(self, path: str) -> bool:
         return path.rpartition(".")[0] in self._places
 
     def is_blank(self, path: str) -> bool:
-        if (seen := self._seen.get(path)) is None or seen.value is None:
+        if (seen := self.seen.get(path)) is None or seen.value is None:
             return True
         return isinstance(seen.value, list | dict | set) and not seen.inside
 
     def stored(self, path: str) -> list[Any]:
         """Return an attribute's kind and data, or an empty list if it cannot be stored."""
-        if (seen := self._seen.get(path)) is None or path in self.unsaved:
+        if (seen := self.seen.get(path)) is None or path in self.unsaved:
             return []
         return contents.stored(seen.value, seen.inside, text=is_own_state(path))
 
@@ -113,7 +113,7 @@ class Imprint:
         changed = [path for path in self.differences(now) if paths is None or path in paths]
         for path in sorted(changed, key=is_own_state):
             owner, _, name = path.rpartition(".")
-            seen, place = self._seen.get(path), self._places.get(owner)
+            seen, place = self.seen.get(path), self._places.get(owner)
             if name == OWN:
                 if own and seen is not None:
                     self._stateful[owner].load_state_dict(copy.deepcopy(seen.value))
@@ -127,65 +127,65 @@ class Imprint:
             return
         self._entered.add(id(value))
         if inspect.ismethod(value):
-            self._follow(path, value.__self__, depth)
-            self._follow(f"{path}()", value.__func__, depth)
+            self.follow(path, value.__self__, depth)
+            self.follow(f"{path}()", value.__func__, depth)
         elif isinstance(value, functools.partial):
-            self._follow(path, [value.func, *value.args, *value.keywords.values()], depth)
+            self.follow(path, [value.func, *value.args, *value.keywords.values()], depth)
         elif inspect.isfunction(value):
-            self._enter_function(path, value, depth)
+            self.enter_function(path, value, depth)
         elif isinstance(value, type):
             plain = (name for name, each in vars(value).items() if not hasattr(each, "__get__"))
             names = [name for name in plain if not name.startswith("__")]
-            self._note(path, _Attributes(value), names, depth)
+            self.note(path, _Attributes(value), names, depth)
         elif type(getattr(value, "__dict__", None)) is dict or _slots(value):
-            self._enter_object(path, value, depth)
+            self.enter_object(path, value, depth)
         else:
-            self._follow(path, value, depth)
+            self.follow(path, value, depth)
 
-    def _enter_function(self, path: str, function: FunctionType, depth: int) -> None:
+    def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
         self.code.append(function)
 
-    def _enter_object(self, path: str, value: Any, depth: int) -> None:
+    def enter_object(self, path: str, value: Any, depth: int) -> None:
         if has_state(value) and not isinstance(value, torch.nn.Module):
             with contextlib.suppress(Exception):  # It may have none before its first pass.
                 state = copy.deepcopy(value.state_dict())
                 self._stateful[path] = value
-                self._seen[f"{path}.{OWN}"] = Seen(state, state, contents.digest(state))
+                self.seen[f"{path}.{OWN}"] = Seen(state, state, contents.digest(state))
         attributes, slots = getattr(value, "__dict__", {}), _slots(value)
-        self._note(path, _Attributes(value) if slots else attributes, [*slots, *attributes], depth)
+        self.note(path, _Attributes(value) if slots else attributes, [*slots, *attributes], depth)
         if is_users(type(value)):
             self.code.append(type(value))
             self._enter(f"{path}.<class>", type(value), depth)
 
-    def _note(self, path: str, place: Any, names: Collection[str], depth: int) -> None:
+    def note(self, path: str, place: Any, names: Collection[str], depth: int) -> None:
         self._places[path] = place
         for name in names:
             value = place.get(name, Imprint)
             if id(value) not in self._ignored and not isinstance(value, type | ModuleType):
-                self._see(f"{path}.{name}", value)
-                self._follow(f"{path}.{name}", value, depth)
+                self.see(f"{path}.{name}", value)
+                self.follow(f"{path}.{name}", value, depth)
 
-    def _see(self, path: str, value: Any) -> None:
+    def see(self, path: str, value: Any) -> None:
         if contents.is_numeric(value):
-            self._seen[path] = Seen.of(value, contents.digest(value))
+            self.seen[path] = Seen.of(value, contents.digest(value))
         elif _has_named_numbers(value):
-            self._seen[path] = Seen.of(value, *contents.identity(list(value)))
-            self._note(path, _Values(value), [_VALUES], 0)
+            self.seen[path] = Seen.of(value, *contents.identity(list(value)))
+            self.note(path, _Values(value), [_VALUES], 0)
         else:
-            self._seen[path] = Seen.of(value, *contents.identity(value))
+            self.seen[path] = Seen.of(value, *contents.identity(value))
 
-    def _follow(self, path: str, value: Any, depth: int) -> None:
+    def follow(self, path: str, value: Any, depth: int) -> None:
         if is_training(value):
             self.sees_training = True  # Those are saved by their own means.
         elif type(value) in (list, tuple, dict):
             if len(value) <= _ITEMS and depth > 1:
                 items = value.items() if type(value) is dict else enumerate(value)
                 for index, (key, item) in enumerate(items):
-                    self._follow(f"{path}[{self._label(key, index)}]", item, depth - 1)
+                    self.follow(f"{path}[{self.label(key, index)}]", item, depth - 1)
         elif id(value) not in self._ignored and is_enterable(value):
             self._enter(path, value, depth - 1)
 
-    def _label(self, key: Any, index: int) -> str:
+    def label(self, key: Any, index: int) -> str:
         return str(key) if type(key) is int else f"#{index}"
 
 

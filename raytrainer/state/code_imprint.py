@@ -24,24 +24,24 @@ from raytrainer.data.reachable import names_in
 class CodeImprint(Imprint):
     """Its digests are equal for equal values, text included."""
 
-    def _enter_function(self, path: str, function: FunctionType, depth: int) -> None:
+    def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
         code, names = function.__code__, names_in(function.__code__)
         self.sees_training |= "context" in names
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self._note(path, _Cells(dict(cells)), code.co_freevars, depth)
-        self._note(f"{path}.<global>", function.__globals__, sorted(names), depth)
-        self._note(f"{path}.<attribute>", vars(function), list(vars(function)), depth)
-        self._follow(f"{path}.<default>", function.__defaults__, depth)
+        self.note(path, _Cells(dict(cells)), code.co_freevars, depth)
+        self.note(f"{path}.<global>", function.__globals__, sorted(names), depth)
+        self.note(f"{path}.<attribute>", vars(function), list(vars(function)), depth)
+        self.follow(f"{path}.<default>", function.__defaults__, depth)
 
-    def _enter_object(self, path: str, value: Any, depth: int) -> None:
-        super()._enter_object(path, value, depth)
+    def enter_object(self, path: str, value: Any, depth: int) -> None:
+        super().enter_object(path, value, depth)
         for name in ("__iter__", "__next__", "__call__"):
-            self._follow(f"{path}.{name}", getattr(type(value), name, None), depth)
+            self.follow(f"{path}.{name}", getattr(type(value), name, None), depth)
 
-    def _see(self, path: str, value: Any) -> None:
-        self._seen[path] = Seen.of(value, digest(_progress(value, 4)))
+    def see(self, path: str, value: Any) -> None:
+        self.seen[path] = Seen.of(value, digest(_progress(value, 4)))
 
-    def _label(self, key: Any, index: int) -> str:
+    def label(self, key: Any, index: int) -> str:
         return repr(key)
 
 

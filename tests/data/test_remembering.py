@@ -9,7 +9,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from owns import seen_by
+from owns import Again, seen_by
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 
 import raytrainer as rt
@@ -138,6 +138,29 @@ def test_what_is_not_stored_resumes_exactly(trainer, tmp_path, kind, fresh):
         assert (seen, result.warnings) == (whole[: 4 * stop], [])
     stored = kit.stored_bytes(tmp_path / "runs/r/checkpoints")
     assert [word for word in (b"shard-", b"PASSES", b"ORDER") if word in stored] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [False, True], ids=["stream", "shards"])
+def test_a_lost_workers_closure_is_replayed(trainer, tmp_path, split):
+    def data():
+        batches, generator = list(kit.loader(24, 4)), random.Random(0)
+
+        def shuffled():
+            generator.shuffle(batches)
+            return batches
+
+        if split:
+            return rt.Shards(lambda shard: shuffled()[shard.rank :: 2])
+        return rt.WholeBatches(Again(shuffled))
+
+    def fit(*callbacks):
+        own = trainer(workers=2, epochs=3, callbacks=callbacks)
+        return own.fit(kit.learner(grad_accumulation=1 if split else 2), data)
+
+    result = fit(kit.At(5, lambda _: kit.once(tmp_path / "died") and os._exit(1), rank=0))
+    assert ((tmp_path / "died").exists(), "may repeat" in str(result.warnings)) == (True, False)
+    kit.assert_same_bits(result.model, fit().model)
 
 
 def test_globals_that_have_moved_on_are_refused(trainer):
