@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Feed, Piece, Window
-from raytrainer.data.nested import fingerprint, tensors_in
+from raytrainer.data.nested import fingerprint, is_same_fingerprint, joined, tensors_in
 from raytrainer.data.parquet.columns import table_of
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.storage import layout
@@ -123,9 +123,8 @@ class OutputFolder:
             self._digest.see(number, window)
         if number == 0:
             own = [[piece.batch, tensors_in(piece.batch)] for piece in window.pieces]
-            self._first = fingerprint(
-                own if self.feed.own_split else [window.fingerprint, window.contents]
-            )
+            shared = [window.fingerprint, window.contents]
+            self._first = fingerprint(own) if self.feed.own_split else joined(shared)
 
     def add(self, window: int, piece: Piece, predicted: Predicted) -> None:
         """Keep a microbatch's rows for the leg's end. Samples without any keep their places."""
@@ -250,7 +249,7 @@ class OutputFolder:
         return self._noted
 
     def _compare(self, firsts: list[int], read: list[list[int]]) -> None:
-        if self._noted["firsts"] not in (None, firsts):
+        if not all(map(is_same_fingerprint, self._noted["firsts"] or (), firsts)):
             raise self.identity.refusal(["another first batch"])
         if self._noted.get("read") not in (None, read):
             raise self.identity.refusal(["the data has other or fewer batches after its first"])

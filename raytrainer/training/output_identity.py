@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrainer.data.feed import Window
-from raytrainer.data.nested import fingerprint, tensors_in
+from raytrainer.data.nested import fingerprint, is_same_fingerprint
 from raytrainer.data.seeding import mix
 from raytrainer.errors import ConfigError
 from raytrainer.identity.facts import Identity, differences, refusal
@@ -32,7 +32,7 @@ class OutputIdentity:
     def check(self, progress: dict[str, Any]) -> None:
         """Raise a `ConfigError` if the folder's progress record is that of another job."""
         stored = progress.get("identity", {})
-        if other := [key for key, value in self.exact.items() if stored.get(key) != value]:
+        if other := [k for k, v in self.exact.items() if not is_same_fingerprint(stored.get(k), v)]:
             raise self.refusal(f"another {key}" for key in other)
         found = list(differences(progress.get("job", {}), self.job))
         if any(each.part != CODE for each in found):
@@ -58,7 +58,7 @@ class StreamDigest:
 
     def see(self, number: int, window: Window) -> None:
         held = [piece.batch for piece in window.pieces] if self.per_rank else list(window.samples)
-        self._seen[number] = int(fingerprint([list(window.lengths), held, tensors_in(held)]))
+        self._seen[number] = fingerprint([list(window.lengths), held])
 
     def settle(self) -> list[int]:
         """Add the batches that were seen since the last call, and return both numbers."""
