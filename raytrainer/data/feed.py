@@ -90,7 +90,7 @@ class Feed(ABC):
         return {}
 
     def first_batch(self, cut: Cut) -> Any:
-        """Read what `on_first_batch` would get. The next validation undoes this read."""
+        """Read what `on_first_batch` would get, and leave the data's attributes as they were."""
         return None
 
     def known_batches(self, cut: Cut) -> list[list[int]]:
@@ -143,7 +143,7 @@ class SourcedFeed(Feed):
 
     def first_batch(self, cut: Cut) -> Any:
         self._seat(cut)
-        return next(self._repeats.windows(), [None])[0]
+        return self._repeats.first_batch()
 
     def end_pass(self) -> None:
         self._repeats.end_pass()

@@ -44,6 +44,7 @@ class Order(Source):
         standard = self._inner is None or type(self._outer) is td.BatchSampler
         once = type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples)
         self.draws_once = standard and once
+        self.has_own_order = not self.draws_once
         self.generators = Generators([self._dataset, loader.collate_fn], code=True)
         self.settings = SamplerSettings(self._dataset)
         self._may_set = not (standard and type(sampler).__module__.startswith("torch."))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ from raytrainer.data.seeking import Seeker
 from raytrainer.data.source import Care, Source
 from raytrainer.errors import ConfigError
 
+_SAMPLERS_SEED = re.compile(r"(?i)sampler\..*seed[^.]*$")
 _DESCRIBED = 8  # A bookmark knows the fields of so many of a pass's first batches.
 _firsts_read: set[int] = set()  # The first batches' marks of the runs that this process has had.
 
@@ -139,7 +141,7 @@ class Passes:
         found = Bookmark(origin=loaded.origin, place=current.place, first=self._first)
         found.broken_off = loaded.broken_off | ({} if within else current.broken_off)
         changed = [*self._built.differences(opening), *opening.differences(now)]
-        for path in dict.fromkeys([*loaded.attributes, *changed, *_seeds(opening)]):
+        for path in dict.fromkeys([*loaded.attributes, *changed, *seeds_in(opening)]):
             if path not in self._built.unsaved and path not in opening.unsaved:
                 before = loaded.attributes.get(path)
                 built = before.built if before else self._built.digests.get(path)
@@ -343,14 +345,17 @@ class Passes:
         return fresh if len(fresh) == 1 == current.size else None
 
 
-def _seeds(imprint: Imprint) -> list[str]:
-    """Return the paths of its seeds and generators, which a new process may draw otherwise."""
+def seeds_in(imprint: Imprint) -> list[str]:
+    """Return the paths of its generators and its samplers' seeds, which a new process may redraw.
+
+    A stream's seed is not among them, since it may decide the samples as well as their order.
+    """
     numeric = (path for path in imprint.digests if path not in imprint.unsaved)
     return [
         path
         for path in numeric
         if isinstance(value := imprint.value(path), GENERATORS)
-        or (type(value) is int and "seed" in path.rpartition(".")[2].lower())
+        or (type(value) is int and _SAMPLERS_SEED.search(path))
     ]
 
 
@@ -370,6 +375,15 @@ class Repeats:
 
     def end_pass(self) -> None:
         self._opening = None
+
+    def first_batch(self) -> Any:
+        """Return the first batch, or None. The objects' attributes are put back afterwards."""
+        opening = self.source.imprint()
+        try:
+            return self.source.copy(next(self.source.read(0), None))
+        finally:
+            self.source.close()
+            opening.put_back(self.source.imprint())
 
     def _again(self, opening: Imprint) -> Iterator[list[Any]]:
         self.source.close()

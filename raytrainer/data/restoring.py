@@ -136,18 +136,21 @@ class Opener:
         cached = [path for path in behind if at.branch and restorer.found.is_blank(path)]
         is_hidden = source.hides_state or source.may_remember or bool(cached)
         replays = bool(at.unsaved) or (is_hidden and restorer.epoch > at.origin)
+        is_comparable = self._is_comparable()
         if replays and not care.exact_streams:
             care.warn(
                 f"{source.name} may remember its passes, and has forgotten them: "
                 "exact_streams is off"
             )
         elif replays:
-            if not restorer.replay(insist=not (at.branch or may_be_stale)):
+            if not restorer.replay(insist=not (at.branch or may_be_stale or is_comparable)):
                 if at.branch:
                     return self._start_afresh()
-                self._object_to_stale()
+                self._object_to_other_start(is_comparable)
         elif at.branch and behind and not self._is_same_data():
             return self._start_afresh()
+        elif is_comparable and not (is_hidden or restorer.found.iterators or self._begins_alike()):
+            self._object_to_other_data()
         found, keeps = restorer.found, at.branch or care.accepts_changes
         for path, attribute in at.attributes.items():
             is_right = found.digests.get(path) == attribute.opening
@@ -186,11 +189,7 @@ class Opener:
                 f"{self._source.name} goes on where that of the run it branches from stood. If it "
                 "is other data, pass new_data=True."
             )
-        if self._at.first is None or not restorer.found.has_text:
-            return True
-        same = restorer.begins_alike(restorer.next(self._source.read(self._at.origin)))
-        restorer.write(None)
-        return same
+        return self._at.first is None or not restorer.found.has_text or self._begins_alike()
 
     def _start_afresh(self) -> bool:
         name, restorer = self._source.name, self.restorer
@@ -204,17 +203,49 @@ class Opener:
             warn_of_other_data(self._care, name)
         return False
 
-    def _object_to_stale(self) -> None:
+    def _is_comparable(self) -> bool:
+        """Return whether the same data would have to begin with the run's first batch."""
+        restorer, source, at, care = self.restorer, self._source, self._at, self._care
+        found = restorer.found
+        if at.first is None or at.branch or at.origin or at.place not in ((), source.place):
+            return False
+        if restorer.is_used or care.accepts_changes or care.is_recovering():
+            return False
+        is_steered = found.sees_training or source.outside.sees_training
+        as_built = all(found.digests.get(path) == a.built for path, a in at.attributes.items())
+        as_built = as_built and not self._built.differences(found)
+        return source.has_own_order and care.exact_streams and as_built and not is_steered
+
+    def _first_batch(self) -> Any:
+        batch = self._source.copy(self.restorer.next(self._source.read(self._at.origin)))
+        self.restorer.write(None)
+        return batch
+
+    def _begins_alike(self) -> bool:
+        return self.restorer.begins_alike(self._first_batch())
+
+    def _object_to_other_data(self) -> bool:
+        """Refuse data whose first batch is not the run's, unless it differs at every reading."""
+        if len({mark_of(self._first_batch()) for _ in range(3)}) > 1:
+            return False
+        self._care.object(
+            f"{self._source.name} does not begin with the batch that it began with",
+            "Build it as it was built then, and seed its order.",
+        )
+        return True
+
+    def _object_to_other_start(self, is_comparable: bool) -> None:
+        """After a replay has begun with another batch than the run did."""
         self.restorer.write(None)
         what = (
             f"{self._source.name} does not begin as it did in its first epoch, so its order may "
             "not be that of an unbroken run"
         )
         if self._source.outside.remembers:
-            fix = "Its closures or globals have moved on: set them anew, or use a new process."
+            fix = "Seed it, and set its closures or globals anew or use a new process."
             self._care.object(what, fix)
-        else:  # Its order may just as well be unseeded.
-            self._care.warn(what)
+        elif not (is_comparable and self._object_to_other_data()):
+            self._care.warn(what)  # Its order may just as well be unseeded.
 
     def _check_unsaved(self, built: Imprint) -> None:
         """Object to changes that neither the replay nor the hooks have brought about again."""

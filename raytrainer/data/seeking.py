@@ -158,6 +158,5 @@ class Seeker:
             )
         self._care.object(
             what,
-            "Build it anew, as it was built then, and seed its order. For other data, use another "
-            "name, with resume_from and new_data=True.",
+            "Build it anew, as it was built then, and seed its order.",
         )

@@ -48,7 +48,8 @@ class Care:
         """Refuse a resume that would not be exact, or warn of it if it has to go on."""
         if self.exact_streams and not (self.accepts_changes or self.is_recovering()):
             raise ConfigError(
-                f"Cannot resume: {what}. {fix} To go on as it is, pass if_exists='resume' or "
+                f"Cannot resume: {what}. {fix} For other data, choose a new name or pass "
+                'if_exists="restart". To go on as it is, pass if_exists="resume" or '
                 "Recovery(exact_streams=False)."
             )
         self.warn(what)
@@ -57,6 +58,7 @@ class Care:
 class Source(ABC):
     place: tuple[int, ...] = ()  # What a pass depends on besides its epoch.
     hides_state = False  # Loader processes keep their copies from one pass to the next.
+    has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
     seeded = False  # Its batches hold draws from generators of the user's that it seeds.
     epochal: Sequence[Any] = ()  # The objects that have a `set_epoch`.
     roots: Sequence[Any] = ()  # The user's objects that decide the order.

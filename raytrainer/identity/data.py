@@ -6,19 +6,23 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch.utils import data as td
 
 from raytrainer.data import processes
+from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, length_of
 from raytrainer.data.generators import Generators
 from raytrainer.data.indexed import samples_at
 from raytrainer.data.nested import leaves, paths, tensors_in
+from raytrainer.data.passes import seeds_in
 from raytrainer.data.ready import WholeBatches
 from raytrainer.data.seeding import preserved
-from raytrainer.identity.facts import Facts, Summary, summary
+from raytrainer.data.source import Source
+from raytrainer.identity.facts import Facts, Summary, agree, digest, summary
 
 _SAMPLES = 16  # That are loaded from a data set with indices.
 _COLLATED = 2
@@ -26,14 +30,7 @@ _FIELDS = 32
 _NUMBERS = 1 << 16  # Of each array in a sample.
 _NUMBERS_IN_MEMORY = 1 << 20  # Of each tensor, or list of indices, that can be read directly.
 _KEY = ("identity",)  # No run's seed, so that a branch or a trial gives the same facts.
-_TORCH_SAMPLERS = (
-    td.SequentialSampler,
-    td.RandomSampler,
-    td.SubsetRandomSampler,
-    td.WeightedRandomSampler,
-    list,
-    range,
-)
+_advanced: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def data_facts(feed: Feed, data: Any, *, loads: bool) -> Facts:
@@ -52,12 +49,6 @@ def data_facts(feed: Feed, data: Any, *, loads: bool) -> Facts:
     return found
 
 
-def has_own_order(data: Any) -> bool:
-    """Return whether only its first batch can show which samples the data gives."""
-    loader = _indexed_loader(data)
-    return loader is None or type(_sampler(loader)) not in _TORCH_SAMPLERS
-
-
 def describe_order(data: Any) -> str:
     """Return a few words for how a loader orders and batches its samples."""
     if (loader := _indexed_loader(data)) is None:
@@ -65,11 +56,52 @@ def describe_order(data: Any) -> str:
     return type(_sampler(loader)).__name__ + " with drop_last" * loader.drop_last
 
 
-def first_batch_facts(feed: Feed, batch: Any) -> Facts:
-    """Return the facts of a pass's first batch, named after what it depends on."""
-    workers = f" on {feed.source.place[1]} workers" if feed.source and feed.source.place else ""
-    size = f" of {feed.batch_size}" if feed.batch_size else ""
-    return _fields([batch] if batch is not None else [], f"the first batch{size}{workers}")
+class FirstBatch:
+    """Fingerprints a stream, or a sampler of the user's, by its first batch.
+
+    Create it before anything is read. The facts are named after all that the batch depends on
+    besides the data, so they are not compared once that has changed.
+    """
+
+    NAME = "the first batch"
+
+    def __init__(self, feed: Feed, source: Source) -> None:
+        self._feed, self._source, self._built = feed, source, source.imprint()
+
+    @classmethod
+    def of(cls, feed: Feed) -> FirstBatch | None:
+        """Return None if the first batch would tell nothing, or nothing about the data as built."""
+        source = feed.source
+        if source is None or not source.has_own_order:
+            return None
+        return None if any(id(root) in _advanced for root in source.roots) else cls(feed, source)
+
+    def read(self, cut: Cut) -> Facts:
+        with contextlib.suppress(Exception):  # Such as data that needs the training's context.
+            return self.facts(self._feed.first_batch(cut))
+        return {}
+
+    def read_repeatable(self, cut: Cut) -> Facts:
+        """Return the facts if two more readings agree. A few random samples may agree once."""
+        facts, again = self.read(cut), self.read(cut)
+        return {name: fact for name, fact in facts.items() if agree(fact, again.get(name, {}))}
+
+    def facts(self, batch: Any) -> Facts:
+        size, place = self._feed.batch_size, self._source.place
+        name = (
+            self.NAME + f" of {size}" * bool(size) + "".join(f" on {n} workers" for n in place[1:])
+        )
+        if seeds := [self._built.digests[path] for path in seeds_in(self._built)]:
+            name += f" under the seeds {digest(seeds)['sha256'][:8]}"
+        return {} if batch is None else {name: summary(_values(batch), _NUMBERS)}
+
+    def note_advance(self) -> None:
+        """After a fit, remember the objects whose state it has moved on."""
+        source = self._source
+        if self._built.differences(source.imprint()) or self._built.iterators:
+            for root in source.roots:
+                with contextlib.suppress(TypeError):  # A list has no state of its own.
+                    _advanced[id(root)] = root
 
 
 def _indexed_loader(data: Any) -> td.DataLoader[Any] | None:

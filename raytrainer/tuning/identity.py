@@ -19,7 +19,7 @@ from raytrainer.data.cutting import Cut
 from raytrainer.data.kinds import built, make_feed
 from raytrainer.errors import CheckpointError
 from raytrainer.identity.code import code_facts
-from raytrainer.identity.data import data_facts, first_batch_facts, has_own_order
+from raytrainer.identity.data import FirstBatch, data_facts
 from raytrainer.identity.facts import Difference, Identity, agree, differences, digest, refusal
 from raytrainer.identity.learner import CODE
 from raytrainer.identity.settings import decisive_changes
@@ -109,8 +109,8 @@ def _data_identity(recipe: Recipe, config: bytes, seed: int) -> Identity:
         data = built(name, source, seed)
         with contextlib.closing(make_feed(name, data, seed, name == "train")) as feed:
             found[name] = data_facts(feed, data, loads=True)
-            if has_own_order(data):
-                found[name] |= first_batch_facts(feed, feed.first_batch(Cut()))
+            if stream := FirstBatch.of(feed):
+                found[name] |= stream.read_repeatable(Cut())
     return found
 
 

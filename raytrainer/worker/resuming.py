@@ -16,7 +16,7 @@ from raytrainer.data.feed import Feed
 from raytrainer.errors import CheckpointError
 from raytrainer.identity import settings as log
 from raytrainer.identity.code import code_facts
-from raytrainer.identity.data import data_facts, describe_order, first_batch_facts, has_own_order
+from raytrainer.identity.data import FirstBatch, data_facts, describe_order
 from raytrainer.identity.facts import (
     Difference,
     Facts,
@@ -38,7 +38,6 @@ from raytrainer.storage.files import Files, naming
 from raytrainer.training.faults import Faults
 from raytrainer.worker.job import NO_SOURCE, Job
 
-_FIRST_BATCH = "the first batch"
 _REMEMBERED_RUNS = 256
 
 # By a run's path: the caller's own objects as this process's last fit of it left them. A training
@@ -74,7 +73,9 @@ class BuiltJob:
             | {"validation data": ", ".join(list(feeds)[1:3]) or "none"}
             | code_facts(schedulers | {"loop": job.plan.loop, "backward": job.learner.backward})
         )
-        self.streams = [name for name, each in data.items() if has_own_order(each)]
+        self.streams = {
+            name: first for name, feed in feeds.items() if (first := FirstBatch.of(feed))
+        }
         self.has_trained = False
 
     def identity(self) -> Identity:
@@ -100,6 +101,8 @@ class BuiltJob:
             for name, feed in self.feeds.items():
                 if plan.callbacks or plan.loop or (feed.source and feed.source.epochal):
                     left[name] = self.data_facts(name)
+            for stream in self.streams.values():
+                stream.note_advance()
             _as_left.pop(path, None)
             _as_left[path] = left
             for old in list(_as_left)[:-_REMEMBERED_RUNS]:
@@ -133,10 +136,13 @@ class Resumption:
 
     def check(self) -> None:
         """Refuse another job's run. Call this while the state is as it was built."""
-        streams = self._faults.on_first(self._open)
-        firsts = {name: self._read_first(name) for name in streams}
+        names = self._faults.on_first(self._open)
+        streams = {name: self._built.streams[name] for name in names if name in self._built.streams}
+        firsts = {name: stream.read(self._cut) for name, stream in streams.items()}
         doubtful = self._faults.on_first(partial(self._doubtful, firsts))
-        again = {name: self._read_first(name) for name in doubtful if name in streams}
+        again = {
+            name: streams[name].read_repeatable(self._cut) for name in doubtful if name in streams
+        }
         self._faults.on_first(
             partial(self._decide, {name: again.get(name, {}) for name in doubtful})
         )
@@ -163,7 +169,7 @@ class Resumption:
         return [
             name
             for name in built.streams
-            if any(_FIRST_BATCH in fact for fact in known.get(name, ()))
+            if any(FirstBatch.NAME in fact for fact in known.get(name, ()))
             and (name != "train" or self._is_over)
         ]
 
@@ -176,12 +182,6 @@ class Resumption:
         changed = log.changes(log.latest(self._stored.get("settings", [])), self._settings)
         same_rule = all(each.name not in log.STOPPING for each in changed)
         return same_rule and self._about.get("status") == "early_stopped"
-
-    def _read_first(self, name: str) -> Facts:
-        feed = self._built.feeds[name]
-        with contextlib.suppress(Exception):  # Such as data that needs the training's context.
-            return first_batch_facts(feed, feed.first_batch(self._cut))
-        return {}
 
     def _differences(self) -> list[Difference]:
         assert self._identity is not None
@@ -252,7 +252,7 @@ class Resumption:
             self._write(self._updated(self._identity))
         known = self._stored.get("identity", {})
         for name in self._built.streams if self._stored else ():
-            if not any(_FIRST_BATCH in fact for fact in known.get(name, ())):
+            if not any(FirstBatch.NAME in fact for fact in known.get(name, ())):
                 self._unread |= {name} - {"train"}
                 self._built.feeds[name].on_first_batch = partial(self._note_first, name)
 
@@ -272,7 +272,7 @@ class Resumption:
         return {"identity": merged(identity, kept), "settings": log.extended(entries, step, now)}
 
     def _note_first(self, name: str, batch: Any) -> None:
-        facts = first_batch_facts(self._built.feeds[name], batch)
+        facts = self._built.streams[name].facts(batch)
         self._stored["identity"] = merged(self._stored["identity"], {name: facts})
         self._unread.discard(name)
         if name == "train" or not self._unread:

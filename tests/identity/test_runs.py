@@ -144,9 +144,10 @@ OTHERS = {
     "sampler": (lambda n: job(loader(sampler=td.SubsetRandomSampler(fold(n)))), "choice of rows"),
     "collate": (lambda n: job(loader(collate_fn=standardising(1 + n))), "collated samples"),
     "stream": (lambda n: job(loader(Stream(n))), "train"),
+    "stream's seed": (lambda n: job(loader(Counting(n))), "train"),
     "shards": (lambda n: job(shards(n)), "train"),
     "valid": (lambda n: job(valid=loader(rows(n))), "valid: the set of rows"),
-    "valid stream": (lambda n: job(valid=loader(Stream(n))), "valid: field 0 of the first batch"),
+    "valid stream": (lambda n: job(valid=loader(Stream(n))), "valid: the first batch"),
     "valid sets": (lambda n: job(valid={"ab"[n]: loader()}), "valid/a: this set"),
 }
 
@@ -427,3 +428,40 @@ def test_the_identity_holds_no_text_of_the_users(trainer, tmp_path):
     data = loader([{"x": x, "y": y, "text": "private-sample"} for x, y in rows()])
     trainer(name="r").fit(kit.learner(step=step), data)
     assert b"private" not in kit.stored_bytes(tmp_path)
+
+
+class Counting(td.IterableDataset):
+    """Begins elsewhere in each pass."""
+
+    def __init__(self, seed):
+        self.seed, self.passes = seed, 0
+
+    def __iter__(self):
+        yield from rows(self.seed + 10 * self.passes)
+        self.passes += 1
+
+
+class Shuffling(td.Sampler):
+    def __init__(self):
+        self.seed = int.from_bytes(os.urandom(4))
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.seed).permutation(24).tolist())
+
+
+class Unseeded(Stream):
+    def __iter__(self):
+        return (self._rows[index] for index in np.random.default_rng().permutation(24))
+
+
+@pytest.mark.parametrize("reused", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: loader(Counting(0)), lambda: loader(sampler=Shuffling()), lambda: loader(Unseeded(0))],
+    ids=["counting", "drawn seed", "unseeded"],
+)
+def test_data_that_begins_otherwise_each_time_is_still_the_same(trainer, make, reused):
+    given = job(make(), make())
+    for epochs in (2, 2, 3):
+        result = trainer(name="r", epochs=epochs).fit(*(given if reused else job(make(), make())))
+        assert result.epochs == epochs
