@@ -102,6 +102,7 @@ class Build:
                     validates=len(self.feeds) > 1,
                     piece_size=self.piece_size,
                     worker_state=self.worker_state,
+                    context=self.context,
                     outbox=outbox,
                 )
 
