@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,21 +21,21 @@ from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state import coupling, describing, optimizers
-from raytrainer.state.model import own_names
 from raytrainer.state.optimizers import uncovered
+from raytrainer.state.param_groups import MEMBER_KEYS, ParamGroups
+from raytrainer.state.rehearsal import error_without_total
+from raytrainer.state.schedule_context import GoTo
+from raytrainer.state.schedule_digest import Digest
 from raytrainer.state.schedules import Schedules
 
-_NOT_SETTINGS = ("params", "param_names")
-_STRAYED = (
-    "The scheduler gives another rate for this step than it did. Unless you have changed it, it "
-    "depends on more than its count of steps, which a resume cannot give back."
+_GROUPS_NOT_SAVED = (
+    "The optimizer's param_groups had been edited, and the earlier raytrainer that wrote this "
+    "checkpoint did not save how. They are now as they were built."
 )
-_REGROUPED = (
-    "The optimizer's param_groups had been changed by hand, and are now as they were built. Only "
-    "add_param_group is restored, with its state. To freeze a part, use requires_grad_(False)."
+_NO_TOTAL = (
+    "The scheduler needs `total`, which is None, since the number of {unit} in this run is not "
+    "known in advance. Set Trainer({setting}=...){or_else}, or use a schedule without `total`."
 )
-
-
 _NO_SCHEDULE: Mapping[str, Any] = {"driven": [], "overridden": False, "plateaus": []}
 
 
@@ -55,9 +57,18 @@ class Optimization:
         mode: str,
         bearings: Callable[[int], Bearings],
         outbox: Outbox,
+        *,
+        by_epoch: bool,
+        rewound: Callable[[int], AbstractContextManager[GoTo]],
     ) -> None:
         self._phases, self._model, self._mode = phases, sharding.model, mode
-        self._sharding = sharding
+        self._sharding, self._rewound = sharding, rewound
+        self._no_total = _NO_TOTAL.format(
+            unit="epochs" if by_epoch else "steps",
+            setting="epochs" if by_epoch else "max_steps",
+            or_else=', or max_steps with schedule_every="step"' if by_epoch else "",
+        )
+        self._digests: dict[tuple[int, int | None], list[Digest]] = {}  # By phase and total.
         self._bearings, self._note, self._warn = bearings, outbox.note, outbox.warn
         self.optimizers: list[Optimizer] = []
         self.by_phase: list[list[Optimizer]] = []  # Always this very list.
@@ -143,6 +154,14 @@ class Optimization:
                     undo.callback(optimizer.train)
             yield
 
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Wrap `on_start`, so that it changes no group a second time."""
+        with contextlib.ExitStack() as stack:
+            for groups in self.groups:
+                stack.enter_context(groups.starting())
+            yield
+
     def state_dict(self) -> dict[str, Any]:
         names = self.names
         parts = [
@@ -162,14 +181,7 @@ class Optimization:
                 {k: v for k, v in optimizers.scalars(each).items() if built.get(k, ...) != v}
                 for each, built in zip(self.optimizers, self._scalars, strict=True)
             ],
-            "added": [
-                [[names.get(id(p)) for p in g["params"]] for g in each.param_groups[len(coded) :]]
-                for each, coded in zip(self.optimizers, self._coded, strict=True)
-            ],
-            "regrouped": [
-                _members(each)[: len(built)] != built
-                for each, built in zip(self.optimizers, self._members, strict=True)
-            ],
+            "groups": [each.state_dict(names) for each in self.groups],
             "dtypes": {
                 name: str(parameter.dtype)
                 for name, parameter in self._model.named_parameters()
@@ -185,26 +197,30 @@ class Optimization:
             _same(self._coded, saved["coded"]),
         )
         for phase, (schedules, record) in enumerate(pairs):
-            schedules.move_to(self._bearings(phase).done, record, same)
-            if schedules.strayed:
-                self._warn(_STRAYED)
+            with self._rewound(phase) as go_to:
+                schedules.move_to(self._bearings(phase).done, record, same, go_to)
         self.continued, self.saved = [], saved
         rates = [(each["overridden"], driven) for each in records for driven in each["driven"]]
-        if any(saved.get("regrouped", ())):
-            self._warn(_REGROUPED)
+        if "groups" not in saved and any(saved.get("regrouped", ())):
+            self._warn(_GROUPS_NOT_SAVED)
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
-            if saved["kinds"][number : number + 1] != [kind]:
+            continues = saved["kinds"][number : number + 1] == [kind]
+            if not continues:
                 self._note(f"The optimizer is now {kind}, and starts without state")
+            if number >= len(saved["kinds"]):
                 continue
-            self.continued.append(number)
-            if "added" in saved:
-                optimizers.set_scalars(optimizer, saved["scalars"][number])
-                settings = saved["current"][number][len(saved["coded"][number]) :]
-                if settings:
-                    self._add_groups(optimizer, saved["added"][number], settings)
-            for change in self._load_settings(number, saved, *rates[number]):
-                self._note(change)
+            groups, settings = _saved_groups(saved, number), saved["current"][number]
+            if continues:
+                self.continued.append(number)
+                if "scalars" in saved:
+                    optimizers.set_scalars(optimizer, saved["scalars"][number])
+                current = dict(zip(groups["origins"], settings, strict=False))
+                for change in self._load_settings(number, saved, current, *rates[number]):
+                    self._note(change)
+            else:
+                settings = _rates_for(self._coded[number], saved["coded"][number], settings)
+            self.groups[number].restore(groups, settings)
         for schedules, record in pairs:
             schedules.resumed(record)
 
@@ -240,61 +256,50 @@ class Optimization:
                 "not be saved. Build it from the model it is given, and register every trained "
                 "tensor in that model."
             )
-        self._coded, self._members = self._settings(), list(map(_members, self.optimizers))
+        self._coded = self._settings()
+        self.groups = [ParamGroups(each, self._model) for each in self.optimizers]
         self._scalars = list(map(optimizers.scalars, self.optimizers))
-        self._schedules = [
-            Schedules(
-                self.by_phase[number], phase.scheduler, self._bearings(number).total, self._mode
-            )
-            for number, phase in enumerate(self._phases)
-        ]
+        self._schedules = list(map(self._make_schedules, range(len(self._phases))))
 
-    def _add_groups(self, optimizer: Any, groups: list[list[str]], settings: list[Any]) -> None:
-        """Those that the user's code added. If it adds one of them again, that does nothing."""
-        own, named = own_names(self._model), dict(self._model.named_parameters())
-        coded, add = set(map(id, optimized([optimizer]))), optimizer.add_param_group
-        for names, setting in zip(groups, settings, strict=True):
-            found = ((name, named[own(name)]) for name in names if name and own(name) in named)
-            if pairs := [(name, each) for name, each in found if id(each) not in coded]:
-                labelled = "param_names" in optimizer.param_groups[0]
-                add(
-                    {
-                        **copy.deepcopy(setting),
-                        "params": pairs if labelled else [p for _, p in pairs],
-                    }
-                )
-        restored = set(map(id, optimized([optimizer]))) - coded
-
-        def add_once(group: dict[str, Any]) -> None:
-            given = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
-            if not restored.issuperset(id(p[1] if type(p) is tuple else p) for p in given):
-                add(group | {"params": given})
-
-        if restored:
-            optimizer.add_param_group = add_once
+    def _make_schedules(self, phase: int) -> Schedules:
+        make, own = self._phases[phase].scheduler, self.by_phase[phase]
+        total = self._bearings(phase).total
+        with self._rewound(phase) as go_to:
+            go_to(0)
+            schedules = Schedules(own, make, total, self._mode, self._no_total)
+            if total is None and (phase, total) not in self._digests:
+                for pair in compress(zip(schedules.each, own, strict=True), schedules.driven):
+                    if error := error_without_total(make, *pair):
+                        raise ConfigError(self._no_total) from error
+        # The first ones stay, so that a rank that has trained decides as a new one does.
+        schedules.as_built = self._digests.setdefault((phase, total), schedules.as_built)
+        return schedules
 
     def _load_settings(
-        self, number: int, saved: Mapping[str, Any], overridden: bool, was_driven: bool
+        self,
+        number: int,
+        saved: Mapping[str, Any],
+        by_origin: Mapping[int | None, Any],
+        overridden: bool,
+        was_driven: bool,
     ) -> list[str]:
+        """Set the groups that the code builds. `by_origin` has their saved settings, by index."""
         schedules, place = [(each, n) for each in self._schedules for n in range(len(each.each))][
             number
         ]
         driven, plateau = schedules.driven[place], schedules.each[place] in schedules.plateaus
         changes = []
-        for group, coded, was, current in zip(
-            self.optimizers[number].param_groups,
-            self._coded[number],
-            saved["coded"][number],
-            saved["current"][number],
-            strict=False,
-        ):
-            for key in coded.keys() & was.keys():
+        groups = self.optimizers[number].param_groups
+        built = zip(groups, self._coded[number], saved["coded"][number], strict=False)
+        for index, (group, coded, was) in enumerate(built):
+            current = by_origin.get(index, {})
+            for key in coded.keys() & was.keys() & current.keys():
                 if not _same(coded[key], was[key]):
                     changes.append(f"The optimizer's {key} changes from {was[key]} to {coded[key]}")
                     if key == "lr" and plateau and was[key]:
                         group[key] = coded[key] * current[key] / was[key]  # It keeps its cuts.
                 elif key == "lr":
-                    if overridden or not (driven or was_driven):
+                    if overridden or schedules.jumped or not (driven or was_driven):
                         group[key] = _beside(current[key], coded[key])
                 elif schedules.jumped or _same(group[key], coded[key]):
                     group[key] = current[key]  # Else a changed schedule has just set it.
@@ -308,7 +313,7 @@ class Optimization:
 
 def _settings(optimizer: Any) -> list[dict[str, Any]]:
     return [
-        {k: copy.deepcopy(v) for k, v in group.items() if k not in _NOT_SETTINGS and _plain(v)}
+        {k: copy.deepcopy(v) for k, v in group.items() if k not in MEMBER_KEYS and _plain(v)}
         for group in optimizer.param_groups
     ]
 
@@ -319,8 +324,30 @@ def _beside(value: Any, other: Any) -> Any:
     return value.to(other.device, copy=True) if both else value
 
 
-def _members(optimizer: Any) -> list[list[int]]:
-    return [list(map(id, group["params"])) for group in optimizer.param_groups]
+def _saved_groups(saved: Mapping[str, Any], number: int) -> Mapping[str, Any]:
+    """Return what `ParamGroups` restores. An earlier checkpoint lists only the added groups."""
+    if "groups" in saved:
+        return cast(Mapping[str, Any], saved["groups"][number])
+    built, added = len(saved["coded"][number]), saved["added"][number] if "added" in saved else []
+    return {
+        "origins": [*range(built), *[None] * len(added)],
+        "members": [*[None] * built, *added],
+        "built": None,
+        "set_in_on_start": False,
+    }
+
+
+def _rates_for(
+    coded: Sequence[Mapping[str, Any]],
+    was: Sequence[Mapping[str, Any]],
+    settings: Sequence[Mapping[str, Any]],
+) -> list[dict[str, Any]]:
+    """For an optimizer of another class, keep only each group's rate relative to the first's."""
+    new, old = coded[0].get("lr"), was[0].get("lr")
+    return [
+        {"lr": each["lr"] * (new / old)} if new and old and each.get("lr") is not None else {}
+        for each in settings
+    ]
 
 
 def _has_modes(optimizer: Any) -> bool:

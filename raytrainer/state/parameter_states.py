@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from raytrainer.parallel.strategy import optimized
 from raytrainer.state import optimizers
 from raytrainer.state.model import all_read, plain_name
 from raytrainer.state.optimization import Optimization
+from raytrainer.state.param_groups import including
 
 
 class ParameterStates:
@@ -27,6 +29,25 @@ class ParameterStates:
                     getattr(layer, "state", {}).pop(parameter, None)
 
     def state_dict(self) -> dict[tuple[int, str], Any]:
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._optimization.optimizers:
+                held, names = getattr(optimizer, "state", {}), self._optimization.names
+                stack.enter_context(including(optimizer, [p for p in held if id(p) in names]))
+            return self._states()
+
+    def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
+        self.disown()
+        optimization = self._optimization
+        states = {(number, plain_name(name)): state for (number, name), state in states.items()}
+        named = list(self._parallel.sharding.model.named_parameters())
+        with contextlib.ExitStack() as stack:
+            # Else a parameter that is in no group is one that the code has dropped.
+            for number in (n for n in optimization.continued if optimization.groups[n].is_edited):
+                saved = [each for name, each in named if (number, plain_name(name)) in states]
+                stack.enter_context(including(optimization.optimizers[number], saved))
+            self._load(states)
+
+    def _states(self) -> dict[tuple[int, str], Any]:
         found: dict[tuple[int, str], Any] = {}
         names = self._optimization.names
         for number, optimizer in enumerate(self._optimization.optimizers):
@@ -40,11 +61,9 @@ class ParameterStates:
                 }
         return found
 
-    def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
-        self.disown()
+    def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
         optimization, names = self._optimization, self._optimization.names
         saved, optimization.saved = optimization.saved, {}
-        states = {(number, plain_name(name)): state for (number, name), state in states.items()}
         dtypes = {plain_name(name): dtype for name, dtype in saved.get("dtypes", {}).items()}
         for number in optimization.continued:
             parts = (

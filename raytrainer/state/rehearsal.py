@@ -1,4 +1,4 @@
-"""Runs a copy of a scheduler ahead, to see whether a per-step schedule was meant for epochs."""
+"""Runs a copy of a scheduler ahead, to see whether it was meant for epochs or needs `total`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import copy
 import io
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,9 +19,10 @@ from torch.optim.lr_scheduler import CyclicLR
 from raytrainer.data.imprint import Imprint, code_of
 from raytrainer.data.nested import SCALARS
 from raytrainer.data.seeding import preserved
-from raytrainer.state.schedules import GroupSettings, step_to
+from raytrainer.state.schedules import SOME_TOTAL, GroupSettings, is_about_none, step_to
 
 _MOST_STEPS = 2000  # That are rehearsed.
+_FAR_COUNTS = [2**power for power in range(25)]  # The last are beyond any warm-up.
 _LEAST_EPOCH = 10  # The steps that an epoch of unknown length is taken to have.
 _NEGLIGIBLE = 0.009  # Of the peak rate. Two cuts by a tenth stay above it.
 
@@ -70,28 +71,74 @@ def _symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) -> st
     return None
 
 
+def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception | None:
+    """Return the error that a scheduler will raise some day because its `total` is None."""
+    if (error := _first_error(scheduler, optimizer)) is None:
+        return None
+    settings = GroupSettings([optimizer])
+    try:
+        return None if _first_error(make(optimizer, SOME_TOTAL), optimizer) else error
+    except Exception:
+        return None
+    finally:
+        settings.put_back()
+
+
+def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
+    """Take a few steps at each of a series of counts, and return an error that a None causes."""
+    try:
+        with _copy_of(scheduler, optimizer) as (twin, _, parts):
+            advance = step_to(twin)
+            before = [(vars(each), dict(vars(each))) for each in parts]
+            advance(1)
+            counters = [
+                (attributes, name)
+                for attributes, was in before
+                for name, value in attributes.items()
+                if type(value) is int and type(was.get(name)) is int and value == was[name] + 1
+            ]
+            for count in _FAR_COUNTS:
+                for attributes, name in counters:
+                    attributes[name] = count
+                for number in range(count + 1, count + 4):
+                    advance(number)
+    except Exception as error:
+        return error if is_about_none(error) else None
+    return None
+
+
 def _rehearse(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
     """Return each step's rates, summed over the groups. None are returned if that is not safe."""
     rates: list[float] = []
-    with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
-        copier = _Copier(optimizer)
-        twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
-        # The user's functions are shared with the copy, so what they change is put back.
-        roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
-        before, settings = Imprint(roots, [optimizer]), GroupSettings([optimizer])
-        if before.sees_training:
-            return []
-        undo.callback(lambda: before.put_back(Imprint(roots, [optimizer]), own=False))
-        undo.callback(_put_back_if_changed, settings, optimizer)
-        undo.enter_context(preserved(torch.device("cpu")))
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
-        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+    with contextlib.suppress(Exception), _copy_of(scheduler, optimizer) as (twin, groups, _):
         advance = step_to(twin)
         for number in range(steps):
             if number:
                 advance(number)
             rates.append(sum(float(group["lr"]) for group in groups))
     return rates
+
+
+@contextlib.contextmanager
+def _copy_of(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
+    """Yield a copy that can be stepped without a trace, its groups, and the schedulers in it.
+
+    It raises if there can be no such copy.
+    """
+    with contextlib.ExitStack() as undo:
+        copier = _Copier(optimizer)
+        twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
+        # The user's functions are shared with the copy, so what they change is put back.
+        roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
+        before, settings = Imprint(roots, [optimizer]), GroupSettings([optimizer])
+        if before.sees_training:
+            raise RuntimeError("A scheduler that reaches the training cannot be rehearsed")
+        undo.callback(lambda: before.put_back(Imprint(roots, [optimizer]), own=False))
+        undo.callback(_put_back_if_changed, settings, optimizer)
+        undo.enter_context(preserved(torch.device("cpu")))
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        yield twin, groups, list(map(copier.copy, copier.copied))
 
 
 def _put_back_if_changed(settings: GroupSettings, optimizer: Any) -> None:
@@ -137,4 +184,4 @@ class _Copier:
         if callable(value) and not isinstance(value, nn.Module):
             self.shared.append(value)
             return value
-        raise TypeError(f"A scheduler that holds a {kind.__name__} cannot be rehearsed")
+        raise RuntimeError(f"A scheduler that holds a {kind.__name__} cannot be rehearsed")

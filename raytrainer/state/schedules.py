@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import math
@@ -17,6 +18,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from raytrainer import checks
 from raytrainer.devices.later import Number, later
+from raytrainer.errors import ConfigError
+from raytrainer.state.schedule_context import GoTo
+from raytrainer.state.schedule_digest import Digest, digest_of
+
+SOME_TOTAL = 10**6  # Stands in for an unknown one, to see whether a scheduler needs it.
 
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 _COUNT = re.compile(r"\w*(epoch|step|iter|iteration|update|count|counter)s?(num|no|idx)?|batches")
@@ -51,7 +57,11 @@ class GroupSettings:
 class Schedules:
     """Schedulers are built from the code and moved to the position, so that they follow both.
 
-    `mode` is the monitor's, which is the direction for `ReduceLROnPlateau` too.
+    Those that are as they were when the run was saved take their saved state, since they may depend
+    on more than their count. Others are stepped to the position.
+
+    `mode` is the monitor's, which is the direction for `ReduceLROnPlateau` too. `no_total` is the
+    message for a scheduler that needs `total` while that is None.
     """
 
     def __init__(
@@ -60,8 +70,10 @@ class Schedules:
         make: Callable[[Any, Any], Any] | None,
         total: int | None,
         mode: str,
+        no_total: str,
     ) -> None:
-        self.each: list[Any] = [make(each, total) if make else None for each in optimizers]
+        self._no_total = no_total if total is None else ""
+        self.each: list[Any] = [make and self._make(make, each, total) for each in optimizers]
         for scheduler in self.each:
             if scheduler is not None and not hasattr(scheduler, "step"):
                 checks.refuse("what `scheduler` returned", scheduler, "return a torch scheduler")
@@ -81,10 +93,12 @@ class Schedules:
         self._to_compare = self._scheduled, self._scheduled
         plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
         self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
+        self._built_attributes = copy.deepcopy([] if plain else list(map(_counters, self._regular)))
+        self.as_built = self._digests()
         self.steps = 0
-        # After `move_to`: it is the saved schedule; or it should be, but its last step differed.
-        self.jumped = self.strayed = False
+        self.jumped = False  # After `move_to`: it is the saved schedule.
         self._before: tuple[list[Any], GroupSettings] | None = None  # The last of those steps.
+        self._saved_move: dict[str, Any] | None = None  # Until the next one.
 
     def step(self) -> None:
         """If a scheduler raises, the rates stay as they were, and the step can be made up for."""
@@ -92,7 +106,7 @@ class Schedules:
             return
         self._overridden |= _differ(*self._to_compare)
         self._to_compare = self._rates(), self._scheduled
-        self._before, settings = None, GroupSettings(self._optimizers)
+        self._before, self._saved_move, settings = None, None, GroupSettings(self._optimizers)
         states = self._states() if self._start else None
         try:
             self._step_to(self.steps + 1)
@@ -129,24 +143,30 @@ class Schedules:
                 }
                 for s, built in zip(self.plateaus, self._built, strict=True)
             ],
-            "last_move": self._last_move(),
+            "last_move": self._saved_move or self._last_move(),
+            # A script's own values may change as it trains, and a notebook resumes with those.
+            "digests": [
+                [*built, now.code]
+                for built, now in zip(self.as_built, self._digests(), strict=True)
+            ],
+            "schedulers": self._restorable(),
         }
 
-    def move_to(self, steps: int, saved: Mapping[str, Any], same_settings: bool) -> None:
+    def move_to(
+        self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: GoTo
+    ) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
-            if self._regular and not (same_settings and self._jump(steps, saved.get("last_move"))):
-                for number in range(1, steps):
-                    self._step_to(number)
-                self.steps = max(steps - 1, 0)
-                if steps:
-                    self.step()
+            if self._regular and same_settings and self._is_unedited(saved.get("digests", ())):
+                self._restore(steps, saved, go_to)
+            elif self._regular:
+                go_to(steps)
+                if not (same_settings and self._jump(steps, saved.get("last_move"))):
+                    self._step_through(steps, go_to)
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
             # An infinite `best` is "none yet", perhaps in the other direction.
-            for path, value in copy.deepcopy(counters).items():
-                inner, _, name = path.rpartition(".")
-                if value not in (math.inf, -math.inf) and hasattr(plateau, inner or "step"):
-                    vars(getattr(plateau, inner) if inner else plateau)[name] = value
+            finite = {k: v for k, v in counters.items() if v not in (math.inf, -math.inf)}
+            _set_attributes(plateau, copy.deepcopy(finite))
 
     def resumed(self, saved: Mapping[str, Any]) -> None:
         """Once the optimizers have their rates back."""
@@ -154,8 +174,61 @@ class Schedules:
         self._to_compare = self._scheduled, self._scheduled
 
     def _step_to(self, number: int) -> None:
-        for step in self._steppers:
-            step(number)
+        try:
+            for step in self._steppers:
+                step(number)
+        except TypeError as error:
+            if self._no_total and is_about_none(error):
+                raise ConfigError(f"{self._no_total} It raised: {error}") from error
+            raise
+
+    def _make(self, make: Callable[[Any, Any], Any], optimizer: Any, total: int | None) -> Any:
+        try:
+            return make(optimizer, total)
+        except Exception as error:
+            if total is None and _builds(make, optimizer):
+                raise ConfigError(self._no_total) from error
+            raise
+
+    def _digests(self) -> list[Digest]:
+        return list(map(digest_of, self._regular, self._optimizers))
+
+    def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:
+        return len(saved) == len(self.as_built) and all(
+            own.attributes == attributes and own.code in codes
+            for own, (attributes, *codes) in zip(self.as_built, saved, strict=True)
+        )
+
+    def _restorable(self) -> list[dict[str, Any]]:
+        """Return each scheduler's `state_dict`, or else the plain attributes that have changed."""
+        if self._start and _is_data(states := self._states()):
+            return [{"state": state} for state in states]
+        built = self._built_attributes or [{}] * len(self._regular)
+        return [
+            {"attributes": {k: v for k, v in _counters(each).items() if was.get(k, ...) != v}}
+            for each, was in zip(self._regular, built, strict=True)
+        ]
+
+    def _restore(self, steps: int, saved: Mapping[str, Any], go_to: GoTo) -> None:
+        if not all("state" in each for each in saved["schedulers"]):
+            with contextlib.suppress(Exception):  # What it read back then may be gone.
+                self._step_through(steps, go_to)
+        for scheduler, own in zip(self._regular, copy.deepcopy(saved["schedulers"]), strict=True):
+            if "state" in own:
+                scheduler.load_state_dict(own["state"])
+            else:
+                _set_attributes(scheduler, own["attributes"])
+        self.steps, self.jumped = steps, True
+        self._before, self._saved_move = None, saved["last_move"]
+
+    def _step_through(self, steps: int, go_to: GoTo) -> None:
+        for number in range(1, steps):
+            go_to(number)
+            self._step_to(number)
+        self.steps = max(steps - 1, 0)
+        if steps:
+            go_to(steps)
+            self.step()
 
     def _jump(self, steps: int, move: Mapping[str, Any] | None) -> bool:
         """Make only the last step, from the state before it. It counts if it ends as it did then.
@@ -163,6 +236,8 @@ class Schedules:
         So a function that the code has changed, which no state shows, is noticed.
         """
         if move is None or self._start is None or [steps, self._start] != move["from"]:
+            return False
+        if len(move["rates"]) != len(self._groups()):
             return False
         fresh = GroupSettings(self._optimizers)
         self._load(move["states"])
@@ -173,7 +248,6 @@ class Schedules:
         self.jumped = self._last_move() == move
         if self.jumped:
             return True
-        self.strayed = True
         self._load(self._start[1])
         fresh.put_back()
         return False
@@ -198,6 +272,26 @@ class Schedules:
 
     def _rates(self) -> list[Number]:
         return [later(group["lr"]) for group in self._groups()]
+
+
+def is_about_none(error: BaseException | None) -> bool:
+    return isinstance(error, TypeError) and "NoneType" in str(error)
+
+
+def _builds(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
+    try:
+        make(optimizer, SOME_TOTAL)
+    except Exception:
+        return False
+    return True
+
+
+def _set_attributes(scheduler: Any, values: Mapping[str, Any]) -> None:
+    """Set what `_counters` returned."""
+    for path, value in values.items():
+        inner, _, name = path.rpartition(".")
+        if hasattr(scheduler, inner or "step"):
+            vars(getattr(scheduler, inner) if inner else scheduler)[name] = value
 
 
 def _differ(left: Sequence[Number], right: Sequence[Number]) -> bool:
@@ -258,8 +352,9 @@ def _meaning(argument: inspect.Parameter) -> str | None:
 def _counters(plateau: Any) -> dict[str, Any]:
     if type(plateau) is ReduceLROnPlateau:
         return {name: getattr(plateau, name) for name in _PLATEAU_COUNTERS}
-    found = {name: value for name, value in vars(plateau).items() if _is_data(value)}
-    for name, inner in vars(plateau).items():
+    attributes = getattr(plateau, "__dict__", {})
+    found = {name: value for name, value in attributes.items() if _is_data(value)}
+    for name, inner in attributes.items():
         if isinstance(inner, LRScheduler):
             found |= {f"{name}.{key}": each for key, each in vars(inner).items() if _is_data(each)}
     return found

@@ -22,7 +22,7 @@ from raytrainer.parallel.resting import StepBuffers
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
-from raytrainer.state import parts, placement
+from raytrainer.state import parts, placement, schedule_context
 from raytrainer.state.base import signatures
 from raytrainer.state.callbacks import Callbacks
 from raytrainer.state.effects import Effects
@@ -67,6 +67,7 @@ class TrainState:
         validates: bool,
         piece_size: PieceSize,
         worker_state: WorkerState,
+        context: schedule_context.Holder,
         outbox: Outbox,
     ) -> None:
         model, device, self.sharding = sharding.model, sharding.device, sharding
@@ -99,7 +100,13 @@ class TrainState:
         self.strategy = make_strategy(plan.strategy)
         self.ema = sharding.averages = Ema(model, learner.ema, outbox.note)
         self.optimization = Optimization(
-            phases, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
+            phases,
+            sharding,
+            plan.monitor.mode,
+            self._schedulers_bearings,
+            outbox,
+            by_epoch=learner.schedule_every == "epoch",
+            rewound=partial(self._rewound, context),
         )
         trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
         if kept := start_training(model, trained):
@@ -318,6 +325,15 @@ class TrainState:
                 dealt = state[rank : rank + 1] + (state[size:] if rank == 0 else [])
                 state = [share for shares in dealt for share in shares]
             part.load_state_dict(state)
+
+    def _rewound(
+        self, context: schedule_context.Holder, phase: int
+    ) -> contextlib.AbstractContextManager[schedule_context.GoTo]:
+        _, done, owed = self._schedulers_bearings(phase)
+        every = None if self._schedule_every == "epoch" else self.phases.each[phase].every
+        return schedule_context.rewound(
+            context, self.position, self.history.rows, every, done + owed
+        )
 
     def _schedulers_bearings(self, phase: int) -> Bearings:
         at, calendar, phases = self.position, self.agenda.calendar, self.phases

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from raytrainer.checkpoint import codec
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.buffers import Buffers
+from raytrainer.state.param_groups import Membership
 from raytrainer.state.parts import Part
 from raytrainer.state.schedules import GroupSettings
 from raytrainer.state.worker_state import WorkerState
@@ -88,7 +89,7 @@ class Undo:
         self._take_state_back = worker_state.mark()
         self._watch, self._callbacks, self._thorough = watch, callbacks, thorough
         self._marks, self._switches = watch.marks(thorough), watch.switches()
-        self._settings = GroupSettings(optimizers)
+        self._settings, self._members = GroupSettings(optimizers), list(map(Membership, optimizers))
         self._states = [watch.copy_state(callback, thorough) for callback in callbacks]
         self._possible = None not in self._states
 
@@ -99,6 +100,8 @@ class Undo:
         """Returns whether the state is as it was."""
         if self._possible:
             self._settings.put_back()
+            for members in self._members:
+                members.put_back()
             self._take_state_back()
             self._watch.set_switches(*self._switches)
             for callback, state in zip(self._callbacks, self._states, strict=True):

@@ -79,7 +79,7 @@ class Hooks:
         context.batch_index = state.position.batches
         with state.thawing.watching(besides=state.switches.trained_when_saved()):
             with self._faults.held("in on_start"):
-                with state.sharding.lent():
+                with state.optimization.starting(), state.sharding.lent():
                     for callback in self._plan.callbacks:
                         callback.on_start(context)
                 state.started()
@@ -98,7 +98,8 @@ class Hooks:
             at.step,
             _SPLITS.get(duty, "train"),
         )
-        context.batch_index = max(at.batches - 1, 0)
+        context.batch_index, last = max(at.batches - 1, 0), state.last_step
+        context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._tentative = tentative = _Tentative(duty)
         state.gradients.put_back()
         if state.agenda.owes(Duty.SCHEDULE):
@@ -191,14 +192,13 @@ class Hooks:
 
     def _call(self, tentative: _Tentative) -> None:
         state, context, hook = self._state, self._context, tentative.duty
-        in_step, last = hook is Duty.STEP_HOOK, state.last_step
+        in_step = hook is Duty.STEP_HOOK
         # Also without callbacks: the loop's own code draws from this seed.
         reseed(
             self._plan.seed, "callbacks" if in_step else hook, context.step, device=context.device
         )
         if self._listeners[hook]:
             tentative.undo = state.undo(self._listeners[hook], thorough=not in_step)
-        context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._inbox.take_logged()  # Such as a left-out piece's.
         thawing = state.thawing.watching() if self._listeners[hook] else contextlib.nullcontext()
         with self._faults.confirming(), thawing, state.sharding.lent():

@@ -74,15 +74,6 @@ def test_an_added_group_may_have_names_and_a_numpy_rate(trainer):
     kit.assert_same_bits(result.model, unbroken.model)
 
 
-def test_a_group_may_be_taken_out_and_a_resume_says_that_it_is_back(trainer):
-    def learner():
-        return kit.learner(optimizer=lambda m: Adam([{"params": p} for p in m.parameters()], 0.02))
-
-    drop = kit.At(2, lambda context: context.optimizer.param_groups.pop())
-    assert trainer(callbacks=[drop]).fit(learner(), kit.loader()).warnings == []
-    assert "changed by hand" in resumed(trainer, learner, callbacks=lambda: [drop]).warnings[0]
-
-
 def clipping(model):
     optimizer = SGD(model.parameters(), 0.5)
     optimizer.register_step_pre_hook(

@@ -1,7 +1,10 @@
 """A resumed schedule gives the rates of the one that the code describes, and is there at once."""
 
+from types import SimpleNamespace
+
 import kit
 import pytest
+import torch
 from torch.optim import lr_scheduler as lr
 
 import raytrainer as rt
@@ -86,12 +89,189 @@ def test_a_plateau_inside_another_scheduler_resumes(trainer):
     assert rates[-1] < rates[0]
 
 
-def test_a_schedule_that_reads_more_than_its_count_is_pointed_out(trainer):
-    def scheduler(optimizer, _):
-        return lr.LambdaLR(optimizer, lambda step: 0.5 ** rt.context().epoch if step else 1)
+class Cooling(rt.Callback):
+    """It changes after the scheduler has read it."""
 
-    fit(trainer, scheduler, name="r", callbacks=[kit.stop_at(7)])
-    assert "more than its count of steps" in fit(trainer, scheduler, name="r")[0].warnings[0]
+    def __init__(self):
+        self.heat = {"now": 1.0}
+
+    def on_step_end(self, context):
+        self.heat["now"] *= 0.9
+
+    def state_dict(self):
+        return self.heat
+
+    def load_state_dict(self, state):
+        self.heat.update(state)
+
+
+class ByLoss:
+    """It has no `state_dict`."""
+
+    def __init__(self, optimizer, _):
+        self.optimizer, self.total = optimizer, 0.0
+
+    def step(self):
+        self.total += rt.context().loss
+        self.optimizer.param_groups[0]["lr"] = 0.05 / (1 + self.total / 10)
+
+
+def by_history(step):
+    return 1 / (1 + rt.context().history[-1]["train/loss"]) if step > 3 else 1
+
+
+def by_weights(optimizer, _):
+    weight = optimizer.param_groups[0]["params"][0]
+    return lr.LambdaLR(optimizer, lambda step: 1 / (1 + weight.detach().norm().item()))
+
+
+def by_dict(heat):
+    return lambda o, _: lr.LambdaLR(o, lambda step: heat["now"])
+
+
+READING = {
+    "the epoch": lambda _: lambda o, _: lr.LambdaLR(o, lambda n: 0.5 ** rt.context().epoch),
+    "the step": lambda _: lambda o, _: lr.MultiplicativeLR(o, lambda n: 1 - rt.context().step / 50),
+    "the history": lambda _: lambda o, _: lr.LambdaLR(o, by_history),
+    "the loss": lambda _: ByLoss,
+    "the weights": lambda _: by_weights,
+    "a callback": lambda cooling: lambda o, _: lr.LambdaLR(o, lambda n: cooling.heat["now"]),
+    "a shared dict": lambda cooling: by_dict(cooling.heat),
+}
+
+
+def fit_reading(trainer, kind, *callbacks, cooling=None, every="step", max_steps=12, **settings):
+    cooling = cooling or Cooling()
+    learner = kit.learner(scheduler=READING[kind](cooling), schedule_every=every)
+    own = trainer(max_steps=max_steps, callbacks=[cooling, *callbacks], **settings)
+    return own.fit(learner, kit.loader())
+
+
+@pytest.mark.parametrize("how", ["stopped", "by epochs", "made longer", "same objects"])
+@pytest.mark.parametrize("name", READING)
+def test_a_schedule_that_reads_more_than_its_count_resumes(trainer, name, how):
+    options = {"every": "epoch" if how == "by epochs" else "step"}
+    whole = fit_reading(trainer, name, **options)
+    options |= {"cooling": Cooling() if how == "same objects" else None}
+
+    def again(*callbacks, **settings):
+        return fit_reading(trainer, name, *callbacks, name="r", **options, **settings)
+
+    for stop in (6, 9) if how == "made longer" else (6, 7):
+        again(max_steps=stop) if how == "made longer" else again(kit.stop_at(stop))
+    resumed = again()
+    kit.assert_same_bits(resumed.model, whole.model)
+    assert resumed.warnings == whole.warnings
+
+
+@pytest.mark.parametrize("every", ["step", "epoch"])
+def test_a_new_rate_takes_such_a_schedule_through_each_steps_context(trainer, every):
+    def factor(count):
+        context = rt.context()
+        return 1 - (context.step + 3 * context.epoch + 7 * len(context.history)) / 200
+
+    def rates(rate, **settings):
+        learner = kit.learner(
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), rate),
+            scheduler=lambda o, _: lr.MultiplicativeLR(o, factor),
+            schedule_every=every,
+        )
+        result = trainer(max_steps=12, **settings).fit(learner, kit.loader())
+        return rt.open_run(result.path).steps()["lr"].to_pylist()[7:]
+
+    rates(0.05, name="r", callbacks=[kit.stop_at(7)])
+    assert rates(0.01, name="r") == rates(0.01)
+
+
+@pytest.mark.parametrize("holder", [dict, SimpleNamespace])
+def test_a_changed_setting_that_a_schedule_reads_applies_from_the_next_step(trainer, holder):
+    def scheduler(gamma):
+        config = holder(gamma=gamma)
+        if holder is dict:
+            return lambda o, _: lr.LambdaLR(o, lambda step: config["gamma"] ** step)
+        return lambda o, _: lr.LambdaLR(o, lambda step: config.gamma**step)
+
+    fit(trainer, scheduler(0.9), name="r", callbacks=[kit.stop_at(7)])
+    assert fit(trainer, scheduler(0.8), name="r")[1][7:] == fit(trainer, scheduler(0.8))[1][7:]
+
+
+def warm_up(steps):
+    def scheduler(optimizer, total):
+        def factor(step):
+            return (step + 1) / steps if step < steps else (total - step) / (total - steps)
+
+        return lr.LambdaLR(optimizer, factor)
+
+    return scheduler
+
+
+class OwnCounter:
+    def __init__(self, optimizer, total):
+        self.groups, self.total, self.calls = optimizer.param_groups, total, 0
+
+    def step(self):
+        self.calls += 1
+        self.groups[0]["lr"] = 0.05 * (1 if self.calls < 5000 else 1 - self.calls / self.total)
+
+
+NEEDING_TOTAL = {name: SCHEDULES[name] for name in ("one cycle", "cosine", "warm-up")} | {
+    "a short warm-up": warm_up(2),
+    "a long warm-up": warm_up(100_000),
+    "a long sequence": lambda o, total: lr.SequentialLR(
+        o, [lr.LinearLR(o, total_iters=9000), lr.CosineAnnealingLR(o, total)], [9000]
+    ),
+    "thirds": lambda o, total: lr.StepLR(o, total // 3),
+    "a class": OwnCounter,
+}
+STREAM = rt.Shards(lambda shard: iter(kit.loader()))
+
+
+@pytest.mark.parametrize("name", NEEDING_TOTAL)
+def test_a_scheduler_that_needs_an_unknown_total_is_refused_before_any_step(trainer, name):
+    calls = []
+    learner = kit.learner(
+        step=lambda *given: calls.append(1) or kit.mse(*given), scheduler=NEEDING_TOTAL[name]
+    )
+    with pytest.raises(rt.ConfigError, match=r"needs `total`.*max_steps"):
+        trainer(epochs=2).fit(learner, STREAM)
+    assert not calls
+    assert trainer(max_steps=5).fit(learner, STREAM).steps == 5
+
+
+def test_by_epochs_it_is_their_number_that_is_needed(trainer):
+    learner = kit.learner(scheduler=SCHEDULES["cosine"], schedule_every="epoch")
+    with pytest.raises(rt.ConfigError, match=r"Trainer\(epochs="):
+        trainer(max_steps=5).fit(learner, STREAM)
+    assert trainer(epochs=2).fit(learner, STREAM).steps == 6
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        SCHEDULES["a function"],
+        SCHEDULES["milestones"],
+        lambda o, total: lr.OneCycleLR(o, 0.02, total_steps=total or 10),
+        lambda o, _: lr.LambdaLR(o, lambda step: [1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4][step]),
+    ],
+)
+def test_a_scheduler_that_does_without_total_trains_a_stream(trainer, scheduler):
+    made = []
+
+    def optimizer(model):
+        made.append(scheduler(kit.sgd(model), None))
+        made[0].optimizer.register_step_post_hook(lambda *_: made[0].step())
+        return made[0].optimizer
+
+    result = trainer(epochs=2).fit(kit.learner(scheduler=scheduler), STREAM)
+    kit.assert_close(result.model, kit.plain_loop(kit.loader(), optimizer=optimizer, epochs=2))
+
+
+def test_a_scheduler_that_cannot_be_tried_ahead_names_max_steps_when_it_fails(trainer):
+    def scheduler(optimizer, total):
+        return lr.LambdaLR(optimizer, lambda n: 1 if n < 2 else 1 - rt.context().step / total)
+
+    with pytest.raises(rt.ConfigError, match="max_steps"):
+        trainer().fit(kit.learner(scheduler=scheduler), STREAM)
 
 
 def warnings_before_step_2(trainer, scheduler, train=None, **fields):
