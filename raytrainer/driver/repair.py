@@ -26,6 +26,7 @@ _COSTS = {
 _ROWS = {
     layout.SYSTEM: "system readings",
     layout.VALUES: "logged numbers",
+    layout.HYPERPARAMETERS: "learning rates for a replay",
     layout.MEDIA_INDEX: "names of images, histograms and texts",
 }
 
