@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from raytrainer.explaining.past import Past, Start
-from raytrainer.learner import Learner
+from raytrainer.learner import Learner, phases_of
 from raytrainer.record import events as ev
 from raytrainer.settings import Settings, recorded
 from raytrainer.text import one_line
@@ -44,6 +44,7 @@ class Judge:
             self._others.append("a sampler or a callback still has the state that fit left it in")
         if isinstance(learner.model, nn.Module):
             self._others.append("a function uses that object, while this has a copy of the model")
+        self._every = phases_of(learner)[0].every  # The steps that use the recorded rate.
         self.warnings: list[str] = []
         source = f"the checkpoint of step {start.step:,}" if start else "the start"
         title = f"Replaying step {past.step:,} of {past.run.name} from {source}"
@@ -54,7 +55,7 @@ class Judge:
         for event in events:
             for row in event.steps if isinstance(event, ev.StepsDone) else ():
                 self._compare(row.step, row.loss, self._past.loss(row.step))
-                then = self._past.lr(row.step)
+                then = None if row.step % self._every else self._past.lr(row.step)
                 if then is not None and not (
                     self._suspects or math.isclose(row.lr, then, rel_tol=1e-6)
                 ):

@@ -12,6 +12,7 @@ from raytrainer.checkpoint.store import files_of, is_damage, locate
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.record.cuts import CutLog, as_cuts, up_to
 from raytrainer.record.events import Cutting
+from raytrainer.record.hyperparameters import HyperparameterLog
 from raytrainer.record.values import column_of
 from raytrainer.redaction import redact_all
 from raytrainer.run import Run, folder_of, read_about, read_live
@@ -46,7 +47,7 @@ class Past:
             gap = ", but not this one" if first < step < last else ""
             checks.refuse("step", step, f"the run {run.name!r} {known}{gap}")
         with naming(files, "read"):
-            self._log = CutLog(files)
+            self._log, self._hyperparameters = CutLog(files), HyperparameterLog(files)
         self._cuts, fixed = self._log.leading_to(step), most if isinstance(most, int) else None
         self._unrecorded = Cutting(1, self.live.about.get("workers", 1), fixed)
         # A cut is recorded only with a step that has ended.
@@ -69,6 +70,16 @@ class Past:
 
     def lr(self, step: int) -> float | None:
         return self._value(step, "lr")
+
+    def hyperparameters(self, step: int, has_first_phase: bool) -> dict[str, list[float]]:
+        """Return the optimizers' numbers in a step, as far as they were recorded."""
+        if (rate := self.lr(step)) is None:
+            return {}
+        found = self._hyperparameters.at(step)
+        rates = (values[0] for name, values in found.items() if name.endswith("/lr") and values)
+        # If the step's own row has another rate, a crash or damage has cost these a change.
+        is_stale = rate and has_first_phase and not any(math.isclose(rate, r) for r in rates)
+        return {} if is_stale else found
 
     def start(self) -> Start | None:
         """The nearest sound checkpoint that led to the step. `None` stands for the beginning."""

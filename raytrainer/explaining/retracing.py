@@ -21,6 +21,7 @@ from raytrainer.learner import Output, StepFunction
 from raytrainer.losses.plan import Method
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.buffers import Buffers
+from raytrainer.state import hyperparameters
 from raytrainer.state.transaction import Transaction
 from raytrainer.training.context import context
 from raytrainer.training.encoding import Encoding
@@ -80,8 +81,7 @@ class Retracing(Work):
         self.compute(pieces, fetch, transaction)
         if kept and not self.is_stopped:
             raise ArrivedError(self, kept)
-        if self.learner.scheduler is not None and not self.learner.phases:
-            self._take_recorded_rate()
+        self._follow_record()
 
     def compute(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
@@ -123,10 +123,19 @@ class Retracing(Work):
         self.state.buffers.restore(copies)
         chained.restore(kept)
 
-    def _take_recorded_rate(self) -> None:
-        """A schedule depends on the run's length, which may have been raised since."""
-        optimization, rate = self.state.optimization, self.past.lr(self.state.position.step + 1)
-        groups = [group for each in optimization.optimizers for group in each.param_groups]
+    def _follow_record(self) -> None:
+        """Update as the run did. It may since have been made longer, or given another rate."""
+        state, first = self.state, self.state.phases.each[0]
+        step, optimizers = state.position.step + 1, state.optimization.by_phase[self.phase]
+        recorded = self.past.hyperparameters(step, has_first_phase=not step % first.every)
+        known = hyperparameters.write(optimizers, self.phase_name, recorded)
+        if not (known or self.phase) and first.scheduler is not None:
+            self._follow_first_rate(self.past.lr(step))
+
+    def _follow_first_rate(self, rate: float | None) -> None:
+        """Earlier runs recorded only the first group's. The others keep their ratios to it."""
+        optimization = self.state.optimization
+        groups = [group for each in optimization.by_phase[0] for group in each.param_groups]
         scheduled = groups[0].get("initial_lr") and all("initial_lr" in each for each in groups)
         if scheduled and rate is not None and rate != float(optimization.lr):
             for group in groups:

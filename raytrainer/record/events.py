@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -81,12 +81,14 @@ class Cutting(NamedTuple):
 
 
 Cuts = tuple[Cutting, ...]
+Hyperparameters = Mapping[str, bytes]  # By name, a packed double for each parameter group.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepsDone(Event):
     steps: tuple[Step, ...]
     _cuts: Cuts = field(default=(), repr=False)  # Of these steps, and of all that led to them.
+    _hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)  # For each step.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ _UNSENT_BYTES = 32 << 20
 class _Taken(NamedTuple):
     step: ev.Step
     cuts: ev.Cuts
+    hyperparameters: ev.Hyperparameters
 
 
 Row = _Taken | ev.Values
@@ -76,8 +77,11 @@ class Outbox:
             if isinstance(event, ev.HistoryChanged):
                 self._history[event.start :] = event.rows
 
-    def step(self, step: ev.Step, cuts: ev.Cuts = ()) -> None:
-        (self._queue if self.rank == 0 else self._sent[_Taken]).append(_Taken(step, cuts))
+    def step(
+        self, step: ev.Step, cuts: ev.Cuts = (), hyperparameters: ev.Hyperparameters | None = None
+    ) -> None:
+        taken = _Taken(step, cuts, hyperparameters or {})
+        (self._queue if self.rank == 0 else self._sent[_Taken]).append(taken)
 
     def values(self, values: ev.Values) -> None:
         (self._queue if self.rank == 0 else self._sent[ev.Values]).append(values)
@@ -190,7 +194,8 @@ class Outbox:
 def _as_events(rows: list[Row]) -> list[ev.Event]:
     events: list[ev.Event] = []
     for cuts, run in groupby((r for r in rows if isinstance(r, _Taken)), lambda row: row.cuts):
-        events.append(ev.StepsDone(steps=tuple(row.step for row in run), _cuts=cuts))
+        steps, _, hyperparameters = zip(*run, strict=True)
+        events.append(ev.StepsDone(steps=steps, _cuts=cuts, _hyperparameters=hyperparameters))
     if values := tuple(row for row in rows if isinstance(row, ev.Values)):
         events.append(ev.ValuesLogged(rows=values))
     return events

@@ -15,6 +15,7 @@ from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
 from raytrainer.record.cuts import CutLog
 from raytrainer.record.gallery import Gallery
+from raytrainer.record.hyperparameters import HyperparameterChanges
 from raytrainer.record.live import Live
 from raytrainer.record.tables import SCHEMAS, TableWriter, last_step, read_history
 from raytrainer.record.values import NewValues
@@ -41,6 +42,7 @@ class Record:
         self._lines: list[str] = []
         self._remote_log: bytes | None = None
         self._sampled = 0.0
+        self._changes = HyperparameterChanges()
         with naming(files, "read"):
             self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
             self._values, self.gallery = NewValues(files), Gallery(files)
@@ -64,6 +66,10 @@ class Record:
                 case ev.StepsDone():
                     # A step that is done again after a crash keeps its first value.
                     fresh = [step for step in event.steps if step.step > self.last_step]
+                    for step, values in zip(event.steps, event._hyperparameters, strict=False):
+                        if step.step > self.last_step:
+                            rows = self._changes.rows(step.step, values)
+                            self._rows[layout.HYPERPARAMETERS] += rows
                     self._rows[layout.STEPS] += fresh
                     self.last_step = fresh[-1].step if fresh else self.last_step
                     if fresh and self._cuts.add(fresh[0].step, event._cuts):

@@ -22,7 +22,15 @@ ROWS_PER_FILE = 10_000
 _NAMED = pa.schema(
     {"step": pa.int64(), "time": pa.float64(), "name": pa.string(), "value": pa.float64()}
 )
-SCHEMAS = {
+SCHEMAS = {  # In the order in which they are written.
+    layout.HYPERPARAMETERS: pa.schema(
+        {
+            "step": pa.int64(),
+            "name": pa.string(),
+            "values": pa.list_(pa.field("element", pa.float64())),
+            "factor": pa.float64(),
+        }
+    ),
     layout.STEPS: pa.schema(
         {
             "step": pa.int64(),
@@ -135,7 +143,8 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
             raise ValueError("it has other columns")
         return table
 
-    return run.parse(part_name(folder, number), parse, limits.JSON_BYTES)
+    most = limits.STATE_BYTES if folder == layout.HYPERPARAMETERS else limits.JSON_BYTES
+    return run.parse(part_name(folder, number), parse, most)
 
 
 def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:

@@ -30,6 +30,7 @@ from raytrainer.state.ema import Ema
 from raytrainer.state.exports import Exports
 from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
+from raytrainer.state.hyperparameters import HyperparameterTracker
 from raytrainer.state.model import all_read, start_training
 from raytrainer.state.optimization import Bearings, Optimization
 from raytrainer.state.parameter_states import ParameterStates
@@ -95,7 +96,7 @@ class TrainState:
             plain_means=learner.batch_scope == "local",
         )
         self.last_step, self.cuts = parts.LastStep(), PastCuts()
-        self.loss_plans = LossPlans()
+        self.loss_plans, self.hyperparameters = LossPlans(), HyperparameterTracker()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = sharding.averages = Ema(model, learner.ema, outbox.note)

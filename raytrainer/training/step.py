@@ -17,6 +17,7 @@ from raytrainer.parallel.parallelism import Gradient, Parallelism
 from raytrainer.parallel.vote import Vote
 from raytrainer.record.events import Step, Values
 from raytrainer.record.outbox import Outbox
+from raytrainer.state import hyperparameters
 from raytrainer.state.guards import Action
 from raytrainer.state.phases import Done, Sums
 from raytrainer.state.train_state import TrainState
@@ -62,13 +63,15 @@ class Stepper:
                 ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)
             if not self.state.worker_state.is_empty:
                 ballot = ballot._replace(flags=ballot.flags | flags.STATEFUL)
-            lr = self.state.optimization.lr
+            lr, optimizers = self.state.optimization.lr, self.state.optimization.by_phase[phase]
+            reading = hyperparameters.read(optimizers, self.state.phases.each[phase].name)
             vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
             self.state.worker_state.in_use |= bool(vote.flags & flags.STATEFUL)
             logged = () if vote.halted else self._hear(vote)
             match decide(vote, same_data=not self.state.feed.own_split):
                 case Decision.WHOLE:
                     self.pieces.computed()
+                    self.state.hyperparameters.add(reading)
                     self._conclude(phase, vote, transaction, float(lr), logged)
                 case Decision.NO_DATA:
                     self._end_data()
@@ -176,7 +179,7 @@ class Stepper:
             at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight
         )
         state.cuts.add(at.step, self.parallel.data_size, state.piece_size.most)
-        self.outbox.step(row, state.cuts.all)
+        self.outbox.step(row, state.cuts.all, state.hyperparameters.last)
         if values:
             self.outbox.values(Values(at.step, False, now, values))
 

@@ -353,6 +353,55 @@ def test_a_run_that_was_made_longer_keeps_the_rates_that_it_had(trainer):
     assert_faithful(own, noisy(scheduler=cosine), shuffled(), [5, 13, 16])
 
 
+def two_groups(model, rate=0.01, decay=0):
+    groups = [{"params": model[0].parameters()}, {"params": model[3].parameters(), "lr": 0.03}]
+    return torch.optim.AdamW(groups, rate, weight_decay=decay)
+
+
+def floored(optimizer, total):
+    return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total, eta_min=0.005)
+
+
+def one_cycle(optimizer, total):
+    """It moves the momentum too."""
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.05], total)
+
+
+def in_phases(rate):
+    def phase(name, layer, **options):
+        def optimizer(model):
+            return torch.optim.SGD(model[layer].parameters(), rate * (1 + layer), 0.9)
+
+        return rt.Phase(name, kit.mse, optimizer, scheduler=floored, **options)
+
+    return rt.Learner(model=kit.noisy_model, phases=[phase("a", 0, every=2), phase("b", 3)])
+
+
+RETUNED = {
+    "phases": in_phases,
+    "groups": lambda rate: noisy(optimizer=lambda m: two_groups(m, rate), scheduler=floored),
+    "one cycle": lambda rate: noisy(optimizer=two_groups, scheduler=one_cycle),
+    "no scheduler": lambda rate: noisy(optimizer=lambda m: two_groups(m, rate, (0.01 - rate) * 99)),
+}
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.002])
+@pytest.mark.parametrize("name", RETUNED)
+def test_each_phase_and_group_keeps_the_settings_that_it_had(trainer, name, rate):
+    first = trainer(name="r", epochs=2).fit(RETUNED[name](0.01), shuffled())
+    last = (own := trainer(name="r", epochs=3)).fit(RETUNED[name](rate), shuffled())
+    shutil.rmtree(Path(last.path, "checkpoints"))
+    assert_faithful(own, RETUNED[name](rate), shuffled(), [6, 18])
+    kit.assert_close(own.replay(RETUNED[name](rate), shuffled(), 13).model, first.model)
+
+
+def test_a_run_that_recorded_only_its_first_rate_keeps_that(trainer, tmp_path):
+    for epochs in (2, 3):
+        (own := trainer(name="r", epochs=epochs)).fit(noisy(scheduler=floored), shuffled())
+    shutil.rmtree(tmp_path / "runs/r/metrics/hyperparameters")
+    assert_faithful(own, noisy(scheduler=floored), shuffled(), [11])
+
+
 def test_a_callback_that_cannot_be_copied_is_put_back_with_the_model_that_it_holds(trainer):
     model, counter = kit.noisy_model(), kit.Counter()
     counter.lock = threading.Lock()
