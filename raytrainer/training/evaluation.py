@@ -23,7 +23,7 @@ from raytrainer.devices.kinds import kind_of
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
-from raytrainer.metrics.tally import Computed, Memory, Tally, for_set
+from raytrainer.metrics.tally import Computed, Memory, SetMetrics, Tally
 from raytrainer.record.activity import Activity
 from raytrainer.record.events import BatchesDone, SplitStarted
 from raytrainer.record.outbox import Outbox
@@ -78,6 +78,7 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._has_state, kind = False, kind_of(self.context.device)
+        self._metrics = SetMetrics(self.metrics, self.sets)
         self._own_size = PieceSize(
             "auto", False, kind, self.outbox, "a validation's microbatch size"
         )
@@ -86,10 +87,7 @@ class Evaluator:
         self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
     ) -> Computed | None:
         """The metrics over `feed`, on every worker."""
-        metrics, local = (
-            for_set(self.metrics, feed.name, self.sets),
-            self.learner.batch_scope == "local",
-        )
+        metrics, local = self._metrics.of(feed.name), self.learner.batch_scope == "local"
         tally = Tally(metrics, self.context.device, Output, replicated=False, plain_means=local)
         step = valid_step_of(self.learner)
         # For what the calls have logged that returned None.
