@@ -58,7 +58,8 @@ def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[Lot]:
     for row in read_history(run):
         if row["step"] >= cursor.row_step:
             sent = cursor.row_names if row["step"] == cursor.row_step else []
-            names = [name for name in row if ("/" in name or name == "epoch") and name not in sent]
+            known = set(sent)
+            names = [name for name in row if ("/" in name or name == "epoch") and name not in known]
             points += [Point(name, row[name], row["step"], row["time"]) for name in names]
             cursor = replace(cursor, row_step=row["step"], row_names=[*sent, *names])
         if len(points) >= _LOT_POINTS:

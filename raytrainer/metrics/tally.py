@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set as AbstractSet
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -66,21 +67,28 @@ def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
     return chosen
 
 
-def set_of(key: str, sets: Iterable[str]) -> str | None:
-    """The named validation set, such as "valid/news", that a key belongs to."""
-    return next((each for each in sets if "/" in each and key.startswith(f"{each}/")), None)
+class SetMetrics:
+    """Assigns metrics to validation sets. One that begins with a set's name is that set's."""
+
+    def __init__(self, metrics: Mapping[str, Any], sets: Iterable[str]) -> None:
+        self._sets = frozenset(each for each in sets if "/" in each)
+        self._by_set: dict[str | None, list[tuple[int, str, Any]]] = defaultdict(list)
+        for place, (name, metric) in enumerate(metrics.items()):
+            self._by_set[set_of(name, self._sets)].append((place, name, metric))
+
+    def of(self, own: str) -> dict[str, Any]:
+        """Return one set's metrics, under their names within it."""
+        named = [(n, f"valid{k.removeprefix(own)}", m) for n, k, m in self._by_set.get(own, ())]
+        for _, name, _ in named:
+            check_name(name)
+        ordered = sorted([*self._by_set[None], *named], key=lambda entry: entry[0])
+        return for_split({name: metric for _, name, metric in ordered}, "valid")
 
 
-def for_set(metrics: Mapping[str, Any], own: str, sets: Sequence[str]) -> dict[str, Any]:
-    """The metrics of a pass without updates. One that begins with a set's name is that set's."""
-    chosen = {}
-    for name, metric in metrics.items():
-        if (owner := set_of(name, sets)) is None:
-            chosen[name] = metric
-        elif owner == own:
-            check_name(name := f"valid{name.removeprefix(own)}")
-            chosen[name] = metric
-    return for_split(chosen, "valid")
+def set_of(key: str, sets: AbstractSet[str]) -> str | None:
+    """Return the named validation set, such as "valid/news", that a key belongs to."""
+    parts = key.split("/", 2)
+    return name if len(parts) == 3 and (name := f"{parts[0]}/{parts[1]}") in sets else None
 
 
 class Tally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raytrainer.record import events as ev
@@ -51,8 +52,13 @@ def read_steps(run: Files) -> pa.Table:
     import pyarrow.compute as pc
 
     steps, values = (read_table(run, folder).table for folder in (layout.STEPS, layout.VALUES))
-    for name in values["name"].unique().to_pylist():
-        own = values.filter(pc.equal(values["name"], name))
+    names, columns = steps.column_names, steps.columns
+    by_name = pc.dictionary_encode(values["name"].combine_chunks())
+    grouped, start = values.take(pc.sort_indices(by_name.indices)), 0
+    counts = np.bincount(by_name.indices.to_numpy()).tolist()
+    for name, count in zip(by_name.dictionary.to_pylist(), counts, strict=True):
+        own, start = grouped.slice(start, count), start + count
         places = pc.index_in(steps["step"], own["step"].combine_chunks())
-        steps = steps.append_column(name, own["value"].take(places))
-    return steps
+        names.append(name)
+        columns.append(own["value"].take(places))
+    return pa.table(columns, names=names)

@@ -199,8 +199,10 @@ class Duties:
                 return None
             if feed is self.valid[0]:
                 values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
-                values = {k: v for k, v in values.items() if not set_of(k, self.evaluator.sets)}
-            values, memory = values | own.values, memory | dict(own.memory)
+                sets = set(self.evaluator.sets)
+                values = {k: v for k, v in values.items() if not set_of(k, sets)}
+            values |= own.values
+            memory |= own.memory
         for feed in self.valid:
             feed.end_pass()
         return Computed(values, memory)
