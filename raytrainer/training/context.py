@@ -83,14 +83,16 @@ class Context:
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
         self._inbox, self._outbox, self._average = inbox, outbox, average
         self._is_muted = False
+        self._media_step, self._media_names = 0, set[str]()
 
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text or a picture."""
         check_name(name)
         if self._is_muted and isinstance(value, str | Image | Histogram):
             return
-        if self.split != "train" and isinstance(value, str | Image | Histogram):
-            self._inbox.has_media = True
+        if isinstance(value, str | Image | Histogram):
+            self._count_media_name(name)
+            self._inbox.has_media |= self.split != "train"
         if isinstance(value, str):
             if len(value) > limits.TEXT_LENGTH:
                 raise ConfigError(
@@ -120,6 +122,16 @@ class Context:
         """End the run, on all workers, after the step in progress."""
         stop = Stop("interrupted", str(reason)[: limits.TEXT_LENGTH])
         self._inbox.stop = self._inbox.stop or stop
+
+    def _count_media_name(self, name: str) -> None:
+        if self._media_step != self.step:
+            self._media_step, self._media_names = self.step, set()
+        self._media_names.add(name)
+        if len(self._media_names) > limits.METRIC_NAMES:
+            raise ConfigError(
+                f"{name!r} is one more than {limits.METRIC_NAMES:,} names of texts and pictures "
+                "in one step. Log a few of them, or write them to a file."
+            )
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:

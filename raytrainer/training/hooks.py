@@ -205,7 +205,7 @@ class Hooks:
             for callback in self._plan.callbacks:
                 getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()
-        for name, _ in tentative.logged if in_step else ():
+        for name, _ in tentative.logged:
             state.tally.admit(name)
 
     def _take_back(self, tentative: _Tentative) -> None:
