@@ -28,6 +28,7 @@ from raytrainer.parallel.choose import check_strategy
 from raytrainer.parallel.fsdp.settings import FSDP
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.record.events import Listener
+from raytrainer.record.params import check_params_size
 from raytrainer.redaction import redact_name
 from raytrainer.state import init
 from raytrainer.state.hook_names import check_hook_names
@@ -123,6 +124,7 @@ class Settings:
         )
         checks.instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
         checks.instance("params", self.params, Mapping, "a dict")
+        check_params_size(self.params)
         checks.instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")
         self._check_steps()
         self._check_listeners()
