@@ -176,7 +176,8 @@ def _candidates(nodes: Sequence[Node]) -> list[Rule]:
 def guess_formula(traced: TracedLoss) -> Formula:
     """Return a formula by the operations' names, for a loss on which no experiment can be run.
 
-    It takes nothing for a sum over the batch unless that is divided by another sum.
+    It takes nothing for a sum over the batch unless that is divided by another sum, or is the
+    whole loss and has `reduction="sum"`.
     """
 
     def has_sum(node: Node, depth: int) -> bool:
@@ -193,6 +194,8 @@ def guess_formula(traced: TracedLoss) -> Formula:
             return [Term(node.op, Rule.OPERATION, len(node.children)), *operands]
         if node.op.endswith("sum") and in_ratio:
             return [Term(node.op, Rule.SUM if node.requires_grad else Rule.COUNT)]
+        if not depth and node.op.endswith(" sum"):
+            return [Term(node.op, Rule.SUM)]
         if depth and (node.op == NUMBER or node.value.numel() > 1):
             return [Term(node.op, Rule.SAME)]
         is_mean = not node.children and node.op.endswith(("mean", "_loss", "entropy", "logits"))

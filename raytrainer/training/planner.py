@@ -127,7 +127,8 @@ class Planner:
             return
         work.state.loss_plans[work.phase_name] = LossPlan.of(found[0])
         if found[1] is not None:
-            self.outbox.warn(f"{UNVERIFIED}: {found[1]}. It is taken for a mean.", "unverified")
+            text = f"{UNVERIFIED}: {found[1]}. It is taken for the mean or sum that it looks like."
+            self.outbox.warn(text, "unverified")
 
     def _run_probe(
         self, work: Work, plan: LossPlan, piece: Piece, mismatch: MismatchReport | None

@@ -137,7 +137,15 @@ class Probe:
                     if self._gather(plan, ran[0]) is None:
                         return None
         if known is None:
-            self._adopt(plan, guess_formula(real), None, real)
+            guess = guess_formula(real)
+            if doubt is not None and real.weight is None and _takes_a_sum_for_a_mean(guess):
+                raise ConfigError(
+                    "The loss is a sum, which may be over the samples or over something else, and "
+                    f"no experiment could tell: {doubt}. End it with a mean, or divide the sum. If "
+                    "it is a mean already, return rt.Output(loss, weight=what it divides by). "
+                    + LOCAL_SCOPE
+                )
+            self._adopt(plan, guess, None, real)
         return None if known is not None and known.verified else doubt
 
     def update_calls(self, plan: LossPlan, needed: bool) -> None:
@@ -394,6 +402,13 @@ class Probe:
             stack.enter_context(running_statistics(self.context.model))
             stack.enter_context(self._draws)
             yield
+
+
+def _takes_a_sum_for_a_mean(guess: Formula) -> bool:
+    """A plain sum beside a mean passes, since that is how a penalty on the parameters looks."""
+    means = [term.op for term in guess.terms if term.rule.is_mean]
+    only_sums = bool(means) and all(op.endswith("sum") for op in means)
+    return only_sums or any(op.endswith(" sum") for op in means)
 
 
 def _smallest(parameters: list[nn.Parameter]) -> list[nn.Parameter]:

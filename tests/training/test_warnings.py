@@ -20,6 +20,32 @@ def test_a_step_that_cannot_be_probed_is_named(trainer):
     assert ["fails on other numbers of samples" in text for text in result.warnings] == [True]
 
 
+def in_fours(loss):
+    def step(model, batch):
+        inputs, targets = (each.view(4, -1) for each in batch)
+        return loss(model(inputs), targets)
+
+    return kit.learner(step=step, micro_batch_size=4)
+
+
+def summed(preds, targets):
+    return torch.nn.functional.l1_loss(preds, targets, reduction="sum")
+
+
+def test_a_loss_that_says_that_it_is_a_sum_is_then_summed(trainer):
+    expected = kit.plain_loop(kit.loader(24), step=lambda model, b: summed(model(b[0]), b[1]))
+    kit.assert_close(trainer().fit(in_fours(summed), kit.loader(24)).model, expected)
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda p, t: (p - t).square().sum(), lambda p, t: summed(p, t) + p.square().mean()]
+)
+def test_any_other_sum_is_then_refused_before_an_update(trainer, tmp_path, loss):
+    with pytest.raises(rt.ConfigError, match="The loss is a sum"):
+        trainer(name="r").fit(in_fours(loss), kit.loader(24))
+    assert rt.open_run(tmp_path / "runs/r").steps().num_rows == 0
+
+
 def test_skipped_steps_stay_in_the_result_and_the_summary(trainer, caplog):
     def step(model, batch):
         return kit.mse(model, batch).loss * (math.nan if rt.context().step in (1, 5) else 1)
