@@ -59,6 +59,7 @@ class Effects:
         self._names = [phase.name for phase in phases_of(learner)]
         self._valid_step, self._sharding = valid_step_of(learner), sharding
         self._by_phase, self._warn = by_phase, warn
+        self._scales = learner.precision == "fp16"  # Its first gradients overflow by design.
         self._effects: dict[str, int] = {}  # By the phase's name.
         self._measured: bool | None = None  # None until the first validation.
         self._inspected: set[int] = set()  # Phases.
@@ -106,8 +107,8 @@ class Effects:
             )
         if best == Effect.NOT_FINITE:
             raise ConfigError(
-                "The run has trained nothing: no step had a finite loss. Look into the first with "
-                f"trainer.replay(learner, train, 1). {_RESTART}"
+                "The run has trained nothing: no step had a finite loss and gradient. Look into "
+                f"the first with trainer.replay(learner, train, 1). {_RESTART}"
             )
         if best == Effect.SKIPPED:
             self._warn("Every update was skipped, so the weights are as they began.", "untrained")
@@ -127,7 +128,7 @@ class Effects:
         trained = [p for p in optimized(self._by_phase[phase]) if p.requires_grad]
         if not (gradient.weight and trained):
             return Effect.LEFT_OUT
-        if not math.isfinite(gradient.loss):
+        if not (math.isfinite(gradient.loss) and (math.isfinite(gradient.norm) or self._scales)):
             return Effect.NOT_FINITE
         if gradient.norm == 0 and all(parameter.grad is None for parameter in trained):
             return Effect.NO_GRADIENT

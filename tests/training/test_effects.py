@@ -40,6 +40,7 @@ def test_a_step_on_a_global_model_is_refused_in_its_first_step(trainer, tmp_path
         ({"step": lambda model, batch: None}, "returns its loss"),
         ({"step": lambda *given: rt.Output(on("used")(*given).loss, weight=0)}, "left out"),
         ({"step": lambda *given: on("used")(*given).loss * torch.nan}, "finite loss"),
+        ({"step": lambda *given: (on("used")(*given).loss * 0).sqrt()}, "finite loss and gradient"),
         (
             {
                 "step": None,
