@@ -302,6 +302,19 @@ def test_a_dropped_step_leaves_no_trace_in_a_large_buffer(on_gpu, tmp_path, drop
     assert_close(on_gpu(name="r").fit(own, loader()).model, plain_loop(loader(), model=Tabled))
 
 
+def test_nor_does_it_if_a_hook_has_changed_that_buffer_just_before(on_gpu):
+    def changing(model, batch):
+        if rt.context().step != 3:
+            return step(model, batch)
+        model.table.data.add_(1)
+        return step(model, batch).loss * torch.nan
+
+    double = kit.At(2, lambda context: context.model.table.mul_(2))
+    own = learner(model=Tabled, step=changing)
+    result = on_gpu(max_steps=3, callbacks=[double]).fit(own, loader())
+    assert result.model.table.unique().tolist() == [2]
+
+
 def test_a_layer_can_be_frozen_after_a_large_buffer_has_changed(on_gpu):
     freeze = kit.At(6, lambda context: context.model.inner[0].requires_grad_(False))
     result = on_gpu(callbacks=[freeze]).fit(learner(model=Tabled), loader())

@@ -19,8 +19,8 @@ from raytrainer.parallel.buffers import Buffers
 _LEAST_BYTES = 1 << 18
 _COLUMNS = 1021
 _NO_COPY = (
-    "A large buffer was first changed between two steps, and then by a step that was dropped. "
-    "It keeps both changes, so this run can differ from one without the dropped step."
+    "A large buffer was changed through `.data` between two steps, and then by a step that was "
+    "dropped. It keeps both changes, so this run can differ from one without the dropped step."
 )
 
 
@@ -32,7 +32,8 @@ class StepBuffers(Buffers):
         self._all, self._warn = self._places, warn
         self._resting = Buffers.at([])
         self._copies: list[torch.Tensor] = []
-        self._at_rest = self._at_start = torch.empty(0)
+        self._versions: list[tuple[int, int]] = []  # When the copies were made.
+        self._at_rest = self._at_start = self._at_copy = torch.empty(0)
 
     def rest(self, group: Group) -> None:
         """Those that all workers have alike. Others are shared in the first step."""
@@ -44,19 +45,21 @@ class StepBuffers(Buffers):
         self._places = [place for i, place in enumerate(self._all) if not rests.get(i)]
         self._resting = Buffers.at([place for i, place in enumerate(self._all) if rests.get(i)])
         if self._resting:
-            self._copies = [tensor.cpu() for tensor in self._resting.tensors()]
             self._at_rest = self._marks()
+            self._copy_to_host(self._at_rest)
 
     def begin(self) -> list[torch.Tensor]:
         """Before a step. Returns what `undo` needs."""
         if self._resting:
             self._at_start = self._marks()
+            if self._resting.versions() != self._versions:  # A hook or the loop has changed one.
+                self._copy_to_host(self._at_start)
         return self.copy()
 
     def undo(self, copies: list[torch.Tensor]) -> None:
         Buffers.at(self._places[: len(copies)]).restore(copies)
         if self._resting and (changed := self._changed_since(self._at_start)):
-            if not torch.equal(self._at_start[changed], self._at_rest[changed]):
+            if not torch.equal(self._at_start[changed], self._at_copy[changed]):
                 self._warn(_NO_COPY)
                 return
             self.resting(changed).restore([self._copies[index] for index in changed])
@@ -76,6 +79,11 @@ class StepBuffers(Buffers):
         self._places = self._places + self.resting(indices)._places
         self._resting, self._copies = self.resting(others), [self._copies[i] for i in others]
         self._at_rest, self._at_start = self._at_rest[others], self._at_start[others]
+        self._at_copy, self._versions = self._at_copy[others], [self._versions[i] for i in others]
+
+    def _copy_to_host(self, marks: torch.Tensor) -> None:
+        self._copies = [tensor.to("cpu", copy=True) for tensor in self._resting.tensors()]
+        self._at_copy, self._versions = marks, self._resting.versions()
 
     def _changed_since(self, marks: torch.Tensor) -> list[int]:
         changes = (self._marks() != marks).any(1).tolist()
