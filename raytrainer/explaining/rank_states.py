@@ -7,7 +7,15 @@ from typing import Any
 
 from raytrainer.checkpoint import codec
 from raytrainer.data.nested import fingerprint
-from raytrainer.state.worker_state import Entries, Holder, Values, WorkerState, copy_of, workers_of
+from raytrainer.state.worker_state import (
+    Entries,
+    Holder,
+    Values,
+    WorkerState,
+    common,
+    copy_of,
+    workers_of,
+)
 
 
 class RankStates(WorkerState):
@@ -29,7 +37,11 @@ class RankStates(WorkerState):
 
     def begin_step(self, workers: int) -> None:
         if self._workers not in (0, workers):
-            self._put(copy_of(self._initial))
+            changed, first = self._changed(), self._holder.state
+            gone = self._left.keys() - first.keys()
+            others = (self._waiting.get(rank, {}) for rank in range(1, self._workers))
+            states = [{k: v for k, v in own.items() if k not in gone} | changed for own in others]
+            self._put(common([first, *states]) or copy_of(self._initial))
             self._waiting = {}
         self._workers, first = workers, self._holder.state
         changed = self._changed()

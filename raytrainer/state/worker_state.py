@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -29,7 +29,7 @@ class Holder(Protocol):
 class WorkerState:
     """A state goes back only to the rank that had it, in a group of the same size.
 
-    In a group of another size every rank starts again with an empty one.
+    In a group of another size every rank gets the `common` state, or else an empty one.
     """
 
     def __init__(self, holder: Holder, warn: Callable[[str, str], None]) -> None:
@@ -90,6 +90,9 @@ class WorkerState:
         own = entries.get(self._holder.rank) if fits else None
         self.in_use, self._unclaimed = bool(entries), {} if fits else entries
         self._loaded = None if own is None else self._values_of(own)
+        if not fits and len(entries) == workers_of(entries):
+            self._loaded = common(list(map(self._values_of, entries.values())))
+            self._unclaimed = {} if self._loaded else entries
         self._put(copy_of(self._loaded or {}))
 
     def _values_of(self, entry: Mapping[str, Any]) -> Values:
@@ -117,6 +120,20 @@ class WorkerState:
 def workers_of(entries: Entries) -> int | None:
     """Return the size of the group that had these states, or None if all were empty."""
     return next((entry["workers"] for entry in entries.values()), None)
+
+
+def common(states: Sequence[Values]) -> Values | None:
+    """Return the state that several ranks have alike, such as a counter, if it fits any rank.
+
+    A tensor with dimensions may have a row for each of a rank's samples, and so does not.
+    """
+    if len(states) < 2:
+        return None
+    packed = [codec.pack(each, _NAME) for each in states]
+    if any(tensor.ndim for _, tensors in packed for tensor in tensors.values()):
+        return None
+    first, *others = ((data, [t.item() for t in tensors.values()]) for data, tensors in packed)
+    return copy_of(states[0]) if all(each == first for each in others) else None
 
 
 def copy_of(values: Values) -> Values:

@@ -179,7 +179,7 @@ def test_the_worker_count_may_change_only_at_an_epochs_end(trainer, tmp_path):
 @pytest.mark.parametrize(
     "blow", [strikes.kill, pytest.param(strikes.preempt, marks=pytest.mark.slow)]
 )
-def test_an_elastic_run_that_shrinks_starts_the_states_again(trainer, tmp_path, blow):
+def test_an_elastic_run_that_shrinks_keeps_a_state_that_all_ranks_had(trainer, tmp_path, blow):
     notes = kit.Notes(tmp_path / "notes")
     blow = strikes.Strike(tmp_path / "struck", blow, "on_step_end", step=2, rank=1)
     result = trainer(
@@ -188,8 +188,24 @@ def test_an_elastic_run_that_shrinks_starts_the_states_again(trainer, tmp_path, 
         callbacks=[Counting(notes), blow],
     ).fit(kit.learner(), kit.loader(48))
     kit.assert_close(result.model, kit.plain_loop(kit.loader(48)))
-    assert notes.rows().count((1,)) >= 2
-    assert any("from 2 to 1" in warning for warning in result.warnings)
+    assert (notes.rows()[-1], result.warnings) == ((6,), [])
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_at_an_epochs_end_too_and_in_a_replay(trainer, tmp_path, alike):
+    notes = kit.Notes(tmp_path / "notes")
+
+    def annealed(model, batch):
+        context = rt.context()
+        context.state["rank"] = 0 if alike else context.rank
+        return kit.mse(model, batch).loss / (1 + context.state.get("steps", 0))
+
+    for epochs, workers in ((1, 2), (2, 0)):
+        own = trainer(name="r", epochs=epochs, workers=workers, callbacks=[Counting(notes)])
+        result = own.fit(kit.learner(step=annealed), kit.loader())
+    assert notes.rows()[3:] == ([(4,), (5,), (6,)] if alike else [(1,), (2,), (3,)])
+    assert ["from 2 to 1" in warning for warning in result.warnings] == [True] * (not alike)
+    assert own.replay(kit.learner(step=annealed), kit.loader(), 5).warnings == []
 
 
 def test_a_replay_gives_each_rank_its_own(trainer):
