@@ -42,7 +42,7 @@ class Record:
         self._lines: list[str] = []
         self._remote_log: bytes | None = None
         self._sampled = 0.0
-        self._changes = HyperparameterChanges()
+        self._hyperparameters = HyperparameterChanges()
         with naming(files, "read"):
             self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
             self._values, self.gallery = NewValues(files), Gallery(files)
@@ -68,7 +68,7 @@ class Record:
                     fresh = [step for step in event.steps if step.step > self.last_step]
                     for step, values in zip(event.steps, event._hyperparameters, strict=False):
                         if step.step > self.last_step:
-                            rows = self._changes.rows(step.step, values)
+                            rows = self._hyperparameters.rows(step.step, values)
                             self._rows[layout.HYPERPARAMETERS] += rows
                     self._rows[layout.STEPS] += fresh
                     self.last_step = fresh[-1].step if fresh else self.last_step

@@ -6,8 +6,10 @@ import contextlib
 import copy
 import io
 import warnings
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -176,7 +178,9 @@ class _Copier:
             return kind({key: self.copy(item) for key, item in value.items()})
         if kind in (torch.Tensor, np.ndarray):
             return copy.deepcopy(value)
-        if hasattr(value, "step") and not isinstance(value, nn.Module | torch.optim.Optimizer):
+        is_config = is_dataclass(kind) or kind in (SimpleNamespace, Namespace)
+        is_part = hasattr(value, "step") and not isinstance(value, torch.optim.Optimizer)
+        if (is_config or is_part) and not isinstance(value, nn.Module):
             self._twins[id(value)] = twin = copy.copy(value)
             self.copied.append(value)
             vars(twin).update(self.copy(dict(vars(value))))

@@ -207,11 +207,14 @@ def warm_up(steps):
 
 class OwnCounter:
     def __init__(self, optimizer, total):
-        self.groups, self.total, self.calls = optimizer.param_groups, total, 0
+        self.groups, self.calls = optimizer.param_groups, 0
+        self.config = SimpleNamespace(total=total)
 
     def step(self):
         self.calls += 1
-        self.groups[0]["lr"] = 0.05 * (1 if self.calls < 5000 else 1 - self.calls / self.total)
+        self.groups[0]["lr"] = 0.05 * (
+            1 if self.calls < 5000 else 1 - self.calls / self.config.total
+        )
 
 
 NEEDING_TOTAL = {name: SCHEDULES[name] for name in ("one cycle", "cosine", "warm-up")} | {
