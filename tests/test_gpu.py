@@ -307,7 +307,7 @@ def test_nor_does_it_if_a_hook_has_changed_that_buffer_just_before(on_gpu):
         if rt.context().step != 3:
             return step(model, batch)
         model.table.data.add_(1)
-        return step(model, batch).loss * torch.nan
+        return step(model, batch) * torch.nan
 
     double = kit.At(2, lambda context: context.model.table.mul_(2))
     own = learner(model=Tabled, step=changing)
