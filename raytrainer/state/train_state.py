@@ -22,7 +22,7 @@ from raytrainer.parallel.resting import StepBuffers
 from raytrainer.parallel.sharding import Sharding
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
-from raytrainer.state import parts, placement
+from raytrainer.state import parts, placement, schedule_context
 from raytrainer.state.base import signatures
 from raytrainer.state.callbacks import Callbacks
 from raytrainer.state.effects import Effects
@@ -30,6 +30,7 @@ from raytrainer.state.ema import Ema
 from raytrainer.state.exports import Exports
 from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
 from raytrainer.state.history import History
+from raytrainer.state.hyperparameters import HyperparameterTracker
 from raytrainer.state.model import all_read, start_training
 from raytrainer.state.optimization import Bearings, Optimization
 from raytrainer.state.parameter_states import ParameterStates
@@ -67,6 +68,7 @@ class TrainState:
         validates: bool,
         piece_size: PieceSize,
         worker_state: WorkerState,
+        context: schedule_context.Holder,
         outbox: Outbox,
     ) -> None:
         model, device, self.sharding = sharding.model, sharding.device, sharding
@@ -94,12 +96,18 @@ class TrainState:
             plain_means=learner.batch_scope == "local",
         )
         self.last_step, self.cuts = parts.LastStep(), PastCuts()
-        self.loss_plans = LossPlans()
+        self.loss_plans, self.hyperparameters = LossPlans(), HyperparameterTracker()
         self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = sharding.averages = Ema(model, learner.ema, outbox.note)
         self.optimization = Optimization(
-            phases, sharding, plan.monitor.mode, self._schedulers_bearings, outbox
+            phases,
+            sharding,
+            plan.monitor.mode,
+            self._schedulers_bearings,
+            outbox,
+            by_epoch=learner.schedule_every == "epoch",
+            rewound=partial(self._rewound, context),
         )
         trained = {id(p) for p in optimized(self.optimization.optimizers) if p.requires_grad}
         if kept := start_training(model, trained):
@@ -318,6 +326,15 @@ class TrainState:
                 dealt = state[rank : rank + 1] + (state[size:] if rank == 0 else [])
                 state = [share for shares in dealt for share in shares]
             part.load_state_dict(state)
+
+    def _rewound(
+        self, context: schedule_context.Holder, phase: int
+    ) -> contextlib.AbstractContextManager[schedule_context.GoTo]:
+        _, done, owed = self._schedulers_bearings(phase)
+        every = None if self._schedule_every == "epoch" else self.phases.each[phase].every
+        return schedule_context.rewound(
+            context, self.position, self.history.rows, every, done + owed
+        )
 
     def _schedulers_bearings(self, phase: int) -> Bearings:
         at, calendar, phases = self.position, self.agenda.calendar, self.phases

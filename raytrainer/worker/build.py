@@ -116,6 +116,7 @@ class Build:
                     validates=len(self.feeds) > 1,
                     piece_size=self.piece_size,
                     worker_state=self.worker_state,
+                    context=self.context,
                     outbox=outbox,
                 )
 

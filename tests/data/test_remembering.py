@@ -232,14 +232,16 @@ def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
             self.path = path
 
         def __iter__(self):
-            with self.path.open("a") as file:
-                file.write("x")
-            return iter(torch.randperm(12))
+            for number in torch.randperm(12):
+                with self.path.open("a") as file:
+                    file.write("x")
+                yield number
 
-    for stop in (6, 8, 9):
+    # At an epoch's end, the run's first batch is read once more. Each stop reads a batch ahead.
+    for stop, most in ((6, 24), (8, 16), (9, 12)):
         (tmp_path / "passes").write_text("")
         seen_by(trainer(name="r", **until(stop)), DataLoader(Noting(tmp_path / "passes"), 4))
-        assert stop == 6 or (tmp_path / "passes").read_text() == "x"
+        assert len((tmp_path / "passes").read_text()) <= most
 
 
 def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
