@@ -37,7 +37,7 @@ def test_each_file_is_cut_short_in_turn(trainer, tmp_path, caplog, kept, share):
     for name in ("stop.json", "metrics/mlflow.json"):
         (run / name).write_text('{"reason": "left behind"}')
     names = sorted(str(path.relative_to(run)) for path in run.rglob("*") if path.is_file())
-    assert len(names) == 13 + 4 * kept
+    assert len(names) == 14 + 4 * kept
     for number, name in enumerate(names):
         copy = shutil.copytree(run, run.with_name(str(number)))
         left = cut(copy / name, share)
