@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raytrainer.redaction import redact
+from raytrainer.redaction import for_display
 
 MEMORY_REMEDIES = (
     "To need less memory, lower the learner's micro_batch_size, or set its grad_checkpointing or "
@@ -14,10 +14,13 @@ MEMORY_REMEDIES = (
 
 
 class RaytrainerError(Exception):
-    """The base of every error that raytrainer raises."""
+    """The base of every error that raytrainer raises. It shows no secret and no control code."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(for_display(each) if isinstance(each, str) else each for each in args))
+
+    def __str__(self) -> str:
+        return for_display(super().__str__())  # The message may have been extended since.
 
 
 class ConfigError(RaytrainerError, ValueError):

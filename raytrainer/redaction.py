@@ -1,11 +1,28 @@
-"""Takes secrets out of what is stored or shown. They are known by their place or their name."""
+"""Takes secrets out of what is stored or shown.
+
+A secret is recognised by its place in a URI, by the name that it stands under, by an issuer's
+prefix, or by its value. The values come from the environment, from Hugging Face's token file, and
+from whatever this process has seen under a secret's name. A value is never forgotten.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
+import logging
+import mmap
+import os
 import re
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
+
+from raytrainer.text import printable
 
 HIDDEN = "***"
 
@@ -16,7 +33,8 @@ _QUERY = re.compile(
 )
 _SECRET = (
     r"pass(?:word|wd|phrase)s?|[_.-]pwd|(?:api|access|secret|private|account|license|auth|signing"
-    r"|encryption|subscription|master|wandb|openai)[_.-]?keys?|(?:api|access|auth|bearer|session"
+    r"|encryption|subscription|master|wandb|openai|anthropic|hf|huggingface|comet|aws|ssh)"
+    r"[_.-]?keys?|(?:api|access|auth|bearer|session"
     r"|refresh|security|tracking|sas|hf|hub|github|databricks|slack)[_.-]?token"
 )
 _ALSO_PROSE = "secrets?|credentials?|authorization"  # After these, a bare colon begins no value.
@@ -36,38 +54,129 @@ _VOCABULARY = re.compile(
 )
 _PLAIN_VALUE = re.compile(r"[<\[].*|.{0,5}|forward|backward")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ANY_SECRET_NAME = re.compile(r"(?i)key|token|pass|pwd|secret|auth|credential")
+_ISSUED = re.compile(
+    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{40,}"
+    r"|sk-(?:proj-|ant-)[\w-]{40,}|sk-[A-Za-z0-9]{40,}|xox[abprs]-[\w-]{24,}|glpat-[\w-]{20,})"
+)
+_PASSWORD_IN_URI = re.compile(r"://[^\s/@:]{0,256}:([^\s/@]{1,1024})@")
+_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:token|secret|password|pat|sas|jwt)(?:_|$)")
+_ABOUT_A_SECRET = re.compile(
+    r"^pwd$|_(?:path|file|dir|url|uri|endpoint|name|id|arn|mode|type|limit|budget|count|length)$"
+)
+# Ordinary text has these too, so such a value is hidden only where it stands under its name.
+_COMMON_VALUE = re.compile(r"(?s).{0,5}|[A-Za-z]{0,8}|[\d.]{0,11}|.*\*\*\*.*")
+_RANDOM_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}")
+_DEEPEST = 32
+
+
+class _Values:
+    """The secrets that this process knows by their value."""
+
+    def __init__(self) -> None:
+        self.all: frozenset[str] = frozenset()
+        self.given: frozenset[str] = frozenset()  # Those that are not from this machine itself.
+        self.pattern = re.compile("(?!)")
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+
+    def add(self, values: Iterable[str], *, given: bool) -> None:
+        known = self.given if given else self.all
+        if new := {value for value in values if value not in known and _is_distinctive(value)}:
+            with self._lock:
+                spellings = {each for value in self.all | new for each in _spellings(value)}
+                longest_first = sorted(spellings, key=len, reverse=True)
+                self.pattern = re.compile("|".join(map(_as_pattern, longest_first)))
+                self.all |= new
+                self.given |= new if given else set()
+
+    def refresh(self) -> None:
+        """Read the environment and the token file, which a program may change at any time."""
+        found = [secret for pair in os.environ.copy().items() for secret in _in_variable(*pair)]
+        cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+        home = os.environ.get("HF_HOME", f"{cache}/huggingface")
+        path = os.path.expanduser(os.environ.get("HF_TOKEN_PATH", f"{home}/token"))
+        self.add([*found, _token_in(path, int(time.monotonic()))], given=False)
+
+
+_values = _Values()
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """Hide these values in all text from now on."""
+    _values.add(secrets, given=True)
+    _values.refresh()
+
+
+def remember_named(value: Any) -> None:
+    """Remember what stands under a secret's name, at any depth of `value`."""
+    remember(_named_in(value, "", _DEEPEST))
+
+
+def secrets_in(data: bytes | mmap.mmap) -> set[str]:
+    """Return the known values that occur in `data`, such as a pickle."""
+    _values.refresh()
+    return {value for value in _values.all if data.find(value.encode(errors="replace")) >= 0}
+
+
+def secrets_to_send(data: bytes) -> set[str]:
+    """Return the values that a process must know to hide if it is sent `data`.
+
+    It is not told of the other secrets of this machine, which it could never print.
+    """
+    return secrets_in(data) | _values.given
+
+
+def holds_secret(text: str) -> bool:
+    """Whether a value that is known already occurs in `text`. This is cheap enough for a step."""
+    return _values.pattern.search(text) is not None
 
 
 def redact(text: str) -> str:
-    """Hide each URI's login and secret query values, and values under a secret's name."""
+    """Hide known values, each URI's login and secret query values, and values under a name."""
+    _values.refresh()
+    return _redact(text)
+
+
+def _redact(text: str) -> str:
     if "://" in text or "?" in text:  # Libraries also name a request by its path alone.
         text = _hide_in_uris(text)
-    return _MAYBE_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", text))
+    return _MAYBE_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", _hide_values(text)))
+
+
+def for_display(text: str) -> str:
+    """Return `text` without secrets, and without control codes that a terminal would obey."""
+    return printable(redact(text))
 
 
 def redact_name(name: str) -> str:
-    """Of a metric, in which only a URI holds a secret."""
-    return _hide_in_uris(name) if "://" in name else name
+    """Redact a metric's name, in which a word such as `secret=1` is no secret."""
+    return _hide_values(_hide_in_uris(name) if "://" in name else name)
 
 
 def redact_all(value: Any) -> Any:
-    """Turn `value` into JSON data without secrets."""
+    """Turn `value` into JSON data without secrets, and remember those that it names."""
+    remember_named(value)
+    return _redact_all(value)
+
+
+def _redact_all(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            redact_name(str(key)): HIDDEN if _is_secret(str(key), item) else redact_all(item)
+            redact_name(str(key)): HIDDEN if is_secret(str(key), item) else _redact_all(item)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
         if len(value) == 2 and isinstance(value[0], str) and _SECRET_NAME.search(value[0]):
             return [value[0], HIDDEN]
-        return [redact_all(item) for item in value]
+        return [_redact_all(item) for item in value]
     if value is None or isinstance(value, bool | int | float):
         return value
-    return redact(str(value))
+    return _redact(str(value))
 
 
 def redact_error(error: BaseException | None) -> None:
-    """In place, along its whole chain, since Python prints that when nobody catches it."""
+    """Apply `for_display` in place to the whole chain, which Python prints if nobody catches it."""
     waiting, seen = [error], {id(None)}
     while waiting:
         if id(each := waiting.pop()) not in seen and each is not None:
@@ -88,15 +197,18 @@ def _hide_in_uris(text: str) -> str:
 def _redact_texts(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_redact_texts, value))
-    return redact(value) if isinstance(value, str) else value
+    return for_display(value) if isinstance(value, str) else value
 
 
 def _hide_pair(pair: re.Match[str]) -> str:
     name, between, value = pair.groups()
-    return f"{name}{between}{HIDDEN}" if _is_secret(name, value[1:-1]) else pair[0]
+    return f"{name}{between}{HIDDEN}" if is_secret(name, value[1:-1]) else pair[0]
 
 
-def _is_secret(name: str, value: Any) -> bool:
+def is_secret(name: str, value: Any) -> bool:
+    """Whether `value` is a secret because it stands under `name`."""
+    if not _ANY_SECRET_NAME.search(name):
+        return False
     name = _words(name)
     if value is None or isinstance(value, bool) or name.startswith(("n_", "num_")):
         return False
@@ -109,3 +221,82 @@ def _is_secret(name: str, value: Any) -> bool:
 
 def _words(name: str) -> str:
     return "_".join(_WORD.findall(name)).lower()
+
+
+def _hide_values(text: str) -> str:
+    return _ISSUED.sub(HIDDEN, _values.pattern.sub(HIDDEN, text))
+
+
+def _is_distinctive(value: str) -> bool:
+    is_path = value.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(value))
+    return not (is_path or _COMMON_VALUE.fullmatch(value))
+
+
+def _spellings(value: str) -> set[str]:
+    """Return the value as it appears in plain text, a URI, a `repr`, JSON, or line by line."""
+    lines = (line.strip() for line in value.splitlines())
+    quoted = quote(value, safe="", errors="backslashreplace")
+    whole = {value, quoted, repr(value)[1:-1], json.dumps(value)[1:-1]}
+    return whole | set(filter(_RANDOM_VALUE.fullmatch, lines))
+
+
+def _as_pattern(value: str) -> str:
+    is_word = value.isalpha() and len(value) < 12  # It may be a part of another word.
+    return rf"(?<![a-z]){re.escape(value)}(?![a-z])" if is_word else re.escape(value)
+
+
+@functools.lru_cache(maxsize=16384)
+def _in_variable(name: str, value: str) -> tuple[str, ...]:
+    """Return the secrets in an environment variable."""
+    words, value = _words(name), value.strip()
+    passwords = tuple(map(unquote, _PASSWORD_IN_URI.findall(value)))
+    if _ABOUT_A_SECRET.search(words) or _VOCABULARY.search(words):
+        return passwords
+    is_key = words.endswith("key") and _RANDOM_VALUE.fullmatch(value)
+    if is_key or _SECRET_VARIABLE.search(words) or is_secret(name, value):
+        return (value, *passwords)
+    return passwords
+
+
+@functools.lru_cache(maxsize=1)
+def _token_in(path: str, second: int) -> str:
+    """Read a token file, at most once in each second."""
+    try:
+        return Path(path).read_text().strip()
+    except (OSError, ValueError):
+        return ""
+
+
+def _named_in(value: Any, name: str, depth: int, inside: bool = False) -> Iterator[str]:
+    """Yield the secrets in `value`. It stands under `name`, perhaps `inside` some credentials."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        if is_secret(name, value) or (inside and _RANDOM_VALUE.fullmatch(value)):
+            yield value.strip()
+        if "://" in value:
+            yield from map(unquote, _PASSWORD_IN_URI.findall(value))
+        return
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Mapping):
+        parts, inside = value.items(), inside or is_secret(name, value)
+    elif isinstance(value, list | tuple | set | frozenset):
+        items = list(value)
+        is_pair = len(items) == 2 and isinstance(value, tuple) and isinstance(items[0], str)
+        if is_pair:  # A name and its value, or a user and a password.
+            parts = [(name if is_secret(name, value) else items[0], items[1]), ("", items[0])]
+        else:
+            parts = ((name, item) for item in items if not isinstance(item, int | float))
+    elif is_dataclass(value) or type(value).__name__.endswith("Namespace"):
+        parts = getattr(value, "__dict__", {}).items()
+    with contextlib.suppress(Exception):  # A configuration object may fail to resolve a value.
+        for key, item in parts if depth else ():
+            yield from _named_in(item, str(key), depth - 1, inside)
+
+
+def _clean_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = for_display(record.getMessage()), None
+    return True
+
+
+logging.getLogger("raytrainer").addFilter(_clean_record)

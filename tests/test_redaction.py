@@ -1,7 +1,12 @@
 """Secrets are hidden wherever they come in, and what only looks like one is kept."""
 
+import json
+import logging
+import os
 import traceback
+import uuid
 from argparse import Namespace
+from urllib.parse import quote
 
 import kit
 import pytest
@@ -118,3 +123,125 @@ def test_a_warning_is_not_stored_under_one(trainer, tmp_path):
     result = trainer(callbacks=[warn]).fit(kit.learner(), kit.loader())
     assert result.warnings == ["https://host/data"]
     assert b"hunter2" not in kit.stored_bytes(tmp_path)
+
+
+@pytest.fixture
+def secret():
+    """A value that no other test has made known."""
+    return f"v{uuid.uuid4().hex}"
+
+
+@pytest.mark.parametrize(
+    "name", ["HF_TOKEN", "WANDB_API_KEY", "PGPASSWORD", "DB_PASS", "SECRET_KEY_BASE", "VENDOR_KEY"]
+)
+def test_the_value_of_a_secret_variable_is_hidden_in_any_text(monkeypatch, secret, name):
+    assert redact(f"401 for {secret}.") == f"401 for {secret}."
+    monkeypatch.setenv(name, secret)
+    assert redact(f"401 for {secret}.") == "401 for ***."
+    assert redact_all({"login": [f"x{secret}"], secret: 1}) == {"login": ["x***"], "***": 1}
+
+
+def test_so_are_its_other_spellings_and_a_password_in_a_variables_uri(monkeypatch, secret):
+    monkeypatch.setenv("DB_PASSWORD", odd := f'{secret[:9]}/"é\\{secret[9:18]}')
+    monkeypatch.setenv("DATABASE_URL", f"postgresql://me:{secret[18:]}@host/db")
+    text = f"{odd!r} {json.dumps(odd)} {quote(odd, safe='')} {secret[18:]} hf_{'aB' * 17}"
+    assert redact(text) == """'***' "***" *** *** ***"""
+
+
+def test_so_is_hugging_faces_token_file(monkeypatch, tmp_path, secret):
+    (tmp_path / "token").write_text(f"{secret}\n")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    assert redact(f"as {secret}") == "as ***"
+
+
+def test_ordinary_values_are_not_taken_for_secrets(monkeypatch, tmp_path):
+    variables = {"TOKENIZERS_PARALLELISM": "disabled-1", "MAX_TOKENS": "131072", "PWD": "/no/x1"}
+    variables |= {"PAD_TOKEN": "<|pad-0|>", "SORT_KEY": "created_at", "DB_PASSWORD": "training"}
+    variables |= {"GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path), "HF_TOKEN_PATH": "/no/token1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    params = {"max_tokens": "4096-ish", "tokenizer": "bert-base", "sort_key": "length_2"}
+    params |= {"pad_token": "endoftext0", "values": list(variables.values())}
+    assert redact_all(params) == params
+    assert redact(str(params)) == str(params)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_no_stored_file_holds_a_secret_that_is_known_by_its_value(
+    trainer, tmp_path, monkeypatch, capsys, workers
+):
+    token, password, remote = (f"v{uuid.uuid4().hex}" for _ in range(3))
+    monkeypatch.setenv("HF_TOKEN", token)
+    (tmp_path / "password").write_text(password)
+    (tmp_path / "remote").write_text(remote)
+
+    def step(model, batch):
+        os.environ["WORKERS_TOKEN"] = (tmp_path / "remote").read_text()  # As on another machine.
+        text = f"{token} {(tmp_path / 'password').read_text()} {os.environ['WORKERS_TOKEN']}"
+        print(text)
+        logging.getLogger("mine").warning(text)
+        rt.context().log("said", text)
+        rt.context().log(f"calls with {token}", 1.0)
+        if rt.context().step == 5:
+            raise PermissionError(f"401 for {text}")
+        return kit.mse(model, batch)
+
+    monkeypatch.setenv("WORKERS_TOKEN", "")
+    own = trainer(name="r", workers=workers, epochs=2, loggers=[rt.TensorBoard()])
+    own.loggers += [rt.MLflow(tags={"who": token})] * (workers == 0)
+    own.params = {"hub": token, "db": {"password": password}, "command": f"login {password}"}
+    with pytest.raises(rt.TrainingError, match=r"401 for \*\*\* \*\*\* \*\*\*") as raised:
+        own.fit(kit.learner(step=step), kit.loader())
+    found = str([traceback.format_exception(raised.value), kit.stored_bytes(tmp_path / "runs")])
+    assert [each in found for each in (token, password, remote)] == [False] * 3
+    assert rt.open_run(tmp_path / "runs/r").params["command"] == "login ***"
+
+
+def test_a_secret_is_refused_as_a_name_and_as_state(trainer, tmp_path, monkeypatch, secret):
+    class Uploader(rt.Callback):
+        def state_dict(self):
+            return {"login": secret}
+
+    monkeypatch.setenv("HF_TOKEN", secret)
+    with pytest.raises(rt.ConfigError, match=r"name='run-\*\*\*'.*holds a secret"):
+        trainer(name=f"run-{secret}")
+    keeping = kit.At(1, lambda context: context.state.update(login=secret))
+    for callback in (Uploader(), keeping):
+        with pytest.raises(rt.ConfigError, match=r"\['login'\] holds a secret"):
+            trainer(callbacks=[callback]).fit(kit.learner(), kit.loader())
+    assert secret.encode() not in kit.stored_bytes(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_that_holds_one_is_not_sent_to_mlflow(
+    trainer, tmp_path, monkeypatch, caplog, secret
+):
+    monkeypatch.setenv("HF_TOKEN", secret)
+    (model := kit.linear()).login = secret
+    trainer(loggers=[rt.MLflow(log_model=True)]).fit(kit.learner(model=model), kit.loader())
+    assert "model.pth would hold a secret" in caplog.text
+    assert secret.encode() not in kit.stored_bytes(tmp_path)
+
+
+ESCAPE = "\x1b]0;title\x07\x9b2J"
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("fault", ["monitor", "raise"])
+def test_a_control_code_in_an_error_is_shown_as_text(trainer, capsys, workers, fault):
+    def step(model, batch):
+        rt.context().log(f"lag{ESCAPE}", 1.0)
+        if fault == "raise":
+            raise ValueError(f"bad row {ESCAPE}")
+        return kit.mse(model, batch)
+
+    own = trainer(workers=workers, monitor="valid/nothing", mode="min", progress="plain")
+    with pytest.raises(rt.RaytrainerError, match=r"\\x1b]0;title") as raised:
+        own.fit(kit.learner(step=step), kit.loader(), kit.loader())
+    shown = "".join([*traceback.format_exception(raised.value), *capsys.readouterr()])
+    assert set(shown).isdisjoint("\x1b\x07\x9b")
+
+
+def test_nor_does_one_reach_a_log_handler(caplog):
+    logging.getLogger("raytrainer").warning("The file has %s", f"extra{ESCAPE}")
+    assert caplog.messages == [r"The file has extra\x1b]0;title\x07\x9b2J"]

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from raytrainer.redaction import for_display
 from raytrainer.run import Run, read_about
 from raytrainer.storage.files import Files
-from raytrainer.text import printable
 from raytrainer.ui.display import say
 
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
@@ -20,7 +20,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="For programs to read.")]
 
 
 def tell(text: str) -> None:
-    say(printable(text), sys.stdout)
+    say(for_display(text), sys.stdout)
 
 
 def tell_json(document: Any) -> None:

@@ -26,6 +26,7 @@ from ray import cloudpickle
 from raytrainer.cluster.pickling import landing_on, reduced
 from raytrainer.errors import ConfigError
 from raytrainer.machine import is_users_file
+from raytrainer.redaction import remember, secrets_to_send
 
 _SHARED_BYTES = 8 << 20
 _SOURCE_BYTES = 50 << 20
@@ -76,10 +77,15 @@ class Payload:
     origin: Origin
     stream: bytes
     arrays: list[np.ndarray]
+    secrets: set[str] = field(init=False, repr=False)  # For the receiver to hide in its text.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "secrets", secrets_to_send(self.stream))
 
     def open(self, device: Any = None) -> tuple[Any, Any]:
         """What lay on a GPU of the driver's lands on `device`."""
         self.origin.adopt()
+        remember(self.secrets)
         # torch warns about each batch made from an array that it must not write to.
         warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
         reader = pickle.Unpickler(io.BytesIO(self.stream), buffers=self.arrays)

@@ -101,7 +101,7 @@ class RayLink:
             raise CheckpointError("This worker has been replaced, and may write nothing")
 
     def send(self, delivery: Delivery) -> str | None:
-        token: str | None = self._ask(self._contacts.metrics.take, delivery)
+        token: str | None = self._ask(self._contacts.metrics.take, delivery.redacted())
         return token
 
     def report(self, paused: Paused) -> None:

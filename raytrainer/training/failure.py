@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import traceback
 from dataclasses import dataclass
 from typing import Self
@@ -21,8 +22,16 @@ from raytrainer.errors import (
     TrainingError,
 )
 from raytrainer.parallel.sharding import UnlikeError
+from raytrainer.redaction import for_display, redact_error
 
 _OURS = os.path.dirname(raytrainer.__file__) + os.sep
+_REMEDIES = {
+    r"shared memory ?\(shm\)|insufficient shared memory|file </torch_": (
+        "Loader processes hand over their batches in /dev/shm, which is too small for them. "
+        "Enlarge it (Docker's --shm-size, or an emptyDir with medium: Memory on Kubernetes), or "
+        "lower the DataLoader's num_workers or prefetch_factor."
+    ),
+}
 
 
 class WorkerTraceback(Exception):  # noqa: N818 - it is shown, never raised.
@@ -47,16 +56,17 @@ class Failure:
         cls, error: BaseException, rank: int, step: int, where: str = "", *, lost: bool = False
     ) -> Self:
         _drop_our_frames(error)
+        redact_error(error)  # Only this process may know the secrets of its machine.
         try:
             pickled = cloudpickle.dumps(error)
         except Exception:
             pickled = None
-        summary = f"{type(error).__name__}: {error}"
+        summary = for_display(f"{type(error).__name__}: {error}")
         signs = ("gloo/transport", "NCCL communicator was aborted")
         echo = isinstance(error, StreamLostError) or (
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
-        trace = "".join(traceback.format_exception(error))
+        trace = for_display("".join(traceback.format_exception(error)))
         second = isinstance(error, UnlikeError)
         return cls(rank, step, summary, trace, pickled, echo and not lost, where, lost, second)
 
@@ -67,8 +77,10 @@ class Failure:
             return cause
         step = f"{'after' if self.where else 'in'} step {self.step}" if self.step else ""
         what = " ".join(filter(None, (f"Worker {self.rank} failed", self.where, step)))
-        remedies = f"\n{MEMORY_REMEDIES}" if is_out_of_memory(cause) else ""
-        error = TrainingError(f"{what}: {self.summary}{remedies}", self.rank, self.step)
+        lines = [f"{what}: {self.summary}"]
+        lines += [remedy for signs, remedy in _REMEDIES.items() if re.search(signs, self.summary)]
+        lines += [MEMORY_REMEDIES] if is_out_of_memory(cause) else []
+        error = TrainingError("\n".join(lines), self.rank, self.step)
         error.__cause__ = cause
         return error
 
@@ -88,6 +100,14 @@ class FailedError(BaseException):
         self.failure = min(
             failures, key=lambda failure: (failure.echo, failure.second, failure.rank)
         )
+
+
+def traceback_of(error: BaseException) -> str:
+    """Return the traceback behind an error of a call, from the process that raised it."""
+    cause = error.__cause__ if isinstance(error, TrainingError) and error.__cause__ else error
+    if isinstance(cause.__cause__, WorkerTraceback):
+        return str(cause.__cause__).partition("\n\n")[2].rstrip()
+    return for_display("".join(traceback.format_exception(cause))).rstrip()
 
 
 def _drop_our_frames(error: BaseException) -> None:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from raytrainer.ui import plot
 from raytrainer.ui.curves import Curve
-from raytrainer.ui.display import say
+from raytrainer.ui.display import draw
 from raytrainer.ui.plot import USUAL, Scales
 
 COLOURS = {"train": "cyan", "valid": "magenta"}
@@ -33,7 +33,7 @@ def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, beside: 
         lines = chart(curves, min(console.width, 110), height, scales, pens)
         with console.capture() as drawn:
             console.print(*lines, sep="\n", crop=True, no_wrap=True)
-        say(drawn.get().rstrip("\n"), sys.stdout)
+        draw(drawn.get().rstrip("\n"), sys.stdout)
 
 
 def chart(

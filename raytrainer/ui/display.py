@@ -20,7 +20,12 @@ _LOG = logging.getLogger("raytrainer")
 
 
 def say(text: str, stream: TextIO | None) -> None:
-    """Print a line. A closed pipe or a poor encoding is no reason to lose a run."""
+    """Print a line, with its control codes spelt out."""
+    draw(printable(text), stream)
+
+
+def draw(text: str, stream: TextIO | None) -> None:
+    """Print a line as it is. A closed pipe or a poor encoding is no reason to lose a run."""
     if stream is not None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         try:
