@@ -108,7 +108,7 @@ class _JoinedLink(LocalLink):
         if self._rank == 0:
             return super().send(delivery)
         if delivery.token is not None:
-            self._mail.send(delivery.events)
+            self._mail.send(delivery.redacted().events)
         return "mail"
 
     def report(self, paused: ev.Paused) -> None:

@@ -46,6 +46,10 @@ class Delivery:
     token: str | None = None  # The recorder that the sender believes it is talking to.
     flush: bool = False  # Store all so far, or raise `CheckpointError`.
 
+    def redacted(self) -> Delivery:
+        """Hide the sender's secrets, which a recorder in another process may not know."""
+        return replace(self, events=list(map(_redacted, self.events)))
+
 
 class Recorder:
     """Writes nothing until `activate`, so that a refused resume leaves the run untouched.
