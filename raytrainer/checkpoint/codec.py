@@ -13,6 +13,7 @@ import torch
 
 from raytrainer.checkpoint.lazy import Lazy, Rows, read
 from raytrainer.errors import ConfigError
+from raytrainer.redaction import holds_secret
 
 # Those that safetensors has a name for.
 DTYPES = {
@@ -65,6 +66,11 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
     def walk(value: Any, path: str) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"number": [value.dtype.name, value.item()]}
+        if isinstance(value, str) and holds_secret(value):
+            raise ConfigError(
+                f"{path} holds a secret, which a checkpoint must not store. Leave it out of the "
+                "state, and read it from the environment where it is needed."
+            )
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, torch.Tensor):

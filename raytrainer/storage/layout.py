@@ -8,6 +8,7 @@ from typing import Any
 
 from raytrainer import checks
 from raytrainer.errors import CheckpointError
+from raytrainer.redaction import secrets_in
 from raytrainer.storage.files import Files
 
 FORMAT = 3
@@ -62,6 +63,8 @@ def check_name(name: Any) -> None:
         checks.refuse("name", name, "use one folder's name, without slashes or control characters")
     if len(name.encode()) > 200:
         checks.refuse("name", name, "use at most 200 bytes")
+    if secrets_in(name.encode()):
+        checks.refuse("name", name, "it would be a folder's name, and holds a secret")
 
 
 def pace(age: float, least: float, most: float) -> float:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import inspect
 import os
 import tempfile
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
 from typing import Any
 
+from raytrainer.errors import ConfigError
 from raytrainer.loggers.mlflow.client import Client
 from raytrainer.loggers.mlflow.code import copy_code
 from raytrainer.loggers.mlflow.destination import Destination
 from raytrainer.loggers.mlflow.mirror import warn_here
+from raytrainer.redaction import secrets_in
 
 
 def log_model(destination: Destination, run_id: str, model: Any) -> None:
@@ -33,4 +37,17 @@ def log_model(destination: Destination, run_id: str, model: Any) -> None:
             pip_requirements=[f"torch=={torch.__version__.partition('+')[0]}", "cloudpickle"],
             **options,
         )
+        _refuse_secrets(Path(folder))
         client.api.log_artifacts(run_id, folder, "model")
+
+
+def _refuse_secrets(folder: Path) -> None:
+    """The model is pickled with all of its attributes, and its modules' source goes with it."""
+    for path in folder.rglob("*"):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+                if secrets_in(data):
+                    raise ConfigError(
+                        f"its file {path.relative_to(folder)} would hold a secret. Keep that out "
+                        "of the model's attributes and source."
+                    )
