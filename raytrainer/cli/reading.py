@@ -12,6 +12,7 @@ from raytrainer.cli import ranking
 from raytrainer.cli.common import AsJson, RunPath, files_at, folder_at, run_at, tell, tell_json
 from raytrainer.control.monitor import SPLITS
 from raytrainer.errors import ConfigError, RaytrainerError
+from raytrainer.record.live import Live
 from raytrainer.run import Run, folder_of, read_about, read_live, runs_in
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
@@ -53,6 +54,8 @@ def show(path: RunPath, as_json: AsJson = False) -> None:
         return
     kept = [f"  step {c.step:,}, epoch {c.epoch}: {files_of(c)}" for c in run.checkpoints]
     tell("\n".join([run.summary(), "", "Checkpoints:" if kept else "No checkpoint", *kept]))
+    if traceback := _traceback(read_live(run)):
+        tell(f"\n{traceback}")
 
 
 def compare(
@@ -115,6 +118,7 @@ def _document(run: Run) -> dict[str, Any]:
         "path": str(folder_of(run)),
         "status": live.status,
         "reason": live.reason,
+        "traceback": _traceback(live),
         "steps": live.step,
         "mlflow_run_id": run.mlflow_run_id,
         "history": run.history,
@@ -123,6 +127,10 @@ def _document(run: Run) -> dict[str, Any]:
             for each in run.checkpoints
         ],
     }
+
+
+def _traceback(live: Live) -> str | None:
+    return (live.traceback or None) if live.status == "failed" else None
 
 
 def _entry(name: str, run: Run) -> dict[str, Any]:

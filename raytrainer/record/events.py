@@ -184,7 +184,7 @@ class Logged(Event):
     """A log record or a printed line. `rank` is `None` for the driver."""
 
     rank: int | None
-    level: str  # A logging level's name, "PRINT", or "NOTE" for what we tell the user.
+    level: str  # A logging level's name, "PRINT", "TRACEBACK", or "NOTE" for what we tell.
     text: str
     time: float
     shown: bool = False  # The user's own logging set-up has dealt with it.

@@ -44,6 +44,7 @@ class Live:
     texts: list[dict[str, Any]] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)  # By topic.
     suspect: str = ""  # See `Suspected`.
+    traceback: str = ""  # Of the last call that failed.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -58,6 +59,7 @@ class Live:
                 self.began, self.split, self.done, self.total = self.heard, "train", 0, None
                 self.name, self.status, self.reason = event.name, "running", ""
                 self.about, self.step, self.marks = asdict(event), event.step, []
+                self.traceback = ""
                 self._resize(event.workers)
             case ev.SplitStarted():
                 self.split, self.epoch, self.step = event.split, event.epoch, event.step
@@ -88,6 +90,8 @@ class Live:
                 self.notice(event.level, event.text)
                 if event.topic is not None:
                     self.warnings = {**self.warnings, event.topic: event.text}
+            case ev.Logged(level="TRACEBACK"):
+                self.traceback = event.text
             case ev.RunEnded():
                 self.status, self.reason = event.status, event.reason
 
