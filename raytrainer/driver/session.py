@@ -22,6 +22,7 @@ from raytrainer.record.logs import copying_logs
 from raytrainer.record.recorder import Recording
 from raytrainer.redaction import redact
 from raytrainer.text import one_line
+from raytrainer.training.failure import traceback_of
 from raytrainer.ui.display import Display
 from raytrainer.worker.job import Finished, Job
 
@@ -79,6 +80,7 @@ class Session:
                 self._end(backend, Stop("interrupted", "killed without saving"), hurry=True)
                 raise
             except BaseException as error:
+                self._post_traceback(error)
                 with contextlib.suppress(CheckpointError):  # The first error says more.
                     self._end(backend, Stop("failed", f"{type(error).__name__}: {error}"))
                 self.check_claim()  # Then that is the cause of whatever else has failed.
@@ -174,6 +176,10 @@ class Session:
         self.post(
             ev.Logged(rank=None, level=level, text=text, time=time.time(), shown=self._has_handlers)
         )
+
+    def _post_traceback(self, error: BaseException) -> None:
+        text, rank = traceback_of(error)[-limits.TEXT_LENGTH :], getattr(error, "rank", None)
+        self.post(ev.Logged(rank=rank, level="TRACEBACK", text=text, time=time.time(), shown=True))
 
     def _end(self, backend: Backend, stop: Stop, hurry: bool = False, **counts: int) -> None:
         try:
