@@ -100,3 +100,9 @@ def is_users_file(path: str) -> bool:
     """Whether code is from neither the standard library nor an installed package."""
     installed = "/site-packages/" in path or "/dist-packages/" in path
     return not installed and not path.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def is_in_rays_cache(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` lies in Ray's copy of a job's `working_dir` or `py_modules`."""
+    copies = ("/runtime_resources/working_dir_files/", "/runtime_resources/py_modules_files/")
+    return any(folder in os.path.realpath(path) for folder in copies)

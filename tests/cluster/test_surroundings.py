@@ -1,17 +1,22 @@
 """Clusters that cannot run here, by the signs that they leave."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import kit
 import pytest
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import raytrainer as rt
 from raytrainer.cluster import nodes, shape
 from raytrainer.cluster.private import runtime
+from raytrainer.loggers.mlflow.destination import resolved
+from raytrainer.storage.files import Files
 
 KUBERAY = ["RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"]
 
@@ -31,17 +36,50 @@ def test_a_cluster_that_may_have_gpus_at_zero_is_never_taken_for_cpus_in_silence
     assert ("This run is on CPUs" in warning, 'device="cuda"' in warning) == (True, True)
 
 
-def test_a_run_in_a_jobs_working_folder_is_warned_of(cluster, tmp_path):
+def test_nothing_is_stored_in_a_jobs_working_folder(cluster, tmp_path):
     import ray
 
     def fit():
-        own = rt.Trainer(workers=0, loggers=[], progress="none")
-        return own.fit(kit.learner(), kit.loader()).warnings
+        with pytest.raises(rt.ConfigError, match=r"storage_path: .* Ray will delete.*absolute"):
+            rt.Trainer(workers=0, loggers=[]).fit(kit.learner(), kit.loader())
+        own = rt.Trainer(workers=0, loggers=[], progress="none", storage_path=tmp_path)
+        return os.path.exists("runs"), own.fit(kit.learner(), kit.loader()).warnings
 
     shutil.make_archive(tmp_path / "job", "zip", kit.ROOT / "examples")
     job = ray.remote(runtime_env={"working_dir": f"file://{tmp_path}/job.zip"})(fit)
-    (warning,) = ray.get(job.remote())
-    assert ("WILL BE LOST" in warning, "Set storage_path" in warning) == (True, True)
+    assert ray.get(job.remote()) == (False, [])
+
+
+@pytest.fixture
+def working_folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_each_place_in_a_jobs_working_folder_is_refused(trainer, working_folder, tmp_path):
+    (tmp_path / "link").symlink_to(working_folder)
+    below = SubTreeFileSystem(str(working_folder), LocalFileSystem())
+    for settings in (
+        {"storage_path": "out/runs"},
+        {"storage_path": "."},
+        {"storage_path": tmp_path / "link"},
+        {"storage_path": "runs", "storage_filesystem": below},
+        {"loggers": [rt.MLflow("sqlite:///mlflow.db")]},
+    ):
+        with pytest.raises(rt.ConfigError, match="Ray will delete"):
+            trainer(**settings).fit(kit.learner(), kit.loader())
+        with pytest.raises(rt.ConfigError, match="Ray will delete"):
+            trainer(**settings).sweep(lambda config: (kit.learner(), kit.loader()), {})
+    with pytest.raises(rt.ConfigError, match=r"output: .* Ray will delete"):
+        trainer().predict(kit.learner(), kit.loader(), output="predictions")
+    assert len(trainer(storage_path="runs").predict(kit.learner(), kit.loader())) == 22
+    assert not list(working_folder.iterdir())
+
+
+def test_beside_remote_storage_mlflows_default_file_outlasts_the_job(working_folder, tmp_path):
+    remote = Files.at("runs", SubTreeFileSystem(str(tmp_path), LocalFileSystem()))
+    assert resolved(rt.MLflow(), remote).file == Path.home() / "mlflow.db"
 
 
 def test_a_client_of_another_machine_is_refused(tmp_path, monkeypatch):

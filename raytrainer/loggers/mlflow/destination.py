@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from raytrainer import checks
 from raytrainer.errors import ConfigError
 from raytrainer.loggers.mlflow.settings import MLflow, Unnamed
+from raytrainer.machine import is_in_rays_cache
 from raytrainer.redaction import redact
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -111,7 +112,10 @@ def _uri(given: str | None, theirs: str | None, storage: Files) -> str:
         if uri.startswith("file:") or not ("://" in uri or uri.startswith(("databricks", "arn:"))):
             checks.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
     elif not (uri := theirs):
-        return sqlite_uri(os.path.join(storage.root if storage.local else os.getcwd(), "mlflow.db"))
+        folder = storage.root if storage.local else os.getcwd()
+        if not storage.local and is_in_rays_cache(folder):
+            folder = os.path.expanduser("~")
+        return sqlite_uri(os.path.join(folder, "mlflow.db"))
     return _absolute(uri)
 
 
