@@ -19,7 +19,7 @@ from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.signals import Signals
 from raytrainer.driver.folder import RunFolder
-from raytrainer.driver.lasting import doubts
+from raytrainer.driver.lasting import check_lasting
 from raytrainer.driver.launcher import Joined, is_launched
 from raytrainer.driver.local import Local
 from raytrainer.driver.session import Backend, Session
@@ -88,6 +88,7 @@ class Call:
     def fit(self, job: Job, prepare: Callable[[Session], None] = lambda session: None) -> Result:
         settings, joined = self._settings, self._joined
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
+        check_lasting("storage_path", storage, settings.loggers)
         name = joined.name(settings.name) if joined else settings.name or layout.fresh_name()
         files = storage / name
         job, branch = replace(job, files=files), job.start_from
@@ -106,7 +107,6 @@ class Call:
         if branch is not None:
             about["branch"] = {"from": branch.uri, "new_data": job.new_data}
         folder = RunFolder(files, about)
-        folder.warnings += doubts(files, loggers)
         try:
             recording = Recording(
                 uuid.uuid4().hex,
@@ -145,6 +145,8 @@ class Call:
         prepare: Callable[[Session], None] = lambda session: None,
     ) -> Finished:
         settings = self._settings
+        if job.output is not None:
+            check_lasting("output", job.output)
         with contextlib.ExitStack() as stack:
             backend = self._joined or self._backend(stack)
             session = Session(
