@@ -20,7 +20,7 @@ from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
-from raytrainer.driver.lasting import doubts
+from raytrainer.driver.lasting import check_lasting
 from raytrainer.driver.repair import set_aside
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.destination import Destination, resolved
@@ -36,6 +36,7 @@ from raytrainer.storage.files import DamagedError, Files
 from raytrainer.text import number, printable
 from raytrainer.tuning import usher
 from raytrainer.tuning.parent import Parent
+from raytrainer.tuning.secrets import Secrets
 from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
 from raytrainer.tuning.varying import Vary
 
@@ -69,6 +70,8 @@ def sweep(
     checks.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
     searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
     checks.instance("search", search, searchers, "one from ray.tune.search")
+    secrets = Secrets()
+    space = secrets.hide(space)
     files, template = _template(trainer, build, vary)
     Recipe(
         template, build, vary
@@ -100,15 +103,17 @@ def sweep(
             template = _under(parent, template)
         ray.connect(needs_disk=not files.shared)
         signals.arm()
-        recipe = Recipe(template, build, vary)
+        recipe = Recipe(template, build, vary, secrets=secrets)
         trial = make_trainable(recipe, recipe.packed(), ray.own)
         trial.default_resource_request({})  # What can never fit is refused here, not waited for.
         stack.enter_context(_inside_tune(guide, trainer))
+        stack.enter_context(secrets.guarding(files, config))
         tuner = _tuner(trial, files, dict(space), config, guide)
         try:
             grid = tuner.fit()
         except usher.StoppedError:
             grid = _restored(trial, files, dict(space)).get_results()
+        secrets.reveal_results(grid)
         if (error := error_of(trainer.interrupter)) is not None:
             raise TrainingError(f"The sweep was failed with {guide.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
@@ -131,10 +136,9 @@ def _template(trainer: Settings, build: Build, vary: Vary | None) -> tuple[Files
     checks.function("settings", vary, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
+    check_lasting("storage_path", storage, trainer.loggers)
     make_way(storage, files.name, trainer.if_exists)
     loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers]
-    for text in doubts(files, loggers):
-        logging.getLogger("raytrainer").warning(printable(text))
     return files, replace(
         trainer,
         storage_path=files.uri,

@@ -8,7 +8,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,7 @@ from raytrainer.settings import Settings, fit_job
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning import bundles
+from raytrainer.tuning.secrets import Secrets, guarded
 from raytrainer.tuning.stepwise import Stepwise
 from raytrainer.tuning.varying import Vary, changes_by, unheeded, varied
 
@@ -56,6 +57,7 @@ class Recipe:
     template: Settings
     build: Build
     vary: Vary | None = None
+    secrets: Secrets = field(default_factory=Secrets)
 
     def packed(self) -> tuple[bytes, list[Any]]:
         return pack(self, None, {"build": self.build, "settings": self.vary, **vars(self.template)})
@@ -77,10 +79,11 @@ class Trial(tune.Trainable):
         for logger in template.loggers:  # This process is the run's driver.
             os.environ.update(logger.environment if isinstance(logger, Destination) else {})
         self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
+        self._config = recipe.secrets.reveal(new_config)  # Tune stores `self.config`.
         self._settings = replace(
             template,
             name=folder_name(self.trial_id),
-            params={**template.params, **new_config},
+            params={**template.params, **self._config},
             interrupter=Interrupter(),
         )
         self._restored = False
@@ -139,8 +142,8 @@ class Trial(tune.Trainable):
             self._pool = Pool(shape, group)
         while not self._restored and self._held_by_another_config():
             settings.name = f"{settings.name}+"
-        changes = changes_by(self._vary, self.config)
-        settings, built = varied(settings, changes), self._build(dict(self.config))
+        changes = changes_by(self._vary, self._config)
+        settings, built = varied(settings, changes), self._build(dict(self._config))
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             checks.refuse("what `build` returned", built, "return (learner, train, valid)")
         learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
@@ -174,7 +177,7 @@ class Trial(tune.Trainable):
             stored = redact_all(layout.read_run(self._files).get("params"))
         except DamagedError:  # The run repairs it.
             return False
-        ours = redact_all(dict(varied(self._settings, changes_by(self._vary, self.config)).params))
+        ours = redact_all(dict(varied(self._settings, changes_by(self._vary, self._config)).params))
         return stored is not None and json.dumps(stored) != json.dumps(ours)
 
 
@@ -199,7 +202,8 @@ def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -
             return bundles.request(shape, alone=workers == 0, pinned=pinned)
 
     payload = Payload(Origin.here(with_sources=not own), *packed)
-    return tune.with_parameters(RaytrainerTrial, payload=payload)  # type: ignore[no-any-return]
+    trainable = guarded(RaytrainerTrial, storage)
+    return tune.with_parameters(trainable, payload=payload)  # type: ignore[no-any-return]
 
 
 def _copy(source: Files, target: Files) -> None:
