@@ -6,6 +6,8 @@ import contextlib
 import io
 import logging
 import os
+import selectors
+import socket
 import sys
 import tempfile
 import threading
@@ -19,6 +21,9 @@ Sink = Callable[[str, str], None]  # (level, text)
 
 # Libraries whose chatter is about our own plumbing rather than about the user's training.
 _PLUMBING = ("ray", "mlflow", "alembic", "urllib3", "botocore", "sqlalchemy")
+_DATAGRAM_BYTES = 1 << 16
+_QUEUED_DATAGRAMS = 1024
+_redirecting = threading.Lock()  # All threads share the descriptor of standard error.
 
 
 class _Copy(logging.Handler):
@@ -63,8 +68,8 @@ class _Lines(io.TextIOBase):
         self._pid = os.getpid()
 
     def write(self, text: str) -> int:
-        if os.getpid() != self._pid:  # A forked loader process has no thread to send lines on.
-            return int(self._original.write(text))
+        if os.getpid() != self._pid:  # Another thread may have held the lock at the fork.
+            self._pid, self._partial, self._lock = os.getpid(), "", threading.RLock()
         with self._lock:
             *lines, rest = (self._partial + text).replace("\r\n", "\n").split("\n")
             self._partial = rest.rsplit("\r", 1)[-1][: limits.TEXT_LENGTH]
@@ -78,6 +83,48 @@ class _Lines(io.TextIOBase):
     def finish(self) -> None:
         if self._partial:
             self.write("\n")
+
+
+class ForkRelay:
+    """Carries the lines of forked processes, such as a loader's, to a sink in their parent."""
+
+    def __init__(self) -> None:
+        self._sink: Sink = lambda level, text: None
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._reader, self._writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * _DATAGRAM_BYTES)
+        self._writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _DATAGRAM_BYTES)
+        self._reader.setblocking(False)
+        self._writer.settimeout(5)  # The parent may have died.
+        threading.Thread(target=self._listen, name="raytrainer-prints", daemon=True).start()
+
+    @contextlib.contextmanager
+    def into(self, sink: Sink) -> Iterator[Sink]:
+        """Yield a sink that also works in processes that are forked from this one."""
+        self._sink = sink
+        try:
+            yield self._send
+        finally:
+            self._drain()
+
+    def _send(self, level: str, text: str) -> None:
+        if os.getpid() == self._pid:
+            self._sink(level, text)
+            return
+        with contextlib.suppress(OSError):
+            self._writer.send(f"{level}\n{text}".encode(errors="replace")[:_DATAGRAM_BYTES])
+
+    def _listen(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._reader, selectors.EVENT_READ)
+            while selector.select():
+                self._drain()
+
+    def _drain(self) -> None:
+        with self._lock, contextlib.suppress(BlockingIOError):
+            for _ in range(_QUEUED_DATAGRAMS):  # A process may print without end.
+                message = self._reader.recv(_DATAGRAM_BYTES).decode(errors="replace")
+                self._sink(*message.split("\n", 1))
 
 
 @contextlib.contextmanager
@@ -101,7 +148,7 @@ def capturing_prints(sink: Sink) -> Iterator[None]:
 @contextlib.contextmanager
 def hiding_native_lines(words: bytes) -> Iterator[None]:
     """Hold back standard error, C code's too, then pass on all lines but those with `words`."""
-    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as original:
+    with _redirecting, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as original:
         os.dup2(held.fileno(), 2)
         try:
             yield
