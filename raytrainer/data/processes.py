@@ -14,6 +14,7 @@ import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
 
+from raytrainer.data.lost_batches import report_lost_batches
 from raytrainer.data.seeding import mix
 
 
@@ -91,6 +92,7 @@ def _start(dataset: Any, users_own: Callable[[int], None] | None, number: int) -
     # A signal to the whole process group must not take the data away before the run has saved.
     # The process still ends with its parent, which torch watches.
     os.setpgid(0, 0)
+    report_lost_batches()
     # The user's code expects to find its own dataset here, not our wrapper.
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
     if users_own is not None:
