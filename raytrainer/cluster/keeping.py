@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from raytrainer.cluster.private import runtime
 from raytrainer.cluster.shape import Shape
+from raytrainer.control.process_locks import PRIVATE_RAY
 from raytrainer.control.signals import Signals
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class Keeper:
 
 current: Keeper | None = None
 _counting = threading.Lock()
+_private_calls = 0  # Those outside `keep_workers` that have a private Ray.
 
 
 @contextlib.contextmanager
@@ -89,9 +91,25 @@ def keep_workers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[Keeper | None]:
-    unkept = contextlib.nullcontext()
-    with _held(begin=False) as keeper, keeper.borrowed() if keeper else unkept as free:
+    """Enclose a call on Ray. Yields the keeper, if there is one that no other call is using."""
+    with _held(begin=False) as keeper, keeper.borrowed() if keeper else _unkept() as free:
         yield free
+
+
+@contextlib.contextmanager
+def _unkept() -> Iterator[None]:
+    """A call that will start a private Ray keeps other threads' calls waiting until it is over."""
+    global _private_calls
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(PRIVATE_RAY.held())
+        if private := not runtime.cluster_is_running():
+            _private_calls += 1
+        else:
+            stack.close()
+        try:
+            yield
+        finally:
+            _private_calls -= private
 
 
 @contextlib.contextmanager
@@ -116,5 +134,6 @@ def _held(*, begin: bool) -> Iterator[Keeper | None]:
 
 
 def on_cluster() -> bool:
-    """Whether a Ray is running, other than a private one that is kept."""
-    return not (current and current.owns_ray) and runtime.cluster_is_running()
+    """Whether a Ray is running, other than a private one that is kept or is another call's."""
+    private = _private_calls or (current and current.owns_ray)
+    return not private and runtime.cluster_is_running()

@@ -12,6 +12,7 @@ from torch import nn
 
 from raytrainer.comm.group import Group
 from raytrainer.control.coordinator import Coordinator, Orders, Request, TraceRequest, Verdict
+from raytrainer.control.process_locks import TORCH
 from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.driver.session import Session
 from raytrainer.errors import CheckpointError, TrainingError
@@ -38,6 +39,7 @@ class LocalLink:
 
     @property
     def meet(self) -> bool:
+        TORCH.pause()  # Every step asks this, so another thread need not wait for a whole run.
         return self._session.stop_request() is not None
 
     @property
@@ -80,6 +82,10 @@ class Local:
         self._group = Group()
 
     def run(self, job: Job, session: Session) -> Finished:
+        with TORCH.held(brief=job.kind != "fit"):
+            return self._run(job, session)
+
+    def _run(self, job: Job, session: Session) -> Finished:
         self._recorder = recorder = Recorder(session.recording)
         self._session = session
         if session.folder is not None and session.folder.touched:

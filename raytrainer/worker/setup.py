@@ -18,6 +18,8 @@ from torch.utils.data._utils import signal_handling
 from raytrainer.comm.group import Group
 from raytrainer.comm.rendezvous import Rendezvous
 from raytrainer.comm.torch_group import TorchGroup
+from raytrainer.control.process_locks import TORCH
+from raytrainer.data.lost_batches import reporting_lost_batches
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import kind_of
 from raytrainer.record.activity import Activity
@@ -32,7 +34,7 @@ class Setup:
     @classmethod
     def of_driver(cls, threads: int | None, deterministic: bool, device: torch.device) -> Self:
         """What the script and its environment have chosen."""
-        settings = TorchSettings.current()
+        settings = TorchSettings.of_script()
         if threads:
             settings = settings.with_threads(threads)
         if deterministic and not kind_of(device).repeats:
@@ -51,7 +53,9 @@ class Setup:
     ) -> Iterator[None]:
         """Afterwards the process is as it was."""
         with contextlib.ExitStack() as undo:
+            undo.enter_context(TORCH.held(brief=True))
             undo.enter_context(self.settings.applied())
+            undo.enter_context(reporting_lost_batches())
             undo.enter_context(kind_of(device).selected())
             undo.enter_context(preserved(device))
             undo.enter_context(torch.enable_grad())

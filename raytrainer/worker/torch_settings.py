@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from operator import attrgetter
 from typing import Any, Self
 
 import torch
-from torch.backends import cuda
+from torch.backends import cuda, mha
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 _COMPILERS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
@@ -37,12 +38,23 @@ def _set_determinism(value: tuple[bool, bool]) -> None:
 
 _BACKENDS = """
     cudnn.allow_tf32 cudnn.enabled cudnn.benchmark cudnn.deterministic mkldnn.enabled
+    mkldnn.deterministic
     fp32_precision cudnn.fp32_precision cudnn.conv.fp32_precision cudnn.rnn.fp32_precision
     cuda.matmul.fp32_precision cuda.matmul.allow_fp16_accumulation
     cuda.matmul.allow_fp16_reduced_precision_reduction
     cuda.matmul.allow_bf16_reduced_precision_reduction
     mkldnn.matmul.fp32_precision mkldnn.conv.fp32_precision mkldnn.rnn.fp32_precision
 """
+_AUTOCAST: dict[str, _Switch] = {  # Each thread has its own.
+    "autocast cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    **{
+        f"autocast dtype on {kind}": (
+            partial(torch.get_autocast_dtype, kind),
+            partial(torch.set_autocast_dtype, kind),
+        )
+        for kind in ("cpu", "cuda")
+    },
+}
 # Where two of them set the same thing, the coarser comes first.
 _SWITCHES: dict[str, _Switch] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
@@ -58,6 +70,8 @@ _SWITCHES: dict[str, _Switch] = {
         cuda.fp16_bf16_reduction_math_sdp_allowed,
         cuda.allow_fp16_bf16_reduction_math_sdp,
     ),
+    "attention's fast path": (mha.get_fastpath_enabled, mha.set_fastpath_enabled),
+    **_AUTOCAST,
 }
 
 
@@ -77,6 +91,16 @@ class TorchSettings:
         }
         return cls(_switches(), {name: found for name, found in changed.items() if found})
 
+    @classmethod
+    def of_script(cls) -> TorchSettings:
+        """Return the current settings, without what a call in another thread has applied."""
+        own, thread = cls.current(), threading.get_ident()
+        for caller, before in _replaced[:1]:
+            if caller != thread:
+                local = {name: own.switches[name] for name in _AUTOCAST}
+                return replace(before, switches=before.switches | local)
+        return own
+
     def with_threads(self, threads: int) -> Self:
         return replace(self, switches=self.switches | {"threads": threads})
 
@@ -91,11 +115,17 @@ class TorchSettings:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            undo.callback(_set, _switches())
+            _replaced.append((threading.get_ident(), before := self.current()))
+            undo.callback(_replaced.pop)
+            undo.callback(_set, before.switches)
             _set(self.switches)
             for name, changes in self.compilers.items():
                 undo.enter_context(importlib.import_module(name).patch(changes))
             yield
+
+
+# For each call in progress, outermost first: its thread, and the settings that it found.
+_replaced: list[tuple[int, TorchSettings]] = []
 
 
 def lasting_traces() -> list[Any]:
@@ -108,8 +138,25 @@ def lasting_traces() -> list[Any]:
         if name.startswith("_global_") and name.endswith("_hooks")
     ]
     flushes_denormals = sys.float_info.min / 2 == 0
-    modes = torch.get_default_device(), torch.is_anomaly_enabled(), torch.is_autocast_enabled("cpu")
-    return [hooks, modes, flushes_denormals]
+    modes = [
+        torch.get_default_device(),
+        torch.is_anomaly_enabled(),
+        torch.is_inference_mode_enabled(),
+        *map(torch.is_autocast_enabled, ("cpu", "cuda")),
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch.__future__.get_swap_module_params_on_conversion(),
+        torch.__future__.get_overwrite_module_params_on_conversion(),
+        torch.backends.quantized.engine,
+    ]
+    compilers = {
+        (module, name): value
+        for module, changes in TorchSettings.current().compilers.items()
+        for name, value in changes.items()
+        if value != sys.modules[module]._config[name].default  # Compiling sets some to that.
+    }
+    return [hooks, modes, flushes_denormals, compilers]
 
 
 def _switches() -> dict[str, Any]:

@@ -2,8 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 
 import kit
 import mlflow
@@ -73,3 +76,18 @@ def test_a_sweep_finds_the_better_rate(cluster, tmp_path):
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("raytrainer").experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
+
+
+def test_a_private_ray_lets_in_only_those_who_have_its_token(cluster):
+    def joins(environment):
+        script = (
+            f"from ray._raylet import GcsClient as C; C({cluster.address!r}).internal_kv_exists"
+        )
+        command = [sys.executable, "-c", f"{script}(b'key', None, timeout=30)"]
+        few_tries = {"RAY_py_gcs_connect_timeout_s": "5", "RAY_nums_py_gcs_reconnect_retry": "1"}
+        return subprocess.run(command, env=environment | few_tries, capture_output=True)
+
+    stranger = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
+    assert joins(dict(os.environ)).returncode == 0
+    assert b"authentication" in joins(stranger).stderr.lower()
+    assert not (Path.home() / ".ray/auth_token").exists()

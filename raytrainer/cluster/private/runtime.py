@@ -10,10 +10,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from raytrainer.cluster.private.authentication import requiring_token
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.machine import is_own_address
 
@@ -61,27 +63,44 @@ def cluster_is_running() -> bool:
 class Runtime:
     """Entering starts a private Ray with `cpus` in the background, unless a cluster is running.
 
-    Leaving undoes whatever entering and `connect` did.
+    Leaving undoes whatever entering and `connect` did. A process has only one connection to Ray,
+    so runtimes that overlap share the first one's, and the last to leave closes it.
     """
+
+    _lock = threading.RLock()
+    _first: Runtime | None = None
 
     def __init__(self, cpus: int) -> None:
         if importlib.util.find_spec("ray") is None:
             raise ConfigError(
                 "Workers need Ray, which is not installed. Install it, or use workers=0."
             )
-        self.own = not cluster_is_running()
+        self.own = False  # Whether entering has started a private Ray.
         self.cpus = cpus
         self._job: object = None  # What it has connected to.
         self._environment: dict[str, str] = {}  # This process's, at that time.
         self._undo = contextlib.ExitStack()
+        self._shared = self  # The runtime whose Ray and connection this one uses.
+        self._users = 0
 
     def __enter__(self) -> Self:
-        if self.own:
-            self._start_head()
+        with self._lock:
+            if Runtime._first is None or Runtime._first.was_left:
+                self.own = not cluster_is_running()
+                if self.own:
+                    self._start_head()
+                Runtime._first = self
+            self._shared = Runtime._first
+            self._shared._users += 1
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._undo.close()
+        with self._lock:
+            shared = self._shared
+            shared._users -= 1
+            if not shared._users:
+                Runtime._first = None if Runtime._first is shared else Runtime._first
+                shared._undo.close()
 
     @property
     def is_connected(self) -> bool:
@@ -99,10 +118,12 @@ class Runtime:
 
     def connect(self, *, needs_disk: bool = True) -> None:
         """`needs_disk`: the call has files on this machine."""
-        if not is_connected():
-            self._attach(needs_disk)
-        if self._job is None:
-            self._job, self._environment = _job(), dict(os.environ)
+        with self._lock:
+            if not is_connected():
+                self._shared._attach(needs_disk)
+            for each in (self, self._shared):
+                if each._job is None:
+                    each._job, each._environment = _job(), dict(os.environ)
         import ray.util.client
 
         if needs_disk and ray.util.client.ray.is_connected():
@@ -138,6 +159,7 @@ class Runtime:
                 setattr(constants, switch, False)
 
     def _start_head(self) -> None:
+        self._undo.enter_context(requiring_token())
         environment = {**os.environ, **_PRIVATE}
         environment.pop("RAY_ADDRESS", None)
         if "site-packages" not in __file__:  # Perhaps importable only through this process's path.
