@@ -17,6 +17,7 @@ from raytrainer.checkpoint.contents import contents_of
 from raytrainer.checkpoint.store import StoredCheckpoint, files_of, locate, manifest_of
 from raytrainer.comm.group import Group
 from raytrainer.control.monitor import Row
+from raytrainer.control.process_locks import TORCH
 from raytrainer.data.seeding import preserved
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.parallel.sharding import Sharding
@@ -109,7 +110,7 @@ class Result:
     def _blank(self) -> nn.Module:
         if isinstance(self._source, nn.Module):
             return copy.deepcopy(self._source).cpu()
-        with preserved(_CPU):
+        with TORCH.held(brief=True), preserved(_CPU):
             sharding = Sharding(build_model(self._learner, self._init.seed), _CPU)
             self._init.place(sharding, Group())
             if any(manifest_of(each)["left_out"] for each in self._kept) or not self.steps:

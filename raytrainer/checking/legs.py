@@ -22,6 +22,7 @@ from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.trace import End, Trace, parting
 from raytrainer.cluster import keeping, shape
 from raytrainer.control.every import Every
+from raytrainer.control.process_locks import TORCH
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import choose_device
@@ -60,6 +61,7 @@ def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: i
         raise ConfigError("check starts workers of its own, so run it without a launcher")
     given, report = Setup(settings, learner, data), Report()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(TORCH.held())
         stack.enter_context(_without_warnings())
         stack.enter_context(preserved(torch.device("cpu")))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-check-"))
