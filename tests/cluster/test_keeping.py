@@ -8,14 +8,20 @@ import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import kit
+import numpy as np
 import psutil
 import pytest
 import torch
+import torch._dynamo
+import torch.nn.functional as F
 from ray.train import ScalingConfig
+from torch.backends import mha
 
 import raytrainer as rt
+from raytrainer.cluster.actors.leftovers import Leftovers
 from raytrainer.cluster.driver_link import DriverLink
 
 
@@ -124,6 +130,66 @@ def test_a_hook_on_all_modules_does_not_reach_the_next_call(ask, trainer):
     ask(hook, workers=1)
     result = trainer(workers=2).fit(kit.learner(), kit.loader())
     kit.assert_close(result.model, kit.plain_loop(kit.loader()))
+
+
+def test_torchs_switches_are_put_back_without_a_new_process(ask):
+    def switch():
+        found = torch.get_autocast_dtype("cpu") == torch.float16
+        found |= not (torch.is_autocast_cache_enabled() and mha.get_fastpath_enabled())
+        torch.set_autocast_dtype("cpu", torch.float16)
+        torch.set_autocast_cache_enabled(False)
+        mha.set_fastpath_enabled(False)
+        return found
+
+    before = ask(os.getpid)
+    assert ask(switch) == ask(switch) == [False, False]
+    assert set(ask(os.getpid)) == set(before)
+
+
+def test_a_patch_to_a_library_does_not_reach_the_next_call(ask):
+    def patch():
+        found = torch.nn.functional.relu(torch.tensor(-1.0)).item()
+        torch.nn.functional.relu = lambda tensor: tensor
+        return found
+
+    assert ask(patch, workers=1) == ask(patch, workers=1) == [0]
+
+
+def _wait_in_a_thread(undo):
+    thread = threading.Thread(target=lambda: done.wait())
+    done = threading.Event()
+    thread.start()
+    undo.callback(thread.join)
+    undo.callback(done.set)
+
+
+def _import_and_patch(undo):
+    undo.enter_context(mock.patch.dict(sys.modules))
+    sys.modules.pop("colorsys", None)
+    importlib.import_module("colorsys").rgb_to_hls = lambda *rgb: rgb
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda undo: undo.enter_context(mock.patch("torch.nn.Linear.forward", lambda _, x: x)),
+        lambda undo: undo.enter_context(mock.patch("torch.nn.functional.relu", F.silu)),
+        lambda undo: undo.enter_context(mock.patch("torch.relu", torch.tanh)),
+        lambda undo: undo.enter_context(mock.patch("math.pi", 3.0)),
+        lambda undo: undo.enter_context(np.errstate(all="raise")),
+        lambda undo: undo.enter_context(torch.inference_mode()),
+        lambda undo: undo.enter_context(torch.autograd.graph.save_on_cpu()),
+        lambda undo: undo.enter_context(torch._dynamo.config.patch(suppress_errors=True)),
+        _wait_in_a_thread,
+        _import_and_patch,
+    ],
+)
+def test_what_cannot_be_put_back_is_noticed(change):
+    leftovers = Leftovers()
+    assert not leftovers.found()
+    with contextlib.ExitStack() as undo:
+        change(undo)
+        assert leftovers.found()
 
 
 def test_a_worker_that_died_while_idle_is_replaced_and_is_no_failure(ask, trainer):

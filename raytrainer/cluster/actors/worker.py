@@ -19,6 +19,7 @@ import torch.distributed as dist
 from raytrainer import machine
 from raytrainer.checkpoint.contents import is_plain
 from raytrainer.cluster import crash
+from raytrainer.cluster.actors.leftovers import Leftovers
 from raytrainer.cluster.actors.pristine import Pristine
 from raytrainer.cluster.payload import Payload
 from raytrainer.cluster.pickling import Portable
@@ -28,12 +29,11 @@ from raytrainer.comm.rendezvous import Rendezvous
 from raytrainer.devices.kinds import gpu_named, kind_of
 from raytrainer.errors import ConfigError
 from raytrainer.record.activity import Activity
-from raytrainer.record.logs import capturing_prints, copying_logs
+from raytrainer.record.logs import ForkRelay, capturing_prints, copying_logs
 from raytrainer.state.model import on_cpu
 from raytrainer.training.failure import Failure
 from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation, Job, Outcome
 from raytrainer.worker.setup import Setup
-from raytrainer.worker.torch_settings import lasting_traces
 from raytrainer.worker.worker import Worker
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
@@ -72,7 +72,9 @@ class TrainWorker:
         self._leaving = threading.Event()
         self._worker: Worker | None = None
         self._address = ray.util.get_node_ip_address()
-        self._pristine, self._traces = Pristine(), lasting_traces()
+        self._pristine, self._leftovers = Pristine(), Leftovers()
+        self._has_served = False
+        self._relay = ForkRelay()
         gpus = ray.get_gpu_ids()
         self._gpu = str(gpus[0]) if gpus else None
         machine.keep_freed_memory()
@@ -83,8 +85,9 @@ class TrainWorker:
         """`None` if an earlier call has spent this process, so that a new one must take over."""
         self.finish()
         self._anew = payload.origin.anew
-        if self._anew and lasting_traces() != self._traces:
+        if self._has_served and self._leftovers.found():
             return None
+        self._has_served = True
         self._briefing, self._activity = briefing, Activity()
         self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
@@ -181,8 +184,11 @@ class TrainWorker:
 
     @contextlib.contextmanager
     def _captured(self, worker: Worker) -> Iterator[None]:
-        sink = worker.outbox.log
-        with capturing_prints(sink), copying_logs(sink, self._briefing.log_level):
+        with (
+            self._relay.into(worker.outbox.log) as sink,
+            capturing_prints(sink),
+            copying_logs(sink, self._briefing.log_level),
+        ):
             yield
 
     def _trimmed(self, finished: Finished, rank: int) -> Finished:
