@@ -35,7 +35,7 @@ _FROM_AFAR = (
 
 
 def is_connected() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    return (ray := sys.modules.get("ray")) is not None and bool(ray.is_initialized())
 
 
 def _job() -> tuple[str, ...]:
