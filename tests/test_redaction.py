@@ -12,9 +12,16 @@ import kit
 import pytest
 
 import raytrainer as rt
+from raytrainer import redaction
 from raytrainer.redaction import redact, redact_all
 
 URI = "https://me:hunter2@host/data"
+
+
+@pytest.fixture(autouse=True)
+def no_value_is_known(monkeypatch):
+    """Else one test's secret would be hidden in the next by its value alone."""
+    monkeypatch.setattr(redaction, "_values", redaction._Values())
 
 
 @pytest.mark.parametrize(
