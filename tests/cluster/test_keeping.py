@@ -184,7 +184,8 @@ def _import_and_patch(undo):
         _import_and_patch,
     ],
 )
-def test_what_cannot_be_put_back_is_noticed(change):
+def test_what_cannot_be_put_back_is_noticed(change, monkeypatch):
+    monkeypatch.setattr("raytrainer.cluster.actors.leftovers._INFRASTRUCTURE", {"raytrainer"})
     leftovers = Leftovers()
     assert not leftovers.found()
     with contextlib.ExitStack() as undo:

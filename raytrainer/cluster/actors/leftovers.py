@@ -23,6 +23,8 @@ from raytrainer.worker.torch_settings import lasting_traces
 
 # These change their own attributes as they work.
 _UNWATCHED = ("ray", "raytrainer", "sys", "__main__")
+# No call has brought these, though they may not be installed: a `sitecustomize` can import some.
+_INFRASTRUCTURE = {name.partition(".")[0] for name in sys.modules.copy()} - {"__main__"}
 _PLAIN = (bool, int, float, str)
 
 
@@ -115,7 +117,7 @@ def _is_users(file: str, namespace: Mapping[str, Any]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
     if file.startswith("<") and package != "__main__":  # A library has generated it.
         return False
-    return package != "raytrainer" and is_users_file(file)
+    return package not in _INFRASTRUCTURE and is_users_file(file)
 
 
 def _users_thread_runs() -> bool:
