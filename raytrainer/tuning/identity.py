@@ -103,7 +103,7 @@ def _other_data(payload: Payload, config: bytes, stored: Identity) -> list[Diffe
 
 
 def _data_identity(recipe: Recipe, config: bytes, seed: int) -> Identity:
-    _, train, *valid = recipe.build(pickle.loads(config))
+    _, train, *valid = recipe.build(recipe.secrets.reveal(pickle.loads(config)))
     found = {}
     for name, source in named_data(train, valid[0] if valid else None).items():
         data = built(name, source, seed)

@@ -21,7 +21,7 @@ from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
 from raytrainer.control.signals import Signals
-from raytrainer.driver.lasting import doubts
+from raytrainer.driver.lasting import check_lasting
 from raytrainer.driver.repair import set_aside
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.destination import Destination, resolved
@@ -38,6 +38,7 @@ from raytrainer.text import number, printable
 from raytrainer.tuning import usher
 from raytrainer.tuning.identity import check_data, check_sweep, describe_sweep
 from raytrainer.tuning.parent import Parent
+from raytrainer.tuning.secrets import Secrets
 from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
 from raytrainer.tuning.varying import Vary
 
@@ -71,17 +72,14 @@ def sweep(
     checks.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
     searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
     checks.instance("search", search, searchers, "one from ray.tune.search")
+    secrets = Secrets()
+    given, space = space, secrets.hide(space)
     files, template = _template(trainer, build, vary)
-    Recipe(
-        template, build, vary
-    ).packed()  # What cannot be pickled is refused before anything starts.
-    described = describe_sweep(
-        Recipe(template, build, vary),
-        space,
-        samples=samples,
-        scheduler=type(scheduler).__name__,
-        search=type(search).__name__,
-    )
+    fixed = frozenset(name for name, value in space.items() if not _varies(value))
+    recipe = Recipe(template, build, vary, secrets, fixed)
+    recipe.packed()  # What cannot be pickled is refused before anything starts.
+    kinds = {"scheduler": type(scheduler).__name__, "search": type(search).__name__}
+    described = describe_sweep(recipe, given, samples=samples, **kinds)
     monitor = monitor_of(trainer)
     config = tune.TuneConfig(
         metric=monitor.metric,
@@ -108,7 +106,7 @@ def sweep(
         )
         if checked:
             ray.connect(needs_disk=not files.shared)
-            check_data(files, Recipe(template, build, vary), ray.own)
+            check_data(files, recipe, ray.own)
         if about | described != about:
             with naming(files, "write to"):
                 files.write_json(layout.SWEEP, about | described)
@@ -118,16 +116,17 @@ def sweep(
             template = _under(parent, template)
         ray.connect(needs_disk=not files.shared)
         signals.arm()
-        fixed = [name for name, value in space.items() if not _varies(value)]
-        recipe = Recipe(template, build, vary, frozenset(fixed))
+        recipe = replace(recipe, template=template)
         trial = make_trainable(recipe, recipe.packed(), ray.own)
         trial.default_resource_request({})  # What can never fit is refused here, not waited for.
         stack.enter_context(_inside_tune(guide, trainer))
+        stack.enter_context(secrets.guarding(files, config))
         tuner = _tuner(trial, files, dict(space), config, guide)
         try:
             grid = tuner.fit()
         except usher.StoppedError:
             grid = _restored(trial, files, dict(space)).get_results()
+        secrets.reveal_results(grid)
         if (error := error_of(trainer.interrupter)) is not None:
             raise TrainingError(f"The sweep was failed with {guide.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
@@ -150,10 +149,9 @@ def _template(trainer: Settings, build: Build, vary: Vary | None) -> tuple[Files
     checks.function("settings", vary, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
+    check_lasting("storage_path", storage, trainer.loggers)
     make_way(storage, files.name, trainer.if_exists)
     loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers]
-    for text in doubts(files, loggers):
-        logging.getLogger("raytrainer").warning(printable(text))
     return files, replace(
         trainer,
         storage_path=files.uri,
