@@ -1,59 +1,38 @@
-"""`RayData` on real workers: every row counts once, however the blocks fall."""
+"""`RayData` in real runs. The oracles are a plain loop over the same rows, and the unbroken run."""
 
-import os
-import signal
+import random
 from collections import Counter
 
 import kit
 import numpy as np
-import pyarrow as pa
+import pipelines
 import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+import torch.nn.functional as F
+from pipelines import featured, noting_step, ranged, steps_in
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
+from raytrainer.data.bookmark import Bookmark
+from raytrainer.data.ray_data.feed import RayDataFeed
 
 pytestmark = pytest.mark.usefixtures("pool")
 
 
-def table(rows):
-    inputs, targets = kit.regression(rows).tensors
-    return {"id": np.arange(rows), "x": inputs.numpy(), "y": targets.numpy()}
+def loader(rows, batch_size):
+    columns = pipelines.features()({"id": np.arange(rows)})
+    return DataLoader(TensorDataset(*(torch.from_numpy(columns[k]) for k in "xy")), batch_size)
 
 
-def rows_of(count, blocks):
-    whole = table(count)
-    ids = ray.data.range(count, override_num_blocks=blocks)
-    return ids.map_batches(lambda batch: {name: whole[name][batch["id"]] for name in whole})
+def in_order(rows, batch_size):
+    return [set(range(rows)[n : n + batch_size]) for n in range(0, rows, batch_size)]
 
 
-def noting_step(notes):
-    def step(model, batch):
-        context = rt.context()
-        for row in batch["id"].tolist():
-            notes.add(int(model.training), context.epoch, context.step, context.rank, row)
-        return kit.mse(model, (batch["x"], batch["y"]))
-
-    return step
-
-
-def seen(rows, training, epoch):
-    return sorted(row[-1] for row in rows if row[:2] == (training, epoch))
-
-
-def replayed(rows, count):
-    """A plain loop over the steps that the workers noted."""
-    steps = {}
-    for training, _, step, _, row in rows:
-        if training:
-            steps.setdefault(step, []).append(row)
-    return kit.plain_loop([kit.regression(count)[steps[step]] for step in sorted(steps)])
-
-
-def split_actors():
-    actors = ray._private.state.actors().values()
-    return [a for a in actors if a["ActorClassName"] == "Dealer" and a["State"] != "DEAD"]
+def pair(columns):
+    return torch.from_numpy(columns["x"]), torch.from_numpy(columns["y"])
 
 
 @pytest.fixture
@@ -62,112 +41,159 @@ def notes(tmp_path):
 
 
 @pytest.fixture
-def no_free_cpu(pool):
+def reserve_every_cpu(pool):
     """The workers reserve half of the cluster, and this the rest, as a sweep's trials would."""
-    rest = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - len(pool.slots)}])
-    ray.get(rest.ready())
-    kit.wait_until(lambda: not ray.available_resources().get("CPU"))
-    yield
-    ray.util.remove_placement_group(rest)
+    groups = []
+
+    def reserve():
+        cpus = ray.cluster_resources()["CPU"] - len(pool.slots)
+        groups.append(ray.util.placement_group([{"CPU": cpus}]))
+        ray.get(groups[-1].ready())
+
+    yield reserve
+    for group in groups:
+        ray.util.remove_placement_group(group)
 
 
-def test_two_epochs_cover_each_row_once_and_match_a_plain_loop(trainer, notes):
-    train = rt.RayData(rows_of(23, blocks=5), batch_size=7)
-    valid = rt.RayData(rows_of(11, blocks=2), batch_size=5)  # Its last row leaves two idle.
+def test_steps_are_consecutive_rows_and_match_a_plain_loop(trainer, notes):
+    train = rt.RayData(ranged(23, blocks=5), batch_size=7)
+    valid = rt.RayData(ranged(11, blocks=2), batch_size=5)
 
     result = trainer(workers=3, epochs=2).fit(kit.learner(step=noting_step(notes)), train, valid)
 
     rows = notes.rows()
-    for epoch in (1, 2):
-        assert seen(rows, 1, epoch) == list(range(23))
-        assert seen(rows, 0, epoch) == list(range(11))
+    assert steps_in(notes) == in_order(23, 7) * 2
     assert Counter(row[3] for row in rows if row[0] and row[2] == 1) == {0: 3, 1: 2, 2: 2}
-    expected = replayed(rows, 23)
+    assert sorted(row[-1] for row in rows if not row[0]) == sorted([*range(11)] * 2)
+    expected = kit.plain_loop(loader(23, 7), epochs=2)
     kit.assert_close(result.model, expected)
-    loss = kit.mse(expected, kit.regression(11).tensors).loss.item()
+    loss = kit.mse(expected, next(iter(loader(11, 11)))).loss.item()
     assert result.metrics["valid/loss"] == pytest.approx(loss, rel=1e-5)
-    kit.wait_until(lambda: not split_actors())
+    kit.wait_until(lambda: not pipelines.coordinators())
 
 
-@pytest.mark.parametrize(("blocks", "workers"), [(1, 2), (3, 2), (40, 3)])
-def test_every_step_but_the_last_is_a_whole_batch(trainer, notes, blocks, workers):
-    train = rt.RayData(rows_of(71, blocks), batch_size=16)
-    result = trainer(workers=workers).fit(kit.learner(step=noting_step(notes)), train)
-    assert rt.open_run(result.path).steps()["samples"].to_pylist() == [16, 16, 16, 16, 7]
-    assert seen(notes.rows(), 1, 1) == list(range(71))
-    kit.assert_close(result.model, replayed(notes.rows(), 71))
+def test_a_stop_another_worker_count_and_two_kills_change_no_bit(trainer, tmp_path):
+    pipelines.assert_breaks_change_nothing(trainer, tmp_path)
 
 
-def test_a_resume_takes_the_stopped_epoch_from_its_start(trainer, notes):
-    train = rt.RayData(rows_of(16, blocks=4), batch_size=4)
+def test_a_loss_over_the_global_batch_is_that_of_a_loader_also_in_a_replay(trainer):
+    def model():
+        return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+
+    def contrastive(model, batch):
+        similarity = model(batch[0]) @ batch[1].T
+        return F.cross_entropy(similarity, torch.arange(len(similarity)))
+
+    learner = kit.learner(model=model, step=contrastive, grad_accumulation=2)
+    data = rt.RayData(ranged(45, blocks=4), batch_size=8, collate_fn=pair)
+    result = (own := trainer(workers=2, name="ray")).fit(learner, data)
+
+    kit.assert_close(result.model, trainer().fit(learner, loader(45, 8)).model, 1e-5)
+    replay = own.replay(learner, data, 2)
+    assert replay.warnings == []
+    assert replay.loss == pytest.approx(replay.recorded_loss, rel=1e-5)
+    assert [row for piece in replay.pieces for row in piece.indices] == list(range(16, 32))
+
+
+def test_a_stop_at_step_12_of_20_trains_no_row_twice(trainer, notes):
     learner = kit.learner(step=noting_step(notes))
-    settings = {"name": "run", "workers": 2, "epochs": 2}
+    data = rt.RayData(ranged(320, blocks=7), batch_size=16)
 
-    stopped = trainer(**settings, callbacks=[kit.stop_at(6)]).fit(learner, train)
-    before = notes.rows()
-    resumed = trainer(**settings, callbacks=[kit.stop_at(6)]).fit(learner, train)
+    trainer(name="r", workers=2, callbacks=[kit.stop_at(12)]).fit(learner, data)
+    result = trainer(name="r").fit(learner, data)
 
-    assert (stopped.status, stopped.steps, stopped.epochs) == ("interrupted", 6, 1)
-    assert (resumed.status, resumed.epochs) == ("completed", 2)
-    after = notes.rows()[len(before) :]
-    assert seen(before, 1, 1) == list(range(16))
-    assert seen(after, 1, 1) == []
-    assert seen(after, 1, 2) == list(range(16))
-    kit.assert_close(resumed.model, replayed(notes.rows(), 16))
+    assert sorted(row[-1] for row in notes.rows()) == list(range(320))
+    assert steps_in(notes) == in_order(320, 16)
+    kit.assert_close(result.model, kit.plain_loop(loader(320, 16)))
 
 
-def test_reading_mapping_and_shuffling_go_on_when_every_cpu_is_reserved(
-    trainer, notes, tmp_path, request
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_coordinator_that_dies_with_blocks_to_come_is_replaced(trainer, notes, tmp_path, workers):
+    blocks = ray.data.from_items([{"id": n} for n in range(400)], override_num_blocks=200)
+    learner = kit.learner(step=noting_step(notes))
+
+    def collate(ids):
+        return {name: torch.from_numpy(each) for name, each in pipelines.features()(ids).items()}
+
+    kill = pipelines.kill_coordinator(2, tmp_path / "killed")
+
+    result = trainer(workers=workers, callbacks=[kill]).fit(
+        learner, rt.RayData(blocks, batch_size=16, collate_fn=collate)
+    )
+
+    assert (tmp_path / "killed").exists()
+    assert steps_in(notes) == in_order(400, 16)
+    kit.assert_close(result.model, kit.plain_loop(loader(400, 16)))
+
+
+def test_a_seed_that_changes_with_each_execution_goes_on_after_a_resume(trainer, notes):
+    def shuffled():
+        seed = ray.data.RandomSeedConfig(seed=5, reseed_after_execution=True)
+        return ranged(24, blocks=3).random_shuffle(seed=seed)
+
+    learner = kit.learner(step=noting_step(notes))
+    for epochs in (1, 2):
+        trainer(name="r", epochs=epochs).fit(learner, rt.RayData(shuffled(), batch_size=8))
+
+    (plain := shuffled()).context.execution_options.preserve_order = True
+    expected = [set(b["id"]) for _ in range(2) for b in plain.iter_batches(batch_size=8)]
+    assert steps_in(notes) == expected
+    assert expected[:3] != expected[3:]
+
+
+def test_rows_that_are_chosen_at_random_are_refused_at_the_resume(trainer, notes):
+    data = rt.RayData(ranged(200, 2).filter(lambda _: random.random() < 0.5), batch_size=8)
+    learner = kit.learner(step=noting_step(notes))
+    trainer(name="r", callbacks=[kit.stop_at(3)]).fit(learner, data)
+
+    with pytest.raises(rt.ConfigError, match="does not give the rows that it gave before batch 4"):
+        trainer(name="r").fit(learner, data)
+
+    assert len(steps_in(notes)) == 3
+
+
+def test_an_epoch_that_an_earlier_version_stored_starts_over(trainer, notes, monkeypatch):
+    data = rt.RayData(ranged(16, blocks=2), batch_size=4)
+    learner = kit.learner(step=noting_step(notes))
+    with monkeypatch.context() as patch:  # Such versions stored an empty bookmark.
+        patch.setattr(RayDataFeed, "bookmark", lambda self, epoch: Bookmark())
+        trainer(name="r", callbacks=[kit.stop_at(2)]).fit(learner, data)
+
+    result = trainer(name="r").fit(learner, data)
+
+    assert (result.status, result.epochs) == ("completed", 1)
+    assert steps_in(notes) == in_order(8, 4) + in_order(16, 4)
+
+
+def test_tasks_actors_and_shuffles_run_when_every_cpu_is_reserved(
+    trainer, notes, tmp_path, reserve_every_cpu
 ):
-    whole = table(20)
-    (tmp_path / "files").mkdir()
-    for part in range(2):
-        pq.write_table(pa.table({"id": whole["id"][part::2]}), tmp_path / f"files/{part}.parquet")
-
-    class Lookup:  # A class runs in actors.
+    class Same:  # A class runs in actors.
         def __call__(self, batch):
-            return {name: whole[name][batch["id"]] for name in whole}
+            return batch
 
-    files = ray.data.read_parquet(str(tmp_path / "files")).random_shuffle()
-    dataset = files.map_batches(Lookup, compute=ray.data.ActorPoolStrategy(size=1))
-    request.getfixturevalue("no_free_cpu")  # Only now: `read_parquet` has run a task of its own.
+    files = ray.data.read_parquet(pipelines.write_ids(tmp_path / "files", 20))
+    mapped = featured(files).map_batches(Same, compute=ray.data.ActorPoolStrategy(size=1))
+    dataset = mapped.repartition(3).random_shuffle().sort("id")
+    reserve_every_cpu()
 
-    result = trainer(workers=2, epochs=1).fit(
-        kit.learner(step=noting_step(notes)), rt.RayData(dataset, batch_size=6)
-    )
+    trainer(workers=2).fit(kit.learner(step=noting_step(notes)), rt.RayData(dataset, batch_size=6))
 
-    assert seen(notes.rows(), 1, 1) == list(range(20))
-    kit.assert_close(result.model, replayed(notes.rows(), 20))
+    assert steps_in(notes) == in_order(20, 6)
 
 
-def test_the_epoch_starts_over_when_worker_0_dies_with_the_stream(trainer, notes, tmp_path):
-    marker = tmp_path / "died"
+def test_predictions_are_in_the_datas_order_on_any_workers(trainer, tmp_path):
+    rows = [{"word": "x" * n, "size": n} for n in range(1, 12)]
+    words = rt.RayData(ray.data.from_items(rows, override_num_blocks=4), batch_size=2)
 
-    def die(context):
-        if kit.once(marker):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    result = trainer(workers=2, epochs=1, callbacks=[kit.At(2, die, rank=0)]).fit(
-        kit.learner(step=noting_step(notes)), rt.RayData(rows_of(48, blocks=24), batch_size=4)
-    )
-
-    assert result.status == "completed"
-    rows = [row for row in notes.rows() if row[0] == 1]
-    assert sorted(row[-1] for row in rows[-48:]) == list(range(48))
-
-
-def test_in_this_process_with_text_columns_and_a_collate_function(trainer):
-    words = ray.data.from_items(
-        [{"word": "x" * n, "size": n} for n in range(1, 8)], override_num_blocks=2
-    )
     learner = kit.learner(predict_step=lambda model, batch: batch["word"])
-    assert sorted(trainer().predict(learner, rt.RayData(words, batch_size=3))) == [
-        "x" * n for n in range(1, 8)
-    ]
+    assert trainer(workers=3).predict(learner, words) == [row["word"] for row in rows]
 
-    learner = kit.learner(predict_step=lambda model, batch: batch)
-    doubled = rt.RayData(words, batch_size=3, collate_fn=lambda c: torch.tensor(c["size"] * 2))
-    assert sorted(trainer().predict(learner, doubled).tolist()) == list(range(2, 16, 2))
+    learner = kit.learner(predict_step=lambda model, batch: batch["size"] - 1)
+    stored = pq.read_table(trainer(workers=2).predict(learner, words, output=tmp_path / "out"))
+    index, predicted = (column.to_pylist() for column in stored.columns)
+    assert sorted(index) == list(range(11))
+    assert index == predicted
 
 
 def test_an_error_in_the_dataset_fails_the_run_with_its_message(trainer):
@@ -179,8 +205,6 @@ def test_an_error_in_the_dataset_fails_the_run_with_its_message(trainer):
         trainer(workers=2).fit(kit.learner(), data)
 
 
-def test_what_cannot_work_is_refused(trainer):
+def test_what_is_no_dataset_is_refused():
     with pytest.raises(rt.ConfigError, match=r"use a ray\.data\.Dataset"):
         rt.RayData([1, 2], batch_size=2)
-    with pytest.raises(rt.ConfigError, match=r"batch_size=1: .* use at least 2"):
-        trainer(workers=2).fit(kit.learner(), rt.RayData(ray.data.range(4), batch_size=1))

@@ -1,0 +1,126 @@
+"""Makes private copies of a dataset whose order depends only on a seed and an epoch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+from ray.data import DataContext, FileShuffleConfig
+
+SHUFFLES = ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
+
+_LEAST_READ_BLOCKS = 8  # In place of Ray's twice the cluster's CPUs.
+
+
+def repeatable(pickled: bytes, seed: int, epoch: int) -> Any:
+    """Return a copy of the dataset that gives the same rows in the same order on any cluster.
+
+    Whatever the user left unseeded gets a seed of its own, derived from `seed`. A seed that is to
+    change with each execution sees `epoch` as the number of executions so far.
+    """
+    dataset = cloudpickle.loads(pickled)
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
+    context._execution_idx = epoch
+    seeds = (int(np.random.default_rng([seed, n]).integers(1 << 31)) for n in count())
+    for operator in operators(dataset):
+        _seed_shuffle(operator, seeds)
+        _seed_sample(operator, seeds, context)
+        _seed_files(operator, seeds)
+        _seed_expressions(operator, seeds)
+        _fix_read_blocks(operator, context)
+    return dataset
+
+
+def operators(dataset: Any) -> list[Any]:
+    """Return each logical operator once, after its inputs."""
+    return list({id(each): each for each in dataset._logical_plan.dag.post_order_iter()}.values())
+
+
+def kind(operator: Any) -> str:
+    return type(operator).__name__
+
+
+def get(operator: Any, name: str) -> Any:
+    """Return an operator's argument, or None. Older Rays keep it under a leading underscore."""
+    return getattr(operator, name, getattr(operator, f"_{name}", None))
+
+
+def put(operator: Any, name: str, value: Any) -> None:
+    """Change an operator's argument, although newer Rays freeze their operators."""
+    private = f"_{name}" in vars(operator) and name not in vars(operator)
+    object.__setattr__(operator, f"_{name}" if private else name, value)
+
+
+def _seeded(config: Any, seeds: Iterator[int]) -> Any:
+    """Return a seed or a configuration with a `seed`, with the next of `seeds` if it has none."""
+    if config is None:
+        return next(seeds)
+    if isinstance(config, int) or config.seed is not None:
+        return config
+    return dataclasses.replace(config, seed=next(seeds))
+
+
+def _seed_shuffle(operator: Any, seeds: Iterator[int]) -> None:
+    if kind(operator) not in SHUFFLES:
+        return
+    name = "seed_config" if hasattr(operator, "seed_config") else "seed"
+    config = get(operator, name)
+    if kind(operator) == "ShuffleBatches" and config.reseed_after_execution:
+        config = dataclasses.replace(config, seed=None)  # Ray has put the time in place of None.
+    put(operator, name, _seeded(config, seeds))
+
+
+def _seed_sample(operator: Any, seeds: Iterator[int], context: DataContext) -> None:
+    """`random_sample` is a `map_batches` whose arguments are its seed and perhaps a context."""
+    function = get(operator, "fn")
+    if getattr(function, "__qualname__", "").startswith("Dataset.random_sample."):
+        config, *contexts = get(operator, "fn_args")
+        put(operator, "fn_args", (_seeded(config, seeds), *(context for _ in contexts)))
+
+
+def _seed_files(operator: Any, seeds: Iterator[int]) -> None:
+    if factory := get(operator, "shuffle_config_factory"):
+        if (config := factory()) is not None:
+            # For shuffle="files", Ray makes a new configuration from the time in each call.
+            config = _seeded(config if config is factory() else FileShuffleConfig(), seeds)
+            put(operator, "shuffle_config_factory", lambda: config)
+        return
+    source = get(operator, "datasource")
+    if getattr(source, "_file_metadata_shuffler", None) is not None:
+        source._file_metadata_shuffler = np.random.default_rng(next(seeds))
+    elif (config := getattr(source, "_shuffle", None)) == "files":
+        source._shuffle = FileShuffleConfig(next(seeds))
+    elif isinstance(config, FileShuffleConfig):
+        source._shuffle = _seeded(config, seeds)
+
+
+def _seed_expressions(operator: Any, seeds: Iterator[int]) -> None:
+    """Seed each `ray.data.expressions.random()` in a projection or a filter."""
+    pending = [get(operator, "exprs"), get(operator, "predicate_expr")]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list | tuple | dict):
+            pending += value.values() if isinstance(value, dict) else value
+        elif kind(value) == "RandomExpr":
+            put(value, "seed", _seeded(value.seed, seeds))
+        elif kind(value).endswith("Expr") and kind(value) != "LiteralExpr":
+            pending += vars(value).values()
+
+
+def _fix_read_blocks(operator: Any, context: DataContext) -> None:
+    """Choose a read's blocks as Ray does, but not by the CPUs: a shuffle depends on them."""
+    if kind(operator) != "Read" or get(operator, "parallelism") != -1:
+        return
+    source = get(operator, "datasource_or_legacy_reader")
+    size, blocks = source.estimate_inmemory_data_size(), context.read_op_min_num_blocks
+    if size is not None and not np.isnan(size) and context.target_max_block_size:
+        most = size // max(context.target_min_block_size, 1)
+        blocks = int(max(min(blocks, most), size // context.target_max_block_size))
+    put(operator, "parallelism", max(blocks, _LEAST_READ_BLOCKS))
+    put(operator, "num_outputs", max(blocks, _LEAST_READ_BLOCKS))
