@@ -62,7 +62,6 @@ class Feed(ABC):
     batch_size: int | None = None
     samples: int | None = None
     own_split = False  # The data decides what each worker gets, so their number is fixed.
-    resumable = True  # Its order can be read again.
     source: Source | None = None
     sliceable = False  # A smaller `micro` gives smaller pieces.
     collate_name = "The collate_fn"  # For messages.
@@ -74,6 +73,14 @@ class Feed(ABC):
     @abstractmethod
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         """The windows of an epoch, after its first `start` batches."""
+
+    def connect(  # noqa: B027 - optional.
+        self, rank: int, ranks: int, on_first: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        """Join a new group, before anything is read. It is a collective.
+
+        `on_first` calls a function on rank 0, and returns its result on every rank.
+        """
 
     def read(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         left = None if self.most is None else max(self.most - start // cut.batches, 0)
@@ -102,6 +109,10 @@ class Feed(ABC):
 
     def restore(self, bookmark: Bookmark) -> None:  # noqa: B027 - optional.
         """Take what `bookmark` returned."""
+
+    def can_continue(self, bookmark: Bookmark) -> bool:
+        """Whether a stored bookmark is enough to go on within its epoch, which else starts over."""
+        return True
 
     @property
     def has_memory(self) -> bool:

@@ -10,7 +10,7 @@ from raytrainer import checks
 from raytrainer.data.feed import Feed, length_of
 from raytrainer.data.indexed import IndexedFeed
 from raytrainer.data.iterable import IterableFeed
-from raytrainer.data.ray_data import RayData, RayDataFeed
+from raytrainer.data.ray_data import RayData
 from raytrainer.data.ready import ReadyFeed, WholeBatches, is_plain
 from raytrainer.data.seeding import reseed
 from raytrainer.data.shards import Shards, ShardsFeed
@@ -52,7 +52,9 @@ def make_feed(name: str, data: Any, seed: int, training: bool, care: Care | None
     if isinstance(data, Shards):
         return ShardsFeed(name, key, data, care)
     if isinstance(data, RayData):
-        return RayDataFeed(name, key, data)
+        from raytrainer.data.ray_data.feed import RayDataFeed  # It imports Ray.
+
+        return RayDataFeed(name, key, data, care)
     whole = isinstance(data, WholeBatches)
     loader = data.loader if whole else data
     if not is_plain(loader):

@@ -14,7 +14,6 @@ from torch import nn
 from raytrainer.comm.group import Group
 from raytrainer.data.feed import Feed
 from raytrainer.data.kinds import make_feed
-from raytrainer.data.ray_data import RayDataFeed
 from raytrainer.data.source import Care
 from raytrainer.devices.kinds import kind_of
 from raytrainer.parallel.batch_norm import scope
@@ -38,7 +37,7 @@ from raytrainer.training.link import WorkerLink
 from raytrainer.training.rescaling import Rescaling
 from raytrainer.training.work import Work
 from raytrainer.worker.frozen import build_frozen
-from raytrainer.worker.job import Generation, Job
+from raytrainer.worker.job import Job
 from raytrainer.worker.recomputing import recomputing
 
 
@@ -121,10 +120,9 @@ class Build:
         self.context.rank, self.context.world_size = group.rank, group.size
         return Faults(group, self.sharding, self.context, self.inbox, self.lockstep)
 
-    def split_feeds(self, generation: Generation, group: Group, faults: Faults) -> None:
+    def connect_feeds(self, group: Group, faults: Faults) -> None:
         for feed in self.feeds.values():
-            if isinstance(feed, RayDataFeed):
-                feed.take(faults.on_first(partial(feed.split, group.size, generation.crowded)))
+            feed.connect(group.rank, group.size, faults.on_first)
 
     def batch_norm(self, parallel: Parallelism) -> scope.LocalBatchNorm:
         if not self._pooled_layers:

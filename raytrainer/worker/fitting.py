@@ -190,11 +190,9 @@ class Fitting:
 
     def run(self, memory: Memory) -> Finished:
         state, at = self._state, self._state.position
-        self._build.split_feeds(self._generation, self._group, self._faults)
+        self._build.connect_feeds(self._group, self._faults)
         self._group.gather(None)  # All have the state, so nobody needs the handover again.
         memory.workers, memory.handover = self._group.size, None
-        if not state.feed.resumable and not at.trained:
-            state.restart_epoch()
         with entered(self._build.context):
             self._pieces.seek()
         self._spares.restart(0.0)
@@ -286,5 +284,5 @@ class Fitting:
 
 def _needs_replica(state: TrainState, parallel: Parallelism) -> bool:
     """Whether a worker may hold something that an in-memory replica would keep from being lost."""
-    own = (state.feed.own_split and state.feed.resumable) or state.worker_state.in_use
+    own = state.feed.own_split or state.worker_state.in_use
     return parallel.spreads_state or (own and parallel.survives_loss)

@@ -38,7 +38,6 @@ class Generation:
     first: bool = True  # Of this call.
     announce: bool = True  # The driver has not heard yet that the run started.
     gated: bool = False  # Somebody judges each row of the history before the run goes on.
-    crowded: bool = False  # Ray Data would find no CPU outside the workers' own reservation.
     replaceable: bool = False  # If a worker is lost, another generation follows.
 
 

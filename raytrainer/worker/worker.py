@@ -161,7 +161,7 @@ class Worker:
         ):
             self._built.enter_context(keeping_weights(build.model))
             self._built.callback(build.sharding.close)  # First, so that they fit.
-        build.split_feeds(generation, group, self._faults)
+        build.connect_feeds(group, self._faults)
         evaluator = build.evaluator(group, self._faults, self._link, self._activity)
         with entered(build.context):
             self._half_filled = True
