@@ -32,7 +32,7 @@ class Pool:
     """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
 
     def __init__(self, shape: Shape, reserved: PlacementGroup | None = None) -> None:
-        self.shape, self.reserved = shape, reserved is not None
+        self.shape = shape
         self.generations = itertools.count(1)
         self.rooms = Rooms(shape, reserved)
         self.slots = self.rooms.slots
@@ -59,7 +59,7 @@ class Pool:
         slot.worker, slot.inherited = uuid.uuid4().hex, False
         actor: Any = ray.remote(TrainWorker)
         slot.actor = actor.options(
-            num_cpus=0,  # The bundle reserves them. Ray Data may run there when all else is taken.
+            num_cpus=0,  # The bundle reserves them.
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
             **(options if self.shape.gpu else {}),
         ).remote(slot.worker)

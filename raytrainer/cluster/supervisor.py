@@ -196,14 +196,12 @@ class Supervisor:
             generation=number, members=workers, aborted=False, regroup=False, parting=False
         )
         cpus = {node: resources.get("CPU", 0) for node, resources in nodes.alive().items()}
-        reserved = len(self._pool.slots) * self._shape.resources.get("CPU", 0)
         generation = Generation(
             number=number,
             first=first,
             announce=not session.started,
             gated=session.released is not None,
             replaceable=True,
-            crowded=self._pool.reserved or sum(cpus.values()) - reserved < 1,
         )
         usable = {node: self._shape.cpus or count for node, count in cpus.items()}
         threads = self._shape.threads or fair_threads(members, usable)
