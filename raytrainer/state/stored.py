@@ -10,6 +10,7 @@ from typing import Any
 from raytrainer.checkpoint import codec
 from raytrainer.checkpoint.contents import Contents, is_plain
 from raytrainer.checkpoint.lazy import Rows
+from raytrainer.data.bookmark import Bookmark
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.means import ExactMean
 from raytrainer.parallel.parallelism import Parallelism
@@ -146,6 +147,8 @@ def decode(
         captured["effects"] = {}  # A branch must train for itself.
     if new_data:
         _forget_data(captured)
+    elif not state.feed.can_continue(Bookmark.of(captured["bookmarks"].get(0, {}))):
+        _restart_epoch(captured)
     _check_data(state, captured, where, workers, branch)
     return captured
 
@@ -160,7 +163,7 @@ def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
 def check_worker_state(state: TrainState, saved: Captured, where: str, workers: int) -> None:
     """Refuse to go on within an epoch if the ranks' own states would be lost."""
     at, had = Position(**saved["position"]), workers_of(saved["worker_state"])
-    if at.batches and not at.trained and state.feed.resumable and had not in (None, workers):
+    if at.batches and not at.trained and had not in (None, workers):
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
             f"context().state for each of {had}. Finish the epoch on that many."
@@ -180,7 +183,7 @@ def _ledger_from(shares: list[dict[str, Any]]) -> dict[str, Any]:
     return {"numbers": numbers, "plain_means": bool(numbers)}
 
 
-def _forget_data(captured: Captured) -> None:
+def _restart_epoch(captured: Captured) -> None:
     """An epoch that was broken off has not ended, so the new one takes its number."""
     at = Position(**captured["position"])
     if not at.trained:
@@ -188,6 +191,12 @@ def _forget_data(captured: Captured) -> None:
         captured |= {"tally": [], "last_step": captured["last_step"] | {"train_values": None}}
         captured["ledger"] = {}
         captured["phases"] = captured["phases"] | {"losses": {}}
+        captured["position"] = at.state_dict()
+
+
+def _forget_data(captured: Captured) -> None:
+    _restart_epoch(captured)
+    at = Position(**captured["position"])
     at.learnt_steps = None
     captured["position"] = at.state_dict()
     captured["bookmarks"] = {0: {"origin": at.epoch + at.trained}}
@@ -203,7 +212,7 @@ def _check_data(state: TrainState, saved: Captured, where: str, workers: int, br
                 "back, or start a run under another name. With resume_from, the data and the "
                 "batch size may change at the end of an epoch, or anywhere with new_data=True."
             )
-    bound = within_epoch and state.feed.own_split and state.feed.resumable
+    bound = within_epoch and state.feed.own_split
     if bound and saved["workers"] != workers:
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: its Shards were "
