@@ -99,14 +99,13 @@ class _Legs:
             self._bench.fit(setup, StopAt(2), most={"train": 1}, validate_every=Every(epochs=1))
         with self._bench.fresh() as setup:
             feed = make_feed("train", setup.data["train"], self._settings.seed, True)
-            self._own_split, self._resumable = feed.own_split, feed.resumable
+            self._own_split = feed.own_split
             self.batch_size = feed.batch_size
 
     def resume(self) -> None:
         unbroken = self._unbroken
-        if self._settings.checkpoints is None or not self._resumable:
-            why = "Nothing is saved" if self._resumable else "RayData has no fixed order"
-            self._report.notes.append(f"{why}, so no resume was compared.")
+        if self._settings.checkpoints is None:
+            self._report.notes.append("Nothing is saved, so no resume was compared.")
             return
         if self._compare_resume(*unbroken) and (self._settings.callbacks or self._settings.loop):
             short = {"train": 1}  # So that epochs end before the stop and after it.

@@ -35,7 +35,7 @@ class Crowd(Feed):
         self.first, self._feeds = first, [first]
         super().__init__(first.name, first.key)
         self.batches, self.batch_size, self.samples = first.batches, first.batch_size, first.samples
-        self.sliceable, self.resumable = first.sliceable, first.resumable
+        self.sliceable = first.sliceable
         self._opened: Cutting | None = None
 
     @property

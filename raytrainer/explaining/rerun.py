@@ -145,7 +145,7 @@ class Rerun(Build):
         if name != "train":
             return first
         copies: Callable[[], tuple[Any, Any]] | None = None
-        if first.own_split and first.resumable and self._past.most_workers(1) > 1:
+        if first.own_split and self._past.most_workers(1) > 1:
             folder = self._scratch.enter_context(tempfile.TemporaryDirectory())
             # Each worker had its own. Under a launcher, there may be no Ray and no way to pickle.
             with contextlib.suppress(ConfigError, ImportError):
@@ -214,9 +214,7 @@ class Rerun(Build):
     def _refuse_the_impossible(self) -> None:
         past, first = self._past, self._start.step + 1 if self._start else 1
         workers = past.most_workers(first)
-        if not self._crowd.resumable:
-            why = "RayData has no fixed order, so no step's samples can be found again"
-        elif workers > 1 and self.lockstep:
+        if workers > 1 and self.lockstep:
             why = f"its step uses collectives, which need all of the run's {workers} workers"
         elif workers > 1 and not (self.state and self.state.strategy.shares_gradients):
             why = f"under its strategy, each of its {workers} workers had weights of its own"

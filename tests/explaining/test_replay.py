@@ -304,14 +304,6 @@ def test_what_cannot_be_replayed_is_refused_in_one_line(trainer, monkeypatch):
     assert "too large to replay in one process" in refusal(own)
 
 
-def test_ray_data_is_refused(trainer, pool):
-    import ray
-
-    (own := trainer()).fit(noisy(), shuffled())
-    with pytest.raises(rt.ConfigError, match="RayData has no fixed order"):
-        own.replay(noisy(), rt.RayData(ray.data.range(8), batch_size=2), 2)
-
-
 def test_it_says_where_it_sets_out(trainer, capsys):
     trainer(name="r", epochs=2).fit(noisy(), shuffled())
     trainer(name="r", epochs=2, progress="auto").replay(noisy(), shuffled(), 9)
