@@ -116,8 +116,7 @@ class Pieces:
 
     def reload(self) -> None:
         """Before a step is redone: it may have changed its pieces in place."""
-        if self.state.feed.resumable:
-            self.close()
+        self.close()
 
     def computed(self) -> None:
         """All ranks have done their part of a phase."""

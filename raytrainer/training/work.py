@@ -88,7 +88,7 @@ class Work:
     weighs_by_count: bool = False
 
     def __post_init__(self) -> None:
-        self.waits = not self.state.feed.resumable  # For each piece's weight.
+        self.waits = False  # For each piece's weight.
         self._mismatch: MismatchReport | None = None
         self.begin(0)
 
@@ -109,9 +109,8 @@ class Work:
 
     @property
     def reuses_data(self) -> bool:
-        """Whether a later phase, or another attempt, would get these very tensors."""
-        later = self.state.phases.next(after=self.phase) is not None
-        return later or not self.state.feed.resumable
+        """Whether a later phase would get these very tensors."""
+        return self.state.phases.next(after=self.phase) is not None
 
     def cut(self) -> Cut:
         """Return how this step's batches are split into this rank's microbatches."""
