@@ -79,7 +79,7 @@ class OutputFolder:
                     f"output: worker {self.group.rank} does not see {self.files} as worker 0 does. "
                     "Use a shared folder or an object store."
                 )
-        compares = self._is_stream and self.feed.resumable
+        compares = self._is_stream
         self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
         return compares or not self._noted["complete"]
 
@@ -168,7 +168,9 @@ class OutputFolder:
                 if before.get("identity", {}).get(key) != value:
                     raise self._other(f"with another {key}")
             same_split = len(before.get("counts", ())) == len(self._noted["counts"])
-            goes_on = same_split and self.feed.resumable
+            # Earlier versions left drafts of RayData, in an order that cannot be found again.
+            has_drafts = any(part[0].startswith("_") for part in self._parts())
+            goes_on = same_split and (self.feed.own_split or not has_drafts)
             if before.get("complete") and before["call"] != self.call and not goes_on:
                 raise self._other("that this data cannot be compared with")
             if before.get("complete") or goes_on:
