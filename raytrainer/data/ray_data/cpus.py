@@ -1,19 +1,20 @@
 """Lets a dataset's tasks and actors start where placement groups have reserved the CPUs.
 
 Ray Data plans with all of the cluster's CPUs, and many of its tasks take no options. So their
-requests are lowered in Ray's launch hooks, in the coordinator's process, which runs nothing else.
-The plan stays as it is, and so does the order of the rows.
+requests are lowered in Ray's launch hook, in the coordinator's process, which runs nothing else.
+The plan is the same whether CPUs are free or not, and so is the order of the rows.
 """
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import ray
-import ray.actor
 import ray.remote_function
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX
+from ray.data import ActorPoolStrategy
+
+from raytrainer.data.ray_data import plans
 
 # These submit all of their tasks at once. Ray Data limits the others itself, and pauses them.
 _UNLIMITED = ("planner.exchange.", "_internal.split", "zip_operator", "sort_sampling")
@@ -28,19 +29,24 @@ class CpuBudget:
     """The CPUs that one execution may ask for. What needs more shares those of the workers."""
 
     def __init__(self) -> None:
-        total = ray.cluster_resources().get("CPU", 0)
+        self._total = total = ray.cluster_resources().get("CPU", 0)
         free = min(ray.available_resources().get("CPU", 0), _unreserved(pending=True))
         # Ray Data starts a task for each CPU of the cluster, and paused tasks would hold the few.
         self._free = free if 2 * free >= total else 0
-        self._largest = 0.0  # Of the tasks' requests that were left as they are.
+        self._largest = 0.0  # Of the requests that were left as they are.
         sizes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
         smallest = min(filter(None, sizes), default=1)
-        self._slot = at_most(max(min(int(smallest), os.cpu_count() or 1), 1), "shuffle")
+        self._slot = at_most(max(int(smallest), 1), "shuffle")
 
-    def install(self) -> None:
-        """Apply it to all that this process launches from now on."""
-        hooks: Any = (self._on_task, self._on_actor)
-        ray.remote_function._task_launch_hook, ray.actor._actor_launch_hook = hooks
+    def apply(self, dataset: Any) -> None:
+        """Apply it to the dataset's actors, and to all tasks that this process launches."""
+        hook: Any = self._on_task
+        ray.remote_function._task_launch_hook = hook
+        for operator in plans.operators(dataset):
+            if isinstance(plans.get(operator, "compute"), ActorPoolStrategy):
+                self._limit_actors(operator)
+        for name in () if self._free else ("join", "hash_shuffle", "hash_aggregate"):
+            setattr(dataset.context, f"{name}_operator_actor_num_cpus_override", 0)
 
     def is_starved(self) -> bool:
         """Whether placement groups have since reserved CPUs that its tasks wait for."""
@@ -57,15 +63,29 @@ class CpuBudget:
         if any(name in function.module_name for name in _UNLIMITED):
             resources.update(self._slot)
 
-    def _on_actor(self, function: Any, resources: dict[str, float], strategy: Any) -> None:
-        cpus = resources.get("CPU", 0)
-        if not cpus or hasattr(strategy, "placement_group"):
+    def _limit_actors(self, operator: Any) -> None:
+        """Every pool gets a function for its options, since that keeps Ray from fusing it."""
+        fixed, own = (
+            plans.get(operator, "ray_remote_args"),
+            plans.get(operator, "ray_remote_args_fn"),
+        )
+        if plans.kind(operator).startswith("Read"):  # Reads take no such function.
+            fixed |= {} if self._free else {"num_cpus": 0}
             return
-        if cpus < self._free:  # An actor keeps its CPUs, so some must be left for the tasks.
+
+        def options() -> dict[str, Any]:
+            found = dict(own()) if own else {}
+            cpus = (fixed | found).get("num_cpus", 1)
+            if cpus >= self._free:  # An actor keeps its CPUs, so some must be left for the tasks.
+                return found | {"num_cpus": 0}
             self._free -= cpus
             self._largest = max(self._largest, cpus)
-        else:
-            del resources["CPU"]
+            return found
+
+        plans.put(operator, "ray_remote_args_fn", options)
+        if not fixed.get("num_gpus") and (cpus := fixed.get("num_cpus", 1)):
+            pool = plans.get(operator, "compute")  # Actors without a CPU would have no other limit.
+            pool.max_size = min(pool.max_size, max(int(self._total // cpus), pool.initial_size))
 
 
 def _unreserved(pending: bool) -> float:

@@ -48,7 +48,7 @@ class Execution:
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._checked = time.monotonic()
-        self._budget.install()
+        self._budget.apply(dataset)
         DataContext._set_current(dataset.context)
         threading.Thread(target=self._run, args=(dataset,), daemon=True).start()
 

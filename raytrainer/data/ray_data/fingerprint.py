@@ -124,6 +124,8 @@ def _unshuffled(operator: Any) -> Any:
     inputs[:] = map(_unshuffled, inputs)
     if plans.kind(operator) in _REORDERING:
         return inputs[0]
+    if hasattr(indexer := plans.get(operator, "file_indexer"), "_num_actors"):
+        indexer._num_actors = 1  # Each is a new process, and few footers are needed.
     if plans.kind(operator) == "MapBatches":
         plans.put(operator, "fn", _with_fixed_draws(plans.get(operator, "fn")))
     return operator
