@@ -31,6 +31,7 @@ def pytest_configure(config):
         RAY_TMPDIR=home,
         PYTHONPATH=os.pathsep.join(map(str, [tests.parent, tests, *simulator])),
         OMP_NUM_THREADS="1",
+        RAY_DATA_PARQUET_FOOTER_NUM_ACTORS="1",  # Else each read starts eight processes.
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name: listen on loopback only.

@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
+from ray import cloudpickle
 
 import raytrainer as rt
+from raytrainer.data.ray_data import plans
 
 
 def features():
@@ -28,6 +30,12 @@ def featured(dataset):
 
 def ranged(rows, blocks):
     return featured(ray.data.range(rows, override_num_blocks=blocks))
+
+
+def ids(dataset, seed=0, epoch=0):
+    """The ids in the order that a run with this seed gives them."""
+    copy = plans.repeatable(cloudpickle.dumps(dataset), seed, epoch)
+    return [row["id"] for row in copy.iter_rows()]
 
 
 def write_ids(folder, rows, files=3):

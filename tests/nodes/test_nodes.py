@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kit
+import numpy as np
+import pipelines
 import pytest
 import ray
 import servers
@@ -97,6 +99,37 @@ def test_a_drained_node_hands_its_share_over_and_no_room_stays_idle(trainer, nod
     own = trainer(workers=2, strategy="zero1", checkpoints=None, progress=events)
     fit_while(own, notes, happen)
     assert events.of(rt.WorkersChanged)[0].reason.endswith("node is draining")
+
+
+@pytest.mark.slow
+def test_ray_data_goes_on_with_the_next_batch_when_a_node_is_drained(trainer, nodes, notes):
+    def pad(batch):  # So that the blocks lie on nodes, and the other node's worker gets its share.
+        return batch | {"padding": np.zeros((len(batch["id"]), 1 << 12), np.uint8)}
+
+    def step(model, batch):
+        time.sleep(0.02)
+        return noting_rows(model, batch)
+
+    noting_rows, events = pipelines.noting_step(notes), kit.Events()
+    _, doomed = nodes.add_node(num_cpus=1), nodes.add_node(num_cpus=1)
+    data = rt.RayData(pipelines.ranged(1200, blocks=20).map_batches(pad), batch_size=6)
+    own = trainer(workers=2, epochs=10**6, progress=events)
+    with ThreadPoolExecutor(1) as threads:
+        fitting = threads.submit(own.fit, kit.learner(step=step), data)
+        try:
+            kit.wait_until(lambda: len(notes.rows()) > 100)
+            nodes.add_node(num_cpus=1)
+            give_notice(nodes, doomed)
+            kit.wait_until(lambda: events.of(rt.WorkersChanged))
+            moved = len(notes.rows())
+            kit.wait_until(lambda: len(notes.rows()) > moved + 100)
+        finally:
+            own.interrupter.stop("the test is over")
+            steps = fitting.result().steps
+
+    assert len(notes.rows()) == 6 * steps
+    starts = (6 * number % 1200 for number in range(steps))
+    assert pipelines.steps_in(notes) == [set(range(start, start + 6)) for start in starts]
 
 
 @pytest.mark.slow

@@ -3,10 +3,12 @@
 import os
 import signal
 import tomllib
+from contextlib import closing
 from importlib.metadata import version
 
 import kit
 import mlflow
+import pipelines
 import pytest
 import ray.data
 import torch
@@ -16,6 +18,7 @@ from ray import tune
 from tracking import only_run, points, stored_losses
 
 import raytrainer as rt
+from raytrainer.data.kinds import make_feed
 
 
 @pytest.mark.parametrize("name", ["ray", "mlflow", "safetensors", "pyarrow"])
@@ -60,6 +63,35 @@ def test_ray_data_is_read_in_whole_steps_and_its_parquet_by_rows(trainer, tmp_pa
     dataset.write_parquet(str(tmp_path / "rows"))
     loader = torch.utils.data.DataLoader(rt.ParquetDataset(tmp_path / "rows"), 8)
     kit.assert_close(own.fit(learner, loader).model, kit.plain_loop(kit.loader()))
+
+
+def test_ray_data_goes_through_a_stop_another_worker_count_and_two_kills(trainer, pool, tmp_path):
+    pipelines.assert_breaks_change_nothing(trainer, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        lambda files: ray.data.read_parquet(files).randomize_block_order(),
+        lambda files: ray.data.read_parquet(files).random_sample(0.5),
+        lambda files: ray.data.read_parquet(files, shuffle="files"),
+    ],
+    ids=["blocks", "sample", "files"],
+)
+def test_ray_datas_other_shuffles_follow_the_runs_seed(cluster, tmp_path, shuffled):
+    files = pipelines.write_ids(tmp_path / "files", 40, files=8)
+    first = pipelines.ids(shuffled(files), seed=1)
+    assert pipelines.ids(shuffled(files), seed=1) == first != pipelines.ids(shuffled(files), seed=2)
+
+
+def test_ray_datas_fingerprint_tells_filters_apart_but_no_shuffle(cluster, tmp_path):
+    def fingerprint(folder, modulus):
+        files = ray.data.read_parquet(pipelines.write_ids(tmp_path / folder, 30))
+        kept = pipelines.featured(files).filter(lambda row: row["id"] % modulus).random_shuffle()
+        with closing(make_feed("train", rt.RayData(kept, batch_size=4), modulus, True)) as feed:
+            return feed.fingerprint()
+
+    assert fingerprint("one", 3) == fingerprint("two", 3) != fingerprint("three", 4)
 
 
 def test_a_sweep_finds_the_better_rate(cluster, tmp_path):
