@@ -9,6 +9,9 @@ that a row lists as "partial" may differ, and only under "ddp".
 The first faults are one of each kind. The seed fixes their order and their victims' places; the
 instant that a random one hits is up to the machine. After a failure the logs are kept.
 
+`--ray-data` trains on a pipeline of `read_parquet`, `map_batches`, `filter` and an unseeded
+shuffle, validates on `RayData` too, and also kills the coordinators of the two.
+
 `--gpus` has four workers train on GPUs, in one shape with SyncBatchNorm. Under
 `tests/fakecuda/run 4`, kernels and links hang too, and devices break.
 """
@@ -30,7 +33,7 @@ import harness
 import psutil
 import report
 from faults import stage, traces
-from faults.kinds import FREQUENT, KINDS, OF_DEVICES, OUTAGE
+from faults.kinds import FREQUENT, KINDS, OF_DEVICES, OF_RAY_DATA, OUTAGE
 
 # Workers, strategy and `deterministic`. Without that, only one count of workers gives equal bits.
 SHAPES = [
@@ -49,6 +52,7 @@ GPU_SHAPES = [
     (4, "zero1", False, False),
     (4, "fsdp", False, False),
 ]
+RAY_DATA_SHAPES = [((1, 3), "ddp", True), (2, "zero1", False), (2, "fsdp", False)]
 STEPS_A_FAULT = 45
 SPARE_STEPS = 500  # No fault comes later, so that the run outlasts its recovery.
 
@@ -97,9 +101,11 @@ def torment(run, faults, most):
 
 def campaign(scratch, options):
     """Returns how often each kind hit, and the number of runs."""
-    kinds = [kind for kind in KINDS if options.gpus or kind not in OF_DEVICES]
+    absent = {*(() if options.gpus else OF_DEVICES), *(() if options.ray_data else OF_RAY_DATA)}
+    kinds = [kind for kind in KINDS if kind not in absent]
     faults = deal(options.faults, report.chosen(kinds, options.only), random.Random(options.seed))
-    shapes = GPU_SHAPES if options.gpus else [(*shape, False) for shape in SHAPES]
+    on_cpus = RAY_DATA_SHAPES if options.ray_data else SHAPES
+    shapes = GPU_SHAPES if options.gpus else [(*shape, False) for shape in on_cpus]
     shapes = [shape for shape in shapes if options.strategy in (None, shape[1])]
     per_run = options.per_run or min(25, math.ceil(options.faults / 2))
     steps = per_run * STEPS_A_FAULT + SPARE_STEPS
@@ -109,8 +115,9 @@ def campaign(scratch, options):
     def launch(name, workers, strategy, deterministic, synced):
         settings = {"workers": workers, "strategy": strategy, "deterministic": deterministic}
         settings |= {"device": "cuda" if options.gpus else "cpu", "synced": synced}
+        settings |= {"ray_data": options.ray_data}
         print(f"{time.strftime('%X')} {name}: {settings}, {steps} steps")
-        stall = options.stall_seconds
+        stall = options.stall_seconds or (30 if options.ray_data else 5)
         run = stage.Run(scratch, server, name, steps=steps, stall_seconds=stall, **settings)
         run.launch()
         return run
@@ -125,7 +132,8 @@ def campaign(scratch, options):
     hits = Counter()
     for number, (workers, strategy, deterministic, synced) in enumerate(cycle(shapes), 1):
         alike = strategy if strategy == "fsdp" else "ddp"  # That one sums in another order.
-        expected = unbroken(0 if deterministic else workers, alike, deterministic, synced)
+        alone = int(options.ray_data)  # One worker comes with the Ray that its data needs.
+        expected = unbroken(alone if deterministic else workers, alike, deterministic, synced)
         run = launch(f"run-{number}", workers, strategy, deterministic, synced)
         hits.update(torment(run, faults, per_run))
         run.finish()
@@ -138,10 +146,11 @@ def main():
     parser = report.parser(__doc__, only=KINDS)
     parser.add_argument("--faults", type=int, default=100, help="default: %(default)s")
     parser.add_argument("--gpus", action="store_true", help="train on four GPUs")
+    parser.add_argument("--ray-data", action="store_true", help="train on RayData")
     parser.add_argument("--strategy", choices=["ddp", "zero1", "fsdp"], help="only runs of this")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--per-run", type=int, help="faults in one run; default: up to 25")
-    parser.add_argument("--stall-seconds", type=float, default=5, help="raise it on a busy machine")
+    parser.add_argument("--stall-seconds", type=float, help="default: 5, or 30 with --ray-data")
     options = parser.parse_args()
     if min(options.faults, 1 if options.per_run is None else options.per_run) < 1:
         parser.error("--faults and --per-run must be at least 1")

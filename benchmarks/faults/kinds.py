@@ -128,6 +128,7 @@ OF_DEVICES = {
     "link hangs": partial(fail_device, "cut_link"),
     "device breaks": partial(fail_device, "break_device"),
 }
+OF_RAY_DATA = {"data coordinator killed": partial(signal_actor, "DataCoordinator", SIGKILL)}
 KINDS = {
     "worker killed": partial(signal_actor, SEATED, SIGKILL),
     "all workers killed": kill_workers,
@@ -143,8 +144,9 @@ KINDS = {
     OUTAGE: cut_mlflow,
     "a hook raises": raise_in_a_hook,
     **{f"worker ended {name}": partial(strike_at, name) for name in POINTS},
+    **OF_RAY_DATA,
     **(OF_DEVICES if "FAKECUDA" in os.environ else {}),
 }
 # What can go wrong with these depends most on the moment that they hit, so they come oftener.
 FREQUENT = ["worker killed"] * 3 + ["coordinator killed", "metrics actor killed", "driver killed"]
-FREQUENT += OF_DEVICES
+FREQUENT += [*OF_DEVICES, *[*OF_RAY_DATA] * 8]

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -78,7 +79,7 @@ class Server:
         wait_until(self._answers, "the MLflow server to answer", period=0.2)
 
     def kill(self):
-        harness._kill_tree(self._process.pid)
+        harness.signal_tree(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._process = None
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, random_split
 from torchmetrics import Accuracy
 
 import raytrainer as rt
+from faults import pipelines
 from faults.ambush import Ambush
 from faults.pace import Pace, Progress
 
@@ -59,12 +60,12 @@ class Stateful(rt.Callback):
         self.calls = Counter(state)
 
 
-def owed(checkpoints):
+def owed(epoch_steps, checkpoints):
     """All that the calendar or a new best called for, but none that only a stop did."""
     kept, best = [], math.inf
     for each in checkpoints:
         loss = each.metrics.get("valid/loss", math.inf)
-        if loss < best or each.step % SAVE_STEPS == 0 or each.step % EPOCH_STEPS == 0:
+        if loss < best or each.step % SAVE_STEPS == 0 or each.step % epoch_steps == 0:
             kept.append(each)
         best = min(best, loss)
     return kept
@@ -81,12 +82,27 @@ def step(model, batch):
     return rt.Output(F.cross_entropy(logits, targets), preds=logits, targets=targets)
 
 
-def train(name, steps, workers, strategy, deterministic, device, synced, stall_seconds, mlflow):
+def data(ray_data):
+    """Return the training data, the validation data and the steps in an epoch.
+
+    An epoch's last batch is so short that a deterministic run leaves a worker without a piece.
+    """
+    if ray_data:
+        pipelines.write(folder := Path.cwd() / "rows")
+        return partial(pipelines.train, folder), pipelines.valid, pipelines.EPOCH_STEPS
+    train, valid = random_split(samples.vectors(1300, 16), [741, 559], torch.Generator())
+    return DataLoader(train, 16, shuffle=True), DataLoader(valid, 64), EPOCH_STEPS
+
+
+def train(
+    name, steps, workers, strategy, deterministic, device, synced, ray_data, stall_seconds, mlflow
+):
     """`workers` is a count, or the two ends of a range. It all goes into the working folder."""
     if isinstance(workers, list):
         from ray.train import ScalingConfig
 
         workers = ScalingConfig(num_workers=tuple(workers))
+    train, valid, epoch_steps = data(ray_data)
     learner = rt.Learner(
         model=partial(model, nn.SyncBatchNorm if synced else nn.BatchNorm1d),
         step=step,
@@ -106,7 +122,9 @@ def train(name, steps, workers, strategy, deterministic, device, synced, stall_s
         deterministic=deterministic,
         metrics={"accuracy": Accuracy("multiclass", num_classes=10)},
         validate_every=rt.Every(epochs=1, steps=20),
-        checkpoints=rt.Checkpoints(every=rt.Every(epochs=1, steps=SAVE_STEPS), keep=[owed]),
+        checkpoints=rt.Checkpoints(
+            every=rt.Every(epochs=1, steps=SAVE_STEPS), keep=[partial(owed, epoch_steps)]
+        ),
         recovery=rt.Recovery(
             max_failures=9, stall_seconds=stall_seconds, spare_every=rt.Every(steps=4)
         ),
@@ -114,8 +132,6 @@ def train(name, steps, workers, strategy, deterministic, device, synced, stall_s
         progress="plain",
         callbacks=[Stateful(), Ambush(Path.cwd()), Paced(Pace(Path.cwd()))],
     )
-    # An epoch's last batch is so short that a deterministic run leaves a worker without a piece.
-    train, valid = random_split(samples.vectors(1300, 16), [741, 559], torch.Generator())
-    result = trainer.fit(learner, DataLoader(train, 16, shuffle=True), DataLoader(valid, 64))
+    result = trainer.fit(learner, train, valid)
     save_file(result.model.state_dict(), "weights.safetensors")
     Path("history.json").write_text(json.dumps(result.history))
