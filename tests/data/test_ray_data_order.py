@@ -39,8 +39,8 @@ def local_coordinator(monkeypatch):
     """Feeds get a coordinator in this process, which saves starting one for each."""
 
     class Local:
-        def __init__(self, dataset, ranks):
-            self.blocks, self._own = self, coordinator.DataCoordinator(dataset, ranks)
+        def __init__(self, dataset):
+            self.blocks, self._own = self, coordinator.DataCoordinator(dataset)
 
         def remote(self, *arguments):
             return ray.put(self._own.blocks(*arguments))

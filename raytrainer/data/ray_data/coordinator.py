@@ -12,6 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrainer.data.ray_data import StreamLostError, fingerprint, plans
 from raytrainer.data.ray_data.execution import Execution, Reply
 
+_THREADS = 32  # Further ranks queue, but only while these wait for the next block.
+
 
 class Pass(NamedTuple):
     """One execution. All ranks make the same passes over the data, and number them alike."""
@@ -19,13 +21,14 @@ class Pass(NamedTuple):
     number: int
     epoch: int
     seed: int
+    ranks: int
 
 
 class DataCoordinator:
     """It holds nothing that a checkpoint needs, so a new one can take its place."""
 
-    def __init__(self, dataset: Any, ranks: int) -> None:
-        self._pickled, self._ranks = cloudpickle.dumps(dataset), ranks
+    def __init__(self, dataset: Any) -> None:
+        self._pickled = cloudpickle.dumps(dataset)
         self._number = 0
         self._execution: Execution | None = None
         self._lock = threading.Lock()
@@ -34,10 +37,9 @@ class DataCoordinator:
         """Return the next blocks of a pass from `row` on. A new pass ends the one before it."""
         with self._lock:
             if of.number > self._number:
-                if self._execution is not None:
-                    self._execution.close()
+                self.close()
                 dataset = plans.repeatable(self._pickled, of.seed, of.epoch)
-                self._execution, self._number = Execution(dataset, self._ranks), of.number
+                self._execution, self._number = Execution(dataset, of.ranks), of.number
             if of.number < self._number or self._execution is None:
                 raise StreamLostError("Another pass has begun")
             execution = self._execution
@@ -46,10 +48,15 @@ class DataCoordinator:
     def fingerprint(self) -> dict[str, str | int | None]:
         return fingerprint.of(self._pickled)
 
+    def close(self) -> None:
+        """End the pass, so that Ray Data gives its share of the cluster to other datasets."""
+        if self._execution is not None:
+            self._execution.close()
 
-def start(dataset: Any, ranks: int) -> Any:
+
+def start(dataset: Any) -> Any:
     """Start a coordinator on this node. It ends with this process at the latest."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     actor: Any = ray.remote(DataCoordinator)
-    options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": ranks + 2}
-    return actor.options(**options).remote(dataset, ranks)
+    options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": _THREADS}
+    return actor.options(**options).remote(dataset)

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 import ray.remote_function
-from ray._raylet import IMPLICIT_RESOURCE_PREFIX
+from ray._raylet import IMPLICIT_RESOURCE_PREFIX  # type: ignore[attr-defined]
 from ray.data import ActorPoolStrategy
 
 from raytrainer.data.ray_data import plans

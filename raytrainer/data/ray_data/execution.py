@@ -50,7 +50,8 @@ class Execution:
         self._checked = time.monotonic()
         self._budget.apply(dataset)
         DataContext._set_current(dataset.context)
-        threading.Thread(target=self._run, args=(dataset,), daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=(dataset,), daemon=True)
+        self._thread.start()
 
     def after(self, rank: int, row: int) -> Reply:
         """Return the blocks from the one that holds `row` on, or none if they take a while.
@@ -75,9 +76,11 @@ class Execution:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            # No rank may take an execution that was broken off for the end of the data.
+            self._closed, self._error = True, StreamLostError("Its pass has been ended")
             self._blocks.clear()
             self._changed.notify_all()
+        self._thread.join(_POLL_SECONDS)  # Else it ends when its next block comes.
 
     def _run(self, dataset: Any) -> None:
         error = None
@@ -88,9 +91,7 @@ class Execution:
         except BaseException as raised:
             error = raised
         with self._changed:
-            # No rank may take an execution that was broken off for the end of the data.
-            self._error = StreamLostError("Another pass has begun") if self._closed else error
-            self._ended = True
+            self._error, self._ended = self._error or error, True
             self._changed.notify_all()
         if (executor := dataset._current_executor) is not None:
             executor.shutdown(force=False)

@@ -27,6 +27,7 @@ from raytrainer.errors import ConfigError
 
 _MARKS = "ray_data_marks"  # In a bookmark's position.
 _COMPARED_ROWS = 32
+_CLOSING_SECONDS = 2.0
 _ATTEMPTS = 4  # Of a lone process at one step.
 
 
@@ -53,7 +54,8 @@ class RayDataFeed(Feed):
         self._fingerprint: dict[str, str | int | None] | None = None
 
     def connect(self, rank: int, ranks: int, on_first: Callable[[Callable[[], Any]], Any]) -> None:
-        self.close()
+        if rank or self._passes or self._ranks > 1:  # Else it has only given the fingerprint.
+            self.close()
         self._rank, self._ranks, self._passes = rank, ranks, 0
         if ranks > 1:
             self._coordinator = pickle.loads(on_first(lambda: cloudpickle.dumps(self._started())))
@@ -62,6 +64,8 @@ class RayDataFeed(Feed):
         """End the coordinator, which a pickled handle would keep for as long as this process."""
         actor, self._coordinator, self._reader = self._coordinator, None, None
         if actor is not None and self._rank == 0 and ray.is_initialized():
+            if self._passes:
+                ray.wait([actor.close.remote()], timeout=_CLOSING_SECONDS)
             ray.kill(actor)
 
     def fingerprint(self) -> dict[str, str | int | None]:
@@ -112,7 +116,7 @@ class RayDataFeed(Feed):
 
     def _started(self) -> Any:
         if self._coordinator is None:
-            self._coordinator = coordinator.start(self._data.dataset, self._ranks)
+            self._coordinator = coordinator.start(self._data.dataset)
         return self._coordinator
 
     def _persistently(self, work: Callable[[], Any]) -> Any:
@@ -129,7 +133,7 @@ class RayDataFeed(Feed):
         if self._reader is not None and self._reader.of.epoch == epoch:
             return self._reader
         self._passes += 1
-        of = coordinator.Pass(self._passes, epoch, mix(*self.key, "order", epoch))
+        of = coordinator.Pass(self._passes, epoch, mix(*self.key, "order", epoch), self._ranks)
         reader = BlockReader(self._started(), of, self._rank, self._care.busy)
         row, marks = start * self._data.batch_size, self._marks
         if not start or (marks is not None and marks.epoch != epoch):
@@ -181,8 +185,11 @@ class RayDataFeed(Feed):
         reader.look_ahead(stop + step)
         window = Window(pieces, len(batches), fingerprint=stop, lengths=lengths, indices=batches)
         window.numbers = range(start, start + len(batches))
-        if not (start or self._is_training):  # Stored predictions are continued only if it matches.
-            window.contents = tables.digest(self._columns(batches[0][:_COMPARED_ROWS]))
+        if not self._is_training:  # Stored predictions are continued only if these digests match.
+            if not start:
+                window.contents = tables.digest(self._columns(batches[0][:_COMPARED_ROWS]))
+            if cut.labelled and self._rank == 0:
+                window.samples = [tables.digest(self._columns(batch[:1])) for batch in batches]
         return window
 
     def _piece(self, number: int, batch: range, low: int, high: int) -> Piece:
