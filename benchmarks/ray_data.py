@@ -25,11 +25,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "large-batches": Case(4_000_000, 4096),
-    "small-batches": Case(500_000, 128),
+    "large-batches": Case(3_000_000, 4096),
+    "small-batches": Case(300_000, 128),
     "shuffled": Case(500_000, 1024, shuffled=True),
 }
-RESUMED_ROWS = (400_000, 4_000_000)
+RESUMED_ROWS = (300_000, 3_000_000)
 SIDES = ("raytrainer", "streaming_split")
 TARGET = 0.9
 _FILE_ROWS, _WIDTH, _RESUMED_BATCH = 100_000, 16, 10_000
