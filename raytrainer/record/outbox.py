@@ -20,6 +20,7 @@ _SECONDS = 60.0
 _RECENT_STEPS = 16_000
 _UNSENT_LINES = 10_000
 _UNSENT_BYTES = 32 << 20
+_NO_RECORDER = "none"  # A token that makes any recorder look new.
 
 
 class _Taken(NamedTuple):
@@ -40,6 +41,7 @@ class Outbox:
         self._call, self._send = call, send
         self._generation = 0
         self._token: str | None = None
+        self._was_replaced = False  # The recorder, in this generation.
         self._queue: deque[ev.Event | Row] = deque()
         self._sent: dict[type, deque[Any]] = {
             kind: deque(maxlen=_RECENT_STEPS) for kind in (_Taken, ev.Values)
@@ -60,6 +62,10 @@ class Outbox:
         with self._sending:
             if rank == 0 and self.rank != 0:
                 self._token = None  # So that the steps that the old worker 0 owed are sent.
+            elif rank == 0 and self._was_replaced:
+                # The new recorder dropped what it was sent, if it had heard of this generation.
+                self._token = _NO_RECORDER
+            self._was_replaced = False
             self.rank, self._generation = rank, generation
 
     @property
@@ -167,13 +173,14 @@ class Outbox:
                     events[:0] = _as_events(self._recent())
                 lost = (e for e in self._warnings.values() if self._token and e not in events)
                 warnings = [replace(event, shown=True) for event in lost]
-                if self._token and self._history:
-                    events.append(ev.HistoryChanged(start=0, rows=tuple(self._history)))
+                if self._token and self._history:  # First, or a logger might read it with a gap.
+                    events.insert(0, ev.HistoryChanged(start=0, rows=tuple(self._history)))
                 events = [*self._started.values(), *warnings, *events, *self._paused]
                 again = Delivery(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None
             if token is None:
                 return False
+            self._was_replaced |= self._token not in (None, _NO_RECORDER, token)
             self._token = token
             for _ in items:
                 if isinstance(item := self._queue.popleft(), tuple):

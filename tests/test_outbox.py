@@ -1,0 +1,32 @@
+"""What rank 0 sends again when the recorder has been replaced."""
+
+from contextlib import closing
+
+from raytrainer.record import events as ev
+from raytrainer.record.outbox import Outbox
+from raytrainer.record.recorder import Delivery, Recorder, Recording
+
+
+def test_steps_that_a_new_recorder_drops_as_an_old_generations_are_sent_again():
+    recorder = Recorder(Recording("call"))
+    recorder.take(Delivery("call", 2, [], recorder.take(Delivery("call", 2, []))))  # By rank 1.
+    takers = [Recorder(Recording("call"))]
+    with closing(Outbox("call", lambda delivery: takers[-1].take(delivery))) as outbox:
+        for number, generation in ((1, 1), (2, 1), (3, 2)):
+            outbox.seat(0, generation)
+            outbox.step(ev.Step(number, 1, 0.0, 1.0, 0.1, 1.0, 8, 1.0, False, 8.0))
+            outbox.flush()
+            takers.append(recorder)
+    done = (event for event in recorder.drain() if isinstance(event, ev.StepsDone))
+    assert [step.step for event in done for step in event.steps] == [1, 2, 3]
+
+
+def test_a_new_recorder_gets_the_whole_history_before_any_later_row():
+    recorders = [Recorder(Recording("call"))]
+    with closing(Outbox("call", lambda delivery: recorders[-1].take(delivery))) as outbox:
+        for start in (0, 1):
+            recorders.append(Recorder(Recording("call")))
+            outbox.announce(ev.HistoryChanged(start=start, rows=({"step": start + 1},)))
+            outbox.flush()
+    first, *_ = recorders[-1].drain()
+    assert (first.start, [row["step"] for row in first.rows]) == (0, [1, 2])
