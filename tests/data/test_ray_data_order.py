@@ -5,8 +5,10 @@ The datasets are executed in this process where no coordinator is needed.
 
 import random
 import shutil
+from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pipelines
 import pyarrow as pa
 import pytest
@@ -100,7 +102,7 @@ def resumed(dataset, *, then=None, care=None):
     for _ in range(3):
         next(windows)
     feeds[1].restore(feeds[0].bookmark(0))
-    return next(feeds[1].open(0, 3, Cut())).pieces[0].batch["id"].tolist()
+    return list(next(feeds[1].open(0, 3, Cut())).pieces[0].batch["id"])
 
 
 def noised(dataset, **columns):
@@ -119,6 +121,15 @@ class TestResuming:
 
     def test_other_blocks_of_the_same_rows_do_no_harm(self):
         assert resumed(ranged(600, 6), then=ranged(600, 1)) == list(range(48, 64))
+
+    def test_columns_of_text_and_of_objects_are_compared_too(self):
+        def named(step):
+            rows = [{"id": str(n), "price": Fraction(n, 3)} for n in range(0, 64 * step, step)]
+            return ray.data.from_pandas(pd.DataFrame(rows))
+
+        assert resumed(named(1)) == list(map(str, range(48, 64)))
+        with pytest.raises(rt.ConfigError, match="before batch 4"):
+            resumed(named(1), then=named(2))
 
     def test_a_constant_column_proves_nothing(self):
         def permuted(batch):

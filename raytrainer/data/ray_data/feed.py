@@ -141,6 +141,8 @@ class RayDataFeed(Feed):
         elif marks is None or not marks.are_in(reader, row):
             self._refuse(start)
             self._marks = Marks(epoch)
+        else:  # This execution may have other blocks, so those of the last are let go.
+            self._marks = Marks(epoch, marks.all())
         reader.release(row)
         self._reader = reader
         return reader

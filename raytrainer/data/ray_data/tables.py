@@ -52,7 +52,7 @@ def digest(value: Any, found: int = 0) -> int:
         value = (value.rpartition("/")[2] if is_path else value).encode(errors="replace")
     if isinstance(value, bytes):
         return zlib.crc32(value, found)
-    if (array := np.asarray(value)).ndim or not array.dtype.hasobject:
-        return digest(array, found)  # Such as a number, a tensor or an image.
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return digest(np.atleast_1d(np.asarray(value)), found)  # Such as a tensor or an image.
     has_address = " at 0x" in (text := ascii(value))
     return zlib.crc32((type(value).__name__ if has_address else text).encode(), found)
