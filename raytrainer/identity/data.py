@@ -35,7 +35,7 @@ _advanced: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 def data_facts(feed: Feed, data: Any, *, loads: bool) -> Facts:
     """Return the facts that need no pass over the data. With `loads`, a few samples are loaded."""
-    found: Facts = {"data length": feed.samples, **feed.fingerprint()}
+    found: Facts = {"data length": feed.samples, **(feed.fingerprint() if loads else {})}
     if (loader := _indexed_loader(data)) is None:
         return found
     found["the choice of rows"] = summary(_indices(loader), _NUMBERS_IN_MEMORY)

@@ -106,7 +106,7 @@ class OutputFolder:
                     "Use a shared folder or an object store."
                 )
         self._rechecks = "index" not in self._noted and not by_position
-        compares = (self._is_stream and self.feed.resumable) or self._rechecks
+        compares = self._is_stream or self._rechecks
         self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
         return compares or not self._noted["complete"]
 
@@ -233,7 +233,9 @@ class OutputFolder:
             if before:
                 self.identity.check(before)
             same_split = len(before.get("counts", ())) == len(self._noted["counts"])
-            goes_on = same_split and self.feed.resumable
+            # Earlier versions left drafts of RayData, in an order that cannot be found again.
+            has_drafts = any(part[0].startswith("_") for part in self._parts())
+            goes_on = same_split and (self.feed.own_split or not has_drafts)
             if before.get("complete") and before["call"] != self.call and not goes_on:
                 raise self.identity.refusal(["the data was split for another number of workers"])
             if before.get("complete") or goes_on:
