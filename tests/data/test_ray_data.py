@@ -196,6 +196,27 @@ def test_predictions_are_in_the_datas_order_on_any_workers(trainer, tmp_path):
     assert index == predicted
 
 
+def test_rows_that_a_collate_fn_drops_or_sorts_keep_their_index(trainer, tmp_path):
+    def collate(columns):
+        return torch.tensor(sorted(set(columns["id"].tolist()) - {2}, reverse=True))
+
+    learner = kit.learner(predict_step=lambda model, batch: batch * 10)
+    data = rt.RayData(ray.data.range(12), batch_size=4, collate_fn=collate)
+    table = pq.read_table(trainer().predict(learner, data, output=tmp_path / "out"))
+    kept = [index for index in range(12) if index != 2]
+    assert table.sort_by("index").to_pydict() == {"index": kept, "preds": [10 * n for n in kept]}
+
+
+def test_another_dataset_under_a_runs_name_is_refused(trainer, notes):
+    def fit(epochs, rows):
+        data = rt.RayData(ranged(rows, 2), batch_size=8)
+        return trainer(name="r", epochs=epochs).fit(kit.learner(step=noting_step(notes)), data)
+
+    fit(1, 16)
+    with pytest.raises(rt.ConfigError, match="source rows was 16, and is now 24"):
+        fit(2, 24)
+
+
 def test_an_error_in_the_dataset_fails_the_run_with_its_message(trainer):
     def broken(batch):
         raise ValueError("row 3 is torn")
