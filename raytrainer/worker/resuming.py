@@ -30,6 +30,7 @@ from raytrainer.identity.facts import (
 )
 from raytrainer.identity.learner import CODE, learner_identity, training_steps
 from raytrainer.learner import phases_of
+from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
 from raytrainer.state.model import plain_name
 from raytrainer.state.train_state import TrainState
@@ -40,7 +41,7 @@ from raytrainer.worker.job import NO_SOURCE, Job
 
 _REMEMBERED_RUNS = 256
 
-# By a run's path: the caller's own objects as this process's last fit of it left them. A training
+# By a run's id: the caller's own objects as this process's last fit of it left them. A training
 # may change them, as when a callback anneals a weight, and they are still the same job's.
 _as_left: dict[str, Identity] = {}
 
@@ -76,7 +77,7 @@ class BuiltJob:
         self.streams = {
             name: first for name, feed in feeds.items() if (first := FirstBatch.of(feed))
         }
-        self.has_trained = False
+        self.trained_run: str | None = None  # The run's id, once rank 0 has begun to train it.
 
     def identity(self) -> Identity:
         """Return all facts that need no pass over the data."""
@@ -93,9 +94,9 @@ class BuiltJob:
 
     def remember(self) -> None:
         """After a fit on the caller's own objects, note what it has made of them."""
-        if not self.has_trained:
+        if (run := self.trained_run) is None:
             return
-        plan, path = self.job.plan, str(self.job.files)
+        plan = self.job.plan
         with contextlib.suppress(RuntimeError):  # The device may have failed.
             left = self._describe_learner()
             for name, feed in self.feeds.items():
@@ -103,8 +104,8 @@ class BuiltJob:
                     left[name] = self.data_facts(name)
             for stream in self.streams.values():
                 stream.note_advance()
-            _as_left.pop(path, None)
-            _as_left[path] = left
+            _as_left.pop(run, None)
+            _as_left[run] = left
             for old in list(_as_left)[:-_REMEMBERED_RUNS]:
                 _as_left.pop(old, None)
 
@@ -127,7 +128,9 @@ class Resumption:
     ) -> None:
         self._built, self._state, self._run, self._cut = built, state, run, cut
         self._faults, self._guard, self._outbox = faults, guard, outbox
-        self._stored: dict[str, Any] = {}
+        self._stored: dict[str, Any] = {}  # `job.json`.
+        self._about: dict[str, Any] = {}  # `run.json`, as the last call left it.
+        self._manifest: dict[str, Any] | None = None  # The newest checkpoint's.
         self._identity: Identity | None = None  # To record, once it has been checked.
         self._settings: Facts = {}
         self._accepted: list[Difference] = []
@@ -149,14 +152,15 @@ class Resumption:
 
     def record(self, is_starting: bool) -> None:
         """Store the job, now that nothing has refused it, and watch for streams' first batches."""
-        self._built.has_trained = True
         self._faults.on_first(partial(self._record, is_starting))
 
     def _open(self) -> list[str]:
         """Read what is stored. Return the streams whose first batch can be compared now."""
-        built, described = self._built, self._state.optimization.described()
-        self._identity = built.identity()
-        self._settings = built.settings | log.setting_facts(described)
+        built, optimization = self._built, self._state.optimization
+        self._identity, names = built.identity(), optimization.names
+        updated = sorted(plain_name(names[id(p)]) for p in optimized(optimization.optimizers))
+        self._settings = built.settings | log.setting_facts(optimization.described())
+        self._settings["the set of optimized parameters"] = digest(updated)
         with naming(self._run, "read"):
             self._about = layout.read_run(self._run)
             newest = CheckpointStore(self._run).newest()
@@ -185,7 +189,7 @@ class Resumption:
 
     def _differences(self) -> list[Difference]:
         assert self._identity is not None
-        stored, left = self._stored.get("identity", {}), _as_left.get(str(self._run), {})
+        stored, left = self._stored.get("identity", {}), _as_left.get(self._about.get("id", ""), {})
         found = [
             each
             for each in differences(stored, self._identity)
@@ -250,6 +254,7 @@ class Resumption:
             return
         else:
             self._write(self._updated(self._identity))
+            self._built.trained_run = self._about.get("id")
         known = self._stored.get("identity", {})
         for name in self._built.streams if self._stored else ():
             if not any(FirstBatch.NAME in fact for fact in known.get(name, ())):

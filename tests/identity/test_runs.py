@@ -196,6 +196,7 @@ def lambda_schedule(factor):
         ({"epochs": 1}, {}, "epochs was 2, and is now 1"),
         ({}, {"optimizer": sgd(0.01)}, "optimizer.lr was 0.1, and is now 0.01"),
         ({}, {"scheduler": lambda_schedule(0.5)}, "factor was 1.0, and is now 0.5"),
+        ({}, {"optimizer": lambda model: sgd(0.1)(model[3])}, "optimized parameters"),
         ({}, {"clip_norm": 1.0}, "clip_norm was None"),
         ({}, {"train": loader(shuffle=True)}, "SequentialSampler, and is now RandomSampler"),
     ],
@@ -409,6 +410,13 @@ def test_resume_goes_on_with_another_job_which_then_owns_the_run(trainer, tmp_pa
     assert trainer(name="r", epochs=3).fit(*other).steps == 11
     with pytest.raises(rt.ConfigError, match="step differs"):
         trainer(name="r", epochs=4).fit(*job())
+
+
+def test_taking_a_finished_run_as_it_is_does_not_make_it_another_jobs(trainer):
+    trainer(name="r").fit(*job())
+    trainer(name="r", if_exists="resume").fit(*job(step=l1))
+    with pytest.raises(rt.ConfigError, match="step differs"):
+        trainer(name="r").fit(*job(step=l1))
 
 
 def test_a_run_without_an_identity_resumes_with_any_step_and_then_has_one(trainer, tmp_path):
