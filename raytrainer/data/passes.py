@@ -254,7 +254,7 @@ class Passes:
             if not other_rows and (at.unsaved or at.behind(self._built.digests)):
                 warn_of_other_data(care, name)
             return self._afresh(epoch)
-        if other_rows:
+        if other_rows and not care.is_identified():  # That comparison allows for rounding.
             what = f"{name} holds other rows than when it was saved"
             if at.branch and care.exact_streams:
                 raise ConfigError(
@@ -262,8 +262,7 @@ class Passes:
                 )
             care.object(
                 f"{what}, so the run would go on with other data",
-                "Seed its split. For new data, use another name, with resume_from and "
-                "new_data=True.",
+                "Seed its split.",
             )
         moved = start and at.place not in ((), self.source.place)
         return Bookmark(origin=at.origin) if moved else at

@@ -34,6 +34,7 @@ class Care:
         accepts_changes: The user has asked to go on whatever has changed.
         is_borrowed: The objects are the caller's, who may pass them to another fit.
         is_recovering: Whether a worker has been lost, so that a refusal would end a running job.
+        is_identified: Whether the rows have been compared with the job's stored identity.
     """
 
     exact_streams: bool = True
@@ -43,6 +44,7 @@ class Care:
     accepts_changes: bool = False
     is_borrowed: bool = False
     is_recovering: Callable[[], bool] = lambda: False
+    is_identified: Callable[[], bool] = lambda: False
 
     def object(self, what: str, fix: str) -> None:
         """Refuse a resume that would not be exact, or warn of it if it has to go on."""

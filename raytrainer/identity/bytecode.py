@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import hashlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,13 @@ from typing import Any
 _FILLERS = {"NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "PUSH_NULL", "COPY_FREE_VARS", "NOT_TAKEN"}
 # The compiler chooses among these by where a name was bound.
 _SYNONYMS = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_NAME": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
-_STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
-_MUTATORS = {"append", "appendleft", "extend", "insert", "pop", "popleft", "setdefault", "update"}
-_REPORTS = {"print", "log", "log_text", "debug", "info", "warning", "warn", "write", "stop"}
+_MUTATOR = re.compile(
+    r"append(?:left)?|extend|insert|pop(?:left)?|setdefault|update|[a-z]\w*[a-z]_"
+)
+_REPORT = re.compile(
+    r"print|(?:log|save|add)_[a-z]+|log|save(?:fig)?|dump|debug|info|warn(?:ing)?|write|stop"
+)
+_NAMED = ("LOAD_GLOBAL", "LOAD_ATTR")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _STATEMENT_ENDS = ("STORE_", "DELETE_", "RETURN_", "YIELD_", "JUMP_FORWARD", "JUMP_BACKWARD")
 
@@ -33,13 +38,19 @@ class Reading:
             a weaker one of the names and constants.
         variables: The globals and closure variables that it reads.
         words: The attribute names and string constants that it reads.
-        modified: The variables and attributes that it changes. They are state, not settings.
+        imports: The modules that it imports, with a leading dot for each level.
+        used_whole: The variables and attributes that it unpacks, iterates or indexes freely.
+        modified_variables: Those that it changes. They are state, not settings.
+        modified_members: Likewise the attributes and keys, of `self` or of such a variable.
     """
 
     digests: dict[str, str]
     variables: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
-    modified: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    used_whole: set[str] = field(default_factory=set)
+    modified_variables: set[str] = field(default_factory=set)
+    modified_members: set[str] = field(default_factory=set)
 
 
 def read(code: CodeType) -> Reading:
@@ -109,14 +120,18 @@ def _collect(code: CodeType, free: set[str], found: Reading) -> None:
     for index, each in enumerate(instructions):
         operation, constant = _operation(each), _constant(code, each)
         if code.co_name != "__init__":
-            found.modified.update(_modified(instructions, index, free))
+            _note_change(code, instructions, index, free, found)
         if index in idle:
             continue
-        if isinstance(constant, CodeType):
+        if operation in _NAMED and _uses_whole(instructions[index + 1 : index + 3]):
+            found.used_whole.add(each.argval)
+        if operation == "IMPORT_NAME":
+            found.imports.add("." * instructions[index - 2].argval + each.argval)
+        elif isinstance(constant, CodeType):
             _collect(constant, free & set(constant.co_freevars), found)
         elif operation == "LOAD_GLOBAL" and not _is_local(each, free):
             found.variables.add(each.argval)
-        elif operation in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
+        elif operation in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             found.words.add(each.argval)
         elif isinstance(constant, str):
             found.words.add(constant)
@@ -127,19 +142,46 @@ def _is_local(instruction: dis.Instruction, free: set[str]) -> bool:
     return is_cell or instruction.opcode in dis.haslocal
 
 
-def _modified(instructions: Sequence[dis.Instruction], index: int, free: set[str]) -> list[str]:
-    this, before = instructions[index], instructions[index - 1]
-    if this.opname in _STORES:
-        return [] if _is_local(this, free) else [this.argval]
-    if _operation(this) == "LOAD_ATTR" and this.argval in _MUTATORS:
-        chain = [before]
-    elif this.opname == "STORE_SUBSCR" and (whole := _span(this)):
-        # In `a.b[i] = x`, the expressions `a` and `a.b` begin where the target does.
-        chain = [each for each in instructions[:index] if (_span(each) or [()])[0] == whole[0]]
-    else:
-        return []
-    named = [each for each in chain if _operation(each) in ("LOAD_GLOBAL", "LOAD_ATTR")]
-    return [each.argval for each in named[-1:] if not _is_local(each, free)]
+def _uses_whole(following: Sequence[dis.Instruction]) -> bool:
+    """Return whether these instructions use all of a mapping that has just been loaded."""
+    first, last = following[0], following[-1]
+    if first.opname in ("DICT_MERGE", "DICT_UPDATE", "GET_ITER"):
+        return True
+    if _operation(first) == "LOAD_ATTR":
+        is_free_key = first.argval == "get" and last.opcode not in dis.hasconst
+        return is_free_key or first.argval in ("items", "values", "keys")
+    is_lookup = last.opname == "BINARY_SUBSCR" or last.argrepr == "[]"
+    return is_lookup and first.opcode not in dis.hasconst
+
+
+def _note_change(
+    code: CodeType, instructions: Sequence[dis.Instruction], index: int, free: set[str], to: Reading
+) -> None:
+    """If this instruction changes a variable or a member that outlasts the call, note its name."""
+    this = instructions[index]
+    if this.opname in ("STORE_GLOBAL", "STORE_DEREF") and not _is_local(this, free):
+        to.modified_variables.add(this.argval)
+    mutates = _operation(this) == "LOAD_ATTR" and _MUTATOR.fullmatch(this.argval)
+    if not (mutates or this.opname in ("STORE_ATTR", "STORE_SUBSCR")):
+        return
+    chain = _leading(instructions[:index], this)
+    if not chain or (_is_local(chain[0], free) and chain[0].argval != "self"):
+        return
+    key = _constant(code, instructions[index - 1]) if this.opname == "STORE_SUBSCR" else None
+    if this.opname == "STORE_ATTR" or isinstance(key, str):
+        to.modified_members.add(key or this.argval)
+    elif named := [each for each in chain if _operation(each) in _NAMED]:
+        is_member = _operation(named[-1]) == "LOAD_ATTR"
+        (to.modified_members if is_member else to.modified_variables).add(named[-1].argval)
+
+
+def _leading(before: Sequence[dis.Instruction], last: dis.Instruction) -> list[dis.Instruction]:
+    """Return the instructions whose expressions begin where that of `last` does.
+
+    For `a.b(c).d`, those load `a` and `b`, and make the call.
+    """
+    whole = _span(last)
+    return [each for each in before if whole and (_span(each) or [()])[0] == whole[0]]
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]] | None:
@@ -163,9 +205,12 @@ def _without_effect(instructions: Sequence[dis.Instruction], free: set[str]) -> 
             first = index - dropped
             while first and _is_within(_span(instructions[first - 1]), whole):
                 first -= 1
-            statement = instructions[first:index]
-            names = {part.argval for part in statement if part.opcode in dis.hasname}
-            if raises or names & _REPORTS or not any(_is_local(part, free) for part in statement):
+            statement = instructions[first : index + raises]
+            callee = (
+                p.argval for p in _leading(statement, statement[-1]) if p.opcode in dis.hasname
+            )
+            reports = not raises and _REPORT.fullmatch(["", *callee][-1])
+            if raises or reports or not any(_is_local(part, free) for part in statement):
                 found.update(range(first, index + 1))
     for index in reversed(range(len(instructions))):
         if instructions[index].opname.startswith("POP_JUMP"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -16,6 +17,7 @@ from raytrainer.data import processes
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, length_of
 from raytrainer.data.generators import Generators
+from raytrainer.data.imprint import Imprint
 from raytrainer.data.indexed import samples_at
 from raytrainer.data.nested import leaves, paths, tensors_in
 from raytrainer.data.passes import seeds_in
@@ -27,6 +29,7 @@ from raytrainer.identity.facts import Facts, Summary, agree, digest, summary
 _SAMPLES = 16  # That are loaded from a data set with indices.
 _COLLATED = 2
 _FIELDS = 32
+_READINGS = 4
 _NUMBERS = 1 << 16  # Of each array in a sample.
 _NUMBERS_IN_MEMORY = 1 << 20  # Of each tensor, or list of indices, that can be read directly.
 _KEY = ("identity",)  # No run's seed, so that a branch or a trial gives the same facts.
@@ -82,9 +85,9 @@ class FirstBatch:
         return {}
 
     def read_repeatable(self, cut: Cut) -> Facts:
-        """Return the facts if two more readings agree. A few random samples may agree once."""
-        facts, again = self.read(cut), self.read(cut)
-        return {name: fact for name, fact in facts.items() if agree(fact, again.get(name, {}))}
+        """Return the facts if several readings agree. A few random samples may agree once."""
+        facts, *others = (self.read(cut) for _ in range(_READINGS))
+        return {k: v for k, v in facts.items() if all(agree(v, o.get(k, {})) for o in others)}
 
     def facts(self, batch: Any) -> Facts:
         size, place = self._feed.batch_size, self._source.place
@@ -184,22 +187,42 @@ class _Sampling(td.Dataset[Facts]):
 
 def _loaded(loader: td.DataLoader[Any]) -> Facts:
     """Use loader processes if the loader does: a file opened before a fork would be shared."""
-    if not loader.num_workers:
+    if loader.num_workers:
+        apart = processes.like(loader, _Sampling(loader), batch_size=None, sampler=[0])
+        return dict(*processes.seeded(apart, *_KEY))
+    # Loading may change the objects, as when a data set numbers its labels as they come.
+    roots = {str(n): each for n, each in enumerate([*_parts(loader.dataset), loader.collate_fn])}
+    before = Imprint(roots)
+    if any(not isinstance(before.value(path), io.IOBase) for path in before.iterators):
+        return {}
+    try:
         return _Sampling(loader)[0]
-    apart = processes.like(loader, _Sampling(loader), batch_size=None, sampler=[0])
-    return dict(*processes.seeded(apart, *_KEY))
+    finally:
+        before.put_back(Imprint(roots), own=False)
+
+
+def _parts(dataset: Any, depth: int = 4) -> Iterator[Any]:
+    """Yield a data set and those that it wraps."""
+    yield dataset
+    for held in getattr(dataset, "__dict__", {}).values() if depth else ():
+        for each in held[:_SAMPLES] if type(held) in (list, tuple) else [held]:
+            if isinstance(each, td.Dataset):
+                yield from _parts(each, depth - 1)
 
 
 def _fields(samples: Iterable[Any], name: str) -> Facts:
     """Summarise each top-level field apart, so that a random one does not hide the others."""
     found: dict[str, Summary] = {}
     for sample in samples:
-        keys = list(sample)[:_FIELDS] if isinstance(sample, dict) else []
-        if isinstance(sample, list | tuple) and len(sample) <= _FIELDS // 4:
-            keys = list(range(len(sample)))
-        parts = {f"field {key!r} of {name}": sample[key] for key in keys}
-        if not parts or len(found.keys() | parts.keys()) > _FIELDS:
-            parts = {f"the content of {name}": sample}
+        # A key may be the user's text, so a dict's fields go by their sorted positions.
+        items = (
+            sorted(sample.items(), key=lambda item: str(item[0]))
+            if type(sample) is dict
+            else sample
+        )
+        parts = {f"the content of {name}": sample}
+        if isinstance(items, list | tuple) and 0 < len(items) <= _FIELDS:
+            parts = {f"field {number} of {name}": part for number, part in enumerate(items)}
         for field, part in parts.items():
             for value in _values(part):
                 found.setdefault(field, Summary(_NUMBERS)).add(value)

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +27,8 @@ Identity = dict[str, Facts]
 # Another CPU may round the same computation differently. This is a share of the values' norm.
 _ROUNDING = 3e-5
 _FREQUENCIES = (1.6180339887, 2.2360679775, 2.7182818285)
-_PATH = re.compile(r"(?:[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://)\S")
+_PATH = re.compile(r"(?:[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://)\S|\S+/[^\s/]+\.[A-Za-z]\w{1,6}$")
+_LONGEST_PATH = 1024
 _SHOWN = 6
 
 
@@ -51,7 +54,7 @@ def digest(value: Any) -> dict[str, str]:
 
 def is_path(text: str) -> bool:
     """Return whether the text names a place, which may differ between machines."""
-    return bool(_PATH.match(text))
+    return len(text) < _LONGEST_PATH and bool(_PATH.match(text))
 
 
 class Summary:
@@ -67,7 +70,7 @@ class Summary:
         if isinstance(value, torch.Tensor):
             self._add_tensor(value)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            self._add_array(value.shape, value.flat[:: value.size // self._most + 1])
+            self._add_array(value.shape, value.flat[:: self._stride(value.size)])
         elif isinstance(value, np.ndarray | np.generic):
             self.add(value.tolist())
         elif isinstance(value, list):
@@ -91,12 +94,16 @@ class Summary:
             found["norm"] = float(np.sqrt(np.sum(values * values)))
         return found
 
+    def _stride(self, size: int) -> int:
+        """Return a stride that shares no factor with the size, and so reaches every column."""
+        return next(n for n in count(size // self._most + 1) if math.gcd(n, size) == 1)
+
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
         if tensor.is_sparse:
             self.add([tensor.coalesce().indices(), tensor.coalesce().values()])
         elif dense and not tensor.is_meta and type(tensor.detach()) is torch.Tensor:
-            flat = tensor.detach().reshape(-1)[:: tensor.numel() // self._most + 1].cpu()
+            flat = tensor.detach().reshape(-1)[:: self._stride(tensor.numel())].cpu()
             flat = torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat
             self._add_array(
                 tuple(tensor.shape), (flat.double() if flat.is_floating_point() else flat).numpy()

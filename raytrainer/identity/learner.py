@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import traceback
 from collections.abc import Mapping
@@ -17,9 +18,10 @@ from raytrainer.state.model import plain_name
 
 CODE = "code"  # The part that may change after it has failed.
 _NAMED = 200  # Layers and parameters that a message can name. One digest covers all.
-# A traceback's frame of a callback, or a failure's own words for such a place.
+# A traceback's frame of a callback or of the data, or a failure's own words for such a place.
 _ELSEWHERE = re.compile(
     r"line \d+, in on_(?:start|step_end|epoch_end|validation_end)\n"
+    r"|call last\):\n.*, in (?:__getitems?__|__iter__)\n|in DataLoader worker process"
     r"|Worker \d+ failed in (?:a metric|a save|the scheduler|set_epoch)"
 )
 
@@ -39,15 +41,31 @@ def predicting_steps(learner: Learner) -> dict[str, Any]:
 
 
 def learner_identity(
-    steps: Mapping[str, Any], model: nn.Module, frozen: Mapping[str, nn.Module]
+    learner: Learner, steps: Mapping[str, Any], model: nn.Module, frozen: Mapping[str, nn.Module]
 ) -> Identity:
-    """Return the identity of a model that is not sharded, apart from its weights."""
+    """Return the identity of a model that is not sharded, apart from its trained weights."""
     found = {"model": _structure(model), CODE: code_facts(steps, [model, *frozen.values()])}
+    # A module that was built without the run's seed may have drawn its frozen weights too.
+    if learner.init is None and (model is not learner.model or pretrained_name(model)):
+        found["model"] |= _frozen_weights(model)
     found["frozen"] = {"the list of modules": ", ".join(sorted(frozen)) or "empty"}
     for name, module in frozen.items():
         weights = summary([*module.parameters(), *module.buffers()])
         found[f"frozen[{name!r}]"] = _structure(module) | {"the set of weights": weights}
     return found
+
+
+def pretrained_name(model: nn.Module) -> str:
+    """Return the name, without folders, of what `from_pretrained` has loaded into the model."""
+    names = (vars(module).get("name_or_path") for module in model.modules())
+    return os.path.basename(str(next(filter(None, names), "")).rstrip("/"))
+
+
+def _frozen_weights(model: nn.Module) -> Facts:
+    """Return a fact that is compared only while the same parameters are frozen, in one dtype."""
+    frozen = {plain_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
+    which = digest([(name, p.dtype) for name, p in frozen.items()])["sha256"][:8]
+    return {f"the set of frozen weights {which}": summary(frozen.values())} if frozen else {}
 
 
 def may_blame_code(error: BaseException) -> bool:

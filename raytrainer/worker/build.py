@@ -70,6 +70,7 @@ class Build:
             accepts_changes=job.accepts_changes,
             is_borrowed=borrowed,
             is_recovering=lambda: self._is_recovering,
+            is_identified=lambda: self.described is not None and self.described.is_identified,
         )
         self.data: dict[str, Any] = {}  # What each feed reads.
         self.feeds = {name: self.feed(name, care) for name in job.data}
@@ -127,7 +128,8 @@ class Build:
         if job.resuming is None:
             return
         if job.kind != "fit":
-            self.as_built = learner_identity(predicting_steps(job.learner), self.model, frozen)
+            steps = predicting_steps(job.learner)
+            self.as_built = learner_identity(job.learner, steps, self.model, frozen)
             return
         self.described = BuiltJob(job, self.model, frozen, self.feeds, self.data)
         if self.borrowed:

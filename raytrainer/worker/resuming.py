@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import inf
@@ -28,7 +29,7 @@ from raytrainer.identity.facts import (
     merged,
     refusal,
 )
-from raytrainer.identity.learner import CODE, learner_identity, training_steps
+from raytrainer.identity.learner import CODE, learner_identity, pretrained_name, training_steps
 from raytrainer.learner import phases_of
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
@@ -40,6 +41,8 @@ from raytrainer.training.faults import Faults
 from raytrainer.worker.job import NO_SOURCE, Job
 
 _REMEMBERED_RUNS = 256
+_REREADINGS = 24
+_REREADING_SECONDS = 3.0  # For each data set that differs.
 
 # By a run's id: the caller's own objects as this process's last fit of it left them. A training
 # may change them, as when a callback anneals a weight, and they are still the same job's.
@@ -61,7 +64,7 @@ class BuiltJob:
         self.job, self.resuming, self.feeds = job, job.resuming, feeds
         self._data = data
         steps = training_steps(job.learner, validates=len(feeds) > 1)
-        self._describe_learner = partial(learner_identity, steps, model, frozen)
+        self._describe_learner = partial(learner_identity, job.learner, steps, model, frozen)
         self._learner = self._describe_learner()
         trained = [plain_name(name) for name, p in model.named_parameters() if p.requires_grad]
         schedulers = {
@@ -70,6 +73,7 @@ class BuiltJob:
         self.settings = (
             dict(job.resuming.settings)
             | {"the set of trained parameters": digest(trained)}
+            | {"the pretrained model": digest(pretrained_name(model))}
             | {"the order of train": describe_order(data["train"])}
             | {"validation data": ", ".join(list(feeds)[1:3]) or "none"}
             | code_facts(schedulers | {"loop": job.plan.loop, "backward": job.learner.backward})
@@ -77,6 +81,7 @@ class BuiltJob:
         self.streams = {
             name: first for name, feed in feeds.items() if (first := FirstBatch.of(feed))
         }
+        self.is_identified = False  # The stored run has an identity, which has been compared.
         self.trained_run: str | None = None  # The run's id, once rank 0 has begun to train it.
 
     def identity(self) -> Identity:
@@ -134,6 +139,7 @@ class Resumption:
         self._identity: Identity | None = None  # To record, once it has been checked.
         self._settings: Facts = {}
         self._accepted: list[Difference] = []
+        self._rereadings: dict[str, list[Facts]] = {}
         self._is_over = False
         self._unread: set[str] = set()  # The validation streams whose first batch is yet to come.
 
@@ -146,7 +152,7 @@ class Resumption:
         again = {
             name: streams[name].read_repeatable(self._cut) for name in doubtful if name in streams
         }
-        self._faults.on_first(
+        self._built.is_identified = self._faults.on_first(
             partial(self._decide, {name: again.get(name, {}) for name in doubtful})
         )
 
@@ -208,29 +214,43 @@ class Resumption:
         self._identity = merged(self._identity, firsts)
         return sorted({each.part for each in self._differences()} & self._built.feeds.keys())
 
-    def _decide(self, firsts: Identity) -> None:
+    def _decide(self, firsts: Identity) -> bool:
+        """Raise if the run is another job's. Return whether it has an identity."""
         built, name = self._built, self._run.name
-        again = {part: built.data_facts(part) | facts for part, facts in firsts.items()}
-        found = [
-            each
-            for each in self._differences()
-            if each.part not in again
-            or ((fact := again[each.part].get(each.name)) is not None and agree(fact, each.now))
-        ]
+        found = [each for each in self._differences() if self._repeats(each, firsts)]
         self._accepted = found
         if built.resuming.accepts_changes or not self._stored:
-            return
+            return bool(self._stored)
         if self._about.get("failed_in_code"):
             found = [each for each in found if each.part != CODE]
         if found:
             what = f"The run {name!r} belongs to another job"
-            if all(each.part in built.feeds for each in found):
-                what += ", or its data is drawn or split without a seed"
+            is_drawn = (each.part in built.feeds or "sums" in str(each.now) for each in found)
+            if all(is_drawn):
+                what += ", or this is drawn or split without a seed"
             raise refusal(what, found, "continue it anyway")
         if (self._is_over or self._manifest is None) and (found := self._unmet_settings()):
             what = f"The run {name!r} is over, and was trained with other settings"
             then = "take it as it is" if self._manifest else "replace its record"
             raise refusal(what, found, then)
+        return True
+
+    def _repeats(self, difference: Difference, firsts: Identity) -> bool:
+        """Return whether the data gives that fact every time. Augmentation may well agree twice."""
+        part, name = difference.part, difference.name
+        if part not in firsts:
+            return True
+        if FirstBatch.NAME in name:
+            return agree(firsts[part].get(name, {}), difference.now)
+        if part not in self._rereadings:
+            deadline, readings = (
+                time.monotonic() + _REREADING_SECONDS,
+                [self._built.data_facts(part)],
+            )
+            while len(readings) < _REREADINGS and time.monotonic() < deadline:
+                readings.append(self._built.data_facts(part))
+            self._rereadings[part] = readings
+        return all(agree(each.get(name, {}), difference.now) for each in self._rereadings[part])
 
     def _unmet_settings(self) -> list[Difference]:
         """Return what this call asks for that the stored result does not have."""

@@ -1,9 +1,11 @@
 """A name resumes the same job, and refuses any other before anything is written."""
 
 import argparse
+import itertools
 import json
 import os
 import shutil
+import sys
 import time
 from functools import partial
 
@@ -16,6 +18,7 @@ from torch import nn
 from torch.utils import data as td
 
 import raytrainer as rt
+from raytrainer.identity.facts import agree, summary
 
 
 def contents(folder):
@@ -116,6 +119,42 @@ def standardising(scale):
     return lambda samples: [scale * each for each in td.default_collate(samples)]
 
 
+def with_options(options):
+    return lambda model, batch: F.huber_loss(model(batch[0]), batch[1], **options)
+
+
+def with_terms(weights):
+    def step(model, batch):
+        terms, result = {"mse": kit.mse(model, batch).loss, "other": 0}, rt.Output()
+        terms[next(reversed(weights))] = l1(model, batch)
+        result.weights = None
+        result.loss = sum(weights.get(name, 0) * term for name, term in terms.items())
+        return result
+
+    return step
+
+
+def probe(value):
+    model = mlp()
+    nn.init.constant_(model[0].requires_grad_(False).weight, value)
+    return model
+
+
+class Weighing(nn.Linear):
+    def __init__(self, weight, mask):
+        super().__init__(4, 2)
+        self.loss, self.mask = nn.CrossEntropyLoss(torch.tensor([1.0, weight])), torch.tensor(mask)
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.mask
+
+
+def hooked(factor):
+    model = mlp()
+    model.register_forward_hook(lambda module, inputs, output: output * factor)
+    return model
+
+
 def job(train=None, valid=None, **fields):
     data = (loader() if each is None else each for each in (train, valid))
     return kit.learner(**{"model": mlp, **fields}), *data
@@ -130,6 +169,12 @@ OTHERS = {
     "tensor": (lambda n: job(step=partial(weighted, weight=torch.tensor([1.0, n]))), "weight"),
     "config": (lambda n: job(step=configured({"weight": 1 + n})), "config.weight was 1"),
     "object": (lambda n: job(step=Objective(1 + n)), "step.weight was 1"),
+    "added key": (lambda n: job(step=with_options([{}, {"delta": 2.0}][n])), r"options\[keys\]"),
+    "unnamed key": (lambda n: job(step=with_terms({"mse": 1, "l1": n})), "step.weights"),
+    "frozen base": (lambda n: job(model=partial(probe, n)), "frozen weights"),
+    "class weights": (lambda n: job(model=partial(Weighing, n, 1.0)), "CrossEntropyLoss.buffers"),
+    "mask": (lambda n: job(model=partial(Weighing, 1, 1.0 + n)), "Weighing.mask"),
+    "hook": (lambda n: job(model=partial(hooked, 1 + n)), r"hooks\[0\].factor"),
     "valid_step": (lambda n: job(valid_step=[kit.mse, l1][n]), "valid_step differs"),
     "activation": (lambda n: job(model=partial(mlp, [nn.ReLU, nn.Tanh][n])), "ReLU.*now Tanh"),
     "dropout": (lambda n: job(model=partial(mlp, dropout=n / 2)), "Dropout.p was 0.0"),
@@ -433,7 +478,11 @@ def test_the_identity_holds_no_text_of_the_users(trainer, tmp_path):
     def step(model, batch):
         return weighted(model, [batch["x"], batch["y"]], len(prompt))
 
-    data = loader([{"x": x, "y": y, "text": "private-sample"} for x, y in rows()])
+    class Texts(Wrapped):
+        def __getitem__(self, index):
+            return dict(zip("xy", self._rows[index], strict=True), private_key="private-sample")
+
+    data = loader(Texts(1))
     trainer(name="r").fit(kit.learner(step=step), data)
     assert b"private" not in kit.stored_bytes(tmp_path)
 
@@ -473,3 +522,66 @@ def test_data_that_begins_otherwise_each_time_is_still_the_same(trainer, make, r
     for epochs in (2, 2, 3):
         result = trainer(name="r", epochs=epochs).fit(*(given if reused else job(make(), make())))
         assert result.epochs == epochs
+
+
+def test_a_module_that_the_step_imports_is_followed(trainer, tmp_path, monkeypatch):
+    def step(model, batch):
+        from own_losses import loss
+
+        return loss(model(batch[0]) - batch[1])
+
+    def fit(epochs, power):
+        (tmp_path / f"{power}").mkdir(exist_ok=True)
+        (tmp_path / f"{power}/own_losses.py").write_text(f"loss = lambda x: x.pow({power}).mean()")
+        monkeypatch.syspath_prepend(tmp_path / f"{power}")
+        monkeypatch.delitem(sys.modules, "own_losses", raising=False)
+        trainer(name="r", epochs=epochs).fit(*job(step=step))
+
+    fit(1, 2)
+    fit(2, 2)
+    with pytest.raises(rt.ConfigError, match=r"own_losses\.loss differs"):
+        fit(3, 4)
+
+
+def test_a_large_table_is_compared_in_every_column():
+    table = torch.ones(64, 100)
+    for column in range(4):
+        other = table.index_fill(1, torch.tensor([column]), 0.0)
+        assert not agree(summary([table], 4000), summary([other], 4000))
+
+
+def test_augmentation_that_often_changes_nothing_is_no_other_data(trainer):
+    flips = itertools.chain([True], itertools.cycle([False] * 5 + [True]))
+
+    def collate(samples):
+        inputs, targets = td.default_collate(samples)
+        return inputs * (-1 if len(samples) == 2 and next(flips) else 1), targets
+
+    for epochs in (1, 2):
+        trainer(name="r", epochs=epochs).fit(kit.learner(), loader(collate_fn=collate))
+    assert trainer(name="r", epochs=3).fit(kit.learner(), loader(collate_fn=collate)).epochs == 3
+
+
+class Numbering(Wrapped):
+    def __init__(self):
+        super().__init__(1)
+        self.numbers = {}
+
+    def __getitem__(self, index):
+        inputs, targets = self._rows[index]
+        return inputs, targets * self.numbers.setdefault(index * 7 % 10, len(self.numbers))
+
+
+class Consuming(Wrapped):
+    def __init__(self):
+        super().__init__(1)
+        self.indices = iter(range(24))
+
+    def __getitem__(self, index):
+        return self._rows[next(self.indices)]
+
+
+@pytest.mark.parametrize("kind", [Numbering, Consuming])
+def test_the_fingerprint_changes_no_result(trainer, kind):
+    result = trainer(name="r").fit(kit.learner(), loader(td.Subset(kind(), range(24))))
+    kit.assert_close(result.model, kit.plain_loop(loader(kind())))
