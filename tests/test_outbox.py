@@ -30,3 +30,15 @@ def test_a_new_recorder_gets_the_whole_history_before_any_later_row():
             outbox.flush()
     first, *_ = recorders[-1].drain()
     assert (first.start, [row["step"] for row in first.rows]) == (0, [1, 2])
+
+
+def test_a_worker_that_was_rank_0_does_not_send_its_outdated_history():
+    recorders = [Recorder(Recording("call"))]
+    with closing(Outbox("call", lambda delivery: recorders[-1].take(delivery))) as outbox:
+        outbox.announce(ev.HistoryChanged(start=0, rows=({"step": 1},)))
+        outbox.flush()
+        outbox.seat(1, generation=1)
+        recorders.append(Recorder(Recording("call")))
+        outbox.log("INFO", "still here")
+        outbox.flush()
+    assert list(map(type, recorders[-1].drain())) == [ev.Logged]

@@ -173,7 +173,8 @@ class Outbox:
                     events[:0] = _as_events(self._recent())
                 lost = (e for e in self._warnings.values() if self._token and e not in events)
                 warnings = [replace(event, shown=True) for event in lost]
-                if self._token and self._history:  # First, or a logger might read it with a gap.
+                if self.rank == 0 and self._token and self._history:
+                    # It goes first, or a logger might read the history with a gap.
                     events.insert(0, ev.HistoryChanged(start=0, rows=tuple(self._history)))
                 events = [*self._started.values(), *warnings, *events, *self._paused]
                 again = Delivery(self._call, self._generation, events, token, durable)
