@@ -62,6 +62,7 @@ def test_a_signal_to_the_whole_group_saves_and_stops(
 
     def fit(name):
         own = trainer(name=name, workers=workers, epochs=run.checkpoints[-1].epoch + 1)
+        own.if_exists = "resume"  # The script's step is another, since it waits.
         return lambda: own.fit(kit.learner(), kit.loader(), kit.loader(4000, 2))
 
     resumed, whole = [finish() for finish in (fit("r"), fit("whole"))]
@@ -103,7 +104,7 @@ def test_our_ray_listens_on_loopback_and_goes_with_a_killed_driver(trainer, tmp_
     assert listening == {"127.0.0.1"}
     kit.assert_all_end(family)
     assert rt.open_run(tmp_path / "runs/r").status == "crashed"
-    result = trainer(name="r", epochs=3).fit(kit.learner(), kit.loader())
+    result = trainer(name="r", epochs=3, if_exists="resume").fit(kit.learner(), kit.loader())
     kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=3))
 
 
