@@ -95,7 +95,8 @@ class RayLink:
         raise GroupBrokenError("The group was aborted")
 
     def guard(self) -> None:
-        while (allowed := self._ask(self._contacts.coordinator.may_write, self._worker)) is None:
+        may_write = self._contacts.coordinator.may_write
+        while (allowed := self._ask(may_write, self._worker, self._generation)) is None:
             time.sleep(0.1)
         if not allowed:
             raise CheckpointError("This worker has been replaced, and may write nothing")

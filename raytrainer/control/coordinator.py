@@ -143,8 +143,11 @@ class Coordinator:
             parting=self.orders.parting or all(request.leaving for request in requests),
         )
 
-    def may_write(self, worker: str) -> bool | None:
-        return None if self.orders is None else worker in self.orders.members
+    def may_write(self, worker: str, generation: int) -> bool | None:
+        """Return None until the orders for the worker's generation, or later ones, have come."""
+        if self.orders is None or self.orders.generation < generation:
+            return None
+        return worker in self.orders.members
 
     def health(self, at_least: float) -> list[Health]:
         """The workers that have been silent, or in one phase, for `at_least` seconds."""

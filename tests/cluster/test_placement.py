@@ -93,8 +93,9 @@ def test_a_busy_cluster_is_waited_for_and_the_wait_is_explained(cluster, warm_wo
 
 def test_a_replaced_worker_may_not_write():
     coordinator = Coordinator()
-    assert coordinator.may_write("old") is None  # Just restarted: it must not guess.
+    assert coordinator.may_write("old", 1) is None  # Just restarted: it must not guess.
     coordinator.direct(Orders("call", 1, frozenset({"old"})))
-    assert coordinator.may_write("old")
+    assert coordinator.may_write("old", 1)
+    assert coordinator.may_write("new", 2) is None  # It was quicker than its orders.
     coordinator.direct(Orders("call", 2, frozenset({"new"})))
-    assert (coordinator.may_write("old"), coordinator.bulletin(1).abort) == (False, True)
+    assert (coordinator.may_write("old", 1), coordinator.bulletin(1).abort) == (False, True)

@@ -54,8 +54,8 @@ class StepCoordinator:
             await self._wait_for_news(0.5)
         return verdict
 
-    async def may_write(self, worker: str) -> bool | None:
-        return self._coordinator.may_write(worker)
+    async def may_write(self, worker: str, generation: int) -> bool | None:
+        return self._coordinator.may_write(worker, generation)
 
     def _spread_news(self) -> None:
         self._news.set()
