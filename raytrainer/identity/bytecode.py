@@ -40,6 +40,7 @@ class Reading:
         words: The attribute names and string constants that it reads.
         imports: The modules that it imports, with a leading dot for each level.
         used_whole: The variables and attributes that it unpacks, iterates or indexes freely.
+        indexed: Those that it takes single items of.
         modified_variables: Those that it changes. They are state, not settings.
         modified_members: Likewise the attributes and keys, of `self` or of such a variable.
     """
@@ -49,6 +50,7 @@ class Reading:
     words: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     used_whole: set[str] = field(default_factory=set)
+    indexed: set[str] = field(default_factory=set)
     modified_variables: set[str] = field(default_factory=set)
     modified_members: set[str] = field(default_factory=set)
 
@@ -125,6 +127,9 @@ def _collect(code: CodeType, free: set[str], found: Reading) -> None:
             continue
         if operation in _NAMED and _uses_whole(instructions[index + 1 : index + 3]):
             found.used_whole.add(each.argval)
+        if _is_lookup(each):
+            chain = _leading(instructions[:index], each)
+            found.indexed.update([part.argval for part in chain if _operation(part) in _NAMED][-1:])
         if operation == "IMPORT_NAME":
             found.imports.add("." * instructions[index - 2].argval + each.argval)
         elif isinstance(constant, CodeType):
@@ -150,8 +155,11 @@ def _uses_whole(following: Sequence[dis.Instruction]) -> bool:
     if _operation(first) == "LOAD_ATTR":
         is_free_key = first.argval == "get" and last.opcode not in dis.hasconst
         return is_free_key or first.argval in ("items", "values", "keys")
-    is_lookup = last.opname == "BINARY_SUBSCR" or last.argrepr == "[]"
-    return is_lookup and first.opcode not in dis.hasconst
+    return _is_lookup(last) and first.opcode not in dis.hasconst
+
+
+def _is_lookup(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
 
 
 def _note_change(

@@ -208,7 +208,8 @@ class CodeDescription:
         if hasattr(items, "_fields"):
             self._owners.append(_Owner(path, items._asdict(), in_model, is_table=True))
             return
-        self._note((*path, "length"), len(items))
+        if path[-1] not in self._read.indexed:  # A list with an item for each epoch may grow.
+            self._note((*path, "length"), len(items))
         if isinstance(items, set | frozenset):
             items = sorted((each for each in items if type(each) in (int, float, str)), key=repr)
         if len(items) <= _ITEMS:
@@ -231,7 +232,7 @@ class CodeDescription:
         self._note(path, reading.digests | {"name": function.__name__})
         if not self._is_new(function):
             return
-        for kind in ("words", "used_whole", "modified_variables", "modified_members"):
+        for kind in ("words", "used_whole", "indexed", "modified_variables", "modified_members"):
             getattr(self._read, kind).update(getattr(reading, kind))
         bound = _bound_values(function, reading.variables)
         for name, value in (*bound, *_imported(function, reading.imports)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import os
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
@@ -17,6 +18,7 @@ from torch import nn
 
 from raytrainer.machine import is_users_file
 
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_DEPTH = 12
 _MAX_VALUES = 10_000
 _SAMPLED = 256  # Of a longer list, evenly spaced items stand for all.
@@ -51,6 +53,11 @@ def digest_of(scheduler: Any, optimizer: Any) -> Digest:
     return Digest(*(each.hexdigest()[:16] for each in hashes))
 
 
+def _is_users(file: str) -> bool:
+    """Our own code is a library's, also in a checkout, and its modules fill as they are used."""
+    return is_users_file(file) and not file.startswith(_OURS)
+
+
 def _is_trained(value: Any) -> bool:
     is_callback, is_context = hasattr(type(value), "on_step_end"), hasattr(type(value), "averaged")
     return is_callback or is_context or isinstance(value, nn.Module | torch.optim.Optimizer)
@@ -66,7 +73,7 @@ def _own_bytes(value: Any) -> bytes:
         return bytes(value.detach().double().numpy().tobytes())
     if isinstance(value, np.ndarray) and value.size <= _MAX_ELEMENTS and not value.dtype.hasobject:
         return value.tobytes()
-    if inspect.isfunction(value) and is_users_file(value.__code__.co_filename):
+    if inspect.isfunction(value) and _is_users(value.__code__.co_filename):
         return b"function"  # Its code counts, and its name does not.
     named = value if inspect.isroutine(value) or isinstance(value, type) else type(value)
     return ascii(getattr(named, "__name__", "")).encode()
@@ -81,7 +88,7 @@ def _parts(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection
         code = value.__code__
         names = _spelled(code)
         parts = [value.__defaults__, value.__kwdefaults__, *_closure(value)]
-        if is_users_file(code.co_filename):
+        if _is_users(code.co_filename):
             parts += [
                 code,
                 *(value.__globals__[n] for n in sorted(names & value.__globals__.keys())),
@@ -98,7 +105,7 @@ def _parts(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection
         parts = _entries(value, names)
     elif isinstance(value, ModuleType | type):
         file = getattr(value, "__file__", None)
-        if isinstance(value, type) or (file and is_users_file(file)):
+        if isinstance(value, type) or (file and _is_users(file)):
             parts = [vars(value)[name] for name in sorted(names) if name in vars(value)]
     elif isinstance(attributes := getattr(value, "__dict__", None), dict):
         methods = _users_methods(type(value))
@@ -130,4 +137,4 @@ def _closure(function: Any) -> Iterator[Any]:
 
 def _users_methods(kind: type) -> list[Any]:
     found = (each for base in kind.__mro__ for _, each in sorted(vars(base).items()))
-    return [f for f in found if inspect.isfunction(f) and is_users_file(f.__code__.co_filename)]
+    return [f for f in found if inspect.isfunction(f) and _is_users(f.__code__.co_filename)]

@@ -103,7 +103,7 @@ def test_a_killed_run_stays_one_run_with_each_steps_first_value(trainer, tmp_pat
     first = stored_losses(run.path)
     assert (run.status, run.checkpoints[-1].step) == ("crashed", 4)
     learner = kit.learner(step=lambda model, batch: kit.mse(model, batch).loss + 100)
-    trainer(name="r", loggers=[settings]).fit(learner, kit.loader(20, 2))
+    trainer(name="r", loggers=[settings], if_exists="resume").fit(learner, kit.loader(20, 2))
     sent = points(settings, "step/loss")
     assert (len(sent), sent[:7], only_run(settings).info.status) == (10, first, "FINISHED")
     assert all(value > 100 for _, value in sent[7:])

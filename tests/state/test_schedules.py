@@ -8,6 +8,7 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 import raytrainer as rt
+from raytrainer.state.schedule_digest import digest_of
 
 SCHEDULES = {
     "one cycle": lambda o, total: lr.OneCycleLR(o, 0.02, total_steps=total),
@@ -363,3 +364,12 @@ def test_a_schedulers_step_gets_what_its_argument_is_named_for(trainer, argument
     learner = kit.learner(scheduler=lambda *_: kind(), valid_step=kit.scripted([0.25]))
     trainer(checkpoints=None).fit(learner, kit.loader(), kit.loader())
     assert given == ([1, 2, 3] if counts else [0.25])
+
+
+def test_a_schedulers_digest_does_not_depend_on_what_the_process_has_imported(monkeypatch):
+    optimizer = kit.sgd(kit.linear())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n and rt.context().loss)
+    monkeypatch.setattr(rt, "context", rt.context)
+    used = digest_of(scheduler, optimizer)
+    monkeypatch.delitem(vars(rt), "context")  # As in a new worker: the package imports lazily.
+    assert digest_of(scheduler, optimizer) == used

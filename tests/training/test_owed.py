@@ -276,7 +276,7 @@ def test_a_forced_validation_is_made_up_for(trainer, tmp_path, step, blow):
     with contextlib.suppress(rt.TrainingError):
         strikes.fit(trainer, strike, name="r", learner={"step": step_function}, **settings)
     assert rt.open_run(tmp_path / "runs/r").checkpoint().step == step
-    resumed = strikes.fit(trainer, name="r", **settings)
+    resumed = strikes.fit(trainer, name="r", learner={"step": step_function}, **settings)
     assert resumed.history == strikes.fit(trainer, **settings).history
 
 
