@@ -1,6 +1,6 @@
 """Read a function's bytecode: its digests, and the names that its result may depend on.
 
-Bytecode is used because a worker on another machine, or an interactive session, has no source.
+Bytecode is used because a worker on another machine, or Python's prompt, has no source.
 It has neither comments nor docstrings.
 """
 

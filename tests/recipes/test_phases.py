@@ -131,7 +131,7 @@ def test_a_stop_within_a_step_waits_for_its_last_phase(trainer):
 
     own = trainer(name="gan", workers=2, epochs=EPOCHS)
     assert own.fit(gan(judge=stopping), kit.loader()).steps == 4
-    kit.assert_close(own.fit(gan(), kit.loader()).model, plain_loop()[0])
+    kit.assert_close(own.fit(gan(judge=stopping), kit.loader()).model, plain_loop()[0])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
