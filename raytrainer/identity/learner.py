@@ -17,6 +17,7 @@ from raytrainer.learner import Learner, phases_of, valid_step_of
 from raytrainer.state.model import plain_name
 
 CODE = "code"  # The part that may change after it has failed.
+FROZEN_WEIGHTS = "the set of frozen weights"
 _NAMED = 200  # Layers and parameters that a message can name. One digest covers all.
 # A traceback's frame of a callback or of the data, or a failure's own words for such a place.
 _ELSEWHERE = re.compile(
@@ -65,7 +66,7 @@ def _frozen_weights(model: nn.Module) -> Facts:
     """Return a fact that is compared only while the same parameters are frozen, in one dtype."""
     frozen = {plain_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
     which = digest([(name, p.dtype) for name, p in frozen.items()])["sha256"][:8]
-    return {f"the set of frozen weights {which}": summary(frozen.values())} if frozen else {}
+    return {f"{FROZEN_WEIGHTS} {which}": summary(frozen.values())} if frozen else {}
 
 
 def may_blame_code(error: BaseException) -> bool:

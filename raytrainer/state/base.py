@@ -35,7 +35,7 @@ def other_base(own: Mapping[str, Any], manifest: Mapping[str, Any], where: str) 
     A weight of another dtype is the same if converting one of the two gives the other.
     """
     sums, start = manifest.get("left_out_sums", {}), f"{where} holds only the trained weights"
-    for name in manifest["left_out"]:
+    for name in dict.fromkeys([*sums, *manifest["left_out"]]):  # In the model's order.
         if (signature := own.get(plain_name(name))) is None:
             return (
                 f"{start}, and the model lacks {name}, which they were trained with. Build the "

@@ -29,7 +29,13 @@ from raytrainer.identity.facts import (
     merged,
     refusal,
 )
-from raytrainer.identity.learner import CODE, learner_identity, pretrained_name, training_steps
+from raytrainer.identity.learner import (
+    CODE,
+    FROZEN_WEIGHTS,
+    learner_identity,
+    pretrained_name,
+    training_steps,
+)
 from raytrainer.learner import phases_of
 from raytrainer.parallel.strategy import optimized
 from raytrainer.record.outbox import Outbox
@@ -201,6 +207,10 @@ class Resumption:
             for each in differences(stored, self._identity)
             if (fact := left.get(each.part, {}).get(each.name)) is None or not agree(fact, each.now)
         ]
+        if (
+            self._manifest and self._manifest["left_out"]
+        ):  # Loading it names the weight that differs.
+            found = [each for each in found if not each.name.startswith(FROZEN_WEIGHTS)]
         if not self._is_over:  # A branch may be resumed by its name alone.
             found = [each for each in found if each.now != NO_SOURCE]
         gone = [name for name in stored if name.startswith("valid") and name not in self._identity]
