@@ -58,3 +58,24 @@ def sweep(storage, **settings):
     quiet = {"workers": 0, "device": "cpu", "loggers": [], "progress": "none"}
     own = rt.Trainer(name="sweep", storage_path=storage, epochs=3, **quiet, **settings)
     return own.sweep(build, {"lr": tune.grid_search(RATES)})
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(24.0).view(6, 4).repeat(4, 1))
+
+
+def predict(trainer, folder, kind, fails_at=None):
+    """`predictions-N`: of each kind of data, a folder whose call failed at its ninth batch."""
+    calls = iter(range(1, 99))
+
+    def step(model, batch):
+        assert next(calls) != fails_at
+        return model(batch)
+
+    def model():
+        return nn.Linear(4, 2).apply(lambda m: [nn.init.ones_(p) for p in m.parameters()])
+
+    rows = Numbers() if kind == "stream" else list(Numbers())
+    learner = rt.Learner(model=model, predict_step=step)
+    return trainer().predict(learner, torch.utils.data.DataLoader(rows, 2), output=folder)

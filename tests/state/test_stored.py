@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import kit
+import pyarrow.parquet as pq
 import pytest
 import stored
 from safetensors.torch import load_file
@@ -60,3 +61,14 @@ def test_a_stored_sweep_resumes(cluster, tmp_path):
         optimizer = stored.at_rate(result.config["lr"])
         expected = kit.plain_loop(kit.loader(), optimizer=optimizer, epochs=3)
         kit.assert_close(rt.load_weights(kit.linear(), result.path), expected)
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_a_stored_folder_of_predictions_is_completed(trainer, tmp_path, kind):
+    folder = shutil.copytree(RUNS / "predictions-2" / kind, tmp_path / "out")
+    before = {path: path.read_bytes() for path in folder.glob("part-*")}
+    for _ in range(2):
+        table = pq.read_table(stored.predict(trainer, folder, kind)).sort_by("index")
+    expected = [[row.sum().item() + 1] * 2 for row in stored.Numbers()]
+    assert table.to_pydict() == {"index": list(range(24)), "preds": expected}
+    assert [path.read_bytes() == data for path, data in before.items()] == [True] * 3
