@@ -246,7 +246,7 @@ def test_a_checkpoint_with_one_checksum_for_each_weight(trainer):
 
 def test_a_model_that_lacks_part_of_the_base_is_refused(trainer):
     model = nn.Sequential(nn.Identity(), nn.Linear(4, 2))
-    with pytest.raises(rt.ConfigError, match=r"the model lacks 0\.bias"):
+    with pytest.raises(rt.ConfigError, match=r"the model lacks 0\.weight"):
         rt.load_weights(model, fit_adapter(trainer).path)
 
 
