@@ -17,7 +17,7 @@ from raytrainer.data import processes
 from raytrainer.data.cutting import Cut
 from raytrainer.data.feed import Feed, length_of
 from raytrainer.data.generators import Generators
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.imprint import Imprint, is_users
 from raytrainer.data.indexed import samples_at
 from raytrainer.data.nested import leaves, paths, tensors_in
 from raytrainer.data.passes import seeds_in
@@ -32,6 +32,7 @@ _FIELDS = 32
 _READINGS = 4
 _NUMBERS = 1 << 16  # Of each array in a sample.
 _NUMBERS_IN_MEMORY = 1 << 20  # Of each tensor, or list of indices, that can be read directly.
+_SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 _KEY = ("identity",)  # No run's seed, so that a branch or a trial gives the same facts.
 _advanced: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -126,8 +127,11 @@ def _indices(loader: td.DataLoader[Any]) -> Iterator[Any]:
         yield _as_array(sampler.indices)
     elif isinstance(sampler, td.WeightedRandomSampler):
         yield from (sampler.weights, sampler.num_samples)
-    elif type(sampler) in (list, range):
+    elif isinstance(sampler, _SEQUENCES):
         yield _as_array(sampler)
+    else:  # Sorted, since a sampler of the user's may shuffle its indices in place.
+        held = getattr(sampler, "__dict__", {}).values() if is_users(type(sampler)) else ()
+        yield from (np.sort(np.asarray(each)) for each in held if _are_indices(each))
     waiting = [loader.dataset]
     while waiting:
         if isinstance(dataset := waiting.pop(), td.Subset):
@@ -136,6 +140,14 @@ def _indices(loader: td.DataLoader[Any]) -> Iterator[Any]:
         elif isinstance(dataset, td.ConcatDataset):
             waiting += dataset.datasets
             yield list(dataset.cumulative_sizes)
+
+
+def _are_indices(value: Any) -> bool:
+    if isinstance(value, list | tuple | range):
+        return len(value) > 1 and all(isinstance(each, int | np.integer) for each in value)
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 1 and value.dtype == torch.int64 and value.is_cpu
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "i"
 
 
 def _as_array(indices: Any) -> Any:

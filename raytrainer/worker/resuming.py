@@ -111,7 +111,8 @@ class BuiltJob:
         with contextlib.suppress(RuntimeError):  # The device may have failed.
             left = self._describe_learner()
             for name, feed in self.feeds.items():
-                if plan.callbacks or plan.loop or (feed.source and feed.source.epochal):
+                is_active = feed.source and (feed.source.epochal or feed.source.has_own_order)
+                if plan.callbacks or plan.loop or is_active:
                     left[name] = self.data_facts(name)
             for stream in self.streams.values():
                 stream.note_advance()

@@ -62,6 +62,14 @@ def fold(number):
     return [index for index in range(24) if index // 8 != number]
 
 
+class Choosing(td.Sampler):
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
 def mlp(activation=nn.ReLU, dropout=0.0):
     return nn.Sequential(nn.Linear(4, 8), activation(), nn.Dropout(dropout), nn.Linear(8, 2))
 
@@ -187,6 +195,8 @@ OTHERS = {
     "noisy": (lambda n: job(loader(Wrapped(n, lambda: time.time() % 1))), r"\(train: field 1"),
     "subset": (lambda n: job(loader(td.Subset(rows(), fold(n)))), "choice of rows"),
     "sampler": (lambda n: job(loader(sampler=td.SubsetRandomSampler(fold(n)))), "choice of rows"),
+    "own sampler": (lambda n: job(loader(sampler=Choosing(fold(1 + n)))), "choice of rows"),
+    "array": (lambda n: job(loader(sampler=np.array(fold(1 + n)))), "choice of rows"),
     "collate": (lambda n: job(loader(collate_fn=standardising(1 + n))), "collated samples"),
     "stream": (lambda n: job(loader(Stream(n))), "train"),
     "stream's seed": (lambda n: job(loader(Counting(n))), "train"),
