@@ -81,7 +81,7 @@ class BuiltJob:
             | {"the set of trained parameters": digest(trained)}
             | {"the pretrained model": digest(pretrained_name(model))}
             | {"the order of train": describe_order(data["train"])}
-            | {"validation data": ", ".join(list(feeds)[1:3]) or "none"}
+            | {"the list of validation sets": digest(sorted(feeds))}
             | code_facts(schedulers | {"loop": job.plan.loop, "backward": job.learner.backward})
         )
         self.streams = {

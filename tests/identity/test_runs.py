@@ -272,6 +272,12 @@ def test_a_finished_run_is_not_returned_for_other_settings(
     assert fit(settings | {"epochs": 3}, fields).epochs == 3
 
 
+def test_a_finished_run_is_not_returned_for_one_more_validation_set(trainer):
+    trainer(name="r").fit(*job(valid={name: loader() for name in "ab"}))
+    with pytest.raises(rt.ConfigError, match="list of validation sets"):
+        trainer(name="r").fit(*job(valid={name: loader() for name in "abc"}))
+
+
 def test_a_run_that_stopped_early_or_kept_no_checkpoint_is_over_too(trainer):
     def stopping(epochs, fold):
         own = trainer(name="a", epochs=epochs, params={"fold": fold})
