@@ -277,7 +277,7 @@ def recorded(given: Settings, learner: Learner, train: Any) -> dict[str, Any]:
     }
 
 
-def settings_facts(given: Settings, learner: Learner | None = None) -> Facts:
+def trainer_facts(given: Settings, learner: Learner | None = None) -> Facts:
     """Return the settings and params that a stored result is compared by."""
     settings = {name: getattr(given, name) for name in _RECORDED}
     settings["skip_steps"] = sorted(map(int, given.skip_steps))
@@ -303,7 +303,7 @@ def resuming(given: Settings, learner: Learner, resume_from: Any) -> Resuming:
     return Resuming(
         if_exists=given.if_exists,
         is_named=given.name is not None,
-        settings=settings_facts(given, learner),
+        settings=trainer_facts(given, learner),
         source=source,
     )
 

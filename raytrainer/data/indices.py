@@ -16,6 +16,7 @@ from raytrainer.data.feed import Feed, Piece, Window
 from raytrainer.data.indexed import IndexedFeed, samples_at
 from raytrainer.data.matching import digest
 from raytrainer.data.nested import copied
+from raytrainer.data.order import is_indexed, sampler_of
 from raytrainer.data.origins import Origins, traced
 from raytrainer.errors import ConfigError
 
@@ -32,10 +33,8 @@ class Indices:
         self._feed, self._stored = feed, stored
         self._loader: Any = getattr(feed.source, "_loader", getattr(feed, "_loader", None))
         loader: Any = self._loader
-        indexed = isinstance(loader, td.DataLoader) and not isinstance(
-            loader.dataset, td.IterableDataset
-        )
-        self._sampler = _sampler_of(loader) if indexed else None
+        indexed = is_indexed(loader)
+        self._sampler = sampler_of(loader) if indexed else None
         # Its own `__iter__` hides which indices went into a batch.
         self._hidden = stored and indexed and not isinstance(feed, IndexedFeed)
 
@@ -117,11 +116,6 @@ class Indices:
             f"output: the {type(self._loader).__name__} has an __iter__ of its own and {why}, so "
             "the samples' indices are unknown. Use a plain DataLoader, which may do both."
         )
-
-
-def _sampler_of(loader: Any) -> Any:
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    return outer.sampler if type(outer) is td.BatchSampler else outer
 
 
 def _plain(keys: Sequence[Any]) -> list[Any] | None:

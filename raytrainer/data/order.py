@@ -138,6 +138,17 @@ class Order(Source):
         self._lent = []
 
 
+def is_indexed(loader: Any) -> bool:
+    """Return whether this is a `DataLoader` over a map-style data set."""
+    return isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset)
+
+
+def sampler_of(loader: td.DataLoader[Any]) -> Any:
+    """Return the sampler that decides the order, from inside torch's `BatchSampler` if need be."""
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return outer.sampler if type(outer) is td.BatchSampler else outer
+
+
 def rows_of(dataset: Any) -> int | None:
     """Only of the kinds whose rows lie open: any other may do anything to load one."""
     if type(dataset) is td.Subset:

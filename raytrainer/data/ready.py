@@ -20,7 +20,7 @@ from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, batch_size
 from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint
 from raytrainer.data.nested import CHECKSUM, checksum, fingerprint
-from raytrainer.data.order import rows_of
+from raytrainer.data.order import is_indexed, rows_of
 from raytrainer.data.seeding import Key, mix, preserved, reseed
 from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
 
@@ -63,7 +63,7 @@ class ReadyFeed(SourcedFeed):
         stacks = getattr(loader, "collate_fn", None) is td.default_collate
         self.sliceable = stacks and bool(self.batch_size) and not whole
         self.batches = length_of(loader)
-        self._indexed = _is_indexed(loader)
+        self._indexed = is_indexed(loader)
         self._lists_samples = type(loader) in (list, tuple) and lists_samples(
             [*loader[:1], *loader[-8:]]
         )
@@ -126,7 +126,7 @@ class _Batches(Source):
         self.epochal = with_epochs(loader, *parts, getattr(batcher, "sampler", None))
         # A stream's generators may decide its order, so they are saved rather than seeded.
         owners = [parts[0], getattr(loader, "collate_fn", None)]
-        indexed, loads = _is_indexed(loader), isinstance(loader, td.DataLoader)
+        indexed, loads = is_indexed(loader), isinstance(loader, td.DataLoader)
         self._generators = Generators(owners if indexed else (), code=True)
         self._imprints = StreamImprints(name, loader, owners if loads and not indexed else ())
         self._fields, self.seeded = Fields(), bool(self._generators)
@@ -148,7 +148,7 @@ class _Batches(Source):
         self._generators.restore()
 
     def rows(self) -> int | None:
-        return rows_of(self._loader.dataset) if _is_indexed(self._loader) else None
+        return rows_of(self._loader.dataset) if is_indexed(self._loader) else None
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         self._generators.restore()
@@ -173,7 +173,7 @@ class _Batches(Source):
     @contextlib.contextmanager
     def _starting(self, key: Key) -> Iterator[None]:
         """Note the sampler's first indices, and have each loader process seed its generators."""
-        own, lent = vars(self._loader) if _is_indexed(self._loader) else {}, dict[str, Any]()
+        own, lent = vars(self._loader) if is_indexed(self._loader) else {}, dict[str, Any]()
         if type(batcher := own.get("batch_sampler")) is td.BatchSampler:
             lent["batch_sampler"] = FirstIndices.of(batcher)
         if self._generators and own.get("num_workers"):
@@ -220,7 +220,3 @@ def _seed_process(
     generators.reseed_own(*key, "process", number)
     if users_own is not None:
         users_own(number)
-
-
-def _is_indexed(loader: Any) -> bool:
-    return isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset)

@@ -19,7 +19,8 @@ from raytrainer.data.feed import Feed, length_of
 from raytrainer.data.generators import Generators
 from raytrainer.data.imprint import Imprint, is_users
 from raytrainer.data.indexed import samples_at
-from raytrainer.data.nested import leaves, paths, tensors_in
+from raytrainer.data.nested import leaves, tensors_in
+from raytrainer.data.order import is_indexed, sampler_of
 from raytrainer.data.passes import seeds_in
 from raytrainer.data.ready import WholeBatches
 from raytrainer.data.seeding import preserved
@@ -57,7 +58,7 @@ def describe_order(data: Any) -> str:
     """Return a few words for how a loader orders and batches its samples."""
     if (loader := _indexed_loader(data)) is None:
         return "its own"
-    return type(_sampler(loader)).__name__ + " with drop_last" * loader.drop_last
+    return type(sampler_of(loader)).__name__ + " with drop_last" * loader.drop_last
 
 
 class FirstBatch:
@@ -109,20 +110,13 @@ class FirstBatch:
 
 
 def _indexed_loader(data: Any) -> td.DataLoader[Any] | None:
-    loader = data.loader if isinstance(data, WholeBatches) else data
-    if isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset):
-        return loader
-    return None
-
-
-def _sampler(loader: td.DataLoader[Any]) -> Any:
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    return outer.sampler if type(outer) is td.BatchSampler else outer
+    loader: Any = data.loader if isinstance(data, WholeBatches) else data
+    return loader if is_indexed(loader) else None
 
 
 def _indices(loader: td.DataLoader[Any]) -> Iterator[Any]:
     """Yield what selects rows, as the folds of a cross-validation do."""
-    sampler = _sampler(loader)
+    sampler = sampler_of(loader)
     if isinstance(sampler, td.SubsetRandomSampler):
         yield _as_array(sampler.indices)
     elif isinstance(sampler, td.WeightedRandomSampler):
@@ -242,7 +236,7 @@ def _fields(samples: Iterable[Any], name: str) -> Facts:
 
 
 def _values(sample: Any) -> Iterator[Any]:
-    for _, leaf in islice(paths(sample), _NUMBERS):
+    for leaf in islice(leaves(sample), _NUMBERS):
         if isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
             yield leaf
         elif hasattr(leaf, "__array_interface__"):  # Such as a PIL image.

@@ -25,7 +25,7 @@ from raytrainer.identity.learner import CODE
 from raytrainer.identity.settings import decisive_changes
 from raytrainer.learner import Learner, Phase
 from raytrainer.redaction import redact_all
-from raytrainer.settings import named_data, settings_facts
+from raytrainer.settings import named_data, trainer_facts
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tuning.trial import Recipe, folder_name
@@ -49,7 +49,7 @@ def describe_sweep(recipe: Recipe, space: Mapping[str, Any], **search: Any) -> d
         "sweep": {"seed": recipe.template.seed, **search},
         CODE: code_facts({"build": recipe.build, "settings": recipe.vary}, words=_LEARNER_FIELDS),
     }
-    return {"identity": identity, "settings": settings_facts(recipe.template)}
+    return {"identity": identity, "settings": trainer_facts(recipe.template)}
 
 
 def check_sweep(files: Files, stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

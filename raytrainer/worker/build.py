@@ -41,7 +41,7 @@ from raytrainer.training.work import Work
 from raytrainer.worker.frozen import build_frozen
 from raytrainer.worker.job import Job
 from raytrainer.worker.recomputing import recomputing
-from raytrainer.worker.resuming import BuiltJob
+from raytrainer.worker.resuming import JobDescription
 
 
 class Build:
@@ -124,14 +124,14 @@ class Build:
         """Take the learner's identity, before sharding and restoring change the model."""
         job = self.job
         self.as_built: Identity = {}
-        self.described: BuiltJob | None = None
+        self.described: JobDescription | None = None
         if job.resuming is None:
             return
         if job.kind != "fit":
             steps = predicting_steps(job.learner)
             self.as_built = learner_identity(job.learner, steps, self.model, frozen)
             return
-        self.described = BuiltJob(job, self.model, frozen, self.feeds, self.data)
+        self.described = JobDescription(job, self.model, frozen, self.feeds, self.data)
         if self.borrowed:
             undo.callback(self.described.remember)
 

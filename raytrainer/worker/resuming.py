@@ -55,7 +55,7 @@ _REREADING_SECONDS = 3.0  # For each data set that differs.
 _as_left: dict[str, Identity] = {}
 
 
-class BuiltJob:
+class JobDescription:
     """What a worker knows of its job before anything is sharded, restored or trained."""
 
     def __init__(
@@ -130,7 +130,7 @@ class Resumption:
 
     def __init__(
         self,
-        built: BuiltJob,
+        built: JobDescription,
         state: TrainState,
         run: Files,
         cut: Cut,
