@@ -53,8 +53,10 @@ def test_a_prediction_does_not_wait_for_the_end_of_a_fit_or_take_its_settings(tr
         draws = torch.rand(len(batch[0])) + torch.backends.mkldnn.enabled
         return rt.Output(torch.zeros(()), preds=draws)
 
+    model = kit.linear()  # Built now: its initialization would take draws from the running fit.
+
     def predict():
-        return trainer().predict(kit.learner(model=kit.linear(), step=step), kit.loader())
+        return trainer().predict(kit.learner(model=model, step=step), kit.loader())
 
     def begin(context):
         torch.backends.mkldnn.enabled = False
