@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import os
 import socket
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -94,6 +96,17 @@ class Trimmer:
         if self._trim and self._process.memory_info().rss > self._needed + self._SLACK_BYTES:
             self._trim(0)
             self._needed = max(self._needed, self._process.memory_info().rss)
+
+
+def imported_module(name: str) -> Any:
+    """Return a module if this process has imported it, and otherwise None.
+
+    If another thread is still importing it, wait for that. `sys.modules` holds it half built.
+    """
+    if sys.modules.get(name) is None:
+        return None
+    importlib.import_module(name.partition(".")[0])
+    return importlib.import_module(name)
 
 
 def is_users_file(path: str) -> bool:

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import os
 import pickle
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -24,6 +23,7 @@ from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.driver.local import Local, LocalLink
 from raytrainer.driver.session import Session
 from raytrainer.errors import TrainingError
+from raytrainer.machine import imported_module
 from raytrainer.record import events as ev
 from raytrainer.record.recorder import Delivery, Recorder
 from raytrainer.storage import layout
@@ -41,7 +41,7 @@ def is_launched() -> bool:
 
 def _ray_train() -> Any:
     """The `ray.train` module, if this process is one of its workers."""
-    train = sys.modules.get("ray.train")
+    train = imported_module("ray.train")
     try:
         return train if train and train.get_context().get_world_size() else None
     except RuntimeError:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from raytrainer.errors import ConfigError
+from raytrainer.machine import imported_module
 from raytrainer.metrics.attributes import attributes_of, changed_since, moved, others_of, put, same
 from raytrainer.redaction import redact_name
 
@@ -33,7 +33,7 @@ _COUNTING = ".counting"  # And of those that change again when the same batch is
 
 
 def is_metric(value: Any) -> bool:
-    module = sys.modules.get("torchmetrics")  # Whoever has a metric has imported it.
+    module = imported_module("torchmetrics")  # Whoever has a metric has imported it.
     return module is not None and isinstance(value, module.Metric)
 
 
@@ -46,7 +46,7 @@ def higher_is_better(metric: Any) -> bool | None:
 
 def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A collection's metrics under their own names; anything else as it is."""
-    module = sys.modules.get("torchmetrics")
+    module = imported_module("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
         for key, metric in value.items():
             yield f"{redact_name(name)}/{redact_name(key)}", metric

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TextIO
 
+from raytrainer.machine import imported_module
 from raytrainer.record.events import Listener
 from raytrainer.storage.files import Files
 from raytrainer.ui.display import Controls, Display, Forwarding
@@ -56,5 +57,5 @@ def _is_terminal(stream: TextIO | None) -> bool:
 
 
 def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
+    ipython = imported_module("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

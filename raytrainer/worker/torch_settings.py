@@ -16,6 +16,8 @@ from typing import Any, Self
 import torch
 from torch.backends import cuda, mha
 
+from raytrainer.machine import imported_module
+
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 _COMPILERS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
@@ -84,7 +86,7 @@ class TorchSettings:
 
     @classmethod
     def current(cls) -> Self:
-        modules = (sys.modules[name] for name in _COMPILERS if name in sys.modules)
+        modules = filter(None, map(imported_module, _COMPILERS))
         changed = {
             module.__name__: module._get_dict(ignored_prefixes=["_"], skip_default=True)
             for module in modules

@@ -1,5 +1,8 @@
 """Calls in several threads of one process each get the result that they would get alone."""
 
+import importlib.abc
+import importlib.util
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +91,33 @@ def test_a_call_that_a_callback_awaits_in_another_way_is_refused(trainer, monkey
         noisy(trainer, 0, callbacks=[kit.At(1, wait)])
     with pytest.raises(rt.ConfigError, match="Make the call directly"):
         fits[0].result()
+
+
+def test_a_call_waits_for_a_library_that_another_thread_is_importing(trainer, monkeypatch):
+    class SlowIPython(importlib.abc.Loader):
+        def find_spec(self, name, *_):
+            return importlib.util.spec_from_loader(name, self) if name == "IPython" else None
+
+        def exec_module(self, module):
+            begun.set()
+            kit.wait_until(lambda: done.is_set() or is_importing(caller))
+            module.get_ipython = lambda: None
+
+    def is_importing(thread):
+        return "importlib" in sys._current_frames()[thread].f_code.co_filename
+
+    begun, done, caller = threading.Event(), threading.Event(), threading.get_ident()
+    expected = noisy(trainer, 0, progress="auto")  # Now it has nothing else to import.
+    monkeypatch.setitem(sys.modules, "IPython", None)
+    del sys.modules["IPython"]
+    monkeypatch.setattr(sys, "meta_path", [SlowIPython(), *sys.meta_path])
+    with ThreadPoolExecutor() as threads:
+        threads.submit(importlib.import_module, "IPython")
+        begun.wait()
+        try:
+            kit.assert_same_bits(noisy(trainer, 0, progress="auto"), expected)
+        finally:
+            done.set()
 
 
 BOTH_START_RAY = """

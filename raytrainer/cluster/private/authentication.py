@@ -6,8 +6,9 @@ import contextlib
 import importlib.metadata
 import os
 import secrets
-import sys
 from collections.abc import Iterator
+
+from raytrainer.machine import imported_module
 
 _DEFAULT_SINCE = (2, 61)
 
@@ -38,6 +39,6 @@ def requiring_token() -> Iterator[None]:
 
 def _reread_environment() -> None:
     """Ray caches the mode and the token, once it is imported."""
-    if (raylet := sys.modules.get("ray._raylet")) is not None:
+    if (raylet := imported_module("ray._raylet")) is not None:
         raylet.Config.initialize("")
         raylet.AuthenticationTokenLoader.instance().reset_cache()

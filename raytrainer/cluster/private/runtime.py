@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from raytrainer.cluster.private.authentication import requiring_token
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.machine import is_own_address
+from raytrainer.machine import imported_module, is_own_address
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
@@ -35,7 +35,7 @@ _FROM_AFAR = (
 
 
 def is_connected() -> bool:
-    return (ray := sys.modules.get("ray")) is not None and bool(ray.is_initialized())
+    return (ray := imported_module("ray")) is not None and bool(ray.is_initialized())
 
 
 def _job() -> tuple[str, ...]:
@@ -152,7 +152,7 @@ class Runtime:
 
     def _keep_private(self) -> None:
         """Ray has read these switches of `_PRIVATE` from the environment already."""
-        constants: Any = sys.modules.get("ray._private.ray_constants")
+        constants: Any = imported_module("ray._private.ray_constants")
         for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
             if hasattr(constants, switch):
                 self._undo.callback(setattr, constants, switch, getattr(constants, switch))

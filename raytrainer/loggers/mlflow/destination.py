@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from raytrainer import checks
 from raytrainer.errors import ConfigError
 from raytrainer.loggers.mlflow.settings import MLflow, Unnamed
-from raytrainer.machine import is_in_rays_cache
+from raytrainer.machine import imported_module, is_in_rays_cache
 from raytrainer.redaction import redact
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -99,7 +99,7 @@ def from_record(recorded: Mapping[str, Any], uri: str | None, storage: Files) ->
 
 def _state_of_mlflow() -> tuple[Any, str | None, str | None]:
     """The script's active run, the experiment that it has set, and the URI that they are at."""
-    if (fluent := sys.modules.get("mlflow.tracking.fluent")) is None:
+    if (fluent := imported_module("mlflow.tracking.fluent")) is None:
         return None, None, None
     active, chosen = fluent.active_run(), getattr(fluent, "_active_experiment_id", None)
     return active, chosen, sys.modules["mlflow"].get_tracking_uri() if active or chosen else None
