@@ -110,7 +110,7 @@ class Call:
         about |= {"mlflow": mlflow.recorded()} if mlflow else {}
         if branch is not None:
             about["branch"] = {"from": branch.uri, "new_data": job.new_data}
-        folder = RunFolder(files, about)
+        folder = RunFolder(files, about, job.accepts_changes)
         try:
             recording = Recording(
                 uuid.uuid4().hex,

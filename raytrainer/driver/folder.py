@@ -17,7 +17,7 @@ from typing import Any
 
 from raytrainer import limits
 from raytrainer.control.coordinator import TraceRequest
-from raytrainer.driver.repair import repair
+from raytrainer.driver.repair import repair, repair_identity
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.redaction import redact, redact_all
 from raytrainer.storage import layout
@@ -31,7 +31,7 @@ class RunFolder:
     """A run that exists already is left untouched until `start`, and keeps its settings and
     params until `describe`."""
 
-    def __init__(self, files: Files, about: dict[str, Any]) -> None:
+    def __init__(self, files: Files, about: dict[str, Any], accepts_changes: bool) -> None:
         self.files = files
         self.stop_reason: str | None = None
         self.trace: TraceRequest | None = None
@@ -46,7 +46,8 @@ class RunFolder:
                     layout.read_run(quick)  # A newer format is refused before anything is written.
                 self._claim = claim(quick)
                 undo.callback(self._claim.release)
-                self.warnings = repair(files)  # What the user is to be told.
+                # What the user is to be told.
+                self.warnings = [*repair_identity(files, accepts_changes), *repair(files)]
                 before = layout.read_run(quick)
                 _drop_requests(quick)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}

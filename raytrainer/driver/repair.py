@@ -1,4 +1,4 @@
-"""Damage to a run's record never blocks a resume: only the checkpoints decide its result."""
+"""Set a run's damaged files aside, so that it can resume from its checkpoints."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from raytrainer.checkpoint.store import CheckpointStore
+from raytrainer.errors import ConfigError
 from raytrainer.record import tables
 from raytrainer.record.cuts import CutLog
 from raytrainer.record.live import Live
@@ -17,7 +18,6 @@ from raytrainer.storage.files import DamagedError, Files
 # What follows from the loss of each file.
 _COSTS = {
     layout.RUN: "It is written anew, without the time at which the run began",
-    layout.JOB: "The run is taken to be this job's",
     layout.LIVE: "The warnings of earlier calls are missing",
     layout.MLFLOW: "MLflow is sent the whole run again",
     layout.TENSORBOARD_CURSOR: "TensorBoard's files are written anew",
@@ -44,6 +44,39 @@ def repair(run: Files) -> list[str]:
             notes.append(f"{error}. {set_aside(run, name)}. {_COSTS[name]}.")
             run.remove(name)
     return [*notes, *(note for folder in tables.SCHEMAS for note in _repair_table(run, folder))]
+
+
+def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
+    """Set a damaged `job.json` aside, and return what to tell the user.
+
+    Raises:
+        ConfigError: The run has a result, which may be another job's, and the user has not asked
+            to go on whatever has changed.
+    """
+    if not (error := _damage(partial(_read_identity, run))):
+        return []
+    if not accepts_changes and (CheckpointStore(run).folders() or _has_steps(run)):
+        raise ConfigError(
+            f"{error}. Without it, nothing shows that the run {run.name!r} is this job's. If it "
+            'is, pass if_exists="resume". Otherwise choose a new name, or pass if_exists="restart".'
+        )
+    note = f"{error}. {set_aside(run, layout.JOB)}. The run is taken to be this job's."
+    run.remove(layout.JOB)
+    return [note]
+
+
+def _read_identity(run: Files) -> None:
+    if run.exists(layout.JOB):
+        found = run.read_json(layout.JOB)
+        if (type(found.get("identity")), type(found.get("settings"))) != (dict, list):
+            raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
+
+
+def _has_steps(run: Files) -> bool:
+    try:
+        return bool(layout.read_run(run).get("steps"))
+    except DamagedError:
+        return False
 
 
 def _repair_table(run: Files, folder: str) -> Iterator[str]:

@@ -488,6 +488,20 @@ def test_a_run_without_an_identity_resumes_with_any_step_and_then_has_one(traine
         trainer(name="r", epochs=3).fit(*job())
 
 
+@pytest.mark.parametrize("content", ["", '{"identity": {"co', "[]", "{}", '{"identity": 3}'])
+def test_a_run_whose_identity_is_damaged_resumes_only_if_asked_to(trainer, tmp_path, content):
+    trainer(name="r").fit(*job())
+    (tmp_path / "runs/r/job.json").write_text(content)
+    before = contents(tmp_path)
+    with pytest.raises(rt.ConfigError, match=r'job\.json.*if_exists="resume"'):
+        trainer(name="r", epochs=2).fit(*job(step=l1))
+    assert contents(tmp_path) == before
+    assert trainer(name="r", epochs=2, if_exists="resume").fit(*job()).epochs == 2
+    assert [path.read_text() for path in tmp_path.glob("runs/r/damaged/*")] == [content]
+    with pytest.raises(rt.ConfigError, match="step differs"):
+        trainer(name="r", epochs=3).fit(*job(step=l1))
+
+
 def test_the_identity_holds_no_text_of_the_users(trainer, tmp_path):
     prompt = "private-words"
 

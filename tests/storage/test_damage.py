@@ -28,9 +28,9 @@ def cut(path, share=0.5):
 @pytest.mark.parametrize("share", [0, 0.6])
 @pytest.mark.parametrize("kept", [1, 2])
 def test_each_file_is_cut_short_in_turn(trainer, tmp_path, caplog, kept, share):
-    def fit(name, epochs):
-        checkpoints = rt.Checkpoints(keep=rt.KeepLast(kept))
-        own = trainer(name=name, epochs=epochs, checkpoints=checkpoints, loggers=[rt.TensorBoard()])
+    def fit(name, epochs, **settings):
+        settings |= {"checkpoints": rt.Checkpoints(keep=rt.KeepLast(kept))}
+        own = trainer(name=name, epochs=epochs, loggers=[rt.TensorBoard()], **settings)
         return own.fit(kit.learner(), kit.loader(), kit.loader())
 
     unbroken, run = fit("unbroken", 3), Path(fit("whole", 2).path)
@@ -46,7 +46,7 @@ def test_each_file_is_cut_short_in_turn(trainer, tmp_path, caplog, kept, share):
             with pytest.raises(rt.CheckpointError, match=f'{name}.*Restore .* if_exists="restart"'):
                 fit(copy.name, 3)
             continue
-        result = fit(copy.name, 3)
+        result = fit(copy.name, 3, if_exists="resume" if name == "job.json" else "auto")
         kit.assert_same_bits(result.model, unbroken.model)
         assert rt.open_run(copy).history == unbroken.history, name
         assert steps_of(result) == list(range(7 if "steps" in name else 1, 10)), name
