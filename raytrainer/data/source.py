@@ -33,7 +33,7 @@ class Care:
         busy: Shows that a long read makes headway.
         accepts_changes: The user has asked to go on whatever has changed.
         is_borrowed: The objects are the caller's, who may pass them to another fit.
-        is_recovering: Whether a worker has been lost, so that a refusal would end a running job.
+        is_recovering: Whether the workers have changed since this call began.
         is_identified: Whether the rows have been compared with the job's stored identity.
     """
 
@@ -47,10 +47,11 @@ class Care:
     is_identified: Callable[[], bool] = lambda: False
 
     def object(self, what: str, fix: str) -> None:
-        """Refuse a resume that would not be exact, or warn of it if it has to go on."""
-        if self.exact_streams and not (self.accepts_changes or self.is_recovering()):
+        """Refuse a resume that would not be exact, or warn of it if the user has waived that."""
+        if self.exact_streams and not self.accepts_changes:
+            action = "go on after a change of workers" if self.is_recovering() else "resume"
             raise ConfigError(
-                f"Cannot resume: {what}. {fix} For other data, choose a new name or pass "
+                f"Cannot {action}: {what}. {fix} For other data, choose a new name or pass "
                 'if_exists="restart". To go on as it is, pass if_exists="resume" or '
                 "Recovery(exact_streams=False)."
             )

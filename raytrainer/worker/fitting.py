@@ -201,7 +201,10 @@ class Fitting:
         self._group.gather(None)  # All have the state, so nobody needs the handover again.
         memory.workers, memory.handover = self._group.size, None
         with entered(self._build.context):
-            self._pieces.seek()
+            if self._generation.first:
+                self._pieces.seek()
+            else:  # The steps since the last checkpoint are saved if the data cannot go on.
+                self._faults.saving(self._pieces.seek, self._duties.save_as_it_stands, self._outbox)
         if self._resumption:
             self._resumption.record(is_starting=self._generation.announce)
         self._spares.restart(0.0)

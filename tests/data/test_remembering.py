@@ -368,10 +368,8 @@ def test_unseeded_augmentation_resumes_with_each_sample_once(trainer, data, rows
     assert seen == 2 * list(range(12))
 
 
-@pytest.mark.parametrize(
-    "waiver", [{"exact_streams": False}, {"accepts_changes": True}, {"is_recovering": lambda: True}]
-)
-def test_an_unseeded_order_is_refused_within_an_epoch_unless_it_has_to_go_on(waiver):
+@pytest.mark.parametrize("waiver", [{"exact_streams": False}, {"accepts_changes": True}])
+def test_an_unseeded_order_is_refused_within_an_epoch_unless_that_is_waived(waiver):
     def feed(care):
         data = DataLoader(Calling(lambda: map(noisy, np.random.default_rng().permutation(99))), 9)
         return make_feed("train", data, 0, True, care)
@@ -386,3 +384,34 @@ def test_an_unseeded_order_is_refused_within_an_epoch_unless_it_has_to_go_on(wai
         strict.seek(0, 1, Cut())
     assert len(list(lax.open(0, 1, Cut()))) == 10
     assert ["may repeat some samples" in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_worker_with_an_unseeded_order_stops_the_run_and_saves_it(trainer, tmp_path, lost):
+    def shuffled(shard):
+        own = list(kit.loader(96, 4))[shard.rank :: shard.world_size]
+        return [own[index] for index in np.random.default_rng().permutation(len(own))]
+
+    def fit(*callbacks, **settings):
+        own = trainer(name="r", workers=2, callbacks=callbacks, **settings)
+        return own.fit(kit.learner(), rt.Shards(shuffled))
+
+    die = kit.At(5, lambda _: kit.once(tmp_path / "died") and os._exit(1), rank=lost)
+    with pytest.raises(rt.ConfigError, match=r"after a change of workers.*seed its order"):
+        fit(die)
+    assert [each.step for each in rt.open_run(tmp_path / "runs/r").checkpoints] == [5]
+    with pytest.raises(rt.ConfigError, match="seed its order"):
+        fit()
+    result = fit(recovery=rt.Recovery(exact_streams=False))
+    assert result.steps == 12
+    assert "may repeat some samples" in str(result.warnings)
+
+
+def test_shards_with_unseeded_augmentation_go_on_without_fingerprints():
+    def shards(shard):
+        return DataLoader(Calling(lambda: map(noisy, range(99))), 9)
+
+    warnings = []
+    feed = make_feed("train", rt.Shards(shards), 0, True, Care(warn=warnings.append))
+    labels = [window.pieces[0].batch[1] for window in feed.open(0, 3, Cut())]
+    assert (torch.cat(labels).tolist(), warnings) == (list(range(27, 99)), [])
