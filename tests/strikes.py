@@ -56,6 +56,7 @@ class Strike(rt.Callback):
     def __init__(self, marker, blow, hook, *, then=None, step=BEST, rank=None):
         self.marker, self.blow, self.then = marker, blow, then
         self.hook, self.step, self.rank = hook, step, rank
+        assert then is None or callable(resolve_name(then))
         setattr(self, hook, self.reached)
 
     def reached(self, context):

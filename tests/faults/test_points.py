@@ -14,7 +14,7 @@ from strikes import BEST, Strike
 import raytrainer as rt
 
 WRITE = "raytrainer.checkpoint.store:CheckpointStore.write"
-PRUNE = "raytrainer.checkpoint.store:CheckpointStore.remove"
+PRUNE = "raytrainer.checkpoint.removal.remove_checkpoint"
 # The hook, the call after it, the step, the victim, and whether train metrics are in the balance.
 POINTS = {
     "on_step_end": ("on_step_end", None, BEST, 1, True),
