@@ -229,3 +229,10 @@ def test_an_error_in_the_dataset_fails_the_run_with_its_message(trainer):
 def test_what_is_no_dataset_is_refused():
     with pytest.raises(rt.ConfigError, match=r"use a ray\.data\.Dataset"):
         rt.RayData([1, 2], batch_size=2)
+
+
+@pytest.mark.slow
+def test_check_passes_on_a_shuffled_dataset(trainer):
+    learner = kit.learner(step=lambda model, batch: kit.mse(model, (batch["x"], batch["y"])))
+    train = rt.RayData(ranged(40, 2).random_shuffle(), batch_size=8)
+    assert trainer(workers=2).check(learner, train, rt.RayData(ranged(16, 2), batch_size=8)).ok

@@ -53,6 +53,25 @@ def test_sharded_under_torchrun_without_a_shared_disk(tmp_path):
     )
 
 
+RAY_DATA = """
+    import sys, kit, numpy, pipelines, ray, torch, raytrainer as rt
+
+    ray.init(sys.argv[1], log_to_driver=False)
+    learner = kit.learner(step=lambda model, batch: kit.mse(model, (batch["x"], batch["y"])))
+    for max_steps in (3, None):
+        trainer = rt.Trainer(name="r", epochs=2, max_steps=max_steps, device="cpu", loggers=[])
+        result = trainer.fit(learner, rt.RayData(pipelines.ranged(40, 3), batch_size=8))
+    rows = pipelines.features()({"id": numpy.arange(40)})
+    batches = list(zip(*(torch.from_numpy(rows[name]).split(8) for name in "xy")))
+    kit.assert_close(result.model, kit.plain_loop(batches, epochs=2))
+"""
+
+
+def test_ray_data_resumes_within_an_epoch_under_torchrun(cluster, tmp_path):
+    output = servers.torchrun(RAY_DATA, cluster.address, cwd=tmp_path)
+    assert "Resuming r at step 3: Linear on 2 workers" in output
+
+
 def test_under_ray_train_which_gets_the_metrics_and_checkpoints(cluster, tmp_path):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
