@@ -315,6 +315,21 @@ def test_nor_does_it_if_a_hook_has_changed_that_buffer_just_before(on_gpu):
     assert result.model.table.unique().tolist() == [2]
 
 
+@pytest.mark.parametrize("how", ["skipped", "raised"])
+def test_a_large_buffer_that_cannot_be_restored_is_never_saved(on_gpu, tmp_path, how):
+    def changing(model, batch):
+        if rt.context().step != 3:
+            return step(model, batch)
+        model.table.data.add_(1)
+        return step(model, batch) * torch.nan if how == "skipped" else 1 / 0
+
+    double = kit.At(2, lambda context: context.model.table.data.mul_(2))
+    own = on_gpu(name="r", max_steps=3, callbacks=[double])
+    with pytest.raises(rt.RaytrainerError, match=r"`\.data`" if how == "skipped" else "by zero"):
+        own.fit(learner(model=Tabled, step=changing), loader())
+    assert rt.open_run(tmp_path / "runs/r").checkpoints == []
+
+
 def test_a_layer_can_be_frozen_after_a_large_buffer_has_changed(on_gpu):
     freeze = kit.At(6, lambda context: context.model.inner[0].requires_grad_(False))
     result = on_gpu(callbacks=[freeze]).fit(learner(model=Tabled), loader())

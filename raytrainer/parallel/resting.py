@@ -14,22 +14,27 @@ from torch import nn
 from raytrainer.comm.group import Group
 from raytrainer.data.nested import fingerprint
 from raytrainer.devices.later import Number, later
+from raytrainer.errors import ConfigError
 from raytrainer.parallel.buffers import Buffers
 
 _LEAST_BYTES = 1 << 18
 _COLUMNS = 1021
 _NO_COPY = (
     "A large buffer was changed through `.data` between two steps, and then by a step that was "
-    "dropped. It keeps both changes, so this run can differ from one without the dropped step."
+    "dropped, so it cannot be restored. Change it under torch.no_grad() instead of through `.data`."
 )
 
 
 class StepBuffers(Buffers):
-    """As `Buffers`, it holds those that are awake. All workers agree on which those are."""
+    """As `Buffers`, it holds those that are awake. All workers agree on which those are.
 
-    def __init__(self, model: nn.Module, warn: Callable[[str], None]) -> None:
+    Args:
+        on_lost: Called when a buffer cannot be restored, so that the state is not saved.
+    """
+
+    def __init__(self, model: nn.Module, on_lost: Callable[[], None]) -> None:
         super().__init__(model)
-        self._all, self._warn = self._places, warn
+        self._all, self._on_lost = self._places, on_lost
         self._resting = Buffers.at([])
         self._copies: list[torch.Tensor] = []
         self._versions: list[tuple[int, int]] = []  # When the copies were made.
@@ -60,8 +65,8 @@ class StepBuffers(Buffers):
         Buffers.at(self._places[: len(copies)]).restore(copies)
         if self._resting and (changed := self._changed_since(self._at_start)):
             if not torch.equal(self._at_start[changed], self._at_copy[changed]):
-                self._warn(_NO_COPY)
-                return
+                self._on_lost()
+                raise ConfigError(_NO_COPY)
             self.resting(changed).restore([self._copies[index] for index in changed])
 
     def stirred(self) -> Number:

@@ -192,7 +192,7 @@ class TrainState:
 
     def survey(self) -> None:
         """List the model's buffers and modules, to which `on_start` may have added."""
-        self.buffers = StepBuffers(self.model, self._warn)
+        self.buffers = StepBuffers(self.model, on_lost=lambda: setattr(self, "whole", False))
         self._watch = Watch(self.model, Buffers(self.model))
         self.thawing.survey()
 
