@@ -133,15 +133,15 @@ class Seeker:
 
     def _order_repeats(self) -> bool:
         """Return whether two readings of the pass begin with the same samples."""
-        pairs = list(zip(self._first_batches(), self._first_batches(), strict=True))
+        pairs = list(zip(self._first_batches(), self._first_batches(), strict=False))
         same_values = all(first[0] == second[0] for first, second in pairs)
         return same_values or have_same_samples([(first[1], second[1]) for first, second in pairs])
 
     def _first_batches(self) -> list[tuple[int, FieldMarks]]:
         self._restorer.write(None, own=False)
         batches = self._restorer.open().batches
-        count = min(self._start + 1, _COMPARED_BATCHES)
-        return [self._describe(self._restorer.next(batches)) for _ in range(count)]
+        read = (self._restorer.next(batches) for _ in range(_COMPARED_BATCHES))
+        return [self._describe(batch) for batch in read if batch is not NONE]
 
     def _first_mark(self) -> int:
         self._restorer.write(None, own=False)

@@ -407,11 +407,12 @@ def test_a_lost_worker_with_an_unseeded_order_stops_the_run_and_saves_it(trainer
     assert "may repeat some samples" in str(result.warnings)
 
 
-def test_shards_with_unseeded_augmentation_go_on_without_fingerprints():
+@pytest.mark.parametrize("rows", [99, 27, 9], ids=["within", "at its end", "past its end"])
+def test_shards_with_unseeded_augmentation_go_on_without_fingerprints(rows):
     def shards(shard):
-        return DataLoader(Calling(lambda: map(noisy, range(99))), 9)
+        return DataLoader(Calling(lambda: map(noisy, range(rows))), 9)
 
     warnings = []
     feed = make_feed("train", rt.Shards(shards), 0, True, Care(warn=warnings.append))
-    labels = [window.pieces[0].batch[1] for window in feed.open(0, 3, Cut())]
-    assert (torch.cat(labels).tolist(), warnings) == (list(range(27, 99)), [])
+    labels = [n for window in feed.open(0, 3, Cut()) for n in window.pieces[0].batch[1].tolist()]
+    assert (labels, warnings) == (list(range(27, rows)), [])
