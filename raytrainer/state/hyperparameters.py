@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from raytrainer.record.events import Hyperparameters
 Reading = dict[str, list[Number]]  # By name, a number for each group. Some may be on the device.
 
 _IGNORED = frozenset({"params", "param_names", "initial_lr"})
+_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+_WITHOUT_IGNORED = dict.fromkeys(_IGNORED)
 
 
 class HyperparameterTracker:
@@ -23,15 +26,38 @@ class HyperparameterTracker:
 
     def __init__(self) -> None:
         self.last: Hyperparameters = {}  # Replaced at each change, so that steps can share one.
+        self._cache: dict[str, tuple[list[Any], Reading]] = {}  # By phase, with the groups' values.
+        self._added: Reading | None = None
+
+    def read(self, optimizers: Sequence[Any], phase: str) -> Reading:
+        """Return one phase's hyperparameters. Groups that have not changed are not read again."""
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        values = [value for group in groups for value in {**group, **_WITHOUT_IGNORED}.values()]
+        if cached := self._cache.get(phase):
+            known, reading = cached
+            if len(known) == len(values) and all(map(is_, known, values)):
+                return reading
+        reading = _read(optimizers, phase)
+        if all(map(_is_immutable, values)):  # A tensor or a list may be changed in place.
+            self._cache[phase] = values, reading
+        return reading
 
     def add(self, reading: Reading) -> None:
+        """Record what `read` returned, once the step that it was read for is committed."""
+        if reading is self._added:
+            return
+        self._added = reading
         found = {name: array("d", map(float, values)).tobytes() for name, values in reading.items()}
         if changed := {name: data for name, data in found.items() if self.last.get(name) != data}:
             self.last = {**self.last, **changed}
 
 
-def read(optimizers: Sequence[Any], phase: str) -> Reading:
-    """Return one phase's hyperparameters. A group that lacks one has NaN in its place."""
+def _is_immutable(value: Any) -> bool:
+    return _IMMUTABLE.issuperset(map(type, value if type(value) is tuple else [value]))
+
+
+def _read(optimizers: Sequence[Any], phase: str) -> Reading:
+    """Return the numbers in each group. A group that lacks one has NaN in its place."""
     found: Reading = {}
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
@@ -44,7 +70,7 @@ def read(optimizers: Sequence[Any], phase: str) -> Reading:
 
 
 def write(optimizers: Sequence[Any], phase: str, given: Mapping[str, Sequence[float]]) -> bool:
-    """Set what `read` returned, on optimizers of the same classes. Return whether any was known."""
+    """Set recorded values on optimizers of the same classes. Return whether any was known."""
     known = False
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups

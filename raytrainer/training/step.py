@@ -17,7 +17,6 @@ from raytrainer.parallel.parallelism import Gradient, Parallelism
 from raytrainer.parallel.vote import Vote
 from raytrainer.record.events import Step, Values
 from raytrainer.record.outbox import Outbox
-from raytrainer.state import hyperparameters
 from raytrainer.state.guards import Action
 from raytrainer.state.phases import Done, Sums
 from raytrainer.state.train_state import TrainState
@@ -64,7 +63,9 @@ class Stepper:
             if not self.state.worker_state.is_empty:
                 ballot = ballot._replace(flags=ballot.flags | flags.STATEFUL)
             lr, optimizers = self.state.optimization.lr, self.state.optimization.by_phase[phase]
-            reading = hyperparameters.read(optimizers, self.state.phases.each[phase].name)
+            reading = self.state.hyperparameters.read(
+                optimizers, self.state.phases.each[phase].name
+            )
             vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
             self.state.worker_state.in_use |= bool(vote.flags & flags.STATEFUL)
             logged = () if vote.halted else self._hear(vote)
