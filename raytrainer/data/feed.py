@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from raytrainer.data.agreement import Evidence
 from raytrainer.data.bookmark import Bookmark
@@ -53,6 +53,14 @@ class Window:
     numbers: Sequence[int] = ()  # Of its batches in the pass, if they have indices.
     per_rank: bool = False  # The data gave each rank its own part of each global batch.
     evidence: Callable[[], Evidence] | None = None  # If only a comparison can show that they agree.
+
+
+class ObjectCollectives(Protocol):
+    """The collectives of a process group that a feed uses."""
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+    def tell(self, value: Any) -> Any: ...
 
 
 class Feed(ABC):
@@ -128,6 +136,12 @@ class Feed(ABC):
     def has_memory(self) -> bool:
         """Whether another worker could not go on in this one's place without its bookmark."""
         return False
+
+    def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:  # noqa: B027
+        """All-gather a fingerprint of the step's batches, if each rank has data of its own."""
+
+    def broadcast_fingerprints(self, group: ObjectCollectives) -> None:  # noqa: B027
+        """Give a new group of workers the fingerprints that rank 0 has gathered."""
 
     def close(self) -> None:  # noqa: B027 - optional.
         """End any loader processes."""

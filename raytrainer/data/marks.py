@@ -14,6 +14,7 @@ from raytrainer.data.nested import SCALARS, leaves, tensors_in
 
 # Each field's digest, and whether the field differs from one sample of the batch to another.
 FieldMarks = list[tuple[int, bool]]
+BatchMarks = tuple[int, FieldMarks]  # The digest of a whole batch, and those of its fields.
 
 _COMPARED_ROWS = 16
 

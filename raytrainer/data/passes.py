@@ -19,7 +19,7 @@ from raytrainer.data import leftovers
 from raytrainer.data.bookmark import END, UNMARKED, Attribute, Bookmark
 from raytrainer.data.contents import mark
 from raytrainer.data.imprint import Imprint, is_own_state
-from raytrainer.data.marks import FieldMarks
+from raytrainer.data.marks import BatchMarks, FieldMarks
 from raytrainer.data.reachable import GENERATORS
 from raytrainer.data.restoring import Arrival, Opener, Restorer, warn_of_other_data
 from raytrainer.data.seeding import preserved
@@ -163,6 +163,24 @@ class Passes:
         self._bookmark = bookmark.upgraded(self._built)
         if self._pass is None:
             self._first, self._unsaved = bookmark.first, self._bookmark.unsaved or []
+
+    def current_fingerprint(self) -> dict[int, BatchMarks]:
+        """Return the fingerprint of the first batch of the step in progress, by its number."""
+        read = next(iter(self._pass.pending), None) if self._pass else None
+        if read is None or not read.batches:
+            return {}
+        return {read.start: (mark(read.batches[0]), self.source.fields(read.batches[0]))}
+
+    def expect(self, known: dict[int, BatchMarks]) -> None:
+        """Take over another worker's place, of which only these batches are known.
+
+        A pass or a bookmark of this place knows more, and is kept.
+        """
+        place, at = self.source.place, self._bookmark
+        if (self._pass or at).place != place:
+            self._bookmark = Bookmark(origin=at.origin, place=place)
+            for number, (digest, fields) in known.items():
+                self._bookmark.marks[number], self._bookmark.fields[number] = digest, fields
 
     @property
     def has_memory(self) -> bool:

@@ -16,8 +16,6 @@ from raytrainer.data.marks import FieldMarks, have_same_samples
 from raytrainer.data.restoring import NONE, Arrival, Restorer, mark_of, peeked
 from raytrainer.errors import ConfigError
 
-_COMPARED_BATCHES = 8
-
 
 class Seeker:
     """Finds batch `start` of a pass. `built` is the imprint of the data as this process got it."""
@@ -37,9 +35,7 @@ class Seeker:
         hidden = self._source.may_remember and not restorer.is_used
         if care.exact_streams and (hidden or at.unsaved):
             restorer.replay(insist=not may_be_stale)
-        if not at.marks:  # As under `Shards`, where they were lost with their worker.
-            if at.position is None and not (self._source.may_remember or self._order_repeats()):
-                self._object()
+        if not at.marks:
             return self._unproven()
         # What a pass does outside the attributes cannot be undone, so the first try has to count.
         if arrival := self._search(lenient=hidden and not at.branch):
@@ -130,18 +126,6 @@ class Seeker:
 
     def _describe(self, batch: Any) -> tuple[int, FieldMarks]:
         return mark_of(batch), [] if batch is NONE else self._source.fields(batch)
-
-    def _order_repeats(self) -> bool:
-        """Return whether two readings of the pass begin with the same samples."""
-        pairs = list(zip(self._first_batches(), self._first_batches(), strict=False))
-        same_values = all(first[0] == second[0] for first, second in pairs)
-        return same_values or have_same_samples([(first[1], second[1]) for first, second in pairs])
-
-    def _first_batches(self) -> list[tuple[int, FieldMarks]]:
-        self._restorer.write(None, own=False)
-        batches = self._restorer.open().batches
-        read = (self._restorer.next(batches) for _ in range(_COMPARED_BATCHES))
-        return [self._describe(batch) for batch in read if batch is not NONE]
 
     def _first_mark(self) -> int:
         self._restorer.write(None, own=False)

@@ -8,8 +8,9 @@ from typing import Any
 
 from raytrainer import checks
 from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, SourcedFeed, Window
+from raytrainer.data.feed import ObjectCollectives, Piece, SourcedFeed, Window
 from raytrainer.data.imprint import Imprint
+from raytrainer.data.marks import BatchMarks
 from raytrainer.data.seeding import Key, reseed
 from raytrainer.data.source import Care, Source, seeding
 
@@ -36,6 +37,28 @@ class ShardsFeed(SourcedFeed):
 
     def __init__(self, name: str, key: Key, shards: Shards, care: Care | None) -> None:
         super().__init__(_Shard(name, key, shards), care)
+        # By epoch, rank and worker count. A lost worker's bookmark is gone, so this is what shows
+        # that its replacement reads the same order.
+        self._fingerprints: dict[tuple[int, int, int], dict[int, BatchMarks]] = {}
+
+    def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:
+        assert self._passes is not None
+        everyones = group.gather(self._passes.current_fingerprint())
+        keys = [(epoch, rank, len(everyones)) for rank in range(len(everyones))]
+        self._fingerprints = {
+            key: self._fingerprints.get(key, {}) | new
+            for key, new in zip(keys, everyones, strict=True)
+        }
+
+    def broadcast_fingerprints(self, group: ObjectCollectives) -> None:
+        self._fingerprints = group.tell(self._fingerprints)
+
+    def seek(self, epoch: int, start: int, cut: Cut) -> None:
+        assert self._passes is not None
+        self._seat(cut)
+        if start and (known := self._fingerprints.get((epoch, cut.rank, cut.size))):
+            self._passes.expect(known)
+        super().seek(epoch, start, cut)
 
     def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
         first = cut.rank * cut.batches

@@ -14,6 +14,7 @@ from raytrainer.state.train_state import TrainState
 from raytrainer.training.faults import Faults
 
 _FIRST_STEPS = 8
+_FINGERPRINTED_STEPS = 4
 _PERIOD = 512
 _OTHER_CONTENTS = (
     "The workers get different batches from {}'s own __iter__. They hold the same samples, but the "
@@ -51,6 +52,16 @@ class Audit:
         if self.is_due or min(at.batches, at.step - self._began) < _FIRST_STEPS:
             with self.faults.held():
                 self._evidence = window.evidence()
+
+    def share_fingerprints(self) -> None:
+        """Keep what will verify a lost worker's replacement. It is a collective when due.
+
+        That is in the first steps of each epoch and of each generation.
+        """
+        at, group = self.state.position, self.parallel.group
+        steps = min(at.epoch_steps, at.step - (self._began or 0))
+        if steps < _FINGERPRINTED_STEPS and group.size > 1:
+            self.state.feed.share_fingerprints(at.epoch, group)
 
     def compare_batches(self) -> None:
         """Refuse a loader that gives the ranks different samples. It is a collective when due."""

@@ -73,6 +73,7 @@ class Stepper:
                 case Decision.WHOLE:
                     self.pieces.computed()
                     self.state.hyperparameters.add(reading)
+                    self.audit.share_fingerprints()
                     self._conclude(phase, vote, transaction, float(lr), logged)
                 case Decision.NO_DATA:
                     self._end_data()

@@ -386,33 +386,47 @@ def test_an_unseeded_order_is_refused_within_an_epoch_unless_that_is_waived(waiv
     assert ["may repeat some samples" in warning for warning in warnings] == [True]
 
 
-@pytest.mark.parametrize("lost", [0, 1])
-def test_a_lost_worker_with_an_unseeded_order_stops_the_run_and_saves_it(trainer, tmp_path, lost):
+def lose_worker(rank, marker):
+    return kit.At(5, lambda _: kit.once(marker) and os._exit(1), rank=rank)
+
+
+@pytest.mark.parametrize(("lost", "seed"), [(0, "none"), (1, "the process's id")])
+def test_a_lost_worker_with_an_unrepeatable_order_stops_the_run_and_saves_it(
+    trainer, tmp_path, lost, seed
+):
     def shuffled(shard):
-        own = list(kit.loader(96, 4))[shard.rank :: shard.world_size]
-        return [own[index] for index in np.random.default_rng().permutation(len(own))]
+        own = list(kit.regression(192))[shard.rank :: shard.world_size]
+        random.Random(None if seed == "none" else os.getpid()).shuffle(own)
+        return DataLoader(own, 8)
 
     def fit(*callbacks, **settings):
         own = trainer(name="r", workers=2, callbacks=callbacks, **settings)
         return own.fit(kit.learner(), rt.Shards(shuffled))
 
-    die = kit.At(5, lambda _: kit.once(tmp_path / "died") and os._exit(1), rank=lost)
     with pytest.raises(rt.ConfigError, match=r"after a change of workers.*seed its order"):
-        fit(die)
+        fit(lose_worker(lost, tmp_path / "died"))
     assert [each.step for each in rt.open_run(tmp_path / "runs/r").checkpoints] == [5]
-    with pytest.raises(rt.ConfigError, match="seed its order"):
-        fit()
-    result = fit(recovery=rt.Recovery(exact_streams=False))
-    assert result.steps == 12
-    assert "may repeat some samples" in str(result.warnings)
+    if seed == "none":
+        with pytest.raises(rt.ConfigError, match="seed its order"):
+            fit()
+        result = fit(recovery=rt.Recovery(exact_streams=False))
+        assert (result.steps, "may repeat some samples" in str(result.warnings)) == (12, True)
 
 
-@pytest.mark.parametrize("rows", [99, 27, 9], ids=["within", "at its end", "past its end"])
-def test_shards_with_unseeded_augmentation_go_on_without_fingerprints(rows):
-    def shards(shard):
-        return DataLoader(Calling(lambda: map(noisy, range(rows))), 9)
+def test_a_lost_worker_with_unseeded_augmentation_goes_on_with_the_next_samples(trainer, tmp_path):
+    def augmented(shard):
+        """Rank 0's shard has ended by the time that its worker is lost."""
+        labels = range(100, 132) if shard.rank else range(8)
+        return DataLoader([(np.random.default_rng().random(4, np.float32), n) for n in labels], 4)
 
-    warnings = []
-    feed = make_feed("train", rt.Shards(shards), 0, True, Care(warn=warnings.append))
-    labels = [n for window in feed.open(0, 3, Cut()) for n in window.pieces[0].batch[1].tolist()]
-    assert (labels, warnings) == (list(range(27, rows)), [])
+    def step(model, batch):
+        notes.add(rt.context().step, *batch[1].tolist())
+        return model(batch[0]).square().mean()
+
+    notes = kit.Notes(tmp_path / "notes")
+    own = trainer(workers=2, callbacks=[lose_worker(0, tmp_path / "died")])
+    result = own.fit(kit.learner(step=step, batch_scope="local"), rt.Shards(augmented))
+    assert (tmp_path / "died").exists()
+    assert "may repeat" not in str(result.warnings)
+    seen = sorted(label for row in set(map(tuple, notes.rows())) for label in row[1:])
+    assert seen == [*range(8), *range(100, 132)]
