@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from raytrainer.data.contents import has_only_numbers
 from raytrainer.data.imprint import Imprint, is_own_state
-from raytrainer.data.marks import FieldMarks
+from raytrainer.data.marks import BatchMarks, FieldMarks
 
 END = -1  # The mark of a batch that is not there.
 UNMARKED = {-1: END}  # Marks that any batches satisfy.
@@ -54,7 +54,7 @@ class Bookmark:
     marks: dict[int, int] = field(default_factory=dict)
     fields: dict[int, FieldMarks] = field(default_factory=dict)
     indices: int | None = None
-    first: tuple[int, FieldMarks] | None = None
+    first: BatchMarks | None = None
     broken_off: dict[int, int] = field(default_factory=dict)
     attributes: dict[str, Attribute] = field(default_factory=dict)
     unsaved: list[str] | None = None

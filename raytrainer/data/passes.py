@@ -70,7 +70,7 @@ class Passes:
         self._bookmark = Bookmark()
         self._pass: _Pass | None = None
         self._opener: Opener | None = None  # Once it has prepared the first pass.
-        self._first: tuple[int, FieldMarks] | None = None  # See `Bookmark.first`.
+        self._first: BatchMarks | None = None  # See `Bookmark.first`.
         self._unsaved: list[str] = []  # Those of the bookmark that were not replayed.
         self._saved_for: int | None = None  # The epoch of the latest bookmark.
         self._leftover = leftovers.take(source.roots)

@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any
 
 from raytrainer.data.imprint import Imprint, is_own_state
-from raytrainer.data.marks import FieldMarks, have_same_samples
+from raytrainer.data.marks import BatchMarks, have_same_samples
 from raytrainer.data.restoring import NONE, Arrival, Restorer, mark_of, peeked
 from raytrainer.errors import ConfigError
 
@@ -110,7 +110,7 @@ class Seeker:
             read[self._start] = self._describe(arrival.first)
         return arrival if self._proves(read, lenient) else None
 
-    def _proves(self, read: dict[int, tuple[int, FieldMarks]], lenient: bool) -> bool:
+    def _proves(self, read: dict[int, BatchMarks], lenient: bool) -> bool:
         at, source = self._at, self._source
         pairs = [(at.fields[n], fields) for n, (_, fields) in read.items() if n in at.fields]
         if all(at.marks.get(number, found) == found for number, (found, _) in read.items()):
@@ -124,7 +124,7 @@ class Seeker:
             return True
         return False
 
-    def _describe(self, batch: Any) -> tuple[int, FieldMarks]:
+    def _describe(self, batch: Any) -> BatchMarks:
         return mark_of(batch), [] if batch is NONE else self._source.fields(batch)
 
     def _first_mark(self) -> int:
