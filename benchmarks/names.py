@@ -52,13 +52,13 @@ def sets(storage, count):
 
 
 def row(storage, count):
-    from raytrainer.loggers.points import Cursor, unsent
+    from raytrainer.loggers.points import ReadCursor, unsent
     from raytrainer.storage import layout
     from raytrainer.storage.files import Files
 
     run, values = Files.at(storage), {f"valid/value{n}": 0.5 for n in range(count)}
     run.write(layout.HISTORY, json.dumps({"step": 1, "time": 0.0, **values}).encode())
-    *_, last = unsent(run, Cursor(), 1)
+    *_, last = unsent(run, ReadCursor(), 1)
     return min(cpu_seconds(lambda: list(unsent(run, last.cursor, 1))) for _ in range(3))
 
 

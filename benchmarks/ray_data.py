@@ -83,9 +83,9 @@ class Consumer:
         return handle
 
     def raytrainer(self, epoch):
-        from raytrainer.data.cutting import Cut
+        from raytrainer.data.cutting import BatchSplitter
 
-        windows = self._feed.read(epoch, 0, Cut(self._rank, harness.WORKERS))
+        windows = self._feed.read(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
         return sum(len(piece.batch["label"]) for window in windows for piece in window.pieces)
 
     def streaming_split(self, epoch):

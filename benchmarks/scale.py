@@ -16,12 +16,12 @@ import harness
 import processes
 import report
 
-from raytrainer.control.coordinator import Orders, Request
+from raytrainer.control.coordinator import DriverCommand, SyncRequest
 from raytrainer.control.recovery import beat_seconds
 from raytrainer.record import events as ev
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
-from raytrainer.record.recorder import Recording
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.record.recorder import RecorderConfig
 from raytrainer.storage.files import Files
 
 CALL, GENERATION, STALL_SECONDS = "scale", 1, 600
@@ -33,10 +33,10 @@ LARGER = 1024
 
 class Simulated:
     def __init__(self, rank, workers, contacts):
-        from raytrainer.cluster.worker_link import RayLink
+        from raytrainer.cluster.worker_link import RayControlClient
 
-        self.link = RayLink(str(rank), contacts, Activity(), threading.Event())
-        self.outbox = Outbox(CALL, self.link.send)
+        self.link = RayControlClient(str(rank), contacts, ActivityTimer(), threading.Event())
+        self.outbox = EventBuffer(CALL, self.link.send)
         self.outbox.seat(rank, GENERATION)
         self._rank = rank
         self._due = time.monotonic() + REPORT_SECONDS * rank / workers
@@ -68,21 +68,21 @@ class Crowd:
         import ray
 
         from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
-        from raytrainer.cluster.payload import Origin, Payload, pack
-        from raytrainer.cluster.worker_link import Contacts
+        from raytrainer.cluster.payload import ImportPaths, PickledJob, pack
+        from raytrainer.cluster.worker_link import ServiceHandles
 
         self._get, self.received, self._step = ray.get, Counter(), 0
         self._coordinator = ray.remote(StepCoordinator).options(max_concurrency=100_000).remote()
         self._metrics = ray.remote(MetricsActor).remote()
-        origin = Origin.here(with_sources=False)
-        recording = Recording(CALL, Files.at(harness.folder() / "run"))
-        payload = Payload(origin, *pack(recording, None, {}))
+        origin = ImportPaths.here(with_sources=False)
+        recording = RecorderConfig(CALL, Files.at(harness.folder() / "run"))
+        payload = PickledJob(origin, *pack(recording, None, {}))
         ray.get(self._metrics.open.remote(CALL, payload, active=True, started=False))
         ray.get(self._metrics.exchange.remote([ev.WorkersChanged(workers=count, reason="Start")]))
-        self._orders = Orders(CALL, GENERATION, frozenset(map(str, range(count))))
+        self._orders = DriverCommand(CALL, GENERATION, frozenset(map(str, range(count))))
         ray.get(self.direct())
         actors = self._coordinator, self._metrics
-        contacts = Contacts(
+        contacts = ServiceHandles(
             CALL, *actors, origin.node, beat_seconds(count, STALL_SECONDS), STALL_SECONDS
         )
         self.workers = [Simulated(rank, count, contacts) for rank in range(count)]
@@ -108,7 +108,7 @@ class Crowd:
         while not self._closed.wait(0.25):
             for _ in range(STEPS_A_SECOND // 4):
                 self._step += 1
-                step = ev.Step(self._step, 1, time.time(), 1.0, 0.1, 1.0, 64, 1.0, False)
+                step = ev.StepRecord(self._step, 1, time.time(), 1.0, 0.1, 1.0, 64, 1.0, False)
                 self.workers[0].outbox.step(step)
             self.fetch()
 
@@ -139,7 +139,7 @@ def at_rest(crowd, seconds):
 def meeting(crowd):
     """An order is in force as soon as one worker has heard it, since its vote calls all."""
     links = [worker.link for worker in crowd.workers]
-    ask = partial(links[0].verdict, [Request()])
+    ask = partial(links[0].verdict, [SyncRequest()])
     began = time.perf_counter()
     assert not ask().regroup
     ordered = time.perf_counter()

@@ -41,11 +41,11 @@ def time_the_checks():
         setattr(owner, name, timed)
 
     watch("the state can be saved", TrainState, "started")
-    watch("the replicas agree", audit.Audit, "before_update")
-    watch("the replicas agree", audit.Audit, "at_rest")
+    watch("the replicas agree", audit.ConsistencyChecker, "before_update")
+    watch("the replicas agree", audit.ConsistencyChecker, "at_rest")
     watch("the loss is a mean", pieces, "reduction_of")
-    watch("the data's place", passes.Passes, "seek")
-    watch("the data's place", passes.Passes, "bookmark")
+    watch("the data's place", passes.EpochReader, "seek")
+    watch("the data's place", passes.EpochReader, "bookmark")
     return seconds
 
 

@@ -17,56 +17,58 @@ from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
 from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
-from raytrainer.control.signals import Signals
-from raytrainer.driver.folder import RunFolder
+from raytrainer.control.signals import SignalHandler
+from raytrainer.driver.folder import RunDirectory
 from raytrainer.driver.lasting import check_lasting
-from raytrainer.driver.launcher import Joined, is_launched
-from raytrainer.driver.local import Local
-from raytrainer.driver.session import Backend, Session
+from raytrainer.driver.launcher import TorchrunBackend, is_launched
+from raytrainer.driver.local import LocalBackend
+from raytrainer.driver.session import Backend, DriverSession
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
 from raytrainer.loggers.mirrors import for_recorder
-from raytrainer.loggers.mlflow.destination import Destination, resolved
+from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
 from raytrainer.loggers.mlflow.mirror import warn_here
 from raytrainer.loggers.mlflow.model import log_model
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.machine import usable_cores
-from raytrainer.record.recorder import Recording
+from raytrainer.record.recorder import RecorderConfig
 from raytrainer.redaction import redact_error
 from raytrainer.result import Result
 from raytrainer.run import Run
-from raytrainer.settings import Settings, recorded
+from raytrainer.settings import TrainerConfig, recorded
 from raytrainer.storage import layout
 from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import Files
 from raytrainer.text import printable
 from raytrainer.ui.choose import make_display
 from raytrainer.ui.display import say
-from raytrainer.worker.job import Finished, Job
+from raytrainer.worker.job import Job, JobFinished
 
 if TYPE_CHECKING:
-    from raytrainer.cluster.pool import Pool
+    from raytrainer.cluster.pool import ActorPool
 
 _MODEL_UPLOAD_SECONDS = 600.0
 
 
-class Call:
+class Launch:
     """While it is entered, signals are held back; leaving raises the one that came.
 
     A sweep's trial brings the `pool` that Tune has reserved for it.
     """
 
-    def __init__(self, settings: Settings, pool: Pool | None = None) -> None:
+    def __init__(self, settings: TrainerConfig, pool: ActorPool | None = None) -> None:
         self._settings, self._pool = settings, pool
-        self._signals = Signals()
+        self._signals = SignalHandler()
         self._stack = contextlib.ExitStack()
-        self._joined: Joined | None = None
+        self._joined: TorchrunBackend | None = None
         self._threads = settings.threads or (1 if settings.deterministic else None)
 
-    def __enter__(self) -> Call:
+    def __enter__(self) -> Launch:
         settings = self._settings
         if is_launched():
             stall = settings.recovery.stall_seconds
-            self._joined = Joined(settings.device, self._threads, settings.deterministic, stall)
+            self._joined = TorchrunBackend(
+                settings.device, self._threads, settings.deterministic, stall
+            )
             self._stack.callback(self._joined.leave)
         self._stack.enter_context(self._signals)
         return self
@@ -85,7 +87,9 @@ class Call:
     def kill(self) -> None:
         self._signals.kill()
 
-    def fit(self, job: Job, prepare: Callable[[Session], None] = lambda session: None) -> Result:
+    def fit(
+        self, job: Job, prepare: Callable[[DriverSession], None] = lambda session: None
+    ) -> Result:
         settings, joined = self._settings, self._joined
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
         check_lasting("storage_path", storage, settings.loggers)
@@ -105,14 +109,14 @@ class Call:
         if not (joined and joined.is_restarted()):
             _make_way(settings.if_exists, storage, name, job)
         loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in settings.loggers]
-        mlflow = next((logger for logger in loggers if isinstance(logger, Destination)), None)
+        mlflow = next((logger for logger in loggers if isinstance(logger, MLflowDestination)), None)
         about = recorded(settings, job.learner, job.data["train"])
         about |= {"mlflow": mlflow.recorded()} if mlflow else {}
         if branch is not None:
             about["branch"] = {"from": branch.uri, "new_data": job.new_data}
-        folder = RunFolder(files, about, job.accepts_changes)
+        folder = RunDirectory(files, about, job.accepts_changes)
         try:
-            recording = Recording(
+            recording = RecorderConfig(
                 uuid.uuid4().hex,
                 files,
                 list(map(for_recorder, loggers)),
@@ -144,17 +148,17 @@ class Call:
     def conduct(
         self,
         job: Job,
-        recording: Recording | None = None,
-        folder: RunFolder | None = None,
-        prepare: Callable[[Session], None] = lambda session: None,
-    ) -> Finished:
+        recording: RecorderConfig | None = None,
+        folder: RunDirectory | None = None,
+        prepare: Callable[[DriverSession], None] = lambda session: None,
+    ) -> JobFinished:
         settings = self._settings
         if job.output is not None:
             check_lasting("output", job.output)
         with contextlib.ExitStack() as stack:
             backend = self._joined or self._backend(stack)
-            session = Session(
-                recording or Recording(uuid.uuid4().hex),
+            session = DriverSession(
+                recording or RecorderConfig(uuid.uuid4().hex),
                 folder,
                 make_display(
                     settings.progress if folder else "none", self, folder.files if folder else None
@@ -174,15 +178,18 @@ class Call:
             here = device not in ("auto", "cpu", "cuda") or (gpus <= 1 and not keeping.on_cluster())
             workers = 0 if here else None
         if workers == 0:
-            return Local(settings.device, self._threads, settings.deterministic)
+            return LocalBackend(settings.device, self._threads, settings.deterministic)
         stack.callback(self._signals.arm)  # Leaving Ray changes the handlers, as joining it does.
         cpus = max(min(usable_cores(), 4), shape.cpus_needed(workers or max(gpus, 1)))
         keeper = stack.enter_context(keeping.borrowed())
-        ray = keeper.ray(cpus) if keeper else stack.enter_context(runtime.Runtime(cpus))
-        from raytrainer.cluster.backend import OnRay, Wanted  # Imports Ray, while ours starts.
+        ray = keeper.ray(cpus) if keeper else stack.enter_context(runtime.RayConnection(cpus))
+        from raytrainer.cluster.backend import (  # Imports Ray, while ours starts.
+            RayBackend,
+            WorkerRequest,
+        )
 
-        request = Wanted(workers, device, self._threads, cpus)
-        return OnRay(ray, request, settings.recovery, pool or keeper)
+        request = WorkerRequest(workers, device, self._threads, cpus)
+        return RayBackend(ray, request, settings.recovery, pool or keeper)
 
 
 def _make_way(if_exists: str, storage: Files, name: str, job: Job) -> None:
@@ -210,7 +217,7 @@ def _say_what_stands(error: RaytrainerError, files: Files) -> None:
             error.args = (joined,)
 
 
-def _upload_model(mlflow: Destination, result: Result) -> None:
+def _upload_model(mlflow: MLflowDestination, result: Result) -> None:
     """The run is safe in storage by now, so a failure here is only a warning."""
     problems: list[object] = ["it timed out" if result.mlflow_run_id else "MLflow was not reached"]
 

@@ -77,7 +77,7 @@ def keep_freed_memory() -> None:
             libc.mallopt(trim_threshold, 512 << 20)
 
 
-class Trimmer:
+class HeapTrimmer:
     """Keeps this process's size near the most that it has really needed.
 
     glibc seldom fits an aligned block into the hole that one of the same size has left. So blocks

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from raytrainer import checks
-from raytrainer.checkpoint.contents import Contents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, contents_of
 from raytrainer.checkpoint.pinned import PinnedWeights
 from raytrainer.checkpoint.store import (
     SEAL,
@@ -24,18 +24,18 @@ from raytrainer.checkpoint.store import (
     manifest_of,
     seal_of,
 )
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.control.monitor import Row
 from raytrainer.control.process_locks import TORCH
 from raytrainer.data.seeding import preserved
 from raytrainer.errors import CheckpointError
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.run import Run, folder_of, read_live, summary_of
 from raytrainer.state import filling
-from raytrainer.state.init import Init
+from raytrainer.state.init import MetaInitializer
 from raytrainer.state.model import build_model, on_cpu, put
 from raytrainer.storage import layout
-from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Job
+from raytrainer.worker.job import SMALL_WEIGHTS, Job, JobFinished
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint
@@ -53,8 +53,8 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
     return _filled(model, contents_of(locate(checkpoint), only_weights=True))
 
 
-def _filled(model: nn.Module, contents: Contents) -> nn.Module:
-    sharding = Sharding(model, _CPU)
+def _filled(model: nn.Module, contents: CheckpointContents) -> nn.Module:
+    sharding = ModelLayout(model, _CPU)
     filling.fill(sharding, filling.fitted(sharding, contents), contents)
     return model
 
@@ -69,9 +69,9 @@ class Result:
         warnings: What may have changed the result, over all calls of this run.
     """
 
-    def __init__(self, job: Job, finished: Finished, run: Run) -> None:
+    def __init__(self, job: Job, finished: JobFinished, run: Run) -> None:
         self._source, self._learner, self._run = job.learner.model, job.learner, run
-        self._init = Init(job.plan.init, job.plan.seed)
+        self._init = MetaInitializer(job.plan.init, job.plan.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
         self._kept, self._trained = run.checkpoints, bool(finished.progress and finished.steps)
         seen = folder_of(run).exists(layout.RUN)  # Under a launcher, perhaps only by worker 0.
@@ -155,8 +155,8 @@ class Result:
         if isinstance(self._source, nn.Module):
             return copy.deepcopy(self._source).cpu()
         with TORCH.held(brief=True), preserved(_CPU):
-            sharding = Sharding(build_model(self._learner, self._init.seed), _CPU)
-            self._init.place(sharding, Group())
+            sharding = ModelLayout(build_model(self._learner, self._init.seed), _CPU)
+            self._init.place(sharding, ProcessGroup())
             if any(manifest_of(each)["left_out"] for each in self._kept) or not self.steps:
                 self._init.read(sharding)
         return sharding.model

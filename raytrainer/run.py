@@ -11,7 +11,7 @@ from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
 from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.errors import CheckpointError
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.record.summary import metric_names, summarise
 from raytrainer.record.tables import read_history
 from raytrainer.record.values import read_steps
@@ -126,7 +126,7 @@ class Run:
         return summary_of(self, read_live(self))
 
 
-def summary_of(run: Run, live: Live) -> str:
+def summary_of(run: Run, live: RunStatus) -> str:
     reason = f" ({live.reason})" if live.reason else ""
     headline = f"{run.name}: {live.status}{reason} after {plural(live.step, 'step')}"
     return summarise(headline, live, run.history)
@@ -145,8 +145,8 @@ def read_about(files: Files) -> dict[str, Any]:
     return about
 
 
-def read_live(run: Run) -> Live:
-    live = Live.from_json(run._files.read_json(layout.LIVE))
+def read_live(run: Run) -> RunStatus:
+    live = RunStatus.from_json(run._files.read_json(layout.LIVE))
     live.name, live.status, live.reason = run.name, run.status, run.reason
     return live
 

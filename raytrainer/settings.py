@@ -43,13 +43,13 @@ from raytrainer.record.params import check_params_size
 from raytrainer.redaction import redact_name
 from raytrainer.state import init
 from raytrainer.state.hook_names import check_hook_names
-from raytrainer.state.plan import Plan
+from raytrainer.state.plan import WorkerConfig
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.training.context import Callback
 from raytrainer.training.loop import Training
 from raytrainer.ui import choose
-from raytrainer.worker.job import NO_SOURCE, Job, Resuming
+from raytrainer.worker.job import NO_SOURCE, Job, ResumeInfo
 
 _DEFAULT_MONITOR = "valid/loss"
 _RECORDED = [
@@ -71,7 +71,7 @@ _IN_IDENTITY = ("learner.phases", "learner.frozen")
 
 
 @dataclass(kw_only=True)
-class Settings:
+class TrainerConfig:
     name: str | None = None
     storage_path: str | os.PathLike[str] = "runs"
     storage_filesystem: Any = None
@@ -199,7 +199,7 @@ class Settings:
                 found[f"{split}/{name}"] = higher_is_better(metric)
         return found
 
-    def _plan(self, learner: Learner, *, validates: bool = True) -> Plan:
+    def _plan(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
         self.__post_init__()  # A field may have been set since.
         checks.instance("learner", learner, Learner, "an rt.Learner")
         learner.__post_init__()
@@ -228,7 +228,7 @@ class Settings:
             if not metric.startswith(("train/", "valid/") if validates else "train/"):
                 raise unknown_metric(setting, metric, names)
         unlimited = self.epochs is None and self.max_steps is None and self.max_seconds is None
-        return Plan(
+        return WorkerConfig(
             epochs=1 if unlimited else self.epochs,
             max_steps=self.max_steps,
             seed=int(self.seed),
@@ -260,7 +260,7 @@ class Settings:
         return [] if run is None else CheckpointStore(run).whole()
 
 
-def recorded(given: Settings, learner: Learner, train: Any) -> dict[str, Any]:
+def recorded(given: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
     """What `run.json` and MLflow say of the run."""
     settings = {name: getattr(given, name) for name in _RECORDED}
     settings["batch_size"] = getattr(train, "batch_size", None)
@@ -277,7 +277,7 @@ def recorded(given: Settings, learner: Learner, train: Any) -> dict[str, Any]:
     }
 
 
-def trainer_facts(given: Settings, learner: Learner | None = None) -> Facts:
+def trainer_facts(given: TrainerConfig, learner: Learner | None = None) -> Facts:
     """Return the settings and params that a stored result is compared by."""
     settings = {name: getattr(given, name) for name in _RECORDED}
     settings["skip_steps"] = sorted(map(int, given.skip_steps))
@@ -290,7 +290,7 @@ def trainer_facts(given: Settings, learner: Learner | None = None) -> Facts:
     return setting_facts({name: _describe(each) for name, each in settings.items()}, given.params)
 
 
-def resuming(given: Settings, learner: Learner, resume_from: Any) -> Resuming:
+def resuming(given: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
     """Return what the workers need to tell whether the run of this name is this job's."""
     source, own = None if resume_from is not None else NO_SOURCE, given._own_run(None)
     with contextlib.suppress(CheckpointError):  # The source may be gone by now.
@@ -300,7 +300,7 @@ def resuming(given: Settings, learner: Learner, resume_from: Any) -> Resuming:
                 weights = tensor_files(manifest := manifest_of(checkpoint), "model")
                 sums = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
                 source = f"step {checkpoint.step} with the weights {sums[:8]}"
-    return Resuming(
+    return ResumeInfo(
         if_exists=given.if_exists,
         is_named=given.name is not None,
         settings=trainer_facts(given, learner),
@@ -308,14 +308,16 @@ def resuming(given: Settings, learner: Learner, resume_from: Any) -> Resuming:
     )
 
 
-def monitor_of(settings: Settings, metric: str | None = None, mode: str | None = None) -> Monitor:
+def monitor_of(
+    settings: TrainerConfig, metric: str | None = None, mode: str | None = None
+) -> Monitor:
     metric = redact_name(metric or settings.monitor)
     mode = mode or (settings.mode if metric == settings.monitor else None)
     return Monitor(metric, mode or choose_mode(metric, settings._directions()))
 
 
 def fit_job(
-    settings: Settings,
+    settings: TrainerConfig,
     learner: Learner,
     train: Any,
     valid: Any,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from raytrainer import checks
-from raytrainer.call import Call
+from raytrainer.call import Launch
 from raytrainer.checking.report import Report
 from raytrainer.checkpoint.store import files_of
 from raytrainer.data.kinds import check_data
@@ -21,21 +21,21 @@ from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
 from raytrainer.result import Result
 from raytrainer.run import Run, folder_of
-from raytrainer.settings import Settings, fit_job, resuming
+from raytrainer.settings import TrainerConfig, fit_job, resuming
 from raytrainer.storage.files import Files
 from raytrainer.training.predictions import concatenate
 from raytrainer.ui.display import say
-from raytrainer.worker.job import Finished, Job, Resuming
+from raytrainer.worker.job import Job, JobFinished, ResumeInfo
 
 if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable
 
-    from raytrainer.explaining.rates import RateSearch
+    from raytrainer.explaining.rates import LRFinderResult
     from raytrainer.explaining.replay import Replay
 
 
 @dataclass(kw_only=True, repr=False)
-class Trainer(Settings):
+class Trainer(TrainerConfig):
     """How long to train, where, and what is recorded. `docs/api.md` describes each field."""
 
     _last_run: Files | None = field(default=None, init=False, repr=False, compare=False)
@@ -59,7 +59,7 @@ class Trainer(Settings):
         """
         job = fit_job(self, learner, train, valid, resume_from, new_data)
         job = replace(job, resuming=resuming(self, learner, resume_from))
-        with Call(self) as call:
+        with Launch(self) as call:
             result = call.fit(job)
         self._last_run = folder_of(result._run)
         return result
@@ -123,7 +123,7 @@ class Trainer(Settings):
 
     def find_lr(
         self, learner: Learner, train: Any, *, low: float = 1e-7, high: float = 10, steps: int = 100
-    ) -> RateSearch:
+    ) -> LRFinderResult:
         """Raise the learning rate step by step, print the loss's curve, and suggest a rate.
 
         It leaves no run, and the model as it was.
@@ -167,7 +167,7 @@ class Trainer(Settings):
         data: Mapping[str, Any],
         checkpoint: Any,
         output: Files | None = None,
-    ) -> Finished:
+    ) -> JobFinished:
         plan = self._plan(learner)
         if kind == "evaluate":
             valid_step_of(learner)  # A learner without one is refused.
@@ -176,12 +176,12 @@ class Trainer(Settings):
         weights = choose_checkpoint(
             checkpoint,
             self._own_run(self._last_run),
-            None if self.monitor == Settings.monitor and self.mode is None else plan.monitor,
+            None if self.monitor == TrainerConfig.monitor and self.mode is None else plan.monitor,
             is_module=isinstance(learner.model, torch.nn.Module),
             has_init=plan.init is not None,
         )
         start = None if weights is None else files_of(weights)
-        with Call(self) as call:
+        with Launch(self) as call:
             finished = call.conduct(
                 Job(
                     kind=kind,
@@ -190,7 +190,7 @@ class Trainer(Settings):
                     data=dict(data),
                     start_from=start,
                     output=output,
-                    resuming=None if output is None else Resuming(if_exists=self.if_exists),
+                    resuming=None if output is None else ResumeInfo(if_exists=self.if_exists),
                 )
             )
         if finished.stop.status != "completed":

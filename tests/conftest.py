@@ -47,9 +47,9 @@ def cluster():
     """A private Ray with 8 logical CPUs, to which this process is connected."""
     import ray
 
-    from raytrainer.cluster.private.runtime import Runtime
+    from raytrainer.cluster.private.runtime import RayConnection
 
-    with Runtime(8) as runtime:
+    with RayConnection(8) as runtime:
         runtime.connect()
         yield SimpleNamespace(address=ray.get_runtime_context().gcs_address)
 

@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.devices import kinds
-from raytrainer.parallel.resting import StepBuffers
+from raytrainer.parallel.resting import StepBufferTracker
 
 pytestmark = gpus.needed
 
@@ -345,8 +345,8 @@ def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
     model = nn.Module()
     model.register_buffer("table", torch.ones(1021 * 1024, device="cuda"))
     model.table[-1] = 2
-    buffers = StepBuffers(model, pytest.fail)
-    buffers.rest(Group())
+    buffers = StepBufferTracker(model, pytest.fail)
+    buffers.rest(ProcessGroup())
     assert not float(buffers.stirred())
     change(model.table.data)
     assert float(buffers.stirred())
@@ -354,7 +354,7 @@ def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
 
 def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
     """As `"mps"` would. Here a GPU stands in for it."""
-    monkeypatch.setattr(kinds, "Cuda", kinds.Kind)
+    monkeypatch.setattr(kinds, "Cuda", kinds.Accelerator)
     for name in ("stream", "Stream", "empty_cache", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
     kinds.kind_of.cache_clear()
@@ -363,7 +363,7 @@ def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
     finally:
         kinds.kind_of.cache_clear()
     assert_close(result.model, plain_loop(loader()))
-    assert type(kinds.kind_of(torch.device("mps"))) is kinds.Kind
+    assert type(kinds.kind_of(torch.device("mps"))) is kinds.Accelerator
 
 
 def test_fsdp_with_offload_on_one_gpu_is_the_plain_loop(on_gpu):

@@ -3,18 +3,18 @@
 from contextlib import closing
 
 from raytrainer.record import events as ev
-from raytrainer.record.outbox import Outbox
-from raytrainer.record.recorder import Delivery, Recorder, Recording
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.record.recorder import EventBatch, Recorder, RecorderConfig
 
 
 def test_steps_that_a_new_recorder_drops_as_an_old_generations_are_sent_again():
-    recorder = Recorder(Recording("call"))
-    recorder.take(Delivery("call", 2, [], recorder.take(Delivery("call", 2, []))))  # By rank 1.
-    takers = [Recorder(Recording("call"))]
-    with closing(Outbox("call", lambda delivery: takers[-1].take(delivery))) as outbox:
+    recorder = Recorder(RecorderConfig("call"))
+    recorder.take(EventBatch("call", 2, [], recorder.take(EventBatch("call", 2, []))))  # By rank 1.
+    takers = [Recorder(RecorderConfig("call"))]
+    with closing(EventBuffer("call", lambda delivery: takers[-1].take(delivery))) as outbox:
         for number, generation in ((1, 1), (2, 1), (3, 2)):
             outbox.seat(0, generation)
-            outbox.step(ev.Step(number, 1, 0.0, 1.0, 0.1, 1.0, 8, 1.0, False, 8.0))
+            outbox.step(ev.StepRecord(number, 1, 0.0, 1.0, 0.1, 1.0, 8, 1.0, False, 8.0))
             outbox.flush()
             takers.append(recorder)
     done = (event for event in recorder.drain() if isinstance(event, ev.StepsDone))
@@ -22,10 +22,10 @@ def test_steps_that_a_new_recorder_drops_as_an_old_generations_are_sent_again():
 
 
 def test_a_new_recorder_gets_the_whole_history_before_any_later_row():
-    recorders = [Recorder(Recording("call"))]
-    with closing(Outbox("call", lambda delivery: recorders[-1].take(delivery))) as outbox:
+    recorders = [Recorder(RecorderConfig("call"))]
+    with closing(EventBuffer("call", lambda delivery: recorders[-1].take(delivery))) as outbox:
         for start in (0, 1):
-            recorders.append(Recorder(Recording("call")))
+            recorders.append(Recorder(RecorderConfig("call")))
             outbox.announce(ev.HistoryChanged(start=start, rows=({"step": start + 1},)))
             outbox.flush()
     first, *_ = recorders[-1].drain()
@@ -33,12 +33,12 @@ def test_a_new_recorder_gets_the_whole_history_before_any_later_row():
 
 
 def test_a_worker_that_was_rank_0_does_not_send_its_outdated_history():
-    recorders = [Recorder(Recording("call"))]
-    with closing(Outbox("call", lambda delivery: recorders[-1].take(delivery))) as outbox:
+    recorders = [Recorder(RecorderConfig("call"))]
+    with closing(EventBuffer("call", lambda delivery: recorders[-1].take(delivery))) as outbox:
         outbox.announce(ev.HistoryChanged(start=0, rows=({"step": 1},)))
         outbox.flush()
         outbox.seat(1, generation=1)
-        recorders.append(Recorder(Recording("call")))
+        recorders.append(Recorder(RecorderConfig("call")))
         outbox.log("INFO", "still here")
         outbox.flush()
-    assert list(map(type, recorders[-1].drain())) == [ev.Logged]
+    assert list(map(type, recorders[-1].drain())) == [ev.LogLine]

@@ -106,16 +106,16 @@ def in_turns(turns):
 
 class TimingSpares(rt.Callback):
     def on_start(self, context):
-        from raytrainer.state.saving import Saver
+        from raytrainer.state.saving import CheckpointManager
 
-        keep_spare, self.copies, self.began = Saver.keep_spare, [], time.perf_counter()
+        keep_spare, self.copies, self.began = CheckpointManager.keep_spare, [], time.perf_counter()
 
         def timing(*arguments):
             began = time.perf_counter()
             assert keep_spare(*arguments)
             self.copies.append(time.perf_counter() - began)
 
-        Saver.keep_spare = timing
+        CheckpointManager.keep_spare = timing
 
     def on_step_end(self, context):
         if (

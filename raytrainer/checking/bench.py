@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from raytrainer.call import Call
+from raytrainer.call import Launch
 from raytrainer.cluster.payload import copier
 from raytrainer.learner import Learner
 from raytrainer.result import Result
-from raytrainer.settings import Settings, fit_job
-from raytrainer.state.code_imprint import CodeImprint, code_of
+from raytrainer.settings import TrainerConfig, fit_job
+from raytrainer.state.code_imprint import CodeSnapshot, code_of
 from raytrainer.state.model import build_model
 from raytrainer.training.context import Callback, Context
 
@@ -34,8 +34,8 @@ class StopAt(Callback):
 
 
 @dataclass
-class Setup:
-    settings: Settings
+class CheckInputs:
+    settings: TrainerConfig
     learner: Learner
     data: dict[str, Any]
 
@@ -44,9 +44,11 @@ class Setup:
         return {name: getattr(self.settings, name) for name in _CODE}
 
 
-class Bench:
-    def __init__(self, given: Setup, storage: str) -> None:
-        settings = Settings(**{f.name: getattr(given.settings, f.name) for f in fields(Settings)})
+class Sandbox:
+    def __init__(self, given: CheckInputs, storage: str) -> None:
+        settings = TrainerConfig(
+            **{f.name: getattr(given.settings, f.name) for f in fields(TrainerConfig)}
+        )
         self.given = given
         self._settings = replace(
             settings,
@@ -90,21 +92,21 @@ class Bench:
         return kinds
 
     @contextlib.contextmanager
-    def fresh(self) -> Iterator[Setup]:
+    def fresh(self) -> Iterator[CheckInputs]:
         """As a restarted script would have it. What the copies share is put back afterwards."""
         (learner, code), data = self._copies()
         learner = replace(learner, batch_scope=self.batch_scope)
         roots = {str(number): each for number, each in enumerate(code_of(self.shared))}
-        before = CodeImprint(roots)
+        before = CodeSnapshot(roots)
         try:
-            yield Setup(replace(self._settings, **code), learner, data)
+            yield CheckInputs(replace(self._settings, **code), learner, data)
         finally:
-            before.put_back(CodeImprint(roots), own=False)
+            before.put_back(CodeSnapshot(roots), own=False)
             for tensor, kept in self.borrowed:
                 tensor.grad, tensor.data = None, kept.clone()
 
     def fit(
-        self, setup: Setup, *callbacks: Callback, most: Mapping[str, int] = {}, **changes: Any
+        self, setup: CheckInputs, *callbacks: Callback, most: Mapping[str, int] = {}, **changes: Any
     ) -> Result:
         """`changes` are to the settings. `most` cuts passes short, as in `Job`."""
         self._runs += 1
@@ -115,7 +117,7 @@ class Bench:
             settings, setup.learner, setup.data["train"], sets or setup.data.get("valid"), None
         )
         short = {name: _VALIDATED_BATCHES for name in job.data if name != "train"}
-        with Call(settings) as call:
+        with Launch(settings) as call:
             result = call.fit(replace(job, most={**short, **most}))
         self.warnings |= dict.fromkeys(result.warnings)
         return result

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from raytrainer.checking import memory
-from raytrainer.checking.bench import Bench, Setup, StopAt
+from raytrainer.checking.bench import CheckInputs, Sandbox, StopAt
 from raytrainer.checking.report import Finding, Report
 from raytrainer.checking.trace import with_first_steps
-from raytrainer.data.cutting import Cut
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.nested import tensors_in
 from raytrainer.errors import ConfigError
@@ -28,7 +28,7 @@ _LOCAL = 'With batch_scope="local" each microbatch has a loss of its own, so non
 class _Remembering(Callback):
     """Notes what the step's code and modules have changed in themselves."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: CheckInputs) -> None:
         self._setup, self.changed = setup, list[str]()
 
     def on_start(self, context: Context) -> None:
@@ -38,7 +38,7 @@ class _Remembering(Callback):
         self.changed = memory.changed(self._before, memory.of_step(self._setup, context))
 
 
-def check_cutting(bench: Bench, report: Report, steps: int, batch_size: int | None) -> None:
+def check_cutting(bench: Sandbox, report: Report, steps: int, batch_size: int | None) -> None:
     """Train on batches that are split in this process. A refusal is raised as in `fit`."""
     if bench.given.learner.batch_scope == "local":
         report.notes.append(_LOCAL)
@@ -63,13 +63,13 @@ def check_cutting(bench: Bench, report: Report, steps: int, batch_size: int | No
         bench.warnings = {text: None for text in bench.warnings if UNREPEATABLE not in text}
 
 
-def halved(setup: Setup, batch_size: int | None) -> Learner:
+def halved(setup: CheckInputs, batch_size: int | None) -> Learner:
     """Return the learner with microbatches of at most half a batch."""
     half, own = -(-(batch_size or 4) // 2), setup.learner.micro_batch_size
     return replace(setup.learner, micro_batch_size=min(own, half) if isinstance(own, int) else half)
 
 
-def draws_nothing(bench: Bench) -> bool:
+def draws_nothing(bench: Sandbox) -> bool:
     """Whether the first step is free of the random draws that set two worker counts apart."""
     drawn = []
 
@@ -91,10 +91,10 @@ def draws_nothing(bench: Bench) -> bool:
     return not any(drawn) and abs(whole - split) <= 1e-6 * abs(whole)
 
 
-def _first_batch_sum(bench: Bench, micro: int | None) -> float:
+def _first_batch_sum(bench: Sandbox, micro: int | None) -> float:
     with bench.fresh() as setup:
         feed = make_feed("train", setup.data["train"], setup.settings.seed, True)
         with contextlib.closing(feed):
-            pieces = next(feed.open(0, 0, Cut(micro=micro))).pieces
+            pieces = next(feed.open(0, 0, BatchSplitter(micro=micro))).pieces
     tensors = (torch.as_tensor(each) for piece in pieces for each in tensors_in(piece.batch))
     return sum(float(each.abs().double().sum()) for each in tensors if each.is_floating_point())

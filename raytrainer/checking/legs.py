@@ -16,10 +16,10 @@ from torch import nn
 
 from raytrainer import checks
 from raytrainer.checking import memory
-from raytrainer.checking.bench import Bench, Setup, StopAt
+from raytrainer.checking.bench import CheckInputs, Sandbox, StopAt
 from raytrainer.checking.cutting import check_cutting, draws_nothing, halved
 from raytrainer.checking.report import Finding, Report
-from raytrainer.checking.trace import End, Trace, parting
+from raytrainer.checking.trace import RunOutcome, StepTracer, parting
 from raytrainer.cluster import keeping, shape
 from raytrainer.control.every import Every
 from raytrainer.control.process_locks import TORCH
@@ -32,7 +32,7 @@ from raytrainer.learner import Learner
 from raytrainer.parallel.choose import fsdp_of
 from raytrainer.parallel.strategy import Strategy
 from raytrainer.run import open_run
-from raytrainer.settings import Settings, named_data
+from raytrainer.settings import TrainerConfig, named_data
 from raytrainer.text import listed
 
 _UNSEEDED = (
@@ -53,20 +53,20 @@ _PARTINGS = {
 }
 
 
-def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: int) -> Report:
+def check(settings: TrainerConfig, learner: Learner, train: Any, valid: Any, steps: int) -> Report:
     checks.whole("steps", steps)
     checks.instance("learner", learner, Learner, "an rt.Learner")
     data = named_data(train, valid)
     if is_launched():
         raise ConfigError("check starts workers of its own, so run it without a launcher")
-    given, report = Setup(settings, learner, data), Report()
+    given, report = CheckInputs(settings, learner, data), Report()
     with contextlib.ExitStack() as stack:
         stack.enter_context(TORCH.held())
         stack.enter_context(_without_warnings())
         stack.enter_context(preserved(torch.device("cpu")))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-check-"))
         with _reporting(report, "error"):
-            legs = _Legs(bench := Bench(given, scratch), report, max(steps, 2))
+            legs = _Checks(bench := Sandbox(given, scratch), report, max(steps, 2))
             legs.rehearse()
         if not report.ok:
             return report
@@ -84,8 +84,8 @@ def check(settings: Settings, learner: Learner, train: Any, valid: Any, steps: i
     return report
 
 
-class _Legs:
-    def __init__(self, bench: Bench, report: Report, steps: int) -> None:
+class _Checks:
+    def __init__(self, bench: Sandbox, report: Report, steps: int) -> None:
         self._bench, self._report, self._steps = bench, report, steps
         self._settings, self._learner = bench.given.settings, bench.given.learner
         self._validation = Every(steps=steps // 2)
@@ -115,7 +115,9 @@ class _Legs:
             self._compare_resume(*self._traced(self._steps, most=short), most=short)
             self._bench.warnings = warnings
 
-    def _compare_resume(self, unbroken: Trace, end: End, most: Mapping[str, int] = {}) -> bool:
+    def _compare_resume(
+        self, unbroken: StepTracer, end: RunOutcome, most: Mapping[str, int] = {}
+    ) -> bool:
         """Returns whether it ended alike."""
         stop, name = max(len(unbroken.steps) // 2, 1), f"broken-{len(most)}"
         before, _ = self._traced(stop, name=name, most=most)
@@ -211,7 +213,7 @@ class _Legs:
         self._report.findings.append(Finding("workers", message))
 
     @cached_property
-    def _unbroken(self) -> tuple[Trace, End]:
+    def _unbroken(self) -> tuple[StepTracer, RunOutcome]:
         return self._traced(self._steps)
 
     @cached_property
@@ -222,14 +224,14 @@ class _Legs:
     def _remembered(self) -> list[str]:
         return self._unbroken[0].changed("data", "step")
 
-    def _traced(self, steps: int, **changes: Any) -> tuple[Trace, End]:
+    def _traced(self, steps: int, **changes: Any) -> tuple[StepTracer, RunOutcome]:
         with self._bench.fresh() as setup:
-            trace = Trace(setup)
+            trace = StepTracer(setup)
             changes["validate_every"] = self._validation
             result = self._bench.fit(trace.setup, trace, StopAt(steps), **changes)
-            return trace, End.of(result, setup)
+            return trace, RunOutcome.of(result, setup)
 
-    def _on(self, workers: Any, *, same_bits: bool = False) -> End:
+    def _on(self, workers: Any, *, same_bits: bool = False) -> RunOutcome:
         """With `same_bits`, not even dropout or BatchNorm sets two worker counts apart."""
         changes = {"workers": workers, "validate_every": self._validation}
         with self._bench.fresh() as setup:
@@ -237,7 +239,7 @@ class _Legs:
                 setup.learner = halved(setup, self.batch_size)
                 changes["deterministic"] = True
                 changes |= {"strategy": "ddp"} if fsdp_of(self._settings.strategy) else {}
-            return End.of(self._bench.fit(setup, StopAt(self._steps), **changes), setup)
+            return RunOutcome.of(self._bench.fit(setup, StopAt(self._steps), **changes), setup)
 
     def _placed(self, count: int) -> Any:
         own = self._settings.workers

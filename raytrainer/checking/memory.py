@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from raytrainer.checking.bench import Setup
+from raytrainer.checking.bench import CheckInputs
 from raytrainer.data.contents import digest
-from raytrainer.state.code_imprint import CodeImprint, code_of
+from raytrainer.state.code_imprint import CodeSnapshot, code_of
 from raytrainer.training.context import Context
 
 Memory = dict[str, int]  # Digests, by their paths.
@@ -23,7 +23,7 @@ REMEDY = (
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
-def of_step(setup: Setup, context: Context) -> Memory:
+def of_step(setup: CheckInputs, context: Context) -> Memory:
     learner = setup.learner
     roots = {"step": learner.step, "encode": learner.encode, "backward": learner.backward}
     roots |= {f"{phase.name}'s step": phase.step for phase in learner.phases}
@@ -36,7 +36,7 @@ def of_step(setup: Setup, context: Context) -> Memory:
     return found | code | {f"model.{n}": digest(b) for n, b in buffers if n not in saved}
 
 
-def of_update(setup: Setup, context: Context) -> Memory:
+def of_update(setup: CheckInputs, context: Context) -> Memory:
     roots = {type(callback).__name__: callback for callback in setup.settings.callbacks}
     found = _digests(roots | {"loop": setup.settings.loop, "strategy": setup.settings.strategy})
     optimizers = context.optimizer if isinstance(context.optimizer, list) else [context.optimizer]
@@ -46,7 +46,7 @@ def of_update(setup: Setup, context: Context) -> Memory:
     return found
 
 
-def of_data(setup: Setup) -> Memory:
+def of_data(setup: CheckInputs) -> Memory:
     train = setup.data["train"]
     loader = getattr(train, "loader", train)
     roots = {f"train.{name}": getattr(loader, name, None) for name in ("collate_fn", "dataset")}
@@ -61,7 +61,7 @@ def changed(before: Memory, after: Memory) -> list[str]:
 
 
 def _digests(roots: Mapping[str, Any]) -> Memory:
-    digests = CodeImprint({name: root for name, root in roots.items() if root is not None}).digests
+    digests = CodeSnapshot({name: root for name, root in roots.items() if root is not None}).digests
     return {  # An object's own attribute comes last, and hides its class's.
         re.sub(r"\.<(attribute|class)>", "", path).replace(".<global>.", "'s global "): each
         for path, each in sorted(digests.items(), key=lambda pair: ".<class>" not in pair[0])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.checking import memory
-from raytrainer.checking.bench import Setup
+from raytrainer.checking.bench import CheckInputs
 from raytrainer.data.contents import digest
 from raytrainer.data.nested import fingerprint, tensors_in
 from raytrainer.learner import Learner, StepFunction
@@ -20,7 +20,7 @@ from raytrainer.training.context import Callback, Context, context
 Weights = dict[str, int]  # Fingerprints, by name.
 
 
-class Taken(NamedTuple):
+class TracedStep(NamedTuple):
     """One step. Its fields are in the order in which a fault spreads."""
 
     data: list[int]
@@ -49,15 +49,15 @@ def with_first_steps(learner: Learner, wrap: Callable[[StepFunction], StepFuncti
     return replace(learner, phases=[replace(each, step=wrap(each.step)) for each in learner.phases])
 
 
-class Trace(Callback):
-    """For a run in this process. `opening` and `closing` go by the fields of `Taken`."""
+class StepTracer(Callback):
+    """For a run in this process. `opening` and `closing` go by the fields of `TracedStep`."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: CheckInputs) -> None:
         self._setup = setup
         self._batches: dict[int, list[int]] = {}
         watched = partial(_Watched, batches=self._batches)
         self.setup = replace(setup, learner=with_first_steps(setup.learner, watched))
-        self.steps: dict[int, Taken] = {}
+        self.steps: dict[int, TracedStep] = {}
         self.opening: dict[str, memory.Memory] = {}
         self.closing: dict[str, memory.Memory] = {}
 
@@ -67,7 +67,7 @@ class Trace(Callback):
     def on_step_end(self, context: Context) -> None:
         outcome = repr(context.loss), repr(context.grad_norm)
         batches = self._batches.get(context.step, [])
-        self.steps[context.step] = Taken(batches, outcome, weights_of(context.model))
+        self.steps[context.step] = TracedStep(batches, outcome, weights_of(context.model))
         self.closing = self._memory(context)
 
     def changed(self, *parts: str) -> list[str]:
@@ -81,21 +81,21 @@ class Trace(Callback):
         }
 
 
-class End(NamedTuple):
+class RunOutcome(NamedTuple):
     """How a run ended."""
 
     weights: Weights
     metrics: dict[str, float]  # Those that are measured on validation data.
 
     @classmethod
-    def of(cls, result: Result, setup: Setup) -> End:
+    def of(cls, result: Result, setup: CheckInputs) -> RunOutcome:
         names = ("loss", *(name.removeprefix("valid/") for name in setup.settings.metrics))
         measured = tuple(f"valid/{name}" for name in names)
         rows = result.history
         metrics = {k: v for row in rows for k, v in row.items() if k.startswith(measured)}
         return cls(weights_of(result.model), metrics)
 
-    def differences(self, other: End) -> list[str]:
+    def differences(self, other: RunOutcome) -> list[str]:
         """The weights that differ, or else the metrics."""
         own = torch.tensor(list(self.metrics.values()), dtype=torch.float64)
         theirs = own.new_tensor([other.metrics.get(name, torch.nan) for name in self.metrics])
@@ -112,10 +112,10 @@ def weights_of(model: torch.nn.Module) -> Weights:
     }
 
 
-def parting(one: dict[int, Taken], other: dict[int, Taken]) -> tuple[int, str] | None:
+def parting(one: dict[int, TracedStep], other: dict[int, TracedStep]) -> tuple[int, str] | None:
     """The first step that differs, and the first of its fields that does."""
     for step in sorted(one.keys() & other.keys()):
-        for name, left, right in zip(Taken._fields, one[step], other[step], strict=True):
+        for name, left, right in zip(TracedStep._fields, one[step], other[step], strict=True):
             if left != right:
                 return step, name
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer.checkpoint.lazy import Lazy, Rows, read
+from raytrainer.checkpoint.lazy import LazyTensor, TensorShard, read
 from raytrainer.errors import ConfigError
 from raytrainer.redaction import holds_secret
 
@@ -41,7 +41,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
     """JSON data in which every object is a one-key tag, and the tensors it refers to."""
     tensors: dict[str, Any] = {}
 
-    def keep(tensor: torch.Tensor | Lazy | Rows) -> str:
+    def keep(tensor: torch.Tensor | LazyTensor | TensorShard) -> str:
         name = str(len(tensors))
         tensors[name] = tensor
         return name
@@ -75,7 +75,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
             return value
         if isinstance(value, torch.Tensor):
             return walk_tensor(value.detach(), path)
-        if isinstance(value, Lazy | Rows):
+        if isinstance(value, LazyTensor | TensorShard):
             return {"tensor": keep(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": keep(torch.from_numpy(value.copy()))}
@@ -101,7 +101,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
 
 
 def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
-    """Of the `tensors`, those that are `Lazy` stay so, unless something must be made of them."""
+    """Of the `tensors`, those that are `LazyTensor` stay so, unless something must be made of them."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, list):

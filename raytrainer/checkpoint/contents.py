@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and which of its files holds what. Large tensors stay `Lazy`."""
+"""What a checkpoint holds, and which of its files holds what. Large tensors stay `LazyTensor`."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ import torch
 
 from raytrainer import limits
 from raytrainer.checkpoint import codec, tensor_file
-from raytrainer.checkpoint.lazy import Extent, Lazy, Rows
+from raytrainer.checkpoint.lazy import ByteRange, LazyTensor, TensorShard
 from raytrainer.checkpoint.store import INDEX, STATE, StoredCheckpoint, read_part, tensor_files
 from raytrainer.errors import CheckpointError
 from raytrainer.storage.files import Data, Files, readable
 
 Reader = Callable[[str, int, int], Data]  # From a file's name, an offset and a length.
-Share = dict[str, list[Extent]]  # The files that one worker writes.
+Share = dict[str, list[ByteRange]]  # The files that one worker writes.
 
 _PART_BYTES = 1 << 30
 
 
 @dataclass
-class Contents:
+class CheckpointContents:
     weights: dict[str, Any]
     state: dict[str, Any]
     about: dict[str, Any]  # What the manifest says of it.
@@ -35,26 +35,28 @@ class Contents:
 
 def opened(
     about: dict[str, Any], where: str, read: Reader, *, only_weights: bool = False
-) -> Contents:
+) -> CheckpointContents:
     """Of a checkpoint that has been verified, from its manifest."""
 
-    def tensors(kind: str) -> dict[str, Lazy]:
-        found: dict[str, Lazy] = {}
+    def tensors(kind: str) -> dict[str, LazyTensor]:
+        found: dict[str, LazyTensor] = {}
         for name in tensor_files(about, kind):
             found |= tensor_file.tensors_of(partial(read, name), about["files"][name]["size"])
         return found
 
     with _readable(where):
         if only_weights and not about["other_weights"]:
-            return Contents(tensors("model"), {}, about, where)
+            return CheckpointContents(tensors("model"), {}, about, where)
         text = bytes(read(STATE, 0, about["files"][STATE]["size"]))
         state = codec.unpack(json.loads(text), tensors("state"))
-        return Contents(tensors("model") | state.pop("other_weights"), state, about, where)
+        return CheckpointContents(
+            tensors("model") | state.pop("other_weights"), state, about, where
+        )
 
 
 def contents_of(
     checkpoint: StoredCheckpoint, *, only_weights: bool = False, verify: bool = True
-) -> Contents:
+) -> CheckpointContents:
     """Verifies what will be read, so that damage is found before anything has changed."""
     about, files = checkpoint._manifest, checkpoint._files
     enough = only_weights and not about["other_weights"]
@@ -64,10 +66,15 @@ def contents_of(
 
 
 def deal(
-    contents: Contents, folder: Files, writers: Sequence[int], holder: Callable[[Lazy], int | None]
+    contents: CheckpointContents,
+    folder: Files,
+    writers: Sequence[int],
+    holder: Callable[[LazyTensor], int | None],
 ) -> dict[int, Share]:
     """By rank, the files to write. `holder` is the worker that has all of a tensor, if one has."""
-    weights = {key: Lazy.of(value) for key, value in contents.weights.items() if is_plain(value)}
+    weights = {
+        key: LazyTensor.of(value) for key, value in contents.weights.items() if is_plain(value)
+    }
     other = {key: value for key, value in contents.weights.items() if key not in weights}
     state = {**contents.state, "other_weights": other}
     exports = state.pop("exports", {})
@@ -75,13 +82,16 @@ def deal(
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
     text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
     shares: dict[int, Share] = {rank: {} for rank in writers}
-    shares[0][STATE] = [Extent.of(readable(text, folder / STATE, limits.STATE_BYTES))]
+    shares[0][STATE] = [ByteRange.of(readable(text, folder / STATE, limits.STATE_BYTES))]
     for name, content in exports.get("files", {}).items():
-        shares[0][name] = [Extent.of(content.encode())]
+        shares[0][name] = [ByteRange.of(content.encode())]
     if adapter := {key: weights[name] for key, name in exports.get("adapter", {}).items()}:
         shares[0]["adapter_model.safetensors"] = tensor_file.lay_out(adapter)
     loads = dict.fromkeys(writers, 0)
-    for kind, table in ("model", weights), ("state", {k: Lazy.of(v) for k, v in tensors.items()}):
+    for kind, table in (
+        ("model", weights),
+        ("state", {k: LazyTensor.of(v) for k, v in tensors.items()}),
+    ):
         if all(holder(tensor) == 0 for tensor in table.values()):
             parts = [(0, table)]
         else:
@@ -94,23 +104,25 @@ def deal(
             places = {key: n for n, (_, part) in zip(names, parts, strict=True) for key in part}
             total = sum(tensor.nbytes for tensor in table.values())
             index = {"metadata": {"total_size": total}, "weight_map": places}
-            shares[0][INDEX] = [Extent.of(json.dumps(index, indent=1).encode())]
+            shares[0][INDEX] = [ByteRange.of(json.dumps(index, indent=1).encode())]
     return shares
 
 
 def is_plain(weight: Any) -> bool:
     """Whether it can go in the model's files. A module's extra state goes with the rest."""
     if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
-        return isinstance(weight, Lazy | Rows)
+        return isinstance(weight, LazyTensor | TensorShard)
     return weight.layout == torch.strided and weight.dtype in codec.DTYPES
 
 
 def _parts(
-    table: Mapping[str, Lazy], loads: dict[int, int], holder: Callable[[Lazy], int | None]
-) -> list[tuple[int, dict[str, Lazy]]]:
+    table: Mapping[str, LazyTensor],
+    loads: dict[int, int],
+    holder: Callable[[LazyTensor], int | None],
+) -> list[tuple[int, dict[str, LazyTensor]]]:
     """Each tensor goes whole to one writer: its holder, or else the one with the least to do."""
-    parts: list[tuple[int, dict[str, Lazy]]] = []
-    filling: dict[int, dict[str, Lazy]] = {}
+    parts: list[tuple[int, dict[str, LazyTensor]]] = []
+    filling: dict[int, dict[str, LazyTensor]] = {}
     room = dict.fromkeys(loads, 0)
     for name, tensor in table.items():
         if (rank := holder(tensor)) is None or rank not in loads:

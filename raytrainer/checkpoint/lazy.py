@@ -13,28 +13,28 @@ import torch
 from raytrainer.storage.files import CHUNK_BYTES, Data
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     def read(self, offset: int, length: int) -> Data: ...
 
 
-class InMemory(NamedTuple):
+class MemorySource(NamedTuple):
     data: Data
 
     def read(self, offset: int, length: int) -> Data:
         return memoryview(self.data)[offset : offset + length]
 
 
-class Extent(NamedTuple):
-    source: Source
+class ByteRange(NamedTuple):
+    source: ByteSource
     offset: int
     length: int
 
     @classmethod
     def of(cls, data: Data) -> Self:
-        return cls(InMemory(data), 0, len(data))
+        return cls(MemorySource(data), 0, len(data))
 
 
-def chunks(extents: Iterable[Extent]) -> Iterator[Data]:
+def chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
     for source, offset, length in extents:
         most = getattr(source, "chunk_bytes", CHUNK_BYTES)
         for start in range(0, length, most):
@@ -42,7 +42,7 @@ def chunks(extents: Iterable[Extent]) -> Iterator[Data]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TensorShard:
     """One worker's rows of a tensor of `shape`. The workers' rows follow in rank order."""
 
     tensor: torch.Tensor
@@ -50,19 +50,19 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """Its bytes are those of its `extents`, one after the other."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    extents: tuple[Extent, ...]
+    extents: tuple[ByteRange, ...]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor | Lazy) -> Lazy:
-        if isinstance(tensor, Lazy):
+    def of(cls, tensor: torch.Tensor | LazyTensor) -> LazyTensor:
+        if isinstance(tensor, LazyTensor):
             return tensor
         dense = tensor.clone(memory_format=torch.contiguous_format)
-        return cls(tensor.dtype, tuple(tensor.shape), (Extent.of(_bytes_of(dense).data),))
+        return cls(tensor.dtype, tuple(tensor.shape), (ByteRange.of(_bytes_of(dense).data),))
 
     @property
     def nbytes(self) -> int:
@@ -72,14 +72,14 @@ class Lazy:
     def is_partial(self) -> bool:
         return sum(extent.length for extent in self.extents) < self.nbytes
 
-    def __getitem__(self, rows: slice) -> Lazy:
+    def __getitem__(self, rows: slice) -> LazyTensor:
         row = self.nbytes // max(self.shape[0], 1)
         start, stop, extents = rows.start * row, rows.stop * row, []
         for source, offset, length in self.extents:
             low, high = max(start, 0), min(stop, length)
-            extents += [Extent(source, offset + low, high - low)] * (low < high)
+            extents += [ByteRange(source, offset + low, high - low)] * (low < high)
             start, stop = start - length, stop - length
-        return Lazy(self.dtype, (rows.stop - rows.start, *self.shape[1:]), tuple(extents))
+        return LazyTensor(self.dtype, (rows.stop - rows.start, *self.shape[1:]), tuple(extents))
 
     def read(self) -> torch.Tensor:
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
@@ -95,8 +95,8 @@ class Lazy:
         return target
 
 
-def read(value: torch.Tensor | Lazy) -> torch.Tensor:
-    return value.read() if isinstance(value, Lazy) else value
+def read(value: torch.Tensor | LazyTensor) -> torch.Tensor:
+    return value.read() if isinstance(value, LazyTensor) else value
 
 
 def _bytes_of(dense: torch.Tensor) -> np.ndarray:

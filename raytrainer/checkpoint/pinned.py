@@ -8,8 +8,8 @@ import os
 import weakref
 from typing import Any
 
-from raytrainer.checkpoint.contents import Contents, contents_of, opened
-from raytrainer.checkpoint.lazy import Extent, InMemory, Source, chunks
+from raytrainer.checkpoint.contents import CheckpointContents, contents_of, opened
+from raytrainer.checkpoint.lazy import ByteRange, ByteSource, MemorySource, chunks
 from raytrainer.checkpoint.store import (
     StoredCheckpoint,
     files_of,
@@ -40,21 +40,25 @@ class PinnedWeights:
 
     def __init__(self, checkpoint: StoredCheckpoint, most_bytes: int) -> None:
         self._checkpoint = checkpoint
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, ByteSource] = {}
         folder, manifest = files_of(checkpoint), manifest_of(checkpoint)
         names = list(manifest["files"] if manifest["other_weights"] else ())
         names = names or tensor_files(manifest, "model")
         with contextlib.suppress(OSError, CheckpointError):  # Reading them will say what is wrong.
             if sum(manifest["files"][name]["size"] for name in names) <= most_bytes:
-                self._sources = {name: InMemory(folder.impatient().read(name)) for name in names}
+                self._sources = {
+                    name: MemorySource(folder.impatient().read(name)) for name in names
+                }
             elif folder.local:
                 self._sources = {name: _OpenFile((folder / name).root) for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
-        held = {name: each for name, each in self._sources.items() if isinstance(each, InMemory)}
+        held = {
+            name: each for name, each in self._sources.items() if isinstance(each, MemorySource)
+        }
         return vars(self) | {"_sources": held}
 
-    def contents(self) -> Contents:
+    def contents(self) -> CheckpointContents:
         """Return the weights, verified against the manifest that the checkpoint had at first."""
         if not (self._sources and all(map(self._is_sound, self._sources))):
             return contents_of(find_again(self._checkpoint), only_weights=True)
@@ -68,6 +72,6 @@ class PinnedWeights:
     def _is_sound(self, name: str) -> bool:
         entry, digest = manifest_of(self._checkpoint)["files"][name], hashlib.sha256()
         with contextlib.suppress(OSError):  # Another machine may delete a file on a network mount.
-            for chunk in chunks([Extent(self._sources[name], 0, entry["size"])]):
+            for chunk in chunks([ByteRange(self._sources[name], 0, entry["size"])]):
                 digest.update(chunk)
         return bool(digest.hexdigest() == entry["sha256"])

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raytrainer.checkpoint.codec import DTYPES
-from raytrainer.checkpoint.lazy import Extent, Lazy
+from raytrainer.checkpoint.lazy import ByteRange, LazyTensor
 from raytrainer.storage.files import Data
 
 _NAMED = {name: dtype for dtype, name in DTYPES.items()}
@@ -21,7 +21,7 @@ _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _AHEAD_BYTES = 1 << 20
 
 
-def lay_out(tensors: Mapping[str, Lazy]) -> list[Extent]:
+def lay_out(tensors: Mapping[str, LazyTensor]) -> list[ByteRange]:
     """The file's contents."""
     # Wider types first keeps every tensor aligned without gaps, which the format forbids.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -38,10 +38,10 @@ def lay_out(tensors: Mapping[str, Lazy]) -> list[Extent]:
     text = json.dumps(header).encode()
     text += b" " * (-(len(text) + _LENGTH.size) % 64)
     body = (extent for _, tensor in ordered for extent in tensor.extents)
-    return [Extent.of(_LENGTH.pack(len(text)) + text), *body]
+    return [ByteRange.of(_LENGTH.pack(len(text)) + text), *body]
 
 
-def tensors_of(read: Callable[[int, int], Data], size: int) -> dict[str, Lazy]:
+def tensors_of(read: Callable[[int, int], Data], size: int) -> dict[str, LazyTensor]:
     """`read(offset, length)` gives some of a file's bytes. A `ValueError` says what is wrong."""
     source = _ReadingAhead(read, size)
     length = _LENGTH.unpack(source.read(0, _LENGTH.size))[0] if size >= _LENGTH.size else size
@@ -52,8 +52,8 @@ def tensors_of(read: Callable[[int, int], Data], size: int) -> dict[str, Lazy]:
         header = json.loads(bytes(source.read(_LENGTH.size, length)))
         for name in (name for name in header if name != "__metadata__"):
             (start, end), shape = header[name]["data_offsets"], tuple(header[name]["shape"])
-            extent = Extent(source, base + start, end - start)
-            found[name] = tensor = Lazy(_NAMED[header[name]["dtype"]], shape, (extent,))
+            extent = ByteRange(source, base + start, end - start)
+            found[name] = tensor = LazyTensor(_NAMED[header[name]["dtype"]], shape, (extent,))
             if not 0 <= start <= end <= size - base or tensor.nbytes != extent.length:
                 raise ValueError(f"it does not hold all of {name}")
     except (LookupError, TypeError) as error:

@@ -18,7 +18,7 @@ from raytrainer.checkpoint.store import (
 from raytrainer.storage.files import Files
 
 
-class Writer:
+class BackgroundWriter:
     """`guard` raises if this worker has been replaced, and so may write nothing.
 
     Nobody else writes meanwhile. So after `survey` it knows the folder without reading it again.

@@ -26,7 +26,7 @@ _VALUE_LENGTH = 40
 
 
 @dataclass
-class _Entry:
+class _ComparedRun:
     name: str
     status: str = "unreadable"
     about: dict[str, Any] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class _Entry:
     best: Row = field(default_factory=dict)
 
 
-class Ranking:
+class RunComparison:
     """A run that has no value yet comes last. If it is `lenient`, all may stay unranked."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Ranking:
             best_on_top = [curve for curve in reversed(curves) if curve.x.size]
             print_chart(best_on_top, pens, Scales(log_ratio=10), beside=len(lines) + 1)
 
-    def _best(self, entry: _Entry) -> Any:
+    def _best(self, entry: _ComparedRun) -> Any:
         return self.monitor and entry.best.get(self.monitor.metric)
 
     def _table(self) -> list[str]:
@@ -113,15 +113,15 @@ class Ranking:
         return found
 
 
-def _read(run: Run, *, by_path: bool) -> _Entry:
+def _read(run: Run, *, by_path: bool) -> _ComparedRun:
     name = str(folder_of(run)) if by_path else run.name
     try:
-        return _Entry(name, run.status, read_about(folder_of(run)), run.history)
+        return _ComparedRun(name, run.status, read_about(folder_of(run)), run.history)
     except CheckpointError:  # One damaged run must not hide the others.
-        return _Entry(name)
+        return _ComparedRun(name)
 
 
-def _monitor(entries: Sequence[_Entry], metric: str | None, mode: str | None) -> Monitor:
+def _monitor(entries: Sequence[_ComparedRun], metric: str | None, mode: str | None) -> Monitor:
     names = [metric_names(entry.history) for entry in entries]
     if metric is None:
         metric = _common_metric(entries, names)
@@ -131,7 +131,7 @@ def _monitor(entries: Sequence[_Entry], metric: str | None, mode: str | None) ->
     return Monitor(metric, mode or _mode(metric, entries))
 
 
-def _common_metric(entries: Sequence[_Entry], names: Sequence[list[str]]) -> str:
+def _common_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]]) -> str:
     """A run that has yet to validate is no reason to rank the others by another metric."""
     settings = (entry.about.get("settings", {}) for entry in entries)
     monitored, *others = dict.fromkeys(str(each.get("monitor", "valid/loss")) for each in settings)
@@ -149,7 +149,7 @@ def _common_metric(entries: Sequence[_Entry], names: Sequence[list[str]]) -> str
     return loss
 
 
-def _mode(metric: str, entries: Sequence[_Entry]) -> str:
+def _mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
     settings = (entry.about.get("settings", {}) for entry in entries)
     modes = {each["mode"] for each in settings if "mode" in each and each["monitor"] == metric}
     if len(modes) == 1:
@@ -163,7 +163,7 @@ def _mode(metric: str, entries: Sequence[_Entry]) -> str:
     raise ConfigError(f"Is a higher or a lower {metric!r} better? Give --mode max or --mode min")
 
 
-def _differing(entries: Sequence[_Entry]) -> dict[str, list[str]]:
+def _differing(entries: Sequence[_ComparedRun]) -> dict[str, list[str]]:
     """Each run's value, by the setting's name. One that only repeats a param is left out."""
     found: dict[str, list[str]] = {}
     said: list[tuple[str, list[str]]] = []

@@ -12,7 +12,7 @@ from raytrainer.cli import ranking
 from raytrainer.cli.common import AsJson, RunPath, files_at, folder_at, run_at, tell, tell_json
 from raytrainer.control.monitor import SPLITS
 from raytrainer.errors import ConfigError, RaytrainerError
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.run import Run, folder_of, read_about, read_live, runs_in
 from raytrainer.storage import layout
 from raytrainer.storage.claim import is_claimed
@@ -71,7 +71,7 @@ def compare(
         runs |= {run.path: run for run in (_trials(files) if is_sweep else [run_at(path)])}
     if not runs:
         raise ConfigError(f"{', '.join(paths)} has no trial yet")
-    ranked = ranking.Ranking(list(runs.values()), metric, mode)
+    ranked = ranking.RunComparison(list(runs.values()), metric, mode)
     if as_json:
         tell_json(ranked.document())
     else:
@@ -82,9 +82,9 @@ def watch(path: RunPath) -> None:
     """Open the dashboard. Without a terminal, print plain lines until the run ends."""
     run = run_at(path)
     if choose.can_draw() and choose.has_keyboard():
-        from raytrainer.ui.watch import Watch
+        from raytrainer.ui.watch import RunWatcher
 
-        Watch(run).follow()
+        RunWatcher(run).follow()
     else:
         from raytrainer.ui.plain import follow
 
@@ -98,7 +98,7 @@ def _trials(sweep: Files) -> list[Run]:
 
 
 def _show_sweep(files: Files, as_json: bool) -> None:
-    ranked = ranking.Ranking(_trials(files), None, None, lenient=True)
+    ranked = ranking.RunComparison(_trials(files), None, None, lenient=True)
     trials, running = ranked.document(), is_claimed(files)
     if as_json:
         about = {"name": files.name, "path": str(files), "running": running}
@@ -129,7 +129,7 @@ def _document(run: Run) -> dict[str, Any]:
     }
 
 
-def _traceback(live: Live) -> str | None:
+def _traceback(live: RunStatus) -> str | None:
     return (live.traceback or None) if live.status == "failed" else None
 
 

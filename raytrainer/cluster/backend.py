@@ -12,45 +12,49 @@ import ray
 import torch
 
 from raytrainer.cluster import nodes
-from raytrainer.cluster.actors.worker import Briefing
-from raytrainer.cluster.driver_link import DriverLink
-from raytrainer.cluster.keeping import Keeper
-from raytrainer.cluster.payload import Origin, Payload, pack
-from raytrainer.cluster.pool import Pool
-from raytrainer.cluster.private.runtime import Runtime
-from raytrainer.cluster.roster import Roster
-from raytrainer.cluster.shape import Shape
-from raytrainer.cluster.supervisor import Supervisor
-from raytrainer.cluster.worker_link import Contacts
+from raytrainer.cluster.actors.worker import WorkerArgs
+from raytrainer.cluster.driver_link import DriverClient
+from raytrainer.cluster.keeping import WorkerCache
+from raytrainer.cluster.payload import ImportPaths, PickledJob, pack
+from raytrainer.cluster.pool import ActorPool
+from raytrainer.cluster.private.runtime import RayConnection
+from raytrainer.cluster.roster import WorkerGroup
+from raytrainer.cluster.shape import ResourceSpec
+from raytrainer.cluster.supervisor import Controller
+from raytrainer.cluster.worker_link import ServiceHandles
 from raytrainer.control.recovery import Recovery, beat_seconds
-from raytrainer.driver.session import Session
+from raytrainer.driver.session import DriverSession
 from raytrainer.learner import named_fields
 from raytrainer.machine import usable_cores
 from raytrainer.record.events import Event
-from raytrainer.worker.job import Finished, Job
-from raytrainer.worker.setup import Setup
+from raytrainer.worker.job import Job, JobFinished
+from raytrainer.worker.setup import ProcessSetup
 
 
-class Wanted(NamedTuple):
+class WorkerRequest(NamedTuple):
     workers: Any
     device: str
     threads: int | None
     cpus: int  # Of a private Ray that is started for this call alone.
 
 
-class OnRay:
+class RayBackend:
     """The workers of a `lender` are borrowed, and stay warm."""
 
     def __init__(
-        self, runtime: Runtime, request: Wanted, recovery: Recovery, lender: Pool | Keeper | None
+        self,
+        runtime: RayConnection,
+        request: WorkerRequest,
+        recovery: Recovery,
+        lender: ActorPool | WorkerCache | None,
     ) -> None:
         self._runtime, self._request = runtime, request
         self._recovery, self._lender = recovery, lender
-        self._link: DriverLink | None = None
+        self._link: DriverClient | None = None
         self._workers_gone = contextlib.ExitStack()
         self._pool_gone = contextlib.ExitStack()
 
-    def run(self, job: Job, session: Session) -> Finished:
+    def run(self, job: Job, session: DriverSession) -> JobFinished:
         # Packing comes first: what cannot be pickled is refused before any worker starts.
         packed = pack(replace(job, data={}), job.data, _parts(job))
         recording = pack(session.recording, None, {"loggers": session.recording.loggers})
@@ -58,17 +62,17 @@ class OnRay:
         self._runtime.connect(needs_disk=not all(each.shared for each in folders))
         session.signals.arm()
         pool, shape = self._open_pool(session)
-        origin = Origin.here(with_sources=not self._runtime.own)
-        anew = isinstance(self._lender, Keeper)
+        origin = ImportPaths.here(with_sources=not self._runtime.own)
+        anew = isinstance(self._lender, WorkerCache)
         origin = replace(origin, environment=self._runtime.unseen_environment(), anew=anew)
         stall = self._recovery.stall_seconds
-        self._link = DriverLink(
-            pool, session, Payload(replace(origin, sources={}), *recording), stall
+        self._link = DriverClient(
+            pool, session, PickledJob(replace(origin, sources={}), *recording), stall
         )
-        payload = ray.put(Payload(origin, *packed))
+        payload = ray.put(PickledJob(origin, *packed))
         del packed
-        roster = Roster(pool, shape.most, payload, self._briefing(job, session, pool, shape))
-        supervisor = Supervisor(pool, shape, roster, self._link, session, self._recovery)
+        roster = WorkerGroup(pool, shape.most, payload, self._briefing(job, session, pool, shape))
+        supervisor = Controller(pool, shape, roster, self._link, session, self._recovery)
         if self._lender is not None:
             self._workers_gone.callback(supervisor.dismiss)
         return supervisor.run()
@@ -78,18 +82,18 @@ class OnRay:
             self._workers_gone.close()
             return self._link.close(last, hurry) if self._link else ()
 
-    def _open_pool(self, session: Session) -> tuple[Pool, Shape]:
-        if isinstance(self._lender, Pool):
+    def _open_pool(self, session: DriverSession) -> tuple[ActorPool, ResourceSpec]:
+        if isinstance(self._lender, ActorPool):
             pool, shape = self._lender, self._lender.shape
         elif self._lender is not None:
             pool = self._lender.pool(shape := self._resolve(session))
         else:
-            pool = Pool(shape := self._resolve(session))
+            pool = ActorPool(shape := self._resolve(session))
             self._workers_gone.callback(pool.end_workers)
             self._pool_gone.callback(pool.close)
         return pool, replace(shape, threads=self._request.threads or shape.threads)
 
-    def _resolve(self, session: Session) -> Shape:
+    def _resolve(self, session: DriverSession) -> ResourceSpec:
         shape = nodes.resolve(self._request.workers, self._request.device, self._runtime.own)
         if shape.doubt:
             session.warn(shape.doubt)
@@ -101,11 +105,13 @@ class OnRay:
             session.say(f"{shape.most} workers share {usable_cores()} cores")
         return replace(shape, cpus=self._request.cpus)
 
-    def _briefing(self, job: Job, session: Session, pool: Pool, shape: Shape) -> Briefing:
+    def _briefing(
+        self, job: Job, session: DriverSession, pool: ActorPool, shape: ResourceSpec
+    ) -> WorkerArgs:
         stall = self._recovery.stall_seconds
         device = torch.device("cuda" if shape.gpu else "cpu")
-        return Briefing(
-            Contacts(
+        return WorkerArgs(
+            ServiceHandles(
                 session.recording.call,
                 pool.coordinator,
                 pool.metrics,
@@ -113,7 +119,7 @@ class OnRay:
                 beat_seconds(shape.most, stall),
                 stall,
             ),
-            Setup.of_driver(shape.threads or 1, job.plan.deterministic, device),
+            ProcessSetup.of_driver(shape.threads or 1, job.plan.deterministic, device),
             log_level=min(logging.getLogger().getEffectiveLevel(), logging.INFO),
             step_seconds=session.news_seconds,
             wants_weights=isinstance(job.learner.model, torch.nn.Module)

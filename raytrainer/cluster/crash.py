@@ -26,7 +26,7 @@ def prepare(worker: str) -> None:
         faulthandler.enable(descriptor, all_threads=False)
 
 
-class LastWords:
+class CrashTrace:
     """Those of a worker on another machine are fetched in the background."""
 
     def __init__(self, worker: str, node: str | None) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from raytrainer.cluster.payload import Payload
-from raytrainer.cluster.pool import Pool
-from raytrainer.control.coordinator import Health, Orders
-from raytrainer.driver.session import Session
+from raytrainer.cluster.payload import PickledJob
+from raytrainer.cluster.pool import ActorPool
+from raytrainer.control.coordinator import DriverCommand, WorkerHealth
+from raytrainer.driver.session import DriverSession
 from raytrainer.errors import RaytrainerError, TrainingError
 from raytrainer.record.events import Event
 
@@ -21,12 +21,14 @@ _START_SECONDS = 0.25
 _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for when it hangs.
 
 
-class DriverLink:
-    def __init__(self, pool: Pool, session: Session, recording: Payload, stall_seconds: float):
+class DriverClient:
+    def __init__(
+        self, pool: ActorPool, session: DriverSession, recording: PickledJob, stall_seconds: float
+    ):
         self._pool, self._session, self._recording = pool, session, recording
         self._stall_seconds = stall_seconds
-        self.orders = Orders(session.recording.call, next(pool.generations))
-        self.health: list[Health] = []
+        self.orders = DriverCommand(session.recording.call, next(pool.generations))
+        self.health: list[WorkerHealth] = []
         self._directing: Any = None
         self._directed = 0.0
         self._exchanging: Any = None

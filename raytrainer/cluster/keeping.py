@@ -8,23 +8,23 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from raytrainer.cluster.private import runtime
-from raytrainer.cluster.shape import Shape
+from raytrainer.cluster.shape import ResourceSpec
 from raytrainer.control.process_locks import PRIVATE_RAY
-from raytrainer.control.signals import Signals
+from raytrainer.control.signals import SignalHandler
 
 if TYPE_CHECKING:
-    from raytrainer.cluster.pool import Pool
+    from raytrainer.cluster.pool import ActorPool
 
 _LEAST_CPUS = 4  # A private Ray cannot grow, so it leaves room for a few more workers.
 
 
-class Keeper:
+class WorkerCache:
     """Starts each when a call first needs it, and anew when a call needs another."""
 
     def __init__(self) -> None:
         self.holders = 0  # The blocks and the calls that are open, in all threads.
-        self._runtime: runtime.Runtime | None = None
-        self._pool: Pool | None = None
+        self._runtime: runtime.RayConnection | None = None
+        self._pool: ActorPool | None = None
         self._ray_gone = contextlib.ExitStack()
         self._busy = threading.Lock()
         self._calls: set[object] = set()
@@ -34,7 +34,7 @@ class Keeper:
         return self._runtime is not None and self._runtime.own and not self._runtime.was_left
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[Keeper | None]:
+    def borrowed(self) -> Iterator[WorkerCache | None]:
         """`None` while another call has it."""
         self._calls.add(call := object())
         own = self._busy.acquire(blocking=False)
@@ -48,19 +48,21 @@ class Keeper:
                     if self._calls:  # They may be waiting for its room.
                         self.end_pool()
 
-    def ray(self, cpus: int) -> runtime.Runtime:
+    def ray(self, cpus: int) -> runtime.RayConnection:
         if (kept := self._runtime) and (not kept.is_connected or (kept.own and kept.cpus < cpus)):
             self.close()
         if self._runtime is None:
-            self._runtime = self._ray_gone.enter_context(runtime.Runtime(max(cpus, _LEAST_CPUS)))
+            self._runtime = self._ray_gone.enter_context(
+                runtime.RayConnection(max(cpus, _LEAST_CPUS))
+            )
         return self._runtime
 
-    def pool(self, shape: Shape) -> Pool:
-        from raytrainer.cluster.pool import Pool
+    def pool(self, shape: ResourceSpec) -> ActorPool:
+        from raytrainer.cluster.pool import ActorPool
 
         if self._pool is None or not self._pool.serves(shape):
             self.end_pool()
-            self._pool = Pool(shape)
+            self._pool = ActorPool(shape)
         return self._pool
 
     def close(self) -> None:
@@ -77,7 +79,7 @@ class Keeper:
             pool.close()
 
 
-current: Keeper | None = None
+current: WorkerCache | None = None
 _counting = threading.Lock()
 _private_calls = 0  # Those outside `keep_workers` that have a private Ray.
 
@@ -90,7 +92,7 @@ def keep_workers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[Keeper | None]:
+def borrowed() -> Iterator[WorkerCache | None]:
     """Enclose a call on Ray. Yields the keeper, if there is one that no other call is using."""
     with _held(begin=False) as keeper, keeper.borrowed() if keeper else _unkept() as free:
         yield free
@@ -113,11 +115,11 @@ def _unkept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _held(*, begin: bool) -> Iterator[Keeper | None]:
+def _held(*, begin: bool) -> Iterator[WorkerCache | None]:
     """The last to let go closes it, so a block that ends cuts off no other thread's call."""
     global current
     with _counting:
-        current = keeper = current or (Keeper() if begin else None)
+        current = keeper = current or (WorkerCache() if begin else None)
         if keeper is not None:
             keeper.holders += 1
     try:
@@ -128,7 +130,7 @@ def _held(*, begin: bool) -> Iterator[Keeper | None]:
                 keeper.holders -= 1
             if keeper is not None and not keeper.holders:
                 current = None
-                with Signals() as signals:  # Leaving Ray changes the handlers.
+                with SignalHandler() as signals:  # Leaving Ray changes the handlers.
                     keeper.close()
                 signals.deliver()
 

@@ -8,28 +8,28 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from raytrainer.cluster import nodes
-from raytrainer.cluster.pool import Pool
-from raytrainer.cluster.roster import Member, Roster
-from raytrainer.worker.job import Regroup
+from raytrainer.cluster.pool import ActorPool
+from raytrainer.cluster.roster import WorkerGroup, WorkerHandle
+from raytrainer.worker.job import RegroupResult
 
 _LOOK_SECONDS = 1.0
 
 
-class Moves:
-    def __init__(self, pool: Pool, roster: Roster) -> None:
+class DrainHandler:
+    def __init__(self, pool: ActorPool, roster: WorkerGroup) -> None:
         self._pool, self._roster = pool, roster
-        self._looked, self._ready = -math.inf, set[Member]()
+        self._looked, self._ready = -math.inf, set[WorkerHandle]()
         self._asked: set[str] = set()  # Workers, and the driver's node, that have had a parting.
         self._handed_over = self._saved = False  # By the last group.
 
     def parted(self, results: Sequence[Any]) -> None:
-        self._handed_over = all(isinstance(r, Regroup) and not r.broken for r in results)
+        self._handed_over = all(isinstance(r, RegroupResult) and not r.broken for r in results)
         self._saved = self._handed_over and all(result.saved for result in results)
         self._looked = -math.inf  # Nobody is seated again before another look.
         if not (self._handed_over and all(result.parting for result in results)):
             self._asked.clear()  # It came to part before it had heard.
 
-    def tend(self, seated: Sequence[Member] = ()) -> str:
+    def tend(self, seated: Sequence[WorkerHandle] = ()) -> str:
         """Move those that can go now. Returns why the `seated` should save and part, if so."""
         ready, now = set(self._roster.ready), time.monotonic()
         if ready == self._ready and now - self._looked < _LOOK_SECONDS:
@@ -52,7 +52,10 @@ class Moves:
         return self._why_part(seated, movers, draining) if seated else ""
 
     def _why_part(
-        self, seated: Sequence[Member], movers: Sequence[Member], draining: Collection[str]
+        self,
+        seated: Sequence[WorkerHandle],
+        movers: Sequence[WorkerHandle],
+        draining: Collection[str],
     ) -> str:
         """Once for each: a worker whose state has nowhere to go trains on for as long as it can."""
         reasons = {

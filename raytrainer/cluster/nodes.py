@@ -11,7 +11,7 @@ import torch
 from ray.exceptions import RayError
 
 from raytrainer.cluster import shape as shapes
-from raytrainer.cluster.shape import Resources, Shape
+from raytrainer.cluster.shape import Resources, ResourceSpec
 
 _HEAD = "node:__internal_head__"
 _HEAD_SECONDS = 30.0
@@ -34,7 +34,7 @@ def draining() -> set[str]:
     return set()
 
 
-def resolve(workers: Any, device: str, own: bool) -> Shape:
+def resolve(workers: Any, device: str, own: bool) -> ResourceSpec:
     """The shape of a run on the connected cluster, refused if the cluster can never hold it."""
     nodes = alive()
     shape = shapes.plan(workers, device, list(nodes.values()), [] if own else _growth(nodes), own)

@@ -33,7 +33,7 @@ _SOURCE_BYTES = 50 << 20
 
 
 @dataclass(frozen=True)
-class Origin:
+class ImportPaths:
     """Where the driver's imports come from."""
 
     node: str
@@ -44,7 +44,7 @@ class Origin:
     anew: bool = False  # Whether an actor must forget the modules of other calls.
 
     @classmethod
-    def here(cls, *, with_sources: bool) -> Origin:
+    def here(cls, *, with_sources: bool) -> ImportPaths:
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
         path = [os.path.abspath(entry) for entry in sys.path]
         return cls(node, os.getcwd(), path, _own_sources() if with_sources else {})
@@ -71,10 +71,10 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Payload:
+class PickledJob:
     """Large arrays in `data` stay in Ray's object store: one copy for each machine."""
 
-    origin: Origin
+    origin: ImportPaths
     stream: bytes
     arrays: list[np.ndarray]
     secrets: set[str] = field(init=False, repr=False)  # For the receiver to hide in its text.
@@ -109,7 +109,7 @@ def pack(
         arrays.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
-    writer: Any = _Pickler(stream, 5, keep_in_stream)  # type: ignore[no-untyped-call]
+    writer: Any = _JobPickler(stream, 5, keep_in_stream)  # type: ignore[no-untyped-call]
     try:
         writer.dump(code)
         writer.sharing = True
@@ -154,7 +154,7 @@ class _Untracking(pickle.Unpickler):
         return found
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _JobPickler(cloudpickle.CloudPickler):
     sharing = False
 
     def reducer_override(self, value: Any) -> Any:

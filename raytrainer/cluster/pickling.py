@@ -59,7 +59,7 @@ def reduced(value: Any) -> Any:
     return None
 
 
-class Portable(dict[str, Any]):
+class PortableTensors(dict[str, Any]):
     """Tensors by name, for a pickler that does not ask `reduced`. It arrives as a plain dict."""
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -18,8 +18,8 @@ from ray.util.scheduling_strategies import (
 
 from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
 from raytrainer.cluster.actors.worker import TrainWorker
-from raytrainer.cluster.rooms import Rooms, Slot
-from raytrainer.cluster.shape import Shape
+from raytrainer.cluster.rooms import PlacementGroups, WorkerSlot
+from raytrainer.cluster.shape import ResourceSpec
 from raytrainer.record.logs import hiding_native_lines
 
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
@@ -28,13 +28,13 @@ _ALL_GPUS_VISIBLE = {
 }
 
 
-class Pool:
+class ActorPool:
     """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
 
-    def __init__(self, shape: Shape, reserved: PlacementGroup | None = None) -> None:
+    def __init__(self, shape: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
         self.shape = shape
         self.generations = itertools.count(1)
-        self.rooms = Rooms(shape, reserved)
+        self.rooms = PlacementGroups(shape, reserved)
         self.slots = self.rooms.slots
         self.node = ray.get_runtime_context().get_node_id()
         self.metrics = self._service(MetricsActor)  # First: a new MLflow file takes longest.
@@ -43,7 +43,7 @@ class Pool:
         self.coordinator = self._service(StepCoordinator, max_concurrency=100_000)
         self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
 
-    def serves(self, shape: Shape) -> bool:
+    def serves(self, shape: ResourceSpec) -> bool:
         """Whether its first slots are as good for that run as a pool of its own."""
         own, count = self.shape, shape.most
         wanted = shape.resources, shape.strategy, list(shape.labels)
@@ -51,7 +51,7 @@ class Pool:
             return False
         return shape.least == own.least or all(slot.placed for slot in self.slots[:count])
 
-    def fill(self, slot: Slot) -> None:
+    def fill(self, slot: WorkerSlot) -> None:
         """Start a worker in `slot`, ending the one that was there."""
         if slot.actor is not None:
             ray.kill(slot.actor)

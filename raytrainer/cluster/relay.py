@@ -33,7 +33,7 @@ def _batched(data: Data | Stream) -> Iterator[Data]:
 
 
 @dataclass(frozen=True)
-class RelayedFiles(Files):
+class RemoteDriverFiles(Files):
     node: str = ""
 
     def read(self, name: str, limit: int | None = None) -> bytes:
@@ -84,4 +84,4 @@ def reach(files: Files, node: str) -> Files:
     """`files` as seen by a driver on `node`."""
     if files.shared or ray.get_runtime_context().get_node_id() == node:
         return files
-    return RelayedFiles(files.fs, files.root, files.uri, node=node)
+    return RemoteDriverFiles(files.fs, files.root, files.uri, node=node)

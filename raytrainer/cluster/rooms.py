@@ -14,13 +14,13 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from raytrainer.cluster import nodes
-from raytrainer.cluster.shape import Shape, misplaced, wanted_nodes
+from raytrainer.cluster.shape import ResourceSpec, misplaced, wanted_nodes
 
 _NODE_LABEL = "ray.io/node-id"
 
 
 @dataclass(eq=False)
-class Slot:
+class WorkerSlot:
     """Room for one worker. If its machine dies, Ray finds the room elsewhere."""
 
     group: PlacementGroup
@@ -36,22 +36,24 @@ class Slot:
         return bool(ray.util.placement_group_table(self.group).get("state") == "CREATED")
 
 
-class Rooms:
+class PlacementGroups:
     """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
 
-    def __init__(self, shape: Shape, reserved: PlacementGroup | None) -> None:
+    def __init__(self, shape: ResourceSpec, reserved: PlacementGroup | None) -> None:
         self._shape = shape
         self._groups: list[PlacementGroup] = []
         if reserved is not None:
             bundles = range(len(reserved.bundle_specs))[-shape.least :]
-            self.slots = [Slot(reserved, bundle) for bundle in bundles]
+            self.slots = [WorkerSlot(reserved, bundle) for bundle in bundles]
         else:
             # The least that can train is reserved all at once, so two runs cannot deadlock.
             core = self._reserve(range(shape.least))
-            self.slots = [Slot(core, bundle) for bundle in range(shape.least)]
-            self.slots += [Slot(self._reserve([n]), 0) for n in range(shape.least, shape.most)]
+            self.slots = [WorkerSlot(core, bundle) for bundle in range(shape.least)]
+            self.slots += [
+                WorkerSlot(self._reserve([n]), 0) for n in range(shape.least, shape.most)
+            ]
 
-    def misplaced(self, draining: Collection[str]) -> list[Slot]:
+    def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
         """Those that should `move`: off a draining node, for a strict strategy, or back home."""
         strategy = self._shape.strategy
         if not (draining or strategy.startswith("STRICT") or any(s.home for s in self.slots)):
@@ -59,7 +61,7 @@ class Rooms:
         places = self._places()
         wrong = misplaced(strategy, places, draining)
 
-        def is_stale(number: int, slot: Slot) -> bool:
+        def is_stale(number: int, slot: WorkerSlot) -> bool:
             alone = len(slot.group.bundle_specs) == 1 and slot.group in self._groups
             waits = places[number] is None and alone
             return waits and slot.wanted != wanted_nodes(strategy, places, number, draining)
@@ -70,7 +72,7 @@ class Rooms:
             if number in wrong or is_stale(number, slot) or self._can_return(slot, places, draining)
         ]
 
-    def move(self, slots: Sequence[Slot], draining: Collection[str]) -> None:
+    def move(self, slots: Sequence[WorkerSlot], draining: Collection[str]) -> None:
         """Their actors are to be replaced."""
         shape, places = self._shape, self._places()
         leaving = []
@@ -99,7 +101,9 @@ class Rooms:
         for slot in self.slots:
             slot.home = None if slot.home and slot.home[0] in groups else slot.home
 
-    def _can_return(self, slot: Slot, places: list[str | None], draining: Collection[str]) -> bool:
+    def _can_return(
+        self, slot: WorkerSlot, places: list[str | None], draining: Collection[str]
+    ) -> bool:
         """Ray has found the room elsewhere by now, and two rooms would keep a machine idle."""
         if slot.home is None or (node := _node_of(*slot.home, nodes.alive())) is None:
             return False

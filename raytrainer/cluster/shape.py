@@ -14,7 +14,7 @@ Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Shape:
+class ResourceSpec:
     least: int
     most: int
     resources: Resources  # Of one worker.
@@ -59,7 +59,7 @@ def plan(
     alive: Sequence[Resources],
     more: Sequence[Resources] | None,
     own: bool,
-) -> Shape:
+) -> ResourceSpec:
     """The shape of a run, refused if the cluster can never hold it. `more` is from `growth`."""
     possible = [*alive, *(more or [])]
     if workers is None and device != "cpu" and _gpus(possible) and not _gpus(alive):
@@ -78,7 +78,7 @@ def plan(
     return replace(shape, doubt=f"This run is on CPUs. {doubt} if that is meant.")
 
 
-def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> Shape:
+def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> ResourceSpec:
     """`nodes` are the resources of the machines there are or can be; `own` is a private Ray."""
     gpus = _gpus(nodes) if device != "cpu" else 0
     if is_scaling_config(workers):
@@ -92,7 +92,7 @@ def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> 
         if kind := getattr(workers, "accelerator_type", None):
             resources[f"accelerator_type:{kind}"] = 0.001
         selector = getattr(workers, "label_selector", None) or []
-        return Shape(
+        return ResourceSpec(
             least,
             most,
             {name: amount for name, amount in resources.items() if amount},
@@ -102,12 +102,12 @@ def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> 
         )
     count = workers or gpus or max(sum(node.get("CPU", 0) >= 1 for node in nodes), 1)
     if not gpus and device != "cuda":
-        return Shape(count, count, {"CPU": 1.0}, "SPREAD" if workers is None else "PACK")
+        return ResourceSpec(count, count, {"CPU": 1.0}, "SPREAD" if workers is None else "PACK")
     sharing = math.ceil(count / gpus) if own and gpus else 1
-    return Shape(count, count, {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4})
+    return ResourceSpec(count, count, {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4})
 
 
-def room(shape: Shape, nodes: Sequence[Resources]) -> int:
+def room(shape: ResourceSpec, nodes: Sequence[Resources]) -> int:
     """How many such workers these machines hold."""
     each = [
         min(int(node.get(name, 0) / amount + 1e-6) for name, amount in shape.resources.items())
@@ -129,7 +129,7 @@ def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     return all(holds(*each) for each in selector.items())
 
 
-def check_room(shape: Shape, nodes: Sequence[Resources]) -> None:
+def check_room(shape: ResourceSpec, nodes: Sequence[Resources]) -> None:
     if (fit := room(shape, nodes)) < shape.least:
         totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in shape.resources)
         how = f" under {shape.strategy}" if shape.strategy.startswith("STRICT") else ""

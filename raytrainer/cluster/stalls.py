@@ -6,18 +6,20 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from raytrainer.cluster.driver_link import DriverLink
-from raytrainer.control.coordinator import Health
+from raytrainer.cluster.driver_link import DriverClient
+from raytrainer.control.coordinator import WorkerHealth
 from raytrainer.control.recovery import Recovery, jammed, stalled
-from raytrainer.driver.session import Session
+from raytrainer.driver.session import DriverSession
 
 _GRACE_SECONDS = 10.0  # For an abort to free those who only waited.
 
 
-class Stalls:
+class HangDetector:
     """On GPUs a worker waits for its peers inside a kernel, so the group is aborted first."""
 
-    def __init__(self, recovery: Recovery, link: DriverLink, session: Session, gpus: bool) -> None:
+    def __init__(
+        self, recovery: Recovery, link: DriverClient, session: DriverSession, gpus: bool
+    ) -> None:
         self._recovery, self._link, self._session = recovery, link, session
         self._entangled_until = math.inf if gpus else 0.0
         self._quiet_until = 0.0
@@ -51,7 +53,7 @@ class Stalls:
             self._link.direct(aborted=True)
         return found
 
-    def _warn(self, text: str, health: Sequence[Health], ranks: Mapping[str, int]) -> None:
+    def _warn(self, text: str, health: Sequence[WorkerHealth], ranks: Mapping[str, int]) -> None:
         beats = [each.beat for each in health if each.beat.stacks]
         stacks = [f"Worker {ranks[beat.worker]}:\n{beat.stacks}" for beat in beats[:3]]
         self._session.say("\n".join([text, *stacks]), "WARNING")

@@ -12,73 +12,73 @@ import ray
 from ray.exceptions import RayError
 
 from raytrainer.cluster import nodes
-from raytrainer.cluster.actors.worker import Assignment
-from raytrainer.cluster.crash import LastWords
-from raytrainer.cluster.driver_link import DriverLink
-from raytrainer.cluster.moves import Moves
-from raytrainer.cluster.pool import Pool
-from raytrainer.cluster.roster import Member, Roster, fair_threads, in_rank_order
-from raytrainer.cluster.shape import Shape
-from raytrainer.cluster.stalls import Stalls
-from raytrainer.control.coordinator import Stop
+from raytrainer.cluster.actors.worker import RankAssignment
+from raytrainer.cluster.crash import CrashTrace
+from raytrainer.cluster.driver_link import DriverClient
+from raytrainer.cluster.moves import DrainHandler
+from raytrainer.cluster.pool import ActorPool
+from raytrainer.cluster.roster import WorkerGroup, WorkerHandle, fair_threads, in_rank_order
+from raytrainer.cluster.shape import ResourceSpec
+from raytrainer.cluster.stalls import HangDetector
+from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.recovery import Recovery
-from raytrainer.driver.session import Session
+from raytrainer.driver.session import DriverSession
 from raytrainer.errors import MEMORY_REMEDIES, TrainingError
 from raytrainer.record.events import WorkersChanged
-from raytrainer.training.failure import FailedError, Failure
-from raytrainer.worker.job import Finished, Generation, Regroup
+from raytrainer.training.failure import AgreedFailureError, WorkerFailure
+from raytrainer.worker.job import Generation, JobFinished, RegroupResult
 
 _PATIENCE_SECONDS = 5.0  # Before we say what we are waiting for.
 
 
 @dataclass(frozen=True)
-class Lost:
+class WorkerLost:
     reason: str
 
 
-class Supervisor:
+class Controller:
     def __init__(
         self,
-        pool: Pool,
-        shape: Shape,
-        roster: Roster,
-        link: DriverLink,
-        session: Session,
+        pool: ActorPool,
+        shape: ResourceSpec,
+        roster: WorkerGroup,
+        link: DriverClient,
+        session: DriverSession,
         recovery: Recovery,
     ) -> None:
         self._pool, self._shape, self._roster = pool, shape, roster
         self._link, self._session, self._recovery = link, session, recovery
-        self._moves = Moves(pool, roster)
+        self._moves = DrainHandler(pool, roster)
         self._least = shape.least
         self._parting = ""  # Why the group was asked to save and part.
         self._fixed = False  # The data is split for a number of workers, which must not change.
         self._failures = 0
         self._furthest = -1
         self._doom: BaseException | None = None  # Raised once the survivors have saved.
-        self._last_words: list[LastWords] = []  # Those that the user has not been told yet.
+        self._last_words: list[CrashTrace] = []  # Those that the user has not been told yet.
         self._crash = ""  # Those of the worker that died last.
         self._tick_seconds = session.tick_seconds
 
-    def run(self) -> Finished:
+    def run(self) -> JobFinished:
         change = None
         while members := self._assemble():
             if change is not None and self._doom is None:
                 self._session.post(WorkersChanged(workers=len(members), reason=change))
-            stalls = Stalls(self._recovery, self._link, self._session, bool(self._shape.gpu))
+            stalls = HangDetector(self._recovery, self._link, self._session, bool(self._shape.gpu))
             outcomes = self._watch(members, stalls, first=change is None)
             results = [outcomes[member] for member in members]
-            if failures := [result for result in results if isinstance(result, Failure)]:
+            if failures := [result for result in results if isinstance(result, WorkerFailure)]:
                 self._link.catch_up()
-                self._fail(FailedError(failures).failure, outcomes)
+                self._fail(AgreedFailureError(failures).failure, outcomes)
                 change = f"Worker {failures[0].rank} failed"
                 continue
-            if all(isinstance(result, Finished) for result in results):
+            if all(isinstance(result, JobFinished) for result in results):
                 self._link.catch_up()
                 found = [part for result in results for part in result.predictions]
                 return self._unless_doomed(replace(results[0], predictions=found))
             change = self._review(members, results, stalls.jam)
         assert self._link.orders.stop is not None
-        return self._unless_doomed(Finished(stop=self._link.orders.stop))
+        return self._unless_doomed(JobFinished(stop=self._link.orders.stop))
 
     def dismiss(self) -> None:
         """Leave the pool's workers idle, and fit for another run."""
@@ -90,12 +90,12 @@ class Supervisor:
         for slot in self._pool.slots:
             slot.inherited = True
 
-    def _unless_doomed(self, finished: Finished) -> Finished:
+    def _unless_doomed(self, finished: JobFinished) -> JobFinished:
         if self._doom is not None:
             raise self._doom
         return finished
 
-    def _assemble(self) -> list[Member]:
+    def _assemble(self) -> list[WorkerHandle]:
         """The next group in rank order, or nobody if the run is to stop and has nothing to save."""
         roster, began, said = self._roster, time.monotonic(), False
         while True:
@@ -134,14 +134,14 @@ class Supervisor:
         """Returns whether a worker could not start. With `enough` others that is no failure."""
         setbacks = self._roster.admit(seconds)
         for member, setback in setbacks.items():
-            if isinstance(setback, Failure) and not setback.lost:
+            if isinstance(setback, WorkerFailure) and not setback.lost:
                 if self._doom is None:  # The others will say the same.
                     self._doom_with(setback.error())
                 continue
-            if isinstance(setback, Failure):
+            if isinstance(setback, WorkerFailure):
                 reason = f"A worker's device failed while starting: {_first_line(setback)}"
             else:
-                self._last_words.append(LastWords(member.worker, None))
+                self._last_words.append(CrashTrace(member.worker, None))
                 reason = f"A worker died while starting: {_cause(setback)}"
             if enough:
                 self._session.say(f"{reason}. The run goes on without it.", "WARNING")
@@ -157,26 +157,32 @@ class Supervisor:
             if text:
                 self._session.say(f"A worker crashed: {text}", "WARNING")
 
-    def _watch(self, members: list[Member], stalls: Stalls, first: bool) -> dict[Member, Any]:
+    def _watch(
+        self, members: list[WorkerHandle], stalls: HangDetector, first: bool
+    ) -> dict[WorkerHandle, Any]:
         """Run one generation, until every member has returned or is lost."""
         link = self._link
         self._seat(members, first)
-        outcomes: dict[Member, Any] = {}
+        outcomes: dict[WorkerHandle, Any] = {}
         deadline = None
         while busy := [member for member in members if member not in outcomes]:
             for member, result in self._roster.collect(busy, self._tick_seconds).items():
                 if isinstance(result, RayError):
-                    result = Lost(f"Worker {members.index(member)} died ({_cause(result)})")
-                    self._last_words.append(LastWords(member.worker, member.place.node))
-                elif isinstance(result, Failure) and result.lost:
-                    result = Lost(f"Worker {result.rank} lost its device ({_first_line(result)})")
+                    result = WorkerLost(f"Worker {members.index(member)} died ({_cause(result)})")
+                    self._last_words.append(CrashTrace(member.worker, member.place.node))
+                elif isinstance(result, WorkerFailure) and result.lost:
+                    result = WorkerLost(
+                        f"Worker {result.rank} lost its device ({_first_line(result)})"
+                    )
                 outcomes[member] = result
-                if isinstance(result, Failure):  # The others may have a step to finish and save.
+                if isinstance(
+                    result, WorkerFailure
+                ):  # The others may have a step to finish and save.
                     deadline = deadline or time.monotonic() + self._recovery.stall_seconds
             ranks = {m.worker: rank for rank, m in enumerate(members) if m not in outcomes}
-            outcomes |= {members[rank]: Lost(why) for rank, why in stalls.find(ranks).items()}
+            outcomes |= {members[rank]: WorkerLost(why) for rank, why in stalls.find(ranks).items()}
             if deadline is not None and time.monotonic() > deadline:
-                return {member: outcomes.get(member, Lost("")) for member in members}
+                return {member: outcomes.get(member, WorkerLost("")) for member in members}
             self._react(outcomes)
             link.tick()
             self._admit(0, enough=True)
@@ -188,7 +194,7 @@ class Supervisor:
                 link.direct(regroup=True)
         return outcomes
 
-    def _seat(self, members: Sequence[Member], first: bool) -> None:
+    def _seat(self, members: Sequence[WorkerHandle], first: bool) -> None:
         number, session = next(self._pool.generations), self._session
         workers = frozenset(member.worker for member in members)
         self._parting = ""
@@ -207,15 +213,15 @@ class Supervisor:
         threads = self._shape.threads or fair_threads(members, usable)
         store = self._pool.store_address
         for rank, member in enumerate(members):
-            assignment = Assignment(generation, rank, len(members), store, threads)
+            assignment = RankAssignment(generation, rank, len(members), store, threads)
             member.call = member.slot.actor.train.remote(assignment)
 
-    def _react(self, outcomes: dict[Member, Any]) -> None:
+    def _react(self, outcomes: dict[WorkerHandle, Any]) -> None:
         """Free those who wait for a lost worker, and take its right to write away."""
         orders = self._link.orders
-        lost = {m.worker for m, result in outcomes.items() if isinstance(result, Lost)}
+        lost = {m.worker for m, result in outcomes.items() if isinstance(result, WorkerLost)}
         broken = any(
-            isinstance(r, Failure) or getattr(r, "broken", False) for r in outcomes.values()
+            isinstance(r, WorkerFailure) or getattr(r, "broken", False) for r in outcomes.values()
         )
         if lost & orders.members or (broken and not orders.aborted):
             self._link.direct(aborted=True, members=orders.members - lost)
@@ -223,24 +229,26 @@ class Supervisor:
             if member.worker in lost and member in self._roster.members:
                 self._roster.replace(member)
 
-    def _review(self, members: Sequence[Member], results: Sequence[Any], jam: str) -> str:
+    def _review(self, members: Sequence[WorkerHandle], results: Sequence[Any], jam: str) -> str:
         """After a group has parted. Returns the reason."""
         reasons, culprit, step = [], None, self._session.step
         self._moves.parted(results)
         for rank, (member, result) in enumerate(zip(members, results, strict=True)):
-            if isinstance(result, Lost):
+            if isinstance(result, WorkerLost):
                 reasons.append(result.reason)
                 culprit = rank if culprit is None else culprit
                 continue
             member.progress, step = result.progress, max(step, result.steps)
-            if isinstance(result, Regroup) and result.leaving:
+            if isinstance(result, RegroupResult) and result.leaving:
                 reasons.append(f"Worker {rank} was asked to leave")
                 self._roster.replace(member)
         failing = [r for r, result in enumerate(results) if getattr(result, "failing", False)]
         if failing and culprit is None:
             return f"Worker {failing[0]} failed"
         broken = [
-            result.cause for result in results if isinstance(result, Regroup) and result.broken
+            result.cause
+            for result in results
+            if isinstance(result, RegroupResult) and result.broken
         ]
         planned = self._parting or "A worker joined"
         reason = "; ".join(reasons[:3]) or jam or (broken[0] if broken else planned)
@@ -263,9 +271,9 @@ class Supervisor:
     def _give_up(self, message: str, rank: int | None = None) -> None:
         self._doom_with(TrainingError(message, rank, max(self._furthest, 0) + 1))
 
-    def _fail(self, failure: Failure, outcomes: dict[Member, Any]) -> None:
+    def _fail(self, failure: WorkerFailure, outcomes: dict[WorkerHandle, Any]) -> None:
         """Workers that agree on a failure have saved. Any that did not hear of it have yet to."""
-        unaware = {m: r for m, r in outcomes.items() if isinstance(r, Regroup)}
+        unaware = {m: r for m, r in outcomes.items() if isinstance(r, RegroupResult)}
         busy = any(member.call is not None for member in outcomes if member in self._roster.members)
         if busy or all(result.progress is None for result in unaware.values()):
             raise self._doom or failure.error()
@@ -281,10 +289,10 @@ class Supervisor:
         if self._doom is not None:
             raise self._doom
         self._doom = error
-        self._link.direct(stop=Stop("interrupted", str(error)))
+        self._link.direct(stop=StopRequest("interrupted", str(error)))
 
 
-def _free(shape: Shape) -> str:
+def _free(shape: ResourceSpec) -> str:
     with contextlib.suppress(RayError):
         free, total = ray.available_resources(), ray.cluster_resources()
         parts = (
@@ -294,7 +302,7 @@ def _free(shape: Shape) -> str:
     return ""
 
 
-def _first_line(failure: Failure) -> str:
+def _first_line(failure: WorkerFailure) -> str:
     return failure.summary.partition("\n")[0]
 
 

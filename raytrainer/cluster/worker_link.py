@@ -15,16 +15,22 @@ from ray.exceptions import RayError
 
 from raytrainer.cluster.relay import reach
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.control.coordinator import Beat, Bulletin, Request, TraceRequest, Verdict
+from raytrainer.control.coordinator import (
+    Heartbeat,
+    HeartbeatReply,
+    SyncDecision,
+    SyncRequest,
+    TraceRequest,
+)
 from raytrainer.errors import CheckpointError
-from raytrainer.record.activity import Activity
-from raytrainer.record.events import Paused
-from raytrainer.record.recorder import Delivery
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.events import TrialPaused
+from raytrainer.record.recorder import EventBatch
 from raytrainer.storage.files import Files
 
 
 @dataclass(frozen=True)
-class Contacts:
+class ServiceHandles:
     call: str
     coordinator: Any
     metrics: Any
@@ -33,9 +39,13 @@ class Contacts:
     stall_seconds: float
 
 
-class RayLink:
+class RayControlClient:
     def __init__(
-        self, worker: str, contacts: Contacts, activity: Activity, leaving: threading.Event
+        self,
+        worker: str,
+        contacts: ServiceHandles,
+        activity: ActivityTimer,
+        leaving: threading.Event,
     ):
         self.call, self.machine = contacts.call, ray.get_runtime_context().get_node_id()
         self._worker, self._contacts, self._activity, self._leaving = (
@@ -45,7 +55,7 @@ class RayLink:
             leaving,
         )
         self._generation = 0
-        self._bulletin = Bulletin()
+        self._bulletin = HeartbeatReply()
 
     @property
     def meet(self) -> bool:
@@ -63,11 +73,11 @@ class RayLink:
 
     def listen(self, generation: int, abort: Callable[[], None]) -> threading.Event:
         """Give signs of life and hear the coordinator, until the returned event is set."""
-        self._generation, self._bulletin = generation, Bulletin()
+        self._generation, self._bulletin = generation, HeartbeatReply()
         done = threading.Event()
 
         def keep_beating() -> None:
-            heard, seconds = Bulletin(), self._contacts.beat_seconds
+            heard, seconds = HeartbeatReply(), self._contacts.beat_seconds
             while not done.is_set():
                 try:
                     heard = ray.get(
@@ -84,13 +94,13 @@ class RayLink:
         return done
 
     def alarm(self) -> None:
-        beat = Beat(self._worker, self._generation, alarm=True)
-        self._contacts.coordinator.beat.remote(beat, Bulletin(), 0)
+        beat = Heartbeat(self._worker, self._generation, alarm=True)
+        self._contacts.coordinator.beat.remote(beat, HeartbeatReply(), 0)
 
-    def verdict(self, requests: Sequence[Request]) -> Verdict:
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         while not self._bulletin.abort:
             verdict = self._ask(self._contacts.coordinator.verdict, self._generation, requests)
-            if isinstance(verdict, Verdict):
+            if isinstance(verdict, SyncDecision):
                 return verdict
         raise GroupBrokenError("The group was aborted")
 
@@ -101,11 +111,11 @@ class RayLink:
         if not allowed:
             raise CheckpointError("This worker has been replaced, and may write nothing")
 
-    def send(self, delivery: Delivery) -> str | None:
+    def send(self, delivery: EventBatch) -> str | None:
         token: str | None = self._ask(self._contacts.metrics.take, delivery.redacted())
         return token
 
-    def report(self, paused: Paused) -> None:
+    def report(self, paused: TrialPaused) -> None:
         """Tune hears of it through the driver."""
 
     def reach(self, files: Files) -> Files:
@@ -120,10 +130,10 @@ class RayLink:
             time.sleep(0.1)  # The driver sees to the actor, or ends the run.
             return None
 
-    def _beat(self) -> Beat:
+    def _beat(self) -> Heartbeat:
         phase, seconds = self._activity.phase, time.monotonic() - self._activity.since
         stacks = ""
         if seconds >= self._contacts.stall_seconds / 2:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             stacks = "".join(traceback.format_stack(frame, limit=12))
-        return Beat(self._worker, self._generation, phase, seconds, stacks)
+        return Heartbeat(self._worker, self._generation, phase, seconds, stacks)

@@ -25,21 +25,21 @@ _ANSWER_SECONDS = 10.0
 _PING_SECONDS = 2.0
 
 
-class Address(NamedTuple):
+class PeerAddress(NamedTuple):
     host: str
     port: int
     key: bytes  # Nothing is read from a caller that does not know it.
 
 
-class Depot:
-    """Answers `Line.call(name, ...)` with `handlers[name](...)`. Bytes travel without a copy."""
+class PeerServer:
+    """Answers `PeerClient.call(name, ...)` with `handlers[name](...)`. Bytes travel without a copy."""
 
     def __init__(self, host: str, handlers: Mapping[str, Callable[..., Any]]) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self._handlers = handlers
         self._open, self._closed = {self._listener}, threading.Event()
-        self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
+        self.address = PeerAddress(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         _in_background(self._accept)
 
     def close(self) -> None:
@@ -74,13 +74,13 @@ class Depot:
         self._open.discard(caller)
 
 
-class Line:
+class PeerClient:
     """To one depot, for one thread at a time. `check` raises once some worker is lost.
 
     A call may take any time. After a loss it is waited for only while its depot still answers.
     """
 
-    def __init__(self, address: Address, check: Callable[[], None]) -> None:
+    def __init__(self, address: PeerAddress, check: Callable[[], None]) -> None:
         self._address, self._check = address, check
         self._socket: socket.socket | None = None
 

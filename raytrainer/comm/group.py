@@ -19,7 +19,7 @@ Add = Callable[[list[torch.Tensor]], object]
 BUCKET_BYTES = 25 << 20
 
 
-class Group:
+class ProcessGroup:
     """A worker on its own. Every worker of a larger group makes the same calls in order."""
 
     rank = 0
@@ -80,9 +80,9 @@ class Group:
         """`total` becomes the sum of this worker's run of every worker's `flat`."""
         total.copy_(flat)
 
-    def grid(self, rows: int) -> tuple[Group, Group]:
+    def grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         """The groups of this worker's row and column, if the workers stand in `rows` by rank."""
-        return self, Group()
+        return self, ProcessGroup()
 
     def gather(self, value: T) -> list[T]:
         """Every worker's small value, on every worker."""

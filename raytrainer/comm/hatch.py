@@ -16,7 +16,7 @@ TRAY_BYTES = 2 << 20
 _HEAD = 8  # Bytes that give a message's length.
 
 
-class Hatch:
+class ShmStaging:
     def __init__(self, buffers: Sequence[torch.Tensor], place: int, meet: Callable[[], None]):
         turns = zip(*(each.chunk(2) for each in buffers), strict=True)
         self._turns = [(trays, [tray.numpy().data for tray in trays]) for trays in turns]

@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from raytrainer.comm import default_group
-from raytrainer.devices.kinds import Kind
+from raytrainer.devices.kinds import Accelerator
 
 # For workers that are to outlive their peers. Set it before the first communicator is made.
 SURVIVING = {
@@ -26,9 +26,14 @@ SURVIVING = {
 _ABORT_SECONDS = 10.0
 
 
-class Nccl:
+class NcclCommunicators:
     def __init__(
-        self, store: Callable[[], dist.Store], rank: int, size: int, timeout: timedelta, kind: Kind
+        self,
+        store: Callable[[], dist.Store],
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        kind: Accelerator,
     ) -> None:
         backend: Any = dist.ProcessGroupNCCL
         options = backend.Options(is_high_priority_stream=True)

@@ -25,7 +25,7 @@ import torch
 
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.group import Add
-from raytrainer.comm.hatch import TRAY_BYTES, Hatch
+from raytrainer.comm.hatch import TRAY_BYTES, ShmStaging
 from raytrainer.data.cutting import even_run
 from raytrainer.machine import usable_cores
 
@@ -50,7 +50,7 @@ class _Segment:
         self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
 
 
-class Host:
+class ShmGroup:
     def __init__(self, ranks: list[int], rank: int, leaders: list[int], check: Callable[[], None]):
         self.leaders = leaders  # The first worker of each machine.
         self._place, self._count = ranks.index(rank), len(ranks)
@@ -140,12 +140,12 @@ class Host:
         self._meet()
         return total
 
-    def hatch(self, gather: Gather) -> Hatch | None:
+    def hatch(self, gather: Gather) -> ShmStaging | None:
         """`None`, for all, if memory is short or some are on another machine."""
         own = self.allocate(2 * TRAY_BYTES, torch.uint8, gather) if len(self.leaders) == 1 else None
         if own is None:
             return None
-        return Hatch(self._segments[own.data_ptr()].buffers, self._place, self._meet)
+        return ShmStaging(self._segments[own.data_ptr()].buffers, self._place, self._meet)
 
     def close(self) -> None:
         for peer in self._peers.values():

@@ -20,15 +20,15 @@ import torch.distributed as dist
 from raytrainer.checkpoint import codec
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import BUCKET_BYTES, Add, Group, Wait
-from raytrainer.comm.hatch import Hatch
-from raytrainer.comm.nccl import Nccl
+from raytrainer.comm.group import BUCKET_BYTES, Add, ProcessGroup, Wait
+from raytrainer.comm.hatch import ShmStaging
+from raytrainer.comm.nccl import NcclCommunicators
 from raytrainer.comm.packing import packs, unpack
 from raytrainer.comm.rendezvous import Rendezvous
-from raytrainer.comm.shared_memory import Host
+from raytrainer.comm.shared_memory import ShmGroup
 from raytrainer.devices.kinds import kind_of
 from raytrainer.machine import address_of
-from raytrainer.record.activity import Activity
+from raytrainer.record.activity import ActivityTimer
 
 T = TypeVar("T")
 
@@ -37,21 +37,25 @@ _SWAP_BYTES = 16 << 20  # Above this the round trips matter less than the memory
 _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of two.
 
 
-class TorchGroup(Group):
+class TorchProcessGroup(ProcessGroup):
     """Gloo for the host's data, NCCL for the GPU's, shared memory within a machine."""
 
     def __init__(
-        self, rendezvous: Rendezvous, device: torch.device, activity: Activity, shared_memory: bool
+        self,
+        rendezvous: Rendezvous,
+        device: torch.device,
+        activity: ActivityTimer,
+        shared_memory: bool,
     ) -> None:
         self.rank, self.size = rendezvous.rank, rendezvous.size
         self._rendezvous, self._kind = rendezvous, kind_of(device)
         self._activity, self._shared_memory = activity, shared_memory
         self._aborted = threading.Event()
         self._gloo: Any = None
-        self._nccl: Nccl | None = None
+        self._nccl: NcclCommunicators | None = None
         self._leaders: Any = None
-        self._host: Host | None = None
-        self._parts: list[Group] = []  # They end with it.
+        self._host: ShmGroup | None = None
+        self._parts: list[ProcessGroup] = []  # They end with it.
 
     def connect(self) -> None:
         if self._gloo is not None:
@@ -60,7 +64,7 @@ class TorchGroup(Group):
         self._gloo = self._abortable(lambda: at.gloo("all", self.rank, self.size))
         self.transport, self.overlaps = "Gloo", True
         self.host = at.address or address_of(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
-        self._host = host = Host.find(self.rank, self.gather, self.check, self._shared_memory)
+        self._host = host = ShmGroup.find(self.rank, self.gather, self.check, self._shared_memory)
         leaders = host.leaders if host and len(host.leaders) > 1 else []
         if self.rank in leaders:
             place = leaders.index(self.rank)
@@ -70,7 +74,7 @@ class TorchGroup(Group):
         usable = kind.backend == "nccl" and dist.is_nccl_available() and not at.only_gloo
         # NCCL refuses two ranks on one GPU. Gloo takes them.
         if usable and len(set(self.gather(kind.identity))) == self.size:
-            self._nccl = nccl = Nccl(at.store, self.rank, self.size, at.timeout, kind)
+            self._nccl = nccl = NcclCommunicators(at.store, self.rank, self.size, at.timeout, kind)
             self._abortable(lambda: nccl.connect(nccl.backend))
             self.transport = "NCCL"
 
@@ -186,7 +190,7 @@ class TorchGroup(Group):
                 first.add_(other)
             total.copy_(first)
 
-    def grid(self, rows: int) -> tuple[Group, Group]:
+    def grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         if rows == 1:
             return super().grid(rows)
         columns = self.size // rows
@@ -277,7 +281,7 @@ class TorchGroup(Group):
         closer.start()
 
     @cached_property
-    def _hatch(self) -> Hatch | None:
+    def _hatch(self) -> ShmStaging | None:
         """All first ask for it in the same collective."""
         return self._host.hatch(self.gather) if self._host else None
 
@@ -285,14 +289,14 @@ class TorchGroup(Group):
         self.check()
         return self._activity("exchanging")
 
-    def _part(self, name: str, rank: int, size: int) -> Group:
+    def _part(self, name: str, rank: int, size: int) -> ProcessGroup:
         if size == 1:
-            return Group()
+            return ProcessGroup()
         store = self._rendezvous.store
         at = replace(
             self._rendezvous, rank=rank, size=size, store=lambda: dist.PrefixStore(name, store())
         )
-        part = TorchGroup(at, self._kind.device, self._activity, self._shared_memory)
+        part = TorchProcessGroup(at, self._kind.device, self._activity, self._shared_memory)
         part._aborted = self._aborted
         self._parts.append(part)
         part.connect()

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from raytrainer.control.every import Every, falls_on
 
 
-class Duty(StrEnum):
+class PendingAction(StrEnum):
     """The values are stored. A hook's is its name."""
 
     SCHEDULE = "schedule"
@@ -35,17 +35,20 @@ class Duty(StrEnum):
 
 # What is done without the loop's asking, in this order. `SCHEDULE` goes just before its hook.
 _UNASKED = (
-    Duty.STEP_HOOK,
-    Duty.PLATEAU,
-    Duty.VALIDATION_HOOK,
-    Duty.END_EPOCH,
-    Duty.EPOCH_HOOK,
-    Duty.JUDGE,
+    PendingAction.STEP_HOOK,
+    PendingAction.PLATEAU,
+    PendingAction.VALIDATION_HOOK,
+    PendingAction.END_EPOCH,
+    PendingAction.EPOCH_HOOK,
+    PendingAction.JUDGE,
 )
-_LAPSING = {Duty.VALIDATE, Duty.PLATEAU}  # They mean nothing once the weights have moved on.
+_LAPSING = {
+    PendingAction.VALIDATE,
+    PendingAction.PLATEAU,
+}  # They mean nothing once the weights have moved on.
 
 
-class Place(Protocol):
+class StepPosition(Protocol):
     step: int
     epoch: int  # Finished ones.
     trained: bool  # The epoch's data has run out.
@@ -53,7 +56,7 @@ class Place(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calendar:
+class Intervals:
     """What the settings call for. A period of `None` means never."""
 
     epochs: int | None = None
@@ -62,117 +65,117 @@ class Calendar:
     save: Every | None = None
     schedule: str | None = None  # "step" or "epoch".
 
-    def limit(self, at: Place) -> str | None:
+    def limit(self, at: StepPosition) -> str | None:
         """The limit that the run has reached, if any."""
         if at.epoch >= (self.epochs or math.inf):
             return f"epochs={self.epochs}"
         return f"max_steps={self.max_steps}" if at.step >= (self.max_steps or math.inf) else None
 
-    def validates(self, at: Place) -> bool:
+    def validates(self, at: StepPosition) -> bool:
         every = self.validate
         return every is not None and (
             falls_on(at.step, every.steps) or (at.trained and falls_on(at.epoch + 1, every.epochs))
         )
 
-    def completes(self, at: Place) -> bool:
+    def completes(self, at: StepPosition) -> bool:
         return self.limit(at) is not None or (at.trained and at.epoch + 1 == self.epochs)
 
 
-class Agenda:
+class PendingActions:
     """The same on every worker. It is told what has happened, and says what follows from it."""
 
-    def __init__(self, calendar: Calendar, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, calendar: Intervals, clock: Callable[[], float] = time.monotonic) -> None:
         self.calendar, self._clock = calendar, clock
-        self._owed: set[Duty] = set()
-        periods = {Duty.BACK_UP: calendar.save, Duty.VALIDATE: calendar.validate}
+        self._owed: set[PendingAction] = set()
+        periods = {PendingAction.BACK_UP: calendar.save, PendingAction.VALIDATE: calendar.validate}
         self._periods = {duty: e.seconds for duty, e in periods.items() if e and e.seconds}
-        self._since: dict[Duty, float] = {}
+        self._since: dict[PendingAction, float] = {}
 
-    def owes(self, *duties: Duty) -> bool:
+    def owes(self, *duties: PendingAction) -> bool:
         """Whether any of them is owed."""
         return not self._owed.isdisjoint(duties)
 
-    def owe(self, *duties: Duty) -> None:
+    def owe(self, *duties: PendingAction) -> None:
         self._owed.update(duties)
 
-    def done(self, *duties: Duty) -> None:
+    def done(self, *duties: PendingAction) -> None:
         self._owed.difference_update(duties)
         for duty in self._periods.keys() & duties:
             self._since[duty] = self._clock()
 
-    def next(self, *, measured: bool) -> Duty | None:
+    def next(self, *, measured: bool) -> PendingAction | None:
         """The first duty that waits for no call of the loop's.
 
         `measured`: the last row has the monitor's value, which a hook may have yet to log.
         """
-        ready = (duty for duty in _UNASKED if measured or duty is not Duty.PLATEAU)
+        ready = (duty for duty in _UNASKED if measured or duty is not PendingAction.PLATEAU)
         return next((duty for duty in ready if duty in self._owed), None)
 
-    def rings(self, duty: Duty) -> bool:
+    def rings(self, duty: PendingAction) -> bool:
         """Whether the timer of `BACK_UP` or `VALIDATE` has run out, by this worker's clock."""
         return duty in self._since and self._clock() - self._since[duty] >= self._periods[duty]
 
-    def can_validate(self, at: Place) -> bool:
+    def can_validate(self, at: StepPosition) -> bool:
         return self.calendar.validate is not None and at.validated != at.step
 
-    def validation_due(self, at: Place) -> bool:
+    def validation_due(self, at: StepPosition) -> bool:
         return self.can_validate(at) and (self._regular(at) or self.calendar.completes(at))
 
-    def finished(self, at: Place) -> bool:
-        return self.calendar.completes(at) and not self.owes(Duty.TURN)
+    def finished(self, at: StepPosition) -> bool:
+        return self.calendar.completes(at) and not self.owes(PendingAction.TURN)
 
-    def entered(self, at: Place) -> None:
+    def entered(self, at: StepPosition) -> None:
         """The loop is entered, for the first time or anew."""
         self._since = dict.fromkeys(self._periods, self._clock()) | self._since
-        self.owe(Duty.JUDGE)  # A run that was stopped early stays stopped.
+        self.owe(PendingAction.JUDGE)  # A run that was stopped early stays stopped.
         if at.trained or self.validation_due(at):
-            self.owe(Duty.TURN)
+            self.owe(PendingAction.TURN)
 
-    def stepped(self, at: Place, *, applied: bool) -> None:
+    def stepped(self, at: StepPosition, *, applied: bool) -> None:
         calendar, owed = self.calendar, self._owed
         owed -= _LAPSING
-        owed.add(Duty.STEP_HOOK)
+        owed.add(PendingAction.STEP_HOOK)
         if applied and calendar.schedule == "step":
-            owed.add(Duty.SCHEDULE)
+            owed.add(PendingAction.SCHEDULE)
         if calendar.save is not None and falls_on(at.step, calendar.save.steps):
-            self.owe(Duty.SAVE, Duty.TURN)
+            self.owe(PendingAction.SAVE, PendingAction.TURN)
         if at.trained or calendar.validates(at) or calendar.limit(at):
-            owed.add(Duty.TURN)
+            owed.add(PendingAction.TURN)
 
-    def rang(self, duty: Duty) -> None:
+    def rang(self, duty: PendingAction) -> None:
         """All workers have heard that a timer has run out."""
         self._since[duty] = self._clock()
-        self.owe(duty, Duty.TURN)
+        self.owe(duty, PendingAction.TURN)
 
-    def validated(self, at: Place) -> None:
+    def validated(self, at: StepPosition) -> None:
         if self._regular(at):  # Else a run that is made longer would differ from a long one.
-            self.owe(Duty.PLATEAU)
-        self.done(Duty.VALIDATE, Duty.TURN)
-        self.owe(Duty.VALIDATION_HOOK, Duty.JUDGE, Duty.REPORT)
+            self.owe(PendingAction.PLATEAU)
+        self.done(PendingAction.VALIDATE, PendingAction.TURN)
+        self.owe(PendingAction.VALIDATION_HOOK, PendingAction.JUDGE, PendingAction.REPORT)
         if at.trained:
-            self.owe(Duty.END_EPOCH)
+            self.owe(PendingAction.END_EPOCH)
 
-    def moved_on(self, at: Place, *, stopping: bool, leaving: bool = False) -> None:
+    def moved_on(self, at: StepPosition, *, stopping: bool, leaving: bool = False) -> None:
         """The loop has gone past its chance to validate, or is `leaving` for good.
 
         That ends an epoch whose data has run out, unless a stop has cut its validation short.
         """
         if at.trained:
             due = self.validation_due(at)
-            waits = self.owes(Duty.TURN) and (due or not leaving)
+            waits = self.owes(PendingAction.TURN) and (due or not leaving)
             if not waits and not (stopping and due):
-                self.owe(Duty.END_EPOCH)
+                self.owe(PendingAction.END_EPOCH)
 
-    def epoch_ended(self, at: Place) -> None:
+    def epoch_ended(self, at: StepPosition) -> None:
         calendar = self.calendar
-        self.done(Duty.END_EPOCH, Duty.TURN)
-        self.owe(Duty.EPOCH_HOOK, Duty.JUDGE)
+        self.done(PendingAction.END_EPOCH, PendingAction.TURN)
+        self.owe(PendingAction.EPOCH_HOOK, PendingAction.JUDGE)
         if calendar.schedule == "epoch":
-            self.owe(Duty.SCHEDULE)
+            self.owe(PendingAction.SCHEDULE)
         if calendar.validate is None:
-            self.owe(Duty.PLATEAU, Duty.REPORT)
+            self.owe(PendingAction.PLATEAU, PendingAction.REPORT)
         if calendar.save is not None and falls_on(at.epoch, calendar.save.epochs):
-            self.owe(Duty.SAVE)
+            self.owe(PendingAction.SAVE)
 
     def state_dict(self) -> dict[str, Any]:
         now = self._clock()
@@ -181,8 +184,8 @@ class Agenda:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         now, ages = self._clock(), state["ages"]
-        self._owed = set(map(Duty, state["owed"]))
+        self._owed = set(map(PendingAction, state["owed"]))
         self._since = {duty: now - ages[duty] for duty in self._periods if duty in ages}
 
-    def _regular(self, at: Place) -> bool:
-        return Duty.VALIDATE in self._owed or self.calendar.validates(at)
+    def _regular(self, at: StepPosition) -> bool:
+        return PendingAction.VALIDATE in self._owed or self.calendar.validates(at)

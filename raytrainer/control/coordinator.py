@@ -14,7 +14,7 @@ TRACE_FAILED = "A profile has failed"  # How the warning begins, which the comma
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopRequest:
     status: str
     reason: str
 
@@ -28,7 +28,7 @@ class TraceRequest:
 
 
 @dataclass(frozen=True)
-class Orders:
+class DriverCommand:
     """All that the driver wants of the workers just now."""
 
     call: str = ""  # One `fit`, `evaluate` or `predict`.
@@ -37,16 +37,16 @@ class Orders:
     aborted: bool = False
     regroup: bool = False
     parting: bool = False  # With that regrouping, the state may be left with nobody.
-    stop: Stop | None = None
+    stop: StopRequest | None = None
     released: int | None = None  # In a sweep, the last step whose validation Tune has judged.
     trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
-class Request:
+class SyncRequest:
     """What one worker brings to a meeting."""
 
-    stop: Stop | None = None
+    stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
     spare: bool = False
@@ -56,8 +56,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    stop: Stop | None = None
+class SyncDecision:
+    stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
     spare: bool = False
@@ -66,7 +66,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Bulletin:
+class HeartbeatReply:
     """What a worker hears in the background."""
 
     meet: bool = False
@@ -75,7 +75,7 @@ class Bulletin:
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     """A worker's sign of life."""
 
     worker: str
@@ -87,55 +87,55 @@ class Beat:
 
 
 @dataclass(frozen=True)
-class Health:
+class WorkerHealth:
     silent: float
-    beat: Beat
+    beat: Heartbeat
 
 
 @dataclass
 class Coordinator:
-    orders: Orders | None = None
-    _stop: Stop | None = None
+    orders: DriverCommand | None = None
+    _stop: StopRequest | None = None
     _alarm: bool = False
-    _beats: dict[str, tuple[float, Beat]] = field(default_factory=dict)
+    _beats: dict[str, tuple[float, Heartbeat]] = field(default_factory=dict)
 
-    def direct(self, orders: Orders) -> None:
+    def direct(self, orders: DriverCommand) -> None:
         before, self.orders = self.orders, orders
         if before is None or (before.call, before.generation) != (orders.call, orders.generation):
             # Workers that still stand where they asked to stop ask again. Others get there first.
             self._stop, self._alarm = None, False
             now = time.monotonic()
-            self._beats = {w: (now, Beat(w, orders.generation)) for w in orders.members}
+            self._beats = {w: (now, Heartbeat(w, orders.generation)) for w in orders.members}
         self._stop = self._stop or orders.stop
 
-    def hear(self, beat: Beat) -> None:
+    def hear(self, beat: Heartbeat) -> None:
         if self.orders and beat.generation == self.orders.generation:
             self._beats[beat.worker] = (time.monotonic(), beat)
             self._alarm |= beat.alarm
 
-    def bulletin(self, generation: int) -> Bulletin:
+    def bulletin(self, generation: int) -> HeartbeatReply:
         orders = self.orders
         if orders is None or generation > orders.generation:
-            return Bulletin()
-        return Bulletin(
+            return HeartbeatReply()
+        return HeartbeatReply(
             meet=self._stop is not None or orders.regroup or self._alarm,
             abort=orders.aborted or generation < orders.generation,
             trace=orders.trace,
         )
 
-    def verdict(self, generation: int, requests: Sequence[Request]) -> Verdict | None:
+    def verdict(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
         """The decision for a meeting, or `None` if it has to be asked for again later."""
         if self.orders is None or generation != self.orders.generation:
             return None
         for request in requests:
             self._stop = self._stop or request.stop
         if self._stop is not None:
-            return Verdict(stop=self._stop)
+            return SyncDecision(stop=self._stop)
         released = self.orders.released
         if released is not None and any((r.paused_at or 0) > released for r in requests):
             return None
         self._alarm = False
-        return Verdict(
+        return SyncDecision(
             save=any(request.save for request in requests),
             validate=any(request.validate for request in requests),
             spare=any(request.spare for request in requests),
@@ -149,11 +149,11 @@ class Coordinator:
             return None
         return worker in self.orders.members
 
-    def health(self, at_least: float) -> list[Health]:
+    def health(self, at_least: float) -> list[WorkerHealth]:
         """The workers that have been silent, or in one phase, for `at_least` seconds."""
         now = time.monotonic()
         return [
-            Health(now - heard, beat)
+            WorkerHealth(now - heard, beat)
             for heard, beat in self._beats.values()
             if max(now - heard, beat.seconds) >= at_least
         ]

@@ -68,7 +68,7 @@ class _Count(NamedTuple):
     seen: int = 0
 
 
-class Judge:
+class StoppingEvaluator:
     """Asks a stopping rule about a history that only grows. The rule gets copies of the rows."""
 
     def __init__(self, rule: Callable[[Sequence[Row]], str | None] | None) -> None:

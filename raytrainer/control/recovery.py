@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrainer import checks
-from raytrainer.control.coordinator import Health
+from raytrainer.control.coordinator import WorkerHealth
 from raytrainer.control.every import Every
 
 WITH_PEERS = ("connecting", "exchanging")  # The phases that last as long as the slowest worker.
@@ -45,7 +45,9 @@ def beat_seconds(workers: int, stall_seconds: float) -> float:
     return min(max(workers / 128, 2.0), stall_seconds / 4)
 
 
-def stalled(recovery: Recovery, workers: Sequence[Health], entangled: bool = False) -> list[Health]:
+def stalled(
+    recovery: Recovery, workers: Sequence[WorkerHealth], entangled: bool = False
+) -> list[WorkerHealth]:
     """The workers to replace. Silent ones come first: the rest may only be stuck on them.
 
     While they are `entangled`, one that waits for another looks as if it were at work.
@@ -56,12 +58,12 @@ def stalled(recovery: Recovery, workers: Sequence[Health], entangled: bool = Fal
     return [w for w in workers if w.beat.phase not in WITH_PEERS and _is_overdue(recovery, w)]
 
 
-def jammed(recovery: Recovery, workers: Sequence[Health]) -> bool:
+def jammed(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
     """Whether all stand still. After an abort, only one that is to blame still does."""
     return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
 
 
-def _is_overdue(recovery: Recovery, worker: Health) -> bool:
+def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
     stall = recovery.stall_seconds
     start = max(recovery.start_seconds, stall)
     limits = {"waiting": math.inf, "starting": start, "connecting": start}

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, Self
 
 
-class Signals:
+class SignalHandler:
     """Holds back the first signal while it is entered. A second Ctrl-C raises at once."""
 
     def __init__(self) -> None:

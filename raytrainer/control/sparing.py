@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from raytrainer.control.agenda import Place
+from raytrainer.control.agenda import StepPosition
 from raytrainer.control.every import Every, falls_on
 
 _REST = 60  # By the timer, a copy waits this many times as long as the last one took.
 _ROOM = 0.8  # Of a machine's free memory.
 
 
-class Need(NamedTuple):
+class ReplicaNeed(NamedTuple):
     """One worker's, for a spare copy."""
 
     machine: str
@@ -25,7 +25,7 @@ class Need(NamedTuple):
     leaving: bool = False
 
 
-def choose_holders(needs: Sequence[Need]) -> list[int]:
+def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
     """For each worker, who holds its shelf too: one that stays, on another machine if possible."""
     loads, holders = [0] * len(needs), []
     for owner, need in enumerate(needs):
@@ -43,7 +43,7 @@ def choose_holders(needs: Sequence[Need]) -> list[int]:
     return holders
 
 
-def shortage(needs: Sequence[Need], holders: Sequence[int]) -> tuple[int, int] | None:
+def shortage(needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> tuple[int, int] | None:
     """The bytes needed and those free, on a machine where the copies would not fit."""
     wanted: Counter[str] = Counter()
     for owner, (need, holder) in enumerate(zip(needs, holders, strict=True)):
@@ -53,13 +53,13 @@ def shortage(needs: Sequence[Need], holders: Sequence[int]) -> tuple[int, int] |
     return next(((wanted[need.machine], need.free) for need in short), None)
 
 
-class SpareTimer:
+class ReplicationTimer:
     """It lives for a generation. A copy is due only with `every`, and while one is `needed`."""
 
     def __init__(
         self,
         every: Every | None,
-        at: Place,
+        at: StepPosition,
         clock: Callable[[], float] = time.monotonic,
         needed: Callable[[], bool] = lambda: True,
     ) -> None:

@@ -14,31 +14,31 @@ from torch.utils.data import BatchSampler
 
 from raytrainer.data.marks import columns_of, rows_of_column
 from raytrainer.data.nested import fingerprint
-from raytrainer.data.source import Source
+from raytrainer.data.source import BatchSource
 from raytrainer.errors import ConfigError
 
 
-class Field(NamedTuple):
+class FieldFingerprint(NamedTuple):
     fingerprint: int
     varies: bool  # It has been seen to differ from one sample to another.
     scalar: bool  # It has one number for each sample, as a label has.
 
 
-class Evidence(NamedTuple):
+class BatchEvidence(NamedTuple):
     """What one rank knows of a step's batches."""
 
-    fields: list[Field]
+    fields: list[FieldFingerprint]
     indices: int | None  # A fingerprint of the pass's first indices, if its sampler was asked.
 
 
-class Fields:
+class FieldFingerprinter:
     """Takes the fingerprints of batches' fields, and remembers which of them have varied."""
 
     def __init__(self) -> None:
         self._first: dict[int, int] = {}
         self._varied: set[int] = set()
 
-    def of(self, batches: Sequence[Any]) -> list[Field]:
+    def of(self, batches: Sequence[Any]) -> list[FieldFingerprint]:
         found: dict[int, tuple[int, bool]] = {}
         for batch in batches:
             for number, column in enumerate(columns_of(batch)):
@@ -48,7 +48,9 @@ class Fields:
                         self._varied.add(number)
                 scalar = bool(rows) and np.prod(getattr(rows[0], "shape", ())) == 1
                 found[number] = fingerprint([found.get(number), column]), bool(scalar)
-        return [Field(mark, n in self._varied, scalar) for n, (mark, scalar) in found.items()]
+        return [
+            FieldFingerprint(mark, n in self._varied, scalar) for n, (mark, scalar) in found.items()
+        ]
 
 
 def is_compared(batch: int) -> bool:
@@ -56,12 +58,12 @@ def is_compared(batch: int) -> bool:
     return batch < 8 or not batch % 512 or not batch & (batch - 1)
 
 
-def is_identical(everyones: Sequence[Evidence]) -> bool:
+def is_identical(everyones: Sequence[BatchEvidence]) -> bool:
     """Whether all ranks' batches are equal in every field."""
     return len({tuple(field.fingerprint for field in each.fields) for each in everyones}) <= 1
 
 
-def check(everyones: Sequence[Evidence], source: Source) -> None:
+def check(everyones: Sequence[BatchEvidence], source: BatchSource) -> None:
     """Raise unless the ranks' batches are shown to differ in their augmentation at most."""
     if not _has_same_samples(everyones, source):
         raise ConfigError(
@@ -72,7 +74,7 @@ def check(everyones: Sequence[Evidence], source: Source) -> None:
         )
 
 
-def _has_same_samples(everyones: Sequence[Evidence], source: Source) -> bool:
+def _has_same_samples(everyones: Sequence[BatchEvidence], source: BatchSource) -> bool:
     indices = {each.indices for each in everyones}
     if len(indices) > 1:
         return False
@@ -98,14 +100,14 @@ def differ_throughout(sample: Any, other: Any) -> bool:
     return len(masks) == len(same) < len(list(columns_of(sample)))
 
 
-class FirstIndices(BatchSampler):
+class FirstIndicesRecorder(BatchSampler):
     """Stands in for torch's batch sampler while a pass begins, and notes its first batch."""
 
     __slots__ = ("noted",)
     noted: int | None
 
     @classmethod
-    def of(cls, sampler: BatchSampler) -> FirstIndices:
+    def of(cls, sampler: BatchSampler) -> FirstIndicesRecorder:
         twin = cls.__new__(cls)
         twin.__dict__ = vars(sampler)  # What the loader sets on one is set on both.
         twin.noted = None

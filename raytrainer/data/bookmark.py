@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from raytrainer.data.contents import has_only_numbers
-from raytrainer.data.imprint import Imprint, is_own_state
+from raytrainer.data.imprint import ObjectSnapshot, is_own_state
 from raytrainer.data.marks import BatchMarks, FieldMarks
 
 END = -1  # The mark of a batch that is not there.
@@ -18,7 +18,7 @@ UNKNOWN = "?"  # Stands for unsaved attributes that an earlier release named in 
 _NO_ATTRIBUTE = re.compile(r"""\[(?!\d+\])|<global>|<attribute>|<default>""")
 
 
-class Attribute(NamedTuple):
+class SavedAttribute(NamedTuple):
     """One that has changed since the data was built: its digests then and later, and its value."""
 
     built: int | None
@@ -28,7 +28,7 @@ class Attribute(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Bookmark:
+class LoaderState:
     """The place of one rank's training data.
 
     Attributes:
@@ -56,7 +56,7 @@ class Bookmark:
     indices: int | None = None
     first: BatchMarks | None = None
     broken_off: dict[int, int] = field(default_factory=dict)
-    attributes: dict[str, Attribute] = field(default_factory=dict)
+    attributes: dict[str, SavedAttribute] = field(default_factory=dict)
     unsaved: list[str] | None = None
     rest: int | None = None
     rows: int | None = None
@@ -69,11 +69,11 @@ class Bookmark:
         changed = any(len(set(each[:3])) > 1 for each in self.attributes.values())
         return self.position is not None or changed or bool(self.unsaved)
 
-    def behind(self, digests: Mapping[str, int]) -> dict[str, Attribute]:
+    def behind(self, digests: Mapping[str, int]) -> dict[str, SavedAttribute]:
         """The attributes that are still as they were built, by `digests`, and should not be."""
         return {p: a for p, a in self.attributes.items() if digests.get(p) == a.built != a.opening}
 
-    def upgraded(self, built: Imprint) -> Self:
+    def upgraded(self, built: ObjectSnapshot) -> Self:
         """Return it without the text, closures and globals that an earlier release stored."""
         if self.unsaved is not None:
             return self
@@ -93,5 +93,7 @@ class Bookmark:
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> Self:
-        attributes = {path: Attribute(*each) for path, each in state.get("attributes", {}).items()}
+        attributes = {
+            path: SavedAttribute(*each) for path, each in state.get("attributes", {}).items()
+        }
         return replace(cls(**state), attributes=attributes)

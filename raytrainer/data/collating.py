@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 
 from raytrainer.data import origins
 from raytrainer.data.counting import rows_in
-from raytrainer.data.feed import Collate, Piece
+from raytrainer.data.feed import Collate, Microbatch
 from raytrainer.data.nested import copied
-from raytrainer.data.origins import Origins
+from raytrainer.data.origins import SampleOrigins
 
 
 class Collator:
@@ -21,49 +21,57 @@ class Collator:
         # Whether the length of its tensors counts samples, rather than tokens, say.
         self._by_sample: bool | None = False if collate is default_collate else None
 
-    def __call__(self, number: int, samples: Any, count: int, others: Callable[[], Any]) -> Piece:
+    def __call__(
+        self, number: int, samples: Any, count: int, others: Callable[[], Any]
+    ) -> Microbatch:
         """`others` loads the rest of the batch that the piece is cut from."""
         try:
             batch = self._collate(samples)
         except Exception:
             if not self._drops_all(samples, others):
                 raise
-            return Piece(number, 0, None)
+            return Microbatch(number, 0, None)
         if self._by_sample is False:
-            return Piece(number, count, batch)
+            return Microbatch(number, count, batch)
         rows, left = rows_in(batch), _present(samples, count)
         if left < count != rows:
-            return Piece(number, left, batch if left else None)
+            return Microbatch(number, left, batch if left else None)
         if rows is None:
             nothing = batch is None or (isinstance(batch, list | tuple | dict) and not batch)
             gone = nothing and self._drops_all(samples, others)
-            return Piece(number, 0, None) if gone else Piece(number, count, batch)
+            return Microbatch(number, 0, None) if gone else Microbatch(number, count, batch)
         if 0 < rows < count and self._by_sample is None:
             self._by_sample = self._rows(samples, samples) == 2 * rows
         if rows < count and (self._by_sample or not rows):
-            return Piece(number, rows, batch if rows else None)
-        return Piece(number, count, batch)
+            return Microbatch(number, rows, batch if rows else None)
+        return Microbatch(number, count, batch)
 
-    def traced(self, number: int, samples: Any, count: int, others: Callable[[], Any]) -> Piece:
-        """Collate the samples, and give the microbatch its `Origins` as its `origin`."""
+    def traced(
+        self, number: int, samples: Any, count: int, others: Callable[[], Any]
+    ) -> Microbatch:
+        """Collate the samples, and give the microbatch its `SampleOrigins` as its `origin`."""
         listed = type(samples) is list and len(samples) == count
         if self._collate is default_collate or not listed:
-            return self(number, samples, count, others)._replace(origin=Origins.unchanged(count))
+            return self(number, samples, count, others)._replace(
+                origin=SampleOrigins.unchanged(count)
+            )
         batch = self(number, copied(samples), count, others).batch
         batch, found = origins.traced(self._collate, samples, batch)
-        return Piece(number, len(found.order), batch, origin=found)
+        return Microbatch(number, len(found.order), batch, origin=found)
 
-    def ranges(self, samples: list[Any], seeded: Callable[[Callable[[], Piece]], Piece]) -> Collate:
+    def ranges(
+        self, samples: list[Any], seeded: Callable[[Callable[[], Microbatch]], Microbatch]
+    ) -> Collate:
         """Return a function that collates copies of any range of these samples, inside `seeded`."""
 
-        def collate(start: int, stop: int) -> Piece:
+        def collate(start: int, stop: int) -> Microbatch:
             own, others = copied(samples[start:stop]), samples[:start] + samples[stop:]
             return self(0, own, stop - start, lambda: others)
 
         return lambda start, stop: seeded(lambda: collate(start, stop))
 
-    def ready(self, number: int, batch: Any) -> Piece:
-        return Piece.whole(number, self._collate(batch))
+    def ready(self, number: int, batch: Any) -> Microbatch:
+        return Microbatch.whole(number, self._collate(batch))
 
     def _drops_all(self, samples: Any, others: Callable[[], Any]) -> bool:
         """Whether the whole batch collates, and has no more in it than without these."""

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class MicrobatchSpan(NamedTuple):
     """Samples `start` to `stop` of one of the step's batches. Numbers follow the data's order."""
 
     number: int
@@ -25,7 +25,7 @@ def even_run(count: int, parts: int, index: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Cut:
+class BatchSplitter:
     rank: int = 0
     size: int = 1
     batches: int = 1  # Per step.
@@ -38,7 +38,7 @@ class Cut:
     unsplit: bool = False  # Every rank loads each batch whole.
     in_turn: bool = False  # Each step's batches go to one rank, and the ranks take turns.
 
-    def at(self, batch: int) -> Cut:
+    def at(self, batch: int) -> BatchSplitter:
         """Return the cut for the step that begins with this batch of the epoch."""
         if not self.in_turn:
             return self
@@ -46,12 +46,12 @@ class Cut:
         rank = int(batch // self.batches % self.size != self.rank)
         return replace(self, rank=rank, size=1, in_turn=False)
 
-    def spans(self, lengths: Sequence[int]) -> list[Span]:
+    def spans(self, lengths: Sequence[int]) -> list[MicrobatchSpan]:
         """This worker's pieces of a step whose batches have these lengths."""
         if self.rank >= self.size:
             return []
         if self.unsplit:
-            return [Span(batch, batch, 0, length) for batch, length in enumerate(lengths)]
+            return [MicrobatchSpan(batch, batch, 0, length) for batch, length in enumerate(lengths)]
         if self.deterministic:
             assert self.micro is not None
             bounds = []
@@ -61,7 +61,7 @@ class Cut:
                 )
                 bounds += [(batch, *pair) for pair in pairwise([*starts, length])]
             first, last = even_run(len(bounds), self.size, self.rank)
-            return [Span(number, *bounds[number]) for number in range(first, last)]
+            return [MicrobatchSpan(number, *bounds[number]) for number in range(first, last)]
         spans, number = [], 0
         for batch, length in enumerate(lengths):
             workers = min(self.size, max(length // self.least, 1))
@@ -74,13 +74,13 @@ class Cut:
                 low, high = even_run(stop - start, parts, piece)
                 if high > low:
                     own = number + self.rank * pieces + piece
-                    spans.append(Span(own, batch, start + low, start + high))
+                    spans.append(MicrobatchSpan(own, batch, start + low, start + high))
             number += self.size * pieces
         return spans
 
     def first_span(self, length: int) -> int:
         """Return the samples in the first microbatch of a batch, which is the largest."""
-        alone = Cut(0, self.size, 1, self.micro, self.deterministic, self.least)
+        alone = BatchSplitter(0, self.size, 1, self.micro, self.deterministic, self.least)
         return alone.spans([length])[0].stop
 
     def whole(self, count: int) -> range:

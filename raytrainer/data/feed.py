@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from raytrainer.data.agreement import Evidence
-from raytrainer.data.bookmark import Bookmark
+from raytrainer.data.agreement import BatchEvidence
+from raytrainer.data.bookmark import LoaderState
 from raytrainer.data.counting import count_samples
-from raytrainer.data.cutting import Cut
-from raytrainer.data.passes import Passes, Repeats
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.passes import EpochReader, ValidationReader
 from raytrainer.data.seeding import Key
-from raytrainer.data.source import Care, Source
+from raytrainer.data.source import BatchSource, ResumeOptions
 
 
-class Piece(NamedTuple):
+class Microbatch(NamedTuple):
     number: int
     samples: int
     batch: Any
@@ -26,23 +26,23 @@ class Piece(NamedTuple):
     origin: Any = None  # In a replay: the rank that had it, and its indices.
     start: int = 0  # Where in its batch it begins, if it was cut from one.
 
-    def within(self, batch: int, start: int = 0) -> Piece:
-        return Piece(*self[:4], batch, self.origin, start) if batch or start else self
+    def within(self, batch: int, start: int = 0) -> Microbatch:
+        return Microbatch(*self[:4], batch, self.origin, start) if batch or start else self
 
     @classmethod
-    def whole(cls, number: int, batch: Any) -> Piece:
+    def whole(cls, number: int, batch: Any) -> Microbatch:
         samples, counted = count_samples(batch)
         return cls(number, samples, batch, counted)
 
 
-Collate = Callable[[int, int], Piece]  # Makes a microbatch of a range of some loaded samples.
+Collate = Callable[[int, int], Microbatch]  # Makes a microbatch of a range of some loaded samples.
 
 
 @dataclass
-class Window:
+class StepBatch:
     """One step's data on one worker. `pieces` may be empty."""
 
-    pieces: list[Piece]
+    pieces: list[Microbatch]
     batches: int  # How far it moves the position.
     last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
     fingerprint: int = 0  # Workers that read the same data agree on this.
@@ -52,7 +52,9 @@ class Window:
     samples: Sequence[Any] = ()  # Of each batch, if this rank has read them all.
     numbers: Sequence[int] = ()  # Of its batches in the pass, if they have indices.
     per_rank: bool = False  # The data gave each rank its own part of each global batch.
-    evidence: Callable[[], Evidence] | None = None  # If only a comparison can show that they agree.
+    evidence: Callable[[], BatchEvidence] | None = (
+        None  # If only a comparison can show that they agree.
+    )
 
 
 class ObjectCollectives(Protocol):
@@ -63,14 +65,14 @@ class ObjectCollectives(Protocol):
     def tell(self, value: Any) -> Any: ...
 
 
-class Feed(ABC):
+class StepLoader(ABC):
     """`key` seeds the order and the loading: the run's seed and the split."""
 
     batches: int | None = None  # In an epoch.
     batch_size: int | None = None
     samples: int | None = None
     own_split = False  # The data decides what each worker gets, so their number is fixed.
-    source: Source | None = None
+    source: BatchSource | None = None
     sliceable = False  # A smaller `micro` gives smaller pieces.
     collate_name = "The collate_fn"  # For messages.
     most: int | None = None  # A try-out ends each pass after this many windows.
@@ -81,7 +83,7 @@ class Feed(ABC):
         self.name, self.key = name, key
 
     @abstractmethod
-    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         """The windows of an epoch, after its first `start` batches."""
 
     def connect(  # noqa: B027 - optional.
@@ -92,11 +94,11 @@ class Feed(ABC):
         `on_first` calls a function on rank 0, and returns its result on every rank.
         """
 
-    def read(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def read(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         left = None if self.most is None else max(self.most - start // cut.batches, 0)
         return islice(self.open(epoch, start, cut), left)
 
-    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
         """Load these samples of one of a window's batches again. It must have `lengths`."""
         raise NotImplementedError
 
@@ -104,15 +106,15 @@ class Feed(ABC):
         """Return facts for the job's identity that only this kind of feed can give."""
         return {}
 
-    def first_batch(self, cut: Cut) -> Any:
+    def first_batch(self, cut: BatchSplitter) -> Any:
         """Read what `on_first_batch` would get, and leave the data's attributes as they were."""
         return None
 
-    def known_batches(self, cut: Cut) -> list[list[int]]:
+    def known_batches(self, cut: BatchSplitter) -> list[list[int]]:
         """The batch lengths of a full step and of the last one, where they are known."""
         return []
 
-    def seek(self, epoch: int, start: int, cut: Cut) -> None:  # noqa: B027 - optional.
+    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:  # noqa: B027 - optional.
         """Go to where `open` will begin, and raise if the data is not what it was."""
 
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.
@@ -121,14 +123,14 @@ class Feed(ABC):
     def end_pass(self) -> None:  # noqa: B027 - optional.
         """All workers have got through a validation. The next `open` is a new pass, not a redo."""
 
-    def bookmark(self, epoch: int) -> Bookmark:
+    def bookmark(self, epoch: int) -> LoaderState:
         """For going on in `epoch`, after the last window that was committed."""
-        return Bookmark()
+        return LoaderState()
 
-    def restore(self, bookmark: Bookmark) -> None:  # noqa: B027 - optional.
+    def restore(self, bookmark: LoaderState) -> None:  # noqa: B027 - optional.
         """Take what `bookmark` returned."""
 
-    def can_continue(self, bookmark: Bookmark) -> bool:
+    def can_continue(self, bookmark: LoaderState) -> bool:
         """Whether a stored bookmark is enough to go on within its epoch, which else starts over."""
         return True
 
@@ -147,17 +149,20 @@ class Feed(ABC):
         """End any loader processes."""
 
 
-class SourcedFeed(Feed):
+class ResumableLoader(StepLoader):
     """Its order comes from the user's own objects. Only training data has a `care`."""
 
-    source: Source
+    source: BatchSource
 
-    def __init__(self, source: Source, care: Care | None) -> None:
+    def __init__(self, source: BatchSource, care: ResumeOptions | None) -> None:
         super().__init__(source.name, source.key)
         self.source = source
-        self._passes, self._repeats = Passes(source, care) if care else None, Repeats(source)
+        self._passes, self._repeats = (
+            EpochReader(source, care) if care else None,
+            ValidationReader(source),
+        )
 
-    def seek(self, epoch: int, start: int, cut: Cut) -> None:
+    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
         assert self._passes is not None
         self._seat(cut)
         self._passes.seek(epoch, start, cut.batches)
@@ -166,18 +171,18 @@ class SourcedFeed(Feed):
         assert self._passes is not None
         self._passes.advance(batches)
 
-    def first_batch(self, cut: Cut) -> Any:
+    def first_batch(self, cut: BatchSplitter) -> Any:
         self._seat(cut)
         return self._repeats.first_batch()
 
     def end_pass(self) -> None:
         self._repeats.end_pass()
 
-    def bookmark(self, epoch: int) -> Bookmark:
+    def bookmark(self, epoch: int) -> LoaderState:
         assert self._passes is not None
         return self._passes.bookmark(epoch)
 
-    def restore(self, bookmark: Bookmark) -> None:
+    def restore(self, bookmark: LoaderState) -> None:
         assert self._passes is not None
         self._passes.restore(bookmark)
 
@@ -188,7 +193,7 @@ class SourcedFeed(Feed):
     def close(self) -> None:
         (self._passes or self.source).close()
 
-    def _windows(self, epoch: int, start: int, cut: Cut) -> Iterator[list[Any]]:
+    def _windows(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[list[Any]]:
         """Each step's batches, as the source gives them."""
         self._seat(cut)
         if self._passes is None:
@@ -205,7 +210,7 @@ class SourcedFeed(Feed):
                 report(window[0])
             yield window
 
-    def _seat(self, cut: Cut) -> None:
+    def _seat(self, cut: BatchSplitter) -> None:
         self.source.place = (cut.rank, cut.size) if self.own_split else ()
 
 

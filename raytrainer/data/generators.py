@@ -28,7 +28,7 @@ class _Owned(NamedTuple):
     late: bool  # It was made while loading, so its own state depends on the rank or the process.
 
 
-class Generators:
+class ObjectGenerators:
     """The generators that `roots` hold. With `code`, also those in their closures and globals.
 
     `reseed` makes each one's draws a function of a key and of the state in which it was found, and

@@ -29,18 +29,18 @@ _ITEMS = 16  # A longer list holds data, rather than parts.
 _PLACES = 500
 
 
-class Seen(NamedTuple):
+class ValueSnapshot(NamedTuple):
     value: Any
     inside: Any  # See `contents.inside`.
     digest: int
     identities: list[Any] | None = None  # If it is not small and numeric: see `contents.identity`.
 
     @classmethod
-    def of(cls, value: Any, digest: int, identities: list[Any] | None = None) -> Seen:
+    def of(cls, value: Any, digest: int, identities: list[Any] | None = None) -> ValueSnapshot:
         return cls(value, contents.inside(value), digest, identities)
 
 
-class Imprint:
+class ObjectSnapshot:
     """Attributes go by their paths from the `roots`. It does not look at what is `ignored`."""
 
     def __init__(self, roots: Mapping[str, Any], ignored: Collection[Any] = ()) -> None:
@@ -50,7 +50,7 @@ class Imprint:
         self._entered: set[int] = set()
         self._places: dict[str, Any] = {}  # What holds attributes.
         self._stateful: dict[str, Any] = {}
-        self.seen: dict[str, Seen] = {}
+        self.seen: dict[str, ValueSnapshot] = {}
         for path, root in roots.items():
             self._enter(path, root, _DEPTH)
         self.digests = {path: seen.digest for path, seen in self.seen.items()}
@@ -62,7 +62,7 @@ class Imprint:
     def has_text(self) -> bool:
         return any(seen.identities for seen in self.seen.values())
 
-    def differences(self, other: Imprint) -> list[str]:
+    def differences(self, other: ObjectSnapshot) -> list[str]:
         paths = dict.fromkeys([*self.digests, *other.digests])
         return [path for path in paths if self.digests.get(path) != other.digests.get(path)]
 
@@ -107,7 +107,7 @@ class Imprint:
                 place.pop(name, None)
 
     def put_back(
-        self, now: Imprint, paths: Collection[str] | None = None, own: bool = True
+        self, now: ObjectSnapshot, paths: Collection[str] | None = None, own: bool = True
     ) -> None:
         """Undo what has changed up to `now`. Without `own`, no `load_state_dict` is called."""
         changed = [path for path in self.differences(now) if paths is None or path in paths]
@@ -150,7 +150,7 @@ class Imprint:
             with contextlib.suppress(Exception):  # It may have none before its first pass.
                 state = copy.deepcopy(value.state_dict())
                 self._stateful[path] = value
-                self.seen[f"{path}.{OWN}"] = Seen(state, state, contents.digest(state))
+                self.seen[f"{path}.{OWN}"] = ValueSnapshot(state, state, contents.digest(state))
         attributes, slots = getattr(value, "__dict__", {}), _slots(value)
         self.note(path, _Attributes(value) if slots else attributes, [*slots, *attributes], depth)
         if is_users(type(value)):
@@ -160,19 +160,19 @@ class Imprint:
     def note(self, path: str, place: Any, names: Collection[str], depth: int) -> None:
         self._places[path] = place
         for name in names:
-            value = place.get(name, Imprint)
+            value = place.get(name, ObjectSnapshot)
             if id(value) not in self._ignored and not isinstance(value, type | ModuleType):
                 self.see(f"{path}.{name}", value)
                 self.follow(f"{path}.{name}", value, depth)
 
     def see(self, path: str, value: Any) -> None:
         if contents.is_numeric(value):
-            self.seen[path] = Seen.of(value, contents.digest(value))
+            self.seen[path] = ValueSnapshot.of(value, contents.digest(value))
         elif _has_named_numbers(value):
-            self.seen[path] = Seen.of(value, *contents.identity(list(value)))
-            self.note(path, _Values(value), [_VALUES], 0)
+            self.seen[path] = ValueSnapshot.of(value, *contents.identity(list(value)))
+            self.note(path, _ValueWalker(value), [_VALUES], 0)
         else:
-            self.seen[path] = Seen.of(value, *contents.identity(value))
+            self.seen[path] = ValueSnapshot.of(value, *contents.identity(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
         if is_training(value):
@@ -202,7 +202,7 @@ class _Attributes:
         (setattr if isinstance(self._owner, type) else object.__setattr__)(self._owner, name, value)
 
 
-class _Values:
+class _ValueWalker:
     """A dict's values as one attribute, in the order of their sorted keys."""
 
     def __init__(self, owner: dict[str, Any]) -> None:

@@ -14,14 +14,21 @@ from torch.utils import data as td
 
 from raytrainer.data import processes
 from raytrainer.data.collating import Collator
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, batch_size_of, length_of
-from raytrainer.data.generators import Generators
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import (
+    Collate,
+    Microbatch,
+    ResumableLoader,
+    StepBatch,
+    batch_size_of,
+    length_of,
+)
+from raytrainer.data.generators import ObjectGenerators
 from raytrainer.data.nested import fingerprint
-from raytrainer.data.order import Order
+from raytrainer.data.order import SamplerOrder
 from raytrainer.data.sampler_settings import applied
 from raytrainer.data.seeding import Key
-from raytrainer.data.source import Care
+from raytrainer.data.source import ResumeOptions
 
 _BURST = 32
 _AS_IT_IS = contextlib.nullcontext()
@@ -40,27 +47,31 @@ class _Task(NamedTuple):
     traced: bool = False
 
 
-class _Rows(NamedTuple):
+class _TensorRows(NamedTuple):
     rows: np.ndarray
 
 
-class _Fetcher(td.Dataset[Window]):
+class _Fetcher(td.Dataset[StepBatch]):
     """Loads one task, here or in a loader process: the seed travels with the task."""
 
-    def __init__(self, loader: td.DataLoader[Any], sliced: bool, generators: Generators) -> None:
+    def __init__(
+        self, loader: td.DataLoader[Any], sliced: bool, generators: ObjectGenerators
+    ) -> None:
         self._sliced, self._generators = sliced, generators
         self._dataset, self._collate = loader.dataset, Collator(loader.collate_fn)
         self._collated = loader.batch_sampler is None
         plain = not self._collated and loader.collate_fn is td.default_collate
         self._tensors, self._subset = _tensors_of(loader.dataset) if plain else ((), None)
 
-    def __getitem__(self, task: _Task) -> Window:
+    def __getitem__(self, task: _Task) -> StepBatch:
         pieces = []
         for of, start, *piece in task.pieces:
             with applied(self._dataset, task.settings[of]) if task.settings[of] else _AS_IT_IS:
                 pieces.append(self._load(task.key, *piece, traced=task.traced).within(of, start))
         lengths = list(map(len, task.indices)) if self._sliced else []
-        window = Window(pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices)
+        window = StepBatch(
+            pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices
+        )
         window.numbers = task.numbers
         return window
 
@@ -80,21 +91,21 @@ class _Fetcher(td.Dataset[Window]):
     def _rows(self, indices: Any) -> Any:
         if not _is_plain(rows := np.asarray(indices)):
             return indices
-        return _Rows(rows if self._subset is None else self._subset[rows])
+        return _TensorRows(rows if self._subset is None else self._subset[rows])
 
     def _load(
         self, key: Key, number: int, indices: Any, others: Any, *, traced: bool = False
-    ) -> Piece:
-        if type(indices) is _Rows:
+    ) -> Microbatch:
+        if type(indices) is _TensorRows:
             index = torch.from_numpy(indices.rows)
-            return Piece(
+            return Microbatch(
                 number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
             )
         return self._generators.run(
             (*key, number), lambda: self._collect(number, indices, others, traced)
         )
 
-    def _collect(self, number: int, indices: Any, others: Any, traced: bool) -> Piece:
+    def _collect(self, number: int, indices: Any, others: Any, traced: bool) -> Microbatch:
         if self._collated:
             return self._collate.ready(number, self._dataset[indices])
         samples = samples_at(self._dataset, indices)
@@ -138,11 +149,16 @@ class _Tasks:
         return self.current
 
 
-class IndexedFeed(SourcedFeed):
+class MapStyleLoader(ResumableLoader):
     def __init__(
-        self, name: str, key: Key, loader: td.DataLoader[Any], care: Care | None, whole: bool
+        self,
+        name: str,
+        key: Key,
+        loader: td.DataLoader[Any],
+        care: ResumeOptions | None,
+        whole: bool,
     ) -> None:
-        self._order = Order(name, key, loader, self._end_processes)
+        self._order = SamplerOrder(name, key, loader, self._end_processes)
         super().__init__(self._order, care)
         self._loader, self.collate_name = loader, f"The collate_fn of the {type(loader).__name__}"
         self._processes: td.DataLoader[Any] | None = None
@@ -153,7 +169,7 @@ class IndexedFeed(SourcedFeed):
         self.samples = length_of(loader.dataset)
         self.batch_size = batch_size_of(loader)
 
-    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         prefetched = self._loader.num_workers * (self._loader.prefetch_factor or 0)
         self._settings.ahead = (prefetched + 4) * cut.batches
         planned = self._plan(self._windows(epoch, start, cut), epoch, start, cut)
@@ -170,12 +186,12 @@ class IndexedFeed(SourcedFeed):
         self._tasks.current = self._for_processes(chain(first, tasks))
         return iter(processes.seeded(self._processes, *self.key, epoch))
 
-    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
         number, indices = window.numbers[batch], window.indices[batch][start:stop]
         with applied(self._loader.dataset, self._settings.at(number)):
             return self._fetcher.loaded((*self.key, "again", number), indices)
 
-    def known_batches(self, cut: Cut) -> list[list[int]]:
+    def known_batches(self, cut: BatchSplitter) -> list[list[int]]:
         batcher: Any = self._loader.batch_sampler
         samples = length_of(batcher.sampler) if type(batcher) is td.BatchSampler else None
         if samples is None or not self.sliceable:
@@ -195,7 +211,7 @@ class IndexedFeed(SourcedFeed):
     def _end_processes(self) -> None:
         self._processes = None
 
-    def _in_turn(self, tasks: Iterator[_Task]) -> Iterator[Window]:
+    def _in_turn(self, tasks: Iterator[_Task]) -> Iterator[StepBatch]:
         """Load each step's samples before the sampler is asked whether another step follows."""
         task = next(tasks, None)
         while task is not None:
@@ -213,7 +229,9 @@ class IndexedFeed(SourcedFeed):
             yield task._replace(last=following is None, settings=list(settings))
             task = following
 
-    def _plan(self, windows: Iterator[Any], epoch: int, start: int, cut: Cut) -> Iterator[_Task]:
+    def _plan(
+        self, windows: Iterator[Any], epoch: int, start: int, cut: BatchSplitter
+    ) -> Iterator[_Task]:
         standard = self._loader.collate_fn is td.default_collate
         for batches in windows:
             own = cut.at(start)

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.utils import data as td
 
-from raytrainer.data.feed import Feed, Piece, Window
-from raytrainer.data.indexed import IndexedFeed, samples_at
+from raytrainer.data.feed import Microbatch, StepBatch, StepLoader
+from raytrainer.data.indexed import MapStyleLoader, samples_at
 from raytrainer.data.matching import digest
 from raytrainer.data.nested import copied
 from raytrainer.data.order import is_indexed, sampler_of
-from raytrainer.data.origins import Origins, traced
+from raytrainer.data.origins import SampleOrigins, traced
 from raytrainer.errors import ConfigError
 
 _RANDOM = (td.RandomSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
@@ -26,17 +26,17 @@ _COMPARED_BATCHES = 32
 _COMPARED_EPOCHS = 24  # A shuffle of two samples repeats this often once in eight million times.
 
 
-class Indices:
-    """Gives each microbatch of a feed its `Origins`. `stored` says that the indices are written."""
+class SampleIndexer:
+    """Gives each microbatch of a feed its `SampleOrigins`. `stored` says that the indices are written."""
 
-    def __init__(self, feed: Feed, stored: bool) -> None:
+    def __init__(self, feed: StepLoader, stored: bool) -> None:
         self._feed, self._stored = feed, stored
         self._loader: Any = getattr(feed.source, "_loader", getattr(feed, "_loader", None))
         loader: Any = self._loader
         indexed = is_indexed(loader)
         self._sampler = sampler_of(loader) if indexed else None
         # Its own `__iter__` hides which indices went into a batch.
-        self._hidden = stored and indexed and not isinstance(feed, IndexedFeed)
+        self._hidden = stored and indexed and not isinstance(feed, MapStyleLoader)
 
     @property
     def are_positions(self) -> bool:
@@ -51,10 +51,10 @@ class Indices:
         if self._hidden and type(self._sampler) is not td.SequentialSampler:
             raise self._refusal("its sampler does not go through the data in order")
 
-    def labelled(self, number: int, window: Window, piece: Piece) -> Piece:
-        """Return the microbatch of window `number`, with its `Origins` as its `origin`."""
-        origins = piece.origin or Origins.unchanged(piece.samples)
-        if isinstance(self._feed, IndexedFeed):
+    def labelled(self, number: int, window: StepBatch, piece: Microbatch) -> Microbatch:
+        """Return the microbatch of window `number`, with its `SampleOrigins` as its `origin`."""
+        origins = piece.origin or SampleOrigins.unchanged(piece.samples)
+        if isinstance(self._feed, MapStyleLoader):
             keys = window.indices[piece.of]
             if self._loader.batch_sampler is None:
                 return self._labelled_item(number, keys, piece)
@@ -66,7 +66,7 @@ class Indices:
     def is_shuffled(self) -> bool:
         """Return whether the order changes with the epoch, so that the user cannot know it."""
         sampler, source = self._sampler, self._feed.source
-        if not isinstance(self._feed, IndexedFeed) or source is None:
+        if not isinstance(self._feed, MapStyleLoader) or source is None:
             return False
         if isinstance(sampler, _RANDOM + _WRITTEN_OUT):
             return isinstance(sampler, _RANDOM)
@@ -79,7 +79,7 @@ class Indices:
         source.set_epoch(0)
         return len(orders) > 1
 
-    def _labelled_item(self, number: int, key: Any, piece: Piece) -> Piece:
+    def _labelled_item(self, number: int, key: Any, piece: Microbatch) -> Microbatch:
         """With `batch_size=None`, the data set makes a batch of one index or of a list."""
         if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
             if piece.counted and piece.samples != len(key) and self._stored:
@@ -87,17 +87,17 @@ class Indices:
                     f"output: the data set gave {piece.samples} samples for {len(key)} indices, "
                     "so their indices are unknown. Give the DataLoader a batch_sampler."
                 )
-            origins = replace(Origins.unchanged(len(key)), keys=_plain(key))
+            origins = replace(SampleOrigins.unchanged(len(key)), keys=_plain(key))
             return piece._replace(origin=origins, counted=True)
         if _plain([key]) == [number]:
-            return piece._replace(origin=Origins.unchanged(piece.samples))
+            return piece._replace(origin=SampleOrigins.unchanged(piece.samples))
         if self._stored and piece.samples > 1:
             raise ConfigError(
                 "output: the data set's items are whole batches, which the sampler takes out of "
                 "order, so their samples have no index. Remove shuffle or the sampler."
             )
         keys = _plain([key] * piece.samples)
-        return piece._replace(origin=replace(Origins.unchanged(piece.samples), keys=keys))
+        return piece._replace(origin=replace(SampleOrigins.unchanged(piece.samples), keys=keys))
 
     def _check_collate(self, number: int) -> None:
         loader, size = self._loader, self._feed.batch_size

@@ -11,30 +11,30 @@ from torch.utils.data import DataLoader
 from raytrainer.data import processes
 from raytrainer.data.agreement import is_compared
 from raytrainer.data.collating import Collator
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, length_of
-from raytrainer.data.generators import Generators
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Collate, Microbatch, ResumableLoader, StepBatch, length_of
+from raytrainer.data.generators import ObjectGenerators
+from raytrainer.data.imprint import ObjectSnapshot
 from raytrainer.data.marks import FieldMarks, columns_of_samples, field_marks
 from raytrainer.data.nested import fingerprint
 from raytrainer.data.seeding import Key, reseed
-from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
+from raytrainer.data.source import BatchSource, ResumeOptions, StreamSnapshots, seeding, with_epochs
 
 
-class IterableFeed(SourcedFeed):
+class IterableLoader(ResumableLoader):
     def __init__(
-        self, name: str, key: Key, loader: DataLoader[Any], care: Care | None, whole: bool
+        self, name: str, key: Key, loader: DataLoader[Any], care: ResumeOptions | None, whole: bool
     ) -> None:
         super().__init__(_Samples(name, key, loader), care)
         self._collate = Collator(loader.collate_fn)
-        self._generators = Generators([loader.collate_fn], code=True)
+        self._generators = ObjectGenerators([loader.collate_fn], code=True)
         self.batch_size = loader.batch_size
         self.sliceable = loader.batch_size is not None and not whole
         self.samples = length_of(loader.dataset)
         # Each loader process ends with a short batch of its own, which `len` does not count.
         self.batches = length_of(loader) if loader.num_workers <= 1 else None
 
-    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [len(batch) if self.batch_size else 1 for batch in window]
@@ -42,14 +42,16 @@ class IterableFeed(SourcedFeed):
             mark = fingerprint([lengths, compared]) if first or cut.size > 1 else 0
             pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut.at(start)))
             lengths *= self.sliceable
-            yield Window(pieces, len(window), fingerprint=mark, lengths=lengths, samples=window)
+            yield StepBatch(pieces, len(window), fingerprint=mark, lengths=lengths, samples=window)
             start, first = start + len(window), False
 
-    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
         seeded = partial(self._generators.run, (*self.key, "again"))
         return self._collate.ranges(window.samples[batch][start:stop], seeded)
 
-    def _cut(self, window: list[Any], lengths: list[int], key: Key, cut: Cut) -> Iterator[Piece]:
+    def _cut(
+        self, window: list[Any], lengths: list[int], key: Key, cut: BatchSplitter
+    ) -> Iterator[Microbatch]:
         wholes = ((number, number, 0, lengths[number]) for number in cut.whole(len(window)))
         for number, index, low, high in cut.spans(lengths) if self.sliceable else wholes:
             batch = window[index]
@@ -62,19 +64,19 @@ class IterableFeed(SourcedFeed):
             yield self._generators.run((*key, number), collate).within(index, low)
 
 
-class _Samples(Source):
+class _Samples(BatchSource):
     """Its batches are lists of samples that are yet to be collated."""
 
     def __init__(self, name: str, key: Key, loader: DataLoader[Any]) -> None:
         super().__init__(name, key)
         self._loader, self.epochal = loader, with_epochs(loader.dataset)
-        self._imprints = StreamImprints(f"{name}.dataset", loader.dataset, [loader.dataset])
+        self._imprints = StreamSnapshots(f"{name}.dataset", loader.dataset, [loader.dataset])
         self.roots = [loader.dataset]
         self._raw: DataLoader[Any] | None = None
         # Processes that persist would not hear of a new epoch, so for those they are started anew.
         self.hides_state = loader.persistent_workers and not self.epochal
 
-    def imprint(self) -> Imprint:
+    def imprint(self) -> ObjectSnapshot:
         return self._imprints.take()
 
     @property

@@ -1,4 +1,4 @@
-"""From what the user passes as data to a `Feed`."""
+"""From what the user passes as data to a `StepLoader`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from raytrainer import checks
-from raytrainer.data.feed import Feed, length_of
-from raytrainer.data.indexed import IndexedFeed
-from raytrainer.data.iterable import IterableFeed
+from raytrainer.data.feed import StepLoader, length_of
+from raytrainer.data.indexed import MapStyleLoader
+from raytrainer.data.iterable import IterableLoader
 from raytrainer.data.ray_data import RayData
-from raytrainer.data.ready import ReadyFeed, WholeBatches, is_plain
+from raytrainer.data.ready import PrebatchedLoader, WholeBatches, is_plain
 from raytrainer.data.seeding import reseed
-from raytrainer.data.shards import Shards, ShardsFeed
-from raytrainer.data.source import Care
+from raytrainer.data.shards import Shards, ShardsLoader
+from raytrainer.data.source import ResumeOptions
 from raytrainer.errors import ConfigError
 
 _KINDS = (DataLoader, WholeBatches, Shards, RayData)
@@ -45,21 +45,23 @@ def built(name: str, data: Any, seed: int) -> Any:
     return data
 
 
-def make_feed(name: str, data: Any, seed: int, training: bool, care: Care | None = None) -> Feed:
+def make_feed(
+    name: str, data: Any, seed: int, training: bool, care: ResumeOptions | None = None
+) -> StepLoader:
     data = built(name, data, seed)
     key = (seed, "train" if training else "valid")
-    care = (care or Care()) if training else None
+    care = (care or ResumeOptions()) if training else None
     if isinstance(data, Shards):
-        return ShardsFeed(name, key, data, care)
+        return ShardsLoader(name, key, data, care)
     if isinstance(data, RayData):
-        from raytrainer.data.ray_data.feed import RayDataFeed  # It imports Ray.
+        from raytrainer.data.ray_data.feed import RayDataLoader  # It imports Ray.
 
-        return RayDataFeed(name, key, data, care)
+        return RayDataLoader(name, key, data, care)
     whole = isinstance(data, WholeBatches)
     loader = data.loader if whole else data
     if not is_plain(loader):
-        return ReadyFeed(name, key, loader, care, whole)
-    kind = IterableFeed if isinstance(loader.dataset, IterableDataset) else IndexedFeed
+        return PrebatchedLoader(name, key, loader, care, whole)
+    kind = IterableLoader if isinstance(loader.dataset, IterableDataset) else MapStyleLoader
     return kind(name, key, loader, care, whole)
 
 

@@ -9,29 +9,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.imprint import ObjectSnapshot
 
 
-class Leftover(NamedTuple):
+class PreviousFitState(NamedTuple):
     roots: Sequence[Any]  # The user's objects.
-    built: Imprint
-    last: Imprint
+    built: ObjectSnapshot
+    last: ObjectSnapshot
     state: Any  # Where their pass stood.
 
-    def rewind(self, now: Imprint) -> None:
+    def rewind(self, now: ObjectSnapshot) -> None:
         """Undo what the fit did to their attributes, except to those that have been set since."""
         paths = {*self.built.differences(self.last)} - {*self.last.differences(now)}
         self.built.put_back(now, paths)
 
 
-_latest: list[Leftover] = []
+_latest: list[PreviousFitState] = []
 
 
-def leave(leftover: Leftover) -> None:
+def leave(leftover: PreviousFitState) -> None:
     _latest[:] = [leftover]
 
 
-def take(roots: Sequence[Any]) -> Leftover | None:
+def take(roots: Sequence[Any]) -> PreviousFitState | None:
     """Return the latest fit's leftover if it had any of these objects. It is forgotten anyway."""
     latest = _latest.pop() if _latest else None
     return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None

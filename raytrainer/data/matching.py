@@ -15,7 +15,7 @@ _DEPTH = 3  # Of objects within objects, whose attributes are compared.
 _SEARCHED = 256  # Values of each sample that a search compares. Its result is verified in full.
 
 
-class Field(NamedTuple):
+class CollatedField(NamedTuple):
     """One array of a batch, and the same array of each sample that was collated alone."""
 
     batch: np.ndarray
@@ -46,13 +46,13 @@ class Field(NamedTuple):
         return None
 
 
-def fields_of(batch: Any, singles: Sequence[Any], depth: int = _DEPTH) -> Iterator[Field]:
+def fields_of(batch: Any, singles: Sequence[Any], depth: int = _DEPTH) -> Iterator[CollatedField]:
     """Yield the arrays that all have. A list with an item for each sample counts as one."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         whole, *arrays = map(_array, (batch, *singles))
         alike = [a for a in arrays if a is not None and whole is not None and a.ndim == whole.ndim]
         if whole is not None and whole.ndim and len(alike) == len(arrays):
-            yield Field(whole, alike)
+            yield CollatedField(whole, alike)
     elif isinstance(batch, Mapping):
         for key in batch:
             if all(isinstance(single, Mapping) and key in single for single in singles):
@@ -64,7 +64,7 @@ def fields_of(batch: Any, singles: Sequence[Any], depth: int = _DEPTH) -> Iterat
             for item, *alone in zip(batch, *singles, strict=True):
                 yield from fields_of(item, alone, depth)
         else:
-            yield Field(_digests(batch), list(map(_digests, singles)))
+            yield CollatedField(_digests(batch), list(map(_digests, singles)))
     elif depth and all(hasattr(each, "__dict__") for each in (batch, *singles)):
         yield from fields_of(vars(batch), list(map(vars, singles)), depth - 1)
 
@@ -89,7 +89,7 @@ def is_in_order(batch: Any, singles: Sequence[Any]) -> bool:
 def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
     """Return the sample that each row seems to be, if each seems to be a different one."""
     fields = list(fields_of(batch, singles))
-    found = [each for each in map(Field.matches, fields) if each is not None]
+    found = [each for each in map(CollatedField.matches, fields) if each is not None]
     if not found or len({each.shape for each in found}) > 1:
         return None
     possible, order = np.logical_and.reduce(found), []
@@ -146,7 +146,7 @@ def _array(value: Any) -> np.ndarray | None:
     return (value.float() if narrow else value).numpy(force=True)
 
 
-def _shows_another_order(field: Field) -> bool:
+def _shows_another_order(field: CollatedField) -> bool:
     """Return whether an array that is not in the samples' order holds them in another."""
     found = field.matches()
     return found is not None and bool(found.shape[1] < len(found) or found.any(1).all())

@@ -10,20 +10,20 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.data.contents import mark
-from raytrainer.data.generators import Generators
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.generators import ObjectGenerators
+from raytrainer.data.imprint import ObjectSnapshot
 from raytrainer.data.marks import FieldMarks
 from raytrainer.data.nested import copied
 from raytrainer.data.parquet.dataset import ParquetDataset, shuffled
 from raytrainer.data.sampler_settings import SamplerSettings
 from raytrainer.data.seeding import Key, mix, reseed, seeded_like
-from raytrainer.data.source import Source, seeding, with_epochs
+from raytrainer.data.source import BatchSource, seeding, with_epochs
 
 # These draw all their randomness when their first index is asked for.
 _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
 
 
-class Order(Source):
+class SamplerOrder(BatchSource):
     """`end_processes`: those that persist would keep the data set's old epoch."""
 
     def __init__(
@@ -45,18 +45,18 @@ class Order(Source):
         once = type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples)
         self.draws_once = standard and once
         self.has_own_order = not self.draws_once
-        self.generators = Generators([self._dataset, loader.collate_fn], code=True)
+        self.generators = ObjectGenerators([self._dataset, loader.collate_fn], code=True)
         self.settings = SamplerSettings(self._dataset)
         self._may_set = not (standard and type(sampler).__module__.startswith("torch."))
 
-    def imprint(self) -> Imprint:
+    def imprint(self) -> ObjectSnapshot:
         roots = {f"{self.name}.{'sampler' if self._collated else 'batch_sampler'}": self._outer}
         if hasattr(self._dataset, "set_epoch"):
             roots[f"{self.name}.dataset"] = self._dataset
         roots[f"{self.name}.<settings>"] = self.settings.saved
         self._lend(ours=False)
         try:
-            return Imprint(roots, [self._dataset])
+            return ObjectSnapshot(roots, [self._dataset])
         finally:
             self._lend(ours=True)
 

@@ -23,7 +23,7 @@ _DEPENDENT = (
 
 
 @dataclass(frozen=True)
-class Origins:
+class SampleOrigins:
     """The samples of a microbatch, as positions among the `loaded` ones that were collated.
 
     Attributes:
@@ -42,7 +42,7 @@ class Origins:
     keys: Sequence[Any] | None = field(default=None, kw_only=True)
 
     @classmethod
-    def unchanged(cls, count: int) -> Origins:
+    def unchanged(cls, count: int) -> SampleOrigins:
         return cls(count, range(count))
 
     def of_rows(self, rows: int) -> np.ndarray | None:
@@ -59,7 +59,9 @@ class Origins:
         return list(self.order) == sorted(self.order)
 
 
-def traced(collate: Callable[[Any], Any], samples: list[Any], batch: Any) -> tuple[Any, Origins]:
+def traced(
+    collate: Callable[[Any], Any], samples: list[Any], batch: Any
+) -> tuple[Any, SampleOrigins]:
     """Return the batch to predict and its origins. `collate` has made `batch` of such samples.
 
     This collates each sample once more. If the batch is in another order, the samples are collated
@@ -73,13 +75,13 @@ def traced(collate: Callable[[Any], Any], samples: list[Any], batch: Any) -> tup
 
     count = len(samples)
     if _is_empty(batch):
-        return None, Origins(count, ())
+        return None, SampleOrigins(count, ())
     singles = [batch] if count == 1 else [collated([position]) for position in range(count)]
     kept = [position for position in range(count) if not _is_empty(singles[position])]
 
-    def known(batch: Any, order: Sequence[int]) -> tuple[Any, Origins]:
+    def known(batch: Any, order: Sequence[int]) -> tuple[Any, SampleOrigins]:
         alone = [singles[position] for position in order]
-        return batch, Origins(count, order, _expansions(batch, alone), single=alone[0])
+        return batch, SampleOrigins(count, order, _expansions(batch, alone), single=alone[0])
 
     alone = [singles[position] for position in kept]
     if count == 1 or (kept and matching.is_in_order(batch, alone)):
@@ -93,7 +95,7 @@ def traced(collate: Callable[[Any], Any], samples: list[Any], batch: Any) -> tup
         if matching.is_in_order(again, [singles[position] for position in order]):
             return known(again, order)
     elif rows_in(batch) == count and _is_rotation(collated([*range(1, count), 0]), batch):
-        return batch, Origins.unchanged(count)
+        return batch, SampleOrigins.unchanged(count)
     order = sorted(order)
     alone = [singles[position] for position in order]
     if not order or (
@@ -104,7 +106,7 @@ def traced(collate: Callable[[Any], Any], samples: list[Any], batch: Any) -> tup
         is_random = matching.digest(collated(order)) != matching.digest(collated(order))
         if not is_random:
             raise ConfigError(_DEPENDENT)
-    return batch, Origins(count, order, alone=alone, single=alone[0])
+    return batch, SampleOrigins(count, order, alone=alone, single=alone[0])
 
 
 def _is_empty(batch: Any) -> bool:

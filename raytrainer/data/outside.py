@@ -25,7 +25,7 @@ _ENTRIES = frozenset({"__iter__", "__next__", "__call__", "set_epoch"})
 _MUTABLE = (list, dict, set, deque, bytearray, np.ndarray, torch.Tensor, SimpleNamespace)
 
 
-class Outside:
+class ExternalState:
     """What `code`, a list of the user's functions and classes, names in closures and globals.
 
     Attributes:

@@ -16,15 +16,15 @@ import numpy as np
 import torch
 
 from raytrainer.data import leftovers
-from raytrainer.data.bookmark import END, UNMARKED, Attribute, Bookmark
+from raytrainer.data.bookmark import END, UNMARKED, LoaderState, SavedAttribute
 from raytrainer.data.contents import mark
-from raytrainer.data.imprint import Imprint, is_own_state
+from raytrainer.data.imprint import ObjectSnapshot, is_own_state
 from raytrainer.data.marks import BatchMarks, FieldMarks
 from raytrainer.data.reachable import GENERATORS
-from raytrainer.data.restoring import Arrival, Opener, Restorer, warn_of_other_data
+from raytrainer.data.restoring import EpochOpener, EpochRestorer, SeekResult, warn_of_other_data
 from raytrainer.data.seeding import preserved
-from raytrainer.data.seeking import Seeker
-from raytrainer.data.source import Care, Source
+from raytrainer.data.seeking import BatchSeeker
+from raytrainer.data.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
 
 _SAMPLERS_SEED = re.compile(r"(?i)sampler\..*seed[^.]*$")
@@ -42,16 +42,16 @@ class _Read(NamedTuple):
 
 
 @dataclass
-class _Pass:
+class _Epoch:
     epoch: int
     place: tuple[int, ...]
     size: int  # Batches in a step.
-    arrival: Arrival
+    arrival: SeekResult
     used: int  # Batches that steps have committed.
     read: int
     marks: dict[int, int]
     fields: dict[int, FieldMarks]
-    attributes: dict[str, Attribute]  # As a bookmark had them, if the pass began before it.
+    attributes: dict[str, SavedAttribute]  # As a bookmark had them, if the pass began before it.
     pending: deque[_Read] = field(default_factory=deque)
     last: _Read | None = None  # Of those that were used.
     has_ended: bool = False
@@ -61,16 +61,16 @@ class _Pass:
         return {} if self.has_ended else {self.epoch: self.read}
 
 
-class Passes:
+class EpochReader:
     """It keeps the batches that no step has committed yet: few sources can go back."""
 
-    def __init__(self, source: Source, care: Care) -> None:
+    def __init__(self, source: BatchSource, care: ResumeOptions) -> None:
         self.source, self._care = source, care
         self._built, self._rows = source.imprint(), source.rows()
-        self._bookmark = Bookmark()
-        self._pass: _Pass | None = None
-        self._opener: Opener | None = None  # Once it has prepared the first pass.
-        self._first: BatchMarks | None = None  # See `Bookmark.first`.
+        self._bookmark = LoaderState()
+        self._pass: _Epoch | None = None
+        self._opener: EpochOpener | None = None  # Once it has prepared the first pass.
+        self._first: BatchMarks | None = None  # See `LoaderState.first`.
         self._unsaved: list[str] = []  # Those of the bookmark that were not replayed.
         self._saved_for: int | None = None  # The epoch of the latest bookmark.
         self._leftover = leftovers.take(source.roots)
@@ -88,7 +88,7 @@ class Passes:
             self._take_over(epoch, start, size)
             self._opener = None if self._pass else self._prepared(epoch, after_hooks=False)
 
-    def _reach(self, epoch: int, start: int, size: int) -> _Pass:
+    def _reach(self, epoch: int, start: int, size: int) -> _Epoch:
         if self._pass is None and self._opener is None:
             self._take_over(epoch, start, size)
         current, source = self._pass, self.source
@@ -99,17 +99,17 @@ class Passes:
                     self._read(current)
                 self.advance(min(size, start - current.used))
             return current
-        at = Bookmark()
+        at = LoaderState()
         if current is not None and (epoch, start) == (current.epoch + 1, 0):
             broken_off = self._bookmark.broken_off | current.broken_off
             self._bookmark, opening = (
                 replace(self._bookmark, broken_off=broken_off),
                 source.imprint(),
             )
-            arrival = Arrival(source.read(epoch), opening)
+            arrival = SeekResult(source.read(epoch), opening)
         elif start:
             restorer = self._restorer(epoch, at := self._applicable(epoch, start))
-            arrival = Seeker(restorer, self._built, start).seek(self._may_be_stale(at))
+            arrival = BatchSeeker(restorer, self._built, start).seek(self._may_be_stale(at))
             self._unsaved = [] if restorer.has_replayed else self._unsaved
         else:
             opener = self._opener
@@ -118,7 +118,7 @@ class Passes:
             arrival = opener.open(self._original)
         known = dict(at.marks), dict(at.fields), at.attributes
         self._pass, self._opener = (
-            _Pass(epoch, source.place, size, arrival, start, start, *known),
+            _Epoch(epoch, source.place, size, arrival, start, start, *known),
             None,
         )
         return self._pass
@@ -130,7 +130,7 @@ class Passes:
                 current.last = current.pending.popleft()
             current.used += batches
 
-    def bookmark(self, epoch: int) -> Bookmark:
+    def bookmark(self, epoch: int) -> LoaderState:
         """For going on in `epoch`, after the last step that was committed."""
         current, loaded = self._pass, self._bookmark
         if current is None:
@@ -138,14 +138,14 @@ class Passes:
         source, self._saved_for = self.source, epoch
         now, within = source.imprint(), current.epoch == epoch
         opening = current.arrival.opening if within else now
-        found = Bookmark(origin=loaded.origin, place=current.place, first=self._first)
+        found = LoaderState(origin=loaded.origin, place=current.place, first=self._first)
         found.broken_off = loaded.broken_off | ({} if within else current.broken_off)
         changed = [*self._built.differences(opening), *opening.differences(now)]
         for path in dict.fromkeys([*loaded.attributes, *changed, *seeds_in(opening)]):
             if path not in self._built.unsaved and path not in opening.unsaved:
                 before = loaded.attributes.get(path)
                 built = before.built if before else self._built.digests.get(path)
-                own = Attribute(built, opening.digests.get(path), None, opening.stored(path))
+                own = SavedAttribute(built, opening.digests.get(path), None, opening.stored(path))
                 kept = current.attributes.get(path, own) if within else own
                 saved = None if path in now.unsaved else now.digests.get(path)
                 found.attributes[path] = kept._replace(saved=saved)
@@ -156,7 +156,7 @@ class Passes:
         found.seeded = source.seeded
         return found
 
-    def restore(self, bookmark: Bookmark) -> None:
+    def restore(self, bookmark: LoaderState) -> None:
         """It is used if the pass that is asked for is not the one being read."""
         if bookmark.marks and self.source.seeded and not bookmark.seeded:  # An older release's.
             bookmark = replace(bookmark, marks=dict(UNMARKED))
@@ -178,7 +178,7 @@ class Passes:
         """
         place, at = self.source.place, self._bookmark
         if (self._pass or at).place != place:
-            self._bookmark = Bookmark(origin=at.origin, place=place)
+            self._bookmark = LoaderState(origin=at.origin, place=place)
             for number, (digest, fields) in known.items():
                 self._bookmark.marks[number], self._bookmark.fields[number] = digest, fields
 
@@ -205,17 +205,19 @@ class Passes:
         is_hidden = source.may_remember or bool(self._built.iterators)
         if not (is_hidden or self._unsaved or self._unsaved_changes(last)):
             return
-        state: _Pass | None = current
+        state: _Epoch | None = current
         if self._saved_for != current.epoch:  # The pass has ended.
-            ended = replace(current, arrival=Arrival(iter(()), last), pending=deque(), last=None)
+            ended = replace(current, arrival=SeekResult(iter(()), last), pending=deque(), last=None)
             state = ended if is_kept else None
         elif not (is_hidden and can_pause) or {*multiprocessing.active_children()} - self._children:
             state = None
         place = source.key, self._saved_for, self._first and self._first[0]
-        leftovers.leave(leftovers.Leftover(source.roots, self._original, last, (place, state)))
+        leftovers.leave(
+            leftovers.PreviousFitState(source.roots, self._original, last, (place, state))
+        )
 
     @property
-    def _original(self) -> Imprint:
+    def _original(self) -> ObjectSnapshot:
         """The imprint of the objects before the run's first pass, which an earlier fit may have."""
         return self._built if self._leftover is None else self._leftover.built
 
@@ -237,31 +239,31 @@ class Passes:
             ended = (state.epoch + 1, 0) == (epoch, start)
             self._pass = state if within or ended else None
 
-    def _prepared(self, epoch: int, after_hooks: bool) -> Opener:
+    def _prepared(self, epoch: int, after_hooks: bool) -> EpochOpener:
         at = self._applicable(epoch, 0)
-        opener = Opener(self._restorer(epoch, at), self._built)
+        opener = EpochOpener(self._restorer(epoch, at), self._built)
         if not opener.prepare(self._may_be_stale(at), after_hooks):
-            opener = Opener(self._restorer(epoch, self._afresh(epoch)), self._built)
+            opener = EpochOpener(self._restorer(epoch, self._afresh(epoch)), self._built)
         self._unsaved = [] if opener.restorer.has_replayed else self._unsaved
         return opener
 
-    def _restorer(self, epoch: int, at: Bookmark) -> Restorer:
-        rewind: Callable[[Imprint], None] | None = None
+    def _restorer(self, epoch: int, at: LoaderState) -> EpochRestorer:
+        rewind: Callable[[ObjectSnapshot], None] | None = None
         if self._leftover is not None:
             rewind = self._leftover.rewind
         elif self._pass is not None:
             rewind = self._built.put_back
-        return Restorer(self.source, self._care, epoch, at, rewind)
+        return EpochRestorer(self.source, self._care, epoch, at, rewind)
 
-    def _may_be_stale(self, at: Bookmark) -> bool:
+    def _may_be_stale(self, at: LoaderState) -> bool:
         return self.source.may_remember and at.first is not None and at.first[0] in _firsts_read
 
-    def _afresh(self, epoch: int) -> Bookmark:
-        self._bookmark, self._first, self._unsaved = Bookmark(origin=epoch), None, []
+    def _afresh(self, epoch: int) -> LoaderState:
+        self._bookmark, self._first, self._unsaved = LoaderState(origin=epoch), None, []
         self._leftover = None
         return self._bookmark
 
-    def _applicable(self, epoch: int, start: int) -> Bookmark:
+    def _applicable(self, epoch: int, start: int) -> LoaderState:
         """Return the bookmark, without what belongs to other data."""
         at, name, care = self._bookmark, self.source.name, self._care
         other_rows = at.rows not in (None, self._rows)
@@ -283,9 +285,9 @@ class Passes:
                 "Seed its split.",
             )
         moved = start and at.place not in ((), self.source.place)
-        return Bookmark(origin=at.origin) if moved else at
+        return LoaderState(origin=at.origin) if moved else at
 
-    def _unsaved_changes(self, now: Imprint) -> set[str]:
+    def _unsaved_changes(self, now: ObjectSnapshot) -> set[str]:
         """Return the paths of what has changed since the data was built, and cannot be stored."""
         built = self._original
         changed = {*built.differences(now)} & (built.unsaved | now.unsaved) | built.iterators
@@ -295,7 +297,7 @@ class Passes:
         lists = (path for path in changed if isinstance(built.value(path), list | np.ndarray))
         return {path for path in lists if not built.is_blank(path)}
 
-    def _mark(self, current: _Pass, found: Bookmark) -> None:
+    def _mark(self, current: _Epoch, found: LoaderState) -> None:
         """Note the batches around the place, and the stream's own position."""
         source, last = self.source, current.last
         found.fields = {n: each for n, each in current.fields.items() if n < current.used}
@@ -322,7 +324,7 @@ class Passes:
         for number, batch in known.items():
             found.marks[number], found.fields[number] = mark(batch), source.fields(batch)
 
-    def _serve(self, current: _Pass, start: int) -> Iterator[list[Any]]:
+    def _serve(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
         copy, pending = self.source.copy, current.pending
         while True:
             if start < current.read:
@@ -336,7 +338,7 @@ class Passes:
             yield fresh or [copy(batch) for batch in read.batches]
             start += len(read.batches)
 
-    def _read(self, current: _Pass) -> list[Any] | None:
+    def _read(self, current: _Epoch) -> list[Any] | None:
         """Returns the batches themselves, if a later one cannot have overwritten an earlier."""
         if current.pending and not current.pending[-1].batches:
             return None
@@ -362,7 +364,7 @@ class Passes:
         return fresh if len(fresh) == 1 == current.size else None
 
 
-def seeds_in(imprint: Imprint) -> list[str]:
+def seeds_in(imprint: ObjectSnapshot) -> list[str]:
     """Return the paths of its generators and its samplers' seeds, which a new process may redraw.
 
     A stream's seed is not among them, since it may decide the samples as well as their order.
@@ -376,12 +378,12 @@ def seeds_in(imprint: Imprint) -> list[str]:
     ]
 
 
-class Repeats:
+class ValidationReader:
     """For data that is validated on. A pass that is broken off is undone before the next."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: BatchSource) -> None:
         self.source = source
-        self._opening: Imprint | None = None
+        self._opening: ObjectSnapshot | None = None
 
     def windows(self) -> Iterator[list[Any]]:
         """Always as the first epoch, so that one validation can be compared with the next."""
@@ -402,7 +404,7 @@ class Repeats:
             self.source.close()
             opening.put_back(self.source.imprint())
 
-    def _again(self, opening: Imprint) -> Iterator[list[Any]]:
+    def _again(self, opening: ObjectSnapshot) -> Iterator[list[Any]]:
         self.source.close()
         for own in (True, False):  # Its own state may say "at the end", from the pass before.
             opening.put_back(self.source.imprint(), own=own)

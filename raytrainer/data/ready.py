@@ -13,16 +13,29 @@ import torch
 from torch.utils import data as td
 
 from raytrainer import checks
-from raytrainer.data.agreement import Evidence, Fields, FirstIndices, differ_throughout, is_compared
+from raytrainer.data.agreement import (
+    BatchEvidence,
+    FieldFingerprinter,
+    FirstIndicesRecorder,
+    differ_throughout,
+    is_compared,
+)
 from raytrainer.data.counting import is_stacked, lists_samples, rows_in, sliced
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Collate, Piece, SourcedFeed, Window, batch_size_of, length_of
-from raytrainer.data.generators import Generators
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import (
+    Collate,
+    Microbatch,
+    ResumableLoader,
+    StepBatch,
+    batch_size_of,
+    length_of,
+)
+from raytrainer.data.generators import ObjectGenerators
+from raytrainer.data.imprint import ObjectSnapshot
 from raytrainer.data.nested import CHECKSUM, checksum, fingerprint
 from raytrainer.data.order import is_indexed, rows_of
 from raytrainer.data.seeding import Key, mix, preserved, reseed
-from raytrainer.data.source import Care, Source, StreamImprints, seeding, with_epochs
+from raytrainer.data.source import BatchSource, ResumeOptions, StreamSnapshots, seeding, with_epochs
 
 
 @dataclass(frozen=True)
@@ -52,10 +65,12 @@ def is_plain(loader: Any) -> bool:
     return True
 
 
-class ReadyFeed(SourcedFeed):
+class PrebatchedLoader(ResumableLoader):
     """A batch is cut only if it still has the form that `default_collate` gave it."""
 
-    def __init__(self, name: str, key: Key, loader: Any, care: Care | None, whole: bool) -> None:
+    def __init__(
+        self, name: str, key: Key, loader: Any, care: ResumeOptions | None, whole: bool
+    ) -> None:
         self._batches = _Batches(name, key, loader)
         super().__init__(self._batches, care)
         self.batch_size = batch_size_of(loader)
@@ -68,7 +83,7 @@ class ReadyFeed(SourcedFeed):
             [*loader[:1], *loader[-8:]]
         )
 
-    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         first = True
         for window in self._windows(epoch, start, cut):
             lengths = [self._rows(batch) for batch in window]
@@ -80,16 +95,16 @@ class ReadyFeed(SourcedFeed):
             own = cut.at(start)
             if all(lengths):
                 pieces = [
-                    Piece(n, high - low, sliced(window[index], low, high, lengths[index])).within(
-                        index, low
-                    )
+                    Microbatch(
+                        n, high - low, sliced(window[index], low, high, lengths[index])
+                    ).within(index, low)
                     for n, index, low, high in own.spans(lengths)
                 ]
             else:
                 pieces = [self._whole(n, window[n]).within(n) for n in own.whole(len(window))]
                 lengths = []
             evidence = partial(self._batches.evidence, window)
-            yield Window(
+            yield StepBatch(
                 pieces,
                 len(window),
                 fingerprint=mark,
@@ -100,16 +115,16 @@ class ReadyFeed(SourcedFeed):
             )
             start, first = start + len(window), False
 
-    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
         whole, rows = window.samples[batch], window.lengths[batch]
-        return lambda low, high: Piece(
+        return lambda low, high: Microbatch(
             0, high - low, sliced(whole, start + low, start + high, rows)
         )
 
-    def _whole(self, number: int, batch: Any) -> Piece:
+    def _whole(self, number: int, batch: Any) -> Microbatch:
         if self._lists_samples and type(batch) is list:
-            return Piece(number, len(batch), batch)
-        return Piece.whole(number, batch)
+            return Microbatch(number, len(batch), batch)
+        return Microbatch.whole(number, batch)
 
     def _rows(self, batch: Any) -> int:
         """0 if it cannot be cut."""
@@ -118,7 +133,7 @@ class ReadyFeed(SourcedFeed):
         return rows if rows and expected and is_stacked(batch, rows) else 0
 
 
-class _Batches(Source):
+class _Batches(BatchSource):
     def __init__(self, name: str, key: Key, loader: Any) -> None:
         super().__init__(name, key)
         self._loader, batcher = loader, getattr(loader, "batch_sampler", None)
@@ -127,22 +142,22 @@ class _Batches(Source):
         # A stream's generators may decide its order, so they are saved rather than seeded.
         owners = [parts[0], getattr(loader, "collate_fn", None)]
         indexed, loads = is_indexed(loader), isinstance(loader, td.DataLoader)
-        self._generators = Generators(owners if indexed else (), code=True)
-        self._imprints = StreamImprints(name, loader, owners if loads and not indexed else ())
-        self._fields, self.seeded = Fields(), bool(self._generators)
+        self._generators = ObjectGenerators(owners if indexed else (), code=True)
+        self._imprints = StreamSnapshots(name, loader, owners if loads and not indexed else ())
+        self._fields, self.seeded = FieldFingerprinter(), bool(self._generators)
         stream = parts[0] if isinstance(parts[0], td.IterableDataset) else None
         self.roots = [each for each in (loader, stream, parts[1]) if each is not None]
 
-    def imprint(self) -> Imprint:
+    def imprint(self) -> ObjectSnapshot:
         return self._imprints.take()
 
     @property
     def can_pause(self) -> bool:
         return not self.seeded
 
-    def evidence(self, batches: list[Any]) -> Evidence:
+    def evidence(self, batches: list[Any]) -> BatchEvidence:
         """Describe a step's batches, for comparing them with the other ranks'."""
-        return Evidence(self._fields.of(batches), self.indices)
+        return BatchEvidence(self._fields.of(batches), self.indices)
 
     def close(self) -> None:
         self._generators.restore()
@@ -175,7 +190,7 @@ class _Batches(Source):
         """Note the sampler's first indices, and have each loader process seed its generators."""
         own, lent = vars(self._loader) if is_indexed(self._loader) else {}, dict[str, Any]()
         if type(batcher := own.get("batch_sampler")) is td.BatchSampler:
-            lent["batch_sampler"] = FirstIndices.of(batcher)
+            lent["batch_sampler"] = FirstIndicesRecorder.of(batcher)
         if self._generators and own.get("num_workers"):
             lent["worker_init_fn"] = partial(
                 _seed_process, self._generators, key, own["worker_init_fn"]
@@ -191,7 +206,7 @@ class _Batches(Source):
     def is_noisy(self) -> bool:
         dataset = self._loader.dataset
         with contextlib.suppress(Exception), preserved(torch.device("cpu")):  # 0 may be no index.
-            generators = Generators([dataset])
+            generators = ObjectGenerators([dataset])
             return differ_throughout(
                 *(generators.run(self.key, lambda: dataset[0]) for _ in range(2))
             )
@@ -215,7 +230,7 @@ def _joined(lengths: list[int], contents: int) -> int:
 
 
 def _seed_process(
-    generators: Generators, key: Key, users_own: Callable[[int], None] | None, number: int
+    generators: ObjectGenerators, key: Key, users_own: Callable[[int], None] | None, number: int
 ) -> None:
     generators.reseed_own(*key, "process", number)
     if users_own is not None:

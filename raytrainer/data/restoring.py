@@ -13,12 +13,12 @@ from itertools import chain, islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from raytrainer.data.bookmark import END, Bookmark
+from raytrainer.data.bookmark import END, LoaderState
 from raytrainer.data.contents import mark
-from raytrainer.data.imprint import Imprint, is_own_state
+from raytrainer.data.imprint import ObjectSnapshot, is_own_state
 from raytrainer.data.marks import have_same_samples
 from raytrainer.data.reachable import GENERATORS
-from raytrainer.data.source import Care, Source
+from raytrainer.data.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
 
 # Such an attribute opens the way to the data, and does not decide its order.
@@ -28,14 +28,14 @@ _CREDENTIAL = re.compile(
 NONE = object()  # Stands for a batch after the last.
 
 
-class Arrival(NamedTuple):
+class SeekResult(NamedTuple):
     batches: Iterator[Any]  # From the one that was sought.
-    opening: Imprint  # Of the pass.
+    opening: ObjectSnapshot  # Of the pass.
     position: Any = None  # The stream's own at that batch, if the batch has been read already.
     first: Any = NONE  # That batch, if it has been read already.
 
 
-class Restorer:
+class EpochRestorer:
     """Gives a source's objects the state with which a bookmark's epoch began.
 
     `rewind` is given if they have been through passes, and makes their attributes as built.
@@ -43,11 +43,11 @@ class Restorer:
 
     def __init__(
         self,
-        source: Source,
-        care: Care,
+        source: BatchSource,
+        care: ResumeOptions,
         epoch: int,
-        at: Bookmark,
-        rewind: Callable[[Imprint], None] | None,
+        at: LoaderState,
+        rewind: Callable[[ObjectSnapshot], None] | None,
     ) -> None:
         self.source, self.care, self.epoch, self.at, self._rewind = source, care, epoch, at, rewind
         self.is_used, self.has_replayed = rewind is not None, False
@@ -67,9 +67,9 @@ class Restorer:
             if wanted and (own or not is_own_state(path)):
                 self.found.write(path, attribute.stored)
 
-    def open(self) -> Arrival:
+    def open(self) -> SeekResult:
         opening = self.source.imprint()
-        return Arrival(self.source.read(self.epoch), opening)
+        return SeekResult(self.source.read(self.epoch), opening)
 
     def next(self, batches: Iterator[Any]) -> Any:
         with self.care.busy():
@@ -112,15 +112,15 @@ class Restorer:
         """Take the objects as they now are for the state that a try is undone to."""
         self.found, self._generators = self.source.imprint(), self._named_generators()
 
-    def _named_generators(self) -> Imprint:
+    def _named_generators(self) -> ObjectSnapshot:
         named = {str(n): each for n, each in enumerate(self.source.outside.generators)}
-        return Imprint({"generators": SimpleNamespace(**named)})
+        return ObjectSnapshot({"generators": SimpleNamespace(**named)})
 
 
-class Opener:
+class EpochOpener:
     """Begins a bookmark's epoch. No batch of it is known, so the attributes have to tell."""
 
-    def __init__(self, restorer: Restorer, built: Imprint) -> None:
+    def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot) -> None:
         self.restorer, self._built = restorer, built
         self._source, self._care, self._at = restorer.source, restorer.care, restorer.at
 
@@ -166,7 +166,7 @@ class Opener:
                 )
         return True
 
-    def open(self, original: Imprint) -> Arrival:
+    def open(self, original: ObjectSnapshot) -> SeekResult:
         """Open the pass. `original` is the imprint of the objects before their first pass."""
         restorer, at = self.restorer, self._at
         restorer.look()
@@ -247,7 +247,7 @@ class Opener:
         elif not (is_comparable and self._object_to_other_data()):
             self._care.warn(what)  # Its order may just as well be unseeded.
 
-    def _check_unsaved(self, built: Imprint) -> None:
+    def _check_unsaved(self, built: ObjectSnapshot) -> None:
         """Object to changes that neither the replay nor the hooks have brought about again."""
         found = self.restorer.found
         for path in self._at.unsaved or ():
@@ -261,19 +261,19 @@ class Opener:
                 self._care.warn(f"{what}. Have a callback keep it in its state_dict.")
 
 
-def warn_of_other_data(care: Care, name: str) -> None:
+def warn_of_other_data(care: ResumeOptions, name: str) -> None:
     care.warn(
         f"{name} is built otherwise than in the run it branches from, so it starts afresh. If it "
         "is meant to, pass new_data=True."
     )
 
 
-def peeked(arrival: Arrival, source: Source | None = None) -> Arrival:
+def peeked(arrival: SeekResult, source: BatchSource | None = None) -> SeekResult:
     """Return it with its first batch read. `source` is asked for the position before that."""
     position = source.position() if source else arrival.position
     first = next(arrival.batches, NONE)
     batches = iter(()) if first is NONE else chain([first], arrival.batches)
-    return Arrival(batches, arrival.opening, position, first)
+    return SeekResult(batches, arrival.opening, position, first)
 
 
 def mark_of(batch: Any) -> int:

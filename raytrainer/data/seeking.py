@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from raytrainer.data.imprint import Imprint, is_own_state
+from raytrainer.data.imprint import ObjectSnapshot, is_own_state
 from raytrainer.data.marks import BatchMarks, have_same_samples
-from raytrainer.data.restoring import NONE, Arrival, Restorer, mark_of, peeked
+from raytrainer.data.restoring import NONE, EpochRestorer, SeekResult, mark_of, peeked
 from raytrainer.errors import ConfigError
 
 
-class Seeker:
+class BatchSeeker:
     """Finds batch `start` of a pass. `built` is the imprint of the data as this process got it."""
 
-    def __init__(self, restorer: Restorer, built: Imprint, start: int) -> None:
+    def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot, start: int) -> None:
         self._restorer, self._start = restorer, start
         self._source, self._care, self._at = restorer.source, restorer.care, restorer.at
         found = restorer.found
@@ -29,7 +29,7 @@ class Seeker:
         self._is_steered = self._is_changed or found.sees_training
         self._is_steered |= self._source.outside.sees_training
 
-    def seek(self, may_be_stale: bool) -> Arrival:
+    def seek(self, may_be_stale: bool) -> SeekResult:
         """`may_be_stale`: this process has read the run's data before, so its globals moved on."""
         restorer, at, care = self._restorer, self._at, self._care
         hidden = self._source.may_remember and not restorer.is_used
@@ -53,7 +53,7 @@ class Seeker:
         self._object()
         return self._unproven()
 
-    def _search(self, lenient: bool) -> Arrival | None:
+    def _search(self, lenient: bool) -> SeekResult | None:
         """If `lenient`, the same samples with other values will do."""
         name, jumped = self._source.name, None
         if self._at.position is not None:
@@ -74,7 +74,7 @@ class Seeker:
             self._care.note(f"The saved position of {name} is lossy, so it was read from its start")
         return arrival
 
-    def _skips(self, lenient: bool) -> Iterator[Arrival | None]:
+    def _skips(self, lenient: bool) -> Iterator[SeekResult | None]:
         restorer, attributes, tried = self._restorer, self._at.attributes, []
         found = restorer.found.digests
         # Objects that stand as the run left them must go back. Others may be changed on purpose.
@@ -94,7 +94,7 @@ class Seeker:
                     restorer.found.put_back(now, steered, own=False)
                 yield arrival
 
-    def _skip(self, arrival: Arrival, lenient: bool) -> Arrival | None:
+    def _skip(self, arrival: SeekResult, lenient: bool) -> SeekResult | None:
         marks, read = self._at.marks, {}
         for number in range(self._start):
             batch = self._restorer.next(arrival.batches)
@@ -131,13 +131,13 @@ class Seeker:
         self._restorer.write(None, own=False)
         return mark_of(self._restorer.next(self._restorer.open().batches))
 
-    def _jump(self) -> Arrival:
+    def _jump(self) -> SeekResult:
         self._restorer.write(False, own=False)
         opening, position = self._source.imprint(), self._at.position
         batches = self._source.read(self._restorer.epoch, self._start, position)
-        return Arrival(batches, opening, position)
+        return SeekResult(batches, opening, position)
 
-    def _unproven(self) -> Arrival:
+    def _unproven(self) -> SeekResult:
         if self._at.position is not None:
             with contextlib.suppress(Exception):  # It is the position of another kind of stream.
                 return self._jump()

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrainer import checks
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import ObjectCollectives, Piece, SourcedFeed, Window
-from raytrainer.data.imprint import Imprint
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Microbatch, ObjectCollectives, ResumableLoader, StepBatch
+from raytrainer.data.imprint import ObjectSnapshot
 from raytrainer.data.marks import BatchMarks
 from raytrainer.data.seeding import Key, reseed
-from raytrainer.data.source import Care, Source, seeding
+from raytrainer.data.source import BatchSource, ResumeOptions, seeding
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Shards:
         checks.function("Shards.fn", self.fn, "shard")
 
 
-class ShardsFeed(SourcedFeed):
+class ShardsLoader(ResumableLoader):
     own_split = True
 
-    def __init__(self, name: str, key: Key, shards: Shards, care: Care | None) -> None:
-        super().__init__(_Shard(name, key, shards), care)
+    def __init__(self, name: str, key: Key, shards: Shards, care: ResumeOptions | None) -> None:
+        super().__init__(_ShardSource(name, key, shards), care)
         # By epoch, rank and worker count. A lost worker's bookmark is gone, so this is what shows
         # that its replacement reads the same order.
         self._fingerprints: dict[tuple[int, int, int], dict[int, BatchMarks]] = {}
@@ -53,27 +53,29 @@ class ShardsFeed(SourcedFeed):
     def broadcast_fingerprints(self, group: ObjectCollectives) -> None:
         self._fingerprints = group.tell(self._fingerprints)
 
-    def seek(self, epoch: int, start: int, cut: Cut) -> None:
+    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
         assert self._passes is not None
         self._seat(cut)
         if start and (known := self._fingerprints.get((epoch, cut.rank, cut.size))):
             self._passes.expect(known)
         super().seek(epoch, start, cut)
 
-    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         first = cut.rank * cut.batches
         for window in self._windows(epoch, start, cut):
-            pieces = [Piece.whole(first + n, batch).within(n) for n, batch in enumerate(window)]
-            yield Window(pieces, cut.batches, per_rank=True)
+            pieces = [
+                Microbatch.whole(first + n, batch).within(n) for n, batch in enumerate(window)
+            ]
+            yield StepBatch(pieces, cut.batches, per_rank=True)
 
 
-class _Shard(Source):
+class _ShardSource(BatchSource):
     def __init__(self, name: str, key: Key, shards: Shards) -> None:
         super().__init__(name, key)
         self._fn, self.roots = shards.fn, [shards.fn]
 
-    def imprint(self) -> Imprint:
-        return Imprint({f"{self.name}.fn": self._fn})
+    def imprint(self) -> ObjectSnapshot:
+        return ObjectSnapshot({f"{self.name}.fn": self._fn})
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         rank, size = self.place

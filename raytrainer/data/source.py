@@ -15,10 +15,10 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from raytrainer.data.generators import generators_in
-from raytrainer.data.imprint import Imprint, has_state
+from raytrainer.data.imprint import ObjectSnapshot, has_state
 from raytrainer.data.marks import FieldMarks, columns_of, field_marks
 from raytrainer.data.nested import copied
-from raytrainer.data.outside import Outside
+from raytrainer.data.outside import ExternalState
 from raytrainer.data.seeding import Key, reseed
 from raytrainer.errors import ConfigError
 
@@ -26,7 +26,7 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class Care:
+class ResumeOptions:
     """How data is to be resumed, and whom to tell.
 
     Attributes:
@@ -58,7 +58,7 @@ class Care:
         self.warn(what)
 
 
-class Source(ABC):
+class BatchSource(ABC):
     place: tuple[int, ...] = ()  # What a pass depends on besides its epoch.
     hides_state = False  # Loader processes keep their copies from one pass to the next.
     has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
@@ -72,7 +72,7 @@ class Source(ABC):
         self._stream: Any = None  # That of the pass being read, if it has a position of its own.
 
     @abstractmethod
-    def imprint(self) -> Imprint:
+    def imprint(self) -> ObjectSnapshot:
         """Of the objects that decide the order."""
 
     @abstractmethod
@@ -80,8 +80,8 @@ class Source(ABC):
         """A new pass: from its first batch, or from `position`, which is that of batch `start`."""
 
     @cached_property
-    def outside(self) -> Outside:
-        return Outside(self.imprint().code)
+    def outside(self) -> ExternalState:
+        return ExternalState(self.imprint().code)
 
     @property
     def may_remember(self) -> bool:
@@ -126,7 +126,7 @@ class Source(ABC):
             reseed(*self.key, "set_epoch", epoch)
             each.set_epoch(epoch)
 
-    def shares_epochs(self, other: Source | None) -> bool:
+    def shares_epochs(self, other: BatchSource | None) -> bool:
         """Whether telling `other` its epoch may have told this source's objects too."""
         return other is not None and not _beneath(self.epochal).isdisjoint(_beneath(other.epochal))
 
@@ -140,7 +140,7 @@ class Source(ABC):
             stream.load_state_dict(copy.deepcopy(position))
 
 
-class StreamImprints:
+class StreamSnapshots:
     """Takes imprints of a stream that also hold the generators deep in its parts.
 
     An imprint enters neither a library's transform nor a data set that the stream wraps.
@@ -149,12 +149,12 @@ class StreamImprints:
     def __init__(self, path: str, root: Any, parts: Sequence[Any]) -> None:
         self._roots = {path: root}
         if found := generators_in(parts):
-            seen = Imprint(self._roots)
+            seen = ObjectSnapshot(self._roots)
             hidden = {str(n): each for n, each in enumerate(found) if not seen.holds(each)}
             self._roots[f"{path}.<generators>"] = SimpleNamespace(**hidden)
 
-    def take(self) -> Imprint:
-        return Imprint(self._roots)
+    def take(self) -> ObjectSnapshot:
+        return ObjectSnapshot(self._roots)
 
 
 def with_epochs(*parts: Any) -> list[Any]:

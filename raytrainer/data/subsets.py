@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.data.feed import Collate, Feed, Piece, Window
+from raytrainer.data.feed import Collate, Microbatch, StepBatch, StepLoader
 from raytrainer.data.nested import map_tensors, paths, tensors_in
 
 # Parts of two and three samples are uneven, and suit steps that squeeze a dimension of size 1.
 _PREFERRED_SIZE = 5
 
 
-class Subset(NamedTuple):
+class ProbeSamples(NamedTuple):
     """`collate` makes a microbatch of any range of `size` samples, which lie along `dim`."""
 
     size: int
@@ -31,7 +31,7 @@ class Subset(NamedTuple):
         bounds = sorted({0, *self.cuts, self.size})
         return list(pairwise(bounds)) if self.cuts else uneven_parts(self.size)
 
-    def mirrored(self) -> Subset:
+    def mirrored(self) -> ProbeSamples:
         """Return the same samples, with the larger part first."""
         return self._replace(cuts=(self.size - self.parts[0][1],))
 
@@ -66,8 +66,8 @@ def uneven_parts(size: int) -> list[tuple[int, int]]:
 
 
 def subsets(
-    feed: Feed, window: Window, piece: Piece, size: int, is_limit: bool
-) -> Iterator[Subset]:
+    feed: StepLoader, window: StepBatch, piece: Microbatch, size: int, is_limit: bool
+) -> Iterator[ProbeSamples]:
     """Yield subsets to try in turn, until the step runs on one.
 
     Args:
@@ -81,10 +81,12 @@ def subsets(
     wanted = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
     for count in dict.fromkeys(min(each, length) for each in wanted if each > 1):
         start = min(piece.start, length - count)
-        yield Subset(count, feed.load(window, piece.of, start, start + count), 0, feed.collate_name)
+        yield ProbeSamples(
+            count, feed.load(window, piece.of, start, start + count), 0, feed.collate_name
+        )
 
 
-def _slices(piece: Piece) -> Iterator[Subset]:
+def _slices(piece: Microbatch) -> Iterator[ProbeSamples]:
     """Slice a batch that arrived collated. Its samples may lie along its second dimension."""
     tensors = tensors_in(piece.batch)
     if len(tensors_in(piece.batch, 0)) < len(tensors) or not all(map(torch.is_tensor, tensors)):
@@ -94,16 +96,16 @@ def _slices(piece: Piece) -> Iterator[Subset]:
         if len(lengths) != 1 or not (length := sum(lengths.pop())):
             return
         # Repeating a lone sample still shows which numbers grow with the batch.
-        yield Subset(max(length, 3), _Slicer(piece, dim, length), dim)
+        yield ProbeSamples(max(length, 3), _Slicer(piece, dim, length), dim)
 
 
 @dataclass
 class _Slicer:
-    piece: Piece
+    piece: Microbatch
     dim: int
     length: int
 
-    def __call__(self, start: int, stop: int) -> Piece:
+    def __call__(self, start: int, stop: int) -> Microbatch:
         rows = torch.arange(start, stop) % self.length
 
         def take(tensor: torch.Tensor) -> Any:

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from raytrainer import checks
-from raytrainer.devices.lanes import CudaLane, Lane
+from raytrainer.devices.lanes import CopyStream, CudaCopyStream
 
 # CUDA errors that say something of the code, and nothing of the device.
 _MISTAKES = ("device-side assert", "out of memory", "invalid", "capture", "too many resources")
 
 
-class Kind:
+class Accelerator:
     """A device of which nothing is known, such as `"mps"`."""
 
     on_host = False
@@ -51,9 +51,9 @@ class Kind:
     def keeping_generators(self) -> AbstractContextManager[Any]:
         return torch.random.fork_rng(devices=[])
 
-    def lane(self) -> Lane | None:
+    def lane(self) -> CopyStream | None:
         """A new way for batches to get there, unless they are there already."""
-        return Lane(self.device)
+        return CopyStream(self.device)
 
     def wait(self) -> None:
         """Until all that it was given is done."""
@@ -70,7 +70,7 @@ class Kind:
         """Give back the memory that no tensor uses."""
 
 
-class Host(Kind):
+class CpuAccelerator(Accelerator):
     on_host = True
 
     def seed(self, seed: int) -> None:
@@ -80,7 +80,7 @@ class Host(Kind):
         return None
 
 
-class Cuda(Kind):
+class CudaAccelerator(Accelerator):
     """AMD's GPUs go by this name too."""
 
     backend = "nccl"
@@ -106,8 +106,8 @@ class Cuda(Kind):
     def keeping_generators(self) -> AbstractContextManager[Any]:
         return torch.random.fork_rng(devices=[self.device])
 
-    def lane(self) -> Lane:
-        return CudaLane(self.device, self._copying)
+    def lane(self) -> CopyStream:
+        return CudaCopyStream(self.device, self._copying)
 
     def wait(self) -> None:
         torch.cuda.synchronize(self.device)
@@ -136,8 +136,8 @@ class Cuda(Kind):
 
 
 @cache
-def kind_of(device: torch.device) -> Kind:
-    return {"cpu": Host, "cuda": Cuda}.get(device.type, Kind)(device)
+def kind_of(device: torch.device) -> Accelerator:
+    return {"cpu": CpuAccelerator, "cuda": CudaAccelerator}.get(device.type, Accelerator)(device)
 
 
 def choose_device(wanted: str | torch.device, index: int | None = None) -> torch.device:

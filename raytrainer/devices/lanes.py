@@ -13,7 +13,7 @@ T = TypeVar("T")
 Move = Callable[[Any], Any]  # Takes a tensor, or any other part of a batch.
 
 
-class Lane:
+class CopyStream:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -25,7 +25,7 @@ class Lane:
         return partial(carry, self.move)
 
 
-class CudaLane(Lane):
+class CudaCopyStream(CopyStream):
     """A thread pins the tensors and a stream copies them, while the training goes on."""
 
     def __init__(self, device: torch.device, copying: Any) -> None:

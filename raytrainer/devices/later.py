@@ -7,11 +7,11 @@ from collections import defaultdict
 
 import torch
 
-_unread: dict[torch.device, list[Later]] = defaultdict(list)
+_unread: dict[torch.device, list[DeferredScalar]] = defaultdict(list)
 _lock = threading.Lock()
 
 
-class Later:
+class DeferredScalar:
     def __init__(self, tensor: torch.Tensor) -> None:
         wide = torch.float32 if tensor.is_mps else torch.float64
         # A copy: its owner, or a CUDA graph, may write to it again.
@@ -31,11 +31,11 @@ class Later:
         return self._value
 
 
-Number = float | Later
+Number = float | DeferredScalar
 
 
-def later(value: float | torch.Tensor | Later) -> Number:
+def later(value: float | torch.Tensor | DeferredScalar) -> Number:
     """What `value` is now. Whatever is on the host is read at once."""
     if not isinstance(value, torch.Tensor):
         return value
-    return value.item() if value.is_cpu else Later(value)
+    return value.item() if value.is_cpu else DeferredScalar(value)

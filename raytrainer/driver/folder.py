@@ -27,7 +27,7 @@ from raytrainer.storage.files import DamagedError, Files, naming
 _STOP_POLL_SECONDS = 1.0
 
 
-class RunFolder:
+class RunDirectory:
     """A run that exists already is left untouched until `start`, and keeps its settings and
     params until `describe`."""
 

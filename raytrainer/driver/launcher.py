@@ -18,17 +18,17 @@ import torch.distributed as dist
 from raytrainer.comm import default_group, route
 from raytrainer.comm.errors import GroupBrokenError
 from raytrainer.comm.rendezvous import Rendezvous
-from raytrainer.control.coordinator import Request, Stop, Verdict
+from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncRequest
 from raytrainer.devices.kinds import choose_device, kind_of
-from raytrainer.driver.local import Local, LocalLink
-from raytrainer.driver.session import Session
+from raytrainer.driver.local import LocalBackend, LocalControlClient
+from raytrainer.driver.session import DriverSession
 from raytrainer.errors import TrainingError
 from raytrainer.machine import imported_module
 from raytrainer.record import events as ev
-from raytrainer.record.recorder import Delivery, Recorder
+from raytrainer.record.recorder import EventBatch, Recorder
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.worker.job import Finished, Job
+from raytrainer.worker.job import Job, JobFinished
 
 _calls = itertools.count()
 
@@ -80,9 +80,14 @@ class _Mail:
         self.alarmed = self._store.check(["alarm"])
 
 
-class _JoinedLink(LocalLink):
+class _TorchrunControlClient(LocalControlClient):
     def __init__(
-        self, session: Session, recorder: Recorder, mail: _Mail, files: Files | None, rank: int
+        self,
+        session: DriverSession,
+        recorder: Recorder,
+        mail: _Mail,
+        files: Files | None,
+        rank: int,
     ):
         super().__init__(session, recorder)
         self._mail, self._files, self._rank = mail, files, rank
@@ -98,20 +103,22 @@ class _JoinedLink(LocalLink):
     def alarm(self) -> None:
         self._mail.alarm()
 
-    def verdict(self, requests: Sequence[Request]) -> Verdict:
-        stop = Stop("interrupted", "another worker was asked to stop")  # Nobody can replace it.
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        stop = StopRequest(
+            "interrupted", "another worker was asked to stop"
+        )  # Nobody can replace it.
         return super().verdict(
             [replace(r, stop=r.stop or stop) if r.leaving else r for r in requests]
         )
 
-    def send(self, delivery: Delivery) -> str | None:
+    def send(self, delivery: EventBatch) -> str | None:
         if self._rank == 0:
             return super().send(delivery)
         if delivery.token is not None:
             self._mail.send(delivery.redacted().events)
         return "mail"
 
-    def report(self, paused: ev.Paused) -> None:
+    def report(self, paused: ev.TrialPaused) -> None:
         if train := _ray_train():
             checkpoint = None
             if self._rank == 0 and self._files and paused.folder:
@@ -120,7 +127,7 @@ class _JoinedLink(LocalLink):
             train.report(paused.row, checkpoint, delete_local_checkpoint_after_upload=False)
 
 
-class Joined(Local):
+class TorchrunBackend(LocalBackend):
     def __init__(
         self,
         device: str | torch.device,
@@ -180,7 +187,7 @@ class Joined(Local):
     def leave(self) -> None:
         self._group.close()
 
-    def run(self, job: Job, session: Session) -> Finished:
+    def run(self, job: Job, session: DriverSession) -> JobFinished:
         self._files = job.files
         try:
             finished = super().run(job, session)
@@ -191,13 +198,13 @@ class Joined(Local):
         except GroupBrokenError as error:
             raise TrainingError(f"Another worker is gone: {error}") from None
 
-    def _link(self, session: Session, recorder: Recorder) -> LocalLink:
-        return _JoinedLink(session, recorder, self._mail, self._files, self.rank)
+    def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
+        return _TorchrunControlClient(session, recorder, self._mail, self._files, self.rank)
 
-    def _is_gated(self, session: Session) -> bool:
+    def _is_gated(self, session: DriverSession) -> bool:
         return _ray_train() is not None
 
-    def _tick(self, session: Session, recorder: Recorder) -> None:
+    def _tick(self, session: DriverSession, recorder: Recorder) -> None:
         with contextlib.suppress(dist.DistError):  # The store's host may have finished first.
             self._mail.listen()
             if self.rank == 0:

@@ -10,28 +10,34 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
-from raytrainer.control.coordinator import Coordinator, Orders, Request, TraceRequest, Verdict
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.control.coordinator import (
+    Coordinator,
+    DriverCommand,
+    SyncDecision,
+    SyncRequest,
+    TraceRequest,
+)
 from raytrainer.control.process_locks import TORCH
 from raytrainer.devices.kinds import choose_device, kind_of
-from raytrainer.driver.session import Session
+from raytrainer.driver.session import DriverSession
 from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.record import events as ev
-from raytrainer.record.activity import Activity
-from raytrainer.record.recorder import Delivery, Recorder
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.recorder import EventBatch, Recorder
 from raytrainer.state.model import keeping_device, keeping_modes
 from raytrainer.storage.files import Files
-from raytrainer.training.failure import Failure
-from raytrainer.worker.job import Finished, Generation, Job, Regroup
-from raytrainer.worker.setup import Setup
+from raytrainer.training.failure import WorkerFailure
+from raytrainer.worker.job import Generation, Job, JobFinished, RegroupResult
+from raytrainer.worker.setup import ProcessSetup
 from raytrainer.worker.worker import Worker
 
 
-class LocalLink:
+class LocalControlClient:
     leaving = False
     machine = ""
 
-    def __init__(self, session: Session, recorder: Recorder) -> None:
+    def __init__(self, session: DriverSession, recorder: Recorder) -> None:
         self.call = session.recording.call
         self.closed = False
         self._session, self._recorder = session, recorder
@@ -49,10 +55,12 @@ class LocalLink:
     def alarm(self) -> None:
         """There is nobody else to tell."""
 
-    def verdict(self, requests: Sequence[Request]) -> Verdict:
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         session = self._session
         while True:
-            orders = Orders(self.call, stop=session.stop_request(), released=session.released)
+            orders = DriverCommand(
+                self.call, stop=session.stop_request(), released=session.released
+            )
             self._coordinator.direct(orders)
             if (verdict := self._coordinator.verdict(0, requests)) is not None:
                 return verdict
@@ -63,29 +71,29 @@ class LocalLink:
         if self.closed:
             raise CheckpointError("The run was killed")
 
-    def send(self, delivery: Delivery) -> str | None:
+    def send(self, delivery: EventBatch) -> str | None:
         return self._recorder.take(delivery)
 
-    def report(self, paused: ev.Paused) -> None:
+    def report(self, paused: ev.TrialPaused) -> None:
         """There is no launcher."""
 
     def reach(self, files: Files) -> Files:
         return files
 
 
-class Local:
+class LocalBackend:
     def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
         self._device = choose_device(device)
-        self._setup = Setup.of_driver(threads, deterministic, self._device)
+        self._setup = ProcessSetup.of_driver(threads, deterministic, self._device)
         self._recorder: Recorder | None = None
-        self._activity = Activity()
-        self._group = Group()
+        self._activity = ActivityTimer()
+        self._group = ProcessGroup()
 
-    def run(self, job: Job, session: Session) -> Finished:
+    def run(self, job: Job, session: DriverSession) -> JobFinished:
         with TORCH.held(brief=job.kind != "fit"):
             return self._run(job, session)
 
-    def _run(self, job: Job, session: Session) -> Finished:
+    def _run(self, job: Job, session: DriverSession) -> JobFinished:
         self._recorder = recorder = Recorder(session.recording)
         self._session = session
         if session.folder is not None and session.folder.touched:
@@ -103,9 +111,9 @@ class Local:
         error = worker.error
         del worker
         kind_of(self._device).free_cache()
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, WorkerFailure):
             raise outcome.error(error)
-        if isinstance(outcome, Regroup):
+        if isinstance(outcome, RegroupResult):
             raise TrainingError(f"Another worker is gone: {outcome.cause}", None, outcome.steps + 1)
         return outcome
 
@@ -116,20 +124,20 @@ class Local:
             self._recorder.abandon()
         return self._recorder.close(last, hurry)
 
-    def _link(self, session: Session, recorder: Recorder) -> LocalLink:
-        return LocalLink(session, recorder)
+    def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
+        return LocalControlClient(session, recorder)
 
-    def _is_gated(self, session: Session) -> bool:
+    def _is_gated(self, session: DriverSession) -> bool:
         return session.released is not None
 
-    def _tick(self, session: Session, recorder: Recorder) -> None:
+    def _tick(self, session: DriverSession, recorder: Recorder) -> None:
         if session.disowned:
             recorder.abandon()
         recorder.add(session.take_posted())
         session.show(recorder.drain())
 
     @contextlib.contextmanager
-    def _ticking(self, session: Session, recorder: Recorder) -> Iterator[None]:
+    def _ticking(self, session: DriverSession, recorder: Recorder) -> Iterator[None]:
         done = threading.Event()
         errors: list[Exception] = []
 

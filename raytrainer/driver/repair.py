@@ -10,8 +10,8 @@ from functools import partial
 from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.errors import ConfigError
 from raytrainer.record import tables
-from raytrainer.record.cuts import CutLog
-from raytrainer.record.live import Live
+from raytrainer.record.cuts import BatchSplitLog
+from raytrainer.record.live import RunStatus
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 
@@ -37,7 +37,7 @@ def repair(run: Files) -> list[str]:
     readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
     readers[layout.HISTORY] = partial(tables.read_history, run)
     readers[layout.LIVE] = partial(_read_live, run)
-    readers[layout.CUTS] = partial(CutLog, run)
+    readers[layout.CUTS] = partial(BatchSplitLog, run)
     notes = []
     for name, read in readers.items():
         if error := _damage(read):
@@ -98,7 +98,7 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
 
 
 def _read_live(run: Files) -> None:
-    found, blank = run.read_json(layout.LIVE), vars(Live())
+    found, blank = run.read_json(layout.LIVE), vars(RunStatus())
     kinds = {name: type(value) for name, value in blank.items() if value is not None}
     if not all(isinstance(found.get(name, kind()), kind) for name, kind in kinds.items()):
         raise DamagedError(f"{run / layout.LIVE} is damaged: a value is of the wrong kind")

@@ -12,20 +12,20 @@ from dataclasses import replace
 from typing import Protocol
 
 from raytrainer import limits
-from raytrainer.control.coordinator import Stop, TraceRequest
+from raytrainer.control.coordinator import StopRequest, TraceRequest
 from raytrainer.control.interrupter import Interrupter, error_of, heeding, reason_of
-from raytrainer.control.signals import Signals
-from raytrainer.driver.folder import RunFolder
+from raytrainer.control.signals import SignalHandler
+from raytrainer.driver.folder import RunDirectory
 from raytrainer.errors import CheckpointError, TrainingError
 from raytrainer.identity.learner import may_blame_code
 from raytrainer.record import events as ev
 from raytrainer.record.logs import copying_logs
-from raytrainer.record.recorder import Recording
+from raytrainer.record.recorder import RecorderConfig
 from raytrainer.redaction import redact
 from raytrainer.text import one_line
 from raytrainer.training.failure import traceback_of
 from raytrainer.ui.display import Display
-from raytrainer.worker.job import Finished, Job
+from raytrainer.worker.job import Job, JobFinished
 
 _UNSENT_LOGS = 10_000
 
@@ -33,27 +33,27 @@ _UNSENT_LOGS = 10_000
 class Backend(Protocol):
     """Where the workers are: in this process, on Ray, or under a launcher."""
 
-    def run(self, job: Job, session: Session) -> Finished: ...
+    def run(self, job: Job, session: DriverSession) -> JobFinished: ...
 
     def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
         """Record the `last` events and end everything. Returns the events not yet shown."""
 
 
-class Session:
+class DriverSession:
     def __init__(
         self,
-        recording: Recording,
-        folder: RunFolder | None,
+        recording: RecorderConfig,
+        folder: RunDirectory | None,
         display: Display,
         interrupter: Interrupter,
-        signals: Signals,
+        signals: SignalHandler,
         max_seconds: float | None,
     ) -> None:
         self.recording, self.folder, self.signals = recording, folder, signals
         self.started = False
         self.step = 0
         self.released: int | None = None  # See `Orders.released`.
-        self.on_pause: Callable[[ev.Paused], None] | None = None
+        self.on_pause: Callable[[ev.TrialPaused], None] | None = None
         self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
         self._deadline = math.inf
         self._lost = ""
@@ -61,7 +61,7 @@ class Session:
         self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
         self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
 
-    def conduct(self, backend: Backend, job: Job) -> Finished:
+    def conduct(self, backend: Backend, job: Job) -> JobFinished:
         with contextlib.ExitStack() as stack:
             stack.callback(self._display.close)
             stack.enter_context(heeding(self._interrupter))
@@ -78,12 +78,12 @@ class Session:
                     message = f"The run was failed with {reason_of(self._interrupter)}"
                     raise TrainingError(message, None, finished.steps) from error
             except KeyboardInterrupt:
-                self._end(backend, Stop("interrupted", "killed without saving"), hurry=True)
+                self._end(backend, StopRequest("interrupted", "killed without saving"), hurry=True)
                 raise
             except BaseException as error:
                 self._post_traceback(error)
                 with contextlib.suppress(CheckpointError):  # The first error says more.
-                    stop = Stop("failed", f"{type(error).__name__}: {error}")
+                    stop = StopRequest("failed", f"{type(error).__name__}: {error}")
                     in_code = may_blame_code(error) and error_of(self._interrupter) is None
                     self._end(backend, stop, failed_in_code=in_code)
                 self.check_claim()  # Then that is the cause of whatever else has failed.
@@ -101,13 +101,13 @@ class Session:
             logging.getLogger("raytrainer").warning(warnings["idle"])
         return replace(finished, warnings=warnings)
 
-    def stop_request(self) -> Stop | None:
+    def stop_request(self) -> StopRequest | None:
         reason = self.signals.reason or reason_of(self._interrupter)
         if reason is None and self.folder is not None:
             reason = self.folder.stop_reason or self._lost or None
         if reason is None and time.monotonic() >= self._deadline:
             reason = f"max_seconds={self._max_seconds:g}"
-        return None if reason is None else Stop("interrupted", reason)
+        return None if reason is None else StopRequest("interrupted", reason)
 
     @property
     def trace(self) -> TraceRequest | None:
@@ -137,7 +137,7 @@ class Session:
 
     def say(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
         """Tell the user now, and the run's log soon."""
-        event = ev.Logged(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
+        event = ev.LogLine(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
         self.show([event])
         self._logs.append(replace(event, shown=True))
 
@@ -160,9 +160,9 @@ class Session:
                 self.step = max(self.step, event.steps[-1].step)
                 if self.folder is not None:
                     self.folder.describe()
-            elif isinstance(event, ev.Described) and self.folder is not None:
+            elif isinstance(event, ev.SettingsResolved) and self.folder is not None:
                 self.folder.learn(event.settings)
-            elif isinstance(event, ev.Paused) and self.on_pause is not None:
+            elif isinstance(event, ev.TrialPaused) and self.on_pause is not None:
                 self.on_pause(event)
         if events:
             self._display.handle(events)
@@ -177,14 +177,16 @@ class Session:
     def _copy_log(self, level: str, text: str) -> None:
         text = text[: limits.TEXT_LENGTH]
         self.post(
-            ev.Logged(rank=None, level=level, text=text, time=time.time(), shown=self._has_handlers)
+            ev.LogLine(
+                rank=None, level=level, text=text, time=time.time(), shown=self._has_handlers
+            )
         )
 
     def _post_traceback(self, error: BaseException) -> None:
         text, rank = traceback_of(error)[-limits.TEXT_LENGTH :], getattr(error, "rank", None)
-        self.post(ev.Logged(rank=rank, level="TRACEBACK", text=text, time=time.time(), shown=True))
+        self.post(ev.LogLine(rank=rank, level="TRACEBACK", text=text, time=time.time(), shown=True))
 
-    def _end(self, backend: Backend, stop: Stop, hurry: bool = False, **more: int) -> None:
+    def _end(self, backend: Backend, stop: StopRequest, hurry: bool = False, **more: int) -> None:
         try:
             if self.folder is not None:
                 self.folder.end(stop.status, stop.reason, **more)
@@ -194,7 +196,7 @@ class Session:
             self._display.handle(unseen if ended in unseen else [*unseen, ended])
 
 
-def _nothing_trained(name: str, finished: Finished) -> str:
+def _nothing_trained(name: str, finished: JobFinished) -> str:
     return one_line(
         f"Nothing was trained: the run {name!r} stood at step {finished.steps:,} and was over "
         f"({finished.stop.reason}). Its weights, metrics and params are the earlier ones. "

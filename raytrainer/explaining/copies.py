@@ -13,7 +13,7 @@ from torch import nn
 
 from raytrainer import checks
 from raytrainer.learner import Learner
-from raytrainer.state.code_imprint import CodeImprint
+from raytrainer.state.code_imprint import CodeSnapshot
 from raytrainer.state.model import keeping_device, keeping_modes, keeping_trained, keeping_weights
 from raytrainer.training.context import Callback
 from raytrainer.worker.build import existing_parameters
@@ -21,7 +21,7 @@ from raytrainer.worker.build import existing_parameters
 Source = nn.Module | Callable[[], nn.Module]
 
 
-class Lent:
+class RestorableModel:
     """Builds the model. `undo` puts back the parts that existed before, and so are the caller's."""
 
     def __init__(self, source: Source, undo: contextlib.ExitStack) -> None:
@@ -77,11 +77,11 @@ def own_copies(
 @contextlib.contextmanager
 def rewinding(data: Any) -> Iterator[None]:
     """Afterwards a sampler or a stream that counts its passes has not counted these."""
-    before = CodeImprint({"train": data})
+    before = CodeSnapshot({"train": data})
     try:
         yield
     finally:
-        before.put_back(CodeImprint({"train": data}))
+        before.put_back(CodeSnapshot({"train": data}))
 
 
 def _build(source: Source) -> tuple[nn.Module, set[int]]:

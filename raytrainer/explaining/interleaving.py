@@ -19,16 +19,16 @@ import torch
 from torch import nn
 
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import kind_of
 from raytrainer.explaining.rank_states import RankStates
-from raytrainer.parallel.batch_norm.exchange import Exchange
+from raytrainer.parallel.batch_norm.exchange import StatisticsExchange
 from raytrainer.parallel.batch_norm.running import RunningStatistics
 from raytrainer.parallel.batch_norm.scope import GlobalBatchNorm
-from raytrainer.parallel.buffers import Buffers
-from raytrainer.training.context import Context, Inbox
+from raytrainer.parallel.buffers import BufferTracker
+from raytrainer.training.context import Context, UserRequests
 
 
 @dataclass(kw_only=True, eq=False)
@@ -37,14 +37,14 @@ class InterleavedBatchNorm(GlobalBatchNorm):
 
     workers: Callable[[], int]
     context: Context
-    inbox: Inbox
+    inbox: UserRequests
     states: RankStates
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.chained = Buffers.at([])  # In this step, these go on from each rank to the next.
+        self.chained = BufferTracker.at([])  # In this step, these go on from each rank to the next.
 
-    def for_each(self, microbatches: Sequence[Piece], run: Callable[[int], None]) -> None:
+    def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
         if not (self._is_rerouted and microbatches):
             super().for_each(microbatches, run)
             return
@@ -86,14 +86,14 @@ class InterleavedBatchNorm(GlobalBatchNorm):
     def _ranks(self) -> int:
         return self.workers()
 
-    def _any_share_is_split(self, microbatches: Sequence[Piece]) -> bool:
+    def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
         return len({(each.origin.rank, each.of) for each in microbatches}) < len(microbatches)
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
         self._turns = _Turns(self._ranks, self._keeping_own)
         groups = [_ThreadGroup(self._turns, rank) for rank in range(self._ranks)]
-        self._exchanges = [Exchange(g, lambda: None, self.layers) for g in groups]
+        self._exchanges = [StatisticsExchange(g, lambda: None, self.layers) for g in groups]
         for exchange in self._exchanges:
             exchange.reset(is_stopped)
         try:
@@ -109,7 +109,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         try:
             yield
         finally:
-            self.chained = Buffers.at([])
+            self.chained = BufferTracker.at([])
 
     @contextlib.contextmanager
     def _keeping_own(self) -> Iterator[None]:
@@ -130,7 +130,7 @@ class _RankState:
     def __init__(self, model: nn.Module) -> None:
         self._attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
         self._bindings = [(module._buffers, dict(module._buffers)) for module in model.modules()]
-        self._buffers = Buffers(model)
+        self._buffers = BufferTracker(model)
         self._values = self._buffers.copy()
         self._trained = [(each, each.requires_grad) for each in model.parameters()]
         self.gradients = [parameter.grad for parameter in model.parameters()]
@@ -198,7 +198,7 @@ class _Turns:
             raise GroupBrokenError("Another rank of the replay has failed")
 
 
-class _ThreadGroup(Group):
+class _ThreadGroup(ProcessGroup):
     """It has the one collective that BatchNorm needs."""
 
     def __init__(self, turns: _Turns, rank: int) -> None:

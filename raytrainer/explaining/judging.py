@@ -9,26 +9,26 @@ from typing import Any
 
 from torch import nn
 
-from raytrainer.explaining.past import Past, Start
+from raytrainer.explaining.past import RecordedStep, ReplayStart
 from raytrainer.learner import Learner, phases_of
 from raytrainer.record import events as ev
-from raytrainer.settings import Settings, recorded
+from raytrainer.settings import TrainerConfig, recorded
 from raytrainer.text import one_line
-from raytrainer.ui.counter import Counter
+from raytrainer.ui.counter import StepCounter
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 2e-2}
 
 
-class Judge:
+class FidelityChecker:
     """Compares each step's loss with the recorded one, and tells of the first that differs."""
 
     def __init__(
         self,
-        settings: Settings,
+        settings: TrainerConfig,
         learner: Learner,
         train: Any,
-        past: Past,
-        start: Start | None,
+        past: RecordedStep,
+        start: ReplayStart | None,
         phase: str,
     ) -> None:
         self._past, self._phase, self._first = past, phase, start.step + 1 if start else 1
@@ -48,7 +48,7 @@ class Judge:
         self.warnings: list[str] = []
         source = f"the checkpoint of step {start.step:,}" if start else "the start"
         title = f"Replaying step {past.step:,} of {past.run.name} from {source}"
-        self.counter = Counter(title, self._first, past.step, quiet=settings.progress == "none")
+        self.counter = StepCounter(title, self._first, past.step, quiet=settings.progress == "none")
 
     def hear(self, events: Sequence[ev.Event]) -> None:
         self.counter.handle(events)

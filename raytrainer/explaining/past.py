@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raytrainer import checks
-from raytrainer.checkpoint.contents import Contents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, contents_of
 from raytrainer.checkpoint.store import files_of, is_damage, locate
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.record.cuts import CutLog, as_cuts, up_to
-from raytrainer.record.events import Cutting
+from raytrainer.record.cuts import BatchSplitLog, as_cuts, up_to
+from raytrainer.record.events import BatchSplit
 from raytrainer.record.hyperparameters import HyperparameterLog
 from raytrainer.record.values import column_of
 from raytrainer.redaction import redact_all
@@ -22,17 +22,17 @@ from raytrainer.storage.files import Files, naming
 _IDLE = ("workers", "max_seconds", "early_stopping", "checkpoints", "learner.micro_batch_size")
 
 
-class Start(NamedTuple):
+class ReplayStart(NamedTuple):
     """A checkpoint to set out from."""
 
     step: int
     folder: Files
-    contents: Contents
+    contents: CheckpointContents
     branch: bool = False  # It is another run's.
     new_data: bool = False
 
 
-class Past:
+class RecordedStep:
     """A step that the run failed in has no row, and can be replayed too."""
 
     def __init__(self, run: Run, step: int, most: int | str | None) -> None:
@@ -47,17 +47,17 @@ class Past:
             gap = ", but not this one" if first < step < last else ""
             checks.refuse("step", step, f"the run {run.name!r} {known}{gap}")
         with naming(files, "read"):
-            self._log, self._hyperparameters = CutLog(files), HyperparameterLog(files)
+            self._log, self._hyperparameters = BatchSplitLog(files), HyperparameterLog(files)
         self._cuts, fixed = self._log.leading_to(step), most if isinstance(most, int) else None
-        self._unrecorded = Cutting(1, self.live.about.get("workers", 1), fixed)
+        self._unrecorded = BatchSplit(1, self.live.about.get("workers", 1), fixed)
         # A cut is recorded only with a step that has ended.
         size = self._recorded_cut(step).most if most == "auto" else fixed
-        self._failing = None if step in self._rows else Cutting(step, self.live.world_size, size)
+        self._failing = None if step in self._rows else BatchSplit(step, self.live.world_size, size)
 
-    def cutting(self, step: int) -> Cutting:
+    def cutting(self, step: int) -> BatchSplit:
         return self._failing if self._failing and step == self.step else self._recorded_cut(step)
 
-    def _recorded_cut(self, step: int) -> Cutting:
+    def _recorded_cut(self, step: int) -> BatchSplit:
         return next((each for each in reversed(self._cuts) if each.first <= step), self._unrecorded)
 
     def most_workers(self, first: int) -> int:
@@ -81,7 +81,7 @@ class Past:
         is_stale = rate and has_first_phase and not any(math.isclose(rate, r) for r in rates)
         return {} if is_stale else found
 
-    def start(self) -> Start | None:
+    def start(self) -> ReplayStart | None:
         """The nearest sound checkpoint that led to the step. `None` stands for the beginning."""
         for checkpoint in reversed(self.run.checkpoints):
             if checkpoint.step >= self.step:
@@ -94,7 +94,7 @@ class Past:
                 raise
             cuts = as_cuts(contents.state.get("cuts", ()))
             if not self._cuts or cuts == up_to(self._cuts, checkpoint.step):
-                return Start(checkpoint.step, files_of(checkpoint), contents)
+                return ReplayStart(checkpoint.step, files_of(checkpoint), contents)
         return self._origin()
 
     def changes(self, settings: Mapping[str, Any]) -> list[str]:
@@ -113,7 +113,7 @@ class Past:
         value = self._steps[column][self._rows[step]].as_py() if found else None
         return math.nan if value is None else float(value)
 
-    def _origin(self) -> Start | None:
+    def _origin(self) -> ReplayStart | None:
         name, branch = self.run.name, self.about.get("branch")
         if branch is None:
             return None
@@ -125,4 +125,4 @@ class Past:
                 f"The run {name!r} has no checkpoint before step {self.step:,}, and the one that "
                 f"it branched from cannot be read: {error}"
             ) from None
-        return Start(source.step, files_of(source), contents, True, branch["new_data"])
+        return ReplayStart(source.step, files_of(source), contents, True, branch["new_data"])

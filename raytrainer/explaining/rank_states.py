@@ -9,7 +9,7 @@ from raytrainer.checkpoint import codec
 from raytrainer.data.nested import fingerprint
 from raytrainer.state.worker_state import (
     Entries,
-    Holder,
+    StateOwner,
     Values,
     WorkerState,
     common,
@@ -24,7 +24,7 @@ class RankStates(WorkerState):
     What they do to it, such as clearing it at an epoch's end, is then done to the others too.
     """
 
-    def __init__(self, holder: Holder, warn: Callable[[str, str], None]) -> None:
+    def __init__(self, holder: StateOwner, warn: Callable[[str, str], None]) -> None:
         super().__init__(holder, warn)
         self._rank, self._workers = 0, 0  # No worker count is known until a load or a step.
         self._waiting: dict[int, Values] = {}  # Those of the ranks whose turn it is not.

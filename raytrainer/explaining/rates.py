@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from raytrainer import checks
-from raytrainer.call import Call
+from raytrainer.call import Launch
 from raytrainer.driver.launcher import is_launched
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.explaining.copies import Lent, rewinding
+from raytrainer.explaining.copies import RestorableModel, rewinding
 from raytrainer.explaining.retracing import set_rate
 from raytrainer.learner import Learner
 from raytrainer.run import open_run
-from raytrainer.settings import Settings, fit_job
+from raytrainer.settings import TrainerConfig, fit_job
 from raytrainer.training.context import Callback, Context
 from raytrainer.ui.chart import print_chart
-from raytrainer.ui.counter import Counter
+from raytrainer.ui.counter import StepCounter
 from raytrainer.ui.curves import Curve
 from raytrainer.ui.display import say
 from raytrainer.ui.plot import Scales
@@ -37,7 +37,7 @@ _PENS = {"loss": ("cyan", ""), "suggestion": ("magenta", "●")}
 
 
 @dataclass(frozen=True)
-class RateSearch:
+class LRFinderResult:
     """Each loss is that of the step which used the rate beside it."""
 
     rates: list[float] = field(repr=False)
@@ -46,8 +46,8 @@ class RateSearch:
 
 
 def find_lr(
-    given: Settings, learner: Learner, train: Any, low: float, high: float, steps: int
-) -> RateSearch:
+    given: TrainerConfig, learner: Learner, train: Any, low: float, high: float, steps: int
+) -> LRFinderResult:
     checks.instance("learner", learner, Learner, "an rt.Learner")
     checks.positive("low", low)
     checks.positive("high", high)
@@ -61,31 +61,31 @@ def find_lr(
         undo.enter_context(rewinding(train))
         plain = replace(
             learner,
-            model=Lent(learner.model, undo),
+            model=RestorableModel(learner.model, undo),
             phases=[replace(phase, scheduler=None) for phase in learner.phases],
             scheduler=None,
             ema=None,
             on_spike=None,
             on_nonfinite="skip",
         )
-        settings = Settings(
+        settings = TrainerConfig(
             **{name: getattr(given, name) for name in (*_KEPT, "interrupter", "skip_steps")},
             storage_path=undo.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-")),
             max_steps=steps,
             checkpoints=None,
             loggers=[],
             log_file=False,
-            progress=Counter(title, 1, steps, quiet=given.progress == "none"),
+            progress=StepCounter(title, 1, steps, quiet=given.progress == "none"),
             callbacks=[ramp],
         )
         job = fit_job(settings, plain, train, None, None)
-        with Call(settings) as call:
+        with Launch(settings) as call:
             result = call.fit(replace(job, returns_weights=False))
         if result.status != "completed" and result.reason != _ENOUGH:
             raise TrainingError(f"find_lr was stopped before its end: {result.reason}")
         # Under a launcher each process is a worker, and only worker 0 has the record.
         losses = ramp.losses if is_launched() else open_run(result.path).steps()["loss"].to_pylist()
-    found = RateSearch(rates[: len(losses)], losses, suggest(rates, losses))
+    found = LRFinderResult(rates[: len(losses)], losses, suggest(rates, losses))
     _show(found)
     return found
 
@@ -120,7 +120,7 @@ def _smoothed(rates: Sequence[float], losses: Sequence[float]) -> tuple[Any, Any
     return x, bell @ y / bell.sum(1)
 
 
-def _show(found: RateSearch) -> None:
+def _show(found: LRFinderResult) -> None:
     x, y = _smoothed(found.rates, found.losses)
     if len(x) > 1:
         curves = [Curve("loss", x, y)]

@@ -12,31 +12,31 @@ from torch import nn
 from raytrainer import checks
 from raytrainer.checkpoint.store import manifest_of
 from raytrainer.control.every import Every
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.kinds import check_data
 from raytrainer.data.nested import copied
 from raytrainer.data.shards import Shards
 from raytrainer.devices.kinds import choose_device, kind_of
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.explaining.copies import own_copies, rewinding
-from raytrainer.explaining.judging import Judge
-from raytrainer.explaining.past import Past, Start
-from raytrainer.explaining.rerun import Rerun
-from raytrainer.explaining.retracing import Retracing
+from raytrainer.explaining.judging import FidelityChecker
+from raytrainer.explaining.past import RecordedStep, ReplayStart
+from raytrainer.explaining.rerun import ReplayWorker
+from raytrainer.explaining.retracing import ReplayForwardBackward
 from raytrainer.learner import Learner, phases_of
 from raytrainer.machine import free_memory
 from raytrainer.parallel.strategy import Strategy
-from raytrainer.parallel.vote import Ballot
+from raytrainer.parallel.vote import RankStatus
 from raytrainer.run import Run, folder_of
-from raytrainer.settings import Settings, fit_job
-from raytrainer.training.encoding import Encoding
+from raytrainer.settings import TrainerConfig, fit_job
+from raytrainer.training.encoding import GradCache
 from raytrainer.training.failure import is_out_of_memory
 from raytrainer.worker.job import Job
-from raytrainer.worker.setup import Setup
+from raytrainer.worker.setup import ProcessSetup
 
 
 @dataclass
-class ReplayedPiece:
+class ReplayedMicrobatch:
     """`loss` is `None` if the step left it out. Under `encode` it is that of the whole batch."""
 
     batch: Any = field(repr=False)
@@ -55,11 +55,17 @@ class Replay:
         warnings: Why this is not the step that the run took. It is empty if the losses agree.
     """
 
-    def __init__(self, rerun: Rerun, work: Retracing, pieces: list[Piece], judge: Judge) -> None:
+    def __init__(
+        self,
+        rerun: ReplayWorker,
+        work: ReplayForwardBackward,
+        pieces: list[Microbatch],
+        judge: FidelityChecker,
+    ) -> None:
         self._rerun, self._work, self._pieces = rerun, work, pieces
         self.model: nn.Module = rerun.model
         self.pieces = [
-            ReplayedPiece(p.batch, p.origin.rank, None, p.origin.indices) for p in pieces
+            ReplayedMicrobatch(p.batch, p.origin.rank, None, p.origin.indices) for p in pieces
         ]
         self.loss = self._take_losses()
         self.recorded_loss = judge.conclude(self.loss)
@@ -84,13 +90,13 @@ class Replay:
             with work.normalising(pieces):
                 work.compute(pieces, list.__getitem__, transaction)
             work.faults.agree()
-            vote = parallel.vote(Ballot(samples=work.samples), state.buffers)
+            vote = parallel.vote(RankStatus(samples=work.samples), state.buffers)
             parallel.skip(parallel.gradient(vote, state.phases.guards[work.goal].scale))
         self.loss = self._take_losses()
         return self.loss
 
     def _take_losses(self) -> float:
-        noted, key = self._work.losses, "of" if isinstance(self._work, Encoding) else "number"
+        noted, key = self._work.losses, "of" if isinstance(self._work, GradCache) else "number"
         losses = {getattr(piece, key): loss for piece, loss, _ in noted}
         for shown, piece in zip(self.pieces, self._pieces, strict=True):
             shown.loss = losses.get(getattr(piece, key))
@@ -99,25 +105,25 @@ class Replay:
 
 
 def replay(
-    settings: Settings, run: Run, learner: Learner, train: Any, step: int, phase: str | None
+    settings: TrainerConfig, run: Run, learner: Learner, train: Any, step: int, phase: str | None
 ) -> Replay:
     checks.whole("step", step)
     check_data("train", train)
     checks.instance("learner", learner, Learner, "an rt.Learner")
-    past = Past(run, step := int(step), learner.micro_batch_size)
+    past = RecordedStep(run, step := int(step), learner.micro_batch_size)
     goal, start = _phase(learner, step, phase), past.start()
     device = choose_device(settings.device)
     if kind_of(device).on_host:
         _check_memory(past)
     job = _job(settings, learner, train, past, start)
-    judge = Judge(settings, learner, train, past, start, phases_of(learner)[goal].name)
-    setup = Setup.of_driver(settings.threads, settings.deterministic, device)
+    judge = FidelityChecker(settings, learner, train, past, start, phases_of(learner)[goal].name)
+    setup = ProcessSetup.of_driver(settings.threads, settings.deterministic, device)
     timed = settings.validate_every.seconds is not None and "valid" in job.data
     try:
         with rewinding(train), contextlib.ExitStack() as undo:
             own, callbacks = own_copies(job.learner, job.plan.callbacks, undo)
             job = replace(job, learner=own, plan=replace(job.plan, callbacks=callbacks))
-            rerun = Rerun(job, past, start, goal, setup, device, judge.hear, timed=timed)
+            rerun = ReplayWorker(job, past, start, goal, setup, device, judge.hear, timed=timed)
             arrived = rerun.arrive()
     except (TrainingError, MemoryError, RuntimeError) as error:
         if is_out_of_memory(error.__cause__ or error):
@@ -136,13 +142,19 @@ def _phase(learner: Learner, step: int, name: str | None) -> int:
     return due[name]
 
 
-def _job(settings: Settings, learner: Learner, train: Any, past: Past, start: Start | None) -> Job:
+def _job(
+    settings: TrainerConfig,
+    learner: Learner,
+    train: Any,
+    past: RecordedStep,
+    start: ReplayStart | None,
+) -> Job:
     seed = past.about.get("settings", {}).get("seed", settings.seed)
     if seed != settings.seed:
         checks.refuse("seed", settings.seed, f"the run {past.run.name!r} had seed={seed}")
     validated = any(name.startswith("valid/") for row in past.history.values() for name in row)
     job = fit_job(settings, learner, train, Shards(lambda shard: ()), None)
-    timed = settings.validate_every.seconds is not None  # `Rerun` then goes by the record.
+    timed = settings.validate_every.seconds is not None  # `ReplayWorker` then goes by the record.
     plan = replace(
         job.plan,
         strategy=job.plan.strategy if isinstance(job.plan.strategy, Strategy) else "ddp",
@@ -164,7 +176,7 @@ def _job(settings: Settings, learner: Learner, train: Any, past: Past, start: St
     )
 
 
-def _check_memory(past: Past) -> None:
+def _check_memory(past: RecordedStep) -> None:
     """The system would end the caller's process. Both guesses are on the low side."""
     about, kept = past.live.about, past.run.checkpoints
     needed = 2 * (about.get("parameters", 0) + about.get("trainable", 0))
@@ -175,7 +187,7 @@ def _check_memory(past: Past) -> None:
         raise _too_large(past, why)
 
 
-def _too_large(past: Past, why: str) -> ConfigError:
+def _too_large(past: RecordedStep, why: str) -> ConfigError:
     return ConfigError(
         f"The model of the run {past.run.name!r} is too large to replay in one process: {why}"
     )

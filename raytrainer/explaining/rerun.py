@@ -11,44 +11,44 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from raytrainer.checkpoint.contents import Contents
+from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.comm import default_group
-from raytrainer.comm.group import Group
-from raytrainer.comm.switchboard import Switchboard
-from raytrainer.control.agenda import Calendar, Place
-from raytrainer.control.coordinator import Request, Verdict
-from raytrainer.data.feed import Feed
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.comm.switchboard import PeerRpc
+from raytrainer.control.agenda import Intervals, StepPosition
+from raytrainer.control.coordinator import SyncDecision, SyncRequest
+from raytrainer.data.feed import StepLoader
 from raytrainer.data.kinds import make_feed
-from raytrainer.data.source import Care
+from raytrainer.data.source import ResumeOptions
 from raytrainer.errors import ConfigError
-from raytrainer.explaining.crowd import Crowd
+from raytrainer.explaining.crowd import AllRanksLoader
 from raytrainer.explaining.interleaving import InterleavedBatchNorm
-from raytrainer.explaining.past import Past, Start
+from raytrainer.explaining.past import RecordedStep, ReplayStart
 from raytrainer.explaining.rank_states import RankStates
-from raytrainer.explaining.retracing import RETRACING, ArrivedError, Noting
-from raytrainer.metrics.tally import Computed
+from raytrainer.explaining.retracing import RETRACING, ReplayUserStep, StepReachedError
+from raytrainer.metrics.tally import ComputedMetrics
 from raytrainer.record import events as ev
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
-from raytrainer.record.recorder import Delivery
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.record.recorder import EventBatch
 from raytrainer.state.model import all_read
-from raytrainer.state.saving import Saver
-from raytrainer.state.snapshots import Snapshots
+from raytrainer.state.saving import CheckpointManager
+from raytrainer.state.snapshots import Replicator
 from raytrainer.storage.files import Files
 from raytrainer.training.context import entered
-from raytrainer.training.encoding import Encoding
+from raytrainer.training.encoding import GradCache
 from raytrainer.training.evaluation import Evaluator
-from raytrainer.training.failure import FailedError
-from raytrainer.training.faults import Faults, LeavingError
-from raytrainer.training.work import Work
-from raytrainer.worker.build import Build
-from raytrainer.worker.fitting import Fitting
+from raytrainer.training.failure import AgreedFailureError
+from raytrainer.training.faults import ErrorSync, WorkerExitError
+from raytrainer.training.work import ForwardBackward
+from raytrainer.worker.build import Components
+from raytrainer.worker.fitting import FitSession
 from raytrainer.worker.job import Generation, Job
-from raytrainer.worker.joining import Memory
-from raytrainer.worker.setup import Setup
+from raytrainer.worker.joining import CarriedState
+from raytrainer.worker.setup import ProcessSetup
 
 
-class Rerun(Build):
+class ReplayWorker(Components):
     """It is its own link: the steps go to `hear`, and no stop is granted, since the run went on.
 
     `timed`: the clock decided when the run validated.
@@ -60,20 +60,20 @@ class Rerun(Build):
     def __init__(
         self,
         job: Job,
-        past: Past,
-        start: Start | None,
+        past: RecordedStep,
+        start: ReplayStart | None,
         phase: int,
-        setup: Setup,
+        setup: ProcessSetup,
         device: torch.device,
         hear: Callable[[Sequence[ev.Event]], None],
         *,
         timed: bool,
     ) -> None:
         self._past, self._start, self._phase, self._hear = past, start, phase, hear
-        self._setup, self._device, self._activity = setup, device, Activity()
+        self._setup, self._device, self._activity = setup, device, ActivityTimer()
         self._lasting = contextlib.ExitStack()  # What the model needs for as long as it is used.
         self._scratch = contextlib.ExitStack()  # What only the way there needs.
-        outbox = Outbox(self.call, self.send)
+        outbox = EventBuffer(self.call, self.send)
         try:
             with setup.applied(device, lambda error: None):
                 super().__init__(
@@ -83,44 +83,44 @@ class Rerun(Build):
             outbox.close()
             raise
         assert self.state is not None
-        self.forward = Noting(job.learner, self.sharding, self.context, self.inbox)
+        self.forward = ReplayUserStep(job.learner, self.sharding, self.context, self.inbox)
         self._lasting.callback(self.forward.generators.restore)
         self.forward.states = cast(RankStates, self.worker_state)
         if timed:
             steps = frozenset(step for step in past.history if self._validated(step))
             self.state.agenda.calendar = _Timed(**vars(self.state.agenda.calendar), steps=steps)
 
-    def arrive(self) -> ArrivedError:
+    def arrive(self) -> StepReachedError:
         """Train up to the step, and compute it."""
-        job, start, group, outbox = self.job, self._start, Group(), self._outbox
+        job, start, group, outbox = self.job, self._start, ProcessGroup(), self._outbox
         assert job.files is not None
         with contextlib.ExitStack() as undo:
             undo.callback(outbox.close)
             undo.callback(outbox.flush)
             undo.enter_context(self._scratch)
             undo.callback(self._crowd.close)
-            undo.callback((board := Switchboard()).close)
+            undo.callback((board := PeerRpc()).close)
             self._refuse_the_impossible()
             board.seat(group, 0)
             saver = _Source(start, job.files, board, outbox, self._activity)
             generation, faults = Generation(first=False, announce=False), self.seat_alone()
-            fitting = Fitting(
+            fitting = FitSession(
                 self, generation, group, faults, saver, board, self, outbox, self._activity
             )
             with self.running():
                 try:
                     fitting.start(None)
-                    ended = fitting.run(Memory())
-                except ArrivedError as arrived:
+                    ended = fitting.run(CarriedState())
+                except StepReachedError as arrived:
                     return arrived.with_traceback(None)
         raise ConfigError(
             f"With these settings and this data the run ends after step {ended.steps:,} "
             f"({ended.stop.reason}), before step {self._past.step:,}"
         )
 
-    def seat_alone(self) -> Faults:
+    def seat_alone(self) -> ErrorSync:
         """It forgets any earlier error."""
-        self._faults = self.seat(Group())
+        self._faults = self.seat(ProcessGroup())
         self.context.world_size = self._cutting().workers
         return self._faults
 
@@ -132,15 +132,15 @@ class Rerun(Build):
             undo.enter_context(entered(self.context))
             undo.enter_context(self.sync_batch_norm())
             if self.lockstep and not dist.is_initialized():
-                Group().become_default(self._device)
+                ProcessGroup().become_default(self._device)
                 undo.callback(default_group.end)
             try:
                 yield
-            except (FailedError, LeavingError):
+            except (AgreedFailureError, WorkerExitError):
                 assert self._faults.failure is not None
                 raise self._faults.failure.error(self._faults.error) from self._faults.error
 
-    def feed(self, name: str, care: Care) -> Feed:
+    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
         first, data = super().feed(name, care), self.job.data[name]
         if name != "train":
             return first
@@ -153,11 +153,13 @@ class Rerun(Build):
 
                 copies = copier(None, data, {name: data}, folder)
 
-        def another() -> Feed:
+        def another() -> StepLoader:
             return make_feed(name, copies()[1] if copies else data, self.job.plan.seed, True, care)
 
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
-        self._crowd = Crowd(first, another, self._cutting, all_read(saved.get("bookmarks", {})))
+        self._crowd = AllRanksLoader(
+            first, another, self._cutting, all_read(saved.get("bookmarks", {}))
+        )
         return self._crowd
 
     def global_batch_norm(self, **parts: Any) -> InterleavedBatchNorm:
@@ -170,23 +172,23 @@ class Rerun(Build):
             states=cast(RankStates, self.worker_state),
         )
 
-    def work(self, **parts: Any) -> Work:
+    def work(self, **parts: Any) -> ForwardBackward:
         own: dict[str, Any] = {"crowd": self._crowd, "past": self._past, "goal": self._phase}
-        gathers = issubclass(self.kind_of_work(), Encoding)
+        gathers = issubclass(self.kind_of_work(), GradCache)
         return super().work(**parts, **own, apart=not (gathers or self.job.plan.deterministic))
 
-    def kind_of_work(self) -> type[Work]:
+    def kind_of_work(self) -> type[ForwardBackward]:
         return RETRACING[super().kind_of_work()]
 
     def evaluator(self, *arguments: Any, **options: Any) -> Evaluator:
         """Schedulers and callbacks get the validations' recorded values."""
         return cast(Evaluator, _Recalling(lambda: self._validated(self.context.step)))
 
-    def verdict(self, requests: Sequence[Request]) -> Verdict:
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         self.inbox.stop = None
-        return Verdict(save=any(request.save for request in requests))
+        return SyncDecision(save=any(request.save for request in requests))
 
-    def send(self, delivery: Delivery) -> str:
+    def send(self, delivery: EventBatch) -> str:
         if delivery.token is not None:
             self._hear(delivery.events)
         return self.call
@@ -200,10 +202,10 @@ class Rerun(Build):
     def guard(self) -> None:
         raise ConfigError("A replay stores nothing")
 
-    def report(self, paused: ev.Paused) -> None:
+    def report(self, paused: ev.TrialPaused) -> None:
         """Nobody judges it."""
 
-    def _cutting(self) -> ev.Cutting:
+    def _cutting(self) -> ev.BatchSplit:
         assert self.state is not None
         return self._past.cutting(self.state.position.step + 1)
 
@@ -223,16 +225,23 @@ class Rerun(Build):
         raise ConfigError(f"The run {past.run.name!r} cannot be replayed in one process: {why}")
 
 
-class _Source(Saver):
+class _Source(CheckpointManager):
     """It finds the chosen checkpoint, and saves none."""
 
     def __init__(
-        self, start: Start | None, run: Files, board: Switchboard, outbox: Outbox, busy: Activity
+        self,
+        start: ReplayStart | None,
+        run: Files,
+        board: PeerRpc,
+        outbox: EventBuffer,
+        busy: ActivityTimer,
     ) -> None:
-        super().__init__(run, None, lambda: None, board, Snapshots(board, "", outbox), outbox, busy)
+        super().__init__(
+            run, None, lambda: None, board, Replicator(board, "", outbox), outbox, busy
+        )
         self._start = start
 
-    def find(self) -> tuple[Files, Contents] | None:
+    def find(self) -> tuple[Files, CheckpointContents] | None:
         return self._start and (self._start.folder, self._start.contents)
 
 
@@ -241,13 +250,13 @@ class _Recalling:
     values: Callable[[], dict[str, Any]]
     sets: Sequence[str] = ()
 
-    def measure(self, *arguments: Any) -> Computed:
-        return Computed(self.values(), {})
+    def measure(self, *arguments: Any) -> ComputedMetrics:
+        return ComputedMetrics(self.values(), {})
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Timed(Calendar):
+class _Timed(Intervals):
     steps: frozenset[int]
 
-    def validates(self, at: Place) -> bool:
+    def validates(self, at: StepPosition) -> bool:
         return at.step in self.steps

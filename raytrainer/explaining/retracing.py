@@ -9,56 +9,56 @@ from typing import Any
 
 import torch
 
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, Window
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Microbatch, StepBatch
 from raytrainer.data.nested import copied
 from raytrainer.devices.later import Number
-from raytrainer.explaining.crowd import Crowd
+from raytrainer.explaining.crowd import AllRanksLoader
 from raytrainer.explaining.interleaving import InterleavedBatchNorm
-from raytrainer.explaining.past import Past
+from raytrainer.explaining.past import RecordedStep
 from raytrainer.explaining.rank_states import RankStates
 from raytrainer.learner import Output, StepFunction
-from raytrainer.losses.plan import Method
+from raytrainer.losses.plan import LossMethod
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.parallel.buffers import BufferTracker
 from raytrainer.state import hyperparameters
-from raytrainer.state.transaction import Transaction
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.training.context import context
-from raytrainer.training.encoding import Encoding
-from raytrainer.training.forward import Forward
-from raytrainer.training.gathering import Gathering
-from raytrainer.training.rescaling import Rescaling
-from raytrainer.training.work import Fetch, Work
+from raytrainer.training.encoding import GradCache
+from raytrainer.training.forward import UserStep
+from raytrainer.training.gathering import OutputGathering
+from raytrainer.training.rescaling import LossRescaling
+from raytrainer.training.work import Fetch, ForwardBackward
 
 
-class ArrivedError(BaseException):
+class StepReachedError(BaseException):
     """Unwinds the loop at the step, whose transaction is then taken back."""
 
-    def __init__(self, work: Retracing, pieces: list[Piece]) -> None:
+    def __init__(self, work: ReplayForwardBackward, pieces: list[Microbatch]) -> None:
         self.work, self.pieces = work, pieces
 
 
-class Noting(Forward):
+class ReplayUserStep(UserStep):
     """The user's code sees the rank that had the piece."""
 
     states: RankStates
 
-    def call(self, step: StepFunction, piece: Piece) -> Any:
+    def call(self, step: StepFunction, piece: Microbatch) -> Any:
         context().rank = piece.origin.rank
         self.states.turn_to(piece.origin.rank)
         return super().call(step, piece)
 
 
 @dataclass(kw_only=True)
-class Retracing(Work):
+class ReplayForwardBackward(ForwardBackward):
     """`goal` is the phase to arrive at, in the past's step.
 
     If ranks are kept `apart`, each has gradients and buffers of its own, as in the run.
     """
 
-    forward: Noting
-    crowd: Crowd
-    past: Past
+    forward: ReplayUserStep
+    crowd: AllRanksLoader
+    past: RecordedStep
     goal: int
     apart: bool
 
@@ -67,30 +67,32 @@ class Retracing(Work):
         self._is_goal = (self.state.position.step + 1, phase) == (self.past.step, self.goal)
         self.waits = True
         self.losses: list[
-            tuple[Piece, float, float]
+            tuple[Microbatch, float, float]
         ] = []  # With their weights, of those that count.
 
-    def cut(self) -> Cut:
+    def cut(self) -> BatchSplitter:
         return self.crowd.all_ranks(super().cut())
 
-    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         if self.crowd.is_stale:
             self.flags |= flags.AGAIN  # That opens the data anew.
             return
         kept = list(_copies(pieces, fetch)) if self._is_goal else []
         self.compute(pieces, fetch, transaction)
         if kept and not self.is_stopped:
-            raise ArrivedError(self, kept)
+            raise StepReachedError(self, kept)
         self._follow_record()
 
-    def compute(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+    def compute(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
         self.losses, buffers = [], self.state.buffers
         context().world_size = self.past.cutting(self.state.position.step + 1).workers
         self.forward.states.turn_to(0)
         self.forward.states.begin_step(context().world_size)
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
-        together = self.batch_norm.is_global or self.exchanges or self.plan.method > Method.COUNT
+        together = (
+            self.batch_norm.is_global or self.exchanges or self.plan.method > LossMethod.COUNT
+        )
         if len(shares) < 2 or not self.apart or together:
             super().run(pieces, fetch, transaction)
         else:
@@ -107,18 +109,20 @@ class Retracing(Work):
         context().rank = 0
         self.forward.states.end_step()
 
-    def fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
+    def fetched(
+        self, fetch: Fetch, pieces: list[Microbatch], index: int, again: bool
+    ) -> Microbatch:
         self.forward.states.turn_to(pieces[index].origin.rank)  # Before a dry run copies the state.
         return super().fetched(fetch, pieces, index, again)
 
-    def add_gradient(self, piece: Piece, output: Output, weight: Number, *rest: Any) -> None:
+    def add_gradient(self, piece: Microbatch, output: Output, weight: Number, *rest: Any) -> None:
         self.losses.append((piece._replace(batch=None), output.loss.item(), float(weight)))
         super().add_gradient(piece, output, weight, *rest)
 
     def _restore(self, copies: list[torch.Tensor]) -> None:
         """Restore the buffers, except running statistics that go on from rank to rank."""
         norm = self.batch_norm
-        chained = norm.chained if isinstance(norm, InterleavedBatchNorm) else Buffers.at([])
+        chained = norm.chained if isinstance(norm, InterleavedBatchNorm) else BufferTracker.at([])
         kept = chained.copy()
         self.state.buffers.restore(copies)
         chained.restore(kept)
@@ -151,32 +155,32 @@ class Retracing(Work):
 
 
 @dataclass(kw_only=True)
-class RetracingRescaled(Retracing, Rescaling):
+class ReplayLossRescaling(ReplayForwardBackward, LossRescaling):
     pass
 
 
 @dataclass(kw_only=True)
-class RetracingEncoded(Retracing, Encoding):
+class ReplayGradCache(ReplayForwardBackward, GradCache):
     pass
 
 
 @dataclass(kw_only=True)
-class RetracingGathered(Retracing, Gathering):
-    def microbatches_of(self, batches: list[Piece]) -> list[Piece]:
+class ReplayOutputGathering(ReplayForwardBackward, OutputGathering):
+    def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
         lengths = [each.samples for each in batches]
-        window = Window(super().microbatches_of(batches), len(batches), lengths=lengths)
+        window = StepBatch(super().microbatches_of(batches), len(batches), lengths=lengths)
         return self.crowd.all_ranks(self.cut()).label(window).pieces
 
 
-RETRACING: dict[type[Work], type[Retracing]] = {
-    Work: Retracing,
-    Rescaling: RetracingRescaled,
-    Encoding: RetracingEncoded,
-    Gathering: RetracingGathered,
+RETRACING: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
+    ForwardBackward: ReplayForwardBackward,
+    LossRescaling: ReplayLossRescaling,
+    GradCache: ReplayGradCache,
+    OutputGathering: ReplayOutputGathering,
 }
 
 
-def _copies(pieces: list[Piece], fetch: Fetch) -> Iterator[Piece]:
+def _copies(pieces: list[Microbatch], fetch: Fetch) -> Iterator[Microbatch]:
     for index in range(len(pieces)):
         piece = fetch(pieces, index)
         yield piece._replace(batch=copied(piece.batch))

@@ -30,7 +30,7 @@ _STATEMENT_ENDS = ("STORE_", "DELETE_", "RETURN_", "YIELD_", "JUMP_FORWARD", "JU
 
 
 @dataclass
-class Reading:
+class BytecodeInfo:
     """What one function's bytecode shows, including the functions nested in it.
 
     Attributes:
@@ -55,10 +55,10 @@ class Reading:
     modified_members: set[str] = field(default_factory=set)
 
 
-def read(code: CodeType) -> Reading:
+def read(code: CodeType) -> BytecodeInfo:
     """Return what the code shows. Reads in statements that only report or raise are left out."""
     portable = {*code.co_freevars, *_portable_words(code)}
-    found = Reading(
+    found = BytecodeInfo(
         {sys.implementation.cache_tag: _hash(_normalised(code)), "words": _hash(sorted(portable))}
     )
     _collect(code, set(code.co_freevars), found)
@@ -116,7 +116,7 @@ def _portable_words(code: CodeType) -> Iterator[str]:
             yield from (ascii(item) for item in items if type(item) in (int, float, str))
 
 
-def _collect(code: CodeType, free: set[str], found: Reading) -> None:
+def _collect(code: CodeType, free: set[str], found: BytecodeInfo) -> None:
     instructions = _instructions(code)
     idle = _without_effect(instructions, free)
     for index, each in enumerate(instructions):
@@ -163,7 +163,11 @@ def _is_lookup(instruction: dis.Instruction) -> bool:
 
 
 def _note_change(
-    code: CodeType, instructions: Sequence[dis.Instruction], index: int, free: set[str], to: Reading
+    code: CodeType,
+    instructions: Sequence[dis.Instruction],
+    index: int,
+    free: set[str],
+    to: BytecodeInfo,
 ) -> None:
     """If this instruction changes a variable or a member that outlasts the call, note its name."""
     this = instructions[index]

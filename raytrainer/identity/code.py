@@ -83,10 +83,12 @@ class CodeDescription:
 
     def __init__(self, packages: Iterable[str], words: Iterable[str]) -> None:
         self._facts: dict[Path, list[Any]] = {}
-        self._readings: dict[CodeType, bytecode.Reading] = {}
+        self._readings: dict[CodeType, bytecode.BytecodeInfo] = {}
         self._seen: dict[int, Any] = {}
         self._owners: list[_Owner] = []
-        self._read = bytecode.Reading({}, words={"forward", "__call__", *words})  # Of all code.
+        self._read = bytecode.BytecodeInfo(
+            {}, words={"forward", "__call__", *words}
+        )  # Of all code.
         self._packages = {"__main__", *packages} - {"raytrainer", "torch", "builtins"}
         self._arguments: dict[type, set[str]] = {}
         self._room = _VALUES

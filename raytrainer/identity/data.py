@@ -14,18 +14,18 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.data import processes
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed, length_of
-from raytrainer.data.generators import Generators
-from raytrainer.data.imprint import Imprint, is_users
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import StepLoader, length_of
+from raytrainer.data.generators import ObjectGenerators
+from raytrainer.data.imprint import ObjectSnapshot, is_users
 from raytrainer.data.indexed import samples_at
 from raytrainer.data.nested import leaves, tensors_in
 from raytrainer.data.order import is_indexed, sampler_of
 from raytrainer.data.passes import seeds_in
 from raytrainer.data.ready import WholeBatches
 from raytrainer.data.seeding import preserved
-from raytrainer.data.source import Source
-from raytrainer.identity.facts import Facts, Summary, agree, digest, summary
+from raytrainer.data.source import BatchSource
+from raytrainer.identity.facts import Facts, SeriesFingerprint, agree, digest, summary
 
 _SAMPLES = 16  # That are loaded from a data set with indices.
 _COLLATED = 2
@@ -38,7 +38,7 @@ _KEY = ("identity",)  # No run's seed, so that a branch or a trial gives the sam
 _advanced: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def data_facts(feed: Feed, data: Any, *, loads: bool) -> Facts:
+def data_facts(feed: StepLoader, data: Any, *, loads: bool) -> Facts:
     """Return the facts that need no pass over the data. With `loads`, a few samples are loaded."""
     found: Facts = {"data length": feed.samples, **(feed.fingerprint() if loads else {})}
     if (loader := _indexed_loader(data)) is None:
@@ -70,23 +70,23 @@ class FirstBatch:
 
     NAME = "the first batch"
 
-    def __init__(self, feed: Feed, source: Source) -> None:
+    def __init__(self, feed: StepLoader, source: BatchSource) -> None:
         self._feed, self._source, self._built = feed, source, source.imprint()
 
     @classmethod
-    def of(cls, feed: Feed) -> FirstBatch | None:
+    def of(cls, feed: StepLoader) -> FirstBatch | None:
         """Return None if the first batch would tell nothing, or nothing about the data as built."""
         source = feed.source
         if source is None or not source.has_own_order:
             return None
         return None if any(id(root) in _advanced for root in source.roots) else cls(feed, source)
 
-    def read(self, cut: Cut) -> Facts:
+    def read(self, cut: BatchSplitter) -> Facts:
         with contextlib.suppress(Exception):  # Such as data that needs the training's context.
             return self.facts(self._feed.first_batch(cut))
         return {}
 
-    def read_repeatable(self, cut: Cut) -> Facts:
+    def read_repeatable(self, cut: BatchSplitter) -> Facts:
         """Return the facts if several readings agree. A few random samples may agree once."""
         facts, *others = (self.read(cut) for _ in range(_READINGS))
         return {k: v for k, v in facts.items() if all(agree(v, o.get(k, {})) for o in others)}
@@ -170,7 +170,7 @@ class _Sampling(td.Dataset[Facts]):
     def __init__(self, loader: td.DataLoader[Any]) -> None:
         self._dataset = loader.dataset
         self._collate = loader.collate_fn if loader.batch_sampler is not None else None
-        self._generators = Generators([loader.dataset, loader.collate_fn], code=True)
+        self._generators = ObjectGenerators([loader.dataset, loader.collate_fn], code=True)
 
     def __getitem__(self, _: int) -> Facts:
         last = (length_of(self._dataset) or 1) - 1
@@ -198,13 +198,13 @@ def _loaded(loader: td.DataLoader[Any]) -> Facts:
         return dict(*processes.seeded(apart, *_KEY))
     # Loading may change the objects, as when a data set numbers its labels as they come.
     roots = {str(n): each for n, each in enumerate([*_parts(loader.dataset), loader.collate_fn])}
-    before = Imprint(roots)
+    before = ObjectSnapshot(roots)
     if any(not isinstance(before.value(path), io.IOBase) for path in before.iterators):
         return {}
     try:
         return _Sampling(loader)[0]
     finally:
-        before.put_back(Imprint(roots), own=False)
+        before.put_back(ObjectSnapshot(roots), own=False)
 
 
 def _parts(dataset: Any, depth: int = 4) -> Iterator[Any]:
@@ -218,7 +218,7 @@ def _parts(dataset: Any, depth: int = 4) -> Iterator[Any]:
 
 def _fields(samples: Iterable[Any], name: str) -> Facts:
     """Summarise each top-level field apart, so that a random one does not hide the others."""
-    found: dict[str, Summary] = {}
+    found: dict[str, SeriesFingerprint] = {}
     for sample in samples:
         # A key may be the user's text, so a dict's fields go by their sorted positions.
         items = (
@@ -231,7 +231,7 @@ def _fields(samples: Iterable[Any], name: str) -> Facts:
             parts = {f"field {number} of {name}": part for number, part in enumerate(items)}
         for field, part in parts.items():
             for value in _values(part):
-                found.setdefault(field, Summary(_NUMBERS)).add(value)
+                found.setdefault(field, SeriesFingerprint(_NUMBERS)).add(value)
     return {field: each.fact() for field, each in found.items()}
 
 

@@ -57,7 +57,7 @@ def is_path(text: str) -> bool:
     return len(text) < _LONGEST_PATH and bool(_PATH.match(text))
 
 
-class Summary:
+class SeriesFingerprint:
     """Fingerprint a series of values. Floats are compared up to rounding, all else exactly."""
 
     def __init__(self, numbers_per_array: int) -> None:
@@ -123,8 +123,8 @@ class Summary:
 
 
 def summary(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, Any]:
-    """Return the fact that a `Summary` of these values gives."""
-    found = Summary(numbers_per_array)
+    """Return the fact that a `SeriesFingerprint` of these values gives."""
+    found = SeriesFingerprint(numbers_per_array)
     for value in values:
         found.add(value)
     return found.fact()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from raytrainer.loggers.mlflow.destination import Destination
-from raytrainer.loggers.mlflow.mirror import MLflowMirror
+from raytrainer.loggers.mlflow.destination import MLflowDestination
+from raytrainer.loggers.mlflow.mirror import MLflowLogger
 from raytrainer.loggers.mlflow.settings import MLflow
-from raytrainer.loggers.tensorboard import TensorBoard, TensorBoardMirror
+from raytrainer.loggers.tensorboard import TensorBoard, TensorBoardLogger
 from raytrainer.record.couriers import MakeMirror
 from raytrainer.record.events import Listener
 
@@ -15,7 +15,7 @@ Logger = MLflow | TensorBoard | Listener
 
 
 def for_recorder(logger: Logger) -> MakeMirror | Listener:
-    if isinstance(logger, Destination):
-        return partial(MLflowMirror, logger)
+    if isinstance(logger, MLflowDestination):
+        return partial(MLflowLogger, logger)
     assert not isinstance(logger, MLflow)
-    return partial(TensorBoardMirror, logger) if isinstance(logger, TensorBoard) else logger
+    return partial(TensorBoardLogger, logger) if isinstance(logger, TensorBoard) else logger

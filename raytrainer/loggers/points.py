@@ -18,7 +18,7 @@ from raytrainer.storage.files import Files
 _LOT_POINTS = 1000
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     name: str
     value: float
     step: int
@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cursor:
+class ReadCursor:
     steps: int = 0  # The place in each table up to which it has been sent.
     system: int = 0
     row_step: int = 0  # The last row of the history that has been sent, and which of its names.
@@ -36,7 +36,7 @@ class Cursor:
     sent_at: dict[str, int] = field(default_factory=dict)  # Each logged name's last point.
 
 
-class Item(NamedTuple):
+class MediaItem(NamedTuple):
     """An image, a histogram or a text."""
 
     name: str
@@ -47,66 +47,69 @@ class Item(NamedTuple):
     time: float
 
 
-class Lot(NamedTuple):
-    points: list[Point]
-    cursor: Cursor  # The one that follows these points.
+class LogBatch(NamedTuple):
+    points: list[MetricPoint]
+    cursor: ReadCursor  # The one that follows these points.
     final: bool = True  # Else a rollback may redo them, with other times and values.
 
 
-def unsent(run: Files, cursor: Cursor, every_steps: int) -> Iterator[Lot]:
+def unsent(run: Files, cursor: ReadCursor, every_steps: int) -> Iterator[LogBatch]:
     points = []
     for row in read_history(run):
         if row["step"] >= cursor.row_step:
             sent = cursor.row_names if row["step"] == cursor.row_step else []
             known = set(sent)
             names = [name for name in row if ("/" in name or name == "epoch") and name not in known]
-            points += [Point(name, row[name], row["step"], row["time"]) for name in names]
+            points += [MetricPoint(name, row[name], row["step"], row["time"]) for name in names]
             cursor = replace(cursor, row_step=row["step"], row_names=[*sent, *names])
         if len(points) >= _LOT_POINTS:
-            yield Lot(points, cursor, final=False)
+            yield LogBatch(points, cursor, final=False)
             points = []
     if points:
-        yield Lot(points, cursor, final=False)
+        yield LogBatch(points, cursor, final=False)
     for table, end in _parts(run, layout.STEPS, cursor.steps):
         cursor = replace(cursor, steps=end)
         chosen = [n for n, step in enumerate(table["step"].to_pylist()) if step % every_steps == 0]
         rows = table.take(chosen).to_pylist() if chosen else []
-        yield Lot([point for row in rows for point in _of_step(row)], cursor)
+        yield LogBatch([point for row in rows for point in _of_step(row)], cursor)
     for table, end in _parts(run, layout.VALUES, cursor.values):
         points, sent_at = [], dict(cursor.sent_at)
         for row in table.to_pylist():
             name, step = row["name"], row["step"]
             # A name that is logged seldom may never fall on one of those steps.
             if step % every_steps == 0 or step - sent_at.get(name, 0) > every_steps:
-                points.append(Point(f"step/{name}", row["value"], step, row["time"]))
+                points.append(MetricPoint(f"step/{name}", row["value"], step, row["time"]))
                 sent_at[name] = step
         cursor = replace(cursor, values=end, sent_at=sent_at)
-        yield Lot(points, cursor)
+        yield LogBatch(points, cursor)
     for table, end in _parts(run, layout.SYSTEM, cursor.system):
         cursor = replace(cursor, system=end)
         rows = table.to_pylist()
-        points = [Point(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows]
-        yield Lot(points, cursor)
+        points = [
+            MetricPoint(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows
+        ]
+        yield LogBatch(points, cursor)
 
 
-def unsent_media(run: Files, cursor: Cursor) -> Iterator[tuple[Item | None, Cursor]]:
+def unsent_media(run: Files, cursor: ReadCursor) -> Iterator[tuple[MediaItem | None, ReadCursor]]:
     """Each with the cursor that follows it. It is `None` if its file has been deleted."""
     for table, end in _parts(run, layout.MEDIA_INDEX, cursor.media):
         for place, row in enumerate(table.to_pylist(), end - table.num_rows + 1):
             item, file = None, f"{layout.MEDIA}/{row['file'].rpartition('/')[2]}"
             with contextlib.suppress(FileNotFoundError):
-                item = Item(
+                item = MediaItem(
                     row["name"], row["kind"], file, run.read(file), row["step"], row["time"]
                 )
             yield item, replace(cursor, media=place)
 
 
-def _of_step(row: dict[str, Any]) -> list[Point]:
+def _of_step(row: dict[str, Any]) -> list[MetricPoint]:
     values = {name: row[name] for name in STEP_METRICS}
     if rate := weight_per_second(row):
         values["weight_per_second"] = rate
     return [
-        Point(f"step/{name}", value, row["step"], row["time"]) for name, value in values.items()
+        MetricPoint(f"step/{name}", value, row["step"], row["time"])
+        for name, value in values.items()
     ]
 
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from raytrainer import checks
-from raytrainer.loggers.points import Cursor, Item, Point, unsent, unsent_media
-from raytrainer.record.couriers import Mirror
+from raytrainer.loggers.points import MediaItem, MetricPoint, ReadCursor, unsent, unsent_media
+from raytrainer.record.couriers import SyncingLogger
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import as_code
@@ -30,7 +30,7 @@ class TensorBoard:
         checks.whole("TensorBoard.every_steps", self.every_steps)
 
 
-class TensorBoardMirror(Mirror):
+class TensorBoardLogger(SyncingLogger):
     name = "TensorBoard"
     exit_seconds = 60.0
 
@@ -46,13 +46,13 @@ class TensorBoardMirror(Mirror):
             for name in self._folder.names():  # Nobody knows what these hold.
                 if name.endswith(_SUFFIX):
                     self._folder.remove(name)
-        cursor = Cursor(**noted)
+        cursor = ReadCursor(**noted)
         for points, following, _ in unsent(self._run, cursor, self._every_steps):
             cursor = self._send([_record(p, simple_value=p.value) for p in points], following)
         for item, following in unsent_media(self._run, cursor):
             self._send([_record(item, **_shown(item))] if item else [], following)
 
-    def _send(self, records: list[bytes], cursor: Cursor) -> Cursor:
+    def _send(self, records: list[bytes], cursor: ReadCursor) -> ReadCursor:
         if records:
             self._append(b"".join(records))
         self._run.write_json(layout.TENSORBOARD_CURSOR, asdict(cursor))
@@ -70,7 +70,7 @@ class TensorBoardMirror(Mirror):
         self._data += records
 
 
-def _record(of: Point | Item, **value: Any) -> bytes:
+def _record(of: MetricPoint | MediaItem, **value: Any) -> bytes:
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
@@ -81,7 +81,7 @@ def _record(of: Point | Item, **value: Any) -> bytes:
     return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
 
 
-def _shown(item: Item) -> dict[str, Any]:
+def _shown(item: MediaItem) -> dict[str, Any]:
     """The fields of its summary."""
     if item.kind == "image":
         width, height = struct.unpack(">II", item.data[16:24])  # A PNG's header.

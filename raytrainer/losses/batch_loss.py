@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.formula import Evaluation, Formula, Reductions, TracedLoss
+from raytrainer.losses.formula import FormulaResult, LossFormula, Reductions, TracedLoss
 from raytrainer.losses.plan import LossPlan
-from raytrainer.losses.trace import Node
+from raytrainer.losses.trace import ScalarNode
 
 
-class Report(NamedTuple):
+class MicrobatchLossReport(NamedTuple):
     """What one microbatch tells the others after its forward pass.
 
     Without `reductions` it adds nothing to the loss, as when the step returns early because no
@@ -30,32 +30,32 @@ class UnknownLossError(Exception):
     """No formula of the plan has the structure of a microbatch's loss."""
 
 
-def report(plan: LossPlan, number: int, traced: TracedLoss) -> Report | None:
+def report(plan: LossPlan, number: int, traced: TracedLoss) -> MicrobatchLossReport | None:
     """Return a microbatch's report, or None if the step has left it out with `weight=0`."""
     weight = float(traced.samples if traced.weight is None else traced.weight)
     if (found := plan.match(traced)) is None:
         if not weight:
             return None
         if traced.is_empty:
-            return Report(number, traced.samples, weight)
+            return MicrobatchLossReport(number, traced.samples, weight)
         raise UnknownLossError
     index, nodes = found
     formula = plan.formulas[index]
     # If the loss weight is one of the loss's counts, 0 means only that this one term is empty.
     if not weight and all(map(float, formula.counts(traced, nodes))):
         return None
-    return Report(number, traced.samples, weight, index, formula.read(traced, nodes))
+    return MicrobatchLossReport(number, traced.samples, weight, index, formula.read(traced, nodes))
 
 
 class BatchLoss:
     """Combines the reports of all microbatches of a batch, which come in the data's order."""
 
-    def __init__(self, plan: LossPlan, reports: Sequence[Report]) -> None:
+    def __init__(self, plan: LossPlan, reports: Sequence[MicrobatchLossReport]) -> None:
         self.weight = sum(each.weight for each in reports)
         self._samples = {each.number: each.samples for each in reports}
         self._reductions = {each.number: each.reductions for each in reports if each.reductions}
         indices = {each.formula for each in reports if each.formula is not None}
-        self.formula: Formula | None = plan.formulas[min(indices)] if indices else None
+        self.formula: LossFormula | None = plan.formulas[min(indices)] if indices else None
         self.agrees = len(indices) < 2  # Whether one formula holds for all of them.
         if self.formula is not None and self.agrees:
             everyones = list(self._reductions.values())
@@ -73,18 +73,20 @@ class BatchLoss:
         counted = sum(self._samples[each] for each in self._reductions or self._samples)
         return self.weight * self._samples[number] / counted
 
-    def evaluate(self, nodes: Sequence[Node]) -> Evaluation:
+    def evaluate(self, nodes: Sequence[ScalarNode]) -> FormulaResult:
         assert self.formula is not None
         return self.formula.evaluate(nodes, self._values)
 
-    def rescaled(self, number: int, nodes: Sequence[Node], whole: Evaluation) -> torch.Tensor:
+    def rescaled(
+        self, number: int, nodes: Sequence[ScalarNode], whole: FormulaResult
+    ) -> torch.Tensor:
         """Return the batch's loss. Its gradient times `weight_of` is this microbatch's part."""
         assert self.formula is not None
         factor = self.weight / self.weight_of(number)
         return self.formula.rescaled(nodes, whole, self._shares[number], factor)
 
     def logged(
-        self, number: int, logged: Iterable[tuple[str, Any]], whole: Evaluation
+        self, number: int, logged: Iterable[tuple[str, Any]], whole: FormulaResult
     ) -> Iterator[tuple[str, Any, float]]:
         """Yield a microbatch's logged numbers, with weights that make their mean the batch's."""
         assert self.formula is not None

@@ -9,19 +9,29 @@ from typing import Any
 
 import torch
 
-from raytrainer.losses.formula import Formula, Rule, Term, TracedLoss, combine, fits
+from raytrainer.losses.formula import CombineRule, LossFormula, Term, TracedLoss, combine, fits
 from raytrainer.losses.linearity import linearity
-from raytrainer.losses.trace import NUMBER, Node, node_from_graph
+from raytrainer.losses.trace import NUMBER, ScalarNode, node_from_graph
 
 NOISE_MARGIN = 16  # How many times the measured rounding noise two values may differ by.
 
 _MAX_DEPTH = 100
-_MEANS = (Rule.MEAN, Rule.MEAN_BY_LABELS, Rule.MEAN_BY_WEIGHT, Rule.MEAN_BY_SAMPLES)
-_EXTREMES = {"max": Rule.MAX, "amax": Rule.MAX, "min": Rule.MIN, "amin": Rule.MIN}
+_MEANS = (
+    CombineRule.MEAN,
+    CombineRule.MEAN_BY_LABELS,
+    CombineRule.MEAN_BY_WEIGHT,
+    CombineRule.MEAN_BY_SAMPLES,
+)
+_EXTREMES = {
+    "max": CombineRule.MAX,
+    "amax": CombineRule.MAX,
+    "min": CombineRule.MIN,
+    "amin": CombineRule.MIN,
+}
 
 
 @dataclass
-class Traces:
+class ProbeTraces:
     """The losses that a probe has traced.
 
     Attributes:
@@ -41,14 +51,14 @@ class Traces:
     def all(self) -> list[TracedLoss]:
         return [self.real, self.whole, self.noisy or self.whole, *self.parts]
 
-    def fit(self) -> Formula | None:
+    def fit(self) -> LossFormula | None:
         """Return the formula that gives the whole's loss from the parts', if there is one."""
         eager = self._fit([traced.root for traced in (self.whole, *self.all[1:])], 0)
         # Code that is opaque in training must hold term by term too, or a small term could hide.
         terms = eager and self._fit([traced.root for traced in self.all], 0)
-        return Formula(terms) if terms else None
+        return LossFormula(terms) if terms else None
 
-    def confirm(self, formula: Formula) -> bool:
+    def confirm(self, formula: LossFormula) -> bool:
         """Whether a formula that is known already holds for these traces too."""
         matches = [nodes for traced in self.all if (nodes := formula.match(traced, True))]
         return len(matches) == len(self.all) and all(
@@ -60,7 +70,7 @@ class Traces:
         waiting = [[traced.root for traced in self.all]]
         while waiting:
             nodes = waiting.pop()
-            if not self._holds(Rule.SAME, nodes):
+            if not self._holds(CombineRule.SAME, nodes):
                 return False
             if len({len(node.children) for node in nodes}) == 1:
                 waiting += map(list, zip(*(node.children for node in nodes), strict=True))
@@ -71,7 +81,7 @@ class Traces:
         whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
-    def rescaled(self, formula: Formula) -> Any:
+    def rescaled(self, formula: LossFormula) -> Any:
         """Return the loss whose gradient the formula would make of the parts' together."""
         trees = [formula.match(part, True) or [] for part in self.parts]
         parts = [formula.read(*pair) for pair in zip(self.parts, trees, strict=True)]
@@ -83,7 +93,7 @@ class Traces:
             for nodes, own in zip(trees, shares, strict=True)
         )
 
-    def _fit(self, nodes: Sequence[Node], depth: int) -> list[Term] | None:
+    def _fit(self, nodes: Sequence[ScalarNode], depth: int) -> list[Term] | None:
         """Explain a node by its operands if possible, since their rules hold for other batches too.
 
         Returns None if a reduction within it relates the samples. Returns no terms if only a larger
@@ -96,9 +106,9 @@ class Traces:
             found = [self._fit(each, depth + 1) for each in operands]
             if all(found):
                 terms = [term for own in found for term in own or ()]
-                if all(term.rule in (Rule.OPERATION, Rule.SAME) for term in terms):
-                    return [Term(first.op, Rule.SAME)]
-                return [Term(first.op, Rule.OPERATION, len(first.children)), *terms]
+                if all(term.rule in (CombineRule.OPERATION, CombineRule.SAME) for term in terms):
+                    return [Term(first.op, CombineRule.SAME)]
+                return [Term(first.op, CombineRule.OPERATION, len(first.children)), *terms]
             if [] not in found:
                 return None
         rule = next((rule for rule in _candidates(nodes) if self._holds(rule, nodes)), None)
@@ -107,11 +117,11 @@ class Traces:
         matches = all(fits(Term(nodes[1].op, rule), node.op) for node in nodes[1:])
         return [Term(first.op, rule)] if matches or not depth else []
 
-    def _holds(self, rule: Rule, nodes: Sequence[Node]) -> bool:
+    def _holds(self, rule: CombineRule, nodes: Sequence[ScalarNode]) -> bool:
         _, whole, noisy, *parts = nodes
         values, expected = [part.number() for part in parts], whole.number()
         noise = abs(noisy.number() - expected)
-        if rule == Rule.SAME:
+        if rule == CombineRule.SAME:
             return all(self.close(value, expected, noise) for value in values)
         if any(torch.is_tensor(node.value) and node.value.numel() != 1 for node in nodes):
             return False
@@ -126,7 +136,9 @@ class Traces:
             return repr(found) == repr(expected)
         return abs(found - expected) <= self.tolerance * abs(expected) + NOISE_MARGIN * noise
 
-    def with_logged(self, formula: Formula, logged: Sequence[Mapping[str, float]]) -> Formula:
+    def with_logged(
+        self, formula: LossFormula, logged: Sequence[Mapping[str, float]]
+    ) -> LossFormula:
         """Note how each logged number combines. `logged` has the whole's, then each part's."""
         runs = [self.whole, *self.parts]
         trees = [formula.match(traced, True) or [] for traced in runs]
@@ -137,16 +149,19 @@ class Traces:
             same = [
                 index
                 for index, nodes in enumerate(zip(*trees, strict=True))
-                if nodes[0].op != NUMBER and all(map(self.close, map(Node.number, nodes), numbers))
+                if nodes[0].op != NUMBER
+                and all(map(self.close, map(ScalarNode.number, nodes), numbers))
             ]
             fitting = [
                 leaf
                 for leaf in range(len(formula.leaves))
                 if self.close(
-                    combine(Rule.MEAN, values, [p.counts[leaf] for p in parts])[0], expected
+                    combine(CombineRule.MEAN, values, [p.counts[leaf] for p in parts])[0], expected
                 )
             ]
-            if self.close(combine(Rule.MEAN, values, [p.samples for p in parts])[0], expected):
+            if self.close(
+                combine(CombineRule.MEAN, values, [p.samples for p in parts])[0], expected
+            ):
                 # These samples cannot tell. The earlier finding stands, or else what it divides by.
                 known = [formula.logged_means[name]] if name in formula.logged_means else []
                 divisors = self.whole.tracer.divisors_of(expected) if self.whole.tracer else []
@@ -158,54 +173,54 @@ class Traces:
         return replace(formula, logged=formula.logged | terms, logged_means=means)
 
 
-def _candidates(nodes: Sequence[Node]) -> list[Rule]:
+def _candidates(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
     """List a leaf's possible rules, with the likeliest first: equal values satisfy several."""
     real, whole, _, *parts = nodes
-    adds = Rule.SUM if real.requires_grad else Rule.COUNT
+    adds = CombineRule.SUM if real.requires_grad else CombineRule.COUNT
     extreme = [_EXTREMES[real.op]] if real.op in _EXTREMES else []
     if real.count is None or real.children:  # It is no reduction, as far as is known.
         constant = not real.requires_grad or real.value.is_leaf
-        inverse = [Rule.RECIPROCAL] * (real.op == NUMBER)
-        return [*[Rule.SAME] * constant, *_MEANS[1:], adds, *inverse, Rule.SAME]
+        inverse = [CombineRule.RECIPROCAL] * (real.op == NUMBER)
+        return [*[CombineRule.SAME] * constant, *_MEANS[1:], adds, *inverse, CombineRule.SAME]
     # A reduction over equally many elements in each run is not over the samples.
     fixed = all(type(n.count) is int and n.count == whole.count != 0 for n in parts)
     rules = [adds, *_MEANS[1:]] if real.op.endswith("sum") else [*_MEANS, adds]
-    return [*[Rule.SAME] * fixed, *extreme, *rules, Rule.SAME]
+    return [*[CombineRule.SAME] * fixed, *extreme, *rules, CombineRule.SAME]
 
 
-def guess_formula(traced: TracedLoss) -> Formula:
+def guess_formula(traced: TracedLoss) -> LossFormula:
     """Return a formula by the operations' names, for a loss on which no experiment can be run.
 
     It takes nothing for a sum over the batch unless that is divided by another sum, or is the
     whole loss and has `reduction="sum"`.
     """
 
-    def has_sum(node: Node, depth: int) -> bool:
+    def has_sum(node: ScalarNode, depth: int) -> bool:
         if not node.children or depth > _MAX_DEPTH:
             return node.op.endswith("sum")
         return any(has_sum(child, depth + 1) for child in node.children)
 
-    def guess(node: Node, depth: int, in_ratio: bool) -> list[Term]:
+    def guess(node: ScalarNode, depth: int, in_ratio: bool) -> list[Term]:
         sums = [has_sum(child, depth) for child in node.children]
         in_ratio |= node.op == "div" and sums == [True, True]
         expands = in_ratio or node.op in ("add", "sub") or not any(sums)
         if node.children and expands and depth < _MAX_DEPTH:
             operands = (t for child in node.children for t in guess(child, depth + 1, in_ratio))
-            return [Term(node.op, Rule.OPERATION, len(node.children)), *operands]
+            return [Term(node.op, CombineRule.OPERATION, len(node.children)), *operands]
         if node.op.endswith("sum") and in_ratio:
-            return [Term(node.op, Rule.SUM if node.requires_grad else Rule.COUNT)]
+            return [Term(node.op, CombineRule.SUM if node.requires_grad else CombineRule.COUNT)]
         if not depth and node.op.endswith(" sum"):
-            return [Term(node.op, Rule.SUM)]
+            return [Term(node.op, CombineRule.SUM)]
         if depth and (node.op == NUMBER or node.value.numel() > 1):
-            return [Term(node.op, Rule.SAME)]
+            return [Term(node.op, CombineRule.SAME)]
         is_mean = not node.children and node.op.endswith(("mean", "_loss", "entropy", "logits"))
         rules = _MEANS if is_mean else _MEANS[1:]
         return [Term(node.op, next(r for r in rules if traced.count(r, node) is not None))]
 
-    return Formula(guess(traced.root, 0, False), verified=False)
+    return LossFormula(guess(traced.root, 0, False), verified=False)
 
 
-def with_weighting(formula: Formula, traced: TracedLoss, may_skip_tracing: bool) -> Formula:
+def with_weighting(formula: LossFormula, traced: TracedLoss, may_skip_tracing: bool) -> LossFormula:
     """Note whether, and under which counts, a weighted mean of the microbatches' losses will do."""
     nodes = formula.match(traced)
     assert nodes is not None
@@ -215,7 +230,7 @@ def with_weighting(formula: Formula, traced: TracedLoss, may_skip_tracing: bool)
     formula.linear, formula.has_floor = linearity(formula, nodes)
     if may_skip_tracing and formula.linear and len(formula.terms) == 1 and nodes[0].requires_grad:
         root = node_from_graph(traced.loss)
-        own_count = formula.terms[0].rule == Rule.MEAN
+        own_count = formula.terms[0].rule == CombineRule.MEAN
         if not own_count or (root.count is not None and _near(float(root.count), counts[0])):
             formula.graph_op = root.op
     return formula

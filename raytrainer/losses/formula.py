@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.trace import NUMBER, OPAQUE, Node, ScalarTracer, node_from_graph
+from raytrainer.losses.trace import NUMBER, OPAQUE, ScalarNode, ScalarTracer, node_from_graph
 
 
-class Rule(StrEnum):
+class CombineRule(StrEnum):
     """How a value for the whole batch follows from the microbatches' values."""
 
     OPERATION = "operation"  # It is computed again from its operands.
@@ -39,20 +39,20 @@ class Rule(StrEnum):
 
     @property
     def is_count(self) -> bool:
-        return self in (Rule.COUNT, Rule.RECIPROCAL)
+        return self in (CombineRule.COUNT, CombineRule.RECIPROCAL)
 
 
 class Term(NamedTuple):
     """What a formula expects at one node of a traced loss."""
 
     op: str
-    rule: Rule
+    rule: CombineRule
     operands: int = 0
 
 
 def fits(term: Term, op: str) -> bool:
     """Whether a leaf may come from this operation. `max(count, 1)` gives a tensor or a number."""
-    return op == term.op or (term.rule == Rule.COUNT and NUMBER in (op, term.op))
+    return op == term.op or (term.rule == CombineRule.COUNT and NUMBER in (op, term.op))
 
 
 @dataclass
@@ -70,7 +70,7 @@ class TracedLoss:
     labels: Callable[[], Any] = lambda: None
 
     @cached_property
-    def root(self) -> Node:
+    def root(self) -> ScalarNode:
         return self.tracer.node(self.loss) if self.tracer else node_from_graph(self.loss)
 
     @property
@@ -81,20 +81,20 @@ class TracedLoss:
         constant = torch.is_tensor(self.loss) and self.loss.grad_fn is None and root.op != OPAQUE
         return (times_zero or (constant and self.loss.requires_grad)) and root.number() == 0
 
-    def count(self, rule: Rule, node: Node) -> Any:
+    def count(self, rule: CombineRule, node: ScalarNode) -> Any:
         """Return the count that goes with a leaf under a rule, or None. It may be on the device."""
         match rule:
-            case Rule.MEAN:
+            case CombineRule.MEAN:
                 return node.count
-            case Rule.COUNT:
+            case CombineRule.COUNT:
                 return 0 if node.floored else node.value
-            case Rule.RECIPROCAL:
+            case CombineRule.RECIPROCAL:
                 return 1 / node.value if node.value else 0
-            case Rule.MEAN_BY_SAMPLES:
+            case CombineRule.MEAN_BY_SAMPLES:
                 return self.samples
-            case Rule.MEAN_BY_LABELS:
+            case CombineRule.MEAN_BY_LABELS:
                 return self.labels()
-            case Rule.MEAN_BY_WEIGHT:
+            case CombineRule.MEAN_BY_WEIGHT:
                 return self.weight
         return None
 
@@ -107,7 +107,7 @@ class Reductions(NamedTuple):
     samples: int
 
 
-class Combined(NamedTuple):
+class CombinedReductions(NamedTuple):
     """The whole batch's leaves, and the share that each microbatch has in each leaf's gradient."""
 
     values: list[float]
@@ -115,7 +115,7 @@ class Combined(NamedTuple):
 
 
 @dataclass
-class Formula:
+class LossFormula:
     """The structure of a loss.
 
     Attributes:
@@ -139,11 +139,13 @@ class Formula:
     verified: bool = True
 
     def __post_init__(self) -> None:
-        self.terms = [Term(op, Rule(rule), operands) for op, rule, operands in self.terms]
-        self.leaves = [(i, t.rule) for i, t in enumerate(self.terms) if t.rule != Rule.OPERATION]
+        self.terms = [Term(op, CombineRule(rule), operands) for op, rule, operands in self.terms]
+        self.leaves = [
+            (i, t.rule) for i, t in enumerate(self.terms) if t.rule != CombineRule.OPERATION
+        ]
         self._counted = [(i, rule) for i, rule in self.leaves if rule.is_mean or rule.is_count]
 
-    def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[Node] | None:
+    def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[ScalarNode] | None:
         """Return the node for each term, or None if this loss has another structure.
 
         With `any_leaves` only the operations must match, as when compiled code is run eagerly.
@@ -153,7 +155,7 @@ class Formula:
         nodes, waiting = [], [traced.root]
         for term in self.terms:
             nodes.append(node := waiting.pop())
-            if term.rule == Rule.OPERATION:
+            if term.rule == CombineRule.OPERATION:
                 if (node.op, len(node.children)) != (term.op, term.operands):
                     return None
                 waiting += reversed(node.children)
@@ -163,15 +165,19 @@ class Formula:
 
     @property
     def varying_leaves(self) -> int:
-        return sum(rule != Rule.SAME and not rule.is_count for _, rule in self.leaves)
+        return sum(rule != CombineRule.SAME and not rule.is_count for _, rule in self.leaves)
 
     @property
     def is_one_mean(self) -> bool:
         """Whether it divides by a single count, which can be 0 for a microbatch with samples."""
         terms = [self.terms[index] for index, _ in self._counted]
-        return len(terms) == 1 and terms[0].rule != Rule.MEAN_BY_SAMPLES and terms[0].op != NUMBER
+        return (
+            len(terms) == 1
+            and terms[0].rule != CombineRule.MEAN_BY_SAMPLES
+            and terms[0].op != NUMBER
+        )
 
-    def counts(self, traced: TracedLoss, nodes: Sequence[Node]) -> list[Any]:
+    def counts(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> list[Any]:
         """Return all that the loss divides by. These may be on the device."""
         found = (traced.count(rule, nodes[index]) for index, rule in self._counted)
         return [traced.samples if count is None else count for count in found]
@@ -182,7 +188,7 @@ class Formula:
         pairs = list(zip(counts, self.per_weight, strict=True))[first:]
         return all(math.isclose(n * unit, ratio * weight, rel_tol=1e-6) for n, ratio in pairs)
 
-    def read(self, traced: TracedLoss, nodes: Sequence[Node]) -> Reductions:
+    def read(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> Reductions:
         counts = (traced.count(rule, nodes[index]) for index, rule in self.leaves)
         return Reductions(
             [nodes[index].number() for index, _ in self.leaves],
@@ -190,7 +196,7 @@ class Formula:
             traced.samples,
         )
 
-    def combine(self, microbatches: Sequence[Reductions]) -> Combined:
+    def combine(self, microbatches: Sequence[Reductions]) -> CombinedReductions:
         values, shares = [], []
         for leaf, (_, rule) in enumerate(self.leaves):
             value, share = combine(
@@ -198,7 +204,7 @@ class Formula:
             )
             values.append(value)
             shares.append(share)
-        return Combined(values, [list(own) for own in zip(*shares, strict=True)])
+        return CombinedReductions(values, [list(own) for own in zip(*shares, strict=True)])
 
     def constants_agree(self, microbatches: Sequence[Reductions]) -> bool:
         """Whether each leaf that should not depend on the samples has one value."""
@@ -206,27 +212,31 @@ class Formula:
         return all(
             math.isclose(other.values[leaf], first[leaf], rel_tol=1e-4) or math.isnan(first[leaf])
             for leaf, (_, rule) in enumerate(self.leaves)
-            if rule == Rule.SAME
+            if rule == CombineRule.SAME
             for other in microbatches
         )
 
-    def evaluate(self, nodes: Sequence[Node], values: Sequence[float]) -> Evaluation:
+    def evaluate(self, nodes: Sequence[ScalarNode], values: Sequence[float]) -> FormulaResult:
         """Compute the loss again, with these values for its leaves."""
         leaves = [
-            _like(nodes[index], None if rule == Rule.SAME else value)
+            _like(nodes[index], None if rule == CombineRule.SAME else value)
             for (index, rule), value in zip(self.leaves, values, strict=True)
         ]
         remaining, operands, results = list(leaves), list[Any](), []
         for term, node in zip(reversed(self.terms), reversed(nodes), strict=True):
-            if term.rule == Rule.OPERATION:
+            if term.rule == CombineRule.OPERATION:
                 operands.append(node.recompute([operands.pop() for _ in range(term.operands)]))
             else:
                 operands.append(remaining.pop())
             results.append(operands[-1])
-        return Evaluation(results[::-1], leaves)
+        return FormulaResult(results[::-1], leaves)
 
     def rescaled(
-        self, nodes: Sequence[Node], whole: Evaluation, shares: Sequence[float], factor: float = 1.0
+        self,
+        nodes: Sequence[ScalarNode],
+        whole: FormulaResult,
+        shares: Sequence[float],
+        factor: float = 1.0,
     ) -> torch.Tensor:
         """Return the batch's loss, with `factor` times this microbatch's part of its gradient."""
         tensors, factors = [], []
@@ -239,14 +249,14 @@ class Formula:
         return _WithGradient.apply(loss, factors, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
-class Evaluation(NamedTuple):
+class FormulaResult(NamedTuple):
     """A formula's result for each term, from the loss on, and the leaves that led to them."""
 
     results: list[Any]
     leaves: list[Any]
 
     def number(self, term: int = 0) -> float:
-        return Node("", self.results[term]).number()
+        return ScalarNode("", self.results[term]).number()
 
     def slopes(self) -> Iterator[torch.Tensor | None]:
         """Yield the loss's derivative by each leaf, or None where there is none."""
@@ -260,16 +270,16 @@ class Evaluation(NamedTuple):
 
 
 def combine(
-    rule: Rule, values: Sequence[float], counts: Sequence[float]
+    rule: CombineRule, values: Sequence[float], counts: Sequence[float]
 ) -> tuple[float, list[float]]:
     """Return one leaf's value for the whole batch, and its derivative by each microbatch's."""
-    if rule in (Rule.SUM, Rule.COUNT):
+    if rule in (CombineRule.SUM, CombineRule.COUNT):
         return sum(values), [1.0] * len(values)
-    if rule == Rule.RECIPROCAL:
+    if rule == CombineRule.RECIPROCAL:
         total = sum(1 / value for value in values if value)
         return 1 / total if total else 0.0, [0.0] * len(values)
-    if rule in (Rule.MAX, Rule.MIN):
-        best = max(values) if rule == Rule.MAX else min(values)
+    if rule in (CombineRule.MAX, CombineRule.MIN):
+        best = max(values) if rule == CombineRule.MAX else min(values)
         return best, [(value == best) / max(values.count(best), 1) for value in values]
     if not (total := sum(counts)):
         return values[0], [0.0] * len(values)
@@ -277,7 +287,7 @@ def combine(
     return sum(v * share for v, share in zip(values, shares, strict=True) if share), shares
 
 
-def _like(node: Node, number: float | None) -> Any:
+def _like(node: ScalarNode, number: float | None) -> Any:
     """Return a new leaf of the node's type, which holds `number` or else the node's own value."""
     own = node.value
     if not isinstance(own, torch.Tensor):

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raytrainer.losses.formula import Formula, Rule
-from raytrainer.losses.trace import Node
+from raytrainer.losses.formula import CombineRule, LossFormula
+from raytrainer.losses.trace import ScalarNode
 
 _ADDING = frozenset({"add", "sub", "rsub", "stack", "cat", "lerp"})
 _KEEPING = frozenset(
@@ -36,12 +36,12 @@ class Linearity(NamedTuple):
     has_floor: bool  # It is linear only for counts of at least 1, as with `clamp(min=1)`.
 
 
-def linearity(formula: Formula, nodes: Sequence[Node]) -> Linearity:
+def linearity(formula: LossFormula, nodes: Sequence[ScalarNode]) -> Linearity:
     operands: list[_Kind] = []
     has_floor = False
     for term, node in zip(reversed(formula.terms), reversed(nodes), strict=True):
         kind: _Kind | None
-        if term.rule == Rule.OPERATION:
+        if term.rule == CombineRule.OPERATION:
             own = [operands.pop() for _ in range(term.operands)]
             if _is_floor(node, own):
                 kind, has_floor = _Kind(1), True
@@ -55,17 +55,17 @@ def linearity(formula: Formula, nodes: Sequence[Node]) -> Linearity:
     return Linearity(operands[0].degree == 0, has_floor)
 
 
-def _of_leaf(rule: Rule) -> _Kind | None:
-    if rule in (Rule.MAX, Rule.MIN):
+def _of_leaf(rule: CombineRule) -> _Kind | None:
+    if rule in (CombineRule.MAX, CombineRule.MIN):
         return None
-    if rule == Rule.SAME:
+    if rule == CombineRule.SAME:
         return _Kind(is_constant=True)
-    if rule == Rule.RECIPROCAL:
+    if rule == CombineRule.RECIPROCAL:
         return _Kind(-1)
-    return _Kind(0 if rule.is_mean else 1, has_data=rule != Rule.COUNT)
+    return _Kind(0 if rule.is_mean else 1, has_data=rule != CombineRule.COUNT)
 
 
-def _is_floor(node: Node, operands: Sequence[_Kind]) -> bool:
+def _is_floor(node: ScalarNode, operands: Sequence[_Kind]) -> bool:
     """Whether the node keeps a count from 0, and leaves any count of at least 1 as it is."""
     if sorted(operands) != [_Kind(is_constant=True), _Kind(1)]:
         return False
@@ -75,7 +75,7 @@ def _is_floor(node: Node, operands: Sequence[_Kind]) -> bool:
     return node.op in _FLOORS and bound <= 1 and "max" not in (node.call or (0, 0, {}))[2]
 
 
-def _of_operation(node: Node, operands: Sequence[_Kind]) -> _Kind | None:
+def _of_operation(node: ScalarNode, operands: Sequence[_Kind]) -> _Kind | None:
     varying = [each for each in operands if not each.is_constant]
     if not varying:
         return _Kind(is_constant=True)

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from raytrainer.losses.formula import Formula, TracedLoss
-from raytrainer.losses.trace import Node
+from raytrainer.losses.formula import LossFormula, TracedLoss
+from raytrainer.losses.trace import ScalarNode
 
 _MAX_FORMULAS = 64
 
 
-class Method(IntEnum):
+class LossMethod(IntEnum):
     """The methods, from the cheapest. A run only ever moves to a later one."""
 
     WEIGHT = 0  # Weight each microbatch's loss by its samples, or by the step's own loss weight.
@@ -23,10 +23,10 @@ class Method(IntEnum):
 
 
 _DESCRIPTIONS = {
-    Method.WEIGHT: "is a mean, so the microbatches' gradients are averaged",
-    Method.COUNT: "is a mean over a count such as tokens, which weights each microbatch",
-    Method.RESCALE: "is rescaled term by term, with the sums and counts of the global batch",
-    Method.GATHER: "relates samples, so the step runs on the global batch, with gathered outputs",
+    LossMethod.WEIGHT: "is a mean, so the microbatches' gradients are averaged",
+    LossMethod.COUNT: "is a mean over a count such as tokens, which weights each microbatch",
+    LossMethod.RESCALE: "is rescaled term by term, with the sums and counts of the global batch",
+    LossMethod.GATHER: "relates samples, so the step runs on the global batch, with gathered outputs",
 }
 _UNSPLIT = (
     "relates samples, and no call of the model can be split by rows, so each worker computes the "
@@ -45,39 +45,39 @@ class LossPlan:
         call_buffers: Buffers that change once in each call, whatever its samples.
     """
 
-    method: Method = Method.WEIGHT
-    formulas: list[Formula] = field(default_factory=list)
+    method: LossMethod = LossMethod.WEIGHT
+    formulas: list[LossFormula] = field(default_factory=list)
     calls: dict[str, list[str]] | None = None
     call_buffers: list[str] = field(default_factory=list)
 
     @property
     def needs_tracer(self) -> bool:
-        return self.method == Method.RESCALE or not all(f.graph_op for f in self.formulas)
+        return self.method == LossMethod.RESCALE or not all(f.graph_op for f in self.formulas)
 
-    def match(self, traced: TracedLoss) -> tuple[int, list[Node]] | None:
+    def match(self, traced: TracedLoss) -> tuple[int, list[ScalarNode]] | None:
         """Return the index of the formula that has this loss's structure, and its nodes."""
         for index, formula in enumerate(self.formulas):
             if (nodes := formula.match(traced)) is not None:
                 return index, nodes
         return None
 
-    def add(self, formula: Formula, replacing: Formula | None) -> None:
+    def add(self, formula: LossFormula, replacing: LossFormula | None) -> None:
         others = [each for each in self.formulas if each is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
         # A term that only some microbatches of a batch have shows only in an exchange.
         has_other_terms = len({each.varying_leaves for each in self.formulas}) > 1
-        if not formula.linear or has_other_terms or (others and self.method == Method.COUNT):
-            self.method = max(self.method, Method.RESCALE)
+        if not formula.linear or has_other_terms or (others and self.method == LossMethod.COUNT):
+            self.method = max(self.method, LossMethod.RESCALE)
 
-    def after_uneven_counts(self, may_count: bool) -> Method:
+    def after_uneven_counts(self, may_count: bool) -> LossMethod:
         """Return the next method, once the counts were not proportional to the loss weights."""
-        if self.method == Method.WEIGHT and may_count and len(self.formulas) == 1:
-            return Method.COUNT
-        return max(self.method, Method.RESCALE)
+        if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
+            return LossMethod.COUNT
+        return max(self.method, LossMethod.RESCALE)
 
     def describe(self) -> str:
         text = _DESCRIPTIONS[self.method]
-        if self.method == Method.GATHER:
+        if self.method == LossMethod.GATHER:
             return f"{text} of {', '.join(self.calls)}" if self.calls else _UNSPLIT
         return text
 
@@ -90,8 +90,8 @@ class LossPlan:
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> LossPlan:
-        formulas = [Formula(**each) for each in state["formulas"]]
-        return cls(Method[state["method"]], formulas, state["calls"], state["call_buffers"])
+        formulas = [LossFormula(**each) for each in state["formulas"]]
+        return cls(LossMethod[state["method"]], formulas, state["calls"], state["call_buffers"])
 
 
 class LossPlans(defaultdict[str, LossPlan]):
@@ -103,7 +103,7 @@ class LossPlans(defaultdict[str, LossPlan]):
     @property
     def gathers(self) -> bool:
         """Whether any phase needs the whole batch. All then get it, as they share the data."""
-        return any(plan.method == Method.GATHER for plan in self.values())
+        return any(plan.method == LossMethod.GATHER for plan in self.values())
 
     def state_dict(self) -> dict[str, Any]:
         return {name: plan.state_dict() for name, plan in self.items()}

@@ -20,7 +20,7 @@ _IN_PLACE = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__se
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class ScalarNode:
     """One scalar in the computation of a loss.
 
     Attributes:
@@ -37,7 +37,7 @@ class Node:
     value: Any
     count: Any = None
     call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any]] | None = None
-    children: Sequence[Node] = ()
+    children: Sequence[ScalarNode] = ()
     floored: bool = False
     after_read: bool = False
 
@@ -57,7 +57,9 @@ class Node:
         assert self.call is not None
         func, args, kwargs = self.call
         given = iter(operands)
-        args, kwargs = _map_arguments(args, kwargs, lambda a: next(given) if type(a) is Node else a)
+        args, kwargs = _map_arguments(
+            args, kwargs, lambda a: next(given) if type(a) is ScalarNode else a
+        )
         if _writes(func.__name__):
             args[0] = args[0].clone()
         with torch.set_grad_enabled(self.requires_grad):
@@ -65,7 +67,7 @@ class Node:
 
 
 class ScalarTracer(TorchFunctionMode):
-    """While it is entered, it builds a `Node` for each scalar. Compiled code stays opaque.
+    """While it is entered, it builds a `ScalarNode` for each scalar. Compiled code stays opaque.
 
     Args:
         before_write: Is called with each tensor that is about to be changed in place. With it
@@ -78,17 +80,19 @@ class ScalarTracer(TorchFunctionMode):
     def __init__(self, before_write: Callable[[torch.Tensor], None] | None = None) -> None:
         super().__init__()
         self._before_write = before_write
-        self._nodes: dict[int, tuple[Node, torch.Tensor, Any]] = {}  # With the tensor's grad_fn.
+        self._nodes: dict[
+            int, tuple[ScalarNode, torch.Tensor, Any]
+        ] = {}  # With the tensor's grad_fn.
         self._has_read = self._read_empty_count = False
         self.pooled: list[int] = []
 
-    def node(self, value: Any) -> Node:
+    def node(self, value: Any) -> ScalarNode:
         """Return the node of a tensor or a number. One that was not traced is a leaf."""
         if not isinstance(value, torch.Tensor):
-            return Node(NUMBER, value)
+            return ScalarNode(NUMBER, value)
         node, _, grad_fn = self._nodes.get(id(value), (None, None, None))
         # An autograd.Function gives its result another backward pass than the one that was traced.
-        return node if node and value.grad_fn is grad_fn else Node(OPAQUE, value)
+        return node if node and value.grad_fn is grad_fn else ScalarNode(OPAQUE, value)
 
     def divisors_of(self, value: float) -> list[float]:
         """Return what was divided by, in the divisions and means that gave this value."""
@@ -161,7 +165,7 @@ class ScalarTracer(TorchFunctionMode):
         if not derived and result.ndim:
             return
         name = func.__name__.strip("_")
-        node = Node(_ALIASES.get(name, name), result, tensors[0].numel() if tensors else None)
+        node = ScalarNode(_ALIASES.get(name, name), result, tensors[0].numel() if tensors else None)
         if derived:
             self._link(node, func, args, kwargs)
         elif name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
@@ -173,8 +177,8 @@ class ScalarTracer(TorchFunctionMode):
             node.op += " sum"
         self._nodes[id(result)] = node, result, result.grad_fn
 
-    def _link(self, node: Node, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        children: list[Node] = []
+    def _link(self, node: ScalarNode, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        children: list[ScalarNode] = []
 
         def operand(value: Any) -> Any:
             if isinstance(value, torch.Tensor | int | float) and not isinstance(value, bool):
@@ -200,10 +204,10 @@ def never_compiled(mode: type[TorchFunctionMode]) -> None:
 never_compiled(ScalarTracer)
 
 
-def node_from_graph(loss: torch.Tensor) -> Node:
+def node_from_graph(loss: torch.Tensor) -> ScalarNode:
     """Return a leaf for a loss that is one reduction, from its autograd node alone."""
     op, count = graph_root(loss)
-    return Node(op, loss, count)
+    return ScalarNode(op, loss, count)
 
 
 def graph_root(loss: Any) -> tuple[str, Any]:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer import limits
-from raytrainer.devices.later import Later, Number, later
+from raytrainer.devices.later import DeferredScalar, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics import probe
-from raytrainer.metrics.functions import DATA_FIELDS, MetricFunction, Microbatch, quietly
-from raytrainer.metrics.ledger import Call, Entry, Ledger
-from raytrainer.metrics.serialization import Snapshot
+from raytrainer.metrics.functions import DATA_FIELDS, MetricFunction, MicrobatchInfo, quietly
+from raytrainer.metrics.ledger import FunctionResult, MetricAggregator, MicrobatchEntry
+from raytrainer.metrics.serialization import FieldSnapshot
 from raytrainer.redaction import redact
 
 # A function may raise these for a microbatch's sake: one class only, or nothing to take a max of.
@@ -30,8 +30,8 @@ class _Pending(NamedTuple):
     samples: int
     loss_weight: Number
     loss: Number | None
-    calls: dict[str, Call]
-    snapshots: dict[str, Snapshot]
+    calls: dict[str, FunctionResult]
+    snapshots: dict[str, FieldSnapshot]
     copied: Number  # Reading it waits for the snapshots' copies.
 
 
@@ -40,14 +40,17 @@ class _Probing:
     seen: int = 0  # Microbatches since the outputs became too large to keep without a reason.
     extra: int = 0
     last: tuple[Mapping[str, Any], Any] | None = None  # Values, and the loss weight of a sample.
-    held: tuple[Microbatch, dict[str, bytes], dict[str, float]] | None = None  # Half of a pair.
+    held: tuple[MicrobatchInfo, dict[str, bytes], dict[str, float]] | None = None  # Half of a pair.
 
 
-class Collector:
+class MetricCollector:
     """It waits for the device only in a probe. Those run only for large outputs, and seldom."""
 
     def __init__(
-        self, functions: Mapping[str, MetricFunction], ledger: Ledger, device: torch.device
+        self,
+        functions: Mapping[str, MetricFunction],
+        ledger: MetricAggregator,
+        device: torch.device,
     ) -> None:
         self._functions, self._ledger = functions, ledger
         self._marker = (
@@ -90,7 +93,7 @@ class Collector:
         for name, call in calls.items():
             is_open = is_large and reads[name] & DATA_FIELDS and not call.error
             if is_open and self._is_due(name, call, loss_weight, samples):
-                own = Microbatch((), samples, float(loss_weight), _read(loss))
+                own = MicrobatchInfo((), samples, float(loss_weight), _read(loss))
                 with quietly():
                     self._probe(name, call, own, fields, reads[name])
         copied = later(self._marker) if snapshots and self._marker is not None else 0.0
@@ -100,27 +103,29 @@ class Collector:
         """Give the pending microbatches from index `first` on the loss of their whole batch."""
         self.pending[first:] = [each._replace(loss=loss) for each in self.pending[first:]]
 
-    def take(self) -> list[Entry]:
+    def take(self) -> list[MicrobatchEntry]:
         """Return the pending microbatches. It waits for the device, unless the step has."""
         entries = []
         for place, samples, loss_weight, loss, calls, snapshots, copied in self.pending:
             float(copied)
             for call in calls.values():
                 call.values.update({key: float(value) for key, value in call.values.items()})
-            own = Microbatch(place, samples, float(loss_weight), _read(loss))
-            entries.append(Entry(own, calls, {k: each.to_bytes() for k, each in snapshots.items()}))
+            own = MicrobatchInfo(place, samples, float(loss_weight), _read(loss))
+            entries.append(
+                MicrobatchEntry(own, calls, {k: each.to_bytes() for k, each in snapshots.items()})
+            )
         self.pending, self.nbytes = [], 0
         return entries
 
     def _snapshots(
         self, fields: Mapping[str, Any], reads: Mapping[str, set[str]], ranks: int
-    ) -> tuple[dict[str, Snapshot], bool]:
+    ) -> tuple[dict[str, FieldSnapshot], bool]:
         """Start to copy the fields that are to be kept. Also return whether probes are needed."""
         store, accounts = self._ledger.store, self._ledger.accounts
         read = DATA_FIELDS & set().union(*reads.values())
         found, small = {}, limits.METRIC_SMALL_OUTPUT_BYTES
         for name in store.data if read else ():
-            snapshot = Snapshot(fields[name])
+            snapshot = FieldSnapshot(fields[name])
             if (self.nbytes + snapshot.nbytes) * ranks > limits.METRIC_OUTPUT_BYTES:
                 continue
             if snapshot.nbytes * ranks <= small or any(
@@ -130,11 +135,15 @@ class Collector:
                 self.nbytes += snapshot.nbytes
         return found, not read <= found.keys() or store.nbytes + self.nbytes * ranks > small
 
-    def _is_due(self, name: str, call: Call, loss_weight: Number, samples: int) -> bool:
+    def _is_due(self, name: str, call: FunctionResult, loss_weight: Number, samples: int) -> bool:
         probing, account = self._probing[name], self._ledger.accounts[name]
         # What is still on a device shows only in the account, after the step.
-        values = {key: value for key, value in call.values.items() if not isinstance(value, Later)}
-        share = None if isinstance(loss_weight, Later) else loss_weight / max(samples, 1)
+        values = {
+            key: value
+            for key, value in call.values.items()
+            if not isinstance(value, DeferredScalar)
+        }
+        share = None if isinstance(loss_weight, DeferredScalar) else loss_weight / max(samples, 1)
         (last_values, last_share), probing.last = probing.last or (values, share), (values, share)
         seen = probing.seen = probing.seen + 1
         in_turn = seen <= _FIRST_PROBES or not seen & (seen - 1) or not seen % _PROBE_PERIOD
@@ -151,7 +160,12 @@ class Collector:
         return due
 
     def _probe(
-        self, name: str, call: Call, own: Microbatch, fields: Mapping[str, Any], reads: set[str]
+        self,
+        name: str,
+        call: FunctionResult,
+        own: MicrobatchInfo,
+        fields: Mapping[str, Any],
+        reads: set[str],
     ) -> None:
         """Slice the microbatch. If that cannot test both kinds of mean, join it with the next."""
         function, probing = self._functions[name], self._probing[name]
@@ -161,7 +175,7 @@ class Collector:
         )
         if call.evidence and all(len(each) == len(probe.KINDS) for each in call.evidence.values()):
             return
-        data = {field: Snapshot(fields[field]).to_bytes() for field in reads & DATA_FIELDS}
+        data = {field: FieldSnapshot(fields[field]).to_bytes() for field in reads & DATA_FIELDS}
         values = {key: float(value) for key, value in call.values.items()}
         if held is None or held[1].keys() != data.keys():
             probing.held = own, data, values
@@ -172,15 +186,15 @@ class Collector:
             probe.merge(call.evidence, probe.compare(joined, probe.averages_of(parts)))
 
 
-def _call(function: MetricFunction, fields: Mapping[str, Any]) -> Call:
+def _call(function: MetricFunction, fields: Mapping[str, Any]) -> FunctionResult:
     reads: set[str] = set()
     try:
         result = function.call(fields, reads)
     except _DATA_ERRORS as error:
         if isinstance(error, ConfigError | torch.OutOfMemoryError) or not reads:
             raise
-        return Call({}, reads, redact(f"{type(error).__name__}: {error}"), {})
-    return Call(function.numbers(result), reads, "", {})
+        return FunctionResult({}, reads, redact(f"{type(error).__name__}: {error}"), {})
+    return FunctionResult(function.numbers(result), reads, "", {})
 
 
 def _read(loss: Number | None) -> float | None:

@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer.metrics.serialization import JoinError, Opaque, Record, items_of
+from raytrainer.metrics.serialization import (
+    AttributeDict,
+    ConcatenationError,
+    UnserializableValue,
+    items_of,
+)
 
 Path = tuple[Any, ...]  # A field, and the keys that lead to an item in it.
 
@@ -19,7 +24,7 @@ TARGET_FILLS = (None, 0, IGNORED_LABEL)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-class Joiner:
+class OutputConcatenator:
     """Joins the fields of some microbatches, whose sizes are `samples`.
 
     Single numbers, one from each microbatch, cannot be joined. The result has the smallest of the
@@ -54,14 +59,14 @@ class Joiner:
         if not (parts := {index: part for index, part in given.items() if part is not None}):
             return None
         first, *_ = values = list(parts.values())
-        if isinstance(first, Opaque):
+        if isinstance(first, UnserializableValue):
             return first
         if all(isinstance(part, str) or _is_number(part) for part in values):
             if torch.is_tensor(first) and set(self._samples) == {1} and path[0] != "extras":
                 return torch.stack(values)  # They were squeezed.
             return self._one_number(values)
         if any(type(part) is not type(first) for part in values):
-            raise JoinError(f"the type of {path[0]} differs between microbatches")
+            raise ConcatenationError(f"the type of {path[0]} differs between microbatches")
         if torch.is_tensor(first):
             return self._join_tensors(parts, path)
         if isinstance(first, np.ndarray):
@@ -135,7 +140,7 @@ def is_structure(items: Sequence[Any], samples: int) -> bool:
 
 
 def rows_of(value: Any, samples: int, rows: slice) -> Any:
-    """Return a view of some samples. It raises `JoinError` for what has no row for each."""
+    """Return a view of some samples. It raises `ConcatenationError` for what has no row for each."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -147,8 +152,8 @@ def rows_of(value: Any, samples: int, rows: slice) -> Any:
         if len(value) == samples:
             return value[rows]
     elif (items := items_of(value)) is not None:
-        return Record({key: rows_of(item, samples, rows) for key, item in items.items()})
-    raise JoinError(f"a {type(value).__name__} has no row for each sample")
+        return AttributeDict({key: rows_of(item, samples, rows) for key, item in items.items()})
+    raise ConcatenationError(f"a {type(value).__name__} has no row for each sample")
 
 
 def _pad(tensor: torch.Tensor, shape: Sequence[int], fill: int) -> torch.Tensor:
@@ -163,7 +168,7 @@ def _unsqueezed(tensors: list[torch.Tensor], samples: Sequence[int]) -> list[tor
     pairs = zip(tensors, samples, strict=True)
     found = [each[None] if each.ndim < ndim and count == 1 else each for each, count in pairs]
     if any(each.ndim != ndim for each in found):
-        raise JoinError("a tensor's number of dimensions differs between microbatches")
+        raise ConcatenationError("a tensor's number of dimensions differs between microbatches")
     return found
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.devices.later import Number, later
-from raytrainer.metrics.concatenation import TARGET_FILLS, Joiner
+from raytrainer.metrics.concatenation import TARGET_FILLS, OutputConcatenator
 from raytrainer.metrics.means import ExactMean
 from raytrainer.metrics.objects import flatten
-from raytrainer.metrics.serialization import JoinError, from_bytes
+from raytrainer.metrics.serialization import ConcatenationError, from_bytes
 
 DATA_FIELDS = frozenset({"preds", "targets", "extras"})
 FIELDS = DATA_FIELDS | {"loss", "weight"}
@@ -25,7 +25,7 @@ _HOST = torch.device("cpu")
 _PADDING_CHECKS = 32  # Microbatches on which padding must leave the function's value as it is.
 
 
-class Microbatch(NamedTuple):
+class MicrobatchInfo(NamedTuple):
     """What is known of a microbatch besides its data."""
 
     place: tuple[int, ...]  # It sorts in the data's order.
@@ -34,7 +34,7 @@ class Microbatch(NamedTuple):
     loss: float | None
 
 
-class Joined(NamedTuple):
+class ConcatenatedResult(NamedTuple):
     """A function's numbers on joined outputs."""
 
     values: dict[str, float]
@@ -76,34 +76,34 @@ class MetricFunction:
 
     def on_joined(
         self,
-        microbatches: Sequence[Microbatch],
+        microbatches: Sequence[MicrobatchInfo],
         data: Mapping[str, Sequence[bytes]],
         reads: set[str] | None = None,
-    ) -> Joined:
+    ) -> ConcatenatedResult:
         """Compute it on the host, or on the device if it needs that. It raises what it raises."""
         try:
             return self._on_joined(microbatches, data, reads, _HOST)
-        except (RuntimeError, JoinError):
+        except (RuntimeError, ConcatenationError):
             if self._device.type == "cpu":
                 raise
         return self._on_joined(microbatches, data, reads, self._device)
 
     def _on_joined(
         self,
-        microbatches: Sequence[Microbatch],
+        microbatches: Sequence[MicrobatchInfo],
         data: Mapping[str, Sequence[bytes]],
         reads: set[str] | None,
         device: torch.device,
-    ) -> Joined:
+    ) -> ConcatenatedResult:
         order = sorted(range(len(microbatches)), key=lambda index: microbatches[index].place)
         parts = {name: [from_bytes(each[n], device) for n in order] for name, each in data.items()}
         microbatches = [microbatches[index] for index in order]
         samples, totals = [each.samples for each in microbatches], totals_of(microbatches)
 
-        def joined(joiner: Joiner) -> dict[str, Any]:
+        def joined(joiner: OutputConcatenator) -> dict[str, Any]:
             return totals | {name: joiner.join(name, each) for name, each in parts.items()}
 
-        def is_neutral(joiner: Joiner, index: int) -> bool:
+        def is_neutral(joiner: OutputConcatenator, index: int) -> bool:
             alone = {name: each[index] for name, each in parts.items()}
             try:
                 before = self.values(totals | alone)
@@ -117,17 +117,17 @@ class MetricFunction:
 
         checked = range(0, len(samples), -(-len(samples) // _PADDING_CHECKS))
         for fill in TARGET_FILLS:
-            fields = joined(joiner := Joiner(samples, fill))
+            fields = joined(joiner := OutputConcatenator(samples, fill))
             with quietly():
                 if not joiner.padding or all(is_neutral(joiner, index) for index in checked):
                     break
         else:
-            raise JoinError("their shapes differ, and padding them changes its value")
+            raise ConcatenationError("their shapes differ, and padding them changes its value")
         values = self.values(fields, reads)
         if not joiner.saw_numbers:
-            return Joined(values)
-        other = self.values(joined(Joiner(samples, fill, flipped=True)))
-        return Joined(values, _changed(values, other))
+            return ConcatenatedResult(values)
+        other = self.values(joined(OutputConcatenator(samples, fill, flipped=True)))
+        return ConcatenatedResult(values, _changed(values, other))
 
 
 @contextlib.contextmanager
@@ -145,7 +145,7 @@ def quietly() -> Iterator[None]:
             filters.remove(_IGNORE_ALL)
 
 
-def totals_of(microbatches: Sequence[Microbatch]) -> dict[str, Any]:
+def totals_of(microbatches: Sequence[MicrobatchInfo]) -> dict[str, Any]:
     """Return the `loss` and the `weight` of the batch that these microbatches make up."""
     loss = ExactMean()
     for each in microbatches:

@@ -21,13 +21,13 @@ from raytrainer.errors import ConfigError
 from raytrainer.metrics import probe
 from raytrainer.metrics.functions import (
     DATA_FIELDS,
-    Joined,
+    ConcatenatedResult,
     MetricFunction,
-    Microbatch,
+    MicrobatchInfo,
     loss_fields,
     quietly,
 )
-from raytrainer.metrics.means import Averages, ExactMean
+from raytrainer.metrics.means import CandidateMeans, ExactMean
 from raytrainer.metrics.serialization import from_bytes
 from raytrainer.metrics.store import OutputStore
 
@@ -36,7 +36,7 @@ _ROW_PROBES = 8
 _ROUNDING = 1e-6
 
 
-class Call(NamedTuple):
+class FunctionResult(NamedTuple):
     """What came of calling one function on one microbatch."""
 
     values: dict[str, Any]
@@ -45,20 +45,20 @@ class Call(NamedTuple):
     evidence: probe.Evidence
 
 
-class Entry(NamedTuple):
+class MicrobatchEntry(NamedTuple):
     """One microbatch, as it is sent to the other ranks."""
 
-    microbatch: Microbatch
-    calls: dict[str, Call]
+    microbatch: MicrobatchInfo
+    calls: dict[str, FunctionResult]
     data: dict[str, bytes]
 
 
 @dataclass
-class Account:
+class FunctionState:
     """What is known of one function in this split."""
 
     reads: set[str] = field(default_factory=set)
-    averages: dict[str, Averages] = field(default_factory=dict)
+    averages: dict[str, CandidateMeans] = field(default_factory=dict)
     evidence: probe.Evidence = field(default_factory=dict)
     error: str = ""  # The first that it raised on a microbatch.
     # It has no value for this split: it was refused before a resume, or added at one.
@@ -100,12 +100,12 @@ class Account:
                 return True
         return False
 
-    def merge(self, other: Account) -> None:
+    def merge(self, other: FunctionState) -> None:
         self.reads |= other.reads
         self.error, self.refused = self.error or other.error, self.refused or other.refused
         probe.merge(self.evidence, other.evidence)
         for key, each in other.averages.items():
-            self.averages[key] = self.averages.get(key, Averages()).merged(each)
+            self.averages[key] = self.averages.get(key, CandidateMeans()).merged(each)
 
     def state_dict(self) -> dict[str, Any]:
         evidence = {key: dict(kinds) for key, kinds in self.evidence.items()}
@@ -113,19 +113,19 @@ class Account:
         return vars(self) | copies | {"evidence": evidence}
 
     @classmethod
-    def of(cls, state: Mapping[str, Any]) -> Account:
+    def of(cls, state: Mapping[str, Any]) -> FunctionState:
         averages = {
-            key: Averages(ExactMean(*first), ExactMean(*second), *rest)
+            key: CandidateMeans(ExactMean(*first), ExactMean(*second), *rest)
             for key, (first, second, *rest) in state["averages"].items()
         }
         evidence = {key: dict(kinds) for key, kinds in state["evidence"].items()}
         return cls(set(state["reads"]), averages, evidence, state["error"], state["refused"])
 
 
-class Ledger:
+class MetricAggregator:
     """It keeps the outputs while they are small, and beyond that only for what needs them."""
 
-    accounts: dict[str, Account]
+    accounts: dict[str, FunctionState]
     store: OutputStore
     plain_means: bool  # For the rest of this split, the functions' values count as logged numbers.
     _numbers: dict[str, ExactMean]
@@ -150,7 +150,7 @@ class Ledger:
         """
         self._unread.append((name, values))
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[MicrobatchEntry]) -> None:
         """Add microbatches. It raises if a function needs outputs that can no longer be kept."""
         for microbatch, calls, data in entries:
             _, samples, loss_weight, loss = microbatch
@@ -165,7 +165,7 @@ class Ledger:
                 account.error = account.error or (call.error if loss_weight else "")
                 probe.merge(account.evidence, call.evidence)
                 for key, value in call.values.items():
-                    before = account.averages.get(key, Averages())
+                    before = account.averages.get(key, CandidateMeans())
                     account.averages[key] = before.plus(value, samples, loss_weight)
         if entries:
             self._review()
@@ -185,7 +185,7 @@ class Ledger:
 
     def merge(self, state: Mapping[str, Any]) -> None:
         """Add the `state_dict` of another rank's ledger."""
-        other = Ledger(self._functions)
+        other = MetricAggregator(self._functions)
         other.load_state_dict(state)
         for name, mean in other._numbers.items():
             self._numbers[name] = self._numbers.get(name, ExactMean()).merged(mean)
@@ -235,7 +235,9 @@ class Ledger:
         self._checked = state.get("checked", 1)
         saved = state.get("accounts", {})
         self.accounts = {
-            name: Account.of(saved[name]) if name in saved else Account(refused=bool(self._count))
+            name: FunctionState.of(saved[name])
+            if name in saved
+            else FunctionState(refused=bool(self._count))
             for name in self._functions
         }
         self.store = OutputStore()
@@ -278,7 +280,7 @@ class Ledger:
                     joined = self._on_kept(self._functions[name], account.reads)
                     probe.merge(account.evidence, probe.compare(joined, account.averages))
 
-    def _probe_rows(self, function: MetricFunction, account: Account) -> probe.Evidence:
+    def _probe_rows(self, function: MetricFunction, account: FunctionState) -> probe.Evidence:
         """Test the function on slices of the first microbatches that were kept."""
         evidence: probe.Evidence = {}
         reads, host = account.reads, torch.device("cpu")
@@ -291,7 +293,7 @@ class Ledger:
     def _has(self, fields: Iterable[str]) -> bool:
         return all(name in self.store.data or name not in DATA_FIELDS for name in fields)
 
-    def _on_kept(self, function: MetricFunction, reads: set[str]) -> Joined:
+    def _on_kept(self, function: MetricFunction, reads: set[str]) -> ConcatenatedResult:
         """Compute a function on the whole split. On that it may read more fields than before."""
         while True:
             known = reads & DATA_FIELDS
@@ -301,7 +303,7 @@ class Ledger:
                     joined = function.on_joined(self.store.microbatches, data, reads)
                 else:
                     totals = loss_fields(self._loss, self._weight.total_weight)
-                    joined = Joined(function.values(totals, reads))
+                    joined = ConcatenatedResult(function.values(totals, reads))
             except Exception:
                 if reads & DATA_FIELDS == known:
                     raise
@@ -310,7 +312,9 @@ class Ledger:
             if not self._has(reads):
                 raise ConfigError("it reads a field that it did not read on any microbatch")
 
-    def _values(self, function: MetricFunction, account: Account) -> Mapping[str, float | None]:
+    def _values(
+        self, function: MetricFunction, account: FunctionState
+    ) -> Mapping[str, float | None]:
         averages = account.averages
         if not account.error and self._count == 1:
             return {key: each.by_samples.value for key, each in averages.items()}
@@ -338,7 +342,7 @@ class Ledger:
         return values
 
     def _without_joining(
-        self, function: MetricFunction, account: Account, error: Exception
+        self, function: MetricFunction, account: FunctionState, error: Exception
     ) -> Mapping[str, float | None]:
         """Return the means, if slices of single microbatches show that the function is one."""
         if self._most_samples == 1 and not account.needs_outputs:  # Such as images of any size.
@@ -355,7 +359,7 @@ class Ledger:
         return means
 
 
-def _means(account: Account, evidence: probe.Evidence) -> dict[str, float | None] | None:
+def _means(account: FunctionState, evidence: probe.Evidence) -> dict[str, float | None] | None:
     """Return each number's mean of the kind that the evidence shows, unless one has none."""
     kinds = {
         k: probe.kind_of_mean(evidence.get(k, {}), each) for k, each in account.averages.items()
@@ -369,7 +373,7 @@ def _is_close(one: float | None, other: float | None) -> bool:
     return one is not None and other is not None and math.isclose(one, other, rel_tol=_ROUNDING)
 
 
-def _too_large(name: str, account: Account) -> ConfigError:
+def _too_large(name: str, account: FunctionState) -> ConfigError:
     refuted = [k for k, each in account.evidence.items() if probe.is_no_mean(each)]
     if account.error:
         finding = f"{name!r} raises on a microbatch ({account.error})"

@@ -42,7 +42,7 @@ class ExactMean(NamedTuple):
         return self.weight / _units(1)
 
 
-class Averages(NamedTuple):
+class CandidateMeans(NamedTuple):
     """The two means that one number of a metric function might be, over some microbatches."""
 
     by_samples: ExactMean = ExactMean()
@@ -51,17 +51,17 @@ class Averages(NamedTuple):
     total: float = 0.0
     squares: float = 0.0
 
-    def plus(self, value: float, samples: int, loss_weight: float) -> Averages:
+    def plus(self, value: float, samples: int, loss_weight: float) -> CandidateMeans:
         means = self.by_samples.plus(value, samples), self.by_loss_weight.plus(value, loss_weight)
         if not math.isfinite(value):
-            return Averages(*means, self.samples, self.total, self.squares)
+            return CandidateMeans(*means, self.samples, self.total, self.squares)
         term = value * samples
-        return Averages(
+        return CandidateMeans(
             *means, self.samples + samples, self.total + term, self.squares + term * value
         )
 
-    def merged(self, other: Averages) -> Averages:
-        return Averages(
+    def merged(self, other: CandidateMeans) -> CandidateMeans:
+        return CandidateMeans(
             self.by_samples.merged(other.by_samples),
             self.by_loss_weight.merged(other.by_loss_weight),
             self.samples + other.samples,

@@ -69,7 +69,7 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
         raise ConfigError(f"The metric {name} gave a {type(value).__name__}: it must give numbers")
 
 
-class FedMetric:
+class TorchMetricAdapter:
     """One worker's share of a metric. Updates since `commit` can be taken back."""
 
     def __init__(self, name: str, template: Any, device: torch.device) -> None:

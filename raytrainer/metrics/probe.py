@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from raytrainer.metrics.concatenation import IGNORED_LABEL, rows_of
-from raytrainer.metrics.functions import DATA_FIELDS, Joined, MetricFunction
-from raytrainer.metrics.means import Averages
+from raytrainer.metrics.functions import DATA_FIELDS, ConcatenatedResult, MetricFunction
+from raytrainer.metrics.means import CandidateMeans
 
 BY_LOSS_WEIGHT, BY_SAMPLES = KINDS = ("by_loss_weight", "by_samples")
 REFUTED = -1
@@ -45,7 +45,7 @@ def is_confirmed(kinds: Mapping[str, int]) -> bool:
     return any(count >= _CONFIRMATIONS for count in kinds.values())
 
 
-def kind_of_mean(kinds: Mapping[str, int], averages: Averages) -> str | None:
+def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | None:
     """Return a kind that was tested and never refuted, if there is one.
 
     Where the values on the microbatches differ much, it must also have been confirmed.
@@ -55,12 +55,12 @@ def kind_of_mean(kinds: Mapping[str, int], averages: Averages) -> str | None:
 
 
 def compare(
-    joined: Joined, averages: Mapping[str, Averages], kinds: Iterable[str] = KINDS
+    joined: ConcatenatedResult, averages: Mapping[str, CandidateMeans], kinds: Iterable[str] = KINDS
 ) -> Evidence:
     """Judge the values on some samples against the means over their parts."""
     found: Evidence = {}
     for key, value in joined.values.items():
-        own = averages.get(key, Averages())
+        own = averages.get(key, CandidateMeans())
         if key in joined.unjoined:
             found[key] = {BY_LOSS_WEIGHT: _CONFIRMATIONS}
         else:
@@ -68,12 +68,14 @@ def compare(
     return found
 
 
-def averages_of(parts: Iterable[tuple[Mapping[str, float], int, float]]) -> dict[str, Averages]:
+def averages_of(
+    parts: Iterable[tuple[Mapping[str, float], int, float]],
+) -> dict[str, CandidateMeans]:
     """Average the values of parts, each of which comes with its samples and its loss weight."""
-    found: dict[str, Averages] = {}
+    found: dict[str, CandidateMeans] = {}
     for values, samples, loss_weight in parts:
         for key, value in values.items():
-            found[key] = found.get(key, Averages()).plus(value, samples, loss_weight)
+            found[key] = found.get(key, CandidateMeans()).plus(value, samples, loss_weight)
     return found
 
 
@@ -101,7 +103,7 @@ def probe_rows(
     try:
         known = _row_weights(fields.get("targets"), samples, loss_weight)
         weights = known or [1.0] * samples
-        whole = Joined(on(slice(count)))
+        whole = ConcatenatedResult(on(slice(count)))
         parts = [(on(rows), rows.stop - rows.start, sum(weights[rows])) for rows in slices]
     except Exception:
         return {}
@@ -120,7 +122,7 @@ def _row_weights(targets: Any, samples: int, loss_weight: float) -> list[float] 
     return None
 
 
-def _judge(value: float, mean: float | None, averages: Averages) -> int:
+def _judge(value: float, mean: float | None, averages: CandidateMeans) -> int:
     if not math.isfinite(value):
         return 0 if mean is None or not math.isfinite(mean) else REFUTED
     if mean is None or not abs(value - mean) <= _TOLERANCE * max(averages.scale, abs(value)):
@@ -128,5 +130,5 @@ def _judge(value: float, mean: float | None, averages: Averages) -> int:
     return int(_is_informative(averages))
 
 
-def _is_informative(averages: Averages) -> bool:
+def _is_informative(averages: CandidateMeans) -> bool:
     return averages.deviation > _INFORMATIVE_DEVIATION * averages.scale

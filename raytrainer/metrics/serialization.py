@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 
-class JoinError(Exception):
+class ConcatenationError(Exception):
     """The outputs of several microbatches cannot be made into one."""
 
 
-class Record(dict[Any, Any]):
+class AttributeDict(dict[Any, Any]):
     """Stands in for a dataclass or a model's output class: its items are attributes too."""
 
     def __getattr__(self, name: str) -> Any:
@@ -28,17 +28,17 @@ class Record(dict[Any, Any]):
         return self[name]
 
 
-class Opaque:
+class UnserializableValue:
     """Stands in for an object that cannot be kept. Only a function that uses it fails."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
     def __getattr__(self, name: str) -> Any:
-        raise JoinError(f"a {self._kind} cannot be kept")
+        raise ConcatenationError(f"a {self._kind} cannot be kept")
 
 
-class Snapshot:
+class FieldSnapshot:
     """A value on its way to bytes. Measuring it copies nothing."""
 
     def __init__(self, value: Any) -> None:
@@ -46,7 +46,7 @@ class Snapshot:
         self._tree = self._describe(value)
         self.nbytes: int = sum(each.nbytes for each in self._arrays)
 
-    def start_copy(self) -> Snapshot:
+    def start_copy(self) -> FieldSnapshot:
         """Copy its tensors to the host, without waiting for their device."""
         self._arrays = [
             each.to("cpu", non_blocking=True, copy=True) if torch.is_tensor(each) else each.copy()
@@ -119,9 +119,9 @@ def from_bytes(data: bytes, device: torch.device) -> Any:
                 return _named_tuple(tuple(fields))(*map(build, items))
             case ["dict" | "record" as tag, pairs]:
                 found = {build(key): build(item) for key, item in pairs}
-                return found if tag == "dict" else Record(found)
+                return found if tag == "dict" else AttributeDict(found)
             case ["opaque", kind]:
-                return Opaque(kind)
+                return UnserializableValue(kind)
         return {"list": list, "tuple": tuple, "set": set}[node[0]](map(build, node[1]))
 
     return build(tree)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from raytrainer.metrics.functions import DATA_FIELDS, Microbatch
+from raytrainer.metrics.functions import DATA_FIELDS, MicrobatchInfo
 
 
 class OutputStore:
     """A field is kept for every microbatch of the split so far, or else for none."""
 
     def __init__(self) -> None:
-        self.microbatches: list[Microbatch] = []
+        self.microbatches: list[MicrobatchInfo] = []
         self.data: dict[str, list[bytes]] = {name: [] for name in sorted(DATA_FIELDS)}
         self.sizes = dict.fromkeys(self.data, 0)  # In bytes.
 
@@ -23,7 +23,7 @@ class OutputStore:
     def nbytes(self) -> int:
         return sum(self.sizes.values())
 
-    def add(self, microbatch: Microbatch, data: Mapping[str, bytes]) -> None:
+    def add(self, microbatch: MicrobatchInfo, data: Mapping[str, bytes]) -> None:
         """Keep a microbatch. A field that it comes without is dropped for the whole split."""
         self.drop(self.data.keys() - data.keys())
         if self.data:
@@ -59,7 +59,7 @@ class OutputStore:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         rows = [] if state["rows"] is None else state["rows"].tolist()
         self.microbatches = [
-            Microbatch(tuple(map(int, place)), int(samples), weight, loss if has_loss else None)
+            MicrobatchInfo(tuple(map(int, place)), int(samples), weight, loss if has_loss else None)
             for samples, weight, has_loss, loss, *place in rows
         ]
         self.data = {name: [] for name in state["fields"]}

@@ -14,10 +14,10 @@ from raytrainer import checks, limits
 from raytrainer.control.monitor import SPLITS
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.collector import Collector
+from raytrainer.metrics.collector import MetricCollector
 from raytrainer.metrics.functions import MetricFunction
-from raytrainer.metrics.ledger import Entry, Ledger
-from raytrainer.metrics.objects import FedMetric, flatten, is_metric, members
+from raytrainer.metrics.ledger import MetricAggregator, MicrobatchEntry
+from raytrainer.metrics.objects import TorchMetricAdapter, flatten, is_metric, members
 from raytrainer.redaction import redact_name
 
 Share = dict[str, Any]
@@ -29,17 +29,17 @@ NO_MEAN: Mean = (Fraction(0), Fraction(0))
 _UNREAD_VALUES, _UNREAD_MICROBATCHES, _UNREAD_BYTES = 256, 8, 1 << 20
 
 
-class Computed(NamedTuple):
+class ComputedMetrics(NamedTuple):
     values: dict[str, float]
     memory: Memory
     of_objects: Sequence[str] = ()  # The names of the values that metric objects gave.
 
 
-class Report(NamedTuple):
+class RankMetrics(NamedTuple):
     """What one rank adds to the ledger."""
 
     numbers: list[tuple[str, float, float]]  # Each with its weight.
-    entries: list[Entry]
+    entries: list[MicrobatchEntry]
 
 
 def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
@@ -67,7 +67,7 @@ def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
     return chosen
 
 
-class SetMetrics:
+class ValidationSetMetrics:
     """Assigns metrics to validation sets. One that begins with a set's name is that set's."""
 
     def __init__(self, metrics: Mapping[str, Any], sets: Iterable[str]) -> None:
@@ -91,7 +91,7 @@ def set_of(key: str, sets: AbstractSet[str]) -> str | None:
     return name if len(parts) == 3 and (name := f"{parts[0]}/{parts[1]}") in sets else None
 
 
-class Tally:
+class MetricAccumulator:
     """Whatever was added since `commit` can be taken back, so a dropped step leaves no trace.
 
     A `replicated` tally, as in training, has the same ledger on every rank: before `commit`, each
@@ -108,7 +108,9 @@ class Tally:
         replicated: bool,
         plain_means: bool,
     ) -> None:
-        self._objects = {n: FedMetric(n, m, device) for n, m in metrics.items() if is_metric(m)}
+        self._objects = {
+            n: TorchMetricAdapter(n, m, device) for n, m in metrics.items() if is_metric(m)
+        }
         self._functions = {
             name: MetricFunction(name, metric, output_type, device, self.admit)
             for name, metric in metrics.items()
@@ -116,12 +118,12 @@ class Tally:
         }
         self.wants_outputs, self.replicated = bool(metrics), replicated
         self._plain_means = plain_means
-        self.ledger = Ledger(self._functions)
-        self._collector = Collector(self._functions, self.ledger, device)
+        self.ledger = MetricAggregator(self._functions)
+        self._collector = MetricCollector(self._functions, self.ledger, device)
         self._names: dict[str, str] = {}  # Each with the name under which it is recorded.
         self._given: dict[str, str] = {}  # The names that held a secret, by what is left of them.
         self._unread: list[tuple[str, Number, Number]] = []
-        self._received: Sequence[Report] = ()
+        self._received: Sequence[RankMetrics] = ()
         self._inherited: list[Share] = []  # From workers that are no longer there.
 
     def add_output(
@@ -179,13 +181,13 @@ class Tally:
     def has_report(self) -> bool:
         return bool(self._unread or self._collector.pending)
 
-    def report(self) -> Report:
+    def report(self) -> RankMetrics:
         """Hand over what this rank has added. After the step's wait, it waits for no device."""
         unread, self._unread = self._unread, []
         numbers = [(name, float(value), float(weight)) for name, value, weight in unread]
-        return Report(numbers, self._collector.take())
+        return RankMetrics(numbers, self._collector.take())
 
-    def receive(self, reports: Sequence[Report]) -> None:
+    def receive(self, reports: Sequence[RankMetrics]) -> None:
         """Hold every rank's report until `commit`."""
         self._received = reports
 
@@ -245,7 +247,7 @@ class Tally:
         for name, metric in self._objects.items():
             metric.load(own["objects"].get(name) if own else None)
 
-    def compute(self, shares: Sequence[Share], prefix: str, memory: Memory) -> Computed:
+    def compute(self, shares: Sequence[Share], prefix: str, memory: Memory) -> ComputedMetrics:
         """Compute all values, from a complete ledger and every rank's shares."""
         values = {f"{prefix}/{name}": value for name, value in self.ledger.compute().items()}
         remembered, of_objects = {}, dict[str, float]()
@@ -261,7 +263,7 @@ class Tally:
                 "Reduce curves and large matrices to a few numbers."
             )
         memory = {name: kept for name, kept in remembered.items() if kept}
-        return Computed(values, memory, sorted(of_objects))
+        return ComputedMetrics(values, memory, sorted(of_objects))
 
     def hidden(self, name: str) -> str:
         """The name under which it is recorded."""
@@ -270,7 +272,7 @@ class Tally:
             raise ConfigError(f"Two metrics are named {hidden!r} once their secrets are hidden")
         return hidden
 
-    def _enter(self, reports: Sequence[Report]) -> None:
+    def _enter(self, reports: Sequence[RankMetrics]) -> None:
         for report in reports:
             for number in report.numbers:
                 self.ledger.add_number(*number)

@@ -17,7 +17,7 @@ _ALIGN = 16
 Arrival = Mapping[str, int | None]
 
 
-class Order(NamedTuple):
+class ParameterOrder(NamedTuple):
     """Of the parameters' indices."""
 
     early: Sequence[int]  # These may leave during the backward pass.
@@ -25,11 +25,11 @@ class Order(NamedTuple):
     watched: bool  # Whether to follow the gradients as they come.
 
     @classmethod
-    def plain(cls, count: int, watched: bool = False) -> Order:
+    def plain(cls, count: int, watched: bool = False) -> ParameterOrder:
         return cls((), range(count)[::-1], watched)
 
     @classmethod
-    def learnt(cls, names: Sequence[str], arrival: Arrival) -> Order:
+    def learnt(cls, names: Sequence[str], arrival: Arrival) -> ParameterOrder:
         places = {i: place for i, name in enumerate(names) if (place := arrival[name]) is not None}
         late = [index for index in range(len(names)) if index not in places]
         return cls(sorted(places, key=places.__getitem__), late, True)

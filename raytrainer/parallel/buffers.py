@@ -15,7 +15,7 @@ def forms_of(tensors: Iterable[Any]) -> list[Form]:
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-class Buffers:
+class BufferTracker:
     def __init__(self, model: nn.Module, names: Collection[str] | None = None) -> None:
         """With `names`, it holds only those."""
         # By name, since a module may replace a buffer instead of changing it in place.
@@ -31,8 +31,8 @@ class Buffers:
         self._places = [places[name] for name in self._names]
 
     @staticmethod
-    def at(places: list[Any]) -> Buffers:
-        some = Buffers.__new__(Buffers)
+    def at(places: list[Any]) -> BufferTracker:
+        some = BufferTracker.__new__(BufferTracker)
         some._places = places
         return some
 

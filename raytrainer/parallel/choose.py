@@ -1,4 +1,4 @@
-"""From the `strategy` setting to a `Parallelism`."""
+"""From the `strategy` setting to a `DataParallel`."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from raytrainer import checks
 from raytrainer.learner import Learner
 from raytrainer.parallel.fsdp.model import ShardedModel
 from raytrainer.parallel.fsdp.settings import FSDP
-from raytrainer.parallel.independent import Independent
-from raytrainer.parallel.owned import Owned
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.parallel.sharded import Sharded
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.independent import LocalGradients
+from raytrainer.parallel.owned import Zero1
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.parallel.sharded import FullyShardedDataParallel
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.parallel.strategy import Strategy
 
 Choice = str | FSDP | Strategy
@@ -45,9 +45,9 @@ def make_sharding(
     device: torch.device,
     learner: Learner,
     lasting: Collection[int],
-) -> Sharding:
+) -> ModelLayout:
     if (fsdp := fsdp_of(choice)) is None:
-        return Sharding(model, device)
+        return ModelLayout(model, device)
     compiling = (
         {} if learner.compile is True else None if learner.compile is False else learner.compile
     )
@@ -59,12 +59,12 @@ def make_strategy(choice: Choice) -> Strategy:
     return choice if isinstance(choice, Strategy) else Strategy()
 
 
-def parallelism(choice: Choice, workers: int) -> Callable[..., Parallelism]:
+def parallelism(choice: Choice, workers: int) -> Callable[..., DataParallel]:
     """What lays the training out over one generation's workers."""
     if isinstance(choice, Strategy):
-        return Parallelism if choice.shares_gradients or workers == 1 else Independent
+        return DataParallel if choice.shares_gradients or workers == 1 else LocalGradients
     if fsdp_of(choice):
-        return Sharded
+        return FullyShardedDataParallel
     if choice == "ddp":
-        return Parallelism
-    return partial(Owned, owners=workers if choice == "zero1" else 1)
+        return DataParallel
+    return partial(Zero1, owners=workers if choice == "zero1" else 1)

@@ -16,13 +16,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrainer.comm.group import BUCKET_BYTES, Group, Wait
-from raytrainer.data.feed import Piece
+from raytrainer.comm.group import BUCKET_BYTES, ProcessGroup, Wait
+from raytrainer.data.feed import Microbatch
 from raytrainer.devices.later import Number
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.buckets import Order, lay_out, take
-from raytrainer.parallel.sums import Sums
-from raytrainer.parallel.vote import Ballot, BallotBox, Vote
+from raytrainer.parallel.buckets import ParameterOrder, lay_out, take
+from raytrainer.parallel.sums import GradReducer
+from raytrainer.parallel.vote import RankStatus, StatusBuffer, StepStatus
 
 FIRST_BYTES = 1 << 20  # A small first bucket puts the link to work early.
 _SHARES = 4  # Of a model that would fit in one bucket: nothing hides the last bucket's sum.
@@ -30,15 +30,15 @@ _LEAST_BYTES = 1 << 18
 _CPU = torch.device("cpu")
 
 
-class FlatSums(Sums):
+class BucketedReducer(GradReducer):
     """Every worker sends every bucket once, in order, whatever its own step did."""
 
     def __init__(
         self,
         parameters: Sequence[nn.Parameter],
-        group: Group,
+        group: ProcessGroup,
         sparse: Collection[int],
-        order: Order,
+        order: ParameterOrder,
     ) -> None:
         super().__init__(parameters, group)
         whole = sum(each.nbytes for each in parameters)
@@ -50,14 +50,14 @@ class FlatSums(Sums):
         device = parameters[0].device if parameters else _CPU
         # On CPUs the vote rides at the end of the last bucket. Elsewhere it goes by itself.
         rides = device == _CPU and [b.dtype for b in self._buckets[-1:]] == [torch.float32]
-        room = BallotBox.length(group.size, len(parameters))
+        room = StatusBuffer.length(group.size, len(parameters))
         self._flats = [
             self._buffer(b.numel + room * (rides and b is self._buckets[-1]), b.dtype, device)
             for b in self._buckets
         ]
         self._alone = None if rides else self._buffer(room, torch.float32, _CPU)
         region = self._flats[-1][-room:] if self._alone is None else self._alone
-        self._ballots = BallotBox(region, group.rank, len(parameters))
+        self._ballots = StatusBuffer(region, group.rank, len(parameters))
         pairs = list(zip(self._buckets, self._flats, strict=True))
         self._bodies = [flat[: bucket.numel] for bucket, flat in pairs]
         self._views = [bucket.views(flat) for bucket, flat in pairs]
@@ -107,13 +107,13 @@ class FlatSums(Sums):
         if last and plain and self._early:
             self._missing = [set(bucket.offsets) for bucket in self._buckets[: self._early]]
 
-    def after_piece(self, piece: Piece, counts: bool) -> None:
+    def after_piece(self, piece: Microbatch, counts: bool) -> None:
         self._moving = False
 
     def arrivals(self) -> list[int]:
         return [index for index, times in Counter(self._arrived).items() if times == 1]
 
-    def send(self, ballot: Ballot) -> Number | None:
+    def send(self, ballot: RankStatus) -> Number | None:
         self._missing = None
         for at in range(len(self._sent), len(self._buckets)):
             self._take(at)
@@ -126,7 +126,7 @@ class FlatSums(Sums):
         self.tensors = list(self._bodies)
         return self.norm()
 
-    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
+    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
         if self._strays:
             ballot = ballot._replace(flags=ballot.flags | flags.STRAYS)
         self._ballots.cast(ballot, self._used)
@@ -138,7 +138,7 @@ class FlatSums(Sums):
         self._put_kept_back()
         return vote
 
-    def collect(self, vote: Vote) -> None:
+    def collect(self, vote: StepStatus) -> None:
         for index, _ in self._strays:
             self.parameters[index].grad = None
         for bucket, views in zip(self._buckets, self._views, strict=True):

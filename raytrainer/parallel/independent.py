@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from torch import nn
 
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.parallel.sums import Sums
-from raytrainer.parallel.vote import Ballot, Vote
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.parallel.sums import GradReducer
+from raytrainer.parallel.vote import RankStatus, StepStatus
 
 
-class Independent(Parallelism):
-    def _filled(self, ballot: Ballot) -> Ballot:
+class LocalGradients(DataParallel):
+    def _filled(self, ballot: RankStatus) -> RankStatus:
         # No sum would show the others that this worker's gradient is not finite.
         if ballot.weight and not math.isfinite(self._norm or 0.0):
             ballot = ballot._replace(flags=ballot.flags | flags.NONFINITE)
         return super()._filled(ballot)
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
-        return Sums(trained, self.group)
+    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+        return GradReducer(trained, self.group)
 
-    def _weight_in_sums(self, vote: Vote) -> float:
+    def _weight_in_sums(self, vote: StepStatus) -> float:
         return vote.ballots[self.group.rank].weight or 1.0

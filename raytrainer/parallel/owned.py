@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.parallelism import DataParallel
 from raytrainer.parallel.strategy import Peers, optimized
 
 
-class Owned(Parallelism):
+class Zero1(DataParallel):
     """The first `owners` workers own parameters."""
 
     spreads_state = True

@@ -13,27 +13,27 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.nested import fingerprint
 from raytrainer.devices.kinds import kind_of
-from raytrainer.devices.later import Later, Number, later
+from raytrainer.devices.later import DeferredScalar, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.buckets import Order
-from raytrainer.parallel.buffers import Buffers
-from raytrainer.parallel.flat import FIRST_BYTES, FlatSums
-from raytrainer.parallel.resting import StepBuffers
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.buckets import ParameterOrder
+from raytrainer.parallel.buffers import BufferTracker
+from raytrainer.parallel.flat import FIRST_BYTES, BucketedReducer
+from raytrainer.parallel.resting import StepBufferTracker
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.parallel.strategy import Peers, Strategy, optimized
-from raytrainer.parallel.sums import Sums
-from raytrainer.parallel.tree import TreeSums
-from raytrainer.parallel.vote import Ballot, Vote
+from raytrainer.parallel.sums import GradReducer
+from raytrainer.parallel.tree import DeterministicReducer
+from raytrainer.parallel.vote import RankStatus, StepStatus
 
 Backward = Callable[[torch.Tensor], Any]
 
 
-class Gradient(NamedTuple):
+class ReducedGradient(NamedTuple):
     """What all workers know of a step once its gradients are summed."""
 
     weight: float = 0.0
@@ -50,7 +50,7 @@ class Gradient(NamedTuple):
 class _Layout:
     """Of one phase's gradients."""
 
-    sums: Sums
+    sums: GradReducer
     ids: list[int] | None = None
     untrained: list[nn.Parameter] = field(default_factory=list)
     foreign: list[nn.Parameter] = field(default_factory=list)  # Those that other phases train.
@@ -58,7 +58,7 @@ class _Layout:
     placed: dict[str, int | None] = field(default_factory=dict)
 
 
-class Parallelism:
+class DataParallel:
     """As it stands, every worker holds everything, and `strategy` updates it.
 
     Each phase of a step calls `begin`, `backward` and `end_piece` for each piece, and `vote`. If
@@ -74,8 +74,8 @@ class Parallelism:
 
     def __init__(
         self,
-        group: Group,
-        sharding: Sharding,
+        group: ProcessGroup,
+        sharding: ModelLayout,
         phases: Sequence[Sequence[Optimizer]],
         strategy: Strategy,
         *,
@@ -88,7 +88,7 @@ class Parallelism:
         self._deterministic, self._arrival = deterministic, arrival
         # So that one wait covers the buffers too.
         self._shares_early = not kind_of(sharding.device).on_host
-        self._layouts = [_Layout(Sums([], group)) for _ in phases]
+        self._layouts = [_Layout(GradReducer([], group)) for _ in phases]
         self._turn_to(0)
         self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
         self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
@@ -118,7 +118,7 @@ class Parallelism:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
         # The old buckets go before the new ones come.
-        self._layouts = [_Layout(Sums([], self.group)) for _ in self._phases]
+        self._layouts = [_Layout(GradReducer([], self.group)) for _ in self._phases]
         return [name for phase in range(len(self._phases)) for name in self._lay_out(phase)]
 
     def begin(self, phase: int) -> None:
@@ -140,7 +140,7 @@ class Parallelism:
         """Add a loss's gradient, times `weight` and `scale`. `run` is the learner's backward."""
         loss = loss.float() if loss.itemsize < 4 else loss
         self._pieces.append((weight, later(loss)))
-        if isinstance(weight, Later):
+        if isinstance(weight, DeferredScalar):
             self.carry(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:  # Two operations fewer than with a product.
             self._run(partial(loss.backward, torch.full_like(loss, weight * scale)), last, True)
@@ -155,10 +155,10 @@ class Parallelism:
         """Check `holds` after the step's wait for the device, and flag `REPLAN` if it fails."""
         self._assumptions.append(holds)
 
-    def end_piece(self, piece: Piece, *, counts: bool) -> None:
+    def end_piece(self, piece: Microbatch, *, counts: bool) -> None:
         self._sums.after_piece(piece, counts)
 
-    def vote(self, ballot: Ballot, buffers: StepBuffers) -> Vote:
+    def vote(self, ballot: RankStatus, buffers: StepBufferTracker) -> StepStatus:
         """Every worker calls this once for each `begin`, whatever became of its pieces.
 
         The vote comes after the step's one wait for the device. A worker whose group was aborted
@@ -169,16 +169,16 @@ class Parallelism:
         stirred = buffers.stirred()
         norm = self._sums.send(ballot)  # First, since workers differ in what has left already.
         if self._shares_early and buffers and self.group.size > 1:
-            self._share(buffers, Vote(self.group.gather(ballot)))
+            self._share(buffers, StepStatus(self.group.gather(ballot)))
         self._norm = None if norm is None else float(norm)
         self.group.arrived()
         if float(stirred):
             ballot = ballot._replace(flags=ballot.flags | flags.STIRRED)
         return self._sums.vote(self._filled(ballot), self._totals)
 
-    def gradient(self, vote: Vote, scale: float) -> Gradient:
+    def gradient(self, vote: StepStatus, scale: float) -> ReducedGradient:
         if not vote.weight:
-            return Gradient()
+            return ReducedGradient()
         self._sums.collect(vote)
         if (norm := self._norm) is None or vote.flags & flags.STRAYS:
             norm = float(self._sums.norm())
@@ -186,9 +186,9 @@ class Parallelism:
             self._learn_arrival()
         factor = 1 / scale / self._weight_in_sums(vote)
         norm = math.nan if vote.flags & flags.NONFINITE else norm
-        return Gradient(vote.weight, vote.loss, norm * factor, factor)
+        return ReducedGradient(vote.weight, vote.loss, norm * factor, factor)
 
-    def share_buffers(self, buffers: StepBuffers, vote: Vote) -> None:
+    def share_buffers(self, buffers: StepBufferTracker, vote: StepStatus) -> None:
         """Before the update. Afterwards all workers have the same."""
         if not self._shares_early and buffers:
             self._share(buffers, vote)
@@ -200,7 +200,7 @@ class Parallelism:
             self.group.confirm()
             buffers.wake(changed)
 
-    def update(self, gradient: Gradient, clip_norm: float | None, step: int) -> None:
+    def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._scale(gradient.factor * clip)
         self._apply(Peers(self.group, self._model, self._phases[self._phase], step))
@@ -210,7 +210,7 @@ class Parallelism:
             self._arrival.update(layout.placed)
             layout.placed, layout.ids = {}, None
 
-    def skip(self, gradient: Gradient) -> None:
+    def skip(self, gradient: ReducedGradient) -> None:
         """Leave the mean gradient in place for the hooks, without applying it."""
         self._scale(gradient.factor)
 
@@ -269,21 +269,24 @@ class Parallelism:
             if parameter.requires_grad
         ]
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
+    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
         if self._deterministic:
-            return TreeSums(trained, self.group, _sparse_parameters(self._model))
+            return DeterministicReducer(trained, self.group, _sparse_parameters(self._model))
         if self.group.size == 1:
-            return Sums(trained, self.group)
-        order, prefix = Order.plain(len(trained)), f"{self._phase}:" if self._phase else ""
+            return GradReducer(trained, self.group)
+        order, prefix = ParameterOrder.plain(len(trained)), f"{self._phase}:" if self._phase else ""
         large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
         if self._overlaps and self.group.overlaps and large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival.keys() >= set(names):
-                order = Order.learnt(names, self._arrival)
+                order = ParameterOrder.learnt(names, self._arrival)
             else:
-                order, self._layout.unplaced = Order.plain(len(trained), watched=True), names
-        return FlatSums(trained, self.group, _sparse_parameters(self._model), order)
+                order, self._layout.unplaced = (
+                    ParameterOrder.plain(len(trained), watched=True),
+                    names,
+                )
+        return BucketedReducer(trained, self.group, _sparse_parameters(self._model), order)
 
     def _learn_arrival(self) -> None:
         seen = max(self.group.gather(self._sums.arrivals()), key=len)
@@ -291,21 +294,23 @@ class Parallelism:
         places = {names[index]: place for place, index in enumerate(seen)}
         self._layout.placed = dict.fromkeys(names) | places
 
-    def _filled(self, ballot: Ballot) -> Ballot:
+    def _filled(self, ballot: RankStatus) -> RankStatus:
         """With the numbers that have been read by now."""
         self._totals = [
             (float(weight), float(loss) * float(weight)) for weight, loss in self._pieces
         ]
         found, weight, loss = ballot.flags, 0.0, 0.0
         if self._assumptions and not all(holds() for holds in self._assumptions):
-            return Ballot(found | flags.REPLAN)
+            return RankStatus(found | flags.REPLAN)
         for own, total in self._totals:
             if not 0 < own < math.inf:  # That piece should have been left out, or refused.
-                return Ballot(found | flags.AGAIN)
+                return RankStatus(found | flags.AGAIN)
             weight, loss = weight + own, loss + total
-        return Ballot(found, weight, loss, ballot.samples, ballot.fingerprint)
+        return RankStatus(found, weight, loss, ballot.samples, ballot.fingerprint)
 
-    def _share(self, buffers: Buffers, vote: Vote, reshaped: int = flags.RESHAPED) -> None:
+    def _share(
+        self, buffers: BufferTracker, vote: StepStatus, reshaped: int = flags.RESHAPED
+    ) -> None:
         """The buffers of the first worker that has a piece win, and all take them."""
         if self.group.size > 1 and vote.weight and not vote.flags & flags.DROPPED:
             first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
@@ -314,14 +319,14 @@ class Parallelism:
                 buffers.reshape(self.group.tell(buffers.forms(), first))
             self.group.exchange({first: buffers.tensors()})
 
-    def _weight_in_sums(self, vote: Vote) -> float:
+    def _weight_in_sums(self, vote: StepStatus) -> float:
         return vote.weight
 
     def _apply(self, peers: Peers) -> None:
         self._strategy.update(peers)
 
 
-def take_first_model(group: Group, sharding: Sharding) -> None:
+def take_first_model(group: ProcessGroup, sharding: ModelLayout) -> None:
     """Give every worker the weights of worker 0. Split ones had them before they were split."""
     model = sharding.model
     tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]

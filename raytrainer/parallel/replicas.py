@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _COLUMNS = 1021
 _ROUNDINGS = 64  # In units of the last place of a parameter's largest number.
 
 
-class Drift(NamedTuple):
+class ReplicaDrift(NamedTuple):
     name: str
     gap: float
     healed: bool  # It was no more than rounding, so all have taken worker 0's.
@@ -29,7 +29,7 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
-def checksums_of_rows(group: Group, held: Iterable[tuple[torch.Tensor, int]]) -> list[int]:
+def checksums_of_rows(group: ProcessGroup, held: Iterable[tuple[torch.Tensor, int]]) -> list[int]:
     """Those of whole tensors, from each worker's rows and the number of its first. All call it."""
     if not (own := [_columns(rows, first).cpu() for rows, first in held]):
         return []
@@ -54,7 +54,7 @@ def _weights(device: torch.device) -> torch.Tensor:
     return torch.tensor([zlib.crc32(b"%d" % n) | 1 for n in range(_COLUMNS)], device=device)
 
 
-def make_alike(group: Group, tensors: Sequence[torch.Tensor]) -> None:
+def make_alike(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
     """Give every worker those of worker 0. Built from one seed, they nearly always have them."""
     own = checksums(tensors)
     if group.size > 1 and len(set(group.gather(hash(tuple(own))))) > 1:
@@ -62,7 +62,7 @@ def make_alike(group: Group, tensors: Sequence[torch.Tensor]) -> None:
         group.confirm()
 
 
-def compare(group: Group, named: Sequence[tuple[str, nn.Parameter]]) -> Drift | None:
+def compare(group: ProcessGroup, named: Sequence[tuple[str, nn.Parameter]]) -> ReplicaDrift | None:
     """The first parameter that differs by more than rounding, else any that does. All call it."""
     own = checksums([parameter for _, parameter in named])
     if len(set(group.gather(hash(tuple(own))))) == 1:
@@ -73,7 +73,7 @@ def compare(group: Group, named: Sequence[tuple[str, nn.Parameter]]) -> Drift | 
             first = parameter.detach().clone()
             group.broadcast(first, 0)
             gap = (parameter.detach() - first).abs().max().nan_to_num(torch.inf)
-            found = Drift(name, max(group.gather(float(gap))), healed=True)
+            found = ReplicaDrift(name, max(group.gather(float(gap))), healed=True)
             if found.gap > _rounding(first):
                 return found._replace(healed=False)
             parameter.detach().copy_(first)

@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.data.nested import fingerprint
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.parallel.buffers import BufferTracker
 
 _LEAST_BYTES = 1 << 18
 _COLUMNS = 1021
@@ -25,8 +25,8 @@ _NO_COPY = (
 )
 
 
-class StepBuffers(Buffers):
-    """As `Buffers`, it holds those that are awake. All workers agree on which those are.
+class StepBufferTracker(BufferTracker):
+    """As `BufferTracker`, it holds those that are awake. All workers agree on which those are.
 
     Args:
         on_lost: Called when a buffer cannot be restored, so that the state is not saved.
@@ -35,20 +35,22 @@ class StepBuffers(Buffers):
     def __init__(self, model: nn.Module, on_lost: Callable[[], None]) -> None:
         super().__init__(model)
         self._all, self._on_lost = self._places, on_lost
-        self._resting = Buffers.at([])
+        self._resting = BufferTracker.at([])
         self._copies: list[torch.Tensor] = []
         self._versions: list[tuple[int, int]] = []  # When the copies were made.
         self._at_rest = self._at_start = self._at_copy = torch.empty(0)
 
-    def rest(self, group: Group) -> None:
+    def rest(self, group: ProcessGroup) -> None:
         """Those that all workers have alike. Others are shared in the first step."""
-        tensors = Buffers.at(self._all).tensors()
+        tensors = BufferTracker.at(self._all).tensors()
         own = [_marks([tensor]).tolist() if _may_rest(tensor) else None for tensor in tensors]
         everyones = group.gather([marks and fingerprint(marks) for marks in own])
         alike = [len(set(each)) == 1 and None not in each for each in zip(*everyones, strict=False)]
         rests = dict(enumerate(alike))
         self._places = [place for i, place in enumerate(self._all) if not rests.get(i)]
-        self._resting = Buffers.at([place for i, place in enumerate(self._all) if rests.get(i)])
+        self._resting = BufferTracker.at(
+            [place for i, place in enumerate(self._all) if rests.get(i)]
+        )
         if self._resting:
             self._at_rest = self._marks()
             self._copy_to_host(self._at_rest)
@@ -62,7 +64,7 @@ class StepBuffers(Buffers):
         return self.copy()
 
     def undo(self, copies: list[torch.Tensor]) -> None:
-        Buffers.at(self._places[: len(copies)]).restore(copies)
+        BufferTracker.at(self._places[: len(copies)]).restore(copies)
         if self._resting and (changed := self._changed_since(self._at_start)):
             if not torch.equal(self._at_start[changed], self._at_copy[changed]):
                 self._on_lost()
@@ -76,8 +78,8 @@ class StepBuffers(Buffers):
     def changed(self) -> list[int]:
         return self._changed_since(self._at_rest)
 
-    def resting(self, indices: Collection[int]) -> Buffers:
-        return Buffers.at([self._resting._places[index] for index in indices])
+    def resting(self, indices: Collection[int]) -> BufferTracker:
+        return BufferTracker.at([self._resting._places[index] for index in indices])
 
     def wake(self, indices: Collection[int]) -> None:
         others = [index for index in range(len(self._copies)) if index not in indices]

@@ -11,13 +11,13 @@ from torch import nn
 
 from raytrainer.devices.later import Number
 from raytrainer.parallel.fsdp.model import ShardedModel
-from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.parallelism import DataParallel
 from raytrainer.parallel.strategy import Peers, optimized
-from raytrainer.parallel.sums import Sums
-from raytrainer.parallel.vote import Ballot, Vote
+from raytrainer.parallel.sums import GradReducer
+from raytrainer.parallel.vote import RankStatus, StepStatus
 
 
-class Sharded(Parallelism):
+class FullyShardedDataParallel(DataParallel):
     """Each piece's backward pass leaves the sums with the workers whose rows they are."""
 
     sharding: ShardedModel
@@ -41,11 +41,11 @@ class Sharded(Parallelism):
         with self.sharding.backward(without=self._layout.foreign):
             super()._run(backward, last, plain)
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> Sums:
+    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
         whole = super()._make_sums([p for p in trained if not self.sharding.splits(p)])
         if not self.sharding.is_split:
             return whole
-        return _RowSums([p for p in trained if self.sharding.splits(p)], self, whole)
+        return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, whole)
 
     def _apply(self, peers: Peers) -> None:
         super()._apply(peers)
@@ -57,10 +57,15 @@ class Sharded(Parallelism):
                     self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
 
 
-class _RowSums(Sums):
+class _ShardReducer(GradReducer):
     """`whole` sums the gradients of the parameters that are not split, and takes the vote."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], parallel: Sharded, whole: Sums) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        parallel: FullyShardedDataParallel,
+        whole: GradReducer,
+    ) -> None:
         super().__init__(parameters, parallel.group)
         self._sharding, self._whole = parallel.sharding, whole
 
@@ -72,15 +77,15 @@ class _RowSums(Sums):
         super().begin()
         self._whole.begin()
 
-    def send(self, ballot: Ballot) -> Number | None:
+    def send(self, ballot: RankStatus) -> Number | None:
         self._whole.send(ballot)
         self._sharding.wait()
         return None
 
-    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
+    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
         return self._whole.vote(ballot, totals)
 
-    def collect(self, vote: Vote) -> None:
+    def collect(self, vote: StepStatus) -> None:
         self._whole.collect(vote)
         if (across := self._sharding.across).size > 1:
             everyones = across.gather([p.grad is not None for p in self.parameters])

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.replicas import checksums
 
 _AS_IT_IS = contextlib.nullcontext()
 
 
-class UnlikeError(ConfigError):
+class RankMismatchError(ConfigError):
     """The workers' code has not done the same. An error on one of them would explain that."""
 
 
-class Averages:
+class SwappableWeights:
     """A second set of weights, which one worker may have in its model while others have not."""
 
     is_applied = False
@@ -31,7 +31,7 @@ class Averages:
         return None
 
 
-class Sharding:
+class ModelLayout:
     """As it stands the model is whole, on the device.
 
     A sharded parameter holds only this worker's rows. That is what the optimizer and our own code
@@ -43,12 +43,12 @@ class Sharding:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.group = Group()  # The one that it was placed in.
-        self.averages = Averages()  # Set before it is placed.
+        self.group = ProcessGroup()  # The one that it was placed in.
+        self.averages = SwappableWeights()  # Set before it is placed.
         # Tensors that a backward pass may start from, although no module has returned them.
         self.side_outputs: Mapping[int, torch.Tensor] = {}
 
-    def place(self, group: Group) -> None:
+    def place(self, group: ProcessGroup) -> None:
         """Move the model to where it will stay."""
         for parameter in filter(is_hollow, self.model.parameters()):
             parameter.data = parameter.data.to(self.device).contiguous()

@@ -9,13 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 
 
 class Peers:
     """What a strategy works with. Every worker must make the same collective calls in order."""
 
-    def __init__(self, group: Group, model: nn.Module, optimizers: Sequence[Optimizer], step: int):
+    def __init__(
+        self, group: ProcessGroup, model: nn.Module, optimizers: Sequence[Optimizer], step: int
+    ):
         self._group = group
         self.rank, self.world_size = group.rank, group.size
         self.model, self.optimizers = model, optimizers

@@ -11,35 +11,35 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch
 from raytrainer.devices.later import Number, later
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.vote import Ballot, BallotBox, Vote
+from raytrainer.parallel.vote import RankStatus, StatusBuffer, StepStatus
 
 _CPU = torch.device("cpu")
 _AS_IT_IS = contextlib.nullcontext()
 
 
-class Sums:
+class GradReducer:
     """Leaves the gradients where autograd put them: for one worker, or a local strategy.
 
     A step calls `begin`, `before_backward` and `after_piece` for each piece, then `send` and
     `vote`. If the step is to be applied it calls `collect`, after which `tensors` hold the sums.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], group: ProcessGroup) -> None:
         self.parameters = list(parameters)
         self.tensors: list[torch.Tensor] = []
         self._group = group
         self._buffers: list[torch.Tensor] = []
-        self._box: tuple[BallotBox, torch.Tensor] | None = None
+        self._box: tuple[StatusBuffer, torch.Tensor] | None = None
 
     @property
     def is_kept(self) -> bool:
         """Whether `begin` found that the user's code still holds gradients in reused memory.
 
-        The attempt must then be dropped, and the next one use another `Sums`.
+        The attempt must then be dropped, and the next one use another `GradReducer`.
         """
         return False
 
@@ -58,14 +58,14 @@ class Sums:
         Unless the pass is `plain`, the user's code may look at the gradients, and keep them.
         """
 
-    def after_piece(self, piece: Piece, counts: bool) -> None:
+    def after_piece(self, piece: Microbatch, counts: bool) -> None:
         """Also called for a piece that was left out."""
 
     def arrivals(self) -> list[int]:
         """The parameters that got a gradient just once in the last backward pass, in that order."""
         return []
 
-    def send(self, ballot: Ballot) -> Number | None:
+    def send(self, ballot: RankStatus) -> Number | None:
         """Start all that the vote need not go before. Returns the norm, if that is all but strays.
 
         So far, a ballot's weight only tells whether a piece counts.
@@ -73,19 +73,19 @@ class Sums:
         self.tensors = [_values(p) for p in self.parameters if p.grad is not None]
         return self.norm()
 
-    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
+    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
         """`totals` has each piece's weight, and its loss times that."""
         if self._group.size == 1:
-            return Vote([ballot])
+            return StepStatus([ballot])
         if self._box is None:
-            region = self._buffer(BallotBox.length(self._group.size, 0), torch.float32, _CPU)
-            self._box = BallotBox(region, self._group.rank, 0), region
+            region = self._buffer(StatusBuffer.length(self._group.size, 0), torch.float32, _CPU)
+            self._box = StatusBuffer(region, self._group.rank, 0), region
         box, region = self._box
         box.cast(ballot, [])
         self._group.all_reduce(region)
         return box.count()[0]
 
-    def collect(self, vote: Vote) -> None:
+    def collect(self, vote: StepStatus) -> None:
         """Give the parameters their gradients."""
 
     def norm(self) -> Number:
@@ -118,7 +118,7 @@ class Sums:
         self._buffers.append(self._group.buffer(numel, dtype, device))
         return self._buffers[-1]
 
-    def _add_strays(self, vote: Vote, own: list[tuple[int, torch.Tensor]]) -> None:
+    def _add_strays(self, vote: StepStatus, own: list[tuple[int, torch.Tensor]]) -> None:
         """Add the gradients that no flat buffer holds: sparse ones, and ones that came late."""
         found: dict[int, list[torch.Tensor]] = defaultdict(list)
         for rank, ballot in enumerate(vote.ballots):

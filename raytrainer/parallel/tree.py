@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch
 from raytrainer.devices.later import Number
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.buckets import Order, lay_out, take
-from raytrainer.parallel.sums import Sums
-from raytrainer.parallel.vote import Ballot, Vote
+from raytrainer.parallel.buckets import ParameterOrder, lay_out, take
+from raytrainer.parallel.sums import GradReducer
+from raytrainer.parallel.vote import RankStatus, StepStatus
 
 Shape = tuple[int, int, bool]  # A node's first piece, its width, and whether it has a sum.
 
@@ -44,12 +44,12 @@ class _Room(NamedTuple):
     views: list[list[torch.Tensor]]
 
 
-class TreeSums(Sums):
+class DeterministicReducer(GradReducer):
     def __init__(
-        self, parameters: Sequence[nn.Parameter], group: Group, sparse: Collection[int]
+        self, parameters: Sequence[nn.Parameter], group: ProcessGroup, sparse: Collection[int]
     ) -> None:
         super().__init__(parameters, group)
-        self._buckets = lay_out(parameters, Order.plain(len(parameters)).late, sparse)
+        self._buckets = lay_out(parameters, ParameterOrder.plain(len(parameters)).late, sparse)
         self._shared: list[_Room] = []  # For this worker's first sums of a step, in their order.
         self._shares = bool(parameters) and parameters[0].is_cpu
         self.begin()
@@ -60,7 +60,7 @@ class TreeSums(Sums):
         self._used: set[int] = set()
         self._strays: list[tuple[int, torch.Tensor]] = []
 
-    def after_piece(self, piece: Piece, counts: bool) -> None:
+    def after_piece(self, piece: Microbatch, counts: bool) -> None:
         node = _Node(piece.number, 1, None)
         if counts:
             # A piece that is added to its left twin at once needs no memory of its own.
@@ -75,7 +75,7 @@ class TreeSums(Sums):
                 parameter.grad = None
         _push(self._nodes, node, _add_rooms)
 
-    def send(self, ballot: Ballot) -> Number | None:
+    def send(self, ballot: RankStatus) -> Number | None:
         own = [node.total.flats for node in self._nodes if node.total]
         shape = [(node.first, node.width, bool(node.total)) for node in self._nodes]
         self._nodes = []
@@ -94,16 +94,16 @@ class TreeSums(Sums):
             ]
         return self.norm()
 
-    def vote(self, ballot: Ballot, totals: Sequence[tuple[float, float]]) -> Vote:
+    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
         ballot = ballot._replace(flags=ballot.flags | (flags.STRAYS if self._strays else 0))
         ballots, everyones = zip(*self._group.poll((tuple(ballot), totals)), strict=True)
-        vote = Vote([Ballot(*fields) for fields in ballots])
+        vote = StepStatus([RankStatus(*fields) for fields in ballots])
         pieces = [piece for own in everyones for piece in own]
         vote.weight = math.fsum(weight for weight, _ in pieces)
         vote.loss = sum(loss for _, loss in pieces)
         return vote
 
-    def collect(self, vote: Vote) -> None:
+    def collect(self, vote: StepStatus) -> None:
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
             for index, view in zip(bucket.offsets, bucket.views(flat), strict=True):
                 self.parameters[index].grad = view if index in self._used else None

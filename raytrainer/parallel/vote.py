@@ -28,7 +28,7 @@ STATEFUL = 16384  # Its `context().state` is not empty.
 DROPPED = HALT | OUT_OF_MEMORY | RELAYOUT | TOO_SMALL | AGAIN | REPLAN
 
 
-class Ballot(NamedTuple):
+class RankStatus(NamedTuple):
     flags: int = 0
     weight: float = 0.0
     loss: float = 0.0  # Times the weight.
@@ -40,8 +40,8 @@ _FORMAT = struct.Struct("=qddqq")
 _LIMBS = _FORMAT.size // 2
 
 
-class Vote:
-    def __init__(self, ballots: list[Ballot]) -> None:
+class StepStatus:
+    def __init__(self, ballots: list[RankStatus]) -> None:
         self.ballots = ballots
         self.flags = 0
         for ballot in ballots:
@@ -64,7 +64,7 @@ class Vote:
         return len({(b.fingerprint, b.flags & (DATA | LAST)) for b in self.ballots}) == 1
 
 
-class BallotBox:
+class StatusBuffer:
     """A float32 region that is summed along with the gradients.
 
     Each worker writes its ballot into a slot of its own, 16 bits to a float, and zeros into the
@@ -83,12 +83,14 @@ class BallotBox:
         self._limbs = np.zeros(_LIMBS, np.uint16)
         self._bytes = self._limbs.data.cast("B")
 
-    def cast(self, ballot: Ballot, used: list[bool]) -> None:
+    def cast(self, ballot: RankStatus, used: list[bool]) -> None:
         self._used[:] = used
         self._slots.fill(0)
         _FORMAT.pack_into(self._bytes, 0, *ballot)
         self._own[:] = self._limbs
 
-    def count(self) -> tuple[Vote, list[float]]:
+    def count(self) -> tuple[StepStatus, list[float]]:
         raw = self._slots.astype(np.uint16).tobytes()
-        return Vote([Ballot(*fields) for fields in _FORMAT.iter_unpack(raw)]), self._used.tolist()
+        return StepStatus(
+            [RankStatus(*fields) for fields in _FORMAT.iter_unpack(raw)]
+        ), self._used.tolist()

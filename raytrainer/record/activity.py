@@ -8,7 +8,7 @@ from raytrainer.control.recovery import WITH_PEERS
 from raytrainer.record.live import PHASES
 
 
-class Activity:
+class ActivityTimer:
     """What a worker is doing: `with activity("waiting")`. A phase that goes on is a stall."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Activity:
 class _Phase:
     """A class, since a step enters several and a generator costs thrice as much."""
 
-    def __init__(self, activity: Activity, phase: str) -> None:
+    def __init__(self, activity: ActivityTimer, phase: str) -> None:
         self._activity, self._other = activity, phase
 
     def __enter__(self) -> None:

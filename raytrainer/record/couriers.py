@@ -18,11 +18,11 @@ _REFUSED_SECONDS = 60.0
 _QUEUED_EVENTS = 100_000
 
 
-class RefusedError(Exception):
+class LoggerRejectedError(Exception):
     """Unlike an outage, this will not pass by itself."""
 
 
-class Mirror(ABC):
+class SyncingLogger(ABC):
     """A logger that reads the run's files, and so can always catch up."""
 
     name: str
@@ -39,10 +39,12 @@ class Mirror(ABC):
         """
 
 
-MakeMirror = Callable[[Files, Callable[[str], None]], Mirror]  # The run's folder; a way to warn.
+MakeMirror = Callable[
+    [Files, Callable[[str], None]], SyncingLogger
+]  # The run's folder; a way to warn.
 
 
-class Courier(ABC):
+class LoggerThread(ABC):
     def __init__(self, name: str, exit_seconds: float, warn: Callable[[str], None]) -> None:
         self._name, self._exit_seconds, self._warn = name, exit_seconds, warn
         self._wake = threading.Event()
@@ -69,7 +71,7 @@ class Courier(ABC):
         return not self._behind
 
 
-class ListenerCourier(Courier):
+class ListenerThread(LoggerThread):
     def __init__(self, listener: Listener, warn: Callable[[str], None]) -> None:
         self._listener = listener
         self._queue: deque[Event] = deque(maxlen=_QUEUED_EVENTS)
@@ -110,8 +112,10 @@ class ListenerCourier(Courier):
             self._warn(f"The logger {self._name} {what}. Training goes on.")
 
 
-class MirrorCourier(Courier):
-    def __init__(self, mirror: Mirror, ready: Callable[[], bool], warn: Callable[[str], None]):
+class SyncingLoggerThread(LoggerThread):
+    def __init__(
+        self, mirror: SyncingLogger, ready: Callable[[], bool], warn: Callable[[str], None]
+    ):
         self._mirror, self._ready = mirror, ready
         self._refusal = ""
         super().__init__(mirror.name, mirror.exit_seconds, warn)
@@ -155,7 +159,7 @@ class MirrorCourier(Courier):
 
     def _report(self, error: Exception, first: bool) -> None:
         before, cause = self._refusal, redact(str(error))[:400]
-        self._refusal = cause if isinstance(error, RefusedError) else ""
+        self._refusal = cause if isinstance(error, LoggerRejectedError) else ""
         if self._refusal and not before:
             self._warn(
                 f"{self._name} refuses this run ({cause}), and gets nothing until that is mended. "

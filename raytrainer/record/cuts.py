@@ -11,20 +11,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raytrainer import limits
-from raytrainer.record.events import Cuts, Cutting
+from raytrainer.record.events import BatchSplit, Cuts
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
 
 def as_cuts(stored: Iterable[Sequence[Any]]) -> Cuts:
-    return tuple(Cutting(*each) for each in stored)
+    return tuple(BatchSplit(*each) for each in stored)
 
 
 def up_to(cuts: Cuts, step: int) -> Cuts:
     return tuple(each for each in cuts if each.first <= step)
 
 
-class CutLog:
+class BatchSplitLog:
     """Each entry has the first row that it is for, and the cuts."""
 
     def __init__(self, run: Files) -> None:

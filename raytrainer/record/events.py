@@ -47,7 +47,7 @@ class SplitStarted(Event):
     run_total: int | None
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     step: int
     epoch: int
     time: float
@@ -63,7 +63,7 @@ class Step(NamedTuple):
 STEP_METRICS = ("loss", "lr", "grad_norm", "samples_per_second")  # Those that have a curve.
 
 
-class Values(NamedTuple):
+class StepValues(NamedTuple):
     """The numbers that were logged in a step, or `late`, in its hook."""
 
     step: int
@@ -72,7 +72,7 @@ class Values(NamedTuple):
     values: dict[str, float]
 
 
-class Cutting(NamedTuple):
+class BatchSplit(NamedTuple):
     """From the step `first` on, batches went to so many workers, in pieces of at `most` so many."""
 
     first: int
@@ -80,13 +80,13 @@ class Cutting(NamedTuple):
     most: int | None
 
 
-Cuts = tuple[Cutting, ...]
+Cuts = tuple[BatchSplit, ...]
 Hyperparameters = Mapping[str, bytes]  # By name, a packed double for each parameter group.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepsDone(Event):
-    steps: tuple[Step, ...]
+    steps: tuple[StepRecord, ...]
     _cuts: Cuts = field(default=(), repr=False)  # Of these steps, and of all that led to them.
     _hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)  # For each step.
 
@@ -135,7 +135,7 @@ class RunEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class ValuesLogged(Event):
-    rows: tuple[Values, ...]
+    rows: tuple[StepValues, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +149,7 @@ class MediaLogged(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Described(Event):
+class SettingsResolved(Event):
     """Settings that only a worker knows."""
 
     settings: dict[str, Any]
@@ -182,7 +182,7 @@ class WorkerReport(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Logged(Event):
+class LogLine(Event):
     """A log record or a printed line. `rank` is `None` for the driver."""
 
     rank: int | None
@@ -194,7 +194,7 @@ class Logged(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Paused(Event):
+class TrialPaused(Event):
     """A trial waits for Tune's judgement of `row`. `folder` names its checkpoint, if any."""
 
     row: dict[str, Any]
@@ -203,7 +203,7 @@ class Paused(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Suspected(Event):
+class FailureHint(Event):
     """The likely cause, if the work that is about to begin fails."""
 
     text: str

@@ -16,7 +16,7 @@ from raytrainer.text import printable
 _SUFFIXES = {"image": "png", "histogram": "json", "text": "txt"}
 
 
-class Gallery:
+class MediaStore:
     """What several workers log alike, or a step logs again when it is redone, is kept once."""
 
     def __init__(self, run: Files) -> None:

@@ -20,7 +20,7 @@ _STARVING = 0.4
 
 
 @dataclass
-class Live:
+class RunStatus:
     name: str = ""
     status: str = "starting"
     reason: str = ""
@@ -52,7 +52,7 @@ class Live:
 
     def apply(self, event: ev.Event) -> None:
         self.heard = time.time()
-        if isinstance(event, ev.Suspected | ev.StepsDone | ev.SplitEnded | ev.RunStarted):
+        if isinstance(event, ev.FailureHint | ev.StepsDone | ev.SplitEnded | ev.RunStarted):
             self.suspect = getattr(event, "text", "")
         match event:
             case ev.RunStarted():
@@ -86,11 +86,11 @@ class Live:
                     *self.texts[1 - _RECENT :],
                     {**asdict(event), "text": event.text[:2000]},
                 ]
-            case ev.Logged(level="WARNING" | "ERROR" | "CRITICAL" | "NOTE"):
+            case ev.LogLine(level="WARNING" | "ERROR" | "CRITICAL" | "NOTE"):
                 self.notice(event.level, event.text)
                 if event.topic is not None:
                     self.warnings = {**self.warnings, event.topic: event.text}
-            case ev.Logged(level="TRACEBACK"):
+            case ev.LogLine(level="TRACEBACK"):
                 self.traceback = event.text
             case ev.RunEnded():
                 self.status, self.reason = event.status, event.reason
@@ -155,7 +155,7 @@ class Live:
         """The ranks that have worked long enough to be judged."""
         return [rank for rank, w in self.workers.items() if sum(w["seconds"].values()) > 1]
 
-    def _advance(self, steps: tuple[ev.Step, ...]) -> None:
+    def _advance(self, steps: tuple[ev.StepRecord, ...]) -> None:
         last = steps[-1]
         if self.split == "train":
             self.done += max(last.step - self.step, 0)

@@ -26,7 +26,7 @@ _QUEUED_DATAGRAMS = 1024
 _redirecting = threading.Lock()  # All threads share the descriptor of standard error.
 
 
-class _Copy(logging.Handler):
+class _ForwardingHandler(logging.Handler):
     def __init__(self, sink: Sink) -> None:
         super().__init__()
         self._sink = sink
@@ -43,7 +43,7 @@ class _Copy(logging.Handler):
 @contextlib.contextmanager
 def copying_logs(sink: Sink, level: int | None = None) -> Iterator[None]:
     """Copy the records that reach the root logger. Levels stay as they are, unless given."""
-    root, handler = logging.getLogger(), _Copy(sink)
+    root, handler = logging.getLogger(), _ForwardingHandler(sink)
     before = root.level
     root.addHandler(handler)
     if level is not None:

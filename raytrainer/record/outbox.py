@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from raytrainer import limits
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
-from raytrainer.record.recorder import Delivery
+from raytrainer.record.recorder import EventBatch
 
 _PERIOD = 0.25
 _SECONDS = 60.0
@@ -24,18 +24,18 @@ _NO_RECORDER = "none"  # A token that makes any recorder look new.
 
 
 class _Taken(NamedTuple):
-    step: ev.Step
+    step: ev.StepRecord
     cuts: ev.Cuts
     hyperparameters: ev.Hyperparameters
 
 
-Row = _Taken | ev.Values
+Row = _Taken | ev.StepValues
 
 
-class Outbox:
+class EventBuffer:
     """Every worker remembers the recent steps, so that they outlive worker 0 or the recorder."""
 
-    def __init__(self, call: str, send: Callable[[Delivery], str | None]) -> None:
+    def __init__(self, call: str, send: Callable[[EventBatch], str | None]) -> None:
         self.rank = 0
         self.step_seconds = 0.0  # For so long steps may wait, while there is nothing else to send.
         self.report: Callable[[], ev.Event | None] = lambda: None
@@ -45,14 +45,14 @@ class Outbox:
         self._was_replaced = False  # The recorder, in this generation.
         self._queue: deque[ev.Event | Row] = deque()
         self._sent: dict[type, deque[Any]] = {
-            kind: deque(maxlen=_RECENT_STEPS) for kind in (_Taken, ev.Values)
+            kind: deque(maxlen=_RECENT_STEPS) for kind in (_Taken, ev.StepValues)
         }
         self._shown_bytes = 0  # Since it last waited for them to leave.
         # A new recorder is told these again, since the driver must act on them: a lost start
         # would leave a resumed run unrecorded, and a lost pause would hang it.
         self._started: dict[type, ev.Event] = {}
         self._paused: list[ev.Event] = []
-        self._warnings: dict[str, ev.Logged] = {}
+        self._warnings: dict[str, ev.LogLine] = {}
         self._history: list[dict[str, Any]] = []
         self._suspected: set[str] = set()
         self._sending = threading.Lock()
@@ -77,20 +77,23 @@ class Outbox:
         """An event that all workers know of. Worker 0 speaks for them."""
         if self.rank == 0:
             self._queue.append(event)
-            if isinstance(event, ev.Described | ev.RunStarted):
+            if isinstance(event, ev.SettingsResolved | ev.RunStarted):
                 self._started = {**self._started, type(event): event}
-            self._paused = [event] if isinstance(event, ev.Paused) else self._paused
+            self._paused = [event] if isinstance(event, ev.TrialPaused) else self._paused
             if isinstance(event, ev.HistoryChanged):
                 self._history[event.start :] = event.rows
 
     def step(
-        self, step: ev.Step, cuts: ev.Cuts = (), hyperparameters: ev.Hyperparameters | None = None
+        self,
+        step: ev.StepRecord,
+        cuts: ev.Cuts = (),
+        hyperparameters: ev.Hyperparameters | None = None,
     ) -> None:
         taken = _Taken(step, cuts, hyperparameters or {})
         (self._queue if self.rank == 0 else self._sent[_Taken]).append(taken)
 
-    def values(self, values: ev.Values) -> None:
-        (self._queue if self.rank == 0 else self._sent[ev.Values]).append(values)
+    def values(self, values: ev.StepValues) -> None:
+        (self._queue if self.rank == 0 else self._sent[ev.StepValues]).append(values)
 
     def put(self, event: ev.Event) -> None:
         """This worker's own text. A flood of it is cut off rather than allowed to grow."""
@@ -107,7 +110,7 @@ class Outbox:
 
     def log(self, level: str, text: str) -> None:
         text = text[: limits.TEXT_LENGTH]
-        self.put(ev.Logged(rank=self.rank, level=level, text=text, time=time.time()))
+        self.put(ev.LogLine(rank=self.rank, level=level, text=text, time=time.time()))
 
     def note(self, text: str, level: str = "NOTE") -> None:
         """Tell the user once, on behalf of all workers."""
@@ -119,7 +122,7 @@ class Outbox:
         text = text[: limits.TEXT_LENGTH]
         said = self._warnings.get(topic := topic or text)
         if said is None or said.text != text:
-            event = ev.Logged(
+            event = ev.LogLine(
                 rank=self.rank, level="WARNING", text=text, time=time.time(), topic=topic
             )
             self._warnings = {**self._warnings, topic: event}
@@ -127,7 +130,7 @@ class Outbox:
 
     def suspect(self, text: str) -> None:
         """Before work that may take the process down. Only news is worth the wait."""
-        self.announce(ev.Suspected(text=text))
+        self.announce(ev.FailureHint(text=text))
         if self.rank == 0 and text not in self._suspected:
             self._suspected.add(text)
             self.flush()
@@ -171,7 +174,9 @@ class Outbox:
             for is_row, group in groupby(items, lambda item: isinstance(item, tuple)):
                 run: list[Any] = list(group)
                 events += _as_events(run) if is_row else run
-            token = self._send(Delivery(self._call, self._generation, events, self._token, durable))
+            token = self._send(
+                EventBatch(self._call, self._generation, events, self._token, durable)
+            )
             if token is not None and token != self._token:
                 if self.rank == 0:
                     events[:0] = _as_events(self._recent())
@@ -181,7 +186,7 @@ class Outbox:
                     # It goes first, or a logger might read the history with a gap.
                     events.insert(0, ev.HistoryChanged(start=0, rows=tuple(self._history)))
                 events = [*self._started.values(), *warnings, *events, *self._paused]
-                again = Delivery(self._call, self._generation, events, token, durable)
+                again = EventBatch(self._call, self._generation, events, token, durable)
                 token = token if self._send(again) == token else None
             if token is None:
                 return False
@@ -195,7 +200,7 @@ class Outbox:
     def _recent(self) -> list[Row]:
         """In order and once each, also when a rollback made us do some of them twice."""
         steps = {row.step.step: row for row in reversed(list(self._sent[_Taken]))}
-        values = {row[:2]: row for row in reversed(list(self._sent[ev.Values]))}
+        values = {row[:2]: row for row in reversed(list(self._sent[ev.StepValues]))}
         return [*(steps[key] for key in sorted(steps)), *(values[key] for key in sorted(values))]
 
 
@@ -204,6 +209,6 @@ def _as_events(rows: list[Row]) -> list[ev.Event]:
     for cuts, run in groupby((r for r in rows if isinstance(r, _Taken)), lambda row: row.cuts):
         steps, _, hyperparameters = zip(*run, strict=True)
         events.append(ev.StepsDone(steps=steps, _cuts=cuts, _hyperparameters=hyperparameters))
-    if values := tuple(row for row in rows if isinstance(row, ev.Values)):
+    if values := tuple(row for row in rows if isinstance(row, ev.StepValues)):
         events.append(ev.ValuesLogged(rows=values))
     return events

@@ -13,12 +13,12 @@ from typing import Any
 
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
-from raytrainer.record.cuts import CutLog
-from raytrainer.record.gallery import Gallery
+from raytrainer.record.cuts import BatchSplitLog
+from raytrainer.record.gallery import MediaStore
 from raytrainer.record.hyperparameters import HyperparameterChanges
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.record.tables import SCHEMAS, TableWriter, last_step, read_history
-from raytrainer.record.values import NewValues
+from raytrainer.record.values import LoggedValueFilter
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
 from raytrainer.text import printable
@@ -29,7 +29,7 @@ _UNWRITTEN_LINES = 100_000
 _Entry = tuple[int, float, str]
 
 
-class Record:
+class RunWriter:
     """`add` only remembers; `flush` writes, and may be called from another thread."""
 
     def __init__(self, files: Files, log_file: bool) -> None:
@@ -45,11 +45,11 @@ class Record:
         self._hyperparameters = HyperparameterChanges()
         with naming(files, "read"):
             self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
-            self._values, self.gallery = NewValues(files), Gallery(files)
-            self._cuts = CutLog(files)
+            self._values, self.gallery = LoggedValueFilter(files), MediaStore(files)
+            self._cuts = BatchSplitLog(files)
             # Each row's step, its time and its line, so that a long history is not encoded again.
             self._history = list(map(_entry, read_history(files)))
-            self.live = Live.from_json(files.read_json(layout.LIVE))
+            self.live = RunStatus.from_json(files.read_json(layout.LIVE))
             self.last_step = last_step(files)
 
     @property
@@ -179,7 +179,7 @@ def _entry(row: dict[str, Any]) -> _Entry:
 def _log_line(event: ev.Event) -> str | None:
     when, rank, level = time.time(), None, "INFO"
     match event:
-        case ev.Logged():
+        case ev.LogLine():
             when, rank, level, text = event.time, event.rank, event.level, event.text
         case ev.TextLogged():
             rank, text = event.rank, f"step {event.step}, {event.name}: {event.text}"

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 
 from raytrainer.errors import CheckpointError
 from raytrainer.record import events as ev
-from raytrainer.record.couriers import Courier, ListenerCourier, MakeMirror, MirrorCourier
-from raytrainer.record.record import Record
+from raytrainer.record.couriers import ListenerThread, LoggerThread, MakeMirror, SyncingLoggerThread
+from raytrainer.record.record import RunWriter
 from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
 from raytrainer.storage.layout import pace
@@ -24,11 +24,11 @@ _UNWRITTEN_STEPS = 500_000
 _UNSEEN_EVENTS = 50_000
 _REMOTE_SECONDS = (2.0, 30.0)  # Between two writes, in a young run and in an old one.
 _DUE_STEPS = 8_000  # Well below what the workers can send again.
-_OWN = ev.Logged | ev.TextLogged | ev.MediaLogged  # These count also from a group that is over.
+_OWN = ev.LogLine | ev.TextLogged | ev.MediaLogged  # These count also from a group that is over.
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecorderConfig:
     """What to record. Without `files`, events only pass through to the driver."""
 
     call: str
@@ -39,14 +39,14 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class EventBatch:
     call: str
     generation: int
     events: Sequence[ev.Event]
     token: str | None = None  # The recorder that the sender believes it is talking to.
     flush: bool = False  # Store all so far, or raise `CheckpointError`.
 
-    def redacted(self) -> Delivery:
+    def redacted(self) -> EventBatch:
         """Hide the sender's secrets, which a recorder in another process may not know."""
         return replace(self, events=list(map(_redacted, self.events)))
 
@@ -57,7 +57,7 @@ class Recorder:
     It passes on one `RunStarted`, and none if the driver knows that the run has `started`.
     """
 
-    def __init__(self, recording: Recording, started: bool = False) -> None:
+    def __init__(self, recording: RecorderConfig, started: bool = False) -> None:
         self.call = recording.call
         self._token = uuid.uuid4().hex
         self._active = False
@@ -67,13 +67,15 @@ class Recorder:
         self._lock = threading.RLock()
         self._unseen: deque[ev.Event] = deque(maxlen=_UNSEEN_EVENTS)
         self._closed = threading.Event()
-        self._record = Record(recording.files, recording.log_file) if recording.files else None
-        self._couriers: list[Courier] = []
+        self._record = RunWriter(recording.files, recording.log_file) if recording.files else None
+        self._couriers: list[LoggerThread] = []
         if files := recording.files:
             self._couriers = [
-                ListenerCourier(logger, self._warn)
+                ListenerThread(logger, self._warn)
                 if isinstance(logger, ev.Listener)
-                else MirrorCourier(logger(files, self._warn), lambda: self._active, self._warn)
+                else SyncingLoggerThread(
+                    logger(files, self._warn), lambda: self._active, self._warn
+                )
                 for logger in recording.loggers
             ]
             threading.Thread(target=self._keep_flushing, args=(files.local,), daemon=True).start()
@@ -81,7 +83,7 @@ class Recorder:
     def activate(self) -> None:
         self._active = True
 
-    def take(self, delivery: Delivery) -> str | None:
+    def take(self, delivery: EventBatch) -> str | None:
         """Returns this recorder's token. The events were taken only if the sender knew it.
 
         A sender that gets a new token sends its recent steps again, since the recorder that
@@ -167,13 +169,13 @@ class Recorder:
                 flushed = now
 
     def _warn(self, text: str) -> None:
-        self.add([ev.Logged(rank=None, level="WARNING", text=text, time=time.time())])
+        self.add([ev.LogLine(rank=None, level="WARNING", text=text, time=time.time())])
 
 
 def _redacted(event: ev.Event) -> ev.Event:
-    if isinstance(event, ev.Logged):
+    if isinstance(event, ev.LogLine):
         return replace(event, text=redact(event.text), topic=event.topic and redact(event.topic))
-    if isinstance(event, ev.TextLogged | ev.Suspected):
+    if isinstance(event, ev.TextLogged | ev.FailureHint):
         return replace(event, text=redact(event.text))
     if isinstance(event, ev.RunEnded | ev.WorkersChanged):
         return replace(event, reason=redact(event.reason))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from raytrainer.control.monitor import Monitor, Row
 from raytrainer.record.arrays import folded, shape_of
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.text import columns, number, one_line, plural
 
 
@@ -14,7 +14,7 @@ def metric_names(history: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in history for name in row if "/" in name))
 
 
-def summarise(headline: str, live: Live, history: Sequence[Row]) -> str:
+def summarise(headline: str, live: RunStatus, history: Sequence[Row]) -> str:
     lines = [one_line(headline)]
     if about := live.about:
         size = plural(about["parameters"], "parameter")

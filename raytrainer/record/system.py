@@ -9,15 +9,15 @@ from typing import Any
 
 import psutil
 
-from raytrainer.record.activity import Activity
+from raytrainer.record.activity import ActivityTimer
 from raytrainer.record.events import WorkerReport
 from raytrainer.record.live import PHASES
 
 _REPORT_SECONDS = 2.0
 
 
-class Reporter:
-    def __init__(self, activity: Activity, device: str, gpu_uuid: str | None) -> None:
+class SystemStatsReporter:
+    def __init__(self, activity: ActivityTimer, device: str, gpu_uuid: str | None) -> None:
         self._activity, self._device = activity, device
         self._process = psutil.Process()
         self._process.cpu_percent()

@@ -60,13 +60,13 @@ SCHEMAS = {  # In the order in which they are written.
 }
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     table: pa.Table
     end: int  # The place to go on reading from.
     more: bool  # There are further files.
 
 
-def read_table(run: Files, folder: str, start: int = 0, files: int | None = None) -> Rows:
+def read_table(run: Files, folder: str, start: int = 0, files: int | None = None) -> TableRows:
     """The rows from the place `start` on, out of at most `files` files."""
     first, skip = divmod(start, ROWS_PER_FILE)
     found = [number for number in numbers(run, folder) if number >= first]
@@ -76,7 +76,7 @@ def read_table(run: Files, folder: str, start: int = 0, files: int | None = None
         parts.append(part.slice(skip if number == first else 0))
         end = max(end, number * ROWS_PER_FILE + part.num_rows)
     rest = found[len(parts) - 1 :]
-    return Rows(pa.concat_tables(parts), rest[0] * ROWS_PER_FILE if rest else end, bool(rest))
+    return TableRows(pa.concat_tables(parts), rest[0] * ROWS_PER_FILE if rest else end, bool(rest))
 
 
 def last_step(run: Files, below: float = float("inf")) -> int:

@@ -21,7 +21,7 @@ def column_of(name: str) -> str:
     return f"logged/{name}" if name in _TAKEN else printable(name)
 
 
-class NewValues:
+class LoggedValueFilter:
     """A step that is done again after a crash keeps its first values."""
 
     def __init__(self, run: Files) -> None:
@@ -30,7 +30,7 @@ class NewValues:
             for row in read_part(run, layout.VALUES, number).select(["step", "name"]).to_pylist():
                 self._is_new(row["step"], row["name"])
 
-    def rows(self, logged: Iterable[ev.Values]) -> list[tuple[Any, ...]]:
+    def rows(self, logged: Iterable[ev.StepValues]) -> list[tuple[Any, ...]]:
         return [
             (step, time, column, value)
             for step, _, time, values in logged

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.state.model import plain_name
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be converted to these.
 
 
-def signatures(sharding: Sharding, names: Collection[str] | None = None) -> dict[str, list[Any]]:
+def signatures(sharding: ModelLayout, names: Collection[str] | None = None) -> dict[str, list[Any]]:
     """Return each parameter's dtype, its checksum, and those that it would have in other dtypes.
 
     If the model is split, this is a collective.

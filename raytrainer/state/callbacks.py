@@ -7,10 +7,10 @@ from typing import Any
 
 from raytrainer.checkpoint import codec
 from raytrainer.data.contents import digest
-from raytrainer.state.parts import ByClass, Table
+from raytrainer.state.parts import Table, UserObjectStates
 
 
-class Callbacks:
+class CallbackStates:
     """State is loaded before `on_start`. If that makes the state anew, it is loaded again."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
@@ -21,14 +21,14 @@ class Callbacks:
         self.starts = Table()
 
     def state_dict(self) -> list[list[Any]]:
-        return ByClass(self._callbacks).state_dict()
+        return UserObjectStates(self._callbacks).state_dict()
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
         self._saved = state
         ready = (
             c for c, built in zip(self._callbacks, self._built, strict=True) if built is not None
         )
-        ByClass(self._callbacks).load_state_dict(state, only=list(ready))
+        UserObjectStates(self._callbacks).load_state_dict(state, only=list(ready))
 
     def started(self) -> None:
         """After `on_start`."""
@@ -43,7 +43,7 @@ class Callbacks:
             if built is None or first in (None, digest(state, 8)):
                 anew.append(callback)
         saved, self._saved = self._saved, []
-        ByClass(self._callbacks).load_state_dict(saved, only=anew)
+        UserObjectStates(self._callbacks).load_state_dict(saved, only=anew)
 
 
 def _gaps(callback: Any) -> list[Any] | None:

@@ -17,11 +17,11 @@ from types import CellType, FunctionType
 from typing import Any
 
 from raytrainer.data.contents import digest
-from raytrainer.data.imprint import Imprint, Seen, is_users
+from raytrainer.data.imprint import ObjectSnapshot, ValueSnapshot, is_users
 from raytrainer.data.reachable import names_in
 
 
-class CodeImprint(Imprint):
+class CodeSnapshot(ObjectSnapshot):
     """Its digests are equal for equal values, text included."""
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
@@ -39,7 +39,7 @@ class CodeImprint(Imprint):
             self.follow(f"{path}.{name}", getattr(type(value), name, None), depth)
 
     def see(self, path: str, value: Any) -> None:
-        self.seen[path] = Seen.of(value, digest(_progress(value, 4)))
+        self.seen[path] = ValueSnapshot.of(value, digest(_progress(value, 4)))
 
     def label(self, key: Any, index: int) -> str:
         return repr(key)

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, phases_of, valid_step_of
-from raytrainer.parallel.parallelism import Gradient
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.parallelism import ReducedGradient
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.parallel.strategy import optimized
 
 _PATIENCE = 100  # Steps without any gradient before a warning.
@@ -33,7 +33,7 @@ NOTHING_MEASURED = (
 )
 
 
-class Effect(IntEnum):
+class StepEffect(IntEnum):
     """The most that a phase's steps have come to."""
 
     LEFT_OUT = 1
@@ -43,7 +43,7 @@ class Effect(IntEnum):
     TRAINED = 5
 
 
-class Effects:
+class NoOpDetector:
     """A step may do nothing for a long time on purpose, so most runs are judged only at their end.
 
     Where the code shows that it never will, the run is refused at once.
@@ -52,7 +52,7 @@ class Effects:
     def __init__(
         self,
         learner: Learner,
-        sharding: Sharding,
+        sharding: ModelLayout,
         by_phase: Sequence[Sequence[Optimizer]],
         warn: Callable[[str, str], None],
     ) -> None:
@@ -74,15 +74,15 @@ class Effects:
         if reached and reached.isdisjoint(map(id, self._sharding.model.parameters())):
             self._foreign.add(phase)
 
-    def note_step(self, phase: int, step: int, gradient: Gradient, applied: bool) -> None:
+    def note_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
         """Note what a phase has come to. Raise if its gradient went to another model."""
         name = self._names[phase]
-        if (before := self._effects.get(name, 0)) == Effect.TRAINED:
+        if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
             return
         self._effects[name] = best = max(before, self._effect(phase, gradient, applied))
-        if best == Effect.NO_GRADIENT and phase in self._foreign:
+        if best == StepEffect.NO_GRADIENT and phase in self._foreign:
             raise ConfigError(f"{_subject(name)} {_NO_GRADIENT}")
-        if best == Effect.NO_GRADIENT and step == _PATIENCE:
+        if best == StepEffect.NO_GRADIENT and step == _PATIENCE:
             text = f"{_subject(name)} has not trained in {step} steps: it {_NO_GRADIENT}"
             self._warn(text, f"no gradient{name}")
 
@@ -97,20 +97,20 @@ class Effects:
         found = {n: max(each["phases"].get(n, 0) for each in everyones) for n in self._names}
         best = max(found.values())
         for name, effect in found.items():
-            if effect == Effect.NO_GRADIENT:
+            if effect == StepEffect.NO_GRADIENT:
                 raise ConfigError(f"{_subject(name)} {_NO_GRADIENT} {_RESTART}")
-        if best == Effect.LEFT_OUT:
+        if best == StepEffect.LEFT_OUT:
             raise ConfigError(
                 "The run has trained nothing: every step was left out, since `step` returned None "
                 "or weight=0, or no parameter was being trained. Check that it returns its loss. "
                 + _RESTART
             )
-        if best == Effect.NOT_FINITE:
+        if best == StepEffect.NOT_FINITE:
             raise ConfigError(
                 "The run has trained nothing: no step had a finite loss and gradient. Look into "
                 f"the first with trainer.replay(learner, train, 1). {_RESTART}"
             )
-        if best == Effect.SKIPPED:
+        if best == StepEffect.SKIPPED:
             self._warn("Every update was skipped, so the weights are as they began.", "untrained")
         if self._measured is False:
             raise ConfigError(f"{NOTHING_MEASURED} {_RESTART}")
@@ -121,18 +121,18 @@ class Effects:
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """A checkpoint from before this was noted gives None, and is taken to have trained."""
         if state is None:
-            state = {"phases": dict.fromkeys(self._names, Effect.TRAINED), "measured": True}
+            state = {"phases": dict.fromkeys(self._names, StepEffect.TRAINED), "measured": True}
         self._effects, self._measured = dict(state.get("phases", {})), state.get("measured")
 
-    def _effect(self, phase: int, gradient: Gradient, applied: bool) -> Effect:
+    def _effect(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
         trained = [p for p in optimized(self._by_phase[phase]) if p.requires_grad]
         if not (gradient.weight and trained):
-            return Effect.LEFT_OUT
+            return StepEffect.LEFT_OUT
         if not (math.isfinite(gradient.loss) and (math.isfinite(gradient.norm) or self._scales)):
-            return Effect.NOT_FINITE
+            return StepEffect.NOT_FINITE
         if gradient.norm == 0 and all(parameter.grad is None for parameter in trained):
-            return Effect.NO_GRADIENT
-        return Effect.TRAINED if applied else Effect.SKIPPED
+            return StepEffect.NO_GRADIENT
+        return StepEffect.TRAINED if applied else StepEffect.SKIPPED
 
 
 def _subject(phase: str) -> str:

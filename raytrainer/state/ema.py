@@ -11,10 +11,10 @@ from torch import nn
 
 from raytrainer.checkpoint.lazy import read
 from raytrainer.learner import EMA
-from raytrainer.parallel.sharding import Averages
+from raytrainer.parallel.sharding import SwappableWeights
 
 
-class Ema(Averages):
+class MovingAverage(SwappableWeights):
     """Update `n`, from 0, uses the decay `min(decay, n / (n + 10))`."""
 
     def __init__(

@@ -12,18 +12,18 @@ from typing import Any
 
 from torch import nn
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.state.model import plain_name
 
 _WRAPPER = "base_model.model."
 
 
-class Exports:
+class ExportFiles:
     def __init__(self, model: nn.Module, note: Callable[[str, str], None]) -> None:
         self._model: Any = model
         self._note = note
 
-    def agreed(self, group: Group) -> dict[str, Any]:
+    def agreed(self, group: ProcessGroup) -> dict[str, Any]:
         """`files` has texts by their names, `adapter` the model's names by PEFT's. All call it."""
         if not hasattr(self._model, "save_pretrained"):
             return {}

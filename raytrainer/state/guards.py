@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from raytrainer.parallel.parallelism import Gradient
+from raytrainer.parallel.parallelism import ReducedGradient
 
 _NONFINITE_IN_A_ROW = 10
 _GROWTH_STEPS = 2000
@@ -18,15 +18,15 @@ _LEFT_OUT = (
 )
 
 
-class Action(Enum):
+class GuardAction(Enum):
     SKIP = auto()  # The step counts, without its update.
     REDO = auto()
     FAIL = auto()
 
 
 @dataclass(frozen=True)
-class Objection:
-    action: Action
+class GuardResult:
+    action: GuardAction
     text: str = ""
     topic: str | None = None  # Of the run's warning, unless it is routine.
 
@@ -39,19 +39,19 @@ class Guard:
         """What it has each loss multiplied by, until the gradients are summed."""
         return 1.0
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         raise NotImplementedError
 
-    def passed(self, gradient: Gradient) -> None:
+    def passed(self, gradient: ReducedGradient) -> None:
         """The update was applied."""
 
 
-class LeftOut(Guard):
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
-        return None if gradient.weight else Objection(Action.SKIP, _LEFT_OUT, "left out")
+class EmptyStepGuard(Guard):
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+        return None if gradient.weight else GuardResult(GuardAction.SKIP, _LEFT_OUT, "left out")
 
 
-class Reference(Guard):
+class LossNormalizer(Guard):
     """Divides the weights by a power of two near a step's, which keeps gradients in range."""
 
     stored = ("ref",)
@@ -63,17 +63,17 @@ class Reference(Guard):
     def factor(self) -> float:
         return 1 / self.ref
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if _overflowed(gradient) and gradient.weight > 2 * self.ref:
             self.ref = _power_of_two(gradient.weight)
-            return Objection(Action.REDO)  # Our own guess was the cause.
+            return GuardResult(GuardAction.REDO)  # Our own guess was the cause.
         return None
 
-    def passed(self, gradient: Gradient) -> None:
+    def passed(self, gradient: ReducedGradient) -> None:
         self.ref = _power_of_two(gradient.weight)
 
 
-class LossScale(Guard):
+class LossScaler(Guard):
     """fp16's."""
 
     stored = ("scale", "scale_steps")
@@ -86,20 +86,20 @@ class LossScale(Guard):
     def factor(self) -> float:
         return self.scale if self._enabled else 1.0
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if self._enabled and _overflowed(gradient) and self.scale > _SMALLEST_SCALE:
             self.scale, self.scale_steps = self.scale / 2, 0
             text = f"Step {step} overflowed; the loss scale is {self.scale:g}"
-            return Objection(Action.SKIP, text)
+            return GuardResult(GuardAction.SKIP, text)
         return None
 
-    def passed(self, gradient: Gradient) -> None:
+    def passed(self, gradient: ReducedGradient) -> None:
         self.scale_steps += self._enabled
         if self.scale_steps == _GROWTH_STEPS:
             self.scale, self.scale_steps = self.scale * 2, 0
 
 
-class NonFinite(Guard):
+class NonFiniteGuard(Guard):
     stored = ("nonfinite", "skips")
 
     def __init__(self, may_skip: bool, phase: str) -> None:
@@ -107,7 +107,7 @@ class NonFinite(Guard):
         self.nonfinite = 0  # In a row.
         self.skips = 0
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if math.isfinite(gradient.loss) and math.isfinite(gradient.norm):
             return None
         what = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
@@ -116,15 +116,15 @@ class NonFinite(Guard):
             self.nonfinite, self.skips = self.nonfinite + 1, self.skips + 1
             count = f" ({self.skips:,} so far)" if self.skips > 1 else ""
             text = f"{what} in step {step}: the update is skipped{count}. {hint}"
-            return Objection(Action.SKIP, text, "not finite")
+            return GuardResult(GuardAction.SKIP, text, "not finite")
         run = f", {self.nonfinite + 1} steps in a row" if self.nonfinite else ""
-        return Objection(Action.FAIL, f"{what}{run}. {hint}")
+        return GuardResult(GuardAction.FAIL, f"{what}{run}. {hint}")
 
-    def passed(self, gradient: Gradient) -> None:
+    def passed(self, gradient: ReducedGradient) -> None:
         self.nonfinite = 0
 
 
-class Guards:
+class GuardChain:
     """The first objection stands."""
 
     def __init__(self, *guards: Guard) -> None:
@@ -137,13 +137,13 @@ class Guards:
             scale *= guard.factor
         return scale
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         for guard in self._guards:
             if objection := guard.judge(step, gradient):
                 return objection
         return None
 
-    def passed(self, gradient: Gradient) -> None:
+    def passed(self, gradient: ReducedGradient) -> None:
         for guard in self._guards:
             guard.passed(gradient)
 
@@ -160,7 +160,7 @@ def how_to_replay(step: int, phase: str) -> str:
     return f"To look into it: trainer.replay(learner, train, {step}{named})"
 
 
-def _overflowed(gradient: Gradient) -> bool:
+def _overflowed(gradient: ReducedGradient) -> bool:
     return not math.isfinite(gradient.norm) and math.isfinite(gradient.loss)
 
 

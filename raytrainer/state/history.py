@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from raytrainer.checkpoint import codec
 from raytrainer.control.monitor import Monitor, Row
 from raytrainer.record.events import HistoryChanged
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.position import Position
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.position import Progress
 
 
 class History:
-    def __init__(self, bests: Sequence[Monitor], outbox: Outbox) -> None:
+    def __init__(self, bests: Sequence[Monitor], outbox: EventBuffer) -> None:
         self.rows: list[Row] = []  # Always this very list, which users see.
         self._monitors, self._outbox = bests, outbox
         self.load_state_dict([])
@@ -31,7 +31,7 @@ class History:
         """Whether the last row is a new best in any of `bests`."""
         return any(monitor.cost(self.rows[-1]) < cost for monitor, cost in self._bests.items())
 
-    def write(self, at: Position, values: Row) -> Row:
+    def write(self, at: Progress, values: Row) -> Row:
         if not self.row_at(at.step):
             self._append({"epoch": at.last_epoch, "step": at.step})
         row = self.rows[-1]

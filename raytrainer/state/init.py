@@ -24,10 +24,10 @@ from raytrainer.checkpoint.store import (
     open_checkpoint,
     read_part,
 )
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.data.seeding import seed_everything
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.state.model import plain_name, put
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
@@ -49,7 +49,7 @@ def resolved(given: Any) -> Files | Callable[[nn.Module], Any] | None:
 
 
 @dataclass(frozen=True)
-class Init:
+class MetaInitializer:
     """Every worker makes the same calls. `reach` gives the driver's disk."""
 
     given: Files | Callable[[nn.Module], Any] | None
@@ -61,13 +61,13 @@ class Init:
     def reads(self) -> bool:
         return isinstance(self.given, Files)
 
-    def place(self, sharding: Sharding, group: Group) -> None:
+    def place(self, sharding: ModelLayout, group: ProcessGroup) -> None:
         """A function runs in any case, since it may fill what no checkpoint holds."""
         sharding.place(group)
         if callable(self.given):
             self._run(sharding, self.given)
 
-    def read(self, sharding: Sharding, verify: bool = True) -> None:
+    def read(self, sharding: ModelLayout, verify: bool = True) -> None:
         """The files are needed only for weights that nothing else will give."""
         if not isinstance(files := self.given, Files):
             return
@@ -79,7 +79,7 @@ class Init:
         if unused := [name for name in stored if name not in used]:
             self.note(f"The model has no use for {listed(unused)} in {files}")
 
-    def _run(self, sharding: Sharding, fill: Callable[[nn.Module], Any]) -> None:
+    def _run(self, sharding: ModelLayout, fill: Callable[[nn.Module], Any]) -> None:
         seed_everything(self.seed)
         with sharding.lent(), torch.no_grad():
             fill(sharding.model)
@@ -135,7 +135,7 @@ def _tensors(file: Files) -> dict[str, Any]:
 
 
 def _matched(
-    sharding: Sharding, stored: Mapping[str, Any], where: str
+    sharding: ModelLayout, stored: Mapping[str, Any], where: str
 ) -> tuple[dict[str, Any], set[str]]:
     """The weights under the model's names, and the stored names that they had."""
     model, tied = sharding.model, defaultdict(list)

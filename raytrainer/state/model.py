@@ -13,7 +13,7 @@ from torch import nn
 
 from raytrainer import checks
 from raytrainer.checkpoint import codec
-from raytrainer.checkpoint.lazy import Lazy, read
+from raytrainer.checkpoint.lazy import LazyTensor, read
 from raytrainer.data.nested import SCALARS
 from raytrainer.data.seeding import seed_everything
 from raytrainer.errors import ConfigError
@@ -91,7 +91,7 @@ def _loads_its_own_way(module: nn.Module) -> bool:
 
 def _streamed(value: Any, target: Any) -> Any:
     """Read straight into the model's own tensor, so that no second copy of the weights is held."""
-    if not isinstance(value, Lazy):
+    if not isinstance(value, LazyTensor):
         return value if torch.is_tensor(value) else all_read(value)
     plain = type(target) is torch.Tensor and target.layout == torch.strided
     fits = plain and target.shape == value.shape and target.is_floating_point()
@@ -100,9 +100,9 @@ def _streamed(value: Any, target: Any) -> Any:
 
 
 def all_read(value: Any) -> Any:
-    """With tensors in the place of `Lazy` ones."""
+    """With tensors in the place of `LazyTensor` ones."""
     try:
-        lazy = any(isinstance(each, Lazy) for each in codec.pack(value)[1].values())
+        lazy = any(isinstance(each, LazyTensor) for each in codec.pack(value)[1].values())
     except ConfigError:  # Then it has come from no checkpoint.
         return value
     return codec.mapped(value, read) if lazy else value

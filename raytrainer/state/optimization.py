@@ -17,16 +17,16 @@ from torch.optim import Optimizer
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Phase
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.parallel.strategy import optimized
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state import coupling, describing, optimizers
 from raytrainer.state.optimizers import uncovered
-from raytrainer.state.param_groups import MEMBER_KEYS, ParamGroups
+from raytrainer.state.param_groups import MEMBER_KEYS, ParamGroupTracker
 from raytrainer.state.rehearsal import error_without_total
 from raytrainer.state.schedule_context import GoTo
-from raytrainer.state.schedule_digest import Digest
-from raytrainer.state.schedules import Schedules
+from raytrainer.state.schedule_digest import SchedulerDigest
+from raytrainer.state.schedules import SchedulerContainer
 
 _GROUPS_NOT_SAVED = (
     "The optimizer's param_groups had been edited, and the earlier raytrainer that wrote this "
@@ -39,7 +39,7 @@ _NO_TOTAL = (
 _NO_SCHEDULE: Mapping[str, Any] = {"driven": [], "overridden": False, "plateaus": []}
 
 
-class Bearings(NamedTuple):
+class SchedulerProgress(NamedTuple):
     """How often a phase's schedulers will step in all, how often they have, and if they are to."""
 
     total: int | None
@@ -47,16 +47,16 @@ class Bearings(NamedTuple):
     owed: bool
 
 
-class Optimization:
+class OptimizerContainer:
     """Its state is all but `ParameterStates`. Loading builds the optimizers anew."""
 
     def __init__(
         self,
         phases: Sequence[Phase],
-        sharding: Sharding,
+        sharding: ModelLayout,
         mode: str,
-        bearings: Callable[[int], Bearings],
-        outbox: Outbox,
+        bearings: Callable[[int], SchedulerProgress],
+        outbox: EventBuffer,
         *,
         by_epoch: bool,
         rewound: Callable[[int], AbstractContextManager[GoTo]],
@@ -68,7 +68,9 @@ class Optimization:
             setting="epochs" if by_epoch else "max_steps",
             or_else=', or max_steps with schedule_every="step"' if by_epoch else "",
         )
-        self._digests: dict[tuple[int, int | None], list[Digest]] = {}  # By phase and total.
+        self._digests: dict[
+            tuple[int, int | None], list[SchedulerDigest]
+        ] = {}  # By phase and total.
         self._bearings, self._note, self._warn = bearings, outbox.note, outbox.warn
         self.optimizers: list[Optimizer] = []
         self.by_phase: list[list[Optimizer]] = []  # Always this very list.
@@ -257,16 +259,16 @@ class Optimization:
                 "tensor in that model."
             )
         self._coded = self._settings()
-        self.groups = [ParamGroups(each, self._model) for each in self.optimizers]
+        self.groups = [ParamGroupTracker(each, self._model) for each in self.optimizers]
         self._scalars = list(map(optimizers.scalars, self.optimizers))
         self._schedules = list(map(self._make_schedules, range(len(self._phases))))
 
-    def _make_schedules(self, phase: int) -> Schedules:
+    def _make_schedules(self, phase: int) -> SchedulerContainer:
         make, own = self._phases[phase].scheduler, self.by_phase[phase]
         total = self._bearings(phase).total
         with self._rewound(phase) as go_to:
             go_to(0)
-            schedules = Schedules(own, make, total, self._mode, self._no_total)
+            schedules = SchedulerContainer(own, make, total, self._mode, self._no_total)
             if total is None and (phase, total) not in self._digests:
                 for pair in compress(zip(schedules.each, own, strict=True), schedules.driven):
                     if error := error_without_total(make, *pair):
@@ -325,7 +327,7 @@ def _beside(value: Any, other: Any) -> Any:
 
 
 def _saved_groups(saved: Mapping[str, Any], number: int) -> Mapping[str, Any]:
-    """Return what `ParamGroups` restores. An earlier checkpoint lists only the added groups."""
+    """Return what `ParamGroupTracker` restores. An earlier checkpoint lists only the added groups."""
     if "groups" in saved:
         return cast(Mapping[str, Any], saved["groups"][number])
     built, added = len(saved["coded"][number]), saved["added"][number] if "added" in saved else []

@@ -19,7 +19,7 @@ Group = dict[str, Any]
 MEMBER_KEYS = ("params", "param_names")
 
 
-class Membership:
+class GroupMembership:
     """A copy of an optimizer's list of groups, and of each group's list of parameters."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -44,7 +44,7 @@ class Membership:
                     group[key] = list(members)
 
 
-class ParamGroups:
+class ParamGroupTracker:
     """Follows one optimizer's groups from the moment that it is built.
 
     The user's code may call `add_param_group`. It may also *edit* the groups: change a group's
@@ -53,17 +53,17 @@ class ParamGroups:
 
     def __init__(self, optimizer: Any, model: nn.Module) -> None:
         self._optimizer, self._model = optimizer, model
-        self._built = Membership(optimizer)
-        self._restored: Membership | None = None  # Until `on_start` has run.
+        self._built = GroupMembership(optimizer)
+        self._restored: GroupMembership | None = None  # Until `on_start` has run.
         self._set_in_on_start = False
 
     @property
     def is_edited(self) -> bool:
-        return Membership(self._optimizer).ids[: len(self._built.groups)] != self._built.ids
+        return GroupMembership(self._optimizer).ids[: len(self._built.groups)] != self._built.ids
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         """Return each group's parameters by name, and its index among the groups as built."""
-        now, built = Membership(self._optimizer), self._built
+        now, built = GroupMembership(self._optimizer), self._built
         if edited := self.is_edited:
             places = {id(group): index for index, group in enumerate(built.groups)}
             origins = [places.get(id(group)) for group in now.groups]
@@ -113,14 +113,14 @@ class ParamGroups:
                 members = find(saved["members"][source])
                 groups[place] = self._add(members, settings[source], labelled, saved["built"])
         optimizer.param_groups[:] = [group for group in groups if group is not None]
-        self._set_in_on_start, self._restored = saved["set_in_on_start"], Membership(optimizer)
+        self._set_in_on_start, self._restored = saved["set_in_on_start"], GroupMembership(optimizer)
         self._ignore_repeated_adds()
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Wrap `on_start`, which runs again at each resume and must not repeat its changes."""
         restored, self._restored = self._restored, None
-        before = Membership(self._optimizer)
+        before = GroupMembership(self._optimizer)
         # A hook that has set up the groups gets them as it did then, and the saved ones win.
         repeats = restored is not None and self._set_in_on_start and self.is_edited
         if repeats:
@@ -130,7 +130,7 @@ class ParamGroups:
         finally:
             if repeats:
                 before.put_back()
-            elif Membership(self._optimizer).ids != before.ids:
+            elif GroupMembership(self._optimizer).ids != before.ids:
                 self._set_in_on_start |= restored is None
                 if restored is not None:
                     self._drop_repeats(restored)
@@ -164,7 +164,7 @@ class ParamGroups:
         if restored and add:
             optimizer.add_param_group = add_once
 
-    def _drop_repeats(self, restored: Membership) -> None:
+    def _drop_repeats(self, restored: GroupMembership) -> None:
         """Take out the parameters that `on_start` has put in beside their restored selves."""
         homes = {
             p: id(g) for g, ids in zip(restored.groups, restored.ids, strict=True) for p in ids

@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.parallelism import DataParallel
 from raytrainer.parallel.strategy import optimized
 from raytrainer.state import optimizers
 from raytrainer.state.model import all_read, plain_name
-from raytrainer.state.optimization import Optimization
+from raytrainer.state.optimization import OptimizerContainer
 from raytrainer.state.param_groups import including
 
 
 class ParameterStates:
     """By the optimizer's number and the name, before which a wrapped optimizer's path stands."""
 
-    def __init__(self, optimization: Optimization, parallel: Parallelism) -> None:
+    def __init__(self, optimization: OptimizerContainer, parallel: DataParallel) -> None:
         self._optimization, self._parallel = optimization, parallel
 
     def disown(self) -> None:

@@ -14,27 +14,27 @@ from torch import nn
 
 from raytrainer.checkpoint.lazy import read
 from raytrainer.control.monitor import Row
-from raytrainer.data.bookmark import Bookmark
-from raytrainer.data.feed import Feed
+from raytrainer.data.bookmark import LoaderState
+from raytrainer.data.feed import StepLoader
 from raytrainer.state.model import put
-from raytrainer.state.position import Position
+from raytrainer.state.position import Progress
 
 VERSIONS = ".versions"  # No weight's name begins with a dot.
 
 
-class Scope(Enum):
+class StateScope(Enum):
     REPLICATED = auto()  # Worker 0's stands for all.
     PER_WORKER = auto()  # A list of shares. Each goes back to its rank, or else to worker 0.
     SHARDED = auto()  # A dict of what this worker holds. Each is given the union, and picks.
 
 
-class Part(Protocol):
+class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-class Weights:
+class ModelState:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
@@ -47,16 +47,18 @@ class Weights:
         put(self._model, weights, weights.pop(VERSIONS, None))
 
 
-class ByClass:
+class UserObjectStates:
     """Users' objects. Each gets the state of its own class, since the code may add or drop one."""
 
-    def __init__(self, objects: Sequence[Part]) -> None:
+    def __init__(self, objects: Sequence[Stateful]) -> None:
         self._objects = objects
 
     def state_dict(self) -> list[list[Any]]:
         return [[type(each).__name__, each.state_dict()] for each in self._objects]
 
-    def load_state_dict(self, state: list[list[Any]], only: Sequence[Part] | None = None) -> None:
+    def load_state_dict(
+        self, state: list[list[Any]], only: Sequence[Stateful] | None = None
+    ) -> None:
         unclaimed = list(state)
         for each in self._objects:
             kinds = [kind for kind, _ in unclaimed]
@@ -84,10 +86,10 @@ class Table(dict[str, Any]):
         self.update(state)
 
 
-class Bookmarks:
+class LoaderStates:
     """Where the train data stands: by rank if each worker has its own, else under rank 0."""
 
-    def __init__(self, feed: Feed, at: Position, rank: int) -> None:
+    def __init__(self, feed: StepLoader, at: Progress, rank: int) -> None:
         self._feed, self._at, self._rank = feed, at, rank if feed.own_split else 0
 
     def state_dict(self) -> dict[int, Any]:
@@ -95,7 +97,7 @@ class Bookmarks:
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
         """A new rank starts from what worker 0 remembers, such as a list that all shuffle."""
-        self._feed.restore(Bookmark.of(state.get(self._rank, state.get(0, {}))))
+        self._feed.restore(LoaderState.of(state.get(self._rank, state.get(0, {}))))
 
 
 @dataclass
@@ -117,7 +119,7 @@ class LastStep:
         vars(self).update(vars(LastStep(**state)))
 
 
-class Gradients:
+class PendingGradients:
     """Those that a hook is yet to see: of the phases that are done, or after it has failed."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from raytrainer.learner import Phase
 from raytrainer.metrics.tally import NO_MEAN, Mean, add
-from raytrainer.state.guards import Guards
-from raytrainer.state.position import Position
+from raytrainer.state.guards import GuardChain
+from raytrainer.state.position import Progress
 
 Sums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and that weight.
 
 
-class Done(NamedTuple):
+class PhaseResult(NamedTuple):
     """One phase of one step, over all workers."""
 
     phase: int = 0
@@ -34,16 +34,16 @@ class Done(NamedTuple):
         return self.total / self.weight if self.weight else math.nan
 
 
-class Phases:
+class PhaseStates:
     """The first one's guards are a part of their own, as in a run without phases."""
 
     def __init__(
-        self, each: Sequence[Phase], at: Position, guards: Callable[[str], Guards]
+        self, each: Sequence[Phase], at: Progress, guards: Callable[[str], GuardChain]
     ) -> None:
         self.each, self._at = each, at
         self.guards = [guards(phase.name) for phase in each]
         self._named = [(number, phase.name) for number, phase in enumerate(each) if phase.name]
-        self.done: list[Done] = []  # In the step in progress, like the next.
+        self.done: list[PhaseResult] = []  # In the step in progress, like the next.
         self._logged: Sums = {}
         self._updates: dict[str, int] = {}
         self._passed_over: list[str] = []  # By the last step.
@@ -67,7 +67,7 @@ class Phases:
         """In the last step."""
         return self.each[number].name not in self._passed_over
 
-    def add(self, done: Done, logged: Sequence[Sums]) -> None:
+    def add(self, done: PhaseResult, logged: Sequence[Sums]) -> None:
         self.done.append(done)
         for name, (total, weight) in (pair for sums in logged for pair in sums.items()):
             before = self._logged.get(name, (0.0, 0.0))
@@ -79,7 +79,7 @@ class Phases:
         values = {name: total / weight for name, (total, weight) in logged.items()}
         self._passed_over = []
         for number, name in self._named:
-            own = next((each for each in done if each.phase == number), Done())
+            own = next((each for each in done if each.phase == number), PhaseResult())
             self._updates[name] = self.updates(number) + own.applied
             if own.weight:
                 values[f"{name}/loss"] = own.loss
@@ -108,7 +108,7 @@ class Phases:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.done = [Done(*each) for each in state.get("done", ())]
+        self.done = [PhaseResult(*each) for each in state.get("done", ())]
         self._logged = dict(state.get("logged", {}))
         self._updates = dict(state.get("updates", {}))
         self._passed_over = list(state.get("passed_over", ()))

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from raytrainer.data.cutting import Cut
-from raytrainer.devices.kinds import Kind
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.devices.kinds import Accelerator
 from raytrainer.errors import MEMORY_REMEDIES, ConfigError
 from raytrainer.record.cuts import as_cuts
-from raytrainer.record.events import Cuts, Cutting
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.events import BatchSplit, Cuts
+from raytrainer.record.outbox import EventBuffer
 
 
-class PieceSize:
+class MicrobatchSize:
     def __init__(
         self,
         setting: int | str | None,
         deterministic: bool,
-        kind: Kind,
-        outbox: Outbox,
+        kind: Accelerator,
+        outbox: EventBuffer,
         name: str = "micro_batch_size",
     ) -> None:
         self._name = name
@@ -26,8 +26,8 @@ class PieceSize:
         self.most = None if isinstance(setting, str) else setting
         self._deterministic, self._kind, self._outbox = deterministic, kind, outbox
 
-    def cut(self, rank: int, size: int, batches: int = 1, least: int = 1) -> Cut:
-        return Cut(rank, size, batches, self.most, self._deterministic, least)
+    def cut(self, rank: int, size: int, batches: int = 1, least: int = 1) -> BatchSplitter:
+        return BatchSplitter(rank, size, batches, self.most, self._deterministic, least)
 
     def halve(self, largest: int, sliceable: bool) -> None:
         """After running out of memory on a piece of `largest` samples."""
@@ -45,7 +45,7 @@ class PieceSize:
         self.most = state if self.adapts else self.most
 
 
-class PastCuts:
+class BatchSplitHistory:
     """What a replay must know besides the position."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class PastCuts:
 
     def add(self, step: int, workers: int, most: int | None) -> None:
         if not self.all or self.all[-1][1:] != (workers, most):
-            self.all = (*self.all, Cutting(step, int(workers), most and int(most)))
+            self.all = (*self.all, BatchSplit(step, int(workers), most and int(most)))
 
     def state_dict(self) -> list[list[Any]]:
         return list(map(list, self.all))

@@ -14,7 +14,7 @@ from raytrainer.storage.files import Files
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class WorkerConfig:
     """Every default is resolved."""
 
     epochs: int | None

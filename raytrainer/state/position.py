@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any
 
-from raytrainer.control.agenda import Calendar
+from raytrainer.control.agenda import Intervals
 from raytrainer.metrics.tally import NO_MEAN, Mean, add
 
 _UNSUMMED = 64
 
 
 @dataclass
-class Position:
+class Progress:
     """The same on every worker."""
 
     progress: int = 0  # Goes up with every change to the run's state.
@@ -54,14 +54,14 @@ class Position:
         self.trained = self.partial = False
         self.loss, self._unsummed = NO_MEAN, []
 
-    def total_steps(self, calendar: Calendar, per_epoch: int | None) -> int | None:
+    def total_steps(self, calendar: Intervals, per_epoch: int | None) -> int | None:
         totals = [calendar.max_steps]
         if calendar.epochs is not None and per_epoch is not None:
             left = max(calendar.epochs - self.epoch, 0) * per_epoch
             totals.append(self.step - self.epoch_steps + left)
         return min((total for total in totals if total is not None), default=None)
 
-    def total_epochs(self, calendar: Calendar, per_epoch: int | None) -> int | None:
+    def total_epochs(self, calendar: Intervals, per_epoch: int | None) -> int | None:
         steps = self.total_steps(calendar, per_epoch)
         if steps is None or per_epoch is None:
             return calendar.epochs
@@ -72,7 +72,7 @@ class Position:
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Position(**state)))
+        vars(self).update(vars(Progress(**state)))
 
     def _sum_losses(self) -> None:
         if self._unsummed:

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import CyclicLR
 
 from raytrainer.data.nested import SCALARS
 from raytrainer.data.seeding import preserved
-from raytrainer.state.code_imprint import CodeImprint, code_of
+from raytrainer.state.code_imprint import CodeSnapshot, code_of
 from raytrainer.state.schedules import SOME_TOTAL, GroupSettings, is_about_none, step_to
 
 _MOST_STEPS = 2000  # That are rehearsed.
@@ -132,10 +132,10 @@ def _copy_of(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[An
         twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
         # The user's functions are shared with the copy, so what they change is put back.
         roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
-        before, settings = CodeImprint(roots, [optimizer]), GroupSettings([optimizer])
+        before, settings = CodeSnapshot(roots, [optimizer]), GroupSettings([optimizer])
         if before.sees_training:
             raise RuntimeError("A scheduler that reaches the training cannot be rehearsed")
-        undo.callback(lambda: before.put_back(CodeImprint(roots, [optimizer]), own=False))
+        undo.callback(lambda: before.put_back(CodeSnapshot(roots, [optimizer]), own=False))
         undo.callback(_put_back_if_changed, settings, optimizer)
         undo.enter_context(preserved(torch.device("cpu")))
         undo.enter_context(warnings.catch_warnings(action="ignore"))

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from raytrainer.checkpoint.contents import Contents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, contents_of
 from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.store import (
     CheckpointStore,
@@ -18,24 +18,24 @@ from raytrainer.checkpoint.store import (
     manifest_of,
     open_checkpoint,
 )
-from raytrainer.checkpoint.writer import Writer
+from raytrainer.checkpoint.writer import BackgroundWriter
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.switchboard import Switchboard
+from raytrainer.comm.switchboard import PeerRpc
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.record.activity import Activity
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.record.activity import ActivityTimer
 from raytrainer.record.events import CheckpointSaved
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.redaction import redact
 from raytrainer.state import shelves
-from raytrainer.state.scribes import Scribes
-from raytrainer.state.snapshots import Snapshots
+from raytrainer.state.scribes import ShardWriter
+from raytrainer.state.snapshots import Replicator
 from raytrainer.state.train_state import TrainState
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
 
 
-class Saver:
+class CheckpointManager:
     """`guard` raises if this worker has been replaced, and so may write nothing."""
 
     def __init__(
@@ -43,16 +43,16 @@ class Saver:
         run: Files,
         settings: Checkpoints | None,
         guard: Callable[[], None],
-        board: Switchboard,
-        snapshots: Snapshots,
-        outbox: Outbox,
-        activity: Activity,
+        board: PeerRpc,
+        snapshots: Replicator,
+        outbox: EventBuffer,
+        activity: ActivityTimer,
     ) -> None:
         self._settings, self._outbox, self._activity = settings, outbox, activity
         self._run, self._store = run, CheckpointStore(run)
-        self._writer = Writer(self._store, settings.keep if settings else (), guard)
+        self._writer = BackgroundWriter(self._store, settings.keep if settings else (), guard)
         self._board, self.snapshots = board, snapshots
-        self._scribes = Scribes(board, self._store.files, guard)
+        self._scribes = ShardWriter(board, self._store.files, guard)
         self.cut_short: GroupBrokenError | None = None  # The last save, by the loss of a worker.
         self.saved = 0  # The progress of the newest checkpoint, also one still being written.
         # That of the last ones for which no other step would do. Any before them are whole.
@@ -74,7 +74,7 @@ class Saver:
         failed = self.error or self.cut_short
         return self._settings is not None and not failed and not self.lacks(state)
 
-    def save(self, state: TrainState, parallel: Parallelism, *, needed: bool) -> None:
+    def save(self, state: TrainState, parallel: DataParallel, *, needed: bool) -> None:
         """All call this, with the same weights. Training waits only for the snapshot."""
         if self._settings is None:
             return
@@ -84,7 +84,7 @@ class Saver:
         if parallel.group.rank == 0 and label is not None and self.error is None:
             self._writer.submit(partial(self._write, label, self.snapshots.sparing))
 
-    def keep_spare(self, state: TrainState, parallel: Parallelism, leaving: bool = False) -> bool:
+    def keep_spare(self, state: TrainState, parallel: DataParallel, leaving: bool = False) -> bool:
         """All call this. False if there can be none."""
         if why := max(parallel.group.gather(state.why_unstorable(parallel))):
             self.snapshots.do_without(why)
@@ -127,7 +127,7 @@ class Saver:
     def folder_named(self, name: str) -> Files:
         return self._store.files / name
 
-    def find(self) -> tuple[Files, Contents] | None:
+    def find(self) -> tuple[Files, CheckpointContents] | None:
         """The run's newest sound checkpoint, if it has any."""
         self.wait()
         with naming(self._run, "read"):
@@ -158,13 +158,13 @@ class Saver:
         return None
 
     def _take(
-        self, state: TrainState, parallel: Parallelism, **options: bool
-    ) -> shelves.Label | None:
+        self, state: TrainState, parallel: DataParallel, **options: bool
+    ) -> shelves.SnapshotId | None:
         self.wait()  # One snapshot in memory at a time.
         self.check()
         return self.snapshots.take(state, parallel, **options)
 
-    def _write(self, label: shelves.Label, spare: bool) -> None:
+    def _write(self, label: shelves.SnapshotId, spare: bool) -> None:
         try:
             # The steps before a checkpoint are never done again, so their record is stored first.
             self._outbox.store()

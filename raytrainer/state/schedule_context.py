@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from raytrainer.control.monitor import Row
-from raytrainer.state.position import Position
+from raytrainer.state.position import Progress
 
 GoTo = Callable[[int], None]  # Takes a scheduler's count. It is built at 0.
 
 
-class Holder(Protocol):
+class SchedulerContext(Protocol):
     """The context."""
 
     epoch: int
@@ -23,7 +23,7 @@ class Holder(Protocol):
 
 @contextlib.contextmanager
 def rewound(
-    context: Holder, at: Position, rows: Sequence[Row], every: int | None, last: int
+    context: SchedulerContext, at: Progress, rows: Sequence[Row], every: int | None, last: int
 ) -> Iterator[GoTo]:
     """Yield a function that sets the context's epoch, step and history for a scheduler's count.
 

@@ -25,12 +25,12 @@ _SAMPLED = 256  # Of a longer list, evenly spaced items stand for all.
 _MAX_ELEMENTS = 1 << 24  # Of a table of rates.
 
 
-class Digest(NamedTuple):
+class SchedulerDigest(NamedTuple):
     attributes: str  # Of what the scheduler holds itself.
     code: str  # Of the user's functions in it, and of the values that they name.
 
 
-def digest_of(scheduler: Any, optimizer: Any) -> Digest:
+def digest_of(scheduler: Any, optimizer: Any) -> SchedulerDigest:
     """Hash a scheduler.
 
     Comments and line numbers do not count. Nor does what the run restores by itself: the model,
@@ -50,7 +50,7 @@ def digest_of(scheduler: Any, optimizer: Any) -> Digest:
         if enters and (parts := list(_parts(value, names))):
             seen[id(value)] = value
             waiting += ((part, used, depth + 1, in_code) for part, used in parts)
-    return Digest(*(each.hexdigest()[:16] for each in hashes))
+    return SchedulerDigest(*(each.hexdigest()[:16] for each in hashes))
 
 
 def _is_users(file: str) -> bool:

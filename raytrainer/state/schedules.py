@@ -20,7 +20,7 @@ from raytrainer import checks
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.state.schedule_context import GoTo
-from raytrainer.state.schedule_digest import Digest, digest_of
+from raytrainer.state.schedule_digest import SchedulerDigest, digest_of
 
 SOME_TOTAL = 10**6  # Stands in for an unknown one, to see whether a scheduler needs it.
 
@@ -54,7 +54,7 @@ class GroupSettings:
                 group.update(kept)
 
 
-class Schedules:
+class SchedulerContainer:
     """Schedulers are built from the code and moved to the position, so that they follow both.
 
     Those that are as they were when the run was saved take their saved state, since they may depend
@@ -190,7 +190,7 @@ class Schedules:
                 raise ConfigError(self._no_total) from error
             raise
 
-    def _digests(self) -> list[Digest]:
+    def _digests(self) -> list[SchedulerDigest]:
         return list(map(digest_of, self._regular, self._optimizers))
 
     def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:

@@ -13,29 +13,31 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from raytrainer.checkpoint.contents import Contents, Share, deal
-from raytrainer.checkpoint.lazy import Extent, Lazy, chunks
+from raytrainer.checkpoint.contents import CheckpointContents, Share, deal
+from raytrainer.checkpoint.lazy import ByteRange, LazyTensor, chunks
 from raytrainer.checkpoint.store import Entries, write_file
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.switchboard import Call, Switchboard
+from raytrainer.comm.switchboard import Call, PeerRpc
 from raytrainer.errors import CheckpointError
-from raytrainer.state.shelves import Label, OnShelf
+from raytrainer.state.shelves import RemoteBuffer, SnapshotId
 from raytrainer.storage.files import Files, naming
 
 # By file, its runs of bytes: as they are, or as an owner with an offset and a length on its shelf.
 _Orders = dict[str, list[bytes | tuple[int, int, int]]]
 
 
-class Scribes:
+class ShardWriter:
     """`checkpoints` is their folder, as this worker reaches it."""
 
-    def __init__(self, board: Switchboard, checkpoints: Files, guard: Callable[[], None]) -> None:
+    def __init__(self, board: PeerRpc, checkpoints: Files, guard: Callable[[], None]) -> None:
         self._board, self._checkpoints, self._guard = board, checkpoints, guard
         self._writing = threading.Lock()
         self._able: dict[int, list[int]] = {}  # By generation, the ranks that reach the storage.
         board.handlers |= {"write": self._obey, "sees": self._sees}
 
-    def write(self, call: Call, label: Label, contents: Contents, folder: Files) -> Entries:
+    def write(
+        self, call: Call, label: SnapshotId, contents: CheckpointContents, folder: Files
+    ) -> Entries:
         """On worker 0."""
         if label.generation not in self._able:
             self._able[label.generation] = self._find_able(call, label.shelves, folder)
@@ -71,10 +73,10 @@ class Scribes:
             return (self._checkpoints.impatient() / folder).exists(mark)
         return False
 
-    def _order(self, rank: int, label: Label, folder: str, share: Share) -> Entries:
-        def told(extent: Extent) -> Any:
+    def _order(self, rank: int, label: SnapshotId, folder: str, share: Share) -> Entries:
+        def told(extent: ByteRange) -> Any:
             source, offset, length = extent
-            shelved = isinstance(source, OnShelf)
+            shelved = isinstance(source, RemoteBuffer)
             return (source.owner, offset, length) if shelved else bytes(source.read(offset, length))  # type: ignore[attr-defined]
 
         orders = {name: list(map(told, extents)) for name, extents in share.items()}
@@ -82,11 +84,11 @@ class Scribes:
             entries: Entries = call(rank, "write", label, folder, orders)
         return entries
 
-    def _obey(self, label: Label, folder: str, orders: _Orders) -> Entries:
-        def extent(run: Any) -> Extent:
+    def _obey(self, label: SnapshotId, folder: str, orders: _Orders) -> Entries:
+        def extent(run: Any) -> ByteRange:
             if isinstance(run, bytes):
-                return Extent.of(run)
-            return Extent(OnShelf(call, label, run[0], run[0]), *run[1:])
+                return ByteRange.of(run)
+            return ByteRange(RemoteBuffer(call, label, run[0], run[0]), *run[1:])
 
         with self._writing, self._board.calls() as call:
             if label.generation != self._board.generation:
@@ -107,7 +109,7 @@ class Scribes:
         return entries
 
 
-def _holder(tensor: Lazy) -> int | None:
+def _holder(tensor: LazyTensor) -> int | None:
     sources = (source for source, _, length in tensor.extents if length)
-    owners = {source.owner if isinstance(source, OnShelf) else 0 for source in sources} or {0}
+    owners = {source.owner if isinstance(source, RemoteBuffer) else 0 for source in sources} or {0}
     return owners.pop() if len(owners) == 1 else None

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.checkpoint import codec
-from raytrainer.checkpoint.contents import Contents
-from raytrainer.checkpoint.lazy import Extent, Lazy, Rows, chunks
+from raytrainer.checkpoint.contents import CheckpointContents
+from raytrainer.checkpoint.lazy import ByteRange, LazyTensor, TensorShard, chunks
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.switchboard import Call, Switchboard
+from raytrainer.comm.switchboard import Call, PeerRpc
 from raytrainer.storage.files import Data
 
 _ALIGN = 64
 
 
-class Label(NamedTuple):
+class SnapshotId(NamedTuple):
     """Of a snapshot. It is the same on all its shelves."""
 
     generation: int
@@ -42,15 +42,15 @@ class _Index(NamedTuple):
     history: str | None
 
 
-class Packed:
+class RankContents:
     """One worker's part of the contents, by reference. What has two names is copied once."""
 
-    def __init__(self, own: Contents) -> None:
+    def __init__(self, own: CheckpointContents) -> None:
         data, tensors = codec.pack([own.weights, own.state])
         self._placed: dict[Any, tuple[int, torch.Tensor]] = {}
         forms, size = {}, 0
         for name, value in tensors.items():
-            tensor = value.tensor if isinstance(value, Rows) else value
+            tensor = value.tensor if isinstance(value, TensorShard) else value
             same = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             same += (tensor.is_conj(), tensor.is_neg(), type(tensor) is torch.Tensor or name)  # type: ignore[assignment]
             if same not in self._placed:
@@ -68,11 +68,11 @@ class Packed:
 
 
 @dataclass
-class OnShelf:
+class RemoteBuffer:
     """The shelf of `owner`, as the worker of rank `holder` has it."""
 
     call: Call
-    label: Label
+    label: SnapshotId
     owner: int
     holder: int
     chunk_bytes = 1 << 20  # glibc keeps for good the most that each reading thread has held.
@@ -86,36 +86,36 @@ class OnShelf:
         return index
 
 
-class Shelves:
+class StagingBuffers:
     """Those in this worker's memory, by their snapshot and their owner's rank in it."""
 
-    def __init__(self, board: Switchboard) -> None:
-        self._held: dict[tuple[Label, int], tuple[_Index, memoryview]] = {}
+    def __init__(self, board: PeerRpc) -> None:
+        self._held: dict[tuple[SnapshotId, int], tuple[_Index, memoryview]] = {}
         self._unused: list[memoryview] = []
         board.handlers |= {"shelf": self._read, "index": self._index, "drop": self.drop}
 
     @property
-    def held(self) -> list[tuple[Label, int]]:
+    def held(self) -> list[tuple[SnapshotId, int]]:
         return list(self._held)
 
     @property
     def nbytes(self) -> int:
         return sum(len(memory) for _, memory in list(self._held.values()))
 
-    def put(self, label: Label, owner: int, packed: Packed) -> None:
+    def put(self, label: SnapshotId, owner: int, packed: RankContents) -> None:
         memory = self._memory(packed.index.size)
         packed.copy_to(memory)
         self._held[label, owner] = packed.index, memory
 
-    def fetch(self, shelf: OnShelf) -> None:
+    def fetch(self, shelf: RemoteBuffer) -> None:
         index, at = shelf.index(), 0
         memory = self._memory(index.size)
-        for chunk in chunks([Extent(shelf, 0, index.size)]):
+        for chunk in chunks([ByteRange(shelf, 0, index.size)]):
             memory[at : at + len(chunk)] = chunk
             at += len(chunk)
         self._held[shelf.label, shelf.owner] = index, memory
 
-    def drop(self, label: Label) -> None:
+    def drop(self, label: SnapshotId) -> None:
         """It has been written. Memory that all workers fill is kept, unless the system wants it."""
         for key in (key for key in self.held if key[0] == label):
             _, memory = self._held.pop(key)
@@ -124,7 +124,7 @@ class Shelves:
                     memory.obj.madvise(mmap.MADV_FREE)  # type: ignore[attr-defined]
                 self._unused.append(memory)
 
-    def clear(self, *, but: Label | None = None, reuse: tuple[int, ...] = ()) -> None:
+    def clear(self, *, but: SnapshotId | None = None, reuse: tuple[int, ...] = ()) -> None:
         """Memory of the sizes to `reuse` is kept for the next shelves: new pages cost time."""
         wanted = [_room(size) for size in reuse]
         freed = [memory for (label, _), (_, memory) in list(self._held.items()) if label != but]
@@ -144,36 +144,40 @@ class Shelves:
             memory.madvise(mmap.MADV_DONTFORK)  # Else a loader process would keep the old pages.
         return memoryview(memory)
 
-    def _shelf(self, label: Label, owner: int) -> tuple[_Index, memoryview]:
+    def _shelf(self, label: SnapshotId, owner: int) -> tuple[_Index, memoryview]:
         if (shelf := self._held.get((label, owner))) is None:
             raise GroupBrokenError("A worker no longer has its snapshot")
         return shelf
 
-    def _read(self, label: Label, owner: int, offset: int, length: int) -> Data:
+    def _read(self, label: SnapshotId, owner: int, offset: int, length: int) -> Data:
         return self._shelf(label, owner)[1][offset : offset + length]
 
-    def _index(self, label: Label, owner: int) -> _Index:
+    def _index(self, label: SnapshotId, owner: int) -> _Index:
         return self._shelf(label, owner)[0]
 
 
-def contents_of(call: Call, label: Label, holders: Mapping[int, int]) -> Contents:
+def contents_of(call: Call, label: SnapshotId, holders: Mapping[int, int]) -> CheckpointContents:
     """A whole snapshot. `holders` gives, for each owner, a worker that has its shelf."""
-    shelves = [OnShelf(call, label, owner, holders[owner]) for owner in range(label.shelves)]
+    shelves = [RemoteBuffer(call, label, owner, holders[owner]) for owner in range(label.shelves)]
     indices, parts = [shelf.index() for shelf in shelves], []
     for shelf, index in zip(shelves, indices, strict=True):
         tensors = {
-            name: Lazy(dtype, shape, (Extent(shelf, offset, length),))
+            name: LazyTensor(dtype, shape, (ByteRange(shelf, offset, length),))
             for name, (dtype, shape, offset, length) in index.forms.items()
         }
         parts.append(codec.unpack(index.data, tensors))
     weights, state = functools.reduce(_merged, parts)
-    return Contents(weights, state, indices[0].about, "the spare copy", indices[0].history)
+    return CheckpointContents(
+        weights, state, indices[0].about, "the spare copy", indices[0].history
+    )
 
 
 def _merged(first: Any, second: Any) -> Any:
     """Rows are joined, and so are the keys of dicts. In all else the first worker's stands."""
-    if isinstance(first, Lazy):
-        return Lazy(first.dtype, first.shape, first.extents + second.extents * first.is_partial)
+    if isinstance(first, LazyTensor):
+        return LazyTensor(
+            first.dtype, first.shape, first.extents + second.extents * first.is_partial
+        )
     if isinstance(first, dict):
         return first | {k: _merged(first[k], v) if k in first else v for k, v in second.items()}
     if isinstance(first, list | tuple):

@@ -6,14 +6,14 @@ import math
 from collections.abc import Collection, Sequence
 
 from raytrainer.learner import SkipSpikes
-from raytrainer.parallel.parallelism import Gradient
-from raytrainer.state.guards import Action, Guard, Objection, how_to_replay
+from raytrainer.parallel.parallelism import ReducedGradient
+from raytrainer.state.guards import Guard, GuardAction, GuardResult, how_to_replay
 
 _NAMED = 20  # Steps in one warning.
 _ROUNDING = 1e-6  # The least deviation, as a share of the mean.
 
 
-class Spikes(Guard):
+class SpikeGuard(Guard):
     """A spike stays out of the mean, or it would hide the next.
 
     Once a quarter of the window has been skipped, those steps are taken for the new level.
@@ -28,19 +28,19 @@ class Spikes(Guard):
         self.recent: list[tuple[float, float, bool]] = []  # Loss, norm, and whether it was skipped.
         self.spiked: list[int] = []  # The last few steps that were.
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if not (what := self._spike(gradient)):
             return None
         self._add(gradient, skipped=True)
         earlier, self.spiked = self.spiked, [*self.spiked[1 - _NAMED :], step]
         text = f"Step {step} spiked, with {what}: the update is skipped"
         text += f" (as in {_steps(earlier)})" if earlier else ""
-        return Objection(Action.SKIP, f"{text}. {how_to_replay(step, self._phase)}", "spike")
+        return GuardResult(GuardAction.SKIP, f"{text}. {how_to_replay(step, self._phase)}", "spike")
 
-    def passed(self, gradient: Gradient) -> None:
+    def passed(self, gradient: ReducedGradient) -> None:
         self._add(gradient, skipped=False)
 
-    def _spike(self, gradient: Gradient) -> str:
+    def _spike(self, gradient: ReducedGradient) -> str:
         calm = [row for row in self.recent[-self._window :] if not row[2]]
         if 2 * len(self.recent) < self._window or not calm:
             return ""
@@ -52,25 +52,25 @@ class Spikes(Guard):
                 return f"a {name} of {value:.4g} against a mean of {mean:.4g}"
         return ""
 
-    def _add(self, gradient: Gradient, *, skipped: bool) -> None:
+    def _add(self, gradient: ReducedGradient, *, skipped: bool) -> None:
         self.recent = [*self.recent[1 - self._window :], (gradient.loss, gradient.norm, skipped)]
         if skipped and sum(row[2] for row in self.recent) >= max(self._window // 4, 2):
             self.recent = [(loss, norm, False) for loss, norm, _ in self.recent]
 
 
-class Listed(Guard):
+class SkipListGuard(Guard):
     """`skip_steps`. No worker has computed anything for them."""
 
     def __init__(self, steps: Collection[int]) -> None:
         self._steps = steps
 
-    def judge(self, step: int, gradient: Gradient) -> Objection | None:
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if step not in self._steps:
             return None
         so_far = sorted(each for each in self._steps if each <= step)
         text = f"skip_steps has passed over {_steps(so_far[-_NAMED:])}"
         text += f", and {len(so_far) - _NAMED:,} before" if len(so_far) > _NAMED else ""
-        return Objection(Action.SKIP, text, "skip_steps")
+        return GuardResult(GuardAction.SKIP, text, "skip_steps")
 
 
 def _steps(numbers: Sequence[int]) -> str:

@@ -8,12 +8,12 @@ from dataclasses import fields
 from typing import Any
 
 from raytrainer.checkpoint import codec
-from raytrainer.checkpoint.contents import Contents, is_plain
-from raytrainer.checkpoint.lazy import Rows
-from raytrainer.data.bookmark import Bookmark
+from raytrainer.checkpoint.contents import CheckpointContents, is_plain
+from raytrainer.checkpoint.lazy import TensorShard
+from raytrainer.data.bookmark import LoaderState
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.means import ExactMean
-from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.parallel.parallelism import DataParallel
 from raytrainer.parallel.strategy import optimized
 from raytrainer.state.base import other_base, signatures
 from raytrainer.state.ema import tensors_by_name
@@ -21,7 +21,7 @@ from raytrainer.state.filling import fitted
 from raytrainer.state.model import own_names, plain_name, versions
 from raytrainer.state.parameter_states import ParameterStates
 from raytrainer.state.parts import VERSIONS
-from raytrainer.state.position import Position
+from raytrainer.state.position import Progress
 from raytrainer.state.train_state import Captured, TrainState
 from raytrainer.state.worker_state import workers_of
 
@@ -42,7 +42,7 @@ _ADDED: Captured = {
 }
 
 
-def own_part(state: TrainState, parallel: Parallelism) -> Contents:
+def own_part(state: TrainState, parallel: DataParallel) -> CheckpointContents:
     """What this worker adds to a checkpoint, by reference. All call this.
 
     Each gives the optimizer's state that it saves, and its rows. Worker 0 gives all the rest.
@@ -54,7 +54,7 @@ def own_part(state: TrainState, parallel: Parallelism) -> Contents:
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
     for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
         by_optimizer[number][name] = value
-    own = Contents({}, {"parameter_states": by_optimizer}, {}, "")
+    own = CheckpointContents({}, {"parameter_states": by_optimizer}, {}, "")
     exports = state.exports.agreed(parallel.group)
     if not (first or sharding.is_split):
         return own
@@ -67,7 +67,11 @@ def own_part(state: TrainState, parallel: Parallelism) -> Contents:
 
     def held(values: Mapping[str, Any]) -> dict[str, Any]:
         marked = sharding.mark_all(values).items()
-        return {k: v for k, v in marked if first or (type(v) is Rows and parallel.saves(named[k]))}
+        return {
+            k: v
+            for k, v in marked
+            if first or (type(v) is TensorShard and parallel.saves(named[k]))
+        }
 
     names, raw = state.optimization.names, state.model.state_dict()
     modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
@@ -114,7 +118,7 @@ def _about(state: TrainState, weights: dict[str, Any], left_out: dict[str, Any])
 
 def decode(
     state: TrainState,
-    contents: Contents,
+    contents: CheckpointContents,
     workers: int,
     branch: bool,
     new_data: bool = False,
@@ -140,7 +144,7 @@ def decode(
     captured = _ADDED | stored
     captured |= {
         "weights": weights | {VERSIONS: manifest.get("versions")},
-        "position": {field.name: guards.pop(field.name) for field in fields(Position)},
+        "position": {field.name: guards.pop(field.name) for field in fields(Progress)},
         "guards": guards,
         "parameter_states": {(n, k): v for n, states in by_optimizer for k, v in states.items()},
         "strategy": [stored["strategy"]],
@@ -156,7 +160,7 @@ def decode(
         new_data, captured["data"] = True, state.identity
     if new_data:
         _forget_data(captured)
-    elif not state.feed.can_continue(Bookmark.of(captured["bookmarks"].get(0, {}))):
+    elif not state.feed.can_continue(LoaderState.of(captured["bookmarks"].get(0, {}))):
         _restart_epoch(captured)
     _check_data(state, captured, where, workers, branch)
     return captured
@@ -171,7 +175,7 @@ def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
 
 def check_worker_state(state: TrainState, saved: Captured, where: str, workers: int) -> None:
     """Refuse to go on within an epoch if the ranks' own states would be lost."""
-    at, had = Position(**saved["position"]), workers_of(saved["worker_state"])
+    at, had = Progress(**saved["position"]), workers_of(saved["worker_state"])
     if at.batches and not at.trained and had not in (None, workers):
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
@@ -194,7 +198,7 @@ def _ledger_from(shares: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _restart_epoch(captured: Captured) -> None:
     """An epoch that was broken off has not ended, so the new one takes its number."""
-    at = Position(**captured["position"])
+    at = Progress(**captured["position"])
     if not at.trained:
         at.restart_epoch()
         captured |= {"tally": [], "last_step": captured["last_step"] | {"train_values": None}}
@@ -205,14 +209,14 @@ def _restart_epoch(captured: Captured) -> None:
 
 def _forget_data(captured: Captured) -> None:
     _restart_epoch(captured)
-    at = Position(**captured["position"])
+    at = Progress(**captured["position"])
     at.learnt_steps = None
     captured["position"] = at.state_dict()
     captured["bookmarks"] = {0: {"origin": at.epoch + at.trained}}
 
 
 def _check_data(state: TrainState, saved: Captured, where: str, workers: int, branch: bool) -> None:
-    at, now = Position(**saved["position"]), state.identity
+    at, now = Progress(**saved["position"]), state.identity
     within_epoch = at.batches > 0 and not at.trained
     for name, was in saved["data"].items():
         if was != now[name] and (name == "seed" or within_epoch or not branch):

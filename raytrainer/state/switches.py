@@ -11,7 +11,7 @@ from raytrainer.state.model import plain_name
 _PARTS = ("coded", "current")
 
 
-class Switches:
+class TrainableFlags:
     """What a callback or a loop has frozen or thawed holds, unless the code now differs."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from raytrainer.parallel.strategy import optimized
 
 
-class Thawing:
+class UnfreezeTracker:
     """Compares the model before and after a hook, or a stretch of the user's loop.
 
     A parameter thaws when it comes to require a gradient, or to be trained by an optimizer.

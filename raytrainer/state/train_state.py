@@ -8,43 +8,50 @@ from functools import partial
 from typing import Any
 
 from raytrainer.checkpoint import codec
-from raytrainer.comm.group import Group
-from raytrainer.control.agenda import Agenda, Calendar, Duty
-from raytrainer.data.feed import Feed
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.control.agenda import Intervals, PendingAction, PendingActions
+from raytrainer.data.feed import StepLoader
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, Output, phases_of
 from raytrainer.losses.plan import LossPlans
-from raytrainer.metrics.tally import Tally, for_split
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.metrics.tally import MetricAccumulator, for_split
+from raytrainer.parallel.buffers import BufferTracker
 from raytrainer.parallel.choose import make_strategy
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.parallel.resting import StepBuffers
-from raytrainer.parallel.sharding import Sharding
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.parallel.resting import StepBufferTracker
+from raytrainer.parallel.sharding import ModelLayout
 from raytrainer.parallel.strategy import optimized
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state import parts, placement, schedule_context
 from raytrainer.state.base import signatures
-from raytrainer.state.callbacks import Callbacks
-from raytrainer.state.effects import Effects
-from raytrainer.state.ema import Ema
-from raytrainer.state.exports import Exports
-from raytrainer.state.guards import Guard, Guards, LeftOut, LossScale, NonFinite, Reference
+from raytrainer.state.callbacks import CallbackStates
+from raytrainer.state.effects import NoOpDetector
+from raytrainer.state.ema import MovingAverage
+from raytrainer.state.exports import ExportFiles
+from raytrainer.state.guards import (
+    EmptyStepGuard,
+    Guard,
+    GuardChain,
+    LossNormalizer,
+    LossScaler,
+    NonFiniteGuard,
+)
 from raytrainer.state.history import History
 from raytrainer.state.hyperparameters import HyperparameterTracker
 from raytrainer.state.model import all_read, start_training
-from raytrainer.state.optimization import Bearings, Optimization
+from raytrainer.state.optimization import OptimizerContainer, SchedulerProgress
 from raytrainer.state.parameter_states import ParameterStates
-from raytrainer.state.parts import Part, Scope
-from raytrainer.state.phases import Phases
-from raytrainer.state.piece_size import PastCuts, PieceSize
-from raytrainer.state.plan import Plan
-from raytrainer.state.position import Position
+from raytrainer.state.parts import Stateful, StateScope
+from raytrainer.state.phases import PhaseStates
+from raytrainer.state.piece_size import BatchSplitHistory, MicrobatchSize
+from raytrainer.state.plan import WorkerConfig
+from raytrainer.state.position import Progress
 from raytrainer.state.rehearsal import why_meant_for_epochs
-from raytrainer.state.spikes import Listed, Spikes
-from raytrainer.state.switches import Switches
-from raytrainer.state.thawing import Thawing
-from raytrainer.state.transaction import Transaction
-from raytrainer.state.undo import Undo, Watch
+from raytrainer.state.spikes import SkipListGuard, SpikeGuard
+from raytrainer.state.switches import TrainableFlags
+from raytrainer.state.thawing import UnfreezeTracker
+from raytrainer.state.transaction import StepTransaction
+from raytrainer.state.undo import HookRollback, HookWatcher
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.text import listed
 
@@ -60,16 +67,16 @@ class TrainState:
 
     def __init__(
         self,
-        sharding: Sharding,
+        sharding: ModelLayout,
         learner: Learner,
-        plan: Plan,
+        plan: WorkerConfig,
         *,
-        feed: Feed,
+        feed: StepLoader,
         validates: bool,
-        piece_size: PieceSize,
+        piece_size: MicrobatchSize,
         worker_state: WorkerState,
-        context: schedule_context.Holder,
-        outbox: Outbox,
+        context: schedule_context.SchedulerContext,
+        outbox: EventBuffer,
     ) -> None:
         model, device, self.sharding = sharding.model, sharding.device, sharding
         self.model, self.feed, self.piece_size, self._plan = model, feed, piece_size, plan
@@ -78,29 +85,29 @@ class TrainState:
         self.touched = False  # It is no longer as it was built.
         self._schedule_every, phases = learner.schedule_every, phases_of(learner)
         self.epoch_steps = feed.batches and -(-feed.batches // learner.grad_accumulation)
-        calendar = Calendar(
+        calendar = Intervals(
             epochs=plan.epochs,
             max_steps=plan.max_steps,
             validate=plan.validate_every if validates else None,
             save=plan.checkpoints.every if plan.checkpoints else None,
             schedule=learner.schedule_every if any(each.scheduler for each in phases) else None,
         )
-        self.agenda, self.position = Agenda(calendar), Position()
-        self.phases = Phases(phases, self.position, partial(_guards, learner, plan, feed))
+        self.agenda, self.position = PendingActions(calendar), Progress()
+        self.phases = PhaseStates(phases, self.position, partial(_guards, learner, plan, feed))
         self.history = History(plan.bests, outbox)
-        self.tally = Tally(
+        self.tally = MetricAccumulator(
             for_split(plan.metrics, "train"),
             device,
             Output,
             replicated=True,
             plain_means=learner.batch_scope == "local",
         )
-        self.last_step, self.cuts = parts.LastStep(), PastCuts()
+        self.last_step, self.cuts = parts.LastStep(), BatchSplitHistory()
         self.loss_plans, self.hyperparameters = LossPlans(), HyperparameterTracker()
-        self.gradients, self.ever_trained = parts.Gradients(model), parts.Names()
+        self.gradients, self.ever_trained = parts.PendingGradients(model), parts.Names()
         self.strategy = make_strategy(plan.strategy)
-        self.ema = sharding.averages = Ema(model, learner.ema, outbox.note)
-        self.optimization = Optimization(
+        self.ema = sharding.averages = MovingAverage(model, learner.ema, outbox.note)
+        self.optimization = OptimizerContainer(
             phases,
             sharding,
             plan.monitor.mode,
@@ -116,12 +123,12 @@ class TrainState:
         if sharding.needs_group:
             self.optimization.check_elementwise()
         self.base: dict[str, Any] | None = None  # The weights as built, if some may be left out.
-        self.callbacks = Callbacks(plan.callbacks)
+        self.callbacks = CallbackStates(plan.callbacks)
         self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
         self.arrival = parts.Table()  # See `buckets.Arrival`.
-        self.switches, self.exports = Switches(model), Exports(model, outbox.note)
-        self.thawing = Thawing(model, self.optimization.optimizers)
-        self.effects = Effects(learner, sharding, self.optimization.by_phase, outbox.warn)
+        self.switches, self.exports = TrainableFlags(model), ExportFiles(model, outbox.note)
+        self.thawing = UnfreezeTracker(model, self.optimization.optimizers)
+        self.effects = NoOpDetector(learner, sharding, self.optimization.by_phase, outbox.warn)
         self.survey()
 
     @property
@@ -181,7 +188,7 @@ class TrainState:
             if text := why_meant_for_epochs(scheduler, optimizer, steps, epochs):
                 self._warn(text)
 
-    def why_unstorable(self, parallel: Parallelism) -> str:
+    def why_unstorable(self, parallel: DataParallel) -> str:
         """Why no snapshot can be taken. A run with checkpoints would have been refused for it."""
         try:
             for name, (part, _) in () if self._plan.checkpoints else self._parts(parallel).items():
@@ -192,21 +199,23 @@ class TrainState:
 
     def survey(self) -> None:
         """List the model's buffers and modules, to which `on_start` may have added."""
-        self.buffers = StepBuffers(self.model, on_lost=lambda: setattr(self, "whole", False))
-        self._watch = Watch(self.model, Buffers(self.model))
+        self.buffers = StepBufferTracker(self.model, on_lost=lambda: setattr(self, "whole", False))
+        self._watch = HookWatcher(self.model, BufferTracker(self.model))
         self.thawing.survey()
 
-    def rest_buffers(self, group: Group) -> None:
+    def rest_buffers(self, group: ProcessGroup) -> None:
         """All call this, between steps. `deterministic` puts buffers back after each piece."""
         if not self._plan.deterministic:
             self.buffers.rest(group)
 
-    def transaction(self) -> Transaction:
-        return Transaction(self.buffers, self.tally, self.worker_state, self._plan.deterministic)
+    def transaction(self) -> StepTransaction:
+        return StepTransaction(
+            self.buffers, self.tally, self.worker_state, self._plan.deterministic
+        )
 
-    def undo(self, callbacks: Sequence[Part], *, thorough: bool) -> Undo:
+    def undo(self, callbacks: Sequence[Stateful], *, thorough: bool) -> HookRollback:
         optimizers = self.optimization.optimizers
-        return Undo(self._watch, optimizers, callbacks, self.worker_state, thorough)
+        return HookRollback(self._watch, optimizers, callbacks, self.worker_state, thorough)
 
     def changing(self) -> _Change:
         """Around a change that cannot be taken back. If it raises, the state is not whole."""
@@ -229,7 +238,7 @@ class TrainState:
         self.model.zero_grad()
         self.ema.averages.clear()
 
-    def start(self, parallel: Parallelism, *, refilled: bool) -> None:
+    def start(self, parallel: DataParallel, *, refilled: bool) -> None:
         """Instead of `restore`, for a run that has no state yet."""
         if refilled:
             self.optimization.build()
@@ -237,7 +246,7 @@ class TrainState:
 
     def capture(
         self,
-        parallel: Parallelism,
+        parallel: DataParallel,
         *,
         everywhere: bool = False,
         current: bool = True,
@@ -250,21 +259,23 @@ class TrainState:
         group = parallel.group
         table = {name: part for name, part in self._parts(parallel).items() if name not in besides}
         keep = everywhere or group.rank == 0
-        split = {name: scope for name, (_, scope) in table.items() if scope is not Scope.REPLICATED}
+        split = {
+            name: scope for name, (_, scope) in table.items() if scope is not StateScope.REPLICATED
+        }
         own = {name: table[name][0].state_dict() for name in split} if current else {}
         held = [group.spread(own, rank, keep) for rank in range(group.size)]
         if not keep:
             return {}
         found = {name: part.state_dict() for name, (part, _) in table.items() if name not in split}
         for name, scope in split.items():
-            if scope is Scope.PER_WORKER:
+            if scope is StateScope.PER_WORKER:
                 found[name] = [each.get(name, []) for each in held]
             else:
                 found[name] = {k: v for each in held for k, v in each.get(name, {}).items()}
         found["on_device"] = placement.note(found, self._device)
         return found | {"data": self.identity, "workers": group.size}
 
-    def restore(self, captured: Captured, parallel: Parallelism) -> None:
+    def restore(self, captured: Captured, parallel: DataParallel) -> None:
         """Of the large tensors, which may be `Lazy`, it reads only what this worker holds."""
         self.whole, own = False, {}
         for name, state in captured.items():
@@ -275,23 +286,23 @@ class TrainState:
         self._load(placement.put_back(own, self._device), parallel, list(self._parts(parallel)))
         self.whole = True
 
-    def take_shares(self, captured: Captured, parallel: Parallelism) -> None:
+    def take_shares(self, captured: Captured, parallel: DataParallel) -> None:
         """For a worker that has the rest: its new rank's part of what the workers held."""
         self._load(captured, parallel, ("tally", "bookmarks", "worker_state"))
 
-    def take_bearings(self, parallel: Parallelism) -> None:
+    def take_bearings(self, parallel: DataParallel) -> None:
         """Give all workers worker 0's `_BEARINGS`."""
         table = self._parts(parallel)
         told = parallel.group.tell({name: table[name][0].state_dict() for name in _BEARINGS})
         self._load(told, parallel, _BEARINGS)
 
-    def _parts(self, parallel: Parallelism) -> dict[str, tuple[Part, Scope]]:
+    def _parts(self, parallel: DataParallel) -> dict[str, tuple[Stateful, StateScope]]:
         """In the order in which they load."""
-        same = Scope.REPLICATED
-        bookmarks = parts.Bookmarks(self.feed, self.position, parallel.group.rank)
+        same = StateScope.REPLICATED
+        bookmarks = parts.LoaderStates(self.feed, self.position, parallel.group.rank)
         return {
             "switches": (self.switches, same),
-            "weights": (parts.Weights(self.model), same),
+            "weights": (parts.ModelState(self.model), same),
             "ema": (self.ema, same),
             "position": (self.position, same),
             "agenda": (self.agenda, same),
@@ -306,29 +317,29 @@ class TrainState:
             "cuts": (self.cuts, same),
             "loss_plans": (self.loss_plans, same),
             "optimization": (self.optimization, same),
-            "parameter_states": (ParameterStates(self.optimization, parallel), Scope.SHARDED),
-            "gradients": (self.gradients, Scope.SHARDED),
-            "strategy": (parts.ByClass([self.strategy]), same),
+            "parameter_states": (ParameterStates(self.optimization, parallel), StateScope.SHARDED),
+            "gradients": (self.gradients, StateScope.SHARDED),
+            "strategy": (parts.UserObjectStates([self.strategy]), same),
             "callbacks": (self.callbacks, same),
             "callback_starts": (self.callbacks.starts, same),
             "remembered": (self.remembered, same),
-            "worker_state": (self.worker_state, Scope.SHARDED),
+            "worker_state": (self.worker_state, StateScope.SHARDED),
             "ledger": (self.tally.ledger, same),
-            "tally": (self.tally, Scope.PER_WORKER),
-            "bookmarks": (bookmarks, Scope.SHARDED if self.feed.own_split else same),
+            "tally": (self.tally, StateScope.PER_WORKER),
+            "bookmarks": (bookmarks, StateScope.SHARDED if self.feed.own_split else same),
         }
 
-    def _load(self, captured: Captured, parallel: Parallelism, names: Sequence[str]) -> None:
+    def _load(self, captured: Captured, parallel: DataParallel, names: Sequence[str]) -> None:
         table, rank, size = self._parts(parallel), parallel.group.rank, parallel.group.size
         for name in names:
             (part, scope), state = table[name], captured[name]
-            if scope is Scope.PER_WORKER:
+            if scope is StateScope.PER_WORKER:
                 dealt = state[rank : rank + 1] + (state[size:] if rank == 0 else [])
                 state = [share for shares in dealt for share in shares]
             part.load_state_dict(state)
 
     def _rewound(
-        self, context: schedule_context.Holder, phase: int
+        self, context: schedule_context.SchedulerContext, phase: int
     ) -> contextlib.AbstractContextManager[schedule_context.GoTo]:
         _, done, owed = self._schedulers_bearings(phase)
         every = None if self._schedule_every == "epoch" else self.phases.each[phase].every
@@ -336,29 +347,29 @@ class TrainState:
             context, self.position, self.history.rows, every, done + owed
         )
 
-    def _schedulers_bearings(self, phase: int) -> Bearings:
+    def _schedulers_bearings(self, phase: int) -> SchedulerProgress:
         at, calendar, phases = self.position, self.agenda.calendar, self.phases
-        owed = self.agenda.owes(Duty.SCHEDULE)
+        owed = self.agenda.owes(PendingAction.SCHEDULE)
         if self._schedule_every == "epoch":
             total = at.total_epochs(calendar, self.epoch_steps)
-            return Bearings(total, max(at.epoch - owed, 0), owed)
+            return SchedulerProgress(total, max(at.epoch - owed, 0), owed)
         total, owed = at.total_steps(calendar, self.epoch_steps), owed and phases.was_applied(phase)
         total = total and max(total // phases.each[phase].every, 1)
-        return Bearings(total, max(phases.updates(phase) - owed, 0), owed)
+        return SchedulerProgress(total, max(phases.updates(phase) - owed, 0), owed)
 
 
-def _guards(learner: Learner, plan: Plan, feed: Feed, phase: str) -> Guards:
+def _guards(learner: Learner, plan: WorkerConfig, feed: StepLoader, phase: str) -> GuardChain:
     guards: list[Guard] = [
-        Listed(plan.skip_steps),
-        LeftOut(),
-        Reference((feed.batch_size or 1) * learner.grad_accumulation),
-        LossScale(learner.precision == "fp16"),
-        NonFinite(learner.on_nonfinite == "skip", phase),
+        SkipListGuard(plan.skip_steps),
+        EmptyStepGuard(),
+        LossNormalizer((feed.batch_size or 1) * learner.grad_accumulation),
+        LossScaler(learner.precision == "fp16"),
+        NonFiniteGuard(learner.on_nonfinite == "skip", phase),
     ]
     if learner.on_spike is not None:
         shared = make_strategy(plan.strategy).shares_gradients
-        guards.append(Spikes(learner.on_spike, phase, shared_norm=shared))
-    return Guards(*guards)
+        guards.append(SpikeGuard(learner.on_spike, phase, shared_norm=shared))
+    return GuardChain(*guards)
 
 
 class _Change:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from typing import Self
 
-from raytrainer.data.feed import Piece
-from raytrainer.metrics.tally import Tally
+from raytrainer.data.feed import Microbatch
+from raytrainer.metrics.tally import MetricAccumulator
 from raytrainer.parallel.buffers import forms_of
-from raytrainer.parallel.resting import StepBuffers
+from raytrainer.parallel.resting import StepBufferTracker
 from raytrainer.state.worker_state import WorkerState
 
 
-class Transaction:
+class StepTransaction:
     """Unless it is committed, leaving it puts them all back."""
 
     def __init__(
-        self, buffers: StepBuffers, tally: Tally, worker_state: WorkerState, first_piece_only: bool
+        self,
+        buffers: StepBufferTracker,
+        tally: MetricAccumulator,
+        worker_state: WorkerState,
+        first_piece_only: bool,
     ) -> None:
         self._buffers, self._tally, self._worker_state = buffers, tally, worker_state
         self._take_state_back = worker_state.mark()
@@ -33,7 +37,7 @@ class Transaction:
     def reshaped(self) -> bool:
         return bool(self._before) and self._buffers.forms() != forms_of(self._before)
 
-    def after_piece(self, piece: Piece, last: bool) -> None:
+    def after_piece(self, piece: Microbatch, last: bool) -> None:
         if self._first_piece_only and self._before:
             if piece.number == 0:
                 self._after_first = self._buffers.copy()

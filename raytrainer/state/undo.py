@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from raytrainer.checkpoint import codec
 from raytrainer.errors import ConfigError
-from raytrainer.parallel.buffers import Buffers
-from raytrainer.state.param_groups import Membership
-from raytrainer.state.parts import Part
+from raytrainer.parallel.buffers import BufferTracker
+from raytrainer.state.param_groups import GroupMembership
+from raytrainer.state.parts import Stateful
 from raytrainer.state.schedules import GroupSettings
 from raytrainer.state.worker_state import WorkerState
 
@@ -28,15 +28,15 @@ _ROOM_IN_AN_EPOCH = 500_000
 _SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Watch:
+class HookWatcher:
     """Looks at what a hook can change, quickly enough for every step."""
 
-    def __init__(self, model: nn.Module, buffers: Buffers) -> None:
+    def __init__(self, model: nn.Module, buffers: BufferTracker) -> None:
         self._modules, self._buffers = list(model.modules()), buffers
         self._parameters = [p for p in model.parameters() if not p.is_inference()]
         self._heavy: set[int] = set()  # The callbacks that are not asked again in a step.
 
-    def copy_state(self, callback: Part, thorough: bool) -> Packed | None:
+    def copy_state(self, callback: Stateful, thorough: bool) -> Packed | None:
         """As a checkpoint would have it, or `None` if that takes too long."""
         if not thorough and id(callback) in self._heavy:
             return None
@@ -71,7 +71,7 @@ class Watch:
         return marks
 
 
-class Undo:
+class HookRollback:
     """Made before a hook, and sealed after it.
 
     Settings, switches and small state are copied. Weights are only watched: a hook that has
@@ -80,16 +80,19 @@ class Undo:
 
     def __init__(
         self,
-        watch: Watch,
+        watch: HookWatcher,
         optimizers: Sequence[Optimizer],
-        callbacks: Sequence[Part],
+        callbacks: Sequence[Stateful],
         worker_state: WorkerState,
         thorough: bool,
     ) -> None:
         self._take_state_back = worker_state.mark()
         self._watch, self._callbacks, self._thorough = watch, callbacks, thorough
         self._marks, self._switches = watch.marks(thorough), watch.switches()
-        self._settings, self._members = GroupSettings(optimizers), list(map(Membership, optimizers))
+        self._settings, self._members = (
+            GroupSettings(optimizers),
+            list(map(GroupMembership, optimizers)),
+        )
         self._states = [watch.copy_state(callback, thorough) for callback in callbacks]
         self._possible = None not in self._states
 

@@ -17,7 +17,7 @@ Entries = dict[int, dict[str, Any]]  # By rank. A rank whose state is empty has 
 _NAME = "context().state"
 
 
-class Holder(Protocol):
+class StateOwner(Protocol):
     """The context. The user's code may change its `state`, or assign another."""
 
     state: Values
@@ -32,7 +32,7 @@ class WorkerState:
     In a group of another size every rank gets the `common` state, or else an empty one.
     """
 
-    def __init__(self, holder: Holder, warn: Callable[[str, str], None]) -> None:
+    def __init__(self, holder: StateOwner, warn: Callable[[str, str], None]) -> None:
         self._holder, self._warn = holder, warn
         self._loaded: Values | None = None  # Until `on_start` has run.
         # Those of a group of another size. They are saved again until the training moves on.

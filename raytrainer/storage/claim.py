@@ -29,11 +29,11 @@ _held: set[str] = set()
 _held_guard = threading.Lock()
 
 
-def claim(files: Files) -> Lock | Lease:
+def claim(files: Files) -> FileLock | Lease:
     """Its `lost` says why it no longer holds, and is empty while it does."""
     if files.local:
         with contextlib.suppress(_NoLocksError):
-            return Lock(files)
+            return FileLock(files)
     return Lease(files)
 
 
@@ -63,7 +63,7 @@ class _NoLocksError(Exception):
     pass
 
 
-class Lock:
+class FileLock:
     """A claim on a local disk, which the kernel drops when its process dies."""
 
     def __init__(self, files: Files) -> None:

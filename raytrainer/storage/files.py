@@ -46,7 +46,9 @@ class Files:
     uri: str = field(repr=False)  # As the user would write it, with any password: show `str(self)`.
     # For how long into an outage an operation is retried.
     patience: float = field(default_factory=lambda: outage.SECONDS)
-    _outage: outage.Outage = field(default_factory=outage.Outage, repr=False, compare=False)
+    _outage: outage.OutageTracker = field(
+        default_factory=outage.OutageTracker, repr=False, compare=False
+    )
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], filesystem: Any = None) -> Self:

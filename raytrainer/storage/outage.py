@@ -23,7 +23,7 @@ _LASTING_CODES = {errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.
 _LASTING_WORDS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT")
 
 
-class Outage:
+class OutageTracker:
     """Since when a storage has been failing. Threads share it; a race costs one attempt."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Outage:
         self._failing: set[str] = set()  # "read", "write", or both.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Outage, ()  # Another process has another clock.
+        return OutageTracker, ()  # Another process has another clock.
 
     def outlast(self, call: Callable[[], T], patience: float, writing: bool) -> T:
         """Call until it succeeds, or the outage is `patience` seconds old. Raises `OSError`."""

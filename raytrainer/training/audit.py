@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from raytrainer.data import agreement
-from raytrainer.data.feed import Window
+from raytrainer.data.feed import StepBatch
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import replicas
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.record.outbox import Outbox
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state.train_state import TrainState
-from raytrainer.training.faults import Faults
+from raytrainer.training.faults import ErrorSync
 
 _FIRST_STEPS = 8
 _FINGERPRINTED_STEPS = 4
@@ -24,18 +24,18 @@ _OTHER_CONTENTS = (
 
 
 @dataclass(kw_only=True)
-class Audit:
+class ConsistencyChecker:
     """Every worker makes the same calls. A healed rounding aside, it changes nothing."""
 
     state: TrainState
-    parallel: Parallelism
-    faults: Faults
-    outbox: Outbox
+    parallel: DataParallel
+    faults: ErrorSync
+    outbox: EventBuffer
 
     def __post_init__(self) -> None:
         self._compared = -1  # The progress at which the replicas last agreed.
         self._began: int | None = None  # The step at which this generation did.
-        self._evidence: agreement.Evidence | None = None
+        self._evidence: agreement.BatchEvidence | None = None
 
     @property
     def is_due(self) -> bool:
@@ -43,7 +43,7 @@ class Audit:
         done = self.state.position.step
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
-    def see(self, window: Window | None) -> None:
+    def see(self, window: StepBatch | None) -> None:
         """Describe the step's batches for `compare_batches`, before the step can change them."""
         at, self._evidence = self.state.position, None
         self._began = at.step if self._began is None else self._began

@@ -18,7 +18,7 @@ from raytrainer.training.failure import is_out_of_memory
 
 
 @dataclass
-class CallCheck:
+class ModelCallCheck:
     """Collects what `compare` finds for each call that one run of a step makes.
 
     Attributes:

@@ -15,7 +15,7 @@ import torch
 
 from raytrainer import checks, limits
 from raytrainer.control import interrupter
-from raytrainer.control.coordinator import Stop
+from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.monitor import Row
 from raytrainer.data.nested import copied
 from raytrainer.devices.later import later
@@ -27,16 +27,16 @@ from raytrainer.redaction import redact_name
 from raytrainer.state.model import keeping_modes
 
 if TYPE_CHECKING:
-    from raytrainer.record.outbox import Outbox
+    from raytrainer.record.outbox import EventBuffer
 
 
-class Inbox:
+class UserRequests:
     """What the user's code has logged or asked for, until the training takes it."""
 
     def __init__(self) -> None:
         self.logged: list[tuple[str, Any]] = []
         self.has_media = False  # A text or a picture was logged outside the train split.
-        self.stop: Stop | None = None
+        self.stop: StopRequest | None = None
         self.error: BaseException | None = None  # One that came from aside, and was not raised.
 
     def take_logged(self) -> list[tuple[str, Any]]:
@@ -67,8 +67,8 @@ class Context:
         self,
         model: torch.nn.Module,
         device: torch.device,
-        inbox: Inbox,
-        outbox: Outbox,
+        inbox: UserRequests,
+        outbox: EventBuffer,
         average: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self.split = "train"
@@ -120,7 +120,7 @@ class Context:
 
     def stop(self, reason: str = "stopped") -> None:
         """End the run, on all workers, after the step in progress."""
-        stop = Stop("interrupted", str(reason)[: limits.TEXT_LENGTH])
+        stop = StopRequest("interrupted", str(reason)[: limits.TEXT_LENGTH])
         self._inbox.stop = self._inbox.stop or stop
 
     def _count_media_name(self, name: str) -> None:

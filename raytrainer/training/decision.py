@@ -5,10 +5,10 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.vote import Vote
+from raytrainer.parallel.vote import StepStatus
 
 
-class Decision(Enum):
+class StepDecision(Enum):
     WHOLE = auto()  # Every worker has done its part of a step.
     HALT = auto()  # One has failed, or was asked to stop before it began.
     RELAYOUT = auto()
@@ -20,19 +20,19 @@ class Decision(Enum):
     NO_DATA = auto()
 
 
-def decide(vote: Vote, *, same_data: bool) -> Decision:
+def decide(vote: StepStatus, *, same_data: bool) -> StepDecision:
     if vote.flags & flags.HALT:
-        return Decision.HALT
+        return StepDecision.HALT
     if vote.flags & flags.RELAYOUT:
-        return Decision.RELAYOUT
+        return StepDecision.RELAYOUT
     if vote.flags & flags.OUT_OF_MEMORY:
-        return Decision.OUT_OF_MEMORY
+        return StepDecision.OUT_OF_MEMORY
     if vote.flags & flags.TOO_SMALL:
-        return Decision.TOO_SMALL
+        return StepDecision.TOO_SMALL
     if vote.flags & flags.REPLAN:
-        return Decision.REPLAN
+        return StepDecision.REPLAN
     if vote.flags & flags.AGAIN:
-        return Decision.AGAIN
+        return StepDecision.AGAIN
     if same_data and not vote.agreed:
-        return Decision.DISAGREEMENT
-    return Decision.WHOLE if vote.flags & flags.DATA else Decision.NO_DATA
+        return StepDecision.DISAGREEMENT
+    return StepDecision.WHOLE if vote.flags & flags.DATA else StepDecision.NO_DATA

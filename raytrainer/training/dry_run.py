@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from raytrainer.data.nested import tensors_in
 from raytrainer.losses.trace import ScalarTracer, never_compiled
 from raytrainer.parallel.batch_norm.scope import is_batch_norm
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.parallel.buffers import BufferTracker
 from raytrainer.state.model import keeping_trained
 from raytrainer.training.context import Context
 
@@ -49,9 +49,9 @@ class DryRun:
             (v, len(v)) for *_, own in self._vars for v in own.values() if type(v) is list
         ]
         self._slots = [(module._buffers, dict(module._buffers)) for _, module in modules]
-        saved = Buffers(model).by_name()
+        saved = BufferTracker(model).by_name()
         self._large = {name: each for name, each in saved.items() if each.nbytes > _COPIED_BYTES}
-        self._saved = Buffers(model, saved.keys() - self._large.keys())
+        self._saved = BufferTracker(model, saved.keys() - self._large.keys())
         self._before = self._saved.copy()
         weights = [] if self._sharded else [p for root in roots.values() for p in root.parameters()]
         owned = (*weights, *(each for root in roots.values() for each in root.buffers()))
@@ -70,7 +70,7 @@ class DryRun:
         named = self._context.model.named_parameters() if written and not self._sharded else ()
         self.changed_weights = [n for n, p in named if p.requires_grad and p.data_ptr() in written]
         self.buffers = self._saved.changed_since(self._before)
-        for name, now in Buffers(self._context.model, self._large).by_name().items():
+        for name, now in BufferTracker(self._context.model, self._large).by_name().items():
             if now.data_ptr() in written or now.data_ptr() != self._large[name].data_ptr():
                 self.buffers[name] = now.to("cpu", copy=True)
         for slots, before in self._slots:

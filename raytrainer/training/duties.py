@@ -10,42 +10,42 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raytrainer.control.agenda import Duty
+from raytrainer.control.agenda import PendingAction
 from raytrainer.control.monitor import Monitor, Row, judged
-from raytrainer.data.feed import Feed
-from raytrainer.metrics.tally import Computed, set_of
-from raytrainer.parallel.parallelism import Parallelism
+from raytrainer.data.feed import StepLoader
+from raytrainer.metrics.tally import ComputedMetrics, set_of
+from raytrainer.parallel.parallelism import DataParallel
 from raytrainer.record import events as ev
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.saving import Saver
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.saving import CheckpointManager
 from raytrainer.state.train_state import TrainState
-from raytrainer.training.audit import Audit
+from raytrainer.training.audit import ConsistencyChecker
 from raytrainer.training.context import Context
 from raytrainer.training.evaluation import Evaluator
-from raytrainer.training.faults import Faults
-from raytrainer.training.hooks import Hooks
-from raytrainer.training.link import WorkerLink
-from raytrainer.training.meeting import Meetings
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.hooks import CallbackRunner
+from raytrainer.training.link import ControlClient
+from raytrainer.training.meeting import ControlSync
 from raytrainer.training.reduce_metrics import reduce_metrics
 
 
 @dataclass(kw_only=True)
-class Duties:
+class ActionRunner:
     """`gated`: somebody judges each row of the history before the run goes on."""
 
     state: TrainState
-    parallel: Parallelism
-    faults: Faults
-    hooks: Hooks
-    meetings: Meetings
-    audit: Audit
-    saver: Saver
+    parallel: DataParallel
+    faults: ErrorSync
+    hooks: CallbackRunner
+    meetings: ControlSync
+    audit: ConsistencyChecker
+    saver: CheckpointManager
     evaluator: Evaluator
-    valid: Sequence[Feed]
+    valid: Sequence[StepLoader]
     monitor: Monitor
     context: Context
-    link: WorkerLink
-    outbox: Outbox
+    link: ControlClient
+    outbox: EventBuffer
     gated: bool
 
     def catch_up(self) -> None:
@@ -53,11 +53,11 @@ class Duties:
         agenda = self.state.agenda
         while duty := agenda.next(measured=self.monitor.metric in self._row):
             match duty:
-                case Duty.PLATEAU:
+                case PendingAction.PLATEAU:
                     self._step_plateaus()
-                case Duty.END_EPOCH:
+                case PendingAction.END_EPOCH:
                     self._end_epoch()
-                case Duty.JUDGE:
+                case PendingAction.JUDGE:
                     self.meetings.meet()
                     agenda.done(duty)
                 case _:
@@ -72,8 +72,8 @@ class Duties:
 
     def after_step(self) -> None:
         """Its hook is settled by the next vote or meeting, so this waits for nobody."""
-        if self.state.agenda.owes(Duty.STEP_HOOK) and not self.hooks.is_tentative:
-            self.hooks.run(Duty.STEP_HOOK)
+        if self.state.agenda.owes(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
+            self.hooks.run(PendingAction.STEP_HOOK)
 
     def start_training(self) -> None:
         state, at = self.state, self.state.position
@@ -146,8 +146,8 @@ class Duties:
         if self.saver.lacks(self.state):
             self.meetings.agree()
             self.unite()
-            self.saver.save(self.state, self.parallel, needed=agenda.owes(Duty.SAVE))
-        agenda.done(Duty.SAVE, Duty.BACK_UP)
+            self.saver.save(self.state, self.parallel, needed=agenda.owes(PendingAction.SAVE))
+        agenda.done(PendingAction.SAVE, PendingAction.BACK_UP)
 
     def save_and_wait(self) -> None:
         self.save()
@@ -160,16 +160,16 @@ class Duties:
     def report(self) -> None:
         """Hand the last row, with its checkpoint, to whoever judges this run."""
         state, at = self.state, self.state.position
-        if self.gated and state.agenda.owes(Duty.REPORT):
+        if self.gated and state.agenda.owes(PendingAction.REPORT):
             self.save_and_wait()
             rows = judged(state.history.rows)
-            paused = ev.Paused(row=dict(rows[-1]), number=len(rows), folder=self.saver.folder)
+            paused = ev.TrialPaused(row=dict(rows[-1]), number=len(rows), folder=self.saver.folder)
             self.link.report(paused)
             if self.meetings.stop is None and not state.agenda.finished(at):
                 self.outbox.announce(paused)
                 self.outbox.flush()
                 self.meetings.meet(paused_at=at.step)
-        state.agenda.done(Duty.REPORT)
+        state.agenda.done(PendingAction.REPORT)
 
     def save_as_it_stands(self) -> None:
         """Only if the state is whole on all. What is owed is saved as owed."""
@@ -191,7 +191,7 @@ class Duties:
     def _row(self) -> Row:
         return self.state.history.row_at(self.state.position.step)
 
-    def _measure_all(self) -> Computed | None:
+    def _measure_all(self) -> ComputedMetrics | None:
         """The first set's values are also under `valid/` alone."""
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
         for feed in self.valid:
@@ -205,13 +205,13 @@ class Duties:
             memory |= own.memory
         for feed in self.valid:
             feed.end_pass()
-        return Computed(values, memory)
+        return ComputedMetrics(values, memory)
 
     def _step_plateaus(self) -> None:
         state, optimization = self.state, self.state.optimization
         with self.faults.held("in the scheduler"):
             optimization.step_plateaus(self._row[self.monitor.metric])
-            state.agenda.done(Duty.PLATEAU)
+            state.agenda.done(PendingAction.PLATEAU)
             state.position.progress += optimization.has_plateaus
         if optimization.has_plateaus:
             self.meetings.agree()

@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Microbatch
 from raytrainer.errors import ConfigError
-from raytrainer.parallel.buffers import Buffers
-from raytrainer.state.transaction import Transaction
+from raytrainer.parallel.buffers import BufferTracker
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.training import lockstep, rows
-from raytrainer.training.rows import Encoded, Gathered, Rows
-from raytrainer.training.work import Fetch, Work
+from raytrainer.training.rows import EncodedMicrobatch, GatheredEncodings, Rows
+from raytrainer.training.work import Fetch, ForwardBackward
 
 UNREPEATED_ROWS = (
     "gives other rows when it sees a piece again, so the gradient is not that of the loss. "
@@ -50,16 +50,16 @@ class SplitCall:
     shared: Collection[str] = ()
     own: dict[int, Rows] = field(default_factory=dict)
     buffers: dict[int, list[torch.Tensor]] = field(default_factory=dict)
-    gathered: Gathered = field(init=False)
+    gathered: GatheredEncodings = field(init=False)
 
 
 @dataclass(kw_only=True)
-class Encoding(Work):
+class GradCache(ForwardBackward):
     """Every worker makes the same exchanges, whatever has become of its pieces."""
 
     deterministic: bool
 
-    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._fetch = fetch
         counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
         told = self.parallel.group.gather(None if self.is_stopped else counts)
@@ -74,11 +74,11 @@ class Encoding(Work):
                 return
 
     def _begin_batches(self) -> None:
-        self.waits, self._buffers = True, Buffers(self.state.model)
+        self.waits, self._buffers = True, BufferTracker(self.state.model)
         # Under `deterministic`, every batch begins with these, and only the first one's count.
         self._origin = self._counted = self._buffers.copy() if self.deterministic else []
 
-    def _learn_from_batch(self, pieces: list[Piece], last: bool) -> bool:
+    def _learn_from_batch(self, pieces: list[Microbatch], last: bool) -> bool:
         """Returns, alike on all, whether to go on."""
         self._twice = len(pieces) > 1 or self.deterministic or self.state.sharding.is_split
         self._calls: list[SplitCall] = []
@@ -115,17 +115,17 @@ class Encoding(Work):
             self._buffers.restore(self._counted)
         return True
 
-    def _forward(self, pieces: list[Piece]) -> tuple[int | None, list[Rows] | None] | None:
+    def _forward(self, pieces: list[Microbatch]) -> tuple[int | None, list[Rows] | None] | None:
         """Run the batch's split calls and its step. It is a collective.
 
         Returns the rank that has run the step, and on that rank the gradients of each call's
         joined rows, unless the step has left the batch out. Returns None on all if any has stopped.
         """
-        first: dict[int, Encoded] = {}
+        first: dict[int, EncodedMicrobatch] = {}
 
         def encode(index: int) -> Rows | None:
             found = self._encode(pieces, index)
-            Work._agree_on(self, left_out=found is None)
+            ForwardBackward._agree_on(self, left_out=found is None)
             if found is None:
                 return None
             first[index] = found
@@ -146,7 +146,7 @@ class Encoding(Work):
                 return batch.leader, self._step_on(own, batch.joined(self.state.sharding.device))
         return batch.leader, None
 
-    def _split(self, call: SplitCall, pieces: list[Piece]) -> SplitCall:
+    def _split(self, call: SplitCall, pieces: list[Microbatch]) -> SplitCall:
         """Run the call on this rank's microbatches, and all-gather the rows.
 
         Under `deterministic` the first microbatch comes last, and so leaves its buffers.
@@ -154,7 +154,7 @@ class Encoding(Work):
         repeated = (
             self._buffers
             if self.deterministic
-            else Buffers(self.state.model, self.plan.call_buffers)
+            else BufferTracker(self.state.model, self.plan.call_buffers)
         )
         start, keeps_graph = repeated.copy(), torch.is_grad_enabled() and not self._twice
 
@@ -176,12 +176,12 @@ class Encoding(Work):
         self._calls.append(call)
         return call
 
-    def _exchange(self, own: list[Rows], more: bool) -> Gathered:
+    def _exchange(self, own: list[Rows], more: bool) -> GatheredEncodings:
         return rows.gather(
             self.parallel.group, self.faults, own, self._serve, self.is_stopped, more
         )
 
-    def _encode(self, pieces: list[Piece], index: int) -> Encoded | None:
+    def _encode(self, pieces: list[Microbatch], index: int) -> EncodedMicrobatch | None:
         assert self.learner.encode is not None
         piece = self.fetched(
             self._fetch, pieces, index, self.reuses_data or not torch.is_grad_enabled()
@@ -190,7 +190,7 @@ class Encoding(Work):
         with self.parallel.forwarding():
             return rows.encoded(self.forward, self.learner.encode, piece)
 
-    def _step_on(self, first: Encoded, joined: Rows) -> list[Rows] | None:
+    def _step_on(self, first: EncodedMicrobatch, joined: Rows) -> list[Rows] | None:
         leaves = rows.as_leaves(joined)
         self.reseed("batch", first.piece.of)
         whole = rows.as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})

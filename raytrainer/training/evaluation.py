@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.data import agreement
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed, Piece, Window
-from raytrainer.data.indices import Indices
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Microbatch, StepBatch, StepLoader
+from raytrainer.data.indices import SampleIndexer
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.nested import map_tensors
 from raytrainer.data.seeding import mix
@@ -24,25 +24,30 @@ from raytrainer.devices.kinds import kind_of
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
-from raytrainer.metrics.tally import Computed, Memory, SetMetrics, Tally
-from raytrainer.record.activity import Activity
+from raytrainer.metrics.tally import (
+    ComputedMetrics,
+    Memory,
+    MetricAccumulator,
+    ValidationSetMetrics,
+)
+from raytrainer.record.activity import ActivityTimer
 from raytrainer.record.events import BatchesDone, SplitStarted
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state.model import keeping_modes, keeping_trained
-from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.piece_size import MicrobatchSize
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.training import lockstep
 from raytrainer.training.context import Context
 from raytrainer.training.failure import is_out_of_memory
-from raytrainer.training.faults import Faults
-from raytrainer.training.forward import Forward
-from raytrainer.training.link import WorkerLink
-from raytrainer.training.output import OutputFolder
-from raytrainer.training.predictions import Labeller
-from raytrainer.training.reader import Reader
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.forward import UserStep
+from raytrainer.training.link import ControlClient
+from raytrainer.training.output import PredictionWriter
+from raytrainer.training.predictions import IndexedPredictor
+from raytrainer.training.reader import BatchPrefetcher
 from raytrainer.training.reduce_metrics import reduce_metrics
-from raytrainer.training.routes import EncodingRoute, Route, Visit
-from raytrainer.training.validation_loss import WholeBatchRoute
+from raytrainer.training.routes import EncodedEvalForward, EvalForward, Visit
+from raytrainer.training.validation_loss import WholeBatchEvalForward
 
 Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
 
@@ -50,12 +55,12 @@ _PROGRESS_SECONDS = 0.2
 
 
 @dataclass
-class _Pass:
+class _EvalPass:
     windows: int = 0
     whole: bool = False
     paused: bool = False  # At the end of a leg.
     fingerprint: int = 0
-    evidence: agreement.Evidence | None = None  # Of its first batch.
+    evidence: agreement.BatchEvidence | None = None  # Of its first batch.
     too_large: int = 0  # The samples in a piece that did not fit in memory.
 
 
@@ -63,44 +68,48 @@ class _Pass:
 class Evaluator:
     """A pass gives `None` if it was broken off for a meeting. `where` names it in an error."""
 
-    group: Group
-    faults: Faults
-    forward: Forward
+    group: ProcessGroup
+    faults: ErrorSync
+    forward: UserStep
     learner: Learner
     metrics: Mapping[str, Any]
     sets: Sequence[str]  # The names of the job's data.
-    piece_size: PieceSize
+    piece_size: MicrobatchSize
     context: Context
     worker_state: WorkerState
-    link: WorkerLink
-    outbox: Outbox
-    activity: Activity
+    link: ControlClient
+    outbox: EventBuffer
+    activity: ActivityTimer
     where: str
     in_fit: bool
 
     def __post_init__(self) -> None:
         self._has_state, kind = False, kind_of(self.context.device)
-        self._indices: Indices | None = None  # Only for predictions.
-        self._metrics = SetMetrics(self.metrics, self.sets)
-        self._own_size = PieceSize(
+        self._indices: SampleIndexer | None = None  # Only for predictions.
+        self._metrics = ValidationSetMetrics(self.metrics, self.sets)
+        self._own_size = MicrobatchSize(
             "auto", False, kind, self.outbox, "a validation's microbatch size"
         )
 
     def measure(
-        self, feed: Feed, run_total: int | None = None, memory: Memory | None = None
-    ) -> Computed | None:
+        self, feed: StepLoader, run_total: int | None = None, memory: Memory | None = None
+    ) -> ComputedMetrics | None:
         """The metrics over `feed`, on every worker."""
         metrics, local = self._metrics.of(feed.name), self.learner.batch_scope == "local"
-        tally = Tally(metrics, self.context.device, Output, replicated=False, plain_means=local)
+        tally = MetricAccumulator(
+            metrics, self.context.device, Output, replicated=False, plain_means=local
+        )
         step = valid_step_of(self.learner)
         # For what the calls have logged that returned None.
-        aside = Tally({}, self.context.device, Output, replicated=False, plain_means=local)
+        aside = MetricAccumulator(
+            {}, self.context.device, Output, replicated=False, plain_means=local
+        )
 
         def start_over() -> None:
             tally.reset()
             aside.reset()
 
-        def visit(window: int, piece: Piece) -> None:
+        def visit(window: int, piece: Microbatch) -> None:
             output, weight = self.forward.weighed(step, piece)
             self.forward.count(tally, output, weight, piece, window)
             tally.commit()
@@ -110,7 +119,7 @@ class Evaluator:
 
         route, take_state_back = self._route(visit, tally), self.worker_state.mark()
         if self._takes_turns(feed):
-            route = WholeBatchRoute(
+            route = WholeBatchEvalForward(
                 visit, step=step, feed=feed, forward=self.forward, tally=tally, aside=aside
             )
         if not self._cover(feed, route, start_over, run_total):
@@ -119,7 +128,7 @@ class Evaluator:
             tally.settle()
             aside.settle()
         is_stateful = any(self.faults.agree(not self.worker_state.is_empty))
-        if is_stateful and isinstance(route, WholeBatchRoute) and self.group.size > 1:
+        if is_stateful and isinstance(route, WholeBatchEvalForward) and self.group.size > 1:
             self._has_state = True
             take_state_back()
             return self.measure(feed, run_total, memory)
@@ -128,12 +137,12 @@ class Evaluator:
         # A step that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(aside, feed.name, {})
 
-    def predict(self, feed: Feed) -> Predictions | None:
+    def predict(self, feed: StepLoader) -> Predictions | None:
         """This worker's predictions."""
         found: Predictions = []
         indices, labeller = self._labelling(feed, stored=False)
 
-        def visit(window: int, piece: Piece) -> None:
+        def visit(window: int, piece: Microbatch) -> None:
             if (predicted := labeller(piece)).preds is not None:
                 found.append(((self.group.rank * feed.own_split, window, piece.number), predicted))
 
@@ -143,11 +152,11 @@ class Evaluator:
             return [(place, predicted._replace(keys=None)) for place, predicted in found]
         return found
 
-    def predict_into(self, feed: Feed, output: OutputFolder) -> Predictions | None:
+    def predict_into(self, feed: StepLoader, output: PredictionWriter) -> Predictions | None:
         """Write the predictions to `output`, so that none are left to return."""
         indices, labeller = self._labelling(feed, stored=True)
 
-        def visit(window: int, piece: Piece) -> None:
+        def visit(window: int, piece: Microbatch) -> None:
             if window >= output.done:
                 output.add(window, piece, labeller(piece))
             else:
@@ -161,12 +170,14 @@ class Evaluator:
             output.finish()
         return []
 
-    def _labelling(self, feed: Feed, *, stored: bool) -> tuple[Indices, Labeller]:
-        self._indices = Indices(feed, stored)
+    def _labelling(
+        self, feed: StepLoader, *, stored: bool
+    ) -> tuple[SampleIndexer, IndexedPredictor]:
+        self._indices = SampleIndexer(feed, stored)
         together = self.learner.lockstep and self.group.size > 1
-        return self._indices, Labeller(self._preds, self.context, stored, together)
+        return self._indices, IndexedPredictor(self._preds, self.context, stored, together)
 
-    def _preds(self, piece: Piece) -> Any:
+    def _preds(self, piece: Microbatch) -> Any:
         step = self.learner.predict_step or valid_step_of(self.learner)
         if (output := self.forward.call(step, piece)) is None:
             return None
@@ -185,16 +196,16 @@ class Evaluator:
             )
         return map_tensors(preds, lambda tensor: tensor.to("cpu", copy=True))
 
-    def _route(self, visit: Visit, tally: Tally | None = None) -> Route:
+    def _route(self, visit: Visit, tally: MetricAccumulator | None = None) -> EvalForward:
         """A `predict_step` of the user's own gets the pieces as they are."""
         encode = self.learner.encode
         if encode is None or (tally is None and self.learner.predict_step is not None):
-            return Route(visit)
-        return EncodingRoute(
+            return EvalForward(visit)
+        return EncodedEvalForward(
             visit, encode, self.group, self.faults, self.forward, tally, self.context.device
         )
 
-    def _takes_turns(self, feed: Feed) -> bool:
+    def _takes_turns(self, feed: StepLoader) -> bool:
         """Whether each batch is measured on one rank, so that no value depends on their number."""
         learner = self.learner
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
@@ -202,26 +213,26 @@ class Evaluator:
         has_state = self.group.size > 1 and (self._has_state or self.worker_state.in_use)
         return not (splits or has_state or feed.own_split)
 
-    def _size_for(self, route: Route) -> PieceSize:
+    def _size_for(self, route: EvalForward) -> MicrobatchSize:
         """A whole batch is more than a rank's share in training, so it is split if it must be."""
-        whole = isinstance(route, WholeBatchRoute) and self.group.size > 1
+        whole = isinstance(route, WholeBatchEvalForward) and self.group.size > 1
         return (
             self._own_size if whole and self.learner.micro_batch_size is None else self.piece_size
         )
 
-    def _cut(self, route: Route) -> Cut:
+    def _cut(self, route: EvalForward) -> BatchSplitter:
         cut = self._size_for(route).cut(self.group.rank, self.group.size)
         if self._indices is not None:
             return replace(cut, labelled=True, traced=True)
-        return replace(cut, in_turn=isinstance(route, WholeBatchRoute))
+        return replace(cut, in_turn=isinstance(route, WholeBatchEvalForward))
 
     def _cover(
         self,
-        feed: Feed,
-        route: Route,
+        feed: StepLoader,
+        route: EvalForward,
         start_over: Callable[[], None],
         run_total: int | None,
-        legs: OutputFolder | None = None,
+        legs: PredictionWriter | None = None,
     ) -> bool:
         """Visit this worker's pieces. Returns, alike on all, whether every worker got through.
 
@@ -231,7 +242,7 @@ class Evaluator:
         at = {"epoch": self.context.epoch, "step": self.context.step}
         take_state_back = self.worker_state.mark()
         while True:
-            own = _Pass(legs.start if legs else 0)
+            own = _EvalPass(legs.start if legs else 0)
             self.outbox.announce(
                 SplitStarted(
                     split=feed.name, done=own.windows, total=feed.batches, run_total=run_total, **at
@@ -261,19 +272,28 @@ class Evaluator:
         self.faults.agree()
         return False
 
-    def _walk(self, feed: Feed, route: Route, own: _Pass, legs: OutputFolder | None) -> list[_Pass]:
+    def _walk(
+        self, feed: StepLoader, route: EvalForward, own: _EvalPass, legs: PredictionWriter | None
+    ) -> list[_EvalPass]:
         cut = self._cut(route)
-        reader = Reader(partial(feed.read, 0, own.windows, cut), self.context.device, self.activity)
+        reader = BatchPrefetcher(
+            partial(feed.read, 0, own.windows, cut), self.context.device, self.activity
+        )
         while True:
             self._try_leg(feed, route, own, reader, legs)
-            passes: list[_Pass] = self.faults.agree(own)
+            passes: list[_EvalPass] = self.faults.agree(own)
             got_there = all(each.whole or each.paused for each in passes)
             if not (legs and got_there and any(each.paused for each in passes)):
                 return passes
             legs.end_leg()
 
     def _try_leg(
-        self, feed: Feed, route: Route, own: _Pass, reader: Reader, legs: OutputFolder | None
+        self,
+        feed: StepLoader,
+        route: EvalForward,
+        own: _EvalPass,
+        reader: BatchPrefetcher,
+        legs: PredictionWriter | None,
     ) -> None:
         own.paused, model = False, self.context.model
         route.begin()
@@ -291,7 +311,12 @@ class Evaluator:
         route.end()
 
     def _visit_all(
-        self, feed: Feed, route: Route, own: _Pass, reader: Reader, legs: OutputFolder | None
+        self,
+        feed: StepLoader,
+        route: EvalForward,
+        own: _EvalPass,
+        reader: BatchPrefetcher,
+        legs: PredictionWriter | None,
     ) -> None:
         cut, shown = self._cut(route), time.monotonic()
         together = self.learner.lockstep and self.group.size > 1
@@ -299,7 +324,7 @@ class Evaluator:
             lockstep.check_feed(feed, cut)
         end = legs.start + legs.length if legs else math.inf
         while own.windows < end:
-            window: Window | None = reader.current()
+            window: StepBatch | None = reader.current()
             if legs and window:
                 legs.see(own.windows, window)
             self.context.batch_index = own.windows
@@ -334,7 +359,9 @@ class Evaluator:
                 self.outbox.announce(BatchesDone(done=own.windows))
         own.paused = True
 
-    def _seeded(self, feed: Feed, window: Window, own: _Pass, reader: Reader) -> Iterator[Piece]:
+    def _seeded(
+        self, feed: StepLoader, window: StepBatch, own: _EvalPass, reader: BatchPrefetcher
+    ) -> Iterator[Microbatch]:
         for index in range(len(window.pieces)):
             piece = reader.on_device(window.pieces, index)
             if self._indices is not None:

@@ -21,7 +21,7 @@ from raytrainer.errors import (
     RaytrainerError,
     TrainingError,
 )
-from raytrainer.parallel.sharding import UnlikeError
+from raytrainer.parallel.sharding import RankMismatchError
 from raytrainer.redaction import for_display, redact_error
 
 _OURS = os.path.dirname(raytrainer.__file__) + os.sep
@@ -39,7 +39,7 @@ class WorkerTraceback(Exception):  # noqa: N818 - it is shown, never raised.
 
 
 @dataclass(frozen=True)
-class Failure:
+class WorkerFailure:
     rank: int
     step: int
     summary: str
@@ -67,7 +67,7 @@ class Failure:
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = for_display("".join(traceback.format_exception(error)))
-        second = isinstance(error, UnlikeError)
+        second = isinstance(error, RankMismatchError)
         return cls(rank, step, summary, trace, pickled, echo and not lost, where, lost, second)
 
     def error(self, original: BaseException | None = None) -> BaseException:
@@ -93,10 +93,10 @@ class Failure:
         return cause
 
 
-class FailedError(BaseException):
+class AgreedFailureError(BaseException):
     """All workers raise this together, once they have agreed on the failure to report."""
 
-    def __init__(self, failures: list[Failure]) -> None:
+    def __init__(self, failures: list[WorkerFailure]) -> None:
         self.failure = min(
             failures, key=lambda failure: (failure.echo, failure.second, failure.rank)
         )

@@ -13,37 +13,42 @@ from typing import Any, TypeVar
 
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.devices.kinds import kind_of
 from raytrainer.errors import ConfigError
-from raytrainer.parallel.sharding import Sharding
-from raytrainer.record.outbox import Outbox
-from raytrainer.training.context import Context, Inbox
-from raytrainer.training.failure import FailedError, Failure
+from raytrainer.parallel.sharding import ModelLayout
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.training.context import Context, UserRequests
+from raytrainer.training.failure import AgreedFailureError, WorkerFailure
 
 T = TypeVar("T")
 
 
-class LeavingError(BaseException):
+class WorkerExitError(BaseException):
     """This worker has failed, and cannot tell the others. It passes users' `except Exception`."""
 
 
-class Faults:
+class ErrorSync:
     """`lockstep`: the user's code may be waiting for this worker in collectives of its own."""
 
     def __init__(
-        self, group: Group, sharding: Sharding, context: Context, inbox: Inbox, lockstep: bool
+        self,
+        group: ProcessGroup,
+        sharding: ModelLayout,
+        context: Context,
+        inbox: UserRequests,
+        lockstep: bool,
     ) -> None:
         self._sharding = sharding
         self._group, self._context, self._inbox = group, context, inbox
         self._lockstep = lockstep and group.size > 1
-        self._failure: Failure | None = None
+        self._failure: WorkerFailure | None = None
         self.error: BaseException | None = None  # The exception behind `failure`.
         self.broke_up = False  # For `failure`, of which the others can hear only in a new group.
-        self.earlier: Failure | None = None  # Such a failure of the last group's.
+        self.earlier: WorkerFailure | None = None  # Such a failure of the last group's.
 
     @property
-    def failure(self) -> Failure | None:
+    def failure(self) -> WorkerFailure | None:
         """This worker's own."""
         if self._inbox.error is not None:
             self.hold(self._inbox.error)
@@ -54,7 +59,7 @@ class Faults:
         if self._failure is None:
             self.error, blamed = error, self._group.rank if rank is None else rank
             lost = kind_of(self._context.device).is_broken(error)
-            self._failure = Failure.of(error, blamed, self._context.step, where, lost=lost)
+            self._failure = WorkerFailure.of(error, blamed, self._context.step, where, lost=lost)
             if not lost and self._group.may_give_garbage():
                 self._failure = replace(self._failure, echo=True)
 
@@ -71,9 +76,9 @@ class Faults:
             self._group.unconfirmed = True
             self._group.confirm()
 
-    def held(self, where: str = "") -> Held:
+    def held(self, where: str = "") -> ErrorCapture:
         """Around the user's code, which this worker can leave without missing a collective."""
-        return Held(self, where)
+        return ErrorCapture(self, where)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -87,7 +92,7 @@ class Faults:
             self.hold(error)
             if self._group.size == 1:
                 self.agree()
-            raise LeavingError from error
+            raise WorkerExitError from error
 
     def serve(self) -> None:
         """After the user's code, and before any collective: the others' may need these shards."""
@@ -106,7 +111,7 @@ class Faults:
         if hear is not None:
             hear(values)
         if failures := [failure for failure, _ in told if failure]:
-            failed = FailedError(failures)
+            failed = AgreedFailureError(failures)
             broken = failed.failure.echo or any(failure.lost for failure in failures)
             raise GroupBrokenError(failed.failure.summary) if broken else failed
         return values
@@ -123,18 +128,18 @@ class Faults:
             self.agree()
         return result[0]  # type: ignore[no-any-return]
 
-    def saving(self, work: Callable[[], T], save: Callable[[], None], outbox: Outbox) -> T:
+    def saving(self, work: Callable[[], T], save: Callable[[], None], outbox: EventBuffer) -> T:
         """Do `work`. If the workers agree on a failure in it, they `save` before it goes on up.
 
         By then all that `work` had entered, such as the averaged weights, has been left.
         """
         try:
             return work()
-        except FailedError:
+        except AgreedFailureError:
             try:
                 save()
                 self._group.gather(None)  # The driver ends all workers as soon as one reports.
-            except (Exception, GroupBrokenError, FailedError) as error:
+            except (Exception, GroupBrokenError, AgreedFailureError) as error:
                 outbox.log("WARNING", f"Could not save after the failure: {error}")
             raise
 
@@ -155,8 +160,8 @@ class Faults:
         return True
 
 
-class Held:
-    def __init__(self, faults: Faults, where: str) -> None:
+class ErrorCapture:
+    def __init__(self, faults: ErrorSync, where: str) -> None:
         self._faults, self._where = faults, where
 
     def __enter__(self) -> None:

@@ -11,28 +11,28 @@ from typing import Any
 import torch
 
 from raytrainer import checks
-from raytrainer.data.feed import Piece
-from raytrainer.data.generators import Generators
+from raytrainer.data.feed import Microbatch
+from raytrainer.data.generators import ObjectGenerators
 from raytrainer.data.nested import map_tensors
-from raytrainer.devices.later import Later, Number, later
+from raytrainer.devices.later import DeferredScalar, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.huggingface import IGNORED, count_labels, output_of
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.losses.formula import TracedLoss
 from raytrainer.losses.model_calls import ModelCall, callable_modules, intercepting
 from raytrainer.losses.trace import ScalarTracer
-from raytrainer.metrics.tally import Tally
-from raytrainer.parallel.sharding import Sharding
-from raytrainer.training.context import Context, Inbox
+from raytrainer.metrics.tally import MetricAccumulator
+from raytrainer.parallel.sharding import ModelLayout
+from raytrainer.training.context import Context, UserRequests
 from raytrainer.training.graphs import before_replay
-from raytrainer.training.sample_counts import SampleCounts
+from raytrainer.training.sample_counts import SampleCountResolver
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Forward:
+class UserStep:
     def __init__(
-        self, learner: Learner, sharding: Sharding, context: Context, inbox: Inbox
+        self, learner: Learner, sharding: ModelLayout, context: Context, inbox: UserRequests
     ) -> None:
         self._sharding, self._run = sharding, sharding.run
         self.context, self._inbox, model = context, inbox, context.model
@@ -40,7 +40,7 @@ class Forward:
         self._counts_labels = learner.batch_scope == "global"
         self.is_compiled = learner.compile is not False
         self.generators = _generators_of(learner, context)
-        self._sample_counts = SampleCounts()
+        self._sample_counts = SampleCountResolver()
         self._model: Any = model
         if learner.compile is not False:
             options = {} if learner.compile is True else learner.compile
@@ -53,7 +53,7 @@ class Forward:
     def is_sharded(self) -> bool:
         return self._sharding.is_split
 
-    def call(self, step: StepFunction, piece: Piece) -> Any:
+    def call(self, step: StepFunction, piece: Microbatch) -> Any:
         self._inbox.take_logged()
         if piece.batch is None and not piece.samples:  # Its `collate_fn` has dropped them all.
             return None
@@ -63,25 +63,32 @@ class Forward:
         with torch.autocast(self.context.device.type, self._half):
             return self._run(step, self._model, piece.batch)
 
-    def weighed(self, step: StepFunction, piece: Piece) -> tuple[Output, float]:
+    def weighed(self, step: StepFunction, piece: Microbatch) -> tuple[Output, float]:
         """The piece's output and its weight, which is 0 if the piece is left out."""
         output, weight = self(step, piece, waits=True)
         return output, float(weight)
 
-    def __call__(self, step: StepFunction, piece: Piece, *, waits: bool) -> tuple[Output, Number]:
+    def __call__(
+        self, step: StepFunction, piece: Microbatch, *, waits: bool
+    ) -> tuple[Output, Number]:
         """Unless it `waits`, a weight on the device stays there, and passes for positive."""
         output, weight = self._checked(self.call(step, piece), piece, waits)
         return output or Output(), weight
 
     def traced(
-        self, step: StepFunction, piece: Piece, tracer: ScalarTracer | None, *, waits: bool = True
+        self,
+        step: StepFunction,
+        piece: Microbatch,
+        tracer: ScalarTracer | None,
+        *,
+        waits: bool = True,
     ) -> tuple[Output | None, TracedLoss | None]:
         """Call the step under `tracer`. Return its output and its loss, each if it has one."""
         output, weight = self.under(tracer, step, piece, waits)
         return output, None if output is None else self.loss_of(output, weight, piece, tracer)
 
     def under(
-        self, tracer: ScalarTracer | None, step: StepFunction, piece: Piece, waits: bool
+        self, tracer: ScalarTracer | None, step: StepFunction, piece: Microbatch, waits: bool
     ) -> tuple[Output | None, Number]:
         """Call the step under `tracer`, if there is one. Return its output and its loss weight."""
         if tracer is None:
@@ -94,7 +101,7 @@ class Forward:
         return self._checked(self.call(tracing, piece), piece, waits)
 
     def loss_of(
-        self, output: Output, weight: Number, piece: Piece, tracer: ScalarTracer | None
+        self, output: Output, weight: Number, piece: Microbatch, tracer: ScalarTracer | None
     ) -> TracedLoss | None:
         """Return the output's loss with all that it may be a mean over, if it is a scalar."""
         if not _is_scalar(output.loss):
@@ -120,7 +127,14 @@ class Forward:
         """Return the numbers that the last call has logged."""
         return self._inbox.take_logged()
 
-    def count(self, tally: Tally, output: Output, weight: float, piece: Piece, window: int) -> None:
+    def count(
+        self,
+        tally: MetricAccumulator,
+        output: Output,
+        weight: float,
+        piece: Microbatch,
+        window: int,
+    ) -> None:
         """Add a validation step's loss, logged numbers and metrics, unless it is left out."""
         if weight:
             if output.loss is not None:
@@ -128,7 +142,7 @@ class Forward:
             self.count_logged(tally, weight)
             self.feed(tally, output, weight, piece, window)
 
-    def _checked(self, output: Any, piece: Piece, waits: bool) -> tuple[Output | None, Number]:
+    def _checked(self, output: Any, piece: Microbatch, waits: bool) -> tuple[Output | None, Number]:
         if output is None:
             return None, 0.0
         if not isinstance(output, Output):
@@ -152,13 +166,18 @@ class Forward:
                 )
         return output, weight
 
-    def count_logged(self, tally: Tally, weight: Number) -> None:
+    def count_logged(self, tally: MetricAccumulator, weight: Number) -> None:
         """Give the metrics the numbers that the last call has logged."""
         for name, value in self.take_logged():
             tally.add_number(name, value, weight)
 
     def feed(
-        self, tally: Tally, output: Output, weight: Number, piece: Piece, window: int = 0
+        self,
+        tally: MetricAccumulator,
+        output: Output,
+        weight: Number,
+        piece: Microbatch,
+        window: int = 0,
     ) -> None:
         """Give the metrics a microbatch's output. In validation, `window` numbers the batch."""
         if tally.wants_outputs:
@@ -187,16 +206,20 @@ def _is_scalar(loss: Any) -> bool:
     return loss.numel() == 1 if isinstance(loss, torch.Tensor) else isinstance(loss, numbers.Real)
 
 
-def _generators_of(learner: Learner, context: Context) -> Generators:
+def _generators_of(learner: Learner, context: Context) -> ObjectGenerators:
     steps = (learner.encode, learner.step, *(phase.step for phase in learner.phases))
     others = (learner.valid_step, learner.predict_step, learner.backward)
     modules = (each for top in (context.model, *context.frozen.values()) for each in top.modules())
-    return Generators([*modules, *steps, *others], code=True)
+    return ObjectGenerators([*modules, *steps, *others], code=True)
 
 
 def _weight(given: Any, waits: bool) -> Number:
     try:
-        if not waits and torch.is_tensor(given) and isinstance(unread := later(given), Later):
+        if (
+            not waits
+            and torch.is_tensor(given)
+            and isinstance(unread := later(given), DeferredScalar)
+        ):
             return unread
         weight = float(given.detach() if isinstance(given, torch.Tensor) else given)
     except (TypeError, ValueError, RuntimeError):

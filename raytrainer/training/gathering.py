@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.nested import copied, map_tensors, rows_joined
 from raytrainer.errors import ConfigError
 from raytrainer.losses import model_calls
 from raytrainer.losses.model_calls import ModelCall
-from raytrainer.state.transaction import Transaction
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.training import rows
-from raytrainer.training.encoding import Encoding, SplitCall
+from raytrainer.training.encoding import GradCache, SplitCall
 from raytrainer.training.probe import LOCAL_SCOPE
 from raytrainer.training.rows import Rows
 from raytrainer.training.work import Fetch
@@ -40,20 +40,20 @@ class _StoppedError(BaseException):
 
 
 @dataclass(kw_only=True)
-class Gathering(Encoding):
+class OutputGathering(GradCache):
     """Its pieces are whole batches, unless the data gives each rank its own part."""
 
-    def probe_size(self, piece: Piece) -> int:
+    def probe_size(self, piece: Microbatch) -> int:
         if self.window is None or self.window.per_rank:
             return super().probe_size(piece)
         first = self.cut().first_span(piece.samples) if self.window.lengths else piece.samples
         return first if first < piece.samples else 0
 
-    def normalising(self, pieces: list[Piece]) -> contextlib.AbstractContextManager[None]:
+    def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
         """`run` does this itself, once it knows the microbatches."""
         return contextlib.nullcontext()
 
-    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._begin_batches()
         if not (batches := self._global_batches(pieces, fetch)):
             return
@@ -64,14 +64,14 @@ class Gathering(Encoding):
                 if not self._learn_from_batch(own, last=self._batch is batches[-1]):
                     return
 
-    def microbatches_of(self, batches: list[Piece]) -> list[Piece]:
+    def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
         """Return this rank's, each with its place in its batch and without data."""
         return [
             batches[index]._replace(number=number, samples=stop - start, batch=None, start=start)
             for number, index, start, stop in self.cut().spans([each.samples for each in batches])
         ]
 
-    def _global_batches(self, pieces: list[Piece], fetch: Fetch) -> list[Piece]:
+    def _global_batches(self, pieces: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
         """Return the step's batches, or none if any rank has stopped. It is a collective."""
         per_rank, own = self.state.feed.own_split or bool(self.window and self.window.per_rank), []
         for index, piece in enumerate(pieces):
@@ -89,7 +89,7 @@ class Gathering(Encoding):
             return batches
         return []
 
-    def _joined(self, parts: list[Piece]) -> Piece:
+    def _joined(self, parts: list[Microbatch]) -> Microbatch:
         try:
             batch = rows_joined([copied(part.batch) for part in parts])
         except (RuntimeError, TypeError, ValueError) as error:
@@ -102,7 +102,7 @@ class Gathering(Encoding):
         batch = map_tensors(batch, lambda tensor: tensor.to(device))
         return parts[0]._replace(samples=sum(part.samples for part in parts), batch=batch)
 
-    def _forward(self, pieces: list[Piece]) -> tuple[int | None, list[Rows] | None] | None:
+    def _forward(self, pieces: list[Microbatch]) -> tuple[int | None, list[Rows] | None] | None:
         leads, found, stopped = bool(pieces) and pieces[0].start == 0, None, False
         if pieces and not self.is_stopped:
             try:
@@ -120,7 +120,7 @@ class Gathering(Encoding):
         leaders = [rank for rank, own in enumerate(self.parallel.group.gather(leads)) if own]
         return next(iter(leaders), None), found
 
-    def _run_step(self, pieces: list[Piece], leads: bool) -> list[Rows] | None:
+    def _run_step(self, pieces: list[Microbatch], leads: bool) -> list[Rows] | None:
         """Returns, on the leader, the gradients of each call's joined outputs."""
         leaves: list[Rows] = []
 
@@ -150,7 +150,7 @@ class Gathering(Encoding):
         return [rows.gradients_of(self.parallel.group, each) for each in leaves]
 
     def _split_model_call(
-        self, call: ModelCall, shared: list[str], pieces: list[Piece], leaves: list[Rows]
+        self, call: ModelCall, shared: list[str], pieces: list[Microbatch], leaves: list[Rows]
     ) -> Any:
         number, outputs = len(self._calls), list[Any]()
         settings = _settings_of_call(self.state.model, self.state.sharding.device)

@@ -15,23 +15,26 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from raytrainer.comm.group import Group
-from raytrainer.control.agenda import Duty
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.control.agenda import PendingAction
 from raytrainer.control.monitor import unknown_metric
 from raytrainer.data.seeding import reseed
-from raytrainer.devices.later import Later
-from raytrainer.record.events import Values
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.plan import Plan
+from raytrainer.devices.later import DeferredScalar
+from raytrainer.record.events import StepValues
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.plan import WorkerConfig
 from raytrainer.state.train_state import TrainState
-from raytrainer.state.undo import Undo
-from raytrainer.training.context import Callback, Context, Inbox
-from raytrainer.training.faults import Faults
+from raytrainer.state.undo import HookRollback
+from raytrainer.training.context import Callback, Context, UserRequests
+from raytrainer.training.faults import ErrorSync
 
-_SPLITS = {Duty.VALIDATION_HOOK: "valid", Duty.EPOCH_HOOK: "train"}  # Whose row they log to.
+_SPLITS = {
+    PendingAction.VALIDATION_HOOK: "valid",
+    PendingAction.EPOCH_HOOK: "train",
+}  # Whose row they log to.
 
 
-class Outcome(NamedTuple):
+class HookOutcome(NamedTuple):
     """What a worker tells the others of its tentative hook."""
 
     failed: bool = False
@@ -41,28 +44,32 @@ class Outcome(NamedTuple):
 
 @dataclass
 class _Tentative:
-    duty: Duty
+    duty: PendingAction
     failed: bool = True
-    undo: Undo | None = None
+    undo: HookRollback | None = None
     logged: list[tuple[str, Any]] = field(default_factory=list)
-    everyones: Sequence[Outcome] = ()  # With the numbers that were on the hosts, if they were sent.
+    everyones: Sequence[
+        HookOutcome
+    ] = ()  # With the numbers that were on the hosts, if they were sent.
 
 
-def _on_host(tentative: _Tentative) -> Outcome:
+def _on_host(tentative: _Tentative) -> HookOutcome:
     """Return the numbers that can be read without the device, which may be broken or busy."""
-    return Outcome(notes=[note for note in tentative.logged if not isinstance(note[1], Later)])
+    return HookOutcome(
+        notes=[note for note in tentative.logged if not isinstance(note[1], DeferredScalar)]
+    )
 
 
-class Hooks:
+class CallbackRunner:
     def __init__(
         self,
         state: TrainState,
-        plan: Plan,
+        plan: WorkerConfig,
         context: Context,
-        inbox: Inbox,
-        faults: Faults,
-        outbox: Outbox,
-        group: Group,
+        inbox: UserRequests,
+        faults: ErrorSync,
+        outbox: EventBuffer,
+        group: ProcessGroup,
     ) -> None:
         self._state, self._plan, self._faults, self._group = state, plan, faults, group
         self._context, self._inbox, self._outbox = context, inbox, outbox
@@ -87,7 +94,7 @@ class Hooks:
             state.switches.settle()
         state.survey()
 
-    def run(self, duty: Duty) -> None:
+    def run(self, duty: PendingAction) -> None:
         """Step the schedulers if that is owed, then call the hook.
 
         It waits for nobody, unless the model is split or the ranks log different numbers.
@@ -102,27 +109,29 @@ class Hooks:
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._tentative = tentative = _Tentative(duty)
         state.gradients.put_back()
-        if state.agenda.owes(Duty.SCHEDULE):
+        if state.agenda.owes(PendingAction.SCHEDULE):
             with self._faults.held("in the scheduler"):
                 state.optimization.step_schedulers()
-                state.agenda.done(Duty.SCHEDULE)
+                state.agenda.done(PendingAction.SCHEDULE)
                 at.progress += 1
         try:
-            if not state.agenda.owes(Duty.SCHEDULE):
-                with self._faults.held("" if duty is Duty.STEP_HOOK else f"in {duty}"):
-                    if self._plan.callbacks or duty is not Duty.STEP_HOOK:
+            if not state.agenda.owes(PendingAction.SCHEDULE):
+                with self._faults.held("" if duty is PendingAction.STEP_HOOK else f"in {duty}"):
+                    if self._plan.callbacks or duty is not PendingAction.STEP_HOOK:
                         self._call(tentative)
                     tentative.failed = False
         finally:
             if tentative.undo is not None:
                 tentative.undo.seal()
-            if tentative.failed and duty is Duty.STEP_HOOK and not state.sharding.is_split:
+            if tentative.failed and duty is PendingAction.STEP_HOOK and not state.sharding.is_split:
                 state.gradients.keep()  # The vote that tells the others will overwrite them.
         if self._plan.callbacks and state.sharding.is_split:
             self._faults.serve()
-            if duty is Duty.STEP_HOOK and any(state.sharding.group.gather(tentative.failed)):
+            if duty is PendingAction.STEP_HOOK and any(
+                state.sharding.group.gather(tentative.failed)
+            ):
                 state.gradients.keep()  # Each has only its rows of them.
-        if duty is Duty.STEP_HOOK and self._ranks_differ:
+        if duty is PendingAction.STEP_HOOK and self._ranks_differ:
             # No survivor could speak for a rank that is lost before the next step's status.
             tentative.everyones = self._group.poll(_on_host(tentative))
 
@@ -135,13 +144,13 @@ class Hooks:
         return self._tentative is not None and bool(self._tentative.logged)
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> HookOutcome:
         if (tentative := self._tentative) is None:
-            return Outcome()
+            return HookOutcome()
         notes = [(name, float(value)) for name, value in tentative.logged]
-        return Outcome(tentative.failed, notes, self._inbox.has_media)
+        return HookOutcome(tentative.failed, notes, self._inbox.has_media)
 
-    def settle(self, outcomes: Sequence[Outcome] = ()) -> None:
+    def settle(self, outcomes: Sequence[HookOutcome] = ()) -> None:
         """With every worker's `outcome`; or without any, after a vote in which none had failed."""
         tentative, self._tentative = self._tentative, None
         if tentative is None:
@@ -158,7 +167,7 @@ class Hooks:
                     for name, value in values.items():  # Steps weigh alike.
                         self._state.tally.ledger.add_number(name, value, 1.0)
                     step = self._state.position.step
-                    self._outbox.values(Values(step, True, time.time(), values))
+                    self._outbox.values(StepValues(step, True, time.time(), values))
             self._state.agenda.done(tentative.duty)
 
     def abandon(self) -> None:
@@ -167,19 +176,19 @@ class Hooks:
             failed = tentative.failed or tentative.duty in _SPLITS
             tally, unread = self._state.tally, defaultdict(list)
             for name, value in () if failed else tentative.logged:
-                if isinstance(value, Later):
+                if isinstance(value, DeferredScalar):
                     unread[tally.hidden(name)].append(value)
             for name, values in unread.items():
                 tally.ledger.add_unread(name, values)
             self.settle(
                 [
-                    Outcome(failed, each.notes)
+                    HookOutcome(failed, each.notes)
                     for each in tentative.everyones or [_on_host(tentative)]
                 ]
             )
 
     @cached_property
-    def _listeners(self) -> dict[Duty, list[Callback]]:
+    def _listeners(self) -> dict[PendingAction, list[Callback]]:
         """For each hook, the callbacks that have one of their own."""
         return {
             hook: [
@@ -187,12 +196,12 @@ class Hooks:
                 for callback in self._plan.callbacks
                 if getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
             ]
-            for hook in (Duty.STEP_HOOK, *_SPLITS)
+            for hook in (PendingAction.STEP_HOOK, *_SPLITS)
         }
 
     def _call(self, tentative: _Tentative) -> None:
         state, context, hook = self._state, self._context, tentative.duty
-        in_step = hook is Duty.STEP_HOOK
+        in_step = hook is PendingAction.STEP_HOOK
         # Also without callbacks: the loop's own code draws from this seed.
         reseed(
             self._plan.seed, "callbacks" if in_step else hook, context.step, device=context.device
@@ -214,23 +223,25 @@ class Hooks:
             with self._faults.held("in load_state_dict"):
                 self._state.whole = tentative.undo.apply() and whole
 
-    def _means(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
+    def _means(self, outcomes: Sequence[HookOutcome]) -> dict[str, float]:
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
             values[self._state.tally.hidden(name)].append(value)
         return {name: statistics.mean(found) for name, found in values.items()}
 
-    def _complete_row(self, split: str, outcomes: Sequence[Outcome]) -> None:
+    def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
         state, plan = self._state, self._plan
         if values := self._means(outcomes):
             state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.ends_best:
-            state.agenda.owe(Duty.SAVE)
+            state.agenda.owe(PendingAction.SAVE)
         if split == "valid":
             numbers = any(name.startswith("valid/") for name in state.history.names)
             measured = numbers or any(outcome.has_media for outcome in outcomes)
             with self._faults.held("in validation"):
-                state.effects.note_validation(measured, bool(self._listeners[Duty.VALIDATION_HOOK]))
+                state.effects.note_validation(
+                    measured, bool(self._listeners[PendingAction.VALIDATION_HOOK])
+                )
         watched = dict(plan.watched)
         if state.optimization.has_plateaus:
             watched.setdefault(plan.monitor.metric, "monitor, for ReduceLROnPlateau,")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from raytrainer.control.coordinator import Request, TraceRequest, Verdict
-from raytrainer.record.events import Paused
-from raytrainer.record.recorder import Delivery
+from raytrainer.control.coordinator import SyncDecision, SyncRequest, TraceRequest
+from raytrainer.record.events import TrialPaused
+from raytrainer.record.recorder import EventBatch
 from raytrainer.storage.files import Files
 
 
-class WorkerLink(Protocol):
+class ControlClient(Protocol):
     """A worker's line to the coordinator and the recorder."""
 
     call: str
@@ -32,14 +32,14 @@ class WorkerLink(Protocol):
     def alarm(self) -> None:
         """Have all workers break off what they are doing, and meet."""
 
-    def verdict(self, requests: Sequence[Request]) -> Verdict: ...
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision: ...
 
     def guard(self) -> None:
         """Raise if this worker has been replaced."""
 
-    def send(self, delivery: Delivery) -> str | None: ...
+    def send(self, delivery: EventBatch) -> str | None: ...
 
-    def report(self, paused: Paused) -> None:
+    def report(self, paused: TrialPaused) -> None:
         """Hand a row and its checkpoint to a launcher. Every worker calls this."""
 
     def reach(self, files: Files) -> Files:

@@ -10,23 +10,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raytrainer.comm import default_group
-from raytrainer.comm.group import Group
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed, Piece
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Microbatch, StepLoader
 from raytrainer.errors import ConfigError
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 
 _MOST_PIECES = 1 << 24
 
 
-def check_feed(feed: Feed, cut: Cut) -> None:
+def check_feed(feed: StepLoader, cut: BatchSplitter) -> None:
     """Refuse before the first step what would otherwise fail at the end of the epoch."""
     for lengths in feed.known_batches(cut):
         counts = [len(replace(cut, rank=rank).spans(lengths)) for rank in range(cut.size)]
         check_counts(feed.name, counts)
 
 
-def agree(group: Group, name: str, halt: bool, pieces: Sequence[Piece], outbox: Outbox) -> bool:
+def agree(
+    group: ProcessGroup, name: str, halt: bool, pieces: Sequence[Microbatch], outbox: EventBuffer
+) -> bool:
     """Before a window. Returns whether any worker is to `halt`, in which case all do."""
     sizes = [piece.samples for piece in pieces if piece.samples]
     told = _gather(group, -1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
@@ -44,7 +46,7 @@ def agree(group: Group, name: str, halt: bool, pieces: Sequence[Piece], outbox: 
     return False
 
 
-def check_all_or_none(group: Group, left_out: bool) -> None:
+def check_all_or_none(group: ProcessGroup, left_out: bool) -> None:
     """Before a backward pass, which may hold collectives too."""
     if len(set(_gather(group, left_out))) > 1:
         raise ConfigError(
@@ -53,7 +55,7 @@ def check_all_or_none(group: Group, left_out: bool) -> None:
         )
 
 
-def _gather(group: Group, value: int) -> list[int]:
+def _gather(group: ProcessGroup, value: int) -> list[int]:
     """Never through NCCL, where it would wait for the device, and be garbage after an abort."""
     return group.gather(value) if default_group.uses_nccl() else default_group.gather(value)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from raytrainer.control.agenda import Duty
-from raytrainer.control.coordinator import Stop
+from raytrainer.control.agenda import PendingAction
+from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.monitor import Row
 from raytrainer.state.train_state import TrainState
-from raytrainer.training.duties import Duties
-from raytrainer.training.meeting import Meetings
-from raytrainer.training.step import Stepper
+from raytrainer.training.duties import ActionRunner
+from raytrainer.training.meeting import ControlSync
+from raytrainer.training.step import TrainStep
 
 
 def built_in_loop(training: Training) -> None:
@@ -32,7 +32,9 @@ class Training:
     loop takes its bearings from `epoch` and `step`, and keeps no count of its own.
     """
 
-    def __init__(self, state: TrainState, stepper: Stepper, duties: Duties, meetings: Meetings):
+    def __init__(
+        self, state: TrainState, stepper: TrainStep, duties: ActionRunner, meetings: ControlSync
+    ):
         self._state, self._at, self._agenda = state, state.position, state.agenda
         self._stepper, self._duties, self._meetings = stepper, duties, meetings
         self._asked = False  # The loop's last call was `should_stop`.
@@ -41,13 +43,13 @@ class Training:
         """Take steps until the data ends, a validation or a save is due, or the run stops."""
         agenda, duties, meetings = self._agenda, self._duties, self._meetings
         with self._ours():
-            if not agenda.owes(Duty.TURN):
+            if not agenda.owes(PendingAction.TURN):
                 duties.pass_turn()
                 duties.report()
-            if not (agenda.owes(Duty.TURN) or self._is_over):
+            if not (agenda.owes(PendingAction.TURN) or self._is_over):
                 duties.start_training()
                 self._stepper.clock = time.perf_counter()
-                while not (agenda.owes(Duty.TURN) or meetings.stop):
+                while not (agenda.owes(PendingAction.TURN) or meetings.stop):
                     meetings.profiler.before(self._at.step + 1)
                     meet = self._stepper.take(meetings.wanted())
                     duties.after_step()
@@ -55,7 +57,7 @@ class Training:
                     if meet:
                         meetings.meet(timed=True)
                 duties.end_training()
-            agenda.done(Duty.TURN)
+            agenda.done(PendingAction.TURN)
 
     def validate(self, *, force: bool = False) -> None:
         """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
@@ -63,7 +65,7 @@ class Training:
         with self._ours():
             # Where `train` has returned only for a stop, an unbroken run would force none.
             if force and agenda.can_validate(self._at) and (self._at.trained or not meetings.stop):
-                agenda.owe(Duty.VALIDATE)
+                agenda.owe(PendingAction.VALIDATE)
             while agenda.validation_due(self._at) and not meetings.stop:
                 meetings.meet()  # A stop that was asked for meanwhile comes first.
                 if not meetings.stop:
@@ -74,9 +76,9 @@ class Training:
         """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
         with self._ours():
             if force:
-                self._agenda.owe(Duty.SAVE)
+                self._agenda.owe(PendingAction.SAVE)
             self._duties.pass_turn()
-            if self._agenda.owes(Duty.SAVE, Duty.BACK_UP):
+            if self._agenda.owes(PendingAction.SAVE, PendingAction.BACK_UP):
                 self._duties.save()
             self._duties.report()
 
@@ -135,7 +137,7 @@ class Training:
             yield
 
 
-def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
+def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequest:
     """Do what is still owed, run the loop, and leave the run saved."""
     agenda, at, duties = training._agenda, training._at, training._duties
     with duties.faults.alone():
@@ -147,7 +149,7 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
             duties.meetings.agree()
         agenda.entered(at)
         duties.catch_up()
-        if not agenda.owes(Duty.TURN):
+        if not agenda.owes(PendingAction.TURN):
             training.save()
         state = training._state
         thawing = state.thawing.watching() if loop else contextlib.nullcontext()
@@ -162,4 +164,4 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> Stop:
         duties.save_and_wait()
         duties.store_record()
         duties.report()
-    return duties.meetings.stop or Stop("completed", limit or "the loop returned")
+    return duties.meetings.stop or StopRequest("completed", limit or "the loop returned")

@@ -10,19 +10,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raytrainer.control.agenda import Duty
-from raytrainer.control.coordinator import Request, Stop, TraceRequest, Verdict
-from raytrainer.control.early_stopping import Judge
-from raytrainer.control.sparing import SpareTimer
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.saving import Saver
+from raytrainer.control.agenda import PendingAction
+from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncRequest, TraceRequest
+from raytrainer.control.early_stopping import StoppingEvaluator
+from raytrainer.control.sparing import ReplicationTimer
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.saving import CheckpointManager
 from raytrainer.state.train_state import TrainState
-from raytrainer.training.context import Inbox
-from raytrainer.training.faults import Faults
-from raytrainer.training.hooks import Hooks
-from raytrainer.training.link import WorkerLink
+from raytrainer.training.context import UserRequests
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.hooks import CallbackRunner
+from raytrainer.training.link import ControlClient
 from raytrainer.training.profiler import Profiler
 
 
@@ -34,20 +34,20 @@ class RegroupError(BaseException):
 
 
 @dataclass(kw_only=True)
-class Meetings:
+class ControlSync:
     state: TrainState
-    parallel: Parallelism
-    faults: Faults
-    hooks: Hooks
-    saver: Saver
-    spares: SpareTimer
-    judge: Judge
-    link: WorkerLink
-    inbox: Inbox
-    outbox: Outbox
-    activity: Activity
+    parallel: DataParallel
+    faults: ErrorSync
+    hooks: CallbackRunner
+    saver: CheckpointManager
+    spares: ReplicationTimer
+    judge: StoppingEvaluator
+    link: ControlClient
+    inbox: UserRequests
+    outbox: EventBuffer
+    activity: ActivityTimer
     profiler: Profiler
-    stop: Stop | None = None  # The verdict's, once there is one.
+    stop: StopRequest | None = None  # The verdict's, once there is one.
 
     def wanted(self) -> bool:
         """Whether this worker should call a meeting in its next vote."""
@@ -61,9 +61,13 @@ class Meetings:
         rings = self.state.agenda.rings
         failed = self.saver.error or self.saver.cut_short
         spare = self.spares.is_due(ahead=1, busy=self.saver.is_busy)
-        return rings(Duty.BACK_UP) or rings(Duty.VALIDATE) or bool(spare or failed or self._trace())
+        return (
+            rings(PendingAction.BACK_UP)
+            or rings(PendingAction.VALIDATE)
+            or bool(spare or failed or self._trace())
+        )
 
-    def agree(self, request: Request | None = None) -> list[Request | None]:
+    def agree(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
         """Settle the tentative hook, and raise if any worker has failed.
 
         Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
@@ -85,10 +89,10 @@ class Meetings:
         """Every worker calls this at the same point. Timers count only if it is `timed`."""
         agenda = self.state.agenda
         timed = timed and self.parallel.group.rank == 0
-        own = Request(
+        own = SyncRequest(
             stop=self.inbox.stop,
-            save=timed and agenda.rings(Duty.BACK_UP),
-            validate=timed and agenda.rings(Duty.VALIDATE),
+            save=timed and agenda.rings(PendingAction.BACK_UP),
+            validate=timed and agenda.rings(PendingAction.VALIDATE),
             spare=timed and self.spares.is_due(busy=self.saver.is_busy),
             leaving=self.link.leaving,
             paused_at=paused_at,
@@ -99,9 +103,9 @@ class Meetings:
         if verdict.stop is not None:
             self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
         if verdict.save:
-            agenda.rang(Duty.BACK_UP)
+            agenda.rang(PendingAction.BACK_UP)
         if verdict.validate:
-            agenda.rang(Duty.VALIDATE)
+            agenda.rang(PendingAction.VALIDATE)
         if verdict.regroup:
             self.parallel.agree(self.state.position.step)
             raise RegroupError(verdict.parting)
@@ -120,13 +124,15 @@ class Meetings:
             self.saver.keep_spare(self.state, parallel)
         self.spares.restart(time.monotonic() - began)
 
-    def _ask(self, requests: Sequence[Request]) -> Verdict:
-        judging = self.state.agenda.next(measured=False) is Duty.JUDGE
+    def _ask(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        judging = self.state.agenda.next(measured=False) is PendingAction.JUDGE
         if judging and (reason := self.judge(self.state.history.rows)):
-            requests = [*requests, Request(stop=Stop("early_stopped", reason))]
+            requests = [*requests, SyncRequest(stop=StopRequest("early_stopped", reason))]
         return ask(self.link, self.activity, requests)
 
 
-def ask(link: WorkerLink, activity: Activity, requests: Sequence[Request]) -> Verdict:
+def ask(
+    link: ControlClient, activity: ActivityTimer, requests: Sequence[SyncRequest]
+) -> SyncDecision:
     with activity("waiting"):
         return link.verdict(list(dict.fromkeys(requests)))

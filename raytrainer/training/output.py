@@ -18,28 +18,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch, StepBatch, StepLoader
 from raytrainer.data.nested import fingerprint, is_same_fingerprint, joined, tensors_in
 from raytrainer.data.parquet.columns import table_of
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.storage import layout
 from raytrainer.storage.existing import move_aside
 from raytrainer.storage.files import Files, naming
-from raytrainer.training.faults import Faults
-from raytrainer.training.output_identity import OutputIdentity, StreamDigest
-from raytrainer.training.predictions import Predicted
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.output_identity import PredictionIdentity, StreamDigest
+from raytrainer.training.predictions import MicrobatchPredictions
 
 _PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
 _LEG_SECONDS = 10.0
 _LEG_BYTES = 64 << 20
 
 
-class _Rows(NamedTuple):
+class _PendingRows(NamedTuple):
     """One microbatch's predictions. `place` is its window and its number in that."""
 
     place: tuple[int, int]
-    predicted: Predicted
+    predicted: MicrobatchPredictions
     table: pa.Table | None
 
     def indices(self, first: int) -> Any:
@@ -50,7 +50,7 @@ class _Rows(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class OutputFolder:
+class PredictionWriter:
     """Every worker makes the same calls, but for `add`.
 
     If the `identity` lacks the first batch, the data is a stream: a later call reads it from its
@@ -61,10 +61,10 @@ class OutputFolder:
     """
 
     files: Files
-    feed: Feed
-    group: Group
-    faults: Faults
-    identity: OutputIdentity
+    feed: StepLoader
+    group: ProcessGroup
+    faults: ErrorSync
+    identity: PredictionIdentity
     call: str
     guard: Callable[[], None]
 
@@ -83,7 +83,7 @@ class OutputFolder:
             "complete": False,
             "index": "sample",  # Without this key, `index` counts the rows that were collated.
         }
-        self._tables: list[_Rows] = []
+        self._tables: list[_PendingRows] = []
         self._rechecks = False
         # Each microbatch's place, first index and samples, and whether those are consecutive.
         self._rechecked: list[tuple[tuple[int, int], int | None, int, bool]] = []
@@ -110,7 +110,7 @@ class OutputFolder:
         self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
         return compares or not self._noted["complete"]
 
-    def see(self, number: int, window: Window) -> None:
+    def see(self, number: int, window: StepBatch) -> None:
         """Note a window that is about to be visited. Raise if a complete folder ends before it."""
         if not self._is_stream:
             return
@@ -126,13 +126,13 @@ class OutputFolder:
             shared = [window.fingerprint, window.contents]
             self._first = fingerprint(own) if self.feed.own_split else joined(shared)
 
-    def add(self, window: int, piece: Piece, predicted: Predicted) -> None:
+    def add(self, window: int, piece: Microbatch, predicted: MicrobatchPredictions) -> None:
         """Keep a microbatch's rows for the leg's end. Samples without any keep their places."""
         table = None if predicted.preds is None else table_of(predicted.preds)
-        rows = _Rows((window, piece.number), predicted._replace(preds=None), table)
+        rows = _PendingRows((window, piece.number), predicted._replace(preds=None), table)
         self._tables.append(rows)
 
-    def recheck(self, window: int, piece: Piece) -> None:
+    def recheck(self, window: int, piece: Microbatch) -> None:
         """Note the samples of a microbatch that an earlier version has predicted."""
         if self._rechecks:
             origins, positions = piece.origin, list(range(piece.origin.loaded))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrainer.data.feed import Window
+from raytrainer.data.feed import StepBatch
 from raytrainer.data.nested import fingerprint, is_same_fingerprint
 from raytrainer.data.seeding import mix
 from raytrainer.errors import ConfigError
@@ -16,7 +16,7 @@ from raytrainer.storage.files import Files
 
 
 @dataclass(kw_only=True)
-class OutputIdentity:
+class PredictionIdentity:
     """What a folder's predictions depend on.
 
     Attributes:
@@ -56,7 +56,7 @@ class StreamDigest:
     value: int = 0
     _seen: dict[int, int] = field(default_factory=dict)
 
-    def see(self, number: int, window: Window) -> None:
+    def see(self, number: int, window: StepBatch) -> None:
         held = [piece.batch for piece in window.pieces] if self.per_rank else list(window.samples)
         self._seen[number] = fingerprint([list(window.lengths), held])
 

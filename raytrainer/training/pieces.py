@@ -5,44 +5,44 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, Window
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Microbatch, StepBatch
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.parallel.vote import Ballot
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.parallel.vote import RankStatus
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state.train_state import TrainState
-from raytrainer.state.transaction import Transaction
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.training import lockstep
-from raytrainer.training.audit import Audit
-from raytrainer.training.context import Context, Inbox
-from raytrainer.training.faults import Faults
-from raytrainer.training.planner import Planner
-from raytrainer.training.reader import Reader
-from raytrainer.training.work import Work
+from raytrainer.training.audit import ConsistencyChecker
+from raytrainer.training.context import Context, UserRequests
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.planner import LossPlanner
+from raytrainer.training.reader import BatchPrefetcher
+from raytrainer.training.work import ForwardBackward
 
 
 @dataclass(kw_only=True)
-class Pieces:
+class MicrobatchRunner:
     state: TrainState
-    parallel: Parallelism
-    faults: Faults
-    audit: Audit
-    make_work: Callable[[], Work]
-    planner: Planner | None  # None if each microbatch has a loss of its own.
+    parallel: DataParallel
+    faults: ErrorSync
+    audit: ConsistencyChecker
+    make_work: Callable[[], ForwardBackward]
+    planner: LossPlanner | None  # None if each microbatch has a loss of its own.
     learner: Learner
     context: Context
-    inbox: Inbox
-    activity: Activity
-    outbox: Outbox
+    inbox: UserRequests
+    activity: ActivityTimer
+    outbox: EventBuffer
     skip_steps: Collection[int]
 
     def __post_init__(self) -> None:
-        self._reader = Reader(self._open, self.context.device, self.activity)
-        self._window: Window | None = None
+        self._reader = BatchPrefetcher(self._open, self.context.device, self.activity)
+        self._window: StepBatch | None = None
         self.work, self._gathers = self.make_work(), False
 
     def seek(self) -> None:
@@ -67,7 +67,7 @@ class Pieces:
             self.faults.hold(error)
             self.faults.agree()
 
-    def compute(self, phase: int, transaction: Transaction, meet: bool) -> Ballot:
+    def compute(self, phase: int, transaction: StepTransaction, meet: bool) -> RankStatus:
         """It raises nothing of the user's, since the others await its vote."""
         if self.work.flags & flags.REPLAN:  # As the last attempt has left them.
             self._follow_plans()
@@ -93,7 +93,7 @@ class Pieces:
             found |= flags.DATA | (flags.LAST if window.last else 0)
         found |= flags.HALT if self.faults.failure else flags.MEET if meet or self.inbox.stop else 0
         mark = window.fingerprint if window else 0
-        return Ballot(found, samples=work.samples, fingerprint=mark)
+        return RankStatus(found, samples=work.samples, fingerprint=mark)
 
     def advance(self) -> None:
         """The window has been used."""
@@ -152,7 +152,7 @@ class Pieces:
             self.work.least = least
             self.reload()
 
-    def _read(self) -> Window | None:
+    def _read(self) -> StepBatch | None:
         if self.faults.failure or (self.inbox.stop and not self.state.phases.done):
             self.work.flags = flags.HALT
         elif not self.parallel.is_laid_out:
@@ -164,7 +164,7 @@ class Pieces:
                 self.faults.hold(error)  # No worker is in the step's own collectives yet.
         return None
 
-    def _agreed(self, pieces: list[Piece]) -> list[Piece]:
+    def _agreed(self, pieces: list[Microbatch]) -> list[Microbatch]:
         """Under lockstep, none unless all workers go on, with equally many."""
         if not self.work.lockstep:
             return pieces
@@ -175,11 +175,11 @@ class Pieces:
                 return pieces
         return []
 
-    def _cut(self) -> Cut:
+    def _cut(self) -> BatchSplitter:
         cut, at = self.work.cut(), self.state.position
         unused = {at.batches + (step - at.step - 1) * cut.batches for step in self.skip_steps}
         return replace(cut, unused=frozenset(unused), unsplit=self._gathers)
 
-    def _open(self) -> Iterator[Window]:
+    def _open(self) -> Iterator[StepBatch]:
         state, at = self.state, self.state.position
         return state.feed.read(at.epoch, at.batches, self._cut())

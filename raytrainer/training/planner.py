@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.nested import copied
-from raytrainer.data.subsets import Subset, subsets
-from raytrainer.losses.plan import LossPlan, Method
+from raytrainer.data.subsets import ProbeSamples, subsets
+from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.parallel import vote as flags
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state.model import keeping_trained
 from raytrainer.training.dry_run import DryRun, running_statistics
 from raytrainer.training.failure import is_out_of_memory
-from raytrainer.training.probe import Probe
-from raytrainer.training.work import Fetch, Mismatch, MismatchReport, Work
+from raytrainer.training.probe import LossProbe
+from raytrainer.training.work import Fetch, ForwardBackward, LossMismatch, MismatchReport
 
 _EARLY_STEPS = frozenset({2, 8, 32, 128, 512})  # By step 2, no layer is still at zero.
 _PERIOD = 2048
@@ -33,18 +33,18 @@ class _Offer(NamedTuple):
 
 
 @dataclass
-class Planner:
+class LossPlanner:
     """It lives for a generation. Every rank makes the same calls."""
 
-    outbox: Outbox
+    outbox: EventBuffer
     _probed: dict[int, int] = field(default_factory=dict)  # By phase, the last step that was.
     _history: list[MismatchReport] = field(default_factory=list)  # In the step in progress.
     _attempt: tuple[int, int] = (-1, -1)
-    _described: dict[str, Method] = field(default_factory=dict)
+    _described: dict[str, LossMethod] = field(default_factory=dict)
     _undescribed: set[int] = field(default_factory=set)  # The phases whose plan may have changed.
     _exchanges: bool = False
 
-    def prepare(self, work: Work, pieces: list[Piece], fetch: Fetch) -> None:
+    def prepare(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
         """Before each attempt at a phase. It is a collective if a probe is due or was asked for."""
         step, phase = work.state.position.step, work.phase
         if (step, phase) != self._attempt:
@@ -57,7 +57,7 @@ class Planner:
                 work.flags |= flags.REPLAN  # The next attempt loads whole batches.
         work.exchanges, work.was_probed = self._exchanges, self._probed.get(phase) == step
 
-    def _is_due(self, work: Work) -> bool:
+    def _is_due(self, work: ForwardBackward) -> bool:
         """In a generation's first step, then ever more seldom."""
         step, every = work.state.position.step, work.state.phases.each[work.phase].every
         if (last := self._probed.get(work.phase)) == step:
@@ -65,7 +65,7 @@ class Planner:
         number = (step + 1) // every
         return last is None or number in _EARLY_STEPS or not number % _PERIOD
 
-    def _plan(self, work: Work, pieces: list[Piece], fetch: Fetch) -> None:
+    def _plan(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
         split = [] if work.is_stopped else [p.number for p in pieces if work.probe_size(p)]
         own = _Offer(min(split, default=None), work.take_mismatch())
         offers = work.parallel.group.gather(None if work.is_stopped else own)
@@ -83,17 +83,22 @@ class Planner:
                 self._probe(work, pieces, fetch, *min(firsts), None)
 
     def _answer(
-        self, work: Work, pieces: list[Piece], fetch: Fetch, mismatch: MismatchReport, rank: int
+        self,
+        work: ForwardBackward,
+        pieces: list[Microbatch],
+        fetch: Fetch,
+        mismatch: MismatchReport,
+        rank: int,
     ) -> None:
         plan = work.plan
         self._history.append(mismatch)
-        if mismatch.kind is Mismatch.EMPTY:
+        if mismatch.kind is LossMismatch.EMPTY:
             self._exchanges = True
-        elif mismatch.kind is Mismatch.COUNTS:
+        elif mismatch.kind is LossMismatch.COUNTS:
             # Accumulated batches must keep their own weights, which a count would replace.
             may_count = not mismatch.gives_weight and work.learner.grad_accumulation == 1
             plan.method = plan.after_uneven_counts(may_count)
-        elif mismatch.kind is Mismatch.GRAPH:
+        elif mismatch.kind is LossMismatch.GRAPH:
             self._probed[work.phase] = work.state.position.step
             self._probe(work, pieces, fetch, mismatch.microbatch, rank, None)
         else:
@@ -101,8 +106,8 @@ class Planner:
 
     def _probe(
         self,
-        work: Work,
-        pieces: list[Piece],
+        work: ForwardBackward,
+        pieces: list[Microbatch],
         fetch: Fetch,
         number: int,
         rank: int,
@@ -131,13 +136,17 @@ class Planner:
             self.outbox.warn(text, "unverified")
 
     def _run_probe(
-        self, work: Work, plan: LossPlan, piece: Piece, mismatch: MismatchReport | None
+        self,
+        work: ForwardBackward,
+        plan: LossPlan,
+        piece: Microbatch,
+        mismatch: MismatchReport | None,
     ) -> str | None:
         """Returns why the plan could not be verified, if it could not."""
         state, forward, window = work.state, work.forward, work.window
         assert window is not None
         size, is_limit = work.probe_size(piece), state.piece_size.most is not None
-        probe = Probe(
+        probe = LossProbe(
             forward=forward,
             context=forward.context,
             step=work.learner.encode or work.step,
@@ -149,17 +158,17 @@ class Planner:
         if work.learner.encode is not None:
             probe.verify_rows()
         elif state.loss_plans.gathers or repeated:
-            probe.update_calls(plan, needed=repeated or plan.method == Method.GATHER)
+            probe.update_calls(plan, needed=repeated or plan.method == LossMethod.GATHER)
         else:
             return self._fit(work, plan, probe, piece, mismatch)
         return None
 
     def _fit(
         self,
-        work: Work,
+        work: ForwardBackward,
         plan: LossPlan,
-        probe: Probe,
-        piece: Piece,
+        probe: LossProbe,
+        piece: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
         """Trace the microbatch as training computes it, and find a formula for its loss."""
@@ -169,7 +178,7 @@ class Planner:
             if window is None or not window.lengths:
                 return False
             length = window.lengths[piece.of]
-            batch = Subset(length, work.state.feed.load(window, piece.of, 0, length))
+            batch = ProbeSamples(length, work.state.feed.load(window, piece.of, 0, length))
             return probe.needs_whole_batch(plan, batch, piece.start, piece.start + piece.samples)
 
         work.reseed(piece.number)
@@ -196,7 +205,7 @@ class Planner:
             plan.formulas[known[0]].graph_op = ""  # That alone did not identify it.
         return probe.update(plan, real, refit=mismatch is not None)
 
-    def describe(self, work: Work) -> None:
+    def describe(self, work: ForwardBackward) -> None:
         """After a phase has been computed, log its method if that is news."""
         if work.phase not in self._undescribed:
             return
@@ -205,4 +214,4 @@ class Planner:
         if self._described.get(name) != plan.method and (plan.formulas or plan.calls is not None):
             self._described[name] = plan.method
             text = f"The loss{f' of the phase {name!r}' if name else ''} {plan.describe()}"
-            self.outbox.note(text, "INFO" if plan.method == Method.WEIGHT else "NOTE")
+            self.outbox.note(text, "INFO" if plan.method == LossMethod.WEIGHT else "NOTE")

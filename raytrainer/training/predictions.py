@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from raytrainer.data.counting import is_stacked, sliced
-from raytrainer.data.feed import Piece
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.nested import rows_joined, tensors_in
-from raytrainer.data.origins import Origins
-from raytrainer.devices.lanes import Lane
+from raytrainer.data.origins import SampleOrigins
+from raytrainer.devices.lanes import CopyStream
 from raytrainer.errors import ConfigError
 from raytrainer.training.context import Context
 from raytrainer.training.reader import moved
@@ -23,11 +23,11 @@ Path = tuple[Any, ...]  # The keys that lead to a part of a step's predictions.
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-class Heads(tuple[Any, ...]):
+class MultiHeadOutput(tuple[Any, ...]):
     """A list that has an item for each head. Among predictions, a list has one for each sample."""
 
 
-class Predicted(NamedTuple):
+class MicrobatchPredictions(NamedTuple):
     """The predictions of one microbatch, in the order in which its samples were loaded.
 
     Attributes:
@@ -43,8 +43,8 @@ class Predicted(NamedTuple):
 
 
 @dataclass
-class Labeller:
-    """Predicts microbatches whose `origin` is an `Origins`, and finds the sample of each row.
+class IndexedPredictor:
+    """Predicts microbatches whose `origin` is an `SampleOrigins`, and finds the sample of each row.
 
     Attributes:
         predict: Calls the step, and returns its predictions or None.
@@ -52,7 +52,7 @@ class Labeller:
         fixed_calls: Every rank must call the step equally often.
     """
 
-    predict: Callable[[Piece], Any]
+    predict: Callable[[Microbatch], Any]
     context: Context
     stored: bool
     fixed_calls: bool
@@ -61,15 +61,15 @@ class Labeller:
         self._by_sample: dict[Path, bool] = {}  # Whether a part's length follows the batch's.
         self._dimensions: dict[Path, int] = {}  # Of each array, for several samples.
 
-    def __call__(self, piece: Piece) -> Predicted:
-        origins: Origins = piece.origin
+    def __call__(self, piece: Microbatch) -> MicrobatchPredictions:
+        origins: SampleOrigins = piece.origin
         if (preds := self._normalized(piece)) is None:
-            return Predicted(None, origins.loaded)
+            return MicrobatchPredictions(None, origins.loaded)
         rows = count_rows(preds)
         if origins.alone:
             preds, samples = self._one_by_one(piece, preds)
         elif rows is not None and not piece.counted:
-            origins = origins if rows == origins.loaded else Origins.unchanged(rows)
+            origins = origins if rows == origins.loaded else SampleOrigins.unchanged(rows)
             samples = np.arange(rows)
         else:
             samples = None if rows is None else origins.of_rows(rows)
@@ -79,21 +79,21 @@ class Labeller:
             if list(origins.order) != sorted(origins.order):
                 raise _not_one_each(rows, piece.samples)
             only = origins.keys if origins.loaded == 1 else None
-            return Predicted(preds, origins.loaded, None, only)
+            return MicrobatchPredictions(preds, origins.loaded, None, only)
         if (np.diff(samples) < 0).any():
             order = samples.argsort(kind="stable")
             preds, samples = _taken(preds, order), samples[order]
         keys = None if origins.keys is None else [origins.keys[each] for each in samples]
-        return Predicted(preds, origins.loaded, samples, keys)
+        return MicrobatchPredictions(preds, origins.loaded, samples, keys)
 
-    def _one_by_one(self, piece: Piece, together: Any) -> tuple[Any, np.ndarray | None]:
+    def _one_by_one(self, piece: Microbatch, together: Any) -> tuple[Any, np.ndarray | None]:
         """Predict each sample alone. `together` is what the whole microbatch gave."""
-        origins: Origins = piece.origin
+        origins: SampleOrigins = piece.origin
         if self.fixed_calls:
             raise unknown_order("lockstep")
         parts, samples = [], []
         for position, batch in zip(origins.order, origins.alone, strict=True):
-            single = piece._replace(samples=1, batch=batch, origin=Origins.unchanged(1))
+            single = piece._replace(samples=1, batch=batch, origin=SampleOrigins.unchanged(1))
             if (preds := self._normalized(self._on_device(single))) is not None:
                 parts.append(preds)
                 samples += [position] * (count_rows(preds) or 0)
@@ -103,10 +103,10 @@ class Labeller:
             return together, None
         return _joined(parts), np.array(samples, np.int64)
 
-    def _on_device(self, piece: Piece) -> Piece:
-        return moved(piece, Lane(self.context.device).move)
+    def _on_device(self, piece: Microbatch) -> Microbatch:
+        return moved(piece, CopyStream(self.context.device).move)
 
-    def _normalized(self, piece: Piece) -> Any:
+    def _normalized(self, piece: Microbatch) -> Any:
         """Return the predictions with heads in tuples, and samples in lists and arrays."""
 
         def normalized(value: Any, path: Path) -> Any:
@@ -129,15 +129,15 @@ class Labeller:
             if not hasattr(value, "_fields") and self._has_samples(piece, value, path):
                 return list(value)
             heads = [normalized(item, (*path, number)) for number, item in enumerate(value)]
-            return _like(value, heads) if isinstance(value, tuple) else Heads(heads)
+            return _like(value, heads) if isinstance(value, tuple) else MultiHeadOutput(heads)
 
         return normalized(self.predict(piece), ())
 
-    def _has_samples(self, piece: Piece, value: Sequence[Any], path: Path) -> bool:
+    def _has_samples(self, piece: Microbatch, value: Sequence[Any], path: Path) -> bool:
         """Return whether a list or tuple has an item for each sample, and not for each head."""
         if path in self._by_sample:
             return self._by_sample[path]
-        origins: Origins = piece.origin
+        origins: SampleOrigins = piece.origin
         lengths = set(map(_length, value))
         rows = lengths.pop() if len(lengths) == 1 else None
         as_heads = rows is not None and origins.of_rows(rows) is not None
@@ -155,7 +155,7 @@ class Labeller:
             return self._follows(piece, path, False)
         return isinstance(value, list) and not as_heads
 
-    def _follows(self, piece: Piece, path: Path, otherwise: bool | None) -> bool:
+    def _follows(self, piece: Microbatch, path: Path, otherwise: bool | None) -> bool:
         """Find out whether a part's length changes with the number of samples."""
         if path not in self._by_sample and not self.fixed_calls:
             for other in _resized(piece):
@@ -181,17 +181,17 @@ def unknown_order(feature: str) -> ConfigError:
     )
 
 
-def joined_origins(parts: Sequence[Origins]) -> Origins:
+def joined_origins(parts: Sequence[SampleOrigins]) -> SampleOrigins:
     """Return the origins of consecutive microbatches whose rows have been concatenated."""
     order: list[int] = []
     starts = np.cumsum([0, *(part.loaded for part in parts)]).tolist()
     for start, part in zip(starts, parts, strict=False):
         order += [start + position for position in part.order]
     keys = [key for part in parts for key in part.keys or ()]
-    return replace(Origins(starts[-1], order), keys=keys if len(keys) == starts[-1] else None)
+    return replace(SampleOrigins(starts[-1], order), keys=keys if len(keys) == starts[-1] else None)
 
 
-def concatenate(parts: Sequence[Predicted]) -> Any:
+def concatenate(parts: Sequence[MicrobatchPredictions]) -> Any:
     """Join the microbatches' predictions. If all rows have keys, they are sorted by those."""
     by_sample = all(part.samples is not None or part.loaded == 1 for part in parts)
     joined = _joined([part.preds for part in parts], by_sample)
@@ -215,7 +215,7 @@ def _not_one_each(rows: int | None, samples: int) -> ConfigError:
     )
 
 
-def _resized(piece: Piece) -> Iterator[Piece]:
+def _resized(piece: Microbatch) -> Iterator[Microbatch]:
     """Yield microbatches of another size that the step may take."""
     if piece.samples > 1 and piece.origin.single is not None:
         yield piece._replace(samples=1, batch=piece.origin.single)
@@ -266,12 +266,12 @@ def _like(heads: Any, items: list[Any]) -> Any:
 
 
 def _as_returned(preds: Any) -> Any:
-    """Turn `Heads` back into the lists that the step returned."""
+    """Turn `MultiHeadOutput` back into the lists that the step returned."""
     if isinstance(preds, dict):
         return {key: _as_returned(item) for key, item in preds.items()}
     if isinstance(preds, tuple):
         heads = list(map(_as_returned, preds))
-        return heads if isinstance(preds, Heads) else _like(preds, heads)
+        return heads if isinstance(preds, MultiHeadOutput) else _like(preds, heads)
     return preds
 
 

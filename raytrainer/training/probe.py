@@ -16,23 +16,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from raytrainer.data.feed import Piece
-from raytrainer.data.subsets import Subset
-from raytrainer.devices.lanes import Lane
+from raytrainer.data.feed import Microbatch
+from raytrainer.data.subsets import ProbeSamples
+from raytrainer.devices.lanes import CopyStream
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
 from raytrainer.losses import model_calls
-from raytrainer.losses.fitting import NOISE_MARGIN, Traces, guess_formula, with_weighting
-from raytrainer.losses.formula import Formula, TracedLoss
+from raytrainer.losses.fitting import NOISE_MARGIN, ProbeTraces, guess_formula, with_weighting
+from raytrainer.losses.formula import LossFormula, TracedLoss
 from raytrainer.losses.model_calls import ModelCall, Tensors
 from raytrainer.losses.noise import ConstantDraws, RoundingNoise
-from raytrainer.losses.plan import LossPlan, Method
+from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.text import listed
-from raytrainer.training.call_check import CallCheck
+from raytrainer.training.call_check import ModelCallCheck
 from raytrainer.training.context import Context
 from raytrainer.training.dry_run import DryRun, running_statistics
 from raytrainer.training.failure import is_out_of_memory
-from raytrainer.training.forward import Forward
+from raytrainer.training.forward import UserStep
 from raytrainer.training.reader import moved
 
 LOCAL_SCOPE = (
@@ -62,7 +62,7 @@ class _LeftOutError(Exception):
 
 
 @dataclass(kw_only=True)
-class Probe:
+class LossProbe:
     """Runs on one rank, and uses no collective except a sharded model's.
 
     Attributes:
@@ -70,11 +70,11 @@ class Probe:
         subsets: Returns the samples to try.
     """
 
-    forward: Forward
+    forward: UserStep
     context: Context
     step: StepFunction
     seed: Callable[..., None]
-    subsets: Callable[[], Iterable[Subset]]
+    subsets: Callable[[], Iterable[ProbeSamples]]
     origin: Any = None
 
     def __post_init__(self) -> None:
@@ -97,8 +97,10 @@ class Probe:
         found = plan.match(real)
         known = None if found is None else plan.formulas[found[0]]
         doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
-        failed: dict[int, Subset] = {}  # By the dimension along which the samples were taken.
-        ran: list[Subset] = []  # The step has run on these, which are not of a microbatch's size.
+        failed: dict[int, ProbeSamples] = {}  # By the dimension along which the samples were taken.
+        ran: list[
+            ProbeSamples
+        ] = []  # The step has run on these, which are not of a microbatch's size.
         with self._controlled():
             for subset in self._each_subset():
                 if subset.dim in failed:
@@ -161,7 +163,7 @@ class Probe:
         if refusal is not None:
             plan.calls = {}
 
-    def needs_whole_batch(self, plan: LossPlan, batch: Subset, start: int, stop: int) -> bool:
+    def needs_whole_batch(self, plan: LossPlan, batch: ProbeSamples, start: int, stop: int) -> bool:
         """If these samples give no loss, but count in their batch's, plan to gather. Say if so."""
         with self._controlled(), contextlib.suppress(Exception):
             try:
@@ -201,21 +203,28 @@ class Probe:
                     )
                 return
 
-    def _each_subset(self) -> Iterator[Subset]:
+    def _each_subset(self) -> Iterator[ProbeSamples]:
         """Load the samples with their real augmentation, which a data set might cache."""
         self._draws.left = 0
         for subset in self.subsets():
             yield subset
             self._draws.left = 0
 
-    def _adopt(self, plan: LossPlan, new: Formula, old: Formula | None, real: TracedLoss) -> None:
+    def _adopt(
+        self, plan: LossPlan, new: LossFormula, old: LossFormula | None, real: TracedLoss
+    ) -> None:
         if old is None or new.terms != old.terms:
             new = with_weighting(new, real, may_skip_tracing=not self.forward.is_compiled)
         plan.add(new, replacing=old)
 
     def _rescale(
-        self, plan: LossPlan, known: Formula | None, real: TracedLoss, subset: Subset, whole: _Run
-    ) -> Formula | None:
+        self,
+        plan: LossPlan,
+        known: LossFormula | None,
+        real: TracedLoss,
+        subset: ProbeSamples,
+        whole: _Run,
+    ) -> LossFormula | None:
         """Return a formula that gives the whole's loss and gradient from the parts', or None."""
         expected, parts = self._gradient(whole.traced.loss), []
         for start, stop in subset.parts:
@@ -225,9 +234,9 @@ class Probe:
             whole.buffers, [part.buffers for part in parts]
         ):
             return None
-        traces = Traces(real, whole.traced, [part.traced for part in parts], self._tolerance)
+        traces = ProbeTraces(real, whole.traced, [part.traced for part in parts], self._tolerance)
 
-        def explain() -> Formula | None:
+        def explain() -> LossFormula | None:
             return known if known and known.verified and traces.confirm(known) else traces.fit()
 
         if (formula := explain()) is None:
@@ -242,7 +251,7 @@ class Probe:
         formula = traces.with_logged(formula, [run.logged for run in (whole, *parts)])
         return replace(formula, verified=True)
 
-    def _gather_at_any_size(self, plan: LossPlan, subset: Subset) -> ConfigError | None:
+    def _gather_at_any_size(self, plan: LossPlan, subset: ProbeSamples) -> ConfigError | None:
         """Like `_gather`. A time-major input may have as many rows as samples only by chance."""
         if (refusal := self._gather(plan, subset)) is not None and self._is_square:
             for other in self._each_subset():
@@ -252,7 +261,7 @@ class Probe:
         return refusal
 
     def _gather(
-        self, plan: LossPlan, subset: Subset, unsplit: Collection[str] = ()
+        self, plan: LossPlan, subset: ProbeSamples, unsplit: Collection[str] = ()
     ) -> ConfigError | None:
         """Try the step with the model's calls split. Return the refusal, if that will not do."""
         whole, check = self._run(subset, 0, subset.size), self._check(unsplit)
@@ -295,14 +304,14 @@ class Probe:
                 "Its loss relates the samples through a tensor that the model does not return, "
                 f"such as one from a hook or an attribute. Have the model return it.{state}"
             )
-        plan.method, plan.calls = Method.GATHER, calls
+        plan.method, plan.calls = LossMethod.GATHER, calls
         plan.call_buffers = sorted(set(check.call_buffers))
         return None
 
     def _equals_whole(
-        self, found: TracedLoss, whole: _Run, expected: torch.Tensor | None, subset: Subset
+        self, found: TracedLoss, whole: _Run, expected: torch.Tensor | None, subset: ProbeSamples
     ) -> bool:
-        traces = Traces(whole.traced, whole.traced, [found], self._tolerance)
+        traces = ProbeTraces(whole.traced, whole.traced, [found], self._tolerance)
         if not traces.are_equal():
             traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
         gradient = self._gradient(found.loss)
@@ -326,7 +335,7 @@ class Probe:
         return torch.cat(found)
 
     def _gradients_agree(
-        self, found: torch.Tensor | None, expected: torch.Tensor | None, subset: Subset
+        self, found: torch.Tensor | None, expected: torch.Tensor | None, subset: ProbeSamples
     ) -> bool:
         if found is None or expected is None:
             return True
@@ -340,13 +349,13 @@ class Probe:
                 return True
         return False
 
-    def _is_repeatable(self, subset: Subset) -> bool:
+    def _is_repeatable(self, subset: ProbeSamples) -> bool:
         """Whether the loss is free of state and of random draws that the probe cannot hold."""
         first, second = (self._run(subset, 0, subset.size, key=key) for key in (0, 1))
         left, right = (run.traced.root.number() for run in (first, second))
         return not abs(left - right) > self._tolerance * abs(left)
 
-    def _rows(self, subset: Subset, start: int, stop: int, key: int) -> Tensors:
+    def _rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
         piece, step = self._microbatch(subset, start, stop, key), self._in_full_precision
         with self._dry_run() as dry, dry.tracer:
             rows = model_calls.tensors_of(self.forward.call(step, piece))
@@ -358,7 +367,7 @@ class Probe:
 
     def _run(
         self,
-        subset: Subset,
+        subset: ProbeSamples,
         start: int,
         stop: int,
         mode: contextlib.AbstractContextManager[Any] | None = None,
@@ -382,14 +391,14 @@ class Probe:
             raise _LeftOutError
         return _Run(traced, logged, dry.buffers, dry.attributes, dry.changed_weights)
 
-    def _microbatch(self, subset: Subset, start: int, stop: int, key: int) -> Piece:
+    def _microbatch(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Microbatch:
         self._draws.left = _HELD_DRAWS
         piece = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)
-        return moved(piece, Lane(self.context.device).move)
+        return moved(piece, CopyStream(self.context.device).move)
 
-    def _check(self, unsplit: Collection[str] = ()) -> CallCheck:
-        return CallCheck(self.context.model, self._dry_run, self._tensor_tolerance, unsplit)
+    def _check(self, unsplit: Collection[str] = ()) -> ModelCallCheck:
+        return ModelCallCheck(self.context.model, self._dry_run, self._tensor_tolerance, unsplit)
 
     def _dry_run(self) -> DryRun:
         return DryRun(self.context, self._sharded)
@@ -404,7 +413,7 @@ class Probe:
             yield
 
 
-def _takes_a_sum_for_a_mean(guess: Formula) -> bool:
+def _takes_a_sum_for_a_mean(guess: LossFormula) -> bool:
     """A plain sum beside a mean passes, since that is how a penalty on the parameters looks."""
     means = [term.op for term in guess.terms if term.rule.is_mean]
     only_sums = bool(means) and all(op.endswith("sum") for op in means)

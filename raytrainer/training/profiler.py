@@ -15,8 +15,8 @@ from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from raytrainer.control.coordinator import TRACE_FAILED, TraceRequest
 from raytrainer.control.recovery import WITH_PEERS
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 
@@ -31,8 +31,8 @@ class Profiler:
         steps: range | None,
         run: Files,
         device: torch.device,
-        activity: Activity,
-        outbox: Outbox,
+        activity: ActivityTimer,
+        outbox: EventBuffer,
         guard: Callable[[], None],
     ) -> None:
         self.served: TraceRequest | None = None
@@ -89,7 +89,7 @@ class Profiler:
 class _Trace:
     """torch's own, with a track for the steps and one for what the worker was doing."""
 
-    def __init__(self, first: int, device: torch.device, activity: Activity) -> None:
+    def __init__(self, first: int, device: torch.device, activity: ActivityTimer) -> None:
         if torch._C._autograd._profiler_enabled():  # A second one would end it, or crash.
             raise RuntimeError("another torch.profiler is running")
         self.first = self.last = first

@@ -7,23 +7,26 @@ from functools import partial
 
 import torch
 
-from raytrainer.data.feed import Piece, Window
+from raytrainer.data.feed import Microbatch, StepBatch
 from raytrainer.data.nested import map_tensors
 from raytrainer.devices.kinds import kind_of
 from raytrainer.devices.lanes import Move
-from raytrainer.record.activity import Activity
+from raytrainer.record.activity import ActivityTimer
 
 
-class Reader:
+class BatchPrefetcher:
     def __init__(
-        self, open_: Callable[[], Iterator[Window]], device: torch.device, activity: Activity
+        self,
+        open_: Callable[[], Iterator[StepBatch]],
+        device: torch.device,
+        activity: ActivityTimer,
     ) -> None:
         self._open, self._lane, self._activity = open_, kind_of(device).lane(), activity
-        self._windows: Iterator[Window] | None = None
-        self._loaded: list[Window | Exception | None] = []
-        self._sent: tuple[Piece, Callable[[], Piece]] | None = None
+        self._windows: Iterator[StepBatch] | None = None
+        self._loaded: list[StepBatch | Exception | None] = []
+        self._sent: tuple[Microbatch, Callable[[], Microbatch]] | None = None
 
-    def current(self) -> Window | None:
+    def current(self) -> StepBatch | None:
         """`None` once the data has run out."""
         if not self._loaded:
             self._load()
@@ -32,7 +35,7 @@ class Reader:
             raise window
         return window
 
-    def on_device(self, pieces: list[Piece], index: int) -> Piece:
+    def on_device(self, pieces: list[Microbatch], index: int) -> Microbatch:
         """One of `pieces`. The next sets out now, so that the device never holds a whole window."""
         if self._lane is None:
             return pieces[index]
@@ -47,9 +50,9 @@ class Reader:
 
     def load_ahead(self) -> None:
         """Call while the device is busy. An error waits for the step that it belongs to."""
-        if self._lane and len(self._loaded) == 1 and isinstance(self._loaded[0], Window):
+        if self._lane and len(self._loaded) == 1 and isinstance(self._loaded[0], StepBatch):
             self._load()
-            if isinstance(window := self._loaded[1], Window) and window.pieces:
+            if isinstance(window := self._loaded[1], StepBatch) and window.pieces:
                 self._sent = self._send(window.pieces[0])
 
     def advance(self) -> None:
@@ -68,10 +71,10 @@ class Reader:
         except Exception as error:
             self._loaded.append(error)
 
-    def _send(self, piece: Piece) -> tuple[Piece, Callable[[], Piece]]:
+    def _send(self, piece: Microbatch) -> tuple[Microbatch, Callable[[], Microbatch]]:
         assert self._lane is not None
         return piece, self._lane.send(partial(moved, piece))
 
 
-def moved(piece: Piece, move: Move) -> Piece:
+def moved(piece: Microbatch, move: Move) -> Microbatch:
     return piece._replace(batch=map_tensors(piece.batch, move, move))

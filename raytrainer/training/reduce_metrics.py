@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from raytrainer.comm.group import Group
-from raytrainer.metrics.tally import Computed, Memory, Tally
-from raytrainer.training.faults import Faults
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.metrics.tally import ComputedMetrics, Memory, MetricAccumulator
+from raytrainer.training.faults import ErrorSync
 
 
 def reduce_metrics(
-    group: Group, faults: Faults, tally: Tally, prefix: str, memory: Memory
-) -> Computed:
+    group: ProcessGroup, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
+) -> ComputedMetrics:
     """Return the values on every rank. It is a collective, and all raise if a metric does."""
     ledger, is_root = tally.ledger, group.rank == 0
     if not tally.replicated and group.size > 1:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 
 from torch._C._autograd import _get_sequence_nr
 
-from raytrainer.data.feed import Piece
-from raytrainer.devices.later import Later, Number, later
+from raytrainer.data.feed import Microbatch
+from raytrainer.devices.later import DeferredScalar, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Output
-from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
-from raytrainer.losses.formula import Formula, TracedLoss
-from raytrainer.losses.plan import LossPlan, Method
+from raytrainer.losses.batch_loss import BatchLoss, MicrobatchLossReport, UnknownLossError, report
+from raytrainer.losses.formula import LossFormula, TracedLoss
+from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.losses.trace import ScalarTracer, graph_root
-from raytrainer.state.transaction import Transaction
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.training.dry_run import DryRun
-from raytrainer.training.work import Fetch, Mismatch, Work
+from raytrainer.training.work import Fetch, ForwardBackward, LossMismatch
 
 _LEFT_OUT = -1  # Stands for the size of the graph when the step returns None or an early 0.
 _MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
@@ -29,8 +29,8 @@ _UNREPEATED = (
 
 
 @dataclass(kw_only=True)
-class Rescaling(Work):
-    """Follows the phase's `LossPlan`, and reports a `Mismatch` when a loss does not fit it."""
+class LossRescaling(ForwardBackward):
+    """Follows the phase's `LossPlan`, and reports a `LossMismatch` when a loss does not fit it."""
 
     _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
     _plain_mean: object = None  # All that the checks saw of the last loss that was a plain mean.
@@ -40,13 +40,13 @@ class Rescaling(Work):
         super().__post_init__()
         self._is_on_cpu = self.forward.context.device.type == "cpu"  # Reading a count is free.
 
-    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         plan = self.plan
         if plan is not self._checked_plan or self.is_replanning:
             self._checked_plan, self._plain_mean = plan, None
-        method = Method.RESCALE if self.exchanges else plan.method
-        self.weighs_by_count = method == Method.COUNT
-        if method != Method.RESCALE:
+        method = LossMethod.RESCALE if self.exchanges else plan.method
+        self.weighs_by_count = method == LossMethod.COUNT
+        if method != LossMethod.RESCALE:
             super().run(pieces, fetch, transaction)
             return
         for batch in range(self.learner.grad_accumulation):
@@ -56,7 +56,7 @@ class Rescaling(Work):
             ):
                 return
 
-    def _learn_from(self, piece: Piece, last: bool) -> bool:
+    def _learn_from(self, piece: Microbatch, last: bool) -> bool:
         """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
         if not self.is_split(piece):
             return super()._learn_from(piece, last)
@@ -69,12 +69,12 @@ class Rescaling(Work):
                 self.add_gradient(piece, output, weight, last)
                 return True
         counts = self._check_and_learn(piece, *self._loss_of(piece, output, weight, tracer), last)
-        if counts and self.plan.method == Method.WEIGHT:
+        if counts and self.plan.method == LossMethod.WEIGHT:
             self._plain_mean = signature
         return counts
 
     def _check_and_learn(
-        self, piece: Piece, output: Output, traced: TracedLoss | None, last: bool
+        self, piece: Microbatch, output: Output, traced: TracedLoss | None, last: bool
     ) -> bool:
         plan = self.plan
         if traced is None:
@@ -83,20 +83,20 @@ class Rescaling(Work):
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
             is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
-            self.report(Mismatch.EMPTY if is_empty else Mismatch.STRUCTURE, piece)
+            self.report(LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, piece)
             return False
         if not self._has_known_graph(piece):
             return False
         formula = plan.formulas[found[0]]
         counts = [later(count) for count in formula.counts(traced, found[1])]
         given: Number = float(piece.samples) if traced.weight is None else traced.weight
-        by_count = plan.method == Method.COUNT and bool(counts)
+        by_count = plan.method == LossMethod.COUNT and bool(counts)
         if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
-            self.report(Mismatch.COUNTS, piece)  # A resume has changed the step or the learner.
+            self.report(LossMismatch.COUNTS, piece)  # A resume has changed the step or the learner.
             return False
         weight = counts[0] if by_count else given
         waits = self.waits or self.is_replanning
-        if not waits and any(isinstance(each, Later) for each in (weight, *counts)):
+        if not waits and any(isinstance(each, DeferredScalar) for each in (weight, *counts)):
             self.parallel.assume(lambda: _mismatch(formula, counts, weight, by_count) is None)
         elif mismatch := _mismatch(formula, counts, weight, by_count):
             self.report(mismatch, piece, gives_weight=traced.weight is not None)
@@ -111,14 +111,14 @@ class Rescaling(Work):
         return True
 
     def _rescale_batch(
-        self, pieces: list[Piece], is_last: bool, fetch: Fetch, transaction: Transaction
+        self, pieces: list[Microbatch], is_last: bool, fetch: Fetch, transaction: StepTransaction
     ) -> bool:
         """Run all forward passes, all-gather their reductions, then run the backward passes.
 
         With several microbatches on this rank, each forward pass runs twice, so that only one
         graph exists at a time. It is a collective, and returns on all ranks whether to go on.
         """
-        reports: list[Report] = []
+        reports: list[MicrobatchLossReport] = []
         kept: dict[int, tuple[Output, TracedLoss | None]] = {}
         keeps_graph = len(pieces) == 1 or self.batch_norm.is_global
 
@@ -162,16 +162,16 @@ class Rescaling(Work):
             return False
         batch = BatchLoss(self.plan, [each for theirs in told for each in theirs or ()])
         if not batch.agrees:
-            self.report(Mismatch.MICROBATCHES, pieces[0] if pieces else None)
+            self.report(LossMismatch.MICROBATCHES, pieces[0] if pieces else None)
             return False
         self.batch_norm.for_each(pieces, backward)
         return True
 
-    def _report(self, piece: Piece, traced: TracedLoss | None) -> list[Report]:
+    def _report(self, piece: Microbatch, traced: TracedLoss | None) -> list[MicrobatchLossReport]:
         try:
             found = traced and report(self.plan, piece.number, traced)
         except UnknownLossError:
-            self.report(Mismatch.STRUCTURE, piece)
+            self.report(LossMismatch.STRUCTURE, piece)
             return []
         if found and found.formula is None:
             self._graph_size = _LEFT_OUT
@@ -181,7 +181,7 @@ class Rescaling(Work):
     def _learn_rescaled(
         self,
         batch: BatchLoss,
-        piece: Piece,
+        piece: Microbatch,
         output: Output,
         traced: TracedLoss | None,
         logged: list[tuple[str, Number]],
@@ -199,10 +199,12 @@ class Rescaling(Work):
             piece, output, weight, last, list(batch.logged(piece.number, logged, whole))
         )
 
-    def _trace(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output, TracedLoss | None]:
+    def _trace(
+        self, piece: Microbatch, tracer: ScalarTracer | None
+    ) -> tuple[Output, TracedLoss | None]:
         return self._loss_of(piece, *self._call(piece, tracer), tracer)
 
-    def _call(self, piece: Piece, tracer: ScalarTracer | None) -> tuple[Output | None, Number]:
+    def _call(self, piece: Microbatch, tracer: ScalarTracer | None) -> tuple[Output | None, Number]:
         """Call the step, and note the size of its autograd graph."""
         waits = self.waits or self.is_replanning
         with self.parallel.forwarding():
@@ -212,7 +214,7 @@ class Rescaling(Work):
         return output, weight
 
     def _loss_of(
-        self, piece: Piece, output: Output | None, weight: Number, tracer: ScalarTracer | None
+        self, piece: Microbatch, output: Output | None, weight: Number, tracer: ScalarTracer | None
     ) -> tuple[Output, TracedLoss | None]:
         if output is None:
             return Output(), None
@@ -221,30 +223,30 @@ class Rescaling(Work):
             self._check_loss(output.loss)
         return output, traced
 
-    def _has_known_graph(self, piece: Piece) -> bool:
+    def _has_known_graph(self, piece: Microbatch) -> bool:
         """Ask for a probe if the last graph had a new size, as when the step begins to mix."""
         known = self._graph_sizes[self.phase]
         if self._graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
             if self._graph_size == _LEFT_OUT:  # No scheduled probe tries that.
                 known.add(_LEFT_OUT)
-                self.report(Mismatch.GRAPH, piece)
+                self.report(LossMismatch.GRAPH, piece)
                 return False
             if known - {_LEFT_OUT} and not self.was_probed:
-                self.report(Mismatch.GRAPH, piece)
+                self.report(LossMismatch.GRAPH, piece)
                 return False
             known.add(self._graph_size)
         return True
 
 
 def _mismatch(
-    formula: Formula, counts: Sequence[Number], weight: Number, by_count: bool
-) -> Mismatch | None:
+    formula: LossFormula, counts: Sequence[Number], weight: Number, by_count: bool
+) -> LossMismatch | None:
     """Say why weighting the microbatch's loss by `weight` would be wrong, if it would."""
     known, weight = list(map(float, counts)), float(weight)
     if by_count and not weight:
-        return Mismatch.EMPTY
+        return LossMismatch.EMPTY
     if formula.has_floor and any(0 < count < 1 for count in known):
-        return Mismatch.EMPTY
+        return LossMismatch.EMPTY
     if not weight and all(known):  # The step has left the microbatch out.
         return None
-    return None if formula.is_proportional(known, weight, by_count) else Mismatch.COUNTS
+    return None if formula.is_proportional(known, weight, by_count) else LossMismatch.COUNTS

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import torch
 
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 
 
-class Rigor:
-    def __init__(self, wanted: bool, outbox: Outbox) -> None:
+class DeterministicMode:
+    def __init__(self, wanted: bool, outbox: EventBuffer) -> None:
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         self._on = wanted and lenient and torch.are_deterministic_algorithms_enabled()
         self._outbox = outbox

@@ -7,22 +7,22 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece, Window
-from raytrainer.data.origins import Origins
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch, StepBatch
+from raytrainer.data.origins import SampleOrigins
 from raytrainer.data.seeding import Key
 from raytrainer.learner import StepFunction
-from raytrainer.metrics.tally import Tally
+from raytrainer.metrics.tally import MetricAccumulator
 from raytrainer.training import rows
-from raytrainer.training.faults import Faults
-from raytrainer.training.forward import Forward
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.forward import UserStep
 from raytrainer.training.predictions import joined_origins, unknown_order
 
-Visit = Callable[[int, Piece], None]  # With the window's number.
+Visit = Callable[[int, Microbatch], None]  # With the window's number.
 
 
 @dataclass
-class Route:
+class EvalForward:
     """Each piece by itself. No worker waits for another."""
 
     visit: Visit
@@ -31,7 +31,13 @@ class Route:
         """Before a run of windows."""
 
     def take(
-        self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
+        self,
+        number: int,
+        window: StepBatch | None,
+        pieces: Iterator[Microbatch],
+        key: Key,
+        *,
+        stop: bool,
     ) -> tuple[bool, bool]:
         """Visit a window's pieces. Returns whether this worker stops, and whether data is left."""
         for piece in pieces:
@@ -43,21 +49,27 @@ class Route:
 
 
 @dataclass
-class EncodingRoute(Route):
+class EncodedEvalForward(EvalForward):
     """The whole batch, on the worker with its first piece. All leave at the same exchange."""
 
     encode: StepFunction
-    group: Group
-    faults: Faults
-    forward: Forward
-    tally: Tally | None
+    group: ProcessGroup
+    faults: ErrorSync
+    forward: UserStep
+    tally: MetricAccumulator | None
     device: torch.device
 
     def begin(self) -> None:
         self._parted = False
 
     def take(
-        self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
+        self,
+        number: int,
+        window: StepBatch | None,
+        pieces: Iterator[Microbatch],
+        key: Key,
+        *,
+        stop: bool,
     ) -> tuple[bool, bool]:
         own, origins = [], []
         for piece in pieces:
@@ -81,7 +93,7 @@ class EncodingRoute(Route):
             whole = rows.as_one_piece(own[0], batch.joined(self.device))
             self.visit(number, whole._replace(origin=origin))
         elif origin is not None and batch.leader is None and self.group.rank == 0:
-            self.visit(number, Piece(0, 0, None, origin=origin))
+            self.visit(number, Microbatch(0, 0, None, origin=origin))
         return batch.stopped, batch.more
 
     def end(self) -> None:
@@ -90,11 +102,15 @@ class EncodingRoute(Route):
             rows.gather(self.group, self.faults, [], self.faults.serve, stop=True)
 
 
-def _origins_of(piece: Piece, encoded: rows.Encoded | None) -> Origins:
+def _origins_of(piece: Microbatch, encoded: rows.EncodedMicrobatch | None) -> SampleOrigins:
     """Return the origins of the rows that `encode` has made of a microbatch."""
-    origins: Origins = replace(piece.origin, single=None)
+    origins: SampleOrigins = replace(piece.origin, single=None)
     if origins.alone:
         raise unknown_order("encode")
     if encoded is None:
         return replace(origins, order=())
-    return origins if piece.counted else Origins.unchanged(len(next(iter(encoded.rows.values()))))
+    return (
+        origins
+        if piece.counted
+        else SampleOrigins.unchanged(len(next(iter(encoded.rows.values()))))
+    )

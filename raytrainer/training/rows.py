@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Piece
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import Microbatch
 from raytrainer.data.nested import map_tensors, paths
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
 from raytrainer.losses import model_calls
-from raytrainer.training.faults import Faults
-from raytrainer.training.forward import Forward
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.forward import UserStep
 
 Rows = dict[str, torch.Tensor]  # A nest's tensors, by their paths, in its order.
 
 
-class Encoded(NamedTuple):
-    piece: Piece
+class EncodedMicrobatch(NamedTuple):
+    piece: Microbatch
     nest: Any
     rows: Rows
 
 
-class Gathered(NamedTuple):
+class GatheredEncodings(NamedTuple):
     """What all workers know of a batch."""
 
     stopped: bool  # Some worker will not go on.
@@ -68,7 +68,7 @@ class Gathered(NamedTuple):
         return [{path: each[n] for path, each in parts.items() if n < len(each)} for n in own]
 
 
-def encoded(forward: Forward, encode: StepFunction, piece: Piece) -> Encoded | None:
+def encoded(forward: UserStep, encode: StepFunction, piece: Microbatch) -> EncodedMicrobatch | None:
     """`None` for a piece that is left out."""
     if (given := forward.call(encode, piece)) is None:
         return None
@@ -86,17 +86,17 @@ def encoded(forward: Forward, encode: StepFunction, piece: Piece) -> Encoded | N
                 f"{wanted[0] if wanted else piece.samples} samples. Each must have one row for "
                 "each sample. Use anything else, such as a temperature, in the step."
             )
-    return Encoded(piece._replace(batch=None), nest, rows)
+    return EncodedMicrobatch(piece._replace(batch=None), nest, rows)
 
 
 def gather(
-    group: Group,
-    faults: Faults,
+    group: ProcessGroup,
+    faults: ErrorSync,
     own: Sequence[Rows],
     serve: Callable[[], None],
     stop: bool,
     more: bool = True,
-) -> Gathered:
+) -> GatheredEncodings:
     """All-gather each rank's rows. `serve` first finishes what the other ranks' passes need."""
     held: list[Rows] = []
     with faults.held():
@@ -104,10 +104,10 @@ def gather(
     serve()
     told = group.gather((stop or faults.failure is not None, more, held))
     stops, mores, everyones = zip(*told, strict=True)
-    return Gathered(any(stops), any(mores), list(everyones))
+    return GatheredEncodings(any(stops), any(mores), list(everyones))
 
 
-def sendable(group: Group, rows: Rows) -> Rows:
+def sendable(group: ProcessGroup, rows: Rows) -> Rows:
     rows = {path: tensor.detach() for path, tensor in rows.items()}
     return rows if group.size == 1 else {k: t.to("cpu", copy=True) for k, t in rows.items()}
 
@@ -117,11 +117,11 @@ def as_leaves(rows: Rows) -> Rows:
     return {k: t.requires_grad_(t.is_floating_point() or t.is_complex()) for k, t in rows.items()}
 
 
-def gradients_of(group: Group, leaves: Rows) -> Rows:
+def gradients_of(group: ProcessGroup, leaves: Rows) -> Rows:
     return sendable(group, {path: t.grad for path, t in leaves.items() if t.grad is not None})
 
 
-def as_one_piece(first: Encoded, rows: Rows) -> Piece:
+def as_one_piece(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
     """The whole batch, in the form that `encode` gave its first piece."""
     each = map(rows.__getitem__, first.rows)
     batch = map_tensors(first.nest, lambda _: next(each))

@@ -11,7 +11,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.learner import Output
 
 
-class SampleCounts:
+class SampleCountResolver:
     """Takes the length of the step's targets or predictions, or else the likeliest length.
 
     A wrong choice does no harm while all lengths grow and shrink in proportion, since the count

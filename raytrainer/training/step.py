@@ -9,35 +9,35 @@ from dataclasses import dataclass
 
 import torch
 
-from raytrainer.control.agenda import Duty
+from raytrainer.control.agenda import PendingAction
 from raytrainer.data.kinds import disagreement, empty
 from raytrainer.data.seeding import reseed_torch
 from raytrainer.parallel import vote as flags
-from raytrainer.parallel.parallelism import Gradient, Parallelism
-from raytrainer.parallel.vote import Vote
-from raytrainer.record.events import Step, Values
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.guards import Action
-from raytrainer.state.phases import Done, Sums
+from raytrainer.parallel.parallelism import DataParallel, ReducedGradient
+from raytrainer.parallel.vote import StepStatus
+from raytrainer.record.events import StepRecord, StepValues
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.guards import GuardAction
+from raytrainer.state.phases import PhaseResult, Sums
 from raytrainer.state.train_state import TrainState
-from raytrainer.state.transaction import Transaction
-from raytrainer.training.audit import Audit
-from raytrainer.training.decision import Decision, decide
-from raytrainer.training.faults import Faults
-from raytrainer.training.hooks import Hooks
-from raytrainer.training.pieces import Pieces
+from raytrainer.state.transaction import StepTransaction
+from raytrainer.training.audit import ConsistencyChecker
+from raytrainer.training.decision import StepDecision, decide
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.hooks import CallbackRunner
+from raytrainer.training.pieces import MicrobatchRunner
 from raytrainer.training.work import phase_key
 
 
 @dataclass(kw_only=True)
-class Stepper:
+class TrainStep:
     state: TrainState
-    parallel: Parallelism
-    pieces: Pieces
-    audit: Audit
-    faults: Faults
-    hooks: Hooks
-    outbox: Outbox
+    parallel: DataParallel
+    pieces: MicrobatchRunner
+    audit: ConsistencyChecker
+    faults: ErrorSync
+    hooks: CallbackRunner
+    outbox: EventBuffer
     device: torch.device
     seed: int
     clock: float = 0.0  # When the step in progress began.
@@ -54,7 +54,7 @@ class Stepper:
             meet = vote.wants_meeting
         return meet
 
-    def _attempt(self, meet: bool) -> Vote:
+    def _attempt(self, meet: bool) -> StepStatus:
         phase = self.state.phases.next() or 0
         with self.state.transaction() as transaction:
             ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
@@ -70,28 +70,28 @@ class Stepper:
             self.state.worker_state.in_use |= bool(vote.flags & flags.STATEFUL)
             logged = () if vote.halted else self._hear(vote)
             match decide(vote, same_data=not self.state.feed.own_split):
-                case Decision.WHOLE:
+                case StepDecision.WHOLE:
                     self.pieces.computed()
                     self.state.hyperparameters.add(reading)
                     self.audit.share_fingerprints()
                     self._conclude(phase, vote, transaction, float(lr), logged)
-                case Decision.NO_DATA:
+                case StepDecision.NO_DATA:
                     self._end_data()
-                case Decision.RELAYOUT:
+                case StepDecision.RELAYOUT:
                     self.pieces.lay_out()
-                case Decision.OUT_OF_MEMORY:
+                case StepDecision.OUT_OF_MEMORY:
                     self.pieces.shrink(phase)
-                case Decision.TOO_SMALL:
+                case StepDecision.TOO_SMALL:
                     self.pieces.widen()
-                case Decision.REPLAN:
+                case StepDecision.REPLAN:
                     self.pieces.replan()
-                case Decision.AGAIN:
+                case StepDecision.AGAIN:
                     self.pieces.slow_down()
-                case Decision.DISAGREEMENT:
+                case StepDecision.DISAGREEMENT:
                     self.faults.hold(disagreement(self.state.feed.name))
         return vote
 
-    def _hear(self, vote: Vote) -> Sequence[Sums]:
+    def _hear(self, vote: StepStatus) -> Sequence[Sums]:
         """The last step's hook has returned on all. Returns what each one's pieces have logged."""
         outcomes, logged = (), ()
         if vote.flags & flags.LOGGED:
@@ -103,7 +103,12 @@ class Stepper:
         return logged
 
     def _conclude(
-        self, phase: int, vote: Vote, transaction: Transaction, lr: float, logged: Sequence[Sums]
+        self,
+        phase: int,
+        vote: StepStatus,
+        transaction: StepTransaction,
+        lr: float,
+        logged: Sequence[Sums],
     ) -> None:
         state, guards = self.state, self.state.phases.guards[phase]
         gradient = self.parallel.gradient(vote, guards.scale)
@@ -111,7 +116,7 @@ class Stepper:
         applies, name = objection is None, state.phases.each[phase].name
         with self.faults.held():
             state.effects.note_step(phase, state.position.step + 1, gradient, applies)
-        done = Done(
+        done = PhaseResult(
             phase, applies, gradient.total, gradient.weight, gradient.norm, lr, vote.samples
         )
         if self.pieces.work.weighs_by_count and vote.weight:  # As on one worker, report by samples.
@@ -128,7 +133,7 @@ class Stepper:
                 transaction.commit()
             return
         text = f"In the phase {name!r}: {objection.text}" if name else objection.text
-        if objection.action is Action.SKIP:
+        if objection.action is GuardAction.SKIP:
             if objection.topic:
                 self.outbox.warn(text, objection.topic + name)
             else:
@@ -138,19 +143,19 @@ class Stepper:
                 transaction.skip(spoilt=bool(gradient.weight) and not math.isfinite(gradient.loss))
                 self.parallel.skip(gradient)
                 self._advance(vote, done, logged)
-        elif objection.action is Action.REDO:
+        elif objection.action is GuardAction.REDO:
             self.pieces.reload()
         else:
             culprits = (rank for rank, b in enumerate(vote.ballots) if not math.isfinite(b.loss))
             self.faults.hold(FloatingPointError(text), rank=next(culprits, 0))
 
-    def _update(self, phase: int, gradient: Gradient) -> None:
+    def _update(self, phase: int, gradient: ReducedGradient) -> None:
         phases, step = self.state.phases, self.state.position.step
         reseed_torch(self.seed, "update", step, *phase_key(phase), device=self.device)
         self.parallel.update(gradient, phases.each[phase].clip_norm, step + 1)
         phases.guards[phase].passed(gradient)
 
-    def _advance(self, vote: Vote, done: Done, logged: Sequence[Sums]) -> None:
+    def _advance(self, vote: StepStatus, done: PhaseResult, logged: Sequence[Sums]) -> None:
         phases = self.state.phases
         phases.add(done, logged)
         if len(phases.each) > 1:
@@ -158,10 +163,10 @@ class Stepper:
         if phases.next() is None:
             self._end_step(phases.done, last=bool(vote.flags & flags.LAST))
 
-    def _end_step(self, done: Sequence[Done], last: bool) -> None:
+    def _end_step(self, done: Sequence[PhaseResult], last: bool) -> None:
         """The first phase speaks for the step, unless it is not due."""
         state, at, values = self.state, self.state.position, self.state.phases.end_step()
-        first, applied = done[0] if done[0].phase == 0 else Done(), [d.applied for d in done]
+        first, applied = done[0] if done[0].phase == 0 else PhaseResult(), [d.applied for d in done]
         if any(applied):
             state.ema.update(at.updates)
             at.updates += 1
@@ -177,13 +182,13 @@ class Stepper:
         state.agenda.stepped(at, applied=any(applied))
         began, self.clock, now = self.clock, time.perf_counter(), time.time()
         speed = samples / (self.clock - began)
-        row = Step(
+        row = StepRecord(
             at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight
         )
         state.cuts.add(at.step, self.parallel.data_size, state.piece_size.most)
         self.outbox.step(row, state.cuts.all, state.hyperparameters.last)
         if values:
-            self.outbox.values(Values(at.step, False, now, values))
+            self.outbox.values(StepValues(at.step, False, now, values))
 
     def _end_data(self) -> None:
         self.state.phases.done.clear()  # Data that was opened anew between two phases may be empty.
@@ -192,5 +197,5 @@ class Stepper:
             return
         with self.state.changing():
             self.state.position.trained = True
-            self.state.agenda.owe(Duty.TURN)
+            self.state.agenda.owe(PendingAction.TURN)
         self.pieces.close()

@@ -8,56 +8,62 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from raytrainer.data.feed import Feed, Piece, Window
+from raytrainer.data.feed import Microbatch, StepBatch, StepLoader
 from raytrainer.data.seeding import Key
 from raytrainer.data.subsets import subsets
-from raytrainer.devices.lanes import Lane
+from raytrainer.devices.lanes import CopyStream
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
 from raytrainer.losses import model_calls
-from raytrainer.losses.batch_loss import BatchLoss, Report, UnknownLossError, report
+from raytrainer.losses.batch_loss import BatchLoss, MicrobatchLossReport, UnknownLossError, report
 from raytrainer.losses.formula import TracedLoss
 from raytrainer.losses.model_calls import ModelCall
-from raytrainer.losses.plan import LossPlan, Method
-from raytrainer.losses.trace import Node, ScalarTracer
-from raytrainer.metrics.tally import Tally
+from raytrainer.losses.plan import LossMethod, LossPlan
+from raytrainer.losses.trace import ScalarNode, ScalarTracer
+from raytrainer.metrics.tally import MetricAccumulator
 from raytrainer.training.failure import is_out_of_memory
-from raytrainer.training.forward import Forward
-from raytrainer.training.probe import Probe
+from raytrainer.training.forward import UserStep
+from raytrainer.training.probe import LossProbe
 from raytrainer.training.reader import moved
-from raytrainer.training.routes import Route
+from raytrainer.training.routes import EvalForward
 
 
 @dataclass(kw_only=True)
-class WholeBatchRoute(Route):
+class WholeBatchEvalForward(EvalForward):
     """Each batch is on one rank, so it needs no collective. It lives for one validation pass."""
 
     step: StepFunction
-    feed: Feed
-    forward: Forward
-    tally: Tally
-    aside: Tally  # For what a step logs that returns None.
+    feed: StepLoader
+    forward: UserStep
+    tally: MetricAccumulator
+    aside: MetricAccumulator  # For what a step logs that returns None.
     plan: LossPlan = field(default_factory=LossPlan)
 
     def take(
-        self, number: int, window: Window | None, pieces: Iterator[Piece], key: Key, *, stop: bool
+        self,
+        number: int,
+        window: StepBatch | None,
+        pieces: Iterator[Microbatch],
+        key: Key,
+        *,
+        stop: bool,
     ) -> tuple[bool, bool]:
         if stop or window is None or len(window.pieces) < 2 or not window.lengths:
             return super().take(number, window, pieces, key, stop=stop)
         seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
         probe = partial(self._probe, window, seed)
         self.tally.enter_committed()  # A rollback must forget only this batch.
-        if self.plan.method == Method.GATHER or not self._rescaled(number, pieces, probe):
+        if self.plan.method == LossMethod.GATHER or not self._rescaled(number, pieces, probe):
             self.tally.rollback()
             self._gathered(number, window, seed, probe)
         self.tally.commit()
         return stop, True
 
     def _rescaled(
-        self, number: int, pieces: Iterator[Piece], probe: Callable[[Piece], Probe]
+        self, number: int, pieces: Iterator[Microbatch], probe: Callable[[Microbatch], LossProbe]
     ) -> bool:
         """Combine the microbatches' reductions. Returns False if no formula holds for them."""
-        measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]] = []
+        measured: list[tuple[Microbatch, TracedLoss, list[tuple[str, Any]]]] = []
         fed, returned, only_logs = 0, set[bool](), False
         for piece in pieces:
             try:
@@ -92,19 +98,19 @@ class WholeBatchRoute(Route):
             return False
         return self._add_loss(measured, [each for each in reports if each is not None], fed)
 
-    def _can_explain(self, traced: TracedLoss, probe: Callable[[], Probe]) -> bool:
+    def _can_explain(self, traced: TracedLoss, probe: Callable[[], LossProbe]) -> bool:
         counts = not traced.is_empty and (traced.weight is None or traced.weight)
         if counts and self.plan.match(traced) is None:
             try:
                 probe().update(self.plan, traced)
             except ConfigError:  # The whole batch at once is right in any case.
-                self.plan.method, self.plan.calls = Method.GATHER, {}
-        return self.plan.method != Method.GATHER
+                self.plan.method, self.plan.calls = LossMethod.GATHER, {}
+        return self.plan.method != LossMethod.GATHER
 
     def _add_loss(
         self,
-        measured: list[tuple[Piece, TracedLoss, list[tuple[str, Any]]]],
-        reports: list[Report],
+        measured: list[tuple[Microbatch, TracedLoss, list[tuple[str, Any]]]],
+        reports: list[MicrobatchLossReport],
         fed: int,
     ) -> bool:
         batch = BatchLoss(self.plan, reports)
@@ -112,7 +118,7 @@ class WholeBatchRoute(Route):
             return False
         for piece, traced, logged in measured:
             if (weight := batch.weight_of(piece.number)) and batch.formula is not None:
-                nodes: list[Node] = batch.formula.match(traced) or []
+                nodes: list[ScalarNode] = batch.formula.match(traced) or []
                 whole = batch.evaluate(nodes)
                 self.tally.set_batch_loss(whole.number(), fed)
                 self.tally.add_number("loss", whole.number(), weight)
@@ -123,9 +129,9 @@ class WholeBatchRoute(Route):
     def _gathered(
         self,
         number: int,
-        window: Window,
+        window: StepBatch,
         seed: Callable[..., None],
-        probe: Callable[[Piece], Probe],
+        probe: Callable[[Microbatch], LossProbe],
     ) -> None:
         """Run the step on the whole batch, and the model's calls on its microbatches."""
         if self.plan.calls is None:
@@ -144,13 +150,13 @@ class WholeBatchRoute(Route):
         seed()
         length = window.lengths[0]
         batch = self.feed.load(window, 0, 0, length)(0, length)
-        batch = moved(batch, Lane(self.forward.context.device).move)
+        batch = moved(batch, CopyStream(self.forward.context.device).move)
         step = self.forward.splitting(self.step, batch.samples, split)
         output, weight = self.forward.weighed(step, batch)
         self.forward.count(self.tally, output, weight, batch, number)
 
-    def _probe(self, window: Window, seed: Callable[..., None], piece: Piece) -> Probe:
-        return Probe(
+    def _probe(self, window: StepBatch, seed: Callable[..., None], piece: Microbatch) -> LossProbe:
+        return LossProbe(
             forward=self.forward,
             context=self.forward.context,
             step=self.step,
@@ -159,6 +165,6 @@ class WholeBatchRoute(Route):
         )
 
 
-def _add(tally: Tally, logged: list[tuple[str, Any]], weight: float) -> None:
+def _add(tally: MetricAccumulator, logged: list[tuple[str, Any]], weight: float) -> None:
     for name, value in logged if weight else ():
         tally.add_number(name, value, weight)

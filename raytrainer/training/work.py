@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Piece, Window
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Microbatch, StepBatch
 from raytrainer.data.nested import copied
 from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
@@ -19,25 +19,25 @@ from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.losses.plan import LossPlan
 from raytrainer.parallel import vote as flags
 from raytrainer.parallel.batch_norm.scope import LocalBatchNorm
-from raytrainer.parallel.buffers import Buffers
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.parallel.vote import Vote
+from raytrainer.parallel.buffers import BufferTracker
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.parallel.vote import StepStatus
 from raytrainer.state.phases import Sums
 from raytrainer.state.train_state import TrainState
-from raytrainer.state.transaction import Transaction
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.training import lockstep
-from raytrainer.training.audit import Audit
+from raytrainer.training.audit import ConsistencyChecker
 from raytrainer.training.failure import is_out_of_memory, is_torchs
-from raytrainer.training.faults import Faults
-from raytrainer.training.forward import Forward
-from raytrainer.training.rigor import Rigor
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.forward import UserStep
+from raytrainer.training.rigor import DeterministicMode
 
 T = TypeVar("T")
-Fetch = Callable[[list[Piece], int], Piece]  # One of the pieces, on the device.
+Fetch = Callable[[list[Microbatch], int], Microbatch]  # One of the pieces, on the device.
 Logged = tuple[str, Number, Number]  # A name, a value and its weight.
 
 
-class Mismatch(IntEnum):
+class LossMismatch(IntEnum):
     """How a loss can fail to fit the plan for the global batch."""
 
     STRUCTURE = auto()  # No formula has its structure.
@@ -49,7 +49,7 @@ class Mismatch(IntEnum):
 
 class MismatchReport(NamedTuple):
     microbatch: int
-    kind: Mismatch
+    kind: LossMismatch
     gives_weight: bool
 
 
@@ -59,7 +59,7 @@ def phase_key(phase: int) -> tuple[int, ...]:
 
 
 @dataclass(kw_only=True)
-class Work:
+class ForwardBackward:
     """Gives each microbatch a loss of its own. It raises nothing of the user's.
 
     Attributes:
@@ -71,17 +71,17 @@ class Work:
     """
 
     state: TrainState
-    parallel: Parallelism
-    faults: Faults
-    audit: Audit
-    forward: Forward
+    parallel: DataParallel
+    faults: ErrorSync
+    audit: ConsistencyChecker
+    forward: UserStep
     batch_norm: LocalBatchNorm
     learner: Learner
     seed: int
     lockstep: bool
-    rigor: Rigor
+    rigor: DeterministicMode
     least: int = 1  # Samples in a piece.
-    window: Window | None = None
+    window: StepBatch | None = None
     is_replanning: bool = False
     exchanges: bool = False
     was_probed: bool = False
@@ -97,7 +97,7 @@ class Work:
         self.step: StepFunction = self.state.phases.each[phase].step
         self.flags = self.samples = self.largest = 0
         self.logged: list[Logged] = []
-        self._at_batch_start: tuple[int, Buffers, list[torch.Tensor]] | None = None
+        self._at_batch_start: tuple[int, BufferTracker, list[torch.Tensor]] | None = None
 
     @property
     def is_stopped(self) -> bool:
@@ -112,12 +112,12 @@ class Work:
         """Whether a later phase would get these very tensors."""
         return self.state.phases.next(after=self.phase) is not None
 
-    def cut(self) -> Cut:
+    def cut(self) -> BatchSplitter:
         """Return how this step's batches are split into this rank's microbatches."""
         rank, size = self.parallel.data_rank, self.parallel.data_size
         return self.state.piece_size.cut(rank, size, self.learner.grad_accumulation, self.least)
 
-    def is_split(self, piece: Piece) -> bool:
+    def is_split(self, piece: Microbatch) -> bool:
         """Whether the piece is only a part of its global batch."""
         if (window := self.window) is None or not piece.samples:
             return False
@@ -126,11 +126,11 @@ class Work:
             return self.forward.context.world_size > 1 or any(others)
         return bool(window.lengths) and piece.samples < window.lengths[piece.of]
 
-    def probe_size(self, piece: Piece) -> int:
+    def probe_size(self, piece: Microbatch) -> int:
         """Return the samples in a microbatch of the piece's batch, or 0 if that is not split."""
         return piece.samples if self.is_split(piece) else 0
 
-    def run(self, pieces: list[Piece], fetch: Fetch, transaction: Transaction) -> None:
+    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         again = self.reuses_data
 
         def learn(index: int) -> None:
@@ -150,11 +150,13 @@ class Work:
         self._serve()
         return self.parallel.group.poll(value)
 
-    def normalising(self, pieces: list[Piece]) -> contextlib.AbstractContextManager[None]:
+    def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
         """Enclose `run`, so that BatchNorm sees the global batch. Both ends are collectives."""
         return self.batch_norm.step(pieces, lambda: self.is_stopped)
 
-    def report(self, kind: Mismatch, piece: Piece | None, gives_weight: bool = False) -> None:
+    def report(
+        self, kind: LossMismatch, piece: Microbatch | None, gives_weight: bool = False
+    ) -> None:
         """Give the attempt up, so that the planner can answer this mismatch before the next."""
         self.flags |= flags.REPLAN
         if piece is not None:
@@ -164,7 +166,7 @@ class Work:
         found, self._mismatch = self._mismatch, None
         return found if self.is_replanning else None
 
-    def report_by_samples(self, vote: Vote) -> None:
+    def report_by_samples(self, vote: StepStatus) -> None:
         """With the step's totals, give the metrics what they would find in one process."""
         if self.weighs_by_count and vote.weight:
             (formula,), tally = self.plan.formulas, self.state.tally
@@ -180,7 +182,9 @@ class Work:
             sums[name] = total + float(value) * float(weight), before + float(weight)
         return sums
 
-    def fetched(self, fetch: Fetch, pieces: list[Piece], index: int, again: bool) -> Piece:
+    def fetched(
+        self, fetch: Fetch, pieces: list[Microbatch], index: int, again: bool
+    ) -> Microbatch:
         """If it is needed `again`, what the user's code changes in place is a copy."""
         piece = fetch(pieces, index)
         self.forward.context.batch_index = self.state.position.batches + piece.of
@@ -191,18 +195,18 @@ class Work:
         key = (self.seed, "step", step, *key, *phase_key(self.phase))
         self.forward.generators.reseed(*key, device=device)
 
-    def _begin_microbatch(self, piece: Piece) -> None:
+    def _begin_microbatch(self, piece: Microbatch) -> None:
         """Seed it, and let it start from the buffers that its batch's first microbatch found."""
         self.reseed(piece.number)
         if names := self.plan.call_buffers:
             if self._at_batch_start is None or self._at_batch_start[0] != piece.of:
-                buffers = Buffers(self.state.model, names)
+                buffers = BufferTracker(self.state.model, names)
                 self._at_batch_start = piece.of, buffers, buffers.copy()
             else:
                 self._at_batch_start[1].restore(self._at_batch_start[2])
 
     @contextlib.contextmanager
-    def trying(self, piece: Piece) -> Iterator[None]:
+    def trying(self, piece: Microbatch) -> Iterator[None]:
         """An error that another attempt can avoid becomes a flag, and any other is held."""
         self.largest = max(self.largest, piece.samples)
         with self.faults.held():
@@ -214,7 +218,7 @@ class Work:
                     raise
                 self.flags |= remedy
 
-    def _remedy(self, error: Exception, piece: Piece) -> int:
+    def _remedy(self, error: Exception, piece: Microbatch) -> int:
         if self.rigor.relents(error):
             return flags.AGAIN
         if self.state.piece_size.adapts and is_out_of_memory(error):
@@ -222,11 +226,11 @@ class Work:
         alone = piece.samples == self.least == 1 and self.state.feed.sliceable
         return flags.TOO_SMALL if alone and is_torchs(error) else 0
 
-    def _learn_from(self, piece: Piece, last: bool) -> bool:
+    def _learn_from(self, piece: Microbatch, last: bool) -> bool:
         """Returns whether it counts."""
         return self._learn_from_step(self.step, piece, last)
 
-    def _learn_from_step(self, step: StepFunction, piece: Piece, last: bool) -> bool:
+    def _learn_from_step(self, step: StepFunction, piece: Microbatch, last: bool) -> bool:
         with self.parallel.forwarding():
             output, weight = self.forward(step, piece, waits=self.waits)
         self._agree_on(left_out=not weight)
@@ -257,7 +261,7 @@ class Work:
 
     def add_gradient(
         self,
-        piece: Piece,
+        piece: Microbatch,
         output: Output,
         weight: Number,
         last: bool,

@@ -9,11 +9,11 @@ from ray.tune import PlacementGroupFactory
 from ray.util.placement_group import PlacementGroup
 
 from raytrainer.cluster import nodes, shape as shapes
-from raytrainer.cluster.shape import Shape
+from raytrainer.cluster.shape import ResourceSpec
 from raytrainer.errors import ConfigError
 
 
-def request(shape: Shape, *, alone: bool, pinned: bool) -> PlacementGroupFactory:
+def request(shape: ResourceSpec, *, alone: bool, pinned: bool) -> PlacementGroupFactory:
     """`alone`: the trial trains in its driver. `pinned`: that stays here, where the files are."""
     bundles = [dict(shape.resources) for _ in range(shape.least)]
     labels = [shape.labels_of(number) for number in range(shape.least)]
@@ -30,7 +30,7 @@ def request(shape: Shape, *, alone: bool, pinned: bool) -> PlacementGroupFactory
     return PlacementGroupFactory(bundles, shape.strategy, **options)
 
 
-def _shares_a_bundle(shape: Shape, here: str) -> bool:
+def _shares_a_bundle(shape: ResourceSpec, here: str) -> bool:
     """A strict strategy holds for the driver's own bundle too, which may leave too few nodes."""
     alive, labels = nodes.alive(), nodes.labels()
     selectors = [shape.labels_of(number) for number in range(shape.least)]
@@ -46,7 +46,7 @@ def _shares_a_bundle(shape: Shape, here: str) -> bool:
     return shape.strategy == "STRICT_SPREAD" and too_few and shapes.room(shape, own) > 0
 
 
-def reserved_shape(workers: Any, device: str, group: PlacementGroup) -> Shape:
+def reserved_shape(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
     """The workers that go into a trial's group. They take its last bundles."""
     shape = shapes.choose(workers or 1, device, [], own=False)
     if len(group.bundle_specs) < shape.least:

@@ -14,8 +14,8 @@ import ray
 from ray.tune.search.sample import Domain, Sampler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.cluster.payload import Origin, Payload
-from raytrainer.data.cutting import Cut
+from raytrainer.cluster.payload import ImportPaths, PickledJob
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import built, make_feed
 from raytrainer.errors import CheckpointError
 from raytrainer.identity.code import code_facts
@@ -28,7 +28,7 @@ from raytrainer.redaction import redact_all
 from raytrainer.settings import named_data, trainer_facts
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.tuning.trial import Recipe, folder_name
+from raytrainer.tuning.trial import TrialSpec, folder_name
 
 # `build` may return a learner that was made outside it.
 _LEARNER_FIELDS = {each.name for kind in (Learner, Phase) for each in fields(kind)} - {
@@ -37,7 +37,7 @@ _LEARNER_FIELDS = {each.name for kind in (Learner, Phase) for each in fields(kin
 }
 
 
-def describe_sweep(recipe: Recipe, space: Mapping[str, Any], **search: Any) -> dict[str, Any]:
+def describe_sweep(recipe: TrialSpec, space: Mapping[str, Any], **search: Any) -> dict[str, Any]:
     """Return the keys of `sweep.json` that identify the sweep.
 
     Tune restores its own copy of what is in `search`, such as the number of samples.
@@ -71,7 +71,7 @@ def check_sweep(files: Files, stored: Mapping[str, Any], now: Mapping[str, Any])
     return bool(found)
 
 
-def check_data(files: Files, recipe: Recipe, own_ray: bool) -> None:
+def check_data(files: Files, recipe: TrialSpec, own_ray: bool) -> None:
     """Refuse a sweep if `build` now gives other data for a stored trial's config.
 
     A Ray task calls `build`, so that reading the data leaves the caller's objects as they are.
@@ -80,29 +80,31 @@ def check_data(files: Files, recipe: Recipe, own_ray: bool) -> None:
     trial = next((f for f in folders if f.exists(layout.JOB) and f.exists("params.pkl")), None)
     if trial is None:
         return
-    origin = Origin.here(with_sources=not own_ray)
+    origin = ImportPaths.here(with_sources=not own_ray)
     here = NodeAffinitySchedulingStrategy(origin.node, soft=False)
     options: Any = {"num_cpus": 0, "max_retries": 0, "max_calls": 1, "scheduling_strategy": here}
     task: Any = ray.remote(**options)
     try:
         stored, config = trial.read_json(layout.JOB)["identity"], trial.read("params.pkl")
-        found = ray.get(task(_other_data).remote(Payload(origin, *recipe.packed()), config, stored))
+        found = ray.get(
+            task(_other_data).remote(PickledJob(origin, *recipe.packed()), config, stored)
+        )
     except (ray.exceptions.RayError, CheckpointError):
         return  # It may need what only a trial has, such as a GPU. Each trial checks its own data.
     if found:
         raise _refusal(files, found)
 
 
-def _other_data(payload: Payload, config: bytes, stored: Identity) -> list[Difference]:
+def _other_data(payload: PickledJob, config: bytes, stored: Identity) -> list[Difference]:
     """Return the differences that come again in a second call of `build`. Others are random."""
-    recipe: Recipe = payload.open()[0]
+    recipe: TrialSpec = payload.open()[0]
     describe = partial(_data_identity, recipe, config, stored["run"]["seed"])
     found = list(differences(stored, describe()))
     again = describe() if found else {}
     return [each for each in found if agree(each.now, again[each.part].get(each.name, {}))]
 
 
-def _data_identity(recipe: Recipe, config: bytes, seed: int) -> Identity:
+def _data_identity(recipe: TrialSpec, config: bytes, seed: int) -> Identity:
     _, train, *valid = recipe.build(recipe.secrets.reveal(pickle.loads(config)))
     found = {}
     for name, source in named_data(train, valid[0] if valid else None).items():
@@ -110,7 +112,7 @@ def _data_identity(recipe: Recipe, config: bytes, seed: int) -> Identity:
         with contextlib.closing(make_feed(name, data, seed, name == "train")) as feed:
             found[name] = data_facts(feed, data, loads=True)
             if stream := FirstBatch.of(feed):
-                found[name] |= stream.read_repeatable(Cut())
+                found[name] |= stream.read_repeatable(BatchSplitter())
     return found
 
 

@@ -7,23 +7,25 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from raytrainer.loggers.mlflow.client import Client
-from raytrainer.loggers.mlflow.destination import PARENT_TAG, Destination
+from raytrainer.loggers.mlflow.client import MLflowClient
+from raytrainer.loggers.mlflow.destination import PARENT_TAG, MLflowDestination
 from raytrainer.loggers.mlflow.mirror import sync, warn_here
 from raytrainer.record.couriers import EXIT_SECONDS
 from raytrainer.run import Run, folder_of
 
 
-class Parent:
+class MLflowParentRun:
     """Building one starts to open the run, in the background."""
 
-    def __init__(self, settings: Destination, own_id: str, name: str, params: Mapping[str, Any]):
+    def __init__(
+        self, settings: MLflowDestination, own_id: str, name: str, params: Mapping[str, Any]
+    ):
         self._settings, self._own_id, self._name, self._params = settings, own_id, name, params
-        self._client: Client | None = None
+        self._client: MLflowClient | None = None
         self._run_id: str | None = None
         self._opened = self._attempt(self._open)
 
-    def for_trials(self) -> Destination:
+    def for_trials(self) -> MLflowDestination:
         self._opened()
         return self._settings if self._run_id is None else self._settings.under(self._run_id)
 
@@ -42,8 +44,8 @@ class Parent:
         self._opened()
         self._attempt(close)()
 
-    def _open(self) -> Client:
-        self._client = client = Client(self._settings, warn_here)
+    def _open(self) -> MLflowClient:
+        self._client = client = MLflowClient(self._settings, warn_here)
         run = client.find_or_create(self._own_id, self._name)
         client.describe(run, self._params, {})
         client.api.update_run(run.info.run_id, "RUNNING")

@@ -22,14 +22,7 @@ from ray import cloudpickle, tune
 from ray.tune.search.sample import Categorical, Domain, Function
 
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.redaction import (
-    HIDDEN,
-    is_secret,
-    redact,
-    redact_error,
-    remember_named,
-    secrets_in,
-)
+from raytrainer.redaction import HIDDEN, is_secret, redact, redact_error, remember_named, secrets_in
 from raytrainer.storage.files import Files
 
 _TRIAL_METHODS = ("setup", "reset_config", "step", "save_checkpoint", "load_checkpoint", "cleanup")

@@ -20,16 +20,16 @@ from raytrainer import checks
 from raytrainer.cluster import keeping, shape
 from raytrainer.cluster.private import runtime
 from raytrainer.control.interrupter import error_of, heeding
-from raytrainer.control.signals import Signals
+from raytrainer.control.signals import SignalHandler
 from raytrainer.driver.lasting import check_lasting
 from raytrainer.driver.repair import set_aside
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.loggers.mlflow.destination import Destination, resolved
+from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
 from raytrainer.loggers.mlflow.settings import MLflow
 from raytrainer.machine import usable_cores
 from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import runs_in
-from raytrainer.settings import Settings, monitor_of
+from raytrainer.settings import TrainerConfig, monitor_of
 from raytrainer.storage import layout
 from raytrainer.storage.claim import claim
 from raytrainer.storage.existing import make_way
@@ -37,9 +37,9 @@ from raytrainer.storage.files import DamagedError, Files, naming
 from raytrainer.text import number, printable
 from raytrainer.tuning import usher
 from raytrainer.tuning.identity import check_data, check_sweep, describe_sweep
-from raytrainer.tuning.parent import Parent
+from raytrainer.tuning.parent import MLflowParentRun
 from raytrainer.tuning.secrets import Secrets
-from raytrainer.tuning.trial import Build, Recipe, folder_name, make_trainable
+from raytrainer.tuning.trial import Build, TrialSpec, folder_name, make_trainable
 from raytrainer.tuning.varying import Vary
 
 # Tune stores its state this often. After a kill, trials that it has forgotten run again.
@@ -47,18 +47,18 @@ _SYNC_SECONDS = 10
 _NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # Tune's new reporter prints a banner even with verbose=0.
 
 
-def trainable(trainer: Settings, build: Build, vary: Vary | None) -> type[tune.Trainable]:
+def trainable(trainer: TrainerConfig, build: Build, vary: Vary | None) -> type[tune.Trainable]:
     files, template = _template(trainer, build, vary)
-    packed = Recipe(template, build, vary).packed()
+    packed = TrialSpec(template, build, vary).packed()
     if parent := _parent(template, str(files), files, {}):
         template = _under(parent, template)
         parent.close("FINISHED")  # Nobody tells us when the user's own tuner is done.
-        packed = Recipe(template, build, vary).packed()
-    return make_trainable(Recipe(template, build, vary), packed, own=False)
+        packed = TrialSpec(template, build, vary).packed()
+    return make_trainable(TrialSpec(template, build, vary), packed, own=False)
 
 
 def sweep(
-    trainer: Settings,
+    trainer: TrainerConfig,
     build: Build,
     space: Mapping[str, Any],
     samples: int,
@@ -76,7 +76,7 @@ def sweep(
     given, space = space, secrets.hide(space)
     files, template = _template(trainer, build, vary)
     fixed = frozenset(name for name, value in space.items() if not _varies(value))
-    recipe = Recipe(template, build, vary, secrets, fixed)
+    recipe = TrialSpec(template, build, vary, secrets, fixed)
     recipe.packed()  # What cannot be pickled is refused before anything starts.
     kinds = {"scheduler": type(scheduler).__name__, "search": type(search).__name__}
     described = describe_sweep(recipe, given, samples=samples, **kinds)
@@ -90,8 +90,8 @@ def sweep(
         reuse_actors=True,
         trial_dirname_creator=lambda trial: folder_name(trial.trial_id),
     )
-    signals = Signals()
-    guide = usher.Usher(trainer, files, signals)
+    signals = SignalHandler()
+    guide = usher.SweepMonitor(trainer, files, signals)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals)
         about = stack.enter_context(_claimed(files))
@@ -102,7 +102,7 @@ def sweep(
         if keeper := stack.enter_context(keeping.borrowed()):
             keeper.close()  # The trials would wait for the room that it holds.
         ray = stack.enter_context(
-            runtime.Runtime(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
+            runtime.RayConnection(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
         )
         if checked:
             ray.connect(needs_disk=not files.shared)
@@ -124,7 +124,7 @@ def sweep(
         tuner = _tuner(trial, files, dict(space), config, guide)
         try:
             grid = tuner.fit()
-        except usher.StoppedError:
+        except usher.SweepStoppedError:
             grid = _restored(trial, files, dict(space)).get_results()
         secrets.reveal_results(grid)
         if (error := error_of(trainer.interrupter)) is not None:
@@ -142,7 +142,9 @@ def sweep(
     return grid
 
 
-def _template(trainer: Settings, build: Build, vary: Vary | None) -> tuple[Files, Settings]:
+def _template(
+    trainer: TrainerConfig, build: Build, vary: Vary | None
+) -> tuple[Files, TrainerConfig]:
     """The sweep's folder, and the trials' settings, which mean the same in any process."""
     trainer.__post_init__()
     checks.function("build", build, "config")
@@ -161,19 +163,21 @@ def _template(trainer: Settings, build: Build, vary: Vary | None) -> tuple[Files
     )
 
 
-def _parent(template: Settings, own_id: str, files: Files, space: dict[str, Any]) -> Parent | None:
-    mlflow = next((each for each in template.loggers if isinstance(each, Destination)), None)
+def _parent(
+    template: TrainerConfig, own_id: str, files: Files, space: dict[str, Any]
+) -> MLflowParentRun | None:
+    mlflow = next((each for each in template.loggers if isinstance(each, MLflowDestination)), None)
     shown = {name: getattr(value, "domain_str", value) for name, value in space.items()}
     params = redact_all({**template.params, **shown})
-    return Parent(mlflow, own_id, files.name, params) if mlflow else None
+    return MLflowParentRun(mlflow, own_id, files.name, params) if mlflow else None
 
 
-def _under(parent: Parent, template: Settings) -> Settings:
+def _under(parent: MLflowParentRun, template: TrainerConfig) -> TrainerConfig:
     loggers = [parent.for_trials() if isinstance(e, MLflow) else e for e in template.loggers]
     return replace(template, loggers=loggers)
 
 
-def _with_own_metric(judge: Any, trainer: Settings) -> Any:
+def _with_own_metric(judge: Any, trainer: TrainerConfig) -> Any:
     """Tune refuses a default metric or mode beside a scheduler's or a searcher's own."""
     inner = getattr(judge, "searcher", judge)
     metric, mode = getattr(inner, "_metric", None), getattr(inner, "_mode", None)
@@ -216,7 +220,7 @@ def _claimed(files: Files) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _inside_tune(guide: usher.Usher, trainer: Settings) -> Iterator[None]:
+def _inside_tune(guide: usher.SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
     """Afterwards, put back what Tune changes in this process."""
     with contextlib.ExitStack() as undo:
         undo.callback(usher.current.reset, usher.current.set(guide))
@@ -238,7 +242,11 @@ def _inside_tune(guide: usher.Usher, trainer: Settings) -> Iterator[None]:
 
 
 def _tuner(
-    trial: Any, files: Files, space: dict[str, Any], config: tune.TuneConfig, guide: usher.Usher
+    trial: Any,
+    files: Files,
+    space: dict[str, Any],
+    config: tune.TuneConfig,
+    guide: usher.SweepMonitor,
 ) -> tune.Tuner:
     if _has_begun(files):
         guide.tell(f"Resuming the sweep {files.name}")

@@ -27,19 +27,19 @@ from raytrainer.checkpoint.store import (
 )
 from raytrainer.cluster import keeping
 from raytrainer.cluster.nodes import resolve
-from raytrainer.cluster.payload import Origin, Payload, pack
-from raytrainer.cluster.pool import Pool
+from raytrainer.cluster.payload import ImportPaths, PickledJob, pack
+from raytrainer.cluster.pool import ActorPool
 from raytrainer.control.interrupter import Interrupter
 from raytrainer.control.monitor import judged, unknown_metric
-from raytrainer.loggers.mlflow.destination import Destination
-from raytrainer.record.events import Paused
+from raytrainer.loggers.mlflow.destination import MLflowDestination
+from raytrainer.record.events import TrialPaused
 from raytrainer.redaction import redact_all
-from raytrainer.settings import Settings, fit_job, resuming
+from raytrainer.settings import TrainerConfig, fit_job, resuming
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tuning import bundles
 from raytrainer.tuning.secrets import Secrets, guarded
-from raytrainer.tuning.stepwise import Stepwise
+from raytrainer.tuning.stepwise import StepwiseFit
 from raytrainer.tuning.varying import Vary, changes_by, unread_settings, varied
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
@@ -53,10 +53,10 @@ def folder_name(trial_id: str) -> str:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrialSpec:
     """`template` stores its runs in the sweep's folder. All trials share the values of `fixed`."""
 
-    template: Settings
+    template: TrainerConfig
     build: Build
     vary: Vary | None = None
     secrets: Secrets = field(default_factory=Secrets)
@@ -67,20 +67,20 @@ class Recipe:
 
 
 class Trial(tune.Trainable):
-    def setup(self, config: dict[str, Any], payload: Payload | None = None) -> None:
+    def setup(self, config: dict[str, Any], payload: PickledJob | None = None) -> None:
         assert payload is not None
         self._payload = payload
-        self._pool: Pool | None = None
-        self._fit: Stepwise | None = None
+        self._pool: ActorPool | None = None
+        self._fit: StepwiseFit | None = None
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._stop()
         # Opened anew for each trial, so that none sees what another did to these objects.
-        recipe: Recipe = self._payload.open()[0]
+        recipe: TrialSpec = self._payload.open()[0]
         template, self._build, self._vary = recipe.template, recipe.build, recipe.vary
         for logger in template.loggers:  # This process is the run's driver.
-            os.environ.update(logger.environment if isinstance(logger, Destination) else {})
+            os.environ.update(logger.environment if isinstance(logger, MLflowDestination) else {})
         self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
         self._config = recipe.secrets.reveal(new_config)  # Tune stores `self.config`.
         self._settings = replace(
@@ -95,9 +95,11 @@ class Trial(tune.Trainable):
     def step(self) -> dict[str, Any]:
         self._fit = self._fit or self._start()
         # A checkpoint is written before its report, so a run that resumes reports it again.
-        while isinstance(news := self._fit.advance(), Paused) and news.number <= self.iteration:
+        while (
+            isinstance(news := self._fit.advance(), TrialPaused) and news.number <= self.iteration
+        ):
             pass
-        if isinstance(news, Paused):
+        if isinstance(news, TrialPaused):
             return {**news.row, "training_iteration": news.number}
         rows = judged(news.history)
         # Tune would end the whole sweep over one result that lacks the metric.
@@ -136,13 +138,13 @@ class Trial(tune.Trainable):
     def _files(self) -> Files:
         return self._storage_files / str(self._settings.name)
 
-    def _start(self) -> Stepwise:
+    def _start(self) -> StepwiseFit:
         settings = self._settings
         if self._pool is None and settings.workers != 0:  # It starts while the data is built.
             group = ray.util.get_current_placement_group()
             assert group is not None
             shape = bundles.reserved_shape(settings.workers, str(settings.device), group)
-            self._pool = Pool(shape, group)
+            self._pool = ActorPool(shape, group)
         while not self._restored and self._held_by_another_config():
             settings.name = f"{settings.name}+"
         changes = changes_by(self._vary, self._config)
@@ -172,7 +174,7 @@ class Trial(tune.Trainable):
         job = replace(
             job, plan=plan, resuming=replace(resuming(settings, learner, None), source=None)
         )
-        return Stepwise(settings, job, self._pool)
+        return StepwiseFit(settings, job, self._pool)
 
     def _has_no_identity(self) -> bool:
         return bool(CheckpointStore(self._files).folders()) and not self._files.exists(layout.JOB)
@@ -200,12 +202,12 @@ class Trial(tune.Trainable):
         return stored is not None and json.dumps(stored) != json.dumps(ours)
 
 
-def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -> type[Trial]:
+def make_trainable(recipe: TrialSpec, packed: tuple[bytes, list[Any]], own: bool) -> type[Trial]:
     """`own` says that Ray is a private one, on which workers may share a GPU."""
     template = recipe.template
     workers, device = template.workers, str(template.device)
     storage = Files.at(template.storage_path, template.storage_filesystem)
-    in_file = any(isinstance(each, Destination) and each.file for each in template.loggers)
+    in_file = any(isinstance(each, MLflowDestination) and each.file for each in template.loggers)
     pinned, said = not storage.shared or in_file, {""}
 
     class RaytrainerTrial(Trial):
@@ -220,7 +222,7 @@ def make_trainable(recipe: Recipe, packed: tuple[bytes, list[Any]], own: bool) -
                 logging.getLogger("raytrainer").warning(shape.doubt)
             return bundles.request(shape, alone=workers == 0, pinned=pinned)
 
-    payload = Payload(Origin.here(with_sources=not own), *packed)
+    payload = PickledJob(ImportPaths.here(with_sources=not own), *packed)
     trainable = guarded(RaytrainerTrial, storage)
     return tune.with_parameters(trainable, payload=payload)  # type: ignore[no-any-return]
 

@@ -16,11 +16,11 @@ from typing import Any
 from ray import tune
 
 from raytrainer.control.interrupter import reason_of
-from raytrainer.control.signals import Signals
+from raytrainer.control.signals import SignalHandler
 from raytrainer.errors import CheckpointError
 from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, ask_to_stop, runs_in
-from raytrainer.settings import Settings
+from raytrainer.settings import TrainerConfig
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import number, one_line, plural
@@ -30,12 +30,12 @@ from raytrainer.ui.display import say
 _POLL_SECONDS = 1.0
 
 
-class StoppedError(Exception):
+class SweepStoppedError(Exception):
     """Breaks out of Tune's loop where no signal can."""
 
 
-class Usher:
-    def __init__(self, settings: Settings, files: Files, signals: Signals) -> None:
+class SweepMonitor:
+    def __init__(self, settings: TrainerConfig, files: Files, signals: SignalHandler) -> None:
         self.reason: str | None = None
         self._settings, self._files, self._signals = settings, files, signals
         self._polled = 0.0
@@ -71,7 +71,7 @@ class Usher:
                 ask_to_stop(run, self.reason)
             time.sleep(0.2)
         if threading.current_thread() is not threading.main_thread():
-            raise StoppedError
+            raise SweepStoppedError
         os.kill(os.getpid(), signal.SIGUSR1)  # Tune's own way to store its state and return.
 
     def _running(self) -> Iterator[Run]:
@@ -79,7 +79,7 @@ class Usher:
 
 
 # Tune pickles its callbacks with the sweep, so they cannot hold the usher themselves.
-current: ContextVar[Usher] = ContextVar("usher")
+current: ContextVar[SweepMonitor] = ContextVar("usher")
 
 
 class Hooks(tune.Callback):

@@ -16,11 +16,11 @@ from torch import nn
 from raytrainer import checks
 from raytrainer.learner import Learner, Phase
 from raytrainer.machine import is_users_file
-from raytrainer.settings import Settings
+from raytrainer.settings import TrainerConfig
 
 Vary = Callable[[dict[str, Any]], Mapping[str, Any]]
 
-_FIELDS = [each.name for each in fields(Settings)]
+_FIELDS = [each.name for each in fields(TrainerConfig)]
 # In a space, these names can hardly mean anything but the trainer's fields.
 _APPLIED = {"seed", "epochs", "max_steps", "max_seconds", "deterministic", "validate_every"}
 _SHARED = {
@@ -48,7 +48,7 @@ def changes_by(vary: Vary | None, config: Mapping[str, Any]) -> Mapping[str, Any
     return changes
 
 
-def varied(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+def varied(settings: TrainerConfig, changes: Mapping[str, Any]) -> TrainerConfig:
     own = replace(settings, **changes)
     return replace(own, params={**settings.params, **own.params})
 

@@ -9,8 +9,8 @@ from typing import TextIO
 from raytrainer.machine import imported_module
 from raytrainer.record.events import Listener
 from raytrainer.storage.files import Files
-from raytrainer.ui.display import Controls, Display, Forwarding
-from raytrainer.ui.plain import Plain
+from raytrainer.ui.display import Controls, Display, ListenerDisplay
+from raytrainer.ui.plain import PlainDisplay
 
 MODES = ("auto", "dashboard", "plain", "none")
 
@@ -18,22 +18,22 @@ MODES = ("auto", "dashboard", "plain", "none")
 def make_display(progress: str | Listener, controls: Controls, files: Files | None) -> Display:
     """Where a display cannot be drawn, the next simpler one stands in."""
     if not isinstance(progress, str):
-        return Forwarding(progress)
+        return ListenerDisplay(progress)
     if progress == "none":
         return Display()
     if progress != "plain" and _in_notebook():
-        from raytrainer.ui.notebook import Notebook
+        from raytrainer.ui.notebook import NotebookDisplay
 
-        return Notebook(files)
+        return NotebookDisplay(files)
     if progress == "plain" or not can_draw():
-        return Plain()
+        return PlainDisplay()
     if progress == "dashboard" and has_keyboard():
         from raytrainer.ui.dashboard import Dashboard
 
         return Dashboard(controls, files)
-    from raytrainer.ui.panel import Panel
+    from raytrainer.ui.panel import PanelDisplay
 
-    return Panel(files)
+    return PanelDisplay(files)
 
 
 def can_draw() -> bool:

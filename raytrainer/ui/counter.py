@@ -14,7 +14,7 @@ from raytrainer.ui.display import say
 _FIRST_SECONDS, _MOST_SECONDS = 2.0, 30.0
 
 
-class Counter:
+class StepCounter:
     """Whole lines, ever more seldom, so that a debugger's prompt can share the terminal."""
 
     def __init__(self, title: str, first: int, last: int, *, quiet: bool) -> None:

@@ -91,7 +91,7 @@ class Curves:
             if name in self._logged:
                 self._logged[name].add(np.array(own, dtype=np.float64).T)
 
-    def add_steps(self, steps: Sequence[ev.Step]) -> None:
+    def add_steps(self, steps: Sequence[ev.StepRecord]) -> None:
         rows = [(s.step, s.epoch, s.loss, s.lr, s.grad_norm, s.samples_per_second) for s in steps]
         self.add(np.array(rows, dtype=np.float64).T)
 

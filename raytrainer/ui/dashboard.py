@@ -10,8 +10,8 @@ from typing import TextIO
 
 from raytrainer.storage.files import Files
 from raytrainer.ui.display import Controls
-from raytrainer.ui.drawn import Drawn, Pace
-from raytrainer.ui.screen import KILL, STOP, Screen
+from raytrainer.ui.drawn import LiveDisplay, RedrawThrottle
+from raytrainer.ui.screen import KILL, STOP, DashboardView
 from raytrainer.ui.terminal import Terminal, Write, intercepting, read_keys, whole_screen
 
 _TICK_SECONDS = 0.1
@@ -20,18 +20,18 @@ _LINE_LENGTH = 500
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class Dashboard(Drawn):
+class Dashboard(LiveDisplay):
     """Prints show among the events, and are written out once the screen is given back."""
 
     way_out = KILL
 
     def __init__(self, controls: Controls, files: Files | None) -> None:
         super().__init__(files)
-        self.screen = Screen(self.way_out)
+        self.screen = DashboardView(self.way_out)
         self.stale = True  # Something has changed that should show at once.
         self._controls = controls
         self._terminal = Terminal()
-        self._frame_pace, self._plot_pace = Pace(0.2), Pace(0.5)
+        self._frame_pace, self._plot_pace = RedrawThrottle(0.2), RedrawThrottle(0.5)
         self._size = (0, 0)
         self._held: deque[tuple[TextIO, str]] = deque(maxlen=_HELD_WRITES)
         self._printed: deque[str] = deque(maxlen=20)

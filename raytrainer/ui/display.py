@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TextIO
 
 from raytrainer.record import events as ev
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.text import printable
 
 _REMEMBERED_LINES = 2000
@@ -55,7 +55,7 @@ class Display:
     moves = False  # Whether it follows the steps, and so wants them several times a second.
 
     def __init__(self) -> None:
-        self.live = Live()
+        self.live = RunStatus()
         self.history: list[dict[str, Any]] = []
         self._said: OrderedDict[str, Counter[int | None]] = OrderedDict()
         self._user_logs = _LOG.hasHandlers()
@@ -66,7 +66,7 @@ class Display:
     def handle(self, events: Sequence[ev.Event]) -> None:
         for event in events:
             self.take(event)
-            if isinstance(event, ev.Logged) and not event.shown and self._is_new(event):
+            if isinstance(event, ev.LogLine) and not event.shown and self._is_new(event):
                 self._pass_on(event)
         self.update(events)
 
@@ -85,7 +85,7 @@ class Display:
     def close(self) -> None:
         """The run is over."""
 
-    def _pass_on(self, event: ev.Logged) -> None:
+    def _pass_on(self, event: ev.LogLine) -> None:
         text = printable(event.text)
         level = logging.getLevelNamesMapping().get(event.level, logging.INFO)
         if event.level == "PRINT" or (event.level == "NOTE" and self.notes):
@@ -95,7 +95,7 @@ class Display:
         elif level >= logging.WARNING:
             self.write(text, event.level)
 
-    def _is_new(self, event: ev.Logged) -> bool:
+    def _is_new(self, event: ev.LogLine) -> bool:
         """A line that every worker prints shows as often as one worker prints it."""
         counts = self._said.setdefault(event.text, Counter())
         self._said.move_to_end(event.text)
@@ -106,7 +106,7 @@ class Display:
         return counts[event.rank] > shown
 
 
-class Forwarding(Display):
+class ListenerDisplay(Display):
     """`progress=listener`."""
 
     moves = True

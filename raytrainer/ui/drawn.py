@@ -19,7 +19,7 @@ _CPU_SHARE = 0.006  # Of one core, for each thing that is paced.
 _SLOWEST_SECONDS = 10.0
 
 
-class Pace:
+class RedrawThrottle:
     """Spaces a job out so that it takes a fixed, small share of the CPU's time."""
 
     def __init__(self, fastest: float) -> None:
@@ -37,7 +37,7 @@ class Pace:
         self._next = time.monotonic() + min(max(pause, self._fastest), _SLOWEST_SECONDS)
 
 
-class Drawn(Display):
+class LiveDisplay(Display):
     """A subclass enters what it needs in `begin`, and draws in `paint`, on a thread of its own.
 
     Events come only when something happens, and the clock must tick in between.

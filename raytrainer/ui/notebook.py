@@ -18,7 +18,7 @@ from raytrainer.record.live import describe_change
 from raytrainer.text import one_line
 from raytrainer.ui import plot, words
 from raytrainer.ui.curves import WHOLE, Curve
-from raytrainer.ui.drawn import Drawn, Pace
+from raytrainer.ui.drawn import LiveDisplay, RedrawThrottle
 
 _COLOURS = {"run": "#2e9e5b", "train": "#1f9bcf", "valid": "#c74bb5"}
 _WIDTH, _HEIGHT, _LEFT, _BELOW = 420, 150, 48, 18
@@ -26,11 +26,11 @@ _SHOWN_METRICS = 12
 _DIM = "opacity:.65"
 
 
-class Notebook(Drawn):
+class NotebookDisplay(LiveDisplay):
     notes = True
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        self._pace, self._id = Pace(0.5), uuid.uuid4().hex
+        self._pace, self._id = RedrawThrottle(0.5), uuid.uuid4().hex
         self._publish(update=False)
         undo.callback(self._publish)
 
@@ -78,7 +78,7 @@ def _text(text: str) -> str:
     return escape(one_line(text))
 
 
-def _bar(bar: words.Bar, end: str) -> str:
+def _bar(bar: words.ProgressBar, end: str) -> str:
     filled = f"width:{100 * (bar.share or 0):.1f}%;background:{_COLOURS.get(bar.label, 'gray')}"
     return (
         '<div style="display:flex;align-items:center;gap:12px">'

@@ -21,7 +21,7 @@ from raytrainer.text import one_line
 from raytrainer.ui import parts, words
 from raytrainer.ui.chart import chart
 from raytrainer.ui.curves import WHOLE
-from raytrainer.ui.drawn import Drawn, Pace
+from raytrainer.ui.drawn import LiveDisplay, RedrawThrottle
 from raytrainer.ui.terminal import Terminal, Write, intercepting
 
 _TICK_SECONDS = 0.1
@@ -30,14 +30,14 @@ _BODY_LINES = 8
 _ERASE = "\x1b[J"
 
 
-class Panel(Drawn):
+class PanelDisplay(LiveDisplay):
     notes = True
 
     def __init__(self, files: Files | None) -> None:
         super().__init__(files)
         self._terminal = Terminal()
         self._writing = threading.RLock()
-        self._frame_pace, self._plot_pace = Pace(0.2), Pace(0.5)
+        self._frame_pace, self._plot_pace = RedrawThrottle(0.2), RedrawThrottle(0.5)
         self._size = (0, 0)
         self._plot: list[Text] = []
         self._lines: list[str] = []

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from raytrainer.control.monitor import SPLITS, Row
 from raytrainer.record.arrays import arrays_in
-from raytrainer.record.live import PHASES, Live
+from raytrainer.record.live import PHASES, RunStatus
 from raytrainer.text import one_line, printable
 from raytrainer.ui import words
 from raytrainer.ui.chart import COLOURS
@@ -67,7 +67,7 @@ def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
     return Text.assemble(left, (line, "dim"), right)
 
 
-def headline(live: Live, width: int) -> Text:
+def headline(live: RunStatus, width: int) -> Text:
     mark, colour = _STATUS.get(live.status, _TROUBLE)
     name = Text(one_line(live.name))
     name.truncate(max(width - 30, 8), overflow="ellipsis")
@@ -79,7 +79,7 @@ def headline(live: Live, width: int) -> Text:
     return apart(left, Text(words.elapsed(live), "dim"), width)
 
 
-def progress(live: Live, width: int) -> list[Text]:
+def progress(live: RunStatus, width: int) -> list[Text]:
     bars = words.bars(live)
     ends = ["  ".join(words.pace(live)), words.last_checkpoint(live)]
     # Widths come from the totals, so that the bars hold still while the counts grow.
@@ -97,7 +97,12 @@ def progress(live: Live, width: int) -> list[Text]:
 
 
 def metrics(
-    live: Live, curves: Curves, history: Sequence[Row], width: int, height: int, chosen: str = ""
+    live: RunStatus,
+    curves: Curves,
+    history: Sequence[Row],
+    width: int,
+    height: int,
+    chosen: str = "",
 ) -> list[Text]:
     """Train and validation side by side, under a line of titles."""
     values = words.latest(live, history)
@@ -144,7 +149,7 @@ def array(name: str, history: Sequence[Row], width: int, height: int) -> list[Te
     return [*lines[: height - 1], *more] if len(lines) > height else lines
 
 
-def workers(live: Live, width: int, ranks: Sequence[str]) -> list[Text]:
+def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
     """A line of titles, and a line for each of `ranks`."""
     straggler = (live.straggler() or ("",))[0]
     rows = [[rank, *_place(live.workers[rank])] for rank in ranks]
@@ -180,7 +185,7 @@ def workers(live: Live, width: int, ranks: Sequence[str]) -> list[Text]:
     return lines
 
 
-def diagnosis(live: Live) -> list[Text]:
+def diagnosis(live: RunStatus) -> list[Text]:
     return [Text(f"! {finding}", "yellow") for finding in live.diagnosis()]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from raytrainer.record import events as ev
 from raytrainer.record.arrays import folded
-from raytrainer.record.live import Live, describe_change
+from raytrainer.record.live import RunStatus, describe_change
 from raytrainer.run import Run, read_live
 from raytrainer.text import number, one_line
 from raytrainer.ui import words
@@ -20,7 +20,7 @@ _QUIET_SECONDS = 30.0
 _SHOWN_METRICS = 8
 
 
-class Plain(Display):
+class PlainDisplay(Display):
     notes = True
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Plain(Display):
         self.write(progress_line(self.live, epoch, step, values), "NOTE")
 
 
-def progress_line(live: Live, epoch: int, step: int, values: dict[str, Any]) -> str:
+def progress_line(live: RunStatus, epoch: int, step: int, values: dict[str, Any]) -> str:
     names = [name for name, array in folded(values).items() if "/" in name and not array]
     metrics = [f"{one_line(name)} {number(values[name])}" for name in names][:_SHOWN_METRICS]
     if live.recent_loss is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from raytrainer.control.monitor import Row
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.ui import parts
 from raytrainer.ui.chart import COLOURS, chart
 from raytrainer.ui.curves import VIEWS, Curves
@@ -20,7 +20,7 @@ _ESCAPE = "\x1b"
 _TABLE = 34
 
 
-class Screen:
+class DashboardView:
     """`way_out` is what `q` offers besides saving: `KILL` in the driver, `DETACH` from outside."""
 
     def __init__(self, way_out: str) -> None:
@@ -32,7 +32,7 @@ class Screen:
         self._scroll = 0
         self._plot: tuple[Any, list[Text]] = (None, [])
 
-    def press(self, key: str, live: Live, names: Sequence[str]) -> str | None:
+    def press(self, key: str, live: RunStatus, names: Sequence[str]) -> str | None:
         """Returns `STOP`, `KILL` or `DETACH` when the user has chosen it."""
         if self.asking:
             choice = {"s": STOP, self._way_out[0]: self._way_out}.get(key)
@@ -62,7 +62,7 @@ class Screen:
         self._plot = (None, [])
 
     def draw(
-        self, live: Live, curves: Curves, history: Sequence[Row], columns: int, rows: int
+        self, live: RunStatus, curves: Curves, history: Sequence[Row], columns: int, rows: int
     ) -> list[Text]:
         """Exactly `rows` lines, none wider than `columns`."""
         width = max(columns - 2, 1)
@@ -77,7 +77,7 @@ class Screen:
         return [parts.cut(Text.assemble(" ", line), columns - 1) for line in lines]
 
     def _overview(
-        self, live: Live, curves: Curves, history: Sequence[Row], width: int, height: int
+        self, live: RunStatus, curves: Curves, history: Sequence[Row], width: int, height: int
     ) -> list[Text]:
         gap = [Text()] * (height >= 28)
         logs = [*gap, *_logs(live, width, min(max(height // 5, 4), 9))] if height >= 14 else []
@@ -119,7 +119,7 @@ class Screen:
         title.truncate(max(room + 2, 1), overflow="ellipsis")
         return parts.rule(title, width, views)
 
-    def _one_pane(self, live: Live, width: int, height: int) -> list[Text]:
+    def _one_pane(self, live: RunStatus, width: int, height: int) -> list[Text]:
         if self.pane == "workers":
             title, *lines = parts.workers(live, width, sorted(live.workers, key=int))
             lines += parts.diagnosis(live)
@@ -134,7 +134,7 @@ class Screen:
         start = self._scroll if self.pane == "workers" else spare - self._scroll
         return [title, *(lines[start:] or [Text("nothing yet", "dim")])]
 
-    def _footer(self, live: Live, width: int) -> Text:
+    def _footer(self, live: RunStatus, width: int) -> Text:
         if self.asking:
             out = "kill, without saving" if self._way_out == KILL else "detach"
             choices = {"s": "save and stop", self._way_out[0]: out, "c": "cancel"}
@@ -156,7 +156,7 @@ def _filled(lines: Sequence[Text], height: int) -> list[Text]:
     return [*lines[:height], *[Text()] * (height - len(lines))]
 
 
-def _workers(live: Live, width: int, most: int) -> list[Text]:
+def _workers(live: RunStatus, width: int, most: int) -> list[Text]:
     """If they do not all fit, those that the others wait for."""
     ranks = sorted(live.workers, key=lambda rank: live.fractions(rank)["waiting"])
     shown = ranks if len(ranks) <= most else ranks[: most - 1]
@@ -166,7 +166,7 @@ def _workers(live: Live, width: int, most: int) -> list[Text]:
     return [*_filled(lines, 1 + min(max(live.world_size, 1), most)), *parts.diagnosis(live)]
 
 
-def _logs(live: Live, width: int, height: int) -> list[Text]:
+def _logs(live: RunStatus, width: int, height: int) -> list[Text]:
     """The newest events, and beside them the newest logged text."""
     left = (width - 3) * 11 // 20 if live.texts else width
     events = [parts.rule("Events", left), *parts.notices(live.notices[1 - height :])]

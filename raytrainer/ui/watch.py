@@ -15,7 +15,7 @@ from raytrainer.ui.screen import DETACH, STOP
 _POLL_SECONDS = 1.0
 
 
-class Watch(Dashboard):
+class RunWatcher(Dashboard):
     """The main thread talks to the storage, so a slow one never delays a key."""
 
     way_out = DETACH

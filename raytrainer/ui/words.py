@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from raytrainer.control.monitor import SPLITS, Row
 from raytrainer.record import events as ev
 from raytrainer.record.arrays import folded, shape_of
-from raytrainer.record.live import Live
+from raytrainer.record.live import RunStatus
 from raytrainer.text import one_line, plural
 
 
-class Bar(NamedTuple):
+class ProgressBar(NamedTuple):
     label: str
     share: float | None  # `None` when the total is unknown.
     counts: str
@@ -59,7 +59,7 @@ def opening(started: ev.RunStarted) -> str:
     return one_line(line)
 
 
-def setup(live: Live) -> str:
+def setup(live: RunStatus) -> str:
     if not (about := live.about):
         return ""
     parts = [about["model"], f"{plural(live.world_size, 'worker')} ({about['device']})"]
@@ -69,16 +69,16 @@ def setup(live: Live) -> str:
     return one_line(" · ".join(parts))
 
 
-def status(live: Live) -> str:
+def status(live: RunStatus) -> str:
     return live.status.replace("_", " ")
 
 
-def elapsed(live: Live) -> str:
+def elapsed(live: RunStatus) -> str:
     now = time.time() if live.status == "running" else live.heard
     return duration(now - live.began) if live.began else ""
 
 
-def pace(live: Live) -> list[str]:
+def pace(live: RunStatus) -> list[str]:
     parts = []
     if rate := live.rate:
         digits = 0 if rate >= 100 else 1
@@ -90,18 +90,18 @@ def pace(live: Live) -> list[str]:
     return parts
 
 
-def tokens_per_step(live: Live) -> float | None:
+def tokens_per_step(live: RunStatus) -> float | None:
     """A weight that is whole, and above the samples, is taken to count tokens."""
     weight = live.last.get("weight") or 0.0
     counts = live.weights and weight > live.last.get("samples", 0) and not weight % 1
     return sum(live.weights) / len(live.weights) if counts else None
 
 
-def last_checkpoint(live: Live) -> str:
+def last_checkpoint(live: RunStatus) -> str:
     return f"saved at step {live.checkpoint['step']:,}" if live.checkpoint else "not saved yet"
 
 
-def bars(live: Live) -> tuple[Bar, Bar]:
+def bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
     """How far the run and its current split have come."""
     epochs = live.about.get("epochs")
     whole = _share(live.step, live.run_total)
@@ -111,8 +111,8 @@ def bars(live: Live) -> tuple[Bar, Bar]:
         whole = 1.0
     epoch = f"epoch {out_of(max(live.epoch, 1), epochs)}"
     return (
-        Bar("run", whole, f"step {out_of(live.step, live.run_total)}"),
-        Bar(
+        ProgressBar("run", whole, f"step {out_of(live.step, live.run_total)}"),
+        ProgressBar(
             "valid" if live.split.startswith("valid/") else one_line(live.split),
             _share(live.done, live.total),
             f"{out_of(live.done, live.total)} of {one_line(live.split.partition('/')[2] or epoch)}",
@@ -124,7 +124,7 @@ def newest_values(history: Sequence[Row]) -> Row:
     return {key: value for row in history[-50:] for key, value in row.items()}
 
 
-def latest(live: Live, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
+def latest(live: RunStatus, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
     """Each metric's newest value in each split. The loss comes first, and is the recent one."""
     found: dict[str, dict[str, Any]] = {"loss": {}}
     values = newest_values(history)

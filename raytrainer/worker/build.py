@@ -11,40 +11,40 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
-from raytrainer.data.feed import Feed
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.data.feed import StepLoader
 from raytrainer.data.kinds import built, make_feed
-from raytrainer.data.source import Care
+from raytrainer.data.source import ResumeOptions
 from raytrainer.devices.kinds import kind_of
 from raytrainer.identity.facts import Identity
 from raytrainer.identity.learner import learner_identity, predicting_steps
 from raytrainer.parallel.batch_norm import scope
 from raytrainer.parallel.choose import fsdp_of, make_sharding, make_strategy
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.init import Init
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.init import MetaInitializer
 from raytrainer.state.model import build_model
-from raytrainer.state.piece_size import PieceSize
+from raytrainer.state.piece_size import MicrobatchSize
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.storage.files import Files
-from raytrainer.training.context import Context, Inbox, entered
-from raytrainer.training.encoding import Encoding
+from raytrainer.training.context import Context, UserRequests, entered
+from raytrainer.training.encoding import GradCache
 from raytrainer.training.evaluation import Evaluator
-from raytrainer.training.faults import Faults
-from raytrainer.training.forward import Forward
-from raytrainer.training.gathering import Gathering
-from raytrainer.training.link import WorkerLink
-from raytrainer.training.rescaling import Rescaling
-from raytrainer.training.work import Work
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.forward import UserStep
+from raytrainer.training.gathering import OutputGathering
+from raytrainer.training.link import ControlClient
+from raytrainer.training.rescaling import LossRescaling
+from raytrainer.training.work import ForwardBackward
 from raytrainer.worker.frozen import build_frozen
 from raytrainer.worker.job import Job
 from raytrainer.worker.recomputing import recomputing
 from raytrainer.worker.resuming import JobDescription
 
 
-class Build:
+class Components:
     """`undo` is told how to let go of it all. Only a `fit` has a `state`."""
 
     _worker_state_class = WorkerState
@@ -53,8 +53,8 @@ class Build:
         self,
         job: Job,
         device: torch.device,
-        outbox: Outbox,
-        activity: Activity,
+        outbox: EventBuffer,
+        activity: ActivityTimer,
         undo: contextlib.ExitStack,
         reach: Callable[[Files], Files],
         borrowed: bool,
@@ -62,7 +62,7 @@ class Build:
         self.job, self._outbox, self.borrowed = job, outbox, borrowed
         plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
         self._is_recovering = False
-        care = Care(
+        care = ResumeOptions(
             plan.exact_streams,
             outbox.warn,
             outbox.note,
@@ -86,16 +86,16 @@ class Build:
             plan.strategy, self.model, device, learner, set(map(id, others))
         )
         undo.callback(self.sharding.close)
-        self.init, self.is_placed = Init(plan.init, plan.seed, reach, outbox.note), False
+        self.init, self.is_placed = MetaInitializer(plan.init, plan.seed, reach, outbox.note), False
         if not self.sharding.needs_group:
-            self.place(Group())
-        self.inbox, kind = Inbox(), kind_of(device)
+            self.place(ProcessGroup())
+        self.inbox, kind = UserRequests(), kind_of(device)
         self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
         self.context.frozen = frozen
         self.worker_state = self._worker_state_class(self.context, outbox.warn)
-        self.forward = Forward(learner, self.sharding, self.context, self.inbox)
+        self.forward = UserStep(learner, self.sharding, self.context, self.inbox)
         undo.callback(self.forward.generators.restore)
-        self.piece_size = PieceSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
+        self.piece_size = MicrobatchSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
         pools = learner.batch_scope == "global" and make_strategy(plan.strategy).shares_gradients
         self._pooled_layers = scope.batch_norm_layers(self.model, frozen) if pools else {}
@@ -135,29 +135,31 @@ class Build:
         if self.borrowed:
             undo.callback(self.described.remember)
 
-    def feed(self, name: str, care: Care) -> Feed:
+    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
         job = self.job
         training = job.kind == "fit" and name == "train"
         self.data[name] = built(name, job.data[name], job.plan.seed)
         return make_feed(name, self.data[name], job.plan.seed, training, care)
 
-    def place(self, group: Group) -> None:
+    def place(self, group: ProcessGroup) -> None:
         """All call this, before the model is filled. It does nothing the second time."""
         if not self.is_placed:
             self.is_placed = True
             self.init.place(self.sharding, group)
 
-    def seat(self, group: Group) -> Faults:
+    def seat(self, group: ProcessGroup) -> ErrorSync:
         """Take a rank in a generation. Returns where its errors go."""
         self.context.rank, self.context.world_size = group.rank, group.size
-        return Faults(group, self.sharding, self.context, self.inbox, self.lockstep)
+        return ErrorSync(group, self.sharding, self.context, self.inbox, self.lockstep)
 
-    def connect_feeds(self, group: Group, faults: Faults, is_recovering: bool = False) -> None:
+    def connect_feeds(
+        self, group: ProcessGroup, faults: ErrorSync, is_recovering: bool = False
+    ) -> None:
         self._is_recovering = is_recovering
         for feed in self.feeds.values():
             feed.connect(group.rank, group.size, faults.on_first)
 
-    def batch_norm(self, parallel: Parallelism) -> scope.LocalBatchNorm:
+    def batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
         if not self._pooled_layers:
             return scope.LocalBatchNorm()
         return self.global_batch_norm(
@@ -179,22 +181,22 @@ class Build:
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
 
-    def work(self, **parts: Any) -> Work:
+    def work(self, **parts: Any) -> ForwardBackward:
         kind = self.kind_of_work()
         options: dict[str, Any] = (
-            {"deterministic": self.job.plan.deterministic} if issubclass(kind, Encoding) else {}
+            {"deterministic": self.job.plan.deterministic} if issubclass(kind, GradCache) else {}
         )
         return kind(**parts, **options)
 
-    def kind_of_work(self) -> type[Work]:
+    def kind_of_work(self) -> type[ForwardBackward]:
         if self.job.learner.encode is not None:
-            return Encoding
+            return GradCache
         if self.state is None or not self.probes:
-            return Work
-        return Gathering if self.state.loss_plans.gathers else Rescaling
+            return ForwardBackward
+        return OutputGathering if self.state.loss_plans.gathers else LossRescaling
 
     def evaluator(
-        self, group: Group, faults: Faults, link: WorkerLink, activity: Activity
+        self, group: ProcessGroup, faults: ErrorSync, link: ControlClient, activity: ActivityTimer
     ) -> Evaluator:
         return Evaluator(
             group=group,

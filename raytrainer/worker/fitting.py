@@ -7,50 +7,56 @@ from functools import partial
 from typing import Any
 
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import Group
-from raytrainer.comm.switchboard import Switchboard
-from raytrainer.control.coordinator import Stop
-from raytrainer.control.early_stopping import Judge
-from raytrainer.control.sparing import SpareTimer
-from raytrainer.data.cutting import Cut
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.comm.switchboard import PeerRpc
+from raytrainer.control.coordinator import StopRequest
+from raytrainer.control.early_stopping import StoppingEvaluator
+from raytrainer.control.sparing import ReplicationTimer
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.parallel.choose import parallelism
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.record.activity import Activity
-from raytrainer.record.events import Described, RunStarted
-from raytrainer.record.outbox import Outbox
-from raytrainer.state.saving import Saver
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.events import RunStarted, SettingsResolved
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.state.saving import CheckpointManager
 from raytrainer.state.train_state import TrainState
 from raytrainer.training import loop
-from raytrainer.training.audit import Audit
+from raytrainer.training.audit import ConsistencyChecker
 from raytrainer.training.context import entered
-from raytrainer.training.duties import Duties
-from raytrainer.training.faults import Faults, LeavingError
-from raytrainer.training.hooks import Hooks
-from raytrainer.training.link import WorkerLink
-from raytrainer.training.meeting import Meetings, RegroupError
-from raytrainer.training.pieces import Pieces
-from raytrainer.training.planner import Planner
+from raytrainer.training.duties import ActionRunner
+from raytrainer.training.faults import ErrorSync, WorkerExitError
+from raytrainer.training.hooks import CallbackRunner
+from raytrainer.training.link import ControlClient
+from raytrainer.training.meeting import ControlSync, RegroupError
+from raytrainer.training.pieces import MicrobatchRunner
+from raytrainer.training.planner import LossPlanner
 from raytrainer.training.profiler import Profiler
-from raytrainer.training.rigor import Rigor
-from raytrainer.training.step import Stepper
-from raytrainer.worker.build import Build
-from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation
-from raytrainer.worker.joining import Fallback, Joining, Memory, fallback, why_go_back
-from raytrainer.worker.resuming import Resumption
+from raytrainer.training.rigor import DeterministicMode
+from raytrainer.training.step import TrainStep
+from raytrainer.worker.build import Components
+from raytrainer.worker.job import SMALL_WEIGHTS, Generation, JobFinished
+from raytrainer.worker.joining import (
+    CarriedState,
+    ReplicaFallback,
+    StateSync,
+    fallback,
+    why_go_back,
+)
+from raytrainer.worker.resuming import ResumeCheck
 
 
-class Fitting:
+class FitSession:
     def __init__(
         self,
-        build: Build,
+        build: Components,
         generation: Generation,
-        group: Group,
-        faults: Faults,
-        saver: Saver,
-        board: Switchboard,
-        link: WorkerLink,
-        outbox: Outbox,
-        activity: Activity,
+        group: ProcessGroup,
+        faults: ErrorSync,
+        saver: CheckpointManager,
+        board: PeerRpc,
+        link: ControlClient,
+        outbox: EventBuffer,
+        activity: ActivityTimer,
     ) -> None:
         assert build.state is not None
         state, plan, learner = build.state, build.job.plan, build.job.learner
@@ -72,9 +78,9 @@ class Fitting:
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
-        self._hooks = hooks = Hooks(state, plan, context, inbox, faults, outbox, group)
-        audit = Audit(state=state, parallel=parallel, faults=faults, outbox=outbox)
-        self._joining = Joining(
+        self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, group)
+        audit = ConsistencyChecker(state=state, parallel=parallel, faults=faults, outbox=outbox)
+        self._joining = StateSync(
             build=build,
             state=state,
             board=board,
@@ -86,7 +92,7 @@ class Fitting:
         )
         every = plan.spare_every if generation.replaceable and group.size > 1 else None
         needed = partial(_needs_replica, state, parallel)
-        self._spares = SpareTimer(every, state.position, needed=needed)
+        self._spares = ReplicationTimer(every, state.position, needed=needed)
         lockstep = build.lockstep and group.size > 1
         make_work = partial(
             build.work,
@@ -99,15 +105,15 @@ class Fitting:
             learner=learner,
             seed=plan.seed,
             lockstep=lockstep,
-            rigor=Rigor(plan.deterministic and not lockstep, outbox),
+            rigor=DeterministicMode(plan.deterministic and not lockstep, outbox),
         )
-        self._pieces = Pieces(
+        self._pieces = MicrobatchRunner(
             state=state,
             parallel=parallel,
             faults=faults,
             audit=audit,
             make_work=make_work,
-            planner=Planner(outbox) if build.probes else None,
+            planner=LossPlanner(outbox) if build.probes else None,
             learner=learner,
             context=context,
             inbox=inbox,
@@ -115,7 +121,7 @@ class Fitting:
             outbox=outbox,
             skip_steps=plan.skip_steps,
         )
-        stepper = Stepper(
+        stepper = TrainStep(
             state=state,
             parallel=parallel,
             pieces=self._pieces,
@@ -128,25 +134,31 @@ class Fitting:
         )
         assert build.job.files is not None
         run = link.reach(build.job.files)
-        self._resumption = build.described and Resumption(
-            build.described, state, run, Cut(group.rank, group.size), faults, link.guard, outbox
+        self._resumption = build.described and ResumeCheck(
+            build.described,
+            state,
+            run,
+            BatchSplitter(group.rank, group.size),
+            faults,
+            link.guard,
+            outbox,
         )
         self._profiler = Profiler(plan.profile, run, context.device, activity, outbox, link.guard)
-        meetings = Meetings(
+        meetings = ControlSync(
             state=state,
             parallel=parallel,
             faults=faults,
             hooks=hooks,
             saver=saver,
             spares=self._spares,
-            judge=Judge(plan.early_stopping),
+            judge=StoppingEvaluator(plan.early_stopping),
             link=link,
             inbox=inbox,
             outbox=outbox,
             activity=activity,
             profiler=self._profiler,
         )
-        self._duties = Duties(
+        self._duties = ActionRunner(
             state=state,
             parallel=parallel,
             faults=faults,
@@ -164,7 +176,7 @@ class Fitting:
         )
         self._training = loop.Training(state, stepper, self._duties, meetings)
 
-    def take_over(self, memory: Memory) -> bool | Fallback:
+    def take_over(self, memory: CarriedState) -> bool | ReplicaFallback:
         """Go on from the survivors' state. Else, on all, what they must `start` from."""
         if self._generation.first:
             return False
@@ -184,7 +196,7 @@ class Fitting:
             )
         return to or False
 
-    def start(self, to: Fallback | None) -> None:
+    def start(self, to: ReplicaFallback | None) -> None:
         job = self._build.job
         source = None if job.start_from is None else self._link.reach(job.start_from)
         if self._resumption and self._generation.announce and to is None:
@@ -195,7 +207,7 @@ class Fitting:
             else:
                 self._joining.go_back(to)
 
-    def run(self, memory: Memory) -> Finished:
+    def run(self, memory: CarriedState) -> JobFinished:
         state, at = self._state, self._state.position
         self._build.connect_feeds(self._group, self._faults, not self._generation.first)
         state.feed.broadcast_fingerprints(self._group)
@@ -223,14 +235,14 @@ class Fitting:
             except RegroupError as regroup:
                 self._hand_over(memory, regroup.parting)
                 raise
-            except (GroupBrokenError, LeavingError):
+            except (GroupBrokenError, WorkerExitError):
                 self._hooks.abandon()
                 raise
             finally:
                 self._profiler.close()
                 self._pieces.close()
                 self._parallel.close()
-        return Finished(
+        return JobFinished(
             stop=stop,
             progress=at.progress,
             steps=at.step,
@@ -239,7 +251,7 @@ class Fitting:
             weights=self._weights() if self._build.job.returns_weights else None,
         )
 
-    def _hand_over(self, memory: Memory, parting: bool) -> None:
+    def _hand_over(self, memory: CarriedState, parting: bool) -> None:
         """No worker could hold all of a sharded model, so that goes by a spare copy."""
         sharded = self._state.sharding.needs_group
         if not sharded:
@@ -263,7 +275,7 @@ class Fitting:
             return None
         return sharding.whole(self._state.weights(), keep=build.borrowed or self._group.rank == 0)
 
-    def _train(self) -> Stop:
+    def _train(self) -> StopRequest:
         self._faults.recall()
         self._state.rest_buffers(self._group)
         self._pieces.lay_out()
@@ -285,7 +297,7 @@ class Fitting:
             parameters=sum(sizes.values()),
             trainable=sum(size for p, size in sizes.items() if p.requires_grad),
         )
-        self._outbox.announce(Described(settings=self._state.optimization.described()))
+        self._outbox.announce(SettingsResolved(settings=self._state.optimization.described()))
         self._outbox.announce(started)
         if job.plan.deterministic and feed.own_split:
             text = "This data decides its own split, so other worker counts will give other bits"
@@ -295,7 +307,7 @@ class Fitting:
             self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")
 
 
-def _needs_replica(state: TrainState, parallel: Parallelism) -> bool:
+def _needs_replica(state: TrainState, parallel: DataParallel) -> bool:
     """Whether a worker may hold something that an in-memory replica would keep from being lost."""
     own = state.feed.own_split or state.worker_state.in_use
     return parallel.spreads_state or (own and parallel.survives_loss)

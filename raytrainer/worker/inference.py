@@ -8,32 +8,32 @@ import torch
 
 from raytrainer.checkpoint.contents import contents_of
 from raytrainer.checkpoint.store import open_checkpoint
-from raytrainer.comm.switchboard import Switchboard
-from raytrainer.control.coordinator import Request, Stop
+from raytrainer.comm.switchboard import PeerRpc
+from raytrainer.control.coordinator import StopRequest, SyncRequest
 from raytrainer.data.contents import digest
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed
-from raytrainer.data.indexed import IndexedFeed
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import StepLoader
+from raytrainer.data.indexed import MapStyleLoader
 from raytrainer.data.nested import fingerprint, tensors_in
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.data import data_facts, describe_order
 from raytrainer.identity.facts import Identity
-from raytrainer.metrics.tally import Computed
+from raytrainer.metrics.tally import ComputedMetrics
 from raytrainer.parallel.parallelism import take_first_model
 from raytrainer.record.events import SplitEnded
 from raytrainer.state import filling
 from raytrainer.state.effects import NOTHING_MEASURED
 from raytrainer.state.model import put
 from raytrainer.training.evaluation import Evaluator, Predictions
-from raytrainer.training.failure import FailedError
+from raytrainer.training.failure import AgreedFailureError
 from raytrainer.training.meeting import RegroupError, ask
-from raytrainer.training.output import OutputFolder
-from raytrainer.training.output_identity import OutputIdentity
-from raytrainer.worker.build import Build
-from raytrainer.worker.job import Finished
+from raytrainer.training.output import PredictionWriter
+from raytrainer.training.output_identity import PredictionIdentity
+from raytrainer.worker.build import Components
+from raytrainer.worker.job import JobFinished
 
 
-def take_weights(build: Build, evaluator: Evaluator, board: Switchboard) -> None:
+def take_weights(build: Components, evaluator: Evaluator, board: PeerRpc) -> None:
     """Worker 0 reads a checkpoint for all, unless each needs only its rows."""
     faults, group, sharding = evaluator.faults, evaluator.group, build.sharding
     if build.job.start_from is None:
@@ -65,7 +65,7 @@ def take_weights(build: Build, evaluator: Evaluator, board: Switchboard) -> None
             put(build.model, weights)
 
 
-def infer(build: Build, evaluator: Evaluator) -> Finished:
+def infer(build: Components, evaluator: Evaluator) -> JobFinished:
     faults, link = evaluator.faults, evaluator.link
     values: dict[str, float] = {}
     found: Predictions = []
@@ -73,13 +73,13 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
     for name, feed in build.feeds.items():
         with evaluator.activity("computing"):
             done = _pass_over(feed, build, evaluator)
-        requests = faults.agree(Request(leaving=link.leaving))
+        requests = faults.agree(SyncRequest(leaving=link.leaving))
         if done is None:
             verdict = faults.on_first(partial(ask, link, evaluator.activity, requests))
             if verdict.stop is None:
                 raise RegroupError(verdict.parting)
-            return Finished(stop=verdict.stop)
-        if isinstance(done, Computed):
+            return JobFinished(stop=verdict.stop)
+        if isinstance(done, ComputedMetrics):
             values |= done.values
             evaluator.outbox.announce(SplitEnded(split=name, epoch=1, step=0, metrics=done.values))
         else:
@@ -87,10 +87,12 @@ def infer(build: Build, evaluator: Evaluator) -> Finished:
     if build.job.kind == "evaluate" and not values and not any(faults.agree(build.inbox.has_media)):
         faults.hold(ConfigError(NOTHING_MEASURED))
         faults.agree()
-    return Finished(stop=Stop("completed", ""), values=values, predictions=found)
+    return JobFinished(stop=StopRequest("completed", ""), values=values, predictions=found)
 
 
-def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Predictions | None:
+def _pass_over(
+    feed: StepLoader, build: Components, evaluator: Evaluator
+) -> ComputedMetrics | Predictions | None:
     if build.job.kind != "predict":
         return evaluator.measure(feed)
     if build.job.output is None:
@@ -105,10 +107,10 @@ def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Pre
     assert build.job.resuming is not None
     files = evaluator.link.reach(build.job.output)
     job = evaluator.faults.on_first(partial(_job_identity, feed, build))
-    identity = OutputIdentity(
+    identity = PredictionIdentity(
         files=files, exact=exact, job=job, if_exists=build.job.resuming.if_exists
     )
-    output = OutputFolder(
+    output = PredictionWriter(
         files=files,
         feed=feed,
         group=evaluator.group,
@@ -119,19 +121,21 @@ def _pass_over(feed: Feed, build: Build, evaluator: Evaluator) -> Computed | Pre
     )
     try:
         return evaluator.predict_into(feed, output)
-    except FailedError as failed:
+    except AgreedFailureError as failed:
         if isinstance(failed.failure.error(), TrainingError):
             output.note_failure()
         raise
 
 
-def _job_identity(feed: Feed, build: Build) -> Identity:
+def _job_identity(feed: StepLoader, build: Components) -> Identity:
     data = build.data[feed.name]
     order = {"the order": describe_order(data), "the number of batches": feed.batches}
     return build.as_built | {"data": data_facts(feed, data, loads=True) | order}
 
 
-def _first_batch(feed: Feed) -> int | None:
+def _first_batch(feed: StepLoader) -> int | None:
     """Only of data with indices. A stream might not give it again."""
-    window = next(feed.read(0, 0, Cut()), None) if isinstance(feed, IndexedFeed) else None
+    window = (
+        next(feed.read(0, 0, BatchSplitter()), None) if isinstance(feed, MapStyleLoader) else None
+    )
     return fingerprint([[p.batch, tensors_in(p.batch)] for p in window.pieces]) if window else None

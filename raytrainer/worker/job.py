@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrainer.control.coordinator import Stop
+from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.monitor import Row
 from raytrainer.learner import Learner
-from raytrainer.state.plan import Plan
+from raytrainer.state.plan import WorkerConfig
 from raytrainer.storage.files import Files
-from raytrainer.training.failure import Failure
+from raytrainer.training.failure import WorkerFailure
 
 SMALL_WEIGHTS = 256 << 20  # Larger ones come back through the checkpoint, where they can.
 NO_SOURCE = "not given"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resuming:
+class ResumeInfo:
     """What a worker needs to tell whether a stored result is this job's.
 
     Attributes:
@@ -41,7 +41,7 @@ class Resuming:
 @dataclass(frozen=True, kw_only=True)
 class Job:
     kind: str  # "fit", "evaluate" or "predict".
-    plan: Plan
+    plan: WorkerConfig
     learner: Learner
     data: Mapping[str, Any]
     files: Files | None = None  # The run's folder.
@@ -49,7 +49,7 @@ class Job:
     output: Files | None = None  # For predictions.
     new_data: bool = False  # What that checkpoint says of its data does not apply.
     returns_weights: bool = True
-    resuming: Resuming | None = None  # A scratch run has none, and its identity is not checked.
+    resuming: ResumeInfo | None = None  # A scratch run has none, and its identity is not checked.
     most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
 
     @property
@@ -70,9 +70,9 @@ class Generation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finished:
-    stop: Stop
-    progress: int | None = None  # As in `Regroup`.
+class JobFinished:
+    stop: StopRequest
+    progress: int | None = None  # As in `RegroupResult`.
     steps: int = 0
     epochs: int = 0
     history: list[Row] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Finished:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Regroup:
+class RegroupResult:
     """The group is over, and this worker can take a seat in the next."""
 
     progress: int | None  # How advanced its state is. `None` if it has no whole one.
@@ -96,4 +96,4 @@ class Regroup:
     cause: str = ""
 
 
-Outcome = Finished | Regroup | Failure
+Outcome = JobFinished | RegroupResult | WorkerFailure

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytrainer.checkpoint.contents import Contents, contents_of
+from raytrainer.checkpoint.contents import CheckpointContents, contents_of
 from raytrainer.checkpoint.store import open_checkpoint
-from raytrainer.comm.switchboard import Call, Switchboard
-from raytrainer.control.agenda import Duty
-from raytrainer.parallel.parallelism import Parallelism, take_first_model
+from raytrainer.comm.switchboard import Call, PeerRpc
+from raytrainer.control.agenda import PendingAction
+from raytrainer.parallel.parallelism import DataParallel, take_first_model
 from raytrainer.state import filling, shelves, stored
 from raytrainer.state.model import all_read
-from raytrainer.state.saving import Saver
-from raytrainer.state.snapshots import Held, Spare, newest_spare
+from raytrainer.state.saving import CheckpointManager
+from raytrainer.state.snapshots import Held, Replica, newest_spare
 from raytrainer.state.train_state import Captured, TrainState
 from raytrainer.state.worker_state import workers_of
 from raytrainer.storage.files import Files
-from raytrainer.training.faults import Faults
-from raytrainer.training.hooks import Hooks
-from raytrainer.worker.build import Build
+from raytrainer.training.faults import ErrorSync
+from raytrainer.training.hooks import CallbackRunner
+from raytrainer.worker.build import Components
 
 
 @dataclass
-class Memory:
+class CarriedState:
     """What a worker carries from its last group into the next."""
 
     workers: int = 0  # In that group; 0 if it has had no state yet.
@@ -34,7 +34,7 @@ class Memory:
         return state.position.progress if self.workers and state.whole else None
 
 
-class Standing(NamedTuple):
+class RankState(NamedTuple):
     """What a worker brings to a new group. The most advanced one has rank 0."""
 
     progress: int | None = None
@@ -42,19 +42,19 @@ class Standing(NamedTuple):
     handed_over: bool = False
     irreplaceable: bool = False  # Each worker held something that no other did.
     saved: int = 0  # The progress of the last save that it took part in.
-    needed: Sequence[int] = ()  # See `Saver.needed`.
+    needed: Sequence[int] = ()  # See `CheckpointManager.needed`.
     shelves: Held = ()
 
 
-class Fallback(NamedTuple):
+class ReplicaFallback(NamedTuple):
     """A spare copy to go back to, and what the workers knew when they chose it."""
 
-    spare: Spare
-    standings: Sequence[Standing]
+    spare: Replica
+    standings: Sequence[RankState]
     in_storage: int
 
 
-def why_go_back(standings: Sequence[Standing], in_storage: int) -> str | None:
+def why_go_back(standings: Sequence[RankState], in_storage: int) -> str | None:
     """Why the survivors' state is not enough to go on from, if it is not."""
     lead = standings[0]
     if lead.progress is None:
@@ -66,16 +66,16 @@ def why_go_back(standings: Sequence[Standing], in_storage: int) -> str | None:
     return None
 
 
-def fallback(standings: Sequence[Standing], in_storage: int) -> Fallback | None:
+def fallback(standings: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
     """Where to go back to, unless it is the storage."""
     spare = newest_spare([each.shelves for each in standings])
     if spare is None or spare.label.progress < in_storage:
         return None
     skips = _skips_a_save(standings, in_storage, spare.label.progress)
-    return None if skips else Fallback(spare, standings, in_storage)
+    return None if skips else ReplicaFallback(spare, standings, in_storage)
 
 
-def _skips_a_save(standings: Sequence[Standing], in_storage: int, progress: int) -> bool:
+def _skips_a_save(standings: Sequence[RankState], in_storage: int, progress: int) -> bool:
     return any(in_storage < wanted < progress for each in standings for wanted in each.needed)
 
 
@@ -87,22 +87,22 @@ class _Found(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Joining:
+class StateSync:
     """Every worker makes the same calls."""
 
-    build: Build
+    build: Components
     state: TrainState
-    board: Switchboard
-    parallel: Parallelism
-    faults: Faults
-    hooks: Hooks
-    saver: Saver
+    board: PeerRpc
+    parallel: DataParallel
+    faults: ErrorSync
+    hooks: CallbackRunner
+    saver: CheckpointManager
     first: bool  # Of the call's generations. In a later one, the worker count is not a choice.
 
-    def compare(self, memory: Memory) -> list[Standing]:
+    def compare(self, memory: CarriedState) -> list[RankState]:
         state, saver = self.state, self.saver
         saver.rest()
-        own = Standing(
+        own = RankState(
             memory.progress(state),
             memory.workers,
             memory.handover is not None,
@@ -113,7 +113,9 @@ class Joining:
         )
         return self.parallel.group.gather(own)
 
-    def take_over(self, standings: Sequence[Standing], memory: Memory, in_storage: int) -> None:
+    def take_over(
+        self, standings: Sequence[RankState], memory: CarriedState, in_storage: int
+    ) -> None:
         """Go on from the state of worker 0. Workers that have it already keep theirs."""
         state, group, lead = self.state, self.parallel.group, standings[0]
         current = [each.progress == lead.progress for each in standings]
@@ -138,7 +140,7 @@ class Joining:
         self._settle(standings, in_storage)
         state.take_bearings(self.parallel)
 
-    def go_back(self, to: Fallback) -> None:
+    def go_back(self, to: ReplicaFallback) -> None:
         """With a state that is as it was built."""
         self.board.open()
         with self.board.calls() as call:
@@ -150,7 +152,7 @@ class Joining:
 
     def start(self, source: Files | None, new_data: bool) -> None:
         """From the run's own checkpoint, else from `source`, else from the model as it is built."""
-        state, own = self.state, list[Contents]()
+        state, own = self.state, list[CheckpointContents]()
         self.saver.snapshots.shelves.clear()
 
         def find() -> tuple[int, _Found | None]:
@@ -175,16 +177,16 @@ class Joining:
             contents = own.pop() if own else self._open(call, found, source)
             branch = found.folder is None
             self._load(contents, found.about, branch=branch, new_data=branch and new_data)
-        state.agenda.done(Duty.BACK_UP)
+        state.agenda.done(PendingAction.BACK_UP)
         if branch:  # Those were owed to the other run.
-            state.agenda.done(Duty.TURN, Duty.SAVE, Duty.REPORT)
+            state.agenda.done(PendingAction.TURN, PendingAction.SAVE, PendingAction.REPORT)
 
     @property
     def _reads(self) -> bool:
         """Where all need the same, worker 0 reads for them."""
         return self.parallel.spreads_state or self.parallel.group.rank == 0
 
-    def _open(self, call: Call, found: _Found, source: Files | None) -> Contents | None:
+    def _open(self, call: Call, found: _Found, source: Files | None) -> CheckpointContents | None:
         folder = source if found.folder is None else self.saver.folder_named(found.folder)
         return filling.open_on_any(call, folder, found.about) if folder and self._reads else None
 
@@ -197,7 +199,7 @@ class Joining:
 
     def _load(
         self,
-        contents: Contents | None,
+        contents: CheckpointContents | None,
         about: Any,
         *,
         branch: bool = False,
@@ -226,10 +228,10 @@ class Joining:
             self.build.init.read(self.state.sharding, verify=self.parallel.group.rank == 0)
         self.state.note_base()
 
-    def _settle(self, standings: Sequence[Standing], in_storage: int) -> None:
+    def _settle(self, standings: Sequence[RankState], in_storage: int) -> None:
         if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
             needed = any(self.state.position.progress in each.needed for each in standings)
-            self.state.agenda.owe(Duty.SAVE if needed else Duty.BACK_UP)
+            self.state.agenda.owe(PendingAction.SAVE if needed else PendingAction.BACK_UP)
         self.saver.settle(in_storage)
 
     def _restore(self, captured: Captured) -> None:

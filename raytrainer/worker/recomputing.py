@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from raytrainer import checks
 from raytrainer.parallel.batch_norm.scope import is_batch_norm
 from raytrainer.parallel.blocks import blocks_of
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.parallel.buffers import BufferTracker
 
 
 @contextlib.contextmanager
@@ -71,7 +71,9 @@ def _recompute(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwar
         passes += 1
         if passes == 1:
             return forward(*args, **kwargs)
-        buffers = Buffers(block)  # The second pass must not count the batch in BatchNorm again.
+        buffers = BufferTracker(
+            block
+        )  # The second pass must not count the batch in BatchNorm again.
         before = buffers.copy()
         try:
             return forward(*args, **kwargs)

@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 
 from raytrainer.checkpoint.store import CheckpointStore, manifest_of
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Feed
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import StepLoader
 from raytrainer.errors import CheckpointError
 from raytrainer.identity import settings as log
 from raytrainer.identity.code import code_facts
@@ -38,12 +38,12 @@ from raytrainer.identity.learner import (
 )
 from raytrainer.learner import phases_of
 from raytrainer.parallel.strategy import optimized
-from raytrainer.record.outbox import Outbox
+from raytrainer.record.outbox import EventBuffer
 from raytrainer.state.model import plain_name
 from raytrainer.state.train_state import TrainState
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
-from raytrainer.training.faults import Faults
+from raytrainer.training.faults import ErrorSync
 from raytrainer.worker.job import NO_SOURCE, Job
 
 _REMEMBERED_RUNS = 256
@@ -63,7 +63,7 @@ class JobDescription:
         job: Job,
         model: nn.Module,
         frozen: Mapping[str, nn.Module],
-        feeds: Mapping[str, Feed],
+        feeds: Mapping[str, StepLoader],
         data: Mapping[str, Any],
     ) -> None:
         assert job.resuming is not None
@@ -122,7 +122,7 @@ class JobDescription:
                 _as_left.pop(old, None)
 
 
-class Resumption:
+class ResumeCheck:
     """One generation's dealings with the run's `job.json`, which only rank 0 reads and writes.
 
     `check` and `record` are collectives.
@@ -133,10 +133,10 @@ class Resumption:
         built: JobDescription,
         state: TrainState,
         run: Files,
-        cut: Cut,
-        faults: Faults,
+        cut: BatchSplitter,
+        faults: ErrorSync,
         guard: Callable[[], None],
-        outbox: Outbox,
+        outbox: EventBuffer,
     ) -> None:
         self._built, self._state, self._run, self._cut = built, state, run, cut
         self._faults, self._guard, self._outbox = faults, guard, outbox

@@ -15,19 +15,19 @@ from typing import Self
 import torch
 from torch.utils.data._utils import signal_handling
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.comm.rendezvous import Rendezvous
-from raytrainer.comm.torch_group import TorchGroup
+from raytrainer.comm.torch_group import TorchProcessGroup
 from raytrainer.control.process_locks import TORCH
 from raytrainer.data.lost_batches import reporting_lost_batches
 from raytrainer.data.seeding import preserved
 from raytrainer.devices.kinds import kind_of
-from raytrainer.record.activity import Activity
+from raytrainer.record.activity import ActivityTimer
 from raytrainer.worker.torch_settings import TorchSettings
 
 
 @dataclass(frozen=True)
-class Setup:
+class ProcessSetup:
     settings: TorchSettings
     shared_memory: bool
 
@@ -41,11 +41,13 @@ class Setup:
             settings = settings.reproducible()
         return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
 
-    def group(self, rendezvous: Rendezvous, device: torch.device, activity: Activity) -> Group:
+    def group(
+        self, rendezvous: Rendezvous, device: torch.device, activity: ActivityTimer
+    ) -> ProcessGroup:
         """It has yet to connect."""
         if rendezvous.size == 1:
-            return Group()
-        return TorchGroup(rendezvous, device, activity, self.shared_memory)
+            return ProcessGroup()
+        return TorchProcessGroup(rendezvous, device, activity, self.shared_memory)
 
     @contextlib.contextmanager
     def applied(

@@ -10,26 +10,26 @@ import torch
 
 from raytrainer.comm import default_group
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import Group
-from raytrainer.comm.switchboard import Switchboard
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.comm.switchboard import PeerRpc
 from raytrainer.devices.kinds import kind_of
-from raytrainer.record.activity import Activity
-from raytrainer.record.outbox import Outbox
-from raytrainer.record.system import Reporter
+from raytrainer.record.activity import ActivityTimer
+from raytrainer.record.outbox import EventBuffer
+from raytrainer.record.system import SystemStatsReporter
 from raytrainer.state.model import keeping_weights
-from raytrainer.state.saving import Saver
-from raytrainer.state.snapshots import Snapshots
+from raytrainer.state.saving import CheckpointManager
+from raytrainer.state.snapshots import Replicator
 from raytrainer.training.context import entered
-from raytrainer.training.failure import FailedError, Failure
-from raytrainer.training.faults import Faults, LeavingError
-from raytrainer.training.link import WorkerLink
+from raytrainer.training.failure import AgreedFailureError, WorkerFailure
+from raytrainer.training.faults import ErrorSync, WorkerExitError
+from raytrainer.training.link import ControlClient
 from raytrainer.training.meeting import RegroupError
-from raytrainer.worker.build import Build
-from raytrainer.worker.fitting import Fitting
+from raytrainer.worker.build import Components
+from raytrainer.worker.fitting import FitSession
 from raytrainer.worker.inference import infer, take_weights
-from raytrainer.worker.job import Finished, Generation, Job, Outcome, Regroup
-from raytrainer.worker.joining import Memory
-from raytrainer.worker.setup import Setup
+from raytrainer.worker.job import Generation, Job, JobFinished, Outcome, RegroupResult
+from raytrainer.worker.joining import CarriedState
+from raytrainer.worker.setup import ProcessSetup
 
 
 class Worker:
@@ -38,31 +38,33 @@ class Worker:
     A `borrowed` model is the caller's own object, whose weights only a `fit` may change.
     """
 
-    build: Build
-    _faults: Faults
-    _saver: Saver | None = None
-    _unreported: Failure | None = None
+    build: Components
+    _faults: ErrorSync
+    _saver: CheckpointManager | None = None
+    _unreported: WorkerFailure | None = None
     _half_filled = False  # The model was taking its weights, or is split for the last group.
 
     def __init__(
         self,
         load: Callable[[], Job],
-        setup: Setup,
+        setup: ProcessSetup,
         device: torch.device,
-        link: WorkerLink,
-        activity: Activity,
+        link: ControlClient,
+        activity: ActivityTimer,
         *,
         borrowed: bool = False,
     ) -> None:
         self._load, self._setup, self._device, self._borrowed = load, setup, device, borrowed
         self._link, self._activity, self._kind = link, activity, kind_of(device)
-        self.outbox = Outbox(link.call, link.send)
-        self.error: BaseException | None = None  # The exception behind this worker's `Failure`.
+        self.outbox = EventBuffer(link.call, link.send)
+        self.error: BaseException | None = (
+            None  # The exception behind this worker's `WorkerFailure`.
+        )
         self._process, self._built = contextlib.ExitStack(), contextlib.ExitStack()
-        self._board = Switchboard()
+        self._board = PeerRpc()
         self._process.callback(self._board.close)
 
-    def prepare(self, rank: int = 0) -> Failure | None:
+    def prepare(self, rank: int = 0) -> WorkerFailure | None:
         """Set the process up, and build the model, the data and the optimizer."""
         self.outbox.seat(rank, 0)
         try:
@@ -70,10 +72,10 @@ class Worker:
             self._build()
         except (Exception, SystemExit) as error:
             self.error = error
-            return Failure.of(error, rank, 0, lost=self._kind.is_broken(error))
+            return WorkerFailure.of(error, rank, 0, lost=self._kind.is_broken(error))
         return None
 
-    def run(self, generation: Generation, group: Group) -> Outcome:
+    def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
         self.outbox.seat(group.rank, generation.number)
         self._board.seat(group, generation.number)
         self._seat(group)
@@ -85,11 +87,11 @@ class Worker:
                 return (self._fit if self.build.state else self._infer)(generation, group)
         except RegroupError as regroup:
             return replace(self._regroup(None), parting=regroup.parting)
-        except FailedError as failed:
+        except AgreedFailureError as failed:
             return self._failed(failed.failure)
         except GroupBrokenError as error:
             return self._part(group, error)
-        except (Exception, SystemExit, LeavingError) as error:
+        except (Exception, SystemExit, WorkerExitError) as error:
             self._faults.hold(error)
             assert self._faults.failure is not None
             return self._part(group, GroupBrokenError(self._faults.failure.summary))
@@ -112,16 +114,16 @@ class Worker:
         self._built.close()
         if hasattr(self, "build") and self.build.state:
             self.build.state.let_go()
-        self._memory, job, reach = Memory(), self._load(), self._link.reach
-        self.build = Build(
+        self._memory, job, reach = CarriedState(), self._load(), self._link.reach
+        self.build = Components(
             job, self._device, self.outbox, self._activity, self._built, reach, self._borrowed
         )
 
-    def _seat(self, group: Group) -> None:
+    def _seat(self, group: ProcessGroup) -> None:
         self._faults = self.build.seat(group)
         self._faults.earlier = self._unreported
 
-    def _fit(self, generation: Generation, group: Group) -> Finished:
+    def _fit(self, generation: Generation, group: ProcessGroup) -> JobFinished:
         fitting = self._fitting(generation, group)
         if (to := fitting.take_over(self._memory)) is not True:
             if self.build.state and self.build.state.touched:
@@ -129,27 +131,29 @@ class Worker:
                 self._seat(group)
                 fitting = self._fitting(generation, group)
             fitting.start(to or None)
-        reporter = Reporter(self._activity, str(self._device), self._kind.uuid)
+        reporter = SystemStatsReporter(self._activity, str(self._device), self._kind.uuid)
         self.outbox.report = lambda: reporter.report(group.rank)
         finished = fitting.run(self._memory)
         if last := reporter.report(group.rank, now=True):
             self.outbox.put(last)
         return finished
 
-    def _fitting(self, generation: Generation, group: Group) -> Fitting:
+    def _fitting(self, generation: Generation, group: ProcessGroup) -> FitSession:
         job, link, outbox, activity = self.build.job, self._link, self.outbox, self._activity
         board = self._board
         assert job.files is not None
         if self._saver is None:
             run = link.reach(job.files)
-            snapshots, settings = Snapshots(board, link.machine, outbox), job.plan.checkpoints
-            self._saver = Saver(run, settings, link.guard, board, snapshots, outbox, activity)
+            snapshots, settings = Replicator(board, link.machine, outbox), job.plan.checkpoints
+            self._saver = CheckpointManager(
+                run, settings, link.guard, board, snapshots, outbox, activity
+            )
         self._saver.snapshots.seat()
-        return Fitting(
+        return FitSession(
             self.build, generation, group, self._faults, self._saver, board, link, outbox, activity
         )
 
-    def _infer(self, generation: Generation, group: Group) -> Finished:
+    def _infer(self, generation: Generation, group: ProcessGroup) -> JobFinished:
         if self._half_filled:
             self._build()
             self._seat(group)
@@ -169,7 +173,7 @@ class Worker:
             self._half_filled = build.sharding.needs_group
             return infer(build, evaluator)
 
-    def _part(self, group: Group, cause: GroupBrokenError) -> Outcome:
+    def _part(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
         """The workers have agreed on nothing."""
         own = None if (failure := self._faults.failure) is None or failure.echo else failure
         group.abort()
@@ -180,15 +184,15 @@ class Worker:
                 self._kind.wait()  # Only a device that answers holds a state to go on from.
         except RuntimeError as error:
             self.error = error
-            return own or Failure.of(error, group.rank, self.build.context.step, lost=True)
+            return own or WorkerFailure.of(error, group.rank, self.build.context.step, lost=True)
         self._unreported = self._unreported or own
         return replace(self._regroup(cause), failing=own is not None)
 
-    def _regroup(self, cause: GroupBrokenError | None) -> Regroup:
+    def _regroup(self, cause: GroupBrokenError | None) -> RegroupResult:
         state = self.build.state
         if self._saver is not None:
             self._saver.rest()  # There may be no next generation to wait for it.
-        return Regroup(
+        return RegroupResult(
             progress=self._memory.progress(state) if state else None,
             steps=state.position.step if state and self._memory.workers else 0,
             broken=cause is not None,
@@ -197,7 +201,7 @@ class Worker:
             cause=str(cause or ""),
         )
 
-    def _failed(self, failure: Failure) -> Failure:
+    def _failed(self, failure: WorkerFailure) -> WorkerFailure:
         self.error = self._faults.error if failure == self._faults.failure else None
         return failure
 

@@ -21,8 +21,8 @@ from ray.train import ScalingConfig
 from torch.backends import mha
 
 import raytrainer as rt
-from raytrainer.cluster.actors.leftovers import Leftovers
-from raytrainer.cluster.driver_link import DriverLink
+from raytrainer.cluster.actors.leftovers import SideEffectDetector
+from raytrainer.cluster.driver_link import DriverClient
 
 
 @pytest.fixture
@@ -95,8 +95,8 @@ def test_a_logger_lives_on_if_the_recording_is_opened_twice(trainer, monkeypatch
         def close(self):
             kit.Notes(tmp_path / "ends").add(len(self.of(rt.RunStarted)))
 
-    once = DriverLink._open
-    monkeypatch.setattr(DriverLink, "_open", lambda link: once(link) and once(link))
+    once = DriverClient._open
+    monkeypatch.setattr(DriverClient, "_open", lambda link: once(link) and once(link))
     trainer(workers=1, loggers=[Mine()]).fit(kit.learner(), kit.loader())
     assert kit.Notes(tmp_path / "ends").rows() == [(1,)]
 
@@ -186,7 +186,7 @@ def _import_and_patch(undo):
 )
 def test_what_cannot_be_put_back_is_noticed(change, monkeypatch):
     monkeypatch.setattr("raytrainer.cluster.actors.leftovers._INFRASTRUCTURE", {"raytrainer"})
-    leftovers = Leftovers()
+    leftovers = SideEffectDetector()
     assert not leftovers.found()
     with contextlib.ExitStack() as undo:
         change(undo)

@@ -10,16 +10,16 @@ from ray.train import ScalingConfig
 
 import raytrainer as rt
 from raytrainer.cluster.shape import choose
-from raytrainer.control.coordinator import Coordinator, Orders
+from raytrainer.control.coordinator import Coordinator, DriverCommand
 from raytrainer.devices.kinds import gpu_named
 
 TWO_NODES = """
     import json, os, ray
     from ray.cluster_utils import Cluster
-    from raytrainer.cluster.actors.worker import Ready
+    from raytrainer.cluster.actors.worker import WorkerInfo
     from raytrainer.cluster.nodes import resolve
-    from raytrainer.cluster.pool import Pool
-    from raytrainer.cluster.roster import Member, in_rank_order
+    from raytrainer.cluster.pool import ActorPool
+    from raytrainer.cluster.roster import WorkerHandle, in_rank_order
 
     def look(worker):
         worker._set_environment()
@@ -94,8 +94,8 @@ def test_a_busy_cluster_is_waited_for_and_the_wait_is_explained(cluster, warm_wo
 def test_a_replaced_worker_may_not_write():
     coordinator = Coordinator()
     assert coordinator.may_write("old", 1) is None  # Just restarted: it must not guess.
-    coordinator.direct(Orders("call", 1, frozenset({"old"})))
+    coordinator.direct(DriverCommand("call", 1, frozenset({"old"})))
     assert coordinator.may_write("old", 1)
     assert coordinator.may_write("new", 2) is None  # It was quicker than its orders.
-    coordinator.direct(Orders("call", 2, frozenset({"new"})))
+    coordinator.direct(DriverCommand("call", 2, frozenset({"new"})))
     assert (coordinator.may_write("old", 1), coordinator.bulletin(1).abort) == (False, True)

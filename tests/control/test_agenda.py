@@ -9,7 +9,7 @@ from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raytrainer import Every
-from raytrainer.control.agenda import Agenda, Calendar, Duty
+from raytrainer.control.agenda import Intervals, PendingAction, PendingActions
 
 EPOCHLY = Every(epochs=1)
 
@@ -23,7 +23,7 @@ class Place:
 
 
 def owed(agenda):
-    return " ".join(duty.name for duty in Duty if agenda.owes(duty))
+    return " ".join(duty.name for duty in PendingAction if agenda.owes(duty))
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def owed(agenda):
     ],
 )
 def test_what_a_step_leaves_owed(calendar, at, applied, expected):
-    agenda = Agenda(Calendar(**calendar))
-    agenda.owe(Duty.VALIDATE, Duty.PLATEAU)  # They lapse.
+    agenda = PendingActions(Intervals(**calendar))
+    agenda.owe(PendingAction.VALIDATE, PendingAction.PLATEAU)  # They lapse.
     agenda.stepped(at, applied=applied)
     assert owed(agenda) == expected
 
@@ -68,7 +68,7 @@ def test_what_a_step_leaves_owed(calendar, at, applied, expected):
     ],
 )
 def test_when_a_validation_is_due_and_what_it_leaves_owed(calendar, at, expected):
-    agenda = Agenda(Calendar(**calendar))
+    agenda = PendingActions(Intervals(**calendar))
     assert agenda.validation_due(at) == (expected is not None)
     if expected is not None:
         agenda.validated(at)
@@ -88,21 +88,26 @@ def test_when_a_validation_is_due_and_what_it_leaves_owed(calendar, at, expected
     ],
 )
 def test_when_an_epoch_ends(due, turn, stopping, leaving, ends):
-    agenda = Agenda(Calendar(validate=Every(epochs=1 if due else 2)))
-    agenda.owe(*[Duty.TURN] * turn)
+    agenda = PendingActions(Intervals(validate=Every(epochs=1 if due else 2)))
+    agenda.owe(*[PendingAction.TURN] * turn)
     agenda.moved_on(Place(3, 0, True), stopping=stopping, leaving=leaving)
-    assert agenda.owes(Duty.END_EPOCH) == ends
+    assert agenda.owes(PendingAction.END_EPOCH) == ends
 
 
 def test_a_plateau_waits_for_the_hook_that_logs_its_value():
-    agenda = Agenda(Calendar())
-    agenda.owe(Duty.PLATEAU, Duty.VALIDATION_HOOK)
-    assert [agenda.next(measured=m) for m in (True, False)] == [Duty.PLATEAU, Duty.VALIDATION_HOOK]
+    agenda = PendingActions(Intervals())
+    agenda.owe(PendingAction.PLATEAU, PendingAction.VALIDATION_HOOK)
+    assert [agenda.next(measured=m) for m in (True, False)] == [
+        PendingAction.PLATEAU,
+        PendingAction.VALIDATION_HOOK,
+    ]
 
 
 def test_a_timer_goes_on_by_another_workers_clock():
     now = [100.0, 5000.0]
-    first, second = (Agenda(Calendar(save=Every(seconds=10)), lambda n=n: now[n]) for n in (0, 1))
+    first, second = (
+        PendingActions(Intervals(save=Every(seconds=10)), lambda n=n: now[n]) for n in (0, 1)
+    )
     first.entered(Place())
     now[0] += 7
     second.load_state_dict(first.state_dict())
@@ -110,32 +115,37 @@ def test_a_timer_goes_on_by_another_workers_clock():
     rings = []
     for _ in range(2):
         now[1] += 2
-        rings.append(second.rings(Duty.BACK_UP))
-    second.done(Duty.BACK_UP)
-    assert [*rings, second.rings(Duty.BACK_UP), second.rings(Duty.VALIDATE)] == [0, 1, 0, 0]
+        rings.append(second.rings(PendingAction.BACK_UP))
+    second.done(PendingAction.BACK_UP)
+    assert [*rings, second.rings(PendingAction.BACK_UP), second.rings(PendingAction.VALIDATE)] == [
+        0,
+        1,
+        0,
+        0,
+    ]
 
 
 class Simulation:
     """The built-in loop over an agenda. `actions` yields before each thing that it does."""
 
     def __init__(self, calendar, epoch_steps):
-        self.agenda, self.at, self.log = Agenda(calendar), Place(), []
+        self.agenda, self.at, self.log = PendingActions(calendar), Place(), []
         self._epoch_steps = epoch_steps
 
     def actions(self):
         agenda, at = self.agenda, self.at
         agenda.entered(at)
         yield from self._catch_up()
-        if not agenda.owes(Duty.TURN):
+        if not agenda.owes(PendingAction.TURN):
             yield from self._save()
         while not agenda.finished(at):
-            while not agenda.owes(Duty.TURN):
+            while not agenda.owes(PendingAction.TURN):
                 yield
                 at.step += 1
                 at.trained = at.step % self._epoch_steps == 0
                 agenda.stepped(at, applied=True)
                 yield from self._catch_up()
-            agenda.done(Duty.TURN)
+            agenda.done(PendingAction.TURN)
             if agenda.validation_due(at):
                 yield
                 self.log.append(("validation", at.step))
@@ -148,22 +158,22 @@ class Simulation:
 
     def _catch_up(self):
         while duty := self.agenda.next(measured=True):
-            if duty in (Duty.STEP_HOOK, Duty.EPOCH_HOOK):
-                yield from self._do(Duty.SCHEDULE)
+            if duty in (PendingAction.STEP_HOOK, PendingAction.EPOCH_HOOK):
+                yield from self._do(PendingAction.SCHEDULE)
             yield from self._do(duty)
-            if duty is Duty.END_EPOCH:
+            if duty is PendingAction.END_EPOCH:
                 self.at.epoch, self.at.trained = self.at.epoch + 1, False
                 self.agenda.epoch_ended(self.at)
 
     def _save(self):
-        yield from self._do(Duty.SAVE)
-        yield from self._do(Duty.REPORT)
+        yield from self._do(PendingAction.SAVE)
+        yield from self._do(PendingAction.REPORT)
 
     def _do(self, duty):
         if self.agenda.owes(duty):
             yield
             self.agenda.done(duty)
-            if duty is not Duty.JUDGE:  # Which is repeated freely.
+            if duty is not PendingAction.JUDGE:  # Which is repeated freely.
                 self.log.append((duty, self.at.step))
 
 
@@ -175,7 +185,7 @@ periods = st.none() | st.builds(
 class LosingWorkers(RuleBasedStateMachine):
     @initialize(
         calendar=st.builds(
-            Calendar,
+            Intervals,
             epochs=st.integers(1, 3),
             max_steps=st.none() | st.integers(1, 9),
             validate=periods,
@@ -199,7 +209,7 @@ class LosingWorkers(RuleBasedStateMachine):
     def lose_a_worker(self, handed_over):
         if handed_over:
             state = copy.deepcopy(self.run.agenda.state_dict())
-            self.run.agenda = Agenda(self.run.agenda.calendar)
+            self.run.agenda = PendingActions(self.run.agenda.calendar)
             self.run.agenda.load_state_dict(state)
         self.actions, self.over = self.run.actions(), False
 
@@ -207,7 +217,7 @@ class LosingWorkers(RuleBasedStateMachine):
     def all_is_done_once_and_in_the_unbroken_order(self):
         done = self.run.log
         assert done == self.unbroken.log[: None if self.over else len(done)]
-        hooks = Counter(step for duty, step in done if duty is Duty.STEP_HOOK)
+        hooks = Counter(step for duty, step in done if duty is PendingAction.STEP_HOOK)
         assert not self.over or hooks == Counter(range(1, self.run.at.step + 1))
 
 

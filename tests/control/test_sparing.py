@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from raytrainer import Every
-from raytrainer.control.sparing import Need, SpareTimer, choose_holders, shortage
+from raytrainer.control.sparing import ReplicaNeed, ReplicationTimer, choose_holders, shortage
 
 
 @pytest.mark.parametrize(
@@ -20,12 +20,13 @@ from raytrainer.control.sparing import Need, SpareTimer, choose_holders, shortag
 )
 def test_a_holder_stays_and_is_on_another_machine(machines, holders):
     assert (
-        choose_holders([Need(m.lower(), 5, 99, leaving=m.isupper()) for m in machines]) == holders
+        choose_holders([ReplicaNeed(m.lower(), 5, 99, leaving=m.isupper()) for m in machines])
+        == holders
     )
 
 
 def test_a_machine_needs_room_for_its_own_shelves_and_its_wards():
-    needs = [Need("a", 30, 100), Need("a", 30, 100), Need("b", 10, 80)]
+    needs = [ReplicaNeed("a", 30, 100), ReplicaNeed("a", 30, 100), ReplicaNeed("b", 10, 80)]
     assert shortage(needs, [2, 2, 0]) == (70, 80)
     needs[2] = needs[2]._replace(held=70)
     assert shortage(needs, [2, 2, 0]) is None
@@ -33,7 +34,7 @@ def test_a_machine_needs_room_for_its_own_shelves_and_its_wards():
 
 def test_the_timer_leaves_the_training_sixty_times_what_a_copy_takes():
     at, now = SimpleNamespace(step=0, epoch=0), [0.0]
-    timer = SpareTimer(Every(seconds=30), at, lambda: now[0])
+    timer = ReplicationTimer(Every(seconds=30), at, lambda: now[0])
 
     def due(seconds, **options):
         at.step, now[0] = at.step + 1, seconds
@@ -46,7 +47,7 @@ def test_the_timer_leaves_the_training_sixty_times_what_a_copy_takes():
 
 def test_steps_and_epochs():
     at = SimpleNamespace(step=0, epoch=0)
-    timer = SpareTimer(Every(steps=3, epochs=2), at)
+    timer = ReplicationTimer(Every(steps=3, epochs=2), at)
     at.step = 2
     assert (timer.is_due(), timer.is_due(ahead=1)) == (False, True)
     at.epoch = 2

@@ -2,14 +2,14 @@
 
 import pytest
 
-from raytrainer.control.coordinator import Beat, Health
+from raytrainer.control.coordinator import Heartbeat, WorkerHealth
 from raytrainer.control.recovery import Recovery, jammed, stalled
 
 RECOVERY = Recovery(stall_seconds=10, start_seconds=100)
 
 
 def worker(phase, seconds, silent=0):
-    return Health(silent, Beat(phase, 1, phase, seconds))
+    return WorkerHealth(silent, Heartbeat(phase, 1, phase, seconds))
 
 
 def test_one_that_waits_for_its_peers_is_never_blamed():

@@ -6,30 +6,44 @@ import pytest
 from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from raytrainer.control.coordinator import Coordinator, Orders, Request, Stop, Verdict
+from raytrainer.control.coordinator import (
+    Coordinator,
+    DriverCommand,
+    StopRequest,
+    SyncDecision,
+    SyncRequest,
+)
 
-SIGNAL, ENOUGH = Stop("interrupted", "SIGTERM"), Stop("interrupted", "enough")
+SIGNAL, ENOUGH = StopRequest("interrupted", "SIGTERM"), StopRequest("interrupted", "enough")
 
 
 @pytest.mark.parametrize(
     ("orders", "requests", "expected"),
     [
-        ({}, [Request()], Verdict()),
-        ({}, [Request(save=True), Request(validate=True)], Verdict(save=True, validate=True)),
-        ({}, [Request(), Request(leaving=True)], Verdict(regroup=True)),
-        ({"regroup": True}, [Request(save=True)], Verdict(save=True, regroup=True)),
-        ({}, [Request(save=True, leaving=True), Request(stop=ENOUGH)], Verdict(stop=ENOUGH)),
-        ({"stop": SIGNAL, "regroup": True}, [Request(stop=ENOUGH)], Verdict(stop=SIGNAL)),
-        ({"released": 3}, [Request(paused_at=6)], None),
-        ({"released": 3, "regroup": True}, [Request(paused_at=6)], None),
-        ({"released": 6}, [Request(paused_at=6)], Verdict()),
-        ({"released": 3, "stop": SIGNAL}, [Request(paused_at=6)], Verdict(stop=SIGNAL)),
-        ({"generation": 2}, [Request(stop=ENOUGH)], None),
+        ({}, [SyncRequest()], SyncDecision()),
+        (
+            {},
+            [SyncRequest(save=True), SyncRequest(validate=True)],
+            SyncDecision(save=True, validate=True),
+        ),
+        ({}, [SyncRequest(), SyncRequest(leaving=True)], SyncDecision(regroup=True)),
+        ({"regroup": True}, [SyncRequest(save=True)], SyncDecision(save=True, regroup=True)),
+        (
+            {},
+            [SyncRequest(save=True, leaving=True), SyncRequest(stop=ENOUGH)],
+            SyncDecision(stop=ENOUGH),
+        ),
+        ({"stop": SIGNAL, "regroup": True}, [SyncRequest(stop=ENOUGH)], SyncDecision(stop=SIGNAL)),
+        ({"released": 3}, [SyncRequest(paused_at=6)], None),
+        ({"released": 3, "regroup": True}, [SyncRequest(paused_at=6)], None),
+        ({"released": 6}, [SyncRequest(paused_at=6)], SyncDecision()),
+        ({"released": 3, "stop": SIGNAL}, [SyncRequest(paused_at=6)], SyncDecision(stop=SIGNAL)),
+        ({"generation": 2}, [SyncRequest(stop=ENOUGH)], None),
     ],
 )
 def test_the_verdict(orders, requests, expected):
     coordinator = Coordinator()
-    coordinator.direct(Orders("call", **{"generation": 1, **orders}))
+    coordinator.direct(DriverCommand("call", **{"generation": 1, **orders}))
     assert coordinator.verdict(1, requests) == expected
 
 
@@ -38,7 +52,7 @@ class Restarting(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.coordinator, self.orders = Coordinator(), Orders("call", 1)
+        self.coordinator, self.orders = Coordinator(), DriverCommand("call", 1)
         self.heard, self.asked = None, None
 
     @rule()
@@ -63,16 +77,16 @@ class Restarting(RuleBasedStateMachine):
     def meet(self, stop):
         self.asked = ENOUGH if stop else self.asked
         generation = self.orders.generation
-        assert self.coordinator.verdict(generation - 1, [Request()]) is None or (
+        assert self.coordinator.verdict(generation - 1, [SyncRequest()]) is None or (
             self.heard.generation == generation - 1
         )
-        verdict = self.coordinator.verdict(generation, [Request(stop=self.asked)])
+        verdict = self.coordinator.verdict(generation, [SyncRequest(stop=self.asked)])
         if self.heard is None or self.heard.generation != generation:
             assert verdict is None  # It never guesses.
         elif reasons := {self.heard.stop, self.asked} - {None}:
             assert verdict.stop in reasons
         else:
-            assert verdict == Verdict()  # No stop outlives the steps that asked for it.
+            assert verdict == SyncDecision()  # No stop outlives the steps that asked for it.
 
 
 TestRestarting = Restarting.TestCase

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 import raytrainer as rt
-from raytrainer.data.cutting import Cut
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.nested import fingerprint, is_same_fingerprint, joined
 
@@ -69,7 +69,9 @@ def test_the_fingerprints_that_earlier_releases_stored_still_verify():
     assert is_same_fingerprint(crc(1, 23), fingerprint([1, 23]))
     assert not is_same_fingerprint(crc(1, 24), fingerprint([1, 23]))
     assert not is_same_fingerprint(fingerprint([12, 3]), fingerprint([1, 23]))
-    window = next(make_feed("data", rt.WholeBatches([[5, 6]]), 0, False).open(0, 0, Cut()))
+    window = next(
+        make_feed("data", rt.WholeBatches([[5, 6]]), 0, False).open(0, 0, BatchSplitter())
+    )
     stored = crc(crc(0, crc(5, 6)), crc(5, 6))
     assert is_same_fingerprint(stored, joined([window.fingerprint, window.contents]))
 
@@ -135,7 +137,9 @@ def test_ready_batches_are_weighted_by_their_samples(trainer, form, wrap):
 
 def test_a_rank_that_gets_only_the_short_list_counts_it_right():
     batches = rt.WholeBatches([images([0.0] * 2, (5,)), images([10.0], (5,))])
-    windows = [next(make_feed("t", batches, 0, True).open(0, 0, Cut(n, 2, 2))) for n in (0, 1)]
+    windows = [
+        next(make_feed("t", batches, 0, True).open(0, 0, BatchSplitter(n, 2, 2))) for n in (0, 1)
+    ]
     assert [window.pieces[0].samples for window in windows] == [2, 1]
 
 

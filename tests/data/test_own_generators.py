@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 import raytrainer as rt
-from raytrainer.data.bookmark import Bookmark
-from raytrainer.data.cutting import Cut
+from raytrainer.data.bookmark import LoaderState
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
 
 KINDS = {
@@ -125,7 +125,7 @@ def loaded(data, rank=0, size=1, seed=0):
     """Two epochs of one rank's samples."""
     feed, found = make_feed("train", data, seed, True), []
     for epoch in range(2):
-        for window in feed.open(epoch, 0, Cut(rank, size)):
+        for window in feed.open(epoch, 0, BatchSplitter(rank, size)):
             found += [value for piece in window.pieces for value in piece.batch.tolist()]
             feed.advance(window.batches)
     feed.close()
@@ -156,13 +156,13 @@ def test_a_bookmark_from_before_the_seeding_keeps_its_place():
         return make_feed("train", Passing(pairs, 4), 0, True)
 
     resumed = feed()
-    resumed.restore(Bookmark(marks={0: 123, 1: 456}))
-    (piece,) = next(resumed.open(0, 2, Cut())).pieces
+    resumed.restore(LoaderState(marks={0: 123, 1: 456}))
+    (piece,) = next(resumed.open(0, 2, BatchSplitter())).pieces
     assert piece.batch[0].tolist() == [8, 9, 10, 11]
     other = feed()
-    other.restore(Bookmark(marks={0: 123, 1: 456}, seeded=True))
+    other.restore(LoaderState(marks={0: 123, 1: 456}, seeded=True))
     with pytest.raises(rt.ConfigError, match="does not give the batches"):
-        other.seek(0, 2, Cut())
+        other.seek(0, 2, BatchSplitter())
 
 
 @pytest.mark.parametrize("kind", KINDS)

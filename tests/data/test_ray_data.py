@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
-from raytrainer.data.bookmark import Bookmark
-from raytrainer.data.ray_data.feed import RayDataFeed
+from raytrainer.data.bookmark import LoaderState
+from raytrainer.data.ray_data.feed import RayDataLoader
 
 pytestmark = pytest.mark.usefixtures("pool")
 
@@ -156,7 +156,7 @@ def test_an_epoch_that_an_earlier_version_stored_starts_over(trainer, notes, mon
     data = rt.RayData(ranged(16, blocks=2), batch_size=4)
     learner = kit.learner(step=noting_step(notes))
     with monkeypatch.context() as patch:  # Such versions stored an empty bookmark.
-        patch.setattr(RayDataFeed, "bookmark", lambda self, epoch: Bookmark())
+        patch.setattr(RayDataLoader, "bookmark", lambda self, epoch: LoaderState())
         trainer(name="r", callbacks=[kit.stop_at(2)]).fit(learner, data)
 
     result = trainer(name="r").fit(learner, data)

@@ -18,12 +18,12 @@ from ray import cloudpickle
 from ray.data import expressions
 
 import raytrainer as rt
-from raytrainer.data.cutting import Cut
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
 from raytrainer.data.ray_data import StreamLostError, coordinator, execution, fingerprint
 from raytrainer.data.ray_data.execution import BlockInfo
-from raytrainer.data.ray_data.reading import Block, Share
-from raytrainer.data.source import Care
+from raytrainer.data.ray_data.reading import Block, RankRows
+from raytrainer.data.source import ResumeOptions
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
 
@@ -98,11 +98,11 @@ def resumed(dataset, *, then=None, care=None):
         make_feed("train", rt.RayData(each, batch_size=16), 0, True, care)
         for each in (dataset, then or dataset)
     ]
-    windows = feeds[0].open(0, 0, Cut())
+    windows = feeds[0].open(0, 0, BatchSplitter())
     for _ in range(3):
         next(windows)
     feeds[1].restore(feeds[0].bookmark(0))
-    return list(next(feeds[1].open(0, 3, Cut())).pieces[0].batch["id"])
+    return list(next(feeds[1].open(0, 3, BatchSplitter())).pieces[0].batch["id"])
 
 
 def noised(dataset, **columns):
@@ -144,7 +144,7 @@ class TestResuming:
 
     def test_without_exact_streams_other_rows_give_a_warning(self):
         warnings = []
-        care = Care(exact_streams=False, warn=warnings.append)
+        care = ResumeOptions(exact_streams=False, warn=warnings.append)
         odd = ranged(200).filter(lambda row: row["id"] % 2)
         assert resumed(ranged(200), then=odd, care=care) == list(range(97, 128, 2))
         assert "may repeat some rows" in warnings[0]
@@ -154,7 +154,7 @@ def test_a_rank_fetches_only_its_own_rows_of_a_block_on_another_node():
     table, here = pa.table({"id": np.arange(10, 30)}), ray.get_runtime_context().get_node_id()
     block = Block(BlockInfo(ray.put(table), 10, 30, table.nbytes, [here]), "another node")
 
-    block.prefetch(Share(8, np.arange(8) >= 5))
+    block.prefetch(RankRows(8, np.arange(8) >= 5))
 
     assert block.fetched()[0]["id"].to_pylist() == [13, 14, 15, 21, 22, 23, 29]
     assert block.slice(21, 23)["id"].to_pylist() == [21, 22]

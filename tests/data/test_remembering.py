@@ -13,11 +13,11 @@ from owns import Again, seen_by
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 
 import raytrainer as rt
-from raytrainer.data.bookmark import Attribute, Bookmark
+from raytrainer.data.bookmark import LoaderState, SavedAttribute
 from raytrainer.data.contents import digest
-from raytrainer.data.cutting import Cut
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
-from raytrainer.data.source import Care
+from raytrainer.data.source import ResumeOptions
 
 PASSES, ORDER = 0, []
 
@@ -207,7 +207,9 @@ def test_no_text_is_stored_or_restored(trainer, tmp_path, monkeypatch, stop):
 @pytest.mark.parametrize("built", [None, "new-token"])
 def test_an_earlier_releases_token_is_neither_restored_nor_kept(start, built):
     def stored(value):
-        return Attribute(digest(built), digest(value), digest(value), [type(value).__name__, value])
+        return SavedAttribute(
+            digest(built), digest(value), digest(value), [type(value).__name__, value]
+        )
 
     stream = Calling(lambda: range(12))
     stream.hf_token = stream.login = built
@@ -218,8 +220,8 @@ def test_an_earlier_releases_token_is_neither_restored_nor_kept(start, built):
         "train.dataset.__iter__.<global>.PIN": stored(987654),
     }
     feed = make_feed("train", DataLoader(stream, 4), 0, True)
-    feed.restore(Bookmark(attributes=attributes))
-    next(feed.open(1, start, Cut()))
+    feed.restore(LoaderState(attributes=attributes))
+    next(feed.open(1, start, BatchSplitter()))
     feed.advance(1)
     assert stream.hf_token == stream.login == built
     kept = repr(feed.bookmark(1))
@@ -252,10 +254,10 @@ def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
     first, second = feed(), feed()
     first.most = 2  # As `check` has it.
     for epoch in range(2):
-        for window in first.read(epoch, 0, Cut()):
+        for window in first.read(epoch, 0, BatchSplitter()):
             first.advance(window.batches)
     second.restore(first.bookmark(2))
-    assert next(second.open(2, 0, Cut())).pieces[0].batch.tolist() == [16, 17, 18, 19]
+    assert next(second.open(2, 0, BatchSplitter())).pieces[0].batch.tolist() == [16, 17, 18, 19]
 
 
 class Mixing(Sampler):
@@ -374,15 +376,15 @@ def test_an_unseeded_order_is_refused_within_an_epoch_unless_that_is_waived(waiv
         data = DataLoader(Calling(lambda: map(noisy, np.random.default_rng().permutation(99))), 9)
         return make_feed("train", data, 0, True, care)
 
-    warnings, first = [], feed(Care())
-    next(first.open(0, 0, Cut()))
+    warnings, first = [], feed(ResumeOptions())
+    next(first.open(0, 0, BatchSplitter()))
     first.advance(1)
-    strict, lax = feed(Care()), feed(Care(warn=warnings.append, **waiver))
+    strict, lax = feed(ResumeOptions()), feed(ResumeOptions(warn=warnings.append, **waiver))
     for each in (strict, lax):
         each.restore(first.bookmark(0))
     with pytest.raises(rt.ConfigError, match="seed its order"):
-        strict.seek(0, 1, Cut())
-    assert len(list(lax.open(0, 1, Cut()))) == 10
+        strict.seek(0, 1, BatchSplitter())
+    assert len(list(lax.open(0, 1, BatchSplitter()))) == 10
     assert ["may repeat some samples" in warning for warning in warnings] == [True]
 
 

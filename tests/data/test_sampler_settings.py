@@ -10,7 +10,7 @@ from owns import seen_by
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import raytrainer as rt
-from raytrainer.data.cutting import Cut
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
 
 SCALE = 1
@@ -91,7 +91,7 @@ def test_each_rank_loads_a_batch_under_its_own_setting(kind, batches):
     expected = plain(loader(kind))
     for rank in range(2):
         own = [value for place, value in enumerate(expected) if place % 4 // 2 == rank]
-        assert loaded(loader(kind), Cut(rank, 2, batches)) == own
+        assert loaded(loader(kind), BatchSplitter(rank, 2, batches)) == own
 
 
 @pytest.mark.parametrize("kind", ["only once", "tensor", "replaced part"])

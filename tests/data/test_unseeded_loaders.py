@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import raytrainer as rt
 from raytrainer.data import agreement
-from raytrainer.data.cutting import Cut
+from raytrainer.data.cutting import BatchSplitter
 from raytrainer.data.kinds import make_feed
 
 INPUTS, TARGETS = kit.regression(64).tensors
@@ -65,7 +65,7 @@ class Reordering(DataLoader):
 def compare(data):
     """Judge the first batch of two ranks."""
     feeds = [make_feed("train", data, 0, True) for _ in range(2)]
-    windows = [next(feed.open(0, 0, Cut(rank, 2))) for rank, feed in enumerate(feeds)]
+    windows = [next(feed.open(0, 0, BatchSplitter(rank, 2))) for rank, feed in enumerate(feeds)]
     everyones = [window.evidence() for window in windows]
     assert not agreement.is_identical(everyones)
     agreement.check(everyones, feeds[0].source)

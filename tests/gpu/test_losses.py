@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import raytrainer as rt
-from raytrainer.comm.nccl import Nccl
-from raytrainer.comm.torch_group import TorchGroup
+from raytrainer.comm.nccl import NcclCommunicators
+from raytrainer.comm.torch_group import TorchProcessGroup
 
 if gpus.SIMULATED:
     import fakecuda
@@ -96,7 +96,7 @@ def test_a_worker_is_killed_while_the_others_are_in_the_steps_own_sum(trainer, t
 
 def test_a_second_worker_is_lost_while_the_group_connects(trainer, tmp_path):
     def die_in_connecting():
-        Nccl.connect = lambda *_: strikes.kill()
+        NcclCommunicators.connect = lambda *_: strikes.kill()
 
     blows = strike(tmp_path, die_in_connecting, 0, step=3), strike(tmp_path, strikes.kill, 2)
     said = assert_recovers(trainer, *blows, saying="Worker 2 died")
@@ -137,7 +137,7 @@ def test_no_step_is_kept_on_a_sum_that_a_neighbours_abort_has_filled(
 
     def deafen():
         for group in gc.get_objects():
-            if type(group) is TorchGroup:
+            if type(group) is TorchProcessGroup:
                 flag = group._aborted.set
                 group._aborted.set = lambda flag=flag: (time.sleep(2), flag())
 

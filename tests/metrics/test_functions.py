@@ -207,13 +207,15 @@ def test_a_function_that_needs_more_outputs_than_are_kept_is_refused(trainer, ti
 
 
 def test_ranks_whose_outputs_are_too_large_only_together_still_give_a_mean(tight):
-    from raytrainer.metrics.tally import Tally
+    from raytrainer.metrics.tally import MetricAccumulator
 
     tight(1000, 1000)
     data = rare_positives()
     options = {"replicated": False, "plain_means": False}
     cpu = torch.device("cpu")
-    tallies = [Tally({"accuracy": accuracy}, cpu, rt.Output, **options) for _ in range(3)]
+    tallies = [
+        MetricAccumulator({"accuracy": accuracy}, cpu, rt.Output, **options) for _ in range(3)
+    ]
     for number, (tally, batch) in enumerate(zip(tallies, in_batches(*data, size=32), strict=True)):
         tally.add_output(vars(rt.Output(preds=batch[0], targets=batch[1])), 32, 32, (number,), 3)
         tally.settle()

@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrainer as rt
-from raytrainer.loggers.points import Cursor, unsent
+from raytrainer.loggers.points import ReadCursor, unsent
 from raytrainer.record import tables
 from raytrainer.storage.files import Files
 
@@ -65,13 +65,13 @@ def test_readers_go_on_behind_lost_steps(trainer, monkeypatch, number, first, la
 
     monkeypatch.setattr(tables, "ROWS_PER_FILE", 4)
     run = trainer(name="r", epochs=3).fit(kit.learner(), kit.loader()).path
-    _, cursor = sent(Cursor())
+    _, cursor = sent(ReadCursor())
     cut(f"{run}/metrics/steps/{number:06d}.parquet")
     result = trainer(name="r", epochs=5).fit(kit.learner(), kit.loader())
     assert f"steps {first} to {last} are missing" in result.warnings[0]
     left = [step for step in range(1, 16) if not first <= step <= last]
     assert steps_of(result) == pq.read_table(f"{run}/metrics/steps")["step"].to_pylist() == left
-    assert (sent(Cursor())[0], sent(cursor)[0]) == (left, list(range(10, 16)))
+    assert (sent(ReadCursor())[0], sent(cursor)[0]) == (left, list(range(10, 16)))
 
 
 def test_tensorboard_has_each_point_once_after_losing_its_place(trainer):

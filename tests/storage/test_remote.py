@@ -150,7 +150,7 @@ def test_a_long_run_writes_its_files_ever_less_often(blobs, monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     files, written = Files.at(blobs.root, blobs), []
     files.write_json("run.json", {})
-    recorder = recording.Recorder(recording.Recording("call", files, log_file=False))
+    recorder = recording.Recorder(recording.RecorderConfig("call", files, log_file=False))
     recorder.abandon()  # Its own thread.
     recorder.activate()
     monkeypatch.setattr(recording, "time", clock)

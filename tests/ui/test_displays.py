@@ -19,8 +19,8 @@ import pytest
 from nbclient import NotebookClient
 
 import raytrainer as rt
-from raytrainer.record.events import Step, StepsDone, WorkerReport
-from raytrainer.record.live import Live
+from raytrainer.record.events import StepRecord, StepsDone, WorkerReport
+from raytrainer.record.live import RunStatus
 from raytrainer.record.logs import hiding_native_lines
 from raytrainer.ui import words
 
@@ -208,7 +208,7 @@ def test_a_watcher_can_detach_and_the_dashboard_can_kill(terminal, tmp_path):
 
 
 def test_the_straggler_and_starvation_are_named():
-    live = Live()
+    live = RunStatus()
     for rank, (loading, computing, waiting) in enumerate([(1, 2, 7), (7, 3, 0), (1, 2, 7)]):
         seconds = {"loading": loading, "computing": computing, "waiting": waiting}
         live.apply(WorkerReport(rank=rank, host="h", device="cpu", seconds=seconds, readings={}))
@@ -246,7 +246,7 @@ def test_only_the_known_native_noise_is_hidden(capfd):
 
 
 def test_an_epochs_short_last_batch_does_not_set_the_token_rate():
-    live, weights = Live(), [900, 900, 900, 900, 20]
-    steps = (Step(n, 1, n, 0.5, 0.1, 1, 2, 2, False, w) for n, w in enumerate(weights, 1))
+    live, weights = RunStatus(), [900, 900, 900, 900, 20]
+    steps = (StepRecord(n, 1, n, 0.5, 0.1, 1, 2, 2, False, w) for n, w in enumerate(weights, 1))
     live.apply(StepsDone(steps=tuple(steps)))
     assert words.pace(live)[:2] == ["1.0 steps/s", "724 tokens/s"]

@@ -28,7 +28,7 @@ _INFRASTRUCTURE = {name.partition(".")[0] for name in sys.modules.copy()} - {"__
 _PLAIN = (bool, int, float, str)
 
 
-class Leftovers:
+class SideEffectDetector:
     """Compares the process with how it was, including the attributes of installed libraries."""
 
     def __init__(self) -> None:

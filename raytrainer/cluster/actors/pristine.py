@@ -9,7 +9,7 @@ import traceback
 from raytrainer.machine import is_users_file
 
 
-class Pristine:
+class ProcessSnapshot:
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         self._forgot = False

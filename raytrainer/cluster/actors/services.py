@@ -10,20 +10,20 @@ import signal
 import time
 from collections.abc import Sequence
 
-from raytrainer.cluster.actors.pristine import Pristine
-from raytrainer.cluster.payload import Payload
+from raytrainer.cluster.actors.pristine import ProcessSnapshot
+from raytrainer.cluster.payload import PickledJob
 from raytrainer.control.coordinator import (
-    Beat,
-    Bulletin,
     Coordinator,
-    Health,
-    Orders,
-    Request,
-    Verdict,
+    DriverCommand,
+    Heartbeat,
+    HeartbeatReply,
+    SyncDecision,
+    SyncRequest,
+    WorkerHealth,
 )
 from raytrainer.driver.repair import repair
-from raytrainer.record.events import Event, Logged
-from raytrainer.record.recorder import Delivery, Recorder
+from raytrainer.record.events import Event, LogLine
+from raytrainer.record.recorder import EventBatch, Recorder
 from raytrainer.storage.files import naming
 
 
@@ -34,14 +34,14 @@ class StepCoordinator:
         self._coordinator = Coordinator()
         self._news = asyncio.Event()
 
-    async def direct(self, orders: Orders, at_least: float) -> list[Health]:
+    async def direct(self, orders: DriverCommand, at_least: float) -> list[WorkerHealth]:
         changed = orders != self._coordinator.orders
         self._coordinator.direct(orders)
         if changed:
             self._spread_news()
         return self._coordinator.health(at_least)
 
-    async def beat(self, beat: Beat, known: Bulletin, seconds: float) -> Bulletin:
+    async def beat(self, beat: Heartbeat, known: HeartbeatReply, seconds: float) -> HeartbeatReply:
         self._coordinator.hear(beat)
         if beat.alarm:
             self._spread_news()
@@ -49,7 +49,9 @@ class StepCoordinator:
             await self._wait_for_news(seconds)
         return self._coordinator.bulletin(beat.generation)
 
-    async def verdict(self, generation: int, requests: Sequence[Request]) -> Verdict | None:
+    async def verdict(
+        self, generation: int, requests: Sequence[SyncRequest]
+    ) -> SyncDecision | None:
         if (verdict := self._coordinator.verdict(generation, requests)) is None:
             await self._wait_for_news(0.5)
         return verdict
@@ -71,17 +73,17 @@ class MetricsActor:
 
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
-        self._pristine = Pristine()
+        self._pristine = ProcessSnapshot()
         gc.set_threshold(50_000)  # Else a tenth of MLflow's import goes to collections.
 
-    def open(self, call: str, payload: Payload, active: bool, started: bool) -> None:
+    def open(self, call: str, payload: PickledJob, active: bool, started: bool) -> None:
         """It may come twice: after a restart, Ray repeats calls in any order."""
         if self._recorder is None or self._recorder.call != call:
             self._recorder = self._begin(payload, started, mend=started and active)
         if active:
             self._recorder.activate()
 
-    def _begin(self, payload: Payload, started: bool, mend: bool) -> Recorder:
+    def _begin(self, payload: PickledJob, started: bool, mend: bool) -> Recorder:
         self.abandon()
         self._pristine.restore(modules=payload.origin.anew)
         try:
@@ -97,7 +99,7 @@ class MetricsActor:
                 notes = repair(recording.files)
         recorder = Recorder(recording, started)
         recorder.add(
-            [Logged(rank=None, level="WARNING", text=n, time=time.time(), topic=n) for n in notes]
+            [LogLine(rank=None, level="WARNING", text=n, time=time.time(), topic=n) for n in notes]
         )
         return recorder
 
@@ -105,7 +107,7 @@ class MetricsActor:
         if self._recorder is not None:
             self._recorder.abandon()
 
-    def take(self, delivery: Delivery) -> str | None:
+    def take(self, delivery: EventBatch) -> str | None:
         return self._recorder.take(delivery) if self._recorder else None
 
     def exchange(self, events: Sequence[Event]) -> list[Event] | None:

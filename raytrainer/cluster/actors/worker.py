@@ -19,46 +19,46 @@ import torch.distributed as dist
 from raytrainer import machine
 from raytrainer.checkpoint.contents import is_plain
 from raytrainer.cluster import crash
-from raytrainer.cluster.actors.leftovers import Leftovers
-from raytrainer.cluster.actors.pristine import Pristine
-from raytrainer.cluster.payload import Payload
-from raytrainer.cluster.pickling import Portable
-from raytrainer.cluster.worker_link import Contacts, RayLink
+from raytrainer.cluster.actors.leftovers import SideEffectDetector
+from raytrainer.cluster.actors.pristine import ProcessSnapshot
+from raytrainer.cluster.payload import PickledJob
+from raytrainer.cluster.pickling import PortableTensors
+from raytrainer.cluster.worker_link import RayControlClient, ServiceHandles
 from raytrainer.comm import nccl
 from raytrainer.comm.rendezvous import Rendezvous
 from raytrainer.devices.kinds import gpu_named, kind_of
 from raytrainer.errors import ConfigError
-from raytrainer.record.activity import Activity
+from raytrainer.record.activity import ActivityTimer
 from raytrainer.record.logs import ForkRelay, capturing_prints, copying_logs
 from raytrainer.state.model import on_cpu
-from raytrainer.training.failure import Failure
-from raytrainer.worker.job import SMALL_WEIGHTS, Finished, Generation, Job, Outcome
-from raytrainer.worker.setup import Setup
+from raytrainer.training.failure import WorkerFailure
+from raytrainer.worker.job import SMALL_WEIGHTS, Generation, Job, JobFinished, Outcome
+from raytrainer.worker.setup import ProcessSetup
 from raytrainer.worker.worker import Worker
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkerArgs:
     """What a worker needs for one call, besides the job."""
 
-    contacts: Contacts
-    setup: Setup
+    contacts: ServiceHandles
+    setup: ProcessSetup
     log_level: int
     step_seconds: float  # See `Outbox`.
     wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
 
 
 @dataclass(frozen=True)
-class Ready:
+class WorkerInfo:
     node: str
     cores: int
     own_split: bool
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RankAssignment:
     generation: Generation
     rank: int
     size: int
@@ -72,7 +72,7 @@ class TrainWorker:
         self._leaving = threading.Event()
         self._worker: Worker | None = None
         self._address = ray.util.get_node_ip_address()
-        self._pristine, self._leftovers = Pristine(), Leftovers()
+        self._pristine, self._leftovers = ProcessSnapshot(), SideEffectDetector()
         self._has_served = False
         self._relay = ForkRelay()
         gpus = ray.get_gpu_ids()
@@ -81,15 +81,17 @@ class TrainWorker:
         crash.prepare(worker)
         signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
 
-    def prepare(self, payload: Payload, briefing: Briefing, place: int) -> Ready | Failure | None:
+    def prepare(
+        self, payload: PickledJob, briefing: WorkerArgs, place: int
+    ) -> WorkerInfo | WorkerFailure | None:
         """`None` if an earlier call has spent this process, so that a new one must take over."""
         self.finish()
         self._anew = payload.origin.anew
         if self._has_served and self._leftovers.found():
             return None
         self._has_served = True
-        self._briefing, self._activity = briefing, Activity()
-        self._link = RayLink(self._id, briefing.contacts, self._activity, self._leaving)
+        self._briefing, self._activity = briefing, ActivityTimer()
+        self._link = RayControlClient(self._id, briefing.contacts, self._activity, self._leaving)
         self._set_environment()
 
         def load() -> Job:
@@ -99,7 +101,7 @@ class TrainWorker:
         try:
             self._device = self._choose_device()
         except Exception as error:
-            return Failure.of(error, place, 0, lost=isinstance(error, torch.AcceleratorError))
+            return WorkerFailure.of(error, place, 0, lost=isinstance(error, torch.AcceleratorError))
         self._worker = worker = Worker(
             load, briefing.setup, self._device, self._link, self._activity
         )
@@ -117,9 +119,9 @@ class TrainWorker:
             feed.own_split for name, feed in worker.build.feeds.items() if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
-        return Ready(node, machine.usable_cores(), own_split)
+        return WorkerInfo(node, machine.usable_cores(), own_split)
 
-    def train(self, assignment: Assignment) -> Outcome:
+    def train(self, assignment: RankAssignment) -> Outcome:
         worker = self._worker
         assert worker is not None
         torch.set_num_threads(assignment.threads)
@@ -133,9 +135,11 @@ class TrainWorker:
             finally:
                 group.close()
                 listening.set()
-        if isinstance(outcome, Finished | Failure) or self._leaving.is_set():
+        if isinstance(outcome, JobFinished | WorkerFailure) or self._leaving.is_set():
             worker.settle()
-        return self._trimmed(outcome, assignment.rank) if isinstance(outcome, Finished) else outcome
+        return (
+            self._trimmed(outcome, assignment.rank) if isinstance(outcome, JobFinished) else outcome
+        )
 
     def finish(self) -> None:
         """Forget the call, so that this actor can serve another."""
@@ -169,7 +173,7 @@ class TrainWorker:
         kind.wait()  # An earlier call may have left it unusable.
         return kind.device
 
-    def _rendezvous(self, assignment: Assignment) -> Rendezvous:
+    def _rendezvous(self, assignment: RankAssignment) -> Rendezvous:
         def store() -> dist.Store:
             prefix = f"{self._link.call}/{assignment.generation.number}"
             return dist.PrefixStore(prefix, dist.TCPStore(*assignment.store, timeout=_NEVER))
@@ -191,11 +195,11 @@ class TrainWorker:
         ):
             yield
 
-    def _trimmed(self, finished: Finished, rank: int) -> Finished:
+    def _trimmed(self, finished: JobFinished, rank: int) -> JobFinished:
         if rank != 0 or finished.weights is None:
             return replace(finished, history=[] if rank else finished.history, weights=None)
         weights = finished.weights
         size = sum(value.nbytes for value in weights.values() if is_plain(value))
         if size > SMALL_WEIGHTS and not self._briefing.wants_weights:
             return replace(finished, weights=None)
-        return replace(finished, weights=Portable(on_cpu(weights)))
+        return replace(finished, weights=PortableTensors(on_cpu(weights)))

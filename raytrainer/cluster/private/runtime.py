@@ -60,7 +60,7 @@ def cluster_is_running() -> bool:
     return True
 
 
-class Runtime:
+class RayConnection:
     """Entering starts a private Ray with `cpus` in the background, unless a cluster is running.
 
     Leaving undoes whatever entering and `connect` did. A process has only one connection to Ray,
@@ -68,7 +68,7 @@ class Runtime:
     """
 
     _lock = threading.RLock()
-    _first: Runtime | None = None
+    _first: RayConnection | None = None
 
     def __init__(self, cpus: int) -> None:
         if importlib.util.find_spec("ray") is None:
@@ -85,12 +85,12 @@ class Runtime:
 
     def __enter__(self) -> Self:
         with self._lock:
-            if Runtime._first is None or Runtime._first.was_left:
+            if RayConnection._first is None or RayConnection._first.was_left:
                 self.own = not cluster_is_running()
                 if self.own:
                     self._start_head()
-                Runtime._first = self
-            self._shared = Runtime._first
+                RayConnection._first = self
+            self._shared = RayConnection._first
             self._shared._users += 1
         return self
 
@@ -99,7 +99,9 @@ class Runtime:
             shared = self._shared
             shared._users -= 1
             if not shared._users:
-                Runtime._first = None if Runtime._first is shared else Runtime._first
+                RayConnection._first = (
+                    None if RayConnection._first is shared else RayConnection._first
+                )
                 shared._undo.close()
 
     @property

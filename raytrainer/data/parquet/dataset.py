@@ -11,7 +11,7 @@ import pyarrow as pa
 from torch.utils.data import Dataset
 
 from raytrainer import checks
-from raytrainer.data.parquet.groups import Groups
+from raytrainer.data.parquet.groups import RowGroupCache
 from raytrainer.data.parquet.values import rows_of
 from raytrainer.storage.files import Files
 
@@ -45,7 +45,7 @@ class ParquetDataset(Dataset[Any]):
         self._starts = np.cumsum([0, *(group.rows for group in found)])
         largest = max([1, *(group.size for group in found)])
         self._mixed = min(max(_MIXED_BYTES // largest, 1), _MIXED_GROUPS)
-        self._groups = Groups(self._files, found, self._schema, self._mixed)
+        self._groups = RowGroupCache(self._files, found, self._schema, self._mixed)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

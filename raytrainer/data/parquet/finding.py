@@ -20,7 +20,7 @@ _SUFFIXES = (".parquet", ".parq", ".pq")
 
 
 @dataclass(frozen=True)
-class Group:
+class RowGroup:
     """A row group."""
 
     path: str
@@ -33,10 +33,10 @@ class Group:
 class _File(NamedTuple):
     path: str
     schema: pa.Schema
-    groups: list[Group]
+    groups: list[RowGroup]
 
 
-def find(files: Files, columns: Sequence[str] | None) -> tuple[list[Group], pa.Schema]:
+def find(files: Files, columns: Sequence[str] | None) -> tuple[list[RowGroup], pa.Schema]:
     try:
         found, partitions = _discover(files)
     except FileNotFoundError:
@@ -79,7 +79,7 @@ def _partitions(paths: Sequence[str]) -> tuple[list[dict[str, Any]], pa.Schema]:
 def _described(fragment: ds.ParquetFileFragment, keys: dict[str, Any]) -> _File:
     path, about = fragment.path, fragment.metadata
     each = enumerate(map(about.row_group, range(about.num_row_groups)))
-    groups = [Group(path, n, g.num_rows, g.total_byte_size, keys) for n, g in each if g.num_rows]
+    groups = [RowGroup(path, n, g.num_rows, g.total_byte_size, keys) for n, g in each if g.num_rows]
     return _File(path, fragment.physical_schema, groups)
 
 

@@ -21,7 +21,7 @@ from raytrainer.data.parquet.types import is_text
 from raytrainer.storage.files import Files
 
 if TYPE_CHECKING:
-    from raytrainer.data.parquet.finding import Group
+    from raytrainer.data.parquet.finding import RowGroup
 
 HELD_BYTES = 1 << 30  # Two mixes, if the files' stated sizes are true.
 _READ_BYTES = 16 << 20
@@ -29,17 +29,17 @@ _SPILLED_BYTES = 64 << 10  # Getting a row from the disk reads about this much.
 _PROBED_ROWS = 16
 
 
-class Groups:
+class RowGroupCache:
     """Each process that has a copy reads for itself."""
 
-    def __init__(self, files: Files, groups: Sequence[Group], schema: pa.Schema, mixed: int):
+    def __init__(self, files: Files, groups: Sequence[RowGroup], schema: pa.Schema, mixed: int):
         self._files, self._groups, self._schema, self._mixed = files, groups, schema, mixed
         self._held: OrderedDict[int, _Decoded] = OrderedDict()
         self._fs, self._process = files.fs, os.getpid()
         self._row_bytes: dict[str, float] = {}  # By file.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Groups, (self._files, self._groups, self._schema, self._mixed)
+        return RowGroupCache, (self._files, self._groups, self._schema, self._mixed)
 
     def holds(self, number: int) -> bool:
         return number in self._held
@@ -55,7 +55,7 @@ class Groups:
         self._held.move_to_end(number)
         return self._held[number].take(rows)
 
-    def _decode(self, group: Group) -> _Decoded:
+    def _decode(self, group: RowGroup) -> _Decoded:
         while len(self._held) >= 2 * self._mixed:  # A batch may straddle two mixes.
             self._held.popitem(last=False)
         decoded = _Decoded(self._schema)
@@ -70,7 +70,7 @@ class Groups:
     def _room(self) -> int:
         return HELD_BYTES - sum(each.size for each in self._held.values())
 
-    def _read(self, group: Group) -> Iterator[_Coded]:
+    def _read(self, group: RowGroup) -> Iterator[_Coded]:
         if self._process != os.getpid():  # A forked process would share its parent's sockets.
             self._inherited = self._fs  # Closing them from here would close them there.
             self._fs, self._process = Files.at(self._files.uri).fs, os.getpid()
@@ -101,7 +101,7 @@ class Groups:
         texts = name in self._schema.names and is_text(self._schema.field(name).type)
         return bool(texts and small and chunk.has_dictionary_page)
 
-    def _conformed(self, batch: pa.RecordBatch, group: Group) -> _Coded:
+    def _conformed(self, batch: pa.RecordBatch, group: RowGroup) -> _Coded:
         columns, dictionaries = {}, {}
         for field in self._schema:
             if (name := field.name) not in batch.schema.names:

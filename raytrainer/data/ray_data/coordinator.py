@@ -10,12 +10,12 @@ from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrainer.data.ray_data import StreamLostError, fingerprint, plans
-from raytrainer.data.ray_data.execution import Execution, Reply
+from raytrainer.data.ray_data.execution import BlockReply, Execution
 
 _THREADS = 32  # Further ranks queue, but only while these wait for the next block.
 
 
-class Pass(NamedTuple):
+class ExecutionRequest(NamedTuple):
     """One execution. All ranks make the same passes over the data, and number them alike."""
 
     number: int
@@ -33,7 +33,7 @@ class DataCoordinator:
         self._execution: Execution | None = None
         self._lock = threading.Lock()
 
-    def blocks(self, of: Pass, rank: int, row: int) -> Reply:
+    def blocks(self, of: ExecutionRequest, rank: int, row: int) -> BlockReply:
         """Return the next blocks of a pass from `row` on. A new pass ends the one before it."""
         with self._lock:
             if of.number > self._number:

@@ -30,7 +30,7 @@ class BlockInfo(NamedTuple):
     nodes: list[str]  # Those that have a copy.
 
 
-class Reply(NamedTuple):
+class BlockReply(NamedTuple):
     blocks: list[BlockInfo]
     rows: int  # Those that the execution has produced so far.
     ended: bool  # No block follows these.
@@ -53,7 +53,7 @@ class Execution:
         self._thread = threading.Thread(target=self._run, args=(dataset,), daemon=True)
         self._thread.start()
 
-    def after(self, rank: int, row: int) -> Reply:
+    def after(self, rank: int, row: int) -> BlockReply:
         """Return the blocks from the one that holds `row` on, or none if they take a while.
 
         It raises the dataset's error once the blocks before that are used up.
@@ -72,7 +72,7 @@ class Execution:
             elif not self._ended:
                 self._check_cpus()
             is_last = not blocks or blocks[-1].stop == self._rows
-            return Reply(blocks, self._rows, self._ended and is_last and self._error is None)
+            return BlockReply(blocks, self._rows, self._ended and is_last and self._error is None)
 
     def close(self) -> None:
         with self._changed:

@@ -13,16 +13,16 @@ import ray
 import torch
 from ray import cloudpickle
 
-from raytrainer.data.bookmark import Bookmark
+from raytrainer.data.bookmark import LoaderState
 from raytrainer.data.collating import Collator
-from raytrainer.data.cutting import Cut
-from raytrainer.data.feed import Collate, Feed, Piece, Window
-from raytrainer.data.generators import Generators
+from raytrainer.data.cutting import BatchSplitter
+from raytrainer.data.feed import Collate, Microbatch, StepBatch, StepLoader
+from raytrainer.data.generators import ObjectGenerators
 from raytrainer.data.ray_data import RayData, StreamLostError, coordinator, tables
-from raytrainer.data.ray_data.marks import Marks
-from raytrainer.data.ray_data.reading import BlockReader, Share, losses_of
+from raytrainer.data.ray_data.marks import OrderChecker
+from raytrainer.data.ray_data.reading import BlockReader, RankRows, losses_of
 from raytrainer.data.seeding import Key, mix
-from raytrainer.data.source import Care
+from raytrainer.data.source import ResumeOptions
 from raytrainer.errors import ConfigError
 
 _MARKS = "ray_data_marks"  # In a bookmark's position.
@@ -31,7 +31,7 @@ _CLOSING_SECONDS = 2.0
 _ATTEMPTS = 4  # Of a lone process at one step.
 
 
-class RayDataFeed(Feed):
+class RayDataLoader(StepLoader):
     """A batch's `indices` are its rows' numbers in the epoch. Only training data has a `care`.
 
     Until `connect` is called it serves one process, and replaces a lost coordinator itself. A
@@ -40,17 +40,19 @@ class RayDataFeed(Feed):
 
     sliceable = True
 
-    def __init__(self, name: str, key: Key, data: RayData, care: Care | None) -> None:
+    def __init__(self, name: str, key: Key, data: RayData, care: ResumeOptions | None) -> None:
         super().__init__(name, key)
-        self._data, self._is_training, self._care = data, care is not None, care or Care()
+        self._data, self._is_training, self._care = data, care is not None, care or ResumeOptions()
         self.batch_size = data.batch_size
-        self._generators = Generators([data.collate_fn], code=True)
+        self._generators = ObjectGenerators([data.collate_fn], code=True)
         self._collate = Collator(self._collate_rows)
         self._rank, self._ranks = 0, 1
         self._coordinator: Any = None
         self._passes = 0
         self._reader: BlockReader | None = None
-        self._marks: Marks | None = Marks(0)  # None if the bookmark is of another kind of data.
+        self._marks: OrderChecker | None = OrderChecker(
+            0
+        )  # None if the bookmark is of another kind of data.
         self._fingerprint: dict[str, str | int | None] | None = None
 
     def connect(self, rank: int, ranks: int, on_first: Callable[[Callable[[], Any]], Any]) -> None:
@@ -75,15 +77,15 @@ class RayDataFeed(Feed):
             self._fingerprint = self._persistently(ask)
         return dict(self._fingerprint or {})
 
-    def seek(self, epoch: int, start: int, cut: Cut) -> None:
+    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
         self._persistently(partial(self._go_to, epoch, start))
 
-    def open(self, epoch: int, start: int, cut: Cut) -> Iterator[Window]:
+    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
         if not self._is_training:  # Each validation executes the dataset anew.
-            self._reader, self._marks = None, Marks(epoch)
+            self._reader, self._marks = None, OrderChecker(epoch)
         assigned: BlockReader | None = None
 
-        def next_window() -> Window | None:
+        def next_window() -> StepBatch | None:
             nonlocal assigned
             if (reader := self._go_to(epoch, start)) is not assigned:
                 reader.assign(self._share(start, cut))
@@ -94,7 +96,7 @@ class RayDataFeed(Feed):
             yield window
             start += window.batches
 
-    def load(self, window: Window, batch: int, start: int, stop: int) -> Collate:
+    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
         rows = window.indices[batch][start:stop]
         with losses_of(self.name):
             columns = self._columns(rows)
@@ -102,15 +104,15 @@ class RayDataFeed(Feed):
         seeded = partial(self._generators.run, (*self.key, "again"))
         return collate.ranges(list(range(len(rows))), seeded)
 
-    def bookmark(self, epoch: int) -> Bookmark:
+    def bookmark(self, epoch: int) -> LoaderState:
         marks = self._marks.all() if self._marks and self._marks.epoch == epoch else []
-        return Bookmark(position={_MARKS: [epoch, [list(mark) for mark in marks]]})
+        return LoaderState(position={_MARKS: [epoch, [list(mark) for mark in marks]]})
 
-    def restore(self, bookmark: Bookmark) -> None:
+    def restore(self, bookmark: LoaderState) -> None:
         position = bookmark.position if isinstance(bookmark.position, dict) else {}
-        self._marks = Marks(*position[_MARKS]) if _MARKS in position else None
+        self._marks = OrderChecker(*position[_MARKS]) if _MARKS in position else None
 
-    def can_continue(self, bookmark: Bookmark) -> bool:
+    def can_continue(self, bookmark: LoaderState) -> bool:
         """Earlier versions read a Ray dataset in no fixed order, and stored nothing of it."""
         return bookmark.position is not None or bool(bookmark.marks)
 
@@ -133,16 +135,18 @@ class RayDataFeed(Feed):
         if self._reader is not None and self._reader.of.epoch == epoch:
             return self._reader
         self._passes += 1
-        of = coordinator.Pass(self._passes, epoch, mix(*self.key, "order", epoch), self._ranks)
+        of = coordinator.ExecutionRequest(
+            self._passes, epoch, mix(*self.key, "order", epoch), self._ranks
+        )
         reader = BlockReader(self._started(), of, self._rank, self._care.busy)
         row, marks = start * self._data.batch_size, self._marks
         if not start or (marks is not None and marks.epoch != epoch):
-            self._marks = Marks(epoch)
+            self._marks = OrderChecker(epoch)
         elif marks is None or not marks.are_in(reader, row):
             self._refuse(start)
-            self._marks = Marks(epoch)
+            self._marks = OrderChecker(epoch)
         else:  # This execution may have other blocks, so those of the last are let go.
-            self._marks = Marks(epoch, marks.all())
+            self._marks = OrderChecker(epoch, marks.all())
         reader.release(row)
         self._reader = reader
         return reader
@@ -160,16 +164,16 @@ class RayDataFeed(Feed):
             "Recovery(exact_streams=False)."
         )
 
-    def _share(self, start: int, cut: Cut) -> Share:
+    def _share(self, start: int, cut: BatchSplitter) -> RankRows:
         """Return this rank's rows of full steps, from batch `start` on."""
         size, steps = self._data.batch_size, cut.size if cut.in_turn else 1
         pattern = np.zeros((steps, cut.batches, size), bool)
         for step in range(steps):
             for span in cut.at(start + step * cut.batches).spans([size] * cut.batches):
                 pattern[step, span.batch, span.start : span.stop] = True
-        return Share(start * size, pattern.reshape(-1))
+        return RankRows(start * size, pattern.reshape(-1))
 
-    def _window(self, reader: BlockReader, start: int, cut: Cut) -> Window | None:
+    def _window(self, reader: BlockReader, start: int, cut: BatchSplitter) -> StepBatch | None:
         size = self._data.batch_size
         first, step = start * size, size * cut.batches
         reader.release(first - step)  # The step before may still be redone, or probed.
@@ -186,7 +190,7 @@ class RayDataFeed(Feed):
                 if self._marks is not None and block.is_fetched:
                     self._marks.note(block)
         reader.look_ahead(stop + step)
-        window = Window(pieces, len(batches), fingerprint=stop, lengths=lengths, indices=batches)
+        window = StepBatch(pieces, len(batches), fingerprint=stop, lengths=lengths, indices=batches)
         window.numbers = range(start, start + len(batches))
         if not self._is_training:  # Stored predictions are continued only if these digests match.
             if not start:
@@ -195,9 +199,9 @@ class RayDataFeed(Feed):
                 window.samples = [tables.digest(self._columns(batch[:1])) for batch in batches]
         return window
 
-    def _piece(self, number: int, batch: range, low: int, high: int, traced: bool) -> Piece:
+    def _piece(self, number: int, batch: range, low: int, high: int, traced: bool) -> Microbatch:
         if self._data.collate_fn is None:
-            return Piece(number, high - low, _tensors(self._columns(batch[low:high])))
+            return Microbatch(number, high - low, _tensors(self._columns(batch[low:high])))
         others = lambda: [*batch[:low], *batch[high:]]  # noqa: E731
         if traced:
             return self._collate.traced(number, list(batch[low:high]), high - low, others)

@@ -18,7 +18,7 @@ from raytrainer.data.ray_data.reading import Block, BlockReader
 _LEAST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 256, 8 << 20
 
 
-class Mark(NamedTuple):
+class RowDigest(NamedTuple):
     """`columns` maps the digest of each column's name to that of its values in `rows`."""
 
     rows: list[int]
@@ -33,12 +33,12 @@ class _Used(NamedTuple):
     rows: np.ndarray | range
 
 
-class Marks:
+class OrderChecker:
     """One rank's marks: of the first blocks that it has used in an epoch, and of the latest."""
 
     def __init__(self, epoch: int, stored: list[Any] | None = None) -> None:
         self.epoch = epoch
-        marks = [Mark(*each) for each in stored or ()]
+        marks = [RowDigest(*each) for each in stored or ()]
         self._first, self._last = marks[:-1], marks[-1:]  # Each has one at most.
         self._latest: deque[_Used] = deque()
         self._is_stale = False
@@ -53,7 +53,7 @@ class Marks:
             self._first = self._first or [_mark(list(self._latest))]
             self._latest.popleft()
 
-    def all(self) -> list[Mark]:
+    def all(self) -> list[RowDigest]:
         """Return them in the order of their rows. It waits for nothing."""
         if self._is_stale:
             self._last, self._is_stale = [_mark(list(self._latest))], False
@@ -75,7 +75,7 @@ class Marks:
         return True
 
 
-def _mark(used: list[_Used]) -> Mark:
+def _mark(used: list[_Used]) -> RowDigest:
     """Mark rows that are spread evenly over these tables."""
     info = used[-1].block.info
     fitting = _MOST_BYTES * (info.stop - info.start) // max(info.size, 1)
@@ -84,4 +84,4 @@ def _mark(used: list[_Used]) -> Mark:
     rows = [int(row) for each in used for row in each.rows[::stride]]
     parts = [tables.taken(each.table, np.arange(0, len(each.rows), stride)) for each in used]
     columns = tables.to_numpy(parts).items()
-    return Mark(rows, {tables.digest(name): tables.digest(each) for name, each in columns})
+    return RowDigest(rows, {tables.digest(name): tables.digest(each) for name, each in columns})

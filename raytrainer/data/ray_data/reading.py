@@ -13,9 +13,9 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrainer.data.ray_data import StreamLostError, tables
-from raytrainer.data.ray_data.coordinator import Pass
+from raytrainer.data.ray_data.coordinator import ExecutionRequest
 from raytrainer.data.ray_data.cpus import at_most
-from raytrainer.data.ray_data.execution import BlockInfo, Reply
+from raytrainer.data.ray_data.execution import BlockInfo, BlockReply
 
 _SELECTIONS_AT_ONCE = 4  # On each node.
 _LOSSES = (
@@ -40,7 +40,7 @@ def losses_of(name: str) -> Iterator[None]:
         raise StreamLostError(f"The execution of {name} was lost: {reason}") from error
 
 
-class Share(NamedTuple):
+class RankRows(NamedTuple):
     """A rank's rows: those where `pattern` is true, if it is repeated from row `origin` on."""
 
     origin: int
@@ -83,7 +83,7 @@ class Block:
     def is_fetched(self) -> bool:
         return self._table is not None
 
-    def prefetch(self, share: Share) -> None:
+    def prefetch(self, share: RankRows) -> None:
         """Start to fetch the rank's rows, in place of those of an earlier share."""
         if not self._is_remote or (self._table is not None and self._selected is None):
             return
@@ -139,21 +139,21 @@ class BlockReader:
     def __init__(
         self,
         coordinator: Any,
-        of: Pass,
+        of: ExecutionRequest,
         rank: int,
         busy: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
         self._coordinator, self.of, self._rank, self._busy = coordinator, of, rank, busy
         self._node = ray.get_runtime_context().get_node_id()
         self._blocks: deque[Block] = deque()
-        self._share: Share | None = None
+        self._share: RankRows | None = None
         self._call: Any = None
         self.first = 0  # The rows before it are released.
         self._known = 0  # The blocks before this row have been received or skipped.
         self._newest = 0  # Where the blocks of the last reply begin.
         self._produced, self._ended = 0, False
 
-    def assign(self, share: Share) -> None:
+    def assign(self, share: RankRows) -> None:
         """Fetch this share of each block from now on."""
         self._share = share
         for block in self._blocks:
@@ -205,7 +205,7 @@ class BlockReader:
 
     def _receive(self) -> None:
         self._ask()
-        reply: Reply = ray.get(self._call)
+        reply: BlockReply = ray.get(self._call)
         if reply.rows > self._produced:
             with self._busy():
                 self._produced = reply.rows

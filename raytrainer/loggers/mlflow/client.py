@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from raytrainer.loggers.mlflow import database
-from raytrainer.loggers.mlflow.destination import Destination
+from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.loggers.mlflow.pictures import picture_of
-from raytrainer.loggers.mlflow.refusals import Sieve
-from raytrainer.loggers.points import Item
-from raytrainer.record.couriers import RefusedError
+from raytrainer.loggers.mlflow.refusals import RejectedEntryFilter
+from raytrainer.loggers.points import MediaItem
+from raytrainer.record.couriers import LoggerRejectedError
 from raytrainer.redaction import redact_all
 
 _ID_TAG = "raytrainer.id"
@@ -50,14 +50,14 @@ def legal_text(value: Any, length: int) -> str:
     return data[:length].decode(errors="ignore")
 
 
-class Client:
-    def __init__(self, destination: Destination, warn: Callable[[str], None]) -> None:
+class MLflowClient:
+    def __init__(self, destination: MLflowDestination, warn: Callable[[str], None]) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
         import mlflow
 
         logging.getLogger("mlflow.store").setLevel(logging.WARNING)
-        self._destination, self._sieve = destination, Sieve(warn)
+        self._destination, self._sieve = destination, RejectedEntryFilter(warn)
         self._tags = redact_all(dict(destination.tags or {}))
         uri, file = destination.tracking_uri, destination.file
         self.api: Any = (
@@ -125,7 +125,7 @@ class Client:
         quickly = partial(database.add_points, file, run_id, log=send) if file else send
         self._sieve.send(entries, quickly, partial(self._probe, run_id))
 
-    def log_item(self, run_id: str, item: Item) -> None:
+    def log_item(self, run_id: str, item: MediaItem) -> None:
         """A text becomes an artifact. MLflow draws no histograms, so it gets their pictures."""
         from mlflow.exceptions import MlflowException
 
@@ -164,5 +164,5 @@ class Client:
                 if (found := self.api.get_experiment_by_name(name)) is None:
                     raise
         if found.lifecycle_stage != "active":
-            raise RefusedError(f"the experiment {found.name!r} was deleted. Restore it")
+            raise LoggerRejectedError(f"the experiment {found.name!r} was deleted. Restore it")
         return str(found.experiment_id)

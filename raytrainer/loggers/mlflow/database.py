@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from raytrainer.loggers.mlflow.destination import sqlite_uri
-from raytrainer.record.couriers import RefusedError
+from raytrainer.record.couriers import LoggerRejectedError
 from raytrainer.storage.files import Files
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def opened(file: Path, uri: str, connect: Callable[[str], T]) -> T:
                 _completed(file.read_bytes(), connect)
             except Exception as error:
                 text = f"{file} was left half made, and holds no run. Delete it"
-                raise RefusedError(text) from error
+                raise LoggerRejectedError(text) from error
         return connect(uri)
 
 

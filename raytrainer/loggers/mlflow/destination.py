@@ -27,7 +27,7 @@ _RECORDED = ("tracking_uri", "experiment", "experiment_id", "every_steps", "tags
 
 
 @dataclass(frozen=True, repr=False)
-class Destination(MLflow):
+class MLflowDestination(MLflow):
     """It means the same in every process, whatever that one's folder and environment."""
 
     tracking_uri: str = ""
@@ -58,11 +58,11 @@ class Destination(MLflow):
         return f"In MLflow: run {about['run_id']} at {uri}"
 
 
-def resolved(settings: MLflow, storage: Files) -> Destination:
-    if isinstance(settings, Destination):
+def resolved(settings: MLflow, storage: Files) -> MLflowDestination:
+    if isinstance(settings, MLflowDestination):
         return settings
     active, chosen, theirs = _state_of_mlflow()
-    found = Destination(
+    found = MLflowDestination(
         _uri(settings.tracking_uri, theirs, storage),
         **{name: getattr(settings, name) for name in ("experiment", "every_steps", "log_model")},
         tags=settings.tags,
@@ -87,14 +87,14 @@ def resolved(settings: MLflow, storage: Files) -> Destination:
     return replace(found, environment=_environment(found.tracking_uri))
 
 
-def from_record(recorded: Mapping[str, Any], uri: str | None, storage: Files) -> Destination:
+def from_record(recorded: Mapping[str, Any], uri: str | None, storage: Files) -> MLflowDestination:
     """For a stored run. Its URI has no password in it, so one from the environment comes first."""
     if not (known := {name: recorded[name] for name in _RECORDED if name in recorded}):
         return resolved(MLflow(uri), storage)
     uri = _uri(uri, known["tracking_uri"], storage)
     if redact(uri) != known["tracking_uri"]:
         known.pop("experiment_id", None)
-    return Destination(**{**known, "tracking_uri": uri}, environment=_environment(uri))
+    return MLflowDestination(**{**known, "tracking_uri": uri}, environment=_environment(uri))
 
 
 def _state_of_mlflow() -> tuple[Any, str | None, str | None]:
@@ -130,7 +130,7 @@ def _absolute(uri: str) -> str:
     return _SQLITE + os.path.abspath(os.path.expanduser(uri.removeprefix(_SQLITE)))
 
 
-def _is_databricks(destination: Destination) -> bool:
+def _is_databricks(destination: MLflowDestination) -> bool:
     return destination.tracking_uri.startswith("databricks")
 
 

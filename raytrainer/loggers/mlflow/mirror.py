@@ -10,11 +10,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from raytrainer.errors import ConfigError
-from raytrainer.loggers.mlflow.client import Client, legal_key
-from raytrainer.loggers.mlflow.destination import Destination, from_record
+from raytrainer.loggers.mlflow.client import MLflowClient, legal_key
+from raytrainer.loggers.mlflow.destination import MLflowDestination, from_record
 from raytrainer.loggers.mlflow.refusals import is_refusal, telling_refusals
-from raytrainer.loggers.points import Cursor, Point, unsent, unsent_media
-from raytrainer.record.couriers import Mirror
+from raytrainer.loggers.points import MetricPoint, ReadCursor, unsent, unsent_media
+from raytrainer.record.couriers import SyncingLogger
 from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, read_about, read_live
 from raytrainer.storage import layout
@@ -33,15 +33,17 @@ _MEDIA_SECONDS = 5.0
 _DESCRIBING = ("settings", "params", "versions", "git_commit")  # A resume may change these.
 
 
-class MLflowMirror(Mirror):
+class MLflowLogger(SyncingLogger):
     name = "MLflow"
 
-    def __init__(self, destination: Destination, files: Files, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, destination: MLflowDestination, files: Files, warn: Callable[[str], None]
+    ) -> None:
         self.run_id = ""
         self._destination, self._files, self._warn = destination, files, warn
-        self._client: Client | None = None
-        self._cursor = Cursor()
-        self._owed: Sequence[Point] = ()  # Behind the cursor, but they may not have arrived.
+        self._client: MLflowClient | None = None
+        self._cursor = ReadCursor()
+        self._owed: Sequence[MetricPoint] = ()  # Behind the cursor, but they may not have arrived.
         self._status: str | None = None
         self._about: dict[str, Any] = {}
         if destination.file:
@@ -49,7 +51,7 @@ class MLflowMirror(Mirror):
 
     def prepare(self) -> None:
         with telling_refusals():
-            self._client = self._client or Client(self._destination, self._warn)
+            self._client = self._client or MLflowClient(self._destination, self._warn)
 
     def catch_up(self, running: bool) -> None:
         assert self._client is not None
@@ -62,7 +64,7 @@ class MLflowMirror(Mirror):
                 self.run_id = ""
                 self._catch_up(self._client, running)
 
-    def _catch_up(self, client: Client, running: bool) -> None:
+    def _catch_up(self, client: MLflowClient, running: bool) -> None:
         run = Run(self._files)
         # Read before the points are, so that a run is never shown as ended with some missing.
         status = "running" if running else run.status
@@ -86,7 +88,7 @@ class MLflowMirror(Mirror):
             self._status = status
         self._send_media(client, _MEDIA_SECONDS if running else math.inf)
 
-    def _send_media(self, client: Client, seconds: float) -> None:
+    def _send_media(self, client: MLflowClient, seconds: float) -> None:
         """Last and in turns, so that no metric waits for the artifacts' store."""
         deadline = time.monotonic() + seconds
         for item, cursor in unsent_media(self._files, self._cursor):
@@ -96,7 +98,7 @@ class MLflowMirror(Mirror):
             if time.monotonic() > deadline:
                 return
 
-    def _open(self, client: Client, about: dict[str, Any]) -> None:
+    def _open(self, client: MLflowClient, about: dict[str, Any]) -> None:
         noted = self._files.read_json(layout.MLFLOW)
         known, began, user = noted.get("run_id"), about["created"], about.get("user")
         run = client.find_or_create(about["id"], self._files.name, known, began, user)
@@ -114,19 +116,24 @@ class MLflowMirror(Mirror):
         self._about = about
         self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
         if same:
-            self._note(Cursor(**noted["cursor"]), [Point(*each) for each in noted.get("owed", ())])
+            self._note(
+                ReadCursor(**noted["cursor"]),
+                [MetricPoint(*each) for each in noted.get("owed", ())],
+            )
         else:
             self._status = None
-            self._note(Cursor())
+            self._note(ReadCursor())
 
-    def _send(self, client: Client, points: Sequence[Point], cursor: Cursor) -> None:
+    def _send(
+        self, client: MLflowClient, points: Sequence[MetricPoint], cursor: ReadCursor
+    ) -> None:
         from mlflow.entities import Metric
 
         metrics = [Metric(legal_key(p.name), p.value, int(p.time * 1000), p.step) for p in points]
         client.log(self.run_id, "metrics", metrics)
         self._note(cursor)
 
-    def _note(self, cursor: Cursor, owed: Sequence[Point] = ()) -> None:
+    def _note(self, cursor: ReadCursor, owed: Sequence[MetricPoint] = ()) -> None:
         self._cursor, self._owed = cursor, owed
         ids = {"run_id": self.run_id, "experiment_id": self._experiment_id}
         self._files.write_json(layout.MLFLOW, {**ids, "cursor": asdict(cursor), "owed": owed})
@@ -148,7 +155,7 @@ def sync(run: Files, tracking_uri: str | None = None) -> str:
     """Send what MLflow has missed of a stored run. Returns the id of its MLflow run."""
     storage = replace(run, root=run.root.rpartition("/")[0])
     destination = from_record(layout.read_run(run).get("mlflow") or {}, tracking_uri, storage)
-    mirror = MLflowMirror(destination, run, warn_here)
+    mirror = MLflowLogger(destination, run, warn_here)
     try:
         mirror.prepare()
         mirror.catch_up(running=False)

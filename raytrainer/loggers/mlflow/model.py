@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from raytrainer.errors import ConfigError
-from raytrainer.loggers.mlflow.client import Client
+from raytrainer.loggers.mlflow.client import MLflowClient
 from raytrainer.loggers.mlflow.code import copy_code
-from raytrainer.loggers.mlflow.destination import Destination
+from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.loggers.mlflow.mirror import warn_here
 from raytrainer.redaction import secrets_in
 
 
-def log_model(destination: Destination, run_id: str, model: Any) -> None:
+def log_model(destination: MLflowDestination, run_id: str, model: Any) -> None:
     """Store `model` as `runs:/<run_id>/model`."""
-    client = Client(destination, warn_here)
+    client = MLflowClient(destination, warn_here)
     import mlflow.pytorch
     import torch
 

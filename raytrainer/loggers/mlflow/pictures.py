@@ -6,13 +6,13 @@ import io
 import json
 from typing import Any
 
-from raytrainer.loggers.points import Item
+from raytrainer.loggers.points import MediaItem
 
 _WIDTH, _HEIGHT, _MARGIN = 384, 240, 20
 _THUMBNAIL = 256  # The longer side of the one that MLflow makes.
 
 
-def picture_of(item: Item) -> Any:
+def picture_of(item: MediaItem) -> Any:
     from PIL import Image, ImageDraw
 
     if item.kind == "image":

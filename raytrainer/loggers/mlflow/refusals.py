@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from raytrainer.errors import CheckpointError
-from raytrainer.record.couriers import RefusedError
+from raytrainer.record.couriers import LoggerRejectedError
 from raytrainer.storage.files import DamagedError
 
 _PASSING = (408, 409, 429, 499)
@@ -50,15 +50,15 @@ def is_refusal(error: BaseException) -> bool:
 def telling_refusals() -> Iterator[None]:
     try:
         yield
-    except RefusedError:
+    except LoggerRejectedError:
         raise
     except Exception as error:
         if is_refusal(error):
-            raise RefusedError(f"{type(error).__name__}: {error}") from error
+            raise LoggerRejectedError(f"{type(error).__name__}: {error}") from error
         raise
 
 
-class Sieve:
+class RejectedEntryFilter:
     """MLflow refuses a whole batch for one entry. This sends the rest, and names that one."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.errors import ConfigError
 
 Channels = NDArray[np.float64]  # Two rows of float64, with a column for each channel.
@@ -50,7 +50,7 @@ class _Scalars(NamedTuple):
 
 
 @dataclass
-class Share:
+class LocalStatistics:
     """One rank's part in a request. Without `values` it adds zeros."""
 
     has_samples: bool = False
@@ -59,7 +59,7 @@ class Share:
     momentum: float | None = None  # Given if the call updates the layer's own running statistics.
 
 
-class Pooled(NamedTuple):
+class GlobalStatistics(NamedTuple):
     """The result of a round, which but for `has_samples` is the same on all ranks."""
 
     batch: int
@@ -71,14 +71,14 @@ class Pooled(NamedTuple):
     has_samples: bool  # This rank took part with samples.
 
 
-class Exchange:
+class StatisticsExchange:
     """One rank's side of the protocol. Creating it is a collective.
 
     `barrier` returns once no rank needs a parameter's shard from this one.
     """
 
     def __init__(
-        self, group: Group, barrier: Callable[[], None], layers: Mapping[str, Any]
+        self, group: ProcessGroup, barrier: Callable[[], None], layers: Mapping[str, Any]
     ) -> None:
         self._group, self._barrier = group, barrier
         self._names, self._layers = list(layers), list(layers.values())
@@ -99,7 +99,7 @@ class Exchange:
         self.is_abandoned = False  # Some rank has given it up, so it will not be applied.
         self.handles: dict[int, torch.Tensor] = {}  # By round, while its backward pass is to come.
         self._missed: set[_Request] = set()
-        self._history: dict[int, list[tuple[Channels, Pooled]]] = defaultdict(list)
+        self._history: dict[int, list[tuple[Channels, GlobalStatistics]]] = defaultdict(list)
         self.select(0)
 
     def select(self, batch: int) -> None:
@@ -108,18 +108,18 @@ class Exchange:
 
     def any_rank(self, flag: bool) -> bool:
         """Return whether `flag` holds on some rank. It is a collective, outside any pass."""
-        self._all_reduce(_SERVING, Share(count=flag))
+        self._all_reduce(_SERVING, LocalStatistics(count=flag))
         return bool(self._sums.total)
 
     def serve(self) -> None:
         """Join the other ranks' rounds until each has called this or `finish`."""
-        self._await_turn(_SERVING, Share())
+        self._await_turn(_SERVING, LocalStatistics())
 
     def finish(self) -> None:
         """Join the other ranks' rounds until each has called this."""
-        self._await_turn(_FINISHED, Share())
+        self._await_turn(_FINISHED, LocalStatistics())
 
-    def statistics(self, layer: int, share: Share) -> Pooled:
+    def statistics(self, layer: int, share: LocalStatistics) -> GlobalStatistics:
         """Return the mean and the biased variance over all ranks. It may correct the momentum."""
         assert share.values is not None
         if not self._calls:  # It is a new pass.
@@ -130,7 +130,7 @@ class Exchange:
         self._history[layer].append((share.values, pooled))
         return pooled
 
-    def recall(self, layer: int, own: Channels) -> Pooled | None:
+    def recall(self, layer: int, own: Channels) -> GlobalStatistics | None:
         """Return the statistics of the call that activation checkpointing is repeating.
 
         A layer may have been called several times, and its own statistics tell which call it is.
@@ -142,11 +142,11 @@ class Exchange:
         _, pooled = min(calls[::-1], key=lambda call: float(np.abs(call[0] - own).sum()))
         return pooled
 
-    def gradients(self, of: Pooled, values: Channels | None) -> Pooled:
+    def gradients(self, of: GlobalStatistics, values: Channels | None) -> GlobalStatistics:
         """Sum `values` for the backward pass of a round. `total` counts the ranks that gave any."""
         self.handles.pop(of.round, None)
         request = _Request(of.batch, _BACKWARD, -of.round, of.layer, of.values.shape[1])
-        sums = self._ask(request, Share(of.has_samples, values is not None, values))
+        sums = self._ask(request, LocalStatistics(of.has_samples, values is not None, values))
         if sums.total and sums.ranks < of.ranks and not self.is_abandoned:
             raise ConfigError(
                 f"A worker's samples are in the statistics of {self._names[of.layer]}, but its "
@@ -155,7 +155,7 @@ class Exchange:
             )
         return sums
 
-    def _ask(self, own: _Request, share: Share) -> Pooled:
+    def _ask(self, own: _Request, share: LocalStatistics) -> GlobalStatistics:
         if own in self._missed and not self.is_abandoned:
             raise ConfigError(
                 f"The workers reach the BatchNorm {self._names[own.layer]} in different orders, so "
@@ -166,7 +166,7 @@ class Exchange:
         self._await_turn(own, share)
         return self._pool(own, share)
 
-    def _await_turn(self, own: _Request, share: Share) -> None:
+    def _await_turn(self, own: _Request, share: LocalStatistics) -> None:
         """Add zeros to the rounds that come before `own`, whose sums are then in the buffer."""
         while True:
             self._barrier()
@@ -176,18 +176,18 @@ class Exchange:
             if first >= _SERVING:
                 self._missed.clear()
             elif any(first < other < _SERVING for other in requests):
-                self._all_reduce(own, share if first == own else Share())
+                self._all_reduce(own, share if first == own else LocalStatistics())
             if first == own:
                 return
             if first < _SERVING:
                 self._missed.add(first)
-                sums, pooled = self._sums, self._pool(first, Share())
+                sums, pooled = self._sums, self._pool(first, LocalStatistics())
                 if sums.tracking:
                     waiting = share if own.layer == first.layer else None
                     self._follow(pooled, sums.momentum / sums.tracking, waiting)
 
     def _all_reduce(
-        self, own: _Request, share: Share, centre: np.ndarray | float = 0.0
+        self, own: _Request, share: LocalStatistics, centre: np.ndarray | float = 0.0
     ) -> list[_Request]:
         """Leave the sums in the buffer, and return the distinct requests."""
         self._all.fill(0)
@@ -208,7 +208,7 @@ class Exchange:
         rows = set(map(tuple, self._requests.tolist()))
         return [_Request(batch, *map(int, rest)) for batch, *rest in rows]
 
-    def _pool(self, request: _Request, given: Share) -> Pooled:
+    def _pool(self, request: _Request, given: LocalStatistics) -> GlobalStatistics:
         total, sums = int(self._sums.total), self._values[:, : request.channels]
         values = sums.copy() if request.direction == _BACKWARD else _moments(sums, total)
         if request.direction == _FORWARD and _cancels(values):
@@ -218,9 +218,13 @@ class Exchange:
             values[0] += centre
         self._rounds += 1
         batch, ranks = int(request.batch), int(self._sums.ranks)
-        return Pooled(batch, request.layer, self._rounds, ranks, total, values, given.has_samples)
+        return GlobalStatistics(
+            batch, request.layer, self._rounds, ranks, total, values, given.has_samples
+        )
 
-    def _follow(self, pooled: Pooled, momentum: float, waiting: Share | None) -> None:
+    def _follow(
+        self, pooled: GlobalStatistics, momentum: float, waiting: LocalStatistics | None
+    ) -> None:
         """Update the running statistics of a layer that only other ranks have called."""
         layer = self._layers[pooled.layer]
         if layer.running_mean is not None:
@@ -231,7 +235,9 @@ class Exchange:
             waiting.momentum = 1 / (1 / waiting.momentum + 1)  # It now comes one batch later.
 
 
-def track(mean: torch.Tensor, variance: torch.Tensor, pooled: Pooled, momentum: float) -> None:
+def track(
+    mean: torch.Tensor, variance: torch.Tensor, pooled: GlobalStatistics, momentum: float
+) -> None:
     """Update running statistics as torch does: with the unbiased variance, unseen by autograd."""
     if pooled.total > 1:
         values = torch.from_numpy(pooled.values * [[1], [pooled.total / (pooled.total - 1)]])

@@ -10,11 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raytrainer.parallel.batch_norm.exchange import Channels, Exchange, Pooled, Share, track
+from raytrainer.parallel.batch_norm.exchange import (
+    Channels,
+    GlobalStatistics,
+    LocalStatistics,
+    StatisticsExchange,
+    track,
+)
 
 
 def global_batch_norm(
-    exchange: Exchange,
+    exchange: StatisticsExchange,
     number: int,
     layer: nn.Module,
     input: torch.Tensor,
@@ -32,7 +38,7 @@ def global_batch_norm(
         tracks = running_mean is not None and running_mean is layer.running_mean
         own = _own_statistics(input)
         count = input.numel() // input.shape[1]
-        share = Share(count > 0, count, own, momentum if tracks else None)
+        share = LocalStatistics(count > 0, count, own, momentum if tracks else None)
         pooled = (
             exchange.recall(number, own) if is_recomputing else exchange.statistics(number, share)
         )
@@ -63,8 +69,8 @@ class _Normalize(torch.autograd.Function):
         weight: torch.Tensor | None,
         bias: torch.Tensor | None,
         eps: float,
-        exchange: Exchange,
-        pooled: Pooled,
+        exchange: StatisticsExchange,
+        pooled: GlobalStatistics,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         mean, variance = _on_device(pooled.values, input)
         ctx.save_for_backward(input, weight)
@@ -86,7 +92,9 @@ class _AllReduce(torch.autograd.Function):
     """Sums two rows over the ranks. Its gradient is such a sum too."""
 
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, exchange: Exchange, of: Pooled) -> torch.Tensor:
+    def forward(
+        ctx: Any, values: torch.Tensor, exchange: StatisticsExchange, of: GlobalStatistics
+    ) -> torch.Tensor:
         ctx.exchange, ctx.pooled = exchange, exchange.gradients(of, _on_host(values))
         return _on_device(ctx.pooled.values, values)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer.comm.group import Group
-from raytrainer.parallel.buffers import Buffers
+from raytrainer.comm.group import ProcessGroup
+from raytrainer.parallel.buffers import BufferTracker
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -25,10 +25,12 @@ class RunningStatistics:
         self._layers = [
             layer for layer in layers if all(layer._buffers.get(n) is not None for n in _NAMES)
         ]
-        self.buffers = Buffers.at([(layer._buffers, n) for layer in self._layers for n in _NAMES])
+        self.buffers = BufferTracker.at(
+            [(layer._buffers, n) for layer in self._layers for n in _NAMES]
+        )
         self._before = self.buffers.copy()
 
-    def all_gather(self, group: Group) -> None:
+    def all_gather(self, group: ProcessGroup) -> None:
         """Give every rank the statistics of one process. It is a collective."""
         if not self._layers:
             return

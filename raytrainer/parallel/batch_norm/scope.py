@@ -16,12 +16,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from raytrainer.data.feed import Feed, Piece
-from raytrainer.parallel.batch_norm.exchange import Exchange
+from raytrainer.data.feed import Microbatch, StepLoader
+from raytrainer.parallel.batch_norm.exchange import StatisticsExchange
 from raytrainer.parallel.batch_norm.function import global_batch_norm
 from raytrainer.parallel.batch_norm.running import RunningStatistics
-from raytrainer.parallel.parallelism import Parallelism
-from raytrainer.record.outbox import Outbox
+from raytrainer.parallel.parallelism import DataParallel
+from raytrainer.record.outbox import EventBuffer
 
 _AS_IT_IS = contextlib.nullcontext()
 _GRAPH_BREAK = (
@@ -36,7 +36,7 @@ class LocalBatchNorm:
     is_global = False  # In the step in progress, the ranks pool their statistics.
 
     def step(
-        self, microbatches: Sequence[Piece], is_stopped: Callable[[], bool]
+        self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
     ) -> AbstractContextManager[None]:
         """Enclose this rank's passes in one attempt at a phase. Both ends are collectives.
 
@@ -47,7 +47,7 @@ class LocalBatchNorm:
     def select(self, batch: int) -> None:
         """Say which of the step's batches the next forward pass belongs to."""
 
-    def for_each(self, microbatches: Sequence[Piece], run: Callable[[int], None]) -> None:
+    def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
         """Call `run` with each microbatch's index, after selecting its batch.
 
         A replay interleaves the calls of different ranks, so run all passes through this.
@@ -87,12 +87,12 @@ class GlobalBatchNorm(LocalBatchNorm):
     """
 
     layers: Mapping[str, nn.Module]
-    parallel: Parallelism
-    feed: Feed
+    parallel: DataParallel
+    feed: StepLoader
     batches: int  # In a step.
     deterministic: bool
     may_split: Callable[[], bool]
-    outbox: Outbox
+    outbox: EventBuffer
 
     def __post_init__(self) -> None:
         self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
@@ -100,7 +100,9 @@ class GlobalBatchNorm(LocalBatchNorm):
         self._is_rerouted = self._has_explained = False
 
     @contextlib.contextmanager
-    def step(self, microbatches: Sequence[Piece], is_stopped: Callable[[], bool]) -> Iterator[None]:
+    def step(
+        self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
+    ) -> Iterator[None]:
         if self.deterministic or self._any_share_is_split(microbatches):
             self._explain()
             yield
@@ -138,12 +140,12 @@ class GlobalBatchNorm(LocalBatchNorm):
         return self.parallel.group.size
 
     @cached_property
-    def _exchange(self) -> Exchange:
+    def _exchange(self) -> StatisticsExchange:
         """All ranks first ask for it at the same point of `step`."""
         group, sharding = self.parallel.group, self.parallel.sharding
-        return Exchange(group, sharding.barrier, self.layers)
+        return StatisticsExchange(group, sharding.barrier, self.layers)
 
-    def _any_share_is_split(self, microbatches: Sequence[Piece]) -> bool:
+    def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
         if not self.may_split():
             return False
         own = len({each.of for each in microbatches}) < len(microbatches)
@@ -234,7 +236,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 class _Intercepting(TorchFunctionMode):
     """Catches a layer's call of the batch norm function, whatever else its `forward` does."""
 
-    def __init__(self, exchange: Exchange, number: int, layer: nn.Module) -> None:
+    def __init__(self, exchange: StatisticsExchange, number: int, layer: nn.Module) -> None:
         super().__init__()
         self._site = exchange, number, layer
 

@@ -16,13 +16,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.fsdp import shards as collectives
-from raytrainer.parallel.fsdp.service import Service, Want, held
-from raytrainer.parallel.fsdp.shards import Shard
+from raytrainer.parallel.fsdp.service import CollectiveKind, CollectiveNegotiator, held
+from raytrainer.parallel.fsdp.shards import ParameterShard
 from raytrainer.parallel.replicas import checksums
-from raytrainer.parallel.sharding import UnlikeError, hollow
+from raytrainer.parallel.sharding import RankMismatchError, hollow
 
 # These need no other worker: the rows answer the first, and a stand-in of the whole shape the rest.
 _OF_THE_ROWS = {"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad", "__hash__"}
@@ -34,10 +34,12 @@ _OF_THE_FORM = {
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 
 
-class Lent(nn.Parameter):
+class UnshardOnAccess(nn.Parameter):
     """A sharded parameter has this class while the user's code runs."""
 
-    lenders: ClassVar[dict[int, tuple[Lender, Shard]]] = {}  # By the parameter's id.
+    lenders: ClassVar[
+        dict[int, tuple[ParameterUnsharder, ParameterShard]]
+    ] = {}  # By the parameter's id.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +62,7 @@ class Lent(nn.Parameter):
                     f"Under FSDP, a hook on {shard.name} must be there when the model is built"
                 )
             if name in ("data", "grad"):
-                want = Want.WEIGHTS if name == "data" else Want.GRADIENTS
+                want = CollectiveKind.WEIGHTS if name == "data" else CollectiveKind.GRADIENTS
                 return lender.put(shard, want, args[1]) if args[1:] else lender.get(shard, want)
         given, kwargs = tree_map_only(cls, whole, (args, kwargs))
         result = func(*given, **kwargs)
@@ -79,8 +81,8 @@ class Lent(nn.Parameter):
 
 def whole(parameter: torch.Tensor) -> torch.Tensor:
     """Of a parameter that is lent. Its gradient finds its way back."""
-    lender, shard = Lent.lenders[id(parameter)]
-    data = lender.get(shard, Want.WEIGHTS)
+    lender, shard = UnshardOnAccess.lenders[id(parameter)]
+    data = lender.get(shard, CollectiveKind.WEIGHTS)
     assert data is not None
     if not (parameter.requires_grad and torch.is_grad_enabled()):
         return data
@@ -89,7 +91,7 @@ def whole(parameter: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass
-class _Loan:
+class _UnshardedParameter:
     tensor: torch.Tensor
     in_step: bool
     version: int = 0
@@ -104,13 +106,17 @@ class _Loan:
         return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # Those of these two lines.
 
 
-class Lender:
+class ParameterUnsharder:
     def __init__(
-        self, group: Group, shards: Sequence[Shard], service: Service, device: torch.device
+        self,
+        group: ProcessGroup,
+        shards: Sequence[ParameterShard],
+        service: CollectiveNegotiator,
+        device: torch.device,
     ) -> None:
         self._group, self._shards, self._service, self._device = group, shards, service, device
-        self._loans: dict[tuple[Shard, Want], _Loan] = {}
-        self._forms: dict[Shard, torch.Tensor] = {}
+        self._loans: dict[tuple[ParameterShard, CollectiveKind], _UnshardedParameter] = {}
+        self._forms: dict[ParameterShard, torch.Tensor] = {}
         self._on = False
         self.in_step = False  # Its gradients are half summed.
 
@@ -121,7 +127,7 @@ class Lender:
             self._switch(on)
             yield
         except Exception:
-            with contextlib.suppress(UnlikeError):
+            with contextlib.suppress(RankMismatchError):
                 self._switch(before)
             raise
         except BaseException:  # No other worker may be left to ask.
@@ -130,13 +136,13 @@ class Lender:
             raise
         self._switch(before)
 
-    def form(self, shard: Shard) -> torch.Tensor:
+    def form(self, shard: ParameterShard) -> torch.Tensor:
         if shard not in self._forms:
             self._forms[shard] = hollow(shard.shape, shard.data.dtype, self._device)
         return self._forms[shard]
 
-    def get(self, shard: Shard, want: Want) -> torch.Tensor | None:
-        if want is Want.GRADIENTS and (self.in_step or self._service.has_summed):
+    def get(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
+        if want is CollectiveKind.GRADIENTS and (self.in_step or self._service.has_summed):
             raise ConfigError(
                 f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
                 "one in a callback's on_step_end."
@@ -145,14 +151,16 @@ class Lender:
             return None
         self._settle(lambda loan: loan.tensor._version != loan.version or not loan.is_in_use)
         if (shard, want) not in self._loans:
-            self._loans[shard, want] = loan = _Loan(self._gather(shard, want), self.in_step)
+            self._loans[shard, want] = loan = _UnshardedParameter(
+                self._gather(shard, want), self.in_step
+            )
             loan.note()
         return self._loans[shard, want].tensor.detach()
 
-    def put(self, shard: Shard, want: Want, value: torch.Tensor | None) -> None:
+    def put(self, shard: ParameterShard, want: CollectiveKind, value: torch.Tensor | None) -> None:
         if value is not None and (value.shape, value.dtype) != (shard.shape, shard.data.dtype):
             raise ConfigError(f"Under FSDP, {shard.name} must keep its shape and its dtype")
-        if want is Want.GRADIENTS:
+        if want is CollectiveKind.GRADIENTS:
             self._loans.pop((shard, want), None)
             rows = None if value is None else torch.zeros_like(shard.data)
             with torch._C.DisableTorchFunctionSubclass():
@@ -160,13 +168,13 @@ class Lender:
         if value is not None and (target := self.get(shard, want)) is not None:
             target.copy_(value.detach())
 
-    def sum(self, shard: Shard, tensor: torch.Tensor) -> None:
+    def sum(self, shard: ParameterShard, tensor: torch.Tensor) -> None:
         """The gradient of one use of a parameter."""
         gradient, tensor.grad = tensor.grad, None
         if gradient is not None and shard.is_summed:
             dense = [gradient.to_dense()]
             self._service.ask(
-                Want.SUM,
+                CollectiveKind.SUM,
                 [shard],
                 lambda: collectives.reduce(self._group, [shard], dense, self._device),
             )
@@ -176,7 +184,7 @@ class Lender:
         if self._loans:
             self._settle(lambda loan: True)
 
-    def _gather(self, shard: Shard, want: Want) -> torch.Tensor:
+    def _gather(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor:
         rows = held(shard, want)
         with torch.inference_mode(False), torch.no_grad():
             return self._service.ask(
@@ -185,7 +193,7 @@ class Lender:
                 lambda: collectives.gather_whole(self._group, shard, rows, self._device),
             )
 
-    def _settle(self, due: Callable[[_Loan], bool]) -> None:
+    def _settle(self, due: Callable[[_UnshardedParameter], bool]) -> None:
         for (shard, want), loan in [(key, loan) for key, loan in self._loans.items() if due(loan)]:
             before = loan.checksum
             loan.note()
@@ -194,7 +202,7 @@ class Lender:
             if loan.checksum != before and (rows := held(shard, want)) is not None:
                 if not self._service.all_change(shard, loan.checksum):
                     self._loans.clear()
-                    raise UnlikeError(
+                    raise RankMismatchError(
                         f"The workers change {shard.name} or its gradient in different ways, or "
                         "not all of them change it. Under FSDP, make the same change on all."
                     )
@@ -206,17 +214,17 @@ class Lender:
             return
         self._on = on
         for shard in self._shards:
-            shard.parameter.__class__ = Lent if on else nn.Parameter
+            shard.parameter.__class__ = UnshardOnAccess if on else nn.Parameter
             if on:
-                Lent.lenders[id(shard.parameter)] = self, shard
+                UnshardOnAccess.lenders[id(shard.parameter)] = self, shard
             else:
-                del Lent.lenders[id(shard.parameter)]
+                del UnshardOnAccess.lenders[id(shard.parameter)]
         if not on:
             self.settle()
         self._loans = {
             (shard, want): loan
             for (shard, want), loan in self._loans.items()
-            if want is Want.WEIGHTS and not loan.in_step and loan.is_in_use
+            if want is CollectiveKind.WEIGHTS and not loan.in_step and loan.is_in_use
         }
         for (shard, want), loan in self._loans.items() if on else ():
             loan.tensor.data.copy_(self._gather(shard, want))

@@ -18,26 +18,26 @@ import torch
 from torch import nn
 
 from raytrainer.checkpoint import codec
-from raytrainer.checkpoint.lazy import Lazy, Rows
-from raytrainer.comm.group import Group
+from raytrainer.checkpoint.lazy import LazyTensor, TensorShard
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.devices.kinds import kind_of
 from raytrainer.devices.later import Number
 from raytrainer.errors import ConfigError
 from raytrainer.parallel import replicas
 from raytrainer.parallel.fsdp.assigning import assign, choose_blocks
-from raytrainer.parallel.fsdp.lending import Lender
-from raytrainer.parallel.fsdp.service import Service
+from raytrainer.parallel.fsdp.lending import ParameterUnsharder
+from raytrainer.parallel.fsdp.service import CollectiveNegotiator
 from raytrainer.parallel.fsdp.settings import FSDP
-from raytrainer.parallel.fsdp.shards import Shard, gather_whole
-from raytrainer.parallel.sharding import Sharding, hollow, is_hollow
+from raytrainer.parallel.fsdp.shards import ParameterShard, gather_whole
+from raytrainer.parallel.sharding import ModelLayout, hollow, is_hollow
 
 if TYPE_CHECKING:
-    from raytrainer.parallel.fsdp.units import Unit
+    from raytrainer.parallel.fsdp.units import FSDPUnit
 
 _PASSES_WITHOUT_BACKWARD = 4096  # torch notes each, for a backward pass that may never come.
 
 
-class ShardedModel(Sharding):
+class ShardedModel(ModelLayout):
     """`compiling`: the arguments of `torch.compile`.
 
     `lasting`: the ids of parameters that outlive this model, and so get their data back.
@@ -56,15 +56,15 @@ class ShardedModel(Sharding):
         super().__init__(model, device)
         self._settings, self._compiling, self._lasting = settings, compiling, lasting
         self._blocks = choose_blocks(model, settings.blocks)
-        self._shards: dict[int, Shard] = {}  # By the parameter's id.
-        self._held: dict[nn.Module | None, dict[Shard, Any]] = {}
-        self._units: dict[nn.Module | None, Unit] = {}
+        self._shards: dict[int, ParameterShard] = {}  # By the parameter's id.
+        self._held: dict[nn.Module | None, dict[ParameterShard, Any]] = {}
+        self._units: dict[nn.Module | None, FSDPUnit] = {}
         self._undo = contextlib.ExitStack()
         self._passes = 0
-        self._changes: list[tuple[Shard, Number]] = []  # See `Site`.
-        self.within = self.across = Group()  # One copy's workers; those with these rows.
+        self._changes: list[tuple[ParameterShard, Number]] = []  # See `Site`.
+        self.within = self.across = ProcessGroup()  # One copy's workers; those with these rows.
 
-    def place(self, group: Group) -> None:
+    def place(self, group: ProcessGroup) -> None:
         self.group, copies = group, self._settings._copies(group.size)
         self._offload = self._settings.offload and not kind_of(self.device).on_host
         if group.size == copies and not self._offload:
@@ -74,8 +74,8 @@ class ShardedModel(Sharding):
         self.within, self.across = group.grid(copies)
         self._make_shards()
         shards = list(self._shards.values())
-        self._service = Service(self.within, shards, self.device, self.averages)
-        self._lender = Lender(self.within, shards, self._service, self.device)
+        self._service = CollectiveNegotiator(self.within, shards, self.device, self.averages)
+        self._lender = ParameterUnsharder(self.within, shards, self._service, self.device)
         for shard in shards:
             shard.parameter.data = shard.data.new_empty(0)  # So that only the rest moves.
         super().place(group)
@@ -98,7 +98,7 @@ class ShardedModel(Sharding):
                     f"The optimizer keeps state for {shard.name} that is not a number for each of "
                     'its elements, so FSDP cannot split it. Use strategy="zero1".'
                 )
-            return Rows(tensor, shard.shape) if tensor.ndim else tensor
+            return TensorShard(tensor, shard.shape) if tensor.ndim else tensor
 
         if id(parameter) not in self._shards:
             return value
@@ -106,11 +106,11 @@ class ShardedModel(Sharding):
         return codec.mapped(value, mark)
 
     def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def own(tensor: torch.Tensor | Lazy) -> Any:
+        def own(tensor: torch.Tensor | LazyTensor) -> Any:
             if tuple(tensor.shape) != shard.shape:
                 return tensor
             rows = tensor[shard.rows]
-            return rows if isinstance(rows, Lazy) else rows.to(shard.data.device, copy=True)
+            return rows if isinstance(rows, LazyTensor) else rows.to(shard.data.device, copy=True)
 
         if id(parameter) not in self._shards:
             return value
@@ -215,7 +215,9 @@ class ShardedModel(Sharding):
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         for block, parameters in assign(self.model, self._blocks).items():
             for parameter in parameters:
-                shard = Shard(names[id(parameter)], parameter, len(self._shards), self.within)
+                shard = ParameterShard(
+                    names[id(parameter)], parameter, len(self._shards), self.within
+                )
                 self._shards[id(parameter)] = shard
                 self._held.setdefault(block, {})[shard] = places[id(parameter)]
                 lasts = id(parameter) in self._lasting
@@ -226,7 +228,7 @@ class ShardedModel(Sharding):
     def _make_units(self) -> None:
         from raytrainer.parallel.fsdp import units  # torch takes a second to import its part.
 
-        site = units.Site(
+        site = units.FSDPContext(
             self.within,
             self._service,
             self.device,
@@ -236,7 +238,7 @@ class ShardedModel(Sharding):
         )
         for block, held in self._held.items():
             reshard = self._settings.reshard and block is not None
-            self._units[block] = units.Unit(block, held, site, reshard)
+            self._units[block] = units.FSDPUnit(block, held, site, reshard)
         self._root, self._passes = units.tie(list(self._units.values()), site), 0
 
     def _wrap(self, block: Any) -> None:

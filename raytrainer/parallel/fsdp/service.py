@@ -14,17 +14,17 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from raytrainer.comm.errors import GroupBrokenError
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.devices.kinds import kind_of
-from raytrainer.machine import Trimmer
+from raytrainer.machine import HeapTrimmer
 from raytrainer.parallel.fsdp import shards as collectives
-from raytrainer.parallel.fsdp.shards import Shard
-from raytrainer.parallel.sharding import Averages
+from raytrainer.parallel.fsdp.shards import ParameterShard
+from raytrainer.parallel.sharding import SwappableWeights
 
 T = TypeVar("T")
 
 
-class Want(IntEnum):
+class CollectiveKind(IntEnum):
     WEIGHTS = 0
     GRADIENTS = 1  # The last step's, for a hook.
     SUM = 2
@@ -35,40 +35,52 @@ class Want(IntEnum):
     END = 7
 
 
-class Request(NamedTuple):
-    want: Want
+class CollectiveRequest(NamedTuple):
+    want: CollectiveKind
     numbers: tuple[int, ...] = ()  # The shards'. For a change: one shard's, and its new checksum.
 
 
-class Service:
+class CollectiveNegotiator:
     def __init__(
-        self, group: Group, shards: Sequence[Shard], device: torch.device, averages: Averages
+        self,
+        group: ProcessGroup,
+        shards: Sequence[ParameterShard],
+        device: torch.device,
+        averages: SwappableWeights,
     ) -> None:
         self._group, self._shards, self._device, self._averages = group, shards, device, averages
         self._kind = kind_of(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
         self._unproved = False  # A collective may have been cut short on some device.
         self.has_summed = False  # Since the last `end`, at which the sums are handed in.
-        self._trim = Trimmer(self._kind.on_host)
+        self._trim = HeapTrimmer(self._kind.on_host)
 
-    def ask(self, want: Want, shards: Sequence[Shard], perform: Callable[[], T]) -> T:
+    def ask(
+        self, want: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
+    ) -> T:
         """`perform` is this worker's part in the collective, which it calls in its turn."""
-        want = Want.AVERAGES if want is Want.WEIGHTS and self._averages.is_applied else want
-        own = Request(want, tuple(shard.number for shard in shards))
-        self.has_summed |= want is Want.SUM
+        want = (
+            CollectiveKind.AVERAGES
+            if want is CollectiveKind.WEIGHTS and self._averages.is_applied
+            else want
+        )
+        own = CollectiveRequest(want, tuple(shard.number for shard in shards))
+        self.has_summed |= want is CollectiveKind.SUM
         return self._work(self._round(own), own, perform)[0]
 
     def pause(self) -> None:
-        self._wait(Request(Want.PAUSE))
+        self._wait(CollectiveRequest(CollectiveKind.PAUSE))
 
     def barrier(self) -> None:
-        self._wait(Request(Want.BARRIER))
+        self._wait(CollectiveRequest(CollectiveKind.BARRIER))
 
-    def all_change(self, shard: Shard, checksum: int) -> bool:
-        return len(self._wait(Request(Want.CHANGE, (shard.number, checksum)))) == 1
+    def all_change(self, shard: ParameterShard, checksum: int) -> bool:
+        return (
+            len(self._wait(CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum)))) == 1
+        )
 
     def end(self) -> None:
-        self._wait(own := Request(Want.END))
+        self._wait(own := CollectiveRequest(CollectiveKind.END))
         self.has_summed = False
         if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
             self._kind.wait()
@@ -76,14 +88,14 @@ class Service:
             self._round(own)
             self._unproved = False
 
-    def _wait(self, own: Request) -> list[Request]:
+    def _wait(self, own: CollectiveRequest) -> list[CollectiveRequest]:
         while True:
             requests = self._round(own)
             if all(each.want >= own.want for each in requests):
                 return requests
             self._work(requests, own, lambda: None)
 
-    def _round(self, own: Request) -> list[Request]:
+    def _round(self, own: CollectiveRequest) -> list[CollectiveRequest]:
         """What the workers want, each thing once. Nearly always it is the same."""
         mark = hash((own.want.value, own.numbers))
         self._slots.zero_()[self._group.rank] = mark
@@ -92,10 +104,15 @@ class Service:
             return [own]
         return list(dict.fromkeys(self._group.gather(own)))
 
-    def _work(self, requests: Sequence[Request], own: Request, perform: Callable[[], T]) -> list[T]:
+    def _work(
+        self,
+        requests: Sequence[CollectiveRequest],
+        own: CollectiveRequest,
+        perform: Callable[[], T],
+    ) -> list[T]:
         results = []
         try:
-            for request in (each for each in requests if each.want < Want.CHANGE):
+            for request in (each for each in requests if each.want < CollectiveKind.CHANGE):
                 self._unproved = not self._kind.on_host
                 self._trim()
                 if request == own:
@@ -112,23 +129,23 @@ class Service:
         return results
 
     @torch.no_grad()
-    def _serve(self, request: Request) -> None:
+    def _serve(self, request: CollectiveRequest) -> None:
         shards = [self._shards[number] for number in request.numbers]
-        if request.want is Want.SUM:
+        if request.want is CollectiveKind.SUM:
             collectives.reduce(self._group, shards, (), self._device)
         else:
             rows = [self._rows(shard, request.want) for shard in shards]
             collectives.gather(self._group, shards, rows, self._device)
 
-    def _rows(self, shard: Shard, want: Want) -> torch.Tensor | None:
-        if want is Want.GRADIENTS:
+    def _rows(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
+        if want is CollectiveKind.GRADIENTS:
             return held(shard, want)
-        other = self._averages.rows(shard.parameter, averaged=want is Want.AVERAGES)
+        other = self._averages.rows(shard.parameter, averaged=want is CollectiveKind.AVERAGES)
         return shard.data if other is None else other.to(shard.data.dtype)
 
 
-def held(shard: Shard, want: Want) -> torch.Tensor | None:
-    if want is Want.WEIGHTS:
+def held(shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
+    if want is CollectiveKind.WEIGHTS:
         return shard.data
     with torch._C.DisableTorchFunctionSubclass():
         return shard.parameter.grad

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 
 
-class Shard:
+class ParameterShard:
     """As `fully_shard` cuts it: equal runs of rows, of which the last are short or empty."""
 
-    def __init__(self, name: str, parameter: nn.Parameter, number: int, group: Group) -> None:
+    def __init__(
+        self, name: str, parameter: nn.Parameter, number: int, group: ProcessGroup
+    ) -> None:
         self.name, self.parameter, self.number = name, parameter, number
         self.shape = tuple(parameter.shape)
         run = -(-self.shape[0] // group.size)
@@ -36,7 +38,10 @@ class Shard:
 
 
 def gather(
-    group: Group, shards: Sequence[Shard], rows: Sequence[torch.Tensor | None], device: torch.device
+    group: ProcessGroup,
+    shards: Sequence[ParameterShard],
+    rows: Sequence[torch.Tensor | None],
+    device: torch.device,
 ) -> torch.Tensor:
     """Every worker's `rows` of these shards, worker by worker. `None` stands for zeros."""
     rooms = [shard.room for shard in shards]
@@ -49,7 +54,7 @@ def gather(
 
 
 def gather_whole(
-    group: Group, shard: Shard, rows: torch.Tensor | None, device: torch.device
+    group: ProcessGroup, shard: ParameterShard, rows: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor:
     flat = gather(group, [shard], [rows], device)
     # Not a view, so that it passes for a tensor of its own.
@@ -57,7 +62,10 @@ def gather_whole(
 
 
 def reduce(
-    group: Group, shards: Sequence[Shard], gradients: Sequence[torch.Tensor], device: torch.device
+    group: ProcessGroup,
+    shards: Sequence[ParameterShard],
+    gradients: Sequence[torch.Tensor],
+    device: torch.device,
 ) -> None:
     """Sum the workers' whole gradients into the shards. Without any, this worker adds zeros."""
     rooms = [shard.room for shard in shards]

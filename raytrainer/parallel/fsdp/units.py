@@ -1,7 +1,7 @@
 """`fully_shard`, applied to modules of our own that stand in for the user's blocks.
 
 So the user's model keeps its classes and its parameters, and never shows a `DTensor`. torch
-gathers, prefetches, frees and reduces; each of its collectives goes through our `Service`.
+gathers, prefetches, frees and reduces; each of its collectives goes through our `CollectiveNegotiator`.
 """
 
 from __future__ import annotations
@@ -17,36 +17,38 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from raytrainer.comm.group import Group
+from raytrainer.comm.group import ProcessGroup
 from raytrainer.data.nested import map_tensors, tensors_in
 from raytrainer.devices.kinds import kind_of
 from raytrainer.devices.later import Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.parallel.fsdp import shards as collectives
-from raytrainer.parallel.fsdp.lending import Lent, whole
-from raytrainer.parallel.fsdp.service import Service, Want
-from raytrainer.parallel.fsdp.shards import Shard
+from raytrainer.parallel.fsdp.lending import UnshardOnAccess, whole
+from raytrainer.parallel.fsdp.service import CollectiveKind, CollectiveNegotiator
+from raytrainer.parallel.fsdp.shards import ParameterShard
 
 Places = Sequence[tuple[nn.Module, str]]  # Where the user's model has a parameter.
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Site(NamedTuple):
+class FSDPContext(NamedTuple):
     """What all units of a worker have in common."""
 
-    group: Group
-    service: Service
+    group: ProcessGroup
+    service: CollectiveNegotiator
     device: torch.device
     offload: bool
-    changes: list[tuple[Shard, Number]]  # Whether a forward pass may have changed a parameter.
+    changes: list[
+        tuple[ParameterShard, Number]
+    ]  # Whether a forward pass may have changed a parameter.
     side_outputs: Callable[[], Iterable[torch.Tensor]]
 
 
-class _Mesh(DeviceMesh):
+class _StandaloneDeviceMesh(DeviceMesh):
     """torch only asks it for the size and the rank, so it needs no default process group."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: FSDPContext) -> None:
         rank, size = site.group.rank, site.group.size
         names = (f"raytrainer {rank}",)  # torch's caches would hand it out for any equal mesh.
         super().__init__(
@@ -70,11 +72,15 @@ class _Collective(NamedTuple):
         self.run(output_tensor, input_tensor)
 
 
-class Unit(nn.Module):
+class FSDPUnit(nn.Module):
     """Parameters that are gathered as one. It takes over their rows."""
 
     def __init__(
-        self, block: nn.Module | None, held: dict[Shard, Places], site: Site, reshard: bool
+        self,
+        block: nn.Module | None,
+        held: dict[ParameterShard, Places],
+        site: FSDPContext,
+        reshard: bool,
     ) -> None:
         super().__init__()
         self._site, self._shards, self._places = site, list(held), list(held.values())
@@ -89,7 +95,10 @@ class Unit(nn.Module):
         self._torchs: Any = None
         policy = CPUOffloadPolicy() if site.offload else OffloadPolicy()
         own: Any = fully_shard(
-            self, mesh=_Mesh(site), reshard_after_forward=reshard, offload_policy=policy
+            self,
+            mesh=_StandaloneDeviceMesh(site),
+            reshard_after_forward=reshard,
+            offload_policy=policy,
         )
         own.set_custom_all_gather(_Collective(self._all_gather))
         own.set_custom_reduce_scatter(_Collective(self._reduce_scatter))
@@ -164,7 +173,9 @@ class Unit(nn.Module):
             shards, (group, service, device, *_) = [self._shards[i] for i in late], self._site
             gradients: list[Any] = [self._wholes[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
             service.ask(
-                Want.SUM, shards, lambda: collectives.reduce(group, shards, gradients, device)
+                CollectiveKind.SUM,
+                shards,
+                lambda: collectives.reduce(group, shards, gradients, device),
             )
             for index in late:
                 self._wholes[index].grad = None
@@ -210,7 +221,7 @@ class Unit(nn.Module):
     def _all_gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
         """`own` lies in `output` already."""
         self._site.service.ask(
-            Want.WEIGHTS, self._shards, lambda: self._site.group.all_gather(output)
+            CollectiveKind.WEIGHTS, self._shards, lambda: self._site.group.all_gather(output)
         )
 
     def _reduce_scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
@@ -218,7 +229,7 @@ class Unit(nn.Module):
         self._arrived.clear()
         assert output.numel() == sum(shard.room for shard in shards)
         self._site.service.ask(
-            Want.SUM, shards, lambda: self._site.group.reduce_scatter(output, gradients)
+            CollectiveKind.SUM, shards, lambda: self._site.group.reduce_scatter(output, gradients)
         )
         if self._on_host:  # torch would keep it until the next block's is due.
             gradients.untyped_storage().resize_(0)
@@ -251,22 +262,22 @@ class Unit(nn.Module):
         return {id(tensor): tensor for tensor in found}
 
     def _is_short_lived(self, tensor: torch.Tensor) -> bool:
-        if type(tensor) is Lent or tensor.layout != torch.strided or tensor.is_nested:
-            return type(tensor) is Lent
+        if type(tensor) is UnshardOnAccess or tensor.layout != torch.strided or tensor.is_nested:
+            return type(tensor) is UnshardOnAccess
         storage = tensor.untyped_storage()
         return any(storage is each.untyped_storage() for each in self._wholes.values())
 
     def _lasting(self, tensor: torch.Tensor) -> torch.Tensor:
         """An output that is a parameter, or a view of one, would go with it."""
-        if type(tensor) is Lent:
+        if type(tensor) is UnshardOnAccess:
             return whole(tensor)
         return tensor.clone() if self._is_short_lived(tensor) else tensor
 
 
-def tie(units: Sequence[Unit], site: Site) -> nn.Module:
+def tie(units: Sequence[FSDPUnit], site: FSDPContext) -> nn.Module:
     """Give them one root, and so common streams and one order to prefetch by."""
     root: Any = _Root(units)
-    fully_shard(root, mesh=_Mesh(site))
+    fully_shard(root, mesh=_StandaloneDeviceMesh(site))
     root()
     return root  # type: ignore[no-any-return]
 
