@@ -38,9 +38,9 @@ def measure(storage_path, repeats):
     from workloads import Run
 
     import raytrainer as rt
-    from raytrainer.record.tables import TableWriter
     from raytrainer.storage import layout
     from raytrainer.storage.files import Files
+    from raytrainer.tracking.tables import TableWriter
 
     run, name = Run("raytrainer", "mlp", 1000), layout.fresh_name()
     files = Files.at(storage_path) / name

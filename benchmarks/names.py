@@ -52,7 +52,7 @@ def sets(storage, count):
 
 
 def row(storage, count):
-    from raytrainer.loggers.points import ReadCursor, unsent
+    from raytrainer.loggers.run_reader import ReadCursor, unsent
     from raytrainer.storage import layout
     from raytrainer.storage.files import Files
 

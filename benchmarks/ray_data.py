@@ -69,7 +69,7 @@ class Consumer:
     def prepare(self, dataset, split, batch_size, handle=None):
         """Rank 0 starts raytrainer's coordinator, and returns the `handle` for the others."""
         import raytrainer as rt
-        from raytrainer.data.kinds import make_feed
+        from raytrainer.data.factory import make_feed
 
         def on_first(start):
             nonlocal handle
@@ -83,7 +83,7 @@ class Consumer:
         return handle
 
     def raytrainer(self, epoch):
-        from raytrainer.data.cutting import BatchSplitter
+        from raytrainer.data.microbatch import BatchSplitter
 
         windows = self._feed.read(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
         return sum(len(piece.batch["label"]) for window in windows for piece in window.pieces)

@@ -18,11 +18,11 @@ import report
 
 from raytrainer.control.coordinator import DriverCommand, SyncRequest
 from raytrainer.control.recovery import beat_seconds
-from raytrainer.record import events as ev
-from raytrainer.record.activity import ActivityTimer
-from raytrainer.record.outbox import EventBuffer
-from raytrainer.record.recorder import RecorderConfig
 from raytrainer.storage.files import Files
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.event_buffer import EventBuffer
+from raytrainer.tracking.recorder import RecorderConfig
+from raytrainer.tracking.timers import ActivityTimer
 
 CALL, GENERATION, STALL_SECONDS = "scale", 1, 600
 REPORT_SECONDS = 2.0
@@ -33,7 +33,7 @@ LARGER = 1024
 
 class Simulated:
     def __init__(self, rank, workers, contacts):
-        from raytrainer.cluster.worker_link import RayControlClient
+        from raytrainer.runtime.ray.worker_client import RayControlClient
 
         self.link = RayControlClient(str(rank), contacts, ActivityTimer(), threading.Event())
         self.outbox = EventBuffer(CALL, self.link.send)
@@ -67,9 +67,9 @@ class Crowd:
     def __init__(self, count):
         import ray
 
-        from raytrainer.cluster.actors.services import MetricsActor, StepCoordinator
-        from raytrainer.cluster.payload import ImportPaths, PickledJob, pack
-        from raytrainer.cluster.worker_link import ServiceHandles
+        from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob, pack
+        from raytrainer.runtime.ray.service_actors import MetricsActor, StepCoordinator
+        from raytrainer.runtime.ray.worker_client import ServiceHandles
 
         self._get, self.received, self._step = ray.get, Counter(), 0
         self._coordinator = ray.remote(StepCoordinator).options(max_concurrency=100_000).remote()

@@ -22,9 +22,9 @@ _STEPS, _EPOCHS = 468, 3
 
 def time_the_checks():
     """Returns their seconds by name, which grow as they run."""
-    from raytrainer.data import passes
+    from raytrainer.data.resume import epochs
     from raytrainer.state.train_state import TrainState
-    from raytrainer.training import audit, pieces
+    from raytrainer.train import consistency, microbatch
 
     seconds = Counter()
 
@@ -41,11 +41,11 @@ def time_the_checks():
         setattr(owner, name, timed)
 
     watch("the state can be saved", TrainState, "started")
-    watch("the replicas agree", audit.ConsistencyChecker, "before_update")
-    watch("the replicas agree", audit.ConsistencyChecker, "at_rest")
-    watch("the loss is a mean", pieces, "reduction_of")
-    watch("the data's place", passes.EpochReader, "seek")
-    watch("the data's place", passes.EpochReader, "bookmark")
+    watch("the replicas agree", consistency.ConsistencyChecker, "before_update")
+    watch("the replicas agree", consistency.ConsistencyChecker, "at_rest")
+    watch("the loss is a mean", microbatch, "reduction_of")
+    watch("the data's place", epochs.EpochReader, "seek")
+    watch("the data's place", epochs.EpochReader, "bookmark")
     return seconds
 
 

@@ -6,30 +6,31 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from raytrainer.checking.report import Report as Report
     from raytrainer.checkpoint.retention import (
         Checkpoints as Checkpoints,
         KeepBest as KeepBest,
         KeepLast as KeepLast,
     )
     from raytrainer.checkpoint.store import StoredCheckpoint as StoredCheckpoint
-    from raytrainer.cluster.keeping import keep_workers as keep_workers
     from raytrainer.control.early_stopping import EarlyStopping as EarlyStopping
-    from raytrainer.control.every import Every as Every
-    from raytrainer.control.interrupter import Interrupter as Interrupter
+    from raytrainer.control.pending_actions import Every as Every
     from raytrainer.control.recovery import Recovery as Recovery
+    from raytrainer.control.signals import Interrupter as Interrupter
     from raytrainer.data.parquet.dataset import ParquetDataset as ParquetDataset
+    from raytrainer.data.prebatched import WholeBatches as WholeBatches
     from raytrainer.data.ray_data import RayData as RayData
-    from raytrainer.data.ready import WholeBatches as WholeBatches
     from raytrainer.data.shards import Shard as Shard, Shards as Shards
+    from raytrainer.debug.check.report import Report as Report
+    from raytrainer.debug.replay.runner import Replay as Replay
+    from raytrainer.distributed.fsdp.config import FSDP as FSDP
+    from raytrainer.distributed.strategy import Peers as Peers, Strategy as Strategy
     from raytrainer.errors import (
         CheckpointError as CheckpointError,
         ConfigError as ConfigError,
         RaytrainerError as RaytrainerError,
         TrainingError as TrainingError,
     )
-    from raytrainer.explaining.replay import Replay as Replay
-    from raytrainer.huggingface import transformers_step as transformers_step
+    from raytrainer.integrations.huggingface import transformers_step as transformers_step
     from raytrainer.learner import (
         EMA as EMA,
         Learner as Learner,
@@ -37,12 +38,13 @@ if TYPE_CHECKING:
         Phase as Phase,
         SkipSpikes as SkipSpikes,
     )
-    from raytrainer.loggers.mlflow.settings import MLflow as MLflow
+    from raytrainer.loggers.mlflow.config import MLflow as MLflow
     from raytrainer.loggers.tensorboard import TensorBoard as TensorBoard
     from raytrainer.media import Histogram as Histogram, Image as Image
-    from raytrainer.parallel.fsdp.settings import FSDP as FSDP
-    from raytrainer.parallel.strategy import Peers as Peers, Strategy as Strategy
-    from raytrainer.record.events import (
+    from raytrainer.result import Result as Result, load_weights as load_weights
+    from raytrainer.run import Run as Run, open_run as open_run
+    from raytrainer.runtime.ray.worker_reuse import keep_workers as keep_workers
+    from raytrainer.tracking.events import (
         CheckpointSaved as CheckpointSaved,
         EpochEnded as EpochEnded,
         Event as Event,
@@ -55,42 +57,40 @@ if TYPE_CHECKING:
         TextLogged as TextLogged,
         WorkersChanged as WorkersChanged,
     )
-    from raytrainer.result import Result as Result, load_weights as load_weights
-    from raytrainer.run import Run as Run, open_run as open_run
-    from raytrainer.trainer import Trainer as Trainer
-    from raytrainer.training.context import (
+    from raytrainer.train.context import (
         Callback as Callback,
         Context as Context,
         context as context,
     )
-    from raytrainer.training.loop import Training as Training
+    from raytrainer.train.loop import Training as Training
+    from raytrainer.trainer import Trainer as Trainer
 
 # Loaded on first use, so that the command line and our helper actors never import torch.
 _MODULES = {
-    "checking.report": ("Report",),
+    "debug.check.report": ("Report",),
     "checkpoint.retention": ("Checkpoints", "KeepBest", "KeepLast"),
     "checkpoint.store": ("StoredCheckpoint",),
-    "cluster.keeping": ("keep_workers",),
+    "runtime.ray.worker_reuse": ("keep_workers",),
     "control.early_stopping": ("EarlyStopping",),
-    "control.every": ("Every",),
-    "control.interrupter": ("Interrupter",),
+    "control.pending_actions": ("Every",),
+    "control.signals": ("Interrupter",),
     "control.recovery": ("Recovery",),
     "data.parquet.dataset": ("ParquetDataset",),
     "data.ray_data": ("RayData",),
-    "data.ready": ("WholeBatches",),
+    "data.prebatched": ("WholeBatches",),
     "data.shards": ("Shard", "Shards"),
-    "training.context": ("Callback", "Context", "context"),
-    "training.loop": ("Training",),
-    "parallel.fsdp.settings": ("FSDP",),
-    "parallel.strategy": ("Peers", "Strategy"),
+    "train.context": ("Callback", "Context", "context"),
+    "train.loop": ("Training",),
+    "distributed.fsdp.config": ("FSDP",),
+    "distributed.strategy": ("Peers", "Strategy"),
     "errors": ("CheckpointError", "ConfigError", "RaytrainerError", "TrainingError"),
     "learner": ("EMA", "Learner", "Output", "Phase", "SkipSpikes"),
-    "explaining.replay": ("Replay",),
-    "huggingface": ("transformers_step",),
+    "debug.replay.runner": ("Replay",),
+    "integrations.huggingface": ("transformers_step",),
     "media": ("Histogram", "Image"),
-    "loggers.mlflow.settings": ("MLflow",),
+    "loggers.mlflow.config": ("MLflow",),
     "loggers.tensorboard": ("TensorBoard",),
-    "record.events": (
+    "tracking.events": (
         "CheckpointSaved",
         "EpochEnded",
         "Event",

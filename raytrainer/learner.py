@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer import checks
+from raytrainer.utils import validation
 
 StepFunction = Callable[[Any, Any], Any]
 
@@ -49,12 +49,12 @@ class Phase:
     clip_norm: float | None = None
 
     def __post_init__(self) -> None:
-        checks.label("Phase.name", self.name)
-        checks.function("Phase.step", self.step, "model", "batch")
+        validation.label("Phase.name", self.name)
+        validation.function("Phase.step", self.step, "model", "batch")
         _check_optimizer("Phase.optimizer", self.optimizer)
-        checks.function("Phase.scheduler", self.scheduler, "optimizer", "total", optional=True)
-        checks.whole("Phase.every", self.every)
-        checks.positive("Phase.clip_norm", self.clip_norm, optional=True)
+        validation.function("Phase.scheduler", self.scheduler, "optimizer", "total", optional=True)
+        validation.whole("Phase.every", self.every)
+        validation.positive("Phase.clip_norm", self.clip_norm, optional=True)
 
 
 class _OnlyPhase(Phase):
@@ -74,7 +74,7 @@ class EMA:
 
     def __post_init__(self) -> None:
         _check_decay("EMA.decay", self.decay)
-        checks.choice("EMA.buffers", self.buffers, (False, True))
+        validation.choice("EMA.buffers", self.buffers, (False, True))
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class SkipSpikes:
     window: int = 128
 
     def __post_init__(self) -> None:
-        checks.positive("SkipSpikes.sigmas", self.sigmas)
-        checks.whole("SkipSpikes.window", self.window, 4)
+        validation.positive("SkipSpikes.sigmas", self.sigmas)
+        validation.whole("SkipSpikes.window", self.window, 4)
 
 
 @dataclass(kw_only=True)
@@ -120,64 +120,70 @@ class Learner:
     def __post_init__(self) -> None:
         _check_module("model", self.model)
         self._check_init()
-        checks.instance("frozen", self.frozen, Mapping, "a dict from names to modules")
+        validation.instance("frozen", self.frozen, Mapping, "a dict from names to modules")
         for name, module in self.frozen.items():
             _check_module(f"frozen[{name!r}]", module)
-        checks.function("encode", self.encode, "model", "batch", optional=True)
+        validation.function("encode", self.encode, "model", "batch", optional=True)
         self._check_phases()
         has_other = bool(self.phases or self.valid_step or self.predict_step)
-        checks.function("step", self.step, "model", "batch", optional=has_other)
+        validation.function("step", self.step, "model", "batch", optional=has_other)
         if self.optimizer is not None:
             _check_optimizer("optimizer", self.optimizer)
-        checks.function("scheduler", self.scheduler, "optimizer", "total", optional=True)
-        checks.choice("schedule_every", self.schedule_every, ("step", "epoch"))
-        checks.function("valid_step", self.valid_step, "model", "batch", optional=True)
-        checks.function("predict_step", self.predict_step, "model", "batch", optional=True)
-        checks.function("backward", self.backward, "loss")
-        checks.choice("lockstep", self.lockstep, (False, True))
-        checks.choice("batch_scope", self.batch_scope, ("global", "local"))
-        checks.whole("grad_accumulation", self.grad_accumulation)
+        validation.function("scheduler", self.scheduler, "optimizer", "total", optional=True)
+        validation.choice("schedule_every", self.schedule_every, ("step", "epoch"))
+        validation.function("valid_step", self.valid_step, "model", "batch", optional=True)
+        validation.function("predict_step", self.predict_step, "model", "batch", optional=True)
+        validation.function("backward", self.backward, "loss")
+        validation.choice("lockstep", self.lockstep, (False, True))
+        validation.choice("batch_scope", self.batch_scope, ("global", "local"))
+        validation.whole("grad_accumulation", self.grad_accumulation)
         if self.micro_batch_size != "auto":
-            checks.whole("micro_batch_size", self.micro_batch_size, optional=True)
-        checks.positive("clip_norm", self.clip_norm, optional=True)
-        checks.choice("precision", self.precision, ("fp32", "bf16", "fp16"))
-        checks.instance("compile", self.compile, (bool, dict), "True or torch.compile's arguments")
+            validation.whole("micro_batch_size", self.micro_batch_size, optional=True)
+        validation.positive("clip_norm", self.clip_norm, optional=True)
+        validation.choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+        validation.instance(
+            "compile", self.compile, (bool, dict), "True or torch.compile's arguments"
+        )
         blocks: Any = self.grad_checkpointing
         if not isinstance(blocks, bool) and not (
             isinstance(blocks, tuple)
             and all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in blocks)
         ):
-            checks.refuse("grad_checkpointing", blocks, "use True or a tuple of module classes")
+            validation.refuse("grad_checkpointing", blocks, "use True or a tuple of module classes")
         if not isinstance(self.ema, EMA | None):
             _check_decay("ema", self.ema)
-        checks.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
+        validation.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
         kinds = (SkipSpikes, type(None))
-        checks.instance("on_spike", self.on_spike, kinds, "rt.SkipSpikes() or None")
+        validation.instance("on_spike", self.on_spike, kinds, "rt.SkipSpikes() or None")
 
     def _check_init(self) -> None:
         if callable(self.init):
-            checks.function("init", self.init, "model")
+            validation.function("init", self.init, "model")
         elif self.init is not None and not (
             (isinstance(self.init, str | os.PathLike) and self.init != "")
             or hasattr(self.init, "path")
         ):
-            checks.refuse("init", self.init, "use a path, a checkpoint or a function of (model)")
+            validation.refuse(
+                "init", self.init, "use a path, a checkpoint or a function of (model)"
+            )
         if self.init is not None and isinstance(self.model, nn.Module):
             fix = "with init, use a function that builds it, so that it can be built without memory"
-            checks.refuse("model", type(self.model).__name__, fix)
+            validation.refuse("model", type(self.model).__name__, fix)
 
     def _check_phases(self) -> None:
-        checks.instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
+        validation.instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
         for phase in self.phases:
-            checks.instance("phases", phase, Phase, "a list of rt.Phase")
+            validation.instance("phases", phase, Phase, "a list of rt.Phase")
         if not (names := [phase.name for phase in self.phases]):
             return
         if self.step is not None or self.optimizer is not None:
-            checks.refuse("phases", names, "they take the place of step and optimizer: drop those")
+            validation.refuse(
+                "phases", names, "they take the place of step and optimizer: drop those"
+            )
         if len(set(names)) < len(names):
-            checks.refuse("phases", names, "give each its own name")
+            validation.refuse("phases", names, "give each its own name")
         if all(phase.every > 1 for phase in self.phases):
-            checks.refuse("phases", names, "some steps would run none, so give one every=1")
+            validation.refuse("phases", names, "some steps would run none, so give one every=1")
 
 
 def phases_of(learner: Learner) -> list[Phase]:
@@ -186,7 +192,7 @@ def phases_of(learner: Learner) -> list[Phase]:
     if not phases:
         if learner.step is None or learner.optimizer is None:
             lacking = "step" if learner.step is None else "optimizer"
-            checks.refuse(lacking, None, "training needs a step and an optimizer, or phases")
+            validation.refuse(lacking, None, "training needs a step and an optimizer, or phases")
         phases = [_OnlyPhase("", learner.step, learner.optimizer)]
     return [
         replace(
@@ -206,19 +212,19 @@ def valid_step_of(learner: Learner) -> StepFunction:
     for step in (learner.valid_step, learner.step, *(phase.step for phase in learner.phases)):
         if step is not None:
             return step
-    checks.refuse("step", None, "to evaluate, give the learner a step or a valid_step")
+    validation.refuse("step", None, "to evaluate, give the learner a step or a valid_step")
 
 
 def _check_module(name: str, module: Any) -> None:
     if not isinstance(module, nn.Module):
         if not callable(module):
-            checks.refuse(name, module, "use an nn.Module or a function that builds one")
-        checks.function(name, module)
+            validation.refuse(name, module, "use an nn.Module or a function that builds one")
+        validation.function(name, module)
 
 
 def _check_optimizer(name: str, optimizer: Any) -> None:
     if isinstance(optimizer, torch.optim.Optimizer):
-        checks.refuse(
+        validation.refuse(
             name,
             type(optimizer).__name__,
             "each worker builds its own, so use a function of (model), such as "
@@ -226,11 +232,11 @@ def _check_optimizer(name: str, optimizer: Any) -> None:
         )
     if isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer):
         kind = optimizer.__name__
-        checks.refuse(name, kind, f"use lambda model: {kind}(model.parameters())")
-    checks.function(name, optimizer, "model")
+        validation.refuse(name, kind, f"use lambda model: {kind}(model.parameters())")
+    validation.function(name, optimizer, "model")
 
 
 def _check_decay(name: str, decay: Any) -> None:
-    checks.positive(name, decay)
+    validation.positive(name, decay)
     if decay >= 1:
-        checks.refuse(name, decay, "use a decay between 0 and 1, such as 0.999")
+        validation.refuse(name, decay, "use a decay between 0 and 1, such as 0.999")

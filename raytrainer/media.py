@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from raytrainer import checks, limits
-from raytrainer.record.events import MediaLogged
+from raytrainer.tracking.events import MediaLogged
+from raytrainer.utils import validation
 
 _CHANNELS = (1, 3, 4)
 _GAP = 2
@@ -71,9 +71,9 @@ def _tensor(name: str, given: Any) -> torch.Tensor:
     try:
         given = given.detach() if torch.is_tensor(given) else torch.from_numpy(np.array(given))
     except (TypeError, ValueError, RuntimeError):
-        checks.refuse(name, type(given).__name__, "use a tensor or an array of numbers")
+        validation.refuse(name, type(given).__name__, "use a tensor or an array of numbers")
     if given.is_complex() or not given.numel():
-        checks.refuse(name, (given.dtype, tuple(given.shape)), "use one or more real numbers")
+        validation.refuse(name, (given.dtype, tuple(given.shape)), "use one or more real numbers")
     return given.to_dense().cpu()  # type: ignore[no-any-return]
 
 
@@ -81,7 +81,7 @@ def _pixels(source: Any) -> np.ndarray:
     tensor = _tensor("Image", source)
     batch = tensor[(None,) * (4 - tensor.ndim)]
     if not 2 <= tensor.ndim <= 4 or {batch.shape[1], batch.shape[3]}.isdisjoint(_CHANNELS):
-        checks.refuse("Image", tuple(tensor.shape), _FORMS)
+        validation.refuse("Image", tuple(tensor.shape), _FORMS)
     batch = batch.permute(0, 2, 3, 1) if batch.shape[1] in _CHANNELS else batch
     count, height, width, channels = batch.shape
     columns = math.ceil(math.sqrt(count))
@@ -105,5 +105,7 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _check_size(width: int, height: int) -> None:
-    if max(width, height) > limits.IMAGE_SIDE:
-        checks.refuse("Image", (width, height), f"use at most {limits.IMAGE_SIDE} pixels a side")
+    if max(width, height) > validation.IMAGE_SIDE:
+        validation.refuse(
+            "Image", (width, height), f"use at most {validation.IMAGE_SIDE} pixels a side"
+        )

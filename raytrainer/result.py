@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from raytrainer import checks
 from raytrainer.checkpoint.contents import CheckpointContents, contents_of
-from raytrainer.checkpoint.pinned import PinnedWeights
+from raytrainer.checkpoint.pinned_weights import PinnedWeights
 from raytrainer.checkpoint.store import (
     SEAL,
     CheckpointStore,
@@ -24,18 +23,19 @@ from raytrainer.checkpoint.store import (
     manifest_of,
     seal_of,
 )
-from raytrainer.comm.group import ProcessGroup
-from raytrainer.control.monitor import Row
-from raytrainer.control.process_locks import TORCH
-from raytrainer.data.seeding import preserved
+from raytrainer.control.early_stopping import Row
+from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError
-from raytrainer.parallel.sharding import ModelLayout
+from raytrainer.model import load
+from raytrainer.model.build import build_model, on_cpu, put
+from raytrainer.model.meta_init import MetaInitializer
 from raytrainer.run import Run, folder_of, read_live, summary_of
-from raytrainer.state import filling
-from raytrainer.state.init import MetaInitializer
-from raytrainer.state.model import build_model, on_cpu, put
+from raytrainer.runtime.job import SMALL_WEIGHTS, Job, JobFinished
 from raytrainer.storage import layout
-from raytrainer.worker.job import SMALL_WEIGHTS, Job, JobFinished
+from raytrainer.utils import validation
+from raytrainer.utils.process_lock import TORCH
+from raytrainer.utils.seeding import preserved
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint
@@ -49,13 +49,13 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
     Raises a `ConfigError`, and changes nothing, if the checkpoint holds only trained weights and
     the model's others are not those that they were trained with.
     """
-    checks.instance("model", model, nn.Module, "an nn.Module")
+    validation.instance("model", model, nn.Module, "an nn.Module")
     return _filled(model, contents_of(locate(checkpoint), only_weights=True))
 
 
 def _filled(model: nn.Module, contents: CheckpointContents) -> nn.Module:
     sharding = ModelLayout(model, _CPU)
-    filling.fill(sharding, filling.fitted(sharding, contents), contents)
+    load.fill(sharding, load.fitted(sharding, contents), contents)
     return model
 
 

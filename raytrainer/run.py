@@ -7,23 +7,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrainer import checks
 from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
-from raytrainer.control.monitor import MODES, Monitor, Row, choose_mode, unknown_metric
+from raytrainer.control.early_stopping import MODES, Monitor, Row, choose_mode, unknown_metric
 from raytrainer.errors import CheckpointError
-from raytrainer.record.live import RunStatus
-from raytrainer.record.summary import metric_names, summarise
-from raytrainer.record.tables import read_history
-from raytrainer.record.values import read_steps
 from raytrainer.storage import layout
-from raytrainer.storage.claim import is_claimed
 from raytrainer.storage.files import Files, naming
+from raytrainer.storage.lock import is_claimed
 from raytrainer.text import plural
+from raytrainer.tracking.run_status import RunStatus
+from raytrainer.tracking.step_tables import read_steps
+from raytrainer.tracking.summary import metric_names, summarise
+from raytrainer.tracking.tables import read_history
+from raytrainer.utils import validation
 
 
 def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:
     """Open a run's folder or URI. The run may still be training."""
-    checks.instance("path", path, (str, os.PathLike), "a run's folder or URI")
+    validation.instance("path", path, (str, os.PathLike), "a run's folder or URI")
     run = Run(Files.at(path, filesystem))
     read_about(run._files)  # What is not a run is refused at once.
     return run
@@ -101,7 +101,7 @@ class Run:
 
     def checkpoint(self, epoch: int | None = None, *, step: int | None = None) -> StoredCheckpoint:
         """The checkpoint of a step, or the last one of an epoch or of the run."""
-        checks.whole("step", step, 0, optional=True)
+        validation.whole("step", step, 0, optional=True)
         checkpoints = self.checkpoints
         if found := [c for c in checkpoints if epoch in (None, c.epoch) and step in (None, c.step)]:
             return found[-1]
@@ -113,7 +113,7 @@ class Run:
 
     def find_epoch(self, metric: str, mode: str | None = None) -> int | None:
         """The epoch in which `metric` was lowest (`"min"`) or highest (`"max"`)."""
-        checks.choice("mode", mode, MODES)
+        validation.choice("mode", mode, MODES)
         history = self.history
         if metric not in metric_names(history):
             raise unknown_metric("find_epoch", metric, metric_names(history))

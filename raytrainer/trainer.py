@@ -10,28 +10,28 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from raytrainer import checks
-from raytrainer.call import Launch
-from raytrainer.checking.report import Report
 from raytrainer.checkpoint.store import files_of
-from raytrainer.data.kinds import check_data
-from raytrainer.driver.weights import choose_checkpoint
+from raytrainer.config import TrainerConfig, fit_job, resuming
+from raytrainer.data.factory import check_data
+from raytrainer.debug.check.report import Report
 from raytrainer.errors import TrainingError
+from raytrainer.launch import Launch
 from raytrainer.learner import Learner, valid_step_of
 from raytrainer.redaction import redact
 from raytrainer.result import Result
 from raytrainer.run import Run, folder_of
-from raytrainer.settings import TrainerConfig, fit_job, resuming
+from raytrainer.runtime.checkpoint_selection import choose_checkpoint
+from raytrainer.runtime.job import Job, JobFinished, ResumeInfo
 from raytrainer.storage.files import Files
-from raytrainer.training.predictions import concatenate
+from raytrainer.train.predictions import concatenate
 from raytrainer.ui.display import say
-from raytrainer.worker.job import Job, JobFinished, ResumeInfo
+from raytrainer.utils import validation
 
 if TYPE_CHECKING:
     from ray.tune import ResultGrid, Trainable
 
-    from raytrainer.explaining.rates import LRFinderResult
-    from raytrainer.explaining.replay import Replay
+    from raytrainer.debug.lr_finder import LRFinderResult
+    from raytrainer.debug.replay.runner import Replay
 
 
 @dataclass(kw_only=True, repr=False)
@@ -69,7 +69,7 @@ class Trainer(TrainerConfig):
 
         It works on copies, and stores nothing.
         """
-        from raytrainer.checking.legs import check
+        from raytrainer.debug.check.checks import check
 
         report = check(self, learner, train, valid, steps)
         say(str(report), sys.stdout)
@@ -85,7 +85,7 @@ class Trainer(TrainerConfig):
         """
         named = isinstance(data, Mapping) and all(isinstance(name, str) and name for name in data)
         if not named or not data:
-            checks.refuse("data", type(data).__name__, "name each data set: {'test': loader}")
+            validation.refuse("data", type(data).__name__, "name each data set: {'test': loader}")
         return self._infer("evaluate", learner, data, checkpoint).values
 
     def predict(
@@ -104,7 +104,7 @@ class Trainer(TrainerConfig):
             parts = self._infer("predict", learner, {"data": data}, checkpoint).predictions
             return concatenate([preds for _, preds in sorted(parts, key=lambda part: part[0])])
         if not isinstance(output, str | os.PathLike) or not os.fspath(output):
-            checks.refuse("output", output, "use a folder or a URI")
+            validation.refuse("output", output, "use a folder or a URI")
         self._infer("predict", learner, {"data": data}, checkpoint, folder := Files.at(output))
         return folder.uri
 
@@ -115,10 +115,12 @@ class Trainer(TrainerConfig):
 
         Of several phases it rebuilds the first, or the one that is named.
         """
-        from raytrainer.explaining.replay import replay
+        from raytrainer.debug.replay.runner import replay
 
         if (run := self._own_run(self._last_run)) is None:
-            checks.refuse("name", None, "replay needs the name of a run, or a fit by this trainer")
+            validation.refuse(
+                "name", None, "replay needs the name of a run, or a fit by this trainer"
+            )
         return replay(self, Run(run), learner, train, step, phase)
 
     def find_lr(
@@ -128,7 +130,7 @@ class Trainer(TrainerConfig):
 
         It leaves no run, and the model as it was.
         """
-        from raytrainer.explaining.rates import find_lr
+        from raytrainer.debug.lr_finder import find_lr
 
         return find_lr(self, learner, train, low, high, steps)
 

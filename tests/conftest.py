@@ -47,7 +47,7 @@ def cluster():
     """A private Ray with 8 logical CPUs, to which this process is connected."""
     import ray
 
-    from raytrainer.cluster.private.runtime import RayConnection
+    from raytrainer.runtime.ray.connection import RayConnection
 
     with RayConnection(8) as runtime:
         runtime.connect()
@@ -58,10 +58,10 @@ def cluster():
 def keeper(cluster):
     """Of a `keep_workers` block around all tests. Only those that ask for the `pool` see it."""
     import raytrainer as rt
-    from raytrainer.cluster import keeping
+    from raytrainer.runtime.ray import worker_reuse
 
     with rt.keep_workers():
-        kept, keeping.current = keeping.current, None
+        kept, worker_reuse.current = worker_reuse.current, None
         yield kept
 
 
@@ -75,11 +75,11 @@ def warm_workers(keeper):
 
 @pytest.fixture
 def pool(warm_workers, keeper):
-    from raytrainer.cluster import keeping
+    from raytrainer.runtime.ray import worker_reuse
 
-    keeping.current = keeper
+    worker_reuse.current = keeper
     yield warm_workers
-    keeping.current = None
+    worker_reuse.current = None
 
 
 @pytest.fixture

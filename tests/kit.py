@@ -233,7 +233,7 @@ def kept_pool(keeper, workers, device):
     """The actors inside `keep_workers`, once there is room for so many workers."""
     import ray
 
-    from raytrainer.cluster import nodes
+    from raytrainer.runtime.ray import nodes
 
     runtime = keeper.ray(workers)
     runtime.connect()

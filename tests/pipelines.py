@@ -11,7 +11,7 @@ import ray
 from ray import cloudpickle
 
 import raytrainer as rt
-from raytrainer.data.ray_data import plans
+from raytrainer.data.ray_data import seeded_plan
 
 
 def features():
@@ -34,7 +34,7 @@ def ranged(rows, blocks):
 
 def ids(dataset, seed=0, epoch=0):
     """The ids in the order that a run with this seed gives them."""
-    copy = plans.repeatable(cloudpickle.dumps(dataset), seed, epoch)
+    copy = seeded_plan.repeatable(cloudpickle.dumps(dataset), seed, epoch)
     return [row["id"] for row in copy.iter_rows()]
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import raytrainer as rt
-from raytrainer import limits
+from raytrainer.utils import validation
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_wrong_data(trainer, train, message):
         (lambda model, batch: rt.Output(model(batch[0]).mean(), weight=-1), "Output.weight=-1"),
         (lambda *_: rt.context().log("x", [1, 2]), "log one number or a string"),
         (lambda *_: rt.context().log("x" * 999, 1), "1 to 200 characters"),
-        (lambda *_: rt.context().log("x", "y" * (limits.TEXT_LENGTH + 1)), "Log a part of it"),
+        (lambda *_: rt.context().log("x", "y" * (validation.TEXT_LENGTH + 1)), "Log a part of it"),
     ],
 )
 def test_a_wrong_step_fails_all_workers_at_once(trainer, step, message):
@@ -107,7 +107,7 @@ def test_a_wrong_step_fails_all_workers_at_once(trainer, step, message):
 
 def test_runaway_metric_names_are_refused(trainer):
     def step(model, batch):
-        for number in range(limits.METRIC_NAMES + 1):
+        for number in range(validation.METRIC_NAMES + 1):
             rt.context().log(f"id-{number}", 1)
         return kit.mse(model, batch)
 

@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.comm.group import ProcessGroup
-from raytrainer.devices import kinds
-from raytrainer.parallel.resting import StepBufferTracker
+from raytrainer.distributed.buffers import StepBufferTracker
+from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.utils import device as devices
 
 pytestmark = gpus.needed
 
@@ -354,16 +354,16 @@ def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
 
 def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
     """As `"mps"` would. Here a GPU stands in for it."""
-    monkeypatch.setattr(kinds, "Cuda", kinds.Accelerator)
+    monkeypatch.setattr(devices, "CudaAccelerator", devices.Accelerator)
     for name in ("stream", "Stream", "empty_cache", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
-    kinds.kind_of.cache_clear()
+    devices.kind_of.cache_clear()
     try:
         result = on_gpu().fit(learner(micro_batch_size=5), loader(), loader(37))
     finally:
-        kinds.kind_of.cache_clear()
+        devices.kind_of.cache_clear()
     assert_close(result.model, plain_loop(loader()))
-    assert type(kinds.kind_of(torch.device("mps"))) is kinds.Accelerator
+    assert type(devices.kind_of(torch.device("mps"))) is devices.Accelerator
 
 
 def test_fsdp_with_offload_on_one_gpu_is_the_plain_loop(on_gpu):

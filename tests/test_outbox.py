@@ -2,9 +2,9 @@
 
 from contextlib import closing
 
-from raytrainer.record import events as ev
-from raytrainer.record.outbox import EventBuffer
-from raytrainer.record.recorder import EventBatch, Recorder, RecorderConfig
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.event_buffer import EventBuffer
+from raytrainer.tracking.recorder import EventBatch, Recorder, RecorderConfig
 
 
 def test_steps_that_a_new_recorder_drops_as_an_old_generations_are_sent_again():

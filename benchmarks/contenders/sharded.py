@@ -106,7 +106,7 @@ def in_turns(turns):
 
 class TimingSpares(rt.Callback):
     def on_start(self, context):
-        from raytrainer.state.saving import CheckpointManager
+        from raytrainer.checkpoint.manager import CheckpointManager
 
         keep_spare, self.copies, self.began = CheckpointManager.keep_spare, [], time.perf_counter()
 

@@ -18,13 +18,13 @@ POINTS = {
     "in on_step_end": Point("on_step_end"),
     "in on_validation_end": Point("on_validation_end"),
     "in on_epoch_end": Point("on_epoch_end"),
-    "in an update": Point("on_step_end", "raytrainer.state.ema:MovingAverage.update"),
+    "in an update": Point("on_step_end", "raytrainer.optim.ema:MovingAverage.update"),
     "between a validation and its save": Point("on_validation_end", "raytrainer:Training.save"),
     "in a save's copy": Point("on_step_end", "raytrainer.state.train_state:TrainState.capture"),
     "in a save's write": Point("on_step_end", f"{_STORE}.write", first_only=True),
-    "in a meeting": Point("on_step_end", "raytrainer.training.faults:ErrorSync.on_first"),
+    "in a meeting": Point("on_step_end", "raytrainer.train.errors:ErrorSync.on_first"),
     "in a regroup": Point(
-        "on_step_end", "raytrainer.worker.fitting:FitSession.run", in_regroup=True
+        "on_step_end", "raytrainer.runtime.fit_session:FitSession.run", in_regroup=True
     ),
 }
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from raytrainer import limits
-from raytrainer.checkpoint import codec, tensor_file
-from raytrainer.checkpoint.lazy import ByteRange, LazyTensor, TensorShard
 from raytrainer.checkpoint.store import INDEX, STATE, StoredCheckpoint, read_part, tensor_files
 from raytrainer.errors import CheckpointError
+from raytrainer.serialization import nested_state, safetensors_io
+from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard
 from raytrainer.storage.files import Data, Files, readable
+from raytrainer.utils import validation
 
 Reader = Callable[[str, int, int], Data]  # From a file's name, an offset and a length.
 Share = dict[str, list[ByteRange]]  # The files that one worker writes.
@@ -41,14 +41,14 @@ def opened(
     def tensors(kind: str) -> dict[str, LazyTensor]:
         found: dict[str, LazyTensor] = {}
         for name in tensor_files(about, kind):
-            found |= tensor_file.tensors_of(partial(read, name), about["files"][name]["size"])
+            found |= safetensors_io.tensors_of(partial(read, name), about["files"][name]["size"])
         return found
 
     with _readable(where):
         if only_weights and not about["other_weights"]:
             return CheckpointContents(tensors("model"), {}, about, where)
         text = bytes(read(STATE, 0, about["files"][STATE]["size"]))
-        state = codec.unpack(json.loads(text), tensors("state"))
+        state = nested_state.unpack(json.loads(text), tensors("state"))
         return CheckpointContents(
             tensors("model") | state.pop("other_weights"), state, about, where
         )
@@ -78,15 +78,15 @@ def deal(
     other = {key: value for key, value in contents.weights.items() if key not in weights}
     state = {**contents.state, "other_weights": other}
     exports = state.pop("exports", {})
-    data, tensors = codec.pack(state)
+    data, tensors = nested_state.pack(state)
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
     text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
     shares: dict[int, Share] = {rank: {} for rank in writers}
-    shares[0][STATE] = [ByteRange.of(readable(text, folder / STATE, limits.STATE_BYTES))]
+    shares[0][STATE] = [ByteRange.of(readable(text, folder / STATE, validation.STATE_BYTES))]
     for name, content in exports.get("files", {}).items():
         shares[0][name] = [ByteRange.of(content.encode())]
     if adapter := {key: weights[name] for key, name in exports.get("adapter", {}).items()}:
-        shares[0]["adapter_model.safetensors"] = tensor_file.lay_out(adapter)
+        shares[0]["adapter_model.safetensors"] = safetensors_io.lay_out(adapter)
     loads = dict.fromkeys(writers, 0)
     for kind, table in (
         ("model", weights),
@@ -99,7 +99,7 @@ def deal(
         numbers = [f"-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts))]
         names = [f"{kind}{number * (len(parts) > 1)}.safetensors" for number in numbers]
         for name, (rank, part) in zip(names, parts, strict=True):
-            shares[rank][name] = tensor_file.lay_out(part)
+            shares[rank][name] = safetensors_io.lay_out(part)
         if kind == "model" and len(parts) > 1:
             places = {key: n for n, (_, part) in zip(names, parts, strict=True) for key in part}
             total = sum(tensor.nbytes for tensor in table.values())
@@ -112,7 +112,7 @@ def is_plain(weight: Any) -> bool:
     """Whether it can go in the model's files. A module's extra state goes with the rest."""
     if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
         return isinstance(weight, LazyTensor | TensorShard)
-    return weight.layout == torch.strided and weight.dtype in codec.DTYPES
+    return weight.layout == torch.strided and weight.dtype in nested_state.DTYPES
 
 
 def _parts(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from raytrainer import checks
 from raytrainer.checkpoint.store import StoredCheckpoint
-from raytrainer.control.every import Every
-from raytrainer.control.monitor import MODES, Monitor, choose_mode
+from raytrainer.control.early_stopping import MODES, Monitor, choose_mode
+from raytrainer.control.pending_actions import Every
+from raytrainer.utils import validation
 
 Rule = Callable[[list[StoredCheckpoint]], Iterable[StoredCheckpoint]]
 
@@ -20,7 +20,7 @@ class KeepLast:
     n: int = 1
 
     def __post_init__(self) -> None:
-        checks.whole("KeepLast.n", self.n)
+        validation.whole("KeepLast.n", self.n)
 
     def __call__(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
         return checkpoints[-self.n :]
@@ -35,9 +35,9 @@ class KeepBest:
     n: int = 1
 
     def __post_init__(self) -> None:
-        checks.instance("KeepBest.metric", self.metric, (str, type(None)), "a metric's name")
-        checks.choice("KeepBest.mode", self.mode, MODES)
-        checks.whole("KeepBest.n", self.n)
+        validation.instance("KeepBest.metric", self.metric, (str, type(None)), "a metric's name")
+        validation.choice("KeepBest.mode", self.mode, MODES)
+        validation.whole("KeepBest.n", self.n)
 
     @property
     def _monitor(self) -> Monitor:
@@ -64,13 +64,13 @@ class Checkpoints:
     weights: str = "all"
 
     def __post_init__(self) -> None:
-        checks.instance("Checkpoints.every", self.every, Every, "an Every")
+        validation.instance("Checkpoints.every", self.every, Every, "an Every")
         if callable(self.keep):
             object.__setattr__(self, "keep", (self.keep,))
-        checks.instance("Checkpoints.keep", self.keep, (list, tuple), "a tuple of rules")
+        validation.instance("Checkpoints.keep", self.keep, (list, tuple), "a tuple of rules")
         for rule in self.keep:
-            checks.function("Checkpoints.keep", rule, "checkpoints")
-        checks.choice("Checkpoints.weights", self.weights, ("all", "trainable"))
+            validation.function("Checkpoints.keep", rule, "checkpoints")
+        validation.choice("Checkpoints.weights", self.weights, ("all", "trainable"))
 
 
 def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set[str]:
@@ -80,6 +80,8 @@ def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set
         wanted = rule(list(checkpoints))
         wanted = list(wanted) if isinstance(wanted, Iterable) else [wanted]
         if not all(isinstance(checkpoint, StoredCheckpoint) for checkpoint in wanted):
-            checks.refuse("Checkpoints.keep", rule, "return some of the checkpoints it is given")
+            validation.refuse(
+                "Checkpoints.keep", rule, "return some of the checkpoints it is given"
+            )
         kept += wanted
     return {checkpoint._files.name for checkpoint in kept}

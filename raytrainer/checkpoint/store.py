@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from raytrainer import checks, limits
-from raytrainer.control.monitor import Monitor, Row
+from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
 from raytrainer.storage.files import Data, Files, Stream, naming, readable
+from raytrainer.utils import validation
 
 INDEX = "model.safetensors.index.json"
 STATE = "state.json"
@@ -102,11 +102,11 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
             raise ValueError("its checksum is wrong")
         layout.check_format(manifest, files)
         for entry in manifest["files"].values():
-            checks.whole("size", entry["size"], 0)
+            validation.whole("size", entry["size"], 0)
         if not (tensor_files(manifest, "model") and tensor_files(manifest, "state")):
             raise ValueError("it lacks a file of tensors")
-        if manifest["files"][STATE]["size"] > limits.STATE_BYTES:
-            raise ValueError(f"{STATE} is larger than {limits.STATE_BYTES:,} bytes")
+        if manifest["files"][STATE]["size"] > validation.STATE_BYTES:
+            raise ValueError(f"{STATE} is larger than {validation.STATE_BYTES:,} bytes")
         step, epoch, metrics = int(manifest["step"]), int(manifest["epoch"]), manifest["metrics"]
         return StoredCheckpoint(step, epoch, files.uri, dict(metrics), files, manifest)
     except (ValueError, LookupError, TypeError) as error:
@@ -131,7 +131,7 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
     elif isinstance(checkpoint, str | os.PathLike):
         files = Files.at(checkpoint)
     else:
-        checks.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
+        validation.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
     with naming(files, "read"):
         is_run = files.exists(layout.RUN)
     return newest_of(files) if is_run else open_checkpoint(files)

@@ -9,8 +9,8 @@ import typer
 
 from raytrainer import __version__
 from raytrainer.cli.common import tell
-from raytrainer.cli.reading import compare, ls, show, watch
-from raytrainer.cli.steering import profile, stop, sync
+from raytrainer.cli.control import profile, stop, sync
+from raytrainer.cli.inspect import compare, ls, show, watch
 from raytrainer.errors import RaytrainerError
 from raytrainer.redaction import redact
 from raytrainer.text import one_line

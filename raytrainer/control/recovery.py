@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raytrainer import checks
 from raytrainer.control.coordinator import WorkerHealth
-from raytrainer.control.every import Every
+from raytrainer.control.pending_actions import Every
+from raytrainer.utils import validation
 
 WITH_PEERS = ("connecting", "exchanging")  # The phases that last as long as the slowest worker.
 
@@ -31,11 +31,11 @@ class Recovery:
     spare_every: Every | None = Every(seconds=30)  # noqa: RUF009 - it is frozen.
 
     def __post_init__(self) -> None:
-        checks.whole("Recovery.max_failures", self.max_failures, 0)
-        checks.positive("Recovery.stall_seconds", self.stall_seconds)
-        checks.positive("Recovery.start_seconds", self.start_seconds)
-        checks.choice("Recovery.exact_streams", self.exact_streams, (False, True))
-        checks.instance(
+        validation.whole("Recovery.max_failures", self.max_failures, 0)
+        validation.positive("Recovery.stall_seconds", self.stall_seconds)
+        validation.positive("Recovery.start_seconds", self.start_seconds)
+        validation.choice("Recovery.exact_streams", self.exact_streams, (False, True))
+        validation.instance(
             "Recovery.spare_every", self.spare_every, (Every, type(None)), "rt.Every(...) or None"
         )
 

@@ -8,17 +8,23 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from raytrainer.data import processes
-from raytrainer.data.agreement import is_compared
-from raytrainer.data.collating import Collator
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.feed import Collate, Microbatch, ResumableLoader, StepBatch, length_of
-from raytrainer.data.generators import ObjectGenerators
-from raytrainer.data.imprint import ObjectSnapshot
-from raytrainer.data.marks import FieldMarks, columns_of_samples, field_marks
-from raytrainer.data.nested import fingerprint
-from raytrainer.data.seeding import Key, reseed
-from raytrainer.data.source import BatchSource, ResumeOptions, StreamSnapshots, seeding, with_epochs
+from raytrainer.data import loader_workers
+from raytrainer.data.collate import Collator
+from raytrainer.data.fingerprint import FieldMarks, columns_of_samples, field_marks
+from raytrainer.data.loader import Collate, Microbatch, ResumableLoader, StepBatch, length_of
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.data.rank_agreement import is_compared
+from raytrainer.data.resume.source import (
+    BatchSource,
+    ResumeOptions,
+    StreamSnapshots,
+    seeding,
+    with_epochs,
+)
+from raytrainer.introspection.generators import ObjectGenerators
+from raytrainer.introspection.object_snapshot import ObjectSnapshot
+from raytrainer.utils.pytree import fingerprint
+from raytrainer.utils.seeding import Key, reseed
 
 
 class IterableLoader(ResumableLoader):
@@ -96,9 +102,9 @@ class _Samples(BatchSource):
             self._follow(loader.dataset, position)
         if self._raw is None or not self.hides_state:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            self._raw = processes.like(loader, loader.dataset, **batching)
+            self._raw = loader_workers.like(loader, loader.dataset, **batching)
         reseed(*self.key, "order", epoch)
-        batches = iter(processes.seeded(self._raw, *self.key, epoch))
+        batches = iter(loader_workers.seeded(self._raw, *self.key, epoch))
         return seeding(batches, start, partial(reseed, *self.key, "order", epoch))
 
     def close(self) -> None:

@@ -18,9 +18,9 @@ import cloudpickle
 import numpy as np
 import torch
 
-from raytrainer.data import contents
-from raytrainer.data.nested import SCALARS, fingerprint
-from raytrainer.data.reachable import SHORT, Path, attributes_of, reachable
+from raytrainer.introspection import value_state
+from raytrainer.introspection.object_graph import SHORT, Path, attributes_of, reachable
+from raytrainer.utils.pytree import SCALARS, fingerprint
 
 Assignments = Sequence[tuple[Path, Any]]
 
@@ -64,7 +64,7 @@ class SamplerSettings:
                 current = _get(self._dataset, path)
                 self._remember(path, current, _copy(current))
                 alike = type(current) is type(value) and _is_small(current)
-                _set(self._dataset, path, contents.refilled(current, value) if alike else value)
+                _set(self._dataset, path, value_state.refilled(current, value) if alike else value)
         self._is_open = True
 
     def watching(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -100,7 +100,9 @@ class SamplerSettings:
             path, (value, held) = self._originals.popitem()
             with contextlib.suppress(LookupError, TypeError):  # Others have replaced its owner.
                 _set(
-                    self._dataset, path, value if held is value else contents.refilled(value, held)
+                    self._dataset,
+                    path,
+                    value if held is value else value_state.refilled(value, held),
                 )
         self._is_open = False
 
@@ -212,7 +214,7 @@ def _is_small(value: Any) -> bool:
 
 
 def _copy(value: Any) -> Any:
-    return contents.inside(value) if _is_small(value) else value
+    return value_state.inside(value) if _is_small(value) else value
 
 
 def _holds(value: Any, held: Any) -> bool:

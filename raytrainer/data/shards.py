@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raytrainer import checks
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.feed import Microbatch, ObjectCollectives, ResumableLoader, StepBatch
-from raytrainer.data.imprint import ObjectSnapshot
-from raytrainer.data.marks import BatchMarks
-from raytrainer.data.seeding import Key, reseed
-from raytrainer.data.source import BatchSource, ResumeOptions, seeding
+from raytrainer.data.fingerprint import BatchMarks
+from raytrainer.data.loader import Microbatch, ObjectCollectives, ResumableLoader, StepBatch
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.data.resume.source import BatchSource, ResumeOptions, seeding
+from raytrainer.introspection.object_snapshot import ObjectSnapshot
+from raytrainer.utils import validation
+from raytrainer.utils.seeding import Key, reseed
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Shards:
     fn: Callable[[Shard], Iterable[Any]]
 
     def __post_init__(self) -> None:
-        checks.function("Shards.fn", self.fn, "shard")
+        validation.function("Shards.fn", self.fn, "shard")
 
 
 class ShardsLoader(ResumableLoader):
@@ -83,6 +83,6 @@ class _ShardSource(BatchSource):
         reseed(*self.key, "order", epoch)
         stream: Any = self._fn(Shard(rank, size, epoch + 1))
         if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):
-            checks.refuse(f"what {self.name}'s Shards returned", stream, "return its batches")
+            validation.refuse(f"what {self.name}'s Shards returned", stream, "return its batches")
         self._follow(stream, position)
         return seeding(iter(stream), start, lambda number: reseed(*self.key, epoch, number, rank))

@@ -23,8 +23,8 @@ from torch.utils import data as td
 
 from raytrainer.identity import bytecode
 from raytrainer.identity.facts import Facts, digest, is_path, summary
-from raytrainer.machine import is_users_file
 from raytrainer.redaction import redact_all
+from raytrainer.utils.machine import is_users_file
 
 Path = tuple[str, ...]
 

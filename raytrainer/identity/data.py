@@ -13,19 +13,19 @@ import numpy as np
 import torch
 from torch.utils import data as td
 
-from raytrainer.data import processes
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.feed import StepLoader, length_of
-from raytrainer.data.generators import ObjectGenerators
-from raytrainer.data.imprint import ObjectSnapshot, is_users
-from raytrainer.data.indexed import samples_at
-from raytrainer.data.nested import leaves, tensors_in
-from raytrainer.data.order import is_indexed, sampler_of
-from raytrainer.data.passes import seeds_in
-from raytrainer.data.ready import WholeBatches
-from raytrainer.data.seeding import preserved
-from raytrainer.data.source import BatchSource
+from raytrainer.data import loader_workers
+from raytrainer.data.loader import StepLoader, length_of
+from raytrainer.data.map_style import samples_at
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.data.prebatched import WholeBatches
+from raytrainer.data.resume.epochs import seeds_in
+from raytrainer.data.resume.source import BatchSource
+from raytrainer.data.sampler_order import is_indexed, sampler_of
 from raytrainer.identity.facts import Facts, SeriesFingerprint, agree, digest, summary
+from raytrainer.introspection.generators import ObjectGenerators
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_users
+from raytrainer.utils.pytree import leaves, tensors_in
+from raytrainer.utils.seeding import preserved
 
 _SAMPLES = 16  # That are loaded from a data set with indices.
 _COLLATED = 2
@@ -194,8 +194,8 @@ class _Sampling(td.Dataset[Facts]):
 def _loaded(loader: td.DataLoader[Any]) -> Facts:
     """Use loader processes if the loader does: a file opened before a fork would be shared."""
     if loader.num_workers:
-        apart = processes.like(loader, _Sampling(loader), batch_size=None, sampler=[0])
-        return dict(*processes.seeded(apart, *_KEY))
+        apart = loader_workers.like(loader, _Sampling(loader), batch_size=None, sampler=[0])
+        return dict(*loader_workers.seeded(apart, *_KEY))
     # Loading may change the objects, as when a data set numbers its labels as they come.
     roots = {str(n): each for n, each in enumerate([*_parts(loader.dataset), loader.collate_fn])}
     before = ObjectSnapshot(roots)

@@ -14,7 +14,7 @@ from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.code import code_facts
 from raytrainer.identity.facts import Facts, Identity, digest, summary
 from raytrainer.learner import Learner, phases_of, valid_step_of
-from raytrainer.state.model import plain_name
+from raytrainer.model.build import plain_name
 
 CODE = "code"  # The part that may change after it has failed.
 FROZEN_WEIGHTS = "the set of frozen weights"

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from raytrainer import checks
-from raytrainer.loggers.points import MediaItem, MetricPoint, ReadCursor, unsent, unsent_media
-from raytrainer.record.couriers import SyncingLogger
+from raytrainer.loggers.run_reader import MediaItem, MetricPoint, ReadCursor, unsent, unsent_media
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import as_code
+from raytrainer.tracking.dispatch import SyncingLogger
+from raytrainer.utils import validation
 
 _SUFFIX = ".raytrainer"
 _FILE_BYTES = 1 << 20
@@ -27,7 +27,7 @@ class TensorBoard:
     every_steps: int = 10
 
     def __post_init__(self) -> None:
-        checks.whole("TensorBoard.every_steps", self.every_steps)
+        validation.whole("TensorBoard.every_steps", self.every_steps)
 
 
 class TensorBoardLogger(SyncingLogger):

@@ -9,7 +9,7 @@ import torch
 
 from raytrainer.losses.formula import FormulaResult, LossFormula, Reductions, TracedLoss
 from raytrainer.losses.plan import LossPlan
-from raytrainer.losses.trace import ScalarNode
+from raytrainer.losses.tracer import ScalarNode
 
 
 class MicrobatchLossReport(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.trace import NUMBER, OPAQUE, ScalarNode, ScalarTracer, node_from_graph
+from raytrainer.losses.tracer import NUMBER, OPAQUE, ScalarNode, ScalarTracer, node_from_graph
 
 
 class CombineRule(StrEnum):

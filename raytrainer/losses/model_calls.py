@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.data.nested import SCALARS, map_tensors, paths
+from raytrainer.utils.pytree import SCALARS, map_tensors, paths
 
 Tensors = dict[str, torch.Tensor]  # The tensors of a nest, by their paths, in its order.
 

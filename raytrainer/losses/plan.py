@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Any
 
 from raytrainer.losses.formula import LossFormula, TracedLoss
-from raytrainer.losses.trace import ScalarNode
+from raytrainer.losses.tracer import ScalarNode
 
 _MAX_FORMULAS = 64
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer import limits
-from raytrainer.devices.later import DeferredScalar, Number, later
 from raytrainer.errors import ConfigError
 from raytrainer.metrics import probe
+from raytrainer.metrics.aggregation import FunctionResult, MetricAggregator, MicrobatchEntry
 from raytrainer.metrics.functions import DATA_FIELDS, MetricFunction, MicrobatchInfo, quietly
-from raytrainer.metrics.ledger import FunctionResult, MetricAggregator, MicrobatchEntry
 from raytrainer.metrics.serialization import FieldSnapshot
 from raytrainer.redaction import redact
+from raytrainer.utils import validation
+from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
 
 # A function may raise these for a microbatch's sake: one class only, or nothing to take a max of.
 _DATA_ERRORS = (ValueError, ArithmeticError, IndexError, RuntimeError)
@@ -123,10 +123,10 @@ class MetricCollector:
         """Start to copy the fields that are to be kept. Also return whether probes are needed."""
         store, accounts = self._ledger.store, self._ledger.accounts
         read = DATA_FIELDS & set().union(*reads.values())
-        found, small = {}, limits.METRIC_SMALL_OUTPUT_BYTES
+        found, small = {}, validation.METRIC_SMALL_OUTPUT_BYTES
         for name in store.data if read else ():
             snapshot = FieldSnapshot(fields[name])
-            if (self.nbytes + snapshot.nbytes) * ranks > limits.METRIC_OUTPUT_BYTES:
+            if (self.nbytes + snapshot.nbytes) * ranks > validation.METRIC_OUTPUT_BYTES:
                 continue
             if snapshot.nbytes * ranks <= small or any(
                 name in reads[key] and not each.is_mean for key, each in accounts.items()

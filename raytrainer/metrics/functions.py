@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.devices.later import Number, later
 from raytrainer.metrics.concatenation import TARGET_FILLS, OutputConcatenator
 from raytrainer.metrics.means import ExactMean
-from raytrainer.metrics.objects import flatten
 from raytrainer.metrics.serialization import ConcatenationError, from_bytes
+from raytrainer.metrics.torchmetrics_adapter import flatten
+from raytrainer.utils.deferred_scalar import Number, later
 
 DATA_FIELDS = frozenset({"preds", "targets", "extras"})
 FIELDS = DATA_FIELDS | {"loss", "weight"}

@@ -1,13 +1,18 @@
-"""Guards judge each step by its loss and its gradient's norm, which all workers know alike."""
+"""Guards that leave out steps for their data: those that spike, and those that the user names.
+
+Guards judge each step by its loss and its gradient's norm, which all workers know alike.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from raytrainer.parallel.parallelism import ReducedGradient
+from raytrainer.distributed.data_parallel import ReducedGradient
+from raytrainer.learner import SkipSpikes
 
 _NONFINITE_IN_A_ROW = 10
 _GROWTH_STEPS = 2000
@@ -16,6 +21,8 @@ _LEFT_OUT = (
     "Steps were skipped, since `step` returned None or weight=0 for all of their samples. If that "
     "is not meant, check that it returns its loss."
 )
+_NAMED = 20  # Steps in one warning.
+_ROUNDING = 1e-6  # The least deviation, as a share of the mean.
 
 
 class GuardAction(Enum):
@@ -166,3 +173,67 @@ def _overflowed(gradient: ReducedGradient) -> bool:
 
 def _power_of_two(weight: float) -> float:
     return math.ldexp(1.0, round(math.log2(weight)))
+
+
+class SpikeGuard(Guard):
+    """A spike stays out of the mean, or it would hide the next.
+
+    Once a quarter of the window has been skipped, those steps are taken for the new level.
+    Where workers have gradients of their own, only the loss is known to all.
+    """
+
+    stored = ("recent", "spiked")
+
+    def __init__(self, settings: SkipSpikes, phase: str, *, shared_norm: bool) -> None:
+        self._sigmas, self._window, self._phase = settings.sigmas, settings.window, phase
+        self._measures = ("loss", "gradient norm")[: 1 + shared_norm]
+        self.recent: list[tuple[float, float, bool]] = []  # Loss, norm, and whether it was skipped.
+        self.spiked: list[int] = []  # The last few steps that were.
+
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+        if not (what := self._spike(gradient)):
+            return None
+        self._add(gradient, skipped=True)
+        earlier, self.spiked = self.spiked, [*self.spiked[1 - _NAMED :], step]
+        text = f"Step {step} spiked, with {what}: the update is skipped"
+        text += f" (as in {_steps(earlier)})" if earlier else ""
+        return GuardResult(GuardAction.SKIP, f"{text}. {how_to_replay(step, self._phase)}", "spike")
+
+    def passed(self, gradient: ReducedGradient) -> None:
+        self._add(gradient, skipped=False)
+
+    def _spike(self, gradient: ReducedGradient) -> str:
+        calm = [row for row in self.recent[-self._window :] if not row[2]]
+        if 2 * len(self.recent) < self._window or not calm:
+            return ""
+        now = gradient.loss, gradient.norm
+        for name, value, values in zip(self._measures, now, zip(*calm, strict=True), strict=False):
+            mean = math.fsum(values) / len(values)
+            deviation = math.dist(values, [mean] * len(values)) / math.sqrt(len(values))
+            if value > mean + self._sigmas * max(deviation, _ROUNDING * abs(mean)):
+                return f"a {name} of {value:.4g} against a mean of {mean:.4g}"
+        return ""
+
+    def _add(self, gradient: ReducedGradient, *, skipped: bool) -> None:
+        self.recent = [*self.recent[1 - self._window :], (gradient.loss, gradient.norm, skipped)]
+        if skipped and sum(row[2] for row in self.recent) >= max(self._window // 4, 2):
+            self.recent = [(loss, norm, False) for loss, norm, _ in self.recent]
+
+
+class SkipListGuard(Guard):
+    """`skip_steps`. No worker has computed anything for them."""
+
+    def __init__(self, steps: Collection[int]) -> None:
+        self._steps = steps
+
+    def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+        if step not in self._steps:
+            return None
+        so_far = sorted(each for each in self._steps if each <= step)
+        text = f"skip_steps has passed over {_steps(so_far[-_NAMED:])}"
+        text += f", and {len(so_far) - _NAMED:,} before" if len(so_far) > _NAMED else ""
+        return GuardResult(GuardAction.SKIP, text, "skip_steps")
+
+
+def _steps(numbers: Sequence[int]) -> str:
+    return f"step{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

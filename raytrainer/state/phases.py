@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raytrainer.learner import Phase
-from raytrainer.metrics.tally import NO_MEAN, Mean, add
+from raytrainer.metrics.accumulator import NO_MEAN, Mean, add
+from raytrainer.progress import Progress
 from raytrainer.state.guards import GuardChain
-from raytrainer.state.position import Progress
 
 Sums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and that weight.
 

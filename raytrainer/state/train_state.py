@@ -1,33 +1,42 @@
-"""All that must survive of a training, as named parts; and its copy that any group can take on."""
+"""All that must survive of a training, as named parts; and its copy that any group can take on.
+
+Which tensors of users' own state lay on the device. Storage and peers give the host's.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from raytrainer.checkpoint import codec
-from raytrainer.comm.group import ProcessGroup
-from raytrainer.control.agenda import Intervals, PendingAction, PendingActions
-from raytrainer.data.feed import StepLoader
+import torch
+
+from raytrainer.control.pending_actions import Intervals, PendingAction, PendingActions
+from raytrainer.data.loader import StepLoader
+from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.factory import make_strategy
+from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.strategy import optimized
 from raytrainer.errors import ConfigError
+from raytrainer.integrations.huggingface import ExportFiles
 from raytrainer.learner import Learner, Output, phases_of
 from raytrainer.losses.plan import LossPlans
-from raytrainer.metrics.tally import MetricAccumulator, for_split
-from raytrainer.parallel.buffers import BufferTracker
-from raytrainer.parallel.choose import make_strategy
-from raytrainer.parallel.parallelism import DataParallel
-from raytrainer.parallel.resting import StepBufferTracker
-from raytrainer.parallel.sharding import ModelLayout
-from raytrainer.parallel.strategy import optimized
-from raytrainer.record.outbox import EventBuffer
-from raytrainer.state import parts, placement, schedule_context
-from raytrainer.state.base import signatures
-from raytrainer.state.callbacks import CallbackStates
-from raytrainer.state.effects import NoOpDetector
-from raytrainer.state.ema import MovingAverage
-from raytrainer.state.exports import ExportFiles
+from raytrainer.metrics.accumulator import MetricAccumulator, for_split
+from raytrainer.model.build import all_read, start_training
+from raytrainer.model.load import signatures
+from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
+from raytrainer.optim import lr_scheduler
+from raytrainer.optim.container import OptimizerContainer, ParameterStates, SchedulerProgress
+from raytrainer.optim.ema import MovingAverage
+from raytrainer.optim.hyperparameters import HyperparameterTracker
+from raytrainer.optim.scheduler_dry_run import why_meant_for_epochs
+from raytrainer.progress import Progress
+from raytrainer.serialization import nested_state
+from raytrainer.serialization.lazy_tensor import read
+from raytrainer.state import stateful
 from raytrainer.state.guards import (
     EmptyStepGuard,
     Guard,
@@ -35,31 +44,48 @@ from raytrainer.state.guards import (
     LossNormalizer,
     LossScaler,
     NonFiniteGuard,
+    SkipListGuard,
+    SpikeGuard,
 )
-from raytrainer.state.history import History
-from raytrainer.state.hyperparameters import HyperparameterTracker
-from raytrainer.state.model import all_read, start_training
-from raytrainer.state.optimization import OptimizerContainer, SchedulerProgress
-from raytrainer.state.parameter_states import ParameterStates
-from raytrainer.state.parts import Stateful, StateScope
+from raytrainer.state.hook_rollback import HookRollback, HookWatcher
+from raytrainer.state.microbatch_size import BatchSplitHistory, MicrobatchSize
+from raytrainer.state.no_op_detection import NoOpDetector
 from raytrainer.state.phases import PhaseStates
-from raytrainer.state.piece_size import BatchSplitHistory, MicrobatchSize
-from raytrainer.state.plan import WorkerConfig
-from raytrainer.state.position import Progress
-from raytrainer.state.rehearsal import why_meant_for_epochs
-from raytrainer.state.spikes import SkipListGuard, SpikeGuard
-from raytrainer.state.switches import TrainableFlags
-from raytrainer.state.thawing import UnfreezeTracker
+from raytrainer.state.stateful import CallbackStates, History, Stateful, StateScope
 from raytrainer.state.transaction import StepTransaction
-from raytrainer.state.undo import HookRollback, HookWatcher
+from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.text import listed
+from raytrainer.tracking.event_buffer import EventBuffer
 
+# The other parts put their tensors where they belong by themselves.
+_PARTS = ("optimization", "strategy", "callbacks", "remembered")
 Captured = dict[str, Any]  # Each part's state, by the part's name.
-
 # These change without `progress` showing it, so two workers that are level may differ in them.
 _BEARINGS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
 _BY_PARAMETER = ("weights", "ema", "gradients")
+
+
+def note(captured: Mapping[str, Any], device: torch.device) -> dict[str, list[str]]:
+    """By part, or by the key of a module's extra state: the codec's names for those tensors."""
+    extra = {k: v for k, v in captured["weights"].items() if k.endswith("_extra_state")}
+    states = {name: captured[name] for name in _PARTS} | extra
+    found = {
+        key: [name for name, tensor in nested_state.pack(state)[1].items() if not tensor.is_cpu]
+        for key, state in (states.items() if device.type != "cpu" else ())
+    }
+    return {key: names for key, names in found.items() if names}
+
+
+def put_back(captured: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    placed = {**captured, "weights": dict(captured["weights"])}
+    for key, names in captured["on_device"].items():
+        if key in (holder := placed if key in _PARTS else placed["weights"]):
+            data, tensors = nested_state.pack(holder[key])
+            holder[key] = nested_state.unpack(
+                data, tensors | {n: read(tensors[n]).to(device) for n in names}
+            )
+    return placed
 
 
 class TrainState:
@@ -75,7 +101,7 @@ class TrainState:
         validates: bool,
         piece_size: MicrobatchSize,
         worker_state: WorkerState,
-        context: schedule_context.SchedulerContext,
+        context: lr_scheduler.SchedulerContext,
         outbox: EventBuffer,
     ) -> None:
         model, device, self.sharding = sharding.model, sharding.device, sharding
@@ -102,9 +128,9 @@ class TrainState:
             replicated=True,
             plain_means=learner.batch_scope == "local",
         )
-        self.last_step, self.cuts = parts.LastStep(), BatchSplitHistory()
+        self.last_step, self.cuts = stateful.LastStep(), BatchSplitHistory()
         self.loss_plans, self.hyperparameters = LossPlans(), HyperparameterTracker()
-        self.gradients, self.ever_trained = parts.PendingGradients(model), parts.Names()
+        self.gradients, self.ever_trained = stateful.PendingGradients(model), stateful.Names()
         self.strategy = make_strategy(plan.strategy)
         self.ema = sharding.averages = MovingAverage(model, learner.ema, outbox.note)
         self.optimization = OptimizerContainer(
@@ -124,8 +150,8 @@ class TrainState:
             self.optimization.check_elementwise()
         self.base: dict[str, Any] | None = None  # The weights as built, if some may be left out.
         self.callbacks = CallbackStates(plan.callbacks)
-        self.remembered = parts.Table()  # What metrics keep from one `compute` to the next.
-        self.arrival = parts.Table()  # See `buckets.Arrival`.
+        self.remembered = stateful.Table()  # What metrics keep from one `compute` to the next.
+        self.arrival = stateful.Table()  # See `buckets.Arrival`.
         self.switches, self.exports = TrainableFlags(model), ExportFiles(model, outbox.note)
         self.thawing = UnfreezeTracker(model, self.optimization.optimizers)
         self.effects = NoOpDetector(learner, sharding, self.optimization.by_phase, outbox.warn)
@@ -173,9 +199,9 @@ class TrainState:
         self.callbacks.started()
         self.worker_state.started()
         if self._plan.checkpoints is not None:
-            codec.pack(self.model.state_dict(), "model.state_dict()")
-            codec.pack(self.optimization.state_dict(), "the optimizer's state")
-            codec.pack(self.strategy.state_dict(), "strategy.state_dict()")
+            nested_state.pack(self.model.state_dict(), "model.state_dict()")
+            nested_state.pack(self.optimization.state_dict(), "the optimizer's state")
+            nested_state.pack(self.strategy.state_dict(), "strategy.state_dict()")
 
     def check_schedules(self) -> None:
         """Before the first step, warn of per-step schedules that were meant for epochs."""
@@ -192,7 +218,7 @@ class TrainState:
         """Why no snapshot can be taken. A run with checkpoints would have been refused for it."""
         try:
             for name, (part, _) in () if self._plan.checkpoints else self._parts(parallel).items():
-                codec.pack(part.state_dict(), name)
+                nested_state.pack(part.state_dict(), name)
         except ConfigError as error:
             return str(error)
         return ""
@@ -272,7 +298,7 @@ class TrainState:
                 found[name] = [each.get(name, []) for each in held]
             else:
                 found[name] = {k: v for each in held for k, v in each.get(name, {}).items()}
-        found["on_device"] = placement.note(found, self._device)
+        found["on_device"] = note(found, self._device)
         return found | {"data": self.identity, "workers": group.size}
 
     def restore(self, captured: Captured, parallel: DataParallel) -> None:
@@ -283,7 +309,7 @@ class TrainState:
                 own[name] = self.sharding.cut_all(state)
             else:
                 own[name] = state if name in ("parameter_states", "history") else all_read(state)
-        self._load(placement.put_back(own, self._device), parallel, list(self._parts(parallel)))
+        self._load(put_back(own, self._device), parallel, list(self._parts(parallel)))
         self.whole = True
 
     def take_shares(self, captured: Captured, parallel: DataParallel) -> None:
@@ -299,10 +325,10 @@ class TrainState:
     def _parts(self, parallel: DataParallel) -> dict[str, tuple[Stateful, StateScope]]:
         """In the order in which they load."""
         same = StateScope.REPLICATED
-        bookmarks = parts.LoaderStates(self.feed, self.position, parallel.group.rank)
+        bookmarks = stateful.LoaderStates(self.feed, self.position, parallel.group.rank)
         return {
             "switches": (self.switches, same),
-            "weights": (parts.ModelState(self.model), same),
+            "weights": (stateful.ModelState(self.model), same),
             "ema": (self.ema, same),
             "position": (self.position, same),
             "agenda": (self.agenda, same),
@@ -319,7 +345,7 @@ class TrainState:
             "optimization": (self.optimization, same),
             "parameter_states": (ParameterStates(self.optimization, parallel), StateScope.SHARDED),
             "gradients": (self.gradients, StateScope.SHARDED),
-            "strategy": (parts.UserObjectStates([self.strategy]), same),
+            "strategy": (stateful.UserObjectStates([self.strategy]), same),
             "callbacks": (self.callbacks, same),
             "callback_starts": (self.callbacks.starts, same),
             "remembered": (self.remembered, same),
@@ -339,13 +365,11 @@ class TrainState:
             part.load_state_dict(state)
 
     def _rewound(
-        self, context: schedule_context.SchedulerContext, phase: int
-    ) -> contextlib.AbstractContextManager[schedule_context.GoTo]:
+        self, context: lr_scheduler.SchedulerContext, phase: int
+    ) -> contextlib.AbstractContextManager[lr_scheduler.GoTo]:
         _, done, owed = self._schedulers_bearings(phase)
         every = None if self._schedule_every == "epoch" else self.phases.each[phase].every
-        return schedule_context.rewound(
-            context, self.position, self.history.rows, every, done + owed
-        )
+        return lr_scheduler.rewound(context, self.position, self.history.rows, every, done + owed)
 
     def _schedulers_bearings(self, phase: int) -> SchedulerProgress:
         at, calendar, phases = self.position, self.agenda.calendar, self.phases

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Self
 
-from raytrainer.data.feed import Microbatch
-from raytrainer.metrics.tally import MetricAccumulator
-from raytrainer.parallel.buffers import forms_of
-from raytrainer.parallel.resting import StepBufferTracker
+from raytrainer.data.loader import Microbatch
+from raytrainer.distributed.buffers import StepBufferTracker, forms_of
+from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.state.worker_state import WorkerState
 
 

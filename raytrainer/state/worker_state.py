@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import torch
 
-from raytrainer import checks
-from raytrainer.checkpoint import codec
 from raytrainer.errors import ConfigError
+from raytrainer.serialization import nested_state
+from raytrainer.utils import validation
 
 Values = dict[Any, Any]
 Entries = dict[int, dict[str, Any]]  # By rank. A rank whose state is empty has no entry.
@@ -77,10 +77,10 @@ class WorkerState:
     def state_dict(self) -> Entries:
         if self._unclaimed or self.is_empty:
             return self._unclaimed
-        data, tensors = codec.pack(self._holder.state, _NAME)
+        data, tensors = nested_state.pack(self._holder.state, _NAME)
         entry = {
             "workers": self._holder.world_size,
-            "values": codec.unpack(data, tensors),
+            "values": nested_state.unpack(data, tensors),
             "on_device": [name for name, tensor in tensors.items() if not tensor.is_cpu],
         }
         return {self._holder.rank: entry}
@@ -96,10 +96,10 @@ class WorkerState:
         self._put(copy_of(self._loaded or {}))
 
     def _values_of(self, entry: Mapping[str, Any]) -> Values:
-        data, tensors = codec.pack(entry["values"])
+        data, tensors = nested_state.pack(entry["values"])
         there, device = set(entry["on_device"]), self._holder.device
         placed = {n: t.to(device if n in there else "cpu", copy=True) for n, t in tensors.items()}
-        return dict(codec.unpack(data, placed))
+        return dict(nested_state.unpack(data, placed))
 
     def _put(self, values: Values) -> None:
         """Refill the dict itself, since a callback may have kept it."""
@@ -129,7 +129,7 @@ def common(states: Sequence[Values]) -> Values | None:
     """
     if len(states) < 2:
         return None
-    packed = [codec.pack(each, _NAME) for each in states]
+    packed = [nested_state.pack(each, _NAME) for each in states]
     if any(tensor.ndim for _, tensors in packed for tensor in tensors.values()):
         return None
     first, *others = ((data, [t.item() for t in tensors.values()]) for data, tensors in packed)
@@ -138,8 +138,10 @@ def common(states: Sequence[Values]) -> Values | None:
 
 def copy_of(values: Values) -> Values:
     """Copy a state as a checkpoint would give it back, with its tensors detached."""
-    checks.instance(_NAME, values, dict, "a dict")
+    validation.instance(_NAME, values, dict, "a dict")
     if not values:
         return {}
-    data, tensors = codec.pack(values, _NAME)
-    return dict(codec.unpack(data, {name: tensor.clone() for name, tensor in tensors.items()}))
+    data, tensors = nested_state.pack(values, _NAME)
+    return dict(
+        nested_state.unpack(data, {name: tensor.clone() for name, tensor in tensors.items()})
+    )

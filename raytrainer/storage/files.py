@@ -1,12 +1,17 @@
-"""A folder on any `pyarrow.fs` filesystem, with atomic writes and retries."""
+"""A folder on any `pyarrow.fs` filesystem, with atomic writes and retries.
+
+What differs from one kind of filesystem to the next.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import mmap
 import os
+import pickle
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -15,13 +20,77 @@ from typing import Any, Self, TypeVar
 
 import pyarrow.fs as pafs
 
-from raytrainer import limits
-from raytrainer.errors import CheckpointError
+from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.redaction import redact
-from raytrainer.storage import filesystems, outage
+from raytrainer.storage import retry
+from raytrainer.utils import validation
 
+_OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "abfss", "az"}
 T = TypeVar("T")
 Data = bytes | memoryview
+
+
+def from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
+    """The filesystem, and the path on it."""
+    limited = uri
+    if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
+        limited += f"{'&' if '?' in uri else '?'}retry_limit_seconds=5"  # Else 15 minutes.
+    try:
+        filesystem, path = pafs.FileSystem.from_uri(limited)
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"Cannot open {uri}: {error}") from None
+    if filesystem.type_name == "s3" and "tls_" not in uri:  # A copy would lose those options.
+        filesystem = pickle.loads(pickle.dumps(filesystem))  # It tries a request 3 times, not 11.
+    return filesystem, path
+
+
+def is_object_store(fs: pafs.FileSystem) -> bool:
+    fs = next(layer for layer in _layers(fs) if not isinstance(layer, pafs.SubTreeFileSystem))
+    words = "".join(c if c.isalnum() else " " for c in fs.type_name).split()
+    return not _OBJECT_STORES.isdisjoint(words)
+
+
+def forget_listings(fs: pafs.FileSystem) -> None:
+    """fsspec remembers what it has listed, and so misses what another process has written."""
+    for layer in _layers(fs):
+        if hasattr(layer, "invalidate_cache"):
+            layer.invalidate_cache()
+
+
+def sync(fs: pafs.FileSystem, path: str) -> None:
+    """Have a file, or a folder's entries, outlast a power cut, if they lie on a disk of ours."""
+    for layer in _layers(fs):
+        if isinstance(layer, pafs.SubTreeFileSystem):
+            path = layer.base_path + path
+        elif type(layer).__name__ == "DirFileSystem":
+            path = f"{layer.path}/{path}"
+        elif isinstance(layer, pafs.LocalFileSystem) or getattr(layer, "local_file", False):
+            if os.path.exists(path):  # Not so behind a layer that maps its paths in its own way.
+                _fsync(path)
+            return
+
+
+def _fsync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some mounts store at once, and do not know the call.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _layers(fs: Any) -> Iterator[Any]:
+    """It, and each filesystem that it wraps."""
+    while fs is not None:
+        yield fs
+        if isinstance(fs, pafs.SubTreeFileSystem):
+            fs = fs.base_fs
+        else:
+            fs = getattr(fs.handler if isinstance(fs, pafs.PyFileSystem) else fs, "fs", None)
+
+
 Stream = Callable[[], Iterable[Data]]  # It begins anew each time that it is called.
 
 CHUNK_BYTES = 8 << 20
@@ -45,9 +114,9 @@ class Files:
     root: str
     uri: str = field(repr=False)  # As the user would write it, with any password: show `str(self)`.
     # For how long into an outage an operation is retried.
-    patience: float = field(default_factory=lambda: outage.SECONDS)
-    _outage: outage.OutageTracker = field(
-        default_factory=outage.OutageTracker, repr=False, compare=False
+    patience: float = field(default_factory=lambda: retry.SECONDS)
+    _outage: retry.OutageTracker = field(
+        default_factory=retry.OutageTracker, repr=False, compare=False
     )
 
     @classmethod
@@ -58,7 +127,7 @@ class Files:
         if filesystem is not None and not isinstance(filesystem, pafs.LocalFileSystem):
             return cls(filesystem, path.split("://", 1)[-1].rstrip("/"), path)
         if "://" in path:
-            filesystem, root = filesystems.from_uri(path)
+            filesystem, root = from_uri(path)
             if not isinstance(filesystem, pafs.LocalFileSystem):
                 return cls(filesystem, root.rstrip("/"), path)
             path = root
@@ -89,7 +158,7 @@ class Files:
     @property
     def shared(self) -> bool:
         """Whether this is an object store, which every machine sees alike."""
-        return filesystems.is_object_store(self.fs)
+        return is_object_store(self.fs)
 
     def impatient(self) -> Self:
         """For a caller who is better served by an error than by waiting out an outage."""
@@ -179,21 +248,21 @@ class Files:
             self._make_folder(parent)
             try:
                 self._send(draft, data)
-                filesystems.sync(self.fs, draft)
+                sync(self.fs, draft)
                 guard()
                 self.fs.move(draft, path)
             except BaseException:
                 with contextlib.suppress(Exception):
                     self.fs.delete_file(draft)
                 raise
-            filesystems.sync(self.fs, parent)
+            sync(self.fs, parent)
 
         self.attempt(write, writing=True)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
         try:
-            return self.parse(name, _json_object, limits.JSON_BYTES)
+            return self.parse(name, _json_object, validation.JSON_BYTES)
         except FileNotFoundError:
             return {}
 
@@ -226,7 +295,7 @@ class Files:
         """Run something that uses `fs`, and run it again after a passing error."""
 
         def afresh() -> T:
-            filesystems.forget_listings(self.fs)
+            forget_listings(self.fs)
             return call()
 
         return call() if self.local else self._outage.outlast(afresh, self.patience, writing)
@@ -255,7 +324,7 @@ class Files:
             self._make_folder(parent)
             self.fs.create_dir(path)
             with contextlib.suppress(PermissionError):  # A folder that we may enter but not read.
-                filesystems.sync(self.fs, parent)
+                sync(self.fs, parent)
 
     def _path(self, name: str) -> str:
         """The full path of `name`, refused if `..` or a symbolic link takes it elsewhere."""
@@ -269,7 +338,7 @@ class Files:
         return path
 
 
-def readable(data: Data, where: Files, limit: int = limits.JSON_BYTES) -> Data:
+def readable(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Data:
     """What a reader would refuse is refused before it is stored."""
     if len(data) > limit:
         raise CheckpointError(f"{where} would be larger than {limit:,} bytes")

@@ -6,10 +6,10 @@ import time
 import uuid
 from typing import Any
 
-from raytrainer import checks
 from raytrainer.errors import CheckpointError
 from raytrainer.redaction import secrets_in
 from raytrainer.storage.files import Files
+from raytrainer.utils import validation
 
 FORMAT = 3
 
@@ -61,13 +61,15 @@ def read_run(files: Files) -> dict[str, Any]:
 
 
 def check_name(name: Any) -> None:
-    checks.instance("name", name, str, "a string")
+    validation.instance("name", name, str, "a string")
     if not name.isprintable() or name.strip() in ("", ".", "..") or {"/", "\\"} & set(name):
-        checks.refuse("name", name, "use one folder's name, without slashes or control characters")
+        validation.refuse(
+            "name", name, "use one folder's name, without slashes or control characters"
+        )
     if len(name.encode()) > 200:
-        checks.refuse("name", name, "use at most 200 bytes")
+        validation.refuse("name", name, "use at most 200 bytes")
     if secrets_in(name.encode()):
-        checks.refuse("name", name, "it would be a folder's name, and holds a secret")
+        validation.refuse("name", name, "it would be a folder's name, and holds a secret")
 
 
 def pace(age: float, least: float, most: float) -> float:

@@ -16,31 +16,29 @@ from typing import Any
 from ray import tune
 from ray.tune.search.sample import Domain
 
-from raytrainer import checks
-from raytrainer.cluster import keeping, shape
-from raytrainer.cluster.private import runtime
-from raytrainer.control.interrupter import error_of, heeding
-from raytrainer.control.signals import SignalHandler
-from raytrainer.driver.lasting import check_lasting
-from raytrainer.driver.repair import set_aside
+from raytrainer.config import TrainerConfig, monitor_of
+from raytrainer.control.signals import SignalHandler, error_of, heeding
 from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
-from raytrainer.loggers.mlflow.settings import MLflow
-from raytrainer.machine import usable_cores
 from raytrainer.redaction import redact_all, redact_error
 from raytrainer.run import runs_in
-from raytrainer.settings import TrainerConfig, monitor_of
+from raytrainer.runtime.ray import connection, resources, worker_reuse
+from raytrainer.runtime.run_dir import check_lasting
+from raytrainer.runtime.run_repair import set_aside
 from raytrainer.storage import layout
-from raytrainer.storage.claim import claim
-from raytrainer.storage.existing import make_way
 from raytrainer.storage.files import DamagedError, Files, naming
+from raytrainer.storage.if_exists import make_way
+from raytrainer.storage.lock import claim
 from raytrainer.text import number, printable
 from raytrainer.tuning import usher
-from raytrainer.tuning.identity import check_data, check_sweep, describe_sweep
-from raytrainer.tuning.parent import MLflowParentRun
+from raytrainer.tuning.mlflow_parent import MLflowParentRun
+from raytrainer.tuning.overrides import Vary
+from raytrainer.tuning.resume_check import check_data, check_sweep, describe_sweep
 from raytrainer.tuning.secrets import Secrets
 from raytrainer.tuning.trial import Build, TrialSpec, folder_name, make_trainable
-from raytrainer.tuning.varying import Vary
+from raytrainer.utils import validation
+from raytrainer.utils.machine import usable_cores
 
 # Tune stores its state this often. After a kill, trials that it has forgotten run again.
 _SYNC_SECONDS = 10
@@ -66,12 +64,14 @@ def sweep(
     search: Any,
     vary: Vary | None,
 ) -> tune.ResultGrid:
-    checks.instance("space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}")
-    checks.whole("samples", samples)
+    validation.instance(
+        "space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}"
+    )
+    validation.whole("samples", samples)
     schedulers = (tune.schedulers.TrialScheduler, type(None))
-    checks.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
+    validation.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
     searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
-    checks.instance("search", search, searchers, "one from ray.tune.search")
+    validation.instance("search", search, searchers, "one from ray.tune.search")
     secrets = Secrets()
     given, space = space, secrets.hide(space)
     files, template = _template(trainer, build, vary)
@@ -99,10 +99,12 @@ def sweep(
         if checked and check_sweep(files, about, described):
             template = replace(template, if_exists="resume")  # Its trials take the mended code.
         stack.callback(signals.arm)
-        if keeper := stack.enter_context(keeping.borrowed()):
+        if keeper := stack.enter_context(worker_reuse.borrowed()):
             keeper.close()  # The trials would wait for the room that it holds.
         ray = stack.enter_context(
-            runtime.RayConnection(max(usable_cores(), shape.cpus_needed(trainer.workers or 1)))
+            connection.RayConnection(
+                max(usable_cores(), resources.cpus_needed(trainer.workers or 1))
+            )
         )
         if checked:
             ray.connect(needs_disk=not files.shared)
@@ -147,8 +149,8 @@ def _template(
 ) -> tuple[Files, TrainerConfig]:
     """The sweep's folder, and the trials' settings, which mean the same in any process."""
     trainer.__post_init__()
-    checks.function("build", build, "config")
-    checks.function("settings", vary, "config", optional=True)
+    validation.function("build", build, "config")
+    validation.function("settings", vary, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
     check_lasting("storage_path", storage, trainer.loggers)
@@ -201,7 +203,7 @@ def _claimed(files: Files) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         try:
             if quick.exists(layout.RUN):
-                checks.refuse("name", files.name, "that is a run; give the sweep another name")
+                validation.refuse("name", files.name, "that is a run; give the sweep another name")
             stack.callback(claim(quick).release)
             quick.remove(layout.STOP)
             try:

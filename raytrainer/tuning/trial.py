@@ -1,4 +1,9 @@
-"""Tune's trainable. Its actor and its workers stay warm from one trial to the next."""
+"""Tune's trainable. Its actor and its workers stay warm from one trial to the next.
+
+A `fit` that goes one validation at a time, and waits in between.
+
+What a trial reserves. Tune gets it all at once, so no two trials can starve each other.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,9 @@ import json
 import logging
 import math
 import os
+import queue
 import shutil
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,9 +22,10 @@ from typing import Any
 import ray
 import torch
 from ray import tune
+from ray.tune import PlacementGroupFactory
+from ray.util.placement_group import PlacementGroup
 
-from raytrainer import checks
-from raytrainer.checkpoint.removal import remove_checkpoint
+from raytrainer.checkpoint.pruning import remove_checkpoint
 from raytrainer.checkpoint.store import (
     MANIFEST,
     CheckpointStore,
@@ -25,27 +33,117 @@ from raytrainer.checkpoint.store import (
     files_of,
     open_checkpoint,
 )
-from raytrainer.cluster import keeping
-from raytrainer.cluster.nodes import resolve
-from raytrainer.cluster.payload import ImportPaths, PickledJob, pack
-from raytrainer.cluster.pool import ActorPool
-from raytrainer.control.interrupter import Interrupter
-from raytrainer.control.monitor import judged, unknown_metric
+from raytrainer.config import TrainerConfig, fit_job, resuming
+from raytrainer.control.early_stopping import judged, unknown_metric
+from raytrainer.control.signals import Interrupter
+from raytrainer.errors import ConfigError
+from raytrainer.launch import Launch
 from raytrainer.loggers.mlflow.destination import MLflowDestination
-from raytrainer.record.events import TrialPaused
 from raytrainer.redaction import redact_all
-from raytrainer.settings import TrainerConfig, fit_job, resuming
+from raytrainer.result import Result
+from raytrainer.runtime.job import Job
+from raytrainer.runtime.ray import nodes, resources as shapes, worker_reuse
+from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob, pack
+from raytrainer.runtime.ray.nodes import resolve
+from raytrainer.runtime.ray.resources import ResourceSpec
+from raytrainer.runtime.ray.worker_group import ActorPool
+from raytrainer.runtime.session import DriverSession
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
-from raytrainer.tuning import bundles
+from raytrainer.tracking.events import TrialPaused
+from raytrainer.tuning.overrides import Vary, changes_by, unread_settings, varied
 from raytrainer.tuning.secrets import Secrets, guarded
-from raytrainer.tuning.stepwise import StepwiseFit
-from raytrainer.tuning.varying import Vary, changes_by, unread_settings, varied
+from raytrainer.utils import validation
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
-
 _OWNER = "trial.json"
 _INHERITED = "inherited"
+
+
+def request(shape: ResourceSpec, *, alone: bool, pinned: bool) -> PlacementGroupFactory:
+    """`alone`: the trial trains in its driver. `pinned`: that stays here, where the files are."""
+    bundles = [dict(shape.resources) for _ in range(shape.least)]
+    labels = [shape.labels_of(number) for number in range(shape.least)]
+    here = nodes.here()
+    head = {f"node:{here['NodeManagerAddress']}": 0.001} if pinned else {}
+    if alone or (pinned and _shares_a_bundle(shape, here["NodeID"])):
+        bundles[0] |= head
+        bundles[:0] = [] if alone else [{}]  # Tune runs an empty head in the next bundle.
+    elif pinned and shape.strategy != "STRICT_PACK":
+        bundles, labels = [head, *bundles], [{}, *labels]
+    else:
+        bundles.insert(0, {})
+    options = {"bundle_label_selector": labels} if any(labels) else {}
+    return PlacementGroupFactory(bundles, shape.strategy, **options)
+
+
+def _shares_a_bundle(shape: ResourceSpec, here: str) -> bool:
+    """A strict strategy holds for the driver's own bundle too, which may leave too few nodes."""
+    alive, labels = nodes.alive(), nodes.labels()
+    selectors = [shape.labels_of(number) for number in range(shape.least)]
+    others = {
+        node: resources
+        for node, resources in alive.items()
+        if node != here and any(shapes.matches(each, labels[node]) for each in selectors)
+    }
+    own = [alive[here]] if shapes.matches(selectors[0], labels[here]) else []
+    if shape.strategy == "STRICT_PACK":
+        return shapes.room(shape, own) >= shape.least
+    too_few = shapes.room(shape, list(others.values())) < shape.least
+    return shape.strategy == "STRICT_SPREAD" and too_few and shapes.room(shape, own) > 0
+
+
+def reserved_shape(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
+    """The workers that go into a trial's group. They take its last bundles."""
+    shape = shapes.choose(workers or 1, device, [], own=False)
+    if len(group.bundle_specs) < shape.least:
+        raise ConfigError(
+            f"A trial has {len(group.bundle_specs)} bundles for {shape.least} workers. The "
+            "trainable declares its own resources: set `workers` instead of tune.with_resources."
+        )
+    return replace(shape, most=shape.least, resources=group.bundle_specs[-1])
+
+
+class StepwiseFit:
+    def __init__(self, settings: TrainerConfig, job: Job, pool: ActorPool | None) -> None:
+        self._settings = settings
+        self._news: queue.SimpleQueue[TrialPaused | Result | BaseException] = queue.SimpleQueue()
+        self._session: DriverSession | None = None
+        self._step = 0  # Of the last pause.
+        self._thread = threading.Thread(
+            target=self._fit, args=(job, pool), name="raytrainer-trial", daemon=True
+        )
+        self._thread.start()
+
+    def advance(self) -> TrialPaused | Result:
+        """Train on to the next validation, or to the end."""
+        if self._session is not None and self._step:
+            self._session.released = self._step
+        while isinstance(news := self._news.get(), TrialPaused) and news.row["step"] <= self._step:
+            pass  # It was told again, in case a restarted metrics actor had lost it.
+        if isinstance(news, BaseException):
+            raise news
+        if isinstance(news, TrialPaused):
+            self._step = news.row["step"]
+        return news
+
+    def stop(self, reason: str) -> None:
+        """Returns once the run has saved and ended."""
+        self._settings.interrupter.stop(reason)
+        self._thread.join()
+
+    def _fit(self, job: Job, pool: ActorPool | None) -> None:
+        news: Any
+        try:
+            with Launch(self._settings, pool) as call:
+                news = call.fit(job, self._gate)
+        except BaseException as error:
+            news = error
+        self._news.put(news)
+
+    def _gate(self, session: DriverSession) -> None:
+        session.released, session.on_pause = 0, self._news.put
+        self._session = session
 
 
 def folder_name(trial_id: str) -> str:
@@ -119,7 +217,7 @@ class Trial(tune.Trainable):
         self._restored = True
         if not source.exists(MANIFEST):
             fix = "Tune pauses or copies this trial, which takes a checkpoint: leave saving on"
-            checks.refuse("checkpoints", None, fix)
+            validation.refuse("checkpoints", None, fix)
         if source.read_json(_OWNER).get("trial") == self.trial_id and store.whole():
             return  # The run's own newest checkpoint is that one, or a later one.
         # Another trial's state replaces this one's. Tune may delete its copy at any time.
@@ -143,14 +241,14 @@ class Trial(tune.Trainable):
         if self._pool is None and settings.workers != 0:  # It starts while the data is built.
             group = ray.util.get_current_placement_group()
             assert group is not None
-            shape = bundles.reserved_shape(settings.workers, str(settings.device), group)
+            shape = reserved_shape(settings.workers, str(settings.device), group)
             self._pool = ActorPool(shape, group)
         while not self._restored and self._held_by_another_config():
             settings.name = f"{settings.name}+"
         changes = changes_by(self._vary, self._config)
         built = self._build(dict(self._config))
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
-            checks.refuse("what `build` returned", built, "return (learner, train, valid)")
+            validation.refuse("what `build` returned", built, "return (learner, train, valid)")
         learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
         unread = unread_settings(
             {name: value for name, value in self._config.items() if name not in changes},
@@ -213,14 +311,14 @@ def make_trainable(recipe: TrialSpec, packed: tuple[bytes, list[Any]], own: bool
     class RaytrainerTrial(Trial):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            with keeping.borrowed() as keeper:
+            with worker_reuse.borrowed() as keeper:
                 if keeper is not None:  # The user's own tuner would wait for the room it holds.
                     keeper.end_pool()
             shape = resolve(workers or 1, device, own)
             if shape.doubt not in said:
                 said.add(shape.doubt)
                 logging.getLogger("raytrainer").warning(shape.doubt)
-            return bundles.request(shape, alone=workers == 0, pinned=pinned)
+            return request(shape, alone=workers == 0, pinned=pinned)
 
     payload = PickledJob(ImportPaths.here(with_sources=not own), *packed)
     trainable = guarded(RaytrainerTrial, storage)

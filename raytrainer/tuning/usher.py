@@ -15,12 +15,11 @@ from typing import Any
 
 from ray import tune
 
-from raytrainer.control.interrupter import reason_of
-from raytrainer.control.signals import SignalHandler
+from raytrainer.config import TrainerConfig
+from raytrainer.control.signals import SignalHandler, reason_of
 from raytrainer.errors import CheckpointError
 from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, ask_to_stop, runs_in
-from raytrainer.settings import TrainerConfig
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import number, one_line, plural

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrainer.control.monitor import SPLITS, Row
-from raytrainer.record import events as ev
-from raytrainer.record.arrays import folded
-from raytrainer.record.events import STEP_METRICS
-from raytrainer.record.tables import read_table
+from raytrainer.control.early_stopping import SPLITS, Row
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.events import STEP_METRICS
+from raytrainer.tracking.summary import folded
+from raytrainer.tracking.tables import read_table
 
 Array = NDArray[np.float64]
 

@@ -11,9 +11,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import Any, Protocol, TextIO
 
-from raytrainer.record import events as ev
-from raytrainer.record.live import RunStatus
 from raytrainer.text import printable
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.run_status import RunStatus
 
 _REMEMBERED_LINES = 2000
 _LOG = logging.getLogger("raytrainer")

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from raytrainer.control.monitor import SPLITS
-from raytrainer.record import events as ev
-from raytrainer.record.live import describe_change
+from raytrainer.control.early_stopping import SPLITS
 from raytrainer.text import one_line
-from raytrainer.ui import plot, words
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.run_status import describe_change
+from raytrainer.ui import formatting, plot
 from raytrainer.ui.curves import WHOLE, Curve
-from raytrainer.ui.drawn import LiveDisplay, RedrawThrottle
+from raytrainer.ui.live_display import LiveDisplay, RedrawThrottle
 
 _COLOURS = {"run": "#2e9e5b", "train": "#1f9bcf", "valid": "#c74bb5"}
 _WIDTH, _HEIGHT, _LEFT, _BELOW = 420, 150, 48, 18
@@ -47,7 +47,7 @@ class NotebookDisplay(LiveDisplay):
     def _publish(self, update: bool = True) -> None:
         with self.lock:
             live = self.live
-            plain = one_line(f"{live.name}: {words.status(live)}, step {live.step:,}")
+            plain = one_line(f"{live.name}: {formatting.status(live)}, step {live.step:,}")
             content = {"text/html": self._html(), "text/plain": plain}
         notebook: Any = sys.modules["IPython"].display
         notebook.display(content, raw=True, display_id=self._id, update=update)
@@ -56,12 +56,12 @@ class NotebookDisplay(LiveDisplay):
         live = self.live
         reason = f": {live.reason}" if live.reason and live.status != "completed" else ""
         head = (
-            f"<b>{_text(live.name)}</b> &nbsp;{_text(words.status(live) + reason)} &nbsp;"
-            f'<span style="{_DIM}">{_text(words.setup(live))} &nbsp;{words.elapsed(live)}</span>'
+            f"<b>{_text(live.name)}</b> &nbsp;{_text(formatting.status(live) + reason)} &nbsp;"
+            f'<span style="{_DIM}">{_text(formatting.setup(live))} &nbsp;{formatting.elapsed(live)}</span>'
         )
-        ends = (" · ".join(words.pace(live)), words.last_checkpoint(live))
-        bars = "".join(_bar(bar, end) for bar, end in zip(words.bars(live), ends, strict=True))
-        body = _table(words.latest(live, self.history)) + _svg(
+        ends = (" · ".join(formatting.pace(live)), formatting.last_checkpoint(live))
+        bars = "".join(_bar(bar, end) for bar, end in zip(formatting.bars(live), ends, strict=True))
+        body = _table(formatting.latest(live, self.history)) + _svg(
             self.curves.of("loss", WHOLE, self.history)
         )
         findings = "".join(f"<div>{_text(finding)}</div>" for finding in live.diagnosis())
@@ -78,7 +78,7 @@ def _text(text: str) -> str:
     return escape(one_line(text))
 
 
-def _bar(bar: words.ProgressBar, end: str) -> str:
+def _bar(bar: formatting.ProgressBar, end: str) -> str:
     filled = f"width:{100 * (bar.share or 0):.1f}%;background:{_COLOURS.get(bar.label, 'gray')}"
     return (
         '<div style="display:flex;align-items:center;gap:12px">'
@@ -93,7 +93,7 @@ def _table(values: dict[str, dict[str, Any]]) -> str:
     titles = "".join(f'<th style="color:{_COLOURS[s]}">{s}</th>' for s in SPLITS)
     rows = (
         f'<tr><td style="text-align:left">{_text(name)}</td>'
-        + "".join(f"<td>{words.figure(found.get(split))}</td>" for split in SPLITS)
+        + "".join(f"<td>{formatting.figure(found.get(split))}</td>" for split in SPLITS)
         + "</tr>"
         for name, found in list(values.items())[:_SHOWN_METRICS]
     )

@@ -14,15 +14,15 @@ from typing import TextIO
 
 from rich.text import Text
 
-from raytrainer.record import events as ev
-from raytrainer.record.live import describe_change
 from raytrainer.storage.files import Files
 from raytrainer.text import one_line
-from raytrainer.ui import parts, words
-from raytrainer.ui.chart import chart
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.run_status import describe_change
+from raytrainer.ui import formatting, widgets
 from raytrainer.ui.curves import WHOLE
-from raytrainer.ui.drawn import LiveDisplay, RedrawThrottle
+from raytrainer.ui.live_display import LiveDisplay, RedrawThrottle
 from raytrainer.ui.terminal import Terminal, Write, intercepting
+from raytrainer.ui.widgets import chart
 
 _TICK_SECONDS = 0.1
 _WIDEST = 120
@@ -52,7 +52,7 @@ class PanelDisplay(LiveDisplay):
     def update(self, events: Sequence[ev.Event]) -> None:
         for event in events:
             if isinstance(event, ev.RunStarted):
-                self.write(words.opening(event), "NOTE")
+                self.write(formatting.opening(event), "NOTE")
             elif isinstance(event, ev.WorkersChanged):
                 self.write(one_line(describe_change(event)), "NOTE")
 
@@ -78,15 +78,15 @@ class PanelDisplay(LiveDisplay):
             elif replot:
                 self._plot = []
             with self._frame_pace.timing():
-                lines = [parts.headline(live, width)]
+                lines = [widgets.headline(live, width)]
                 if live.about:
-                    lines += parts.progress(live, width)
+                    lines += widgets.progress(live, width)
                 if curves.step and height > 1:
-                    values = parts.metrics(live, curves, history, table, height)
-                    lines += [Text(), *parts.beside(values, table, self._plot)]
+                    values = widgets.metrics(live, curves, history, table, height)
+                    lines += [Text(), *widgets.beside(values, table, self._plot)]
                 if live.status == "running":  # Afterwards the summary says it.
-                    lines += parts.diagnosis(live)
-                lines = [parts.cut(line, width) for line in lines[: max(rows - 2, 0)]]
+                    lines += widgets.diagnosis(live)
+                lines = [widgets.cut(line, width) for line in lines[: max(rows - 2, 0)]]
                 for line in lines:
                     line.rstrip()
                 self._lines = self._terminal.encode(lines)

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from raytrainer.record import events as ev
-from raytrainer.record.arrays import folded
-from raytrainer.record.live import RunStatus, describe_change
 from raytrainer.run import Run, read_live
 from raytrainer.text import number, one_line
-from raytrainer.ui import words
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.run_status import RunStatus, describe_change
+from raytrainer.tracking.summary import folded
+from raytrainer.ui import formatting
 from raytrainer.ui.display import Display, say
 
 _ROW_SECONDS = 1.0
@@ -31,7 +31,7 @@ class PlainDisplay(Display):
         live, row = self.live, None
         for event in events:
             if isinstance(event, ev.RunStarted):
-                self.write(words.opening(event), "NOTE")
+                self.write(formatting.opening(event), "NOTE")
                 self._written = time.monotonic() - _ROW_SECONDS
             elif isinstance(event, ev.WorkersChanged):
                 self.write(one_line(describe_change(event)), "NOTE")
@@ -56,10 +56,10 @@ def progress_line(live: RunStatus, epoch: int, step: int, values: dict[str, Any]
     if live.recent_loss is not None:
         metrics.append(f"recent loss {number(live.recent_loss)}")
     place = [
-        f"epoch {words.out_of(epoch, live.about.get('epochs'))}",
-        f"step {words.out_of(step, live.run_total)}",
+        f"epoch {formatting.out_of(epoch, live.about.get('epochs'))}",
+        f"step {formatting.out_of(step, live.run_total)}",
     ]
-    return "  ".join([*place, *metrics, *words.pace(live)])
+    return "  ".join([*place, *metrics, *formatting.pace(live)])
 
 
 def follow(run: Run) -> None:

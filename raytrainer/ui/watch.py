@@ -9,8 +9,7 @@ from dataclasses import replace
 from raytrainer.errors import RaytrainerError
 from raytrainer.run import Run, ask_to_stop, folder_of, read_about, read_live
 from raytrainer.ui.curves import Curves, StoredSteps
-from raytrainer.ui.dashboard import Dashboard
-from raytrainer.ui.screen import DETACH, STOP
+from raytrainer.ui.dashboard import DETACH, STOP, Dashboard
 
 _POLL_SECONDS = 1.0
 

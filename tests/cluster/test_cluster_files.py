@@ -8,7 +8,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import raytrainer as rt
-from raytrainer.cluster import shape
+from raytrainer.runtime.ray import resources
 
 CHECKOUT = Path(__file__).parents[2]
 FILES = ["cluster.yaml", "examples/aws.yaml"]
@@ -20,7 +20,7 @@ def written(name):
 
 def growth(name, alive):
     """By the file as `ray up` leaves it on the head."""
-    return shape.growth(alive, [], json.dumps(prepare_config(written(name))))
+    return resources.growth(alive, [], json.dumps(prepare_config(written(name))))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -72,10 +72,13 @@ def test_on_aws_the_gpu_machines_are_spot_and_the_drivers_is_not():
 def test_a_lone_aws_head_plans_for_the_gpus_that_it_can_start():
     head, more = [{"memory": 1e9}], growth("examples/aws.yaml", alive=1)
 
-    assert shape.plan(4, "auto", head, more, own=False).resources == {"CPU": 1, "GPU": 1}
-    assert str(shape.plan(None, "auto", head, more, own=False)) == "1 worker with 1 CPU, 1 GPU each"
+    assert resources.plan(4, "auto", head, more, own=False).resources == {"CPU": 1, "GPU": 1}
+    assert (
+        str(resources.plan(None, "auto", head, more, own=False))
+        == "1 worker with 1 CPU, 1 GPU each"
+    )
     with pytest.raises(rt.ConfigError, match=r"5 workers .* 16 CPU and 4 GPU in all, which hold 4"):
-        shape.plan(5, "auto", head, more, own=False)
+        resources.plan(5, "auto", head, more, own=False)
 
 
 def test_owned_machines_are_waited_for_until_all_have_joined():

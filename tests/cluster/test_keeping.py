@@ -21,8 +21,8 @@ from ray.train import ScalingConfig
 from torch.backends import mha
 
 import raytrainer as rt
-from raytrainer.cluster.actors.leftovers import SideEffectDetector
-from raytrainer.cluster.driver_link import DriverClient
+from raytrainer.runtime.ray.driver_client import DriverClient
+from raytrainer.runtime.ray.side_effects import SideEffectDetector
 
 
 @pytest.fixture
@@ -185,7 +185,7 @@ def _import_and_patch(undo):
     ],
 )
 def test_what_cannot_be_put_back_is_noticed(change, monkeypatch):
-    monkeypatch.setattr("raytrainer.cluster.actors.leftovers._INFRASTRUCTURE", {"raytrainer"})
+    monkeypatch.setattr("raytrainer.runtime.ray.side_effects._INFRASTRUCTURE", {"raytrainer"})
     leftovers = SideEffectDetector()
     assert not leftovers.found()
     with contextlib.ExitStack() as undo:

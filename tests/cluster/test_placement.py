@@ -9,17 +9,17 @@ import torch
 from ray.train import ScalingConfig
 
 import raytrainer as rt
-from raytrainer.cluster.shape import choose
 from raytrainer.control.coordinator import Coordinator, DriverCommand
-from raytrainer.devices.kinds import gpu_named
+from raytrainer.runtime.ray.resources import choose
+from raytrainer.utils.device import gpu_named
 
 TWO_NODES = """
     import json, os, ray
     from ray.cluster_utils import Cluster
-    from raytrainer.cluster.actors.worker import WorkerInfo
-    from raytrainer.cluster.nodes import resolve
-    from raytrainer.cluster.pool import ActorPool
-    from raytrainer.cluster.roster import WorkerHandle, in_rank_order
+    from raytrainer.runtime.ray.worker_actor import WorkerInfo
+    from raytrainer.runtime.ray.nodes import resolve
+    from raytrainer.runtime.ray.worker_group import ActorPool
+    from raytrainer.runtime.ray.worker_group import WorkerHandle, in_rank_order
 
     def look(worker):
         worker._set_environment()

@@ -13,9 +13,8 @@ import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import raytrainer as rt
-from raytrainer.cluster import nodes, shape
-from raytrainer.cluster.private import runtime
 from raytrainer.loggers.mlflow.destination import resolved
+from raytrainer.runtime.ray import connection, nodes, resources
 from raytrainer.storage.files import Files
 
 KUBERAY = ["RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"]
@@ -24,11 +23,11 @@ KUBERAY = ["RAY_CLOUD_INSTANCE_ID", "KUBERNETES_SERVICE_HOST"]
 def test_a_cluster_that_may_have_gpus_at_zero_is_never_taken_for_cpus_in_silence(
     cluster, tmp_path, monkeypatch
 ):
-    more = shape.growth(1, KUBERAY, "")
+    more = resources.growth(1, KUBERAY, "")
     with pytest.raises(rt.ConfigError, match=r'no GPU now.*device="cuda"'):
-        shape.plan(4, "auto", [{"memory": 1}], more, own=False)
-    assert shape.plan(4, "cuda", [{"memory": 1}], more, own=False).gpu == 1
-    assert shape.plan(4, "cpu", [{"memory": 1}], more, own=False).doubt == ""
+        resources.plan(4, "auto", [{"memory": 1}], more, own=False)
+    assert resources.plan(4, "cuda", [{"memory": 1}], more, own=False).gpu == 1
+    assert resources.plan(4, "cpu", [{"memory": 1}], more, own=False).doubt == ""
     for name in KUBERAY:
         monkeypatch.setenv(name, "1")
     own = rt.Trainer(workers=1, storage_path=tmp_path, loggers=[], progress="none")
@@ -83,7 +82,7 @@ def test_beside_remote_storage_mlflows_default_file_outlasts_the_job(working_fol
 
 
 def test_a_client_of_another_machine_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "is_connected", lambda: False)
+    monkeypatch.setattr(connection, "is_connected", lambda: False)
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("It must not connect"))
     monkeypatch.setattr("ray.shutdown", lambda: None)
     monkeypatch.setenv("RAY_ADDRESS", "ray://192.0.2.1:10001")
@@ -96,13 +95,13 @@ def test_on_macos_a_started_ray_is_looked_for_where_ray_puts_it(monkeypatch):
         assert str(path) == "/tmp/ray/ray_current_cluster"
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
-    monkeypatch.setattr(runtime, "is_connected", lambda: False)
+    monkeypatch.setattr(connection, "is_connected", lambda: False)
     monkeypatch.delenv("RAY_TMPDIR")
     monkeypatch.setenv("TMPDIR", "/var/folders/xy/T/")
     with socket.create_server(("127.0.0.1", 0)) as listener, monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
-        patch.setattr(runtime.Path, "read_text", read_text)
-        assert runtime.cluster_is_running()
+        patch.setattr(connection.Path, "read_text", read_text)
+        assert connection.cluster_is_running()
 
 
 def test_a_ray_that_hides_its_draining_nodes_still_trains(trainer, monkeypatch):
@@ -126,5 +125,5 @@ def test_the_autoscalers_file_is_found_by_its_command_line(cluster, tmp_path, mo
 
 def test_a_selector_is_read_as_ray_reads_it():
     forms = ["a", "b", "!a", "!b", "in(a, b)", "!in(a,b)"]
-    found = [shape.matches({"zone": form}, {"zone": "a"}) for form in forms]
+    found = [resources.matches({"zone": form}, {"zone": "a"}) for form in forms]
     assert found == [True, False, False, True, True, False]

@@ -9,7 +9,7 @@ from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raytrainer import Every
-from raytrainer.control.agenda import Intervals, PendingAction, PendingActions
+from raytrainer.control.pending_actions import Intervals, PendingAction, PendingActions
 
 EPOCHLY = Every(epochs=1)
 

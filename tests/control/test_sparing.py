@@ -5,7 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from raytrainer import Every
-from raytrainer.control.sparing import ReplicaNeed, ReplicationTimer, choose_holders, shortage
+from raytrainer.checkpoint.replication import (
+    ReplicaNeed,
+    ReplicationTimer,
+    choose_holders,
+    shortage,
+)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 import raytrainer as rt
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
-from raytrainer.data.nested import fingerprint, is_same_fingerprint, joined
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.utils.pytree import fingerprint, is_same_fingerprint, joined
 
 
 class Plain:

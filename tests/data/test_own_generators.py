@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 import raytrainer as rt
-from raytrainer.data.bookmark import LoaderState
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.data.resume.loader_state import LoaderState
 
 KINDS = {
     "numpy": np.random.default_rng,

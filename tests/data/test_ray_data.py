@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
-from raytrainer.data.bookmark import LoaderState
-from raytrainer.data.ray_data.feed import RayDataLoader
+from raytrainer.data.ray_data.loader import RayDataLoader
+from raytrainer.data.resume.loader_state import LoaderState
 
 pytestmark = pytest.mark.usefixtures("pool")
 

@@ -18,12 +18,12 @@ from ray import cloudpickle
 from ray.data import expressions
 
 import raytrainer as rt
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.ray_data import StreamLostError, coordinator, execution, fingerprint
+from raytrainer.data.ray_data.block_reader import Block, RankRows
 from raytrainer.data.ray_data.execution import BlockInfo
-from raytrainer.data.ray_data.reading import Block, RankRows
-from raytrainer.data.source import ResumeOptions
+from raytrainer.data.resume.source import ResumeOptions
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:Use 'expr'")]
 

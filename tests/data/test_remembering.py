@@ -13,11 +13,11 @@ from owns import Again, seen_by
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 
 import raytrainer as rt
-from raytrainer.data.bookmark import LoaderState, SavedAttribute
-from raytrainer.data.contents import digest
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
-from raytrainer.data.source import ResumeOptions
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.data.resume.loader_state import LoaderState, SavedAttribute
+from raytrainer.data.resume.source import ResumeOptions
+from raytrainer.introspection.value_state import digest
 
 PASSES, ORDER = 0, []
 

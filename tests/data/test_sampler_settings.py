@@ -10,8 +10,8 @@ from owns import seen_by
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import raytrainer as rt
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
 
 SCALE = 1
 

@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import raytrainer as rt
-from raytrainer.data import agreement
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
+from raytrainer.data import rank_agreement
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
 
 INPUTS, TARGETS = kit.regression(64).tensors
 FIELDS = {
@@ -67,8 +67,8 @@ def compare(data):
     feeds = [make_feed("train", data, 0, True) for _ in range(2)]
     windows = [next(feed.open(0, 0, BatchSplitter(rank, 2))) for rank, feed in enumerate(feeds)]
     everyones = [window.evidence() for window in windows]
-    assert not agreement.is_identical(everyones)
-    agreement.check(everyones, feeds[0].source)
+    assert not rank_agreement.is_identical(everyones)
+    rank_agreement.check(everyones, feeds[0].source)
 
 
 @pytest.mark.parametrize("dataset", [TensorDataset, Jittered])

@@ -10,7 +10,7 @@ SCRIPT = """
     from torch import nn
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
     from torch.utils.data import DataLoader, TensorDataset
-    from raytrainer.comm.torch_group import TorchProcessGroup
+    from raytrainer.distributed.torch_process_group import TorchProcessGroup
 
     LAYERS, WIDTH, STEPS = 16, 1024, 3
     done, sent = [], []

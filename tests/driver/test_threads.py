@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import raytrainer as rt
-from raytrainer.control import process_locks
+from raytrainer.utils import process_lock
 
 
 def noisy(trainer, seed, **settings):
@@ -79,7 +79,7 @@ def test_a_prediction_does_not_wait_for_the_end_of_a_fit_or_take_its_settings(tr
 
 
 def test_a_call_that_a_callback_awaits_in_another_way_is_refused(trainer, monkeypatch):
-    monkeypatch.setattr(process_locks, "_DEADLOCK_SECONDS", 0.0)
+    monkeypatch.setattr(process_lock, "_DEADLOCK_SECONDS", 0.0)
     with ThreadPoolExecutor() as threads:
         done, fits = threading.Event(), []
 

@@ -7,7 +7,7 @@ import pytest
 import servers
 
 import raytrainer as rt
-from raytrainer.cli.reading import show
+from raytrainer.cli.inspect import show
 
 FAILING = """
     import kit, raytrainer as rt

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 import raytrainer as rt
-from raytrainer.explaining.rates import suggest
+from raytrainer.debug.lr_finder import suggest
 
 
 def two_groups(model):

@@ -300,7 +300,7 @@ def test_what_cannot_be_replayed_is_refused_in_one_line(trainer, monkeypatch):
     assert "need all of the run's 2 workers" in refusal(own, noisy(lockstep=True))
     assert "The model does not fit" in refusal(own, kit.learner(), step=9)
     assert "ran out of memory" in refusal(own, noisy(step=lambda m, b: torch.empty(2**60)))
-    monkeypatch.setattr("raytrainer.explaining.replay.free_memory", lambda: 100)
+    monkeypatch.setattr("raytrainer.debug.replay.runner.free_memory", lambda: 100)
     assert "too large to replay in one process" in refusal(own)
 
 

@@ -14,16 +14,16 @@ from strikes import BEST, Strike
 import raytrainer as rt
 
 WRITE = "raytrainer.checkpoint.store:CheckpointStore.write"
-PRUNE = "raytrainer.checkpoint.removal.remove_checkpoint"
+PRUNE = "raytrainer.checkpoint.pruning.remove_checkpoint"
 # The hook, the call after it, the step, the victim, and whether train metrics are in the balance.
 POINTS = {
     "on_step_end": ("on_step_end", None, BEST, 1, True),
-    "an update": ("on_step_end", "raytrainer.state.ema:MovingAverage.update", BEST - 1, 0, True),
+    "an update": ("on_step_end", "raytrainer.optim.ema:MovingAverage.update", BEST - 1, 0, True),
     "on_validation_end": ("on_validation_end", None, BEST, 1, False),
     "on_epoch_end": ("on_epoch_end", None, BEST, 0, False),
     "a meeting": (
         "on_epoch_end",
-        "raytrainer.cluster.worker_link:RayControlClient.verdict",
+        "raytrainer.runtime.ray.worker_client:RayControlClient.verdict",
         BEST,
         0,
         False,
@@ -68,7 +68,7 @@ def test_a_second_kill_in_the_regroup(trainer, tmp_path, where, first_blow, stra
         tmp_path / "second",
         strikes.kill,
         "on_validation_end",
-        then="raytrainer.worker.fitting:FitSession.run",
+        then="raytrainer.runtime.fit_session:FitSession.run",
         rank=0,
     )
     if where == "on_start":

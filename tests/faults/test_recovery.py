@@ -14,7 +14,7 @@ from ray.train import ScalingConfig
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.cluster import driver_link
+from raytrainer.runtime.ray import driver_client
 
 STEPS = 12
 
@@ -184,13 +184,13 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
     stop = kit.At(2, lambda context: context.stop("enough"))
     path, events = fit(trainer, name="r", callbacks=[stop]).path, kit.Events()
     victim, struck = psutil.Process(pid_of(pool.metrics)), tmp_path / "struck"
-    period, catch_up = driver_link.DriverClient._period, driver_link.DriverClient.catch_up
-    monkeypatch.setattr(driver_link.DriverClient, "_period", math.inf)  # It asks for no news.
+    period, catch_up = driver_client.DriverClient._period, driver_client.DriverClient.catch_up
+    monkeypatch.setattr(driver_client.DriverClient, "_period", math.inf)  # It asks for no news.
 
     def strike():
         victim.kill()
         kit.assert_all_end([victim])
-        driver_link.DriverClient._period = period
+        driver_client.DriverClient._period = period
         struck.touch()
 
     def strike_after_a_save():
@@ -203,7 +203,7 @@ def test_the_metrics_actor_may_die_before_the_driver_hears_that_a_run_resumed(
     else:
         callbacks = []
         monkeypatch.setattr(
-            driver_link.DriverClient, "catch_up", lambda self: (strike(), catch_up(self))
+            driver_client.DriverClient, "catch_up", lambda self: (strike(), catch_up(self))
         )
     result = fit(trainer, name="r", workers=2, callbacks=callbacks, progress=events)
     assert struck.exists()

@@ -59,7 +59,7 @@ def test_a_preempted_worker_costs_no_step_even_without_spare_copies(trainer, tmp
 def test_without_room_for_a_spare_copy_the_run_says_so_and_uses_its_checkpoints(trainer, tmp_path):
     class Short(rt.Callback):
         def on_step_end(self, context):
-            from raytrainer import machine
+            from raytrainer.utils import machine
 
             vars(self).setdefault("real", machine.free_memory)
             machine.free_memory = (lambda: 0) if context.step == 4 else self.real

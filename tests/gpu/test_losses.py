@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import raytrainer as rt
-from raytrainer.comm.nccl import NcclCommunicators
-from raytrainer.comm.torch_group import TorchProcessGroup
+from raytrainer.distributed.nccl import NcclCommunicators
+from raytrainer.distributed.torch_process_group import TorchProcessGroup
 
 if gpus.SIMULATED:
     import fakecuda

@@ -13,7 +13,7 @@ from torch import nn
 from torchmetrics import Accuracy
 
 import raytrainer as rt
-from raytrainer.worker.torch_settings import TorchSettings
+from raytrainer.runtime.process_setup import TorchSettings
 
 
 def assert_over_nccl(events):

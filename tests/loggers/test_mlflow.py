@@ -20,7 +20,7 @@ import servers
 from tracking import logger, only_run, points, stored_losses
 
 import raytrainer as rt
-from raytrainer.loggers.mlflow import database
+from raytrainer.loggers.mlflow.client import add_points
 from raytrainer.loggers.mlflow.destination import resolved
 from raytrainer.storage.files import Files
 
@@ -248,7 +248,7 @@ def test_points_added_to_a_file_are_what_mlflow_itself_stores(tmp_path, change):
         for step, value in enumerate(values)
     ]
     for _ in range(2):
-        database.add_points(file, ours, points, partial(client.log_batch, ours))
+        add_points(file, ours, points, partial(client.log_batch, ours))
     client.log_batch(theirs, points)
 
     def stored(run):

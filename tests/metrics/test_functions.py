@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
-from raytrainer import limits
+from raytrainer.utils import validation
 
 SPLITS = ("train", "valid")
 
@@ -165,8 +165,8 @@ def tight(monkeypatch):
     """Limits that a few batches exceed. They hold for `workers=0`."""
 
     def tighten(small, most):
-        monkeypatch.setattr(limits, "METRIC_SMALL_OUTPUT_BYTES", small, raising=False)
-        monkeypatch.setattr(limits, "METRIC_OUTPUT_BYTES", most, raising=False)
+        monkeypatch.setattr(validation, "METRIC_SMALL_OUTPUT_BYTES", small, raising=False)
+        monkeypatch.setattr(validation, "METRIC_OUTPUT_BYTES", most, raising=False)
 
     return tighten
 
@@ -207,7 +207,7 @@ def test_a_function_that_needs_more_outputs_than_are_kept_is_refused(trainer, ti
 
 
 def test_ranks_whose_outputs_are_too_large_only_together_still_give_a_mean(tight):
-    from raytrainer.metrics.tally import MetricAccumulator
+    from raytrainer.metrics.accumulator import MetricAccumulator
 
     tight(1000, 1000)
     data = rare_positives()
@@ -231,7 +231,7 @@ def test_ranks_whose_outputs_are_too_large_only_together_still_give_a_mean(tight
 
 def test_a_checkpoint_without_outputs_goes_on_with_its_means(trainer, tmp_path, monkeypatch):
     """The first releases kept a weighted sum for each name, in each worker's share."""
-    from raytrainer.state import stored
+    from raytrainer.state import checkpoint_schema
 
     def as_released(captured):
         state = current(captured)
@@ -239,11 +239,11 @@ def test_a_checkpoint_without_outputs_goes_on_with_its_means(trainer, tmp_path, 
         means = {"max": (Fraction(64), Fraction(32)), "counted": (Fraction(3), Fraction(2))}
         return state | {"shares": [{"means": means, "objects": {}}]}
 
-    current, data = stored._rest, rare_positives()
+    current, data = checkpoint_schema._rest, rare_positives()
     settings = {"name": "r", "epochs": 2, "metrics": {"max": lambda output: output.preds.max()}}
     arguments = kit.learner(step=scored), in_batches(*data)
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "_rest", as_released)
+        patch.setattr(checkpoint_schema, "_rest", as_released)
         trainer(callbacks=[kit.Counter(), kit.stop_at(2)], **settings).fit(*arguments)
     first, second = trainer(callbacks=[kit.Counter()], **settings).fit(*arguments).history
     rest = float(data[0][32:].view(4, 16).amax(1).sum())

@@ -4,7 +4,7 @@ import kit
 import pytest
 
 import raytrainer as rt
-from raytrainer import limits
+from raytrainer.utils import validation
 
 
 @pytest.mark.parametrize("value", [0.5, "a text"])
@@ -19,7 +19,7 @@ def test_too_many_names_from_a_hook_are_refused(trainer, tmp_path, monkeypatch, 
         own = trainer(name=name, callbacks=[callback])
         return own.fit(kit.learner(), kit.loader(), kit.loader())
 
-    monkeypatch.setattr(limits, "METRIC_NAMES", 20)
+    monkeypatch.setattr(validation, "METRIC_NAMES", 20)
     assert fit("few", 20).status == "completed"
     with pytest.raises(rt.ConfigError, match="'name20' is one more than 20"):
         fit("many", 40)
@@ -49,7 +49,7 @@ def test_oversized_params_are_refused_when_the_trainer_is_built(trainer, params)
 
 
 def test_params_just_under_the_limit_are_recorded(trainer, monkeypatch):
-    monkeypatch.setattr(limits, "PARAMS_BYTES", 1100)
+    monkeypatch.setattr(validation, "PARAMS_BYTES", 1100)
     params = {"text": "x" * 1000, "sizes": [1, 2.5, None]}
     result = trainer(params=params).fit(kit.learner(), kit.loader())
     assert rt.open_run(result.path).params == params

@@ -12,7 +12,7 @@ from torchmetrics.segmentation import MeanIoU
 from torchmetrics.text import WordInfoPreserved
 
 import raytrainer as rt
-from raytrainer.settings import monitor_of
+from raytrainer.config import monitor_of
 
 
 @pytest.mark.parametrize("workers", [0, 2])

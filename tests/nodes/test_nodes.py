@@ -17,7 +17,7 @@ import servers
 from ray.train import ScalingConfig
 
 import raytrainer as rt
-from raytrainer.cluster.nodes import resolve
+from raytrainer.runtime.ray.nodes import resolve
 
 DATA = kit.loader(24, 8)
 

@@ -21,7 +21,7 @@ from ray import tune
 from tracking import only_run, points, stored_losses
 
 import raytrainer as rt
-from raytrainer.data.kinds import make_feed
+from raytrainer.data.factory import make_feed
 
 
 @pytest.mark.parametrize("name", ["ray", "mlflow", "safetensors", "pyarrow"])

@@ -14,7 +14,7 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 import raytrainer as rt
-from raytrainer import limits
+from raytrainer.utils import validation
 
 
 def step(model, batch):
@@ -122,7 +122,7 @@ def test_a_flood_ends_at_the_limit_with_one_warning_and_spares_other_names(train
         def on_step_end(self, context):
             context.log("often" if context.step < 6 else "seldom", "text")
 
-    monkeypatch.setattr(limits, "MEDIA_PER_NAME", 2)
+    monkeypatch.setattr(validation, "MEDIA_PER_NAME", 2)
     result = trainer(epochs=2, callbacks=[Flood()]).fit(kit.learner(), kit.loader())
     assert [item[:2] for item in media(result)] == [("often", 1), ("often", 2), ("seldom", 6)]
     assert Path(result.path, "experiment.log").read_text().count("stores no more") == 1

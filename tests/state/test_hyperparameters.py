@@ -6,7 +6,7 @@ import kit
 import pytest
 import torch
 
-from raytrainer.state.hyperparameters import HyperparameterTracker
+from raytrainer.optim.hyperparameters import HyperparameterTracker
 
 
 def assign(group, value):

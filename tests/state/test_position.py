@@ -3,7 +3,7 @@ from fractions import Fraction
 
 from hypothesis import example, given, settings, strategies as st
 
-from raytrainer.state.position import Progress
+from raytrainer.progress import Progress
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
 

@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 import raytrainer as rt
-from raytrainer.state.schedule_digest import digest_of
+from raytrainer.optim.scheduler_digest import digest_of
 
 SCHEDULES = {
     "one cycle": lambda o, total: lr.OneCycleLR(o, 0.02, total_steps=total),

@@ -11,9 +11,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrainer as rt
-from raytrainer.loggers.points import ReadCursor, unsent
-from raytrainer.record import tables
+from raytrainer.loggers.run_reader import ReadCursor, unsent
 from raytrainer.storage.files import Files
+from raytrainer.tracking import tables
 
 
 def steps_of(result):

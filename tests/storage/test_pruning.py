@@ -13,7 +13,7 @@ from torch import nn
 
 import raytrainer as rt
 from raytrainer.checkpoint import store
-from raytrainer.checkpoint.pinned import PinnedWeights
+from raytrainer.checkpoint.pinned_weights import PinnedWeights
 from raytrainer.storage.files import Files
 
 LOSSES = [3.0, 1.0, 4.0, 5.0, 6.0, 7.0]  # The best is that of step 6.

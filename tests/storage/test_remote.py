@@ -11,10 +11,10 @@ from fsspec.implementations.cached import SimpleCacheFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import raytrainer as rt
-from raytrainer.record import recorder as recording
-from raytrainer.record.events import WorkersChanged
-from raytrainer.storage import lease, outage
+from raytrainer.storage import lock, retry
 from raytrainer.storage.files import Files
+from raytrainer.tracking import recorder as recording
+from raytrainer.tracking.events import WorkersChanged
 
 
 class Blobs(MemoryFileSystem):
@@ -51,7 +51,7 @@ def clock(monkeypatch):
     """For retries, time passes only by sleeping."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(outage, "time", clock)
+    monkeypatch.setattr(retry, "time", clock)
     return clock
 
 
@@ -91,7 +91,7 @@ def test_an_error_of_any_class_is_retried(fit, blobs):
 
 @pytest.mark.parametrize("name", ["lease.json", "run.json", "checkpoints/*/manifest.json"])
 def test_a_blob_that_a_kill_left_empty_blocks_no_resume(fit, blobs, monkeypatch, name):
-    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1.0)
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1.0)
     fit()
     blobs.pipe(f"{blobs.root}/r/{name}".replace("*", "step-00000003"), b"")
     kit.assert_close(fit(epochs=2).model, kit.plain_loop(kit.loader(), epochs=2))

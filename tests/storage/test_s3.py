@@ -9,7 +9,7 @@ import pytest
 import s3fs
 
 import raytrainer as rt
-from raytrainer.storage import lease, outage
+from raytrainer.storage import lock, retry
 from raytrainer.storage.files import Files
 
 
@@ -94,10 +94,10 @@ def test_a_server_that_stays_silent_fails_the_run_which_then_resumes(
 
     settings = {"name": "r", "storage_path": s3, "epochs": 3}
     with contextlib.ExitStack() as silence, monkeypatch.context() as patch:
-        patch.setattr(outage, "SECONDS", 1.0)
+        patch.setattr(retry, "SECONDS", 1.0)
         with pytest.raises(rt.CheckpointError, match="Cannot write"):
             trainer(**settings, callbacks=[kit.At(4, freeze)]).fit(kit.learner(), kit.loader())
-    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1.0)
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1.0)
     result = trainer(**settings).fit(kit.learner(), kit.loader())
     kit.assert_close(result.model, kit.plain_loop(kit.loader(), epochs=3))
     assert rt.open_run(result.path).steps()["step"].to_pylist() == list(range(1, 10))

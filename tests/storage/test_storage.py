@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 import raytrainer as rt
-from raytrainer.storage import lease
+from raytrainer.storage import lock
 from raytrainer.storage.files import CHUNK_BYTES, Files
 
 
@@ -75,8 +75,8 @@ def test_a_second_driver_is_refused_and_stop_works_from_afar(trainer, request, t
 
 
 def test_a_dead_drivers_lease_lapses(trainer, s3, monkeypatch):
-    monkeypatch.setattr(lease, "LAPSE_SECONDS", 1.0)
-    (Files.at(s3) / "r").write_json(lease.LEASE, {"owner": "a dead driver", "time": 1e12})
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1.0)
+    (Files.at(s3) / "r").write_json(lock.LEASE, {"owner": "a dead driver", "time": 1e12})
     assert trainer(name="r", storage_path=s3).fit(kit.learner(), kit.loader()).steps == 3
 
 

@@ -15,8 +15,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.data.cutting import BatchSplitter
-from raytrainer.data.kinds import make_feed
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
 
 
 @pytest.mark.parametrize(("blow", "rank"), [(strikes.kill, 0), (strikes.preempt, 1)])

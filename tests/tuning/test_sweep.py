@@ -15,7 +15,7 @@ from ray.tune.search.optuna import OptunaSearch
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
-from raytrainer.tuning.varying import unread_settings
+from raytrainer.tuning.overrides import unread_settings
 
 
 @pytest.fixture

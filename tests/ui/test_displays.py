@@ -19,10 +19,10 @@ import pytest
 from nbclient import NotebookClient
 
 import raytrainer as rt
-from raytrainer.record.events import StepRecord, StepsDone, WorkerReport
-from raytrainer.record.live import RunStatus
-from raytrainer.record.logs import hiding_native_lines
-from raytrainer.ui import words
+from raytrainer.tracking.events import StepRecord, StepsDone, WorkerReport
+from raytrainer.tracking.log_capture import hiding_native_lines
+from raytrainer.tracking.run_status import RunStatus
+from raytrainer.ui import formatting
 
 UP, DOWN, RIGHT, LEFT = (f"\x1b[{letter}" for letter in "ABCD")
 ENDLESS = """
@@ -249,4 +249,4 @@ def test_an_epochs_short_last_batch_does_not_set_the_token_rate():
     live, weights = RunStatus(), [900, 900, 900, 900, 20]
     steps = (StepRecord(n, 1, n, 0.5, 0.1, 1, 2, 2, False, w) for n, w in enumerate(weights, 1))
     live.apply(StepsDone(steps=tuple(steps)))
-    assert words.pace(live)[:2] == ["1.0 steps/s", "724 tokens/s"]
+    assert formatting.pace(live)[:2] == ["1.0 steps/s", "724 tokens/s"]

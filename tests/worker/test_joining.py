@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytrainer.worker.joining import RankState, why_go_back
+from raytrainer.runtime.state_sync import RankState, why_go_back
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset
 
-from raytrainer import checks
-from raytrainer.data.parquet.groups import RowGroupCache
-from raytrainer.data.parquet.values import rows_of
+from raytrainer.data.parquet.decoding import rows_of
+from raytrainer.data.parquet.row_groups import RowGroupCache
 from raytrainer.storage.files import Files
+from raytrainer.utils import validation
 
 # These two decide the order of a shuffled epoch, so stored runs depend on them.
 _MIXED_GROUPS = 16
@@ -35,10 +35,10 @@ class ParquetDataset(Dataset[Any]):
         columns: Sequence[str] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        checks.instance("ParquetDataset.path", path, (str, os.PathLike), "a path or URI")
-        checks.instance("columns", columns, (list, tuple, type(None)), "a list of column names")
-        checks.function("transform", transform, "row", optional=True)
-        from raytrainer.data.parquet.finding import find  # pyarrow.dataset is slow to import.
+        validation.instance("ParquetDataset.path", path, (str, os.PathLike), "a path or URI")
+        validation.instance("columns", columns, (list, tuple, type(None)), "a list of column names")
+        validation.function("transform", transform, "row", optional=True)
+        from raytrainer.data.parquet.discovery import find  # pyarrow.dataset is slow to import.
 
         self._files, self._transform = Files.at(path), transform
         found, self._schema = find(self._files, columns)

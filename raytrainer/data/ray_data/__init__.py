@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrainer import checks
+from raytrainer.utils import validation
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class RayData:
 
     def __post_init__(self) -> None:
         if not hasattr(self.dataset, "iter_internal_ref_bundles"):
-            checks.refuse("RayData.dataset", self.dataset, "use a ray.data.Dataset")
-        checks.whole("RayData.batch_size", self.batch_size)
-        checks.function("RayData.collate_fn", self.collate_fn, "batch", optional=True)
+            validation.refuse("RayData.dataset", self.dataset, "use a ray.data.Dataset")
+        validation.whole("RayData.batch_size", self.batch_size)
+        validation.function("RayData.collate_fn", self.collate_fn, "batch", optional=True)
 
 
 class StreamLostError(Exception):

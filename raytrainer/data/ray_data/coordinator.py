@@ -9,7 +9,7 @@ import ray
 from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.data.ray_data import StreamLostError, fingerprint, plans
+from raytrainer.data.ray_data import StreamLostError, fingerprint, seeded_plan
 from raytrainer.data.ray_data.execution import BlockReply, Execution
 
 _THREADS = 32  # Further ranks queue, but only while these wait for the next block.
@@ -38,7 +38,7 @@ class DataCoordinator:
         with self._lock:
             if of.number > self._number:
                 self.close()
-                dataset = plans.repeatable(self._pickled, of.seed, of.epoch)
+                dataset = seeded_plan.repeatable(self._pickled, of.seed, of.epoch)
                 self._execution, self._number = Execution(dataset, of.ranks), of.number
             if of.number < self._number or self._execution is None:
                 raise StreamLostError("Another pass has begun")

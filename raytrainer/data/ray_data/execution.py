@@ -11,7 +11,7 @@ from ray.data import DataContext
 from ray.experimental import get_object_locations
 
 from raytrainer.data.ray_data import StreamLostError
-from raytrainer.data.ray_data.cpus import CpuBudget
+from raytrainer.data.ray_data.cpu_budget import CpuBudget
 
 _POLL_SECONDS = 1.0
 _STARVED_SECONDS = 5.0

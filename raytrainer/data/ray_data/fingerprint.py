@@ -16,18 +16,18 @@ import numpy as np
 import ray
 from pyarrow.fs import FileSelector, FileType
 
-from raytrainer.data.ray_data import StreamLostError, plans, tables
+from raytrainer.data.ray_data import StreamLostError, block_ops, seeded_plan
 from raytrainer.data.ray_data.execution import Execution
 
 _ROWS = 1024
 _HIDDEN = re.compile(r"/[._]")
-_REORDERING = (*plans.SHUFFLES, "Repartition", "StreamingRepartition")
+_REORDERING = (*seeded_plan.SHUFFLES, "Repartition", "StreamingRepartition")
 _BLOCKING = ("Sort", "TopN", "Aggregate", "Join")  # No row comes out until all have gone in.
 
 
 def of(pickled: bytes) -> dict[str, str | int | None]:
     """Return named facts, each None if it is unknown. It reads the first rows once or twice."""
-    operators = plans.operators(plans.repeatable(pickled, 0, 0))
+    operators = seeded_plan.operators(seeded_plan.repeatable(pickled, 0, 0))
     sources = [each for each in operators if not each.input_dependencies]
     facts: dict[str, str | int | None] = {
         "source rows": _total([_attempt(_rows_of, each) for each in sources]),
@@ -37,7 +37,9 @@ def of(pickled: bytes) -> dict[str, str | int | None]:
         "first rows": None,
     }
     if first := _attempt(_first_rows, pickled):
-        has_code = any(plans.get(each, "fn") or plans.get(each, "exprs") for each in operators)
+        has_code = any(
+            seeded_plan.get(each, "fn") or seeded_plan.get(each, "exprs") for each in operators
+        )
         again = _attempt(_first_rows, pickled) or {} if has_code else first
         # A column that differs between the two is augmented, or made anew as a UUID is.
         stable = sorted(item for item in first.items() if item in again.items())
@@ -56,7 +58,7 @@ def _attempt(find: Callable[[Any], Any], subject: Any) -> Any:
 
 
 def _hex(value: Any) -> str:
-    return f"{tables.digest(value):08x}"
+    return f"{block_ops.digest(value):08x}"
 
 
 def _total(counts: list[Any]) -> int | None:
@@ -69,8 +71,8 @@ def _rows_of(source: Any) -> int | None:
 
 def _bytes_of(source: Any) -> int | None:
     """Return the size of the files that it reads, if it reads any."""
-    if plans.kind(source) != "ListFiles":
-        return _total(plans.get(source, "datasource")._file_sizes())
+    if seeded_plan.kind(source) != "ListFiles":
+        return _total(seeded_plan.get(source, "datasource")._file_sizes())
     files, found = source.filesystem, source.filesystem.get_file_info(source.paths)
     for folder in [each for each in found if each.type == FileType.Directory]:
         inside = files.get_file_info(FileSelector(folder.path, recursive=True))
@@ -82,15 +84,15 @@ def _bytes_of(source: Any) -> int | None:
 
 def _selection(operator: Any) -> list[Any]:
     """Describe an operator that drops rows, since the first rows may not show what it drops."""
-    if plans.kind(operator) == "Limit":
-        return [plans.get(operator, "limit")]
-    if plans.kind(operator) != "Filter":
+    if seeded_plan.kind(operator) == "Limit":
+        return [seeded_plan.get(operator, "limit")]
+    if seeded_plan.kind(operator) != "Filter":
         return []
-    if (expression := plans.get(operator, "predicate_expr")) is not None:
+    if (expression := seeded_plan.get(operator, "predicate_expr")) is not None:
         return [repr(expression)] if "RANDOM" not in repr(expression).upper() else []
-    code = getattr(plans.get(operator, "fn"), "__code__", None)
-    named = (plans.get(operator, "fn_kwargs") or {}).values()
-    values = [*_constants(code), *(plans.get(operator, "fn_args") or ()), *named]
+    code = getattr(seeded_plan.get(operator, "fn"), "__code__", None)
+    named = (seeded_plan.get(operator, "fn_kwargs") or {}).values()
+    values = [*_constants(code), *(seeded_plan.get(operator, "fn_args") or ()), *named]
     return [repr(each) for each in values if isinstance(each, int | float)]
 
 
@@ -101,9 +103,11 @@ def _constants(code: CodeType | None) -> Iterator[Any]:
 
 def _first_rows(pickled: bytes) -> dict[str, int]:
     """Return a digest of each column of the first rows, as they come without any shuffle."""
-    dataset = plans.repeatable(pickled, 0, 0)
+    dataset = seeded_plan.repeatable(pickled, 0, 0)
     dataset._logical_plan._dag = _unshuffled(dataset._logical_plan.dag)
-    blocking = (each for each in plans.operators(dataset) if plans.kind(each) in _BLOCKING)
+    blocking = (
+        each for each in seeded_plan.operators(dataset) if seeded_plan.kind(each) in _BLOCKING
+    )
     if (first := next(blocking, None)) is not None:
         dataset._logical_plan._dag = first.input_dependencies[0]
     execution, blocks, row = Execution(dataset.limit(_ROWS), 1), [], 0
@@ -114,20 +118,20 @@ def _first_rows(pickled: bytes) -> dict[str, int]:
             row = reply.blocks[-1].stop if reply.blocks else row
             if reply.ended:
                 break
-    columns = tables.to_numpy(blocks) if blocks else {}
-    return {name: tables.digest(column) for name, column in columns.items()}
+    columns = block_ops.to_numpy(blocks) if blocks else {}
+    return {name: block_ops.digest(column) for name, column in columns.items()}
 
 
 def _unshuffled(operator: Any) -> Any:
     """Take the operators that only reorder rows out of a plan, which is changed in place."""
     inputs = operator.input_dependencies
     inputs[:] = map(_unshuffled, inputs)
-    if plans.kind(operator) in _REORDERING:
+    if seeded_plan.kind(operator) in _REORDERING:
         return inputs[0]
-    if hasattr(indexer := plans.get(operator, "file_indexer"), "_num_actors"):
+    if hasattr(indexer := seeded_plan.get(operator, "file_indexer"), "_num_actors"):
         indexer._num_actors = 1  # Each is a new process, and few footers are needed.
-    if plans.kind(operator) == "MapBatches":
-        plans.put(operator, "fn", _with_fixed_draws(plans.get(operator, "fn")))
+    if seeded_plan.kind(operator) == "MapBatches":
+        seeded_plan.put(operator, "fn", _with_fixed_draws(seeded_plan.get(operator, "fn")))
     return operator
 
 

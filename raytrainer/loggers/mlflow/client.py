@@ -1,24 +1,40 @@
-"""MLflow's client, with its traps taken care of."""
+"""MLflow's client, with its traps taken care of.
+
+MLflow's SQLite file, whose tables it makes one by one and without a lock.
+
+Images and histograms, as `log_image` takes them.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
+import io
+import json
 import logging
+import math
 import os
 import re
+import sqlite3
+import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from raytrainer.loggers.mlflow import database
-from raytrainer.loggers.mlflow.destination import MLflowDestination
-from raytrainer.loggers.mlflow.pictures import picture_of
-from raytrainer.loggers.mlflow.refusals import RejectedEntryFilter
-from raytrainer.loggers.points import MediaItem
-from raytrainer.record.couriers import LoggerRejectedError
+from raytrainer.loggers.mlflow.destination import MLflowDestination, sqlite_uri
+from raytrainer.loggers.mlflow.errors import RejectedEntryFilter
+from raytrainer.loggers.run_reader import MediaItem
 from raytrainer.redaction import redact_all
+from raytrainer.storage.files import Files
+from raytrainer.tracking.dispatch import LoggerRejectedError
 
+_WIDTH, _HEIGHT, _MARGIN = 384, 240, 20
+_THUMBNAIL = 256  # The longer side of the one that MLflow makes.
+T = TypeVar("T")
+_first_use = threading.Lock()
 _ID_TAG = "raytrainer.id"
 _KEY_LENGTH = 250
 # Without this tag, MLflow's page opens an experiment in its view for traces.
@@ -28,6 +44,89 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # We retry ourselves. Its own can take minutes.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+
+
+def picture_of(item: MediaItem) -> Any:
+    from PIL import Image, ImageDraw
+
+    if item.kind == "image":
+        image = Image.open(io.BytesIO(item.data), formats=["png"])
+        least = -(-max(image.size) // _THUMBNAIL)  # Else the thumbnail would have no pixel.
+        size = max(image.width, least), max(image.height, least)
+        return image.resize(size, Image.Resampling.NEAREST)
+    found = json.loads(item.data)
+    edges, counts = found["edges"], found["counts"]
+    picture = Image.new("RGB", (_WIDTH + 2 * _MARGIN, _HEIGHT + 2 * _MARGIN), "white")
+    draw, width, floor = ImageDraw.Draw(picture), _WIDTH / len(counts), _MARGIN + _HEIGHT
+    for number, count in enumerate(counts):
+        if count:
+            left, top = _MARGIN + number * width, floor - _HEIGHT * count / max(counts)
+            draw.rectangle((left, top, left + width - 2, floor), "#1f9bcf")
+    others = f", and {found['not_finite']:,} not finite" if found["not_finite"] else ""
+    draw.text((_MARGIN, 4), f"{sum(counts):,} values{others}", "black")
+    for share, anchor in ((0, "la"), (0.5, "ma"), (1, "ra")):
+        label = f"{edges[int(share * len(counts))]:.3g}"
+        draw.text((_MARGIN + share * _WIDTH, floor + 4), label, "black", anchor=anchor)
+    return picture
+
+
+def opened(file: Path, uri: str, connect: Callable[[str], T]) -> T:
+    """`connect(uri)`, which makes whatever tables are missing. A new file appears whole."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with _first_use, open(file.with_name(f".{file.name}.lock"), "w") as lock:
+        with contextlib.suppress(OSError):  # Not every mount has locks.
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        if not (file.exists() and file.stat().st_size):
+            real = file.resolve()
+            Files.at(real.parent).write(real.name, _completed(b"", connect))
+        elif _is_unused(file):
+            try:
+                _completed(file.read_bytes(), connect)
+            except Exception as error:
+                text = f"{file} was left half made, and holds no run. Delete it"
+                raise LoggerRejectedError(text) from error
+        return connect(uri)
+
+
+def add_points(file: Path, run_id: str, metrics: Sequence[Any], log: Callable[[Any], None]) -> None:
+    """As `log(metrics)`, which is slow because it makes an object of each row.
+
+    `log` still gets each name's latest point first, so MLflow checks the run and the name, and
+    keeps its other tables. It gets all if the table is not the one that we know.
+    """
+    latest = {m.key: m for m in sorted(metrics, key=lambda m: (m.step, m.timestamp))}
+    theirs, rows = [], []
+    for m in metrics:
+        if m.step < latest[m.key].step and isinstance(m.value, float) and math.isfinite(m.value):
+            rows.append((m.key, m.value, m.timestamp, run_id, m.step, False))
+        else:
+            theirs.append(m)
+    if not rows:
+        return log(metrics)
+    log(theirs)
+    with contextlib.closing(sqlite3.connect(file, timeout=20)) as database, database:
+        columns = [name for _, name, *_ in database.execute("PRAGMA table_info(metrics)")]
+        if columns == ["key", "value", "timestamp", "run_uuid", "step", "is_nan"]:
+            database.executemany("INSERT OR IGNORE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", rows)
+            return None
+    return log(metrics)
+
+
+def _completed(start: bytes, connect: Callable[[str], object]) -> bytes:
+    """In a copy. MLflow would also hold on to a file that it had failed to complete."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (draft := Path(scratch, "draft.db")).write_bytes(start)
+        connect(sqlite_uri(str(draft)))
+        return draft.read_bytes()
+
+
+def _is_unused(file: Path) -> bool:
+    """MLflow's first experiment comes after its last table."""
+    with contextlib.closing(sqlite3.connect(file)) as database:
+        try:
+            return not database.execute("SELECT 1 FROM experiments").fetchone()
+        except sqlite3.DatabaseError as error:
+            return "no such table" in str(error)
 
 
 def legal_key(name: str, allowed: str = r"\w\-. :/", length: int = _KEY_LENGTH) -> str:
@@ -60,9 +159,7 @@ class MLflowClient:
         self._destination, self._sieve = destination, RejectedEntryFilter(warn)
         self._tags = redact_all(dict(destination.tags or {}))
         uri, file = destination.tracking_uri, destination.file
-        self.api: Any = (
-            database.opened(file, uri, mlflow.MlflowClient) if file else mlflow.MlflowClient(uri)
-        )
+        self.api: Any = opened(file, uri, mlflow.MlflowClient) if file else mlflow.MlflowClient(uri)
         if file:  # MLflow keeps its connections, also to a file that has since been replaced.
             with contextlib.suppress(AttributeError):
                 self.api._tracking_client.store.engine.dispose()
@@ -122,7 +219,7 @@ class MLflowClient:
             self.api.log_batch(run_id, **{kind: part}, synchronous=True)
 
         file = self._destination.file if kind == "metrics" else None
-        quickly = partial(database.add_points, file, run_id, log=send) if file else send
+        quickly = partial(add_points, file, run_id, log=send) if file else send
         self._sieve.send(entries, quickly, partial(self._probe, run_id))
 
     def log_item(self, run_id: str, item: MediaItem) -> None:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
 
-from raytrainer import checks
 from raytrainer.errors import ConfigError
-from raytrainer.loggers.mlflow.settings import MLflow, Unnamed
-from raytrainer.machine import imported_module, is_in_rays_cache
+from raytrainer.loggers.mlflow.config import MLflow, Unnamed
 from raytrainer.redaction import redact
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
+from raytrainer.utils import validation
+from raytrainer.utils.machine import imported_module, is_in_rays_cache
 
 PARENT_TAG = "mlflow.parentRunId"
 _SQLITE = "sqlite:///"
@@ -83,7 +83,7 @@ def resolved(settings: MLflow, storage: Files) -> MLflowDestination:
         )
     if _is_databricks(found) and not (found.experiment_id or found.experiment.startswith("/")):
         fix = "Databricks takes a path in the workspace, such as '/Users/LOGIN/NAME'"
-        checks.refuse("MLflow.experiment", found.experiment, fix)
+        validation.refuse("MLflow.experiment", found.experiment, fix)
     return replace(found, environment=_environment(found.tracking_uri))
 
 
@@ -110,7 +110,7 @@ def _uri(given: str | None, theirs: str | None, storage: Files) -> str:
         raise ConfigError("loggers: MLflow is not installed. Install it, or use loggers=[].")
     if uri := given or os.environ.get("MLFLOW_TRACKING_URI"):
         if uri.startswith("file:") or not ("://" in uri or uri.startswith(("databricks", "arn:"))):
-            checks.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
+            validation.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
     elif not (uri := theirs):
         folder = storage.root if storage.local else os.getcwd()
         if not storage.local and is_in_rays_cache(folder):

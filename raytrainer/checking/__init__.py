@@ -1,1 +1,0 @@
-"""`Trainer.check`: tries the promise on the user's own objects."""

@@ -1,0 +1,162 @@
+"""The commands that only read."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated, Any
+
+import typer
+
+from raytrainer.checkpoint.store import files_of
+from raytrainer.cli import comparison
+from raytrainer.cli.common import AsJson, RunPath, files_at, folder_at, run_at, tell, tell_json
+from raytrainer.control.early_stopping import SPLITS
+from raytrainer.errors import ConfigError, RaytrainerError
+from raytrainer.run import Run, folder_of, read_about, read_live, runs_in
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.storage.lock import is_claimed
+from raytrainer.text import columns, number, one_line, plural
+from raytrainer.tracking.run_status import RunStatus
+from raytrainer.ui import factory, formatting
+
+
+def ls(
+    storage: Annotated[str, typer.Argument(help="A folder or URI of runs.")] = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """List the runs, oldest first. A sweep's trials are listed under its name."""
+    files = files_at(storage)
+    if not files.exists():
+        raise ConfigError(f"{files} does not exist")
+    found = [(run.name, run) for run in runs_in(files)]
+    for name in files.folders():
+        if (files / name).exists(layout.SWEEP):
+            found += [(f"{name}/{run.name}", run) for run in runs_in(files / name)]
+    entries = sorted((_entry(*each) for each in found), key=lambda each: each["created"] or 0)
+    if as_json:
+        tell_json(entries)
+    elif entries:
+        titles = ["NAME", "STATUS", "STEPS", "EPOCH", "TRAIN LOSS", "VALID LOSS", "UPDATED"]
+        tell("\n".join(columns([titles, *map(_row, entries)], left=2)))
+    else:
+        tell(f"There are no runs in {files}")
+
+
+def show(path: RunPath, as_json: AsJson = False) -> None:
+    """Print a run's status, metrics and checkpoints, or a sweep's trials."""
+    if (files := folder_at(path)).exists(layout.SWEEP):
+        _show_sweep(files, as_json)
+        return
+    run = run_at(path)
+    if as_json:
+        tell_json(_document(run))
+        return
+    kept = [f"  step {c.step:,}, epoch {c.epoch}: {files_of(c)}" for c in run.checkpoints]
+    tell("\n".join([run.summary(), "", "Checkpoints:" if kept else "No checkpoint", *kept]))
+    if traceback := _traceback(read_live(run)):
+        tell(f"\n{traceback}")
+
+
+def compare(
+    paths: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs or sweeps.")],
+    metric: Annotated[str | None, typer.Option(help="Else the one they monitor.")] = None,
+    mode: Annotated[str | None, typer.Option(help="min or max, if the runs do not say.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank runs or a sweep's trials, with the settings that differ and their curves."""
+    runs: dict[str, Run] = {}
+    for path in paths:
+        is_sweep = (files := folder_at(path)).exists(layout.SWEEP)
+        runs |= {run.path: run for run in (_trials(files) if is_sweep else [run_at(path)])}
+    if not runs:
+        raise ConfigError(f"{', '.join(paths)} has no trial yet")
+    ranked = comparison.RunComparison(list(runs.values()), metric, mode)
+    if as_json:
+        tell_json(ranked.document())
+    else:
+        ranked.print()
+
+
+def watch(path: RunPath) -> None:
+    """Open the dashboard. Without a terminal, print plain lines until the run ends."""
+    run = run_at(path)
+    if factory.can_draw() and factory.has_keyboard():
+        from raytrainer.ui.watch import RunWatcher
+
+        RunWatcher(run).follow()
+    else:
+        from raytrainer.ui.plain import follow
+
+        follow(run)
+    tell(run.summary())
+
+
+def _trials(sweep: Files) -> list[Run]:
+    layout.check_format(sweep.read_json(layout.SWEEP), sweep)
+    return runs_in(sweep)
+
+
+def _show_sweep(files: Files, as_json: bool) -> None:
+    ranked = comparison.RunComparison(_trials(files), None, None, lenient=True)
+    trials, running = ranked.document(), is_claimed(files)
+    if as_json:
+        about = {"name": files.name, "path": str(files), "running": running}
+        tell_json(about | {"metric": ranked.monitor and ranked.monitor.metric, "trials": trials})
+        return
+    state = ", running" if running else ""
+    tell(one_line(f"{files.name}: a sweep of {plural(len(trials), 'trial')}{state}"))
+    if trials:
+        ranked.print()
+
+
+def _document(run: Run) -> dict[str, Any]:
+    about, live = read_about(folder_of(run)), read_live(run)
+    return {
+        **{key: about.get(key) for key in ("settings", "params", "versions", "git_commit")},
+        "name": run.name,
+        "path": str(folder_of(run)),
+        "status": live.status,
+        "reason": live.reason,
+        "traceback": _traceback(live),
+        "steps": live.step,
+        "mlflow_run_id": run.mlflow_run_id,
+        "history": run.history,
+        "checkpoints": [
+            {"step": each.step, "epoch": each.epoch, "path": str(files_of(each))}
+            for each in run.checkpoints
+        ],
+    }
+
+
+def _traceback(live: RunStatus) -> str | None:
+    return (live.traceback or None) if live.status == "failed" else None
+
+
+def _entry(name: str, run: Run) -> dict[str, Any]:
+    """One damaged run must not hide the others."""
+    entry = {"name": name, "path": str(folder_of(run)), "status": "unreadable"}
+    try:
+        about, live = read_about(folder_of(run)), read_live(run)
+        losses = formatting.latest(live, run.history)["loss"]
+    except RaytrainerError:
+        rest = ("steps", "epoch", "train_loss", "valid_loss", "created", "updated", "params")
+        return entry | dict.fromkeys(rest)
+    return entry | {
+        "status": live.status,
+        "steps": live.step,
+        "epoch": live.epoch,
+        **{f"{split}_loss": losses.get(split) for split in SPLITS},
+        "created": about["created"],
+        "updated": max(about["updated"], live.heard),
+        "params": about.get("params", {}),
+    }
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    known = [one_line(entry["name"]), one_line(entry["status"])]
+    if entry["created"] is None:
+        return [*known, *["-"] * 5]
+    losses = (number(entry[f"{split}_loss"]) for split in SPLITS)
+    updated = formatting.ago(time.time() - entry["updated"])
+    return [*known, f"{entry['steps']:,}", str(entry["epoch"]), *losses, updated]

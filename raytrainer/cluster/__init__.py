@@ -1,1 +1,0 @@
-"""Everything that needs Ray: actors, placement, supervision and Tune."""

@@ -1,1 +1,0 @@
-"""Thin shells around a worker, the coordinator and the recorder."""

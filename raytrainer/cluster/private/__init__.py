@@ -1,1 +1,0 @@
-"""A Ray of our own, for when none is running."""

@@ -1,1 +1,0 @@
-"""Collectives among one generation's workers."""

@@ -1,0 +1,394 @@
+"""The trainer's settings: checked when built, then resolved into what the workers need."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+import torch
+
+from raytrainer.checkpoint.retention import Checkpoints, KeepBest
+from raytrainer.checkpoint.store import (
+    CheckpointStore,
+    StoredCheckpoint,
+    files_of,
+    locate,
+    manifest_of,
+    tensor_files,
+)
+from raytrainer.control.early_stopping import (
+    MODES,
+    SPLITS,
+    EarlyStopping,
+    Monitor,
+    Row,
+    choose_mode,
+    unknown_metric,
+)
+from raytrainer.control.pending_actions import Every
+from raytrainer.control.recovery import Recovery
+from raytrainer.control.signals import Interrupter
+from raytrainer.data.factory import check_data
+from raytrainer.distributed.factory import check_strategy
+from raytrainer.distributed.fsdp.config import FSDP
+from raytrainer.distributed.strategy import Strategy
+from raytrainer.errors import CheckpointError
+from raytrainer.identity.facts import Facts, digest
+from raytrainer.identity.settings import setting_facts
+from raytrainer.learner import Learner, named_fields, phases_of
+from raytrainer.loggers.factory import Logger
+from raytrainer.loggers.mlflow.config import MLflow
+from raytrainer.metrics.accumulator import check_name, for_split
+from raytrainer.metrics.torchmetrics_adapter import higher_is_better, is_metric, members
+from raytrainer.model import meta_init
+from raytrainer.redaction import redact_name
+from raytrainer.runtime.job import NO_SOURCE, Job, ResumeInfo
+from raytrainer.runtime.ray import resources
+from raytrainer.state.worker_config import WorkerConfig
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.tracking.events import Listener
+from raytrainer.tracking.params import check_params_size
+from raytrainer.train.callbacks import check_hook_names
+from raytrainer.train.context import Callback
+from raytrainer.train.loop import Training
+from raytrainer.ui import factory
+from raytrainer.utils import validation
+
+_DEFAULT_MONITOR = "valid/loss"
+_RECORDED = [
+    "epochs",
+    "max_steps",
+    "max_seconds",
+    "seed",
+    "deterministic",
+    "workers",
+    "device",
+    "strategy",
+    "monitor",
+    "mode",
+    "validate_every",
+    "early_stopping",
+    "checkpoints",
+]
+_IN_IDENTITY = ("learner.phases", "learner.frozen")
+
+
+@dataclass(kw_only=True)
+class TrainerConfig:
+    name: str | None = None
+    storage_path: str | os.PathLike[str] = "runs"
+    storage_filesystem: Any = None
+    if_exists: str = "auto"
+    epochs: int | None = None
+    max_steps: int | None = None
+    max_seconds: float | None = None
+    seed: int = 0
+    deterministic: bool = False
+    workers: Any = None
+    device: str | torch.device = "auto"
+    threads: int | None = None
+    strategy: str | FSDP | Strategy = "ddp"
+    loop: Callable[[Training], None] | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    monitor: str = _DEFAULT_MONITOR
+    mode: str | None = None
+    validate_every: Every = field(default=Every(epochs=1))
+    early_stopping: Callable[[Sequence[Row]], str | None] | None = None
+    checkpoints: Checkpoints | None = field(default=Checkpoints())
+    recovery: Recovery = field(default=Recovery())
+    loggers: Sequence[Logger] = field(default_factory=lambda: [MLflow()])
+    skip_steps: Collection[int] = ()
+    profile: range | None = None
+    log_file: bool = True
+    progress: str | Listener = "auto"
+    callbacks: Sequence[Callback] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    interrupter: Interrupter = field(default_factory=Interrupter)
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            layout.check_name(self.name)
+        path = self.storage_path
+        if (
+            not isinstance(path, str | os.PathLike)
+            or not os.fspath(path)
+            or "\0" in os.fspath(path)
+        ):
+            validation.refuse("storage_path", path, "use a folder or a URI")
+        if self.storage_filesystem is not None and not hasattr(self.storage_filesystem, "move"):
+            validation.refuse(
+                "storage_filesystem", self.storage_filesystem, "use a pyarrow or fsspec filesystem"
+            )
+        validation.choice("if_exists", self.if_exists, ("auto", "resume", "error", "restart"))
+        for count in ("epochs", "max_steps", "threads"):
+            validation.whole(count, getattr(self, count), optional=True)
+        validation.positive("max_seconds", self.max_seconds, optional=True)
+        validation.whole("seed", self.seed, 0)
+        validation.choice("deterministic", self.deterministic, (False, True))
+        validation.choice("log_file", self.log_file, (False, True))
+        self._check_placement()
+        check_strategy(self.strategy, self.deterministic, self.workers)
+        validation.function("loop", self.loop, "training", optional=True)
+        validation.instance("validate_every", self.validate_every, Every, "rt.Every(...)")
+        validation.function("early_stopping", self.early_stopping, "history", optional=True)
+        validation.instance(
+            "checkpoints",
+            self.checkpoints,
+            (Checkpoints, type(None)),
+            "rt.Checkpoints(...) or None",
+        )
+        validation.instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
+        validation.instance("params", self.params, Mapping, "a dict")
+        check_params_size(self.params)
+        validation.instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")
+        self._check_steps()
+        self._check_listeners()
+        self._check_metrics()
+
+    def _check_placement(self) -> None:
+        if resources.is_scaling_config(self.workers):
+            resources.bounds(self.workers)
+        else:
+            validation.whole("workers", self.workers, 0, optional=True)
+        if self.device not in ("auto", "cpu", "cuda"):
+            try:
+                torch.device(self.device)
+            except (RuntimeError, TypeError):
+                validation.refuse("device", self.device, "use 'auto', 'cpu' or 'cuda'")
+            if self.workers not in (0, None) and str(self.device) not in ("cpu", "cuda"):
+                validation.refuse("device", self.device, "use 'cpu' or 'cuda', or workers=0")
+
+    def _check_steps(self) -> None:
+        validation.instance("skip_steps", self.skip_steps, Collection, "a list of step numbers")
+        for step in self.skip_steps:
+            validation.whole("a step in skip_steps", step)
+        steps = self.profile
+        if steps is not None and not (isinstance(steps, range) and steps and steps[-1] > 0):
+            validation.refuse("profile", steps, "use a range of steps, such as range(10, 15)")
+
+    def _check_listeners(self) -> None:
+        if isinstance(self.progress, type) or not isinstance(self.progress, Listener):
+            validation.choice("progress", self.progress, factory.MODES)
+        validation.instance("loggers", self.loggers, (list, tuple), "a list, such as [rt.MLflow()]")
+        for logger in self.loggers:
+            if isinstance(logger, type) or not isinstance(logger, Logger):
+                validation.refuse(
+                    "loggers", logger, "use rt.MLflow(), rt.TensorBoard() or a Listener"
+                )
+        if sum(isinstance(logger, MLflow) for logger in self.loggers) > 1:
+            validation.refuse(
+                "loggers", self.loggers, "a run has one MLflow run, so list one MLflow"
+            )
+        validation.instance("callbacks", self.callbacks, (list, tuple), "a list of callbacks")
+        for callback in self.callbacks:
+            validation.instance("callbacks", callback, Callback, "instances of rt.Callback")
+
+    def _check_metrics(self) -> None:
+        validation.instance("metrics", self.metrics, Mapping, "a dict from names to metrics")
+        for name, given in self.metrics.items():
+            check_name(name)
+            for _, metric in members(name, given):
+                if isinstance(metric, type):
+                    validation.refuse(
+                        f"metrics[{name!r}]", metric, "use an instance, not the class"
+                    )
+                if not is_metric(metric):
+                    validation.function(f"metrics[{name!r}]", metric, "output")
+        validation.instance("monitor", self.monitor, str, "a metric's name, such as 'valid/loss'")
+        validation.choice("mode", self.mode, MODES)
+        self.monitor = redact_name(self.monitor)  # As the metrics' names are.
+        if len(set(map(redact_name, self.metrics))) < len(self.metrics):
+            validation.refuse("metrics", len(self.metrics), "two names differ only in a secret")
+
+    def _directions(self) -> dict[str, bool | None]:
+        """For each metric known before the run: whether higher is better."""
+        found: dict[str, bool | None] = {f"{split}/loss": False for split in SPLITS}
+        for split in SPLITS:
+            for name, metric in for_split(self.metrics, split).items():
+                found[f"{split}/{name}"] = higher_is_better(metric)
+        return found
+
+    def _plan(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
+        self.__post_init__()  # A field may have been set since.
+        validation.instance("learner", learner, Learner, "an rt.Learner")
+        learner.__post_init__()
+        if self.deterministic and not isinstance(learner.micro_batch_size, int):
+            why = "deterministic=True cuts every batch by it, so give the learner a number"
+            validation.refuse("micro_batch_size", learner.micro_batch_size, why)
+        watched = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
+        bests = [monitor_of(self)]
+
+        def resolved(rule: Any) -> Any:
+            if not isinstance(rule, EarlyStopping | KeepBest):
+                return rule
+            monitor = monitor_of(self, rule.metric, rule.mode)
+            if rule.metric or isinstance(rule, EarlyStopping):  # The default `KeepBest` may idle.
+                watched.setdefault(monitor.metric, type(rule).__name__)
+            if isinstance(rule, KeepBest):
+                bests.append(monitor)
+            return replace(rule, metric=monitor.metric, mode=monitor.mode)
+
+        checkpoints = self.checkpoints and replace(
+            self.checkpoints, keep=tuple(map(resolved, self.checkpoints.keep))
+        )
+        early_stopping = resolved(self.early_stopping)
+        names = [name for name in self._directions() if validates or name.startswith("train/")]
+        for metric, setting in watched.items():
+            if not metric.startswith(("train/", "valid/") if validates else "train/"):
+                raise unknown_metric(setting, metric, names)
+        unlimited = self.epochs is None and self.max_steps is None and self.max_seconds is None
+        return WorkerConfig(
+            epochs=1 if unlimited else self.epochs,
+            max_steps=self.max_steps,
+            seed=int(self.seed),
+            deterministic=self.deterministic,
+            exact_streams=self.recovery.exact_streams,
+            spare_every=self.recovery.spare_every,
+            init=meta_init.resolved(learner.init),
+            strategy=self.strategy,
+            loop=self.loop,
+            metrics=dict(self.metrics),
+            monitor=bests[0],
+            bests=bests,
+            watched=watched,
+            validate_every=self.validate_every,
+            early_stopping=early_stopping,
+            checkpoints=checkpoints,
+            callbacks=tuple(self.callbacks),
+            skip_steps=frozenset(map(int, self.skip_steps)),
+            profile=self.profile,
+        )
+
+    def _own_run(self, unnamed: Files | None) -> Files | None:
+        if self.name is None:
+            return unnamed
+        return Files.at(self.storage_path, self.storage_filesystem) / self.name
+
+    def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
+        run = self._own_run(unnamed)
+        return [] if run is None else CheckpointStore(run).whole()
+
+
+def recorded(given: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
+    """What `run.json` and MLflow say of the run."""
+    settings = {name: getattr(given, name) for name in _RECORDED}
+    settings["batch_size"] = getattr(train, "batch_size", None)
+    settings["skip_steps"] = sorted(map(int, given.skip_steps)) or None
+    own = named_fields(learner) | {
+        "learner.phases": learner.phases or None,
+        "learner.frozen": [*learner.frozen] or None,
+    }
+    settings |= {name: value for name, value in own.items() if not callable(value)}
+    return {
+        "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
+        "params": dict(given.params),
+        "higher_is_better": given._directions(),
+    }
+
+
+def trainer_facts(given: TrainerConfig, learner: Learner | None = None) -> Facts:
+    """Return the settings and params that a stored result is compared by."""
+    settings = {name: getattr(given, name) for name in _RECORDED}
+    settings["skip_steps"] = sorted(map(int, given.skip_steps))
+    if learner is not None:
+        own = {k: v for k, v in named_fields(learner).items() if k not in _IN_IDENTITY}
+        settings |= {name: value for name, value in own.items() if not callable(value)}
+        settings |= {f"{each.name}.clip_norm": each.clip_norm for each in learner.phases}
+        # The folder that holds the initial weights may move.
+        settings["learner.init"] = os.path.basename(str(_describe(learner.init)).rstrip("/"))
+    return setting_facts({name: _describe(each) for name, each in settings.items()}, given.params)
+
+
+def resuming(given: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
+    """Return what the workers need to tell whether the run of this name is this job's."""
+    source, own = None if resume_from is not None else NO_SOURCE, given._own_run(None)
+    with contextlib.suppress(CheckpointError):  # The source may be gone by now.
+        if resume_from is not None:
+            checkpoint = locate(resume_from)
+            if own is None or not files_of(checkpoint).root.startswith(f"{own.root}/"):
+                weights = tensor_files(manifest := manifest_of(checkpoint), "model")
+                sums = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
+                source = f"step {checkpoint.step} with the weights {sums[:8]}"
+    return ResumeInfo(
+        if_exists=given.if_exists,
+        is_named=given.name is not None,
+        settings=trainer_facts(given, learner),
+        source=source,
+    )
+
+
+def monitor_of(
+    settings: TrainerConfig, metric: str | None = None, mode: str | None = None
+) -> Monitor:
+    metric = redact_name(metric or settings.monitor)
+    mode = mode or (settings.mode if metric == settings.monitor else None)
+    return Monitor(metric, mode or choose_mode(metric, settings._directions()))
+
+
+def fit_job(
+    settings: TrainerConfig,
+    learner: Learner,
+    train: Any,
+    valid: Any,
+    resume_from: Any,
+    new_data: bool = False,
+) -> Job:
+    validation.choice("new_data", new_data, (False, True))
+    if new_data and resume_from is None:
+        validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
+    plan = settings._plan(learner, validates=valid is not None)
+    steps = [phase.step for phase in phases_of(learner)]  # One that cannot train is refused.
+    callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]
+    check_hook_names(settings.callbacks, callers)
+    if learner.encode is not None and not getattr(settings.strategy, "shares_gradients", True):
+        why = "encode sums a batch's gradient over the workers, so use one that shares gradients"
+        validation.refuse("strategy", type(settings.strategy).__name__, why)
+    data = named_data(train, valid)
+    # Once the run has its own checkpoint, the one it branched from may well be gone.
+    branching = resume_from is not None and (
+        settings.if_exists == "restart" or not settings._own_checkpoints()
+    )
+    start = files_of(locate(resume_from)) if branching else None
+    return Job(
+        kind="fit", plan=plan, learner=learner, data=data, start_from=start, new_data=new_data
+    )
+
+
+def named_data(train: Any, valid: Any) -> dict[str, Any]:
+    """Each under the name that its metrics begin with."""
+    data = {"train": train}
+    if isinstance(valid, Mapping):
+        if not valid:
+            validation.refuse("valid", valid, "name at least one set, or pass None")
+        for name, each in valid.items():
+            validation.label("a validation set's name", name)
+            if name == "train":
+                fix = "a step could not tell it from training by rt.context().split"
+                validation.refuse("a validation set's name", name, fix)
+            data[f"valid/{name}"] = each
+    elif valid is not None:
+        data["valid"] = valid
+    for name, each in data.items():
+        check_data(name, each)
+    return data
+
+
+def _describe(value: Any) -> Any:
+    """A setting as JSON, without the memory addresses that would differ on every resume."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike | StoredCheckpoint) or hasattr(value, "filesystem"):
+        return str(getattr(value, "path", value))
+    if isinstance(value, list | tuple):
+        return f"({', '.join(str(_describe(item)) for item in value)})"
+    if is_dataclass(value) and not isinstance(value, type):
+        given = ((f.name, getattr(value, f.name)) for f in fields(value))
+        shown = ", ".join(f"{name}={_describe(item)}" for name, item in given if item is not None)
+        return f"{type(value).__name__}({shown})"
+    if isinstance(value, dict | torch.device):
+        return str(value)
+    return getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,94 @@
+"""From what the user passes as data to a `StepLoader`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from raytrainer.data.iterable import IterableLoader
+from raytrainer.data.loader import StepLoader, length_of
+from raytrainer.data.map_style import MapStyleLoader
+from raytrainer.data.prebatched import PrebatchedLoader, WholeBatches, is_plain
+from raytrainer.data.ray_data import RayData
+from raytrainer.data.resume.source import ResumeOptions
+from raytrainer.data.shards import Shards, ShardsLoader
+from raytrainer.errors import ConfigError
+from raytrainer.utils import validation
+from raytrainer.utils.seeding import reseed
+
+_KINDS = (DataLoader, WholeBatches, Shards, RayData)
+
+
+def check_data(name: str, data: Any, *, returned: bool = False) -> None:
+    """Refuse what can be told to be wrong without reading a sample."""
+    if isinstance(data, DataLoader):
+        _check_loader(name, data)
+    elif isinstance(data, WholeBatches) and isinstance(data.loader, DataLoader):
+        _check_loader(name, data.loader)
+    elif isinstance(data, Dataset):
+        validation.refuse(name, type(data).__name__, "wrap it: DataLoader(dataset, batch_size=...)")
+    elif callable(data) and not returned:
+        validation.function(name, data)
+    elif not isinstance(data, _KINDS):
+        wanted = "a DataLoader, WholeBatches, Shards or RayData, or a function that returns one"
+        validation.refuse(name, type(data).__name__, f"use {wanted}")
+
+
+def built(name: str, data: Any, seed: int) -> Any:
+    """`data`, or what it returns if it is a function."""
+    if not isinstance(data, _KINDS):
+        # The same on every worker and for every split, so that random splits agree.
+        reseed(seed, "data")
+        data = data()
+        check_data(name, data, returned=True)
+    return data
+
+
+def make_feed(
+    name: str, data: Any, seed: int, training: bool, care: ResumeOptions | None = None
+) -> StepLoader:
+    data = built(name, data, seed)
+    key = (seed, "train" if training else "valid")
+    care = (care or ResumeOptions()) if training else None
+    if isinstance(data, Shards):
+        return ShardsLoader(name, key, data, care)
+    if isinstance(data, RayData):
+        from raytrainer.data.ray_data.loader import RayDataLoader  # It imports Ray.
+
+        return RayDataLoader(name, key, data, care)
+    whole = isinstance(data, WholeBatches)
+    loader = data.loader if whole else data
+    if not is_plain(loader):
+        return PrebatchedLoader(name, key, loader, care, whole)
+    kind = IterableLoader if isinstance(loader.dataset, IterableDataset) else MapStyleLoader
+    return kind(name, key, loader, care, whole)
+
+
+def empty(name: str) -> ConfigError:
+    return ConfigError(f"{name} is empty: it gave no batch. Give it at least one sample.")
+
+
+def disagreement(name: str) -> ConfigError:
+    return ConfigError(
+        f"The workers read different samples from {name}, but each must read the same in order to "
+        "keep its own share. Take the randomness from torch, NumPy or random, which are seeded; "
+        "or, if each worker is meant to read other data, use rt.Shards."
+    )
+
+
+def _check_loader(name: str, loader: DataLoader[Any]) -> None:
+    batcher = loader.batch_sampler
+    samplers = (loader.sampler, batcher, getattr(batcher, "sampler", None))
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        raise ConfigError(
+            f"{name} has a DistributedSampler, so its batch_size is per worker. Drop the sampler, "
+            "pass shuffle=True if you want it, and give the batch size over all workers."
+        )
+    if length_of(loader) == 0:
+        if samples := length_of(loader.dataset) if loader.drop_last else 0:
+            raise ConfigError(
+                f"{name} is empty: drop_last drops all of its {samples} samples, which are fewer "
+                f"than batch_size={loader.batch_size}. Lower it, or set drop_last=False."
+            )
+        raise empty(name)

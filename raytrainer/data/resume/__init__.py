@@ -1,0 +1,1 @@
+"""Save a loader's position within an epoch, and bring the loader back to it."""

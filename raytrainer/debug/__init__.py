@@ -1,0 +1,1 @@
+"""Debugging tools: `Trainer.check`, `Trainer.replay` and `Trainer.find_lr`."""

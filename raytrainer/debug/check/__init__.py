@@ -1,0 +1,1 @@
+"""`Trainer.check`: short runs that test whether the user's code trains exactly and resumes."""

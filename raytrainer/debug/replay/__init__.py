@@ -1,0 +1,1 @@
+"""`Trainer.replay`: recompute any step of a stored run in the caller's process."""

@@ -1,1 +1,0 @@
-"""All that depends on the kind of device. The rest of the package asks here."""

@@ -1,0 +1,1 @@
+"""Process groups, gradient all-reduce and the data-parallel strategies."""

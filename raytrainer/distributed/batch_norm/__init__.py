@@ -1,0 +1,1 @@
+"""Synchronized BatchNorm, which normalizes over the global batch."""

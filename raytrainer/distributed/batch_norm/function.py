@@ -1,0 +1,191 @@
+"""`F.batch_norm` with the statistics of all ranks, built from torch's own fused kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raytrainer.distributed.batch_norm.protocol import (
+    Channels,
+    GlobalStatistics,
+    LocalStatistics,
+    StatisticsExchange,
+    track,
+)
+
+
+def global_batch_norm(
+    exchange: StatisticsExchange,
+    number: int,
+    layer: nn.Module,
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """Stand in for a call of `F.batch_norm` by `layer`, which is the exchange's `number`."""
+    pooled, is_recomputing = None, torch._C._current_graph_task_id() != -1
+    if training and input.ndim > 1 and 0 < input.shape[1] <= exchange.width:
+        tracks = running_mean is not None and running_mean is layer.running_mean
+        own = _own_statistics(input)
+        count = input.numel() // input.shape[1]
+        share = LocalStatistics(count > 0, count, own, momentum if tracks else None)
+        pooled = (
+            exchange.recall(number, own) if is_recomputing else exchange.statistics(number, share)
+        )
+        momentum = momentum if share.momentum is None else share.momentum
+    # torch refuses a batch of one value. After another rank's failure that would mislead.
+    if pooled is None or (pooled.total < 2 and not exchange.is_abandoned):
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if running_mean is not None and running_var is not None:
+        track(running_mean, running_var, pooled, momentum)
+    # The copy gathers a parameter that FSDP has only lent.
+    weight, bias = (
+        each if each is None else each.to(_wide(input), copy=type(each) is not nn.Parameter)
+        for each in (weight, bias)
+    )
+    output, handle = _normalize(input, weight, bias, eps, exchange, pooled)
+    if handle.requires_grad and not is_recomputing:
+        exchange.handles[pooled.round] = handle
+    return output
+
+
+class _Normalize(torch.autograd.Function):
+    """Its second output is a zero, from which a rank without a loss can start a backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        eps: float,
+        exchange: StatisticsExchange,
+        pooled: GlobalStatistics,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, variance = _on_device(pooled.values, input)
+        ctx.save_for_backward(input, weight)
+        ctx.set_materialize_grads(False)
+        ctx.eps, ctx.exchange, ctx.pooled, ctx.moments = eps, exchange, pooled, (mean, variance)
+        return _affine(input, mean, variance, weight, bias, eps), mean.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None, _: Any) -> tuple[Any, ...]:
+        if gradient is not None and torch.is_grad_enabled():
+            found = _differentiable_backward(ctx, gradient)
+        else:
+            found = _fused_backward(ctx, gradient)
+        needed = zip(found, ctx.needs_input_grad, strict=False)
+        return (*(each if wanted else None for each, wanted in needed), None, None, None)
+
+
+class _AllReduce(torch.autograd.Function):
+    """Sums two rows over the ranks. Its gradient is such a sum too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: torch.Tensor, exchange: StatisticsExchange, of: GlobalStatistics
+    ) -> torch.Tensor:
+        ctx.exchange, ctx.pooled = exchange, exchange.gradients(of, _on_host(values))
+        return _on_device(ctx.pooled.values, values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return _all_reduce(gradient, ctx.exchange, ctx.pooled), None, None
+
+
+_normalize: Callable[..., tuple[torch.Tensor, torch.Tensor]] = _Normalize.apply
+_all_reduce: Callable[..., torch.Tensor] = _AllReduce.apply
+
+
+def _fused_backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, Any, Any]:
+    """Return the gradients of the input, the weight and the bias. The last two are this rank's."""
+    (input, weight), (mean, variance), eps = ctx.saved_tensors, ctx.moments, ctx.eps
+    invstd = (variance + eps).rsqrt()
+    weight = torch.ones_like(mean) if weight is None else weight
+    of_weight = of_bias = own = None
+    if gradient is not None:
+        if input.numel():
+            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+                gradient, input, weight, None, None, mean, invstd, True, eps, [False, True, True]
+            )
+        else:
+            of_weight, of_bias = torch.zeros_like(mean), torch.zeros_like(mean)
+        own = torch.stack([of_weight, of_bias])
+    sums = ctx.exchange.gradients(ctx.pooled, None if own is None else _on_host(own))
+    if not (sums.total and ctx.needs_input_grad[0]):
+        return None, of_weight, of_bias
+    scale = weight * invstd
+    slope, shift = _on_device(sums.values / -max(ctx.pooled.total, 1), input) * scale
+    of_input = _affine(input, mean, variance, slope, shift, eps)
+    if gradient is not None:
+        of_input.addcmul_(gradient, _spread(scale, input))
+    return of_input, of_weight, of_bias
+
+
+def _differentiable_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, Any, Any]:
+    """As `_fused_backward`, with a graph in which the statistics depend on every rank's input."""
+    input, weight = ctx.saved_tensors
+    across = [0, *range(2, input.ndim)]
+
+    def means(*terms: torch.Tensor) -> list[torch.Tensor]:
+        own = torch.stack([term.sum(across) for term in terms])
+        sums = _all_reduce(own, ctx.exchange, ctx.pooled)
+        return [_spread(row, input) for row in sums / max(ctx.pooled.total, 1)]
+
+    gradient, centred = gradient.to(_wide(input)), input - _spread(ctx.moments[0], input)
+    shift, square = means(centred, centred * centred)
+    invstd = (square - shift * shift + ctx.eps).rsqrt()
+    normalized = (centred - shift) * invstd
+    product = gradient * normalized
+    mean_gradient, mean_product = means(gradient, product)
+    scale = invstd if weight is None else invstd * _spread(weight, input)
+    of_input = (gradient - mean_gradient - normalized * mean_product) * scale
+    return of_input.to(input.dtype), product.sum(across), gradient.sum(across)
+
+
+def _own_statistics(input: torch.Tensor) -> Channels:
+    if not input.numel():
+        return np.zeros((2, input.shape[1]))
+    # Only beside float32 running statistics does the CPU's kernel return float32 for half inputs.
+    mean, variance = input.new_zeros(2, input.shape[1], dtype=_wide(input))
+    return _on_host(torch.stack(torch.batch_norm_update_stats(input.detach(), mean, variance, 0.0)))
+
+
+def _affine(
+    input: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    """Normalise, scale and shift in one pass over the input, as eval mode does."""
+    if not input.numel():
+        return torch.empty_like(input)
+    return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)[0]
+
+
+def _wide(input: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def _spread(channels: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    return channels.view(-1, *[1] * (input.ndim - 2))
+
+
+def _on_host(values: torch.Tensor) -> Channels:
+    return values.detach().cpu().numpy().astype(np.float64)
+
+
+def _on_device(values: Channels, like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(values).to(_wide(like), copy=True).to(like.device)

@@ -1,0 +1,277 @@
+"""Decides for each step which samples a BatchNorm layer sees, and reroutes the layers to match."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from raytrainer.data.loader import Microbatch, StepLoader
+from raytrainer.distributed.batch_norm.function import global_batch_norm
+from raytrainer.distributed.batch_norm.protocol import StatisticsExchange
+from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.tracking.event_buffer import EventBuffer
+
+_AS_IT_IS = contextlib.nullcontext()
+_GRAPH_BREAK = (
+    "BatchNorm exchanges its statistics with the other workers between two graphs. Leave out "
+    'fullgraph=True, or use Learner(batch_scope="local").'
+)
+
+
+class LocalBatchNorm:
+    """Leaves BatchNorm as torch has it. It is also the interface that a step works with."""
+
+    is_global = False  # In the step in progress, the ranks pool their statistics.
+
+    def step(
+        self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
+        """Enclose this rank's passes in one attempt at a phase. Both ends are collectives.
+
+        `is_stopped` tells whether this rank has given the attempt up.
+        """
+        return _AS_IT_IS
+
+    def select(self, batch: int) -> None:
+        """Say which of the step's batches the next forward pass belongs to."""
+
+    def for_each(self, microbatches: Sequence[Microbatch], run: Callable[[int], None]) -> None:
+        """Call `run` with each microbatch's index, after selecting its batch.
+
+        A replay interleaves the calls of different ranks, so run all passes through this.
+        """
+        for index, microbatch in enumerate(microbatches):
+            self.select(microbatch.of)
+            run(index)
+
+    def serve(self) -> None:
+        """Join the other ranks' exchanges until each has called this or has left `step`.
+
+        Call it before any other collective inside `step`, and between two forward passes over
+        one batch.
+        """
+
+    def local(self) -> AbstractContextManager[None]:
+        """Enclose forward passes, and their backward passes, that use torch's own BatchNorm."""
+        return _AS_IT_IS
+
+    def pooled(self) -> AbstractContextManager[None]:
+        """Within `local`, enclose passes that use the global batch's statistics after all."""
+        return _AS_IT_IS
+
+    def zero_loss(self) -> torch.Tensor | None:
+        """Return a zero to run backward from, if the last forward pass has given no loss.
+
+        Its samples are in the statistics, so the other ranks' losses have a gradient through them.
+        """
+        return None
+
+
+@dataclass(kw_only=True, eq=False)
+class GlobalBatchNorm(LocalBatchNorm):
+    """Has `layers` normalise over all ranks' shares of a batch, inside `step` and nowhere else.
+
+    `may_split` tells, alike on all ranks, whether a share may have several microbatches.
+    """
+
+    layers: Mapping[str, nn.Module]
+    parallel: DataParallel
+    feed: StepLoader
+    batches: int  # In a step.
+    deterministic: bool
+    may_split: Callable[[], bool]
+    outbox: EventBuffer
+
+    def __post_init__(self) -> None:
+        self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
+        self._own_forwards: dict[nn.Module, Callable[..., Any] | None] = {}
+        self._is_rerouted = self._has_explained = False
+
+    @contextlib.contextmanager
+    def step(
+        self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
+    ) -> Iterator[None]:
+        if self.deterministic or self._any_share_is_split(microbatches):
+            self._explain()
+            yield
+        elif self._ranks == 1:
+            yield
+        elif self.feed.own_split or self.feed.sliceable:
+            with self._pooling(is_stopped):
+                yield
+        else:
+            with self._chaining() if self.batches > 1 else _AS_IT_IS:
+                yield
+
+    def select(self, batch: int) -> None:
+        if self._is_rerouted:
+            self._exchange.select(batch)
+
+    def serve(self) -> None:
+        if self.is_global:
+            self._exchange.serve()
+
+    def local(self) -> AbstractContextManager[None]:
+        return self._rerouting(False)
+
+    def pooled(self) -> AbstractContextManager[None]:
+        return self._rerouting(self.is_global)
+
+    def zero_loss(self) -> torch.Tensor | None:
+        if not self._is_rerouted:
+            return None
+        handles = [handle.float() for handle in self._exchange.handles.values()]
+        return torch.stack(handles).sum() if handles else None
+
+    @property
+    def _ranks(self) -> int:
+        return self.parallel.group.size
+
+    @cached_property
+    def _exchange(self) -> StatisticsExchange:
+        """All ranks first ask for it at the same point of `step`."""
+        group, sharding = self.parallel.group, self.parallel.sharding
+        return StatisticsExchange(group, sharding.barrier, self.layers)
+
+    def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
+        if not self.may_split():
+            return False
+        own = len({each.of for each in microbatches}) < len(microbatches)
+        return own if self._ranks == 1 else self._exchange.any_rank(own)
+
+    def _explain(self) -> None:
+        if not self._has_explained and any(map(_uses_batch, self._numbers)):
+            self._has_explained = True
+            why = "deterministic=True" if self.deterministic else "micro_batch_size splits a batch"
+            self.outbox.note(
+                f"Since {why}, BatchNorm normalises each microbatch with its own statistics, and "
+                "not with those of the whole batch"
+            )
+
+    @contextlib.contextmanager
+    def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
+        self._exchange.reset(is_stopped)
+        self.parallel.sharding.side_outputs = self._exchange.handles
+        try:
+            with self._global():
+                yield
+            self._exchange.finish()
+        finally:
+            self._exchange.handles.clear()
+
+    @contextlib.contextmanager
+    def _global(self) -> Iterator[None]:
+        self.is_global = self.parallel.defers_buckets = True
+        try:
+            # On one thread, autograd visits the layers in the same order on every rank.
+            with self._rerouting(True), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            self.is_global = self.parallel.defers_buckets = False
+
+    @contextlib.contextmanager
+    def _chaining(self) -> Iterator[None]:
+        running = RunningStatistics(self._numbers)
+        yield
+        self.parallel.sharding.barrier()
+        running.all_gather(self.parallel.group)
+
+    @contextlib.contextmanager
+    def _rerouting(self, on: bool) -> Iterator[None]:
+        before = self._is_rerouted
+        self._reroute(on)
+        try:
+            yield
+        finally:
+            self._reroute(before)
+
+    def _reroute(self, on: bool) -> None:
+        """Shadow each layer's `forward` with an attribute, so that its class stays as it is."""
+        if on == self._is_rerouted:
+            return
+        self._is_rerouted = on
+        for layer in self._numbers:
+            attributes = vars(layer)
+            if on:
+                self._own_forwards[layer] = attributes.get("forward")
+                attributes["forward"] = MethodType(self._forward, layer)
+            elif (own := self._own_forwards[layer]) is None:
+                del attributes["forward"]
+            else:
+                attributes["forward"] = own
+
+    @cached_property
+    def _forward(self) -> Callable[..., Any]:
+        """A plain function, so that a deep copy of a layer binds it to that copy."""
+        pooled = torch.compiler.disable(self._pooled_forward, reason=_GRAPH_BREAK)
+        has_own = any("forward" in vars(layer) for layer in self._numbers)
+
+        def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            if _uses_batch(layer) or has_own:
+                return pooled(layer, *args, **kwargs)
+            return type(layer).forward(layer, *args, **kwargs)
+
+        return forward
+
+    def _pooled_forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        forward = self._own_forwards.get(layer) or MethodType(type(layer).forward, layer)
+        if not self._is_rerouted or layer not in self._numbers:
+            return forward(*args, **kwargs)
+        with _Intercepting(self._exchange, self._numbers[layer], layer):
+            return forward(*args, **kwargs)
+
+
+class _Intercepting(TorchFunctionMode):
+    """Catches a layer's call of the batch norm function, whatever else its `forward` does."""
+
+    def __init__(self, exchange: StatisticsExchange, number: int, layer: nn.Module) -> None:
+        super().__init__()
+        self._site = exchange, number, layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.batch_norm and len(args) == 9:
+            input, weight, bias, mean, variance, *options, _ = args
+            args = input, mean, variance, weight, bias, *options
+        elif func is not F.batch_norm:
+            return func(*args, **(kwargs or {}))
+        return global_batch_norm(*self._site, *args, **(kwargs or {}))
+
+
+def batch_norm_layers(model: nn.Module, frozen: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Return by name the layers that may use a batch's statistics. `frozen` are in eval mode."""
+    found = {name: each for name, each in model.named_modules() if is_batch_norm(each)}
+    for key, module in frozen.items():
+        named: Iterable[tuple[str, nn.Module]] = module.named_modules(prefix=f"frozen[{key!r}]")
+        found |= {name: each for name, each in named if is_batch_norm(each) and _uses_batch(each)}
+    return found
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+@contextlib.contextmanager
+def plain_sync_batch_norm() -> Iterator[None]:
+    """Meanwhile `SyncBatchNorm` runs as any BatchNorm does, and starts no collective of its own."""
+    kind: Any = nn.SyncBatchNorm
+    own, kind.forward = kind.forward, _BatchNorm.forward
+    try:
+        yield
+    finally:
+        kind.forward = own
+
+
+def _uses_batch(layer: Any) -> bool:
+    return bool(layer.training or layer.running_mean is None)

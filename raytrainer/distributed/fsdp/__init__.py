@@ -1,0 +1,1 @@
+"""Fully sharded data parallelism. Read `model.py` first."""

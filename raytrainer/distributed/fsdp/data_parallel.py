@@ -1,0 +1,113 @@
+"""The step's seam, for a sharded model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.fsdp.model import ShardedModel
+from raytrainer.distributed.grad_all_reduce import GradReducer
+from raytrainer.distributed.step_status import RankStatus, StepStatus
+from raytrainer.distributed.strategy import Peers, optimized
+from raytrainer.utils.deferred_scalar import Number
+
+
+class FullyShardedDataParallel(DataParallel):
+    """Each piece's backward pass leaves the sums with the workers whose rows they are."""
+
+    sharding: ShardedModel
+    spreads_state = True
+    _overlaps = False  # The backward pass has collectives of its own, in no fixed order.
+    _checked: frozenset[int] = frozenset()  # Phases.
+
+    @property
+    def survives_loss(self) -> bool:
+        return False
+
+    def saves(self, parameter: torch.Tensor) -> bool:
+        if self.sharding.splits(parameter):
+            return self.sharding.across.rank == 0
+        return super().saves(parameter)
+
+    def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+        if not self.sharding.is_split:
+            super()._run(backward, last, plain)
+            return
+        with self.sharding.backward(without=self._layout.foreign):
+            super()._run(backward, last, plain)
+
+    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+        whole = super()._make_sums([p for p in trained if not self.sharding.splits(p)])
+        if not self.sharding.is_split:
+            return whole
+        return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, whole)
+
+    def _apply(self, peers: Peers) -> None:
+        super()._apply(peers)
+        # An optimizer may treat large tensors unlike those it was tried on.
+        if self._phase not in self._checked:
+            self._checked |= {self._phase}
+            for optimizer in peers.optimizers:
+                for parameter in optimized([optimizer]):
+                    self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
+
+
+class _ShardReducer(GradReducer):
+    """`whole` sums the gradients of the parameters that are not split, and takes the vote."""
+
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        parallel: FullyShardedDataParallel,
+        whole: GradReducer,
+    ) -> None:
+        super().__init__(parameters, parallel.group)
+        self._sharding, self._whole = parallel.sharding, whole
+
+    @property
+    def is_kept(self) -> bool:
+        return self._whole.is_kept
+
+    def begin(self) -> None:
+        super().begin()
+        self._whole.begin()
+
+    def send(self, ballot: RankStatus) -> Number | None:
+        self._whole.send(ballot)
+        self._sharding.wait()
+        return None
+
+    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
+        return self._whole.vote(ballot, totals)
+
+    def collect(self, vote: StepStatus) -> None:
+        self._whole.collect(vote)
+        if (across := self._sharding.across).size > 1:
+            everyones = across.gather([p.grad is not None for p in self.parameters])
+            for parameter, *used in zip(self.parameters, *everyones, strict=True):
+                if any(used) and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            across.sum_all([p.grad for p in self.parameters if p.grad is not None])
+            self._sharding.wait()  # The norm's exchange is then the proof.
+        self.tensors = [p.grad for p in self.parameters if p.grad is not None]
+
+    def norm(self) -> Number:
+        counts = self._sharding.across.rank == 0 and self.tensors
+        squares = self._group.gather(float(super().norm()) ** 2 if counts else 0.0)
+        return math.sqrt(sum(squares) + float(self._whole.norm()) ** 2)
+
+    def scale(self, factor: float) -> None:
+        super().scale(factor)
+        self._whole.scale(factor)
+
+    def copy_out(self) -> None:
+        self._whole.copy_out()
+
+    def close(self) -> None:
+        super().close()
+        self._whole.close()

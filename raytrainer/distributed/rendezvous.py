@@ -1,0 +1,72 @@
+"""Gloo listens where the machine's name points, and on many machines that is loopback.
+
+Where the workers of a group find each other.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from raytrainer.utils.machine import interface_of
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    """Where one worker finds the others. Each back end has its own way to know."""
+
+    rank: int
+    size: int
+    store: Callable[[], dist.Store]
+    address: str | None  # For Gloo to listen on. Without one, the environment decides.
+    timeout: timedelta
+    only_gloo: bool = False
+
+    def gloo(self, name: str, rank: int, size: int) -> Any:
+        """It waits for the others."""
+        backend: Any = dist.ProcessGroupGloo
+        options = backend._Options()
+        options._timeout = self.timeout
+        if self.address:
+            options._devices = [backend.create_device(hostname=self.address)]
+        elif interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [backend.create_device(interface=interface.split(",")[0])]
+        else:
+            options._devices = [backend.create_default_device()]
+        return backend(dist.PrefixStore(name, self.store()), rank, size, options)
+
+
+def choose_interface(store: dist.Store, rank: int, size: int) -> None:
+    """In that case, have it listen on the way to the other machines. Every worker calls this."""
+    store.set(f"route/{rank}", _route_to(os.environ.get("MASTER_ADDR", _LOOPBACK)))
+    if "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(socket.gethostname()):
+        return
+    # On the first machine `MASTER_ADDR` may be that very name, so there a peer shows the way.
+    routes = (store.get(f"route/{other}").decode() for other in (rank, *range(size)))
+    outside = next((route for route in routes if not _is_loopback(route)), None)
+    if outside and (interface := interface_of(_route_to(outside))):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _route_to(host: str) -> str:
+    """This machine's address as `host` would see it. Nothing is sent."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError:
+        return _LOOPBACK
+
+
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(_route_to(host)).is_loopback

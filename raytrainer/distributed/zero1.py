@@ -1,0 +1,53 @@
+"""`"zero1"` and `"main"`: each parameter's one owner holds its optimizer state and updates it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.strategy import Peers, optimized
+
+
+class Zero1(DataParallel):
+    """The first `owners` workers own parameters."""
+
+    spreads_state = True
+
+    def __init__(self, *arguments: Any, owners: int, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._owners: dict[int, int] = {}  # By the parameter's id.
+        self._loads = [0] * owners
+
+    @property
+    def survives_loss(self) -> bool:
+        return False
+
+    def owns(self, parameter: torch.Tensor) -> bool:
+        if id(parameter) not in self._owners:
+            self._assign()
+        return self._owners.get(id(parameter), 0) == self.group.rank
+
+    def saves(self, parameter: torch.Tensor) -> bool:
+        return self.owns(parameter)
+
+    def _assign(self) -> None:
+        """Largest first evens the loads out."""
+        new = [p for p in optimized(self._optimizers) if id(p) not in self._owners]
+        for parameter in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
+            owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
+            self._loads[owner] += parameter.numel()
+
+    def _apply(self, peers: Peers) -> None:
+        updated = [(p, p.grad) for p in optimized(self._optimizers) if p.grad is not None]
+        by_owner = defaultdict(list)
+        for parameter, _ in updated:
+            if not self.owns(parameter):
+                parameter.grad = None
+            by_owner[self._owners[id(parameter)]].append(parameter.detach())
+        super()._apply(peers)
+        for parameter, gradient in updated:
+            parameter.grad = gradient
+        self.group.exchange(by_owner)

@@ -1,1 +1,0 @@
-"""The caller's side of a run: its folder, signals and progress."""

@@ -1,0 +1,1 @@
+"""Inspect the user's Python objects for state, without running their code."""

@@ -1,0 +1,1 @@
+"""Optimizers, learning rate schedulers and the moving average of the weights."""

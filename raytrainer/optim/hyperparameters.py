@@ -1,0 +1,123 @@
+"""Reads and sets the numbers in the optimizers' `param_groups`, which a replay must follow."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrainer.tracking.events import Hyperparameters
+from raytrainer.utils.deferred_scalar import Number, later
+
+Reading = dict[str, list[Number]]  # By name, a number for each group. Some may be on the device.
+
+_IGNORED = frozenset({"params", "param_names", "initial_lr"})
+_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+_WITHOUT_IGNORED = dict.fromkeys(_IGNORED)
+
+
+class HyperparameterTracker:
+    """Has the values of each optimizer's last update, for the record."""
+
+    def __init__(self) -> None:
+        self.last: Hyperparameters = {}  # Replaced at each change, so that steps can share one.
+        self._cache: dict[str, tuple[list[Any], Reading]] = {}  # By phase, with the groups' values.
+        self._added: Reading | None = None
+
+    def read(self, optimizers: Sequence[Any], phase: str) -> Reading:
+        """Return one phase's hyperparameters. Groups that have not changed are not read again."""
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        values = [value for group in groups for value in {**group, **_WITHOUT_IGNORED}.values()]
+        if cached := self._cache.get(phase):
+            known, reading = cached
+            if len(known) == len(values) and all(map(is_, known, values)):
+                return reading
+        reading = _read(optimizers, phase)
+        if all(map(_is_immutable, values)):  # A tensor or a list may be changed in place.
+            self._cache[phase] = values, reading
+        return reading
+
+    def add(self, reading: Reading) -> None:
+        """Record what `read` returned, once the step that it was read for is committed."""
+        if reading is self._added:
+            return
+        self._added = reading
+        found = {name: array("d", map(float, values)).tobytes() for name, values in reading.items()}
+        if changed := {name: data for name, data in found.items() if self.last.get(name) != data}:
+            self.last = {**self.last, **changed}
+
+
+def _is_immutable(value: Any) -> bool:
+    return _IMMUTABLE.issuperset(map(type, value if type(value) is tuple else [value]))
+
+
+def _read(optimizers: Sequence[Any], phase: str) -> Reading:
+    """Return the numbers in each group. A group that lacks one has NaN in its place."""
+    found: Reading = {}
+    for number, optimizer in enumerate(optimizers):
+        prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
+        for index, group in enumerate(groups):
+            for name, value in _numbers(group):
+                if (values := found.get(name := prefix + name)) is None:
+                    values = found[name] = [math.nan] * len(groups)
+                values[index] = later(value)
+    return found
+
+
+def write(optimizers: Sequence[Any], phase: str, given: Mapping[str, Sequence[float]]) -> bool:
+    """Set recorded values on optimizers of the same classes. Return whether any was known."""
+    known = False
+    for number, optimizer in enumerate(optimizers):
+        prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
+        for index, group in enumerate(groups):
+            for name, own in _numbers(group):
+                values = given.get(prefix + name, ())
+                if len(values) == len(groups) and not math.isnan(value := values[index]):
+                    known = True
+                    if not math.isclose(float(own), value, rel_tol=1e-11):
+                        _set(group, name, value)
+    return known
+
+
+def _prefix(phase: str, number: int, optimizer: Any) -> str:
+    return f"{phase}/{number}/{type(optimizer).__name__}/"
+
+
+def _numbers(group: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each of a pair, such as `betas`, is named by its index after a slash."""
+    found = []
+    for key, value in group.items():
+        if value is None or type(value) is bool or key in _IGNORED:
+            continue
+        if _is_number(value):
+            found.append((str(key), value))
+        elif type(value) in (tuple, list) and len(value) <= 4 and all(map(_is_number, value)):
+            found += [(f"{key}/{index}", each) for index, each in enumerate(value)]
+    return found
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, float | int | np.floating):
+        return True
+    return type(value) is torch.Tensor and value.numel() == 1 and value.is_floating_point()
+
+
+def _set(group: dict[str, Any], name: str, value: float) -> None:
+    if name in group:
+        group[name] = _like(group[name], value)
+    else:
+        key, _, index = name.rpartition("/")
+        items = list(group[key])
+        items[int(index)] = _like(items[int(index)], value)
+        group[key] = type(group[key])(items)
+
+
+def _like(own: Any, value: float) -> Any:
+    if torch.is_tensor(own):
+        return own.fill_(value)
+    return int(value) if type(own) is int and value.is_integer() else value

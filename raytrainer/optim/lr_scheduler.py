@@ -1,0 +1,426 @@
+"""The optimizers' schedulers, and their way back to where a run stood.
+
+Shows a scheduler that is stepped through its past the `context()` of each of those steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import math
+import re
+import warnings
+from bisect import bisect_left, bisect_right
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from raytrainer.control.early_stopping import Row
+from raytrainer.errors import ConfigError
+from raytrainer.optim.scheduler_digest import SchedulerDigest, digest_of
+from raytrainer.progress import Progress
+from raytrainer.utils import validation
+from raytrainer.utils.deferred_scalar import Number, later
+
+GoTo = Callable[[int], None]  # Takes a scheduler's count. It is built at 0.
+SOME_TOTAL = 10**6  # Stands in for an unknown one, to see whether a scheduler needs it.
+_PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+_COUNT = re.compile(r"\w*(epoch|step|iter|iteration|update|count|counter)s?(num|no|idx)?|batches")
+_METRIC = re.compile(r"\w*(metric|loss|losse|score|acc|accuracy|accuracie)s?(val|value)?|error")
+
+
+class SchedulerContext(Protocol):
+    """The context."""
+
+    epoch: int
+    step: int
+    history: list[Row]
+
+
+@contextlib.contextmanager
+def rewound(
+    context: SchedulerContext, at: Progress, rows: Sequence[Row], every: int | None, last: int
+) -> Iterator[GoTo]:
+    """Yield a function that sets the context's epoch, step and history for a scheduler's count.
+
+    Args:
+        every: The steps between two counts, or None for a scheduler that counts epochs.
+        last: The count that belongs to the step in `at`.
+    """
+    steps, epochs = [row["step"] for row in rows], [row["epoch"] for row in rows]
+
+    def go_to(count: int) -> None:
+        if not count:
+            known, context.epoch, context.step = 0, 1, 0
+        elif every is None:
+            known = bisect_right(epochs, count)
+            context.epoch, context.step = count, steps[known - 1] if known else 0
+        else:
+            context.step = (at.step // every - (last - count)) * every
+            known = bisect_left(steps, context.step)
+            context.epoch = epochs[known] if known < len(rows) else at.last_epoch
+        if known != len(context.history):
+            context.history = list(rows[:known])
+
+    before = context.epoch, context.step, context.history
+    context.history = []
+    try:
+        yield go_to
+    finally:
+        context.epoch, context.step, context.history = before
+
+
+class GroupSettings:
+    """A copy of what is in the optimizers' `param_groups`, the rates among it."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._copies = [(each, list(map(_copied, each.param_groups))) for each in optimizers]
+
+    @property
+    def rates(self) -> list[float]:
+        return [float(kept["lr"]) for _, groups in self._copies for _, kept in groups]
+
+    def changes(self) -> list[dict[str, Any]]:
+        """What has been set since the copy, the rates aside."""
+        pairs = (pair for _, groups in self._copies for pair in groups)
+        return [
+            {k: v for k, v in g.items() if k != "lr" and v is not was.get(k)} for g, was in pairs
+        ]
+
+    def put_back(self) -> None:
+        for optimizer, groups in self._copies:
+            optimizer.param_groups[:] = [group for group, _ in groups]
+            for group, kept in groups:
+                group.clear()
+                group.update(kept)
+
+
+class SchedulerContainer:
+    """Schedulers are built from the code and moved to the position, so that they follow both.
+
+    Those that are as they were when the run was saved take their saved state, since they may depend
+    on more than their count. Others are stepped to the position.
+
+    `mode` is the monitor's, which is the direction for `ReduceLROnPlateau` too. `no_total` is the
+    message for a scheduler that needs `total` while that is None.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        make: Callable[[Any, Any], Any] | None,
+        total: int | None,
+        mode: str,
+        no_total: str,
+    ) -> None:
+        self._no_total = no_total if total is None else ""
+        self.each: list[Any] = [make and self._make(make, each, total) for each in optimizers]
+        for scheduler in self.each:
+            if scheduler is not None and not hasattr(scheduler, "step"):
+                validation.refuse(
+                    "what `scheduler` returned", scheduler, "return a torch scheduler"
+                )
+        self.plateaus = [s for s in self.each if s is not None and _takes(s) == "metric"]
+        self.driven = [s is not None and s not in self.plateaus for s in self.each]
+        self.turned = [_turn(plateau, mode) for plateau in self.plateaus].count(True)
+        self._built = copy.deepcopy(list(map(_counters, self.plateaus)))
+        self._regular = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
+        self._steppers = list(map(step_to, self._regular))
+        self._optimizers = [o for o, driven in zip(optimizers, self.driven, strict=True) if driven]
+        self._measured = [
+            o for o, s in zip(optimizers, self.each, strict=True) if s in self.plateaus
+        ]
+        self._scheduled = self._rates()
+        self._overridden = False  # The user's code has changed a rate that a scheduler set.
+        # Rates on a device are compared a step late, when they have been read anyway.
+        self._to_compare = self._scheduled, self._scheduled
+        plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
+        self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
+        self._built_attributes = copy.deepcopy([] if plain else list(map(_counters, self._regular)))
+        self.as_built = self._digests()
+        self.steps = 0
+        self.jumped = False  # After `move_to`: it is the saved schedule.
+        self._before: tuple[list[Any], GroupSettings] | None = None  # The last of those steps.
+        self._saved_move: dict[str, Any] | None = None  # Until the next one.
+
+    def step(self) -> None:
+        """If a scheduler raises, the rates stay as they were, and the step can be made up for."""
+        if not self._regular:
+            return
+        self._overridden |= _differ(*self._to_compare)
+        self._to_compare = self._rates(), self._scheduled
+        self._before, self._saved_move, settings = None, None, GroupSettings(self._optimizers)
+        states = self._states() if self._start else None
+        try:
+            self._step_to(self.steps + 1)
+        except BaseException:
+            settings.put_back()
+            raise
+        self._before = None if states is None else (states, settings)
+        self.steps, self._scheduled = self.steps + 1, self._rates()
+
+    def step_plateaus(self, value: float) -> None:
+        """If one raises, all are as they were."""
+        settings = GroupSettings(self._measured)
+        before = [dict(vars(plateau)) for plateau in self.plateaus]
+        try:
+            for plateau in self.plateaus:
+                plateau.step(value)
+        except BaseException:
+            settings.put_back()
+            for plateau, attributes in zip(self.plateaus, before, strict=True):
+                vars(plateau).update(attributes)
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "driven": self.driven,
+            "overridden": self._overridden
+            or _differ(*self._to_compare)
+            or _differ(self._rates(), self._scheduled),
+            "plateaus": [
+                {
+                    k: v
+                    for k, v in _counters(s).items()
+                    if built.get(k, ...) != v or k in _PLATEAU_COUNTERS
+                }
+                for s, built in zip(self.plateaus, self._built, strict=True)
+            ],
+            "last_move": self._saved_move or self._last_move(),
+            # A script's own values may change as it trains, and a notebook resumes with those.
+            "digests": [
+                [*built, now.code]
+                for built, now in zip(self.as_built, self._digests(), strict=True)
+            ],
+            "schedulers": self._restorable(),
+        }
+
+    def move_to(
+        self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: GoTo
+    ) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
+            if self._regular and same_settings and self._is_unedited(saved.get("digests", ())):
+                self._restore(steps, saved, go_to)
+            elif self._regular:
+                go_to(steps)
+                if not (same_settings and self._jump(steps, saved.get("last_move"))):
+                    self._step_through(steps, go_to)
+        for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
+            # An infinite `best` is "none yet", perhaps in the other direction.
+            finite = {k: v for k, v in counters.items() if v not in (math.inf, -math.inf)}
+            _set_attributes(plateau, copy.deepcopy(finite))
+
+    def resumed(self, saved: Mapping[str, Any]) -> None:
+        """Once the optimizers have their rates back."""
+        self._overridden, self._scheduled = saved["overridden"], self._rates()
+        self._to_compare = self._scheduled, self._scheduled
+
+    def _step_to(self, number: int) -> None:
+        try:
+            for step in self._steppers:
+                step(number)
+        except TypeError as error:
+            if self._no_total and is_about_none(error):
+                raise ConfigError(f"{self._no_total} It raised: {error}") from error
+            raise
+
+    def _make(self, make: Callable[[Any, Any], Any], optimizer: Any, total: int | None) -> Any:
+        try:
+            return make(optimizer, total)
+        except Exception as error:
+            if total is None and _builds(make, optimizer):
+                raise ConfigError(self._no_total) from error
+            raise
+
+    def _digests(self) -> list[SchedulerDigest]:
+        return list(map(digest_of, self._regular, self._optimizers))
+
+    def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:
+        return len(saved) == len(self.as_built) and all(
+            own.attributes == attributes and own.code in codes
+            for own, (attributes, *codes) in zip(self.as_built, saved, strict=True)
+        )
+
+    def _restorable(self) -> list[dict[str, Any]]:
+        """Return each scheduler's `state_dict`, or else the plain attributes that have changed."""
+        if self._start and _is_data(states := self._states()):
+            return [{"state": state} for state in states]
+        built = self._built_attributes or [{}] * len(self._regular)
+        return [
+            {"attributes": {k: v for k, v in _counters(each).items() if was.get(k, ...) != v}}
+            for each, was in zip(self._regular, built, strict=True)
+        ]
+
+    def _restore(self, steps: int, saved: Mapping[str, Any], go_to: GoTo) -> None:
+        if not all("state" in each for each in saved["schedulers"]):
+            with contextlib.suppress(Exception):  # What it read back then may be gone.
+                self._step_through(steps, go_to)
+        for scheduler, own in zip(self._regular, copy.deepcopy(saved["schedulers"]), strict=True):
+            if "state" in own:
+                scheduler.load_state_dict(own["state"])
+            else:
+                _set_attributes(scheduler, own["attributes"])
+        self.steps, self.jumped = steps, True
+        self._before, self._saved_move = None, saved["last_move"]
+
+    def _step_through(self, steps: int, go_to: GoTo) -> None:
+        for number in range(1, steps):
+            go_to(number)
+            self._step_to(number)
+        self.steps = max(steps - 1, 0)
+        if steps:
+            go_to(steps)
+            self.step()
+
+    def _jump(self, steps: int, move: Mapping[str, Any] | None) -> bool:
+        """Make only the last step, from the state before it. It counts if it ends as it did then.
+
+        So a function that the code has changed, which no state shows, is noticed.
+        """
+        if move is None or self._start is None or [steps, self._start] != move["from"]:
+            return False
+        if len(move["rates"]) != len(self._groups()):
+            return False
+        fresh = GroupSettings(self._optimizers)
+        self._load(move["states"])
+        for group, rate in zip(self._groups(), move["rates"], strict=False):
+            group["lr"] = rate
+        self.steps = steps - 1
+        self.step()
+        self.jumped = self._last_move() == move
+        if self.jumped:
+            return True
+        self._load(self._start[1])
+        fresh.put_back()
+        return False
+
+    def _last_move(self) -> dict[str, Any] | None:
+        if self._before is None:
+            return None
+        states, settings = self._before
+        move = {"from": [self.steps, self._start], "states": states, "rates": settings.rates}
+        move["to"] = [self._states(), list(map(float, self._scheduled)), settings.changes()]
+        return move if _is_data(move) else None
+
+    def _states(self) -> list[Any]:
+        return [scheduler.state_dict() for scheduler in self._regular]
+
+    def _load(self, states: Sequence[Any]) -> None:
+        for scheduler, state in zip(self._regular, copy.deepcopy(states), strict=True):
+            scheduler.load_state_dict(state)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _rates(self) -> list[Number]:
+        return [later(group["lr"]) for group in self._groups()]
+
+
+def is_about_none(error: BaseException | None) -> bool:
+    return isinstance(error, TypeError) and "NoneType" in str(error)
+
+
+def _builds(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
+    try:
+        make(optimizer, SOME_TOTAL)
+    except Exception:
+        return False
+    return True
+
+
+def _set_attributes(scheduler: Any, values: Mapping[str, Any]) -> None:
+    """Set what `_counters` returned."""
+    for path, value in values.items():
+        inner, _, name = path.rpartition(".")
+        if hasattr(scheduler, inner or "step"):
+            vars(getattr(scheduler, inner) if inner else scheduler)[name] = value
+
+
+def _differ(left: Sequence[Number], right: Sequence[Number]) -> bool:
+    return list(map(float, left)) != list(map(float, right))
+
+
+def _copied(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    kept = dict(group)
+    if torch.is_tensor(rate := kept.get("lr")):  # It is changed in place.
+        kept["lr"] = rate.clone()
+    return group, kept
+
+
+def step_to(scheduler: Any) -> Callable[[int], None]:
+    """Return a function that steps a scheduler which takes no metric, given the new count."""
+    if _takes(scheduler) is None:
+        return lambda number: scheduler.step()
+
+    def step(number: int) -> None:
+        scheduler.step(number)
+        if hasattr(scheduler, "step_update"):  # timm's heed one of the two, by their setting.
+            scheduler.step_update(number)
+
+    return step
+
+
+def _takes(scheduler: Any) -> str | None:
+    """What its `step` needs: nothing, the `"count"` of steps or the monitor's `"metric"`."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return "metric"
+    given = inspect.signature(scheduler.step).parameters.values()
+    needed = [p for p in given if p.default is p.empty and "VAR" not in p.kind.name]
+    if not needed:
+        return None
+    meaning = _meaning(needed[0]) if len(needed) == 1 else None
+    measures = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
+    if meaning is None or (measures and meaning == "count"):
+        call = f"{type(scheduler).__name__}.step({', '.join(each.name for each in needed)})"
+        fix = "use one whose step takes nothing, the epoch or step, or a metric"
+        validation.refuse("scheduler", call, fix)
+    return meaning
+
+
+def _meaning(argument: inspect.Parameter) -> str | None:
+    """The last telling word of the name decides: `epoch_loss` is a loss, `val_step` a count."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", argument.name).lower()
+    words = re.findall("[a-z]+", re.split("_(?:at|per|of|for|in|since|after)_", name)[0])
+    for word in reversed(words):
+        if _COUNT.fullmatch(word):
+            return "count"
+        if _METRIC.fullmatch(word):
+            return "metric"
+    if argument.annotation in (int, "int") or name in ("t", "n", "i", "it", "idx", "index"):
+        return "count"
+    return "metric" if any(word.startswith("val") for word in words) else None
+
+
+def _counters(plateau: Any) -> dict[str, Any]:
+    if type(plateau) is ReduceLROnPlateau:
+        return {name: getattr(plateau, name) for name in _PLATEAU_COUNTERS}
+    attributes = getattr(plateau, "__dict__", {})
+    found = {name: value for name, value in attributes.items() if _is_data(value)}
+    for name, inner in attributes.items():
+        if isinstance(inner, LRScheduler):
+            found |= {f"{name}.{key}": each for key, each in vars(inner).items() if _is_data(each)}
+    return found
+
+
+def _turn(plateau: Any, mode: str) -> bool:
+    """Returns whether it had been facing the other way."""
+    if not isinstance(plateau, ReduceLROnPlateau) or plateau.mode == mode:
+        return False
+    plateau.mode = mode
+    plateau.best = plateau.mode_worse = math.inf if mode == "min" else -math.inf
+    return True
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a checkpoint gives it back as it is."""
+    if type(value) in (dict, Counter):
+        return all(map(_is_data, value.items()))
+    if type(value) in (list, tuple, deque):
+        return all(map(_is_data, value))
+    return value is None or type(value) in (bool, int, str) or isinstance(value, float)

@@ -1,0 +1,203 @@
+"""Saves and restores which parameters are in which of an optimizer's `param_groups`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.distributed.strategy import optimized
+from raytrainer.errors import ConfigError
+from raytrainer.model.build import plain_name
+
+Group = dict[str, Any]
+
+MEMBER_KEYS = ("params", "param_names")
+
+
+class GroupMembership:
+    """A copy of an optimizer's list of groups, and of each group's list of parameters."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self.groups = optimizer, list(optimizer.param_groups)
+        self._lists = [{k: list(g[k]) for k in MEMBER_KEYS if k in g} for g in self.groups]
+
+    @property
+    def parameters(self) -> list[list[torch.Tensor]]:
+        return [each["params"] for each in self._lists]
+
+    @property
+    def ids(self) -> list[list[int]]:
+        return [list(map(id, each)) for each in self.parameters]
+
+    def put_back(self) -> None:
+        self._optimizer.param_groups[:] = self.groups
+        for group, lists in zip(self.groups, self._lists, strict=True):
+            for key, members in lists.items():
+                if type(group.get(key)) is list:  # A wrapped optimizer may share the list.
+                    group[key][:] = members
+                else:
+                    group[key] = list(members)
+
+
+class ParamGroupTracker:
+    """Follows one optimizer's groups from the moment that it is built.
+
+    The user's code may call `add_param_group`. It may also *edit* the groups: change a group's
+    `params`, or remove, replace or reorder groups.
+    """
+
+    def __init__(self, optimizer: Any, model: nn.Module) -> None:
+        self._optimizer, self._model = optimizer, model
+        self._built = GroupMembership(optimizer)
+        self._restored: GroupMembership | None = None  # Until `on_start` has run.
+        self._set_in_on_start = False
+
+    @property
+    def is_edited(self) -> bool:
+        return GroupMembership(self._optimizer).ids[: len(self._built.groups)] != self._built.ids
+
+    def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
+        """Return each group's parameters by name, and its index among the groups as built."""
+        now, built = GroupMembership(self._optimizer), self._built
+        if edited := self.is_edited:
+            places = {id(group): index for index, group in enumerate(built.groups)}
+            origins = [places.get(id(group)) for group in now.groups]
+        else:  # By position, since the optimizer's own `load_state_dict` makes new dicts.
+            origins = [n if n < len(built.groups) else None for n in range(len(now.groups))]
+        listed = zip(now.ids, origins, strict=True)
+        return {
+            "origins": origins,
+            "members": [
+                [names.get(each) for each in ids] if edited or origin is None else None
+                for ids, origin in listed
+            ],
+            "built": [[names.get(each) for each in ids] for ids in built.ids] if edited else None,
+            "set_in_on_start": self._set_in_on_start,
+        }
+
+    def restore(self, saved: Mapping[str, Any], settings: Sequence[Mapping[str, Any]]) -> None:
+        """Give a newly built optimizer the saved groups. Those that it lacks get `settings`."""
+        optimizer, built = self._optimizer, self._built
+        named = {plain_name(n): p for n, p in self._model.named_parameters(remove_duplicate=False)}
+
+        def find(names: Sequence[str | None]) -> dict[str, torch.Tensor]:
+            known = (plain_name(name) for name in names if name)
+            return {name: named[name] for name in known if name in named}
+
+        groups: list[Group | None] = list(built.groups)
+        if saved["built"] is None:
+            groups += [None] * saved["origins"].count(None)
+            added = [index for index, origin in enumerate(saved["origins"]) if origin is None]
+            sources = [*[None] * len(built.groups), *added]
+        elif [list(map(id, find(names).values())) for names in saved["built"]] == built.ids:
+            groups = [None if each is None else built.groups[each] for each in saved["origins"]]
+            sources = list(range(len(groups)))
+            optimizer.param_groups[:] = [group for group in groups if group is not None]
+            for group, names in zip(groups, saved["members"], strict=True):
+                if group is not None:
+                    _set_members(group, find(names))
+        else:
+            raise ConfigError(
+                "Cannot resume: the run had changed its optimizer's param_groups, and `optimizer` "
+                "now builds other groups than it did then. Build them as before, or start a run "
+                "under another name, with Learner(init=...) for the weights."
+            )
+        labelled = any("param_names" in group for group in built.groups)
+        for place, source in enumerate(sources):
+            if groups[place] is None and source is not None:
+                members = find(saved["members"][source])
+                groups[place] = self._add(members, settings[source], labelled, saved["built"])
+        optimizer.param_groups[:] = [group for group in groups if group is not None]
+        self._set_in_on_start, self._restored = saved["set_in_on_start"], GroupMembership(optimizer)
+        self._ignore_repeated_adds()
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Wrap `on_start`, which runs again at each resume and must not repeat its changes."""
+        restored, self._restored = self._restored, None
+        before = GroupMembership(self._optimizer)
+        # A hook that has set up the groups gets them as it did then, and the saved ones win.
+        repeats = restored is not None and self._set_in_on_start and self.is_edited
+        if repeats:
+            self._built.put_back()
+        try:
+            yield
+        finally:
+            if repeats:
+                before.put_back()
+            elif GroupMembership(self._optimizer).ids != before.ids:
+                self._set_in_on_start |= restored is None
+                if restored is not None:
+                    self._drop_repeats(restored)
+
+    def _add(
+        self, members: dict[str, torch.Tensor], settings: Any, labelled: bool, edited: Any
+    ) -> Group | None:
+        """Add a group. Unless they were `edited`, the groups in the code keep their parameters."""
+        taken = set(map(id, optimized([self._optimizer])))
+        new = {name: each for name, each in members.items() if id(each) not in taken}
+        if not (new or edited):
+            return None
+        given = list(new.items() if labelled else new.values())
+        self._optimizer.add_param_group({**copy.deepcopy(settings), "params": given})
+        group: Group = self._optimizer.param_groups[-1]
+        if edited:
+            _set_members(group, members)
+        return group
+
+    def _ignore_repeated_adds(self) -> None:
+        optimizer, add = self._optimizer, getattr(self._optimizer, "add_param_group", None)
+        built = {each for ids in self._built.ids for each in ids}
+        restored = set(map(id, optimized([optimizer]))) - built
+
+        def add_once(group: Group) -> None:
+            given = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
+            present = restored.intersection(map(id, optimized([optimizer])))
+            if add and not present.issuperset(id(p[1] if type(p) is tuple else p) for p in given):
+                add(group | {"params": given})
+
+        if restored and add:
+            optimizer.add_param_group = add_once
+
+    def _drop_repeats(self, restored: GroupMembership) -> None:
+        """Take out the parameters that `on_start` has put in beside their restored selves."""
+        homes = {
+            p: id(g) for g, ids in zip(restored.groups, restored.ids, strict=True) for p in ids
+        }
+        groups = self._optimizer.param_groups
+        at_home = {id(p) for g in groups for p in g["params"] if homes.get(id(p)) == id(g)}
+        for group in list(groups):
+            own = {id(p): p for p in group["params"]}
+            kept = [p for key, p in own.items() if key not in at_home or homes[key] == id(group)]
+            if len(kept) < len(group["params"]):
+                group["params"][:] = kept
+                if not kept:
+                    groups[:] = [each for each in groups if each is not group]
+
+
+def _set_members(group: Group, members: Mapping[str, torch.Tensor]) -> None:
+    group["params"][:] = members.values()
+    if "param_names" in group:
+        group["param_names"] = list(members)
+
+
+@contextlib.contextmanager
+def including(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Meanwhile the optimizer has a group for those of `parameters` that are in none.
+
+    A parameter that is taken out of its group keeps its state, which counts if it is put back.
+    """
+    members = set(map(id, optimized([optimizer])))
+    outside = [each for each in parameters if id(each) not in members]
+    if outside:
+        optimizer.param_groups.append({**getattr(optimizer, "defaults", {}), "params": outside})
+    try:
+        yield
+    finally:
+        if outside:
+            optimizer.param_groups.pop()

@@ -1,0 +1,140 @@
+"""A digest of a scheduler, which tells whether its code or its settings were edited."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import os
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrainer.utils.machine import is_users_file
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_DEPTH = 12
+_MAX_VALUES = 10_000
+_SAMPLED = 256  # Of a longer list, evenly spaced items stand for all.
+_MAX_ELEMENTS = 1 << 24  # Of a table of rates.
+
+
+class SchedulerDigest(NamedTuple):
+    attributes: str  # Of what the scheduler holds itself.
+    code: str  # Of the user's functions in it, and of the values that they name.
+
+
+def digest_of(scheduler: Any, optimizer: Any) -> SchedulerDigest:
+    """Hash a scheduler.
+
+    Comments and line numbers do not count. Nor does what the run restores by itself: the model,
+    the optimizer, the callbacks and the context.
+    """
+    hashes = hashlib.sha256(), hashlib.sha256()
+    ours = (optimizer, optimizer.param_groups, *optimizer.param_groups)
+    seen = {id(each): each for each in ours}
+    waiting: deque[tuple[Any, Collection[str], int, bool]] = deque([(scheduler, (), 0, False)])
+    for _ in range(_MAX_VALUES):
+        if not waiting:
+            break
+        value, names, depth, in_code = waiting.popleft()
+        in_code |= inspect.isroutine(value) or isinstance(value, functools.partial | type)
+        hashes[in_code].update(_own_bytes(value) + b"\0")
+        enters = depth < _MAX_DEPTH and id(value) not in seen and not _is_trained(value)
+        if enters and (parts := list(_parts(value, names))):
+            seen[id(value)] = value
+            waiting += ((part, used, depth + 1, in_code) for part, used in parts)
+    return SchedulerDigest(*(each.hexdigest()[:16] for each in hashes))
+
+
+def _is_users(file: str) -> bool:
+    """Our own code is a library's, also in a checkout, and its modules fill as they are used."""
+    return is_users_file(file) and not file.startswith(_OURS)
+
+
+def _is_trained(value: Any) -> bool:
+    is_callback, is_context = hasattr(type(value), "on_step_end"), hasattr(type(value), "averaged")
+    return is_callback or is_context or isinstance(value, nn.Module | torch.optim.Optimizer)
+
+
+def _own_bytes(value: Any) -> bytes:
+    if value is None or isinstance(value, int | float | str | bytes | range | np.generic):
+        return ascii(value).encode()
+    if isinstance(value, CodeType):
+        return value.co_code
+    is_table = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
+    if is_table and value.numel() <= _MAX_ELEMENTS and not value.is_complex():
+        return bytes(value.detach().double().numpy().tobytes())
+    if isinstance(value, np.ndarray) and value.size <= _MAX_ELEMENTS and not value.dtype.hasobject:
+        return value.tobytes()
+    if inspect.isfunction(value) and _is_users(value.__code__.co_filename):
+        return b"function"  # Its code counts, and its name does not.
+    named = value if inspect.isroutine(value) or isinstance(value, type) else type(value)
+    return ascii(getattr(named, "__name__", "")).encode()
+
+
+def _parts(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection[str]]]:
+    """Yield what a value holds, each with the names that the code which reaches it spells."""
+    parts: list[Any] = []
+    if isinstance(value, CodeType):
+        parts = [*value.co_names, *value.co_consts]
+    elif inspect.isfunction(value):
+        code = value.__code__
+        names = _spelled(code)
+        parts = [value.__defaults__, value.__kwdefaults__, *_closure(value)]
+        if _is_users(code.co_filename):
+            parts += [
+                code,
+                *(value.__globals__[n] for n in sorted(names & value.__globals__.keys())),
+            ]
+    elif inspect.ismethod(value):
+        parts, names = [value.__func__, value.__self__], ()
+    elif isinstance(value, functools.partial):
+        parts, names = [value.func, value.args, value.keywords], ()
+    elif isinstance(value, list | tuple | deque):
+        parts = [len(value), *list(value)[:: len(value) // _SAMPLED + 1]]
+    elif isinstance(value, set | frozenset):
+        parts = sorted(map(_own_bytes, value))
+    elif isinstance(value, Mapping):
+        parts = _entries(value, names)
+    elif isinstance(value, ModuleType | type):
+        file = getattr(value, "__file__", None)
+        if isinstance(value, type) or (file and _is_users(file)):
+            parts = [vars(value)[name] for name in sorted(names) if name in vars(value)]
+    elif isinstance(attributes := getattr(value, "__dict__", None), dict):
+        methods = _users_methods(type(value))
+        names = set(names).union(*(_spelled(each.__code__) for each in methods))
+        own = {key: each for key, each in attributes.items() if key != "_last_lr"}  # A result.
+        is_scheduler = hasattr(type(value), "step")
+        parts = [*_entries(own, () if is_scheduler else names), *methods, type(value)]
+    return ((part, names) for part in parts)
+
+
+def _entries(mapping: Mapping[Any, Any], names: Collection[str]) -> list[Any]:
+    """Of a configuration, only the entries that the code names, if it names any."""
+    keys = [key for key in mapping if key in names] or list(islice(mapping, _SAMPLED))
+    return [each for key in keys for each in (key, mapping[key])]
+
+
+def _spelled(code: CodeType) -> set[str]:
+    inner = (_spelled(each) for each in code.co_consts if isinstance(each, CodeType))
+    return {*code.co_names, *(each for each in code.co_consts if type(each) is str)}.union(*inner)
+
+
+def _closure(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # It is not bound yet.
+            continue
+
+
+def _users_methods(kind: type) -> list[Any]:
+    found = (each for base in kind.__mro__ for _, each in sorted(vars(base).items()))
+    return [f for f in found if inspect.isfunction(f) and _is_users(f.__code__.co_filename)]

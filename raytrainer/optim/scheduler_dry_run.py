@@ -1,0 +1,191 @@
+"""Runs a copy of a scheduler ahead, to see whether it was meant for epochs or needs `total`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import warnings
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import CyclicLR
+
+from raytrainer.introspection.code_snapshot import CodeSnapshot, code_of
+from raytrainer.optim.lr_scheduler import SOME_TOTAL, GroupSettings, is_about_none, step_to
+from raytrainer.utils.pytree import SCALARS
+from raytrainer.utils.seeding import preserved
+
+_MOST_STEPS = 2000  # That are rehearsed.
+_FAR_COUNTS = [2**power for power in range(25)]  # The last are beyond any warm-up.
+_LEAST_EPOCH = 10  # The steps that an epoch of unknown length is taken to have.
+_NEGLIGIBLE = 0.009  # Of the peak rate. Two cuts by a tenth stay above it.
+
+
+def why_meant_for_epochs(
+    scheduler: Any, optimizer: Any, steps: int | None, epochs: int | None
+) -> str | None:
+    """Return a warning if the schedule does not suit a run of so many steps and epochs."""
+    steps = steps or _LEAST_EPOCH * (epochs or 0)
+    if steps <= (epochs or 1) or isinstance(scheduler, CyclicLR):
+        return None
+    wanted = min(steps, _MOST_STEPS)
+    rates = _rehearse(scheduler, optimizer, wanted)
+    if (symptom := _symptom(rates, wanted, steps, epochs or 0)) is None:
+        return None
+    return (
+        f"{type(scheduler).__name__} is stepped after every update, and so {symptom}. If it counts "
+        'epochs, set Learner(schedule_every="epoch"). If not, size it by the scheduler\'s `total`.'
+    )
+
+
+def _symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) -> str | None:
+    """`rates` are those of the first `wanted` steps, or fewer if the scheduler raised."""
+    if len(set(rates)) < 2:
+        return None
+    if len(rates) < wanted:
+        ends = abs(len(rates) - epochs) <= 2
+        return f"runs out after {len(rates):,} steps" if ends else None
+    peak = max(rates)
+    useful = 1 + max(
+        n for n, rate in enumerate(rates) if rate >= _NEGLIGIBLE * peak or rate == peak
+    )
+    if 2 * useful <= wanted:
+        return f"the learning rate is under 1% of its peak from step {useful + 1:,} on"
+    changes = [n for n in range(1, wanted) if rates[n] != rates[n - 1]]
+    if rates[-1] < peak and changes[-1] <= min(epochs, wanted // 3):
+        return f"the learning rate has done all its decay after {changes[-1]:,} steps"
+    fall = next((n for n in changes if rates[n] < rates[n - 1]), wanted)
+    rise = next((n for n in changes if n > fall and rates[n] > rates[n - 1]), None)
+    if rise is None or rise > epochs + 1 or 2 * rise > wanted:
+        return None
+    # A restart at each epoch's end is sound. A smooth turn is a cosine that has run past its end.
+    restarts_each_epoch = rise * epochs == steps and rates[rise] == rates[0]
+    if not restarts_each_epoch and (rise >= epochs or 2 * rise * epochs <= steps):
+        return f"the learning rate reaches its low after {rise - 1:,} steps, and rises again"
+    return None
+
+
+def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception | None:
+    """Return the error that a scheduler will raise some day because its `total` is None."""
+    if (error := _first_error(scheduler, optimizer)) is None:
+        return None
+    settings = GroupSettings([optimizer])
+    try:
+        return None if _first_error(make(optimizer, SOME_TOTAL), optimizer) else error
+    except Exception:
+        return None
+    finally:
+        settings.put_back()
+
+
+def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
+    """Take a few steps at each of a series of counts, and return an error that a None causes."""
+    try:
+        with _copy_of(scheduler, optimizer) as (twin, _, parts):
+            advance = step_to(twin)
+            before = [(vars(each), dict(vars(each))) for each in parts]
+            advance(1)
+            counters = [
+                (attributes, name)
+                for attributes, was in before
+                for name, value in attributes.items()
+                if type(value) is int and type(was.get(name)) is int and value == was[name] + 1
+            ]
+            for count in _FAR_COUNTS:
+                for attributes, name in counters:
+                    attributes[name] = count
+                for number in range(count + 1, count + 4):
+                    advance(number)
+    except Exception as error:
+        return error if is_about_none(error) else None
+    return None
+
+
+def _rehearse(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
+    """Return each step's rates, summed over the groups. None are returned if that is not safe."""
+    rates: list[float] = []
+    with contextlib.suppress(Exception), _copy_of(scheduler, optimizer) as (twin, groups, _):
+        advance = step_to(twin)
+        for number in range(steps):
+            if number:
+                advance(number)
+            rates.append(sum(float(group["lr"]) for group in groups))
+    return rates
+
+
+@contextlib.contextmanager
+def _copy_of(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
+    """Yield a copy that can be stepped without a trace, its groups, and the schedulers in it.
+
+    It raises if there can be no such copy.
+    """
+    with contextlib.ExitStack() as undo:
+        copier = _Copier(optimizer)
+        twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
+        # The user's functions are shared with the copy, so what they change is put back.
+        roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
+        before, settings = CodeSnapshot(roots, [optimizer]), GroupSettings([optimizer])
+        if before.sees_training:
+            raise RuntimeError("A scheduler that reaches the training cannot be rehearsed")
+        undo.callback(lambda: before.put_back(CodeSnapshot(roots, [optimizer]), own=False))
+        undo.callback(_put_back_if_changed, settings, optimizer)
+        undo.enter_context(preserved(torch.device("cpu")))
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        yield twin, groups, list(map(copier.copy, copier.copied))
+
+
+def _put_back_if_changed(settings: GroupSettings, optimizer: Any) -> None:
+    if any(settings.changes()) or settings.rates != GroupSettings([optimizer]).rates:
+        settings.put_back()
+
+
+class _Copier:
+    """Copies a scheduler onto a stand-in for its optimizer, which has the settings alone.
+
+    It raises on any other object, such as a model or a logger, that a rehearsal might change.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self.shared: list[Callable[..., Any]] = []
+        self.copied: list[Any] = []
+        groups: list[dict[str, Any]] = [
+            {key: value.clone() if torch.is_tensor(value) else value for key, value in each.items()}
+            | {"params": []}
+            for each in optimizer.param_groups
+        ]
+        stand_in = SimpleNamespace(param_groups=groups, defaults={}, step=lambda: None)
+        self._twins = dict(zip(map(id, optimizer.param_groups), groups, strict=True))
+        self._twins |= {id(optimizer): stand_in, id(optimizer.param_groups): groups}  # type: ignore[dict-item]
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._twins:
+            return self._twins[id(value)]
+        if kind in SCALARS or isinstance(value, np.generic | range):
+            return value
+        if kind in (list, tuple, set):
+            return kind(map(self.copy, value))
+        if kind in (dict, Counter):
+            return kind({key: self.copy(item) for key, item in value.items()})
+        if kind in (torch.Tensor, np.ndarray):
+            return copy.deepcopy(value)
+        is_config = is_dataclass(kind) or kind in (SimpleNamespace, Namespace)
+        is_part = hasattr(value, "step") and not isinstance(value, torch.optim.Optimizer)
+        if (is_config or is_part) and not isinstance(value, nn.Module):
+            self._twins[id(value)] = twin = copy.copy(value)
+            self.copied.append(value)
+            vars(twin).update(self.copy(dict(vars(value))))
+            return twin
+        if callable(value) and not isinstance(value, nn.Module):
+            self.shared.append(value)
+            return value
+        raise RuntimeError(f"A scheduler that holds a {kind.__name__} cannot be rehearsed")

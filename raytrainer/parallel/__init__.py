@@ -1,1 +1,0 @@
-"""How parameters and gradients lie over the workers."""

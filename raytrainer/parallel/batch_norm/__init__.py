@@ -1,1 +1,0 @@
-"""BatchNorm over the global batch: when it applies, the ranks' protocol, and the arithmetic."""

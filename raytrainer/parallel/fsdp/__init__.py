@@ -1,1 +1,0 @@
-"""`"fsdp"`: each worker holds some rows of each parameter. Read `model.py` first."""

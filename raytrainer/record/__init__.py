@@ -1,1 +1,0 @@
-"""A run's events, and the files that they leave. Nothing here imports torch."""

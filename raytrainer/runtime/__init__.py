@@ -1,0 +1,1 @@
+"""Run a job: the driver's session, each worker's life cycle, and the back ends."""

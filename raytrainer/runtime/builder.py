@@ -1,0 +1,229 @@
+"""The user's objects, as one worker builds them from the job. None of this needs a group."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrainer.data.factory import built, make_feed
+from raytrainer.data.loader import StepLoader
+from raytrainer.data.resume.source import ResumeOptions
+from raytrainer.distributed.batch_norm import scope
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.distributed.factory import fsdp_of, make_sharding, make_strategy
+from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.identity.facts import Identity
+from raytrainer.identity.learner import learner_identity, predicting_steps
+from raytrainer.model.activation_checkpointing import recomputing
+from raytrainer.model.build import build_frozen, build_model
+from raytrainer.model.meta_init import MetaInitializer
+from raytrainer.runtime.job import Job
+from raytrainer.runtime.resume_check import JobDescription
+from raytrainer.state.microbatch_size import MicrobatchSize
+from raytrainer.state.train_state import TrainState
+from raytrainer.state.worker_state import WorkerState
+from raytrainer.storage.files import Files
+from raytrainer.tracking.event_buffer import EventBuffer
+from raytrainer.tracking.timers import ActivityTimer
+from raytrainer.train.context import Context, UserRequests, entered
+from raytrainer.train.control_client import ControlClient
+from raytrainer.train.errors import ErrorSync
+from raytrainer.train.evaluation import Evaluator
+from raytrainer.train.forward_backward import ForwardBackward
+from raytrainer.train.grad_cache import GradCache
+from raytrainer.train.loss_rescaling import LossRescaling
+from raytrainer.train.output_gathering import OutputGathering
+from raytrainer.train.user_step import UserStep
+from raytrainer.utils.device import kind_of
+
+
+class Components:
+    """`undo` is told how to let go of it all. Only a `fit` has a `state`."""
+
+    _worker_state_class = WorkerState
+
+    def __init__(
+        self,
+        job: Job,
+        device: torch.device,
+        outbox: EventBuffer,
+        activity: ActivityTimer,
+        undo: contextlib.ExitStack,
+        reach: Callable[[Files], Files],
+        borrowed: bool,
+    ) -> None:
+        self.job, self._outbox, self.borrowed = job, outbox, borrowed
+        plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
+        self._is_recovering = False
+        care = ResumeOptions(
+            plan.exact_streams,
+            outbox.warn,
+            outbox.note,
+            partial(activity, "loading"),
+            accepts_changes=job.accepts_changes,
+            is_borrowed=borrowed,
+            is_recovering=lambda: self._is_recovering,
+            is_identified=lambda: self.described is not None and self.described.is_identified,
+        )
+        self.data: dict[str, Any] = {}  # What each feed reads.
+        self.feeds = {name: self.feed(name, care) for name in job.data}
+        for feed in self.feeds.values():
+            undo.callback(feed.close)
+            feed.most = job.most.get(feed.name)
+        ours = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
+        others = existing_parameters() if fsdp_of(plan.strategy) and not ours else []
+        self.model = build_model(learner, plan.seed)
+        frozen = build_frozen(learner.frozen, self.model, device, undo)
+        self._describe(frozen, undo)
+        self.sharding = make_sharding(
+            plan.strategy, self.model, device, learner, set(map(id, others))
+        )
+        undo.callback(self.sharding.close)
+        self.init, self.is_placed = MetaInitializer(plan.init, plan.seed, reach, outbox.note), False
+        if not self.sharding.needs_group:
+            self.place(ProcessGroup())
+        self.inbox, kind = UserRequests(), kind_of(device)
+        self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
+        self.context.frozen = frozen
+        self.worker_state = self._worker_state_class(self.context, outbox.warn)
+        self.forward = UserStep(learner, self.sharding, self.context, self.inbox)
+        undo.callback(self.forward.generators.restore)
+        self.piece_size = MicrobatchSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
+        synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
+        pools = learner.batch_scope == "global" and make_strategy(plan.strategy).shares_gradients
+        self._pooled_layers = scope.batch_norm_layers(self.model, frozen) if pools else {}
+        # Around the user's code.
+        self.sync_batch_norm = (
+            scope.plain_sync_batch_norm if synced and pools else contextlib.nullcontext
+        )
+        self.lockstep = learner.lockstep or (synced and fitting and not pools)
+        self.state: TrainState | None = None
+        if fitting:
+            undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
+            with entered(self.context):  # The optimizer may be tried out, and may ask for it.
+                self.state = TrainState(
+                    self.sharding,
+                    learner,
+                    plan,
+                    feed=self.feeds["train"],
+                    validates=len(self.feeds) > 1,
+                    piece_size=self.piece_size,
+                    worker_state=self.worker_state,
+                    context=self.context,
+                    outbox=outbox,
+                )
+
+    def _describe(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
+        """Take the learner's identity, before sharding and restoring change the model."""
+        job = self.job
+        self.as_built: Identity = {}
+        self.described: JobDescription | None = None
+        if job.resuming is None:
+            return
+        if job.kind != "fit":
+            steps = predicting_steps(job.learner)
+            self.as_built = learner_identity(job.learner, steps, self.model, frozen)
+            return
+        self.described = JobDescription(job, self.model, frozen, self.feeds, self.data)
+        if self.borrowed:
+            undo.callback(self.described.remember)
+
+    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
+        job = self.job
+        training = job.kind == "fit" and name == "train"
+        self.data[name] = built(name, job.data[name], job.plan.seed)
+        return make_feed(name, self.data[name], job.plan.seed, training, care)
+
+    def place(self, group: ProcessGroup) -> None:
+        """All call this, before the model is filled. It does nothing the second time."""
+        if not self.is_placed:
+            self.is_placed = True
+            self.init.place(self.sharding, group)
+
+    def seat(self, group: ProcessGroup) -> ErrorSync:
+        """Take a rank in a generation. Returns where its errors go."""
+        self.context.rank, self.context.world_size = group.rank, group.size
+        return ErrorSync(group, self.sharding, self.context, self.inbox, self.lockstep)
+
+    def connect_feeds(
+        self, group: ProcessGroup, faults: ErrorSync, is_recovering: bool = False
+    ) -> None:
+        self._is_recovering = is_recovering
+        for feed in self.feeds.values():
+            feed.connect(group.rank, group.size, faults.on_first)
+
+    def batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
+        if not self._pooled_layers:
+            return scope.LocalBatchNorm()
+        return self.global_batch_norm(
+            layers=self._pooled_layers,
+            parallel=parallel,
+            feed=self.feeds["train"],
+            batches=self.job.learner.grad_accumulation,
+            deterministic=self.job.plan.deterministic,
+            may_split=lambda: self.piece_size.most is not None,
+            outbox=self._outbox,
+        )
+
+    def global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
+        return scope.GlobalBatchNorm(**parts)
+
+    @property
+    def probes(self) -> bool:
+        """Whether the loss is probed. A step with collectives of its own is left as it is."""
+        shares = self.state is not None and self.state.strategy.shares_gradients
+        return shares and self.job.learner.batch_scope == "global" and not self.lockstep
+
+    def work(self, **parts: Any) -> ForwardBackward:
+        kind = self.kind_of_work()
+        options: dict[str, Any] = (
+            {"deterministic": self.job.plan.deterministic} if issubclass(kind, GradCache) else {}
+        )
+        return kind(**parts, **options)
+
+    def kind_of_work(self) -> type[ForwardBackward]:
+        if self.job.learner.encode is not None:
+            return GradCache
+        if self.state is None or not self.probes:
+            return ForwardBackward
+        return OutputGathering if self.state.loss_plans.gathers else LossRescaling
+
+    def evaluator(
+        self, group: ProcessGroup, faults: ErrorSync, link: ControlClient, activity: ActivityTimer
+    ) -> Evaluator:
+        return Evaluator(
+            group=group,
+            faults=faults,
+            forward=self.forward,
+            learner=self.job.learner,
+            metrics=self.job.plan.metrics,
+            sets=list(self.job.data),
+            piece_size=self.piece_size,
+            context=self.context,
+            worker_state=self.worker_state,
+            link=link,
+            outbox=self._outbox,
+            activity=activity,
+            where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
+            in_fit=self.job.kind == "fit",
+        )
+
+    def _averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Outside a `fit`, a checkpoint's weights are the average."""
+        return contextlib.nullcontext() if self.state is None else self.state.averaged()
+
+
+def existing_parameters() -> list[nn.Parameter]:
+    """A model may be built around them, as around a backbone that a module has imported."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    found = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+    if frozen:
+        gc.freeze()
+    return found

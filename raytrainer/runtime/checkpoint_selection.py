@@ -1,0 +1,91 @@
+"""Chooses the checkpoint whose weights `evaluate` and `predict` use."""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import Any
+
+from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint, locate, newest_of
+from raytrainer.control.early_stopping import Monitor
+from raytrainer.errors import ConfigError
+from raytrainer.run import Run
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files, naming
+from raytrainer.text import printable
+
+
+def choose_checkpoint(
+    given: Any, run: Files | None, monitor: Monitor | None, *, is_module: bool, has_init: bool
+) -> StoredCheckpoint | None:
+    """Return the checkpoint that `given` means, or None if the learner's own weights are meant.
+
+    Args:
+        given: The call's `checkpoint`.
+        run: The trainer's run, if it has a name or has fitted.
+        monitor: What `"best"` means, unless it is the run's own `monitor`.
+        is_module: The learner's model is a module, which holds weights of its own.
+        has_init: The learner's `init` names its weights.
+    """
+    if given is not None and not (isinstance(given, str) and given in ("best", "last")):
+        return locate(given)
+    if run is None:
+        if given is None:
+            return None
+        raise ConfigError(
+            f"checkpoint={given!r} needs the name of a run, or a fit by this trainer. Give the "
+            "trainer its name, or pass the checkpoint's path."
+        )
+    store = CheckpointStore(run)
+    if store.newest() is not None:
+        return _best(run, monitor) if given == "best" else newest_of(run)
+    store.check_readable(lambda step: True)
+    if given is None and is_module:  # A fit trains a module in place.
+        return None
+    with naming(run, "read"):
+        about = layout.read_run(run)
+        others = [] if about else run.beside("").folders()
+        similar = [
+            n for n in others if _is_misspelt(run.name, n) and run.beside(n).exists(layout.RUN)
+        ]
+    if given is None and not (about.get("steps") or similar):
+        # A named trainer may score its model before the first fit, or one that is pretrained.
+        if not has_init:
+            text = f"The run {run} has no checkpoint yet, so the model is used as it is built."
+            logging.getLogger("raytrainer").warning(printable(text))
+        return None
+    raise ConfigError(
+        (f"The run {run} has no checkpoint" if about else f"There is no run {run}")
+        + (f" (did you mean {similar[0]!r}?)" if similar else "")
+        + ", so there are no trained weights. Check the name and storage_path, or pass "
+        "checkpoint=. For the model as it is built, use a new trainer without a name."
+    )
+
+
+def _is_misspelt(given: str, stored: str) -> bool:
+    """Return whether two names differ only in case, separators, or one missing or moved letter.
+
+    The names in a series of runs differ in a digit or a replaced letter instead.
+    """
+    if re.findall(r"\d+", given) != re.findall(r"\d+", stored):
+        return False
+    short, long = sorted((re.sub(r"[\W_]", "", n.casefold()) for n in (given, stored)), key=len)
+    if sorted(short) == sorted(long):
+        return not _without_one(short).isdisjoint(_without_one(long))
+    return len(short) > 3 and short in _without_one(long)
+
+
+def _without_one(name: str) -> set[str]:
+    return {name[:index] + name[index + 1 :] for index in range(len(name))}
+
+
+def _best(run: Files, monitor: Monitor | None) -> StoredCheckpoint:
+    stored = Run(run)
+    best = CheckpointStore(run).best(monitor, stored.history) if monitor else stored.best_checkpoint
+    if best is None:
+        metric = repr(monitor.metric) if monitor else "its monitor"
+        raise ConfigError(
+            f"checkpoint='best': no checkpoint of {run} has a value of {metric}. Fit with "
+            "validation data, name another monitor, or use checkpoint='last'."
+        )
+    return best

@@ -1,0 +1,99 @@
+"""What a worker is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytrainer.control.coordinator import StopRequest
+from raytrainer.control.early_stopping import Row
+from raytrainer.learner import Learner
+from raytrainer.state.worker_config import WorkerConfig
+from raytrainer.storage.files import Files
+from raytrainer.train.errors import WorkerFailure
+
+SMALL_WEIGHTS = 256 << 20  # Larger ones come back through the checkpoint, where they can.
+NO_SOURCE = "not given"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeInfo:
+    """What a worker needs to tell whether a stored result is this job's.
+
+    Attributes:
+        if_exists: The trainer's setting.
+        is_named: The user chose the name, so another job may choose it too.
+        settings: The facts of the trainer's and the learner's settings, and of the params.
+        source: The fact of the checkpoint that `resume_from` names, if that is known.
+    """
+
+    if_exists: str
+    is_named: bool = True
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+
+    @property
+    def accepts_changes(self) -> bool:
+        return self.if_exists == "resume"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    kind: str  # "fit", "evaluate" or "predict".
+    plan: WorkerConfig
+    learner: Learner
+    data: Mapping[str, Any]
+    files: Files | None = None  # The run's folder.
+    start_from: Files | None = None  # A checkpoint's folder.
+    output: Files | None = None  # For predictions.
+    new_data: bool = False  # What that checkpoint says of its data does not apply.
+    returns_weights: bool = True
+    resuming: ResumeInfo | None = None  # A scratch run has none, and its identity is not checked.
+    most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
+
+    @property
+    def accepts_changes(self) -> bool:
+        """Whether the user has asked to continue a stored result whatever has changed."""
+        return self.resuming is not None and self.resuming.accepts_changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """One group of workers, from its forming until one is lost or gained."""
+
+    number: int = 0
+    first: bool = True  # Of this call.
+    announce: bool = True  # The driver has not heard yet that the run started.
+    gated: bool = False  # Somebody judges each row of the history before the run goes on.
+    replaceable: bool = False  # If a worker is lost, another generation follows.
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFinished:
+    stop: StopRequest
+    progress: int | None = None  # As in `RegroupResult`.
+    steps: int = 0
+    epochs: int = 0
+    history: list[Row] = field(default_factory=list)
+    weights: dict[str, Any] | None = None
+    values: dict[str, float] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)  # This call's, which the driver adds.
+    predictions: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegroupResult:
+    """The group is over, and this worker can take a seat in the next."""
+
+    progress: int | None  # How advanced its state is. `None` if it has no whole one.
+    steps: int
+    broken: bool  # As opposed to agreed at a meeting.
+    leaving: bool = False
+    parting: bool = False  # As in the verdict.
+    saved: bool = False  # A checkpoint holds its state.
+    failing: bool = False  # It will report a failure to the next group, which then saves.
+    cause: str = ""
+
+
+Outcome = JobFinished | RegroupResult | WorkerFailure

@@ -1,0 +1,1 @@
+"""The Ray back end: actors, their placement, and recovery from lost workers."""

@@ -1,0 +1,223 @@
+"""Attaches to a running Ray, or starts one. Importing this module does not import Ray.
+
+Token authentication for a private Ray, in the versions where it is not the default.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from raytrainer.errors import ConfigError, TrainingError
+from raytrainer.utils.machine import imported_module, is_own_address
+
+_DEFAULT_SINCE = (2, 61)
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_worker_niceness": "0",  # Else its own processes, and any others, come before ours.
+    # Only Ray's dashboard would read these two, and a private Ray has none.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+_FROM_AFAR = (
+    "Through ray:// the driver stays on this machine, and the run would be split between its disk "
+    "and the cluster's. Run the script on the cluster, with `ray job submit` or `ray submit`."
+)
+
+
+@contextlib.contextmanager
+def requiring_token() -> Iterator[None]:
+    """Make a Ray that is started or joined inside the block use a token, unless the user chose.
+
+    A new token stays in the environment, since these versions write a file that all can read.
+    """
+    version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
+    if version >= _DEFAULT_SINCE or "RAY_AUTH_MODE" in os.environ:
+        yield
+        return
+    variables = {"RAY_AUTH_MODE": "token"}
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    os.environ.update(variables)
+    try:
+        _reread_environment()
+        yield
+    finally:
+        os.environ.pop("RAY_AUTH_MODE", None)
+        _reread_environment()  # While the mode is on, Ray aborts the process if it has no token.
+        for name in variables:
+            os.environ.pop(name, None)
+
+
+def _reread_environment() -> None:
+    """Ray caches the mode and the token, once it is imported."""
+    if (raylet := imported_module("ray._raylet")) is not None:
+        raylet.Config.initialize("")
+        raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def is_connected() -> bool:
+    return (ray := imported_module("ray")) is not None and bool(ray.is_initialized())
+
+
+def _job() -> tuple[str, ...]:
+    if not is_connected():
+        return ()
+    context = sys.modules["ray"].get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def cluster_is_running() -> bool:
+    if is_connected() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
+        return True
+    heeded = os.environ.get("TMPDIR") if sys.platform == "linux" else None  # As Ray does.
+    temporary = os.environ.get("RAY_TMPDIR") or heeded or "/tmp"
+    try:  # `ray start` leaves this file behind, also when its cluster has crashed.
+        host, _, port = (
+            Path(temporary, "ray/ray_current_cluster").read_text().strip().rpartition(":")
+        )
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+class RayConnection:
+    """Entering starts a private Ray with `cpus` in the background, unless a cluster is running.
+
+    Leaving undoes whatever entering and `connect` did. A process has only one connection to Ray,
+    so runtimes that overlap share the first one's, and the last to leave closes it.
+    """
+
+    _lock = threading.RLock()
+    _first: RayConnection | None = None
+
+    def __init__(self, cpus: int) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError(
+                "Workers need Ray, which is not installed. Install it, or use workers=0."
+            )
+        self.own = False  # Whether entering has started a private Ray.
+        self.cpus = cpus
+        self._job: object = None  # What it has connected to.
+        self._environment: dict[str, str] = {}  # This process's, at that time.
+        self._undo = contextlib.ExitStack()
+        self._shared = self  # The runtime whose Ray and connection this one uses.
+        self._users = 0
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            if RayConnection._first is None or RayConnection._first.was_left:
+                self.own = not cluster_is_running()
+                if self.own:
+                    self._start_head()
+                RayConnection._first = self
+            self._shared = RayConnection._first
+            self._shared._users += 1
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            shared = self._shared
+            shared._users -= 1
+            if not shared._users:
+                RayConnection._first = (
+                    None if RayConnection._first is shared else RayConnection._first
+                )
+                shared._undo.close()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._job is not None and not self.was_left
+
+    @property
+    def was_left(self) -> bool:
+        """Whether the user's code has called `ray.shutdown` since."""
+        return self._job not in (None, _job())
+
+    def unseen_environment(self) -> dict[str, str | None]:
+        """What has changed since a private Ray took this process's environment over."""
+        changed = os.environ.items() ^ self._environment.items() if self.own else ()
+        return {name: os.environ.get(name) for name, _ in changed}
+
+    def connect(self, *, needs_disk: bool = True) -> None:
+        """`needs_disk`: the call has files on this machine."""
+        with self._lock:
+            if not is_connected():
+                self._shared._attach(needs_disk)
+            for each in (self, self._shared):
+                if each._job is None:
+                    each._job, each._environment = _job(), dict(os.environ)
+        import ray.util.client
+
+        if needs_disk and ray.util.client.ray.is_connected():
+            from raytrainer.runtime.ray import nodes
+
+            node = nodes.here()
+            named = node["NodeManagerHostname"] == socket.gethostname()
+            if not (named and is_own_address(node["NodeManagerAddress"])):
+                raise ConfigError(_FROM_AFAR)
+
+    def _attach(self, needs_disk: bool) -> None:
+        import ray
+
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        is_client = address.startswith("ray://")
+        if needs_disk and is_client and not is_own_address(urlsplit(address).hostname or ""):
+            raise ConfigError(_FROM_AFAR)
+        if self.own:
+            address = self._head_address()
+            self._keep_private()
+        self._undo.callback(lambda: self.was_left or ray.shutdown())
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except ConnectionError as error:
+            raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
+
+    def _keep_private(self) -> None:
+        """Ray has read these switches of `_PRIVATE` from the environment already."""
+        constants: Any = imported_module("ray._private.ray_constants")
+        for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+            if hasattr(constants, switch):
+                self._undo.callback(setattr, constants, switch, getattr(constants, switch))
+                setattr(constants, switch, False)
+
+    def _start_head(self) -> None:
+        self._undo.enter_context(requiring_token())
+        environment = {**os.environ, **_PRIVATE}
+        environment.pop("RAY_ADDRESS", None)
+        if "site-packages" not in __file__:  # Perhaps importable only through this process's path.
+            paths = [environment.get("PYTHONPATH"), str(Path(__file__).parents[3])]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        self._errors = self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "raytrainer.runtime.ray.local_cluster", str(self.cpus)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=environment,
+            start_new_session=True,
+        )
+        self._undo.callback(self._head.communicate, b"\n")
+
+    def _head_address(self) -> str:
+        assert self._head.stdout is not None
+        if address := self._head.stdout.readline().decode().strip():
+            return address
+        self._errors.seek(0)
+        raise TrainingError(self._errors.read().decode(errors="replace")[-3000:])

@@ -1,0 +1,331 @@
+"""The user's objects on their way to other processes, with the modules that define them.
+
+What cloudpickle would drop of torch's objects, refuse, or put on the wrong GPU.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import ray
+from ray import cloudpickle
+
+from raytrainer.errors import ConfigError
+from raytrainer.redaction import remember, secrets_to_send
+from raytrainer.utils.machine import is_users_file
+
+_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
+# torch pickles these dtypes in a form that only `torch.load` reads.
+_UNREADABLE = tuple(
+    f"torch.{name}" for name in ("float8", "float4", "uint16", "uint32", "uint64", "complex32")
+)
+_SHARED_BYTES = 8 << 20
+_SOURCE_BYTES = 50 << 20
+_landing: ContextVar[Any] = ContextVar("landing", default=None)
+
+
+@contextlib.contextmanager
+def landing_on(device: Any) -> Iterator[None]:
+    token = _landing.set(device)
+    try:
+        yield
+    finally:
+        _landing.reset(token)
+
+
+def reduced(value: Any) -> Any:
+    """For a pickler's `reducer_override`. `None` if the pickler needs no help."""
+    if isinstance(value, ModuleType):  # Such as torch.backends.cudnn, a module of its own class.
+        name = value.__name__
+        if type(value) is not ModuleType and sys.modules.get(name) is value:
+            return importlib.import_module, (name,)
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        hooks = [
+            (register, hook)
+            for held, register in _HOOKS.items()
+            for hook in (getattr(value, held) or {}).values()
+        ]
+        if hooks:
+            return (*value.__reduce_ex__(5), hooks, None, None, _register)
+        if type(value) is torch.Tensor and str(value.dtype).startswith(_UNREADABLE):
+            whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.itemsize]
+            return _viewed, (value.detach().view(whole), value.dtype)
+    elif torch and isinstance(value, torch.device):
+        if value.type == "cuda" and value.index is not None:
+            return _gpu, (value.index,)
+    elif (
+        torch and isinstance(value, torch.TypedStorage) and (raw := value._untyped_storage).is_cuda
+    ):
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
+        return _storage, (as_bytes.cpu(), value.dtype, raw.device)
+    return None
+
+
+class PortableTensors(dict[str, Any]):
+    """Tensors by name, for a pickler that does not ask `reduced`. It arrives as a plain dict."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: _Reduced.of(value) for name, value in self.items()},)
+
+
+@dataclass
+class _Reduced:
+    parts: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        return cls(parts) if (parts := reduced(value)) else value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.parts
+
+
+def _gpu(index: int) -> Any:
+    import torch
+
+    return _landing.get() or torch.device("cuda", index)
+
+
+def _storage(as_bytes: Any, dtype: Any, device: Any) -> Any:
+    return as_bytes.to(device, copy=True).view(dtype)._typed_storage()
+
+
+def _viewed(tensor: Any, dtype: Any) -> Any:
+    return tensor.view(dtype)
+
+
+def _register(tensor: Any, hooks: list[tuple[str, Any]]) -> None:
+    trained = tensor.requires_grad  # A hook stays when its tensor is frozen.
+    for register, hook in hooks:
+        getattr(tensor.requires_grad_(), register)(hook)
+    tensor.requires_grad_(trained)
+
+
+@dataclass(frozen=True)
+class ImportPaths:
+    """Where the driver's imports come from."""
+
+    node: str
+    folder: str
+    path: list[str]
+    sources: dict[str, bytes]
+    environment: Mapping[str, str | None] = field(default_factory=dict)  # `None` unsets.
+    anew: bool = False  # Whether an actor must forget the modules of other calls.
+
+    @classmethod
+    def here(cls, *, with_sources: bool) -> ImportPaths:
+        node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
+        path = [os.path.abspath(entry) for entry in sys.path]
+        return cls(node, os.getcwd(), path, _own_sources() if with_sources else {})
+
+    def adopt(self) -> None:
+        """Make the driver's modules importable in this process, and its relative paths work."""
+        for name, value in self.environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+        if ray.get_runtime_context().get_node_id() == self.node:
+            sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
+        elif self.sources:
+            folder = _scratch(frozenset(self.sources.items()))
+            for name, text in self.sources.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(text)
+            if str(folder) not in sys.path:
+                sys.path.insert(0, str(folder))
+        importlib.invalidate_caches()
+
+
+@dataclass(frozen=True)
+class PickledJob:
+    """Large arrays in `data` stay in Ray's object store: one copy for each machine."""
+
+    origin: ImportPaths
+    stream: bytes
+    arrays: list[np.ndarray]
+    secrets: set[str] = field(init=False, repr=False)  # For the receiver to hide in its text.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "secrets", secrets_to_send(self.stream))
+
+    def open(self, device: Any = None) -> tuple[Any, Any]:
+        """What lay on a GPU of the driver's lands on `device`."""
+        self.origin.adopt()
+        remember(self.secrets)
+        # torch warns about each batch made from an array that it must not write to.
+        warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
+        reader = pickle.Unpickler(io.BytesIO(self.stream), buffers=self.arrays)
+        with landing_on(device):
+            return reader.load(), reader.load()
+
+
+def pack(
+    code: Any, data: Any, named: Mapping[str, Any], otherwise: str = ", or use workers=0"
+) -> tuple[bytes, list[np.ndarray]]:
+    """Pickle both with one memo, so that an object that is in both stays one object.
+
+    `named` has the user's names for what is inside, to say which of them cannot be pickled.
+    """
+    stream = io.BytesIO()
+    arrays: list[np.ndarray] = []
+
+    def keep_in_stream(buffer: pickle.PickleBuffer) -> bool:
+        if not writer.sharing or buffer.raw().nbytes < _SHARED_BYTES:
+            return True
+        arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    writer: Any = _JobPickler(stream, 5, keep_in_stream)  # type: ignore[no-untyped-call]
+    try:
+        writer.dump(code)
+        writer.sharing = True
+        writer.dump(data)
+    except Exception as error:
+        culprits = (_culprit(name, value, set()) for name, value in named.items())
+        raise ConfigError(
+            f"{next(filter(None, culprits), 'Something')} cannot be sent to the workers: {error}. "
+            "Create it on the worker instead (in on_start, or in a function that builds the "
+            f"model or the data){otherwise}."
+        ) from None
+    return stream.getvalue(), arrays
+
+
+def copier(
+    code: Any, data: Any, named: Mapping[str, Any], folder: str
+) -> Callable[[], tuple[Any, Any]]:
+    """Gives copies as a worker would get them, in this process.
+
+    Large arrays go to files in `folder`. A copy takes memory only for what it changes of them.
+    """
+    stream, arrays = pack(code, data, named, ". Even with workers=0, check needs copies")
+    paths = [Path(folder, f".array-{number}") for number in range(len(arrays))]
+    for path, array in zip(paths, arrays, strict=True):
+        array.tofile(path)
+
+    def copies() -> tuple[Any, Any]:
+        buffers = [np.memmap(path, mode="c") for path in paths]
+        reader = _Untracking(io.BytesIO(stream), buffers=buffers)
+        return reader.load(), reader.load()
+
+    return copies
+
+
+class _Untracking(pickle.Unpickler):
+    """cloudpickle would find a script's own class again, and overwrite its methods with copies."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name in ("_make_skeleton_class", "_make_skeleton_enum"):
+            return lambda *parts: found(*parts[:-2], None, parts[-1])
+        return found
+
+
+class _JobPickler(cloudpickle.CloudPickler):
+    sharing = False
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if (found := reduced(value)) is not None:
+            return found
+        if self.sharing and torch and type(value) is torch.Tensor:
+            # torch would pickle a view's whole storage, once for every view.
+            plain = value.is_cpu and value.layout == torch.strided and not value.is_quantized
+            if plain and value.numel() and not (value.requires_grad or vars(value)):
+                raw = value.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+                return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+
+
+def _culprit(path: str, value: Any, seen: set[int]) -> str | None:
+    """The path of the innermost part of `value` that cannot be pickled, if there is one."""
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    with contextlib.suppress(Exception):
+        cloudpickle.dumps(value)
+        return None
+    inner = (_culprit(path + step, part, seen) for step, part in _parts(value))
+    return next(filter(None, inner), f"{path} (a {type(value).__name__})")
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if inspect.isfunction(value):
+        used = inspect.getclosurevars(value)
+        yield from ((f" -> {k}", part) for k, part in {**used.globals, **used.nonlocals}.items())
+    elif inspect.ismethod(value):
+        yield ".__self__", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from ((f".{k}", getattr(value, k)) for k in ("func", "args", "keywords"))
+    elif isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+    else:
+        attributes = getattr(value, "__dict__", {})
+        attributes = {**attributes.get("_modules", {}), **attributes}  # A model's submodules.
+        yield from ((f".{name}", part) for name, part in attributes.items())
+
+
+@functools.lru_cache(maxsize=1)
+def _scratch(sources: Hashable) -> Path:
+    """Another for other `sources`, so that no earlier call's file is found."""
+    folder = tempfile.mkdtemp(prefix="raytrainer-modules-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _own_sources() -> dict[str, bytes]:
+    """The imported modules that are not installed, and the modules beside the script."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    beside = Path(script).resolve().parent if script else Path.cwd()
+    files: dict[str, Path] = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and _is_own(file) and name != "__main__":
+            leaf = "/__init__.py" if file.endswith("__init__.py") else ".py"
+            files[name.replace(".", "/") + leaf] = Path(file)
+    if _is_own(f"{beside}/"):
+        packages = [marker.parent for marker in beside.glob("*/__init__.py")]
+        nested = (file for package in packages for file in package.rglob("*.py"))
+        for file in (*beside.glob("*.py"), *nested):
+            files.setdefault(file.relative_to(beside).as_posix(), file)
+    sources, room = {}, _SOURCE_BYTES
+    for name, file in files.items():
+        with contextlib.suppress(OSError):
+            if not name.startswith("raytrainer/") and (size := file.stat().st_size) <= room:
+                sources[name], room = file.read_bytes(), room - size
+    return sources
+
+
+def _is_own(path: str) -> bool:
+    return os.path.isabs(path) and is_users_file(path)

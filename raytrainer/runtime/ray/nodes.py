@@ -1,0 +1,88 @@
+"""What the connected cluster has, is about to lose, and can still get."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError
+
+from raytrainer.runtime.ray import resources as shapes
+from raytrainer.runtime.ray.resources import Resources, ResourceSpec
+
+_HEAD = "node:__internal_head__"
+_HEAD_SECONDS = 30.0
+
+
+def labels() -> dict[str, dict[str, str]]:
+    return {node["NodeID"]: node.get("Labels", {}) for node in ray.nodes()}
+
+
+def alive() -> dict[str, Resources]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def draining() -> set[str]:
+    """The nodes that have been given notice. Without it, their end is a death like any other."""
+    with contextlib.suppress(Exception):  # Also behind ray://, where nobody can ask.
+        from ray._private.state import state
+
+        return set(state.get_draining_nodes())
+    return set()
+
+
+def resolve(workers: Any, device: str, own: bool) -> ResourceSpec:
+    """The shape of a run on the connected cluster, refused if the cluster can never hold it."""
+    nodes = alive()
+    shape = shapes.plan(workers, device, list(nodes.values()), [] if own else _growth(nodes), own)
+    open_choice = device == "auto" and not shapes.is_scaling_config(workers)
+    if open_choice and not (shape.gpu or shape.doubt) and torch.cuda.device_count():
+        doubt = (
+            "This run is on CPUs: torch finds a GPU here, but Ray was started without any. Start "
+            'it with --num-gpus, or pass device="cpu" if that is meant.'
+        )
+        return replace(shape, doubt=doubt)
+    return shape
+
+
+def here() -> Any:
+    """Ray's description of this process's node."""
+    own = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == own)
+
+
+def _growth(nodes: dict[str, Resources]) -> list[Resources] | None:
+    """Only the head knows whether there is an autoscaler."""
+    port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
+
+    def look() -> tuple[list[str], str | None]:
+        """It may run where raytrainer is not installed, and so travels by value."""
+        import os
+
+        import psutil
+
+        path, named = os.path.expanduser("~/ray_bootstrap_config.yaml"), None  # As `ray up` has it.
+        for process in psutil.process_iter(["cmdline", "cwd"]):
+            options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
+            ours = options.get("--gcs-address", "").endswith(f":{port}")
+            if ours and "--autoscaling-config" in options:
+                named = os.path.expanduser(options["--autoscaling-config"])
+                path = os.path.join(process.info["cwd"] or "", named)
+        if not os.access(path, os.R_OK):
+            return list(os.environ), None if named else ""
+        with open(path) as file:
+            return list(os.environ), file.read()
+
+    more = shapes.growth(len(nodes), *look())
+    heads = [node for node, resources in nodes.items() if _HEAD in resources]
+    if more != [] or heads in ([], [ray.get_runtime_context().get_node_id()]):
+        return more
+    task: Any = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(look)
+    try:
+        seen = ray.get(task.remote(), timeout=_HEAD_SECONDS)
+    except RayError:
+        return None
+    return shapes.growth(len(nodes), *seen)

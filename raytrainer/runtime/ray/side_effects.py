@@ -1,0 +1,126 @@
+"""Notices what a call has changed in a worker's process that cannot be undone.
+
+Such a worker is replaced before it serves another call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from raytrainer.runtime.process_setup import lasting_traces
+from raytrainer.utils.machine import is_users_file
+
+# These change their own attributes as they work.
+_UNWATCHED = ("ray", "raytrainer", "sys", "__main__")
+# No call has brought these, though they may not be installed: a `sitecustomize` can import some.
+_INFRASTRUCTURE = {name.partition(".")[0] for name in sys.modules.copy()} - {"__main__"}
+_PLAIN = (bool, int, float, str)
+
+
+class SideEffectDetector:
+    """Compares the process with how it was, including the attributes of installed libraries."""
+
+    def __init__(self) -> None:
+        self._settings = _settings()
+        self._modules: dict[str, Any] = {}
+        self._namespaces: list[tuple[Mapping[str, Any], dict[str, Any]]] = []
+        self._watch_new_modules()
+
+    def found(self) -> bool:
+        """Whether any call so far has left something that could change the next one's result."""
+        if _settings() != self._settings or _users_thread_runs():
+            return True
+        for now, before in self._namespaces:
+            if not _equal(now, before):
+                if any(_is_patch(name, before.get(name), new) for name, new in list(now.items())):
+                    return True
+                before.clear()
+                before.update(now)
+        return any(any(map(_is_users_code, each.values())) for each in self._watch_new_modules())
+
+    def _watch_new_modules(self) -> list[dict[str, Any]]:
+        """Copy the namespaces of the libraries imported since, and return the copies."""
+        modules = sys.modules.copy()
+        new = [pair for pair in modules.items() if self._modules.get(pair[0]) is not pair[1]]
+        self._modules = modules
+        found = [(each, dict(each)) for pair in new for each in _namespaces(*pair)]
+        self._namespaces += found
+        return [copy for _, copy in found]
+
+
+def _settings() -> list[Any]:
+    errors = [
+        each for each in warnings.filters if each[0] == "error" and each[1:4:2] == (None,) * 2
+    ]
+    return [lasting_traces(), np.geterr(), errors, logging.root.manager.disable]
+
+
+def _namespaces(name: str, module: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield the attributes of an installed module, and of each class that it defines."""
+    if not issubclass(type(module), ModuleType) or name.partition(".")[0] in _UNWATCHED:
+        return
+    attributes = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+    spec = attributes.get("__spec__")
+    if spec is None or not spec.origin or (spec.has_location and is_users_file(spec.origin)):
+        return
+    yield attributes
+    for value in list(attributes.values()):
+        if issubclass(type(value), type) and vars(value).get("__module__") == name:
+            yield vars(value)
+
+
+def _equal(now: Mapping[str, Any], before: dict[str, Any]) -> bool:
+    with contextlib.suppress(Exception):  # An attribute that was replaced may be an array.
+        return now == before
+    return False
+
+
+def _is_patch(name: str, old: Any, new: Any) -> bool:
+    """Whether a change is the user's doing. Libraries also count, cache and wrap functions."""
+    if new is old:
+        return False
+    if type(old) in _PLAIN:
+        counts = type(old) is type(new) is int and new > old
+        return not (name.startswith("_") or counts) and type(new) is type(old) and new != old
+    if callable(old) and callable(new) and getattr(old, "__name__", None) == name:
+        swapped = getattr(new, "__name__", name) != name and not isinstance(new, FunctionType)
+        return swapped or _is_users_code(new) or _is_other_function(old, new)
+    return _is_users_code(new)
+
+
+def _is_other_function(old: Any, new: Any) -> bool:
+    """Whether `new` is a top-level function of another name, as after `F.relu = F.silu`."""
+    return isinstance(new, FunctionType) and new.__qualname__ == new.__name__ != old.__name__
+
+
+def _is_users_code(value: Any) -> bool:
+    kind = type(value)
+    if kind in (staticmethod, classmethod):
+        return _is_users_code(value.__func__)
+    if kind in (property, partial):
+        return _is_users_code(value.fget if kind is property else value.func)
+    return kind is FunctionType and _is_users(value.__code__.co_filename, value.__globals__)
+
+
+def _is_users(file: str, namespace: Mapping[str, Any]) -> bool:
+    package = str(namespace.get("__name__")).partition(".")[0]
+    if file.startswith("<") and package != "__main__":  # A library has generated it.
+        return False
+    return package not in _INFRASTRUCTURE and is_users_file(file)
+
+
+def _users_thread_runs() -> bool:
+    others = (top for ident, top in sys._current_frames().items() if ident != threading.get_ident())
+    frames = (frame for top in others for frame, _ in traceback.walk_stack(top))
+    return any(_is_users(frame.f_code.co_filename, frame.f_globals) for frame in frames)

@@ -1,0 +1,204 @@
+"""The worker actor: a shell around a `Worker`, which runs on its main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import ray
+import torch
+import torch.distributed as dist
+
+from raytrainer.checkpoint.contents import is_plain
+from raytrainer.distributed import nccl
+from raytrainer.distributed.rendezvous import Rendezvous
+from raytrainer.errors import ConfigError
+from raytrainer.model.build import on_cpu
+from raytrainer.runtime.job import SMALL_WEIGHTS, Generation, Job, JobFinished, Outcome
+from raytrainer.runtime.process_setup import ProcessSetup
+from raytrainer.runtime.ray import crash_trace
+from raytrainer.runtime.ray.job_pickling import PickledJob, PortableTensors
+from raytrainer.runtime.ray.process_reset import ProcessSnapshot
+from raytrainer.runtime.ray.side_effects import SideEffectDetector
+from raytrainer.runtime.ray.worker_client import RayControlClient, ServiceHandles
+from raytrainer.runtime.worker import Worker
+from raytrainer.tracking.log_capture import ForkRelay, capturing_prints, copying_logs
+from raytrainer.tracking.timers import ActivityTimer
+from raytrainer.train.errors import WorkerFailure
+from raytrainer.utils import machine
+from raytrainer.utils.device import gpu_named, kind_of
+
+_NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
+
+
+@dataclass(frozen=True)
+class WorkerArgs:
+    """What a worker needs for one call, besides the job."""
+
+    contacts: ServiceHandles
+    setup: ProcessSetup
+    log_level: int
+    step_seconds: float  # See `Outbox`.
+    wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    node: str
+    cores: int
+    own_split: bool
+
+
+@dataclass(frozen=True)
+class RankAssignment:
+    generation: Generation
+    rank: int
+    size: int
+    store: tuple[str, int]
+    threads: int
+
+
+class TrainWorker:
+    def __init__(self, worker: str) -> None:
+        self._id = worker
+        self._leaving = threading.Event()
+        self._worker: Worker | None = None
+        self._address = ray.util.get_node_ip_address()
+        self._pristine, self._leftovers = ProcessSnapshot(), SideEffectDetector()
+        self._has_served = False
+        self._relay = ForkRelay()
+        gpus = ray.get_gpu_ids()
+        self._gpu = str(gpus[0]) if gpus else None
+        machine.keep_freed_memory()
+        crash_trace.prepare(worker)
+        signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
+
+    def prepare(
+        self, payload: PickledJob, briefing: WorkerArgs, place: int
+    ) -> WorkerInfo | WorkerFailure | None:
+        """`None` if an earlier call has spent this process, so that a new one must take over."""
+        self.finish()
+        self._anew = payload.origin.anew
+        if self._has_served and self._leftovers.found():
+            return None
+        self._has_served = True
+        self._briefing, self._activity = briefing, ActivityTimer()
+        self._link = RayControlClient(self._id, briefing.contacts, self._activity, self._leaving)
+        self._set_environment()
+
+        def load() -> Job:
+            job, data = payload.open(self._device)
+            return replace(job, data=data)  # type: ignore[no-any-return]
+
+        try:
+            self._device = self._choose_device()
+        except Exception as error:
+            return WorkerFailure.of(error, place, 0, lost=isinstance(error, torch.AcceleratorError))
+        self._worker = worker = Worker(
+            load, briefing.setup, self._device, self._link, self._activity
+        )
+        worker.outbox.step_seconds = briefing.step_seconds
+        with self._captured(worker):
+            failure = worker.prepare(place)
+        if failure is not None:
+            if self._pristine.spoilt(worker.error):
+                return None
+            worker.settle()
+            return failure
+        gc.collect()
+        gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
+        own_split = any(
+            feed.own_split for name, feed in worker.build.feeds.items() if name == "train"
+        )
+        node = ray.get_runtime_context().get_node_id()
+        return WorkerInfo(node, machine.usable_cores(), own_split)
+
+    def train(self, assignment: RankAssignment) -> Outcome:
+        worker = self._worker
+        assert worker is not None
+        torch.set_num_threads(assignment.threads)
+        group = self._briefing.setup.group(
+            self._rendezvous(assignment), self._device, self._activity
+        )
+        with self._activity("starting"), self._captured(worker):
+            listening = self._link.listen(assignment.generation.number, group.abort)
+            try:
+                outcome = worker.run(assignment.generation, group)
+            finally:
+                group.close()
+                listening.set()
+        if isinstance(outcome, JobFinished | WorkerFailure) or self._leaving.is_set():
+            worker.settle()
+        return (
+            self._trimmed(outcome, assignment.rank) if isinstance(outcome, JobFinished) else outcome
+        )
+
+    def finish(self) -> None:
+        """Forget the call, so that this actor can serve another."""
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+            self._pristine.restore(modules=self._anew)
+            if "torch._inductor.compile_fx" in sys.modules:
+                torch.compiler.reset()
+            gc.unfreeze()
+            gc.collect()  # Else cloudpickle would find a script's classes again, as they were left.
+            gc.freeze()
+            kind_of(self._device).free_cache()
+
+    def _set_environment(self) -> None:
+        if interface := machine.interface_of(self._address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        os.environ.update(nccl.SURVIVING)
+
+    def _choose_device(self) -> torch.device:
+        if self._gpu is None:
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            raise ConfigError(
+                f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
+                "a CUDA build of torch, or use device='cpu'."
+            )
+        kind = kind_of(gpu_named(self._gpu))
+        kind.select()
+        kind.wait()  # An earlier call may have left it unusable.
+        return kind.device
+
+    def _rendezvous(self, assignment: RankAssignment) -> Rendezvous:
+        def store() -> dist.Store:
+            prefix = f"{self._link.call}/{assignment.generation.number}"
+            return dist.PrefixStore(prefix, dist.TCPStore(*assignment.store, timeout=_NEVER))
+
+        return Rendezvous(
+            rank=assignment.rank,
+            size=assignment.size,
+            store=store,
+            address=None if "GLOO_SOCKET_IFNAME" in self._pristine.environment else self._address,
+            timeout=_NEVER,
+        )
+
+    @contextlib.contextmanager
+    def _captured(self, worker: Worker) -> Iterator[None]:
+        with (
+            self._relay.into(worker.outbox.log) as sink,
+            capturing_prints(sink),
+            copying_logs(sink, self._briefing.log_level),
+        ):
+            yield
+
+    def _trimmed(self, finished: JobFinished, rank: int) -> JobFinished:
+        if rank != 0 or finished.weights is None:
+            return replace(finished, history=[] if rank else finished.history, weights=None)
+        weights = finished.weights
+        size = sum(value.nbytes for value in weights.values() if is_plain(value))
+        if size > SMALL_WEIGHTS and not self._briefing.wants_weights:
+            return replace(finished, weights=None)
+        return replace(finished, weights=PortableTensors(on_cpu(weights)))

@@ -1,0 +1,202 @@
+"""Which workers are ready for a seat, and in what order they take them.
+
+The actors of a run. A pool can serve many runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import socket
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from raytrainer.runtime.ray.placement import PlacementGroups, WorkerSlot
+from raytrainer.runtime.ray.resources import ResourceSpec
+from raytrainer.runtime.ray.service_actors import MetricsActor, StepCoordinator
+from raytrainer.runtime.ray.worker_actor import TrainWorker, WorkerArgs, WorkerInfo
+from raytrainer.tracking.log_capture import hiding_native_lines
+from raytrainer.train.errors import WorkerFailure
+
+# NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
+_ALL_GPUS_VISIBLE = {
+    "env_vars": {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP")}
+}
+
+
+class ActorPool:
+    """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
+
+    def __init__(self, shape: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
+        self.shape = shape
+        self.generations = itertools.count(1)
+        self.rooms = PlacementGroups(shape, reserved)
+        self.slots = self.rooms.slots
+        self.node = ray.get_runtime_context().get_node_id()
+        self.metrics = self._service(MetricsActor)  # First: a new MLflow file takes longest.
+        for slot in self.slots:
+            self.fill(slot)
+        self.coordinator = self._service(StepCoordinator, max_concurrency=100_000)
+        self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
+
+    def serves(self, shape: ResourceSpec) -> bool:
+        """Whether its first slots are as good for that run as a pool of its own."""
+        own, count = self.shape, shape.most
+        wanted = shape.resources, shape.strategy, list(shape.labels)
+        if count > own.most or wanted != (own.resources, own.strategy, list(own.labels[:count])):
+            return False
+        return shape.least == own.least or all(slot.placed for slot in self.slots[:count])
+
+    def fill(self, slot: WorkerSlot) -> None:
+        """Start a worker in `slot`, ending the one that was there."""
+        if slot.actor is not None:
+            ray.kill(slot.actor)
+        options: dict[str, Any] = {"num_gpus": self.shape.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
+        slot.worker, slot.inherited = uuid.uuid4().hex, False
+        actor: Any = ray.remote(TrainWorker)
+        slot.actor = actor.options(
+            num_cpus=0,  # The bundle reserves them.
+            scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
+            **(options if self.shape.gpu else {}),
+        ).remote(slot.worker)
+
+    def end_workers(self) -> None:
+        """Free the cluster at once, while the loggers may still have work to do."""
+        for slot in self.slots:
+            ray.kill(slot.actor)
+        self.rooms.release()
+
+    def close(self) -> None:
+        self.end_workers()
+        ray.kill(self.coordinator)
+        ray.kill(self.metrics)
+        actors = [self.coordinator, self.metrics, *(slot.actor for slot in self.slots)]
+        with contextlib.suppress(ray.exceptions.RayError, AttributeError):  # Until they have gone.
+            calls = [actor.__ray_ready__.options(max_task_retries=0).remote() for actor in actors]
+            ray.wait(calls, num_returns=len(calls), timeout=5)
+        del self._store
+
+    def _service(self, kind: type, **options: Any) -> Any:
+        """On the driver's machine, where a local `storage_path` and MLflow's SQLite file are."""
+        here = NodeAffinitySchedulingStrategy(self.node, soft=False)
+        actor: Any = ray.remote(kind)
+        return actor.options(
+            num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here, **options
+        ).remote()
+
+
+def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
+    """The rendezvous lives in the driver, which outlives every worker."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)  # Else torch listens everywhere.
+    port = listener.getsockname()[1]
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    # Without a name server, torch warns about a name that it only wanted for its own messages.
+    with hiding_native_lines(b"The hostname of the client socket cannot be retrieved"):
+        store = dist.TCPStore(address, port, is_master=True, **options)
+    return (address, port), store
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    slot: WorkerSlot
+    worker: str
+    call: Any = None  # The actor call that it is busy with.
+    ready: WorkerInfo | None = None
+    progress: int | None = None  # How advanced its state is, if it has any.
+
+    @property
+    def place(self) -> WorkerInfo:
+        assert self.ready is not None
+        return self.ready
+
+
+class WorkerGroup:
+    def __init__(self, pool: ActorPool, count: int, payload: Any, briefing: WorkerArgs) -> None:
+        self._pool, self._payload, self._briefing = pool, payload, briefing
+        self.members = [self._enlist(slot) for slot in pool.slots[:count]]
+
+    @property
+    def ready(self) -> list[WorkerHandle]:
+        return [member for member in self.members if member.ready is not None]
+
+    @property
+    def starting(self) -> list[WorkerHandle]:
+        return [member for member in self.members if member.ready is None]
+
+    def replace(self, member: WorkerHandle) -> None:
+        self._pool.fill(member.slot)
+        self.members[self.members.index(member)] = self._enlist(member.slot)
+
+    def drop(self, member: WorkerHandle) -> None:
+        """It has failed, and no other is to take its place."""
+        self.members.remove(member)
+        member.slot.actor.finish.remote()
+
+    def collect(self, members: Sequence[WorkerHandle], seconds: float) -> dict[WorkerHandle, Any]:
+        """The results of those whose call has ended: Ray's error for a worker that died."""
+        calls = {member.call: member for member in members}
+        if not calls:
+            time.sleep(seconds)
+            return {}
+        results: dict[WorkerHandle, Any] = {}
+        if ray.wait(list(calls), timeout=seconds)[0]:
+            for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
+                calls[call].call = None
+                try:
+                    results[calls[call]] = ray.get(call)
+                except RayError as error:
+                    results[calls[call]] = error
+        return results
+
+    def admit(self, seconds: float) -> dict[WorkerHandle, WorkerFailure | RayError]:
+        """Take in the workers that have finished starting. Returns those that could not."""
+        setbacks = {}
+        for member, result in self.collect(self.starting, seconds).items():
+            if isinstance(result, WorkerInfo):
+                member.ready, member.slot.inherited = result, False
+            elif result is None or (member.slot.inherited and isinstance(result, RayError)):
+                self.replace(member)  # It is spent, or died while idle: no setback of this call.
+            else:
+                setbacks[member] = result
+                failed = isinstance(result, WorkerFailure) and not result.lost
+                (self.drop if failed else self.replace)(member)
+        return setbacks
+
+    def _enlist(self, slot: WorkerSlot) -> WorkerHandle:
+        call = slot.actor.prepare.remote(
+            self._payload, self._briefing, self._pool.slots.index(slot)
+        )
+        return WorkerHandle(slot, slot.worker, call)
+
+
+def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[WorkerHandle]:
+    """The most advanced first, as the source of state; then machine by machine."""
+    first = max(
+        members,
+        key=lambda m: (-1 if m.progress is None else m.progress, m.place.node == driver_node),
+    )
+    nodes = list(dict.fromkeys(member.place.node for member in (first, *members)))
+    return sorted(members, key=lambda m: (m is not first, nodes.index(m.place.node)))
+
+
+def fair_threads(members: Sequence[WorkerHandle], cpus: dict[str, float]) -> int:
+    """One count for all, since a kernel's bits can depend on it."""
+    sharing = Counter(member.place.node for member in members)
+    return min(
+        max(int(min(m.place.cores, cpus.get(m.place.node, 1))) // sharing[m.place.node], 1)
+        for m in members
+    )

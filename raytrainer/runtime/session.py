@@ -1,0 +1,203 @@
+"""One call of `fit`, `evaluate` or `predict`, as the driver sees it, wherever its workers are."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from raytrainer.control.coordinator import StopRequest, TraceRequest
+from raytrainer.control.signals import Interrupter, SignalHandler, error_of, heeding, reason_of
+from raytrainer.errors import CheckpointError, TrainingError
+from raytrainer.identity.learner import may_blame_code
+from raytrainer.redaction import redact
+from raytrainer.runtime.job import Job, JobFinished
+from raytrainer.runtime.run_dir import RunDirectory
+from raytrainer.text import one_line
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.log_capture import copying_logs
+from raytrainer.tracking.recorder import RecorderConfig
+from raytrainer.train.errors import traceback_of
+from raytrainer.ui.display import Display
+from raytrainer.utils import validation
+
+_UNSENT_LOGS = 10_000
+
+
+class Backend(Protocol):
+    """Where the workers are: in this process, on Ray, or under a launcher."""
+
+    def run(self, job: Job, session: DriverSession) -> JobFinished: ...
+
+    def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
+        """Record the `last` events and end everything. Returns the events not yet shown."""
+
+
+class DriverSession:
+    def __init__(
+        self,
+        recording: RecorderConfig,
+        folder: RunDirectory | None,
+        display: Display,
+        interrupter: Interrupter,
+        signals: SignalHandler,
+        max_seconds: float | None,
+    ) -> None:
+        self.recording, self.folder, self.signals = recording, folder, signals
+        self.started = False
+        self.step = 0
+        self.released: int | None = None  # See `Orders.released`.
+        self.on_pause: Callable[[ev.TrialPaused], None] | None = None
+        self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
+        self._deadline = math.inf
+        self._lost = ""
+        self._first_step: int | None = None  # Where this call found the run.
+        self._logs: deque[ev.Event] = deque(maxlen=_UNSENT_LOGS)
+        self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
+
+    def conduct(self, backend: Backend, job: Job) -> JobFinished:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._display.close)
+            stack.enter_context(heeding(self._interrupter))
+            try:
+                self._display.open()
+                for text in self.folder.warnings if self.folder else ():
+                    self.warn(text)
+                with copying_logs(self._copy_log):
+                    finished = backend.run(job, self)
+                self.check_claim()
+                if finished.progress is not None:
+                    self._start()  # The news of a short run may have died with the metrics actor.
+                if (error := error_of(self._interrupter)) is not None:
+                    message = f"The run was failed with {reason_of(self._interrupter)}"
+                    raise TrainingError(message, None, finished.steps) from error
+            except KeyboardInterrupt:
+                self._end(backend, StopRequest("interrupted", "killed without saving"), hurry=True)
+                raise
+            except BaseException as error:
+                self._post_traceback(error)
+                with contextlib.suppress(CheckpointError):  # The first error says more.
+                    stop = StopRequest("failed", f"{type(error).__name__}: {error}")
+                    in_code = may_blame_code(error) and error_of(self._interrupter) is None
+                    self._end(backend, stop, failed_in_code=in_code)
+                self.check_claim()  # Then that is the cause of whatever else has failed.
+                if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
+                    error.args = (f"{error}\n{suspect}",)
+                raise
+            counts = {"steps": finished.steps, "epochs": finished.epochs} if finished.steps else {}
+            idle = self._first_step == finished.steps and finished.stop.status != "interrupted"
+            if self.folder is not None and finished.steps and not idle:
+                self.folder.describe()
+            self._end(backend, finished.stop, hurry=False, **counts)
+        warnings = dict(self._display.live.warnings)
+        if idle and self.folder is not None:
+            warnings["idle"] = _nothing_trained(self.folder.files.name, finished)
+            logging.getLogger("raytrainer").warning(warnings["idle"])
+        return replace(finished, warnings=warnings)
+
+    def stop_request(self) -> StopRequest | None:
+        reason = self.signals.reason or reason_of(self._interrupter)
+        if reason is None and self.folder is not None:
+            reason = self.folder.stop_reason or self._lost or None
+        if reason is None and time.monotonic() >= self._deadline:
+            reason = f"max_seconds={self._max_seconds:g}"
+        return None if reason is None else StopRequest("interrupted", reason)
+
+    @property
+    def trace(self) -> TraceRequest | None:
+        return self.folder.trace if self.folder else None
+
+    @property
+    def disowned(self) -> bool:
+        """Whether the run's folder is gone or another driver's, so that nothing may be written."""
+        self._lost = self._lost or (self.folder.lost if self.folder else "")
+        return bool(self._lost)
+
+    @property
+    def tick_seconds(self) -> float:
+        """Between two looks at how things stand."""
+        return 0.2 if self.released is None else 0.02
+
+    @property
+    def news_seconds(self) -> float:
+        """How long news may wait. With no core to spare, each message holds up all workers."""
+        if self.released is not None:  # In a sweep they stand still until the driver has the news.
+            return 0.03
+        return 0.25 if self._display.moves else 1.0
+
+    def check_claim(self) -> None:
+        if self.disowned:
+            raise CheckpointError(self._lost) from None
+
+    def say(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
+        """Tell the user now, and the run's log soon."""
+        event = ev.LogLine(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
+        self.show([event])
+        self._logs.append(replace(event, shown=True))
+
+    def warn(self, text: str) -> None:
+        """Likewise, and it stays among the run's warnings."""
+        self.say(text, "WARNING", topic=redact(text))
+
+    def post(self, event: ev.Event) -> None:
+        self._logs.append(event)
+
+    def take_posted(self) -> list[ev.Event]:
+        return [self._logs.popleft() for _ in range(len(self._logs))]
+
+    def show(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            if isinstance(event, ev.RunStarted):
+                self.step, self._first_step = max(self.step, event.step), event.step
+                self._start()
+            elif isinstance(event, ev.StepsDone):
+                self.step = max(self.step, event.steps[-1].step)
+                if self.folder is not None:
+                    self.folder.describe()
+            elif isinstance(event, ev.SettingsResolved) and self.folder is not None:
+                self.folder.learn(event.settings)
+            elif isinstance(event, ev.TrialPaused) and self.on_pause is not None:
+                self.on_pause(event)
+        if events:
+            self._display.handle(events)
+
+    def _start(self) -> None:
+        if not self.started:
+            self.started = True
+            self._deadline = time.monotonic() + (self._max_seconds or math.inf)
+            if self.folder is not None:
+                self.folder.start()
+
+    def _copy_log(self, level: str, text: str) -> None:
+        text = text[: validation.TEXT_LENGTH]
+        self.post(
+            ev.LogLine(
+                rank=None, level=level, text=text, time=time.time(), shown=self._has_handlers
+            )
+        )
+
+    def _post_traceback(self, error: BaseException) -> None:
+        text, rank = traceback_of(error)[-validation.TEXT_LENGTH :], getattr(error, "rank", None)
+        self.post(ev.LogLine(rank=rank, level="TRACEBACK", text=text, time=time.time(), shown=True))
+
+    def _end(self, backend: Backend, stop: StopRequest, hurry: bool = False, **more: int) -> None:
+        try:
+            if self.folder is not None:
+                self.folder.end(stop.status, stop.reason, **more)
+        finally:
+            ended = ev.RunEnded(status=stop.status, reason=stop.reason)
+            unseen = backend.close([*self.take_posted(), ended], hurry)
+            self._display.handle(unseen if ended in unseen else [*unseen, ended])
+
+
+def _nothing_trained(name: str, finished: JobFinished) -> str:
+    return one_line(
+        f"Nothing was trained: the run {name!r} stood at step {finished.steps:,} and was over "
+        f"({finished.stop.reason}). Its weights, metrics and params are the earlier ones. "
+        'To train, raise the limit, use another name, or pass if_exists="restart".'
+    )

@@ -1,0 +1,217 @@
+"""Under torchrun or Ray Train: join the group that is there. Its worker 0 is also the driver."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncRequest
+from raytrainer.distributed import default_group
+from raytrainer.distributed.process_group import GroupBrokenError
+from raytrainer.distributed.rendezvous import Rendezvous, choose_interface
+from raytrainer.errors import TrainingError
+from raytrainer.runtime.job import Job, JobFinished
+from raytrainer.runtime.local import LocalBackend, LocalControlClient
+from raytrainer.runtime.session import DriverSession
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.recorder import EventBatch, Recorder
+from raytrainer.utils.device import choose_device, kind_of
+from raytrainer.utils.machine import imported_module
+
+_calls = itertools.count()
+
+
+def is_launched() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return True
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def _ray_train() -> Any:
+    """The `ray.train` module, if this process is one of its workers."""
+    train = imported_module("ray.train")
+    try:
+        return train if train and train.get_context().get_world_size() else None
+    except RuntimeError:
+        return None
+
+
+def _local_rank() -> int | None:
+    """Ray Train has selected each worker's GPU already."""
+    names = () if _ray_train() else ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
+
+
+class _Mail:
+    """The other workers' events and alarms, on their way to worker 0 through the store."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store, self._read = store, 0
+        self.alarmed = False
+
+    def send(self, events: Sequence[ev.Event]) -> None:
+        key = f"mail/{self._store.add('mail', 1)}"
+        self._store.set(key, pickle.dumps(events))  # type: ignore[arg-type]
+
+    def receive(self) -> list[ev.Event]:
+        events = []
+        while self._store.check([key := f"mail/{self._read + 1}"]):
+            events += pickle.loads(self._store.get(key))
+            self._store.delete_key(key)
+            self._read += 1
+        return events
+
+    def alarm(self) -> None:
+        self._store.set("alarm", "")
+
+    def listen(self) -> None:
+        self.alarmed = self._store.check(["alarm"])
+
+
+class _TorchrunControlClient(LocalControlClient):
+    def __init__(
+        self,
+        session: DriverSession,
+        recorder: Recorder,
+        mail: _Mail,
+        files: Files | None,
+        rank: int,
+    ):
+        super().__init__(session, recorder)
+        self._mail, self._files, self._rank = mail, files, rank
+
+    @property
+    def meet(self) -> bool:
+        return self._mail.alarmed or super().meet
+
+    @property
+    def leaving(self) -> bool:  # type: ignore[override]
+        return self._session.stop_request() is not None
+
+    def alarm(self) -> None:
+        self._mail.alarm()
+
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        stop = StopRequest(
+            "interrupted", "another worker was asked to stop"
+        )  # Nobody can replace it.
+        return super().verdict(
+            [replace(r, stop=r.stop or stop) if r.leaving else r for r in requests]
+        )
+
+    def send(self, delivery: EventBatch) -> str | None:
+        if self._rank == 0:
+            return super().send(delivery)
+        if delivery.token is not None:
+            self._mail.send(delivery.redacted().events)
+        return "mail"
+
+    def report(self, paused: ev.TrialPaused) -> None:
+        if train := _ray_train():
+            checkpoint = None
+            if self._rank == 0 and self._files and paused.folder:
+                folder = self._files / layout.CHECKPOINTS / paused.folder
+                checkpoint = train.Checkpoint(folder.root, folder.fs)
+            train.report(paused.row, checkpoint, delete_local_checkpoint_after_upload=False)
+
+
+class TorchrunBackend(LocalBackend):
+    def __init__(
+        self,
+        device: str | torch.device,
+        threads: int | None,
+        deterministic: bool,
+        stall_seconds: float,
+    ) -> None:
+        super().__init__(choose_device(device, _local_rank()), threads, deterministic)
+        kind = kind_of(self._device)
+        kind.select()
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"raytrainer/{attempt}/{next(_calls)}"
+        if dist.is_initialized():
+            shared, self.rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+            size = dist.get_world_size()
+        else:
+            shared, self.rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(prefix, shared)
+        choose_interface(store, self.rank, size)
+        if not dist.is_initialized():
+            own = dist.PrefixStore("default", store)
+            dist.init_process_group(kind.backend, store=own, rank=self.rank, world_size=size)
+            atexit.register(_leave)  # It stays for later calls, as a script's own would.
+        self._mail = _Mail(store)
+        self._files: Files | None = None
+        rendezvous = Rendezvous(
+            rank=self.rank,
+            size=size,
+            store=lambda: store,
+            address=None,
+            only_gloo=not default_group.uses_nccl(),
+            timeout=timedelta(seconds=stall_seconds),
+        )
+        self._group = self._setup.group(rendezvous, self._device, self._activity)
+        self._group.connect()
+
+    def name(self, given: str | None) -> str:
+        """The same on every worker, and under Ray Train also after it has restarted them."""
+        train = _ray_train()
+        own = given or (train.get_context().get_experiment_name() if train else layout.fresh_name())
+        return self._group.tell(own)
+
+    def is_restarted(self) -> bool:
+        """Whether the launcher has started the script again, after a failure in this very run."""
+        again = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        return again or self.restart_point() is not None
+
+    def restart_point(self) -> Any:
+        """Ray Train's latest checkpoint, for when worker 0 comes back on another machine."""
+        return train.get_checkpoint() if (train := _ray_train()) else None
+
+    def wait_for_all(self) -> None:
+        """So that the run's files are complete before any worker's next line reads them."""
+        with contextlib.suppress(GroupBrokenError):
+            self._group.gather(None)
+
+    def leave(self) -> None:
+        self._group.close()
+
+    def run(self, job: Job, session: DriverSession) -> JobFinished:
+        self._files = job.files
+        try:
+            finished = super().run(job, session)
+            if job.kind != "predict":
+                return finished
+            parts = self._group.gather(finished.predictions)
+            return replace(finished, predictions=[part for own in parts for part in own])
+        except GroupBrokenError as error:
+            raise TrainingError(f"Another worker is gone: {error}") from None
+
+    def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
+        return _TorchrunControlClient(session, recorder, self._mail, self._files, self.rank)
+
+    def _is_gated(self, session: DriverSession) -> bool:
+        return _ray_train() is not None
+
+    def _tick(self, session: DriverSession, recorder: Recorder) -> None:
+        with contextlib.suppress(dist.DistError):  # The store's host may have finished first.
+            self._mail.listen()
+            if self.rank == 0:
+                recorder.add(self._mail.receive())
+        super()._tick(session, recorder)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Read and write tensors and nested state without pickle."""

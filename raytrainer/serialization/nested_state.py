@@ -1,0 +1,155 @@
+"""Splits nested state into JSON and tensors, so that loading it runs no pickled code."""
+
+from __future__ import annotations
+
+import base64
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrainer.errors import ConfigError
+from raytrainer.redaction import holds_secret
+from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard, read
+
+# Those that safetensors has a name for.
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
+    """JSON data in which every object is a one-key tag, and the tensors it refers to."""
+    tensors: dict[str, Any] = {}
+
+    def keep(tensor: torch.Tensor | LazyTensor | TensorShard) -> str:
+        name = str(len(tensors))
+        tensors[name] = tensor
+        return name
+
+    def walk_tensor(value: torch.Tensor, path: str) -> Any:
+        if value.is_quantized or value.is_meta or value.is_nested or value.is_mkldnn:
+            raise ConfigError(f"{path} is a kind of tensor that a checkpoint cannot hold")
+        if value.layout != torch.strided:
+            coo, layout = value.to_sparse_coo(), str(value.layout).removeprefix("torch.")
+            if value.is_sparse and value.dtype in DTYPES:
+                return {"sparse": [keep(coo._indices()), keep(coo._values()), list(value.shape)]}
+            parts = [coo._indices(), coo._values(), list(value.shape), layout]
+            blocks = value.values().shape[1:3] if layout.startswith("sparse_b") else None
+            return {"compressed": walk([*parts, blocks and tuple(blocks)], path)}
+        if value.dtype in DTYPES:
+            return {"tensor": keep(value)}
+        # `contiguous` would leave a single number its stride, which a view of bytes refuses.
+        dense = value.resolve_conj().clone(memory_format=torch.contiguous_format)
+        raw = dense.view(-1).view(torch.uint8)
+        return {"raw": [keep(raw), str(value.dtype).removeprefix("torch."), list(value.shape)]}
+
+    def walk(value: Any, path: str) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+            return {"number": [value.dtype.name, value.item()]}
+        if isinstance(value, str) and holds_secret(value):
+            raise ConfigError(
+                f"{path} holds a secret, which a checkpoint must not store. Leave it out of the "
+                "state, and read it from the environment where it is needed."
+            )
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, torch.Tensor):
+            return walk_tensor(value.detach(), path)
+        if isinstance(value, LazyTensor | TensorShard):
+            return {"tensor": keep(value)}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"array": keep(torch.from_numpy(value.copy()))}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, Fraction):
+            return {"fraction": [value.numerator, value.denominator]}
+        if isinstance(value, Mapping):
+            pairs = [[walk(k, path), walk(v, f"{path}[{k!r}]")] for k, v in value.items()]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [walk(item, f"{path}[{index}]") for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"deque": [items, value.maxlen]}
+            tag = next((tag for tag, kind in _SEQUENCES.items() if isinstance(value, kind)), None)
+            return {tag: items} if tag else items
+        raise ConfigError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Keep state as "
+            "tensors, arrays, numbers, strings and bytes, in lists, tuples, sets and dicts."
+        )
+
+    return walk(state, where), tensors
+
+
+def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
+    """Of the `tensors`, those that are `LazyTensor` stay so, unless something must be made of them."""
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, list):
+            return [walk(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((tag, body),) = value.items()
+        match tag:
+            case "tensor":
+                return tensors[body]
+            case "sparse":
+                indices, values = read(tensors[body[0]]), read(tensors[body[1]])
+                return torch.sparse_coo_tensor(indices, values, body[2], check_invariants=True)
+            case "compressed":
+                indices, values, shape, layout, blocks = walk(body)
+                coo = torch.sparse_coo_tensor(
+                    read(indices), read(values), shape, check_invariants=True
+                )
+                return coo.to_sparse(layout=_named(layout, torch.layout), blocksize=blocks)
+            case "raw":
+                return (
+                    read(tensors[body[0]]).clone().view(_named(body[1], torch.dtype)).view(body[2])
+                )
+            case "array":
+                return read(tensors[body]).numpy()
+            case "number":
+                return np.dtype(body[0]).type(body[1])
+            case "bytes":
+                return base64.b64decode(body)
+            case "fraction":
+                return Fraction(int(body[0]), int(body[1]))
+            case "dict" | "counter":
+                found = {walk(key): walk(item) for key, item in body}
+                return Counter(found) if tag == "counter" else found
+            case "deque":
+                return deque(walk(body[0]), body[1])
+        return _SEQUENCES[tag](walk(body))
+
+    return walk(data)
+
+
+def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of `state` with each of its tensors changed."""
+    data, tensors = pack(state)
+    return unpack(data, {name: change(tensor) for name, tensor in tensors.items()})
+
+
+def _named(name: str, kind: type) -> Any:
+    if not isinstance(found := vars(torch).get(name), kind):
+        raise ValueError(f"torch has no {kind.__name__} {name!r}")
+    return found

@@ -1,0 +1,164 @@
+"""Notes whether a run has trained and measured anything, and refuses one that has not."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from raytrainer.distributed.data_parallel import ReducedGradient
+from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.strategy import optimized
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Learner, phases_of, valid_step_of
+
+_PATIENCE = 100  # Steps without any gradient before a warning.
+_RESTART = 'Then fit under another name, or with if_exists="restart".'
+_NO_GRADIENT = (
+    "gives none of the optimizer's parameters a gradient. Compute the loss with the model that "
+    "the step is given, not with a global one or a copy, and build the optimizer over parameters "
+    "that the loss depends on."
+)
+NOTHING_MEASURED = (
+    "The validation measures nothing: valid_step returns no loss, feeds no metric and logs "
+    "nothing. Return its loss or an rt.Output, or call rt.context().log."
+)
+
+
+class StepEffect(IntEnum):
+    """The most that a phase's steps have come to."""
+
+    LEFT_OUT = 1
+    NOT_FINITE = 2
+    NO_GRADIENT = 3
+    SKIPPED = 4  # It had a gradient, but a guard such as fp16's loss scale dropped the update.
+    TRAINED = 5
+
+
+class NoOpDetector:
+    """A step may do nothing for a long time on purpose, so most runs are judged only at their end.
+
+    Where the code shows that it never will, the run is refused at once.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        sharding: ModelLayout,
+        by_phase: Sequence[Sequence[Optimizer]],
+        warn: Callable[[str, str], None],
+    ) -> None:
+        self._names = [phase.name for phase in phases_of(learner)]
+        self._valid_step, self._sharding = valid_step_of(learner), sharding
+        self._by_phase, self._warn = by_phase, warn
+        self._scales = learner.precision == "fp16"  # Its first gradients overflow by design.
+        self._effects: dict[str, int] = {}  # By the phase's name.
+        self._measured: bool | None = None  # None until the first validation.
+        self._inspected: set[int] = set()  # Phases.
+        self._foreign: set[int] = set()  # Those whose loss came from another model.
+
+    def inspect_loss(self, phase: int, loss: torch.Tensor) -> None:
+        """Look at where a phase's first loss comes from. Call this before the backward pass."""
+        if phase in self._inspected or self._sharding.is_split:  # Its graph has stand-ins.
+            return
+        self._inspected.add(phase)
+        reached = _parameters_behind(loss)
+        if reached and reached.isdisjoint(map(id, self._sharding.model.parameters())):
+            self._foreign.add(phase)
+
+    def note_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
+        """Note what a phase has come to. Raise if its gradient went to another model."""
+        name = self._names[phase]
+        if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
+            return
+        self._effects[name] = best = max(before, self._effect(phase, gradient, applied))
+        if best == StepEffect.NO_GRADIENT and phase in self._foreign:
+            raise ConfigError(f"{_subject(name)} {_NO_GRADIENT}")
+        if best == StepEffect.NO_GRADIENT and step == _PATIENCE:
+            text = f"{_subject(name)} has not trained in {step} steps: it {_NO_GRADIENT}"
+            self._warn(text, f"no gradient{name}")
+
+    def note_validation(self, measured: bool, has_listeners: bool) -> None:
+        """Note whether a validation gave any value. Raise if no later one can."""
+        self._measured = bool(self._measured) or measured
+        if not (self._measured or has_listeners) and _gives_nothing(self._valid_step):
+            raise ConfigError(NOTHING_MEASURED)
+
+    def check(self, everyones: Sequence[Mapping[str, Any]]) -> None:
+        """Raise if the run would end without effect. Takes every rank's `state_dict`."""
+        found = {n: max(each["phases"].get(n, 0) for each in everyones) for n in self._names}
+        best = max(found.values())
+        for name, effect in found.items():
+            if effect == StepEffect.NO_GRADIENT:
+                raise ConfigError(f"{_subject(name)} {_NO_GRADIENT} {_RESTART}")
+        if best == StepEffect.LEFT_OUT:
+            raise ConfigError(
+                "The run has trained nothing: every step was left out, since `step` returned None "
+                "or weight=0, or no parameter was being trained. Check that it returns its loss. "
+                + _RESTART
+            )
+        if best == StepEffect.NOT_FINITE:
+            raise ConfigError(
+                "The run has trained nothing: no step had a finite loss and gradient. Look into "
+                f"the first with trainer.replay(learner, train, 1). {_RESTART}"
+            )
+        if best == StepEffect.SKIPPED:
+            self._warn("Every update was skipped, so the weights are as they began.", "untrained")
+        if self._measured is False:
+            raise ConfigError(f"{NOTHING_MEASURED} {_RESTART}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"phases": {k: int(v) for k, v in self._effects.items()}, "measured": self._measured}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """A checkpoint from before this was noted gives None, and is taken to have trained."""
+        if state is None:
+            state = {"phases": dict.fromkeys(self._names, StepEffect.TRAINED), "measured": True}
+        self._effects, self._measured = dict(state.get("phases", {})), state.get("measured")
+
+    def _effect(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
+        trained = [p for p in optimized(self._by_phase[phase]) if p.requires_grad]
+        if not (gradient.weight and trained):
+            return StepEffect.LEFT_OUT
+        if not (math.isfinite(gradient.loss) and (math.isfinite(gradient.norm) or self._scales)):
+            return StepEffect.NOT_FINITE
+        if gradient.norm == 0 and all(parameter.grad is None for parameter in trained):
+            return StepEffect.NO_GRADIENT
+        return StepEffect.TRAINED if applied else StepEffect.SKIPPED
+
+
+def _subject(phase: str) -> str:
+    return f"The phase {phase!r}" if phase else "The step"
+
+
+def _parameters_behind(loss: torch.Tensor) -> set[int]:
+    """Return the ids of the parameters that the loss's graph leads to."""
+    found, seen, waiting = set(), set(), list[Any]([loss.grad_fn])
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (each for each, _ in node.next_functions)
+            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                found.add(id(leaf))
+    return found
+
+
+def _gives_nothing(step: Any) -> bool:
+    """Whether a function's code shows that it returns only None, and logs nothing itself."""
+    if not inspect.isfunction(step) or {"context", "log"} & set(step.__code__.co_names):
+        return False
+    for before, each in itertools.pairwise(dis.get_instructions(step)):
+        if each.opname == "RETURN_CONST" and each.argval is not None:
+            return False
+        loads_none = before.opname == "LOAD_CONST" and before.argval is None
+        if each.opname == "RETURN_VALUE" and (each.is_jump_target or not loads_none):
+            return False
+    return True

@@ -1,0 +1,38 @@
+"""The trainer's settings, as a worker gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raytrainer.checkpoint.retention import Checkpoints
+from raytrainer.control.early_stopping import Monitor, Row
+from raytrainer.control.pending_actions import Every
+from raytrainer.distributed.factory import Choice
+from raytrainer.storage.files import Files
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """Every default is resolved."""
+
+    epochs: int | None
+    max_steps: int | None
+    seed: int
+    deterministic: bool
+    exact_streams: bool = True
+    spare_every: Every | None = None
+    init: Files | Callable[[Any], Any] | None = None
+    strategy: Choice
+    loop: Callable[[Any], None] | None
+    metrics: Mapping[str, Any]
+    monitor: Monitor
+    bests: Sequence[Monitor]  # A new best in any of these is saved.
+    watched: Mapping[str, str]  # Metrics that something must produce, and the setting naming each.
+    validate_every: Every
+    early_stopping: Callable[[Sequence[Row]], str | None] | None
+    checkpoints: Checkpoints | None
+    callbacks: Sequence[Any]
+    skip_steps: frozenset[int] = frozenset()
+    profile: range | None = None

@@ -1,0 +1,199 @@
+"""The files that a run's events leave. They are the record; every logger is a copy."""
+
+from __future__ import annotations
+
+import errno
+import json
+import threading
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from raytrainer.errors import CheckpointError
+from raytrainer.storage import layout
+from raytrainer.storage.files import Files, naming
+from raytrainer.text import printable
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.media_store import MediaStore
+from raytrainer.tracking.run_status import RunStatus
+from raytrainer.tracking.step_tables import BatchSplitLog, HyperparameterChanges, LoggedValueFilter
+from raytrainer.tracking.tables import SCHEMAS, TableWriter, last_step, read_history
+
+_SYSTEM_SECONDS = 10.0
+_LOG_PART_BYTES = 2 << 20
+_UNWRITTEN_LINES = 100_000
+_Entry = tuple[int, float, str]
+
+
+class RunWriter:
+    """`add` only remembers; `flush` writes, and may be called from another thread."""
+
+    def __init__(self, files: Files, log_file: bool) -> None:
+        self._files = files
+        self._log_file = log_file
+        self._lock = threading.Lock()
+        self._flushing = threading.Lock()
+        self._rows: dict[str, list[Any]] = defaultdict(list)
+        self._dirty: set[str] = set()
+        self._lines: list[str] = []
+        self._remote_log: bytes | None = None
+        self._sampled = 0.0
+        self._hyperparameters = HyperparameterChanges()
+        with naming(files, "read"):
+            self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
+            self._values, self.gallery = LoggedValueFilter(files), MediaStore(files)
+            self._cuts = BatchSplitLog(files)
+            # Each row's step, its time and its line, so that a long history is not encoded again.
+            self._history = list(map(_entry, read_history(files)))
+            self.live = RunStatus.from_json(files.read_json(layout.LIVE))
+            self.last_step = last_step(files)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._rows[layout.STEPS])
+
+    def add(self, event: ev.Event) -> str | None:
+        """Returns a warning, if there is one."""
+        warning = None
+        with self._lock:
+            self.live.apply(event)
+            self._dirty.add(layout.LIVE)
+            match event:
+                case ev.StepsDone():
+                    # A step that is done again after a crash keeps its first value.
+                    fresh = [step for step in event.steps if step.step > self.last_step]
+                    for step, values in zip(event.steps, event._hyperparameters, strict=False):
+                        if step.step > self.last_step:
+                            rows = self._hyperparameters.rows(step.step, values)
+                            self._rows[layout.HYPERPARAMETERS] += rows
+                    self._rows[layout.STEPS] += fresh
+                    self.last_step = fresh[-1].step if fresh else self.last_step
+                    if fresh and self._cuts.add(fresh[0].step, event._cuts):
+                        self._dirty.add(layout.CUTS)
+                case ev.ValuesLogged():
+                    self._rows[layout.VALUES] += self._values.rows(event.rows)
+                case ev.MediaLogged():
+                    warning = self.gallery.add(event.name, event.kind, event.data, event.step)
+                case ev.TextLogged():
+                    data = event.text.encode(errors="backslashreplace")
+                    warning = self.gallery.add(event.name, "text", data, event.step)
+                case ev.HistoryChanged():
+                    times = {step: when for step, when, _ in self._history[event.start :]}
+                    self._history[event.start :] = [
+                        _entry({**row, "time": times.get(row["step"], time.time())})
+                        for row in event.rows
+                    ]
+                    self._dirty.add(layout.HISTORY)
+                case ev.WorkerReport() if time.monotonic() - self._sampled > _SYSTEM_SECONDS:
+                    self._sample_system()
+            line = _log_line(event) if self._log_file else None
+            if line and len(self._lines) < _UNWRITTEN_LINES:
+                self._lines.append(line)
+        return warning
+
+    def flush(self, *, only_metrics: bool = False) -> None:
+        """What it could not write stays due."""
+        with self._flushing:
+            with self._lock:
+                later = self._dirty & {layout.LIVE} if only_metrics else set()
+                dirty, self._dirty = self._dirty - later, later
+                lines, self._lines = ([], self._lines) if only_metrics else (self._lines, [])
+                history, live = list(self._history), asdict(self.live)
+            try:
+                with naming(self._files, "write the record of"):
+                    self._write(dirty, history, live, lines)
+            except CheckpointError:
+                with self._lock:
+                    self._dirty |= dirty
+                    self._lines[:0] = lines
+                raise
+
+    def _write(
+        self, dirty: set[str], history: list[_Entry], live: dict[str, Any], lines: list[str]
+    ) -> None:
+        """Strikes off `dirty` what it has written."""
+        if dirty and not self._files.exists(layout.RUN):  # The next run there must not find these.
+            raise FileNotFoundError(f"it has no {layout.RUN}")
+        if layout.CUTS in dirty:
+            self._files.write(layout.CUTS, json.dumps(self._cuts.entries).encode())
+            dirty.remove(layout.CUTS)
+        self.gallery.write(self._rows[layout.MEDIA_INDEX])
+        for name, table in self._tables.items():
+            with self._lock:
+                rows = self._rows.pop(name, [])
+            if rows or name in dirty:
+                dirty.add(name)
+                table.append(rows)
+                dirty.remove(name)
+        if layout.HISTORY in dirty:
+            self._files.write(layout.HISTORY, "".join([line for _, _, line in history]).encode())
+            dirty.remove(layout.HISTORY)
+        if layout.LIVE in dirty:
+            self._files.write(layout.LIVE, json.dumps(live).encode())
+            dirty.remove(layout.LIVE)
+        if lines:
+            self._append_log("".join(lines).encode(errors="backslashreplace"))
+
+    def _sample_system(self) -> None:
+        if len(self.live.workers) < self.live.world_size:
+            return
+        self._sampled = time.monotonic()
+        values = defaultdict(list)
+        for worker in self.live.workers.values():
+            for name, value in worker["readings"].items():
+                values[name].append(value)
+        self._rows[layout.SYSTEM] += [
+            (self.live.step, time.time(), name, sum(found) / len(found))
+            for name, found in values.items()
+        ]
+
+    def _append_log(self, data: bytes) -> None:
+        if self._files.local and self._remote_log is None:
+            try:
+                with open((self._files / layout.LOG).root, "ab") as log:
+                    log.write(data)
+                return
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
+                    raise
+        # Object stores cannot append, also when mounted. So the log is rewritten, in parts.
+        if self._remote_log is None:
+            found = self._files.exists(layout.LOG)
+            self._remote_log = self._files.read(layout.LOG) if found else b""
+        if len(self._remote_log) > _LOG_PART_BYTES:
+            parts = sum(name.startswith(layout.LOG) for name in self._files.names())
+            self._files.write(f"{layout.LOG}.{parts}", self._remote_log)
+            self._remote_log = b""
+        self._files.write(layout.LOG, self._remote_log + data)
+        self._remote_log += data
+
+
+def _entry(row: dict[str, Any]) -> _Entry:
+    return row["step"], row["time"], json.dumps(row) + "\n"
+
+
+def _log_line(event: ev.Event) -> str | None:
+    when, rank, level = time.time(), None, "INFO"
+    match event:
+        case ev.LogLine():
+            when, rank, level, text = event.time, event.rank, event.level, event.text
+        case ev.TextLogged():
+            rank, text = event.rank, f"step {event.step}, {event.name}: {event.text}"
+        case ev.RunStarted():
+            text = f"Run started at step {event.step} on {event.workers} workers ({event.device})"
+        case ev.SplitEnded():
+            text = f"Epoch {event.epoch}, step {event.step}: {json.dumps(event.metrics)}"
+        case ev.CheckpointSaved():
+            text = f"Saved step {event.step}"
+        case ev.WorkersChanged():
+            text = f"{event.reason}; workers: {event.workers}"
+        case ev.RunEnded():
+            text = f"Run ended as {event.status}: {event.reason}"
+        case _:
+            return None
+    stamp = datetime.fromtimestamp(when).astimezone().isoformat(timespec="milliseconds")
+    source = "driver" if rank is None else f"rank {rank}"
+    body = printable(text).replace("\n", "\n    ")
+    return f"{stamp} [{source}] {level} {body}\n"

@@ -1,0 +1,1 @@
+"""The training and evaluation loops. Read `loop.py` first, then `step.py`."""

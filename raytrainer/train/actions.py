@@ -1,0 +1,249 @@
+"""Does what the agenda says is owed. Every worker makes the same calls.
+
+Each duty ends its collectives before it changes the state, and is struck off with that change.
+So a lost worker leaves it either done or still owed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raytrainer.checkpoint.manager import CheckpointManager
+from raytrainer.control.early_stopping import Monitor, Row, judged
+from raytrainer.control.pending_actions import PendingAction
+from raytrainer.data.loader import StepLoader
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.metrics.accumulator import ComputedMetrics, set_of
+from raytrainer.state.train_state import TrainState
+from raytrainer.tracking import events as ev
+from raytrainer.tracking.event_buffer import EventBuffer
+from raytrainer.train.callbacks import CallbackRunner
+from raytrainer.train.consistency import ConsistencyChecker
+from raytrainer.train.context import Context
+from raytrainer.train.control_client import ControlClient
+from raytrainer.train.control_sync import ControlSync
+from raytrainer.train.errors import ErrorSync
+from raytrainer.train.evaluation import Evaluator, reduce_metrics
+
+
+@dataclass(kw_only=True)
+class ActionRunner:
+    """`gated`: somebody judges each row of the history before the run goes on."""
+
+    state: TrainState
+    parallel: DataParallel
+    faults: ErrorSync
+    hooks: CallbackRunner
+    meetings: ControlSync
+    audit: ConsistencyChecker
+    saver: CheckpointManager
+    evaluator: Evaluator
+    valid: Sequence[StepLoader]
+    monitor: Monitor
+    context: Context
+    link: ControlClient
+    outbox: EventBuffer
+    gated: bool
+
+    def catch_up(self) -> None:
+        """All that waits for no call of the loop's."""
+        agenda = self.state.agenda
+        while duty := agenda.next(measured=self.monitor.metric in self._row):
+            match duty:
+                case PendingAction.PLATEAU:
+                    self._step_plateaus()
+                case PendingAction.END_EPOCH:
+                    self._end_epoch()
+                case PendingAction.JUDGE:
+                    self.meetings.meet()
+                    agenda.done(duty)
+                case _:
+                    self.hooks.run(duty)
+                    self.meetings.agree()
+
+    def pass_turn(self, *, leaving: bool = False) -> None:
+        """The loop goes on from its chance to validate, whether or not it took it."""
+        stopping = self.meetings.stop is not None
+        self.state.agenda.moved_on(self.state.position, stopping=stopping, leaving=leaving)
+        self.catch_up()
+
+    def after_step(self) -> None:
+        """Its hook is settled by the next vote or meeting, so this waits for nobody."""
+        if self.state.agenda.owes(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
+            self.hooks.run(PendingAction.STEP_HOOK)
+
+    def start_training(self) -> None:
+        state, at = self.state, self.state.position
+        self.meetings.agree()
+        self.outbox.announce(
+            ev.SplitStarted(
+                split="train",
+                epoch=at.epoch + 1,
+                step=at.step,
+                done=at.epoch_steps,
+                total=state.epoch_steps or at.learnt_steps,
+                run_total=state.run_total,
+            )
+        )
+
+    def end_training(self) -> None:
+        self.meetings.agree()
+        if self.state.position.trained:
+            self._announce_end("train", self._train_values())
+
+    def validate(self) -> None:
+        """It stays owed if the pass is broken off."""
+        state, at = self.state, self.state.position
+        self.context.epoch, self.context.step = at.last_epoch, at.step
+        train_values = self._train_values()
+        self.unite()
+        computed, take_state_back = None, state.worker_state.mark()
+        try:
+            with state.published():
+                computed = self._measure_all()
+        finally:
+            if computed is None:
+                take_state_back()
+        source = state.feed.source
+        if source and not at.trained and any(source.shares_epochs(f.source) for f in self.valid):
+            with self.faults.held("in set_epoch"):
+                source.set_epoch(at.epoch)
+        if computed is not None:
+            with state.changing():
+                state.history.write(at, train_values | computed.values)
+                state.remembered.update(computed.memory)
+                at.validated = at.step
+                state.agenda.validated(at)
+            self._announce_end("valid", computed.values)
+
+    def unite(self) -> None:
+        """Make sure that all workers have the same weights."""
+        self.parallel.agree(self.state.position.step)
+        self.audit.at_rest()
+
+    def check_effects(self) -> None:
+        """Refuse a run that is about to finish without having trained or measured anything."""
+        effects, stop = self.state.effects, self.meetings.stop
+        if stop is None or stop.status in ("completed", "early_stopped"):
+            everyones = self.faults.agree(effects.state_dict())
+            with self.faults.held():
+                effects.check(everyones)
+            self.faults.agree()
+
+    def add_last_row(self) -> None:
+        """For a run without validation that completes within an epoch."""
+        state, at = self.state, self.state.position
+        if not self.valid and at.epoch_steps and not self._row:
+            values = self._train_values()
+            with state.changing():
+                state.history.write(at, values)
+
+    def save(self) -> None:
+        agenda = self.state.agenda
+        if self.saver.lacks(self.state):
+            self.meetings.agree()
+            self.unite()
+            self.saver.save(self.state, self.parallel, needed=agenda.owes(PendingAction.SAVE))
+        agenda.done(PendingAction.SAVE, PendingAction.BACK_UP)
+
+    def save_and_wait(self) -> None:
+        self.save()
+        self.saver.wait()
+        self.meetings.agree()
+
+    def store_record(self) -> None:
+        self.faults.on_first(self.saver.store_record, "in a save")
+
+    def report(self) -> None:
+        """Hand the last row, with its checkpoint, to whoever judges this run."""
+        state, at = self.state, self.state.position
+        if self.gated and state.agenda.owes(PendingAction.REPORT):
+            self.save_and_wait()
+            rows = judged(state.history.rows)
+            paused = ev.TrialPaused(row=dict(rows[-1]), number=len(rows), folder=self.saver.folder)
+            self.link.report(paused)
+            if self.meetings.stop is None and not state.agenda.finished(at):
+                self.outbox.announce(paused)
+                self.outbox.flush()
+                self.meetings.meet(paused_at=at.step)
+        state.agenda.done(PendingAction.REPORT)
+
+    def save_as_it_stands(self) -> None:
+        """Only if the state is whole on all. What is owed is saved as owed."""
+        state = self.state
+        self.hooks.abandon()
+        told = self.parallel.group.gather((state.whole, self.saver.lacks(state), state.tally.lossy))
+        whole, lacking, lossy = zip(*told, strict=True)
+        if not all(whole) or state.phases.done:
+            what = "A step" if all(whole) else "An update or a hook"
+            text = f"{what} is left half done, so the state is not saved"
+            self.outbox.note(text, "WARNING")
+        elif any(lacking):
+            state.position.partial |= any(lossy)
+            self.unite()
+            self.saver.save(state, self.parallel, needed=False)
+        self.saver.wait()
+
+    @property
+    def _row(self) -> Row:
+        return self.state.history.row_at(self.state.position.step)
+
+    def _measure_all(self) -> ComputedMetrics | None:
+        """The first set's values are also under `valid/` alone."""
+        state, values, memory = self.state, dict[str, float](), dict[str, Any]()
+        for feed in self.valid:
+            if (own := self.evaluator.measure(feed, state.run_total, state.remembered)) is None:
+                return None
+            if feed is self.valid[0]:
+                values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
+                sets = set(self.evaluator.sets)
+                values = {k: v for k, v in values.items() if not set_of(k, sets)}
+            values |= own.values
+            memory |= own.memory
+        for feed in self.valid:
+            feed.end_pass()
+        return ComputedMetrics(values, memory)
+
+    def _step_plateaus(self) -> None:
+        state, optimization = self.state, self.state.optimization
+        with self.faults.held("in the scheduler"):
+            optimization.step_plateaus(self._row[self.monitor.metric])
+            state.agenda.done(PendingAction.PLATEAU)
+            state.position.progress += optimization.has_plateaus
+        if optimization.has_plateaus:
+            self.meetings.agree()
+
+    def _end_epoch(self) -> None:
+        state, at = self.state, self.state.position
+        self.meetings.agree()
+        values = self._train_values()
+        with state.changing():
+            row = state.history.write(at, values)
+            at.epoch, at.learnt_steps = at.epoch + 1, at.epoch_steps
+            state.restart_epoch()
+            state.agenda.epoch_ended(at)
+        self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
+
+    def _train_values(self) -> Row:
+        """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
+        state, at = self.state, self.state.position
+        if (values := state.last_step.train_values) is None:
+            group, known = self.parallel.group, state.remembered
+            values, memory, objects = reduce_metrics(
+                group, self.faults, state.tally, "train", known
+            )
+            partial: Row = {"partial": list(objects)} if at.partial and objects else {}
+            loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
+            with state.changing():
+                state.last_step.train_values = values = (
+                    loss | state.phases.mean_losses() | values | partial
+                )
+                state.remembered.update(memory)
+        return values
+
+    def _announce_end(self, split: str, values: Row) -> None:
+        at = self.state.position
+        event = ev.SplitEnded(split=split, epoch=at.last_epoch, step=at.step, metrics=dict(values))
+        self.outbox.announce(event)

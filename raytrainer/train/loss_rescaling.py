@@ -1,0 +1,252 @@
+"""Gives the global batch's gradient by scaling each microbatch's loss, or each term of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from torch._C._autograd import _get_sequence_nr
+
+from raytrainer.data.loader import Microbatch
+from raytrainer.errors import ConfigError
+from raytrainer.learner import Output
+from raytrainer.losses.batch_loss import BatchLoss, MicrobatchLossReport, UnknownLossError, report
+from raytrainer.losses.formula import LossFormula, TracedLoss
+from raytrainer.losses.plan import LossMethod, LossPlan
+from raytrainer.losses.tracer import ScalarTracer, graph_root
+from raytrainer.state.transaction import StepTransaction
+from raytrainer.train.dry_run import DryRun
+from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch
+from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
+
+_LEFT_OUT = -1  # Stands for the size of the graph when the step returns None or an early 0.
+_MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
+_UNREPEATED = (
+    "The step computes its loss in another way when it sees the same microbatch again. Keep its "
+    'state in buffers or in rt.context().state, or pass Learner(batch_scope="local").'
+)
+
+
+@dataclass(kw_only=True)
+class LossRescaling(ForwardBackward):
+    """Follows the phase's `LossPlan`, and reports a `LossMismatch` when a loss does not fit it."""
+
+    _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+    _plain_mean: object = None  # All that the checks saw of the last loss that was a plain mean.
+    _checked_plan: LossPlan | None = None  # The plan under which they saw it.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._is_on_cpu = self.forward.context.device.type == "cpu"  # Reading a count is free.
+
+    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
+        plan = self.plan
+        if plan is not self._checked_plan or self.is_replanning:
+            self._checked_plan, self._plain_mean = plan, None
+        method = LossMethod.RESCALE if self.exchanges else plan.method
+        self.weighs_by_count = method == LossMethod.COUNT
+        if method != LossMethod.RESCALE:
+            super().run(pieces, fetch, transaction)
+            return
+        for batch in range(self.learner.grad_accumulation):
+            own = [piece for piece in pieces if piece.of == batch]
+            if not self._rescale_batch(
+                own, bool(own) and own[-1] is pieces[-1], fetch, transaction
+            ):
+                return
+
+    def _learn_from(self, piece: Microbatch, last: bool) -> bool:
+        """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
+        if not self.is_split(piece):
+            return super()._learn_from(piece, last)
+        tracer = ScalarTracer() if not self._plain_mean and self.plan.needs_tracer else None
+        output, weight = self._call(piece, tracer)
+        signature = None
+        if output is not None and tracer is None and output.weight is None and self._is_on_cpu:
+            signature = piece.samples, self._graph_size, graph_root(output.loss)
+            if signature == self._plain_mean:  # The checks would find what they found then.
+                self.add_gradient(piece, output, weight, last)
+                return True
+        counts = self._check_and_learn(piece, *self._loss_of(piece, output, weight, tracer), last)
+        if counts and self.plan.method == LossMethod.WEIGHT:
+            self._plain_mean = signature
+        return counts
+
+    def _check_and_learn(
+        self, piece: Microbatch, output: Output, traced: TracedLoss | None, last: bool
+    ) -> bool:
+        plan = self.plan
+        if traced is None:
+            return self._has_known_graph(piece) and self._leave_out(last)
+        if (found := plan.match(traced)) is None:
+            if traced.weight is not None and not float(traced.weight):
+                return self._leave_out(last)
+            is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
+            self.report(LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, piece)
+            return False
+        if not self._has_known_graph(piece):
+            return False
+        formula = plan.formulas[found[0]]
+        counts = [later(count) for count in formula.counts(traced, found[1])]
+        given: Number = float(piece.samples) if traced.weight is None else traced.weight
+        by_count = plan.method == LossMethod.COUNT and bool(counts)
+        if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
+            self.report(LossMismatch.COUNTS, piece)  # A resume has changed the step or the learner.
+            return False
+        weight = counts[0] if by_count else given
+        waits = self.waits or self.is_replanning
+        if not waits and any(isinstance(each, DeferredScalar) for each in (weight, *counts)):
+            self.parallel.assume(lambda: _mismatch(formula, counts, weight, by_count) is None)
+        elif mismatch := _mismatch(formula, counts, weight, by_count):
+            self.report(mismatch, piece, gives_weight=traced.weight is not None)
+            return False
+        elif not (weight := float(weight)):
+            return self._leave_out(last)
+        like_loss = formula.logged.keys() | formula.logged_means.keys()
+        logged = [
+            (n, v, weight if n in like_loss else given) for n, v in self.forward.take_logged()
+        ]
+        self.add_gradient(piece, output, weight, last, logged)
+        return True
+
+    def _rescale_batch(
+        self, pieces: list[Microbatch], is_last: bool, fetch: Fetch, transaction: StepTransaction
+    ) -> bool:
+        """Run all forward passes, all-gather their reductions, then run the backward passes.
+
+        With several microbatches on this rank, each forward pass runs twice, so that only one
+        graph exists at a time. It is a collective, and returns on all ranks whether to go on.
+        """
+        reports: list[MicrobatchLossReport] = []
+        kept: dict[int, tuple[Output, TracedLoss | None]] = {}
+        keeps_graph = len(pieces) == 1 or self.batch_norm.is_global
+
+        def forward(index: int) -> None:
+            if self.is_stopped or not self.is_split(piece := pieces[index]):
+                return
+            with self.trying(piece):
+                self.reseed(piece.number)
+                piece = self.fetched(fetch, pieces, index, self.reuses_data or not keeps_graph)
+                if keeps_graph:
+                    _, traced = kept[index] = self._trace(piece, ScalarTracer())
+                else:
+                    with DryRun(self.forward.context, self.forward.is_sharded) as dry:
+                        _, traced = self._trace(piece, dry.tracer)
+                logged[index] = self.forward.take_logged()
+                reports.extend(self._report(piece, traced))
+
+        def backward(index: int) -> None:
+            if self.is_stopped:
+                return
+            piece, last = pieces[index], is_last and index == len(pieces) - 1
+            with self.trying(piece):
+                counts, is_split = bool(batch.weight_of(piece.number)), self.is_split(piece)
+                if index not in kept and (counts or not is_split):
+                    self._begin_microbatch(piece)
+                    piece = self.fetched(fetch, pieces, index, self.reuses_data)
+                if not is_split:
+                    counts = self._learn_from(piece, last)
+                elif counts:
+                    result = kept.pop(index, None) or self._trace(piece, ScalarTracer())
+                    self._learn_rescaled(batch, piece, *result, logged[index], last)
+                else:
+                    self._leave_out(last)
+                self.parallel.end_piece(piece, counts=counts)
+                transaction.after_piece(piece, last)
+
+        logged: dict[int, list[tuple[str, Number]]] = {}
+        self.batch_norm.for_each(pieces, forward)
+        told = self.all_gather(None if self.is_stopped else reports)
+        if None in told:
+            return False
+        batch = BatchLoss(self.plan, [each for theirs in told for each in theirs or ()])
+        if not batch.agrees:
+            self.report(LossMismatch.MICROBATCHES, pieces[0] if pieces else None)
+            return False
+        self.batch_norm.for_each(pieces, backward)
+        return True
+
+    def _report(self, piece: Microbatch, traced: TracedLoss | None) -> list[MicrobatchLossReport]:
+        try:
+            found = traced and report(self.plan, piece.number, traced)
+        except UnknownLossError:
+            self.report(LossMismatch.STRUCTURE, piece)
+            return []
+        if found and found.formula is None:
+            self._graph_size = _LEFT_OUT
+        is_known = self._has_known_graph(piece)
+        return [found] if found and is_known else []
+
+    def _learn_rescaled(
+        self,
+        batch: BatchLoss,
+        piece: Microbatch,
+        output: Output,
+        traced: TracedLoss | None,
+        logged: list[tuple[str, Number]],
+        last: bool,
+    ) -> None:
+        weight = batch.weight_of(piece.number)
+        if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
+            self.add_gradient(piece, output, weight, last, [(*each, weight) for each in logged])
+            return
+        if traced is None or (nodes := batch.formula.match(traced)) is None:
+            raise ConfigError(_UNREPEATED)
+        whole = batch.evaluate(nodes)
+        output = replace(output, loss=batch.rescaled(piece.number, nodes, whole))
+        self.add_gradient(
+            piece, output, weight, last, list(batch.logged(piece.number, logged, whole))
+        )
+
+    def _trace(
+        self, piece: Microbatch, tracer: ScalarTracer | None
+    ) -> tuple[Output, TracedLoss | None]:
+        return self._loss_of(piece, *self._call(piece, tracer), tracer)
+
+    def _call(self, piece: Microbatch, tracer: ScalarTracer | None) -> tuple[Output | None, Number]:
+        """Call the step, and note the size of its autograd graph."""
+        waits = self.waits or self.is_replanning
+        with self.parallel.forwarding():
+            before = _get_sequence_nr()
+            output, weight = self.forward.under(tracer, self.step, piece, waits)
+        self._graph_size = _LEFT_OUT if output is None else _get_sequence_nr() - before
+        return output, weight
+
+    def _loss_of(
+        self, piece: Microbatch, output: Output | None, weight: Number, tracer: ScalarTracer | None
+    ) -> tuple[Output, TracedLoss | None]:
+        if output is None:
+            return Output(), None
+        traced = self.forward.loss_of(output, weight, piece, tracer)
+        if output.weight is None or (traced.weight if traced else float(output.weight)):
+            self._check_loss(output.loss)
+        return output, traced
+
+    def _has_known_graph(self, piece: Microbatch) -> bool:
+        """Ask for a probe if the last graph had a new size, as when the step begins to mix."""
+        known = self._graph_sizes[self.phase]
+        if self._graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
+            if self._graph_size == _LEFT_OUT:  # No scheduled probe tries that.
+                known.add(_LEFT_OUT)
+                self.report(LossMismatch.GRAPH, piece)
+                return False
+            if known - {_LEFT_OUT} and not self.was_probed:
+                self.report(LossMismatch.GRAPH, piece)
+                return False
+            known.add(self._graph_size)
+        return True
+
+
+def _mismatch(
+    formula: LossFormula, counts: Sequence[Number], weight: Number, by_count: bool
+) -> LossMismatch | None:
+    """Say why weighting the microbatch's loss by `weight` would be wrong, if it would."""
+    known, weight = list(map(float, counts)), float(weight)
+    if by_count and not weight:
+        return LossMismatch.EMPTY
+    if formula.has_floor and any(0 < count < 1 for count in known):
+        return LossMismatch.EMPTY
+    if not weight and all(known):  # The step has left the microbatch out.
+        return None
+    return None if formula.is_proportional(known, weight, by_count) else LossMismatch.COUNTS

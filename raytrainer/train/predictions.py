@@ -1,0 +1,316 @@
+"""A step's predictions as rows: which sample each belongs to, and how microbatches are joined."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from raytrainer.data.loader import Microbatch
+from raytrainer.data.sample_count import is_stacked, sliced
+from raytrainer.data.sample_matching import SampleOrigins
+from raytrainer.errors import ConfigError
+from raytrainer.train.context import Context
+from raytrainer.train.prefetch import moved
+from raytrainer.utils.device import CopyStream
+from raytrainer.utils.pytree import rows_joined, tensors_in
+
+Path = tuple[Any, ...]  # The keys that lead to a part of a step's predictions.
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+class MultiHeadOutput(tuple[Any, ...]):
+    """A list that has an item for each head. Among predictions, a list has one for each sample."""
+
+
+class MicrobatchPredictions(NamedTuple):
+    """The predictions of one microbatch, in the order in which its samples were loaded.
+
+    Attributes:
+        loaded: The number of those samples, with any that were dropped.
+        samples: The position of each row's sample among them. None if rows are not samples.
+        keys: The sampler's index of each row's sample, if it has one.
+    """
+
+    preds: Any
+    loaded: int
+    samples: np.ndarray | None = None
+    keys: Sequence[Any] | None = None
+
+
+@dataclass
+class IndexedPredictor:
+    """Predicts microbatches whose `origin` is an `SampleOrigins`, and finds the sample of each row.
+
+    Attributes:
+        predict: Calls the step, and returns its predictions or None.
+        stored: The rows are to be written, so each must belong to a sample.
+        fixed_calls: Every rank must call the step equally often.
+    """
+
+    predict: Callable[[Microbatch], Any]
+    context: Context
+    stored: bool
+    fixed_calls: bool
+
+    def __post_init__(self) -> None:
+        self._by_sample: dict[Path, bool] = {}  # Whether a part's length follows the batch's.
+        self._dimensions: dict[Path, int] = {}  # Of each array, for several samples.
+
+    def __call__(self, piece: Microbatch) -> MicrobatchPredictions:
+        origins: SampleOrigins = piece.origin
+        if (preds := self._normalized(piece)) is None:
+            return MicrobatchPredictions(None, origins.loaded)
+        rows = count_rows(preds)
+        if origins.alone:
+            preds, samples = self._one_by_one(piece, preds)
+        elif rows is not None and not piece.counted:
+            origins = origins if rows == origins.loaded else SampleOrigins.unchanged(rows)
+            samples = np.arange(rows)
+        else:
+            samples = None if rows is None else origins.of_rows(rows)
+        if samples is None:
+            if self.stored and rows is not None:
+                raise _not_one_each(rows, piece.samples)
+            if list(origins.order) != sorted(origins.order):
+                raise _not_one_each(rows, piece.samples)
+            only = origins.keys if origins.loaded == 1 else None
+            return MicrobatchPredictions(preds, origins.loaded, None, only)
+        if (np.diff(samples) < 0).any():
+            order = samples.argsort(kind="stable")
+            preds, samples = _taken(preds, order), samples[order]
+        keys = None if origins.keys is None else [origins.keys[each] for each in samples]
+        return MicrobatchPredictions(preds, origins.loaded, samples, keys)
+
+    def _one_by_one(self, piece: Microbatch, together: Any) -> tuple[Any, np.ndarray | None]:
+        """Predict each sample alone. `together` is what the whole microbatch gave."""
+        origins: SampleOrigins = piece.origin
+        if self.fixed_calls:
+            raise unknown_order("lockstep")
+        parts, samples = [], []
+        for position, batch in zip(origins.order, origins.alone, strict=True):
+            single = piece._replace(samples=1, batch=batch, origin=SampleOrigins.unchanged(1))
+            if (preds := self._normalized(self._on_device(single))) is not None:
+                parts.append(preds)
+                samples += [position] * (count_rows(preds) or 0)
+        if (rows := count_rows(together)) != len(samples):
+            if self.stored:
+                raise _not_one_each(rows, piece.samples)
+            return together, None
+        return _joined(parts), np.array(samples, np.int64)
+
+    def _on_device(self, piece: Microbatch) -> Microbatch:
+        return moved(piece, CopyStream(self.context.device).move)
+
+    def _normalized(self, piece: Microbatch) -> Any:
+        """Return the predictions with heads in tuples, and samples in lists and arrays."""
+
+        def normalized(value: Any, path: Path) -> Any:
+            if isinstance(value, _ARRAYS):
+                if piece.samples > 1:
+                    self._dimensions[path] = value.ndim
+                elif value.ndim + 1 == self._dimensions.get(path):
+                    return value[None]  # The step has squeezed the batch's dimension away.
+                square = self.stored and value.shape[:2] == (piece.samples,) * 2
+                if square and piece.samples > 1 and not self._follows(piece, path, True):
+                    raise ConfigError(
+                        "The first dimension of the step's predictions does not count the samples. "
+                        "For predict's output, put the batch first, or return a tuple of heads."
+                    )
+                return value
+            if isinstance(value, Mapping):
+                return {key: normalized(item, (*path, key)) for key, item in value.items()}
+            if not isinstance(value, list | tuple):
+                return value
+            if not hasattr(value, "_fields") and self._has_samples(piece, value, path):
+                return list(value)
+            heads = [normalized(item, (*path, number)) for number, item in enumerate(value)]
+            return _like(value, heads) if isinstance(value, tuple) else MultiHeadOutput(heads)
+
+        return normalized(self.predict(piece), ())
+
+    def _has_samples(self, piece: Microbatch, value: Sequence[Any], path: Path) -> bool:
+        """Return whether a list or tuple has an item for each sample, and not for each head."""
+        if path in self._by_sample:
+            return self._by_sample[path]
+        origins: SampleOrigins = piece.origin
+        lengths = set(map(_length, value))
+        rows = lengths.pop() if len(lengths) == 1 else None
+        as_heads = rows is not None and origins.of_rows(rows) is not None
+        as_samples = origins.of_rows(len(value)) is not None
+        if not piece.counted:
+            sizes = _sizes(piece.batch)
+            is_listed = isinstance(piece.batch, list) and len(value) == len(piece.batch) != rows
+            as_heads, as_samples = rows in sizes and not is_listed, len(value) in sizes
+        if as_heads and as_samples:
+            usual = None if isinstance(value, list) and len(value) > 1 else isinstance(value, list)
+            return self._follows(piece, path, usual)
+        if as_heads or (as_samples and len(value) > 1 and isinstance(value, list)):
+            self._by_sample[path] = as_samples
+        if isinstance(value, tuple) and as_samples:  # It may hold heads of several lengths.
+            return self._follows(piece, path, False)
+        return isinstance(value, list) and not as_heads
+
+    def _follows(self, piece: Microbatch, path: Path, otherwise: bool | None) -> bool:
+        """Find out whether a part's length changes with the number of samples."""
+        if path not in self._by_sample and not self.fixed_calls:
+            for other in _resized(piece):
+                with contextlib.suppress(Exception), self.context._muted():
+                    pair = (piece, self._on_device(other))
+                    lengths = [len(_at(self.predict(each), path)) for each in pair]
+                    self._by_sample[path] = lengths[0] != lengths[1]
+                    break
+        if path in self._by_sample or otherwise is not None:
+            return self._by_sample.setdefault(path, bool(otherwise))
+        raise ConfigError(
+            f"The step returned a list of {piece.samples} items with {piece.samples} rows each, "
+            "which could be one for each head or for each sample. Return heads as a dict, or "
+            "choose another batch size."
+        )
+
+
+def unknown_order(feature: str) -> ConfigError:
+    return ConfigError(
+        "predict cannot tell which sample each row of a batch belongs to, since the collate_fn "
+        f"does not show their order, and with {feature} it cannot predict them one by one. Have "
+        "it give one row for each sample, in their order, or set micro_batch_size=1."
+    )
+
+
+def joined_origins(parts: Sequence[SampleOrigins]) -> SampleOrigins:
+    """Return the origins of consecutive microbatches whose rows have been concatenated."""
+    order: list[int] = []
+    starts = np.cumsum([0, *(part.loaded for part in parts)]).tolist()
+    for start, part in zip(starts, parts, strict=False):
+        order += [start + position for position in part.order]
+    keys = [key for part in parts for key in part.keys or ()]
+    return replace(SampleOrigins(starts[-1], order), keys=keys if len(keys) == starts[-1] else None)
+
+
+def concatenate(parts: Sequence[MicrobatchPredictions]) -> Any:
+    """Join the microbatches' predictions. If all rows have keys, they are sorted by those."""
+    by_sample = all(part.samples is not None or part.loaded == 1 for part in parts)
+    joined = _joined([part.preds for part in parts], by_sample)
+    if not parts or any(part.keys is None for part in parts):
+        return _as_returned(joined)
+    keys = [key for part in parts for key in part.keys or ()]
+    return _as_returned(_taken(joined, np.argsort(keys, kind="stable")))
+
+
+def count_rows(preds: Any) -> int | None:
+    """Return the number of rows, if all heads have the same."""
+    lengths = {len(head) for head in _heads(preds) if _has_rows(head)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _not_one_each(rows: int | None, samples: int) -> ConfigError:
+    given = "heads of different lengths" if rows is None else f"{rows} predictions"
+    return ConfigError(
+        f"The step gives {given} for {samples} samples, so predict cannot tell whose they are. "
+        "Return one row for each sample, or a list with an item for each."
+    )
+
+
+def _resized(piece: Microbatch) -> Iterator[Microbatch]:
+    """Yield microbatches of another size that the step may take."""
+    if piece.samples > 1 and piece.origin.single is not None:
+        yield piece._replace(samples=1, batch=piece.origin.single)
+    with contextlib.suppress(Exception):
+        yield piece._replace(samples=2 * piece.samples, batch=rows_joined([piece.batch] * 2))
+    if piece.samples > 1 and is_stacked(piece.batch, piece.samples):
+        yield piece._replace(samples=1, batch=sliced(piece.batch, 0, 1, piece.samples))
+    elif type(piece.batch) is list:
+        yield piece._replace(samples=2 * piece.samples, batch=piece.batch * 2)
+
+
+def _sizes(batch: Any) -> set[int]:
+    """Return what the number of samples may be, where a batch's form does not show it."""
+    lengths = {length for array in tensors_in(batch) for length in array.shape[:2]}
+    return lengths | ({len(batch)} if isinstance(batch, list) else set())
+
+
+def _at(value: Any, path: Path) -> Any:
+    with contextlib.suppress(LookupError, TypeError):
+        for key in path:
+            value = value[key]
+        return value
+    return None
+
+
+def _length(value: Any) -> int | None:
+    """Return the number of rows that a value would have as a head."""
+    if isinstance(value, Mapping):
+        lengths = set(map(_length, value.values()))
+        return lengths.pop() if len(lengths) == 1 else None
+    return len(value) if _has_rows(value) or isinstance(value, tuple) else None
+
+
+def _has_rows(head: Any) -> bool:
+    return isinstance(head, list) or (isinstance(head, _ARRAYS) and head.ndim > 0)
+
+
+def _heads(preds: Any) -> Iterator[Any]:
+    if isinstance(preds, dict | tuple):
+        for item in preds.values() if isinstance(preds, dict) else preds:
+            yield from _heads(item)
+    else:
+        yield preds
+
+
+def _like(heads: Any, items: list[Any]) -> Any:
+    return type(heads)(*items) if hasattr(heads, "_fields") else type(heads)(items)
+
+
+def _as_returned(preds: Any) -> Any:
+    """Turn `MultiHeadOutput` back into the lists that the step returned."""
+    if isinstance(preds, dict):
+        return {key: _as_returned(item) for key, item in preds.items()}
+    if isinstance(preds, tuple):
+        heads = list(map(_as_returned, preds))
+        return heads if isinstance(preds, MultiHeadOutput) else _like(preds, heads)
+    return preds
+
+
+def _taken(preds: Any, rows: np.ndarray) -> Any:
+    if isinstance(preds, dict):
+        return {key: _taken(item, rows) for key, item in preds.items()}
+    if isinstance(preds, tuple):
+        return _like(preds, [_taken(item, rows) for item in preds])
+    if not _has_rows(preds) or len(preds) != len(rows):
+        return preds
+    return [preds[row] for row in rows] if isinstance(preds, list) else preds[rows]
+
+
+def _joined(parts: Sequence[Any], by_sample: bool = True) -> Any:
+    """Arrays whose rows differ in shape become a list of rows, and a missing head's are None."""
+    first = parts[0] if parts else []
+    if all(isinstance(part, dict) for part in parts) and parts:
+        keys = {key: None for part in parts for key in part}
+        gaps = [[None] * (count_rows(part) or 0) for part in parts]
+        pairs = list(zip(parts, gaps, strict=True))
+        return {
+            key: _joined([part.get(key, gap) for part, gap in pairs], by_sample) for key in keys
+        }
+    if isinstance(first, tuple):
+        return _like(first, [_joined(head, by_sample) for head in zip(*parts, strict=True)])
+    if parts and all(isinstance(part, _ARRAYS) for part in parts):
+        most = max(part.ndim for part in parts)
+        # A step may squeeze the batch's dimension away where it has one sample.
+        parts = [part[None] if part.ndim == most - 1 else part for part in parts]
+        if not by_sample and len({part.shape[1:] for part in parts}) > 1:
+            raise ConfigError(
+                "The predictions differ in shape between microbatches, and their rows are not the "
+                "samples. Return a list with an item for each sample."
+            )
+    if not all(map(_has_rows, parts)):
+        return list(parts)
+    if len({(type(part), getattr(part, "shape", ())[1:]) for part in parts}) == 1:
+        if isinstance(first, torch.Tensor):
+            return torch.cat(list(parts))
+        if isinstance(first, np.ndarray):
+            return np.concatenate(parts)
+    return [row for part in parts for row in part]

@@ -1,1 +1,0 @@
-"""The algorithm. Read `loop.py` first, then `step.py`."""

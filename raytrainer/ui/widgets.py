@@ -1,0 +1,307 @@
+"""The pieces that the panel and the dashboard are made of. Each is a list of lines.
+
+Users' text enters as `Text`, which has no markup, and through `one_line`, which leaves no
+control codes.
+
+A plot as lines of braille dots.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import plotext
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from raytrainer.control.early_stopping import SPLITS, Row
+from raytrainer.text import one_line, printable
+from raytrainer.tracking.run_status import PHASES, RunStatus
+from raytrainer.tracking.summary import arrays_in
+from raytrainer.ui import formatting, plot
+from raytrainer.ui.curves import Curve, Curves
+from raytrainer.ui.display import draw
+from raytrainer.ui.plot import USUAL, Scales
+
+COLOURS = {"train": "cyan", "valid": "magenta"}
+_MARKED_POINTS = 40  # A curve of no more points shows each of them.
+Pens = Mapping[str, tuple[str, str]]  # By a curve's split or other name: its colour and its mark.
+_STATUS = {
+    "starting": ("○", "yellow"),
+    "running": ("●", "green"),
+    "completed": ("✓", "green"),
+    "early_stopped": ("✓", "green"),
+    "interrupted": ("■", "yellow"),
+}
+_NOTICES = {
+    "SAVE": ("✓", "green"),
+    "RECOVERY": ("↻", "yellow"),
+    "WARNING": ("!", "yellow"),
+    "NOTE": ("·", ""),
+    "PRINT": (">", "dim"),
+}
+_TROUBLE = ("✗", "red")
+_PHASES = {"loading": ("▒", "yellow"), "computing": ("█", "green"), "waiting": ("░", "blue")}
+_NUMBER = 10  # The width of a column of numbers.
+_WRAPPER = Console(force_jupyter=False)  # Rich wraps only with a console at hand.
+# Different marks tell the splits apart when there is no colour.
+_SPLITS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
+
+
+def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, beside: int) -> None:
+    """It leaves room on the screen for so many other lines."""
+    console = Console(highlight=False)
+    if curves and console.encoding.startswith("utf"):
+        height = min(max(console.height - beside - 2, 9), 18)
+        lines = chart(curves, min(console.width, 110), height, scales, pens)
+        with console.capture() as drawn:
+            console.print(*lines, sep="\n", crop=True, no_wrap=True)
+        draw(drawn.get().rstrip("\n"), sys.stdout)
+
+
+def chart(
+    curves: Sequence[Curve], width: int, height: int, scales: Scales = USUAL, pens: Pens = _SPLITS
+) -> list[Text]:
+    """`height` lines, of which the last is the x axis."""
+    rows = height - 1
+    if not curves or rows < 2 or width < 20:
+        hint = Text("" if curves else "no values yet".center(width), "dim")
+        return [hint if row == height // 2 else Text() for row in range(height)]
+    ticks = max(width // (10 if scales.log_x else 14), 2), max((rows + 1) // 2, 2)
+    fitted = plot.fit(curves, 2 * width - 16, *ticks, scales)
+    labels = {_cell(1 - place, rows): label for place, label in fitted.y_ticks}
+    margin = max(4, *map(len, labels.values()), 0)
+    columns = max(width - margin - 2, 4)
+    lines = []
+    for row, dots in enumerate(_dots(fitted.curves, pens, columns, rows)):
+        axis = f"{labels[row]:>{margin}} ┤" if row in labels else f"{'':>{margin}} │"
+        lines.append(Text.assemble((axis, "dim"), dots))
+    corner = f"{'log' if fitted.log else '':>{margin}} └"
+    return [*lines, Text(corner + _x_axis(fitted.x_ticks, columns), "dim")]
+
+
+def _x_axis(ticks: plot.Ticks, columns: int) -> str:
+    axis = ""
+    for place, label in ticks:
+        label = f" {label} "
+        start = min(max(_cell(place, columns) - len(label) // 2, 0), columns - len(label))
+        if start >= len(axis):
+            axis = axis.ljust(start, "─") + label
+    return axis.ljust(columns, "─")
+
+
+def _dots(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) -> list[Text]:
+    figure = _figure()
+    figure.clear()
+    figure.plot_size(columns, rows)
+    figure.theme("colorless")
+    figure.axes(False)
+    for axis in ("x", "y"):
+        figure.ruler(axis).frequency(0).lim(0, 1).alignment("edge")
+    for curve in curves:
+        # A point on the very edge would fall off the canvas.
+        x, y = (values.clip(1e-4, 1 - 1e-4).tolist() for values in (curve.x, curve.y))
+        colour, mark = plotext.pixel(pens[curve.split][0]), pens[curve.split][1]
+        figure.draw(figure.signal(x, y, marker=plotext.marker("braille", colour)).lines())
+        if mark and len(x) <= min(_MARKED_POINTS, columns // 3):
+            figure.draw(figure.signal(x, y, marker=plotext.marker(mark, colour)))
+    return [Text.from_ansi(line) for line in figure.build().string().splitlines()[:rows]]
+
+
+@functools.cache
+def _figure() -> Any:
+    """Not `plotext.figure`, on which the user's own code may be drawing."""
+    terminal = type(plotext.terminal)()
+    terminal.limit(False, False)
+    return terminal._master
+
+
+def _cell(place: float, cells: int) -> int:
+    return min(max(int(place * cells), 0), cells - 1)
+
+
+def cut(text: Text | str, width: int, style: str = "") -> Text:
+    """Exactly `width` cells."""
+    line = Text.assemble(text if isinstance(text, Text) else (text, style))
+    line.truncate(max(width, 0), overflow="ellipsis" if width > 0 else "crop", pad=True)
+    return line
+
+
+def apart(left: Text, right: Text, width: int) -> Text:
+    return Text.assemble(cut(left, width - right.cell_len - 1), " ", right)
+
+
+def beside(left: Sequence[Text], width: int, right: Sequence[Text]) -> list[Text]:
+    pairs = zip_longest(left, right, fillvalue=Text())
+    return [Text.assemble(cut(one, width), "   ", other) for one, other in pairs]
+
+
+def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
+    left = Text.assemble(title if isinstance(title, Text) else (title, "bold"), " ")
+    right = Text.assemble(" ", right) if right else Text()
+    line = "─" * (width - left.cell_len - right.cell_len)
+    return Text.assemble(left, (line, "dim"), right)
+
+
+def headline(live: RunStatus, width: int) -> Text:
+    mark, colour = _STATUS.get(live.status, _TROUBLE)
+    name = Text(one_line(live.name))
+    name.truncate(max(width - 30, 8), overflow="ellipsis")
+    left = Text.assemble((f"{name.plain}  " if name else "", "bold"))
+    left.append(f"{mark} {one_line(formatting.status(live))}", colour)
+    if live.reason and live.status != "completed":
+        left.append(f": {one_line(live.reason)}", colour)
+    left.append(f"  {formatting.setup(live)}", "dim")
+    return apart(left, Text(formatting.elapsed(live), "dim"), width)
+
+
+def progress(live: RunStatus, width: int) -> list[Text]:
+    bars = formatting.bars(live)
+    ends = ["  ".join(formatting.pace(live)), formatting.last_checkpoint(live)]
+    # Widths come from the totals, so that the bars hold still while the counts grow.
+    most = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].counts))
+    room = max(24, *map(len, ends)) if width >= 72 else 0
+    length = max(width - most - room - 14, 6)
+    lines = []
+    for bar, end, style in zip(bars, ends, ("", "dim"), strict=True):
+        colour = COLOURS.get(bar.label, _STATUS.get(live.status, _TROUBLE)[1])
+        share = "" if bar.share is None else f"{int(100 * bar.share)}%"
+        left = Text.assemble(cut(bar.label, 6), _bar(bar.share, length, colour))
+        left.append(f" {share:>4}", "bold").append(f"  {bar.counts}")
+        lines.append(apart(left, Text(end, style), width) if room else left)
+    return lines
+
+
+def metrics(
+    live: RunStatus,
+    curves: Curves,
+    history: Sequence[Row],
+    width: int,
+    height: int,
+    chosen: str = "",
+) -> list[Text]:
+    """Train and validation side by side, under a line of titles."""
+    values = formatting.latest(live, history)
+    for name, recent in curves.recent_values().items():
+        if live.status == "running" or "train" not in values.get(name, ()):
+            values.setdefault(name, {})["train"] = recent
+    for name in ("lr", "grad_norm", "samples_per_second"):
+        if (value := live.last.get(name)) is not None and value == value:
+            values.setdefault(name, {"train": value})
+    names = list(values)
+    if len(names) >= height > 2:
+        start = max(names.index(chosen) - height + 3, 0) if chosen in names else 0
+        names = names[start : start + height - 2]
+    label = width - 2 * _NUMBER
+    titles = [(f"{split:>{_NUMBER}}", f"bold {COLOURS[split]}") for split in SPLITS]
+    lines = [Text.assemble(" " * label, *titles)]
+    for name in names:
+        cells = (f"{formatting.figure(values[name].get(split)):>{_NUMBER}}" for split in SPLITS)
+        line = cut(short(name), label, "bold" if name == chosen else "")
+        lines.append(line.append("".join(cells), "bold" if name == chosen else ""))
+    if len(names) < len(values):
+        lines.append(Text(f"and {len(values) - len(names)} more", "dim"))
+    return lines[:height]
+
+
+def short(metric: str) -> str:
+    return "samples/s" if metric == "samples_per_second" else one_line(metric)
+
+
+def array(name: str, history: Sequence[Row], width: int, height: int) -> list[Text]:
+    """The newest values of a metric that is an array, as far as they fit. Else no line."""
+    values = formatting.newest_values(history)
+    arrays = arrays_in(values)
+    cells = arrays.get(f"valid/{name}") or arrays.get(f"train/{name}") or {}
+    texts = {index: f"{values[key]:.3g}" for index, key in cells.items()}
+    size = max(map(len, texts.values()), default=0) + 1
+    top = max((values[key] for key in cells.values()), default=0)
+    each, rows = max(width // size, 1), defaultdict[Any, Text](Text)
+    for (*outer, last), text in sorted(texts.items()):
+        strong = values[cells[(*outer, last)]] > top / 4
+        rows[tuple(outer) or last // each].append(text.rjust(size), "bold" if strong else "dim")
+    lines = [cut(line, width) for line in rows.values()]
+    more = [Text(f"and {len(lines) - height + 1} more rows", "dim")]
+    return [*lines[: height - 1], *more] if len(lines) > height else lines
+
+
+def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
+    """A line of titles, and a line for each of `ranks`."""
+    straggler = (live.straggler() or ("",))[0]
+    rows = [[rank, *_place(live.workers[rank])] for rank in ranks]
+    titles = ["Workers", "host", "device", "memory"]
+    sizes = [max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
+    sizes[1] = min(sizes[1], max(width - sum(sizes) + sizes[1] - 50, 6))
+    length = min(width - sum(sizes) - 8 - 34, 40)
+
+    def cells(row: Sequence[str], style: str) -> Text:
+        return Text("").join(
+            cut(cell, size, style).append("  ") for cell, size in zip(row, sizes, strict=True)
+        )
+
+    head = cells(titles, "dim")
+    head.stylize("bold not dim", 0, len(titles[0]))
+    for phase, (block, colour) in _PHASES.items():
+        head.append(f" {block}", colour).append(f" {phase}", "dim")
+    lines = [rule(head, width)]
+    for row in rows:
+        line, shares, filled = cells(row, ""), live.fractions(row[0]), 0.0
+        for phase in PHASES:
+            line.append(f"{shares[phase]:>{len(phase) + 3}.0%}")
+        line.append("  ")
+        if row[0] == straggler:
+            line.append("straggler " if length >= 9 else "◀ ", "bold yellow")
+        room = length - (10 if straggler else 0)
+        if room >= 6:
+            line.append(" " * 10 if straggler and row[0] != straggler else "")
+            for phase, (block, colour) in _PHASES.items():
+                start, filled = round(filled * room), filled + shares[phase]
+                line.append(block * (round(filled * room) - start), colour)
+        lines.append(line)
+    return lines
+
+
+def diagnosis(live: RunStatus) -> list[Text]:
+    return [Text(f"! {finding}", "yellow") for finding in live.diagnosis()]
+
+
+def notices(found: Sequence[tuple[float, str, str]]) -> list[Text]:
+    lines = []
+    for when, kind, text in found:
+        mark, colour = _NOTICES.get(kind, _TROUBLE)
+        stamp = time.strftime("%H:%M:%S ", time.localtime(when))
+        loud = colour if kind not in ("SAVE", "PRINT") else ""
+        lines.append(Text.assemble((stamp, "dim"), (f"{mark} ", colour), (one_line(text), loud)))
+    return lines
+
+
+def logged_text(entry: dict[str, Any], width: int) -> list[Text]:
+    lines = [Text.assemble((one_line(entry["name"]), "cyan"), (f"  step {entry['step']:,}", "dim"))]
+    for line in printable(entry["text"]).expandtabs(4).splitlines():
+        lines += wrapped(Text(line), width)
+    return lines
+
+
+def wrapped(line: Text, width: int) -> list[Text]:
+    return [line] if line.cell_len <= width else list(line.wrap(_WRAPPER, max(width, 2)))
+
+
+def _bar(share: float | None, length: int, colour: str) -> Text:
+    if share is None:
+        return Text("┄" * length, "dim")
+    full, half = divmod(int(2 * length * share), 2)
+    return Text.assemble(("━" * full + "╸" * half, colour), ("─" * (length - full - half), "dim"))
+
+
+def _place(worker: dict[str, Any]) -> list[str]:
+    readings = worker["readings"]
+    megabytes = readings.get("gpu_memory_mb", readings.get("memory_mb", 0))
+    memory = f"{megabytes / 1e3:.1f} GB" if megabytes >= 1e3 else f"{megabytes:.0f} MB"
+    return [one_line(worker["host"]), one_line(worker["device"]), memory]

@@ -1,0 +1,1 @@
+"""Small helpers with no knowledge of training: argument validation, devices and the host."""

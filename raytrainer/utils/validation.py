@@ -1,0 +1,86 @@
+"""Checks that settings run on themselves, so that every `ConfigError` reads alike.
+
+Bounds far above real use, so that a runaway program fails early and clearly.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from raytrainer.errors import ConfigError
+from raytrainer.redaction import redact
+
+METRIC_NAME_LENGTH = 200
+METRIC_NAMES = 10_000
+TEXT_LENGTH = 100_000
+IMAGE_SIDE = 4096  # Pixels.
+MEDIA_PER_NAME = 2_000  # Images, histograms and texts that a run stores.
+MEDIA_ITEMS = 20_000
+MEDIA_BYTES = 2 << 30
+JSON_BYTES = 16 << 20  # `run.json`, a manifest and the other small JSON files.
+PARAMS_BYTES = JSON_BYTES * 3 // 4
+STATE_BYTES = 1 << 30  # A checkpoint's `state.json`, and the history.
+METRIC_OUTPUT_BYTES = 512 << 20  # One split's outputs, for metric functions that are no means.
+METRIC_SMALL_OUTPUT_BYTES = 16 << 20  # Up to this size they are kept for means too.
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def refuse(name: str, value: object, fix: str) -> NoReturn:
+    value = redact(value) if isinstance(value, str) else value  # Shortened, a URI is none.
+    raise ConfigError(f"{name}={_short.repr(value)}: {fix}")
+
+
+def whole(name: str, value: Any, least: int = 1, *, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        refuse(name, value, f"use a whole number of at least {least}")
+
+
+def positive(name: str, value: Any, *, optional: bool = False, zero: bool = False) -> None:
+    if value is None and optional:
+        return
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or math.isnan(value) or value < 0 or (value == 0 and not zero):
+        refuse(name, value, "use a number of at least 0" if zero else "use a number above 0")
+
+
+def label(name: str, value: Any) -> None:
+    """A name that becomes one part of metrics' keys."""
+    if not isinstance(value, str) or not 0 < len(value) <= 100 or "/" in value:
+        refuse(name, value, "use a name of 1 to 100 characters, without a slash")
+    if redact(value) != value:
+        refuse(name, value, "it would be recorded, and looks like a secret")
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    if not any(type(value) is type(option) and value == option for option in options):
+        refuse(name, value, "use one of " + ", ".join(map(repr, options)))
+
+
+def instance(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kind):
+        refuse(name, value, f"use {wanted}")
+
+
+def function(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
+    """Check that `value` can be called with as many positional arguments as are named."""
+    if value is None and optional:
+        return
+    fix = f"use a function of ({', '.join(arguments)})"
+    if not callable(value):
+        refuse(name, value, fix)
+    try:
+        signature = inspect.signature(value)
+    except (TypeError, ValueError):
+        return  # Some built-in callables publish no signature.
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        refuse(name, value, fix)
