@@ -29,7 +29,7 @@ def pytest_configure(config):
     os.environ.update(
         HOME=home,
         RAY_TMPDIR=home,
-        PYTHONPATH=os.pathsep.join(map(str, [tests.parent, tests, *simulator])),
+        PYTHONPATH=os.pathsep.join(map(str, [tests.parent, tests / "support", *simulator])),
         OMP_NUM_THREADS="1",
         RAY_DATA_PARQUET_FOOTER_NUM_ACTORS="1",  # Else each read starts eight processes.
         RAY_USAGE_STATS_ENABLED="0",
@@ -68,9 +68,9 @@ def keeper(cluster):
 @pytest.fixture
 def warm_workers(keeper):
     """Four, so that no test waits for more to start. They hold half of the cluster."""
-    import kit
+    import helpers
 
-    return kit.kept_pool(keeper, 4, "cpu")
+    return helpers.kept_pool(keeper, 4, "cpu")
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def s3_server(tmp_path_factory):
 @pytest.fixture
 def s3(s3_server):
     """The URI of a fresh folder on a real S3 server. It holds a password, and ends in a query."""
-    import kit
+    import helpers
     from pyarrow.fs import S3FileSystem
 
     host = s3_server.uri.removeprefix("http://")
@@ -134,7 +134,7 @@ def s3(s3_server):
             return False
         return True
 
-    kit.wait_until(made)
+    helpers.wait_until(made)
     return f"s3://tester:s3-password@{folder}?" + "&".join(f"{k}={v}" for k, v in options.items())
 
 

@@ -1,0 +1,133 @@
+"""One training with every kind of state, and ways to strike a worker at a named point of it."""
+
+import os
+import signal
+from pkgutil import resolve_name
+
+import helpers
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+from torchmetrics import MeanAbsoluteError
+
+import raytrainer as rt
+
+EPOCH_STEPS, EPOCHS = 3, 4
+BEST = 2 * EPOCH_STEPS  # The step of the best validation, which only `KeepBest` keeps.
+
+
+class Stateful(rt.Callback):
+    """Whatever it does would show if it were skipped or done twice."""
+
+    def __init__(self):
+        self.calls = {"step": 0, "validation": 0, "epoch": 0}
+
+    def on_step_end(self, context):
+        self.calls["step"] += 1
+        context.log("steps", self.calls["step"])
+        context.log("slope", next(context.model.parameters()).grad.abs().sum())
+        context.optimizer.param_groups[0]["lr"] *= 0.99
+
+    def on_validation_end(self, context):
+        self.calls["validation"] += 1
+        context.log("bleu", self.calls["validation"] + context.rank)
+        if context.rank == 0:
+            context.log("first", context.step)
+
+    def on_epoch_end(self, context):
+        self.calls["epoch"] += 1
+        context.log("calls", sum(self.calls.values()))
+        context.optimizer.param_groups[0]["lr"] /= 2
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, state):
+        self.calls = state
+
+
+class Strike(rt.Callback):
+    """Calls `blow()` once, at a point: a hook, or the first call of `module:Class.method` after it.
+
+    Only the victim is patched, so there is nothing to put back if it dies.
+    """
+
+    def __init__(self, marker, blow, hook, *, then=None, step=BEST, rank=None):
+        self.marker, self.blow, self.then = marker, blow, then
+        self.hook, self.step, self.rank = hook, step, rank
+        assert then is None or callable(resolve_name(then))
+        setattr(self, hook, self.reached)
+
+    def reached(self, context):
+        here = context.step == self.step and self.rank in (None, context.rank)
+        if not here or not helpers.once(f"{self.marker}-{context.rank}"):
+            return
+        if self.then is None:
+            self.blow()
+        else:
+            owner, _, method = self.then.rpartition(".")
+            setattr(resolve_name(owner), method, lambda *_, **__: self.blow())
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def preempt():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def fail():
+    raise RuntimeError("the first time")
+
+
+def model():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), helpers.noisy_model())
+
+
+def valid_step(model, batch):
+    output = helpers.mse(model, batch)
+    output.loss = output.loss + 100 * (rt.context().step != BEST)
+    return output
+
+
+def fit(trainer, *strikes, learner=None, **settings):
+    parts = {
+        "model": model,
+        "optimizer": helpers.adamw,
+        "scheduler": lambda optimizer, _: lr_scheduler.StepLR(optimizer, 2, 0.9),
+        "valid_step": valid_step,
+        "ema": 0.9,
+    }
+    metrics = {"mae": MeanAbsoluteError(), "spread": lambda output: output.preds.std()}
+    settings = {"metrics": metrics, **settings}
+    own = trainer(epochs=EPOCHS, callbacks=[Stateful(), *strikes], **settings)
+    train = DataLoader(helpers.Noisy(8 * EPOCH_STEPS), 8, shuffle=True)
+    return own.fit(helpers.learner(**parts | (learner or {})), train, helpers.loader(12, 4))
+
+
+def kept(result):
+    """Each checkpoint's step and weights."""
+    with torch.random.fork_rng(devices=[]):
+        found = rt.open_run(result.path).checkpoints
+        return {each.step: rt.load_weights(model(), each).state_dict() for each in found}
+
+
+def assert_same_end(result, whole, *, lossy=False):
+    """With `lossy`, one row may say that a lost worker took its share of the metric object."""
+    helpers.assert_same_bits(result.model, whole.model)
+    helpers.assert_same_bits(kept(result), kept(whole))
+    assert (result.status, result.best_epoch) == (whole.status, whole.best_epoch)
+    assert rt.open_run(result.path).history == result.history
+    assert sum("partial" in row for row in result.history) <= lossy
+    assert {name for row in result.history for name in row.get("partial", ())} <= {"train/mae"}
+    mended = [
+        {k: v for k, v in row.items() if k != "partial"}
+        | {name: expected[name] for name in row.get("partial", ())}
+        for row, expected in zip(result.history, whole.history, strict=True)
+    ]
+    assert mended == whole.history
+    columns = ["step", "loss", "lr", "grad_norm"]
+    steps = [rt.open_run(each.path).steps().select(columns) for each in (result, whole)]
+    assert steps[0].to_pylist() == steps[1].to_pylist()

@@ -1,0 +1,133 @@
+"""What must work with the lowest versions that pyproject.toml allows."""
+
+import os
+import signal
+import subprocess
+import sys
+import tomllib
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+
+import helpers
+import mlflow
+import pytest
+import ray.data
+import ray_datasets
+import torch
+from mlflow_queries import only_run, points, stored_losses
+from packaging.requirements import Requirement
+from packaging.version import Version
+from ray import tune
+
+import raytrainer as rt
+from raytrainer.data.factory import make_feed
+
+
+@pytest.mark.parametrize("name", ["ray", "mlflow", "safetensors", "pyarrow"])
+def test_these_are_the_floors(name):
+    declared = tomllib.loads((helpers.ROOT / "pyproject.toml").read_text())["project"][
+        "dependencies"
+    ]
+    (wanted,) = (each for each in map(Requirement, declared) if each.name == name)
+    (floor,) = (each.version for each in wanted.specifier if each.operator == ">=")
+    assert Version(version(name)) == Version(floor)
+
+
+class Complex(helpers.Counter):
+    def state_dict(self):
+        return {**super().state_dict(), "phase": torch.ones(2, dtype=torch.complex64)}
+
+
+def test_a_fit_goes_through_a_death_and_a_resume_into_mlflow(trainer, tmp_path):
+    def die(_):
+        if helpers.once(tmp_path / "died"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    settings = rt.MLflow(f"sqlite:///{tmp_path}/mlflow.db", every_steps=1, log_model=True)
+    for epochs in (2, 3):
+        own = trainer(name="r", workers=2, epochs=epochs, loggers=[settings, rt.TensorBoard()])
+        own.callbacks = [helpers.At(2, die, rank=1), Complex()]
+        result = own.fit(helpers.learner(), helpers.loader())
+    expected = helpers.plain_loop(helpers.loader(), epochs=3)
+    helpers.assert_close(result.model, expected)
+    assert ((tmp_path / "died").exists(), result.metrics["train/counted"]) == (True, 8)
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    folder = only_run(settings).info.artifact_uri
+    helpers.assert_close(mlflow.pytorch.load_model(f"{folder}/model"), expected)
+
+
+def test_ray_data_is_read_in_whole_steps_and_its_parquet_by_rows(trainer, tmp_path):
+    inputs, targets = helpers.regression(22).tensors
+    rows = [{"x": x.numpy(), "y": y.numpy()} for x, y in zip(inputs, targets, strict=True)]
+    own = trainer(workers=2)
+    dataset = ray.data.from_items(rows, override_num_blocks=1)
+    data = rt.RayData(dataset, batch_size=22)
+    learner = helpers.learner(
+        step=lambda model, batch: helpers.mse(model, (batch["x"], batch["y"]))
+    )
+    helpers.assert_close(own.fit(learner, data).model, helpers.plain_loop(helpers.loader(22, 22)))
+    dataset.write_parquet(str(tmp_path / "rows"))
+    loader = torch.utils.data.DataLoader(rt.ParquetDataset(tmp_path / "rows"), 8)
+    helpers.assert_close(own.fit(learner, loader).model, helpers.plain_loop(helpers.loader()))
+
+
+def test_ray_data_goes_through_a_stop_another_worker_count_and_two_kills(trainer, pool, tmp_path):
+    ray_datasets.assert_breaks_change_nothing(trainer, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        lambda files: ray.data.read_parquet(files).randomize_block_order(),
+        lambda files: ray.data.read_parquet(files).random_sample(0.5),
+        lambda files: ray.data.read_parquet(files, shuffle="files"),
+    ],
+    ids=["blocks", "sample", "files"],
+)
+def test_ray_datas_other_shuffles_follow_the_runs_seed(cluster, tmp_path, shuffled):
+    files = ray_datasets.write_ids(tmp_path / "files", 40, files=8)
+    first = ray_datasets.ids(shuffled(files), seed=1)
+    assert (
+        ray_datasets.ids(shuffled(files), seed=1)
+        == first
+        != ray_datasets.ids(shuffled(files), seed=2)
+    )
+
+
+def test_ray_datas_fingerprint_tells_filters_apart_but_no_shuffle(cluster, tmp_path):
+    def fingerprint(folder, modulus):
+        files = ray.data.read_parquet(ray_datasets.write_ids(tmp_path / folder, 30))
+        kept = ray_datasets.featured(files).filter(lambda row: row["id"] % modulus).random_shuffle()
+        with closing(make_feed("train", rt.RayData(kept, batch_size=4), modulus, True)) as feed:
+            return feed.fingerprint()
+
+    assert fingerprint("one", 3) == fingerprint("two", 3) != fingerprint("three", 4)
+
+
+def test_a_sweep_finds_the_better_rate(cluster, tmp_path):
+    def build(config):
+        optimizer = lambda model: torch.optim.SGD(model.parameters(), config["lr"])  # noqa: E731
+        return helpers.learner(optimizer=optimizer), helpers.loader(), helpers.loader()
+
+    own = rt.Trainer(storage_path=tmp_path, workers=1, epochs=2, progress="none")
+    grid = own.sweep(build, {"lr": tune.grid_search([0.0, 0.1])})
+    assert (grid.num_errors, grid.get_best_result().config) == (0, {"lr": 0.1})
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("raytrainer").experiment_id])
+    assert [run.info.status for run in runs] == ["FINISHED"] * 3
+
+
+def test_a_private_ray_lets_in_only_those_who_have_its_token(cluster):
+    def joins(environment):
+        script = (
+            f"from ray._raylet import GcsClient as C; C({cluster.address!r}).internal_kv_exists"
+        )
+        command = [sys.executable, "-c", f"{script}(b'key', None, timeout=30)"]
+        few_tries = {"RAY_py_gcs_connect_timeout_s": "5", "RAY_nums_py_gcs_reconnect_retry": "1"}
+        return subprocess.run(command, env=environment | few_tries, capture_output=True)
+
+    stranger = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
+    assert joins(dict(os.environ)).returncode == 0
+    assert b"authentication" in joins(stranger).stderr.lower()
+    assert not (Path.home() / ".ray/auth_token").exists()

@@ -1,0 +1,262 @@
+"""MLflow's users' habits, and its refusals. A gateway adds what a hosted server would do."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+import sqlite3
+import textwrap
+import uuid
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import helpers
+import mlflow
+import pytest
+import servers
+from mlflow_queries import logger, only_run, points, stored_losses
+
+import raytrainer as rt
+from raytrainer.loggers.mlflow.client import add_points
+from raytrainer.loggers.mlflow.destination import resolved
+from raytrainer.storage.files import Files
+
+KILLED_AMID_TABLES = """
+    import os, signal, sys, threading, helpers, sqlalchemy, raytrainer as rt
+
+    @sqlalchemy.event.listens_for(sqlalchemy.engine.Engine, "after_cursor_execute")
+    def die(connection, cursor, statement, *_):
+        if "CREATE TABLE latest_metrics" in statement:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if "bare" in sys.argv:
+        import mlflow
+
+        os.mkdir("runs")
+        mlflow.MlflowClient("sqlite:///runs/mlflow.db")
+    wait = helpers.At(1, lambda _: threading.Event().wait())
+    rt.Trainer(name="r", workers=0, callbacks=[wait]).fit(helpers.learner(), helpers.loader())
+"""
+
+
+def test_a_kill_while_the_file_gets_its_tables_harms_no_later_run(trainer, tmp_path):
+    with helpers.python(KILLED_AMID_TABLES, cwd=tmp_path) as process:
+        assert process.wait() == -signal.SIGKILL, process.stdout.read()
+    trainer(name="r", loggers=[rt.MLflow()]).fit(helpers.learner(), helpers.loader())
+    assert only_run(rt.MLflow(f"sqlite:///{tmp_path}/runs/mlflow.db")).info.status == "FINISHED"
+
+
+def test_a_file_that_was_left_half_made_gets_a_message_with_the_fix(trainer, tmp_path, caplog):
+    with helpers.python(KILLED_AMID_TABLES, "bare", cwd=tmp_path) as process:
+        assert process.wait() == -signal.SIGKILL, process.stdout.read()
+    result = trainer(loggers=[rt.MLflow()]).fit(helpers.learner(), helpers.loader())
+    assert "runs/mlflow.db was left half made, and holds no run. Delete it" in caplog.text
+    assert ("raytrainer sync" in caplog.text, "once it is back" in caplog.text) == (True, False)
+    (tmp_path / "runs/mlflow.db").unlink()
+    assert helpers.cli("sync", result.path).returncode == 0
+    assert only_run(rt.MLflow(f"sqlite:///{tmp_path}/runs/mlflow.db")).info.status == "FINISHED"
+
+
+def test_what_the_server_refuses_is_named_and_the_rest_arrives(trainer, mlflow_server, caplog):
+    def judge(headers, body):
+        if b"banned" in body:
+            return 400, b'{"error_code": "INVALID_PARAMETER_VALUE", "message": "not here"}'
+        return (413, b"too large for the proxy") if len(body) > 2500 else None
+
+    params = {"banned": 1, "torn": "a\ud800b", "fine": 2}
+    with servers.gateway(mlflow_server.uri, judge) as uri:
+        settings = rt.MLflow(uri, experiment=uuid.uuid4().hex, every_steps=1)
+        own = trainer(loggers=[settings], params=params, epochs=3)
+        own.metrics = {"banned": lambda _: 1.0, "kept": lambda _: 2.0}
+        result = own.fit(helpers.learner(), helpers.loader())
+        run = only_run(settings)
+        assert points(settings, "step/loss") == stored_losses(result.path)
+    assert (run.info.status, run.data.metrics["train/kept"]) == ("FINISHED", 2)
+    assert [run.data.params.get(name) for name in params] == [None, "a\\ud800b", "2"]
+    for what in ("param 'banned'", "metric 'train/banned'"):
+        assert caplog.text.count(f"MLflow refuses the {what}, and gets the rest") == 1
+    assert "behind" not in caplog.text
+
+
+def test_a_run_that_is_deleted_meanwhile_arrives_whole_in_a_new_one(
+    trainer, tmp_path, mlflow_server, caplog
+):
+    def delete(_):
+        run_id = helpers.wait_until(lambda: rt.open_run(tmp_path / "runs/r").mlflow_run_id)
+        mlflow.MlflowClient(mlflow_server.uri).delete_run(run_id)
+
+    settings = logger(mlflow_server)
+    own = trainer(name="r", loggers=[settings], callbacks=[helpers.At(2, delete)])
+    result = own.fit(helpers.learner(), helpers.loader())
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    assert result.mlflow_run_id == only_run(settings).info.run_id
+    assert "was deleted, so all is sent to a new one" in caplog.text
+
+
+def test_a_deletion_is_also_told_when_the_run_is_opened_again(trainer, mlflow_server, caplog):
+    own = trainer(name="r", loggers=[settings := logger(mlflow_server)])
+    deleted = own.fit(helpers.learner(), helpers.loader()).mlflow_run_id
+    mlflow.MlflowClient(mlflow_server.uri).delete_run(deleted)
+    own.epochs = 2
+    result = own.fit(helpers.learner(), helpers.loader())
+    assert points(settings, "step/loss") == stored_losses(result.path)
+    assert caplog.text.count(f"{deleted} was deleted, so all is sent to a new one") == 1
+
+
+def test_credentials_reach_a_running_cluster_for_one_call_and_are_stored_nowhere(
+    trainer, tmp_path, mlflow_server, monkeypatch, caplog
+):
+    def judge(headers, body):
+        return None if headers["Authorization"] == "Bearer hunter2" else (401, b"Who are you?")
+
+    with servers.gateway(mlflow_server.uri, judge) as uri:
+        settings = rt.MLflow(uri, experiment=uuid.uuid4().hex)
+        own = trainer(workers=1, loggers=[settings])
+        with monkeypatch.context() as patch:
+            patch.setenv("MLFLOW_TRACKING_TOKEN", "hunter2")
+            own.fit(helpers.learner(), helpers.loader())
+            assert (only_run(settings).info.status, caplog.text) == ("FINISHED", "")
+            sweeping = trainer(loggers=[logger(SimpleNamespace(uri=uri))], monitor="train/loss")
+            sweeping.sweep(lambda _: (helpers.learner(), helpers.loader()), {})
+            (log,) = tmp_path.glob("runs/sweep*/trial*/experiment.log")
+            assert "MLflow" not in log.read_text()
+        assert own.fit(helpers.learner(), helpers.loader()).mlflow_run_id is None
+    assert b"hunter2" not in helpers.stored_bytes(tmp_path)
+    assert ("MLflow refuses this run" in caplog.text, "is back" in caplog.text) == (True, False)
+
+
+@pytest.fixture
+def landing(trainer, mlflow_server, monkeypatch):
+    """Fits, and returns the name of the experiment that the run went to, and its parent."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # MLflow's own calls write to it.
+    monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
+    os.environ["MLFLOW_TRACKING_URI"] = mlflow_server.uri
+
+    def land(*uri, **settings):
+        result = trainer(loggers=[rt.MLflow(*uri, **settings)]).fit(
+            helpers.learner(), helpers.loader()
+        )
+        client = mlflow.MlflowClient(*uri)
+        run = client.get_run(result.mlflow_run_id)
+        experiment = client.get_experiment(run.info.experiment_id)
+        return experiment.name, run.data.tags.get("mlflow.parentRunId")
+
+    return land
+
+
+def test_the_experiment_is_the_codes_else_the_one_that_mlflow_was_given(landing, tmp_path):
+    os.environ["MLFLOW_EXPERIMENT_ID"] = mlflow.create_experiment("by id")
+    assert landing() == ("by id", None)
+    assert landing(f"sqlite:///{tmp_path}/other.db") == ("raytrainer", None)
+    del os.environ["MLFLOW_EXPERIMENT_ID"]
+    os.environ["MLFLOW_EXPERIMENT_NAME"] = "by name"
+    assert landing() == ("by name", None)
+    assert landing(experiment="raytrainer") == ("raytrainer", None)
+    mlflow.set_experiment("set")
+    assert landing() == ("set", None)
+    with mlflow.start_run(experiment_id=mlflow.create_experiment("outer")) as outer:
+        assert landing() == ("outer", outer.info.run_id)
+        assert mlflow.active_run().info.run_id == outer.info.run_id
+        assert landing(f"sqlite:///{tmp_path}/other.db?timeout=30") == ("by name", None)
+
+
+def test_hosted_servers_are_known_by_their_uris(tmp_path):
+    storage, arn = Files.at(tmp_path), "arn:aws:sagemaker:us-west-2:1:mlflow-tracking-server/x"
+    assert resolved(rt.MLflow(arn), storage).tracking_uri == arn
+    assert resolved(rt.MLflow("databricks"), storage).experiment == "/Shared/raytrainer"
+    with pytest.raises(rt.ConfigError, match="experiment='mine': Databricks takes a path"):
+        resolved(rt.MLflow("databricks://profile", experiment="mine"), storage)
+    with pytest.raises(rt.ConfigError, match="a server's URL"):
+        resolved(rt.MLflow("localhost:5000"), storage)
+
+
+def test_a_late_sync_gives_the_runs_own_times_and_user(trainer, mlflow_server, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "trainer")
+    run = Path(trainer().fit(helpers.learner(), helpers.loader()).path)
+    for name, times in (
+        ("run.json", {"created": 1e9, "updated": 1e9 + 5}),
+        ("metrics/live.json", {"heard": 1e9}),
+    ):
+        (run / name).write_text(json.dumps(json.loads((run / name).read_text()) | times))
+    monkeypatch.setenv("LOGNAME", "syncer")
+    assert helpers.cli("sync", run, "--tracking-uri", mlflow_server.uri).returncode == 0
+    info = mlflow.MlflowClient(mlflow_server.uri).get_run(rt.open_run(run).mlflow_run_id).info
+    assert (info.start_time, info.end_time, info.user_id) == (1e12, 1e12 + 5000, "trainer")
+
+
+PROJECT = {
+    "nets/__init__.py": "",
+    "nets/deep.py": """
+        import torch
+        from . import scale
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                import shift
+                return super().forward(x) * scale.BY + shift.BY
+
+        if __name__ == "__main__":
+            from script import Net
+    """,
+    "nets/scale.py": "BY = 2",
+    "shift.py": "BY = 1",
+    "keys.py": "KEY = 'hunter2'",
+}
+LOG_MODEL = """
+    import sys, keys, helpers, torch, raytrainer as rt
+    from nets.deep import Net
+
+    own = rt.Trainer(workers=0, progress="none", loggers=[rt.MLflow(sys.argv[1], log_model=True)])
+    result = own.fit(helpers.learner(model=lambda: Net(4, 2)), helpers.loader())
+    print(result.mlflow_run_id, result.model(torch.ones(4)).sum().item())
+"""
+LOAD_MODEL = """
+    import sys, mlflow, torch
+
+    mlflow.set_tracking_uri(sys.argv[1])
+    model = mlflow.pytorch.load_model(f"runs:/{sys.argv[2]}/model", dst_path=".")
+    print(model(torch.ones(4)).sum().item())
+"""
+
+
+def test_a_logged_model_carries_the_code_that_it_needs(tmp_path, mlflow_server):
+    here, elsewhere = tmp_path / "here", tmp_path / "elsewhere"
+    for folder in (here / "nets", elsewhere):
+        folder.mkdir(parents=True)
+    for name, text in PROJECT.items():
+        (here / name).write_text(textwrap.dedent(text))
+    output = helpers.python(LOG_MODEL, mlflow_server.uri, cwd=here).communicate()[0]
+    ((run_id, value),) = re.findall(r"^(\w{32}) (\S+)$", output, re.MULTILINE)
+    assert "not logged" not in output, output
+    output = helpers.python(LOAD_MODEL, mlflow_server.uri, run_id, cwd=elsewhere).communicate()[0]
+    assert output.split()[-1] == value, output
+    assert b"hunter2" not in helpers.stored_bytes(elsewhere)
+
+
+@pytest.mark.parametrize("change", ["", "ALTER TABLE metrics ADD COLUMN newer TEXT"])
+def test_points_added_to_a_file_are_what_mlflow_itself_stores(tmp_path, change):
+    file = tmp_path / "mlflow.db"
+    client = mlflow.MlflowClient(f"sqlite:///{file}")
+    ours, theirs = (client.create_run("0").info.run_id for _ in range(2))
+    with contextlib.closing(sqlite3.connect(file)) as connection:
+        connection.execute(change)
+    values = [0.5, math.nan, -math.inf, 3, 1e-300, 2.0]
+    points = [
+        mlflow.entities.Metric(key, value, 1000 - step, step)
+        for key in ("a", "b/c")
+        for step, value in enumerate(values)
+    ]
+    for _ in range(2):
+        add_points(file, ours, points, partial(client.log_batch, ours))
+    client.log_batch(theirs, points)
+
+    def stored(run):
+        history = [m for key in ("a", "b/c") for m in client.get_metric_history(run, key)]
+        found = sorted((m.key, m.step, m.timestamp, str(m.value)) for m in history)
+        return found, client.get_run(run).data.metrics
+
+    assert stored(ours) == stored(theirs)
+    assert len(stored(ours)[0]) == len(points)

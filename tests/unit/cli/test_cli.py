@@ -1,0 +1,79 @@
+"""The command line, as a process of its own."""
+
+import json
+import math
+import subprocess
+import sys
+
+import helpers
+import pytest
+
+
+@pytest.fixture
+def stored(trainer):
+    learner = helpers.learner(valid_step=helpers.scripted([0.5, math.nan]))
+    own = trainer(name="[red]r", epochs=2, metrics={"\x1b[31m": lambda output: 1.0})
+    return own.fit(learner, helpers.loader(), helpers.loader(2))
+
+
+def test_show_as_json(stored):
+    shown = json.loads(
+        helpers.cli("show", stored.path, "--json").stdout, parse_constant=pytest.fail
+    )
+    assert (shown["status"], shown["steps"]) == ("completed", 6)
+    assert [row["valid/loss"] for row in shown["history"]] == [0.5, None]
+
+
+@pytest.mark.parametrize("command", ["show", "watch"])
+def test_names_are_never_markup_or_escape_codes(stored, tmp_path, command):
+    shown = helpers.cli(command, "[red]r", cwd=tmp_path).stdout
+    assert shown.startswith("[red]r: completed (epochs=2) after 6 steps")
+    assert ("\x1b" in shown, r"valid/\x1b[31m" in shown) == (False, True)
+
+
+def test_ls_shows_a_dead_driver_and_survives_a_damaged_run(stored, tmp_path):
+    about = tmp_path / "runs/[red]r/run.json"
+    about.write_text(about.read_text().replace('"completed"', '"running"'))
+    (tmp_path / "runs/torn").mkdir()
+    (tmp_path / "runs/torn/run.json").write_text("{")
+    rows = [line.split()[:3] for line in helpers.cli("ls", cwd=tmp_path).stdout.splitlines()[1:]]
+    assert rows == [["torn", "unreadable", "-"], ["[red]r", "crashed", "6"]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["show", "nowhere"], "is not a run"),
+        (["ls", "nowhere"], "does not exist"),
+        (["stop", "[red]r"], "is not running"),
+        (["show"], "Missing argument"),
+        (["dance"], "No such command"),
+    ],
+)
+def test_a_mistake_is_one_line_on_standard_error(stored, tmp_path, arguments, words):
+    done = helpers.cli(*arguments, cwd=tmp_path)
+    assert (done.returncode > 0, done.stdout, done.stderr.count("\n")) == (True, "", 1)
+    assert words in done.stderr
+
+
+def test_it_imports_no_heavy_library(stored):
+    command = [sys.executable, "-X", "importtime", "-m", "raytrainer", "show", stored.path]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert imported & {"torch", "ray", "mlflow", "pandas", "typer"} == {"typer"}
+
+
+def test_stop_waits_for_a_run_that_is_still_resuming(trainer, tmp_path):
+    trainer(name="r").fit(helpers.learner(), helpers.loader())
+    command = [sys.executable, "-m", "raytrainer", "stop", tmp_path / "runs/r"]
+    stoppers = []
+
+    def slow_model():
+        stoppers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        helpers.wait_until((tmp_path / "runs/r/stop.json").exists)
+        return helpers.linear()
+
+    result = trainer(name="r", epochs=10**6).fit(
+        helpers.learner(model=slow_model), helpers.loader()
+    )
+    assert stoppers[0].communicate()[0] == f"r: interrupted, saved at step {result.steps:,}\n"

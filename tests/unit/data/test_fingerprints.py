@@ -1,0 +1,153 @@
+"""Different samples have different fingerprints, and ready batches are counted by their samples."""
+
+import decimal
+import itertools
+import zlib
+from collections import deque
+from pathlib import Path
+
+import helpers
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+import raytrainer as rt
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.utils.pytree import fingerprint, is_same_fingerprint, joined
+
+
+class Plain:
+    def __init__(self, value):
+        self.value, self.itself = value, self
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def values():
+    numbers = [
+        [1, 23],
+        [12, 3],
+        [123],
+        (1, 2, 3),
+        [[1], [2, 3]],
+        [[1, 2], [3]],
+        [1.5, 2],
+        [1.0, 52],
+    ]
+    others = [[None, 1], [1, None], [], [[]], {"a": 1}, {"b": 1}, ["a", "b"], ["ab"], [-1, 1]]
+    zeros = [
+        torch.zeros(2, 3),
+        torch.zeros(3, 2),
+        torch.zeros(6),
+        torch.zeros(6, dtype=torch.int32),
+    ]
+    parts = [[torch.zeros(n), torch.zeros(6 - n)] for n in (1, 2)]
+    kinds = (Plain, Slotted, decimal.Decimal, lambda n: Path(str(n)), lambda n: {n}, bytearray)
+    kinds += (lambda n: deque([n]), lambda n: np.array([n], object), lambda n: Plain(Plain(n)))
+    kinds += (lambda n: Plain(torch.tensor(n)), lambda n: torch.tensor([0, n]).to_sparse())
+    return [*numbers, *others, *zeros, *parts, *(kind(n) for kind in kinds for n in (1, 2))]
+
+
+def test_different_values_have_different_fingerprints():
+    found = list(map(fingerprint, values()))
+    assert len(set(found)) == len(found)
+    assert found == list(map(fingerprint, values()))
+
+
+def test_the_fingerprints_that_earlier_releases_stored_still_verify():
+    def crc(*numbers):
+        return zlib.crc32("".join(map(str, numbers)).encode())
+
+    assert is_same_fingerprint(crc(1, 23), fingerprint([1, 23]))
+    assert not is_same_fingerprint(crc(1, 24), fingerprint([1, 23]))
+    assert not is_same_fingerprint(fingerprint([12, 3]), fingerprint([1, 23]))
+    window = next(
+        make_feed("data", rt.WholeBatches([[5, 6]]), 0, False).open(0, 0, BatchSplitter())
+    )
+    stored = crc(crc(0, crc(5, 6)), crc(5, 6))
+    assert is_same_fingerprint(stored, joined([window.fingerprint, window.contents]))
+
+
+@pytest.mark.parametrize("shared", [0, 8], ids=["from the start", "after the first batch"])
+def test_a_stream_of_objects_that_splits_itself_by_rank_is_refused(trainer, shared):
+    class Sample:
+        def __init__(self, number):
+            self.number = number
+
+    class Splitting(IterableDataset):
+        def __iter__(self):
+            own = range(shared + dist.get_rank(), 32, dist.get_world_size())
+            return map(Sample, itertools.chain(range(shared), own))
+
+    learner = helpers.learner(step=lambda model, batch: model.weight.sum(), lockstep=True)
+    with pytest.raises(rt.ConfigError, match="read different samples"):
+        trainer(workers=2).fit(learner, DataLoader(Splitting(), 8, collate_fn=list))
+
+
+def images(values, shape=(3, 2, 2)):
+    return [torch.full(shape, value) for value in values]
+
+
+# Each makes a batch of some values, and finds its images again.
+FORMS = {
+    "list": (images, lambda batch: batch),
+    "list of vectors": (lambda v: images(v, (2,)), lambda batch: batch),
+    "list of numbers": (lambda v: images(v, ()), lambda batch: batch),
+    "dict": (lambda v: {"images": images(v, (5, 5))}, lambda batch: batch["images"]),
+    "labelled": (lambda v: [images(v), torch.zeros(len(v))], lambda batch: batch[0]),
+    "detection": (
+        lambda v: (tuple(images(v)), tuple({"boxes": torch.zeros(3, 4)} for _ in v)),
+        lambda batch: batch[0],
+    ),
+    "ragged": (
+        lambda v: ([torch.full((n + 2,), each) for n, each in enumerate(v)],),
+        lambda batch: batch[0],
+    ),
+    "samples": (lambda v: [(x, 1) for x in images(v)], lambda batch: [x for x, _ in batch]),
+    "object": (lambda v: Plain(images(v)), lambda batch: batch.value),
+    "views": (lambda v: [[torch.stack(images(v))] * 2, torch.tensor(v)], lambda batch: batch[1]),
+    "constant": (lambda v: (torch.tensor(v), torch.tensor(v), torch.zeros(3)), lambda b: b[0]),
+}
+
+
+def mean_of(trainer, batches, find, **output):
+    def step(model, batch):
+        mean = torch.stack([image.mean() for image in find(batch)]).mean()
+        return rt.Output(mean + 0 * model.weight.sum(), **{k: v(batch) for k, v in output.items()})
+
+    result = trainer().fit(helpers.learner(step=step), batches, batches)
+    assert result.warnings == []
+    return result.metrics["train/loss"], result.metrics["valid/loss"]
+
+
+@pytest.mark.parametrize("wrap", [rt.WholeBatches, lambda b: rt.Shards(lambda _: b)])
+@pytest.mark.parametrize("form", FORMS)
+def test_ready_batches_are_weighted_by_their_samples(trainer, form, wrap):
+    make, find = FORMS[form]
+    assert mean_of(trainer, wrap([make([0.0] * 4), make([10.0])]), find) == (2, 2)
+
+
+def test_a_rank_that_gets_only_the_short_list_counts_it_right():
+    batches = rt.WholeBatches([images([0.0] * 2, (5,)), images([10.0], (5,))])
+    windows = [
+        next(make_feed("t", batches, 0, True).open(0, 0, BatchSplitter(n, 2, 2))) for n in (0, 1)
+    ]
+    assert [window.pieces[0].samples for window in windows] == [2, 1]
+
+
+def test_batches_of_no_clear_size_need_targets_or_a_weight(trainer):
+    batches = rt.WholeBatches([(torch.zeros(7), torch.zeros(4)), (torch.zeros(7), torch.ones(1))])
+    with pytest.raises(rt.ConfigError, match=r"len\(batch\[0\]\), len\(batch\[1\]\).*weight="):
+        mean_of(trainer, batches, lambda batch: batch[1])
+    for told in ({"targets": lambda batch: batch[1]}, {"weight": lambda batch: len(batch[1])}):
+        assert mean_of(trainer, batches, lambda batch: batch[1], **told) == pytest.approx(
+            (0.2, 0.2)
+        )

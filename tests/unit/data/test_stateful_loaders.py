@@ -1,0 +1,436 @@
+"""A checkpoint holds numbers and `state_dict`s. All else that data remembers is replayed."""
+
+import copy
+import itertools
+import os
+import random
+
+import helpers
+import numpy as np
+import pytest
+import torch
+from custom_objects import Again, seen_by
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
+
+import raytrainer as rt
+from raytrainer.data.factory import make_feed
+from raytrainer.data.microbatch import BatchSplitter
+from raytrainer.data.resume.loader_state import LoaderState, SavedAttribute
+from raytrainer.data.resume.source import ResumeOptions
+from raytrainer.introspection.value_state import digest
+
+PASSES, ORDER = 0, []
+
+
+class Calling(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows())
+
+
+class Counted(Sampler):
+    def __iter__(self):
+        global PASSES
+        PASSES += 1
+        return iter(np.roll(np.arange(12), PASSES).tolist())
+
+
+def shuffled_global():
+    random.shuffle(ORDER)
+    return list(ORDER)
+
+
+class Files(IterableDataset):
+    def __init__(self, kind=list):
+        self.files = kind([f"shard-{number}" for number in range(3)])
+
+    def __iter__(self):
+        self.files[1], self.files[2] = self.files[2], self.files[1]  # Each pass begins alike.
+        return (4 * int(name[-1]) + row for name in self.files for row in range(4))
+
+
+class Rotated(Sampler):
+    def __init__(self):
+        self.sources = {"shard-a": 0, "shard-b": 4, "shard-c": 8}
+
+    def __iter__(self):
+        yield from (first + row for first in self.sources.values() for row in range(4))
+        self.sources = dict([*self.sources.items()][1:] + [*self.sources.items()][:1])
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class Endless(DataLoader):
+    """It keeps one iterator, so that its processes never start anew."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            yield next(self.iterator)
+
+
+def enclosed(make):
+    state = make()
+    return DataLoader(Calling(lambda: itertools.islice(state, 12)), 4)
+
+
+def drawing():
+    generator = np.random.default_rng(0)
+    return DataLoader(Calling(lambda: (generator.integers(99) for _ in range(12))), 4)
+
+
+def counting_at_the_end():
+    state = {"passes": 0}
+
+    def rows():
+        yield from [0, 1, 2, 3, *range(state["passes"], state["passes"] + 8)]
+        state["passes"] += 1
+
+    return DataLoader(Calling(rows), 4)
+
+
+KINDS = {
+    "global number": lambda: DataLoader(range(12), 4, sampler=Counted()),
+    "global list": lambda: DataLoader(Calling(shuffled_global), 4),
+    "closure's generator": drawing,
+    "closure's iterator": lambda: enclosed(itertools.count),
+    "closure's dict": counting_at_the_end,
+    "names": lambda: DataLoader(Files(), 4),
+    "array of names": lambda: DataLoader(Files(np.array), 4),
+    "keys": lambda: DataLoader(range(12), 4, sampler=Rotated()),
+    "one iterator": lambda: Endless(range(12), 4, shuffle=True),
+}
+
+
+def as_in_a_new_process(kind):
+    globals().update(PASSES=0, ORDER=list(range(12)))
+    return KINDS[kind]()
+
+
+def until(stop):
+    return {"epochs": 4, "max_steps": stop} if stop % 3 else {"epochs": stop // 3}
+
+
+@pytest.mark.parametrize("fresh", [True, False], ids=["new objects", "same objects"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_not_stored_resumes_exactly(trainer, tmp_path, kind, fresh):
+    whole, _ = seen_by(trainer(epochs=4), as_in_a_new_process(kind))
+    seen, data = [], as_in_a_new_process(kind)
+    for stop in (3, 4, 6, 8, 12):
+        rows, result = seen_by(trainer(name="r", **until(stop)), data)
+        seen, data = seen + rows, as_in_a_new_process(kind) if fresh else data
+        assert (seen, result.warnings) == (whole[: 4 * stop], [])
+    stored = helpers.stored_bytes(tmp_path / "runs/r/checkpoints")
+    assert [word for word in (b"shard-", b"PASSES", b"ORDER") if word in stored] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [False, True], ids=["stream", "shards"])
+def test_a_lost_workers_closure_is_replayed(trainer, tmp_path, split):
+    def data():
+        batches, generator = list(helpers.loader(24, 4)), random.Random(0)
+
+        def shuffled():
+            generator.shuffle(batches)
+            return batches
+
+        if split:
+            return rt.Shards(lambda shard: shuffled()[shard.rank :: 2])
+        return rt.WholeBatches(Again(shuffled))
+
+    def fit(*callbacks):
+        own = trainer(workers=2, epochs=3, callbacks=callbacks)
+        return own.fit(helpers.learner(grad_accumulation=1 if split else 2), data)
+
+    result = fit(helpers.At(5, lambda _: helpers.once(tmp_path / "died") and os._exit(1), rank=0))
+    assert ((tmp_path / "died").exists(), "may repeat" in str(result.warnings)) == (True, False)
+    helpers.assert_same_bits(result.model, fit().model)
+
+
+def test_globals_that_have_moved_on_are_refused(trainer):
+    seen_by(trainer(name="r", epochs=2), as_in_a_new_process("global number"))
+    with pytest.raises(rt.ConfigError, match="use a new process"):
+        seen_by(trainer(name="r", epochs=3), KINDS["global number"]())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_that_keeps_one_endless_iterator_has_the_plain_loops_epochs(trainer, workers):
+    result = trainer(workers=workers, epochs=2).fit(
+        helpers.learner(),
+        lambda: Endless(helpers.regression(), 8),
+        lambda: Endless(helpers.regression(), 8),
+    )
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), epochs=2))
+
+
+class Gated(IterableDataset):
+    reads = 0
+
+    def __iter__(self):
+        token = os.environ["GATE"]
+        self.hf_token, self.raw, self.login = token, token.encode(), [("user", token)]
+        self.by_name, self.parts = {token: 1}, {token: Gated()}
+        self.parts[token].reads = self.reads = self.reads + 1
+        return iter(range(12 * self.reads, 12 * self.reads + 12))
+
+
+@pytest.mark.parametrize("stop", [3, 4])
+def test_no_text_is_stored_or_restored(trainer, tmp_path, monkeypatch, stop):
+    def bookmark(name, token):
+        monkeypatch.setenv("GATE", token)
+        seen_by(trainer(name=name, **until(stop)), DataLoader(Gated(), 4))
+        assert token.encode() not in helpers.stored_bytes(tmp_path / "runs")
+        state = max((tmp_path / "runs" / name).glob("checkpoints/step-*/state.json")).read_text()
+        return state[state.index('"bookmarks"') : state.index('"seeded"')]
+
+    assert bookmark("r", "open-sesame") == bookmark("other", "abracadabra")  # Nor is a digest.
+    seen, result = seen_by(trainer(name="r", epochs=3), DataLoader(stream := Gated(), 4))
+    assert (seen, result.warnings) == (list(range(12 + 4 * stop, 48)), [])
+    assert stream.hf_token == "abracadabra"
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("built", [None, "new-token"])
+def test_an_earlier_releases_token_is_neither_restored_nor_kept(start, built):
+    def stored(value):
+        return SavedAttribute(
+            digest(built), digest(value), digest(value), [type(value).__name__, value]
+        )
+
+    stream = Calling(lambda: range(12))
+    stream.hf_token = stream.login = built
+    attributes = {
+        "train.dataset.hf_token": stored("old-token"),
+        "train.dataset.login": stored({"old-token": 1}),
+        "train.dataset.parts['old-token'].reads": stored(2),
+        "train.dataset.__iter__.<global>.PIN": stored(987654),
+    }
+    feed = make_feed("train", DataLoader(stream, 4), 0, True)
+    feed.restore(LoaderState(attributes=attributes))
+    next(feed.open(1, start, BatchSplitter()))
+    feed.advance(1)
+    assert stream.hf_token == stream.login == built
+    kept = repr(feed.bookmark(1))
+    assert [each for each in ("old-", "987654", str(digest("old-token"))) if each in kept] == []
+
+
+def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
+    class Noting(IterableDataset):
+        def __init__(self, path):
+            self.path = path
+
+        def __iter__(self):
+            for number in torch.randperm(12):
+                with self.path.open("a") as file:
+                    file.write("x")
+                yield number
+
+    # At an epoch's end, the run's first batch is read once more. Each stop reads a batch ahead.
+    for stop, most in ((6, 24), (8, 16), (9, 12)):
+        (tmp_path / "passes").write_text("")
+        seen_by(trainer(name="r", **until(stop)), DataLoader(Noting(tmp_path / "passes"), 4))
+        assert len((tmp_path / "passes").read_text()) <= most
+
+
+def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
+    def feed():
+        numbers = itertools.count()
+        return make_feed("train", DataLoader(Calling(lambda: numbers), 4), 0, True)
+
+    first, second = feed(), feed()
+    first.most = 2  # As `check` has it.
+    for epoch in range(2):
+        for window in first.read(epoch, 0, BatchSplitter()):
+            first.advance(window.batches)
+    second.restore(first.bookmark(2))
+    assert next(second.open(2, 0, BatchSplitter())).pieces[0].batch.tolist() == [16, 17, 18, 19]
+
+
+class Mixing(Sampler):
+    def __init__(self):
+        self.mode, self.api_key, self.starts = "easy", "first", {"web": 0, "books": 6}
+
+    def __iter__(self):
+        return iter(range(self.starts["books"] + (self.mode == "hard"), 99)[:12])
+
+
+def steered(trainer, action):
+    for epochs in (1, 2):
+        sampler = Mixing()
+        steer = helpers.At(3, lambda _, sampler=sampler: action(sampler))
+        data = DataLoader(range(99), 4, sampler=sampler)
+        seen, result = seen_by(trainer(name="r", epochs=epochs, callbacks=[steer]), data)
+    return seen[0], result.warnings
+
+
+def test_numbers_under_names_that_a_callback_sets_are_restored(trainer):
+    assert steered(trainer, lambda sampler: sampler.starts.update(books=30)) == (30, [])
+
+
+def test_a_credential_that_a_callback_renews_is_no_loss(trainer):
+    assert steered(trainer, lambda sampler: setattr(sampler, "api_key", "second")) == (6, [])
+
+
+def test_other_text_that_a_callback_sets_is_refused(trainer):
+    with pytest.raises(rt.ConfigError, match=r"sampler\.mode had been changed"):
+        steered(trainer, lambda sampler: setattr(sampler, "mode", "hard"))
+
+
+class Seeded(Sampler):
+    def __init__(self):
+        self.seed = int.from_bytes(os.urandom(4))
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.seed).permutation(12).tolist())
+
+
+class Permuting(IterableDataset):
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __iter__(self):
+        return iter(self.generator.permutation(12))
+
+
+def randomly_seeded():
+    generator = torch.Generator()
+    generator.seed()
+    return DataLoader(range(12), 4, sampler=RandomSampler(range(12), generator=generator))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        randomly_seeded,
+        lambda: DataLoader(range(12), 4, sampler=Seeded()),
+        lambda: DataLoader(Permuting(), 4),
+    ],
+    ids=["generator", "seed", "stream"],
+)
+def test_an_order_whose_seed_was_drawn_at_the_start_goes_on(trainer, data):
+    first, seen = data(), []
+    whole, _ = seen_by(trainer(epochs=3), copy.deepcopy(first))
+    for stop in (1, 3, 5, 9):
+        rows, result = seen_by(trainer(name="r", **until(stop)), first if stop == 1 else data())
+        seen += rows
+        assert (seen, result.warnings) == (whole[: 4 * stop], [])
+
+
+def noisy(label):
+    return np.random.default_rng().random(3), label
+
+
+class Unlabelled(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index + np.random.default_rng().random(1) / 2
+
+
+class Passing(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def over_a_list():
+    rows = list(range(12))
+    return rt.Shards(lambda _: DataLoader(list(map(noisy, rows)), 4))
+
+
+@pytest.mark.parametrize(
+    ("data", "rows"),
+    [
+        (lambda: DataLoader(Calling(lambda: map(noisy, range(12))), 4), lambda batch: batch[1]),
+        (over_a_list, lambda batch: batch[1]),
+        (lambda: Passing(Unlabelled(), 4), lambda batch: batch.long()),
+    ],
+    ids=["stream", "shards", "no labels"],
+)
+def test_unseeded_augmentation_resumes_with_each_sample_once(trainer, data, rows):
+    seen = []
+    for stop in (2, 3, 5, 6):
+        more, result = seen_by(trainer(name="r", **until(stop)), data(), rows=rows)
+        seen += more
+        assert result.warnings == []
+    assert seen == 2 * list(range(12))
+
+
+@pytest.mark.parametrize("waiver", [{"exact_streams": False}, {"accepts_changes": True}])
+def test_an_unseeded_order_is_refused_within_an_epoch_unless_that_is_waived(waiver):
+    def feed(care):
+        data = DataLoader(Calling(lambda: map(noisy, np.random.default_rng().permutation(99))), 9)
+        return make_feed("train", data, 0, True, care)
+
+    warnings, first = [], feed(ResumeOptions())
+    next(first.open(0, 0, BatchSplitter()))
+    first.advance(1)
+    strict, lax = feed(ResumeOptions()), feed(ResumeOptions(warn=warnings.append, **waiver))
+    for each in (strict, lax):
+        each.restore(first.bookmark(0))
+    with pytest.raises(rt.ConfigError, match="seed its order"):
+        strict.seek(0, 1, BatchSplitter())
+    assert len(list(lax.open(0, 1, BatchSplitter()))) == 10
+    assert ["may repeat some samples" in warning for warning in warnings] == [True]
+
+
+def lose_worker(rank, marker):
+    return helpers.At(5, lambda _: helpers.once(marker) and os._exit(1), rank=rank)
+
+
+@pytest.mark.parametrize(("lost", "seed"), [(0, "none"), (1, "the process's id")])
+def test_a_lost_worker_with_an_unrepeatable_order_stops_the_run_and_saves_it(
+    trainer, tmp_path, lost, seed
+):
+    def shuffled(shard):
+        own = list(helpers.regression(192))[shard.rank :: shard.world_size]
+        random.Random(None if seed == "none" else os.getpid()).shuffle(own)
+        return DataLoader(own, 8)
+
+    def fit(*callbacks, **settings):
+        own = trainer(name="r", workers=2, callbacks=callbacks, **settings)
+        return own.fit(helpers.learner(), rt.Shards(shuffled))
+
+    with pytest.raises(rt.ConfigError, match=r"after a change of workers.*seed its order"):
+        fit(lose_worker(lost, tmp_path / "died"))
+    assert [each.step for each in rt.open_run(tmp_path / "runs/r").checkpoints] == [5]
+    if seed == "none":
+        with pytest.raises(rt.ConfigError, match="seed its order"):
+            fit()
+        result = fit(recovery=rt.Recovery(exact_streams=False))
+        assert (result.steps, "may repeat some samples" in str(result.warnings)) == (12, True)
+
+
+def test_a_lost_worker_with_unseeded_augmentation_goes_on_with_the_next_samples(trainer, tmp_path):
+    def augmented(shard):
+        """Rank 0's shard has ended by the time that its worker is lost."""
+        labels = range(100, 132) if shard.rank else range(8)
+        return DataLoader([(np.random.default_rng().random(4, np.float32), n) for n in labels], 4)
+
+    def step(model, batch):
+        notes.add(rt.context().step, *batch[1].tolist())
+        return model(batch[0]).square().mean()
+
+    notes = helpers.Notes(tmp_path / "notes")
+    own = trainer(workers=2, callbacks=[lose_worker(0, tmp_path / "died")])
+    result = own.fit(helpers.learner(step=step, batch_scope="local"), rt.Shards(augmented))
+    assert (tmp_path / "died").exists()
+    assert "may repeat" not in str(result.warnings)
+    seen = sorted(label for row in set(map(tuple, notes.rows())) for label in row[1:])
+    assert seen == [*range(8), *range(100, 132)]

@@ -1,0 +1,398 @@
+"""`check` finds what breaks the promise, says why, and leaves sound code alone."""
+
+import itertools
+import threading
+
+import custom_objects
+import helpers
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn
+import torch.nn.functional as F
+from custom_objects import MODULES, OPTIMIZERS, SOURCES
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
+from torchmetrics import MeanSquaredError
+
+import raytrainer as rt
+
+CALLS = 0
+
+
+@pytest.fixture
+def check(trainer, pool):
+    def run(learner=None, train=None, valid=None, steps=4, **settings):
+        data = helpers.loader(48) if train is None else train
+        return trainer(**settings).check(learner or helpers.learner(), data, valid, steps=steps)
+
+    return run
+
+
+def found(report):
+    assert report.ok == (not report.findings)
+    return {finding.kind: finding.message for finding in report.findings}
+
+
+def noisy_norm():
+    return nn.Sequential(
+        nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 2)
+    )
+
+
+def augmented():
+    return DataLoader(helpers.Noisy(48), 8, shuffle=True)
+
+
+def test_dropout_augmentation_and_batch_norm_raise_no_alarm(check, tmp_path, capsys):
+    model, counter = noisy_norm(), helpers.Counter()
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    random_state = torch.get_rng_state()
+    learner = helpers.learner(model=model, optimizer=helpers.adamw, ema=0.9)
+    settings = {"name": "mine", "callbacks": [counter], "metrics": {"mse": MeanSquaredError()}}
+    report = check(learner, augmented(), helpers.loader(), **settings)
+    assert found(report) == {}
+    assert report.notes == []
+    assert capsys.readouterr().out == f"{report}\n"
+    helpers.assert_same_bits(model, before)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert counter.steps == 0
+    assert not (tmp_path / "runs").exists()
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(2, 1, 8, batch_first=True)
+        self.norm = nn.BatchNorm1d(4, track_running_stats=False)
+        self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2))
+
+    def forward(self, inputs):
+        inputs = F.dropout(self.norm(inputs), 0.2, self.training)
+        return self.head(inputs + self.layer(inputs.view(-1, 2, 2)).flatten(1))
+
+
+def counting_for_nothing(model, batch):
+    global CALLS
+    CALLS += 1
+    return helpers.mse(model, batch).loss * rt.context().step
+
+
+SOUND = {
+    "dropout inside modules": lambda: {"learner": helpers.learner(model=Attending)},
+    "a counter that changes nothing": lambda: {
+        "learner": helpers.learner(step=counting_for_nothing)
+    },
+    "pieces of one": lambda: {"learner": helpers.learner(micro_batch_size=1, grad_accumulation=2)},
+    "bf16": lambda: {"learner": helpers.learner(precision="bf16"), "strategy": "zero1"},
+    "objects with state": lambda: {
+        "learner": helpers.learner(model=MODULES["hook"](), optimizer=OPTIMIZERS["wrapper"]),
+        "train": SOURCES["rotating sampler"]()[0],
+        "steps": 9,
+        "epochs": 4,
+    },
+    "a stream": lambda: {
+        "train": SOURCES["lossy position"]()[0],
+        "valid": lambda: helpers.loader(),
+    },
+    "shards": lambda: {"train": SOURCES["shards"]()[0], "valid": SOURCES["shards"]()[0]},
+    "a run of one step": lambda: {"max_steps": 1, "valid": helpers.loader()},
+}
+
+
+@pytest.mark.parametrize("kind", SOUND)
+def test_sound_code_passes(check, kind):
+    report = check(**SOUND[kind]())
+    assert found(report) == {}
+    assert not any("could not be compared" in note for note in report.notes)
+
+
+def class_weighted(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1].argmax(1), torch.tensor([1.0, 9.0]))
+
+
+def centred(model, batch):
+    preds = model(batch[0])
+    return F.mse_loss(preds - preds.mean(0), batch[1])
+
+
+def hand_masked(model, batch):
+    counts = batch[1] > 0
+    return ((model(batch[0]) - batch[1]).square() * counts).sum() / counts.sum()
+
+
+@pytest.mark.parametrize(
+    "step", [class_weighted, centred, hand_masked, lambda m, b: helpers.mse(m, b).loss.sqrt()]
+)
+def test_a_loss_that_fit_makes_right_passes(check, step):
+    assert found(check(helpers.learner(model=noisy_norm, step=step), augmented())) == {}
+
+
+class Centring(nn.Module):
+    def forward(self, inputs):
+        return inputs - inputs.mean(0)
+
+
+class Functional(nn.Module):
+    def forward(self, inputs):
+        return F.batch_norm(inputs, None, None, training=True)
+
+
+@pytest.mark.parametrize("layer", [Centring, Functional])
+def test_mixing_inside_the_model_is_found_through_the_noise(check, layer):
+    def model():
+        return nn.Sequential(layer(), noisy_norm())
+
+    message = found(check(helpers.learner(model=model), augmented()))["cutting"]
+    assert "The output of model" in message
+    assert 'batch_scope="local"' in message
+    assert check(helpers.learner(model=model, batch_scope="local"), augmented()).ok
+
+
+def test_padding_that_counts_passes(check):
+    def step(model, batch):
+        return model(batch).square().mean()
+
+    rows = [torch.ones(1 + number % 7, 4) for number in range(32)]
+    data = DataLoader(rows, 8, collate_fn=lambda rows: pad_sequence(rows, batch_first=True))
+    assert found(check(helpers.learner(step=step), data)) == {}
+
+
+def test_a_step_that_needs_the_whole_batch_passes(check):
+    learner = helpers.learner(step=lambda model, batch: model(batch[0].view(8, 4)).mean())
+    assert found(check(learner)) == {}
+
+
+class Carrying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head, self.hidden = nn.GRUCell(4, 4), nn.Linear(4, 2), None
+
+    def forward(self, inputs):
+        fits = self.hidden is not None and len(self.hidden) == len(inputs)
+        hidden = self.cell(inputs, self.hidden if fits else None)
+        self.hidden = hidden.detach()
+        return self.head(hidden)
+
+
+def warming_up(model, batch):
+    global CALLS
+    CALLS += 1
+    return helpers.mse(model, batch).loss * CALLS
+
+
+def closure():
+    calls = itertools.count(1)
+    return lambda model, batch: helpers.mse(model, batch).loss / next(calls)
+
+
+@pytest.mark.parametrize(
+    ("learner", "name"),
+    [
+        (lambda: helpers.learner(model=Carrying), "model.hidden"),
+        (lambda: helpers.learner(step=warming_up), "step's global CALLS"),
+        (lambda: helpers.learner(step=closure()), "step.calls"),
+    ],
+)
+def test_what_a_step_remembers_is_named(check, learner, name):
+    calls = CALLS
+    findings = found(check(learner()))
+    assert list(findings) == ["cutting", "resume", "workers"]
+    assert all(name in message for message in findings.values())
+    assert "rt.context().state" in findings["resume"]
+    assert calls == CALLS
+
+
+def test_a_callback_that_saves_too_little_is_named(check):
+    class Decay(rt.Callback):
+        factor = 1.0
+
+        def on_step_end(self, context):
+            self.factor *= 0.9
+            context.optimizer.param_groups[0]["lr"] = 0.05 * self.factor
+
+    findings = found(check(callbacks=[Decay()]))
+    assert list(findings) == ["resume"]
+    assert "No checkpoint holds Decay.factor" in findings["resume"]
+
+
+class Jittered(helpers.Noisy):
+    def __init__(self, seed):
+        super().__init__(48)
+        self.seed, self.generator = seed, np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        inputs, targets = self.clean[index]
+        generator = self.generator if self.seed else np.random.default_rng()
+        return inputs + generator.random(), targets
+
+
+def test_a_data_sets_own_generator_is_sound(check):
+    assert found(check(train=DataLoader(Jittered(seed=True), 8))) == {}
+
+
+def test_what_a_data_set_remembers_is_named(check):
+    class Tiring(helpers.Noisy):
+        loads = 0
+
+        def __getitem__(self, index):
+            self.loads += 1
+            inputs, targets = self.clean[index]
+            return inputs / self.loads, targets
+
+    findings = found(check(train=DataLoader(Tiring(48), 8)))
+    assert list(findings) == ["resume", "workers"]
+    assert all("train.dataset.loads" in message for message in findings.values())
+
+
+def mixing(samples):
+    inputs, targets = default_collate(samples)
+    return inputs.lerp(inputs.flip(0), torch.rand(())), targets
+
+
+def test_what_an_unseeded_generator_hides_is_a_note(check):
+    report = check(train=DataLoader(Jittered(seed=False), 8))
+    assert report.ok
+    assert "Two runs of the same code" in str(report)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"train": helpers.loader(collate_fn=mixing)},
+        lambda: {"learner": helpers.learner(step=lambda m, b: m(torch.randn_like(b[0])).mean())},
+    ],
+)
+def test_torchs_random_draws_hide_nothing(check, arguments):
+    report = check(**arguments())
+    assert (report.findings, report.notes) == ([], [])
+
+
+def test_weights_that_drift_between_workers_are_named(check):
+    learner = helpers.learner(
+        model=lambda: nn.Embedding(48, 4, max_norm=1.0),
+        step=lambda model, batch: model(batch).square().mean(),
+    )
+    assert "copies of weight differ" in found(check(learner, DataLoader(range(48), 8)))["workers"]
+
+
+@pytest.mark.parametrize("sound", [True, False])
+def test_a_step_with_collectives_is_held_to_one_worker(check, sound):
+    def step(model, batch):
+        preds = model(batch[0])
+        mean = preds.mean(0) if sound else preds.mean(0).detach().clone()
+        if sound:
+            mean = torch.distributed.nn.all_reduce(mean) / dist.get_world_size()
+        return F.mse_loss(preds - mean, batch[1])
+
+    assert list(found(check(helpers.learner(step=step, lockstep=True)))) == ["workers"] * (
+        not sound
+    )
+
+
+class Late(rt.Callback):
+    def on_epoch_end(self, context):
+        raise KeyError("late\x1b[2J")
+
+
+class Unsavable(rt.Callback):
+    def on_step_end(self, context):
+        self.kept = object()
+
+    def state_dict(self):
+        return vars(self)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (
+            lambda: {"learner": helpers.learner(step=lambda model, batch: 1 / 0)},
+            "ZeroDivisionError",
+        ),
+        (lambda: {"learner": helpers.learner(valid_step=lambda m, b: b[2])}, "in validation"),
+        (lambda: {"monitor": "valid/acuracy", "mode": "max"}, "valid/acuracy"),
+        (lambda: {"monitor": "train/acuracy", "mode": "max"}, "train/acuracy"),
+        (lambda: {"callbacks": [Late()]}, "on_epoch_end"),
+        (lambda: {"callbacks": [Unsavable()]}, "cannot hold"),
+        (lambda: {"callbacks": [helpers.At(9, threading.Lock())]}, "callbacks[0].action"),
+        (lambda: {"train": lambda: 1 / 0}, "ZeroDivisionError"),
+    ],
+)
+def test_what_would_fail_hours_in_fails_now(check, capsys, arguments, cause):
+    findings = found(check(**{"valid": helpers.loader(), **arguments()}))
+    assert list(findings) == ["error"]
+    assert cause in findings["error"]
+    assert "\x1b" not in capsys.readouterr().out
+
+
+def test_only_the_start_of_the_data_is_read(check):
+    endless = rt.Shards(lambda shard: itertools.repeat(next(iter(helpers.loader()))))
+    assert check(train=endless, valid=endless).ok
+
+
+def test_a_scripts_own_classes_and_globals_are_left_as_they_were(tmp_path):
+    script = """
+        import helpers, torch, raytrainer as rt
+
+        scale = 1
+
+        class Net(torch.nn.Linear):
+            calls = 0
+
+            def forward(self, inputs):
+                Net.calls += 1
+                return super().forward(inputs) * scale * Net.calls
+
+        net = Net(4, 2)
+        report = rt.Trainer(device="cpu").check(helpers.learner(model=net), helpers.loader(48))
+        scale = 0
+        print(Net.calls, net(torch.ones(4)).tolist() == [0, 0], [f.kind for f in report.findings])
+    """
+    output = helpers.python(script, cwd=tmp_path).communicate()[0]
+    assert output.splitlines()[-1] == "0 True ['cutting', 'resume', 'workers']", output
+    assert "Net.calls" in output
+
+
+@pytest.mark.parametrize("arguments", [{"steps": 0}, {"train": [1, 2]}, {"learner": "mine"}])
+def test_bad_arguments_are_refused(check, arguments):
+    with pytest.raises(rt.ConfigError, match=next(iter(arguments))):
+        check(**arguments)
+
+
+def test_batch_norm_raises_no_alarm_if_the_step_sets_the_mode(check):
+    learner = helpers.learner(
+        model=lambda: nn.Sequential(*noisy_norm()[:2], nn.Linear(16, 2)),
+        step=lambda model, batch: helpers.mse(model.train(), batch),
+    )
+    assert found(check(learner)) == {}
+
+
+def test_a_callback_that_counts_epochs_is_named(check):
+    class Halving(rt.Callback):
+        epochs = 0
+
+        def on_epoch_end(self, context):
+            self.epochs += 1
+            context.optimizer.param_groups[0]["lr"] = 0.05 / 2**self.epochs
+
+    assert "Halving.epochs" in found(check(epochs=9, callbacks=[Halving()]))["resume"]
+
+
+def test_an_imported_backbone_and_large_data_are_left_as_they_were(check):
+    class InPlace(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows = torch.full((48, 50_000), 255.0)
+
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, index):
+            return self.rows[index, :4].div_(255), torch.ones(2)
+
+    data, before = InPlace(), custom_objects.BACKBONE.weight.clone()
+    check(helpers.learner(model=custom_objects.on_backbone), DataLoader(data, 8))
+    assert torch.equal(custom_objects.BACKBONE.weight, before)
+    assert data.rows.min() == 255

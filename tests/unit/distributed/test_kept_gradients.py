@@ -1,0 +1,79 @@
+"""A gradient that a hook keeps stays as it was, as after `zero_grad()` in a plain loop."""
+
+import block_models
+import helpers
+import pytest
+import torch
+
+import raytrainer as rt
+
+WAYS = {
+    "itself": lambda gradient: gradient,
+    "view": lambda gradient: gradient.detach().view(-1),
+    "array": lambda gradient: gradient.numpy(),
+}
+
+
+class Keeping(rt.Callback):
+    """Only rank 0 keeps any, and only from the second step on."""
+
+    def __init__(self, way):
+        self.way, self.kept = way, []
+
+    def on_step_end(self, context):
+        for kept, copy in self.kept:
+            assert torch.equal(torch.as_tensor(kept).flatten(), copy.flatten())
+        if context.step >= 2 and context.rank == 0:
+            gradient = context.model.weight.grad
+            self.kept.append((WAYS[self.way](gradient), gradient.clone()))
+            context.log("kept", len(self.kept))
+
+
+def in_place(model, batch):
+    return helpers.mse(model, [batch[0].mul_(2), batch[1]])
+
+
+@pytest.mark.parametrize(
+    ("way", "settings"),
+    [
+        ("itself", {}),
+        ("array", {}),
+        ("view", {"strategy": "zero1"}),
+        ("itself", {"deterministic": True}),
+        ("itself", {"deterministic": True, "workers": 0}),
+    ],
+    ids=str,
+)
+def test_a_kept_gradient_is_not_overwritten(trainer, way, settings):
+    own = trainer(**{"workers": 2, "callbacks": [Keeping(way)], **settings})
+    result = own.fit(helpers.learner(step=in_place, micro_batch_size=2), helpers.loader(40))
+    assert result.metrics["train/kept"] > 0
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(40), step=in_place), 1e-5)
+
+
+def test_a_kept_gradient_is_not_overwritten_under_fsdp(trainer):
+    class Everywhere(rt.Callback):
+        kept = ()
+
+        def on_step_end(self, context):
+            for kept, copy in self.kept:
+                assert torch.equal(kept, copy)
+            gradients = [p.grad for p in context.model.parameters() if p.grad is not None]
+            self.kept += tuple((each, each.clone()) for each in gradients)
+
+    own = trainer(workers=2, strategy="fsdp", callbacks=[Everywhere()])
+    result = own.fit(block_models.learner(), helpers.loader())
+    helpers.assert_close(result.model, block_models.plain_loop(helpers.loader()), 2e-5)
+
+
+def test_a_hook_that_keeps_nothing_is_given_no_copies(trainer):
+    class Looking(rt.Callback):
+        def on_step_end(self, context):
+            weight, bias = (p.grad.untyped_storage().data_ptr() for p in context.model.parameters())
+            assert weight == bias == vars(self).setdefault("bucket", weight)
+            context.log("slope", context.model.weight.grad[0, 0])
+
+    assert (
+        trainer(workers=2, callbacks=[Looking()]).fit(helpers.learner(), helpers.loader(40)).steps
+        == 5
+    )

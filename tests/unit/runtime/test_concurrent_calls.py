@@ -1,0 +1,146 @@
+"""Calls in several threads of one process each get the result that they would get alone."""
+
+import importlib.abc
+import importlib.util
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import helpers
+import pytest
+import torch
+
+import raytrainer as rt
+from raytrainer.utils import process_lock
+
+
+def noisy(trainer, seed, **settings):
+    own = trainer(**{"seed": seed, "epochs": 4, **settings})
+    return own.fit(helpers.learner(model=helpers.noisy_model), helpers.loader()).model
+
+
+def in_joined_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+
+def in_future(work):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(work).result(timeout=helpers.PATIENCE_SECONDS)
+
+
+def test_fits_with_dropout_have_their_own_bits(trainer):
+    alone = [noisy(trainer, seed) for seed in range(3)]
+    with ThreadPoolExecutor() as threads:
+        together = list(threads.map(lambda seed: noisy(trainer, seed), range(3)))
+    for model, expected in zip(together, alone, strict=True):
+        helpers.assert_same_bits(model, expected)
+
+
+@pytest.mark.parametrize("way", [lambda work: work(), in_joined_thread, in_future])
+def test_a_callback_may_fit_and_evaluate(trainer, way):
+    inner = []
+
+    def work():
+        trainer().evaluate(helpers.learner(model=helpers.linear()), {"test": helpers.loader()})
+        inner.append(noisy(trainer, 1))
+
+    outer = noisy(trainer, 0, callbacks=[helpers.At(2, lambda _: way(work))])
+    helpers.assert_same_bits(outer, noisy(trainer, 0))
+    helpers.assert_same_bits(*inner, noisy(trainer, 1))
+
+
+def test_a_prediction_does_not_wait_for_the_end_of_a_fit_or_take_its_settings(trainer):
+    def step(model, batch):
+        draws = torch.rand(len(batch[0])) + torch.backends.mkldnn.enabled
+        return rt.Output(torch.zeros(()), preds=draws)
+
+    model = helpers.linear()  # Built now: its initialization would take draws from the running fit.
+
+    def predict():
+        return trainer().predict(helpers.learner(model=model, step=step), helpers.loader())
+
+    def begin(context):
+        torch.backends.mkldnn.enabled = False
+        begun.set()
+
+    begun, expected = threading.Event(), predict()
+    endless = trainer(epochs=10**6, checkpoints=None, callbacks=[helpers.At(1, begin)])
+    with ThreadPoolExecutor() as threads:
+        fit = threads.submit(
+            endless.fit, helpers.learner(model=helpers.noisy_model), helpers.loader()
+        )
+        helpers.wait_until(begun.is_set)
+        predictions = predict()
+        endless.interrupter.stop()
+    assert torch.equal(predictions, expected)
+    steps = fit.result().steps
+    alone = noisy(trainer, 0, epochs=10**6, max_steps=steps, callbacks=[helpers.At(1, begin)])
+    helpers.assert_same_bits(fit.result().model, alone)
+
+
+def test_a_call_that_a_callback_awaits_in_another_way_is_refused(trainer, monkeypatch):
+    monkeypatch.setattr(process_lock, "_DEADLOCK_SECONDS", 0.0)
+    with ThreadPoolExecutor() as threads:
+        done, fits = threading.Event(), []
+
+        def wait(context):
+            fits.append(threads.submit(noisy, trainer, 1))
+            fits[0].add_done_callback(lambda _: done.set())
+            done.wait()
+
+        noisy(trainer, 0, callbacks=[helpers.At(1, wait)])
+    with pytest.raises(rt.ConfigError, match="Make the call directly"):
+        fits[0].result()
+
+
+def test_a_call_waits_for_a_library_that_another_thread_is_importing(trainer, monkeypatch):
+    class SlowIPython(importlib.abc.Loader):
+        def find_spec(self, name, *_):
+            return importlib.util.spec_from_loader(name, self) if name == "IPython" else None
+
+        def exec_module(self, module):
+            begun.set()
+            helpers.wait_until(lambda: done.is_set() or is_importing(caller))
+            module.get_ipython = lambda: None
+
+    def is_importing(thread):
+        return "importlib" in sys._current_frames()[thread].f_code.co_filename
+
+    begun, done, caller = threading.Event(), threading.Event(), threading.get_ident()
+    expected = noisy(trainer, 0, progress="auto")  # Now it has nothing else to import.
+    monkeypatch.setitem(sys.modules, "IPython", None)
+    del sys.modules["IPython"]
+    monkeypatch.setattr(sys, "meta_path", [SlowIPython(), *sys.meta_path])
+    with ThreadPoolExecutor() as threads:
+        threads.submit(importlib.import_module, "IPython")
+        begun.wait()
+        try:
+            helpers.assert_same_bits(noisy(trainer, 0, progress="auto"), expected)
+        finally:
+            done.set()
+
+
+BOTH_START_RAY = """
+    import contextlib, sys, helpers, psutil, raytrainer as rt
+    from concurrent.futures import ThreadPoolExecutor
+
+    def fit(workers):
+        trainer = rt.Trainer(workers=workers, epochs=workers, device="cpu", loggers=[])
+        return trainer.fit(helpers.learner(), helpers.loader()).model
+
+    with rt.keep_workers() if sys.argv[1] == "kept" else contextlib.nullcontext():
+        models = list(ThreadPoolExecutor().map(fit, [1, 2]))
+    for epochs, model in enumerate(models, 1):
+        helpers.assert_close(model, helpers.plain_loop(helpers.loader(), epochs=epochs))
+    assert not psutil.Process().children(recursive=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["kept", "unkept"])
+def test_two_trainers_may_both_need_a_private_ray(tmp_path, how):
+    with helpers.python(BOTH_START_RAY, how, cwd=tmp_path) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0, output

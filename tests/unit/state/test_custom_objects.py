@@ -1,0 +1,358 @@
+"""Optimizers, schedulers, modules and callbacks that have ways of their own."""
+
+import helpers
+import pytest
+import torch
+from custom_objects import MODULES, OPTIMIZERS, resumed
+from safetensors.torch import load_file
+from torch import nn
+
+import raytrainer as rt
+
+
+@pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)
+@pytest.mark.parametrize("kind", ["wrapper", "nested", "coupled"])
+def test_an_optimizer_resumes_and_is_split_only_if_it_can_be(trainer, kind, settings):
+    optimizer = OPTIMIZERS[kind]
+    result = resumed(trainer, lambda: helpers.learner(optimizer=optimizer), **settings)
+    helpers.assert_close(
+        result.model, helpers.plain_loop(helpers.loader(), optimizer=optimizer, epochs=3)
+    )
+    assert len(result.warnings) == bool(settings and kind != "wrapper")
+
+
+def test_a_scheduler_still_reaches_a_wrapped_optimizer_after_a_resume(trainer):
+    def learner():
+        scheduler = lambda optimizer, _: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)  # noqa: E731
+        return helpers.learner(optimizer=OPTIMIZERS["wrapper"], scheduler=scheduler)
+
+    unbroken = trainer(epochs=3).fit(learner(), helpers.loader())
+    helpers.assert_same_bits(resumed(trainer, learner).model, unbroken.model)
+
+
+@pytest.mark.parametrize("settings", [{}, {"workers": 2, "strategy": "zero1"}], ids=str)
+@pytest.mark.parametrize("when", ["in a step", "on every start"])
+def test_an_added_group_resumes(trainer, when, settings):
+    class Adding(rt.Callback):
+        def add(self, context):
+            context.optimizer.add_param_group({"params": context.model.bias, "lr": 0.01})
+
+        def on_start(self, context):
+            if when == "on every start":
+                self.add(context)
+
+        def on_step_end(self, context):
+            if when == "in a step" and context.step == 2:
+                self.add(context)
+
+    def learner():
+        return helpers.learner(optimizer=lambda model: torch.optim.SGD([model.weight], 0.05, 0.9))
+
+    unbroken = trainer(epochs=3, callbacks=[Adding()]).fit(learner(), helpers.loader())
+    result = resumed(trainer, learner, callbacks=lambda: [Adding()], **settings)
+    helpers.assert_close(result.model, unbroken.model)
+
+
+def test_state_that_is_wider_than_its_parameter_stays_so(trainer):
+    class Master(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                master = self.state[parameter].setdefault("master", parameter.float())
+                parameter.copy_(master.sub_(parameter.grad, alpha=0.003))
+
+    def learner():
+        return helpers.learner(
+            model=lambda: helpers.linear().bfloat16(),
+            step=lambda model, batch: helpers.mse(model, [each.bfloat16() for each in batch]),
+            optimizer=lambda model: Master(model.parameters(), {}),
+        )
+
+    unbroken = trainer(epochs=3).fit(learner(), helpers.loader())
+    helpers.assert_same_bits(resumed(trainer, learner).model, unbroken.model)
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused(trainer):
+    learner = helpers.learner(optimizer=lambda model: torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(rt.ConfigError, match=r"LBFGS.*closure"):
+        trainer().fit(learner, helpers.loader())
+
+
+class ByCount:
+    def __init__(self, optimizer, total):
+        self.optimizer = optimizer
+
+    def step(self, epoch):
+        self.optimizer.param_groups[0]["lr"] = 0.05 / (epoch + 1)
+
+
+class ByMetric(ByCount):
+    seen = 0
+
+    def step(self, val_loss):
+        self.seen += 1
+        self.optimizer.param_groups[0]["lr"] = 0.05 / (self.seen + 1)
+
+
+@pytest.mark.parametrize("scheduler", [ByCount, ByMetric])
+def test_a_scheduler_gets_what_its_step_takes(trainer, scheduler):
+    def learner():
+        return helpers.learner(scheduler=scheduler, schedule_every="epoch")
+
+    result = resumed(trainer, learner, monitor="train/loss")
+    rates = rt.open_run(result.path).steps()["lr"].to_pylist()
+    assert rates == pytest.approx([0.05 / epoch for epoch in (1, 2, 3) for _ in range(3)])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+@pytest.mark.parametrize("cause", ["max_norm", "own optimizer", "callback"])
+def test_replicas_that_drift_are_an_error_and_are_not_saved(trainer, tmp_path, cause, strategy):
+    def model():
+        table = nn.Embedding(22, 4, max_norm=1 if cause == "max_norm" else None)
+        return nn.Sequential(table, helpers.linear())
+
+    def step(model, batch):
+        if cause == "own optimizer":
+            (gradient,) = torch.autograd.grad(model(batch).mean(), model[0].weight)
+            model[0].weight.data.sub_(gradient, alpha=0.01)
+        return model(batch).mean()
+
+    nudge = helpers.At(3, lambda context: context.model[0].weight.data.add_(0.1), rank=1)
+    callbacks = [nudge] * (cause == "callback")
+    with pytest.raises(rt.ConfigError, match=r"copies of 0\.weight differ"):
+        trainer(name="r", workers=2, strategy=strategy, callbacks=callbacks).fit(
+            helpers.learner(model=model, step=step), torch.utils.data.DataLoader(range(22), 8)
+        )
+    assert rt.open_run(tmp_path / "runs/r").checkpoints == []
+
+
+def test_rounding_between_replicas_is_healed(trainer):
+    nudge = helpers.At(1, lambda context: context.model.weight.data.mul_(1 + 2e-7), rank=1)
+    result = trainer(workers=2, callbacks=[nudge]).fit(helpers.learner(), helpers.loader())
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
+    assert "as rounding would" in result.warnings[0]
+
+
+def test_a_passed_modules_hooks_reach_the_workers(trainer):
+    def step(model, batch):
+        assert torch.backends.cuda.is_built() in (True, False)
+        assert torch.backends.cudnn.enabled
+        return helpers.mse(model, batch)
+
+    torch.manual_seed(0)
+    result = trainer(workers=2).fit(
+        helpers.learner(model=MODULES["hook"](), step=step), helpers.loader()
+    )
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), model=MODULES["hook"]))
+
+
+@pytest.mark.parametrize("kind", ["frozen norm", "frozen part"])
+def test_a_part_in_eval_mode_stays_so(trainer, capsys, kind):
+    learner = helpers.learner(model=MODULES[kind])
+    result = trainer(epochs=2, progress="plain").fit(learner, helpers.loader(), helpers.loader())
+    helpers.assert_close(
+        result.model, helpers.plain_loop(helpers.loader(), model=MODULES[kind], epochs=2)
+    )
+    assert "In eval mode" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential])
+def test_a_model_that_was_loaded_in_eval_mode_trains_with_its_dropout(trainer, wrap):
+    modes = []
+    look = helpers.At(1, lambda context: modes.extend(m.training for m in context.model.modules()))
+    trainer(callbacks=[look]).fit(
+        helpers.learner(model=wrap(helpers.noisy_model().eval())), helpers.loader()
+    )
+    assert set(modes) == {True}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("workers", [0, 3])
+def test_buffers_may_grow(trainer, workers):
+    def model():
+        from torch.ao import quantization
+
+        net = nn.Sequential(helpers.linear())
+        net.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(net)
+
+    settings = {
+        "workers": workers,
+        "data": lambda: helpers.loader(6, 2),
+    }  # One worker has no piece.
+    learner = helpers.learner(model=model, batch_scope="local")  # Its observers follow the samples.
+    result = resumed(trainer, lambda: learner, **settings)
+    unbroken = trainer(epochs=3, workers=workers).fit(learner, helpers.loader(6, 2))
+    helpers.assert_same_bits(result.model, unbroken.model)
+    scores = trainer(name="resumed", workers=workers).evaluate(
+        helpers.learner(model=model), {"test": helpers.loader()}
+    )
+    assert scores["test/loss"] > 0
+
+
+def test_a_module_is_told_the_version_that_saved_it(trainer):
+    model = MODULES["versioned"]
+    result = resumed(trainer, lambda: helpers.learner(model=model))
+    expected = helpers.plain_loop(helpers.loader(), model=model, epochs=3)
+    helpers.assert_close(result.model, expected)
+    helpers.assert_close(rt.load_weights(model(), result.path), expected)
+    older = trainer().fit(helpers.learner(), helpers.loader())
+    assert torch.equal(rt.load_weights(model(), older.path).weight, -older.model.weight)
+
+
+def test_a_compiled_part_is_saved_under_plain_keys(trainer):
+    def model(compiled):
+        inner = helpers.linear()
+        return nn.Sequential(torch.compile(inner, backend="eager") if compiled else inner)
+
+    learners = (helpers.learner(model=lambda c=c: model(c), ema=0.9) for c in (True, False, False))
+    result = resumed(trainer, lambda: next(learners))
+    helpers.assert_same_bits(
+        result.model, trainer(epochs=3).fit(next(learners), helpers.loader()).model
+    )
+    first = trainer().fit(helpers.learner(model=lambda: model(True)), helpers.loader())
+    model(False).load_state_dict(load_file(f"{first.checkpoint_path}/model.safetensors"))
+    helpers.assert_same_bits(rt.load_weights(model(True), first.path), first.model)
+
+
+def test_left_out_weights_must_be_the_same_ones(trainer):
+    def learner(seed):
+        torch.manual_seed(seed)
+        return helpers.learner(model=MODULES["frozen part"]())
+
+    settings = {"name": "r", "checkpoints": rt.Checkpoints(weights="trainable")}
+    first = trainer(**settings).fit(learner(0), helpers.loader())
+    with pytest.raises(rt.ConfigError, match=r"0\.0\.\w+ is not the one"):
+        trainer(epochs=2, **settings).fit(learner(1), helpers.loader())
+    with pytest.raises(rt.ConfigError, match="same base weights"):
+        rt.load_weights(learner(1).model, first.path)
+    assert trainer(epochs=2, **settings).fit(learner(0), helpers.loader()).steps == 6
+
+
+def test_a_frozen_weight_that_the_code_moves_is_not_left_out(trainer):
+    def callbacks():
+        return [helpers.At(2, lambda context: context.model[0][0].weight.data.mul_(0.5))]
+
+    def learner():
+        return helpers.learner(model=MODULES["frozen part"])
+
+    lean = rt.Checkpoints(weights="trainable")
+    result = resumed(trainer, learner, callbacks=callbacks, checkpoints=lean)
+    unbroken = trainer(epochs=3, callbacks=callbacks()).fit(learner(), helpers.loader())
+    helpers.assert_same_bits(result.model, unbroken.model)
+    assert "0.0.bias" not in load_file(f"{result.checkpoint_path}/model.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_rare_kinds_of_buffer_are_saved(trainer, workers):
+    def model(scale=1):
+        net, values = helpers.linear(), torch.eye(4) * scale
+        net.register_buffer("wide", values.to(torch.complex128) * 1j)
+        net.register_buffer("column", net.wide.clone()[:1, 0])
+        net.register_buffer("rows", values.to_sparse_csr())
+        net.register_buffer("blocks", values.to_sparse_bsr((2, 2)))
+        net.register_buffer("narrow", values.to(torch.float8_e4m3fnuz))
+        return net
+
+    result = resumed(trainer, lambda: helpers.learner(model=model), workers=workers)
+    helpers.assert_same_bits(rt.load_weights(model(2), result.path), result.model)
+    assert torch.equal(result.model.rows.to_dense(), torch.eye(4))
+
+
+def test_state_that_cannot_be_saved_is_refused_before_the_first_step(trainer):
+    class Odd(nn.Linear):
+        def get_extra_state(self):
+            return object()
+
+    def step(model, batch):
+        raise AssertionError("a step was taken")
+
+    with pytest.raises(rt.ConfigError, match="_extra_state"):
+        trainer().fit(helpers.learner(model=lambda: Odd(4, 2), step=step), helpers.loader())
+
+
+@pytest.mark.parametrize("built", [{}, {"total": None}, {"total": 0}], ids=str)
+@pytest.mark.parametrize("fresh", [True, False])
+def test_a_callback_may_make_its_state_in_on_start(trainer, built, fresh):
+    class Summing(rt.Callback):
+        def __init__(self):
+            vars(self).update(built)
+
+        def on_start(self, context):
+            self.total = 0 if built.get("total") == 0 else context.model.bias.detach() * 0
+
+        def on_step_end(self, context):
+            self.total += 1
+            context.log("total", torch.as_tensor(self.total).sum())
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    same = Summing()
+    result = resumed(trainer, helpers.learner, callbacks=lambda: [Summing() if fresh else same])
+    unbroken = trainer(epochs=3, callbacks=[Summing()]).fit(helpers.learner(), helpers.loader())
+    assert result.history == unbroken.history
+
+
+@pytest.mark.parametrize("name", ["on_train_epoch_end", "onStepEnd", "after_step", "epoch_end"])
+def test_a_hook_of_another_trainer_is_refused(trainer, name):
+    foreign = type("Foreign", (rt.Callback,), {name: lambda self, context: None})
+    with pytest.raises(rt.ConfigError, match=f"Foreign.{name} would never .* on_validation_end"):
+        trainer(callbacks=[foreign()]).fit(helpers.learner(), helpers.loader())
+
+
+def test_a_hook_that_only_calls_its_parents_is_refused(trainer):
+    class Foreign(rt.Callback):
+        def on_train_end(self, context):
+            super().on_train_end(context)
+
+    with pytest.raises(rt.ConfigError, match="on_train_end would never"):
+        trainer(callbacks=[Foreign()]).fit(helpers.learner(), helpers.loader())
+
+
+def test_a_helper_may_be_named_like_a_hook(trainer):
+    called = []
+
+    class Helped(rt.Callback):
+        def on_epoch_end(self, context):
+            called.extend(self.on_best(kind) for kind in ["loss"])
+
+        def on_best(self, kind):
+            return getattr(self, f"on_new_{kind}")()
+
+        def on_new_loss(self):
+            return "loss"
+
+        def on_batch(self):
+            called.append("batch")
+
+    def step(model, batch):
+        helped.on_batch()
+        return helpers.mse(model, batch)
+
+    helped = Helped()
+    assert (
+        trainer(callbacks=[helped]).fit(helpers.learner(step=step), helpers.loader()).warnings == []
+    )
+    assert set(called) == {"batch", "loss"}
+
+
+def test_a_buffer_may_change_its_type_while_a_worker_has_no_piece(trainer):
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.register_buffer("last", torch.zeros(4))
+
+        def forward(self, inputs):
+            self.last = inputs[0].double()
+            return super().forward(inputs)
+
+    def look(context):
+        assert context.model.last.tolist() == helpers.regression(1)[0][0].tolist()
+
+    own = trainer(workers=2, callbacks=[helpers.At(1, look)])
+    assert own.fit(helpers.learner(model=Remembering), helpers.loader(1)).status == "completed"

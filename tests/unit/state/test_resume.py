@@ -1,0 +1,260 @@
+"""A stopped run goes on as if it had never stopped, or is refused with the reason."""
+
+import errno
+import shutil
+
+import helpers
+import pytest
+import torch
+import torchmetrics as tm
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import raytrainer as rt
+from raytrainer.storage.files import Files
+
+
+def full_learner(**overrides):
+    def scheduler(optimizer, total):
+        return lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=total)
+
+    own = {
+        "model": helpers.noisy_model,
+        "optimizer": helpers.adamw,
+        "scheduler": scheduler,
+        "ema": 0.9,
+    }
+    return helpers.learner(**own | overrides)
+
+
+def noisy(samples=32, **options):
+    return DataLoader(helpers.Noisy(samples), 8, shuffle=True, **options)
+
+
+def fit_full(trainer, *, stop=None, learner=None, num_workers=0, **settings):
+    callbacks = [helpers.Counter(), *([helpers.stop_at(stop)] if stop else [])]
+    settings = {"epochs": 2, "metrics": {"mae": tm.MeanAbsoluteError()}, **settings}
+    return trainer(callbacks=callbacks, **settings).fit(
+        learner or full_learner(), noisy(num_workers=num_workers), noisy(12)
+    )
+
+
+@pytest.mark.parametrize(
+    ("workers", "num_workers", "stop", "strategy"),
+    [(2, 0, 3, "ddp"), (2, 2, 3, "ddp"), (0, 0, 4, "ddp"), (0, 0, 5, "ddp"), (2, 0, 3, "zero1")],
+)
+def test_a_resume_gives_the_unbroken_runs_bits(trainer, workers, num_workers, stop, strategy):
+    settings = {"workers": workers, "num_workers": num_workers, "strategy": strategy}
+    whole = fit_full(trainer, **settings)
+    first = fit_full(trainer, name="r", stop=stop, **settings)
+    resumed = fit_full(trainer, name="r", **settings)
+    assert (first.status, first.steps, resumed.status) == ("interrupted", stop, "completed")
+    helpers.assert_same_bits(resumed.model, whole.model)
+    assert resumed.history == whole.history
+    assert rt.open_run(resumed.path).steps()["step"].to_pylist() == list(range(1, 9))
+
+
+def test_the_loss_scale_is_resumed(trainer):
+    learner = full_learner(precision="fp16", scheduler=None)
+    whole = fit_full(trainer, learner=learner)
+    assert any(rt.open_run(whole.path).steps()["skipped"].to_pylist()[:3])
+    fit_full(trainer, learner=learner, name="r", stop=3)
+    helpers.assert_same_bits(fit_full(trainer, learner=learner, name="r").model, whole.model)
+
+
+def test_a_deterministic_run_may_change_its_workers_and_strategy(trainer):
+    common = {"learner": full_learner(micro_batch_size=2), "deterministic": True}
+    whole = fit_full(trainer, **common)
+    fit_full(trainer, name="r", stop=2, workers=2, strategy="zero1", **common)
+    fit_full(trainer, name="r", stop=5, workers=3, strategy="main", **common)
+    resumed = fit_full(trainer, name="r", **common)
+    helpers.assert_same_bits(resumed.model, whole.model)
+    assert resumed.history == [pytest.approx(row) for row in whole.history]
+
+
+def test_more_workers_take_the_remaining_samples_in_the_original_steps(trainer, tmp_path):
+    def fit(notes, **settings):
+        def step(model, batch):
+            for sample in batch[0].tolist():
+                notes.add(rt.context().step, sample)
+            return model(torch.ones(1, 4)).sum()
+
+        data = DataLoader(TensorDataset(torch.arange(24)), 4, shuffle=True)
+        trainer(**settings).fit(helpers.learner(step=step), data)
+        return sorted(notes.rows())
+
+    whole = fit(helpers.Notes(tmp_path / "whole"))
+    first = fit(
+        helpers.Notes(tmp_path / "first"), name="r", workers=2, callbacks=[helpers.stop_at(2)]
+    )
+    rest = fit(helpers.Notes(tmp_path / "rest"), name="r", workers=3)
+    assert (len(first), first + rest) == (8, whole)
+
+
+def test_early_stopping_is_resumed_and_a_stopped_run_stays_stopped(trainer):
+    def fit(epochs, **settings):
+        learner = helpers.learner(valid_step=helpers.scripted([0.75, 0.4, 2.0, 1.5, 0.1]))
+        rule = rt.EarlyStopping(patience=2)
+        own = trainer(name="r", epochs=epochs, early_stopping=rule, **settings)
+        return own.fit(learner, helpers.loader(), helpers.loader(2))
+
+    events = helpers.Events()
+    assert fit(3).status == "completed"
+    for result in (fit(5), fit(5, progress=events)):
+        assert (result.status, result.epochs, result.best_epoch) == ("early_stopped", 4, 2)
+    assert not events.of(rt.StepsDone)
+
+
+def test_a_new_learning_rate_applies_and_the_momentum_stays(trainer, tmp_path):
+    def fit(lr, steps):
+        learner = helpers.learner(optimizer=lambda m: torch.optim.SGD(m.parameters(), lr, 0.9))
+        return trainer(name="r", max_steps=steps).fit(learner, helpers.loader(16, 2))
+
+    fit(0.1, 5)
+    result, rates = fit(0.01, 8), iter([0.1] * 5 + [0.01] * 3)
+    optimizers = []
+
+    def optimizer(model):
+        optimizers.append(helpers.sgd(model))
+        return optimizers[0]
+
+    def set_rate(model):
+        optimizers[0].param_groups[0]["lr"] = next(rates)
+
+    expected = helpers.plain_loop(helpers.loader(16, 2), optimizer=optimizer, before=set_rate)
+    helpers.assert_close(result.model, expected)
+    assert "lr changes from 0.1 to 0.01" in (tmp_path / "runs/r/experiment.log").read_text()
+
+
+def test_a_longer_run_stretches_its_schedule(trainer):
+    fit_full(trainer, name="r", epochs=1)
+    longer, whole = fit_full(trainer, name="r", epochs=3), fit_full(trainer, epochs=3)
+    rates = [rt.open_run(each.path).steps()["lr"].to_pylist()[4:] for each in (longer, whole)]
+    assert (len(rates[0]), rates[0]) == (8, rates[1])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model": lambda: nn.Linear(4, 3)}, r"shape of weight was \(2, 4\), and is now \(3, 4\)"),
+        ({"samples": 30}, "data length was 22, and is now 30"),
+        ({"batch_size": 4}, "batch size was 8, and is now 4"),
+        ({"seed": 1}, "seed was 0, and is now 1"),
+    ],
+)
+def test_another_training_is_refused_and_the_run_is_untouched(trainer, tmp_path, change, words):
+    def fit(epochs, model=helpers.linear, samples=22, batch_size=8, seed=0):
+        own = trainer(name="r", epochs=epochs, seed=seed)
+        own.fit(helpers.learner(model=model), helpers.loader(samples, batch_size))
+
+    fit(1)
+    before = contents(tmp_path)
+    with pytest.raises(rt.ConfigError, match=words):
+        fit(2, **change)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "state.safetensors", "manifest.json"])
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-9] + b"7" + b[-8:] + b"7"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(trainer, tmp_path, caplog, file, damage):
+    def fit(steps, **settings):
+        every = rt.Checkpoints(every=rt.Every(steps=2))
+        own = trainer(name="r", max_steps=steps, checkpoints=every, **settings)
+        return own.fit(helpers.learner(), helpers.loader(16, 2))
+
+    path = tmp_path / fit(4).checkpoint_path / file
+    path.write_bytes(damage(path.read_bytes()))
+    events = helpers.Events()
+    result = fit(8, progress=events)
+    assert events.of(rt.RunStarted)[0].step == 2
+    assert str(path) in caplog.text
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(16, 2)))
+
+
+def test_one_changed_byte_is_noticed(trainer, tmp_path):
+    folder = tmp_path / trainer().fit(helpers.learner(), helpers.loader()).checkpoint_path
+    data = bytearray((folder / "model.safetensors").read_bytes())
+    data[-1] ^= 1
+    (folder / "model.safetensors").write_bytes(data)
+    with pytest.raises(rt.CheckpointError, match="checksum"):
+        rt.load_weights(helpers.linear(), folder)
+
+
+def test_a_full_disk_keeps_the_checkpoint_before(trainer, tmp_path, monkeypatch):
+    write = Files.write
+
+    def fill_up(files, name, data, **options):
+        if files.name == "step-00000006" and name == "state.safetensors":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(files, name, data, **options)
+
+    monkeypatch.setattr(Files, "write", fill_up)
+    own = trainer(name="r", epochs=3, checkpoints=rt.Checkpoints(keep=[rt.KeepLast(1)]))
+    with pytest.raises(rt.CheckpointError, match=r"step-00000006.*No space"):
+        own.fit(helpers.learner(), helpers.loader())
+    saved = rt.load_weights(helpers.linear(), tmp_path / "runs/r")
+    helpers.assert_close(saved, helpers.plain_loop(helpers.loader()))
+
+
+def test_a_moved_run_resumes(trainer, tmp_path):
+    fit_full(trainer, name="r", stop=3)
+    shutil.move(tmp_path / "runs", tmp_path / "moved")
+    resumed = fit_full(trainer, name="r", storage_path=tmp_path / "moved")
+    helpers.assert_same_bits(resumed.model, fit_full(trainer).model)
+
+
+def test_a_branch_leaves_its_source_untouched(trainer, tmp_path):
+    keep_all = rt.Checkpoints(keep=[list])
+    source = trainer(name="a", epochs=3, checkpoints=keep_all).fit(
+        helpers.learner(), helpers.loader()
+    )
+    before, start = contents(tmp_path / "runs/a"), rt.open_run(source.path).checkpoint(epoch=1)
+    branch = trainer(name="b", epochs=2).fit(helpers.learner(), helpers.loader(), resume_from=start)
+    helpers.assert_close(branch.model, helpers.plain_loop(helpers.loader(), epochs=2))
+    assert contents(tmp_path / "runs/a") == before
+    again = trainer(name="b", epochs=3).fit(helpers.learner(), helpers.loader(), resume_from="gone")
+    helpers.assert_same_bits(again.model, source.model)
+
+
+class Stream(IterableDataset):
+    """Notes each batch that it reads."""
+
+    def __init__(self, notes):
+        self.notes, self.next = notes, 0
+
+    def __iter__(self):
+        batches = list(helpers.loader(24, 4))
+        while self.next < len(batches):
+            self.next += 1
+            self.notes.add(self.next)
+            yield batches[self.next - 1]
+
+
+class StatefulStream(Stream):
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+@pytest.mark.parametrize(("kind", "first_read"), [(Stream, 1), (StatefulStream, 3)])
+@pytest.mark.parametrize("wrap", [lambda s: rt.Shards(lambda _: s), lambda s: DataLoader(s, None)])
+def test_a_stream_skips_or_jumps(trainer, tmp_path, kind, first_read, wrap):
+    before, after = helpers.Notes(tmp_path / "before"), helpers.Notes(tmp_path / "after")
+    trainer(name="r", callbacks=[helpers.stop_at(2)]).fit(helpers.learner(), wrap(kind(before)))
+    result = trainer(name="r").fit(helpers.learner(), wrap(kind(after)))
+    assert after.rows() == [(number,) for number in range(first_read, 7)]
+    helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(24, 4)))
+
+
+def test_shards_keep_their_worker_count_within_an_epoch(trainer):
+    shards = rt.Shards(lambda shard: list(helpers.loader(24, 4))[shard.rank :: shard.world_size])
+    trainer(name="r", workers=2, callbacks=[helpers.stop_at(1)]).fit(helpers.learner(), shards)
+    with pytest.raises(rt.ConfigError, match="split for 2"):
+        trainer(name="r", workers=3).fit(helpers.learner(), shards)

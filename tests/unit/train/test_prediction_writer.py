@@ -1,0 +1,178 @@
+"""`predict(output=)` writes Parquet, and goes on where it stopped."""
+
+import helpers
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import raytrainer as rt
+
+
+def read(path):
+    return pq.read_table(path).sort_by("index").to_pydict()
+
+
+def uneven(shard):
+    return list(helpers.loader(40, 3))[shard.rank * 4 : None if shard.rank else 4]
+
+
+@pytest.mark.parametrize(
+    ("data", "workers", "strategy"),
+    [
+        (helpers.loader(41, 4), 0, "ddp"),
+        (helpers.loader(41, 4), 3, "fsdp"),
+        (rt.Shards(uneven), 2, "ddp"),
+    ],
+)
+def test_the_rows_are_those_that_predict_returns(trainer, tmp_path, data, workers, strategy):
+    own, learner = trainer(workers=workers, strategy=strategy), helpers.learner(micro_batch_size=1)
+    path = own.predict(learner, data, output=tmp_path / "out")
+    expected = own.predict(learner, data)
+    assert path == str(tmp_path / "out")
+    assert read(path) == {"index": list(range(len(expected))), "preds": expected.tolist()}
+    assert len(rt.ParquetDataset(path)) == len(expected)
+
+
+def test_a_dicts_keys_are_columns_and_a_left_out_piece_keeps_its_place(trainer, tmp_path):
+    def step(model, batch):
+        if batch[0] != 2:
+            rows = torch.ones(2, int(batch[0]), 1, dtype=torch.bfloat16)
+            return {"rows": rows, "name": [f"n{n}" for n in batch], "pair": (batch, batch > 0)}
+
+    trainer().predict(helpers.learner(predict_step=step), DataLoader(range(6), 2), output=tmp_path)
+    assert read(tmp_path) == {
+        "index": [0, 1, 4, 5],
+        "rows": [[], [], [[1.0]] * 4, [[1.0]] * 4],
+        "name": ["n0", "n1", "n4", "n5"],
+        "pair": [{"0": n, "1": n > 0} for n in (0, 1, 4, 5)],
+    }
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_second_call_goes_on_where_the_first_failed(trainer, tmp_path, sharded):
+    notes = helpers.Notes(tmp_path / "notes")
+
+    def step(model, batch):
+        if 37 in batch and helpers.once(tmp_path / "failed"):
+            raise KeyError("the first time")
+        notes.add(*batch.tolist())
+        return batch * 2
+
+    def predict(workers):
+        notes.path.unlink(missing_ok=True)
+        halves = rt.Shards(
+            lambda shard: DataLoader(range(shard.rank * 20, shard.rank * 20 + 20), 2)
+        )
+        data = halves if sharded else DataLoader(range(40), 4)
+        trainer(workers=workers).predict(
+            helpers.learner(predict_step=step), data, output=tmp_path / "o"
+        )
+        return sorted(n for row in notes.rows() for n in row)
+
+    with pytest.raises(rt.TrainingError, match="the first time"):
+        predict(2)
+    again = predict(2 if sharded else 3)
+    assert 37 in again
+    assert 0 not in again
+    assert predict(2) == []
+    assert read(tmp_path / "o") == {"index": list(range(40)), "preds": list(range(0, 80, 2))}
+
+
+def test_a_folder_with_anything_else_is_refused_and_left_alone(trainer, tmp_path):
+    folder = tmp_path / "out"
+    before = read(trainer().predict(helpers.learner(), helpers.loader(), output=folder))
+    for seed, data, cause in [
+        (1, helpers.loader(), "set of weights"),
+        (0, helpers.loader(9), "data length"),
+        (0, DataLoader(helpers.Noisy(22), 8), "first batch"),
+    ]:
+        with pytest.raises(rt.ConfigError, match=f"another {cause}"):
+            trainer(seed=seed).predict(helpers.learner(), data, output=folder)
+    with pytest.raises(rt.ConfigError, match="holds other files"):
+        trainer().predict(helpers.learner(), helpers.loader(), output=tmp_path)
+    assert read(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("preds", "message"),
+    [
+        (torch.ones(3), "3 predictions for 8 samples"),
+        ({"index": torch.ones(8)}, "a key 'index'"),
+        ([object()] * 8, "cannot be written as Parquet"),
+    ],
+)
+def test_predictions_without_a_row_for_each_sample(trainer, tmp_path, preds, message):
+    learner = helpers.learner(predict_step=lambda model, batch: preds)
+    with pytest.raises(rt.ConfigError, match=message):
+        trainer().predict(learner, helpers.loader(), output=tmp_path)
+
+
+class Stream(IterableDataset):
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __iter__(self):
+        return iter(self.numbers)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda numbers: DataLoader(Stream(numbers), 2),
+        lambda numbers: rt.Shards(lambda shard: DataLoader(numbers, 2)),
+        lambda numbers: rt.WholeBatches(DataLoader(Stream(numbers), 2)),
+    ],
+)
+@pytest.mark.parametrize(("workers", "length"), [(0, 40), (0, 6), (2, 5)])
+def test_a_stream_is_told_from_another_by_all_its_batches(trainer, tmp_path, kind, workers, length):
+    learner, numbers = helpers.learner(predict_step=lambda model, batch: batch), list(range(length))
+    for _ in range(2):
+        trainer(workers=workers).predict(learner, kind(numbers), output=tmp_path)
+    before = helpers.stored_bytes(tmp_path)
+    assert read(tmp_path)["preds"][:length] == numbers
+    for other in ([9, *numbers[1:]], [*numbers[:-1], 99], numbers * 2, [*numbers, 9], numbers[:-2]):
+        with pytest.raises(rt.ConfigError, match="another job's predictions"):
+            trainer(workers=workers).predict(learner, kind(other), output=tmp_path)
+        assert helpers.stored_bytes(tmp_path) == before
+
+
+def times(factor):
+    return helpers.learner(predict_step=lambda model, batch: batch * factor)
+
+
+def test_other_code_or_later_rows_are_refused_unless_the_folder_is_moved_aside(trainer, tmp_path):
+    folder, data = tmp_path / "out", DataLoader(list(range(8)), 2)
+    first = read(trainer().predict(times(1), data, output=folder))
+    with pytest.raises(rt.ConfigError, match=r'predict_step.factor was 1.*"restart".*"resume"'):
+        trainer().predict(times(2), data, output=folder)
+    other = DataLoader([*range(7), 9], 2)
+    with pytest.raises(rt.ConfigError, match="the set of rows"):
+        trainer(if_exists="resume").predict(times(1), other, output=folder)
+    assert read(trainer(if_exists="resume").predict(times(2), data, output=folder)) == first
+    trainer(if_exists="restart").predict(times(2), data, output=folder)
+    assert read(folder)["preds"] == list(range(0, 16, 2))
+    assert read(*tmp_path.glob("out.*")) == first
+
+
+def test_a_predict_step_that_failed_may_be_mended(trainer, tmp_path):
+    failing = helpers.learner(predict_step=lambda model, batch: batch if 37 not in batch else 1 / 0)
+    with pytest.raises(rt.TrainingError):
+        trainer().predict(failing, DataLoader(range(40), 2), output=tmp_path)
+    assert read(tmp_path)["index"]
+    trainer().predict(times(1), DataLoader(range(40), 2), output=tmp_path)
+    assert read(tmp_path)["preds"] == list(range(40))
+    with pytest.raises(rt.ConfigError, match="factor was 1"):
+        trainer().predict(times(2), DataLoader(range(40), 2), output=tmp_path)
+
+
+def test_all_parts_get_the_keys_and_types_that_only_later_batches_show(trainer, tmp_path):
+    def step(model, batch):
+        return {"boxes": [[0.5]], "late": batch} if batch == 3 else {"boxes": [[]]}
+
+    trainer().predict(helpers.learner(predict_step=step), DataLoader(range(4)), output=tmp_path)
+    assert read(tmp_path) == {
+        "index": [0, 1, 2, 3],
+        "boxes": [[], [], [], [0.5]],
+        "late": [None, None, None, 3],
+    }
