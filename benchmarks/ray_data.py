@@ -86,7 +86,7 @@ class Consumer:
         from raytrainer.data.microbatch import BatchSplitter
 
         windows = self._feed.read(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
-        return sum(len(piece.batch["label"]) for window in windows for piece in window.pieces)
+        return sum(len(piece.batch["label"]) for window in windows for piece in window.microbatches)
 
     def streaming_split(self, epoch):
         batches = self._split.iter_torch_batches(batch_size=self._share)

@@ -175,7 +175,7 @@ class CheckpointManager:
 
     def keep_spare(self, state: TrainState, parallel: DataParallel, leaving: bool = False) -> bool:
         """All call this. False if there can be none."""
-        if why := max(parallel.group.gather(state.why_unstorable(parallel))):
+        if why := max(parallel.group.all_gather_object(state.why_unstorable(parallel))):
             self.snapshots.do_without(why)
             return False
         return self._take(state, parallel, spare=True, leaving=leaving) is not None

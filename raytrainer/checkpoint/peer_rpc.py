@@ -167,13 +167,13 @@ class PeerRpc:
         """All call this, before any calls another. A run that never does opens no port."""
         if self.group.size > 1 and not self._addresses:
             self._depot = self._depot or PeerServer(self.group.host, self.handlers)
-            self._addresses = self.group.gather(self._depot.address)
+            self._addresses = self.group.all_gather_object(self._depot.address)
 
     @contextlib.contextmanager
     def calls(self) -> Iterator[Call]:
         """For one thread. A call to a worker that is lost raises `GroupBrokenError`."""
         group = self.group
-        lines = [PeerClient(address, group.check) for address in self._addresses]
+        lines = [PeerClient(address, group.raise_if_aborted) for address in self._addresses]
 
         def call(rank: int, name: str, *arguments: Any) -> Any:
             if rank == group.rank:

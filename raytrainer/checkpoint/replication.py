@@ -152,7 +152,7 @@ class Replicator:
             return label
         self._board.open()
         size = packed.index.size
-        needs = group.gather(
+        needs = group.all_gather_object(
             ReplicaNeed(self._place, size, machine.free_memory(), self.shelves.nbytes, leaving)
         )
         holders = choose_holders(needs)
@@ -165,10 +165,10 @@ class Replicator:
             self.shelves.clear(reuse=(size, *(needs[owner].size for owner in wards)))
         if group.rank < count:
             self.shelves.put(label, group.rank, packed)
-        group.gather(None)  # From now on each may read the others' shelves.
+        group.all_gather_object(None)  # From now on each may read the others' shelves.
         if self.sparing and (spare or small):
             self._fetch(label, wards)
-            group.gather(None)
+            group.all_gather_object(None)
             self.shelves.clear(but=label)
         elif wards:
             self._fetch_in_background(label, wards)

@@ -42,7 +42,7 @@ Collate = Callable[[int, int], Microbatch]  # Makes a microbatch of a range of s
 class StepBatch:
     """One step's data on one worker. `pieces` may be empty."""
 
-    pieces: list[Microbatch]
+    microbatches: list[Microbatch]
     batches: int  # How far it moves the position.
     last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
     fingerprint: int = 0  # Workers that read the same data agree on this.
@@ -60,9 +60,9 @@ class StepBatch:
 class ObjectCollectives(Protocol):
     """The collectives of a process group that a feed uses."""
 
-    def gather(self, value: Any) -> list[Any]: ...
+    def all_gather_object(self, value: Any) -> list[Any]: ...
 
-    def tell(self, value: Any) -> Any: ...
+    def broadcast_object(self, value: Any) -> Any: ...
 
 
 class StepLoader(ABC):

@@ -43,7 +43,7 @@ class ShardsLoader(ResumableLoader):
 
     def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:
         assert self._passes is not None
-        everyones = group.gather(self._passes.current_fingerprint())
+        everyones = group.all_gather_object(self._passes.current_fingerprint())
         keys = [(epoch, rank, len(everyones)) for rank in range(len(everyones))]
         self._fingerprints = {
             key: self._fingerprints.get(key, {}) | new
@@ -51,7 +51,7 @@ class ShardsLoader(ResumableLoader):
         }
 
     def broadcast_fingerprints(self, group: ObjectCollectives) -> None:
-        self._fingerprints = group.tell(self._fingerprints)
+        self._fingerprints = group.broadcast_object(self._fingerprints)
 
     def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
         assert self._passes is not None

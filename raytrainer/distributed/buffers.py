@@ -118,7 +118,7 @@ class StepBufferTracker(BufferTracker):
         """Those that all workers have alike. Others are shared in the first step."""
         tensors = BufferTracker.at(self._all).tensors()
         own = [_marks([tensor]).tolist() if _may_rest(tensor) else None for tensor in tensors]
-        everyones = group.gather([marks and fingerprint(marks) for marks in own])
+        everyones = group.all_gather_object([marks and fingerprint(marks) for marks in own])
         alike = [len(set(each)) == 1 and None not in each for each in zip(*everyones, strict=False)]
         rests = dict(enumerate(alike))
         self._places = [place for i, place in enumerate(self._all) if not rests.get(i)]

@@ -32,7 +32,7 @@ from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.distributed.strategy import Peers, Strategy, optimized
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import fingerprint
 
 Backward = Callable[[torch.Tensor], Any]
@@ -92,7 +92,7 @@ class DataParallel:
         self._model, self._phases, self._strategy = sharding.model, phases, strategy
         self._deterministic, self._arrival = deterministic, arrival
         # So that one wait covers the buffers too.
-        self._shares_early = not kind_of(sharding.device).on_host
+        self._shares_early = not accelerator_for(sharding.device).on_host
         self._layouts = [_Layout(GradReducer([], group)) for _ in phases]
         self._turn_to(0)
         self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
@@ -174,9 +174,9 @@ class DataParallel:
         stirred = buffers.stirred()
         norm = self._sums.send(ballot)  # First, since workers differ in what has left already.
         if self._shares_early and buffers and self.group.size > 1:
-            self._share(buffers, StepStatus(self.group.gather(ballot)))
+            self._share(buffers, StepStatus(self.group.all_gather_object(ballot)))
         self._norm = None if norm is None else float(norm)
-        self.group.arrived()
+        self.group.mark_device_synchronized()
         if float(stirred):
             ballot = ballot._replace(flags=ballot.flags | flags.STIRRED)
         return self._sums.vote(self._filled(ballot), self._totals)
@@ -199,10 +199,10 @@ class DataParallel:
             self._share(buffers, vote)
         if vote.flags & flags.STIRRED:
             changed = sorted(
-                {index for own in self.group.gather(buffers.changed()) for index in own}
+                {index for own in self.group.all_gather_object(buffers.changed()) for index in own}
             )
             self._share(buffers.resting(changed), vote, flags.STIRRED)
-            self.group.confirm()
+            self.group.confirm_collectives()
             buffers.wake(changed)
 
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
@@ -210,7 +210,7 @@ class DataParallel:
         self._scale(gradient.factor * clip)
         self._apply(Peers(self.group, self._model, self._phases[self._phase], step))
         if self.group.unconfirmed and self.survives_loss:  # Else a loss discards this state anyway.
-            self.group.confirm()
+            self.group.confirm_collectives()
         if (layout := self._layout).placed:
             self._arrival.update(layout.placed)
             layout.placed, layout.ids = {}, None
@@ -222,7 +222,7 @@ class DataParallel:
     def agree(self, step: int) -> None:
         """Give all workers the same weights, before validating, saving and parting."""
         self._strategy.agree(Peers(self.group, self._model, self._optimizers, step))
-        self.group.confirm()
+        self.group.confirm_collectives()
 
     def close(self) -> None:
         self._leave_others_as_they_were()
@@ -245,7 +245,7 @@ class DataParallel:
         chosen, named = set(layout.ids), dict(self._model.named_parameters())
         layout.untrained = [p for p in named.values() if id(p) not in chosen and p.requires_grad]
         names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
-        if len(set(self.group.gather(fingerprint(names)))) > 1:
+        if len(set(self.group.all_gather_object(fingerprint(names)))) > 1:
             raise ConfigError("The workers train different parameters: freeze the same on all")
         self._sums = layout.sums = self._make_sums([p for p in own if p.requires_grad])
         return names
@@ -294,7 +294,7 @@ class DataParallel:
         return BucketedReducer(trained, self.group, _sparse_parameters(self._model), order)
 
     def _learn_arrival(self) -> None:
-        seen = max(self.group.gather(self._sums.arrivals()), key=len)
+        seen = max(self.group.all_gather_object(self._sums.arrivals()), key=len)
         names = self._layout.unplaced
         places = {names[index]: place for place, index in enumerate(seen)}
         self._layout.placed = dict.fromkeys(names) | places
@@ -321,8 +321,8 @@ class DataParallel:
             first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
             first = 0 if self._deterministic else first
             if vote.flags & reshaped:
-                buffers.reshape(self.group.tell(buffers.forms(), first))
-            self.group.exchange({first: buffers.tensors()})
+                buffers.reshape(self.group.broadcast_object(buffers.forms(), first))
+            self.group.broadcast_from_owners({first: buffers.tensors()})
 
     def _weight_in_sums(self, vote: StepStatus) -> float:
         return vote.weight
@@ -335,8 +335,10 @@ def take_first_model(group: ProcessGroup, sharding: ModelLayout) -> None:
     """Give every worker the weights of worker 0. Split ones had them before they were split."""
     model = sharding.model
     tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]
-    group.exchange({0: [each.detach() for each in tensors if each.layout == torch.strided]})
-    group.confirm()
+    group.broadcast_from_owners(
+        {0: [each.detach() for each in tensors if each.layout == torch.strided]}
+    )
+    group.confirm_collectives()
 
 
 def _sparse_parameters(model: nn.Module) -> set[int]:

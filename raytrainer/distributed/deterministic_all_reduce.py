@@ -78,7 +78,9 @@ class DeterministicReducer(GradReducer):
         own = [node.total.flats for node in self._nodes if node.total]
         shape = [(node.first, node.width, bool(node.total)) for node in self._nodes]
         self._nodes = []
-        shapes, used, found = zip(*self._group.poll((shape, self._used, ballot.flags)), strict=True)
+        shapes, used, found = zip(
+            *self._group.all_gather_object_fast((shape, self._used, ballot.flags)), strict=True
+        )
         counts = [sum(filled for *_, filled in theirs) for theirs in shapes]
         if any(counts) and not any(each & flags.DROPPED for each in found):
             add = partial(_add_up, [node for theirs in shapes for node in theirs])
@@ -86,7 +88,9 @@ class DeterministicReducer(GradReducer):
             shared = self._share(own, max(counts))
             self._used = set().union(*used)
             self.tensors = [
-                self._group.fold([(rank, self._shared[n].flats[at]) for rank, n in places], add)
+                self._group.reduce_shared(
+                    [(rank, self._shared[n].flats[at]) for rank, n in places], add
+                )
                 if shared
                 else add(self._broadcast(at, own, places))
                 for at in range(len(self._buckets))
@@ -95,7 +99,9 @@ class DeterministicReducer(GradReducer):
 
     def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
         ballot = ballot._replace(flags=ballot.flags | (flags.STRAYS if self._strays else 0))
-        ballots, everyones = zip(*self._group.poll((tuple(ballot), totals)), strict=True)
+        ballots, everyones = zip(
+            *self._group.all_gather_object_fast((tuple(ballot), totals)), strict=True
+        )
         vote = StepStatus([RankStatus(*fields) for fields in ballots])
         pieces = [piece for own in everyones for piece in own]
         vote.weight = math.fsum(weight for weight, _ in pieces)

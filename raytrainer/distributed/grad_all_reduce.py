@@ -225,7 +225,7 @@ class GradReducer:
         found: dict[int, list[torch.Tensor]] = defaultdict(list)
         for rank, ballot in enumerate(vote.ballots):
             if ballot.flags & flags.STRAYS:
-                for index, gradient in self._group.spread(own, rank):
+                for index, gradient in self._group.broadcast_state(own, rank):
                     found[index].append(gradient.to(self.parameters[index].device))
         for index, gradients in sorted(found.items()):
             parameter = self.parameters[index]

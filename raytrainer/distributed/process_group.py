@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from raytrainer.distributed import default_group
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 
 T = TypeVar("T")
 Wait = Callable[[], None]
@@ -61,7 +61,7 @@ class ProcessGroup:
 
     def become_default(self, device: torch.device) -> None:
         """Give these workers a default group, so that a step written for several runs on one."""
-        default_group.start(dist.HashStore(), 0, 1, kind_of(device).backend)
+        default_group.start(dist.HashStore(), 0, 1, accelerator_for(device).backend)
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Zeros, in the memory that `all_reduce` is quickest with."""
@@ -71,7 +71,7 @@ class ProcessGroup:
         """Zeros on the host that all workers can see. `None`, for all, if there are none such."""
         return None
 
-    def fold(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def reduce_shared(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
         """Their sum, in new memory. `add` gets a slice of each, and sums those into the first.
 
         A term is a rank, and what this worker got from the same call of `shared_buffer`.
@@ -90,10 +90,10 @@ class ProcessGroup:
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         """Overwrite `tensor` with that of `source`."""
 
-    def exchange(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
+    def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
         """Overwrite the tensors that are `held` by each rank with that rank's."""
 
-    def sum_all(self, tensors: Sequence[torch.Tensor]) -> None:
+    def all_reduce_coalesced(self, tensors: Sequence[torch.Tensor]) -> None:
         """Many, with the small ones packed together."""
         for pack in packs(tensors, BUCKET_BYTES):
             flat = torch.cat([tensor.reshape(-1) for tensor in pack])
@@ -107,37 +107,37 @@ class ProcessGroup:
         """`total` becomes the sum of this worker's run of every worker's `flat`."""
         total.copy_(flat)
 
-    def grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
+    def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         """The groups of this worker's row and column, if the workers stand in `rows` by rank."""
         return self, ProcessGroup()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every worker's small value, on every worker."""
         return [value]
 
-    def poll(self, value: T) -> list[T]:
+    def all_gather_object_fast(self, value: T) -> list[T]:
         """As `gather`, but quick enough for every step. It sets memory aside when first used."""
-        return self.gather(value)
+        return self.all_gather_object(value)
 
-    def tell(self, value: T | None, source: int = 0) -> T:
+    def broadcast_object(self, value: T | None, source: int = 0) -> T:
         """The small value of `source`, on every worker."""
         return value  # type: ignore[return-value]
 
-    def spread(self, state: Any, source: int, keep: bool = True) -> Any:
+    def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
         """The state of `source`, which may hold large tensors. Without `keep` it is let go."""
         return state
 
-    def arrived(self) -> None:
+    def mark_device_synchronized(self) -> None:
         """The host has waited for its device, and will vote next. That vote is a `confirm`."""
 
-    def confirm(self) -> None:
+    def confirm_collectives(self) -> None:
         """Returns only if every collective so far has ended whole, on every worker."""
 
-    def may_give_garbage(self) -> bool:
+    def may_be_corrupt(self) -> bool:
         """Whether a collective may have ended with garbage, and without raising."""
         return False
 
-    def check(self) -> None:
+    def raise_if_aborted(self) -> None:
         """Raise if the group has been aborted."""
 
     def abort(self) -> None:

@@ -57,23 +57,23 @@ def _weights(device: torch.device) -> torch.Tensor:
 def make_alike(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
     """Give every worker those of worker 0. Built from one seed, they nearly always have them."""
     own = checksums(tensors)
-    if group.size > 1 and len(set(group.gather(hash(tuple(own))))) > 1:
-        group.exchange({0: [tensor.detach() for tensor in tensors]})
-        group.confirm()
+    if group.size > 1 and len(set(group.all_gather_object(hash(tuple(own))))) > 1:
+        group.broadcast_from_owners({0: [tensor.detach() for tensor in tensors]})
+        group.confirm_collectives()
 
 
 def compare(group: ProcessGroup, named: Sequence[tuple[str, nn.Parameter]]) -> ReplicaDrift | None:
     """The first parameter that differs by more than rounding, else any that does. All call it."""
     own = checksums([parameter for _, parameter in named])
-    if len(set(group.gather(hash(tuple(own))))) == 1:
+    if len(set(group.all_gather_object(hash(tuple(own))))) == 1:
         return None
     found = None
-    for (name, parameter), *sums in zip(named, *group.gather(own), strict=False):
+    for (name, parameter), *sums in zip(named, *group.all_gather_object(own), strict=False):
         if len(set(sums)) > 1:
             first = parameter.detach().clone()
             group.broadcast(first, 0)
             gap = (parameter.detach() - first).abs().max().nan_to_num(torch.inf)
-            found = ReplicaDrift(name, max(group.gather(float(gap))), healed=True)
+            found = ReplicaDrift(name, max(group.all_gather_object(float(gap))), healed=True)
             if found.gap > _rounding(first):
                 return found._replace(healed=False)
             parameter.detach().copy_(first)

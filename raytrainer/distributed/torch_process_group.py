@@ -32,7 +32,7 @@ from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.shared_memory import ShmGroup, ShmStaging
 from raytrainer.serialization import nested_state
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.machine import address_of
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class TorchProcessGroup(ProcessGroup):
         shared_memory: bool,
     ) -> None:
         self.rank, self.size = rendezvous.rank, rendezvous.size
-        self._rendezvous, self._kind = rendezvous, kind_of(device)
+        self._rendezvous, self._kind = rendezvous, accelerator_for(device)
         self._activity, self._shared_memory = activity, shared_memory
         self._aborted = threading.Event()
         self._gloo: Any = None
@@ -69,7 +69,9 @@ class TorchProcessGroup(ProcessGroup):
         self._gloo = self._abortable(lambda: at.gloo("all", self.rank, self.size))
         self.transport, self.overlaps = "Gloo", True
         self.host = at.address or address_of(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
-        self._host = host = ShmGroup.find(self.rank, self.gather, self.check, self._shared_memory)
+        self._host = host = ShmGroup.find(
+            self.rank, self.all_gather_object, self.raise_if_aborted, self._shared_memory
+        )
         leaders = host.leaders if host and len(host.leaders) > 1 else []
         if self.rank in leaders:
             place = leaders.index(self.rank)
@@ -78,7 +80,7 @@ class TorchProcessGroup(ProcessGroup):
             self.transport, self.overlaps = "shared memory" + " and Gloo" * bool(leaders), False
         usable = kind.backend == "nccl" and dist.is_nccl_available() and not at.only_gloo
         # NCCL refuses two ranks on one GPU. Gloo takes them.
-        if usable and len(set(self.gather(kind.identity))) == self.size:
+        if usable and len(set(self.all_gather_object(kind.identity))) == self.size:
             self._nccl = nccl = NcclCommunicators(at.store, self.rank, self.size, at.timeout, kind)
             self._abortable(lambda: nccl.connect(nccl.backend))
             self.transport = "NCCL"
@@ -112,19 +114,23 @@ class TorchProcessGroup(ProcessGroup):
         threading.Thread(target=run, name="raytrainer-connect", daemon=True).start()
         with self._activity("connecting"):
             while not done.wait(_POLL.total_seconds()):
-                self.check()
+                self.raise_if_aborted()
         return future.result()
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        host = self._host if kind_of(device).on_host else None
-        shared = host.allocate(numel, dtype, self.gather) if host else None
+        host = self._host if accelerator_for(device).on_host else None
+        shared = host.allocate(numel, dtype, self.all_gather_object) if host else None
         return super().buffer(numel, dtype, device) if shared is None else shared
 
     def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
         host = self._host
-        return host.allocate(numel, dtype, self.gather) if host and len(host.leaders) == 1 else None
+        return (
+            host.allocate(numel, dtype, self.all_gather_object)
+            if host and len(host.leaders) == 1
+            else None
+        )
 
-    def fold(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def reduce_shared(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
         assert self._host is not None
         with self._exchanging():
             return self._host.fold(terms, add)
@@ -154,7 +160,7 @@ class TorchProcessGroup(ProcessGroup):
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
 
-    def exchange(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
+    def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
         tensors = [each for own in held.values() for each in own]
         if tensors and all(type(t) is torch.Tensor and t.is_cpu for t in tensors) and self._hatch:
             with self._exchanging(), torch.no_grad():
@@ -195,14 +201,14 @@ class TorchProcessGroup(ProcessGroup):
                 first.add_(other)
             total.copy_(first)
 
-    def grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
+    def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         if rows == 1:
-            return super().grid(rows)
+            return super().split_into_grid(rows)
         columns = self.size // rows
         row, column = divmod(self.rank, columns)
         return self._part(f"row {row}", column, columns), self._part(f"column {column}", row, rows)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         data = pickle.dumps(value)
         heads = self._gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
         longest = max(int.from_bytes(head[:8], "little") for head in heads)
@@ -210,14 +216,14 @@ class TorchProcessGroup(ProcessGroup):
             return [pickle.loads(head[8:]) for head in heads]
         return [pickle.loads(body) for body in self._gather_bytes(data, longest)]
 
-    def poll(self, value: T) -> list[T]:
+    def all_gather_object_fast(self, value: T) -> list[T]:
         if self._hatch:
             with self._exchanging():
                 if told := self._hatch.gather_bytes(pickle.dumps(value)):
                     return [pickle.loads(data) for data in told]
-        return self.gather(value)
+        return self.all_gather_object(value)
 
-    def tell(self, value: T | None, source: int = 0) -> T:
+    def broadcast_object(self, value: T | None, source: int = 0) -> T:
         data = bytearray(pickle.dumps(value) if self.rank == source else b"")
         length = torch.tensor([len(data)])
         self.broadcast(length, source)
@@ -225,10 +231,10 @@ class TorchProcessGroup(ProcessGroup):
         self.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
         return value if self.rank == source else pickle.loads(data)  # type: ignore[return-value]
 
-    def spread(self, state: Any, source: int, keep: bool = True) -> Any:
+    def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
         data, tensors = nested_state.pack(state) if self.rank == source else (None, {})
         forms = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        data, forms = self.tell((data, forms), source)
+        data, forms = self.broadcast_object((data, forms), source)
         for name, (shape, dtype) in forms.items():
             tensor = tensors[name].cpu() if self.rank == source else torch.empty(shape, dtype=dtype)
             self.broadcast(tensor, source)
@@ -238,21 +244,21 @@ class TorchProcessGroup(ProcessGroup):
             return state
         return nested_state.unpack(data, tensors) if keep else None
 
-    def arrived(self) -> None:
-        self.check()
+    def mark_device_synchronized(self) -> None:
+        self.raise_if_aborted()
         self.unconfirmed = False
 
-    def confirm(self) -> None:
+    def confirm_collectives(self) -> None:
         if self.unconfirmed:
             self._kind.wait()
-            self.arrived()
-            self.gather(None)
+            self.mark_device_synchronized()
+            self.all_gather_object(None)
 
-    def may_give_garbage(self) -> bool:
+    def may_be_corrupt(self) -> bool:
         own = self._nccl is not None and self._nccl.is_aborted_anywhere()
-        return own or any(part.may_give_garbage() for part in self._parts)
+        return own or any(part.may_be_corrupt() for part in self._parts)
 
-    def check(self) -> None:
+    def raise_if_aborted(self) -> None:
         if self._aborted.is_set():
             raise GroupBrokenError("The group was aborted")
 
@@ -288,10 +294,10 @@ class TorchProcessGroup(ProcessGroup):
     @cached_property
     def _hatch(self) -> ShmStaging | None:
         """All first ask for it in the same collective."""
-        return self._host.hatch(self.gather) if self._host else None
+        return self._host.hatch(self.all_gather_object) if self._host else None
 
     def _exchanging(self) -> AbstractContextManager[None]:
-        self.check()
+        self.raise_if_aborted()
         return self._activity("exchanging")
 
     def _part(self, name: str, rank: int, size: int) -> ProcessGroup:
@@ -335,7 +341,7 @@ class TorchProcessGroup(ProcessGroup):
         return wait
 
     def _start(self, backend: Any, collective: str, *arguments: Any) -> Wait:
-        self.check()
+        self.raise_if_aborted()
         try:
             work = getattr(backend, collective)(*arguments)
         except RuntimeError as error:
@@ -365,7 +371,7 @@ class TorchProcessGroup(ProcessGroup):
                 if work.is_completed():
                     work.wait()
                     return
-            self.check()
+            self.raise_if_aborted()
             if fault := self._kind.lasting_fault():  # The others may be waiting for its kernels.
                 raise fault
 

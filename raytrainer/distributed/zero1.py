@@ -50,4 +50,4 @@ class Zero1(DataParallel):
         super()._apply(peers)
         for parameter, gradient in updated:
             parameter.grad = gradient
-        self.group.exchange(by_owner)
+        self.group.broadcast_from_owners(by_owner)

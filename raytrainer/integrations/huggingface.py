@@ -92,7 +92,7 @@ class ExportFiles:
         """`files` has texts by their names, `adapter` the model's names by PEFT's. All call it."""
         if not hasattr(self._model, "save_pretrained"):
             return {}
-        return group.tell(self._found if group.rank == 0 else None)
+        return group.broadcast_object(self._found if group.rank == 0 else None)
 
     @cached_property
     def _found(self) -> dict[str, Any]:

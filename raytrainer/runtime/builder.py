@@ -40,7 +40,7 @@ from raytrainer.train.grad_cache import GradCache
 from raytrainer.train.loss_rescaling import LossRescaling
 from raytrainer.train.output_gathering import OutputGathering
 from raytrainer.train.user_step import UserStep
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 
 
 class Components:
@@ -88,7 +88,7 @@ class Components:
         self.init, self.is_placed = MetaInitializer(plan.init, plan.seed, reach, outbox.note), False
         if not self.sharding.needs_group:
             self.place(ProcessGroup())
-        self.inbox, kind = UserRequests(), kind_of(device)
+        self.inbox, kind = UserRequests(), accelerator_for(device)
         self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
         self.context.frozen = frozen
         self.worker_state = self._worker_state_class(self.context, outbox.warn)

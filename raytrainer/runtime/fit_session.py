@@ -210,7 +210,9 @@ class FitSession:
         state, at = self._state, self._state.position
         self._build.connect_feeds(self._group, self._faults, not self._generation.first)
         state.feed.broadcast_fingerprints(self._group)
-        self._group.gather(None)  # All have the state, so nobody needs the handover again.
+        self._group.all_gather_object(
+            None
+        )  # All have the state, so nobody needs the handover again.
         memory.workers, memory.handover = self._group.size, None
         with entered(self._build.context):
             if self._generation.first:

@@ -59,7 +59,7 @@ def take_weights(build: Components, evaluator: Evaluator, board: PeerRpc) -> Non
                 load.fill(sharding, weights, contents)
         faults.agree()
     if not sharding.needs_group:
-        weights = group.spread(build.model.state_dict(), 0)
+        weights = group.broadcast_state(build.model.state_dict(), 0)
         if group.rank != 0:
             put(build.model, weights)
 
@@ -137,4 +137,8 @@ def _first_batch(feed: StepLoader) -> int | None:
     window = (
         next(feed.read(0, 0, BatchSplitter()), None) if isinstance(feed, MapStyleLoader) else None
     )
-    return fingerprint([[p.batch, tensors_in(p.batch)] for p in window.pieces]) if window else None
+    return (
+        fingerprint([[p.batch, tensors_in(p.batch)] for p in window.microbatches])
+        if window
+        else None
+    )

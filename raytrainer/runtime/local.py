@@ -29,7 +29,7 @@ from raytrainer.tracking import events as ev
 from raytrainer.tracking.recorder import EventBatch, Recorder
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.errors import WorkerFailure
-from raytrainer.utils.device import choose_device, kind_of
+from raytrainer.utils.device import accelerator_for, choose_device
 from raytrainer.utils.process_lock import TORCH
 
 
@@ -110,7 +110,7 @@ class LocalBackend:
                 worker.close()
         error = worker.error
         del worker
-        kind_of(self._device).free_cache()
+        accelerator_for(self._device).free_cache()
         if isinstance(outcome, WorkerFailure):
             raise outcome.error(error)
         if isinstance(outcome, RegroupResult):

@@ -28,7 +28,7 @@ from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.machine import imported_module
 from raytrainer.utils.process_lock import TORCH
 from raytrainer.utils.seeding import preserved
@@ -205,7 +205,7 @@ class ProcessSetup:
         settings = TorchSettings.of_script()
         if threads:
             settings = settings.with_threads(threads)
-        if deterministic and not kind_of(device).repeats:
+        if deterministic and not accelerator_for(device).repeats:
             settings = settings.reproducible()
         return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
 
@@ -226,7 +226,7 @@ class ProcessSetup:
             undo.enter_context(TORCH.held(brief=True))
             undo.enter_context(self.settings.applied())
             undo.enter_context(reporting_lost_batches())
-            undo.enter_context(kind_of(device).selected())
+            undo.enter_context(accelerator_for(device).selected())
             undo.enter_context(preserved(device))
             undo.enter_context(torch.enable_grad())
             if not faulthandler.is_enabled():  # So that a crash in native code names its line.

@@ -113,7 +113,7 @@ class StateSync:
             tuple(saver.needed),
             saver.snapshots.shelves.held,
         )
-        return self.parallel.group.gather(own)
+        return self.parallel.group.all_gather_object(own)
 
     def take_over(
         self, standings: Sequence[RankState], memory: CarriedState, in_storage: int
@@ -122,7 +122,7 @@ class StateSync:
         state, group, lead = self.state, self.parallel.group, standings[0]
         current = [each.progress == lead.progress for each in standings]
         if lead.handed_over:
-            captured = group.spread(memory.handover, 0)
+            captured = group.broadcast_state(memory.handover, 0)
             # In a group of another size, `on_start` must make the workers' own states again.
             fits = workers_of(captured["worker_state"]) in (None, group.size)
             if current[group.rank] and self.parallel.survives_loss and fits:
@@ -133,12 +133,12 @@ class StateSync:
             if sum(current) < lead.workers and state.position.epoch_steps:
                 state.position.partial = True
             if not all(current):
-                captured = group.spread(
+                captured = group.broadcast_state(
                     state.capture(self.parallel, current=current[group.rank]), 0
                 )
                 if not current[group.rank]:
                     self._restore(captured)
-        state.base = group.tell(state.base)
+        state.base = group.broadcast_object(state.base)
         self._settle(standings, in_storage)
         state.take_bearings(self.parallel)
 
@@ -149,7 +149,7 @@ class StateSync:
             contents = None
             if self._reads:
                 contents = staging.contents_of(call, to.spare.label, to.spare.holders)
-            self._load(contents, self.parallel.group.tell(contents and contents.about))
+            self._load(contents, self.parallel.group.broadcast_object(contents and contents.about))
         self._settle(to.standings, to.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
@@ -226,7 +226,7 @@ class StateSync:
             )
         self.faults.agree()
         if group.size > 1 and not self.parallel.spreads_state:
-            captured = group.spread(all_read(captured), 0)
+            captured = group.broadcast_state(all_read(captured), 0)
         self._restore(captured)
 
     def _fill(self, needs_init: bool) -> None:

@@ -27,7 +27,7 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.recorder import EventBatch, Recorder
-from raytrainer.utils.device import choose_device, kind_of
+from raytrainer.utils.device import accelerator_for, choose_device
 from raytrainer.utils.machine import imported_module
 
 _calls = itertools.count()
@@ -136,7 +136,7 @@ class TorchrunBackend(LocalBackend):
         stall_seconds: float,
     ) -> None:
         super().__init__(choose_device(device, _local_rank()), threads, deterministic)
-        kind = kind_of(self._device)
+        kind = accelerator_for(self._device)
         kind.select()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"raytrainer/{attempt}/{next(_calls)}"
@@ -168,7 +168,7 @@ class TorchrunBackend(LocalBackend):
         """The same on every worker, and under Ray Train also after it has restarted them."""
         train = _ray_train()
         own = given or (train.get_context().get_experiment_name() if train else layout.fresh_name())
-        return self._group.tell(own)
+        return self._group.broadcast_object(own)
 
     def is_restarted(self) -> bool:
         """Whether the launcher has started the script again, after a failure in this very run."""
@@ -182,7 +182,7 @@ class TorchrunBackend(LocalBackend):
     def wait_for_all(self) -> None:
         """So that the run's files are complete before any worker's next line reads them."""
         with contextlib.suppress(GroupBrokenError):
-            self._group.gather(None)
+            self._group.all_gather_object(None)
 
     def leave(self) -> None:
         self._group.close()
@@ -193,7 +193,7 @@ class TorchrunBackend(LocalBackend):
             finished = super().run(job, session)
             if job.kind != "predict":
                 return finished
-            parts = self._group.gather(finished.predictions)
+            parts = self._group.all_gather_object(finished.predictions)
             return replace(finished, predictions=[part for own in parts for part in own])
         except GroupBrokenError as error:
             raise TrainingError(f"Another worker is gone: {error}") from None

@@ -27,7 +27,7 @@ from raytrainer.train.context import entered
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import RegroupError
 from raytrainer.train.errors import AgreedFailureError, ErrorSync, WorkerExitError, WorkerFailure
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 
 
 class Worker:
@@ -53,7 +53,7 @@ class Worker:
         borrowed: bool = False,
     ) -> None:
         self._load, self._setup, self._device, self._borrowed = load, setup, device, borrowed
-        self._link, self._activity, self._kind = link, activity, kind_of(device)
+        self._link, self._activity, self._kind = link, activity, accelerator_for(device)
         self.outbox = EventBuffer(link.call, link.send)
         self.error: BaseException | None = (
             None  # The exception behind this worker's `WorkerFailure`.

@@ -289,7 +289,7 @@ class TrainState:
             name: scope for name, (_, scope) in table.items() if scope is not StateScope.REPLICATED
         }
         own = {name: table[name][0].state_dict() for name in split} if current else {}
-        held = [group.spread(own, rank, keep) for rank in range(group.size)]
+        held = [group.broadcast_state(own, rank, keep) for rank in range(group.size)]
         if not keep:
             return {}
         found = {name: part.state_dict() for name, (part, _) in table.items() if name not in split}
@@ -319,7 +319,9 @@ class TrainState:
     def take_bearings(self, parallel: DataParallel) -> None:
         """Give all workers worker 0's `_BEARINGS`."""
         table = self._parts(parallel)
-        told = parallel.group.tell({name: table[name][0].state_dict() for name in _BEARINGS})
+        told = parallel.group.broadcast_object(
+            {name: table[name][0].state_dict() for name in _BEARINGS}
+        )
         self._load(told, parallel, _BEARINGS)
 
     def _parts(self, parallel: DataParallel) -> dict[str, tuple[Stateful, StateScope]]:

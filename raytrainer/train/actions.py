@@ -174,7 +174,9 @@ class ActionRunner:
         """Only if the state is whole on all. What is owed is saved as owed."""
         state = self.state
         self.hooks.abandon()
-        told = self.parallel.group.gather((state.whole, self.saver.lacks(state), state.tally.lossy))
+        told = self.parallel.group.all_gather_object(
+            (state.whole, self.saver.lacks(state), state.tally.lossy)
+        )
         whole, lacking, lossy = zip(*told, strict=True)
         if not all(whole) or state.phases.done:
             what = "A step" if all(whole) else "An update or a hook"

@@ -195,12 +195,12 @@ class CallbackRunner:
         if self._plan.callbacks and state.sharding.is_split:
             self._faults.serve()
             if duty is PendingAction.STEP_HOOK and any(
-                state.sharding.group.gather(tentative.failed)
+                state.sharding.group.all_gather_object(tentative.failed)
             ):
                 state.gradients.keep()  # Each has only its rows of them.
         if duty is PendingAction.STEP_HOOK and self._ranks_differ:
             # No survivor could speak for a rank that is lost before the next step's status.
-            tentative.everyones = self._group.poll(_on_host(tentative))
+            tentative.everyones = self._group.all_gather_object_fast(_on_host(tentative))
 
     @property
     def is_tentative(self) -> bool:

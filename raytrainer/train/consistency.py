@@ -67,7 +67,10 @@ class ConsistencyChecker:
         """Refuse a loader that gives the ranks different samples. It is a collective when due."""
         if self._evidence is None:
             return
-        everyones, source = self.parallel.group.gather(self._evidence), self.state.feed.source
+        everyones, source = (
+            self.parallel.group.all_gather_object(self._evidence),
+            self.state.feed.source,
+        )
         if source is not None and not rank_agreement.is_identical(everyones):
             with self.faults.held():
                 rank_agreement.check(everyones, source)

@@ -120,7 +120,9 @@ class ControlSync:
 
     def _keep_spare(self) -> None:
         began, parallel = time.monotonic(), self.parallel
-        if parallel.spreads_state or any(parallel.group.gather(self.state.has_own_memory)):
+        if parallel.spreads_state or any(
+            parallel.group.all_gather_object(self.state.has_own_memory)
+        ):
             self.saver.keep_spare(self.state, parallel)
         self.spares.restart(time.monotonic() - began)
 

@@ -35,7 +35,7 @@ from raytrainer.errors import (
 from raytrainer.redaction import for_display, redact_error
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.context import Context, UserRequests
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 
 _OURS = os.path.dirname(raytrainer.__file__) + os.sep
 _REMEDIES = {
@@ -185,9 +185,9 @@ class ErrorSync:
         """`rank` blames another worker."""
         if self._failure is None:
             self.error, blamed = error, self._group.rank if rank is None else rank
-            lost = kind_of(self._context.device).is_broken(error)
+            lost = accelerator_for(self._context.device).is_broken(error)
             self._failure = WorkerFailure.of(error, blamed, self._context.step, where, lost=lost)
-            if not lost and self._group.may_give_garbage():
+            if not lost and self._group.may_be_corrupt():
                 self._failure = replace(self._failure, echo=True)
 
     def recall(self) -> None:
@@ -201,7 +201,7 @@ class ErrorSync:
         yield
         if before is not None and before != default_group.nccl_collectives():
             self._group.unconfirmed = True
-            self._group.confirm()
+            self._group.confirm_collectives()
 
     def held(self, where: str = "") -> ErrorCapture:
         """Around the user's code, which this worker can leave without missing a collective."""
@@ -233,7 +233,7 @@ class ErrorSync:
     ) -> list[Any]:
         """Every worker's `value`; or, if any has failed, all raise. `hear` gets them either way."""
         self.serve()
-        told = self._group.gather((self.failure, value))
+        told = self._group.all_gather_object((self.failure, value))
         values = [value for _, value in told]
         if hear is not None:
             hear(values)
@@ -251,7 +251,7 @@ class ErrorSync:
                 result = [work()]
             except (Exception, SystemExit) as error:
                 self.hold(error, where)
-        if not (result := self._group.tell(result)):
+        if not (result := self._group.broadcast_object(result)):
             self.agree()
         return result[0]  # type: ignore[no-any-return]
 
@@ -265,7 +265,9 @@ class ErrorSync:
         except AgreedFailureError:
             try:
                 save()
-                self._group.gather(None)  # The driver ends all workers as soon as one reports.
+                self._group.all_gather_object(
+                    None
+                )  # The driver ends all workers as soon as one reports.
             except (Exception, GroupBrokenError, AgreedFailureError) as error:
                 outbox.log("WARNING", f"Could not save after the failure: {error}")
             raise
@@ -273,7 +275,7 @@ class ErrorSync:
     def _free_the_others(self) -> bool:
         """False if this worker must leave: its device is done for, or the group a launcher's."""
         lost = self._failure is not None and self._failure.lost
-        if lost or kind_of(self._context.device).lasting_fault():
+        if lost or accelerator_for(self._context.device).lasting_fault():
             return False
         if self._lockstep:
             if not default_group.is_ours():

@@ -106,7 +106,9 @@ class EncodedEvalForward(EvalForward):
             return batch.stopped, batch.more
         origin = None
         if self.tally is None:  # Predictions need to know their samples.
-            origin = joined_origins([each for part in self.group.gather(origins) for each in part])
+            origin = joined_origins(
+                [each for part in self.group.all_gather_object(origins) for each in part]
+            )
         if batch.leader == self.group.rank:
             self.forward.generators.reseed(*key, device=self.device)
             whole = grad_cache.as_one_piece(own[0], batch.joined(self.device))
@@ -155,7 +157,7 @@ class WholeBatchEvalForward(EvalForward):
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        if stop or window is None or len(window.pieces) < 2 or not window.lengths:
+        if stop or window is None or len(window.microbatches) < 2 or not window.lengths:
             return super().take(number, window, pieces, key, stop=stop)
         seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
         probe = partial(self._probe, window, seed)
@@ -243,8 +245,8 @@ class WholeBatchEvalForward(EvalForward):
         """Run the step on the whole batch, and the model's calls on its microbatches."""
         if self.plan.calls is None:
             with contextlib.suppress(ConfigError):
-                probe(window.pieces[0]).update_calls(self.plan, needed=False)
-        calls, size = self.plan.calls or {}, max(piece.samples for piece in window.pieces)
+                probe(window.microbatches[0]).update_calls(self.plan, needed=False)
+        calls, size = self.plan.calls or {}, max(piece.samples for piece in window.microbatches)
 
         def split(call: ModelCall) -> Any:
             if (shared := calls.get(call.name)) is None:

@@ -50,7 +50,7 @@ from raytrainer.train.prediction_writer import PredictionWriter
 from raytrainer.train.predictions import IndexedPredictor
 from raytrainer.train.prefetch import BatchPrefetcher
 from raytrainer.train.user_step import UserStep
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import map_tensors
 from raytrainer.utils.seeding import mix
 
@@ -64,14 +64,14 @@ def reduce_metrics(
     """Return the values on every rank. It is a collective, and all raise if a metric does."""
     ledger, is_root = tally.ledger, group.rank == 0
     if not tally.replicated and group.size > 1:
-        ledger.fit_limit(group.gather(ledger.store.sizes))
+        ledger.fit_limit(group.all_gather_object(ledger.store.sizes))
         own = None if is_root else ledger.state_dict()
         for rank in range(1, group.size):
-            state = group.spread(own, rank, is_root)
+            state = group.broadcast_state(own, rank, is_root)
             if is_root:
                 ledger.merge(state)
     own_shares = tally.state_dict()
-    held = [group.spread(own_shares, rank, is_root) for rank in range(group.size)]
+    held = [group.broadcast_state(own_shares, rank, is_root) for rank in range(group.size)]
     shares = (share for each in held for share in each)
     return faults.on_first(lambda: tally.compute(list(shares), prefix, memory), "in a metric")
 
@@ -106,7 +106,7 @@ class Evaluator:
     in_fit: bool
 
     def __post_init__(self) -> None:
-        self._has_state, kind = False, kind_of(self.context.device)
+        self._has_state, kind = False, accelerator_for(self.context.device)
         self._indices: SampleIndexer | None = None  # Only for predictions.
         self._metrics = ValidationSetMetrics(self.metrics, self.sets)
         self._own_size = MicrobatchSize(
@@ -353,15 +353,17 @@ class Evaluator:
             leave = self.link.meet or self.link.leaving
             if together:
                 leave = lockstep.agree(
-                    self.group, feed.name, leave, window.pieces if window else [], self.outbox
+                    self.group, feed.name, leave, window.microbatches if window else [], self.outbox
                 )
-            self.group.check()
+            self.group.raise_if_aborted()
             pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
             stops = leave and (together or window is not None)
             key = (*feed.key, "batch", own.windows)
             if window and window.evidence and not own.evidence:
                 own.evidence = window.evidence()
-            own.too_large = max((p.samples for p in window.pieces), default=0) if window else 0
+            own.too_large = (
+                max((p.samples for p in window.microbatches), default=0) if window else 0
+            )
             stops, more = route.take(own.windows, window, pieces, key, stop=stops)
             own.too_large = 0
             self.forward.generators.restore()
@@ -384,8 +386,8 @@ class Evaluator:
     def _seeded(
         self, feed: StepLoader, window: StepBatch, own: _EvalPass, reader: BatchPrefetcher
     ) -> Iterator[Microbatch]:
-        for index in range(len(window.pieces)):
-            piece = reader.on_device(window.pieces, index)
+        for index in range(len(window.microbatches)):
+            piece = reader.on_device(window.microbatches, index)
             if self._indices is not None:
                 piece = self._indices.labelled(own.windows, window, piece)
             key = (*feed.key, "step", own.windows, piece.number)

@@ -151,7 +151,9 @@ class ForwardBackward:
         if (window := self.window) is None or not piece.samples:
             return False
         if window.per_rank:
-            others = (each.of == piece.of and each.number != piece.number for each in window.pieces)
+            others = (
+                each.of == piece.of and each.number != piece.number for each in window.microbatches
+            )
             return self.forward.context.world_size > 1 or any(others)
         return bool(window.lengths) and piece.samples < window.lengths[piece.of]
 
@@ -177,7 +179,7 @@ class ForwardBackward:
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
         self._serve()
-        return self.parallel.group.poll(value)
+        return self.parallel.group.all_gather_object_fast(value)
 
     def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
         """Enclose `run`, so that BatchNorm sees the global batch. Both ends are collectives."""

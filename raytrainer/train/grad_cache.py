@@ -124,7 +124,7 @@ def gather(
     with faults.held():
         held = [] if stop else [sendable(group, each) for each in own]
     serve()
-    told = group.gather((stop or faults.failure is not None, more, held))
+    told = group.all_gather_object((stop or faults.failure is not None, more, held))
     stops, mores, everyones = zip(*told, strict=True)
     return GatheredEncodings(any(stops), any(mores), list(everyones))
 
@@ -195,7 +195,7 @@ class GradCache(ForwardBackward):
     def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._fetch = fetch
         counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
-        told = self.parallel.group.gather(None if self.is_stopped else counts)
+        told = self.parallel.group.all_gather_object(None if self.is_stopped else counts)
         batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
         with self.faults.held():
             for batch in batches if self.lockstep else ():
@@ -220,7 +220,9 @@ class GradCache(ForwardBackward):
             return False
         leader, gradients = found
         self.faults.serve()
-        gradients = None if leader is None else self.parallel.group.tell(gradients, leader)
+        gradients = (
+            None if leader is None else self.parallel.group.broadcast_object(gradients, leader)
+        )
         if self._twice and (not self.deterministic or (pieces and pieces[0].number == 0)):
             self._counted = self._buffers.copy()
         dealt = [

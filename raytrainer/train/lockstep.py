@@ -57,7 +57,9 @@ def check_all_or_none(group: ProcessGroup, left_out: bool) -> None:
 
 def _gather(group: ProcessGroup, value: int) -> list[int]:
     """Never through NCCL, where it would wait for the device, and be garbage after an abort."""
-    return group.gather(value) if default_group.uses_nccl() else default_group.gather(value)
+    return (
+        group.all_gather_object(value) if default_group.uses_nccl() else default_group.gather(value)
+    )
 
 
 def check_counts(name: str, counts: Sequence[int]) -> None:

@@ -68,7 +68,7 @@ class LossPlanner:
     def _plan(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
         split = [] if work.is_stopped else [p.number for p in pieces if work.probe_size(p)]
         own = _Offer(min(split, default=None), work.take_mismatch())
-        offers = work.parallel.group.gather(None if work.is_stopped else own)
+        offers = work.parallel.group.all_gather_object(None if work.is_stopped else own)
         if None in offers:
             return
         told = {rank: offer for rank, offer in enumerate(offers) if offer is not None}
@@ -126,7 +126,7 @@ class LossPlanner:
                 found = plan.state_dict(), doubt
         work.faults.serve()
         work.parallel.begin(work.phase)  # The step may call backward() itself.
-        if (found := group.tell(found, rank)) is None:
+        if (found := group.broadcast_object(found, rank)) is None:
             work.flags |= flags.REPLAN
             self._probed.pop(work.phase, None)
             return

@@ -77,7 +77,7 @@ class MicrobatchRunner:
         work.begin(phase)
         self._window = work.window = window = self._read()
         self.audit.see(window)
-        pieces = window.pieces if window and context.step not in self.skip_steps else []
+        pieces = window.microbatches if window and context.step not in self.skip_steps else []
         if self.planner is not None:
             self.planner.prepare(work, pieces, self._reader.on_device)
         pieces = self._agreed(pieces)
@@ -110,7 +110,7 @@ class MicrobatchRunner:
     def shrink(self, phase: int) -> None:
         """After some worker ran out of memory. All call this."""
         self.parallel.begin(phase)
-        largest = max(self.parallel.group.gather(self.work.largest))
+        largest = max(self.parallel.group.all_gather_object(self.work.largest))
         self.close()
         with self.faults.held():
             self.state.piece_size.halve(largest, self.state.feed.sliceable)

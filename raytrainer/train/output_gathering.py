@@ -116,7 +116,9 @@ class OutputGathering(GradCache):
                 break
         if stopped:
             return None
-        leaders = [rank for rank, own in enumerate(self.parallel.group.gather(leads)) if own]
+        leaders = [
+            rank for rank, own in enumerate(self.parallel.group.all_gather_object(leads)) if own
+        ]
         return next(iter(leaders), None), found
 
     def _run_step(self, pieces: list[Microbatch], leads: bool) -> list[Rows] | None:

@@ -81,7 +81,11 @@ class StreamDigest:
     _seen: dict[int, int] = field(default_factory=dict)
 
     def see(self, number: int, window: StepBatch) -> None:
-        held = [piece.batch for piece in window.pieces] if self.per_rank else list(window.samples)
+        held = (
+            [piece.batch for piece in window.microbatches]
+            if self.per_rank
+            else list(window.samples)
+        )
         self._seen[number] = fingerprint([list(window.lengths), held])
 
     def settle(self) -> list[int]:
@@ -178,7 +182,7 @@ class PredictionWriter:
         if self.feed.own_split or self.group.rank == 0:
             self._digest.see(number, window)
         if number == 0:
-            own = [[piece.batch, tensors_in(piece.batch)] for piece in window.pieces]
+            own = [[piece.batch, tensors_in(piece.batch)] for piece in window.microbatches]
             shared = [window.fingerprint, window.contents]
             self._first = fingerprint(own) if self.feed.own_split else joined(shared)
 
@@ -212,8 +216,8 @@ class PredictionWriter:
             _LEG_BYTES / max(sum(table.nbytes for table in tables), 1),
             _LEG_SECONDS / max(time.monotonic() - self._began, 1e-9),
         )
-        pieces, schemas, firsts, read, *rooms = zip(*self.group.gather(own), strict=True)
-        rechecked = self.group.gather(self._rechecked) if self._rechecks else []
+        pieces, schemas, firsts, read, *rooms = zip(*self.group.all_gather_object(own), strict=True)
+        rechecked = self.group.all_gather_object(self._rechecked) if self._rechecks else []
         with self._all_doing("write to"):
             if self._is_stream and self.start == 0:
                 self._compare(list(firsts[: len(counts)]), list(read[: len(counts)]))
@@ -274,7 +278,7 @@ class PredictionWriter:
                 if stored := self.files.read_json(layout.PREDICTIONS):
                     self.guard()
                     self.files.write_json(layout.PREDICTIONS, stored | {"failed_in_code": True})
-        self.group.gather(None)  # The driver ends all workers as soon as one reports.
+        self.group.all_gather_object(None)  # The driver ends all workers as soon as one reports.
 
     def _take_up(self) -> dict[str, Any]:
         with naming(self.files, "write to"):

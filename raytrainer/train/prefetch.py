@@ -9,7 +9,7 @@ import torch
 
 from raytrainer.data.loader import Microbatch, StepBatch
 from raytrainer.tracking.timers import ActivityTimer
-from raytrainer.utils.device import Move, kind_of
+from raytrainer.utils.device import Move, accelerator_for
 from raytrainer.utils.pytree import map_tensors
 
 
@@ -20,7 +20,7 @@ class BatchPrefetcher:
         device: torch.device,
         activity: ActivityTimer,
     ) -> None:
-        self._open, self._lane, self._activity = open_, kind_of(device).lane(), activity
+        self._open, self._lane, self._activity = open_, accelerator_for(device).lane(), activity
         self._windows: Iterator[StepBatch] | None = None
         self._loaded: list[StepBatch | Exception | None] = []
         self._sent: tuple[Microbatch, Callable[[], Microbatch]] | None = None
@@ -51,8 +51,8 @@ class BatchPrefetcher:
         """Call while the device is busy. An error waits for the step that it belongs to."""
         if self._lane and len(self._loaded) == 1 and isinstance(self._loaded[0], StepBatch):
             self._load()
-            if isinstance(window := self._loaded[1], StepBatch) and window.pieces:
-                self._sent = self._send(window.pieces[0])
+            if isinstance(window := self._loaded[1], StepBatch) and window.microbatches:
+                self._sent = self._send(window.microbatches[0])
 
     def advance(self) -> None:
         del self._loaded[:1]

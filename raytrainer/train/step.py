@@ -130,7 +130,9 @@ class TrainStep:
         if vote.flags & flags.LOGGED:
             self.pieces.work.report_by_samples(vote)
             own = self.hooks.outcome, self.pieces.work.logged_sums(), self.state.tally.report()
-            outcomes, logged, reports = zip(*self.parallel.group.poll(own), strict=True)
+            outcomes, logged, reports = zip(
+                *self.parallel.group.all_gather_object_fast(own), strict=True
+            )
             self.state.tally.receive(reports)
         self.hooks.settle(outcomes)
         return logged

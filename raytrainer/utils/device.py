@@ -196,7 +196,7 @@ class CudaAccelerator(Accelerator):
 
 
 @cache
-def kind_of(device: torch.device) -> Accelerator:
+def accelerator_for(device: torch.device) -> Accelerator:
     return {"cpu": CpuAccelerator, "cuda": CudaAccelerator}.get(device.type, Accelerator)(device)
 
 

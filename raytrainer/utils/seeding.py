@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 
 Key = tuple[int | str, ...]
 
@@ -36,7 +36,7 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
     seed = mix(*key)
     torch.default_generator.manual_seed(seed)
     if device is not None:
-        kind_of(device).seed(seed)
+        accelerator_for(device).seed(seed)
     return seed
 
 
@@ -63,7 +63,7 @@ def preserved(device: torch.device) -> Iterator[None]:
     """Give the caller's generators back as they were."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        with kind_of(device).keeping_generators():
+        with accelerator_for(device).keeping_generators():
             yield
     finally:
         random.setstate(python)

@@ -102,7 +102,7 @@ def resumed(dataset, *, then=None, care=None):
     for _ in range(3):
         next(windows)
     feeds[1].restore(feeds[0].bookmark(0))
-    return list(next(feeds[1].open(0, 3, BatchSplitter())).pieces[0].batch["id"])
+    return list(next(feeds[1].open(0, 3, BatchSplitter())).microbatches[0].batch["id"])
 
 
 def noised(dataset, **columns):

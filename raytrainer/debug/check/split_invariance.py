@@ -97,6 +97,6 @@ def _first_batch_sum(bench: Sandbox, micro: int | None) -> float:
     with bench.fresh() as setup:
         feed = make_feed("train", setup.data["train"], setup.settings.seed, True)
         with contextlib.closing(feed):
-            pieces = next(feed.open(0, 0, BatchSplitter(micro=micro))).pieces
+            pieces = next(feed.open(0, 0, BatchSplitter(micro=micro))).microbatches
     tensors = (torch.as_tensor(each) for piece in pieces for each in tensors_in(piece.batch))
     return sum(float(each.abs().double().sum()) for each in tensors if each.is_floating_point())

@@ -26,7 +26,7 @@ from raytrainer.distributed.batch_norm.scope import GlobalBatchNorm
 from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.train.context import Context, UserRequests
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.seeding import preserved
 
 
@@ -56,7 +56,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             model.zero_grad()
             self._exchange = exchange = self._exchanges[rank]
             with (
-                kind_of(device).selected(),
+                accelerator_for(device).selected(),
                 torch.set_grad_enabled(recording),
                 torch.autograd.set_multithreading_enabled(False),
             ):

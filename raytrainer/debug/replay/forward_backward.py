@@ -169,7 +169,7 @@ class ReplayOutputGathering(ReplayForwardBackward, OutputGathering):
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
         lengths = [each.samples for each in batches]
         window = StepBatch(super().microbatches_of(batches), len(batches), lengths=lengths)
-        return self.crowd.all_ranks(self.cut()).label(window).pieces
+        return self.crowd.all_ranks(self.cut()).label(window).microbatches
 
 
 RETRACING: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {

@@ -101,7 +101,9 @@ class _Everyones(BatchSplitter):
                 )
             for number in () if window.lengths else cut.whole(window.batches):
                 origins[number] = MicrobatchOrigin(cut.rank, order[number] if order else None)
-        return replace(window, pieces=[p._replace(origin=origins[p.number]) for p in window.pieces])
+        return replace(
+            window, microbatches=[p._replace(origin=origins[p.number]) for p in window.microbatches]
+        )
 
     def _each(self) -> list[BatchSplitter]:
         ranks = range(1 if self.unsplit else self.size)
@@ -111,6 +113,8 @@ class _Everyones(BatchSplitter):
 def _joined(windows: Sequence[StepBatch | None]) -> StepBatch:
     present = [(rank, window) for rank, window in enumerate(windows) if window is not None]
     pieces = [
-        p._replace(origin=MicrobatchOrigin(rank, None)) for rank, w in present for p in w.pieces
+        p._replace(origin=MicrobatchOrigin(rank, None))
+        for rank, w in present
+        for p in w.microbatches
     ]
     return StepBatch(pieces, present[0][1].batches, per_rank=True)

@@ -29,7 +29,7 @@ from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.train.errors import is_out_of_memory
 from raytrainer.train.grad_cache import GradCache
 from raytrainer.utils import validation
-from raytrainer.utils.device import choose_device, kind_of
+from raytrainer.utils.device import accelerator_for, choose_device
 from raytrainer.utils.machine import free_memory
 from raytrainer.utils.pytree import copied
 
@@ -112,7 +112,7 @@ def replay(
     past = RecordedStep(run, step := int(step), learner.micro_batch_size)
     goal, start = _phase(learner, step, phase), past.start()
     device = choose_device(settings.device)
-    if kind_of(device).on_host:
+    if accelerator_for(device).on_host:
         _check_memory(past)
     job = _job(settings, learner, train, past, start)
     judge = FidelityChecker(settings, learner, train, past, start, phases_of(learner)[goal].name)

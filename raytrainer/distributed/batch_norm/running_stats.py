@@ -36,7 +36,7 @@ class RunningStatistics:
             return
         tensors = self.buffers.tensors()
         lengths = [tensor.numel() for tensor in tensors]
-        everyones = group.poll(_flat(tensors))
+        everyones = group.all_gather_object_fast(_flat(tensors))
         before, *ranks = (
             np.split(each, np.cumsum(lengths)) for each in (_flat(self._before), *everyones)
         )

@@ -88,17 +88,17 @@ class _ShardReducer(GradReducer):
     def collect(self, vote: StepStatus) -> None:
         self._whole.collect(vote)
         if (across := self._sharding.across).size > 1:
-            everyones = across.gather([p.grad is not None for p in self.parameters])
+            everyones = across.all_gather_object([p.grad is not None for p in self.parameters])
             for parameter, *used in zip(self.parameters, *everyones, strict=True):
                 if any(used) and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            across.sum_all([p.grad for p in self.parameters if p.grad is not None])
+            across.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
             self._sharding.wait()  # The norm's exchange is then the proof.
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
     def norm(self) -> Number:
         counts = self._sharding.across.rank == 0 and self.tensors
-        squares = self._group.gather(float(super().norm()) ** 2 if counts else 0.0)
+        squares = self._group.all_gather_object(float(super().norm()) ** 2 if counts else 0.0)
         return math.sqrt(sum(squares) + float(self._whole.norm()) ** 2)
 
     def scale(self, factor: float) -> None:

@@ -33,7 +33,7 @@ from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
 from raytrainer.serialization.nested_state import DTYPES
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 
 if TYPE_CHECKING:
     from raytrainer.distributed.fsdp.units import FSDPUnit
@@ -136,12 +136,12 @@ class ShardedModel(ModelLayout):
 
     def place(self, group: ProcessGroup) -> None:
         self.group, copies = group, self._settings._copies(group.size)
-        self._offload = self._settings.offload and not kind_of(self.device).on_host
+        self._offload = self._settings.offload and not accelerator_for(self.device).on_host
         if group.size == copies and not self._offload:
             super().place(group)
             return
         replica_check.make_alike(group, [p for p in self.model.parameters() if not is_hollow(p)])
-        self.within, self.across = group.grid(copies)
+        self.within, self.across = group.split_into_grid(copies)
         self._make_shards()
         shards = list(self._shards.values())
         self._service = CollectiveNegotiator(self.within, shards, self.device, self.averages)
@@ -203,7 +203,7 @@ class ShardedModel(ModelLayout):
                 value = gather_whole(self.within, shard, value, self.device)
                 value = value.cpu() if keep else None
             found[name] = value
-        self.within.confirm()
+        self.within.confirm_collectives()
         return found
 
     def lent(self, on: bool = True) -> AbstractContextManager[None]:
@@ -267,8 +267,8 @@ class ShardedModel(ModelLayout):
 
     def wait(self) -> None:
         """For the device. It raises if the group was aborted, and a sum so may be garbage."""
-        kind_of(self.device).wait()
-        self.group.arrived()
+        accelerator_for(self.device).wait()
+        self.group.mark_device_synchronized()
 
     def close(self) -> None:
         for unit in self._units.values():
@@ -363,7 +363,7 @@ class ShardedModel(ModelLayout):
             unit.release()
         worn = self._passes > _PASSES_WITHOUT_BACKWARD
         if worn or any(unit.is_broken for unit in self._units.values()):
-            kind_of(self.device).wait()
+            accelerator_for(self.device).wait()
             with self._lender.lending(False):
                 for unit in self._units.values():
                     unit.hand_in_gradients()

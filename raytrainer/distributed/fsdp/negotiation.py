@@ -17,7 +17,7 @@ from raytrainer.distributed.fsdp import parameter_shard as collectives
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
 from raytrainer.distributed.model_layout import SwappableWeights
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.machine import HeapTrimmer
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class CollectiveNegotiator:
         averages: SwappableWeights,
     ) -> None:
         self._group, self._shards, self._device, self._averages = group, shards, device, averages
-        self._kind = kind_of(device)
+        self._kind = accelerator_for(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
         self._unproved = False  # A collective may have been cut short on some device.
         self.has_summed = False  # Since the last `end`, at which the sums are handed in.
@@ -83,7 +83,7 @@ class CollectiveNegotiator:
         self.has_summed = False
         if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
             self._kind.wait()
-            self._group.arrived()
+            self._group.mark_device_synchronized()
             self._round(own)
             self._unproved = False
 
@@ -101,7 +101,7 @@ class CollectiveNegotiator:
         self._group.all_reduce(self._slots)
         if set(self._slots.tolist()) == {mark}:
             return [own]
-        return list(dict.fromkeys(self._group.gather(own)))
+        return list(dict.fromkeys(self._group.all_gather_object(own)))
 
     def _work(
         self,

@@ -24,7 +24,7 @@ from raytrainer.distributed.fsdp.unshard_on_access import UnshardOnAccess, whole
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import Number, later
-from raytrainer.utils.device import kind_of
+from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import map_tensors, tensors_in
 
 Places = Sequence[tuple[nn.Module, str]]  # Where the user's model has a parameter.
@@ -87,7 +87,7 @@ class FSDPUnit(nn.Module):
         self._wholes: dict[int, nn.Parameter] = {}  # As torch gathers them, by their place here.
         self._arrived: set[int] = set()  # Those with a gradient that is not reduced yet.
         self._attributes = [vars(module) for module in block.modules()] if block is not None else []
-        self._on_host = kind_of(site.device).on_host
+        self._on_host = accelerator_for(site.device).on_host
         self.is_gathered = self.is_broken = False
         for index, shard in enumerate(held):
             form = torch.empty(shard.shape, dtype=shard.data.dtype, device="meta")

@@ -33,7 +33,7 @@ from raytrainer.tracking.log_capture import ForkRelay, capturing_prints, copying
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.errors import WorkerFailure
 from raytrainer.utils import machine
-from raytrainer.utils.device import gpu_named, kind_of
+from raytrainer.utils.device import accelerator_for, gpu_named
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
 
@@ -151,7 +151,7 @@ class TrainWorker:
             gc.unfreeze()
             gc.collect()  # Else cloudpickle would find a script's classes again, as they were left.
             gc.freeze()
-            kind_of(self._device).free_cache()
+            accelerator_for(self._device).free_cache()
 
     def _set_environment(self) -> None:
         if interface := machine.interface_of(self._address):
@@ -167,7 +167,7 @@ class TrainWorker:
                 f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
                 "a CUDA build of torch, or use device='cpu'."
             )
-        kind = kind_of(gpu_named(self._gpu))
+        kind = accelerator_for(gpu_named(self._gpu))
         kind.select()
         kind.wait()  # An earlier call may have left it unusable.
         return kind.device

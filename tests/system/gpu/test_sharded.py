@@ -6,7 +6,7 @@ import helpers
 import pytest
 import torch
 from gpus import assert_close, learner, loader, plain_loop
-from test_losses import assert_recovers, before_collective, strike
+from test_gpu_faults import assert_recovers, before_collective, strike
 from torch import nn
 
 import raytrainer as rt

@@ -359,13 +359,13 @@ def test_a_device_of_which_nothing_is_known_trains(on_gpu, monkeypatch):
     monkeypatch.setattr(devices, "CudaAccelerator", devices.Accelerator)
     for name in ("stream", "Stream", "empty_cache", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
-    devices.kind_of.cache_clear()
+    devices.accelerator_for.cache_clear()
     try:
         result = on_gpu().fit(learner(micro_batch_size=5), loader(), loader(37))
     finally:
-        devices.kind_of.cache_clear()
+        devices.accelerator_for.cache_clear()
     assert_close(result.model, plain_loop(loader()))
-    assert type(devices.kind_of(torch.device("mps"))) is devices.Accelerator
+    assert type(devices.accelerator_for(torch.device("mps"))) is devices.Accelerator
 
 
 def test_fsdp_with_offload_on_one_gpu_is_the_plain_loop(on_gpu):

@@ -126,7 +126,7 @@ def loaded(data, rank=0, size=1, seed=0):
     feed, found = make_feed("train", data, seed, True), []
     for epoch in range(2):
         for window in feed.open(epoch, 0, BatchSplitter(rank, size)):
-            found += [value for piece in window.pieces for value in piece.batch.tolist()]
+            found += [value for piece in window.microbatches for value in piece.batch.tolist()]
             feed.advance(window.batches)
     feed.close()
     return found
@@ -157,7 +157,7 @@ def test_a_bookmark_from_before_the_seeding_keeps_its_place():
 
     resumed = feed()
     resumed.restore(LoaderState(marks={0: 123, 1: 456}))
-    (piece,) = next(resumed.open(0, 2, BatchSplitter())).pieces
+    (piece,) = next(resumed.open(0, 2, BatchSplitter())).microbatches
     assert piece.batch[0].tolist() == [8, 9, 10, 11]
     other = feed()
     other.restore(LoaderState(marks={0: 123, 1: 456}, seeded=True))

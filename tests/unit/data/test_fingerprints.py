@@ -140,7 +140,7 @@ def test_a_rank_that_gets_only_the_short_list_counts_it_right():
     windows = [
         next(make_feed("t", batches, 0, True).open(0, 0, BatchSplitter(n, 2, 2))) for n in (0, 1)
     ]
-    assert [window.pieces[0].samples for window in windows] == [2, 1]
+    assert [window.microbatches[0].samples for window in windows] == [2, 1]
 
 
 def test_batches_of_no_clear_size_need_targets_or_a_weight(trainer):

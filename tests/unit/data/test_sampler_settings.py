@@ -77,7 +77,9 @@ def loaded(data, cut):
     feed, found = make_feed("train", data, 0, True), []
     for epoch, start in itertools.product(range(2), range(0, 4, cut.batches)):
         first, again = (next(feed.open(epoch, start, cut)) for _ in range(2))
-        values = [[v for piece in w.pieces for v in piece.batch.tolist()] for w in (first, again)]
+        values = [
+            [v for piece in w.microbatches for v in piece.batch.tolist()] for w in (first, again)
+        ]
         assert values[0] == values[1]
         found += values[0]
         feed.advance(first.batches)

@@ -259,7 +259,7 @@ def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
         for window in first.read(epoch, 0, BatchSplitter()):
             first.advance(window.batches)
     second.restore(first.bookmark(2))
-    assert next(second.open(2, 0, BatchSplitter())).pieces[0].batch.tolist() == [16, 17, 18, 19]
+    assert next(second.open(2, 0, BatchSplitter())).microbatches[0].batch.tolist() == [16, 17, 18, 19]
 
 
 class Mixing(Sampler):

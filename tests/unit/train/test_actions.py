@@ -131,8 +131,8 @@ def test_a_first_batch_that_the_step_has_changed_is_redone_as_it_was(trainer):
     for data in (rt.Shards(lambda _: stream), DataLoader(Batches(16), None)):
         feed = make_feed("train", data, 0, training=True)
         for _ in range(2):
-            next(feed.open(0, 0, BatchSplitter())).pieces[0].batch.pop().zero_()
-        targets = [window.pieces[0].batch[1] for window in feed.open(0, 0, BatchSplitter())]
+            next(feed.open(0, 0, BatchSplitter())).microbatches[0].batch.pop().zero_()
+        targets = [window.microbatches[0].batch[1] for window in feed.open(0, 0, BatchSplitter())]
         assert torch.equal(torch.cat(targets), helpers.regression(16).tensors[1])
 
 
