@@ -1,4 +1,4 @@
-"""`python -m raytrainer`."""
+"""Runs the command line as `python -m raytrainer`."""
 
 from raytrainer.cli import main
 

@@ -1,4 +1,4 @@
-"""The errors that raytrainer raises."""
+"""Defines the errors that raytrainer raises."""
 
 from __future__ import annotations
 
@@ -14,25 +14,34 @@ MEMORY_REMEDIES = (
 
 
 class RaytrainerError(Exception):
-    """The base of every error that raytrainer raises. It shows no secret and no control code."""
+    """Serves as the base of raytrainer's errors, and keeps secrets out of their messages.
+
+    Terminal control codes in a message are escaped too.
+    """
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(for_display(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(for_display(arg) if isinstance(arg, str) else arg for arg in args))
 
     def __str__(self) -> str:
         return for_display(super().__str__())  # The message may have been extended since.
 
 
 class ConfigError(RaytrainerError, ValueError):
-    """A setting or an input is wrong. The message names it and the fix."""
+    """Reports an invalid setting or input. The message names it and says how to fix it."""
 
 
 class CheckpointError(RaytrainerError):
-    """A run or a checkpoint could not be read or written. The message names the path."""
+    """Reports that a run or checkpoint could not be read or written, and names the path."""
 
 
 class TrainingError(RaytrainerError):
-    """A worker failed. `__cause__` is its own exception, with its traceback."""
+    """Reports that a worker failed. `__cause__` is the worker's exception, with its traceback.
+
+    Args:
+        message: What failed, and from which checkpoint the run can resume.
+        rank: The rank of the worker that failed, if known. It is also an attribute.
+        step: The step in which it failed, if known. It is also an attribute.
+    """
 
     def __init__(self, message: str, rank: int | None = None, step: int | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""What a step computes."""
+"""Defines `Learner`, which describes a training step, and the settings that it takes."""
 
 from __future__ import annotations
 
@@ -17,15 +17,18 @@ StepFunction = Callable[[Any, Any], Any]
 
 @dataclass
 class Output:
-    """What a step may return instead of a bare loss.
+    """Holds a step's loss with its loss weight, predictions and targets.
+
+    A step may return an `Output` instead of a bare loss.
 
     Attributes:
         loss: The loss, as one process would compute it on these samples. Only training needs one.
-        weight: The loss weight, by which accumulated batches and an epoch's batches count, such as
-            the number of tokens. It defaults to the number of samples; 0 leaves the piece out.
-        preds: Fed to metric objects, and returned by `predict`.
-        targets: Fed to metric objects.
-        extras: Anything else that a metric function wants.
+        weight: The loss weight, such as the number of tokens, by which batches count in gradient
+            accumulation and in an epoch's mean. The default is the number of samples; 0 leaves the
+            microbatch out.
+        preds: The predictions, which metric objects receive and `predict` returns.
+        targets: The targets, which metric objects receive.
+        extras: Anything else that a metric function needs.
     """
 
     loss: Any = None
@@ -38,7 +41,17 @@ class Output:
 
 @dataclass(frozen=True)
 class Phase:
-    """One of several updates in a step. It runs in the steps whose number `every` divides."""
+    """Describes one of several optimizer updates in a step, such as a GAN's discriminator update.
+
+    Args:
+        name: The phase's name, which must be unique within the learner.
+        step: A function of `(model, batch)` that returns the phase's loss, like `Learner.step`.
+        optimizer: A function of `(model)` that returns the phase's optimizer.
+        scheduler: A function of `(optimizer, total)` that returns a learning rate scheduler. The
+            default is the learner's.
+        every: The phase runs in the steps whose number is a multiple of this.
+        clip_norm: The maximum gradient norm. The default is the learner's.
+    """
 
     name: str
     step: StepFunction
@@ -58,7 +71,7 @@ class Phase:
 
 
 class _OnlyPhase(Phase):
-    """A learner's own step and optimizer. It has no name."""
+    """Wraps the step and optimizer of a learner without phases, as a phase with no name."""
 
     def __post_init__(self) -> None:
         pass
@@ -66,7 +79,14 @@ class _OnlyPhase(Phase):
 
 @dataclass(frozen=True)
 class EMA:
-    """A moving average of the trained weights and, with `buffers`, of floating-point buffers."""
+    """Configures an exponential moving average of the trained weights.
+
+    The average is what is validated, and is the checkpoint's model.
+
+    Args:
+        decay: The decay, between 0 and 1, such as 0.999. It is warmed up from 0.
+        buffers: Whether floating-point buffers are averaged too.
+    """
 
     decay: float
     _: KW_ONLY
@@ -79,7 +99,12 @@ class EMA:
 
 @dataclass(frozen=True)
 class SkipSpikes:
-    """Skips an update whose loss or gradient norm is `sigmas` deviations above the recent mean."""
+    """Skips an update whose loss or gradient norm is far above the recent mean.
+
+    Args:
+        sigmas: The number of standard deviations above the mean that counts as a spike.
+        window: The number of recent steps that give the mean and the deviation, at least 4.
+    """
 
     sigmas: float = 6
     window: int = 128
@@ -91,7 +116,55 @@ class SkipSpikes:
 
 @dataclass(kw_only=True)
 class Learner:
-    """The model, the step and the update. `docs/api.md` describes each field."""
+    """Describes the model, what a step computes, and how the weights are updated.
+
+    All arguments are keyword-only and are validated at construction. A microbatch is the part of a
+    batch that one worker passes to one call of `step`.
+
+    Args:
+        model: An `nn.Module`, which holds the trained weights after `fit`, or a function that
+            builds one on each worker under the run's seed.
+        init: A path, a checkpoint or a function of `(model)` that supplies the initial weights. The
+            model must then be a function, and is built on the meta device.
+        frozen: Modules that are not trained, such as a teacher, or functions that build them, by
+            name. A step finds them in `context().frozen`.
+        encode: A function of `(model, microbatch)` that returns one row for each sample. The steps
+            then receive the rows of the whole batch, as a contrastive loss needs.
+        step: A function of `(model, batch)` that returns a loss, an `Output`, a model output with a
+            `loss`, or `None` to leave the microbatch out.
+        optimizer: A function of `(model)` that returns an optimizer, or a list of optimizers that
+            step together. Only training needs one.
+        phases: Several `Phase` updates that run in turn, in place of `step` and `optimizer`.
+        scheduler: A function of `(optimizer, total)` that returns a learning rate scheduler.
+            `total` is how often the scheduler will step, or `None` if that is unknown.
+        schedule_every: When the scheduler steps: `"step"` or `"epoch"`. `ReduceLROnPlateau` steps
+            after each validation instead, on the trainer's `monitor`.
+        valid_step: The step for validation, which runs in eval mode without gradients. The default
+            is `step`.
+        predict_step: The step for `predict`, which may return the predictions themselves. The
+            default is `valid_step`.
+        backward: The function that runs the backward pass on each microbatch's scaled loss.
+        lockstep: Whether the step may use collectives. Data that cannot give every worker the same
+            number of microbatches is then refused.
+        batch_scope: With `"global"`, losses, BatchNorm and metric functions are those of the whole
+            batch. With `"local"`, each microbatch has its own, as in ordinary DDP.
+        grad_accumulation: The number of batches whose gradients are accumulated in one step.
+        micro_batch_size: The maximum number of samples in a microbatch. `"auto"` halves it and
+            redoes the step when memory runs out.
+        clip_norm: The maximum norm of the step's whole gradient.
+        precision: `"fp32"`, or mixed precision with `"bf16"` or `"fp16"`. `"fp16"` uses loss
+            scaling.
+        compile: `True` to use `torch.compile`, or a dict of its arguments.
+        grad_checkpointing: `True` for activation checkpointing of the model's repeated blocks, or a
+            tuple of the module classes to checkpoint.
+        ema: An `EMA`, or just its decay, to keep a moving average of the weights.
+        on_nonfinite: What to do with a step whose loss or gradient is not finite: `"skip"` or
+            `"raise"`.
+        on_spike: A `SkipSpikes`, to skip updates with an unusually high loss or gradient norm.
+
+    Raises:
+        ConfigError: If an argument is invalid.
+    """
 
     model: nn.Module | Callable[[], nn.Module]
     init: Any = None
@@ -125,8 +198,8 @@ class Learner:
             _check_module(f"frozen[{name!r}]", module)
         validation.function("encode", self.encode, "model", "batch", optional=True)
         self._check_phases()
-        has_other = bool(self.phases or self.valid_step or self.predict_step)
-        validation.function("step", self.step, "model", "batch", optional=has_other)
+        has_other_step = bool(self.phases or self.valid_step or self.predict_step)
+        validation.function("step", self.step, "model", "batch", optional=has_other_step)
         if self.optimizer is not None:
             _check_optimizer("optimizer", self.optimizer)
         validation.function("scheduler", self.scheduler, "optimizer", "total", optional=True)
@@ -147,16 +220,17 @@ class Learner:
         blocks: Any = self.grad_checkpointing
         if not isinstance(blocks, bool) and not (
             isinstance(blocks, tuple)
-            and all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in blocks)
+            and all(isinstance(block, type) and issubclass(block, nn.Module) for block in blocks)
         ):
             validation.refuse("grad_checkpointing", blocks, "use True or a tuple of module classes")
         if not isinstance(self.ema, EMA | None):
             _check_decay("ema", self.ema)
         validation.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
-        kinds = (SkipSpikes, type(None))
-        validation.instance("on_spike", self.on_spike, kinds, "rt.SkipSpikes() or None")
+        spike_types = (SkipSpikes, type(None))
+        validation.instance("on_spike", self.on_spike, spike_types, "rt.SkipSpikes() or None")
 
     def _check_init(self) -> None:
+        """Raise `ConfigError` unless `init` is of a supported type and suits `model`."""
         if callable(self.init):
             validation.function("init", self.init, "model")
         elif self.init is not None and not (
@@ -171,6 +245,7 @@ class Learner:
             validation.refuse("model", type(self.model).__name__, fix)
 
     def _check_phases(self) -> None:
+        """Raise `ConfigError` unless the phases are distinct and one runs in every step."""
         validation.instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
         for phase in self.phases:
             validation.instance("phases", phase, Phase, "a list of rt.Phase")
@@ -187,12 +262,15 @@ class Learner:
 
 
 def phases_of(learner: Learner) -> list[Phase]:
-    """What a training step is made of. The learner's settings stand in for those a phase lacks."""
+    """Return the phases of a training step, with the learner's defaults filled in.
+
+    A learner without phases has one. Raises `ConfigError` if the learner cannot train.
+    """
     phases = learner.phases
     if not phases:
         if learner.step is None or learner.optimizer is None:
-            lacking = "step" if learner.step is None else "optimizer"
-            validation.refuse(lacking, None, "training needs a step and an optimizer, or phases")
+            missing = "step" if learner.step is None else "optimizer"
+            validation.refuse(missing, None, "training needs a step and an optimizer, or phases")
         phases = [_OnlyPhase("", learner.step, learner.optimizer)]
     return [
         replace(
@@ -205,10 +283,12 @@ def phases_of(learner: Learner) -> list[Phase]:
 
 
 def named_fields(learner: Learner) -> dict[str, Any]:
-    return {f"learner.{each.name}": getattr(learner, each.name) for each in fields(learner)}
+    """Return the learner's fields, keyed by `"learner.<field>"`."""
+    return {f"learner.{spec.name}": getattr(learner, spec.name) for spec in fields(learner)}
 
 
 def valid_step_of(learner: Learner) -> StepFunction:
+    """Return the step function for validation, or raise `ConfigError` if there is none."""
     for step in (learner.valid_step, learner.step, *(phase.step for phase in learner.phases)):
         if step is not None:
             return step
@@ -216,6 +296,7 @@ def valid_step_of(learner: Learner) -> StepFunction:
 
 
 def _check_module(name: str, module: Any) -> None:
+    """Raise `ConfigError` unless `module` is an `nn.Module` or a function that builds one."""
     if not isinstance(module, nn.Module):
         if not callable(module):
             validation.refuse(name, module, "use an nn.Module or a function that builds one")
@@ -223,6 +304,7 @@ def _check_module(name: str, module: Any) -> None:
 
 
 def _check_optimizer(name: str, optimizer: Any) -> None:
+    """Raise `ConfigError` unless `optimizer` is a function from a model to an optimizer."""
     if isinstance(optimizer, torch.optim.Optimizer):
         validation.refuse(
             name,
@@ -231,12 +313,13 @@ def _check_optimizer(name: str, optimizer: Any) -> None:
             "lambda model: AdamW(model.parameters())",
         )
     if isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer):
-        kind = optimizer.__name__
-        validation.refuse(name, kind, f"use lambda model: {kind}(model.parameters())")
+        class_name = optimizer.__name__
+        validation.refuse(name, class_name, f"use lambda model: {class_name}(model.parameters())")
     validation.function(name, optimizer, "model")
 
 
 def _check_decay(name: str, decay: Any) -> None:
+    """Raise `ConfigError` unless `decay` is strictly between 0 and 1."""
     validation.positive(name, decay)
     if decay >= 1:
         validation.refuse(name, decay, "use a decay between 0 and 1, such as 0.999")

@@ -1,8 +1,8 @@
-"""Takes secrets out of what is stored or shown.
+"""Removes secrets from text and data before they are stored or shown.
 
-A secret is recognised by its place in a URI, by the name that it stands under, by an issuer's
-prefix, or by its value. The values come from the environment, from Hugging Face's token file, and
-from whatever this process has seen under a secret's name. A value is never forgotten.
+A secret is recognised by its place in a URI, by the name that it is stored under, by an issuer's
+prefix, or by its value. The known values come from the environment, from Hugging Face's token file,
+and from whatever this process has seen under a secret's name. A value is never forgotten.
 """
 
 from __future__ import annotations
@@ -45,103 +45,110 @@ _PAIR = re.compile(
     rf"|--[\w-]{{0,30}}(?:{_SECRET}) (?!-)|authorization: ?(?:bearer|basic|token) )"
     rf"""(?!\*\*\*|(?:None|True|False)\b)(?:{_QUOTED}|[^\s&;'"=]+)"""
 )
-# Such a name may hold a secret, or a word of a tokenizer's.
-_MAYBE_NAME = re.compile(r"(?:^|_)(?:token|auth|pwd|pass)$")
-_MAYBE_PAIR = re.compile(rf"""(?i)\b(\w{{0,40}}token)(=|['"]: ?)({_QUOTED})""")
-_VOCABULARY = re.compile(
+# Such a name may hold a secret, but may also hold a tokenizer's special token.
+_AMBIGUOUS_NAME = re.compile(r"(?:^|_)(?:token|auth|pwd|pass)$")
+_AMBIGUOUS_PAIR = re.compile(rf"""(?i)\b(\w{{0,40}}token)(=|['"]: ?)({_QUOTED})""")
+_TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:pad|padding|bos|eos|sos|eot|unk|unknown|oov|sep|cls|mask|start|end|stop|special"
     r"|blank|image|audio|video|placeholder|initializer|prefix|delimiter|per|next|last)_token$"
 )
 _PLAIN_VALUE = re.compile(r"[<\[].*|.{0,5}|forward|backward")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ANY_SECRET_NAME = re.compile(r"(?i)key|token|pass|pwd|secret|auth|credential")
-_ISSUED = re.compile(
+_ISSUED_TOKEN = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{40,}"
     r"|sk-(?:proj-|ant-)[\w-]{40,}|sk-[A-Za-z0-9]{40,}|xox[abprs]-[\w-]{24,}|glpat-[\w-]{20,})"
 )
 _PASSWORD_IN_URI = re.compile(r"://[^\s/@:]{0,256}:([^\s/@]{1,1024})@")
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:token|secret|password|pat|sas|jwt)(?:_|$)")
-_ABOUT_A_SECRET = re.compile(
+_METADATA_NAME = re.compile(
     r"^pwd$|_(?:path|file|dir|url|uri|endpoint|name|id|arn|mode|type|limit|budget|count|length)$"
 )
-# Ordinary text has these too, so such a value is hidden only where it stands under its name.
+# Such values also occur in ordinary text, so they are hidden only under a secret's name.
 _COMMON_VALUE = re.compile(r"(?s).{0,5}|[A-Za-z]{0,8}|[\d.]{0,11}|.*\*\*\*.*")
 _RANDOM_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}")
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 class _Values:
-    """The secrets that this process knows by their value."""
+    """Tracks the secret values that this process knows, and a pattern that matches them."""
 
     def __init__(self) -> None:
         self.all: frozenset[str] = frozenset()
-        self.given: frozenset[str] = frozenset()  # Those that are not from this machine itself.
+        self.given: frozenset[str] = frozenset()  # The values passed to `remember`.
         self.pattern = re.compile("(?!)")
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def add(self, values: Iterable[str], *, given: bool) -> None:
+        """Add the distinctive values.
+
+        `given` is False for those from this machine's environment.
+        """
         known = self.given if given else self.all
         if new := {value for value in values if value not in known and _is_distinctive(value)}:
             with self._lock:
-                spellings = {each for value in self.all | new for each in _spellings(value)}
+                spellings = {form for value in self.all | new for form in _spellings(value)}
                 longest_first = sorted(spellings, key=len, reverse=True)
                 self.pattern = re.compile("|".join(map(_as_pattern, longest_first)))
                 self.all |= new
                 self.given |= new if given else set()
 
     def refresh(self) -> None:
-        """Read the environment and the token file, which a program may change at any time."""
-        found = [secret for pair in os.environ.copy().items() for secret in _in_variable(*pair)]
+        """Reread the environment and the token file, which a program may change at any time."""
+        values = [
+            secret for pair in os.environ.copy().items() for secret in _secrets_in_variable(*pair)
+        ]
         cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
         home = os.environ.get("HF_HOME", f"{cache}/huggingface")
         path = os.path.expanduser(os.environ.get("HF_TOKEN_PATH", f"{home}/token"))
-        self.add([*found, _token_in(path, int(time.monotonic()))], given=False)
+        self.add([*values, _read_token_file(path, int(time.monotonic()))], given=False)
 
 
 _values = _Values()
 
 
 def remember(secrets: Iterable[str]) -> None:
-    """Hide these values in all text from now on."""
+    """Register secret values, so that all later redaction hides them."""
     _values.add(secrets, given=True)
     _values.refresh()
 
 
 def remember_named(value: Any) -> None:
-    """Remember what stands under a secret's name, at any depth of `value`."""
-    remember(_named_in(value, "", _DEEPEST))
+    """Register every value that is stored under a secret's name, at any depth of `value`."""
+    remember(_find_named_secrets(value, "", _MAX_DEPTH))
 
 
 def secrets_in(data: bytes | mmap.mmap) -> set[str]:
-    """Return the known values that occur in `data`, such as a pickle."""
+    """Return the known secret values that occur in `data`, such as a pickle."""
     _values.refresh()
     return {value for value in _values.all if data.find(value.encode(errors="replace")) >= 0}
 
 
 def secrets_to_send(data: bytes) -> set[str]:
-    """Return the values that a process must know to hide if it is sent `data`.
+    """Return the secrets that another process must hide if it is sent `data`.
 
-    It is not told of the other secrets of this machine, which it could never print.
+    This machine's other secrets are left out, since that process could never print them.
     """
     return secrets_in(data) | _values.given
 
 
 def holds_secret(text: str) -> bool:
-    """Whether a value that is known already occurs in `text`. This is cheap enough for a step."""
+    """Return whether `text` contains a known secret. This is cheap enough for every step."""
     return _values.pattern.search(text) is not None
 
 
 def redact(text: str) -> str:
-    """Hide known values, each URI's login and secret query values, and values under a name."""
+    """Return `text` without known secrets, URI credentials, or values under a secret's name."""
     _values.refresh()
     return _redact(text)
 
 
 def _redact(text: str) -> str:
+    """Redact `text` without rereading the environment."""
     if "://" in text or "?" in text:  # Libraries also name a request by its path alone.
         text = _hide_in_uris(text)
-    return _MAYBE_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", _hide_values(text)))
+    return _AMBIGUOUS_PAIR.sub(_hide_pair, _PAIR.sub(rf"\1{HIDDEN}", _hide_values(text)))
 
 
 def for_display(text: str) -> str:
@@ -150,17 +157,18 @@ def for_display(text: str) -> str:
 
 
 def redact_name(name: str) -> str:
-    """Redact a metric's name, in which a word such as `secret=1` is no secret."""
+    """Redact a metric's name. Unlike `redact`, this keeps pairs such as `secret=1`."""
     return _hide_values(_hide_in_uris(name) if "://" in name else name)
 
 
 def redact_all(value: Any) -> Any:
-    """Turn `value` into JSON data without secrets, and remember those that it names."""
+    """Convert `value` to JSON data without secrets, and register the secrets that it names."""
     remember_named(value)
     return _redact_all(value)
 
 
 def _redact_all(value: Any) -> Any:
+    """Convert `value` recursively to JSON data, hiding secrets in its keys and values."""
     if isinstance(value, dict):
         return {
             redact_name(str(key)): HIDDEN if is_secret(str(key), item) else _redact_all(item)
@@ -176,58 +184,66 @@ def _redact_all(value: Any) -> Any:
 
 
 def redact_error(error: BaseException | None) -> None:
-    """Apply `for_display` in place to the whole chain, which Python prints if nobody catches it."""
-    waiting, seen = [error], {id(None)}
-    while waiting:
-        if id(each := waiting.pop()) not in seen and each is not None:
-            seen.add(id(each))
-            inside = each.exceptions if isinstance(each, BaseExceptionGroup) else each.args
-            waiting += [each.__cause__, each.__context__]
-            waiting += [part for part in inside if isinstance(part, BaseException)]
+    """Redact an exception and its whole chain in place, as Python prints them if uncaught."""
+    pending, seen = [error], {id(None)}
+    while pending:
+        if id(current := pending.pop()) not in seen and current is not None:
+            seen.add(id(current))
+            children = (
+                current.exceptions if isinstance(current, BaseExceptionGroup) else current.args
+            )
+            pending += [current.__cause__, current.__context__]
+            pending += [part for part in children if isinstance(part, BaseException)]
             for name in ("args", "strerror", "filename", "filename2", "msg", "__notes__"):
-                with contextlib.suppress(Exception):  # Its class may have other ideas.
-                    if (hidden := _redact_texts(found := getattr(each, name))) != found:
-                        setattr(each, name, hidden)
+                with contextlib.suppress(Exception):  # It may be missing or read-only.
+                    if (hidden := _redact_texts(original := getattr(current, name))) != original:
+                        setattr(current, name, hidden)
 
 
 def _hide_in_uris(text: str) -> str:
+    """Remove the login from each URI in `text`, and hide secret query values."""
     return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub("", text))
 
 
 def _redact_texts(value: Any) -> Any:
+    """Apply `for_display` to a string, or to the strings in nested lists and tuples."""
     if type(value) in (tuple, list):
         return type(value)(map(_redact_texts, value))
     return for_display(value) if isinstance(value, str) else value
 
 
 def _hide_pair(pair: re.Match[str]) -> str:
+    """Return a matched name and value, with the value hidden if it is a secret."""
     name, between, value = pair.groups()
     return f"{name}{between}{HIDDEN}" if is_secret(name, value[1:-1]) else pair[0]
 
 
 def is_secret(name: str, value: Any) -> bool:
-    """Whether `value` is a secret because it stands under `name`."""
+    """Return whether `value` is a secret, judging by the `name` that it is stored under."""
     if not _ANY_SECRET_NAME.search(name):
         return False
-    name = _words(name)
+    name = _to_snake_case(name)
     if value is None or isinstance(value, bool) or name.startswith(("n_", "num_")):
         return False
     if _SECRET_NAME.search(name):
         return True
     if not isinstance(value, str | bytes | tuple | Mapping) or _PLAIN_VALUE.fullmatch(str(value)):
         return False
-    return bool(_MAYBE_NAME.search(name)) and not _VOCABULARY.search(name)
+    return bool(_AMBIGUOUS_NAME.search(name)) and not _TOKENIZER_NAME.search(name)
 
 
-def _words(name: str) -> str:
+def _to_snake_case(name: str) -> str:
+    """Convert a name in any case style to lower-case words joined by underscores."""
     return "_".join(_WORD.findall(name)).lower()
 
 
 def _hide_values(text: str) -> str:
-    return _ISSUED.sub(HIDDEN, _values.pattern.sub(HIDDEN, text))
+    """Hide the known secret values, and the tokens that have a known issuer's prefix."""
+    return _ISSUED_TOKEN.sub(HIDDEN, _values.pattern.sub(HIDDEN, text))
 
 
 def _is_distinctive(value: str) -> bool:
+    """Return whether a value is unusual enough to be hidden wherever it occurs."""
     is_path = value.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(value))
     return not (is_path or _COMMON_VALUE.fullmatch(value))
 
@@ -236,21 +252,22 @@ def _spellings(value: str) -> set[str]:
     """Return the value as it appears in plain text, a URI, a `repr`, JSON, or line by line."""
     lines = (line.strip() for line in value.splitlines())
     quoted = quote(value, safe="", errors="backslashreplace")
-    whole = {value, quoted, repr(value)[1:-1], json.dumps(value)[1:-1]}
-    return whole | set(filter(_RANDOM_VALUE.fullmatch, lines))
+    forms = {value, quoted, repr(value)[1:-1], json.dumps(value)[1:-1]}
+    return forms | set(filter(_RANDOM_VALUE.fullmatch, lines))
 
 
 def _as_pattern(value: str) -> str:
-    is_word = value.isalpha() and len(value) < 12  # It may be a part of another word.
+    """Return a regex for a secret. A short word does not match inside a longer word."""
+    is_word = value.isalpha() and len(value) < 12
     return rf"(?<![a-z]){re.escape(value)}(?![a-z])" if is_word else re.escape(value)
 
 
 @functools.lru_cache(maxsize=16384)
-def _in_variable(name: str, value: str) -> tuple[str, ...]:
+def _secrets_in_variable(name: str, value: str) -> tuple[str, ...]:
     """Return the secrets in an environment variable."""
-    words, value = _words(name), value.strip()
+    words, value = _to_snake_case(name), value.strip()
     passwords = tuple(map(unquote, _PASSWORD_IN_URI.findall(value)))
-    if _ABOUT_A_SECRET.search(words) or _VOCABULARY.search(words):
+    if _METADATA_NAME.search(words) or _TOKENIZER_NAME.search(words):
         return passwords
     is_key = words.endswith("key") and _RANDOM_VALUE.fullmatch(value)
     if is_key or _SECRET_VARIABLE.search(words) or is_secret(name, value):
@@ -259,16 +276,19 @@ def _in_variable(name: str, value: str) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1)
-def _token_in(path: str, second: int) -> str:
-    """Read a token file, at most once in each second."""
+def _read_token_file(path: str, second: int) -> str:
+    """Read a token file. `second` is only a cache key, which limits reads to one a second."""
     try:
         return Path(path).read_text().strip()
     except (OSError, ValueError):
         return ""
 
 
-def _named_in(value: Any, name: str, depth: int, inside: bool = False) -> Iterator[str]:
-    """Yield the secrets in `value`. It stands under `name`, perhaps `inside` some credentials."""
+def _find_named_secrets(value: Any, name: str, depth: int, inside: bool = False) -> Iterator[str]:
+    """Yield the secrets in `value`, which is stored under `name`, down to `depth` levels.
+
+    `inside` says that a parent has a secret's name, which makes any random-looking string a secret.
+    """
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
@@ -291,12 +311,13 @@ def _named_in(value: Any, name: str, depth: int, inside: bool = False) -> Iterat
         parts = getattr(value, "__dict__", {}).items()
     with contextlib.suppress(Exception):  # A configuration object may fail to resolve a value.
         for key, item in parts if depth else ():
-            yield from _named_in(item, str(key), depth - 1, inside)
+            yield from _find_named_secrets(item, str(key), depth - 1, inside)
 
 
-def _clean_record(record: logging.LogRecord) -> bool:
+def _redact_log_record(record: logging.LogRecord) -> bool:
+    """Redact a log record in place. As a logging filter, it lets every record through."""
     record.msg, record.args = for_display(record.getMessage()), None
     return True
 
 
-logging.getLogger("raytrainer").addFilter(_clean_record)
+logging.getLogger("raytrainer").addFilter(_redact_log_record)

@@ -1,4 +1,4 @@
-"""Reads a run from storage. This needs neither torch nor Ray."""
+"""Reads a stored run. This module imports neither torch nor Ray."""
 
 from __future__ import annotations
 
@@ -22,21 +22,37 @@ from raytrainer.utils import validation
 
 
 def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:
-    """Open a run's folder or URI. The run may still be training."""
+    """Open a stored run for reading. The run may still be training.
+
+    Args:
+        path: The run's folder or URI, such as `"runs/baseline"`.
+        filesystem: A `pyarrow.fs` or fsspec filesystem. By default it is inferred from `path`.
+
+    Returns:
+        A view of the run's status, metrics and checkpoints.
+
+    Raises:
+        CheckpointError: If the path cannot be read or does not hold a run.
+    """
     validation.instance("path", path, (str, os.PathLike), "a run's folder or URI")
     run = Run(Files.at(path, filesystem))
-    read_about(run._files)  # What is not a run is refused at once.
+    read_about(run._files)  # This raises at once if the folder is not a run.
     return run
 
 
 def runs_in(storage: Files) -> list[Run]:
+    """Return the runs in the direct subfolders of `storage`."""
     with naming(storage, "list"):
         folders = (storage / name for name in storage.folders())
         return [Run(files) for files in folders if files.exists(layout.RUN)]
 
 
 class Run:
-    """A stored run. Every attribute reads the storage anew."""
+    """Gives read access to a stored run's status, metrics and checkpoints.
+
+    Get one from `open_run`. Nothing is cached: each access reads the storage again, so the values
+    follow a run that is still training.
+    """
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -46,73 +62,99 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The run's name, which is the name of its folder."""
         return self._files.name
 
     @property
     def path(self) -> str:
+        """The path or URI of the run's folder."""
         return self._files.uri
 
     @property
     def status(self) -> str:
-        """A `Result`'s status, `"running"`, `"failed"`, or `"crashed"` if its driver died."""
+        """The run's current status.
+
+        It is `"running"`, `"completed"`, `"early_stopped"`, `"interrupted"`, `"failed"`, or
+        `"crashed"` if the driver died.
+        """
         if read_about(self._files)["status"] == "running" and is_claimed(self._files):
             return "running"
-        # Read again: a driver that has just let go wrote its last status first.
+        # Read again: a driver that has just released the lock wrote its final status first.
         status = str(read_about(self._files)["status"])
         return "crashed" if status == "running" else status
 
     @property
     def reason(self) -> str:
+        """The reason why the run ended, or an empty string."""
         return str(read_about(self._files).get("reason", ""))
 
     @property
     def params(self) -> dict[str, Any]:
+        """The user's own settings, as given in `Trainer(params=...)`, without secrets."""
         return dict(read_about(self._files).get("params", {}))
 
     @property
     def mlflow_run_id(self) -> str | None:
+        """The id of the run in MLflow, or None if it was not logged there."""
         run_id: str | None = self._files.read_json(layout.MLFLOW).get("run_id")
         return run_id
 
     @property
     def history(self) -> list[Row]:
+        """The metrics of each epoch and validation, as one dict for each, oldest first."""
         with naming(self._files, "read"):
             rows = read_history(self._files)
         return [{key: value for key, value in row.items() if key != "time"} for row in rows]
 
     def steps(self) -> pa.Table:
-        """One row for each step, with a column for each number that was logged in training."""
+        """Return a table with one row for each step and one column for each logged number."""
         with naming(self._files, "read"):
             return read_steps(self._files)
 
     @property
     def checkpoints(self) -> list[StoredCheckpoint]:
-        """Oldest first."""
+        """The run's complete checkpoints, oldest first."""
         return CheckpointStore(self._files).whole()
 
     @property
     def best_checkpoint(self) -> StoredCheckpoint | None:
-        """The kept checkpoint that is best by the run's `monitor`, or None if none has it."""
-        about = read_about(self._files)
-        settings = about.get("settings", {})
+        """The kept checkpoint that is best by the run's `monitor`, or None if none has a value."""
+        metadata = read_about(self._files)
+        settings = metadata.get("settings", {})
         metric = settings.get("monitor", "valid/loss")
-        mode = settings.get("mode") or choose_mode(metric, about.get("higher_is_better", {}))
+        mode = settings.get("mode") or choose_mode(metric, metadata.get("higher_is_better", {}))
         return CheckpointStore(self._files).best(Monitor(metric, mode), self.history)
 
     def checkpoint(self, epoch: int | None = None, *, step: int | None = None) -> StoredCheckpoint:
-        """The checkpoint of a step, or the last one of an epoch or of the run."""
+        """Return the checkpoint of a step, or the last checkpoint of an epoch or of the run.
+
+        Args:
+            epoch: Consider only the checkpoints of this epoch.
+            step: Consider only the checkpoint of this step.
+
+        Raises:
+            CheckpointError: If no kept checkpoint matches.
+        """
         validation.whole("step", step, 0, optional=True)
         checkpoints = self.checkpoints
-        if found := [c for c in checkpoints if epoch in (None, c.epoch) and step in (None, c.step)]:
-            return found[-1]
+        if match := [c for c in checkpoints if epoch in (None, c.epoch) and step in (None, c.step)]:
+            return match[-1]
         unit, wanted = ("epoch", epoch) if step is None else ("step", step)
         within = f" in epoch {epoch}" if None not in (step, epoch) else ""
-        kept = sorted({getattr(checkpoint, unit) for checkpoint in checkpoints})
-        detail = f" of {unit} {wanted}{within}. It kept {unit}s {kept}" if kept else ""
+        available = sorted({getattr(checkpoint, unit) for checkpoint in checkpoints})
+        detail = f" of {unit} {wanted}{within}. It kept {unit}s {available}" if available else ""
         raise CheckpointError(f"The run {self._files} has no checkpoint{detail}")
 
     def find_epoch(self, metric: str, mode: str | None = None) -> int | None:
-        """The epoch in which `metric` was lowest (`"min"`) or highest (`"max"`)."""
+        """Return the epoch in which a metric was best, or None if it has no usable value.
+
+        Args:
+            metric: The metric's name, such as `"valid/loss"`.
+            mode: `"min"` or `"max"`. By default it is inferred from the metric.
+
+        Raises:
+            ConfigError: If the run has no such metric, or the mode cannot be inferred.
+        """
         validation.choice("mode", mode, MODES)
         history = self.history
         if metric not in metric_names(history):
@@ -122,35 +164,39 @@ class Run:
         return int(history[best[0]]["epoch"]) if best else None
 
     def summary(self) -> str:
-        """The model, and each metric's lowest and highest value with when they came."""
+        """Return a text that describes the model and each metric's lowest and highest value."""
         return summary_of(self, read_live(self))
 
 
 def summary_of(run: Run, live: RunStatus) -> str:
+    """Return the text of `Run.summary`, from a status that the caller already has."""
     reason = f" ({live.reason})" if live.reason else ""
     headline = f"{run.name}: {live.status}{reason} after {plural(live.step, 'step')}"
     return summarise(headline, live, run.history)
 
 
 def folder_of(run: Run) -> Files:
+    """Return the folder that holds a run's files."""
     return run._files
 
 
 def read_about(files: Files) -> dict[str, Any]:
-    """`run.json`. What is not a run is refused."""
+    """Return the contents of `run.json`, or raise `CheckpointError` if the folder is no run."""
     with naming(files, "read"):
-        about = layout.read_run(files)
-    if "status" not in about:
+        metadata = layout.read_run(files)
+    if "status" not in metadata:
         raise CheckpointError(f"{files} is not a run: it has no {layout.RUN}")
-    return about
+    return metadata
 
 
 def read_live(run: Run) -> RunStatus:
+    """Read the run's last stored progress, together with its current status and reason."""
     live = RunStatus.from_json(run._files.read_json(layout.LIVE))
     live.name, live.status, live.reason = run.name, run.status, run.reason
     return live
 
 
 def ask_to_stop(run: Run, reason: str) -> None:
+    """Write the file that asks the run's driver to save and stop. This does not wait."""
     with naming(run._files, "write to"):
         run._files.write_json(layout.STOP, {"reason": reason})

@@ -1,4 +1,4 @@
-"""The trainer."""
+"""Defines `Trainer`, the entry point for training, evaluation, prediction and sweeps."""
 
 from __future__ import annotations
 
@@ -36,7 +36,63 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True, repr=False)
 class Trainer(TrainerConfig):
-    """How long to train, where, and what is recorded. `docs/api.md` describes each field."""
+    """Trains a `Learner` on any number of workers, and stores the run so that it can resume.
+
+    The trainer says how long to train, where, and what is recorded. The learner says what a step
+    computes. All arguments are keyword-only and are validated at construction.
+
+    Args:
+        name: The run's name, which is also its folder's. Fitting again under the same name resumes
+            the run. By default each `fit` gets a new name.
+        storage_path: The folder or URI that holds the runs, such as `s3://bucket/runs`.
+        storage_filesystem: A `pyarrow.fs` or fsspec filesystem. By default it is inferred from
+            `storage_path`.
+        if_exists: What to do when a run of this name exists. `"auto"` resumes the same job and
+            refuses a different one; `"resume"` continues whatever has changed; `"error"` raises;
+            `"restart"` moves the old run to `name.<time>` and deletes nothing.
+        epochs: The number of epochs after which the run is complete. With no limit of any kind, the
+            run trains for one epoch.
+        max_steps: The number of steps after which the run is complete. The first limit reached
+            applies.
+        max_seconds: A time limit for each call, counted from the start of training. Reaching it
+            ends the run as `"interrupted"`.
+        seed: The seed from which the run's random numbers are derived.
+        deterministic: Whether results must be bitwise equal for any number of workers. It requires
+            an integer `micro_batch_size` on the learner.
+        workers: The number of Ray workers, or a Ray Train `ScalingConfig`. 0 trains in this
+            process, without Ray. The default is one for each GPU, or else one for each node of a
+            cluster. A single machine with at most one GPU trains in this process by default.
+        device: `"auto"`, `"cpu"` or `"cuda"`. With `workers=0`, any torch device.
+        threads: The number of torch threads in each worker. By default, an even share of the
+            machine's cores.
+        strategy: How training is distributed: `"ddp"`, `"zero1"`, `"main"`, `"fsdp"`, an `FSDP` or
+            a custom `Strategy`.
+        loop: A custom training loop, which is called with a `Training` on each worker.
+        metrics: Metric objects or metric functions, by name.
+        monitor: The metric that decides the best checkpoint, and that early stopping and plateau
+            schedulers follow.
+        mode: `"min"` or `"max"`, whichever is better for `monitor`. It is inferred for a loss and
+            for a metric with `higher_is_better`, and is required otherwise.
+        validate_every: How often to validate. A run also validates when it completes.
+        early_stopping: An `EarlyStopping`, or a function that takes the history and returns a
+            reason to stop or `None`.
+        checkpoints: When to save checkpoints and which to keep. `None` turns saving off.
+        recovery: The timeouts and limits of fault tolerance.
+        loggers: Where metrics are sent: `MLflow`, `TensorBoard` or any `Listener`. The default is
+            `[MLflow()]`.
+        skip_steps: The numbers of the steps whose data is skipped, for example to avoid a loss
+            spike.
+        profile: A `range` of steps to trace with the profiler.
+        log_file: Whether to write `experiment.log` in the run's folder.
+        progress: The progress display: `"auto"`, `"dashboard"`, `"plain"`, `"none"` or a
+            `Listener`.
+        callbacks: `Callback` instances, whose hooks run on the workers.
+        params: Your own settings, which are recorded with the run.
+        interrupter: An `Interrupter` with which any thread can stop the run.
+
+    Raises:
+        ConfigError: If an argument is invalid.
+    """
 
     _last_run: Files | None = field(default=None, init=False, repr=False, compare=False)
 
@@ -52,22 +108,47 @@ class Trainer(TrainerConfig):
         resume_from: Any = None,
         new_data: bool = False,
     ) -> Result:
-        """Train, or go on with the run of this name if it is the same job's.
+        """Train the learner, or resume the run of this name if it belongs to the same job.
 
-        `resume_from` branches from another run's checkpoint, while this run has none of its own.
-        With `new_data`, the branch begins a new epoch, on any data.
+        Args:
+            learner: The model, step and optimizer to train.
+            train: The training data, such as a `DataLoader`. Its batch size is the global one: each
+                batch is split among the workers.
+            valid: The validation data, or a dict of named validation sets.
+            resume_from: Another run's checkpoint, or the path of a checkpoint or run, to branch
+                from. It is ignored once this run has a checkpoint of its own.
+            new_data: Whether the branch starts a new epoch, which allows different data. It
+                requires `resume_from`.
+
+        Returns:
+            The run's status, history, trained model and checkpoints.
+
+        Raises:
+            ConfigError: If a setting or an input is invalid, or the name belongs to a different
+                job.
+            TrainingError: If a worker fails and the run cannot recover.
+            CheckpointError: If the storage cannot be read or written.
         """
         job = fit_job(self, learner, train, valid, resume_from, new_data)
         job = replace(job, resuming=resuming(self, learner, resume_from))
-        with Launch(self) as call:
-            result = call.fit(job)
+        with Launch(self) as launch:
+            result = launch.fit(job)
         self._last_run = folder_of(result._run)
         return result
 
     def check(self, learner: Learner, train: Any, valid: Any = None, *, steps: int = 4) -> Report:
-        """Try in `steps` steps whether the promise holds for this code, and print what breaks it.
+        """Test that microbatching, more workers and a resume do not change the code's results.
 
-        It works on copies, and stores nothing.
+        The check trains copies for a few steps, stores nothing, and prints its report.
+
+        Args:
+            learner: The learner to test.
+            train: The training data, as for `fit`.
+            valid: The validation data, as for `fit`.
+            steps: The number of steps to train in each comparison.
+
+        Returns:
+            A report with a finding for each problem.
         """
         from raytrainer.debug.check.checks import check
 
@@ -78,13 +159,25 @@ class Trainer(TrainerConfig):
     def evaluate(
         self, learner: Learner, data: Mapping[str, Any], *, checkpoint: Any = None
     ) -> dict[str, float]:
-        """The loss and the validation metrics on each named data set.
+        """Compute the loss and the validation metrics on each named data set.
 
-        `checkpoint` may be `"best"` or `"last"`, for this trainer's run. Without it, that run's
-        last is used. Before the run's first checkpoint, the model is used as it is given.
+        Args:
+            learner: The model and its `valid_step` or `step`.
+            data: The data sets by name, such as `{"test": loader}`.
+            checkpoint: The weights to use: a checkpoint, the path of a checkpoint or run, or
+                `"best"` or `"last"` of this trainer's run. The default is that run's last
+                checkpoint, or the model as given if there is none.
+
+        Returns:
+            The values by `"<data set>/<metric>"`, such as `"test/loss"`.
+
+        Raises:
+            TrainingError: If a worker fails, or the evaluation is stopped before its end.
         """
-        named = isinstance(data, Mapping) and all(isinstance(name, str) and name for name in data)
-        if not named or not data:
+        is_named = isinstance(data, Mapping) and all(
+            isinstance(name, str) and name for name in data
+        )
+        if not is_named or not data:
             validation.refuse("data", type(data).__name__, "name each data set: {'test': loader}")
         return self._infer("evaluate", learner, data, checkpoint).values
 
@@ -96,9 +189,19 @@ class Trainer(TrainerConfig):
         checkpoint: Any = None,
         output: str | os.PathLike[str] | None = None,
     ) -> Any:
-        """Every sample's `preds`, in the data's order. The weights are chosen as in `evaluate`.
+        """Compute the prediction for every sample, in the order of the data.
 
-        With `output`, the workers write them to that folder as Parquet, and its path is returned.
+        Args:
+            learner: The model and its `predict_step`, `valid_step` or `step`.
+            data: The data to predict on. `Shards` are returned worker by worker.
+            checkpoint: The weights to use, as for `evaluate`.
+            output: A folder or URI to which the workers write the predictions as Parquet.
+
+        Returns:
+            The concatenated `preds` of all samples or, with `output`, the folder's path.
+
+        Raises:
+            TrainingError: If a worker fails, or the prediction is stopped before its end.
         """
         if output is None:
             parts = self._infer("predict", learner, {"data": data}, checkpoint).predictions
@@ -111,9 +214,21 @@ class Trainer(TrainerConfig):
     def replay(
         self, learner: Learner, train: Any, step: int, *, phase: str | None = None
     ) -> Replay:
-        """Rebuild that step of this trainer's run in this process. Nothing stored is changed.
+        """Rebuild one step of this trainer's run in this process, for debugging.
 
-        Of several phases it rebuilds the first, or the one that is named.
+        The stored run is not changed.
+
+        Args:
+            learner: The learner that the run trained.
+            train: The data that the run trained on.
+            step: The number of the step, counted from 1.
+            phase: The name of the `Phase` to rebuild. The default is the first.
+
+        Returns:
+            The step's model and microbatches, with a `run()` method that runs the step again.
+
+        Raises:
+            ConfigError: If the trainer has no name and has not fitted a run.
         """
         from raytrainer.debug.replay.runner import replay
 
@@ -126,9 +241,19 @@ class Trainer(TrainerConfig):
     def find_lr(
         self, learner: Learner, train: Any, *, low: float = 1e-7, high: float = 10, steps: int = 100
     ) -> LRFinderResult:
-        """Raise the learning rate step by step, print the loss's curve, and suggest a rate.
+        """Run a learning rate range test, print the loss curve, and suggest a rate.
 
-        It leaves no run, and the model as it was.
+        The test stores no run and leaves the model unchanged.
+
+        Args:
+            learner: The learner whose optimizer is tested.
+            train: The training data, as for `fit`.
+            low: The learning rate of the first step.
+            high: The learning rate of the last step.
+            steps: The number of steps over which the rate rises.
+
+        Returns:
+            An object with the `rates`, their `losses` and a `suggestion`.
         """
         from raytrainer.debug.lr_finder import find_lr
 
@@ -144,9 +269,20 @@ class Trainer(TrainerConfig):
         search: Any = None,
         settings: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     ) -> ResultGrid:
-        """Run a trial of this trainer on `build(config)` for each config from `space`.
+        """Search hyperparameters with Ray Tune, training one trial for each sampled config.
 
-        `settings(config)` gives the fields in which that trial's trainer differs.
+        Args:
+            build: A function that takes a config and returns the arguments of `fit`: `(learner,
+                train)` or `(learner, train, valid)`.
+            space: The Tune search space.
+            samples: The number of times to sample the space.
+            scheduler: A Tune trial scheduler, such as `ASHAScheduler`.
+            search: A Tune search algorithm.
+            settings: A function that takes a config and returns the trainer fields to override in
+                that trial.
+
+        Returns:
+            Tune's `ResultGrid`.
         """
         from raytrainer.tuning.sweep import sweep
 
@@ -157,7 +293,17 @@ class Trainer(TrainerConfig):
         build: Callable[[dict[str, Any]], tuple[Any, ...]],
         settings: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     ) -> type[Trainable]:
-        """A Tune trainable, with its resources declared, for your own `Tuner`."""
+        """Wrap this trainer as a Tune trainable, for use with your own `Tuner`.
+
+        Args:
+            build: A function that takes a config and returns the arguments of `fit`, as for
+                `sweep`.
+            settings: A function that takes a config and returns the trainer fields to override in
+                that trial.
+
+        Returns:
+            A `tune.Trainable` class whose resources are declared.
+        """
         from raytrainer.tuning.sweep import trainable
 
         return trainable(self, build, settings)
@@ -170,11 +316,12 @@ class Trainer(TrainerConfig):
         checkpoint: Any,
         output: Files | None = None,
     ) -> JobFinished:
+        """Run an `"evaluate"` or `"predict"` job to its end, with the chosen weights."""
         plan = self._plan(learner)
         if kind == "evaluate":
-            valid_step_of(learner)  # A learner without one is refused.
-        for name, each in data.items():
-            check_data(name, each)
+            valid_step_of(learner)  # This raises if the learner has no step to evaluate with.
+        for name, dataset in data.items():
+            check_data(name, dataset)
         weights = choose_checkpoint(
             checkpoint,
             self._own_run(self._last_run),
@@ -182,15 +329,15 @@ class Trainer(TrainerConfig):
             is_module=isinstance(learner.model, torch.nn.Module),
             has_init=plan.init is not None,
         )
-        start = None if weights is None else files_of(weights)
-        with Launch(self) as call:
-            finished = call.conduct(
+        start_from = None if weights is None else files_of(weights)
+        with Launch(self) as launch:
+            finished = launch.conduct(
                 Job(
                     kind=kind,
                     plan=plan,
                     learner=learner,
                     data=dict(data),
-                    start_from=start,
+                    start_from=start_from,
                     output=output,
                     resuming=None if output is None else ResumeInfo(if_exists=self.if_exists),
                 )
