@@ -1,1 +1,1 @@
-"""Decisions: when to stop, validate, save or regroup."""
+"""Decides when a run stops, validates, saves or regroups its workers."""

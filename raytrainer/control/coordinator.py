@@ -1,7 +1,10 @@
-"""The one authority on when all workers stop, save or regroup.
+"""Decides, for all workers at once, when they stop, save, validate or regroup.
 
-It holds nothing that cannot be told again: the driver repeats its orders, and workers repeat
-their requests. So a restarted coordinator is whole as soon as it has heard from the driver.
+The coordinator holds nothing that cannot be sent again: the driver repeats its command, and workers
+repeat their requests. So a restarted coordinator has recovered as soon as it hears from the driver.
+
+A control sync is a point between steps at which all workers send their requests and get one shared
+decision. A generation is the set of workers between two changes of membership.
 """
 
 from __future__ import annotations
@@ -10,18 +13,20 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-TRACE_FAILED = "A profile has failed"  # How the warning begins, which the command line looks for.
+TRACE_FAILED = "A profile has failed"  # The command line looks for this warning prefix.
 
 
 @dataclass(frozen=True)
 class StopRequest:
+    """Holds the status with which a run should end, and the reason."""
+
     status: str
     reason: str
 
 
 @dataclass(frozen=True)
 class TraceRequest:
-    """From `raytrainer profile`."""
+    """Holds a request from `raytrainer profile` to trace the next `steps` steps."""
 
     id: str
     steps: int
@@ -29,102 +34,118 @@ class TraceRequest:
 
 @dataclass(frozen=True)
 class DriverCommand:
-    """All that the driver wants of the workers just now."""
+    """Holds everything that the driver currently wants the workers to do."""
 
-    call: str = ""  # One `fit`, `evaluate` or `predict`.
-    generation: int = 0  # One group of workers. It goes up with every regrouping.
-    members: frozenset[str] = frozenset()  # The workers that may write.
+    call: str = ""  # Identifies one invocation of `fit`, `evaluate` or `predict`.
+    generation: int = 0  # It goes up with every change of membership.
+    members: frozenset[str] = frozenset()  # The workers that may write to storage.
     aborted: bool = False
     regroup: bool = False
-    parting: bool = False  # With that regrouping, the state may be left with nobody.
+    parting: bool = False  # The regrouping may leave no worker that holds the state.
     stop: StopRequest | None = None
-    released: int | None = None  # In a sweep, the last step whose validation Tune has judged.
+    released: int | None = None  # In a sweep, the last step whose result Tune has decided on.
     trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
 class SyncRequest:
-    """What one worker brings to a meeting."""
+    """Holds what one worker asks for at a control sync."""
 
     stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
-    spare: bool = False
-    leaving: bool = False
-    paused_at: int | None = None
+    spare: bool = False  # An in-memory replica is due.
+    leaving: bool = False  # The worker is about to leave the group.
+    paused_at: int | None = None  # In a sweep, the step at which the worker waits for Tune.
     trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
 class SyncDecision:
+    """Holds what all workers must do after a control sync."""
+
     stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
-    spare: bool = False
+    spare: bool = False  # Make an in-memory replica.
     regroup: bool = False
     parting: bool = False  # Save before regrouping.
 
 
 @dataclass(frozen=True)
 class HeartbeatReply:
-    """What a worker hears in the background."""
+    """Holds the coordinator's reply to a worker's background heartbeat."""
 
-    meet: bool = False
-    abort: bool = False
+    meet: bool = False  # The worker should ask for a control sync.
+    abort: bool = False  # The worker's generation has been aborted or replaced.
     trace: TraceRequest | None = None
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """A worker's sign of life."""
+    """Holds a worker's periodic report that it is alive, and of what it is doing."""
 
     worker: str
     generation: int
     phase: str = "waiting"
     seconds: float = 0.0  # How long it has been in that phase.
-    stacks: str = ""
-    alarm: bool = False  # It needs a meeting that no vote will bring about soon.
+    stacks: str = ""  # Stack traces, for diagnosing a hang.
+    alarm: bool = False  # It needs a control sync that no step status will trigger soon.
 
 
 @dataclass(frozen=True)
 class WorkerHealth:
-    silent: float
+    """Holds a worker's last heartbeat and that heartbeat's age."""
+
+    silent: float  # Seconds since the last heartbeat.
     beat: Heartbeat
 
 
 @dataclass
 class Coordinator:
+    """Combines the driver's command and the workers' requests into shared decisions."""
+
     orders: DriverCommand | None = None
     _stop: StopRequest | None = None
     _alarm: bool = False
-    _beats: dict[str, tuple[float, Heartbeat]] = field(default_factory=dict)
+    _heartbeats: dict[str, tuple[float, Heartbeat]] = field(default_factory=dict)
 
     def direct(self, orders: DriverCommand) -> None:
-        before, self.orders = self.orders, orders
-        if before is None or (before.call, before.generation) != (orders.call, orders.generation):
-            # Workers that still stand where they asked to stop ask again. Others get there first.
+        """Store the driver's latest command. A new call or generation resets the other state."""
+        previous, self.orders = self.orders, orders
+        if previous is None or (previous.call, previous.generation) != (
+            orders.call,
+            orders.generation,
+        ):
+            # Workers that are still at the step where they asked to stop will ask again.
+            # Workers that were rolled back must first reach that step.
             self._stop, self._alarm = None, False
             now = time.monotonic()
-            self._beats = {w: (now, Heartbeat(w, orders.generation)) for w in orders.members}
+            self._heartbeats = {w: (now, Heartbeat(w, orders.generation)) for w in orders.members}
         self._stop = self._stop or orders.stop
 
     def hear(self, beat: Heartbeat) -> None:
+        """Record a worker's heartbeat, unless it is from another generation."""
         if self.orders and beat.generation == self.orders.generation:
-            self._beats[beat.worker] = (time.monotonic(), beat)
+            self._heartbeats[beat.worker] = (time.monotonic(), beat)
             self._alarm |= beat.alarm
 
     def bulletin(self, generation: int) -> HeartbeatReply:
-        orders = self.orders
-        if orders is None or generation > orders.generation:
+        """Return the reply to a heartbeat from a worker of `generation`."""
+        command = self.orders
+        if command is None or generation > command.generation:
             return HeartbeatReply()
         return HeartbeatReply(
-            meet=self._stop is not None or orders.regroup or self._alarm,
-            abort=orders.aborted or generation < orders.generation,
-            trace=orders.trace,
+            meet=self._stop is not None or command.regroup or self._alarm,
+            abort=command.aborted or generation < command.generation,
+            trace=command.trace,
         )
 
     def verdict(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
-        """The decision for a meeting, or `None` if it has to be asked for again later."""
+        """Return the decision for a control sync, or None if the workers must ask again later.
+
+        The first stop request overrides all other requests.
+        """
         if self.orders is None or generation != self.orders.generation:
             return None
         for request in requests:
@@ -144,16 +165,20 @@ class Coordinator:
         )
 
     def may_write(self, worker: str, generation: int) -> bool | None:
-        """Return None until the orders for the worker's generation, or later ones, have come."""
+        """Return whether a worker is still a member, and so may write to storage.
+
+        Returns None until the driver's command for the worker's generation, or a later one, has
+        come.
+        """
         if self.orders is None or self.orders.generation < generation:
             return None
         return worker in self.orders.members
 
     def health(self, at_least: float) -> list[WorkerHealth]:
-        """The workers that have been silent, or in one phase, for `at_least` seconds."""
+        """Return the workers that have been silent, or in one phase, for `at_least` seconds."""
         now = time.monotonic()
         return [
-            WorkerHealth(now - heard, beat)
-            for heard, beat in self._beats.values()
-            if max(now - heard, beat.seconds) >= at_least
+            WorkerHealth(now - received, beat)
+            for received, beat in self._heartbeats.values()
+            if max(now - received, beat.seconds) >= at_least
         ]

@@ -1,6 +1,6 @@
-"""Early stopping, as a pure function of the history: it has no state to save.
+"""Ranks history rows by a monitored metric, and decides when to stop early.
 
-What "best" means.
+Early stopping is a pure function of the history, so it has no state to save.
 """
 
 from __future__ import annotations
@@ -13,45 +13,52 @@ from typing import Any, NamedTuple
 from raytrainer.errors import ConfigError
 from raytrainer.utils import validation
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # One entry of the history: its epoch, its step and its metrics.
 SPLITS = ("train", "valid")
 MODES = (None, "min", "max")
 
 
 @dataclass(frozen=True)
 class Monitor:
+    """Ranks history rows by one metric. `mode` is `"min"` or `"max"`, whichever is better."""
+
     metric: str
     mode: str
 
     def cost(self, row: Mapping[str, Any]) -> float:
-        """Lower is better. NaN, or a row without the metric, is never a gain."""
+        """Return the row's value, signed so that lower is better. NaN or no value is infinity."""
         value = row.get(self.metric)
         if not isinstance(value, int | float) or math.isnan(value):
             return math.inf
         return value if self.mode == "min" else -value
 
     def best(self, rows: Sequence[Mapping[str, Any]], count: int = 1) -> list[int]:
-        """The indices of the best rows, best first. The earlier row wins a tie."""
+        """Return the indices of the `count` best rows, best first. The earlier row wins a tie."""
         costs = sorted((self.cost(row), index) for index, row in enumerate(rows))
         return [index for cost, index in costs[:count] if cost < math.inf]
 
 
 def judged(history: Sequence[Row]) -> list[Row]:
-    """The rows that a sweep hears of: the validations, or all if the run has none."""
+    """Return the rows that are reported to a sweep: the validations, or all if there are none."""
     validations = [row for row in history if any(name.startswith("valid/") for name in row)]
     return validations or list(history)
 
 
 def choose_mode(metric: str, higher_is_better: Mapping[str, bool | None]) -> str:
-    """The mode of a metric whose user gave none, from the directions of the known metrics."""
+    """Infer `"min"` or `"max"` for a metric, or raise `ConfigError` if that is unknown.
+
+    A loss is minimised. Another metric follows the longest prefix of its name that is in
+    `higher_is_better`.
+    """
     if metric.endswith("loss"):
         return "min"
     parts = metric.split("/")
-    spellings = (
-        [parts, [parts[0], *parts[2:]]] if parts[0] == "valid" else [parts]
-    )  # Of a named set.
-    owners = ("/".join(each[:end]) for each in spellings for end in range(len(each), 0, -1))
-    direction = next((higher_is_better[name] for name in owners if name in higher_is_better), None)
+    # A metric of a named validation set is also looked up without the set's name.
+    spellings = [parts, [parts[0], *parts[2:]]] if parts[0] == "valid" else [parts]
+    prefixes = ("/".join(path[:end]) for path in spellings for end in range(len(path), 0, -1))
+    direction = next(
+        (higher_is_better[name] for name in prefixes if name in higher_is_better), None
+    )
     if direction is None:
         raise ConfigError(
             f"Is a higher or a lower {metric!r} better? Give mode='min' or mode='max', or choose "
@@ -61,16 +68,23 @@ def choose_mode(metric: str, higher_is_better: Mapping[str, bool | None]) -> str
 
 
 def unknown_metric(setting: str, metric: str, names: Iterable[str]) -> ConfigError:
+    """Build the error for a setting that names a metric which the run does not produce."""
     known = ", ".join(sorted(name for name in set(names) if "/" in name))
     return ConfigError(f"{setting} names {metric!r}, which nothing produces. Use one of: {known}")
 
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Stops after `patience` validations without a gain above `min_delta`.
+    """Stops a run when a metric has not improved for `patience` validations.
 
-    It never stops within the first `warmup` validations, though they count against patience.
-    `metric` and `mode` default to the trainer's `monitor`.
+    Args:
+        metric: The metric to follow. The default is the trainer's `monitor`.
+        mode: `"min"` or `"max"`. The default is the trainer's `mode` for its `monitor`, and is
+            otherwise inferred from the metric.
+        patience: The number of validations without improvement after which the run stops.
+        min_delta: The amount by which a value must beat the best so far to be an improvement.
+        warmup: The number of initial validations at which the run never stops. They still count
+            against `patience`.
     """
 
     metric: str | None = None
@@ -90,51 +104,59 @@ class EarlyStopping:
         validation.whole("EarlyStopping.warmup", self.warmup, 0)
 
     def __call__(self, history: Sequence[Row]) -> str | None:
-        return _Patience(self)(history)
+        """Return the reason to stop after the rows in `history`, or None to continue."""
+        return _PatienceTracker(self)(history)
 
 
-class _Patience:
-    """`EarlyStopping` over a history that grows. Of the rows it has seen, it rereads the last."""
+class _PatienceTracker:
+    """Evaluates `EarlyStopping` incrementally over a growing history.
+
+    The last row may still change, so it is read again on each call.
+    """
 
     def __init__(self, rule: EarlyStopping) -> None:
         self._rule, metric = rule, rule.metric or "valid/loss"
         self._monitor = Monitor(metric, rule.mode or choose_mode(metric, {}))
-        self._read, self._count = 0, _Count()
+        self._rows_read, self._state = 0, _PatienceState()
 
     def __call__(self, history: Sequence[Row]) -> str | None:
-        for row in history[self._read : -1]:
-            self._read, self._count = self._read + 1, self._add(row)
-        count = self._add(history[-1]) if history else self._count
-        if count.waited >= self._rule.patience and count.seen > self._rule.warmup:
-            return f"{self._monitor.metric} has not improved in {count.waited} validations"
+        for row in history[self._rows_read : -1]:
+            self._rows_read, self._state = self._rows_read + 1, self._state_after(row)
+        state = self._state_after(history[-1]) if history else self._state
+        if state.waited >= self._rule.patience and state.seen > self._rule.warmup:
+            return f"{self._monitor.metric} has not improved in {state.waited} validations"
         return None
 
-    def _add(self, row: Row) -> _Count:
-        best, waited, seen = self._count
+    def _state_after(self, row: Row) -> _PatienceState:
+        """Return the state that follows from one more row, without storing it."""
+        best, waited, seen = self._state
         if self._monitor.metric not in row:
-            return self._count
+            return self._state
         if (cost := self._monitor.cost(row)) < best - self._rule.min_delta:
-            return _Count(cost, 0, seen + 1)
-        return _Count(best, waited + 1, seen + 1)
+            return _PatienceState(cost, 0, seen + 1)
+        return _PatienceState(best, waited + 1, seen + 1)
 
 
-class _Count(NamedTuple):
-    best: float = math.inf
-    waited: int = 0
-    seen: int = 0
+class _PatienceState(NamedTuple):
+    """Holds the best cost and the validation counts that early stopping depends on."""
+
+    best: float = math.inf  # The lowest cost so far.
+    waited: int = 0  # Validations since the last improvement.
+    seen: int = 0  # Validations in all.
 
 
 class StoppingEvaluator:
-    """Asks a stopping rule about a history that only grows. The rule gets copies of the rows."""
+    """Applies a stopping rule to a growing history. The rule gets copies of the rows."""
 
     def __init__(self, rule: Callable[[Sequence[Row]], str | None] | None) -> None:
-        self._rule = _Patience(rule) if type(rule) is EarlyStopping else rule
+        self._rule = _PatienceTracker(rule) if type(rule) is EarlyStopping else rule
         self._copies: list[Row] = []
 
     def __call__(self, history: Sequence[Row]) -> str | None:
+        """Return the rule's reason to stop, or None to continue."""
         if self._rule is None or not history:
             return None
-        open_from = max(len(self._copies) - 1, 0)
-        self._copies[open_from:] = map(dict, history[open_from:])
+        first_stale = max(len(self._copies) - 1, 0)
+        self._copies[first_stale:] = map(dict, history[first_stale:])
         reason = self._rule(list(self._copies))
         return (reason if isinstance(reason, str) else "early_stopping") if reason else None

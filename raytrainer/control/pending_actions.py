@@ -1,9 +1,8 @@
-"""What a run owes besides its steps. It is saved and handed over with the rest of the state.
+"""Tracks what a run must do between steps: hooks, scheduler steps, validation and saving.
 
-A duty is struck off only once it is done. So whoever holds the state next, after a lost worker
-or in a resumed run, finds what is left and does it.
-
-How often something is due.
+The pending actions are saved and transferred with the rest of the training state, and an action is
+removed only once it is done. So after a lost worker or a resume, whoever holds the state finds what
+is left and does it.
 """
 
 from __future__ import annotations
@@ -21,7 +20,16 @@ from raytrainer.utils import validation
 
 @dataclass(frozen=True, kw_only=True)
 class Every:
-    """Due whenever any of the given periods has passed."""
+    """Describes an interval. It is due whenever any of the given periods has passed.
+
+    Args:
+        epochs: The period in epochs.
+        steps: The period in steps.
+        seconds: The period in seconds.
+
+    Raises:
+        ConfigError: If no period is given, or one is not positive.
+    """
 
     epochs: int | None = None
     steps: int | None = None
@@ -36,28 +44,32 @@ class Every:
 
 
 def falls_on(count: int, period: int | None) -> bool:
+    """Return whether `count` is a positive multiple of `period`. None never matches."""
     return period is not None and count > 0 and count % period == 0
 
 
 class PendingAction(StrEnum):
-    """The values are stored. A hook's is its name."""
+    """Names an action that can be pending between steps.
 
-    SCHEDULE = "schedule"
+    The values are stored in checkpoints. A hook's value is the name of its callback method.
+    """
+
+    SCHEDULE = "schedule"  # Step the learning rate schedulers.
     STEP_HOOK = "on_step_end"
-    TURN = "turn"  # The loop has yet to be given its chance to validate and save here.
-    VALIDATE = "validate"  # Asked for by the timer or the loop. The calendar's need no entry.
-    PLATEAU = "plateau"
+    TURN = "turn"  # Give the training loop its chance to validate and save at this step.
+    VALIDATE = "validate"  # From the timer or the loop. Step and epoch intervals need no entry.
+    PLATEAU = "plateau"  # Step the `ReduceLROnPlateau` schedulers.
     VALIDATION_HOOK = "on_validation_end"
     END_EPOCH = "end_epoch"
     EPOCH_HOOK = "on_epoch_end"
-    JUDGE = "judge"
-    SAVE = "save"  # Of this very step, which a rule may want to keep.
-    BACK_UP = "back_up"  # Of any step from now on.
-    REPORT = "report"
+    JUDGE = "judge"  # Evaluate early stopping.
+    SAVE = "save"  # Save exactly this step, which a retention rule may want to keep.
+    BACK_UP = "back_up"  # Save this step or any later one.
+    REPORT = "report"  # Report the newest metrics to a sweep.
 
 
-# What is done without the loop's asking, in this order. `SCHEDULE` goes just before its hook.
-_UNASKED = (
+# These run in this order, without a call from the loop. `SCHEDULE` runs just before its hook.
+_AUTOMATIC_ACTIONS = (
     PendingAction.STEP_HOOK,
     PendingAction.PLATEAU,
     PendingAction.VALIDATION_HOOK,
@@ -65,113 +77,139 @@ _UNASKED = (
     PendingAction.EPOCH_HOOK,
     PendingAction.JUDGE,
 )
-_LAPSING = {
-    PendingAction.VALIDATE,
-    PendingAction.PLATEAU,
-}  # They mean nothing once the weights have moved on.
+# These refer to the current weights, so the next step cancels them.
+_EXPIRING_ACTIONS = {PendingAction.VALIDATE, PendingAction.PLATEAU}
 
 
 class StepPosition(Protocol):
+    """Describes the part of a run's progress that decides which actions are due."""
+
     step: int
-    epoch: int  # Finished ones.
+    epoch: int  # The number of finished epochs.
     trained: bool  # The epoch's data has run out.
     validated: int  # The step of the last validation.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Intervals:
-    """What the settings call for. A period of `None` means never."""
+    """Holds a run's limits and how often it validates and saves. None means never."""
 
     epochs: int | None = None
     max_steps: int | None = None
     validate: Every | None = None
     save: Every | None = None
-    schedule: str | None = None  # "step" or "epoch".
+    schedule: str | None = None  # When the schedulers step: "step" or "epoch".
 
     def limit(self, at: StepPosition) -> str | None:
-        """The limit that the run has reached, if any."""
+        """Return the limit that the run has reached, such as `"epochs=3"`, or None."""
         if at.epoch >= (self.epochs or math.inf):
             return f"epochs={self.epochs}"
         return f"max_steps={self.max_steps}" if at.step >= (self.max_steps or math.inf) else None
 
     def validates(self, at: StepPosition) -> bool:
+        """Return whether the step or epoch interval calls for a validation here."""
         every = self.validate
         return every is not None and (
             falls_on(at.step, every.steps) or (at.trained and falls_on(at.epoch + 1, every.epochs))
         )
 
     def completes(self, at: StepPosition) -> bool:
+        """Return whether the run has reached a limit or the end of its last epoch's data."""
         return self.limit(at) is not None or (at.trained and at.epoch + 1 == self.epochs)
 
 
 class PendingActions:
-    """The same on every worker. It is told what has happened, and says what follows from it."""
+    """Tracks the pending actions, and derives new ones from the events of the loop.
+
+    The set of actions is the same on every rank.
+    """
 
     def __init__(self, calendar: Intervals, clock: Callable[[], float] = time.monotonic) -> None:
         self.calendar, self._clock = calendar, clock
-        self._owed: set[PendingAction] = set()
+        self._pending: set[PendingAction] = set()
         periods = {PendingAction.BACK_UP: calendar.save, PendingAction.VALIDATE: calendar.validate}
-        self._periods = {duty: e.seconds for duty, e in periods.items() if e and e.seconds}
-        self._since: dict[PendingAction, float] = {}
+        self._periods = {
+            action: every.seconds for action, every in periods.items() if every and every.seconds
+        }
+        self._timer_starts: dict[PendingAction, float] = {}
 
-    def owes(self, *duties: PendingAction) -> bool:
-        """Whether any of them is owed."""
-        return not self._owed.isdisjoint(duties)
+    def owes(self, *actions: PendingAction) -> bool:
+        """Return whether any of the actions is pending."""
+        return not self._pending.isdisjoint(actions)
 
-    def owe(self, *duties: PendingAction) -> None:
-        self._owed.update(duties)
+    def owe(self, *actions: PendingAction) -> None:
+        """Mark the actions as pending."""
+        self._pending.update(actions)
 
-    def done(self, *duties: PendingAction) -> None:
-        self._owed.difference_update(duties)
-        for duty in self._periods.keys() & duties:
-            self._since[duty] = self._clock()
+    def done(self, *actions: PendingAction) -> None:
+        """Mark the actions as done, and restart their timers."""
+        self._pending.difference_update(actions)
+        for action in self._periods.keys() & actions:
+            self._timer_starts[action] = self._clock()
 
     def next(self, *, measured: bool) -> PendingAction | None:
-        """The first duty that waits for no call of the loop's.
+        """Return the first pending action that runs without a call from the loop, or None.
 
-        `measured`: the last row has the monitor's value, which a hook may have yet to log.
+        `has_monitor_value` says that the last history row has the monitored metric, which a hook
+        may have yet to log. Until then the plateau schedulers wait.
         """
-        ready = (duty for duty in _UNASKED if measured or duty is not PendingAction.PLATEAU)
-        return next((duty for duty in ready if duty in self._owed), None)
+        ready = (
+            action
+            for action in _AUTOMATIC_ACTIONS
+            if measured or action is not PendingAction.PLATEAU
+        )
+        return next((action for action in ready if action in self._pending), None)
 
-    def rings(self, duty: PendingAction) -> bool:
-        """Whether the timer of `BACK_UP` or `VALIDATE` has run out, by this worker's clock."""
-        return duty in self._since and self._clock() - self._since[duty] >= self._periods[duty]
+    def rings(self, action: PendingAction) -> bool:
+        """Return whether the `TIMED_SAVE` or `VALIDATE` timer has expired by this rank's clock."""
+        return (
+            action in self._timer_starts
+            and self._clock() - self._timer_starts[action] >= self._periods[action]
+        )
 
     def can_validate(self, at: StepPosition) -> bool:
+        """Return whether the run has validation and this step is not yet validated."""
         return self.calendar.validate is not None and at.validated != at.step
 
     def validation_due(self, at: StepPosition) -> bool:
-        return self.can_validate(at) and (self._regular(at) or self.calendar.completes(at))
+        """Return whether an interval, a request or the run's end calls for a validation."""
+        return self.can_validate(at) and (
+            self._is_scheduled_validation(at) or self.calendar.completes(at)
+        )
 
     def finished(self, at: StepPosition) -> bool:
+        """Return whether the run is complete and the loop has had its last turn."""
         return self.calendar.completes(at) and not self.owes(PendingAction.TURN)
 
     def entered(self, at: StepPosition) -> None:
-        """The loop is entered, for the first time or anew."""
-        self._since = dict.fromkeys(self._periods, self._clock()) | self._since
+        """Start the timers and add what is due when the loop is entered or re-entered."""
+        self._timer_starts = dict.fromkeys(self._periods, self._clock()) | self._timer_starts
         self.owe(PendingAction.JUDGE)  # A run that was stopped early stays stopped.
         if at.trained or self.validation_due(at):
             self.owe(PendingAction.TURN)
 
     def stepped(self, at: StepPosition, *, applied: bool) -> None:
-        calendar, owed = self.calendar, self._owed
-        owed -= _LAPSING
-        owed.add(PendingAction.STEP_HOOK)
+        """Add the actions that follow a step. `applied` is False if its update was skipped."""
+        calendar, pending = self.calendar, self._pending
+        pending -= _EXPIRING_ACTIONS
+        pending.add(PendingAction.STEP_HOOK)
         if applied and calendar.schedule == "step":
-            owed.add(PendingAction.SCHEDULE)
+            pending.add(PendingAction.SCHEDULE)
         if calendar.save is not None and falls_on(at.step, calendar.save.steps):
             self.owe(PendingAction.SAVE, PendingAction.TURN)
         if at.trained or calendar.validates(at) or calendar.limit(at):
-            owed.add(PendingAction.TURN)
+            pending.add(PendingAction.TURN)
 
-    def rang(self, duty: PendingAction) -> None:
-        """All workers have heard that a timer has run out."""
-        self._since[duty] = self._clock()
-        self.owe(duty, PendingAction.TURN)
+    def rang(self, action: PendingAction) -> None:
+        """Add an action and restart its timer, once all ranks know that the timer expired."""
+        self._timer_starts[action] = self._clock()
+        self.owe(action, PendingAction.TURN)
 
     def validated(self, at: StepPosition) -> None:
-        if self._regular(at):  # Else a run that is made longer would differ from a long one.
+        """Mark validation as done, and add the actions that follow it."""
+        # The extra validation at a run's end must not step the plateau schedulers, or a run
+        # that is extended would differ from one that was long from the start.
+        if self._is_scheduled_validation(at):
             self.owe(PendingAction.PLATEAU)
         self.done(PendingAction.VALIDATE, PendingAction.TURN)
         self.owe(PendingAction.VALIDATION_HOOK, PendingAction.JUDGE, PendingAction.REPORT)
@@ -179,9 +217,9 @@ class PendingActions:
             self.owe(PendingAction.END_EPOCH)
 
     def moved_on(self, at: StepPosition, *, stopping: bool, leaving: bool = False) -> None:
-        """The loop has gone past its chance to validate, or is `leaving` for good.
+        """Record that the loop has passed its chance to validate, or is `leaving` for good.
 
-        That ends an epoch whose data has run out, unless a stop has cut its validation short.
+        That ends an epoch whose data has run out, unless a stop has interrupted its validation.
         """
         if at.trained:
             due = self.validation_due(at)
@@ -190,6 +228,7 @@ class PendingActions:
                 self.owe(PendingAction.END_EPOCH)
 
     def epoch_ended(self, at: StepPosition) -> None:
+        """Mark the epoch as ended, and add the actions that follow it."""
         calendar = self.calendar
         self.done(PendingAction.END_EPOCH, PendingAction.TURN)
         self.owe(PendingAction.EPOCH_HOOK, PendingAction.JUDGE)
@@ -201,14 +240,19 @@ class PendingActions:
             self.owe(PendingAction.SAVE)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the pending actions, under the key `"owed"`, and each timer's age."""
         now = self._clock()
-        ages = {duty.value: now - since for duty, since in self._since.items()}
-        return {"owed": sorted(duty.value for duty in self._owed), "ages": ages}
+        ages = {action.value: now - since for action, since in self._timer_starts.items()}
+        return {"owed": sorted(action.value for action in self._pending), "ages": ages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the pending actions, and resume the timers at their saved ages."""
         now, ages = self._clock(), state["ages"]
-        self._owed = set(map(PendingAction, state["owed"]))
-        self._since = {duty: now - ages[duty] for duty in self._periods if duty in ages}
+        self._pending = set(map(PendingAction, state["owed"]))
+        self._timer_starts = {
+            action: now - ages[action] for action in self._periods if action in ages
+        }
 
-    def _regular(self, at: StepPosition) -> bool:
-        return PendingAction.VALIDATE in self._owed or self.calendar.validates(at)
+    def _is_scheduled_validation(self, at: StepPosition) -> bool:
+        """Return whether a validation is requested or is due by an interval."""
+        return PendingAction.VALIDATE in self._pending or self.calendar.validates(at)

@@ -1,4 +1,4 @@
-"""How long to wait for workers, and how often to replace them."""
+"""Defines the fault tolerance settings, and detects hung workers from their heartbeats."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ WITH_PEERS = ("connecting", "exchanging")  # The phases that last as long as the
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
-    """
-    Attributes:
-        max_failures: Lost workers to recover from without a new step between them.
+    """Configures fault tolerance: how long to wait for workers and how often to replace them.
+
+    Args:
+        max_failures: The number of lost workers to recover from without a new step in between.
         stall_seconds: A worker that is silent or stuck for this long is replaced.
-        start_seconds: The wait for workers to be placed, to start and to build the model.
-        exact_streams: A stream whose own saved position proves lossy is read again from its start.
-        spare_every: How often state that only one worker holds is copied to another's memory.
+        start_seconds: How long to wait for workers to be placed, to start and to build the model.
+        exact_streams: Whether a stream whose own saved position proves lossy is read again from its
+            start, so that it resumes exactly.
+        spare_every: How often state that only one worker holds is replicated to another worker's
+            memory. `None` turns replication off.
     """
 
     max_failures: int = 3
@@ -41,16 +44,18 @@ class Recovery:
 
 
 def beat_seconds(workers: int, stall_seconds: float) -> float:
-    """Between two signs of life. Many workers give theirs less often."""
+    """Return the seconds between two heartbeats. The interval grows with the worker count."""
     return min(max(workers / 128, 2.0), stall_seconds / 4)
 
 
 def stalled(
     recovery: Recovery, workers: Sequence[WorkerHealth], entangled: bool = False
 ) -> list[WorkerHealth]:
-    """The workers to replace. Silent ones come first: the rest may only be stuck on them.
+    """Return the hung workers that should be replaced.
 
-    While they are `entangled`, one that waits for another looks as if it were at work.
+    If any are silent, only they are returned, since the rest may just be waiting for them.
+    `silent_only` ignores all others. That is for GPUs, where a worker that waits for a peer looks
+    busy.
     """
     silent = [worker for worker in workers if worker.silent >= recovery.stall_seconds]
     if silent or entangled:
@@ -59,11 +64,12 @@ def stalled(
 
 
 def jammed(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
-    """Whether all stand still. After an abort, only one that is to blame still does."""
+    """Return whether every worker is overdue. After an abort, only one at fault stays stuck."""
     return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
 
 
 def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
+    """Return whether a worker has been in its current phase for longer than is allowed."""
     stall = recovery.stall_seconds
     start = max(recovery.start_seconds, stall)
     limits = {"waiting": math.inf, "starting": start, "connecting": start}

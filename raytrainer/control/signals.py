@@ -1,7 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to save and stop.
-
-Stops a run from any thread.
-"""
+"""Turns signals, and calls from any thread, into a request to save and stop the run."""
 
 from __future__ import annotations
 
@@ -15,42 +12,53 @@ from typing import Any, Self
 
 
 class Interrupter:
-    """Asks a run to save and stop. The first reason given is kept.
+    """Asks a run to save and stop, from any thread. The first reason given is kept.
 
-    A request holds until a run has ended for it; the next `fit` then starts afresh. A copy
-    that travels to the workers, inside a callback or a step, stops the run from there.
+    Pass one as `Trainer(interrupter=...)`. A request stays in force until a run has ended because
+    of it; the next `fit` then starts without it. A copy that is sent to the workers, inside a
+    callback or a step, stops the run from there.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._reason: str | None = None
         self._error: BaseException | None = None
-        self._spent = False
+        self._spent = False  # A run has already ended because of the request.
 
     def stop(self, reason: str = "interrupted") -> None:
-        """End the run after the step in progress, as `"interrupted"`."""
+        """End the run after the step in progress, with the status `"interrupted"`.
+
+        Args:
+            reason: The text that is recorded as the run's `reason`.
+        """
         self._request(str(reason), None)
 
     def fail(self, error: BaseException) -> None:
-        """Like `stop`, but `fit` then raises a `TrainingError` caused by `error`."""
+        """Stop the run like `stop`, and then make `fit` raise a `TrainingError`.
+
+        Args:
+            error: The exception that becomes the cause of the `TrainingError`.
+        """
         cause = error if isinstance(error, BaseException) else RuntimeError(error)
         self._request(f"{type(cause).__name__}: {cause}", cause)
 
     def should_stop(self) -> bool:
+        """Return whether `stop` or `fail` has been called."""
         return self._reason is not None
 
     def _request(self, reason: str, error: BaseException | None) -> None:
+        """Record a stop request, unless an earlier one is still in force."""
         with self._lock:
             if self._reason is None or self._spent:
                 self._reason, self._error, self._spent = reason, error, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Copy, ()
+        return _WorkerInterrupter, ()
 
 
 @contextlib.contextmanager
 def heeding(interrupter: Interrupter) -> Iterator[None]:
-    """Around a run. A request that an earlier run has ended for is dropped."""
+    """Scope an interrupter to one run, dropping a request that already ended an earlier run."""
     with interrupter._lock:
         if interrupter._spent:
             interrupter._reason, interrupter._error, interrupter._spent = None, None, False
@@ -62,68 +70,79 @@ def heeding(interrupter: Interrupter) -> Iterator[None]:
 
 
 def reason_of(interrupter: Interrupter) -> str | None:
+    """Return the reason of the interrupter's stop request, or None if there is no request."""
     return interrupter._reason
 
 
 def error_of(interrupter: Interrupter) -> BaseException | None:
+    """Return the exception that was passed to `Interrupter.fail`, if any."""
     return interrupter._error
 
 
-class _Copy(Interrupter):
+class _WorkerInterrupter(Interrupter):
+    """Forwards stop requests to the run on a worker. An `Interrupter` unpickles as this."""
+
     def _request(self, reason: str, error: BaseException | None) -> None:
+        """Record a stop request, and pass it to this process's run."""
         super()._request(reason, error)
         for deliver in on_worker:
             deliver(reason, error)
 
 
-# How a copy reaches the run in its process. `training/context.py` fills this in.
+# A worker's copy passes its requests to these functions, which `train/context.py` registers.
 on_worker: list[Callable[[str, BaseException | None], None]] = []
 
 
 class SignalHandler:
-    """Holds back the first signal while it is entered. A second Ctrl-C raises at once."""
+    """Defers the first SIGINT, SIGTERM or SIGHUP, so that the run can save and stop.
+
+    It is a context manager, and has no effect outside the main thread. A second Ctrl-C raises at
+    once.
+    """
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self._before: dict[signal.Signals, Any] = {}
+        self._previous_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup, say.
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it stays ignored.
                 numbers.append(signal.SIGHUP)
-            self._before = {number: signal.getsignal(number) for number in numbers}
+            self._previous_handlers = {number: signal.getsignal(number) for number in numbers}
         self.arm()
         return self
 
     def __exit__(self, *error: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def arm(self) -> None:
-        """Install the handlers, also after Ray has replaced them."""
-        for number in self._before:
+        """Install the signal handlers. Call this again after Ray has replaced them."""
+        for number in self._previous_handlers:
             signal.signal(number, self._handle)
 
     @property
     def reason(self) -> str | None:
+        """The name of the deferred signal, as a reason to stop, or None."""
         if self.received is None:
             return None
         return "Ctrl-C" if self.received == signal.SIGINT else self.received.name
 
     def kill(self) -> None:
-        """From any thread: what a second Ctrl-C does."""
+        """Abort the run as a second Ctrl-C would. Any thread may call this."""
         self.received = signal.SIGINT
         os.kill(os.getpid(), signal.SIGINT)
 
     def deliver(self) -> None:
-        """Raise what the held signal would have, so that the caller's next line does not run."""
+        """Raise the deferred signal, if any, as `KeyboardInterrupt` or `SystemExit`."""
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt
         if self.received is not None:
             raise SystemExit(128 + self.received)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        """Record the first signal, and raise `KeyboardInterrupt` on a later Ctrl-C."""
         if self.received is None:
             self.received = signal.Signals(number)
         elif number == signal.SIGINT:

@@ -1,1 +1,1 @@
-"""A run's folder: its files, its claim and its `run.json`."""
+"""Reads and writes a run's folder on any filesystem: its files, its layout and its lock."""

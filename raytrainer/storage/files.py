@@ -1,7 +1,4 @@
-"""A folder on any `pyarrow.fs` filesystem, with atomic writes and retries.
-
-What differs from one kind of filesystem to the next.
-"""
+"""Reads and writes a folder on any `pyarrow.fs` filesystem, with atomic writes and retries."""
 
 from __future__ import annotations
 
@@ -25,95 +22,32 @@ from raytrainer.redaction import redact
 from raytrainer.storage import retry
 from raytrainer.utils import validation
 
-_OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "abfss", "az"}
 T = TypeVar("T")
 Data = bytes | memoryview
-
-
-def from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
-    """The filesystem, and the path on it."""
-    limited = uri
-    if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
-        limited += f"{'&' if '?' in uri else '?'}retry_limit_seconds=5"  # Else 15 minutes.
-    try:
-        filesystem, path = pafs.FileSystem.from_uri(limited)
-    except (ValueError, OSError) as error:
-        raise ConfigError(f"Cannot open {uri}: {error}") from None
-    if filesystem.type_name == "s3" and "tls_" not in uri:  # A copy would lose those options.
-        filesystem = pickle.loads(pickle.dumps(filesystem))  # It tries a request 3 times, not 11.
-    return filesystem, path
-
-
-def is_object_store(fs: pafs.FileSystem) -> bool:
-    fs = next(layer for layer in _layers(fs) if not isinstance(layer, pafs.SubTreeFileSystem))
-    words = "".join(c if c.isalnum() else " " for c in fs.type_name).split()
-    return not _OBJECT_STORES.isdisjoint(words)
-
-
-def forget_listings(fs: pafs.FileSystem) -> None:
-    """fsspec remembers what it has listed, and so misses what another process has written."""
-    for layer in _layers(fs):
-        if hasattr(layer, "invalidate_cache"):
-            layer.invalidate_cache()
-
-
-def sync(fs: pafs.FileSystem, path: str) -> None:
-    """Have a file, or a folder's entries, outlast a power cut, if they lie on a disk of ours."""
-    for layer in _layers(fs):
-        if isinstance(layer, pafs.SubTreeFileSystem):
-            path = layer.base_path + path
-        elif type(layer).__name__ == "DirFileSystem":
-            path = f"{layer.path}/{path}"
-        elif isinstance(layer, pafs.LocalFileSystem) or getattr(layer, "local_file", False):
-            if os.path.exists(path):  # Not so behind a layer that maps its paths in its own way.
-                _fsync(path)
-            return
-
-
-def _fsync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:  # Some mounts store at once, and do not know the call.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _layers(fs: Any) -> Iterator[Any]:
-    """It, and each filesystem that it wraps."""
-    while fs is not None:
-        yield fs
-        if isinstance(fs, pafs.SubTreeFileSystem):
-            fs = fs.base_fs
-        else:
-            fs = getattr(fs.handler if isinstance(fs, pafs.PyFileSystem) else fs, "fs", None)
-
-
-Stream = Callable[[], Iterable[Data]]  # It begins anew each time that it is called.
+Stream = Callable[[], Iterable[Data]]  # Each call starts over, so that a write can be retried.
 
 CHUNK_BYTES = 8 << 20
-
-_SLICE_BYTES = 40 << 20  # An object store's client copies all that it has yet to send.
+_FLUSH_BYTES = 40 << 20  # An object store's client buffers everything that is not yet sent.
 _REREAD_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4)
+_OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "abfss", "az"}
 
 
 class DamagedError(CheckpointError):
-    """A file was read, and does not hold what it should."""
+    """Reports that a file could be read but is truncated, too large or malformed."""
 
 
 @dataclass(frozen=True)
 class Files:
-    """Names are relative to the folder. A reader sees a file whole or not at all.
+    """Reads and writes the files in one local or remote folder. Names are relative to the folder.
 
-    A file that has been written outlasts a power cut.
+    Writes are atomic, so a reader sees a complete file or none, and they survive a power cut.
+    Remote operations are retried. `files / name` gives a subfolder.
     """
 
     fs: pafs.FileSystem
     root: str
     uri: str = field(repr=False)  # As the user would write it, with any password: show `str(self)`.
-    # For how long into an outage an operation is retried.
+    # An operation is retried until the outage is this many seconds old.
     patience: float = field(default_factory=lambda: retry.SECONDS)
     _outage: retry.OutageTracker = field(
         default_factory=retry.OutageTracker, repr=False, compare=False
@@ -121,6 +55,7 @@ class Files:
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], filesystem: Any = None) -> Self:
+        """Open the folder at a path or URI, on a given pyarrow or fsspec filesystem if any."""
         path = os.fspath(path)
         if filesystem is not None and not isinstance(filesystem, pafs.FileSystem):
             filesystem = pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
@@ -135,13 +70,19 @@ class Files:
         return cls(pafs.LocalFileSystem(), path, path)
 
     def __truediv__(self, name: str) -> Self:
-        base, mark, query = self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
-        return replace(self, root=self._path(name), uri=f"{base.rstrip('/')}/{name}{mark}{query}")
+        base, separator, query = (
+            self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
+        )
+        return replace(
+            self, root=self._path(name), uri=f"{base.rstrip('/')}/{name}{separator}{query}"
+        )
 
     def beside(self, name: str) -> Self:
-        """Return the folder of that name which has the same parent as this one."""
-        base, mark, query = self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
-        uri = f"{base.rstrip('/').rpartition('/')[0]}/{name}{mark}{query}"
+        """Return the sibling folder with the given name."""
+        base, separator, query = (
+            self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
+        )
+        uri = f"{base.rstrip('/').rpartition('/')[0]}/{name}{separator}{query}"
         return replace(self, root=self.root.removesuffix(self.name) + name, uri=uri)
 
     def __str__(self) -> str:
@@ -149,22 +90,25 @@ class Files:
 
     @property
     def name(self) -> str:
+        """The last component of the folder's path."""
         return self.root.rsplit("/", 1)[-1]
 
     @property
     def local(self) -> bool:
+        """Whether the folder is on this machine's own filesystem."""
         return isinstance(self.fs, pafs.LocalFileSystem)
 
     @property
     def shared(self) -> bool:
-        """Whether this is an object store, which every machine sees alike."""
+        """Whether the folder is in an object store, which every machine sees alike."""
         return is_object_store(self.fs)
 
     def impatient(self) -> Self:
-        """For a caller who is better served by an error than by waiting out an outage."""
+        """Return a copy that fails after a short retry instead of waiting out an outage."""
         return replace(self, patience=2.0)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
+        """Return a file's contents. Raises `DamagedError` if it is larger than `limit` bytes."""
         path = self._path(name)
 
         def read() -> bytes:
@@ -176,6 +120,8 @@ class Files:
         return self.attempt(read)
 
     def read_range(self, name: str, offset: int, length: int) -> Data:
+        """Return `length` bytes from `offset`. Raises `DamagedError` if the file is too short."""
+
         def read() -> Data:
             with self.fs.open_input_file(self._path(name)) as stream:
                 stream.seek(offset)
@@ -186,6 +132,8 @@ class Files:
         return data
 
     def size(self, name: str) -> int:
+        """Return a file's size in bytes."""
+
         def measure() -> int:
             with self.fs.open_input_file(self._path(name)) as stream:
                 return int(stream.size())
@@ -193,31 +141,35 @@ class Files:
         return self.attempt(measure)
 
     def chunks(self, name: str) -> Iterator[Data]:
+        """Yield a file's contents in chunks of `CHUNK_BYTES`, each retried on its own."""
         size = self.size(name)
         for start in range(0, size, CHUNK_BYTES):
             yield self.read_range(name, start, min(CHUNK_BYTES, size - start))
 
     def sha256(self, name: str) -> str:
-        # Mapped, because glibc would keep for good what each of the verifying threads has held.
+        """Return a file's SHA-256 digest in hex, reading it in chunks."""
+        # The buffer is mapped, because glibc would never return each verifying thread's heap.
         buffer, digest = memoryview(mmap.mmap(-1, CHUNK_BYTES)), hashlib.sha256()
 
         def read() -> int:
             with self.fs.open_input_file(self._path(name)) as stream:
-                stream.seek(done)
-                return int(stream.readinto(buffer[: size - done]))
+                stream.seek(offset)
+                return int(stream.readinto(buffer[: size - offset]))
 
-        size, done = self.size(name), 0
-        while done < size and (length := self.attempt(read)):
+        size, offset = self.size(name), 0
+        while offset < size and (length := self.attempt(read)):
             digest.update(buffer[:length])
-            done += length
+            offset += length
         return digest.hexdigest()
 
     def parse(self, name: str, parser: Callable[[bytes], T], limit: int) -> T:
-        """Read a file that may be being replaced. `parser` raises `ValueError` if it is torn.
+        """Read and parse a file, rereading it if a concurrent write has left it incomplete.
 
-        A remote file's size and contents take two requests, and Azure empties it before writing.
+        `parser` must raise `ValueError` on incomplete data. That can happen with a remote file,
+        whose size and contents take two requests, and which Azure empties before writing. Raises
+        `DamagedError` if the file stays unparsable.
         """
-        pauses, before = list(() if self.local else _REREAD_PAUSES), None
+        pauses, previous = list(() if self.local else _REREAD_PAUSES), None
         deadline = time.monotonic() + self.patience
         while True:
             data = self.read(name, limit)
@@ -227,107 +179,121 @@ class Files:
                 if not pauses:
                     cause = error if data else "it is empty"
                     raise DamagedError(f"{self / name} is damaged: {cause}") from None
-            if data == before or time.monotonic() > deadline:  # Else its writer is at work.
+            if (
+                data == previous or time.monotonic() > deadline
+            ):  # A changed file is retried at once.
                 time.sleep(pauses.pop(0))
-            before = data
+            previous = data
 
     def write(
         self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
     ) -> None:
-        """Replace a file. `guard` may raise to keep it from appearing."""
+        """Create or replace a file atomically. `guard` may raise to cancel the write."""
         path = self._path(name)
         parent, _, leaf = path.rpartition("/")
         # The leading dot hides a leftover from pyarrow's and pandas's readers.
-        draft = f"{path.removesuffix(leaf)}.{leaf}.{uuid.uuid4().hex[:8]}.tmp"
+        temporary = f"{path.removesuffix(leaf)}.{leaf}.{uuid.uuid4().hex[:8]}.tmp"
 
         def write() -> None:
             guard()
             if self.shared:
-                self._send(path, data)
+                self._write_stream(path, data)
                 return
             self._make_folder(parent)
             try:
-                self._send(draft, data)
-                sync(self.fs, draft)
+                self._write_stream(temporary, data)
+                sync(self.fs, temporary)
                 guard()
-                self.fs.move(draft, path)
+                self.fs.move(temporary, path)
             except BaseException:
                 with contextlib.suppress(Exception):
-                    self.fs.delete_file(draft)
+                    self.fs.delete_file(temporary)
                 raise
             sync(self.fs, parent)
 
         self.attempt(write, writing=True)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The object in a JSON file, or an empty one if there is no such file."""
+        """Return the object in a JSON file, or an empty dict if there is no such file."""
         try:
-            return self.parse(name, _json_object, validation.JSON_BYTES)
+            return self.parse(name, _parse_json_object, validation.JSON_BYTES)
         except FileNotFoundError:
             return {}
 
     def write_json(self, name: str, value: Any) -> None:
+        """Write a value as JSON. Raises `CheckpointError` if it is too large to read back."""
         self.write(name, readable(json.dumps(value, indent=1).encode(), self / name))
 
     def names(self, name: str = "") -> list[str]:
+        """Return the sorted names of the entries in this folder, or in its subfolder `name`."""
         return sorted(info.base_name for info in self._list(name))
 
     def folders(self) -> list[str]:
+        """Return the sorted names of the direct subfolders."""
         return sorted(i.base_name for i in self._list("") if i.type == pafs.FileType.Directory)
 
     def exists(self, name: str = "") -> bool:
-        return bool(self._kind(name) != pafs.FileType.NotFound)
+        """Return whether the entry `name` exists or, without a name, the folder itself."""
+        return bool(self._file_type(name) != pafs.FileType.NotFound)
 
     def is_folder(self) -> bool:
-        return bool(self._kind("") == pafs.FileType.Directory)
+        """Return whether this path exists and is a directory."""
+        return bool(self._file_type("") == pafs.FileType.Directory)
 
     def remove(self, name: str) -> None:
-        """Delete a file or a whole folder, if it is there."""
-        if (kind := self._kind(name)) != pafs.FileType.NotFound:
-            delete = self.fs.delete_dir if kind == pafs.FileType.Directory else self.fs.delete_file
+        """Delete a file or a whole folder, if it exists."""
+        if (file_type := self._file_type(name)) != pafs.FileType.NotFound:
+            delete = (
+                self.fs.delete_dir if file_type == pafs.FileType.Directory else self.fs.delete_file
+            )
             with contextlib.suppress(FileNotFoundError):
                 self.attempt(lambda: delete(self._path(name)), writing=True)
 
     def make_folder(self) -> None:
+        """Create this folder and any missing parents."""
         self._make_folder(self.root)
 
     def attempt(self, call: Callable[[], T], *, writing: bool = False) -> T:
-        """Run something that uses `fs`, and run it again after a passing error."""
+        """Run a function that uses `fs`, retrying after transient errors of remote storage."""
 
-        def afresh() -> T:
+        def call_uncached() -> T:
             forget_listings(self.fs)
             return call()
 
-        return call() if self.local else self._outage.outlast(afresh, self.patience, writing)
+        return call() if self.local else self._outage.outlast(call_uncached, self.patience, writing)
 
     def _list(self, name: str) -> list[pafs.FileInfo]:
+        """Return the entries of a subfolder, or none if it does not exist."""
         selector = pafs.FileSelector(self._path(name), allow_not_found=True)
         return list(self.attempt(lambda: self.fs.get_file_info(selector)))
 
-    def _kind(self, name: str) -> pafs.FileType:
+    def _file_type(self, name: str) -> pafs.FileType:
+        """Return whether an entry is a file, a directory or missing."""
         return self.attempt(lambda: self.fs.get_file_info(self._path(name))).type
 
-    def _send(self, path: str, data: Data | Stream) -> None:
+    def _write_stream(self, path: str, data: Data | Stream) -> None:
+        """Write data directly to a full path, flushing often enough to bound memory."""
         unsent = 0
         with self.fs.open_output_stream(path, compression=None) as stream:
             for chunk in data() if callable(data) else [data]:
                 view = memoryview(chunk)
                 for start in range(0, len(view), CHUNK_BYTES):
-                    if unsent >= _SLICE_BYTES:
+                    if unsent >= _FLUSH_BYTES:
                         stream.flush()
                         unsent = 0
                     unsent += stream.write(view[start : start + CHUNK_BYTES])
 
     def _make_folder(self, path: str) -> None:
+        """Create a directory and its missing parents, and flush each new entry to disk."""
         if path and self.fs.get_file_info(path).type != pafs.FileType.Directory:
             parent = path.rpartition("/")[0]
             self._make_folder(parent)
             self.fs.create_dir(path)
-            with contextlib.suppress(PermissionError):  # A folder that we may enter but not read.
+            with contextlib.suppress(PermissionError):  # The parent may not be readable.
                 sync(self.fs, parent)
 
     def _path(self, name: str) -> str:
-        """The full path of `name`, refused if `..` or a symbolic link takes it elsewhere."""
+        """Return the full path of `name`. Raises if `..` or a symlink leads out of the folder."""
         path = f"{self.root}/{name}" if name and self.root else name or self.root
         escapes = name.startswith("/") or ".." in name.split("/")
         if self.local and not escapes:
@@ -339,7 +305,7 @@ class Files:
 
 
 def readable(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Data:
-    """What a reader would refuse is refused before it is stored."""
+    """Return `data`, or raise `CheckpointError` if it is larger than a reader would accept."""
     if len(data) > limit:
         raise CheckpointError(f"{where} would be larger than {limit:,} bytes")
     return data
@@ -347,14 +313,80 @@ def readable(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Da
 
 @contextlib.contextmanager
 def naming(files: Files, doing: str) -> Iterator[None]:
-    """Turn a filesystem's error into a `CheckpointError` that names the path."""
+    """Convert an `OSError` into a `CheckpointError` that names the action and the path."""
     try:
         yield
     except OSError as error:
         raise CheckpointError(f"Cannot {doing} {files}: {error}") from error
 
 
-def _json_object(data: bytes) -> dict[str, Any]:
-    if not isinstance(found := json.loads(data), dict):
+def from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
+    """Return a URI's filesystem and the path on it, with the client's own retries shortened."""
+    limited = uri
+    if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
+        limited += f"{'&' if '?' in uri else '?'}retry_limit_seconds=5"  # The default: 15 min.
+    try:
+        filesystem, path = pafs.FileSystem.from_uri(limited)
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"Cannot open {uri}: {error}") from None
+    if filesystem.type_name == "s3" and "tls_" not in uri:  # Pickling loses TLS options.
+        filesystem = pickle.loads(pickle.dumps(filesystem))  # A copy tries 3 times, not 11.
+    return filesystem, path
+
+
+def is_object_store(fs: pafs.FileSystem) -> bool:
+    """Return whether a filesystem is S3, Google Cloud Storage or Azure Blob Storage."""
+    fs = next(
+        layer for layer in _wrapped_filesystems(fs) if not isinstance(layer, pafs.SubTreeFileSystem)
+    )
+    words = "".join(c if c.isalnum() else " " for c in fs.type_name).split()
+    return not _OBJECT_STORES.isdisjoint(words)
+
+
+def forget_listings(fs: pafs.FileSystem) -> None:
+    """Clear fsspec's cached directory listings, which miss other processes' writes."""
+    for layer in _wrapped_filesystems(fs):
+        if hasattr(layer, "invalidate_cache"):
+            layer.invalidate_cache()
+
+
+def sync(fs: pafs.FileSystem, path: str) -> None:
+    """Flush a file or a folder's entries to disk, if the filesystem is backed by a local one."""
+    for layer in _wrapped_filesystems(fs):
+        if isinstance(layer, pafs.SubTreeFileSystem):
+            path = layer.base_path + path
+        elif type(layer).__name__ == "DirFileSystem":
+            path = f"{layer.path}/{path}"
+        elif isinstance(layer, pafs.LocalFileSystem) or getattr(layer, "local_file", False):
+            if os.path.exists(path):  # An unknown wrapper may map paths differently.
+                _fsync(path)
+            return
+
+
+def _fsync(path: str) -> None:
+    """Call fsync on a local path, unless its mount does not support that."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some mounts write through, and do not support fsync.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _wrapped_filesystems(fs: Any) -> Iterator[Any]:
+    """Yield a filesystem and then each filesystem that it wraps, from the outside in."""
+    while fs is not None:
+        yield fs
+        if isinstance(fs, pafs.SubTreeFileSystem):
+            fs = fs.base_fs
+        else:
+            fs = getattr(fs.handler if isinstance(fs, pafs.PyFileSystem) else fs, "fs", None)
+
+
+def _parse_json_object(data: bytes) -> dict[str, Any]:
+    """Parse JSON, and raise `ValueError` unless it is an object."""
+    if not isinstance(parsed := json.loads(data), dict):
         raise ValueError("it does not hold a JSON object")
-    return found
+    return parsed

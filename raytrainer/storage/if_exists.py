@@ -1,4 +1,4 @@
-"""What `if_exists` does with a run or a sweep that is there already."""
+"""Applies the `if_exists` setting to a run or sweep whose folder already exists."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
 from raytrainer.storage.lock import LEASE, claim
 
-_HEADS = (layout.RUN, layout.SWEEP, layout.PREDICTIONS)
+_MARKER_FILES = (layout.RUN, layout.SWEEP, layout.PREDICTIONS)
 
 
 def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
-    """Returns where the old one has gone, if it was moved."""
+    """Refuse an existing run if `if_exists` is `"error"`, or move it aside if `"restart"`.
+
+    Returns the old run's new folder, or None if nothing was moved.
+    """
     files = storage.impatient() / name
     if if_exists in ("auto", "resume"):
         return None
@@ -29,35 +32,37 @@ def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
                 f'{files} exists already, and if_exists="error". Choose another name, or pass '
                 '"auto", "resume" or "restart".'
             )
-        held = claim(files)
+        lock = claim(files)
         try:
             return move_aside(files)
         finally:
-            held.release()
+            lock.release()
 
 
 def move_aside(files: Files) -> Files:
     """Rename a folder to `<name>.<time>`, and return its new place."""
     stem = f"{files.name}.{time.strftime('%Y%m%d-%H%M%S')}"
     folders = (files.beside(f"{stem}-{number}" if number else stem) for number in count())
-    _move(files, aside := next(folder for folder in folders if not folder.exists()))
+    _move_folder(files, aside := next(folder for folder in folders if not folder.exists()))
     return aside
 
 
-def _move(old: Files, new: Files) -> None:
+def _move_folder(old: Files, new: Files) -> None:
+    """Move a folder: by renaming it locally, and otherwise by copying and then deleting it."""
     if old.local:
         old.fs.move(old.root, new.root)
         return
-    # Other storage may have no rename. Nothing is removed until all is copied, and the folder
-    # passes for a run until the very end, so that a restart that is cut off can be repeated.
-    found = old.attempt(lambda: old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True)))
-    for name in (info.path.removeprefix(f"{old.root}/") for info in found if info.is_file):
+    # Remote storage may have no rename. Nothing is removed until everything is copied, and the
+    # files that mark the folder as a run go last, so an interrupted restart can be repeated.
+    entries = old.attempt(lambda: old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True)))
+    for name in (info.path.removeprefix(f"{old.root}/") for info in entries if info.is_file):
         if name != LEASE:
-            old.attempt(partial(_copy, old / name, new / name), writing=True)
-    for name in sorted(set(old.names()) - {LEASE}, key=_HEADS.__contains__):
+            old.attempt(partial(_copy_file, old / name, new / name), writing=True)
+    for name in sorted(set(old.names()) - {LEASE}, key=_MARKER_FILES.__contains__):
         old.remove(name)
 
 
-def _copy(old: Files, new: Files) -> None:
+def _copy_file(old: Files, new: Files) -> None:
+    """Copy one file within a filesystem, creating its parent folder."""
     new.fs.create_dir(new.root.rpartition("/")[0])
     old.fs.copy_file(old.root, new.root)

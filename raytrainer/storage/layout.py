@@ -1,4 +1,4 @@
-"""The names in a run's folder, and the version of its format."""
+"""Defines the file names in a run's folder, and the version of the stored format."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FORMAT = 3
 RUN = "run.json"
 SWEEP = "sweep.json"
 JOB = "job.json"
-PREDICTIONS = "_progress.json"  # Readers of Parquet pass over a name with an underscore.
+PREDICTIONS = "_progress.json"  # Parquet readers skip names that start with an underscore.
 STOP = "stop.json"
 PROFILE_REQUEST = "profile.json"
 PROFILES = "profiles"
@@ -24,7 +24,7 @@ LOG = "experiment.log"
 CHECKPOINTS = "checkpoints"
 HISTORY = "metrics/history.jsonl"
 LIVE = "metrics/live.json"
-CUTS = "metrics/cuts.json"
+CUTS = "metrics/cuts.json"  # How the batches were split into microbatches.
 STEPS = "metrics/steps"
 SYSTEM = "metrics/system"
 VALUES = "metrics/values"
@@ -38,10 +38,14 @@ DAMAGED = "damaged"
 
 
 class NewerFormatError(CheckpointError):
-    """Unlike damage, this must never make us fall back to an older checkpoint."""
+    """Reports that a file was written in a newer format than this version reads.
+
+    Unlike damage, this must never cause a fallback to an older checkpoint.
+    """
 
 
 def check_format(document: dict[str, Any], where: Files) -> None:
+    """Raise `CheckpointError` unless a stored document has a format that this version reads."""
     version = document.get("format")
     if not isinstance(version, int):
         raise CheckpointError(f"{where} was not written by raytrainer: it has no format version")
@@ -53,7 +57,7 @@ def check_format(document: dict[str, Any], where: Files) -> None:
 
 
 def read_run(files: Files) -> dict[str, Any]:
-    """The contents of `run.json`; empty for a run that does not exist yet."""
+    """Return the contents of `run.json`, or an empty dict if the run does not exist yet."""
     document = files.read_json(RUN)
     if document:
         check_format(document, files / RUN)
@@ -61,6 +65,7 @@ def read_run(files: Files) -> dict[str, Any]:
 
 
 def check_name(name: Any) -> None:
+    """Raise `ConfigError` unless `name` is safe to use as the name of a run's folder."""
     validation.instance("name", name, str, "a string")
     if not name.isprintable() or name.strip() in ("", ".", "..") or {"/", "\\"} & set(name):
         validation.refuse(
@@ -73,9 +78,13 @@ def check_name(name: Any) -> None:
 
 
 def pace(age: float, least: float, most: float) -> float:
-    """Seconds between two writes of a remote file. A versioned bucket keeps every one of them."""
+    """Return the seconds to wait between rewrites of a remote file, which grow with the run's age.
+
+    The reason is that a versioned bucket keeps every write.
+    """
     return min(max(age / 30, least), most)
 
 
 def fresh_name(prefix: str = "run") -> str:
+    """Return a new, unique name made of a prefix, the current time and a random suffix."""
     return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

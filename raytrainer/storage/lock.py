@@ -1,6 +1,7 @@
-"""One live driver owns a run. A dead driver's claim lapses by itself.
+"""Locks a run's folder, so that only one live driver trains it.
 
-A claim on storage without locks: a file that its owner keeps rewriting.
+A local folder uses a POSIX file lock. Storage without locks uses a lease: a file that its owner
+keeps rewriting. Either is freed by itself when the driver dies.
 """
 
 from __future__ import annotations
@@ -21,112 +22,27 @@ from raytrainer.storage.layout import RUN, pace
 
 LEASE = "lease.json"
 LAPSE_SECONDS = 30.0
-_RENEW_SECONDS = (4.0, 10.0)  # In a young run, and in an old one.
+_RENEW_SECONDS = (4.0, 10.0)  # The interval grows from the first to the second.
 _CHECK_SECONDS = 2.0
 _SKEW_SECONDS = 24 * 3600.0  # No two clocks differ by more, even if one has the wrong zone.
-_TORN = {"owner": None, "renewal": _RENEW_SECONDS[1]}
+_UNREADABLE_LEASE = {"owner": None, "renewal": _RENEW_SECONDS[1]}
 DELETED = "The run {} was deleted or moved while it trained"
 TAKEN_OVER = "Another driver has taken over the run {}"
 LOCK = ".lock"
-_LOCKED = (errno.EACCES, errno.EAGAIN)  # Any other error says that the mount has no locks.
+_LOCKED_ERRNOS = (errno.EACCES, errno.EAGAIN)  # Any other error says that the mount has no locks.
 
-
-def taken(files: Files) -> ConfigError:
-    return ConfigError(
-        f"The run {files} is being trained by another driver. "
-        "Stop that one with `raytrainer stop`, or choose another name."
-    )
-
-
-def is_leased(files: Files) -> bool:
-    """At a glance, and so by two machines' clocks."""
-    return time.time() - float(_read(files).get("time", 0)) < LAPSE_SECONDS
-
-
-def await_lapse(files: Files) -> None:
-    """A lease that looks lapsed is watched for a renewal too, since our clock may be ahead."""
-    seen, began = _read(files), time.monotonic()
-    age = time.time() - float(seen.get("time", time.time() - LAPSE_SECONDS))
-    if not seen or age > _SKEW_SECONDS:
-        return
-    renewal = float(seen.get("renewal", _RENEW_SECONDS[0])) + 2 * _CHECK_SECONDS
-    while time.monotonic() - began < min(max(LAPSE_SECONDS - age, renewal), LAPSE_SECONDS):
-        time.sleep(0.5)
-        if not (now := _read(files)):
-            return
-        if now != seen:
-            raise taken(files)
-
-
-def _read(files: Files) -> dict[str, Any]:
-    try:
-        return files.read_json(LEASE)
-    except DamagedError:  # Its writer was killed in the act, or is slow.
-        return _TORN
-
-
-class Lease:
-    def __init__(self, files: Files) -> None:
-        self.lost = ""
-        self._files = replace(files, patience=_RENEW_SECONDS[0])
-        self._owner, self._began = uuid.uuid4().hex, time.monotonic()
-        await_lapse(self._files)
-        self._renew()
-        if files.shared:
-            time.sleep(0.5)  # Of two drivers that start together, the later write wins.
-        if _read(self._files).get("owner") not in (self._owner, None):
-            raise taken(files)
-        self._prove()
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="raytrainer-lease", daemon=True)
-        self._thread.start()
-
-    def release(self) -> None:
-        self._released.set()
-        self._thread.join(_RENEW_SECONDS[0])
-        with contextlib.suppress(OSError):
-            if _read(self._files).get("owner") == self._owner:
-                self._files.remove(LEASE)
-
-    def _prove(self) -> None:
-        """That a file can be replaced, and then reads as it was written. All else rests on it."""
-        written = self._renew()
-        if (found := _read(self._files)).get("owner") not in (self._owner, None):
-            raise taken(self._files)
-        if found != written:
-            self._files.remove(LEASE)
-            raise ConfigError(
-                f"storage_filesystem: a file in {self._files} does not read as it was last "
-                "written, so a resume could find an old state. Use the filesystem without a cache."
-            )
-
-    def _renew(self) -> dict[str, Any]:
-        now = time.monotonic()
-        renewal = pace(now - self._began, *_RENEW_SECONDS)
-        lease = {"owner": self._owner, "host": socket.gethostname(), "time": time.time()}
-        self._files.write_json(LEASE, lease := lease | {"renewal": renewal})
-        self._due = now + renewal - _CHECK_SECONDS / 2
-        return lease
-
-    def _keep(self) -> None:
-        while not self.lost and not self._released.wait(_CHECK_SECONDS):
-            with contextlib.suppress(OSError, CheckpointError):
-                if not (found := _read(self._files)):
-                    self.lost = DELETED.format(self._files)
-                elif found.get("owner") not in (self._owner, None):
-                    self.lost = TAKEN_OVER.format(self._files)
-                elif time.monotonic() >= self._due and not self._released.is_set():
-                    self._renew()
-
-
-# A POSIX lock is not inherited by loader processes, which is why we use one. But it belongs to
-# the whole process, and closing any descriptor of its file drops it: so we track our own.
-_held: set[str] = set()
-_held_guard = threading.Lock()
+# A POSIX lock is used because data loader processes do not inherit it. But it belongs to the
+# whole process, and closing any descriptor of its file drops it, so this process's are tracked.
+_locked_paths: set[str] = set()
+_locked_paths_mutex = threading.Lock()
 
 
 def claim(files: Files) -> FileLock | Lease:
-    """Its `lost` says why it no longer holds, and is empty while it does."""
+    """Lock a run's folder and return the lock.
+
+    Raises `ConfigError` if another driver has it. The lock's `lost` attribute is empty while it is
+    held, and otherwise says why it was lost.
+    """
     if files.local:
         with contextlib.suppress(_NoLocksError):
             return FileLock(files)
@@ -134,13 +50,120 @@ def claim(files: Files) -> FileLock | Lease:
 
 
 def is_claimed(files: Files) -> bool:
+    """Return whether a live driver holds the folder's file lock or lease."""
     return (files.local and _is_locked(files)) or is_leased(files)
 
 
+def taken(files: Files) -> ConfigError:
+    """Build the error which says that another driver is training the run."""
+    return ConfigError(
+        f"The run {files} is being trained by another driver. "
+        "Stop that one with `raytrainer stop`, or choose another name."
+    )
+
+
+def is_leased(files: Files) -> bool:
+    """Return whether the lease looks current. This trusts that two machines' clocks agree."""
+    return time.time() - float(_read_lease(files).get("time", 0)) < LAPSE_SECONDS
+
+
+def await_lapse(files: Files) -> None:
+    """Wait until any existing lease has expired.
+
+    Raises `ConfigError` if it is renewed. A lease that already looks expired is watched for one
+    renewal interval too, since this machine's clock may be ahead.
+    """
+    initial, began = _read_lease(files), time.monotonic()
+    age = time.time() - float(initial.get("time", time.time() - LAPSE_SECONDS))
+    if not initial or age > _SKEW_SECONDS:
+        return
+    renewal = float(initial.get("renewal", _RENEW_SECONDS[0])) + 2 * _CHECK_SECONDS
+    while time.monotonic() - began < min(max(LAPSE_SECONDS - age, renewal), LAPSE_SECONDS):
+        time.sleep(0.5)
+        if not (current := _read_lease(files)):
+            return
+        if current != initial:
+            raise taken(files)
+
+
+def _read_lease(files: Files) -> dict[str, Any]:
+    """Return the stored lease, a placeholder if it is unreadable, or an empty dict if absent."""
+    try:
+        return files.read_json(LEASE)
+    except DamagedError:  # Its writer was killed while writing, or is slow.
+        return _UNREADABLE_LEASE
+
+
+class Lease:
+    """Locks a run on storage without file locks, by renewing a file from a background thread.
+
+    The constructor waits for an earlier lease to expire, and raises `ConfigError` if another driver
+    holds it.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self.lost = ""  # Why the lease was lost. It is empty while the lease is held.
+        self._files = replace(files, patience=_RENEW_SECONDS[0])
+        self._owner, self._began = uuid.uuid4().hex, time.monotonic()
+        await_lapse(self._files)
+        self._renew()
+        if files.shared:
+            time.sleep(0.5)  # Of two drivers that start together, the later write wins.
+        if _read_lease(self._files).get("owner") not in (self._owner, None):
+            raise taken(files)
+        self._check_read_after_write()
+        self._released = threading.Event()
+        self._thread = threading.Thread(
+            target=self._keep_renewing, name="raytrainer-lease", daemon=True
+        )
+        self._thread.start()
+
+    def release(self) -> None:
+        """Stop renewing the lease, and delete its file if this driver still owns it."""
+        self._released.set()
+        self._thread.join(_RENEW_SECONDS[0])
+        with contextlib.suppress(OSError):
+            if _read_lease(self._files).get("owner") == self._owner:
+                self._files.remove(LEASE)
+
+    def _check_read_after_write(self) -> None:
+        """Check that a replaced file reads back as written, which leases and resuming rely on."""
+        written = self._renew()
+        if (stored := _read_lease(self._files)).get("owner") not in (self._owner, None):
+            raise taken(self._files)
+        if stored != written:
+            self._files.remove(LEASE)
+            raise ConfigError(
+                f"storage_filesystem: a file in {self._files} does not read as it was last "
+                "written, so a resume could find an old state. Use the filesystem without a cache."
+            )
+
+    def _renew(self) -> dict[str, Any]:
+        """Write the lease with the current time, schedule the next renewal, and return it."""
+        now = time.monotonic()
+        renewal = pace(now - self._began, *_RENEW_SECONDS)
+        lease = {"owner": self._owner, "host": socket.gethostname(), "time": time.time()}
+        self._files.write_json(LEASE, lease := lease | {"renewal": renewal})
+        self._renew_at = now + renewal - _CHECK_SECONDS / 2
+        return lease
+
+    def _keep_renewing(self) -> None:
+        """Renew the lease until it is released, deleted or taken over by another driver."""
+        while not self.lost and not self._released.wait(_CHECK_SECONDS):
+            with contextlib.suppress(OSError, CheckpointError):
+                if not (stored := _read_lease(self._files)):
+                    self.lost = DELETED.format(self._files)
+                elif stored.get("owner") not in (self._owner, None):
+                    self.lost = TAKEN_OVER.format(self._files)
+                elif time.monotonic() >= self._renew_at and not self._released.is_set():
+                    self._renew()
+
+
 def _is_locked(files: Files) -> bool:
+    """Return whether any process, including this one, holds the folder's file lock."""
     path = os.path.realpath((files / LOCK).root)
-    with _held_guard:
-        if path in _held:
+    with _locked_paths_mutex:
+        if path in _locked_paths:
             return True
         try:
             descriptor = os.open(path, os.O_RDONLY)
@@ -149,28 +172,28 @@ def _is_locked(files: Files) -> bool:
         try:
             os.lockf(descriptor, os.F_TEST, 0)
         except OSError as error:
-            return error.errno in _LOCKED
+            return error.errno in _LOCKED_ERRNOS
         finally:
             os.close(descriptor)
     return False
 
 
 class _NoLocksError(Exception):
-    pass
+    """Signals that the mount does not support file locks."""
 
 
 class FileLock:
-    """A claim on a local disk, which the kernel drops when its process dies."""
+    """Locks a run on a local disk. The kernel drops the lock when its process dies."""
 
     def __init__(self, files: Files) -> None:
         files.make_folder()
         self._files, self._path = files, os.path.realpath((files / LOCK).root)
-        with _held_guard:
-            if self._path in _held:
+        with _locked_paths_mutex:
+            if self._path in _locked_paths:
                 raise taken(files)
-            self._descriptor = self._lock()
-            _held.add(self._path)
-        self._folder = os.stat(files.root)  # The open file keeps its number from being reused.
+            self._descriptor = self._open_and_lock()
+            _locked_paths.add(self._path)
+        self._folder_stat = os.stat(files.root)  # The open file prevents reuse of the inode.
         try:
             await_lapse(files)  # Another machine may have mounted this folder without locks.
             files.remove(LEASE)
@@ -180,35 +203,44 @@ class FileLock:
 
     @property
     def lost(self) -> str:
-        other = TAKEN_OVER.format(self._files)
-        with _held_guard:
-            if self._descriptor >= 0 and not _is_at(self._path, os.fstat(self._descriptor)):
-                if not (_is_at(self._files.root, self._folder) and self._files.exists(RUN)):
+        """The reason why the lock was lost, or an empty string while it is held.
+
+        If only the lock file has been deleted, reading this takes the lock again.
+        """
+        taken_over = TAKEN_OVER.format(self._files)
+        with _locked_paths_mutex:
+            if self._descriptor >= 0 and not _is_same_file(self._path, os.fstat(self._descriptor)):
+                if not (
+                    _is_same_file(self._files.root, self._folder_stat) and self._files.exists(RUN)
+                ):
                     return DELETED.format(self._files)
                 try:  # Only the lock's file is gone, perhaps purged for its age.
-                    old, self._descriptor = self._descriptor, self._lock()
+                    old, self._descriptor = self._descriptor, self._open_and_lock()
                 except (ConfigError, _NoLocksError, OSError):
-                    return other
+                    return taken_over
                 os.close(old)
-        return other if os.path.exists(os.path.join(self._files.root, LEASE)) else ""
+        return taken_over if os.path.exists(os.path.join(self._files.root, LEASE)) else ""
 
     def release(self) -> None:
-        with _held_guard:
+        """Release the lock by closing its file."""
+        with _locked_paths_mutex:
             os.close(self._descriptor)
             self._descriptor = -1
-            _held.discard(self._path)
+            _locked_paths.discard(self._path)
 
-    def _lock(self) -> int:
+    def _open_and_lock(self) -> int:
+        """Open the lock file, lock it without waiting, and return its descriptor."""
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             os.lockf(descriptor, os.F_TLOCK, 0)
         except OSError as error:
             os.close(descriptor)
-            raise taken(self._files) if error.errno in _LOCKED else _NoLocksError from None
+            raise taken(self._files) if error.errno in _LOCKED_ERRNOS else _NoLocksError from None
         return descriptor
 
 
-def _is_at(path: str, identity: os.stat_result) -> bool:
+def _is_same_file(path: str, identity: os.stat_result) -> bool:
+    """Return whether `path` is still the file with this `stat`. An unclear error counts as yes."""
     try:
         return os.path.samestat(identity, os.stat(path))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Retries against a remote storage. All of a process's operations share one deadline."""
+"""Retries operations on remote storage. All operations share one deadline for an outage."""
 
 from __future__ import annotations
 
@@ -16,19 +16,23 @@ T = TypeVar("T")
 
 SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
-_SILENT_SECONDS = 15.0  # Of a failed attempt, more than this may have been a long transfer.
-_FORGOTTEN_SECONDS = 30.0  # With no failure for so long, the next one begins another outage.
-_LASTING_KINDS = (FileNotFoundError, PermissionError, NotADirectoryError)
-_LASTING_CODES = {errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
-_LASTING_WORDS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT")
+# At most this much of a failed attempt counts as outage. The rest may have been a long transfer.
+_COUNTED_SECONDS = 15.0
+_OUTAGE_GAP_SECONDS = 30.0  # A failure after this long without one starts a new outage.
+_PERMANENT_TYPES = (FileNotFoundError, PermissionError, NotADirectoryError)
+_PERMANENT_CODES = {errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
+_PERMANENT_WORDS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT")
 
 
 class OutageTracker:
-    """Since when a storage has been failing. Threads share it; a race costs one attempt."""
+    """Tracks how long a storage has been failing, and retries operations on it.
+
+    Threads share it without a lock, since a race costs only one attempt.
+    """
 
     def __init__(self) -> None:
-        self._since = math.inf
-        self._last = -math.inf
+        self._started = math.inf
+        self._last_failure = -math.inf
         self._cause = ""
         self._failing: set[str] = set()  # "read", "write", or both.
 
@@ -36,55 +40,60 @@ class OutageTracker:
         return OutageTracker, ()  # Another process has another clock.
 
     def outlast(self, call: Callable[[], T], patience: float, writing: bool) -> T:
-        """Call until it succeeds, or the outage is `patience` seconds old. Raises `OSError`."""
+        """Retry `call` with backoff until it succeeds or the outage is `patience` seconds old.
+
+        Raises `OSError` then, and at once for an error that retrying cannot fix.
+        """
         now = time.monotonic()
-        if now - self._last > _FORGOTTEN_SECONDS:
-            self._end(writing=True)
-        # One attempt on a silent server takes long, and a run's end makes many.
-        hopeless = now - self._since > SECONDS and now - self._last < _LONGEST_PAUSE
-        if hopeless and (writing or "read" in self._failing):
-            raise OSError(f"it has failed for {now - self._since:.0f} s: {self._cause}")
-        first, pause = math.inf, 0.1
+        if now - self._last_failure > _OUTAGE_GAP_SECONDS:
+            self._record_success(writing=True)
+        # Fail fast in a long outage: each attempt on an unresponsive server is slow, and the end
+        # of a run makes many.
+        is_hopeless = now - self._started > SECONDS and now - self._last_failure < _LONGEST_PAUSE
+        if is_hopeless and (writing or "read" in self._failing):
+            raise OSError(f"it has failed for {now - self._started:.0f} s: {self._cause}")
+        first_failure, pause = math.inf, 0.1
         while True:
             began = time.monotonic()
             try:
-                found = call()
-            except (RaytrainerError, pa.ArrowInvalid, pa.ArrowTypeError):  # Of what was read.
+                result = call()
+            except (RaytrainerError, pa.ArrowInvalid, pa.ArrowTypeError):  # The data is at fault.
                 raise
             except Exception as error:
-                if _is_lasting(error):
-                    if isinstance(error, FileNotFoundError):  # That is an answer.
-                        self._end(writing)
+                if _is_permanent(error):
+                    if isinstance(error, FileNotFoundError):  # The storage did respond.
+                        self._record_success(writing)
                     raise _as_os_error(error)  # noqa: B904 - it sets the cause.
-                now = self._last = time.monotonic()
-                first = min(first, max(began, now - _SILENT_SECONDS))
-                self._since, self._cause = min(self._since, first), str(error)
+                now = self._last_failure = time.monotonic()
+                first_failure = min(first_failure, max(began, now - _COUNTED_SECONDS))
+                self._started, self._cause = min(self._started, first_failure), str(error)
                 self._failing = self._failing | {"write" if writing else "read"}
-                if (left := min(first, self._since) + patience - now) <= 0:
+                if (remaining := min(first_failure, self._started) + patience - now) <= 0:
                     raise _as_os_error(error)  # noqa: B904
             else:
-                self._end(writing)
-                return found
-            time.sleep(min(pause, left))
+                self._record_success(writing)
+                return result
+            time.sleep(min(pause, remaining))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _end(self, writing: bool) -> None:
-        """A read that succeeds says nothing of writes."""
+    def _record_success(self, writing: bool) -> None:
+        """Note a successful operation. A successful read does not end an outage of writes."""
         self._failing = set() if writing else self._failing - {"read"}
         if not self._failing:
-            self._since = math.inf
+            self._started = math.inf
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
+    """Return whether retrying cannot fix an error, such as a missing file or denied access."""
     return (
-        isinstance(error, (*_LASTING_KINDS, NotImplementedError, TypeError, MemoryError))
-        or getattr(error, "errno", None) in _LASTING_CODES
-        or any(word in str(error) for word in _LASTING_WORDS)
+        isinstance(error, (*_PERMANENT_TYPES, NotImplementedError, TypeError, MemoryError))
+        or getattr(error, "errno", None) in _PERMANENT_CODES
+        or any(word in str(error) for word in _PERMANENT_WORDS)
     )
 
 
 def _as_os_error(error: Exception) -> OSError:
-    """fsspec's filesystems let the errors of their HTTP libraries through."""
+    """Wrap an error as an `OSError`. fsspec lets its HTTP libraries' errors through."""
     if isinstance(error, OSError):
         return error
     wrapped = OSError(f"{type(error).__name__}: {error}")
