@@ -1,4 +1,4 @@
-"""The command line. It works through storage alone, and never imports torch or Ray."""
+"""Defines the `raytrainer` command. It works through storage alone, without torch or Ray."""
 
 from __future__ import annotations
 
@@ -24,16 +24,17 @@ for command in (ls, show, compare, watch, stop, profile, sync):
 
 
 @app.callback(invoke_without_command=True)
-def _top(
+def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """See and steer training runs, from any machine that can read their storage."""
+    """Inspect and control training runs, from any machine that can reach their storage."""
     if context.invoked_subcommand is None:
         tell(__version__ if version else context.get_help())
 
 
 def main() -> NoReturn:
+    """Run the command line, and turn expected errors into one line and an exit code."""
     try:
         sys.exit(app(standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
@@ -47,5 +48,6 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
+    """Print an error as one redacted line on stderr, and exit with `code`."""
     say(f"raytrainer: {one_line(redact(message))}", sys.stderr)
     sys.exit(code)

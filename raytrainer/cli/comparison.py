@@ -1,4 +1,4 @@
-"""Several runs side by side: their best values, what sets them apart, and their curves."""
+"""Compares runs: their best values, the settings in which they differ, and their curves."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from raytrainer.tracking.summary import metric_names
 from raytrainer.ui.display import say
 from raytrainer.utils import validation
 
-_COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "red")  # So many runs are drawn.
-_VALUE_LENGTH = 40
+_COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "red")  # One for each plotted run.
+_MAX_VALUE_LENGTH = 40
 
 
 @dataclass
 class _ComparedRun:
+    """Holds what a comparison reads from one run, and that run's best history row."""
+
     name: str
     status: str = "unreadable"
     about: dict[str, Any] = field(default_factory=dict)
@@ -35,30 +37,35 @@ class _ComparedRun:
 
 
 class RunComparison:
-    """A run that has no value yet comes last. If it is `lenient`, all may stay unranked."""
+    """Ranks runs by their best value of one metric.
+
+    Runs without a value come last. If no metric or mode can be chosen it raises `ConfigError` or,
+    with `lenient`, leaves the runs unranked.
+    """
 
     def __init__(
         self, runs: Sequence[Run], metric: str | None, mode: str | None, *, lenient: bool = False
     ) -> None:
         validation.choice("--mode", mode, MODES)
         counts = Counter(run.name for run in runs)
-        self._entries = [_read(run, by_path=counts[run.name] > 1) for run in runs]
+        self._entries = [_read_run(run, by_path=counts[run.name] > 1) for run in runs]
         measured = [entry for entry in self._entries if metric_names(entry.history)]
         self.monitor = None
         with contextlib.suppress(*[ConfigError] * lenient):
             if not measured:
                 raise ConfigError(f"No metric has been recorded by {listed(counts)}")
-            self.monitor = monitor = _monitor(measured, metric, mode)
+            self.monitor = monitor = _choose_monitor(measured, metric, mode)
             for entry in measured:
                 entry.best = next((entry.history[i] for i in monitor.best(entry.history)), {})
             self._entries.sort(key=lambda entry: (not entry.best, monitor.cost(entry.best)))
 
     def document(self) -> list[dict[str, Any]]:
+        """Return the ranking as JSON data, with the best run first."""
         return [
             {
                 "name": entry.name,
                 "status": entry.status,
-                "best": self._best(entry),
+                "best": self._best_value(entry),
                 "step": entry.best.get("step"),
                 "params": entry.about.get("params", {}),
             }
@@ -66,11 +73,12 @@ class RunComparison:
         ]
 
     def print(self) -> None:
+        """Print the ranking as a table, and a chart of the best runs' curves."""
         from raytrainer.ui.curves import WHOLE, Curve, from_history
         from raytrainer.ui.plot import Scales
         from raytrainer.ui.widgets import print_chart
 
-        lines, monitor = self._table(), self.monitor
+        lines, monitor = self._table_lines(), self.monitor
         if monitor is not None:
             direction = "lowest" if monitor.mode == "min" else "highest"
             lines = [
@@ -88,32 +96,40 @@ class RunComparison:
             best_on_top = [curve for curve in reversed(curves) if curve.x.size]
             print_chart(best_on_top, pens, Scales(log_ratio=10), beside=len(lines) + 1)
 
-    def _best(self, entry: _ComparedRun) -> Any:
+    def _best_value(self, entry: _ComparedRun) -> Any:
+        """Return a run's best value of the ranked metric, or None."""
         return self.monitor and entry.best.get(self.monitor.metric)
 
-    def _table(self) -> list[str]:
-        """Settings that find no room beside their run go under it."""
+    def _table_lines(self) -> list[str]:
+        """Format the ranking. If it is too wide, each run's settings go below its row."""
         table = [["#", "NAME", "STATUS", "BEST", "STEP"]]
         for place, entry in enumerate(self._entries, 1):
-            best = [number(self._best(entry)), f"{entry.best['step']:,}" if entry.best else "-"]
+            best = [
+                number(self._best_value(entry)),
+                f"{entry.best['step']:,}" if entry.best else "-",
+            ]
             table.append([str(place), one_line(entry.name), one_line(entry.status), *best])
-        differing, width = _differing(self._entries), shutil.get_terminal_size((200, 24)).columns
+        differing, width = (
+            _differing_settings(self._entries),
+            shutil.get_terminal_size((200, 24)).columns,
+        )
         cells = ([name, *values] for name, values in differing.items())
         wide = columns([[*row, *more] for row, *more in zip(table, *cells, strict=True)], left=3)
         if not differing or max(map(len, wide)) <= width:
             return wide
         lines = columns(table, left=3)
-        found = lines[:1]
+        stacked = lines[:1]
         for index, line in enumerate(lines[1:]):
             text = "  ".join(f"{name}={values[index]}" for name, values in differing.items())
-            found += [
+            stacked += [
                 line,
                 *textwrap.wrap(text, width, initial_indent="   ", subsequent_indent="   "),
             ]
-        return found
+        return stacked
 
 
-def _read(run: Run, *, by_path: bool) -> _ComparedRun:
+def _read_run(run: Run, *, by_path: bool) -> _ComparedRun:
+    """Read a run for comparison. With `by_path` it is labelled by path instead of by name."""
     name = str(folder_of(run)) if by_path else run.name
     try:
         return _ComparedRun(name, run.status, read_about(folder_of(run)), run.history)
@@ -121,37 +137,53 @@ def _read(run: Run, *, by_path: bool) -> _ComparedRun:
         return _ComparedRun(name)
 
 
-def _monitor(entries: Sequence[_ComparedRun], metric: str | None, mode: str | None) -> Monitor:
+def _choose_monitor(
+    entries: Sequence[_ComparedRun], metric: str | None, mode: str | None
+) -> Monitor:
+    """Return the metric and mode to rank by, inferring whichever the user did not give."""
     names = [metric_names(entry.history) for entry in entries]
     if metric is None:
-        metric = _common_metric(entries, names)
-    elif not any(metric in own for own in names):
-        known = ", ".join(dict.fromkeys(name for own in names for name in own))
+        metric = _default_metric(entries, names)
+    elif not any(metric in run_names for run_names in names):
+        known = ", ".join(dict.fromkeys(name for run_names in names for name in run_names))
         raise ConfigError(f"No run has the metric {metric!r}. They have: {known}")
-    return Monitor(metric, mode or _mode(metric, entries))
+    return Monitor(metric, mode or _infer_mode(metric, entries))
 
 
-def _common_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]]) -> str:
-    """A run that has yet to validate is no reason to rank the others by another metric."""
+def _default_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]]) -> str:
+    """Choose the metric to rank by: the one that the runs monitor, or else a shared loss.
+
+    An unfinished run that has not validated yet is no reason to choose another metric.
+    """
     settings = (entry.about.get("settings", {}) for entry in entries)
-    monitored, *others = dict.fromkeys(str(each.get("monitor", "valid/loss")) for each in settings)
-    having = [monitored in own for own in names]
-    late = (has or entry.status != "completed" for has, entry in zip(having, entries, strict=True))
-    if not others and any(having) and all(late):
+    monitored, *others = dict.fromkeys(
+        str(config.get("monitor", "valid/loss")) for config in settings
+    )
+    has_monitored = [monitored in run_names for run_names in names]
+    may_get_it = (
+        has or entry.status != "completed"
+        for has, entry in zip(has_monitored, entries, strict=True)
+    )
+    if not others and any(has_monitored) and all(may_get_it):
         return monitored
-    if not (common := [name for name in names[0] if all(name in own for own in names)]):
+    if not (common := [name for name in names[0] if all(name in run_names for run_names in names)]):
         raise ConfigError("The runs have no metric in common")
     if others or (loss := next((name for name in common if name.endswith("/loss")), None)) is None:
-        which = listed([monitored, *others])
-        raise ConfigError(f"The runs monitor {which}: choose among {listed(common)} with --metric")
-    if any(having):
+        all_monitored = listed([monitored, *others])
+        raise ConfigError(
+            f"The runs monitor {all_monitored}: choose among {listed(common)} with --metric"
+        )
+    if any(has_monitored):
         say(one_line(f"Not all runs have {monitored}, so they are ranked by {loss}"), sys.stderr)
     return loss
 
 
-def _mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
+def _infer_mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
+    """Infer `"min"` or `"max"` from the runs' settings, or raise `ConfigError` if unclear."""
     settings = (entry.about.get("settings", {}) for entry in entries)
-    modes = {each["mode"] for each in settings if "mode" in each and each["monitor"] == metric}
+    modes = {
+        config["mode"] for config in settings if "mode" in config and config["monitor"] == metric
+    }
     if len(modes) == 1:
         return str(modes.pop())
     known = {k: v for e in entries for k, v in e.about.get("higher_is_better", {}).items()}
@@ -163,38 +195,42 @@ def _mode(metric: str, entries: Sequence[_ComparedRun]) -> str:
     raise ConfigError(f"Is a higher or a lower {metric!r} better? Give --mode max or --mode min")
 
 
-def _differing(entries: Sequence[_ComparedRun]) -> dict[str, list[str]]:
-    """Each run's value, by the setting's name. One that only repeats a param is left out."""
-    found: dict[str, list[str]] = {}
-    said: list[tuple[str, list[str]]] = []
-    for kind in ("params", "settings"):
-        tables = [dict(_flat(entry.about.get(kind, {}))) for entry in entries]
+def _differing_settings(entries: Sequence[_ComparedRun]) -> dict[str, list[str]]:
+    """Return each run's formatted value for every param or setting in which the runs differ.
+
+    A setting that only repeats a param is left out.
+    """
+    differing: dict[str, list[str]] = {}
+    seen_params: list[tuple[str, list[str]]] = []
+    for section in ("params", "settings"):
+        tables = [dict(_flatten(entry.about.get(section, {}))) for entry in entries]
         for name in dict.fromkeys(name for table in tables for name in table):
             values = [json.dumps(table.get(name)) for table in tables]
             known = {value for value, entry in zip(values, entries, strict=True) if entry.about}
-            gist = name.rpartition(".")[2], values
-            if len(known) > 1 and (kind == "params" or gist not in said):
-                said += [gist] * (kind == "params")
-                title = f"{kind}.{name}" if one_line(name) in found else name
-                found[one_line(title)] = _shown([table.get(name) for table in tables])
-    return found
+            signature = name.rpartition(".")[2], values
+            if len(known) > 1 and (section == "params" or signature not in seen_params):
+                seen_params += [signature] * (section == "params")
+                title = f"{section}.{name}" if one_line(name) in differing else name
+                differing[one_line(title)] = _format_values([table.get(name) for table in tables])
+    return differing
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested dicts with their dotted names."""
     for name, value in table.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 
 
-def _shown(values: Sequence[Any]) -> list[str]:
-    """Short, unless that would hide a difference."""
-    whole = ["-" if value is None else one_line(str(value)) for value in values]
+def _format_values(values: Sequence[Any]) -> list[str]:
+    """Format values briefly, or in full if shortening them would hide a difference."""
+    full = ["-" if value is None else one_line(str(value)) for value in values]
     short = [
         f"{value:.3g}"
         if isinstance(value, float)
-        else textwrap.shorten(text, _VALUE_LENGTH, placeholder="…")
-        for value, text in zip(values, whole, strict=True)
+        else textwrap.shorten(text, _MAX_VALUE_LENGTH, placeholder="…")
+        for value, text in zip(values, full, strict=True)
     ]
-    return short if len(set(short)) == len(set(whole)) else whole
+    return short if len(set(short)) == len(set(full)) else full

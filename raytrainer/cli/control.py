@@ -1,4 +1,4 @@
-"""The commands that act on a run."""
+"""Defines the commands that act on a run: `stop`, `profile` and `sync`."""
 
 from __future__ import annotations
 
@@ -16,69 +16,71 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import naming
 from raytrainer.storage.lock import is_claimed
 
-_TRACE_SECONDS = 60.0  # For the other workers' traces, once one is there.
+_TRACE_SECONDS = 60.0  # How long to wait for the other workers' traces after the first.
 
 
 def stop(
     path: RunPath,
-    wait: Annotated[bool, typer.Option(help="Return once it has saved and ended.")] = True,
+    wait: Annotated[bool, typer.Option(help="Wait until it has saved and ended.")] = True,
 ) -> None:
-    """Have a run, or a sweep, save and stop."""
+    """Ask a running run or sweep to save a checkpoint and stop."""
     files = folder_at(path)
     is_sweep = files.exists(layout.SWEEP)
     run = Run(files) if is_sweep else run_at(path)
     if not is_claimed(files):
         raise ConfigError(f"{run.name} is not running" + ("" if is_sweep else f": {run.status}"))
     # A resumed run keeps its old status while its workers start.
-    by_claim = is_sweep or run.status != "running"
+    wait_for_lock = is_sweep or run.status != "running"
     ask_to_stop(run, "raytrainer stop")
-    while wait and (is_claimed(files) if by_claim else run.status == "running"):
+    while wait and (is_claimed(files) if wait_for_lock else run.status == "running"):
         time.sleep(0.1)
     if not wait or is_sweep:
         tell(f"{run.name} {'has stopped' if wait else 'was asked to stop'}")
     elif run.status in ("crashed", "failed"):
         raise ConfigError(f"{run.name} has {run.status} instead of stopping. {run.reason}")
     else:
-        kept = run.checkpoints
-        saved = f"saved at step {kept[-1].step:,}" if kept else "without a checkpoint"
+        checkpoints = run.checkpoints
+        saved = f"saved at step {checkpoints[-1].step:,}" if checkpoints else "without a checkpoint"
         tell(f"{run.name}: {run.status}, {saved}")
 
 
 def profile(
     path: RunPath,
-    steps: Annotated[int, typer.Option(min=1, help="How many.")] = 5,
-    wait: Annotated[bool, typer.Option(help="Return once the traces are stored.")] = True,
+    steps: Annotated[int, typer.Option(min=1, help="The number of steps to trace.")] = 5,
+    wait: Annotated[bool, typer.Option(help="Wait until the traces are stored.")] = True,
 ) -> None:
-    """Have each worker of a live run trace its next steps."""
+    """Record a profiler trace of the next steps on each worker of a running run."""
     files = folder_of(run := run_at(path))
     if not is_claimed(files):
         raise ConfigError(f"{run.name} is not running: {run.status}")
-    before, failed = set(files.names(layout.PROFILES)), _failures(run)
+    old_traces, old_failures = set(files.names(layout.PROFILES)), _trace_failures(run)
     with naming(files, "write to"):
         files.write_json(layout.PROFILE_REQUEST, {"id": uuid.uuid4().hex, "steps": steps})
     if not wait:
         tell(f"{run.name} was asked for traces. They will be in {files / layout.PROFILES}")
         return
-    found: list[str] = []
-    deadline, over = float("inf"), False
-    while not over and len(found) < max(read_live(run).world_size, 1):
+    traces: list[str] = []
+    deadline, is_over = float("inf"), False
+    while not is_over and len(traces) < max(read_live(run).world_size, 1):
         time.sleep(0.5)
-        over = not is_claimed(files) or time.monotonic() > deadline
+        is_over = not is_claimed(files) or time.monotonic() > deadline
         names = files.names(layout.PROFILES)
-        if found := [n for n in names if n not in before and not n.startswith(".")]:
+        if traces := [n for n in names if n not in old_traces and not n.startswith(".")]:
             deadline = min(deadline, time.monotonic() + _TRACE_SECONDS)
-        elif failures := _failures(run) - failed:
+        elif failures := _trace_failures(run) - old_failures:
             raise ConfigError(max(failures)[1])
-    if not found:
+    if not traces:
         raise ConfigError(f"{run.name} has ended without a trace: {run.status}")
-    tell("\n".join(str(files / layout.PROFILES / name) for name in found))
+    tell("\n".join(str(files / layout.PROFILES / name) for name in traces))
 
 
 def sync(
     path: RunPath,
-    tracking_uri: Annotated[str | None, typer.Option(help="Else the run's own.")] = None,
+    tracking_uri: Annotated[
+        str | None, typer.Option(help="The MLflow tracking URI. Default: the run's own.")
+    ] = None,
 ) -> None:
-    """Send MLflow whatever it has missed of a run."""
+    """Send MLflow whatever it is missing of a run that has ended."""
     from raytrainer.loggers.mlflow.logger import sync as send
 
     run = run_at(path)
@@ -87,6 +89,7 @@ def sync(
     tell(f"{run.name} is up to date in MLflow, as run {send(folder_of(run), tracking_uri)}")
 
 
-def _failures(run: Run) -> set[tuple[float, str]]:
+def _trace_failures(run: Run) -> set[tuple[float, str]]:
+    """Return the time and text of each of the run's notices about a failed profile."""
     notices = read_live(run).notices
     return {(when, text) for when, _, text in notices if text.startswith(TRACE_FAILED)}

@@ -1,4 +1,4 @@
-"""The commands that only read."""
+"""Defines the commands that inspect runs: `ls`, `show`, `compare` and `watch`."""
 
 from __future__ import annotations
 
@@ -29,16 +29,18 @@ def ls(
     files = files_at(storage)
     if not files.exists():
         raise ConfigError(f"{files} does not exist")
-    found = [(run.name, run) for run in runs_in(files)]
+    runs = [(run.name, run) for run in runs_in(files)]
     for name in files.folders():
         if (files / name).exists(layout.SWEEP):
-            found += [(f"{name}/{run.name}", run) for run in runs_in(files / name)]
-    entries = sorted((_entry(*each) for each in found), key=lambda each: each["created"] or 0)
+            runs += [(f"{name}/{run.name}", run) for run in runs_in(files / name)]
+    entries = sorted(
+        (_listing_entry(*pair) for pair in runs), key=lambda entry: entry["created"] or 0
+    )
     if as_json:
         tell_json(entries)
     elif entries:
         titles = ["NAME", "STATUS", "STEPS", "EPOCH", "TRAIN LOSS", "VALID LOSS", "UPDATED"]
-        tell("\n".join(columns([titles, *map(_row, entries)], left=2)))
+        tell("\n".join(columns([titles, *map(_listing_row, entries)], left=2)))
     else:
         tell(f"There are no runs in {files}")
 
@@ -50,25 +52,29 @@ def show(path: RunPath, as_json: AsJson = False) -> None:
         return
     run = run_at(path)
     if as_json:
-        tell_json(_document(run))
+        tell_json(_run_document(run))
         return
-    kept = [f"  step {c.step:,}, epoch {c.epoch}: {files_of(c)}" for c in run.checkpoints]
-    tell("\n".join([run.summary(), "", "Checkpoints:" if kept else "No checkpoint", *kept]))
-    if traceback := _traceback(read_live(run)):
+    saved = [f"  step {c.step:,}, epoch {c.epoch}: {files_of(c)}" for c in run.checkpoints]
+    tell("\n".join([run.summary(), "", "Checkpoints:" if saved else "No checkpoint", *saved]))
+    if traceback := _failure_traceback(read_live(run)):
         tell(f"\n{traceback}")
 
 
 def compare(
     paths: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs or sweeps.")],
-    metric: Annotated[str | None, typer.Option(help="Else the one they monitor.")] = None,
-    mode: Annotated[str | None, typer.Option(help="min or max, if the runs do not say.")] = None,
+    metric: Annotated[
+        str | None, typer.Option(help="The metric to rank by. Default: the monitored one.")
+    ] = None,
+    mode: Annotated[
+        str | None, typer.Option(help="min or max. Default: inferred from the runs.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rank runs or a sweep's trials, with the settings that differ and their curves."""
+    """Rank runs or a sweep's trials, and show their differing settings and their curves."""
     runs: dict[str, Run] = {}
     for path in paths:
         is_sweep = (files := folder_at(path)).exists(layout.SWEEP)
-        runs |= {run.path: run for run in (_trials(files) if is_sweep else [run_at(path)])}
+        runs |= {run.path: run for run in (_read_trials(files) if is_sweep else [run_at(path)])}
     if not runs:
         raise ConfigError(f"{', '.join(paths)} has no trial yet")
     ranked = comparison.RunComparison(list(runs.values()), metric, mode)
@@ -79,7 +85,7 @@ def compare(
 
 
 def watch(path: RunPath) -> None:
-    """Open the dashboard. Without a terminal, print plain lines until the run ends."""
+    """Follow a run in the dashboard. Without a terminal, print lines until the run ends."""
     run = run_at(path)
     if factory.can_draw() and factory.has_keyboard():
         from raytrainer.ui.watch import RunWatcher
@@ -92,13 +98,15 @@ def watch(path: RunPath) -> None:
     tell(run.summary())
 
 
-def _trials(sweep: Files) -> list[Run]:
+def _read_trials(sweep: Files) -> list[Run]:
+    """Return the trials of a sweep, after checking its stored format."""
     layout.check_format(sweep.read_json(layout.SWEEP), sweep)
     return runs_in(sweep)
 
 
 def _show_sweep(files: Files, as_json: bool) -> None:
-    ranked = comparison.RunComparison(_trials(files), None, None, lenient=True)
+    """Print a sweep's state and its ranked trials."""
+    ranked = comparison.RunComparison(_read_trials(files), None, None, lenient=True)
     trials, running = ranked.document(), is_claimed(files)
     if as_json:
         about = {"name": files.name, "path": str(files), "running": running}
@@ -110,50 +118,53 @@ def _show_sweep(files: Files, as_json: bool) -> None:
         ranked.print()
 
 
-def _document(run: Run) -> dict[str, Any]:
-    about, live = read_about(folder_of(run)), read_live(run)
+def _run_document(run: Run) -> dict[str, Any]:
+    """Return what `show --json` prints for a run."""
+    metadata, live = read_about(folder_of(run)), read_live(run)
     return {
-        **{key: about.get(key) for key in ("settings", "params", "versions", "git_commit")},
+        **{key: metadata.get(key) for key in ("settings", "params", "versions", "git_commit")},
         "name": run.name,
         "path": str(folder_of(run)),
         "status": live.status,
         "reason": live.reason,
-        "traceback": _traceback(live),
+        "traceback": _failure_traceback(live),
         "steps": live.step,
         "mlflow_run_id": run.mlflow_run_id,
         "history": run.history,
         "checkpoints": [
-            {"step": each.step, "epoch": each.epoch, "path": str(files_of(each))}
-            for each in run.checkpoints
+            {"step": checkpoint.step, "epoch": checkpoint.epoch, "path": str(files_of(checkpoint))}
+            for checkpoint in run.checkpoints
         ],
     }
 
 
-def _traceback(live: RunStatus) -> str | None:
+def _failure_traceback(live: RunStatus) -> str | None:
+    """Return the run's traceback if it has failed, and None otherwise."""
     return (live.traceback or None) if live.status == "failed" else None
 
 
-def _entry(name: str, run: Run) -> dict[str, Any]:
-    """One damaged run must not hide the others."""
+def _listing_entry(name: str, run: Run) -> dict[str, Any]:
+    """Return what `ls` shows of a run. A damaged run is marked unreadable instead of raising."""
     entry = {"name": name, "path": str(folder_of(run)), "status": "unreadable"}
     try:
-        about, live = read_about(folder_of(run)), read_live(run)
+        metadata, live = read_about(folder_of(run)), read_live(run)
         losses = formatting.latest(live, run.history)["loss"]
     except RaytrainerError:
-        rest = ("steps", "epoch", "train_loss", "valid_loss", "created", "updated", "params")
-        return entry | dict.fromkeys(rest)
+        unknown = ("steps", "epoch", "train_loss", "valid_loss", "created", "updated", "params")
+        return entry | dict.fromkeys(unknown)
     return entry | {
         "status": live.status,
         "steps": live.step,
         "epoch": live.epoch,
         **{f"{split}_loss": losses.get(split) for split in SPLITS},
-        "created": about["created"],
-        "updated": max(about["updated"], live.heard),
-        "params": about.get("params", {}),
+        "created": metadata["created"],
+        "updated": max(metadata["updated"], live.heard),
+        "params": metadata.get("params", {}),
     }
 
 
-def _row(entry: dict[str, Any]) -> list[str]:
+def _listing_row(entry: dict[str, Any]) -> list[str]:
+    """Format a run's entry as the cells of one row of `ls`."""
     known = [one_line(entry["name"]), one_line(entry["status"])]
     if entry["created"] is None:
         return [*known, *["-"] * 5]

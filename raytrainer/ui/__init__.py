@@ -1,1 +1,1 @@
-"""What a person sees of a run."""
+"""Shows a run's progress in a terminal, a notebook or a log."""

@@ -1,4 +1,4 @@
-"""Every metric's curve, in memory that does not grow with the number of steps."""
+"""Collects each metric's curve for plotting, in memory that does not grow with the steps."""
 
 from __future__ import annotations
 
@@ -25,23 +25,29 @@ _COLUMNS = ("step", "epoch", *STEP_METRICS)
 _BINS = 2048
 _RECENT_ROWS = 10
 _FILES_AT_ONCE = 10
-_LOGGED_NAMES = 64
+_MAX_LOGGED_NAMES = 64
 
 
 class Curve(NamedTuple):
+    """Holds the points of one line in a plot. `split` selects its colour and marker."""
+
     split: str
     x: Array
     y: Array
 
 
 class Bins:
-    """The means of several columns over bins of x. Bins merge in pairs as x grows."""
+    """Downsamples several columns to their means over a fixed number of bins of x.
+
+    Neighbouring bins merge in pairs as x grows.
+    """
 
     def __init__(self, columns: int) -> None:
         self._width = 1
-        self._sums = np.zeros((columns, 3, _BINS))  # Of 1, x and the value.
+        self._sums = np.zeros((columns, 3, _BINS))  # The count, sum of x and sum of values.
 
     def add(self, x: Array, columns: Array) -> None:
+        """Add a value for each column at each x. Values that are not finite are ignored."""
         while x.max() >= self._width * _BINS:
             merged = self._sums[..., 0::2] + self._sums[..., 1::2]
             self._sums = np.concatenate([merged, np.zeros_like(merged)], axis=-1)
@@ -53,19 +59,21 @@ class Bins:
                 row += np.bincount(index[finite], weights, _BINS)
 
     def means(self, column: int) -> tuple[Array, Array]:
+        """Return the mean x and the mean value of each of a column's non-empty bins."""
         sums = self._sums[column]
         count, x, y = sums[:, sums[0] > 0]
         return x / count, y / count
 
 
 class _Series:
-    """One logged number, step by step."""
+    """Tracks one user-logged number: its binned history and its most recent points."""
 
     def __init__(self) -> None:
         self.bins = Bins(1)
-        self.recent: Array = np.zeros((2, 0))  # Steps and values.
+        self.recent: Array = np.zeros((2, 0))  # A row of steps and a row of values.
 
     def add(self, points: Array) -> None:
+        """Add a row of steps and a row of values, ignoring old steps and non-finite values."""
         points = points[:, points[0] > self.recent[0].max(initial=0)]
         if (points := points[:, np.isfinite(points[1])]).size:
             self.bins.add(points[0], points[1:])
@@ -73,7 +81,7 @@ class _Series:
 
 
 class Curves:
-    """Holds the values of the steps. Those of the history are passed in."""
+    """Tracks the per-step values of all metrics, and combines them with the history to plot."""
 
     def __init__(self) -> None:
         self.step = 0
@@ -82,20 +90,23 @@ class Curves:
         self._logged: dict[str, _Series] = {}
 
     def add_logged(self, points: Iterable[tuple[str, int, float]]) -> None:
-        found = defaultdict(list)
+        """Add user-logged `(name, step, value)` points. Only the first 64 names are tracked."""
+        by_name = defaultdict(list)
         for name, *point in points:
-            found[name].append(point)
-        for name, own in found.items():
-            if name not in self._logged and len(self._logged) < _LOGGED_NAMES:
+            by_name[name].append(point)
+        for name, series in by_name.items():
+            if name not in self._logged and len(self._logged) < _MAX_LOGGED_NAMES:
                 self._logged[name] = _Series()
             if name in self._logged:
-                self._logged[name].add(np.array(own, dtype=np.float64).T)
+                self._logged[name].add(np.array(series, dtype=np.float64).T)
 
     def add_steps(self, steps: Sequence[ev.StepRecord]) -> None:
+        """Add the loss, learning rate, gradient norm and throughput of finished steps."""
         rows = [(s.step, s.epoch, s.loss, s.lr, s.grad_norm, s.samples_per_second) for s in steps]
         self.add(np.array(rows, dtype=np.float64).T)
 
     def add(self, columns: Array) -> None:
+        """Add steps from an array that has one row for each of `_COLUMNS`."""
         # As in the run's files, a step that is done again keeps its first value.
         if columns.size and columns[0, 0] <= self.step:
             columns = columns[:, columns[0] > self.step]
@@ -106,34 +117,39 @@ class Curves:
             self.step = int(columns[0, -1])
 
     def recent_values(self) -> dict[str, float]:
-        """Each logged number's mean over its last few steps."""
-        found = ((name, each.recent[1, -20:]) for name, each in self._logged.items())
-        return {name: float(values.mean()) for name, values in found if values.size}
+        """Return the mean of each user-logged number over its last 20 points."""
+        recent = ((name, series.recent[1, -20:]) for name, series in self._logged.items())
+        return {name: float(values.mean()) for name, values in recent if values.size}
 
     def names(self, history: Sequence[Row]) -> list[str]:
+        """Return the names of the metrics that can be plotted, with the loss first."""
         keys = folded(dict.fromkeys(key for row in history for key in row))
         logged = [key.partition("/")[2] for key in keys if key.partition("/")[0] in SPLITS]
         stepped = [n for i, n in enumerate(STEP_METRICS) if self._by_step.means(i)[0].size]
         return list(dict.fromkeys(["loss", *logged, *self._logged, *stepped]))
 
     def of(self, name: str, view: str, history: Sequence[Row]) -> list[Curve]:
-        """The curves of one metric, train before valid. Values that are not finite are left out."""
-        found = {split: from_history(history, f"{split}/{name}", view) for split in SPLITS}
+        """Return a metric's finite values in one of `VIEWS` as curves, train before valid."""
+        by_split = {split: from_history(history, f"{split}/{name}", view) for split in SPLITS}
         if name in STEP_METRICS:
             stepped = self._from_steps(STEP_METRICS.index(name), view)
-            # The history has an epoch's exact mean loss, and a user's own metric of such a name.
-            finer = name == "loss" and view != EPOCHS
-            if stepped[0].size and (finer or not found["train"][0].size):
-                found["train"] = stepped
+            # The history is preferred for an epoch's exact mean loss, and for a user's own metric
+            # that has the name of a built-in one.
+            prefer_steps = name == "loss" and view != EPOCHS
+            if stepped[0].size and (prefer_steps or not by_split["train"][0].size):
+                by_split["train"] = stepped
         elif name in self._logged and view != EPOCHS:
-            own = self._logged[name]
-            found["train"] = own.bins.means(0) if view == WHOLE else (own.recent[0], own.recent[1])
-        if view == RECENT and found["train"][0].size:
-            x, y = found["valid"]
-            found["valid"] = x[x >= found["train"][0][0]], y[x >= found["train"][0][0]]
-        return [Curve(split, x, y) for split, (x, y) in found.items() if x.size]
+            series = self._logged[name]
+            by_split["train"] = (
+                series.bins.means(0) if view == WHOLE else (series.recent[0], series.recent[1])
+            )
+        if view == RECENT and by_split["train"][0].size:
+            x, y = by_split["valid"]
+            by_split["valid"] = x[x >= by_split["train"][0][0]], y[x >= by_split["train"][0][0]]
+        return [Curve(split, x, y) for split, (x, y) in by_split.items() if x.size]
 
     def _from_steps(self, column: int, view: str) -> tuple[Array, Array]:
+        """Return the x and y values of a built-in step metric in the given view."""
         if view != RECENT:
             return (self._by_step if view == WHOLE else self._by_epoch).means(column)
         x, y = self._recent[0], self._recent[2 + column]
@@ -141,20 +157,27 @@ class Curves:
 
 
 class StoredSteps:
-    """Reads the steps that a run has stored since the last call, a few files at a time."""
+    """Reads a run's stored steps incrementally, a few files at a time.
+
+    `has_more` says whether files may be left to read.
+    """
 
     def __init__(self, files: Files) -> None:
         self.more = True
-        self._files, self._places = files, {layout.STEPS: 0, layout.VALUES: 0}
+        self._files, self._offsets = files, {layout.STEPS: 0, layout.VALUES: 0}
 
     def read(self) -> Callable[[Curves], None]:
-        """Returns what adds them, so that no lock is held while the storage is read."""
-        found = {
-            n: read_table(self._files, n, at, _FILES_AT_ONCE) for n, at in self._places.items()
+        """Read the next files, and return a function that adds their steps to a `Curves`.
+
+        The two stages let a caller hold its lock only for the second.
+        """
+        chunks = {
+            n: read_table(self._files, n, offset, _FILES_AT_ONCE)
+            for n, offset in self._offsets.items()
         }
-        self._places = {name: rows.end for name, rows in found.items()}
-        self.more = any(rows.more for rows in found.values())
-        steps, values = self._columns(found[layout.STEPS].table), found[layout.VALUES].table
+        self._offsets = {name: rows.end for name, rows in chunks.items()}
+        self.more = any(rows.more for rows in chunks.values())
+        steps, values = self._to_columns(chunks[layout.STEPS].table), chunks[layout.VALUES].table
         logged = [values[name].to_pylist() for name in ("name", "step", "value")]
 
         def add_to(curves: Curves) -> None:
@@ -163,7 +186,8 @@ class StoredSteps:
 
         return add_to
 
-    def _columns(self, table: Any) -> Array:
+    def _to_columns(self, table: Any) -> Array:
+        """Convert a table of steps to an array with one row for each of `_COLUMNS`."""
         if not table.num_rows:
             return np.zeros((len(_COLUMNS), 0))
         # `to_numpy` would import pandas, which takes longer than reading a million steps.
@@ -172,8 +196,9 @@ class StoredSteps:
 
 
 def from_history(history: Sequence[Row], key: str, view: str) -> tuple[Array, Array]:
-    along = "epoch" if view == EPOCHS else "step"
-    points = {row[along]: row[key] for row in history if isinstance(row.get(key), int | float)}
+    """Return the x and y values of one history key in the given view, finite values only."""
+    x_key = "epoch" if view == EPOCHS else "step"
+    points = {row[x_key]: row[key] for row in history if isinstance(row.get(key), int | float)}
     x, y = np.array([list(points), list(points.values())], dtype=np.float64)
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     return (x[-_RECENT_ROWS:], y[-_RECENT_ROWS:]) if view == RECENT else (x, y)

@@ -1,6 +1,7 @@
-"""The full-screen dashboard. `progress="dashboard"` feeds it events, `watch` a run's files.
+"""Draws the full-screen dashboard of `progress="dashboard"` and `raytrainer watch`.
 
-What the dashboard shows and what its keys do. Nothing here touches a terminal.
+`DashboardView` lays out a frame and interprets keys, without touching a terminal. `Dashboard`
+connects it to one.
 """
 
 from __future__ import annotations
@@ -28,29 +29,33 @@ from raytrainer.ui.widgets import COLOURS, chart
 STOP, KILL, DETACH = "stop", "kill", "detach"
 _PANES = {"w": "workers", "e": "events", "t": "text"}
 _ESCAPE = "\x1b"
-_TABLE = 34
+_TABLE_WIDTH = 34
 _TICK_SECONDS = 0.1
-_HELD_WRITES = 10_000
+_MAX_BUFFERED_WRITES = 10_000
 _LINE_LENGTH = 500
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class DashboardView:
-    """`way_out` is what `q` offers besides saving: `KILL` in the driver, `DETACH` from outside."""
+    """Lays out the dashboard's frames and tracks what the user has selected.
+
+    `exit_action` is what `q` offers besides saving: `KILL` in the driver, or `DETACH` when watching
+    from outside.
+    """
 
     def __init__(self, way_out: str) -> None:
         self.metric, self.view = "loss", VIEWS[0]
-        self.pane: str | None = None  # The one that fills the screen.
-        self.asking = False
-        self.stopping = False
-        self._way_out = way_out
+        self.pane: str | None = None  # The pane that fills the screen, or None for the overview.
+        self.asking = False  # The quit prompt is showing.
+        self.stopping = False  # The user has chosen to save and stop.
+        self._exit_action = way_out
         self._scroll = 0
-        self._plot: tuple[Any, list[Text]] = (None, [])
+        self._plot: tuple[Any, list[Text]] = (None, [])  # A cache key and the cached lines.
 
     def press(self, key: str, live: RunStatus, names: Sequence[str]) -> str | None:
-        """Returns `STOP`, `KILL` or `DETACH` when the user has chosen it."""
+        """Handle a key. Return `STOP`, `KILL` or `DETACH` if the user has chosen it, else None."""
         if self.asking:
-            choice = {"s": STOP, self._way_out[0]: self._way_out}.get(key)
+            choice = {"s": STOP, self._exit_action[0]: self._exit_action}.get(key)
             self.asking = choice is None and key not in ("c", "q", _ESCAPE)
             self.stopping |= choice == STOP
             return choice
@@ -62,24 +67,27 @@ class DashboardView:
             self.pane = None if self.pane == _PANES.get(key) else _PANES.get(key)
             self._scroll = 0
         elif key in ("left", "right"):
-            at = names.index(self.metric) if self.metric in names else 0
-            self.metric, self.pane = names[(at + (1 if key == "right" else -1)) % len(names)], None
+            index = names.index(self.metric) if self.metric in names else 0
+            self.metric, self.pane = (
+                names[(index + (1 if key == "right" else -1)) % len(names)],
+                None,
+            )
         elif key in ("up", "down"):
-            by = 1 if key == "down" else -1
+            direction = 1 if key == "down" else -1
             if self.pane is None:
-                self.view = VIEWS[(VIEWS.index(self.view) + by) % len(VIEWS)]
+                self.view = VIEWS[(VIEWS.index(self.view) + direction) % len(VIEWS)]
             else:  # Workers are read from the top, logs from their end.
-                self._scroll += by if self.pane == "workers" else -by
+                self._scroll += direction if self.pane == "workers" else -direction
         return None
 
     def forget_plot(self) -> None:
-        """The plot is the dear part of a frame, so it is kept until this is called."""
+        """Discard the cached plot, which is the most expensive part of a frame."""
         self._plot = (None, [])
 
     def draw(
         self, live: RunStatus, curves: Curves, history: Sequence[Row], columns: int, rows: int
     ) -> list[Text]:
-        """Exactly `rows` lines, none wider than `columns`."""
+        """Return one frame of exactly `rows` lines, none wider than `columns`."""
         width = max(columns - 2, 1)
         top = [widgets.headline(live, width), *widgets.progress(live, width)]
         top += [Text()] * (rows >= 24)
@@ -87,54 +95,61 @@ class DashboardView:
         if self.pane is None:
             body = self._overview(live, curves, history, width, height)
         else:
-            body = self._one_pane(live, width, height)
-        lines = [*[*top, *_filled(body, height)][: rows - 1], self._footer(live, width)]
+            body = self._full_pane(live, width, height)
+        lines = [*[*top, *_fit_height(body, height)][: rows - 1], self._footer(live, width)]
         return [widgets.cut(Text.assemble(" ", line), columns - 1) for line in lines]
 
     def _overview(
         self, live: RunStatus, curves: Curves, history: Sequence[Row], width: int, height: int
     ) -> list[Text]:
+        """Lay out the main page: tabs, the plot, the metric table, workers and logs."""
         gap = [Text()] * (height >= 28)
-        logs = [*gap, *_logs(live, width, min(max(height // 5, 4), 9))] if height >= 14 else []
-        team = [*gap, *_workers(live, width, max(height // 4, 2))] if height >= 10 else []
-        height -= len(logs) + len(team)
+        logs = (
+            [*gap, *_logs_section(live, width, min(max(height // 5, 4), 9))] if height >= 14 else []
+        )
+        workers = (
+            [*gap, *_workers_section(live, width, max(height // 4, 2))] if height >= 10 else []
+        )
+        height -= len(logs) + len(workers)
         names = curves.names(history)
-        beside = width >= 76
-        plot_width = width - _TABLE - 3 if beside else width
-        wanted = (self.metric, self.view, plot_width, height)
-        if self._plot[0] != wanted:
-            found = curves.of(self.metric, self.view, history)
+        has_table = width >= 76
+        plot_width = width - _TABLE_WIDTH - 3 if has_table else width
+        cache_key = (self.metric, self.view, plot_width, height)
+        if self._plot[0] != cache_key:
+            metric_curves = curves.of(self.metric, self.view, history)
             cells = widgets.array(self.metric, history, plot_width, height - 1)
             scales = LINEAR if self.metric == "lr" else USUAL
-            drawn = cells or chart(found, plot_width, height - 1, scales)
-            self._plot = wanted, _filled(drawn, height - 1)
+            drawn = cells or chart(metric_curves, plot_width, height - 1, scales)
+            self._plot = cache_key, _fit_height(drawn, height - 1)
         plot = self._plot[1]
-        if beside:
-            values = widgets.metrics(live, curves, history, _TABLE, height - 1, self.metric)
+        if has_table:
+            values = widgets.metrics(live, curves, history, _TABLE_WIDTH, height - 1, self.metric)
             plot = widgets.beside(plot, plot_width, values)
-        return [self._tabs(names, width, legend=not beside), *plot, *team, *logs]
+        return [self._tabs(names, width, legend=not has_table), *plot, *workers, *logs]
 
     def _tabs(self, names: Sequence[str], width: int, legend: bool) -> Text:
+        """Return the line of metric tabs, scrolled so that the selected one is visible."""
         views = Text()
         for view in VIEWS if width >= 110 else [self.view]:
             views.append(f" {view} ", "bold reverse" if view == self.view else "dim")
         if legend:
             views = Text.assemble(*((f"{s} ", colour) for s, colour in COLOURS.items()), views)
         tabs = [Text(f" {widgets.short(name)} ") for name in names]
-        at = names.index(self.metric) if self.metric in names else 0
-        tabs[at].stylize("bold reverse")
-        room = width - views.cell_len - 6
-        first = last = at
-        while first > 0 and sum(tab.cell_len for tab in tabs[first - 1 : at + 2]) <= room:
+        index = names.index(self.metric) if self.metric in names else 0
+        tabs[index].stylize("bold reverse")
+        space = width - views.cell_len - 6
+        first = last = index
+        while first > 0 and sum(tab.cell_len for tab in tabs[first - 1 : index + 2]) <= space:
             first -= 1
-        while last + 1 < len(tabs) and sum(tab.cell_len for tab in tabs[first : last + 2]) <= room:
+        while last + 1 < len(tabs) and sum(tab.cell_len for tab in tabs[first : last + 2]) <= space:
             last += 1
         title = Text.assemble("…" * (first > 0), *tabs[first : last + 1])
         title.append("…" * (last + 1 < len(tabs)))
-        title.truncate(max(room + 2, 1), overflow="ellipsis")
+        title.truncate(max(space + 2, 1), overflow="ellipsis")
         return widgets.rule(title, width, views)
 
-    def _one_pane(self, live: RunStatus, width: int, height: int) -> list[Text]:
+    def _full_pane(self, live: RunStatus, width: int, height: int) -> list[Text]:
+        """Lay out the workers, events or text pane at its scroll position."""
         if self.pane == "workers":
             title, *lines = widgets.workers(live, width, sorted(live.workers, key=int))
             lines += widgets.diagnosis(live)
@@ -144,45 +159,53 @@ class DashboardView:
         else:
             title = widgets.rule("Text", width)
             lines = [line for entry in live.texts for line in widgets.logged_text(entry, width)]
-        spare = max(len(lines) - height + 1, 0)
-        self._scroll = min(max(self._scroll, 0), spare)
-        start = self._scroll if self.pane == "workers" else spare - self._scroll
+        max_scroll = max(len(lines) - height + 1, 0)
+        self._scroll = min(max(self._scroll, 0), max_scroll)
+        start = self._scroll if self.pane == "workers" else max_scroll - self._scroll
         return [title, *(lines[start:] or [Text("nothing yet", "dim")])]
 
     def _footer(self, live: RunStatus, width: int) -> Text:
+        """Return the bottom line: the quit prompt, or the keys that apply."""
         if self.asking:
-            out = "kill, without saving" if self._way_out == KILL else "detach"
-            choices = {"s": "save and stop", self._way_out[0]: out, "c": "cancel"}
-            return Text.assemble((" Quit? ", "bold reverse yellow"), "  ", _keys(choices, ""))
+            exit_label = "kill, without saving" if self._exit_action == KILL else "detach"
+            choices = {"s": "save and stop", self._exit_action[0]: exit_label, "c": "cancel"}
+            return Text.assemble((" Quit? ", "bold reverse yellow"), "  ", _key_hints(choices, ""))
         if self.stopping and live.status in ("starting", "running"):
-            return Text.assemble(("Saving and stopping…   ", "bold yellow"), _keys({"q": "quit"}))
+            return Text.assemble(
+                ("Saving and stopping…   ", "bold yellow"), _key_hints({"q": "quit"})
+            )
         if self.pane is not None:
-            return _keys({"↑↓": "scroll", "esc": "back", "q": "quit"})
+            return _key_hints({"↑↓": "scroll", "esc": "back", "q": "quit"})
         panes = _PANES if width >= 72 else {}
-        return _keys({"←→": "metric", "↑↓": "view", **panes, "q": "quit"})
+        return _key_hints({"←→": "metric", "↑↓": "view", **panes, "q": "quit"})
 
 
-def _keys(meanings: dict[str, str], style: str = "dim") -> Text:
+def _key_hints(meanings: dict[str, str], style: str = "dim") -> Text:
+    """Format keys and their meanings as one line."""
     pairs = (Text.assemble((key, "bold"), (f" {text}", style)) for key, text in meanings.items())
     return Text("   ").join(pairs)
 
 
-def _filled(lines: Sequence[Text], height: int) -> list[Text]:
+def _fit_height(lines: Sequence[Text], height: int) -> list[Text]:
+    """Truncate or pad a list of lines to exactly `height`."""
     return [*lines[:height], *[Text()] * (height - len(lines))]
 
 
-def _workers(live: RunStatus, width: int, most: int) -> list[Text]:
-    """If they do not all fit, those that the others wait for."""
+def _workers_section(live: RunStatus, width: int, max_rows: int) -> list[Text]:
+    """Lay out the overview's worker table. If not all fit, show those that wait least."""
     ranks = sorted(live.workers, key=lambda rank: live.fractions(rank)["waiting"])
-    shown = ranks if len(ranks) <= most else ranks[: most - 1]
+    shown = ranks if len(ranks) <= max_rows else ranks[: max_rows - 1]
     lines = widgets.workers(live, width, sorted(shown, key=int))
     if len(shown) < len(ranks):
         lines.append(Text(f"and {len(ranks) - len(shown)} more: press w", "dim"))
-    return [*_filled(lines, 1 + min(max(live.world_size, 1), most)), *widgets.diagnosis(live)]
+    return [
+        *_fit_height(lines, 1 + min(max(live.world_size, 1), max_rows)),
+        *widgets.diagnosis(live),
+    ]
 
 
-def _logs(live: RunStatus, width: int, height: int) -> list[Text]:
-    """The newest events, and beside them the newest logged text."""
+def _logs_section(live: RunStatus, width: int, height: int) -> list[Text]:
+    """Lay out the newest events, with the newest logged text beside them."""
     left = (width - 3) * 11 // 20 if live.texts else width
     events = [widgets.rule("Events", left), *widgets.notices(live.notices[1 - height :])]
     if live.texts:
@@ -191,11 +214,14 @@ def _logs(live: RunStatus, width: int, height: int) -> list[Text]:
         entries = sorted(newest.values(), key=lambda entry: -entry["step"])[:height]
         text = [line for entry in entries for line in widgets.logged_text(entry, right)]
         events = widgets.beside(events, left, [widgets.rule("Text", right), *text])
-    return _filled(events, height)
+    return _fit_height(events, height)
 
 
 class Dashboard(LiveDisplay):
-    """Prints show among the events, and are written out once the screen is given back."""
+    """Shows the interactive dashboard on the terminal's alternate screen.
+
+    Prints appear among the events, and are written out once the screen is restored.
+    """
 
     way_out = KILL
 
@@ -205,24 +231,26 @@ class Dashboard(LiveDisplay):
         self.stale = True  # Something has changed that should show at once.
         self._controls = controls
         self._terminal = Terminal()
-        self._frame_pace, self._plot_pace = RedrawThrottle(0.2), RedrawThrottle(0.5)
+        self._frame_throttle, self._plot_throttle = RedrawThrottle(0.2), RedrawThrottle(0.5)
         self._size = (0, 0)
-        self._held: deque[tuple[TextIO, str]] = deque(maxlen=_HELD_WRITES)
+        self._buffered_writes: deque[tuple[TextIO, str]] = deque(maxlen=_MAX_BUFFERED_WRITES)
         self._printed: deque[str] = deque(maxlen=20)
-        self._partial = ""
-        self._keyboard = True
+        self._partial_line = ""
+        self._has_keyboard = True
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(self._release_prints)
-        undo.enter_context(intercepting(self._hold))
+        """Start buffering prints, and switch to the alternate screen."""
+        undo.callback(self._flush_buffered_writes)
+        undo.enter_context(intercepting(self._buffer_write))
         undo.enter_context(whole_screen(self._terminal))
 
     def paint(self) -> None:
+        """Redraw if a frame is due, then wait briefly for keys and handle them."""
         size = self._terminal.size()
         stale, self.stale = self.stale or size != self._size, False
-        if stale or self._frame_pace.due:
-            self._draw(size, replot=stale or self._plot_pace.due)
-        for key in self._keys():
+        if stale or self._frame_throttle.due:
+            self._draw(size, replot=stale or self._plot_throttle.due)
+        for key in self._read_keys():
             with self.lock:
                 choice = self.screen.press(key, self.live, self.curves.names(self.history))
             self.stale = True
@@ -230,44 +258,49 @@ class Dashboard(LiveDisplay):
                 self.choose(choice)
 
     def choose(self, choice: str) -> None:
+        """Carry out the user's choice at the quit prompt."""
         if choice == STOP:
             self._controls.stop("stopped from the dashboard")
         elif choice == KILL:
             self._controls.kill()
 
-    def _keys(self) -> list[str]:
-        if self._keyboard:
+    def _read_keys(self) -> list[str]:
+        """Wait one tick for key presses and return them. Without a terminal, just wait."""
+        if self._has_keyboard:
             try:
                 return read_keys(_TICK_SECONDS)
             except (EOFError, OSError, termios.error):  # The terminal has gone.
-                self._keyboard = False
+                self._has_keyboard = False
         self.closing.wait(_TICK_SECONDS)
         return []
 
     def _draw(self, size: tuple[int, int], replot: bool) -> None:
+        """Lay out one frame and write it to the terminal. `replot` also redraws the plot."""
         self._size = size
-        with self.lock, (self._plot_pace if replot else self._frame_pace).timing():
+        with self.lock, (self._plot_throttle if replot else self._frame_throttle).timing():
             while self._printed:
                 self.live.notice("PRINT", self._printed.popleft())
             if replot:
                 self.screen.forget_plot()
             lines = self.screen.draw(self.live, self.curves, self.history, *size)
             encoded = self._terminal.encode(lines)
-        # Every line, each time: that also repairs what C code has written over.
+        # Redrawing every line also repairs whatever C code has written over.
         codes = (f"\x1b[{row};1H{line}\x1b[K" for row, line in enumerate(encoded, 1))
         if not self.closing.is_set():
             self._terminal.send("".join(codes))
 
-    def _hold(self, stream: TextIO, write: Write, text: str) -> None:
-        self._held.append((stream, text))
-        *lines, rest = (self._partial + text).split("\n")
-        self._partial = rest.rsplit("\r", 1)[-1][:_LINE_LENGTH]
-        self._printed.extend(_COLOUR.sub("", line) for line in lines if line.strip())
+    def _buffer_write(self, stream: TextIO, write: Write, text: str) -> None:
+        """Buffer an intercepted write, and queue its complete lines for the events pane."""
+        self._buffered_writes.append((stream, text))
+        *lines, rest = (self._partial_line + text).split("\n")
+        self._partial_line = rest.rsplit("\r", 1)[-1][:_LINE_LENGTH]
+        self._printed.extend(_COLOUR_CODE.sub("", line) for line in lines if line.strip())
 
-    def _release_prints(self) -> None:
+    def _flush_buffered_writes(self) -> None:
+        """Write the buffered output to the streams that it was meant for."""
         with contextlib.suppress(OSError, ValueError):
-            if len(self._held) == _HELD_WRITES:
+            if len(self._buffered_writes) == _MAX_BUFFERED_WRITES:
                 self._terminal.send("(Earlier prints are left out.)\n")
-            for stream, text in self._held:
+            for stream, text in self._buffered_writes:
                 stream.write(text)
                 stream.flush()

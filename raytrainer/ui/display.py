@@ -1,4 +1,4 @@
-"""What every display has: the run's state, and the workers' own output, once each."""
+"""Defines the base class of progress displays, and prints lines without ever failing a run."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _LOG = logging.getLogger("raytrainer")
 
 
 def say(text: str, stream: TextIO | None) -> None:
-    """Print a line, with its control codes spelt out."""
+    """Print a line with its control codes escaped. A `stream` of None prints nothing."""
     draw(printable(text), stream)
 
 
 def draw(text: str, stream: TextIO | None) -> None:
-    """Print a line as it is. A closed pipe or a poor encoding is no reason to lose a run."""
+    """Print a line with its control codes intact, tolerating a closed pipe or a narrow encoding."""
     if stream is not None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         try:
@@ -36,78 +36,94 @@ def draw(text: str, stream: TextIO | None) -> None:
 
 
 def give_up_on(stream: TextIO, error: Exception) -> None:
-    """If its reader is gone for good. What stays in its buffer would fail Python's exit."""
+    """Redirect a stream to the null device if `error` says that its reader is gone for good.
+
+    Otherwise the text left in its buffer would make Python fail at exit.
+    """
     if getattr(error, "errno", None) in (errno.EPIPE, errno.EIO):
-        with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+        with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as devnull:
+            os.dup2(devnull.fileno(), stream.fileno())
 
 
 class Controls(Protocol):
-    def stop(self, reason: str) -> None: ...
+    """Lets an interactive display stop or kill the run."""
 
-    def kill(self) -> None: ...
+    def stop(self, reason: str) -> None:
+        """Ask the run to save and stop."""
+
+    def kill(self) -> None:
+        """End the run at once, without saving."""
 
 
 class Display:
-    """As it stands this is `progress="none"`: only the user's prints, and warnings."""
+    """Tracks a run's state from its events, and relays the workers' output without duplicates.
 
-    notes = False  # Whether to show what we have to tell, short of a warning.
-    moves = False  # Whether it follows the steps, and so wants them several times a second.
+    This base class is `progress="none"`: it shows only the user's prints, and warnings.
+    """
+
+    notes = False  # Whether raytrainer's own informational messages are shown.
+    moves = False  # Whether the display needs step events several times a second.
 
     def __init__(self) -> None:
         self.live = RunStatus()
         self.history: list[dict[str, Any]] = []
-        self._said: OrderedDict[str, Counter[int | None]] = OrderedDict()
-        self._user_logs = _LOG.hasHandlers()
+        self._line_counts: OrderedDict[str, Counter[int | None]] = OrderedDict()
+        self._user_has_logging = _LOG.hasHandlers()
 
     def open(self) -> None:
-        """The run is about to start its workers."""
+        """Start the display, just before the run starts its workers."""
 
     def handle(self, events: Sequence[ev.Event]) -> None:
+        """Apply a batch of events, relay their log lines, and then call `update`."""
         for event in events:
             self.take(event)
             if isinstance(event, ev.LogLine) and not event.shown and self._is_new(event):
-                self._pass_on(event)
+                self._relay_line(event)
         self.update(events)
 
     def take(self, event: ev.Event) -> None:
+        """Apply one event to `live` and `history`."""
         self.live.apply(event)
         if isinstance(event, ev.HistoryChanged):
             self.history[event.start :] = event.rows
 
     def update(self, events: Sequence[ev.Event]) -> None:
-        """Called after `live` and `history` have taken in `events`."""
+        """React to a batch of events that `live` and `history` already reflect."""
 
     def write(self, text: str, level: str) -> None:
-        """Show a line, which holds no control codes."""
+        """Show a line that has no control codes: prints and notes on stdout, others on stderr."""
         say(text, sys.stdout if level in ("PRINT", "NOTE") else sys.stderr)
 
     def close(self) -> None:
-        """The run is over."""
+        """Shut the display down when the run has ended."""
 
-    def _pass_on(self, event: ev.LogLine) -> None:
+    def _relay_line(self, event: ev.LogLine) -> None:
+        """Show a worker's line, or pass it to `logging` if the user has configured that."""
         text = printable(event.text)
         level = logging.getLevelNamesMapping().get(event.level, logging.INFO)
         if event.level == "PRINT" or (event.level == "NOTE" and self.notes):
             self.write(text, event.level)
-        elif self._user_logs:
+        elif self._user_has_logging:
             _LOG.log(level, "%s", text, extra={"relayed": True})
         elif level >= logging.WARNING:
             self.write(text, event.level)
 
     def _is_new(self, event: ev.LogLine) -> bool:
-        """A line that every worker prints shows as often as one worker prints it."""
-        counts = self._said.setdefault(event.text, Counter())
-        self._said.move_to_end(event.text)
-        if len(self._said) > _REMEMBERED_LINES:
-            self._said.popitem(last=False)
+        """Count a line, and return whether to show it.
+
+        A line that several ranks print is shown as many times as any one rank prints it.
+        """
+        counts = self._line_counts.setdefault(event.text, Counter())
+        self._line_counts.move_to_end(event.text)
+        if len(self._line_counts) > _REMEMBERED_LINES:
+            self._line_counts.popitem(last=False)
         shown = max(counts.values(), default=0)
         counts[event.rank] += 1
         return counts[event.rank] > shown
 
 
 class ListenerDisplay(Display):
-    """`progress=listener`."""
+    """Forwards all events to the `Listener` that the user passed as `progress`."""
 
     moves = True
 

@@ -1,4 +1,4 @@
-"""From the `progress` setting to a display."""
+"""Chooses the display for the `progress` setting and the environment."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MODES = ("auto", "dashboard", "plain", "none")
 
 
 def make_display(progress: str | Listener, controls: Controls, files: Files | None) -> Display:
-    """Where a display cannot be drawn, the next simpler one stands in."""
+    """Build the display that `progress` asks for, or a simpler one if it cannot be drawn."""
     if not isinstance(progress, str):
         return ListenerDisplay(progress)
     if progress == "none":
@@ -37,12 +37,16 @@ def make_display(progress: str | Listener, controls: Controls, files: Files | No
 
 
 def can_draw() -> bool:
+    """Return whether stdout is a terminal that supports cursor movement and Unicode."""
     capable = os.environ.get("TERM", "dumb") not in ("", "dumb", "unknown")
     return capable and _is_terminal(sys.stdout) and "utf" in (sys.stdout.encoding or "").lower()
 
 
 def has_keyboard() -> bool:
-    """A job in the background would be stopped for touching the terminal's modes."""
+    """Return whether stdin is a terminal and this process is its foreground job.
+
+    A background job would be suspended for changing the terminal's modes.
+    """
     try:
         return _is_terminal(sys.stdin) and os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
     except OSError:
@@ -50,12 +54,14 @@ def has_keyboard() -> bool:
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
+    """Return whether a stream is open and attached to a terminal."""
     try:
         return stream is not None and stream.isatty()
-    except ValueError:  # It is closed.
+    except ValueError:  # The stream is closed.
         return False
 
 
 def _in_notebook() -> bool:
+    """Return whether this process is a Jupyter kernel."""
     ipython = imported_module("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

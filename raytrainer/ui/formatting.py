@@ -1,4 +1,4 @@
-"""What all displays say about a run, as plain text."""
+"""Formats a run's status and metrics as the plain text that all displays share."""
 
 from __future__ import annotations
 
@@ -15,18 +15,22 @@ from raytrainer.tracking.summary import folded, shape_of
 
 
 class ProgressBar(NamedTuple):
+    """Holds the label, the fraction done and the counts of one progress bar."""
+
     label: str
-    share: float | None  # `None` when the total is unknown.
+    share: float | None  # The fraction done, or None if the total is unknown.
     counts: str
 
 
 def duration(seconds: float) -> str:
+    """Format seconds as `m:ss` or `h:mm:ss`."""
     minutes, rest = divmod(max(round(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02d}:{rest:02d}" if hours else f"{minutes}:{rest:02d}"
 
 
 def ago(seconds: float) -> str:
+    """Format an age in its largest unit, such as "3 min ago"."""
     for unit, size in (("d", 86_400), ("h", 3_600), ("min", 60)):
         if seconds >= size:
             return f"{seconds // size:.0f} {unit} ago"
@@ -34,7 +38,7 @@ def ago(seconds: float) -> str:
 
 
 def figure(value: Any) -> str:
-    """A number whose width stays the same from one frame to the next, or an array's shape."""
+    """Format a number at a width that stays steady between frames. A string is unchanged."""
     if isinstance(value, str):
         return value
     if not isinstance(value, int | float):
@@ -47,10 +51,12 @@ def figure(value: Any) -> str:
 
 
 def out_of(done: int, total: int | None) -> str:
+    """Format a count as `done/total`, or as just `done` if the total is unknown."""
     return f"{done:,}/{total:,}" if total else f"{done:,}"
 
 
 def opening(started: ev.RunStarted) -> str:
+    """Return the line that announces a new or resumed run."""
     name, size = started.name, started.batch_size
     verb = f"Resuming {name} at step {started.step:,}" if started.step else f"Run {name}"
     line = f"{verb}: {started.model} on {plural(started.workers, 'worker')} ({started.device})"
@@ -60,89 +66,104 @@ def opening(started: ev.RunStarted) -> str:
 
 
 def setup(live: RunStatus) -> str:
+    """Describe the run's model, workers and batch size in one line."""
     if not (about := live.about):
         return ""
     parts = [about["model"], f"{plural(live.world_size, 'worker')} ({about['device']})"]
     if size := about["batch_size"]:
-        each = f", {-(-size // live.world_size)} each" if live.world_size > 1 else ""
-        parts.append(f"batch {size}{each}")
+        per_worker = f", {-(-size // live.world_size)} each" if live.world_size > 1 else ""
+        parts.append(f"batch {size}{per_worker}")
     return one_line(" · ".join(parts))
 
 
 def status(live: RunStatus) -> str:
+    """Return the run's status with spaces in place of underscores."""
     return live.status.replace("_", " ")
 
 
 def elapsed(live: RunStatus) -> str:
+    """Format the time from the run's start until now, or until its last event if it is over."""
     now = time.time() if live.status == "running" else live.heard
     return duration(now - live.began) if live.began else ""
 
 
 def pace(live: RunStatus) -> list[str]:
+    """Format whichever of the step rate, the token rate and the time left are known."""
     parts = []
     if rate := live.rate:
         digits = 0 if rate >= 100 else 1
         parts.append(f"{rate:,.{digits}f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
     if rate and (tokens := tokens_per_step(live)):
-        parts.append(f"{_rounded(rate * tokens)} tokens/s")
+        parts.append(f"{_abbreviate(rate * tokens)} tokens/s")
     if live.eta is not None:
         parts.append(f"ETA {duration(live.eta)}")
     return parts
 
 
 def tokens_per_step(live: RunStatus) -> float | None:
-    """A weight that is whole, and above the samples, is taken to count tokens."""
-    weight = live.last.get("weight") or 0.0
-    counts = live.weights and weight > live.last.get("samples", 0) and not weight % 1
-    return sum(live.weights) / len(live.weights) if counts else None
+    """Return the mean number of tokens in recent steps, or None if that is unknown.
+
+    The loss weight is taken to count tokens if it is an integer above the number of samples.
+    """
+    loss_weight = live.last.get("weight") or 0.0
+    is_tokens = live.weights and loss_weight > live.last.get("samples", 0) and not loss_weight % 1
+    return sum(live.weights) / len(live.weights) if is_tokens else None
 
 
 def last_checkpoint(live: RunStatus) -> str:
+    """Say at which step the run was last saved."""
     return f"saved at step {live.checkpoint['step']:,}" if live.checkpoint else "not saved yet"
 
 
 def bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
-    """How far the run and its current split have come."""
+    """Return the progress bars of the whole run and of its current split."""
     epochs = live.about.get("epochs")
-    whole = _share(live.step, live.run_total)
-    if whole is None and epochs:
-        whole = _share(max(live.epoch - 1, 0), epochs)
+    run_fraction = _fraction(live.step, live.run_total)
+    if run_fraction is None and epochs:
+        run_fraction = _fraction(max(live.epoch - 1, 0), epochs)
     if live.status == "completed":
-        whole = 1.0
+        run_fraction = 1.0
     epoch = f"epoch {out_of(max(live.epoch, 1), epochs)}"
     return (
-        ProgressBar("run", whole, f"step {out_of(live.step, live.run_total)}"),
+        ProgressBar("run", run_fraction, f"step {out_of(live.step, live.run_total)}"),
         ProgressBar(
             "valid" if live.split.startswith("valid/") else one_line(live.split),
-            _share(live.done, live.total),
+            _fraction(live.done, live.total),
             f"{out_of(live.done, live.total)} of {one_line(live.split.partition('/')[2] or epoch)}",
         ),
     )
 
 
 def newest_values(history: Sequence[Row]) -> Row:
+    """Return the newest value of each key in the last 50 rows of the history."""
     return {key: value for row in history[-50:] for key, value in row.items()}
 
 
 def latest(live: RunStatus, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
-    """Each metric's newest value in each split. The loss comes first, and is the recent one."""
-    found: dict[str, dict[str, Any]] = {"loss": {}}
+    """Return each metric's newest value by split, with the loss first.
+
+    An array is given as its shape. While the run trains, the training loss is that of the recent
+    steps.
+    """
+    by_metric: dict[str, dict[str, Any]] = {"loss": {}}
     values = newest_values(history)
     for key, array in folded(values).items():
         split, _, name = key.partition("/")
         if split in SPLITS:
-            found.setdefault(name, {})[split] = shape_of(array) if array else values[key]
-    if live.recent_loss is not None and (live.status == "running" or not found["loss"]):
-        found["loss"]["train"] = live.recent_loss
-    return found
+            by_metric.setdefault(name, {})[split] = shape_of(array) if array else values[key]
+    if live.recent_loss is not None and (live.status == "running" or not by_metric["loss"]):
+        by_metric["loss"]["train"] = live.recent_loss
+    return by_metric
 
 
-def _rounded(count: float) -> str:
+def _abbreviate(count: float) -> str:
+    """Format a count with a k or M suffix."""
     for unit, size in (("M", 1e6), ("k", 1e3)):
         if count >= size:
             return f"{count / size:.1f}{unit}"
     return f"{count:.0f}"
 
 
-def _share(done: int, total: int | None) -> float | None:
+def _fraction(done: int, total: int | None) -> float | None:
+    """Return `done / total`, at most 1, or None if the total is unknown."""
     return min(done / total, 1.0) if total else None

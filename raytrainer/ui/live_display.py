@@ -1,4 +1,4 @@
-"""What the displays that redraw themselves share: curves, a thread, and a limit on their cost."""
+"""Defines the base class of displays that redraw themselves, and limits their CPU use."""
 
 from __future__ import annotations
 
@@ -15,32 +15,35 @@ from raytrainer.tracking.step_tables import column_of
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.display import Display
 
-_CPU_SHARE = 0.006  # Of one core, for each thing that is paced.
-_SLOWEST_SECONDS = 10.0
+_CPU_SHARE = 0.006  # The share of one core that each throttled task may use.
+_MAX_SECONDS = 10.0
 
 
 class RedrawThrottle:
-    """Spaces a job out so that it takes a fixed, small share of the CPU's time."""
+    """Spaces out a repeated task so that it uses a small, fixed share of one core."""
 
-    def __init__(self, fastest: float) -> None:
-        self._fastest, self._next = fastest, 0.0
+    def __init__(self, min_seconds: float) -> None:
+        self._min_seconds, self._next_due = min_seconds, 0.0
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._next
+        """Whether the task may run again."""
+        return time.monotonic() >= self._next_due
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
+        """Measure the CPU time of one run of the task, and schedule the next from it."""
         began = time.thread_time()
         yield
         pause = (time.thread_time() - began) / _CPU_SHARE
-        self._next = time.monotonic() + min(max(pause, self._fastest), _SLOWEST_SECONDS)
+        self._next_due = time.monotonic() + min(max(pause, self._min_seconds), _MAX_SECONDS)
 
 
 class LiveDisplay(Display):
-    """A subclass enters what it needs in `begin`, and draws in `paint`, on a thread of its own.
+    """Tracks the metric curves and redraws them from a background thread.
 
-    Events come only when something happens, and the clock must tick in between.
+    A subclass sets itself up in `begin` and draws in `paint`. A thread is needed because the clock
+    must tick between events.
     """
 
     moves = True
@@ -48,34 +51,37 @@ class LiveDisplay(Display):
     def __init__(self, files: Files | None) -> None:
         super().__init__()
         self.curves = Curves()
-        self.lock = threading.RLock()  # Held to change or to read the state, never while writing.
+        self.lock = threading.RLock()  # Guards the state. It is never held during output.
         self.closing = threading.Event()
         self._files = files
-        self._undo: contextlib.ExitStack | None = None
+        self._exit_stack: contextlib.ExitStack | None = None
         self.live.name = files.name if files else ""
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        """Take over the output, and tell `undo` how to give it back."""
+        """Take over the output, and register on `undo` how to restore it."""
 
     def paint(self) -> None:
-        """Wait briefly, and draw if it is time to."""
+        """Wait briefly, and draw a frame if one is due. The thread calls this in a loop."""
         raise NotImplementedError
 
     def open(self) -> None:
-        if self._undo is None:
-            self._undo = contextlib.ExitStack()
-            self.begin(self._undo)
+        """Take over the output and start the drawing thread, unless that is done already."""
+        if self._exit_stack is None:
+            self._exit_stack = contextlib.ExitStack()
+            self.begin(self._exit_stack)
             thread = threading.Thread(target=self._keep_painting, daemon=True)
             thread.start()
-            self._undo.callback(thread.join, 5.0)
+            self._exit_stack.callback(thread.join, 5.0)
 
     def handle(self, events: Sequence[ev.Event]) -> None:
+        """Apply a batch of events, first loading the stored steps if a run is resuming."""
         self.open()
         if any(isinstance(event, ev.RunStarted) and event.step for event in events):
-            self._recall()
+            self._load_stored_steps()
         super().handle(events)
 
     def take(self, event: ev.Event) -> None:
+        """Apply one event under the lock, and add its values to the curves."""
         with self.lock:
             super().take(event)
             if isinstance(event, ev.StepsDone):
@@ -88,19 +94,21 @@ class LiveDisplay(Display):
                 )
 
     def close(self) -> None:
+        """Stop the drawing thread and restore the output."""
         self.closing.set()
-        if self._undo is not None:
-            self._undo.close()
+        if self._exit_stack is not None:
+            self._exit_stack.close()
 
     def _keep_painting(self) -> None:
+        """Call `paint` until the display closes. An error ends the display, not the run."""
         try:
             while not self.closing.is_set():
                 self.paint()
         except Exception:
             logging.getLogger("raytrainer").exception("The display has stopped; the run goes on")
 
-    def _recall(self) -> None:
-        """The steps of the earlier calls of a run that resumes."""
+    def _load_stored_steps(self) -> None:
+        """Add a resumed run's earlier steps to the curves, from storage."""
         if self._files is not None:
             stored = StoredSteps(self._files)
             with contextlib.suppress(OSError, CheckpointError):

@@ -1,7 +1,7 @@
-"""The live panel of `progress="auto"` in a terminal.
+"""Shows progress in a terminal, as a live panel below the user's own output.
 
-It hangs below the cursor, which stays where the user's output has come to. So prints, half
-lines and prompts behave as they always do, and a killed process leaves nothing to restore.
+The cursor stays at the end of the user's output, above the panel. So prints, partial lines and
+prompts behave as usual, and a killed process leaves nothing to restore.
 """
 
 from __future__ import annotations
@@ -25,31 +25,35 @@ from raytrainer.ui.terminal import Terminal, Write, intercepting
 from raytrainer.ui.widgets import chart
 
 _TICK_SECONDS = 0.1
-_WIDEST = 120
+_MAX_WIDTH = 120
 _BODY_LINES = 8
 _ERASE = "\x1b[J"
 
 
 class PanelDisplay(LiveDisplay):
+    """Draws progress bars, metrics and the loss curve below the terminal's cursor."""
+
     notes = True
 
     def __init__(self, files: Files | None) -> None:
         super().__init__(files)
         self._terminal = Terminal()
-        self._writing = threading.RLock()
-        self._frame_pace, self._plot_pace = RedrawThrottle(0.2), RedrawThrottle(0.5)
+        self._write_lock = threading.RLock()
+        self._frame_throttle, self._plot_throttle = RedrawThrottle(0.2), RedrawThrottle(0.5)
         self._size = (0, 0)
         self._plot: list[Text] = []
         self._lines: list[str] = []
         self._visible = False
-        self._midline = False
+        self._is_midline = False
         self._shown_at = 0.0
 
     def begin(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(self._leave)
-        undo.enter_context(intercepting(self._make_way))
+        """Start intercepting prints, so that they appear above the panel."""
+        undo.callback(self._print_final_frame)
+        undo.enter_context(intercepting(self._write_above))
 
     def update(self, events: Sequence[ev.Event]) -> None:
+        """Print a note when the run starts and when its workers change."""
         for event in events:
             if isinstance(event, ev.RunStarted):
                 self.write(formatting.opening(event), "NOTE")
@@ -58,33 +62,36 @@ class PanelDisplay(LiveDisplay):
 
     def paint(self) -> None:
         resized = self._terminal.size() != self._size
-        if resized or self._frame_pace.due:
-            self._compose(replot=resized or self._plot_pace.due)
+        if resized or self._frame_throttle.due:
+            self._compose(replot=resized or self._plot_throttle.due)
             self._show()
         elif not self._visible:
             self._show()
         self.closing.wait(_TICK_SECONDS)
 
     def _compose(self, replot: bool) -> None:
+        """Lay out the next frame's lines. `replot` also redraws the loss curve."""
         self._size = columns, rows = self._terminal.size()
-        width = min(columns - 1, _WIDEST)
-        table = min(max(width * 2 // 5, 31), 40) if width >= 60 else width
+        width = min(columns - 1, _MAX_WIDTH)
+        table_width = min(max(width * 2 // 5, 31), 40) if width >= 60 else width
         height = min(_BODY_LINES, rows // 2 - 3)
         with self.lock:
             live, curves, history = self.live, self.curves, self.history
-            if replot and curves.step and table < width and height > 3:
-                with self._plot_pace.timing():
-                    self._plot = chart(curves.of("loss", WHOLE, history), width - table - 3, height)
+            if replot and curves.step and table_width < width and height > 3:
+                with self._plot_throttle.timing():
+                    self._plot = chart(
+                        curves.of("loss", WHOLE, history), width - table_width - 3, height
+                    )
             elif replot:
                 self._plot = []
-            with self._frame_pace.timing():
+            with self._frame_throttle.timing():
                 lines = [widgets.headline(live, width)]
                 if live.about:
                     lines += widgets.progress(live, width)
                 if curves.step and height > 1:
-                    values = widgets.metrics(live, curves, history, table, height)
-                    lines += [Text(), *widgets.beside(values, table, self._plot)]
-                if live.status == "running":  # Afterwards the summary says it.
+                    values = widgets.metrics(live, curves, history, table_width, height)
+                    lines += [Text(), *widgets.beside(values, table_width, self._plot)]
+                if live.status == "running":  # Afterwards, the summary has the diagnosis.
                     lines += widgets.diagnosis(live)
                 lines = [widgets.cut(line, width) for line in lines[: max(rows - 2, 0)]]
                 for line in lines:
@@ -92,30 +99,32 @@ class PanelDisplay(LiveDisplay):
                 self._lines = self._terminal.encode(lines)
 
     def _show(self) -> None:
-        with self._writing:
+        """Write the current frame below the cursor, and put the cursor back."""
+        with self._write_lock:
             if self.closing.is_set() or not (lines := self._lines):
                 return
-            # Going down and up again scrolls to make room, and keeps the cursor's column.
-            room = "\x1bD" * len(lines) + f"\x1b[{len(lines)}A"
+            # Moving down and up again scrolls to make space, and keeps the cursor's column.
+            scroll = "\x1bD" * len(lines) + f"\x1b[{len(lines)}A"
             body = "".join(f"\r\n{line}\x1b[K" for line in lines)
-            self._terminal.send(f"{room}\x1b7\x1b[?7l{body}{_ERASE}\x1b[?7h\x1b8")
+            self._terminal.send(f"{scroll}\x1b7\x1b[?7l{body}{_ERASE}\x1b[?7h\x1b8")
             self._visible, self._shown_at = True, time.monotonic()
 
-    def _make_way(self, stream: TextIO, write: Write, text: str) -> None:
-        with self._writing:
+    def _write_above(self, stream: TextIO, write: Write, text: str) -> None:
+        """Erase the panel, pass an intercepted write through, and redraw the panel."""
+        with self._write_lock:
             if self._visible:
                 self._terminal.send(_ERASE)
                 self._visible = False
             write(text)
             stream.flush()
-            self._midline = not text.endswith("\n") if text else self._midline
-            # At once, or it would flicker; but a flood of prints leaves it to the next tick.
+            self._is_midline = not text.endswith("\n") if text else self._is_midline
+            # Redraw at once to avoid flicker, but in a flood of prints wait for the next tick.
             if text.endswith("\n") and time.monotonic() - self._shown_at > _TICK_SECONDS / 4:
                 self._show()
 
-    def _leave(self) -> None:
-        """The last frame stays, with the cursor below it."""
-        self._terminal.send(_ERASE + "\n" * self._midline)
+    def _print_final_frame(self) -> None:
+        """Print the last frame as ordinary output, with the cursor below it."""
+        self._terminal.send(_ERASE + "\n" * self._is_midline)
         if self.live.about:
             self._compose(replot=True)
             self._terminal.send("".join(f"\n{line}" for line in self._lines) + "\n")

@@ -1,4 +1,4 @@
-"""A few plain lines, for a pipe or a log file."""
+"""Shows progress as occasional plain lines, for a pipe or a log file."""
 
 from __future__ import annotations
 
@@ -15,55 +15,60 @@ from raytrainer.tracking.summary import folded
 from raytrainer.ui import formatting
 from raytrainer.ui.display import Display, say
 
-_ROW_SECONDS = 1.0
-_QUIET_SECONDS = 30.0
+_ROW_SECONDS = 1.0  # The shortest time between two progress lines.
+_QUIET_SECONDS = 30.0  # A line is printed after this long, even without a new history row.
 _SHOWN_METRICS = 8
 
 
 class PlainDisplay(Display):
+    """Prints a line after each epoch or validation, and every 30 seconds in between."""
+
     notes = True
 
     def __init__(self) -> None:
         super().__init__()
-        self._written = 0.0
+        self._written_at = 0.0
 
     def update(self, events: Sequence[ev.Event]) -> None:
+        """Print notes on the run's start and worker changes, and a progress line if due."""
         live, row = self.live, None
         for event in events:
             if isinstance(event, ev.RunStarted):
                 self.write(formatting.opening(event), "NOTE")
-                self._written = time.monotonic() - _ROW_SECONDS
+                self._written_at = time.monotonic() - _ROW_SECONDS
             elif isinstance(event, ev.WorkersChanged):
                 self.write(one_line(describe_change(event)), "NOTE")
             elif isinstance(event, ev.EpochEnded) or (
                 isinstance(event, ev.SplitEnded) and event.split == "valid"
             ):
                 row = self.history[-1] if self.history else None
-        quiet = time.monotonic() - self._written
+        quiet = time.monotonic() - self._written_at
         if row is not None and quiet >= _ROW_SECONDS:
-            self._progress(row["epoch"], row["step"], row)
+            self._write_progress(row["epoch"], row["step"], row)
         elif quiet >= _QUIET_SECONDS and live.status == "running" and live.last:
-            self._progress(live.epoch, live.step, {})
+            self._write_progress(live.epoch, live.step, {})
 
-    def _progress(self, epoch: int, step: int, values: dict[str, Any]) -> None:
-        self._written = time.monotonic()
+    def _write_progress(self, epoch: int, step: int, values: dict[str, Any]) -> None:
+        """Print a progress line, and note when it was printed."""
+        self._written_at = time.monotonic()
         self.write(progress_line(self.live, epoch, step, values), "NOTE")
 
 
 def progress_line(live: RunStatus, epoch: int, step: int, values: dict[str, Any]) -> str:
+    """Format the epoch, the step, the first few metrics and the speed as one line."""
     names = [name for name, array in folded(values).items() if "/" in name and not array]
     metrics = [f"{one_line(name)} {number(values[name])}" for name in names][:_SHOWN_METRICS]
     if live.recent_loss is not None:
         metrics.append(f"recent loss {number(live.recent_loss)}")
-    place = [
+    counts = [
         f"epoch {formatting.out_of(epoch, live.about.get('epochs'))}",
         f"step {formatting.out_of(step, live.run_total)}",
     ]
-    return "  ".join([*place, *metrics, *formatting.pace(live)])
+    return "  ".join([*counts, *metrics, *formatting.pace(live)])
 
 
 def follow(run: Run) -> None:
-    """Print the lines of a stored run as they come, until it ends."""
+    """Poll a stored run and print its progress lines, until it ends."""
     step, written = -1, time.monotonic()
     while (live := read_live(run)).status == "running":
         row = next(reversed(run.history), None)

@@ -1,4 +1,4 @@
-"""The progress of steps that make no run, such as a replay's."""
+"""Prints the progress of steps that belong to no run, such as those of a replay."""
 
 from __future__ import annotations
 
@@ -11,25 +11,30 @@ from raytrainer.tracking import events as ev
 from raytrainer.ui import formatting
 from raytrainer.ui.display import say
 
-_FIRST_SECONDS, _MOST_SECONDS = 2.0, 30.0
+_FIRST_SECONDS, _MAX_SECONDS = 2.0, 30.0
 
 
 class StepCounter:
-    """Whole lines, ever more seldom, so that a debugger's prompt can share the terminal."""
+    """Prints the step and the time left at growing intervals.
+
+    It is a `Listener`. It prints complete lines, so that a debugger's prompt can share the
+    terminal.
+    """
 
     def __init__(self, title: str, first: int, last: int, *, quiet: bool) -> None:
         self._first, self._last, self._stream = first, last, None if quiet else sys.stderr
-        self._began = self._said = time.monotonic()
+        self._began = self._printed_at = time.monotonic()
         self._pause = _FIRST_SECONDS
         say(one_line(title), self._stream)
 
     def handle(self, events: Sequence[ev.Event]) -> None:
-        steps = [each.steps[-1].step for each in events if isinstance(each, ev.StepsDone)]
-        if steps and (now := time.monotonic()) - self._said >= self._pause:
-            self._said, self._pause = now, min(2 * self._pause, _MOST_SECONDS)
-            left = (now - self._began) * (self._last - steps[-1]) / (steps[-1] - self._first + 1)
-            place = formatting.out_of(steps[-1], self._last)
-            say(f"  step {place}  ETA {formatting.duration(left)}", self._stream)
+        """Print the newest finished step, if the current interval has passed."""
+        steps = [event.steps[-1].step for event in events if isinstance(event, ev.StepsDone)]
+        if steps and (now := time.monotonic()) - self._printed_at >= self._pause:
+            self._printed_at, self._pause = now, min(2 * self._pause, _MAX_SECONDS)
+            eta = (now - self._began) * (self._last - steps[-1]) / (steps[-1] - self._first + 1)
+            count = formatting.out_of(steps[-1], self._last)
+            say(f"  step {count}  ETA {formatting.duration(eta)}", self._stream)
 
     def close(self) -> None:
-        """It is a `Listener`."""
+        """Do nothing. The `Listener` protocol requires this method."""

@@ -1,4 +1,4 @@
-"""The terminal itself: its size, its keys, and the prints that compete for it."""
+"""Controls the terminal: its size, its modes, key presses, and the interception of prints."""
 
 from __future__ import annotations
 
@@ -26,21 +26,21 @@ _ARROWS = {"A": "up", "B": "down", "C": "right", "D": "left"}
 
 
 class Terminal:
-    """Standard output, as it was before we began to intercept it."""
+    """Writes to standard output directly, bypassing any interception that starts later."""
 
     def __init__(self) -> None:
         self._stream, self._write = sys.stdout, sys.stdout.write
         self._console = Console(file=self._stream, force_terminal=True, force_jupyter=False)
 
     def size(self) -> tuple[int, int]:
-        """Asked anew each time: `COLUMNS` and `LINES` do not follow a resize."""
+        """Return the current columns and rows. `COLUMNS` and `LINES` would miss a resize."""
         with contextlib.suppress(OSError, ValueError):
             columns, lines = os.get_terminal_size(self._stream.fileno())
             return columns or 80, lines or 24
         return 80, 24
 
     def encode(self, lines: Sequence[Text]) -> list[str]:
-        """Each line with its colour codes, unless `NO_COLOR` is set."""
+        """Render each line as a string with colour codes, unless `NO_COLOR` is set."""
         encoded = []
         for line in lines:
             with self._console.capture() as capture:
@@ -49,23 +49,25 @@ class Terminal:
         return encoded
 
     def send(self, codes: str) -> None:
+        """Write text and control codes and flush them, ignoring a closed terminal."""
         try:
             self._write(codes)
             self._stream.flush()
-        except (OSError, ValueError) as error:  # A run outlives its terminal.
+        except (OSError, ValueError) as error:  # The run must survive losing its terminal.
             give_up_on(self._stream, error)
 
 
 @contextlib.contextmanager
 def intercepting(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
-    """Call `hook(stream, write, text)` for whatever Python code writes to the terminal.
+    """Route Python's writes to the terminal through `hook(stream, write, text)`.
 
-    The streams stay the same objects, because a logging handler keeps the one it was made with.
+    The streams are patched in place, because a logging handler keeps the stream that it was built
+    with.
     """
     pid = os.getpid()
 
     def divert(stream: Any) -> None:
-        original, own = stream.write, vars(stream).get("write")
+        original, earlier_patch = stream.write, vars(stream).get("write")
 
         def write(text: str) -> int:
             # In a forked loader process, the hook's lock may be held for ever.
@@ -75,10 +77,10 @@ def intercepting(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
             return len(text)
 
         stream.write = write
-        if own is None:
+        if earlier_patch is None:
             undo.callback(delattr, stream, "write")
         else:
-            undo.callback(setattr, stream, "write", own)
+            undo.callback(setattr, stream, "write", earlier_patch)
 
     with contextlib.ExitStack() as undo:
         for stream in {sys.stdout, sys.stderr}:
@@ -89,21 +91,21 @@ def intercepting(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_screen(terminal: Terminal) -> Iterator[None]:
-    """The alternate screen, with keys arriving one by one. Ctrl-C still sends its signal."""
+    """Switch to the alternate screen with unbuffered keys. Ctrl-C still sends its signal."""
     keyboard = sys.stdin.fileno()
-    before, pid = termios.tcgetattr(keyboard), os.getpid()
+    saved_mode, pid = termios.tcgetattr(keyboard), os.getpid()
 
     def restore() -> None:
         if os.getpid() == pid:
             terminal.send("\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l")
             with contextlib.suppress(termios.error):
-                termios.tcsetattr(keyboard, termios.TCSANOW, before)
+                termios.tcsetattr(keyboard, termios.TCSANOW, saved_mode)
 
     atexit.register(restore)  # For a `fit` in a daemon thread, which never unwinds.
     try:
         tty.setcbreak(keyboard, termios.TCSANOW)
         mode = termios.tcgetattr(keyboard)
-        # Ctrl-Z and Ctrl-\ would leave the shell on our screen.
+        # Ctrl-Z and Ctrl-\ are disabled, as they would leave the shell on the alternate screen.
         off = bytes([os.fpathconf(keyboard, "PC_VDISABLE")])
         mode[tty.CC][termios.VSUSP] = mode[tty.CC][termios.VQUIT] = off
         termios.tcsetattr(keyboard, termios.TCSANOW, mode)
@@ -115,7 +117,10 @@ def whole_screen(terminal: Terminal) -> Iterator[None]:
 
 
 def read_keys(seconds: float) -> list[str]:
-    """The keys pressed, after waiting at most `seconds` for the first."""
+    """Return the keys pressed, waiting at most `seconds` for the first.
+
+    Arrow keys are `"up"`, `"down"`, `"left"` and `"right"`. Raises `EOFError` if stdin is closed.
+    """
     keyboard = sys.stdin.fileno()
     if not select.select([keyboard], [], [], seconds)[0]:
         return []

@@ -1,4 +1,4 @@
-"""`raytrainer watch`: follows a run through its files alone."""
+"""Implements `raytrainer watch`, which shows the dashboard from a run's stored files alone."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ _POLL_SECONDS = 1.0
 
 
 class RunWatcher(Dashboard):
-    """The main thread talks to the storage, so a slow one never delays a key."""
+    """Shows the dashboard of a run that another process trains, by polling its storage.
+
+    The main thread reads the storage and the drawing thread reads the keys, so slow storage never
+    delays a key.
+    """
 
     way_out = DETACH
 
@@ -23,12 +27,12 @@ class RunWatcher(Dashboard):
         self._run = Run(replace(folder_of(run), patience=_POLL_SECONDS))
         super().__init__(self, folder_of(run))
         self._steps = StoredSteps(folder_of(self._run))
-        self._id = read_about(folder_of(run)).get("id")
+        self._run_id = read_about(folder_of(run)).get("id")
         self._stop_reason: str | None = None
         self.live = read_live(run)
 
     def follow(self) -> None:
-        """Returns when the user detaches, or when the run that they have stopped has ended."""
+        """Show the dashboard until the user detaches, or stops the run and it ends."""
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
         try:
@@ -43,33 +47,36 @@ class RunWatcher(Dashboard):
             self.close()
 
     def _poll(self) -> None:
+        """Refresh from storage, and show any error as an event instead of raising it."""
         try:
-            self._read()
+            self._refresh()
         except (OSError, RaytrainerError) as error:
             self._steps.more = False
             with self.lock:
                 self.live.notice("ERROR", str(error))
 
     def stop(self, reason: str) -> None:
+        """Queue a stop request, which the next poll writes to storage."""
         self._stop_reason = reason
 
     def kill(self) -> None:
-        """Not on offer: the driver may be on another machine."""
+        """Do nothing. Killing is not offered, since the driver may be on another machine."""
 
     def choose(self, choice: str) -> None:
+        """Stop the run or detach from it, as the user chose at the quit prompt."""
         if choice == STOP:
             self.stop("stopped from raytrainer watch")
         else:
             self.closing.set()
 
-    def _read(self) -> None:
+    def _refresh(self) -> None:
+        """Send any queued stop request, then read the run's status, history and new steps."""
         if self._stop_reason is not None:
             ask_to_stop(self._run, self._stop_reason)
             self._stop_reason = None
-        if (
-            found := read_about(folder_of(self._run)).get("id")
-        ) != self._id:  # Deleted, and begun anew.
-            self._id, self._steps = found, StoredSteps(folder_of(self._run))
+        run_id = read_about(folder_of(self._run)).get("id")
+        if run_id != self._run_id:  # The run was deleted, and another has started under its name.
+            self._run_id, self._steps = run_id, StoredSteps(folder_of(self._run))
             with self.lock:
                 self.curves = Curves()
         catching_up = self._steps.more

@@ -1,9 +1,7 @@
-"""The pieces that the panel and the dashboard are made of. Each is a list of lines.
+"""Renders the parts of the panel and the dashboard, such as charts and tables, as lines.
 
-Users' text enters as `Text`, which has no markup, and through `one_line`, which leaves no
-control codes.
-
-A plot as lines of braille dots.
+User text enters as `Text`, which has no markup, and through `one_line`, which escapes control
+codes.
 """
 
 from __future__ import annotations
@@ -31,8 +29,8 @@ from raytrainer.ui.display import draw
 from raytrainer.ui.plot import USUAL, Scales
 
 COLOURS = {"train": "cyan", "valid": "magenta"}
-_MARKED_POINTS = 40  # A curve of no more points shows each of them.
-Pens = Mapping[str, tuple[str, str]]  # By a curve's split or other name: its colour and its mark.
+_MARKED_POINTS = 40  # A curve with at most this many points gets a marker on each.
+Pens = Mapping[str, tuple[str, str]]  # The colour and marker for each `Curve.split`.
 _STATUS = {
     "starting": ("○", "yellow"),
     "running": ("●", "green"),
@@ -47,16 +45,16 @@ _NOTICES = {
     "NOTE": ("·", ""),
     "PRINT": (">", "dim"),
 }
-_TROUBLE = ("✗", "red")
+_ERROR_MARK = ("✗", "red")
 _PHASES = {"loading": ("▒", "yellow"), "computing": ("█", "green"), "waiting": ("░", "blue")}
-_NUMBER = 10  # The width of a column of numbers.
-_WRAPPER = Console(force_jupyter=False)  # Rich wraps only with a console at hand.
+_NUMBER_WIDTH = 10
+_WRAPPER = Console(force_jupyter=False)  # Rich needs a console to wrap text.
 # Different marks tell the splits apart when there is no colour.
-_SPLITS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
+_SPLIT_PENS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
 
 
 def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, beside: int) -> None:
-    """It leaves room on the screen for so many other lines."""
+    """Print a chart to stdout, leaving space on the screen for `other_lines` more lines."""
     console = Console(highlight=False)
     if curves and console.encoding.startswith("utf"):
         height = min(max(console.height - beside - 2, 9), 18)
@@ -67,20 +65,24 @@ def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, beside: 
 
 
 def chart(
-    curves: Sequence[Curve], width: int, height: int, scales: Scales = USUAL, pens: Pens = _SPLITS
+    curves: Sequence[Curve],
+    width: int,
+    height: int,
+    scales: Scales = USUAL,
+    pens: Pens = _SPLIT_PENS,
 ) -> list[Text]:
-    """`height` lines, of which the last is the x axis."""
+    """Render curves as a chart of braille dots in `height` lines, the last being the x axis."""
     rows = height - 1
     if not curves or rows < 2 or width < 20:
         hint = Text("" if curves else "no values yet".center(width), "dim")
         return [hint if row == height // 2 else Text() for row in range(height)]
     ticks = max(width // (10 if scales.log_x else 14), 2), max((rows + 1) // 2, 2)
     fitted = plot.fit(curves, 2 * width - 16, *ticks, scales)
-    labels = {_cell(1 - place, rows): label for place, label in fitted.y_ticks}
+    labels = {_cell_index(1 - position, rows): label for position, label in fitted.y_ticks}
     margin = max(4, *map(len, labels.values()), 0)
     columns = max(width - margin - 2, 4)
     lines = []
-    for row, dots in enumerate(_dots(fitted.curves, pens, columns, rows)):
+    for row, dots in enumerate(_draw_braille(fitted.curves, pens, columns, rows)):
         axis = f"{labels[row]:>{margin}} ┤" if row in labels else f"{'':>{margin}} │"
         lines.append(Text.assemble((axis, "dim"), dots))
     corner = f"{'log' if fitted.log else '':>{margin}} └"
@@ -88,17 +90,19 @@ def chart(
 
 
 def _x_axis(ticks: plot.Ticks, columns: int) -> str:
+    """Render the x axis, leaving out the tick labels that would overlap."""
     axis = ""
-    for place, label in ticks:
+    for position, label in ticks:
         label = f" {label} "
-        start = min(max(_cell(place, columns) - len(label) // 2, 0), columns - len(label))
+        start = min(max(_cell_index(position, columns) - len(label) // 2, 0), columns - len(label))
         if start >= len(axis):
             axis = axis.ljust(start, "─") + label
     return axis.ljust(columns, "─")
 
 
-def _dots(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) -> list[Text]:
-    figure = _figure()
+def _draw_braille(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) -> list[Text]:
+    """Draw curves that are scaled to the unit square as lines of braille dots."""
+    figure = _private_figure()
     figure.clear()
     figure.plot_size(columns, rows)
     figure.theme("colorless")
@@ -116,34 +120,40 @@ def _dots(curves: Sequence[Curve], pens: Pens, columns: int, rows: int) -> list[
 
 
 @functools.cache
-def _figure() -> Any:
-    """Not `plotext.figure`, on which the user's own code may be drawing."""
+def _private_figure() -> Any:
+    """Return a figure separate from `plotext.figure`, on which the user's code may be drawing."""
     terminal = type(plotext.terminal)()
     terminal.limit(False, False)
     return terminal._master
 
 
-def _cell(place: float, cells: int) -> int:
-    return min(max(int(place * cells), 0), cells - 1)
+def _cell_index(position: float, cells: int) -> int:
+    """Convert a position from 0 to 1 to the index of one of `cells` character cells."""
+    return min(max(int(position * cells), 0), cells - 1)
 
 
 def cut(text: Text | str, width: int, style: str = "") -> Text:
-    """Exactly `width` cells."""
+    """Truncate or pad text to exactly `width` character cells."""
     line = Text.assemble(text if isinstance(text, Text) else (text, style))
     line.truncate(max(width, 0), overflow="ellipsis" if width > 0 else "crop", pad=True)
     return line
 
 
 def apart(left: Text, right: Text, width: int) -> Text:
+    """Return a line of `width` cells with one text at its left end and one at its right."""
     return Text.assemble(cut(left, width - right.cell_len - 1), " ", right)
 
 
 def beside(left: Sequence[Text], width: int, right: Sequence[Text]) -> list[Text]:
+    """Join two blocks of lines side by side, with the left one fitted to `width`."""
     pairs = zip_longest(left, right, fillvalue=Text())
-    return [Text.assemble(cut(one, width), "   ", other) for one, other in pairs]
+    return [
+        Text.assemble(cut(left_line, width), "   ", right_line) for left_line, right_line in pairs
+    ]
 
 
 def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
+    """Render a horizontal rule with a title, and optional text at its right end."""
     left = Text.assemble(title if isinstance(title, Text) else (title, "bold"), " ")
     right = Text.assemble(" ", right) if right else Text()
     line = "─" * (width - left.cell_len - right.cell_len)
@@ -151,7 +161,8 @@ def rule(title: Text | str, width: int, right: Text | None = None) -> Text:
 
 
 def headline(live: RunStatus, width: int) -> Text:
-    mark, colour = _STATUS.get(live.status, _TROUBLE)
+    """Render the line with the run's name, status, setup and elapsed time."""
+    mark, colour = _STATUS.get(live.status, _ERROR_MARK)
     name = Text(one_line(live.name))
     name.truncate(max(width - 30, 8), overflow="ellipsis")
     left = Text.assemble((f"{name.plain}  " if name else "", "bold"))
@@ -163,19 +174,20 @@ def headline(live: RunStatus, width: int) -> Text:
 
 
 def progress(live: RunStatus, width: int) -> list[Text]:
+    """Render the progress bars of the run and its current split, with speed and last save."""
     bars = formatting.bars(live)
     ends = ["  ".join(formatting.pace(live)), formatting.last_checkpoint(live)]
     # Widths come from the totals, so that the bars hold still while the counts grow.
-    most = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].counts))
-    room = max(24, *map(len, ends)) if width >= 72 else 0
-    length = max(width - most - room - 14, 6)
+    counts_width = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].counts))
+    end_width = max(24, *map(len, ends)) if width >= 72 else 0
+    length = max(width - counts_width - end_width - 14, 6)
     lines = []
     for bar, end, style in zip(bars, ends, ("", "dim"), strict=True):
-        colour = COLOURS.get(bar.label, _STATUS.get(live.status, _TROUBLE)[1])
+        colour = COLOURS.get(bar.label, _STATUS.get(live.status, _ERROR_MARK)[1])
         share = "" if bar.share is None else f"{int(100 * bar.share)}%"
         left = Text.assemble(cut(bar.label, 6), _bar(bar.share, length, colour))
         left.append(f" {share:>4}", "bold").append(f"  {bar.counts}")
-        lines.append(apart(left, Text(end, style), width) if room else left)
+        lines.append(apart(left, Text(end, style), width) if end_width else left)
     return lines
 
 
@@ -187,7 +199,7 @@ def metrics(
     height: int,
     chosen: str = "",
 ) -> list[Text]:
-    """Train and validation side by side, under a line of titles."""
+    """Render a table of train and validation values, scrolled to show the `chosen` metric."""
     values = formatting.latest(live, history)
     for name, recent in curves.recent_values().items():
         if live.status == "running" or "train" not in values.get(name, ()):
@@ -199,12 +211,14 @@ def metrics(
     if len(names) >= height > 2:
         start = max(names.index(chosen) - height + 3, 0) if chosen in names else 0
         names = names[start : start + height - 2]
-    label = width - 2 * _NUMBER
-    titles = [(f"{split:>{_NUMBER}}", f"bold {COLOURS[split]}") for split in SPLITS]
-    lines = [Text.assemble(" " * label, *titles)]
+    label_width = width - 2 * _NUMBER_WIDTH
+    titles = [(f"{split:>{_NUMBER_WIDTH}}", f"bold {COLOURS[split]}") for split in SPLITS]
+    lines = [Text.assemble(" " * label_width, *titles)]
     for name in names:
-        cells = (f"{formatting.figure(values[name].get(split)):>{_NUMBER}}" for split in SPLITS)
-        line = cut(short(name), label, "bold" if name == chosen else "")
+        cells = (
+            f"{formatting.figure(values[name].get(split)):>{_NUMBER_WIDTH}}" for split in SPLITS
+        )
+        line = cut(short(name), label_width, "bold" if name == chosen else "")
         lines.append(line.append("".join(cells), "bold" if name == chosen else ""))
     if len(names) < len(values):
         lines.append(Text(f"and {len(values) - len(names)} more", "dim"))
@@ -212,30 +226,33 @@ def metrics(
 
 
 def short(metric: str) -> str:
+    """Return a metric's name as it is shown in tabs and tables."""
     return "samples/s" if metric == "samples_per_second" else one_line(metric)
 
 
 def array(name: str, history: Sequence[Row], width: int, height: int) -> list[Text]:
-    """The newest values of a metric that is an array, as far as they fit. Else no line."""
+    """Render the newest values of an array metric as a grid. Other metrics give no lines."""
     values = formatting.newest_values(history)
     arrays = arrays_in(values)
     cells = arrays.get(f"valid/{name}") or arrays.get(f"train/{name}") or {}
     texts = {index: f"{values[key]:.3g}" for index, key in cells.items()}
     size = max(map(len, texts.values()), default=0) + 1
     top = max((values[key] for key in cells.values()), default=0)
-    each, rows = max(width // size, 1), defaultdict[Any, Text](Text)
+    per_row, rows = max(width // size, 1), defaultdict[Any, Text](Text)
     for (*outer, last), text in sorted(texts.items()):
-        strong = values[cells[(*outer, last)]] > top / 4
-        rows[tuple(outer) or last // each].append(text.rjust(size), "bold" if strong else "dim")
+        is_large = values[cells[(*outer, last)]] > top / 4
+        rows[tuple(outer) or last // per_row].append(
+            text.rjust(size), "bold" if is_large else "dim"
+        )
     lines = [cut(line, width) for line in rows.values()]
     more = [Text(f"and {len(lines) - height + 1} more rows", "dim")]
     return [*lines[: height - 1], *more] if len(lines) > height else lines
 
 
 def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
-    """A line of titles, and a line for each of `ranks`."""
+    """Render a table of the given ranks: host, device, memory, and how their time is spent."""
     straggler = (live.straggler() or ("",))[0]
-    rows = [[rank, *_place(live.workers[rank])] for rank in ranks]
+    rows = [[rank, *_worker_cells(live.workers[rank])] for rank in ranks]
     titles = ["Workers", "host", "device", "memory"]
     sizes = [max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
     sizes[1] = min(sizes[1], max(width - sum(sizes) + sizes[1] - 50, 6))
@@ -258,31 +275,36 @@ def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
         line.append("  ")
         if row[0] == straggler:
             line.append("straggler " if length >= 9 else "◀ ", "bold yellow")
-        room = length - (10 if straggler else 0)
-        if room >= 6:
+        bar_width = length - (10 if straggler else 0)
+        if bar_width >= 6:
             line.append(" " * 10 if straggler and row[0] != straggler else "")
             for phase, (block, colour) in _PHASES.items():
-                start, filled = round(filled * room), filled + shares[phase]
-                line.append(block * (round(filled * room) - start), colour)
+                start, filled = round(filled * bar_width), filled + shares[phase]
+                line.append(block * (round(filled * bar_width) - start), colour)
         lines.append(line)
     return lines
 
 
 def diagnosis(live: RunStatus) -> list[Text]:
+    """Render a warning line for each performance problem found in the run."""
     return [Text(f"! {finding}", "yellow") for finding in live.diagnosis()]
 
 
-def notices(found: Sequence[tuple[float, str, str]]) -> list[Text]:
+def notices(entries: Sequence[tuple[float, str, str]]) -> list[Text]:
+    """Render `(time, kind, text)` notices as lines with a timestamp and a symbol."""
     lines = []
-    for when, kind, text in found:
-        mark, colour = _NOTICES.get(kind, _TROUBLE)
+    for when, kind, text in entries:
+        mark, colour = _NOTICES.get(kind, _ERROR_MARK)
         stamp = time.strftime("%H:%M:%S ", time.localtime(when))
-        loud = colour if kind not in ("SAVE", "PRINT") else ""
-        lines.append(Text.assemble((stamp, "dim"), (f"{mark} ", colour), (one_line(text), loud)))
+        text_style = colour if kind not in ("SAVE", "PRINT") else ""
+        lines.append(
+            Text.assemble((stamp, "dim"), (f"{mark} ", colour), (one_line(text), text_style))
+        )
     return lines
 
 
 def logged_text(entry: dict[str, Any], width: int) -> list[Text]:
+    """Render a text that the user logged, wrapped under its name and step."""
     lines = [Text.assemble((one_line(entry["name"]), "cyan"), (f"  step {entry['step']:,}", "dim"))]
     for line in printable(entry["text"]).expandtabs(4).splitlines():
         lines += wrapped(Text(line), width)
@@ -290,17 +312,20 @@ def logged_text(entry: dict[str, Any], width: int) -> list[Text]:
 
 
 def wrapped(line: Text, width: int) -> list[Text]:
+    """Wrap one line into lines of at most `width` cells."""
     return [line] if line.cell_len <= width else list(line.wrap(_WRAPPER, max(width, 2)))
 
 
 def _bar(share: float | None, length: int, colour: str) -> Text:
+    """Render a bar filled to the fraction `share`, or a dotted one if that is None."""
     if share is None:
         return Text("┄" * length, "dim")
     full, half = divmod(int(2 * length * share), 2)
     return Text.assemble(("━" * full + "╸" * half, colour), ("─" * (length - full - half), "dim"))
 
 
-def _place(worker: dict[str, Any]) -> list[str]:
+def _worker_cells(worker: dict[str, Any]) -> list[str]:
+    """Return a worker's host, device and memory use as table cells."""
     readings = worker["readings"]
     megabytes = readings.get("gpu_memory_mb", readings.get("memory_mb", 0))
     memory = f"{megabytes / 1e3:.1f} GB" if megabytes >= 1e3 else f"{megabytes:.0f} MB"
