@@ -1,1 +1,1 @@
-"""Adapters to other libraries' models."""
+"""Adapts the models of other libraries to raytrainer."""

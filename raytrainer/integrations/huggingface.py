@@ -1,6 +1,6 @@
-"""What Hugging Face's loaders want beside the weights. The model brings its libraries along.
+"""Supports Hugging Face models: a ready-made step, and the files that `from_pretrained` needs.
 
-Steps for Hugging Face's models. It imports none of their packages.
+Neither transformers nor PEFT is imported here. A model from them has already imported its library.
 """
 
 from __future__ import annotations
@@ -21,21 +21,37 @@ from raytrainer.learner import Output
 from raytrainer.model.build import plain_name
 from raytrainer.utils import validation
 
-IGNORED = -100
+IGNORED = -100  # The label that a loss leaves out.
 # These decoders take labels that are shifted already. Nothing in their configs says so.
-_UNSHIFTED = {
+_PRESHIFTED_MODEL_TYPES = {
     *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp"),
     *("musicgen_decoder", "musicgen_melody_decoder", "pegasus", "plbart", "prophetnet", "trocr"),
     *("whisper", "cpmant", "flaubert", "xlm", "xlnet"),
 }
-_WRAPPER = "base_model.model."
+_PEFT_PREFIX = "base_model.model."  # What `PeftModel` puts before the names of its tensors.
 
 
 def transformers_step(model: Any, batch: Mapping[str, Any]) -> Output:
-    """The model's own loss, weighed by the labels that count. `preds` are its logits."""
+    """Run a transformers model on a batch, and return its own loss, weighted by the label count.
+
+    Use it as `Learner(step=rt.transformers_step)`.
+
+    Args:
+        model: A transformers or PEFT model, which is called as `model(**batch)`.
+        batch: The model's keyword arguments. For training they must include the labels.
+
+    Returns:
+        An `Output` with the model's loss, its logits as `preds` and the batch's labels as
+        `targets`. Its `weight` is the number of labels that the loss is a mean over, or None for a
+        loss that is a mean over samples.
+
+    Raises:
+        ConfigError: If the batch is not a mapping, or the model returns no loss while gradients are
+            enabled.
+    """
     validation.instance("a batch", batch, Mapping, "a dict of the model's arguments")
-    given = model(**batch)
-    output = output_of(given, batch) or Output(preds=_field(given, "logits"))
+    model_output = model(**batch)
+    output = output_of(model_output, batch) or Output(preds=_get_field(model_output, "logits"))
     if output.loss is None and torch.is_grad_enabled():
         fix = "the model gives no loss for it. Add labels, and use a model with a head"
         validation.refuse("a batch", list(batch), fix)
@@ -44,29 +60,35 @@ def transformers_step(model: Any, batch: Mapping[str, Any]) -> Output:
 
 
 def count_labels(model: Any, batch: Any) -> torch.Tensor | None:
-    """Count the labels that the model's own loss is a mean over. Return None if there are none."""
-    shifted = _field(batch, "shift_labels")
-    labels = _field(batch, "labels") if shifted is None else shifted
-    if not (isinstance(labels, torch.Tensor) and _is_of_classes(model, labels)):
+    """Count the labels that the model's own loss is a mean over, or return None if it has none."""
+    shifted = _get_field(batch, "shift_labels")
+    labels = _get_field(batch, "labels") if shifted is None else shifted
+    if not (isinstance(labels, torch.Tensor) and _has_class_labels(model, labels)):
         return None
-    if shifted is None and _predicts_next(model):
+    if shifted is None and _shifts_labels(model):
         labels = labels[..., 1:]
     return (labels != IGNORED).sum()
 
 
-def output_of(given: Any, batch: Any) -> Output | None:
-    """From a model's own output object, if that is one with a loss."""
-    if torch.is_tensor(given) or (loss := _field(given, "loss")) is None:
+def output_of(model_output: Any, batch: Any) -> Output | None:
+    """Convert a model's own output object to an `Output`, or return None if it has no loss."""
+    if torch.is_tensor(model_output) or (loss := _get_field(model_output, "loss")) is None:
         return None
-    return Output(loss, preds=_field(given, "logits"), targets=_field(batch, "labels"))
+    return Output(
+        loss, preds=_get_field(model_output, "logits"), targets=_get_field(batch, "labels")
+    )
 
 
-def _field(value: Any, name: str) -> Any:
+def _get_field(value: Any, name: str) -> Any:
+    """Return a mapping's item or an object's attribute by name, or None if it is missing."""
     return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
 
 
-def _is_of_classes(model: Any, labels: torch.Tensor) -> bool:
-    """Else the loss is a mean over samples, as for a regression or for speech."""
+def _has_class_labels(model: Any, labels: torch.Tensor) -> bool:
+    """Return whether the loss is a mean over class labels.
+
+    Otherwise it is a mean over samples, as for regression or speech recognition.
+    """
     problem = getattr(getattr(model, "config", None), "problem_type", None)
     by_sample = problem in ("regression", "multi_label_classification") or hasattr(
         getattr(model, "config", None), "ctc_loss_reduction"
@@ -74,39 +96,54 @@ def _is_of_classes(model: Any, labels: torch.Tensor) -> bool:
     return not (by_sample or labels.is_floating_point())
 
 
-def _predicts_next(model: Any) -> bool:
-    """Such a model shifts the labels itself, so each row's first is never predicted."""
+def _shifts_labels(model: Any) -> bool:
+    """Return whether the model shifts the labels itself, so that no row's first is predicted."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         return False
-    return model.config.model_type not in _UNSHIFTED and not getattr(
+    return model.config.model_type not in _PRESHIFTED_MODEL_TYPES and not getattr(
         model.config, "is_encoder_decoder", False
     )
 
 
 class ExportFiles:
+    """Produces the files and tensor names that let `from_pretrained` load a checkpoint.
+
+    `note` is called with a message and a log level if they cannot be produced.
+    """
+
     def __init__(self, model: nn.Module, note: Callable[[str, str], None]) -> None:
         self._model: Any = model
         self._note = note
 
     def agreed(self, group: ProcessGroup) -> dict[str, Any]:
-        """`files` has texts by their names, `adapter` the model's names by PEFT's. All call it."""
+        """Broadcast rank 0's export data. This is a collective for models with `save_pretrained`.
+
+        In the result, "files" maps file names to their text, and "adapter" maps PEFT's tensor names
+        to the model's. The result is empty for any other model, or if the export failed.
+        """
         if not hasattr(self._model, "save_pretrained"):
             return {}
-        return group.broadcast_object(self._found if group.rank == 0 else None)
+        return group.broadcast_object(self._export_data if group.rank == 0 else None)
 
     @cached_property
-    def _found(self) -> dict[str, Any]:
+    def _export_data(self) -> dict[str, Any]:
+        """The config files and adapter tensor names, or an empty dict if saving them fails."""
         try:
             with tempfile.TemporaryDirectory() as folder:
                 adapted = getattr(self._model, "peft_config", None)
-                adapter = self._adapter(folder) if adapted else self._whole(folder)
+                adapter = (
+                    self._save_adapter_config(folder)
+                    if adapted
+                    else self._save_model_config(folder)
+                )
                 files = {p.name: p.read_text("utf-8") for p in Path(folder).glob("*config.json")}
-        except Exception as error:  # A checkpoint serves its run without them.
+        except Exception as error:  # The run can resume from a checkpoint without these files.
             self._note(f"from_pretrained will not load the checkpoints: {error!r}", "WARNING")
             return {}
         return {"files": files, "adapter": adapter}
 
-    def _whole(self, folder: str) -> dict[str, str]:
+    def _save_model_config(self, folder: str) -> dict[str, str]:
+        """Write a full model's config files to `folder`. There are no adapter names to return."""
         model = self._model
         if hasattr(config := copy.deepcopy(getattr(model, "config", None)), "save_pretrained"):
             config.architectures, config.dtype = [type(model).__name__], model.dtype  # type: ignore[union-attr]
@@ -115,18 +152,21 @@ class ExportFiles:
             generation.to_json_file(Path(folder, "generation_config.json"))
         return {}
 
-    def _adapter(self, folder: str) -> dict[str, str]:
-        """The active one. PEFT picks and renames the tensors, of which it is shown only views."""
+    def _save_adapter_config(self, folder: str) -> dict[str, str]:
+        """Write the active adapter's config, and map PEFT's tensor names to the model's.
+
+        PEFT selects and renames the tensors. It is given only views of them, so nothing is copied.
+        """
         model = self._model
         active = model.active_adapters
         (name,) = active() if callable(active) else active
         config = copy.deepcopy(model.peft_config[name])
         config.inference_mode = True
         config.save_pretrained(folder)
-        own = {plain_name(key): value for key, value in model.state_dict().items()}
-        names = {id(value): key for key, value in own.items()}
-        chosen = sys.modules["peft"].get_peft_model_state_dict(model, own, name)
-        if not names.keys() >= set(map(id, chosen.values())):
+        tensors = {plain_name(key): value for key, value in model.state_dict().items()}
+        names = {id(value): key for key, value in tensors.items()}
+        adapter_tensors = sys.modules["peft"].get_peft_model_state_dict(model, tensors, name)
+        if not names.keys() >= set(map(id, adapter_tensors.values())):
             raise ValueError(f"PEFT converts the tensors of {config.peft_type} when it saves them")
-        prefix = "" if hasattr(model, "get_base_model") else _WRAPPER
-        return {prefix + key: names[id(value)] for key, value in chosen.items()}
+        prefix = "" if hasattr(model, "get_base_model") else _PEFT_PREFIX
+        return {prefix + key: names[id(value)] for key, value in adapter_tensors.items()}

@@ -1,1 +1,8 @@
-"""How the losses of a batch's microbatches combine into the loss of the whole batch."""
+"""Combines the losses of a batch's microbatches into the loss of the whole global batch.
+
+`tracer` records how a step computes its loss from reductions such as sums and means. A probe, which
+runs the step on a few samples and on parts of them, lets `formula_fitting` find a `LossFormula`: a
+rule for combining each reduction over microbatches. `batch_loss` applies that formula in a step,
+and `plan` holds the cheapest method that gives the right gradient. If no formula fits,
+`model_calls` splits only the model's calls, and the step runs on the whole batch.
+"""

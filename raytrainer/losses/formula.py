@@ -1,7 +1,8 @@
-"""A loss as a function of a few reductions, each with a rule that combines it over microbatches.
+"""Describes a loss as a function of reductions, each with a rule to combine it over microbatches.
 
 With the reductions of the whole batch, that function gives the whole batch's loss. Its derivatives
-give the factor by which each microbatch must scale the gradient of each of its own reductions.
+give the factor by which each microbatch must scale the gradient of each of its own reductions. The
+reductions and constants are the formula's "leaves".
 """
 
 from __future__ import annotations
@@ -19,10 +20,13 @@ from raytrainer.losses.tracer import NUMBER, OPAQUE, ScalarNode, ScalarTracer, n
 
 
 class CombineRule(StrEnum):
-    """How a value for the whole batch follows from the microbatches' values."""
+    """Names how a value for the whole batch follows from the microbatches' values.
 
-    OPERATION = "operation"  # It is computed again from its operands.
-    SAME = "same"  # It does not depend on the samples.
+    Checkpoints store the enum's values.
+    """
+
+    OPERATION = "operation"  # The value is computed again from its operands.
+    SAME = "same"  # The value does not depend on the samples.
     SUM = "sum"
     COUNT = "count"  # A sum without a gradient, such as that of a mask.
     RECIPROCAL = "reciprocal"  # A Python number that is one over a count.
@@ -31,19 +35,21 @@ class CombineRule(StrEnum):
     MEAN = "mean"  # Weighted by the reduction's own count.
     MEAN_BY_SAMPLES = "mean by samples"
     MEAN_BY_LABELS = "mean by labels"
-    MEAN_BY_WEIGHT = "mean by weight"  # By the step's `Output.weight`.
+    MEAN_BY_WEIGHT = "mean by weight"  # Weighted by the step's `Output.weight`.
 
     @property
     def is_mean(self) -> bool:
+        """Whether the rule is a weighted mean, by any count."""
         return self.startswith("mean")
 
     @property
     def is_count(self) -> bool:
+        """Whether the value is a count, or one over a count."""
         return self in (CombineRule.COUNT, CombineRule.RECIPROCAL)
 
 
 class Term(NamedTuple):
-    """What a formula expects at one node of a traced loss."""
+    """Describes one node of a formula: its operation, its rule and its number of operands."""
 
     op: str
     rule: CombineRule
@@ -51,16 +57,24 @@ class Term(NamedTuple):
 
 
 def fits(term: Term, op: str) -> bool:
-    """Whether a leaf may come from this operation. `max(count, 1)` gives a tensor or a number."""
+    """Return whether a formula's leaf may come from the operation `op`.
+
+    A count may be a tensor or a Python number, since `max(count, 1)` gives either.
+    """
     return op == term.op or (term.rule == CombineRule.COUNT and NUMBER in (op, term.op))
 
 
 @dataclass
 class TracedLoss:
-    """One microbatch's loss, with everything that it may be a mean over.
+    """Holds one microbatch's loss, its trace, and every count that it may be a mean over.
 
-    `weight` is the step's own loss weight, if it gave one. `labels` counts the labels of a
-    transformers batch. Without a `tracer`, only the root of the autograd graph is known.
+    Attributes:
+        loss: The loss that the step returned.
+        tracer: The tracer that saw the step. Without one, only the root of the autograd graph is
+            known.
+        samples: The number of samples in the microbatch.
+        weight: The step's own loss weight, if it gave one.
+        labels: Counts the labels of a transformers batch, or returns None.
     """
 
     loss: Any
@@ -71,11 +85,12 @@ class TracedLoss:
 
     @cached_property
     def root(self) -> ScalarNode:
+        """The node of the loss itself, from the trace or else from the autograd graph."""
         return self.tracer.node(self.loss) if self.tracer else node_from_graph(self.loss)
 
     @property
     def is_empty(self) -> bool:
-        """Whether it is a constant 0, as a step returns early when no label counts."""
+        """Whether the loss is a constant 0, as from a step that found no label to count."""
         root = self.root
         times_zero = root.op == "mul" and any(n.op == NUMBER and not n.value for n in root.children)
         constant = torch.is_tensor(self.loss) and self.loss.grad_fn is None and root.op != OPAQUE
@@ -100,7 +115,7 @@ class TracedLoss:
 
 
 class Reductions(NamedTuple):
-    """One microbatch's leaves on the host, in a formula's order. This is what ranks exchange."""
+    """Holds one microbatch's leaf values and counts in a formula's order, for other ranks."""
 
     values: list[float]
     counts: list[float]
@@ -108,7 +123,7 @@ class Reductions(NamedTuple):
 
 
 class CombinedReductions(NamedTuple):
-    """The whole batch's leaves, and the share that each microbatch has in each leaf's gradient."""
+    """Holds the whole batch's leaf values, and each microbatch's share in each leaf's gradient."""
 
     values: list[float]
     shares: list[list[float]]
@@ -116,17 +131,21 @@ class CombinedReductions(NamedTuple):
 
 @dataclass
 class LossFormula:
-    """The structure of a loss.
+    """Describes the structure of a loss, and how its reductions combine over microbatches.
+
+    The field names are keys in checkpoints.
 
     Attributes:
-        terms: Its nodes in pre-order.
-        graph_op: For a loss that is one reduction, the autograd node that tells it without tracing.
-        per_weight: Each count over the loss weight, as the probe saw them.
-        linear: The loss is a weighted mean of the microbatches' while the counts keep those ratios.
-        has_floor: That holds only for counts of at least 1.
+        terms: The nodes of the loss, in pre-order.
+        graph_op: For a loss that is one reduction, the name of the autograd node that identifies it
+            without tracing.
+        per_weight: Each count divided by the loss weight, as the probe saw them.
+        linear: Whether the loss is a weighted mean of the microbatches' losses while the counts
+            keep those ratios.
+        has_floor: Whether `linear` holds only for counts of at least 1.
         logged: For each logged name, the index of the term that it equals.
         logged_means: For each other logged name that is a mean over a leaf's count, that leaf.
-        verified: The probe has compared it with the loss of an unsplit batch.
+        verified: Whether the probe has compared the formula with the loss of an unsplit batch.
     """
 
     terms: list[Term]
@@ -143,7 +162,9 @@ class LossFormula:
         self.leaves = [
             (i, t.rule) for i, t in enumerate(self.terms) if t.rule != CombineRule.OPERATION
         ]
-        self._counted = [(i, rule) for i, rule in self.leaves if rule.is_mean or rule.is_count]
+        self._counted_leaves = [
+            (i, rule) for i, rule in self.leaves if rule.is_mean or rule.is_count
+        ]
 
     def match(self, traced: TracedLoss, any_leaves: bool = False) -> list[ScalarNode] | None:
         """Return the node for each term, or None if this loss has another structure.
@@ -152,25 +173,26 @@ class LossFormula:
         """
         if traced.tracer is None:
             return [traced.root] if traced.root.op == self.graph_op else None
-        nodes, waiting = [], [traced.root]
+        nodes, stack = [], [traced.root]
         for term in self.terms:
-            nodes.append(node := waiting.pop())
+            nodes.append(node := stack.pop())
             if term.rule == CombineRule.OPERATION:
                 if (node.op, len(node.children)) != (term.op, term.operands):
                     return None
-                waiting += reversed(node.children)
+                stack += reversed(node.children)
             elif not (any_leaves or fits(term, node.op)):
                 return None
         return nodes
 
     @property
     def varying_leaves(self) -> int:
+        """The number of leaves that depend on the samples and are not counts."""
         return sum(rule != CombineRule.SAME and not rule.is_count for _, rule in self.leaves)
 
     @property
     def is_one_mean(self) -> bool:
-        """Whether it divides by a single count, which can be 0 for a microbatch with samples."""
-        terms = [self.terms[index] for index, _ in self._counted]
+        """Whether the loss divides by one count, which can be 0 for a microbatch with samples."""
+        terms = [self.terms[index] for index, _ in self._counted_leaves]
         return (
             len(terms) == 1
             and terms[0].rule != CombineRule.MEAN_BY_SAMPLES
@@ -178,17 +200,23 @@ class LossFormula:
         )
 
     def counts(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> list[Any]:
-        """Return all that the loss divides by. These may be on the device."""
-        found = (traced.count(rule, nodes[index]) for index, rule in self._counted)
-        return [traced.samples if count is None else count for count in found]
+        """Return every count that a microbatch's loss divides by. They may be on the device."""
+        counts = (traced.count(rule, nodes[index]) for index, rule in self._counted_leaves)
+        return [traced.samples if count is None else count for count in counts]
 
     def is_proportional(self, counts: Sequence[float], weight: float, first: bool = False) -> bool:
-        """Whether the counts are the known multiples of the loss weight, or of the `first` one."""
+        """Return whether the counts are the multiples of the loss weight that the probe saw.
+
+        With `first`, `weight` is the first count, and the other counts are compared with it.
+        """
         unit = (self.per_weight[0] or 1.0) if first else 1.0
         pairs = list(zip(counts, self.per_weight, strict=True))[first:]
-        return all(math.isclose(n * unit, ratio * weight, rel_tol=1e-6) for n, ratio in pairs)
+        return all(
+            math.isclose(count * unit, ratio * weight, rel_tol=1e-6) for count, ratio in pairs
+        )
 
     def read(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> Reductions:
+        """Read a microbatch's leaf values and counts to the host. This waits for the device."""
         counts = (traced.count(rule, nodes[index]) for index, rule in self.leaves)
         return Reductions(
             [nodes[index].number() for index, _ in self.leaves],
@@ -197,17 +225,20 @@ class LossFormula:
         )
 
     def combine(self, microbatches: Sequence[Reductions]) -> CombinedReductions:
+        """Combine the microbatches' leaves into the whole batch's, each by its rule."""
         values, shares = [], []
         for leaf, (_, rule) in enumerate(self.leaves):
             value, share = combine(
-                rule, [m.values[leaf] for m in microbatches], [m.counts[leaf] for m in microbatches]
+                rule,
+                [microbatch.values[leaf] for microbatch in microbatches],
+                [microbatch.counts[leaf] for microbatch in microbatches],
             )
             values.append(value)
             shares.append(share)
-        return CombinedReductions(values, [list(own) for own in zip(*shares, strict=True)])
+        return CombinedReductions(values, [list(row) for row in zip(*shares, strict=True)])
 
     def constants_agree(self, microbatches: Sequence[Reductions]) -> bool:
-        """Whether each leaf that should not depend on the samples has one value."""
+        """Return whether all microbatches agree on each leaf that should not depend on samples."""
         first = microbatches[0].values
         return all(
             math.isclose(other.values[leaf], first[leaf], rel_tol=1e-4) or math.isnan(first[leaf])
@@ -217,9 +248,9 @@ class LossFormula:
         )
 
     def evaluate(self, nodes: Sequence[ScalarNode], values: Sequence[float]) -> FormulaResult:
-        """Compute the loss again, with these values for its leaves."""
+        """Replay the operations of a traced loss with these values for its leaves."""
         leaves = [
-            _like(nodes[index], None if rule == CombineRule.SAME else value)
+            _new_leaf(nodes[index], None if rule == CombineRule.SAME else value)
             for (index, rule), value in zip(self.leaves, values, strict=True)
         ]
         remaining, operands, results = list(leaves), list[Any](), []
@@ -234,39 +265,44 @@ class LossFormula:
     def rescaled(
         self,
         nodes: Sequence[ScalarNode],
-        whole: FormulaResult,
+        batch_result: FormulaResult,
         shares: Sequence[float],
         factor: float = 1.0,
     ) -> torch.Tensor:
         """Return the batch's loss, with `factor` times this microbatch's part of its gradient."""
         tensors, factors = [], []
-        for (index, _), slope, share in zip(self.leaves, whole.slopes(), shares, strict=True):
+        for (index, _), slope, share in zip(
+            self.leaves, batch_result.slopes(), shares, strict=True
+        ):
             # Class weights that sum to 0 would turn even a gradient of 0 into NaN.
             if slope is not None and (share or not nodes[index].op.startswith("weighted")):
                 tensors.append(nodes[index].value)
                 factors.append(slope * (share * factor))
-        loss = whole.results[0].detach().requires_grad_(not tensors)
-        return _WithGradient.apply(loss, factors, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        loss = batch_result.results[0].detach().requires_grad_(not tensors)
+        return _RouteGradient.apply(loss, factors, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class FormulaResult(NamedTuple):
-    """A formula's result for each term, from the loss on, and the leaves that led to them."""
+    """Holds the value of each term of an evaluated formula, the loss first, and its leaves."""
 
     results: list[Any]
     leaves: list[Any]
 
     def number(self, term: int = 0) -> float:
+        """Return a term's value as a float. The default term is the loss itself."""
         return ScalarNode("", self.results[term]).number()
 
     def slopes(self) -> Iterator[torch.Tensor | None]:
         """Yield the loss's derivative by each leaf, or None where there is none."""
-        wanted = [torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves]
-        inputs = [leaf for leaf, on in zip(self.leaves, wanted, strict=True) if on]
-        found: Iterator[torch.Tensor | None] = iter(())
+        needs_grad = [torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves]
+        inputs = [leaf for leaf, needed in zip(self.leaves, needs_grad, strict=True) if needed]
+        gradients: Iterator[torch.Tensor | None] = iter(())
         if inputs and self.results[0].requires_grad:
             loss = self.results[0].sum()
-            found = iter(torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=True))
-        return (next(found, None) if on else None for on in wanted)
+            gradients = iter(
+                torch.autograd.grad(loss, inputs, allow_unused=True, retain_graph=True)
+            )
+        return (next(gradients, None) if needed else None for needed in needs_grad)
 
 
 def combine(
@@ -287,23 +323,23 @@ def combine(
     return sum(v * share for v, share in zip(values, shares, strict=True) if share), shares
 
 
-def _like(node: ScalarNode, number: float | None) -> Any:
+def _new_leaf(node: ScalarNode, number: float | None) -> Any:
     """Return a new leaf of the node's type, which holds `number` or else the node's own value."""
-    own = node.value
-    if not isinstance(own, torch.Tensor):
+    original = node.value
+    if not isinstance(original, torch.Tensor):
         if number is None or (node.floored and not number):
-            return own
-        return int(number) if isinstance(own, int) and number.is_integer() else number
-    leaf = own.detach()
-    if own.is_floating_point() and own.itemsize < 4:
+            return original
+        return int(number) if isinstance(original, int) and number.is_integer() else number
+    leaf = original.detach()
+    if original.is_floating_point() and original.itemsize < 4:
         leaf = leaf.float()
     if number is not None:
         leaf = torch.full_like(leaf, number)
-    return leaf.requires_grad_(own.requires_grad)
+    return leaf.requires_grad_(original.requires_grad)
 
 
-class _WithGradient(torch.autograd.Function):
-    """Returns `value`, and passes its gradient on to each tensor, times that tensor's factor."""
+class _RouteGradient(torch.autograd.Function):
+    """Returns `value`, and in backward passes the gradient to each tensor, times its factor."""
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, factors: Any, *tensors: torch.Tensor) -> Any:

@@ -1,9 +1,8 @@
-"""Finds the formula of a loss from its traces on a few samples and on two parts of them.
+"""Fits a `LossFormula` to the traces of a loss on a few samples and on two parts of them.
 
-Decides from its structure whether a loss is a weighted mean of its microbatches' losses.
-
-That holds, while all counts are proportional to the loss weights, if the loss is affine in the
-reductions that depend on the samples, and does not grow with the batch.
+It also decides from a formula's structure whether the loss is linear, that is, a weighted mean of
+its microbatches' losses. While all counts are proportional to the loss weights, that holds if the
+loss is affine in the reductions that depend on the samples, and does not grow with the batch.
 """
 
 from __future__ import annotations
@@ -18,24 +17,25 @@ import torch
 from raytrainer.losses.formula import CombineRule, LossFormula, Term, TracedLoss, combine, fits
 from raytrainer.losses.tracer import NUMBER, ScalarNode, node_from_graph
 
-_ADDING = frozenset({"add", "sub", "rsub", "stack", "cat", "lerp"})
-_KEEPING = frozenset(
+_ADDITIVE_OPS = frozenset({"add", "sub", "rsub", "stack", "cat", "lerp"})
+# These operations are linear in their one varying operand.
+_PASS_THROUGH_OPS = frozenset(
     {
         *("neg", "sum", "mean", "getitem", "clone", "detach", "contiguous", "to", "type_as"),
         *("float", "double", "half", "bfloat16", "view", "reshape", "squeeze", "unsqueeze"),
     }
 )
-_FLOORS = frozenset({"clamp", "clamp_min", "clip", "max", "maximum"})
+_FLOOR_OPS = frozenset({"clamp", "clamp_min", "clip", "max", "maximum"})
 _EPSILON = 1e-5
 NOISE_MARGIN = 16  # How many times the measured rounding noise two values may differ by.
 _MAX_DEPTH = 100
-_MEANS = (
+_MEAN_RULES = (
     CombineRule.MEAN,
     CombineRule.MEAN_BY_LABELS,
     CombineRule.MEAN_BY_WEIGHT,
     CombineRule.MEAN_BY_SAMPLES,
 )
-_EXTREMES = {
+_EXTREME_RULES = {
     "max": CombineRule.MAX,
     "amax": CombineRule.MAX,
     "min": CombineRule.MIN,
@@ -43,90 +43,16 @@ _EXTREMES = {
 }
 
 
-class _Kind(NamedTuple):
-    """`degree` is the power of the batch's size with which a value grows."""
-
-    degree: int = 0
-    has_data: bool = False  # It depends on the samples otherwise than through a count.
-    is_constant: bool = False
-
-
-class Linearity(NamedTuple):
-    is_linear: bool
-    has_floor: bool  # It is linear only for counts of at least 1, as with `clamp(min=1)`.
-
-
-def linearity(formula: LossFormula, nodes: Sequence[ScalarNode]) -> Linearity:
-    operands: list[_Kind] = []
-    has_floor = False
-    for term, node in zip(reversed(formula.terms), reversed(nodes), strict=True):
-        kind: _Kind | None
-        if term.rule == CombineRule.OPERATION:
-            own = [operands.pop() for _ in range(term.operands)]
-            if _is_floor(node, own):
-                kind, has_floor = _Kind(1), True
-            else:
-                kind = _of_operation(node, own)
-        else:
-            kind = _of_leaf(term.rule)
-        if kind is None:
-            return Linearity(False, False)
-        operands.append(kind)
-    return Linearity(operands[0].degree == 0, has_floor)
-
-
-def _of_leaf(rule: CombineRule) -> _Kind | None:
-    if rule in (CombineRule.MAX, CombineRule.MIN):
-        return None
-    if rule == CombineRule.SAME:
-        return _Kind(is_constant=True)
-    if rule == CombineRule.RECIPROCAL:
-        return _Kind(-1)
-    return _Kind(0 if rule.is_mean else 1, has_data=rule != CombineRule.COUNT)
-
-
-def _is_floor(node: ScalarNode, operands: Sequence[_Kind]) -> bool:
-    """Whether the node keeps a count from 0, and leaves any count of at least 1 as it is."""
-    if sorted(operands) != [_Kind(is_constant=True), _Kind(1)]:
-        return False
-    bound = node.children[operands.index(_Kind(is_constant=True))].number()
-    if node.op == "add":
-        return abs(bound) <= _EPSILON
-    return node.op in _FLOORS and bound <= 1 and "max" not in (node.call or (0, 0, {}))[2]
-
-
-def _of_operation(node: ScalarNode, operands: Sequence[_Kind]) -> _Kind | None:
-    varying = [each for each in operands if not each.is_constant]
-    if not varying:
-        return _Kind(is_constant=True)
-    # Such a number may follow from the samples in a way that no trace shows.
-    pairs = zip(node.children, operands, strict=True)
-    if node.op not in _ADDING and any(n.after_read and kind.is_constant for n, kind in pairs):
-        return None
-    has_data = any(each.has_data for each in varying)
-    if node.op in _KEEPING:
-        return operands[0] if len(varying) == 1 else None
-    if node.op in _ADDING:
-        alike = len({each.degree for each in operands}) == 1
-        weighs = node.op == "lerp" and not operands[-1].is_constant
-        return _Kind(operands[0].degree, has_data) if alike and not weighs else None
-    if node.op == "mul" and sum(each.has_data for each in operands) < 2:
-        return _Kind(sum(each.degree for each in operands), has_data)
-    if node.op in ("div", "rdiv") and len(operands) == 2:
-        above, below = operands if node.op == "div" else reversed(operands)
-        return None if below.has_data else _Kind(above.degree - below.degree, has_data)
-    return None
-
-
 @dataclass
 class ProbeTraces:
-    """The losses that a probe has traced.
+    """Holds the losses that one probe has traced, and fits or checks formulas against them.
 
     Attributes:
-        real: Of a microbatch as training computes it, with its compiled code and random draws.
-        whole: Of the probe's samples together.
-        parts: Of the same samples in two parts.
-        noisy: As `whole`, but with rounding noise added, if that has been measured.
+        real: The loss of a microbatch as training computes it, with compiled code and random draws.
+        whole: The loss of the probe's samples together.
+        parts: The losses of the same samples in two parts.
+        tolerance: The relative difference up to which two values count as equal.
+        noisy: Like `whole`, but with rounding noise added, if that has been measured.
     """
 
     real: TracedLoss
@@ -137,75 +63,85 @@ class ProbeTraces:
 
     @property
     def all(self) -> list[TracedLoss]:
+        """All traces in a fixed order: `real`, `whole`, `noisy` (or `whole` again), the parts."""
         return [self.real, self.whole, self.noisy or self.whole, *self.parts]
 
     def fit(self) -> LossFormula | None:
-        """Return the formula that gives the whole's loss from the parts', if there is one."""
-        eager = self._fit([traced.root for traced in (self.whole, *self.all[1:])], 0)
+        """Return a formula that gives the unsplit loss from the parts' reductions, or None."""
+        eager = self._fit_node([traced.root for traced in (self.whole, *self.all[1:])], 0)
         # Code that is opaque in training must hold term by term too, or a small term could hide.
-        terms = eager and self._fit([traced.root for traced in self.all], 0)
+        terms = eager and self._fit_node([traced.root for traced in self.all], 0)
         return LossFormula(terms) if terms else None
 
     def confirm(self, formula: LossFormula) -> bool:
-        """Whether a formula that is known already holds for these traces too."""
+        """Return whether a known formula holds for these traces too."""
         matches = [nodes for traced in self.all if (nodes := formula.match(traced, True))]
         return len(matches) == len(self.all) and all(
-            self._holds(rule, [nodes[index] for nodes in matches]) for index, rule in formula.leaves
+            self._rule_holds(rule, [nodes[index] for nodes in matches])
+            for index, rule in formula.leaves
         )
 
     def are_equal(self) -> bool:
-        """Whether the only part, which has all the samples, equals the whole in every reduction."""
-        waiting = [[traced.root for traced in self.all]]
-        while waiting:
-            nodes = waiting.pop()
-            if not self._holds(CombineRule.SAME, nodes):
+        """Return whether the single part, with all samples, equals `whole` in every reduction."""
+        stack = [[traced.root for traced in self.all]]
+        while stack:
+            nodes = stack.pop()
+            if not self._rule_holds(CombineRule.SAME, nodes):
                 return False
             if len({len(node.children) for node in nodes}) == 1:
-                waiting += map(list, zip(*(node.children for node in nodes), strict=True))
+                stack += map(list, zip(*(node.children for node in nodes), strict=True))
         return True
 
     def pool_samples(self) -> bool:
-        """Whether an operation ranks or normalises over the samples, even to no effect so far."""
+        """Return whether an operation ranks or normalises over samples, even to no effect yet."""
         whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
     def rescaled(self, formula: LossFormula) -> Any:
-        """Return the loss whose gradient the formula would make of the parts' together."""
+        """Return the sum of the parts' rescaled losses, whose gradient should be the unsplit one.
+
+        Returns None if the loss is not a tensor.
+        """
         trees = [formula.match(part, True) or [] for part in self.parts]
         parts = [formula.read(*pair) for pair in zip(self.parts, trees, strict=True)]
         values, shares = formula.combine(parts)
         if not torch.is_tensor(self.whole.loss):
             return None
         return sum(
-            formula.rescaled(nodes, formula.evaluate(nodes, values), own)
-            for nodes, own in zip(trees, shares, strict=True)
+            formula.rescaled(nodes, formula.evaluate(nodes, values), part_shares)
+            for nodes, part_shares in zip(trees, shares, strict=True)
         )
 
-    def _fit(self, nodes: Sequence[ScalarNode], depth: int) -> list[Term] | None:
-        """Explain a node by its operands if possible, since their rules hold for other batches too.
+    def _fit_node(self, nodes: Sequence[ScalarNode], depth: int) -> list[Term] | None:
+        """Find the terms for one node of the loss, given that node in every trace.
 
-        Returns None if a reduction within it relates the samples. Returns no terms if only a larger
-        expression can be explained, as for one of the additions in a loop over the samples.
+        Explaining a node by its operands is preferred, since their rules hold for other batches
+        too. Returns None if a reduction within the node relates the samples. Returns no terms if
+        only a larger expression can be explained, as for one of the additions in a loop over the
+        samples.
         """
         first = nodes[0]
-        alike = all((n.op, len(n.children)) == (first.op, len(first.children)) for n in nodes)
-        if alike and first.children and depth < _MAX_DEPTH:
+        same_op = all((n.op, len(n.children)) == (first.op, len(first.children)) for n in nodes)
+        if same_op and first.children and depth < _MAX_DEPTH:
             operands = zip(*(node.children for node in nodes), strict=True)
-            found = [self._fit(each, depth + 1) for each in operands]
-            if all(found):
-                terms = [term for own in found for term in own or ()]
+            fitted = [self._fit_node(operand, depth + 1) for operand in operands]
+            if all(fitted):
+                terms = [term for operand_terms in fitted for term in operand_terms or ()]
                 if all(term.rule in (CombineRule.OPERATION, CombineRule.SAME) for term in terms):
                     return [Term(first.op, CombineRule.SAME)]
                 return [Term(first.op, CombineRule.OPERATION, len(first.children)), *terms]
-            if [] not in found:
+            if [] not in fitted:
                 return None
-        rule = next((rule for rule in _candidates(nodes) if self._holds(rule, nodes)), None)
+        rule = next(
+            (rule for rule in _candidate_rules(nodes) if self._rule_holds(rule, nodes)), None
+        )
         if rule is None:
-            return None if alike and not first.children and first.op != NUMBER else []
+            return None if same_op and not first.children and first.op != NUMBER else []
         matches = all(fits(Term(nodes[1].op, rule), node.op) for node in nodes[1:])
         return [Term(first.op, rule)] if matches or not depth else []
 
-    def _holds(self, rule: CombineRule, nodes: Sequence[ScalarNode]) -> bool:
+    def _rule_holds(self, rule: CombineRule, nodes: Sequence[ScalarNode]) -> bool:
+        """Return whether a rule gives a node's unsplit value from its values on the parts."""
         _, whole, noisy, *parts = nodes
         values, expected = [part.number() for part in parts], whole.number()
         noise = abs(noisy.number() - expected)
@@ -219,28 +155,32 @@ class ProbeTraces:
         weights = [float(count) if rule.is_mean else 1.0 for count in counts[3:]]
         return self.close(combine(rule, values, weights)[0], expected, noise)
 
-    def close(self, found: float, expected: float, noise: float = 0.0) -> bool:
-        if not (math.isfinite(found) and math.isfinite(expected)):
-            return repr(found) == repr(expected)
-        return abs(found - expected) <= self.tolerance * abs(expected) + NOISE_MARGIN * noise
+    def close(self, actual: float, expected: float, noise: float = 0.0) -> bool:
+        """Return whether two values are equal within the tolerance and the rounding noise."""
+        if not (math.isfinite(actual) and math.isfinite(expected)):
+            return repr(actual) == repr(expected)
+        return abs(actual - expected) <= self.tolerance * abs(expected) + NOISE_MARGIN * noise
 
     def with_logged(
         self, formula: LossFormula, logged: Sequence[Mapping[str, float]]
     ) -> LossFormula:
-        """Note how each logged number combines. `logged` has the whole's, then each part's."""
+        """Return the formula with a record of how each logged number combines over microbatches.
+
+        `logged` has the numbers from the unsplit samples, and then those from each part.
+        """
         runs = [self.whole, *self.parts]
         trees = [formula.match(traced, True) or [] for traced in runs]
         whole, *parts = (formula.read(*pair) for pair in zip(runs, trees, strict=True))
         terms, means = {}, {}
         for name in sorted(set(logged[0]).intersection(*logged[1:])):
-            expected, *values = numbers = [each[name] for each in logged]
-            same = [
+            expected, *values = numbers = [run_values[name] for run_values in logged]
+            equal_terms = [
                 index
                 for index, nodes in enumerate(zip(*trees, strict=True))
                 if nodes[0].op != NUMBER
                 and all(map(self.close, map(ScalarNode.number, nodes), numbers))
             ]
-            fitting = [
+            mean_leaves = [
                 leaf
                 for leaf in range(len(formula.leaves))
                 if self.close(
@@ -250,37 +190,50 @@ class ProbeTraces:
             if self.close(
                 combine(CombineRule.MEAN, values, [p.samples for p in parts])[0], expected
             ):
-                # These samples cannot tell. The earlier finding stands, or else what it divides by.
+                # These samples cannot tell the counts apart. Keep the earlier finding, or else use
+                # the count that the trace divides by.
                 known = [formula.logged_means[name]] if name in formula.logged_means else []
                 divisors = self.whole.tracer.divisors_of(expected) if self.whole.tracer else []
-                fitting = known or [leaf for leaf in fitting if whole.counts[leaf] in divisors]
-            if same and (expected or name in formula.logged):
-                terms[name] = formula.logged[name] if formula.logged.get(name) in same else same[0]
-            elif fitting:
-                means[name] = fitting[0]
+                mean_leaves = known or [
+                    leaf for leaf in mean_leaves if whole.counts[leaf] in divisors
+                ]
+            if equal_terms and (expected or name in formula.logged):
+                terms[name] = (
+                    formula.logged[name]
+                    if formula.logged.get(name) in equal_terms
+                    else equal_terms[0]
+                )
+            elif mean_leaves:
+                means[name] = mean_leaves[0]
         return replace(formula, logged=formula.logged | terms, logged_means=means)
 
 
-def _candidates(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
+def _candidate_rules(nodes: Sequence[ScalarNode]) -> list[CombineRule]:
     """List a leaf's possible rules, with the likeliest first: equal values satisfy several."""
     real, whole, _, *parts = nodes
-    adds = CombineRule.SUM if real.requires_grad else CombineRule.COUNT
-    extreme = [_EXTREMES[real.op]] if real.op in _EXTREMES else []
-    if real.count is None or real.children:  # It is no reduction, as far as is known.
+    additive = CombineRule.SUM if real.requires_grad else CombineRule.COUNT
+    extreme = [_EXTREME_RULES[real.op]] if real.op in _EXTREME_RULES else []
+    if real.count is None or real.children:  # The node is not known to be a reduction.
         constant = not real.requires_grad or real.value.is_leaf
         inverse = [CombineRule.RECIPROCAL] * (real.op == NUMBER)
-        return [*[CombineRule.SAME] * constant, *_MEANS[1:], adds, *inverse, CombineRule.SAME]
+        return [
+            *[CombineRule.SAME] * constant,
+            *_MEAN_RULES[1:],
+            additive,
+            *inverse,
+            CombineRule.SAME,
+        ]
     # A reduction over equally many elements in each run is not over the samples.
-    fixed = all(type(n.count) is int and n.count == whole.count != 0 for n in parts)
-    rules = [adds, *_MEANS[1:]] if real.op.endswith("sum") else [*_MEANS, adds]
-    return [*[CombineRule.SAME] * fixed, *extreme, *rules, CombineRule.SAME]
+    has_fixed_size = all(type(n.count) is int and n.count == whole.count != 0 for n in parts)
+    rules = [additive, *_MEAN_RULES[1:]] if real.op.endswith("sum") else [*_MEAN_RULES, additive]
+    return [*[CombineRule.SAME] * has_fixed_size, *extreme, *rules, CombineRule.SAME]
 
 
 def guess_formula(traced: TracedLoss) -> LossFormula:
-    """Return a formula by the operations' names, for a loss on which no experiment can be run.
+    """Guess a formula from the operations' names, for a loss that cannot be probed.
 
-    It takes nothing for a sum over the batch unless that is divided by another sum, or is the
-    whole loss and has `reduction="sum"`.
+    A reduction counts as a sum over the batch only if it is divided by another sum, or is the whole
+    loss and has `reduction="sum"`.
     """
 
     def has_sum(node: ScalarNode, depth: int) -> bool:
@@ -302,27 +255,131 @@ def guess_formula(traced: TracedLoss) -> LossFormula:
         if depth and (node.op == NUMBER or node.value.numel() > 1):
             return [Term(node.op, CombineRule.SAME)]
         is_mean = not node.children and node.op.endswith(("mean", "_loss", "entropy", "logits"))
-        rules = _MEANS if is_mean else _MEANS[1:]
+        rules = _MEAN_RULES if is_mean else _MEAN_RULES[1:]
         return [Term(node.op, next(r for r in rules if traced.count(r, node) is not None))]
 
     return LossFormula(guess(traced.root, 0, False), verified=False)
 
 
 def with_weighting(formula: LossFormula, traced: TracedLoss, may_skip_tracing: bool) -> LossFormula:
-    """Note whether, and under which counts, a weighted mean of the microbatches' losses will do."""
+    """Return the formula with a record of whether, and under which counts, the loss is linear.
+
+    With `may_skip_tracing`, also record the autograd node that identifies a loss of one reduction.
+    """
     nodes = formula.match(traced)
     assert nodes is not None
     weight = float(traced.samples if traced.weight is None else traced.weight)
     counts = list(map(float, formula.counts(traced, nodes)))
     formula = replace(formula, per_weight=[count / weight if weight else 1.0 for count in counts])
-    formula.linear, formula.has_floor = linearity(formula, nodes)
+    formula.linear, formula.has_floor = analyze_linearity(formula, nodes)
     if may_skip_tracing and formula.linear and len(formula.terms) == 1 and nodes[0].requires_grad:
         root = node_from_graph(traced.loss)
-        own_count = formula.terms[0].rule == CombineRule.MEAN
-        if not own_count or (root.count is not None and _near(float(root.count), counts[0])):
+        uses_own_count = formula.terms[0].rule == CombineRule.MEAN
+        if not uses_own_count or (
+            root.count is not None and _counts_match(float(root.count), counts[0])
+        ):
             formula.graph_op = root.op
     return formula
 
 
-def _near(left: float, right: float) -> bool:
+def _counts_match(left: float, right: float) -> bool:
+    """Return whether two counts are equal up to rounding."""
     return math.isclose(left, right, rel_tol=1e-5)
+
+
+class _BatchDependence(NamedTuple):
+    """Describes how a value in a formula depends on the batch.
+
+    Attributes:
+        degree: The power of the batch size with which the value grows.
+        has_data: Whether it depends on the samples other than through a count.
+        is_constant: Whether it does not depend on the batch at all.
+    """
+
+    degree: int = 0
+    has_data: bool = False
+    is_constant: bool = False
+
+
+class Linearity(NamedTuple):
+    """Says whether a loss is a weighted mean of its microbatches' losses."""
+
+    is_linear: bool
+    has_floor: bool  # The loss is linear only for counts of at least 1, as with `clamp(min=1)`.
+
+
+def analyze_linearity(formula: LossFormula, nodes: Sequence[ScalarNode]) -> Linearity:
+    """Decide from a formula's structure whether the loss is a weighted mean over microbatches."""
+    stack: list[_BatchDependence] = []
+    has_floor = False
+    for term, node in zip(reversed(formula.terms), reversed(nodes), strict=True):
+        dependence: _BatchDependence | None
+        if term.rule == CombineRule.OPERATION:
+            inputs = [stack.pop() for _ in range(term.operands)]
+            if _is_floor(node, inputs):
+                dependence, has_floor = _BatchDependence(1), True
+            else:
+                dependence = _operation_dependence(node, inputs)
+        else:
+            dependence = _leaf_dependence(term.rule)
+        if dependence is None:
+            return Linearity(False, False)
+        stack.append(dependence)
+    return Linearity(stack[0].degree == 0, has_floor)
+
+
+def _leaf_dependence(rule: CombineRule) -> _BatchDependence | None:
+    """Return how a leaf with this rule depends on the batch, or None if it is not linear."""
+    if rule in (CombineRule.MAX, CombineRule.MIN):
+        return None
+    if rule == CombineRule.SAME:
+        return _BatchDependence(is_constant=True)
+    if rule == CombineRule.RECIPROCAL:
+        return _BatchDependence(-1)
+    return _BatchDependence(0 if rule.is_mean else 1, has_data=rule != CombineRule.COUNT)
+
+
+def _is_floor(node: ScalarNode, operands: Sequence[_BatchDependence]) -> bool:
+    """Return whether a node only keeps a count above 0, leaving counts of at least 1 unchanged."""
+    if sorted(operands) != [_BatchDependence(is_constant=True), _BatchDependence(1)]:
+        return False
+    bound = node.children[operands.index(_BatchDependence(is_constant=True))].number()
+    if node.op == "add":
+        return abs(bound) <= _EPSILON
+    return node.op in _FLOOR_OPS and bound <= 1 and "max" not in (node.call or (0, 0, {}))[2]
+
+
+def _operation_dependence(
+    node: ScalarNode, operands: Sequence[_BatchDependence]
+) -> _BatchDependence | None:
+    """Return how an operation's result depends on the batch, or None if it is not linear."""
+    varying = [operand for operand in operands if not operand.is_constant]
+    if not varying:
+        return _BatchDependence(is_constant=True)
+    # A Python number used after a host read may depend on the samples in a way no trace shows.
+    pairs = zip(node.children, operands, strict=True)
+    if node.op not in _ADDITIVE_OPS and any(
+        n.after_read and operand.is_constant for n, operand in pairs
+    ):
+        return None
+    has_data = any(operand.has_data for operand in varying)
+    if node.op in _PASS_THROUGH_OPS:
+        return operands[0] if len(varying) == 1 else None
+    if node.op in _ADDITIVE_OPS:
+        same_degree = len({operand.degree for operand in operands}) == 1
+        has_varying_weight = node.op == "lerp" and not operands[-1].is_constant
+        return (
+            _BatchDependence(operands[0].degree, has_data)
+            if same_degree and not has_varying_weight
+            else None
+        )
+    if node.op == "mul" and sum(operand.has_data for operand in operands) < 2:
+        return _BatchDependence(sum(operand.degree for operand in operands), has_data)
+    if node.op in ("div", "rdiv") and len(operands) == 2:
+        numerator, denominator = operands if node.op == "div" else reversed(operands)
+        return (
+            None
+            if denominator.has_data
+            else _BatchDependence(numerator.degree - denominator.degree, has_data)
+        )
+    return None

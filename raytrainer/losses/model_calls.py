@@ -1,4 +1,8 @@
-"""Intercepts a step's calls of the model, so that each can be split by rows."""
+"""Intercepts a step's calls of the model, so that each call can be split by rows.
+
+A tensor's path is its place in the nested arguments or outputs. A path is "shared" if its tensor
+does not have rows for each sample, and so is neither sliced nor concatenated.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +17,17 @@ from torch import nn
 
 from raytrainer.utils.pytree import SCALARS, map_tensors, paths
 
-Tensors = dict[str, torch.Tensor]  # The tensors of a nest, by their paths, in its order.
+Tensors = dict[str, torch.Tensor]  # The tensors of a nested value, by path, in order.
 
-UNUSED = "unused"  # Before a shared path: that output is right only for the first microbatch.
+# This prefix on a shared path marks an output that is right only for the first microbatch.
+UNUSED = "unused"
 
-_MIN_VOCABULARY = 1000
+_MIN_VOCABULARY = 1000  # A smaller embedding table is not taken for a vocabulary.
 
 
 @dataclass
 class ModelCall:
-    """One call of a module, whose inputs have `rows` rows for each of the batch's samples."""
+    """Holds one intercepted call of a module, whose inputs have `rows` rows for each sample."""
 
     name: str
     function: Callable[..., Any]
@@ -31,10 +36,11 @@ class ModelCall:
     rows: int
 
     def whole(self) -> Any:
+        """Run the call on all samples, with its original arguments."""
         return self.function(*self.arguments[0], **self.arguments[1])
 
     def part(self, start: int, stop: int, shared: Collection[str]) -> Any:
-        """Call it on these samples' rows. The arguments at the `shared` paths stay whole."""
+        """Run the call on the samples from `start` to `stop`. `shared` arguments are not sliced."""
         low, high, total = start * self.rows, stop * self.rows, self.samples * self.rows
         sliced = {
             path: tensor[low:high].clone()
@@ -44,14 +50,16 @@ class ModelCall:
         }
         args, kwargs = with_tensors(self.arguments, sliced)
 
-        def own(value: Any) -> Any:
+        def slice_list(value: Any) -> Any:
             is_column = type(value) is list and len(value) == total
             return value[low:high] if is_column and SCALARS.issuperset(map(type, value)) else value
 
-        return self.function(*map(own, args), **{key: own(each) for key, each in kwargs.items()})
+        return self.function(
+            *map(slice_list, args), **{key: slice_list(value) for key, value in kwargs.items()}
+        )
 
     def shared_paths(self, output: Any) -> list[str]:
-        """List the arguments and outputs of the whole call that have no row for each sample."""
+        """List the paths of the arguments and outputs that do not have rows for each sample."""
         rows = (self.samples * self.rows,)
         inputs = {f"input{path}": t for path, t in tensors_of(self.arguments).items()}
         return [path for path, t in (inputs | tensors_of(output)).items() if t.shape[:1] != rows]
@@ -61,20 +69,22 @@ class ModelCall:
 def intercepting(
     modules: Mapping[str, nn.Module], samples: int, handle: Callable[[ModelCall], Any]
 ) -> Iterator[None]:
-    """Have `handle` make each outermost call of these modules that could be split.
+    """Pass each outermost call of these modules that could be split to `handle`, which runs it.
 
     A call whose inputs require a gradient is left alone, as a part of the step.
     """
     originals = {module: vars(module).get("_compiled_call_impl") for module in modules.values()}
 
-    def install(on: bool) -> None:
+    def install(enabled: bool) -> None:
         for name, module in modules.items():
-            vars(module)["_compiled_call_impl"] = partial(call, name) if on else originals[module]
+            vars(module)["_compiled_call_impl"] = (
+                partial(call, name) if enabled else originals[module]
+            )
 
     def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
         module, tensors = modules[name], list(tensors_of((args, kwargs)).values())
         function = originals[module] or module._call_impl
-        length = next((len(each) for each in tensors if _has_rows(each, samples)), 0)
+        length = next((len(tensor) for tensor in tensors if _has_rows(tensor, samples)), 0)
         install(False)
         try:
             if not length or any(tensor.requires_grad for tensor in tensors):
@@ -91,7 +101,7 @@ def intercepting(
 
 
 def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
-    """Whether its first dimension has one or more rows for each sample, and is not its time."""
+    """Return whether a tensor's first axis has rows for each sample, and is not a time axis."""
     if not tensor.ndim or len(tensor) % samples:
         return False
     return len(tensor) == samples or tensor.shape[1:2] != (samples,)
@@ -100,21 +110,29 @@ def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
 def callable_modules(
     model: nn.Module, compiled: nn.Module, frozen: Mapping[str, nn.Module]
 ) -> dict[str, nn.Module]:
-    """Name the modules with parameters that a step can call. `compiled` stands for the model."""
-    found = dict(model.named_modules(prefix="model")) | {"model": compiled}
+    """Return, by name, the modules with parameters that a step can call.
+
+    `compiled` takes the place of the model itself.
+    """
+    modules = dict(model.named_modules(prefix="model")) | {"model": compiled}
     for name, module in frozen.items():
-        found |= dict(module.named_modules(prefix=f"frozen[{name!r}]"))
-    return {name: each for name, each in found.items() if next(each.parameters(), None) is not None}
+        modules |= dict(module.named_modules(prefix=f"frozen[{name!r}]"))
+    return {
+        name: candidate
+        for name, candidate in modules.items()
+        if next(candidate.parameters(), None) is not None
+    }
 
 
-def tensors_of(nest: Any) -> Tensors:
-    return {path: leaf for path, leaf in paths(nest) if isinstance(leaf, torch.Tensor)}
+def tensors_of(nested: Any) -> Tensors:
+    """Return the tensors of a nested value, keyed by their paths."""
+    return {path: leaf for path, leaf in paths(nested) if isinstance(leaf, torch.Tensor)}
 
 
-def with_tensors(nest: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Return the same nest with these tensors at their paths."""
-    by_id = {id(own): tensors[path] for path, own in tensors_of(nest).items()}
-    return map_tensors(nest, lambda own: by_id.get(id(own), own))
+def with_tensors(nested: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Return a copy of a nested value with `tensors` in place of those at the same paths."""
+    by_id = {id(tensor): tensors[path] for path, tensor in tensors_of(nested).items()}
+    return map_tensors(nested, lambda tensor: by_id.get(id(tensor), tensor))
 
 
 def joined(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
@@ -125,15 +143,20 @@ def joined(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
     }
 
 
-def foreign_object(nest: Any) -> str | None:
-    """Name a leaf that is neither a tensor nor a plain value, and so cannot be joined."""
-    leaves = ((path, leaf) for path, leaf in paths(nest) if type(leaf) not in SCALARS)
+def foreign_object(nested: Any) -> str | None:
+    """Return the path of a leaf that is neither a tensor nor a scalar, or None.
+
+    Such a leaf cannot be concatenated.
+    """
+    leaves = ((path, leaf) for path, leaf in paths(nested) if type(leaf) not in SCALARS)
     return next((path for path, leaf in leaves if not isinstance(leaf, torch.Tensor)), None)
 
 
 def vocabulary_logits(model: nn.Module, output: Any) -> str | None:
-    """Name an output that has a language model's logits for each token."""
-    tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+    """Return the path of an output that holds a language model's per-token logits, or None."""
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     sizes = {table.num_embeddings for table in tables if table.num_embeddings >= _MIN_VOCABULARY}
-    found = (path for path, t in tensors_of(output).items() if t.ndim > 2 and t.shape[-1] in sizes)
-    return next(found, None)
+    matches = (
+        path for path, t in tensors_of(output).items() if t.ndim > 2 and t.shape[-1] in sizes
+    )
+    return next(matches, None)

@@ -1,4 +1,8 @@
-"""The method by which each phase gets the global batch's gradient. It is part of a run's state."""
+"""Records the method by which each phase gets the gradient of the global batch.
+
+A phase is one of several optimizer updates in a step. The plans are saved in checkpoints, so that a
+resumed run rounds as an uninterrupted one does.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,13 @@ _MAX_FORMULAS = 64
 
 
 class LossMethod(IntEnum):
-    """The methods, from the cheapest. A run only ever moves to a later one."""
+    """Lists the ways to get the global batch's gradient, from the cheapest to the costliest.
+
+    A run only ever moves to a costlier method. Checkpoints store the members' names.
+    """
 
     WEIGHT = 0  # Weight each microbatch's loss by its samples, or by the step's own loss weight.
-    COUNT = 1  # Weight it by what it divides by.
+    COUNT = 1  # Weight each microbatch's loss by the count that it divides by.
     RESCALE = 2  # Exchange the loss's reductions before the backward pass.
     GATHER = 3  # Split only the model's calls, and run the step on the whole batch.
 
@@ -26,9 +33,11 @@ _DESCRIPTIONS = {
     LossMethod.WEIGHT: "is a mean, so the microbatches' gradients are averaged",
     LossMethod.COUNT: "is a mean over a count such as tokens, which weights each microbatch",
     LossMethod.RESCALE: "is rescaled term by term, with the sums and counts of the global batch",
-    LossMethod.GATHER: "relates samples, so the step runs on the global batch, with gathered outputs",
+    LossMethod.GATHER: (
+        "relates samples, so the step runs on the global batch, with gathered outputs"
+    ),
 }
-_UNSPLIT = (
+_UNSPLIT_DESCRIPTION = (
     "relates samples, and no call of the model can be split by rows, so each worker computes the "
     "whole batch. To share the work, use Learner(encode=...)"
 )
@@ -36,13 +45,16 @@ _UNSPLIT = (
 
 @dataclass
 class LossPlan:
-    """What the probes of one phase have found.
+    """Holds the method and the loss formulas that the probes of one phase have found.
+
+    The field names are keys in checkpoints.
 
     Attributes:
-        formulas: One for each structure that the loss has had.
+        method: The cheapest method that is known to give the right gradient.
+        formulas: One formula for each structure that the loss has had, the newest first.
         calls: Under `GATHER`, the modules whose calls are split. Each has the paths of the
-            arguments and outputs that have no row for each sample. None until it is probed.
-        call_buffers: Buffers that change once in each call, whatever its samples.
+            arguments and outputs that do not have one row per sample. None until probed.
+        call_buffers: The buffers that change once in each model call, whatever its samples.
     """
 
     method: LossMethod = LossMethod.WEIGHT
@@ -52,6 +64,7 @@ class LossPlan:
 
     @property
     def needs_tracer(self) -> bool:
+        """Whether steps must run under a `ScalarTracer`, as the autograd root tells too little."""
         return self.method == LossMethod.RESCALE or not all(f.graph_op for f in self.formulas)
 
     def match(self, traced: TracedLoss) -> tuple[int, list[ScalarNode]] | None:
@@ -62,40 +75,44 @@ class LossPlan:
         return None
 
     def add(self, formula: LossFormula, replacing: LossFormula | None) -> None:
-        others = [each for each in self.formulas if each is not replacing]
+        """Add a formula, in place of `replacing` if given, and move to `RESCALE` if required."""
+        others = [known for known in self.formulas if known is not replacing]
         self.formulas = [formula, *others][:_MAX_FORMULAS]
         # A term that only some microbatches of a batch have shows only in an exchange.
-        has_other_terms = len({each.varying_leaves for each in self.formulas}) > 1
+        has_other_terms = len({known.varying_leaves for known in self.formulas}) > 1
         if not formula.linear or has_other_terms or (others and self.method == LossMethod.COUNT):
             self.method = max(self.method, LossMethod.RESCALE)
 
     def after_uneven_counts(self, may_count: bool) -> LossMethod:
-        """Return the next method, once the counts were not proportional to the loss weights."""
+        """Return the method to move to when the counts are not proportional to the loss weights."""
         if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
             return LossMethod.COUNT
         return max(self.method, LossMethod.RESCALE)
 
     def describe(self) -> str:
+        """Describe the method for the log, as the rest of a sentence about the loss."""
         text = _DESCRIPTIONS[self.method]
         if self.method == LossMethod.GATHER:
-            return f"{text} of {', '.join(self.calls)}" if self.calls else _UNSPLIT
+            return f"{text} of {', '.join(self.calls)}" if self.calls else _UNSPLIT_DESCRIPTION
         return text
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the plan as plain data for a checkpoint."""
         formulas = [
-            asdict(each) | {"terms": [[t.op, t.rule.value, t.operands] for t in each.terms]}
-            for each in self.formulas
+            asdict(formula) | {"terms": [[t.op, t.rule.value, t.operands] for t in formula.terms]}
+            for formula in self.formulas
         ]
         return vars(self) | {"method": self.method.name, "formulas": formulas}
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> LossPlan:
-        formulas = [LossFormula(**each) for each in state["formulas"]]
+        """Rebuild a plan from its `state_dict`."""
+        formulas = [LossFormula(**fields) for fields in state["formulas"]]
         return cls(LossMethod[state["method"]], formulas, state["calls"], state["call_buffers"])
 
 
 class LossPlans(defaultdict[str, LossPlan]):
-    """The plan of each phase, by the phase's name."""
+    """Maps each phase's name to its `LossPlan`, which is created on first use."""
 
     def __init__(self) -> None:
         super().__init__(LossPlan)
@@ -106,8 +123,10 @@ class LossPlans(defaultdict[str, LossPlan]):
         return any(plan.method == LossMethod.GATHER for plan in self.values())
 
     def state_dict(self) -> dict[str, Any]:
+        """Return all plans as plain data for a checkpoint."""
         return {name: plan.state_dict() for name, plan in self.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace all plans with those of a `state_dict`."""
         self.clear()
-        self.update({name: LossPlan.of(each) for name, each in state.items()})
+        self.update({name: LossPlan.of(saved) for name, saved in state.items()})

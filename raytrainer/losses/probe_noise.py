@@ -1,4 +1,7 @@
-"""Controls the two things that set a batch apart from its parts: random draws and rounding."""
+"""Controls random draws and rounding while the loss probe compares a batch with its parts.
+
+Both make a batch's result differ from that of its parts, even when the losses combine exactly.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_CONSTANTS = {
+# The value that fills the result of each random operator.
+_FILL_VALUES = {
     **dict.fromkeys(("bernoulli", "poisson", "binomial"), 1.0),
     **dict.fromkeys(("rand", "rand_like", "randn", "randn_like"), 0.618),
     **dict.fromkeys(("exponential", "log_normal", "cauchy", "standard_gamma"), 0.618),
@@ -17,17 +21,18 @@ _MATRIX_PRODUCTS = ("linear", "conv", "matmul", "mm", "bmm", "addmm", "einsum", 
 
 
 class ConstantDraws(TorchDispatchMode):
-    """Gives every element of one of torch's random tensors the same value, and drops nothing out.
+    """Replaces torch's random draws with constants, and turns dropout off.
 
-    A sample's result then cannot depend on its place in the batch. Permutations stay random,
+    A sample's result then cannot depend on its position in the batch. Permutations stay random,
     since they relate samples.
     """
 
-    supports_higher_order_operators = True  # Such as flex_attention. They have no tags.
+    supports_higher_order_operators = True  # Those, such as flex_attention, have no tags.
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.left = 0  # So many more draws are held. A loop that rejects the constant must end.
+        # How many more draws to replace. The limit ends loops that reject the constant.
+        self.left = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -35,38 +40,44 @@ class ConstantDraws(TorchDispatchMode):
             return func(*args, **kwargs)
         self.left -= 1
         name, schema = func.overloadpacket.__name__.strip("_"), func._schema.arguments
-        given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
-        if "generator" in given:
-            given["generator"] = None  # The user's own must stay where it stands.
+        arguments = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+        if "generator" in arguments:
+            arguments["generator"] = None  # The user's generator must not advance.
         for rate in ("dropout_p", "dropout", *["p"] * ("dropout" in name)):
-            if rate in given:
-                given[rate] = 0.0
+            if rate in arguments:
+                arguments[rate] = 0.0
         if name == "multinomial":
-            return _likeliest(given["self"], given["num_samples"], given.get("replacement", False))
-        values = list(given.values())
-        result = func(*values[: len(args)], **{key: given[key] for key in kwargs})
-        if name in _CONSTANTS:
-            result.fill_(_CONSTANTS[name])
+            return _most_likely_indices(
+                arguments["self"], arguments["num_samples"], arguments.get("replacement", False)
+            )
+        values = list(arguments.values())
+        result = func(*values[: len(args)], **{key: arguments[key] for key in kwargs})
+        if name in _FILL_VALUES:
+            result.fill_(_FILL_VALUES[name])
         elif name == "normal":
-            result.zero_().add_(given.get("mean", 0.0)).add_(0.618 * given.get("std", 1.0))
+            result.zero_().add_(arguments.get("mean", 0.0)).add_(0.618 * arguments.get("std", 1.0))
         elif name == "uniform":
-            result.fill_(0.382 * given.get("from", 0.0) + 0.618 * given.get("to", 1.0))
+            result.fill_(0.382 * arguments.get("from", 0.0) + 0.618 * arguments.get("to", 1.0))
         elif name in ("randint", "randint_like", "random"):
-            low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+            low, high = (
+                arguments.get("low", arguments.get("from", 0)),
+                arguments.get("high", arguments.get("to")),
+            )
             result.fill_((low + high) // 2 if high else 1)
         elif name == "sample_dirichlet":
-            result.copy_(given["self"] / given["self"].sum(-1, keepdim=True))
+            result.copy_(arguments["self"] / arguments["self"].sum(-1, keepdim=True))
         return result
 
 
-def _likeliest(weights: torch.Tensor, count: int, replacement: bool) -> torch.Tensor:
+def _most_likely_indices(weights: torch.Tensor, count: int, replacement: bool) -> torch.Tensor:
+    """Return the indices of the largest weights, as a deterministic stand-in for `multinomial`."""
     if replacement:
         return weights.argmax(-1, keepdim=True).repeat_interleave(count, -1)
     return weights.topk(count).indices
 
 
 class RoundingNoise(TorchFunctionMode):
-    """Perturbs matrix products as much as another batch size may, which picks other kernels."""
+    """Adds as much noise to matrix products as the kernels for another batch size may cause."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -74,13 +85,13 @@ class RoundingNoise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        product = func.__name__.strip("_").startswith(_MATRIX_PRODUCTS)
-        if not (product and type(result) is torch.Tensor and result.is_floating_point()):
+        is_product = func.__name__.strip("_").startswith(_MATRIX_PRODUCTS)
+        if not (is_product and type(result) is torch.Tensor and result.is_floating_point()):
             return result
-        size = torch.finfo(result.dtype).eps * (8 if result.itemsize > 2 else 0.5)
+        amplitude = torch.finfo(result.dtype).eps * (8 if result.itemsize > 2 else 0.5)
         if result.dtype == torch.float32 and not result.is_cpu:
-            size = 2.0**-12  # GPUs may multiply in TF32.
+            amplitude = 2.0**-12  # GPUs may multiply in TF32.
         self._phase += 1.0
-        places = torch.arange(result.numel(), device=result.device, dtype=torch.float32)
-        noise = (places * 12.9898 + self._phase * 78.233).sin().view(result.shape)
-        return result + (noise * size * result.detach().abs().mean()).to(result.dtype)
+        indices = torch.arange(result.numel(), device=result.device, dtype=torch.float32)
+        noise = (indices * 12.9898 + self._phase * 78.233).sin().view(result.shape)
+        return result + (noise * amplitude * result.detach().abs().mean()).to(result.dtype)

@@ -11,26 +11,27 @@ from torch.overrides import TorchFunctionMode
 
 NUMBER, OPAQUE = "number", "opaque"  # A Python number; a tensor whose origin was not seen.
 
-_MAX_STACKED = 64
+_MAX_STACKED = 64  # Results with more elements are not taken for stacked scalars.
 _ALIASES = {"radd": "add", "rmul": "mul", "truediv": "div", "true_divide": "div", "divide": "div"}
 _HOST_READS = frozenset({"item", "__int__", "__float__", "__bool__", "__index__"})
-_RANKING = frozenset({"sort", "topk", "kthvalue"})
-_POOLING = _RANKING | {"div", "mul", "sub"}
+_RANKING_OPS = frozenset({"sort", "topk", "kthvalue"})
+_POOLING_OPS = _RANKING_OPS | {"div", "mul", "sub"}
 _IN_PLACE = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"})
 
 
 @dataclass(eq=False, slots=True)
 class ScalarNode:
-    """One scalar in the computation of a loss.
+    """Represents one scalar in the computation of a loss.
 
     Attributes:
-        op: The name of the operation that gave it.
+        op: The name of the operation that produced the scalar.
         value: A tensor or a Python number.
         count: For a reduction, what a mean would divide by: elements, labels or class weights.
         call: The function and its arguments, with nodes for operands. A leaf has none.
         children: Those operands, in order.
-        floored: It is the 1 that stands in for an empty count, as in `max(int(mask.sum()), 1)`.
-        after_read: It is a Python number, used after a reduction was read with `item` or the like.
+        floored: Whether this is the 1 that replaces an empty count in `max(int(mask.sum()), 1)`.
+        after_read: Whether this is a Python number that was used after a reduction was read to the
+            host, with `item` or the like.
     """
 
     op: str
@@ -43,51 +44,56 @@ class ScalarNode:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the node's value is a tensor that requires a gradient."""
         return isinstance(self.value, torch.Tensor) and self.value.requires_grad
 
     def number(self) -> float:
-        """Return its value on the host. Several stacked scalars give their sum."""
+        """Return the node's value as a float on the host. Stacked scalars give their sum."""
         if not isinstance(self.value, torch.Tensor):
             return 0.0 if self.floored else float(self.value)
         value = self.value.detach()
         return float((value if value.ndim == 0 else value.sum()).real)
 
     def recompute(self, operands: Sequence[Any]) -> Any:
-        """Apply its operation to other operands."""
+        """Apply the node's operation to other operands, and return the result."""
         assert self.call is not None
         func, args, kwargs = self.call
-        given = iter(operands)
+        remaining = iter(operands)
         args, kwargs = _map_arguments(
-            args, kwargs, lambda a: next(given) if type(a) is ScalarNode else a
+            args,
+            kwargs,
+            lambda argument: next(remaining) if type(argument) is ScalarNode else argument,
         )
-        if _writes(func.__name__):
+        if _is_in_place(func.__name__):
             args[0] = args[0].clone()
         with torch.set_grad_enabled(self.requires_grad):
             return func(*args, **kwargs)
 
 
 class ScalarTracer(TorchFunctionMode):
-    """While it is entered, it builds a `ScalarNode` for each scalar. Compiled code stays opaque.
+    """Builds a `ScalarNode` for each scalar that torch computes while this mode is active.
+
+    Compiled code stays opaque.
 
     Args:
-        before_write: Is called with each tensor that is about to be changed in place. With it
-            the tracer also fills `pooled`.
+        before_write: Is called with each tensor that is about to be changed in place. If it is
+            given, the tracer also fills `pooled`.
 
     Attributes:
-        pooled: The lengths that were sorted, and of the reductions that scaled a larger tensor.
+        pooled: The length of each sorted axis, and of each reduction that scaled a larger tensor.
+            One that grows with the batch shows that the loss relates samples.
     """
 
     def __init__(self, before_write: Callable[[torch.Tensor], None] | None = None) -> None:
         super().__init__()
         self._before_write = before_write
-        self._nodes: dict[
-            int, tuple[ScalarNode, torch.Tensor, Any]
-        ] = {}  # With the tensor's grad_fn.
-        self._has_read = self._read_empty_count = False
+        # Maps a tensor's id to its node, the tensor itself, and its grad_fn when it was traced.
+        self._nodes: dict[int, tuple[ScalarNode, torch.Tensor, Any]] = {}
+        self._saw_host_read = self._read_empty_count = False
         self.pooled: list[int] = []
 
     def node(self, value: Any) -> ScalarNode:
-        """Return the node of a tensor or a number. One that was not traced is a leaf."""
+        """Return the node of a tensor or a number. A value that was not traced gives a leaf."""
         if not isinstance(value, torch.Tensor):
             return ScalarNode(NUMBER, value)
         node, _, grad_fn = self._nodes.get(id(value), (None, None, None))
@@ -95,7 +101,7 @@ class ScalarTracer(TorchFunctionMode):
         return node if node and value.grad_fn is grad_fn else ScalarNode(OPAQUE, value)
 
     def divisors_of(self, value: float) -> list[float]:
-        """Return what was divided by, in the divisions and means that gave this value."""
+        """Return the divisors of the traced divisions and means whose result equals `value`."""
         nodes = [node for node, *_ in self._nodes.values() if node.op in ("div", "mean")]
         equal = [node for node in nodes if node.number() == value]
         return [n.children[-1].number() if n.op == "div" and n.children else n.count for n in equal]
@@ -104,11 +110,11 @@ class ScalarTracer(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         name, kwargs = func.__name__, kwargs or {}
-        if args and _writes(name):
-            return self._write(func, args, kwargs)
+        if args and _is_in_place(name):
+            return self._trace_in_place(func, args, kwargs)
         result = func(*args, **kwargs)
-        if self._before_write is not None and name in _POOLING:
-            self._note_pooling(name, result, args, kwargs)
+        if self._before_write is not None and name in _POOLING_OPS:
+            self._record_pooling(name, result, args, kwargs)
         if type(result) is torch.Tensor:
             if result.numel() <= _MAX_STACKED and not (args and result is args[0]):
                 self._record(result, func, args, kwargs)
@@ -116,25 +122,27 @@ class ScalarTracer(TorchFunctionMode):
             node = self.node(args[0])
             while node.children:
                 node = node.children[0]
-            self._has_read = True
+            self._saw_host_read = True
             self._read_empty_count |= not node.requires_grad and node.number() == 0
         return result
 
-    def _note_pooling(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if name in _RANKING:
+    def _record_pooling(self, name: str, result: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Add to `pooled` the length that an operation sorts, or the reductions it broadcasts."""
+        if name in _RANKING_OPS:
             position = 1 if name == "sort" else 2
             dim = args[position] if len(args) > position else kwargs.get("dim", -1)
             if args and args[0].is_floating_point() and args[0].ndim:
                 self.pooled.append(args[0].shape[dim])
         elif isinstance(result, torch.Tensor) and result.ndim:
-            for node in (self.node(each) for each in args if id(each) in self._nodes):
+            for node in (self.node(argument) for argument in args if id(argument) in self._nodes):
                 while node.children:
                     node = node.children[0]
                 self.pooled += [node.count] * (
                     node.op in ("sum", "mean") and type(node.count) is int
                 )
 
-    def _write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _trace_in_place(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an in-place operation, and trace it if its target is a scalar."""
         target = args[0]
         if self._before_write is not None:
             for tensor in target if isinstance(target, list | tuple) else [target]:
@@ -153,21 +161,22 @@ class ScalarTracer(TorchFunctionMode):
         return result
 
     def _record(self, result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        given: list[Any] = []
-        _map_arguments(args, kwargs, given.append)
-        tensors = [each for each in given if isinstance(each, torch.Tensor)]
+        """Create the node for a result: an operation on traced scalars, or else a new reduction."""
+        arguments: list[Any] = []
+        _map_arguments(args, kwargs, arguments.append)
+        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
         widest = max((t.numel() for t in tensors if id(t) in self._nodes), default=0)
-        derived = (
+        is_derived = (
             widest
             and all(tensor.numel() in (1, widest) for tensor in tensors)
             and result.numel() <= (widest * len(tensors) if _is_stacking(func) else widest)
         )
-        if not derived and result.ndim:
+        if not is_derived and result.ndim:
             return
         name = func.__name__.strip("_")
         node = ScalarNode(_ALIASES.get(name, name), result, tensors[0].numel() if tensors else None)
-        if derived:
-            self._link(node, func, args, kwargs)
+        if is_derived:
+            self._link_operands(node, func, args, kwargs)
         elif name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
             node.count = _total_class_weight(args[1], kwargs)
             node.op = f"weighted {name}" if kwargs.get("weight") is not None else name
@@ -177,13 +186,16 @@ class ScalarTracer(TorchFunctionMode):
             node.op += " sum"
         self._nodes[id(result)] = node, result, result.grad_fn
 
-    def _link(self, node: ScalarNode, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _link_operands(
+        self, node: ScalarNode, func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        """Store a node's call, and make the nodes of its operands its children."""
         children: list[ScalarNode] = []
 
         def operand(value: Any) -> Any:
             if isinstance(value, torch.Tensor | int | float) and not isinstance(value, bool):
                 children.append(value := self.node(value))
-                value.after_read = self._has_read and value.op == NUMBER
+                value.after_read = self._saw_host_read and value.op == NUMBER
             return value
 
         node.call, node.children = (func, *_map_arguments(args, kwargs, operand)), children
@@ -223,24 +235,31 @@ def graph_root(loss: Any) -> tuple[str, Any]:
 
 
 def _total_class_weight(target: torch.Tensor, options: dict[str, Any]) -> Any:
+    """Return what a cross-entropy divides by: the number or total class weight of its labels."""
     counted = target != options.get("ignore_index", -100)
     if (weight := options.get("weight")) is None:
         return counted.sum()
     return (weight[(target * counted).long()] * counted).sum()
 
 
-def _writes(name: str) -> bool:
+def _is_in_place(name: str) -> bool:
+    """Return whether the torch function with this name changes its first argument in place."""
     return name[-1] == "_" and (name in _IN_PLACE or name[-2] != "_")
 
 
 def _is_stacking(func: Any) -> bool:
+    """Return whether a function is `torch.stack` or `torch.cat`."""
     return func is torch.stack or func is torch.cat
 
 
 def _map_arguments(
-    args: Sequence[Any], kwargs: dict[str, Any], change: Callable[[Any], Any]
+    args: Sequence[Any], kwargs: dict[str, Any], transform: Callable[[Any], Any]
 ) -> tuple[list[Any], dict[str, Any]]:
+    """Apply `transform` to each argument of a call, or to its items if it is a list or tuple."""
+
     def mapped(value: Any) -> Any:
-        return type(value)(map(change, value)) if type(value) in (list, tuple) else change(value)
+        return (
+            type(value)(map(transform, value)) if type(value) in (list, tuple) else transform(value)
+        )
 
     return list(map(mapped, args)), {key: mapped(value) for key, value in kwargs.items()}

@@ -1,1 +1,1 @@
-"""Each worker's share of the metrics, and their merging."""
+"""Accumulates metrics on each rank, and merges them into the values for a whole split."""

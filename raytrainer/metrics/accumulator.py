@@ -1,4 +1,9 @@
-"""A split's metrics on one rank: the ledger, and this rank's share of the metric objects."""
+"""Accumulates one split's metrics on one rank, with a commit or a rollback for each step.
+
+There are three sources of values: logged numbers, metric functions (plain functions of an `Output`)
+and metric objects (torchmetrics). The first two go into a `MetricAggregator`. Each rank updates its
+own copy of a metric object, whose state is that rank's share of the metric.
+"""
 
 from __future__ import annotations
 
@@ -20,87 +25,37 @@ from raytrainer.redaction import redact_name
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number, later
 
-Share = dict[str, Any]
-Memory = Mapping[str, Any]  # By metric: what it keeps from one `compute` to the next.
+Share = dict[str, Any]  # One rank's states of the metric objects, under the key "objects".
+Memory = Mapping[str, Any]  # By metric name: the attributes that last between two `compute`s.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
-# In validation, results stay on the device until one of these is reached.
-_UNREAD_VALUES, _UNREAD_MICROBATCHES, _UNREAD_BYTES = 256, 8, 1 << 20
+# In validation, results stay on the device until one of these limits is reached.
+_MAX_UNREAD_VALUES, _MAX_UNREAD_MICROBATCHES, _MAX_UNREAD_BYTES = 256, 8, 1 << 20
 
 
 class ComputedMetrics(NamedTuple):
+    """Holds a split's metric values, and the attributes that metric objects set in `compute`."""
+
     values: dict[str, float]
     memory: Memory
-    of_objects: Sequence[str] = ()  # The names of the values that metric objects gave.
+    of_objects: Sequence[str] = ()  # The names of the values that came from metric objects.
 
 
 class RankMetrics(NamedTuple):
-    """What one rank adds to the ledger."""
+    """Holds the logged numbers and metric function results that one rank reports."""
 
-    numbers: list[tuple[str, float, float]]  # Each with its weight.
+    numbers: list[tuple[str, float, float]]  # The name, value and weight of each.
     entries: list[MicrobatchEntry]
 
 
-def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
-    """Sums are exact, so that they do not depend on how the samples were dealt out."""
-    exact = Fraction(total) if isinstance(total, Fraction) or math.isfinite(total) else total
-    return mean[0] + exact, mean[1] + Fraction(weight)
-
-
-def check_name(name: Any) -> None:
-    if not isinstance(name, str) or not 0 < len(name) <= validation.METRIC_NAME_LENGTH:
-        validation.refuse(
-            "metric name", name, f"use 1 to {validation.METRIC_NAME_LENGTH} characters"
-        )
-    if name in ("loss", "train/loss", "valid/loss"):
-        validation.refuse(
-            "metric name", name, "the loss is recorded by itself; choose another name"
-        )
-
-
-def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
-    """The metrics that run on a split, under their names within it. Test sets count as valid."""
-    chosen: dict[str, Any] = {}
-    for name, metric in metrics.items():
-        prefix, slash, rest = name.partition("/")
-        if not slash or prefix not in SPLITS:
-            chosen.update(members(name, metric))
-        elif prefix == split:
-            chosen.update(members(rest, metric))
-    return chosen
-
-
-class ValidationSetMetrics:
-    """Assigns metrics to validation sets. One that begins with a set's name is that set's."""
-
-    def __init__(self, metrics: Mapping[str, Any], sets: Iterable[str]) -> None:
-        self._sets = frozenset(each for each in sets if "/" in each)
-        self._by_set: dict[str | None, list[tuple[int, str, Any]]] = defaultdict(list)
-        for place, (name, metric) in enumerate(metrics.items()):
-            self._by_set[set_of(name, self._sets)].append((place, name, metric))
-
-    def of(self, own: str) -> dict[str, Any]:
-        """Return one set's metrics, under their names within it."""
-        named = [(n, f"valid{k.removeprefix(own)}", m) for n, k, m in self._by_set.get(own, ())]
-        for _, name, _ in named:
-            check_name(name)
-        ordered = sorted([*self._by_set[None], *named], key=lambda entry: entry[0])
-        return for_split({name: metric for _, name, metric in ordered}, "valid")
-
-
-def set_of(key: str, sets: AbstractSet[str]) -> str | None:
-    """Return the named validation set, such as "valid/news", that a key belongs to."""
-    parts = key.split("/", 2)
-    return name if len(parts) == 3 and (name := f"{parts[0]}/{parts[1]}") in sets else None
-
-
 class MetricAccumulator:
-    """Whatever was added since `commit` can be taken back, so a dropped step leaves no trace.
+    """Accumulates one split's metrics on this rank, and can roll back to the last `commit`.
 
-    A `replicated` tally, as in training, has the same ledger on every rank: before `commit`, each
-    rank must `receive` the `report` of all. With `plain_means`, a function's value is the mean of
-    its values on the microbatches, by their loss weights.
+    A dropped step therefore leaves no trace. A `replicated` accumulator, as in training, has the
+    same aggregator state on every rank: before `commit`, each rank must pass the `take_report`
+    results of all ranks to `receive_reports`. With `plain_means`, a metric function's value is the
+    mean of its values on the microbatches, weighted by their loss weights.
     """
 
     def __init__(
@@ -113,7 +68,9 @@ class MetricAccumulator:
         plain_means: bool,
     ) -> None:
         self._objects = {
-            n: TorchMetricAdapter(n, m, device) for n, m in metrics.items() if is_metric(m)
+            name: TorchMetricAdapter(name, metric, device)
+            for name, metric in metrics.items()
+            if is_metric(metric)
         }
         self._functions = {
             name: MetricFunction(name, metric, output_type, device, self.admit)
@@ -124,11 +81,15 @@ class MetricAccumulator:
         self._plain_means = plain_means
         self.ledger = MetricAggregator(self._functions)
         self._collector = MetricCollector(self._functions, self.ledger, device)
-        self._names: dict[str, str] = {}  # Each with the name under which it is recorded.
-        self._given: dict[str, str] = {}  # The names that held a secret, by what is left of them.
+        self._recorded_names: dict[
+            str, str
+        ] = {}  # Maps each name to the redacted name that is recorded.
+        self._original_names: dict[
+            str, str
+        ] = {}  # Maps a redacted name to the name that held a secret.
         self._unread: list[tuple[str, Number, Number]] = []
         self._received: Sequence[RankMetrics] = ()
-        self._inherited: list[Share] = []  # From workers that are no longer there.
+        self._inherited_shares: list[Share] = []  # The shares of workers that have left.
 
     def add_output(
         self,
@@ -138,7 +99,10 @@ class MetricAccumulator:
         place: tuple[int, ...],
         ranks: int,
     ) -> None:
-        """Add the fields of a microbatch's output. Places sort in the data's order."""
+        """Feed the fields of one microbatch's `Output` to the metric objects and functions.
+
+        `sort_key` orders the microbatches as in the data, and `ranks` is the number of ranks.
+        """
         if self._objects and fields["preds"] is None:
             raise ConfigError(
                 f"The metric {next(iter(self._objects))!r} needs predictions: have the step "
@@ -156,128 +120,221 @@ class MetricAccumulator:
             )
 
     def admit(self, name: str) -> str:
-        """Count a name against the limit, and return the name under which it is recorded."""
-        if name not in self._names:
-            if len(self._names) >= validation.METRIC_NAMES:
+        """Count a metric name against the limit on names, and return its redacted form."""
+        if name not in self._recorded_names:
+            if len(self._recorded_names) >= validation.METRIC_NAMES:
                 raise ConfigError(
                     f"{name!r} is one more than {validation.METRIC_NAMES:,} metric names. "
                     "Keep step numbers and ids out of the names."
                 )
-            self._names[name] = self.hidden(name)
-        return self._names[name]
+            self._recorded_names[name] = self.hidden(name)
+        return self._recorded_names[name]
 
     def add_number(self, name: str, value: Number | torch.Tensor, weight: Number) -> None:
+        """Add a logged number with its weight, without waiting for its device."""
         self._unread.append((self.admit(name), later(value), weight))
 
     def set_batch_loss(self, loss: float, microbatches: int) -> None:
-        """Have the functions find this loss in the last outputs, in place of their own losses."""
+        """Give metric functions the whole batch's loss in place of the last microbatches' own."""
         self._collector.set_loss(loss, max(len(self._collector.pending) - microbatches, 0))
 
     def scale_weights(self, names: Collection[str], factor: float) -> None:
-        """Multiply the weights of the numbers with these names that are not committed yet."""
-        hidden = set(map(self.hidden, names))
+        """Multiply the weights of the uncommitted numbers that have these names by `factor`."""
+        redacted = set(map(self.hidden, names))
         self._unread = [
-            (name, value, float(weight) * factor if name in hidden else weight)
+            (name, value, float(weight) * factor if name in redacted else weight)
             for name, value, weight in self._unread
         ]
 
     @property
     def has_report(self) -> bool:
+        """Whether this rank has numbers or function results that it has not reported yet."""
         return bool(self._unread or self._collector.pending)
 
     def report(self) -> RankMetrics:
-        """Hand over what this rank has added. After the step's wait, it waits for no device."""
+        """Remove and return the numbers and function results that this rank has added.
+
+        This waits for the device, unless the step has already done so.
+        """
         unread, self._unread = self._unread, []
         numbers = [(name, float(value), float(weight)) for name, value, weight in unread]
         return RankMetrics(numbers, self._collector.take())
 
     def receive(self, reports: Sequence[RankMetrics]) -> None:
-        """Hold every rank's report until `commit`."""
+        """Store the reports of all ranks, which `commit` adds to the aggregator."""
         self._received = reports
 
     def commit(self) -> None:
-        """It raises what a metric object raises, or the refusal of a function."""
+        """Make everything that was added since the last commit permanent.
+
+        Raises what a metric object raises, or `ConfigError` if a metric function needs more outputs
+        than can be stored.
+        """
         try:
             if self.replicated:
                 reports, self._received = self._received, ()
-                self._enter(reports)
+                self._aggregate(reports)
             elif (
-                len(self._unread) >= _UNREAD_VALUES
-                or len(self._collector.pending) >= _UNREAD_MICROBATCHES
-                or self._collector.nbytes >= _UNREAD_BYTES
+                len(self._unread) >= _MAX_UNREAD_VALUES
+                or len(self._collector.pending) >= _MAX_UNREAD_MICROBATCHES
+                or self._collector.nbytes >= _MAX_UNREAD_BYTES
             ):
-                self._enter([self.report()])
+                self._aggregate([self.report()])
         finally:
             for metric in self._objects.values():
                 metric.commit()
 
     def rollback(self) -> None:
+        """Discard everything that was added since the last commit."""
         for metric in self._objects.values():
             metric.rollback()
         self._unread, self._received = [], ()
         self._collector.rollback()
 
     def enter_committed(self) -> None:
-        """In validation, read what `commit` has left on the device. It waits for the device."""
+        """In validation, move the results that `commit` left on the device into the aggregator.
+
+        This waits for the device.
+        """
         if not self.replicated:
-            self._enter([self.report()])
+            self._aggregate([self.report()])
 
     def settle(self) -> None:
-        """Feed the metrics what was kept back for them. That is the last thing that can raise."""
+        """Feed all buffered results and updates to the metrics.
+
+        This is the last point at which updating a metric can raise.
+        """
         self.enter_committed()
         for metric in self._objects.values():
-            metric.feed_waiting()
+            metric.flush()
 
     @property
     def lossy(self) -> bool:
-        """Whether a metric has raised on pieces of steps that were committed."""
+        """Whether a metric object raised on buffered microbatches of steps that were committed."""
         return any(metric.lossy for metric in self._objects.values())
 
     def reset(self) -> None:
-        """Start a new split."""
+        """Clear all metrics to start a new split."""
         self.load_state_dict([])
         self.ledger.load_state_dict({})
 
     def state_dict(self) -> list[Share]:
         """Return this rank's share of the metric objects, then those that it has inherited."""
         objects = {name: metric.state() for name, metric in self._objects.items()}
-        return [{"objects": objects}, *self._inherited]
+        return [{"objects": objects}, *self._inherited_shares]
 
     def load_state_dict(self, shares: Sequence[Share]) -> None:
-        """Start the objects from saved shares, or from none. The ledger is a part of its own."""
-        own, self._inherited = shares[0] if shares else None, list(shares[1:])
+        """Load the metric objects from the first share, and keep the others as inherited.
+
+        Without shares the objects start empty. The aggregator's state is loaded separately.
+        """
+        own_share, self._inherited_shares = shares[0] if shares else None, list(shares[1:])
         self._unread, self._received = [], ()
         self._collector.reset()
         for name, metric in self._objects.items():
-            metric.load(own["objects"].get(name) if own else None)
+            metric.load(own_share["objects"].get(name) if own_share else None)
 
     def compute(self, shares: Sequence[Share], prefix: str, memory: Memory) -> ComputedMetrics:
-        """Compute all values, from a complete ledger and every rank's shares."""
+        """Compute all metric values from the complete aggregator and the shares of all ranks."""
         values = {f"{prefix}/{name}": value for name, value in self.ledger.compute().items()}
-        remembered, of_objects = {}, dict[str, float]()
+        new_memory, object_values = {}, dict[str, float]()
         for name, metric in self._objects.items():
-            if states := [state for s in shares if (state := s["objects"].get(name)) is not None]:
-                full = f"{prefix}/{name}"
-                value, remembered[full] = metric.compute(states, memory.get(full, {}))
-                of_objects.update((self.hidden(k), number) for k, number in flatten(full, value))
-        values |= of_objects
+            if states := [
+                state for share in shares if (state := share["objects"].get(name)) is not None
+            ]:
+                full_name = f"{prefix}/{name}"
+                value, new_memory[full_name] = metric.compute(states, memory.get(full_name, {}))
+                object_values.update(
+                    (self.hidden(key), number) for key, number in flatten(full_name, value)
+                )
+        values |= object_values
         if len(values) > validation.METRIC_NAMES:
             raise ConfigError(
                 f"The metrics give {len(values):,} values, more than {validation.METRIC_NAMES:,}. "
                 "Reduce curves and large matrices to a few numbers."
             )
-        memory = {name: kept for name, kept in remembered.items() if kept}
-        return ComputedMetrics(values, memory, sorted(of_objects))
+        memory = {name: attributes for name, attributes in new_memory.items() if attributes}
+        return ComputedMetrics(values, memory, sorted(object_values))
 
     def hidden(self, name: str) -> str:
-        """The name under which it is recorded."""
-        hidden = redact_name(name)
-        if hidden != name and self._given.setdefault(hidden, name) != name:
-            raise ConfigError(f"Two metrics are named {hidden!r} once their secrets are hidden")
-        return hidden
+        """Return the name under which a metric is recorded, with any secret in it hidden.
 
-    def _enter(self, reports: Sequence[RankMetrics]) -> None:
+        Raises `ConfigError` if two different names become equal.
+        """
+        redacted = redact_name(name)
+        if redacted != name and self._original_names.setdefault(redacted, name) != name:
+            raise ConfigError(f"Two metrics are named {redacted!r} once their secrets are hidden")
+        return redacted
+
+    def _aggregate(self, reports: Sequence[RankMetrics]) -> None:
+        """Add the reports' numbers and microbatches to the aggregator."""
         for report in reports:
             for number in report.numbers:
                 self.ledger.add_number(*number)
         self.ledger.add([entry for report in reports for entry in report.entries])
+
+
+class ValidationSetMetrics:
+    """Assigns metrics to named validation sets.
+
+    A metric whose name begins with a set's name applies only to that set.
+    """
+
+    def __init__(self, metrics: Mapping[str, Any], sets: Iterable[str]) -> None:
+        self._sets = frozenset(set_name for set_name in sets if "/" in set_name)
+        self._by_set: dict[str | None, list[tuple[int, str, Any]]] = defaultdict(list)
+        for index, (name, metric) in enumerate(metrics.items()):
+            self._by_set[set_of(name, self._sets)].append((index, name, metric))
+
+    def of(self, set_name: str) -> dict[str, Any]:
+        """Return one validation set's metrics, keyed by their names without the set's prefix."""
+        named = [
+            (index, f"valid{key.removeprefix(set_name)}", metric)
+            for index, key, metric in self._by_set.get(set_name, ())
+        ]
+        for _, name, _ in named:
+            check_name(name)
+        ordered = sorted([*self._by_set[None], *named], key=lambda entry: entry[0])
+        return for_split({name: metric for _, name, metric in ordered}, "valid")
+
+
+def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
+    """Return `mean` with a weighted sum and its weight added.
+
+    The sums are exact, so they do not depend on how the samples were split among ranks.
+    """
+    exact_total = Fraction(total) if isinstance(total, Fraction) or math.isfinite(total) else total
+    return mean[0] + exact_total, mean[1] + Fraction(weight)
+
+
+def check_name(name: Any) -> None:
+    """Raise `ConfigError` if a metric name is invalid, or is reserved for the loss."""
+    if not isinstance(name, str) or not 0 < len(name) <= validation.METRIC_NAME_LENGTH:
+        validation.refuse(
+            "metric name", name, f"use 1 to {validation.METRIC_NAME_LENGTH} characters"
+        )
+    if name in ("loss", "train/loss", "valid/loss"):
+        validation.refuse(
+            "metric name", name, "the loss is recorded automatically; choose another name"
+        )
+
+
+def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
+    """Return the metrics that apply to a split, keyed by their names without the split's prefix.
+
+    Test sets count as the split "valid".
+    """
+    chosen: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        prefix, slash, rest = name.partition("/")
+        if not slash or prefix not in SPLITS:
+            chosen.update(members(name, metric))
+        elif prefix == split:
+            chosen.update(members(rest, metric))
+    return chosen
+
+
+def set_of(key: str, sets: AbstractSet[str]) -> str | None:
+    """Return the named validation set, such as "valid/news", that a key belongs to."""
+    parts = key.split("/", 2)
+    return name if len(parts) == 3 and (name := f"{parts[0]}/{parts[1]}") in sets else None

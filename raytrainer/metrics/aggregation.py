@@ -1,9 +1,10 @@
-"""A split's logged numbers and metric functions so far, and the values that follow from them.
+"""Aggregates a split's logged numbers and metric function results, and computes their values.
 
-In training every rank adds every microbatch, so all hold the same ledger and none can take a part
-of it along when it is lost. In validation each rank has its own, and they are merged at the end.
+In training every rank adds every microbatch, so all ranks hold the same state, and none of it is
+lost with a worker. In validation each rank adds only its own, and the states are merged at the end.
 
-The outputs that are kept for metric functions, field by field.
+A metric function that is a mean is computed from its values on the microbatches. Any other is
+computed on the concatenated outputs of the split, which an `OutputStore` keeps up to a size limit.
 """
 
 from __future__ import annotations
@@ -27,78 +28,27 @@ from raytrainer.metrics.functions import (
     MetricFunction,
     MicrobatchInfo,
     loss_fields,
-    quietly,
+    suppress_warnings,
 )
 from raytrainer.metrics.means import CandidateMeans, ExactMean
 from raytrainer.metrics.serialization import from_bytes
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number
 
-_CHECK_GROWTH = 8  # The kept outputs are examined whenever they have grown by this factor.
-_ROW_PROBES = 8
-_ROUNDING = 1e-6
-
-
-class OutputStore:
-    """A field is kept for every microbatch of the split so far, or else for none."""
-
-    def __init__(self) -> None:
-        self.microbatches: list[MicrobatchInfo] = []
-        self.data: dict[str, list[bytes]] = {name: [] for name in sorted(DATA_FIELDS)}
-        self.sizes = dict.fromkeys(self.data, 0)  # In bytes.
-
-    @property
-    def nbytes(self) -> int:
-        return sum(self.sizes.values())
-
-    def add(self, microbatch: MicrobatchInfo, data: Mapping[str, bytes]) -> None:
-        """Keep a microbatch. A field that it comes without is dropped for the whole split."""
-        self.drop(self.data.keys() - data.keys())
-        if self.data:
-            self.microbatches.append(microbatch)
-        for name, kept in self.data.items():
-            kept.append(data[name])
-            self.sizes[name] += len(data[name])
-
-    def merge(self, other: OutputStore) -> None:
-        self.drop(self.data.keys() - other.data.keys())
-        for index, microbatch in enumerate(other.microbatches):
-            self.add(microbatch, {name: kept[index] for name, kept in other.data.items()})
-
-    def drop(self, names: Iterable[str]) -> None:
-        for name in self.data.keys() & set(names):
-            del self.data[name], self.sizes[name]
-        if not self.data:
-            self.microbatches = []
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return a few large arrays, since each one costs a message or an entry in a file."""
-        rows = [
-            [each.samples, each.loss_weight, each.loss is not None, each.loss or 0.0, *each.place]
-            for each in self.microbatches
-        ]
-        data = {
-            name: [np.frombuffer(b"".join(kept), np.uint8), np.array([*map(len, kept)], np.int64)]
-            for name, kept in self.data.items()
-            if kept
-        }
-        return {"fields": list(self.data), "data": data, "rows": np.array(rows) if rows else None}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        rows = [] if state["rows"] is None else state["rows"].tolist()
-        self.microbatches = [
-            MicrobatchInfo(tuple(map(int, place)), int(samples), weight, loss if has_loss else None)
-            for samples, weight, has_loss, loss, *place in rows
-        ]
-        self.data = {name: [] for name in state["fields"]}
-        for name, (raw, lengths) in state["data"].items():
-            bounds = pairwise(accumulate(lengths.tolist(), initial=0))
-            self.data[name] = [raw[start:stop].tobytes() for start, stop in bounds]
-        self.sizes = {name: sum(map(len, kept)) for name, kept in self.data.items()}
+_PROBE_GROWTH = 8  # The stored outputs are probed whenever they have grown by this factor.
+_ROW_PROBES = 8  # How many stored microbatches are probed by slicing.
+_ROUNDING = 1e-6  # A relative difference up to this counts as rounding error.
 
 
 class FunctionResult(NamedTuple):
-    """What came of calling one function on one microbatch."""
+    """Holds the result of calling one metric function on one microbatch.
+
+    Attributes:
+        values: The numbers that the function returned, by name.
+        reads: The fields of the output that it read.
+        error: The error that it raised, or an empty string.
+        evidence: What a probe on this microbatch found, if one ran.
+    """
 
     values: dict[str, Any]
     reads: set[str]
@@ -107,310 +57,275 @@ class FunctionResult(NamedTuple):
 
 
 class MicrobatchEntry(NamedTuple):
-    """One microbatch, as it is sent to the other ranks."""
+    """Holds one microbatch's function results and serialized fields, as sent to other ranks."""
 
     microbatch: MicrobatchInfo
     calls: dict[str, FunctionResult]
     data: dict[str, bytes]
 
 
-@dataclass
-class FunctionState:
-    """What is known of one function in this split."""
-
-    reads: set[str] = field(default_factory=set)
-    averages: dict[str, CandidateMeans] = field(default_factory=dict)
-    evidence: probe.Evidence = field(default_factory=dict)
-    error: str = ""  # The first that it raised on a microbatch.
-    # It has no value for this split: it was refused before a resume, or added at one.
-    refused: bool = False
-
-    @property
-    def needs_outputs(self) -> bool:
-        return bool(self.error) or any(map(probe.is_no_mean, self.evidence.values()))
-
-    @property
-    def needs_calls(self) -> bool:
-        """Whether its values on microbatches may still be of use."""
-        useless = self.evidence and all(map(probe.is_no_mean, self.evidence.values()))
-        return not (useless or self.refused)
-
-    @property
-    def is_mean(self) -> bool:
-        confirmed = (probe.is_confirmed(self.evidence.get(key, {})) for key in self.averages)
-        return bool(self.averages) and all(confirmed) and not self.needs_outputs
-
-    @property
-    def is_constant(self) -> bool:
-        """Whether it has always given the same, as from a guard that skips its other fields."""
-        return all(each.deviation <= _ROUNDING * each.scale for each in self.averages.values())
-
-    @property
-    def has_both_kinds(self) -> bool:
-        return any(probe.REFUTED not in self.evidence.get(k, {}).values() for k in self.averages)
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether some number has no proven mean, or two unrefuted ones that differ."""
-        for key, each in self.averages.items():
-            kinds = self.evidence.get(key, {})
-            differ = not _is_close(each.by_samples.value, each.by_loss_weight.value)
-            if not probe.kind_of_mean(kinds, each) or (
-                differ and probe.REFUTED not in kinds.values()
-            ):
-                return True
-        return False
-
-    def merge(self, other: FunctionState) -> None:
-        self.reads |= other.reads
-        self.error, self.refused = self.error or other.error, self.refused or other.refused
-        probe.merge(self.evidence, other.evidence)
-        for key, each in other.averages.items():
-            self.averages[key] = self.averages.get(key, CandidateMeans()).merged(each)
-
-    def state_dict(self) -> dict[str, Any]:
-        evidence = {key: dict(kinds) for key, kinds in self.evidence.items()}
-        copies = {"reads": sorted(self.reads), "averages": dict(self.averages)}
-        return vars(self) | copies | {"evidence": evidence}
-
-    @classmethod
-    def of(cls, state: Mapping[str, Any]) -> FunctionState:
-        averages = {
-            key: CandidateMeans(ExactMean(*first), ExactMean(*second), *rest)
-            for key, (first, second, *rest) in state["averages"].items()
-        }
-        evidence = {key: dict(kinds) for key, kinds in state["evidence"].items()}
-        return cls(set(state["reads"]), averages, evidence, state["error"], state["refused"])
-
-
 class MetricAggregator:
-    """It keeps the outputs while they are small, and beyond that only for what needs them."""
+    """Aggregates a split's logged numbers and metric function results into their final values.
 
-    accounts: dict[str, FunctionState]
+    The microbatches' outputs are stored while they are small. Beyond that, only the fields that a
+    function needs are stored.
+    """
+
+    function_states: dict[str, FunctionState]
     store: OutputStore
     plain_means: bool  # For the rest of this split, the functions' values count as logged numbers.
     _numbers: dict[str, ExactMean]
     _unread: list[tuple[str, Sequence[Number]]]
     _loss: ExactMean
-    _weight: ExactMean  # Its weight is the split's loss weight.
-    _count: int  # Of microbatches.
-    _most_samples: int  # In any one of them.
-    _checked: int  # The count when the store was last examined.
+    _weight: ExactMean  # Only its total weight is used, which is the split's loss weight.
+    _microbatch_count: int
+    _max_samples: int  # The size of the largest microbatch.
+    _last_probed_count: int  # The microbatch count when the stored outputs were last probed.
 
     def __init__(self, functions: Mapping[str, MetricFunction]) -> None:
         self._functions = functions
         self.load_state_dict({})
 
     def add_number(self, name: str, value: float, weight: float) -> None:
+        """Add a logged number to the weighted mean that has this name."""
         self._numbers[name] = self._numbers.get(name, ExactMean()).plus(value, weight)
 
     def add_unread(self, name: str, values: Sequence[Number]) -> None:
-        """Add the mean of one step's numbers, once the ledger is next saved or sent.
+        """Queue the mean of one step's numbers, to be read and added by the next `state_dict`.
 
-        This is for a group that has just broken, when the device must not be waited for.
+        This is for a process group that has just broken, when the device must not be waited for.
         """
         self._unread.append((name, values))
 
     def add(self, entries: Sequence[MicrobatchEntry]) -> None:
-        """Add microbatches. It raises if a function needs outputs that can no longer be kept."""
+        """Add the function results and the output fields of some microbatches.
+
+        Raises `ConfigError` if a function needs outputs that are too large to store.
+        """
         for microbatch, calls, data in entries:
             _, samples, loss_weight, loss = microbatch
-            self._count, self._most_samples = self._count + 1, max(self._most_samples, samples)
+            self._microbatch_count, self._max_samples = (
+                self._microbatch_count + 1,
+                max(self._max_samples, samples),
+            )
             self._weight = self._weight.plus(1.0, loss_weight)
             if loss is not None:
                 self._loss = self._loss.plus(loss, loss_weight)
             self.store.add(microbatch, data)
             for name, call in calls.items():
-                account = self.accounts[name]
-                account.reads |= call.reads
-                account.error = account.error or (call.error if loss_weight else "")
-                probe.merge(account.evidence, call.evidence)
+                state = self.function_states[name]
+                state.reads |= call.reads
+                state.error = state.error or (call.error if loss_weight else "")
+                probe.merge(state.evidence, call.evidence)
                 for key, value in call.values.items():
-                    before = account.averages.get(key, CandidateMeans())
-                    account.averages[key] = before.plus(value, samples, loss_weight)
+                    before = state.averages.get(key, CandidateMeans())
+                    state.averages[key] = before.plus(value, samples, loss_weight)
         if entries:
-            self._review()
+            self._prune_store()
 
     def fit_limit(self, sizes: Sequence[Mapping[str, int]]) -> None:
-        """Drop fields until the stores with these `sizes`, its own among them, fit the limit."""
-        if sum(sum(each.values()) for each in sizes) > validation.METRIC_OUTPUT_BYTES:
-            self._examine()
-            for name, account in self.accounts.items():
-                probe.merge(account.evidence, self._probe_rows(self._functions[name], account))
-        self.store.drop(name for name in DATA_FIELDS if any(name not in each for each in sizes))
-        totals = {name: sum(each[name] for each in sizes) for name in self.store.data}
-        read = {name for each in self.accounts.values() for name in each.reads}
+        """Drop stored fields until the stores of all ranks together fit the size limit.
+
+        `sizes` has each store's field sizes, including this one's. Fields that no function reads go
+        first, and then the largest. The functions are probed before anything is lost.
+        """
+        if sum(sum(rank_sizes.values()) for rank_sizes in sizes) > validation.METRIC_OUTPUT_BYTES:
+            self._probe_stored()
+            for name, state in self.function_states.items():
+                probe.merge(state.evidence, self._probe_rows(self._functions[name], state))
+        self.store.drop(
+            name for name in DATA_FIELDS if any(name not in rank_sizes for rank_sizes in sizes)
+        )
+        totals = {name: sum(rank_sizes[name] for rank_sizes in sizes) for name in self.store.data}
+        read_fields = {name for state in self.function_states.values() for name in state.reads}
         while sum(totals.values()) > validation.METRIC_OUTPUT_BYTES:
-            del totals[first := max(totals, key=lambda name: (name not in read, totals[name]))]
-            self.store.drop([first])
+            del totals[
+                dropped := max(totals, key=lambda name: (name not in read_fields, totals[name]))
+            ]
+            self.store.drop([dropped])
 
     def merge(self, state: Mapping[str, Any]) -> None:
-        """Add the `state_dict` of another rank's ledger."""
+        """Add the `state_dict` of another rank's aggregator to this one."""
         other = MetricAggregator(self._functions)
         other.load_state_dict(state)
         for name, mean in other._numbers.items():
             self._numbers[name] = self._numbers.get(name, ExactMean()).merged(mean)
-        for name, account in other.accounts.items():
-            self.accounts[name].merge(account)
+        for name, function_state in other.function_states.items():
+            self.function_states[name].merge(function_state)
         self._loss, self._weight = (
             self._loss.merged(other._loss),
             self._weight.merged(other._weight),
         )
-        self._count += other._count
-        self._most_samples = max(self._most_samples, other._most_samples)
+        self._microbatch_count += other._microbatch_count
+        self._max_samples = max(self._max_samples, other._max_samples)
         self.store.merge(other.store)
 
     def compute(self) -> dict[str, float]:
         """Return the functions' values on the split so far, and the logged numbers' means."""
-        values: dict[str, float | None] = {name: m.value for name, m in self._numbers.items()}
-        for name, account in self.accounts.items():
-            if not account.refused and (account.averages or account.error):
-                values.update(self._values(self._functions[name], account))
+        values: dict[str, float | None] = {name: mean.value for name, mean in self._numbers.items()}
+        for name, state in self.function_states.items():
+            if not state.refused and (state.averages or state.error):
+                values.update(self._compute_function(self._functions[name], state))
         return {name: value for name, value in values.items() if value is not None}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state for a checkpoint or for another rank. Queued numbers are read first."""
         while self._unread:
             name, values = self._unread.pop()
             self.add_number(name, statistics.mean(map(float, values)), 1.0)
+        # "accounts" holds each function's state, and "checked" the microbatch count at the last
+        # probe of the stored outputs.
         return {
             "numbers": dict(self._numbers),
             "plain_means": self.plain_means,
-            "accounts": {name: each.state_dict() for name, each in self.accounts.items()},
+            "accounts": {name: state.state_dict() for name, state in self.function_states.items()},
             "store": self.store.state_dict(),
             "loss": self._loss,
             "weight": self._weight,
-            "count": self._count,
-            "most_samples": self._most_samples,
-            "checked": self._checked,
+            "count": self._microbatch_count,
+            "most_samples": self._max_samples,
+            "checked": self._last_probed_count,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """An empty state starts a new split."""
-        self._numbers = {name: ExactMean(*each) for name, each in state.get("numbers", {}).items()}
+        """Replace the state with a `state_dict`. An empty one starts a new split."""
+        self._numbers = {name: ExactMean(*sums) for name, sums in state.get("numbers", {}).items()}
         self._unread = []
         self.plain_means = state.get("plain_means", False)
         self._loss = ExactMean(*state.get("loss", ()))
         self._weight = ExactMean(*state.get("weight", ()))
-        self._count = state.get("count", 0)
-        self._most_samples = state.get("most_samples", 0)
-        self._checked = state.get("checked", 1)
+        self._microbatch_count = state.get("count", 0)
+        self._max_samples = state.get("most_samples", 0)
+        self._last_probed_count = state.get("checked", 1)
         saved = state.get("accounts", {})
-        self.accounts = {
-            name: FunctionState.of(saved[name])
+        self.function_states = {
+            name: FunctionState.from_state_dict(saved[name])
             if name in saved
-            else FunctionState(refused=bool(self._count))
+            else FunctionState(refused=bool(self._microbatch_count))
             for name in self._functions
         }
         self.store = OutputStore()
         if "store" in state:
             self.store.load_state_dict(state["store"])
 
-    def _review(self) -> None:
-        """Examine the kept outputs if that is due, and drop those that are not worth keeping."""
+    def _prune_store(self) -> None:
+        """Probe the stored outputs if that is due, and drop the fields that are not needed.
+
+        Raises `ConfigError` if a function needs a field that has been dropped.
+        """
         store = self.store
         is_large = store.nbytes > validation.METRIC_SMALL_OUTPUT_BYTES
-        has_spare = is_large and bool(store.data.keys() - self._wanted_fields())
-        if has_spare or self._count >= self._checked * _CHECK_GROWTH:
-            self._examine()
+        has_unneeded = is_large and bool(store.data.keys() - self._needed_fields())
+        if has_unneeded or self._microbatch_count >= self._last_probed_count * _PROBE_GROWTH:
+            self._probe_stored()
             if is_large:
-                store.drop(store.data.keys() - self._wanted_fields())
+                store.drop(store.data.keys() - self._needed_fields())
         if store.nbytes > validation.METRIC_OUTPUT_BYTES:
             self.fit_limit([store.sizes])
-        for name, account in self.accounts.items():
-            if account.needs_outputs and not (account.refused or self._has(account.reads)):
-                account.refused = True
-                raise _too_large(name, account)
+        for name, state in self.function_states.items():
+            if state.needs_outputs and not (state.refused or self._has_fields(state.reads)):
+                state.refused = True
+                raise _too_large_error(name, state)
 
-    def _wanted_fields(self) -> set[str]:
-        """Return the fields that a function may need which is not known to be a mean."""
-        wanted: set[str] = set()
-        for each in self.accounts.values():
-            if each.reads & DATA_FIELDS and not (each.is_mean or each.refused):
-                wanted |= DATA_FIELDS if each.is_constant and each.needs_calls else each.reads
-        return wanted
+    def _needed_fields(self) -> set[str]:
+        """Return the fields that may be needed by the functions not known to be means."""
+        needed: set[str] = set()
+        for state in self.function_states.values():
+            if state.reads & DATA_FIELDS and not (state.is_mean or state.refused):
+                needed |= DATA_FIELDS if state.is_constant and state.needs_calls else state.reads
+        return needed
 
-    def _examine(self) -> None:
-        self._checked = self._count
-        for name, account in self.accounts.items():
-            is_open = account.needs_calls and account.reads & DATA_FIELDS
-            if is_open and self._count > 1 and self._has(account.reads):
-                with (
-                    quietly(),
-                    contextlib.suppress(Exception),
-                ):  # On more samples it may yet succeed.
-                    joined = self._on_kept(self._functions[name], account.reads)
-                    probe.merge(account.evidence, probe.compare(joined, account.averages))
+    def _probe_stored(self) -> None:
+        """Compare each function's value on all stored outputs with its means, as evidence."""
+        self._last_probed_count = self._microbatch_count
+        for name, state in self.function_states.items():
+            may_probe = state.needs_calls and state.reads & DATA_FIELDS
+            if may_probe and self._microbatch_count > 1 and self._has_fields(state.reads):
+                # A function that fails here may still succeed on more samples.
+                with suppress_warnings(), contextlib.suppress(Exception):
+                    result = self._compute_on_stored(self._functions[name], state.reads)
+                    probe.merge(state.evidence, probe.compare(result, state.averages))
 
-    def _probe_rows(self, function: MetricFunction, account: FunctionState) -> probe.Evidence:
-        """Test the function on slices of the first microbatches that were kept."""
+    def _probe_rows(self, function: MetricFunction, state: FunctionState) -> probe.Evidence:
+        """Test whether a function is a mean, on slices of the first stored microbatches."""
         evidence: probe.Evidence = {}
-        reads, host = account.reads, torch.device("cpu")
+        reads, host = state.reads, torch.device("cpu")
         for index, (_, samples, weight, _) in enumerate(self.store.microbatches[:_ROW_PROBES]):
             fields = {name: from_bytes(data[index], host) for name, data in self.store.data.items()}
-            with quietly():
+            with suppress_warnings():
                 probe.merge(evidence, probe.probe_rows(function, fields, reads, samples, weight))
         return evidence
 
-    def _has(self, fields: Iterable[str]) -> bool:
+    def _has_fields(self, fields: Iterable[str]) -> bool:
+        """Return whether all the data fields among `fields` are stored."""
         return all(name in self.store.data or name not in DATA_FIELDS for name in fields)
 
-    def _on_kept(self, function: MetricFunction, reads: set[str]) -> ConcatenatedResult:
-        """Compute a function on the whole split. On that it may read more fields than before."""
+    def _compute_on_stored(self, function: MetricFunction, reads: set[str]) -> ConcatenatedResult:
+        """Compute a function on the stored outputs of the whole split.
+
+        The function may read more fields there than on any microbatch. It is then called again with
+        those, and `reads` is extended.
+        """
         while True:
             known = reads & DATA_FIELDS
             data = {name: self.store.data[name] for name in sorted(known)}
             try:
                 if data:
-                    joined = function.on_joined(self.store.microbatches, data, reads)
+                    result = function.compute_concatenated(self.store.microbatches, data, reads)
                 else:
                     totals = loss_fields(self._loss, self._weight.total_weight)
-                    joined = ConcatenatedResult(function.values(totals, reads))
+                    result = ConcatenatedResult(function.values(totals, reads))
             except Exception:
                 if reads & DATA_FIELDS == known:
                     raise
             if reads & DATA_FIELDS == known:
-                return joined
-            if not self._has(reads):
+                return result
+            if not self._has_fields(reads):
                 raise ConfigError("it reads a field that it did not read on any microbatch")
 
-    def _values(
-        self, function: MetricFunction, account: FunctionState
+    def _compute_function(
+        self, function: MetricFunction, state: FunctionState
     ) -> Mapping[str, float | None]:
-        averages = account.averages
-        if not account.error and self._count == 1:
-            return {key: each.by_samples.value for key, each in averages.items()}
-        if not account.reads:
-            return {key: each.by_loss_weight.value for key, each in averages.items()}
-        if not self._has(account.reads):
-            if (means := _means(account, account.evidence)) is None:
-                raise _too_large(function.name, account)
+        """Return a function's values for the split, from the stored outputs or from its means."""
+        averages = state.averages
+        if not state.error and self._microbatch_count == 1:
+            return {key: candidates.by_samples.value for key, candidates in averages.items()}
+        if not state.reads:
+            return {key: candidates.by_loss_weight.value for key, candidates in averages.items()}
+        if not self._has_fields(state.reads):
+            if (means := _proven_means(state, state.evidence)) is None:
+                raise _too_large_error(function.name, state)
             return means
         try:
-            joined = self._on_kept(function, set(account.reads))
+            result = self._compute_on_stored(function, set(state.reads))
         except Exception as error:
-            if account.error:
+            if state.error:
                 raise
-            return self._without_joining(function, account, error)
-        values: dict[str, float | None] = dict(joined.values)
+            return self._fall_back_to_means(function, state, error)
+        values: dict[str, float | None] = dict(result.values)
         for key in values.keys() & averages.keys():
             means_of_key = [getattr(averages[key], kind).value for kind in probe.KINDS]
-            if key in joined.unjoined:
+            if key in result.scalar_dependent:
                 values[key] = means_of_key[0]
-            else:  # A mean then has the same bits, whether or not the outputs were kept.
+            else:  # Prefer a mean that matches, so the bits do not depend on what was stored.
                 values[key] = next(
-                    (m for m in means_of_key if _is_close(m, values[key])), values[key]
+                    (mean for mean in means_of_key if _is_close(mean, values[key])), values[key]
                 )
         return values
 
-    def _without_joining(
-        self, function: MetricFunction, account: FunctionState, error: Exception
+    def _fall_back_to_means(
+        self, function: MetricFunction, state: FunctionState, error: Exception
     ) -> Mapping[str, float | None]:
-        """Return the means, if slices of single microbatches show that the function is one."""
-        if self._most_samples == 1 and not account.needs_outputs:  # Such as images of any size.
-            return {key: each.by_samples.value for key, each in account.averages.items()}
-        evidence = self._probe_rows(function, account)
-        probe.merge(evidence, account.evidence)
-        if (means := _means(account, evidence)) is None:
+        """Return a function's means when the stored outputs cannot be concatenated.
+
+        Raises `ConfigError` unless slices of single microbatches show that the function is a mean.
+        """
+        # This case covers outputs such as images of different sizes.
+        if self._max_samples == 1 and not state.needs_outputs:
+            return {key: candidates.by_samples.value for key, candidates in state.averages.items()}
+        evidence = self._probe_rows(function, state)
+        probe.merge(evidence, state.evidence)
+        if (means := _proven_means(state, evidence)) is None:
             raise ConfigError(
                 f"The metric {function.name!r} cannot be computed on the joined outputs of the "
                 f"split ({error}), and nothing shows that it is a mean. Have the step return "
@@ -420,37 +335,198 @@ class MetricAggregator:
         return means
 
 
-def _means(account: FunctionState, evidence: probe.Evidence) -> dict[str, float | None] | None:
-    """Return each number's mean of the kind that the evidence shows, unless one has none."""
+@dataclass
+class FunctionState:
+    """Tracks one metric function over a split: its means, and the evidence that it is a mean.
+
+    The field names are keys in checkpoints.
+    """
+
+    reads: set[str] = field(default_factory=set)  # The output fields that the function has read.
+    averages: dict[str, CandidateMeans] = field(default_factory=dict)
+    evidence: probe.Evidence = field(default_factory=dict)
+    error: str = ""  # The first error that the function raised on a microbatch.
+    # The function has no value for this split: it was refused before a resume, or added at one.
+    refused: bool = False
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether the function must run on all outputs, because it raised or is not a mean."""
+        return bool(self.error) or any(map(probe.is_refuted, self.evidence.values()))
+
+    @property
+    def needs_calls(self) -> bool:
+        """Whether the function's values on single microbatches may still be of use."""
+        all_refuted = self.evidence and all(map(probe.is_refuted, self.evidence.values()))
+        return not (all_refuted or self.refused)
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether probes have confirmed that every value of the function is a mean."""
+        confirmed = (probe.is_confirmed(self.evidence.get(key, {})) for key in self.averages)
+        return bool(self.averages) and all(confirmed) and not self.needs_outputs
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the function's values have never varied, as when it always returns early.
+
+        Such a function may read more fields on the whole split than it has read so far.
+        """
+        return all(means.deviation <= _ROUNDING * means.scale for means in self.averages.values())
+
+    @property
+    def has_two_candidates(self) -> bool:
+        """Whether, for some value, neither kind of mean has been refuted yet."""
+        return any(
+            probe.REFUTED not in self.evidence.get(key, {}).values() for key in self.averages
+        )
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether some value has no proven mean, or has two unrefuted means that differ."""
+        for key, means in self.averages.items():
+            kinds = self.evidence.get(key, {})
+            differ = not _is_close(means.by_samples.value, means.by_loss_weight.value)
+            if not probe.kind_of_mean(kinds, means) or (
+                differ and probe.REFUTED not in kinds.values()
+            ):
+                return True
+        return False
+
+    def merge(self, other: FunctionState) -> None:
+        """Add another rank's state of the same function to this one."""
+        self.reads |= other.reads
+        self.error, self.refused = self.error or other.error, self.refused or other.refused
+        probe.merge(self.evidence, other.evidence)
+        for key, means in other.averages.items():
+            self.averages[key] = self.averages.get(key, CandidateMeans()).merged(means)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the fields for a checkpoint or for another rank."""
+        evidence = {key: dict(kinds) for key, kinds in self.evidence.items()}
+        copies = {"reads": sorted(self.reads), "averages": dict(self.averages)}
+        return vars(self) | copies | {"evidence": evidence}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> FunctionState:
+        """Rebuild a function's state from its `state_dict`."""
+        averages = {
+            key: CandidateMeans(ExactMean(*by_samples), ExactMean(*by_loss_weight), *rest)
+            for key, (by_samples, by_loss_weight, *rest) in state["averages"].items()
+        }
+        evidence = {key: dict(kinds) for key, kinds in state["evidence"].items()}
+        return cls(set(state["reads"]), averages, evidence, state["error"], state["refused"])
+
+
+class OutputStore:
+    """Stores the serialized output fields of a split's microbatches for the metric functions.
+
+    A field is stored either for every microbatch of the split so far, or for none.
+    """
+
+    def __init__(self) -> None:
+        self.microbatches: list[MicrobatchInfo] = []
+        self.data: dict[str, list[bytes]] = {name: [] for name in sorted(DATA_FIELDS)}
+        self.sizes = dict.fromkeys(self.data, 0)  # In bytes.
+
+    @property
+    def nbytes(self) -> int:
+        """The total size of the stored fields, in bytes."""
+        return sum(self.sizes.values())
+
+    def add(self, microbatch: MicrobatchInfo, data: Mapping[str, bytes]) -> None:
+        """Store a microbatch's fields. A field that it lacks is dropped for the whole split."""
+        self.drop(self.data.keys() - data.keys())
+        if self.data:
+            self.microbatches.append(microbatch)
+        for name, chunks in self.data.items():
+            chunks.append(data[name])
+            self.sizes[name] += len(data[name])
+
+    def merge(self, other: OutputStore) -> None:
+        """Append the microbatches of another store, keeping only the fields that both have."""
+        self.drop(self.data.keys() - other.data.keys())
+        for index, microbatch in enumerate(other.microbatches):
+            self.add(microbatch, {name: chunks[index] for name, chunks in other.data.items()})
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Delete these fields, and stop storing them for the rest of the split."""
+        for name in self.data.keys() & set(names):
+            del self.data[name], self.sizes[name]
+        if not self.data:
+            self.microbatches = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the contents as a few large arrays, since each costs a message or a file entry."""
+        rows = [
+            [
+                info.samples,
+                info.loss_weight,
+                info.loss is not None,
+                info.loss or 0.0,
+                *info.sort_key,
+            ]
+            for info in self.microbatches
+        ]
+        data = {
+            name: [
+                np.frombuffer(b"".join(chunks), np.uint8),
+                np.array([*map(len, chunks)], np.int64),
+            ]
+            for name, chunks in self.data.items()
+            if chunks
+        }
+        return {"fields": list(self.data), "data": data, "rows": np.array(rows) if rows else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the contents with those of a `state_dict`."""
+        rows = [] if state["rows"] is None else state["rows"].tolist()
+        self.microbatches = [
+            MicrobatchInfo(
+                tuple(map(int, sort_key)), int(samples), loss_weight, loss if has_loss else None
+            )
+            for samples, loss_weight, has_loss, loss, *sort_key in rows
+        ]
+        self.data = {name: [] for name in state["fields"]}
+        for name, (raw, lengths) in state["data"].items():
+            bounds = pairwise(accumulate(lengths.tolist(), initial=0))
+            self.data[name] = [raw[start:stop].tobytes() for start, stop in bounds]
+        self.sizes = {name: sum(map(len, chunks)) for name, chunks in self.data.items()}
+
+
+def _proven_means(state: FunctionState, evidence: probe.Evidence) -> dict[str, float | None] | None:
+    """Return each value's mean of the kind that the evidence shows, or None if one has none."""
     kinds = {
-        k: probe.kind_of_mean(evidence.get(k, {}), each) for k, each in account.averages.items()
+        key: probe.kind_of_mean(evidence.get(key, {}), means)
+        for key, means in state.averages.items()
     }
-    if account.needs_outputs or None in kinds.values():
+    if state.needs_outputs or None in kinds.values():
         return None
-    return {key: getattr(account.averages[key], str(kind)).value for key, kind in kinds.items()}
+    return {key: getattr(state.averages[key], str(kind)).value for key, kind in kinds.items()}
 
 
 def _is_close(one: float | None, other: float | None) -> bool:
+    """Return whether both numbers exist and differ by no more than rounding error."""
     return one is not None and other is not None and math.isclose(one, other, rel_tol=_ROUNDING)
 
 
-def _too_large(name: str, account: FunctionState) -> ConfigError:
-    refuted = [k for k, each in account.evidence.items() if probe.is_no_mean(each)]
-    if account.error:
-        finding = f"{name!r} raises on a microbatch ({account.error})"
+def _too_large_error(name: str, state: FunctionState) -> ConfigError:
+    """Build the error for a metric function that needs more outputs than can be stored."""
+    refuted = [key for key, kinds in state.evidence.items() if probe.is_refuted(kinds)]
+    if state.error:
+        finding = f"{name!r} raises on a microbatch ({state.error})"
     elif refuted:
         finding = f"{min(refuted)!r} is no mean over the samples or by the loss weight"
     else:
         finding = f"{name!r} could not be shown to be a mean"
-    most, small = (
+    limit_mib, small_mib = (
         validation.METRIC_OUTPUT_BYTES / 2**20,
         validation.METRIC_SMALL_OUTPUT_BYTES / 2**20,
     )
     return ConfigError(
         f"The metric {finding}, so it needs the outputs of the whole split. Those are kept up to "
-        f"{most:g} MiB, or {small:g} MiB for a function that looked like a mean until then, and "
-        "these are larger. Use a torchmetrics object, or have the step return less, such as "
-        "classes in place of logits. For a mean over tokens, return rt.Output(weight=their "
-        "number). If only the training data is too large, name the metric "
-        f"'valid/{name}'."
+        f"{limit_mib:g} MiB, or {small_mib:g} MiB for a function that looked like a mean until "
+        "then, and these are larger. Use a torchmetrics object, or have the step return less, "
+        "such as classes in place of logits. For a mean over tokens, return rt.Output(weight=their "
+        f"number). If only the training data is too large, name the metric 'valid/{name}'."
     )

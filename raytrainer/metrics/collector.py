@@ -1,4 +1,4 @@
-"""Runs the metric functions on one rank's microbatches, and holds the results for the ledger."""
+"""Runs the metric functions on one rank's microbatches, and buffers the results."""
 
 from __future__ import annotations
 
@@ -12,181 +12,231 @@ import torch
 from raytrainer.errors import ConfigError
 from raytrainer.metrics import probe
 from raytrainer.metrics.aggregation import FunctionResult, MetricAggregator, MicrobatchEntry
-from raytrainer.metrics.functions import DATA_FIELDS, MetricFunction, MicrobatchInfo, quietly
+from raytrainer.metrics.functions import (
+    DATA_FIELDS,
+    MetricFunction,
+    MicrobatchInfo,
+    suppress_warnings,
+)
 from raytrainer.metrics.serialization import FieldSnapshot
 from raytrainer.redaction import redact
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
 
-# A function may raise these for a microbatch's sake: one class only, or nothing to take a max of.
+# A function may raise these only because a microbatch is small: it has a single class, or nothing
+# to take a max of.
 _DATA_ERRORS = (ValueError, ArithmeticError, IndexError, RuntimeError)
+# A function is probed on the first few microbatches, at each power of two, and periodically.
 _FIRST_PROBES = 4
 _PROBE_PERIOD = 512
-_EXTRA_PROBES = 32  # Out of turn, where they may settle what the others have left open.
+_EXTRA_PROBES = 32  # Unscheduled probes, for what the scheduled ones have left undecided.
 
 
-class _Pending(NamedTuple):
-    place: tuple[int, ...]
+class _PendingMicrobatch(NamedTuple):
+    """Holds one microbatch's results, parts of which may still be on the device."""
+
+    sort_key: tuple[int, ...]
     samples: int
     loss_weight: Number
     loss: Number | None
     calls: dict[str, FunctionResult]
     snapshots: dict[str, FieldSnapshot]
-    copied: Number  # Reading it waits for the snapshots' copies.
+    copy_marker: Number  # Reading this number waits for the snapshots' copies to the host.
 
 
 @dataclass
-class _Probing:
-    seen: int = 0  # Microbatches since the outputs became too large to keep without a reason.
-    extra: int = 0
-    last: tuple[Mapping[str, Any], Any] | None = None  # Values, and the loss weight of a sample.
-    held: tuple[MicrobatchInfo, dict[str, bytes], dict[str, float]] | None = None  # Half of a pair.
+class _ProbeSchedule:
+    """Tracks when one metric function is to be probed next."""
+
+    seen: int = 0  # Microbatches since the outputs became too large to store unless needed.
+    extra_probes: int = 0  # Unscheduled probes so far.
+    # The previous microbatch's values, and its loss weight per sample.
+    last: tuple[Mapping[str, Any], Any] | None = None
+    # A microbatch, with its fields and values, that waits to be concatenated with the next one.
+    unpaired: tuple[MicrobatchInfo, dict[str, bytes], dict[str, float]] | None = None
 
 
 class MetricCollector:
-    """It waits for the device only in a probe. Those run only for large outputs, and seldom."""
+    """Calls the metric functions on each microbatch, and buffers the results until `take`.
+
+    Adding a microbatch waits for the device only in a probe, the experiment that tests whether a
+    function is a mean. Probes run only for large outputs, and seldom.
+    """
 
     def __init__(
         self,
         functions: Mapping[str, MetricFunction],
-        ledger: MetricAggregator,
+        aggregator: MetricAggregator,
         device: torch.device,
     ) -> None:
-        self._functions, self._ledger = functions, ledger
+        self._functions, self._aggregator = functions, aggregator
         self._marker = (
             None if device.type == "cpu" or not functions else torch.zeros((), device=device)
         )
         self.reset()
 
     def reset(self) -> None:
-        self._probing = {name: _Probing() for name in self._functions}
-        self.pending: list[_Pending] = []
-        self.nbytes = 0  # Of their snapshots.
+        """Discard the pending microbatches and restart the probe schedule."""
+        self._schedules = {name: _ProbeSchedule() for name in self._functions}
+        self.pending: list[_PendingMicrobatch] = []
+        self.nbytes = 0  # The size of the pending microbatches' snapshots.
 
     def rollback(self) -> None:
-        """Forget the step in progress, also as the half of a pair."""
+        """Discard the pending microbatches, and any that a probe has kept to pair with the next."""
         self.pending, self.nbytes = [], 0
-        for probing in self._probing.values():
-            probing.held = None
+        for schedule in self._schedules.values():
+            schedule.unpaired = None
 
     def add(
         self,
         fields: Mapping[str, Any],
         loss_weight: Number,
         samples: int,
-        place: tuple[int, ...],
+        sort_key: tuple[int, ...],
         ranks: int,
     ) -> None:
-        """Call the functions on a microbatch. `ranks` add about as much to the same ledger."""
-        accounts = self._ledger.accounts
-        with quietly():
+        """Call the metric functions on a microbatch, and copy the fields that must be stored.
+
+        `ranks` is the number of ranks that add about as much to the same aggregator.
+        """
+        states = self._aggregator.function_states
+        with suppress_warnings():
             calls = {
-                name: _call(function, fields)
+                name: _call_function(function, fields)
                 for name, function in self._functions.items()
-                if accounts[name].needs_calls
+                if states[name].needs_calls
             }
-        reads = {name: set(account.reads) for name, account in accounts.items()}
+        reads = {name: set(state.reads) for name, state in states.items()}
         for name, call in calls.items():
             reads[name] |= call.reads
-        snapshots, is_large = self._snapshots(fields, reads, ranks)
+        snapshots, is_large = self._start_snapshots(fields, reads, ranks)
         loss = None if fields["loss"] is None else later(fields["loss"])
         for name, call in calls.items():
-            is_open = is_large and reads[name] & DATA_FIELDS and not call.error
-            if is_open and self._is_due(name, call, loss_weight, samples):
-                own = MicrobatchInfo((), samples, float(loss_weight), _read(loss))
-                with quietly():
-                    self._probe(name, call, own, fields, reads[name])
-        copied = later(self._marker) if snapshots and self._marker is not None else 0.0
-        self.pending.append(_Pending(place, samples, loss_weight, loss, calls, snapshots, copied))
+            may_probe = is_large and reads[name] & DATA_FIELDS and not call.error
+            if may_probe and self._should_probe(name, call, loss_weight, samples):
+                info = MicrobatchInfo((), samples, float(loss_weight), _read_loss(loss))
+                with suppress_warnings():
+                    self._probe(name, call, info, fields, reads[name])
+        copy_marker = later(self._marker) if snapshots and self._marker is not None else 0.0
+        self.pending.append(
+            _PendingMicrobatch(sort_key, samples, loss_weight, loss, calls, snapshots, copy_marker)
+        )
 
     def set_loss(self, loss: float, first: int) -> None:
         """Give the pending microbatches from index `first` on the loss of their whole batch."""
-        self.pending[first:] = [each._replace(loss=loss) for each in self.pending[first:]]
+        self.pending[first:] = [pending._replace(loss=loss) for pending in self.pending[first:]]
 
     def take(self) -> list[MicrobatchEntry]:
-        """Return the pending microbatches. It waits for the device, unless the step has."""
+        """Remove the pending microbatches, and return them with all their values on the host.
+
+        This waits for the device, unless the step has already done so.
+        """
         entries = []
-        for place, samples, loss_weight, loss, calls, snapshots, copied in self.pending:
-            float(copied)
+        for sort_key, samples, loss_weight, loss, calls, snapshots, copy_marker in self.pending:
+            float(copy_marker)
             for call in calls.values():
                 call.values.update({key: float(value) for key, value in call.values.items()})
-            own = MicrobatchInfo(place, samples, float(loss_weight), _read(loss))
+            info = MicrobatchInfo(sort_key, samples, float(loss_weight), _read_loss(loss))
             entries.append(
-                MicrobatchEntry(own, calls, {k: each.to_bytes() for k, each in snapshots.items()})
+                MicrobatchEntry(
+                    info, calls, {name: snapshot.to_bytes() for name, snapshot in snapshots.items()}
+                )
             )
         self.pending, self.nbytes = [], 0
         return entries
 
-    def _snapshots(
+    def _start_snapshots(
         self, fields: Mapping[str, Any], reads: Mapping[str, set[str]], ranks: int
     ) -> tuple[dict[str, FieldSnapshot], bool]:
-        """Start to copy the fields that are to be kept. Also return whether probes are needed."""
-        store, accounts = self._ledger.store, self._ledger.accounts
-        read = DATA_FIELDS & set().union(*reads.values())
-        found, small = {}, validation.METRIC_SMALL_OUTPUT_BYTES
-        for name in store.data if read else ():
+        """Start copying the fields that are to be stored to the host.
+
+        Returns their snapshots, and whether the outputs are so large that probes are needed.
+        """
+        store, states = self._aggregator.store, self._aggregator.function_states
+        read_fields = DATA_FIELDS & set().union(*reads.values())
+        snapshots, small_bytes = {}, validation.METRIC_SMALL_OUTPUT_BYTES
+        for name in store.data if read_fields else ():
             snapshot = FieldSnapshot(fields[name])
             if (self.nbytes + snapshot.nbytes) * ranks > validation.METRIC_OUTPUT_BYTES:
                 continue
-            if snapshot.nbytes * ranks <= small or any(
-                name in reads[key] and not each.is_mean for key, each in accounts.items()
+            if snapshot.nbytes * ranks <= small_bytes or any(
+                name in reads[key] and not state.is_mean for key, state in states.items()
             ):
-                found[name] = snapshot.start_copy()
+                snapshots[name] = snapshot.start_copy()
                 self.nbytes += snapshot.nbytes
-        return found, not read <= found.keys() or store.nbytes + self.nbytes * ranks > small
+        return (
+            snapshots,
+            not read_fields <= snapshots.keys() or store.nbytes + self.nbytes * ranks > small_bytes,
+        )
 
-    def _is_due(self, name: str, call: FunctionResult, loss_weight: Number, samples: int) -> bool:
-        probing, account = self._probing[name], self._ledger.accounts[name]
-        # What is still on a device shows only in the account, after the step.
+    def _should_probe(
+        self, name: str, call: FunctionResult, loss_weight: Number, samples: int
+    ) -> bool:
+        """Advance a function's probe schedule, and return whether to probe this microbatch."""
+        schedule, state = self._schedules[name], self._aggregator.function_states[name]
+        # Values that are still on a device show only in the function's state, after the step.
         values = {
             key: value
             for key, value in call.values.items()
             if not isinstance(value, DeferredScalar)
         }
-        share = None if isinstance(loss_weight, DeferredScalar) else loss_weight / max(samples, 1)
-        (last_values, last_share), probing.last = probing.last or (values, share), (values, share)
-        seen = probing.seen = probing.seen + 1
-        in_turn = seen <= _FIRST_PROBES or not seen & (seen - 1) or not seen % _PROBE_PERIOD
-        if probing.held or in_turn:
-            return True
-        if probing.extra >= _EXTRA_PROBES or account.needs_outputs:
-            return False
-        due = (
-            (values != last_values and not account.is_mean)
-            or (share != last_share and account.has_both_kinds)
-            or account.is_in_doubt
+        sample_weight = (
+            None if isinstance(loss_weight, DeferredScalar) else loss_weight / max(samples, 1)
         )
-        probing.extra += due
-        return due
+        (last_values, last_sample_weight), schedule.last = (
+            schedule.last or (values, sample_weight),
+            (values, sample_weight),
+        )
+        seen = schedule.seen = schedule.seen + 1
+        is_scheduled = seen <= _FIRST_PROBES or not seen & (seen - 1) or not seen % _PROBE_PERIOD
+        if schedule.unpaired or is_scheduled:
+            return True
+        if schedule.extra_probes >= _EXTRA_PROBES or state.needs_outputs:
+            return False
+        is_due = (
+            (values != last_values and not state.is_mean)
+            or (sample_weight != last_sample_weight and state.has_two_candidates)
+            or state.is_in_doubt
+        )
+        schedule.extra_probes += is_due
+        return is_due
 
     def _probe(
         self,
         name: str,
         call: FunctionResult,
-        own: MicrobatchInfo,
+        info: MicrobatchInfo,
         fields: Mapping[str, Any],
         reads: set[str],
     ) -> None:
-        """Slice the microbatch. If that cannot test both kinds of mean, join it with the next."""
-        function, probing = self._functions[name], self._probing[name]
-        held, probing.held = probing.held, None
+        """Test on slices of a microbatch whether a function is a mean, and record the evidence.
+
+        If slices cannot test both kinds of mean, the microbatch is concatenated with the next one.
+        """
+        function, schedule = self._functions[name], self._schedules[name]
+        previous, schedule.unpaired = schedule.unpaired, None
         call.evidence.update(
-            probe.probe_rows(function, fields, reads, own.samples, own.loss_weight)
+            probe.probe_rows(function, fields, reads, info.samples, info.loss_weight)
         )
-        if call.evidence and all(len(each) == len(probe.KINDS) for each in call.evidence.values()):
+        if call.evidence and all(
+            len(kinds) == len(probe.KINDS) for kinds in call.evidence.values()
+        ):
             return
         data = {field: FieldSnapshot(fields[field]).to_bytes() for field in reads & DATA_FIELDS}
         values = {key: float(value) for key, value in call.values.items()}
-        if held is None or held[1].keys() != data.keys():
-            probing.held = own, data, values
+        if previous is None or previous[1].keys() != data.keys():
+            schedule.unpaired = info, data, values
             return
-        parts = [(held[2], held[0].samples, held[0].loss_weight), (values, *own[1:3])]
-        with contextlib.suppress(Exception):  # Then there is no evidence.
-            joined = function.on_joined([held[0], own], {k: [held[1][k], data[k]] for k in data})
-            probe.merge(call.evidence, probe.compare(joined, probe.averages_of(parts)))
+        parts = [(previous[2], previous[0].samples, previous[0].loss_weight), (values, *info[1:3])]
+        with contextlib.suppress(Exception):  # A failure only means that there is no evidence.
+            concatenated = function.compute_concatenated(
+                [previous[0], info], {field: [previous[1][field], data[field]] for field in data}
+            )
+            probe.merge(call.evidence, probe.compare(concatenated, probe.candidate_means(parts)))
 
 
-def _call(function: MetricFunction, fields: Mapping[str, Any]) -> FunctionResult:
+def _call_function(function: MetricFunction, fields: Mapping[str, Any]) -> FunctionResult:
+    """Call a metric function on a microbatch, and capture errors that its data may have caused."""
     reads: set[str] = set()
     try:
         result = function.call(fields, reads)
@@ -197,5 +247,6 @@ def _call(function: MetricFunction, fields: Mapping[str, Any]) -> FunctionResult
     return FunctionResult(function.numbers(result), reads, "", {})
 
 
-def _read(loss: Number | None) -> float | None:
+def _read_loss(loss: Number | None) -> float | None:
+    """Return a loss as a float, waiting for its device if necessary."""
     return None if loss is None else float(loss)

@@ -1,4 +1,4 @@
-"""Joins the outputs of microbatches into that of one batch, and slices one by its samples."""
+"""Concatenates the outputs of microbatches into one batch's, and slices an output by samples."""
 
 from __future__ import annotations
 
@@ -13,23 +13,24 @@ from raytrainer.metrics.serialization import (
     AttributeDict,
     ConcatenationError,
     UnserializableValue,
-    items_of,
+    named_items,
 )
 
 Path = tuple[Any, ...]  # A field, and the keys that lead to an item in it.
 
 IGNORED_LABEL = -100
-# What to pad integer targets with. `None` is the value that their rows most often end with.
+# The values to try for padding integer targets. `None` stands for the value that their rows most
+# often end with.
 TARGET_FILLS = (None, 0, IGNORED_LABEL)
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class OutputConcatenator:
-    """Joins the fields of some microbatches, whose sizes are `samples`.
+    """Concatenates the output fields of microbatches whose sizes are `samples`, padding as needed.
 
-    Single numbers, one from each microbatch, cannot be joined. The result has the smallest of the
-    first such item, the largest of the next, and so on, or with `flipped` the reverse. So a caller
-    can see whether a function depends on them, also through their ratio.
+    Scalars, one from each microbatch, cannot be concatenated. The result has the smallest of the
+    first such item, the largest of the next, and so on, or with `flipped` the reverse. By comparing
+    the two, a caller can see whether a function depends on them, even through their ratio.
     """
 
     def __init__(
@@ -37,86 +38,106 @@ class OutputConcatenator:
     ) -> None:
         self._samples, self._target_fill, self._takes_largest = samples, target_fill, flipped
         self.padding: dict[Path, tuple[list[int], int]] = {}  # The uneven axes, and the fill.
-        self.saw_numbers = False  # Single numbers that differ between the microbatches.
+        self.saw_scalars = False  # Whether some scalar differed between the microbatches.
 
-    def join(self, field: str, values: Sequence[Any]) -> Any:
-        return self._join(dict(enumerate(values)), (field,))
+    def concatenate(self, field: str, values: Sequence[Any]) -> Any:
+        """Concatenate one field's values, of which each microbatch gives one.
 
-    def padded(self, value: Any, path: Path) -> Any:
-        """Return one microbatch's value with a little of the padding that `join` has used."""
+        Raises `ConcatenationError` if their types or numbers of dimensions differ.
+        """
+        return self._concatenate(dict(enumerate(values)), (field,))
+
+    def pad_slightly(self, value: Any, path: Path) -> Any:
+        """Return one microbatch's value, padded by one on each axis that `concatenate` padded."""
         if path in self.padding and value is not None and value.ndim:
             (axes, fill), tensor = self.padding[path], torch.as_tensor(value)
             shape = [size + (axis in axes) for axis, size in enumerate(tensor.shape)]
             longer = _pad(tensor, shape, fill)
             return longer if torch.is_tensor(value) else longer.numpy()
         if isinstance(value, dict):
-            return type(value)({k: self.padded(item, (*path, k)) for k, item in value.items()})
+            return type(value)(
+                {key: self.pad_slightly(item, (*path, key)) for key, item in value.items()}
+            )
         if isinstance(value, list | tuple):
-            return _like(value, [self.padded(item, (*path, n)) for n, item in enumerate(value)])
+            return _rebuild_sequence(
+                value, [self.pad_slightly(item, (*path, index)) for index, item in enumerate(value)]
+            )
         return value
 
-    def _join(self, given: dict[int, Any], path: Path) -> Any:
-        if not (parts := {index: part for index, part in given.items() if part is not None}):
+    def _concatenate(self, by_microbatch: dict[int, Any], path: Path) -> Any:
+        """Concatenate the values at one path, which are keyed by the index of their microbatch."""
+        if not (
+            parts := {index: part for index, part in by_microbatch.items() if part is not None}
+        ):
             return None
         first, *_ = values = list(parts.values())
         if isinstance(first, UnserializableValue):
             return first
-        if all(isinstance(part, str) or _is_number(part) for part in values):
+        if all(isinstance(part, str) or _is_scalar(part) for part in values):
             if torch.is_tensor(first) and set(self._samples) == {1} and path[0] != "extras":
-                return torch.stack(values)  # They were squeezed.
-            return self._one_number(values)
+                return torch.stack(values)  # The step squeezed the batch axis away.
+            return self._pick_scalar(values)
         if any(type(part) is not type(first) for part in values):
             raise ConcatenationError(f"the type of {path[0]} differs between microbatches")
         if torch.is_tensor(first):
-            return self._join_tensors(parts, path)
+            return self._concatenate_tensors(parts, path)
         if isinstance(first, np.ndarray):
             if first.dtype.kind not in "biufc":
                 return np.concatenate(values)
             tensors = {index: torch.from_numpy(part) for index, part in parts.items()}
-            return self._join_tensors(tensors, path).numpy()
+            return self._concatenate_tensors(tensors, path).numpy()
         if isinstance(first, dict):
             keys = dict.fromkeys(key for part in values for key in part)
             return type(first)(
-                {k: self._join({i: p.get(k) for i, p in parts.items()}, (*path, k)) for k in keys}
+                {
+                    k: self._concatenate({i: p.get(k) for i, p in parts.items()}, (*path, k))
+                    for k in keys
+                }
             )
         if len({len(part) for part in values}) == 1 and any(
             not isinstance(part, set) and is_structure(part, self._samples[index])
             for index, part in parts.items()
         ):
             items = [{i: part[n] for i, part in parts.items()} for n in range(len(first))]
-            return _like(first, [self._join(each, (*path, n)) for n, each in enumerate(items)])
+            return _rebuild_sequence(
+                first, [self._concatenate(column, (*path, n)) for n, column in enumerate(items)]
+            )
         return type(first)(item for part in values for item in part)
 
-    def _one_number(self, values: list[Any]) -> Any:
-        ranked = sorted(values, key=_item, reverse=self._takes_largest)
-        if _item(ranked[0]) != _item(ranked[-1]):
-            self.saw_numbers, self._takes_largest = True, not self._takes_largest
+    def _pick_scalar(self, values: list[Any]) -> Any:
+        """Pick one of the microbatches' scalars: the smallest and the largest in turn."""
+        ranked = sorted(values, key=_to_python, reverse=self._takes_largest)
+        if _to_python(ranked[0]) != _to_python(ranked[-1]):
+            self.saw_scalars, self._takes_largest = True, not self._takes_largest
         return ranked[0]
 
-    def _join_tensors(self, parts: dict[int, torch.Tensor], path: Path) -> torch.Tensor:
+    def _concatenate_tensors(self, parts: dict[int, torch.Tensor], path: Path) -> torch.Tensor:
+        """Concatenate tensors along their batch axis, and pad any other axis that is uneven."""
         samples = tuple(self._samples[index] for index in parts)
-        first, *_ = tensors = _unsqueezed(list(parts.values()), samples)
-        sizes, axis = list(zip(*(each.shape for each in tensors), strict=True)), 0
+        first, *_ = tensors = _restore_batch_axis(list(parts.values()), samples)
+        sizes, axis = list(zip(*(tensor.shape for tensor in tensors), strict=True)), 0
         if sizes[0] != samples:
-            if len(set(samples)) > 1 and samples in sizes:  # Such as (length, batch).
+            # The batch axis is not the first, as in (length, batch).
+            if len(set(samples)) > 1 and samples in sizes:
                 axis = sizes.index(samples)
             elif (
                 path[0] == "extras"
                 and any(len(first) % max(count, 1) for count in samples)
-                and all(torch.equal(each, first) for each in tensors)
+                and all(torch.equal(tensor, first) for tensor in tensors)
             ):
-                return first  # A constant, such as the classes' weights.
-        if uneven := [n for n, each in enumerate(sizes) if n != axis and len(set(each)) > 1]:
-            fill, shape = self._fill(tensors, path), [max(each) for each in sizes]
+                return first  # This is a constant, such as the class weights.
+        if uneven := [n for n, lengths in enumerate(sizes) if n != axis and len(set(lengths)) > 1]:
+            fill, shape = self._choose_fill(tensors, path), [max(lengths) for lengths in sizes]
             self.padding[path] = uneven, fill
-            for index, each in enumerate(tensors):
-                shape[axis] = each.shape[axis]
-                tensors[index] = _pad(each, shape, fill)
+            for index, tensor in enumerate(tensors):
+                shape[axis] = tensor.shape[axis]
+                tensors[index] = _pad(tensor, shape, fill)
         return torch.cat(tensors, axis)
 
-    def _fill(self, parts: list[torch.Tensor], path: Path) -> int:
+    def _choose_fill(self, parts: list[torch.Tensor], path: Path) -> int:
+        """Choose the value to pad these tensors with. A negative integer is taken for padding."""
         parts = [part for part in parts if part.numel()]
-        if not parts or parts[0].dtype not in _INTEGERS:
+        if not parts or parts[0].dtype not in _INTEGER_DTYPES:
             return 0
         if (smallest := min(int(part.min()) for part in parts)) < 0:
             return smallest
@@ -125,14 +146,14 @@ class OutputConcatenator:
         if self._target_fill is not None:
             return self._target_fill
         ends = (part[..., -1].flatten().tolist() for part in parts)
-        return int(statistics.mode(value for each in ends for value in each))
+        return int(statistics.mode(value for row_ends in ends for value in row_ends))
 
 
 def is_structure(items: Sequence[Any], samples: int) -> bool:
-    """Whether a list or a tuple holds different things, rather than an item for each sample."""
+    """Return whether a list or tuple holds different things, rather than one item per sample."""
     if hasattr(items, "_fields"):
         return True
-    if all(isinstance(item, str) or _is_number(item) for item in items):
+    if all(isinstance(item, str) or _is_scalar(item) for item in items):
         return isinstance(items, tuple) and len(items) != samples
     if all(isinstance(item, torch.Tensor | np.ndarray) and item.ndim for item in items):
         return all(len(item) == samples for item in items) or len(items) != samples
@@ -140,7 +161,10 @@ def is_structure(items: Sequence[Any], samples: int) -> bool:
 
 
 def rows_of(value: Any, samples: int, rows: slice) -> Any:
-    """Return a view of some samples. It raises `ConcatenationError` for what has no row for each."""
+    """Return a view of some samples of a nested value.
+
+    Raises `ConcatenationError` for a value that does not have one row per sample.
+    """
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -148,39 +172,45 @@ def rows_of(value: Any, samples: int, rows: slice) -> Any:
             return value[rows]
     elif isinstance(value, list | tuple):
         if is_structure(value, samples):
-            return _like(value, [rows_of(item, samples, rows) for item in value])
+            return _rebuild_sequence(value, [rows_of(item, samples, rows) for item in value])
         if len(value) == samples:
             return value[rows]
-    elif (items := items_of(value)) is not None:
+    elif (items := named_items(value)) is not None:
         return AttributeDict({key: rows_of(item, samples, rows) for key, item in items.items()})
     raise ConcatenationError(f"a {type(value).__name__} has no row for each sample")
 
 
 def _pad(tensor: torch.Tensor, shape: Sequence[int], fill: int) -> torch.Tensor:
+    """Return a copy of a tensor that is extended to `shape` with the value `fill`."""
     padded = tensor.new_full(shape, fill)
     padded[tuple(map(slice, tensor.shape))] = tensor
     return padded
 
 
-def _unsqueezed(tensors: list[torch.Tensor], samples: Sequence[int]) -> list[torch.Tensor]:
-    """Put back the batch axis that `squeeze` takes from a microbatch of one sample."""
-    ndim = max(each.ndim for each in tensors)
+def _restore_batch_axis(tensors: list[torch.Tensor], samples: Sequence[int]) -> list[torch.Tensor]:
+    """Restore the batch axis that `squeeze` removes from a microbatch of one sample."""
+    ndim = max(tensor.ndim for tensor in tensors)
     pairs = zip(tensors, samples, strict=True)
-    found = [each[None] if each.ndim < ndim and count == 1 else each for each, count in pairs]
-    if any(each.ndim != ndim for each in found):
+    restored = [
+        tensor[None] if tensor.ndim < ndim and count == 1 else tensor for tensor, count in pairs
+    ]
+    if any(tensor.ndim != ndim for tensor in restored):
         raise ConcatenationError("a tensor's number of dimensions differs between microbatches")
-    return found
+    return restored
 
 
-def _like(sequence: Any, items: list[Any]) -> Any:
+def _rebuild_sequence(sequence: Any, items: list[Any]) -> Any:
+    """Return `items` as a list, tuple or named tuple of the same type as `sequence`."""
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
 
-def _is_number(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
+    """Return whether a value is a Python number, or a tensor or array without dimensions."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return not value.ndim
     return isinstance(value, int | float)
 
 
-def _item(number: Any) -> Any:
+def _to_python(number: Any) -> Any:
+    """Return a scalar tensor or array as a Python value, and anything else unchanged."""
     return number.item() if hasattr(number, "item") else number

@@ -1,4 +1,4 @@
-"""Calls a metric function: on one microbatch, or on the joined outputs of several."""
+"""Calls a user's metric function, on one microbatch or on the concatenated outputs of several."""
 
 from __future__ import annotations
 
@@ -20,32 +20,34 @@ from raytrainer.utils.deferred_scalar import Number, later
 DATA_FIELDS = frozenset({"preds", "targets", "extras"})
 FIELDS = DATA_FIELDS | {"loss", "weight"}
 
-_IGNORE_ALL = ("ignore", None, Warning, None, 0)
+_IGNORE_ALL = ("ignore", None, Warning, None, 0)  # An entry of `warnings.filters`.
 _HOST = torch.device("cpu")
 _PADDING_CHECKS = 32  # Microbatches on which padding must leave the function's value as it is.
 
 
 class MicrobatchInfo(NamedTuple):
-    """What is known of a microbatch besides its data."""
+    """Holds a microbatch's order in the data, its size, its loss weight and its loss."""
 
-    place: tuple[int, ...]  # It sorts in the data's order.
+    sort_key: tuple[int, ...]  # Sorting by this key puts microbatches in the data's order.
     samples: int
     loss_weight: float
     loss: float | None
 
 
 class ConcatenatedResult(NamedTuple):
-    """A function's numbers on joined outputs."""
+    """Holds a metric function's values on the concatenated outputs of several microbatches."""
 
     values: dict[str, float]
-    # These depend on a single number that each microbatch gave, so joining tells nothing of them.
-    unjoined: frozenset[str] = frozenset()
+    # The names of the values that depend on a scalar from each microbatch. Concatenation cannot
+    # give the right result for those.
+    scalar_dependent: frozenset[str] = frozenset()
 
 
 class MetricFunction:
-    """A user's function of an output, which `output_type` builds from its fields.
+    """Wraps a user's metric function, and records which fields of the output it reads.
 
-    `admit` checks the name of each number that it gives, and returns the name to record.
+    `output_type` builds the function's argument from the fields. `register_name` checks the name of
+    each number that the function returns, and gives the name to record.
     """
 
     def __init__(
@@ -54,85 +56,112 @@ class MetricFunction:
         function: Callable[[Any], Any],
         output_type: type,
         device: torch.device,
-        admit: Callable[[str], str],
+        register_name: Callable[[str], str],
     ) -> None:
-        self.name, self._function, self._device, self._admit = name, function, device, admit
-        self._output_type = _watching(output_type)
+        self.name, self._function, self._device, self._register_name = (
+            name,
+            function,
+            device,
+            register_name,
+        )
+        self._output_type = _read_tracking_subclass(output_type)
 
     def call(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> Any:
-        """Return the function's own result. The fields that it reads are added to `reads`."""
+        """Call the function without gradients, and add the fields that it reads to `reads`."""
         output = self._output_type(**fields)
         object.__setattr__(output, "_reads", set() if reads is None else reads)
         with torch.no_grad():
             return self._function(output)
 
     def numbers(self, result: Any) -> dict[str, Number]:
-        """Name the numbers in a result. Single ones stay on their device until they are read."""
-        found = () if result is None else _unread(self.name, result)
-        return {self._admit(key): number for key, number in found}
+        """Flatten the function's result into named numbers. Scalars stay on their device."""
+        named = () if result is None else _flatten_deferred(self.name, result)
+        return {self._register_name(key): number for key, number in named}
 
     def values(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> dict[str, float]:
-        return {key: float(each) for key, each in self.numbers(self.call(fields, reads)).items()}
+        """Call the function, and return its result as named floats. This waits for the device."""
+        return {
+            key: float(number) for key, number in self.numbers(self.call(fields, reads)).items()
+        }
 
-    def on_joined(
+    def compute_concatenated(
         self,
         microbatches: Sequence[MicrobatchInfo],
         data: Mapping[str, Sequence[bytes]],
         reads: set[str] | None = None,
     ) -> ConcatenatedResult:
-        """Compute it on the host, or on the device if it needs that. It raises what it raises."""
+        """Compute the function on the concatenated outputs of several microbatches.
+
+        The host is tried first, and then the device. The function's own errors pass through.
+        """
         try:
-            return self._on_joined(microbatches, data, reads, _HOST)
+            return self._compute_on_device(microbatches, data, reads, _HOST)
         except (RuntimeError, ConcatenationError):
             if self._device.type == "cpu":
                 raise
-        return self._on_joined(microbatches, data, reads, self._device)
+        return self._compute_on_device(microbatches, data, reads, self._device)
 
-    def _on_joined(
+    def _compute_on_device(
         self,
         microbatches: Sequence[MicrobatchInfo],
         data: Mapping[str, Sequence[bytes]],
         reads: set[str] | None,
         device: torch.device,
     ) -> ConcatenatedResult:
-        order = sorted(range(len(microbatches)), key=lambda index: microbatches[index].place)
-        parts = {name: [from_bytes(each[n], device) for n in order] for name, each in data.items()}
+        """Concatenate the outputs on `device`, and compute the function on them.
+
+        Raises `ConcatenationError` if the outputs need padding, and every fill changes the result.
+        """
+        order = sorted(range(len(microbatches)), key=lambda index: microbatches[index].sort_key)
+        parts = {
+            name: [from_bytes(chunks[n], device) for n in order] for name, chunks in data.items()
+        }
         microbatches = [microbatches[index] for index in order]
-        samples, totals = [each.samples for each in microbatches], totals_of(microbatches)
+        samples, totals = [info.samples for info in microbatches], _batch_loss_fields(microbatches)
 
-        def joined(joiner: OutputConcatenator) -> dict[str, Any]:
-            return totals | {name: joiner.join(name, each) for name, each in parts.items()}
+        def concatenate_fields(concatenator: OutputConcatenator) -> dict[str, Any]:
+            return totals | {
+                name: concatenator.concatenate(name, chunks) for name, chunks in parts.items()
+            }
 
-        def is_neutral(joiner: OutputConcatenator, index: int) -> bool:
-            alone = {name: each[index] for name, each in parts.items()}
+        def padding_is_neutral(concatenator: OutputConcatenator, index: int) -> bool:
+            alone = {name: chunks[index] for name, chunks in parts.items()}
             try:
                 before = self.values(totals | alone)
-            except Exception:  # Such as an AUC of one class, which shows nothing.
+            # A failure without padding, as of an AUC on one class, shows nothing.
+            except Exception:
                 return True
             try:
-                padded = {name: joiner.padded(each, (name,)) for name, each in alone.items()}
-                return not _changed(before, self.values(totals | padded))
+                padded = {
+                    name: concatenator.pad_slightly(chunks, (name,))
+                    for name, chunks in alone.items()
+                }
+                return not _changed_names(before, self.values(totals | padded))
             except Exception:
                 return False
 
         checked = range(0, len(samples), -(-len(samples) // _PADDING_CHECKS))
         for fill in TARGET_FILLS:
-            fields = joined(joiner := OutputConcatenator(samples, fill))
-            with quietly():
-                if not joiner.padding or all(is_neutral(joiner, index) for index in checked):
+            fields = concatenate_fields(concatenator := OutputConcatenator(samples, fill))
+            with suppress_warnings():
+                if not concatenator.padding or all(
+                    padding_is_neutral(concatenator, index) for index in checked
+                ):
                     break
         else:
             raise ConcatenationError("their shapes differ, and padding them changes its value")
         values = self.values(fields, reads)
-        if not joiner.saw_numbers:
+        if not concatenator.saw_scalars:
             return ConcatenatedResult(values)
-        other = self.values(joined(OutputConcatenator(samples, fill, flipped=True)))
-        return ConcatenatedResult(values, _changed(values, other))
+        flipped_values = self.values(
+            concatenate_fields(OutputConcatenator(samples, fill, flipped=True))
+        )
+        return ConcatenatedResult(values, _changed_names(values, flipped_values))
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hide the warnings about parts of the data, such as that one has a single class.
+def suppress_warnings() -> Iterator[None]:
+    """Suppress warnings, which parts of the data cause needlessly, as by having a single class.
 
     `catch_warnings` would make Python repeat, in every step, the warnings that it shows only once.
     """
@@ -145,42 +174,51 @@ def quietly() -> Iterator[None]:
             filters.remove(_IGNORE_ALL)
 
 
-def totals_of(microbatches: Sequence[MicrobatchInfo]) -> dict[str, Any]:
+def _batch_loss_fields(microbatches: Sequence[MicrobatchInfo]) -> dict[str, Any]:
     """Return the `loss` and the `weight` of the batch that these microbatches make up."""
     loss = ExactMean()
-    for each in microbatches:
-        if each.loss is not None:
-            loss = loss.plus(each.loss, each.loss_weight)
-    return loss_fields(loss, math.fsum(each.loss_weight for each in microbatches))
+    for info in microbatches:
+        if info.loss is not None:
+            loss = loss.plus(info.loss, info.loss_weight)
+    return loss_fields(loss, math.fsum(info.loss_weight for info in microbatches))
 
 
 def loss_fields(loss: ExactMean, loss_weight: float) -> dict[str, Any]:
+    """Return the `loss` and `weight` fields of an output, as float64 tensors."""
     mean = None if loss.value is None else torch.tensor(loss.value, dtype=torch.float64)
     return {"loss": mean, "weight": torch.tensor(loss_weight, dtype=torch.float64)}
 
 
-def _changed(before: Mapping[str, float], after: Mapping[str, float]) -> frozenset[str]:
-    def same(one: float, other: float) -> bool:
+def _changed_names(before: Mapping[str, float], after: Mapping[str, float]) -> frozenset[str]:
+    """Return the names of the values in `before` that `after` lacks or has changed."""
+
+    def is_same(one: float, other: float) -> bool:
         return math.isclose(one, other, rel_tol=1e-5) or (math.isnan(one) and math.isnan(other))
 
     return frozenset(
-        k for k, value in before.items() if k not in after or not same(value, after[k])
+        name
+        for name, value in before.items()
+        if name not in after or not is_same(value, after[name])
     )
 
 
-def _unread(name: str, value: Any) -> Iterator[tuple[str, Number]]:
+def _flatten_deferred(name: str, value: Any) -> Iterator[tuple[str, Number]]:
+    """Yield the named numbers in a result, leaving scalar tensors on their device."""
     if torch.is_tensor(value) and value.numel() == 1:
         yield name, later(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _unread(f"{name}/{key}", item)
+            yield from _flatten_deferred(f"{name}/{key}", item)
     else:
         yield from flatten(name, value)
 
 
 @functools.cache
-def _watching(output_type: type) -> Any:
-    """Return a subclass that notes which fields are read, so that the others need not be kept."""
+def _read_tracking_subclass(output_type: type) -> Any:
+    """Return a subclass of `output_type` that records which fields are read.
+
+    Fields that no function reads need not be stored.
+    """
 
     def get(self: Any, name: str) -> Any:
         if name in FIELDS or name == "__dict__":

@@ -1,4 +1,4 @@
-"""Weighted means whose sums are exact, so that they do not depend on the order of their terms."""
+"""Computes weighted means with exact sums, which do not depend on the order of their terms."""
 
 from __future__ import annotations
 
@@ -8,13 +8,18 @@ from typing import NamedTuple
 _UNIT_BITS = 1075  # Every finite float is a whole multiple of 2 ** -1074.
 
 
-def _units(number: float) -> int:
+def _to_fixed_point(number: float) -> int:
+    """Return a finite float exactly, as an integer multiple of 2 ** -1074."""
     numerator, denominator = float(number).as_integer_ratio()
     return numerator << (_UNIT_BITS - denominator.bit_length())
 
 
 class ExactMean(NamedTuple):
-    """The sums are integers, which add ten times as fast as fractions do."""
+    """Holds a weighted mean as two exact sums.
+
+    The sums are fixed-point integers, which add ten times as fast as fractions do. Checkpoints
+    store the fields in this order.
+    """
 
     total: int = 0
     weight: int = 0
@@ -22,36 +27,45 @@ class ExactMean(NamedTuple):
 
     @classmethod
     def of_sums(cls, total: float, weight: float) -> ExactMean:
+        """Build a mean from a weighted sum and its total weight."""
         if math.isfinite(total):
-            return cls(_units(total), _units(weight))
-        return cls(0, _units(weight), total)
+            return cls(_to_fixed_point(total), _to_fixed_point(weight))
+        return cls(0, _to_fixed_point(weight), total)
 
     def plus(self, value: float, weight: float) -> ExactMean:
         """Return the mean with one more value. A value of weight 0 is ignored, even if NaN."""
         return self.merged(self.of_sums(value * weight, weight)) if weight else self
 
     def merged(self, other: ExactMean) -> ExactMean:
+        """Return the mean over the values of both this mean and `other`."""
         return ExactMean(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
     @property
     def value(self) -> float | None:
+        """The mean as a float, or None if the total weight is 0."""
         return (self.nonfinite or self.total / self.weight) if self.weight else None
 
     @property
     def total_weight(self) -> float:
-        return self.weight / _units(1)
+        """The sum of the weights, as a float."""
+        return self.weight / _to_fixed_point(1)
 
 
 class CandidateMeans(NamedTuple):
-    """The two means that one number of a metric function might be, over some microbatches."""
+    """Holds the two means that a metric function's value might be: by samples, or by loss weight.
+
+    Checkpoints store the fields in this order.
+    """
 
     by_samples: ExactMean = ExactMean()
     by_loss_weight: ExactMean = ExactMean()
-    samples: int = 0  # These three cover the finite values, and tell how much they vary.
+    # The last three fields cover only the finite values, and measure how much those vary.
+    samples: int = 0
     total: float = 0.0
     squares: float = 0.0
 
     def plus(self, value: float, samples: int, loss_weight: float) -> CandidateMeans:
+        """Return the means with one more microbatch's value added."""
         means = self.by_samples.plus(value, samples), self.by_loss_weight.plus(value, loss_weight)
         if not math.isfinite(value):
             return CandidateMeans(*means, self.samples, self.total, self.squares)
@@ -61,6 +75,7 @@ class CandidateMeans(NamedTuple):
         )
 
     def merged(self, other: CandidateMeans) -> CandidateMeans:
+        """Return the means over the microbatches of both this object and `other`."""
         return CandidateMeans(
             self.by_samples.merged(other.by_samples),
             self.by_loss_weight.merged(other.by_loss_weight),

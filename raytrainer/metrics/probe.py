@@ -1,8 +1,9 @@
-"""Finds out by experiment whether a metric function is a mean, and by which weights.
+"""Tests by experiment whether a metric function is a mean, and by which weights.
 
-Each experiment compares the function's value on some samples with the means of its values on
-parts of them. A mismatch refutes a kind of mean for good. A match confirms it only if the parts'
-values differ enough: an F1 of 0 on a batch and on both its halves shows nothing.
+Each experiment compares the function's value on some samples with the means of its values on parts
+of them. There are two kinds of mean: by samples, and by loss weight. A mismatch refutes a kind for
+good. A match confirms it only if the parts' values differ enough: an F1 of 0 on a batch and on both
+its halves shows nothing.
 """
 
 from __future__ import annotations
@@ -17,66 +18,73 @@ from raytrainer.metrics.concatenation import IGNORED_LABEL, rows_of
 from raytrainer.metrics.functions import DATA_FIELDS, ConcatenatedResult, MetricFunction
 from raytrainer.metrics.means import CandidateMeans
 
+# These are field names of `CandidateMeans`, and keys in checkpoints.
 BY_LOSS_WEIGHT, BY_SAMPLES = KINDS = ("by_loss_weight", "by_samples")
 REFUTED = -1
-# For each of a function's numbers, and each kind that was tested: `REFUTED`, or its confirmations.
+# For each value of a function and each tested kind: `REFUTED`, or the number of confirmations.
 Evidence = dict[str, dict[str, int]]
 
 _TOLERANCE = 1e-4
-# Of the values' size. At this deviation a square root is off by ten times the tolerance.
+# Relative to the values' size. At this deviation, the square root of a mean differs from the mean
+# of the square roots by ten times the tolerance.
 _INFORMATIVE_DEVIATION = 0.05
-_CONFIRMATIONS = 2
-_ROWS = 64
+_MIN_CONFIRMATIONS = 2
+_MAX_ROWS = 64
 
 
 def merge(evidence: Evidence, more: Evidence) -> None:
+    """Add `more` to `evidence` in place. Confirmations add up, and a refutation is final."""
     for key, kinds in more.items():
-        own = evidence.setdefault(key, {})
+        counts = evidence.setdefault(key, {})
         for kind, count in kinds.items():
-            before = own.get(kind, 0)
-            own[kind] = REFUTED if REFUTED in (before, count) else before + count
+            before = counts.get(kind, 0)
+            counts[kind] = REFUTED if REFUTED in (before, count) else before + count
 
 
-def is_no_mean(kinds: Mapping[str, int]) -> bool:
+def is_refuted(kinds: Mapping[str, int]) -> bool:
+    """Return whether both kinds of mean have been refuted for a value."""
     return all(kinds.get(kind) == REFUTED for kind in KINDS)
 
 
 def is_confirmed(kinds: Mapping[str, int]) -> bool:
-    return any(count >= _CONFIRMATIONS for count in kinds.values())
+    """Return whether some kind of mean has been confirmed often enough for a value."""
+    return any(count >= _MIN_CONFIRMATIONS for count in kinds.values())
 
 
 def kind_of_mean(kinds: Mapping[str, int], averages: CandidateMeans) -> str | None:
-    """Return a kind that was tested and never refuted, if there is one.
+    """Return a kind of mean that was tested and never refuted, or None.
 
-    Where the values on the microbatches differ much, it must also have been confirmed.
+    If the values on the microbatches differ much, the kind must also have been confirmed.
     """
-    least = int(_is_informative(averages))
-    return next((kind for kind in KINDS if kinds.get(kind, REFUTED) >= least), None)
+    min_confirmations = int(_is_informative(averages))
+    return next((kind for kind in KINDS if kinds.get(kind, REFUTED) >= min_confirmations), None)
 
 
 def compare(
-    joined: ConcatenatedResult, averages: Mapping[str, CandidateMeans], kinds: Iterable[str] = KINDS
+    result: ConcatenatedResult, averages: Mapping[str, CandidateMeans], kinds: Iterable[str] = KINDS
 ) -> Evidence:
-    """Judge the values on some samples against the means over their parts."""
-    found: Evidence = {}
-    for key, value in joined.values.items():
-        own = averages.get(key, CandidateMeans())
-        if key in joined.unjoined:
-            found[key] = {BY_LOSS_WEIGHT: _CONFIRMATIONS}
+    """Compare a function's values on some samples with the means over their parts, as evidence."""
+    evidence: Evidence = {}
+    for key, value in result.values.items():
+        means = averages.get(key, CandidateMeans())
+        if key in result.scalar_dependent:
+            evidence[key] = {BY_LOSS_WEIGHT: _MIN_CONFIRMATIONS}
         else:
-            found[key] = {kind: _judge(value, getattr(own, kind).value, own) for kind in kinds}
-    return found
+            evidence[key] = {
+                kind: _score_match(value, getattr(means, kind).value, means) for kind in kinds
+            }
+    return evidence
 
 
-def averages_of(
+def candidate_means(
     parts: Iterable[tuple[Mapping[str, float], int, float]],
 ) -> dict[str, CandidateMeans]:
-    """Average the values of parts, each of which comes with its samples and its loss weight."""
-    found: dict[str, CandidateMeans] = {}
+    """Return the candidate means of parts, each given as its values, samples and loss weight."""
+    averages: dict[str, CandidateMeans] = {}
     for values, samples, loss_weight in parts:
         for key, value in values.items():
-            found[key] = found.get(key, CandidateMeans()).plus(value, samples, loss_weight)
-    return found
+            averages[key] = averages.get(key, CandidateMeans()).plus(value, samples, loss_weight)
+    return averages
 
 
 def probe_rows(
@@ -86,43 +94,45 @@ def probe_rows(
     samples: int,
     loss_weight: float,
 ) -> Evidence:
-    """Test the function on slices of one microbatch, which copies nothing.
+    """Test whether a function is a mean, on slices of one microbatch. Nothing is copied.
 
-    There is no evidence if it reads the loss, which cannot be sliced, or raises on a slice.
+    Returns no evidence if the function reads the loss, which cannot be sliced, or raises on a
+    slice.
     """
     if samples < 2 or not reads <= DATA_FIELDS:
         return {}
-    count = min(samples, _ROWS)
+    count = min(samples, _MAX_ROWS)
     size = 2 if count >= 6 else 1  # Code that squeezes fails on a single row.
     starts = range(0, count - size + 1, size)
     slices = [slice(start, count if start == starts[-1] else start + size) for start in starts]
 
-    def on(rows: slice) -> dict[str, float]:
+    def values_on(rows: slice) -> dict[str, float]:
         return function.values({name: rows_of(fields[name], samples, rows) for name in reads})
 
     try:
-        known = _row_weights(fields.get("targets"), samples, loss_weight)
-        weights = known or [1.0] * samples
-        whole = ConcatenatedResult(on(slice(count)))
-        parts = [(on(rows), rows.stop - rows.start, sum(weights[rows])) for rows in slices]
+        row_weights = _row_weights(fields.get("targets"), samples, loss_weight)
+        weights = row_weights or [1.0] * samples
+        unsplit = ConcatenatedResult(values_on(slice(count)))
+        parts = [(values_on(rows), rows.stop - rows.start, sum(weights[rows])) for rows in slices]
     except Exception:
         return {}
-    return compare(whole, averages_of(parts), KINDS if known else [BY_SAMPLES])
+    return compare(unsplit, candidate_means(parts), KINDS if row_weights else [BY_SAMPLES])
 
 
 def _row_weights(targets: Any, samples: int, loss_weight: float) -> list[float] | None:
-    """Return each sample's share of the loss weight, if that counts samples or labels."""
+    """Return each sample's part of the loss weight if that counts samples or labels, else None."""
     if loss_weight == samples:
         return [1.0] * samples
     if torch.is_tensor(targets) and targets.ndim > 1 and len(targets) == samples:
-        for labels in (targets, targets[..., 1:]):  # A causal model never predicts the first.
+        for labels in (targets, targets[..., 1:]):  # A causal model never predicts the first label.
             counts: list[float] = (labels != IGNORED_LABEL).flatten(1).sum(1).tolist()
             if sum(counts) == loss_weight:
                 return counts
     return None
 
 
-def _judge(value: float, mean: float | None, averages: CandidateMeans) -> int:
+def _score_match(value: float, mean: float | None, averages: CandidateMeans) -> int:
+    """Return `REFUTED` if a value differs from the mean, 1 for an informative match, and else 0."""
     if not math.isfinite(value):
         return 0 if mean is None or not math.isfinite(mean) else REFUTED
     if mean is None or not abs(value - mean) <= _TOLERANCE * max(averages.scale, abs(value)):
@@ -131,4 +141,5 @@ def _judge(value: float, mean: float | None, averages: CandidateMeans) -> int:
 
 
 def _is_informative(averages: CandidateMeans) -> bool:
+    """Return whether the parts' values vary enough for a match to confirm a mean."""
     return averages.deviation > _INFORMATIVE_DEVIATION * averages.scale

@@ -1,4 +1,4 @@
-"""Turns a field of a step's output into bytes that can be sent and saved, without pickle."""
+"""Serializes a field of a step's output to bytes that can be sent and saved, without pickle."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ import torch
 
 
 class ConcatenationError(Exception):
-    """The outputs of several microbatches cannot be made into one."""
+    """Signals that the outputs of several microbatches cannot be concatenated or sliced."""
 
 
 class AttributeDict(dict[Any, Any]):
-    """Stands in for a dataclass or a model's output class: its items are attributes too."""
+    """Replaces a dataclass or a model's output class with a dict whose items are attributes too."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -29,37 +29,44 @@ class AttributeDict(dict[Any, Any]):
 
 
 class UnserializableValue:
-    """Stands in for an object that cannot be kept. Only a function that uses it fails."""
+    """Replaces an object that cannot be serialized, so that only a function that uses it fails."""
 
     def __init__(self, kind: str) -> None:
-        self._kind = kind
+        self._type_name = kind
 
     def __getattr__(self, name: str) -> Any:
-        raise ConcatenationError(f"a {self._kind} cannot be kept")
+        raise ConcatenationError(f"a {self._type_name} cannot be serialized")
 
 
 class FieldSnapshot:
-    """A value on its way to bytes. Measuring it copies nothing."""
+    """Serializes one output field, as a JSON header followed by the raw bytes of its arrays.
+
+    Creating a snapshot only measures the value. Nothing is copied before `start_copy` or
+    `to_bytes`.
+    """
 
     def __init__(self, value: Any) -> None:
         self._arrays: list[Any] = []
         self._tree = self._describe(value)
-        self.nbytes: int = sum(each.nbytes for each in self._arrays)
+        self.nbytes: int = sum(array.nbytes for array in self._arrays)
 
     def start_copy(self) -> FieldSnapshot:
-        """Copy its tensors to the host, without waiting for their device."""
+        """Start copying the field's tensors to the host, without waiting for their device."""
         self._arrays = [
-            each.to("cpu", non_blocking=True, copy=True) if torch.is_tensor(each) else each.copy()
-            for each in self._arrays
+            array.to("cpu", non_blocking=True, copy=True)
+            if torch.is_tensor(array)
+            else array.copy()
+            for array in self._arrays
         ]
         return self
 
     def to_bytes(self) -> bytes:
-        """After `start_copy`, the caller must first have waited for the device."""
+        """Return the serialized field. After `start_copy`, first wait for the device."""
         header = json.dumps(self._tree).encode()
-        return b"".join([len(header).to_bytes(8, "little"), header, *map(_raw, self._arrays)])
+        return b"".join([len(header).to_bytes(8, "little"), header, *map(_raw_bytes, self._arrays)])
 
     def _describe(self, value: Any) -> Any:
+        """Return the JSON description of a value, and collect its tensors and arrays in order."""
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             if not (value.is_nested or value.is_quantized):
                 self._arrays.append(value)
@@ -78,13 +85,13 @@ class FieldSnapshot:
         elif isinstance(value, list | tuple | set):
             tag = next(kind for kind in (list, tuple, set) if isinstance(value, kind)).__name__
             return [tag, [self._describe(item) for item in value]]
-        elif (items := items_of(value)) is not None:
+        elif (items := named_items(value)) is not None:
             pairs = [[self._describe(key), self._describe(item)] for key, item in items.items()]
             return ["dict" if type(value) is dict else "record", pairs]
         return ["opaque", type(value).__name__]
 
 
-def items_of(value: Any) -> Mapping[Any, Any] | None:
+def named_items(value: Any) -> Mapping[Any, Any] | None:
     """Return the named items of a mapping, a dataclass or a namespace, and else `None`."""
     if isinstance(value, Mapping):
         return value
@@ -94,11 +101,11 @@ def items_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def from_bytes(data: bytes, device: torch.device) -> Any:
-    """Rebuild a value in new memory. The tensors that were not on the host go to `device`."""
+    """Deserialize a `FieldSnapshot` into new memory. Tensors from a device go to `device`."""
     offset = 8 + int.from_bytes(data[:8], "little")
     tree = json.loads(data[8:offset])
 
-    def take(size: int) -> bytearray:
+    def read_bytes(size: int) -> bytearray:
         nonlocal offset
         offset += size
         return bytearray(memoryview(data)[offset - size : offset])
@@ -109,17 +116,17 @@ def from_bytes(data: bytes, device: torch.device) -> Any:
         match node:
             case ["tensor", name, shape, on_device]:
                 dtype = vars(torch)[name]
-                raw = take(math.prod(shape) * dtype.itemsize)
+                raw = read_bytes(math.prod(shape) * dtype.itemsize)
                 flat = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
                 return flat.view(shape).to(device) if on_device else flat.view(shape)
             case ["array", name, shape]:
-                raw = take(math.prod(shape) * np.dtype(name).itemsize)
+                raw = read_bytes(math.prod(shape) * np.dtype(name).itemsize)
                 return np.frombuffer(raw, name).reshape(shape)
             case ["named", items, fields]:
-                return _named_tuple(tuple(fields))(*map(build, items))
+                return _named_tuple_type(tuple(fields))(*map(build, items))
             case ["dict" | "record" as tag, pairs]:
-                found = {build(key): build(item) for key, item in pairs}
-                return found if tag == "dict" else AttributeDict(found)
+                mapping = {build(key): build(item) for key, item in pairs}
+                return mapping if tag == "dict" else AttributeDict(mapping)
             case ["opaque", kind]:
                 return UnserializableValue(kind)
         return {"list": list, "tuple": tuple, "set": set}[node[0]](map(build, node[1]))
@@ -128,11 +135,13 @@ def from_bytes(data: bytes, device: torch.device) -> Any:
 
 
 @functools.cache
-def _named_tuple(fields: tuple[str, ...]) -> Any:
+def _named_tuple_type(fields: tuple[str, ...]) -> Any:
+    """Return a named tuple class with these fields, to stand in for the user's own."""
     return collections.namedtuple("Fields", fields, rename=True)
 
 
-def _raw(array: Any) -> bytes:
+def _raw_bytes(array: Any) -> bytes:
+    """Return the raw bytes of a tensor or an array."""
     if torch.is_tensor(array):
         array = array.view(torch.int16) if array.dtype is torch.bfloat16 else array
         array = array.numpy(force=True)

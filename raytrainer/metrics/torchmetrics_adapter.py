@@ -1,6 +1,8 @@
-"""torchmetrics objects: fed on each worker, merged once, computed once.
+"""Adapts torchmetrics objects: each rank updates a copy, and the states are merged to compute.
 
-What a metric holds beside its declared states, such as the best value so far.
+Besides its declared states, a metric may hold ordinary attributes, such as the best value so far.
+Those that are plain (numbers, strings, tensors, arrays and containers of them) are saved and rolled
+back too. A "part" is a metric, or any metric that is nested in it.
 """
 
 from __future__ import annotations
@@ -20,117 +22,270 @@ from raytrainer.errors import ConfigError
 from raytrainer.redaction import redact_name
 from raytrainer.utils.machine import imported_module
 
-_SMALL = 4096
-State = dict[str, dict[str, Any]]  # For the metric and each one nested in it: its states.
-_BULK_PIECES = 64
+State = dict[str, dict[str, Any]]  # The states of each part, by the part's module name.
+
+_SMALL_ELEMENTS = 4096  # Attributes with more elements are not copied in every step.
+# Buffered microbatches are fed to the metric when one of these limits is reached.
+_BULK_MICROBATCHES = 64
 _BULK_ELEMENTS = 1 << 18
-# These only count, and read each sample alone. So one update with many pieces gives the same
-# state as an update for each, at a fraction of the cost.
-_COUNTERS = {"MulticlassStatScores", "MulticlassConfusionMatrix"}
-# torchmetrics 1.9 has these the wrong way round.
-_DIRECTIONS = {
+# These metrics only count, and read each sample alone. So one update with many microbatches gives
+# the same state as an update for each, at a fraction of the cost.
+_BULK_METRICS = {"MulticlassStatScores", "MulticlassConfusionMatrix"}
+# torchmetrics 1.9 has `higher_is_better` the wrong way round for these metrics.
+_CORRECTED_DIRECTIONS = {
     "DaviesBouldinScore": False,
     "SpectralDistortionIndex": False,
     "WordInfoPreserved": True,
 }
-# Beside a metric's states: what else it has changed, and states that it has declared as it ran.
+# These keys are stored beside a part's states: the plain attributes that it has changed, and the
+# states that it declared after it was built.
 _ATTRIBUTES, _DECLARED = ".attributes", ".declared"
 _LOST = ".lost"  # The names of changed attributes that are not plain.
-_COUNTING = ".counting"  # And of those that change again when the same batch is fed twice.
+_COUNTING = ".counting"  # The names of attributes that change again when a batch is fed twice.
 
 
-def moved(value: Any, device: torch.device | str | None) -> Any:
-    if isinstance(value, list):
-        if device is None:
-            return list(value)
-        return [item.to(device) if torch.is_tensor(item) else item for item in value]
-    if isinstance(value, dict | set | np.ndarray):
-        return copy.deepcopy(value)
-    return value.to(device, copy=True) if torch.is_tensor(value) else value
+class TorchMetricAdapter:
+    """Updates this rank's copy of a torchmetrics object, and can roll back to the last `commit`."""
 
+    def __init__(self, name: str, template: Any, device: torch.device) -> None:
+        self._name = name
+        self._metric = _unsynced_copy(template).to(device)
+        self._device = device
+        self._initial_attributes = {
+            name: _plain_attributes(part) for name, part in _named_parts(self._metric)
+        }
+        self._initial_digests = {
+            name: _opaque_digests(part) for name, part in _named_parts(self._metric)
+        }
+        self._defaults = {name: dict(part._defaults) for name, part in _named_parts(self._metric)}
+        self._is_aggregator = _is_aggregator(self._metric)
+        kind = type(template)
+        self._allows_bulk = (
+            kind.__module__.startswith("torchmetrics.")
+            and any(base.__name__ in _BULK_METRICS for base in kind.__mro__)
+            and getattr(template, "multidim_average", "global") == "global"
+        )
+        self._user_parts = [
+            (name, part) for name, part in _named_parts(self._metric) if _is_user_defined(part)
+        ]
+        # Both sets hold (part name, attribute name): the changed attributes that were tested, and
+        # those that turned out to accumulate.
+        self._tested: set[tuple[str, str]] = set()
+        self._counting: set[tuple[str, str]] = set()
+        self._buffered: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._committed = 0  # How many of the buffered microbatches are committed.
+        self._buffered_elements = 0
+        self._bulk_signature: tuple[Any, ...] | None = (
+            None  # The shapes and dtypes that can be buffered.
+        )
+        self._undo: tuple[State, bool] | None = None
+        self._was_updated = False
+        self._lost: dict[str, set[str]] = {}  # The attributes that the loaded state could not hold.
+        self.lossy = False  # Whether an update with committed microbatches has raised.
 
-def attributes_of(part: Any, *, small: bool = False) -> dict[str, Any]:
-    """Copies of its plain ones. Only the `small` ones are worth a copy in each step."""
-    limit = _SMALL if small else float("inf")
-    return {name: moved(each, None) for name, each in _own(part).items() if _is_plain(each, limit)}
+    def update(self, preds: Any, targets: Any) -> None:
+        """Feed one microbatch to the metric, or buffer it if the metric allows bulk updates."""
+        if self._allows_bulk and torch.is_tensor(preds) and torch.is_tensor(targets):
+            signature = (preds.shape[1:], preds.dtype, targets.shape[1:], targets.dtype)
+            is_small = preds.numel() < _BULK_ELEMENTS // 8
+            if signature == self._bulk_signature and is_small and len(preds) == len(targets):
+                self._buffered.append((preds.clone(), targets.clone()))
+                self._buffered_elements += preds.numel()
+                return
+            # The first microbatch is fed alone, so that a wrong shape fails in its own step.
+            self._bulk_signature = self._bulk_signature or signature
+        if self._undo is None:
+            self._undo = (self._copy_state(None), self._was_updated)
+        self._was_updated = True
+        arguments = (preds,) if targets is None or self._is_aggregator else (preds, targets)
+        self._metric.update(*arguments)
+        self._find_counters(arguments)
 
+    def commit(self) -> None:
+        """Make the updates so far permanent, and feed the buffer to the metric if it is full."""
+        self._undo, self._committed = None, len(self._buffered)
+        if self._committed >= _BULK_MICROBATCHES or self._buffered_elements >= _BULK_ELEMENTS:
+            self.flush()
 
-def changed_since(
-    part: Any, before: Mapping[str, Any], device: str | None, *, small: bool = False
-) -> dict[str, Any]:
-    now = attributes_of(part, small=small).items()
-    return {k: moved(v, device) for k, v in now if k not in before or not same(before[k], v)}
+    def rollback(self) -> None:
+        """Undo the updates since the last commit, in both states and small attributes."""
+        del self._buffered[self._committed :]
+        if self._undo is not None:
+            state, self._was_updated = self._undo
+            initial = {
+                name: {
+                    _ATTRIBUTES: {
+                        k: v
+                        for k, v in self._initial_attributes.get(name, {}).items()
+                        if k in current
+                    }
+                }
+                for name, part in _named_parts(self._metric)
+                for current in [_plain_attributes(part, small=True)]
+            }
+            _load_state(self._metric, initial, self._device)
+            _load_state(self._metric, state, self._device)
+            self._undo = None
 
+    def state(self) -> State | None:
+        """Return this rank's state on the host, or None if the metric has not been updated."""
+        self.flush()
+        return self._copy_state("cpu") if self._was_updated else None
 
-def others_of(part: Any) -> dict[str, int]:
-    """Digests of the attributes that are not plain, and so can be neither sent nor saved."""
-    found = {}
-    for name, value in _own(part).items():
-        if not (callable(value) or _is_plain(value, float("inf"))):
-            with contextlib.suppress(Exception):
-                found[name] = zlib.crc32(pickle.dumps(value))
-    return found
+    def load(self, state: State | None) -> None:
+        """Reset the metric, and then load `state` unless it is None."""
+        self._metric.reset()
+        self._buffered, self._committed, self._buffered_elements, self._undo = [], 0, 0, None
+        self._was_updated = state is not None
+        self._initial_digests = {
+            name: _opaque_digests(part) for name, part in _named_parts(self._metric)
+        }
+        if state is not None:
+            _load_state(self._metric, state, self._device)
+            self._counting |= {
+                (name, key)
+                for name, part_state in state.items()
+                for key in part_state.get(_COUNTING, ())
+            }
+            self._lost = {
+                name: set(part_state.get(_LOST, ())) for name, part_state in state.items()
+            }
+        else:
+            self._lost = {}
 
+    def compute(self, states: Sequence[State], memory: State) -> tuple[Any, State]:
+        """Merge the states of all ranks, and return the metric's result and the new `memory`.
 
-def put(part: Any, name: str, value: Any) -> None:
-    """A dict stays of its own class, which a checkpoint does not keep."""
-    if isinstance(current := vars(part).get(name), dict) and isinstance(value, dict):
-        value, items = copy.copy(current), value
-        value.clear()
-        value.update(items)
-    setattr(part, name, value)
+        `memory` holds the attributes that the metric's own `compute` sets and `reset` leaves.
+        Raises `ConfigError` if the result depends on an attribute that cannot be merged.
+        """
+        metric = self._merged_metric(states)
+        before = {name: _plain_attributes(part) for name, part in _named_parts(metric)}
+        _load_state(metric, memory, self._device)
+        value = copy.deepcopy(metric.compute())
+        for name, key in _unmergeable(metric, states):
+            if self._depends_on(name, key, states, memory, value):
+                raise ConfigError(
+                    f"The metric {self._name!r} keeps what it is fed in its attribute {key}, which "
+                    "can be neither merged between workers nor restored. Declare it as a state, as "
+                    f'in self.add_state("{key}", torch.tensor(0), dist_reduce_fx="sum").'
+                )
+        changes = {
+            name: _changed_attributes(part, before[name], "cpu")
+            for name, part in _named_parts(metric)
+        }
+        metric.reset()  # Any attribute that `reset` clears was only a cache.
+        for name, part in _named_parts(metric):
+            for key in _changed_attributes(part, changes.get(name, {}), "cpu"):
+                changes.get(name, {}).pop(key, None)
+        return value, {
+            name: {_ATTRIBUTES: attributes} for name, attributes in changes.items() if attributes
+        }
 
+    def flush(self) -> None:
+        """Feed all buffered microbatches to the metric in one update."""
+        buffered, self._buffered, self._committed, self._buffered_elements = (
+            self._buffered,
+            [],
+            0,
+            0,
+        )
+        if buffered:
+            preds, targets = zip(*buffered, strict=True)
+            # The flag stays set if the update raises.
+            had_lost_updates, self._was_updated, self.lossy = self.lossy, True, True
+            self._metric.update(torch.cat(preds), torch.cat(targets))
+            self.lossy = had_lost_updates
 
-def _own(part: Any) -> dict[str, Any]:
-    """Those that are neither states nor torchmetrics' own."""
-    return {name: vars(part)[name] for name in vars(part).keys() - _usual() - part._defaults.keys()}
+    def _merged_metric(self, states: Sequence[State]) -> Any:
+        """Return a new copy of the metric that holds the merged `states`."""
+        metric = _unsynced_copy(self._metric)
+        _load_state(metric, states[0], self._device)
+        if len(states) > 1:
+            _load_state(metric, _merge_states(metric, states), self._device)
+        return metric
 
+    def _depends_on(
+        self, name: str, key: str, states: Sequence[State], memory: State, value: Any
+    ) -> bool:
+        """Return whether `compute` fails or changes its result without a part's attribute `key`."""
+        metric = self._merged_metric(states)
+        _load_state(metric, memory, self._device)
+        vars(metric.get_submodule(name)).pop(key, None)
+        try:
+            return repr([*flatten("", metric.compute())]) != repr([*flatten("", value)])
+        except Exception:
+            return True
 
-@functools.cache
-def _usual() -> frozenset[str]:
-    import torchmetrics
+    def _find_counters(self, arguments: tuple[Any, ...]) -> None:
+        """Test whether newly changed attributes accumulate, by feeding the batch again to a copy.
 
-    return frozenset(vars(torchmetrics.SumMetric())) & frozenset(vars(torchmetrics.R2Score()))
+        Comparing ranks cannot tell: a count of 8 on every rank looks like a number of classes.
+        """
+        for name, part in self._user_parts:
+            current = _plain_attributes(part, small=True)
+            current = {
+                key: value for key, value in current.items() if (name, key) not in self._tested
+            }
+            initial = self._initial_attributes.get(name, {})
+            if changed := [
+                k for k, v in current.items() if k not in initial or not _are_equal(initial[k], v)
+            ]:
+                self._tested.update((name, key) for key in changed)
+                metric_copy = copy.deepcopy(self._metric)
+                metric_copy.update(*arguments)
+                changed_again = _changed_attributes(
+                    metric_copy.get_submodule(name), current, None, small=True
+                )
+                self._counting.update((name, key) for key in changed if key in changed_again)
 
-
-def _is_plain(value: Any, limit: float) -> bool:
-    if type(value) in (list, tuple, set) or isinstance(value, dict):
-        items = value.items() if isinstance(value, dict) else value
-        return len(value) <= limit and all(_is_plain(item, limit) for item in items)
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf" and value.size <= limit
-    if torch.is_tensor(value):
-        return value.numel() <= limit
-    return value is None or type(value) in (bool, int, float, str)
-
-
-def same(left: Any, right: Any) -> bool:
-    """Whether two plain values are equal."""
-    if type(left) is not type(right):
-        return False
-    if isinstance(left, dict):
-        return same(list(left.items()), list(right.items()))
-    if type(left) in (list, tuple):
-        return len(left) == len(right) and all(map(same, left, right))
-    if torch.is_tensor(left):
-        return torch.equal(left.to(right.device), right)
-    return np.array_equal(left, right) if isinstance(left, np.ndarray) else bool(left == right)
+    def _copy_state(self, device: str | None) -> State:
+        """Copy the state of each part: to `device` for saving, or with None for a rollback."""
+        states = {}
+        for name, part in _named_parts(self._metric):
+            state = {key: _copy_to(value, device) for key, value in part.metric_state.items()}
+            if changed := _changed_attributes(
+                part, self._initial_attributes.get(name, {}), device, small=not device
+            ):
+                state[_ATTRIBUTES] = changed
+            if device:
+                changed_digests = (
+                    _opaque_digests(part).items() - self._initial_digests.get(name, {}).items()
+                )
+                if lost := {key for key, _ in changed_digests} | self._lost.get(name, set()):
+                    state[_LOST] = sorted(lost)
+                if counting := [key for owner, key in self._counting if owner == name]:
+                    state[_COUNTING] = sorted(counting)
+            for key, default in part._defaults.items():
+                if self._defaults.get(name, {}).get(key) is not default:
+                    reduce = getattr(part._reductions[key], "__name__", "").removeprefix(
+                        "dim_zero_"
+                    )
+                    state.setdefault(_DECLARED, {})[key] = _copy_to(default, device), reduce
+            states[name] = state
+        return states
 
 
 def is_metric(value: Any) -> bool:
-    module = imported_module("torchmetrics")  # Whoever has a metric has imported it.
+    """Return whether a value is a torchmetrics `Metric`, without importing torchmetrics."""
+    module = imported_module("torchmetrics")  # If a metric exists, the module is imported.
     return module is not None and isinstance(value, module.Metric)
 
 
 def higher_is_better(metric: Any) -> bool | None:
+    """Return whether higher values of a metric are better, or None if it does not say."""
     owner = next((kind for kind in type(metric).__mro__ if "higher_is_better" in vars(kind)), None)
-    if owner and owner.__module__.startswith("torchmetrics.") and owner.__name__ in _DIRECTIONS:
-        return _DIRECTIONS[owner.__name__]
+    if (
+        owner
+        and owner.__module__.startswith("torchmetrics.")
+        and owner.__name__ in _CORRECTED_DIRECTIONS
+    ):
+        return _CORRECTED_DIRECTIONS[owner.__name__]
     return getattr(metric, "higher_is_better", None)
 
 
 def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A collection's metrics under their own names; anything else as it is."""
+    """Yield each metric of a `MetricCollection`, or else the value itself, with a redacted name."""
     module = imported_module("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
         for key, metric in value.items():
@@ -140,7 +295,7 @@ def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """A metric's result as named numbers."""
+    """Yield a metric's nested result as named floats. Raises `ConfigError` for other values."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
     if hasattr(value, "tolist"):
@@ -154,226 +309,167 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
         raise ConfigError(f"The metric {name} gave a {type(value).__name__}: it must give numbers")
 
 
-class TorchMetricAdapter:
-    """One worker's share of a metric. Updates since `commit` can be taken back."""
+def _copy_to(value: Any, device: torch.device | str | None) -> Any:
+    """Return a copy of a state or attribute, with its tensors on `device` unless that is None.
 
-    def __init__(self, name: str, template: Any, device: torch.device) -> None:
-        self._name = name
-        self._metric = _private_copy(template).to(device)
-        self._device = device
-        self._built = {name: attributes_of(part) for name, part in _parts(self._metric)}
-        self._others = {name: others_of(part) for name, part in _parts(self._metric)}
-        self._defaults = {name: dict(part._defaults) for name, part in _parts(self._metric)}
-        self._aggregates = _aggregates(self._metric)
-        kind = type(template)
-        self._bulk = (
-            kind.__module__.startswith("torchmetrics.")
-            and any(base.__name__ in _COUNTERS for base in kind.__mro__)
-            and getattr(template, "multidim_average", "global") == "global"
-        )
-        self._own_parts = [(name, part) for name, part in _parts(self._metric) if _is_users(part)]
-        self._tried: set[tuple[str, str]] = set()  # Changed attributes, each after its part's name.
-        self._counting: set[tuple[str, str]] = set()
-        self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._committed = 0
-        self._elements = 0
-        self._form: tuple[Any, ...] | None = None
-        self._undo: tuple[State, bool] | None = None
-        self._fed = False
-        self._lost: dict[str, set[str]] = {}  # Before the state was loaded.
-        self.lossy = False
+    The tensors in a list are not copied unless they move.
+    """
+    if isinstance(value, list):
+        if device is None:
+            return list(value)
+        return [item.to(device) if torch.is_tensor(item) else item for item in value]
+    if isinstance(value, dict | set | np.ndarray):
+        return copy.deepcopy(value)
+    return value.to(device, copy=True) if torch.is_tensor(value) else value
 
-    def update(self, preds: Any, targets: Any) -> None:
-        if self._bulk and torch.is_tensor(preds) and torch.is_tensor(targets):
-            form = (preds.shape[1:], preds.dtype, targets.shape[1:], targets.dtype)
-            small = preds.numel() < _BULK_ELEMENTS // 8
-            if form == self._form and small and len(preds) == len(targets):
-                self._waiting.append((preds.clone(), targets.clone()))
-                self._elements += preds.numel()
-                return
-            # The first piece goes in alone, so that a wrong shape fails in the step it is from.
-            self._form = self._form or form
-        if self._undo is None:
-            self._undo = (self._read(None), self._fed)
-        self._fed = True
-        arguments = (preds,) if targets is None or self._aggregates else (preds, targets)
-        self._metric.update(*arguments)
-        self._find_counters(arguments)
 
-    def commit(self) -> None:
-        self._undo, self._committed = None, len(self._waiting)
-        if self._committed >= _BULK_PIECES or self._elements >= _BULK_ELEMENTS:
-            self.feed_waiting()
+def _plain_attributes(part: Any, *, small: bool = False) -> dict[str, Any]:
+    """Return copies of a metric's plain attributes, or of the `small` ones only.
 
-    def rollback(self) -> None:
-        del self._waiting[self._committed :]
-        if self._undo is not None:
-            state, self._fed = self._undo
-            built = {
-                name: {
-                    _ATTRIBUTES: {k: v for k, v in self._built.get(name, {}).items() if k in now}
-                }
-                for name, part in _parts(self._metric)
-                for now in [attributes_of(part, small=True)]
-            }
-            _write(self._metric, built, self._device)
-            _write(self._metric, state, self._device)
-            self._undo = None
+    Only the small ones are worth a copy in each step.
+    """
+    limit = _SMALL_ELEMENTS if small else float("inf")
+    return {
+        name: _copy_to(value, None)
+        for name, value in _extra_attributes(part).items()
+        if _is_plain(value, limit)
+    }
 
-    def state(self) -> State | None:
-        """`None` if this worker has seen nothing."""
-        self.feed_waiting()
-        return self._read("cpu") if self._fed else None
 
-    def load(self, state: State | None) -> None:
-        self._metric.reset()
-        self._waiting, self._committed, self._elements, self._undo = [], 0, 0, None
-        self._fed = state is not None
-        self._others = {name: others_of(part) for name, part in _parts(self._metric)}
-        if state is not None:
-            _write(self._metric, state, self._device)
-            self._counting |= {(n, k) for n, own in state.items() for k in own.get(_COUNTING, ())}
-            self._lost = {n: set(own.get(_LOST, ())) for n, own in state.items()}
-        else:
-            self._lost = {}
+def _changed_attributes(
+    part: Any, before: Mapping[str, Any], device: str | None, *, small: bool = False
+) -> dict[str, Any]:
+    """Return copies of a metric's plain attributes that are new or differ from `before`."""
+    current = _plain_attributes(part, small=small).items()
+    return {
+        name: _copy_to(value, device)
+        for name, value in current
+        if name not in before or not _are_equal(before[name], value)
+    }
 
-    def compute(self, states: Sequence[State], memory: State) -> tuple[Any, State]:
-        """The result over all `states`, each merged by its own reduction; and the new `memory`."""
-        metric = self._merged(states)
-        before = {name: attributes_of(part) for name, part in _parts(metric)}
-        _write(metric, memory, self._device)
-        value = copy.deepcopy(metric.compute())
-        for name, key in _unmergeable(metric, states):
-            if self._depends_on(name, key, states, memory, value):
-                raise ConfigError(
-                    f"The metric {self._name!r} keeps what it is fed in its attribute {key}, which "
-                    "can be neither merged between workers nor restored. Declare it as a state, as "
-                    f'in self.add_state("{key}", torch.tensor(0), dist_reduce_fx="sum").'
-                )
-        changes = {name: changed_since(part, before[name], "cpu") for name, part in _parts(metric)}
-        metric.reset()  # What it clears was a cache.
-        for name, part in _parts(metric):
-            for key in changed_since(part, changes.get(name, {}), "cpu"):
-                changes.get(name, {}).pop(key, None)
-        return value, {name: {_ATTRIBUTES: each} for name, each in changes.items() if each}
 
-    def feed_waiting(self) -> None:
-        waiting, self._waiting, self._committed, self._elements = self._waiting, [], 0, 0
-        if waiting:
-            preds, targets = zip(*waiting, strict=True)
-            lossy, self._fed, self.lossy = self.lossy, True, True
-            self._metric.update(torch.cat(preds), torch.cat(targets))
-            self.lossy = lossy
+def _opaque_digests(part: Any) -> dict[str, int]:
+    """Return digests of the attributes that are not plain, and so can be neither sent nor saved."""
+    digests = {}
+    for name, value in _extra_attributes(part).items():
+        if not (callable(value) or _is_plain(value, float("inf"))):
+            with contextlib.suppress(Exception):
+                digests[name] = zlib.crc32(pickle.dumps(value))
+    return digests
 
-    def _merged(self, states: Sequence[State]) -> Any:
-        metric = _private_copy(self._metric)
-        _write(metric, states[0], self._device)
-        if len(states) > 1:
-            _write(metric, _merge(metric, states), self._device)
-        return metric
 
-    def _depends_on(
-        self, name: str, key: str, states: Sequence[State], memory: State, value: Any
-    ) -> bool:
-        """Whether `compute` fails without this attribute, or gives another value."""
-        metric = self._merged(states)
-        _write(metric, memory, self._device)
-        vars(metric.get_submodule(name)).pop(key, None)
-        try:
-            return repr([*flatten("", metric.compute())]) != repr([*flatten("", value)])
-        except Exception:
-            return True
+def _set_attribute(part: Any, name: str, value: Any) -> None:
+    """Set a metric's attribute. A dict keeps its current class, which checkpoints do not store."""
+    if isinstance(current := vars(part).get(name), dict) and isinstance(value, dict):
+        value, items = copy.copy(current), value
+        value.clear()
+        value.update(items)
+    setattr(part, name, value)
 
-    def _find_counters(self, arguments: tuple[Any, ...]) -> None:
-        """When an attribute first changes, feed a copy the batch again to see if it accumulates.
 
-        Equal values on all ranks do not tell a count of 8 from a number of classes.
-        """
-        for name, part in self._own_parts:
-            now = attributes_of(part, small=True)
-            now = {key: value for key, value in now.items() if (name, key) not in self._tried}
-            built = self._built.get(name, {})
-            if new := [k for k, v in now.items() if k not in built or not same(built[k], v)]:
-                self._tried.update((name, key) for key in new)
-                twin = copy.deepcopy(self._metric)
-                twin.update(*arguments)
-                again = changed_since(twin.get_submodule(name), now, None, small=True)
-                self._counting.update((name, key) for key in new if key in again)
+def _extra_attributes(part: Any) -> dict[str, Any]:
+    """Return a metric's attributes that are neither declared states nor torchmetrics' own."""
+    return {
+        name: vars(part)[name]
+        for name in vars(part).keys() - _base_attribute_names() - part._defaults.keys()
+    }
 
-    def _read(self, device: str | None) -> State:
-        found = {}
-        for name, part in _parts(self._metric):
-            state = {key: moved(value, device) for key, value in part.metric_state.items()}
-            if changed := changed_since(part, self._built.get(name, {}), device, small=not device):
-                state[_ATTRIBUTES] = changed
-            if device:
-                others = others_of(part).items() - self._others.get(name, {}).items()
-                if lost := {key for key, _ in others} | self._lost.get(name, set()):
-                    state[_LOST] = sorted(lost)
-                if counting := [key for owner, key in self._counting if owner == name]:
-                    state[_COUNTING] = sorted(counting)
-            for key, default in part._defaults.items():
-                if self._defaults.get(name, {}).get(key) is not default:
-                    reduce = getattr(part._reductions[key], "__name__", "").removeprefix(
-                        "dim_zero_"
-                    )
-                    state.setdefault(_DECLARED, {})[key] = moved(default, device), reduce
-            found[name] = state
-        return found
+
+@functools.cache
+def _base_attribute_names() -> frozenset[str]:
+    """Return the names of the attributes that every torchmetrics metric has."""
+    import torchmetrics
+
+    return frozenset(vars(torchmetrics.SumMetric())) & frozenset(vars(torchmetrics.R2Score()))
+
+
+def _is_plain(value: Any, limit: float) -> bool:
+    """Return whether a value is plain data in which no array or container is over `limit` long."""
+    if type(value) in (list, tuple, set) or isinstance(value, dict):
+        items = value.items() if isinstance(value, dict) else value
+        return len(value) <= limit and all(_is_plain(item, limit) for item in items)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf" and value.size <= limit
+    if torch.is_tensor(value):
+        return value.numel() <= limit
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    """Return whether two plain values have the same type and are equal."""
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, dict):
+        return _are_equal(list(left.items()), list(right.items()))
+    if type(left) in (list, tuple):
+        return len(left) == len(right) and all(map(_are_equal, left, right))
+    if torch.is_tensor(left):
+        return torch.equal(left.to(right.device), right)
+    return np.array_equal(left, right) if isinstance(left, np.ndarray) else bool(left == right)
 
 
 def _unmergeable(metric: Any, states: Sequence[State]) -> Iterator[tuple[str, str]]:
-    """Yield the attributes that are no states, and that no one share has the whole of."""
-    for name, part in _parts(metric):
+    """Yield (part name, attribute name) for attributes that no single rank holds completely."""
+    for name, part in _named_parts(metric):
         shares = [state.get(name, {}) for state in states]
-        found = {key for each in shares for key in each.get(_LOST, ()) if _is_users(part)}
+        keys = {key for share in shares for key in share.get(_LOST, ()) if _is_user_defined(part)}
         if len(shares) > 1:
-            first, *others = changed = [each.get(_ATTRIBUTES, {}) for each in shares]
-            counting = {key for each in shares for key in each.get(_COUNTING, ())}
+            first, *others = changed = [share.get(_ATTRIBUTES, {}) for share in shares]
+            counting = {key for share in shares for key in share.get(_COUNTING, ())}
             for key in set().union(*changed):
-                if key in counting or not all(same(first.get(key), o.get(key)) for o in others):
-                    found.add(key)
-        yield from ((name, key) for key in sorted(found))
+                if key in counting or not all(
+                    _are_equal(first.get(key), other.get(key)) for other in others
+                ):
+                    keys.add(key)
+        yield from ((name, key) for key in sorted(keys))
 
 
-def _is_users(part: Any) -> bool:
+def _is_user_defined(part: Any) -> bool:
+    """Return whether a metric's `update` method is defined outside torchmetrics."""
     return not type(part).update.__module__.startswith("torchmetrics.")
 
 
-def _aggregates(metric: Any) -> bool:
-    """Whether it sums up one value, and would take the targets for weights or not at all."""
-    leaves = (part for _, part in _parts(metric) if len(list(_parts(part))) == 1)
+def _is_aggregator(metric: Any) -> bool:
+    """Return whether a metric aggregates a single value, as `MeanMetric` does.
+
+    Such a metric would reject the targets, or take them for weights.
+    """
+    leaves = (part for _, part in _named_parts(metric) if len(list(_named_parts(part))) == 1)
     return all(type(part).update.__module__ == "torchmetrics.aggregation" for part in leaves)
 
 
-def _parts(metric: Any) -> Iterator[tuple[str, Any]]:
+def _named_parts(metric: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a metric and each metric nested in it, with their module names."""
     return ((name, part) for name, part in metric.named_modules() if is_metric(part))
 
 
-def _private_copy(template: Any) -> Any:
+def _unsynced_copy(template: Any) -> Any:
+    """Return a reset copy of a metric that never synchronizes with other ranks."""
     metric = copy.deepcopy(template)
-    for _, part in _parts(metric):
+    for _, part in _named_parts(metric):
         part.sync_on_compute = part._to_sync = False  # Else `compute` is a collective.
     metric.reset()
     return metric
 
 
-def _write(metric: Any, state: State, device: torch.device) -> None:
-    for name, part in _parts(metric):
+def _load_state(metric: Any, state: State, device: torch.device) -> None:
+    """Load states and attributes into each part of a metric, on `device`."""
+    for name, part in _named_parts(metric):
         values = dict(state.get(name, {}))
         for key, (default, reduce) in values.pop(_DECLARED, {}).items():
             known = reduce if reduce in ("sum", "mean", "cat", "min", "max") else None
-            part.add_state(key, moved(default, device), known or part._reductions.get(key))
+            part.add_state(key, _copy_to(default, device), known or part._reductions.get(key))
         values.pop(_LOST, None)
         values.pop(_COUNTING, None)
         for key, value in (values.pop(_ATTRIBUTES, {}) | values).items():
-            put(part, key, moved(value, device))
+            _set_attribute(part, key, _copy_to(value, device))
         part._update_count, part._computed = 1, None
 
 
-def _merge(metric: Any, states: Sequence[State]) -> State:
+def _merge_states(metric: Any, states: Sequence[State]) -> State:
+    """Merge the declared states of several ranks, each by its own `dist_reduce_fx`."""
     merged: State = {}
-    for name, part in _parts(metric):
+    for name, part in _named_parts(metric):
         merged[name] = {}
         for key, reduce in part._reductions.items():
             values = [state[name][key] for state in states]

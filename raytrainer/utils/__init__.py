@@ -1,1 +1,1 @@
-"""Small helpers with no knowledge of training: argument validation, devices and the host."""
+"""Provides helpers that know nothing of training: validation, devices, seeds and nested values."""

@@ -1,4 +1,4 @@
-"""Numbers that are still on a device. Asking for one reads them all, with one wait."""
+"""Defers reading scalars from a device, so that one synchronization reads them all."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ _lock = threading.Lock()
 
 
 class DeferredScalar:
+    """Holds a scalar on its device until `float()` is called on it.
+
+    That call waits for the device once, and reads all the unread scalars on that device.
+    """
+
     def __init__(self, tensor: torch.Tensor) -> None:
-        wide = torch.float32 if tensor.is_mps else torch.float64
-        # A copy: its owner, or a CUDA graph, may write to it again.
-        self.tensor = tensor.detach().to(wide, copy=True).reshape(())
+        dtype = torch.float32 if tensor.is_mps else torch.float64
+        # Copy the tensor, since its owner or a CUDA graph may write to it again.
+        self.tensor = tensor.detach().to(dtype, copy=True).reshape(())
         self._value: float | None = None
         with _lock:
             _unread[tensor.device].append(self)
@@ -23,10 +28,10 @@ class DeferredScalar:
     def __float__(self) -> float:
         if self._value is None:
             with _lock:
-                waiting = list(dict.fromkeys([self, *_unread.pop(self.tensor.device, ())]))
-            values = torch.stack([each.tensor for each in waiting]).tolist()
-            for each, value in zip(waiting, values, strict=True):
-                each._value = value
+                pending = list(dict.fromkeys([self, *_unread.pop(self.tensor.device, ())]))
+            values = torch.stack([scalar.tensor for scalar in pending]).tolist()
+            for scalar, value in zip(pending, values, strict=True):
+                scalar._value = value
         assert self._value is not None
         return self._value
 
@@ -35,7 +40,10 @@ Number = float | DeferredScalar
 
 
 def later(value: float | torch.Tensor | DeferredScalar) -> Number:
-    """What `value` is now. Whatever is on the host is read at once."""
+    """Capture a scalar's current value without waiting for its device.
+
+    A tensor on a device becomes a `DeferredScalar`. A tensor on the host is read at once.
+    """
     if not isinstance(value, torch.Tensor):
         return value
     return value.item() if value.is_cpu else DeferredScalar(value)

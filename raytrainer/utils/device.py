@@ -1,7 +1,4 @@
-"""The host, CUDA, and any other device of torch's.
-
-How a batch gets to its device.
-"""
+"""Hides the differences between the CPU, CUDA and other devices, and copies batches to them."""
 
 from __future__ import annotations
 
@@ -20,117 +17,77 @@ import torch
 from raytrainer.utils import validation
 
 T = TypeVar("T")
-Move = Callable[[Any], Any]  # Takes a tensor, or any other part of a batch.
-# CUDA errors that say something of the code, and nothing of the device.
-_MISTAKES = ("device-side assert", "out of memory", "invalid", "capture", "too many resources")
-
-
-class CopyStream:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def move(self, value: Any) -> Any:
-        return value.to(self._device) if hasattr(value, "to") else value
-
-    def send(self, carry: Callable[[Move], T]) -> Callable[[], T]:
-        """Have `carry` move a batch's parts. Call the result, once, when the batch is needed."""
-        return partial(carry, self.move)
-
-
-class CudaCopyStream(CopyStream):
-    """A thread pins the tensors and a stream copies them, while the training goes on."""
-
-    def __init__(self, device: torch.device, copying: Any) -> None:
-        super().__init__(device)
-        self._copying, self._computing = copying, torch.cuda.current_stream(device)
-        self._thread = ThreadPoolExecutor(1, "raytrainer-upload")
-
-    def send(self, carry: Callable[[Move], T]) -> Callable[[], T]:
-        sent = self._thread.submit(self._carry, carry)
-
-        def receive() -> T:
-            batch, copied = sent.result()
-            self._computing.wait_event(copied)
-            return batch
-
-        return receive
-
-    def _carry(self, carry: Callable[[Move], T]) -> tuple[T, Any]:
-        torch.cuda.set_device(self._device)
-        torch.cuda.set_stream(self._copying)
-        return carry(self._upload), self._copying.record_event()
-
-    def _upload(self, value: Any) -> Any:
-        if not hasattr(value, "to"):
-            return value
-        if not _is_plain(value):
-            # Nobody knows what tensors its `to` makes, so they must belong to the step's stream.
-            with torch.cuda.stream(self._computing):
-                return self.move(value)
-        dense = value.clone() if 0 in value.stride() else value  # Pinning keeps the strides.
-        there = dense.pin_memory().to(self._device, non_blocking=True)
-        there.record_stream(self._computing)
-        return there
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
-        return False
-    return not (value.is_nested or value.is_quantized or value.requires_grad)
+Move = Callable[[Any], Any]  # Moves a tensor, or any other part of a batch, to the device.
+# CUDA errors with these words are caused by the code, and not by a faulty device.
+_USER_ERROR_PHRASES = (
+    "device-side assert",
+    "out of memory",
+    "invalid",
+    "capture",
+    "too many resources",
+)
 
 
 class Accelerator:
-    """A device of which nothing is known, such as `"mps"`."""
+    """Defines the device-specific operations, with defaults for any device, such as `"mps"`."""
 
     on_host = False
-    backend = "gloo"  # The best of torch's for sums between such devices.
-    repeats = True  # Its usual kernels give the same bits each time.
+    backend = "gloo"  # The best torch.distributed backend for all-reduces between such devices.
+    repeats = True  # Whether the default kernels give the same bits each time.
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     @property
     def uuid(self) -> str | None:
+        """The device's UUID, or None if it has none."""
         return None
 
     @property
     def identity(self) -> object:
-        """Equal on two workers if the `backend` would refuse them as sharing a device."""
+        """A value that is equal on two workers if `backend` would find them sharing a device."""
         return None
 
     def select(self) -> None:
-        """Make it this thread's default among its kind."""
+        """Make this device the calling thread's default among devices of its type."""
 
     def selected(self) -> AbstractContextManager[Any]:
+        """Return a context manager within which this device is the thread's default."""
         return contextlib.nullcontext()
 
     def seed(self, seed: int) -> None:
-        """Its own generator. The host's is seeded already."""
+        """Seed the device's own random generator. The caller has already seeded the CPU's."""
         torch.manual_seed(seed)
 
     def keeping_generators(self) -> AbstractContextManager[Any]:
+        """Return a context manager that restores torch's random generators on exit."""
         return torch.random.fork_rng(devices=[])
 
     def lane(self) -> CopyStream | None:
-        """A new way for batches to get there, unless they are there already."""
+        """Return a new `CopyStream` to this device, or None if batches need no copy."""
         return CopyStream(self.device)
 
     def wait(self) -> None:
-        """Until all that it was given is done."""
+        """Wait until the device has finished all queued work."""
 
     def lasting_fault(self) -> RuntimeError | None:
-        """One after which it does no more work for this process. Asking waits for nothing."""
+        """Return the error that has made the device unusable for this process, or None.
+
+        This does not wait for the device.
+        """
         return None
 
     def is_broken(self, error: BaseException) -> bool:
-        """Whether the device is to blame for `error`, so that another might do better."""
+        """Return whether a faulty device caused `error`, so that another device might succeed."""
         return False
 
     def free_cache(self) -> None:
-        """Give back the memory that no tensor uses."""
+        """Release the cached device memory that no tensor uses."""
 
 
 class CpuAccelerator(Accelerator):
+    """Implements `Accelerator` for the CPU, which needs no copies and has no second generator."""
+
     on_host = True
 
     def seed(self, seed: int) -> None:
@@ -141,7 +98,7 @@ class CpuAccelerator(Accelerator):
 
 
 class CudaAccelerator(Accelerator):
-    """AMD's GPUs go by this name too."""
+    """Implements `Accelerator` for CUDA GPUs, and for AMD's, which torch also calls "cuda"."""
 
     backend = "nccl"
     repeats = False
@@ -167,7 +124,7 @@ class CudaAccelerator(Accelerator):
         return torch.random.fork_rng(devices=[self.device])
 
     def lane(self) -> CopyStream:
-        return CudaCopyStream(self.device, self._copying)
+        return CudaCopyStream(self.device, self._copy_stream)
 
     def wait(self) -> None:
         torch.cuda.synchronize(self.device)
@@ -180,9 +137,12 @@ class CudaAccelerator(Accelerator):
         return None
 
     def is_broken(self, error: BaseException) -> bool:
-        error = self.lasting_fault() or error  # cuBLAS, cuDNN and NCCL have words of their own.
-        what = str(error).partition("\n")[0]
-        return isinstance(error, torch.AcceleratorError) and not any(m in what for m in _MISTAKES)
+        # cuBLAS, cuDNN and NCCL report a device fault in their own words, so ask the device.
+        error = self.lasting_fault() or error
+        first_line = str(error).partition("\n")[0]
+        return isinstance(error, torch.AcceleratorError) and not any(
+            phrase in first_line for phrase in _USER_ERROR_PHRASES
+        )
 
     def free_cache(self) -> None:
         gc.collect()  # An optimizer and its scheduler refer to each other.
@@ -190,25 +150,93 @@ class CudaAccelerator(Accelerator):
             torch.cuda.empty_cache()
 
     @cached_property
-    def _copying(self) -> Any:
-        """One for all lanes, since torch keeps freed memory apart for each stream."""
+    def _copy_stream(self) -> Any:
+        """The CUDA stream that all `CopyStream`s share, as torch caches freed memory per stream."""
         return torch.cuda.Stream(self.device)
+
+
+class CopyStream:
+    """Copies batches to a device synchronously, at the moment when each is needed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def move(self, value: Any) -> Any:
+        """Move a value to the device if it has a `to` method, and else return it unchanged."""
+        return value.to(self._device) if hasattr(value, "to") else value
+
+    def send(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
+        """Schedule a batch's copy, and return a function to call once when the batch is needed.
+
+        `move_batch` is given a function that moves one value, and returns the moved batch.
+        """
+        return partial(move_batch, self.move)
+
+
+class CudaCopyStream(CopyStream):
+    """Copies batches to a GPU during training: a thread pins tensors, and a side stream copies."""
+
+    def __init__(self, device: torch.device, copy_stream: Any) -> None:
+        super().__init__(device)
+        self._copy_stream, self._compute_stream = copy_stream, torch.cuda.current_stream(device)
+        self._thread = ThreadPoolExecutor(1, "raytrainer-upload")
+
+    def send(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
+        future = self._thread.submit(self._upload_batch, move_batch)
+
+        def receive() -> T:
+            batch, copied = future.result()
+            self._compute_stream.wait_event(copied)
+            return batch
+
+        return receive
+
+    def _upload_batch(self, move_batch: Callable[[Move], T]) -> tuple[T, Any]:
+        """Start a batch's copies on the upload thread. Return the batch and their CUDA event."""
+        torch.cuda.set_device(self._device)
+        torch.cuda.set_stream(self._copy_stream)
+        return move_batch(self._upload), self._copy_stream.record_event()
+
+    def _upload(self, value: Any) -> Any:
+        """Copy one value to the GPU, through pinned memory if it is a plain tensor."""
+        if not hasattr(value, "to"):
+            return value
+        if not _is_plain_tensor(value):
+            # Its `to` may create any tensors, so they must belong to the compute stream.
+            with torch.cuda.stream(self._compute_stream):
+                return self.move(value)
+        dense = value.clone() if 0 in value.stride() else value  # Pinning keeps the strides.
+        on_device = dense.pin_memory().to(self._device, non_blocking=True)
+        on_device.record_stream(self._compute_stream)
+        return on_device
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """Return whether a value is an ordinary dense CPU tensor that needs no gradient."""
+    if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
+        return False
+    return not (value.is_nested or value.is_quantized or value.requires_grad)
 
 
 @cache
 def accelerator_for(device: torch.device) -> Accelerator:
+    """Return the cached `Accelerator` for a device."""
     return {"cpu": CpuAccelerator, "cuda": CudaAccelerator}.get(device.type, Accelerator)(device)
 
 
-def choose_device(wanted: str | torch.device, index: int | None = None) -> torch.device:
-    """`index` is a launcher's hint. A GPU that the script has selected goes before it."""
-    if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(wanted)
+def choose_device(requested: str | torch.device, index: int | None = None) -> torch.device:
+    """Resolve a `device` setting, such as "auto" or "cuda", to a concrete device.
+
+    `index` is a launcher's hint at the GPU. A GPU that the script has selected takes precedence.
+    Raises `ConfigError` if CUDA is requested and not available.
+    """
+    if requested == "auto":
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(requested)
     if device.type != "cuda":
         return device
     if not torch.cuda.is_available():
-        validation.refuse("device", str(wanted), "this machine has no GPU that torch can use")
+        validation.refuse("device", str(requested), "this machine has no GPU that torch can use")
     if device.index is not None:
         return device
     selected = torch.cuda.current_device()
@@ -216,7 +244,11 @@ def choose_device(wanted: str | torch.device, index: int | None = None) -> torch
 
 
 def gpu_named(name: str) -> torch.device:
-    """Ray names a GPU by its entry in the machine's list of visible ones; torch by its place."""
+    """Convert Ray's id of a GPU to a torch device.
+
+    Ray names a GPU by its entry in the list of visible devices, and torch by its index in that
+    list.
+    """
     visible = os.environ.get("HIP_VISIBLE_DEVICES") if torch.version.hip else None
     if not (visible := visible or os.environ.get("CUDA_VISIBLE_DEVICES")):
         return torch.device("cuda", int(name))

@@ -1,4 +1,4 @@
-"""Facts about this machine and process."""
+"""Inspects this machine's cores, memory, addresses and modules, and tunes the allocator."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
+    """Return how many cores this process may use, within its affinity and container quota."""
     cores = os.cpu_count() or 1
     with contextlib.suppress(AttributeError):
         cores = len(os.sched_getaffinity(0))
@@ -29,7 +29,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """The bytes that this process could still get, within its container's limit."""
+    """Return how many more bytes this process could allocate, within its container's limit."""
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
         limit, stat = (Path(f"/sys/fs/cgroup/memory.{n}").read_text() for n in ("max", "stat"))
@@ -39,7 +39,7 @@ def free_memory() -> int:
 
 
 def interface_of(address: str) -> str | None:
-    """The name of the network interface that has this address."""
+    """Return the name of the network interface that has this IP address, or None."""
     for name, entries in psutil.net_if_addrs().items():
         families = (socket.AF_INET, socket.AF_INET6)
         if any(entry.family in families and entry.address == address for entry in entries):
@@ -48,7 +48,11 @@ def interface_of(address: str) -> str | None:
 
 
 def address_of(interface: str) -> str:
-    """Without an interface, where this machine's name points. Gloo chooses likewise."""
+    """Return the IP address of a network interface, preferring IPv4.
+
+    Without such an interface, return the address that this machine's name resolves to, or else the
+    loopback address. Gloo chooses in the same way.
+    """
     families = (socket.AF_INET, socket.AF_INET6)
     entries = (e for e in psutil.net_if_addrs().get(interface, ()) if e.family in families)
     if entry := min(entries, key=lambda entry: entry.family, default=None):
@@ -59,6 +63,7 @@ def address_of(interface: str) -> str:
 
 
 def is_own_address(host: str) -> bool:
+    """Return whether a host name or address belongs to this machine, by trying to bind to it."""
     try:
         family, *_, address = socket.getaddrinfo(host, 0)[0]
         socket.create_server(address, family=family).close()
@@ -78,7 +83,7 @@ def keep_freed_memory() -> None:
 
 
 class HeapTrimmer:
-    """Keeps this process's size near the most that it has really needed.
+    """Returns free heap memory to the system when called, if the process has grown past its need.
 
     glibc seldom fits an aligned block into the hole that one of the same size has left. So blocks
     that come and go leave holes of several times the memory in use, and those stay resident.
@@ -87,15 +92,18 @@ class HeapTrimmer:
     _SLACK_BYTES = 32 << 20
 
     def __init__(self, wanted: bool) -> None:
-        self._process, self._needed = psutil.Process(), 0
+        self._process, self._peak_needed_bytes = psutil.Process(), 0
         self._trim: Any = None
         with contextlib.suppress(OSError, AttributeError):
             self._trim = ctypes.CDLL("libc.so.6").malloc_trim if wanted else None
 
     def __call__(self) -> None:
-        if self._trim and self._process.memory_info().rss > self._needed + self._SLACK_BYTES:
+        if (
+            self._trim
+            and self._process.memory_info().rss > self._peak_needed_bytes + self._SLACK_BYTES
+        ):
             self._trim(0)
-            self._needed = max(self._needed, self._process.memory_info().rss)
+            self._peak_needed_bytes = max(self._peak_needed_bytes, self._process.memory_info().rss)
 
 
 def imported_module(name: str) -> Any:
@@ -110,12 +118,12 @@ def imported_module(name: str) -> Any:
 
 
 def is_users_file(path: str) -> bool:
-    """Whether code is from neither the standard library nor an installed package."""
+    """Return whether a source file is outside the standard library and the installed packages."""
     installed = "/site-packages/" in path or "/dist-packages/" in path
     return not installed and not path.startswith((_STANDARD_LIBRARY, "<frozen"))
 
 
 def is_in_rays_cache(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` lies in Ray's copy of a job's `working_dir` or `py_modules`."""
+    """Return whether `path` lies in Ray's copy of a job's `working_dir` or `py_modules`."""
     copies = ("/runtime_resources/working_dir_files/", "/runtime_resources/py_modules_files/")
     return any(folder in os.path.realpath(path) for folder in copies)

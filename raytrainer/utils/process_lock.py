@@ -1,7 +1,8 @@
-"""Serialises the calls of several threads where they need something that a process has only once.
+"""Serializes calls from several threads that need a process-wide resource.
 
-A thread never waits for a holder that is waiting for it, as when a callback evaluates in a thread
-and joins it. It goes ahead as a nested call would.
+A call is one invocation of fit, evaluate or predict. A thread never waits for a lock holder that is
+itself waiting for that thread, as when a callback evaluates in a thread and joins it. The thread
+proceeds as a nested call would.
 """
 
 from __future__ import annotations
@@ -20,53 +21,64 @@ from raytrainer.errors import ConfigError
 from raytrainer.utils.machine import is_users_file
 
 _POLL_SECONDS = 0.1
-_JOIN_SECONDS = 10.0  # After a shorter timeout the holder is likely to go on.
+_JOIN_SECONDS = 10.0  # A holder that joins with a shorter timeout is likely to continue.
 _DEADLOCK_SECONDS = 60.0
 
-_changed = threading.Condition()
-_waiting: dict[threading.Thread, ProcessLock] = {}
+_condition = threading.Condition()
+_awaited_locks: dict[
+    threading.Thread, ProcessLock
+] = {}  # The lock that each blocked thread waits for.
 
 
 class ProcessLock:
-    """A reentrant lock. Its holder can `pause` for a brief call that undoes its own changes."""
+    """Implements a reentrant lock that detects deadlocks, and that its holder can briefly yield.
+
+    The holder calls `pause` to let a brief call run, which must undo its own changes.
+    """
 
     def __init__(self) -> None:
-        self._holders: list[threading.Thread] = []  # Only the last one is running.
-        self._brief: list[threading.Thread] = []  # Those that wait with a brief call.
+        self._holders: list[threading.Thread] = []  # Only the last holder is running.
+        self._brief_waiters: list[threading.Thread] = []  # The threads that wait with a brief call.
 
     @contextlib.contextmanager
     def held(self, *, brief: bool = False) -> Iterator[None]:
-        """Wait for the lock. Raises `ConfigError` if its holder seems to wait for this thread."""
-        me = threading.current_thread()
-        with _changed:
-            if me not in self._holders:
-                self._wait(me, brief)
-            self._holders.append(me)
+        """Acquire the lock for a `with` block. A `brief` call may run during a holder's `pause`.
+
+        Raises `ConfigError` if the holder seems to be waiting for this thread.
+        """
+        current = threading.current_thread()
+        with _condition:
+            if current not in self._holders:
+                self._wait(current, brief)
+            self._holders.append(current)
         try:
             yield
         finally:
-            with _changed:
-                del self._holders[-1 - self._holders[::-1].index(me)]
-                _changed.notify_all()
+            with _condition:
+                del self._holders[-1 - self._holders[::-1].index(current)]
+                _condition.notify_all()
 
     def pause(self) -> None:
         """Let one waiting brief call run, if there is one, and return when it has ended."""
-        me = threading.current_thread()
-        with _changed:
-            if self._brief and set(self._holders) == {me}:
-                self._holders.append(self._brief.pop(0))
-                _changed.notify_all()
-            _changed.wait_for(lambda: me not in self._holders or self._holders[-1] is me)
+        current = threading.current_thread()
+        with _condition:
+            if self._brief_waiters and set(self._holders) == {current}:
+                self._holders.append(self._brief_waiters.pop(0))
+                _condition.notify_all()
+            _condition.wait_for(
+                lambda: current not in self._holders or self._holders[-1] is current
+            )
 
-    def _wait(self, me: threading.Thread, brief: bool) -> None:
-        _waiting[me] = self
-        self._brief += [me] * brief
+    def _wait(self, current: threading.Thread, brief: bool) -> None:
+        """Block until the lock is free, is yielded to this thread, or its holder waits for it."""
+        _awaited_locks[current] = self
+        self._brief_waiters += [current] * brief
         blocked_in, since = None, 0.0
         try:
-            while self._holders and me not in self._holders:
-                if _waits_for(holder := self._holders[-1], me):
+            while self._holders and current not in self._holders:
+                if _waits_for(holder := self._holders[-1], current):
                     return
-                if (frame := _users_endless_wait(holder)) is not blocked_in:
+                if (frame := _untimed_user_wait(holder)) is not blocked_in:
                     blocked_in, since = frame, time.monotonic()
                 elif frame is not None and time.monotonic() - since > _DEADLOCK_SECONDS:
                     raise ConfigError(
@@ -74,43 +86,47 @@ class ProcessLock:
                         "they share a process. That call's own code is blocked, perhaps waiting "
                         "for this one. Make the call directly, or in a process of its own."
                     )
-                _changed.wait(_POLL_SECONDS)
+                _condition.wait(_POLL_SECONDS)
         finally:
-            del _waiting[me]
-            self._brief = [each for each in self._brief if each is not me]
-            self._holders = [each for each in self._holders if each is not me]  # From a `pause`.
-            _changed.notify_all()
+            del _awaited_locks[current]
+            self._brief_waiters = [
+                thread for thread in self._brief_waiters if thread is not current
+            ]
+            # A `pause` may have added this thread already, and the caller adds it again.
+            self._holders = [thread for thread in self._holders if thread is not current]
+            _condition.notify_all()
 
 
-# The global random generators and torch's settings, which a call with `workers=0` changes.
+# Guards the global random generators and torch's settings, which a call with `workers=0` changes.
 TORCH = ProcessLock()
-# A private Ray has room only for the call that started it.
+# Guards the private Ray cluster, which has resources only for the call that started it.
 PRIVATE_RAY = ProcessLock()
 
 
-def _frames(thread: threading.Thread) -> list[FrameType]:
+def _stack_frames(thread: threading.Thread) -> list[FrameType]:
     """Return the thread's stack, innermost frame first."""
     top = sys._current_frames().get(thread.ident or 0)
     return [frame for frame, _ in traceback.walk_stack(top)] if top else []
 
 
-def _waits_for(holder: threading.Thread, me: threading.Thread) -> bool:
-    """Whether `holder` cannot go on before `me` does: it joins it, or awaits its future or lock."""
-    if (wanted := _waiting.get(holder)) is not None and me in wanted._holders:
+def _waits_for(holder: threading.Thread, current: threading.Thread) -> bool:
+    """Return whether `holder` is blocked on `current`: by a join, on its future or on its lock."""
+    if (lock := _awaited_locks.get(holder)) is not None and current in lock._holders:
         return True
-    mine: list[object] = [me]
-    for frame in _frames(me):
-        if frame.f_code.co_qualname == "_WorkItem.run":  # Of a `ThreadPoolExecutor`.
-            mine.append(frame.f_locals["self"].future)
+    awaitables: list[object] = [current]
+    for frame in _stack_frames(current):
+        # The thread runs a task of a `ThreadPoolExecutor`.
+        if frame.f_code.co_qualname == "_WorkItem.run":
+            awaitables.append(frame.f_locals["self"].future)
     joins = (threading.Thread.join.__code__, Future.result.__code__, Future.exception.__code__)
-    waits = (frame.f_locals for frame in _frames(holder) if frame.f_code in joins)
-    patient = (wait for wait in waits if (wait["timeout"] or _JOIN_SECONDS) >= _JOIN_SECONDS)
-    return any(wait.get("self") in mine for wait in patient)
+    waits = (frame.f_locals for frame in _stack_frames(holder) if frame.f_code in joins)
+    long_waits = (wait for wait in waits if (wait["timeout"] or _JOIN_SECONDS) >= _JOIN_SECONDS)
+    return any(wait.get("self") in awaitables for wait in long_waits)
 
 
-def _users_endless_wait(holder: threading.Thread) -> FrameType | None:
+def _untimed_user_wait(holder: threading.Thread) -> FrameType | None:
     """Return the frame in which the user's code waits without a timeout, if it does."""
-    frames = _frames(holder)
+    frames = _stack_frames(holder)
     if not frames or frames[0].f_code is not threading.Condition.wait.__code__:
         return None
     packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
@@ -122,12 +138,12 @@ def _users_endless_wait(holder: threading.Thread) -> FrameType | None:
 
 
 def _reset_in_child() -> None:
-    """A forked process has none of its parent's other threads."""
-    global _changed
-    _changed = threading.Condition()
+    """Forget the parent's other threads after a fork, since the child has none of them."""
+    global _condition
+    _condition = threading.Condition()
     for lock in (TORCH, PRIVATE_RAY):
-        lock._holders = [each for each in lock._holders if each is threading.current_thread()]
-        lock._brief = []
+        lock._holders = [thread for thread in lock._holders if thread is threading.current_thread()]
+        lock._brief_waiters = []
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

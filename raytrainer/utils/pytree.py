@@ -1,4 +1,7 @@
-"""Batches of any shape: tensors inside dicts, tuples, named tuples, dataclasses and so on."""
+"""Maps, copies, concatenates and fingerprints nested values, such as batches of any structure.
+
+Tensors may lie inside dicts, lists, tuples, named tuples and dataclasses.
+"""
 
 from __future__ import annotations
 
@@ -16,41 +19,47 @@ from torch.utils.data import Dataset
 
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _INTS = frozenset({int})
-CHECKSUM = (1 << 32) - 1  # The bits of a fingerprint that hold it.
+CHECKSUM = (1 << 32) - 1  # The bits of a fingerprint that hold its `checksum`.
 _OBJECT_DEPTH = 3  # How many objects of unknown classes a fingerprint enters, one within another.
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Any = None) -> Any:
-    """The same structure with each tensor changed. `other` sees the objects we cannot enter."""
+    """Return the same nested structure with `change` applied to each tensor.
+
+    `other`, if given, is applied to every leaf that is not a tensor.
+    """
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
         return other(value) if other else value  # Its batch sizes must stay on the CPU.
     if isinstance(value, list | tuple | Mapping) or _is_dataclass(value):
-        return _rebuilt(value, lambda item: map_tensors(item, change, other))
+        return _map_items(value, lambda item: map_tensors(item, change, other))
     return other(value) if other else value
 
 
-def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a container of the same type with `change` applied to each of its direct items."""
     if type(value) is list or isinstance(value, tuple):
         items = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     read_only = isinstance(value, Mapping) and not isinstance(value, MutableMapping)
-    twin = {} if read_only else copy.copy(value)
+    result = {} if read_only else copy.copy(value)
     if isinstance(value, list | Mapping):
         for key, item in enumerate(value) if isinstance(value, list) else value.items():
-            twin[key] = change(item)
+            result[key] = change(item)
     else:
         for field in dataclasses.fields(value):
-            object.__setattr__(twin, field.name, change(getattr(value, field.name)))
-    return twin
+            object.__setattr__(result, field.name, change(getattr(value, field.name)))
+    return result
 
 
 def _is_dataclass(value: Any) -> bool:
+    """Return whether a value is an instance of a dataclass."""
     return dataclasses.is_dataclass(type(value))
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield the leaves of a nested value, depth first."""
     if isinstance(value, Mapping):
         value = list(value.values())
     elif _is_dataclass(value):
@@ -63,7 +72,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves in the same order, each after its place, such as `['left'][0]`."""
+    """Yield each leaf of a nested value after its path, such as `['left'][0]`, depth first."""
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from paths(item, f"{path}[{key!r}]")
@@ -75,7 +84,7 @@ def paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def copied(value: Any) -> Any:
-    """A batch that shares no tensor, array or container with `value`."""
+    """Return a copy of a batch that shares no tensor, array or container with it."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, np.ndarray):
@@ -89,100 +98,118 @@ def copied(value: Any) -> Any:
         return value
     named = isinstance(value, tuple) and hasattr(value, "_fields")
     if named or isinstance(value, list | MutableMapping) or _is_dataclass(value):
-        return _rebuilt(value, copied)
-    return _copied_object(value)
+        return _map_items(value, copied)
+    return _copy_object(value)
 
 
 def rows_joined(batches: list[Any]) -> Any:
-    """Concatenate collated batches of one form. Lists of texts count as rows too."""
+    """Concatenate collated batches of the same structure. Lists of strings count as rows too."""
     first = batches[0]
     if isinstance(first, torch.Tensor):
         return torch.cat(batches) if first.ndim else first
     if isinstance(first, list | tuple) and first and isinstance(first[0], str):
         return type(first)(text for batch in batches for text in batch)
     if isinstance(first, list | tuple | Mapping) or _is_dataclass(first):
-        columns = zip(*map(_items, batches), strict=True)
-        return _rebuilt(first, lambda _: rows_joined(list(next(columns))))
+        columns = zip(*map(_direct_items, batches), strict=True)
+        return _map_items(first, lambda _: rows_joined(list(next(columns))))
     if type(first) not in SCALARS:
         raise TypeError(f"A {type(first).__name__} has no rows to concatenate.")
     return first
 
 
-def _items(value: Any) -> list[Any]:
+def _direct_items(value: Any) -> list[Any]:
+    """Return a container's direct items, in the order in which `_map_items` visits them."""
     items: list[Any] = []
-    _rebuilt(value, lambda item: items.append(item) or item)  # type: ignore[func-returns-value]
+    _map_items(value, lambda item: items.append(item) or item)  # type: ignore[func-returns-value]
     return items
 
 
-def _copied_object(value: Any) -> Any:
-    """Objects that hold no tensor, such as images yet to be decoded, are not worth it."""
+def _copy_object(value: Any) -> Any:
+    """Deep-copy an object of an unknown class if it holds tensors, and else return it as it is.
+
+    Objects without tensors, such as images that are yet to be decoded, are not worth a copy.
+    """
     if tensors := tensors_in(value):
-        with contextlib.suppress(Exception):  # Such as one that holds an open file.
+        with contextlib.suppress(Exception):  # The copy fails if, say, it holds an open file.
             # A deep copy of a view would copy all that it is a view of.
             return copy.deepcopy(value, {id(tensor): copied(tensor) for tensor in tensors})
     return value
 
 
 def tensors_in(batch: Any, depth: int = 2, *, scalars: bool = False) -> list[Any]:
-    """Its tensors and arrays, also those in objects of any class. `scalars` have no length."""
-    found = []
+    """Return the tensors and arrays in a batch, including those inside objects of any class.
+
+    `depth` limits how many nested objects are entered. With `scalars`, tensors and arrays that have
+    no dimensions are included.
+    """
+    tensors = []
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray):
-            found += [leaf] if scalars or leaf.ndim else []
+            tensors += [leaf] if scalars or leaf.ndim else []
         elif depth and type(attributes := getattr(leaf, "__dict__", None)) is dict:
-            found += tensors_in(attributes, depth - 1, scalars=scalars)
-    return found
+            tensors += tensors_in(attributes, depth - 1, scalars=scalars)
+    return tensors
 
 
 def fingerprint(value: Any) -> int:
-    """Return 63 bits that are equal for equal samples, in any process.
+    """Return a 63-bit hash that is equal for equal samples, in any process.
 
-    The low 32 are the `checksum` of the values. The others stand for all that it leaves out:
-    nesting, keys, lengths, shapes, types, and the state of objects of any other class.
+    The low 32 bits are the `checksum` of the values. The others cover everything that it leaves
+    out: nesting, keys, lengths, shapes, types, and the state of objects of any other class.
     """
-    if type(value) is list and _INTS.issuperset(map(type, value)):  # Indices, in every step.
-        form = zlib.crc32(str(value).encode())
+    # A fast path for lists of indices, which are hashed in every step.
+    if type(value) is list and _INTS.issuperset(map(type, value)):
+        structure = zlib.crc32(str(value).encode())
     else:
-        form = zlib.crc32(ascii(_form(value, _OBJECT_DEPTH, set())).encode())
-    return (form >> 1 | 1) << 32 | checksum(value)
+        structure = zlib.crc32(ascii(_describe_structure(value, _OBJECT_DEPTH, set())).encode())
+    return (structure >> 1 | 1) << 32 | checksum(value)
 
 
 def joined(fingerprints: list[int]) -> int:
-    """Return one fingerprint for several, which `is_same_fingerprint` can compare."""
+    """Combine several fingerprints into one, which `is_same_fingerprint` can compare."""
     return fingerprint(fingerprints) & ~CHECKSUM | checksum([f & CHECKSUM for f in fingerprints])
 
 
-def is_same_fingerprint(stored: Any, found: Any) -> bool:
-    """Compare a fingerprint with a stored one. Earlier releases stored only its `checksum`."""
-    return bool(stored == found or (type(found) is int and stored == found & CHECKSUM))
+def is_same_fingerprint(stored: Any, actual: Any) -> bool:
+    """Return whether a fingerprint matches a stored one, which may be only its `checksum`.
+
+    Runs from earlier releases stored only the checksum.
+    """
+    return bool(stored == actual or (type(actual) is int and stored == actual & CHECKSUM))
 
 
 def checksum(value: Any) -> int:
-    """Return a CRC of its numbers and texts in a row. Stored digests depend on it as it is."""
+    """Return a CRC-32 of the numbers and strings in a nested value, in order.
+
+    Stored digests depend on this function, so its results must not change.
+    """
     if type(value) is list and _INTS.issuperset(map(type, value)):
         return zlib.crc32("".join(map(str, value)).encode())
-    found = 0
+    crc = 0
     for leaf in leaves(value):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
             flat = leaf.detach().cpu().resolve_conj().reshape(-1).contiguous()
             leaf = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            found = zlib.crc32(leaf.tobytes(), found)
+            crc = zlib.crc32(leaf.tobytes(), crc)
         elif isinstance(leaf, str | bytes | int | float | np.generic):
-            found = zlib.crc32(ascii(leaf).encode(), found)
-    return found
+            crc = zlib.crc32(ascii(leaf).encode(), crc)
+    return crc
 
 
-def _form(value: Any, depth: int, entered: set[int]) -> Any:
-    """Describe what `checksum` leaves out."""
+def _describe_structure(value: Any, depth: int, entered: set[int]) -> Any:
+    """Describe what `checksum` leaves out of a value: its structure, shapes and types."""
     if value is None or isinstance(value, str | bytes | int | float | np.generic):
         return len(value) if isinstance(value, str | bytes) else ascii(value)
     if isinstance(value, Mapping):
-        return {ascii(_whole(k, 1, entered)): _form(v, depth, entered) for k, v in value.items()}
+        return {
+            ascii(_describe_fully(k, 1, entered)): _describe_structure(v, depth, entered)
+            for k, v in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_form(item, depth, entered) for item in value]
+        return [_describe_structure(item, depth, entered) for item in value]
     if _is_dataclass(value):
-        return _form(
+        return _describe_structure(
             {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth, entered
         )
     if isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided):
@@ -190,23 +217,27 @@ def _form(value: Any, depth: int, entered: set[int]) -> Any:
         parts = (
             value.unbind() if sparse is None else (sparse.indices(), sparse.values(), value.shape)
         )
-        return _whole(parts, depth, entered)
+        return _describe_fully(parts, depth, entered)
     if torch.is_tensor(value) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
         return str(value.dtype), tuple(value.shape)
-    if not depth or id(value) in entered or _is_no_sample(value):
+    if not depth or id(value) in entered or _is_infrastructure(value):
         return type(value).__name__
-    within = entered | {id(value)}
+    now_entered = entered | {id(value)}
     if isinstance(value, set | frozenset):  # Its order differs from one process to the next.
-        return sorted(ascii(_whole(item, depth - 1, within)) for item in value)
-    return type(value).__name__, _whole(_state(value), depth - 1, within)
+        return sorted(ascii(_describe_fully(item, depth - 1, now_entered)) for item in value)
+    return type(value).__name__, _describe_fully(_object_state(value), depth - 1, now_entered)
 
 
-def _whole(value: Any, depth: int, entered: set[int]) -> Any:
-    return _form(value, depth, entered), checksum(value)
+def _describe_fully(value: Any, depth: int, entered: set[int]) -> Any:
+    """Describe a value completely, by its structure and its checksum."""
+    return _describe_structure(value, depth, entered), checksum(value)
 
 
-def _is_no_sample(value: Any) -> bool:
-    """Whether it is machinery that a sample may refer to, which can differ between processes."""
+def _is_infrastructure(value: Any) -> bool:
+    """Return whether a value is a dataset, iterator, generator or function, rather than data.
+
+    A sample may refer to such an object, which can differ between processes.
+    """
     if isinstance(
         value, Dataset | Iterator | random.Random | np.random.Generator | torch.Generator
     ):
@@ -214,14 +245,14 @@ def _is_no_sample(value: Any) -> bool:
     return callable(value) and not hasattr(type(value), "keys")
 
 
-def _state(value: Any) -> Any:
-    """Return what a copy of an object would be made from."""
+def _object_state(value: Any) -> Any:
+    """Return the data from which pickle would rebuild an object, or else its attributes."""
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if isinstance(value, np.ndarray):
         return value.tolist()
     try:
         _, arguments, *more = value.__reduce_ex__(2)
-        return [arguments, *(list(each) if isinstance(each, Iterator) else each for each in more)]
-    except Exception:  # It cannot be pickled.
+        return [arguments, *(list(item) if isinstance(item, Iterator) else item for item in more)]
+    except Exception:  # The object cannot be pickled.
         return getattr(value, "__dict__", None)

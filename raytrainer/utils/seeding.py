@@ -1,4 +1,4 @@
-"""Randomness as a function of the position, so that a checkpoint needs no generator state."""
+"""Derives random seeds from the run's progress, so that checkpoints need no generator state."""
 
 from __future__ import annotations
 
@@ -18,21 +18,24 @@ _HASHER = hashlib.blake2b(digest_size=8)
 
 
 def mix(*key: int | str) -> int:
-    """A 63-bit seed. Keys that differ anywhere give unrelated seeds."""
+    """Hash a key into a 63-bit seed. Keys that differ anywhere give unrelated seeds."""
     hasher = _HASHER.copy()
     hasher.update("/".join(map(str, key)).encode())
     return int.from_bytes(hasher.digest(), "little") >> 1
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:
-    """Seed torch, NumPy and `random`."""
+    """Seed the global generators of torch, NumPy and `random` from a key."""
     seed = reseed_torch(*key, device=device)
     random.seed(seed)
     np.random.seed(seed >> 31)  # noqa: NPY002 - users' code draws from the global generator.
 
 
 def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
-    """Seed only the generators in use: `torch.manual_seed` costs a hundred times as much."""
+    """Seed torch's generators for the CPU and for `device` from a key, and return the seed.
+
+    `torch.manual_seed`, which seeds every device, costs a hundred times as much.
+    """
     seed = mix(*key)
     torch.default_generator.manual_seed(seed)
     if device is not None:
@@ -41,7 +44,7 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
 
 
 def seeded_like(generator: object, seed: int) -> object | None:
-    """A new generator of the same kind, or `None` if `generator` is none."""
+    """Return a new seeded generator of the same type, or None if the object is not a generator."""
     if isinstance(generator, torch.Generator):
         return torch.Generator(generator.device).manual_seed(mix(seed, generator.initial_seed()))
     if isinstance(generator, np.random.Generator):
@@ -52,7 +55,7 @@ def seeded_like(generator: object, seed: int) -> object | None:
 
 
 def seed_everything(seed: int) -> None:
-    """What a plain script does before it builds its model, so both build the same one."""
+    """Seed torch, NumPy and `random` as a plain script does, so that both build the same model."""
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002
@@ -60,11 +63,11 @@ def seed_everything(seed: int) -> None:
 
 @contextlib.contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
-    """Give the caller's generators back as they were."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    """Restore the global generators of torch, NumPy and `random` when the block ends."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         with accelerator_for(device).keeping_generators():
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002

@@ -1,6 +1,6 @@
-"""Checks that settings run on themselves, so that every `ConfigError` reads alike.
+"""Validates settings and defines size limits, so that every `ConfigError` reads alike.
 
-Bounds far above real use, so that a runaway program fails early and clearly.
+The limits are far above real use, so that a runaway program fails early and clearly.
 """
 
 from __future__ import annotations
@@ -25,18 +25,22 @@ MEDIA_BYTES = 2 << 30
 JSON_BYTES = 16 << 20  # `run.json`, a manifest and the other small JSON files.
 PARAMS_BYTES = JSON_BYTES * 3 // 4
 STATE_BYTES = 1 << 30  # A checkpoint's `state.json`, and the history.
-METRIC_OUTPUT_BYTES = 512 << 20  # One split's outputs, for metric functions that are no means.
-METRIC_SMALL_OUTPUT_BYTES = 16 << 20  # Up to this size they are kept for means too.
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 80
+# The most that is stored of one split's outputs, for metric functions that are not means.
+METRIC_OUTPUT_BYTES = 512 << 20
+METRIC_SMALL_OUTPUT_BYTES = 16 << 20  # Up to this size, outputs are stored for means too.
+_short_repr = reprlib.Repr()
+_short_repr.maxstring = _short_repr.maxother = 80
 
 
 def refuse(name: str, value: object, fix: str) -> NoReturn:
-    value = redact(value) if isinstance(value, str) else value  # Shortened, a URI is none.
-    raise ConfigError(f"{name}={_short.repr(value)}: {fix}")
+    """Raise a `ConfigError` that shows a setting's name, its redacted value, and the fix."""
+    # Redact first, since a shortened URI would not be recognized.
+    value = redact(value) if isinstance(value, str) else value
+    raise ConfigError(f"{name}={_short_repr.repr(value)}: {fix}")
 
 
 def whole(name: str, value: Any, least: int = 1, *, optional: bool = False) -> None:
+    """Raise `ConfigError` unless a setting is an integer that is not below a minimum."""
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
@@ -44,15 +48,16 @@ def whole(name: str, value: Any, least: int = 1, *, optional: bool = False) -> N
 
 
 def positive(name: str, value: Any, *, optional: bool = False, zero: bool = False) -> None:
+    """Raise `ConfigError` unless a setting is a number above 0, or is 0 where that is allowed."""
     if value is None and optional:
         return
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or math.isnan(value) or value < 0 or (value == 0 and not zero):
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real or math.isnan(value) or value < 0 or (value == 0 and not zero):
         refuse(name, value, "use a number of at least 0" if zero else "use a number above 0")
 
 
 def label(name: str, value: Any) -> None:
-    """A name that becomes one part of metrics' keys."""
+    """Raise `ConfigError` unless a name can be one slash-separated part of a metric's key."""
     if not isinstance(value, str) or not 0 < len(value) <= 100 or "/" in value:
         refuse(name, value, "use a name of 1 to 100 characters, without a slash")
     if redact(value) != value:
@@ -60,17 +65,19 @@ def label(name: str, value: Any) -> None:
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    """Raise `ConfigError` unless a setting equals one of `options`, and has the same type."""
     if not any(type(value) is type(option) and value == option for option in options):
         refuse(name, value, "use one of " + ", ".join(map(repr, options)))
 
 
 def instance(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
+    """Raise `ConfigError` unless a setting is an instance of `kind`, which `wanted` describes."""
     if not isinstance(value, kind):
         refuse(name, value, f"use {wanted}")
 
 
 def function(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
-    """Check that `value` can be called with as many positional arguments as are named."""
+    """Raise `ConfigError` unless a setting can be called with these positional arguments."""
     if value is None and optional:
         return
     fix = f"use a function of ({', '.join(arguments)})"
