@@ -343,10 +343,12 @@ class _RouteGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, factors: Any, *tensors: torch.Tensor) -> Any:
+        """Return a copy of `value`, and save the factors for the backward pass."""
         ctx.factors = factors
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        """Give each tensor the incoming gradient times its factor."""
         scale = gradient.reshape(())
         return None, None, *(factor * scale.to(factor.device) for factor in ctx.factors)

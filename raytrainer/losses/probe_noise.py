@@ -59,10 +59,8 @@ class ConstantDraws(TorchDispatchMode):
         elif name == "uniform":
             result.fill_(0.382 * arguments.get("from", 0.0) + 0.618 * arguments.get("to", 1.0))
         elif name in ("randint", "randint_like", "random"):
-            low, high = (
-                arguments.get("low", arguments.get("from", 0)),
-                arguments.get("high", arguments.get("to")),
-            )
+            low = arguments.get("low", arguments.get("from", 0))
+            high = arguments.get("high", arguments.get("to"))
             result.fill_((low + high) // 2 if high else 1)
         elif name == "sample_dirichlet":
             result.copy_(arguments["self"] / arguments["self"].sum(-1, keepdim=True))

@@ -104,10 +104,8 @@ class MetricAggregator:
         """
         for microbatch, calls, data in entries:
             _, samples, loss_weight, loss = microbatch
-            self._microbatch_count, self._max_samples = (
-                self._microbatch_count + 1,
-                max(self._max_samples, samples),
-            )
+            self._microbatch_count += 1
+            self._max_samples = max(self._max_samples, samples)
             self._weight = self._weight.plus(1.0, loss_weight)
             if loss is not None:
                 self._loss = self._loss.plus(loss, loss_weight)
@@ -152,10 +150,8 @@ class MetricAggregator:
             self._numbers[name] = self._numbers.get(name, ExactMean()).merged(mean)
         for name, function_state in other.function_states.items():
             self.function_states[name].merge(function_state)
-        self._loss, self._weight = (
-            self._loss.merged(other._loss),
-            self._weight.merged(other._weight),
-        )
+        self._loss = self._loss.merged(other._loss)
+        self._weight = self._weight.merged(other._weight)
         self._microbatch_count += other._microbatch_count
         self._max_samples = max(self._max_samples, other._max_samples)
         self.store.merge(other.store)
@@ -519,10 +515,8 @@ def _too_large_error(name: str, state: FunctionState) -> ConfigError:
         finding = f"{min(refuted)!r} is no mean over the samples or by the loss weight"
     else:
         finding = f"{name!r} could not be shown to be a mean"
-    limit_mib, small_mib = (
-        validation.METRIC_OUTPUT_BYTES / 2**20,
-        validation.METRIC_SMALL_OUTPUT_BYTES / 2**20,
-    )
+    limit_mib = validation.METRIC_OUTPUT_BYTES / 2**20
+    small_mib = validation.METRIC_SMALL_OUTPUT_BYTES / 2**20
     return ConfigError(
         f"The metric {finding}, so it needs the outputs of the whole split. Those are kept up to "
         f"{limit_mib:g} MiB, or {small_mib:g} MiB for a function that looked like a mean until "

@@ -137,11 +137,8 @@ class MetricCollector:
             for call in calls.values():
                 call.values.update({key: float(value) for key, value in call.values.items()})
             info = MicrobatchInfo(sort_key, samples, float(loss_weight), _read_loss(loss))
-            entries.append(
-                MicrobatchEntry(
-                    info, calls, {name: snapshot.to_bytes() for name, snapshot in snapshots.items()}
-                )
-            )
+            data = {name: snapshot.to_bytes() for name, snapshot in snapshots.items()}
+            entries.append(MicrobatchEntry(info, calls, data))
         self.pending, self.nbytes = [], 0
         return entries
 
@@ -164,10 +161,8 @@ class MetricCollector:
             ):
                 snapshots[name] = snapshot.start_copy()
                 self.nbytes += snapshot.nbytes
-        return (
-            snapshots,
-            not read_fields <= snapshots.keys() or store.nbytes + self.nbytes * ranks > small_bytes,
-        )
+        lacks_fields = not read_fields <= snapshots.keys()
+        return snapshots, lacks_fields or store.nbytes + self.nbytes * ranks > small_bytes
 
     def _should_probe(
         self, name: str, call: FunctionResult, loss_weight: Number, samples: int

@@ -58,12 +58,8 @@ class MetricFunction:
         device: torch.device,
         register_name: Callable[[str], str],
     ) -> None:
-        self.name, self._function, self._device, self._register_name = (
-            name,
-            function,
-            device,
-            register_name,
-        )
+        self.name, self._function, self._device = name, function, device
+        self._register_name = register_name
         self._output_type = _read_tracking_subclass(output_type)
 
     def call(self, fields: Mapping[str, Any], reads: set[str] | None = None) -> Any:

@@ -75,9 +75,8 @@ class TorchMetricAdapter:
         self._buffered: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._committed = 0  # How many of the buffered microbatches are committed.
         self._buffered_elements = 0
-        self._bulk_signature: tuple[Any, ...] | None = (
-            None  # The shapes and dtypes that can be buffered.
-        )
+        # The shapes and dtypes of the microbatches that can be buffered.
+        self._bulk_signature: tuple[Any, ...] | None = None
         self._undo: tuple[State, bool] | None = None
         self._was_updated = False
         self._lost: dict[str, set[str]] = {}  # The attributes that the loaded state could not hold.
@@ -115,9 +114,9 @@ class TorchMetricAdapter:
             initial = {
                 name: {
                     _ATTRIBUTES: {
-                        k: v
-                        for k, v in self._initial_attributes.get(name, {}).items()
-                        if k in current
+                        key: value
+                        for key, value in self._initial_attributes.get(name, {}).items()
+                        if key in current
                     }
                 }
                 for name, part in _named_parts(self._metric)
@@ -184,12 +183,8 @@ class TorchMetricAdapter:
 
     def flush(self) -> None:
         """Feed all buffered microbatches to the metric in one update."""
-        buffered, self._buffered, self._committed, self._buffered_elements = (
-            self._buffered,
-            [],
-            0,
-            0,
-        )
+        buffered, self._buffered = self._buffered, []
+        self._committed = self._buffered_elements = 0
         if buffered:
             preds, targets = zip(*buffered, strict=True)
             # The flag stays set if the update raises.
