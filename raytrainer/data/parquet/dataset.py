@@ -1,4 +1,4 @@
-"""Rows of Parquet files that need not fit in memory."""
+"""Provide `ParquetDataset`, which reads rows from Parquet files that need not fit in memory."""
 
 from __future__ import annotations
 
@@ -15,17 +15,28 @@ from raytrainer.data.parquet.row_groups import RowGroupCache
 from raytrainer.storage.files import Files
 from raytrainer.utils import validation
 
-# These two decide the order of a shuffled epoch, so stored runs depend on them.
-_MIXED_GROUPS = 16
-_MIXED_BYTES = 512 << 20
+# These limit the row groups that are shuffled together. They decide the order of a shuffled epoch,
+# so stored runs depend on them.
+_MAX_SHUFFLED_GROUPS = 16
+_MAX_SHUFFLED_BYTES = 512 << 20
 
 
 class ParquetDataset(Dataset[Any]):
-    """Dict rows of a Parquet file, or of all those under a folder, on any `pyarrow.fs` location.
+    """Reads the rows of a Parquet file, or of all such files under a folder, as dicts.
 
-    With `shuffle=True` an epoch takes the row groups in a random order and mixes the rows of
-    several at a time, so each group is read once. Lists of numbers, nested or not, and tensors
-    arrive as NumPy arrays.
+    With `shuffle=True` in the `DataLoader`, an epoch takes the row groups in a random order and
+    shuffles the rows of several groups at a time, so each group is read once. Lists of numbers,
+    nested or not, and tensors arrive as NumPy arrays.
+
+    Args:
+        path: A file or a folder, as a local path or any URI that `pyarrow.fs` can open. Folders
+            named `key=value` add a column to the files beneath them.
+        columns: The names of the columns to read. By default all are read.
+        transform: A function that is applied to each row's dict, and returns the sample.
+
+    Raises:
+        ConfigError: There is no Parquet file at `path`, a file is unreadable, or a column is
+            missing from a file or has incompatible types in two files.
     """
 
     def __init__(
@@ -41,11 +52,13 @@ class ParquetDataset(Dataset[Any]):
         from raytrainer.data.parquet.discovery import find  # pyarrow.dataset is slow to import.
 
         self._files, self._transform = Files.at(path), transform
-        found, self._schema = find(self._files, columns)
-        self._starts = np.cumsum([0, *(group.rows for group in found)])
-        largest = max([1, *(group.size for group in found)])
-        self._mixed = min(max(_MIXED_BYTES // largest, 1), _MIXED_GROUPS)
-        self._groups = RowGroupCache(self._files, found, self._schema, self._mixed)
+        groups, self._schema = find(self._files, columns)
+        self._starts = np.cumsum([0, *(group.rows for group in groups)])
+        largest_bytes = max([1, *(group.size for group in groups)])
+        self._groups_per_shuffle = min(
+            max(_MAX_SHUFFLED_BYTES // largest_bytes, 1), _MAX_SHUFFLED_GROUPS
+        )
+        self._cache = RowGroupCache(self._files, groups, self._schema, self._groups_per_shuffle)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -54,28 +67,31 @@ class ParquetDataset(Dataset[Any]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        wanted = np.asarray(indices, dtype=np.int64)
-        if wanted.size and (wanted.min() < -len(self) or wanted.max() >= len(self)):
+        """Return the samples at `indices`, reading each row group at most once."""
+        row_numbers = np.asarray(indices, dtype=np.int64)
+        if row_numbers.size and (row_numbers.min() < -len(self) or row_numbers.max() >= len(self)):
             raise IndexError(f"{self._files} has {len(self)} rows")
-        wanted = np.where(wanted < 0, wanted + len(self), wanted)
-        groups = np.searchsorted(self._starts, wanted, side="right") - 1
-        order, taken = [], []
-        # Those in the cache first, so that reading another evicts none that we still need.
-        for group in sorted(set(groups.tolist()), key=lambda group: not self._groups.holds(group)):
-            (places,) = np.nonzero(groups == group)
-            places = places[np.argsort(wanted[places], kind="stable")]
-            order += places.tolist()
-            taken += self._groups.take(group, wanted[places] - self._starts[group])
-        found = dict(zip(order, rows_of(pa.Table.from_batches(taken, self._schema)), strict=True))
-        rows = [found[place] for place in range(len(wanted))]
+        row_numbers = np.where(row_numbers < 0, row_numbers + len(self), row_numbers)
+        groups = np.searchsorted(self._starts, row_numbers, side="right") - 1
+        order, batches = [], []
+        # Cached groups go first, so that reading another group evicts none that is still needed.
+        for group in sorted(set(groups.tolist()), key=lambda group: not self._cache.holds(group)):
+            (positions,) = np.nonzero(groups == group)
+            positions = positions[np.argsort(row_numbers[positions], kind="stable")]
+            order += positions.tolist()
+            batches += self._cache.take(group, row_numbers[positions] - self._starts[group])
+        row_at = dict(
+            zip(order, rows_of(pa.Table.from_batches(batches, self._schema)), strict=True)
+        )
+        rows = [row_at[position] for position in range(len(row_numbers))]
         return rows if self._transform is None else [self._transform(row) for row in rows]
 
 
 def shuffled(dataset: ParquetDataset, seed: int) -> Iterator[int]:
-    """An epoch's order."""
+    """Yield an epoch's row indices, shuffled within a few randomly chosen row groups at a time."""
     generator, starts = np.random.default_rng(seed), dataset._starts
     order = generator.permutation(len(starts) - 1)
-    for first in range(0, len(order), dataset._mixed):
-        groups = order[first : first + dataset._mixed]
+    for first in range(0, len(order), dataset._groups_per_shuffle):
+        groups = order[first : first + dataset._groups_per_shuffle]
         rows = np.concatenate([np.arange(*starts[g : g + 2]) for g in groups])
         yield from map(int, generator.permutation(rows))

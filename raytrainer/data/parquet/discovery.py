@@ -1,4 +1,4 @@
-"""Which files a path holds, and the one schema that all their rows are given."""
+"""Find the Parquet files under a path, and work out one schema for all of their rows."""
 
 from __future__ import annotations
 
@@ -21,103 +21,132 @@ _SUFFIXES = (".parquet", ".parq", ".pq")
 
 @dataclass(frozen=True)
 class RowGroup:
-    """A row group."""
+    """Describes where a Parquet row group is stored, and how large it is."""
 
     path: str
-    number: int
+    number: int  # The group's index within its file.
     rows: int
-    size: int  # As the file states it: not compressed, but still encoded.
-    keys: dict[str, Any]  # The columns that its folders' names give.
+    size: int  # The bytes that the file states: uncompressed, but still encoded.
+    keys: dict[str, Any]  # The partition columns, from folders named `key=value`.
 
 
-class _File(NamedTuple):
+class _ParquetFile(NamedTuple):
+    """Holds a Parquet file's path, its schema and its non-empty row groups."""
+
     path: str
     schema: pa.Schema
     groups: list[RowGroup]
 
 
 def find(files: Files, columns: Sequence[str] | None) -> tuple[list[RowGroup], pa.Schema]:
+    """Return all row groups under a path, ordered by file, and the schema of the chosen columns.
+
+    Raises `ConfigError` if there is no Parquet file, one is unreadable, or their columns conflict.
+    """
     try:
-        found, partitions = _discover(files)
+        sources, partitions = _discover(files)
     except FileNotFoundError:
-        found = []
+        sources = []
     except (pa.ArrowException, OSError) as error:
         raise ConfigError(f"Cannot read {files} as Parquet: {error}") from None
-    if not found:
+    if not sources:
         raise ConfigError(f"There is no Parquet file at {files}")
-    found = [file for file in found if file.groups] or found  # An empty one may lack columns.
-    stored = found[0].schema.names
-    names = [*stored, *(name for name in partitions.names if name not in stored)]
-    fields = [_field(name, found, partitions) for name in (names if columns is None else columns)]
-    return [group for file in found for group in file.groups], pa.schema(fields)
+    sources = [file for file in sources if file.groups] or sources  # Empty files may lack columns.
+    stored_names = sources[0].schema.names
+    names = [*stored_names, *(name for name in partitions.names if name not in stored_names)]
+    fields = [
+        _common_field(name, sources, partitions) for name in (names if columns is None else columns)
+    ]
+    return [group for file in sources for group in file.groups], pa.schema(fields)
 
 
-def _discover(files: Files) -> tuple[list[_File], pa.Schema]:
-    # With a schema, it opens no file.
+def _discover(files: Files) -> tuple[list[_ParquetFile], pa.Schema]:
+    """Read the metadata of all Parquet files. Return them and the schema of the partition keys."""
+    # Given a schema, pyarrow lists the files without opening any.
     listed = files.attempt(lambda: ds.dataset(files.root, pa.schema([]), filesystem=files.fs))
     with ThreadPoolExecutor(16) as threads:
-        opened = threads.map(lambda each: _opened(files, each), listed.get_fragments())
+        opened = threads.map(
+            lambda fragment: _load_metadata(files, fragment), listed.get_fragments()
+        )
         fragments = sorted(filter(None, opened), key=lambda fragment: fragment.path)
-    keys, partitions = _partitions([fragment.path[len(files.root) :] for fragment in fragments])
-    return list(map(_described, fragments, keys)), partitions
+    keys, partitions = _parse_partitions(
+        [fragment.path[len(files.root) :] for fragment in fragments]
+    )
+    return list(map(_describe_file, fragments, keys)), partitions
 
 
-def _partitions(paths: Sequence[str]) -> tuple[list[dict[str, Any]], pa.Schema]:
-    """Apart from the files, since pyarrow gives up on all keys if a file contradicts one."""
+def _parse_partitions(paths: Sequence[str]) -> tuple[list[dict[str, Any]], pa.Schema]:
+    """Return the Hive partition keys of each path, and the schema of those keys.
+
+    Keys are parsed apart from the files, since pyarrow drops all keys if a file contradicts one.
+    """
     folders = (folder for path in paths for folder in path.split("/")[:-1] if "=" in folder)
     names = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders)
     hive = ds.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
     keys = [ds.get_partition_keys(hive.parse(path)) for path in paths]
-    kinds = dict.fromkeys(names, pa.string())
+    types = dict.fromkeys(names, pa.string())
     for name in names:
         with contextlib.suppress(pa.ArrowInvalid):
-            pa.array([each.get(name) for each in keys], pa.string()).cast(pa.int32())
-            kinds[name] = pa.int64()  # pyarrow's int32 is no label for torch.
-    return keys, pa.schema(kinds)
+            pa.array([file_keys.get(name) for file_keys in keys], pa.string()).cast(pa.int32())
+            types[name] = pa.int64()  # pyarrow would infer int32, but torch needs int64 labels.
+    return keys, pa.schema(types)
 
 
-def _described(fragment: ds.ParquetFileFragment, keys: dict[str, Any]) -> _File:
-    path, about = fragment.path, fragment.metadata
-    each = enumerate(map(about.row_group, range(about.num_row_groups)))
-    groups = [RowGroup(path, n, g.num_rows, g.total_byte_size, keys) for n, g in each if g.num_rows]
-    return _File(path, fragment.physical_schema, groups)
+def _describe_file(fragment: ds.ParquetFileFragment, keys: dict[str, Any]) -> _ParquetFile:
+    """Return a file's schema and non-empty row groups, from metadata that is already loaded."""
+    path, metadata = fragment.path, fragment.metadata
+    numbered = enumerate(map(metadata.row_group, range(metadata.num_row_groups)))
+    groups = [
+        RowGroup(path, n, g.num_rows, g.total_byte_size, keys) for n, g in numbered if g.num_rows
+    ]
+    return _ParquetFile(path, fragment.physical_schema, groups)
 
 
-def _opened(files: Files, fragment: ds.ParquetFileFragment) -> ds.ParquetFileFragment | None:
-    """`None` for a file that was never Parquet, such as a README. A torn one is an error."""
+def _load_metadata(files: Files, fragment: ds.ParquetFileFragment) -> ds.ParquetFileFragment | None:
+    """Load a file's footer. Return None if the file was never Parquet, as for a README.
 
-    def head() -> bytes:
+    Raises `ConfigError` for a truncated or corrupt Parquet file.
+    """
+
+    def read_magic() -> bytes:
         with fragment.open() as stream:
             return bytes(stream.read(4))
 
     try:
         files.attempt(fragment.ensure_complete_metadata)
     except (pa.ArrowException, OSError, ValueError) as error:
-        named = fragment.path.lower().endswith(_SUFFIXES) or fragment.path == files.root
-        start, bare = files.attempt(head), "." not in fragment.path.rpartition("/")[2]
-        if named or start == b"PAR1" or (bare and start == bytes(4)):
+        has_parquet_name = fragment.path.lower().endswith(_SUFFIXES) or fragment.path == files.root
+        magic, has_no_suffix = (
+            files.attempt(read_magic),
+            "." not in fragment.path.rpartition("/")[2],
+        )
+        if has_parquet_name or magic == b"PAR1" or (has_no_suffix and magic == bytes(4)):
             raise ConfigError(f"Cannot read {fragment.path} as Parquet: {error}") from None
         return None
     return fragment
 
 
-def _field(name: str, found: Sequence[_File], partitions: pa.Schema) -> pa.Field:
-    """With the type that holds every file's values. A file's own column goes before a folder's."""
+def _common_field(name: str, sources: Sequence[_ParquetFile], partitions: pa.Schema) -> pa.Field:
+    """Return the field that can hold a column's values from every file.
+
+    A column that is stored in a file takes precedence over a partition key of the same name.
+    """
     field = None
-    for file in found:
+    for file in sources:
         schema = file.schema if name in file.schema.names else partitions
         if name not in schema.names:
-            if field is not None and name.startswith("__index_level_"):  # pandas's, if filtered.
+            # pandas writes its index as a column only for some frames, such as filtered ones.
+            if field is not None and name.startswith("__index_level_"):
                 continue
             raise ConfigError(
                 f"{file.path} has no column {name!r}. Its columns are "
                 f"{[*file.schema.names, *partitions.names]}: choose among them with columns=."
             )
-        own = plain(schema.field(name))
-        if (both := merged(field or own, own)) is None:
+        file_field = plain(schema.field(name))
+        if (common := merged(field or file_field, file_field)) is None:
             raise ConfigError(
-                f"The column {name!r} is {described(own)} in {file.path}, and {described(field)} "
+                f"The column {name!r} is {described(file_field)} in {file.path}, and {described(field)} "
                 "in the files before it. Write them with one schema, or leave it out with columns=."
             )
-        field = both
+        field = common
     return field

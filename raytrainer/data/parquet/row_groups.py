@@ -1,6 +1,6 @@
-"""The row groups that are being mixed, decoded. What exceeds the memory bound waits on disk.
+"""Cache decoded Parquet row groups within a memory limit, and spill the excess to disk.
 
-A file states only a group's encoded size, which may be a thousandth of the real one.
+A file states only a group's encoded size, which may be a thousandth of its decoded size.
 """
 
 from __future__ import annotations
@@ -23,72 +23,88 @@ from raytrainer.storage.files import Files
 if TYPE_CHECKING:
     from raytrainer.data.parquet.discovery import RowGroup
 
-HELD_BYTES = 1 << 30  # Two mixes, if the files' stated sizes are true.
+HELD_BYTES = 1 << 30  # Enough for two sets of shuffled groups, if their stated sizes hold.
 _READ_BYTES = 16 << 20
-_SPILLED_BYTES = 64 << 10  # Getting a row from the disk reads about this much.
+_SPILL_CHUNK_BYTES = 64 << 10  # Fetching one spilled row reads about this much.
 _PROBED_ROWS = 16
 
 
 class RowGroupCache:
-    """Each process that has a copy reads for itself."""
+    """Reads row groups on demand, and keeps the most recently used ones decoded.
 
-    def __init__(self, files: Files, groups: Sequence[RowGroup], schema: pa.Schema, mixed: int):
-        self._files, self._groups, self._schema, self._mixed = files, groups, schema, mixed
-        self._held: OrderedDict[int, _Decoded] = OrderedDict()
-        self._fs, self._process = files.fs, os.getpid()
-        self._row_bytes: dict[str, float] = {}  # By file.
+    A pickled copy starts empty, so each `DataLoader` process reads for itself.
+    """
+
+    def __init__(
+        self, files: Files, groups: Sequence[RowGroup], schema: pa.Schema, groups_per_shuffle: int
+    ):
+        self._files, self._groups, self._schema, self._groups_per_shuffle = (
+            files,
+            groups,
+            schema,
+            groups_per_shuffle,
+        )
+        self._cached: OrderedDict[int, _DecodedGroup] = OrderedDict()
+        self._fs, self._pid = files.fs, os.getpid()
+        self._row_bytes: dict[str, float] = {}  # The measured bytes of a row, by file.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroupCache, (self._files, self._groups, self._schema, self._mixed)
+        return RowGroupCache, (self._files, self._groups, self._schema, self._groups_per_shuffle)
 
     def holds(self, number: int) -> bool:
-        return number in self._held
+        """Return whether the row group with this index is in the cache."""
+        return number in self._cached
 
     def take(self, number: int, rows: np.ndarray) -> list[pa.RecordBatch]:
-        """`rows` are in ascending order."""
-        if number not in self._held:
+        """Return the given ascending rows of a row group, reading the group if it is not cached."""
+        if number not in self._cached:
             group = self._groups[number]
             try:
-                self._held[number] = self._files.attempt(lambda: self._decode(group))
+                self._cached[number] = self._files.attempt(lambda: self._decode(group))
             except (pa.ArrowException, OSError) as error:
                 raise OSError(f"Cannot read {group.path} as Parquet: {error}") from error
-        self._held.move_to_end(number)
-        return self._held[number].take(rows)
+        self._cached.move_to_end(number)
+        return self._cached[number].take(rows)
 
-    def _decode(self, group: RowGroup) -> _Decoded:
-        while len(self._held) >= 2 * self._mixed:  # A batch may straddle two mixes.
-            self._held.popitem(last=False)
-        decoded = _Decoded(self._schema)
+    def _decode(self, group: RowGroup) -> _DecodedGroup:
+        """Read a whole row group, evicting older groups or spilling to disk to make room."""
+        # A batch may straddle two sets of groups that are shuffled together.
+        while len(self._cached) >= 2 * self._groups_per_shuffle:
+            self._cached.popitem(last=False)
+        decoded = _DecodedGroup(self._schema)
         for batch in self._read(group):
-            wanted = decoded.size + batch.rows.nbytes
-            while len(self._held) >= self._mixed and self._room < wanted:  # Of the mix before.
-                self._held.popitem(last=False)
-            decoded.add(batch, spill=self._room < wanted)
+            needed_bytes = decoded.size + batch.rows.nbytes
+            # Evict only groups of the previous set, since the current set is still in use.
+            while len(self._cached) >= self._groups_per_shuffle and self._free_bytes < needed_bytes:
+                self._cached.popitem(last=False)
+            decoded.add(batch, spill=self._free_bytes < needed_bytes)
         return decoded
 
     @property
-    def _room(self) -> int:
-        return HELD_BYTES - sum(each.size for each in self._held.values())
+    def _free_bytes(self) -> int:
+        """Return how many more bytes the cache may keep in memory."""
+        return HELD_BYTES - sum(group.size for group in self._cached.values())
 
-    def _read(self, group: RowGroup) -> Iterator[_Coded]:
-        if self._process != os.getpid():  # A forked process would share its parent's sockets.
-            self._inherited = self._fs  # Closing them from here would close them there.
-            self._fs, self._process = Files.at(self._files.uri).fs, os.getpid()
+    def _read(self, group: RowGroup) -> Iterator[_EncodedBatch]:
+        """Yield a row group's rows in batches of about `_READ_BYTES` each."""
+        if self._pid != os.getpid():  # A forked process would share its parent's sockets.
+            self._parent_fs = self._fs  # Closing them here would close them in the parent.
+            self._fs, self._pid = Files.at(self._files.uri).fs, os.getpid()
         with self._fs.open_input_file(group.path) as stream:
-            about = pq.read_metadata(stream)
-            chunks = map(about.row_group(group.number).column, range(about.num_columns))
+            metadata = pq.read_metadata(stream)
+            chunks = map(metadata.row_group(group.number).column, range(metadata.num_columns))
             file = pq.ParquetFile(
                 stream,
-                metadata=about,
+                metadata=metadata,
                 read_dictionary=[c.path_in_schema for c in chunks if self._stays_encoded(c)],
                 buffer_size=_READ_BYTES // 4,
                 pre_buffer=False,
             )
             names = [name for name in self._schema.names if name in file.schema_arrow.names]
 
-            def batches(rows: int) -> Iterator[_Coded]:
+            def batches(rows: int) -> Iterator[_EncodedBatch]:
                 for batch in file.iter_batches(rows, [group.number], names, use_threads=False):
-                    yield self._conformed(batch, group)
+                    yield self._cast_to_schema(batch, group)
 
             if group.path not in self._row_bytes:
                 probe = next(batches(_PROBED_ROWS)).rows
@@ -97,11 +113,13 @@ class RowGroupCache:
             yield from batches(max(int(_READ_BYTES // row_bytes), 1))
 
     def _stays_encoded(self, chunk: pq.ColumnChunkMetaData) -> bool:
-        name, small = chunk.path_in_schema, chunk.total_uncompressed_size < _READ_BYTES
-        texts = name in self._schema.names and is_text(self._schema.field(name).type)
-        return bool(texts and small and chunk.has_dictionary_page)
+        """Return whether to keep a small text column dictionary-encoded, which saves memory."""
+        name, is_small = chunk.path_in_schema, chunk.total_uncompressed_size < _READ_BYTES
+        has_text = name in self._schema.names and is_text(self._schema.field(name).type)
+        return bool(has_text and is_small and chunk.has_dictionary_page)
 
-    def _conformed(self, batch: pa.RecordBatch, group: RowGroup) -> _Coded:
+    def _cast_to_schema(self, batch: pa.RecordBatch, group: RowGroup) -> _EncodedBatch:
+        """Cast a batch to the dataset's schema, and add the group's partition columns."""
         columns, dictionaries = {}, {}
         for field in self._schema:
             if (name := field.name) not in batch.schema.names:
@@ -112,64 +130,76 @@ class RowGroupCache:
                 dictionaries[name] = column.dictionary.cast(field.type)
             else:
                 columns[name] = column.cast(field.type)
-        return _Coded(pa.record_batch(columns) if columns else batch, dictionaries)
+        return _EncodedBatch(pa.record_batch(columns) if columns else batch, dictionaries)
 
 
-class _Coded(NamedTuple):
+class _EncodedBatch(NamedTuple):
+    """Holds a record batch whose dictionary-encoded columns are still indices."""
+
     rows: pa.RecordBatch
-    dictionaries: dict[str, pa.Array]  # For the columns that hold indices.
+    dictionaries: dict[str, pa.Array]  # The values of the columns that `rows` has as indices.
 
 
-class _Part(NamedTuple):
-    rows: pa.RecordBatch | tuple[int, int, pa.Schema]  # Or their length and offset on the disk.
+class _GroupChunk(NamedTuple):
+    """Holds consecutive rows of a row group, or their location in the spill file."""
+
+    rows: pa.RecordBatch | tuple[int, int, pa.Schema]  # If spilled: length, offset and schema.
     dictionaries: dict[str, pa.Array]
 
 
-class _Decoded:
-    """One group, in parts."""
+class _DecodedGroup:
+    """Stores one row group as chunks, each in memory or in a temporary file."""
 
     def __init__(self, schema: pa.Schema) -> None:
-        self.size = 0  # In memory.
+        self.size = 0  # The bytes in memory, without the spilled rows.
         self._schema = schema
-        self._parts: list[_Part] = []
+        self._chunks: list[_GroupChunk] = []
         self._starts = [0]
-        self._disk: Any = None
+        self._spill_file: Any = None
 
-    def add(self, coded: _Coded, spill: bool) -> None:
-        batch, dictionaries = coded
-        self.size += sum(each.nbytes for each in dictionaries.values())
+    def add(self, encoded: _EncodedBatch, spill: bool) -> None:
+        """Append a batch of rows. With `spill`, write it to the temporary file in small chunks."""
+        batch, dictionaries = encoded
+        self.size += sum(values.nbytes for values in dictionaries.values())
         if not spill:
-            self._parts.append(_Part(*coded))
+            self._chunks.append(_GroupChunk(*encoded))
             self._starts.append(self._starts[-1] + batch.num_rows)
             self.size += batch.nbytes
             return
-        if self._disk is None:
-            self._disk = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._disk.close)
-        step, schema = max(_SPILLED_BYTES * batch.num_rows // max(batch.nbytes, 1), 1), batch.schema
+        if self._spill_file is None:
+            self._spill_file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._spill_file.close)
+        step, schema = (
+            max(_SPILL_CHUNK_BYTES * batch.num_rows // max(batch.nbytes, 1), 1),
+            batch.schema,
+        )
         for start in range(0, batch.num_rows, step):
-            rows, offset = batch.slice(start, step), self._disk.tell()
-            length = self._disk.write(rows.serialize())
-            self._parts.append(_Part((length, offset, schema), dictionaries))
+            rows, offset = batch.slice(start, step), self._spill_file.tell()
+            length = self._spill_file.write(rows.serialize())
+            self._chunks.append(_GroupChunk((length, offset, schema), dictionaries))
             self._starts.append(self._starts[-1] + rows.num_rows)
-        self._disk.flush()
+        self._spill_file.flush()
 
     def take(self, rows: np.ndarray) -> list[pa.RecordBatch]:
-        taken, done = [], 0
+        """Return the given ascending rows, as one record batch for each chunk that has any."""
+        batches, done = [], 0
         while done < len(rows):
             number = bisect.bisect_right(self._starts, rows[done]) - 1
             end = int(np.searchsorted(rows, self._starts[number + 1]))
-            taken.append(self._take(self._parts[number], rows[done:end] - self._starts[number]))
+            batches.append(
+                self._take_from_chunk(self._chunks[number], rows[done:end] - self._starts[number])
+            )
             done = end
-        return taken
+        return batches
 
-    def _take(self, part: _Part, rows: np.ndarray) -> pa.RecordBatch:
-        batch, dictionaries = part
+    def _take_from_chunk(self, chunk: _GroupChunk, rows: np.ndarray) -> pa.RecordBatch:
+        """Return rows of one chunk, with its dictionary-encoded columns expanded."""
+        batch, dictionaries = chunk
         if isinstance(batch, tuple):
-            data = pa.py_buffer(os.pread(self._disk.fileno(), *batch[:2]))
+            data = pa.py_buffer(os.pread(self._spill_file.fileno(), *batch[:2]))
             batch = pa.ipc.read_record_batch(data, batch[2])
-        found = batch.take(rows)
+        taken = batch.take(rows)
         if not (names := self._schema.names):
-            return found
-        columns = [dictionaries[n].take(found[n]) if n in dictionaries else found[n] for n in names]
+            return taken
+        columns = [dictionaries[n].take(taken[n]) if n in dictionaries else taken[n] for n in names]
         return pa.RecordBatch.from_arrays(columns, schema=self._schema)

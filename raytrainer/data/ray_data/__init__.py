@@ -1,4 +1,4 @@
-"""A `ray.data.Dataset` as training data. Ray itself is imported only by the modules beneath."""
+"""Train on a `ray.data.Dataset`. Only the submodules of this package import Ray."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from raytrainer.utils import validation
 
 @dataclass(frozen=True)
 class RayData:
-    """Reads a Ray dataset in order, as batches of consecutive rows.
+    """Wraps a Ray dataset so that it is read in order, as batches of consecutive rows.
 
     Args:
         dataset: A `ray.data.Dataset`. It is executed once for each epoch, and is not changed.
-        batch_size: The rows in a batch, over all workers.
-        collate_fn: Makes a microbatch of a dict of NumPy arrays. By default that is a dict of
-            tensors, with a list for each column that holds no numbers.
+        batch_size: The number of rows in a global batch, over all workers.
+        collate_fn: A function that turns a dict of NumPy arrays into a microbatch. The default
+            gives a dict of tensors, with a list for each column that is not numeric.
     """
 
     dataset: Any
@@ -35,7 +35,7 @@ class RayData:
 
 
 class StreamLostError(Exception):
-    """An execution of a dataset has lost its coordinator, its blocks or its CPUs.
+    """Signals that a dataset's execution has lost its coordinator, its blocks or its CPUs.
 
-    The dataset is not to blame, so a new execution can go on from the same row.
+    The dataset itself is not at fault, so a new execution can continue from the same row.
     """

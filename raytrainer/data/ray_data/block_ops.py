@@ -1,4 +1,4 @@
-"""Operations on Ray Data's blocks, which are Arrow tables or pandas data frames."""
+"""Slice, convert and checksum Ray Data's blocks, which are Arrow tables or pandas data frames."""
 
 from __future__ import annotations
 
@@ -13,46 +13,47 @@ Columns = dict[str, np.ndarray]
 
 
 def length(table: Any) -> int:
+    """Return the number of rows in a block."""
     return int(BlockAccessor.for_block(table).num_rows())
 
 
 def sliced(table: Any, start: int, stop: int) -> Any:
-    """Return a view of these rows."""
+    """Return a view of a block's rows from `start` to `stop`."""
     return BlockAccessor.for_block(table).slice(start, stop, copy=False)
 
 
 def taken(table: Any, rows: np.ndarray) -> Any:
-    """Return a copy of these rows."""
+    """Return a copy of a block's rows at the given indices."""
     return BlockAccessor.for_block(table).take(rows)
 
 
 def to_numpy(tables: Sequence[Any]) -> Columns:
-    """Concatenate tables into arrays, which may be read-only views."""
+    """Concatenate blocks into one array for each column. The arrays may be read-only views."""
     if len(set(map(type, tables))) > 1:
         tables = [BlockAccessor.for_block(table).to_arrow() for table in tables]
-    whole = BlockAccessor.for_block(tables[0])
+    accessor = BlockAccessor.for_block(tables[0])
     if len(tables) > 1:
-        builder = whole.builder()
+        builder = accessor.builder()
         for table in tables:
             builder.add_block(table)
-        whole = BlockAccessor.for_block(builder.build())
-    return dict(whole.to_batch_format("numpy"))
+        accessor = BlockAccessor.for_block(builder.build())
+    return dict(accessor.to_batch_format("numpy"))
 
 
-def digest(value: Any, found: int = 0) -> int:
-    """Return a CRC of a column or a cell. It ignores the folders of paths, since data may move."""
+def digest(value: Any, crc: int = 0) -> int:
+    """Return a CRC of a column or a cell. Folders in paths are ignored, since data may move."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return zlib.crc32(value.tobytes(), found)
+        return zlib.crc32(value.tobytes(), crc)
     if isinstance(value, np.ndarray | list | tuple | Mapping):
         for item in value.items() if isinstance(value, Mapping) else value:
-            found = digest(item, found)
-        return found
+            crc = digest(item, crc)
+        return crc
     if isinstance(value, str):
         is_path = value.startswith("/") or "://" in value[:12]
         value = (value.rpartition("/")[2] if is_path else value).encode(errors="replace")
     if isinstance(value, bytes):
-        return zlib.crc32(value, found)
+        return zlib.crc32(value, crc)
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        return digest(np.atleast_1d(np.asarray(value)), found)  # Such as a tensor or an image.
+        return digest(np.atleast_1d(np.asarray(value)), crc)  # Such as a tensor or an image.
     has_address = " at 0x" in (text := ascii(value))
-    return zlib.crc32((type(value).__name__ if has_address else text).encode(), found)
+    return zlib.crc32((type(value).__name__ if has_address else text).encode(), crc)

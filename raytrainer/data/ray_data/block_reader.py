@@ -1,4 +1,4 @@
-"""One rank's way through a pass. It learns of every block, and fetches only its own rows."""
+"""Read an execution's blocks on one rank, which sees every block but fetches only its own rows."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from raytrainer.data.ray_data.coordinator import ExecutionRequest
 from raytrainer.data.ray_data.cpu_budget import at_most
 from raytrainer.data.ray_data.execution import BlockInfo, BlockReply
 
-_SELECTIONS_AT_ONCE = 4  # On each node.
-_LOSSES = (
+_SELECTIONS_AT_ONCE = 4  # The row-selection tasks that may run on one node at a time.
+_LOST_PROCESS_ERRORS = (
     StreamLostError,
     exceptions.RayActorError,
     exceptions.ObjectLostError,
@@ -34,40 +34,44 @@ def losses_of(name: str) -> Iterator[None]:
         yield
     except exceptions.RayError as error:
         cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
-        if not isinstance(cause, _LOSSES) or getattr(cause, "actor_init_failed", False):
+        if not isinstance(cause, _LOST_PROCESS_ERRORS) or getattr(
+            cause, "actor_init_failed", False
+        ):
             raise
         reason = str(cause).strip().partition("\n")[0]
         raise StreamLostError(f"The execution of {name} was lost: {reason}") from error
 
 
 class RankRows(NamedTuple):
-    """A rank's rows: those where `pattern` is true, if it is repeated from row `origin` on."""
+    """Selects a rank's rows: those where `pattern`, repeated from row `origin` on, is true."""
 
     origin: int
     pattern: np.ndarray
 
     def of(self, block: BlockInfo) -> np.ndarray:
-        """Return a mask of the block's rows."""
-        turned = np.roll(self.pattern, self.origin - block.start)
+        """Return a boolean mask of the block's rows that belong to the rank."""
+        rolled = np.roll(self.pattern, self.origin - block.start)
         length = block.stop - block.start
-        return np.tile(turned, -(-length // len(turned)))[:length]
+        return np.tile(rolled, -(-length // len(rolled)))[:length]
 
 
 @ray.remote(num_cpus=0, resources=at_most(_SELECTIONS_AT_ONCE, "select"))
-def _select(table: Any, packed_mask: np.ndarray, length: int) -> Any:
+def _select_rows(table: Any, packed_mask: np.ndarray, length: int) -> Any:
+    """Return the masked rows of a block. This task runs on the node that holds the block."""
     _check_length(table, length)
     return block_ops.taken(table, np.flatnonzero(np.unpackbits(packed_mask)))
 
 
 def _check_length(table: Any, length: int) -> None:
+    """Raise `StreamLostError` if a block does not have the number of rows that was announced."""
     if block_ops.length(table) != length:
-        raise StreamLostError("A block has other rows since Ray computed it again")
+        raise StreamLostError("Ray recomputed a lost block, and its number of rows changed")
 
 
 class Block:
-    """One block on one rank.
+    """Gives one rank access to the rows of one block.
 
-    A block on this node is mapped from shared memory. From one on another node, a task there
+    A block on this node is mapped from shared memory. For a block on another node, a task there
     selects the rows that this rank asks for, and only those cross the network.
     """
 
@@ -76,39 +80,40 @@ class Block:
         self._is_remote = bool(info.nodes) and node not in info.nodes
         self._ref = info.ref
         self._table: Any = None
-        self._arrival: Any = None
+        self._transfer: Any = None
         self._selected: np.ndarray | None = None  # The numbers of the rows in `_ref`, if not all.
 
     @property
     def is_fetched(self) -> bool:
+        """Return whether the rank's rows of this block have been fetched."""
         return self._table is not None
 
-    def prefetch(self, share: RankRows) -> None:
-        """Start to fetch the rank's rows, in place of those of an earlier share."""
+    def prefetch(self, rank_rows: RankRows) -> None:
+        """Start to fetch the rank's rows of a remote block, replacing any earlier selection."""
         if not self._is_remote or (self._table is not None and self._selected is None):
             return
-        mask = share.of(self.info)
+        mask = rank_rows.of(self.info)
         selected = None if mask.all() else self.start + np.flatnonzero(mask)
-        before = self._selected
-        if before is not None and selected is not None and np.array_equal(selected, before):
+        previous = self._selected
+        if previous is not None and selected is not None and np.array_equal(selected, previous):
             return
         self._table, self._selected = None, selected
         if mask.any():
-            self._ref = self.info.ref if selected is None else self._selection(mask)
-            self._arrival = self._ref.future()  # It makes Ray bring the object to this node.
+            self._ref = self.info.ref if selected is None else self._launch_selection(mask)
+            self._transfer = self._ref.future()  # This makes Ray bring the object to this node.
 
     def fetched(self) -> tuple[Any, np.ndarray | range]:
-        """Return the rank's table, and its rows' numbers in the pass."""
+        """Wait for the rank's rows. Return them as a table, with their numbers in the epoch."""
         if self._table is None:
             table = ray.get(self._ref)
             if self._selected is None:
                 _check_length(table, self.stop - self.start)
             self._table = table
-        whole = range(self.start, self.stop)
-        return self._table, whole if self._selected is None else self._selected
+        all_rows = range(self.start, self.stop)
+        return self._table, all_rows if self._selected is None else self._selected
 
     def slice(self, start: int, stop: int) -> Any:
-        """Return rows `start` to `stop` of the pass. Any beyond the share are fetched now."""
+        """Return rows `start` to `stop` of the epoch, fetching them if they were not prefetched."""
         first = start - self.start
         if self._selected is not None:
             first, last = map(int, np.searchsorted(self._selected, (start, stop)))
@@ -117,23 +122,25 @@ class Block:
         return block_ops.sliced(self.fetched()[0], first, first + stop - start)
 
     def take(self, rows: np.ndarray) -> Any:
-        """Return these rows of the pass, which are in ascending order."""
+        """Return the rows with these ascending numbers in the epoch."""
         if not self._is_remote:
             return block_ops.taken(self.fetched()[0], rows - self.start)
         mask = np.zeros(self.stop - self.start, bool)
         mask[rows - self.start] = True
-        return ray.get(self._selection(mask))
+        return ray.get(self._launch_selection(mask))
 
-    def _selection(self, mask: np.ndarray) -> Any:
-        there = NodeAffinitySchedulingStrategy(self.info.nodes[0], soft=True)
-        task = _select.options(scheduling_strategy=there)
+    def _launch_selection(self, mask: np.ndarray) -> Any:
+        """Launch a task that selects the masked rows on the block's node. Return its reference."""
+        on_block_node = NodeAffinitySchedulingStrategy(self.info.nodes[0], soft=True)
+        task = _select_rows.options(scheduling_strategy=on_block_node)
         return task.remote(self.info.ref, np.packbits(mask), len(mask))
 
 
 class BlockReader:
-    """Holds the blocks from the last `release` on, and asks the coordinator ahead for more.
+    """Holds one rank's unreleased blocks, and requests more from the coordinator ahead of need.
 
-    `busy` is entered whenever a wait has seen the execution advance, so that it is no stall.
+    The `busy` context is entered whenever a wait sees the execution advance, so that a slow dataset
+    is not taken for a hang.
     """
 
     def __init__(
@@ -146,42 +153,44 @@ class BlockReader:
         self._coordinator, self.of, self._rank, self._busy = coordinator, of, rank, busy
         self._node = ray.get_runtime_context().get_node_id()
         self._blocks: deque[Block] = deque()
-        self._share: RankRows | None = None
-        self._call: Any = None
-        self.first = 0  # The rows before it are released.
-        self._known = 0  # The blocks before this row have been received or skipped.
-        self._newest = 0  # Where the blocks of the last reply begin.
-        self._produced, self._ended = 0, False
+        self._rank_rows: RankRows | None = None
+        self._pending_reply: Any = None
+        self.first = 0  # The rows before this one have been released.
+        self._received_until = 0  # The blocks before this row have been received or skipped.
+        self._last_reply_start = 0  # The first row of the last reply's blocks.
+        self._produced_rows, self._ended = 0, False
 
-    def assign(self, share: RankRows) -> None:
-        """Fetch this share of each block from now on."""
-        self._share = share
+    def assign(self, rank_rows: RankRows) -> None:
+        """Set which rows belong to this rank, and prefetch them from all blocks from here on."""
+        self._rank_rows = rank_rows
         for block in self._blocks:
-            block.prefetch(share)
+            block.prefetch(rank_rows)
 
     def release(self, row: int) -> None:
-        """Let go of the blocks before `row`. Those that have not come yet are skipped."""
-        self.first, self._known = max(self.first, row), max(self._known, row)
+        """Drop the blocks before `row`, and skip any such blocks that have not arrived yet."""
+        self.first, self._received_until = max(self.first, row), max(self._received_until, row)
         while self._blocks and self._blocks[0].stop <= row:
             self._blocks.popleft()
 
     def reach(self, row: int) -> int:
-        """Wait for the blocks before `row`. Returns it, or the pass's length if that is less."""
-        while self._known < row and not self._ended:
+        """Wait for the blocks before `row`. Return `row`, or the epoch's length if that is less."""
+        while self._received_until < row and not self._ended:
             self._receive()
-        return min(row, self._produced) if self._ended else row
+        return min(row, self._produced_rows) if self._ended else row
 
     def look_ahead(self, row: int) -> None:
-        """Ask for more blocks once `row` lies in the newest, and take them in if they have come."""
-        if self._ended or row < self._newest:
+        """Request more blocks once `row` reaches the last reply. Accept them if they are ready."""
+        if self._ended or row < self._last_reply_start:
             return
-        self._ask()
-        if ray.wait([self._call], timeout=0)[0]:
-            with contextlib.suppress(exceptions.RayTaskError):  # For the step that needs the rows.
+        self._request_blocks()
+        if ray.wait([self._pending_reply], timeout=0)[0]:
+            with contextlib.suppress(
+                exceptions.RayTaskError
+            ):  # The step that needs the rows raises.
                 self._receive()
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
-        """Yield the blocks that hold any of these rows, which have been reached."""
+        """Yield the received blocks that hold any of the rows from `start` to `stop`."""
         for block in self._blocks:
             if block.start >= stop:
                 return
@@ -189,31 +198,36 @@ class BlockReader:
                 yield block
 
     def slices(self, start: int, stop: int) -> list[Any]:
+        """Return rows `start` to `stop`, as one table for each block that they span."""
         return [b.slice(max(start, b.start), min(stop, b.stop)) for b in self.blocks(start, stop)]
 
     def take(self, rows: np.ndarray) -> list[Any] | None:
-        """Skip to these ascending rows and return them, or None if the pass ends before."""
+        """Wait for these ascending rows. Return them as tables, or None if the data ends first."""
         if self.reach(int(rows[-1]) + 1) <= rows[-1]:
             return None
         blocks = self.blocks(int(rows[0]), int(rows[-1]) + 1)
         parts = ((block, rows[(block.start <= rows) & (rows < block.stop)]) for block in blocks)
-        return [block.take(own) for block, own in parts if len(own)]
+        return [block.take(block_rows) for block, block_rows in parts if len(block_rows)]
 
-    def _ask(self) -> None:
-        if self._call is None:
-            self._call = self._coordinator.blocks.remote(self.of, self._rank, self._known)
+    def _request_blocks(self) -> None:
+        """Ask the coordinator for the next blocks, unless a request is already pending."""
+        if self._pending_reply is None:
+            self._pending_reply = self._coordinator.blocks.remote(
+                self.of, self._rank, self._received_until
+            )
 
     def _receive(self) -> None:
-        self._ask()
-        reply: BlockReply = ray.get(self._call)
-        if reply.rows > self._produced:
+        """Wait for the coordinator's reply, and start to prefetch from its blocks."""
+        self._request_blocks()
+        reply: BlockReply = ray.get(self._pending_reply)
+        if reply.rows > self._produced_rows:
             with self._busy():
-                self._produced = reply.rows
-        self._call, self._ended = None, reply.ended
+                self._produced_rows = reply.rows
+        self._pending_reply, self._ended = None, reply.ended
         blocks = [Block(info, self._node) for info in reply.blocks if info.stop > self.first]
         if blocks:
-            self._newest, self._known = blocks[0].start, blocks[-1].stop
+            self._last_reply_start, self._received_until = blocks[0].start, blocks[-1].stop
         for block in blocks:
             self._blocks.append(block)
-            if self._share is not None:
-                block.prefetch(self._share)
+            if self._rank_rows is not None:
+                block.prefetch(self._rank_rows)

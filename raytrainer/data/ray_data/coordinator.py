@@ -1,4 +1,4 @@
-"""The actor that executes a dataset for all ranks. It hands out references, never rows."""
+"""Define the actor that executes a dataset for all ranks, and hands out references to blocks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _THREADS = 32  # Further ranks queue, but only while these wait for the next blo
 
 
 class ExecutionRequest(NamedTuple):
-    """One execution. All ranks make the same passes over the data, and number them alike."""
+    """Identifies one execution of a dataset. All ranks count the executions alike, by `number`."""
 
     number: int
     epoch: int
@@ -25,38 +25,47 @@ class ExecutionRequest(NamedTuple):
 
 
 class DataCoordinator:
-    """It holds nothing that a checkpoint needs, so a new one can take its place."""
+    """Executes a dataset for all ranks, as an actor that hands out references and never rows.
+
+    The actor holds nothing that a checkpoint needs, so a new one can take its place.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._pickled = cloudpickle.dumps(dataset)
-        self._number = 0
+        self._execution_number = 0
         self._execution: Execution | None = None
         self._lock = threading.Lock()
 
-    def blocks(self, of: ExecutionRequest, rank: int, row: int) -> BlockReply:
-        """Return the next blocks of a pass from `row` on. A new pass ends the one before it."""
+    def blocks(self, request: ExecutionRequest, rank: int, row: int) -> BlockReply:
+        """Return an execution's blocks from `row` on. A new execution ends the previous one."""
         with self._lock:
-            if of.number > self._number:
+            if request.number > self._execution_number:
                 self.close()
-                dataset = seeded_plan.repeatable(self._pickled, of.seed, of.epoch)
-                self._execution, self._number = Execution(dataset, of.ranks), of.number
-            if of.number < self._number or self._execution is None:
-                raise StreamLostError("Another pass has begun")
+                dataset = seeded_plan.repeatable(self._pickled, request.seed, request.epoch)
+                self._execution, self._execution_number = (
+                    Execution(dataset, request.ranks),
+                    request.number,
+                )
+            if request.number < self._execution_number or self._execution is None:
+                raise StreamLostError("A newer execution of the dataset has replaced this one")
             execution = self._execution
         return execution.after(rank, row)
 
     def fingerprint(self) -> dict[str, str | int | None]:
+        """Return the facts that identify the dataset, which takes reading its first rows."""
         return fingerprint.of(self._pickled)
 
     def close(self) -> None:
-        """End the pass, so that Ray Data gives its share of the cluster to other datasets."""
+        """End the execution, so that Ray Data gives its share of the cluster to other datasets."""
         if self._execution is not None:
             self._execution.close()
 
 
 def start(dataset: Any) -> Any:
-    """Start a coordinator on this node. It ends with this process at the latest."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    """Start a coordinator actor on this node. The actor ends with this process at the latest."""
+    on_this_node = NodeAffinitySchedulingStrategy(
+        ray.get_runtime_context().get_node_id(), soft=True
+    )
     actor: Any = ray.remote(DataCoordinator)
-    options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": _THREADS}
+    options = {"num_cpus": 0, "scheduling_strategy": on_this_node, "max_concurrency": _THREADS}
     return actor.options(**options).remote(dataset)

@@ -1,4 +1,4 @@
-"""Lets a dataset's tasks and actors start where placement groups have reserved the CPUs.
+"""Let a dataset's tasks and actors start although placement groups have reserved the CPUs.
 
 Ray Data plans with all of the cluster's CPUs, and many of its tasks take no options. So their
 requests are lowered in Ray's launch hook, in the coordinator's process, which runs nothing else.
@@ -17,7 +17,7 @@ from ray.data import ActorPoolStrategy
 from raytrainer.data.ray_data import seeded_plan
 
 # These submit all of their tasks at once. Ray Data limits the others itself, and pauses them.
-_UNLIMITED = ("planner.exchange.", "_internal.split", "zip_operator", "sort_sampling")
+_UNTHROTTLED_MODULES = ("planner.exchange.", "_internal.split", "zip_operator", "sort_sampling")
 
 
 def at_most(tasks: int, name: str) -> dict[str, float]:
@@ -26,72 +26,82 @@ def at_most(tasks: int, name: str) -> dict[str, float]:
 
 
 class CpuBudget:
-    """The CPUs that one execution may ask for. What needs more shares those of the workers."""
+    """Limits the CPUs that one execution reserves. Tasks that need more share the workers' CPUs."""
 
     def __init__(self) -> None:
-        self._total = total = ray.cluster_resources().get("CPU", 0)
-        free = min(ray.available_resources().get("CPU", 0), _unreserved(pending=True))
+        self._total_cpus = total = ray.cluster_resources().get("CPU", 0)
+        free = min(ray.available_resources().get("CPU", 0), _unreserved_cpus(pending=True))
         # Ray Data starts a task for each CPU of the cluster, and paused tasks would hold the few.
-        self._free = free if 2 * free >= total else 0
-        self._largest = 0.0  # Of the requests that were left as they are.
+        self._free_cpus = free if 2 * free >= total else 0
+        self._largest_request = 0.0  # The largest CPU request that was left unchanged.
         sizes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
         smallest = min(filter(None, sizes), default=1)
-        self._slot = at_most(max(int(smallest), 1), "shuffle")
+        self._shuffle_resources = at_most(max(int(smallest), 1), "shuffle")
 
     def apply(self, dataset: Any) -> None:
-        """Apply it to the dataset's actors, and to all tasks that this process launches."""
-        hook: Any = self._on_task
+        """Apply the budget to the dataset's actors, and to all tasks that this process launches."""
+        hook: Any = self._adjust_task_resources
         ray.remote_function._task_launch_hook = hook
         for operator in seeded_plan.operators(dataset):
             if isinstance(seeded_plan.get(operator, "compute"), ActorPoolStrategy):
                 self._limit_actors(operator)
-        for name in () if self._free else ("join", "hash_shuffle", "hash_aggregate"):
+        for name in () if self._free_cpus else ("join", "hash_shuffle", "hash_aggregate"):
             setattr(dataset.context, f"{name}_operator_actor_num_cpus_override", 0)
 
     def is_starved(self) -> bool:
-        """Whether placement groups have since reserved CPUs that its tasks wait for."""
-        return bool(self._largest) and _unreserved(pending=False) < self._largest
+        """Return whether placement groups have since reserved CPUs that the execution needs."""
+        return (
+            bool(self._largest_request) and _unreserved_cpus(pending=False) < self._largest_request
+        )
 
-    def _on_task(self, function: Any, resources: dict[str, float], strategy: Any) -> None:
+    def _adjust_task_resources(
+        self, function: Any, resources: dict[str, float], strategy: Any
+    ) -> None:
+        """Remove a launching task's CPU request, in place, if the free CPUs cannot satisfy it."""
         cpus = resources.get("CPU", 0)
         if not cpus or hasattr(strategy, "placement_group"):
             return
-        if cpus <= self._free:
-            self._largest = max(self._largest, cpus)
+        if cpus <= self._free_cpus:
+            self._largest_request = max(self._largest_request, cpus)
             return
         del resources["CPU"]
-        if any(name in function.module_name for name in _UNLIMITED):
-            resources.update(self._slot)
+        if any(name in function.module_name for name in _UNTHROTTLED_MODULES):
+            resources.update(self._shuffle_resources)
 
     def _limit_actors(self, operator: Any) -> None:
-        """Every pool gets a function for its options, since that keeps Ray from fusing it."""
-        fixed, own = (
-            seeded_plan.get(operator, "ray_remote_args"),
-            seeded_plan.get(operator, "ray_remote_args_fn"),
-        )
+        """Fit the CPU requests and the size of an operator's actor pool to the budget.
+
+        Every pool gets an options function, even where CPUs are free: that keeps Ray from fusing
+        the operator, so the plan is always the same.
+        """
+        fixed_options = seeded_plan.get(operator, "ray_remote_args")
+        user_options_fn = seeded_plan.get(operator, "ray_remote_args_fn")
         if seeded_plan.kind(operator).startswith("Read"):  # Reads take no such function.
-            fixed |= {} if self._free else {"num_cpus": 0}
+            fixed_options |= {} if self._free_cpus else {"num_cpus": 0}
             return
 
         def options() -> dict[str, Any]:
-            found = dict(own()) if own else {}
-            cpus = (fixed | found).get("num_cpus", 1)
-            if cpus >= self._free:  # An actor keeps its CPUs, so some must be left for the tasks.
-                return found | {"num_cpus": 0}
-            self._free -= cpus
-            self._largest = max(self._largest, cpus)
-            return found
+            user_options = dict(user_options_fn()) if user_options_fn else {}
+            cpus = (fixed_options | user_options).get("num_cpus", 1)
+            if (
+                cpus >= self._free_cpus
+            ):  # An actor keeps its CPUs, so some must be left for the tasks.
+                return user_options | {"num_cpus": 0}
+            self._free_cpus -= cpus
+            self._largest_request = max(self._largest_request, cpus)
+            return user_options
 
         seeded_plan.put(operator, "ray_remote_args_fn", options)
-        if not fixed.get("num_gpus") and (cpus := fixed.get("num_cpus", 1)):
-            pool = seeded_plan.get(
-                operator, "compute"
-            )  # Actors without a CPU would have no other limit.
-            pool.max_size = min(pool.max_size, max(int(self._total // cpus), pool.initial_size))
+        if not fixed_options.get("num_gpus") and (cpus := fixed_options.get("num_cpus", 1)):
+            # Actors that ask for no CPU would have no other limit.
+            pool = seeded_plan.get(operator, "compute")
+            pool.max_size = min(
+                pool.max_size, max(int(self._total_cpus // cpus), pool.initial_size)
+            )
 
 
-def _unreserved(pending: bool) -> float:
-    """Return the CPUs that no placement group holds, or with `pending` also waits for."""
+def _unreserved_cpus(pending: bool) -> float:
+    """Return the number of CPUs that no placement group holds or, with `pending`, waits for."""
     groups = ray.util.placement_group_table().values()
     ignored = ("REMOVED",) if pending else ("REMOVED", "PENDING")
     bundles = (b for g in groups if g["state"] not in ignored for b in g["bundles"].values())

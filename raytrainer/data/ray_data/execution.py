@@ -1,4 +1,4 @@
-"""One execution of a dataset, as a list of blocks that the ranks go through at their own pace."""
+"""Execute a dataset once, into a queue of blocks that each rank reads at its own pace."""
 
 from __future__ import annotations
 
@@ -15,57 +15,59 @@ from raytrainer.data.ray_data.cpu_budget import CpuBudget
 
 _POLL_SECONDS = 1.0
 _STARVED_SECONDS = 5.0
-# The blocks that wait for the fastest rank: two of any size, or more small ones.
+# These limit the blocks that wait for the fastest rank: two of any size, or more small ones.
 _AHEAD_BLOCKS, _AHEAD_BYTES = 64, 32 << 20
 _INLINE_BYTES = 64 << 10  # Ray keeps a smaller block with its owner, and not on a node.
 
 
 class BlockInfo(NamedTuple):
-    """A reference to the block that holds rows `start` to `stop` of the execution."""
+    """Refers to the block that holds rows `start` to `stop` of an execution."""
 
     ref: Any
     start: int
     stop: int
     size: int  # In bytes.
-    nodes: list[str]  # Those that have a copy.
+    nodes: list[str]  # The ids of the nodes that have a copy.
 
 
 class BlockReply(NamedTuple):
+    """Holds the next blocks for a rank, and how far the execution has got."""
+
     blocks: list[BlockInfo]
-    rows: int  # Those that the execution has produced so far.
+    rows: int  # The number of rows that the execution has produced so far.
     ended: bool  # No block follows these.
 
 
 class Execution:
-    """Runs in a thread of its own. It keeps a block until every rank has asked for a later one."""
+    """Runs a dataset in a background thread, and keeps each block until all ranks are past it."""
 
     def __init__(self, dataset: Any, ranks: int) -> None:
         self._budget = CpuBudget()
         self._blocks: deque[BlockInfo] = deque()
-        self._cursors = [0] * ranks
-        self._rows = self._taken = 0
+        self._cursors = [0] * ranks  # The row that each rank last asked for.
+        self._rows = self._furthest_row = 0
         self._ended = self._closed = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
-        self._checked = time.monotonic()
+        self._last_check_time = time.monotonic()
         self._budget.apply(dataset)
         DataContext._set_current(dataset.context)
         self._thread = threading.Thread(target=self._run, args=(dataset,), daemon=True)
         self._thread.start()
 
     def after(self, rank: int, row: int) -> BlockReply:
-        """Return the blocks from the one that holds `row` on, or none if they take a while.
+        """Return a few blocks from the one that holds `row` on, or none after a short wait.
 
-        It raises the dataset's error once the blocks before that are used up.
+        An error of the dataset is raised once the blocks before it are used up.
         """
         with self._changed:
-            self._cursors[rank], self._taken = row, max(self._taken, row)
-            self._release()
+            self._cursors[rank], self._furthest_row = row, max(self._furthest_row, row)
+            self._release_consumed()
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._rows > row or self._ended, _POLL_SECONDS)
-            blocks = _first_few([block for block in self._blocks if block.stop > row])
+            blocks = _limit_to_prefetch([block for block in self._blocks if block.stop > row])
             if blocks:
-                self._taken = max(self._taken, blocks[-1].stop)
+                self._furthest_row = max(self._furthest_row, blocks[-1].stop)
                 self._changed.notify_all()
             elif self._error is not None:
                 raise self._error
@@ -75,18 +77,20 @@ class Execution:
             return BlockReply(blocks, self._rows, self._ended and is_last and self._error is None)
 
     def close(self) -> None:
+        """Stop the execution and drop its blocks. Further requests raise `StreamLostError`."""
         with self._changed:
             # No rank may take an execution that was broken off for the end of the data.
-            self._closed, self._error = True, StreamLostError("Its pass has been ended")
+            self._closed, self._error = True, StreamLostError("The execution was closed")
             self._blocks.clear()
             self._changed.notify_all()
-        self._thread.join(_POLL_SECONDS)  # Else it ends when its next block comes.
+        self._thread.join(_POLL_SECONDS)  # A thread that is still busy ends at its next block.
 
     def _run(self, dataset: Any) -> None:
+        """Queue the dataset's blocks until it ends, fails or is closed. This is the thread's body."""
         error = None
         try:
             for bundle in dataset._execute_to_iterator()[0]:
-                if not self._add(bundle):
+                if not self._add_bundle(bundle):
                     break
         except BaseException as raised:
             error = raised
@@ -96,44 +100,50 @@ class Execution:
         if (executor := dataset._current_executor) is not None:
             executor.shutdown(force=False)
 
-    def _add(self, bundle: Any) -> bool:
-        """Add a bundle's blocks, and wait until more are needed. Returns False if closed."""
+    def _add_bundle(self, bundle: Any) -> bool:
+        """Queue a bundle's blocks, and wait until more are needed. Return False once closed."""
         pairs = [p for p in zip(bundle.block_refs, bundle.metadata, strict=True) if p[1].num_rows]
-        large = [ref for ref, about in pairs if about.size_bytes > _INLINE_BYTES]
-        places = get_object_locations(large) if large else {}
+        large = [ref for ref, metadata in pairs if metadata.size_bytes > _INLINE_BYTES]
+        locations = get_object_locations(large) if large else {}
         with self._changed:
-            for ref, about in pairs:
-                nodes = places.get(ref, {}).get("node_ids", [])
-                start, self._rows = self._rows, self._rows + about.num_rows
-                self._blocks.append(BlockInfo(ref, start, self._rows, about.size_bytes, nodes))
-            self._release()
-            self._checked = time.monotonic()
+            for ref, metadata in pairs:
+                nodes = locations.get(ref, {}).get("node_ids", [])
+                start, self._rows = self._rows, self._rows + metadata.num_rows
+                self._blocks.append(BlockInfo(ref, start, self._rows, metadata.size_bytes, nodes))
+            self._release_consumed()
+            self._last_check_time = time.monotonic()
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._closed or self._has_room())
             return not self._closed
 
     def _has_room(self) -> bool:
-        return not _is_plenty([block for block in self._blocks if block.stop > self._taken])
+        """Return whether the fastest rank has too few blocks waiting for it."""
+        return not _fills_prefetch(
+            [block for block in self._blocks if block.stop > self._furthest_row]
+        )
 
-    def _release(self) -> None:
+    def _release_consumed(self) -> None:
+        """Drop the blocks that the slowest rank has passed."""
         slowest = min(self._cursors)
         while self._blocks and self._blocks[0].stop <= slowest:
             self._blocks.popleft()
 
     def _check_cpus(self) -> None:
-        if time.monotonic() - self._checked > _STARVED_SECONDS:
-            self._checked = time.monotonic()
+        """Raise `StreamLostError` if no block has come for a while and the CPUs were taken."""
+        if time.monotonic() - self._last_check_time > _STARVED_SECONDS:
+            self._last_check_time = time.monotonic()
             if self._budget.is_starved():
                 self._error = StreamLostError("Placement groups have taken its CPUs")
                 raise self._error
 
 
-def _is_plenty(blocks: list[BlockInfo]) -> bool:
+def _fills_prefetch(blocks: list[BlockInfo]) -> bool:
+    """Return whether the blocks reach the prefetch limit, in number or in bytes."""
     is_large = len(blocks) >= 2 and sum(block.size for block in blocks) >= _AHEAD_BYTES
     return is_large or len(blocks) >= _AHEAD_BLOCKS
 
 
-def _first_few(blocks: list[BlockInfo]) -> list[BlockInfo]:
-    """Limit what a rank fetches ahead. A materialized dataset comes as one bundle."""
+def _limit_to_prefetch(blocks: list[BlockInfo]) -> list[BlockInfo]:
+    """Return the leading blocks up to the prefetch limit. A materialized dataset is one bundle."""
     counts = range(1, min(len(blocks), _AHEAD_BLOCKS) + 1)
-    return blocks[: next((n for n in counts if _is_plenty(blocks[:n])), len(blocks))]
+    return blocks[: next((n for n in counts if _fills_prefetch(blocks[:n])), len(blocks))]

@@ -1,4 +1,4 @@
-"""Describes a dataset by digests that depend on no seed, no cluster and no folder."""
+"""Fingerprint a Ray dataset by digests that depend on no seed, no cluster and no folder."""
 
 from __future__ import annotations
 
@@ -19,71 +19,87 @@ from pyarrow.fs import FileSelector, FileType
 from raytrainer.data.ray_data import StreamLostError, block_ops, seeded_plan
 from raytrainer.data.ray_data.execution import Execution
 
-_ROWS = 1024
-_HIDDEN = re.compile(r"/[._]")
-_REORDERING = (*seeded_plan.SHUFFLES, "Repartition", "StreamingRepartition")
-_BLOCKING = ("Sort", "TopN", "Aggregate", "Join")  # No row comes out until all have gone in.
+_DIGESTED_ROWS = 1024
+_HIDDEN_FILE = re.compile(r"/[._]")
+_REORDERING_OPERATORS = (*seeded_plan.SHUFFLES, "Repartition", "StreamingRepartition")
+_BLOCKING_OPERATORS = (
+    "Sort",
+    "TopN",
+    "Aggregate",
+    "Join",
+)  # No row comes out until all have gone in.
 
 
 def of(pickled: bytes) -> dict[str, str | int | None]:
-    """Return named facts, each None if it is unknown. It reads the first rows once or twice."""
+    """Return named facts about a pickled dataset, with None for each that is unknown.
+
+    The dataset is executed for its first rows: twice if it runs user code, which may be random.
+    """
     operators = seeded_plan.operators(seeded_plan.repeatable(pickled, 0, 0))
-    sources = [each for each in operators if not each.input_dependencies]
+    sources = [op for op in operators if not op.input_dependencies]
     facts: dict[str, str | int | None] = {
-        "source rows": _total([_attempt(_rows_of, each) for each in sources]),
-        "source bytes": _total([_attempt(_bytes_of, each) for each in sources]),
-        "filters": _hex([_selection(each) for each in operators if _selection(each)]),
+        "source rows": _sum_if_known([_attempt(_source_rows, op) for op in sources]),
+        "source bytes": _sum_if_known([_attempt(_source_bytes, op) for op in sources]),
+        "filters": _hex_digest([_describe_filter(op) for op in operators if _describe_filter(op)]),
         "columns": None,
         "first rows": None,
     }
-    if first := _attempt(_first_rows, pickled):
+    if first := _attempt(_digest_first_rows, pickled):
         has_code = any(
-            seeded_plan.get(each, "fn") or seeded_plan.get(each, "exprs") for each in operators
+            seeded_plan.get(op, "fn") or seeded_plan.get(op, "exprs") for op in operators
         )
-        again = _attempt(_first_rows, pickled) or {} if has_code else first
-        # A column that differs between the two is augmented, or made anew as a UUID is.
-        stable = sorted(item for item in first.items() if item in again.items())
-        facts |= {"columns": _hex(sorted(first)), "first rows": _hex(stable) if stable else None}
+        second = _attempt(_digest_first_rows, pickled) or {} if has_code else first
+        # A column that differs between the two is random, such as an augmented image or a UUID.
+        stable = sorted(item for item in first.items() if item in second.items())
+        facts |= {
+            "columns": _hex_digest(sorted(first)),
+            "first rows": _hex_digest(stable) if stable else None,
+        }
     return facts
 
 
-def _attempt(find: Callable[[Any], Any], subject: Any) -> Any:
-    """Return None in place of an error, which the pass over the data will raise in its turn."""
+def _attempt(compute: Callable[[Any], Any], subject: Any) -> Any:
+    """Return `compute(subject)`, or None if it fails. Reading the data will raise that error."""
     try:
-        return find(subject)
+        return compute(subject)
     except StreamLostError:
         raise
     except Exception:
         return None
 
 
-def _hex(value: Any) -> str:
+def _hex_digest(value: Any) -> str:
+    """Return a value's CRC as eight hexadecimal digits."""
     return f"{block_ops.digest(value):08x}"
 
 
-def _total(counts: list[Any]) -> int | None:
+def _sum_if_known(counts: list[Any]) -> int | None:
+    """Return the sum of the counts, or None if any of them is unknown."""
     return None if None in counts else int(sum(counts))
 
 
-def _rows_of(source: Any) -> int | None:
+def _source_rows(source: Any) -> int | None:
+    """Return the number of rows that a source operator's metadata states, if any."""
     return source.infer_metadata().num_rows  # type: ignore[no-any-return]
 
 
-def _bytes_of(source: Any) -> int | None:
-    """Return the size of the files that it reads, if it reads any."""
+def _source_bytes(source: Any) -> int | None:
+    """Return the total size of the files that a source operator reads."""
     if seeded_plan.kind(source) != "ListFiles":
-        return _total(seeded_plan.get(source, "datasource")._file_sizes())
-    files, found = source.filesystem, source.filesystem.get_file_info(source.paths)
-    for folder in [each for each in found if each.type == FileType.Directory]:
-        inside = files.get_file_info(FileSelector(folder.path, recursive=True))
-        skip = len(folder.path.rstrip("/"))
-        found += [each for each in inside if not _HIDDEN.search(each.path, skip)]
-    endings = tuple(source.file_extensions or [""])
-    return sum(each.size for each in found if each.is_file and each.base_name.endswith(endings))
+        return _sum_if_known(seeded_plan.get(source, "datasource")._file_sizes())
+    filesystem, entries = source.filesystem, source.filesystem.get_file_info(source.paths)
+    for folder in [entry for entry in entries if entry.type == FileType.Directory]:
+        inside = filesystem.get_file_info(FileSelector(folder.path, recursive=True))
+        prefix_length = len(folder.path.rstrip("/"))
+        entries += [entry for entry in inside if not _HIDDEN_FILE.search(entry.path, prefix_length)]
+    suffixes = tuple(source.file_extensions or [""])
+    return sum(
+        entry.size for entry in entries if entry.is_file and entry.base_name.endswith(suffixes)
+    )
 
 
-def _selection(operator: Any) -> list[Any]:
-    """Describe an operator that drops rows, since the first rows may not show what it drops."""
+def _describe_filter(operator: Any) -> list[Any]:
+    """Describe a filter or a limit by its arguments, since the first rows may not show its effect."""
     if seeded_plan.kind(operator) == "Limit":
         return [seeded_plan.get(operator, "limit")]
     if seeded_plan.kind(operator) != "Filter":
@@ -91,26 +107,27 @@ def _selection(operator: Any) -> list[Any]:
     if (expression := seeded_plan.get(operator, "predicate_expr")) is not None:
         return [repr(expression)] if "RANDOM" not in repr(expression).upper() else []
     code = getattr(seeded_plan.get(operator, "fn"), "__code__", None)
-    named = (seeded_plan.get(operator, "fn_kwargs") or {}).values()
-    values = [*_constants(code), *(seeded_plan.get(operator, "fn_args") or ()), *named]
-    return [repr(each) for each in values if isinstance(each, int | float)]
+    keyword_values = (seeded_plan.get(operator, "fn_kwargs") or {}).values()
+    values = [*_constants(code), *(seeded_plan.get(operator, "fn_args") or ()), *keyword_values]
+    return [repr(value) for value in values if isinstance(value, int | float)]
 
 
 def _constants(code: CodeType | None) -> Iterator[Any]:
+    """Yield the constants of a code object and of the functions nested in it."""
     for value in code.co_consts if code else ():
         yield from _constants(value) if isinstance(value, CodeType) else [value]
 
 
-def _first_rows(pickled: bytes) -> dict[str, int]:
+def _digest_first_rows(pickled: bytes) -> dict[str, int]:
     """Return a digest of each column of the first rows, as they come without any shuffle."""
     dataset = seeded_plan.repeatable(pickled, 0, 0)
-    dataset._logical_plan._dag = _unshuffled(dataset._logical_plan.dag)
+    dataset._logical_plan._dag = _remove_shuffles(dataset._logical_plan.dag)
     blocking = (
-        each for each in seeded_plan.operators(dataset) if seeded_plan.kind(each) in _BLOCKING
+        op for op in seeded_plan.operators(dataset) if seeded_plan.kind(op) in _BLOCKING_OPERATORS
     )
     if (first := next(blocking, None)) is not None:
         dataset._logical_plan._dag = first.input_dependencies[0]
-    execution, blocks, row = Execution(dataset.limit(_ROWS), 1), [], 0
+    execution, blocks, row = Execution(dataset.limit(_DIGESTED_ROWS), 1), [], 0
     with contextlib.closing(execution):
         while True:
             reply = execution.after(0, row)
@@ -122,28 +139,36 @@ def _first_rows(pickled: bytes) -> dict[str, int]:
     return {name: block_ops.digest(column) for name, column in columns.items()}
 
 
-def _unshuffled(operator: Any) -> Any:
-    """Take the operators that only reorder rows out of a plan, which is changed in place."""
+def _remove_shuffles(operator: Any) -> Any:
+    """Remove the operators that only reorder rows from a plan, in place. Return its new root."""
     inputs = operator.input_dependencies
-    inputs[:] = map(_unshuffled, inputs)
-    if seeded_plan.kind(operator) in _REORDERING:
+    inputs[:] = map(_remove_shuffles, inputs)
+    if seeded_plan.kind(operator) in _REORDERING_OPERATORS:
         return inputs[0]
     if hasattr(indexer := seeded_plan.get(operator, "file_indexer"), "_num_actors"):
-        indexer._num_actors = 1  # Each is a new process, and few footers are needed.
+        indexer._num_actors = 1  # Each actor is a new process, and few footers are needed.
     if seeded_plan.kind(operator) == "MapBatches":
-        seeded_plan.put(operator, "fn", _with_fixed_draws(seeded_plan.get(operator, "fn")))
+        seeded_plan.put(operator, "fn", _with_fixed_seeds(seeded_plan.get(operator, "fn")))
     return operator
 
 
-def _with_fixed_draws(function: Any) -> Any:
-    """Two executions could not show that a function draws once for a batch, and mostly alike."""
+def _with_fixed_seeds(function: Any) -> Any:
+    """Wrap a `map_batches` function so that each call draws the same random numbers.
+
+    Comparing two executions would miss a function that draws once for a whole batch, because both
+    executions often draw alike.
+    """
     call = function.__call__ if inspect.isclass(function) else function
-    lazy = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
-    if any(is_lazy(call) for is_lazy in lazy):
+    lazy_checks = (
+        inspect.iscoroutinefunction,
+        inspect.isasyncgenfunction,
+        inspect.isgeneratorfunction,
+    )
+    if any(is_lazy(call) for is_lazy in lazy_checks):
         return function
 
     def seeded(*arguments: Any, **options: Any) -> Any:
-        with _fixed_draws():
+        with _fixed_seeds():
             return call(*arguments, **options)
 
     if inspect.isclass(function):
@@ -152,8 +177,8 @@ def _with_fixed_draws(function: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _fixed_draws() -> Iterator[None]:
-    """Seed the global generators, and give them back as they were: the process runs other tasks."""
+def _fixed_seeds() -> Iterator[None]:
+    """Seed the global generators, and restore them on exit, since the process runs other tasks."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002

@@ -1,7 +1,7 @@
-"""Digests of a few rows of an epoch, which show whether another execution has the same order.
+"""Check that a new execution of a dataset has the same row order, by digests of a few rows.
 
 Each column has its own digest. So a random augmentation of one column does no harm, as long as
-another, such as the label or an id, shows that the rows are the same.
+another column, such as the label or an id, shows that the rows are the same.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ import numpy as np
 from raytrainer.data.ray_data import block_ops
 from raytrainer.data.ray_data.block_reader import Block, BlockReader
 
-_LEAST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 256, 8 << 20
+_MIN_ROWS, _MAX_ROWS, _MAX_BYTES = 32, 256, 8 << 20
 
 
 class RowDigest(NamedTuple):
-    """`columns` maps the digest of each column's name to that of its values in `rows`."""
+    """Holds sampled row numbers, and maps each column name's digest to that of its values there."""
 
     rows: list[int]
     columns: dict[int, int]
 
 
-class _Used(NamedTuple):
-    """A table that this rank has read from. It stays readable if its coordinator dies."""
+class _UsedBlock(NamedTuple):
+    """Holds the rows that this rank fetched from a block. They outlive the coordinator."""
 
     block: Block
     table: Any
@@ -34,60 +34,69 @@ class _Used(NamedTuple):
 
 
 class OrderChecker:
-    """One rank's marks: of the first blocks that it has used in an epoch, and of the latest."""
+    """Tracks digests of the first and the latest rows that one rank has read in an epoch."""
 
     def __init__(self, epoch: int, stored: list[Any] | None = None) -> None:
         self.epoch = epoch
-        marks = [RowDigest(*each) for each in stored or ()]
-        self._first, self._last = marks[:-1], marks[-1:]  # Each has one at most.
-        self._latest: deque[_Used] = deque()
+        digests = [RowDigest(*fields) for fields in stored or ()]
+        self._first_digest, self._last_digest = (
+            digests[:-1],
+            digests[-1:],
+        )  # Each list has one item at most.
+        self._recent_blocks: deque[_UsedBlock] = deque()
         self._is_stale = False
 
     def note(self, block: Block) -> None:
-        """This rank has read rows from the block."""
-        if self._latest and block.start <= self._latest[-1].block.start:
+        """Record that this rank has read rows from the block."""
+        if self._recent_blocks and block.start <= self._recent_blocks[-1].block.start:
             return
-        self._latest.append(_Used(block, *block.fetched()))
+        self._recent_blocks.append(_UsedBlock(block, *block.fetched()))
         self._is_stale = True
-        while sum(len(each.rows) for each in islice(self._latest, 1, None)) >= _MOST_ROWS:
-            self._first = self._first or [_mark(list(self._latest))]
-            self._latest.popleft()
+        while sum(len(used.rows) for used in islice(self._recent_blocks, 1, None)) >= _MAX_ROWS:
+            self._first_digest = self._first_digest or [_digest_rows(list(self._recent_blocks))]
+            self._recent_blocks.popleft()
 
     def all(self) -> list[RowDigest]:
-        """Return them in the order of their rows. It waits for nothing."""
+        """Return the row digests in the order of their rows, without waiting for Ray."""
         if self._is_stale:
-            self._last, self._is_stale = [_mark(list(self._latest))], False
-        return self._first + self._last
+            self._last_digest, self._is_stale = [_digest_rows(list(self._recent_blocks))], False
+        return self._first_digest + self._last_digest
 
     def are_in(self, reader: BlockReader, start: int) -> bool:
-        """Whether a new pass has the marked rows. It releases no row from `start` on."""
-        for mark in sorted(self.all()):
-            reader.release(min(mark.rows[0], start))
-            if (found := reader.take(np.array(mark.rows))) is None:
+        """Return whether a new execution gives the same values at the digested rows.
+
+        The reader is advanced, but no row from `start` on is released.
+        """
+        for expected in sorted(self.all()):
+            reader.release(min(expected.rows[0], start))
+            if (tables := reader.take(np.array(expected.rows))) is None:
                 return False
             columns = {
-                block_ops.digest(name): each for name, each in block_ops.to_numpy(found).items()
+                block_ops.digest(name): values
+                for name, values in block_ops.to_numpy(tables).items()
             }
-            same = [
-                c for name, c in columns.items() if block_ops.digest(c) == mark.columns.get(name)
+            matching = [
+                c
+                for name, c in columns.items()
+                if block_ops.digest(c) == expected.columns.get(name)
             ]
             # A column that has one value throughout would be the same for any rows.
-            varies = any(len(set(map(block_ops.digest, column))) > 1 for column in same)
-            is_equal = len(same) == len(columns.keys() & mark.columns.keys()) > 0
+            varies = any(len(set(map(block_ops.digest, column))) > 1 for column in matching)
+            is_equal = len(matching) == len(columns.keys() & expected.columns.keys()) > 0
             if not (is_equal or varies):
                 return False
         return True
 
 
-def _mark(used: list[_Used]) -> RowDigest:
-    """Mark rows that are spread evenly over these tables."""
-    info = used[-1].block.info
-    fitting = _MOST_BYTES * (info.stop - info.start) // max(info.size, 1)
-    held = sum(len(each.rows) for each in used)
-    stride = -(-held // min(max(fitting, _LEAST_ROWS), _MOST_ROWS))
-    rows = [int(row) for each in used for row in each.rows[::stride]]
-    parts = [block_ops.taken(each.table, np.arange(0, len(each.rows), stride)) for each in used]
+def _digest_rows(blocks: list[_UsedBlock]) -> RowDigest:
+    """Return a digest of rows that are spread evenly over the given blocks."""
+    info = blocks[-1].block.info
+    affordable_rows = _MAX_BYTES * (info.stop - info.start) // max(info.size, 1)
+    num_rows = sum(len(used.rows) for used in blocks)
+    stride = -(-num_rows // min(max(affordable_rows, _MIN_ROWS), _MAX_ROWS))
+    rows = [int(row) for used in blocks for row in used.rows[::stride]]
+    parts = [block_ops.taken(used.table, np.arange(0, len(used.rows), stride)) for used in blocks]
     columns = block_ops.to_numpy(parts).items()
     return RowDigest(
-        rows, {block_ops.digest(name): block_ops.digest(each) for name, each in columns}
+        rows, {block_ops.digest(name): block_ops.digest(values) for name, values in columns}
     )

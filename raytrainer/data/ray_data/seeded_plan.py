@@ -1,4 +1,4 @@
-"""Makes private copies of a dataset whose order depends only on a seed and an epoch."""
+"""Copy a Ray dataset and seed its plan, so that its order depends only on a seed and an epoch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ray.data import DataContext, FileShuffleConfig
 
 SHUFFLES = ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
 
-_LEAST_READ_BLOCKS = 8  # In place of Ray's twice the cluster's CPUs.
+_MIN_READ_BLOCKS = 8  # Ray's own minimum is twice the cluster's CPUs.
 
 
 def repeatable(pickled: bytes, seed: int, epoch: int) -> Any:
@@ -38,27 +38,28 @@ def repeatable(pickled: bytes, seed: int, epoch: int) -> Any:
 
 
 def operators(dataset: Any) -> list[Any]:
-    """Return each logical operator once, after its inputs."""
-    return list({id(each): each for each in dataset._logical_plan.dag.post_order_iter()}.values())
+    """Return each logical operator of the dataset's plan once, after its inputs."""
+    return list({id(op): op for op in dataset._logical_plan.dag.post_order_iter()}.values())
 
 
 def kind(operator: Any) -> str:
+    """Return the class name of an operator or an expression."""
     return type(operator).__name__
 
 
 def get(operator: Any, name: str) -> Any:
-    """Return an operator's argument, or None. Older Rays keep it under a leading underscore."""
+    """Return an operator's argument, or None. Older Ray versions prefix it with an underscore."""
     return getattr(operator, name, getattr(operator, f"_{name}", None))
 
 
 def put(operator: Any, name: str, value: Any) -> None:
-    """Change an operator's argument, although newer Rays freeze their operators."""
-    private = f"_{name}" in vars(operator) and name not in vars(operator)
-    object.__setattr__(operator, f"_{name}" if private else name, value)
+    """Set an operator's argument, although newer Ray versions freeze their operators."""
+    is_private = f"_{name}" in vars(operator) and name not in vars(operator)
+    object.__setattr__(operator, f"_{name}" if is_private else name, value)
 
 
-def _seeded(config: Any, seeds: Iterator[int]) -> Any:
-    """Return a seed or a configuration with a `seed`, with the next of `seeds` if it has none."""
+def _with_seed(config: Any, seeds: Iterator[int]) -> Any:
+    """Return a seed, or a configuration with a `seed`, taking the next of `seeds` if it is unset."""
     if config is None:
         return next(seeds)
     if isinstance(config, int) or config.seed is not None:
@@ -67,28 +68,30 @@ def _seeded(config: Any, seeds: Iterator[int]) -> Any:
 
 
 def _seed_shuffle(operator: Any, seeds: Iterator[int]) -> None:
+    """Seed the operator if it is a shuffle that the user left unseeded."""
     if kind(operator) not in SHUFFLES:
         return
     name = "seed_config" if hasattr(operator, "seed_config") else "seed"
     config = get(operator, name)
     if kind(operator) == "ShuffleBatches" and config.reseed_after_execution:
         config = dataclasses.replace(config, seed=None)  # Ray has put the time in place of None.
-    put(operator, name, _seeded(config, seeds))
+    put(operator, name, _with_seed(config, seeds))
 
 
 def _seed_sample(operator: Any, seeds: Iterator[int], context: DataContext) -> None:
-    """`random_sample` is a `map_batches` whose arguments are its seed and perhaps a context."""
+    """Seed a `random_sample`: a `map_batches` whose arguments are a seed and perhaps a context."""
     function = get(operator, "fn")
     if getattr(function, "__qualname__", "").startswith("Dataset.random_sample."):
         config, *contexts = get(operator, "fn_args")
-        put(operator, "fn_args", (_seeded(config, seeds), *(context for _ in contexts)))
+        put(operator, "fn_args", (_with_seed(config, seeds), *(context for _ in contexts)))
 
 
 def _seed_files(operator: Any, seeds: Iterator[int]) -> None:
+    """Seed the order of files in a read that shuffles them."""
     if factory := get(operator, "shuffle_config_factory"):
         if (config := factory()) is not None:
             # For shuffle="files", Ray makes a new configuration from the time in each call.
-            config = _seeded(config if config is factory() else FileShuffleConfig(), seeds)
+            config = _with_seed(config if config is factory() else FileShuffleConfig(), seeds)
             put(operator, "shuffle_config_factory", lambda: config)
         return
     source = get(operator, "datasource")
@@ -97,7 +100,7 @@ def _seed_files(operator: Any, seeds: Iterator[int]) -> None:
     elif (config := getattr(source, "_shuffle", None)) == "files":
         source._shuffle = FileShuffleConfig(next(seeds))
     elif isinstance(config, FileShuffleConfig):
-        source._shuffle = _seeded(config, seeds)
+        source._shuffle = _with_seed(config, seeds)
 
 
 def _seed_expressions(operator: Any, seeds: Iterator[int]) -> None:
@@ -108,19 +111,22 @@ def _seed_expressions(operator: Any, seeds: Iterator[int]) -> None:
         if isinstance(value, list | tuple | dict):
             pending += value.values() if isinstance(value, dict) else value
         elif kind(value) == "RandomExpr":
-            put(value, "seed", _seeded(value.seed, seeds))
+            put(value, "seed", _with_seed(value.seed, seeds))
         elif kind(value).endswith("Expr") and kind(value) != "LiteralExpr":
             pending += vars(value).values()
 
 
 def _fix_read_blocks(operator: Any, context: DataContext) -> None:
-    """Choose a read's blocks as Ray does, but not by the CPUs: a shuffle depends on them."""
+    """Fix a read's number of blocks as Ray would, but ignoring the cluster's CPUs.
+
+    A shuffle's order depends on the blocks, and must be the same on any cluster.
+    """
     if kind(operator) != "Read" or get(operator, "parallelism") != -1:
         return
     source = get(operator, "datasource_or_legacy_reader")
     size, blocks = source.estimate_inmemory_data_size(), context.read_op_min_num_blocks
     if size is not None and not np.isnan(size) and context.target_max_block_size:
-        most = size // max(context.target_min_block_size, 1)
-        blocks = int(max(min(blocks, most), size // context.target_max_block_size))
-    put(operator, "parallelism", max(blocks, _LEAST_READ_BLOCKS))
-    put(operator, "num_outputs", max(blocks, _LEAST_READ_BLOCKS))
+        max_blocks = size // max(context.target_min_block_size, 1)
+        blocks = int(max(min(blocks, max_blocks), size // context.target_max_block_size))
+    put(operator, "parallelism", max(blocks, _MIN_READ_BLOCKS))
+    put(operator, "num_outputs", max(blocks, _MIN_READ_BLOCKS))
