@@ -1,7 +1,7 @@
-"""Read a function's bytecode: its digests, and the names that its result may depend on.
+"""Compute digests of a function's bytecode, and find the names that its result may depend on.
 
-Bytecode is used because a worker on another machine, or Python's prompt, has no source.
-It has neither comments nor docstrings.
+Bytecode is used because a worker on another machine, or Python's prompt, has no source. It also
+makes the digests independent of comments and docstrings.
 """
 
 from __future__ import annotations
@@ -15,34 +15,44 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-_FILLERS = {"NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "PUSH_NULL", "COPY_FREE_VARS", "NOT_TAKEN"}
+_IGNORED_OPCODES = {
+    "NOP",
+    "EXTENDED_ARG",
+    "RESUME",
+    "PRECALL",
+    "PUSH_NULL",
+    "COPY_FREE_VARS",
+    "NOT_TAKEN",
+}
 # The compiler chooses among these by where a name was bound.
 _SYNONYMS = {"LOAD_DEREF": "LOAD_GLOBAL", "LOAD_NAME": "LOAD_GLOBAL", "LOAD_METHOD": "LOAD_ATTR"}
+# Methods that change their object, including torch's in-place ones, which end in an underscore.
 _MUTATOR = re.compile(
     r"append(?:left)?|extend|insert|pop(?:left)?|setdefault|update|[a-z]\w*[a-z]_"
 )
-_REPORT = re.compile(
+_REPORTING_CALL = re.compile(
     r"print|(?:log|save|add)_[a-z]+|log|save(?:fig)?|dump|debug|info|warn(?:ing)?|write|stop"
 )
-_NAMED = ("LOAD_GLOBAL", "LOAD_ATTR")
+_NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _STATEMENT_ENDS = ("STORE_", "DELETE_", "RETURN_", "YIELD_", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 
 @dataclass
 class BytecodeInfo:
-    """What one function's bytecode shows, including the functions nested in it.
+    """Holds what one function's bytecode shows, including the functions nested in it.
 
     Attributes:
-        digests: One of the instructions, under this interpreter's tag. For other Python versions,
-            a weaker one of the names and constants.
-        variables: The globals and closure variables that it reads.
+        digests: A digest of the instructions, under this interpreter's cache tag. Under `"words"`
+            is a weaker digest of the names and constants, which other Python versions can compare.
+        variables: The globals and closure variables that the function reads.
         words: The attribute names and string constants that it reads.
         imports: The modules that it imports, with a leading dot for each level.
-        used_whole: The variables and attributes that it unpacks, iterates or indexes freely.
-        indexed: Those that it takes single items of.
-        modified_variables: Those that it changes. They are state, not settings.
-        modified_members: Likewise the attributes and keys, of `self` or of such a variable.
+        used_whole: The variables and attributes that it unpacks, iterates, or indexes by a key
+            that is not a constant.
+        indexed: The variables and attributes that it takes single items of.
+        modified_variables: The variables that it changes, which are state and not settings.
+        modified_members: The attributes and keys that it changes, of `self` or an outer variable.
     """
 
     digests: dict[str, str]
@@ -56,93 +66,104 @@ class BytecodeInfo:
 
 
 def read(code: CodeType) -> BytecodeInfo:
-    """Return what the code shows. Reads in statements that only report or raise are left out."""
+    """Analyze a code object. Names that are read only to log or to raise are left out."""
     portable = {*code.co_freevars, *_portable_words(code)}
-    found = BytecodeInfo(
-        {sys.implementation.cache_tag: _hash(_normalised(code)), "words": _hash(sorted(portable))}
+    info = BytecodeInfo(
+        {sys.implementation.cache_tag: _hash(_normalize(code)), "words": _hash(sorted(portable))}
     )
-    _collect(code, set(code.co_freevars), found)
-    return found
+    _collect_names(code, set(code.co_freevars), info)
+    return info
 
 
 def _hash(value: Any) -> str:
+    """Return a short SHA-256 digest of a value's `repr`."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+    """Return the code's instructions, without those that only serve the interpreter."""
+    return [op for op in dis.get_instructions(code) if op.opname not in _IGNORED_OPCODES]
 
 
 def _operation(instruction: dis.Instruction) -> str:
+    """Return an instruction's name, with equivalent ways of loading mapped to one name."""
     return _SYNONYMS.get(instruction.opname, instruction.opname)
 
 
 def _constant(code: CodeType, instruction: dis.Instruction) -> Any:
+    """Return the constant that an instruction loads, or None if it loads none."""
     return code.co_consts[instruction.arg or 0] if instruction.opcode in dis.hasconst else None
 
 
-def _target(instructions: Sequence[dis.Instruction], jump: dis.Instruction) -> int:
-    return sum(each.offset < jump.argval for each in instructions)
+def _jump_target(instructions: Sequence[dis.Instruction], jump: dis.Instruction) -> int:
+    """Return the index in `instructions` that a jump goes to."""
+    return sum(op.offset < jump.argval for op in instructions)
 
 
-def _normalised(code: CodeType) -> list[Any]:
+def _normalize(code: CodeType) -> list[Any]:
+    """Return the instructions in a form that ignores offsets and the names of local variables."""
     instructions = _instructions(code)
-    found: list[Any] = [code.co_argcount, code.co_kwonlyargcount]
-    for each in instructions:
-        argument = each.argval
-        if each.opcode in _JUMPS:
-            argument = _target(instructions, each)
-        elif each.opcode in dis.haslocal:
-            argument = each.arg  # So a local variable may be renamed.
-        elif isinstance(constant := _constant(code, each), CodeType):
-            argument = _normalised(constant)
-        elif each.opcode in dis.hasconst:
+    normalized: list[Any] = [code.co_argcount, code.co_kwonlyargcount]
+    for op in instructions:
+        argument = op.argval
+        if op.opcode in _JUMPS:
+            argument = _jump_target(instructions, op)
+        elif op.opcode in dis.haslocal:
+            argument = op.arg  # So a local variable may be renamed.
+        elif isinstance(constant := _constant(code, op), CodeType):
+            argument = _normalize(constant)
+        elif op.opcode in dis.hasconst:
             argument = sorted(map(ascii, constant)) if type(constant) is frozenset else constant
-        found.append((_operation(each), argument))
-    return found
+        normalized.append((_operation(op), argument))
+    return normalized
 
 
 def _portable_words(code: CodeType) -> Iterator[str]:
-    for each in _instructions(code):
-        constant = each.argval if each.opname == "LOAD_SMALL_INT" else _constant(code, each)
+    """Yield the code's names, operators and constants, which Python versions have in common."""
+    for op in _instructions(code):
+        constant = op.argval if op.opname == "LOAD_SMALL_INT" else _constant(code, op)
         if isinstance(constant, CodeType):
             yield from _portable_words(constant)
-        elif each.opcode in dis.hasname:
-            yield each.argval
-        elif each.opname == "BINARY_OP" and each.argrepr != "[]":
-            yield each.argrepr
+        elif op.opcode in dis.hasname:
+            yield op.argval
+        elif op.opname == "BINARY_OP" and op.argrepr != "[]":
+            yield op.argrepr
         else:
             items = constant if isinstance(constant, tuple | frozenset) else (constant,)
             yield from (ascii(item) for item in items if type(item) in (int, float, str))
 
 
-def _collect(code: CodeType, free: set[str], found: BytecodeInfo) -> None:
+def _collect_names(code: CodeType, free: set[str], info: BytecodeInfo) -> None:
+    """Add the names that the code and its nested functions read, import or change to `info`."""
     instructions = _instructions(code)
-    idle = _without_effect(instructions, free)
-    for index, each in enumerate(instructions):
-        operation, constant = _operation(each), _constant(code, each)
+    inert = _inert_instructions(instructions, free)
+    for index, op in enumerate(instructions):
+        operation, constant = _operation(op), _constant(code, op)
         if code.co_name != "__init__":
-            _note_change(code, instructions, index, free, found)
-        if index in idle:
+            _record_mutation(code, instructions, index, free, info)
+        if index in inert:
             continue
-        if operation in _NAMED and _uses_whole(instructions[index + 1 : index + 3]):
-            found.used_whole.add(each.argval)
-        if _is_lookup(each):
-            chain = _leading(instructions[:index], each)
-            found.indexed.update([part.argval for part in chain if _operation(part) in _NAMED][-1:])
+        if operation in _NAMED_LOADS and _uses_whole(instructions[index + 1 : index + 3]):
+            info.used_whole.add(op.argval)
+        if _is_lookup(op):
+            chain = _receiver_chain(instructions[:index], op)
+            info.indexed.update(
+                [part.argval for part in chain if _operation(part) in _NAMED_LOADS][-1:]
+            )
         if operation == "IMPORT_NAME":
-            found.imports.add("." * instructions[index - 2].argval + each.argval)
+            info.imports.add("." * instructions[index - 2].argval + op.argval)
         elif isinstance(constant, CodeType):
-            _collect(constant, free & set(constant.co_freevars), found)
-        elif operation == "LOAD_GLOBAL" and not _is_local(each, free):
-            found.variables.add(each.argval)
+            _collect_names(constant, free & set(constant.co_freevars), info)
+        elif operation == "LOAD_GLOBAL" and not _is_local(op, free):
+            info.variables.add(op.argval)
         elif operation in ("LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            found.words.add(each.argval)
+            info.words.add(op.argval)
         elif isinstance(constant, str):
-            found.words.add(constant)
+            info.words.add(constant)
 
 
 def _is_local(instruction: dis.Instruction, free: set[str]) -> bool:
+    """Return whether an instruction refers to a variable that does not outlast the call."""
     is_cell = instruction.opcode in dis.hasfree and instruction.argval not in free
     return is_cell or instruction.opcode in dis.haslocal
 
@@ -159,86 +180,97 @@ def _uses_whole(following: Sequence[dis.Instruction]) -> bool:
 
 
 def _is_lookup(instruction: dis.Instruction) -> bool:
+    """Return whether an instruction is a subscript, as in `a[b]`."""
     return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
 
 
-def _note_change(
+def _record_mutation(
     code: CodeType,
     instructions: Sequence[dis.Instruction],
     index: int,
     free: set[str],
-    to: BytecodeInfo,
+    info: BytecodeInfo,
 ) -> None:
-    """If this instruction changes a variable or a member that outlasts the call, note its name."""
-    this = instructions[index]
-    if this.opname in ("STORE_GLOBAL", "STORE_DEREF") and not _is_local(this, free):
-        to.modified_variables.add(this.argval)
-    mutates = _operation(this) == "LOAD_ATTR" and _MUTATOR.fullmatch(this.argval)
-    if not (mutates or this.opname in ("STORE_ATTR", "STORE_SUBSCR")):
+    """Add to `info` the name that this instruction changes, if the change outlasts the call."""
+    instruction = instructions[index]
+    if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF") and not _is_local(instruction, free):
+        info.modified_variables.add(instruction.argval)
+    mutates = _operation(instruction) == "LOAD_ATTR" and _MUTATOR.fullmatch(instruction.argval)
+    if not (mutates or instruction.opname in ("STORE_ATTR", "STORE_SUBSCR")):
         return
-    chain = _leading(instructions[:index], this)
+    chain = _receiver_chain(instructions[:index], instruction)
     if not chain or (_is_local(chain[0], free) and chain[0].argval != "self"):
         return
-    key = _constant(code, instructions[index - 1]) if this.opname == "STORE_SUBSCR" else None
-    if this.opname == "STORE_ATTR" or isinstance(key, str):
-        to.modified_members.add(key or this.argval)
-    elif named := [each for each in chain if _operation(each) in _NAMED]:
+    key = _constant(code, instructions[index - 1]) if instruction.opname == "STORE_SUBSCR" else None
+    if instruction.opname == "STORE_ATTR" or isinstance(key, str):
+        info.modified_members.add(key or instruction.argval)
+    elif named := [op for op in chain if _operation(op) in _NAMED_LOADS]:
         is_member = _operation(named[-1]) == "LOAD_ATTR"
-        (to.modified_members if is_member else to.modified_variables).add(named[-1].argval)
+        (info.modified_members if is_member else info.modified_variables).add(named[-1].argval)
 
 
-def _leading(before: Sequence[dis.Instruction], last: dis.Instruction) -> list[dis.Instruction]:
+def _receiver_chain(
+    before: Sequence[dis.Instruction], last: dis.Instruction
+) -> list[dis.Instruction]:
     """Return the instructions whose expressions begin where that of `last` does.
 
     For `a.b(c).d`, those load `a` and `b`, and make the call.
     """
-    whole = _span(last)
-    return [each for each in before if whole and (_span(each) or [()])[0] == whole[0]]
+    span = _span(last)
+    return [op for op in before if span and (_span(op) or [()])[0] == span[0]]
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]] | None:
     """Return where the instruction's expression begins and ends in the source."""
-    at: Any = instruction.positions
-    if at is None or None in at:
+    positions: Any = instruction.positions
+    if positions is None or None in positions:
         return None
-    return (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset)
+    return (positions.lineno, positions.col_offset), (
+        positions.end_lineno,
+        positions.end_col_offset,
+    )
 
 
-def _without_effect(instructions: Sequence[dis.Instruction], free: set[str]) -> set[int]:
-    """Return the instructions of statements that cannot change the result, and of their conditions.
+def _inert_instructions(instructions: Sequence[dis.Instruction], free: set[str]) -> set[int]:
+    """Return the indices of instructions that cannot change the function's result.
 
-    Those are a `raise`, and a call whose value is dropped if it reports or is given no local.
+    Those belong to a `raise`, to a call whose value is dropped if it only reports or is given no
+    local variable, or to a condition that guards nothing else.
     """
-    found: set[int] = set()
-    for index, each in enumerate(instructions):
-        raises = each.opname == "RAISE_VARARGS"
-        dropped = each.opname == "POP_TOP" and instructions[index - 1].opname.startswith("CALL")
-        if (raises or dropped) and (whole := _span(instructions[index - dropped])):
+    inert: set[int] = set()
+    for index, op in enumerate(instructions):
+        raises = op.opname == "RAISE_VARARGS"
+        dropped = op.opname == "POP_TOP" and instructions[index - 1].opname.startswith("CALL")
+        if (raises or dropped) and (span := _span(instructions[index - dropped])):
             first = index - dropped
-            while first and _is_within(_span(instructions[first - 1]), whole):
+            while first and _is_within(_span(instructions[first - 1]), span):
                 first -= 1
             statement = instructions[first : index + raises]
             callee = (
-                p.argval for p in _leading(statement, statement[-1]) if p.opcode in dis.hasname
+                p.argval
+                for p in _receiver_chain(statement, statement[-1])
+                if p.opcode in dis.hasname
             )
-            reports = not raises and _REPORT.fullmatch(["", *callee][-1])
+            reports = not raises and _REPORTING_CALL.fullmatch(["", *callee][-1])
             if raises or reports or not any(_is_local(part, free) for part in statement):
-                found.update(range(first, index + 1))
+                inert.update(range(first, index + 1))
     for index in reversed(range(len(instructions))):
         if instructions[index].opname.startswith("POP_JUMP"):
-            guarded = range(index + 1, _target(instructions, instructions[index]))
-            if guarded and found.issuperset(guarded):
+            guarded = range(index + 1, _jump_target(instructions, instructions[index]))
+            if guarded and inert.issuperset(guarded):
                 first = index
                 while first and not _ends_statement(instructions[first - 1]):
                     first -= 1
-                found.update(range(first, index + 1))
-    return found
+                inert.update(range(first, index + 1))
+    return inert
 
 
 def _is_within(inner: Any, outer: Any) -> bool:
+    """Return whether one source span lies inside another."""
     return inner is not None and outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 def _ends_statement(instruction: dis.Instruction) -> bool:
+    """Return whether an instruction is the last of a statement, or a jump."""
     name = instruction.opname
     return name.startswith(_STATEMENT_ENDS) or name == "POP_TOP" or instruction.opcode in _JUMPS

@@ -1,4 +1,4 @@
-"""Fingerprint data by what it gives: its length, its sampler's indices and some of its samples."""
+"""Fingerprint data by its length, its sampler's indices and some of its samples."""
 
 from __future__ import annotations
 
@@ -27,95 +27,115 @@ from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_users
 from raytrainer.utils.pytree import leaves, tensors_in
 from raytrainer.utils.seeding import preserved
 
-_SAMPLES = 16  # That are loaded from a data set with indices.
-_COLLATED = 2
-_FIELDS = 32
-_READINGS = 4
-_NUMBERS = 1 << 16  # Of each array in a sample.
-_NUMBERS_IN_MEMORY = 1 << 20  # Of each tensor, or list of indices, that can be read directly.
+_LOADED_SAMPLES = 16  # The samples that are loaded from a map-style dataset.
+_COLLATED_SAMPLES = 2
+_MAX_FIELDS = 32
+_READINGS = 4  # How often a first batch is read to tell whether it is repeatable.
+_NUMBERS = 1 << 16  # The most numbers that are read from each array of a sample.
+_NUMBERS_IN_MEMORY = 1 << 20  # Likewise for a tensor or list of indices that needs no loading.
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
-_KEY = ("identity",)  # No run's seed, so that a branch or a trial gives the same facts.
-_advanced: WeakValueDictionary[int, Any] = WeakValueDictionary()
+# The run's seed is left out, so that a branch or a trial gives the same facts.
+_SEED_KEY = ("identity",)
+# By id, the data objects whose state an earlier fit in this process has advanced.
+_advanced_roots: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def data_facts(feed: StepLoader, data: Any, *, loads: bool) -> Facts:
-    """Return the facts that need no pass over the data. With `loads`, a few samples are loaded."""
-    found: Facts = {"data length": feed.samples, **(feed.fingerprint() if loads else {})}
+    """Return the facts about the data that can be had without iterating over it.
+
+    With `load_samples`, a few samples are loaded and fingerprinted too.
+    """
+    facts: Facts = {"data length": feed.samples, **(feed.fingerprint() if loads else {})}
     if (loader := _indexed_loader(data)) is None:
-        return found
-    found["the choice of rows"] = summary(_indices(loader), _NUMBERS_IN_MEMORY)
+        return facts
+    facts["the choice of rows"] = summary(_row_selection(loader), _NUMBERS_IN_MEMORY)
     if (rows := _rows_in_memory(loader.dataset)) is not None:
-        found["the set of rows"] = summary(rows, _NUMBERS_IN_MEMORY)
-    collates = loader.collate_fn not in (td.default_collate, td.default_convert)
-    if loads and feed.samples and (rows is None or collates):
-        # What cannot be loaded by a number stays unknown. A real error shows in the training.
+        facts["the set of rows"] = summary(rows, _NUMBERS_IN_MEMORY)
+    has_custom_collate = loader.collate_fn not in (td.default_collate, td.default_convert)
+    if loads and feed.samples and (rows is None or has_custom_collate):
+        # Samples that cannot be loaded by index stay unknown. Training will raise any real error.
         with contextlib.suppress(Exception), preserved(torch.device("cpu")):
-            found |= _loaded(loader)
-    return found
+            facts |= _load_sample_facts(loader)
+    return facts
 
 
 def describe_order(data: Any) -> str:
-    """Return a few words for how a loader orders and batches its samples."""
+    """Return a short description of how a loader orders and batches its samples."""
     if (loader := _indexed_loader(data)) is None:
         return "its own"
     return type(sampler_of(loader)).__name__ + " with drop_last" * loader.drop_last
 
 
 class FirstBatch:
-    """Fingerprints a stream, or a sampler of the user's, by its first batch.
+    """Fingerprints a stream, or a user-defined sampler, by its first batch.
 
-    Create it before anything is read. The facts are named after all that the batch depends on
-    besides the data, so they are not compared once that has changed.
+    Create it before anything is read. The fact's name includes everything besides the data that the
+    batch depends on, such as the batch size, so the fact is not compared once any of that changes.
     """
 
     NAME = "the first batch"
 
-    def __init__(self, feed: StepLoader, source: BatchSource) -> None:
-        self._feed, self._source, self._built = feed, source, source.imprint()
+    def __init__(self, loader: StepLoader, source: BatchSource) -> None:
+        self._loader, self._source, self._initial_snapshot = loader, source, source.imprint()
 
     @classmethod
-    def of(cls, feed: StepLoader) -> FirstBatch | None:
-        """Return None if the first batch would tell nothing, or nothing about the data as built."""
-        source = feed.source
+    def of(cls, loader: StepLoader) -> FirstBatch | None:
+        """Return a `FirstBatch` for the loader, or None if its first batch would not identify it.
+
+        That is so if raytrainer decides the order, or if an earlier fit has advanced the data.
+        """
+        source = loader.source
         if source is None or not source.has_own_order:
             return None
-        return None if any(id(root) in _advanced for root in source.roots) else cls(feed, source)
+        return (
+            None
+            if any(id(root) in _advanced_roots for root in source.roots)
+            else cls(loader, source)
+        )
 
-    def read(self, cut: BatchSplitter) -> Facts:
-        with contextlib.suppress(Exception):  # Such as data that needs the training's context.
-            return self.facts(self._feed.first_batch(cut))
+    def read(self, splitter: BatchSplitter) -> Facts:
+        """Read the first batch and return its facts, or no facts if reading fails."""
+        with contextlib.suppress(Exception):  # The data may need the training's context.
+            return self.facts(self._loader.first_batch(splitter))
         return {}
 
-    def read_repeatable(self, cut: BatchSplitter) -> Facts:
-        """Return the facts if several readings agree. A few random samples may agree once."""
-        facts, *others = (self.read(cut) for _ in range(_READINGS))
+    def read_repeatable(self, splitter: BatchSplitter) -> Facts:
+        """Return the first batch's facts that several readings agree on.
+
+        One repetition is not enough, since a few random samples may agree by chance.
+        """
+        facts, *others = (self.read(splitter) for _ in range(_READINGS))
         return {k: v for k, v in facts.items() if all(agree(v, o.get(k, {})) for o in others)}
 
     def facts(self, batch: Any) -> Facts:
-        size, place = self._feed.batch_size, self._source.place
+        """Return the fingerprint of an already loaded first batch, as a named fact."""
+        size, place = self._loader.batch_size, self._source.place
         name = (
             self.NAME + f" of {size}" * bool(size) + "".join(f" on {n} workers" for n in place[1:])
         )
-        if seeds := [self._built.digests[path] for path in seeds_in(self._built)]:
+        if seeds := [
+            self._initial_snapshot.digests[path] for path in seeds_in(self._initial_snapshot)
+        ]:
             name += f" under the seeds {digest(seeds)['sha256'][:8]}"
-        return {} if batch is None else {name: summary(_values(batch), _NUMBERS)}
+        return {} if batch is None else {name: summary(_leaf_values(batch), _NUMBERS)}
 
     def note_advance(self) -> None:
-        """After a fit, remember the objects whose state it has moved on."""
+        """Remember the data objects if the fit has changed their state. Call this after a fit."""
         source = self._source
-        if self._built.differences(source.imprint()) or self._built.iterators:
+        if self._initial_snapshot.differences(source.imprint()) or self._initial_snapshot.iterators:
             for root in source.roots:
                 with contextlib.suppress(TypeError):  # A list has no state of its own.
-                    _advanced[id(root)] = root
+                    _advanced_roots[id(root)] = root
 
 
 def _indexed_loader(data: Any) -> td.DataLoader[Any] | None:
+    """Return the `DataLoader` behind the data if it is map-style, and otherwise None."""
     loader: Any = data.loader if isinstance(data, WholeBatches) else data
     return loader if is_indexed(loader) else None
 
 
-def _indices(loader: td.DataLoader[Any]) -> Iterator[Any]:
-    """Yield what selects rows, as the folds of a cross-validation do."""
+def _row_selection(loader: td.DataLoader[Any]) -> Iterator[Any]:
+    """Yield the indices and weights that select the loader's rows, as cross-validation folds do."""
     sampler = sampler_of(loader)
     if isinstance(sampler, td.SubsetRandomSampler):
         yield _as_array(sampler.indices)
@@ -124,48 +144,53 @@ def _indices(loader: td.DataLoader[Any]) -> Iterator[Any]:
     elif isinstance(sampler, _SEQUENCES):
         yield _as_array(sampler)
     else:  # Sorted, since a sampler of the user's may shuffle its indices in place.
-        held = getattr(sampler, "__dict__", {}).values() if is_users(type(sampler)) else ()
-        yield from (np.sort(np.asarray(each)) for each in held if _are_indices(each))
-    waiting = [loader.dataset]
-    while waiting:
-        if isinstance(dataset := waiting.pop(), td.Subset):
-            waiting.append(dataset.dataset)
+        attributes = getattr(sampler, "__dict__", {}).values() if is_users(type(sampler)) else ()
+        yield from (np.sort(np.asarray(value)) for value in attributes if _are_indices(value))
+    pending = [loader.dataset]
+    while pending:
+        if isinstance(dataset := pending.pop(), td.Subset):
+            pending.append(dataset.dataset)
             yield _as_array(dataset.indices)
         elif isinstance(dataset, td.ConcatDataset):
-            waiting += dataset.datasets
+            pending += dataset.datasets
             yield list(dataset.cumulative_sizes)
 
 
 def _are_indices(value: Any) -> bool:
+    """Return whether the value is a one-dimensional sequence of integers."""
     if isinstance(value, list | tuple | range):
-        return len(value) > 1 and all(isinstance(each, int | np.integer) for each in value)
+        return len(value) > 1 and all(isinstance(item, int | np.integer) for item in value)
     if isinstance(value, torch.Tensor):
         return value.ndim == 1 and value.dtype == torch.int64 and value.is_cpu
     return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "i"
 
 
 def _as_array(indices: Any) -> Any:
+    """Return indices as a tensor or an array, or as a flat list if they are ragged."""
     if torch.is_tensor(indices):
         return indices
     try:
         return np.asarray(indices)
-    except ValueError:  # Batches of several lengths.
+    except ValueError:  # The indices are batches of different lengths.
         return list(leaves(indices))
 
 
 def _rows_in_memory(dataset: Any) -> Iterable[Any] | None:
-    """Return the values of a data set whose rows can be read without running the user's code."""
+    """Return a dataset's values if they can be read without running user code, or else None."""
     if type(dataset) is td.Subset:
         return _rows_in_memory(dataset.dataset)
     if type(dataset) is td.TensorDataset:
         return dataset.tensors
     if type(dataset) in (list, tuple, range):
-        return _values(list(dataset[:: len(dataset) // 1024 + 1]))
+        return _leaf_values(list(dataset[:: len(dataset) // 1024 + 1]))
     return [dataset] if type(dataset) in (torch.Tensor, np.ndarray) else None
 
 
-class _Sampling(td.Dataset[Facts]):
-    """Load evenly spaced samples under fixed seeds, and give their facts as its only item."""
+class _SampleFactsDataset(td.Dataset[Facts]):
+    """Loads evenly spaced samples under fixed seeds, and gives their facts as its only item.
+
+    It is a dataset so that it can run in a `DataLoader` worker process.
+    """
 
     def __init__(self, loader: td.DataLoader[Any]) -> None:
         self._dataset = loader.dataset
@@ -173,52 +198,68 @@ class _Sampling(td.Dataset[Facts]):
         self._generators = ObjectGenerators([loader.dataset, loader.collate_fn], code=True)
 
     def __getitem__(self, _: int) -> Facts:
+        """Return the facts of the samples, and of one batch if `collate_fn` is the user's."""
         last = (length_of(self._dataset) or 1) - 1
-        indices = sorted({round(last * n / (_SAMPLES - 1)) for n in range(_SAMPLES)})
-        found = _fields(map(self._load, indices), "the samples")
+        indices = sorted({round(last * n / (_LOADED_SAMPLES - 1)) for n in range(_LOADED_SAMPLES)})
+        facts = _field_facts(map(self._load, indices), "the samples")
         if self._collate not in (None, td.default_collate):
             with contextlib.suppress(Exception):
-                batch = self._generators.run(_KEY, lambda: self._batch(indices[:_COLLATED]))
-                found |= _fields([batch], "the collated samples")
-        return found
+                batch = self._generators.run(
+                    _SEED_KEY, lambda: self._collate_samples(indices[:_COLLATED_SAMPLES])
+                )
+                facts |= _field_facts([batch], "the collated samples")
+        return facts
 
     def _load(self, index: int) -> Any:
-        loaded = self._generators.run((*_KEY, index), lambda: samples_at(self._dataset, [index]))
+        """Load one sample, with all random generators seeded by its index."""
+        loaded = self._generators.run(
+            (*_SEED_KEY, index), lambda: samples_at(self._dataset, [index])
+        )
         return loaded[0] if type(loaded) is list and len(loaded) == 1 else loaded
 
-    def _batch(self, indices: list[int]) -> Any:
+    def _collate_samples(self, indices: list[int]) -> Any:
+        """Load the samples at `indices`, and collate them into a batch."""
         assert self._collate is not None
         return self._collate(samples_at(self._dataset, indices))
 
 
-def _loaded(loader: td.DataLoader[Any]) -> Facts:
-    """Use loader processes if the loader does: a file opened before a fork would be shared."""
+def _load_sample_facts(loader: td.DataLoader[Any]) -> Facts:
+    """Load a few samples and return their facts, leaving the dataset's state as it was.
+
+    If the loader has worker processes, one is used here too: a file that the dataset opened before
+    a fork would be shared by all of them.
+    """
     if loader.num_workers:
-        apart = loader_workers.like(loader, _Sampling(loader), batch_size=None, sampler=[0])
-        return dict(*loader_workers.seeded(apart, *_KEY))
+        in_subprocess = loader_workers.like(
+            loader, _SampleFactsDataset(loader), batch_size=None, sampler=[0]
+        )
+        return dict(*loader_workers.seeded(in_subprocess, *_SEED_KEY))
     # Loading may change the objects, as when a data set numbers its labels as they come.
-    roots = {str(n): each for n, each in enumerate([*_parts(loader.dataset), loader.collate_fn])}
+    roots = {
+        str(n): root
+        for n, root in enumerate([*_nested_datasets(loader.dataset), loader.collate_fn])
+    }
     before = ObjectSnapshot(roots)
     if any(not isinstance(before.value(path), io.IOBase) for path in before.iterators):
         return {}
     try:
-        return _Sampling(loader)[0]
+        return _SampleFactsDataset(loader)[0]
     finally:
         before.put_back(ObjectSnapshot(roots), own=False)
 
 
-def _parts(dataset: Any, depth: int = 4) -> Iterator[Any]:
-    """Yield a data set and those that it wraps."""
+def _nested_datasets(dataset: Any, depth: int = 4) -> Iterator[Any]:
+    """Yield a dataset and the datasets that it wraps."""
     yield dataset
-    for held in getattr(dataset, "__dict__", {}).values() if depth else ():
-        for each in held[:_SAMPLES] if type(held) in (list, tuple) else [held]:
-            if isinstance(each, td.Dataset):
-                yield from _parts(each, depth - 1)
+    for value in getattr(dataset, "__dict__", {}).values() if depth else ():
+        for item in value[:_LOADED_SAMPLES] if type(value) in (list, tuple) else [value]:
+            if isinstance(item, td.Dataset):
+                yield from _nested_datasets(item, depth - 1)
 
 
-def _fields(samples: Iterable[Any], name: str) -> Facts:
-    """Summarise each top-level field apart, so that a random one does not hide the others."""
-    found: dict[str, SeriesFingerprint] = {}
+def _field_facts(samples: Iterable[Any], name: str) -> Facts:
+    """Fingerprint each top-level field separately, so that a random field does not hide others."""
+    fingerprints: dict[str, SeriesFingerprint] = {}
     for sample in samples:
         # A key may be the user's text, so a dict's fields go by their sorted positions.
         items = (
@@ -227,15 +268,16 @@ def _fields(samples: Iterable[Any], name: str) -> Facts:
             else sample
         )
         parts = {f"the content of {name}": sample}
-        if isinstance(items, list | tuple) and 0 < len(items) <= _FIELDS:
+        if isinstance(items, list | tuple) and 0 < len(items) <= _MAX_FIELDS:
             parts = {f"field {number} of {name}": part for number, part in enumerate(items)}
         for field, part in parts.items():
-            for value in _values(part):
-                found.setdefault(field, SeriesFingerprint(_NUMBERS)).add(value)
-    return {field: each.fact() for field, each in found.items()}
+            for value in _leaf_values(part):
+                fingerprints.setdefault(field, SeriesFingerprint(_NUMBERS)).add(value)
+    return {field: fingerprint.fact() for field, fingerprint in fingerprints.items()}
 
 
-def _values(sample: Any) -> Iterator[Any]:
+def _leaf_values(sample: Any) -> Iterator[Any]:
+    """Yield the tensors, arrays and scalars in a sample, in a form that can be fingerprinted."""
     for leaf in islice(leaves(sample), _NUMBERS):
         if isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
             yield leaf

@@ -24,16 +24,17 @@ from raytrainer.text import one_line
 Facts = dict[str, Any]
 Identity = dict[str, Facts]
 
-# Another CPU may round the same computation differently. This is a share of the values' norm.
+# Another CPU may round differently. This is the tolerance, as a fraction of the values' norm.
 _ROUNDING = 3e-5
+# Floats are projected onto sine waves of these frequencies, so that their order matters.
 _FREQUENCIES = (1.6180339887, 2.2360679775, 2.7182818285)
 _PATH = re.compile(r"(?:[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://)\S|\S+/[^\s/]+\.[A-Za-z]\w{1,6}$")
-_LONGEST_PATH = 1024
-_SHOWN = 6
+_MAX_PATH_LENGTH = 1024
+_MAX_LISTED = 6
 
 
 class Difference(NamedTuple):
-    """One fact that two identities disagree on."""
+    """Holds one fact that two identities disagree on, with its stored and its current value."""
 
     part: str
     name: str
@@ -52,21 +53,36 @@ def digest(value: Any) -> dict[str, str]:
     return {"sha256": hashlib.sha256(text.encode()).hexdigest()[:16]}
 
 
+def are_valid_facts(stored: Any) -> bool:
+    """Return whether a value read from JSON is a dict of facts that can be compared."""
+    return isinstance(stored, dict) and all(map(_is_valid_fact, stored.values()))
+
+
+def _is_valid_fact(fact: Any) -> bool:
+    """Return whether a stored fact is usable. Only a fingerprint of floats has required fields."""
+    if not isinstance(fact, dict) or "sums" not in fact:
+        return True
+    sums = fact["sums"]
+    if not isinstance(sums, list) or len(sums) != len(_FREQUENCIES):
+        return False
+    return all(isinstance(number, int | float) for number in (*sums, fact.get("norm")))
+
+
 def is_path(text: str) -> bool:
-    """Return whether the text names a place, which may differ between machines."""
-    return len(text) < _LONGEST_PATH and bool(_PATH.match(text))
+    """Return whether the text looks like a path or a URI, which may differ between machines."""
+    return len(text) < _MAX_PATH_LENGTH and bool(_PATH.match(text))
 
 
 class SeriesFingerprint:
-    """Fingerprint a series of values. Floats are compared up to rounding, all else exactly."""
+    """Fingerprints a series of values. Floats are compared up to rounding, all else exactly."""
 
     def __init__(self, numbers_per_array: int) -> None:
-        self._most = numbers_per_array
+        self._numbers_per_array = numbers_per_array
         self._exact = hashlib.sha256()
         self._floats: list[np.ndarray] = []
 
     def add(self, value: Any) -> None:
-        """Add a tensor, an array, a number or a text."""
+        """Add a tensor, an array, a list, a number or a string. A path counts by its base name."""
         if isinstance(value, torch.Tensor):
             self._add_tensor(value)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -79,59 +95,68 @@ class SeriesFingerprint:
         elif isinstance(value, float):
             self._floats.append(np.array([value]))
         elif isinstance(value, str) and is_path(value):
-            self._note(re.split(r"[/\\]", value.partition("?")[0])[-1])
+            self._hash_exactly(re.split(r"[/\\]", value.partition("?")[0])[-1])
         else:
-            self._note(value if isinstance(value, int | str | bytes) else type(value).__name__)
+            self._hash_exactly(
+                value if isinstance(value, int | str | bytes) else type(value).__name__
+            )
 
     def fact(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"sha256": self._exact.hexdigest()[:16]}
+        """Return the fingerprint as JSON: a hash of the exact values, and sums of the floats."""
+        fact: dict[str, Any] = {"sha256": self._exact.hexdigest()[:16]}
         if self._floats:
             # The arcsinh keeps a column of large numbers from hiding the others.
             values = np.concatenate(self._floats)
             values = np.arcsinh(np.nan_to_num(values, nan=0.5, posinf=1e30, neginf=-1e30))
-            places = np.arange(1, len(values) + 1, dtype=np.float64)
-            found["sums"] = [float(np.sum(values * np.sin(places * f))) for f in _FREQUENCIES]
-            found["norm"] = float(np.sqrt(np.sum(values * values)))
-        return found
+            positions = np.arange(1, len(values) + 1, dtype=np.float64)
+            fact["sums"] = [float(np.sum(values * np.sin(positions * f))) for f in _FREQUENCIES]
+            fact["norm"] = float(np.sqrt(np.sum(values * values)))
+        return fact
 
     def _stride(self, size: int) -> int:
         """Return a stride that shares no factor with the size, and so reaches every column."""
-        return next(n for n in count(size // self._most + 1) if math.gcd(n, size) == 1)
+        return next(n for n in count(size // self._numbers_per_array + 1) if math.gcd(n, size) == 1)
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
-        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        """Add a sample of a tensor's values. Meta, nested and quantized tensors are skipped."""
+        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
         if tensor.is_sparse:
             self.add([tensor.coalesce().indices(), tensor.coalesce().values()])
-        elif dense and not tensor.is_meta and type(tensor.detach()) is torch.Tensor:
+        elif is_dense and not tensor.is_meta and type(tensor.detach()) is torch.Tensor:
             flat = tensor.detach().reshape(-1)[:: self._stride(tensor.numel())].cpu()
             flat = torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat
             self._add_array(
                 tuple(tensor.shape), (flat.double() if flat.is_floating_point() else flat).numpy()
             )
-        elif dense and not tensor.is_meta:
+        elif is_dense and not tensor.is_meta:
             self._add_tensor(tensor.as_subclass(torch.Tensor))
 
     def _add_array(self, shape: tuple[int, ...], values: np.ndarray) -> None:
-        self._note(shape)
+        """Add an array's shape and sampled values, hashing them unless they are floats."""
+        self._hash_exactly(shape)
         if values.dtype.kind == "f":
             self._floats.append(values.astype(np.float64).reshape(-1))
         else:
             self._exact.update(values.astype("<i8").tobytes())
 
-    def _note(self, value: Any) -> None:
+    def _hash_exactly(self, value: Any) -> None:
+        """Feed a value's `repr` into the exact hash."""
         self._exact.update(f"{value!a};".encode())
 
 
 def summary(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, Any]:
-    """Return the fact that a `SeriesFingerprint` of these values gives."""
-    found = SeriesFingerprint(numbers_per_array)
+    """Return one fact that fingerprints a series of tensors, arrays, numbers or strings."""
+    fingerprint = SeriesFingerprint(numbers_per_array)
     for value in values:
-        found.add(value)
-    return found.fact()
+        fingerprint.add(value)
+    return fingerprint.fact()
 
 
 def agree(was: Any, now: Any) -> bool:
-    """Return whether two facts are alike. Of several digests, the first that both have decides."""
+    """Return whether two facts match, up to rounding. An unknown fact matches anything.
+
+    If a fact has several digests, the first that both sides have decides.
+    """
     if was is None or now is None:
         return True
     if not (isinstance(was, dict) and isinstance(now, dict)):
@@ -153,27 +178,30 @@ def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[
 
 
 def merged(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
-    """Return the facts of both. Where both know one, the newer holds."""
+    """Return the union of two identities. Where both know a fact, the newer one wins."""
     return {
         part: base.get(part, {}) | {k: v for k, v in newer.get(part, {}).items() if v is not None}
         for part in {**base, **newer}
     }
 
 
-def listing(found: Iterable[object]) -> str:
-    """Return the first few differences as one line."""
-    texts = list(map(str, found))
-    more = f"; and {len(texts) - _SHOWN:,} more" if len(texts) > _SHOWN else ""
-    return one_line("; ".join(texts[:_SHOWN]) + more)
+def listing(mismatches: Iterable[object]) -> str:
+    """Format the first few differences as one line of a message."""
+    texts = list(map(str, mismatches))
+    more = f"; and {len(texts) - _MAX_LISTED:,} more" if len(texts) > _MAX_LISTED else ""
+    return one_line("; ".join(texts[:_MAX_LISTED]) + more)
 
 
 def refusal(what: str, found: Iterable[object], resume: str | None) -> ConfigError:
-    """Return the error for a stored result that is another job's, with the ways on.
+    """Return the error for a stored result that belongs to another job, with the user's options.
 
-    `resume` says what `if_exists="resume"` would do, unless that is no way on.
+    `resume_effect` says what `if_exists="resume"` would do. It is None if resuming is not an
+    option.
     """
-    last = f'; or if_exists="resume" to {resume}' if resume else '. Not even "resume" can mix them'
+    resume_hint = (
+        f'; or if_exists="resume" to {resume}' if resume else '. Not even "resume" can mix them'
+    )
     return ConfigError(
         f"{one_line(what)} ({listing(found)}). Nothing was changed. Choose a new name; or pass "
-        f'if_exists="restart" to move it aside and start over{last}.'
+        f'if_exists="restart" to move it aside and start over{resume_hint}.'
     )

@@ -16,11 +16,11 @@ from raytrainer.identity.facts import Facts, Identity, digest, summary
 from raytrainer.learner import Learner, phases_of, valid_step_of
 from raytrainer.model.build import plain_name
 
-CODE = "code"  # The part that may change after it has failed.
+CODE = "code"  # This part of an identity may change after the run has failed in it.
 FROZEN_WEIGHTS = "the set of frozen weights"
-_NAMED = 200  # Layers and parameters that a message can name. One digest covers all.
-# A traceback's frame of a callback or of the data, or a failure's own words for such a place.
-_ELSEWHERE = re.compile(
+_MAX_NAMED = 200  # So many layers and parameters get a fact each. One digest covers all.
+# Matches a traceback of an error in a callback, the data, a metric, a save or a scheduler.
+_OUTSIDE_STEP = re.compile(
     r"line \d+, in on_(?:start|step_end|epoch_end|validation_end)\n"
     r"|call last\):\n.*, in (?:__getitems?__|__iter__)\n|in DataLoader worker process"
     r"|Worker \d+ failed in (?:a metric|a save|the scheduler|set_epoch)"
@@ -30,13 +30,13 @@ _ELSEWHERE = re.compile(
 def training_steps(learner: Learner, validates: bool) -> dict[str, Any]:
     """Return the functions that decide what a fit computes, by the names that messages use."""
     phases = phases_of(learner)
-    found: dict[str, Any] = {f"{each.name} step".strip(): each.step for each in phases}
-    found |= {"phases": [(each.name, each.every) for each in phases], "encode": learner.encode}
-    return found | ({"valid_step": valid_step_of(learner)} if validates else {})
+    steps: dict[str, Any] = {f"{phase.name} step".strip(): phase.step for phase in phases}
+    steps |= {"phases": [(phase.name, phase.every) for phase in phases], "encode": learner.encode}
+    return steps | ({"valid_step": valid_step_of(learner)} if validates else {})
 
 
 def predicting_steps(learner: Learner) -> dict[str, Any]:
-    """Return what decides a prediction, besides the model."""
+    """Return the functions and settings that decide a prediction, besides the model."""
     step = learner.predict_step or valid_step_of(learner)
     return {"predict_step": step, "encode": learner.encode, "precision": learner.precision}
 
@@ -44,16 +44,22 @@ def predicting_steps(learner: Learner) -> dict[str, Any]:
 def learner_identity(
     learner: Learner, steps: Mapping[str, Any], model: nn.Module, frozen: Mapping[str, nn.Module]
 ) -> Identity:
-    """Return the identity of a model that is not sharded, apart from its trained weights."""
-    found = {"model": _structure(model), CODE: code_facts(steps, [model, *frozen.values()])}
+    """Return the facts of the learner's model, code and frozen modules, but no trained weights.
+
+    The model must not be sharded yet.
+    """
+    identity = {
+        "model": _structure_facts(model),
+        CODE: code_facts(steps, [model, *frozen.values()]),
+    }
     # A module that was built without the run's seed may have drawn its frozen weights too.
     if learner.init is None and (model is not learner.model or pretrained_name(model)):
-        found["model"] |= _frozen_weights(model)
-    found["frozen"] = {"the list of modules": ", ".join(sorted(frozen)) or "empty"}
+        identity["model"] |= _frozen_weight_facts(model)
+    identity["frozen"] = {"the list of modules": ", ".join(sorted(frozen)) or "empty"}
     for name, module in frozen.items():
         weights = summary([*module.parameters(), *module.buffers()])
-        found[f"frozen[{name!r}]"] = _structure(module) | {"the set of weights": weights}
-    return found
+        identity[f"frozen[{name!r}]"] = _structure_facts(module) | {"the set of weights": weights}
+    return identity
 
 
 def pretrained_name(model: nn.Module) -> str:
@@ -62,21 +68,26 @@ def pretrained_name(model: nn.Module) -> str:
     return os.path.basename(str(next(filter(None, names), "")).rstrip("/"))
 
 
-def _frozen_weights(model: nn.Module) -> Facts:
-    """Return a fact that is compared only while the same parameters are frozen, in one dtype."""
+def _frozen_weight_facts(model: nn.Module) -> Facts:
+    """Fingerprint the model's frozen weights.
+
+    The fact's name depends on which parameters are frozen and on their dtypes, so it is compared
+    only while those stay the same.
+    """
     frozen = {plain_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
-    which = digest([(name, p.dtype) for name, p in frozen.items()])["sha256"][:8]
-    return {f"{FROZEN_WEIGHTS} {which}": summary(frozen.values())} if frozen else {}
+    selection = digest([(name, p.dtype) for name, p in frozen.items()])["sha256"][:8]
+    return {f"{FROZEN_WEIGHTS} {selection}": summary(frozen.values())} if frozen else {}
 
 
 def may_blame_code(error: BaseException) -> bool:
-    """Return whether a step or the model may have caused a run's failure, and so may be mended."""
+    """Return whether a failure may come from a step or the model, which may then be changed."""
     if not isinstance(error, TrainingError | ConfigError):
         return False
-    return not _ELSEWHERE.search("".join(traceback.format_exception(error)))
+    return not _OUTSIDE_STEP.search("".join(traceback.format_exception(error)))
 
 
-def _structure(model: nn.Module) -> Facts:
+def _structure_facts(model: nn.Module) -> Facts:
+    """Return facts about the classes of a model's layers and the shapes of its parameters."""
     layers = [
         (plain_name(f"{name}.")[:-1], type(module).__name__)
         for name, module in model.named_modules()
@@ -84,8 +95,11 @@ def _structure(model: nn.Module) -> Facts:
     ]
     shapes = [(plain_name(name), str(tuple(p.shape))) for name, p in model.named_parameters()]
     return {
-        **{f"layer {name}" if name else "the class": kind for name, kind in layers[:_NAMED]},
-        **{f"the shape of {name}": shape for name, shape in shapes[:_NAMED]},
+        **{
+            f"layer {name}" if name else "the class": class_name
+            for name, class_name in layers[:_MAX_NAMED]
+        },
+        **{f"the shape of {name}": shape for name, shape in shapes[:_MAX_NAMED]},
         "the list of layers": digest(layers),
         "the list of parameters": digest(shapes),
     }

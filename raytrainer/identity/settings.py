@@ -1,14 +1,15 @@
-"""The settings that may change at a resume, and the record of each change with its step."""
+"""Compare the settings that may change at a resume, and log each change with its step."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from raytrainer.identity.facts import Difference, Facts, agree, digest
+from raytrainer.identity.facts import Difference, Facts, agree, are_valid_facts, digest
 from raytrainer.redaction import redact_all
 
-# Each entry has a `step`, and the `values` that hold for the steps after it. The first has all.
+# Each entry has a `step`, and the `values` that hold for the steps after it. The first entry has
+# all settings, and later entries only those that changed.
 SettingsLog = list[dict[str, Any]]
 
 LIMITS = ("epochs", "max_steps", "max_seconds")
@@ -21,48 +22,63 @@ _WITHOUT_EFFECT = {
     # A script may record all its flags as params.
     *(f"params.{name}" for name in ("workers", "device", "storage_path", "if_exists", "progress")),
 }
-_KERNELS = (".foreach", ".fused", ".capturable")
-_PARAM = "params."
-_PARAMS = 1000
-_TEXT = 80
+_KERNEL_OPTIONS = (".foreach", ".fused", ".capturable")
+_PARAM_PREFIX = "params."
+_MAX_PARAMS = 1000
+_MAX_TEXT_LENGTH = 80
 
 
 def setting_facts(settings: Mapping[str, Any], params: Mapping[str, Any] = {}) -> Facts:
     """Return settings and params as facts, without secrets. A long value becomes a digest."""
-    own = redact_all(dict(params))
-    own = own if len(own) <= _PARAMS else {"*": own}
-    found = redact_all(dict(settings)) | {_PARAM + name: value for name, value in own.items()}
-    return {name[:_TEXT]: _fact(value) for name, value in found.items()}
+    safe_params = redact_all(dict(params))
+    safe_params = safe_params if len(safe_params) <= _MAX_PARAMS else {"*": safe_params}
+    values = redact_all(dict(settings)) | {
+        _PARAM_PREFIX + name: value for name, value in safe_params.items()
+    }
+    return {name[:_MAX_TEXT_LENGTH]: _to_fact(value) for name, value in values.items()}
 
 
-def _fact(value: Any) -> Any:
-    if isinstance(value, dict) or len(str(value)) > _TEXT:
+def _to_fact(value: Any) -> Any:
+    """Return a setting as a number or a short string, or as a digest if it is long or a dict."""
+    if isinstance(value, dict) or len(str(value)) > _MAX_TEXT_LENGTH:
         return digest(value)
     is_finite = isinstance(value, int | float) and abs(value) < 1e300
     return value if is_finite else str(value)
 
 
 def changes(was: Facts, now: Facts) -> list[Difference]:
-    """Return the settings that differ. Only a param counts when one side lacks it.
+    """Return the settings that differ between two sets of facts.
 
-    The others come and go with the versions of libraries.
+    A user's param counts as changed even if one side lacks it. Other settings do not, since they
+    come and go with the versions of libraries.
     """
-    names = [n for n in was | now if n.startswith(_PARAM) or (n in was and n in now)]
+    names = [n for n in was | now if n.startswith(_PARAM_PREFIX) or (n in was and n in now)]
     pairs = ((name, was.get(name, "unset"), now.get(name, "unset")) for name in names)
     return [Difference("settings", *pair) for pair in pairs if not agree(*pair[1:])]
 
 
 def decisive_changes(was: Facts, now: Facts, besides: Sequence[str] = ()) -> list[Difference]:
-    """Return the changes that would have given another model, apart from those named."""
+    """Return the changes that would have given another model, except those named in `ignored`."""
     return [
-        each
-        for each in changes(was, now)
-        if each.name not in (*_WITHOUT_EFFECT, *besides) and not each.name.endswith(_KERNELS)
+        change
+        for change in changes(was, now)
+        if change.name not in (*_WITHOUT_EFFECT, *besides)
+        and not change.name.endswith(_KERNEL_OPTIONS)
     ]
 
 
+def is_valid_log(stored: Any) -> bool:
+    """Return whether a value read from JSON has the structure of a `SettingsLog`."""
+    return isinstance(stored, list) and all(
+        isinstance(entry, dict)
+        and isinstance(entry.get("step"), int)
+        and are_valid_facts(entry.get("values"))
+        for entry in stored
+    )
+
+
 def versions(log: SettingsLog) -> Iterator[Facts]:
-    """Yield all the settings after each entry."""
+    """Yield the complete settings as they stood after each entry of the log."""
     current: Facts = {}
     for entry in log:
         current = {k: v for k, v in (current | entry["values"]).items() if v is not None}
@@ -70,16 +86,20 @@ def versions(log: SettingsLog) -> Iterator[Facts]:
 
 
 def latest(log: SettingsLog) -> Facts:
+    """Return the complete settings after the log's last entry."""
     return [{}, *versions(log)][-1]
 
 
 def before(log: SettingsLog, step: int) -> SettingsLog:
-    """Return the entries that led to a step. The later ones left nothing in its checkpoint."""
+    """Return the log's entries that led up to a step. Later ones did not affect its checkpoint."""
     return log[:1] + [entry for entry in log[1:] if entry["step"] < step]
 
 
 def extended(log: SettingsLog, step: int, now: Facts) -> SettingsLog:
-    """Return the log with what changes after this step. `None` marks a setting that is gone."""
+    """Return the log with an entry for the settings that change after `step`, if any do.
+
+    A value of None in the entry marks a setting that was removed.
+    """
     was = latest(log)
     values = {name: now.get(name) for name in was | now if was.get(name) != now.get(name)}
     return [*log, {"step": step, "values": values}] if values else log

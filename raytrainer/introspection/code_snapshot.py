@@ -1,7 +1,8 @@
-"""An imprint that also follows the closures and globals of the user's functions.
+"""Snapshot a user's objects together with the closures and globals of their functions.
 
-It lets a rehearsal, `find_lr` and `check` undo what they have done to the caller's objects, and
-lets `check` name a cause. It stays in memory: no checkpoint and no resume uses it.
+The snapshot lets a scheduler's dry run, `find_lr` and `check` undo what they have done to the
+caller's objects, and lets `check` name a cause. It stays in memory: no checkpoint and no resume
+uses it.
 """
 
 from __future__ import annotations
@@ -22,44 +23,51 @@ from raytrainer.introspection.value_state import digest
 
 
 class CodeSnapshot(ObjectSnapshot):
-    """Its digests are equal for equal values, text included."""
+    """Extends `ObjectSnapshot` to closures, globals, defaults and the progress of iterators.
+
+    Unlike in the base class, equal values have equal digests even if they contain text.
+    """
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
+        """Record a function's closure variables, globals, attributes and defaults."""
         code, names = function.__code__, names_in(function.__code__)
         self.sees_training |= "context" in names
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self.note(path, _Cells(dict(cells)), code.co_freevars, depth)
+        self.note(path, _ClosureView(dict(cells)), code.co_freevars, depth)
         self.note(f"{path}.<global>", function.__globals__, sorted(names), depth)
         self.note(f"{path}.<attribute>", vars(function), list(vars(function)), depth)
         self.follow(f"{path}.<default>", function.__defaults__, depth)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
+        """Record an object's attributes, and follow the methods that iterate or call it."""
         super().enter_object(path, value, depth)
         for name in ("__iter__", "__next__", "__call__"):
             self.follow(f"{path}.{name}", getattr(type(value), name, None), depth)
 
     def see(self, path: str, value: Any) -> None:
-        self.seen[path] = ValueSnapshot.of(value, digest(_progress(value, 4)))
+        """Record one value with a digest of its contents, or of its progress for an iterator."""
+        self.seen[path] = ValueSnapshot.of(value, digest(_iterator_progress(value, 4)))
 
     def label(self, key: Any, index: int) -> str:
+        """Return the key's `repr` for use in a path, which is safe since paths are not stored."""
         return repr(key)
 
 
 def code_of(parts: Collection[Any]) -> list[Any]:
-    """Return the user's own functions among `parts`, and their own classes with the methods."""
-    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__ if is_users(kind))
-    methods = (each for kind in kinds for each in vars(kind).values())
-    return list(filter(is_users, (*parts, *kinds, *methods)))
+    """Return the user's own functions among `parts`, and their own classes with their methods."""
+    classes = dict.fromkeys(cls for part in parts for cls in type(part).__mro__ if is_users(cls))
+    methods = (member for cls in classes for member in vars(cls).values())
+    return list(filter(is_users, (*parts, *classes, *methods)))
 
 
-class _Cells:
-    """A closure's variables, as a dict would offer them."""
+class _ClosureView:
+    """Exposes a closure's variables through a dict's `get` and item assignment."""
 
     def __init__(self, cells: dict[str, CellType]) -> None:
         self._cells = cells
 
     def get(self, name: str, default: Any = None) -> Any:
-        with contextlib.suppress(KeyError, ValueError):  # It is not bound yet.
+        with contextlib.suppress(KeyError, ValueError):  # The variable is not bound yet.
             return self._cells[name].cell_contents
         return default
 
@@ -68,22 +76,25 @@ class _Cells:
             self._cells[name].cell_contents = value
 
 
-def _progress(value: Any, depth: int) -> Any:
-    """Describe how far an iterator has got. Any other value is returned as it is."""
+def _iterator_progress(value: Any, depth: int) -> Any:
+    """Describe how far an iterator has advanced. Return any other value unchanged."""
     if not depth or not isinstance(value, Iterator):
         return value
     if type(value) is count:
         return repr(value)
     if inspect.isgenerator(value):
         variables = inspect.getgeneratorlocals(value).values()
-        return inspect.getgeneratorstate(value), [digest(each, 0) for each in variables]
+        return inspect.getgeneratorstate(value), [digest(member, 0) for member in variables]
     if isinstance(value, io.IOBase):
-        with contextlib.suppress(OSError, ValueError):  # Closed, or a pipe.
+        with contextlib.suppress(OSError, ValueError):  # The file is closed, or is a pipe.
             return value.readable() and getattr(value, "buffer", value).tell()
         return None
-    own = getattr(value, "__dict__", None)
-    held = gc.get_referents(value) if own is None else own.values()
-    counts = [len(each) for each in held if type(each) is list]
-    counts += [each for each in held if type(each) is int and abs(each) < 1 << 31]  # No seeds.
-    inner = [_progress(each, depth - 1) for each in held if isinstance(each, Iterator)]
+    attributes = getattr(value, "__dict__", None)
+    members = gc.get_referents(value) if attributes is None else attributes.values()
+    counts = [len(member) for member in members if type(member) is list]
+    # A larger integer is likely a seed, which says nothing about progress.
+    counts += [member for member in members if type(member) is int and abs(member) < 1 << 31]
+    inner = [
+        _iterator_progress(member, depth - 1) for member in members if isinstance(member, Iterator)
+    ]
     return repr((type(value).__name__, length_hint(value), counts, inner))

@@ -1,4 +1,4 @@
-"""Seeds the random generators that the user's own objects hold, as the global ones are seeded."""
+"""Find the random generators that a user's objects hold, and seed them like the global ones."""
 
 from __future__ import annotations
 
@@ -19,105 +19,115 @@ from raytrainer.utils.seeding import Key, mix, reseed
 
 T = TypeVar("T")
 
-_OBJECTS = 20_000  # The most that are looked at beneath one root.
+_MAX_OBJECTS = 20_000  # The search looks at no more objects than this beneath one root.
 
 
-class _Owned(NamedTuple):
+class _TrackedGenerator(NamedTuple):
+    """Holds one of the user's generators, and the salt that is mixed into its seeds."""
+
     generator: Any
-    salt: int  # It stands for the seed that the user gave it.
-    late: bool  # It was made while loading, so its own state depends on the rank or the process.
+    salt: int  # Stands for the seed that the user gave the generator.
+    late: bool  # Made while loading, so its initial state depends on the rank or the process.
 
 
 class ObjectGenerators:
-    """The generators that `roots` hold. With `code`, also those in their closures and globals.
+    """Seeds the random generators that `roots` hold or, with `code`, that their functions name.
 
-    `reseed` makes each one's draws a function of a key and of the state in which it was found, and
-    `restore` gives the states back. So whatever else draws from them in between is not disturbed.
+    `reseed` makes each generator's draws a function of a key and of the state in which it was
+    found, and `restore` puts the previous states back. So other code that draws from the generators
+    in between is not disturbed.
     """
 
     def __init__(self, roots: Iterable[Any], *, code: bool = False) -> None:
-        self._roots, self._code = list(roots), code
-        self._owned: list[_Owned] = []
-        self._states: list[tuple[Any, Any]] = []  # To give back.
-        self._searched_by: int | None = None  # The process that has looked for late ones.
+        self._roots, self._follows_code = list(roots), code
+        self._tracked: list[_TrackedGenerator] = []
+        self._saved_states: list[tuple[Any, Any]] = []  # What `restore` puts back.
+        self._searched_pid: int | None = None  # The process that has searched after a load.
         self.find()
 
     def __bool__(self) -> bool:
-        return bool(self._owned)
+        return bool(self._tracked)
 
     def reseed(self, *key: int | str, device: torch.device | None = None) -> None:
-        """Seed the global generators, and these."""
+        """Seed the global generators and the objects' generators from `key`."""
         reseed(*key, device=device)
-        if self._owned:
+        if self._tracked:
             self.reseed_own(*key)
 
     def reseed_own(self, *key: int | str) -> None:
-        """Seed these alone."""
-        if not self._states:
-            self._states = [(each.generator, _state(each.generator)) for each in self._owned]
-        alike = Counter[int]()  # Two that the user seeded alike still draw independently.
-        for generator, salt, _ in self._owned:
-            alike[salt] += 1
-            _seed(generator, mix(*key, "own", salt, alike[salt]))
+        """Seed only the objects' generators from `key`, saving their states for `restore`."""
+        if not self._saved_states:
+            self._saved_states = [
+                (entry.generator, _get_state(entry.generator)) for entry in self._tracked
+            ]
+        salt_counts = Counter[int]()  # Equally seeded generators still draw independently.
+        for generator, salt, _ in self._tracked:
+            salt_counts[salt] += 1
+            _seed(generator, mix(*key, "own", salt, salt_counts[salt]))
 
     def restore(self) -> None:
         """Give the generators the states that they had before the first `reseed`."""
-        while self._states:
-            _set_state(*self._states.pop())
+        while self._saved_states:
+            _set_state(*self._saved_states.pop())
 
     def run(self, key: Key, load: Callable[[], T]) -> T:
-        """Return what `load` gives while the global generators and these are seeded by `key`.
+        """Return the result of `load`, called with the global and the objects' generators seeded.
 
-        A process's first call after a `find` also looks for generators that were made since, as by
-        a `worker_init_fn` or on first use. If there are any, it seeds them and calls `load` again.
+        A process's first call after a `discover` also looks for generators that were made since, as
+        by a `worker_init_fn` or on first use. If there are any, it seeds them and calls `load`
+        again.
         """
         self.reseed(*key)
         try:
             loaded = load()
         finally:
             self.restore()
-        if self._searched_by == os.getpid():
+        if self._searched_pid == os.getpid():
             return loaded
-        self._searched_by = os.getpid()
-        return self.run(key, load) if self._update(late=True) else loaded
+        self._searched_pid = os.getpid()
+        return self.run(key, load) if self._rescan(late=True) else loaded
 
     def find(self, *, reseeded: bool = False) -> None:
-        """Look for generators again. With `reseeded`, the user may have given them new seeds."""
+        """Search the roots for generators. Pass `reseeded` if the user may have set new seeds."""
         self.restore()
         if reseeded:
-            self._owned = [each for each in self._owned if each.late]
-        self._update(late=False)
-        self._searched_by = None
+            self._tracked = [entry for entry in self._tracked if entry.late]
+        self._rescan(late=False)
+        self._searched_pid = None
 
-    def _update(self, late: bool) -> bool:
-        """Keep the salts of the generators that are known. Return whether any is new."""
-        known = {id(each.generator): each for each in self._owned}
-        inherited = mix(*(each.salt for each in self._owned if not each.late))
-        found = generators_in(self._roots, code=self._code)
-        self._owned = [
-            known.get(id(each)) or _Owned(each, inherited if late else digest(_state(each)), late)
-            for each in found
+    def _rescan(self, late: bool) -> bool:
+        """Search for generators, keeping the salts of known ones. Return whether any is new."""
+        known = {id(entry.generator): entry for entry in self._tracked}
+        inherited = mix(*(entry.salt for entry in self._tracked if not entry.late))
+        generators = generators_in(self._roots, code=self._follows_code)
+        self._tracked = [
+            known.get(id(rng))
+            or _TrackedGenerator(rng, inherited if late else digest(_get_state(rng)), late)
+            for rng in generators
         ]
-        return any(id(each) not in known for each in found)
+        return any(id(rng) not in known for rng in generators)
 
 
 def global_generators() -> tuple[Any, ...]:
+    """Return the global random generators of torch, CUDA, Python and NumPy."""
     draws: tuple[Any, ...] = (random.random, np.random.rand)
     return torch.default_generator, *torch.cuda.default_generators, *(f.__self__ for f in draws)
 
 
 def generators_in(roots: Iterable[Any], *, code: bool = False) -> list[Any]:
-    """Return the generators beneath `roots`, but for the global ones and those of samplers."""
+    """Return the generators that `roots` refer to, except global ones and those of samplers."""
     seen = set(map(id, global_generators()))
     walks = (reachable(root, code=code, skip=(DataLoader, Sampler), seen=seen) for root in roots)
-    return [value for walk in walks for _, value in islice(walk, _OBJECTS) if _can_seed(value)]
+    return [value for walk in walks for _, value in islice(walk, _MAX_OBJECTS) if _can_seed(value)]
 
 
 def _can_seed(value: Any) -> bool:
+    """Return whether the value is a random generator that can be seeded."""
     return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
-def _state(generator: Any) -> Any:
+def _get_state(generator: Any) -> Any:
+    """Return the state of a torch, NumPy or Python random generator."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -126,6 +136,7 @@ def _state(generator: Any) -> Any:
 
 
 def _set_state(generator: Any, state: Any) -> None:
+    """Set the state of a torch, NumPy or Python random generator."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -135,6 +146,7 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def _seed(generator: Any, seed: int) -> None:
+    """Seed a torch, NumPy or Python random generator in place."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
@@ -145,5 +157,5 @@ def _seed(generator: Any, seed: int) -> None:
         try:
             generator.seed(divmod(seed, 1 << 32))
         except TypeError:  # A `RandomState` over another bit generator than the Mersenne Twister.
-            bits = getattr(np.random, _state(generator)["bit_generator"])(seed)
+            bits = getattr(np.random, _get_state(generator)["bit_generator"])(seed)
             generator.set_state(bits.state | {"has_gauss": 0, "gauss": 0.0})

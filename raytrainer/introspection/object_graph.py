@@ -1,4 +1,4 @@
-"""Walks the objects that one of the user's objects holds, without running any of their code."""
+"""Walk the objects that a user's object refers to, without running any of their code."""
 
 from __future__ import annotations
 
@@ -24,135 +24,146 @@ from torch.utils.data import Dataset
 
 from raytrainer.utils.machine import is_users_file
 
-Path = tuple[Any, ...]  # Attribute names, keys and indices. `None` stands for any other link.
+Path = tuple[Any, ...]  # Attribute names, keys and indices. `None` is any other reference.
 
-SHORT = 64  # A longer container may hold samples, and only its parts are followed.
+SHORT = 64  # A longer container may hold samples, so only some kinds of items are followed.
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_LEAVES = (str, bytes, int, float, type(None), np.generic, np.ndarray, torch.Tensor, ModuleType)
-_PARTS = (Dataset, *GENERATORS)
+_LEAF_TYPES = (str, bytes, int, float, type(None), np.generic, np.ndarray, torch.Tensor, ModuleType)
+_ALWAYS_FOLLOWED = (Dataset, *GENERATORS)
 _SEQUENCES = (list, tuple, deque)
-_INFRASTRUCTURE = frozenset({"logging", "threading", "multiprocessing", "concurrent", "ray"})
+_SKIPPED_PACKAGES = frozenset({"logging", "threading", "multiprocessing", "concurrent", "ray"})
 
 
 def reachable(
     root: Any, *, code: bool = False, skip: tuple[type, ...] = (), seen: set[int] | None = None
 ) -> Iterator[tuple[Path, Any]]:
-    """Yield `root` and what it holds, nearest first, each once and with the path that leads to it.
+    """Yield `root` and each object that it refers to, breadth first, with the path to each.
 
-    It follows attributes, containers, partials and bound methods. With `code` it also follows the
-    closures, defaults and globals of the user's own functions and methods. Instances of `skip` are
-    left out, and so are the objects whose ids are in `seen`, to which it adds.
+    The walk follows attributes, containers, partials and bound methods. With `code` it also follows
+    the closures, defaults and globals of the user's own functions and methods. Instances of `skip`
+    are left out, and so are the objects whose ids are in `seen`. Visited ids are added to `seen`.
     """
     seen = set() if seen is None else seen
     queue: deque[tuple[Path, Any]] = deque([((), root)])
-    leaves = _LEAVES + skip
+    leaf_types = _LEAF_TYPES + skip
     while queue:
         path, value = queue.popleft()
         if id(value) in seen:
             continue
         seen.add(id(value))
         yield path, value
-        for key, held in _links(value, code):
-            no_hooks = type(held) is OrderedDict and not held  # A module has a dozen of those.
-            if not (no_hooks or issubclass(type(held), leaves)):
-                queue.append(((*path, key), held))
+        for key, child in _references(value, code):
+            is_empty_hook_dict = type(child) is OrderedDict and not child  # A module has a dozen.
+            if not (is_empty_hook_dict or issubclass(type(child), leaf_types)):
+                queue.append(((*path, key), child))
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Return an instance's own `__dict__`, without asking its `__getattr__`."""
+    """Return an instance's own `__dict__`, or None, without calling its `__getattr__`."""
     try:
-        found = object.__getattribute__(value, "__dict__")
+        attributes = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
         return None
-    return found if isinstance(found, dict) else None
+    return attributes if isinstance(attributes, dict) else None
 
 
-def _links(value: Any, code: bool) -> Iterator[tuple[Any, Any]]:
-    kind = type(value)
-    if issubclass(kind, _LEAVES) or str(kind.__module__).partition(".")[0] in _INFRASTRUCTURE:
+def _references(value: Any, code: bool) -> Iterator[tuple[Any, Any]]:
+    """Yield each object that `value` refers to directly, with its key, index or attribute name."""
+    cls = type(value)
+    if issubclass(cls, _LEAF_TYPES) or str(cls.__module__).partition(".")[0] in _SKIPPED_PACKAGES:
         return
-    if issubclass(kind, dict):
-        yield from _parts(dict.items(value), dict.__len__(value))
-    elif base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
-        yield from _parts(enumerate(base.__iter__(value)), base.__len__(value))
+    if issubclass(cls, dict):
+        yield from _followed_items(dict.items(value), dict.__len__(value))
+    elif base := next(
+        (sequence_type for sequence_type in _SEQUENCES if issubclass(cls, sequence_type)), None
+    ):
+        yield from _followed_items(enumerate(base.__iter__(value)), base.__len__(value))
     yield from (attributes_of(value) or {}).items()
-    yield from ((None, held) for held in _others(value, code))
+    yield from ((None, child) for child in _indirect_references(value, code))
 
 
-def _parts(items: Any, length: int) -> Iterator[tuple[Any, Any]]:
-    """Yield the items of a short container, or a long one's callables, data sets and generators."""
-    others = 0
+def _followed_items(items: Any, length: int) -> Iterator[tuple[Any, Any]]:
+    """Yield all items of a short container, or a long one's callables, datasets and generators."""
+    num_skipped = 0
     for key, item in items:
-        if length <= SHORT or callable(item) or issubclass(type(item), _PARTS):
+        if length <= SHORT or callable(item) or issubclass(type(item), _ALWAYS_FOLLOWED):
             yield key, item
-        elif (others := others + 1) > SHORT:
+        elif (num_skipped := num_skipped + 1) > SHORT:
             return
 
 
-def _others(value: Any, code: bool) -> Iterator[Any]:
-    """Yield what an object holds outside its `__dict__` and its items."""
-    kind = type(value)
-    if issubclass(kind, type):
-        yield from _of_class(value, code)
-    elif kind is FunctionType:
+def _indirect_references(value: Any, code: bool) -> Iterator[Any]:
+    """Yield the objects that `value` refers to other than by its `__dict__` and its items."""
+    cls = type(value)
+    if issubclass(cls, type):
+        yield from _class_references(value, code)
+    elif cls is FunctionType:
         if code and _is_users_code(value):
             yield from named_by(value, names_in(value.__code__))
-    elif kind is MethodType:
+    elif cls is MethodType:
         yield from (value.__self__, value.__func__)
-    elif kind is BuiltinMethodType:
+    elif cls is BuiltinMethodType:
         yield value.__self__
-    elif kind in (staticmethod, classmethod, property):
-        yield value.fget if kind is property else value.__func__
-    elif issubclass(kind, functools.partial):
+    elif cls in (staticmethod, classmethod, property):
+        yield value.fget if cls is property else value.__func__
+    elif issubclass(cls, functools.partial):
         yield from (value.func, *value.args, *value.keywords.values())
-    elif kind.__module__ != "builtins":
-        for slot in _slots(kind):
-            with contextlib.suppress(AttributeError):  # It is not set.
+    elif cls.__module__ != "builtins":
+        for slot in _slot_descriptors(cls):
+            with contextlib.suppress(AttributeError):  # The slot is not set.
                 yield slot.__get__(value)
-        yield kind
+        yield cls
 
 
-def _slots(kind: type) -> list[MemberDescriptorType]:
-    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+def _slot_descriptors(cls: type) -> list[MemberDescriptorType]:
+    """Return the descriptors of all `__slots__` of a class and its bases."""
+    members = (m for base in cls.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if type(member) is MemberDescriptorType]
 
 
-def _of_class(kind: type, code: bool) -> Iterator[Any]:
-    methods = code and not _is_installed(sys.modules.get(kind.__module__))
-    for name, held in vars(kind).items():
-        if methods if hasattr(type(held), "__get__") else not str(name).startswith("__"):
-            yield held
-    yield from (base for base in kind.__bases__ if base.__module__ != "builtins")
+def _class_references(cls: type, code: bool) -> Iterator[Any]:
+    """Yield a class's data attributes and bases and, with `code`, its user-defined methods."""
+    with_methods = code and not _is_installed(sys.modules.get(cls.__module__))
+    for name, member in vars(cls).items():
+        if with_methods if hasattr(type(member), "__get__") else not str(name).startswith("__"):
+            yield member
+    yield from (base for base in cls.__bases__ if base.__module__ != "builtins")
 
 
 def named_by(function: FunctionType, globals_: Iterable[str]) -> Iterator[Any]:
-    """Yield its defaults, its closure's objects, these globals, and what it names in modules."""
+    """Yield a function's defaults, its closure's values, and the globals with the given names.
+
+    For a user's module among those, also yield the module's attributes that the function names.
+    """
     names = sorted(names_in(function.__code__))
-    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It is not bound yet.
-            held.append(cell.cell_contents)
-    for value in held + _named(function.__globals__, sorted(globals_)):
+        with contextlib.suppress(ValueError):  # The variable is not bound yet.
+            bound.append(cell.cell_contents)
+    for value in bound + _look_up(function.__globals__, sorted(globals_)):
         if type(value) is ModuleType and not _is_installed(value):
-            yield from _named(vars(value), names)
+            yield from _look_up(vars(value), names)
         yield value
 
 
-def _named(namespace: Mapping[str, Any], names: list[str]) -> list[Any]:
+def _look_up(namespace: Mapping[str, Any], names: list[str]) -> list[Any]:
+    """Return the values of those names that the namespace defines."""
     return [namespace[name] for name in names if name in namespace]
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Return the names of the globals and attributes that it uses."""
-    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    """Return the global and attribute names that the code uses, including in nested functions."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*inner)
 
 
 def _is_users_code(function: FunctionType) -> bool:
-    ours = str(function.__module__).startswith("raytrainer.")
-    return not ours and is_users_file(function.__code__.co_filename)
+    """Return whether the user wrote the function, rather than raytrainer or another library."""
+    is_raytrainer = str(function.__module__).startswith("raytrainer.")
+    return not is_raytrainer and is_users_file(function.__code__.co_filename)
 
 
 def _is_installed(module: Any) -> bool:
+    """Return whether the module belongs to an installed library."""
     file = getattr(module, "__file__", None)
     return file is not None and not is_users_file(file)

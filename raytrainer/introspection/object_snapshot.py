@@ -1,7 +1,8 @@
-"""The attributes of users' objects at one moment: to see what has changed, and to put it back.
+"""Snapshot the attributes of a user's objects, to detect changes and to undo them.
 
-It enters the user's own classes and torch's kinds of data. It looks into no closure and no global,
-and at no text: a text counts as changed once another object has taken its place.
+A snapshot enters the user's own classes and torch's samplers, iterable datasets and loaders. It
+looks into no closure and no global, and reads no text: a string counts as changed once another
+object has taken its place.
 """
 
 from __future__ import annotations
@@ -21,109 +22,130 @@ from torch.utils import data as td
 from raytrainer.introspection import value_state
 from raytrainer.utils.machine import is_users_file
 
-OWN = "state_dict()"  # Stands among the attributes of an object that has one.
-_VALUES = "values()"  # The numbers in a dict whose keys are text.
+# These pseudo-attributes end the paths of an object's `state_dict()`, and of the numbers in a dict
+# with string keys. Checkpoints store such paths.
+OWN = "state_dict()"
+_DICT_VALUES = "values()"
 
-_DEPTH = 5
-_ITEMS = 16  # A longer list holds data, rather than parts.
-_PLACES = 500
+_MAX_DEPTH = 5
+_MAX_ITEMS = 16  # A longer container is taken to hold samples, and its items are not entered.
+_MAX_NAMESPACES = 500
 
 
 class ValueSnapshot(NamedTuple):
+    """Holds one attribute's value, a copy of its contents, and a digest to compare it by."""
+
     value: Any
-    inside: Any  # See `contents.inside`.
+    inside: Any  # A shallow copy of the contents, which may change in place.
     digest: int
-    identities: list[Any] | None = None  # If it is not small and numeric: see `contents.identity`.
+    # Unless the value is small and numeric: its strings, which the digest covers by their ids.
+    identities: list[Any] | None = None
 
     @classmethod
     def of(cls, value: Any, digest: int, identities: list[Any] | None = None) -> ValueSnapshot:
+        """Snapshot a value under the given digest, copying its mutable contents."""
         return cls(value, value_state.inside(value), digest, identities)
 
 
 class ObjectSnapshot:
-    """Attributes go by their paths from the `roots`. It does not look at what is `ignored`."""
+    """Records the attributes of a user's objects at one moment, by their paths from the roots.
+
+    A path is a root's name followed by attribute names, such as `sampler.epoch`. The objects in
+    `ignored` are neither recorded nor entered.
+    """
 
     def __init__(self, roots: Mapping[str, Any], ignored: Collection[Any] = ()) -> None:
-        self.sees_training = False  # They hold a model or a callback.
-        self.code: list[Any] = []  # The user's own functions and classes among them.
-        self._ignored = {id(each) for each in ignored}
+        self.sees_training = False  # The objects refer to a model or a callback.
+        self.code: list[Any] = []  # The user's own functions and classes that were reached.
+        self._ignored = {id(value) for value in ignored}
         self._entered: set[int] = set()
-        self._places: dict[str, Any] = {}  # What holds attributes.
-        self._stateful: dict[str, Any] = {}
+        self._namespaces: dict[str, Any] = {}  # By path, the dict or view of attributes.
+        self._stateful: dict[str, Any] = {}  # By path, the objects that have a `state_dict`.
         self.seen: dict[str, ValueSnapshot] = {}
         for path, root in roots.items():
-            self._enter(path, root, _DEPTH)
+            self._enter(path, root, _MAX_DEPTH)
         self.digests = {path: seen.digest for path, seen in self.seen.items()}
-        # These cannot be stored, and their digests hold only in this process.
+        # The values at these paths cannot be stored, and their digests hold only in this process.
         self.unsaved = {p for p, seen in self.seen.items() if seen.identities is not None}
         self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self.seen[p].value)}
 
     @property
     def has_text(self) -> bool:
+        """Return whether any recorded attribute contains text, which a snapshot cannot store."""
         return any(seen.identities for seen in self.seen.values())
 
     def differences(self, other: ObjectSnapshot) -> list[str]:
+        """Return the paths whose values differ between the snapshots, or that only one has."""
         paths = dict.fromkeys([*self.digests, *other.digests])
         return [path for path in paths if self.digests.get(path) != other.digests.get(path)]
 
     def rest(self, paths: Collection[str]) -> int:
-        """Return one digest of the numeric attributes other than these."""
+        """Return one digest of all numeric attributes except those at `paths`."""
         numeric = self.digests.keys() - self.unsaved - {*paths}
         return value_state.digest(ascii(sorted((path, self.digests[path]) for path in numeric)))
 
     def value(self, path: str) -> Any:
+        """Return the object that was at `path`, or None if there was none."""
         return self.seen[path].value if path in self.seen else None
 
     def holds(self, value: Any) -> bool:
+        """Return whether this very object is the value of any recorded attribute."""
         return any(seen.value is value for seen in self.seen.values())
 
     def has_place(self, path: str) -> bool:
-        return path.rpartition(".")[0] in self._places
+        """Return whether the object that would own the attribute at `path` was recorded."""
+        return path.rpartition(".")[0] in self._namespaces
 
     def is_blank(self, path: str) -> bool:
+        """Return whether the attribute at `path` was missing, None or an empty container."""
         if (seen := self.seen.get(path)) is None or seen.value is None:
             return True
         return isinstance(seen.value, list | dict | set) and not seen.inside
 
     def stored(self, path: str) -> list[Any]:
-        """Return an attribute's kind and data, or an empty list if it cannot be stored."""
+        """Return an attribute's type name and data, or an empty list if it cannot be stored."""
         if (seen := self.seen.get(path)) is None or path in self.unsaved:
             return []
         return value_state.stored(seen.value, seen.inside, text=is_own_state(path))
 
     def write(self, path: str, stored: list[Any]) -> None:
-        """Give the objects an attribute that `stored` returned, unless it would replace text.
+        """Set an attribute of the live objects from its stored form, unless that replaces text.
 
-        With nothing stored they lose it, so that their class's shows again.
+        An empty `stored` deletes the instance attribute, so that the class attribute shows again.
         """
         owner, _, name = path.rpartition(".")
         if name == OWN:
             if stored and owner in self._stateful:
                 self._stateful[owner].load_state_dict(value_state.revived(None, stored))
-        elif (place := self._places.get(owner)) is not None and path not in self.unsaved:
+        elif (namespace := self._namespaces.get(owner)) is not None and path not in self.unsaved:
             if stored:
-                place[name] = value_state.revived(place.get(name), stored)
-            elif type(place) is dict:
-                place.pop(name, None)
+                namespace[name] = value_state.revived(namespace.get(name), stored)
+            elif type(namespace) is dict:
+                namespace.pop(name, None)
 
     def put_back(
         self, now: ObjectSnapshot, paths: Collection[str] | None = None, own: bool = True
     ) -> None:
-        """Undo what has changed up to `now`. Without `own`, no `load_state_dict` is called."""
+        """Restore the live objects' attributes that differ between this snapshot and `now`.
+
+        `paths` limits which are restored. Unless `use_state_dict` is set, no `load_state_dict` is
+        called.
+        """
         changed = [path for path in self.differences(now) if paths is None or path in paths]
         for path in sorted(changed, key=is_own_state):
             owner, _, name = path.rpartition(".")
-            seen, place = self.seen.get(path), self._places.get(owner)
+            seen, namespace = self.seen.get(path), self._namespaces.get(owner)
             if name == OWN:
                 if own and seen is not None:
                     self._stateful[owner].load_state_dict(copy.deepcopy(seen.value))
-            elif seen is not None and place is not None:
-                place[name] = value_state.refilled(seen.value, seen.inside)
-            elif type(place) is dict:
-                place.pop(name, None)
+            elif seen is not None and namespace is not None:
+                namespace[name] = value_state.refilled(seen.value, seen.inside)
+            elif type(namespace) is dict:
+                namespace.pop(name, None)
 
     def _enter(self, path: str, value: Any, depth: int) -> None:
-        if not depth or id(value) in self._entered or len(self._places) > _PLACES:
+        """Record the state inside an object, a class or a callable, once for each object."""
+        if not depth or id(value) in self._entered or len(self._namespaces) > _MAX_NAMESPACES:
             return
         self._entered.add(id(value))
         if inspect.ismethod(value):
@@ -134,51 +156,60 @@ class ObjectSnapshot:
         elif inspect.isfunction(value):
             self.enter_function(path, value, depth)
         elif isinstance(value, type):
-            plain = (name for name, each in vars(value).items() if not hasattr(each, "__get__"))
-            names = [name for name in plain if not name.startswith("__")]
-            self.note(path, _Attributes(value), names, depth)
-        elif type(getattr(value, "__dict__", None)) is dict or _slots(value):
+            data_names = (
+                name for name, member in vars(value).items() if not hasattr(member, "__get__")
+            )
+            names = [name for name in data_names if not name.startswith("__")]
+            self.note(path, _AttributeView(value), names, depth)
+        elif type(getattr(value, "__dict__", None)) is dict or _slot_names(value):
             self.enter_object(path, value, depth)
         else:
             self.follow(path, value, depth)
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
+        """Add a function to `code`, without looking into its closure or globals."""
         self.code.append(function)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
+        """Record an object's `state_dict()` and attributes, and those of a user-defined class."""
         if has_state(value) and not isinstance(value, torch.nn.Module):
-            with contextlib.suppress(Exception):  # It may have none before its first pass.
+            with contextlib.suppress(Exception):  # There may be no state before the first epoch.
                 state = copy.deepcopy(value.state_dict())
                 self._stateful[path] = value
                 self.seen[f"{path}.{OWN}"] = ValueSnapshot(state, state, value_state.digest(state))
-        attributes, slots = getattr(value, "__dict__", {}), _slots(value)
-        self.note(path, _Attributes(value) if slots else attributes, [*slots, *attributes], depth)
+        attributes, slots = getattr(value, "__dict__", {}), _slot_names(value)
+        self.note(
+            path, _AttributeView(value) if slots else attributes, [*slots, *attributes], depth
+        )
         if is_users(type(value)):
             self.code.append(type(value))
             self._enter(f"{path}.<class>", type(value), depth)
 
-    def note(self, path: str, place: Any, names: Collection[str], depth: int) -> None:
-        self._places[path] = place
+    def note(self, path: str, namespace: Any, names: Collection[str], depth: int) -> None:
+        """Record the named attributes of a namespace, and follow their values."""
+        self._namespaces[path] = namespace
         for name in names:
-            value = place.get(name, ObjectSnapshot)
+            value = namespace.get(name, ObjectSnapshot)
             if id(value) not in self._ignored and not isinstance(value, type | ModuleType):
                 self.see(f"{path}.{name}", value)
                 self.follow(f"{path}.{name}", value, depth)
 
     def see(self, path: str, value: Any) -> None:
+        """Record one value: by its contents if it is numeric, and otherwise by identity."""
         if value_state.is_numeric(value):
             self.seen[path] = ValueSnapshot.of(value, value_state.digest(value))
-        elif _has_named_numbers(value):
+        elif _is_dict_of_numbers(value):
             self.seen[path] = ValueSnapshot.of(value, *value_state.identity(list(value)))
-            self.note(path, _ValueWalker(value), [_VALUES], 0)
+            self.note(path, _DictValuesView(value), [_DICT_VALUES], 0)
         else:
             self.seen[path] = ValueSnapshot.of(value, *value_state.identity(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
+        """Enter a value, or the items of a short container, if it may decide the data's order."""
         if is_training(value):
-            self.sees_training = True  # Those are saved by their own means.
+            self.sees_training = True  # Models and callbacks are checkpointed separately.
         elif type(value) in (list, tuple, dict):
-            if len(value) <= _ITEMS and depth > 1:
+            if len(value) <= _MAX_ITEMS and depth > 1:
                 items = value.items() if type(value) is dict else enumerate(value)
                 for index, (key, item) in enumerate(items):
                     self.follow(f"{path}[{self.label(key, index)}]", item, depth - 1)
@@ -186,11 +217,12 @@ class ObjectSnapshot:
             self._enter(path, value, depth - 1)
 
     def label(self, key: Any, index: int) -> str:
+        """Return the label of a container's item in a path. A key of text gives way to `index`."""
         return str(key) if type(key) is int else f"#{index}"
 
 
-class _Attributes:
-    """Those of a class, or of an object with slots, as a dict would offer them."""
+class _AttributeView:
+    """Exposes the attributes of a class, or of an object with slots, as a dict would."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
@@ -202,8 +234,8 @@ class _Attributes:
         (setattr if isinstance(self._owner, type) else object.__setattr__)(self._owner, name, value)
 
 
-class _ValueWalker:
-    """A dict's values as one attribute, in the order of their sorted keys."""
+class _DictValuesView:
+    """Exposes a dict's values as one list attribute, in the order of their sorted keys."""
 
     def __init__(self, owner: dict[str, Any]) -> None:
         self._owner = owner
@@ -218,20 +250,22 @@ class _ValueWalker:
 
 
 def is_own_state(path: str) -> bool:
+    """Return whether the path refers to an object's `state_dict()` rather than an attribute."""
     return path.endswith(OWN)
 
 
 def has_state(value: Any) -> bool:
+    """Return whether the object's class has `state_dict` and `load_state_dict`."""
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
 def is_training(value: Any) -> bool:
-    """Whether it is a model or a callback."""
+    """Return whether the object is a model or a callback."""
     return issubclass(type(value), torch.nn.Module) or hasattr(type(value), "on_step_end")
 
 
 def is_users(code: Any) -> bool:
-    """Whether it is a function or a class of the user's own."""
+    """Return whether the object is a function or a class that the user wrote."""
     if not isinstance(code, type):
         return inspect.isfunction(code) and is_users_file(code.__code__.co_filename)
     file = getattr(sys.modules.get(code.__module__), "__file__", None)
@@ -239,30 +273,38 @@ def is_users(code: Any) -> bool:
 
 
 def is_enterable(value: Any) -> bool:
-    """Whether it is of a kind that may decide the order."""
-    kind = type(value)
-    if kind is FunctionType:
+    """Return whether the object may decide the data's order, so that a snapshot should enter it."""
+    cls = type(value)
+    if cls is FunctionType:
         return is_users(value)
-    if inspect.ismethod(value) or issubclass(kind, functools.partial):
+    if inspect.ismethod(value) or issubclass(cls, functools.partial):
         return True
-    if issubclass(kind, td.Sampler | td.IterableDataset | td.DataLoader):
+    if issubclass(cls, td.Sampler | td.IterableDataset | td.DataLoader):
         return True
-    if issubclass(kind, td.Dataset | type):  # Such a data set decides no order.
+    if issubclass(cls, td.Dataset | type):  # A map-style dataset does not decide the order.
         return False
-    return is_users(kind) or (has_state(value) and issubclass(kind, Iterable))
+    return is_users(cls) or (has_state(value) and issubclass(cls, Iterable))
 
 
 def _is_opaque_iterator(value: Any) -> bool:
+    """Return whether the value is an iterator whose attributes do not capture its position."""
     return isinstance(value, Iterator) and (has_state(value) or not is_enterable(value))
 
 
-def _has_named_numbers(value: Any) -> bool:
-    named = isinstance(value, dict) and len(value) <= _PLACES and {*map(type, value)} == {str}
-    return named and value_state.is_numeric(list(value.values()))
+def _is_dict_of_numbers(value: Any) -> bool:
+    """Return whether the value is a small dict with string keys and numeric values."""
+    has_string_keys = (
+        isinstance(value, dict) and len(value) <= _MAX_NAMESPACES and {*map(type, value)} == {str}
+    )
+    return has_string_keys and value_state.is_numeric(list(value.values()))
 
 
-def _slots(value: Any) -> list[str]:
-    kinds = filter(is_users, type(value).__mro__)
+def _slot_names(value: Any) -> list[str]:
+    """Return the names of the slots that the user's own classes define for an object."""
+    classes = filter(is_users, type(value).__mro__)
     return [
-        n for kind in kinds for n, each in vars(kind).items() if inspect.ismemberdescriptor(each)
+        name
+        for cls in classes
+        for name, member in vars(cls).items()
+        if inspect.ismemberdescriptor(member)
     ]

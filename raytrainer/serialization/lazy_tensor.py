@@ -1,4 +1,4 @@
-"""Tensors that are read only when asked for, a chunk at a time, from files or from memories."""
+"""Represent tensors whose bytes are read on demand, a chunk at a time, from files or memory."""
 
 from __future__ import annotations
 
@@ -14,36 +14,49 @@ from raytrainer.storage.files import CHUNK_BYTES, Data
 
 
 class ByteSource(Protocol):
-    def read(self, offset: int, length: int) -> Data: ...
+    """Gives random access to bytes, such as those of a file or of a peer's staging buffer.
+
+    A source may have a `chunk_bytes` attribute, which sets how much is read at a time.
+    """
+
+    def read(self, offset: int, length: int) -> Data:
+        """Return `length` bytes, starting at `offset`."""
 
 
 class MemorySource(NamedTuple):
+    """Serves bytes that are already in this process's memory, as a `ByteSource`."""
+
     data: Data
 
     def read(self, offset: int, length: int) -> Data:
+        """Return a view of `length` bytes, starting at `offset`."""
         return memoryview(self.data)[offset : offset + length]
 
 
 class ByteRange(NamedTuple):
+    """Refers to `length` bytes of a source, starting at `offset`, without reading them."""
+
     source: ByteSource
     offset: int
     length: int
 
     @classmethod
     def of(cls, data: Data) -> Self:
+        """Return a range that covers all of an in-memory buffer."""
         return cls(MemorySource(data), 0, len(data))
 
 
 def chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
+    """Read the byte ranges in order, and yield their contents in chunks of bounded size."""
     for source, offset, length in extents:
-        most = getattr(source, "chunk_bytes", CHUNK_BYTES)
-        for start in range(0, length, most):
-            yield source.read(offset + start, min(most, length - start))
+        chunk_bytes = getattr(source, "chunk_bytes", CHUNK_BYTES)
+        for start in range(0, length, chunk_bytes):
+            yield source.read(offset + start, min(chunk_bytes, length - start))
 
 
 @dataclass(frozen=True)
 class TensorShard:
-    """One worker's rows of a tensor of `shape`. The workers' rows follow in rank order."""
+    """Holds one rank's rows of a tensor whose full shape is `shape`. Shards go in rank order."""
 
     tensor: torch.Tensor
     shape: tuple[int, ...]
@@ -51,7 +64,7 @@ class TensorShard:
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Its bytes are those of its `extents`, one after the other."""
+    """Describes a tensor that has not been read yet. Its bytes are its `extents`, concatenated."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -59,22 +72,26 @@ class LazyTensor:
 
     @classmethod
     def of(cls, tensor: torch.Tensor | LazyTensor) -> LazyTensor:
+        """Wrap a contiguous copy of a CPU tensor. A `LazyTensor` is returned unchanged."""
         if isinstance(tensor, LazyTensor):
             return tensor
         dense = tensor.clone(memory_format=torch.contiguous_format)
-        return cls(tensor.dtype, tuple(tensor.shape), (ByteRange.of(_bytes_of(dense).data),))
+        return cls(tensor.dtype, tuple(tensor.shape), (ByteRange.of(_byte_view(dense).data),))
 
     @property
     def nbytes(self) -> int:
+        """Return the size of the complete tensor in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_partial(self) -> bool:
+        """Return whether the extents cover only part of the tensor, as for one rank's shard."""
         return sum(extent.length for extent in self.extents) < self.nbytes
 
     def __getitem__(self, rows: slice) -> LazyTensor:
-        row = self.nbytes // max(self.shape[0], 1)
-        start, stop, extents = rows.start * row, rows.stop * row, []
+        """Return the rows from `rows.start` to `rows.stop` as a lazy tensor, without reading."""
+        row_bytes = self.nbytes // max(self.shape[0], 1)
+        start, stop, extents = rows.start * row_bytes, rows.stop * row_bytes, []
         for source, offset, length in self.extents:
             low, high = max(start, 0), min(stop, length)
             extents += [ByteRange(source, offset + low, high - low)] * (low < high)
@@ -82,23 +99,30 @@ class LazyTensor:
         return LazyTensor(self.dtype, (rows.stop - rows.start, *self.shape[1:]), tuple(extents))
 
     def read(self) -> torch.Tensor:
+        """Read the bytes into a new CPU tensor."""
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
+        """Read the bytes into `target` and return it.
+
+        A temporary copy is needed unless `target` is a contiguous CPU tensor of the same dtype.
+        """
         if not (target.is_cpu and target.is_contiguous() and target.dtype == self.dtype):
             return target.copy_(self.read())
         assert not self.is_partial
-        raw, at = _bytes_of(target), 0
+        raw, offset = _byte_view(target), 0
         for chunk in chunks(self.extents):
-            raw[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
-            at += len(chunk)
+            raw[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            offset += len(chunk)
         return target
 
 
 def read(value: torch.Tensor | LazyTensor) -> torch.Tensor:
+    """Return the value as a tensor, reading it first if it is lazy."""
     return value.read() if isinstance(value, LazyTensor) else value
 
 
-def _bytes_of(dense: torch.Tensor) -> np.ndarray:
+def _byte_view(dense: torch.Tensor) -> np.ndarray:
+    """Return a flat, writable view of a contiguous CPU tensor's bytes."""
     # A dimension of one may have any stride, which a view of bytes refuses.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()

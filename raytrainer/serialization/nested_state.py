@@ -1,4 +1,4 @@
-"""Splits nested state into JSON and tensors, so that loading it runs no pickled code."""
+"""Split nested state into JSON and tensors, so that loading it runs no pickled code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.redaction import holds_secret
 from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard, read
 
-# Those that safetensors has a name for.
+# The dtypes that safetensors supports, with its names for them. Others are stored as raw bytes.
 DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -38,10 +38,14 @@ _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozense
 
 
 def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
-    """JSON data in which every object is a one-key tag, and the tensors it refers to."""
+    """Split state into JSON data, and a dict of the tensors that the data refers to by name.
+
+    Every JSON object in the result has one key, which tags the type of its value. Raises
+    `ConfigError` for a secret or an unsupported type, naming its path from `root_name`.
+    """
     tensors: dict[str, Any] = {}
 
-    def keep(tensor: torch.Tensor | LazyTensor | TensorShard) -> str:
+    def add_tensor(tensor: torch.Tensor | LazyTensor | TensorShard) -> str:
         name = str(len(tensors))
         tensors[name] = tensor
         return name
@@ -52,16 +56,24 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
         if value.layout != torch.strided:
             coo, layout = value.to_sparse_coo(), str(value.layout).removeprefix("torch.")
             if value.is_sparse and value.dtype in DTYPES:
-                return {"sparse": [keep(coo._indices()), keep(coo._values()), list(value.shape)]}
+                return {
+                    "sparse": [
+                        add_tensor(coo._indices()),
+                        add_tensor(coo._values()),
+                        list(value.shape),
+                    ]
+                }
             parts = [coo._indices(), coo._values(), list(value.shape), layout]
             blocks = value.values().shape[1:3] if layout.startswith("sparse_b") else None
             return {"compressed": walk([*parts, blocks and tuple(blocks)], path)}
         if value.dtype in DTYPES:
-            return {"tensor": keep(value)}
+            return {"tensor": add_tensor(value)}
         # `contiguous` would leave a single number its stride, which a view of bytes refuses.
         dense = value.resolve_conj().clone(memory_format=torch.contiguous_format)
         raw = dense.view(-1).view(torch.uint8)
-        return {"raw": [keep(raw), str(value.dtype).removeprefix("torch."), list(value.shape)]}
+        return {
+            "raw": [add_tensor(raw), str(value.dtype).removeprefix("torch."), list(value.shape)]
+        }
 
     def walk(value: Any, path: str) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -76,9 +88,9 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
         if isinstance(value, torch.Tensor):
             return walk_tensor(value.detach(), path)
         if isinstance(value, LazyTensor | TensorShard):
-            return {"tensor": keep(value)}
+            return {"tensor": add_tensor(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"array": keep(torch.from_numpy(value.copy()))}
+            return {"array": add_tensor(torch.from_numpy(value.copy()))}
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, Fraction):
@@ -90,7 +102,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
             items = [walk(item, f"{path}[{index}]") for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"deque": [items, value.maxlen]}
-            tag = next((tag for tag, kind in _SEQUENCES.items() if isinstance(value, kind)), None)
+            tag = next((tag for tag, cls in _SEQUENCES.items() if isinstance(value, cls)), None)
             return {tag: items} if tag else items
         raise ConfigError(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Keep state as "
@@ -101,7 +113,11 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
 
 
 def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
-    """Of the `tensors`, those that are `LazyTensor` stay so, unless something must be made of them."""
+    """Rebuild the state that `pack` has split into JSON data and tensors.
+
+    A `LazyTensor` stays lazy, unless it has to become a NumPy array, a sparse tensor or a tensor of
+    a dtype that safetensors lacks.
+    """
 
     def walk(value: Any) -> Any:
         if isinstance(value, list):
@@ -120,10 +136,13 @@ def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
                 coo = torch.sparse_coo_tensor(
                     read(indices), read(values), shape, check_invariants=True
                 )
-                return coo.to_sparse(layout=_named(layout, torch.layout), blocksize=blocks)
+                return coo.to_sparse(layout=_torch_constant(layout, torch.layout), blocksize=blocks)
             case "raw":
                 return (
-                    read(tensors[body[0]]).clone().view(_named(body[1], torch.dtype)).view(body[2])
+                    read(tensors[body[0]])
+                    .clone()
+                    .view(_torch_constant(body[1], torch.dtype))
+                    .view(body[2])
                 )
             case "array":
                 return read(tensors[body]).numpy()
@@ -134,8 +153,8 @@ def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
             case "fraction":
                 return Fraction(int(body[0]), int(body[1]))
             case "dict" | "counter":
-                found = {walk(key): walk(item) for key, item in body}
-                return Counter(found) if tag == "counter" else found
+                items = {walk(key): walk(item) for key, item in body}
+                return Counter(items) if tag == "counter" else items
             case "deque":
                 return deque(walk(body[0]), body[1])
         return _SEQUENCES[tag](walk(body))
@@ -144,12 +163,13 @@ def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
 
 
 def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of `state` with each of its tensors changed."""
+    """Return a copy of `state` in which each tensor is replaced by `transform(tensor)`."""
     data, tensors = pack(state)
     return unpack(data, {name: change(tensor) for name, tensor in tensors.items()})
 
 
-def _named(name: str, kind: type) -> Any:
-    if not isinstance(found := vars(torch).get(name), kind):
-        raise ValueError(f"torch has no {kind.__name__} {name!r}")
-    return found
+def _torch_constant(name: str, expected_type: type) -> Any:
+    """Return torch's dtype or layout of this name. Raise `ValueError` if there is none."""
+    if not isinstance(constant := vars(torch).get(name), expected_type):
+        raise ValueError(f"torch has no {expected_type.__name__} {name!r}")
+    return constant

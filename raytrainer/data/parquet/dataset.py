@@ -55,10 +55,10 @@ class ParquetDataset(Dataset[Any]):
         groups, self._schema = find(self._files, columns)
         self._starts = np.cumsum([0, *(group.rows for group in groups)])
         largest_bytes = max([1, *(group.size for group in groups)])
-        self._groups_per_shuffle = min(
-            max(_MAX_SHUFFLED_BYTES // largest_bytes, 1), _MAX_SHUFFLED_GROUPS
-        )
-        self._cache = RowGroupCache(self._files, groups, self._schema, self._groups_per_shuffle)
+        # The number of row groups that are shuffled together. For a subclass with `set_epoch`, the
+        # names of numeric attributes are part of a digest in the stored loader state.
+        self._mixed = min(max(_MAX_SHUFFLED_BYTES // largest_bytes, 1), _MAX_SHUFFLED_GROUPS)
+        self._cache = RowGroupCache(self._files, groups, self._schema, self._mixed)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -91,7 +91,7 @@ def shuffled(dataset: ParquetDataset, seed: int) -> Iterator[int]:
     """Yield an epoch's row indices, shuffled within a few randomly chosen row groups at a time."""
     generator, starts = np.random.default_rng(seed), dataset._starts
     order = generator.permutation(len(starts) - 1)
-    for first in range(0, len(order), dataset._groups_per_shuffle):
-        groups = order[first : first + dataset._groups_per_shuffle]
+    for first in range(0, len(order), dataset._mixed):
+        groups = order[first : first + dataset._mixed]
         rows = np.concatenate([np.arange(*starts[g : g + 2]) for g in groups])
         yield from map(int, generator.permutation(rows))

@@ -145,8 +145,9 @@ def _common_field(name: str, sources: Sequence[_ParquetFile], partitions: pa.Sch
         file_field = plain(schema.field(name))
         if (common := merged(field or file_field, file_field)) is None:
             raise ConfigError(
-                f"The column {name!r} is {described(file_field)} in {file.path}, and {described(field)} "
-                "in the files before it. Write them with one schema, or leave it out with columns=."
+                f"The column {name!r} is {described(file_field)} in {file.path}, and "
+                f"{described(field)} in the files before it. Write them with one schema, or leave "
+                "it out with columns=."
             )
         field = common
     return field

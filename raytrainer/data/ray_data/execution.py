@@ -86,7 +86,7 @@ class Execution:
         self._thread.join(_POLL_SECONDS)  # A thread that is still busy ends at its next block.
 
     def _run(self, dataset: Any) -> None:
-        """Queue the dataset's blocks until it ends, fails or is closed. This is the thread's body."""
+        """Queue the dataset's blocks, in the background thread, until it ends or is closed."""
         error = None
         try:
             for bundle in dataset._execute_to_iterator()[0]:

@@ -99,7 +99,7 @@ def _source_bytes(source: Any) -> int | None:
 
 
 def _describe_filter(operator: Any) -> list[Any]:
-    """Describe a filter or a limit by its arguments, since the first rows may not show its effect."""
+    """Describe a filter or a limit by its arguments, since the first rows may show no effect."""
     if seeded_plan.kind(operator) == "Limit":
         return [seeded_plan.get(operator, "limit")]
     if seeded_plan.kind(operator) != "Filter":

@@ -88,7 +88,7 @@ class RayDataLoader(StepLoader):
         return dict(self._fingerprint or {})
 
     def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
-        """Prepare to read from batch `start`, and verify that the epoch's row order is unchanged."""
+        """Prepare to read from batch `start`, and verify that the row order is unchanged."""
         self._with_retries(partial(self._reader_at, epoch, start))
 
     def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
@@ -189,9 +189,9 @@ class RayDataLoader(StepLoader):
             )
             return
         raise ConfigError(
-            f"Cannot go on within the epoch: {problem}. Seed whatever chooses or orders rows in the "
-            "dataset's own functions. If they only augment values, keep a column that they leave "
-            "alone, such as an id. For other data, choose a new name or pass "
+            f"Cannot go on within the epoch: {problem}. Seed whatever chooses or orders rows in "
+            "the dataset's own functions. If they only augment values, keep a column that they "
+            "leave alone, such as an id. For other data, choose a new name or pass "
             'if_exists="restart". To go on as it is, pass if_exists="resume" or '
             "Recovery(exact_streams=False)."
         )

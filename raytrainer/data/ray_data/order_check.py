@@ -39,10 +39,8 @@ class OrderChecker:
     def __init__(self, epoch: int, stored: list[Any] | None = None) -> None:
         self.epoch = epoch
         digests = [RowDigest(*fields) for fields in stored or ()]
-        self._first_digest, self._last_digest = (
-            digests[:-1],
-            digests[-1:],
-        )  # Each list has one item at most.
+        # Each of these lists has one item at most.
+        self._first_digest, self._last_digest = digests[:-1], digests[-1:]
         self._recent_blocks: deque[_UsedBlock] = deque()
         self._is_stale = False
 
@@ -76,9 +74,9 @@ class OrderChecker:
                 for name, values in block_ops.to_numpy(tables).items()
             }
             matching = [
-                c
-                for name, c in columns.items()
-                if block_ops.digest(c) == expected.columns.get(name)
+                column
+                for name, column in columns.items()
+                if block_ops.digest(column) == expected.columns.get(name)
             ]
             # A column that has one value throughout would be the same for any rows.
             varies = any(len(set(map(block_ops.digest, column))) > 1 for column in matching)

@@ -59,7 +59,7 @@ def put(operator: Any, name: str, value: Any) -> None:
 
 
 def _with_seed(config: Any, seeds: Iterator[int]) -> Any:
-    """Return a seed, or a configuration with a `seed`, taking the next of `seeds` if it is unset."""
+    """Return a seed, or a configuration with a `seed`, using the next of `seeds` if unset."""
     if config is None:
         return next(seeds)
     if isinstance(config, int) or config.seed is not None:
