@@ -221,9 +221,7 @@ class CodeDescription:
         elif isinstance(value, str):
             if not (is_path(value) or _DEVICE.fullmatch(value)):
                 self._add_fact(path, digest(value))
-        elif (
-            not abs(value - time.time()) < _YEAR_SECONDS
-        ):  # Skip timestamps, such as the start time.
+        elif not abs(value - time.time()) < _YEAR_SECONDS:  # Timestamps differ between runs.
             self._add_fact(path, value if abs(value) < 1e300 else str(value))
 
     def _add_items(self, path: Path, items: Any, in_model: bool) -> None:
@@ -231,9 +229,8 @@ class CodeDescription:
         if hasattr(items, "_fields"):
             self._scopes.append(_MemberScope(path, items._asdict(), in_model, is_table=True))
             return
-        if (
-            path[-1] not in self._combined_info.indexed
-        ):  # A list with an item for each epoch may grow.
+        # The length of an indexed list is left out, since one with an item for each epoch may grow.
+        if path[-1] not in self._combined_info.indexed:
             self._add_fact((*path, "length"), len(items))
         if isinstance(items, set | frozenset):
             items = sorted((item for item in items if type(item) in (int, float, str)), key=repr)

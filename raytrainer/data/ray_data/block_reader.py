@@ -184,9 +184,8 @@ class BlockReader:
             return
         self._request_blocks()
         if ray.wait([self._pending_reply], timeout=0)[0]:
-            with contextlib.suppress(
-                exceptions.RayTaskError
-            ):  # The step that needs the rows raises.
+            # An error is left for the step that needs these rows.
+            with contextlib.suppress(exceptions.RayTaskError):
                 self._receive()
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:

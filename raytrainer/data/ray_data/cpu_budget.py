@@ -83,9 +83,8 @@ class CpuBudget:
         def options() -> dict[str, Any]:
             user_options = dict(user_options_fn()) if user_options_fn else {}
             cpus = (fixed_options | user_options).get("num_cpus", 1)
-            if (
-                cpus >= self._free_cpus
-            ):  # An actor keeps its CPUs, so some must be left for the tasks.
+            # An actor keeps its CPUs, so some must be left for the tasks.
+            if cpus >= self._free_cpus:
                 return user_options | {"num_cpus": 0}
             self._free_cpus -= cpus
             self._largest_request = max(self._largest_request, cpus)

@@ -22,12 +22,8 @@ from raytrainer.data.ray_data.execution import Execution
 _DIGESTED_ROWS = 1024
 _HIDDEN_FILE = re.compile(r"/[._]")
 _REORDERING_OPERATORS = (*seeded_plan.SHUFFLES, "Repartition", "StreamingRepartition")
-_BLOCKING_OPERATORS = (
-    "Sort",
-    "TopN",
-    "Aggregate",
-    "Join",
-)  # No row comes out until all have gone in.
+# These give no row until they have read all of their input.
+_BLOCKING_OPERATORS = ("Sort", "TopN", "Aggregate", "Join")
 
 
 def of(pickled: bytes) -> dict[str, str | int | None]:
