@@ -1,1 +1,1 @@
-"""Which samples go to which worker, in which step."""
+"""Turns the user's data into each rank's microbatches, step by step, and resumes it exactly."""

@@ -1,4 +1,4 @@
-"""From a piece's samples to the piece, by a `collate_fn` that may drop some of them."""
+"""Collates samples into a microbatch, allowing for a `collate_fn` that drops some of them."""
 
 from __future__ import annotations
 
@@ -16,77 +16,87 @@ from raytrainer.utils.pytree import copied
 
 
 class Collator:
+    """Calls the user's `collate_fn`, and counts the samples that remain in its result."""
+
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
-        # Whether the length of its tensors counts samples, rather than tokens, say.
-        self._by_sample: bool | None = False if collate is default_collate else None
+        # Whether its tensors have one row per sample (not per token, say). None until tested.
+        self._rows_are_samples: bool | None = False if collate is default_collate else None
 
     def __call__(
-        self, number: int, samples: Any, count: int, others: Callable[[], Any]
+        self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
-        """`others` loads the rest of the batch that the piece is cut from."""
+        """Collate `count` samples into microbatch `number`, which is empty if all are dropped.
+
+        `load_others` loads the rest of the batch that the microbatch was split from. It is called
+        only to tell dropped samples from a failure of the `collate_fn`.
+        """
         try:
             batch = self._collate(samples)
         except Exception:
-            if not self._drops_all(samples, others):
+            if not self._drops_all(samples, load_others):
                 raise
             return Microbatch(number, 0, None)
-        if self._by_sample is False:
+        if self._rows_are_samples is False:
             return Microbatch(number, count, batch)
-        rows, left = rows_in(batch), _present(samples, count)
-        if left < count != rows:
-            return Microbatch(number, left, batch if left else None)
+        rows, present = rows_in(batch), _count_present(samples, count)
+        if present < count != rows:
+            return Microbatch(number, present, batch if present else None)
         if rows is None:
-            nothing = batch is None or (isinstance(batch, list | tuple | dict) and not batch)
-            gone = nothing and self._drops_all(samples, others)
-            return Microbatch(number, 0, None) if gone else Microbatch(number, count, batch)
-        if 0 < rows < count and self._by_sample is None:
-            self._by_sample = self._rows(samples, samples) == 2 * rows
-        if rows < count and (self._by_sample or not rows):
+            is_empty = batch is None or (isinstance(batch, list | tuple | dict) and not batch)
+            all_dropped = is_empty and self._drops_all(samples, load_others)
+            return Microbatch(number, 0, None) if all_dropped else Microbatch(number, count, batch)
+        if 0 < rows < count and self._rows_are_samples is None:
+            self._rows_are_samples = self._collated_rows(samples, samples) == 2 * rows
+        if rows < count and (self._rows_are_samples or not rows):
             return Microbatch(number, rows, batch if rows else None)
         return Microbatch(number, count, batch)
 
     def traced(
-        self, number: int, samples: Any, count: int, others: Callable[[], Any]
+        self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
         """Collate the samples, and give the microbatch its `SampleOrigins` as its `origin`."""
-        listed = type(samples) is list and len(samples) == count
-        if self._collate is default_collate or not listed:
-            return self(number, samples, count, others)._replace(
+        is_sample_list = type(samples) is list and len(samples) == count
+        if self._collate is default_collate or not is_sample_list:
+            return self(number, samples, count, load_others)._replace(
                 origin=SampleOrigins.unchanged(count)
             )
-        batch = self(number, copied(samples), count, others).batch
-        batch, found = sample_matching.traced(self._collate, samples, batch)
-        return Microbatch(number, len(found.order), batch, origin=found)
+        batch = self(number, copied(samples), count, load_others).batch
+        batch, origins = sample_matching.trace_origins(self._collate, samples, batch)
+        return Microbatch(number, len(origins.order), batch, origin=origins)
 
     def ranges(
-        self, samples: list[Any], seeded: Callable[[Callable[[], Microbatch]], Microbatch]
+        self, samples: list[Any], run_seeded: Callable[[Callable[[], Microbatch]], Microbatch]
     ) -> Collate:
-        """Return a function that collates copies of any range of these samples, inside `seeded`."""
+        """Return a function that collates copies of any range of `samples`, inside `run_seeded`."""
 
         def collate(start: int, stop: int) -> Microbatch:
-            own, others = copied(samples[start:stop]), samples[:start] + samples[stop:]
-            return self(0, own, stop - start, lambda: others)
+            selected, others = copied(samples[start:stop]), samples[:start] + samples[stop:]
+            return self(0, selected, stop - start, lambda: others)
 
-        return lambda start, stop: seeded(lambda: collate(start, stop))
+        return lambda start, stop: run_seeded(lambda: collate(start, stop))
 
     def ready(self, number: int, batch: Any) -> Microbatch:
+        """Return a microbatch of an item that is a batch already, as with `batch_size=None`."""
         return Microbatch.whole(number, self._collate(batch))
 
-    def _drops_all(self, samples: Any, others: Callable[[], Any]) -> bool:
-        """Whether the whole batch collates, and has no more in it than without these."""
+    def _drops_all(self, samples: Any, load_others: Callable[[], Any]) -> bool:
+        """Return whether the full batch collates, and `samples` add no rows to it."""
         with contextlib.suppress(Exception):
-            if rest := others():
-                whole = self._rows(samples, rest)
-                return whole is not None and whole == self._rows(rest) != self._rows(rest, rest)
+            if rest := load_others():
+                total_rows = self._collated_rows(samples, rest)
+                return total_rows is not None and total_rows == self._collated_rows(
+                    rest
+                ) != self._collated_rows(rest, rest)
         return False
 
-    def _rows(self, *parts: Any) -> int | None:
+    def _collated_rows(self, *parts: Any) -> int | None:
+        """Return the number of rows that the concatenated parts collate to, or None if unknown."""
         with contextlib.suppress(Exception):
             return rows_in(self._collate(copied([sample for part in parts for sample in part])))
         return None
 
 
-def _present(samples: Any, count: int) -> int:
-    """A data set gives `None` for a sample that it could not read."""
-    return count - sum(each is None for each in samples) if type(samples) is list else count
+def _count_present(samples: Any, count: int) -> int:
+    """Count the samples that are not None, which a dataset returns for an unreadable sample."""
+    return count - sum(sample is None for sample in samples) if type(samples) is list else count

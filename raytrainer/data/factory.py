@@ -1,4 +1,4 @@
-"""From what the user passes as data to a `StepLoader`."""
+"""Validates what the user passes as data, and creates the matching `StepLoader`."""
 
 from __future__ import annotations
 
@@ -17,59 +17,65 @@ from raytrainer.errors import ConfigError
 from raytrainer.utils import validation
 from raytrainer.utils.seeding import reseed
 
-_KINDS = (DataLoader, WholeBatches, Shards, RayData)
+_DATA_TYPES = (DataLoader, WholeBatches, Shards, RayData)
 
 
-def check_data(name: str, data: Any, *, returned: bool = False) -> None:
-    """Refuse what can be told to be wrong without reading a sample."""
+def check_data(name: str, data: Any, *, from_function: bool = False) -> None:
+    """Raise `ConfigError` for mistakes in `data` that show without reading a sample.
+
+    `from_function` means that the user's function returned `data`, so it may not be a function.
+    """
     if isinstance(data, DataLoader):
         _check_loader(name, data)
     elif isinstance(data, WholeBatches) and isinstance(data.loader, DataLoader):
         _check_loader(name, data.loader)
     elif isinstance(data, Dataset):
         validation.refuse(name, type(data).__name__, "wrap it: DataLoader(dataset, batch_size=...)")
-    elif callable(data) and not returned:
+    elif callable(data) and not from_function:
         validation.function(name, data)
-    elif not isinstance(data, _KINDS):
+    elif not isinstance(data, _DATA_TYPES):
         wanted = "a DataLoader, WholeBatches, Shards or RayData, or a function that returns one"
         validation.refuse(name, type(data).__name__, f"use {wanted}")
 
 
 def built(name: str, data: Any, seed: int) -> Any:
-    """`data`, or what it returns if it is a function."""
-    if not isinstance(data, _KINDS):
+    """Return `data`, or, if it is a function, call it under the run's seed and check its result."""
+    if not isinstance(data, _DATA_TYPES):
         # The same on every worker and for every split, so that random splits agree.
         reseed(seed, "data")
         data = data()
-        check_data(name, data, returned=True)
+        check_data(name, data, from_function=True)
     return data
 
 
 def make_feed(
-    name: str, data: Any, seed: int, training: bool, care: ResumeOptions | None = None
+    name: str, data: Any, seed: int, training: bool, options: ResumeOptions | None = None
 ) -> StepLoader:
+    """Create the `StepLoader` that suits `data`. Only a training loader uses the resume options."""
     data = built(name, data, seed)
     key = (seed, "train" if training else "valid")
-    care = (care or ResumeOptions()) if training else None
+    options = (options or ResumeOptions()) if training else None
     if isinstance(data, Shards):
-        return ShardsLoader(name, key, data, care)
+        return ShardsLoader(name, key, data, options)
     if isinstance(data, RayData):
         from raytrainer.data.ray_data.loader import RayDataLoader  # It imports Ray.
 
-        return RayDataLoader(name, key, data, care)
-    whole = isinstance(data, WholeBatches)
-    loader = data.loader if whole else data
+        return RayDataLoader(name, key, data, options)
+    whole_batches = isinstance(data, WholeBatches)
+    loader = data.loader if whole_batches else data
     if not is_plain(loader):
-        return PrebatchedLoader(name, key, loader, care, whole)
-    kind = IterableLoader if isinstance(loader.dataset, IterableDataset) else MapStyleLoader
-    return kind(name, key, loader, care, whole)
+        return PrebatchedLoader(name, key, loader, options, whole_batches)
+    loader_class = IterableLoader if isinstance(loader.dataset, IterableDataset) else MapStyleLoader
+    return loader_class(name, key, loader, options, whole_batches)
 
 
 def empty(name: str) -> ConfigError:
+    """Return the error for data that gave no batch."""
     return ConfigError(f"{name} is empty: it gave no batch. Give it at least one sample.")
 
 
 def disagreement(name: str) -> ConfigError:
+    """Return the error for ranks that read different samples from data that must be the same."""
     return ConfigError(
         f"The workers read different samples from {name}, but each must read the same in order to "
         "keep its own share. Take the randomness from torch, NumPy or random, which are seeded; "
@@ -78,8 +84,9 @@ def disagreement(name: str) -> ConfigError:
 
 
 def _check_loader(name: str, loader: DataLoader[Any]) -> None:
-    batcher = loader.batch_sampler
-    samplers = (loader.sampler, batcher, getattr(batcher, "sampler", None))
+    """Raise `ConfigError` if a `DataLoader` has a `DistributedSampler` or has no batches."""
+    batch_sampler = loader.batch_sampler
+    samplers = (loader.sampler, batch_sampler, getattr(batch_sampler, "sampler", None))
     if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
         raise ConfigError(
             f"{name} has a DistributedSampler, so its batch_size is per worker. Drop the sampler, "

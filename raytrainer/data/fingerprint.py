@@ -1,4 +1,7 @@
-"""Digests of a batch's fields, which tell the same samples with other augmentation from others."""
+"""Digests a batch field by field, to recognize the same samples under different augmentation.
+
+A column is one field's values over the samples of a batch, such as its labels.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +15,21 @@ import torch
 from raytrainer.introspection.value_state import mark
 from raytrainer.utils.pytree import SCALARS, leaves, tensors_in
 
-# Each field's digest, and whether the field differs from one sample of the batch to another.
-FieldMarks = list[tuple[int, bool]]
-BatchMarks = tuple[int, FieldMarks]  # The digest of a whole batch, and those of its fields.
+# For each field: its digest, and whether it varies among the samples of the batch.
+FieldDigests = list[tuple[int, bool]]
+BatchDigests = tuple[int, FieldDigests]  # The digest of a whole batch, and those of its fields.
 
 _COMPARED_ROWS = 16
 
 
-def field_marks(columns: Iterable[Any]) -> FieldMarks:
-    return [(mark(each), len(set(map(mark, rows_of_column(each)))) > 1) for each in columns]
+def field_digests(columns: Iterable[Any]) -> FieldDigests:
+    """Return each column's digest, and whether its values vary from sample to sample."""
+    return [(mark(column), len(set(map(mark, sample_rows(column)))) > 1) for column in columns]
 
 
-def have_same_samples(pairs: Sequence[tuple[FieldMarks, FieldMarks]]) -> bool:
-    """Whether some field tells samples apart, and is equal in each pair of batches."""
-    for field in range(min((len(marks) for pair in pairs for marks in pair), default=0)):
+def have_same_samples(pairs: Sequence[tuple[FieldDigests, FieldDigests]]) -> bool:
+    """Return whether some field tells samples apart, and is equal within every pair of batches."""
+    for field in range(min((len(fields) for pair in pairs for fields in pair), default=0)):
         if all(saved[field][0] == read[field][0] for saved, read in pairs):
             digests, varies = zip(*(saved[field] for saved, _ in pairs), strict=True)
             if any(varies) or len(set(digests)) > 1:
@@ -34,7 +38,7 @@ def have_same_samples(pairs: Sequence[tuple[FieldMarks, FieldMarks]]) -> bool:
 
 
 def columns_of(batch: Any) -> Iterator[Any]:
-    """Yield its tensors and arrays, its lists of texts or numbers, and its single values."""
+    """Yield a batch's columns: tensors, arrays, lists of strings or numbers, and single values."""
     if isinstance(batch, list | tuple) and batch and SCALARS.issuperset(map(type, batch)):
         yield batch
     elif isinstance(batch, list | tuple | dict):
@@ -46,19 +50,20 @@ def columns_of(batch: Any) -> Iterator[Any]:
 
 
 def columns_of_samples(samples: Sequence[Any]) -> Iterator[list[Any]]:
-    """Yield each field's values, over samples that are yet to be collated."""
-    return map(list, zip(*map(_fields, samples), strict=False))
+    """Yield the columns of samples that have not been collated yet."""
+    return map(list, zip(*map(_sample_fields, samples), strict=False))
 
 
-def rows_of_column(column: Any) -> list[Any]:
-    """Return an even sample of its rows."""
+def sample_rows(column: Any) -> list[Any]:
+    """Return at most `_COMPARED_ROWS` evenly spaced rows of a column."""
     if isinstance(column, list | tuple | torch.Tensor | np.ndarray):
-        with contextlib.suppress(TypeError, RuntimeError):  # It has no dimension to go along.
+        with contextlib.suppress(TypeError, RuntimeError):  # It has no dimension to slice.
             return list(column[:: len(column) // _COMPARED_ROWS + 1])
     return [column]
 
 
-def _fields(sample: Any) -> list[Any]:
+def _sample_fields(sample: Any) -> list[Any]:
+    """Return the top-level fields of one sample."""
     fields = list(sample.values()) if isinstance(sample, dict) else sample
     if not isinstance(fields, list | tuple):
         return list(leaves(getattr(sample, "__dict__", None) or sample))

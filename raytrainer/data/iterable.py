@@ -1,4 +1,4 @@
-"""A `DataLoader` over an `IterableDataset`. Every worker reads it all, and keeps its share."""
+"""Loads a `DataLoader` over an `IterableDataset`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from raytrainer.data import loader_workers
 from raytrainer.data.collate import Collator
-from raytrainer.data.fingerprint import FieldMarks, columns_of_samples, field_marks
+from raytrainer.data.fingerprint import FieldDigests, columns_of_samples, field_digests
 from raytrainer.data.loader import Collate, Microbatch, ResumableLoader, StepBatch, length_of
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.rank_agreement import is_compared
@@ -18,8 +18,8 @@ from raytrainer.data.resume.source import (
     BatchSource,
     ResumeOptions,
     StreamSnapshots,
-    seeding,
-    with_epochs,
+    seed_each_batch,
+    with_set_epoch,
 )
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
@@ -28,88 +28,117 @@ from raytrainer.utils.seeding import Key, reseed
 
 
 class IterableLoader(ResumableLoader):
+    """Reads the entire stream on every rank, and collates only this rank's share of each batch."""
+
     def __init__(
-        self, name: str, key: Key, loader: DataLoader[Any], care: ResumeOptions | None, whole: bool
+        self,
+        name: str,
+        key: Key,
+        loader: DataLoader[Any],
+        options: ResumeOptions | None,
+        whole_batches: bool,
     ) -> None:
-        super().__init__(_Samples(name, key, loader), care)
+        super().__init__(_IterableSource(name, key, loader), options)
         self._collate = Collator(loader.collate_fn)
         self._generators = ObjectGenerators([loader.collate_fn], code=True)
         self.batch_size = loader.batch_size
-        self.sliceable = loader.batch_size is not None and not whole
+        self.sliceable = loader.batch_size is not None and not whole_batches
         self.samples = length_of(loader.dataset)
         # Each loader process ends with a short batch of its own, which `len` does not count.
         self.batches = length_of(loader) if loader.num_workers <= 1 else None
 
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        first = True
-        for window in self._windows(epoch, start, cut):
-            lengths = [len(batch) if self.batch_size else 1 for batch in window]
-            compared = window[0] if first or (cut.size > 1 and is_compared(start)) else None
-            mark = fingerprint([lengths, compared]) if first or cut.size > 1 else 0
-            pieces = list(self._cut(window, lengths, (*self.key, epoch, start), cut.at(start)))
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        is_first = True
+        for batches in self._read_steps(epoch, start, splitter):
+            lengths = [len(batch) if self.batch_size else 1 for batch in batches]
+            compared = (
+                batches[0] if is_first or (splitter.size > 1 and is_compared(start)) else None
+            )
+            step_fingerprint = (
+                fingerprint([lengths, compared]) if is_first or splitter.size > 1 else 0
+            )
+            microbatches = list(
+                self._split(batches, lengths, (*self.key, epoch, start), splitter.at(start))
+            )
             lengths *= self.sliceable
-            yield StepBatch(pieces, len(window), fingerprint=mark, lengths=lengths, samples=window)
-            start, first = start + len(window), False
+            yield StepBatch(
+                microbatches,
+                len(batches),
+                fingerprint=step_fingerprint,
+                lengths=lengths,
+                samples=batches,
+            )
+            start, is_first = start + len(batches), False
 
-    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        seeded = partial(self._generators.run, (*self.key, "again"))
-        return self._collate.ranges(window.samples[batch][start:stop], seeded)
+    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        run_seeded = partial(self._generators.run, (*self.key, "again"))
+        return self._collate.ranges(step_batch.samples[batch][start:stop], run_seeded)
 
-    def _cut(
-        self, window: list[Any], lengths: list[int], key: Key, cut: BatchSplitter
+    def _split(
+        self, batches: list[Any], lengths: list[int], key: Key, splitter: BatchSplitter
     ) -> Iterator[Microbatch]:
-        wholes = ((number, number, 0, lengths[number]) for number in cut.whole(len(window)))
-        for number, index, low, high in cut.spans(lengths) if self.sliceable else wholes:
-            batch = window[index]
+        """Collate this rank's microbatches of a step, each under a seed of its own."""
+        unsplit_spans = (
+            (number, number, 0, lengths[number]) for number in splitter.whole(len(batches))
+        )
+        for number, index, low, high in (
+            splitter.spans(lengths) if self.sliceable else unsplit_spans
+        ):
+            batch = batches[index]
             if self.batch_size is None:
                 collate = partial(self._collate.ready, number, batch)
             else:
-                others = partial(_without, batch, low, high)
-                collator = self._collate.traced if cut.traced else self._collate
-                collate = partial(collator, number, batch[low:high], high - low, others)
+                load_others = partial(_without, batch, low, high)
+                collator = self._collate.traced if splitter.traced else self._collate
+                collate = partial(collator, number, batch[low:high], high - low, load_others)
             yield self._generators.run((*key, number), collate).within(index, low)
 
 
-class _Samples(BatchSource):
-    """Its batches are lists of samples that are yet to be collated."""
+class _IterableSource(BatchSource):
+    """Reads an `IterableDataset` as batches that are lists of uncollated samples."""
 
     def __init__(self, name: str, key: Key, loader: DataLoader[Any]) -> None:
         super().__init__(name, key)
-        self._loader, self.epochal = loader, with_epochs(loader.dataset)
-        self._imprints = StreamSnapshots(f"{name}.dataset", loader.dataset, [loader.dataset])
+        self._loader, self.epochal = loader, with_set_epoch(loader.dataset)
+        self._snapshots = StreamSnapshots(f"{name}.dataset", loader.dataset, [loader.dataset])
         self.roots = [loader.dataset]
-        self._raw: DataLoader[Any] | None = None
-        # Processes that persist would not hear of a new epoch, so for those they are started anew.
-        self.hides_state = loader.persistent_workers and not self.epochal
+        self._uncollated: DataLoader[Any] | None = None
+        # Persistent loader processes would miss `set_epoch`, so they are restarted if there is one.
+        self.has_state_in_workers = loader.persistent_workers and not self.epochal
 
     def imprint(self) -> ObjectSnapshot:
-        return self._imprints.take()
+        return self._snapshots.take()
 
     @property
     def may_remember(self) -> bool:
-        """What a pass leaves in loader processes ends with them."""
+        """Whether an epoch may leave state in a closure or a global of this process.
+
+        State that an epoch leaves in loader processes ends with them, and does not count.
+        """
         return super().may_remember and (not self._loader.num_workers or bool(self.epochal))
 
-    def fields(self, batch: Any) -> FieldMarks:
+    def fields(self, batch: Any) -> FieldDigests:
         if self._loader.batch_size is None:
             return super().fields(batch)
-        return field_marks(columns_of_samples(batch))
+        return field_digests(columns_of_samples(batch))
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         loader = self._loader
         self.set_epoch(epoch)
-        if not loader.num_workers:  # Else the position is in their copies, and ahead of ours.
-            self._follow(loader.dataset, position)
-        if self._raw is None or not self.hides_state:
+        # Loader processes keep the position in their own copies, and read ahead of training.
+        if not loader.num_workers:
+            self._track_stream(loader.dataset, position)
+        if self._uncollated is None or not self.has_state_in_workers:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            self._raw = loader_workers.like(loader, loader.dataset, **batching)
+            self._uncollated = loader_workers.like(loader, loader.dataset, **batching)
         reseed(*self.key, "order", epoch)
-        batches = iter(loader_workers.seeded(self._raw, *self.key, epoch))
-        return seeding(batches, start, partial(reseed, *self.key, "order", epoch))
+        batches = iter(loader_workers.seeded(self._uncollated, *self.key, epoch))
+        return seed_each_batch(batches, start, partial(reseed, *self.key, "order", epoch))
 
     def close(self) -> None:
-        self._raw = None
+        self._uncollated = None
 
 
 def _without(batch: list[Any], start: int, stop: int) -> list[Any]:
+    """Return the batch without samples `start` to `stop`."""
     return batch[:start] + batch[stop:]

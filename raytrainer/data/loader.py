@@ -1,4 +1,4 @@
-"""What every kind of data gives the training: for each step, this worker's pieces."""
+"""Defines `StepLoader`, the interface through which training gets each step's microbatches."""
 
 from __future__ import annotations
 
@@ -18,125 +18,143 @@ from raytrainer.utils.seeding import Key
 
 
 class Microbatch(NamedTuple):
-    number: int
-    samples: int
-    batch: Any
-    counted: bool = True  # Else `samples` is a guess.
-    of: int = 0  # Which of the step's batches it is, or is cut from.
-    origin: Any = None  # In a replay: the rank that had it, and its indices.
-    start: int = 0  # Where in its batch it begins, if it was cut from one.
+    """Holds the collated samples of one forward pass, and where in the step they come from."""
 
-    def within(self, batch: int, start: int = 0) -> Microbatch:
-        return Microbatch(*self[:4], batch, self.origin, start) if batch or start else self
+    number: int  # Orders the step's microbatches over all ranks.
+    samples: int  # How many it holds.
+    batch: Any
+    counted: bool = True  # If False, `samples` is a guess.
+    of: int = 0  # The index of the step's batch that it was split from.
+    # In `predict`, its `SampleOrigins`. In a replay, the rank that had it and its indices.
+    origin: Any = None
+    start: int = 0  # The offset of its first sample within the batch that it was split from.
+
+    def within(self, batch_index: int, start: int = 0) -> Microbatch:
+        """Return this microbatch, placed at offset `start` of the step's batch `batch_index`."""
+        if batch_index or start:
+            return Microbatch(*self[:4], batch_index, self.origin, start)
+        return self
 
     @classmethod
     def whole(cls, number: int, batch: Any) -> Microbatch:
-        samples, counted = count_samples(batch)
-        return cls(number, samples, batch, counted)
+        """Wrap a collated batch as one microbatch, inferring its number of samples."""
+        samples, is_exact = count_samples(batch)
+        return cls(number, samples, batch, is_exact)
 
 
-Collate = Callable[[int, int], Microbatch]  # Makes a microbatch of a range of some loaded samples.
+# Makes a microbatch of loaded samples `start` to `stop`.
+Collate = Callable[[int, int], Microbatch]
 
 
 @dataclass
 class StepBatch:
-    """One step's data on one worker. `pieces` may be empty."""
+    """Holds one rank's data for one step. `microbatches` is empty if the rank has no share."""
 
     microbatches: list[Microbatch]
-    batches: int  # How far it moves the position.
-    last: bool = False  # Known to end the epoch. A stream's end shows only when it is reached.
-    fingerprint: int = 0  # Workers that read the same data agree on this.
-    contents: int = 0  # And on this, unless its loading has randomness of its own.
-    lengths: Sequence[int] = ()  # Of its batches, if they were cut.
-    indices: Sequence[Any] = ()  # Of each batch's samples, if the data has them.
-    samples: Sequence[Any] = ()  # Of each batch, if this rank has read them all.
-    numbers: Sequence[int] = ()  # Of its batches in the pass, if they have indices.
+    batches: int  # The number of batches by which the step advances the epoch.
+    # The step is known to end the epoch. A stream's end shows only when it is reached.
+    last: bool = False
+    fingerprint: int = 0  # Equal on all ranks that read the same data.
+    contents: int = 0  # Also equal on those ranks, unless loading has randomness of its own.
+    lengths: Sequence[int] = ()  # The length of each batch, if the batches were split.
+    indices: Sequence[Any] = ()  # The sample indices of each batch, if the data has indices.
+    samples: Sequence[Any] = ()  # The samples of each batch, if this rank has read them all.
+    numbers: Sequence[int] = ()  # Each batch's number in the epoch, if the data has indices.
     per_rank: bool = False  # The data gave each rank its own part of each global batch.
-    evidence: Callable[[], BatchEvidence] | None = (
-        None  # If only a comparison can show that they agree.
-    )
+    # Set if only a comparison of fields can show that the ranks have the same samples.
+    evidence: Callable[[], BatchEvidence] | None = None
 
 
 class ObjectCollectives(Protocol):
-    """The collectives of a process group that a feed uses."""
+    """Declares the collectives that a loader needs from a `ProcessGroup`."""
 
-    def all_gather_object(self, value: Any) -> list[Any]: ...
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, in rank order."""
 
-    def broadcast_object(self, value: Any) -> Any: ...
+    def broadcast_object(self, value: Any) -> Any:
+        """Return rank 0's `value` on every rank."""
 
 
 class StepLoader(ABC):
-    """`key` seeds the order and the loading: the run's seed and the split."""
+    """Yields this rank's `StepBatch` for each step of an epoch, for one kind of data.
 
-    batches: int | None = None  # In an epoch.
-    batch_size: int | None = None
-    samples: int | None = None
-    own_split = False  # The data decides what each worker gets, so their number is fixed.
+    `name` identifies the data in messages. `key` seeds the order and the loading: it holds the
+    run's seed, and whether this is training or validation data.
+    """
+
+    batches: int | None = None  # None if the length is unknown.
+    batch_size: int | None = None  # The global batch size.
+    samples: int | None = None  # The length of the dataset.
+    own_split = False  # The data decides what each rank gets, so the world size is fixed.
     source: BatchSource | None = None
-    sliceable = False  # A smaller `micro` gives smaller pieces.
+    sliceable = False  # Its batches can be split into smaller microbatches.
     collate_name = "The collate_fn"  # For messages.
-    most: int | None = None  # A try-out ends each pass after this many windows.
-    # It is called once, with the first batch of the first epoch as the source gives it.
+    most: int | None = None  # A short trial run ends each epoch after this many steps.
+    # Called once, with the first batch of the first epoch as the source gives it.
     on_first_batch: Callable[[Any], None] | None = None
 
     def __init__(self, name: str, key: Key) -> None:
         self.name, self.key = name, key
 
     @abstractmethod
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        """The windows of an epoch, after its first `start` batches."""
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        """Return an iterator over the step batches of `epoch`, after its first `start` batches."""
 
     def connect(  # noqa: B027 - optional.
-        self, rank: int, ranks: int, on_first: Callable[[Callable[[], Any]], Any]
+        self, rank: int, world_size: int, run_on_rank_zero: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        """Join a new group, before anything is read. It is a collective.
+        """Join a new process group before anything is read. This is a collective.
 
-        `on_first` calls a function on rank 0, and returns its result on every rank.
+        `run_on_rank_zero` calls a function on rank 0, and returns its result on every rank.
         """
 
-    def read(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        left = None if self.most is None else max(self.most - start // cut.batches, 0)
-        return islice(self.open(epoch, start, cut), left)
+    def read(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        """Return the step batches that `open` gives, up to the epoch's limit of `max_steps`."""
+        steps_left = None if self.most is None else max(self.most - start // splitter.batches, 0)
+        return islice(self.open(epoch, start, splitter), steps_left)
 
-    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        """Load these samples of one of a window's batches again. It must have `lengths`."""
+    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        """Load samples `start` to `stop` of one of a step's batches again, for collating in parts.
+
+        `step_batch` must have `lengths`.
+        """
         raise NotImplementedError
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return facts for the job's identity that only this kind of feed can give."""
+        """Return facts for the job's identity that only this kind of loader can give."""
         return {}
 
-    def first_batch(self, cut: BatchSplitter) -> Any:
-        """Read what `on_first_batch` would get, and leave the data's attributes as they were."""
+    def first_batch(self, splitter: BatchSplitter) -> Any:
+        """Return the batch that `on_first_batch` would get, and restore the data's attributes."""
         return None
 
-    def known_batches(self, cut: BatchSplitter) -> list[list[int]]:
-        """The batch lengths of a full step and of the last one, where they are known."""
+    def known_batches(self, splitter: BatchSplitter) -> list[list[int]]:
+        """Return the batch lengths of a full step and of the epoch's last step, where known."""
         return []
 
-    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:  # noqa: B027 - optional.
-        """Go to where `open` will begin, and raise if the data is not what it was."""
+    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:  # noqa: B027 - optional.
+        """Move to where `open` will begin, and raise if the data differs from the saved run's."""
 
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.
-        """A step has committed its window."""
+        """Record that a step has committed, and has consumed this many batches."""
 
     def end_pass(self) -> None:  # noqa: B027 - optional.
-        """All workers have got through a validation. The next `open` is a new pass, not a redo."""
+        """Record that all ranks finished an evaluation pass, so the next `open` is not a retry."""
 
     def bookmark(self, epoch: int) -> LoaderState:
-        """For going on in `epoch`, after the last window that was committed."""
+        """Return the state from which to resume in `epoch`, after the last committed step."""
         return LoaderState()
 
-    def restore(self, bookmark: LoaderState) -> None:  # noqa: B027 - optional.
-        """Take what `bookmark` returned."""
+    def restore(self, state: LoaderState) -> None:  # noqa: B027 - optional.
+        """Load a state that `capture_state` returned."""
 
-    def can_continue(self, bookmark: LoaderState) -> bool:
-        """Whether a stored bookmark is enough to go on within its epoch, which else starts over."""
+    def can_continue(self, state: LoaderState) -> bool:
+        """Return whether `state` suffices to resume within its epoch, which otherwise restarts."""
         return True
 
     @property
     def has_memory(self) -> bool:
-        """Whether another worker could not go on in this one's place without its bookmark."""
+        """Whether a replacement worker would need this rank's loader state to continue its data."""
         return False
 
     def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:  # noqa: B027
@@ -146,81 +164,87 @@ class StepLoader(ABC):
         """Give a new group of workers the fingerprints that rank 0 has gathered."""
 
     def close(self) -> None:  # noqa: B027 - optional.
-        """End any loader processes."""
+        """Shut down any loader processes."""
 
 
 class ResumableLoader(StepLoader):
-    """Its order comes from the user's own objects. Only training data has a `care`."""
+    """Reads a `BatchSource`, whose order the user's own objects decide, and resumes it exactly.
+
+    Training data has resume options, and is read by an `EpochReader`. Validation data has none, and
+    is read by a `ValidationReader`.
+    """
 
     source: BatchSource
 
-    def __init__(self, source: BatchSource, care: ResumeOptions | None) -> None:
+    def __init__(self, source: BatchSource, options: ResumeOptions | None) -> None:
         super().__init__(source.name, source.key)
         self.source = source
-        self._passes, self._repeats = (
-            EpochReader(source, care) if care else None,
-            ValidationReader(source),
-        )
+        self._epoch_reader = EpochReader(source, options) if options else None
+        self._validation_reader = ValidationReader(source)
 
-    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
-        assert self._passes is not None
-        self._seat(cut)
-        self._passes.seek(epoch, start, cut.batches)
+    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
+        assert self._epoch_reader is not None
+        self._set_rank(splitter)
+        self._epoch_reader.seek(epoch, start, splitter.batches)
 
     def advance(self, batches: int) -> None:
-        assert self._passes is not None
-        self._passes.advance(batches)
+        assert self._epoch_reader is not None
+        self._epoch_reader.advance(batches)
 
-    def first_batch(self, cut: BatchSplitter) -> Any:
-        self._seat(cut)
-        return self._repeats.first_batch()
+    def first_batch(self, splitter: BatchSplitter) -> Any:
+        self._set_rank(splitter)
+        return self._validation_reader.first_batch()
 
     def end_pass(self) -> None:
-        self._repeats.end_pass()
+        self._validation_reader.end_pass()
 
     def bookmark(self, epoch: int) -> LoaderState:
-        assert self._passes is not None
-        return self._passes.bookmark(epoch)
+        assert self._epoch_reader is not None
+        return self._epoch_reader.bookmark(epoch)
 
-    def restore(self, bookmark: LoaderState) -> None:
-        assert self._passes is not None
-        self._passes.restore(bookmark)
+    def restore(self, state: LoaderState) -> None:
+        assert self._epoch_reader is not None
+        self._epoch_reader.restore(state)
 
     @property
     def has_memory(self) -> bool:
-        return self.own_split and self._passes is not None and self._passes.has_memory
+        return self.own_split and self._epoch_reader is not None and self._epoch_reader.has_memory
 
     def close(self) -> None:
-        (self._passes or self.source).close()
+        (self._epoch_reader or self.source).close()
 
-    def _windows(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[list[Any]]:
-        """Each step's batches, as the source gives them."""
-        self._seat(cut)
-        if self._passes is None:
-            windows: Iterator[list[Any]] = islice(self._repeats.windows(), start, None)
+    def _read_steps(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[list[Any]]:
+        """Return an iterator over each step's batches, as the source gives them."""
+        self._set_rank(splitter)
+        if self._epoch_reader is None:
+            steps: Iterator[list[Any]] = islice(self._validation_reader.read_steps(), start, None)
         else:
-            windows = self._passes.windows(epoch, start, cut.batches)
-        is_first = not start and (self._passes is None or not epoch)
-        return self._reporting(windows) if is_first and self.on_first_batch else windows
+            steps = self._epoch_reader.read_steps(epoch, start, splitter.batches)
+        is_first = not start and (self._epoch_reader is None or not epoch)
+        return self._report_first_batch(steps) if is_first and self.on_first_batch else steps
 
-    def _reporting(self, windows: Iterator[list[Any]]) -> Iterator[list[Any]]:
-        for window in windows:
+    def _report_first_batch(self, steps: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        """Yield `steps` unchanged, and pass the first batch to `on_first_batch`."""
+        for batches in steps:
             if (report := self.on_first_batch) is not None:
                 self.on_first_batch = None
-                report(window[0])
-            yield window
+                report(batches[0])
+            yield batches
 
-    def _seat(self, cut: BatchSplitter) -> None:
-        self.source.place = (cut.rank, cut.size) if self.own_split else ()
+    def _set_rank(self, splitter: BatchSplitter) -> None:
+        """Give the source its rank and world size, if its batches depend on them."""
+        self.source.place = (splitter.rank, splitter.size) if self.own_split else ()
 
 
 def length_of(value: Any) -> int | None:
+    """Return `len(value)`, or None if it has no known length."""
     try:
         return len(value)
-    except Exception:  # Each library has an error of its own for "I do not know".
+    except Exception:  # Libraries raise different errors for an unknown length.
         return None
 
 
 def batch_size_of(loader: Any) -> int | None:
+    """Return the batch size of a loader or of its batch sampler, or None if neither has one."""
     size = getattr(loader, "batch_size", None)
     return size or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)

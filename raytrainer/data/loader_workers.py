@@ -1,9 +1,7 @@
-"""Loader processes, started the way the user's own `DataLoader` would start them.
+"""Starts loader processes with the settings of the user's `DataLoader`, and reports lost batches.
 
-Raises an error where a loader process cannot hand over a batch, as when `/dev/shm` is full.
-
-A thread of `multiprocessing` pickles each batch. If that fails, it prints the error and drops the
-batch, and the `DataLoader` waits for it forever.
+A `multiprocessing` thread pickles each batch. If that fails, as when `/dev/shm` is full, it prints
+the error and drops the batch, and the `DataLoader` would wait forever. We send the error instead.
 """
 
 from __future__ import annotations
@@ -30,22 +28,23 @@ _print_error = _QUEUE._on_queue_feeder_error
 
 
 def report_lost_batches() -> None:
-    """Send the error in place of the batch, in this process and in those forked from it."""
+    """Make this process and its forks send an error in place of a batch that cannot be sent."""
     _QUEUE._on_queue_feeder_error = _send_error
 
 
 @contextlib.contextmanager
 def reporting_lost_batches() -> Iterator[None]:
     """Apply `report_lost_batches` to the loader processes that are forked inside the block."""
-    before = vars(Queue)["_on_queue_feeder_error"]
+    original = vars(Queue)["_on_queue_feeder_error"]
     report_lost_batches()
     try:
         yield
     finally:
-        _QUEUE._on_queue_feeder_error = before
+        _QUEUE._on_queue_feeder_error = original
 
 
 def _send_error(queue: Queue[Any], error: Exception, item: Any) -> None:
+    """Queue the error in place of the failed batch, so that the training process raises it."""
     worker = get_worker_info()
     match item:
         case (int(index), batch) if worker and not isinstance(batch, ExceptionWrapper):
@@ -58,18 +57,23 @@ def _send_error(queue: Queue[Any], error: Exception, item: Any) -> None:
 
 
 def unchanged(value: Any) -> Any:
+    """Return `value` as it is, for use as a `collate_fn` that does nothing."""
     return value
 
 
 def like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[Any]:
-    """A loader of `dataset` that collates nothing, with the process settings of `loader`."""
+    """Return a non-collating `DataLoader` over `dataset` with the process settings of `loader`."""
     if loader.num_workers:
-        parcel = _Parcel((dataset, partial(_start, loader.dataset, loader.worker_init_fn)))
+        payload = _WorkerPayload(
+            (dataset, partial(_init_worker, loader.dataset, loader.worker_init_fn))
+        )
         if not isinstance(dataset, IterDataPipe):  # torch splits those among the processes.
-            dataset = (_Stream if isinstance(dataset, IterableDataset) else _Table)(parcel)
+            dataset = (_IterableProxy if isinstance(dataset, IterableDataset) else _MapStyleProxy)(
+                payload
+            )
         settings |= {
             "num_workers": loader.num_workers,
-            "worker_init_fn": parcel.start,
+            "worker_init_fn": payload.init_worker,
             "persistent_workers": loader.persistent_workers,
             "multiprocessing_context": loader.multiprocessing_context,
             "prefetch_factor": loader.prefetch_factor,
@@ -80,59 +84,68 @@ def like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[A
 
 
 def seeded(loader: DataLoader[Any], *key: int | str) -> DataLoader[Any]:
+    """Seed a loader from `uncollated_loader` with `key`, and return the loader."""
     assert loader.generator is not None
     loader.generator.manual_seed(mix(*key))
     return loader
 
 
-class _Parcel:
-    """What a loader process needs. One that is not forked gets the script's classes by value.
+class _WorkerPayload:
+    """Carries the dataset and the init function into a loader process.
 
-    A worker has those without the script that they are from, so no process could import them.
+    A process that is not forked gets the script's classes by value: a worker has those classes
+    without their script, so no process could import them.
     """
 
     def __init__(self, contents: tuple[Any, Callable[[int], None]]) -> None:
-        self.dataset, self._start = contents
+        self.dataset, self._init_fn = contents
 
-    def start(self, number: int) -> None:
-        self._start(number)
+    def init_worker(self, worker_id: int) -> None:
+        """Initialize a loader process. This is the `DataLoader`'s `worker_init_fn`."""
+        self._init_fn(worker_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
         stream = io.BytesIO()
-        # With these, tensors go through shared memory, and locks and queues stay one.
+        # With these reducers, tensors go through shared memory, and locks and queues stay shared.
         table = {**cloudpickle.Pickler.dispatch_table, **ForkingPickler(stream).dispatch_table}
         pickler = type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": table})
-        pickler(stream).dump((self.dataset, self._start))
-        return _opened, (stream.getvalue(),)
+        pickler(stream).dump((self.dataset, self._init_fn))
+        return _unpickle_payload, (stream.getvalue(),)
 
 
-def _opened(data: bytes) -> _Parcel:
-    return _Parcel(pickle.loads(data))
+def _unpickle_payload(data: bytes) -> _WorkerPayload:
+    """Rebuild a `_WorkerPayload` in a loader process that was not forked."""
+    return _WorkerPayload(pickle.loads(data))
 
 
-class _Table(Dataset[Any]):
-    def __init__(self, parcel: _Parcel) -> None:
-        self._parcel = parcel
+class _MapStyleProxy(Dataset[Any]):
+    """Forwards indexing to the map-style dataset in a `_WorkerPayload`."""
+
+    def __init__(self, payload: _WorkerPayload) -> None:
+        self._payload = payload
 
     def __getitem__(self, index: Any) -> Any:
-        return self._parcel.dataset[index]
+        return self._payload.dataset[index]
 
 
-class _Stream(IterableDataset[Any]):
-    def __init__(self, parcel: _Parcel) -> None:
-        self._parcel = parcel
+class _IterableProxy(IterableDataset[Any]):
+    """Forwards iteration to the iterable dataset in a `_WorkerPayload`."""
+
+    def __init__(self, payload: _WorkerPayload) -> None:
+        self._payload = payload
 
     def __iter__(self) -> Iterator[Any]:
-        samples: Iterator[Any] = iter(self._parcel.dataset)
+        samples: Iterator[Any] = iter(self._payload.dataset)
         return samples
 
 
-def _start(dataset: Any, users_own: Callable[[int], None] | None, number: int) -> None:
+def _init_worker(dataset: Any, user_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """Set up a new loader process, and then call the user's `worker_init_fn`."""
     # A signal to the whole process group must not take the data away before the run has saved.
     # The process still ends with its parent, which torch watches.
     os.setpgid(0, 0)
     report_lost_batches()
     # The user's code expects to find its own dataset here, not our wrapper.
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
-    if users_own is not None:
-        users_own(number)
+    if user_init_fn is not None:
+        user_init_fn(worker_id)

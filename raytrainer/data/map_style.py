@@ -1,4 +1,4 @@
-"""A `DataLoader` over a data set with indices. Each worker loads only its own samples."""
+"""Loads a `DataLoader` over a map-style dataset. Each rank loads only its own samples."""
 
 from __future__ import annotations
 
@@ -25,230 +25,291 @@ from raytrainer.data.loader import (
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.data.sampler_order import SamplerOrder
-from raytrainer.data.sampler_settings import applied
+from raytrainer.data.sampler_settings import apply_settings
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.utils.pytree import fingerprint
 from raytrainer.utils.seeding import Key
 
-_BURST = 32
-_AS_IT_IS = contextlib.nullcontext()
+_PLANNED_TOGETHER = 32
+_NO_SETTINGS = contextlib.nullcontext()
 
 
-class _Task(NamedTuple):
-    key: Key
-    # Each one's batch, start, number, indices, and the batch's other indices.
-    pieces: list[tuple[int, int, int, Any, Any]]
+class MapStyleLoader(ResumableLoader):
+    """Splits the sampler's batches of indices among the ranks, and loads only this rank's share."""
+
+    def __init__(
+        self,
+        name: str,
+        key: Key,
+        loader: td.DataLoader[Any],
+        options: ResumeOptions | None,
+        whole_batches: bool,
+    ) -> None:
+        self._order = SamplerOrder(name, key, loader, self._stop_processes)
+        super().__init__(self._order, options)
+        self._loader, self.collate_name = loader, f"The collate_fn of the {type(loader).__name__}"
+        self._process_loader: td.DataLoader[Any] | None = None
+        self.sliceable = loader.batch_sampler is not None and not whole_batches
+        self._fetcher = _StepFetcher(loader, self.sliceable, self._order.generators)
+        self._task_sampler, self._settings = _TaskSampler(), self._order.settings
+        self.batches = length_of(loader)
+        self.samples = length_of(loader.dataset)
+        self.batch_size = batch_size_of(loader)
+
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        prefetched = self._loader.num_workers * (self._loader.prefetch_factor or 0)
+        self._settings.max_lookahead = (prefetched + 4) * splitter.batches
+        planned = self._plan_tasks(self._read_steps(epoch, start, splitter), epoch, start, splitter)
+        tasks: Iterator[_LoadTask] = map(self._fetcher.with_tensor_rows, planned)
+        if self._order.draws_once:  # Then planning many at a time is safe, and far quicker.
+            tasks = _plan_ahead(tasks)
+        if not self._loader.num_workers:
+            return self._load_in_process(tasks)
+        first = list(islice(tasks, 1))  # The epoch begins here, which may stop the processes.
+        if self._process_loader is None or self._settings.values:
+            options = {"batch_size": None, "sampler": self._task_sampler}
+            self._process_loader = loader_workers.like(self._loader, self._fetcher, **options)
+        self._settings.record_fork()
+        self._task_sampler.current = self._tasks_for_processes(chain(first, tasks))
+        return iter(loader_workers.seeded(self._process_loader, *self.key, epoch))
+
+    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        number, indices = step_batch.numbers[batch], step_batch.indices[batch][start:stop]
+        with apply_settings(self._loader.dataset, self._settings.assignments_for(number)):
+            return self._fetcher.load_for_collating((*self.key, "again", number), indices)
+
+    def known_batches(self, splitter: BatchSplitter) -> list[list[int]]:
+        batch_sampler: Any = self._loader.batch_sampler
+        samples = (
+            length_of(batch_sampler.sampler) if type(batch_sampler) is td.BatchSampler else None
+        )
+        if samples is None or not self.sliceable:
+            return []
+        full_batches, remainder = divmod(samples, batch_sampler.batch_size)
+        short_batch = [remainder] if remainder and not batch_sampler.drop_last else []
+        tail = full_batches % splitter.batches
+        steps = (
+            [[batch_sampler.batch_size] * splitter.batches]
+            if full_batches >= splitter.batches
+            else []
+        )
+        return steps + (
+            [[batch_sampler.batch_size] * tail + short_batch] if tail or short_batch else []
+        )
+
+    def end_pass(self) -> None:
+        super().end_pass()
+        if self._settings.values:  # Training may use the same dataset.
+            self._settings.reset()
+            self._stop_processes()
+
+    def _stop_processes(self) -> None:
+        """Drop the loader processes, so that the next epoch starts new ones."""
+        self._process_loader = None
+
+    def _load_in_process(self, tasks: Iterator[_LoadTask]) -> Iterator[StepBatch]:
+        """Load each task in this process, before asking the sampler for the next one."""
+        task = next(tasks, None)
+        while task is not None:
+            step_batch = self._fetcher[
+                task._replace(settings=list(map(self._settings.assignments_for, task.numbers)))
+            ]
+            task = next(tasks, None)
+            step_batch.last = task is None
+            yield step_batch
+
+    def _tasks_for_processes(self, tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
+        """Yield the tasks for loader processes, each with its sampler settings pickled."""
+        task = next(tasks, None)
+        while task is not None:
+            next_task, settings = (
+                next(tasks, None),
+                map(self._settings.pickled_assignments, task.numbers),
+            )
+            yield task._replace(last=next_task is None, settings=list(settings))
+            task = next_task
+
+    def _plan_tasks(
+        self, steps: Iterator[Any], epoch: int, start: int, splitter: BatchSplitter
+    ) -> Iterator[_LoadTask]:
+        """Turn each step's batches of indices into this rank's `_LoadTask`."""
+        uses_default_collate = self._loader.collate_fn is td.default_collate
+        for batches in steps:
+            step_splitter = splitter.at(start)
+            if self.sliceable:
+                microbatches = []
+                for number, index, low, high in step_splitter.spans(
+                    [len(batch) for batch in batches]
+                ):
+                    batch = batches[index]
+                    other_indices = () if uses_default_collate else batch[:low] + batch[high:]
+                    microbatches.append((index, low, number, batch[low:high], other_indices))
+                compared = batches[0][:4]
+            else:
+                microbatches = [
+                    (n, 0, n, batches[n], ()) for n in step_splitter.whole(len(batches))
+                ]
+                compared = batches[0]
+            step_fingerprint = fingerprint(compared) if splitter.size > 1 else 0
+            microbatches = [] if start in splitter.unused else microbatches
+            indices = batches if self.sliceable or splitter.labelled else ()
+            numbers = range(start, start + len(batches))
+            key = (*self.key, epoch, start)
+            yield _LoadTask(
+                key,
+                microbatches,
+                len(batches),
+                step_fingerprint,
+                indices,
+                numbers,
+                traced=splitter.traced,
+            )
+            start += len(batches)
+
+
+class _LoadTask(NamedTuple):
+    """Describes what one rank loads for one step, in this process or in a loader process."""
+
+    key: Key  # Seeds the loading.
+    # For each microbatch: its batch's index, its offset, its number, its sample indices, and the
+    # batch's other indices.
+    microbatches: list[tuple[int, int, int, Any, Any]]
     batches: int
     fingerprint: int
     indices: Any
-    numbers: range  # Of its batches in the pass.
+    numbers: range  # Each batch's number in the epoch.
     last: bool = False
-    settings: Any = ()  # For each batch, what its sampler had set on the data set.
-    traced: bool = False
+    settings: Any = ()  # For each batch, what its sampler had set on the dataset.
+    traced: bool = False  # Whether the microbatches get their `SampleOrigins`.
+
+
+class _TaskSampler:
+    """Yields the tasks that are set for each epoch, so that loader processes can persist."""
+
+    current: Iterator[_LoadTask]
+
+    def __iter__(self) -> Iterator[_LoadTask]:
+        return self.current
 
 
 class _TensorRows(NamedTuple):
+    """Holds row numbers that select a microbatch straight from a `TensorDataset`'s tensors."""
+
     rows: np.ndarray
 
 
-class _Fetcher(td.Dataset[StepBatch]):
-    """Loads one task, here or in a loader process: the seed travels with the task."""
+class _StepFetcher(td.Dataset[StepBatch]):
+    """Loads the `StepBatch` of a `_LoadTask`, in this process or in a loader process.
+
+    The seed travels with the task, so the result does not depend on which process loads it.
+    """
 
     def __init__(
-        self, loader: td.DataLoader[Any], sliced: bool, generators: ObjectGenerators
+        self, loader: td.DataLoader[Any], sliceable: bool, generators: ObjectGenerators
     ) -> None:
-        self._sliced, self._generators = sliced, generators
+        self._sliceable, self._generators = sliceable, generators
         self._dataset, self._collate = loader.dataset, Collator(loader.collate_fn)
-        self._collated = loader.batch_sampler is None
-        plain = not self._collated and loader.collate_fn is td.default_collate
-        self._tensors, self._subset = _tensors_of(loader.dataset) if plain else ((), None)
-
-    def __getitem__(self, task: _Task) -> StepBatch:
-        pieces = []
-        for of, start, *piece in task.pieces:
-            with applied(self._dataset, task.settings[of]) if task.settings[of] else _AS_IT_IS:
-                pieces.append(self._load(task.key, *piece, traced=task.traced).within(of, start))
-        lengths = list(map(len, task.indices)) if self._sliced else []
-        window = StepBatch(
-            pieces, task.batches, task.last, task.fingerprint, 0, lengths, task.indices
+        self._items_are_batches = loader.batch_sampler is None
+        uses_default_collate = (
+            not self._items_are_batches and loader.collate_fn is td.default_collate
         )
-        window.numbers = task.numbers
-        return window
+        self._tensors, self._subset_indices = (
+            _tensors_of(loader.dataset) if uses_default_collate else ((), None)
+        )
 
-    def indexed(self, task: _Task) -> _Task:
-        """With rows in place of indices where one lookup can do for a piece's samples."""
+    def __getitem__(self, task: _LoadTask) -> StepBatch:
+        microbatches = []
+        for batch_index, start, *load_args in task.microbatches:
+            settings = task.settings[batch_index]
+            with apply_settings(self._dataset, settings) if settings else _NO_SETTINGS:
+                microbatches.append(
+                    self._load(task.key, *load_args, traced=task.traced).within(batch_index, start)
+                )
+        lengths = list(map(len, task.indices)) if self._sliceable else []
+        step_batch = StepBatch(
+            microbatches, task.batches, task.last, task.fingerprint, 0, lengths, task.indices
+        )
+        step_batch.numbers = task.numbers
+        return step_batch
+
+    def with_tensor_rows(self, task: _LoadTask) -> _LoadTask:
+        """Return the task with `_TensorRows` for indices, if one lookup can load a microbatch."""
         if not self._tensors:
             return task
-        return task._replace(pieces=[(*at, self._rows(own), ()) for *at, own, _ in task.pieces])  # type: ignore[misc]
+        microbatches = [
+            (batch_index, start, number, self._as_tensor_rows(indices), ())
+            for batch_index, start, number, indices, _ in task.microbatches
+        ]
+        return task._replace(microbatches=microbatches)
 
-    def loaded(self, key: Key, indices: Any) -> Collate:
+    def load_for_collating(self, key: Key, indices: Any) -> Collate:
+        """Load the samples at `indices`, and return a function that collates any range of them."""
         samples = self._generators.run(key, lambda: samples_at(self._dataset, indices))
         if type(samples) is list and len(samples) == len(indices):
             return self._collate.ranges(samples, partial(self._generators.run, key))
-        # The data set collates by itself, in `__getitems__`.
+        # The dataset collates by itself, in `__getitems__`.
         return lambda start, stop: self._load(key, 0, indices[start:stop], ())
 
-    def _rows(self, indices: Any) -> Any:
-        if not _is_plain(rows := np.asarray(indices)):
+    def _as_tensor_rows(self, indices: Any) -> Any:
+        """Convert sample indices to `_TensorRows` if they are non-negative integers."""
+        if not _is_index_array(rows := np.asarray(indices)):
             return indices
-        return _TensorRows(rows if self._subset is None else self._subset[rows])
+        return _TensorRows(rows if self._subset_indices is None else self._subset_indices[rows])
 
     def _load(
-        self, key: Key, number: int, indices: Any, others: Any, *, traced: bool = False
+        self, key: Key, number: int, indices: Any, other_indices: Any, *, traced: bool = False
     ) -> Microbatch:
+        """Load one microbatch: by a tensor lookup, or from the dataset under its own seed."""
         if type(indices) is _TensorRows:
             index = torch.from_numpy(indices.rows)
             return Microbatch(
                 number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
             )
         return self._generators.run(
-            (*key, number), lambda: self._collect(number, indices, others, traced)
+            (*key, number), lambda: self._fetch_and_collate(number, indices, other_indices, traced)
         )
 
-    def _collect(self, number: int, indices: Any, others: Any, traced: bool) -> Microbatch:
-        if self._collated:
+    def _fetch_and_collate(
+        self, number: int, indices: Any, other_indices: Any, traced: bool
+    ) -> Microbatch:
+        """Fetch the samples at `indices` from the dataset, and collate them."""
+        if self._items_are_batches:
             return self._collate.ready(number, self._dataset[indices])
         samples = samples_at(self._dataset, indices)
         collate = self._collate.traced if traced else self._collate
-        return collate(number, samples, len(indices), lambda: samples_at(self._dataset, others))
+        return collate(
+            number, samples, len(indices), lambda: samples_at(self._dataset, other_indices)
+        )
 
 
 def samples_at(dataset: Any, indices: Any) -> Any:
-    many = getattr(dataset, "__getitems__", None) if indices else None
-    return many(indices) if many else [dataset[index] for index in indices]
+    """Fetch the samples at `indices` as a `DataLoader` does, by `__getitems__` if there is one."""
+    getitems = getattr(dataset, "__getitems__", None) if indices else None
+    return getitems(indices) if getitems else [dataset[index] for index in indices]
 
 
-def _in_bursts(tasks: Iterator[_Task]) -> Iterator[_Task]:
-    while burst := list(islice(tasks, _BURST)):
-        yield from burst
+def _plan_ahead(tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
+    """Yield the tasks, but plan `_PLANNED_TOGETHER` of them at a time."""
+    while chunk := list(islice(tasks, _PLANNED_TOGETHER)):
+        yield from chunk
 
 
-def _is_plain(rows: np.ndarray) -> bool:
+def _is_index_array(rows: np.ndarray) -> bool:
+    """Return whether `rows` is a non-empty vector of non-negative 64-bit integers."""
     return bool(rows.dtype == np.int64 and rows.ndim == 1 and rows.size and rows.min() >= 0)
 
 
 def _tensors_of(dataset: Any) -> tuple[tuple[torch.Tensor, ...], np.ndarray | None]:
-    """The tensors behind a `TensorDataset` or a `Subset` of one. A subclass may do anything."""
+    """Return the tensors behind a `TensorDataset` or a `Subset` of one, and the subset's rows.
+
+    Any other dataset gives no tensors. That includes subclasses, which may load in any way.
+    """
     if type(dataset) is td.TensorDataset:
         if all(t.is_cpu and t.layout == torch.strided for t in dataset.tensors):
             return dataset.tensors, None
     elif type(dataset) is td.Subset:
-        tensors, inner = _tensors_of(dataset.dataset)
+        tensors, inner_rows = _tensors_of(dataset.dataset)
         rows = np.asarray(dataset.indices if tensors else ())
-        if _is_plain(rows):
-            return tensors, rows if inner is None else inner[rows]
+        if _is_index_array(rows):
+            return tensors, rows if inner_rows is None else inner_rows[rows]
     return (), None
-
-
-class _Tasks:
-    """A sampler whose tasks are set before each use, so that loader processes can persist."""
-
-    current: Iterator[_Task]
-
-    def __iter__(self) -> Iterator[_Task]:
-        return self.current
-
-
-class MapStyleLoader(ResumableLoader):
-    def __init__(
-        self,
-        name: str,
-        key: Key,
-        loader: td.DataLoader[Any],
-        care: ResumeOptions | None,
-        whole: bool,
-    ) -> None:
-        self._order = SamplerOrder(name, key, loader, self._end_processes)
-        super().__init__(self._order, care)
-        self._loader, self.collate_name = loader, f"The collate_fn of the {type(loader).__name__}"
-        self._processes: td.DataLoader[Any] | None = None
-        self.sliceable = loader.batch_sampler is not None and not whole
-        self._fetcher = _Fetcher(loader, self.sliceable, self._order.generators)
-        self._tasks, self._settings = _Tasks(), self._order.settings
-        self.batches = length_of(loader)
-        self.samples = length_of(loader.dataset)
-        self.batch_size = batch_size_of(loader)
-
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        prefetched = self._loader.num_workers * (self._loader.prefetch_factor or 0)
-        self._settings.ahead = (prefetched + 4) * cut.batches
-        planned = self._plan(self._windows(epoch, start, cut), epoch, start, cut)
-        tasks: Iterator[_Task] = map(self._fetcher.indexed, planned)
-        if self._order.draws_once:  # Then planning many at a time is safe, and far quicker.
-            tasks = _in_bursts(tasks)
-        if not self._loader.num_workers:
-            return self._in_turn(tasks)
-        first = list(islice(tasks, 1))  # The pass begins here, and may end the processes.
-        if self._processes is None or self._settings.values:
-            options = {"batch_size": None, "sampler": self._tasks}
-            self._processes = loader_workers.like(self._loader, self._fetcher, **options)
-        self._settings.fork()
-        self._tasks.current = self._for_processes(chain(first, tasks))
-        return iter(loader_workers.seeded(self._processes, *self.key, epoch))
-
-    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        number, indices = window.numbers[batch], window.indices[batch][start:stop]
-        with applied(self._loader.dataset, self._settings.at(number)):
-            return self._fetcher.loaded((*self.key, "again", number), indices)
-
-    def known_batches(self, cut: BatchSplitter) -> list[list[int]]:
-        batcher: Any = self._loader.batch_sampler
-        samples = length_of(batcher.sampler) if type(batcher) is td.BatchSampler else None
-        if samples is None or not self.sliceable:
-            return []
-        full, rest = divmod(samples, batcher.batch_size)
-        short = [rest] if rest and not batcher.drop_last else []
-        tail = full % cut.batches
-        steps = [[batcher.batch_size] * cut.batches] if full >= cut.batches else []
-        return steps + ([[batcher.batch_size] * tail + short] if tail or short else [])
-
-    def end_pass(self) -> None:
-        super().end_pass()
-        if self._settings.values:  # The training may share the data set.
-            self._settings.reset()
-            self._end_processes()
-
-    def _end_processes(self) -> None:
-        self._processes = None
-
-    def _in_turn(self, tasks: Iterator[_Task]) -> Iterator[StepBatch]:
-        """Load each step's samples before the sampler is asked whether another step follows."""
-        task = next(tasks, None)
-        while task is not None:
-            window = self._fetcher[
-                task._replace(settings=list(map(self._settings.at, task.numbers)))
-            ]
-            task = next(tasks, None)
-            window.last = task is None
-            yield window
-
-    def _for_processes(self, tasks: Iterator[_Task]) -> Iterator[_Task]:
-        task = next(tasks, None)
-        while task is not None:
-            following, settings = next(tasks, None), map(self._settings.for_process, task.numbers)
-            yield task._replace(last=following is None, settings=list(settings))
-            task = following
-
-    def _plan(
-        self, windows: Iterator[Any], epoch: int, start: int, cut: BatchSplitter
-    ) -> Iterator[_Task]:
-        standard = self._loader.collate_fn is td.default_collate
-        for batches in windows:
-            own = cut.at(start)
-            if self.sliceable:
-                pieces = []
-                for number, index, low, high in own.spans([len(batch) for batch in batches]):
-                    batch = batches[index]
-                    others = () if standard else batch[:low] + batch[high:]
-                    pieces.append((index, low, number, batch[low:high], others))
-                sample = batches[0][:4]
-            else:
-                pieces = [(n, 0, n, batches[n], ()) for n in own.whole(len(batches))]
-                sample = batches[0]
-            mark = fingerprint(sample) if cut.size > 1 else 0
-            pieces = [] if start in cut.unused else pieces
-            order = batches if self.sliceable or cut.labelled else ()
-            numbers = range(start, start + len(batches))
-            key = (*self.key, epoch, start)
-            yield _Task(key, pieces, len(batches), mark, order, numbers, traced=cut.traced)
-            start += len(batches)

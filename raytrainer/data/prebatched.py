@@ -1,4 +1,4 @@
-"""Data that is read through its own `__iter__`: every worker reads it all, and keeps its share."""
+"""Loads data that makes its batches in its own `__iter__`, such as a `DataLoader` subclass."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ from raytrainer.data.resume.source import (
     BatchSource,
     ResumeOptions,
     StreamSnapshots,
-    seeding,
-    with_epochs,
+    seed_each_batch,
+    with_set_epoch,
 )
 from raytrainer.data.sample_count import is_stacked, lists_samples, rows_in, sliced
-from raytrainer.data.sampler_order import is_indexed, rows_of
+from raytrainer.data.sampler_order import dataset_digest, is_indexed
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
 from raytrainer.utils import validation
@@ -46,7 +46,16 @@ from raytrainer.utils.seeding import Key, mix, preserved, reseed
 
 @dataclass(frozen=True)
 class WholeBatches:
-    """A loader, or any iterable of batches, whose batches are dealt out whole and never cut."""
+    """Wraps a loader whose batches must not be split: each batch goes intact to one worker.
+
+    A step has `grad_accumulation` batches, so at most that many workers have work.
+
+    Args:
+        loader: A `DataLoader`, or any iterable of batches that can be iterated once for each epoch.
+
+    Raises:
+        ConfigError: If `loader` is an iterator, a string or not iterable.
+    """
 
     loader: Iterable[Any]
 
@@ -57,105 +66,120 @@ class WholeBatches:
 
     @property
     def batch_size(self) -> int | None:
+        """The wrapped loader's `batch_size`, or None if it has none."""
         return getattr(self.loader, "batch_size", None)
 
 
 def is_plain(loader: Any) -> bool:
-    """Whether it gives just what its sampler, data set and `collate_fn` make."""
+    """Return whether `loader` yields exactly what its sampler, dataset and `collate_fn` make."""
     if not isinstance(loader, td.DataLoader):
         return False
     for name in ("__iter__", "_get_iterator"):
-        # torchdata's only adds a position, which a bookmark does without.
+        # torchdata's override only adds a position, which `LoaderState` does not need.
         if not getattr(type(loader), name).__module__.startswith(("torch.", "torchdata.")):
             return False
     return True
 
 
 class PrebatchedLoader(ResumableLoader):
-    """A batch is cut only if it still has the form that `default_collate` gave it."""
+    """Reads every collated batch on every rank, and keeps this rank's share.
+
+    A batch is split only if it still has the form that `default_collate` gave it. Otherwise the
+    step's batches are assigned to the ranks intact.
+    """
 
     def __init__(
-        self, name: str, key: Key, loader: Any, care: ResumeOptions | None, whole: bool
+        self, name: str, key: Key, loader: Any, options: ResumeOptions | None, whole_batches: bool
     ) -> None:
-        self._batches = _Batches(name, key, loader)
-        super().__init__(self._batches, care)
+        self._source = _PrebatchedSource(name, key, loader)
+        super().__init__(self._source, options)
         self.batch_size = batch_size_of(loader)
         self.samples = length_of(getattr(loader, "dataset", None))
-        stacks = getattr(loader, "collate_fn", None) is td.default_collate
-        self.sliceable = stacks and bool(self.batch_size) and not whole
+        uses_default_collate = getattr(loader, "collate_fn", None) is td.default_collate
+        self.sliceable = uses_default_collate and bool(self.batch_size) and not whole_batches
         self.batches = length_of(loader)
         self._indexed = is_indexed(loader)
         self._lists_samples = type(loader) in (list, tuple) and lists_samples(
             [*loader[:1], *loader[-8:]]
         )
 
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        first = True
-        for window in self._windows(epoch, start, cut):
-            lengths = [self._rows(batch) for batch in window]
-            compared = cut.size > 1 and not self._indexed and is_compared(start)
-            contents = fingerprint(window[0]) if first or compared else 0
-            mark = (
-                _joined(lengths, 0 if self._indexed else contents) if first or cut.size > 1 else 0
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        is_first = True
+        for batches in self._read_steps(epoch, start, splitter):
+            lengths = [self._splittable_rows(batch) for batch in batches]
+            compares_contents = splitter.size > 1 and not self._indexed and is_compared(start)
+            contents = fingerprint(batches[0]) if is_first or compares_contents else 0
+            step_fingerprint = (
+                _step_fingerprint(lengths, 0 if self._indexed else contents)
+                if is_first or splitter.size > 1
+                else 0
             )
-            own = cut.at(start)
+            step_splitter = splitter.at(start)
             if all(lengths):
-                pieces = [
+                microbatches = [
                     Microbatch(
-                        n, high - low, sliced(window[index], low, high, lengths[index])
+                        n, high - low, sliced(batches[index], low, high, lengths[index])
                     ).within(index, low)
-                    for n, index, low, high in own.spans(lengths)
+                    for n, index, low, high in step_splitter.spans(lengths)
                 ]
             else:
-                pieces = [self._whole(n, window[n]).within(n) for n in own.whole(len(window))]
+                microbatches = [
+                    self._as_microbatch(n, batches[n]).within(n)
+                    for n in step_splitter.whole(len(batches))
+                ]
                 lengths = []
-            evidence = partial(self._batches.evidence, window)
+            evidence = partial(self._source.evidence, batches)
             yield StepBatch(
-                pieces,
-                len(window),
-                fingerprint=mark,
+                microbatches,
+                len(batches),
+                fingerprint=step_fingerprint,
                 contents=contents,
                 lengths=lengths,
-                evidence=evidence if self._indexed and cut.size > 1 else None,
-                samples=window,
+                evidence=evidence if self._indexed and splitter.size > 1 else None,
+                samples=batches,
             )
-            start, first = start + len(window), False
+            start, is_first = start + len(batches), False
 
-    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        whole, rows = window.samples[batch], window.lengths[batch]
+    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        collated, rows = step_batch.samples[batch], step_batch.lengths[batch]
         return lambda low, high: Microbatch(
-            0, high - low, sliced(whole, start + low, start + high, rows)
+            0, high - low, sliced(collated, start + low, start + high, rows)
         )
 
-    def _whole(self, number: int, batch: Any) -> Microbatch:
+    def _as_microbatch(self, number: int, batch: Any) -> Microbatch:
+        """Wrap a batch that cannot be split as one microbatch."""
         if self._lists_samples and type(batch) is list:
             return Microbatch(number, len(batch), batch)
         return Microbatch.whole(number, batch)
 
-    def _rows(self, batch: Any) -> int:
-        """0 if it cannot be cut."""
+    def _splittable_rows(self, batch: Any) -> int:
+        """Return the number of samples in a batch that can be split, or 0 if it cannot be."""
         rows, size = rows_in(batch) if self.sliceable else None, self.batch_size or 1
-        expected = rows in (size, (self.samples or 0) % size)
-        return rows if rows and expected and is_stacked(batch, rows) else 0
+        is_expected = rows in (size, (self.samples or 0) % size)
+        return rows if rows and is_expected and is_stacked(batch, rows) else 0
 
 
-class _Batches(BatchSource):
+class _PrebatchedSource(BatchSource):
+    """Reads collated batches through the loader's own `__iter__`, with its randomness seeded."""
+
     def __init__(self, name: str, key: Key, loader: Any) -> None:
         super().__init__(name, key)
-        self._loader, batcher = loader, getattr(loader, "batch_sampler", None)
-        parts = (getattr(loader, "dataset", None), getattr(loader, "sampler", None), batcher)
-        self.epochal = with_epochs(loader, *parts, getattr(batcher, "sampler", None))
+        self._loader, batch_sampler = loader, getattr(loader, "batch_sampler", None)
+        parts = (getattr(loader, "dataset", None), getattr(loader, "sampler", None), batch_sampler)
+        self.epochal = with_set_epoch(loader, *parts, getattr(batch_sampler, "sampler", None))
         # A stream's generators may decide its order, so they are saved rather than seeded.
         owners = [parts[0], getattr(loader, "collate_fn", None)]
-        indexed, loads = is_indexed(loader), isinstance(loader, td.DataLoader)
+        indexed, is_data_loader = is_indexed(loader), isinstance(loader, td.DataLoader)
         self._generators = ObjectGenerators(owners if indexed else (), code=True)
-        self._imprints = StreamSnapshots(name, loader, owners if loads and not indexed else ())
-        self._fields, self.seeded = FieldFingerprinter(), bool(self._generators)
+        self._snapshots = StreamSnapshots(
+            name, loader, owners if is_data_loader and not indexed else ()
+        )
+        self._fingerprinter, self.seeded = FieldFingerprinter(), bool(self._generators)
         stream = parts[0] if isinstance(parts[0], td.IterableDataset) else None
-        self.roots = [each for each in (loader, stream, parts[1]) if each is not None]
+        self.roots = [root for root in (loader, stream, parts[1]) if root is not None]
 
     def imprint(self) -> ObjectSnapshot:
-        return self._imprints.take()
+        return self._snapshots.take()
 
     @property
     def can_pause(self) -> bool:
@@ -163,51 +187,63 @@ class _Batches(BatchSource):
 
     def evidence(self, batches: list[Any]) -> BatchEvidence:
         """Describe a step's batches, for comparing them with the other ranks'."""
-        return BatchEvidence(self._fields.of(batches), self.indices)
+        return BatchEvidence(self._fingerprinter.fingerprints(batches), self.indices)
 
     def close(self) -> None:
         self._generators.restore()
 
     def rows(self) -> int | None:
-        return rows_of(self._loader.dataset) if is_indexed(self._loader) else None
+        return dataset_digest(self._loader.dataset) if is_indexed(self._loader) else None
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         self._generators.restore()
         self.set_epoch(epoch)
         self._generators.find(reseeded=bool(self.epochal))
-        self._follow(self._loader, position)
+        self._track_stream(self._loader, position)
         sampler = getattr(self._loader, "sampler", None)
         if type(sampler) is td.RandomSampler and sampler.generator is None:
-            return self._shuffled(sampler, epoch, start)
-        return self._read(epoch, start)
+            return self._read_shuffled(sampler, epoch, start)
+        return self._read_seeded(epoch, start)
 
-    def _read(self, epoch: int, start: int) -> Iterator[Any]:
-        """Its own generators are seeded once for the pass, since a thread may draw from them."""
+    def _read_seeded(self, epoch: int, start: int) -> Iterator[Any]:
+        """Yield the epoch's batches, with the global generators seeded before each.
+
+        The data's own generators are seeded only once per epoch, since a thread may draw from them.
+        """
         key = (*self.key, "order", epoch)
         self._generators.reseed(*key)
-        with self._starting(key):
-            batches = seeding(iter(self._loader), start, partial(reseed, *key))
+        with self._patch_loader(key):
+            batches = seed_each_batch(iter(self._loader), start, partial(reseed, *key))
             first = list(islice(batches, 1))
         yield from chain(first, batches)
         self._generators.restore()
 
     @contextlib.contextmanager
-    def _starting(self, key: Key) -> Iterator[None]:
-        """Note the sampler's first indices, and have each loader process seed its generators."""
-        own, lent = vars(self._loader) if is_indexed(self._loader) else {}, dict[str, Any]()
-        if type(batcher := own.get("batch_sampler")) is td.BatchSampler:
-            lent["batch_sampler"] = FirstIndicesRecorder.of(batcher)
-        if self._generators and own.get("num_workers"):
-            lent["worker_init_fn"] = partial(
-                _seed_process, self._generators, key, own["worker_init_fn"]
+    def _patch_loader(self, key: Key) -> Iterator[None]:
+        """Patch the loader as an epoch starts, to record its first indices and seed processes."""
+        attributes, patches = (
+            vars(self._loader) if is_indexed(self._loader) else {},
+            dict[str, Any](),
+        )
+        if type(batch_sampler := attributes.get("batch_sampler")) is td.BatchSampler:
+            patches["batch_sampler"] = FirstIndicesRecorder.wrapping(batch_sampler)
+        if self._generators and attributes.get("num_workers"):
+            patches["worker_init_fn"] = partial(
+                _seed_process, self._generators, key, attributes["worker_init_fn"]
             )
-        before = {name: own[name] for name in lent}
-        own.update(lent)
+        originals = {name: attributes[name] for name in patches}
+        attributes.update(patches)
         try:
             yield
         finally:
-            own.update({name: each for name, each in before.items() if own[name] is lent[name]})
-            self.indices = getattr(lent.get("batch_sampler"), "noted", None)
+            attributes.update(
+                {
+                    name: value
+                    for name, value in originals.items()
+                    if attributes[name] is patches[name]
+                }
+            )
+            self.indices = getattr(patches.get("batch_sampler"), "first_indices", None)
 
     def is_noisy(self) -> bool:
         dataset = self._loader.dataset
@@ -218,26 +254,33 @@ class _Batches(BatchSource):
             )
         return False
 
-    def _shuffled(self, sampler: td.RandomSampler, epoch: int, start: int) -> Iterator[Any]:
-        """In a plain loader's order. It may be read by a thread, so no global generator will do."""
+    def _read_shuffled(self, sampler: td.RandomSampler, epoch: int, start: int) -> Iterator[Any]:
+        """Yield the epoch's batches in the order that a plain shuffling `DataLoader` would have.
+
+        The sampler gets a generator of its own: a thread may read it, so a global one will not do.
+        """
         generator = torch.Generator().manual_seed(mix(*self.key, "order", epoch))
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
         sampler.generator = torch.Generator().manual_seed(seed)
         try:
-            first = list(islice(batches := self._read(epoch, start), 1))
+            first = list(islice(batches := self._read_seeded(epoch, start), 1))
         finally:
             sampler.generator = None
         yield from chain(first, batches)
 
 
-def _joined(lengths: list[int], contents: int) -> int:
-    """Return the fingerprint of a step's batches. Its `checksum` is that of earlier releases."""
+def _step_fingerprint(lengths: list[int], contents: int) -> int:
+    """Return the fingerprint of a step's batches. Its checksum bits match those in stored runs."""
     return fingerprint([lengths, contents]) & ~CHECKSUM | checksum([lengths, contents & CHECKSUM])
 
 
 def _seed_process(
-    generators: ObjectGenerators, key: Key, users_own: Callable[[int], None] | None, number: int
+    generators: ObjectGenerators,
+    key: Key,
+    user_init_fn: Callable[[int], None] | None,
+    worker_id: int,
 ) -> None:
-    generators.reseed_own(*key, "process", number)
-    if users_own is not None:
-        users_own(number)
+    """Seed the data's generators in a loader process, and then call the user's `worker_init_fn`."""
+    generators.reseed_own(*key, "process", worker_id)
+    if user_init_fn is not None:
+        user_init_fn(worker_id)

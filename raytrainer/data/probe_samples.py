@@ -1,4 +1,7 @@
-"""A few samples around a microbatch, which the probe collates together and in two parts."""
+"""Selects the samples for the probe, the experiment that tests whether microbatch losses combine.
+
+The probe collates a few samples around a microbatch, once together and once in parts.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +21,20 @@ _PREFERRED_SIZE = 5
 
 
 class ProbeSamples(NamedTuple):
-    """`collate` makes a microbatch of any range of `size` samples, which lie along `dim`."""
+    """Holds the samples that the probe runs together and in parts.
+
+    `collate` makes a microbatch of any range of the `size` samples, which lie along `dim`.
+    """
 
     size: int
     collate: Collate
     dim: int = 0
     collate_name: str = ""
-    cuts: tuple[int, ...] = ()  # Where its parts meet, unless they are the usual uneven ones.
+    cuts: tuple[int, ...] = ()  # The boundaries between its parts. Empty means `uneven_parts`.
 
     @property
     def parts(self) -> list[tuple[int, int]]:
+        """The start and stop of each part."""
         bounds = sorted({0, *self.cuts, self.size})
         return list(pairwise(bounds)) if self.cuts else uneven_parts(self.size)
 
@@ -36,26 +43,30 @@ class ProbeSamples(NamedTuple):
         return self._replace(cuts=(self.size - self.parts[0][1],))
 
     def lost_in_splitting(self) -> str | None:
-        """Name a tensor of which the collated parts together hold less than the whole."""
-        whole = _sizes(self.collate(0, self.size).batch)
-        parts = sum((_sizes(self.collate(*part).batch) for part in self.parts), Counter[str]())
-        lost = (path for path, size in whole.items() if parts[path] < size)
+        """Describe a tensor that has fewer elements when collated in parts, or return None."""
+        whole_sizes = _tensor_sizes(self.collate(0, self.size).batch)
+        part_sizes = sum(
+            (_tensor_sizes(self.collate(*part).batch) for part in self.parts), Counter[str]()
+        )
+        lost = (path for path, size in whole_sizes.items() if part_sizes[path] < size)
         if (path := next(lost, None)) is None:
             return None
-        before = f"{whole[path]:,} numbers of batch{path}"
-        return f"{self.collate_name} makes {before}, but {parts[path]:,} once it is split."
+        before = f"{whole_sizes[path]:,} numbers of batch{path}"
+        return f"{self.collate_name} makes {before}, but {part_sizes[path]:,} once it is split."
 
 
-def _sizes(batch: Any, depth: int = 3) -> Counter[str]:
-    """Count the numbers in each tensor by its path, also inside objects such as graphs."""
+def _tensor_sizes(batch: Any, depth: int = 3) -> Counter[str]:
+    """Count the elements of each tensor by its path, also inside objects such as graphs."""
     sizes = Counter[str]()
     for path, leaf in paths(batch):
         if isinstance(leaf, torch.Tensor):
             sizes[path] += leaf.numel()
         elif depth:
             for name, value in getattr(leaf, "__dict__", {}).items():
-                step = "" if name.startswith("_") else f".{name}"
-                sizes.update({path + step + k: n for k, n in _sizes(value, depth - 1).items()})
+                suffix = "" if name.startswith("_") else f".{name}"
+                sizes.update(
+                    {path + suffix + k: n for k, n in _tensor_sizes(value, depth - 1).items()}
+                )
     return sizes
 
 
@@ -66,42 +77,48 @@ def uneven_parts(size: int) -> list[tuple[int, int]]:
 
 
 def subsets(
-    feed: StepLoader, window: StepBatch, piece: Microbatch, size: int, is_limit: bool
+    loader: StepLoader, step_batch: StepBatch, microbatch: Microbatch, size: int, is_limit: bool
 ) -> Iterator[ProbeSamples]:
-    """Yield subsets to try in turn, until the step runs on one.
+    """Yield selections of samples for the probe to try in turn, until the user's step runs on one.
 
-    Args:
-        size: The samples in a microbatch.
-        is_limit: The user has chosen that size, so more samples may not fit in memory.
+    `size` is the number of samples in a microbatch. `is_limit` means that the user chose that size,
+    so more samples may not fit in memory.
     """
-    if window.per_rank:
-        yield from _slices(piece)
+    if step_batch.per_rank:
+        yield from _slice_candidates(microbatch)
         return
-    length = window.lengths[piece.of]
-    wanted = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
-    for count in dict.fromkeys(min(each, length) for each in wanted if each > 1):
-        start = min(piece.start, length - count)
+    length = step_batch.lengths[microbatch.of]
+    candidates = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
+    for count in dict.fromkeys(min(candidate, length) for candidate in candidates if candidate > 1):
+        start = min(microbatch.start, length - count)
         yield ProbeSamples(
-            count, feed.load(window, piece.of, start, start + count), 0, feed.collate_name
+            count,
+            loader.load(step_batch, microbatch.of, start, start + count),
+            0,
+            loader.collate_name,
         )
 
 
-def _slices(piece: Microbatch) -> Iterator[ProbeSamples]:
-    """Slice a batch that arrived collated. Its samples may lie along its second dimension."""
-    tensors = tensors_in(piece.batch)
-    if len(tensors_in(piece.batch, 0)) < len(tensors) or not all(map(torch.is_tensor, tensors)):
+def _slice_candidates(microbatch: Microbatch) -> Iterator[ProbeSamples]:
+    """Yield the ways to slice a collated microbatch, whose samples lie along dimension 0 or 1."""
+    tensors = tensors_in(microbatch.batch)
+    if len(tensors_in(microbatch.batch, 0)) < len(tensors) or not all(
+        map(torch.is_tensor, tensors)
+    ):
         return
     for dim in (0, 1):
         lengths = {tensor.shape[dim : dim + 1] for tensor in tensors}
         if len(lengths) != 1 or not (length := sum(lengths.pop())):
             return
         # Repeating a lone sample still shows which numbers grow with the batch.
-        yield ProbeSamples(max(length, 3), _Slicer(piece, dim, length), dim)
+        yield ProbeSamples(max(length, 3), _MicrobatchSlicer(microbatch, dim, length), dim)
 
 
 @dataclass
-class _Slicer:
-    piece: Microbatch
+class _MicrobatchSlicer:
+    """Selects a range of a collated microbatch's samples along `dim`, wrapping around."""
+
+    microbatch: Microbatch
     dim: int
     length: int
 
@@ -111,5 +128,7 @@ class _Slicer:
         def take(tensor: torch.Tensor) -> Any:
             return tensor.index_select(self.dim, rows.to(tensor.device)) if tensor.ndim else tensor
 
-        samples = self.piece.samples if self.dim else stop - start
-        return self.piece._replace(samples=samples, batch=map_tensors(self.piece.batch, take))
+        samples = self.microbatch.samples if self.dim else stop - start
+        return self.microbatch._replace(
+            samples=samples, batch=map_tensors(self.microbatch.batch, take)
+        )

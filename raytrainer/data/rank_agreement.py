@@ -1,7 +1,7 @@
-"""Tells whether ranks that each went through a loader's own `__iter__` got the same samples.
+"""Checks that ranks which each ran a loader's own `__iter__` got the same samples.
 
-Batches may differ in their augmentation alone, which does no harm. A field that it leaves alone,
-such as the labels, then shows that the samples are the same.
+Batches may differ in their augmentation alone, which does no harm. A field that augmentation leaves
+alone, such as the labels, then shows that the samples are the same.
 """
 
 from __future__ import annotations
@@ -12,60 +12,70 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler
 
-from raytrainer.data.fingerprint import columns_of, rows_of_column
+from raytrainer.data.fingerprint import columns_of, sample_rows
 from raytrainer.data.resume.source import BatchSource
 from raytrainer.errors import ConfigError
 from raytrainer.utils.pytree import fingerprint
 
 
 class FieldFingerprint(NamedTuple):
+    """Holds the fingerprint of one field of a step's batches, and what kind of field it is."""
+
     fingerprint: int
     varies: bool  # It has been seen to differ from one sample to another.
     scalar: bool  # It has one number for each sample, as a label has.
 
 
 class BatchEvidence(NamedTuple):
-    """What one rank knows of a step's batches."""
+    """Holds what one rank knows of a step's batches, for comparison with the other ranks."""
 
     fields: list[FieldFingerprint]
-    indices: int | None  # A fingerprint of the pass's first indices, if its sampler was asked.
+    # A fingerprint of the epoch's first indices, if the loader used its sampler.
+    indices: int | None
 
 
 class FieldFingerprinter:
     """Takes the fingerprints of batches' fields, and remembers which of them have varied."""
 
     def __init__(self) -> None:
-        self._first: dict[int, int] = {}
+        self._first_values: dict[int, int] = {}
         self._varied: set[int] = set()
 
-    def of(self, batches: Sequence[Any]) -> list[FieldFingerprint]:
-        found: dict[int, tuple[int, bool]] = {}
+    def fingerprints(self, batches: Sequence[Any]) -> list[FieldFingerprint]:
+        """Return one fingerprint for each field, taken over all of a step's batches."""
+        by_field: dict[int, tuple[int, bool]] = {}
         for batch in batches:
             for number, column in enumerate(columns_of(batch)):
-                rows = rows_of_column(column)
-                for mark in map(fingerprint, rows):
-                    if self._first.setdefault(number, mark) != mark:
+                rows = sample_rows(column)
+                for digest in map(fingerprint, rows):
+                    if self._first_values.setdefault(number, digest) != digest:
                         self._varied.add(number)
                 scalar = bool(rows) and np.prod(getattr(rows[0], "shape", ())) == 1
-                found[number] = fingerprint([found.get(number), column]), bool(scalar)
+                by_field[number] = fingerprint([by_field.get(number), column]), bool(scalar)
         return [
-            FieldFingerprint(mark, n in self._varied, scalar) for n, (mark, scalar) in found.items()
+            FieldFingerprint(digest, n in self._varied, scalar)
+            for n, (digest, scalar) in by_field.items()
         ]
 
 
 def is_compared(batch: int) -> bool:
-    """Whether the ranks compare the contents of a stream's batch with this number."""
+    """Return whether the ranks compare the contents of a stream's batch with this number.
+
+    They compare the first eight batches, each power of two and every 512th.
+    """
     return batch < 8 or not batch % 512 or not batch & (batch - 1)
 
 
-def is_identical(everyones: Sequence[BatchEvidence]) -> bool:
-    """Whether all ranks' batches are equal in every field."""
-    return len({tuple(field.fingerprint for field in each.fields) for each in everyones}) <= 1
+def is_identical(per_rank: Sequence[BatchEvidence]) -> bool:
+    """Return whether all ranks' batches are equal in every field."""
+    return (
+        len({tuple(field.fingerprint for field in evidence.fields) for evidence in per_rank}) <= 1
+    )
 
 
-def check(everyones: Sequence[BatchEvidence], source: BatchSource) -> None:
+def check(per_rank: Sequence[BatchEvidence], source: BatchSource) -> None:
     """Raise unless the ranks' batches are shown to differ in their augmentation at most."""
-    if not _has_same_samples(everyones, source):
+    if not _has_same_samples(per_rank, source):
         raise ConfigError(
             f"The workers get different batches from {source.name}'s own __iter__, and nothing "
             "shows that they hold the same samples, so some would be repeated and others missed. "
@@ -74,49 +84,53 @@ def check(everyones: Sequence[BatchEvidence], source: BatchSource) -> None:
         )
 
 
-def _has_same_samples(everyones: Sequence[BatchEvidence], source: BatchSource) -> bool:
-    indices = {each.indices for each in everyones}
+def _has_same_samples(per_rank: Sequence[BatchEvidence], source: BatchSource) -> bool:
+    """Return whether the ranks' fields or sampler indices show that they have the same samples."""
+    indices = {evidence.indices for evidence in per_rank}
     if len(indices) > 1:
         return False
-    columns = list(zip(*(each.fields for each in everyones), strict=False))
-    same = [c for c in columns if len({field.fingerprint for field in c}) == 1]
-    if any(field.varies for column in same for field in column):
+    columns = list(zip(*(evidence.fields for evidence in per_rank), strict=False))
+    equal_columns = [c for c in columns if len({field.fingerprint for field in c}) == 1]
+    if any(field.varies for column in equal_columns for field in column):
         return True
-    # No field tells these samples apart. That leaves the sampler, if nothing speaks against it.
+    # No equal field tells samples apart, so trust the sampler's indices, unless the labels
+    # contradict them.
     labels = [column for column in columns if column[0].scalar]
-    unrefuted = bool(labels) and all(column in same for column in labels)
-    return indices != {None} and (unrefuted or source.is_noisy())
+    labels_agree = bool(labels) and all(column in equal_columns for column in labels)
+    return indices != {None} and (labels_agree or source.is_noisy())
 
 
 def differ_throughout(sample: Any, other: Any) -> bool:
-    """Whether two samples differ in every field but those that repeat one value, as masks do."""
+    """Return whether two samples differ in every field, except constant ones such as masks."""
     pairs = zip(columns_of(sample), columns_of(other), strict=False)
-    same = [one for one, two in pairs if fingerprint(one) == fingerprint(two)]
+    equal_columns = [first for first, second in pairs if fingerprint(first) == fingerprint(second)]
     masks = [
-        each
-        for each in same
-        if len(rows_of_column(each)) > 1 == len(set(map(fingerprint, rows_of_column(each))))
+        column
+        for column in equal_columns
+        if len(sample_rows(column)) > 1 == len(set(map(fingerprint, sample_rows(column))))
     ]
-    return len(masks) == len(same) < len(list(columns_of(sample)))
+    return len(masks) == len(equal_columns) < len(list(columns_of(sample)))
 
 
 class FirstIndicesRecorder(BatchSampler):
-    """Stands in for torch's batch sampler while a pass begins, and notes its first batch."""
+    """Replaces torch's batch sampler while an epoch starts, and fingerprints its first batch."""
 
-    __slots__ = ("noted",)
-    noted: int | None
+    __slots__ = ("first_indices",)
+    first_indices: int | None
 
     @classmethod
-    def of(cls, sampler: BatchSampler) -> FirstIndicesRecorder:
-        twin = cls.__new__(cls)
-        twin.__dict__ = vars(sampler)  # What the loader sets on one is set on both.
-        twin.noted = None
-        return twin
+    def wrapping(cls, sampler: BatchSampler) -> FirstIndicesRecorder:
+        """Return a recorder that shares the attributes of `sampler`."""
+        recorder = cls.__new__(cls)
+        recorder.__dict__ = vars(sampler)  # What the loader sets on one is set on both.
+        recorder.first_indices = None
+        return recorder
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(self._note, super().__iter__())
+        return map(self._record, super().__iter__())
 
-    def _note(self, indices: list[int]) -> list[int]:
-        if self.noted is None:
-            self.noted = fingerprint(indices)
+    def _record(self, indices: list[int]) -> list[int]:
+        """Return `indices`, after recording their fingerprint if they are the first batch."""
+        if self.first_indices is None:
+            self.first_indices = fingerprint(indices)
         return indices

@@ -1,6 +1,6 @@
-"""Finds by experiment which samples a `collate_fn` has put into a batch, and in which order.
+"""Finds by experiment which samples a `collate_fn` put into a batch, and in which order.
 
-Finds the samples in a collated batch, by comparing it with each sample collated alone.
+The batch is compared with its singles: each of its samples, collated alone.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from raytrainer.data.sample_count import rows_in
 from raytrainer.errors import ConfigError
 from raytrainer.utils.pytree import SCALARS, copied, leaves, tensors_in
 
-_DEPTH = 3  # Of objects within objects, whose attributes are compared.
-_SEARCHED = 256  # Values of each sample that a search compares. Its result is verified in full.
-_DEPENDENT = (
+_MAX_DEPTH = 3  # How deeply the attributes of nested objects are compared.
+# Values of each sample that a search compares. Its result is verified in full.
+_SEARCHED_VALUES = 256
+_UNKNOWN_ORDER_MESSAGE = (
     "predict cannot tell which sample each row of a batch belongs to: the collate_fn does not "
     "show their order, and it treats a sample differently when it is alone. Have it give one row "
     "for each sample, in their order, or set micro_batch_size=1 to predict each alone."
@@ -29,43 +30,52 @@ _DEPENDENT = (
 
 
 class CollatedField(NamedTuple):
-    """One array of a batch, and the same array of each sample that was collated alone."""
+    """Holds one array of a batch, and the same array of each sample collated alone."""
 
     batch: np.ndarray
     singles: list[np.ndarray]
 
     def blocks(self) -> list[np.ndarray] | None:
-        """Return each sample's part of the array, if it holds them one after the other."""
+        """Return each sample's part of the array, or None unless they are concatenated in order."""
         for axis in range(self.batch.ndim):
             sizes = [single.shape[axis] for single in self.singles]
             if sum(sizes) == self.batch.shape[axis]:
                 blocks = np.split(self.batch, np.cumsum(sizes)[:-1], axis)
-                for left in (False, True):
+                for pad_left in (False, True):
                     pairs = zip(blocks, self.singles, strict=True)
-                    if all(_is_padded(block, single, left) for block, single in pairs):
+                    if all(_is_padded(block, single, pad_left) for block, single in pairs):
                         return blocks
         return None
 
     def matches(self) -> np.ndarray | None:
-        """Return whether sample `i` could be row `j`, if each row could be some sample."""
+        """Return a matrix of whether sample `i` could be row `j`, or None if a row matches none."""
         for axis in range(min(self.batch.ndim, 2)):
             if all(single.shape[axis] == 1 for single in self.singles):
                 rows = np.moveaxis(self.batch, axis, 0)
                 alone = [np.moveaxis(single, axis, 0) for single in self.singles]
-                for left in (False, True):
-                    found = np.stack([_rows_like(rows, single, left) for single in alone])
-                    if found.size and found.any(0).all():
-                        return found
+                for pad_left in (False, True):
+                    matrix = np.stack([_matching_rows(rows, single, pad_left) for single in alone])
+                    if matrix.size and matrix.any(0).all():
+                        return matrix
         return None
 
 
-def fields_of(batch: Any, singles: Sequence[Any], depth: int = _DEPTH) -> Iterator[CollatedField]:
-    """Yield the arrays that all have. A list with an item for each sample counts as one."""
+def fields_of(
+    batch: Any, singles: Sequence[Any], depth: int = _MAX_DEPTH
+) -> Iterator[CollatedField]:
+    """Yield the arrays that a batch and all its singles have in common.
+
+    A list with one item for each sample counts as an array.
+    """
     if isinstance(batch, torch.Tensor | np.ndarray):
-        whole, *arrays = map(_array, (batch, *singles))
-        alike = [a for a in arrays if a is not None and whole is not None and a.ndim == whole.ndim]
-        if whole is not None and whole.ndim and len(alike) == len(arrays):
-            yield CollatedField(whole, alike)
+        batch_array, *arrays = map(_as_array, (batch, *singles))
+        alike = [
+            a
+            for a in arrays
+            if a is not None and batch_array is not None and a.ndim == batch_array.ndim
+        ]
+        if batch_array is not None and batch_array.ndim and len(alike) == len(arrays):
+            yield CollatedField(batch_array, alike)
     elif isinstance(batch, Mapping):
         for key in batch:
             if all(isinstance(single, Mapping) and key in single for single in singles):
@@ -78,7 +88,7 @@ def fields_of(batch: Any, singles: Sequence[Any], depth: int = _DEPTH) -> Iterat
                 yield from fields_of(item, alone, depth)
         else:
             yield CollatedField(_digests(batch), list(map(_digests, singles)))
-    elif depth and all(hasattr(each, "__dict__") for each in (batch, *singles)):
+    elif depth and all(hasattr(value, "__dict__") for value in (batch, *singles)):
         yield from fields_of(vars(batch), list(map(vars, singles)), depth - 1)
 
 
@@ -100,12 +110,12 @@ def is_in_order(batch: Any, singles: Sequence[Any]) -> bool:
 
 
 def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
-    """Return the sample that each row seems to be, if each seems to be a different one."""
+    """Return the sample that each row seems to be, or None unless each is a different one."""
     fields = list(fields_of(batch, singles))
-    found = [each for each in map(CollatedField.matches, fields) if each is not None]
-    if not found or len({each.shape for each in found}) > 1:
+    matrices = [matrix for matrix in map(CollatedField.matches, fields) if matrix is not None]
+    if not matrices or len({matrix.shape for matrix in matrices}) > 1:
         return None
-    possible, order = np.logical_and.reduce(found), []
+    possible, order = np.logical_and.reduce(matrices), []
     # A short sample also matches the row of a longer one that begins with it.
     sizes = np.sum([[single.size for single in field.singles] for field in fields], 0)
     for row in range(possible.shape[1]):
@@ -117,89 +127,105 @@ def find_order(batch: Any, singles: Sequence[Any]) -> list[int] | None:
 
 
 def keeps_values(batch: Any, singles: Sequence[Any]) -> bool:
-    """Return whether each sample's floating-point values are also in the batch."""
+    """Return whether each sample's floating-point values also occur in the batch."""
     floats = (field for field in fields_of(batch, singles) if field.batch.dtype.kind == "f")
     return all(
         np.isin(values[~np.isnan(values)], field.batch).all()
         for field in floats
-        for values in [np.concatenate([single.ravel()[:_SEARCHED] for single in field.singles])]
+        for values in [
+            np.concatenate([single.ravel()[:_SEARCHED_VALUES] for single in field.singles])
+        ]
     )
 
 
-def digest(value: Any, depth: int = _DEPTH) -> int:
-    """Hash a value. An object that cannot be looked into is equal only to itself."""
-    found = hashlib.blake2b(digest_size=7)
+def digest(value: Any, depth: int = _MAX_DEPTH) -> int:
+    """Hash a value by its contents, or by its identity if it cannot be inspected."""
+    hasher = hashlib.blake2b(digest_size=7)
     for leaf in leaves(value):
-        if (array := _array(leaf)) is not None:
-            found.update(repr(array.shape).encode() + array.tobytes())
+        if (array := _as_array(leaf)) is not None:
+            hasher.update(repr(array.shape).encode() + array.tobytes())
         elif type(leaf) in SCALARS or isinstance(leaf, np.generic):
-            found.update(ascii(leaf).encode() + b",")
+            hasher.update(ascii(leaf).encode() + b",")
         elif depth and not callable(leaf) and _has_arrays(leaf):
-            found.update(b"%d," % digest(vars(leaf), depth - 1))
+            hasher.update(b"%d," % digest(vars(leaf), depth - 1))
         else:
-            found.update(b"%d," % id(leaf))
-    return int.from_bytes(found.digest())
+            hasher.update(b"%d," % id(leaf))
+    return int.from_bytes(hasher.digest())
 
 
 def _has_arrays(value: Any) -> bool:
+    """Return whether an object holds a tensor or an array among its attributes."""
     attributes = None if torch.is_tensor(value) else getattr(value, "__dict__", None)
     return any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves(attributes))
 
 
 def _digests(items: Sequence[Any]) -> np.ndarray:
+    """Return an array with the digest of each item."""
     return np.array(list(map(digest, items)), np.int64)
 
 
-def _array(value: Any) -> np.ndarray | None:
+def _as_array(value: Any) -> np.ndarray | None:
+    """Convert a dense tensor or an array to a comparable NumPy array. Return None for the rest."""
     if isinstance(value, np.ndarray):
         return _digests(list(value.flat)).reshape(value.shape) if value.dtype.hasobject else value
     if not torch.is_tensor(value) or value.layout != torch.strided or value.is_nested:
         return None
-    narrow = value.is_floating_point() and value.itemsize < 4  # NumPy lacks most of those.
-    return (value.float() if narrow else value).numpy(force=True)
+    # NumPy lacks most of those.
+    is_low_precision = value.is_floating_point() and value.itemsize < 4
+    return (value.float() if is_low_precision else value).numpy(force=True)
 
 
 def _shows_another_order(field: CollatedField) -> bool:
-    """Return whether an array that is not in the samples' order holds them in another."""
-    found = field.matches()
-    return found is not None and bool(found.shape[1] < len(found) or found.any(1).all())
+    """Return whether a field's rows match the samples, but reordered or with some dropped."""
+    matrix = field.matches()
+    return matrix is not None and bool(matrix.shape[1] < len(matrix) or matrix.any(1).all())
 
 
-def _corner(shape: Sequence[int], padded: Sequence[int], left: bool) -> tuple[slice, ...]:
+def _unpadded_region(
+    shape: Sequence[int], padded: Sequence[int], pad_left: bool
+) -> tuple[slice, ...]:
+    """Return the slices of a padded array that hold the unpadded one of `shape`."""
     pairs = zip(shape, padded, strict=True)
-    return tuple(slice(outer - inner, outer) if left else slice(inner) for inner, outer in pairs)
+    return tuple(
+        slice(outer - inner, outer) if pad_left else slice(inner) for inner, outer in pairs
+    )
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Compare two arrays element by element, counting NaN as equal to NaN."""
     same: np.ndarray = first == second
     return same | (np.isnan(first) & np.isnan(second)) if _are_floats(first, second) else same
 
 
 def _are_floats(*arrays: np.ndarray) -> bool:
+    """Return whether all arrays have a floating-point dtype."""
     return all(array.dtype.kind == "f" for array in arrays)
 
 
-def _is_padded(block: np.ndarray, single: np.ndarray, left: bool) -> bool:
-    corner = block[_corner(single.shape, block.shape, left)]
-    return corner.shape == single.shape and bool(_equal(corner, single).all())
+def _is_padded(block: np.ndarray, single: np.ndarray, pad_left: bool) -> bool:
+    """Return whether `block` is `single` with padding on the given side."""
+    region = block[_unpadded_region(single.shape, block.shape, pad_left)]
+    return region.shape == single.shape and bool(_equal(region, single).all())
 
 
-def _rows_like(rows: np.ndarray, single: np.ndarray, left: bool) -> np.ndarray:
-    corner = rows[(slice(None), *_corner(single.shape[1:], rows.shape[1:], left))]
-    if corner.shape[1:] != single.shape[1:]:
+def _matching_rows(rows: np.ndarray, single: np.ndarray, pad_left: bool) -> np.ndarray:
+    """Return which rows equal `single` apart from padding, judged by at most `_SEARCHED_VALUES`."""
+    region = rows[(slice(None), *_unpadded_region(single.shape[1:], rows.shape[1:], pad_left))]
+    if region.shape[1:] != single.shape[1:]:
         return np.zeros(len(rows), bool)
-    if single.size > _SEARCHED:
-        spread = np.linspace(0, single.size - 1, _SEARCHED).astype(int)
-        places: Any = (slice(None), *np.unravel_index(spread, single.shape[1:]))
-        corner, single = corner[places], single[places]
-    return np.asarray(_equal(corner, single).all(tuple(range(1, corner.ndim))))
+    if single.size > _SEARCHED_VALUES:
+        spread = np.linspace(0, single.size - 1, _SEARCHED_VALUES).astype(int)
+        positions: Any = (slice(None), *np.unravel_index(spread, single.shape[1:]))
+        region, single = region[positions], single[positions]
+    return np.asarray(_equal(region, single).all(tuple(range(1, region.ndim))))
 
 
 @dataclass(frozen=True)
 class SampleOrigins:
-    """The samples of a microbatch, as positions among the `loaded` ones that were collated.
+    """Records which of the loaded samples a microbatch holds, by their positions among them.
 
     Attributes:
+        loaded: The number of samples that were passed to the `collate_fn`.
         order: The samples that the batch holds, in its order.
         expansions: For each array that has several rows for a sample, how many each one has.
         alone: If the batch's order is unknown, each sample of `order` as a batch of its own.
@@ -216,29 +242,39 @@ class SampleOrigins:
 
     @classmethod
     def unchanged(cls, count: int) -> SampleOrigins:
+        """Return the origins of `count` samples of which none was dropped or reordered."""
         return cls(count, range(count))
 
     def of_rows(self, rows: int) -> np.ndarray | None:
-        """Return the sample of each of a step's `rows` predictions, if that many have a meaning."""
+        """Return the sample behind each of `rows` predictions, or None if no mapping fits."""
         if rows == len(self.order):
             return np.asarray(self.order, np.int64)
-        if len(fitting := {tuple(each) for each in self.expansions if sum(each) == rows}) == 1:
-            return np.repeat(self.order, fitting.pop())
+        if (
+            len(
+                matching := {
+                    tuple(expansion) for expansion in self.expansions if sum(expansion) == rows
+                }
+            )
+            == 1
+        ):
+            return np.repeat(self.order, matching.pop())
         # The step may have filled in the samples that were dropped.
-        return np.arange(rows) if rows == self.loaded and self._is_sorted and not fitting else None
+        return np.arange(rows) if rows == self.loaded and self._is_sorted and not matching else None
 
     @property
     def _is_sorted(self) -> bool:
+        """Whether the batch keeps its samples in the order in which they were loaded."""
         return list(self.order) == sorted(self.order)
 
 
-def traced(
+def trace_origins(
     collate: Callable[[Any], Any], samples: list[Any], batch: Any
 ) -> tuple[Any, SampleOrigins]:
-    """Return the batch to predict and its origins. `collate` has made `batch` of such samples.
+    """Return the batch to predict and its `SampleOrigins`, given `batch` collated from `samples`.
 
     This collates each sample once more. If the batch is in another order, the samples are collated
-    again in that order. Then it does not matter whether the step undoes the `collate_fn`'s sorting.
+    again in that order, so it does not matter whether the step undoes the `collate_fn`'s sorting.
+    Raises `ConfigError` if the order cannot be found and the samples affect each other.
     """
 
     def collated(positions: Sequence[int]) -> Any:
@@ -252,33 +288,33 @@ def traced(
     singles = [batch] if count == 1 else [collated([position]) for position in range(count)]
     kept = [position for position in range(count) if not _is_empty(singles[position])]
 
-    def known(batch: Any, order: Sequence[int]) -> tuple[Any, SampleOrigins]:
+    def with_origins(batch: Any, order: Sequence[int]) -> tuple[Any, SampleOrigins]:
         alone = [singles[position] for position in order]
         return batch, SampleOrigins(count, order, _expansions(batch, alone), single=alone[0])
 
     alone = [singles[position] for position in kept]
     if count == 1 or (kept and is_in_order(batch, alone)):
-        return known(batch, kept)
+        return with_origins(batch, kept)
     if len(kept) == 1 and digest(batch) == digest(alone[0]):
-        return known(batch, kept)
-    found = find_order(batch, alone) if kept else None
-    order = kept if found is None else [kept[number] for number in found]
+        return with_origins(batch, kept)
+    matched = find_order(batch, alone) if kept else None
+    order = kept if matched is None else [kept[number] for number in matched]
     if order != kept:
-        again = collated(order)
-        if is_in_order(again, [singles[position] for position in order]):
-            return known(again, order)
+        recollated = collated(order)
+        if is_in_order(recollated, [singles[position] for position in order]):
+            return with_origins(recollated, order)
     elif rows_in(batch) == count and _is_rotation(collated([*range(1, count), 0]), batch):
         return batch, SampleOrigins.unchanged(count)
     order = sorted(order)
     alone = [singles[position] for position in order]
     if not order or (
-        len(order) < count and found is None and not _same_shapes(collated(order), batch)
+        len(order) < count and matched is None and not _same_shapes(collated(order), batch)
     ):
-        raise ConfigError(_DEPENDENT)
+        raise ConfigError(_UNKNOWN_ORDER_MESSAGE)
     if not keeps_values(batch, alone):
         is_random = digest(collated(order)) != digest(collated(order))
         if not is_random:
-            raise ConfigError(_DEPENDENT)
+            raise ConfigError(_UNKNOWN_ORDER_MESSAGE)
     return batch, SampleOrigins(count, order, alone=alone, single=alone[0])
 
 
@@ -292,13 +328,19 @@ def _is_empty(batch: Any) -> bool:
 
 
 def _expansions(batch: Any, singles: Sequence[Any]) -> list[list[int]]:
+    """Return the rows per sample of each array that has other than one row for each sample."""
     fields = list(fields_of(batch, singles))
-    sizes = [[len(single) for single in each.singles] for each in fields]
+    sizes = [[len(single) for single in field.singles] for field in fields]
     pairs = zip(sizes, fields, strict=True)
-    return [own for own, each in pairs if sum(own) == len(each.batch) != len(singles)]
+    return [
+        row_counts
+        for row_counts, field in pairs
+        if sum(row_counts) == len(field.batch) != len(singles)
+    ]
 
 
 def _same_shapes(first: Any, second: Any) -> bool:
+    """Return whether two batches have tensors of the same shapes. `first` may be None."""
     shapes = [[tuple(array.shape) for array in tensors_in(batch)] for batch in (first, second)]
     return first is not None and shapes[0] == shapes[1]
 
@@ -309,9 +351,9 @@ def _is_rotation(rotated: Any, batch: Any) -> bool:
     This shows the order where a row depends on the other samples, as by a normalization.
     """
     fields = list(fields_of(batch, [rotated])) if _same_shapes(rotated, batch) else []
-    return any(not (each.batch == each.batch[0]).all() for each in fields) and all(
-        np.allclose(np.roll(each.batch, -1, 0), each.singles[0], 1e-4, 1e-6, equal_nan=True)
-        if each.batch.dtype.kind == "f"
-        else np.array_equal(np.roll(each.batch, -1, 0), each.singles[0])
-        for each in fields
+    return any(not (field.batch == field.batch[0]).all() for field in fields) and all(
+        np.allclose(np.roll(field.batch, -1, 0), field.singles[0], 1e-4, 1e-6, equal_nan=True)
+        if field.batch.dtype.kind == "f"
+        else np.array_equal(np.roll(field.batch, -1, 0), field.singles[0])
+        for field in fields
     )

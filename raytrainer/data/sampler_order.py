@@ -1,4 +1,4 @@
-"""A loader's batches of indices: a function of the seed, the epoch and what its sampler holds."""
+"""Reads a sampler's batches of indices as a function of the seed, the epoch and its own state."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils import data as td
 
-from raytrainer.data.fingerprint import FieldMarks
+from raytrainer.data.fingerprint import FieldDigests
 from raytrainer.data.parquet.dataset import ParquetDataset, shuffled
-from raytrainer.data.resume.source import BatchSource, seeding, with_epochs
+from raytrainer.data.resume.source import BatchSource, seed_each_batch, with_set_epoch
 from raytrainer.data.sampler_settings import SamplerSettings
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
@@ -24,122 +24,138 @@ _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSam
 
 
 class SamplerOrder(BatchSource):
-    """`end_processes`: those that persist would keep the data set's old epoch."""
+    """Reads batches of indices from a `DataLoader`'s sampler, with its randomness seeded by epoch.
+
+    `stop_processes` stops persistent loader processes, which would keep the dataset's old epoch.
+    """
 
     def __init__(
-        self, name: str, key: Key, loader: td.DataLoader[Any], end_processes: Callable[[], None]
+        self, name: str, key: Key, loader: td.DataLoader[Any], stop_processes: Callable[[], None]
     ) -> None:
         super().__init__(name, key)
-        self._dataset, self._end_processes = loader.dataset, end_processes
-        self._collated = loader.batch_sampler is None
-        self._outer: Any = loader.sampler if self._collated else loader.batch_sampler
+        self._dataset, self._stop_processes = loader.dataset, stop_processes
+        self._items_are_batches = loader.batch_sampler is None
+        # The sampler that the loader iterates, and the one that this wraps, if any.
+        self._outer: Any = loader.sampler if self._items_are_batches else loader.batch_sampler
         self._inner: Any = getattr(self._outer, "sampler", None)
         self.roots = [self._outer if self._inner is None else self._inner]
-        self.epochal = with_epochs(self._dataset, self._outer, self._inner)
-        self._lent: list[
-            tuple[Any, str, Any, Any]
-        ] = []  # Sampler, name, its own and our generator.
+        self.epochal = with_set_epoch(self._dataset, self._outer, self._inner)
+        # Each entry is a sampler, an attribute name, its own generator and our seeded one.
+        self._swapped: list[tuple[Any, str, Any, Any]] = []
         sampler: Any = self._outer if self._inner is None else self._inner
-        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
-        standard = self._inner is None or type(self._outer) is td.BatchSampler
-        once = type(sampler) in _DRAW_ONCE or (shuffle and not sampler._num_samples)
-        self.draws_once = standard and once
+        is_shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
+        has_standard_batching = self._inner is None or type(self._outer) is td.BatchSampler
+        draws_once = type(sampler) in _DRAW_ONCE or (is_shuffle and not sampler._num_samples)
+        self.draws_once = has_standard_batching and draws_once
         self.has_own_order = not self.draws_once
         self.generators = ObjectGenerators([self._dataset, loader.collate_fn], code=True)
         self.settings = SamplerSettings(self._dataset)
-        self._may_set = not (standard and type(sampler).__module__.startswith("torch."))
+        self._may_set_attributes = not (
+            has_standard_batching and type(sampler).__module__.startswith("torch.")
+        )
 
     def imprint(self) -> ObjectSnapshot:
-        roots = {f"{self.name}.{'sampler' if self._collated else 'batch_sampler'}": self._outer}
+        attribute = "sampler" if self._items_are_batches else "batch_sampler"
+        roots = {f"{self.name}.{attribute}": self._outer}
         if hasattr(self._dataset, "set_epoch"):
             roots[f"{self.name}.dataset"] = self._dataset
         roots[f"{self.name}.<settings>"] = self.settings.saved
-        self._lend(ours=False)
+        self._install_generators(seeded=False)
         try:
             return ObjectSnapshot(roots, [self._dataset])
         finally:
-            self._lend(ours=True)
+            self._install_generators(seeded=True)
 
     @property
-    def keeps_its_state(self) -> bool:
+    def state_survives_close(self) -> bool:
         return not self.settings.values
 
     @property
     def can_pause(self) -> bool:
-        return self.keeps_its_state and not self._lent
+        return self.state_survives_close and not self._swapped
 
     def decides_order(self, path: str) -> bool:
         return not path.startswith(f"{self.name}.dataset.")
 
-    def fields(self, batch: Any) -> FieldMarks:
+    def fields(self, batch: Any) -> FieldDigests:
         return []
 
     def rows(self) -> int | None:
-        return rows_of(self._dataset)
+        return dataset_digest(self._dataset)
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
-        self._take_back()
+        self._restore_generators()
         seed, source = mix(*self.key, "sampler", epoch), self._outer
-        if (parquet := self._parquet(seed)) is not None:
-            source = parquet if self._inner is None else _over(source, parquet)
+        if (parquet := self._parquet_order(seed)) is not None:
+            source = parquet if self._inner is None else _with_sampler(source, parquet)
         for sampler in (self._outer, self._inner):
-            for name, own in getattr(sampler, "__dict__", {}).items():
-                # torch's are told apart by their own seeds.
-                others = sum(type(each[2]) is type(own) for each in self._lent)
-                apart = others and not isinstance(own, torch.Generator)
-                if (ours := seeded_like(own, mix(seed, others) if apart else seed)) is not None:
-                    self._lent.append((sampler, name, own, ours))
-        self._lend(ours=True)
+            for name, original in getattr(sampler, "__dict__", {}).items():
+                # torch's generators already differ by their own seeds.
+                same_type = sum(type(entry[2]) is type(original) for entry in self._swapped)
+                needs_offset = same_type and not isinstance(original, torch.Generator)
+                seeded = seeded_like(original, mix(seed, same_type) if needs_offset else seed)
+                if seeded is not None:
+                    self._swapped.append((sampler, name, original, seeded))
+        self._install_generators(seeded=True)
         self.settings.open()
-        self.set_epoch(epoch)  # It may seed them itself.
+        self.set_epoch(epoch)  # The user's `set_epoch` may seed the generators itself.
         if hasattr(self._dataset, "set_epoch"):
-            self._end_processes()
-        return self._batches(source, epoch, once=self.draws_once and parquet is None)
+            self._stop_processes()
+        return self._index_batches(source, epoch, draws_once=self.draws_once and parquet is None)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
         self.generators.find(reseeded=bool(self.epochal))
 
     def copy(self, batch: Any) -> Any:
-        return copied(batch) if self._collated else batch
+        return copied(batch) if self._items_are_batches else batch
 
     def close(self) -> None:
-        self._take_back()
+        self._restore_generators()
         self.settings.close()
-        self._end_processes()
+        self._stop_processes()
 
-    def _batches(self, source: Any, epoch: int, once: bool) -> Iterator[Any]:
+    def _index_batches(self, source: Any, epoch: int, draws_once: bool) -> Iterator[Any]:
+        """Yield the epoch's batches of indices, seeding the global generators before each draw."""
+
         def seed(number: int) -> None:
-            if number and not once:
+            if number and not draws_once:
                 reseed(*self.key, "order", epoch, number)
 
         def drawn() -> Iterator[Any]:
-            yield from source if self._collated else map(list, source)
+            yield from source if self._items_are_batches else map(list, source)
 
         reseed(*self.key, "order", epoch)
-        yield from seeding(self.settings.watching(drawn()) if self._may_set else drawn(), 0, seed)
-        self._take_back()
+        yield from seed_each_batch(
+            self.settings.watch(drawn()) if self._may_set_attributes else drawn(), 0, seed
+        )
+        self._restore_generators()
 
-    def _parquet(self, seed: int) -> Iterator[int] | None:
+    def _parquet_order(self, seed: int) -> Iterator[int] | None:
+        """Return a `ParquetDataset`'s own shuffle in place of a plain one, or else None."""
         sampler, dataset = self._outer if self._inner is None else self._inner, self._dataset
-        shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
-        if shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
+        is_shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
+        if is_shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
             return shuffled(dataset, seed)
         return None
 
-    def _lend(self, *, ours: bool) -> None:
-        """For a pass, a sampler's generators are ones that owe nothing to earlier epochs."""
-        for sampler, name, own, lent in self._lent:
-            if vars(sampler).get(name) is (own if ours else lent):
-                vars(sampler)[name] = lent if ours else own
+    def _install_generators(self, *, seeded: bool) -> None:
+        """Give the samplers our seeded generators or, without `seeded`, their own.
 
-    def _take_back(self) -> None:
-        self._lend(ours=False)
-        self._lent = []
+        With ours, the order of an epoch does not depend on earlier epochs.
+        """
+        for sampler, name, original, replacement in self._swapped:
+            if vars(sampler).get(name) is (original if seeded else replacement):
+                vars(sampler)[name] = replacement if seeded else original
+
+    def _restore_generators(self) -> None:
+        """Give the samplers their own generators back, and discard the seeded ones."""
+        self._install_generators(seeded=False)
+        self._swapped = []
 
 
 def is_indexed(loader: Any) -> bool:
-    """Return whether this is a `DataLoader` over a map-style data set."""
+    """Return whether `loader` is a `DataLoader` over a map-style dataset."""
     return isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset)
 
 
@@ -149,18 +165,22 @@ def sampler_of(loader: td.DataLoader[Any]) -> Any:
     return outer.sampler if type(outer) is td.BatchSampler else outer
 
 
-def rows_of(dataset: Any) -> int | None:
-    """Only of the kinds whose rows lie open: any other may do anything to load one."""
+def dataset_digest(dataset: Any) -> int | None:
+    """Return a digest of a dataset's rows, or None if they cannot be seen without loading them.
+
+    Only exact, known types qualify, since any other may do anything to load a row.
+    """
     if type(dataset) is td.Subset:
-        return mark((mark(dataset.indices), rows_of(dataset.dataset)))
+        return mark((mark(dataset.indices), dataset_digest(dataset.dataset)))
     if type(dataset) is td.ConcatDataset:
-        return mark(list(map(rows_of, dataset.datasets)))
+        return mark(list(map(dataset_digest, dataset.datasets)))
     if type(dataset) is td.TensorDataset:
         return mark(dataset.tensors)
     return mark(dataset) if type(dataset) in (list, tuple, range, torch.Tensor) else None
 
 
-def _over(batcher: Any, sampler: Iterator[int]) -> Any:
-    twin = copy.copy(batcher)
-    twin.sampler = sampler
-    return twin
+def _with_sampler(batch_sampler: Any, sampler: Iterator[int]) -> Any:
+    """Return a shallow copy of a batch sampler that draws from `sampler`."""
+    clone = copy.copy(batch_sampler)
+    clone.sampler = sampler
+    return clone

@@ -1,7 +1,8 @@
-"""Records what a sampler sets on its data set, so that each batch is loaded under its own settings.
+"""Records what a sampler sets on its dataset, so that each batch is loaded under its own settings.
 
-A plain loop loads a batch before it asks the sampler for the next. Here the sampler may be further
-on: a step has several batches, a step is redone, or loader processes work ahead on their own copy.
+A setting is any such attribute, for example the image size in multi-scale training. A plain loop
+loads a batch before it asks the sampler for the next. Here the sampler may be further ahead: a step
+has several batches, a step is retried, or loader processes work ahead on their own copy.
 """
 
 from __future__ import annotations
@@ -24,188 +25,213 @@ from raytrainer.utils.pytree import SCALARS, fingerprint
 
 Assignments = Sequence[tuple[Path, Any]]
 
-_OBJECTS = 2_000  # The most that are looked at beneath the data set.
+_MAX_OBJECTS = 2_000  # The most objects that are watched beneath the dataset.
 _END = object()
 
 
 class _Absent:
-    """Stands for the value of an attribute or a key that is not there."""
+    """Stands for the value of an attribute or a key that does not exist."""
 
 
 class _Change(NamedTuple):
-    batch: int  # It was made while this batch was drawn.
+    """Holds the value that a path had before the sampler changed it."""
+
+    batch: int  # The change was made while this batch was drawn.
     path: Path
     before: Any
 
 
 class SamplerSettings:
-    """Watches the attributes of `dataset` and of its parts, with their small containers and arrays.
+    """Tracks a sampler's changes to a dataset's attributes, small containers and arrays.
 
-    `saved` has the settings as its attribute `values`, once there are any. A resume replays them.
+    Once there are settings, `saved.values` holds them. A resume reproduces them by replay.
     """
 
     def __init__(self, dataset: Any) -> None:
         self.saved = SimpleNamespace()
-        self.ahead = 2  # The most batches by which the sampler can be ahead of an uncommitted one.
+        # The most batches by which the sampler can be ahead of an uncommitted one.
+        self.max_lookahead = 2
         self._dataset, self._is_open = dataset, False
         self._changes: deque[_Change] = deque()
-        self._originals: dict[Path, tuple[Any, Any]] = {}  # Each object, and what it held.
+        # Each original object, and a copy of its contents.
+        self._originals: dict[Path, tuple[Any, Any]] = {}
         self._forked: dict[Path, Any] = {}
 
     @property
     def values(self) -> dict[Path, Any]:
+        """The current value of each path that the sampler has set."""
         return dict(getattr(self.saved, "values", ()))
 
     def open(self) -> None:
-        """Begin a pass. At first, and after a `close`, the data set gets the saved settings."""
+        """Begin an epoch. At first, and after `close`, give the dataset the saved settings."""
         self._changes.clear()
         for path, value in () if self._is_open else self.values.items():
             with contextlib.suppress(LookupError, TypeError):  # A branch may have other data.
-                current = _get(self._dataset, path)
-                self._remember(path, current, _copy(current))
-                alike = type(current) is type(value) and _is_small(current)
-                _set(self._dataset, path, value_state.refilled(current, value) if alike else value)
+                current = _get_at(self._dataset, path)
+                self._save_original(path, current, _copy_if_small(current))
+                can_refill = type(current) is type(value) and _is_small(current)
+                _set_at(
+                    self._dataset,
+                    path,
+                    value_state.refilled(current, value) if can_refill else value,
+                )
         self._is_open = True
 
-    def watching(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def watch(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yield the sampler's batches, and record what drawing each one has changed."""
-        self._look()
+        self._scan()
         for number in count():
-            places = [place.copy() for _, place in self._places]
-            insides = [_copy(value) for _, value in self._small]
+            namespaces = [namespace.copy() for _, namespace in self._namespaces]
+            copies = [_copy_if_small(value) for _, value in self._small_values]
             batch = next(batches, _END)
-            if changes := list(self._differences(places, insides)):
-                self._record(number, changes, insides)
+            if changes := list(self._differences(namespaces, copies)):
+                self._record(number, changes, copies)
             if batch is _END:
                 return
             yield batch
 
-    def at(self, batch: int) -> Assignments:
-        """Return what takes the data set back to where it stood once this batch was drawn."""
-        return [(each.path, each.before) for each in reversed(self._changes) if each.batch > batch]
+    def assignments_for(self, batch: int) -> Assignments:
+        """Return the assignments that take the dataset back to just after `batch` was drawn."""
+        return [
+            (change.path, change.before)
+            for change in reversed(self._changes)
+            if change.batch > batch
+        ]
 
-    def fork(self) -> None:
-        """Note that loader processes are about to copy the data set."""
+    def record_fork(self) -> None:
+        """Record the settings that loader processes are about to copy with the dataset."""
         self._forked = self.values
 
-    def for_process(self, batch: int) -> bytes:
-        """Return what `at` does for a loader process's copy, pickled. It is empty if nothing is."""
+    def pickled_assignments(self, batch: int) -> bytes:
+        """Return the pickled assignments for `batch` in a loader process, or no bytes if none."""
         new = [(p, v) for p, v in self.values.items() if self._forked.get(p, _END) is not v]
-        assignments = [*new, *self.at(batch)]
+        assignments = [*new, *self.assignments_for(batch)]
         return bytes(cloudpickle.dumps(assignments)) if assignments else b""
 
     def close(self) -> None:
-        """Give the data set back as it was before the sampler set anything."""
+        """Restore the dataset to its state before the sampler set anything."""
         while self._originals:
-            path, (value, held) = self._originals.popitem()
-            with contextlib.suppress(LookupError, TypeError):  # Others have replaced its owner.
-                _set(
+            path, (value, contents) = self._originals.popitem()
+            with contextlib.suppress(LookupError, TypeError):  # Its parent may have been replaced.
+                _set_at(
                     self._dataset,
                     path,
-                    value if held is value else value_state.refilled(value, held),
+                    value if contents is value else value_state.refilled(value, contents),
                 )
         self._is_open = False
 
     def reset(self) -> None:
-        """Give the data set back, and forget the settings."""
+        """Restore the dataset, and forget the settings."""
         self.close()
         vars(self.saved).clear()
 
-    def _look(self) -> None:
-        objects = islice(reachable(self._dataset), _OBJECTS)
-        places = ((path, _place(value)) for path, value in objects if None not in path)
-        self._places = [
-            (p, at) for p, at in places if isinstance(at, dict) and len(at) <= 4 * SHORT
+    def _scan(self) -> None:
+        """Find the namespaces and the small mutable values to watch beneath the dataset."""
+        objects = islice(reachable(self._dataset), _MAX_OBJECTS)
+        namespaces = ((path, _namespace(value)) for path, value in objects if None not in path)
+        self._namespaces = [
+            (p, members)
+            for p, members in namespaces
+            if isinstance(members, dict) and len(members) <= 4 * SHORT
         ]
-        self._small = [
+        self._small_values = [
             ((*path, key), value)
-            for path, place in self._places
-            for key, value in place.items()
+            for path, namespace in self._namespaces
+            for key, value in namespace.items()
             if _is_small(value)
         ]
 
-    def _differences(self, places: list[Any], insides: list[Any]) -> Iterator[tuple[Path, Any]]:
+    def _differences(self, namespaces: list[Any], copies: list[Any]) -> Iterator[tuple[Path, Any]]:
         """Yield each path whose value has changed, with the object that was there."""
-        for (path, now), before in zip(self._places, places, strict=True):
-            if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
-                for key in before | now:
-                    if now.get(key, _Absent) is not (old := before.get(key, _Absent)):
+        for (path, current), before in zip(self._namespaces, namespaces, strict=True):
+            if len(current) != len(before) or not all(map(is_, current.values(), before.values())):
+                for key in before | current:
+                    if current.get(key, _Absent) is not (old := before.get(key, _Absent)):
                         yield (*path, key), old
-        for (path, value), held in zip(self._small, insides, strict=True):
-            if not _holds(value, held):
+        for (path, value), contents in zip(self._small_values, copies, strict=True):
+            if not _has_contents(value, contents):
                 yield path, value
 
-    def _record(self, batch: int, changes: Assignments, insides: list[Any]) -> None:
-        held = {id(value): each for (_, value), each in zip(self._small, insides, strict=True)}
-        values, structural, done = self.values, False, list[Path]()
+    def _record(self, batch: int, changes: Assignments, copies: list[Any]) -> None:
+        """Record the changes made while `batch` was drawn, and drop those too old to be undone."""
+        copy_by_id = {
+            id(value): copy for (_, value), copy in zip(self._small_values, copies, strict=True)
+        }
+        values, needs_rescan, recorded = self.values, False, list[Path]()
         for path, old in sorted(changes, key=lambda change: len(change[0])):
-            if any(_is_within(path, each) for each in done):
+            if any(_is_within(path, outer) for outer in recorded):
                 continue
-            done.append(path)
-            before, new = held.get(id(old), old), _get(self._dataset, path)
-            self._remember(path, old, before)
+            recorded.append(path)
+            before, new = copy_by_id.get(id(old), old), _get_at(self._dataset, path)
+            self._save_original(path, old, before)
             self._changes.append(_Change(batch, path, before))
             values = {p: value for p, value in values.items() if not _is_within(p, path)}
-            values[path] = _copy(new)
-            structural |= not SCALARS.issuperset((type(old), type(new)))
+            values[path] = _copy_if_small(new)
+            needs_rescan |= not SCALARS.issuperset((type(old), type(new)))
         self.saved.values = tuple(values.items())
-        while self._changes[0].batch < batch - self.ahead:
+        while self._changes[0].batch < batch - self.max_lookahead:
             self._changes.popleft()
-        if structural:
-            self._look()
+        if needs_rescan:
+            self._scan()
 
-    def _remember(self, path: Path, value: Any, held: Any) -> None:
-        if not any(_is_within(path, each) for each in self._originals):
-            self._originals[path] = value, held
+    def _save_original(self, path: Path, value: Any, contents: Any) -> None:
+        """Keep a path's original value for `close`, unless it or a parent is kept already."""
+        if not any(_is_within(path, outer) for outer in self._originals):
+            self._originals[path] = value, contents
 
 
 @contextlib.contextmanager
-def applied(dataset: Any, assignments: Assignments | bytes) -> Iterator[None]:
-    """Give `dataset` the settings from `at` or `for_process` for the length of the block."""
+def apply_settings(dataset: Any, assignments: Assignments | bytes) -> Iterator[None]:
+    """Apply assignments from `SamplerSettings` to `dataset` for the length of the block."""
     if isinstance(assignments, bytes):
         assignments = cloudpickle.loads(assignments) if assignments else ()
     undo = []
     try:
         for path, value in assignments:
-            undo.append((path, _get(dataset, path)))
-            _set(dataset, path, value)
+            undo.append((path, _get_at(dataset, path)))
+            _set_at(dataset, path, value)
         yield
     finally:
         for path, value in reversed(undo):
-            _set(dataset, path, value)
+            _set_at(dataset, path, value)
 
 
-def _place(value: Any) -> Any:
-    """Return what a path's next key is looked up in."""
+def _namespace(value: Any) -> Any:
+    """Return where a path's next key is looked up: a container, or an object's attributes."""
     is_container = issubclass(type(value), dict | list | tuple | deque)
     return value if is_container and not attributes_of(value) else attributes_of(value)
 
 
-def _owner(dataset: Any, path: Path) -> Any:
-    place = _place(dataset)
+def _parent_namespace(dataset: Any, path: Path) -> Any:
+    """Return the namespace that holds the last key of `path`."""
+    namespace = _namespace(dataset)
     for key in path[:-1]:
-        place = _place(place[key])
-    return place
+        namespace = _namespace(namespace[key])
+    return namespace
 
 
-def _get(dataset: Any, path: Path) -> Any:
-    place = _owner(dataset, path)
-    return place[path[-1]] if path[-1] in place else _Absent  # noqa: SIM401 - it may be no dict.
+def _get_at(dataset: Any, path: Path) -> Any:
+    """Return the value at `path` beneath the dataset, or `_Absent`."""
+    namespace = _parent_namespace(dataset, path)
+    # The namespace may not be a dict, so it may have no `get`.
+    return namespace[path[-1]] if path[-1] in namespace else _Absent  # noqa: SIM401
 
 
-def _set(dataset: Any, path: Path, value: Any) -> None:
+def _set_at(dataset: Any, path: Path, value: Any) -> None:
+    """Set the value at `path` beneath the dataset, or delete it if `value` is `_Absent`."""
     if value is not _Absent:
-        _owner(dataset, path)[path[-1]] = value
-    elif path[-1] in (place := _owner(dataset, path)):
-        del place[path[-1]]
+        _parent_namespace(dataset, path)[path[-1]] = value
+    elif path[-1] in (namespace := _parent_namespace(dataset, path)):
+        del namespace[path[-1]]
 
 
 def _is_within(path: Path, outer: Path) -> bool:
+    """Return whether `path` is `outer` or lies beneath it."""
     return path[: len(outer)] == outer
 
 
 def _is_small(value: Any) -> bool:
-    """Whether it can change in place, and is cheap to compare for every batch."""
+    """Return whether `value` can change in place, and is cheap to compare for every batch."""
     if type(value) is torch.Tensor:
         return value.is_cpu and value.layout == torch.strided and value.numel() <= SHORT
     if type(value) is np.ndarray:
@@ -213,11 +239,13 @@ def _is_small(value: Any) -> bool:
     return type(value) in (list, deque) and len(value) <= SHORT
 
 
-def _copy(value: Any) -> Any:
+def _copy_if_small(value: Any) -> Any:
+    """Return a copy of a small mutable value's contents, and any other value as it is."""
     return value_state.inside(value) if _is_small(value) else value
 
 
-def _holds(value: Any, held: Any) -> bool:
+def _has_contents(value: Any, contents: Any) -> bool:
+    """Return whether a small container or array still has the contents that were copied from it."""
     if isinstance(value, list | deque):
-        return len(value) == len(held) and all(map(is_, value, held))
-    return fingerprint(value) == fingerprint(held)
+        return len(value) == len(contents) and all(map(is_, value, contents))
+    return fingerprint(value) == fingerprint(contents)

@@ -1,4 +1,4 @@
-"""Data that its user has already split among the workers."""
+"""Loads data that the user has already split among the workers."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raytrainer.data.fingerprint import BatchMarks
+from raytrainer.data.fingerprint import BatchDigests
 from raytrainer.data.loader import Microbatch, ObjectCollectives, ResumableLoader, StepBatch
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.data.resume.source import BatchSource, ResumeOptions, seeding
+from raytrainer.data.resume.source import BatchSource, ResumeOptions, seed_each_batch
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
 from raytrainer.utils import validation
 from raytrainer.utils.seeding import Key, reseed
@@ -17,14 +17,29 @@ from raytrainer.utils.seeding import Key, reseed
 
 @dataclass(frozen=True)
 class Shard:
+    """Tells the function of a `Shards` which part of the data to return.
+
+    Attributes:
+        rank: The worker's rank, from 0.
+        world_size: The number of workers.
+        epoch: The epoch that is about to be read, from 1.
+    """
+
     rank: int
     world_size: int
-    epoch: int  # From 1.
+    epoch: int
 
 
 @dataclass(frozen=True)
 class Shards:
-    """`fn(shard)` returns one worker's batches: any iterable, also an empty or endless one."""
+    """Wraps data that you split among the workers yourself.
+
+    The data depends on the number of workers, so that number stays fixed while training.
+
+    Args:
+        fn: Called on each worker for each epoch, with a `Shard`. It returns that worker's batches
+            as any iterable, which may be empty or endless.
+    """
 
     fn: Callable[[Shard], Iterable[Any]]
 
@@ -33,43 +48,48 @@ class Shards:
 
 
 class ShardsLoader(ResumableLoader):
+    """Reads this rank's batches from a `Shards` function, and uses each as one microbatch."""
+
     own_split = True
 
-    def __init__(self, name: str, key: Key, shards: Shards, care: ResumeOptions | None) -> None:
-        super().__init__(_ShardSource(name, key, shards), care)
-        # By epoch, rank and worker count. A lost worker's bookmark is gone, so this is what shows
-        # that its replacement reads the same order.
-        self._fingerprints: dict[tuple[int, int, int], dict[int, BatchMarks]] = {}
+    def __init__(self, name: str, key: Key, shards: Shards, options: ResumeOptions | None) -> None:
+        super().__init__(_ShardSource(name, key, shards), options)
+        # Keyed by epoch, rank and world size. A lost worker's loader state is gone, so these
+        # digests are what shows that its replacement reads the same order.
+        self._fingerprints: dict[tuple[int, int, int], dict[int, BatchDigests]] = {}
 
     def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:
-        assert self._passes is not None
-        everyones = group.all_gather_object(self._passes.current_fingerprint())
-        keys = [(epoch, rank, len(everyones)) for rank in range(len(everyones))]
+        assert self._epoch_reader is not None
+        per_rank = group.all_gather_object(self._epoch_reader.current_fingerprint())
+        keys = [(epoch, rank, len(per_rank)) for rank in range(len(per_rank))]
         self._fingerprints = {
-            key: self._fingerprints.get(key, {}) | new
-            for key, new in zip(keys, everyones, strict=True)
+            key: self._fingerprints.get(key, {}) | digests
+            for key, digests in zip(keys, per_rank, strict=True)
         }
 
     def broadcast_fingerprints(self, group: ObjectCollectives) -> None:
         self._fingerprints = group.broadcast_object(self._fingerprints)
 
-    def seek(self, epoch: int, start: int, cut: BatchSplitter) -> None:
-        assert self._passes is not None
-        self._seat(cut)
-        if start and (known := self._fingerprints.get((epoch, cut.rank, cut.size))):
-            self._passes.expect(known)
-        super().seek(epoch, start, cut)
+    def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
+        assert self._epoch_reader is not None
+        self._set_rank(splitter)
+        if start and (digests := self._fingerprints.get((epoch, splitter.rank, splitter.size))):
+            self._epoch_reader.expect_batches(digests)
+        super().seek(epoch, start, splitter)
 
-    def open(self, epoch: int, start: int, cut: BatchSplitter) -> Iterator[StepBatch]:
-        first = cut.rank * cut.batches
-        for window in self._windows(epoch, start, cut):
-            pieces = [
-                Microbatch.whole(first + n, batch).within(n) for n, batch in enumerate(window)
+    def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+        first_number = splitter.rank * splitter.batches
+        for batches in self._read_steps(epoch, start, splitter):
+            microbatches = [
+                Microbatch.whole(first_number + n, batch).within(n)
+                for n, batch in enumerate(batches)
             ]
-            yield StepBatch(pieces, cut.batches, per_rank=True)
+            yield StepBatch(microbatches, splitter.batches, per_rank=True)
 
 
 class _ShardSource(BatchSource):
+    """Calls the user's `Shards` function for each epoch, and seeds the reading of each batch."""
+
     def __init__(self, name: str, key: Key, shards: Shards) -> None:
         super().__init__(name, key)
         self._fn, self.roots = shards.fn, [shards.fn]
@@ -84,5 +104,7 @@ class _ShardSource(BatchSource):
         stream: Any = self._fn(Shard(rank, size, epoch + 1))
         if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):
             validation.refuse(f"what {self.name}'s Shards returned", stream, "return its batches")
-        self._follow(stream, position)
-        return seeding(iter(stream), start, lambda number: reseed(*self.key, epoch, number, rank))
+        self._track_stream(stream, position)
+        return seed_each_batch(
+            iter(stream), start, lambda number: reseed(*self.key, epoch, number, rank)
+        )

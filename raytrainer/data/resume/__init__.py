@@ -1,1 +1,1 @@
-"""Save a loader's position within an epoch, and bring the loader back to it."""
+"""Saves a loader's position within an epoch, and brings the loader back to it."""

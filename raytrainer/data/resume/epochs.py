@@ -1,10 +1,4 @@
-"""One pass over a source after another. A pass is read once, however often a step is redone.
-
-What a fit in the caller's own process leaves for a next one that is given the same objects.
-
-Those objects are no longer as they were built, so a replay from the first epoch would go wrong.
-Nothing here is stored, and only the latest fit is remembered.
-"""
+"""Reads a source epoch by epoch. Each batch is read once, however often its step is retried."""
 
 from __future__ import annotations
 
@@ -21,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from raytrainer.data.fingerprint import BatchMarks, FieldMarks
-from raytrainer.data.resume.loader_state import END, UNMARKED, LoaderState, SavedAttribute
+from raytrainer.data.fingerprint import BatchDigests, FieldDigests
+from raytrainer.data.resume.loader_state import END, MATCH_ANY, LoaderState, SavedAttribute
 from raytrainer.data.resume.seek import (
     BatchSeeker,
     EpochOpener,
     EpochRestorer,
     SeekResult,
-    warn_of_other_data,
+    warn_of_changed_data,
 )
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
@@ -37,335 +31,314 @@ from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_own_stat
 from raytrainer.introspection.value_state import mark
 from raytrainer.utils.seeding import preserved
 
-_SAMPLERS_SEED = re.compile(r"(?i)sampler\..*seed[^.]*$")
-_DESCRIBED = 8  # A bookmark knows the fields of so many of a pass's first batches.
+_SAMPLER_SEED_PATH = re.compile(r"(?i)sampler\..*seed[^.]*$")
+# A `LoaderState` has the field digests of this many of an epoch's first batches.
+_DIGESTED_BATCHES = 8
 
-
-class PreviousFitState(NamedTuple):
-    roots: Sequence[Any]  # The user's objects.
-    built: ObjectSnapshot
-    last: ObjectSnapshot
-    state: Any  # Where their pass stood.
-
-    def rewind(self, now: ObjectSnapshot) -> None:
-        """Undo what the fit did to their attributes, except to those that have been set since."""
-        paths = {*self.built.differences(self.last)} - {*self.last.differences(now)}
-        self.built.put_back(now, paths)
-
-
-_latest: list[PreviousFitState] = []
-
-
-def leave(leftover: PreviousFitState) -> None:
-    _latest[:] = [leftover]
-
-
-def take(roots: Sequence[Any]) -> PreviousFitState | None:
-    """Return the latest fit's leftover if it had any of these objects. It is forgotten anyway."""
-    latest = _latest.pop() if _latest else None
-    return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None
-
-
-_firsts_read: set[int] = set()  # The first batches' marks of the runs that this process has had.
-
-
-class _Read(NamedTuple):
-    """One step's batches. There are none at the end of the pass."""
-
-    start: int
-    batches: list[Any]
-    position: Any  # The stream's own, before them.
-    error: Exception | None = None
-
-
-@dataclass
-class _Epoch:
-    epoch: int
-    place: tuple[int, ...]
-    size: int  # Batches in a step.
-    arrival: SeekResult
-    used: int  # Batches that steps have committed.
-    read: int
-    marks: dict[int, int]
-    fields: dict[int, FieldMarks]
-    attributes: dict[str, SavedAttribute]  # As a bookmark had them, if the pass began before it.
-    pending: deque[_Read] = field(default_factory=deque)
-    last: _Read | None = None  # Of those that were used.
-    has_ended: bool = False
-
-    @property
-    def broken_off(self) -> dict[int, int]:
-        return {} if self.has_ended else {self.epoch: self.read}
+_previous_fit: list[PreviousFitState] = []  # It has at most one item.
+# The first batch's digest of each run that this process has read.
+_first_digests_read: set[int] = set()
 
 
 class EpochReader:
-    """It keeps the batches that no step has committed yet: few sources can go back."""
+    """Reads training data epoch by epoch, and captures and restores its `LoaderState`.
 
-    def __init__(self, source: BatchSource, care: ResumeOptions) -> None:
-        self.source, self._care = source, care
+    It keeps the batches that no step has committed yet, since few sources can go back.
+    """
+
+    def __init__(self, source: BatchSource, options: ResumeOptions) -> None:
+        self.source, self._options = source, options
         self._built, self._rows = source.imprint(), source.rows()
-        self._bookmark = LoaderState()
-        self._pass: _Epoch | None = None
-        self._opener: EpochOpener | None = None  # Once it has prepared the first pass.
-        self._first: BatchMarks | None = None  # See `LoaderState.first`.
-        self._unsaved: list[str] = []  # Those of the bookmark that were not replayed.
-        self._saved_for: int | None = None  # The epoch of the latest bookmark.
-        self._leftover = take(source.roots)
+        self._state = LoaderState()
+        self._current: _Epoch | None = None
+        # Set from preparing the first epoch until opening it.
+        self._opener: EpochOpener | None = None
+        self._first_digests: BatchDigests | None = None  # See `LoaderState.first`.
+        self._unsaved: list[str] = []  # The restored state's unsaved paths, unless replayed.
+        self._saved_epoch: int | None = None  # The epoch of the latest `capture_state`.
+        self._previous_fit = _pop_previous_fit(source.roots)
         self._children = set(multiprocessing.active_children())
 
-    def windows(self, epoch: int, start: int, size: int) -> Iterator[list[Any]]:
-        """Each step's batches, after the first `start` of the epoch."""
-        return self._serve(self._reach(epoch, start, size), start)
+    def read_steps(self, epoch: int, start: int, batches_per_step: int) -> Iterator[list[Any]]:
+        """Return an iterator over each step's batches, after the epoch's first `start`."""
+        return self._yield_steps(self._open_at(epoch, start, batches_per_step), start)
 
-    def seek(self, epoch: int, start: int, size: int) -> None:
-        """Go to that batch. At an epoch's start it opens no pass, since hooks have yet to run."""
+    def seek(self, epoch: int, start: int, batches_per_step: int) -> None:
+        """Move to batch `start` of `epoch`.
+
+        At the start of an epoch it only prepares the objects, since the hooks have yet to run.
+        """
         if start:
-            self._reach(epoch, start, size)
-        elif self._pass is None and self._opener is None:
-            self._take_over(epoch, start, size)
-            self._opener = None if self._pass else self._prepared(epoch, after_hooks=False)
+            self._open_at(epoch, start, batches_per_step)
+        elif self._current is None and self._opener is None:
+            self._adopt_previous_fit(epoch, start, batches_per_step)
+            self._opener = None if self._current else self._prepare_opener(epoch, after_hooks=False)
 
-    def _reach(self, epoch: int, start: int, size: int) -> _Epoch:
-        if self._pass is None and self._opener is None:
-            self._take_over(epoch, start, size)
-        current, source = self._pass, self.source
-        same = current is not None and (current.epoch, current.place) == (epoch, source.place)
-        if current is not None and same and current.used <= start:
-            while current.used < start:  # This worker is a step behind the others.
+    def _open_at(self, epoch: int, start: int, batches_per_step: int) -> _Epoch:
+        """Return the epoch at batch `start`: the current one, the next one or a resumed one."""
+        if self._current is None and self._opener is None:
+            self._adopt_previous_fit(epoch, start, batches_per_step)
+        current, source = self._current, self.source
+        wanted = epoch, source.place
+        is_same_epoch = current is not None and (current.epoch, current.place) == wanted
+        if current is not None and is_same_epoch and current.num_used <= start:
+            while current.num_used < start:  # This worker is a step behind the others.
                 if not current.pending:
-                    self._read(current)
-                self.advance(min(size, start - current.used))
+                    self._read_step(current)
+                self.advance(min(batches_per_step, start - current.num_used))
             return current
-        at = LoaderState()
+        state = LoaderState()
         if current is not None and (epoch, start) == (current.epoch + 1, 0):
-            broken_off = self._bookmark.broken_off | current.broken_off
-            self._bookmark, opening = (
-                replace(self._bookmark, broken_off=broken_off),
-                source.imprint(),
-            )
-            arrival = SeekResult(source.read(epoch), opening)
+            broken_off = self._state.broken_off | current.broken_off
+            start_snapshot = source.imprint()
+            self._state = replace(self._state, broken_off=broken_off)
+            result = SeekResult(source.read(epoch), start_snapshot)
         elif start:
-            restorer = self._restorer(epoch, at := self._applicable(epoch, start))
-            arrival = BatchSeeker(restorer, self._built, start).seek(self._may_be_stale(at))
+            restorer = self._make_restorer(epoch, state := self._applicable_state(epoch, start))
+            result = BatchSeeker(restorer, self._built, start).seek(self._may_be_stale(state))
             self._unsaved = [] if restorer.has_replayed else self._unsaved
         else:
             opener = self._opener
             if opener is None or opener.restorer.epoch != epoch:
-                opener = self._prepared(epoch, after_hooks=True)
-            arrival = opener.open(self._original)
-        known = dict(at.marks), dict(at.fields), at.attributes
-        self._pass, self._opener = (
-            _Epoch(epoch, source.place, size, arrival, start, start, *known),
-            None,
-        )
-        return self._pass
+                opener = self._prepare_opener(epoch, after_hooks=True)
+            result = opener.open(self._original)
+        known = dict(state.marks), dict(state.fields), state.attributes
+        self._current = _Epoch(epoch, source.place, batches_per_step, result, start, start, *known)
+        self._opener = None
+        return self._current
 
     def advance(self, batches: int) -> None:
-        """A step is committed."""
-        if (current := self._pass) is not None:
+        """Record that a step has committed, and has consumed this many batches."""
+        if (current := self._current) is not None:
             if current.pending and current.pending[0].batches:
-                current.last = current.pending.popleft()
-            current.used += batches
+                current.last_used = current.pending.popleft()
+            current.num_used += batches
 
     def bookmark(self, epoch: int) -> LoaderState:
-        """For going on in `epoch`, after the last step that was committed."""
-        current, loaded = self._pass, self._bookmark
+        """Return the state from which to resume in `epoch`, after the last committed step."""
+        current, loaded = self._current, self._state
         if current is None:
             return loaded
-        source, self._saved_for = self.source, epoch
-        now, within = source.imprint(), current.epoch == epoch
-        opening = current.arrival.opening if within else now
-        found = LoaderState(origin=loaded.origin, place=current.place, first=self._first)
-        found.broken_off = loaded.broken_off | ({} if within else current.broken_off)
-        changed = [*self._built.differences(opening), *opening.differences(now)]
-        for path in dict.fromkeys([*loaded.attributes, *changed, *seeds_in(opening)]):
-            if path not in self._built.unsaved and path not in opening.unsaved:
-                before = loaded.attributes.get(path)
-                built = before.built if before else self._built.digests.get(path)
-                own = SavedAttribute(built, opening.digests.get(path), None, opening.stored(path))
-                kept = current.attributes.get(path, own) if within else own
-                saved = None if path in now.unsaved else now.digests.get(path)
-                found.attributes[path] = kept._replace(saved=saved)
-        found.unsaved = sorted({*self._unsaved, *self._unsaved_changes(opening)})
-        if within and current.used:
-            self._mark(current, found)
-        found.rest, found.rows = self._built.rest([*found.attributes, *found.unsaved]), self._rows
-        found.seeded = source.seeded
-        return found
+        source, self._saved_epoch = self.source, epoch
+        snapshot, within_epoch = source.imprint(), current.epoch == epoch
+        start_snapshot = current.seek_result.start_snapshot if within_epoch else snapshot
+        state = LoaderState(origin=loaded.origin, place=current.place, first=self._first_digests)
+        state.broken_off = loaded.broken_off | ({} if within_epoch else current.broken_off)
+        changed = [*self._built.differences(start_snapshot), *start_snapshot.differences(snapshot)]
+        for path in dict.fromkeys([*loaded.attributes, *changed, *seeds_in(start_snapshot)]):
+            if path not in self._built.unsaved and path not in start_snapshot.unsaved:
+                restored = loaded.attributes.get(path)
+                built = restored.built if restored else self._built.digests.get(path)
+                fresh = SavedAttribute(
+                    built, start_snapshot.digests.get(path), None, start_snapshot.stored(path)
+                )
+                attribute = current.attributes.get(path, fresh) if within_epoch else fresh
+                saved = None if path in snapshot.unsaved else snapshot.digests.get(path)
+                state.attributes[path] = attribute._replace(saved=saved)
+        state.unsaved = sorted({*self._unsaved, *self._unsaved_changes(start_snapshot)})
+        if within_epoch and current.num_used:
+            self._add_batch_digests(current, state)
+        state.rest, state.rows = self._built.rest([*state.attributes, *state.unsaved]), self._rows
+        state.seeded = source.seeded
+        return state
 
-    def restore(self, bookmark: LoaderState) -> None:
-        """It is used if the pass that is asked for is not the one being read."""
-        if bookmark.marks and self.source.seeded and not bookmark.seeded:  # An older release's.
-            bookmark = replace(bookmark, marks=dict(UNMARKED))
-        self._bookmark = bookmark.upgraded(self._built)
-        if self._pass is None:
-            self._first, self._unsaved = bookmark.first, self._bookmark.unsaved or []
+    def restore(self, state: LoaderState) -> None:
+        """Load a saved state, which applies unless the epoch being read can continue."""
+        # An earlier release did not seed the data's generators, so its digests cannot match.
+        if state.marks and self.source.seeded and not state.seeded:
+            state = replace(state, marks=dict(MATCH_ANY))
+        self._state = state.upgraded(self._built)
+        if self._current is None:
+            self._first_digests, self._unsaved = state.first, self._state.unsaved or []
 
-    def current_fingerprint(self) -> dict[int, BatchMarks]:
+    def current_fingerprint(self) -> dict[int, BatchDigests]:
         """Return the fingerprint of the first batch of the step in progress, by its number."""
-        read = next(iter(self._pass.pending), None) if self._pass else None
+        read = next(iter(self._current.pending), None) if self._current else None
         if read is None or not read.batches:
             return {}
         return {read.start: (mark(read.batches[0]), self.source.fields(read.batches[0]))}
 
-    def expect(self, known: dict[int, BatchMarks]) -> None:
-        """Take over another worker's place, of which only these batches are known.
+    def expect_batches(self, digests: dict[int, BatchDigests]) -> None:
+        """Prepare to replace another worker, of whose data only these batch digests are known.
 
-        A pass or a bookmark of this place knows more, and is kept.
+        An open epoch or a loader state for this rank and world size knows more, and is kept.
         """
-        place, at = self.source.place, self._bookmark
-        if (self._pass or at).place != place:
-            self._bookmark = LoaderState(origin=at.origin, place=place)
-            for number, (digest, fields) in known.items():
-                self._bookmark.marks[number], self._bookmark.fields[number] = digest, fields
+        place, state = self.source.place, self._state
+        if (self._current or state).place != place:
+            self._state = LoaderState(origin=state.origin, place=place)
+            for number, (digest, fields) in digests.items():
+                self._state.marks[number], self._state.fields[number] = digest, fields
 
     @property
     def has_memory(self) -> bool:
-        if (current := self._pass) is None:
-            return self._bookmark.has_memory or bool(self._opener and self.source.may_remember)
+        """Whether the data has state that the run's progress alone does not determine."""
+        if (current := self._current) is None:
+            return self._state.has_memory or bool(self._opener and self.source.may_remember)
         changed = self._built.differences(self.source.imprint()) or self._built.iterators
-        read = current.last or next(iter(current.pending), None)
-        jumps = read is not None and read.position is not None
-        return bool(changed or jumps or self._bookmark.has_memory or self.source.may_remember)
+        read = current.last_used or next(iter(current.pending), None)
+        has_position = read is not None and read.position is not None
+        return bool(changed or has_position or self._state.has_memory or self.source.may_remember)
 
     def close(self) -> None:
-        current, source = self._pass, self.source
-        self._pass, can_pause, is_kept = None, source.can_pause, source.keeps_its_state
+        """Close the source. If the objects are the caller's, keep their state for a next fit."""
+        current, source = self._current, self.source
+        can_pause, state_survives = source.can_pause, source.state_survives_close
+        self._current = None
         source.close()
-        if self._first is not None:
-            _firsts_read.add(self._first[0])
-        if current is None or not self._care.is_borrowed:
-            if self._leftover is not None:
-                leave(self._leftover)
+        if self._first_digests is not None:
+            _first_digests_read.add(self._first_digests[0])
+        if current is None or not self._options.is_borrowed:
+            if self._previous_fit is not None:
+                _store_previous_fit(self._previous_fit)
             return
-        last = source.imprint()
-        is_hidden = source.may_remember or bool(self._built.iterators)
-        if not (is_hidden or self._unsaved or self._unsaved_changes(last)):
+        final = source.imprint()
+        has_hidden_state = source.may_remember or bool(self._built.iterators)
+        if not (has_hidden_state or self._unsaved or self._unsaved_changes(final)):
             return
-        state: _Epoch | None = current
-        if self._saved_for != current.epoch:  # The pass has ended.
-            ended = replace(current, arrival=SeekResult(iter(()), last), pending=deque(), last=None)
-            state = ended if is_kept else None
-        elif not (is_hidden and can_pause) or {*multiprocessing.active_children()} - self._children:
-            state = None
-        place = source.key, self._saved_for, self._first and self._first[0]
-        leave(PreviousFitState(source.roots, self._original, last, (place, state)))
+        resumable: _Epoch | None = current
+        if self._saved_epoch != current.epoch:  # The epoch has ended.
+            ended = replace(
+                current, seek_result=SeekResult(iter(()), final), pending=deque(), last_used=None
+            )
+            resumable = ended if state_survives else None
+        elif (
+            not (has_hidden_state and can_pause)
+            or {*multiprocessing.active_children()} - self._children
+        ):
+            resumable = None
+        run_id = source.key, self._saved_epoch, self._first_digests and self._first_digests[0]
+        _store_previous_fit(
+            PreviousFitState(source.roots, self._original, final, (run_id, resumable))
+        )
 
     @property
     def _original(self) -> ObjectSnapshot:
-        """The imprint of the objects before the run's first pass, which an earlier fit may have."""
-        return self._built if self._leftover is None else self._leftover.built
+        """The snapshot of the objects before the run's first epoch, perhaps from an earlier fit."""
+        return self._built if self._previous_fit is None else self._previous_fit.built
 
-    def _take_over(self, epoch: int, start: int, size: int) -> None:
-        """Go on with the pass of the last fit, if it left these very objects at this place."""
-        if (leftover := self._leftover) is None:
+    def _adopt_previous_fit(self, epoch: int, start: int, batches_per_step: int) -> None:
+        """Continue the previous fit's epoch, if it left these very objects at this position."""
+        if (previous := self._previous_fit) is None:
             return
-        source, (place, state) = self.source, leftover.state
-        if self._first is None or place[-1] != self._first[0]:  # It was another run.
-            self._leftover = None
-        same = all(map(is_, leftover.roots, source.roots)) and self._bookmark.rows == self._rows
+        source, (run_id, resumable) = self.source, previous.state
+        if self._first_digests is None or run_id[-1] != self._first_digests[0]:
+            self._previous_fit = None  # That fit belonged to another run.
+        same_objects = (
+            all(map(is_, previous.roots, source.roots)) and self._state.rows == self._rows
+        )
         if (
-            self._leftover
-            and same
-            and state
-            and place == (source.key, epoch, self._first and self._first[0])
+            self._previous_fit
+            and same_objects
+            and resumable
+            and run_id == (source.key, epoch, self._first_digests and self._first_digests[0])
         ):
-            within = (state.epoch, state.used, state.size) == (epoch, start, size)
-            ended = (state.epoch + 1, 0) == (epoch, start)
-            self._pass = state if within or ended else None
+            paused_at = resumable.epoch, resumable.num_used, resumable.batches_per_step
+            within = paused_at == (epoch, start, batches_per_step)
+            ended = (resumable.epoch + 1, 0) == (epoch, start)
+            self._current = resumable if within or ended else None
 
-    def _prepared(self, epoch: int, after_hooks: bool) -> EpochOpener:
-        at = self._applicable(epoch, 0)
-        opener = EpochOpener(self._restorer(epoch, at), self._built)
-        if not opener.prepare(self._may_be_stale(at), after_hooks):
-            opener = EpochOpener(self._restorer(epoch, self._afresh(epoch)), self._built)
+    def _prepare_opener(self, epoch: int, after_hooks: bool) -> EpochOpener:
+        """Return an opener that has restored the objects for the start of `epoch`."""
+        state = self._applicable_state(epoch, 0)
+        opener = EpochOpener(self._make_restorer(epoch, state), self._built)
+        if not opener.prepare(self._may_be_stale(state), after_hooks):
+            opener = EpochOpener(self._make_restorer(epoch, self._reset_state(epoch)), self._built)
         self._unsaved = [] if opener.restorer.has_replayed else self._unsaved
         return opener
 
-    def _restorer(self, epoch: int, at: LoaderState) -> EpochRestorer:
+    def _make_restorer(self, epoch: int, state: LoaderState) -> EpochRestorer:
+        """Return a restorer for `state`, which can rewind objects that have been read before."""
         rewind: Callable[[ObjectSnapshot], None] | None = None
-        if self._leftover is not None:
-            rewind = self._leftover.rewind
-        elif self._pass is not None:
+        if self._previous_fit is not None:
+            rewind = self._previous_fit.rewind
+        elif self._current is not None:
             rewind = self._built.put_back
-        return EpochRestorer(self.source, self._care, epoch, at, rewind)
+        return EpochRestorer(self.source, self._options, epoch, state, rewind)
 
-    def _may_be_stale(self, at: LoaderState) -> bool:
-        return self.source.may_remember and at.first is not None and at.first[0] in _firsts_read
+    def _may_be_stale(self, state: LoaderState) -> bool:
+        """Return whether this process has read the run's data, and may have changed its globals."""
+        return (
+            self.source.may_remember
+            and state.first is not None
+            and state.first[0] in _first_digests_read
+        )
 
-    def _afresh(self, epoch: int) -> LoaderState:
-        self._bookmark, self._first, self._unsaved = LoaderState(origin=epoch), None, []
-        self._leftover = None
-        return self._bookmark
+    def _reset_state(self, epoch: int) -> LoaderState:
+        """Discard the saved state, and return a blank one whose first epoch is `epoch`."""
+        self._state, self._first_digests, self._unsaved = LoaderState(origin=epoch), None, []
+        self._previous_fit = None
+        return self._state
 
-    def _applicable(self, epoch: int, start: int) -> LoaderState:
-        """Return the bookmark, without what belongs to other data."""
-        at, name, care = self._bookmark, self.source.name, self._care
-        other_rows = at.rows not in (None, self._rows)
-        if at.branch and not start:
-            rest = self._built.rest([*at.attributes, *(at.unsaved or ())])
-            if not other_rows and at.rest in (None, rest):
-                return at
-            if not other_rows and (at.unsaved or at.behind(self._built.digests)):
-                warn_of_other_data(care, name)
-            return self._afresh(epoch)
-        if other_rows and not care.is_identified():  # That comparison allows for rounding.
-            what = f"{name} holds other rows than when it was saved"
-            if at.branch and care.exact_streams:
+    def _applicable_state(self, epoch: int, start: int) -> LoaderState:
+        """Return the part of the saved state that fits this data. Refuse or warn of other rows."""
+        state, name, options = self._state, self.source.name, self._options
+        other_rows = state.rows not in (None, self._rows)
+        if state.branch and not start:
+            rest = self._built.rest([*state.attributes, *(state.unsaved or ())])
+            if not other_rows and state.rest in (None, rest):
+                return state
+            if not other_rows and (state.unsaved or state.stale_attributes(self._built.digests)):
+                warn_of_changed_data(options, name)
+            return self._reset_state(epoch)
+        if other_rows and not options.is_identified():  # That comparison allows for rounding.
+            problem = f"{name} holds other rows than when it was saved"
+            if state.branch and options.exact_streams:
                 raise ConfigError(
-                    f"Cannot branch within an epoch: {what}. For other data, pass new_data=True."
+                    f"Cannot branch within an epoch: {problem}. For other data, pass new_data=True."
                 )
-            care.object(
-                f"{what}, so the run would go on with other data",
+            options.object(
+                f"{problem}, so the run would go on with other data",
                 "Seed its split.",
             )
-        moved = start and at.place not in ((), self.source.place)
-        return LoaderState(origin=at.origin) if moved else at
+        other_rank = start and state.place not in ((), self.source.place)
+        return LoaderState(origin=state.origin) if other_rank else state
 
-    def _unsaved_changes(self, now: ObjectSnapshot) -> set[str]:
+    def _unsaved_changes(self, snapshot: ObjectSnapshot) -> set[str]:
         """Return the paths of what has changed since the data was built, and cannot be stored."""
         built = self._original
-        changed = {*built.differences(now)} & (built.unsaved | now.unsaved) | built.iterators
-        if not any(map(is_own_state, now.digests)):
+        unsaved = built.unsaved | snapshot.unsaved
+        changed = {*built.differences(snapshot)} & unsaved | built.iterators
+        if not any(map(is_own_state, snapshot.digests)):
             return changed
         # A `state_dict` covers cursors, buffers and open files, but seldom a list that is shuffled.
         lists = (path for path in changed if isinstance(built.value(path), list | np.ndarray))
         return {path for path in lists if not built.is_blank(path)}
 
-    def _mark(self, current: _Epoch, found: LoaderState) -> None:
-        """Note the batches around the place, and the stream's own position."""
-        source, last = self.source, current.last
-        found.fields = {n: each for n, each in current.fields.items() if n < current.used}
-        found.indices = source.indices
+    def _add_batch_digests(self, current: _Epoch, state: LoaderState) -> None:
+        """Add the stream's position, and the digests of the batches around it, to `state`."""
+        source, last = self.source, current.last_used
+        state.fields = {n: fields for n, fields in current.fields.items() if n < current.num_used}
+        state.indices = source.indices
         if last is None:
-            found.marks, found.position = current.marks, self._bookmark.position
-            found.fields = current.fields
+            state.marks, state.position = current.marks, self._state.position
+            state.fields = current.fields
             return
-        found.marks = {0: current.marks[0]} if 0 in current.marks else {}
-        found.fields = {n: each for n, each in found.fields.items() if n < _DESCRIBED}
-        known = {last.start + len(last.batches) - 1: last.batches[-1]}
-        if not current.pending and len(last.batches) == current.size:
+        state.marks = {0: current.marks[0]} if 0 in current.marks else {}
+        state.fields = {n: fields for n, fields in state.fields.items() if n < _DIGESTED_BATCHES}
+        batches = {last.start + len(last.batches) - 1: last.batches[-1]}
+        if not current.pending and len(last.batches) == current.batches_per_step:
             with contextlib.suppress(Exception), preserved(torch.device("cpu")):
-                if source.position() is not None:  # Only the next batch can prove it right.
-                    self._read(current)
-        following = current.pending[0] if current.pending else None
-        if following and following.position is not None and following.start == current.used:
-            if following.error is None or not self._care.exact_streams:
-                found.position = following.position
-            if following.batches:
-                known[current.used] = following.batches[0]
-            elif following.error is None:
-                found.marks[current.used] = END
-        for number, batch in known.items():
-            found.marks[number], found.fields[number] = mark(batch), source.fields(batch)
+                if source.position() is not None:  # Only the next batch can verify that position.
+                    self._read_step(current)
+        next_read = current.pending[0] if current.pending else None
+        if next_read and next_read.position is not None and next_read.start == current.num_used:
+            if next_read.error is None or not self._options.exact_streams:
+                state.position = next_read.position
+            if next_read.batches:
+                batches[current.num_used] = next_read.batches[0]
+            elif next_read.error is None:
+                state.marks[current.num_used] = END
+        for number, batch in batches.items():
+            state.marks[number], state.fields[number] = mark(batch), source.fields(batch)
 
-    def _serve(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
+    def _yield_steps(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
+        """Yield each step's batches from `start`, beginning with any uncommitted ones."""
         copy, pending = self.source.copy, current.pending
         while True:
-            if start < current.read:
-                fresh, read = None, pending[(start - current.used) // current.size]
+            if start < current.num_read:
+                fresh, read = None, pending[(start - current.num_used) // current.batches_per_step]
             else:
-                fresh, read = self._read(current), pending[-1]
+                fresh, read = self._read_step(current), pending[-1]
             if read.error is not None:
                 raise read.error
             if not read.batches:
@@ -373,79 +346,150 @@ class EpochReader:
             yield fresh or [copy(batch) for batch in read.batches]
             start += len(read.batches)
 
-    def _read(self, current: _Epoch) -> list[Any] | None:
-        """Returns the batches themselves, if a later one cannot have overwritten an earlier."""
+    def _read_step(self, current: _Epoch) -> list[Any] | None:
+        """Read one step's batches, and queue copies of them or the error in `current.pending`.
+
+        Return the originals if a step has one batch. Otherwise return None, since the source may
+        have overwritten an earlier batch with a later one.
+        """
         if current.pending and not current.pending[-1].batches:
             return None
-        start, arrival, position = current.read, current.arrival, None
-        fresh, kept = [], []
+        start, result, position = current.num_read, current.seek_result, None
+        fresh, copies = [], []
         try:
-            peeked = current.last is None and not current.pending and arrival.position is not None
-            position = arrival.position if peeked else self.source.position() if start else None
-            for batch in islice(arrival.batches, current.size):
+            was_peeked = (
+                current.last_used is None and not current.pending and result.position is not None
+            )
+            position = result.position if was_peeked else self.source.position() if start else None
+            for batch in islice(result.batches, current.batches_per_step):
                 fresh.append(batch)
-                kept.append(self.source.copy(batch))
-        except Exception as error:  # It belongs to the step that asks for these batches.
-            current.pending.append(_Read(start, [], position, error))
+                copies.append(self.source.copy(batch))
+        except Exception as error:  # It is raised in the step that asks for these batches.
+            current.pending.append(_StepRead(start, [], position, error))
             return None
-        for number, batch in zip(range(start, _DESCRIBED), kept, strict=False):
+        for number, batch in zip(range(start, _DIGESTED_BATCHES), copies, strict=False):
             current.fields[number] = self.source.fields(batch)
-        if kept and not start:
-            current.marks[0] = mark(kept[0])
-            if current.epoch == self._bookmark.origin:
-                self._first = current.marks[0], current.fields[0]
-        current.read, current.has_ended = current.read + len(kept), len(kept) < current.size
-        current.pending.append(_Read(start, kept, position))
-        return fresh if len(fresh) == 1 == current.size else None
-
-
-def seeds_in(imprint: ObjectSnapshot) -> list[str]:
-    """Return the paths of its generators and its samplers' seeds, which a new process may redraw.
-
-    A stream's seed is not among them, since it may decide the samples as well as their order.
-    """
-    numeric = (path for path in imprint.digests if path not in imprint.unsaved)
-    return [
-        path
-        for path in numeric
-        if isinstance(value := imprint.value(path), GENERATORS)
-        or (type(value) is int and _SAMPLERS_SEED.search(path))
-    ]
+        if copies and not start:
+            current.marks[0] = mark(copies[0])
+            if current.epoch == self._state.origin:
+                self._first_digests = current.marks[0], current.fields[0]
+        current.num_read += len(copies)
+        current.has_ended = len(copies) < current.batches_per_step
+        current.pending.append(_StepRead(start, copies, position))
+        return fresh if len(fresh) == 1 == current.batches_per_step else None
 
 
 class ValidationReader:
-    """For data that is validated on. A pass that is broken off is undone before the next."""
+    """Reads validation data. An interrupted evaluation pass is undone before it is retried."""
 
     def __init__(self, source: BatchSource) -> None:
         self.source = source
-        self._opening: ObjectSnapshot | None = None
+        self._start_snapshot: ObjectSnapshot | None = None
 
-    def windows(self) -> Iterator[list[Any]]:
-        """Always as the first epoch, so that one validation can be compared with the next."""
-        if self._opening is not None:
-            return self._again(self._opening)
-        self._opening = self.source.imprint()
+    def read_steps(self) -> Iterator[list[Any]]:
+        """Return the batches one per step, always as epoch 0 to keep validations comparable."""
+        if self._start_snapshot is not None:
+            return self._restart(self._start_snapshot)
+        self._start_snapshot = self.source.imprint()
         return ([batch] for batch in self.source.read(0))
 
     def end_pass(self) -> None:
-        self._opening = None
+        """Record that the evaluation pass is complete, so that the next one is not a retry."""
+        self._start_snapshot = None
 
     def first_batch(self) -> Any:
-        """Return the first batch, or None. The objects' attributes are put back afterwards."""
-        opening = self.source.imprint()
+        """Return the first batch or None, and restore the objects' attributes afterwards."""
+        start_snapshot = self.source.imprint()
         try:
             return self.source.copy(next(self.source.read(0), None))
         finally:
             self.source.close()
-            opening.put_back(self.source.imprint())
+            start_snapshot.put_back(self.source.imprint())
 
-    def _again(self, opening: ObjectSnapshot) -> Iterator[list[Any]]:
+    def _restart(self, start_snapshot: ObjectSnapshot) -> Iterator[list[Any]]:
+        """Restore the objects to the start of the interrupted pass, and yield its batches again."""
         self.source.close()
-        for own in (True, False):  # Its own state may say "at the end", from the pass before.
-            opening.put_back(self.source.imprint(), own=own)
-            empty = True
+        # Its own `state_dict` may say "at the end", from the pass before.
+        for use_state_dict in (True, False):
+            start_snapshot.put_back(self.source.imprint(), own=use_state_dict)
+            is_empty = True
             for batch in self.source.read(0):
-                empty = False
+                is_empty = False
                 yield [batch]
-            if not empty:
+            if not is_empty:
                 return
+
+
+@dataclass
+class _Epoch:
+    """Tracks how far the epoch in progress has been read and committed."""
+
+    epoch: int
+    place: tuple[int, ...]
+    batches_per_step: int
+    seek_result: SeekResult
+    num_used: int  # Batches that steps have committed.
+    num_read: int  # Batches that have been read.
+    marks: dict[int, int]  # Batch digests, by number.
+    fields: dict[int, FieldDigests]
+    attributes: dict[str, SavedAttribute]  # From the `LoaderState`, if the epoch was resumed.
+    pending: deque[_StepRead] = field(default_factory=deque)  # Read, but not committed.
+    last_used: _StepRead | None = None  # The latest read that a step has committed.
+    has_ended: bool = False
+
+    @property
+    def broken_off(self) -> dict[int, int]:
+        """The number of batches read, keyed by this epoch, or nothing if it reached its end."""
+        return {} if self.has_ended else {self.epoch: self.num_read}
+
+
+class _StepRead(NamedTuple):
+    """Holds the batches read for one step, or the error. An epoch's end has neither."""
+
+    start: int
+    batches: list[Any]
+    position: Any  # The stream's `state_dict` before these batches.
+    error: Exception | None = None
+
+
+class PreviousFitState(NamedTuple):
+    """Holds what a fit in the caller's process leaves for a next fit on the same objects.
+
+    Those objects have changed since they were built, so a replay from the first epoch would go
+    wrong. Nothing here is stored, and only the latest fit is remembered.
+    """
+
+    roots: Sequence[Any]  # The user's objects.
+    built: ObjectSnapshot  # Before the fit.
+    last: ObjectSnapshot  # After the fit.
+    state: Any  # Identifies the run and its epoch, and holds the `_Epoch` if it can continue.
+
+    def rewind(self, snapshot: ObjectSnapshot) -> None:
+        """Undo the fit's changes to the objects' attributes, except to those set since it ended."""
+        paths = {*self.built.differences(self.last)} - {*self.last.differences(snapshot)}
+        self.built.put_back(snapshot, paths)
+
+
+def _store_previous_fit(previous: PreviousFitState) -> None:
+    """Remember this fit's state for the next fit in this process, replacing any earlier one."""
+    _previous_fit[:] = [previous]
+
+
+def _pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:
+    """Forget the previous fit's state, and return it if that fit used any of these objects."""
+    latest = _previous_fit.pop() if _previous_fit else None
+    return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None
+
+
+def seeds_in(snapshot: ObjectSnapshot) -> list[str]:
+    """Return the paths of a snapshot's generators and sampler seeds, which may differ by process.
+
+    A stream's seed is not among them, since it may decide the samples as well as their order.
+    """
+    numeric = (path for path in snapshot.digests if path not in snapshot.unsaved)
+    return [
+        path
+        for path in numeric
+        if isinstance(value := snapshot.value(path), GENERATORS)
+        or (type(value) is int and _SAMPLER_SEED_PATH.search(path))
+    ]

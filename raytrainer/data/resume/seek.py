@@ -1,12 +1,10 @@
-"""Brings data back to a batch within a pass, and proves by the batches that it is there.
+"""Brings data back to a saved batch or to the start of an epoch, and verifies that it is there.
 
-Each way to put the stored attributes back is tried in turn, until the batches are those that the
-bookmark knows.
+A `LoaderState` holds the data's numeric attributes and each `state_dict`. All other state is
+reproduced by replaying the earlier epochs. Within an epoch, each way to write the stored attributes
+back is tried in turn, until the batches match the saved digests.
 
-Gives data the state with which an epoch began.
-
-A bookmark holds numbers and each `state_dict`. All else is brought about by replaying the earlier
-passes.
+`use_state_dict` says whether to load the objects' own `state_dict` too.
 """
 
 from __future__ import annotations
@@ -18,7 +16,7 @@ from itertools import chain, islice, product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from raytrainer.data.fingerprint import BatchMarks, have_same_samples
+from raytrainer.data.fingerprint import BatchDigests, have_same_samples
 from raytrainer.data.resume.loader_state import END, LoaderState
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
@@ -26,405 +24,488 @@ from raytrainer.introspection.object_graph import GENERATORS
 from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_own_state
 from raytrainer.introspection.value_state import mark
 
-# Such an attribute opens the way to the data, and does not decide its order.
+# An attribute with such a name gives access to the data, and does not decide its order.
 _CREDENTIAL = re.compile(
     r"(?i)(token|secret|password|credentials?|auth\w*|login|key|headers?|cookies?|session|ur[il])$"
 )
-NONE = object()  # Stands for a batch after the last.
+_NO_BATCH = object()  # Stands for the batch after the last one.
 
 
 class SeekResult(NamedTuple):
-    batches: Iterator[Any]  # From the one that was sought.
-    opening: ObjectSnapshot  # Of the pass.
-    position: Any = None  # The stream's own at that batch, if the batch has been read already.
-    first: Any = NONE  # That batch, if it has been read already.
+    """Holds an epoch's remaining batches after a seek, and the state from which they were read."""
+
+    batches: Iterator[Any]  # It starts at the batch that was sought.
+    start_snapshot: ObjectSnapshot  # The user's objects when the epoch began.
+    position: Any = None  # The stream's `state_dict` before that batch, if it was read already.
+    first_batch: Any = _NO_BATCH  # That batch, if it was read already.
 
 
 class EpochRestorer:
-    """Gives a source's objects the state with which a bookmark's epoch began.
+    """Gives a source's objects the state with which a saved epoch began.
 
-    `rewind` is given if they have been through passes, and makes their attributes as built.
+    `rewind` is given if the objects have been read before. It resets their attributes to the values
+    that they were built with.
     """
 
     def __init__(
         self,
         source: BatchSource,
-        care: ResumeOptions,
+        options: ResumeOptions,
         epoch: int,
-        at: LoaderState,
+        state: LoaderState,
         rewind: Callable[[ObjectSnapshot], None] | None,
     ) -> None:
-        self.source, self.care, self.epoch, self.at, self._rewind = source, care, epoch, at, rewind
-        self.is_used, self.has_replayed = rewind is not None, False
-        self._is_replayed_state = False
-        self.look()
+        self.source, self.options, self.epoch, self.state = source, options, epoch, state
+        self._rewind = rewind
+        self.is_used = rewind is not None  # The objects have been read in this process.
+        self.has_replayed = False
+        self._is_replayed_state = False  # Nothing has been written since the replay.
+        self.take_baseline()
 
-    def write(self, force: bool | None, own: bool = True) -> None:
-        """Undo any try. Then write the stored attributes: those still as built, all, or none."""
-        if not self._is_replayed_state:  # Loader processes that persist may hold it.
+    def write_attributes(self, force: bool | None, use_state_dict: bool = True) -> None:
+        """Undo any earlier attempt, and then write the stored attributes to the objects.
+
+        If `force` is True, all are written; if False, those still as built; if None, none.
+        """
+        if not self._is_replayed_state:  # Persistent loader processes may hold the replayed state.
             self.source.close()
         self._is_replayed_state = False
-        self.found.put_back(self.source.imprint(), own=own)
+        self.baseline.put_back(self.source.imprint(), own=use_state_dict)
         self._generators.put_back(self._named_generators())
-        for path in sorted(self.at.attributes, key=is_own_state) if force is not None else ():
-            attribute, found = self.at.attributes[path], self.found.digests.get(path)
-            wanted = found != attribute.opening and (force or found == attribute.built)
-            if wanted and (own or not is_own_state(path)):
-                self.found.write(path, attribute.stored)
+        for path in sorted(self.state.attributes, key=is_own_state) if force is not None else ():
+            attribute, digest = self.state.attributes[path], self.baseline.digests.get(path)
+            needs_write = digest != attribute.opening and (force or digest == attribute.built)
+            if needs_write and (use_state_dict or not is_own_state(path)):
+                self.baseline.write(path, attribute.stored)
 
-    def open(self) -> SeekResult:
-        opening = self.source.imprint()
-        return SeekResult(self.source.read(self.epoch), opening)
+    def open_epoch(self) -> SeekResult:
+        """Start reading the epoch from its first batch, with the objects as they are."""
+        start_snapshot = self.source.imprint()
+        return SeekResult(self.source.read(self.epoch), start_snapshot)
 
-    def next(self, batches: Iterator[Any]) -> Any:
-        with self.care.busy():
-            return next(batches, NONE)
+    def next_batch(self, batches: Iterator[Any]) -> Any:
+        """Return the next batch or `_NO_BATCH`, and report progress while it is read."""
+        with self.options.busy():
+            return next(batches, _NO_BATCH)
 
-    def begins_alike(self, batch: Any) -> bool:
-        """Whether `batch` holds the samples with which the first pass began, as far as is known."""
-        if self.at.first is None or self.at.first[0] == mark_of(batch):
+    def matches_first_batch(self, batch: Any) -> bool:
+        """Return whether `batch` has the samples that the first epoch began with, if known."""
+        if self.state.first is None or self.state.first[0] == _digest_or_end(batch):
             return True
-        return batch is not NONE and have_same_samples(
-            [(self.at.first[1], self.source.fields(batch))]
+        return batch is not _NO_BATCH and have_same_samples(
+            [(self.state.first[1], self.source.fields(batch))]
         )
 
-    def replay(self, insist: bool) -> bool:
-        """Read the earlier passes again. Without `insist`, stop if the first batch differs."""
+    def replay(self, force: bool) -> bool:
+        """Read the earlier epochs again, to reproduce the state that they left.
+
+        Without `force`, stop and return False if the first batch differs from the saved run's.
+        """
         self.has_replayed = True
         if self._rewind is not None:
             self._rewind(self.source.imprint())
-            self.look()
-        for path, attribute in () if self.at.branch else self.at.attributes.items():
-            if attribute.built == attribute.opening and not is_own_state(path):  # Its seeds.
-                self.found.write(path, attribute.stored)
-        for epoch in range(self.at.origin, self.epoch):
-            batches = islice(self.source.read(epoch), self.at.broken_off.get(epoch))
-            batch = self.next(batches)
-            if epoch == self.at.origin:
-                if not (insist or self.begins_alike(batch)):
+            self.take_baseline()
+        for path, attribute in () if self.state.branch else self.state.attributes.items():
+            # An attribute that was saved although it never changed is a seed.
+            if attribute.built == attribute.opening and not is_own_state(path):
+                self.baseline.write(path, attribute.stored)
+        for epoch in range(self.state.origin, self.epoch):
+            batches = islice(self.source.read(epoch), self.state.broken_off.get(epoch))
+            batch = self.next_batch(batches)
+            if epoch == self.state.origin:
+                if not (force or self.matches_first_batch(batch)):
                     return False
-                self.care.note(
-                    f"{self.source.name} may remember its passes outside its own numbers, so "
-                    "they are read again. Recovery(exact_streams=False) skips that."
+                self.options.note(
+                    f"{self.source.name} may keep state between epochs that cannot be saved, so "
+                    "the earlier epochs are read again. Recovery(exact_streams=False) skips that."
                 )
-            while batch is not NONE:
-                batch = self.next(batches)
-        self.look()
+            while batch is not _NO_BATCH:
+                batch = self.next_batch(batches)
+        self.take_baseline()
         self._is_replayed_state = True
         return True
 
-    def look(self) -> None:
-        """Take the objects as they now are for the state that a try is undone to."""
-        self.found, self._generators = self.source.imprint(), self._named_generators()
+    def take_baseline(self) -> None:
+        """Take the objects' current state as the baseline to which each attempt is undone."""
+        self.baseline, self._generators = self.source.imprint(), self._named_generators()
 
     def _named_generators(self) -> ObjectSnapshot:
-        named = {str(n): each for n, each in enumerate(self.source.outside.generators)}
+        """Return a snapshot of the generators in the data's closures and globals."""
+        named = {str(n): generator for n, generator in enumerate(self.source.outside.generators)}
         return ObjectSnapshot({"generators": SimpleNamespace(**named)})
 
 
 class EpochOpener:
-    """Begins a bookmark's epoch. No batch of it is known, so the attributes have to tell."""
+    """Resumes data at the start of an epoch.
+
+    No batch of that epoch is known, so the attributes and the run's first batch verify the data.
+    """
 
     def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot) -> None:
         self.restorer, self._built = restorer, built
-        self._source, self._care, self._at = restorer.source, restorer.care, restorer.at
+        self._source, self._options, self._state = restorer.source, restorer.options, restorer.state
 
     def prepare(self, may_be_stale: bool, after_hooks: bool) -> bool:
-        """Restore the objects, but for what hooks have set. Return False for a branch's other data.
+        """Restore the objects, except what hooks have set. Return False if a branch has other data.
 
-        `may_be_stale`: this process has read the run's data before, so its globals moved on.
+        `may_be_stale` means that this process has read the run's data before, so its globals may
+        have advanced. `after_hooks` means that the hooks before the epoch have run.
         """
-        restorer, source, care, at = self.restorer, self._source, self._care, self._at
-        behind = at.behind(restorer.found.digests)
-        steered = self._built.differences(restorer.found) if after_hooks else []
+        restorer, source, options, state = self.restorer, self._source, self._options, self._state
+        stale = state.stale_attributes(restorer.baseline.digests)
+        set_by_hooks = self._built.differences(restorer.baseline) if after_hooks else []
         # What was empty may be a cache, and a branch may have other data to fill it with.
-        cached = [path for path in behind if at.branch and restorer.found.is_blank(path)]
-        is_hidden = source.hides_state or source.may_remember or bool(cached)
-        replays = bool(at.unsaved) or (is_hidden and restorer.epoch > at.origin)
+        cached = [path for path in stale if state.branch and restorer.baseline.is_blank(path)]
+        has_hidden_state = source.has_state_in_workers or source.may_remember or bool(cached)
+        replays = bool(state.unsaved) or (has_hidden_state and restorer.epoch > state.origin)
         is_comparable = self._is_comparable()
-        if replays and not care.exact_streams:
-            care.warn(
-                f"{source.name} may remember its passes, and has forgotten them: "
+        if replays and not options.exact_streams:
+            options.warn(
+                f"{source.name} may depend on its earlier epochs, and has forgotten them: "
                 "exact_streams is off"
             )
         elif replays:
-            if not restorer.replay(insist=not (at.branch or may_be_stale or is_comparable)):
-                if at.branch:
+            if not restorer.replay(force=not (state.branch or may_be_stale or is_comparable)):
+                if state.branch:
                     return self._start_afresh()
-                self._object_to_other_start(is_comparable)
-        elif at.branch and behind and not self._is_same_data():
+                self._report_other_start(is_comparable)
+        elif state.branch and stale and not self._is_same_data():
             return self._start_afresh()
-        elif is_comparable and not (is_hidden or restorer.found.iterators or self._begins_alike()):
-            self._object_to_other_data()
-        found, keeps = restorer.found, at.branch or care.accepts_changes
-        for path, attribute in at.attributes.items():
-            is_right = found.digests.get(path) == attribute.opening
-            if is_right or is_own_state(path) or path in cached or path in steered:
+        elif is_comparable and not (
+            has_hidden_state or restorer.baseline.iterators or self._starts_as_saved()
+        ):
+            self._report_other_data()
+        baseline, keeps_new_values = restorer.baseline, state.branch or options.accepts_changes
+        for path, attribute in state.attributes.items():
+            is_restored = baseline.digests.get(path) == attribute.opening
+            if is_restored or is_own_state(path) or path in cached or path in set_by_hooks:
                 continue
-            has_drawn = attribute.built != attribute.opening and not at.branch
-            has_drawn &= isinstance(found.value(path), GENERATORS)
-            if has_drawn or not keeps or found.digests.get(path) == attribute.built:
-                found.write(path, attribute.stored)
+            has_drawn = attribute.built != attribute.opening and not state.branch
+            has_drawn &= isinstance(baseline.value(path), GENERATORS)
+            if has_drawn or not keeps_new_values or baseline.digests.get(path) == attribute.built:
+                baseline.write(path, attribute.stored)
             elif attribute.built != attribute.opening and not source.epochal:
-                care.warn(
-                    f"{path} is built otherwise than in the saved run, and keeps its new value"
+                options.warn(
+                    f"{path} is built differently than in the saved run, and keeps its new value"
                 )
         return True
 
     def open(self, original: ObjectSnapshot) -> SeekResult:
-        """Open the pass. `original` is the imprint of the objects before their first pass."""
-        restorer, at = self.restorer, self._at
-        restorer.look()
+        """Start reading the epoch. `original` is a snapshot from before the first epoch."""
+        restorer, state = self.restorer, self._state
+        restorer.take_baseline()
         if restorer.has_replayed:
             self._check_unsaved(original)
-        elif any(map(is_own_state, behind := at.behind(restorer.found.digests))):
-            with contextlib.suppress(Exception):  # It may not take its state between passes.
-                for path in filter(is_own_state, behind):
-                    restorer.found.write(path, behind[path].stored)
-                if (arrival := peeked(restorer.open(), self._source)).first is not NONE:
-                    return arrival  # Else its state says "at the end", which must not be heeded.
-            restorer.write(None, own=False)
-        return restorer.open()
+        elif any(map(is_own_state, stale := state.stale_attributes(restorer.baseline.digests))):
+            with contextlib.suppress(Exception):  # An object may reject its state between epochs.
+                for path in filter(is_own_state, stale):
+                    restorer.baseline.write(path, stale[path].stored)
+                result = _peek(restorer.open_epoch(), self._source)
+                if result.first_batch is not _NO_BATCH:
+                    return result
+            # Its state was rejected or says "at the end", so the epoch starts without it.
+            restorer.write_attributes(None, use_state_dict=False)
+        return restorer.open_epoch()
 
     def _is_same_data(self) -> bool:
-        """A path or a name is not compared, so the first batch has to tell."""
+        """Return whether a branch has the same data as the run that it branches from.
+
+        Text attributes such as file paths are not stored, so the first batch has to tell.
+        """
         restorer = self.restorer
-        if self._at.first is None:
-            self._care.warn(
-                f"{self._source.name} goes on where that of the run it branches from stood. If it "
-                "is other data, pass new_data=True."
+        if self._state.first is None:
+            self._options.warn(
+                f"{self._source.name} continues at the data position of the run it branches from. "
+                "If it is other data, pass new_data=True."
             )
-        return self._at.first is None or not restorer.found.has_text or self._begins_alike()
+        return (
+            self._state.first is None or not restorer.baseline.has_text or self._starts_as_saved()
+        )
 
     def _start_afresh(self) -> bool:
+        """Undo the restore for a branch's other data and return False, or raise if too late."""
         name, restorer = self._source.name, self.restorer
-        if restorer.found.iterators or self._source.outside.remembers:  # A batch cannot go back.
+        # A batch that was read cannot be put back.
+        if restorer.baseline.iterators or self._source.outside.remembers:
             raise ConfigError(
                 f"Cannot branch: {name} does not begin as in the run it branches from. For other "
                 "data, build it anew and pass new_data=True."
             )
-        restorer.write(None)
-        if self._at.has_memory:
-            warn_of_other_data(self._care, name)
+        restorer.write_attributes(None)
+        if self._state.has_memory:
+            warn_of_changed_data(self._options, name)
         return False
 
     def _is_comparable(self) -> bool:
         """Return whether the same data would have to begin with the run's first batch."""
-        restorer, source, at, care = self.restorer, self._source, self._at, self._care
-        found = restorer.found
-        if at.first is None or at.branch or at.origin or at.place not in ((), source.place):
+        restorer, source, state, options = self.restorer, self._source, self._state, self._options
+        baseline = restorer.baseline
+        if (
+            state.first is None
+            or state.branch
+            or state.origin
+            or state.place not in ((), source.place)
+        ):
             return False
-        if restorer.is_used or care.accepts_changes or care.is_recovering():
+        if restorer.is_used or options.accepts_changes or options.is_recovering():
             return False
-        is_steered = found.sees_training or source.outside.sees_training
-        as_built = all(found.digests.get(path) == a.built for path, a in at.attributes.items())
-        as_built = as_built and not self._built.differences(found)
-        return source.has_own_order and care.exact_streams and as_built and not is_steered
+        sees_training = baseline.sees_training or source.outside.sees_training
+        as_built = all(
+            baseline.digests.get(path) == attribute.built
+            for path, attribute in state.attributes.items()
+        )
+        as_built = as_built and not self._built.differences(baseline)
+        return source.has_own_order and options.exact_streams and as_built and not sees_training
 
-    def _first_batch(self) -> Any:
-        batch = self._source.copy(self.restorer.next(self._source.read(self._at.origin)))
-        self.restorer.write(None)
+    def _read_first_batch(self) -> Any:
+        """Read the first batch of the first epoch, and then undo what reading it changed."""
+        batch = self._source.copy(self.restorer.next_batch(self._source.read(self._state.origin)))
+        self.restorer.write_attributes(None)
         return batch
 
-    def _begins_alike(self) -> bool:
-        return self.restorer.begins_alike(self._first_batch())
+    def _starts_as_saved(self) -> bool:
+        """Return whether the data's first batch has the same samples as the saved run's."""
+        return self.restorer.matches_first_batch(self._read_first_batch())
 
-    def _object_to_other_data(self) -> bool:
-        """Refuse data whose first batch is not the run's, unless it differs at every reading."""
-        if len({mark_of(self._first_batch()) for _ in range(3)}) > 1:
+    def _report_other_data(self) -> bool:
+        """Refuse or warn of data whose first batch is not the saved run's, and return True.
+
+        Return False instead if the first batch differs at every reading, which proves nothing.
+        """
+        if len({_digest_or_end(self._read_first_batch()) for _ in range(3)}) > 1:
             return False
-        self._care.object(
+        self._options.object(
             f"{self._source.name} does not begin with the batch that it began with",
             "Build it as it was built then, and seed its order.",
         )
         return True
 
-    def _object_to_other_start(self, is_comparable: bool) -> None:
-        """After a replay has begun with another batch than the run did."""
-        self.restorer.write(None)
-        what = (
+    def _report_other_start(self, is_comparable: bool) -> None:
+        """Refuse or warn of a replay that began with another batch than the saved run did."""
+        self.restorer.write_attributes(None)
+        problem = (
             f"{self._source.name} does not begin as it did in its first epoch, so its order may "
             "not be that of an unbroken run"
         )
         if self._source.outside.remembers:
             fix = "Seed it, and set its closures or globals anew or use a new process."
-            self._care.object(what, fix)
-        elif not (is_comparable and self._object_to_other_data()):
-            self._care.warn(what)  # Its order may just as well be unseeded.
+            self._options.object(problem, fix)
+        elif not (is_comparable and self._report_other_data()):
+            self._options.warn(problem)  # Its order may simply be unseeded.
 
     def _check_unsaved(self, built: ObjectSnapshot) -> None:
-        """Object to changes that neither the replay nor the hooks have brought about again."""
-        found = self.restorer.found
-        for path in self._at.unsaved or ():
-            is_lost = found.has_place(path) and found.digests.get(path) == built.digests.get(path)
-            if not is_lost or path in found.iterators or _CREDENTIAL.search(path):
+        """Refuse or warn of unsaved changes that neither the replay nor the hooks reproduced."""
+        baseline = self.restorer.baseline
+        for path in self._state.unsaved or ():
+            is_as_built = baseline.digests.get(path) == built.digests.get(path)
+            is_lost = baseline.has_place(path) and is_as_built
+            if not is_lost or path in baseline.iterators or _CREDENTIAL.search(path):
                 continue
-            what = f"{path} had been changed, but could not be saved, and is now as it was built"
+            problem = f"{path} had been changed, but could not be saved, and is now as it was built"
             if self._source.decides_order(path):
-                self._care.object(what, "Have a callback keep it in its state_dict.")
-            elif not built.is_blank(path):  # Else loading has filled it, as it does a cache.
-                self._care.warn(f"{what}. Have a callback keep it in its state_dict.")
-
-
-def warn_of_other_data(care: ResumeOptions, name: str) -> None:
-    care.warn(
-        f"{name} is built otherwise than in the run it branches from, so it starts afresh. If it "
-        "is meant to, pass new_data=True."
-    )
-
-
-def peeked(arrival: SeekResult, source: BatchSource | None = None) -> SeekResult:
-    """Return it with its first batch read. `source` is asked for the position before that."""
-    position = source.position() if source else arrival.position
-    first = next(arrival.batches, NONE)
-    batches = iter(()) if first is NONE else chain([first], arrival.batches)
-    return SeekResult(batches, arrival.opening, position, first)
-
-
-def mark_of(batch: Any) -> int:
-    return END if batch is NONE else mark(batch)
+                self._options.object(problem, "Have a callback keep it in its state_dict.")
+            elif not built.is_blank(path):  # A blank one was filled by loading, like a cache.
+                self._options.warn(f"{problem}. Have a callback keep it in its state_dict.")
 
 
 class BatchSeeker:
-    """Finds batch `start` of a pass. `built` is the imprint of the data as this process got it."""
+    """Resumes data at batch `start` of an epoch, and verifies it by the saved batch digests.
+
+    `built` is a snapshot of the data as this process received it.
+    """
 
     def __init__(self, restorer: EpochRestorer, built: ObjectSnapshot, start: int) -> None:
         self._restorer, self._start = restorer, start
-        self._source, self._care, self._at = restorer.source, restorer.care, restorer.at
-        found = restorer.found
-        self._is_changed = bool(built.differences(found))
+        self._source, self._options, self._state = restorer.source, restorer.options, restorer.state
+        baseline = restorer.baseline
+        self._is_changed = bool(built.differences(baseline))
         # Its values may differ from those of the saved run, although its samples do not.
-        self._is_steered = self._is_changed or found.sees_training
-        self._is_steered |= self._source.outside.sees_training
+        self._values_may_differ = self._is_changed or baseline.sees_training
+        self._values_may_differ |= self._source.outside.sees_training
 
     def seek(self, may_be_stale: bool) -> SeekResult:
-        """`may_be_stale`: this process has read the run's data before, so its globals moved on."""
-        restorer, at, care = self._restorer, self._at, self._care
-        hidden = self._source.may_remember and not restorer.is_used
-        if care.exact_streams and (hidden or at.unsaved):
-            restorer.replay(insist=not may_be_stale)
-        if not at.marks:
-            return self._unproven()
-        # What a pass does outside the attributes cannot be undone, so the first try has to count.
-        if arrival := self._search(lenient=hidden and not at.branch):
-            return arrival
-        is_noisy = self._first_mark() != self._first_mark()
-        if is_noisy and (arrival := self._search(lenient=True)):
-            return arrival
-        if care.exact_streams and not restorer.has_replayed:
-            restorer.write(None)
-            restorer.replay(insist=True)
-            if arrival := self._search(lenient=is_noisy):
-                return arrival
-        if self._is_steered and (arrival := self._search(lenient=True)):
-            return arrival
-        self._object()
-        return self._unproven()
+        """Return the epoch's batches from `start`. Refuse or warn if they cannot be verified.
+
+        `may_be_stale` means that this process has read the run's data before, so its globals may
+        have advanced.
+        """
+        restorer, state, options = self._restorer, self._state, self._options
+        has_hidden_state = self._source.may_remember and not restorer.is_used
+        if options.exact_streams and (has_hidden_state or state.unsaved):
+            restorer.replay(force=not may_be_stale)
+        if not state.marks:
+            return self._seek_unverified()
+        # Changes outside the attributes cannot be undone, so the first attempt has to count.
+        if result := self._search(lenient=has_hidden_state and not state.branch):
+            return result
+        is_noisy = self._first_digest() != self._first_digest()
+        if is_noisy and (result := self._search(lenient=True)):
+            return result
+        if options.exact_streams and not restorer.has_replayed:
+            restorer.write_attributes(None)
+            restorer.replay(force=True)
+            if result := self._search(lenient=is_noisy):
+                return result
+        if self._values_may_differ and (result := self._search(lenient=True)):
+            return result
+        self._report_mismatch()
+        return self._seek_unverified()
 
     def _search(self, lenient: bool) -> SeekResult | None:
-        """If `lenient`, the same samples with other values will do."""
+        """Reach batch `start` by the stream's saved position, or else by skipping batches.
+
+        Return None if neither gives the saved batches.
+        With `lenient`, the same samples with other values are accepted.
+        """
         name, jumped = self._source.name, None
-        if self._at.position is not None:
-            with contextlib.suppress(Exception):  # Such as the position of another kind of stream.
-                jumped = peeked(self._jump())
+        if self._state.position is not None:
+            # The position may be that of another kind of stream.
+            with contextlib.suppress(Exception):
+                jumped = _peek(self._jump())
         if jumped is not None:
-            if self._proves({self._start: self._describe(jumped.first)}, lenient):
+            if self._matches_saved({self._start: self._digests(jumped.first_batch)}, lenient):
                 return jumped
-            if not self._care.exact_streams:
-                self._care.warn(
+            if not self._options.exact_streams:
+                self._options.warn(
                     f"The saved position of {name} leads to other samples than came next, so some "
                     "are lost or repeated. Recovery(exact_streams=True) would read it again from "
                     "its start."
                 )
                 return jumped
-        arrival = next(filter(None, self._skips(lenient)), None)
-        if arrival and jumped is not None:
-            self._care.note(f"The saved position of {name} is lossy, so it was read from its start")
-        return arrival
+        result = next(filter(None, self._skip_attempts(lenient)), None)
+        if result and jumped is not None:
+            self._options.note(
+                f"The saved position of {name} is lossy, so it was read from its start"
+            )
+        return result
 
-    def _skips(self, lenient: bool) -> Iterator[SeekResult | None]:
-        restorer, attributes, tried = self._restorer, self._at.attributes, []
-        found = restorer.found.digests
-        # Objects that stand as the run left them must go back. Others may be changed on purpose.
-        left = not self._is_changed or all(found.get(p) in a[:3] for p, a in attributes.items())
-        for force, own in product((left, not left, None), (False, True)):
+    def _skip_attempts(self, lenient: bool) -> Iterator[SeekResult | None]:
+        """Yield the result of skipping to `start` under each way to write the attributes."""
+        restorer, attributes, tried = self._restorer, self._state.attributes, []
+        digests = restorer.baseline.digests
+        # Objects that are as the run left them must be reset. Other changes may be intended.
+        force_first = not self._is_changed or all(
+            digests.get(path) in attribute[:3] for path, attribute in attributes.items()
+        )
+        for force, use_state_dict in product((force_first, not force_first, None), (False, True)):
             try:
-                restorer.write(force, own=own)
-            except Exception:  # It refuses the state of another kind of stream.
+                restorer.write_attributes(force, use_state_dict=use_state_dict)
+            except Exception:  # An object rejects the state of another kind of stream.
                 continue
             written = self._source.imprint()
-            if (way := (written.digests, own and any(map(is_own_state, found)))) not in tried:
-                tried.append(way)
-                if arrival := self._skip(restorer.open(), lenient):
-                    # What others have set since the pass began, such as weights, stays set.
-                    idle = attributes.keys() - written.differences(now := self._source.imprint())
-                    steered = [p for p in idle if found.get(p) == attributes[p].saved]
-                    restorer.found.put_back(now, steered, own=False)
-                yield arrival
+            attempt = written.digests, use_state_dict and any(map(is_own_state, digests))
+            if attempt not in tried:
+                tried.append(attempt)
+                if result := self._skip_to_start(restorer.open_epoch(), lenient):
+                    # What other code has set since the epoch began, such as weights, stays set.
+                    current = self._source.imprint()
+                    unchanged = attributes.keys() - written.differences(current)
+                    set_by_others = [
+                        path for path in unchanged if digests.get(path) == attributes[path].saved
+                    ]
+                    restorer.baseline.put_back(current, set_by_others, own=False)
+                yield result
 
-    def _skip(self, arrival: SeekResult, lenient: bool) -> SeekResult | None:
-        marks, read = self._at.marks, {}
+    def _skip_to_start(self, result: SeekResult, lenient: bool) -> SeekResult | None:
+        """Read up to batch `start`, and return the result if the batches match the saved ones."""
+        saved_digests, read_digests = self._state.marks, {}
         for number in range(self._start):
-            batch = self._restorer.next(arrival.batches)
-            if number in marks or number in self._at.fields:
-                read[number] = self._describe(batch)
-                if marks.get(number, read[number][0]) != read[number][0]:
+            batch = self._restorer.next_batch(result.batches)
+            if number in saved_digests or number in self._state.fields:
+                read_digests[number] = self._digests(batch)
+                if saved_digests.get(number, read_digests[number][0]) != read_digests[number][0]:
                     if not lenient:
                         return None
                 elif number == 0:
-                    self._is_steered = True  # It begins alike, so it is no other data.
-        if self._start in marks:
-            arrival = peeked(arrival, self._source)
-            read[self._start] = self._describe(arrival.first)
-        return arrival if self._proves(read, lenient) else None
+                    # It begins with the same batch, so it is the same data.
+                    self._values_may_differ = True
+        if self._start in saved_digests:
+            result = _peek(result, self._source)
+            read_digests[self._start] = self._digests(result.first_batch)
+        return result if self._matches_saved(read_digests, lenient) else None
 
-    def _proves(self, read: dict[int, BatchMarks], lenient: bool) -> bool:
-        at, source = self._at, self._source
-        pairs = [(at.fields[n], fields) for n, (_, fields) in read.items() if n in at.fields]
-        if all(at.marks.get(number, found) == found for number, (found, _) in read.items()):
+    def _matches_saved(self, read_digests: dict[int, BatchDigests], lenient: bool) -> bool:
+        """Return whether the batches that were read match the saved ones with the same numbers."""
+        state, source = self._state, self._source
+        pairs = [
+            (state.fields[n], fields)
+            for n, (_, fields) in read_digests.items()
+            if n in state.fields
+        ]
+        if all(
+            state.marks.get(number, digest) == digest
+            for number, (digest, _) in read_digests.items()
+        ):
             return True
-        same_indices = at.indices is not None and at.indices == source.indices
+        same_indices = state.indices is not None and state.indices == source.indices
         if lenient and (have_same_samples(pairs) or (same_indices and source.is_noisy())):
-            self._care.note(
+            self._options.note(
                 f"{source.name} goes on with the samples that were next. Their values differ from "
                 "one reading to another, as under unseeded augmentation."
             )
             return True
         return False
 
-    def _describe(self, batch: Any) -> BatchMarks:
-        return mark_of(batch), [] if batch is NONE else self._source.fields(batch)
+    def _digests(self, batch: Any) -> BatchDigests:
+        """Return the digest of a batch, and those of its fields."""
+        return _digest_or_end(batch), [] if batch is _NO_BATCH else self._source.fields(batch)
 
-    def _first_mark(self) -> int:
-        self._restorer.write(None, own=False)
-        return mark_of(self._restorer.next(self._restorer.open().batches))
+    def _first_digest(self) -> int:
+        """Return the digest of the epoch's first batch, read from the baseline state."""
+        self._restorer.write_attributes(None, use_state_dict=False)
+        return _digest_or_end(self._restorer.next_batch(self._restorer.open_epoch().batches))
 
     def _jump(self) -> SeekResult:
-        self._restorer.write(False, own=False)
-        opening, position = self._source.imprint(), self._at.position
+        """Start reading at batch `start`, by loading the stream's saved position."""
+        self._restorer.write_attributes(False, use_state_dict=False)
+        start_snapshot, position = self._source.imprint(), self._state.position
         batches = self._source.read(self._restorer.epoch, self._start, position)
-        return SeekResult(batches, opening, position)
+        return SeekResult(batches, start_snapshot, position)
 
-    def _unproven(self) -> SeekResult:
-        if self._at.position is not None:
-            with contextlib.suppress(Exception):  # It is the position of another kind of stream.
+    def _seek_unverified(self) -> SeekResult:
+        """Reach batch `start` by the saved position or by skipping, without verifying it."""
+        if self._state.position is not None:
+            # The position may be that of another kind of stream.
+            with contextlib.suppress(Exception):
                 return self._jump()
-        self._restorer.write(None, own=False)
-        arrival = self._restorer.open()
+        self._restorer.write_attributes(None, use_state_dict=False)
+        result = self._restorer.open_epoch()
         for _ in range(self._start):
-            self._restorer.next(arrival.batches)
-        return arrival
+            self._restorer.next_batch(result.batches)
+        return result
 
-    def _object(self) -> None:
-        what = (
+    def _report_mismatch(self) -> None:
+        """Refuse or warn of data that does not give the saved batches."""
+        problem = (
             f"{self._source.name} does not give the batches that it gave before batch "
             f"{self._start + 1:,}, so this epoch may repeat some samples and miss others"
         )
-        if self._at.branch and self._care.exact_streams:
+        if self._state.branch and self._options.exact_streams:
             raise ConfigError(
-                f"Cannot branch within an epoch: {what}. For other data, pass new_data=True."
+                f"Cannot branch within an epoch: {problem}. For other data, pass new_data=True."
             )
-        self._care.object(
-            what,
+        self._options.object(
+            problem,
             "Build it anew, as it was built then, and seed its order.",
         )
+
+
+def warn_of_changed_data(options: ResumeOptions, name: str) -> None:
+    """Warn that a branch's data is built differently, and so starts from its beginning."""
+    options.warn(
+        f"{name} is built differently than in the run it branches from, so it starts afresh. "
+        "If that is intended, pass new_data=True."
+    )
+
+
+def _peek(result: SeekResult, source: BatchSource | None = None) -> SeekResult:
+    """Return `result` with its first batch read. `source` gives the position before that batch."""
+    position = source.position() if source else result.position
+    first = next(result.batches, _NO_BATCH)
+    batches = iter(()) if first is _NO_BATCH else chain([first], result.batches)
+    return SeekResult(batches, result.start_snapshot, position, first)
+
+
+def _digest_or_end(batch: Any) -> int:
+    """Return the digest of a batch, or `END` for `_NO_BATCH`."""
+    return END if batch is _NO_BATCH else mark(batch)
