@@ -126,8 +126,8 @@ class SampleIndexer:
     def _unknown_indices_error(self, reason: str) -> ConfigError:
         """Return the error for a loader whose `__iter__` hides the sample indices."""
         return ConfigError(
-            f"output: the {type(self._loader).__name__} has an __iter__ of its own and {reason}, so "
-            "the samples' indices are unknown. Use a plain DataLoader, which may do both."
+            f"output: the {type(self._loader).__name__} has an __iter__ of its own and {reason}, "
+            "so the samples' indices are unknown. Use a plain DataLoader, which may do both."
         )
 
 
