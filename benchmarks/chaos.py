@@ -32,8 +32,8 @@ from pathlib import Path
 import harness
 import psutil
 import report
-from faults import stage, traces
-from faults.kinds import FREQUENT, KINDS, OF_DEVICES, OF_RAY_DATA, OUTAGE
+from faults import comparison, supervisor
+from faults.injectors import FREQUENT, KINDS, OF_DEVICES, OF_RAY_DATA, OUTAGE
 
 # Workers, strategy and `deterministic`. Without that, only one count of workers gives equal bits.
 SHAPES = [
@@ -109,7 +109,7 @@ def campaign(scratch, options):
     shapes = [shape for shape in shapes if options.strategy in (None, shape[1])]
     per_run = options.per_run or min(25, math.ceil(options.faults / 2))
     steps = per_run * STEPS_A_FAULT + SPARE_STEPS
-    server = stage.Server(scratch)
+    server = supervisor.Server(scratch)
     server.start()
 
     def launch(name, workers, strategy, deterministic, synced):
@@ -118,7 +118,7 @@ def campaign(scratch, options):
         settings |= {"ray_data": options.ray_data}
         print(f"{time.strftime('%X')} {name}: {settings}, {steps} steps")
         stall = options.stall_seconds or (30 if options.ray_data else 5)
-        run = stage.Run(scratch, server, name, steps=steps, stall_seconds=stall, **settings)
+        run = supervisor.Run(scratch, server, name, steps=steps, stall_seconds=stall, **settings)
         run.launch()
         return run
 
@@ -127,7 +127,7 @@ def campaign(scratch, options):
         name = f"unbroken-{workers}-{strategy}{'-synced' * synced}"
         run = launch(name, workers, strategy, deterministic, synced)
         run.finish()
-        return traces.read(run)
+        return comparison.read(run)
 
     hits = Counter()
     for number, (workers, strategy, deterministic, synced) in enumerate(cycle(shapes), 1):
@@ -137,7 +137,7 @@ def campaign(scratch, options):
         run = launch(f"run-{number}", workers, strategy, deterministic, synced)
         hits.update(torment(run, faults, per_run))
         run.finish()
-        traces.compare(traces.read(run), expected, lossy=strategy == "ddp")
+        comparison.compare(comparison.read(run), expected, lossy=strategy == "ddp")
         if not faults:
             return hits, number
 
@@ -156,14 +156,14 @@ def main():
         parser.error("--faults and --per-run must be at least 1")
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that we clear up.
-    stage.adopt_orphans()
+    supervisor.adopt_orphans()
     scratch, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     try:
         hits, runs = campaign(scratch, options)
     except BaseException as error:
         print(f"\nFAILED with seed {options.seed}. The logs are in {scratch}", flush=True)
-        if isinstance(error, stage.BrokenPromiseError):
+        if isinstance(error, supervisor.BrokenPromiseError):
             sys.exit(str(error))
         raise
     finally:

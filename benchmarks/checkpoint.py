@@ -64,7 +64,7 @@ def loop(training):
 
 def train(megabytes, workers, repeats):
     import models
-    import samples
+    import training_data
     from contenders.with_raytrainer import learner
     from torch.utils.data import DataLoader
 
@@ -80,7 +80,7 @@ def train(megabytes, workers, repeats):
         checkpoints=rt.Checkpoints(keep=(rt.KeepLast(1),)),
     )
     model = partial(models.mlp, *[width] * (LAYERS + 1))
-    trainer.fit(learner(model), DataLoader(samples.vectors(8, width), 8))
+    trainer.fit(learner(model), DataLoader(training_data.vectors(8, width), 8))
 
 
 def main():

@@ -1,6 +1,6 @@
 """What it costs to compute the global batch's result, beside `batch_scope="local"`.
 
-Both sides are raytrainer on two workers, timed in turns that `turns.py` describes. Where the loss
+Both sides are raytrainer on two workers, timed in turns that `interleaved_timing.py` describes. Where the loss
 is no plain mean or the model has BatchNorm, they compute different things, so their losses are not
 compared. A repeat launches both sides anew.
 """
@@ -9,9 +9,9 @@ import sys
 from statistics import median
 from typing import NamedTuple
 
+import interleaved_timing
 import report
 import steps
-import turns
 
 
 class Case(NamedTuple):
@@ -32,7 +32,7 @@ def measure(workload, options):
     """Return the milliseconds for a step in each turn, with the global and the local scope."""
     fields = {"workload": workload, "steps": CASES[workload].epoch_steps}
     runs = [fields | {"contender": name, "data": str(options.data.resolve())} for name in SIDES]
-    duels = [turns.duel(runs, options.blocks) for _ in range(options.repeats)]
+    duels = [interleaved_timing.duel(runs, options.blocks) for _ in range(options.repeats)]
     return [[ms for side in sides for ms in side.ms] for sides in zip(*duels, strict=True)]
 
 

@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
+import measurement
 import models
-import probes
 import report
-import samples
 import torch
+import training_data
 from contenders.with_raytrainer import learner
 from torch.utils.data import DataLoader
 from workloads import adamw
@@ -46,8 +46,11 @@ def workloads(tiny):
     shape = {"context": 1024, "width": 768, "layers": 12, "heads": 12, "vocabulary": 50304}
     if tiny:
         shape = {"context": 16, "width": 32, "layers": 2, "heads": 2}
-    gpt2 = partial(models.Transformer, **shape), partial(samples.text, context=shape["context"])
-    small = partial(models.mlp, 784, 512, 512, 10), partial(samples.vectors, width=784)
+    gpt2 = (
+        partial(models.Transformer, **shape),
+        partial(training_data.text, context=shape["context"]),
+    )
+    small = partial(models.mlp, 784, 512, 512, 10), partial(training_data.vectors, width=784)
     return {
         "gpt2": Workload(*gpt2, 16, 10 if tiny else 60, bf16=True, clip_norm=1.0),
         "small": Workload(*small, 128, 10 if tiny else 1000),
@@ -132,7 +135,7 @@ def measure(name, work, options):
     warmup = max(steps // 5, 5)
     dataset = work.dataset((warmup + steps) * work.batch_size)
     torch.manual_seed(0)
-    model, clock = work.model().to(options.device), probes.Clock(warmup, warmup + steps)
+    model, clock = work.model().to(options.device), measurement.Clock(warmup, warmup + steps)
     gc.collect()
     CONTENDERS[name](work, model, dataset, clock, options)
     with torch.no_grad():

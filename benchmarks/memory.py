@@ -14,7 +14,7 @@ MOST_SHARE = 0.55
 
 
 def growth(options):
-    first, last = harness.launch("contenders.weighed:long_run", steps=options.steps).records
+    first, last = harness.launch("contenders.memory_runs:long_run", steps=options.steps).records
     changes = {name: last["mb"][name] / mb - 1 for name, mb in first["mb"].items()}
     report.table(
         ["process", *(f"RSS at step {row['step']:,}, MB" for row in (first, last)), "growth"],
@@ -27,7 +27,7 @@ def growth(options):
 
 
 def zero1(options):
-    rows = harness.launch("contenders.weighed:strategies").records
+    rows = harness.launch("contenders.memory_runs:strategies").records
     whole = next(row["state_mb"] for row in rows if row["label"] == "ddp")
     rows.sort(key=lambda row: (row["label"], row["rank"]))
     report.table(
@@ -43,7 +43,8 @@ def zero1(options):
 
 def checkpointing(options):
     off, on = (
-        harness.launch("contenders.weighed:recomputing", on=on).records[0] for on in (False, True)
+        harness.launch("contenders.memory_runs:recomputing", on=on).records[0]
+        for on in (False, True)
     )
     report.table(
         ["grad_checkpointing", "peak RSS, MB", "over the imports, MB", "loss"],

@@ -23,7 +23,7 @@ def main():
         function, elastic = CONTENDERS[name]
         victim = len(seconds[name]) % harness.WORKERS
         rows = harness.launch(
-            f"contenders.dying:{function}", elastic=elastic, victim=victim
+            f"contenders.recovery_runs:{function}", elastic=elastic, victim=victim
         ).records
         (death,) = (row for row in rows if "died" in row)
         assert death["workers"] == harness.WORKERS, f"{name} had {death['workers']} workers"

@@ -18,7 +18,9 @@ MEMORY = [("ddp", 1), ("zero1", 1), ("main", 1), ("fsdp", 1), ("fsdp", 4)]
 
 
 def step(options):
-    rows = harness.launch("contenders.sharded:in_turns", torchrun=True, turns=options.turns).records
+    rows = harness.launch(
+        "contenders.sharding_runs:in_turns", torchrun=True, turns=options.turns
+    ).records
     for what in ("step", "pause"):
         ms = {name: [row[what][name] * 1e3 for row in rows[1:]] for name in rows[0][what]}
         ratios = {
@@ -31,7 +33,7 @@ def step(options):
 
 
 def spares(options):
-    (row,) = harness.launch("contenders.sharded:with_spares").records
+    (row,) = harness.launch("contenders.sharding_runs:with_spares").records
     share = f"{sum(row['copies']) / row['seconds']:.2%}"
     each = report.spread([seconds * 1e3 for seconds in row["copies"]], 0)
     report.table(["spare copies", "ms each", "share"], [[len(row["copies"]), each, share]])
@@ -40,7 +42,7 @@ def spares(options):
 def recovery(options):
     seconds = []
     for victim in range(3):
-        died, stepped = harness.launch("contenders.sharded:dying", victim=victim).records
+        died, stepped = harness.launch("contenders.sharding_runs:dying", victim=victim).records
         seconds.append(stepped["time"] - died["time"])
     report.table(["death to the next step, s"], [[report.spread(seconds)]])
 
@@ -49,7 +51,7 @@ def memory(options):
     rows = []
     for strategy, times in MEMORY:
         case = {"strategy": strategy, "times": times, "storage_path": options.storage_path}
-        found = harness.launch("contenders.sharded:peaks", **case).records
+        found = harness.launch("contenders.sharding_runs:peaks", **case).records
         rows.append([strategy, f"{0.4 * times:.1f}", *(f"{row['gb']:.2f}" for row in found)])
     columns = ["a fresh worker", "a resumed one", "any other process", "with result.model"]
     report.table(["peak GB", "weights", *columns], rows)

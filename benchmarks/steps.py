@@ -1,7 +1,7 @@
 """The time and memory of a training step, beside hand-written DDP and other trainers.
 
 All get the same model, weights, data, order, global batch and AdamW, and one thread a worker.
-Each contender is timed against its baseline, in turns that `turns.py` describes. All of a run's
+Each contender is timed against its baseline, in turns that `interleaved_timing.py` describes. All of a run's
 time counts, with loading, logging and the ends of epochs. `plain` and `raytrainer-local`
 (workers=0) are one process; the others are two workers. `--only` takes contenders, workloads or
 both. A repeat launches both sides anew.
@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from statistics import median
 
+import interleaved_timing
 import report
-import turns
 
 EPOCH_STEPS = {"mlp": 2000, "fashion": 468, "cnn": 150, "transformer": 60}
 AGAINST_DDP = ("floor", "raytrainer", "raytrainer-tcp", "accelerate", "ray-train", "lightning")
@@ -37,9 +37,11 @@ def measure(names, workload, options, paths=(None, None), **fields):
         sys.exit(f"--data: {options.data} lacks Fashion-MNIST's train-*-ubyte.gz files")
     fields |= {"workload": workload, "steps": EPOCH_STEPS[workload]}
     runs = [fields | {"contender": name, "data": str(options.data.resolve())} for name in names]
-    sides = [turns.Side([], []) for _ in names]
+    sides = [interleaved_timing.Side([], []) for _ in names]
     for _ in range(options.repeats):
-        for side, found in zip(sides, turns.duel(runs, options.blocks, paths), strict=True):
+        for side, found in zip(
+            sides, interleaved_timing.duel(runs, options.blocks, paths), strict=True
+        ):
             side.ms.extend(found.ms)
             side.records.extend(found.records)
     losses = [row["loss"] for side in sides for row in side.records]

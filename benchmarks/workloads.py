@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import harness
+import measurement
 import models
-import probes
-import samples
 import timeline
 import torch
+import training_data
 from torch.utils.data import DataLoader, DistributedSampler
 
 _LR = 3e-4
@@ -24,18 +24,20 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload(partial(models.mlp, 48, 160, 10), lambda n, _: samples.vectors(n, 48), 64),
-    "fashion": Workload(partial(models.mlp, 784, 448, 448, 10), samples.fashion, 128),
-    "cnn": Workload(models.cnn, samples.fashion, 64),
+    "mlp": Workload(
+        partial(models.mlp, 48, 160, 10), lambda n, _: training_data.vectors(n, 48), 64
+    ),
+    "fashion": Workload(partial(models.mlp, 784, 448, 448, 10), training_data.fashion, 128),
+    "cnn": Workload(models.cnn, training_data.fashion, 64),
     "transformer": Workload(
         partial(models.Transformer, context=64, width=128, layers=2, heads=4),
-        lambda n, _: samples.text(n, 64),
+        lambda n, _: training_data.text(n, 64),
         32,
     ),
 }
 WORKLOADS["cnn-batch-norm"] = replace(WORKLOADS["cnn"], model=partial(models.cnn, batch_norm=True))
 WORKLOADS["transformer-padded"] = replace(
-    WORKLOADS["transformer"], dataset=lambda n, _: samples.padded_text(n, 64)
+    WORKLOADS["transformer"], dataset=lambda n, _: training_data.padded_text(n, 64)
 )
 
 
@@ -60,7 +62,7 @@ class Run:
 
     def baseline_mb(self):
         """Taking it costs time, which a run that is timed from launch to exit must not lose."""
-        return probes.baseline_mb() if self.endless else None
+        return measurement.baseline_mb() if self.endless else None
 
     def model(self):
         self.baseline_mb()
@@ -93,7 +95,7 @@ class Stopwatch:
         self._run, self._model, self._step = run, model, 0
         self._ends = None
         if run.endless:
-            probes.reset_peak()
+            measurement.reset_peak()
             self._ends = None if rank else timeline.create(harness.folder())
 
     def tick(self):
@@ -101,7 +103,7 @@ class Stopwatch:
             self._ends[self._step] = time.monotonic()
         self._step += 1
         if self._step == self._run.steps:
-            memory = {"peak_mb": probes.peak_mb(), "baseline_mb": self._run.baseline_mb()}
+            memory = {"peak_mb": measurement.peak_mb(), "baseline_mb": self._run.baseline_mb()}
             with torch.no_grad():
                 loss = models.loss_of(self._model.eval(), self._run.dataset(4).tensors).item()
             self._model.train()

@@ -3,8 +3,8 @@
 import harness
 
 MODULES = {
-    "ddp": "by_hand",
-    "floor": "by_hand",
+    "ddp": "with_pytorch",
+    "floor": "with_pytorch",
     "raytrainer": "with_raytrainer",
     "raytrainer-tcp": "with_raytrainer",
     "raytrainer-zero1": "with_raytrainer",
@@ -14,7 +14,7 @@ MODULES = {
     "accelerate": "with_accelerate",
     "lightning": "with_lightning",
     "ray-train": "with_ray_train",
-    "plain": "by_hand",
+    "plain": "with_pytorch",
     "raytrainer-local": "with_raytrainer",
 }
 

@@ -4,7 +4,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch.utils.data import DataLoader
 from workloads import Run
 
-from contenders.by_hand import TUNED_DDP, loop
+from contenders.with_pytorch import TUNED_DDP, loop
 
 
 def train(run):

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from models import loss_of
 from workloads import Run, Stopwatch
 
-from contenders.by_hand import TUNED_DDP
+from contenders.with_pytorch import TUNED_DDP
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 

@@ -15,7 +15,7 @@ from ray.train.torch import TorchTrainer
 from torch.nn.parallel import DistributedDataParallel
 from workloads import Run, adamw
 
-from contenders.by_hand import TUNED_DDP, in_group, update
+from contenders.with_pytorch import TUNED_DDP, in_group, update
 
 
 def trainer(on_worker, config, **run_options):

@@ -7,18 +7,18 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-import samples
 import torch
 import torch.nn.functional as F
+import training_data
 from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import DataLoader, random_split
 from torchmetrics import Accuracy
 
 import raytrainer as rt
-from faults import pipelines
-from faults.ambush import Ambush
-from faults.pace import Pace, Progress
+from faults import ray_datasets
+from faults.injection_callback import Ambush
+from faults.throttle import Pace, Progress
 
 SAVE_STEPS, EPOCH_STEPS = 15, 47
 
@@ -88,9 +88,9 @@ def data(ray_data):
     An epoch's last batch is so short that a deterministic run leaves a worker without a piece.
     """
     if ray_data:
-        pipelines.write(folder := Path.cwd() / "rows")
-        return partial(pipelines.train, folder), pipelines.valid, pipelines.EPOCH_STEPS
-    train, valid = random_split(samples.vectors(1300, 16), [741, 559], torch.Generator())
+        ray_datasets.write(folder := Path.cwd() / "rows")
+        return partial(ray_datasets.train, folder), ray_datasets.valid, ray_datasets.EPOCH_STEPS
+    train, valid = random_split(training_data.vectors(1300, 16), [741, 559], torch.Generator())
     return DataLoader(train, 16, shuffle=True), DataLoader(valid, 64), EPOCH_STEPS
 
 

@@ -13,7 +13,7 @@ import processes
 import psutil
 
 from faults.points import POINTS, Trap
-from faults.stage import BrokenPromiseError
+from faults.supervisor import BrokenPromiseError
 from raytrainer.run import open_run
 
 SEATED = "TrainWorker.train"  # A worker that is still starting has another title.

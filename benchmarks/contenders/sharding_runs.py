@@ -14,9 +14,9 @@ from pathlib import Path
 import harness
 import models
 import processes
-import samples
 import torch
 import torch.distributed as dist
+import training_data
 from sharding import SHAPE
 from torch.utils.data import DataLoader
 from workloads import adamw
@@ -32,7 +32,7 @@ def learner(model=transformer, **options):
 
 
 def text(steps):
-    return DataLoader(samples.text(steps * BATCH, SHAPE["context"]), BATCH)
+    return DataLoader(training_data.text(steps * BATCH, SHAPE["context"]), BATCH)
 
 
 def timed(work):
@@ -191,7 +191,7 @@ def peaks(strategy, times, storage_path):
             strategy=strategy,
             recovery=rt.Recovery(spare_every=rt.Every(steps=2)),
             checkpoints=rt.Checkpoints(keep=rt.KeepLast(1)),
-        ).fit(own, DataLoader(samples.vectors(32, 2000), 8))
+        ).fit(own, DataLoader(training_data.vectors(32, 2000), 8))
         harness.record(gb=highest["worker"])
     harness.record(gb=max(highest["other"], _peak("self")))
     assert result.model is not None

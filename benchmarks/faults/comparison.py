@@ -5,7 +5,7 @@ import json
 from itertools import zip_longest
 from pathlib import Path
 
-from faults.stage import BrokenPromiseError
+from faults.supervisor import BrokenPromiseError
 from raytrainer.run import open_run
 
 _TIMED = ("system/", "step/samples_per_second")  # No two runs agree on these values.

@@ -70,7 +70,7 @@ def measure(storage_path, repeats):
 def main():
     parser = report.parser(__doc__, repeats=3)
     parser.add_argument("--storage-path", default="runs", help="a URI; else a scratch folder")
-    records = harness.launch("commands:measure", **vars(parser.parse_args())).records
+    records = harness.launch("cli_latency:measure", **vars(parser.parse_args())).records
     rows = [
         [command, report.spread([row["seconds"] for row in records if row["command"] == command])]
         for command in ("show", "stop", "watch")

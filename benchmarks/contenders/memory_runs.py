@@ -4,12 +4,12 @@ import os
 from functools import partial
 
 import harness
+import measurement
 import models
-import probes
 import processes
 import psutil
-import samples
 import torch
+import training_data
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
@@ -51,7 +51,7 @@ class Weighing(rt.Callback):
         self._label = label
 
     def on_start(self, context):
-        probes.reset_peak()
+        measurement.reset_peak()
 
     def on_epoch_end(self, context):
         state = [value for each in context.optimizer.state.values() for value in each.values()]
@@ -59,8 +59,8 @@ class Weighing(rt.Callback):
             label=self._label,
             rank=context.rank,
             state_mb=sum(value.nbytes for value in state) / 1e6,
-            peak_mb=probes.peak_mb(),
-            added_mb=probes.peak_mb() - probes.baseline_mb(),
+            peak_mb=measurement.peak_mb(),
+            added_mb=measurement.peak_mb() - measurement.baseline_mb(),
             loss=context.history[-1]["train/loss"],
         )
 
@@ -73,7 +73,7 @@ def long_run(steps):
     tiny = learner(
         partial(models.mlp, 8, 10), optimizer=lambda model: torch.optim.SGD(model.parameters())
     )
-    train, valid = samples.vectors(8000, 8), samples.vectors(256, 8)
+    train, valid = training_data.vectors(8000, 8), training_data.vectors(256, 8)
     trainer.fit(tiny, DataLoader(train, 8, shuffle=True), DataLoader(valid, 64))
 
 
@@ -83,11 +83,11 @@ def strategies():
             trainer = rt.Trainer(
                 workers=2, strategy=strategy, callbacks=[Weighing(strategy)], **BARE
             )
-            trainer.fit(learner(TRANSFORMER), DataLoader(samples.text(4, CONTEXT), 2))
+            trainer.fit(learner(TRANSFORMER), DataLoader(training_data.text(4, CONTEXT), 2))
 
 
 def recomputing(on):
-    probes.baseline_mb()
+    measurement.baseline_mb()
     trainer = rt.Trainer(workers=0, callbacks=[Weighing(on)], **BARE)
-    data = DataLoader(samples.text(32, CONTEXT), 16)
+    data = DataLoader(training_data.text(32, CONTEXT), 16)
     trainer.fit(learner(TRANSFORMER, grad_checkpointing=on), data)

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import Run, adamw
 
 import raytrainer as rt
-from contenders import by_hand, with_raytrainer
+from contenders import with_pytorch, with_raytrainer
 
 DEATH_STEP = 200
 RUN = Run("", "mlp", steps=DEATH_STEP + 20)
@@ -62,7 +62,7 @@ def _on_worker(victim):
     from ray import train
 
     rank, workers = train.get_context().get_world_rank(), train.get_context().get_world_size()
-    model = DistributedDataParallel(RUN.model(), **by_hand.TUNED_DDP)
+    model = DistributedDataParallel(RUN.model(), **with_pytorch.TUNED_DDP)
     optimizer, done = adamw(model), 0
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
@@ -70,7 +70,7 @@ def _on_worker(victim):
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
     for step, batch in enumerate(islice(RUN.loader(rank, workers), done, None), done + 1):
-        by_hand.update(model, optimizer, batch)
+        with_pytorch.update(model, optimizer, batch)
         if step == DEATH_STEP:
             with tempfile.TemporaryDirectory() as folder:
                 torch.save((model.state_dict(), optimizer.state_dict(), step), f"{folder}/state.pt")

@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import samples
 import torch
+import training_data
 
 import raytrainer as rt
 
@@ -17,7 +17,7 @@ _KEPT_ROWS, _FILES = 16 * (EPOCH_STEPS - 1) + 5, 8
 def write(folder):
     """Write the same files whenever it is called. The filter drops the rows with an odd id."""
     folder.mkdir(exist_ok=True)
-    inputs, labels = (each.numpy() for each in samples.vectors(2 * _KEPT_ROWS, 16).tensors)
+    inputs, labels = (each.numpy() for each in training_data.vectors(2 * _KEPT_ROWS, 16).tensors)
     for number, ids in enumerate(np.array_split(np.arange(len(labels)), _FILES)):
         columns = {"id": ids, "values": inputs[ids].tolist(), "label": labels[ids]}
         pq.write_table(pa.table(columns), folder / f"{number}.parquet")
@@ -39,7 +39,7 @@ def train(folder):
 def valid():
     import ray.data
 
-    pairs = samples.vectors(559, 16)
+    pairs = training_data.vectors(559, 16)
     rows = [{"inputs": inputs.numpy(), "label": int(label)} for inputs, label in pairs]
     blocks = ray.data.from_items(rows, override_num_blocks=3)
     return rt.RayData(blocks, batch_size=64, collate_fn=_pair)

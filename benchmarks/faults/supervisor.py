@@ -16,7 +16,7 @@ import harness
 import processes
 import psutil
 
-from faults.pace import Pace
+from faults.throttle import Pace
 
 PATIENCE_SECONDS = 300
 _PR_SET_CHILD_SUBREAPER = 36

@@ -127,7 +127,8 @@ def main():
     table = []
     for name in report.chosen(SIZES, options.only):
         runs = [
-            harness.launch("growth:measure", name=name).records[0] for _ in range(options.repeats)
+            harness.launch("run_size_scaling:measure", name=name).records[0]
+            for _ in range(options.repeats)
         ]
         small, large = ([run[size] for run in runs] for size in ("small", "large"))
         growth = median(run["large"] / run["small"] for run in runs)

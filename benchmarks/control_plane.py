@@ -225,7 +225,7 @@ def main():
     parser.add_argument("--workers", type=int, default=256, help="default: %(default)s")
     parser.add_argument("--seconds", type=float, default=10, help="of ordinary traffic, and floods")
     options = parser.parse_args()
-    show(options.workers, *harness.launch("scale:simulate", **vars(options)).records)
+    show(options.workers, *harness.launch("control_plane:simulate", **vars(options)).records)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def time_parts():
 
 
 def parts():
-    rows = harness.launch("link:time_parts", torchrun=True).records
+    rows = harness.launch("slow_network:time_parts", torchrun=True).records
     return {name: median(row[name] for row in rows) for name in rows[0]}
 
 
