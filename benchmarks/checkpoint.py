@@ -1,8 +1,11 @@
-"""How long training pauses for a checkpoint, beside one memory copy and `torch.save` with fsync.
+"""Measure how long training pauses for a checkpoint, against a memory copy and `torch.save`.
 
-The state is an MLP's weights and AdamW's two moments. Worker 0 times all in turn, each while
-nothing is being written. A copy into new memory is what `clone` does; one into used memory has
-no page faults, but needs room for a second state all the time.
+The state is an MLP's weights and AdamW's two moments. Rank 0 times each method in turn, while
+nothing is being written; `torch.save` is timed with its fsync. A copy into new memory is what
+`clone` does. A copy into used memory has no page faults, but needs room for a second state all the
+time.
+
+    python benchmarks/checkpoint.py --megabytes 500
 """
 
 import math
@@ -16,15 +19,17 @@ import report
 LAYERS = 10
 
 
-def seconds(work):
-    began = time.perf_counter()
-    kept = work()  # Freeing it is not part of the work.
-    elapsed = time.perf_counter() - began
-    del kept
+def time_call(work):
+    """Return the seconds that `work()` takes."""
+    start = time.perf_counter()
+    result = work()  # Keep the result, so that freeing it is not timed.
+    elapsed = time.perf_counter() - start
+    del result
     return elapsed
 
 
 def save_with_fsync(tensors):
+    """Write the tensors with `torch.save`, and flush them to disk."""
     import torch
 
     with open(harness.folder() / "state.pt", "wb") as file:
@@ -33,36 +38,41 @@ def save_with_fsync(tensors):
         os.fsync(file.fileno())
 
 
-def time_the_others(training):
+def time_baselines(training):
+    """Return the seconds of each baseline on the training's state, and its size in bytes."""
     moments = (value for state in training.optimizer.state.values() for value in state.values())
     tensors = [*training.model.state_dict().values(), *moments]
     used = [tensor.clone() for tensor in tensors]
     pairs = list(zip(used, tensors, strict=True))
-    others = {
-        "copy into new memory": seconds(lambda: [tensor.clone() for tensor in tensors]),
-        "copy into used memory": seconds(lambda: [to.copy_(tensor) for to, tensor in pairs]),
-        "torch.save with fsync": seconds(lambda: save_with_fsync(tensors)),
+    baselines = {
+        "copy into new memory": time_call(lambda: [tensor.clone() for tensor in tensors]),
+        "copy into used memory": time_call(
+            lambda: [target.copy_(tensor) for target, tensor in pairs]
+        ),
+        "torch.save with fsync": time_call(lambda: save_with_fsync(tensors)),
     }
     (harness.folder() / "state.pt").unlink()
-    return others, sum(tensor.nbytes for tensor in tensors)
+    return baselines, sum(tensor.nbytes for tensor in tensors)
 
 
 def loop(training):
+    """Train and save each epoch, and record the save's pause together with the baselines' times."""
     import raytrainer as rt
 
     folder = harness.folder() / "runs" / "pause"
     while not training.should_stop():
         training.train()
-        pause = seconds(partial(training.save, force=True))
+        pause = time_call(partial(training.save, force=True))
         if rt.context().rank == 0:
-            while [each.step for each in rt.open_run(folder).checkpoints] != [training.step]:
+            while [saved.step for saved in rt.open_run(folder).checkpoints] != [training.step]:
                 time.sleep(0.05)
-            time.sleep(0.5)  # The one before loses its manifest first, and its other files next.
-            others, size = time_the_others(training)
-            harness.record(seconds={"raytrainer": pause, **others}, mb=size / 1e6)
+            time.sleep(0.5)  # Pruning removes the old manifest first, and the other files later.
+            baselines, size = time_baselines(training)
+            harness.record(seconds={"raytrainer": pause, **baselines}, mb=size / 1e6)
 
 
 def train(megabytes, workers, repeats):
+    """Train an MLP with `megabytes` of state for `repeats` epochs, under the timing loop."""
     import models
     import training_data
     from contenders.with_raytrainer import learner
@@ -84,6 +94,7 @@ def train(megabytes, workers, repeats):
 
 
 def main():
+    """Launch the training, and print the time of each method."""
     parser = report.parser(__doc__, repeats=5)
     parser.add_argument("--megabytes", type=float, default=500, help="default: %(default)s")
     parser.add_argument("--workers", type=int, default=harness.WORKERS)

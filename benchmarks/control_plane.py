@@ -1,8 +1,11 @@
-"""The real coordinator and metrics actors under many simulated workers.
+"""Measure the real coordinator and metrics actors under many simulated workers.
 
-A simulated worker is a real worker's link and outbox, with their threads, and no training. They
-all share one process, so every time here includes their waiting for each other. The actors' CPU
-time does not, and the cost of a larger run is worked out from that.
+A simulated worker has a real worker's control client and event buffer, with their threads, and does
+no training. All share one process, so every latency includes their waiting for each other. The
+actors' CPU time does not, and the cost for 1,024 workers is extrapolated from it. There is no
+baseline.
+
+    python benchmarks/control_plane.py --workers 256
 """
 
 import os
@@ -24,26 +27,32 @@ from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.recorder import RecorderConfig
 from raytrainer.tracking.timers import ActivityTimer
 
+# CALL is the ID of the simulated `fit` call, and GENERATION that of its one set of workers.
 CALL, GENERATION, STALL_SECONDS = "scale", 1, 600
 REPORT_SECONDS = 2.0
-STEPS_A_SECOND = 100
-FLOOD_LOT = 100
-LARGER = 1024
+STEPS_PER_SECOND = 100
+FLOOD_BATCH_SIZE = 100
+EXTRAPOLATED_WORKERS = 1024
 
 
-class Simulated:
-    def __init__(self, rank, workers, contacts):
+class SimulatedWorker:
+    """Sends heartbeats and periodic reports like a real worker, without training."""
+
+    def __init__(self, rank, workers, handles):
         from raytrainer.runtime.ray.worker_client import RayControlClient
 
-        self.link = RayControlClient(str(rank), contacts, ActivityTimer(), threading.Event())
-        self.outbox = EventBuffer(CALL, self.link.send)
-        self.outbox.seat(rank, GENERATION)
+        self.control_client = RayControlClient(
+            str(rank), handles, ActivityTimer(), threading.Event()
+        )
+        self.event_buffer = EventBuffer(CALL, self.control_client.send)
+        self.event_buffer.seat(rank, GENERATION)
         self._rank = rank
-        self._due = time.monotonic() + REPORT_SECONDS * rank / workers
-        self.outbox.report = self._report
-        self._listening = self.link.listen(GENERATION, lambda: None)
+        self._next_report_time = time.monotonic() + REPORT_SECONDS * rank / workers
+        self.event_buffer.report = self._report_if_due
+        self._stop_listening = self.control_client.listen(GENERATION, lambda: None)
 
-    def reading(self):
+    def make_report(self):
+        """Return a worker report of typical size, with made-up values."""
         readings = dict.fromkeys(("cpu_percent", "memory_mb", "gpu_percent", "gpu_power_w"), 1.0)
         phases = {"loading": 0.1, "computing": 1.7, "waiting": 0.2}
         return ev.WorkerReport(
@@ -51,18 +60,20 @@ class Simulated:
         )
 
     def close(self):
-        self._listening.set()
-        self.outbox.close()
+        """Stop the heartbeats, and close the event buffer."""
+        self._stop_listening.set()
+        self.event_buffer.close()
 
-    def _report(self):
-        if time.monotonic() < self._due:
+    def _report_if_due(self):
+        """Return a report if one is due, or else None."""
+        if time.monotonic() < self._next_report_time:
             return None
-        self._due = time.monotonic() + REPORT_SECONDS
-        return self.reading()
+        self._next_report_time = time.monotonic() + REPORT_SECONDS
+        return self.make_report()
 
 
-class Crowd:
-    """The two actors, the workers, and a driver that gives orders and fetches the events."""
+class SimulatedRun:
+    """Runs the two actors, the simulated workers, and a driver thread that fetches events."""
 
     def __init__(self, count):
         import ray
@@ -74,46 +85,51 @@ class Crowd:
         self._get, self.received, self._step = ray.get, Counter(), 0
         self._coordinator = ray.remote(StepCoordinator).options(max_concurrency=100_000).remote()
         self._metrics = ray.remote(MetricsActor).remote()
-        origin = ImportPaths.here(with_sources=False)
-        recording = RecorderConfig(CALL, Files.at(harness.folder() / "run"))
-        payload = PickledJob(origin, *pack(recording, None, {}))
+        import_paths = ImportPaths.here(with_sources=False)
+        recorder_config = RecorderConfig(CALL, Files.at(harness.folder() / "run"))
+        payload = PickledJob(import_paths, *pack(recorder_config, None, {}))
         ray.get(self._metrics.open.remote(CALL, payload, active=True, started=False))
         ray.get(self._metrics.exchange.remote([ev.WorkersChanged(workers=count, reason="Start")]))
-        self._orders = DriverCommand(CALL, GENERATION, frozenset(map(str, range(count))))
-        ray.get(self.direct())
+        self._command = DriverCommand(CALL, GENERATION, frozenset(map(str, range(count))))
+        ray.get(self.send_command())
         actors = self._coordinator, self._metrics
-        contacts = ServiceHandles(
-            CALL, *actors, origin.node, beat_seconds(count, STALL_SECONDS), STALL_SECONDS
+        handles = ServiceHandles(
+            CALL, *actors, import_paths.node, beat_seconds(count, STALL_SECONDS), STALL_SECONDS
         )
-        self.workers = [Simulated(rank, count, contacts) for rank in range(count)]
+        self.workers = [SimulatedWorker(rank, count, handles) for rank in range(count)]
         self._closed = threading.Event()
         self._driver = threading.Thread(target=self._drive, daemon=True)
         self._driver.start()
 
-    def direct(self, **changes):
-        self._orders = replace(self._orders, **changes)
-        return self._coordinator.direct.remote(self._orders, STALL_SECONDS / 2)
+    def send_command(self, **changes):
+        """Send the coordinator the driver command with `changes`, and return the call's ref."""
+        self._command = replace(self._command, **changes)
+        return self._coordinator.direct.remote(self._command, STALL_SECONDS / 2)
 
-    def fetch(self):
+    def fetch_events(self):
+        """Fetch the pending events from the metrics actor, and count them by type."""
         for event in self._get(self._metrics.exchange.remote([])):
             self.received[type(event)] += 1
 
     def close(self):
+        """Stop the driver thread and the simulated workers."""
         self._closed.set()
         self._driver.join()
         for worker in self.workers:
             worker.close()
 
     def _drive(self):
+        """Emit step records from rank 0 and fetch the events, four times a second."""
         while not self._closed.wait(0.25):
-            for _ in range(STEPS_A_SECOND // 4):
+            for _ in range(STEPS_PER_SECOND // 4):
                 self._step += 1
                 step = ev.StepRecord(self._step, 1, time.time(), 1.0, 0.1, 1.0, 64, 1.0, False)
-                self.workers[0].outbox.step(step)
-            self.fetch()
+                self.workers[0].event_buffer.step(step)
+            self.fetch_events()
 
 
 def wait_until(condition):
+    """Poll until `condition()` is true, and fail after five minutes."""
     deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline, "The actors do not answer"
@@ -121,111 +137,138 @@ def wait_until(condition):
 
 
 def cpu_seconds(name):
+    """Return the CPU seconds that the actor called `name` has used."""
     (process,) = processes.actors(os.getpid(), name)
     return sum(process.cpu_times()[:2])
 
 
-def at_rest(crowd, seconds):
-    """What the ordinary traffic costs each actor."""
+def measure_ordinary_load(run, seconds):
+    """Return each actor's share of a core, and the reports per second, in ordinary traffic."""
     names = "StepCoordinator", "MetricsActor"
-    before, began = [cpu_seconds(name) for name in names], time.monotonic()
-    reports = crowd.received[ev.WorkerReport]
+    before, start = [cpu_seconds(name) for name in names], time.monotonic()
+    reports = run.received[ev.WorkerReport]
     time.sleep(seconds)
-    elapsed = time.monotonic() - began
-    shares = [(cpu_seconds(name) - was) / elapsed for name, was in zip(names, before, strict=True)]
-    return {"shares": shares, "reports": (crowd.received[ev.WorkerReport] - reports) / elapsed}
+    elapsed = time.monotonic() - start
+    shares = [
+        (cpu_seconds(name) - cpu_before) / elapsed
+        for name, cpu_before in zip(names, before, strict=True)
+    ]
+    return {"shares": shares, "reports": (run.received[ev.WorkerReport] - reports) / elapsed}
 
 
-def meeting(crowd):
-    """An order is in force as soon as one worker has heard it, since its vote calls all."""
-    links = [worker.link for worker in crowd.workers]
-    ask = partial(links[0].verdict, [SyncRequest()])
-    began = time.perf_counter()
-    assert not ask().regroup
-    ordered = time.perf_counter()
-    crowd.direct(regroup=True)
-    wait_until(lambda: any(link.meet for link in links))
-    assert ask().regroup
+def measure_control_sync(run):
+    """Return the seconds that a decision takes, and that a driver command takes to spread.
+
+    A command takes effect as soon as one worker has received it, since that worker's step status
+    calls all ranks to a control sync.
+    """
+    clients = [worker.control_client for worker in run.workers]
+    request_decision = partial(clients[0].verdict, [SyncRequest()])
+    start = time.perf_counter()
+    assert not request_decision().regroup
+    commanded = time.perf_counter()
+    run.send_command(regroup=True)
+    wait_until(lambda: any(client.meet for client in clients))
+    assert request_decision().regroup
     decided = time.perf_counter()
-    wait_until(lambda: all(link.meet for link in links))
-    heard = time.perf_counter()
-    crowd.direct(regroup=False)
-    wait_until(lambda: not any(link.meet for link in links))
+    wait_until(lambda: all(client.meet for client in clients))
+    received = time.perf_counter()
+    run.send_command(regroup=False)
+    wait_until(lambda: not any(client.meet for client in clients))
     time.sleep(0.3)
-    return {"asked": ordered - began, "ordered": decided - ordered, "heard": heard - ordered}
+    return {
+        "decision": commanded - start,
+        "command_to_decision": decided - commanded,
+        "command_to_all": received - commanded,
+    }
 
 
-def flood(crowd, lot, seconds):
-    """Events a second, when every worker sends `lot` of them as soon as the last have arrived."""
-    began, sent = time.perf_counter(), []
+def measure_event_throughput(run, batch_size, seconds):
+    """Return the events per second when each worker sends `batch_size` of them at a time.
+
+    A worker sends its next batch as soon as the last has arrived.
+    """
+    start, sent = time.perf_counter(), []
 
     def send(worker):
-        while time.perf_counter() - began < seconds:
-            for _ in range(lot):
-                worker.outbox.put(worker.reading())
-            worker.outbox.flush(seconds=300)
-            sent.append(lot)
+        while time.perf_counter() - start < seconds:
+            for _ in range(batch_size):
+                worker.event_buffer.put(worker.make_report())
+            worker.event_buffer.flush(seconds=300)
+            sent.append(batch_size)
 
-    threads = [threading.Thread(target=send, args=(worker,)) for worker in crowd.workers]
+    threads = [threading.Thread(target=send, args=(worker,)) for worker in run.workers]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    return sum(sent) / (time.perf_counter() - began)
+    return sum(sent) / (time.perf_counter() - start)
 
 
 def simulate(workers, seconds, repeats):
+    """Start a simulated run on a local Ray, and record all the measurements."""
     with harness.local_ray():
-        crowd = Crowd(workers)
-        wait_until(lambda: crowd.received[ev.WorkerReport] >= 2 * workers)
-        rest = at_rest(crowd, seconds)
-        meetings = [meeting(crowd) for _ in range(repeats)]
-        floods = [flood(crowd, lot, seconds / 2) for lot in (1, FLOOD_LOT)]
-        harness.record(**rest, meetings=meetings, floods=floods)
-        crowd.close()
+        run = SimulatedRun(workers)
+        wait_until(lambda: run.received[ev.WorkerReport] >= 2 * workers)
+        load = measure_ordinary_load(run, seconds)
+        syncs = [measure_control_sync(run) for _ in range(repeats)]
+        floods = [
+            measure_event_throughput(run, batch_size, seconds / 2)
+            for batch_size in (1, FLOOD_BATCH_SIZE)
+        ]
+        harness.record(**load, syncs=syncs, floods=floods)
+        run.close()
 
 
-def show(workers, found):
+def print_results(workers, results):
+    """Print the measurements, and their extrapolation to a larger run."""
+
     def ms(name):
-        return report.spread([each[name] * 1e3 for each in found["meetings"]], 1)
+        return report.spread([sync[name] * 1e3 for sync in results["syncs"]], 1)
 
-    (coordinator, metrics), (singly, in_lots) = found["shares"], found["floods"]
+    (coordinator, metrics), (singly, batched) = results["shares"], results["floods"]
     report.table(
         [f"{workers:,} workers", "measured"],
         [
-            ["a meeting's verdict, ms", ms("asked")],
-            ["from the driver's order to its verdict, ms", ms("ordered")],
-            ["until every worker has heard the order, ms", ms("heard")],
-            ["ordinary reports a second", f"{found['reports']:,.0f}"],
+            ["a control sync's decision, ms", ms("decision")],
+            ["from the driver's command to its decision, ms", ms("command_to_decision")],
+            ["until every worker has received the command, ms", ms("command_to_all")],
+            ["ordinary reports a second", f"{results['reports']:,.0f}"],
             ["the coordinator's share of a core", f"{coordinator:.0%}"],
             ["the metrics actor's share of a core", f"{metrics:.0%}"],
             ["most events a second, one to a call", f"{singly:,.0f}"],
-            [f"most events a second, {FLOOD_LOT} to a call", f"{in_lots:,.0f}"],
+            [f"most events a second, {FLOOD_BATCH_SIZE} to a call", f"{batched:,.0f}"],
         ],
     )
-    if workers < LARGER:
-        beats = (LARGER / beat_seconds(LARGER, STALL_SECONDS)) / (
-            workers / beat_seconds(workers, STALL_SECONDS)
-        )
-        reports = LARGER / REPORT_SECONDS
-        heard = [each["heard"] * 1e3 * LARGER / workers for each in found["meetings"]]
+    if workers < EXTRAPOLATED_WORKERS:
+        heartbeat_ratio = (
+            EXTRAPOLATED_WORKERS / beat_seconds(EXTRAPOLATED_WORKERS, STALL_SECONDS)
+        ) / (workers / beat_seconds(workers, STALL_SECONDS))
+        reports = EXTRAPOLATED_WORKERS / REPORT_SECONDS
+        received = [
+            sync["command_to_all"] * 1e3 * EXTRAPOLATED_WORKERS / workers
+            for sync in results["syncs"]
+        ]
         report.table(
-            [f"{LARGER:,} workers", "in proportion to the calls"],
+            [f"{EXTRAPOLATED_WORKERS:,} workers", "in proportion to the calls"],
             [
-                ["until every worker has heard an order, ms", report.spread(heard, 0)],
+                ["until every worker has received a command, ms", report.spread(received, 0)],
                 ["ordinary reports a second", f"{reports:,.0f}"],
-                ["the coordinator's share of a core", f"{coordinator * beats:.0%}"],
-                ["the metrics actor's share", f"{metrics * reports / found['reports']:.0%}"],
+                ["the coordinator's share of a core", f"{coordinator * heartbeat_ratio:.0%}"],
+                ["the metrics actor's share", f"{metrics * reports / results['reports']:.0%}"],
             ],
         )
 
 
 def main():
+    """Launch the simulation, and print its results."""
     parser = report.parser(__doc__, repeats=9)
     parser.add_argument("--workers", type=int, default=256, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=10, help="of ordinary traffic, and floods")
+    parser.add_argument("--seconds", type=float, default=10, help="duration of each load test")
     options = parser.parse_args()
-    show(options.workers, *harness.launch("control_plane:simulate", **vars(options)).records)
+    print_results(
+        options.workers, *harness.launch("control_plane:simulate", **vars(options)).records
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""What it costs to compute the global batch's result, beside `batch_scope="local"`.
+"""Measure the cost of computing the global batch's result, against `batch_scope="local"`.
 
-Both sides are raytrainer on two workers, timed in turns that `interleaved_timing.py` describes. Where the loss
-is no plain mean or the model has BatchNorm, they compute different things, so their losses are not
-compared. A repeat launches both sides anew.
+Both sides are raytrainer on two workers, timed in turns as `interleaved_timing.py` describes. Where
+the loss is not a plain mean or the model has BatchNorm, the two compute different things, so their
+losses are not compared. Each repeat launches both sides anew.
+
+    python benchmarks/global_batch.py --only mlp --blocks 12
 """
 
 import sys
@@ -15,9 +17,11 @@ import steps
 
 
 class Case(NamedTuple):
-    what: str
+    """Holds a workload's description, its epoch length and its target overhead."""
+
+    description: str
     epoch_steps: int
-    target: float  # The most that the time may grow, as a share.
+    target: float  # The largest acceptable relative increase in step time.
 
 
 CASES = {
@@ -29,14 +33,17 @@ SIDES = ("raytrainer", "raytrainer-local-scope")
 
 
 def measure(workload, options):
-    """Return the milliseconds for a step in each turn, with the global and the local scope."""
+    """Return the milliseconds per step in each turn, for the global and the local scope."""
     fields = {"workload": workload, "steps": CASES[workload].epoch_steps}
     runs = [fields | {"contender": name, "data": str(options.data.resolve())} for name in SIDES]
-    duels = [interleaved_timing.duel(runs, options.blocks) for _ in range(options.repeats)]
-    return [[ms for side in sides for ms in side.ms] for sides in zip(*duels, strict=True)]
+    repeats = [
+        interleaved_timing.time_interleaved(runs, options.blocks) for _ in range(options.repeats)
+    ]
+    return [[ms for side in sides for ms in side.ms] for sides in zip(*repeats, strict=True)]
 
 
 def main():
+    """Time each chosen workload, and print its overhead next to the target."""
     parser = report.parser(__doc__, only=CASES, repeats=1)
     steps.add_options(parser)
     options = parser.parse_args()
@@ -44,9 +51,13 @@ def main():
     if "cnn-batch-norm" in workloads and not any(options.data.glob("train-*-ubyte.gz")):
         parser.error(f"--data: {options.data} lacks Fashion-MNIST's train-*-ubyte.gz files")
     for workload in workloads:
-        case, (own, local) = CASES[workload], measure(workload, options)
-        times = [f"{median(own):.2f}", f"{median(local):.2f}", report.paired(own, local)]
-        rows.append([workload, case.what, *times, f"under {1 + case.target:.2f}x"])
+        case, (global_ms, local_ms) = CASES[workload], measure(workload, options)
+        times = [
+            f"{median(global_ms):.2f}",
+            f"{median(local_ms):.2f}",
+            report.paired(global_ms, local_ms),
+        ]
+        rows.append([workload, case.description, *times, f"under {1 + case.target:.2f}x"])
         print(" ", *rows[-1], file=sys.stderr)
     times = ["global, ms a step", "local, ms a step", "time over local"]
     report.table(["workload", "with", *times, "target"], rows)

@@ -1,9 +1,13 @@
-"""A step on one GPU, beside a tuned hand-written loop and Lightning. Needs neither Ray nor MLflow.
+"""Measure a training step on one GPU, against a tuned hand-written loop and Lightning.
 
-`gpt2` is GPT-2's smallest size, in bf16 with clipping; `small` is an MLP, whose step is all
-overhead. Everyone gets the same weights, batches and fused AdamW, and keeps no logger and no
-checkpoint. The hand-written loop copies from memory that was pinned beforehand, and never waits
-for the device. `--only` takes contenders, workloads or both.
+`gpt2` is GPT-2's smallest size, in bf16 with gradient clipping; `small` is an MLP, whose step is
+all overhead. Every contender gets the same weights, batches and fused AdamW, and has no logger and
+no checkpoints. The hand-written loop copies from memory that was pinned beforehand, and never waits
+for the device. `--only` takes contenders, workloads or both. The script needs neither Ray nor
+MLflow.
+
+    python benchmarks/gpu.py --only gpt2
+    python benchmarks/gpu.py --device cpu --tiny  # Only checks that the script runs.
 """
 
 import gc
@@ -34,15 +38,18 @@ fused_adamw = partial(adamw, fused=True)
 
 @dataclass(frozen=True)
 class Workload:
+    """Holds the model, data and training settings of one GPU benchmark task."""
+
     model: Callable
-    dataset: Callable  # Given the number of samples.
+    dataset: Callable  # Takes the number of samples.
     batch_size: int
     steps: int
     bf16: bool = False
     clip_norm: float | None = None
 
 
-def workloads(tiny):
+def make_workloads(tiny):
+    """Return the workloads by name, shrunk to a quick check if `tiny`."""
     shape = {"context": 1024, "width": 768, "layers": 12, "heads": 12, "vocabulary": 50304}
     if tiny:
         shape = {"context": 16, "width": 32, "layers": 2, "heads": 2}
@@ -57,23 +64,26 @@ def workloads(tiny):
     }
 
 
-def by_hand(work, model, dataset, clock, options):
+def with_pytorch(workload, model, dataset, clock, options):
+    """Train one epoch in a hand-written loop that never waits for the device."""
     device = options.device
     tensors = [t.pin_memory() if device.type == "cuda" else t for t in dataset.tensors]
     optimizer = fused_adamw(model)
     forward = torch.compile(model) if options.compile else model
-    for batch in zip(*(tensor.split(work.batch_size) for tensor in tensors), strict=True):
-        with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16):
+    for batch in zip(*(tensor.split(workload.batch_size) for tensor in tensors), strict=True):
+        with torch.autocast(device.type, torch.bfloat16, enabled=workload.bf16):
             loss = models.loss_of(forward, [t.to(device, non_blocking=True) for t in batch])
         loss.backward()
-        if work.clip_norm:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), work.clip_norm)
+        if workload.clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), workload.clip_norm)
         optimizer.step()
         optimizer.zero_grad()
         clock.tick()
 
 
-class Ticking(rt.Callback):
+class TickClock(rt.Callback):
+    """Ticks a `StepClock` after each step."""
+
     def __init__(self, clock):
         self._clock = clock
 
@@ -81,8 +91,9 @@ class Ticking(rt.Callback):
         self._clock.tick()
 
 
-def with_raytrainer(work, model, dataset, clock, options):
-    settings = {"precision": "bf16" if work.bf16 else "fp32", "clip_norm": work.clip_norm}
+def with_raytrainer(workload, model, dataset, clock, options):
+    """Train one epoch with raytrainer, in this process."""
+    settings = {"precision": "bf16" if workload.bf16 else "fp32", "clip_norm": workload.clip_norm}
     with tempfile.TemporaryDirectory() as folder:
         rt.Trainer(
             storage_path=folder,
@@ -91,55 +102,63 @@ def with_raytrainer(work, model, dataset, clock, options):
             loggers=[],
             checkpoints=None,
             progress="none",
-            callbacks=[Ticking(clock)],
+            callbacks=[TickClock(clock)],
         ).fit(
             learner(model, optimizer=fused_adamw, compile=options.compile, **settings),
-            DataLoader(dataset, work.batch_size),
+            DataLoader(dataset, workload.batch_size),
         )
 
 
-def with_lightning(work, model, dataset, clock, options):
+def with_lightning(workload, model, dataset, clock, options):
+    """Train one epoch with Lightning, in this process."""
     import lightning
-    from contenders.with_lightning import QUIET, Module
+    from contenders.with_lightning import QUIET, TimedModule
 
-    class Clipping(Module):
+    class ClippingModule(TimedModule):
         # Lightning's own clipping refuses a fused optimizer under mixed precision.
+        """Clips the gradient norm before each optimizer step."""
+
         def on_before_optimizer_step(self, optimizer):
-            torch.nn.utils.clip_grad_norm_(self.parameters(), work.clip_norm)
+            torch.nn.utils.clip_grad_norm_(self.parameters(), workload.clip_norm)
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     on_gpu = options.device.type == "cuda"
     trainer = lightning.Trainer(
         accelerator=options.device.type,
         devices=[options.device.index or 0] if on_gpu else 1,
-        precision="bf16-mixed" if work.bf16 else "32-true",
+        precision="bf16-mixed" if workload.bf16 else "32-true",
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
         **QUIET,
     )
-    # Whole batches, pinned beforehand, as for the hand-written loop: no collating to wait for.
+    # Like the hand-written loop, Lightning gets ready, pinned batches and waits for no collation.
     tensors = [tensor.pin_memory() if on_gpu else tensor for tensor in dataset.tensors]
-    batches = list(zip(*(tensor.split(work.batch_size) for tensor in tensors), strict=True))
+    batches = list(zip(*(tensor.split(workload.batch_size) for tensor in tensors), strict=True))
     forward = torch.compile(model) if options.compile else model
-    module = (Clipping if work.clip_norm else Module)(forward, fused_adamw, lambda: clock)
+    module = (ClippingModule if workload.clip_norm else TimedModule)(
+        forward, fused_adamw, lambda: clock
+    )
     trainer.fit(module, DataLoader(batches, batch_size=None))
 
 
-CONTENDERS = {"by-hand": by_hand, "raytrainer": with_raytrainer, "lightning": with_lightning}
+CONTENDERS = {"by-hand": with_pytorch, "raytrainer": with_raytrainer, "lightning": with_lightning}
 
 
-def measure(name, work, options):
-    """Milliseconds a step, and the loss afterwards."""
-    steps = max(round(work.steps * options.length), 1)
+def measure(name, workload, options):
+    """Train the contender `name`, and return its milliseconds per step and its final loss."""
+    steps = max(round(workload.steps * options.length), 1)
     warmup = max(steps // 5, 5)
-    dataset = work.dataset((warmup + steps) * work.batch_size)
+    dataset = workload.dataset((warmup + steps) * workload.batch_size)
     torch.manual_seed(0)
-    model, clock = work.model().to(options.device), measurement.Clock(warmup, warmup + steps)
+    model, clock = (
+        workload.model().to(options.device),
+        measurement.StepClock(warmup, warmup + steps),
+    )
     gc.collect()
-    CONTENDERS[name](work, model, dataset, clock, options)
+    CONTENDERS[name](workload, model, dataset, clock, options)
     with torch.no_grad():
-        batch = [tensor.to(options.device) for tensor in dataset[: work.batch_size]]
+        batch = [tensor.to(options.device) for tensor in dataset[: workload.batch_size]]
         loss = models.loss_of(model.to(options.device), batch).item()
     if options.compile:
         torch.compiler.reset()
@@ -147,13 +166,14 @@ def measure(name, work, options):
 
 
 def main():
-    parser = report.parser(__doc__, only=[*CONTENDERS, *workloads(False)], repeats=5)
+    """Time each contender on each workload, and exit with an error if their losses differ."""
+    parser = report.parser(__doc__, only=[*CONTENDERS, *make_workloads(False)], repeats=5)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     parser.add_argument("--length", type=float, default=1.0, help="multiplies the timed steps")
-    parser.add_argument("--compile", action="store_true", help="torch.compile, for everyone")
+    parser.add_argument("--compile", action="store_true", help="torch.compile every contender")
     options = parser.parse_args()
-    names, works = report.chosen(CONTENDERS, options.only), workloads(options.tiny)
+    names, by_name = report.chosen(CONTENDERS, options.only), make_workloads(options.tiny)
     if options.device.type == "cuda":
         if not torch.cuda.is_available():
             parser.error("torch finds no GPU. To see the script run, use --device cpu --tiny")
@@ -162,21 +182,23 @@ def main():
     if "lightning" in names and importlib.util.find_spec("lightning") is None:
         parser.error("Lightning is not installed. Install it, or use --only by-hand raytrainer")
     torch.set_float32_matmul_precision("high")
-    rows, apart = [], []
-    for workload in report.chosen(works, options.only):
+    rows, mismatches = [], []
+    for workload in report.chosen(by_name, options.only):
         times, losses = defaultdict(list), defaultdict(list)
-        for name in report.in_turn(names, options.repeats):
-            ms, loss = measure(name, works[workload], options)
+        for name in report.alternating_order(names, options.repeats):
+            ms, loss = measure(name, by_name[workload], options)
             times[name].append(ms)
             losses[name].append(loss)
         for name in names:
-            share = report.ratio(times.get("raytrainer"), times[name])
+            time_ratio = report.ratio(times.get("raytrainer"), times[name])
             loss = median(losses[name])
-            rows.append([workload, name, report.spread(times[name]), share, f"{loss:.4f}"])
+            rows.append([workload, name, report.spread(times[name]), time_ratio, f"{loss:.4f}"])
             if not abs(loss / median(losses[names[0]]) - 1) <= LOSS_TOLERANCE:
-                apart.append(f"The loss of {name} on {workload} differs from that of {names[0]}")
+                mismatches.append(
+                    f"The loss of {name} on {workload} differs from that of {names[0]}"
+                )
     report.table(["workload", "contender", "ms a step", "raytrainer's time over it", "loss"], rows)
-    sys.exit("\n".join(apart) or None)
+    sys.exit("\n".join(mismatches) or None)
 
 
 if __name__ == "__main__":

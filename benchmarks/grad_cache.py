@@ -1,8 +1,11 @@
-"""`encode` in pieces, beside a plain loop that holds the whole batch's graph.
+"""Measure `encode` in microbatches (gradient caching), against a loop over the whole batch.
 
-One step of a contrastive loss over a small transformer, in one process. Activation memory is the
-most bytes that autograd held at once for backward passes, the weights aside. The gradients are
-compared by the largest norm of a parameter's difference, over the whole gradient's norm.
+Both take one step of a contrastive loss over a small transformer, in one process. Activation memory
+is the most bytes that autograd held at once for backward passes, excluding the weights. The
+gradient difference is the largest norm of any parameter's difference, divided by the norm of the
+whole gradient.
+
+    python benchmarks/grad_cache.py --batch-size 1024 --micro-batch-size 32
 """
 
 import tempfile
@@ -19,11 +22,11 @@ from torch.utils.data import DataLoader, TensorDataset
 import raytrainer as rt
 
 
-class Held:
-    """While it is entered, it follows the memory of the tensors that graphs have saved."""
+class ActivationMemory:
+    """Tracks the peak bytes of the tensors that autograd saves, while used as a context manager."""
 
     def __init__(self):
-        self.peak, self._now, self._uses = 0, 0, Counter()
+        self.peak, self._current_bytes, self._references = 0, 0, Counter()
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self._save, lambda box: box())
 
     def __enter__(self):
@@ -34,10 +37,11 @@ class Held:
         self._hooks.__exit__(*error)
 
     def _save(self, tensor):
-        plain = tensor.detach()
+        """Count a saved tensor's storage until autograd drops the returned closure."""
+        detached = tensor.detach()
 
         def box():
-            return plain
+            return detached
 
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
             storage = tensor.untyped_storage()
@@ -46,12 +50,15 @@ class Held:
         return box
 
     def _count(self, key, change):
-        before, self._uses[key] = self._uses[key], self._uses[key] + change
-        self._now += key[1] * (bool(self._uses[key]) - bool(before))
-        self.peak = max(self.peak, self._now)
+        """Change a storage's reference count, and update the current and peak bytes."""
+        before, self._references[key] = self._references[key], self._references[key] + change
+        self._current_bytes += key[1] * (bool(self._references[key]) - bool(before))
+        self.peak = max(self.peak, self._current_bytes)
 
 
 class Encoder(nn.Module):
+    """Holds a small transformer encoder and the learned temperature of a contrastive loss."""
+
     def __init__(self, width=128):
         super().__init__()
         layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
@@ -60,60 +67,68 @@ class Encoder(nn.Module):
 
 
 def encode(model, batch):
+    """Return the normalized embeddings of both sides of a batch of token pairs."""
     return [F.normalize(model.layers(tokens).mean(1)) for tokens in batch]
 
 
 def step(model, encoded):
+    """Return the contrastive loss, in which the batch's other samples are the negatives."""
     logits = encoded[0] @ encoded[1].T * model.log_scale.exp()
     return F.cross_entropy(logits, torch.arange(len(logits)))
 
 
-class Keep(rt.Callback):
+class RecordStep(rt.Callback):
+    """Records the duration and the gradients of the run's only step."""
+
     def on_start(self, context):
-        self.began = time.perf_counter()
+        self.start = time.perf_counter()
 
     def on_step_end(self, context):
-        self.seconds = time.perf_counter() - self.began
+        self.seconds = time.perf_counter() - self.start
         self.gradients = [parameter.grad.clone() for parameter in context.model.parameters()]
 
 
-def measure(batch_size, micro, length=32):
-    """The peak bytes and the seconds, whole and in pieces, and the gap between the gradients."""
+def measure(batch_size, micro_batch_size, length=32):
+    """Take one step on the whole batch and one in microbatches, and compare them.
+
+    Returns (peak bytes, seconds) for each, and the relative difference of their gradients.
+    """
     torch.manual_seed(0)
     model, batch = Encoder(), torch.randint(1000, (2, batch_size, length))
-    with Held() as whole:
-        began = time.perf_counter()
+    with ActivationMemory() as whole:
+        start = time.perf_counter()
         step(model, encode(model, batch)).backward()
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - start
     learner = rt.Learner(
         model=Encoder,
         encode=encode,
         step=step,
         optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1),
-        micro_batch_size=micro,
+        micro_batch_size=micro_batch_size,
     )
     quiet = {"workers": 0, "device": "cpu", "loggers": [], "progress": "none", "checkpoints": None}
-    with tempfile.TemporaryDirectory() as folder, Held() as pieces:
-        trainer = rt.Trainer(storage_path=folder, callbacks=[kept := Keep()], **quiet)
+    with tempfile.TemporaryDirectory() as folder, ActivationMemory() as microbatched:
+        trainer = rt.Trainer(storage_path=folder, callbacks=[recorder := RecordStep()], **quiet)
         trainer.fit(learner, DataLoader(TensorDataset(*batch), batch_size))
     expected = [parameter.grad for parameter in model.parameters()]
-    gap = max((a - b).norm() for a, b in zip(expected, kept.gradients, strict=True))
+    difference = max((a - b).norm() for a, b in zip(expected, recorder.gradients, strict=True))
     norm = nn.utils.get_total_norm(expected)
-    return (whole.peak, seconds), (pieces.peak, kept.seconds), float(gap / norm)
+    return (whole.peak, seconds), (microbatched.peak, recorder.seconds), float(difference / norm)
 
 
 def main():
+    """Print the activation memory and time of both methods, and the gradient difference."""
     parser = report.parser(__doc__)
     parser.add_argument("--batch-size", type=int, default=1024)
     parser.add_argument("--micro-batch-size", type=int, default=32)
     options = parser.parse_args()
-    whole, pieces, gap = measure(options.batch_size, options.micro_batch_size)
+    whole, microbatched, difference = measure(options.batch_size, options.micro_batch_size)
     rows = [
         [name, f"{peak / 1e6:.0f}", f"{peak / whole[0]:.1%}", f"{seconds:.1f}"]
-        for name, (peak, seconds) in (("the whole batch", whole), ("in pieces", pieces))
+        for name, (peak, seconds) in (("the whole batch", whole), ("in microbatches", microbatched))
     ]
     report.table(["", "activations, MB", "share", "seconds"], rows)
-    print(f"The gradients differ by {gap:.1e}")
+    print(f"The gradients differ by {difference:.1e}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,12 @@
-"""Memory: its growth over a long run, AdamW's state under "zero1", and gradient checkpointing.
+"""Measure memory: its growth in a long run, and what "zero1" and activation checkpointing save.
 
-It exits with an error if a process grows by over 10% between a tenth of the run and its end,
-if "zero1" leaves a worker over 55% of the state, or if checkpointing does not lower the peak.
+The script exits with an error if one of these checks fails:
+
+- growth: no process's RSS grows by more than 10% between a tenth of the run and its end.
+- zero1: no worker holds more than 55% of the AdamW state that it holds under "ddp".
+- checkpointing: the peak RSS is lower with `grad_checkpointing` than without.
+
+    python benchmarks/memory.py --only zero1 checkpointing
 """
 
 import sys
@@ -9,11 +14,12 @@ import sys
 import harness
 import report
 
-MOST_GROWTH = 0.10
-MOST_SHARE = 0.55
+MAX_GROWTH = 0.10
+MAX_STATE_SHARE = 0.55
 
 
-def growth(options):
+def check_growth(options):
+    """Print each process's RSS growth over a long run, and return a message for each excess."""
     first, last = harness.launch("contenders.memory_runs:long_run", steps=options.steps).records
     changes = {name: last["mb"][name] / mb - 1 for name, mb in first["mb"].items()}
     report.table(
@@ -23,28 +29,41 @@ def growth(options):
             for name, change in changes.items()
         ],
     )
-    return [f"{name} grew by {c:.0%}" for name, c in changes.items() if c > MOST_GROWTH]
+    return [f"{name} grew by {c:.0%}" for name, c in changes.items() if c > MAX_GROWTH]
 
 
-def zero1(options):
-    rows = harness.launch("contenders.memory_runs:strategies").records
-    whole = next(row["state_mb"] for row in rows if row["label"] == "ddp")
+def check_zero1(options):
+    """Print each rank's optimizer state size, and return a message if "zero1" saves too little."""
+    rows = harness.launch("contenders.memory_runs:compare_strategies").records
+    unsharded_mb = next(row["state_mb"] for row in rows if row["label"] == "ddp")
     rows.sort(key=lambda row: (row["label"], row["rank"]))
     report.table(
-        ["strategy", "worker", "AdamW's state, MB", "share"],
+        ["strategy", "rank", "AdamW's state, MB", "share"],
         [
-            [row["label"], row["rank"], f"{row['state_mb']:.1f}", f"{row['state_mb'] / whole:.1%}"]
+            [
+                row["label"],
+                row["rank"],
+                f"{row['state_mb']:.1f}",
+                f"{row['state_mb'] / unsharded_mb:.1%}",
+            ]
             for row in rows
         ],
     )
-    most = max(row["state_mb"] for row in rows if row["label"] == "zero1") / whole
-    return [f"A zero1 worker holds {most:.0%} of the state"] if most > MOST_SHARE else []
+    largest_share = max(row["state_mb"] for row in rows if row["label"] == "zero1") / unsharded_mb
+    return (
+        [f"A zero1 worker holds {largest_share:.0%} of the state"]
+        if largest_share > MAX_STATE_SHARE
+        else []
+    )
 
 
-def checkpointing(options):
+def check_activation_checkpointing(options):
+    """Print the peak RSS with and without checkpointing, and return any failure message."""
     off, on = (
-        harness.launch("contenders.memory_runs:recomputing", on=on).records[0]
-        for on in (False, True)
+        harness.launch("contenders.memory_runs:activation_checkpointing", enabled=enabled).records[
+            0
+        ]
+        for enabled in (False, True)
     )
     report.table(
         ["grad_checkpointing", "peak RSS, MB", "over the imports, MB", "loss"],
@@ -56,16 +75,21 @@ def checkpointing(options):
     return [] if on["peak_mb"] < off["peak_mb"] else ["Gradient checkpointing saved no memory"]
 
 
-PARTS = {"growth": growth, "zero1": zero1, "checkpointing": checkpointing}
+CHECKS = {
+    "growth": check_growth,
+    "zero1": check_zero1,
+    "checkpointing": check_activation_checkpointing,
+}
 
 
 def main():
-    parser = report.parser(__doc__, only=PARTS)
-    parser.add_argument("--steps", type=int, default=200_000, help="of the long run")
+    """Run the chosen checks, and exit with the messages of those that fail."""
+    parser = report.parser(__doc__, only=CHECKS)
+    parser.add_argument("--steps", type=int, default=200_000, help="steps of the long run")
     options = parser.parse_args()
     if options.steps < 10:
         parser.error("--steps must be at least 10")
-    problems = [p for name in report.chosen(PARTS, options.only) for p in PARTS[name](options)]
+    problems = [p for name in report.chosen(CHECKS, options.only) for p in CHECKS[name](options)]
     sys.exit("\n".join(problems) or None)
 
 

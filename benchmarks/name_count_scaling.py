@@ -1,9 +1,13 @@
-"""How CPU time grows with the number of names. The last column should stay near 1.
+"""Measure how CPU time grows with the number of names, against the smallest of four sizes.
 
-sets: a run of one step that validates so many sets, each with a metric of its own.
-row: one poll of a logger that has sent a history row of so many values.
-columns: reading the steps of a run that has logged so many names in each of two steps.
-params: refusing `params` with so many times 100 kB of text, beyond the 12 MB that may be recorded.
+The last column, the growth of the time per name, should stay near 1. The cases are:
+
+- sets: a run of one step with that many validation sets, each with a metric of its own.
+- row: one poll of a logger that has sent a history row of that many values.
+- columns: reading the steps of a run that has logged that many names in each of two steps.
+- params: rejecting `params` with that many 100 kB texts, beyond the 12 MB that may be recorded.
+
+    python benchmarks/name_count_scaling.py --only sets columns
 """
 
 import json
@@ -22,12 +26,14 @@ SIZES = {
 
 
 def cpu_seconds(action):
-    began = time.process_time()
+    """Return the CPU seconds that this process spends on `action()`."""
+    start = time.process_time()
     action()
-    return time.process_time() - began
+    return time.process_time() - start
 
 
 def fit(storage, valid=None, **settings):
+    """Train a tiny model in this process, by default for one step, and return the result."""
     import torch
     from torch.utils.data import DataLoader
 
@@ -43,7 +49,8 @@ def fit(storage, valid=None, **settings):
     return trainer.fit(learner, DataLoader(range(4), 2), valid)
 
 
-def sets(storage, count):
+def time_validation_sets(storage, count):
+    """Return the CPU seconds of a one-step run with `count` validation sets."""
     from torch.utils.data import DataLoader
 
     valid = {f"set{n}": DataLoader(range(2), 2) for n in range(count)}
@@ -51,7 +58,8 @@ def sets(storage, count):
     return cpu_seconds(lambda: fit(storage, valid, metrics=metrics))
 
 
-def row(storage, count):
+def time_logger_poll(storage, count):
+    """Return the CPU seconds of a logger's poll, after a history row of `count` values was sent."""
     from raytrainer.loggers.run_reader import ReadCursor, unsent
     from raytrainer.storage import layout
     from raytrainer.storage.files import Files
@@ -62,45 +70,58 @@ def row(storage, count):
     return min(cpu_seconds(lambda: list(unsent(run, last.cursor, 1))) for _ in range(3))
 
 
-def columns(storage, count):
+def time_reading_steps(storage, count):
+    """Return the CPU seconds to read the steps of a run that logged `count` names."""
     import raytrainer as rt
 
-    class Logging(rt.Callback):
+    class LogManyNames(rt.Callback):
         def on_step_end(self, context):
             for number in range(count):
                 context.log(f"value{number}", 0.5)
 
-    return cpu_seconds(rt.open_run(fit(storage, max_steps=2, callbacks=[Logging()]).path).steps)
+    return cpu_seconds(
+        rt.open_run(fit(storage, max_steps=2, callbacks=[LogManyNames()]).path).steps
+    )
 
 
-def params(storage, count):
+def time_rejecting_params(storage, count):
+    """Return the CPU seconds to reject `params` that hold `count` texts of 100 kB."""
     import raytrainer as rt
 
-    def refuse():
+    def fit_and_expect_error():
         try:
-            fit(storage, params=given)
+            fit(storage, params=oversized)
         except rt.ConfigError:
             return
-        sys.exit("It was not refused")
+        sys.exit("The oversized `params` were not rejected")
 
-    given = {f"text{n}": "some words " * 9_091 for n in range(count)}
-    return cpu_seconds(refuse)
+    oversized = {f"text{n}": "some words " * 9_091 for n in range(count)}
+    return cpu_seconds(fit_and_expect_error)
+
+
+CASES = {
+    "sets": time_validation_sets,
+    "row": time_logger_poll,
+    "columns": time_reading_steps,
+    "params": time_rejecting_params,
+}
 
 
 def main():
+    """Time each chosen case at four sizes, and print the growth of its time per name."""
     options, table = report.parser(__doc__, only=SIZES).parse_args(), []
     with tempfile.TemporaryDirectory() as storage:
-        sets(storage, 2)  # The costs of a first use.
-        columns(storage, 2)
+        time_validation_sets(storage, 2)  # Pay the one-time costs before timing.
+        time_reading_steps(storage, 2)
     for name in report.chosen(SIZES, options.only):
         sizes, seconds = SIZES[name], []
         for size in sizes:
             with tempfile.TemporaryDirectory() as storage:
-                seconds.append(globals()[name](storage, size))
+                seconds.append(CASES[name](storage, size))
         growth = (seconds[-1] / sizes[-1]) / (seconds[0] / sizes[0])
-        times = [f"{each * 1e3:,.0f}" for each in seconds]
+        times = [f"{duration * 1e3:,.0f}" for duration in seconds]
         table.append([f"{sizes[0]:,} {name}", *times, f"{growth:.1f}x"])
-    report.table(["size", "CPU ms", "at 2x", "at 4x", "at 8x", "growth for each"], table)
+    report.table(["size", "CPU ms", "at 2x", "at 4x", "at 8x", "growth per name"], table)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""How quickly `RayData` delivers rows, beside Ray's own `streaming_split`, and how soon it resumes.
+"""Measure how fast `RayData` delivers rows, against Ray's `streaming_split`, and its resume time.
 
 Both sides execute the same pipeline over the same Parquet files: `read_parquet`, `map_batches` and
 `filter`, in one case with `random_shuffle`. The same two actors consume both, turn each batch into
 tensors and do nothing else, so no training hides a difference. `streaming_split` runs with its
-defaults, which keep no order. The sides take turns, an epoch each, after one epoch to warm up.
+defaults, which keep no order. The sides alternate by epoch, after one epoch to warm up.
 
 A resume is timed from the call of `fit` to the end of its first step, in one process, for a run
-that was stopped at nine tenths of an epoch. It includes starting the data's coordinator.
+that was stopped at nine tenths of an epoch. The time includes starting the data coordinator.
+
+    python benchmarks/ray_data.py --only large-batches resume
 """
 
 import os
@@ -19,6 +21,8 @@ import report
 
 
 class Case(NamedTuple):
+    """Holds the size of a pipeline, its batch size and whether it shuffles."""
+
     rows: int
     batch_size: int
     shuffled: bool = False
@@ -31,12 +35,12 @@ CASES = {
 }
 RESUMED_ROWS = (300_000, 3_000_000)
 SIDES = ("raytrainer", "streaming_split")
-TARGET = 0.9
+TARGET_RATIO = 0.9
 _FILE_ROWS, _WIDTH, _RESUMED_BATCH = 100_000, 16, 10_000
 
 
 def pipeline(rows, shuffled=False):
-    """Return a dataset over so many rows, of which its filter keeps nine in ten."""
+    """Return a dataset over `rows` rows of Parquet, of which its filter keeps nine in ten."""
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -56,44 +60,54 @@ def pipeline(rows, shuffled=False):
             pq.write_table(table, folder / f"{number:03d}.parquet", use_dictionary=False)
     # Else both sides would spend most of an epoch on starting eight processes that read footers.
     os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"
-    kept = ray.data.read_parquet(str(folder)).map_batches(stack).filter(expr=col("label") != 9)
-    return kept.repartition(8).random_shuffle() if shuffled else kept
+    filtered = ray.data.read_parquet(str(folder)).map_batches(stack).filter(expr=col("label") != 9)
+    return filtered.repartition(8).random_shuffle() if shuffled else filtered
 
 
 class Consumer:
-    """One rank of both sides. Each method for an epoch returns the rows that it got."""
+    """Acts as one rank, and reads epochs through either `RayData` or `streaming_split`."""
 
     def __init__(self, rank):
-        self._rank, self._feed = rank, None
+        self._rank, self._loader = rank, None
 
     def prepare(self, dataset, split, batch_size, handle=None):
-        """Rank 0 starts raytrainer's coordinator, and returns the `handle` for the others."""
+        """Connect to both sources, and return the handle of raytrainer's data coordinator.
+
+        Rank 0 starts the coordinator. The other ranks are given its `handle`.
+        """
         import raytrainer as rt
         from raytrainer.data.factory import make_feed
 
-        def on_first(start):
+        def start_once(start):
             nonlocal handle
             return (handle := handle or start())
 
-        if self._feed is not None:
-            self._feed.close()
-        self._split, self._share = split, batch_size // harness.WORKERS
-        self._feed = make_feed("train", rt.RayData(dataset, batch_size=batch_size), 0, True)
-        self._feed.connect(self._rank, harness.WORKERS, on_first)
+        if self._loader is not None:
+            self._loader.close()
+        self._split, self._rank_batch_size = split, batch_size // harness.WORKERS
+        self._loader = make_feed("train", rt.RayData(dataset, batch_size=batch_size), 0, True)
+        self._loader.connect(self._rank, harness.WORKERS, start_once)
         return handle
 
     def raytrainer(self, epoch):
+        """Read an epoch through `RayData`, and return the number of rows received."""
         from raytrainer.data.microbatch import BatchSplitter
 
-        windows = self._feed.read(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
-        return sum(len(piece.batch["label"]) for window in windows for piece in window.microbatches)
+        step_batches = self._loader.read(epoch, 0, BatchSplitter(self._rank, harness.WORKERS))
+        return sum(
+            len(microbatch.batch["label"])
+            for step_batch in step_batches
+            for microbatch in step_batch.microbatches
+        )
 
     def streaming_split(self, epoch):
-        batches = self._split.iter_torch_batches(batch_size=self._share)
+        """Read an epoch through `streaming_split`, and return the number of rows received."""
+        batches = self._split.iter_torch_batches(batch_size=self._rank_batch_size)
         return sum(len(batch["label"]) for batch in batches)
 
 
-def deliver(cases, repeats):
+def measure_throughput(cases, repeats):
+    """Record both sides' rows per second in each epoch, for each of the named cases."""
     import ray
 
     with harness.local_ray():
@@ -105,22 +119,27 @@ def deliver(cases, repeats):
             for consumer, split in zip(consumers, splits, strict=True):
                 dataset = pipeline(rows, shuffled)
                 handle = ray.get(consumer.prepare.remote(dataset, split, batch_size, handle))
-            for turn, side in enumerate(report.in_turn(SIDES, repeats + 1)):
-                began = time.perf_counter()
-                got = sum(ray.get([getattr(each, side).remote(turn) for each in consumers]))
-                seconds = time.perf_counter() - began
-                if got != rows * 9 // 10:
-                    raise RuntimeError(f"{side} gave {got:,} of {rows * 9 // 10:,} rows")
+            for turn, side in enumerate(report.alternating_order(SIDES, repeats + 1)):
+                start = time.perf_counter()
+                delivered = sum(
+                    ray.get([getattr(consumer, side).remote(turn) for consumer in consumers])
+                )
+                seconds = time.perf_counter() - start
+                if delivered != rows * 9 // 10:
+                    raise RuntimeError(f"{side} gave {delivered:,} of {rows * 9 // 10:,} rows")
                 if turn >= len(SIDES):
-                    harness.record(case=name, side=side, speed=got / seconds)
+                    harness.record(case=name, side=side, speed=delivered / seconds)
 
 
-def resume(repeats):
+def measure_resume(repeats):
+    """Record the seconds from `fit` to the first step of a resume, for each data size."""
     import torch
 
     import raytrainer as rt
 
-    class Stop(rt.Callback):
+    class StopAtStep(rt.Callback):
+        """Stops the run after any step from `step` on, and notes the time."""
+
         def __init__(self, step):
             self.step, self.time = step, None
 
@@ -139,31 +158,38 @@ def resume(repeats):
     with harness.local_ray():
         for rows in RESUMED_ROWS:
             data = rt.RayData(pipeline(rows), batch_size=_RESUMED_BATCH)
-            stop = Stop(int(0.9 * 0.9 * rows / _RESUMED_BATCH) - repeats)
+            stop = StopAtStep(int(0.9 * 0.9 * rows / _RESUMED_BATCH) - repeats)
             for turn in range(repeats + 1):
-                began, quiet = time.perf_counter(), {"loggers": [], "progress": "none"}
+                start, quiet = time.perf_counter(), {"loggers": [], "progress": "none"}
                 rt.Trainer(name=f"r{rows}", workers=0, callbacks=[stop], **quiet).fit(learner, data)
                 if turn:
-                    harness.record(rows=rows, seconds=stop.time - began)
+                    harness.record(rows=rows, seconds=stop.time - start)
 
 
 def main():
+    """Run the chosen cases, and print the throughput and resume tables."""
     parser = report.parser(__doc__, only=[*CASES, "resume"], repeats=5)
     options = parser.parse_args()
     chosen = report.chosen([*CASES, "resume"], options.only)
     if cases := [name for name in chosen if name in CASES]:
-        records = harness.launch("ray_data:deliver", cases=cases, repeats=options.repeats).records
+        records = harness.launch(
+            "ray_data:measure_throughput", cases=cases, repeats=options.repeats
+        ).records
         lines = []
         for name in cases:
-            own = [each for each in records if each["case"] == name]
-            ours, rays = ([each["speed"] for each in own if each["side"] == s] for s in SIDES)
-            speeds = [f"{median(ours):,.0f}", f"{median(rays):,.0f}", report.paired(ours, rays)]
-            lines.append([name, CASES[name].batch_size, *speeds, f"at least {TARGET:.2f}x"])
+            case_records = [record for record in records if record["case"] == name]
+            ours, theirs = (
+                [record["speed"] for record in case_records if record["side"] == s] for s in SIDES
+            )
+            speeds = [f"{median(ours):,.0f}", f"{median(theirs):,.0f}", report.paired(ours, theirs)]
+            lines.append([name, CASES[name].batch_size, *speeds, f"at least {TARGET_RATIO:.2f}x"])
         sides = [f"{side}, rows a second" for side in SIDES]
         report.table(["case", "batch size", *sides, "ratio, epoch by epoch", "target"], lines)
     if "resume" in chosen:
-        records = harness.launch("ray_data:resume", repeats=min(options.repeats, 3)).records
-        times = [[each["seconds"] for each in records if each["rows"] == n] for n in RESUMED_ROWS]
+        records = harness.launch("ray_data:measure_resume", repeats=min(options.repeats, 3)).records
+        times = [
+            [record["seconds"] for record in records if record["rows"] == n] for n in RESUMED_ROWS
+        ]
         lines = [[f"{n:,}", report.spread(s)] for n, s in zip(RESUMED_ROWS, times, strict=True)]
         report.table(["rows", "seconds to the first step of a resume"], lines)
 

@@ -1,14 +1,14 @@
-"""The benchmarks' command lines and tables."""
+"""Builds the benchmarks' command lines, and prints their results as Markdown tables."""
 
 import argparse
 import math
 from statistics import median
 
 
-def parser(about, *, only=(), repeats=None):
-    """`only` are the names that `--only` can choose from."""
+def parser(description, *, only=(), repeats=None):
+    """Return an argument parser, with `--only` (choices: `only`) and `--repeats` if given."""
     options = argparse.ArgumentParser(
-        description=about, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     if only:
         options.add_argument("--only", nargs="+", choices=list(only), default=[])
@@ -18,36 +18,40 @@ def parser(about, *, only=(), repeats=None):
 
 
 def chosen(names, only):
-    """Those of `names` that `--only` asks for, or all if it mentions none of them."""
+    """Return the `names` that `--only` selects, or all of them if it mentions none."""
     return [name for name in names if name in only] or list(names)
 
 
-def in_turn(names, repeats):
-    """There and back again, so that a machine that drifts favours nobody."""
+def alternating_order(names, repeats):
+    """Repeat `names` forwards and backwards alternately, so that machine drift favours none."""
     return [name for n in range(repeats) for name in (names[::-1] if n % 2 else names)]
 
 
 def table(header, rows):
+    """Print a Markdown table."""
     print()
     for cells in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def spread(values, digits=2):
-    """The median, with the range if there is one."""
-    middle = f"{median(values):,.{digits}f}"
+    """Format the median of `values`, with their range if there are several."""
+    median_text = f"{median(values):,.{digits}f}"
     if len(values) == 1:
-        return middle
-    return f"{middle} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+        return median_text
+    return f"{median_text} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 def ratio(values, others):
-    """Of the medians. Blank if `--only` has left either side out."""
+    """Format the ratio of the two medians, or return "" if `--only` left either side out."""
     return f"{median(values) / median(others):.2f}x" if values and others else ""
 
 
 def paired(values, others):
-    """The median of their ratios, with its 95% interval. Of fewer than nine, that is the range."""
+    """Format the median of the pairwise ratios, with its 95% confidence interval.
+
+    With fewer than nine pairs, the interval is the whole range.
+    """
     ratios = sorted(value / other for value, other in zip(values, others, strict=True))
     count, outside = len(ratios), 0
     while 2 * sum(math.comb(count, k) for k in range(outside + 2)) <= 0.05 * 2**count:
@@ -55,11 +59,11 @@ def paired(values, others):
     return f"{median(ratios):.2f}x ({ratios[outside]:.2f} to {ratios[-1 - outside]:.2f})"
 
 
-def against_ours(what, seconds):
-    """A table of each contender's times, and raytrainer's as a share of them."""
-    ours = seconds.get("raytrainer")
+def print_comparison(label, seconds):
+    """Print a table of each contender's times, and raytrainer's time relative to them."""
+    raytrainer_seconds = seconds.get("raytrainer")
     rows = [
-        [name, spread(times), paired(ours, times) if ours else ""]
+        [name, spread(times), paired(raytrainer_seconds, times) if raytrainer_seconds else ""]
         for name, times in seconds.items()
     ]
-    table(["contender", f"{what}, s", "raytrainer's time over it"], rows)
+    table(["contender", f"{label}, s", "raytrainer's time over it"], rows)

@@ -1,6 +1,9 @@
-"""A job of one step on two workers, from launch to exit, and its second call in `keep_workers`.
+"""Measure a one-step job from launch to exit, against Ray Train, Lightning and plain DDP.
 
-`ddp` is a bare script under torchrun. The contenders are launched in turn.
+Each job has two workers; `ddp` is a bare script under torchrun. The contenders are launched in
+turn. A second table compares raytrainer's second call inside `keep_workers` with its first.
+
+    python benchmarks/startup.py --repeats 3
 """
 
 import contenders
@@ -8,18 +11,19 @@ import harness
 import report
 
 RUN = {"workload": "mlp", "steps": 1}
-NAMES = ("raytrainer", "ray-train", "lightning", "ddp")
+CONTENDERS = ("raytrainer", "ray-train", "lightning", "ddp")
 
 
 def main():
-    options = report.parser(__doc__, only=NAMES, repeats=6).parse_args()
-    seconds = {name: [] for name in report.chosen(NAMES, options.only)}
-    for name in report.in_turn(list(seconds), options.repeats):
-        outcome = contenders.launch(RUN | {"contender": name})
-        assert outcome.records, f"{name} took no step"
-        seconds[name].append(outcome.seconds)
-    report.against_ours("launch to exit", seconds)
-    target, run = "contenders.with_raytrainer:twice", RUN | {"contender": "raytrainer"}
+    """Time each contender's launch and raytrainer's second call, and print both tables."""
+    options = report.parser(__doc__, only=CONTENDERS, repeats=6).parse_args()
+    seconds = {name: [] for name in report.chosen(CONTENDERS, options.only)}
+    for name in report.alternating_order(list(seconds), options.repeats):
+        result = contenders.launch(RUN | {"contender": name})
+        assert result.records, f"{name} took no step"
+        seconds[name].append(result.seconds)
+    report.print_comparison("launch to exit", seconds)
+    target, run = "contenders.with_raytrainer:train_twice", RUN | {"contender": "raytrainer"}
     rows = [harness.launch(target, run=run).records[-1] for _ in range(options.repeats)]
     first, second = zip(*(row["seconds"] for row in rows), strict=True)
     cells = [report.spread(first), report.spread(second), report.paired(second, first)]

@@ -1,8 +1,11 @@
-"""Eight short trials of two workers each, one at a time, from launch to exit.
+"""Measure a hyperparameter sweep from launch to exit, against Ray Tune over `TorchTrainer`.
 
-Each trains the small MLP for two epochs of 20 steps, and saves and reports after each. Tune over
-`TorchTrainer` follows Ray's guide: a function trainable that passes the trainer's reports on.
-raytrainer has its defaults on, MLflow included.
+Eight trials of two workers run one at a time. Each trains the small MLP for two epochs of 20 steps,
+and saves and reports after each epoch. The Tune side follows Ray's guide: a function trainable that
+passes the trainer's reports on. raytrainer has its defaults on, MLflow included. Both sides must
+reach the same losses.
+
+    python benchmarks/sweep.py
 """
 
 import math
@@ -11,20 +14,25 @@ import sys
 import harness
 import report
 
-TARGETS = {"raytrainer": "with_raytrainer", "tune-over-ray-train": "with_ray_train"}
-RATES = [n * 1e-4 for n in range(1, 9)]
+MODULES = {"raytrainer": "with_raytrainer", "tune-over-ray-train": "with_ray_train"}
+LEARNING_RATES = [n * 1e-4 for n in range(1, 9)]
 
 
 def main():
-    options = report.parser(__doc__, only=TARGETS, repeats=1).parse_args()
-    seconds, losses = {name: [] for name in report.chosen(TARGETS, options.only)}, []
-    for name in report.in_turn(list(seconds), options.repeats):
+    """Time both sweeps, and exit with an error if their trials' losses differ."""
+    options = report.parser(__doc__, only=MODULES, repeats=1).parse_args()
+    seconds, losses = {name: [] for name in report.chosen(MODULES, options.only)}, []
+    for name in report.alternating_order(list(seconds), options.repeats):
         run = {"contender": name, "workload": "mlp", "steps": 20}
-        outcome = harness.launch(f"contenders.{TARGETS[name]}:sweep", run=run, rates=RATES)
-        seconds[name].append(outcome.seconds)
-        losses.append({row["lr"]: row["loss"] for row in outcome.records})
-    report.against_ours("launch to exit", seconds)
-    if not all(math.isclose(f[lr], losses[0][lr], rel_tol=1e-3) for f in losses for lr in RATES):
+        result = harness.launch(f"contenders.{MODULES[name]}:sweep", run=run, rates=LEARNING_RATES)
+        seconds[name].append(result.seconds)
+        losses.append({row["lr"]: row["loss"] for row in result.records})
+    report.print_comparison("launch to exit", seconds)
+    if not all(
+        math.isclose(by_lr[lr], losses[0][lr], rel_tol=1e-3)
+        for by_lr in losses
+        for lr in LEARNING_RATES
+    ):
         sys.exit(f"The trials' losses differ: {losses}")
 
 

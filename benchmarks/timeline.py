@@ -1,4 +1,4 @@
-"""When each step of a run ended, in a file that outlasts the run's being killed."""
+"""Records when each step of a run ended, in a file that survives if the run is killed."""
 
 import numpy as np
 
@@ -6,9 +6,13 @@ STEPS = 2_000_000  # No run gets this far.
 
 
 def create(folder):
-    """For the steps' `time.monotonic()`, which all processes of a machine share."""
+    """Return a file-backed array for the `time.monotonic()` at the end of each step.
+
+    All processes of a machine share that clock.
+    """
     return np.memmap(folder / "timeline", np.float64, "w+", shape=STEPS).data
 
 
 def read(folder):
+    """Return the end times of the steps that were recorded in `folder`."""
     return np.trim_zeros(np.fromfile(folder / "timeline"), "b")

@@ -1,4 +1,4 @@
-"""Data sets of a given length, the same in every process."""
+"""Builds the benchmarks' data sets, with a given length and the same in every process."""
 
 import gzip
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 
 def vectors(count, width):
-    """Labelled by a fixed linear map, so that there is something to learn."""
+    """Return random vectors, labelled by a fixed linear map so that there is something to learn."""
     generator = torch.Generator().manual_seed(0)
     teacher = torch.randn(width, 10, generator=generator)
     inputs = torch.randn(count, width, generator=generator)
@@ -17,6 +17,8 @@ def vectors(count, width):
 
 
 def fashion(count, folder):
+    """Return `count` Fashion-MNIST training samples from `folder`, repeating them if needed."""
+
     def read(name, header, *shape):
         with gzip.open(Path(folder, name)) as file:
             file.seek(header)
@@ -29,7 +31,7 @@ def fashion(count, folder):
 
 
 def text(count, context):
-    """Random stretches of Python's own help text, each with its next bytes as the targets."""
+    """Return random byte sequences of Python's help text, with the next bytes as targets."""
     raw = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
     windows = raw.unfold(0, context + 1, 1)
     starts = torch.randint(len(windows), (count,), generator=torch.Generator().manual_seed(0))
@@ -37,7 +39,7 @@ def text(count, context):
 
 
 def padded_text(count, context):
-    """As `text`, with the targets past a random length ignored."""
+    """Return the samples of `text`, with the targets past a random length set to be ignored."""
     inputs, targets = text(count, context).tensors
     generator = torch.Generator().manual_seed(1)
     lengths = torch.randint(1, context + 1, (count, 1), generator=generator)

@@ -1,10 +1,14 @@
-"""One module for each library, so that a launch imports only its own."""
+"""Launches the contenders: the libraries and configurations that the benchmarks compare.
+
+Each library has its own `with_*` module, so that a launch imports only that library. The `*_runs`
+modules hold the trainings of `memory.py`, `recovery.py` and `sharding.py`.
+"""
 
 import harness
 
 MODULES = {
     "ddp": "with_pytorch",
-    "floor": "with_pytorch",
+    "floor": "with_pytorch",  # Workers that never communicate: a lower bound on the step time.
     "raytrainer": "with_raytrainer",
     "raytrainer-tcp": "with_raytrainer",
     "raytrainer-zero1": "with_raytrainer",
@@ -19,20 +23,22 @@ MODULES = {
 }
 
 
-ALONE = ("plain", "raytrainer-local")  # One process.
+SINGLE_PROCESS = ("plain", "raytrainer-local")
 _UNDER_TORCHRUN = ("ddp", "floor", "accelerate", "lightning")
 
 
 def launch(run):
-    """Carry out `run`, the fields of a `Run`."""
-    return harness.launch(**_how(run))
+    """Run a training to its end, and return its `LaunchResult`. `run` has a `Run`'s fields."""
+    return harness.launch(**_launch_arguments(run))
 
 
 def started(run, path=None):
-    return harness.started(**_how(run), path=path)
+    """Return a context manager that starts the training, as `harness.started` does."""
+    return harness.started(**_launch_arguments(run), path=path)
 
 
-def _how(run):
+def _launch_arguments(run):
+    """Return the harness arguments that launch the run's contender."""
     name = run["contender"]
     return {
         "target": f"contenders.{MODULES[name]}:train",

@@ -1,4 +1,4 @@
-"""The trainings whose memory `memory.py` measures."""
+"""Defines the trainings whose memory `memory.py` measures."""
 
 import os
 from functools import partial
@@ -17,11 +17,11 @@ from contenders.with_raytrainer import learner
 
 CONTEXT = 256
 TRANSFORMER = partial(models.Transformer, context=CONTEXT, width=256, layers=8, heads=4)
-BARE = {"threads": 1, "loggers": [], "checkpoints": None}
+MINIMAL_SETTINGS = {"threads": 1, "loggers": [], "checkpoints": None}
 
 
-class Census(rt.Callback):
-    """The RSS of every process of the run, after each of `steps`."""
+class RecordProcessMemory(rt.Callback):
+    """Records the RSS of every process of the run, after each of `steps`."""
 
     def __init__(self, steps):
         self._steps, self._driver = steps, os.getpid()
@@ -31,22 +31,24 @@ class Census(rt.Callback):
             (coordinator,) = processes.actors(self._driver, "StepCoordinator")
             (metrics,) = processes.actors(self._driver, "MetricsActor")
             workers = processes.actors(self._driver, "TrainWorker")
-            (other,) = (worker for worker in workers if worker.pid != os.getpid())
-            named = {
+            (other_worker,) = (worker for worker in workers if worker.pid != os.getpid())
+            by_name = {
                 "driver": psutil.Process(self._driver),
-                "worker 0": psutil.Process(),
-                "worker 1": other,
+                "rank 0": psutil.Process(),
+                "rank 1": other_worker,
                 "coordinator": coordinator,
                 "metrics actor": metrics,
             }
             for process in processes.descendants(self._driver):
                 if (name := process.name()) in ("gcs_server", "raylet"):
-                    named[f"Ray's {name}"] = process
-            sizes = {name: process.memory_info().rss / 1e6 for name, process in named.items()}
+                    by_name[f"Ray's {name}"] = process
+            sizes = {name: process.memory_info().rss / 1e6 for name, process in by_name.items()}
             harness.record(step=context.step, mb=sizes)
 
 
-class Weighing(rt.Callback):
+class RecordWorkerMemory(rt.Callback):
+    """Records a worker's optimizer state size, peak RSS and loss at the end of each epoch."""
+
     def __init__(self, label):
         self._label = label
 
@@ -54,7 +56,7 @@ class Weighing(rt.Callback):
         measurement.reset_peak()
 
     def on_epoch_end(self, context):
-        state = [value for each in context.optimizer.state.values() for value in each.values()]
+        state = [value for entry in context.optimizer.state.values() for value in entry.values()]
         harness.record(
             label=self._label,
             rank=context.rank,
@@ -66,9 +68,12 @@ class Weighing(rt.Callback):
 
 
 def long_run(steps):
-    """With the defaults on, and a validation and a save every 1,000 steps."""
+    """Train a tiny model with the defaults, and record the RSS at a tenth and at the end.
+
+    The run validates and saves every 1,000 steps.
+    """
     trainer = rt.Trainer(
-        max_steps=steps, workers=2, threads=1, callbacks=[Census((steps // 10, steps))]
+        max_steps=steps, workers=2, threads=1, callbacks=[RecordProcessMemory((steps // 10, steps))]
     )
     tiny = learner(
         partial(models.mlp, 8, 10), optimizer=lambda model: torch.optim.SGD(model.parameters())
@@ -77,17 +82,22 @@ def long_run(steps):
     trainer.fit(tiny, DataLoader(train, 8, shuffle=True), DataLoader(valid, 64))
 
 
-def strategies():
+def compare_strategies():
+    """Train a transformer under "ddp" and under "zero1", and record each worker's memory."""
     with rt.keep_workers():
         for strategy in ("ddp", "zero1"):
             trainer = rt.Trainer(
-                workers=2, strategy=strategy, callbacks=[Weighing(strategy)], **BARE
+                workers=2,
+                strategy=strategy,
+                callbacks=[RecordWorkerMemory(strategy)],
+                **MINIMAL_SETTINGS,
             )
             trainer.fit(learner(TRANSFORMER), DataLoader(training_data.text(4, CONTEXT), 2))
 
 
-def recomputing(on):
+def activation_checkpointing(enabled):
+    """Train a transformer with or without activation checkpointing, and record its memory."""
     measurement.baseline_mb()
-    trainer = rt.Trainer(workers=0, callbacks=[Weighing(on)], **BARE)
+    trainer = rt.Trainer(workers=0, callbacks=[RecordWorkerMemory(enabled)], **MINIMAL_SETTINGS)
     data = DataLoader(training_data.text(32, CONTEXT), 16)
-    trainer.fit(learner(TRANSFORMER, grad_checkpointing=on), data)
+    trainer.fit(learner(TRANSFORMER, grad_checkpointing=enabled), data)

@@ -1,4 +1,4 @@
-"""The trainings of `sharding.py`."""
+"""Defines the FSDP trainings that `sharding.py` measures, and their hand-written peer."""
 
 import contextlib
 import math
@@ -23,19 +23,22 @@ from workloads import adamw
 
 import raytrainer as rt
 
-STEPS, BATCH = 4, 8  # In a turn.
+STEPS, BATCH = 4, 8  # The steps in one turn, and the global batch size.
 transformer = partial(models.Transformer, **SHAPE)
 
 
 def learner(model=transformer, **options):
+    """Return a `Learner` for `model` with the benchmarks' loss and AdamW."""
     return rt.Learner(model=model, step=models.loss_of, optimizer=adamw, **options)
 
 
-def text(steps):
+def text_loader(steps):
+    """Return a loader of `steps` batches of text."""
     return DataLoader(training_data.text(steps * BATCH, SHAPE["context"]), BATCH)
 
 
 def timed(work):
+    """Call `work` between two barriers, and return the seconds and its result. A collective."""
     dist.barrier()
     began = time.perf_counter()
     result = work()
@@ -43,7 +46,9 @@ def timed(work):
     return time.perf_counter() - began, result
 
 
-class ByHand:
+class HandWrittenFSDP:
+    """Trains the transformer with PyTorch's `fully_shard`, and saves it with `async_save`."""
+
     def __init__(self):
         from torch.distributed.fsdp import fully_shard
 
@@ -55,17 +60,19 @@ class ByHand:
         self.folder = harness.folder() / "by-hand"
         self.group = dist.new_group()  # The save's thread must not share one with the timing.
 
-    def turn(self):
+    def train_turn(self):
+        """Train for one turn, and return this rank's mean loss."""
         losses = []
-        for batch in text(STEPS):
-            own = [part.chunk(dist.get_world_size())[dist.get_rank()] for part in batch]
-            losses.append(models.loss_of(self.model, own))
+        for batch in text_loader(STEPS):
+            rank_batch = [part.chunk(dist.get_world_size())[dist.get_rank()] for part in batch]
+            losses.append(models.loss_of(self.model, rank_batch))
             losses[-1].backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
         return torch.stack(losses).detach().mean()
 
-    def pause(self):
+    def time_save(self):
+        """Save a checkpoint, wait for it, and return the seconds that `async_save` blocked."""
         from torch.distributed.checkpoint import async_save
 
         def save():
@@ -80,31 +87,38 @@ class ByHand:
         return seconds
 
 
-def in_turns(turns):
+def time_steps_and_saves(turns):
+    """Alternate raytrainer with the hand-written loop, and record their step and save times."""
+
     def loop(training):
-        peer = ByHand()
+        peer = HandWrittenFSDP()
         while not training.should_stop():
-            ours, _ = timed(training.train)
-            theirs, loss = timed(peer.turn)
+            our_seconds, _ = timed(training.train)
+            peer_seconds, loss = timed(peer.train_turn)
             training.validate()  # This ends the epoch, and gives its loss.
             pause, _ = timed(training.save)
-            while [each.step for each in rt.open_run("runs/r").checkpoints] != [training.step]:
+            while [saved.step for saved in rt.open_run("runs/r").checkpoints] != [training.step]:
                 time.sleep(0.05)
             time.sleep(0.3)
-            pauses = {"raytrainer": pause, "async_save": peer.pause()}
+            pauses = {"raytrainer": pause, "async_save": peer.time_save()}
             dist.all_reduce(loss)
             mean = loss.item() / dist.get_world_size()
             assert math.isclose(mean, training.history[-1]["train/loss"], rel_tol=1e-2)
             if dist.get_rank() == 0:
-                steps = {"raytrainer": ours / STEPS, "fully_shard by hand": theirs / STEPS}
+                steps = {
+                    "raytrainer": our_seconds / STEPS,
+                    "fully_shard by hand": peer_seconds / STEPS,
+                }
                 harness.record(step=steps, pause=pauses)
 
     keep = rt.Checkpoints(keep=rt.KeepLast(1))
     trainer = rt.Trainer(name="r", epochs=turns, strategy="fsdp", loop=loop, checkpoints=keep)
-    trainer.fit(learner(), text(STEPS))
+    trainer.fit(learner(), text_loader(STEPS))
 
 
-class TimingSpares(rt.Callback):
+class TimeReplication(rt.Callback):
+    """Times each in-memory replication, and stops the run after 100 seconds."""
+
     def on_start(self, context):
         from raytrainer.checkpoint.manager import CheckpointManager
 
@@ -128,12 +142,15 @@ class TimingSpares(rt.Callback):
             context.stop()
 
 
-def with_spares():
-    trainer = rt.Trainer(workers=harness.WORKERS, strategy="fsdp", callbacks=[TimingSpares()])
-    trainer.fit(learner(), text(5000))
+def time_replication():
+    """Train under FSDP on Ray, and record the time spent on in-memory replicas."""
+    trainer = rt.Trainer(workers=harness.WORKERS, strategy="fsdp", callbacks=[TimeReplication()])
+    trainer.fit(learner(), text_loader(5000))
 
 
-class Dying(rt.Callback):
+class KillWorker(rt.Callback):
+    """Kills the victim rank at step 7, and records when the other two next finish a step."""
+
     def __init__(self, victim):
         self._victim = victim
 
@@ -143,44 +160,53 @@ class Dying(rt.Callback):
             harness.record(time=time.time())
             os.kill(os.getpid(), signal.SIGKILL)
         if (context.world_size, context.rank) == (2, 0) and len(harness.records()) == 1:
-            assert context.step == 6  # The one after the spare copy.
+            assert context.step == 6  # The step after the in-memory replica's.
             harness.record(time=time.time())
 
 
-def dying(victim):
+def time_recovery(victim):
+    """Train on three elastic workers, and kill the rank `victim` along the way."""
     from ray.train import ScalingConfig
 
     trainer = rt.Trainer(
         workers=ScalingConfig(num_workers=(2, 3)),
         strategy="fsdp",
         recovery=rt.Recovery(spare_every=rt.Every(steps=5)),
-        callbacks=[Dying(victim)],
+        callbacks=[KillWorker(victim)],
     )
-    trainer.fit(learner(), text(9))
+    trainer.fit(learner(), text_loader(9))
 
 
-def _peak(pid):
+def _peak_gb(pid):
+    """Return a process's peak RSS in GB, or 0 if it has exited."""
     with contextlib.suppress(OSError, IndexError):
         return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
     return 0.0
 
 
-def _draw(model):
+def _init_uniform(model):
+    """Initialize the model's parameters from a uniform distribution."""
     for parameter in model.parameters():
         torch.nn.init.uniform_(parameter, -0.05, 0.05)
 
 
-def peaks(strategy, times, storage_path):
-    def watch():
+def measure_peaks(strategy, times, storage_path):
+    """Train and then resume an MLP of `times` x 0.4 GB, and record four peak RSS values.
+
+    They are of a fresh worker, a resumed worker, any other process, and the driver after it has
+    loaded `result.model`.
+    """
+
+    def poll_peaks():
         while True:
-            for each in processes.descendants(os.getpid()):
-                kind = "worker" if "TrainWorker" in processes.title(each) else "other"
-                highest[kind] = max(highest[kind], _peak(each.pid))
+            for process in processes.descendants(os.getpid()):
+                kind = "worker" if "TrainWorker" in processes.title(process) else "other"
+                highest[kind] = max(highest[kind], _peak_gb(process.pid))
             time.sleep(0.1)
 
     highest = defaultdict(float)
-    threading.Thread(target=watch, daemon=True).start()
-    own = learner(partial(models.mlp, *[2000] * (25 * times + 1)), init=_draw)
+    threading.Thread(target=poll_peaks, daemon=True).start()
+    mlp_learner = learner(partial(models.mlp, *[2000] * (25 * times + 1)), init=_init_uniform)
     for epochs in (1, 2):
         highest["worker"] = 0.0
         result = rt.Trainer(
@@ -191,8 +217,8 @@ def peaks(strategy, times, storage_path):
             strategy=strategy,
             recovery=rt.Recovery(spare_every=rt.Every(steps=2)),
             checkpoints=rt.Checkpoints(keep=rt.KeepLast(1)),
-        ).fit(own, DataLoader(training_data.vectors(32, 2000), 8))
+        ).fit(mlp_learner, DataLoader(training_data.vectors(32, 2000), 8))
         harness.record(gb=highest["worker"])
-    harness.record(gb=max(highest["other"], _peak("self")))
+    harness.record(gb=max(highest["other"], _peak_gb("self")))
     assert result.model is not None
-    harness.record(gb=_peak("self"))
+    harness.record(gb=_peak_gb("self"))

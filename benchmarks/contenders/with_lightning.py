@@ -1,4 +1,4 @@
-"""Lightning with MLflow, under torchrun. It keeps its checkpoints and its logging interval."""
+"""Trains with Lightning and MLflow under torchrun, with default checkpoints and logging."""
 
 import harness
 import lightning
@@ -13,12 +13,19 @@ from contenders.with_pytorch import TUNED_DDP
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 
 
-class Module(lightning.LightningModule):
-    """`make_watch` is called before the first step, and its result ticked after each."""
+class TimedModule(lightning.LightningModule):
+    """Wraps a model for Lightning, and ticks a stopwatch after each step.
 
-    def __init__(self, model, optimizer, make_watch):
+    `make_stopwatch` is called just before the first step.
+    """
+
+    def __init__(self, model, make_optimizer, make_stopwatch):
         super().__init__()
-        self.model, self._optimizer, self._make_watch = model, optimizer, make_watch
+        self.model, self._make_optimizer, self._make_stopwatch = (
+            model,
+            make_optimizer,
+            make_stopwatch,
+        )
 
     def training_step(self, batch):
         loss = loss_of(self.model, batch)
@@ -27,35 +34,37 @@ class Module(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return self._optimizer(self.model)
+        return self._make_optimizer(self.model)
 
     def on_train_start(self):
-        self._watch = self._make_watch()
+        self._stopwatch = self._make_stopwatch()
 
     def on_train_batch_end(self, *_):
-        self._watch.tick()
+        self._stopwatch.tick()
 
 
 def train(run):
+    """Train with Lightning in a Gloo process group. `run` has the fields of a `Run`."""
     dist.init_process_group("gloo")
     _fit(Run(**run))
     dist.destroy_process_group()
 
 
 def _fit(run):
+    """Build the Lightning trainer with the tuned DDP options, and fit the run's model."""
     model = run.model()
-    # Only rank 0 logs. If the other opened the file too, their migrations would collide.
+    # Only rank 0 logs. If both ranks opened the database, their migrations would collide.
     uri = "http://127.0.0.1:9" if dist.get_rank() else f"sqlite:///{harness.folder()}/mlflow.db"
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=dist.get_world_size(),
         strategy=DDPStrategy(**TUNED_DDP),
         logger=MLFlowLogger(tracking_uri=uri),
-        max_steps=run.total,
+        max_steps=run.total_steps,
         use_distributed_sampler=False,
         **QUIET,
     )
     loader = run.loader(dist.get_rank(), dist.get_world_size())
     trainer.fit(
-        Module(model, run.optimizer, lambda: Stopwatch(run, model, dist.get_rank())), loader
+        TimedModule(model, run.optimizer, lambda: Stopwatch(run, model, dist.get_rank())), loader
     )

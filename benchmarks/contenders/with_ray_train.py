@@ -1,6 +1,6 @@
-"""Ray Train, around the hand-written loop.
+"""Trains with Ray Train, around the hand-written DDP loop.
 
-It reports nothing while steps are timed: `report` is a barrier that can take seconds.
+The loop reports nothing while steps are timed, since `report` is a barrier that can take seconds.
 """
 
 import tempfile
@@ -15,12 +15,13 @@ from ray.train.torch import TorchTrainer
 from torch.nn.parallel import DistributedDataParallel
 from workloads import Run, adamw
 
-from contenders.with_pytorch import TUNED_DDP, in_group, update
+from contenders.with_pytorch import TUNED_DDP, train_distributed, train_step
 
 
-def trainer(on_worker, config, **run_options):
+def make_trainer(worker_function, config, **run_options):
+    """Return a `TorchTrainer` that calls `worker_function(config)` on each worker."""
     return TorchTrainer(
-        on_worker,
+        worker_function,
         train_loop_config=config,
         scaling_config=ScalingConfig(num_workers=harness.WORKERS),
         run_config=RunConfig(storage_path=str(harness.folder() / "runs"), **run_options),
@@ -28,21 +29,24 @@ def trainer(on_worker, config, **run_options):
 
 
 def train(run):
+    """Train with Ray Train on a new local Ray. `run` has the fields of a `Run`."""
     with harness.local_ray():
-        trainer(_on_worker, {"run": run}).fit()
+        make_trainer(_train_worker, {"run": run}).fit()
 
 
-def _on_worker(config):
-    in_group(Run(**config["run"]))
+def _train_worker(config):
+    """Run the hand-written DDP loop on a Ray Train worker."""
+    train_distributed(Run(**config["run"]))
 
 
 def sweep(run, rates):
+    """Run a Tune trial over `TorchTrainer` for each learning rate, and record its loss."""
     from ray import tune
     from ray.tune.integration.ray_train import TuneReportCallback
 
     def trial(config):
         name = tune.get_context().get_trial_id()
-        trainer(_trial_worker, config, name=name, callbacks=[TuneReportCallback()]).fit()
+        make_trainer(_trial_worker, config, name=name, callbacks=[TuneReportCallback()]).fit()
 
     with harness.local_ray(harness.WORKERS + 1):  # A trial's own function takes one.
         grid = tune.Tuner(
@@ -56,12 +60,13 @@ def sweep(run, rates):
 
 
 def _trial_worker(config):
+    """Train a trial's worker for two epochs, and validate, save and report after each."""
     run, rank = Run(**config["run"]), dist.get_rank()
     model = DistributedDataParallel(run.model(), **TUNED_DDP)
     optimizer, loader = adamw(model, lr=config["lr"]), run.loader(rank, dist.get_world_size())
     for _ in range(2):
         for batch in loader:
-            update(model, optimizer, batch)
+            train_step(model, optimizer, batch)
         with torch.no_grad():
             loss = torch.stack([loss_of(model.module, batch) for batch in loader]).mean()
         dist.all_reduce(loss)

@@ -1,1 +1,1 @@
-"""The parts of `chaos.py`: a training, the processes around it, the faults, and the checks."""
+"""Implements `chaos.py`: the training, its supervisor, the fault injectors and the comparison."""

@@ -1,4 +1,4 @@
-"""The callback through which a worker walks into a trap."""
+"""Injects a fault inside a worker, at one of the named points of `points.py`."""
 
 import os
 import time
@@ -8,33 +8,37 @@ from pkgutil import resolve_name
 import raytrainer as rt
 from faults.points import Trap
 
-_SLOW_WRITE_SECONDS = 0.1  # So that the others are steps ahead of the checkpoint that is lost.
+_SLOW_WRITE_SECONDS = 0.1  # Lets training get several steps ahead of the lost checkpoint.
 
 
-class Ambush(rt.Callback):
+class InjectionCallback(rt.Callback):
+    """Checks in each hook for a trap that is set for this worker, and injects its fault."""
+
     def __init__(self, folder):
         self._trap = Trap(folder)
 
-    def _look(self, hook, context):
-        if (order := self._trap.take(hook, context.rank)) is None:
+    def _check_trap(self, hook, context):
+        """Inject the fault of a matching trap, at once or on the next call of its method."""
+        if (request := self._trap.take(hook, context.rank)) is None:
             return
-        point, signal = order
+        point, signal = request
         if point.call is None:
-            self._strike(signal)
+            self._inject(signal)
             return
         path, _, method = point.call.rpartition(".")
         owner = resolve_name(path)
         original = getattr(owner, method)
 
-        def struck(*arguments, **options):
+        def inject_then_call(*arguments, **options):
             setattr(owner, method, original)
             time.sleep(_SLOW_WRITE_SECONDS * point.first_only)
-            self._strike(signal)
+            self._inject(signal)
             return original(*arguments, **options)
 
-        setattr(owner, method, struck)
+        setattr(owner, method, inject_then_call)
 
-    def _strike(self, signal):
+    def _inject(self, signal):
+        """Send this process `signal`, call the function that it names, or raise if it is None."""
         self._trap.spring()
         if signal is None:
             raise RuntimeError("An injected error")
@@ -43,7 +47,7 @@ class Ambush(rt.Callback):
         else:
             os.kill(os.getpid(), signal)
 
-    on_start = partialmethod(_look, "on_start")
-    on_step_end = partialmethod(_look, "on_step_end")
-    on_validation_end = partialmethod(_look, "on_validation_end")
-    on_epoch_end = partialmethod(_look, "on_epoch_end")
+    on_start = partialmethod(_check_trap, "on_start")
+    on_step_end = partialmethod(_check_trap, "on_step_end")
+    on_validation_end = partialmethod(_check_trap, "on_validation_end")
+    on_epoch_end = partialmethod(_check_trap, "on_epoch_end")

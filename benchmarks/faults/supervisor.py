@@ -1,4 +1,4 @@
-"""The processes that the injector starts: an MLflow server, and one driver after another."""
+"""Starts and watches the processes of `chaos.py`: an MLflow server, and each run's drivers."""
 
 import contextlib
 import ctypes
@@ -16,46 +16,50 @@ import harness
 import processes
 import psutil
 
-from faults.throttle import Pace
+from faults.throttle import Throttle
 
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 _PR_SET_CHILD_SUBREAPER = 36
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_NO_PROXY_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class BrokenPromiseError(Exception):
-    pass
+class CheckFailedError(Exception):
+    """Signals that a run violated one of the guarantees that `chaos.py` checks."""
 
 
 def adopt_orphans():
-    """What a dead driver leaves behind then stays our descendant, where it can be found."""
+    """Make this process a subreaper, so that a dead driver's children can still be found."""
     if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("Cannot adopt orphaned processes")
 
 
-def wait_until(condition, what, seconds=PATIENCE_SECONDS, period=0.05):
+def wait_until(condition, description, seconds=TIMEOUT_SECONDS, period=0.05):
+    """Poll `condition` and return its first true result, or raise `CheckFailedError`."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         if time.monotonic() > deadline:
-            raise BrokenPromiseError(f"Waited {seconds} s for {what}")
+            raise CheckFailedError(f"Waited {seconds} s for {description}")
         time.sleep(period)
-    return found
+    return result
 
 
-def _start(arguments, folder, scratch, gpus=False, **variables):
+def _start_module(arguments, folder, scratch, gpus=False, **variables):
+    """Start `python -m` with `arguments` in `folder`, appending its output to a file there."""
     with open(folder / "output", "ab") as log:
         return subprocess.Popen(
             [sys.executable, "-m", *arguments],
             cwd=folder,
-            env=harness._environment(str(scratch), gpus) | variables,
+            env=harness.environment(str(scratch), gpus) | variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=True,  # So that a signal to its group reaches nobody else.
+            start_new_session=True,  # A signal to its group must reach no other process.
         )
 
 
-class Server:
+class MLflowServer:
+    """Runs an MLflow server on a loopback port, which stays the same across restarts."""
+
     def __init__(self, scratch):
         self._scratch, self._folder = scratch, scratch / "mlflow"
         self._folder.mkdir()
@@ -65,101 +69,122 @@ class Server:
         self._process = None
 
     def start(self):
+        """Start the server unless it is running, without waiting for it to answer."""
         if self._process is None:
             options = ["--host=127.0.0.1", f"--port={self._port}", "--workers=1"]
-            self._process = _start(
+            self._process = _start_module(
                 ["mlflow", "server", "--backend-store-uri=sqlite:///mlflow.db", *options],
                 self._folder,
                 self._scratch,
                 MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
             )
 
-    def await_answer(self):
+    def wait_until_healthy(self):
+        """Start the server if needed, and wait until its health check answers."""
         self.start()
-        wait_until(self._answers, "the MLflow server to answer", period=0.2)
+        wait_until(self._is_healthy, "the MLflow server to answer", period=0.2)
 
     def kill(self):
+        """Kill the server and all its child processes."""
         harness.signal_tree(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._process = None
 
     def owns(self, process):
+        """Return whether `process` belongs to the running server."""
         with contextlib.suppress(ProcessLookupError):
             return self._process is not None and os.getsid(process.pid) == self._process.pid
         return False
 
-    def _answers(self):
-        with contextlib.suppress(OSError), _direct.open(f"{self.uri}/health", timeout=5):
+    def _is_healthy(self):
+        """Return whether the server answers its health check."""
+        with contextlib.suppress(OSError), _NO_PROXY_OPENER.open(f"{self.uri}/health", timeout=5):
             return True
         return False
 
 
-class Run:
-    """One training, through as many drivers as it takes."""
+class SupervisedRun:
+    """Supervises one training run across all the drivers that start and resume it."""
 
     def __init__(self, scratch, server, name, **settings):
         self.name, self.server, self.folder = name, server, scratch / name
         self.path = self.folder / "runs" / name
         self.folder.mkdir()
-        self.pace = Pace(self.folder)
+        self.throttle = Throttle(self.folder)
         self.steps, workers = settings["steps"], settings["workers"]
         self.elastic = isinstance(workers, tuple)
-        self.most = max(workers) if self.elastic else workers
+        self.max_workers = max(workers) if self.elastic else workers
         self._scratch, self._settings = scratch, {"name": name, "mlflow": server.uri, **settings}
 
     def launch(self):
+        """Start a driver process, which resumes the run if it exists."""
         arguments = ["harness", "faults.training:train", json.dumps(self._settings)]
-        self.driver = _start(
+        self.driver = _start_module(
             arguments, self.folder, self._scratch, self._settings["device"] == "cuda"
         )
 
     def actors(self, name):
+        """Wait until the run has an actor called `name`, and return the processes of all such."""
         return self.wait_until(lambda: processes.actors(self.driver.pid, name), f"a {name}")
 
-    def wait_until(self, condition, what, **options):
-        """With the driver alive throughout."""
+    def wait_until(self, condition, description, **options):
+        """Wait for `condition`, and raise `CheckFailedError` if the driver exits first."""
 
-        def holds():
+        def check():
             if (code := self.driver.poll()) is not None:
-                raise BrokenPromiseError(f"The driver exited with {code} before {what}")
+                raise CheckFailedError(f"The driver exited with {code} before {description}")
             return condition()
 
-        return wait_until(holds, what, **options)
+        return wait_until(check, description, **options)
 
-    def await_step(self):
-        """Wait for a whole step that begins after now."""
+    def wait_for_step(self):
+        """Wait until a step that begins after this call has finished."""
         now = time.time()
-        self.wait_until(lambda: self.pace.progress.began > now, "the next step")
+        self.wait_until(lambda: self.throttle.progress.began > now, "the next step")
 
-    def await_exit(self, *codes):
+    def wait_for_exit(self, *codes):
+        """Wait until the driver exits with one of `codes`, and check that no process is left."""
         wait_until(lambda: self.driver.poll() is not None, "the driver to exit")
         if (code := self.driver.returncode) not in codes:
-            raise BrokenPromiseError(f"The driver exited with {code} instead of {codes[0]}")
+            raise CheckFailedError(f"The driver exited with {code} instead of {codes[0]}")
         try:
-            wait_until(lambda: not self._left(), "its processes to end", 30)
-        except BrokenPromiseError:
-            left = [f"{each.pid} {processes.title(each)[:100]}" for each in self._left()]
-            raise BrokenPromiseError(f"The driver left processes behind: {left}") from None
+            wait_until(lambda: not self._leftover_processes(), "the driver's processes to end", 30)
+        except CheckFailedError:
+            leftovers = [
+                f"{process.pid} {processes.title(process)[:100]}"
+                for process in self._leftover_processes()
+            ]
+            raise CheckFailedError(f"The driver left processes behind: {leftovers}") from None
         for orphan in psutil.Process().children():
             if not self.server.owns(orphan):
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(orphan.pid, os.WNOHANG)
 
     def finish(self):
-        self.server.await_answer()
-        said = (self.folder / "output").stat().st_size
-        self.pace.allow(self.steps)
-        for step in range(0, self.steps - 100, 100):  # The patience is for each stretch.
+        """Let the run train to its end at full speed, and bring MLflow up to date."""
+        self.server.wait_until_healthy()
+        log_offset = (self.folder / "output").stat().st_size
+        self.throttle.allow(self.steps)
+        for step in range(0, self.steps - 100, 100):  # The timeout applies to each 100 steps.
             wait_until(partial(self._has_passed, step), f"step {step}")
-        self.await_exit(0)
-        # On a busy machine the exit's short wait may not do. Then follow the advice that it gave.
-        if b"`raytrainer sync`" in (self.folder / "output").read_bytes()[said:]:
-            print("MLflow was behind at the exit, and is sent the rest")
-            self.driver = _start(["raytrainer", "sync", str(self.path)], self.folder, self._scratch)
-            self.await_exit(0)
+        self.wait_for_exit(0)
+        # On a busy machine the driver may exit before MLflow has everything. It then advises
+        # `raytrainer sync`, which is run here as a user would.
+        if b"`raytrainer sync`" in (self.folder / "output").read_bytes()[log_offset:]:
+            print("MLflow was behind at the exit, so `raytrainer sync` sends the rest")
+            self.driver = _start_module(
+                ["raytrainer", "sync", str(self.path)], self.folder, self._scratch
+            )
+            self.wait_for_exit(0)
 
     def _has_passed(self, step):
-        return self.pace.progress.step >= step or self.driver.poll() is not None
+        """Return whether the run has reached `step` or its driver has exited."""
+        return self.throttle.progress.step >= step or self.driver.poll() is not None
 
-    def _left(self):
-        return [each for each in processes.descendants(os.getpid()) if not self.server.owns(each)]
+    def _leftover_processes(self):
+        """Return the live descendants of this process, except those of the MLflow server."""
+        return [
+            process
+            for process in processes.descendants(os.getpid())
+            if not self.server.owns(process)
+        ]

@@ -1,4 +1,4 @@
-"""The training that the faults hit. Launched again under its name, it resumes."""
+"""Defines the training that `chaos.py` injects faults into. A relaunch resumes it by name."""
 
 import json
 import math
@@ -17,25 +17,27 @@ from torchmetrics import Accuracy
 
 import raytrainer as rt
 from faults import ray_datasets
-from faults.injection_callback import Ambush
-from faults.throttle import Pace, Progress
+from faults.injection_callback import InjectionCallback
+from faults.throttle import RunProgress, Throttle
 
 SAVE_STEPS, EPOCH_STEPS = 15, 47
 
 
-class Paced(rt.Callback):
-    def __init__(self, pace):
-        self._pace, self._since = pace, 0.0
+class ThrottleCallback(rt.Callback):
+    """Reports each step to the injector, and sleeps after steps beyond the allowed one."""
+
+    def __init__(self, throttle):
+        self._throttle, self._step_start = throttle, 0.0
 
     def on_step_end(self, context):
         if context.rank == 0:
-            self._pace.report(Progress(self._since, context.step, context.world_size))
-        time.sleep(self._pace.pause_after(context.step))
-        self._since = time.time()
+            self._throttle.report(RunProgress(self._step_start, context.step, context.world_size))
+        time.sleep(self._throttle.pause_after(context.step))
+        self._step_start = time.time()
 
 
-class Stateful(rt.Callback):
-    """Whatever it does would show if it were skipped or done twice."""
+class CountingCallback(rt.Callback):
+    """Counts its hook calls and changes the optimizer, so a skipped or repeated hook shows."""
 
     def __init__(self):
         self.calls = Counter()
@@ -60,55 +62,79 @@ class Stateful(rt.Callback):
         self.calls = Counter(state)
 
 
-def owed(epoch_steps, checkpoints):
-    """All that the calendar or a new best called for, but none that only a stop did."""
-    kept, best = [], math.inf
-    for each in checkpoints:
-        loss = each.metrics.get("valid/loss", math.inf)
-        if loss < best or each.step % SAVE_STEPS == 0 or each.step % epoch_steps == 0:
-            kept.append(each)
-        best = min(best, loss)
+def keep_scheduled_and_best(epoch_steps, checkpoints):
+    """Return the checkpoints that were due or a new best, but none saved only for a stop."""
+    kept, best_loss = [], math.inf
+    for checkpoint in checkpoints:
+        loss = checkpoint.metrics.get("valid/loss", math.inf)
+        if (
+            loss < best_loss
+            or checkpoint.step % SAVE_STEPS == 0
+            or checkpoint.step % epoch_steps == 0
+        ):
+            kept.append(checkpoint)
+        best_loss = min(best_loss, loss)
     return kept
 
 
-def model(norm):
+def make_model(norm):
+    """Return a small MLP with dropout and the normalization layer `norm`."""
     hidden = [nn.Linear(16, 64), norm(64), nn.ReLU(), nn.Dropout(0.2)]
     return nn.Sequential(*hidden, nn.Linear(64, 10))
 
 
 def step(model, batch):
+    """Return the batch's cross-entropy loss, with predictions and targets for the metrics."""
     inputs, targets = batch
     logits = model(inputs)
     return rt.Output(F.cross_entropy(logits, targets), preds=logits, targets=targets)
 
 
-def data(ray_data):
-    """Return the training data, the validation data and the steps in an epoch.
+def make_data(ray_data):
+    """Return the training data, the validation data and the number of steps in an epoch.
 
-    An epoch's last batch is so short that a deterministic run leaves a worker without a piece.
+    An epoch's last batch is so short that a deterministic run leaves a worker without a microbatch.
     """
     if ray_data:
-        ray_datasets.write(folder := Path.cwd() / "rows")
-        return partial(ray_datasets.train, folder), ray_datasets.valid, ray_datasets.EPOCH_STEPS
+        ray_datasets.write_files(folder := Path.cwd() / "rows")
+        return (
+            partial(ray_datasets.train_data, folder),
+            ray_datasets.valid_data,
+            ray_datasets.EPOCH_STEPS,
+        )
     train, valid = random_split(training_data.vectors(1300, 16), [741, 559], torch.Generator())
     return DataLoader(train, 16, shuffle=True), DataLoader(valid, 64), EPOCH_STEPS
 
 
 def train(
-    name, steps, workers, strategy, deterministic, device, synced, ray_data, stall_seconds, mlflow
+    name,
+    steps,
+    workers,
+    strategy,
+    deterministic,
+    device,
+    sync_batch_norm,
+    ray_data,
+    stall_seconds,
+    mlflow,
 ):
-    """`workers` is a count, or the two ends of a range. It all goes into the working folder."""
+    """Train or resume the run, and write its weights and history to the working folder.
+
+    `workers` is a count, or the two ends of an elastic range.
+    """
     if isinstance(workers, list):
         from ray.train import ScalingConfig
 
         workers = ScalingConfig(num_workers=tuple(workers))
-    train, valid, epoch_steps = data(ray_data)
+    train, valid, epoch_steps = make_data(ray_data)
     learner = rt.Learner(
-        model=partial(model, nn.SyncBatchNorm if synced else nn.BatchNorm1d),
+        model=partial(make_model, nn.SyncBatchNorm if sync_batch_norm else nn.BatchNorm1d),
         step=step,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
         scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
-        batch_scope="local" if synced else "global",  # For SyncBatchNorm's own collectives.
+        batch_scope="local"
+        if sync_batch_norm
+        else "global",  # For SyncBatchNorm's own collectives.
         micro_batch_size=6,
         clip_norm=1.0,
         ema=0.99,
@@ -123,14 +149,19 @@ def train(
         metrics={"accuracy": Accuracy("multiclass", num_classes=10)},
         validate_every=rt.Every(epochs=1, steps=20),
         checkpoints=rt.Checkpoints(
-            every=rt.Every(epochs=1, steps=SAVE_STEPS), keep=[partial(owed, epoch_steps)]
+            every=rt.Every(epochs=1, steps=SAVE_STEPS),
+            keep=[partial(keep_scheduled_and_best, epoch_steps)],
         ),
         recovery=rt.Recovery(
             max_failures=9, stall_seconds=stall_seconds, spare_every=rt.Every(steps=4)
         ),
         loggers=[rt.MLflow(mlflow, experiment=name, every_steps=1)],
         progress="plain",
-        callbacks=[Stateful(), Ambush(Path.cwd()), Paced(Pace(Path.cwd()))],
+        callbacks=[
+            CountingCallback(),
+            InjectionCallback(Path.cwd()),
+            ThrottleCallback(Throttle(Path.cwd())),
+        ],
     )
     result = trainer.fit(learner, train, valid)
     save_file(result.model.state_dict(), "weights.safetensors")
