@@ -10,10 +10,6 @@ from raytrainer.redaction import redact
 from raytrainer.utils import validation
 
 
-class Unnamed(str):
-    """The experiment of a script that names none, unlike one that names "raytrainer"."""
-
-
 @dataclass(frozen=True)
 class MLflow:
     """Keeps one MLflow run up to date with the run's files.
@@ -28,14 +24,15 @@ class MLflow:
 
     tracking_uri: str | None = None
     _: KW_ONLY
-    experiment: str = Unnamed("raytrainer")
+    experiment: str | None = None
     every_steps: int = 10
     tags: Mapping[str, Any] | None = None
     log_model: bool = False
 
     def __post_init__(self) -> None:
         validation.instance("MLflow.tracking_uri", self.tracking_uri, (str, type(None)), "a URI")
-        if not isinstance(self.experiment, str) or not self.experiment.strip():
+        is_name = isinstance(self.experiment, str) and self.experiment.strip()
+        if self.experiment is not None and not is_name:
             validation.refuse("MLflow.experiment", self.experiment, "use a name")
         validation.whole("MLflow.every_steps", self.every_steps)
         validation.instance("MLflow.tags", self.tags, (Mapping, type(None)), "a dict")

@@ -13,7 +13,7 @@ from typing import Any, Self
 from urllib.parse import unquote
 
 from raytrainer.errors import ConfigError
-from raytrainer.loggers.mlflow.config import MLflow, Unnamed
+from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.redaction import redact
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
@@ -73,7 +73,7 @@ def resolved(settings: MLflow, storage: Files) -> MLflowDestination:
     parent = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
     if parent and at_home and PARENT_TAG not in (found.tags or {}):
         found = found.under(parent)
-    if isinstance(found.experiment, Unnamed):
+    if found.experiment is None:
         ids = (active and active.info.experiment_id, chosen, os.environ.get("MLFLOW_EXPERIMENT_ID"))
         default = "/Shared/raytrainer" if _is_databricks(found) else "raytrainer"
         found = replace(
@@ -81,7 +81,8 @@ def resolved(settings: MLflow, storage: Files) -> MLflowDestination:
             experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME") or default,
             experiment_id=next(filter(None, ids), None) if at_home else None,
         )
-    if _is_databricks(found) and not (found.experiment_id or found.experiment.startswith("/")):
+    is_path = str(found.experiment).startswith("/")
+    if _is_databricks(found) and not (found.experiment_id or is_path):
         fix = "Databricks takes a path in the workspace, such as '/Users/LOGIN/NAME'"
         validation.refuse("MLflow.experiment", found.experiment, fix)
     return replace(found, environment=_environment(found.tracking_uri))
