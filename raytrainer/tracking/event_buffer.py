@@ -208,7 +208,7 @@ def _as_events(rows: list[Row]) -> list[ev.Event]:
     events: list[ev.Event] = []
     for cuts, run in groupby((r for r in rows if isinstance(r, _Taken)), lambda row: row.cuts):
         steps, _, hyperparameters = zip(*run, strict=True)
-        events.append(ev.StepsDone(steps=steps, _cuts=cuts, _hyperparameters=hyperparameters))
+        events.append(ev.StepsDone(steps=steps, batch_splits=cuts, hyperparameters=hyperparameters))
     if values := tuple(row for row in rows if isinstance(row, ev.StepValues)):
         events.append(ev.ValuesLogged(rows=values))
     return events

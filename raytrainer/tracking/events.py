@@ -87,8 +87,10 @@ Hyperparameters = Mapping[str, bytes]  # By name, a packed double for each param
 @dataclass(frozen=True, kw_only=True)
 class StepsDone(Event):
     steps: tuple[StepRecord, ...]
-    _cuts: Cuts = field(default=(), repr=False)  # Of these steps, and of all that led to them.
-    _hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)  # For each step.
+    batch_splits: Cuts = field(
+        default=(), repr=False
+    )  # Of these steps, and of all that led to them.
+    hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)  # For each step.
 
 
 @dataclass(frozen=True, kw_only=True)

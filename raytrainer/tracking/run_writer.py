@@ -64,13 +64,13 @@ class RunWriter:
                 case ev.StepsDone():
                     # A step that is done again after a crash keeps its first value.
                     fresh = [step for step in event.steps if step.step > self.last_step]
-                    for step, values in zip(event.steps, event._hyperparameters, strict=False):
+                    for step, values in zip(event.steps, event.hyperparameters, strict=False):
                         if step.step > self.last_step:
                             rows = self._hyperparameters.rows(step.step, values)
                             self._rows[layout.HYPERPARAMETERS] += rows
                     self._rows[layout.STEPS] += fresh
                     self.last_step = fresh[-1].step if fresh else self.last_step
-                    if fresh and self._cuts.add(fresh[0].step, event._cuts):
+                    if fresh and self._cuts.add(fresh[0].step, event.batch_splits):
                         self._dirty.add(layout.CUTS)
                 case ev.ValuesLogged():
                     self._rows[layout.VALUES] += self._values.rows(event.rows)
