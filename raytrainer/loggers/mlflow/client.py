@@ -13,7 +13,6 @@ import hashlib
 import io
 import json
 import logging
-import math
 import os
 import re
 import sqlite3
@@ -86,30 +85,6 @@ def opened(file: Path, uri: str, connect: Callable[[str], T]) -> T:
                 text = f"{file} was left half made, and holds no run. Delete it"
                 raise LoggerRejectedError(text) from error
         return connect(uri)
-
-
-def add_points(file: Path, run_id: str, metrics: Sequence[Any], log: Callable[[Any], None]) -> None:
-    """As `log(metrics)`, which is slow because it makes an object of each row.
-
-    `log` still gets each name's latest point first, so MLflow checks the run and the name, and
-    keeps its other tables. It gets all if the table is not the one that we know.
-    """
-    latest = {m.key: m for m in sorted(metrics, key=lambda m: (m.step, m.timestamp))}
-    theirs, rows = [], []
-    for m in metrics:
-        if m.step < latest[m.key].step and isinstance(m.value, float) and math.isfinite(m.value):
-            rows.append((m.key, m.value, m.timestamp, run_id, m.step, False))
-        else:
-            theirs.append(m)
-    if not rows:
-        return log(metrics)
-    log(theirs)
-    with contextlib.closing(sqlite3.connect(file, timeout=20)) as database, database:
-        columns = [name for _, name, *_ in database.execute("PRAGMA table_info(metrics)")]
-        if columns == ["key", "value", "timestamp", "run_uuid", "step", "is_nan"]:
-            database.executemany("INSERT OR IGNORE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", rows)
-            return None
-    return log(metrics)
 
 
 def _completed(start: bytes, connect: Callable[[str], object]) -> bytes:
@@ -218,9 +193,7 @@ class MLflowClient:
         def send(part: Sequence[Any]) -> None:
             self.api.log_batch(run_id, **{kind: part}, synchronous=True)
 
-        file = self._destination.file if kind == "metrics" else None
-        quickly = partial(add_points, file, run_id, log=send) if file else send
-        self._sieve.send(entries, quickly, partial(self._probe, run_id))
+        self._sieve.send(entries, send, partial(self._probe, run_id))
 
     def log_item(self, run_id: str, item: MediaItem) -> None:
         """A text becomes an artifact. MLflow draws no histograms, so it gets their pictures."""

@@ -1,15 +1,12 @@
 """MLflow's users' habits, and its refusals. A gateway adds what a hosted server would do."""
 
-import contextlib
 import json
 import math
 import os
 import re
 import signal
-import sqlite3
 import textwrap
 import uuid
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,8 +17,8 @@ import servers
 from mlflow_queries import logger, only_run, points, stored_losses
 
 import raytrainer as rt
-from raytrainer.loggers.mlflow.client import add_points
-from raytrainer.loggers.mlflow.destination import resolved
+from raytrainer.loggers.mlflow.client import MLflowClient
+from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
 from raytrainer.storage.files import Files
 
 KILLED_AMID_TABLES = """
@@ -236,27 +233,12 @@ def test_a_logged_model_carries_the_code_that_it_needs(tmp_path, mlflow_server):
     assert b"hunter2" not in helpers.stored_bytes(elsewhere)
 
 
-@pytest.mark.parametrize("change", ["", "ALTER TABLE metrics ADD COLUMN newer TEXT"])
-def test_points_added_to_a_file_are_what_mlflow_itself_stores(tmp_path, change):
-    file = tmp_path / "mlflow.db"
-    client = mlflow.MlflowClient(f"sqlite:///{file}")
-    ours, theirs = (client.create_run("0").info.run_id for _ in range(2))
-    with contextlib.closing(sqlite3.connect(file)) as connection:
-        connection.execute(change)
-    values = [0.5, math.nan, -math.inf, 3, 1e-300, 2.0]
-    points = [
-        mlflow.entities.Metric(key, value, 1000 - step, step)
-        for key in ("a", "b/c")
-        for step, value in enumerate(values)
-    ]
+def test_points_that_are_sent_twice_to_a_file_are_stored_once(tmp_path):
+    client = MLflowClient(MLflowDestination(f"sqlite:///{tmp_path}/mlflow.db"), pytest.fail)
+    run_id = client.api.create_run("0").info.run_id
+    values = [0.5, math.nan, 3.0, 1e-300, 2.0]
+    metrics = [mlflow.entities.Metric("a", v, 1000 - step, step) for step, v in enumerate(values)]
     for _ in range(2):
-        add_points(file, ours, points, partial(client.log_batch, ours))
-    client.log_batch(theirs, points)
-
-    def stored(run):
-        history = [m for key in ("a", "b/c") for m in client.get_metric_history(run, key)]
-        found = sorted((m.key, m.step, m.timestamp, str(m.value)) for m in history)
-        return found, client.get_run(run).data.metrics
-
-    assert stored(ours) == stored(theirs)
-    assert len(stored(ours)[0]) == len(points)
+        client.log(run_id, "metrics", metrics)
+    history = sorted(client.api.get_metric_history(run_id, "a"), key=lambda metric: metric.step)
+    assert [str(metric.value) for metric in history] == list(map(str, values))
