@@ -31,7 +31,14 @@ from raytrainer.storage.files import DamagedError, Files, naming
 from raytrainer.storage.if_exists import make_way
 from raytrainer.storage.lock import claim
 from raytrainer.text import number, printable
-from raytrainer.tuning import usher
+from raytrainer.tuning.callback import (
+    SweepCallback,
+    SweepMonitor,
+    SweepStoppedError,
+    current_monitor,
+    describe_config,
+)
+from raytrainer.tuning.migrate import register_old_names
 from raytrainer.tuning.mlflow_parent import MLflowParentRun
 from raytrainer.tuning.overrides import Vary
 from raytrainer.tuning.resume_check import check_data, check_sweep, describe_sweep
@@ -91,7 +98,7 @@ def sweep(
         trial_dirname_creator=lambda trial: folder_name(trial.trial_id),
     )
     signals = SignalHandler()
-    guide = usher.SweepMonitor(trainer, files, signals)
+    guide = SweepMonitor(trainer, files, signals)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals)
         about = stack.enter_context(_claimed(files))
@@ -126,7 +133,7 @@ def sweep(
         tuner = _tuner(trial, files, dict(space), config, guide)
         try:
             grid = tuner.fit()
-        except usher.SweepStoppedError:
+        except SweepStoppedError:
             grid = _restored(trial, files, dict(space)).get_results()
         secrets.reveal_results(grid)
         if (error := error_of(trainer.interrupter)) is not None:
@@ -139,7 +146,7 @@ def sweep(
     with contextlib.suppress(RuntimeError):  # No trial has a result.
         best = grid.get_best_result()
         value = number((best.metrics or {}).get(monitor.metric))
-        guide.tell(f"Best: {monitor.metric} {value} with {usher.describe(best.config or {})}")
+        guide.tell(f"Best: {monitor.metric} {value} with {describe_config(best.config or {})}")
     guide.tell(f"Stored in {files}")
     return grid
 
@@ -222,10 +229,10 @@ def _claimed(files: Files) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _inside_tune(guide: usher.SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
+def _inside_tune(guide: SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
     """Afterwards, put back what Tune changes in this process."""
     with contextlib.ExitStack() as undo:
-        undo.callback(usher.current.reset, usher.current.set(guide))
+        undo.callback(current_monitor.reset, current_monitor.set(guide))
         undo.enter_context(heeding(trainer.interrupter))
         undo.callback(os.chdir, os.getcwd())
         with contextlib.suppress(ValueError):  # Off the main thread, Tune sets no handler either.
@@ -248,7 +255,7 @@ def _tuner(
     files: Files,
     space: dict[str, Any],
     config: tune.TuneConfig,
-    guide: usher.SweepMonitor,
+    guide: SweepMonitor,
 ) -> tune.Tuner:
     if _has_begun(files):
         guide.tell(f"Resuming the sweep {files.name}")
@@ -259,7 +266,7 @@ def _tuner(
         storage_path=files.root.rpartition("/")[0] or "/",
         storage_filesystem=files.fs,
         verbose=0,
-        callbacks=[usher.Hooks()],
+        callbacks=[SweepCallback()],
         sync_config=tune.SyncConfig(sync_period=_SYNC_SECONDS),
     )
     return tune.Tuner(trial, param_space=space, tune_config=config, run_config=run)
@@ -274,6 +281,7 @@ def _varies(value: Any) -> bool:
 
 
 def _restored(trial: Any, files: Files, space: dict[str, Any]) -> tune.Tuner:
+    register_old_names()
     try:
         return tune.Tuner.restore(
             files.root, trial, resume_errored=True, param_space=space, storage_filesystem=files.fs

@@ -77,25 +77,25 @@ class SweepMonitor:
         return (run for run in runs_in(self._files) if run.status == "running")
 
 
-# Tune pickles its callbacks with the sweep, so they cannot hold the usher themselves.
-current: ContextVar[SweepMonitor] = ContextVar("usher")
+# Tune pickles its callbacks with the sweep, so they cannot hold the monitor themselves.
+current_monitor: ContextVar[SweepMonitor] = ContextVar("sweep_monitor")
 
 
-class Hooks(tune.Callback):
+class SweepCallback(tune.Callback):
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        current.get().trial_ended(trial)
+        current_monitor.get().trial_ended(trial)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        current.get().trial_failed(trial)
+        current_monitor.get().trial_failed(trial)
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        current.get().between_steps()
+        current_monitor.get().between_steps()
 
 
-def describe(config: Mapping[str, Any]) -> str:
+def describe_config(config: Mapping[str, Any]) -> str:
     shown = redact_all(dict(config)).items()
     return ", ".join(f"{k}={number(v) if isinstance(v, float) else v}" for k, v in shown)
 
 
 def _label(trial: Any) -> str:
-    return f"{folder_name(trial.trial_id)} ({describe(trial.config)})"
+    return f"{folder_name(trial.trial_id)} ({describe_config(trial.config)})"

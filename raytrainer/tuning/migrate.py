@@ -1,0 +1,22 @@
+"""Lets Ray Tune unpickle a sweep that an earlier release stored.
+
+Tune's `tuner.pkl` refers to our callback class by its module and name.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from raytrainer.tuning.callback import SweepCallback
+
+# By module, the names that stored sweeps refer to, and what each stands for.
+_OLD_NAMES = {"raytrainer.tuning.usher": {"Hooks": SweepCallback}}
+
+
+def register_old_names() -> None:
+    """Make the names in old pickles importable in this process, before a sweep is restored."""
+    for module_name, members in _OLD_NAMES.items():
+        module = ModuleType(module_name)
+        vars(module).update(members)
+        sys.modules.setdefault(module_name, module)
