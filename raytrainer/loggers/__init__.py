@@ -1,1 +1,1 @@
-"""Copies of the run's record in other tools."""
+"""Copies a run's files to experiment trackers: MLflow and TensorBoard."""

@@ -1,4 +1,4 @@
-"""From what the user lists in `loggers` to what the recorder runs."""
+"""Converts the entries of `Trainer(loggers=...)` into what the recorder runs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from raytrainer.loggers.mlflow.config import MLflow
 from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.loggers.mlflow.logger import MLflowLogger
 from raytrainer.loggers.tensorboard import TensorBoard, TensorBoardLogger
-from raytrainer.tracking.dispatch import MakeMirror
+from raytrainer.tracking.dispatch import LoggerFactory
 from raytrainer.tracking.events import Listener
 
 Logger = MLflow | TensorBoard | Listener
 
 
-def for_recorder(logger: Logger) -> MakeMirror | Listener:
+def for_recorder(logger: Logger) -> LoggerFactory | Listener:
+    """Return a factory for a built-in logger's settings, or a user's `Listener` unchanged.
+
+    `MLflow` settings must have been resolved to an `MLflowDestination`.
+    """
     if isinstance(logger, MLflowDestination):
         return partial(MLflowLogger, logger)
     assert not isinstance(logger, MLflow)

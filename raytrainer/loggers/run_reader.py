@@ -1,4 +1,4 @@
-"""A run's record as named points, from wherever a logger has got to."""
+"""Reads the metrics and media that a logger has not sent yet from a run's files."""
 
 from __future__ import annotations
 
@@ -15,29 +15,36 @@ from raytrainer.tracking.events import STEP_METRICS
 from raytrainer.tracking.run_status import weight_per_second
 from raytrainer.tracking.tables import read_history, read_table
 
-_LOT_POINTS = 1000
+_HISTORY_BATCH_POINTS = 1000
 
 
 class MetricPoint(NamedTuple):
+    """One value of a named metric at a step."""
+
     name: str
     value: float
     step: int
-    time: float  # From the record, so that a point that is sent twice is the same point.
+    time: float  # From the run's files, so that a resent point is identical to the first.
 
 
 @dataclass(frozen=True)
 class ReadCursor:
-    steps: int = 0  # The place in each table up to which it has been sent.
+    """Holds how much of a run a logger has sent. The field names are stored keys.
+
+    `steps`, `system`, `values` and `media` are offsets into the tables of those names.
+    """
+
+    steps: int = 0
     system: int = 0
-    row_step: int = 0  # The last row of the history that has been sent, and which of its names.
-    row_names: list[str] = field(default_factory=list)
+    row_step: int = 0  # The step of the last history row that has been sent.
+    row_names: list[str] = field(default_factory=list)  # That row's names that have been sent.
     values: int = 0
     media: int = 0
-    sent_at: dict[str, int] = field(default_factory=dict)  # Each logged name's last point.
+    sent_at: dict[str, int] = field(default_factory=dict)  # Each logged name's last sent step.
 
 
 class MediaItem(NamedTuple):
-    """An image, a histogram or a text."""
+    """A logged image, histogram or text, with the contents of its file."""
 
     name: str
     kind: str
@@ -48,62 +55,79 @@ class MediaItem(NamedTuple):
 
 
 class LogBatch(NamedTuple):
+    """A batch of metric points to send, with the cursor that follows them."""
+
     points: list[MetricPoint]
-    cursor: ReadCursor  # The one that follows these points.
-    final: bool = True  # Else a rollback may redo them, with other times and values.
+    cursor: ReadCursor  # The cursor to save once these points are sent.
+    final: bool = True  # If false, a rollback may redo them with other times and values.
 
 
 def unsent(run: Files, cursor: ReadCursor, every_steps: int) -> Iterator[LogBatch]:
+    """Yield batches of the history, step, logged and system metrics that follow `cursor`.
+
+    Step metrics and logged values are thinned to about one in `every_steps` steps.
+    """
     points = []
     for row in read_history(run):
         if row["step"] >= cursor.row_step:
             sent = cursor.row_names if row["step"] == cursor.row_step else []
-            known = set(sent)
-            names = [name for name in row if ("/" in name or name == "epoch") and name not in known]
+            sent_names = set(sent)
+            names = [
+                name for name in row if ("/" in name or name == "epoch") and name not in sent_names
+            ]
             points += [MetricPoint(name, row[name], row["step"], row["time"]) for name in names]
             cursor = replace(cursor, row_step=row["step"], row_names=[*sent, *names])
-        if len(points) >= _LOT_POINTS:
+        if len(points) >= _HISTORY_BATCH_POINTS:
             yield LogBatch(points, cursor, final=False)
             points = []
     if points:
         yield LogBatch(points, cursor, final=False)
-    for table, end in _parts(run, layout.STEPS, cursor.steps):
+    for table, end in _read_parts(run, layout.STEPS, cursor.steps):
         cursor = replace(cursor, steps=end)
-        chosen = [n for n, step in enumerate(table["step"].to_pylist()) if step % every_steps == 0]
-        rows = table.take(chosen).to_pylist() if chosen else []
-        yield LogBatch([point for row in rows for point in _of_step(row)], cursor)
-    for table, end in _parts(run, layout.VALUES, cursor.values):
+        indices = [
+            index for index, step in enumerate(table["step"].to_pylist()) if step % every_steps == 0
+        ]
+        rows = table.take(indices).to_pylist() if indices else []
+        yield LogBatch([point for row in rows for point in _step_points(row)], cursor)
+    for table, end in _read_parts(run, layout.VALUES, cursor.values):
         points, sent_at = [], dict(cursor.sent_at)
         for row in table.to_pylist():
             name, step = row["name"], row["step"]
-            # A name that is logged seldom may never fall on one of those steps.
+            # A rarely logged name may never fall on a multiple of `every_steps`.
             if step % every_steps == 0 or step - sent_at.get(name, 0) > every_steps:
                 points.append(MetricPoint(f"step/{name}", row["value"], step, row["time"]))
                 sent_at[name] = step
         cursor = replace(cursor, values=end, sent_at=sent_at)
         yield LogBatch(points, cursor)
-    for table, end in _parts(run, layout.SYSTEM, cursor.system):
+    for table, end in _read_parts(run, layout.SYSTEM, cursor.system):
         cursor = replace(cursor, system=end)
         rows = table.to_pylist()
         points = [
-            MetricPoint(f"system/{r['name']}", r["value"], r["step"], r["time"]) for r in rows
+            MetricPoint(f"system/{row['name']}", row["value"], row["step"], row["time"])
+            for row in rows
         ]
         yield LogBatch(points, cursor)
 
 
-def unsent_media(run: Files, cursor: ReadCursor) -> Iterator[tuple[MediaItem | None, ReadCursor]]:
-    """Each with the cursor that follows it. It is `None` if its file has been deleted."""
-    for table, end in _parts(run, layout.MEDIA_INDEX, cursor.media):
-        for place, row in enumerate(table.to_pylist(), end - table.num_rows + 1):
+def read_unsent_media(
+    run: Files, cursor: ReadCursor
+) -> Iterator[tuple[MediaItem | None, ReadCursor]]:
+    """Yield each media item after `cursor`, with the cursor that follows it.
+
+    The item is `None` if its file has been deleted.
+    """
+    for table, end in _read_parts(run, layout.MEDIA_INDEX, cursor.media):
+        for offset, row in enumerate(table.to_pylist(), end - table.num_rows + 1):
             item, file = None, f"{layout.MEDIA}/{row['file'].rpartition('/')[2]}"
             with contextlib.suppress(FileNotFoundError):
                 item = MediaItem(
                     row["name"], row["kind"], file, run.read(file), row["step"], row["time"]
                 )
-            yield item, replace(cursor, media=place)
+            yield item, replace(cursor, media=offset)
 
 
-def _of_step(row: dict[str, Any]) -> list[MetricPoint]:
+def _step_points(row: dict[str, Any]) -> list[MetricPoint]:
+    """Convert a row of the steps table into its `step/...` points."""
     values = {name: row[name] for name in STEP_METRICS}
     if rate := weight_per_second(row):
         values["weight_per_second"] = rate
@@ -113,10 +137,13 @@ def _of_step(row: dict[str, Any]) -> list[MetricPoint]:
     ]
 
 
-def _parts(run: Files, folder: str, place: int) -> Iterator[tuple[pa.Table, int]]:
-    """It ends with the last file. Chasing that as it grows would keep a thread busy for good."""
+def _read_parts(run: Files, folder: str, offset: int) -> Iterator[tuple[pa.Table, int]]:
+    """Yield a table's rows from `offset` on, one part at a time, with the offset after each.
+
+    Stops at the last part, since following it as it grows would keep the thread busy forever.
+    """
     more = True
     while more:
-        table, place, more = read_table(run, folder, place, files=1)
+        table, offset, more = read_table(run, folder, offset, max_parts=1)
         if table.num_rows:
-            yield table, place
+            yield table, offset

@@ -1,1 +1,1 @@
-"""A run's events, and the files that record them. Nothing here imports torch."""
+"""Defines a run's events and records them in the run's files. Nothing here imports torch."""

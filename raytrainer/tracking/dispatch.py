@@ -1,4 +1,4 @@
-"""A thread for each logger, so that a slow or broken one delays nothing."""
+"""Runs each logger in its own thread, so that a slow or broken one never delays training."""
 
 from __future__ import annotations
 
@@ -12,74 +12,86 @@ from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
 from raytrainer.tracking.events import Event, Listener, RunStarted
 
-EXIT_SECONDS = 10.0
-_MIRROR_SECONDS = 5.0  # Each round costs CPU time that the workers may have to wait for.
-_REFUSED_SECONDS = 60.0
-_QUEUED_EVENTS = 100_000
+EXIT_SECONDS = 10.0  # How long a logger may delay the end of a call, by default.
+_SYNC_INTERVAL_SECONDS = 5.0  # Each sync takes CPU time that the workers may need.
+_REJECTED_RETRY_SECONDS = 60.0
+_MAX_QUEUED_EVENTS = 100_000
 
 
 class LoggerRejectedError(Exception):
-    """Unlike an outage, this will not pass by itself."""
+    """Raised when a logger's service rejects the run. Unlike an outage, the user must fix it."""
 
 
 class SyncingLogger(ABC):
-    """A logger that reads the run's files, and so can always catch up."""
+    """The base of loggers that copy from the run's files, and so can catch up after an outage."""
 
     name: str
     exit_seconds = EXIT_SECONDS
 
     def prepare(self) -> None:  # noqa: B027 - optional.
-        """Slow first-use work, done while the workers start."""
+        """Do slow first-use work, such as imports, while the workers start.
+
+        Called before each sync.
+        """
 
     @abstractmethod
     def catch_up(self, running: bool) -> None:
-        """Send whatever the files hold that has not been sent.
+        """Send everything in the run's files that has not been sent yet.
 
-        While it is `running`, the stored status may still be that of the call before.
+        While `running` is true, the stored status may still be that of the previous call.
         """
 
 
-MakeMirror = Callable[
-    [Files, Callable[[str], None]], SyncingLogger
-]  # The run's folder; a way to warn.
+# Builds a logger from the run's folder and a function that warns the user.
+LoggerFactory = Callable[[Files, Callable[[str], None]], SyncingLogger]
 
 
 class LoggerThread(ABC):
+    """The base of the background threads that each drive one logger."""
+
     def __init__(self, name: str, exit_seconds: float, warn: Callable[[str], None]) -> None:
         self._name, self._exit_seconds, self._warn = name, exit_seconds, warn
         self._wake = threading.Event()
         self._closing = False
         self._closed_at = 0.0
-        self._behind = True
+        self._is_behind = True
         self._thread = threading.Thread(target=self._run, name=f"raytrainer-{name}", daemon=True)
         self._thread.start()
 
     @abstractmethod
-    def offer(self, events: Sequence[Event]) -> None: ...
+    def submit(self, events: Sequence[Event]) -> None:
+        """Hand new events to the thread, without blocking."""
 
     @abstractmethod
-    def _run(self) -> None: ...
+    def _run(self) -> None:
+        """Drive the logger until the thread is closed."""
 
     def close(self) -> None:
+        """Ask the thread to finish, and start the clock for the time limit of `join`."""
         self._closed_at, self._closing = time.monotonic(), True
         self._wake.set()
 
     def join(self, hurry: bool) -> bool:
-        """Whether the logger got everything in the time that it may delay the exit."""
+        """Wait for the closed thread, and return whether the logger received everything.
+
+        The wait ends `exit_seconds` after `close`, or one second after it with `hurry`.
+        """
         seconds = 1.0 if hurry else self._exit_seconds
         self._thread.join(max(self._closed_at + seconds - time.monotonic(), 0))
-        return not self._behind
+        return not self._is_behind
 
 
 class ListenerThread(LoggerThread):
+    """Feeds events to a user's `Listener` from a bounded queue, which drops the oldest if full."""
+
     def __init__(self, listener: Listener, warn: Callable[[str], None]) -> None:
         self._listener = listener
-        self._queue: deque[Event] = deque(maxlen=_QUEUED_EVENTS)
+        self._queue: deque[Event] = deque(maxlen=_MAX_QUEUED_EVENTS)
         self._warned = False
         super().__init__(type(listener).__name__, EXIT_SECONDS, warn)
 
-    def offer(self, events: Sequence[Event]) -> None:
-        if len(self._queue) + len(events) > _QUEUED_EVENTS:
+    def submit(self, events: Sequence[Event]) -> None:
+        if len(self._queue) + len(events) > _MAX_QUEUED_EVENTS:
             self._warn_once("is too slow, and misses events")
         self._queue.extend(events)
         self._wake.set()
@@ -96,40 +108,44 @@ class ListenerThread(LoggerThread):
             self._wake.clear()
             closing = self._closing
             if events := [self._queue.popleft() for _ in range(len(self._queue))]:
-                self._call(self._listener.handle, events)
-        self._call(self._listener.close)
-        self._behind = False
+                self._call_listener(self._listener.handle, events)
+        self._call_listener(self._listener.close)
+        self._is_behind = False
 
-    def _call(self, method: Callable[..., None], *arguments: object) -> None:
+    def _call_listener(self, method: Callable[..., None], *arguments: object) -> None:
+        """Call a method of the listener, and turn any exception into a warning."""
         try:
             method(*arguments)
         except Exception as error:
             self._warn_once(f"raised {type(error).__name__}: {error}")
 
-    def _warn_once(self, what: str) -> None:
+    def _warn_once(self, problem: str) -> None:
+        """Warn the user of this listener's first problem, and ignore later ones."""
         if not self._warned:
             self._warned = True
-            self._warn(f"The logger {self._name} {what}. Training goes on.")
+            self._warn(f"The logger {self._name} {problem}. Training goes on.")
 
 
 class SyncingLoggerThread(LoggerThread):
-    def __init__(
-        self, mirror: SyncingLogger, ready: Callable[[], bool], warn: Callable[[str], None]
-    ):
-        self._mirror, self._ready = mirror, ready
-        self._refusal = ""
-        super().__init__(mirror.name, mirror.exit_seconds, warn)
+    """Syncs a `SyncingLogger` every few seconds once `is_ready()`, and retries after failures."""
 
-    def offer(self, events: Sequence[Event]) -> None:
-        """It reads the files instead. Only the run's start should not wait for the next round."""
+    def __init__(
+        self, logger: SyncingLogger, is_ready: Callable[[], bool], warn: Callable[[str], None]
+    ):
+        self._logger, self._is_ready = logger, is_ready
+        self._rejection = ""
+        super().__init__(logger.name, logger.exit_seconds, warn)
+
+    def submit(self, events: Sequence[Event]) -> None:
+        """Sync at once if the run has just started. The logger reads all else from the files."""
         if any(isinstance(event, RunStarted) for event in events):
             self._wake.set()
 
     def join(self, hurry: bool) -> bool:
         if not (done := super().join(hurry)):
-            first = f" Mend what it refused ({self._refusal})." if self._refusal else ""
+            advice = f" Fix what it rejected ({self._rejection})." if self._rejection else ""
             self._warn(
-                f"{self._name} is behind, and nothing is lost.{first} Resume the run, or send the "
+                f"{self._name} is behind, and nothing is lost.{advice} Resume the run, or send the "
                 "rest with `raytrainer sync`."
             )
         return done
@@ -139,33 +155,38 @@ class SyncingLoggerThread(LoggerThread):
         while True:
             closing = self._closing
             try:
-                self._mirror.prepare()
-                if self._ready():
-                    self._mirror.catch_up(running=not closing)
+                self._logger.prepare()
+                if self._is_ready():
+                    self._logger.catch_up(running=not closing)
             except Exception as error:
-                self._report(error, first=not failures)
+                self._report_failure(error, first=not failures)
                 failures += 1
                 waited = time.monotonic() - self._closed_at
-                if closing and (self._refusal or waited > EXIT_SECONDS / 2):
+                if closing and (self._rejection or waited > EXIT_SECONDS / 2):
                     return
             else:
-                failures, self._refusal = 0, ""
+                failures, self._rejection = 0, ""
                 if closing:
-                    self._behind = False
+                    self._is_behind = False
                     return
-            pause = _REFUSED_SECONDS if self._refusal else min(_MIRROR_SECONDS + failures, 15.0)
+            pause = (
+                _REJECTED_RETRY_SECONDS
+                if self._rejection
+                else min(_SYNC_INTERVAL_SECONDS + failures, 15.0)
+            )
             self._wake.wait(0.5 if closing else pause)
             self._wake.clear()
 
-    def _report(self, error: Exception, first: bool) -> None:
-        before, cause = self._refusal, redact(str(error))[:400]
-        self._refusal = cause if isinstance(error, LoggerRejectedError) else ""
-        if self._refusal and not before:
+    def _report_failure(self, error: Exception, first: bool) -> None:
+        """Note whether the error is a rejection, and warn when an outage or a rejection begins."""
+        previous_rejection, cause = self._rejection, redact(str(error))[:400]
+        self._rejection = cause if isinstance(error, LoggerRejectedError) else ""
+        if self._rejection and not previous_rejection:
             self._warn(
-                f"{self._name} refuses this run ({cause}), and gets nothing until that is mended. "
+                f"{self._name} refuses this run ({cause}), and gets nothing until that is fixed. "
                 "Training goes on."
             )
-        elif first and not self._refusal:
+        elif first and not self._rejection:
             self._warn(
                 f"{self._name} failed ({type(error).__name__}: {cause}). Training goes on, and "
                 "what it has missed is sent once it is back."

@@ -1,4 +1,4 @@
-"""A worker's events, sent a few times a second by a thread, never by the step."""
+"""Buffers a worker's events and sends them from a background thread, so no step waits."""
 
 from __future__ import annotations
 
@@ -15,113 +15,129 @@ from raytrainer.tracking import events as ev
 from raytrainer.tracking.recorder import EventBatch
 from raytrainer.utils import validation
 
-_PERIOD = 0.25
-_SECONDS = 60.0
-_RECENT_STEPS = 16_000
-_UNSENT_LINES = 10_000
-_UNSENT_BYTES = 32 << 20
+_SEND_INTERVAL_SECONDS = 0.25
+_TIMEOUT_SECONDS = 60.0
+_MAX_RECENT_STEPS = 16_000
+_MAX_UNSENT_EVENTS = 10_000
+_MAX_UNSENT_MEDIA_BYTES = 32 << 20
 _NO_RECORDER = "none"  # A token that makes any recorder look new.
 
 
-class _Taken(NamedTuple):
+class _BufferedStep(NamedTuple):
+    """A finished step's record, with the settings that are needed to replay the step."""
+
     step: ev.StepRecord
-    cuts: ev.Cuts
+    batch_splits: ev.Cuts
     hyperparameters: ev.Hyperparameters
 
 
-Row = _Taken | ev.StepValues
+# Both are tuples, which is how the queue tells them from events.
+_Row = _BufferedStep | ev.StepValues
 
 
 class EventBuffer:
-    """Every worker remembers the recent steps, so that they outlive worker 0 or the recorder."""
+    """Queues a worker's events, and sends them to the recorder a few times a second.
+
+    Every rank keeps the recent steps, so that they survive the loss of rank 0 or of the recorder.
+    `send` returns what `Recorder.receive` does.
+    """
 
     def __init__(self, call: str, send: Callable[[EventBatch], str | None]) -> None:
         self.rank = 0
-        self.step_seconds = 0.0  # For so long steps may wait, while there is nothing else to send.
+        self.step_seconds = 0.0  # How long steps may wait while there is nothing else to send.
+        # Polled by the thread for the worker's system stats.
         self.report: Callable[[], ev.Event | None] = lambda: None
         self._call, self._send = call, send
         self._generation = 0
-        self._token: str | None = None
-        self._was_replaced = False  # The recorder, in this generation.
-        self._queue: deque[ev.Event | Row] = deque()
-        self._sent: dict[type, deque[Any]] = {
-            kind: deque(maxlen=_RECENT_STEPS) for kind in (_Taken, ev.StepValues)
+        self._token: str | None = None  # Identifies the recorder that took the last batch.
+        self._recorder_was_replaced = False  # During this generation.
+        self._queue: deque[ev.Event | _Row] = deque()
+        self._recent_rows: dict[type, deque[Any]] = {
+            row_type: deque(maxlen=_MAX_RECENT_STEPS) for row_type in (_BufferedStep, ev.StepValues)
         }
-        self._shown_bytes = 0  # Since it last waited for them to leave.
-        # A new recorder is told these again, since the driver must act on them: a lost start
+        self._media_bytes = 0  # Queued since the last flush that they caused.
+        # A new recorder is sent these again, since the driver must act on them: a lost start
         # would leave a resumed run unrecorded, and a lost pause would hang it.
-        self._started: dict[type, ev.Event] = {}
-        self._paused: list[ev.Event] = []
+        self._start_events: dict[type, ev.Event] = {}
+        self._pause_events: list[ev.Event] = []
         self._warnings: dict[str, ev.LogLine] = {}
         self._history: list[dict[str, Any]] = []
-        self._suspected: set[str] = set()
-        self._sending = threading.Lock()
+        self._flushed_hints: set[str] = set()
+        self._send_lock = threading.Lock()
         self._closed = threading.Event()
-        threading.Thread(target=self._keep_sending, name="raytrainer-outbox", daemon=True).start()
+        threading.Thread(
+            target=self._send_periodically, name="raytrainer-event-buffer", daemon=True
+        ).start()
 
     def seat(self, rank: int, generation: int) -> None:
-        with self._sending:
+        """Adopt a rank in a new generation, and arrange to resend whatever may have been lost."""
+        with self._send_lock:
             if rank == 0 and self.rank != 0:
-                self._token = None  # So that the steps that the old worker 0 owed are sent.
-            elif rank == 0 and self._was_replaced:
+                self._token = None  # Resend the steps that the former rank 0 may not have sent.
+            elif rank == 0 and self._recorder_was_replaced:
                 # The new recorder dropped what it was sent, if it had heard of this generation.
                 self._token = _NO_RECORDER
-            self._was_replaced = False
+            self._recorder_was_replaced = False
             self.rank, self._generation = rank, generation
 
     @property
     def full(self) -> bool:
-        return len(self._queue) > 2 * _UNSENT_LINES
+        """Whether so many events are unsent that the caller should flush before adding more."""
+        return len(self._queue) > 2 * _MAX_UNSENT_EVENTS
 
     def announce(self, event: ev.Event) -> None:
-        """An event that all workers know of. Worker 0 speaks for them."""
+        """Queue an event that all ranks know of. Only rank 0 sends it."""
         if self.rank == 0:
             self._queue.append(event)
             if isinstance(event, ev.SettingsResolved | ev.RunStarted):
-                self._started = {**self._started, type(event): event}
-            self._paused = [event] if isinstance(event, ev.TrialPaused) else self._paused
+                self._start_events = {**self._start_events, type(event): event}
+            if isinstance(event, ev.TrialPaused):
+                self._pause_events = [event]
             if isinstance(event, ev.HistoryChanged):
                 self._history[event.start :] = event.rows
 
     def step(
         self,
         step: ev.StepRecord,
-        cuts: ev.Cuts = (),
+        batch_splits: ev.Cuts = (),
         hyperparameters: ev.Hyperparameters | None = None,
     ) -> None:
-        taken = _Taken(step, cuts, hyperparameters or {})
-        (self._queue if self.rank == 0 else self._sent[_Taken]).append(taken)
+        """Record a finished step. Rank 0 sends it, and the other ranks keep it as a backup."""
+        row = _BufferedStep(step, batch_splits, hyperparameters or {})
+        (self._queue if self.rank == 0 else self._recent_rows[_BufferedStep]).append(row)
 
     def values(self, values: ev.StepValues) -> None:
-        (self._queue if self.rank == 0 else self._sent[ev.StepValues]).append(values)
+        """Record the numbers logged in a step. Rank 0 sends them, and the others keep a backup."""
+        (self._queue if self.rank == 0 else self._recent_rows[ev.StepValues]).append(values)
 
     def put(self, event: ev.Event) -> None:
-        """This worker's own text. A flood of it is cut off rather than allowed to grow."""
-        if len(self._queue) < _UNSENT_LINES:
+        """Queue this rank's own event, such as a log line, or drop it if the queue is full."""
+        if len(self._queue) < _MAX_UNSENT_EVENTS:
             self._queue.append(event)
 
     def show(self, event: ev.MediaLogged) -> None:
-        """A flood of pictures waits for the recorder."""
+        """Queue an image or a histogram, and wait for the recorder after every 32 MB of them."""
         self.put(event)
-        self._shown_bytes += len(event.data)
-        if self._shown_bytes > _UNSENT_BYTES:
-            self._shown_bytes = 0
+        self._media_bytes += len(event.data)
+        if self._media_bytes > _MAX_UNSENT_MEDIA_BYTES:
+            self._media_bytes = 0
             self.flush()
 
     def log(self, level: str, text: str) -> None:
+        """Queue a line for the run's log from this rank, truncating long text."""
         text = text[: validation.TEXT_LENGTH]
         self.put(ev.LogLine(rank=self.rank, level=level, text=text, time=time.time()))
 
     def note(self, text: str, level: str = "NOTE") -> None:
-        """Tell the user once, on behalf of all workers."""
+        """Log a message to the user on rank 0 only, on behalf of all ranks."""
         if self.rank == 0:
             self.log(level, text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """Of something that may change the result. It stays with the run, once for each topic."""
+        """Warn of something that may change the result. The run keeps each topic's last warning."""
         text = text[: validation.TEXT_LENGTH]
-        said = self._warnings.get(topic := topic or text)
-        if said is None or said.text != text:
+        previous = self._warnings.get(topic := topic or text)
+        if previous is None or previous.text != text:
             event = ev.LogLine(
                 rank=self.rank, level="WARNING", text=text, time=time.time(), topic=topic
             )
@@ -129,86 +145,106 @@ class EventBuffer:
             self._queue.append(event)
 
     def suspect(self, text: str) -> None:
-        """Before work that may take the process down. Only news is worth the wait."""
+        """Report the likely cause of a failure, ahead of work that may kill the process.
+
+        Waits for delivery only the first time that a text is given.
+        """
         self.announce(ev.FailureHint(text=text))
-        if self.rank == 0 and text not in self._suspected:
-            self._suspected.add(text)
+        if self.rank == 0 and text not in self._flushed_hints:
+            self._flushed_hints.add(text)
             self.flush()
 
-    def flush(self, seconds: float = _SECONDS) -> None:
-        """Wait, within bounds, until the recorder has everything so far."""
-        self._insist(False, seconds)
+    def flush(self, seconds: float = _TIMEOUT_SECONDS) -> None:
+        """Wait up to `seconds` until the recorder has received every event so far."""
+        self._deliver_with_retries(False, seconds)
 
     def store(self) -> None:
-        """Wait until everything so far is in storage, or raise `CheckpointError`."""
-        if not (self._insist(False, _SECONDS) and self._insist(True, _SECONDS)):
+        """Wait until every event so far is in storage, or raise `CheckpointError`."""
+        if not (
+            self._deliver_with_retries(False, _TIMEOUT_SECONDS)
+            and self._deliver_with_retries(True, _TIMEOUT_SECONDS)
+        ):
             raise CheckpointError(
-                f"Cannot store the run's metrics: the recorder has taken none for {_SECONDS:g} s"
+                "Cannot store the run's metrics: the recorder has accepted none for "
+                f"{_TIMEOUT_SECONDS:g} s"
             )
 
     def close(self) -> None:
+        """Stop the sending thread, without flushing."""
         self._closed.set()
 
-    def _keep_sending(self) -> None:
-        sent = 0.0
-        while not self._closed.wait(_PERIOD):
+    def _send_periodically(self) -> None:
+        """Send the queue until closed. A queue with only steps in it waits for `step_seconds`."""
+        last_sent = 0.0
+        while not self._closed.wait(_SEND_INTERVAL_SECONDS):
             if report := self.report():
                 self.put(report)
-            due = time.monotonic() - sent >= self.step_seconds
-            if due or not all(isinstance(item, tuple) for item in list(self._queue)):
-                sent = time.monotonic()
+            steps_are_due = time.monotonic() - last_sent >= self.step_seconds
+            if steps_are_due or not all(isinstance(item, tuple) for item in list(self._queue)):
+                last_sent = time.monotonic()
                 self._deliver(False)
 
-    def _insist(self, durable: bool, seconds: float) -> bool:
+    def _deliver_with_retries(self, durable: bool, seconds: float) -> bool:
+        """Retry `_deliver` for up to `seconds`, and return whether it succeeded."""
         deadline = time.monotonic() + seconds
         while not (delivered := self._deliver(durable)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return delivered
 
     def _deliver(self, durable: bool) -> bool:
-        with self._sending:
-            items = [] if durable else list(self._queue)  # That may raise, with the events taken.
+        """Send the queue once, or if `durable` ask the recorder to store. Return whether it did.
+
+        A new token means a new recorder, which is also sent what its predecessor may have lost.
+        """
+        with self._send_lock:
+            # A durable batch carries no events, since it may raise after they were recorded.
+            items = [] if durable else list(self._queue)
             if not items and not durable:
                 return True
             events: list[ev.Event] = []
             for is_row, group in groupby(items, lambda item: isinstance(item, tuple)):
-                run: list[Any] = list(group)
-                events += _as_events(run) if is_row else run
+                consecutive: list[Any] = list(group)
+                events += _as_events(consecutive) if is_row else consecutive
             token = self._send(
                 EventBatch(self._call, self._generation, events, self._token, durable)
             )
             if token is not None and token != self._token:
                 if self.rank == 0:
-                    events[:0] = _as_events(self._recent())
+                    events[:0] = _as_events(self._rows_to_resend())
                 lost = (e for e in self._warnings.values() if self._token and e not in events)
                 warnings = [replace(event, shown=True) for event in lost]
                 if self.rank == 0 and self._token and self._history:
-                    # It goes first, or a logger might read the history with a gap.
+                    # The history goes first, or a logger might read the history with a gap.
                     events.insert(0, ev.HistoryChanged(start=0, rows=tuple(self._history)))
-                events = [*self._started.values(), *warnings, *events, *self._paused]
-                again = EventBatch(self._call, self._generation, events, token, durable)
-                token = token if self._send(again) == token else None
+                events = [*self._start_events.values(), *warnings, *events, *self._pause_events]
+                resend = EventBatch(self._call, self._generation, events, token, durable)
+                token = token if self._send(resend) == token else None
             if token is None:
                 return False
-            self._was_replaced |= self._token not in (None, _NO_RECORDER, token)
+            self._recorder_was_replaced |= self._token not in (None, _NO_RECORDER, token)
             self._token = token
             for _ in items:
                 if isinstance(item := self._queue.popleft(), tuple):
-                    self._sent[type(item)].append(item)
+                    self._recent_rows[type(item)].append(item)
             return True
 
-    def _recent(self) -> list[Row]:
-        """In order and once each, also when a rollback made us do some of them twice."""
-        steps = {row.step.step: row for row in reversed(list(self._sent[_Taken]))}
-        values = {row[:2]: row for row in reversed(list(self._sent[ev.StepValues]))}
+    def _rows_to_resend(self) -> list[_Row]:
+        """Return the recent rows in step order, once each even if a rollback repeated a step."""
+        steps = {row.step.step: row for row in reversed(list(self._recent_rows[_BufferedStep]))}
+        values = {row[:2]: row for row in reversed(list(self._recent_rows[ev.StepValues]))}
         return [*(steps[key] for key in sorted(steps)), *(values[key] for key in sorted(values))]
 
 
-def _as_events(rows: list[Row]) -> list[ev.Event]:
+def _as_events(rows: list[_Row]) -> list[ev.Event]:
+    """Pack rows into events: `StepsDone` for steps split alike, and one `ValuesLogged`."""
     events: list[ev.Event] = []
-    for cuts, run in groupby((r for r in rows if isinstance(r, _Taken)), lambda row: row.cuts):
-        steps, _, hyperparameters = zip(*run, strict=True)
-        events.append(ev.StepsDone(steps=steps, batch_splits=cuts, hyperparameters=hyperparameters))
+    for batch_splits, group in groupby(
+        (row for row in rows if isinstance(row, _BufferedStep)), lambda row: row.batch_splits
+    ):
+        steps, _, hyperparameters = zip(*group, strict=True)
+        events.append(
+            ev.StepsDone(steps=steps, batch_splits=batch_splits, hyperparameters=hyperparameters)
+        )
     if values := tuple(row for row in rows if isinstance(row, ev.StepValues)):
         events.append(ev.ValuesLogged(rows=values))
     return events

@@ -1,4 +1,4 @@
-"""What a `Listener` is told. Listeners should ignore kinds of event that they do not know."""
+"""Defines the events that a run emits, and the `Listener` protocol that receives them."""
 
 from __future__ import annotations
 
@@ -10,19 +10,42 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """The base of all events."""
+    """The base class of all events. Events are frozen dataclasses."""
 
 
 @runtime_checkable
 class Listener(Protocol):
-    def handle(self, events: Sequence[Event]) -> None: ...
+    """Receives a run's events. Pass one in the `Trainer`'s `loggers`, or as its `progress`.
 
-    def close(self) -> None: ...
+    A listener should ignore event types that it does not know.
+    """
+
+    def handle(self, events: Sequence[Event]) -> None:
+        """Process the events that happened since the last call.
+
+        Args:
+            events: The new events, oldest first.
+        """
+
+    def close(self) -> None:
+        """Release the listener's resources, after the last event of a call."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunStarted(Event):
-    """Once per `fit`. `step` is above 0 when the run resumes."""
+    """Emitted once per `fit`, when training begins or resumes.
+
+    Attributes:
+        name: The run's name.
+        step: The number of steps already done, which is above 0 on a resume.
+        epochs: The number of epochs to train for, if that is set.
+        workers: The number of workers.
+        device: The type of device that they train on. Several workers add their transport.
+        batch_size: The global batch size, if it is known.
+        model: The name of the model's class.
+        parameters: The model's number of parameters.
+        trainable: The number of parameters that require a gradient.
+    """
 
     name: str
     step: int
@@ -37,7 +60,16 @@ class RunStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitStarted(Event):
-    """`done` and `total` count the split's steps or batches, `run_total` the run's steps."""
+    """Emitted when the loop enters a split, such as training or validation.
+
+    Attributes:
+        split: The split's name, such as `"train"` or `"valid"`.
+        epoch: The current epoch.
+        step: The number of training steps done so far.
+        done: The number of the split's steps or batches that are already done.
+        total: The number of steps or batches in the split, if it is known.
+        run_total: The number of steps in the whole run, if it is known.
+    """
 
     split: str
     epoch: int
@@ -48,6 +80,8 @@ class SplitStarted(Event):
 
 
 class StepRecord(NamedTuple):
+    """The measurements of one training step, which form one row of the steps table."""
+
     step: int
     epoch: int
     time: float
@@ -57,14 +91,14 @@ class StepRecord(NamedTuple):
     samples: int
     samples_per_second: float
     skipped: bool
-    weight: float = math.nan
+    weight: float = math.nan  # The step's loss weight, such as its number of tokens.
 
 
-STEP_METRICS = ("loss", "lr", "grad_norm", "samples_per_second")  # Those that have a curve.
+STEP_METRICS = ("loss", "lr", "grad_norm", "samples_per_second")  # The fields that are plotted.
 
 
 class StepValues(NamedTuple):
-    """The numbers that were logged in a step, or `late`, in its hook."""
+    """The numbers that user code logged in one step. `late` marks those from the step's hook."""
 
     step: int
     late: bool
@@ -73,7 +107,10 @@ class StepValues(NamedTuple):
 
 
 class BatchSplit(NamedTuple):
-    """From the step `first` on, batches went to so many workers, in pieces of at `most` so many."""
+    """How batches were split from step `first` on: over `workers` ranks, into microbatches.
+
+    `most` is the largest microbatch size, or `None` if there was no limit.
+    """
 
     first: int
     workers: int
@@ -81,20 +118,38 @@ class BatchSplit(NamedTuple):
 
 
 Cuts = tuple[BatchSplit, ...]
-Hyperparameters = Mapping[str, bytes]  # By name, a packed double for each parameter group.
+Hyperparameters = Mapping[str, bytes]  # By name, one packed double per parameter group.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepsDone(Event):
+    """Emitted for one or more training steps that have finished.
+
+    Attributes:
+        steps: A record for each step, with `step`, `epoch`, `time`, `loss`, `lr`, `grad_norm`,
+            `samples`, `samples_per_second`, `skipped` and `weight`.
+        batch_splits: How batches were split in these steps and all that led to them. The run
+            records this for `replay`.
+        hyperparameters: For each step, the optimizers' settings by name, as packed doubles with one
+            for each parameter group. The run records these for `replay`.
+    """
+
     steps: tuple[StepRecord, ...]
-    batch_splits: Cuts = field(
-        default=(), repr=False
-    )  # Of these steps, and of all that led to them.
-    hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)  # For each step.
+    batch_splits: Cuts = field(default=(), repr=False)
+    hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitEnded(Event):
+    """Emitted when a split, such as training or validation, has its metrics computed.
+
+    Attributes:
+        split: The split's name.
+        epoch: The current epoch.
+        step: The number of training steps done so far.
+        metrics: The split's metrics by name, such as `"valid/loss"`.
+    """
+
     split: str
     epoch: int
     step: int
@@ -103,6 +158,14 @@ class SplitEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class EpochEnded(Event):
+    """Emitted at the end of each epoch.
+
+    Attributes:
+        epoch: The epoch that ended.
+        step: The number of training steps done so far.
+        metrics: The epoch's metrics by name.
+    """
+
     epoch: int
     step: int
     metrics: dict[str, Any]
@@ -110,6 +173,14 @@ class EpochEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
+    """Emitted when a checkpoint has been written completely.
+
+    Attributes:
+        step: The step after which it was taken.
+        epoch: The epoch in which it was taken.
+        path: The checkpoint's folder.
+    """
+
     step: int
     epoch: int
     path: str
@@ -117,12 +188,28 @@ class CheckpointSaved(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkersChanged(Event):
+    """Emitted when training continues with a different set of workers.
+
+    Attributes:
+        workers: The new number of workers.
+        reason: Why the set changed, such as the loss of a worker.
+    """
+
     workers: int
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextLogged(Event):
+    """Emitted when user code logs a text.
+
+    Attributes:
+        name: The name under which it was logged.
+        text: The text, with secrets redacted.
+        step: The step at which it was logged.
+        rank: The rank that logged it.
+    """
+
     name: str
     text: str
     step: int
@@ -131,18 +218,30 @@ class TextLogged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class RunEnded(Event):
+    """Emitted when the run ends, for any reason.
+
+    Attributes:
+        status: The run's final status, such as `"completed"` or `"failed"`.
+        reason: Why the run ended.
+    """
+
     status: str
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValuesLogged(Event):
+    """Carries the numbers that user code logged in one or more steps."""
+
     rows: tuple[StepValues, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediaLogged(Event):
-    """`kind` is `"image"`, with a PNG, or `"histogram"`, with JSON. Only the record gets it."""
+    """Carries an `"image"` as PNG, or a `"histogram"` as JSON, to the run's files.
+
+    Listeners never receive this event.
+    """
 
     name: str
     kind: str
@@ -152,21 +251,21 @@ class MediaLogged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SettingsResolved(Event):
-    """Settings that only a worker knows."""
+    """Carries the settings that only a worker can determine, for the driver to record."""
 
     settings: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchesDone(Event):
-    """How far a split without steps, such as validation, has come."""
+    """Reports how many batches are done in a split that has no steps, such as validation."""
 
     done: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryChanged(Event):
-    """`history[start:] = rows`."""
+    """Replaces the end of the run's metric history, as in `history[start:] = rows`."""
 
     start: int
     rows: tuple[dict[str, Any], ...]
@@ -174,7 +273,7 @@ class HistoryChanged(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport(Event):
-    """`seconds` is the time in each phase since the last report."""
+    """Carries a worker's system readings, and its `seconds` per phase since its last report."""
 
     rank: int
     host: str
@@ -185,27 +284,30 @@ class WorkerReport(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class LogLine(Event):
-    """A log record or a printed line. `rank` is `None` for the driver."""
+    """Carries a log record or a printed line. `rank` is `None` for the driver."""
 
     rank: int | None
-    level: str  # A logging level's name, "PRINT", "TRACEBACK", or "NOTE" for what we tell.
+    level: str  # A logging level's name, "PRINT", "TRACEBACK", or "NOTE" for our own messages.
     text: str
     time: float
-    shown: bool = False  # The user's own logging set-up has dealt with it.
-    topic: str | None = None  # Makes it one of the run's warnings, in place of the topic's last.
+    shown: bool = False  # The user has seen it already, so no display repeats it.
+    topic: str | None = None  # If set, the run keeps this as the topic's current warning.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialPaused(Event):
-    """A trial waits for Tune's judgement of `row`. `folder` names its checkpoint, if any."""
+    """Tells the driver that a trial is waiting for Tune's decision on the history row `row`.
+
+    `folder` names the trial's checkpoint, if it has one.
+    """
 
     row: dict[str, Any]
-    number: int  # Among the rows that are judged, from 1.
+    number: int  # The row's position among those reported to Tune, from 1.
     folder: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class FailureHint(Event):
-    """The likely cause, if the work that is about to begin fails."""
+    """Names the likely cause, in case the work that is about to begin fails."""
 
     text: str

@@ -1,4 +1,4 @@
-"""Copies of a process's log records and prints, for `experiment.log` and the display."""
+"""Captures a process's log records, prints and warnings for the run's log and the display."""
 
 from __future__ import annotations
 
@@ -19,21 +19,24 @@ from raytrainer.utils import validation
 
 Sink = Callable[[str, str], None]  # (level, text)
 
-# Libraries whose chatter is about our own plumbing rather than about the user's training.
-_PLUMBING = ("ray", "mlflow", "alembic", "urllib3", "botocore", "sqlalchemy")
+# These libraries log about raytrainer's infrastructure, not about the user's training.
+_IGNORED_LIBRARIES = ("ray", "mlflow", "alembic", "urllib3", "botocore", "sqlalchemy")
 _DATAGRAM_BYTES = 1 << 16
-_QUEUED_DATAGRAMS = 1024
-_redirecting = threading.Lock()  # All threads share the descriptor of standard error.
+_MAX_DATAGRAMS_PER_DRAIN = 1024
+_stderr_lock = threading.Lock()  # All threads share the descriptor of standard error.
 
 
 class _ForwardingHandler(logging.Handler):
+    """Forwards log records to a sink, except those of infrastructure libraries."""
+
     def __init__(self, sink: Sink) -> None:
         super().__init__()
         self._sink = sink
 
     def emit(self, record: logging.LogRecord) -> None:
-        # A relayed record is a worker's, which the run's log has already.
-        if record.name.partition(".")[0] not in _PLUMBING and not hasattr(record, "relayed"):
+        # A relayed record comes from a worker, and is in the run's log already.
+        is_ignored = record.name.partition(".")[0] in _IGNORED_LIBRARIES
+        if not is_ignored and not hasattr(record, "relayed"):
             try:
                 self._sink(record.levelname, self.format(record))
             except Exception:
@@ -42,9 +45,9 @@ class _ForwardingHandler(logging.Handler):
 
 @contextlib.contextmanager
 def copying_logs(sink: Sink, level: int | None = None) -> Iterator[None]:
-    """Copy the records that reach the root logger. Levels stay as they are, unless given."""
+    """Copy the root logger's records to `sink` inside the block, at `level` if one is given."""
     root, handler = logging.getLogger(), _ForwardingHandler(sink)
-    before = root.level
+    previous_level = root.level
     root.addHandler(handler)
     if level is not None:
         root.setLevel(level)
@@ -53,26 +56,26 @@ def copying_logs(sink: Sink, level: int | None = None) -> Iterator[None]:
     finally:
         root.removeHandler(handler)
         if level is not None:
-            root.setLevel(before)
+            root.setLevel(previous_level)
 
 
-class _Lines(io.TextIOBase):
-    """A stream that hands over whole lines. A carriage return starts its line anew."""
+class _LineStream(io.TextIOBase):
+    """A text stream that passes complete lines to a sink. A carriage return restarts the line."""
 
     encoding = "utf-8"
 
     def __init__(self, sink: Sink, original: Any) -> None:
         self._sink, self._original = sink, original
-        self._partial = ""
+        self._partial_line = ""
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
     def write(self, text: str) -> int:
         if os.getpid() != self._pid:  # Another thread may have held the lock at the fork.
-            self._pid, self._partial, self._lock = os.getpid(), "", threading.RLock()
+            self._pid, self._partial_line, self._lock = os.getpid(), "", threading.RLock()
         with self._lock:
-            *lines, rest = (self._partial + text).replace("\r\n", "\n").split("\n")
-            self._partial = rest.rsplit("\r", 1)[-1][: validation.TEXT_LENGTH]
+            *lines, rest = (self._partial_line + text).replace("\r\n", "\n").split("\n")
+            self._partial_line = rest.rsplit("\r", 1)[-1][: validation.TEXT_LENGTH]
             for line in lines:
                 self._sink("PRINT", line.rsplit("\r", 1)[-1])
         return len(text)
@@ -81,12 +84,13 @@ class _Lines(io.TextIOBase):
         return int(self._original.fileno())
 
     def finish(self) -> None:
-        if self._partial:
+        """Pass on the last line, if it lacks a newline."""
+        if self._partial_line:
             self.write("\n")
 
 
 class ForkRelay:
-    """Carries the lines of forked processes, such as a loader's, to a sink in their parent."""
+    """Relays the output of forked processes, such as DataLoader workers, to their parent's sink."""
 
     def __init__(self) -> None:
         self._sink: Sink = lambda level, text: None
@@ -100,7 +104,7 @@ class ForkRelay:
 
     @contextlib.contextmanager
     def into(self, sink: Sink) -> Iterator[Sink]:
-        """Yield a sink that also works in processes that are forked from this one."""
+        """Yield a wrapper around `sink` that also works in processes forked from this one."""
         self._sink = sink
         try:
             yield self._send
@@ -108,6 +112,7 @@ class ForkRelay:
             self._drain()
 
     def _send(self, level: str, text: str) -> None:
+        """Pass a line to the sink, directly in the parent and over the socket in a forked child."""
         if os.getpid() == self._pid:
             self._sink(level, text)
             return
@@ -115,44 +120,49 @@ class ForkRelay:
             self._writer.send(f"{level}\n{text}".encode(errors="replace")[:_DATAGRAM_BYTES])
 
     def _listen(self) -> None:
+        """Drain the socket whenever a child has written to it."""
         with selectors.DefaultSelector() as selector:
             selector.register(self._reader, selectors.EVENT_READ)
             while selector.select():
                 self._drain()
 
     def _drain(self) -> None:
+        """Pass the lines that wait in the socket to the sink, up to a fixed number."""
         with self._lock, contextlib.suppress(BlockingIOError):
-            for _ in range(_QUEUED_DATAGRAMS):  # A process may print without end.
+            for _ in range(_MAX_DATAGRAMS_PER_DRAIN):  # A process may print without end.
                 message = self._reader.recv(_DATAGRAM_BYTES).decode(errors="replace")
                 self._sink(*message.split("\n", 1))
 
 
 @contextlib.contextmanager
 def capturing_prints(sink: Sink) -> Iterator[None]:
-    """Send prints and warnings to `sink` instead of the process's own streams."""
+    """Redirect prints and Python warnings to `sink` inside the block."""
 
-    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
-        sink("WARNING", f"{category.__name__}: {message} ({where[0]}:{where[1]})")
+    def show_warning(message: Warning | str, category: type[Warning], *location: Any) -> None:
+        sink("WARNING", f"{category.__name__}: {message} ({location[0]}:{location[1]})")
 
-    out, err = _Lines(sink, sys.stdout), _Lines(sink, sys.stderr)
-    before, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+    out, err = _LineStream(sink, sys.stdout), _LineStream(sink, sys.stderr)
+    previous_show, warnings.showwarning = warnings.showwarning, show_warning  # type: ignore[assignment]
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield
     finally:
-        warnings.showwarning = before
+        warnings.showwarning = previous_show
         out.finish()
         err.finish()
 
 
 @contextlib.contextmanager
-def hiding_native_lines(words: bytes) -> Iterator[None]:
-    """Hold back standard error, C code's too, then pass on all lines but those with `words`."""
-    with _redirecting, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as original:
-        os.dup2(held.fileno(), 2)
+def hiding_native_lines(phrase: bytes) -> Iterator[None]:
+    """Filter lines that contain `phrase` out of standard error, including those from C code.
+
+    The other lines appear when the block ends.
+    """
+    with _stderr_lock, tempfile.TemporaryFile() as captured, open(os.dup(2), "wb") as original:
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         finally:
             os.dup2(original.fileno(), 2)
-            held.seek(0)
-            original.writelines(line for line in held if words not in line)
+            captured.seek(0)
+            original.writelines(line for line in captured if phrase not in line)

@@ -1,4 +1,4 @@
-"""A run's images, histograms and texts: a file for each, and a table that lists them."""
+"""Stores a run's images, histograms and texts: one file each, and an index table."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _SUFFIXES = {"image": "png", "histogram": "json", "text": "txt"}
 
 
 class MediaStore:
-    """What several workers log alike, or a step logs again when it is redone, is kept once."""
+    """Queues logged media and writes it to the run's folder, within the run's limits.
+
+    An item that several ranks log, or that a repeated step logs again, is stored once.
+    """
 
     def __init__(self, run: Files) -> None:
         self._run, index = run, read_table(run, layout.MEDIA_INDEX).table
@@ -25,42 +28,46 @@ class MediaStore:
         self._counts = Counter(index["name"].to_pylist())
         self._bytes = sum(index["bytes"].to_pylist())
         self._unwritten: deque[tuple[tuple[Any, ...], str, bytes]] = deque()
-        self._told: set[str] = set()
+        self._reported_limits: set[str] = set()
 
     @property
-    def is_behind(self) -> bool:
+    def has_unwritten(self) -> bool:
+        """Whether any item is still waiting to be written."""
         return bool(self._unwritten)
 
     def add(self, name: str, kind: str, data: bytes, step: int) -> str | None:
-        """Returns what to tell the user, when a limit is first reached."""
+        """Queue an item for writing. Return a warning the first time that a limit drops one."""
         name = printable(name)
-        mark = hashlib.sha256(name.encode() + b"\0" + data).hexdigest()[:16]
-        if (file := f"{layout.MEDIA}/{step:08d}-{mark}.{_SUFFIXES[kind]}") in self._files:
+        digest = hashlib.sha256(name.encode() + b"\0" + data).hexdigest()[:16]
+        if (file := f"{layout.MEDIA}/{step:08d}-{digest}.{_SUFFIXES[kind]}") in self._files:
             return None
-        if full := self._limit(name, len(data)):
-            told, self._told = self._told, self._told | {full}
-            return None if full in told else f"{full}, and stores no more. Log them less often."
+        if limit := self._limit_reached(name, len(data)):
+            if limit in self._reported_limits:
+                return None
+            self._reported_limits.add(limit)
+            return f"{limit}, and stores no more. Log them less often."
         self._files.add(file)
         self._counts[name] += 1
         self._bytes += len(data)
         self._unwritten.append(((step, time.time(), name, kind, file, len(data)), file, data))
         return None
 
-    def write(self, rows: list[Any]) -> None:
-        """`rows` gets the table's row for each file, once that is there."""
+    def write(self, index_rows: list[Any]) -> None:
+        """Write the queued files, and append each one's row to `index_rows` once it is stored."""
         while self._unwritten:
             row, file, data = self._unwritten[0]
             self._run.write(file, data)
-            rows.append(row)
+            index_rows.append(row)
             self._unwritten.popleft()
 
-    def _limit(self, name: str, size: int) -> str | None:
+    def _limit_reached(self, name: str, size: int) -> str | None:
+        """Describe the limit that one more item would exceed, or return `None` if it fits."""
         if self._counts[name] >= validation.MEDIA_PER_NAME:
             return f"The run has {validation.MEDIA_PER_NAME:,} items under the name {name!r}"
         if (
             len(self._files) >= validation.MEDIA_ITEMS
             or self._bytes + size > validation.MEDIA_BYTES
         ):
-            most = f"{validation.MEDIA_ITEMS:,} items or {validation.MEDIA_BYTES >> 30} GB"
-            return f"The run has reached {most} of images, histograms and texts"
+            limit = f"{validation.MEDIA_ITEMS:,} items or {validation.MEDIA_BYTES >> 30} GB"
+            return f"The run has reached {limit} of images, histograms and texts"
         return None

@@ -1,6 +1,6 @@
-"""Takes in all workers' events, and passes them on to the files, the loggers and the driver.
+"""Receives all workers' events, and passes them to the run's files, the loggers and the driver.
 
-The metrics actor is a shell around this class.
+On Ray, `MetricsActor` wraps the `Recorder`.
 """
 
 from __future__ import annotations
@@ -19,98 +19,108 @@ from raytrainer.storage.layout import pace
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.dispatch import (
     ListenerThread,
+    LoggerFactory,
     LoggerThread,
-    MakeMirror,
     SyncingLoggerThread,
 )
 from raytrainer.tracking.run_writer import RunWriter
 
-_UNWRITTEN_STEPS = 500_000
-_UNSEEN_EVENTS = 50_000
-_REMOTE_SECONDS = (2.0, 30.0)  # Between two writes, in a young run and in an old one.
-_DUE_STEPS = 8_000  # Well below what the workers can send again.
-_OWN = ev.LogLine | ev.TextLogged | ev.MediaLogged  # These count also from a group that is over.
+_MAX_UNWRITTEN_STEPS = 500_000
+_MAX_UNSEEN_EVENTS = 50_000
+_REMOTE_FLUSH_SECONDS = (2.0, 30.0)  # Between writes, early in a run and late in it.
+_URGENT_BACKLOG_STEPS = 8_000  # Well below the number that the workers can resend.
+# These events are accepted even from a generation that has ended.
+_PER_RANK_EVENTS = ev.LogLine | ev.TextLogged | ev.MediaLogged
 
 
 @dataclass(frozen=True)
 class RecorderConfig:
-    """What to record. Without `files`, events only pass through to the driver."""
+    """Holds where a call's events go. Without `files`, they only pass through to the driver."""
 
-    call: str
+    call: str  # The id of this invocation of fit, evaluate or predict.
     files: Files | None = None
-    loggers: Sequence[MakeMirror | ev.Listener] = ()
-    log_file: bool = True
+    loggers: Sequence[LoggerFactory | ev.Listener] = ()
+    log_file: bool = True  # Whether to write `experiment.log`.
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # For the loggers.
 
 
 @dataclass(frozen=True)
 class EventBatch:
+    """The events that a worker sends to the recorder in one message."""
+
     call: str
     generation: int
     events: Sequence[ev.Event]
-    token: str | None = None  # The recorder that the sender believes it is talking to.
-    flush: bool = False  # Store all so far, or raise `CheckpointError`.
+    token: str | None = None  # Identifies the recorder that the sender expects.
+    flush: bool = False  # Store everything so far, or raise `CheckpointError`.
 
     def redacted(self) -> EventBatch:
-        """Hide the sender's secrets, which a recorder in another process may not know."""
+        """Return a copy without the sender's secrets, which the recorder's process may not know."""
         return replace(self, events=list(map(_redacted, self.events)))
 
 
 class Recorder:
-    """Writes nothing until `activate`, so that a refused resume leaves the run untouched.
+    """Distributes one call's events to the run's files, the loggers and the driver.
 
-    It passes on one `RunStarted`, and none if the driver knows that the run has `started`.
+    Nothing is written before `activate` or `RunStarted`, so a refused resume leaves the run
+    untouched. Only the first `RunStarted` is passed on, and none if the driver knows that the run
+    has `started`.
     """
 
-    def __init__(self, recording: RecorderConfig, started: bool = False) -> None:
-        self.call = recording.call
+    def __init__(self, config: RecorderConfig, started: bool = False) -> None:
+        self.call = config.call
         self._token = uuid.uuid4().hex
         self._active = False
         self._started = started
         self._generation = 0
-        self._failing = False
+        self._flush_is_failing = False
         self._lock = threading.RLock()
-        self._unseen: deque[ev.Event] = deque(maxlen=_UNSEEN_EVENTS)
+        self._unseen: deque[ev.Event] = deque(maxlen=_MAX_UNSEEN_EVENTS)
         self._closed = threading.Event()
-        self._record = RunWriter(recording.files, recording.log_file) if recording.files else None
-        self._couriers: list[LoggerThread] = []
-        if files := recording.files:
-            self._couriers = [
+        self._writer = RunWriter(config.files, config.log_file) if config.files else None
+        self._logger_threads: list[LoggerThread] = []
+        if files := config.files:
+            self._logger_threads = [
                 ListenerThread(logger, self._warn)
                 if isinstance(logger, ev.Listener)
                 else SyncingLoggerThread(
                     logger(files, self._warn), lambda: self._active, self._warn
                 )
-                for logger in recording.loggers
+                for logger in config.loggers
             ]
             threading.Thread(target=self._keep_flushing, args=(files.local,), daemon=True).start()
 
     def activate(self) -> None:
+        """Allow the recorder to write to the run's files, and the loggers to sync."""
         self._active = True
 
-    def take(self, delivery: EventBatch) -> str | None:
-        """Returns this recorder's token. The events were taken only if the sender knew it.
+    def take(self, batch: EventBatch) -> str | None:
+        """Record a worker's batch if it bears this recorder's token, and return that token.
 
-        A sender that gets a new token sends its recent steps again, since the recorder that
-        had them may have died before it wrote them. `None` means "try again later".
+        A sender that gets a new token resends its recent steps, since the previous recorder may
+        have died before it wrote them. `None` means "try again later".
         """
-        if delivery.call != self.call or (self._record and self._record.backlog > _UNWRITTEN_STEPS):
+        if batch.call != self.call or (
+            self._writer and self._writer.backlog > _MAX_UNWRITTEN_STEPS
+        ):
             return None
-        if delivery.token == self._token:
+        if batch.token == self._token:
             with self._lock:
-                self._generation = max(self._generation, delivery.generation)
-                current = delivery.generation == self._generation
-                self.add([e for e in delivery.events if current or isinstance(e, _OWN)])
-            lasting = ev.RunStarted | ev.HistoryChanged
-            pictures = self._record and self._record.gallery.is_behind  # Nobody sends them twice.
-            if delivery.flush or pictures or any(isinstance(e, lasting) for e in delivery.events):
+                self._generation = max(self._generation, batch.generation)
+                is_current = batch.generation == self._generation
+                self.add([e for e in batch.events if is_current or isinstance(e, _PER_RANK_EVENTS)])
+            urgent_types = ev.RunStarted | ev.HistoryChanged
+            # Media is written at once, since no worker can resend it.
+            has_media = self._writer and self._writer.media_store.has_unwritten
+            if batch.flush or has_media or any(isinstance(e, urgent_types) for e in batch.events):
                 self.flush()
-            if delivery.flush and self._failing and self._record:
-                self._record.flush(only_metrics=True)  # No checkpoint depends on the rest.
+            if batch.flush and self._flush_is_failing and self._writer:
+                self._writer.flush(only_metrics=True)  # No checkpoint depends on the rest.
         return self._token
 
     def add(self, events: Sequence[ev.Event]) -> None:
-        news = []
+        """Redact events, and queue them for the run's files, the loggers and the driver."""
+        forwarded = []
         with self._lock:
             for event in map(_redacted, events):
                 if isinstance(event, ev.RunStarted):
@@ -118,66 +128,70 @@ class Recorder:
                         continue
                     self._started = self._active = True
                 if not isinstance(event, ev.MediaLogged):
-                    news.append(event)
-                if self._record and (warning := self._record.add(event)):
+                    forwarded.append(event)
+                if self._writer and (warning := self._writer.add(event)):
                     self._warn(warning)
-            self._unseen.extend(news)
-            for courier in self._couriers:
-                courier.offer(news)
+            self._unseen.extend(forwarded)
+            for thread in self._logger_threads:
+                thread.submit(forwarded)
 
     def drain(self) -> list[ev.Event]:
-        """The events that the driver has not seen yet."""
+        """Remove and return the events that the driver has not seen yet."""
         with self._lock:
             events = list(self._unseen)
             self._unseen.clear()
         return events
 
     def flush(self) -> None:
-        if self._record and self._active:
+        """Write the queued events to the run's files. On a storage error, warn and keep them."""
+        if self._writer and self._active:
             try:
-                self._record.flush()
-                self._failing = False
+                self._writer.flush()
+                self._flush_is_failing = False
             except CheckpointError as error:
-                if not self._failing:
-                    self._failing = True
+                if not self._flush_is_failing:
+                    self._flush_is_failing = True
                     self._warn(f"{error}. It is tried again.")
 
-    def close(self, last: Sequence[ev.Event], hurry: bool) -> list[ev.Event]:
-        """Record the `last` events, and give the loggers a bounded time to finish."""
-        self.add(last)
+    def close(self, last_events: Sequence[ev.Event], hurry: bool) -> list[ev.Event]:
+        """Record the last events, give the loggers a bounded time to finish, and drain the rest."""
+        self.add(last_events)
         self._closed.set()
         self.flush()
-        for courier in self._couriers:
-            courier.close()
-        for courier in self._couriers:
-            courier.join(hurry)
+        for thread in self._logger_threads:
+            thread.close()
+        for thread in self._logger_threads:
+            thread.join(hurry)
         self.flush()
         self._active = False  # A logger that is still stuck must not write to the run later.
         return self.drain()
 
     def abandon(self) -> None:
-        """Write nothing more, and wait for nobody."""
+        """Stop writing at once, without flushing or waiting for the loggers."""
         self._active, self._started = False, True  # Else a late start would activate it.
         self._closed.set()
-        couriers, self._couriers = self._couriers, []
-        for courier in couriers:
-            courier.close()
+        threads, self._logger_threads = self._logger_threads, []
+        for thread in threads:
+            thread.close()
 
     def _keep_flushing(self, local: bool) -> None:
-        assert self._record is not None
-        began = flushed = time.monotonic()
+        """Flush until closed: each second on a local disk, less often on remote storage."""
+        assert self._writer is not None
+        began = last_flush = time.monotonic()
         while not self._closed.wait(1.0):
             now = time.monotonic()
-            urgent = local or self._failing or self._record.backlog > _DUE_STEPS
-            if urgent or now - flushed >= pace(now - began, *_REMOTE_SECONDS):
+            urgent = local or self._flush_is_failing or self._writer.backlog > _URGENT_BACKLOG_STEPS
+            if urgent or now - last_flush >= pace(now - began, *_REMOTE_FLUSH_SECONDS):
                 self.flush()
-                flushed = now
+                last_flush = now
 
     def _warn(self, text: str) -> None:
+        """Record a warning as a log line of the driver."""
         self.add([ev.LogLine(rank=None, level="WARNING", text=text, time=time.time())])
 
 
 def _redacted(event: ev.Event) -> ev.Event:
+    """Return the event with secrets removed from its free-text fields."""
     if isinstance(event, ev.LogLine):
         return replace(event, text=redact(event.text), topic=event.topic and redact(event.topic))
     if isinstance(event, ev.TextLogged | ev.FailureHint):

@@ -1,4 +1,4 @@
-"""A run as it stands now: the sum of its events. Every display draws from this."""
+"""Folds a run's events into its current status, which every display draws from."""
 
 from __future__ import annotations
 
@@ -12,45 +12,52 @@ from raytrainer.text import plural
 from raytrainer.tracking import events as ev
 
 PHASES = ("loading", "computing", "waiting")
-_RECENT = 50
-_RECENT_LOSSES = 20
-_RATE_SECONDS = 10.0
-_STRAGGLING = 0.2  # How much more of their time the others must wait than the straggler does.
-_STARVING = 0.4
+_MAX_RECENT_ITEMS = 50
+_LOSS_WINDOW_STEPS = 20
+_RATE_WINDOW_SECONDS = 10.0
+_STRAGGLER_MARGIN = 0.2  # The other ranks wait this much more of their time than a straggler.
+_STARVED_FRACTION = 0.4  # A worker that spends more of its time on loading is starved of data.
 
 
 @dataclass
 class RunStatus:
+    """Tracks a run's progress, recent losses, workers and warnings as its events arrive.
+
+    The field names are the keys of the stored `live.json`.
+    """
+
     name: str = ""
     status: str = "starting"
     reason: str = ""
     about: dict[str, Any] = field(default_factory=dict)  # The fields of `RunStarted`.
-    began: float = 0.0  # When this call of `fit` began to train, and when it was last heard of.
-    heard: float = 0.0
+    began: float = 0.0  # When this call of `fit` began to train.
+    heard: float = 0.0  # When the last event arrived.
     world_size: int = 0
     step: int = 0
     run_total: int | None = None
     epoch: int = 0
     split: str = "train"
-    done: int = 0
+    done: int = 0  # Steps or batches of the current split, out of `total`.
     total: int | None = None
-    last: dict[str, Any] = field(default_factory=dict)  # The newest `Step`.
-    losses: list[float] = field(default_factory=list)  # Of the last steps, like the next.
-    weights: list[float] = field(default_factory=list)
+    last: dict[str, Any] = field(default_factory=dict)  # The newest `StepRecord`.
+    losses: list[float] = field(default_factory=list)  # The recent steps' finite losses.
+    weights: list[float] = field(default_factory=list)  # Their finite loss weights.
     marks: list[tuple[float, int]] = field(default_factory=list)  # Recent (time, step).
-    checkpoint: dict[str, Any] = field(default_factory=dict)
-    workers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    checkpoint: dict[str, Any] = field(default_factory=dict)  # The newest `CheckpointSaved`.
+    workers: dict[str, dict[str, Any]] = field(default_factory=dict)  # `WorkerReport`s by rank.
     notices: list[tuple[float, str, str]] = field(default_factory=list)  # (time, kind, text)
-    texts: list[dict[str, Any]] = field(default_factory=list)
+    texts: list[dict[str, Any]] = field(default_factory=list)  # The recent `TextLogged` events.
     warnings: dict[str, str] = field(default_factory=dict)  # By topic.
-    suspect: str = ""  # See `Suspected`.
+    suspect: str = ""  # The text of the `FailureHint` for the work in progress.
     traceback: str = ""  # Of the last call that failed.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
+        """Build a status from the contents of `live.json`, ignoring unknown keys."""
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
     def apply(self, event: ev.Event) -> None:
+        """Update the status with one event."""
         self.heard = time.time()
         if isinstance(event, ev.FailureHint | ev.StepsDone | ev.SplitEnded | ev.RunStarted):
             self.suspect = getattr(event, "text", "")
@@ -60,12 +67,12 @@ class RunStatus:
                 self.name, self.status, self.reason = event.name, "running", ""
                 self.about, self.step, self.marks = asdict(event), event.step, []
                 self.traceback = ""
-                self._resize(event.workers)
+                self._reset_workers(event.workers)
             case ev.SplitStarted():
                 self.split, self.epoch, self.step = event.split, event.epoch, event.step
                 self.done, self.total, self.run_total = event.done, event.total, event.run_total
             case ev.StepsDone():
-                self._advance(event.steps)
+                self._apply_steps(event.steps)
             case ev.BatchesDone():
                 self.done = event.done
             case ev.SplitEnded():
@@ -77,13 +84,13 @@ class RunStatus:
                     self.notices = self.notices[:-1]
                 self.notice("SAVE", f"Saved a checkpoint at step {event.step:,}")
             case ev.WorkersChanged():
-                self._resize(event.workers)
+                self._reset_workers(event.workers)
                 self.notice("RECOVERY", describe_change(event))
             case ev.WorkerReport():
-                self._report(event)
+                self._apply_report(event)
             case ev.TextLogged():
                 self.texts = [
-                    *self.texts[1 - _RECENT :],
+                    *self.texts[1 - _MAX_RECENT_ITEMS :],
                     {**asdict(event), "text": event.text[:2000]},
                 ]
             case ev.LogLine(level="WARNING" | "ERROR" | "CRITICAL" | "NOTE"):
@@ -97,7 +104,7 @@ class RunStatus:
 
     @property
     def rate(self) -> float | None:
-        """Steps per second of late, pauses included."""
+        """The recent number of steps per second, pauses included, or `None` if it is unknown."""
         if len(self.marks) < 2:
             return None
         (then, first), (now, last) = self.marks[0], self.marks[-1]
@@ -105,81 +112,94 @@ class RunStatus:
 
     @property
     def recent_loss(self) -> float | None:
-        """The mean over the last few steps, which is calm enough to read."""
+        """The mean loss of the last few steps, which is steadier than one step's loss."""
         return sum(self.losses) / len(self.losses) if self.losses else None
 
     @property
     def eta(self) -> float | None:
+        """The estimated seconds until the run ends, or `None` if that is unknown."""
         if self.status != "running" or not self.rate or self.run_total is None:
             return None
         return max(self.run_total - self.step, 0) / self.rate
 
     def fractions(self, rank: str) -> dict[str, float]:
-        """The share of a worker's time that each phase took, with recent time counting most."""
+        """Return the fraction of a worker's time spent in each phase, favouring recent time."""
         seconds = self.workers[rank]["seconds"]
-        whole = sum(seconds.values()) or 1.0
-        return {phase: seconds.get(phase, 0.0) / whole for phase in PHASES}
+        total = sum(seconds.values()) or 1.0
+        return {phase: seconds.get(phase, 0.0) / total for phase in PHASES}
 
     def straggler(self) -> tuple[str, float] | None:
-        """The rank that the others wait for, if any, and the share of their time that costs."""
-        waiting = {rank: self.fractions(rank)["waiting"] for rank in self._measured()}
+        """Return the rank that the others wait for, if any, and the fraction of time they wait."""
+        waiting = {rank: self.fractions(rank)["waiting"] for rank in self._measured_ranks()}
         if len(waiting) < 2:
             return None
         slowest = min(waiting, key=waiting.__getitem__)
-        others = (sum(waiting.values()) - waiting[slowest]) / (len(waiting) - 1)
-        return (slowest, others) if others - waiting[slowest] > _STRAGGLING else None
+        mean_wait = (sum(waiting.values()) - waiting[slowest]) / (len(waiting) - 1)
+        return (slowest, mean_wait) if mean_wait - waiting[slowest] > _STRAGGLER_MARGIN else None
 
     def diagnosis(self) -> list[str]:
-        """What holds the run back, if anything does."""
-        found = []
+        """Return a sentence for each bottleneck of the run: a straggler, or slow data loading."""
+        findings = []
         if straggler := self.straggler():
             rank, share = straggler
-            found.append(
+            findings.append(
                 f"Worker {rank} is the straggler: the others wait {share:.0%} of the time."
             )
-        loading = max((self.fractions(rank)["loading"] for rank in self._measured()), default=0.0)
-        if loading > _STARVING:
-            found.append(
+        loading = max(
+            (self.fractions(rank)["loading"] for rank in self._measured_ranks()), default=0.0
+        )
+        if loading > _STARVED_FRACTION:
+            findings.append(
                 f"Starved of data: loading takes {loading:.0%} of the time. Try more num_workers."
             )
-        return found
+        return findings
 
     def notice(self, kind: str, text: str) -> None:
-        """`kind` is "SAVE", "RECOVERY" or the level of a `Logged`."""
+        """Add a message to the recent notices, unless it repeats one of the last three.
+
+        `kind` is "SAVE", "RECOVERY" or the level of a `LogLine`.
+        """
         text = text[:500]
-        # Workers say the same thing at the same moment; a second recovery is news.
+        # Ranks often log the same text at once, but each recovery is a separate event.
         if kind == "RECOVERY" or all(text != seen for *_, seen in self.notices[-3:]):
-            self.notices = [*self.notices[1 - _RECENT :], (time.time(), kind, text)]
+            self.notices = [*self.notices[1 - _MAX_RECENT_ITEMS :], (time.time(), kind, text)]
 
-    def _measured(self) -> list[str]:
-        """The ranks that have worked long enough to be judged."""
-        return [rank for rank, w in self.workers.items() if sum(w["seconds"].values()) > 1]
+    def _measured_ranks(self) -> list[str]:
+        """Return the ranks that have reported enough time for their fractions to be meaningful."""
+        return [
+            rank for rank, worker in self.workers.items() if sum(worker["seconds"].values()) > 1
+        ]
 
-    def _advance(self, steps: tuple[ev.StepRecord, ...]) -> None:
+    def _apply_steps(self, steps: tuple[ev.StepRecord, ...]) -> None:
+        """Update the progress, the recent losses and the step rate with finished steps."""
         last = steps[-1]
         if self.split == "train":
             self.done += max(last.step - self.step, 0)
         self.step, self.last = max(last.step, self.step), last._asdict()
-        finite = (step.loss for step in steps[-_RECENT_LOSSES:] if math.isfinite(step.loss))
-        self.losses = [*self.losses, *finite][-_RECENT_LOSSES:]
-        weights = (step.weight for step in steps[-_RECENT_LOSSES:] if math.isfinite(step.weight))
-        self.weights = [*self.weights, *weights][-_RECENT_LOSSES:]
+        finite = (step.loss for step in steps[-_LOSS_WINDOW_STEPS:] if math.isfinite(step.loss))
+        self.losses = [*self.losses, *finite][-_LOSS_WINDOW_STEPS:]
+        weights = (
+            step.weight for step in steps[-_LOSS_WINDOW_STEPS:] if math.isfinite(step.weight)
+        )
+        self.weights = [*self.weights, *weights][-_LOSS_WINDOW_STEPS:]
         self.marks = [*(self.marks or [(steps[0].time, steps[0].step)]), (last.time, last.step)]
-        while len(self.marks) > 2 and last.time - self.marks[1][0] > _RATE_SECONDS:
+        while len(self.marks) > 2 and last.time - self.marks[1][0] > _RATE_WINDOW_SECONDS:
             del self.marks[0]
 
-    def _report(self, report: ev.WorkerReport) -> None:
-        before = self.workers.get(str(report.rank), {}).get("seconds", {})
-        fade = 0.5 ** (sum(report.seconds.values()) / 30)
-        seconds = {p: before.get(p, 0.0) * fade + report.seconds.get(p, 0.0) for p in PHASES}
+    def _apply_report(self, report: ev.WorkerReport) -> None:
+        """Store a worker's report. Earlier phase times decay with a half-life of 30 seconds."""
+        previous = self.workers.get(str(report.rank), {}).get("seconds", {})
+        decay = 0.5 ** (sum(report.seconds.values()) / 30)
+        seconds = {p: previous.get(p, 0.0) * decay + report.seconds.get(p, 0.0) for p in PHASES}
         self.workers[str(report.rank)] = {**vars(report), "seconds": seconds}
 
-    def _resize(self, workers: int) -> None:
+    def _reset_workers(self, workers: int) -> None:
+        """Set the number of workers, and forget the reports of the previous ones."""
         self.world_size, self.workers = workers, {}
 
 
 def weight_per_second(step: Mapping[str, Any]) -> float | None:
-    """Only where the weight counts something other than samples."""
+    """Return a step's loss weight per second, such as tokens, or `None` if it counts samples."""
     weight, samples = step.get("weight"), step.get("samples")
     if weight and samples and math.isfinite(weight) and weight != samples:
         return float(step["samples_per_second"] * weight / samples)
@@ -187,4 +207,5 @@ def weight_per_second(step: Mapping[str, Any]) -> float | None:
 
 
 def describe_change(change: ev.WorkersChanged) -> str:
+    """Return a message that says why the workers changed, and how many there are."""
     return f"{change.reason}; going on with {plural(change.workers, 'worker')}"

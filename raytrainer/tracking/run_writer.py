@@ -1,4 +1,4 @@
-"""The files that a run's events leave. They are the record; every logger is a copy."""
+"""Writes a run's events to its files. These are the primary record, which the loggers copy."""
 
 from __future__ import annotations
 
@@ -21,41 +21,45 @@ from raytrainer.tracking.run_status import RunStatus
 from raytrainer.tracking.step_tables import BatchSplitLog, HyperparameterChanges, LoggedValueFilter
 from raytrainer.tracking.tables import SCHEMAS, TableWriter, last_step, read_history
 
-_SYSTEM_SECONDS = 10.0
+_SYSTEM_SAMPLE_SECONDS = 10.0
 _LOG_PART_BYTES = 2 << 20
-_UNWRITTEN_LINES = 100_000
-_Entry = tuple[int, float, str]
+_MAX_UNWRITTEN_LINES = 100_000
+_HistoryEntry = tuple[int, float, str]  # A history row's step, time and JSON line.
 
 
 class RunWriter:
-    """`add` only remembers; `flush` writes, and may be called from another thread."""
+    """Turns events into a run's tables, history, live status, media files and log.
+
+    `add` only buffers. `flush` writes, and may be called from another thread.
+    """
 
     def __init__(self, files: Files, log_file: bool) -> None:
         self._files = files
         self._log_file = log_file
         self._lock = threading.Lock()
-        self._flushing = threading.Lock()
+        self._flush_lock = threading.Lock()
         self._rows: dict[str, list[Any]] = defaultdict(list)
-        self._dirty: set[str] = set()
-        self._lines: list[str] = []
-        self._remote_log: bytes | None = None
-        self._sampled = 0.0
+        self._dirty: set[str] = set()  # The files and tables that need writing.
+        self._log_lines: list[str] = []
+        self._remote_log: bytes | None = None  # The log's last part, where appending fails.
+        self._last_system_sample = 0.0
         self._hyperparameters = HyperparameterChanges()
         with naming(files, "read"):
-            self._tables = {n: TableWriter(files, n) for n in SCHEMAS}
-            self._values, self.gallery = LoggedValueFilter(files), MediaStore(files)
-            self._cuts = BatchSplitLog(files)
-            # Each row's step, its time and its line, so that a long history is not encoded again.
-            self._history = list(map(_entry, read_history(files)))
+            self._tables = {name: TableWriter(files, name) for name in SCHEMAS}
+            self._value_filter, self.media_store = LoggedValueFilter(files), MediaStore(files)
+            self._batch_splits = BatchSplitLog(files)
+            # Rows are kept encoded, so that a long history is not encoded at each flush.
+            self._history = list(map(_history_entry, read_history(files)))
             self.live = RunStatus.from_json(files.read_json(layout.LIVE))
             self.last_step = last_step(files)
 
     @property
     def backlog(self) -> int:
+        """The number of steps that are buffered but not yet written."""
         return len(self._rows[layout.STEPS])
 
     def add(self, event: ev.Event) -> str | None:
-        """Returns a warning, if there is one."""
+        """Buffer an event for the next flush. Return a warning if a media limit dropped it."""
         warning = None
         with self._lock:
             self.live.apply(event)
@@ -63,43 +67,50 @@ class RunWriter:
             match event:
                 case ev.StepsDone():
                     # A step that is done again after a crash keeps its first value.
-                    fresh = [step for step in event.steps if step.step > self.last_step]
+                    new_steps = [step for step in event.steps if step.step > self.last_step]
                     for step, values in zip(event.steps, event.hyperparameters, strict=False):
                         if step.step > self.last_step:
-                            rows = self._hyperparameters.rows(step.step, values)
+                            rows = self._hyperparameters.new_rows(step.step, values)
                             self._rows[layout.HYPERPARAMETERS] += rows
-                    self._rows[layout.STEPS] += fresh
-                    self.last_step = fresh[-1].step if fresh else self.last_step
-                    if fresh and self._cuts.add(fresh[0].step, event.batch_splits):
+                    self._rows[layout.STEPS] += new_steps
+                    self.last_step = new_steps[-1].step if new_steps else self.last_step
+                    if new_steps and self._batch_splits.add(new_steps[0].step, event.batch_splits):
                         self._dirty.add(layout.CUTS)
                 case ev.ValuesLogged():
-                    self._rows[layout.VALUES] += self._values.rows(event.rows)
+                    self._rows[layout.VALUES] += self._value_filter.new_rows(event.rows)
                 case ev.MediaLogged():
-                    warning = self.gallery.add(event.name, event.kind, event.data, event.step)
+                    warning = self.media_store.add(event.name, event.kind, event.data, event.step)
                 case ev.TextLogged():
                     data = event.text.encode(errors="backslashreplace")
-                    warning = self.gallery.add(event.name, "text", data, event.step)
+                    warning = self.media_store.add(event.name, "text", data, event.step)
                 case ev.HistoryChanged():
                     times = {step: when for step, when, _ in self._history[event.start :]}
                     self._history[event.start :] = [
-                        _entry({**row, "time": times.get(row["step"], time.time())})
+                        _history_entry({**row, "time": times.get(row["step"], time.time())})
                         for row in event.rows
                     ]
                     self._dirty.add(layout.HISTORY)
-                case ev.WorkerReport() if time.monotonic() - self._sampled > _SYSTEM_SECONDS:
+                case ev.WorkerReport() if (
+                    time.monotonic() - self._last_system_sample > _SYSTEM_SAMPLE_SECONDS
+                ):
                     self._sample_system()
             line = _log_line(event) if self._log_file else None
-            if line and len(self._lines) < _UNWRITTEN_LINES:
-                self._lines.append(line)
+            if line and len(self._log_lines) < _MAX_UNWRITTEN_LINES:
+                self._log_lines.append(line)
         return warning
 
     def flush(self, *, only_metrics: bool = False) -> None:
-        """What it could not write stays due."""
-        with self._flushing:
+        """Write the buffered data, or raise `CheckpointError` and keep the rest for the next try.
+
+        With `only_metrics`, the live status and the log stay buffered.
+        """
+        with self._flush_lock:
             with self._lock:
-                later = self._dirty & {layout.LIVE} if only_metrics else set()
-                dirty, self._dirty = self._dirty - later, later
-                lines, self._lines = ([], self._lines) if only_metrics else (self._lines, [])
+                deferred = self._dirty & {layout.LIVE} if only_metrics else set()
+                dirty, self._dirty = self._dirty - deferred, deferred
+                lines, self._log_lines = (
+                    ([], self._log_lines) if only_metrics else (self._log_lines, [])
+                )
                 history, live = list(self._history), asdict(self.live)
             try:
                 with naming(self._files, "write the record of"):
@@ -107,19 +118,20 @@ class RunWriter:
             except CheckpointError:
                 with self._lock:
                     self._dirty |= dirty
-                    self._lines[:0] = lines
+                    self._log_lines[:0] = lines
                 raise
 
     def _write(
-        self, dirty: set[str], history: list[_Entry], live: dict[str, Any], lines: list[str]
+        self, dirty: set[str], history: list[_HistoryEntry], live: dict[str, Any], lines: list[str]
     ) -> None:
-        """Strikes off `dirty` what it has written."""
-        if dirty and not self._files.exists(layout.RUN):  # The next run there must not find these.
+        """Write the pending files, tables and log lines, removing each from `dirty` once stored."""
+        # If the run was deleted, a later run in the same folder must not find these files.
+        if dirty and not self._files.exists(layout.RUN):
             raise FileNotFoundError(f"it has no {layout.RUN}")
         if layout.CUTS in dirty:
-            self._files.write(layout.CUTS, json.dumps(self._cuts.entries).encode())
+            self._files.write(layout.CUTS, json.dumps(self._batch_splits.entries).encode())
             dirty.remove(layout.CUTS)
-        self.gallery.write(self._rows[layout.MEDIA_INDEX])
+        self.media_store.write(self._rows[layout.MEDIA_INDEX])
         for name, table in self._tables.items():
             with self._lock:
                 rows = self._rows.pop(name, [])
@@ -137,19 +149,21 @@ class RunWriter:
             self._append_log("".join(lines).encode(errors="backslashreplace"))
 
     def _sample_system(self) -> None:
+        """Buffer each system reading's mean over the workers, once all of them have reported."""
         if len(self.live.workers) < self.live.world_size:
             return
-        self._sampled = time.monotonic()
+        self._last_system_sample = time.monotonic()
         values = defaultdict(list)
         for worker in self.live.workers.values():
             for name, value in worker["readings"].items():
                 values[name].append(value)
         self._rows[layout.SYSTEM] += [
-            (self.live.step, time.time(), name, sum(found) / len(found))
-            for name, found in values.items()
+            (self.live.step, time.time(), name, sum(readings) / len(readings))
+            for name, readings in values.items()
         ]
 
     def _append_log(self, data: bytes) -> None:
+        """Append to `experiment.log`, or rewrite its last part on storage that cannot append."""
         if self._files.local and self._remote_log is None:
             try:
                 with open((self._files / layout.LOG).root, "ab") as log:
@@ -160,8 +174,8 @@ class RunWriter:
                     raise
         # Object stores cannot append, also when mounted. So the log is rewritten, in parts.
         if self._remote_log is None:
-            found = self._files.exists(layout.LOG)
-            self._remote_log = self._files.read(layout.LOG) if found else b""
+            exists = self._files.exists(layout.LOG)
+            self._remote_log = self._files.read(layout.LOG) if exists else b""
         if len(self._remote_log) > _LOG_PART_BYTES:
             parts = sum(name.startswith(layout.LOG) for name in self._files.names())
             self._files.write(f"{layout.LOG}.{parts}", self._remote_log)
@@ -170,11 +184,13 @@ class RunWriter:
         self._remote_log += data
 
 
-def _entry(row: dict[str, Any]) -> _Entry:
+def _history_entry(row: dict[str, Any]) -> _HistoryEntry:
+    """Return a history row's step, its time and its encoding as a JSON line."""
     return row["step"], row["time"], json.dumps(row) + "\n"
 
 
 def _log_line(event: ev.Event) -> str | None:
+    """Format an event as a line of `experiment.log`, or return `None` if it is not logged."""
     when, rank, level = time.time(), None, "INFO"
     match event:
         case ev.LogLine():

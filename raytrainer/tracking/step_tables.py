@@ -1,15 +1,4 @@
-"""The optimizers' rates and other numbers in each step, as a table of their changes.
-
-A row gives one name's `values`, one for each parameter group. Where all groups have changed by the
-same `factor` since the last row with values, as under most schedules, it gives only that.
-
-How each step's batches were cut, which decides its pieces and their seeds.
-
-A step that is done again keeps its first row, although it may then be cut otherwise. So a row
-belongs with the cuts of all the steps that led to it, which need not be those of the rows before.
-
-The numbers that were logged in each step: a row for each, since their names are not known.
-"""
+"""Records and reads a run's per-step data: logged values, batch splits and hyperparameters."""
 
 from __future__ import annotations
 
@@ -32,42 +21,12 @@ from raytrainer.tracking.events import BatchSplit, Cuts, Hyperparameters
 from raytrainer.tracking.tables import SCHEMAS, numbers, read_part, read_table
 from raytrainer.utils import validation
 
-_TAKEN = frozenset({*SCHEMAS[layout.STEPS].names, "weight_per_second"})
-_Entry = tuple[int, Sequence[float], float]  # A step, the values and their factor.
-
-
-def column_of(name: str) -> str:
-    return f"logged/{name}" if name in _TAKEN else printable(name)
-
-
-class LoggedValueFilter:
-    """A step that is done again after a crash keeps its first values."""
-
-    def __init__(self, run: Files) -> None:
-        self._step, self._names = 0, set[str]()
-        for number in numbers(run, layout.VALUES)[-2:]:
-            for row in read_part(run, layout.VALUES, number).select(["step", "name"]).to_pylist():
-                self._is_new(row["step"], row["name"])
-
-    def rows(self, logged: Iterable[ev.StepValues]) -> list[tuple[Any, ...]]:
-        return [
-            (step, time, column, value)
-            for step, _, time, values in logged
-            for name, value in values.items()
-            if self._is_new(step, column := column_of(name))
-        ]
-
-    def _is_new(self, step: int, name: str) -> bool:
-        if step > self._step:
-            self._step, self._names = step, set()
-        if step < self._step or name in self._names:
-            return False
-        self._names.add(name)
-        return True
+_RESERVED_COLUMNS = frozenset({*SCHEMAS[layout.STEPS].names, "weight_per_second"})
+_Change = tuple[int, Sequence[float], float]  # A step, the values and their factor.
 
 
 def read_steps(run: Files) -> pa.Table:
-    """A row for each step, and a column for each name. It is null where nothing was logged."""
+    """Read the steps table, with a column for each logged name that is null where not logged."""
     import pyarrow.compute as pc
 
     steps, values = (read_table(run, folder).table for folder in (layout.STEPS, layout.VALUES))
@@ -76,67 +35,116 @@ def read_steps(run: Files) -> pa.Table:
     grouped, start = values.take(pc.sort_indices(by_name.indices)), 0
     counts = np.bincount(by_name.indices.to_numpy()).tolist()
     for name, count in zip(by_name.dictionary.to_pylist(), counts, strict=True):
-        own, start = grouped.slice(start, count), start + count
-        places = pc.index_in(steps["step"], own["step"].combine_chunks())
+        logged, start = grouped.slice(start, count), start + count
+        row_indices = pc.index_in(steps["step"], logged["step"].combine_chunks())
         names.append(name)
-        columns.append(own["value"].take(places))
+        columns.append(logged["value"].take(row_indices))
     return pa.table(columns, names=names)
 
 
-def as_cuts(stored: Iterable[Sequence[Any]]) -> Cuts:
-    return tuple(BatchSplit(*each) for each in stored)
+def column_of(name: str) -> str:
+    """Return the column of a logged value, prefixed with `logged/` if the name is reserved."""
+    return f"logged/{name}" if name in _RESERVED_COLUMNS else printable(name)
 
 
-def up_to(cuts: Cuts, step: int) -> Cuts:
-    return tuple(each for each in cuts if each.first <= step)
+class LoggedValueFilter:
+    """Turns logged values into table rows, one per step and name, since names are not fixed.
+
+    A step that is redone after a crash keeps its first values.
+    """
+
+    def __init__(self, run: Files) -> None:
+        self._step, self._names = 0, set[str]()
+        for number in numbers(run, layout.VALUES)[-2:]:
+            for row in read_part(run, layout.VALUES, number).select(["step", "name"]).to_pylist():
+                self._is_new(row["step"], row["name"])
+
+    def new_rows(self, logged: Iterable[ev.StepValues]) -> list[tuple[Any, ...]]:
+        """Return a table row for each of the values that has not been recorded yet."""
+        return [
+            (step, time, column, value)
+            for step, _, time, values in logged
+            for name, value in values.items()
+            if self._is_new(step, column := column_of(name))
+        ]
+
+    def _is_new(self, step: int, name: str) -> bool:
+        """Return whether this step's value of `name` is unrecorded, and mark it as recorded."""
+        if step > self._step:
+            self._step, self._names = step, set()
+        if step < self._step or name in self._names:
+            return False
+        self._names.add(name)
+        return True
 
 
 class BatchSplitLog:
-    """Each entry has the first row that it is for, and the cuts."""
+    """Records how each step's batches were split, which decides its microbatches and their seeds.
+
+    A step that is redone keeps its first row, although it may be split differently the second time.
+    So the splits that led to one row need not be those that led to the rows before it. Each of the
+    `entries` holds the first step that it covers, and the whole history of splits.
+    """
 
     def __init__(self, run: Files) -> None:
         try:
-            self.entries = run.parse(layout.CUTS, _entries, validation.JSON_BYTES)
+            self.entries = run.parse(layout.CUTS, _parse_batch_splits, validation.JSON_BYTES)
         except FileNotFoundError:
             self.entries = []
 
-    def add(self, step: int, cuts: Cuts) -> bool:
-        """For the new rows from `step` on. Returns whether that is news."""
+    def add(self, step: int, splits: Cuts) -> bool:
+        """Record the splits of the new steps from `step` on, and return whether the log changed."""
         first, last = self.entries[-1] if self.entries else (step, ())
-        if cuts == last:
+        if splits == last:
             return False
-        goes_on = up_to(cuts, step - 1) == last
+        extends_last = up_to(splits, step - 1) == last
         self.entries = [
-            *self.entries[: -1 if goes_on else None],
-            (first if goes_on else step, cuts),
+            *self.entries[: -1 if extends_last else None],
+            (first if extends_last else step, splits),
         ]
         return True
 
     def leading_to(self, step: int) -> Cuts:
-        """Empty if the run did not record them."""
-        found = (cuts for first, cuts in reversed(self.entries) if first <= step)
-        return up_to(next(found, self.entries[0][1] if self.entries else ()), step)
+        """Return the splits of all steps that led to `step`, or none if they were not recorded."""
+        candidates = (splits for first, splits in reversed(self.entries) if first <= step)
+        return up_to(next(candidates, self.entries[0][1] if self.entries else ()), step)
 
 
-def _entries(data: bytes) -> list[tuple[int, Cuts]]:
+def as_cuts(stored: Iterable[Sequence[Any]]) -> Cuts:
+    """Convert stored lists back into `BatchSplit` tuples."""
+    return tuple(BatchSplit(*split) for split in stored)
+
+
+def up_to(splits: Cuts, step: int) -> Cuts:
+    """Return the batch splits that took effect at or before `step`."""
+    return tuple(split for split in splits if split.first <= step)
+
+
+def _parse_batch_splits(data: bytes) -> list[tuple[int, Cuts]]:
+    """Parse the stored entries of a `BatchSplitLog`, or raise `ValueError`."""
     try:
-        return [(int(first), as_cuts(cuts)) for first, cuts in json.loads(data)]
+        return [(int(first), as_cuts(splits)) for first, splits in json.loads(data)]
     except TypeError:
-        raise ValueError("it is no list of cuts") from None
+        raise ValueError("it is not a list of batch splits") from None
 
 
 class HyperparameterChanges:
-    """Turns consecutive steps' values into rows."""
+    """Encodes the optimizers' hyperparameters, such as learning rates, as a table of changes.
+
+    A row gives one name's `values`, one for each parameter group. If all groups changed by the same
+    `factor` since the last row with values, as under most schedules, it gives only that.
+    """
 
     def __init__(self) -> None:
-        self._last: dict[str, bytes] = {}
+        self._last_packed: dict[str, bytes] = {}
         self._bases: dict[str, list[float]] = {}
 
-    def rows(self, step: int, now: Hyperparameters) -> list[tuple[Any, ...]]:
+    def new_rows(self, step: int, hyperparameters: Hyperparameters) -> list[tuple[Any, ...]]:
+        """Return a table row for each hyperparameter that differs from the previous step's."""
         rows = []
-        for name, data in now.items():
-            if self._last.get(name) != data:
-                self._last[name], values = data, array("d", data).tolist()
+        for name, data in hyperparameters.items():
+            if self._last_packed.get(name) != data:
+                self._last_packed[name], values = data, array("d", data).tolist()
                 if (factor := _common_factor(self._bases.get(name, ()), values)) is None:
                     self._bases[name] = values
                 rows.append((step, name, values if factor is None else None, factor))
@@ -144,29 +152,34 @@ class HyperparameterChanges:
 
 
 class HyperparameterLog:
-    """What a run has recorded."""
+    """Reads the optimizer hyperparameters that a run recorded, for look-up by step."""
 
     def __init__(self, run: Files) -> None:
-        self._entries: dict[str, list[_Entry]] = defaultdict(list)
+        self._changes: dict[str, list[_Change]] = defaultdict(list)
         table, bases = read_table(run, layout.HYPERPARAMETERS).table, {}
         for step, name, values, factor in zip(*table.to_pydict().values(), strict=True):
-            entries = self._entries[name]
-            while entries and entries[-1][0] >= step:  # That step's own row was lost in a crash.
-                entries.pop()
+            changes = self._changes[name]
+            while changes and changes[-1][0] >= step:  # A crash lost that step, and it was redone.
+                changes.pop()
             if values is not None:
                 bases[name] = values
-            entries.append((step, bases.get(name, ()), 1.0 if factor is None else factor))
+            changes.append((step, bases.get(name, ()), 1.0 if factor is None else factor))
 
     def at(self, step: int) -> dict[str, list[float]]:
-        found = {}
-        for name, entries in self._entries.items():
-            if known := bisect_right(entries, step, key=lambda entry: entry[0]):
-                _, values, factor = entries[known - 1]
-                found[name] = [value * factor for value in values]
-        return found
+        """Return each hyperparameter's values at `step`, one for each parameter group."""
+        by_name = {}
+        for name, changes in self._changes.items():
+            if count := bisect_right(changes, step, key=lambda change: change[0]):
+                _, values, factor = changes[count - 1]
+                by_name[name] = [value * factor for value in values]
+        return by_name
 
 
 def _common_factor(base: Sequence[float], values: Sequence[float]) -> float | None:
+    """Return the factor that scales all of `base` to `values`, or `None` if there is none.
+
+    A single value has none, since storing it costs no more than a factor.
+    """
     if len(base) != len(values) or len(base) < 2 or not base[0]:
         return None
     factor, pairs = values[0] / base[0], zip(base, values, strict=True)

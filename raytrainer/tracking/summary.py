@@ -1,6 +1,7 @@
-"""A run's summary as plain text.
+"""Formats a run's summary as plain text, and groups the keys of array-valued metrics.
 
-A metric that gives a matrix, or a long vector, has a key for each cell. Displays show one.
+A metric that returns a matrix or a long vector has a key for each cell, such as
+`valid/confusion/0/1`. Displays show one entry for the whole array.
 """
 
 from __future__ import annotations
@@ -14,58 +15,22 @@ from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.text import columns, number, one_line, plural
 from raytrainer.tracking.run_status import RunStatus
 
-_CELL = re.compile(r"(.+?/.+?)((?:/[0-9]{1,5})+)", re.DOTALL)
-_LISTED = 10  # A vector up to this length is shown value by value.
-Cells = dict[tuple[int, ...], str]  # Their keys, by their indices.
+_CELL_KEY = re.compile(r"(.+?/.+?)((?:/[0-9]{1,5})+)", re.DOTALL)
+_MAX_LISTED_CELLS = 10  # A vector up to this length is shown value by value.
+Cells = dict[tuple[int, ...], str]  # An array metric's keys, by the index of their cell.
 
 
-def arrays_in(keys: Iterable[str]) -> dict[str, Cells]:
-    """By the key that the cells begin with. If that has a value of its own, `/*` follows it."""
-    found: dict[str, Cells] = defaultdict(dict)
-    for key in (keys := dict.fromkeys(keys)):
-        if cell := _cell(key):
-            found[cell[0]][cell[1]] = key
-    return {
-        name + "/*" * (name in keys): cells for name, cells in found.items() if _is_array(cells)
-    }
-
-
-def folded(keys: Iterable[str]) -> dict[str, Cells]:
-    """In their order, with each array's cells under one key. Any other has none."""
-    arrays = arrays_in(keys := list(keys))
-    owners = {key: name for name, cells in arrays.items() for key in cells.values()}
-    return {(name := owners.get(key, key)): arrays.get(name, {}) for key in keys}
-
-
-def shape_of(cells: Cells) -> str:
-    return f"[{'x'.join(str(max(axis) + 1) for axis in zip(*cells, strict=True))}]"
-
-
-@lru_cache(1 << 15)
-def _cell(key: str) -> tuple[str, tuple[int, ...]] | None:
-    found = _CELL.fullmatch(key)
-    return (found[1], tuple(map(int, found[2][1:].split("/")))) if found else None
-
-
-def _is_array(cells: Cells) -> bool:
-    axes = set(map(len, cells))
-    return len(axes) == 1 and len(cells) > (_LISTED if axes == {1} else 1)
-
-
-def metric_names(history: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in history for name in row if "/" in name))
-
-
-def summarise(headline: str, live: RunStatus, history: Sequence[Row]) -> str:
+def summarise(headline: str, status: RunStatus, history: Sequence[Row]) -> str:
+    """Format a run's summary: its model, last and best metrics, bottlenecks and warnings."""
     lines = [one_line(headline)]
-    if about := live.about:
+    if about := status.about:
         size = plural(about["parameters"], "parameter")
         lines.append(
             f"Model: {one_line(about['model'])}, {size} ({about['trainable']:,} trainable)"
         )
-    # An epoch says when only if it has just one row, and is not the only one.
-    when = "epoch" if len({row["epoch"] for row in history}) >= max(len(history), 2) else "step"
-    table = [["metric", "last", "lowest", when, "highest", when]]
+    # Epochs identify rows only if there are several epochs, with one row each.
+    unit = "epoch" if len({row["epoch"] for row in history}) >= max(len(history), 2) else "step"
+    table = [["metric", "last", "lowest", unit, "highest", unit]]
     for name, array in folded(metric_names(history)).items():
         if array:
             table.append([one_line(name), shape_of(array), *"----"])
@@ -74,12 +39,59 @@ def summarise(headline: str, live: RunStatus, history: Sequence[Row]) -> str:
         cells = [one_line(name), number(last)]
         for mode in ("min", "max"):
             best = [history[index] for index in Monitor(name, mode).best(history)]
-            cells += [number(best[0][name]), str(best[0][when])] if best else ["-", "-"]
+            cells += [number(best[0][name]), str(best[0][unit])] if best else ["-", "-"]
         table.append(cells)
     if len(table) > 1:
         lines += ["", *columns(table)]
-    if diagnosis := live.diagnosis():
+    if diagnosis := status.diagnosis():
         lines += ["", *diagnosis]
-    if live.warnings:
-        lines += ["", *(f"Warning: {one_line(text)}" for text in live.warnings.values())]
+    if status.warnings:
+        lines += ["", *(f"Warning: {one_line(text)}" for text in status.warnings.values())]
     return "\n".join(lines)
+
+
+def metric_names(history: Sequence[Row]) -> list[str]:
+    """Return the names of the metrics in the history, in order of first appearance."""
+    return list(dict.fromkeys(name for row in history for name in row if "/" in name))
+
+
+def folded(keys: Iterable[str]) -> dict[str, Cells]:
+    """Return the keys in order, with each array collapsed into one name that maps to its cells.
+
+    Any other key maps to an empty dict.
+    """
+    arrays = arrays_in(keys := list(keys))
+    owners = {key: name for name, cells in arrays.items() for key in cells.values()}
+    return {(name := owners.get(key, key)): arrays.get(name, {}) for key in keys}
+
+
+def arrays_in(keys: Iterable[str]) -> dict[str, Cells]:
+    """Find the array metrics among `keys`, and return their cells by the keys' common prefix.
+
+    If the prefix is itself a key, the array's name ends in `/*`.
+    """
+    by_prefix: dict[str, Cells] = defaultdict(dict)
+    for key in (keys := dict.fromkeys(keys)):
+        if cell := _parse_cell_key(key):
+            by_prefix[cell[0]][cell[1]] = key
+    return {
+        name + "/*" * (name in keys): cells for name, cells in by_prefix.items() if _is_array(cells)
+    }
+
+
+def shape_of(cells: Cells) -> str:
+    """Format an array metric's shape, such as `[3x3]`."""
+    return f"[{'x'.join(str(max(axis) + 1) for axis in zip(*cells, strict=True))}]"
+
+
+@lru_cache(1 << 15)
+def _parse_cell_key(key: str) -> tuple[str, tuple[int, ...]] | None:
+    """Split a key such as `valid/confusion/0/1` into its prefix and index, or return `None`."""
+    match = _CELL_KEY.fullmatch(key)
+    return (match[1], tuple(map(int, match[2][1:].split("/")))) if match else None
+
+
+def _is_array(cells: Cells) -> bool:
+    """Return whether the cells form a matrix, or a vector that is too long to list."""
+    axes = set(map(len, cells))
+    return len(axes) == 1 and len(cells) > (_MAX_LISTED_CELLS if axes == {1} else 1)

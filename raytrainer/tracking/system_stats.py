@@ -1,4 +1,4 @@
-"""A worker's reports of its time, and of how its machine is doing."""
+"""Measures a worker's use of time, CPU, memory and GPU."""
 
 from __future__ import annotations
 
@@ -17,28 +17,32 @@ _REPORT_SECONDS = 2.0
 
 
 class SystemStatsReporter:
-    def __init__(self, activity: ActivityTimer, device: str, gpu_uuid: str | None) -> None:
-        self._activity, self._device = activity, device
+    """Builds a worker's periodic reports of its time per phase and its system readings."""
+
+    def __init__(self, timer: ActivityTimer, device: str, gpu_uuid: str | None) -> None:
+        self._timer, self._device = timer, device
         self._process = psutil.Process()
         self._process.cpu_percent()
-        self._reported = dict(activity.seconds)
-        self._due = time.monotonic() + _REPORT_SECONDS / 4
+        self._reported_seconds = dict(timer.seconds)
+        self._next_report = time.monotonic() + _REPORT_SECONDS / 4
         self._gpu = _open_gpu(gpu_uuid) if gpu_uuid else None
 
     def report(self, rank: int, *, now: bool = False) -> WorkerReport | None:
-        if time.monotonic() < self._due and not now:
+        """Return a report if one is due, which is every two seconds, or if `now` is set."""
+        if time.monotonic() < self._next_report and not now:
             return None
-        self._due = time.monotonic() + _REPORT_SECONDS
-        before, self._reported = self._reported, dict(self._activity.seconds)
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+        previous, self._reported_seconds = self._reported_seconds, dict(self._timer.seconds)
         return WorkerReport(
             rank=rank,
             host=socket.gethostname(),
             device=self._device,
-            seconds={phase: self._reported[phase] - before[phase] for phase in PHASES},
-            readings=self._readings(),
+            seconds={phase: self._reported_seconds[phase] - previous[phase] for phase in PHASES},
+            readings=self._read_sensors(),
         )
 
-    def _readings(self) -> dict[str, float]:
+    def _read_sensors(self) -> dict[str, float]:
+        """Read the process's CPU and memory use, and the temperature and GPU where available."""
         readings = {
             "cpu_percent": self._process.cpu_percent(),
             "memory_mb": self._process.memory_info().rss / 1e6,
@@ -47,11 +51,12 @@ class SystemStatsReporter:
             sensors = psutil.sensors_temperatures().values()
             readings["temperature_c"] = max(s.current for group in sensors for s in group)
         if self._gpu is not None:
-            readings |= _gpu_readings(self._gpu)
+            readings |= _read_gpu(self._gpu)
         return readings
 
 
 def _open_gpu(uuid: str) -> Any:
+    """Return NVML's handle for the GPU with this UUID, or `None` if NVML is unavailable."""
     # By UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES.
     with contextlib.suppress(Exception):  # No NVML, or no right to use it.
         import pynvml
@@ -61,7 +66,8 @@ def _open_gpu(uuid: str) -> Any:
     return None
 
 
-def _gpu_readings(gpu: Any) -> dict[str, float]:
+def _read_gpu(gpu: Any) -> dict[str, float]:
+    """Read a GPU's utilization, memory, power and temperature, skipping unsupported ones."""
     import pynvml as nv
 
     sources = {

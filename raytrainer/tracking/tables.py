@@ -1,7 +1,7 @@
-"""A table that only grows, kept as numbered Parquet files of a fixed length.
+"""Reads and writes a run's append-only tables, stored as numbered Parquet files ("parts").
 
-A row's *place* is its file's number times that length, plus its index there. Only the last file is
-short, and one that stands in for a damaged file.
+A row's offset is its part's number times `ROWS_PER_FILE`, plus its index in the part. Only the last
+part is shorter than that, and any that replaces a damaged one.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from raytrainer.utils import validation
 
 ROWS_PER_FILE = 10_000
 
-_NAMED = pa.schema(
+_NAMED_VALUES_SCHEMA = pa.schema(
     {"step": pa.int64(), "time": pa.float64(), "name": pa.string(), "value": pa.float64()}
 )
 SCHEMAS = {  # In the order in which they are written.
@@ -45,8 +45,8 @@ SCHEMAS = {  # In the order in which they are written.
             "weight": pa.float64(),
         }
     ),
-    layout.SYSTEM: _NAMED,
-    layout.VALUES: _NAMED,
+    layout.SYSTEM: _NAMED_VALUES_SCHEMA,
+    layout.VALUES: _NAMED_VALUES_SCHEMA,
     layout.MEDIA_INDEX: pa.schema(
         {
             "step": pa.int64(),
@@ -60,34 +60,8 @@ SCHEMAS = {  # In the order in which they are written.
 }
 
 
-class TableRows(NamedTuple):
-    table: pa.Table
-    end: int  # The place to go on reading from.
-    more: bool  # There are further files.
-
-
-def read_table(run: Files, folder: str, start: int = 0, files: int | None = None) -> TableRows:
-    """The rows from the place `start` on, out of at most `files` files."""
-    first, skip = divmod(start, ROWS_PER_FILE)
-    found = [number for number in numbers(run, folder) if number >= first]
-    parts, end = [empty(folder)], start
-    for number in found[:files]:
-        part = read_part(run, folder, number)
-        parts.append(part.slice(skip if number == first else 0))
-        end = max(end, number * ROWS_PER_FILE + part.num_rows)
-    rest = found[len(parts) - 1 :]
-    return TableRows(pa.concat_tables(parts), rest[0] * ROWS_PER_FILE if rest else end, bool(rest))
-
-
-def last_step(run: Files, below: float = float("inf")) -> int:
-    """The last step in the files whose number is `below` that one."""
-    earlier = (number for number in reversed(numbers(run, layout.STEPS)) if number < below)
-    parts = (read_part(run, layout.STEPS, number) for number in earlier)
-    return next((part["step"][-1].as_py() for part in parts if part.num_rows), 0)
-
-
 class TableWriter:
-    """Rewrites the last file whole, so that a kill never leaves half a row."""
+    """Appends rows to a table by rewriting its last part, so a kill never leaves half a row."""
 
     def __init__(self, run: Files, folder: str) -> None:
         self._run, self._folder = run, folder
@@ -95,7 +69,7 @@ class TableWriter:
         self._tail = read_table(run, folder, self._number * ROWS_PER_FILE).table
 
     def append(self, rows: Sequence[Sequence[Any]]) -> None:
-        """Store `rows`. After an error, the next call stores them with its own."""
+        """Store `rows`. If that fails, the next call stores them together with its own."""
         schema = SCHEMAS[self._folder]
         if rows:
             columns = [pa.array(c, f.type) for c, f in zip(zip(*rows), schema)]  # noqa: B905
@@ -108,28 +82,69 @@ class TableWriter:
             self._tail, self._number = self._tail.slice(ROWS_PER_FILE), self._number + 1
 
 
+class TableRows(NamedTuple):
+    """The rows that `read_table` returned, and where to continue reading."""
+
+    table: pa.Table
+    end: int  # The offset at which to continue reading.
+    more: bool  # Whether there are further files.
+
+
+def read_table(run: Files, folder: str, start: int = 0, max_parts: int | None = None) -> TableRows:
+    """Read a table's rows from the offset `start` on, from at most `max_parts` parts."""
+    first, skip = divmod(start, ROWS_PER_FILE)
+    part_numbers = [number for number in numbers(run, folder) if number >= first]
+    parts, end = [empty(folder)], start
+    for number in part_numbers[:max_parts]:
+        part = read_part(run, folder, number)
+        parts.append(part.slice(skip if number == first else 0))
+        end = max(end, number * ROWS_PER_FILE + part.num_rows)
+    rest = part_numbers[len(parts) - 1 :]
+    return TableRows(pa.concat_tables(parts), rest[0] * ROWS_PER_FILE if rest else end, bool(rest))
+
+
+def last_step(run: Files, below: float = float("inf")) -> int:
+    """Return the last recorded step, or 0, looking only at parts numbered under `below`."""
+    earlier = (number for number in reversed(numbers(run, layout.STEPS)) if number < below)
+    parts = (read_part(run, layout.STEPS, number) for number in earlier)
+    return next((part["step"][-1].as_py() for part in parts if part.num_rows), 0)
+
+
 def read_history(run: Files) -> list[dict[str, Any]]:
-    """The history's rows, each with the `time` at which it was first recorded."""
+    """Read the run's metric history. Each row has the `time` at which it was first recorded."""
     try:
-        return run.parse(layout.HISTORY, _history, validation.STATE_BYTES)
+        return run.parse(layout.HISTORY, _parse_history, validation.STATE_BYTES)
     except FileNotFoundError:
         return []
 
 
+def _parse_history(data: bytes) -> list[dict[str, Any]]:
+    """Parse the history's JSON lines, or raise `ValueError` if one is not a row."""
+    rows = [json.loads(line) for line in data.splitlines()]
+    if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
+        raise ValueError("a line is not a row")
+    return rows
+
+
 def empty(folder: str) -> pa.Table:
+    """Return a table with no rows and the schema of the table in `folder`."""
     return pa.Table.from_batches([], SCHEMAS[folder])
 
 
 def part_name(folder: str, number: int) -> str:
+    """Return the path of a table's part, relative to the run's folder."""
     return f"{folder}/{number:06d}.parquet"
 
 
 def numbers(run: Files, folder: str) -> list[int]:
+    """List the numbers of a table's stored parts, in ascending order."""
     stems = (name.removesuffix(".parquet") for name in run.names(folder))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 def read_part(run: Files, folder: str, number: int) -> pa.Table:
+    """Read one part of a table. Raises `DamagedError` if its checksums or columns are wrong."""
+
     def parse(data: bytes) -> pa.Table:
         try:
             table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(
@@ -143,18 +158,14 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
             raise ValueError("it has other columns")
         return table
 
-    most = validation.STATE_BYTES if folder == layout.HYPERPARAMETERS else validation.JSON_BYTES
-    return run.parse(part_name(folder, number), parse, most)
+    max_bytes = (
+        validation.STATE_BYTES if folder == layout.HYPERPARAMETERS else validation.JSON_BYTES
+    )
+    return run.parse(part_name(folder, number), parse, max_bytes)
 
 
 def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:
+    """Write one part of a table as Parquet, with page checksums."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, use_dictionary=False, write_page_checksum=True)
     run.write(part_name(folder, number), sink.getvalue().to_pybytes())
-
-
-def _history(data: bytes) -> list[dict[str, Any]]:
-    rows = [json.loads(line) for line in data.splitlines()]
-    if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
-        raise ValueError("a line is not a row")
-    return rows

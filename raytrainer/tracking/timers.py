@@ -1,4 +1,4 @@
-"""Where a worker's time goes."""
+"""Measures how long a worker spends loading, computing and waiting."""
 
 from __future__ import annotations
 
@@ -9,34 +9,42 @@ from raytrainer.tracking.run_status import PHASES
 
 
 class ActivityTimer:
-    """What a worker is doing: `with activity("waiting")`. A phase that goes on is a stall."""
+    """Tracks a worker's current phase, and its total seconds in each: `with timer("waiting")`.
+
+    Hang detection reads `phase` and `since`: a phase that lasts too long is a stall.
+    """
 
     def __init__(self) -> None:
         self.phase = "starting"
         self.since = time.monotonic()
         self.seconds = dict.fromkeys((*PHASES, "starting"), 0.0)
-        self.journal: list[tuple[int, str]] | None = None  # While a trace wants each switch.
+        # While the profiler sets this to a list, each switch adds its (nanoseconds, phase).
+        self.journal: list[tuple[int, str]] | None = None
 
-    def __call__(self, phase: str) -> _Phase:
-        return _Phase(self, phase)
+    def __call__(self, phase: str) -> _TimedPhase:
+        return _TimedPhase(self, phase)
 
     def _switch(self, phase: str) -> str:
-        now, left = time.monotonic(), self.phase
-        self.seconds["waiting" if left in WITH_PEERS else left] += now - self.since
+        """Charge the elapsed time to the current phase, enter `phase`, and return the old one."""
+        now, previous = time.monotonic(), self.phase
+        self.seconds["waiting" if previous in WITH_PEERS else previous] += now - self.since
         self.phase, self.since = phase, now
         if self.journal is not None:
             self.journal.append((time.time_ns(), phase))
-        return left
+        return previous
 
 
-class _Phase:
-    """A class, since a step enters several and a generator costs thrice as much."""
+class _TimedPhase:
+    """Enters a timer's phase for the length of a `with` block, then restores the previous one.
 
-    def __init__(self, activity: ActivityTimer, phase: str) -> None:
-        self._activity, self._other = activity, phase
+    A step enters several phases, and a generator-based context manager costs three times as much.
+    """
+
+    def __init__(self, timer: ActivityTimer, phase: str) -> None:
+        self._timer, self._other_phase = timer, phase
 
     def __enter__(self) -> None:
-        self._other = self._activity._switch(self._other)
+        self._other_phase = self._timer._switch(self._other_phase)
 
     def __exit__(self, *error: object) -> None:
-        self._activity._switch(self._other)
+        self._timer._switch(self._other_phase)

@@ -1,1 +1,1 @@
-"""Sweeps: each of Ray Tune's trials is the driver of a whole run."""
+"""Runs hyperparameter sweeps on Ray Tune, where each trial is the driver of a whole run."""

@@ -1,4 +1,4 @@
-"""Runs inside Tune's loop: tells the user of each trial, and ends the sweep when asked to."""
+"""Hooks into Tune's loop to report each trial's outcome and to stop the sweep on request."""
 
 from __future__ import annotations
 
@@ -29,43 +29,67 @@ from raytrainer.ui.display import say
 _POLL_SECONDS = 1.0
 
 
-class SweepStoppedError(Exception):
-    """Breaks out of Tune's loop where no signal can."""
+# Tune pickles its callbacks with the sweep, so they cannot hold the monitor themselves.
+current_monitor: ContextVar[SweepMonitor] = ContextVar("sweep_monitor")
+
+
+class SweepCallback(tune.Callback):
+    """Forwards Tune's callbacks to the current `SweepMonitor`.
+
+    Stored sweeps pickle this class by name, so moving it needs an entry in `migrate.py`.
+    """
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        current_monitor.get().report_trial_end(trial)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        current_monitor.get().report_trial_failure(trial)
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        current_monitor.get().poll_stop_request()
 
 
 class SweepMonitor:
-    def __init__(self, settings: TrainerConfig, files: Files, signals: SignalHandler) -> None:
-        self.reason: str | None = None
-        self._settings, self._files, self._signals = settings, files, signals
-        self._polled = 0.0
+    """Prints a sweep's progress, and stops its trials and Tune's loop when a stop is requested."""
 
-    def tell(self, text: str) -> None:
+    def __init__(self, settings: TrainerConfig, files: Files, signals: SignalHandler) -> None:
+        self.reason: str | None = None  # Why the sweep was asked to stop, if it was.
+        self._settings, self._files, self._signals = settings, files, signals
+        self._last_poll = 0.0
+
+    def print_status(self, text: str) -> None:
+        """Print one redacted line, unless `progress` is "none" or a listener."""
         if isinstance(self._settings.progress, str) and self._settings.progress != "none":
             say(one_line(redact(text)), sys.stdout)
 
-    def trial_ended(self, trial: Any) -> None:
+    def report_trial_end(self, trial: Any) -> None:
+        """Print a finished trial's config and its last value of the monitored metric."""
         monitor, result = self._settings.monitor, trial.last_result
         length = plural(result.get("training_iteration", 0), "validation")
-        self.tell(f"{_label(trial)}: {monitor} {number(result.get(monitor))} after {length}")
+        self.print_status(
+            f"{_trial_label(trial)}: {monitor} {number(result.get(monitor))} after {length}"
+        )
 
-    def trial_failed(self, trial: Any) -> None:
+    def report_trial_failure(self, trial: Any) -> None:
+        """Print a failed trial's config and the last line of its error to standard error."""
         lines = str(trial.get_error() or "").strip().splitlines() or ["no message"]
-        say(one_line(redact(f"{_label(trial)} failed: {lines[-1]}")), sys.stderr)
+        say(one_line(redact(f"{_trial_label(trial)} failed: {lines[-1]}")), sys.stderr)
 
-    def between_steps(self) -> None:
-        if not self._polled:
-            self._signals.arm()  # Tune has put its own handler in.
+    def poll_stop_request(self) -> None:
+        """Check for a stop request. If there is one, stop the running trials, then Tune's loop."""
+        if not self._last_poll:
+            self._signals.arm()  # Tune has installed its own signal handler over ours.
         self.reason = self._signals.reason or reason_of(self._settings.interrupter)
-        if time.monotonic() - self._polled > _POLL_SECONDS:
-            self._polled = time.monotonic()
-            with contextlib.suppress(OSError, CheckpointError):  # The trials have their deadline.
+        if time.monotonic() - self._last_poll > _POLL_SECONDS:
+            self._last_poll = time.monotonic()
+            with contextlib.suppress(OSError, CheckpointError):  # The trials detect outages.
                 request = replace(self._files, patience=0).read_json(layout.STOP)
                 self.reason = self.reason or request.get("reason")
         if self.reason is None:
             return
-        # Tune's loop waits here, so it never hears of these ends, and will resume the trials.
+        # Tune's loop is blocked here, so it never sees the trials end, and resumes them later.
         deadline = time.monotonic() + self._settings.recovery.stall_seconds
-        while (running := list(self._running())) and time.monotonic() < deadline:
+        while (running := list(self._running_trials())) and time.monotonic() < deadline:
             for run in running:
                 ask_to_stop(run, self.reason)
             time.sleep(0.2)
@@ -73,29 +97,21 @@ class SweepMonitor:
             raise SweepStoppedError
         os.kill(os.getpid(), signal.SIGUSR1)  # Tune's own way to store its state and return.
 
-    def _running(self) -> Iterator[Run]:
+    def _running_trials(self) -> Iterator[Run]:
+        """Yield the runs of the trials that are still running."""
         return (run for run in runs_in(self._files) if run.status == "running")
 
 
-# Tune pickles its callbacks with the sweep, so they cannot hold the monitor themselves.
-current_monitor: ContextVar[SweepMonitor] = ContextVar("sweep_monitor")
-
-
-class SweepCallback(tune.Callback):
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        current_monitor.get().trial_ended(trial)
-
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        current_monitor.get().trial_failed(trial)
-
-    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        current_monitor.get().between_steps()
+class SweepStoppedError(Exception):
+    """Raised to leave Tune's loop off the main thread, where a signal cannot stop it."""
 
 
 def describe_config(config: Mapping[str, Any]) -> str:
+    """Format a trial's config as `name=value` pairs, with secrets redacted."""
     shown = redact_all(dict(config)).items()
     return ", ".join(f"{k}={number(v) if isinstance(v, float) else v}" for k, v in shown)
 
 
-def _label(trial: Any) -> str:
+def _trial_label(trial: Any) -> str:
+    """Return a trial's folder name and config, for a message."""
     return f"{folder_name(trial.trial_id)} ({describe_config(trial.config)})"

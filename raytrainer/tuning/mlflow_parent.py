@@ -1,4 +1,4 @@
-"""A sweep's own MLflow run, whose children are the trials. An outage never fails the sweep."""
+"""Manages a sweep's parent run in MLflow, under which the trials' runs are nested."""
 
 from __future__ import annotations
 
@@ -15,47 +15,63 @@ from raytrainer.tracking.dispatch import EXIT_SECONDS
 
 
 class MLflowParentRun:
-    """Building one starts to open the run, in the background."""
+    """Opens and closes a sweep's parent run in MLflow. An outage only causes a warning.
+
+    The constructor starts to open the run in the background.
+    """
 
     def __init__(
-        self, settings: MLflowDestination, own_id: str, name: str, params: Mapping[str, Any]
+        self, destination: MLflowDestination, sweep_id: str, name: str, params: Mapping[str, Any]
     ):
-        self._settings, self._own_id, self._name, self._params = settings, own_id, name, params
+        self._destination, self._sweep_id, self._name, self._params = (
+            destination,
+            sweep_id,
+            name,
+            params,
+        )
         self._client: MLflowClient | None = None
         self._run_id: str | None = None
-        self._opened = self._attempt(self._open)
+        self._wait_until_open = self._start_in_background(self._open)
 
-    def for_trials(self) -> MLflowDestination:
-        self._opened()
-        return self._settings if self._run_id is None else self._settings.under(self._run_id)
+    def trial_destination(self) -> MLflowDestination:
+        """Wait for the parent run to open, and return the destination for the trials' runs."""
+        self._wait_until_open()
+        return (
+            self._destination
+            if self._run_id is None
+            else self._destination.nested_under(self._run_id)
+        )
 
     def close(self, status: str, trials: Sequence[Run] = ()) -> None:
+        """Sync the trials that are incomplete in MLflow, then end the parent run as `status`."""
+
         def close() -> None:
-            late = self._run_id is None
-            client = self._open() if late else self._client
+            opened_late = self._run_id is None
+            client = self._open() if opened_late else self._client
             assert client is not None
             for trial in trials:
                 # A trial that Tune killed could not close its own run.
-                if late or trial.status == "crashed" or not trial.mlflow_run_id:
-                    run_id = sync(folder_of(trial), self._settings.tracking_uri)
+                if opened_late or trial.status == "crashed" or not trial.mlflow_run_id:
+                    run_id = sync(folder_of(trial), self._destination.tracking_uri)
                     client.api.set_tag(run_id, PARENT_TAG, self._run_id)
             client.api.set_terminated(self._run_id, status)
 
-        self._opened()
-        self._attempt(close)()
+        self._wait_until_open()
+        self._start_in_background(close)()
 
     def _open(self) -> MLflowClient:
-        self._client = client = MLflowClient(self._settings, warn_here)
-        run = client.find_or_create(self._own_id, self._name)
-        client.describe(run, self._params, {})
+        """Find or create the parent run, mark it as running, and return the client."""
+        self._client = client = MLflowClient(self._destination, warn_here)
+        run = client.find_or_create(self._sweep_id, self._name)
+        client.log_params_and_tags(run, self._params, {})
         client.api.update_run(run.info.run_id, "RUNNING")
         self._run_id = run.info.run_id
         return client
 
-    def _attempt(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Start `work`. Returns a function that waits for it, within bounds."""
+    def _start_in_background(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Start `work` in a thread. Return a bounded wait for it, which warns if it failed."""
         problems: list[object] = ["it timed out"]
-        deadline = time.monotonic() + (120.0 if self._settings.file else EXIT_SECONDS)
+        deadline = time.monotonic() + (120.0 if self._destination.file else EXIT_SECONDS)
 
         def run() -> None:
             try:
@@ -67,8 +83,10 @@ class MLflowParentRun:
         def wait() -> None:
             thread.join(max(deadline - time.monotonic(), 0))
             if problems:
-                text = f"MLflow missed the sweep's own run ({problems[-1]}). The sweep is unharmed."
-                warn_here(text)
+                warn_here(
+                    f"Cannot update the sweep's parent run in MLflow ({problems[-1]}). "
+                    "The sweep is not affected."
+                )
                 problems.clear()
 
         thread = threading.Thread(target=run, name="raytrainer-parent", daemon=True)

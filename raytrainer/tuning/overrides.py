@@ -1,4 +1,4 @@
-"""A trial's own trainer settings, and the names in its config that were meant as such."""
+"""Applies a trial's overrides of the trainer's settings, and finds those its config implies."""
 
 from __future__ import annotations
 
@@ -18,12 +18,20 @@ from raytrainer.learner import Learner, Phase
 from raytrainer.utils import validation
 from raytrainer.utils.machine import is_users_file
 
-Vary = Callable[[dict[str, Any]], Mapping[str, Any]]
+SettingsFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
-_FIELDS = [each.name for each in fields(TrainerConfig)]
+_TRAINER_FIELDS = [field.name for field in fields(TrainerConfig)]
 # In a space, these names can hardly mean anything but the trainer's fields.
-_APPLIED = {"seed", "epochs", "max_steps", "max_seconds", "deterministic", "validate_every"}
-_SHARED = {
+_AUTO_APPLIED_FIELDS = {
+    "seed",
+    "epochs",
+    "max_steps",
+    "max_seconds",
+    "deterministic",
+    "validate_every",
+}
+# The fields that cannot vary between trials, by the reason that the error message gives.
+_SWEEP_WIDE_FIELDS = {
     "each trial is stored in the sweep's folder": (
         "name",
         "storage_path",
@@ -36,21 +44,27 @@ _SHARED = {
 }
 
 
-def changes_by(vary: Vary | None, config: Mapping[str, Any]) -> Mapping[str, Any]:
-    changes = {} if vary is None else vary(dict(config))
+def overrides_for(
+    settings_fn: SettingsFunction | None, config: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Call the sweep's `settings` function on a config, and return the validated overrides."""
+    changes = {} if settings_fn is None else settings_fn(dict(config))
     validation.instance("what `settings` returned", changes, Mapping, "a dict of Trainer fields")
     for name in changes:
-        if name not in _FIELDS:
+        if name not in _TRAINER_FIELDS:
             validation.refuse("what `settings` returned", name, "the Trainer has no such field")
-        for why, names in _SHARED.items():
+        for reason, names in _SWEEP_WIDE_FIELDS.items():
             if name in names:
-                validation.refuse("what `settings` returned", name, f"it cannot vary, since {why}")
+                validation.refuse(
+                    "what `settings` returned", name, f"it cannot vary, since {reason}"
+                )
     return changes
 
 
-def varied(settings: TrainerConfig, changes: Mapping[str, Any]) -> TrainerConfig:
-    own = replace(settings, **changes)
-    return replace(own, params={**settings.params, **own.params})
+def apply_overrides(settings: TrainerConfig, changes: Mapping[str, Any]) -> TrainerConfig:
+    """Return the settings with the overrides applied. `params` are merged, not replaced."""
+    overridden = replace(settings, **changes)
+    return replace(overridden, params={**settings.params, **overridden.params})
 
 
 def unread_settings(
@@ -63,55 +77,71 @@ def unread_settings(
 ) -> dict[str, Any]:
     """Return the fields of the trainer that `config` names and the user's code never reads.
 
-    The config is a plain dict, as YAML's and OmegaConf's functions demand, so it cannot note its
-    readers. A name counts as read if the code spells it.
+    The config is a plain dict, as YAML's and OmegaConf's functions demand, so it cannot track its
+    readers. A name counts as read if it appears in the code.
 
     Args:
+        config: The trial's config.
         fixed: The names whose value is the same in all trials.
-        given: The functions that got the config.
+        given: The functions that received the config.
         built: What they built, which may read the config on a worker.
         seeded: torch's seed after they ran. The trainer seeds torch again, so setting it has no
             effect on a model that is built later.
+
+    Raises:
+        ConfigError: If an unread field varies, and is not one that is applied automatically.
     """
-    found = list(_words([*given, *built], set()))
-    texts = {word for word in found if not isinstance(word, _Attribute)}
-    read = _FIELDS if any(map(_unpacks, given)) else found
-    unread = {name: config[name] for name in config if name in _FIELDS and name not in read}
+    strings = list(_reachable_strings([*given, *built], set()))
+    literals = {string for string in strings if not isinstance(string, _AttributeName)}
+    read_names = _TRAINER_FIELDS if any(map(_reads_all_keys, given)) else strings
+    unread = {
+        name: config[name] for name in config if name in _TRAINER_FIELDS and name not in read_names
+    }
     unread.pop("seed", None)
     if isinstance(seed := config.get("seed"), int | np.integer) and seed >= 0:
         is_lost = seeded == seed and not isinstance(getattr(built[0], "model", None), nn.Module)
-        if "seed" not in texts or is_lost:
+        if "seed" not in literals or is_lost:
             unread["seed"] = int(seed)
-    for name in sorted(unread.keys() - _APPLIED - set(fixed)):
+    for name in sorted(unread.keys() - _AUTO_APPLIED_FIELDS - set(fixed)):
         fix = "it is a field of the Trainer, but nothing reads it, so all trials would be the same"
-        why = next((why for why, names in _SHARED.items() if name in names), None)
-        way = f"It cannot vary, since {why}" if why else "Set it with settings=lambda config: ..."
-        validation.refuse("a name in the sweep's space", name, f"{fix}. {way}")
-    return {name: value for name, value in unread.items() if name in _APPLIED}
+        reason = next(
+            (reason for reason, names in _SWEEP_WIDE_FIELDS.items() if name in names), None
+        )
+        advice = (
+            f"It cannot vary, since {reason}"
+            if reason
+            else "Set it with settings=lambda config: ..."
+        )
+        validation.refuse("a name in the sweep's space", name, f"{fix}. {advice}")
+    return {name: value for name, value in unread.items() if name in _AUTO_APPLIED_FIELDS}
 
 
-class _Attribute(str):
-    """A word that the code uses as an attribute's name, as it would with OmegaConf."""
+class _AttributeName(str):
+    """Marks a string that code uses as an attribute name, as it would to read from OmegaConf."""
 
 
-def _unpacks(function: Any) -> bool:
-    """As in `Options(**config)`, which reads every name."""
+def _reads_all_keys(function: Any) -> bool:
+    """Return whether a function may read every key of a dict, as `Options(**config)` does."""
     code = getattr(function, "__code__", None)
-    found = dis.get_instructions(code) if code else ()
-    return any(each.opname == "DICT_MERGE" or each.argval == "items" for each in found)
+    instructions = dis.get_instructions(code) if code else ()
+    return any(
+        instruction.opname == "DICT_MERGE" or instruction.argval == "items"
+        for instruction in instructions
+    )
 
 
-def _words(values: Iterable[Any], seen: set[int]) -> Iterator[str]:
-    """The strings in these, and in what they use that no library has brought."""
+def _reachable_strings(values: Iterable[Any], seen: set[int]) -> Iterator[str]:
+    """Yield the strings in `values`, and recursively in the user's own code that they refer to."""
     for value in values:
         if isinstance(value, str):
             yield value
         elif id(value) not in seen:
             seen.add(id(value))
-            yield from _words(_parts(value), seen)
+            yield from _reachable_strings(_referents(value), seen)
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _referents(value: Any) -> Iterator[Any]:
+    """Yield the objects that a value refers to directly, without entering libraries' functions."""
     if isinstance(value, Learner | Phase):
         yield from (*vars(value).values(), *getattr(value, "phases", ()))
     elif isinstance(value, partial):
@@ -119,24 +149,25 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, MethodType | staticmethod | classmethod):
         yield value.__func__
     elif isinstance(value, CodeType):
-        yield from (*value.co_consts, *map(_Attribute, value.co_names))
+        yield from (*value.co_consts, *map(_AttributeName, value.co_names))
     elif isinstance(value, tuple | frozenset):
-        yield from (each for each in value if isinstance(each, str))
+        yield from (item for item in value if isinstance(item, str))
     elif isinstance(value, FunctionType):
-        ours = str(value.__module__).partition(".")[0] == "raytrainer"
-        if is_users_file(value.__code__.co_filename) and not ours:
+        is_raytrainers = str(value.__module__).partition(".")[0] == "raytrainer"
+        if is_users_file(value.__code__.co_filename) and not is_raytrainers:
             yield from (value.__code__, value.__defaults__)
-            yield from map(value.__globals__.get, _names(value.__code__))
+            yield from map(value.__globals__.get, _global_names(value.__code__))
             for cell in value.__closure__ or ():
-                with contextlib.suppress(ValueError):  # It is still empty.
+                with contextlib.suppress(ValueError):  # The cell is still empty.
                     yield cell.cell_contents
     elif isinstance(value, type):
-        yield from (each for key, each in vars(value).items() if not isinstance(each, str))
+        yield from (item for item in vars(value).values() if not isinstance(item, str))
     else:
         yield type(value)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that a code object and its nested functions use."""
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
+        yield from _global_names(inner) if isinstance(inner, CodeType) else ()

@@ -1,4 +1,4 @@
-"""Check that a stored sweep is this job's before it is continued."""
+"""Checks that a stored sweep belongs to the current job before it is resumed."""
 
 from __future__ import annotations
 
@@ -30,117 +30,136 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tuning.trial import TrialSpec, folder_name
 
-# `build` may return a learner that was made outside it.
-_LEARNER_FIELDS = {each.name for kind in (Learner, Phase) for each in fields(kind)} - {
-    "init",
-    "name",
-}
+# These attributes count as code, since `build` may return a learner that was made outside it.
+_LEARNER_FIELDS = {field.name for field in (*fields(Learner), *fields(Phase))} - {"init", "name"}
 
 
-def describe_sweep(recipe: TrialSpec, space: Mapping[str, Any], **search: Any) -> dict[str, Any]:
-    """Return the keys of `sweep.json` that identify the sweep.
+def describe_sweep(spec: TrialSpec, space: Mapping[str, Any], **search: Any) -> dict[str, Any]:
+    """Return the entries of `sweep.json` that identify the sweep: its space, code and settings.
 
-    Tune restores its own copy of what is in `search`, such as the number of samples.
+    `search` holds the options of which Tune restores its own copy, such as the number of samples.
     """
-    values = redact_all({name: _plain(value) for name, value in space.items()})
+    values = redact_all({name: _to_json(value) for name, value in space.items()})
     identity = {
         "space": {"the list of names": ", ".join(sorted(values))}
         | {name: digest(value) for name, value in values.items()},
-        "sweep": {"seed": recipe.template.seed, **search},
-        CODE: code_facts({"build": recipe.build, "settings": recipe.vary}, words=_LEARNER_FIELDS),
+        "sweep": {"seed": spec.template.seed, **search},
+        CODE: code_facts(
+            {"build": spec.build, "settings": spec.settings_fn}, words=_LEARNER_FIELDS
+        ),
     }
-    return {"identity": identity, "settings": trainer_facts(recipe.template)}
+    return {"identity": identity, "settings": trainer_facts(spec.template)}
 
 
-def check_sweep(files: Files, stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Refuse another job's sweep. Return whether its code has been mended after a failure."""
-    trials = {name: _about(files / name) for name in _trial_names(files)}
-    over = [
-        n for n, about in trials.items() if about.get("status") in ("completed", "early_stopped")
+def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Raise if the stored sweep is another job's. Return whether its code has changed.
+
+    The code may change only after a trial has failed in it.
+    """
+    trials = {name: _read_trial(files / name) for name in _trial_names(files)}
+    finished = [
+        name
+        for name, about in trials.items()
+        if about.get("status") in ("completed", "early_stopped")
     ]
-    found = list(differences(stored["identity"], now["identity"]))
-    may_mend = any(
+    changes = list(differences(stored["identity"], current["identity"]))
+    code_may_change = any(
         about.get("failed_in_code") or (not about and (files / name).exists("error.txt"))
         for name, about in trials.items()
     )
-    refused = [each for each in found if not (may_mend and each.part == CODE)]
-    if over:
-        refused += decisive_changes(stored["settings"], now["settings"], ["max_seconds"])
+    refused = [change for change in changes if not (code_may_change and change.part == CODE)]
+    if finished:
+        refused += decisive_changes(stored["settings"], current["settings"], ["max_seconds"])
     if refused:
-        raise _refusal(files, refused)
-    return bool(found)
+        raise _mismatch_error(files, refused)
+    return bool(changes)
 
 
-def check_data(files: Files, recipe: TrialSpec, own_ray: bool) -> None:
-    """Refuse a sweep if `build` now gives other data for a stored trial's config.
+def check_data(files: Files, spec: TrialSpec, own_ray: bool) -> None:
+    """Raise if `build` returns other data for a stored trial's config than that trial had.
 
-    A Ray task calls `build`, so that reading the data leaves the caller's objects as they are.
+    A Ray task calls `build`, so that reading the data leaves the caller's objects unchanged.
     """
     folders = (files / name for name in _trial_names(files))
     trial = next((f for f in folders if f.exists(layout.JOB) and f.exists("params.pkl")), None)
     if trial is None:
         return
-    origin = ImportPaths.here(with_sources=not own_ray)
-    here = NodeAffinitySchedulingStrategy(origin.node, soft=False)
-    options: Any = {"num_cpus": 0, "max_retries": 0, "max_calls": 1, "scheduling_strategy": here}
+    import_paths = ImportPaths.here(with_sources=not own_ray)
+    on_this_node = NodeAffinitySchedulingStrategy(import_paths.node, soft=False)
+    options: Any = {
+        "num_cpus": 0,
+        "max_retries": 0,
+        "max_calls": 1,
+        "scheduling_strategy": on_this_node,
+    }
     task: Any = ray.remote(**options)
     try:
         stored, config = trial.read_json(layout.JOB)["identity"], trial.read("params.pkl")
-        found = ray.get(
-            task(_other_data).remote(PickledJob(origin, *recipe.packed()), config, stored)
+        changes = ray.get(
+            task(_data_differences).remote(PickledJob(import_paths, *spec.pack()), config, stored)
         )
     except (ray.exceptions.RayError, CheckpointError):
-        return  # It may need what only a trial has, such as a GPU. Each trial checks its own data.
-    if found:
-        raise _refusal(files, found)
+        # `build` may need what only a trial has, such as a GPU. Each trial checks its own data.
+        return
+    if changes:
+        raise _mismatch_error(files, changes)
 
 
-def _other_data(payload: PickledJob, config: bytes, stored: Identity) -> list[Difference]:
-    """Return the differences that come again in a second call of `build`. Others are random."""
-    recipe: TrialSpec = payload.open()[0]
-    describe = partial(_data_identity, recipe, config, stored["run"]["seed"])
-    found = list(differences(stored, describe()))
-    again = describe() if found else {}
-    return [each for each in found if agree(each.now, again[each.part].get(each.name, {}))]
+def _data_differences(payload: PickledJob, config: bytes, stored: Identity) -> list[Difference]:
+    """Return how the data differs from the stored identity, ignoring random differences.
+
+    A difference counts only if a second call of `build` reproduces it.
+    """
+    spec: TrialSpec = payload.open()[0]
+    describe = partial(_data_identity, spec, config, stored["run"]["seed"])
+    changes = list(differences(stored, describe()))
+    again = describe() if changes else {}
+    return [
+        change for change in changes if agree(change.now, again[change.part].get(change.name, {}))
+    ]
 
 
-def _data_identity(recipe: TrialSpec, config: bytes, seed: int) -> Identity:
-    _, train, *valid = recipe.build(recipe.secrets.reveal(pickle.loads(config)))
-    found = {}
+def _data_identity(spec: TrialSpec, config: bytes, seed: int) -> Identity:
+    """Call `build` on a pickled config, and return the identifying facts of each data set."""
+    _, train, *valid = spec.build(spec.secrets.reveal(pickle.loads(config)))
+    identity = {}
     for name, source in named_data(train, valid[0] if valid else None).items():
         data = built(name, source, seed)
-        with contextlib.closing(make_feed(name, data, seed, name == "train")) as feed:
-            found[name] = data_facts(feed, data, loads=True)
-            if stream := FirstBatch.of(feed):
-                found[name] |= stream.read_repeatable(BatchSplitter())
-    return found
+        with contextlib.closing(make_feed(name, data, seed, name == "train")) as loader:
+            identity[name] = data_facts(loader, data, loads=True)
+            if stream := FirstBatch.of(loader):
+                identity[name] |= stream.read_repeatable(BatchSplitter())
+    return identity
 
 
-def _refusal(files: Files, found: list[Difference]) -> Exception:
+def _mismatch_error(files: Files, changes: list[Difference]) -> Exception:
+    """Build the error that lists how the stored sweep differs from the current job."""
     what = f"The sweep {files.name!r} belongs to another job"
-    return refusal(what, found, "keep its stored trials and their configs")
+    return refusal(what, changes, "keep its stored trials and their configs")
 
 
 def _trial_names(files: Files) -> list[str]:
+    """List the names of the sweep's trial folders, in order."""
     return sorted(name for name in files.folders() if name.startswith(folder_name("")))
 
 
-def _about(trial: Files) -> dict[str, Any]:
+def _read_trial(trial: Files) -> dict[str, Any]:
+    """Read a trial's `run.json`, or return an empty dict if it is missing or damaged."""
     with contextlib.suppress(CheckpointError):  # The trial repairs a damaged file.
         return layout.read_run(trial)
     return {}
 
 
-def _plain(value: Any) -> Any:
-    """Return a part of a search space as JSON data."""
+def _to_json(value: Any) -> Any:
+    """Convert a part of a search space into JSON data, so that it can be hashed."""
     if isinstance(value, Domain | Sampler):
-        return [type(value).__name__, _plain(vars(value))]
+        return [type(value).__name__, _to_json(vars(value))]
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, list | tuple | range):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     if value is None or isinstance(value, int | float | str):
         return value
     facts = code_facts({"value": value}).items()

@@ -1,8 +1,8 @@
 """Keeps secrets out of the files that Ray Tune writes.
 
-Tune stores each trial's config, its errors, the searcher and the filesystem as they are. So it
+Tune stores each trial's config, its errors, the searcher and the filesystem as they are. So Tune
 gets placeholders, and the values reach the trials through Ray's memory. A placeholder names its
-place in the space, so a resumed sweep takes the value that the script gives it now.
+path in the space, so a resumed sweep takes the value that the script currently gives there.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ _filesystems: dict[str, Any] = {}  # By the path of the sweep that is stored on 
 
 
 class Secrets:
-    """The values behind a space's placeholders. It travels to the trials, and is never stored."""
+    """Maps a search space's placeholders to their secrets. Trials get it; it is never stored."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        # The actor that holds what `sample_from` functions return after the trials have this.
+        # This actor holds the secrets that `sample_from` returns after this object was pickled.
         self._actor_name = f"raytrainer-{uuid.uuid4().hex}"
         self._actor: Any = None
 
@@ -60,42 +60,48 @@ class Secrets:
         """Give the results their real configs, in memory only."""
         for metrics in (grid[number].metrics or {} for number in range(len(grid))):
             for name, value in metrics.get("config", {}).items():
-                with contextlib.suppress(ConfigError):  # An earlier call has sampled it.
+                with contextlib.suppress(ConfigError):  # An earlier call sampled this secret.
                     metrics["config"] = metrics["config"] | {name: self.reveal(value)}
 
     @contextlib.contextmanager
-    def guarding(self, files: Files, config: tune.TuneConfig) -> Iterator[None]:
-        """Enclose Tune's run. Raises `ConfigError` if its searcher or scheduler holds a secret."""
-        for name, given in (("search", config.search_alg), ("scheduler", config.scheduler)):
-            if _pickles_a_secret(given):
+    def guard_tune_files(self, files: Files, config: tune.TuneConfig) -> Iterator[None]:
+        """Keep the filesystem's credentials out of Tune's pickles while Tune runs inside the block.
+
+        Raises `ConfigError` if the searcher or the scheduler holds a secret.
+        """
+        for name, component in (("search", config.search_alg), ("scheduler", config.scheduler)):
+            if _pickles_a_secret(component):
                 raise ConfigError(
                     f"{name} holds a secret, and Tune would store it. Give the secret in the "
                     "space only, or read it from the environment in `build`."
                 )
-        with contextlib.nullcontext() if files.local else _pickled_by_name(files):
+        with contextlib.nullcontext() if files.local else _pickling_filesystem_by_name(files):
             try:
                 yield
             finally:
                 if self._actor is not None:
                     ray.kill(self._actor)
 
-    def _hide(self, value: Any, name: str, path: str, into: dict[str, Any]) -> Any:
-        """`name` is the nearest key above `value`, and `path` the whole way to it."""
+    def _hide(self, value: Any, name: str, path: str, values: dict[str, Any]) -> Any:
+        """Return `value` with placeholders for its secrets, and add the originals to `values`.
+
+        `name` is the nearest key above `value`, and `path` is its full path in the space.
+        """
         if isinstance(value, dict):
-            inside = is_secret(name, value) or "grid_search" in value
+            keeps_name = is_secret(name, value) or "grid_search" in value
             hidden = {
-                key: self._hide(item, name if inside else str(key), f"{path}/{key}", into)
+                key: self._hide(item, name if keeps_name else str(key), f"{path}/{key}", values)
                 for key, item in value.items()
             }
             return value if all(hidden[key] is value[key] for key in value) else hidden
         if isinstance(value, list | tuple):
-            items = [self._hide(item, name, f"{path}/{n}", into) for n, item in enumerate(value)]
-            same = all(new is old for new, old in zip(items, value, strict=True))
-            return value if same else items if isinstance(value, list) else tuple(items)
+            items = [self._hide(item, name, f"{path}/{n}", values) for n, item in enumerate(value)]
+            is_unchanged = all(new is old for new, old in zip(items, value, strict=True))
+            return value if is_unchanged else items if isinstance(value, list) else tuple(items)
         if isinstance(value, Categorical):
-            twin = copy.copy(value)
-            twin.categories = self._hide(value.categories, name, path, into)
-            return twin
+            hidden_domain = copy.copy(value)
+            hidden_domain.categories = self._hide(value.categories, name, path, values)
+            return hidden_domain
         if isinstance(value, Function):
 
             def sample(config: Any) -> Any:
@@ -104,47 +110,56 @@ class Secrets:
             return tune.sample_from(sample)
         key = f"{HIDDEN}({path[1:]})"
         if isinstance(value, Domain) or not _is_or_holds_secret(name, value):
-            if into is self._values and isinstance(value, str | None):
-                into[key] = value  # It may have been a secret when a stored trial began.
+            if values is self._values and isinstance(value, str | None):
+                values[key] = value  # The value may have been a secret when a stored trial began.
             return value
-        into[key] = value
+        values[key] = value
         # Tune resolves other objects than these by their place, also in sweeps stored earlier.
         return key if isinstance(value, str | int | float) else UserString(key)
 
     def _hide_sampled(self, value: Any, name: str, path: str) -> Any:
+        """Hide the secrets in a `sample_from` result, and share them through an actor."""
         remember_named({name: value})
-        late: dict[str, Any] = {}
-        hidden = self._hide(value, name, f"{path}/{self._actor_name}/{len(self._values)}", late)
-        if late:
+        new_values: dict[str, Any] = {}
+        hidden = self._hide(
+            value, name, f"{path}/{self._actor_name}/{len(self._values)}", new_values
+        )
+        if new_values:
             if self._actor is None:
-                actor: Any = ray.remote(_Sampled)
+                actor: Any = ray.remote(_SampledSecrets)
                 self._actor = actor.options(name=self._actor_name, num_cpus=0).remote()
-            self._values |= late
-            ray.get(self._actor.update.remote(late))
+            self._values |= new_values
+            ray.get(self._actor.update.remote(new_values))
         return hidden
 
 
-class _Sampled:
-    """An actor that hands the secrets from `sample_from` functions to the trials."""
+class _SampledSecrets:
+    """Serves the secrets that `sample_from` functions returned to the trials, as a Ray actor."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
 
     def update(self, values: dict[str, Any]) -> None:
+        """Add secrets, keyed by their placeholders."""
         self._values |= values
 
     def get(self, key: str) -> Any:
+        """Return the secret behind a placeholder."""
         return self._values[key]
 
 
-def guarded(trainable: type[tune.Trainable], files: Files) -> type[tune.Trainable]:
-    """Return a trainable whose errors hold no secret, and whose process knows the filesystem."""
-    methods = {name: _with_clean_errors(getattr(trainable, name)) for name in _TRIAL_METHODS}
-    known = None if files.local else _Registration(str(files), cloudpickle.dumps(files.fs))
-    return type(trainable.__name__, (trainable,), {**methods, "_filesystem": known})
+def guard_trainable(trainable: type[tune.Trainable], files: Files) -> type[tune.Trainable]:
+    """Subclass a trainable to redact its errors and to register the filesystem in its process."""
+    methods = {name: _with_redacted_errors(getattr(trainable, name)) for name in _TRIAL_METHODS}
+    registration = (
+        None if files.local else _FilesystemRegistration(str(files), cloudpickle.dumps(files.fs))
+    )
+    return type(trainable.__name__, (trainable,), {**methods, "_filesystem": registration})
 
 
-def _with_clean_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_redacted_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a trainable's method, so that the errors that Tune stores from it hold no secret."""
+
     def call(self: Any, *arguments: Any, **options: Any) -> Any:
         try:
             return method(self, *arguments, **options)
@@ -159,6 +174,7 @@ def _with_clean_errors(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_choices_as_lists(value: Any) -> Any:
+    """Return a search space with each `choice` and `grid_search` replaced by its list of values."""
     if isinstance(value, Categorical):
         value = value.categories
     elif isinstance(value, dict) and "grid_search" in value:
@@ -169,6 +185,7 @@ def _with_choices_as_lists(value: Any) -> Any:
 
 
 def _is_or_holds_secret(name: str, value: Any) -> bool:
+    """Return whether a value is a secret by its name, or contains one in its text or pickle."""
     if value is None or isinstance(value, bool | int | float):
         return is_secret(name, value)
     text = str(value)
@@ -179,43 +196,48 @@ def _is_or_holds_secret(name: str, value: Any) -> bool:
 
 
 def _pickles_a_secret(value: Any) -> bool:
+    """Return whether the value's pickle contains a known secret."""
     with contextlib.suppress(Exception):  # Tune cannot store it either.
         return bool(secrets_in(cloudpickle.dumps(value)))
     return False
 
 
-class _Registration:
-    """Registers a sweep's filesystem in each process that builds or unpickles this."""
+class _FilesystemRegistration:
+    """Registers a sweep's filesystem in each process that builds or unpickles this object."""
 
     def __init__(self, name: str, pickled: bytes) -> None:
         self._arguments = name, pickled
         _filesystems[name] = pickle.loads(pickled)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Registration, self._arguments
+        return _FilesystemRegistration, self._arguments
 
 
+# Stored sweeps pickle this function by its module and name, so it cannot be moved or renamed.
 def filesystem_of(name: str) -> Any:
-    """Stored sweeps refer to this function. Tune replaces `None` when it restores one."""
+    """Return the filesystem registered for a sweep's path, when a pickle of it is loaded.
+
+    Returns `None` if there is none, which Tune replaces when it restores the sweep.
+    """
     return _filesystems.get(name)
 
 
 @contextlib.contextmanager
-def _pickled_by_name(files: Files) -> Iterator[None]:
-    """Inside the block, a pickle of the sweep's filesystem has a name in place of credentials."""
-    own, kind, name = files.fs, type(files.fs), str(files)
-    _filesystems[name] = own
+def _pickling_filesystem_by_name(files: Files) -> Iterator[None]:
+    """Pickle the sweep's filesystem as a name, without its credentials, inside the block."""
+    sweep_filesystem, filesystem_type, name = files.fs, type(files.fs), str(files)
+    _filesystems[name] = sweep_filesystem
     table: Any = copyreg.dispatch_table
-    before = table.get(kind)
+    previous_reducer = table.get(filesystem_type)
 
     def reduce(filesystem: Any) -> Any:
-        if filesystem is own or filesystem.equals(own):
+        if filesystem is sweep_filesystem or filesystem.equals(sweep_filesystem):
             return filesystem_of, (name,)
-        return before(filesystem) if before else filesystem.__reduce__()
+        return previous_reducer(filesystem) if previous_reducer else filesystem.__reduce__()
 
-    table[kind] = reduce
+    table[filesystem_type] = reduce
     try:
         yield
     finally:
-        del table[kind]
-        table.update({kind: before} if before else {})
+        del table[filesystem_type]
+        table.update({filesystem_type: previous_reducer} if previous_reducer else {})

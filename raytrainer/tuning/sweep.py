@@ -1,4 +1,4 @@
-"""`Trainer.sweep` and `Trainer.as_trainable`."""
+"""Implements `Trainer.sweep` and `Trainer.as_trainable` on Ray Tune."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from raytrainer.tuning.callback import (
 )
 from raytrainer.tuning.migrate import register_old_names
 from raytrainer.tuning.mlflow_parent import MLflowParentRun
-from raytrainer.tuning.overrides import Vary
+from raytrainer.tuning.overrides import SettingsFunction
 from raytrainer.tuning.resume_check import check_data, check_sweep, describe_sweep
 from raytrainer.tuning.secrets import Secrets
 from raytrainer.tuning.trial import Build, TrialSpec, folder_name, make_trainable
@@ -49,17 +49,8 @@ from raytrainer.utils.machine import usable_cores
 
 # Tune stores its state this often. After a kill, trials that it has forgotten run again.
 _SYNC_SECONDS = 10
-_NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # Tune's new reporter prints a banner even with verbose=0.
-
-
-def trainable(trainer: TrainerConfig, build: Build, vary: Vary | None) -> type[tune.Trainable]:
-    files, template = _template(trainer, build, vary)
-    packed = TrialSpec(template, build, vary).packed()
-    if parent := _parent(template, str(files), files, {}):
-        template = _under(parent, template)
-        parent.close("FINISHED")  # Nobody tells us when the user's own tuner is done.
-        packed = TrialSpec(template, build, vary).packed()
-    return make_trainable(TrialSpec(template, build, vary), packed, own=False)
+# Tune's new reporter, which this variable turns off, prints a banner even with verbose=0.
+_NEW_OUTPUT_VARIABLE = "RAY_AIR_NEW_OUTPUT"
 
 
 def sweep(
@@ -69,8 +60,9 @@ def sweep(
     samples: int,
     scheduler: Any,
     search: Any,
-    vary: Vary | None,
+    settings_fn: SettingsFunction | None,
 ) -> tune.ResultGrid:
+    """Run or resume a sweep and return its results, as `Trainer.sweep` documents."""
     validation.instance(
         "space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}"
     )
@@ -80,13 +72,13 @@ def sweep(
     searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
     validation.instance("search", search, searchers, "one from ray.tune.search")
     secrets = Secrets()
-    given, space = space, secrets.hide(space)
-    files, template = _template(trainer, build, vary)
+    original_space, space = space, secrets.hide(space)
+    files, template = _trial_template(trainer, build, settings_fn)
     fixed = frozenset(name for name, value in space.items() if not _varies(value))
-    recipe = TrialSpec(template, build, vary, secrets, fixed)
-    recipe.packed()  # What cannot be pickled is refused before anything starts.
-    kinds = {"scheduler": type(scheduler).__name__, "search": type(search).__name__}
-    described = describe_sweep(recipe, given, samples=samples, **kinds)
+    spec = TrialSpec(template, build, settings_fn, secrets, fixed)
+    spec.pack()  # Raises before anything starts if the spec cannot be pickled.
+    type_names = {"scheduler": type(scheduler).__name__, "search": type(search).__name__}
+    description = describe_sweep(spec, original_space, samples=samples, **type_names)
     monitor = monitor_of(trainer)
     config = tune.TuneConfig(
         metric=monitor.metric,
@@ -98,71 +90,92 @@ def sweep(
         trial_dirname_creator=lambda trial: folder_name(trial.trial_id),
     )
     signals = SignalHandler()
-    guide = SweepMonitor(trainer, files, signals)
+    sweep_monitor = SweepMonitor(trainer, files, signals)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals)
-        about = stack.enter_context(_claimed(files))
-        checked = trainer.if_exists != "resume" and "identity" in about and _has_begun(files)
-        if checked and check_sweep(files, about, described):
-            template = replace(template, if_exists="resume")  # Its trials take the mended code.
+        about = stack.enter_context(_lock_sweep_folder(files))
+        needs_check = trainer.if_exists != "resume" and "identity" in about and _has_begun(files)
+        if needs_check and check_sweep(files, about, description):
+            template = replace(template, if_exists="resume")  # Trials accept the fixed code.
         stack.callback(signals.arm)
-        if keeper := stack.enter_context(worker_reuse.borrowed()):
-            keeper.close()  # The trials would wait for the room that it holds.
-        ray = stack.enter_context(
+        if worker_cache := stack.enter_context(worker_reuse.borrowed()):
+            worker_cache.close()  # The trials would wait for its placement group.
+        ray_connection = stack.enter_context(
             connection.RayConnection(
                 max(usable_cores(), resources.cpus_needed(trainer.workers or 1))
             )
         )
-        if checked:
-            ray.connect(needs_disk=not files.shared)
-            check_data(files, recipe, ray.own)
-        if about | described != about:
+        if needs_check:
+            ray_connection.connect(needs_disk=not files.shared)
+            check_data(files, spec, ray_connection.own)
+        if about | description != about:
             with naming(files, "write to"):
-                files.write_json(layout.SWEEP, about | described)
+                files.write_json(layout.SWEEP, about | description)
         status = "FAILED"
-        if parent := _parent(template, about["id"], files, {"samples": samples, **space}):
+        if parent := _open_parent_run(template, about["id"], files, {"samples": samples, **space}):
             stack.callback(lambda: parent.close(status, runs_in(files)))
-            template = _under(parent, template)
-        ray.connect(needs_disk=not files.shared)
+            template = _nest_under(parent, template)
+        ray_connection.connect(needs_disk=not files.shared)
         signals.arm()
-        recipe = replace(recipe, template=template)
-        trial = make_trainable(recipe, recipe.packed(), ray.own)
-        trial.default_resource_request({})  # What can never fit is refused here, not waited for.
-        stack.enter_context(_inside_tune(guide, trainer))
-        stack.enter_context(secrets.guarding(files, config))
-        tuner = _tuner(trial, files, dict(space), config, guide)
+        spec = replace(spec, template=template)
+        trial = make_trainable(spec, spec.pack(), ray_connection.own)
+        trial.default_resource_request({})  # Raises if a trial can never fit on the cluster.
+        stack.enter_context(_tune_environment(sweep_monitor, trainer))
+        stack.enter_context(secrets.guard_tune_files(files, config))
+        tuner = _make_tuner(trial, files, dict(space), config, sweep_monitor)
         try:
             grid = tuner.fit()
         except SweepStoppedError:
-            grid = _restored(trial, files, dict(space)).get_results()
+            grid = _restore_tuner(trial, files, dict(space)).get_results()
         secrets.reveal_results(grid)
         if (error := error_of(trainer.interrupter)) is not None:
-            raise TrainingError(f"The sweep was failed with {guide.reason}") from error
+            raise TrainingError(f"The sweep was failed with {sweep_monitor.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
             redact_error(grid.errors[0])
             raise TrainingError(f"All {len(grid)} trials failed") from grid.errors[0]
-        status = "KILLED" if guide.reason else "FINISHED"
+        status = "KILLED" if sweep_monitor.reason else "FINISHED"
     signals.deliver()
     with contextlib.suppress(RuntimeError):  # No trial has a result.
         best = grid.get_best_result()
         value = number((best.metrics or {}).get(monitor.metric))
-        guide.tell(f"Best: {monitor.metric} {value} with {describe_config(best.config or {})}")
-    guide.tell(f"Stored in {files}")
+        sweep_monitor.print_status(
+            f"Best: {monitor.metric} {value} with {describe_config(best.config or {})}"
+        )
+    sweep_monitor.print_status(f"Stored in {files}")
     return grid
 
 
-def _template(
-    trainer: TrainerConfig, build: Build, vary: Vary | None
+def trainable(
+    trainer: TrainerConfig, build: Build, settings_fn: SettingsFunction | None
+) -> type[tune.Trainable]:
+    """Return a trainable for the user's own `Tuner`, as `Trainer.as_trainable` documents."""
+    files, template = _trial_template(trainer, build, settings_fn)
+    packed = TrialSpec(template, build, settings_fn).pack()
+    if parent := _open_parent_run(template, str(files), files, {}):
+        template = _nest_under(parent, template)
+        parent.close("FINISHED")  # We cannot know when the user's own Tuner finishes.
+        packed = TrialSpec(template, build, settings_fn).pack()
+    return make_trainable(TrialSpec(template, build, settings_fn), packed, own_ray=False)
+
+
+def _trial_template(
+    trainer: TrainerConfig, build: Build, settings_fn: SettingsFunction | None
 ) -> tuple[Files, TrainerConfig]:
-    """The sweep's folder, and the trials' settings, which mean the same in any process."""
+    """Validate the arguments, and return the sweep's folder and the trials' common settings.
+
+    Paths and loggers are resolved, so that the settings mean the same in any process.
+    """
     trainer.__post_init__()
     validation.function("build", build, "config")
-    validation.function("settings", vary, "config", optional=True)
+    validation.function("settings", settings_fn, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
     files = storage / (trainer.name or layout.fresh_name("sweep"))
     check_lasting("storage_path", storage, trainer.loggers)
     make_way(storage, files.name, trainer.if_exists)
-    loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in trainer.loggers]
+    loggers = [
+        resolved(logger, storage) if isinstance(logger, MLflow) else logger
+        for logger in trainer.loggers
+    ]
     return files, replace(
         trainer,
         storage_path=files.uri,
@@ -172,56 +185,72 @@ def _template(
     )
 
 
-def _parent(
-    template: TrainerConfig, own_id: str, files: Files, space: dict[str, Any]
+def _open_parent_run(
+    template: TrainerConfig, sweep_id: str, files: Files, space: dict[str, Any]
 ) -> MLflowParentRun | None:
-    mlflow = next((each for each in template.loggers if isinstance(each, MLflowDestination)), None)
+    """Start to open the sweep's parent run in MLflow, or return `None` without that logger."""
+    destination = next(
+        (entry for entry in template.loggers if isinstance(entry, MLflowDestination)), None
+    )
     shown = {name: getattr(value, "domain_str", value) for name, value in space.items()}
     params = redact_all({**template.params, **shown})
-    return MLflowParentRun(mlflow, own_id, files.name, params) if mlflow else None
+    return MLflowParentRun(destination, sweep_id, files.name, params) if destination else None
 
 
-def _under(parent: MLflowParentRun, template: TrainerConfig) -> TrainerConfig:
-    loggers = [parent.for_trials() if isinstance(e, MLflow) else e for e in template.loggers]
+def _nest_under(parent: MLflowParentRun, template: TrainerConfig) -> TrainerConfig:
+    """Return the settings with their MLflow logger nested under the sweep's parent run."""
+    loggers = [
+        parent.trial_destination() if isinstance(entry, MLflow) else entry
+        for entry in template.loggers
+    ]
     return replace(template, loggers=loggers)
 
 
-def _with_own_metric(judge: Any, trainer: TrainerConfig) -> Any:
-    """Tune refuses a default metric or mode beside a scheduler's or a searcher's own."""
-    inner = getattr(judge, "searcher", judge)
+def _with_own_metric(algorithm: Any, trainer: TrainerConfig) -> Any:
+    """Adapt a scheduler or searcher that has its own metric or mode to ignore the sweep's.
+
+    Tune would otherwise reject the combination. The user's object is copied, not changed.
+    """
+    inner = getattr(algorithm, "searcher", algorithm)
     metric, mode = getattr(inner, "_metric", None), getattr(inner, "_mode", None)
     if not metric and not mode:
-        return judge
-    kind: Any = type(judge)
+        return algorithm
+    base: Any = type(algorithm)
     fallback = None if mode else monitor_of(trainer, metric).mode
 
-    def set_search_properties(self: Any, given: Any, _: Any, *rest: Any, **more: Any) -> Any:
-        return kind.set_search_properties(self, None if metric else given, fallback, *rest, **more)
+    def set_search_properties(
+        self: Any, default_metric: Any, _: Any, *rest: Any, **more: Any
+    ) -> Any:
+        return base.set_search_properties(
+            self, None if metric else default_metric, fallback, *rest, **more
+        )
 
-    twin = copy.copy(judge)
-    twin.__class__ = type(kind.__name__, (kind,), {"set_search_properties": set_search_properties})
-    return twin
+    adapted = copy.copy(algorithm)
+    adapted.__class__ = type(
+        base.__name__, (base,), {"set_search_properties": set_search_properties}
+    )
+    return adapted
 
 
 @contextlib.contextmanager
-def _claimed(files: Files) -> Iterator[dict[str, Any]]:
-    """Hold the sweep's folder, and yield the contents of its `sweep.json`."""
-    quick = files.impatient()
+def _lock_sweep_folder(files: Files) -> Iterator[dict[str, Any]]:
+    """Lock the sweep's folder for the block, and yield its `sweep.json`, created if needed."""
+    folder = files.impatient()
     with contextlib.ExitStack() as stack:
         try:
-            if quick.exists(layout.RUN):
+            if folder.exists(layout.RUN):
                 validation.refuse("name", files.name, "that is a run; give the sweep another name")
-            stack.callback(claim(quick).release)
-            quick.remove(layout.STOP)
+            stack.callback(claim(folder).release)
+            folder.remove(layout.STOP)
             try:
-                about = quick.read_json(layout.SWEEP)
+                about = folder.read_json(layout.SWEEP)
             except DamagedError as error:
-                about, kept = {}, set_aside(quick, layout.SWEEP)
-                text = f"{error}. {kept}. The sweep gets a new run in MLflow."
+                about, backup_note = {}, set_aside(folder, layout.SWEEP)
+                text = f"{error}. {backup_note}. The sweep gets a new run in MLflow."
                 logging.getLogger("raytrainer").warning(printable(text))
             if not about:
                 about = {"format": layout.FORMAT, "id": uuid.uuid4().hex}
-                quick.write_json(layout.SWEEP, about)
+                folder.write_json(layout.SWEEP, about)
         except OSError as error:
             raise ConfigError(f"storage_path: cannot write to {files}: {error}") from None
         layout.check_format(about, files)
@@ -229,10 +258,10 @@ def _claimed(files: Files) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _inside_tune(guide: SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
-    """Afterwards, put back what Tune changes in this process."""
+def _tune_environment(sweep_monitor: SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
+    """Prepare this process for Tune's loop, and afterwards restore what Tune changes in it."""
     with contextlib.ExitStack() as undo:
-        undo.callback(current_monitor.reset, current_monitor.set(guide))
+        undo.callback(current_monitor.reset, current_monitor.set(sweep_monitor))
         undo.enter_context(heeding(trainer.interrupter))
         undo.callback(os.chdir, os.getcwd())
         with contextlib.suppress(ValueError):  # Off the main thread, Tune sets no handler either.
@@ -241,27 +270,28 @@ def _inside_tune(guide: SweepMonitor, trainer: TrainerConfig) -> Iterator[None]:
                 signal.SIGUSR1,
                 signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1)),
             )
-        if _NEW_OUTPUT not in os.environ:
-            os.environ[_NEW_OUTPUT] = "0"
-            undo.callback(os.environ.pop, _NEW_OUTPUT, None)
-        chatter = logging.getLogger("ray.tune")
-        undo.callback(chatter.setLevel, chatter.level)
-        chatter.setLevel(logging.CRITICAL)  # We report each failure ourselves, on one line.
+        if _NEW_OUTPUT_VARIABLE not in os.environ:
+            os.environ[_NEW_OUTPUT_VARIABLE] = "0"
+            undo.callback(os.environ.pop, _NEW_OUTPUT_VARIABLE, None)
+        tune_logger = logging.getLogger("ray.tune")
+        undo.callback(tune_logger.setLevel, tune_logger.level)
+        tune_logger.setLevel(logging.CRITICAL)  # We report each failure ourselves, on one line.
         yield
 
 
-def _tuner(
+def _make_tuner(
     trial: Any,
     files: Files,
     space: dict[str, Any],
     config: tune.TuneConfig,
-    guide: SweepMonitor,
+    sweep_monitor: SweepMonitor,
 ) -> tune.Tuner:
+    """Restore the sweep's `Tuner` if the sweep has begun, and otherwise create a new one."""
     if _has_begun(files):
-        guide.tell(f"Resuming the sweep {files.name}")
-        return _restored(trial, files, space)
-    guide.tell(f"Sweep {files.name}")
-    run = tune.RunConfig(
+        sweep_monitor.print_status(f"Resuming the sweep {files.name}")
+        return _restore_tuner(trial, files, space)
+    sweep_monitor.print_status(f"Sweep {files.name}")
+    run_config = tune.RunConfig(
         name=files.name,
         storage_path=files.root.rpartition("/")[0] or "/",
         storage_filesystem=files.fs,
@@ -269,18 +299,21 @@ def _tuner(
         callbacks=[SweepCallback()],
         sync_config=tune.SyncConfig(sync_period=_SYNC_SECONDS),
     )
-    return tune.Tuner(trial, param_space=space, tune_config=config, run_config=run)
+    return tune.Tuner(trial, param_space=space, tune_config=config, run_config=run_config)
 
 
 def _has_begun(files: Files) -> bool:
+    """Return whether Tune has stored any state in the sweep's folder."""
     return any(name.startswith("experiment_state") for name in files.names())
 
 
 def _varies(value: Any) -> bool:
+    """Return whether an entry of a search space is sampled or searched, rather than constant."""
     return isinstance(value, Domain) or (isinstance(value, dict) and "grid_search" in value)
 
 
-def _restored(trial: Any, files: Files, space: dict[str, Any]) -> tune.Tuner:
+def _restore_tuner(trial: Any, files: Files, space: dict[str, Any]) -> tune.Tuner:
+    """Restore a stored sweep's `Tuner`, or raise `ConfigError` if its files are damaged."""
     register_old_names()
     try:
         return tune.Tuner.restore(

@@ -1,8 +1,6 @@
-"""Tune's trainable. Its actor and its workers stay warm from one trial to the next.
+"""Defines the Tune trainable that runs a `fit` as a trial, and the resources that it reserves.
 
-A `fit` that goes one validation at a time, and waits in between.
-
-What a trial reserves. Tune gets it all at once, so no two trials can starve each other.
+The trainable's actor and its workers are reused from one trial to the next.
 """
 
 from __future__ import annotations
@@ -42,7 +40,7 @@ from raytrainer.loggers.mlflow.destination import MLflowDestination
 from raytrainer.redaction import redact_all
 from raytrainer.result import Result
 from raytrainer.runtime.job import Job
-from raytrainer.runtime.ray import nodes, resources as shapes, worker_reuse
+from raytrainer.runtime.ray import nodes, resources, worker_reuse
 from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob, pack
 from raytrainer.runtime.ray.nodes import resolve
 from raytrainer.runtime.ray.resources import ResourceSpec
@@ -51,121 +49,45 @@ from raytrainer.runtime.session import DriverSession
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tracking.events import TrialPaused
-from raytrainer.tuning.overrides import Vary, changes_by, unread_settings, varied
-from raytrainer.tuning.secrets import Secrets, guarded
+from raytrainer.tuning.overrides import (
+    SettingsFunction,
+    apply_overrides,
+    overrides_for,
+    unread_settings,
+)
+from raytrainer.tuning.secrets import Secrets, guard_trainable
 from raytrainer.utils import validation
 
 Build = Callable[[dict[str, Any]], tuple[Any, ...]]
-_OWNER = "trial.json"
-_INHERITED = "inherited"
+_OWNER_FILE = "trial.json"  # In a checkpoint of Tune's, names the trial that saved it.
+_INHERITED_FOLDER = "inherited"  # Holds a checkpoint taken over from another trial.
 
 
-def request(shape: ResourceSpec, *, alone: bool, pinned: bool) -> PlacementGroupFactory:
-    """`alone`: the trial trains in its driver. `pinned`: that stays here, where the files are."""
-    bundles = [dict(shape.resources) for _ in range(shape.least)]
-    labels = [shape.labels_of(number) for number in range(shape.least)]
-    here = nodes.here()
-    head = {f"node:{here['NodeManagerAddress']}": 0.001} if pinned else {}
-    if alone or (pinned and _shares_a_bundle(shape, here["NodeID"])):
-        bundles[0] |= head
-        bundles[:0] = [] if alone else [{}]  # Tune runs an empty head in the next bundle.
-    elif pinned and shape.strategy != "STRICT_PACK":
-        bundles, labels = [head, *bundles], [{}, *labels]
-    else:
-        bundles.insert(0, {})
-    options = {"bundle_label_selector": labels} if any(labels) else {}
-    return PlacementGroupFactory(bundles, shape.strategy, **options)
-
-
-def _shares_a_bundle(shape: ResourceSpec, here: str) -> bool:
-    """A strict strategy holds for the driver's own bundle too, which may leave too few nodes."""
-    alive, labels = nodes.alive(), nodes.labels()
-    selectors = [shape.labels_of(number) for number in range(shape.least)]
-    others = {
-        node: resources
-        for node, resources in alive.items()
-        if node != here and any(shapes.matches(each, labels[node]) for each in selectors)
-    }
-    own = [alive[here]] if shapes.matches(selectors[0], labels[here]) else []
-    if shape.strategy == "STRICT_PACK":
-        return shapes.room(shape, own) >= shape.least
-    too_few = shapes.room(shape, list(others.values())) < shape.least
-    return shape.strategy == "STRICT_SPREAD" and too_few and shapes.room(shape, own) > 0
-
-
-def reserved_shape(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
-    """The workers that go into a trial's group. They take its last bundles."""
-    shape = shapes.choose(workers or 1, device, [], own=False)
-    if len(group.bundle_specs) < shape.least:
-        raise ConfigError(
-            f"A trial has {len(group.bundle_specs)} bundles for {shape.least} workers. The "
-            "trainable declares its own resources: set `workers` instead of tune.with_resources."
-        )
-    return replace(shape, most=shape.least, resources=group.bundle_specs[-1])
-
-
-class StepwiseFit:
-    def __init__(self, settings: TrainerConfig, job: Job, pool: ActorPool | None) -> None:
-        self._settings = settings
-        self._news: queue.SimpleQueue[TrialPaused | Result | BaseException] = queue.SimpleQueue()
-        self._session: DriverSession | None = None
-        self._step = 0  # Of the last pause.
-        self._thread = threading.Thread(
-            target=self._fit, args=(job, pool), name="raytrainer-trial", daemon=True
-        )
-        self._thread.start()
-
-    def advance(self) -> TrialPaused | Result:
-        """Train on to the next validation, or to the end."""
-        if self._session is not None and self._step:
-            self._session.released = self._step
-        while isinstance(news := self._news.get(), TrialPaused) and news.row["step"] <= self._step:
-            pass  # It was told again, in case a restarted metrics actor had lost it.
-        if isinstance(news, BaseException):
-            raise news
-        if isinstance(news, TrialPaused):
-            self._step = news.row["step"]
-        return news
-
-    def stop(self, reason: str) -> None:
-        """Returns once the run has saved and ended."""
-        self._settings.interrupter.stop(reason)
-        self._thread.join()
-
-    def _fit(self, job: Job, pool: ActorPool | None) -> None:
-        news: Any
-        try:
-            with Launch(self._settings, pool) as call:
-                news = call.fit(job, self._gate)
-        except BaseException as error:
-            news = error
-        self._news.put(news)
-
-    def _gate(self, session: DriverSession) -> None:
-        session.released, session.on_pause = 0, self._news.put
-        self._session = session
-
-
-def folder_name(trial_id: str) -> str:
-    return f"trial-{trial_id}"
+# Stored sweeps pickle this function by its module and name, so it cannot be moved or renamed.
 
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """`template` stores its runs in the sweep's folder. All trials share the values of `fixed`."""
+    """Holds what all trials of a sweep share: settings, the user's functions and secrets."""
 
-    template: TrainerConfig
+    template: TrainerConfig  # The common settings. Their `storage_path` is the sweep's folder.
     build: Build
-    vary: Vary | None = None
+    settings_fn: SettingsFunction | None = None  # Maps a config to overrides of the template.
     secrets: Secrets = field(default_factory=Secrets)
-    fixed: frozenset[str] = frozenset()
+    fixed: frozenset[str] = frozenset()  # The config's names that are the same in all trials.
 
-    def packed(self) -> tuple[bytes, list[Any]]:
-        return pack(self, None, {"build": self.build, "settings": self.vary, **vars(self.template)})
+    def pack(self) -> tuple[bytes, list[Any]]:
+        """Pickle the spec for a `PickledJob`, raising an error that names any unpicklable part."""
+        return pack(
+            self, None, {"build": self.build, "settings": self.settings_fn, **vars(self.template)}
+        )
 
 
 class Trial(tune.Trainable):
+    """Runs a `fit` as a Tune trainable, where each of Tune's iterations is one validation."""
+
     def setup(self, config: dict[str, Any], payload: PickledJob | None = None) -> None:
+        """Keep the pickled `TrialSpec`, and prepare the first trial of this actor."""
         assert payload is not None
         self._payload = payload
         self._pool: ActorPool | None = None
@@ -173,79 +95,86 @@ class Trial(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._stop()
+        """Stop any current run and prepare for a new trial's config, keeping the workers."""
+        self._stop_fit()
         # Opened anew for each trial, so that none sees what another did to these objects.
-        recipe: TrialSpec = self._payload.open()[0]
-        template, self._build, self._vary = recipe.template, recipe.build, recipe.vary
+        spec: TrialSpec = self._payload.open()[0]
+        template, self._build, self._settings_fn = spec.template, spec.build, spec.settings_fn
         for logger in template.loggers:  # This process is the run's driver.
             os.environ.update(logger.environment if isinstance(logger, MLflowDestination) else {})
         self._storage_files = Files.at(template.storage_path, template.storage_filesystem)
-        self._config = recipe.secrets.reveal(new_config)  # Tune stores `self.config`.
+        self._config = spec.secrets.reveal(new_config)  # Tune stores `self.config`.
         self._settings = replace(
             template,
             name=folder_name(self.trial_id),
             params={**template.params, **self._config},
             interrupter=Interrupter(),
         )
-        self._restored, self._fixed = False, recipe.fixed
+        self._restored, self._fixed = False, spec.fixed
         return True
 
     def step(self) -> dict[str, Any]:
-        self._fit = self._fit or self._start()
+        """Train up to the next validation that Tune has not seen, and return its metrics."""
+        self._fit = self._fit or self._start_fit()
         # A checkpoint is written before its report, so a run that resumes reports it again.
         while (
-            isinstance(news := self._fit.advance(), TrialPaused) and news.number <= self.iteration
+            isinstance(update := self._fit.advance(), TrialPaused)
+            and update.number <= self.iteration
         ):
             pass
-        if isinstance(news, TrialPaused):
-            return {**news.row, "training_iteration": news.number}
-        rows = judged(news.history)
+        if isinstance(update, TrialPaused):
+            return {**update.row, "training_iteration": update.number}
+        rows = judged(update.history)
         # Tune would end the whole sweep over one result that lacks the metric.
         row = {self._settings.monitor: math.nan, **(rows[-1] if rows else {})}
         return {**row, "training_iteration": max(len(rows), 1), "done": True}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """The run is paused or over, and has saved already."""
+        """Copy the run's newest checkpoint into Tune's folder. A paused run has saved already."""
         target = Files.at(checkpoint_dir)
-        target.write_json(_OWNER, {"trial": self.trial_id})
-        if newest := self._newest():
-            _copy(files_of(newest), target)
+        target.write_json(_OWNER_FILE, {"trial": self.trial_id})
+        if newest := self._newest_checkpoint():
+            _copy_checkpoint(files_of(newest), target)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        self._stop()
+        """Prepare to resume from Tune's checkpoint, which may be another trial's, as under PBT."""
+        self._stop_fit()
         source, store = Files.at(checkpoint), CheckpointStore(self._files)
         self._restored = True
         if not source.exists(MANIFEST):
             fix = "Tune pauses or copies this trial, which takes a checkpoint: leave saving on"
             validation.refuse("checkpoints", None, fix)
-        if source.read_json(_OWNER).get("trial") == self.trial_id and store.whole():
+        if source.read_json(_OWNER_FILE).get("trial") == self.trial_id and store.whole():
             return  # The run's own newest checkpoint is that one, or a later one.
         # Another trial's state replaces this one's. Tune may delete its copy at any time.
-        self._files.remove(_INHERITED)
-        _copy(source, self._files / _INHERITED)
-        for own in store.readable():
-            remove_checkpoint(own)
+        self._files.remove(_INHERITED_FOLDER)
+        _copy_checkpoint(source, self._files / _INHERITED_FOLDER)
+        for stale in store.readable():
+            remove_checkpoint(stale)
 
     def cleanup(self) -> None:
-        self._stop()
+        """Stop the current run and release the workers."""
+        self._stop_fit()
         if self._pool is not None:
             self._pool.close()
             self._pool = None
 
     @property
     def _files(self) -> Files:
+        """The folder of this trial's run."""
         return self._storage_files / str(self._settings.name)
 
-    def _start(self) -> StepwiseFit:
+    def _start_fit(self) -> StepwiseFit:
+        """Build the learner and data from the config, apply its overrides, and start the `fit`."""
         settings = self._settings
-        if self._pool is None and settings.workers != 0:  # It starts while the data is built.
+        if self._pool is None and settings.workers != 0:  # Workers start while `build` runs.
             group = ray.util.get_current_placement_group()
             assert group is not None
-            shape = reserved_shape(settings.workers, str(settings.device), group)
-            self._pool = ActorPool(shape, group)
-        while not self._restored and self._held_by_another_config():
+            resource_spec = _reserved_resources(settings.workers, str(settings.device), group)
+            self._pool = ActorPool(resource_spec, group)
+        while not self._restored and self._folder_has_other_config():
             settings.name = f"{settings.name}+"
-        changes = changes_by(self._vary, self._config)
+        changes = overrides_for(self._settings_fn, self._config)
         built = self._build(dict(self._config))
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             validation.refuse("what `build` returned", built, "return (learner, train, valid)")
@@ -253,20 +182,20 @@ class Trial(tune.Trainable):
         unread = unread_settings(
             {name: value for name, value in self._config.items() if name not in changes},
             self._fixed,
-            given=[self._build, self._vary],
+            given=[self._build, self._settings_fn],
             built=[learner, train, valid],
             seeded=torch.initial_seed(),
         )
         if "seed" in unread and self._has_no_identity():
-            del unread["seed"]  # It was stored with the template's seed, and must keep that.
-        settings = varied(settings, {**unread, **changes})
-        if self._restored and self._held_by_another_config():  # As after PBT's perturbation.
+            del unread["seed"]  # The stored trial used the template's seed, and must keep it.
+        settings = apply_overrides(settings, {**unread, **changes})
+        if self._restored and self._folder_has_other_config():  # As after PBT's perturbation.
             settings = replace(settings, if_exists="resume")
         if valid is None and not settings.monitor.startswith("train/"):
             raise unknown_metric(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
             )
-        job = fit_job(settings, learner, train, valid, self._newest())
+        job = fit_job(settings, learner, train, valid, self._newest_checkpoint())
         watched = {settings.monitor: "monitor", **job.plan.watched}
         plan = replace(job.plan, watched=watched)
         job = replace(
@@ -275,59 +204,186 @@ class Trial(tune.Trainable):
         return StepwiseFit(settings, job, self._pool)
 
     def _has_no_identity(self) -> bool:
+        """Return whether the trial has checkpoints but no `job.json`, as in older stored sweeps."""
         return bool(CheckpointStore(self._files).folders()) and not self._files.exists(layout.JOB)
 
-    def _stop(self) -> None:
+    def _stop_fit(self) -> None:
+        """Stop the current run, and drop an inherited checkpoint once the run has its own."""
         if self._fit is not None:
             self._fit.stop("stopped by Tune")
             self._fit = None
             if CheckpointStore(self._files).whole():
-                self._files.remove(_INHERITED)
+                self._files.remove(_INHERITED_FOLDER)
 
-    def _newest(self) -> StoredCheckpoint | None:
-        if own := CheckpointStore(self._files).newest():
-            return own
-        inherited = self._files / _INHERITED
+    def _newest_checkpoint(self) -> StoredCheckpoint | None:
+        """Return the run's newest checkpoint, else the one inherited from another trial, if any."""
+        if checkpoint := CheckpointStore(self._files).newest():
+            return checkpoint
+        inherited = self._files / _INHERITED_FOLDER
         return open_checkpoint(inherited) if inherited.exists(MANIFEST) else None
 
-    def _held_by_another_config(self) -> bool:
-        """After a kill, Tune may hand out an id again, with newly drawn values."""
+    def _folder_has_other_config(self) -> bool:
+        """Return whether the trial's folder holds a run with other params.
+
+        After a kill, Tune may hand out a trial's id again, with newly drawn values.
+        """
         try:
             stored = redact_all(layout.read_run(self._files).get("params"))
         except DamagedError:  # The run repairs it.
             return False
-        ours = redact_all(dict(varied(self._settings, changes_by(self._vary, self._config)).params))
-        return stored is not None and json.dumps(stored) != json.dumps(ours)
+        current = redact_all(
+            dict(
+                apply_overrides(
+                    self._settings, overrides_for(self._settings_fn, self._config)
+                ).params
+            )
+        )
+        return stored is not None and json.dumps(stored) != json.dumps(current)
 
 
-def make_trainable(recipe: TrialSpec, packed: tuple[bytes, list[Any]], own: bool) -> type[Trial]:
-    """`own` says that Ray is a private one, on which workers may share a GPU."""
-    template = recipe.template
+class StepwiseFit:
+    """Runs a `fit` in a thread, and pauses it after each validation until `advance` is called."""
+
+    def __init__(self, settings: TrainerConfig, job: Job, pool: ActorPool | None) -> None:
+        self._settings = settings
+        self._updates: queue.SimpleQueue[TrialPaused | Result | BaseException] = queue.SimpleQueue()
+        self._session: DriverSession | None = None
+        self._paused_step = 0
+        self._thread = threading.Thread(
+            target=self._fit, args=(job, pool), name="raytrainer-trial", daemon=True
+        )
+        self._thread.start()
+
+    def advance(self) -> TrialPaused | Result:
+        """Train up to the next validation or the end, and return the pause or the result."""
+        if self._session is not None and self._paused_step:
+            self._session.released = self._paused_step
+        while (
+            isinstance(update := self._updates.get(), TrialPaused)
+            and update.row["step"] <= self._paused_step
+        ):
+            pass  # A pause is resent in case a restarted metrics actor has lost it.
+        if isinstance(update, BaseException):
+            raise update
+        if isinstance(update, TrialPaused):
+            self._paused_step = update.row["step"]
+        return update
+
+    def stop(self, reason: str) -> None:
+        """Stop the run, and wait until it has saved and ended."""
+        self._settings.interrupter.stop(reason)
+        self._thread.join()
+
+    def _fit(self, job: Job, pool: ActorPool | None) -> None:
+        """Run the whole `fit`, and queue its result or its exception for `advance`."""
+        outcome: Any
+        try:
+            with Launch(self._settings, pool) as launch:
+                outcome = launch.fit(job, self._attach_session)
+        except BaseException as error:
+            outcome = error
+        self._updates.put(outcome)
+
+    def _attach_session(self, session: DriverSession) -> None:
+        """Make the driver's session pause after each validation, and report the pauses here."""
+        session.released, session.on_pause = 0, self._updates.put
+        self._session = session
+
+
+def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bool) -> type[Trial]:
+    """Create the trainable class for a sweep, with its resources declared and its spec attached.
+
+    `own_ray` says that the Ray instance is a private one, on which workers may share a GPU.
+    """
+    template = spec.template
     workers, device = template.workers, str(template.device)
     storage = Files.at(template.storage_path, template.storage_filesystem)
-    in_file = any(isinstance(each, MLflowDestination) and each.file for each in template.loggers)
-    pinned, said = not storage.shared or in_file, {""}
+    logs_to_sqlite = any(
+        isinstance(logger, MLflowDestination) and logger.file for logger in template.loggers
+    )
+    pinned, shown_warnings = not storage.shared or logs_to_sqlite, {""}
 
+    # Tune checks this class's name when it restores a sweep.
     class RaytrainerTrial(Trial):
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-            with worker_reuse.borrowed() as keeper:
-                if keeper is not None:  # The user's own tuner would wait for the room it holds.
-                    keeper.end_pool()
-            shape = resolve(workers or 1, device, own)
-            if shape.doubt not in said:
-                said.add(shape.doubt)
-                logging.getLogger("raytrainer").warning(shape.doubt)
-            return request(shape, alone=workers == 0, pinned=pinned)
+            with worker_reuse.borrowed() as worker_cache:
+                # The user's own Tuner would wait for the cached workers' placement group.
+                if worker_cache is not None:
+                    worker_cache.end_pool()
+            resource_spec = resolve(workers or 1, device, own_ray)
+            if resource_spec.doubt not in shown_warnings:
+                shown_warnings.add(resource_spec.doubt)
+                logging.getLogger("raytrainer").warning(resource_spec.doubt)
+            return _resource_request(resource_spec, in_driver=workers == 0, pinned=pinned)
 
-    payload = PickledJob(ImportPaths.here(with_sources=not own), *packed)
-    trainable = guarded(RaytrainerTrial, storage)
+    payload = PickledJob(ImportPaths.here(with_sources=not own_ray), *packed)
+    trainable = guard_trainable(RaytrainerTrial, storage)
     return tune.with_parameters(trainable, payload=payload)  # type: ignore[no-any-return]
 
 
-def _copy(source: Files, target: Files) -> None:
+def folder_name(trial_id: str) -> str:
+    """Return the name of a trial's folder inside the sweep's folder."""
+    return f"trial-{trial_id}"
+
+
+def _resource_request(
+    spec: ResourceSpec, *, in_driver: bool, pinned: bool
+) -> PlacementGroupFactory:
+    """Return one placement group for a trial's driver and workers, so no trial starves another.
+
+    With `in_driver` the driver itself trains. With `pinned` the driver stays on this node, where
+    the files are.
+    """
+    bundles = [dict(spec.resources) for _ in range(spec.least)]
+    labels = [spec.labels_of(number) for number in range(spec.least)]
+    here = nodes.here()
+    head = {f"node:{here['NodeManagerAddress']}": 0.001} if pinned else {}
+    if in_driver or (pinned and _driver_shares_bundle(spec, here["NodeID"])):
+        bundles[0] |= head
+        bundles[:0] = [] if in_driver else [{}]  # Tune runs an empty head in the next bundle.
+    elif pinned and spec.strategy != "STRICT_PACK":
+        bundles, labels = [head, *bundles], [{}, *labels]
+    else:
+        bundles.insert(0, {})
+    options = {"bundle_label_selector": labels} if any(labels) else {}
+    return PlacementGroupFactory(bundles, spec.strategy, **options)
+
+
+def _driver_shares_bundle(spec: ResourceSpec, here: str) -> bool:
+    """Return whether the driver, pinned to the node `here`, must share the first worker's bundle.
+
+    A strict strategy also applies to a bundle of the driver's own, which may leave too few nodes.
+    """
+    alive, labels = nodes.alive(), nodes.labels()
+    selectors = [spec.labels_of(number) for number in range(spec.least)]
+    others = {
+        node: capacity
+        for node, capacity in alive.items()
+        if node != here and any(resources.matches(selector, labels[node]) for selector in selectors)
+    }
+    this_node = [alive[here]] if resources.matches(selectors[0], labels[here]) else []
+    if spec.strategy == "STRICT_PACK":
+        return resources.room(spec, this_node) >= spec.least
+    too_few = resources.room(spec, list(others.values())) < spec.least
+    return spec.strategy == "STRICT_SPREAD" and too_few and resources.room(spec, this_node) > 0
+
+
+def _reserved_resources(workers: Any, device: str, group: PlacementGroup) -> ResourceSpec:
+    """Return the resources of a trial's workers, which take its placement group's last bundles."""
+    spec = resources.choose(workers or 1, device, [], own=False)
+    if len(group.bundle_specs) < spec.least:
+        raise ConfigError(
+            f"A trial has {len(group.bundle_specs)} bundles for {spec.least} workers. The "
+            "trainable declares its own resources: set `workers` instead of tune.with_resources."
+        )
+    return replace(spec, most=spec.least, resources=group.bundle_specs[-1])
+
+
+def _copy_checkpoint(source: Files, target: Files) -> None:
+    """Copy a checkpoint's files, by hard link where possible. The manifest goes last."""
     for name in sorted(source.names(), key=lambda name: name == MANIFEST):
-        if name == _OWNER or name.startswith("."):
+        if name == _OWNER_FILE or name.startswith("."):
             continue
         if source.local and target.local:
             os.makedirs(target.root, exist_ok=True)

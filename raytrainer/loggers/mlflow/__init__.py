@@ -1,1 +1,1 @@
-"""The MLflow logger."""
+"""Logs runs and models to MLflow."""

@@ -1,4 +1,4 @@
-"""The `MLflow` logger's settings. MLflow itself is imported only where the logging happens."""
+"""Defines the `MLflow` logger's settings, without importing MLflow."""
 
 from __future__ import annotations
 
@@ -12,14 +12,21 @@ from raytrainer.utils import validation
 
 @dataclass(frozen=True)
 class MLflow:
-    """Keeps one MLflow run up to date with the run's files.
+    """Logs a run to MLflow, and catches up after outages. Pass it in the `Trainer`'s `loggers`.
 
     Attributes:
-        tracking_uri: Defaults to the one that the script or its environment has given MLflow;
-            else to `mlflow.db` in a local `storage_path`, or in the working folder.
-        experiment: If left out, one that MLflow has been given goes before the default.
-        every_steps: How often the `step/...` values are logged.
-        log_model: At the end, log the best model for `mlflow.pytorch.load_model`.
+        tracking_uri: A server's URL, or `sqlite:///FILE`. Defaults to the URI that the script or
+            its environment has given MLflow, else to `mlflow.db` in a local `storage_path`, else to
+            `mlflow.db` in the working folder.
+        experiment: The experiment's name. Defaults to the experiment that the script or its
+            environment has given MLflow, else to `"raytrainer"` (`"/Shared/raytrainer"` on
+            Databricks).
+        every_steps: The interval, in steps, at which the `step/...` values are logged.
+        tags: Tags to set on the MLflow run.
+        log_model: Whether to log the best model at the end, for `mlflow.pytorch.load_model`.
+
+    Raises:
+        ConfigError: If a setting has the wrong type or value.
     """
 
     tracking_uri: str | None = None

@@ -1,4 +1,4 @@
-"""Where a run goes in MLflow: decided once, by what the script and its environment say."""
+"""Resolves a run's MLflow server, experiment and parent from the script and its environment."""
 
 from __future__ import annotations
 
@@ -21,121 +21,151 @@ from raytrainer.utils import validation
 from raytrainer.utils.machine import imported_module, is_in_rays_cache
 
 PARENT_TAG = "mlflow.parentRunId"
-_SQLITE = "sqlite:///"
-_VARIABLES = ("MLFLOW_", "DATABRICKS_", "REQUESTS_CA_BUNDLE")
-_RECORDED = ("tracking_uri", "experiment", "experiment_id", "every_steps", "tags", "log_model")
+_SQLITE_PREFIX = "sqlite:///"
+_VARIABLE_PREFIXES = ("MLFLOW_", "DATABRICKS_", "REQUESTS_CA_BUNDLE")
+_STORED_FIELDS = ("tracking_uri", "experiment", "experiment_id", "every_steps", "tags", "log_model")
 
 
 @dataclass(frozen=True, repr=False)
 class MLflowDestination(MLflow):
-    """It means the same in every process, whatever that one's folder and environment."""
+    """Holds resolved `MLflow` settings, which mean the same in any process and working folder."""
 
     tracking_uri: str = ""
-    experiment_id: str | None = field(default=None, kw_only=True)  # It goes before the name.
-    # What MLflow's client reads, its credentials among it. It is never stored.
+    experiment_id: str | None = field(default=None, kw_only=True)  # Overrides the name.
+    # The variables that MLflow's client reads, including credentials. They are never stored.
     environment: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def file(self) -> Path | None:
-        if not self.tracking_uri.startswith(_SQLITE):
+        """The path of the SQLite database, or `None` if the tracking URI is of another kind."""
+        if not self.tracking_uri.startswith(_SQLITE_PREFIX):
             return None
-        return Path(unquote(self.tracking_uri.removeprefix(_SQLITE).partition("?")[0]))
+        return Path(unquote(self.tracking_uri.removeprefix(_SQLITE_PREFIX).partition("?")[0]))
 
-    def under(self, parent: str) -> Self:
-        return replace(self, tags={**(self.tags or {}), PARENT_TAG: parent})
+    def nested_under(self, parent_run_id: str) -> Self:
+        """Return a copy whose runs are nested under the given MLflow run."""
+        return replace(self, tags={**(self.tags or {}), PARENT_TAG: parent_run_id})
 
     def recorded(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name in _RECORDED}
+        """Return the fields that are stored with the run, for a later `raytrainer sync`."""
+        return {name: value for name, value in asdict(self).items() if name in _STORED_FIELDS}
 
     def how_to_open(self, run: Files) -> str | None:
-        about, uri = run.read_json(layout.MLFLOW), redact(self.tracking_uri).rstrip("/")
-        if "run_id" not in about:
+        """Return a line that tells the user how to open the run in MLflow, if it has been sent."""
+        ids, uri = run.read_json(layout.MLFLOW), _store_of(self.tracking_uri)
+        if "run_id" not in ids:
             return None
         if uri.startswith("http"):
-            return f"In MLflow: {uri}/#/experiments/{about['experiment_id']}/runs/{about['run_id']}"
+            return f"In MLflow: {uri}/#/experiments/{ids['experiment_id']}/runs/{ids['run_id']}"
         if uri.startswith(("sqlite", "postgresql", "mysql", "mssql", "file:")):
             return f"Open it in MLflow: mlflow ui --backend-store-uri {shlex.quote(uri)}"
-        return f"In MLflow: run {about['run_id']} at {uri}"
+        return f"In MLflow: run {ids['run_id']} at {uri}"
 
 
 def resolved(settings: MLflow, storage: Files) -> MLflowDestination:
+    """Fill in the settings' URI, experiment and parent run from this process's MLflow state.
+
+    Raises `ConfigError` if MLflow is missing, or cannot use the URI or the experiment's name.
+    """
     if isinstance(settings, MLflowDestination):
         return settings
-    active, chosen, theirs = _state_of_mlflow()
-    found = MLflowDestination(
-        _uri(settings.tracking_uri, theirs, storage),
+    active_run, set_experiment_id, script_uri = _read_fluent_state()
+    destination = MLflowDestination(
+        _choose_uri(settings.tracking_uri, script_uri, storage),
         **{name: getattr(settings, name) for name in ("experiment", "every_steps", "log_model")},
         tags=settings.tags,
     )
-    # Ids mean nothing in another store.
-    home = theirs or os.environ.get("MLFLOW_TRACKING_URI") or found.tracking_uri
-    at_home = redact(found.tracking_uri).rstrip("/") == redact(_absolute(home)).rstrip("/")
-    parent = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
-    if parent and at_home and PARENT_TAG not in (found.tags or {}):
-        found = found.under(parent)
-    if found.experiment is None:
-        ids = (active and active.info.experiment_id, chosen, os.environ.get("MLFLOW_EXPERIMENT_ID"))
-        default = "/Shared/raytrainer" if _is_databricks(found) else "raytrainer"
-        found = replace(
-            found,
-            experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME") or default,
-            experiment_id=next(filter(None, ids), None) if at_home else None,
+    # The script's run and experiment ids are valid only in the store that they came from.
+    script_store = script_uri or os.environ.get("MLFLOW_TRACKING_URI") or destination.tracking_uri
+    is_same_store = _store_of(destination.tracking_uri) == _store_of(_absolute_uri(script_store))
+    parent = active_run.info.run_id if active_run else os.environ.get("MLFLOW_RUN_ID")
+    if parent and is_same_store and PARENT_TAG not in (destination.tags or {}):
+        destination = destination.nested_under(parent)
+    if destination.experiment is None:
+        ids = (
+            active_run and active_run.info.experiment_id,
+            set_experiment_id,
+            os.environ.get("MLFLOW_EXPERIMENT_ID"),
         )
-    is_path = str(found.experiment).startswith("/")
-    if _is_databricks(found) and not (found.experiment_id or is_path):
+        default = "/Shared/raytrainer" if _is_databricks(destination) else "raytrainer"
+        destination = replace(
+            destination,
+            experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME") or default,
+            experiment_id=next(filter(None, ids), None) if is_same_store else None,
+        )
+    is_path = str(destination.experiment).startswith("/")
+    if _is_databricks(destination) and not (destination.experiment_id or is_path):
         fix = "Databricks takes a path in the workspace, such as '/Users/LOGIN/NAME'"
-        validation.refuse("MLflow.experiment", found.experiment, fix)
-    return replace(found, environment=_environment(found.tracking_uri))
+        validation.refuse("MLflow.experiment", destination.experiment, fix)
+    return replace(destination, environment=_client_environment(destination.tracking_uri))
 
 
-def from_record(recorded: Mapping[str, Any], uri: str | None, storage: Files) -> MLflowDestination:
-    """For a stored run. Its URI has no password in it, so one from the environment comes first."""
-    if not (known := {name: recorded[name] for name in _RECORDED if name in recorded}):
+def stored_destination(
+    stored: Mapping[str, Any], uri: str | None, storage: Files
+) -> MLflowDestination:
+    """Rebuild the destination of a stored run. `uri`, if given, overrides the stored URI.
+
+    The stored URI lacks its password, so `MLFLOW_TRACKING_URI` overrides it too.
+    """
+    if not (options := {name: stored[name] for name in _STORED_FIELDS if name in stored}):
         return resolved(MLflow(uri), storage)
-    uri = _uri(uri, known["tracking_uri"], storage)
-    if redact(uri) != known["tracking_uri"]:
-        known.pop("experiment_id", None)
-    return MLflowDestination(**{**known, "tracking_uri": uri}, environment=_environment(uri))
+    uri = _choose_uri(uri, options["tracking_uri"], storage)
+    if redact(uri) != options["tracking_uri"]:
+        options.pop("experiment_id", None)
+    return MLflowDestination(
+        **{**options, "tracking_uri": uri}, environment=_client_environment(uri)
+    )
 
 
-def _state_of_mlflow() -> tuple[Any, str | None, str | None]:
-    """The script's active run, the experiment that it has set, and the URI that they are at."""
+def _read_fluent_state() -> tuple[Any, str | None, str | None]:
+    """Return the script's active MLflow run, its `set_experiment` id, and their tracking URI."""
     if (fluent := imported_module("mlflow.tracking.fluent")) is None:
         return None, None, None
-    active, chosen = fluent.active_run(), getattr(fluent, "_active_experiment_id", None)
-    return active, chosen, sys.modules["mlflow"].get_tracking_uri() if active or chosen else None
+    active, experiment_id = fluent.active_run(), getattr(fluent, "_active_experiment_id", None)
+    uri = sys.modules["mlflow"].get_tracking_uri() if active or experiment_id else None
+    return active, experiment_id, uri
 
 
-def _uri(given: str | None, theirs: str | None, storage: Files) -> str:
+def _choose_uri(given: str | None, fallback: str | None, storage: Files) -> str:
+    """Return the tracking URI: `given`, the environment's, `fallback`, or a local `mlflow.db`."""
     if importlib.util.find_spec("mlflow") is None:
         raise ConfigError("loggers: MLflow is not installed. Install it, or use loggers=[].")
     if uri := given or os.environ.get("MLFLOW_TRACKING_URI"):
         if uri.startswith("file:") or not ("://" in uri or uri.startswith(("databricks", "arn:"))):
             validation.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
-    elif not (uri := theirs):
+    elif not (uri := fallback):
         folder = storage.root if storage.local else os.getcwd()
         if not storage.local and is_in_rays_cache(folder):
             folder = os.path.expanduser("~")
         return sqlite_uri(os.path.join(folder, "mlflow.db"))
-    return _absolute(uri)
+    return _absolute_uri(uri)
 
 
 def sqlite_uri(path: str) -> str:
+    """Return the tracking URI of the SQLite file at `path`."""
     # SQLAlchemy decodes the path, and takes a question mark for the start of options.
-    return _SQLITE + path.replace("%", "%25").replace("?", "%3F")
+    return _SQLITE_PREFIX + path.replace("%", "%25").replace("?", "%3F")
 
 
-def _absolute(uri: str) -> str:
-    if not uri.startswith(_SQLITE):
+def _absolute_uri(uri: str) -> str:
+    """Make the path in a SQLite URI absolute, and return any other URI unchanged."""
+    if not uri.startswith(_SQLITE_PREFIX):
         return uri
-    return _SQLITE + os.path.abspath(os.path.expanduser(uri.removeprefix(_SQLITE)))
+    return _SQLITE_PREFIX + os.path.abspath(os.path.expanduser(uri.removeprefix(_SQLITE_PREFIX)))
+
+
+def _store_of(uri: str) -> str:
+    """Return a URI without its password or trailing slash, to compare or show it."""
+    return redact(uri).rstrip("/")
 
 
 def _is_databricks(destination: MLflowDestination) -> bool:
+    """Return whether the destination is a Databricks workspace."""
     return destination.tracking_uri.startswith("databricks")
 
 
-def _environment(uri: str) -> dict[str, str]:
-    signs = uri.startswith("arn:") or "MLFLOW_TRACKING_AWS_SIGV4" in os.environ
-    names = (*_VARIABLES, *["AWS_"] * signs, *["AZURE"] * uri.startswith("azureml:"))
-    return {name: value for name, value in os.environ.items() if name.startswith(names)}
+def _client_environment(uri: str) -> dict[str, str]:
+    """Return the environment variables that MLflow's client needs to reach `uri`."""
+    uses_aws = uri.startswith("arn:") or "MLFLOW_TRACKING_AWS_SIGV4" in os.environ
+    prefixes = (*_VARIABLE_PREFIXES, *["AWS_"] * uses_aws, *["AZURE"] * uri.startswith("azureml:"))
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}

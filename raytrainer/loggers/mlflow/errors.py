@@ -1,4 +1,4 @@
-"""Tells what MLflow will never take from what it cannot take just now."""
+"""Tells MLflow's permanent rejections from transient failures, and isolates rejected entries."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from raytrainer.errors import CheckpointError
 from raytrainer.storage.files import DamagedError
 from raytrainer.tracking.dispatch import LoggerRejectedError
 
-_PASSING = (408, 409, 429, 499)
-# MLflow files these under "internal error". The last is what a login page comes to.
-_LASTING_WORDS = (
+_TRANSIENT_STATUSES = (408, 409, 429, 499)
+# MLflow reports these permanent failures as internal errors. A login page causes the last.
+_PERMANENT_MESSAGES = (
     "out-of-date database schema",
     "unsupported URI",
     "Reading Databricks credential",
@@ -23,71 +23,81 @@ _LASTING_WORDS = (
     "'Forbidden'",
     "not in a valid JSON format",
 )
-_TRIES = 5  # With so many values of one name refused, it is the name.
+_MAX_REJECTIONS = 5  # After this many rejected values, a name is not sent again.
 
 
-def status_of(error: BaseException) -> int:
-    """As HTTP would say it."""
+def _http_status(error: BaseException) -> int:
+    """Return the HTTP status code that best describes an error raised while logging to MLflow."""
     from mlflow.exceptions import MlflowException
 
     if isinstance(error, OSError | CheckpointError):  # The network, or our own storage.
         return 400 if isinstance(error, DamagedError) else 503
     if not isinstance(error, MlflowException):  # Such as a missing plugin or database driver.
         return 503 if type(error).__name__ in ("OperationalError", "TimeoutError") else 400
-    if found := re.search(r"failed with error code (\d{3})", error.message):  # A proxy's own.
-        return int(found[1])
+    if match := re.search(r"failed with error code (\d{3})", error.message):  # From a proxy.
+        return int(match[1])
     if error.error_code in ("RESOURCE_LIMIT_EXCEEDED", "QUOTA_EXCEEDED", "INVALID_STATE"):
         return 400
-    lasting = any(words in error.message for words in _LASTING_WORDS)
-    return 401 if lasting else int(error.get_http_status_code())
+    is_permanent = any(words in error.message for words in _PERMANENT_MESSAGES)
+    return 401 if is_permanent else int(error.get_http_status_code())
 
 
-def is_refusal(error: BaseException) -> bool:
-    return 400 <= (status := status_of(error)) < 500 and status not in _PASSING
+def is_rejection(error: BaseException) -> bool:
+    """Return whether an error is a permanent rejection, which retrying will not fix."""
+    return 400 <= (status := _http_status(error)) < 500 and status not in _TRANSIENT_STATUSES
 
 
 @contextlib.contextmanager
-def telling_refusals() -> Iterator[None]:
+def translating_rejections() -> Iterator[None]:
+    """Re-raise MLflow's permanent rejections inside the block as `LoggerRejectedError`."""
     try:
         yield
     except LoggerRejectedError:
         raise
     except Exception as error:
-        if is_refusal(error):
+        if is_rejection(error):
             raise LoggerRejectedError(f"{type(error).__name__}: {error}") from error
         raise
 
 
 class RejectedEntryFilter:
-    """MLflow refuses a whole batch for one entry. This sends the rest, and names that one."""
+    """Sends a batch without the entries that MLflow rejects, and warns once about each name.
+
+    MLflow rejects a whole batch for one bad entry, so the batch is bisected to find it.
+    """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._refused: Counter[str] = Counter()
+        self._rejections: Counter[str] = Counter()
 
     def send(
         self,
         entries: Sequence[Any],
         send: Callable[[Sequence[Any]], None],
-        probe: Callable[[], None],
+        check_writable: Callable[[], None],
     ) -> None:
-        """`probe` raises if the run takes nothing at all, and so no entry is to blame."""
-        if not (entries := [each for each in entries if self._refused[_label(each)] < _TRIES]):
+        """Send the entries through `send`, bisecting the batch if MLflow rejects it.
+
+        `check_writable` must raise if the run accepts nothing at all, so that no entry is blamed.
+        """
+        entries = [entry for entry in entries if self._rejections[_label(entry)] < _MAX_REJECTIONS]
+        if not entries:
             return
         try:
             send(entries)
         except Exception as error:
-            if not is_refusal(error) or status_of(error) == 401:
+            if not is_rejection(error) or _http_status(error) == 401:
                 raise
-            probe()
+            check_writable()
             if len(entries) > 1:
                 for half in (entries[: len(entries) // 2], entries[len(entries) // 2 :]):
-                    self.send(half, send, probe)
+                    self.send(half, send, check_writable)
                 return
-            if not self._refused[label := _label(entries[0])]:
+            if not self._rejections[label := _label(entries[0])]:
                 self._warn(f"MLflow refuses the {label}, and gets the rest. It says: {error}")
-            self._refused[label] += 1
+            self._rejections[label] += 1
 
 
 def _label(entry: Any) -> str:
+    """Return an entry's kind and key for a message, such as `metric 'loss'`."""
     return f"{type(entry).__name__.lstrip('_').removeprefix('Run').lower()} {entry.key!r}"

@@ -1,4 +1,4 @@
-"""Copies a run's files to MLflow."""
+"""Copies a run's files to MLflow, during the run or afterwards."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from raytrainer.errors import ConfigError
-from raytrainer.loggers.mlflow.client import MLflowClient, legal_key
-from raytrainer.loggers.mlflow.destination import MLflowDestination, from_record
-from raytrainer.loggers.mlflow.errors import is_refusal, telling_refusals
-from raytrainer.loggers.run_reader import MetricPoint, ReadCursor, unsent, unsent_media
+from raytrainer.loggers.mlflow.client import MLflowClient, sanitize_key
+from raytrainer.loggers.mlflow.destination import MLflowDestination, stored_destination
+from raytrainer.loggers.mlflow.errors import is_rejection, translating_rejections
+from raytrainer.loggers.run_reader import MetricPoint, ReadCursor, read_unsent_media, unsent
 from raytrainer.redaction import redact, redact_all
 from raytrainer.run import Run, read_about, read_live
 from raytrainer.storage import layout
@@ -21,7 +21,7 @@ from raytrainer.storage.files import Files
 from raytrainer.text import as_code, printable
 from raytrainer.tracking.dispatch import SyncingLogger
 
-STATUS = {
+_MLFLOW_STATUSES = {
     "running": "RUNNING",
     "completed": "FINISHED",
     "early_stopped": "FINISHED",
@@ -30,10 +30,15 @@ STATUS = {
     "failed": "FAILED",
 }
 _MEDIA_SECONDS = 5.0
-_DESCRIBING = ("settings", "params", "versions", "git_commit")  # A resume may change these.
+_DESCRIPTION_KEYS = ("settings", "params", "versions", "git_commit")  # A resume may change these.
 
 
 class MLflowLogger(SyncingLogger):
+    """Keeps one MLflow run up to date with a run's files, resuming at a stored cursor.
+
+    If the MLflow run is deleted, everything is sent again to a new one.
+    """
+
     name = "MLflow"
 
     def __init__(
@@ -43,122 +48,146 @@ class MLflowLogger(SyncingLogger):
         self._destination, self._files, self._warn = destination, files, warn
         self._client: MLflowClient | None = None
         self._cursor = ReadCursor()
-        self._owed: Sequence[MetricPoint] = ()  # Behind the cursor, but they may not have arrived.
-        self._status: str | None = None
-        self._about: dict[str, Any] = {}
+        # Points behind the cursor that may not have arrived. They are stored as "owed".
+        self._unconfirmed: Sequence[MetricPoint] = ()
+        self._sent_status: str | None = None
+        self._sent_about: dict[str, Any] = {}
         if destination.file:
             self.exit_seconds = 120.0  # A file has no outages, but its first use is slow.
 
     def prepare(self) -> None:
-        with telling_refusals():
+        with translating_rejections():
             self._client = self._client or MLflowClient(self._destination, self._warn)
 
     def catch_up(self, running: bool) -> None:
         assert self._client is not None
-        with telling_refusals():
+        with translating_rejections():
             try:
                 self._catch_up(self._client, running)
             except Exception as error:
-                if not (self.run_id and is_refusal(error)) or self._client.active_run(self.run_id):
+                was_rejected = self.run_id and is_rejection(error)
+                if not was_rejected or self._client.get_active_run(self.run_id):
                     raise
                 self.run_id = ""
                 self._catch_up(self._client, running)
 
     def _catch_up(self, client: MLflowClient, running: bool) -> None:
+        """Send the run's description, new metrics, status and media, in that order."""
         run = Run(self._files)
-        # Read before the points are, so that a run is never shown as ended with some missing.
+        # The status is read before the points, so that an ended run never lacks any.
         status = "running" if running else run.status
         about = read_about(self._files)
-        if not self.run_id or any(about.get(key) != self._about.get(key) for key in _DESCRIBING):
-            self._open(client, about)
-        if self._owed:
-            self._send(client, self._owed, self._cursor)
-        for lot in unsent(self._files, self._cursor, self._destination.every_steps):
-            if not lot.final:  # MLflow drops a repeat only if its time and value are the same.
-                self._note(lot.cursor, owed=lot.points)
-            self._send(client, lot.points, lot.cursor)
-        if status != self._status:
-            client.tag(self.run_id, {"raytrainer.status": status})
+        has_changed = any(about.get(key) != self._sent_about.get(key) for key in _DESCRIPTION_KEYS)
+        if not self.run_id or has_changed:
+            self._open_run(client, about)
+        if self._unconfirmed:
+            self._send(client, self._unconfirmed, self._cursor)
+        for batch in unsent(self._files, self._cursor, self._destination.every_steps):
+            # MLflow drops a repeated point only if its time and value are the same. So points
+            # that a rollback may change are stored first, and resent exactly as they were.
+            if not batch.final:
+                self._save_cursor(batch.cursor, unconfirmed=batch.points)
+            self._send(client, batch.points, batch.cursor)
+        if status != self._sent_status:
+            client.set_tags(self.run_id, {"raytrainer.status": status})
             if status == "running":
                 client.api.update_run(self.run_id, "RUNNING")
             else:
-                client.tag(self.run_id, {"mlflow.note.content": as_code(run.summary()[:4500])})
+                client.set_tags(self.run_id, {"mlflow.note.content": as_code(run.summary()[:4500])})
                 ended = int(max(about["updated"], read_live(run).heard) * 1000)
-                client.api.set_terminated(self.run_id, STATUS.get(status, "FAILED"), ended)
-            self._status = status
+                client.api.set_terminated(
+                    self.run_id, _MLFLOW_STATUSES.get(status, "FAILED"), ended
+                )
+            self._sent_status = status
         self._send_media(client, _MEDIA_SECONDS if running else math.inf)
 
     def _send_media(self, client: MLflowClient, seconds: float) -> None:
-        """Last and in turns, so that no metric waits for the artifacts' store."""
+        """Send new media for about `seconds`, so that metrics never wait long for uploads."""
         deadline = time.monotonic() + seconds
-        for item, cursor in unsent_media(self._files, self._cursor):
+        for item, cursor in read_unsent_media(self._files, self._cursor):
             if item is not None:
-                client.log_item(self.run_id, item)
-            self._note(cursor)
+                client.log_media(self.run_id, item)
+            self._save_cursor(cursor)
             if time.monotonic() > deadline:
                 return
 
-    def _open(self, client: MLflowClient, about: dict[str, Any]) -> None:
-        noted = self._files.read_json(layout.MLFLOW)
-        known, began, user = noted.get("run_id"), about["created"], about.get("user")
-        run = client.find_or_create(about["id"], self._files.name, known, began, user)
+    def _open_run(self, client: MLflowClient, about: dict[str, Any]) -> None:
+        """Find or create the MLflow run, log its params and tags, and load or reset the cursor."""
+        stored = self._files.read_json(layout.MLFLOW)
+        known_run_id, start_time, user = stored.get("run_id"), about["created"], about.get("user")
+        run = client.find_or_create(about["id"], self._files.name, known_run_id, start_time, user)
         tags = {f"version.{name}": version for name, version in about["versions"].items()}
         tags |= {
             "mlflow.source.git.commit": about["git_commit"],
             "raytrainer.path": str(self._files),
         }
         # An earlier release may have stored a secret.
-        client.describe(run, {**about["settings"], **_flat(redact_all(about["params"]))}, tags)
-        same = known == run.info.run_id
-        # Unless this mirror has opened it before, the known run may be another server's.
-        if known and not same and (self._about or client.run(known)):
-            self._warn(f"MLflow's run {known} was deleted, so all is sent to a new one")
-        self._about = about
+        client.log_params_and_tags(
+            run, {**about["settings"], **_flatten(redact_all(about["params"]))}, tags
+        )
+        is_same_run = known_run_id == run.info.run_id
+        # Unless this logger has opened it before, the known run may be another server's.
+        if known_run_id and not is_same_run and (self._sent_about or client.get_run(known_run_id)):
+            self._warn(f"MLflow's run {known_run_id} was deleted, so all is sent to a new one")
+        self._sent_about = about
         self._experiment_id, self.run_id = run.info.experiment_id, run.info.run_id
-        if same:
-            self._note(
-                ReadCursor(**noted["cursor"]),
-                [MetricPoint(*each) for each in noted.get("owed", ())],
+        if is_same_run:
+            self._save_cursor(
+                ReadCursor(**stored["cursor"]),
+                [MetricPoint(*point) for point in stored.get("owed", ())],
             )
         else:
-            self._status = None
-            self._note(ReadCursor())
+            self._sent_status = None
+            self._save_cursor(ReadCursor())
 
     def _send(
         self, client: MLflowClient, points: Sequence[MetricPoint], cursor: ReadCursor
     ) -> None:
+        """Send metric points, then store the cursor that follows them."""
         from mlflow.entities import Metric
 
-        metrics = [Metric(legal_key(p.name), p.value, int(p.time * 1000), p.step) for p in points]
+        metrics = [
+            Metric(sanitize_key(p.name), p.value, int(p.time * 1000), p.step) for p in points
+        ]
         client.log(self.run_id, "metrics", metrics)
-        self._note(cursor)
+        self._save_cursor(cursor)
 
-    def _note(self, cursor: ReadCursor, owed: Sequence[MetricPoint] = ()) -> None:
-        self._cursor, self._owed = cursor, owed
+    def _save_cursor(self, cursor: ReadCursor, unconfirmed: Sequence[MetricPoint] = ()) -> None:
+        """Store the MLflow ids, the cursor and any unconfirmed points in the run's folder."""
+        self._cursor, self._unconfirmed = cursor, unconfirmed
         ids = {"run_id": self.run_id, "experiment_id": self._experiment_id}
-        self._files.write_json(layout.MLFLOW, {**ids, "cursor": asdict(cursor), "owed": owed})
+        self._files.write_json(
+            layout.MLFLOW, {**ids, "cursor": asdict(cursor), "owed": unconfirmed}
+        )
 
 
-def _flat(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts into one, joining the keys with dots."""
     flat = {}
     for key, value in params.items():
         nested = isinstance(value, dict) and value
-        flat.update(_flat(value, f"{prefix}{key}.") if nested else {prefix + key: value})
+        flat.update(_flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value})
     return flat
 
 
 def warn_here(text: str) -> None:
+    """Log a redacted warning through Python's logging, for code that runs without a recorder."""
     logging.getLogger("raytrainer").warning(printable(redact(text)))
 
 
 def sync(run: Files, tracking_uri: str | None = None) -> str:
-    """Send what MLflow has missed of a stored run. Returns the id of its MLflow run."""
+    """Send what MLflow lacks of a stored run, and return the id of its MLflow run.
+
+    Raises `ConfigError` if that fails.
+    """
     storage = replace(run, root=run.root.rpartition("/")[0])
-    destination = from_record(layout.read_run(run).get("mlflow") or {}, tracking_uri, storage)
-    mirror = MLflowLogger(destination, run, warn_here)
+    destination = stored_destination(
+        layout.read_run(run).get("mlflow") or {}, tracking_uri, storage
+    )
+    logger = MLflowLogger(destination, run, warn_here)
     try:
-        mirror.prepare()
-        mirror.catch_up(running=False)
+        logger.prepare()
+        logger.catch_up(running=False)
     except Exception as error:
         raise ConfigError(f"Cannot send {run} to MLflow: {error}") from None
-    return mirror.run_id
+    return logger.run_id
