@@ -46,8 +46,9 @@ def test_a_run_that_was_split_over_two_workers_ends_as_in_its_release(trainer, t
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Tune's pickles hold 3.11's bytecode")
-def test_a_stored_sweep_resumes(cluster, tmp_path):
-    shutil.copytree(RUNS / "sweep-1", tmp_path / "sweep")
+@pytest.mark.parametrize("name", ["sweep-1", "sweep-2"])
+def test_a_stored_sweep_resumes(cluster, tmp_path, name):
+    shutil.copytree(RUNS / name, tmp_path / "sweep")
     before = sorted(rt.open_run(path).status for path in tmp_path.glob("sweep/trial-*/"))
     assert before == ["completed", "interrupted"]
     notes = helpers.Notes(tmp_path / "notes")
