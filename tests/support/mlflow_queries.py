@@ -13,7 +13,8 @@ def logger(server, **options):
 
 def only_run(settings):
     client = mlflow.MlflowClient(settings.tracking_uri)
-    (run,) = client.search_runs([client.get_experiment_by_name(settings.experiment).experiment_id])
+    experiment = client.get_experiment_by_name(settings.experiment or "raytrainer")
+    (run,) = client.search_runs([experiment.experiment_id])
     return run
 
 
