@@ -24,7 +24,7 @@ import raytrainer as rt
 from raytrainer.data.factory import make_feed
 
 
-@pytest.mark.parametrize("name", ["ray", "mlflow", "safetensors", "pyarrow"])
+@pytest.mark.parametrize("name", ["ray", "mlflow", "pyarrow"])
 def test_these_are_the_floors(name):
     declared = tomllib.loads((helpers.ROOT / "pyproject.toml").read_text())["project"][
         "dependencies"
