@@ -235,7 +235,7 @@ def test_what_has_no_row_for_each_sample_is_refused(trainer, given, words):
 
 def test_memory_follows_the_piece(monkeypatch):
     monkeypatch.syspath_prepend(helpers.ROOT / "benchmarks")
-    measure = runpy.run_path(str(helpers.ROOT / "benchmarks/encoding.py"))["measure"]
+    measure = runpy.run_path(str(helpers.ROOT / "benchmarks/grad_cache.py"))["measure"]
     (whole, _), (pieces, _), gap = measure(1024, 32, length=2)
     assert 0 < pieces < whole / 4
     assert gap < 1e-5
