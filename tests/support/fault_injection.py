@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 import helpers
 import torch
+from thread_processes import current_process
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -50,7 +51,7 @@ class Stateful(rt.Callback):
 class Strike(rt.Callback):
     """Calls `blow()` once, at a point: a hook, or the first call of `module:Class.method` after it.
 
-    Only the victim is patched, so there is nothing to put back if it dies.
+    Only the victim is patched, also where the workers are threads.
     """
 
     def __init__(self, marker, blow, hook, *, then=None, step=BEST, rank=None):
@@ -67,14 +68,17 @@ class Strike(rt.Callback):
             self.blow()
         else:
             owner, _, method = self.then.rpartition(".")
-            setattr(resolve_name(owner), method, lambda *_, **__: self.blow())
+            patch = process.patch if (process := current_process()) else setattr
+            patch(resolve_name(owner), method, lambda *_, **__: self.blow())
 
 
 def kill():
+    """End the calling worker at once. On a thread, only its simulated process ends."""
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def preempt():
+    """Tell the calling worker that its machine is going away."""
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -1,0 +1,184 @@
+"""The group and the back end on threads behave as those on processes do."""
+
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import fault_injection
+import helpers
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from fault_injection import Strike
+from thread_group import run_ranks
+from thread_processes import SimulationError, unlocked_cached_properties
+from torch.utils.data import DataLoader
+
+import raytrainer as rt
+from raytrainer.checkpoint.store import CheckpointStore
+from raytrainer.distributed.process_group import GroupBrokenError
+from raytrainer.distributed.rendezvous import Rendezvous
+from raytrainer.distributed.torch_process_group import TorchProcessGroup
+from raytrainer.tracking.timers import ActivityTimer
+
+CPU = torch.device("cpu")
+both_transports = pytest.mark.parametrize("shared_memory", [True, False])
+
+
+def run_on_gloo(size, function, shared_memory):
+    """Call `function(group)` on real groups, which run at the same time and talk over sockets."""
+    store, finished = dist.HashStore(), threading.Barrier(size, timeout=60)
+
+    def main(rank):
+        options = {"address": "127.0.0.1", "timeout": timedelta(seconds=60)}
+        rendezvous = Rendezvous(rank=rank, size=size, store=lambda: store, **options)
+        group = TorchProcessGroup(rendezvous, CPU, ActivityTimer(), shared_memory)
+        group.connect()
+        result = function(group)
+        finished.wait()
+        group.close()
+        return result
+
+    with unlocked_cached_properties(), ThreadPoolExecutor(size) as threads:
+        return list(threads.map(main, range(size)))
+
+
+def every_collective(group):
+    """Return the result of each. The numbers are whole, so a sum's order does not matter."""
+    rank, size = group.rank, group.size
+
+    def numbers(count):
+        return torch.arange(float(count)) * (rank + 1) + rank
+
+    summed, sent, gathered = numbers(5), numbers(6).view(2, 3).T, numbers(2 * size)
+    buffer = group.buffer(7, torch.float32, CPU).copy_(numbers(7))
+    first, second, scattered = numbers(3), numbers(4).long(), torch.empty(3)
+    owned = {owner: [numbers(2), numbers(3)] for owner in range(size)}
+    group.all_reduce(buffer)
+    wait = group.start_all_reduce(summed)
+    group.broadcast(sent, size - 1)
+    wait()
+    group.all_reduce_coalesced([first, second])
+    group.all_gather(gathered)
+    group.reduce_scatter(scattered, numbers(3 * size))
+    group.broadcast_from_owners(owned)
+    state = group.broadcast_state({"weight": numbers(3)}, 1)
+    tensors = [summed, sent, buffer, first, second, gathered, scattered, state["weight"]]
+    return [
+        group.transport,
+        [tensor.tolist() for tensor in tensors],
+        {owner: [tensor.tolist() for tensor in own] for owner, own in owned.items()},
+        group.all_gather_object("x" * 1000 * rank),
+        group.all_gather_object_fast({"rank": rank}),
+        group.broadcast_object(rank, 1),
+        [part.all_gather_object(rank) for part in group.split_into_grid(2 - size % 2)],
+    ]
+
+
+@both_transports
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_each_collective_gives_what_gloo_gives(size, shared_memory):
+    results = run_ranks(size, every_collective, shared_memory=shared_memory)
+    assert results == run_on_gloo(size, every_collective, shared_memory)
+
+
+@both_transports
+def test_an_abort_frees_a_rank_that_waits_as_it_does_on_gloo(shared_memory):
+    def abandoned(group):
+        buffer = group.buffer(4, torch.float32, CPU)
+        if group.rank == 1:
+            time.sleep(0.05)
+            return None
+        threading.Timer(0.01, group.abort).start()
+        with pytest.raises(GroupBrokenError) as caught:
+            group.all_reduce(buffer)
+        return str(caught.value)
+
+    results = run_ranks(2, abandoned, shared_memory=shared_memory)
+    assert results == run_on_gloo(2, abandoned, shared_memory) == ["The group was aborted", None]
+
+
+@both_transports
+def test_mismatched_collectives_are_named(shared_memory):
+    with pytest.raises(SimulationError, match=r"Mismatched collectives: .*\(2 x torch.float32"):
+        run_ranks(2, lambda g: g.all_reduce(torch.ones(g.rank + 1)), shared_memory=shared_memory)
+
+
+def test_a_deadlock_shows_where_each_rank_waits():
+    with pytest.raises(SimulationError, match=r"(?s)Deadlock.*rank 1:.*all_gather_object"):
+        run_ranks(2, lambda group: group.rank and group.all_gather_object(None))
+
+
+def test_each_rank_has_global_generators_of_its_own():
+    def draws(seed, between=lambda: None):
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        between()
+        return torch.rand(()).item(), random.random(), np.random.rand()  # noqa: NPY002
+
+    results = run_ranks(3, lambda group: draws(group.rank, lambda: group.all_gather_object(None)))
+    assert results == [draws(seed) for seed in range(3)]
+
+
+@pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "zero1"), (3, "ddp")])
+def test_a_deterministic_run_has_the_bits_of_one_process(trainer, workers, strategy):
+    def fit(**settings):
+        learner = helpers.learner(
+            model=helpers.noisy_model, optimizer=helpers.adamw, micro_batch_size=2
+        )
+        data = DataLoader(helpers.Noisy(22), 8, shuffle=True)
+        return trainer(epochs=2, deterministic=True, **settings).fit(learner, data, data)
+
+    result, alone = fit(workers=workers, strategy=strategy), fit()
+    helpers.assert_same_bits(result.model, alone.model)
+    assert result.history == alone.history
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
+@pytest.mark.parametrize("then", [None, "raytrainer.checkpoint.store:CheckpointStore.write"])
+def test_a_killed_rank_is_replaced_and_leaves_this_process_as_it_was(
+    trainer, tmp_path, strategy, then
+):
+    def process_state():
+        patched = CheckpointStore.write, os.kill, time.sleep, sys.stdout
+        return patched, torch.get_rng_state().tolist(), torch.get_num_threads()
+
+    events, settings = helpers.Events(), {"workers": 2, "strategy": strategy}
+    strike = Strike(tmp_path / "struck", fault_injection.kill, "on_epoch_end", then=then, rank=0)
+    before = process_state()
+    result = fault_injection.fit(trainer, strike, progress=events, **settings)
+    assert process_state() == before
+    (change,) = events.of(rt.WorkersChanged)
+    assert (change.workers, change.reason.startswith("Worker 0 died")) == (2, True)
+    fault_injection.assert_same_end(result, fault_injection.fit(trainer, **settings))
+
+
+def test_an_elastic_run_shrinks_and_grows_back(trainer, tmp_path):
+    from ray.train import ScalingConfig
+
+    events, workers = helpers.Events(), ScalingConfig(num_workers=(1, 2))
+    strike = Strike(tmp_path / "struck", fault_injection.kill, "on_step_end", step=2, rank=1)
+    fault_injection.fit(trainer, strike, workers=workers, progress=events)
+    assert [change.workers for change in events.of(rt.WorkersChanged)] == [1, 2]
+
+
+def test_a_rank_may_wait_for_another(trainer, tmp_path):
+    waits = helpers.At(1, lambda _: helpers.wait_until((tmp_path / "there").exists), rank=0)
+    comes = helpers.At(1, lambda _: time.sleep(0.01) or (tmp_path / "there").touch(), rank=1)
+    result = trainer(workers=2, callbacks=[waits, comes]).fit(helpers.learner(), helpers.loader())
+    assert result.status == "completed"
+
+
+def test_what_needs_real_processes_is_refused(trainer):
+    resize = helpers.At(1, lambda _: os.kill(os.getpid(), signal.SIGWINCH))
+    with pytest.raises(SimulationError, match="SIGWINCH needs real processes"):
+        trainer(workers=2, callbacks=[resize]).fit(helpers.learner(), helpers.loader())
+    with pytest.raises(SimulationError, match="default group needs real processes"):
+        trainer(workers=2).fit(helpers.learner(lockstep=True), helpers.loader(16))
