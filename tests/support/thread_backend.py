@@ -69,9 +69,14 @@ class ThreadBackend:
         load = _job_loader(job)
         setup = ProcessSetup.of_driver(self._settings.threads or 1, job.plan.deterministic, _CPU)
         self._driver = driver = ThreadDriverClient(session)
-        # torch's settings are not swapped. With the driver's equal to the workers', it does not
-        # matter in which order the workers apply and undo theirs.
-        with setup.applied(_CPU, lambda error: None), _without_ray(), simulation() as scheduler:
+        with contextlib.ExitStack() as stack:
+            # torch's settings and the log level are not swapped. With the driver's equal to the
+            # workers', it does not matter in which order the workers apply and undo theirs.
+            stack.enter_context(setup.applied(_CPU, lambda error: None))
+            stack.callback(logging.root.setLevel, logging.root.level)
+            logging.root.setLevel(min(logging.root.level, logging.INFO))
+            stack.enter_context(_without_ray())
+            scheduler = stack.enter_context(simulation())
             pool = ThreadActorPool(scheduler, driver, most)
             workers = ThreadWorkerGroup(pool, most, load, setup)
             recovery = self._settings.recovery
@@ -218,7 +223,7 @@ class ThreadWorker:
     @contextlib.contextmanager
     def _capturing_output(self):
         sink = self._worker.outbox.log
-        with capturing_prints(sink), copying_logs(sink, self._pool.log_level):
+        with capturing_prints(sink), copying_logs(sink):
             yield
 
 
@@ -245,7 +250,6 @@ class ThreadActor:
     def __init__(self, worker_id, pool):
         self.is_awaited = False
         self._id, self._pool, self._calls = worker_id, pool, deque()
-        self._born_in = pool.driver.orders.generation
         self.process = pool.scheduler.spawn(f"worker {worker_id}", self._serve)
 
     def __getattr__(self, method):
@@ -257,7 +261,7 @@ class ThreadActor:
 
     def _serve(self):
         process, driver = self.process, self._pool.driver
-        process.wait(lambda: self.is_awaited or driver.orders.generation > self._born_in)
+        process.wait(lambda: self.is_awaited or not driver.orders.aborted)
         worker = ThreadWorker(self._id, self._pool)
         try:
             while process.wait(lambda: bool(self._calls)):
@@ -287,7 +291,6 @@ class ThreadActorPool(ActorPool):
     def __init__(self, scheduler, driver, count):
         self.scheduler, self.driver = scheduler, driver
         self.worlds = {}  # By the number of their generation.
-        self.log_level = min(logging.root.getEffectiveLevel(), logging.INFO)
         self.generations = itertools.count(1)
         self.node, self.rooms, self.store_address = _NODE, _FixedPlacement(), ("", 0)
         self.slots = [_PlacedSlot(None, bundle) for bundle in range(count)]
@@ -319,7 +322,9 @@ class ThreadWorkerGroup(WorkerGroup):
         for member, call in zip(members, calls, strict=True):
             if call.has_ended:
                 member.call = None
-                results[member] = call.result if call.is_done else RayError("its process was killed")
+                results[member] = (
+                    call.result if call.is_done else RayError("its process was killed")
+                )
         return results
 
     def _run_workers(self, calls, seconds):
@@ -356,10 +361,10 @@ def _without_ray():
 
     no_trace = SimpleNamespace(hear=lambda seconds: "")
     with (
-        mock.patch.object(nodes, "alive", lambda: {_NODE: {"CPU": 1.0}}),
+        mock.patch.object(nodes, "alive", return_value={_NODE: {"CPU": 1.0}}),
         mock.patch.object(nodes, "draining", set),
-        mock.patch.object(controller, "CrashTrace", lambda worker, node: no_trace),
-        mock.patch.object(controller, "_free", lambda spec: ""),
+        mock.patch.object(controller, "CrashTrace", return_value=no_trace),
+        mock.patch.object(controller, "_free", return_value=""),
         mock.patch.object(PeerServer, "__init__", start_mortal_server),
     ):
         yield

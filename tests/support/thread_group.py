@@ -66,7 +66,9 @@ def _checked(name):
     """Return the method `name` of the real group, with a check that all ranks call it alike."""
 
     def method(self, *arguments):
-        forms = [_form(each) for each in arguments if torch.is_tensor(each)] * ("object" not in name)
+        forms = [_form(each) for each in arguments if torch.is_tensor(each)] * (
+            "object" not in name
+        )
         self.raise_if_aborted()
         self._world.arrive("calls", self.rank, self.size, f"{name}({', '.join(forms)})")
         return getattr(TorchProcessGroup, name)(self, *arguments)
@@ -116,7 +118,7 @@ class _ThreadRendezvous(Rendezvous):
 
 
 class _ThreadGloo:
-    """The part of `ProcessGroupGloo` that the group uses. The last rank to arrive moves the data."""
+    """Stands in for `ProcessGroupGloo`. The last rank to arrive moves the data."""
 
     def __init__(self, world, channel, rank, size, check):
         self._world, self._channel, self._check = world, channel, check

@@ -3,7 +3,7 @@
 A simulated process runs until it waits, and the next that can go on then takes its turn. At each
 switch, the state that a real process has to itself is swapped: the global random generators, the
 standard streams, the log handlers and raytrainer's module-level variables. So a run is repeatable,
-and a deadlock can be told from slowness. Threads that a process starts run freely, and belong to it.
+and a deadlock can be told from slowness. The threads that a process starts run freely.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ import torch
 from torch import nn
 
 import raytrainer.runtime.worker  # noqa: F401 - its modules' variables are swapped.
-from raytrainer.utils.process_lock import TORCH, ProcessLock
+from raytrainer.utils.process_lock import TORCH
 
 _IDLE_SECONDS = 0.001  # Between two looks at the conditions while no process can run.
 _TURN_SECONDS = 120.0  # A process that keeps its turn for this long is taken to hang.
@@ -329,7 +329,7 @@ def _variables():
     sync_forward = nn.SyncBatchNorm.forward
     return [
         *ours,
-        (TORCH, "__dict__", lambda: vars(ProcessLock())),
+        *((TORCH, name, type(value)) for name, value in vars(TORCH).items()),
         (sys, "stdout", lambda: sys.stdout),
         (sys, "stderr", lambda: sys.stderr),
         (warnings, "showwarning", lambda: warnings.showwarning),
@@ -346,7 +346,6 @@ def _new_state():
     seed = generator.seed()
     return (
         [new() for _, _, new in _variables()],
-        logging.WARNING,
         generator.get_state(),
         random.Random(seed).getstate(),
         np.random.RandomState(seed % 2**32).get_state(),
@@ -356,7 +355,6 @@ def _new_state():
 def _save_state():
     return (
         [getattr(owner, name) for owner, name, _ in _variables()],
-        logging.root.level,
         torch.default_generator.get_state(),
         random.getstate(),
         np.random.get_state(),  # noqa: NPY002
@@ -364,12 +362,10 @@ def _save_state():
 
 
 def _load_state(state):
-    values, log_level, torch_state, python_state, numpy_state = state
+    values, torch_state, python_state, numpy_state = state
     for (owner, name, _), value in zip(_variables(), values, strict=True):
         if getattr(owner, name) is not value:
             setattr(owner, name, value)
-    if logging.root.level != log_level:
-        logging.root.setLevel(log_level)
     torch.default_generator.set_state(torch_state)
     random.setstate(python_state)
     np.random.set_state(numpy_state)  # noqa: NPY002
