@@ -61,6 +61,7 @@ class SimulatedProcess:
         self.condition, self.deadline = lambda: True, math.inf
         self.turn = threading.Lock()  # Released to let it run.
         self.turn.acquire()
+        self.awaits_turn = False
 
     @property
     def can_run(self):
@@ -150,7 +151,7 @@ class Scheduler:
         with self.undo:
             for process in self._processes[1:]:
                 process.kill()
-            if self._running is not self.driver:  # The driver's wait has ended with an error.
+            if self.driver.awaits_turn:  # An error, such as a timeout, has ended its wait.
                 self.driver.condition = lambda: True
                 if not self.driver.turn.acquire(timeout=_END_SECONDS):
                     self._is_abandoned = True
@@ -203,8 +204,10 @@ class Scheduler:
             return
         process.condition, process.deadline = condition, time.monotonic() + seconds
         if (successor := self._next_after(process)) is not process:
+            process.awaits_turn = True
             self._hand_over(process, successor)
             self._await_turn(process)
+            process.awaits_turn = False
 
     def _await_turn(self, process):
         while not process.turn.acquire(timeout=_TURN_SECONDS if process is self.driver else -1):
