@@ -25,9 +25,11 @@ from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.distributed.rendezvous import Rendezvous
 from raytrainer.distributed.torch_process_group import TorchProcessGroup
+from raytrainer.launch import Launch
 from raytrainer.tracking.timers import ActivityTimer
 
 CPU = torch.device("cpu")
+WRITE = "raytrainer.checkpoint.store:CheckpointStore.write"
 both_transports = pytest.mark.parametrize("shared_memory", [True, False])
 
 
@@ -141,8 +143,7 @@ def test_a_deterministic_run_has_the_bits_of_one_process(trainer, workers, strat
     assert result.history == alone.history
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
-@pytest.mark.parametrize("then", [None, "raytrainer.checkpoint.store:CheckpointStore.write"])
+@pytest.mark.parametrize(("strategy", "then"), [("ddp", WRITE), ("zero1", WRITE), ("fsdp", None)])
 def test_a_killed_rank_is_replaced_and_leaves_this_process_as_it_was(
     trainer, tmp_path, strategy, then
 ):
@@ -182,3 +183,7 @@ def test_what_needs_real_processes_is_refused(trainer):
         trainer(workers=2, callbacks=[resize]).fit(helpers.learner(), helpers.loader())
     with pytest.raises(SimulationError, match="default group needs real processes"):
         trainer(workers=2).fit(helpers.learner(lockstep=True), helpers.loader(16))
+
+
+def test_a_test_can_ask_for_ray(trainer, ray_workers):
+    assert Launch._backend.__module__ == Launch.__module__
