@@ -1,37 +1,94 @@
-"""One Ray, one set of warm workers and one of each server, shared by all tests."""
+"""Isolates the tests, and shares one Ray, one set of warm workers and one of each server.
 
+Ray's worker processes are forked from a process that has the libraries imported: see
+support/fork_server.py, and the fixtures `cold_start` and `forked_scripts`.
+"""
+
+import contextlib
+import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
+import fork_server
 import pytest
+
+TESTS = Path(__file__).parent
+_FORK_SERVER = pytest.StashKey[str]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start no process from the fork server")
 
 
 def pytest_configure(config):
-    """Nothing of the developer's own Ray, MLflow or cloud account may be found or touched."""
+    cleanup = contextlib.ExitStack()
+    config.add_cleanup(cleanup.close)
     home = tempfile.mkdtemp(prefix="rt-")  # Short, since Ray's sockets lie under it.
-    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+    _isolate(home)
+    # Without bytecode files, each of hundreds of processes would compile the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    if not config.getoption("cold") and cleanup.enter_context(
+        fork_server.running(home, os.environ)
+    ):
+        config.stash[_FORK_SERVER] = os.environ["FORK_SERVER"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the libraries that the test files import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under pytest-xdist, give all tests that use Ray to one process, and keep files together."""
+    if not hasattr(config, "workerinput"):
+        return
+    for item in items:
+        uses_ray = item.path.is_relative_to(TESTS / "integration") or "cluster" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else item.path.stem))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Show why the fork server has declined processes, since each of them costs seconds."""
+    if address := config.stash.get(_FORK_SERVER, None):
+        lines = Path(address).with_suffix(".log").read_text().splitlines()
+        for line in dict.fromkeys(lines):
+            terminalreporter.write_line(f"fork server: {line}")
+
+
+def _isolate(home):
+    """Keep the tests from finding the developer's own Ray, MLflow or cloud account."""
     # With this file Ray does not ask cloud metadata addresses where it runs.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     for name in list(os.environ):
-        if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_")):
+        if name.startswith(("RAY_", "MLFLOW_", "AWS_", "RAYTRAINER_", "FORK_SERVER")):
             del os.environ[name]
     # Under nohup or `&` these are ignored, which children inherit. A handler they do not.
     for number in (signal.SIGHUP, signal.SIGINT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    tests = Path(__file__).parent
-    simulator = [tests / "fakecuda"] if "FAKECUDA" in os.environ else []
+    simulator = [TESTS / "fakecuda"] if "FAKECUDA" in os.environ else []
     os.environ.update(
         HOME=home,
         RAY_TMPDIR=home,
-        PYTHONPATH=os.pathsep.join(map(str, [tests.parent, tests / "support", *simulator])),
+        PYTHONPATH=os.pathsep.join(map(str, [TESTS.parent, TESTS / "support", *simulator])),
         OMP_NUM_THREADS="1",
         RAY_DATA_PARQUET_FOOTER_NUM_ACTORS="1",  # Else each read starts eight processes.
+        TORCHINDUCTOR_COMPILE_THREADS="1",  # Else compiling starts a pool that imports torch.
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name: listen on loopback only.
@@ -42,21 +99,43 @@ def pytest_configure(config):
     )
 
 
+@pytest.fixture
+def cold_start(monkeypatch):
+    """Starts the workers of any Ray that the test itself starts as a user's do, without forking.
+
+    It is for tests of process trees, imports or memory. The shared Ray is not affected.
+    """
+    monkeypatch.delenv("FORK_SERVER", raising=False)
+
+
+@pytest.fixture
+def forked_scripts(monkeypatch):
+    """Forks each `python script.py` that the test starts, which saves the script its imports.
+
+    The process that the test holds is then a stand-in, with the script's output and exit code. It
+    passes on signals except SIGSTOP, but has neither the script's pid nor its children.
+    """
+    monkeypatch.setenv("FORK_SCRIPTS", "1")
+
+
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(pytestconfig):
     """A private Ray with 8 logical CPUs, to which this process is connected."""
     import ray
 
     from raytrainer.runtime.ray.connection import RayConnection
 
-    with RayConnection(8) as runtime:
-        runtime.connect()
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            if address := pytestconfig.stash.get(_FORK_SERVER, None):
+                patch.setenv("FORK_SERVER", address)  # The first test may have `cold_start`.
+            stack.enter_context(RayConnection(8)).connect()
         yield SimpleNamespace(address=ray.get_runtime_context().gcs_address)
 
 
 @pytest.fixture(scope="session")
 def keeper(cluster):
-    """Of a `keep_workers` block around all tests. Only those that ask for the `pool` see it."""
+    """The state of a `keep_workers` block around all tests. Only those with `pool` are in it."""
     import raytrainer as rt
     from raytrainer.runtime.ray import worker_reuse
 
@@ -67,7 +146,7 @@ def keeper(cluster):
 
 @pytest.fixture
 def warm_workers(keeper):
-    """Four, so that no test waits for more to start. They hold half of the cluster."""
+    """A pool of four workers, so that no test waits for more. It holds half of the cluster."""
     import helpers
 
     return helpers.kept_pool(keeper, 4, "cpu")
@@ -75,6 +154,7 @@ def warm_workers(keeper):
 
 @pytest.fixture
 def pool(warm_workers, keeper):
+    """The warm workers, which every call in the test then runs on."""
     from raytrainer.runtime.ray import worker_reuse
 
     worker_reuse.current = keeper

@@ -15,7 +15,7 @@ WORKERS = 4
 @pytest.fixture(scope="session", autouse=True)
 def _gpus():
     if not torch.cuda.is_available():
-        pytest.fail("torch finds no GPU. `make test-gpu` brings simulated ones.", pytrace=False)
+        pytest.fail("torch finds no GPU. `make test-system` simulates some.", pytrace=False)
     with pytest.MonkeyPatch.context() as patch:
         if torch.cuda.device_count() < WORKERS and not gpus.SIMULATED:
             patch.setenv("PYTHONPATH", str(Path(__file__).with_name("apart")), prepend=os.pathsep)
