@@ -1,19 +1,22 @@
+# ARGS goes to pytest or to the benchmark, as in `make test ARGS="-k resume"`.
+# SUITE picks folders of tests/system, as in `make test-system SUITE=faults`.
+.PHONY: install demo lint test test-system chaos bench
+
 PYTHON ?= python3
 BIN := .venv/bin
+SUITES := $(or $(SUITE),$(sort $(patsubst tests/system/%/,%,$(dir $(wildcard tests/system/*/test_*.py)))))
 # Simulated GPUs, unless torch finds real ones.
-GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("tests/fakecuda/run 4")')
+WITH_GPUS = $$($(BIN)/python -c 'import torch; torch.cuda.is_available() or print("tests/fakecuda/run 4")')
 PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+unexport PYTHONDONTWRITEBYTECODE # Else each process compiles the package again.
 
-.PHONY: install demo lint test test-launch test-faults test-gpu libraries test-libraries test-cluster
-.PHONY: test-displays test-explaining test-manual test-recipes test-sharding test-services
-.PHONY: oldest test-oldest chaos chaos-gpu bench
+# What a suite needs besides .venv, and what runs it instead of .venv's Python.
+NEEDS_libraries := .venv/libraries .venv/resnet18/model.safetensors
+NEEDS_oldest := .venv/oldest/installed
+PYTHON_gpu = $(WITH_GPUS) $(BIN)/python
+PYTHON_oldest := .venv/oldest/bin/python
 
-install: .venv/installed
-
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	touch $@
+install: .venv/installed $(foreach suite,$(SUITE),$(NEEDS_$(suite)))
 
 demo: install
 	$(BIN)/python examples/digits.py --workers 2
@@ -24,50 +27,31 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# tests/unit and tests/integration, in two processes of which one starts Ray. ARGS=-n0 uses one.
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-test-launch: install
-	$(BIN)/python -m pytest tests/cluster tests/driver tests/tuning $(ARGS)
+# Each suite has a pytest of its own, since each sets Ray up differently.
+# Among several suites, one in which ARGS picks no test (status 5) has not failed.
+test-system: install $(foreach suite,$(SUITES),$(NEEDS_$(suite)))
+	@failed=; $(foreach suite,$(SUITES), \
+	    $(or $(PYTHON_$(suite)),$(BIN)/python) -m pytest tests/system/$(suite) $(ARGS) \
+	    $(if $(word 2,$(SUITES)),|| [ $$? = 5 ]) || failed="$$failed $(suite)";) \
+	[ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }
 
-test-faults: install
-	$(BIN)/python -m pytest tests/faults $(ARGS)
+# `make chaos ARGS=--gpus` trains on four GPUs.
+chaos: install
+	$(if $(filter --gpus,$(ARGS)),$(PYTHON_gpu),$(BIN)/python) benchmarks/chaos.py \
+	    $(if $(filter --gpus,$(ARGS)),--faults 50 --per-run 13 --stall-seconds 8) $(ARGS)
 
-test-displays: install
-	$(BIN)/python -m pytest tests/ui $(ARGS)
+bench: install
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
+	$(BIN)/python benchmarks/steps.py --chart build/steps.svg $(ARGS)
 
-test-manual: install
-	$(BIN)/python -m pytest tests/manual $(ARGS)
-
-test-recipes: install
-	$(BIN)/python -m pytest tests/recipes $(ARGS)
-
-test-explaining: install
-	$(BIN)/python -m pytest tests/explaining $(ARGS)
-
-test-sharding: install
-	$(BIN)/python -m pytest tests/sharding $(ARGS)
-
-test-services: install
-	$(BIN)/python -m pytest tests/storage tests/loggers $(ARGS)
-	$(BIN)/python -m pytest tests/nodes $(ARGS)
-
-oldest: .venv/oldest/installed
-
-# It borrows from .venv whatever need not be older, torch above all.
-.venv/oldest/installed: .venv/installed tests/oldest/requirements.txt
-	$(PYTHON) -m venv --clear .venv/oldest
-	echo "import site; site.addsitedir('$$($(BIN)/$(PACKAGES))')" > "$$(.venv/oldest/bin/$(PACKAGES))/rest.pth"
-	.venv/oldest/bin/pip install --quiet --no-warn-conflicts -r tests/oldest/requirements.txt
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
-
-test-oldest: oldest
-	.venv/oldest/bin/python -m pytest tests/oldest $(ARGS)
-
-test-gpu: install
-	$(GPUS) $(BIN)/python -m pytest tests/test_gpu.py tests/gpu $(ARGS)
-
-libraries: .venv/libraries .venv/resnet18/model.safetensors
 
 # timm would bring torchvision, which the parts that are tested do without.
 .venv/libraries: .venv/installed
@@ -80,18 +64,9 @@ libraries: .venv/libraries .venv/resnet18/model.safetensors
 	$(BIN)/python -c 'from huggingface_hub import hf_hub_download as download; \
 	    download("timm/resnet18.a1_in1k", "$(@F)", local_dir="$(@D)")'
 
-test-libraries: libraries
-	$(BIN)/python -m pytest tests/libraries $(ARGS)
-
-test-cluster: install
-	$(BIN)/python -m pytest tests/hosts $(ARGS)
-
-chaos: install
-	$(BIN)/python benchmarks/chaos.py $(ARGS)
-
-chaos-gpu: install
-	$(GPUS) $(BIN)/python benchmarks/chaos.py --gpus --faults 50 --per-run 13 --stall-seconds 8 $(ARGS)
-
-bench: install
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
-	$(BIN)/python benchmarks/steps.py --chart build/steps.svg $(ARGS)
+# This environment borrows from .venv whatever need not be older, torch above all.
+.venv/oldest/installed: .venv/installed tests/system/oldest/requirements.txt
+	$(PYTHON) -m venv --clear .venv/oldest
+	echo "import site; site.addsitedir('$$($(BIN)/$(PACKAGES))')" > "$$(.venv/oldest/bin/$(PACKAGES))/rest.pth"
+	.venv/oldest/bin/pip install --quiet --no-warn-conflicts -r tests/system/oldest/requirements.txt
+	touch $@
