@@ -44,7 +44,7 @@ _LIBRARIES = [
 # Python or native code reads these at the start, which `_preload` cannot see.
 _READ_NATIVELY = ("LD_", "MALLOC_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTHON", "FAKECUDA")
 # A difference in these changes nothing in a forked process.
-_HARMLESS = {"PYTHONPATH", "PYTHONUNBUFFERED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"}
+_HARMLESS = {"PATH", "PYTHONPATH", "PYTHONUNBUFFERED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"}
 
 
 @contextlib.contextmanager
@@ -148,7 +148,7 @@ class _Server:
         lookup, paths = type(os.environ).__getitem__, list(sys.path)
 
         def recording_lookup(environment, name):
-            self._read_variables.add(name)
+            self._read_variables.add(os.fsdecode(name))
             return lookup(environment, name)
 
         gc.disable()
