@@ -20,6 +20,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import itertools
 import marshal
 import os
 import pkgutil
@@ -41,6 +42,7 @@ _LIBRARIES = [
     "ray.train.torch",
     "ray.tune",
 ]
+_NOT_IN_WORKERS = ("raytrainer.__main__", "raytrainer.cli")
 # Python or native code reads these at the start, which `_preload` cannot see.
 _READ_NATIVELY = ("LD_", "MALLOC_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTHON", "FAKECUDA")
 # A difference in these changes nothing in a forked process.
@@ -155,11 +157,11 @@ class _Server:
         with mock.patch.object(type(os.environ), "__getitem__", recording_lookup):
             import raytrainer
 
-            for name in _LIBRARIES:
-                importlib.import_module(name)
-            for module in pkgutil.walk_packages(raytrainer.__path__, "raytrainer."):
-                if not module.name.startswith(("raytrainer.__main__", "raytrainer.cli")):
-                    importlib.import_module(module.name)
+            package = (m.name for m in pkgutil.walk_packages(raytrainer.__path__, "raytrainer."))
+            for name in itertools.chain(_LIBRARIES, package):
+                if name not in _NOT_IN_WORKERS:
+                    with contextlib.suppress(ImportError):  # Whoever needs it will get the error.
+                        importlib.import_module(name)
         _hide_from_collector()
         gc.enable()
         self.added_variables = dict(os.environ.items() - self._environment.items())
