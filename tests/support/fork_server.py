@@ -19,7 +19,7 @@ server's log gives each such reason.
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.metadata
 import itertools
 import marshal
 import os
@@ -46,7 +46,13 @@ _NOT_IN_WORKERS = ("raytrainer.__main__", "raytrainer.cli")
 # Python or native code reads these at the start, which `_preload` cannot see.
 _READ_NATIVELY = ("LD_", "MALLOC_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTHON", "FAKECUDA")
 # A difference in these changes nothing in a forked process.
-_HARMLESS = {"PATH", "PYTHONPATH", "PYTHONUNBUFFERED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"}
+_HARMLESS = {
+    "PATH",
+    "PYTHONPATH",
+    "PYTHONBREAKPOINT",
+    "PYTHONUNBUFFERED",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+}
 
 
 @contextlib.contextmanager
@@ -54,10 +60,9 @@ def running(folder, environment):
     """Run a server, and add to `environment` the variables that lead to it.
 
     The socket and `fork_server.log` go into `folder`. The server imports nothing until the first
-    process asks for it. Yields its pid, or None where forking is unsafe: off Linux, and on a
-    machine with real GPUs, whose driver does not survive a fork.
+    process asks for it. Yields its pid, or None where workers cannot be forked.
     """
-    if sys.platform != "linux" or os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd"):
+    if not _can_fork():
         yield None
         return
     paths = [str(_STARTUP), environment.get("PYTHONPATH")]
@@ -104,6 +109,13 @@ def main(listener_fd, owner_pid):
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = script
     exec(compile(Path(script).read_bytes(), script, "exec"), vars(module))
+
+
+def _can_fork():
+    has_gpus = any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd"]))  # Drivers forbid a fork.
+    ray_version = tuple(map(int, importlib.metadata.version("ray").split(".")[:2]))
+    # A forked worker of Ray 2.52 aborts when it looks up its job's id.
+    return sys.platform == "linux" and not has_gpus and ray_version >= (2, 61)
 
 
 def _refresh_libraries():

@@ -6,8 +6,6 @@ Every Python that a test starts imports this, so it imports next to nothing itse
 import os
 import sys
 
-_RAY_WORKERS = ("/workers/setup_worker.py", "/workers/default_worker.py")
-
 
 def hand_over():
     """Have the server run this process's program, and end as that does.
@@ -18,7 +16,7 @@ def hand_over():
     arguments = sys.orig_argv[1:]
     if arguments[:1] == ["-u"]:  # Forked processes are always unbuffered.
         del arguments[0]
-    if not arguments or not _is_forked(arguments[0]):
+    if not arguments or not _is_forked(arguments):
         return
     import marshal
     import socket
@@ -51,9 +49,11 @@ def surroundings():
     }
 
 
-def _is_forked(program):
-    if program.endswith(_RAY_WORKERS):
+def _is_forked(arguments):
+    # Ray may first run `setup_worker.py default_worker.py`, which also imports all of Ray.
+    if any(argument.endswith("/workers/default_worker.py") for argument in arguments[:2]):
         return True
+    program = arguments[0]
     is_script = program.endswith(".py") and "/site-packages/" not in program
     return is_script and "FORK_SCRIPTS" in os.environ
 
