@@ -24,8 +24,8 @@ from raytrainer.checkpoint.store import (
     seal_of,
 )
 from raytrainer.control.early_stopping import Row
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError
 from raytrainer.model import load
 from raytrainer.model.build import build_model, on_cpu, put
@@ -156,7 +156,7 @@ class Result:
             return copy.deepcopy(self._source).cpu()
         with TORCH.held(brief=True), preserved(_CPU):
             sharding = ModelLayout(build_model(self._learner, self._init.seed), _CPU)
-            self._init.place(sharding, ProcessGroup())
+            self._init.place(sharding, Mesh())
             if any(manifest_of(each)["left_out"] for each in self._kept) or not self.steps:
                 self._init.read(sharding)
         return sharding.model

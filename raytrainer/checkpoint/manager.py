@@ -170,12 +170,12 @@ class CheckpointManager:
         label = self._take(state, parallel, spare=False)
         self.saved = state.position.progress
         self.needed += [self.saved] * needed
-        if parallel.group.rank == 0 and label is not None and self.error is None:
+        if parallel.mesh.world.rank == 0 and label is not None and self.error is None:
             self._writer.submit(partial(self._write, label, self.snapshots.sparing))
 
     def keep_spare(self, state: TrainState, parallel: DataParallel, leaving: bool = False) -> bool:
         """All call this. False if there can be none."""
-        if why := max(parallel.group.all_gather_object(state.why_unstorable(parallel))):
+        if why := max(parallel.mesh.world.all_gather_object(state.why_unstorable(parallel))):
             self.snapshots.do_without(why)
             return False
         return self._take(state, parallel, spare=True, leaving=leaving) is not None

@@ -140,7 +140,10 @@ class Replicator:
         `None` if it was wanted only as a `spare`, and there is no room for that.
         """
         self.wait()
-        group, packed = parallel.group, RankContents(checkpoint_schema.own_part(state, parallel))
+        group, packed = (
+            parallel.mesh.world,
+            RankContents(checkpoint_schema.own_part(state, parallel)),
+        )
         count = group.size if parallel.spreads_state else 1
         label = SnapshotId(
             self._board.generation, next(self._numbers), state.position.progress, count
@@ -165,10 +168,10 @@ class Replicator:
             self.shelves.clear(reuse=(size, *(needs[owner].size for owner in wards)))
         if group.rank < count:
             self.shelves.put(label, group.rank, packed)
-        group.all_gather_object(None)  # From now on each may read the others' shelves.
+        group.barrier()  # From now on each may read the others' shelves.
         if self.sparing and (spare or small):
             self._fetch(label, wards)
-            group.all_gather_object(None)
+            group.barrier()
             self.shelves.clear(but=label)
         elif wards:
             self._fetch_in_background(label, wards)

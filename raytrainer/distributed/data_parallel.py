@@ -26,8 +26,8 @@ from raytrainer.distributed.grad_all_reduce import (
     GradReducer,
     ParameterOrder,
 )
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.distributed.strategy import Peers, Strategy, optimized
 from raytrainer.errors import ConfigError
@@ -79,7 +79,7 @@ class DataParallel:
 
     def __init__(
         self,
-        group: ProcessGroup,
+        mesh: Mesh,
         sharding: ModelLayout,
         phases: Sequence[Sequence[Optimizer]],
         strategy: Strategy,
@@ -87,13 +87,12 @@ class DataParallel:
         deterministic: bool,
         arrival: dict[str, int | None],
     ) -> None:
-        self.group, self.sharding = group, sharding
-        self.data_rank, self.data_size = group.rank, group.size  # Whose share of a batch is whose.
+        self.mesh, self.sharding = mesh, sharding
         self._model, self._phases, self._strategy = sharding.model, phases, strategy
         self._deterministic, self._arrival = deterministic, arrival
         # So that one wait covers the buffers too.
         self._shares_early = not accelerator_for(sharding.device).on_host
-        self._layouts = [_Layout(GradReducer([], group)) for _ in phases]
+        self._layouts = [_Layout(GradReducer([], mesh.data)) for _ in phases]
         self._turn_to(0)
         self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
         self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
@@ -113,7 +112,7 @@ class DataParallel:
 
     def saves(self, parameter: torch.Tensor) -> bool:
         """Whether that state goes into a checkpoint from this worker."""
-        return self.group.rank == 0
+        return self.mesh.world.rank == 0
 
     @property
     def is_laid_out(self) -> bool:
@@ -123,7 +122,7 @@ class DataParallel:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
         # The old buckets go before the new ones come.
-        self._layouts = [_Layout(GradReducer([], self.group)) for _ in self._phases]
+        self._layouts = [_Layout(GradReducer([], self.mesh.data)) for _ in self._phases]
         return [name for phase in range(len(self._phases)) for name in self._lay_out(phase)]
 
     def begin(self, phase: int) -> None:
@@ -173,10 +172,10 @@ class DataParallel:
         ballot = ballot._replace(weight=len(self._pieces))
         stirred = buffers.stirred()
         norm = self._sums.send(ballot)  # First, since workers differ in what has left already.
-        if self._shares_early and buffers and self.group.size > 1:
-            self._share(buffers, StepStatus(self.group.all_gather_object(ballot)))
+        if self._shares_early and buffers and self.mesh.data.size > 1:
+            self._share(buffers, StepStatus(self.mesh.data.all_gather_object(ballot)))
         self._norm = None if norm is None else float(norm)
-        self.group.mark_device_synchronized()
+        self.mesh.data.mark_device_synchronized()
         if float(stirred):
             ballot = ballot._replace(flags=ballot.flags | flags.STIRRED)
         return self._sums.vote(self._filled(ballot), self._totals)
@@ -199,18 +198,24 @@ class DataParallel:
             self._share(buffers, vote)
         if vote.flags & flags.STIRRED:
             changed = sorted(
-                {index for own in self.group.all_gather_object(buffers.changed()) for index in own}
+                {
+                    index
+                    for own in self.mesh.data.all_gather_object(buffers.changed())
+                    for index in own
+                }
             )
             self._share(buffers.resting(changed), vote, flags.STIRRED)
-            self.group.confirm_collectives()
+            self.mesh.data.confirm_collectives()
             buffers.wake(changed)
 
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._scale(gradient.factor * clip)
-        self._apply(Peers(self.group, self._model, self._phases[self._phase], step))
-        if self.group.unconfirmed and self.survives_loss:  # Else a loss discards this state anyway.
-            self.group.confirm_collectives()
+        self._apply(Peers(self.mesh.data, self._model, self._phases[self._phase], step))
+        if (
+            self.mesh.data.unconfirmed and self.survives_loss
+        ):  # Else a loss discards this state anyway.
+            self.mesh.data.confirm_collectives()
         if (layout := self._layout).placed:
             self._arrival.update(layout.placed)
             layout.placed, layout.ids = {}, None
@@ -221,8 +226,8 @@ class DataParallel:
 
     def agree(self, step: int) -> None:
         """Give all workers the same weights, before validating, saving and parting."""
-        self._strategy.agree(Peers(self.group, self._model, self._optimizers, step))
-        self.group.confirm_collectives()
+        self._strategy.agree(Peers(self.mesh.data, self._model, self._optimizers, step))
+        self.mesh.data.confirm_collectives()
 
     def close(self) -> None:
         self._leave_others_as_they_were()
@@ -245,7 +250,7 @@ class DataParallel:
         chosen, named = set(layout.ids), dict(self._model.named_parameters())
         layout.untrained = [p for p in named.values() if id(p) not in chosen and p.requires_grad]
         names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
-        if len(set(self.group.all_gather_object(fingerprint(names)))) > 1:
+        if len(set(self.mesh.data.all_gather_object(fingerprint(names)))) > 1:
             raise ConfigError("The workers train different parameters: freeze the same on all")
         self._sums = layout.sums = self._make_sums([p for p in own if p.requires_grad])
         return names
@@ -276,12 +281,12 @@ class DataParallel:
 
     def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
         if self._deterministic:
-            return DeterministicReducer(trained, self.group, _sparse_parameters(self._model))
-        if self.group.size == 1:
-            return GradReducer(trained, self.group)
+            return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
+        if self.mesh.data.size == 1:
+            return GradReducer(trained, self.mesh.data)
         order, prefix = ParameterOrder.plain(len(trained)), f"{self._phase}:" if self._phase else ""
         large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
-        if self._overlaps and self.group.overlaps and large:
+        if self._overlaps and self.mesh.data.overlaps and large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival.keys() >= set(names):
@@ -291,10 +296,10 @@ class DataParallel:
                     ParameterOrder.plain(len(trained), watched=True),
                     names,
                 )
-        return BucketedReducer(trained, self.group, _sparse_parameters(self._model), order)
+        return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
 
     def _learn_arrival(self) -> None:
-        seen = max(self.group.all_gather_object(self._sums.arrivals()), key=len)
+        seen = max(self.mesh.data.all_gather_object(self._sums.arrivals()), key=len)
         names = self._layout.unplaced
         places = {names[index]: place for place, index in enumerate(seen)}
         self._layout.placed = dict.fromkeys(names) | places
@@ -317,12 +322,12 @@ class DataParallel:
         self, buffers: BufferTracker, vote: StepStatus, reshaped: int = flags.RESHAPED
     ) -> None:
         """The buffers of the first worker that has a piece win, and all take them."""
-        if self.group.size > 1 and vote.weight and not vote.flags & flags.DROPPED:
+        if self.mesh.data.size > 1 and vote.weight and not vote.flags & flags.DROPPED:
             first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
             first = 0 if self._deterministic else first
             if vote.flags & reshaped:
-                buffers.reshape(self.group.broadcast_object(buffers.forms(), first))
-            self.group.broadcast_from_owners({first: buffers.tensors()})
+                buffers.reshape(self.mesh.data.broadcast_object(buffers.forms(), first))
+            self.mesh.data.broadcast_from_owners({first: buffers.tensors()})
 
     def _weight_in_sums(self, vote: StepStatus) -> float:
         return vote.weight
@@ -331,14 +336,14 @@ class DataParallel:
         self._strategy.update(peers)
 
 
-def take_first_model(group: ProcessGroup, sharding: ModelLayout) -> None:
+def take_first_model(mesh: Mesh, sharding: ModelLayout) -> None:
     """Give every worker the weights of worker 0. Split ones had them before they were split."""
     model = sharding.model
     tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]
-    group.broadcast_from_owners(
+    mesh.data.broadcast_from_owners(
         {0: [each.detach() for each in tensors if each.layout == torch.strided]}
     )
-    group.confirm_collectives()
+    mesh.data.confirm_collectives()
 
 
 def _sparse_parameters(model: nn.Module) -> set[int]:
@@ -354,7 +359,7 @@ class LocalGradients(DataParallel):
         return super()._filled(ballot)
 
     def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        return GradReducer(trained, self.group)
+        return GradReducer(trained, self.mesh.data)
 
     def _weight_in_sums(self, vote: StepStatus) -> float:
-        return vote.ballots[self.group.rank].weight or 1.0
+        return vote.ballots[self.mesh.data.rank].weight or 1.0

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.replica_check import checksums
 from raytrainer.errors import ConfigError
 
@@ -43,12 +43,12 @@ class ModelLayout:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.group = ProcessGroup()  # The one that it was placed in.
+        self.mesh = Mesh()  # The one that it was placed in.
         self.averages = SwappableWeights()  # Set before it is placed.
         # Tensors that a backward pass may start from, although no module has returned them.
         self.side_outputs: Mapping[int, torch.Tensor] = {}
 
-    def place(self, group: ProcessGroup) -> None:
+    def place(self, mesh: Mesh) -> None:
         """Move the model to where it will stay."""
         for parameter in filter(is_hollow, self.model.parameters()):
             parameter.data = parameter.data.to(self.device).contiguous()

@@ -111,6 +111,10 @@ class ProcessGroup:
         """The groups of this worker's row and column, if the workers stand in `rows` by rank."""
         return self, ProcessGroup()
 
+    def barrier(self) -> None:
+        """Return once every rank has called this. Only the hosts wait, not the devices."""
+        self.all_gather_object(None)
+
     def all_gather_object(self, value: T) -> list[T]:
         """Every worker's small value, on every worker."""
         return [value]

@@ -252,7 +252,7 @@ class TorchProcessGroup(ProcessGroup):
         if self.unconfirmed:
             self._kind.wait()
             self.mark_device_synchronized()
-            self.all_gather_object(None)
+            self.barrier()
 
     def may_be_corrupt(self) -> bool:
         own = self._nccl is not None and self._nccl.is_aborted_anywhere()

@@ -28,7 +28,7 @@ class Zero1(DataParallel):
     def owns(self, parameter: torch.Tensor) -> bool:
         if id(parameter) not in self._owners:
             self._assign()
-        return self._owners.get(id(parameter), 0) == self.group.rank
+        return self._owners.get(id(parameter), 0) == self.mesh.data.rank
 
     def saves(self, parameter: torch.Tensor) -> bool:
         return self.owns(parameter)
@@ -50,4 +50,4 @@ class Zero1(DataParallel):
         super()._apply(peers)
         for parameter, gradient in updated:
             parameter.grad = gradient
-        self.group.broadcast_from_owners(by_owner)
+        self.mesh.data.broadcast_from_owners(by_owner)

@@ -23,8 +23,8 @@ from raytrainer.checkpoint.store import (
     open_checkpoint,
     read_part,
 )
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout
-from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.model.build import plain_name, put
 from raytrainer.serialization import safetensors_io
@@ -62,9 +62,9 @@ class MetaInitializer:
     def reads(self) -> bool:
         return isinstance(self.given, Files)
 
-    def place(self, sharding: ModelLayout, group: ProcessGroup) -> None:
+    def place(self, sharding: ModelLayout, mesh: Mesh) -> None:
         """A function runs in any case, since it may fill what no checkpoint holds."""
-        sharding.place(group)
+        sharding.place(mesh)
         if callable(self.given):
             self._run(sharding, self.given)
 

@@ -17,7 +17,7 @@ from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.distributed.batch_norm import scope
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.factory import fsdp_of, make_sharding, make_strategy
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.identity.facts import Identity
 from raytrainer.identity.learner import learner_identity, predicting_steps
 from raytrainer.model.activation_checkpointing import recomputing
@@ -87,7 +87,7 @@ class Components:
         undo.callback(self.sharding.close)
         self.init, self.is_placed = MetaInitializer(plan.init, plan.seed, reach, outbox.note), False
         if not self.sharding.needs_group:
-            self.place(ProcessGroup())
+            self.place(Mesh())
         self.inbox, kind = UserRequests(), accelerator_for(device)
         self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
         self.context.frozen = frozen
@@ -140,23 +140,22 @@ class Components:
         self.data[name] = built(name, job.data[name], job.plan.seed)
         return make_feed(name, self.data[name], job.plan.seed, training, care)
 
-    def place(self, group: ProcessGroup) -> None:
+    def place(self, mesh: Mesh) -> None:
         """All call this, before the model is filled. It does nothing the second time."""
         if not self.is_placed:
             self.is_placed = True
-            self.init.place(self.sharding, group)
+            self.init.place(self.sharding, mesh)
 
-    def seat(self, group: ProcessGroup) -> ErrorSync:
+    def seat(self, mesh: Mesh) -> ErrorSync:
         """Take a rank in a generation. Returns where its errors go."""
-        self.context.rank, self.context.world_size = group.rank, group.size
-        return ErrorSync(group, self.sharding, self.context, self.inbox, self.lockstep)
+        self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
+        self.forward.data_size = mesh.data.size
+        return ErrorSync(mesh, self.sharding, self.context, self.inbox, self.lockstep)
 
-    def connect_feeds(
-        self, group: ProcessGroup, faults: ErrorSync, is_recovering: bool = False
-    ) -> None:
+    def connect_feeds(self, mesh: Mesh, faults: ErrorSync, is_recovering: bool = False) -> None:
         self._is_recovering = is_recovering
         for feed in self.feeds.values():
-            feed.connect(group.rank, group.size, faults.on_first)
+            feed.connect(mesh.data.rank, mesh.data.size, faults.on_first)
 
     def batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
         if not self._pooled_layers:
@@ -195,10 +194,10 @@ class Components:
         return OutputGathering if self.state.loss_plans.gathers else LossRescaling
 
     def evaluator(
-        self, group: ProcessGroup, faults: ErrorSync, link: ControlClient, activity: ActivityTimer
+        self, mesh: Mesh, faults: ErrorSync, link: ControlClient, activity: ActivityTimer
     ) -> Evaluator:
         return Evaluator(
-            group=group,
+            mesh=mesh,
             faults=faults,
             forward=self.forward,
             learner=self.job.learner,

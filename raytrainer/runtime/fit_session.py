@@ -14,7 +14,8 @@ from raytrainer.control.early_stopping import StoppingEvaluator
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.factory import parallelism
-from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
+from raytrainer.distributed.mesh import Mesh
+from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.runtime.builder import Components
 from raytrainer.runtime.job import SMALL_WEIGHTS, Generation, JobFinished
 from raytrainer.runtime.resume_check import ResumeCheck
@@ -49,7 +50,7 @@ class FitSession:
         self,
         build: Components,
         generation: Generation,
-        group: ProcessGroup,
+        mesh: Mesh,
         faults: ErrorSync,
         saver: CheckpointManager,
         board: PeerRpc,
@@ -60,24 +61,24 @@ class FitSession:
         assert build.state is not None
         state, plan, learner = build.state, build.job.plan, build.job.learner
         context, inbox = build.context, build.inbox
-        self._build, self._generation, self._group, self._state = build, generation, group, state
+        self._build, self._generation, self._mesh, self._state = build, generation, mesh, state
         self._faults, self._saver, self._link = faults, saver, link
         self._outbox, self._activity = outbox, activity
         strategy = plan.strategy if state.separable else "ddp"
-        if not state.separable and group.size > 1:
+        if not state.separable and mesh.data.size > 1:
             outbox.warn(
                 "The optimizer is not shown to update each parameter on its own, so "
                 f"{plan.strategy!r} could change its result. Every worker keeps all its state."
             )
-        self._parallel = parallel = parallelism(strategy, group.size)(
-            group,
+        self._parallel = parallel = parallelism(strategy, mesh.data.size)(
+            mesh,
             state.sharding,
             state.optimization.by_phase,
             state.strategy,
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
-        self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, group)
+        self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, mesh)
         audit = ConsistencyChecker(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = StateSync(
             build=build,
@@ -89,10 +90,10 @@ class FitSession:
             saver=saver,
             first=generation.first,
         )
-        every = plan.spare_every if generation.replaceable and group.size > 1 else None
+        every = plan.spare_every if generation.replaceable and mesh.world.size > 1 else None
         needed = partial(_needs_replica, state, parallel)
         self._spares = ReplicationTimer(every, state.position, needed=needed)
-        lockstep = build.lockstep and group.size > 1
+        lockstep = build.lockstep and mesh.world.size > 1
         make_work = partial(
             build.work,
             state=state,
@@ -137,7 +138,7 @@ class FitSession:
             build.described,
             state,
             run,
-            BatchSplitter(group.rank, group.size),
+            BatchSplitter(mesh.data.rank, mesh.data.size),
             faults,
             link.guard,
             outbox,
@@ -165,7 +166,7 @@ class FitSession:
             meetings=meetings,
             audit=audit,
             saver=saver,
-            evaluator=build.evaluator(group, faults, link, activity),
+            evaluator=build.evaluator(mesh, faults, link, activity),
             valid=[feed for feed in build.feeds.values() if feed is not state.feed],
             monitor=plan.monitor,
             context=context,
@@ -208,12 +209,10 @@ class FitSession:
 
     def run(self, memory: CarriedState) -> JobFinished:
         state, at = self._state, self._state.position
-        self._build.connect_feeds(self._group, self._faults, not self._generation.first)
-        state.feed.broadcast_fingerprints(self._group)
-        self._group.all_gather_object(
-            None
-        )  # All have the state, so nobody needs the handover again.
-        memory.workers, memory.handover = self._group.size, None
+        self._build.connect_feeds(self._mesh, self._faults, not self._generation.first)
+        state.feed.broadcast_fingerprints(self._mesh.data)
+        self._mesh.world.barrier()  # All have the state, so nobody needs the handover again.
+        memory.workers, memory.handover = self._mesh.world.size, None
         with entered(self._build.context):
             if self._generation.first:
                 self._pieces.seek()
@@ -274,24 +273,27 @@ class FitSession:
         )
         if build.job.plan.checkpoints is not None and not wanted:
             return None
-        return sharding.whole(self._state.weights(), keep=build.borrowed or self._group.rank == 0)
+        return sharding.whole(
+            self._state.weights(), keep=build.borrowed or self._mesh.world.rank == 0
+        )
 
     def _train(self) -> StopRequest:
         self._faults.recall()
-        self._state.rest_buffers(self._group)
+        self._state.rest_buffers(self._mesh.data)
         self._pieces.lay_out()
         return loop.run(self._training, self._build.job.plan.loop)
 
     def _announce(self) -> None:
-        job, feed, group, model = self._build.job, self._state.feed, self._group, self._state.model
+        job, feed, model = self._build.job, self._state.feed, self._state.model
+        world, data = self._mesh.world, self._mesh.data
         assert job.files is not None
         sizes = {p: math.prod(self._state.sharding.shape(p)) for p in model.parameters()}
-        transport = f", {group.transport}" if group.size > 1 else ""
+        transport = f", {world.transport}" if world.size > 1 else ""
         started = RunStarted(
             name=job.files.name,
             step=self._state.position.step,
             epochs=job.plan.epochs,
-            workers=group.size,
+            workers=world.size,
             device=self._build.context.device.type + transport,
             batch_size=feed.batch_size,
             model=type(model).__name__,
@@ -303,7 +305,7 @@ class FitSession:
         if job.plan.deterministic and feed.own_split:
             text = "This data decides its own split, so other worker counts will give other bits"
             self._outbox.note(text, "WARNING")
-        if not (feed.own_split or feed.sliceable) and group.size > job.learner.grad_accumulation:
+        if not (feed.own_split or feed.sliceable) and data.size > job.learner.grad_accumulation:
             text = "The batches arrive collated and cannot be split, so some workers sit idle"
             self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")
 

@@ -34,11 +34,11 @@ from raytrainer.utils.pytree import fingerprint, tensors_in
 
 def take_weights(build: Components, evaluator: Evaluator, board: PeerRpc) -> None:
     """Worker 0 reads a checkpoint for all, unless each needs only its rows."""
-    faults, group, sharding = evaluator.faults, evaluator.group, build.sharding
+    faults, mesh, sharding = evaluator.faults, evaluator.mesh, build.sharding
     if build.job.start_from is None:
-        build.place(group)
-        build.init.read(sharding, verify=group.rank == 0)
-        take_first_model(group, sharding)
+        build.place(mesh)
+        build.init.read(sharding, verify=mesh.world.rank == 0)
+        take_first_model(mesh, sharding)
         return
     folder = evaluator.link.reach(build.job.start_from)
     load.offer(board, folder)
@@ -46,21 +46,21 @@ def take_weights(build: Components, evaluator: Evaluator, board: PeerRpc) -> Non
     if sharding.needs_group:
         board.open()
     with board.calls() as call:
-        if reads := sharding.needs_group or group.rank == 0:
+        if reads := sharding.needs_group or mesh.world.rank == 0:
             with faults.held():
                 contents = load.open_on_any(call, folder, about, only_weights=True)
                 weights = load.fitted(sharding, contents)
         faults.agree()
-        build.place(group)
+        build.place(mesh)
         if about["left_out"]:
-            build.init.read(sharding, verify=group.rank == 0)
+            build.init.read(sharding, verify=mesh.world.rank == 0)
         if reads:
             with faults.held():
                 load.fill(sharding, weights, contents)
         faults.agree()
     if not sharding.needs_group:
-        weights = group.broadcast_state(build.model.state_dict(), 0)
-        if group.rank != 0:
+        weights = mesh.world.broadcast_state(build.model.state_dict(), 0)
+        if mesh.world.rank != 0:
             put(build.model, weights)
 
 
@@ -112,7 +112,7 @@ def _pass_over(
     output = PredictionWriter(
         files=files,
         feed=feed,
-        group=evaluator.group,
+        mesh=evaluator.mesh,
         faults=evaluator.faults,
         identity=identity,
         call=evaluator.link.call,

@@ -113,13 +113,13 @@ class StateSync:
             tuple(saver.needed),
             saver.snapshots.shelves.held,
         )
-        return self.parallel.group.all_gather_object(own)
+        return self.parallel.mesh.world.all_gather_object(own)
 
     def take_over(
         self, standings: Sequence[RankState], memory: CarriedState, in_storage: int
     ) -> None:
         """Go on from the state of worker 0. Workers that have it already keep theirs."""
-        state, group, lead = self.state, self.parallel.group, standings[0]
+        state, group, lead = self.state, self.parallel.mesh.world, standings[0]
         current = [each.progress == lead.progress for each in standings]
         if lead.handed_over:
             captured = group.broadcast_state(memory.handover, 0)
@@ -149,7 +149,9 @@ class StateSync:
             contents = None
             if self._reads:
                 contents = staging.contents_of(call, to.spare.label, to.spare.holders)
-            self._load(contents, self.parallel.group.broadcast_object(contents and contents.about))
+            self._load(
+                contents, self.parallel.mesh.world.broadcast_object(contents and contents.about)
+            )
         self._settle(to.standings, to.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
@@ -186,7 +188,7 @@ class StateSync:
     @property
     def _reads(self) -> bool:
         """Where all need the same, worker 0 reads for them."""
-        return self.parallel.spreads_state or self.parallel.group.rank == 0
+        return self.parallel.spreads_state or self.parallel.mesh.world.rank == 0
 
     def _open(self, call: Call, found: _Found, source: Files | None) -> CheckpointContents | None:
         folder = source if found.folder is None else self.saver.folder_named(found.folder)
@@ -195,7 +197,7 @@ class StateSync:
     def _begin(self) -> None:
         state, build = self.state, self.build
         self._fill(needs_init=True)
-        take_first_model(self.parallel.group, state.sharding)
+        take_first_model(self.parallel.mesh, state.sharding)
         state.start(self.parallel, refilled=build.init.reads or state.sharding.needs_group)
         self.hooks.start()
 
@@ -207,12 +209,12 @@ class StateSync:
         branch: bool = False,
         new_data: bool = False,
     ) -> None:
-        state, group, captured = self.state, self.parallel.group, {}
+        state, group, captured = self.state, self.parallel.mesh.world, {}
         with self.faults.held():
             if contents is not None:
                 adapts = self.build.job.accepts_changes and not branch
                 captured = checkpoint_schema.decode(
-                    state, contents, group.size, branch, new_data, adapts
+                    state, contents, self.parallel.mesh.data.size, branch, new_data, adapts
                 )
                 if self.first:
                     checkpoint_schema.check_worker_state(
@@ -231,9 +233,9 @@ class StateSync:
 
     def _fill(self, needs_init: bool) -> None:
         self.state.touched = True
-        self.build.place(self.parallel.group)
+        self.build.place(self.parallel.mesh)
         if needs_init:
-            self.build.init.read(self.state.sharding, verify=self.parallel.group.rank == 0)
+            self.build.init.read(self.state.sharding, verify=self.parallel.mesh.world.rank == 0)
         self.state.note_base()
 
     def _settle(self, standings: Sequence[RankState], in_storage: int) -> None:

@@ -12,6 +12,7 @@ from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.replication import Replicator
 from raytrainer.distributed import default_group
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.model.build import keeping_weights
 from raytrainer.runtime.builder import Components
@@ -74,15 +75,17 @@ class Worker:
         return None
 
     def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
-        self.outbox.seat(group.rank, generation.number)
-        self._board.seat(group, generation.number)
-        self._seat(group)
+        """Run the job for one generation, whose workers are the members of `group`."""
+        mesh = Mesh(group)
+        self.outbox.seat(mesh.world.rank, generation.number)
+        self._board.seat(mesh.world, generation.number)
+        self._seat(mesh)
         try:
             group.connect()
             if self.build.lockstep:
                 group.become_default(self._device)
             with self.build.sync_batch_norm():
-                return (self._fit if self.build.state else self._infer)(generation, group)
+                return (self._fit if self.build.state else self._infer)(generation, mesh)
         except RegroupError as regroup:
             return replace(self._regroup(None), parting=regroup.parting)
         except AgreedFailureError as failed:
@@ -117,26 +120,26 @@ class Worker:
             job, self._device, self.outbox, self._activity, self._built, reach, self._borrowed
         )
 
-    def _seat(self, group: ProcessGroup) -> None:
-        self._faults = self.build.seat(group)
+    def _seat(self, mesh: Mesh) -> None:
+        self._faults = self.build.seat(mesh)
         self._faults.earlier = self._unreported
 
-    def _fit(self, generation: Generation, group: ProcessGroup) -> JobFinished:
-        fitting = self._fitting(generation, group)
+    def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
+        fitting = self._fitting(generation, mesh)
         if (to := fitting.take_over(self._memory)) is not True:
             if self.build.state and self.build.state.touched:
                 self._build()
-                self._seat(group)
-                fitting = self._fitting(generation, group)
+                self._seat(mesh)
+                fitting = self._fitting(generation, mesh)
             fitting.start(to or None)
         reporter = SystemStatsReporter(self._activity, str(self._device), self._kind.uuid)
-        self.outbox.report = lambda: reporter.report(group.rank)
+        self.outbox.report = lambda: reporter.report(mesh.world.rank)
         finished = fitting.run(self._memory)
-        if last := reporter.report(group.rank, now=True):
+        if last := reporter.report(mesh.world.rank, now=True):
             self.outbox.put(last)
         return finished
 
-    def _fitting(self, generation: Generation, group: ProcessGroup) -> FitSession:
+    def _fitting(self, generation: Generation, mesh: Mesh) -> FitSession:
         job, link, outbox, activity = self.build.job, self._link, self.outbox, self._activity
         board = self._board
         assert job.files is not None
@@ -148,23 +151,23 @@ class Worker:
             )
         self._saver.snapshots.seat()
         return FitSession(
-            self.build, generation, group, self._faults, self._saver, board, link, outbox, activity
+            self.build, generation, mesh, self._faults, self._saver, board, link, outbox, activity
         )
 
-    def _infer(self, generation: Generation, group: ProcessGroup) -> JobFinished:
+    def _infer(self, generation: Generation, mesh: Mesh) -> JobFinished:
         if self._half_filled:
             self._build()
-            self._seat(group)
+            self._seat(mesh)
         build = self.build
         if (
             self._borrowed
             and build.job.learner.init is None
-            and (build.job.start_from is not None or group.rank != 0)
+            and (build.job.start_from is not None or mesh.world.rank != 0)
         ):
             self._built.enter_context(keeping_weights(build.model))
             self._built.callback(build.sharding.close)  # First, so that they fit.
-        build.connect_feeds(group, self._faults)
-        evaluator = build.evaluator(group, self._faults, self._link, self._activity)
+        build.connect_feeds(mesh, self._faults)
+        evaluator = build.evaluator(mesh, self._faults, self._link, self._activity)
         with entered(build.context):
             self._half_filled = True
             take_weights(build, evaluator, self._board)

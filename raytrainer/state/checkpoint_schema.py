@@ -46,7 +46,7 @@ def own_part(state: TrainState, parallel: DataParallel) -> CheckpointContents:
 
     Each gives the optimizer's state that it saves, and its rows. Worker 0 gives all the rest.
     """
-    sharding, first = state.sharding, parallel.group.rank == 0
+    sharding, first = state.sharding, parallel.mesh.world.rank == 0
     stored = state.capture(
         parallel, besides=("parameter_states", *["gradients"] * sharding.is_split)
     )
@@ -54,7 +54,7 @@ def own_part(state: TrainState, parallel: DataParallel) -> CheckpointContents:
     for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
         by_optimizer[number][name] = value
     own = CheckpointContents({}, {"parameter_states": by_optimizer}, {}, "")
-    exports = state.exports.agreed(parallel.group)
+    exports = state.exports.agreed(parallel.mesh.world)
     if not (first or sharding.is_split):
         return own
     named = dict(state.model.named_parameters(remove_duplicate=False))

@@ -282,7 +282,7 @@ class TrainState:
 
         A worker that is not `current` is behind, and adds nothing to it.
         """
-        group = parallel.group
+        group = parallel.mesh.world
         table = {name: part for name, part in self._parts(parallel).items() if name not in besides}
         keep = everywhere or group.rank == 0
         split = {
@@ -299,7 +299,7 @@ class TrainState:
             else:
                 found[name] = {k: v for each in held for k, v in each.get(name, {}).items()}
         found["on_device"] = note(found, self._device)
-        return found | {"data": self.identity, "workers": group.size}
+        return found | {"data": self.identity, "workers": parallel.mesh.data.size}
 
     def restore(self, captured: Captured, parallel: DataParallel) -> None:
         """Of the large tensors, which may be `Lazy`, it reads only what this worker holds."""
@@ -319,7 +319,7 @@ class TrainState:
     def take_bearings(self, parallel: DataParallel) -> None:
         """Give all workers worker 0's `_BEARINGS`."""
         table = self._parts(parallel)
-        told = parallel.group.broadcast_object(
+        told = parallel.mesh.world.broadcast_object(
             {name: table[name][0].state_dict() for name in _BEARINGS}
         )
         self._load(told, parallel, _BEARINGS)
@@ -327,7 +327,7 @@ class TrainState:
     def _parts(self, parallel: DataParallel) -> dict[str, tuple[Stateful, StateScope]]:
         """In the order in which they load."""
         same = StateScope.REPLICATED
-        bookmarks = stateful.LoaderStates(self.feed, self.position, parallel.group.rank)
+        bookmarks = stateful.LoaderStates(self.feed, self.position, parallel.mesh.data.rank)
         return {
             "switches": (self.switches, same),
             "weights": (stateful.ModelState(self.model), same),
@@ -358,7 +358,11 @@ class TrainState:
         }
 
     def _load(self, captured: Captured, parallel: DataParallel, names: Sequence[str]) -> None:
-        table, rank, size = self._parts(parallel), parallel.group.rank, parallel.group.size
+        table, rank, size = (
+            self._parts(parallel),
+            parallel.mesh.world.rank,
+            parallel.mesh.world.size,
+        )
         for name in names:
             (part, scope), state = table[name], captured[name]
             if scope is StateScope.PER_WORKER:

@@ -174,7 +174,7 @@ class ActionRunner:
         """Only if the state is whole on all. What is owed is saved as owed."""
         state = self.state
         self.hooks.abandon()
-        told = self.parallel.group.all_gather_object(
+        told = self.parallel.mesh.world.all_gather_object(
             (state.whole, self.saver.lacks(state), state.tally.lossy)
         )
         whole, lacking, lossy = zip(*told, strict=True)
@@ -232,10 +232,8 @@ class ActionRunner:
         """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
         state, at = self.state, self.state.position
         if (values := state.last_step.train_values) is None:
-            group, known = self.parallel.group, state.remembered
-            values, memory, objects = reduce_metrics(
-                group, self.faults, state.tally, "train", known
-            )
+            mesh, known = self.parallel.mesh, state.remembered
+            values, memory, objects = reduce_metrics(mesh, self.faults, state.tally, "train", known)
             partial: Row = {"partial": list(objects)} if at.partial and objects else {}
             loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
             with state.changing():

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from raytrainer.control.early_stopping import unknown_metric
 from raytrainer.control.pending_actions import PendingAction
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import ConfigError
 from raytrainer.state.hook_rollback import HookRollback
 from raytrainer.state.train_state import TrainState
@@ -136,9 +136,9 @@ class CallbackRunner:
         inbox: UserRequests,
         faults: ErrorSync,
         outbox: EventBuffer,
-        group: ProcessGroup,
+        mesh: Mesh,
     ) -> None:
-        self._state, self._plan, self._faults, self._group = state, plan, faults, group
+        self._state, self._plan, self._faults, self._mesh = state, plan, faults, mesh
         self._context, self._inbox, self._outbox = context, inbox, outbox
         self._tentative: _Tentative | None = None
         self._ranks_differ = False  # In what `on_step_end` logs.
@@ -195,12 +195,12 @@ class CallbackRunner:
         if self._plan.callbacks and state.sharding.is_split:
             self._faults.serve()
             if duty is PendingAction.STEP_HOOK and any(
-                state.sharding.group.all_gather_object(tentative.failed)
+                self._mesh.world.all_gather_object(tentative.failed)
             ):
                 state.gradients.keep()  # Each has only its rows of them.
         if duty is PendingAction.STEP_HOOK and self._ranks_differ:
             # No survivor could speak for a rank that is lost before the next step's status.
-            tentative.everyones = self._group.all_gather_object_fast(_on_host(tentative))
+            tentative.everyones = self._mesh.world.all_gather_object_fast(_on_host(tentative))
 
     @property
     def is_tentative(self) -> bool:

@@ -47,7 +47,7 @@ class ConsistencyChecker:
         """Describe the step's batches for `compare_batches`, before the step can change them."""
         at, self._evidence = self.state.position, None
         self._began = at.step if self._began is None else self._began
-        if window is None or window.evidence is None or self.parallel.group.size == 1:
+        if window is None or window.evidence is None or self.parallel.mesh.data.size == 1:
             return
         if self.is_due or min(at.batches, at.step - self._began) < _FIRST_STEPS:
             with self.faults.held():
@@ -58,7 +58,7 @@ class ConsistencyChecker:
 
         That is in the first steps of each epoch and of each generation.
         """
-        at, group = self.state.position, self.parallel.group
+        at, group = self.state.position, self.parallel.mesh.data
         steps = min(at.epoch_steps, at.step - (self._began or 0))
         if steps < _FINGERPRINTED_STEPS and group.size > 1:
             self.state.feed.share_fingerprints(at.epoch, group)
@@ -68,7 +68,7 @@ class ConsistencyChecker:
         if self._evidence is None:
             return
         everyones, source = (
-            self.parallel.group.all_gather_object(self._evidence),
+            self.parallel.mesh.data.all_gather_object(self._evidence),
             self.state.feed.source,
         )
         if source is not None and not rank_agreement.is_identical(everyones):
@@ -88,7 +88,7 @@ class ConsistencyChecker:
             self._compared = self.state.position.progress
 
     def _compare(self) -> None:
-        group, strategy = self.parallel.group, self.state.strategy
+        group, strategy = self.parallel.mesh.data, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
         splits = self.state.sharding.splits

@@ -53,7 +53,7 @@ class ControlSync:
         """Whether this worker should call a meeting in its next vote."""
         if self.link.meet or self.link.leaving:
             return True
-        if self.parallel.group.rank != 0:
+        if self.parallel.mesh.world.rank != 0:
             return False
         if self.outbox.full:  # The recorder is away, and no step may go unrecorded.
             with self.activity("waiting"):
@@ -88,7 +88,7 @@ class ControlSync:
     def meet(self, *, timed: bool = False, paused_at: int | None = None) -> None:
         """Every worker calls this at the same point. Timers count only if it is `timed`."""
         agenda = self.state.agenda
-        timed = timed and self.parallel.group.rank == 0
+        timed = timed and self.parallel.mesh.world.rank == 0
         own = SyncRequest(
             stop=self.inbox.stop,
             save=timed and agenda.rings(PendingAction.BACK_UP),
@@ -121,7 +121,7 @@ class ControlSync:
     def _keep_spare(self) -> None:
         began, parallel = time.monotonic(), self.parallel
         if parallel.spreads_state or any(
-            parallel.group.all_gather_object(self.state.has_own_memory)
+            parallel.mesh.world.all_gather_object(self.state.has_own_memory)
         ):
             self.saver.keep_spare(self.state, parallel)
         self.spares.restart(time.monotonic() - began)

@@ -23,8 +23,9 @@ import torch
 import raytrainer
 from raytrainer.data.ray_data import StreamLostError
 from raytrainer.distributed import default_group
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout, RankMismatchError
-from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
+from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import (
     MEMORY_REMEDIES,
     CheckpointError,
@@ -160,15 +161,15 @@ class ErrorSync:
 
     def __init__(
         self,
-        group: ProcessGroup,
+        mesh: Mesh,
         sharding: ModelLayout,
         context: Context,
         inbox: UserRequests,
         lockstep: bool,
     ) -> None:
         self._sharding = sharding
-        self._group, self._context, self._inbox = group, context, inbox
-        self._lockstep = lockstep and group.size > 1
+        self._world, self._context, self._inbox = mesh.world, context, inbox
+        self._lockstep = lockstep and mesh.world.size > 1
         self._failure: WorkerFailure | None = None
         self.error: BaseException | None = None  # The exception behind `failure`.
         self.broke_up = False  # For `failure`, of which the others can hear only in a new group.
@@ -184,10 +185,10 @@ class ErrorSync:
     def hold(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
         """`rank` blames another worker."""
         if self._failure is None:
-            self.error, blamed = error, self._group.rank if rank is None else rank
+            self.error, blamed = error, self._world.rank if rank is None else rank
             lost = accelerator_for(self._context.device).is_broken(error)
             self._failure = WorkerFailure.of(error, blamed, self._context.step, where, lost=lost)
-            if not lost and self._group.may_be_corrupt():
+            if not lost and self._world.may_be_corrupt():
                 self._failure = replace(self._failure, echo=True)
 
     def recall(self) -> None:
@@ -200,8 +201,8 @@ class ErrorSync:
         before = default_group.nccl_collectives() if self._lockstep else None
         yield
         if before is not None and before != default_group.nccl_collectives():
-            self._group.unconfirmed = True
-            self._group.confirm_collectives()
+            self._world.unconfirmed = True
+            self._world.confirm_collectives()
 
     def held(self, where: str = "") -> ErrorCapture:
         """Around the user's code, which this worker can leave without missing a collective."""
@@ -217,7 +218,7 @@ class ErrorSync:
             yield
         except (Exception, SystemExit) as error:
             self.hold(error)
-            if self._group.size == 1:
+            if self._world.size == 1:
                 self.agree()
             raise WorkerExitError from error
 
@@ -233,7 +234,7 @@ class ErrorSync:
     ) -> list[Any]:
         """Every worker's `value`; or, if any has failed, all raise. `hear` gets them either way."""
         self.serve()
-        told = self._group.all_gather_object((self.failure, value))
+        told = self._world.all_gather_object((self.failure, value))
         values = [value for _, value in told]
         if hear is not None:
             hear(values)
@@ -246,12 +247,12 @@ class ErrorSync:
     def on_first(self, work: Callable[[], T], where: str = "") -> T:
         """Do `work` on worker 0 alone. All get its small result, or all raise."""
         result: list[Any] = []
-        if self._group.rank == 0:
+        if self._world.rank == 0:
             try:
                 result = [work()]
             except (Exception, SystemExit) as error:
                 self.hold(error, where)
-        if not (result := self._group.broadcast_object(result)):
+        if not (result := self._world.broadcast_object(result)):
             self.agree()
         return result[0]  # type: ignore[no-any-return]
 
@@ -265,9 +266,7 @@ class ErrorSync:
         except AgreedFailureError:
             try:
                 save()
-                self._group.all_gather_object(
-                    None
-                )  # The driver ends all workers as soon as one reports.
+                self._world.barrier()  # The driver ends all workers as soon as one reports.
             except (Exception, GroupBrokenError, AgreedFailureError) as error:
                 outbox.log("WARNING", f"Could not save after the failure: {error}")
             raise
@@ -283,7 +282,7 @@ class ErrorSync:
             self._lockstep = False
             if default_group.uses_nccl():  # Only an abort of their own frees them.
                 self.broke_up = True
-                self._group.abort()
+                self._world.abort()
             else:
                 default_group.end()
         return True

@@ -20,7 +20,7 @@ from raytrainer.data.factory import disagreement, empty
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.sample_indices import SampleIndexer
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
@@ -59,10 +59,10 @@ _PROGRESS_SECONDS = 0.2
 
 
 def reduce_metrics(
-    group: ProcessGroup, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
+    mesh: Mesh, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
 ) -> ComputedMetrics:
     """Return the values on every rank. It is a collective, and all raise if a metric does."""
-    ledger, is_root = tally.ledger, group.rank == 0
+    group, ledger, is_root = mesh.data, tally.ledger, mesh.data.rank == 0
     if not tally.replicated and group.size > 1:
         ledger.fit_limit(group.all_gather_object(ledger.store.sizes))
         own = None if is_root else ledger.state_dict()
@@ -90,7 +90,7 @@ class _EvalPass:
 class Evaluator:
     """A pass gives `None` if it was broken off for a meeting. `where` names it in an error."""
 
-    group: ProcessGroup
+    mesh: Mesh
     faults: ErrorSync
     forward: UserStep
     learner: Learner
@@ -150,11 +150,11 @@ class Evaluator:
             tally.settle()
             aside.settle()
         is_stateful = any(self.faults.agree(not self.worker_state.is_empty))
-        if is_stateful and isinstance(route, WholeBatchEvalForward) and self.group.size > 1:
+        if is_stateful and isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1:
             self._has_state = True
             take_state_back()
             return self.measure(feed, run_total, memory)
-        merge = partial(reduce_metrics, self.group, self.faults)
+        merge = partial(reduce_metrics, self.mesh, self.faults)
         computed = merge(tally, feed.name, memory or {})
         # A step that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(aside, feed.name, {})
@@ -166,7 +166,9 @@ class Evaluator:
 
         def visit(window: int, piece: Microbatch) -> None:
             if (predicted := labeller(piece)).preds is not None:
-                found.append(((self.group.rank * feed.own_split, window, piece.number), predicted))
+                found.append(
+                    ((self.mesh.data.rank * feed.own_split, window, piece.number), predicted)
+                )
 
         if not self._cover(feed, self._route(visit), found.clear, None):
             return None
@@ -196,7 +198,7 @@ class Evaluator:
         self, feed: StepLoader, *, stored: bool
     ) -> tuple[SampleIndexer, IndexedPredictor]:
         self._indices = SampleIndexer(feed, stored)
-        together = self.learner.lockstep and self.group.size > 1
+        together = self.learner.lockstep and self.mesh.world.size > 1
         return self._indices, IndexedPredictor(self._preds, self.context, stored, together)
 
     def _preds(self, piece: Microbatch) -> Any:
@@ -224,7 +226,7 @@ class Evaluator:
         if encode is None or (tally is None and self.learner.predict_step is not None):
             return EvalForward(visit)
         return EncodedEvalForward(
-            visit, encode, self.group, self.faults, self.forward, tally, self.context.device
+            visit, encode, self.mesh.data, self.faults, self.forward, tally, self.context.device
         )
 
     def _takes_turns(self, feed: StepLoader) -> bool:
@@ -232,18 +234,18 @@ class Evaluator:
         learner = self.learner
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
         # What goes on from batch to batch in `context().state` must stay with its rows.
-        has_state = self.group.size > 1 and (self._has_state or self.worker_state.in_use)
+        has_state = self.mesh.data.size > 1 and (self._has_state or self.worker_state.in_use)
         return not (splits or has_state or feed.own_split)
 
     def _size_for(self, route: EvalForward) -> MicrobatchSize:
         """A whole batch is more than a rank's share in training, so it is split if it must be."""
-        whole = isinstance(route, WholeBatchEvalForward) and self.group.size > 1
+        whole = isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1
         return (
             self._own_size if whole and self.learner.micro_batch_size is None else self.piece_size
         )
 
     def _cut(self, route: EvalForward) -> BatchSplitter:
-        cut = self._size_for(route).cut(self.group.rank, self.group.size)
+        cut = self._size_for(route).cut(self.mesh.data.rank, self.mesh.data.size)
         if self._indices is not None:
             return replace(cut, labelled=True, traced=True)
         return replace(cut, in_turn=isinstance(route, WholeBatchEvalForward))
@@ -341,7 +343,7 @@ class Evaluator:
         legs: PredictionWriter | None,
     ) -> None:
         cut, shown = self._cut(route), time.monotonic()
-        together = self.learner.lockstep and self.group.size > 1
+        together = self.learner.lockstep and self.mesh.world.size > 1
         if together:
             lockstep.check_feed(feed, cut)
         end = legs.start + legs.length if legs else math.inf
@@ -353,9 +355,13 @@ class Evaluator:
             leave = self.link.meet or self.link.leaving
             if together:
                 leave = lockstep.agree(
-                    self.group, feed.name, leave, window.microbatches if window else [], self.outbox
+                    self.mesh.world,
+                    feed.name,
+                    leave,
+                    window.microbatches if window else [],
+                    self.outbox,
                 )
-            self.group.raise_if_aborted()
+            self.mesh.world.raise_if_aborted()
             pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
             stops = leave and (together or window is not None)
             key = (*feed.key, "batch", own.windows)

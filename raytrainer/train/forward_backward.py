@@ -143,8 +143,8 @@ class ForwardBackward:
 
     def cut(self) -> BatchSplitter:
         """Return how this step's batches are split into this rank's microbatches."""
-        rank, size = self.parallel.data_rank, self.parallel.data_size
-        return self.state.piece_size.cut(rank, size, self.learner.grad_accumulation, self.least)
+        data, batches = self.parallel.mesh.data, self.learner.grad_accumulation
+        return self.state.piece_size.cut(data.rank, data.size, batches, self.least)
 
     def is_split(self, piece: Microbatch) -> bool:
         """Whether the piece is only a part of its global batch."""
@@ -154,7 +154,7 @@ class ForwardBackward:
             others = (
                 each.of == piece.of and each.number != piece.number for each in window.microbatches
             )
-            return self.forward.context.world_size > 1 or any(others)
+            return self.forward.data_size > 1 or any(others)
         return bool(window.lengths) and piece.samples < window.lengths[piece.of]
 
     def probe_size(self, piece: Microbatch) -> int:
@@ -179,7 +179,7 @@ class ForwardBackward:
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
         self._serve()
-        return self.parallel.group.all_gather_object_fast(value)
+        return self.parallel.mesh.data.all_gather_object_fast(value)
 
     def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
         """Enclose `run`, so that BatchNorm sees the global batch. Both ends are collectives."""
@@ -313,7 +313,7 @@ class ForwardBackward:
     def _agree_on(self, *, left_out: bool) -> None:
         if self.lockstep:
             self.batch_norm.serve()
-            lockstep.check_all_or_none(self.parallel.group, left_out)
+            lockstep.check_all_or_none(self.parallel.mesh.world, left_out)
 
     def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
         if logged is None:

@@ -195,7 +195,7 @@ class GradCache(ForwardBackward):
     def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._fetch = fetch
         counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
-        told = self.parallel.group.all_gather_object(None if self.is_stopped else counts)
+        told = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
         batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
         with self.faults.held():
             for batch in batches if self.lockstep else ():
@@ -221,7 +221,7 @@ class GradCache(ForwardBackward):
         leader, gradients = found
         self.faults.serve()
         gradients = (
-            None if leader is None else self.parallel.group.broadcast_object(gradients, leader)
+            None if leader is None else self.parallel.mesh.data.broadcast_object(gradients, leader)
         )
         if self._twice and (not self.deterministic or (pieces and pieces[0].number == 0)):
             self._counted = self._buffers.copy()
@@ -229,7 +229,7 @@ class GradCache(ForwardBackward):
             dict(
                 zip(
                     call.own,
-                    call.gathered.dealt(own, self.parallel.group.rank, call.shared),
+                    call.gathered.dealt(own, self.parallel.mesh.data.rank, call.shared),
                     strict=True,
                 )
             )
@@ -273,7 +273,7 @@ class GradCache(ForwardBackward):
         batch = self._split(SplitCall(encode, again), pieces).gathered
         if batch.stopped:
             return None
-        if batch.leader == self.parallel.group.rank:
+        if batch.leader == self.parallel.mesh.data.rank:
             with (
                 self.trying((own := first[min(first)]).piece._replace(samples=0)),
                 self.batch_norm.local(),
@@ -312,7 +312,7 @@ class GradCache(ForwardBackward):
         return call
 
     def _exchange(self, own: list[Rows], more: bool) -> GatheredEncodings:
-        return gather(self.parallel.group, self.faults, own, self._serve, self.is_stopped, more)
+        return gather(self.parallel.mesh.data, self.faults, own, self._serve, self.is_stopped, more)
 
     def _encode(self, pieces: list[Microbatch], index: int) -> EncodedMicrobatch | None:
         assert self.learner.encode is not None
@@ -334,7 +334,7 @@ class GradCache(ForwardBackward):
             if re.search("requires.grad|differentiable", str(error)):
                 raise ConfigError(f"{error} {_ALL_TRAINED}") from error
             raise
-        return [gradients_of(self.parallel.group, leaves)]
+        return [gradients_of(self.parallel.mesh.data, leaves)]
 
     def _carry(self, index: int, dealt: list[dict[int, Rows]], last: bool) -> None:
         """Take the gradients of one microbatch's rows back through the calls that gave them."""

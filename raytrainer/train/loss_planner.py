@@ -68,7 +68,7 @@ class LossPlanner:
     def _plan(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
         split = [] if work.is_stopped else [p.number for p in pieces if work.probe_size(p)]
         own = _Offer(min(split, default=None), work.take_mismatch())
-        offers = work.parallel.group.all_gather_object(None if work.is_stopped else own)
+        offers = work.parallel.mesh.data.all_gather_object(None if work.is_stopped else own)
         if None in offers:
             return
         told = {rank: offer for rank, offer in enumerate(offers) if offer is not None}
@@ -114,7 +114,7 @@ class LossPlanner:
         mismatch: MismatchReport | None,
     ) -> None:
         """Probe on the rank that has this microbatch, and broadcast the new plan."""
-        group, found = work.parallel.group, None
+        group, found = work.parallel.mesh.data, None
         index = next((n for n, piece in enumerate(pieces) if piece.number == number), None)
         if group.rank == rank and index is not None:
             # Between dry runs a sharded model may hold gathered tensors in its parameters' places.

@@ -110,7 +110,7 @@ class MicrobatchRunner:
     def shrink(self, phase: int) -> None:
         """After some worker ran out of memory. All call this."""
         self.parallel.begin(phase)
-        largest = max(self.parallel.group.all_gather_object(self.work.largest))
+        largest = max(self.parallel.mesh.world.all_gather_object(self.work.largest))
         self.close()
         with self.faults.held():
             self.state.piece_size.halve(largest, self.state.feed.sliceable)
@@ -171,7 +171,7 @@ class MicrobatchRunner:
         pieces, name = [piece for piece in pieces if piece.samples], self.state.feed.name
         with self.faults.held():
             halt = self.work.is_stopped
-            if not lockstep.agree(self.parallel.group, name, halt, pieces, self.outbox):
+            if not lockstep.agree(self.parallel.mesh.world, name, halt, pieces, self.outbox):
                 return pieces
         return []
 

@@ -117,7 +117,7 @@ class OutputGathering(GradCache):
         if stopped:
             return None
         leaders = [
-            rank for rank, own in enumerate(self.parallel.group.all_gather_object(leads)) if own
+            rank for rank, own in enumerate(self.parallel.mesh.data.all_gather_object(leads)) if own
         ]
         return next(iter(leaders), None), found
 
@@ -148,7 +148,7 @@ class OutputGathering(GradCache):
                     and leaf.grad.any()
                 ):
                     raise ConfigError(_NOW_USED.format(path))
-        return [grad_cache.gradients_of(self.parallel.group, each) for each in leaves]
+        return [grad_cache.gradients_of(self.parallel.mesh.data, each) for each in leaves]
 
     def _split_model_call(
         self, call: ModelCall, shared: list[str], pieces: list[Microbatch], leaves: list[Rows]

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
 from raytrainer.data.parquet.encoding import table_of
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.identity.facts import Identity, differences, refusal
 from raytrainer.identity.learner import CODE
@@ -122,7 +122,7 @@ class PredictionWriter:
 
     files: Files
     feed: StepLoader
-    group: ProcessGroup
+    mesh: Mesh
     faults: ErrorSync
     identity: PredictionIdentity
     call: str
@@ -135,7 +135,7 @@ class PredictionWriter:
         self._noted: dict[str, Any] = {
             "identity": self.identity.exact,
             "windows": 0,
-            "counts": [0] * (self.group.size if self.feed.own_split else 1),  # Of samples.
+            "counts": [0] * (self.mesh.data.size if self.feed.own_split else 1),  # Of samples.
             "firsts": None,  # The fingerprints of the first window.
             "read": None,  # Each `StreamDigest` of the windows that are done.
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
@@ -162,8 +162,8 @@ class PredictionWriter:
         with self._all_doing("read"):
             if self.files.read_json(layout.PREDICTIONS).get("mark") != self._noted["mark"]:
                 raise ConfigError(
-                    f"output: worker {self.group.rank} does not see {self.files} as worker 0 does. "
-                    "Use a shared folder or an object store."
+                    f"output: worker {self.mesh.world.rank} does not see {self.files} as worker 0 "
+                    "does. Use a shared folder or an object store."
                 )
         self._rechecks = "index" not in self._noted and not by_position
         compares = self._is_stream or self._rechecks
@@ -174,12 +174,12 @@ class PredictionWriter:
         """Note a window that is about to be visited. Raise if a complete folder ends before it."""
         if not self._is_stream:
             return
-        counter, read = self.group.rank * self.feed.own_split, self._noted.get("read")
+        counter, read = self.mesh.data.rank * self.feed.own_split, self._noted.get("read")
         if self._noted["complete"] and read and number >= read[counter][0]:
             raise self.identity.refusal(
                 [f"the data had {read[counter][0]:,} batches, and has more"]
             )
-        if self.feed.own_split or self.group.rank == 0:
+        if self.feed.own_split or self.mesh.data.rank == 0:
             self._digest.see(number, window)
         if number == 0:
             own = [[piece.batch, tensors_in(piece.batch)] for piece in window.microbatches]
@@ -216,8 +216,10 @@ class PredictionWriter:
             _LEG_BYTES / max(sum(table.nbytes for table in tables), 1),
             _LEG_SECONDS / max(time.monotonic() - self._began, 1e-9),
         )
-        pieces, schemas, firsts, read, *rooms = zip(*self.group.all_gather_object(own), strict=True)
-        rechecked = self.group.all_gather_object(self._rechecked) if self._rechecks else []
+        pieces, schemas, firsts, read, *rooms = zip(
+            *self.mesh.data.all_gather_object(own), strict=True
+        )
+        rechecked = self.mesh.data.all_gather_object(self._rechecked) if self._rechecks else []
         with self._all_doing("write to"):
             if self._is_stream and self.start == 0:
                 self._compare(list(firsts[: len(counts)]), list(read[: len(counts)]))
@@ -236,12 +238,12 @@ class PredictionWriter:
                 counts[counter] += samples
             if tables:
                 index = [
-                    rows.indices(places[rows.place, self.group.rank])
+                    rows.indices(places[rows.place, self.mesh.data.rank])
                     for rows in self._tables
                     if rows.table is not None and len(rows.table)
                 ]
                 draft = "_" if self.feed.own_split else ""
-                name = f"{draft}part-{self.start:012d}-{self.group.rank:05d}.parquet"
+                name = f"{draft}part-{self.start:012d}-{self.mesh.data.rank:05d}.parquet"
                 self._write(name, np.concatenate(index), tables, schema)
         wrote, self.start = self.start >= self.done, self.start + self.length
         self.length = max(int(self.length * min(2, *map(min, rooms))), 1) if wrote else 1
@@ -258,7 +260,7 @@ class PredictionWriter:
         parts = self.faults.on_first(lambda: [part[0] for part in self._parts()])
         with self._all_doing("write to"):
             for part in filter(
-                None, map(_PART.fullmatch, parts[self.group.rank :: self.group.size])
+                None, map(_PART.fullmatch, parts[self.mesh.world.rank :: self.mesh.world.size])
             ):
                 draft = part[0].startswith("_")
                 if draft or (not self.feed.own_split and int(part[1]) < noted["settled"]):
@@ -273,12 +275,12 @@ class PredictionWriter:
 
     def note_failure(self) -> None:
         """After the user's code has raised: a later call may continue with that code mended."""
-        if self.group.rank == 0:
+        if self.mesh.world.rank == 0:
             with contextlib.suppress(CheckpointError), naming(self.files, "write to"):
                 if stored := self.files.read_json(layout.PREDICTIONS):
                     self.guard()
                     self.files.write_json(layout.PREDICTIONS, stored | {"failed_in_code": True})
-        self.group.all_gather_object(None)  # The driver ends all workers as soon as one reports.
+        self.mesh.world.barrier()  # The driver ends all workers as soon as one reports.
 
     def _take_up(self) -> dict[str, Any]:
         with naming(self.files, "write to"):

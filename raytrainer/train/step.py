@@ -131,7 +131,7 @@ class TrainStep:
             self.pieces.work.report_by_samples(vote)
             own = self.hooks.outcome, self.pieces.work.logged_sums(), self.state.tally.report()
             outcomes, logged, reports = zip(
-                *self.parallel.group.all_gather_object_fast(own), strict=True
+                *self.parallel.mesh.data.all_gather_object_fast(own), strict=True
             )
             self.state.tally.receive(reports)
         self.hooks.settle(outcomes)
@@ -220,7 +220,7 @@ class TrainStep:
         row = StepRecord(
             at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight
         )
-        state.cuts.add(at.step, self.parallel.data_size, state.piece_size.most)
+        state.cuts.add(at.step, self.parallel.mesh.data.size, state.piece_size.most)
         self.outbox.step(row, state.cuts.all, state.hyperparameters.last)
         if values:
             self.outbox.values(StepValues(at.step, False, now, values))

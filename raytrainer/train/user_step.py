@@ -93,6 +93,7 @@ class UserStep:
     ) -> None:
         self._sharding, self._run = sharding, sharding.run
         self.context, self._inbox, model = context, inbox, context.model
+        self.data_size = 1  # The number of ranks that split each batch.
         self._half = _HALF.get(learner.precision)
         self._counts_labels = learner.batch_scope == "global"
         self.is_compiled = learner.compile is not False
@@ -238,16 +239,13 @@ class UserStep:
     ) -> None:
         """Give the metrics a microbatch's output. In validation, `window` numbers the batch."""
         if tally.wants_outputs:
-            place, ranks = (
-                (self.context.step, window, piece.of, piece.number),
-                self.context.world_size,
-            )
+            place = self.context.step, window, piece.of, piece.number
             if self._counts_labels and output.weight is None and _has_token_labels(output):
                 weight = later((output.targets != IGNORED).sum())
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:
                 with torch.no_grad():
-                    tally.add_output(fields, weight, piece.samples, place, ranks)
+                    tally.add_output(fields, weight, piece.samples, place, self.data_size)
             except Exception:
                 if float(weight):  # Else the step will be done again, without this piece.
                     raise

@@ -86,9 +86,10 @@ class ReplayForwardBackward(ForwardBackward):
     def compute(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         """Leaves the sum of all ranks' gradients, and the buffers of the first that counts."""
         self.losses, buffers = [], self.state.buffers
-        context().world_size = self.past.cutting(self.state.position.step + 1).workers
+        workers = self.past.cutting(self.state.position.step + 1).workers
+        context().world_size = self.forward.data_size = workers
         self.forward.states.turn_to(0)
-        self.forward.states.begin_step(context().world_size)
+        self.forward.states.begin_step(workers)
         shares = [list(own) for _, own in groupby(pieces, lambda piece: piece.origin.rank)]
         together = (
             self.batch_norm.is_global or self.exchanges or self.plan.method > LossMethod.COUNT

@@ -26,6 +26,7 @@ from raytrainer.debug.replay.loader import AllRanksLoader
 from raytrainer.debug.replay.rank_states import RankStates
 from raytrainer.debug.replay.recorded_step import RecordedStep, ReplayStart
 from raytrainer.distributed import default_group
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.metrics.accumulator import ComputedMetrics
@@ -91,7 +92,7 @@ class ReplayWorker(Components):
 
     def arrive(self) -> StepReachedError:
         """Train up to the step, and compute it."""
-        job, start, group, outbox = self.job, self._start, ProcessGroup(), self._outbox
+        job, start, mesh, outbox = self.job, self._start, Mesh(), self._outbox
         assert job.files is not None
         with contextlib.ExitStack() as undo:
             undo.callback(outbox.close)
@@ -100,11 +101,11 @@ class ReplayWorker(Components):
             undo.callback(self._crowd.close)
             undo.callback((board := PeerRpc()).close)
             self._refuse_the_impossible()
-            board.seat(group, 0)
+            board.seat(mesh.world, 0)
             saver = _Source(start, job.files, board, outbox, self._activity)
             generation, faults = Generation(first=False, announce=False), self.seat_alone()
             fitting = FitSession(
-                self, generation, group, faults, saver, board, self, outbox, self._activity
+                self, generation, mesh, faults, saver, board, self, outbox, self._activity
             )
             with self.running():
                 try:
@@ -119,8 +120,8 @@ class ReplayWorker(Components):
 
     def seat_alone(self) -> ErrorSync:
         """It forgets any earlier error."""
-        self._faults = self.seat(ProcessGroup())
-        self.context.world_size = self._cutting().workers
+        self._faults = self.seat(Mesh())
+        self.context.world_size = self.forward.data_size = self._cutting().workers
         return self._faults
 
     @contextlib.contextmanager

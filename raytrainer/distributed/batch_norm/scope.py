@@ -137,12 +137,12 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @property
     def _ranks(self) -> int:
-        return self.parallel.group.size
+        return self.parallel.mesh.data.size
 
     @cached_property
     def _exchange(self) -> StatisticsExchange:
         """All ranks first ask for it at the same point of `step`."""
-        group, sharding = self.parallel.group, self.parallel.sharding
+        group, sharding = self.parallel.mesh.data, self.parallel.sharding
         return StatisticsExchange(group, sharding.barrier, self.layers)
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
@@ -186,7 +186,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         running = RunningStatistics(self._numbers)
         yield
         self.parallel.sharding.barrier()
-        running.all_gather(self.parallel.group)
+        running.all_gather(self.parallel.mesh.data)
 
     @contextlib.contextmanager
     def _rerouting(self, on: bool) -> Iterator[None]:

@@ -31,7 +31,7 @@ class FullyShardedDataParallel(DataParallel):
 
     def saves(self, parameter: torch.Tensor) -> bool:
         if self.sharding.splits(parameter):
-            return self.sharding.across.rank == 0
+            return self.mesh.replicate.rank == 0
         return super().saves(parameter)
 
     def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
@@ -66,7 +66,7 @@ class _ShardReducer(GradReducer):
         parallel: FullyShardedDataParallel,
         whole: GradReducer,
     ) -> None:
-        super().__init__(parameters, parallel.group)
+        super().__init__(parameters, parallel.mesh.data)
         self._sharding, self._whole = parallel.sharding, whole
 
     @property
@@ -87,17 +87,17 @@ class _ShardReducer(GradReducer):
 
     def collect(self, vote: StepStatus) -> None:
         self._whole.collect(vote)
-        if (across := self._sharding.across).size > 1:
-            everyones = across.all_gather_object([p.grad is not None for p in self.parameters])
+        if (replicate := self._sharding.mesh.replicate).size > 1:
+            everyones = replicate.all_gather_object([p.grad is not None for p in self.parameters])
             for parameter, *used in zip(self.parameters, *everyones, strict=True):
                 if any(used) and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            across.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
+            replicate.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
             self._sharding.wait()  # The norm's exchange is then the proof.
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
     def norm(self) -> Number:
-        counts = self._sharding.across.rank == 0 and self.tensors
+        counts = self._sharding.mesh.replicate.rank == 0 and self.tensors
         squares = self._group.all_gather_object(float(super().norm()) ** 2 if counts else 0.0)
         return math.sqrt(sum(squares) + float(self._whole.norm()) ** 2)
 

@@ -25,8 +25,8 @@ from raytrainer.distributed.fsdp.config import FSDP
 from raytrainer.distributed.fsdp.negotiation import CollectiveNegotiator
 from raytrainer.distributed.fsdp.parameter_shard import ParameterShard, gather_whole
 from raytrainer.distributed.fsdp.unshard_on_access import ParameterUnsharder
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.model_layout import ModelLayout, hollow, is_hollow
-from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
@@ -132,23 +132,24 @@ class ShardedModel(ModelLayout):
         self._undo = contextlib.ExitStack()
         self._passes = 0
         self._changes: list[tuple[ParameterShard, Number]] = []  # See `Site`.
-        self.within = self.across = ProcessGroup()  # One copy's workers; those with these rows.
 
-    def place(self, group: ProcessGroup) -> None:
-        self.group, copies = group, self._settings._copies(group.size)
+    def place(self, mesh: Mesh) -> None:
+        self.mesh, copies = mesh, self._settings._copies(mesh.data.size)
         self._offload = self._settings.offload and not accelerator_for(self.device).on_host
-        if group.size == copies and not self._offload:
-            super().place(group)
+        if mesh.data.size == copies and not self._offload:
+            super().place(mesh)
             return
-        replica_check.make_alike(group, [p for p in self.model.parameters() if not is_hollow(p)])
-        self.within, self.across = group.split_into_grid(copies)
+        replica_check.make_alike(
+            mesh.data, [p for p in self.model.parameters() if not is_hollow(p)]
+        )
+        mesh.connect_fsdp_groups(copies)
         self._make_shards()
         shards = list(self._shards.values())
-        self._service = CollectiveNegotiator(self.within, shards, self.device, self.averages)
-        self._lender = ParameterUnsharder(self.within, shards, self._service, self.device)
+        self._service = CollectiveNegotiator(self.mesh.shard, shards, self.device, self.averages)
+        self._lender = ParameterUnsharder(self.mesh.shard, shards, self._service, self.device)
         for shard in shards:
             shard.parameter.data = shard.data.new_empty(0)  # So that only the rest moves.
-        super().place(group)
+        super().place(mesh)
         self._make_units()
         for block in self._units:
             if block is not None:
@@ -192,7 +193,7 @@ class ShardedModel(ModelLayout):
     ) -> list[int]:
         split = [self._shards[id(p)] for p in parameters if self.splits(p)]
         held = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in split)
-        found = iter(replica_check.checksums_of_rows(self.within, held))
+        found = iter(replica_check.checksums_of_rows(self.mesh.shard, held))
         rest = iter(super().checksums([p for p in parameters if not self.splits(p)], dtype))
         return [next(found if self.splits(parameter) else rest) for parameter in parameters]
 
@@ -200,10 +201,10 @@ class ShardedModel(ModelLayout):
         named, found = dict(self.model.named_parameters(remove_duplicate=False)), {}
         for name, value in weights.items():
             if shard := self._shards.get(id(named.get(name))):
-                value = gather_whole(self.within, shard, value, self.device)
+                value = gather_whole(self.mesh.shard, shard, value, self.device)
                 value = value.cpu() if keep else None
             found[name] = value
-        self.within.confirm_collectives()
+        self.mesh.shard.confirm_collectives()
         return found
 
     def lent(self, on: bool = True) -> AbstractContextManager[None]:
@@ -268,7 +269,7 @@ class ShardedModel(ModelLayout):
     def wait(self) -> None:
         """For the device. It raises if the group was aborted, and a sum so may be garbage."""
         accelerator_for(self.device).wait()
-        self.group.mark_device_synchronized()
+        self.mesh.data.mark_device_synchronized()
 
     def close(self) -> None:
         for unit in self._units.values():
@@ -286,7 +287,7 @@ class ShardedModel(ModelLayout):
         for block, parameters in assign(self.model, self._blocks).items():
             for parameter in parameters:
                 shard = ParameterShard(
-                    names[id(parameter)], parameter, len(self._shards), self.within
+                    names[id(parameter)], parameter, len(self._shards), self.mesh.shard
                 )
                 self._shards[id(parameter)] = shard
                 self._held.setdefault(block, {})[shard] = places[id(parameter)]
@@ -299,7 +300,7 @@ class ShardedModel(ModelLayout):
         from raytrainer.distributed.fsdp import units  # torch takes a second to import its part.
 
         site = units.FSDPContext(
-            self.within,
+            self.mesh.shard,
             self._service,
             self.device,
             self._offload,
