@@ -23,8 +23,7 @@ _STEPS, _EPOCHS = 468, 3
 def time_the_checks():
     """Returns their seconds by name, which grow as they run."""
     from raytrainer.data.resume import epochs
-    from raytrainer.state.train_state import TrainState
-    from raytrainer.train import consistency, microbatch
+    from raytrainer.train import callbacks, consistency, loss_planner
 
     seconds = Counter()
 
@@ -40,10 +39,10 @@ def time_the_checks():
 
         setattr(owner, name, timed)
 
-    watch("the state can be saved", TrainState, "started")
+    watch("the state can be saved", callbacks.CallbackRunner, "_check_storable")
     watch("the replicas agree", consistency.ConsistencyChecker, "before_update")
     watch("the replicas agree", consistency.ConsistencyChecker, "at_rest")
-    watch("the loss is a mean", microbatch, "reduction_of")
+    watch("the loss is a mean", loss_planner.LossPlanner, "prepare")
     watch("the data's place", epochs.EpochReader, "seek")
     watch("the data's place", epochs.EpochReader, "bookmark")
     return seconds

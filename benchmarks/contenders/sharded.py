@@ -108,14 +108,14 @@ class TimingSpares(rt.Callback):
     def on_start(self, context):
         from raytrainer.checkpoint.manager import CheckpointManager
 
-        keep_spare, self.copies, self.began = CheckpointManager.keep_spare, [], time.perf_counter()
+        replicate, self.copies, self.began = CheckpointManager.replicate, [], time.perf_counter()
 
         def timing(*arguments):
             began = time.perf_counter()
-            assert keep_spare(*arguments)
+            assert replicate(*arguments)
             self.copies.append(time.perf_counter() - began)
 
-        CheckpointManager.keep_spare = timing
+        CheckpointManager.replicate = timing
 
     def on_step_end(self, context):
         if (

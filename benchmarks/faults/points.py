@@ -20,7 +20,9 @@ POINTS = {
     "in on_epoch_end": Point("on_epoch_end"),
     "in an update": Point("on_step_end", "raytrainer.optim.ema:MovingAverage.update"),
     "between a validation and its save": Point("on_validation_end", "raytrainer:Training.save"),
-    "in a save's copy": Point("on_step_end", "raytrainer.state.train_state:TrainState.capture"),
+    "in a save's copy": Point(
+        "on_step_end", "raytrainer.state.distributed_state:DistributedState.gather_state_dict"
+    ),
     "in a save's write": Point("on_step_end", f"{_STORE}.write", first_only=True),
     "in a meeting": Point("on_step_end", "raytrainer.train.errors:ErrorSync.on_first"),
     "in a regroup": Point(

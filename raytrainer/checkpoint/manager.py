@@ -1,39 +1,45 @@
-"""The state's way into a checkpoint, and back. Worker 0 keeps the folder in order.
+"""Owns a save from staging to pruning, and finds the checkpoint or the replica to go on from.
 
-Writes one checkpoint at a time in the background, then prunes.
+A save goes through four stages, and training waits only for the first:
+
+1. Stage: each rank copies its part of the state into a buffer in host memory.
+2. Write: a thread of rank 0 assigns the tensor files to the ranks, which write them. They read
+   each other's buffers by RPC, because collectives would collide with the training's.
+3. Commit: rank 0 writes the manifest, which makes the folder a checkpoint.
+4. Prune: rank 0 removes the checkpoints that no rule keeps.
+
+An in-memory replica is a snapshot that is staged in the same way, with each buffer held twice.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
-from raytrainer.checkpoint import pruning, staging
+from raytrainer.checkpoint import staging
 from raytrainer.checkpoint.contents import CheckpointContents, contents_of
 from raytrainer.checkpoint.peer_rpc import PeerRpc
-from raytrainer.checkpoint.replication import Replicator
-from raytrainer.checkpoint.retention import Checkpoints, Rule, survivors
+from raytrainer.checkpoint.pruning import CheckpointPruner
+from raytrainer.checkpoint.replication import Held, Replica, Replicator
+from raytrainer.checkpoint.retention import Checkpoints
 from raytrainer.checkpoint.shard_writer import ShardWriter
+from raytrainer.checkpoint.staging import RankContents, SnapshotId, StagingBuffers
 from raytrainer.checkpoint.store import (
     CheckpointStore,
     Entries,
-    StoredCheckpoint,
     files_of,
     is_damage,
     is_finished,
-    latest_by_step,
     manifest_of,
     open_checkpoint,
-    step_of,
 )
-from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.redaction import redact
-from raytrainer.state.train_state import TrainState
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files, naming
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -41,183 +47,223 @@ from raytrainer.tracking.events import CheckpointSaved
 from raytrainer.tracking.timers import ActivityTimer
 
 
-class BackgroundWriter:
-    """`guard` raises if this worker has been replaced, and so may write nothing.
-
-    Nobody else writes meanwhile. So after `survey` it knows the folder without reading it again.
-    It prunes only checkpoints that the rules have seen. Damaged ones stay for the user to mend.
-    """
-
-    def __init__(
-        self, store: CheckpointStore, rules: Sequence[Rule], guard: Callable[[], None]
-    ) -> None:
-        self.error: Exception | None = None
-        self.damaged: set[str] = set()  # Folders that no rule may count as a checkpoint.
-        self._store = store
-        self._rules = rules
-        self._guard = guard
-        self._thread: threading.Thread | None = None
-        self._folders: set[str] = set()
-        self._sound: list[StoredCheckpoint] = []
-        # The other folders, each with whether it lay beyond the newest checkpoint.
-        self._unread: dict[str, bool] = {}
-
-    def survey(self, *, prune: bool) -> list[StoredCheckpoint]:
-        """The sound checkpoints, oldest first."""
-        self._folders = set(self._store.folders())
-        self._sound = [c for c in self._store.readable() if c._files.name not in self.damaged]
-        newest = self._sound[-1].step if self._sound else -1
-        self._unread = {
-            name: self._unread.get(name) or step_of(name) >= newest
-            for name in self._folders - {each._files.name for each in self._sound}
-        }
-        if prune and self._sound:
-            self._prune()
-        return latest_by_step(self._sound)
+class Checkpointable(Protocol):
+    """Describes what a `CheckpointManager` needs of the state that it saves."""
 
     @property
-    def is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+    def progress(self) -> int:
+        """Return a number that goes up with every change to the state."""
 
-    def submit(self, job: Callable[[], None]) -> None:
-        """`job` is to call `write`. What it raises becomes `error`."""
+    @property
+    def is_sharded(self) -> bool:
+        """Return whether every rank has something to stage, and not only rank 0."""
 
-        def work() -> None:
-            try:
-                job()
-            except Exception as error:
-                self.error = error
+    def why_unstorable(self) -> str:
+        """Return why this rank's state cannot be serialized, or an empty string if it can."""
 
-        self.wait()
-        self._thread = threading.Thread(target=work, name="raytrainer-writer", daemon=True)
-        self._thread.start()
-
-    def write(self, fill: Callable[[Files], Entries], about: dict[str, Any]) -> StoredCheckpoint:
-        checkpoint = self._store.write(fill, about, self._folders, self._guard)
-        self._folders.add(checkpoint._files.name)
-        # Any of a later step were not the start of this call, so they are not its to prune.
-        self._sound = [*(c for c in self._sound if c.step <= checkpoint.step), checkpoint]
-        self._prune()
-        return checkpoint
-
-    def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-
-    def _prune(self) -> None:
-        whole = latest_by_step(self._sound)
-        kept, steps = survivors(self._rules, whole), {each.step for each in whole}
-        for name in sorted(self.damaged):
-            self._guard()
-            pruning.mark_damaged(self._store.files / name)
-            self.damaged.remove(name)
-        for checkpoint in [each for each in self._sound if each._files.name not in kept]:
-            self._guard()
-            pruning.remove_checkpoint(checkpoint)
-            self._sound.remove(checkpoint)
-            self._folders.remove(checkpoint._files.name)
-        for name, was_ahead in list(self._unread.items()):
-            self._guard()
-            passed = step_of(name) <= whole[-1].step
-            redone = step_of(name) in steps or (passed and was_ahead)
-            if pruning.remove_leftovers(self._store.files / name, redone=redone) or passed:
-                del self._unread[name]
+    def gather_checkpoint_contents(self) -> CheckpointContents:
+        """Return what this rank adds to a checkpoint, by reference. This is a collective."""
 
 
 class CheckpointManager:
-    """`guard` raises if this worker has been replaced, and so may write nothing."""
+    """Saves checkpoints and in-memory replicas, one at a time. It outlives generations.
+
+    Args:
+        run: The run's folder.
+        settings: None if the run keeps no checkpoints.
+        guard: Raises if this worker has been replaced, and so may write nothing.
+        peer_rpc: The lines to the other workers. Its group is the current generation's world.
+        machine: A name that is equal on the workers that would be lost together.
+    """
 
     def __init__(
         self,
         run: Files,
         settings: Checkpoints | None,
         guard: Callable[[], None],
-        board: PeerRpc,
-        snapshots: Replicator,
-        outbox: EventBuffer,
-        activity: ActivityTimer,
+        peer_rpc: PeerRpc,
+        machine: str,
+        event_buffer: EventBuffer,
+        timer: ActivityTimer,
     ) -> None:
-        self._settings, self._outbox, self._activity = settings, outbox, activity
-        self._run, self._store = run, CheckpointStore(run)
-        self._writer = BackgroundWriter(self._store, settings.keep if settings else (), guard)
-        self._board, self.snapshots = board, snapshots
-        self._scribes = ShardWriter(board, self._store.files, guard)
-        self.cut_short: GroupBrokenError | None = None  # The last save, by the loss of a worker.
-        self.saved = 0  # The progress of the newest checkpoint, also one still being written.
-        # That of the last ones for which no other step would do. Any before them are whole.
-        self.needed: deque[int] = deque(maxlen=2)
-        self.folder: str | None = None
+        self._run, self._settings, self._guard, self._peer_rpc = run, settings, guard, peer_rpc
+        self._event_buffer, self._timer = event_buffer, timer
+        self._store = CheckpointStore(run)
+        self._buffers = StagingBuffers(peer_rpc)
+        self._replicator = Replicator(peer_rpc, self._buffers, machine, event_buffer)
+        self._shard_writer = ShardWriter(peer_rpc, self._store.files, guard)
+        self._pruner = CheckpointPruner(self._store, settings.keep if settings else (), guard)
+        self._writer_thread: threading.Thread | None = None
+        self._snapshot_numbers = itertools.count()
+        self.error: Exception | None = None  # Why a write has failed.
+        self.cut_short: GroupBrokenError | None = None  # The loss of a worker ended the last write.
+        self.saved_progress = 0  # That of the newest checkpoint, also one still being written.
+        # That of the last saves that no later one could replace. Any before them are complete.
+        self.required_saves: deque[int] = deque(maxlen=2)
+        self.newest_folder: str | None = None
 
-    @property
-    def error(self) -> Exception | None:
-        return self._writer.error
+    # Saving.
 
-    @property
-    def is_busy(self) -> bool:
-        return self._writer.is_busy
+    def save(self, state: Checkpointable, *, is_required: bool) -> None:
+        """Stage the state, and start writing it in the background. This is a collective.
 
-    def lacks(self, state: TrainState) -> bool:
-        return self._settings is not None and self.saved != state.position.progress
-
-    def holds(self, state: TrainState) -> bool:
-        failed = self.error or self.cut_short
-        return self._settings is not None and not failed and not self.lacks(state)
-
-    def save(self, state: TrainState, parallel: DataParallel, *, needed: bool) -> None:
-        """All call this, with the same weights. Training waits only for the snapshot."""
+        All ranks must have the same weights. A save `is_required` if a later checkpoint could not
+        stand in for it, as at a new best.
+        """
         if self._settings is None:
             return
-        label = self._take(state, parallel, spare=False)
-        self.saved = state.position.progress
-        self.needed += [self.saved] * needed
-        if parallel.mesh.world.rank == 0 and label is not None and self.error is None:
-            self._writer.submit(partial(self._write, label, self.snapshots.sparing))
+        snapshot = self._stage(state, as_replica=False)
+        self.saved_progress = state.progress
+        if is_required:
+            self.required_saves.append(self.saved_progress)
+        if self._peer_rpc.group.rank == 0 and snapshot is not None and self.error is None:
+            self._writer_thread = threading.Thread(
+                target=self._write_in_background,
+                args=(snapshot, self._replicator.is_active),
+                name="raytrainer-writer",
+                daemon=True,
+            )
+            self._writer_thread.start()
 
-    def keep_spare(self, state: TrainState, parallel: DataParallel, leaving: bool = False) -> bool:
-        """All call this. False if there can be none."""
-        if why := max(parallel.mesh.world.all_gather_object(state.why_unstorable(parallel))):
-            self.snapshots.do_without(why)
+    def replicate(self, state: Checkpointable, leaving: bool = False) -> bool:
+        """Make an in-memory replica, and return whether that was possible. This is a collective.
+
+        A rank that is `leaving` holds no other rank's buffer, if that can be avoided.
+        """
+        # A run with checkpoints has been refused already if its state cannot be stored.
+        local_reason = "" if self._settings else state.why_unstorable()
+        if reason := max(self._peer_rpc.group.all_gather_object(local_reason)):
+            self._replicator.do_without(reason)
             return False
-        return self._take(state, parallel, spare=True, leaving=leaving) is not None
+        return self._stage(state, as_replica=True, leaving=leaving) is not None
 
-    def check(self) -> None:
+    def _stage(
+        self, state: Checkpointable, *, as_replica: bool, leaving: bool = False
+    ) -> SnapshotId | None:
+        """Copy this rank's part of the state to host memory, after which the state may change.
+
+        Return None if the snapshot was wanted only `as_replica`, and memory is too short for that.
+        """
+        self.wait()  # Only one snapshot is in memory at a time.
+        self.raise_if_cut_short()
+        self._replicator.wait()
+        world, generation = self._peer_rpc.group, self._peer_rpc.generation
+        contents = RankContents(state.gather_checkpoint_contents())
+        buffer_count = world.size if state.is_sharded else 1
+        snapshot = SnapshotId(
+            generation, next(self._snapshot_numbers), state.progress, buffer_count
+        )
+        if as_replica or self._replicator.is_active or buffer_count > 1:
+            is_staged = self._replicator.stage(
+                snapshot, contents, as_replica=as_replica, leaving=leaving
+            )
+            return snapshot if is_staged else None
+        self._buffers.clear()
+        if world.rank == 0:
+            self._buffers.put(snapshot, 0, contents)
+        return snapshot
+
+    def _write_in_background(self, snapshot: SnapshotId, is_replica: bool) -> None:
+        """Run `_write`, and keep its error for the training thread to find."""
+        try:
+            self._write(snapshot, is_replica)
+        except GroupBrokenError as error:
+            self.cut_short = error
+        except Exception as error:
+            self.error = error
+
+    def _write(self, snapshot: SnapshotId, is_replica: bool) -> None:
+        """On rank 0, have a staged snapshot's files written, commit them, and prune."""
+        # The steps before a checkpoint are never done again, so their record is stored first.
+        self._event_buffer.store()
+        owners = range(snapshot.shelves)
+        with self._peer_rpc.calls() as call:
+            contents = staging.contents_of(call, snapshot, {rank: rank for rank in owners})
+
+            def write_files(folder: Files) -> Entries:
+                entries = self._shard_writer.write(call, snapshot, contents, folder)
+                for rank in () if is_replica else owners:
+                    call(rank, "drop", snapshot)
+                return entries
+
+            saved = self._store.write(
+                write_files, contents.about, self._pruner.folders, self._guard
+            )
+        self._pruner.prune_after(saved)
+        self.newest_folder = files_of(saved).name
+        self._event_buffer.announce(
+            CheckpointSaved(step=saved.step, epoch=saved.epoch, path=redact(saved.path))
+        )
+
+    def store_record(self) -> None:
+        """On rank 0, store the run's record at its end, which need not bring a checkpoint."""
+        with self._timer("waiting"):
+            self._event_buffer.store()
+
+    # Following a save.
+
+    @property
+    def is_writing(self) -> bool:
+        """Return whether this rank's background write is still going on."""
+        return self._writer_thread is not None and self._writer_thread.is_alive()
+
+    def needs_save(self, progress: int) -> bool:
+        """Return whether the run keeps checkpoints, and none was begun at this progress."""
+        return self._settings is not None and self.saved_progress != progress
+
+    def has_saved(self, progress: int) -> bool:
+        """Return whether a save was begun at this progress, and has not failed."""
+        has_failed = self.error or self.cut_short
+        return self._settings is not None and not has_failed and self.saved_progress == progress
+
+    def raise_if_cut_short(self) -> None:
+        """Raise `GroupBrokenError` if the last write has lost a worker."""
         if self.cut_short is not None:
             raise GroupBrokenError(f"A save was cut short: {self.cut_short}")
 
-    def store_record(self) -> None:
-        """On worker 0, at the run's end, which need not bring a checkpoint."""
-        with self._activity("waiting"):
-            self._outbox.store()
-
     def wait(self) -> None:
-        with self._activity("waiting"):
-            self._writer.wait()
+        """Wait until the checkpoint that this rank began to write is committed, or has failed."""
+        with self._timer("waiting"):
+            if self._writer_thread is not None:
+                self._writer_thread.join()
 
-    def rest(self) -> None:
-        """Between groups: wait also for what this worker does for the others."""
+    def wait_until_idle(self) -> None:
+        """Between generations, wait also for what this worker writes or fetches for the others."""
         self.wait()
-        with self._activity("waiting"):
-            self._scribes.wait()
-            self.snapshots.wait()
+        with self._timer("waiting"):
+            self._shard_writer.wait()
+            self._replicator.wait()
 
-    def survey(self, *, prune: bool = False) -> int:
-        """Look at what other workers or calls have stored. Returns the newest one's progress."""
+    # Starting a generation.
+
+    def begin_generation(self) -> None:
+        """Number snapshots anew, and stop replicating them until a replica is asked for."""
+        self._snapshot_numbers = itertools.count()
+        self._replicator.is_active = False
+
+    def scan_storage(self, *, prune: bool = False) -> int:
+        """On rank 0, list the stored checkpoints, and return the newest one's progress or 0."""
         self.wait()
-        whole = self._writer.survey(prune=prune and self._settings is not None)
-        self.folder = files_of(whole[-1]).name if whole else None
-        return int(manifest_of(whole[-1])["progress"]) if whole else 0
+        stored = self._pruner.scan(prune=prune and self._settings is not None)
+        self.newest_folder = files_of(stored[-1]).name if stored else None
+        return int(manifest_of(stored[-1])["progress"]) if stored else 0
 
-    def settle(self, progress: int) -> None:
-        """All workers have learnt what the storage holds."""
-        self.saved = progress
-        self.needed.clear()
+    def reset_to_stored(self, progress: int) -> None:
+        """Forget unfinished saves, once all ranks know the progress that the storage holds."""
+        self.saved_progress = progress
+        self.required_saves.clear()
         self.cut_short = None
 
     def folder_named(self, name: str) -> Files:
+        """Return a checkpoint's folder, as this worker reaches it."""
         return self._store.files / name
 
-    def find(self) -> tuple[Files, CheckpointContents] | None:
-        """The run's newest sound checkpoint, if it has any."""
+    def open_newest(self) -> tuple[Files, CheckpointContents] | None:
+        """On rank 0, verify and open the run's newest sound checkpoint, if it has any.
+
+        Raises:
+            CheckpointError: The run has checkpoints, and all of them are damaged.
+        """
         self.wait()
         with naming(self._run, "read"):
             if not self._run.exists(layout.RUN):
@@ -235,8 +281,8 @@ class CheckpointManager:
                 if not is_damage(error):
                     raise
                 damage = damage or error
-                self._writer.damaged.add(name)
-                self._outbox.note(
+                self._pruner.damaged.add(name)
+                self._event_buffer.note(
                     f"{error}. Its files stay. Trying the checkpoint before it.", "WARNING"
                 )
         if damage is not None:
@@ -246,33 +292,18 @@ class CheckpointManager:
             )
         return None
 
-    def _take(
-        self, state: TrainState, parallel: DataParallel, **options: bool
-    ) -> staging.SnapshotId | None:
-        self.wait()  # One snapshot in memory at a time.
-        self.check()
-        return self.snapshots.take(state, parallel, **options)
+    @property
+    def staged(self) -> Held:
+        """Return the snapshot and the owner of each staging buffer in this worker's memory."""
+        return self._buffers.held
 
-    def _write(self, label: staging.SnapshotId, spare: bool) -> None:
-        try:
-            # The steps before a checkpoint are never done again, so their record is stored first.
-            self._outbox.store()
-            with self._board.calls() as call:
-                contents = staging.contents_of(call, label, {n: n for n in range(label.shelves)})
+    def drop_staged(self) -> None:
+        """Free this worker's staging buffers, and with them its part of any replica."""
+        self._buffers.clear()
 
-                def fill(folder: Files) -> Entries:
-                    entries = self._scribes.write(call, label, contents, folder)
-                    for rank in () if spare else range(label.shelves):
-                        call(rank, "drop", label)
-                    return entries
-
-                self._announce(self._writer.write(fill, contents.about))
-        except GroupBrokenError as error:
-            self.cut_short = error
-
-    def _announce(self, checkpoint: StoredCheckpoint) -> None:
-        self.folder = files_of(checkpoint).name
-        path = redact(checkpoint.path)
-        self._outbox.announce(
-            CheckpointSaved(step=checkpoint.step, epoch=checkpoint.epoch, path=path)
-        )
+    @contextlib.contextmanager
+    def open_replica(self, replica: Replica, *, reads: bool) -> Iterator[CheckpointContents | None]:
+        """Yield a replica's lazy contents if this rank `reads`. This is a collective."""
+        self._peer_rpc.open()
+        with self._peer_rpc.calls() as call:
+            yield staging.contents_of(call, replica.label, replica.holders) if reads else None

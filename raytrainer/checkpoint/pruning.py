@@ -1,18 +1,22 @@
-"""Removes what raytrainer has written into a checkpoint's folder, and nothing else."""
+"""Decides which checkpoint folders go, and removes only what raytrainer has written in them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+from raytrainer.checkpoint.retention import Rule, survivors
 from raytrainer.checkpoint.store import (
     INDEX,
     MANIFEST,
     STATE,
+    CheckpointStore,
     StoredCheckpoint,
     files_of,
     is_finished,
+    latest_by_step,
     manifest_of,
+    step_of,
 )
 from raytrainer.storage.files import Files, naming
 
@@ -22,6 +26,65 @@ _TENSORS = re.compile(r"(model|state)(-\d{5}-of-\d{5})?\.safetensors")
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp|\.reserved-[0-9a-f]{32}")
 _EXPORTS = {"config.json", "generation_config.json", "adapter_config.json"}
 _ADAPTER = "adapter_model.safetensors"
+
+
+class CheckpointPruner:
+    """Tracks a run's checkpoint folders on rank 0, and removes those that no rule keeps.
+
+    Nobody else writes to the run meanwhile, so after `scan` the storage is not listed again. Only
+    checkpoints that the rules have seen are removed. Damaged ones stay for the user to mend.
+    `guard` raises if this worker has been replaced, and so may change nothing.
+    """
+
+    def __init__(
+        self, store: CheckpointStore, rules: Sequence[Rule], guard: Callable[[], None]
+    ) -> None:
+        self.folders: set[str] = set()  # All of them, complete or not.
+        self.damaged: set[str] = set()  # Folders that no rule may count as a checkpoint.
+        self._store, self._rules, self._guard = store, rules, guard
+        self._sound: list[StoredCheckpoint] = []
+        # The other folders, each with whether it lay beyond the newest checkpoint.
+        self._unreadable: dict[str, bool] = {}
+
+    def scan(self, *, prune: bool) -> list[StoredCheckpoint]:
+        """List the storage, and return the last sound checkpoint of each step, oldest first."""
+        self.folders = set(self._store.folders())
+        self._sound = [c for c in self._store.readable() if files_of(c).name not in self.damaged]
+        newest = self._sound[-1].step if self._sound else -1
+        self._unreadable = {
+            name: self._unreadable.get(name) or step_of(name) >= newest
+            for name in self.folders - {files_of(checkpoint).name for checkpoint in self._sound}
+        }
+        if prune and self._sound:
+            self._prune()
+        return latest_by_step(self._sound)
+
+    def prune_after(self, written: StoredCheckpoint) -> None:
+        """Count a checkpoint that has just been written, and remove those that it supersedes."""
+        self.folders.add(files_of(written).name)
+        # Any of a later step were not the start of this call, so they are not its to prune.
+        self._sound = [*(c for c in self._sound if c.step <= written.step), written]
+        self._prune()
+
+    def _prune(self) -> None:
+        """Mark damaged checkpoints, remove unwanted ones, and clear up after interrupted saves."""
+        latest = latest_by_step(self._sound)
+        kept, steps = survivors(self._rules, latest), {checkpoint.step for checkpoint in latest}
+        for name in sorted(self.damaged):
+            self._guard()
+            mark_damaged(self._store.files / name)
+            self.damaged.remove(name)
+        for checkpoint in [c for c in self._sound if files_of(c).name not in kept]:
+            self._guard()
+            remove_checkpoint(checkpoint)
+            self._sound.remove(checkpoint)
+            self.folders.remove(files_of(checkpoint).name)
+        for name, was_ahead in list(self._unreadable.items()):
+            self._guard()
+            is_passed = step_of(name) <= latest[-1].step
+            is_redone = step_of(name) in steps or (is_passed and was_ahead)
+            if remove_leftovers(self._store.files / name, redone=is_redone) or is_passed:
+                del self._unreadable[name]
 
 
 def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:

@@ -1,12 +1,11 @@
-"""Takes the snapshots, and keeps one as a spare copy where a worker holds what no other does.
+"""Keeps each rank's staging buffer on a second rank too, as an in-memory replica of the state.
 
-When a spare copy is made, who holds it, and whether the survivors have a whole one.
+It decides when a replica is due, who holds each buffer, and whether survivors have a complete one.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import threading
 import time
@@ -17,10 +16,7 @@ from typing import NamedTuple
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.staging import RankContents, RemoteBuffer, SnapshotId, StagingBuffers
 from raytrainer.control.pending_actions import Every, StepPosition, falls_on
-from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.process_group import GroupBrokenError
-from raytrainer.state import checkpoint_schema
-from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.utils import machine
 
@@ -118,64 +114,51 @@ def newest_spare(everyones: Sequence[Held]) -> Replica | None:
 
 
 class Replicator:
-    """It lives as long as the worker. `place` names its machine."""
+    """Copies staging buffers to the ranks that hold their replicas. It outlives generations."""
 
-    def __init__(self, board: PeerRpc, place: str, outbox: EventBuffer) -> None:
-        self.shelves = StagingBuffers(board)
-        self._board, self._place, self._outbox = board, place, outbox
+    def __init__(
+        self, board: PeerRpc, buffers: StagingBuffers, machine_name: str, outbox: EventBuffer
+    ) -> None:
+        self._board, self._buffers, self._machine, self._outbox = (
+            board,
+            buffers,
+            machine_name,
+            outbox,
+        )
         self._fetching: threading.Thread | None = None
         self._said = False
-        self.seat()
+        self.is_active = False  # The last snapshot is a replica, and so will the next be.
 
-    def seat(self) -> None:
-        """In a new generation."""
-        self._numbers = itertools.count()
-        self.sparing = False  # The last snapshot is a spare copy, and so will the next be.
+    def stage(
+        self, snapshot: SnapshotId, contents: RankContents, *, as_replica: bool, leaving: bool
+    ) -> bool:
+        """Stage a snapshot on all ranks at once, and replicate it if wanted. This is a collective.
 
-    def take(
-        self, state: TrainState, parallel: DataParallel, *, spare: bool, leaving: bool = False
-    ) -> SnapshotId | None:
-        """All call this, once worker 0 has written the last one. The state may then change.
-
-        `None` if it was wanted only as a `spare`, and there is no room for that.
+        Return False, with nothing staged, if it was wanted only `as_replica` and memory is short.
         """
-        self.wait()
-        group, packed = (
-            parallel.mesh.world,
-            RankContents(checkpoint_schema.own_part(state, parallel)),
-        )
-        count = group.size if parallel.spreads_state else 1
-        label = SnapshotId(
-            self._board.generation, next(self._numbers), state.position.progress, count
-        )
-        if not (spare or self.sparing or count > 1):
-            self.shelves.clear()
-            if group.rank == 0:
-                self.shelves.put(label, 0, packed)
-            return label
+        world, buffers, size = self._board.group, self._buffers, contents.index.size
         self._board.open()
-        size = packed.index.size
-        needs = group.all_gather_object(
-            ReplicaNeed(self._place, size, machine.free_memory(), self.shelves.nbytes, leaving)
-        )
+        need = ReplicaNeed(self._machine, size, machine.free_memory(), buffers.nbytes, leaving)
+        needs = world.all_gather_object(need)
         holders = choose_holders(needs)
-        self.sparing = (spare or self.sparing) and self._fits(needs, holders)
-        if spare and not self.sparing:
-            return None
-        wards = [o for o in range(count) if self.sparing and holders[o] == group.rank != o]
-        small = self.sparing and max(need.size for need in needs) <= _SMALL_BYTES
-        if not small:
-            self.shelves.clear(reuse=(size, *(needs[owner].size for owner in wards)))
-        if group.rank < count:
-            self.shelves.put(label, group.rank, packed)
-        group.barrier()  # From now on each may read the others' shelves.
-        if self.sparing and (spare or small):
-            self._fetch(label, wards)
-            group.barrier()
-            self.shelves.clear(but=label)
-        elif wards:
-            self._fetch_in_background(label, wards)
-        return label
+        self.is_active = (as_replica or self.is_active) and self._fits(needs, holders)
+        if as_replica and not self.is_active:
+            return False
+        owners = range(snapshot.shelves if self.is_active else 0)
+        to_fetch = [owner for owner in owners if holders[owner] == world.rank != owner]
+        keeps_last = self.is_active and max(need.size for need in needs) <= _SMALL_BYTES
+        if not keeps_last:
+            buffers.clear(reuse=(size, *(needs[owner].size for owner in to_fetch)))
+        if world.rank < snapshot.shelves:
+            buffers.put(snapshot, world.rank, contents)
+        world.barrier()  # From here on, each rank may read the others' buffers.
+        if self.is_active and (as_replica or keeps_last):
+            self._fetch(snapshot, to_fetch)
+            world.barrier()
+            buffers.clear(but=snapshot)
+        elif to_fetch:
+            self._fetch_in_background(snapshot, to_fetch)
+        return True
 
     def wait(self) -> None:
         if self._fetching is not None:
@@ -198,7 +181,7 @@ class Replicator:
     def _fetch(self, label: SnapshotId, owners: Sequence[int]) -> None:
         with self._board.calls() as call:
             for owner in owners:
-                self.shelves.fetch(RemoteBuffer(call, label, owner, owner))
+                self._buffers.fetch(RemoteBuffer(call, label, owner, owner))
 
     def _fetch_in_background(self, label: SnapshotId, owners: Sequence[int]) -> None:
         def fetch() -> None:

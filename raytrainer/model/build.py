@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer.checkpoint.migrate import upgrade_manifest
 from raytrainer.distributed.model_layout import hollow, is_hollow
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
@@ -159,7 +160,9 @@ def check_fit(
     if not problems:
         return
     with contextlib.suppress(Exception):  # A module may resize or rename as it loads.
-        missing, unexpected = put(copy.deepcopy(model), weights, manifest.get("versions"))
+        missing, unexpected = put(
+            copy.deepcopy(model), weights, upgrade_manifest(manifest)["versions"]
+        )
         if not unexpected and left_out.issuperset(map(plain_name, missing)):
             return
     raise ConfigError(f"The model does not fit {where}: {some_of(problems)}")

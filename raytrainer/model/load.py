@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from raytrainer.checkpoint.contents import CheckpointContents, opened
+from raytrainer.checkpoint.migrate import upgrade_manifest
 from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
 from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
 from raytrainer.distributed.model_layout import ModelLayout
@@ -44,7 +45,8 @@ def other_base(own: Mapping[str, Any], manifest: Mapping[str, Any], where: str) 
 
     A weight of another dtype is the same if converting one of the two gives the other.
     """
-    sums, start = manifest.get("left_out_sums", {}), f"{where} holds only the trained weights"
+    sums = upgrade_manifest(manifest)["left_out_sums"]
+    start = f"{where} holds only the trained weights"
     for name in dict.fromkeys([*sums, *manifest["left_out"]]):  # In the model's order.
         if (signature := own.get(plain_name(name))) is None:
             return (
@@ -66,9 +68,9 @@ def _converts(parameter: torch.Tensor) -> bool:
 
 
 def _is_same(first: list[Any], second: list[Any]) -> bool:
-    """Older checkpoints have no checksums in other dtypes."""
+    """Return whether two signatures are of one weight, perhaps in two dtypes."""
     return any(
-        {one[0]: one[1], **dict(*one[2:])}.get(other[0]) == other[1]
+        {one[0]: one[1], **one[2]}.get(other[0]) == other[1]
         for one, other in ((first, second), (second, first))
     )
 
@@ -86,7 +88,7 @@ def fill(sharding: ModelLayout, weights: dict[str, Any], contents: CheckpointCon
     about = contents.about
     if text := other_base(signatures(sharding, about["left_out"]), about, contents.where):
         raise ConfigError(text)
-    put(sharding.model, sharding.cut_all(weights), about.get("versions"))
+    put(sharding.model, sharding.cut_all(weights), upgrade_manifest(about)["versions"])
 
 
 def offer(board: PeerRpc, folder: Files) -> None:

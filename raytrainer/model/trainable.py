@@ -68,8 +68,7 @@ class UnfreezeTracker:
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
-        self._modules: list[nn.Module] = []
-        self._parameters: list[nn.Parameter] = []
+        self.survey()
         self._before: tuple[set[int], set[int]] | None = None  # While it watches.
         self._in_eval: list[nn.Module] = []
         self._asked: dict[int, bool] = {}  # By a module's id, the last mode that `train` was given.

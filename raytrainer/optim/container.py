@@ -14,7 +14,7 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import compress
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,10 +38,6 @@ from raytrainer.utils.deferred_scalar import Number, later
 
 _GROUPS = 8  # A layer-wise decay has hundreds.
 _NO_SETTINGS = ("last_epoch", "verbose")
-_GROUPS_NOT_SAVED = (
-    "The optimizer's param_groups had been edited, and the earlier raytrainer that wrote this "
-    "checkpoint did not save how. They are now as they were built."
-)
 _NO_TOTAL = (
     "The scheduler needs `total`, which is None, since the number of {unit} in this run is not "
     "known in advance. Set Trainer({setting}=...){or_else}, or use a schedule without `total`."
@@ -84,7 +80,14 @@ def _json_value(value: Any) -> Any:
     return None
 
 
-_NO_SCHEDULE: Mapping[str, Any] = {"driven": [], "overridden": False, "plateaus": []}
+# Stands in for the saved schedulers of a phase that the code has added since.
+_NO_SCHEDULE: Mapping[str, Any] = {
+    "driven": [],
+    "overridden": False,
+    "plateaus": [],
+    "digests": [],
+    "last_move": None,
+}
 
 
 class SchedulerProgress(NamedTuple):
@@ -119,7 +122,7 @@ class OptimizerContainer:
         self._digests: dict[
             tuple[int, int | None], list[SchedulerDigest]
         ] = {}  # By phase and total.
-        self._bearings, self._note, self._warn = bearings, outbox.note, outbox.warn
+        self._bearings, self._note = bearings, outbox.note
         self.optimizers: list[Optimizer] = []
         self.by_phase: list[list[Optimizer]] = []  # Always this very list.
         self.continued: list[int] = []  # Those that are of the class that was saved.
@@ -241,7 +244,7 @@ class OptimizerContainer:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.build()
-        records = [saved, *saved.get("later_phases", ()), *[_NO_SCHEDULE] * len(self._phases)]
+        records = [saved, *saved["later_phases"], *[_NO_SCHEDULE] * len(self._phases)]
         pairs, same = (
             list(zip(self._schedules, records, strict=False)),
             _same(self._coded, saved["coded"]),
@@ -251,8 +254,6 @@ class OptimizerContainer:
                 schedules.move_to(self._bearings(phase).done, record, same, go_to)
         self.continued, self.saved = [], saved
         rates = [(each["overridden"], driven) for each in records for driven in each["driven"]]
-        if "groups" not in saved and any(saved.get("regrouped", ())):
-            self._warn(_GROUPS_NOT_SAVED)
         for number, optimizer in enumerate(self.optimizers):
             kind = type(optimizer).__name__
             continues = saved["kinds"][number : number + 1] == [kind]
@@ -260,11 +261,10 @@ class OptimizerContainer:
                 self._note(f"The optimizer is now {kind}, and starts without state")
             if number >= len(saved["kinds"]):
                 continue
-            groups, settings = _saved_groups(saved, number), saved["current"][number]
+            groups, settings = saved["groups"][number], saved["current"][number]
             if continues:
                 self.continued.append(number)
-                if "scalars" in saved:
-                    state_dict.set_scalars(optimizer, saved["scalars"][number])
+                state_dict.set_scalars(optimizer, saved["scalars"][number])
                 current = dict(zip(groups["origins"], settings, strict=False))
                 for change in self._load_settings(number, saved, current, *rates[number]):
                     self._note(change)
@@ -374,19 +374,6 @@ def _beside(value: Any, other: Any) -> Any:
     return value.to(other.device, copy=True) if both else value
 
 
-def _saved_groups(saved: Mapping[str, Any], number: int) -> Mapping[str, Any]:
-    """Return what `ParamGroupTracker` restores. An earlier checkpoint lists only the added groups."""
-    if "groups" in saved:
-        return cast(Mapping[str, Any], saved["groups"][number])
-    built, added = len(saved["coded"][number]), saved["added"][number] if "added" in saved else []
-    return {
-        "origins": [*range(built), *[None] * len(added)],
-        "members": [*[None] * built, *added],
-        "built": None,
-        "set_in_on_start": False,
-    }
-
-
 def _rates_for(
     coded: Sequence[Mapping[str, Any]],
     was: Sequence[Mapping[str, Any]],
@@ -474,11 +461,9 @@ class ParameterStates:
     def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
         optimization, names = self._optimization, self._optimization.names
         saved, optimization.saved = optimization.saved, {}
-        dtypes = {plain_name(name): dtype for name, dtype in saved.get("dtypes", {}).items()}
+        dtypes = {plain_name(name): dtype for name, dtype in saved["dtypes"].items()}
         for number in optimization.continued:
-            parts = (
-                saved["parts"][number] if "parts" in saved else {"": (saved["loose"][number], {})}
-            )
+            parts = saved["parts"][number]
             for path, layer in state_dict.uncovered(optimization.optimizers[number]).items():
                 own, same_type = {}, set()
                 for parameter in filter(self._parallel.owns, optimized([layer])):

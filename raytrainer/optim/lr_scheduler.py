@@ -205,11 +205,11 @@ class SchedulerContainer:
     ) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
-            if self._regular and same_settings and self._is_unedited(saved.get("digests", ())):
+            if self._regular and same_settings and self._is_unedited(saved["digests"]):
                 self._restore(steps, saved, go_to)
             elif self._regular:
                 go_to(steps)
-                if not (same_settings and self._jump(steps, saved.get("last_move"))):
+                if not (same_settings and self._jump(steps, saved["last_move"])):
                     self._step_through(steps, go_to)
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
             # An infinite `best` is "none yet", perhaps in the other direction.

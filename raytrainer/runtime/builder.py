@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrainer.control.pending_actions import Intervals, PendingActions
 from raytrainer.data.factory import built, make_feed
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
@@ -18,17 +19,30 @@ from raytrainer.distributed.batch_norm import scope
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.factory import fsdp_of, make_sharding, make_strategy
 from raytrainer.distributed.mesh import Mesh
+from raytrainer.distributed.strategy import optimized
 from raytrainer.identity.facts import Identity
 from raytrainer.identity.learner import learner_identity, predicting_steps
+from raytrainer.integrations.huggingface import ExportFiles
+from raytrainer.learner import Output, phases_of
+from raytrainer.metrics.accumulator import MetricAccumulator, for_split
 from raytrainer.model.activation_checkpointing import recomputing
-from raytrainer.model.build import build_frozen, build_model
+from raytrainer.model.build import build_frozen, build_model, start_training
 from raytrainer.model.meta_init import MetaInitializer
+from raytrainer.model.trainable import TrainableFlags, UnfreezeTracker
+from raytrainer.optim.container import OptimizerContainer
+from raytrainer.optim.ema import MovingAverage
+from raytrainer.progress import Progress
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.resume_check import JobDescription
+from raytrainer.state import guards
 from raytrainer.state.microbatch_size import MicrobatchSize
+from raytrainer.state.no_op_detection import NoOpDetector
+from raytrainer.state.phases import PhaseStates, ScheduleClock
+from raytrainer.state.stateful import CallbackStates, History, ModelState, PendingGradients
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.storage.files import Files
+from raytrainer.text import listed
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.context import Context, UserRequests, entered
@@ -104,20 +118,117 @@ class Components:
         )
         self.lockstep = learner.lockstep or (synced and fitting and not pools)
         self.state: TrainState | None = None
+        self.is_as_built = True  # Nothing has been loaded into the state yet.
+        self.fits_strategy = True  # Sharding the optimizers by parameter cannot change an update.
         if fitting:
             undo.enter_context(recomputing(self.model, learner.grad_checkpointing))
             with entered(self.context):  # The optimizer may be tried out, and may ask for it.
-                self.state = TrainState(
-                    self.sharding,
-                    learner,
-                    plan,
-                    feed=self.feeds["train"],
-                    validates=len(self.feeds) > 1,
-                    piece_size=self.piece_size,
-                    worker_state=self.worker_state,
-                    context=self.context,
-                    outbox=outbox,
-                )
+                self.state = self._build_state()
+
+    def _build_state(self) -> TrainState:
+        """Build the parts of a fit's state, as they are before its first step."""
+        config, learner, event_buffer = self.job.plan, self.job.learner, self._outbox
+        model, layout, loader, phases = (
+            self.model,
+            self.sharding,
+            self.feeds["train"],
+            phases_of(learner),
+        )
+        intervals = Intervals(
+            epochs=config.epochs,
+            max_steps=config.max_steps,
+            validate=config.validate_every if len(self.feeds) > 1 else None,
+            save=config.checkpoints.every if config.checkpoints else None,
+            schedule=learner.schedule_every if any(phase.scheduler for phase in phases) else None,
+        )
+        progress, history = Progress(), History(config.bests, event_buffer)
+        clock = ScheduleClock(
+            progress=progress,
+            pending_actions=PendingActions(intervals),
+            phases=PhaseStates(phases, progress, self._build_guards),
+            history=history.rows,
+            context=self.context,
+            by_epoch=learner.schedule_every == "epoch",
+            epoch_steps=loader.batches and -(-loader.batches // learner.grad_accumulation),
+        )
+        accumulator = MetricAccumulator(
+            for_split(config.metrics, "train"),
+            layout.device,
+            Output,
+            replicated=True,
+            plain_means=learner.batch_scope == "local",
+        )
+        ema = layout.averages = MovingAverage(model, learner.ema, event_buffer.note)
+        optimizers = self._build_optimizers(clock)
+        return TrainState(
+            weights=ModelState(layout, optimizers, ema),
+            callbacks=CallbackStates(config.callbacks),
+            switches=TrainableFlags(model),
+            ema=ema,
+            optimization=optimizers,
+            gradients=PendingGradients(model),
+            strategy=make_strategy(config.strategy),
+            feed=loader,
+            piece_size=self.piece_size,
+            position=progress,
+            agenda=clock.pending_actions,
+            phases=clock.phases,
+            history=history,
+            tally=accumulator,
+            effects=NoOpDetector(learner, layout, optimizers.by_phase, event_buffer.warn),
+            worker_state=self.worker_state,
+            seed=config.seed,
+            model=model,
+            sharding=layout,
+            clock=clock,
+            exports=ExportFiles(model, event_buffer.note),
+            thawing=UnfreezeTracker(model, optimizers.optimizers),
+        )
+
+    def _build_optimizers(self, clock: ScheduleClock) -> OptimizerContainer:
+        """Build the optimizers, put the model in train mode, and check that they can be sharded."""
+        config = self.job.plan
+        container = OptimizerContainer(
+            clock.phases.each,
+            self.sharding,
+            config.monitor.mode,
+            clock.scheduler_progress,
+            self._outbox,
+            by_epoch=clock.by_epoch,
+            rewound=clock.rewound,
+        )
+        trained = {id(p) for p in optimized(container.optimizers) if p.requires_grad}
+        if in_eval_mode := start_training(self.model, trained):
+            self._outbox.note(f"In eval mode, as the model was built: {listed(in_eval_mode)}")
+        self.fits_strategy = config.strategy not in ("zero1", "main") or container.is_separable()
+        if self.sharding.needs_group:
+            container.check_elementwise()
+        return container
+
+    def _build_guards(self, phase: str) -> guards.GuardChain:
+        """Build the guards that may skip or redo one phase's updates."""
+        config, learner = self.job.plan, self.job.learner
+        chain: list[guards.Guard] = [
+            guards.SkipListGuard(config.skip_steps),
+            guards.EmptyStepGuard(),
+            guards.LossNormalizer(
+                (self.feeds["train"].batch_size or 1) * learner.grad_accumulation
+            ),
+            guards.LossScaler(learner.precision == "fp16"),
+            guards.NonFiniteGuard(learner.on_nonfinite == "skip", phase),
+        ]
+        if learner.on_spike is not None:
+            shared_norm = make_strategy(config.strategy).shares_gradients
+            chain.append(guards.SpikeGuard(learner.on_spike, phase, shared_norm=shared_norm))
+        return guards.GuardChain(*chain)
+
+    def free_memory(self) -> None:
+        """Free the training's tensors before a rebuild. Cycles may keep their owners alive."""
+        if (state := self.state) is not None:
+            for optimizer in state.optimization.optimizers:
+                getattr(optimizer, "state", {}).clear()
+            self.model.zero_grad()
+            state.ema.averages.clear()
 
     def _describe(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
         """Take the learner's identity, before sharding and restoring change the model."""
@@ -215,7 +326,7 @@ class Components:
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
         """Outside a `fit`, a checkpoint's weights are the average."""
-        return contextlib.nullcontext() if self.state is None else self.state.averaged()
+        return contextlib.nullcontext() if self.state is None else self.state.weights.averaged()
 
 
 def existing_parameters() -> list[nn.Parameter]:

@@ -26,6 +26,7 @@ from raytrainer.runtime.state_sync import (
     fallback,
     why_go_back,
 )
+from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import RunStarted, SettingsResolved
@@ -64,8 +65,8 @@ class FitSession:
         self._build, self._generation, self._mesh, self._state = build, generation, mesh, state
         self._faults, self._saver, self._link = faults, saver, link
         self._outbox, self._activity = outbox, activity
-        strategy = plan.strategy if state.separable else "ddp"
-        if not state.separable and mesh.data.size > 1:
+        strategy = plan.strategy if build.fits_strategy else "ddp"
+        if not build.fits_strategy and mesh.data.size > 1:
             outbox.warn(
                 "The optimizer is not shown to update each parameter on its own, so "
                 f"{plan.strategy!r} could change its result. Every worker keeps all its state."
@@ -78,16 +79,19 @@ class FitSession:
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
+        self._distributed_state = distributed_state = DistributedState(state, parallel)
         self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, mesh)
         audit = ConsistencyChecker(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = StateSync(
             build=build,
             state=state,
+            distributed_state=distributed_state,
             board=board,
             parallel=parallel,
             faults=faults,
             hooks=hooks,
             saver=saver,
+            outbox=outbox,
             first=generation.first,
         )
         every = plan.spare_every if generation.replaceable and mesh.world.size > 1 else None
@@ -130,6 +134,7 @@ class FitSession:
             hooks=hooks,
             outbox=outbox,
             device=context.device,
+            deterministic=plan.deterministic,
             seed=plan.seed,
         )
         assert build.job.files is not None
@@ -150,6 +155,7 @@ class FitSession:
             faults=faults,
             hooks=hooks,
             saver=saver,
+            distributed_state=distributed_state,
             spares=self._spares,
             judge=StoppingEvaluator(plan.early_stopping),
             link=link,
@@ -166,6 +172,7 @@ class FitSession:
             meetings=meetings,
             audit=audit,
             saver=saver,
+            distributed_state=distributed_state,
             evaluator=build.evaluator(mesh, faults, link, activity),
             valid=[feed for feed in build.feeds.values() if feed is not state.feed],
             monitor=plan.monitor,
@@ -183,7 +190,7 @@ class FitSession:
         standings = self._joining.compare(memory)
         # A writer that was lost may have left the checkpoints unpruned.
         begun = not self._generation.announce or any(each.workers for each in standings)
-        in_storage = self._faults.on_first(partial(self._saver.survey, prune=begun))
+        in_storage = self._faults.on_first(partial(self._saver.scan_storage, prune=begun))
         if (why := why_go_back(standings, in_storage)) is None:
             with entered(self._build.context):
                 self._joining.take_over(standings, memory, in_storage)
@@ -226,7 +233,7 @@ class FitSession:
         if self._generation.announce:
             self._announce()
         state.history.announce()
-        state.check_schedules()
+        state.clock.check_units(state.optimization, self._outbox.warn)
         with entered(self._build.context), self._activity("computing"):
             try:
                 stop = self._faults.saving(
@@ -255,17 +262,17 @@ class FitSession:
         """No worker could hold all of a sharded model, so that goes by a spare copy."""
         sharded = self._state.sharding.needs_group
         if not sharded:
-            memory.handover = self._state.capture(self._parallel, everywhere=True)
+            memory.handover = self._distributed_state.gather_state_dict(to_all=True)
         if parting:
             self._duties.save_as_it_stands()
-        if sharded and not self._saver.keep_spare(self._state, self._parallel, self._link.leaving):
+        if sharded and not self._saver.replicate(self._distributed_state, self._link.leaving):
             self._duties.save_as_it_stands()
 
     def _weights(self) -> dict[str, Any] | None:
         """A sharded model is put together only where no checkpoint would give it to the caller."""
         build, sharding = self._build, self._state.sharding
         if not sharding.is_split:
-            return self._state.weights()
+            return self._state.weights.published_state_dict()
         size = sum(math.prod(sharding.shape(p)) * p.itemsize for p in build.model.parameters())
         # Under a launcher every worker is a caller, and may not see the storage.
         wanted = build.borrowed and (
@@ -274,12 +281,14 @@ class FitSession:
         if build.job.plan.checkpoints is not None and not wanted:
             return None
         return sharding.whole(
-            self._state.weights(), keep=build.borrowed or self._mesh.world.rank == 0
+            self._state.weights.published_state_dict(),
+            keep=build.borrowed or self._mesh.world.rank == 0,
         )
 
     def _train(self) -> StopRequest:
         self._faults.recall()
-        self._state.rest_buffers(self._mesh.data)
+        if not self._build.job.plan.deterministic:  # That restores buffers after each microbatch.
+            self._state.buffers.rest(self._mesh.data)
         self._pieces.lay_out()
         return loop.run(self._training, self._build.job.plan.loop)
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytrainer.checkpoint import staging
 from raytrainer.checkpoint.contents import CheckpointContents, contents_of
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
@@ -16,11 +15,14 @@ from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel, take_first_model
 from raytrainer.model import load
 from raytrainer.model.build import all_read
+from raytrainer.optim.container import ParameterStates
 from raytrainer.runtime.builder import Components
 from raytrainer.state import checkpoint_schema
-from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.state.distributed_state import DistributedState
+from raytrainer.state.train_state import StateDict, TrainState
 from raytrainer.state.worker_state import workers_of
 from raytrainer.storage.files import Files
+from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.errors import ErrorSync
 
@@ -30,7 +32,7 @@ class CarriedState:
     """What a worker carries from its last group into the next."""
 
     workers: int = 0  # In that group; 0 if it has had no state yet.
-    handover: Captured | None = None  # The whole state, gathered when the group parted on purpose.
+    handover: StateDict | None = None  # The whole state, gathered when the group parted on purpose.
 
     def progress(self, state: TrainState) -> int | None:
         return state.position.progress if self.workers and state.whole else None
@@ -44,7 +46,7 @@ class RankState(NamedTuple):
     handed_over: bool = False
     irreplaceable: bool = False  # Each worker held something that no other did.
     saved: int = 0  # The progress of the last save that it took part in.
-    needed: Sequence[int] = ()  # See `CheckpointManager.needed`.
+    needed: Sequence[int] = ()  # See `CheckpointManager.required_saves`.
     shelves: Held = ()
 
 
@@ -94,24 +96,26 @@ class StateSync:
 
     build: Components
     state: TrainState
+    distributed_state: DistributedState
     board: PeerRpc
     parallel: DataParallel
     faults: ErrorSync
     hooks: CallbackRunner
     saver: CheckpointManager
+    outbox: EventBuffer
     first: bool  # Of the call's generations. In a later one, the worker count is not a choice.
 
     def compare(self, memory: CarriedState) -> list[RankState]:
         state, saver = self.state, self.saver
-        saver.rest()
+        saver.wait_until_idle()
         own = RankState(
             memory.progress(state),
             memory.workers,
             memory.handover is not None,
-            state.has_own_memory or not self.parallel.survives_loss,
-            saver.saved,
-            tuple(saver.needed),
-            saver.snapshots.shelves.held,
+            self.distributed_state.has_rank_local_state or not self.parallel.survives_loss,
+            saver.saved_progress,
+            tuple(saver.required_saves),
+            saver.staged,
         )
         return self.parallel.mesh.world.all_gather_object(own)
 
@@ -126,29 +130,24 @@ class StateSync:
             # In a group of another size, `on_start` must make the workers' own states again.
             fits = workers_of(captured["worker_state"]) in (None, group.size)
             if current[group.rank] and self.parallel.survives_loss and fits:
-                state.take_shares(captured, self.parallel)
+                self.distributed_state.load_rank_local_parts(captured)
             else:
                 self._restore(captured)
         else:
             if sum(current) < lead.workers and state.position.epoch_steps:
                 state.position.partial = True
             if not all(current):
-                captured = group.broadcast_state(
-                    state.capture(self.parallel, current=current[group.rank]), 0
-                )
+                captured = self.distributed_state.gather_state_dict(is_current=current[group.rank])
+                captured = group.broadcast_state(captured, 0)
                 if not current[group.rank]:
                     self._restore(captured)
-        state.base = group.broadcast_object(state.base)
+        state.weights.base = group.broadcast_object(state.weights.base)
         self._settle(standings, in_storage)
-        state.take_bearings(self.parallel)
+        self.distributed_state.broadcast_uncounted_parts()
 
     def go_back(self, to: ReplicaFallback) -> None:
         """With a state that is as it was built."""
-        self.board.open()
-        with self.board.calls() as call:
-            contents = None
-            if self._reads:
-                contents = staging.contents_of(call, to.spare.label, to.spare.holders)
+        with self.saver.open_replica(to.spare, reads=self._reads) as contents:
             self._load(
                 contents, self.parallel.mesh.world.broadcast_object(contents and contents.about)
             )
@@ -157,21 +156,21 @@ class StateSync:
     def start(self, source: Files | None, new_data: bool) -> None:
         """From the run's own checkpoint, else from `source`, else from the model as it is built."""
         state, own = self.state, list[CheckpointContents]()
-        self.saver.snapshots.shelves.clear()
+        self.saver.drop_staged()
 
         def find() -> tuple[int, _Found | None]:
-            if (found := self.saver.find()) is None and source is not None:
+            if (found := self.saver.open_newest()) is None and source is not None:
                 found = source, contents_of(open_checkpoint(source))
             if found is None:
-                return self.saver.survey(), None
+                return self.saver.scan_storage(), None
             folder, contents = found
             load.offer(self.board, folder)
             own.append(contents)
             name = None if folder is source else folder.name
-            return self.saver.survey(), _Found(contents.about, name)
+            return self.saver.scan_storage(), _Found(contents.about, name)
 
         in_storage, found = self.faults.on_first(find)
-        self.saver.settle(in_storage)
+        self.saver.reset_to_stored(in_storage)
         if found is None:
             self._begin()
             return
@@ -198,7 +197,9 @@ class StateSync:
         state, build = self.state, self.build
         self._fill(needs_init=True)
         take_first_model(self.parallel.mesh, state.sharding)
-        state.start(self.parallel, refilled=build.init.reads or state.sharding.needs_group)
+        if build.init.reads or state.sharding.needs_group:  # The weights have been replaced.
+            state.optimization.build()
+        ParameterStates(state.optimization, self.parallel).disown()
         self.hooks.start()
 
     def _load(
@@ -214,7 +215,13 @@ class StateSync:
             if contents is not None:
                 adapts = self.build.job.accepts_changes and not branch
                 captured = checkpoint_schema.decode(
-                    state, contents, self.parallel.mesh.data.size, branch, new_data, adapts
+                    state,
+                    contents,
+                    self.parallel.mesh.data.size,
+                    self.outbox.warn,
+                    branch,
+                    new_data,
+                    adapts,
                 )
                 if self.first:
                     checkpoint_schema.check_worker_state(
@@ -232,19 +239,20 @@ class StateSync:
         self._restore(captured)
 
     def _fill(self, needs_init: bool) -> None:
-        self.state.touched = True
+        self.build.is_as_built = False
         self.build.place(self.parallel.mesh)
         if needs_init:
             self.build.init.read(self.state.sharding, verify=self.parallel.mesh.world.rank == 0)
-        self.state.note_base()
+        if (settings := self.build.job.plan.checkpoints) and settings.weights == "trainable":
+            self.state.weights.base = load.signatures(self.state.sharding)
 
     def _settle(self, standings: Sequence[RankState], in_storage: int) -> None:
         if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
             needed = any(self.state.position.progress in each.needed for each in standings)
             self.state.agenda.owe(PendingAction.SAVE if needed else PendingAction.BACK_UP)
-        self.saver.settle(in_storage)
+        self.saver.reset_to_stored(in_storage)
 
-    def _restore(self, captured: Captured) -> None:
-        self.state.touched = True
-        self.state.restore(captured, self.parallel)
+    def _restore(self, captured: StateDict) -> None:
+        self.build.is_as_built = False
+        self.distributed_state.load_state_dict(captured)
         self.hooks.start()

@@ -10,7 +10,6 @@ import torch
 
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import PeerRpc
-from raytrainer.checkpoint.replication import Replicator
 from raytrainer.distributed import default_group
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
@@ -103,7 +102,7 @@ class Worker:
     def settle(self) -> None:
         """Wait until the checkpoint being written, and all events, have arrived."""
         if self._saver is not None:
-            self._saver.rest()
+            self._saver.wait_until_idle()
         self.outbox.flush(seconds=20)
 
     def close(self) -> None:
@@ -113,8 +112,8 @@ class Worker:
 
     def _build(self) -> None:
         self._built.close()
-        if hasattr(self, "build") and self.build.state:
-            self.build.state.let_go()
+        if hasattr(self, "build"):
+            self.build.free_memory()
         self._memory, job, reach = CarriedState(), self._load(), self._link.reach
         self.build = Components(
             job, self._device, self.outbox, self._activity, self._built, reach, self._borrowed
@@ -127,7 +126,7 @@ class Worker:
     def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
         fitting = self._fitting(generation, mesh)
         if (to := fitting.take_over(self._memory)) is not True:
-            if self.build.state and self.build.state.touched:
+            if not self.build.is_as_built:
                 self._build()
                 self._seat(mesh)
                 fitting = self._fitting(generation, mesh)
@@ -144,12 +143,11 @@ class Worker:
         board = self._board
         assert job.files is not None
         if self._saver is None:
-            run = link.reach(job.files)
-            snapshots, settings = Replicator(board, link.machine, outbox), job.plan.checkpoints
+            run, settings = link.reach(job.files), job.plan.checkpoints
             self._saver = CheckpointManager(
-                run, settings, link.guard, board, snapshots, outbox, activity
+                run, settings, link.guard, board, link.machine, outbox, activity
             )
-        self._saver.snapshots.seat()
+        self._saver.begin_generation()
         return FitSession(
             self.build, generation, mesh, self._faults, self._saver, board, link, outbox, activity
         )
@@ -192,13 +190,13 @@ class Worker:
     def _regroup(self, cause: GroupBrokenError | None) -> RegroupResult:
         state = self.build.state
         if self._saver is not None:
-            self._saver.rest()  # There may be no next generation to wait for it.
+            self._saver.wait_until_idle()  # There may be no next generation to wait for it.
         return RegroupResult(
             progress=self._memory.progress(state) if state else None,
             steps=state.position.step if state and self._memory.workers else 0,
             broken=cause is not None,
             leaving=self._link.leaving,
-            saved=bool(state and self._saver and self._saver.holds(state)),
+            saved=bool(state and self._saver and self._saver.has_saved(state.position.progress)),
             cause=str(cause or ""),
         )
 

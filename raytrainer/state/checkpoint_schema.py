@@ -1,4 +1,4 @@
-"""The state's parts under the keys that checkpoints have, and whether a saved one fits."""
+"""Maps the parts of `TrainState` to a checkpoint's keys and back, and checks that one fits."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import fields
 from typing import Any
 
 from raytrainer.checkpoint.contents import CheckpointContents, is_plain
+from raytrainer.checkpoint.migrate import upgrade_manifest, upgrade_state
 from raytrainer.data.resume.loader_state import LoaderState
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.strategy import optimized
 from raytrainer.errors import ConfigError
-from raytrainer.metrics.means import ExactMean
 from raytrainer.model.build import own_names, plain_name, versions
 from raytrainer.model.load import fitted, other_base, signatures
 from raytrainer.optim.container import ParameterStates
@@ -21,35 +21,23 @@ from raytrainer.progress import Progress
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import TensorShard
 from raytrainer.state.stateful import VERSIONS
-from raytrainer.state.train_state import Captured, TrainState
+from raytrainer.state.train_state import StateDict, TrainState
 from raytrainer.state.worker_state import workers_of
 
-# What a checkpoint lacks that the first release wrote.
-_ADDED: Captured = {
-    "agenda": {"owed": [], "ages": {}},
-    "last_step": {},
-    "gradients": {},
-    "callback_starts": {},
-    "remembered": {},
-    "arrival": {},
-    "on_device": {},
-    "phases": {},
-    "cuts": [],
-    "loss_plans": {},
-    "worker_state": {},
-    "effects": None,
-}
+
+def data_identity(state: TrainState) -> dict[str, Any]:
+    """Return the facts that a place within the data means nothing without."""
+    loader = state.feed
+    return {"seed": state.seed, "data length": loader.samples, "batch size": loader.batch_size}
 
 
-def own_part(state: TrainState, parallel: DataParallel) -> CheckpointContents:
-    """What this worker adds to a checkpoint, by reference. All call this.
+def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> CheckpointContents:
+    """Return what this rank adds to a checkpoint, by reference. This is a collective.
 
-    Each gives the optimizer's state that it saves, and its rows. Worker 0 gives all the rest.
+    Each rank gives its shards and the optimizer states that it saves. Rank 0 gives all the rest,
+    from the gathered state in `stored`.
     """
     sharding, first = state.sharding, parallel.mesh.world.rank == 0
-    stored = state.capture(
-        parallel, besides=("parameter_states", *["gradients"] * sharding.is_split)
-    )
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
     for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
         by_optimizer[number][name] = value
@@ -74,7 +62,10 @@ def own_part(state: TrainState, parallel: DataParallel) -> CheckpointContents:
 
     names, raw = state.optimization.names, state.model.state_dict()
     modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
-    weights = {plain_name(name): value for name, value in held(state.weights()).items()}
+    weights = {
+        plain_name(name): value
+        for name, value in held(state.weights.published_state_dict()).items()
+    }
     own.weights = {name: value for name, value in weights.items() if name not in left_out}
     own.state |= {
         "raw": held({name: raw[name] for name in (*state.ema.averages, *modal) if name in raw}),
@@ -87,7 +78,7 @@ def own_part(state: TrainState, parallel: DataParallel) -> CheckpointContents:
     return own
 
 
-def _rest(captured: Captured) -> dict[str, Any]:
+def _rest(captured: StateDict) -> dict[str, Any]:
     tallies = captured["tally"]
     stored = {
         k: v for k, v in captured.items() if k not in ("weights", "tally", "history", "guards")
@@ -119,44 +110,44 @@ def decode(
     state: TrainState,
     contents: CheckpointContents,
     workers: int,
+    warn: Callable[[str], None],
     branch: bool,
     new_data: bool = False,
     adapts: bool = False,
-) -> Captured:
+) -> StateDict:
     """What `state` can restore. It is refused if this code would not continue it exactly.
 
     With `adapts`, another seed, data length or batch size begins the epoch again instead.
 
     Call it while the model is not split, and `check_base` once it is filled.
     """
-    stored, manifest, where = dict(contents.state), contents.about, contents.where
+    manifest, where = upgrade_manifest(contents.about), contents.where
+    weights = fitted(state.sharding, contents)
+    stored = upgrade_state(contents.state, [phase.name for phase in state.phases.each], warn)
     if contents.history is not None:
         stored["history"] = nested_state.unpack(json.loads(contents.history), {})
-    weights = fitted(state.sharding, contents)
     _rename(stored, own_names(state.model))
     tensors = tensors_by_name(state.model)
     raw = {id(tensors[name]): value for name, value in stored.pop("raw").items()}
     weights |= {name: raw[id(each)] for name, each in tensors.items() if id(each) in raw}
-    guards, streams = dict(stored["position"]), stored.pop("streams", ())
+    guards = dict(stored["position"])
     first, *others = stored.pop("shares")
     by_optimizer = enumerate(stored["parameter_states"])
-    captured = _ADDED | stored
+    inherited = stored.pop("inherited")
+    captured: StateDict = dict(stored)
     captured |= {
-        "weights": weights | {VERSIONS: manifest.get("versions")},
+        "weights": weights | {VERSIONS: manifest["versions"]},
         "position": {field.name: guards.pop(field.name) for field in fields(Progress)},
         "guards": guards,
         "parameter_states": {(n, k): v for n, states in by_optimizer for k, v in states.items()},
         "strategy": [stored["strategy"]],
-        "tally": [[first, *captured.pop("inherited")], *([share] for share in others)],
+        "tally": [[first, *inherited], *([share] for share in others)],
     }
-    if "ledger" not in captured:
-        captured["ledger"] = _ledger_from([share for own in captured["tally"] for share in own])
-    captured.setdefault("bookmarks", {n: {"position": each} for n, each in enumerate(streams)})
     if branch:
         captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
-        captured["effects"] = {}  # A branch must train for itself.
-    if adapts and captured["data"] != state.identity:
-        new_data, captured["data"] = True, state.identity
+        captured["effects"] = {"phases": {}, "measured": None}  # A branch must train for itself.
+    if adapts and captured["data"] != data_identity(state):
+        new_data, captured["data"] = True, data_identity(state)
     if new_data:
         _forget_data(captured)
     elif not state.feed.can_continue(LoaderState.of(captured["bookmarks"].get(0, {}))):
@@ -167,12 +158,12 @@ def decode(
 
 def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
     """All call this."""
-    base = state.base or signatures(state.sharding, about["left_out"])
+    base = state.weights.base or signatures(state.sharding, about["left_out"])
     if text := other_base(base, about, where):
         raise ConfigError(f"Cannot resume: {text}")
 
 
-def check_worker_state(state: TrainState, saved: Captured, where: str, workers: int) -> None:
+def check_worker_state(state: TrainState, saved: StateDict, where: str, workers: int) -> None:
     """Refuse to go on within an epoch if the ranks' own states would be lost."""
     at, had = Progress(**saved["position"]), workers_of(saved["worker_state"])
     if at.batches and not at.trained and had not in (None, workers):
@@ -182,20 +173,7 @@ def check_worker_state(state: TrainState, saved: Captured, where: str, workers: 
         )
 
 
-def _ledger_from(shares: list[dict[str, Any]]) -> dict[str, Any]:
-    """Take the means out of the shares of a checkpoint that has no ledger.
-
-    Its outputs are gone, so for the rest of that epoch the functions stay weighted means.
-    """
-    numbers: dict[str, ExactMean] = {}
-    for share in shares:
-        for name, (total, weight) in share.pop("means", {}).items():
-            mean = ExactMean.of_sums(float(total), float(weight))
-            numbers[name] = numbers.get(name, ExactMean()).merged(mean)
-    return {"numbers": numbers, "plain_means": bool(numbers)}
-
-
-def _restart_epoch(captured: Captured) -> None:
+def _restart_epoch(captured: StateDict) -> None:
     """An epoch that was broken off has not ended, so the new one takes its number."""
     at = Progress(**captured["position"])
     if not at.trained:
@@ -206,7 +184,7 @@ def _restart_epoch(captured: Captured) -> None:
         captured["position"] = at.state_dict()
 
 
-def _forget_data(captured: Captured) -> None:
+def _forget_data(captured: StateDict) -> None:
     _restart_epoch(captured)
     at = Progress(**captured["position"])
     at.learnt_steps = None
@@ -214,8 +192,10 @@ def _forget_data(captured: Captured) -> None:
     captured["bookmarks"] = {0: {"origin": at.epoch + at.trained}}
 
 
-def _check_data(state: TrainState, saved: Captured, where: str, workers: int, branch: bool) -> None:
-    at, now = Progress(**saved["position"]), state.identity
+def _check_data(
+    state: TrainState, saved: StateDict, where: str, workers: int, branch: bool
+) -> None:
+    at, now = Progress(**saved["position"]), data_identity(state)
     within_epoch = at.batches > 0 and not at.trained
     for name, was in saved["data"].items():
         if was != now[name] and (name == "seed" or within_epoch or not branch):
@@ -232,18 +212,22 @@ def _check_data(state: TrainState, saved: Captured, where: str, workers: int, br
         )
 
 
-def _rename(stored: Captured, own: Callable[[str], str]) -> None:
+def _rename(stored: StateDict, own: Callable[[str], str]) -> None:
     """Give the parameters this model's names."""
     for part in ("raw", "ema", "gradients", "arrival"):
-        stored[part] = {own(name): value for name, value in stored.get(part, {}).items()}
+        stored[part] = {own(name): value for name, value in stored[part].items()}
     stored["ever_trained"] = list(map(own, stored["ever_trained"]))
 
 
 def _as_built(state: TrainState) -> dict[str, Any]:
     """The signatures of the weights to leave out. The user's own code may move a frozen one."""
-    if state.base is None:
+    if state.weights.base is None:
         return {}
     parameters = dict(state.model.named_parameters(remove_duplicate=False))
     trained = {id(parameters[name]) for name in state.ever_trained if name in parameters}
     frozen = {plain_name(name) for name, p in parameters.items() if id(p) not in trained}
-    return {k: v for k, v in signatures(state.sharding, frozen).items() if state.base.get(k) == v}
+    return {
+        k: v
+        for k, v in signatures(state.sharding, frozen).items()
+        if state.weights.base.get(k) == v
+    }

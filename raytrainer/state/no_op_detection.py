@@ -118,11 +118,8 @@ class NoOpDetector:
     def state_dict(self) -> dict[str, Any]:
         return {"phases": {k: int(v) for k, v in self._effects.items()}, "measured": self._measured}
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """A checkpoint from before this was noted gives None, and is taken to have trained."""
-        if state is None:
-            state = {"phases": dict.fromkeys(self._names, StepEffect.TRAINED), "measured": True}
-        self._effects, self._measured = dict(state.get("phases", {})), state.get("measured")
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._effects, self._measured = dict(state["phases"]), state["measured"]
 
     def _effect(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
         trained = [p for p in optimized(self._by_phase[phase]) if p.requires_grad]

@@ -8,10 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raytrainer.control.early_stopping import Row
+from raytrainer.control.pending_actions import PendingAction, PendingActions
 from raytrainer.learner import Phase
 from raytrainer.metrics.accumulator import NO_MEAN, Mean, add
+from raytrainer.optim import lr_scheduler
+from raytrainer.optim.container import OptimizerContainer, SchedulerProgress
+from raytrainer.optim.scheduler_dry_run import why_meant_for_epochs
 from raytrainer.progress import Progress
 from raytrainer.state.guards import GuardChain
 
@@ -108,10 +115,60 @@ class PhaseStates:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.done = [PhaseResult(*each) for each in state.get("done", ())]
-        self._logged = dict(state.get("logged", {}))
-        self._updates = dict(state.get("updates", {}))
-        self._passed_over = list(state.get("passed_over", ()))
-        self._losses = dict(state.get("losses", {}))
+        self.done = [PhaseResult(*each) for each in state["done"]]
+        self._logged = dict(state["logged"])
+        self._updates = dict(state["updates"])
+        self._passed_over = list(state["passed_over"])
+        self._losses = dict(state["losses"])
         for number, name in self._named[1:]:
-            self.guards[number].load_state_dict(state.get("guards", {}).get(name, {}))
+            self.guards[number].load_state_dict(state["guards"].get(name, {}))
+
+
+@dataclass(kw_only=True)
+class ScheduleClock:
+    """Derives the run's length, and how often each phase's schedulers step, from its progress."""
+
+    progress: Progress
+    pending_actions: PendingActions
+    phases: PhaseStates
+    history: Sequence[Row]
+    context: lr_scheduler.SchedulerContext
+    by_epoch: bool  # The schedulers step once in an epoch, and not once in a step.
+    epoch_steps: int | None  # None if the data does not tell its length.
+
+    @property
+    def total_steps(self) -> int | None:
+        """Return the run's number of steps, if the data or the last epoch tells it."""
+        epoch_steps = self.epoch_steps or self.progress.learnt_steps
+        return self.progress.total_steps(self.pending_actions.calendar, epoch_steps)
+
+    def scheduler_progress(self, phase: int) -> SchedulerProgress:
+        """Return how far the phase's schedulers should have come, and whether a step is pending."""
+        progress, intervals, phases = self.progress, self.pending_actions.calendar, self.phases
+        pending = self.pending_actions.owes(PendingAction.SCHEDULE)
+        if self.by_epoch:
+            total = progress.total_epochs(intervals, self.epoch_steps)
+            return SchedulerProgress(total, max(progress.epoch - pending, 0), pending)
+        pending = pending and phases.was_applied(phase)
+        total = progress.total_steps(intervals, self.epoch_steps)
+        total = total and max(total // phases.each[phase].every, 1)
+        return SchedulerProgress(total, max(phases.updates(phase) - pending, 0), pending)
+
+    def rewound(self, phase: int) -> AbstractContextManager[lr_scheduler.GoTo]:
+        """Yield a function that sets the context back to an earlier step of the schedulers."""
+        _, done, pending = self.scheduler_progress(phase)
+        every = None if self.by_epoch else self.phases.each[phase].every
+        return lr_scheduler.rewound(
+            self.context, self.progress, self.history, every, done + pending
+        )
+
+    def check_units(self, optimizers: OptimizerContainer, warn: Callable[[str], None]) -> None:
+        """Before the first step, warn of per-step schedules that look meant for epochs."""
+        intervals = self.pending_actions.calendar
+        if self.progress.step or intervals.schedule != "step":
+            return
+        epochs = self.progress.total_epochs(intervals, self.epoch_steps)
+        for phase, scheduler, optimizer in optimizers.scheduled():
+            steps = self.scheduler_progress(phase).total
+            if text := why_meant_for_epochs(scheduler, optimizer, steps, epochs):
+                warn(text)

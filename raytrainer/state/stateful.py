@@ -1,18 +1,12 @@
-"""The callbacks' state, also that of one which makes its state in `on_start`.
-
-A row for each validation or epoch's end. Only the last row can still change.
-
-Nothing here looks at the earlier rows again, so a long history slows no step.
-
-What a part of the state is, and the parts that are too small for files of their own.
-"""
+"""Defines what a part of `TrainState` is, and the parts that need no file of their own."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -23,8 +17,12 @@ from torch import nn
 from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.loader_state import LoaderState
+from raytrainer.distributed.model_layout import ModelLayout
+from raytrainer.distributed.strategy import optimized
 from raytrainer.introspection.value_state import digest
 from raytrainer.model.build import put
+from raytrainer.optim.container import OptimizerContainer
+from raytrainer.optim.ema import MovingAverage
 from raytrainer.progress import Progress
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import read
@@ -47,14 +45,49 @@ class Stateful(Protocol):
 
 
 class ModelState:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    """Saves and loads the model's raw weights, and derives the published ones from them.
+
+    The published weights are those that are validated, exported and returned. They differ from the
+    raw ones under an EMA, and under an optimizer that has an eval mode.
+    """
+
+    def __init__(
+        self, layout: ModelLayout, optimizers: OptimizerContainer, ema: MovingAverage
+    ) -> None:
+        self._layout, self._model, self._optimizers, self._ema = (
+            layout,
+            layout.model,
+            optimizers,
+            ema,
+        )
+        # The signatures of the weights as built, if checkpoints may leave the frozen ones out.
+        self.base: dict[str, Any] | None = None
+
+    def published_state_dict(self) -> dict[str, Any]:
+        """Return the model's state dict with the published weights in it."""
+        modal = set(map(id, optimized(self._optimizers.modal)))
+        named = self._model.named_parameters(remove_duplicate=False)
+        with self._optimizers.evaluating():
+            moved = {name: p.detach().clone() for name, p in named if id(p) in modal}
+        return self._ema.averaged({k: moved.get(k, v) for k, v in self._model.state_dict().items()})
+
+    @contextlib.contextmanager
+    def published(self) -> Iterator[None]:
+        """Put the published weights into the model until the context ends. All ranks enter it."""
+        with self._optimizers.evaluating(), self._ema.applied():
+            yield
+
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Put the EMA's weights into the model for the user's code, which any one rank may do."""
+        if self._ema.is_applied or not self._ema.averages:
+            return contextlib.nullcontext()
+        return self._layout.swapping(self._ema.applied())
 
     def state_dict(self) -> dict[str, Any]:
         return self._model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Those of a checkpoint come with their modules' versions, and may lack frozen ones."""
+        """Load weights. A checkpoint's have their modules' versions, and may lack frozen ones."""
         weights = dict(state)
         put(self._model, weights, weights.pop(VERSIONS, None))
 
@@ -163,6 +196,11 @@ class PendingGradients:
 
 
 class History:
+    """Keeps a row of metrics for each validation or epoch's end. Only the last row can change.
+
+    Earlier rows are never read again, so a long history slows no step.
+    """
+
     def __init__(self, bests: Sequence[Monitor], outbox: EventBuffer) -> None:
         self.rows: list[Row] = []  # Always this very list, which users see.
         self._monitors, self._outbox = bests, outbox

@@ -5,25 +5,22 @@ from __future__ import annotations
 from typing import Self
 
 from raytrainer.data.loader import Microbatch
-from raytrainer.distributed.buffers import StepBufferTracker, forms_of
-from raytrainer.metrics.accumulator import MetricAccumulator
-from raytrainer.state.worker_state import WorkerState
+from raytrainer.distributed.buffers import forms_of
+from raytrainer.state.train_state import TrainState
 
 
 class StepTransaction:
     """Unless it is committed, leaving it puts them all back."""
 
-    def __init__(
-        self,
-        buffers: StepBufferTracker,
-        tally: MetricAccumulator,
-        worker_state: WorkerState,
-        first_piece_only: bool,
-    ) -> None:
-        self._buffers, self._tally, self._worker_state = buffers, tally, worker_state
-        self._take_state_back = worker_state.mark()
-        self._first_piece_only = first_piece_only  # Only that one's changes to the buffers count.
-        self._before = self._after_first = buffers.begin()
+    def __init__(self, state: TrainState, deterministic: bool) -> None:
+        self._buffers, self._tally, self._worker_state = (
+            state.buffers,
+            state.tally,
+            state.worker_state,
+        )
+        self._take_state_back = state.worker_state.mark()
+        self._first_piece_only = deterministic  # Only that one's changes to the buffers count.
+        self._before = self._after_first = state.buffers.begin()
         self._open = True
 
     def __enter__(self) -> Self:

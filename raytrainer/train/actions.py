@@ -16,6 +16,7 @@ from raytrainer.control.pending_actions import PendingAction
 from raytrainer.data.loader import StepLoader
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.metrics.accumulator import ComputedMetrics, set_of
+from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -39,6 +40,7 @@ class ActionRunner:
     meetings: ControlSync
     audit: ConsistencyChecker
     saver: CheckpointManager
+    distributed_state: DistributedState
     evaluator: Evaluator
     valid: Sequence[StepLoader]
     monitor: Monitor
@@ -83,8 +85,8 @@ class ActionRunner:
                 epoch=at.epoch + 1,
                 step=at.step,
                 done=at.epoch_steps,
-                total=state.epoch_steps or at.learnt_steps,
-                run_total=state.run_total,
+                total=state.clock.epoch_steps or at.learnt_steps,
+                run_total=state.clock.total_steps,
             )
         )
 
@@ -101,7 +103,7 @@ class ActionRunner:
         self.unite()
         computed, take_state_back = None, state.worker_state.mark()
         try:
-            with state.published():
+            with state.weights.published():
                 computed = self._measure_all()
         finally:
             if computed is None:
@@ -142,10 +144,10 @@ class ActionRunner:
 
     def save(self) -> None:
         agenda = self.state.agenda
-        if self.saver.lacks(self.state):
+        if self.saver.needs_save(self.state.position.progress):
             self.meetings.agree()
             self.unite()
-            self.saver.save(self.state, self.parallel, needed=agenda.owes(PendingAction.SAVE))
+            self.saver.save(self.distributed_state, is_required=agenda.owes(PendingAction.SAVE))
         agenda.done(PendingAction.SAVE, PendingAction.BACK_UP)
 
     def save_and_wait(self) -> None:
@@ -162,7 +164,9 @@ class ActionRunner:
         if self.gated and state.agenda.owes(PendingAction.REPORT):
             self.save_and_wait()
             rows = judged(state.history.rows)
-            paused = ev.TrialPaused(row=dict(rows[-1]), number=len(rows), folder=self.saver.folder)
+            paused = ev.TrialPaused(
+                row=dict(rows[-1]), number=len(rows), folder=self.saver.newest_folder
+            )
             self.link.report(paused)
             if self.meetings.stop is None and not state.agenda.finished(at):
                 self.outbox.announce(paused)
@@ -175,7 +179,7 @@ class ActionRunner:
         state = self.state
         self.hooks.abandon()
         told = self.parallel.mesh.world.all_gather_object(
-            (state.whole, self.saver.lacks(state), state.tally.lossy)
+            (state.whole, self.saver.needs_save(state.position.progress), state.tally.lossy)
         )
         whole, lacking, lossy = zip(*told, strict=True)
         if not all(whole) or state.phases.done:
@@ -185,7 +189,7 @@ class ActionRunner:
         elif any(lacking):
             state.position.partial |= any(lossy)
             self.unite()
-            self.saver.save(state, self.parallel, needed=False)
+            self.saver.save(self.distributed_state, is_required=False)
         self.saver.wait()
 
     @property
@@ -196,7 +200,9 @@ class ActionRunner:
         """The first set's values are also under `valid/` alone."""
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
         for feed in self.valid:
-            if (own := self.evaluator.measure(feed, state.run_total, state.remembered)) is None:
+            if (
+                own := self.evaluator.measure(feed, state.clock.total_steps, state.remembered)
+            ) is None:
                 return None
             if feed is self.valid[0]:
                 values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
@@ -224,7 +230,9 @@ class ActionRunner:
         with state.changing():
             row = state.history.write(at, values)
             at.epoch, at.learnt_steps = at.epoch + 1, at.epoch_steps
-            state.restart_epoch()
+            at.restart_epoch()
+            state.phases.restart_epoch()
+            state.tally.reset()
             state.agenda.epoch_ended(at)
         self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
 

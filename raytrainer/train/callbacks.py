@@ -23,9 +23,11 @@ from typing import Any, NamedTuple
 
 from raytrainer.control.early_stopping import unknown_metric
 from raytrainer.control.pending_actions import PendingAction
+from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import ConfigError
-from raytrainer.state.hook_rollback import HookRollback
+from raytrainer.serialization import nested_state
+from raytrainer.state.hook_rollback import HookRollback, HookWatcher
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -138,7 +140,7 @@ class CallbackRunner:
         outbox: EventBuffer,
         mesh: Mesh,
     ) -> None:
-        self._state, self._plan, self._faults, self._mesh = state, plan, faults, mesh
+        self._state, self._config, self._faults, self._mesh = state, plan, faults, mesh
         self._context, self._inbox, self._outbox = context, inbox, outbox
         self._tentative: _Tentative | None = None
         self._ranks_differ = False  # In what `on_step_end` logs.
@@ -154,12 +156,32 @@ class CallbackRunner:
         with state.thawing.watching(besides=state.switches.trained_when_saved()):
             with self._faults.held("in on_start"):
                 with state.optimization.starting(), state.sharding.lent():
-                    for callback in self._plan.callbacks:
+                    for callback in self._config.callbacks:
                         callback.on_start(context)
-                state.started()
+                state.callbacks.started()
+                state.worker_state.started()
+                self._check_storable()
             self._faults.serve()
             state.switches.settle()
-        state.survey()
+        self._track_model()
+
+    def _check_storable(self) -> None:
+        """Refuse a state that a checkpoint cannot hold, before any step is spent on it."""
+        if self._config.checkpoints is not None:
+            nested_state.pack(self._state.model.state_dict(), "model.state_dict()")
+            nested_state.pack(self._state.optimization.state_dict(), "the optimizer's state")
+            nested_state.pack(self._state.strategy.state_dict(), "strategy.state_dict()")
+
+    def _track_model(self) -> None:
+        """List the model's buffers and modules, to which `on_start` may have added."""
+        state = self._state
+
+        def mark_inconsistent() -> None:
+            state.whole = False
+
+        state.buffers = StepBufferTracker(state.model, on_lost=mark_inconsistent)
+        state.hook_watcher = HookWatcher(state.model, BufferTracker(state.model))
+        state.thawing.survey()
 
     def run(self, duty: PendingAction) -> None:
         """Step the schedulers if that is owed, then call the hook.
@@ -184,7 +206,7 @@ class CallbackRunner:
         try:
             if not state.agenda.owes(PendingAction.SCHEDULE):
                 with self._faults.held("" if duty is PendingAction.STEP_HOOK else f"in {duty}"):
-                    if self._plan.callbacks or duty is not PendingAction.STEP_HOOK:
+                    if self._config.callbacks or duty is not PendingAction.STEP_HOOK:
                         self._call(tentative)
                     tentative.failed = False
         finally:
@@ -192,7 +214,7 @@ class CallbackRunner:
                 tentative.undo.seal()
             if tentative.failed and duty is PendingAction.STEP_HOOK and not state.sharding.is_split:
                 state.gradients.keep()  # The vote that tells the others will overwrite them.
-        if self._plan.callbacks and state.sharding.is_split:
+        if self._config.callbacks and state.sharding.is_split:
             self._faults.serve()
             if duty is PendingAction.STEP_HOOK and any(
                 self._mesh.world.all_gather_object(tentative.failed)
@@ -260,7 +282,7 @@ class CallbackRunner:
         return {
             hook: [
                 callback
-                for callback in self._plan.callbacks
+                for callback in self._config.callbacks
                 if getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
             ]
             for hook in (PendingAction.STEP_HOOK, *_SPLITS)
@@ -271,14 +293,20 @@ class CallbackRunner:
         in_step = hook is PendingAction.STEP_HOOK
         # Also without callbacks: the loop's own code draws from this seed.
         reseed(
-            self._plan.seed, "callbacks" if in_step else hook, context.step, device=context.device
+            self._config.seed, "callbacks" if in_step else hook, context.step, device=context.device
         )
         if self._listeners[hook]:
-            tentative.undo = state.undo(self._listeners[hook], thorough=not in_step)
+            tentative.undo = HookRollback(
+                state.hook_watcher,
+                state.optimization.optimizers,
+                self._listeners[hook],
+                state.worker_state,
+                thorough=not in_step,
+            )
         self._inbox.take_logged()  # Such as a left-out piece's.
         thawing = state.thawing.watching() if self._listeners[hook] else contextlib.nullcontext()
         with self._faults.confirming(), thawing, state.sharding.lent():
-            for callback in self._plan.callbacks:
+            for callback in self._config.callbacks:
                 getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()
         for name, _ in tentative.logged:
@@ -297,7 +325,7 @@ class CallbackRunner:
         return {name: statistics.mean(found) for name, found in values.items()}
 
     def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
-        state, plan = self._state, self._plan
+        state, plan = self._state, self._config
         if values := self._means(outcomes):
             state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.ends_best:

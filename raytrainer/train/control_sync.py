@@ -16,6 +16,7 @@ from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncReques
 from raytrainer.control.early_stopping import StoppingEvaluator
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
@@ -40,6 +41,7 @@ class ControlSync:
     faults: ErrorSync
     hooks: CallbackRunner
     saver: CheckpointManager
+    distributed_state: DistributedState
     spares: ReplicationTimer
     judge: StoppingEvaluator
     link: ControlClient
@@ -60,7 +62,7 @@ class ControlSync:
                 self.outbox.flush()
         rings = self.state.agenda.rings
         failed = self.saver.error or self.saver.cut_short
-        spare = self.spares.is_due(ahead=1, busy=self.saver.is_busy)
+        spare = self.spares.is_due(ahead=1, busy=self.saver.is_writing)
         return (
             rings(PendingAction.BACK_UP)
             or rings(PendingAction.VALIDATE)
@@ -73,7 +75,7 @@ class ControlSync:
         Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
         comes here, and finds the others wherever they have got to.
         """
-        self.saver.check()
+        self.saver.raise_if_cut_short()
         if self.saver.error is not None:
             self.faults.hold(self.saver.error, "in a save")
         with self.faults.held("in a metric"):
@@ -93,7 +95,7 @@ class ControlSync:
             stop=self.inbox.stop,
             save=timed and agenda.rings(PendingAction.BACK_UP),
             validate=timed and agenda.rings(PendingAction.VALIDATE),
-            spare=timed and self.spares.is_due(busy=self.saver.is_busy),
+            spare=timed and self.spares.is_due(busy=self.saver.is_writing),
             leaving=self.link.leaving,
             paused_at=paused_at,
             trace=self._trace() if timed else None,
@@ -119,11 +121,10 @@ class ControlSync:
         return None if asked == self.profiler.served else asked
 
     def _keep_spare(self) -> None:
-        began, parallel = time.monotonic(), self.parallel
-        if parallel.spreads_state or any(
-            parallel.mesh.world.all_gather_object(self.state.has_own_memory)
-        ):
-            self.saver.keep_spare(self.state, parallel)
+        """Make an in-memory replica if any rank holds what no other does. This is a collective."""
+        began, state, world = time.monotonic(), self.distributed_state, self.parallel.mesh.world
+        if state.is_sharded or any(world.all_gather_object(state.has_rank_local_state)):
+            self.saver.replicate(state)
         self.spares.restart(time.monotonic() - began)
 
     def _ask(self, requests: Sequence[SyncRequest]) -> SyncDecision:

@@ -73,6 +73,7 @@ class TrainStep:
     outbox: EventBuffer
     device: torch.device
     seed: int
+    deterministic: bool
     clock: float = 0.0  # When the step in progress began.
 
     def take(self, meet: bool) -> bool:
@@ -89,7 +90,7 @@ class TrainStep:
 
     def _attempt(self, meet: bool) -> StepStatus:
         phase = self.state.phases.next() or 0
-        with self.state.transaction() as transaction:
+        with StepTransaction(self.state, self.deterministic) as transaction:
             ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
             if self.hooks.has_logged or self.state.tally.has_report:
                 ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)

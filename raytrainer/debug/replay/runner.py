@@ -26,6 +26,7 @@ from raytrainer.learner import Learner, phases_of
 from raytrainer.run import Run, folder_of
 from raytrainer.runtime.job import Job
 from raytrainer.runtime.process_setup import ProcessSetup
+from raytrainer.state.transaction import StepTransaction
 from raytrainer.train.errors import is_out_of_memory
 from raytrainer.train.grad_cache import GradCache
 from raytrainer.utils import validation
@@ -83,7 +84,8 @@ class Replay:
         batches = (copied(piece.batch) for piece in self.pieces)
         pieces = [p._replace(batch=batch) for p, batch in zip(self._pieces, batches, strict=True)]
         work.faults = self._rerun.seat_alone()
-        with self._rerun.running(), state.transaction() as transaction:
+        deterministic = self._rerun.job.plan.deterministic
+        with self._rerun.running(), StepTransaction(state, deterministic) as transaction:
             parallel.begin(work.goal)
             work.begin(work.goal)
             with work.normalising(pieces):

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import PeerRpc
-from raytrainer.checkpoint.replication import Replicator
 from raytrainer.control.coordinator import SyncDecision, SyncRequest
 from raytrainer.control.pending_actions import Intervals, StepPosition
 from raytrainer.data.factory import make_feed
@@ -236,12 +235,10 @@ class _Source(CheckpointManager):
         outbox: EventBuffer,
         busy: ActivityTimer,
     ) -> None:
-        super().__init__(
-            run, None, lambda: None, board, Replicator(board, "", outbox), outbox, busy
-        )
+        super().__init__(run, None, lambda: None, board, "", outbox, busy)
         self._start = start
 
-    def find(self) -> tuple[Files, CheckpointContents] | None:
+    def open_newest(self) -> tuple[Files, CheckpointContents] | None:
         return self._start and (self._start.folder, self._start.contents)
 
 

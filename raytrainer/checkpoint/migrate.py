@@ -1,0 +1,117 @@
+"""Upgrades what earlier releases have stored in a checkpoint to the current format.
+
+The code that loads a checkpoint may then rely on every current key. When you add a part to
+`TrainState`, or a key to a part's state, give it its value for older checkpoints here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from raytrainer.metrics.means import ExactMean
+
+_TRAINED = 5  # The stored value of `StepEffect.TRAINED`.
+_GROUPS_NOT_SAVED = (
+    "The optimizer's param_groups had been edited, and the earlier raytrainer that wrote this "
+    "checkpoint did not save how. They are now as they were built."
+)
+
+
+def upgrade_manifest(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a manifest with every current key. Its checksum fits only the original."""
+    signatures = {
+        # The third item has a weight's checksums in other dtypes.
+        name: [dtype, checksum, dict(*converted)]
+        for name, (dtype, checksum, *converted) in manifest.get("left_out_sums", {}).items()
+    }
+    return {"versions": None, **manifest, "left_out_sums": signatures}
+
+
+def upgrade_state(
+    stored: Mapping[str, Any], phase_names: Sequence[str], warn: Callable[[str], None]
+) -> dict[str, Any]:
+    """Return a checkpoint's state with every current key. `warn` is told of any loss."""
+    state = _added_parts(phase_names) | dict(stored)
+    state["phases"] = _empty_phases() | state["phases"]
+    state["optimization"] = _upgrade_optimizers(state["optimization"], warn)
+    streams = enumerate(state.pop("streams", ()))
+    state.setdefault("bookmarks", {rank: {"position": position} for rank, position in streams})
+    if "ledger" not in state:
+        first, *others = state["shares"]
+        state["ledger"] = _move_means_to_aggregator([first, *state["inherited"], *others])
+    return state
+
+
+def _added_parts(phase_names: Sequence[str]) -> dict[str, Any]:
+    """Return the state of each part that the first release did not write."""
+    return {
+        "agenda": {"owed": [], "ages": {}},
+        "last_step": {},
+        "gradients": {},
+        "callback_starts": {},
+        "remembered": {},
+        "arrival": {},
+        "on_device": {},
+        "phases": {},
+        "cuts": [],
+        "loss_plans": {},
+        "worker_state": {},
+        # A run that did not note its steps' effects is taken to have trained and measured.
+        "effects": {"phases": dict.fromkeys(phase_names, _TRAINED), "measured": True},
+    }
+
+
+def _empty_phases() -> dict[str, Any]:
+    """Return the state of `PhaseStates` for a run without phases."""
+    return {"done": [], "logged": {}, "updates": {}, "passed_over": [], "losses": {}, "guards": {}}
+
+
+def _upgrade_optimizers(stored: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
+    """Return the state of `OptimizerContainer` with every current key.
+
+    Keys are only appended, because "on_device" numbers this state's tensors in their order.
+    """
+    state = _upgrade_schedulers(stored)
+    state["later_phases"] = list(map(_upgrade_schedulers, stored.get("later_phases", ())))
+    state.setdefault("scalars", [{} for _ in stored["kinds"]])
+    state.setdefault("dtypes", {})
+    if "parts" not in stored:  # Only the outermost optimizer was saved.
+        state["parts"] = [{"": (loose, {})} for loose in stored["loose"]]
+    if "groups" not in stored:
+        if any(stored.get("regrouped", ())):
+            warn(_GROUPS_NOT_SAVED)
+        added = stored.get("added", [[] for _ in stored["coded"]])
+        state["groups"] = list(map(_upgrade_param_groups, map(len, stored["coded"]), added))
+    return state
+
+
+def _upgrade_schedulers(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return one phase's scheduler state. Without digests, schedulers are stepped to the step."""
+    state = dict(stored)
+    state.setdefault("digests", [])
+    state.setdefault("last_move", None)
+    return state
+
+
+def _upgrade_param_groups(built_count: int, added: Sequence[Any]) -> dict[str, Any]:
+    """Return the state of `ParamGroupTracker` where only the added groups' members were saved."""
+    return {
+        "origins": [*range(built_count), *[None] * len(added)],
+        "members": [*[None] * built_count, *added],
+        "built": None,
+        "set_in_on_start": False,
+    }
+
+
+def _move_means_to_aggregator(shares: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Remove the weighted means from the ranks' metric states, and return the aggregator's state.
+
+    The outputs behind them are gone, so for the rest of that epoch metric functions stay means.
+    """
+    numbers: dict[str, ExactMean] = {}
+    for share in shares:
+        for name, (total, weight) in share.pop("means", {}).items():
+            mean = ExactMean.of_sums(float(total), float(weight))
+            numbers[name] = numbers.get(name, ExactMean()).merged(mean)
+    return {"numbers": numbers, "plain_means": bool(numbers)}

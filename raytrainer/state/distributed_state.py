@@ -1,0 +1,154 @@
+"""Gathers the parts of `TrainState` from one generation's ranks, and restores them on each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from raytrainer.checkpoint.contents import CheckpointContents
+from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.errors import ConfigError
+from raytrainer.model.build import all_read
+from raytrainer.serialization import nested_state
+from raytrainer.serialization.lazy_tensor import read
+from raytrainer.state import checkpoint_schema
+from raytrainer.state.stateful import StateScope
+from raytrainer.state.train_state import StateDict, TrainState
+
+# These hold users' tensors, which must return to the device. Other parts place their own.
+_USER_PARTS = ("optimization", "strategy", "callbacks", "remembered")
+# These change without the progress showing it, so two ranks that are level may differ in them.
+_UNCOUNTED_PARTS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
+_PARTS_BY_PARAMETER = ("weights", "ema", "gradients")
+
+
+@dataclass(frozen=True)
+class DistributedState:
+    """Treats all ranks' `TrainState`s as one state, which any other set of ranks can take on.
+
+    It implements `Checkpointable` for the `CheckpointManager`.
+    """
+
+    state: TrainState
+    parallel: DataParallel
+
+    @property
+    def progress(self) -> int:
+        """Return the number of changes that the run has made to the state."""
+        return self.state.position.progress
+
+    @property
+    def is_sharded(self) -> bool:
+        """Return whether no one rank holds all of the optimizers' state."""
+        return self.parallel.spreads_state
+
+    @property
+    def has_rank_local_state(self) -> bool:
+        """Return whether the data or the user's code keeps something that only this rank has."""
+        return self.state.feed.has_memory or self.state.worker_state.is_irreplaceable
+
+    def why_unstorable(self) -> str:
+        """Return why this rank's state cannot be serialized, or an empty string if it can."""
+        try:
+            for name, (part, _) in self.state.named_parts(self.parallel).items():
+                nested_state.pack(part.state_dict(), name)
+        except ConfigError as error:
+            return str(error)
+        return ""
+
+    def gather_checkpoint_contents(self) -> CheckpointContents:
+        """Return what this rank adds to a checkpoint, by reference. This is a collective."""
+        staged_by_owners = ("parameter_states", *["gradients"] * self.state.sharding.is_split)
+        gathered = self.gather_state_dict(without=staged_by_owners)
+        return checkpoint_schema.encode(self.state, self.parallel, gathered)
+
+    def gather_state_dict(
+        self, *, to_all: bool = False, is_current: bool = True, without: Sequence[str] = ()
+    ) -> StateDict:
+        """Return the complete state, by reference, on rank 0 or on all. This is a collective.
+
+        A rank whose state is behind the others' passes `is_current=False`, and adds nothing.
+        """
+        mesh, parts = self.parallel.mesh, self.state.named_parts(self.parallel)
+        parts = {name: entry for name, entry in parts.items() if name not in without}
+        receives = to_all or mesh.world.rank == 0
+        spread = [name for name, (_, scope) in parts.items() if scope is not StateScope.REPLICATED]
+        local = {name: parts[name][0].state_dict() for name in spread} if is_current else {}
+        by_rank = [
+            mesh.world.broadcast_state(local, rank, receives) for rank in range(mesh.world.size)
+        ]
+        if not receives:
+            return {}
+        gathered = {
+            name: part.state_dict() for name, (part, _) in parts.items() if name not in spread
+        }
+        for name in spread:
+            if parts[name][1] is StateScope.PER_WORKER:
+                gathered[name] = [states.get(name, []) for states in by_rank]
+            else:
+                gathered[name] = {
+                    k: v for states in by_rank for k, v in states.get(name, {}).items()
+                }
+        gathered["on_device"] = _list_device_tensors(gathered, self.state.sharding.device)
+        return gathered | {
+            "data": checkpoint_schema.data_identity(self.state),
+            "workers": mesh.data.size,
+        }
+
+    def load_state_dict(self, gathered: StateDict) -> None:
+        """Restore every part. Of large lazy tensors, only this rank's shards are read."""
+        state, local = self.state, {}
+        state.whole = False
+        for name, value in gathered.items():
+            if name in _PARTS_BY_PARAMETER:
+                local[name] = state.sharding.cut_all(value)
+            else:
+                local[name] = value if name in ("parameter_states", "history") else all_read(value)
+        local = _restore_device_tensors(local, state.sharding.device)
+        self._load_parts(local, state.named_parts(self.parallel))
+        state.whole = True
+
+    def load_rank_local_parts(self, gathered: StateDict) -> None:
+        """Restore only what belongs to this worker's new rank, on a worker that has the rest."""
+        self._load_parts(gathered, ("tally", "bookmarks", "worker_state"))
+
+    def broadcast_uncounted_parts(self) -> None:
+        """Give all ranks rank 0's state of the parts in which equal progress allows differences."""
+        parts = self.state.named_parts(self.parallel)
+        local = {name: parts[name][0].state_dict() for name in _UNCOUNTED_PARTS}
+        self._load_parts(self.parallel.mesh.world.broadcast_object(local), _UNCOUNTED_PARTS)
+
+    def _load_parts(self, gathered: StateDict, names: Iterable[str]) -> None:
+        """Load these parts. Rank 0 inherits the per-worker states of ranks that are gone."""
+        parts, world = self.state.named_parts(self.parallel), self.parallel.mesh.world
+        for name in names:
+            (part, scope), value = parts[name], gathered[name]
+            if scope is StateScope.PER_WORKER:
+                inherited = value[world.size :] if world.rank == 0 else []
+                assigned = value[world.rank : world.rank + 1] + inherited
+                value = [share for shares in assigned for share in shares]
+            part.load_state_dict(value)
+
+
+def _list_device_tensors(gathered: StateDict, device: torch.device) -> dict[str, list[str]]:
+    """Return the names of users' tensors on the device, by part or by extra state's key."""
+    extra = {k: v for k, v in gathered["weights"].items() if k.endswith("_extra_state")}
+    states = {name: gathered[name] for name in _USER_PARTS} | extra
+    names_by_key = {
+        key: [name for name, tensor in nested_state.pack(state)[1].items() if not tensor.is_cpu]
+        for key, state in (states.items() if device.type != "cpu" else ())
+    }
+    return {key: names for key, names in names_by_key.items() if names}
+
+
+def _restore_device_tensors(gathered: StateDict, device: torch.device) -> StateDict:
+    """Return the state with those tensors on `device` again. Storage and peers give the host's."""
+    placed = {**gathered, "weights": dict(gathered["weights"])}
+    for key, names in gathered["on_device"].items():
+        if key in (holder := placed if key in _USER_PARTS else placed["weights"]):
+            data, tensors = nested_state.pack(holder[key])
+            moved = {name: read(tensors[name]).to(device) for name in names}
+            holder[key] = nested_state.unpack(data, tensors | moved)
+    return placed
