@@ -40,8 +40,7 @@ def time_the_checks():
         setattr(owner, name, timed)
 
     watch("the state can be saved", callbacks.CallbackRunner, "_check_storable")
-    watch("the replicas agree", consistency.ConsistencyChecker, "before_update")
-    watch("the replicas agree", consistency.ConsistencyChecker, "at_rest")
+    watch("the replicas agree", consistency.ConsistencyChecker, "sync_replicas")
     watch("the loss is a mean", loss_planner.LossPlanner, "prepare")
     watch("the data's place", epochs.EpochReader, "seek")
     watch("the data's place", epochs.EpochReader, "bookmark")

@@ -52,8 +52,8 @@ class ReducedGradient(NamedTuple):
 
 
 @dataclass
-class _Layout:
-    """Of one phase's gradients."""
+class PhaseGradients:
+    """Holds one phase's gradient reducer, and what its layout depends on."""
 
     sums: GradReducer
     ids: list[int] | None = None
@@ -74,7 +74,7 @@ class DataParallel:
     """
 
     spreads_state = False  # No worker has all of the optimizer's.
-    _overlaps = True  # Buckets may leave during the backward pass.
+    may_overlap = True  # Buckets may leave during the backward pass.
     defers_buckets = False  # For now they may not, since that pass has other collectives.
 
     def __init__(
@@ -92,7 +92,7 @@ class DataParallel:
         self._deterministic, self._arrival = deterministic, arrival
         # So that one wait covers the buffers too.
         self._shares_early = not accelerator_for(sharding.device).on_host
-        self._layouts = [_Layout(GradReducer([], mesh.data)) for _ in phases]
+        self._layouts = [PhaseGradients(GradReducer([], mesh.data)) for _ in phases]
         self._turn_to(0)
         self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
         self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
@@ -116,13 +116,13 @@ class DataParallel:
 
     @property
     def is_laid_out(self) -> bool:
-        return self._trained_ids() == self._layout.ids and not self._sums.is_kept
+        return self._trained_ids() == self.phase_gradients.ids and not self._sums.is_kept
 
     def lay_out(self) -> list[str]:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
         # The old buckets go before the new ones come.
-        self._layouts = [_Layout(GradReducer([], self.mesh.data)) for _ in self._phases]
+        self._layouts = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
         return [name for phase in range(len(self._phases)) for name in self._lay_out(phase)]
 
     def begin(self, phase: int) -> None:
@@ -130,9 +130,9 @@ class DataParallel:
         self._sums.begin()
         self._copies_out |= self._sums.is_kept
         self._pieces, self._assumptions = [], []
-        for parameter in self._layout.untrained:
+        for parameter in self.phase_gradients.untrained:
             parameter.grad = None
-        self._switches = [(each, each.requires_grad) for each in self._layout.foreign]
+        self._switches = [(each, each.requires_grad) for each in self.phase_gradients.foreign]
 
     def forwarding(self) -> AbstractContextManager[None]:
         """Around a piece's forward pass."""
@@ -147,13 +147,15 @@ class DataParallel:
         if isinstance(weight, DeferredScalar):
             self.carry(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:  # Two operations fewer than with a product.
-            self._run(partial(loss.backward, torch.full_like(loss, weight * scale)), last, True)
+            self.run_backward(
+                partial(loss.backward, torch.full_like(loss, weight * scale)), last, True
+            )
         else:
             self.carry(loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run)
 
     def carry(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
         """Add the gradient of a value that is scaled already, and counts as no loss."""
-        self._run(partial(run, value), last, run is torch.Tensor.backward)
+        self.run_backward(partial(run, value), last, run is torch.Tensor.backward)
 
     def assume(self, holds: Callable[[], bool]) -> None:
         """Check `holds` after the step's wait for the device, and flag `REPLAN` if it fails."""
@@ -185,8 +187,8 @@ class DataParallel:
             return ReducedGradient()
         self._sums.collect(vote)
         if (norm := self._norm) is None or vote.flags & flags.STRAYS:
-            norm = float(self._sums.norm())
-        if self._layout.unplaced:
+            norm = self._sums.all_reduce_norm()
+        if self.phase_gradients.unplaced:
             self._learn_arrival()
         factor = 1 / scale / self._weight_in_sums(vote)
         norm = math.nan if vote.flags & flags.NONFINITE else norm
@@ -211,12 +213,12 @@ class DataParallel:
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._scale(gradient.factor * clip)
-        self._apply(Peers(self.mesh.data, self._model, self._phases[self._phase], step))
+        self.apply_gradients(Peers(self.mesh.data, self._model, self._phases[self.phase], step))
         if (
             self.mesh.data.unconfirmed and self.survives_loss
         ):  # Else a loss discards this state anyway.
             self.mesh.data.confirm_collectives()
-        if (layout := self._layout).placed:
+        if (layout := self.phase_gradients).placed:
             self._arrival.update(layout.placed)
             layout.placed, layout.ids = {}, None
 
@@ -239,12 +241,12 @@ class DataParallel:
         return [optimizer for own in self._phases for optimizer in own]
 
     def _turn_to(self, phase: int) -> None:
-        self._phase, self._layout = phase, self._layouts[phase]
-        self._sums = self._layout.sums
+        self.phase, self.phase_gradients = phase, self._layouts[phase]
+        self._sums = self.phase_gradients.sums
 
     def _lay_out(self, phase: int) -> list[str]:
         self._turn_to(phase)
-        layout, own = self._layout, optimized(self._phases[phase])
+        layout, own = self.phase_gradients, optimized(self._phases[phase])
         layout.ids, members = self._trained_ids(), set(map(id, own))
         layout.foreign = [p for p in optimized(self._optimizers) if id(p) not in members]
         chosen, named = set(layout.ids), dict(self._model.named_parameters())
@@ -252,7 +254,7 @@ class DataParallel:
         names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
         if len(set(self.mesh.data.all_gather_object(fingerprint(names)))) > 1:
             raise ConfigError("The workers train different parameters: freeze the same on all")
-        self._sums = layout.sums = self._make_sums([p for p in own if p.requires_grad])
+        self._sums = layout.sums = self.make_reducer([p for p in own if p.requires_grad])
         return names
 
     def _scale(self, factor: float) -> None:
@@ -260,7 +262,8 @@ class DataParallel:
         if self._copies_out:
             self._sums.copy_out()
 
-    def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+    def run_backward(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+        """Run a backward pass. It is `plain` unless the learner has a `backward` of its own."""
         self._sums.before_backward(last and not self.defers_buckets, plain)
         backward()
 
@@ -273,26 +276,27 @@ class DataParallel:
     def _trained_ids(self) -> list[int]:
         return [
             id(parameter)
-            for optimizer in self._phases[self._phase]
+            for optimizer in self._phases[self.phase]
             for group in optimizer.param_groups
             for parameter in group["params"]
             if parameter.requires_grad
         ]
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+    def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+        """Build what all-reduces these parameters' gradients. This is a collective."""
         if self._deterministic:
             return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
         if self.mesh.data.size == 1:
             return GradReducer(trained, self.mesh.data)
-        order, prefix = ParameterOrder.plain(len(trained)), f"{self._phase}:" if self._phase else ""
+        order, prefix = ParameterOrder.plain(len(trained)), f"{self.phase}:" if self.phase else ""
         large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
-        if self._overlaps and self.mesh.data.overlaps and large:
+        if self.may_overlap and self.mesh.data.overlaps and large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
             if self._arrival.keys() >= set(names):
                 order = ParameterOrder.learnt(names, self._arrival)
             else:
-                order, self._layout.unplaced = (
+                order, self.phase_gradients.unplaced = (
                     ParameterOrder.plain(len(trained), watched=True),
                     names,
                 )
@@ -300,9 +304,9 @@ class DataParallel:
 
     def _learn_arrival(self) -> None:
         seen = max(self.mesh.data.all_gather_object(self._sums.arrivals()), key=len)
-        names = self._layout.unplaced
+        names = self.phase_gradients.unplaced
         places = {names[index]: place for place, index in enumerate(seen)}
-        self._layout.placed = dict.fromkeys(names) | places
+        self.phase_gradients.placed = dict.fromkeys(names) | places
 
     def _filled(self, ballot: RankStatus) -> RankStatus:
         """With the numbers that have been read by now."""
@@ -332,7 +336,8 @@ class DataParallel:
     def _weight_in_sums(self, vote: StepStatus) -> float:
         return vote.weight
 
-    def _apply(self, peers: Peers) -> None:
+    def apply_gradients(self, peers: Peers) -> None:
+        """Step the optimizers on the reduced and clipped gradients, through the strategy."""
         self._strategy.update(peers)
 
 
@@ -358,7 +363,7 @@ class LocalGradients(DataParallel):
             ballot = ballot._replace(flags=ballot.flags | flags.NONFINITE)
         return super()._filled(ballot)
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+    def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
         return GradReducer(trained, self.mesh.data)
 
     def _weight_in_sums(self, vote: StepStatus) -> float:

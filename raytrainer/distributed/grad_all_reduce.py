@@ -204,6 +204,10 @@ class GradReducer:
             norms += torch._foreach_norm(half, 2, dtype=torch.float32)
         return later(torch.linalg.vector_norm(torch.stack(norms)))
 
+    def all_reduce_norm(self) -> float:
+        """Return the whole gradient's norm. This is a collective if the gradient is sharded."""
+        return float(self.norm())
+
     def scale(self, factor: float) -> None:
         if factor != 1 and self.tensors:
             torch._foreach_mul_(self.tensors, factor)

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import timedelta
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -60,6 +59,8 @@ class TorchProcessGroup(ProcessGroup):
         self._nccl: NcclCommunicators | None = None
         self._leaders: Any = None
         self._host: ShmGroup | None = None
+        self._staging: ShmStaging | None = None
+        self._staging_tried = False
         self._parts: list[ProcessGroup] = []  # They end with it.
 
     def connect(self) -> None:
@@ -162,9 +163,13 @@ class TorchProcessGroup(ProcessGroup):
 
     def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
         tensors = [each for own in held.values() for each in own]
-        if tensors and all(type(t) is torch.Tensor and t.is_cpu for t in tensors) and self._hatch:
+        if (
+            tensors
+            and all(type(t) is torch.Tensor and t.is_cpu for t in tensors)
+            and (staging := self._sync_staging())
+        ):
             with self._exchanging(), torch.no_grad():
-                self._hatch.exchange(held)
+                staging.exchange(held)
             return
         for source, own in sorted(held.items()):
             for pack in packs(own, BUCKET_BYTES):
@@ -177,9 +182,9 @@ class TorchProcessGroup(ProcessGroup):
         runs = flat.view(self.size, -1)
         if self._on_nccl(flat):
             self._start(self._backend(flat), "_allgather_base", flat, runs[self.rank])()
-        elif flat.is_cpu and self._hatch:
+        elif flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
-                self._hatch.all_gather(runs)
+                staging.all_gather(runs)
         else:  # Gloo's own would gather into a second buffer.
             raw = runs.view(torch.uint8)
             for wait in [self._start(self._gloo, "broadcast", raw[n], n) for n in range(self.size)]:
@@ -190,9 +195,9 @@ class TorchProcessGroup(ProcessGroup):
             total, flat = torch.view_as_real(total).view(-1), torch.view_as_real(flat).view(-1)
         if self._on_nccl(flat):
             self._start(self._backend(flat), "_reduce_scatter_base", total, flat)()
-        elif flat.is_cpu and self._hatch:
+        elif flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
-                self._hatch.reduce_scatter(total, flat.view(self.size, -1))
+                staging.reduce_scatter(total, flat.view(self.size, -1))
         else:  # Gloo's own would sum all of it on every worker.
             theirs = torch.empty_like(own := flat.cpu())
             self._start(self._gloo, "alltoall_base", theirs, own, [], [])()
@@ -217,9 +222,9 @@ class TorchProcessGroup(ProcessGroup):
         return [pickle.loads(body) for body in self._gather_bytes(data, longest)]
 
     def all_gather_object_fast(self, value: T) -> list[T]:
-        if self._hatch:
+        if staging := self._sync_staging():
             with self._exchanging():
-                if told := self._hatch.gather_bytes(pickle.dumps(value)):
+                if told := staging.gather_bytes(pickle.dumps(value)):
                     return [pickle.loads(data) for data in told]
         return self.all_gather_object(value)
 
@@ -281,7 +286,7 @@ class TorchProcessGroup(ProcessGroup):
             self._host.close()
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
         backends = [self._gloo, self._leaders, self._nccl]
-        self._gloo = self._leaders = self._nccl = self._host = self._hatch = None
+        self._gloo = self._leaders = self._nccl = self._host = self._staging = None
 
         def release() -> None:
             backends.clear()
@@ -291,10 +296,15 @@ class TorchProcessGroup(ProcessGroup):
         atexit.register(closer.join, 5)  # Python aborts if it exits with a thread in there.
         closer.start()
 
-    @cached_property
-    def _hatch(self) -> ShmStaging | None:
-        """All first ask for it in the same collective."""
-        return self._host.hatch(self.all_gather_object) if self._host else None
+    def _sync_staging(self) -> ShmStaging | None:
+        """Return the shared memory for staged collectives, if there can be any.
+
+        The first call allocates it, and so all ranks must make that call in the same collective.
+        """
+        if not self._staging_tried:
+            self._staging = self._host.hatch(self.all_gather_object) if self._host else None
+            self._staging_tried = True
+        return self._staging
 
     def _exchanging(self) -> AbstractContextManager[None]:
         self.raise_if_aborted()

@@ -40,14 +40,14 @@ class Zero1(DataParallel):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
             self._loads[owner] += parameter.numel()
 
-    def _apply(self, peers: Peers) -> None:
+    def apply_gradients(self, peers: Peers) -> None:
         updated = [(p, p.grad) for p in optimized(self._optimizers) if p.grad is not None]
         by_owner = defaultdict(list)
         for parameter, _ in updated:
             if not self.owns(parameter):
                 parameter.grad = None
             by_owner[self._owners[id(parameter)]].append(parameter.detach())
-        super()._apply(peers)
+        super().apply_gradients(peers)
         for parameter, gradient in updated:
             parameter.grad = gradient
         self.mesh.data.broadcast_from_owners(by_owner)

@@ -41,7 +41,6 @@ from raytrainer.train.control_sync import ControlSync, RegroupError
 from raytrainer.train.errors import ErrorSync, WorkerExitError
 from raytrainer.train.forward_backward import DeterministicMode
 from raytrainer.train.loss_planner import LossPlanner
-from raytrainer.train.microbatch import MicrobatchRunner
 from raytrainer.train.profiler import Profiler
 from raytrainer.train.step import TrainStep
 
@@ -110,32 +109,21 @@ class FitSession:
             seed=plan.seed,
             lockstep=lockstep,
             rigor=DeterministicMode(plan.deterministic and not lockstep, outbox),
-        )
-        self._pieces = MicrobatchRunner(
-            state=state,
-            parallel=parallel,
-            faults=faults,
-            audit=audit,
-            make_work=make_work,
             planner=LossPlanner(outbox) if build.probes else None,
-            learner=learner,
-            context=context,
-            inbox=inbox,
-            activity=activity,
-            outbox=outbox,
-            skip_steps=plan.skip_steps,
+            event_buffer=outbox,
         )
-        stepper = TrainStep(
+        self._train_step = TrainStep(
             state=state,
             parallel=parallel,
-            pieces=self._pieces,
-            audit=audit,
-            faults=faults,
-            hooks=hooks,
-            outbox=outbox,
-            device=context.device,
-            deterministic=plan.deterministic,
-            seed=plan.seed,
+            make_forward_backward=make_work,
+            consistency=audit,
+            error_sync=faults,
+            callbacks=hooks,
+            config=plan,
+            context=context,
+            user_requests=inbox,
+            timer=activity,
+            event_buffer=outbox,
         )
         assert build.job.files is not None
         run = link.reach(build.job.files)
@@ -181,7 +169,7 @@ class FitSession:
             outbox=outbox,
             gated=generation.gated,
         )
-        self._training = loop.Training(state, stepper, self._duties, meetings)
+        self._training = loop.Training(state, self._train_step, self._duties, meetings)
 
     def take_over(self, memory: CarriedState) -> bool | ReplicaFallback:
         """Go on from the survivors' state. Else, on all, what they must `start` from."""
@@ -222,9 +210,11 @@ class FitSession:
         memory.workers, memory.handover = self._mesh.world.size, None
         with entered(self._build.context):
             if self._generation.first:
-                self._pieces.seek()
+                self._train_step.seek_data()
             else:  # The steps since the last checkpoint are saved if the data cannot go on.
-                self._faults.saving(self._pieces.seek, self._duties.save_as_it_stands, self._outbox)
+                self._faults.saving(
+                    self._train_step.seek_data, self._duties.save_as_it_stands, self._outbox
+                )
         if self._resumption:
             self._resumption.record(is_starting=self._generation.announce)
         self._spares.restart(0.0)
@@ -247,7 +237,7 @@ class FitSession:
                 raise
             finally:
                 self._profiler.close()
-                self._pieces.close()
+                self._train_step.close_data()
                 self._parallel.close()
         return JobFinished(
             stop=stop,
@@ -289,7 +279,7 @@ class FitSession:
         self._faults.recall()
         if not self._build.job.plan.deterministic:  # That restores buffers after each microbatch.
             self._state.buffers.rest(self._mesh.data)
-        self._pieces.lay_out()
+        self._train_step.sync_layout()
         return loop.run(self._training, self._build.job.plan.loop)
 
     def _announce(self) -> None:

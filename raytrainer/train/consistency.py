@@ -77,17 +77,14 @@ class ConsistencyChecker:
             self.faults.agree()
             self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
 
-    def before_update(self) -> None:
-        """An owner's update would overwrite what the step itself did to the others' weights."""
-        self._compare()
-
     def at_rest(self) -> None:
         """Before the weights are validated, saved or returned."""
         if self._compared != self.state.position.progress:
-            self._compare()
+            self.sync_replicas()
             self._compared = self.state.position.progress
 
-    def _compare(self) -> None:
+    def sync_replicas(self) -> None:
+        """Compare the data ranks' parameters: heal a rounding, and raise on all for more."""
         group, strategy = self.parallel.mesh.data, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return

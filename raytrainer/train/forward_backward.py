@@ -1,9 +1,7 @@
-"""One worker's forward and backward passes, in one attempt at one phase.
+"""Runs one rank's forward and backward passes over its microbatches, in one attempt at a phase.
 
-Under `deterministic`, has torch insist on deterministic kernels while a piece is computed.
-
-If torch may merely warn, fused attention keeps its racy backward pass. But insisting raises where
-no deterministic kernel exists, so after that it only warns again.
+`ForwardBackward` gives each microbatch a loss of its own. Its subclasses `LossRescaling`,
+`GradCache` and `OutputGathering` are the ways to the global batch's loss.
 """
 
 from __future__ import annotations
@@ -12,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
@@ -37,12 +35,21 @@ from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.pytree import copied
 
+if TYPE_CHECKING:
+    from raytrainer.train.loss_planner import LossPlanner
+
 T = TypeVar("T")
 Fetch = Callable[[list[Microbatch], int], Microbatch]  # One of the pieces, on the device.
 Logged = tuple[str, Number, Number]  # A name, a value and its weight.
 
 
 class DeterministicMode:
+    """Has torch insist on deterministic kernels while a microbatch is computed.
+
+    If torch may merely warn, fused attention keeps its racy backward pass. But insisting raises
+    where no deterministic kernel exists, so after such an error torch only warns again.
+    """
+
     def __init__(self, wanted: bool, outbox: EventBuffer) -> None:
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         self._on = wanted and lenient and torch.are_deterministic_algorithms_enabled()
@@ -109,6 +116,8 @@ class ForwardBackward:
     seed: int
     lockstep: bool
     rigor: DeterministicMode
+    planner: LossPlanner | None  # None if each microbatch has a loss of its own.
+    event_buffer: EventBuffer
     least: int = 1  # Samples in a piece.
     window: StepBatch | None = None
     is_replanning: bool = False
@@ -127,6 +136,61 @@ class ForwardBackward:
         self.flags = self.samples = self.largest = 0
         self.logged: list[Logged] = []
         self._at_batch_start: tuple[int, BufferTracker, list[torch.Tensor]] | None = None
+
+    def forward_backward(
+        self,
+        step_batch: StepBatch | None,
+        microbatches: list[Microbatch],
+        fetch: Fetch,
+        transaction: StepTransaction,
+    ) -> None:
+        """Accumulate the microbatches' gradients. Every rank calls this, also one without any.
+
+        If the attempt must be dropped, `flags` says why, or an error has been captured.
+        """
+        self.window = step_batch
+        if self.planner is not None:
+            self.planner.prepare(self, microbatches, fetch)
+        if self.lockstep:
+            microbatches = self._sync_microbatch_counts(microbatches)
+        with self.normalising(microbatches):
+            self.run(microbatches, fetch, transaction)
+        self.is_replanning = False
+        self.forward.generators.restore()
+
+    def mark_complete(self) -> None:
+        """Log the loss plan if it is new, once every rank has done its part of the phase."""
+        if self.planner is not None:
+            self.planner.describe(self)
+
+    def give_up(self, flag: int) -> None:
+        """Have all ranks drop this attempt, for the reason that a step status flag names."""
+        self.flags |= flag
+
+    def request_replan(self) -> None:
+        """Have the next attempt begin by answering the loss mismatch that ended this one."""
+        self.is_replanning = True
+
+    def avoid_shortcuts(self) -> None:
+        """Read each loss weight before its backward pass, at the cost of waiting for the device."""
+        self.waits = True
+
+    def avoid_single_samples(self) -> None:
+        """Split batches into microbatches of at least two samples, after torch has refused one."""
+        self.least = 2
+
+    def allow_single_samples(self) -> None:
+        """Undo `avoid_single_samples`, which holds for only one step."""
+        self.least = 1
+
+    def _sync_microbatch_counts(self, microbatches: list[Microbatch]) -> list[Microbatch]:
+        """Under lockstep, return no microbatches unless all ranks go on, with equally many."""
+        filled = [microbatch for microbatch in microbatches if microbatch.samples]
+        world, name = self.parallel.mesh.world, self.state.feed.name
+        with self.faults.held():
+            if not lockstep.agree(world, name, self.is_stopped, filled, self.event_buffer):
+                return filled
+        return []
 
     @property
     def is_stopped(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,10 +47,10 @@ class Training:
                 duties.report()
             if not (agenda.owes(PendingAction.TURN) or self._is_over):
                 duties.start_training()
-                self._stepper.clock = time.perf_counter()
+                self._stepper.restart_clock()
                 while not (agenda.owes(PendingAction.TURN) or meetings.stop):
                     meetings.profiler.before(self._at.step + 1)
-                    meet = self._stepper.take(meetings.wanted())
+                    meet = self._stepper.train_step(meetings.wanted())
                     duties.after_step()
                     meetings.profiler.after(self._at.step)
                     if meet:
@@ -143,8 +142,8 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequ
     with duties.faults.alone():
         duties.meetings.agree()
         if training._state.phases.done:  # A worker was lost between two phases.
-            training._stepper.clock = time.perf_counter()
-            training._stepper.take(meet=False)
+            training._stepper.restart_clock()
+            training._stepper.train_step(wants_sync=False)
             duties.after_step()
             duties.meetings.agree()
         agenda.entered(at)

@@ -54,7 +54,7 @@ class LossPlanner:
             self._undescribed.add(phase)
             self._plan(work, pieces, fetch)
             if work.state.loss_plans.gathers != gathered:
-                work.flags |= flags.REPLAN  # The next attempt loads whole batches.
+                work.give_up(flags.REPLAN)  # The next attempt loads whole batches.
         work.exchanges, work.was_probed = self._exchanges, self._probed.get(phase) == step
 
     def _is_due(self, work: ForwardBackward) -> bool:
@@ -127,7 +127,7 @@ class LossPlanner:
         work.faults.serve()
         work.parallel.begin(work.phase)  # The step may call backward() itself.
         if (found := group.broadcast_object(found, rank)) is None:
-            work.flags |= flags.REPLAN
+            work.give_up(flags.REPLAN)
             self._probed.pop(work.phase, None)
             return
         work.state.loss_plans[work.phase_name] = LossPlan.of(found[0])

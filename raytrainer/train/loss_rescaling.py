@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch._C._autograd import _get_sequence_nr
 
@@ -26,6 +27,14 @@ _UNREPEATED = (
     "The step computes its loss in another way when it sees the same microbatch again. Keep its "
     'state in buffers or in rt.context().state, or pass Learner(batch_scope="local").'
 )
+
+
+class _TracedForward(NamedTuple):
+    """Holds the result of one microbatch's forward pass."""
+
+    output: Output
+    loss: TracedLoss | None
+    graph_size: int  # The number of autograd nodes that the pass has made, or `_LEFT_OUT`.
 
 
 @dataclass(kw_only=True)
@@ -61,31 +70,30 @@ class LossRescaling(ForwardBackward):
         if not self.is_split(piece):
             return super()._learn_from(piece, last)
         tracer = ScalarTracer() if not self._plain_mean and self.plan.needs_tracer else None
-        output, weight = self._call(piece, tracer)
+        output, weight, graph_size = self._call(piece, tracer)
         signature = None
         if output is not None and tracer is None and output.weight is None and self._is_on_cpu:
-            signature = piece.samples, self._graph_size, graph_root(output.loss)
+            signature = piece.samples, graph_size, graph_root(output.loss)
             if signature == self._plain_mean:  # The checks would find what they found then.
                 self.add_gradient(piece, output, weight, last)
                 return True
-        counts = self._check_and_learn(piece, *self._loss_of(piece, output, weight, tracer), last)
+        result = _TracedForward(*self._loss_of(piece, output, weight, tracer), graph_size)
+        counts = self._check_and_learn(piece, result, last)
         if counts and self.plan.method == LossMethod.WEIGHT:
             self._plain_mean = signature
         return counts
 
-    def _check_and_learn(
-        self, piece: Microbatch, output: Output, traced: TracedLoss | None, last: bool
-    ) -> bool:
-        plan = self.plan
+    def _check_and_learn(self, piece: Microbatch, result: _TracedForward, last: bool) -> bool:
+        plan, (output, traced, graph_size) = self.plan, result
         if traced is None:
-            return self._has_known_graph(piece) and self._leave_out(last)
+            return self._has_known_graph(piece, graph_size) and self._leave_out(last)
         if (found := plan.match(traced)) is None:
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
             is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
             self.report(LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, piece)
             return False
-        if not self._has_known_graph(piece):
+        if not self._has_known_graph(piece, graph_size):
             return False
         formula = plan.formulas[found[0]]
         counts = [later(count) for count in formula.counts(traced, found[1])]
@@ -119,7 +127,7 @@ class LossRescaling(ForwardBackward):
         graph exists at a time. It is a collective, and returns on all ranks whether to go on.
         """
         reports: list[MicrobatchLossReport] = []
-        kept: dict[int, tuple[Output, TracedLoss | None]] = {}
+        kept: dict[int, _TracedForward] = {}
         keeps_graph = len(pieces) == 1 or self.batch_norm.is_global
 
         def forward(index: int) -> None:
@@ -129,12 +137,12 @@ class LossRescaling(ForwardBackward):
                 self.reseed(piece.number)
                 piece = self.fetched(fetch, pieces, index, self.reuses_data or not keeps_graph)
                 if keeps_graph:
-                    _, traced = kept[index] = self._trace(piece, ScalarTracer())
+                    result = kept[index] = self._trace(piece, ScalarTracer())
                 else:
                     with DryRun(self.forward.context, self.forward.is_sharded) as dry:
-                        _, traced = self._trace(piece, dry.tracer)
+                        result = self._trace(piece, dry.tracer)
                 logged[index] = self.forward.take_logged()
-                reports.extend(self._report(piece, traced))
+                reports.extend(self._report(piece, result))
 
         def backward(index: int) -> None:
             if self.is_stopped:
@@ -149,7 +157,9 @@ class LossRescaling(ForwardBackward):
                     counts = self._learn_from(piece, last)
                 elif counts:
                     result = kept.pop(index, None) or self._trace(piece, ScalarTracer())
-                    self._learn_rescaled(batch, piece, *result, logged[index], last)
+                    self._learn_rescaled(
+                        batch, piece, result.output, result.loss, logged[index], last
+                    )
                 else:
                     self._leave_out(last)
                 self.parallel.end_piece(piece, counts=counts)
@@ -167,15 +177,16 @@ class LossRescaling(ForwardBackward):
         self.batch_norm.for_each(pieces, backward)
         return True
 
-    def _report(self, piece: Microbatch, traced: TracedLoss | None) -> list[MicrobatchLossReport]:
+    def _report(self, piece: Microbatch, result: _TracedForward) -> list[MicrobatchLossReport]:
+        _, traced, graph_size = result
         try:
             found = traced and report(self.plan, piece.number, traced)
         except UnknownLossError:
             self.report(LossMismatch.STRUCTURE, piece)
             return []
         if found and found.formula is None:
-            self._graph_size = _LEFT_OUT
-        is_known = self._has_known_graph(piece)
+            graph_size = _LEFT_OUT
+        is_known = self._has_known_graph(piece, graph_size)
         return [found] if found and is_known else []
 
     def _learn_rescaled(
@@ -199,19 +210,19 @@ class LossRescaling(ForwardBackward):
             piece, output, weight, last, list(batch.logged(piece.number, logged, whole))
         )
 
-    def _trace(
-        self, piece: Microbatch, tracer: ScalarTracer | None
-    ) -> tuple[Output, TracedLoss | None]:
-        return self._loss_of(piece, *self._call(piece, tracer), tracer)
+    def _trace(self, piece: Microbatch, tracer: ScalarTracer | None) -> _TracedForward:
+        output, weight, graph_size = self._call(piece, tracer)
+        return _TracedForward(*self._loss_of(piece, output, weight, tracer), graph_size)
 
-    def _call(self, piece: Microbatch, tracer: ScalarTracer | None) -> tuple[Output | None, Number]:
-        """Call the step, and note the size of its autograd graph."""
+    def _call(
+        self, piece: Microbatch, tracer: ScalarTracer | None
+    ) -> tuple[Output | None, Number, int]:
+        """Call the step. Return its output, its loss weight and the size of its autograd graph."""
         waits = self.waits or self.is_replanning
         with self.parallel.forwarding():
             before = _get_sequence_nr()
             output, weight = self.forward.under(tracer, self.step, piece, waits)
-        self._graph_size = _LEFT_OUT if output is None else _get_sequence_nr() - before
-        return output, weight
+        return output, weight, _LEFT_OUT if output is None else _get_sequence_nr() - before
 
     def _loss_of(
         self, piece: Microbatch, output: Output | None, weight: Number, tracer: ScalarTracer | None
@@ -223,18 +234,18 @@ class LossRescaling(ForwardBackward):
             self._check_loss(output.loss)
         return output, traced
 
-    def _has_known_graph(self, piece: Microbatch) -> bool:
-        """Ask for a probe if the last graph had a new size, as when the step begins to mix."""
+    def _has_known_graph(self, piece: Microbatch, graph_size: int) -> bool:
+        """Ask for a probe if the graph has a new size, as when the step begins to mix."""
         known = self._graph_sizes[self.phase]
-        if self._graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
-            if self._graph_size == _LEFT_OUT:  # No scheduled probe tries that.
+        if graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
+            if graph_size == _LEFT_OUT:  # No scheduled probe tries that.
                 known.add(_LEFT_OUT)
                 self.report(LossMismatch.GRAPH, piece)
                 return False
             if known - {_LEFT_OUT} and not self.was_probed:
                 self.report(LossMismatch.GRAPH, piece)
                 return False
-            known.add(self._graph_size)
+            known.add(graph_size)
         return True
 
 

@@ -1,237 +1,431 @@
-"""One step. Each of its phases is a transaction: all workers commit it, or it leaves no trace.
+"""Runs one training step: forward and backward over the microbatches, all-reduce, update.
 
-What follows from a vote. It is pure, so all workers take the same branch.
+A step has one phase for each optimizer update in it, and usually just one. Each attempt at a phase
+is a transaction: all ranks commit it, or it leaves no trace. The ranks all-reduce a small status
+along with the gradients, and decide from that alone, so they all take the same branch.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-
-import torch
 
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.data.factory import disagreement, empty
+from raytrainer.data.loader import StepBatch
+from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.data_parallel import DataParallel, ReducedGradient
-from raytrainer.distributed.step_status import StepStatus
-from raytrainer.state.guards import GuardAction
+from raytrainer.distributed.step_status import RankStatus, StepStatus
+from raytrainer.errors import ConfigError
+from raytrainer.state.guards import GuardAction, GuardResult
 from raytrainer.state.phases import PhaseResult, Sums
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.transaction import StepTransaction
+from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import StepRecord, StepValues
+from raytrainer.tracking.timers import ActivityTimer
+from raytrainer.train import lockstep
 from raytrainer.train.callbacks import CallbackRunner
 from raytrainer.train.consistency import ConsistencyChecker
+from raytrainer.train.context import Context, UserRequests
 from raytrainer.train.errors import ErrorSync
-from raytrainer.train.forward_backward import phase_key
-from raytrainer.train.microbatch import MicrobatchRunner
+from raytrainer.train.forward_backward import ForwardBackward, phase_key
+from raytrainer.train.prefetch import BatchPrefetcher
 from raytrainer.utils.seeding import reseed_torch
 
 
 class StepDecision(Enum):
-    WHOLE = auto()  # Every worker has done its part of a step.
-    HALT = auto()  # One has failed, or was asked to stop before it began.
-    RELAYOUT = auto()
+    """Says what all ranks do with an attempt at a phase. Only `COMPLETE` keeps it."""
+
+    COMPLETE = auto()  # Every rank has done its part.
+    HALT = auto()  # A rank has failed, or was asked to stop before it began.
+    RELAYOUT = auto()  # The gradient buckets must be laid out anew.
     OUT_OF_MEMORY = auto()
-    TOO_SMALL = auto()
-    AGAIN = auto()
-    REPLAN = auto()
-    DISAGREEMENT = auto()  # They should have read the same data, and have not.
+    TOO_SMALL = auto()  # torch has refused a microbatch of one sample.
+    AGAIN = auto()  # A rank took a shortcut that this step does not allow.
+    REPLAN = auto()  # A loss does not fit the plan for the global batch.
+    DISAGREEMENT = auto()  # The ranks should have read the same data, and have not.
     NO_DATA = auto()
 
 
-def decide(vote: StepStatus, *, same_data: bool) -> StepDecision:
-    if vote.flags & flags.HALT:
+def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
+    """Return what follows from a step status. `same_data` says that all ranks read one loader."""
+    if status.flags & flags.HALT:
         return StepDecision.HALT
-    if vote.flags & flags.RELAYOUT:
+    if status.flags & flags.RELAYOUT:
         return StepDecision.RELAYOUT
-    if vote.flags & flags.OUT_OF_MEMORY:
+    if status.flags & flags.OUT_OF_MEMORY:
         return StepDecision.OUT_OF_MEMORY
-    if vote.flags & flags.TOO_SMALL:
+    if status.flags & flags.TOO_SMALL:
         return StepDecision.TOO_SMALL
-    if vote.flags & flags.REPLAN:
+    if status.flags & flags.REPLAN:
         return StepDecision.REPLAN
-    if vote.flags & flags.AGAIN:
+    if status.flags & flags.AGAIN:
         return StepDecision.AGAIN
-    if same_data and not vote.agreed:
+    if same_data and not status.agreed:
         return StepDecision.DISAGREEMENT
-    return StepDecision.WHOLE if vote.flags & flags.DATA else StepDecision.NO_DATA
+    return StepDecision.COMPLETE if status.flags & flags.DATA else StepDecision.NO_DATA
 
 
 @dataclass(kw_only=True)
 class TrainStep:
+    """Takes one generation's training steps. Every rank makes the same calls."""
+
     state: TrainState
     parallel: DataParallel
-    pieces: MicrobatchRunner
-    audit: ConsistencyChecker
-    faults: ErrorSync
-    hooks: CallbackRunner
-    outbox: EventBuffer
-    device: torch.device
-    seed: int
-    deterministic: bool
-    clock: float = 0.0  # When the step in progress began.
+    make_forward_backward: Callable[..., ForwardBackward]  # It follows the current loss plans.
+    consistency: ConsistencyChecker
+    error_sync: ErrorSync
+    callbacks: CallbackRunner
+    config: WorkerConfig
+    context: Context
+    user_requests: UserRequests
+    timer: ActivityTimer
+    event_buffer: EventBuffer
 
-    def take(self, meet: bool) -> bool:
-        """Try one step. Returns whether the workers must meet before the next.
+    def __post_init__(self) -> None:
+        self._prefetcher = BatchPrefetcher(self._open_data, self.context.device, self.timer)
+        self._passes = self.make_forward_backward()
+        self._gathers_outputs = False  # The passes get whole batches, and split only model calls.
+        self._step_batch: StepBatch | None = None
+        self._step_began = 0.0
 
-        Once a phase is done, only an error keeps the others from following.
+    def restart_clock(self) -> None:
+        """Measure the next step's speed from now, after time that was spent on other things."""
+        self._step_began = time.perf_counter()
+
+    def train_step(self, wants_sync: bool) -> bool:
+        """Try one step, and return whether a control sync must come before the next.
+
+        This is a collective. If the attempt at the first phase is dropped, the next call repeats
+        it. Once a phase is done, only an error keeps the other phases from following.
         """
-        vote = self._attempt(meet)
-        meet = vote.wants_meeting
-        while self.state.phases.done and not vote.halted:
-            vote = self._attempt(meet)
-            meet = vote.wants_meeting
-        return meet
+        status = self._run_phase(wants_sync)
+        while self.state.phases.done and not status.halted:
+            status = self._run_phase(status.wants_meeting)
+        return status.wants_meeting
 
-    def _attempt(self, meet: bool) -> StepStatus:
-        phase = self.state.phases.next() or 0
-        with StepTransaction(self.state, self.deterministic) as transaction:
-            ballot = self.pieces.compute(phase, transaction, meet)  # One that fails still votes.
-            if self.hooks.has_logged or self.state.tally.has_report:
-                ballot = ballot._replace(flags=ballot.flags | flags.LOGGED)
-            if not self.state.worker_state.is_empty:
-                ballot = ballot._replace(flags=ballot.flags | flags.STATEFUL)
-            lr, optimizers = self.state.optimization.lr, self.state.optimization.by_phase[phase]
-            reading = self.state.hyperparameters.read(
-                optimizers, self.state.phases.each[phase].name
-            )
-            vote = self.parallel.vote(ballot, self.state.buffers)  # Every worker reaches this line.
-            self.state.worker_state.in_use |= bool(vote.flags & flags.STATEFUL)
-            logged = () if vote.halted else self._hear(vote)
-            match decide(vote, same_data=not self.state.feed.own_split):
-                case StepDecision.WHOLE:
-                    self.pieces.computed()
-                    self.state.hyperparameters.add(reading)
-                    self.audit.share_fingerprints()
-                    self._conclude(phase, vote, transaction, float(lr), logged)
-                case StepDecision.NO_DATA:
-                    self._end_data()
-                case StepDecision.RELAYOUT:
-                    self.pieces.lay_out()
-                case StepDecision.OUT_OF_MEMORY:
-                    self.pieces.shrink(phase)
-                case StepDecision.TOO_SMALL:
-                    self.pieces.widen()
-                case StepDecision.REPLAN:
-                    self.pieces.replan()
-                case StepDecision.AGAIN:
-                    self.pieces.slow_down()
-                case StepDecision.DISAGREEMENT:
-                    self.faults.hold(disagreement(self.state.feed.name))
-        return vote
+    def _run_phase(self, wants_sync: bool) -> StepStatus:
+        """Make one attempt at the phase that is due, and return all ranks' status of it."""
+        state, parallel = self.state, self.parallel
+        phase = state.phases.next() or 0
+        with StepTransaction(state, self.config.deterministic) as transaction:
+            # Forward and backward. A rank whose code has raised goes on, with a flag in its status.
+            rank_status = self._forward_backward(phase, transaction, wants_sync)
 
-    def _hear(self, vote: StepStatus) -> Sequence[Sums]:
-        """The last step's hook has returned on all. Returns what each one's pieces have logged."""
-        outcomes, logged = (), ()
-        if vote.flags & flags.LOGGED:
-            self.pieces.work.report_by_samples(vote)
-            own = self.hooks.outcome, self.pieces.work.logged_sums(), self.state.tally.report()
-            outcomes, logged, reports = zip(
-                *self.parallel.mesh.data.all_gather_object_fast(own), strict=True
-            )
-            self.state.tally.receive(reports)
-        self.hooks.settle(outcomes)
+            # These may lie on the device. Asked for here, they come with the step's one wait.
+            lr, optimizers = state.optimization.lr, state.optimization.by_phase[phase]
+            hyperparameters = state.hyperparameters.read(optimizers, state.phases.each[phase].name)
+
+            # Reduce. Every rank gets here, whatever became of its microbatches.
+            status = parallel.vote(rank_status, state.buffers)
+            state.worker_state.in_use |= bool(status.flags & flags.STATEFUL)
+            logged = () if status.halted else self._sync_logged(status)
+            decision = decide(status, same_data=not state.feed.own_split)
+            if decision is not StepDecision.COMPLETE:
+                self._drop_attempt(phase, decision)
+                return status
+            self._passes.mark_complete()
+            state.hyperparameters.add(hyperparameters)
+            self.consistency.share_fingerprints()
+            gradient = parallel.gradient(status, state.phases.guards[phase].scale)
+
+            # Update, unless a guard objects to the loss or the gradient.
+            objection = state.phases.guards[phase].judge(state.position.step + 1, gradient)
+            result = self._note_result(phase, status, gradient, float(lr), objection is None)
+            if objection is None:
+                self._update(status, gradient, result, logged, transaction)
+            elif objection.action is GuardAction.SKIP:
+                self._skip_update(objection, status, gradient, result, logged, transaction)
+            elif objection.action is GuardAction.REDO:
+                self.close_data()
+            else:
+                self._fail(objection, phase, status)
+        return status
+
+    # Forward and backward.
+
+    def _forward_backward(
+        self, phase: int, transaction: StepTransaction, wants_sync: bool
+    ) -> RankStatus:
+        """Accumulate this rank's gradients, and return its status. Users' errors are captured."""
+        if self._passes.flags & flags.REPLAN:  # As the last attempt has left them.
+            self._follow_loss_plans()
+        state, passes, context = self.state, self._passes, self.context
+        progress = state.position
+        context.epoch, context.step, context.split = progress.epoch + 1, progress.step + 1, "train"
+        self.parallel.begin(phase)
+        passes.begin(phase)
+        self._step_batch = step_batch = self._read_step_batch()
+        self.consistency.see(step_batch)
+        is_computed = context.step not in self.config.skip_steps
+        microbatches = step_batch.microbatches if step_batch and is_computed else []
+        passes.forward_backward(step_batch, microbatches, self._prefetcher.on_device, transaction)
+        self._prefetcher.load_ahead()
+        self.error_sync.serve()
+
+        raised = passes.flags | (flags.RESHAPED if transaction.reshaped else 0)
+        if step_batch is not None:
+            raised |= flags.DATA | (flags.LAST if step_batch.last else 0)
+        if self.error_sync.failure:
+            raised |= flags.HALT
+        elif wants_sync or self.user_requests.stop:
+            raised |= flags.MEET
+        if passes.logged or self.callbacks.has_logged or state.tally.has_report:
+            raised |= flags.LOGGED
+        if not state.worker_state.is_empty:
+            raised |= flags.STATEFUL
+        fingerprint = step_batch.fingerprint if step_batch else 0
+        return RankStatus(raised, samples=passes.samples, fingerprint=fingerprint)
+
+    def _follow_loss_plans(self) -> None:
+        """Go over to gathering the model's outputs, once a loss plan asks for that."""
+        gathers = self.state.loss_plans.gathers
+        if self._passes.planner is not None and gathers != self._gathers_outputs:
+            self._gathers_outputs = gathers
+            self._passes = self.make_forward_backward(least=self._passes.least)
+            self.close_data()
+
+    # Reduce.
+
+    def _sync_logged(self, status: StepStatus) -> Sequence[Sums]:
+        """Return what each rank's microbatches have logged, which is all-gathered if any has.
+
+        The status has also shown that the last step's hook returned on all ranks, so commit that.
+        """
+        hook_outcomes, logged = (), ()
+        if status.flags & flags.LOGGED:
+            self._passes.report_by_samples(status)
+            local = self.callbacks.outcome, self._passes.logged_sums(), self.state.tally.report()
+            by_rank = self.parallel.mesh.data.all_gather_object_fast(local)
+            hook_outcomes, logged, metric_reports = zip(*by_rank, strict=True)
+            self.state.tally.receive(metric_reports)
+        self.callbacks.settle(hook_outcomes)
         return logged
 
-    def _conclude(
+    def _drop_attempt(self, phase: int, decision: StepDecision) -> None:
+        """Remove the reason for which an attempt is dropped, or else end the epoch or fail."""
+        match decision:
+            case StepDecision.NO_DATA:
+                self._end_data()
+            case StepDecision.RELAYOUT:
+                self.sync_layout()
+            case StepDecision.OUT_OF_MEMORY:
+                self._shrink_microbatches(phase)
+            case StepDecision.TOO_SMALL:
+                self._passes.avoid_single_samples()
+                self.close_data()
+            case StepDecision.REPLAN:
+                self._passes.request_replan()
+                self.close_data()
+            case StepDecision.AGAIN:
+                self._passes.avoid_shortcuts()
+                self.close_data()
+            case StepDecision.DISAGREEMENT:
+                self.error_sync.hold(disagreement(self.state.feed.name))
+
+    def sync_layout(self) -> None:
+        """Lay the gradient buckets out for the trained parameters. This is a collective."""
+        if self._passes.largest:  # Only another rank asked for it, so this one has run its step.
+            self.close_data()
+        try:
+            self.state.ever_trained.update(self.parallel.lay_out())
+            if self._passes.lockstep:
+                lockstep.check_feed(self.state.feed, self._splitter())
+        except ConfigError as error:  # All ranks raise it alike.
+            self.error_sync.hold(error)
+            self.error_sync.agree()
+
+    def _shrink_microbatches(self, phase: int) -> None:
+        """Halve the microbatch size after some rank ran out of memory. This is a collective."""
+        self.parallel.begin(phase)  # This frees the gradients.
+        largest = max(self.parallel.mesh.world.all_gather_object(self._passes.largest))
+        self.close_data()
+        with self.error_sync.held():
+            self.state.piece_size.halve(largest, self.state.feed.sliceable)
+
+    # Update.
+
+    def _note_result(
+        self, phase: int, status: StepStatus, gradient: ReducedGradient, lr: float, applies: bool
+    ) -> PhaseResult:
+        """Show the phase to the no-op detector, and return its numbers as they are reported."""
+        with self.error_sync.held():
+            self.state.effects.note_step(phase, self.state.position.step + 1, gradient, applies)
+        total, loss_weight = gradient.total, gradient.weight
+        if self._passes.weighs_by_count and status.weight:  # As on one worker, report by samples.
+            total, loss_weight = gradient.loss * status.samples, float(status.samples)
+        return PhaseResult(phase, applies, total, loss_weight, gradient.norm, lr, status.samples)
+
+    def _update(
         self,
-        phase: int,
-        vote: StepStatus,
-        transaction: StepTransaction,
-        lr: float,
+        status: StepStatus,
+        gradient: ReducedGradient,
+        result: PhaseResult,
         logged: Sequence[Sums],
+        transaction: StepTransaction,
     ) -> None:
-        state, guards = self.state, self.state.phases.guards[phase]
-        gradient = self.parallel.gradient(vote, guards.scale)
-        objection = guards.judge(state.position.step + 1, gradient)
-        applies, name = objection is None, state.phases.each[phase].name
-        with self.faults.held():
-            state.effects.note_step(phase, state.position.step + 1, gradient, applies)
-        done = PhaseResult(
-            phase, applies, gradient.total, gradient.weight, gradient.norm, lr, vote.samples
-        )
-        if self.pieces.work.weighs_by_count and vote.weight:  # As on one worker, report by samples.
-            done = done._replace(total=gradient.loss * vote.samples, weight=float(vote.samples))
-        if objection is None:
-            self.audit.compare_batches()
-            if self.audit.is_due:
-                self.audit.before_update()
-            self.parallel.share_buffers(state.buffers, vote)
-            with state.changing():
-                self._update(phase, gradient)
-                self._advance(vote, done, logged)
-            with self.faults.held():
-                transaction.commit()
-            return
-        text = f"In the phase {name!r}: {objection.text}" if name else objection.text
-        if objection.action is GuardAction.SKIP:
-            if objection.topic:
-                self.outbox.warn(text, objection.topic + name)
-            else:
-                self.outbox.note(text, "INFO")
-            with state.changing():
-                # Before the average reads the buffers.
-                transaction.skip(spoilt=bool(gradient.weight) and not math.isfinite(gradient.loss))
-                self.parallel.skip(gradient)
-                self._advance(vote, done, logged)
-        elif objection.action is GuardAction.REDO:
-            self.pieces.reload()
+        """Clip the gradient, step the phase's optimizers, and commit the transaction."""
+        state, phase, step = self.state, result.phase, self.state.position.step
+        self.consistency.compare_batches()
+        if self.consistency.is_due:  # An owner's update would hide what the step did to weights.
+            self.consistency.sync_replicas()
+        self.parallel.share_buffers(state.buffers, status)
+        with state.changing():
+            reseed_torch(state.seed, "update", step, *phase_key(phase), device=self.context.device)
+            self.parallel.update(gradient, state.phases.each[phase].clip_norm, step + 1)
+            state.phases.guards[phase].passed(gradient)
+            self._end_phase(status, result, logged)
+        with self.error_sync.held():
+            transaction.commit()
+
+    def _skip_update(
+        self,
+        objection: GuardResult,
+        status: StepStatus,
+        gradient: ReducedGradient,
+        result: PhaseResult,
+        logged: Sequence[Sums],
+        transaction: StepTransaction,
+    ) -> None:
+        """Count the phase without its update, and tell the user why."""
+        text = self._describe(objection, result.phase)
+        if objection.topic:
+            self.event_buffer.warn(
+                text, objection.topic + self.state.phases.each[result.phase].name
+            )
         else:
-            culprits = (rank for rank, b in enumerate(vote.ballots) if not math.isfinite(b.loss))
-            self.faults.hold(FloatingPointError(text), rank=next(culprits, 0))
+            self.event_buffer.note(text, "INFO")
+        with self.state.changing():
+            # The buffers are rolled back first, because the EMA reads them.
+            transaction.skip(spoilt=bool(gradient.weight) and not math.isfinite(gradient.loss))
+            self.parallel.skip(gradient)
+            self._end_phase(status, result, logged)
 
-    def _update(self, phase: int, gradient: ReducedGradient) -> None:
-        phases, step = self.state.phases, self.state.position.step
-        reseed_torch(self.seed, "update", step, *phase_key(phase), device=self.device)
-        self.parallel.update(gradient, phases.each[phase].clip_norm, step + 1)
-        phases.guards[phase].passed(gradient)
+    def _fail(self, objection: GuardResult, phase: int, status: StepStatus) -> None:
+        """Capture a guard's error, and blame the first rank whose loss is not finite."""
+        ranks = (rank for rank, own in enumerate(status.ballots) if not math.isfinite(own.loss))
+        error = FloatingPointError(self._describe(objection, phase))
+        self.error_sync.hold(error, rank=next(ranks, 0))
 
-    def _advance(self, vote: StepStatus, done: PhaseResult, logged: Sequence[Sums]) -> None:
+    def _describe(self, objection: GuardResult, phase: int) -> str:
+        """Return a guard's message, with the phase's name if it has one."""
+        name = self.state.phases.each[phase].name
+        return f"In the phase {name!r}: {objection.text}" if name else objection.text
+
+    def _end_phase(self, status: StepStatus, result: PhaseResult, logged: Sequence[Sums]) -> None:
+        """Count the phase as done, and with the last phase the step."""
         phases = self.state.phases
-        phases.add(done, logged)
+        phases.add(result, logged)
         if len(phases.each) > 1:
             self.state.gradients.hold()
         if phases.next() is None:
-            self._end_step(phases.done, last=bool(vote.flags & flags.LAST))
+            self._end_step(phases.done, ends_epoch=bool(status.flags & flags.LAST))
 
-    def _end_step(self, done: Sequence[PhaseResult], last: bool) -> None:
-        """The first phase speaks for the step, unless it is not due."""
-        state, at, values = self.state, self.state.position, self.state.phases.end_step()
-        first, applied = done[0] if done[0].phase == 0 else PhaseResult(), [d.applied for d in done]
+    def _end_step(self, results: Sequence[PhaseResult], ends_epoch: bool) -> None:
+        """Update the EMA, move the progress and the data on, and report the step.
+
+        The step's loss and norm are those of the learner's first phase, or NaN if that was not due.
+        """
+        state, progress, values = self.state, self.state.position, self.state.phases.end_step()
+        first = results[0] if results[0].phase == 0 else PhaseResult()
+        applied = [result.applied for result in results]
         if any(applied):
-            state.ema.update(at.updates)
-            at.updates += 1
+            state.ema.update(progress.updates)
+            progress.updates += 1
         if first.applied:
-            at.add_loss(first.total, first.weight)
-        self.pieces.advance()
-        at.step, at.epoch_steps = at.step + 1, at.epoch_steps + 1
-        if last:
-            at.trained = True
-            self.pieces.close()
-        loss, skipped, (*_, weight, _, lr, samples) = first.loss, not all(applied), done[0]
+            progress.add_loss(first.total, first.weight)
+        self._advance_data()
+        progress.step, progress.epoch_steps = progress.step + 1, progress.epoch_steps + 1
+        if ends_epoch:
+            progress.trained = True
+            self.close_data()
+        loss, skipped, (*_, loss_weight, _, lr, samples) = first.loss, not all(applied), results[0]
         state.last_step.record(loss, first.norm, skipped)
-        state.agenda.stepped(at, applied=any(applied))
-        began, self.clock, now = self.clock, time.perf_counter(), time.time()
-        speed = samples / (self.clock - began)
+        state.agenda.stepped(progress, applied=any(applied))
+
+        began, self._step_began, now = self._step_began, time.perf_counter(), time.time()
+        step, epoch, speed = progress.step, progress.epoch + 1, samples / (self._step_began - began)
         row = StepRecord(
-            at.step, at.epoch + 1, now, loss, lr, first.norm, samples, speed, skipped, weight
+            step, epoch, now, loss, lr, first.norm, samples, speed, skipped, loss_weight
         )
-        state.cuts.add(at.step, self.parallel.mesh.data.size, state.piece_size.most)
-        self.outbox.step(row, state.cuts.all, state.hyperparameters.last)
+        state.cuts.add(step, self.parallel.mesh.data.size, state.piece_size.most)
+        self.event_buffer.step(row, state.cuts.all, state.hyperparameters.last)
         if values:
-            self.outbox.values(StepValues(at.step, False, now, values))
+            self.event_buffer.values(StepValues(step, False, now, values))
+
+    # The training data.
+
+    def seek_data(self) -> None:
+        """Bring the loader to the progress, and raise on all ranks if its data has changed.
+
+        Call it before the run counts as started, so that other data leaves no trace.
+        """
+        loader, progress = self.state.feed, self.state.position
+        self._follow_loss_plans()
+        start = 0 if progress.trained else progress.batches
+        has_moved = start or (progress.step and loader.source)
+        if has_moved and not self.state.agenda.calendar.limit(progress):
+            with self.error_sync.held():
+                loader.seek(progress.epoch + progress.trained, start, self._splitter())
+            self.error_sync.agree()
+
+    def close_data(self) -> None:
+        """Drop what has been read. The next attempt opens the data again, at the progress.
+
+        A step that is redone needs this, since it may have changed its microbatches in place.
+        """
+        self._step_batch = None
+        self._prefetcher.reset()
+
+    def _open_data(self) -> Iterator[StepBatch]:
+        """Return the epoch's step batches from the progress on."""
+        progress = self.state.position
+        return self.state.feed.read(progress.epoch, progress.batches, self._splitter())
+
+    def _splitter(self) -> BatchSplitter:
+        """Return what picks this rank's microbatches. It loads nothing for `skip_steps`."""
+        splitter, progress = self._passes.cut(), self.state.position
+        steps_ahead = (step - progress.step - 1 for step in self.config.skip_steps)
+        unused = frozenset(progress.batches + ahead * splitter.batches for ahead in steps_ahead)
+        return replace(splitter, unused=unused, unsplit=self._gathers_outputs)
+
+    def _read_step_batch(self) -> StepBatch | None:
+        """Return the step's data, or None if there is none or this rank gives the attempt up."""
+        if self.error_sync.failure or (self.user_requests.stop and not self.state.phases.done):
+            self._passes.give_up(flags.HALT)
+        elif not self.parallel.is_laid_out:
+            self._passes.give_up(flags.RELAYOUT)
+        else:
+            try:
+                return self._prefetcher.current()
+            except Exception as error:
+                self.error_sync.hold(error)  # No rank is in the user's own collectives yet.
+        return None
+
+    def _advance_data(self) -> None:
+        """Count the step batch as used."""
+        step_batch, self._step_batch = self._step_batch, None
+        batches = step_batch.batches if step_batch else self._passes.learner.grad_accumulation
+        self.state.position.batches += batches
+        self.state.feed.advance(batches)
+        self._prefetcher.advance()
+        if self._passes.least > 1:
+            self._passes.allow_single_samples()
+            self.close_data()
 
     def _end_data(self) -> None:
+        """End the epoch's training, or fail if the data had no batch at all."""
         self.state.phases.done.clear()  # Data that was opened anew between two phases may be empty.
         if self.state.position.epoch_steps == 0:
-            self.faults.hold(empty(self.state.feed.name))
+            self.error_sync.hold(empty(self.state.feed.name))
             return
         with self.state.changing():
             self.state.position.trained = True
             self.state.agenda.owe(PendingAction.TURN)
-        self.pieces.close()
+        self.close_data()

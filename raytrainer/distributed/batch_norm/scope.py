@@ -97,7 +97,8 @@ class GlobalBatchNorm(LocalBatchNorm):
     def __post_init__(self) -> None:
         self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
         self._own_forwards: dict[nn.Module, Callable[..., Any] | None] = {}
-        self._is_rerouted = self._has_explained = False
+        self._exchange: StatisticsExchange
+        self._is_rerouted = self._has_explained = self._has_exchange = False
 
     @contextlib.contextmanager
     def step(
@@ -139,17 +140,21 @@ class GlobalBatchNorm(LocalBatchNorm):
     def _ranks(self) -> int:
         return self.parallel.mesh.data.size
 
-    @cached_property
-    def _exchange(self) -> StatisticsExchange:
-        """All ranks first ask for it at the same point of `step`."""
-        group, sharding = self.parallel.mesh.data, self.parallel.sharding
-        return StatisticsExchange(group, sharding.barrier, self.layers)
+    def _sync_exchange(self) -> StatisticsExchange:
+        """Return `_exchange`. The first call makes it, and is a collective."""
+        if not self._has_exchange:
+            group, barrier = self.parallel.mesh.data, self.parallel.sharding.barrier
+            self._exchange, self._has_exchange = (
+                StatisticsExchange(group, barrier, self.layers),
+                True,
+            )
+        return self._exchange
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
         if not self.may_split():
             return False
         own = len({each.of for each in microbatches}) < len(microbatches)
-        return own if self._ranks == 1 else self._exchange.any_rank(own)
+        return own if self._ranks == 1 else self._sync_exchange().any_rank(own)
 
     def _explain(self) -> None:
         if not self._has_explained and any(map(_uses_batch, self._numbers)):
@@ -162,7 +167,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
-        self._exchange.reset(is_stopped)
+        self._sync_exchange().reset(is_stopped)
         self.parallel.sharding.side_outputs = self._exchange.handles
         try:
             with self._global():

@@ -22,7 +22,7 @@ class FullyShardedDataParallel(DataParallel):
 
     sharding: ShardedModel
     spreads_state = True
-    _overlaps = False  # The backward pass has collectives of its own, in no fixed order.
+    may_overlap = False  # The backward pass has collectives of its own, in no fixed order.
     _checked: frozenset[int] = frozenset()  # Phases.
 
     @property
@@ -34,24 +34,24 @@ class FullyShardedDataParallel(DataParallel):
             return self.mesh.replicate.rank == 0
         return super().saves(parameter)
 
-    def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+    def run_backward(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
         if not self.sharding.is_split:
-            super()._run(backward, last, plain)
+            super().run_backward(backward, last, plain)
             return
-        with self.sharding.backward(without=self._layout.foreign):
-            super()._run(backward, last, plain)
+        with self.sharding.backward(without=self.phase_gradients.foreign):
+            super().run_backward(backward, last, plain)
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        whole = super()._make_sums([p for p in trained if not self.sharding.splits(p)])
+    def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+        whole = super().make_reducer([p for p in trained if not self.sharding.splits(p)])
         if not self.sharding.is_split:
             return whole
         return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, whole)
 
-    def _apply(self, peers: Peers) -> None:
-        super()._apply(peers)
+    def apply_gradients(self, peers: Peers) -> None:
+        super().apply_gradients(peers)
         # An optimizer may treat large tensors unlike those it was tried on.
-        if self._phase not in self._checked:
-            self._checked |= {self._phase}
+        if self.phase not in self._checked:
+            self._checked |= {self.phase}
             for optimizer in peers.optimizers:
                 for parameter in optimized([optimizer]):
                     self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
@@ -96,9 +96,9 @@ class _ShardReducer(GradReducer):
             self._sharding.wait()  # The norm's exchange is then the proof.
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
-    def norm(self) -> Number:
+    def all_reduce_norm(self) -> float:
         counts = self._sharding.mesh.replicate.rank == 0 and self.tensors
-        squares = self._group.all_gather_object(float(super().norm()) ** 2 if counts else 0.0)
+        squares = self._group.all_gather_object(float(self.norm()) ** 2 if counts else 0.0)
         return math.sqrt(sum(squares) + float(self._whole.norm()) ** 2)
 
     def scale(self, factor: float) -> None:
