@@ -24,7 +24,7 @@ POINTS = {
         "on_step_end", "raytrainer.state.distributed_state:DistributedState.gather_state_dict"
     ),
     "in a save's write": Point("on_step_end", f"{_STORE}.write", first_only=True),
-    "in a meeting": Point("on_step_end", "raytrainer.train.errors:ErrorSync.on_first"),
+    "in a meeting": Point("on_step_end", "raytrainer.train.errors:ErrorSync.broadcast_result"),
     "in a regroup": Point(
         "on_step_end", "raytrainer.runtime.fit_session:FitSession.run", in_regroup=True
     ),

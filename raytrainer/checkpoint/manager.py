@@ -304,6 +304,6 @@ class CheckpointManager:
     @contextlib.contextmanager
     def open_replica(self, replica: Replica, *, reads: bool) -> Iterator[CheckpointContents | None]:
         """Yield a replica's lazy contents if this rank `reads`. This is a collective."""
-        self._peer_rpc.open()
+        self._peer_rpc.all_gather_addresses()
         with self._peer_rpc.calls() as call:
             yield staging.contents_of(call, replica.label, replica.holders) if reads else None

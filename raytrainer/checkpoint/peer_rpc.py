@@ -35,7 +35,7 @@ class PeerAddress(NamedTuple):
 
 
 class PeerServer:
-    """Answers `PeerClient.call(name, ...)` with `handlers[name](...)`. Bytes travel without a copy."""
+    """Answers `PeerClient.call(name, ...)` with `handlers[name](...)`. Bytes are not copied."""
 
     def __init__(self, host: str, handlers: Mapping[str, Callable[..., Any]]) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
@@ -163,7 +163,7 @@ class PeerRpc:
     def seat(self, group: ProcessGroup, generation: int) -> None:
         self.group, self.generation, self._addresses = group, generation, []
 
-    def open(self) -> None:
+    def all_gather_addresses(self) -> None:
         """All call this, before any calls another. A run that never does opens no port."""
         if self.group.size > 1 and not self._addresses:
             self._depot = self._depot or PeerServer(self.group.host, self.handlers)

@@ -137,7 +137,7 @@ class Replicator:
         Return False, with nothing staged, if it was wanted only `as_replica` and memory is short.
         """
         world, buffers, size = self._board.group, self._buffers, contents.index.size
-        self._board.open()
+        self._board.all_gather_addresses()
         need = ReplicaNeed(self._machine, size, machine.free_memory(), buffers.nbytes, leaving)
         needs = world.all_gather_object(need)
         holders = choose_holders(needs)

@@ -114,7 +114,7 @@ class StepBufferTracker(BufferTracker):
         self._versions: list[tuple[int, int]] = []  # When the copies were made.
         self._at_rest = self._at_start = self._at_copy = torch.empty(0)
 
-    def rest(self, group: ProcessGroup) -> None:
+    def sync_constant_buffers(self, group: ProcessGroup) -> None:
         """Those that all workers have alike. Others are shared in the first step."""
         tensors = BufferTracker.at(self._all).tensors()
         own = [_marks([tensor]).tolist() if _may_rest(tensor) else None for tensor in tensors]

@@ -66,8 +66,9 @@ class PhaseGradients:
 class DataParallel:
     """As it stands, every worker holds everything, and `strategy` updates it.
 
-    Each phase of a step calls `begin`, `backward` and `end_piece` for each piece, and `vote`. If
-    all have done their part it calls `gradient`, and then `update` or `skip`.
+    Each phase of a step calls `begin`, `backward` and `end_piece` for each piece, and then
+    `all_reduce_status`. If all have done their part it calls `all_reduce_gradients`, and then
+    `update` or `skip`.
 
     `phases` has each one's optimizers. `arrival` is the run's table of the order in which
     gradients come. The first update fills it.
@@ -118,12 +119,14 @@ class DataParallel:
     def is_laid_out(self) -> bool:
         return self._trained_ids() == self.phase_gradients.ids and not self._sums.is_kept
 
-    def lay_out(self) -> list[str]:
+    def sync_layout(self) -> list[str]:
         """Make room for the trained parameters' gradients, and return their names. All call it."""
         self.close()
         # The old buckets go before the new ones come.
         self._layouts = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
-        return [name for phase in range(len(self._phases)) for name in self._lay_out(phase)]
+        return [
+            name for phase in range(len(self._phases)) for name in self._sync_phase_layout(phase)
+        ]
 
     def begin(self, phase: int) -> None:
         self._turn_to(phase)
@@ -164,7 +167,7 @@ class DataParallel:
     def end_piece(self, piece: Microbatch, *, counts: bool) -> None:
         self._sums.after_piece(piece, counts)
 
-    def vote(self, ballot: RankStatus, buffers: StepBufferTracker) -> StepStatus:
+    def all_reduce_status(self, ballot: RankStatus, buffers: StepBufferTracker) -> StepStatus:
         """Every worker calls this once for each `begin`, whatever became of its pieces.
 
         The vote comes after the step's one wait for the device. A worker whose group was aborted
@@ -173,31 +176,35 @@ class DataParallel:
         self._leave_others_as_they_were()
         ballot = ballot._replace(weight=len(self._pieces))
         stirred = buffers.stirred()
-        norm = self._sums.send(ballot)  # First, since workers differ in what has left already.
+        norm = self._sums.start_all_reduce(
+            ballot
+        )  # First, since workers differ in what has left already.
         if self._shares_early and buffers and self.mesh.data.size > 1:
-            self._share(buffers, StepStatus(self.mesh.data.all_gather_object(ballot)))
+            self._broadcast_from_first(
+                buffers, StepStatus(self.mesh.data.all_gather_object(ballot))
+            )
         self._norm = None if norm is None else float(norm)
         self.mesh.data.mark_device_synchronized()
         if float(stirred):
             ballot = ballot._replace(flags=ballot.flags | flags.STIRRED)
-        return self._sums.vote(self._filled(ballot), self._totals)
+        return self._sums.all_reduce_status(self._filled(ballot), self._totals)
 
-    def gradient(self, vote: StepStatus, scale: float) -> ReducedGradient:
+    def all_reduce_gradients(self, vote: StepStatus, scale: float) -> ReducedGradient:
         if not vote.weight:
             return ReducedGradient()
-        self._sums.collect(vote)
+        self._sums.finish_all_reduce(vote)
         if (norm := self._norm) is None or vote.flags & flags.STRAYS:
             norm = self._sums.all_reduce_norm()
         if self.phase_gradients.unplaced:
-            self._learn_arrival()
+            self._all_gather_arrival()
         factor = 1 / scale / self._weight_in_sums(vote)
         norm = math.nan if vote.flags & flags.NONFINITE else norm
         return ReducedGradient(vote.weight, vote.loss, norm * factor, factor)
 
-    def share_buffers(self, buffers: StepBufferTracker, vote: StepStatus) -> None:
+    def broadcast_buffers(self, buffers: StepBufferTracker, vote: StepStatus) -> None:
         """Before the update. Afterwards all workers have the same."""
         if not self._shares_early and buffers:
-            self._share(buffers, vote)
+            self._broadcast_from_first(buffers, vote)
         if vote.flags & flags.STIRRED:
             changed = sorted(
                 {
@@ -206,7 +213,7 @@ class DataParallel:
                     for index in own
                 }
             )
-            self._share(buffers.resting(changed), vote, flags.STIRRED)
+            self._broadcast_from_first(buffers.resting(changed), vote, flags.STIRRED)
             self.mesh.data.confirm_collectives()
             buffers.wake(changed)
 
@@ -226,7 +233,7 @@ class DataParallel:
         """Leave the mean gradient in place for the hooks, without applying it."""
         self._scale(gradient.factor)
 
-    def agree(self, step: int) -> None:
+    def sync_weights(self, step: int) -> None:
         """Give all workers the same weights, before validating, saving and parting."""
         self._strategy.agree(Peers(self.mesh.data, self._model, self._optimizers, step))
         self.mesh.data.confirm_collectives()
@@ -244,7 +251,7 @@ class DataParallel:
         self.phase, self.phase_gradients = phase, self._layouts[phase]
         self._sums = self.phase_gradients.sums
 
-    def _lay_out(self, phase: int) -> list[str]:
+    def _sync_phase_layout(self, phase: int) -> list[str]:
         self._turn_to(phase)
         layout, own = self.phase_gradients, optimized(self._phases[phase])
         layout.ids, members = self._trained_ids(), set(map(id, own))
@@ -302,7 +309,7 @@ class DataParallel:
                 )
         return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
 
-    def _learn_arrival(self) -> None:
+    def _all_gather_arrival(self) -> None:
         seen = max(self.mesh.data.all_gather_object(self._sums.arrivals()), key=len)
         names = self.phase_gradients.unplaced
         places = {names[index]: place for place, index in enumerate(seen)}
@@ -322,7 +329,7 @@ class DataParallel:
             weight, loss = weight + own, loss + total
         return RankStatus(found, weight, loss, ballot.samples, ballot.fingerprint)
 
-    def _share(
+    def _broadcast_from_first(
         self, buffers: BufferTracker, vote: StepStatus, reshaped: int = flags.RESHAPED
     ) -> None:
         """The buffers of the first worker that has a piece win, and all take them."""
@@ -341,7 +348,7 @@ class DataParallel:
         self._strategy.update(peers)
 
 
-def take_first_model(mesh: Mesh, sharding: ModelLayout) -> None:
+def broadcast_model(mesh: Mesh, sharding: ModelLayout) -> None:
     """Give every worker the weights of worker 0. Split ones had them before they were split."""
     model = sharding.model
     tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]

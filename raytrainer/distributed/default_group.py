@@ -49,7 +49,7 @@ def nccl_collectives() -> int | None:
     return world._get_sequence_number_for_group() if world and uses_nccl() else None
 
 
-def gather(value: int) -> list[int]:
+def all_gather_int(value: int) -> list[int]:
     values = torch.zeros(dist.get_world_size(), dtype=torch.int64)
     values[dist.get_rank()] = value
     dist.all_reduce(values)

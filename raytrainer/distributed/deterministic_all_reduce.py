@@ -74,7 +74,7 @@ class DeterministicReducer(GradReducer):
                 parameter.grad = None
         _push(self._nodes, node, _add_rooms)
 
-    def send(self, ballot: RankStatus) -> Number | None:
+    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
         own = [node.total.flats for node in self._nodes if node.total]
         shape = [(node.first, node.width, bool(node.total)) for node in self._nodes]
         self._nodes = []
@@ -85,10 +85,10 @@ class DeterministicReducer(GradReducer):
         if any(counts) and not any(each & flags.DROPPED for each in found):
             add = partial(_add_up, [node for theirs in shapes for node in theirs])
             places = [(rank, n) for rank, count in enumerate(counts) for n in range(count)]
-            shared = self._share(own, max(counts))
+            shared = self._sync_shared_memory(own, max(counts))
             self._used = set().union(*used)
             self.tensors = [
-                self._group.reduce_shared(
+                self._group.all_reduce_shared(
                     [(rank, self._shared[n].flats[at]) for rank, n in places], add
                 )
                 if shared
@@ -97,7 +97,9 @@ class DeterministicReducer(GradReducer):
             ]
         return self.norm()
 
-    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
+    def all_reduce_status(
+        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+    ) -> StepStatus:
         ballot = ballot._replace(flags=ballot.flags | (flags.STRAYS if self._strays else 0))
         ballots, everyones = zip(
             *self._group.all_gather_object_fast((tuple(ballot), totals)), strict=True
@@ -108,11 +110,11 @@ class DeterministicReducer(GradReducer):
         vote.loss = sum(loss for _, loss in pieces)
         return vote
 
-    def collect(self, vote: StepStatus) -> None:
+    def finish_all_reduce(self, vote: StepStatus) -> None:
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
             for index, view in zip(bucket.offsets, bucket.views(flat), strict=True):
                 self.parameters[index].grad = view if index in self._used else None
-        self._add_strays(vote, self._strays)
+        self._all_reduce_strays(vote, self._strays)
 
     def _next_room(self) -> _Room:
         taken = sum(bool(node.total) for node in self._nodes)
@@ -124,7 +126,7 @@ class DeterministicReducer(GradReducer):
     def _room(self, flats: list[torch.Tensor]) -> _Room:
         return _Room(flats, [b.views(flat) for b, flat in zip(self._buckets, flats, strict=True)])
 
-    def _share(self, own: list[list[torch.Tensor]], most: int) -> bool:
+    def _sync_shared_memory(self, own: list[list[torch.Tensor]], most: int) -> bool:
         """Whether all workers' sums lie in shared memory, once it has grown to hold the `most`."""
         while self._shares and (taken := len(self._shared)) < most:
             made = [self._group.shared_buffer(each.numel, each.dtype) for each in self._buckets]

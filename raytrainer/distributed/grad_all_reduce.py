@@ -126,8 +126,9 @@ def take(
 class GradReducer:
     """Leaves the gradients where autograd put them: for one worker, or a local strategy.
 
-    A step calls `begin`, `before_backward` and `after_piece` for each piece, then `send` and
-    `vote`. If the step is to be applied it calls `collect`, after which `tensors` hold the sums.
+    A step calls `begin`, `before_backward` and `after_piece` for each piece, then
+    `start_all_reduce` and `all_reduce_status`. If the step is to be applied it calls
+    `finish_all_reduce`, after which `tensors` hold the sums.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], group: ProcessGroup) -> None:
@@ -167,7 +168,7 @@ class GradReducer:
         """The parameters that got a gradient just once in the last backward pass, in that order."""
         return []
 
-    def send(self, ballot: RankStatus) -> Number | None:
+    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
         """Start all that the vote need not go before. Returns the norm, if that is all but strays.
 
         So far, a ballot's weight only tells whether a piece counts.
@@ -175,7 +176,9 @@ class GradReducer:
         self.tensors = [_values(p) for p in self.parameters if p.grad is not None]
         return self.norm()
 
-    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
+    def all_reduce_status(
+        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+    ) -> StepStatus:
         """`totals` has each piece's weight, and its loss times that."""
         if self._group.size == 1:
             return StepStatus([ballot])
@@ -187,7 +190,7 @@ class GradReducer:
         self._group.all_reduce(region)
         return box.count()[0]
 
-    def collect(self, vote: StepStatus) -> None:
+    def finish_all_reduce(self, vote: StepStatus) -> None:
         """Give the parameters their gradients."""
 
     def norm(self) -> Number:
@@ -224,7 +227,7 @@ class GradReducer:
         self._buffers.append(self._group.buffer(numel, dtype, device))
         return self._buffers[-1]
 
-    def _add_strays(self, vote: StepStatus, own: list[tuple[int, torch.Tensor]]) -> None:
+    def _all_reduce_strays(self, vote: StepStatus, own: list[tuple[int, torch.Tensor]]) -> None:
         """Add the gradients that no flat buffer holds: sparse ones, and ones that came late."""
         found: dict[int, list[torch.Tensor]] = defaultdict(list)
         for rank, ballot in enumerate(vote.ballots):
@@ -342,7 +345,7 @@ class BucketedReducer(GradReducer):
     def arrivals(self) -> list[int]:
         return [index for index, times in Counter(self._arrived).items() if times == 1]
 
-    def send(self, ballot: RankStatus) -> Number | None:
+    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
         self._missing = None
         for at in range(len(self._sent), len(self._buckets)):
             self._take(at)
@@ -351,23 +354,25 @@ class BucketedReducer(GradReducer):
             self._early = 0  # Gradients come twice in this model, so wait for them all.
         if self._alone is None:
             return None
-        self._send_the_rest()
+        self._all_reduce_remaining()
         self.tensors = list(self._bodies)
         return self.norm()
 
-    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
+    def all_reduce_status(
+        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+    ) -> StepStatus:
         if self._strays:
             ballot = ballot._replace(flags=ballot.flags | flags.STRAYS)
         self._ballots.cast(ballot, self._used)
         if self._alone is None:
-            self._send_the_rest()
+            self._all_reduce_remaining()
         else:
             self._group.all_reduce(self._alone)
         vote, self._counts = self._ballots.count()
         self._put_kept_back()
         return vote
 
-    def collect(self, vote: StepStatus) -> None:
+    def finish_all_reduce(self, vote: StepStatus) -> None:
         for index, _ in self._strays:
             self.parameters[index].grad = None
         for bucket, views in zip(self._buckets, self._views, strict=True):
@@ -376,7 +381,7 @@ class BucketedReducer(GradReducer):
                     self.parameters[index].grad = view
         self.tensors, self._lent = list(self._bodies), True
         if vote.flags & flags.STRAYS:
-            self._add_strays(vote, self._strays)
+            self._all_reduce_strays(vote, self._strays)
 
     def copy_out(self) -> None:
         for bucket, views in zip(self._buckets, self._views, strict=True):
@@ -406,7 +411,7 @@ class BucketedReducer(GradReducer):
         for index in take(self._buckets[at], self._views[at], self.parameters):
             self._used[index] = True
 
-    def _send_the_rest(self) -> None:
+    def _all_reduce_remaining(self) -> None:
         self._sent += map(self._group.start_all_reduce, self._flats[len(self._sent) :])
         for wait in self._sent:
             wait()

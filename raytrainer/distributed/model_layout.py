@@ -1,9 +1,10 @@
-"""Where one worker's model has its parameters: the seam for all that touches them."""
+"""Says where one worker's model has its parameters, and which of its modules form blocks."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +15,7 @@ from raytrainer.distributed.mesh import Mesh
 from raytrainer.distributed.replica_check import checksums
 from raytrainer.errors import ConfigError
 
+Classes = tuple[type[nn.Module], ...]
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -78,18 +80,18 @@ class ModelLayout:
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
         return {name: self.cut(named.get(name), value) for name, value in values.items()}
 
-    def checksums(
+    def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
     ) -> list[int]:
         """Of the whole ones, converted to `dtype`. If any is split, all workers call this."""
         return checksums(each.detach().to(dtype or each.dtype) for each in parameters)
 
-    def whole(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         """From a state dict of rows. All call this, and those that `keep` it get it."""
         return dict(weights)
 
     def lent(self, on: bool = True) -> AbstractContextManager[None]:
-        """Around the user's code; or, if not `on`, around ours within it. `serve` must follow."""
+        """Enclose the user's code, or if not `on`, ours within it. `sync_shards` must follow."""
         return _AS_IT_IS
 
     def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
@@ -97,17 +99,17 @@ class ModelLayout:
         return swap
 
     def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
-        """Call the user's step. `serve` must follow."""
+        """Call the user's step. `sync_shards` must follow."""
         return step(compiled, batch)
 
-    def serve(self) -> None:
+    def sync_shards(self) -> None:
         """Give the others what their code needs of this worker, until all have come here."""
 
     def barrier(self) -> None:
         """Serve the other ranks' shard requests until all have called this.
 
-        Call it before any collective in the middle of a forward or backward pass. Unlike `serve`,
-        it leaves that pass as it is.
+        Call it before any collective in the middle of a forward or backward pass. Unlike
+        `sync_shards`, it leaves that pass as it is.
         """
 
     def close(self) -> None:
@@ -130,3 +132,21 @@ def is_hollow(tensor: torch.Tensor) -> bool:
             if length > 1
         )
     )
+
+
+def blocks_of(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
+    """The outermost modules of the given classes, or else those that a container repeats."""
+    return list(dict.fromkeys(_blocks(model, classes)))
+
+
+def _blocks(parent: nn.Module, classes: Classes | None) -> Iterator[nn.Module]:
+    kinds = Counter(type(child) for child in parent.children())
+    container = isinstance(parent, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    for child in parent.children():
+        if classes is not None:
+            chosen = isinstance(child, classes)
+        else:
+            runs = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            trained = next(child.parameters(), None) is not None
+            chosen = container and kinds[type(child)] > 1 and runs and trained
+        yield from [child] if chosen else _blocks(child, classes)

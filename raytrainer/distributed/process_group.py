@@ -71,7 +71,9 @@ class ProcessGroup:
         """Zeros on the host that all workers can see. `None`, for all, if there are none such."""
         return None
 
-    def reduce_shared(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def all_reduce_shared(
+        self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
+    ) -> torch.Tensor:
         """Their sum, in new memory. `add` gets a slice of each, and sums those into the first.
 
         A term is a rank, and what this worker got from the same call of `shared_buffer`.

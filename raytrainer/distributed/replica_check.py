@@ -29,7 +29,9 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
-def checksums_of_rows(group: ProcessGroup, held: Iterable[tuple[torch.Tensor, int]]) -> list[int]:
+def all_reduce_checksums(
+    group: ProcessGroup, held: Iterable[tuple[torch.Tensor, int]]
+) -> list[int]:
     """Those of whole tensors, from each worker's rows and the number of its first. All call it."""
     if not (own := [_columns(rows, first).cpu() for rows, first in held]):
         return []
@@ -54,7 +56,7 @@ def _weights(device: torch.device) -> torch.Tensor:
     return torch.tensor([zlib.crc32(b"%d" % n) | 1 for n in range(_COLUMNS)], device=device)
 
 
-def make_alike(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
+def sync_tensors(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
     """Give every worker those of worker 0. Built from one seed, they nearly always have them."""
     own = checksums(tensors)
     if group.size > 1 and len(set(group.all_gather_object(hash(tuple(own))))) > 1:
@@ -62,7 +64,9 @@ def make_alike(group: ProcessGroup, tensors: Sequence[torch.Tensor]) -> None:
         group.confirm_collectives()
 
 
-def compare(group: ProcessGroup, named: Sequence[tuple[str, nn.Parameter]]) -> ReplicaDrift | None:
+def sync_parameters(
+    group: ProcessGroup, named: Sequence[tuple[str, nn.Parameter]]
+) -> ReplicaDrift | None:
     """The first parameter that differs by more than rounding, else any that does. All call it."""
     own = checksums([parameter for _, parameter in named])
     if len(set(group.all_gather_object(hash(tuple(own))))) == 1:

@@ -63,7 +63,7 @@ class ShmStaging:
             for other in others:
                 into.add_(other)
 
-    def exchange(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
+    def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
         """All take the tensors that are `held` at each place. All places hand them out at once."""
         dense = {place: [each.contiguous() for each in own] for place, own in held.items()}
         loads = {place: _trayfuls(own) for place, own in dense.items()}
@@ -80,7 +80,7 @@ class ShmStaging:
                 if filled is not tensor:
                     tensor.copy_(filled)
 
-    def gather_bytes(self, data: bytes) -> list[memoryview] | None:
+    def all_gather_bytes(self, data: bytes) -> list[memoryview] | None:
         """They last until the next call. `None`, for all, if any do not fit on a tray."""
         _, trays = self._turn()
         message = len(data).to_bytes(_HEAD, "little") + data[: TRAY_BYTES - _HEAD]
@@ -208,14 +208,14 @@ class ShmGroup:
         else:
             self._sum_by_slice(segment, between)
 
-    def fold(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def all_reduce_terms(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
         segments = [(place, self._segments[tensor.data_ptr()]) for place, tensor in terms]
-        self._meet()
+        self._barrier()
         add([segment.slices[place] for place, segment in segments])
-        self._meet()
+        self._barrier()
         place, first = segments[0]
         total: torch.Tensor = first.buffers[place].clone()
-        self._meet()
+        self._barrier()
         return total
 
     def hatch(self, gather: Gather) -> ShmStaging | None:
@@ -223,7 +223,7 @@ class ShmGroup:
         own = self.allocate(2 * TRAY_BYTES, torch.uint8, gather) if len(self.leaders) == 1 else None
         if own is None:
             return None
-        return ShmStaging(self._segments[own.data_ptr()].buffers, self._place, self._meet)
+        return ShmStaging(self._segments[own.data_ptr()].buffers, self._place, self._barrier)
 
     def close(self) -> None:
         for peer in self._peers.values():
@@ -237,24 +237,24 @@ class ShmGroup:
         segment.trays.reverse()
         first, second, *others = trays = segment.trays[0]
         trays[self._place].copy_(segment.own)
-        self._meet()
+        self._barrier()
         torch.add(first, second, out=segment.own)
         for other in others:
             segment.own.add_(other)
 
     def _sum_by_slice(self, segment: _Segment, between: Callable[[torch.Tensor], None]) -> None:
         total, *others = segment.slices
-        self._meet()
+        self._barrier()
         for other in others:
             total.add_(other)
         if len(self.leaders) > 1:
-            self._meet()
+            self._barrier()
             if self._place == 0:
                 between(segment.buffers[0])
-            self._meet()
+            self._barrier()
         for other in others:
             other.copy_(total)
-        self._meet()
+        self._barrier()
 
     def _call(self, names: list[str]) -> bool:
         try:
@@ -280,7 +280,7 @@ class ShmGroup:
             return False
         return True
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         """A barrier in log2(workers) rounds."""
         distance = 1
         try:

@@ -131,10 +131,12 @@ class TorchProcessGroup(ProcessGroup):
             else None
         )
 
-    def reduce_shared(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def all_reduce_shared(
+        self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
+    ) -> torch.Tensor:
         assert self._host is not None
         with self._exchanging():
-            return self._host.fold(terms, add)
+            return self._host.all_reduce_terms(terms, add)
 
     def release(self, buffer: torch.Tensor) -> None:
         if self._host is not None:
@@ -144,10 +146,10 @@ class TorchProcessGroup(ProcessGroup):
         host = self._host
         if host is None or not host.holds(tensor):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            return self._start_sum(self._backend(tensor), real)
+            return self._start_all_reduce(self._backend(tensor), real)
 
         def between_hosts(total: torch.Tensor) -> None:
-            self._start_sum(self._leaders, total)()
+            self._start_all_reduce(self._leaders, total)()
 
         with self._exchanging():
             host.all_reduce(tensor, between_hosts)
@@ -169,7 +171,7 @@ class TorchProcessGroup(ProcessGroup):
             and (staging := self._sync_staging())
         ):
             with self._exchanging(), torch.no_grad():
-                staging.exchange(held)
+                staging.broadcast_from_owners(held)
             return
         for source, own in sorted(held.items()):
             for pack in packs(own, BUCKET_BYTES):
@@ -215,16 +217,16 @@ class TorchProcessGroup(ProcessGroup):
 
     def all_gather_object(self, value: T) -> list[T]:
         data = pickle.dumps(value)
-        heads = self._gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
+        heads = self._all_gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
         longest = max(int.from_bytes(head[:8], "little") for head in heads)
         if longest <= _INLINE_BYTES:
             return [pickle.loads(head[8:]) for head in heads]
-        return [pickle.loads(body) for body in self._gather_bytes(data, longest)]
+        return [pickle.loads(body) for body in self._all_gather_bytes(data, longest)]
 
     def all_gather_object_fast(self, value: T) -> list[T]:
         if staging := self._sync_staging():
             with self._exchanging():
-                if told := staging.gather_bytes(pickle.dumps(value)):
+                if told := staging.all_gather_bytes(pickle.dumps(value)):
                     return [pickle.loads(data) for data in told]
         return self.all_gather_object(value)
 
@@ -329,13 +331,13 @@ class TorchProcessGroup(ProcessGroup):
     def _backend(self, tensor: torch.Tensor) -> Any:
         return self._nccl.backend if self._nccl and self._on_nccl(tensor) else self._gloo
 
-    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
+    def _all_gather_bytes(self, data: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._start(self._gloo, "allgather", [parts], [own])()
         return [part.numpy().tobytes() for part in parts]
 
-    def _start_sum(self, backend: Any, tensor: torch.Tensor) -> Wait:
+    def _start_all_reduce(self, backend: Any, tensor: torch.Tensor) -> Wait:
         if backend.size() != 2 or not tensor.is_cpu or not 0 < tensor.nbytes <= _SWAP_BYTES:
             return self._start(backend, "allreduce", [tensor])
         # Two can swap their tensors in one round trip, where Gloo's ring takes several.

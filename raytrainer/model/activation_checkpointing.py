@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from raytrainer.distributed.batch_norm.scope import is_batch_norm
-from raytrainer.distributed.blocks import blocks_of
 from raytrainer.distributed.buffers import BufferTracker
+from raytrainer.distributed.model_layout import blocks_of
 from raytrainer.utils import validation
 
 

@@ -24,18 +24,22 @@ from raytrainer.storage.files import Files
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be converted to these.
 
 
-def signatures(sharding: ModelLayout, names: Collection[str] | None = None) -> dict[str, list[Any]]:
+def all_reduce_signatures(
+    sharding: ModelLayout, names: Collection[str] | None = None
+) -> dict[str, list[Any]]:
     """Return each parameter's dtype, its checksum, and those that it would have in other dtypes.
 
     If the model is split, this is a collective.
     """
     named = {plain_name(n): p for n, p in sharding.model.named_parameters(remove_duplicate=False)}
     chosen = {name: p for name, p in named.items() if names is None or name in names}
-    sums = zip(chosen.items(), sharding.checksums(list(chosen.values())), strict=True)
+    sums = zip(chosen.items(), sharding.all_reduce_checksums(list(chosen.values())), strict=True)
     found: dict[str, list[Any]] = {name: [str(p.dtype), each, {}] for (name, p), each in sums}
     for dtype in _DTYPES:
         others = {name: p for name, p in chosen.items() if _converts(p) and p.dtype != dtype}
-        for name, each in zip(others, sharding.checksums([*others.values()], dtype), strict=True):
+        for name, each in zip(
+            others, sharding.all_reduce_checksums([*others.values()], dtype), strict=True
+        ):
             found[name][2][str(dtype)] = each
     return found
 
@@ -86,7 +90,9 @@ def fitted(sharding: ModelLayout, contents: CheckpointContents) -> dict[str, Any
 def fill(sharding: ModelLayout, weights: dict[str, Any], contents: CheckpointContents) -> None:
     """Load the weights, or raise a `ConfigError` if they were trained on another base."""
     about = contents.about
-    if text := other_base(signatures(sharding, about["left_out"]), about, contents.where):
+    if text := other_base(
+        all_reduce_signatures(sharding, about["left_out"]), about, contents.where
+    ):
         raise ConfigError(text)
     put(sharding.model, sharding.cut_all(weights), upgrade_manifest(about)["versions"])
 

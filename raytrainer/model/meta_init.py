@@ -84,7 +84,7 @@ class MetaInitializer:
         seed_everything(self.seed)
         with sharding.lent(), torch.no_grad():
             fill(sharding.model)
-        sharding.serve()
+        sharding.sync_shards()
         named = [*sharding.model.named_parameters(), *sharding.model.named_buffers()]
         if unfilled := [name for name, tensor in named if tensor.isnan().any()]:
             raise ConfigError(

@@ -293,7 +293,7 @@ class OptimizerContainer:
         with self._sharding.lent():
             self.by_phase += map(self._make_for, self._phases)
         self.optimizers += [optimizer for own in self.by_phase for optimizer in own]
-        self._sharding.serve()
+        self._sharding.sync_shards()
         for layer in (
             layer for each in self.optimizers for layer in state_dict.layers(each).values()
         ):

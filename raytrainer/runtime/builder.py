@@ -266,7 +266,7 @@ class Components:
     def connect_feeds(self, mesh: Mesh, faults: ErrorSync, is_recovering: bool = False) -> None:
         self._is_recovering = is_recovering
         for feed in self.feeds.values():
-            feed.connect(mesh.data.rank, mesh.data.size, faults.on_first)
+            feed.connect(mesh.data.rank, mesh.data.size, faults.broadcast_result)
 
     def batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
         if not self._pooled_layers:

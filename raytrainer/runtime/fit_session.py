@@ -175,10 +175,10 @@ class FitSession:
         """Go on from the survivors' state. Else, on all, what they must `start` from."""
         if self._generation.first:
             return False
-        standings = self._joining.compare(memory)
+        standings = self._joining.all_gather_rank_states(memory)
         # A writer that was lost may have left the checkpoints unpruned.
         begun = not self._generation.announce or any(each.workers for each in standings)
-        in_storage = self._faults.on_first(partial(self._saver.scan_storage, prune=begun))
+        in_storage = self._faults.broadcast_result(partial(self._saver.scan_storage, prune=begun))
         if (why := why_go_back(standings, in_storage)) is None:
             with entered(self._build.context):
                 self._joining.take_over(standings, memory, in_storage)
@@ -270,7 +270,7 @@ class FitSession:
         )
         if build.job.plan.checkpoints is not None and not wanted:
             return None
-        return sharding.whole(
+        return sharding.all_gather_weights(
             self._state.weights.published_state_dict(),
             keep=build.borrowed or self._mesh.world.rank == 0,
         )
@@ -278,7 +278,7 @@ class FitSession:
     def _train(self) -> StopRequest:
         self._faults.recall()
         if not self._build.job.plan.deterministic:  # That restores buffers after each microbatch.
-            self._state.buffers.rest(self._mesh.data)
+            self._state.buffers.sync_constant_buffers(self._mesh.data)
         self._train_step.sync_layout()
         return loop.run(self._training, self._build.job.plan.loop)
 

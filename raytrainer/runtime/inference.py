@@ -13,7 +13,7 @@ from raytrainer.control.coordinator import StopRequest, SyncRequest
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.map_style import MapStyleLoader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.distributed.data_parallel import take_first_model
+from raytrainer.distributed.data_parallel import broadcast_model
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.data import data_facts, describe_order
 from raytrainer.identity.facts import Identity
@@ -38,26 +38,28 @@ def take_weights(build: Components, evaluator: Evaluator, board: PeerRpc) -> Non
     if build.job.start_from is None:
         build.place(mesh)
         build.init.read(sharding, verify=mesh.world.rank == 0)
-        take_first_model(mesh, sharding)
+        broadcast_model(mesh, sharding)
         return
     folder = evaluator.link.reach(build.job.start_from)
     load.offer(board, folder)
-    about = faults.on_first(lambda: contents_of(open_checkpoint(folder), only_weights=True).about)
+    about = faults.broadcast_result(
+        lambda: contents_of(open_checkpoint(folder), only_weights=True).about
+    )
     if sharding.needs_group:
-        board.open()
+        board.all_gather_addresses()
     with board.calls() as call:
         if reads := sharding.needs_group or mesh.world.rank == 0:
             with faults.held():
                 contents = load.open_on_any(call, folder, about, only_weights=True)
                 weights = load.fitted(sharding, contents)
-        faults.agree()
+        faults.sync_errors()
         build.place(mesh)
         if about["left_out"]:
             build.init.read(sharding, verify=mesh.world.rank == 0)
         if reads:
             with faults.held():
                 load.fill(sharding, weights, contents)
-        faults.agree()
+        faults.sync_errors()
     if not sharding.needs_group:
         weights = mesh.world.broadcast_state(build.model.state_dict(), 0)
         if mesh.world.rank != 0:
@@ -72,9 +74,9 @@ def infer(build: Components, evaluator: Evaluator) -> JobFinished:
     for name, feed in build.feeds.items():
         with evaluator.activity("computing"):
             done = _pass_over(feed, build, evaluator)
-        requests = faults.agree(SyncRequest(leaving=link.leaving))
+        requests = faults.sync_errors(SyncRequest(leaving=link.leaving))
         if done is None:
-            verdict = faults.on_first(partial(ask, link, evaluator.activity, requests))
+            verdict = faults.broadcast_result(partial(ask, link, evaluator.activity, requests))
             if verdict.stop is None:
                 raise RegroupError(verdict.parting)
             return JobFinished(stop=verdict.stop)
@@ -83,9 +85,13 @@ def infer(build: Components, evaluator: Evaluator) -> JobFinished:
             evaluator.outbox.announce(SplitEnded(split=name, epoch=1, step=0, metrics=done.values))
         else:
             found = done
-    if build.job.kind == "evaluate" and not values and not any(faults.agree(build.inbox.has_media)):
+    if (
+        build.job.kind == "evaluate"
+        and not values
+        and not any(faults.sync_errors(build.inbox.has_media))
+    ):
         faults.hold(ConfigError(NOTHING_MEASURED))
-        faults.agree()
+        faults.sync_errors()
     return JobFinished(stop=StopRequest("completed", ""), values=values, predictions=found)
 
 
@@ -98,14 +104,14 @@ def _pass_over(
         return evaluator.predict(feed)
     weights = filter(torch.is_tensor, build.model.state_dict(keep_vars=True).values())
     exact = {
-        "set of weights": digest(build.sharding.checksums(list(weights)), 8),
+        "set of weights": digest(build.sharding.all_reduce_checksums(list(weights)), 8),
         "data length": feed.samples,
         "batch size": feed.batch_size,
-        "first batch": evaluator.faults.on_first(partial(_first_batch, feed)),
+        "first batch": evaluator.faults.broadcast_result(partial(_first_batch, feed)),
     }
     assert build.job.resuming is not None
     files = evaluator.link.reach(build.job.output)
-    job = evaluator.faults.on_first(partial(_job_identity, feed, build))
+    job = evaluator.faults.broadcast_result(partial(_job_identity, feed, build))
     identity = PredictionIdentity(
         files=files, exact=exact, job=job, if_exists=build.job.resuming.if_exists
     )

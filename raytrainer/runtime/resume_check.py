@@ -152,20 +152,20 @@ class ResumeCheck:
 
     def check(self) -> None:
         """Refuse another job's run. Call this while the state is as it was built."""
-        names = self._faults.on_first(self._open)
+        names = self._faults.broadcast_result(self._open)
         streams = {name: self._built.streams[name] for name in names if name in self._built.streams}
         firsts = {name: stream.read(self._cut) for name, stream in streams.items()}
-        doubtful = self._faults.on_first(partial(self._doubtful, firsts))
+        doubtful = self._faults.broadcast_result(partial(self._doubtful, firsts))
         again = {
             name: streams[name].read_repeatable(self._cut) for name in doubtful if name in streams
         }
-        self._built.is_identified = self._faults.on_first(
+        self._built.is_identified = self._faults.broadcast_result(
             partial(self._decide, {name: again.get(name, {}) for name in doubtful})
         )
 
     def record(self, is_starting: bool) -> None:
         """Store the job, now that nothing has refused it, and watch for streams' first batches."""
-        self._faults.on_first(partial(self._record, is_starting))
+        self._faults.broadcast_result(partial(self._record, is_starting))
 
     def _open(self) -> list[str]:
         """Read what is stored. Return the streams whose first batch can be compared now."""

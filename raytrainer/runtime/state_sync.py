@@ -12,7 +12,7 @@ from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
 from raytrainer.checkpoint.replication import Held, Replica, newest_spare
 from raytrainer.checkpoint.store import open_checkpoint
 from raytrainer.control.pending_actions import PendingAction
-from raytrainer.distributed.data_parallel import DataParallel, take_first_model
+from raytrainer.distributed.data_parallel import DataParallel, broadcast_model
 from raytrainer.model import load
 from raytrainer.model.build import all_read
 from raytrainer.optim.container import ParameterStates
@@ -105,7 +105,7 @@ class StateSync:
     outbox: EventBuffer
     first: bool  # Of the call's generations. In a later one, the worker count is not a choice.
 
-    def compare(self, memory: CarriedState) -> list[RankState]:
+    def all_gather_rank_states(self, memory: CarriedState) -> list[RankState]:
         state, saver = self.state, self.saver
         saver.wait_until_idle()
         own = RankState(
@@ -169,13 +169,13 @@ class StateSync:
             name = None if folder is source else folder.name
             return self.saver.scan_storage(), _Found(contents.about, name)
 
-        in_storage, found = self.faults.on_first(find)
+        in_storage, found = self.faults.broadcast_result(find)
         self.saver.reset_to_stored(in_storage)
         if found is None:
             self._begin()
             return
         if self.parallel.spreads_state:
-            self.board.open()
+            self.board.all_gather_addresses()
         with self.board.calls() as call:
             contents = own.pop() if own else self._open(call, found, source)
             branch = found.folder is None
@@ -196,7 +196,7 @@ class StateSync:
     def _begin(self) -> None:
         state, build = self.state, self.build
         self._fill(needs_init=True)
-        take_first_model(self.parallel.mesh, state.sharding)
+        broadcast_model(self.parallel.mesh, state.sharding)
         if build.init.reads or state.sharding.needs_group:  # The weights have been replaced.
             state.optimization.build()
         ParameterStates(state.optimization, self.parallel).disown()
@@ -227,13 +227,13 @@ class StateSync:
                     checkpoint_schema.check_worker_state(
                         state, captured, contents.where, group.size
                     )
-        self.faults.agree()
+        self.faults.sync_errors()
         self._fill(needs_init=bool(about["left_out"]))
         with self.faults.held():
             checkpoint_schema.check_base(
                 state, about, contents.where if contents else "the checkpoint"
             )
-        self.faults.agree()
+        self.faults.sync_errors()
         if group.size > 1 and not self.parallel.spreads_state:
             captured = group.broadcast_state(all_read(captured), 0)
         self._restore(captured)
@@ -244,7 +244,7 @@ class StateSync:
         if needs_init:
             self.build.init.read(self.state.sharding, verify=self.parallel.mesh.world.rank == 0)
         if (settings := self.build.job.plan.checkpoints) and settings.weights == "trainable":
-            self.state.weights.base = load.signatures(self.state.sharding)
+            self.state.weights.base = load.all_reduce_signatures(self.state.sharding)
 
     def _settle(self, standings: Sequence[RankState], in_storage: int) -> None:
         if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.

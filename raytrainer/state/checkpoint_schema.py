@@ -14,7 +14,7 @@ from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.strategy import optimized
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import own_names, plain_name, versions
-from raytrainer.model.load import fitted, other_base, signatures
+from raytrainer.model.load import all_reduce_signatures, fitted, other_base
 from raytrainer.optim.container import ParameterStates
 from raytrainer.optim.ema import tensors_by_name
 from raytrainer.progress import Progress
@@ -158,7 +158,7 @@ def decode(
 
 def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
     """All call this."""
-    base = state.weights.base or signatures(state.sharding, about["left_out"])
+    base = state.weights.base or all_reduce_signatures(state.sharding, about["left_out"])
     if text := other_base(base, about, where):
         raise ConfigError(f"Cannot resume: {text}")
 
@@ -228,6 +228,6 @@ def _as_built(state: TrainState) -> dict[str, Any]:
     frozen = {plain_name(name) for name, p in parameters.items() if id(p) not in trained}
     return {
         k: v
-        for k, v in signatures(state.sharding, frozen).items()
+        for k, v in all_reduce_signatures(state.sharding, frozen).items()
         if state.weights.base.get(k) == v
     }

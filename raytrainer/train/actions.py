@@ -26,7 +26,7 @@ from raytrainer.train.context import Context
 from raytrainer.train.control_client import ControlClient
 from raytrainer.train.control_sync import ControlSync
 from raytrainer.train.errors import ErrorSync
-from raytrainer.train.evaluation import Evaluator, reduce_metrics
+from raytrainer.train.evaluation import Evaluator, all_reduce_metrics
 
 
 @dataclass(kw_only=True)
@@ -59,11 +59,11 @@ class ActionRunner:
                 case PendingAction.END_EPOCH:
                     self._end_epoch()
                 case PendingAction.JUDGE:
-                    self.meetings.meet()
+                    self.meetings.sync_decision()
                     agenda.done(duty)
                 case _:
                     self.hooks.run(duty)
-                    self.meetings.agree()
+                    self.meetings.sync_hooks_and_errors()
 
     def pass_turn(self, *, leaving: bool = False) -> None:
         """The loop goes on from its chance to validate, whether or not it took it."""
@@ -78,7 +78,7 @@ class ActionRunner:
 
     def start_training(self) -> None:
         state, at = self.state, self.state.position
-        self.meetings.agree()
+        self.meetings.sync_hooks_and_errors()
         self.outbox.announce(
             ev.SplitStarted(
                 split="train",
@@ -91,16 +91,16 @@ class ActionRunner:
         )
 
     def end_training(self) -> None:
-        self.meetings.agree()
+        self.meetings.sync_hooks_and_errors()
         if self.state.position.trained:
-            self._announce_end("train", self._train_values())
+            self._announce_end("train", self._all_reduce_train_metrics())
 
     def validate(self) -> None:
         """It stays owed if the pass is broken off."""
         state, at = self.state, self.state.position
         self.context.epoch, self.context.step = at.last_epoch, at.step
-        train_values = self._train_values()
-        self.unite()
+        train_values = self._all_reduce_train_metrics()
+        self.sync_weights()
         computed, take_state_back = None, state.worker_state.mark()
         try:
             with state.weights.published():
@@ -120,43 +120,43 @@ class ActionRunner:
                 state.agenda.validated(at)
             self._announce_end("valid", computed.values)
 
-    def unite(self) -> None:
+    def sync_weights(self) -> None:
         """Make sure that all workers have the same weights."""
-        self.parallel.agree(self.state.position.step)
-        self.audit.at_rest()
+        self.parallel.sync_weights(self.state.position.step)
+        self.audit.sync_replicas_if_changed()
 
     def check_effects(self) -> None:
         """Refuse a run that is about to finish without having trained or measured anything."""
         effects, stop = self.state.effects, self.meetings.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
-            everyones = self.faults.agree(effects.state_dict())
+            everyones = self.faults.sync_errors(effects.state_dict())
             with self.faults.held():
                 effects.check(everyones)
-            self.faults.agree()
+            self.faults.sync_errors()
 
     def add_last_row(self) -> None:
         """For a run without validation that completes within an epoch."""
         state, at = self.state, self.state.position
         if not self.valid and at.epoch_steps and not self._row:
-            values = self._train_values()
+            values = self._all_reduce_train_metrics()
             with state.changing():
                 state.history.write(at, values)
 
     def save(self) -> None:
         agenda = self.state.agenda
         if self.saver.needs_save(self.state.position.progress):
-            self.meetings.agree()
-            self.unite()
+            self.meetings.sync_hooks_and_errors()
+            self.sync_weights()
             self.saver.save(self.distributed_state, is_required=agenda.owes(PendingAction.SAVE))
         agenda.done(PendingAction.SAVE, PendingAction.BACK_UP)
 
     def save_and_wait(self) -> None:
         self.save()
         self.saver.wait()
-        self.meetings.agree()
+        self.meetings.sync_hooks_and_errors()
 
     def store_record(self) -> None:
-        self.faults.on_first(self.saver.store_record, "in a save")
+        self.faults.broadcast_result(self.saver.store_record, "in a save")
 
     def report(self) -> None:
         """Hand the last row, with its checkpoint, to whoever judges this run."""
@@ -171,7 +171,7 @@ class ActionRunner:
             if self.meetings.stop is None and not state.agenda.finished(at):
                 self.outbox.announce(paused)
                 self.outbox.flush()
-                self.meetings.meet(paused_at=at.step)
+                self.meetings.sync_decision(paused_at=at.step)
         state.agenda.done(PendingAction.REPORT)
 
     def save_as_it_stands(self) -> None:
@@ -188,7 +188,7 @@ class ActionRunner:
             self.outbox.note(text, "WARNING")
         elif any(lacking):
             state.position.partial |= any(lossy)
-            self.unite()
+            self.sync_weights()
             self.saver.save(self.distributed_state, is_required=False)
         self.saver.wait()
 
@@ -221,12 +221,12 @@ class ActionRunner:
             state.agenda.done(PendingAction.PLATEAU)
             state.position.progress += optimization.has_plateaus
         if optimization.has_plateaus:
-            self.meetings.agree()
+            self.meetings.sync_hooks_and_errors()
 
     def _end_epoch(self) -> None:
         state, at = self.state, self.state.position
-        self.meetings.agree()
-        values = self._train_values()
+        self.meetings.sync_hooks_and_errors()
+        values = self._all_reduce_train_metrics()
         with state.changing():
             row = state.history.write(at, values)
             at.epoch, at.learnt_steps = at.epoch + 1, at.epoch_steps
@@ -236,12 +236,14 @@ class ActionRunner:
             state.agenda.epoch_ended(at)
         self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
 
-    def _train_values(self) -> Row:
+    def _all_reduce_train_metrics(self) -> Row:
         """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
         state, at = self.state, self.state.position
         if (values := state.last_step.train_values) is None:
             mesh, known = self.parallel.mesh, state.remembered
-            values, memory, objects = reduce_metrics(mesh, self.faults, state.tally, "train", known)
+            values, memory, objects = all_reduce_metrics(
+                mesh, self.faults, state.tally, "train", known
+            )
             partial: Row = {"partial": list(objects)} if at.partial and objects else {}
             loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
             with state.changing():

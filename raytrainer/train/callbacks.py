@@ -161,7 +161,7 @@ class CallbackRunner:
                 state.callbacks.started()
                 state.worker_state.started()
                 self._check_storable()
-            self._faults.serve()
+            self._faults.sync_shards()
             state.switches.settle()
         self._track_model()
 
@@ -215,7 +215,7 @@ class CallbackRunner:
             if tentative.failed and duty is PendingAction.STEP_HOOK and not state.sharding.is_split:
                 state.gradients.keep()  # The vote that tells the others will overwrite them.
         if self._config.callbacks and state.sharding.is_split:
-            self._faults.serve()
+            self._faults.sync_shards()
             if duty is PendingAction.STEP_HOOK and any(
                 self._mesh.world.all_gather_object(tentative.failed)
             ):

@@ -44,7 +44,7 @@ class ConsistencyChecker:
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
     def see(self, window: StepBatch | None) -> None:
-        """Describe the step's batches for `compare_batches`, before the step can change them."""
+        """Describe the step's batches for `sync_batch_check`, before the step can change them."""
         at, self._evidence = self.state.position, None
         self._began = at.step if self._began is None else self._began
         if window is None or window.evidence is None or self.parallel.mesh.data.size == 1:
@@ -53,7 +53,7 @@ class ConsistencyChecker:
             with self.faults.held():
                 self._evidence = window.evidence()
 
-    def share_fingerprints(self) -> None:
+    def all_gather_fingerprints(self) -> None:
         """Keep what will verify a lost worker's replacement. It is a collective when due.
 
         That is in the first steps of each epoch and of each generation.
@@ -63,7 +63,7 @@ class ConsistencyChecker:
         if steps < _FINGERPRINTED_STEPS and group.size > 1:
             self.state.feed.share_fingerprints(at.epoch, group)
 
-    def compare_batches(self) -> None:
+    def sync_batch_check(self) -> None:
         """Refuse a loader that gives the ranks different samples. It is a collective when due."""
         if self._evidence is None:
             return
@@ -74,10 +74,10 @@ class ConsistencyChecker:
         if source is not None and not rank_agreement.is_identical(everyones):
             with self.faults.held():
                 rank_agreement.check(everyones, source)
-            self.faults.agree()
+            self.faults.sync_errors()
             self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
 
-    def at_rest(self) -> None:
+    def sync_replicas_if_changed(self) -> None:
         """Before the weights are validated, saved or returned."""
         if self._compared != self.state.position.progress:
             self.sync_replicas()
@@ -90,7 +90,7 @@ class ConsistencyChecker:
             return
         splits = self.state.sharding.splits
         whole = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
-        if (drift := replica_check.compare(group, whole)) is None:
+        if (drift := replica_check.sync_parameters(group, whole)) is None:
             return
         what = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
         if drift.healed:
@@ -104,4 +104,4 @@ class ConsistencyChecker:
                 "itself steps, or a callback. Make that change alike on all workers, or use one."
             )
         )
-        self.faults.agree()
+        self.faults.sync_errors()

@@ -69,7 +69,7 @@ class ControlSync:
             or bool(spare or failed or self._trace())
         )
 
-    def agree(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
+    def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
         """Settle the tentative hook, and raise if any worker has failed.
 
         Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
@@ -80,14 +80,14 @@ class ControlSync:
             self.faults.hold(self.saver.error, "in a save")
         with self.faults.held("in a metric"):
             self.state.tally.settle()
-        told = self.faults.agree(
+        told = self.faults.sync_errors(
             (request, self.hooks.outcome, self.state.worker_state.is_empty),
             hear=lambda told: self.hooks.settle([outcome for _, outcome, _ in told]),
         )
         self.state.worker_state.in_use |= not all(empty for *_, empty in told)
         return [request for request, *_ in told]
 
-    def meet(self, *, timed: bool = False, paused_at: int | None = None) -> None:
+    def sync_decision(self, *, timed: bool = False, paused_at: int | None = None) -> None:
         """Every worker calls this at the same point. Timers count only if it is `timed`."""
         agenda = self.state.agenda
         timed = timed and self.parallel.mesh.world.rank == 0
@@ -100,8 +100,8 @@ class ControlSync:
             paused_at=paused_at,
             trace=self._trace() if timed else None,
         )
-        requests = [request for request in self.agree(own) if request is not None]
-        verdict = self.faults.on_first(lambda: self._ask(requests), "in early_stopping")
+        requests = [request for request in self.sync_hooks_and_errors(own) if request is not None]
+        verdict = self.faults.broadcast_result(lambda: self._ask(requests), "in early_stopping")
         if verdict.stop is not None:
             self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
         if verdict.save:
@@ -109,10 +109,10 @@ class ControlSync:
         if verdict.validate:
             agenda.rang(PendingAction.VALIDATE)
         if verdict.regroup:
-            self.parallel.agree(self.state.position.step)
+            self.parallel.sync_weights(self.state.position.step)
             raise RegroupError(verdict.parting)
         if verdict.spare:
-            self._keep_spare()
+            self._sync_replica()
         if (trace := requests[0].trace) is not None:
             self.profiler.serve(trace, self.state.position.step)
 
@@ -120,7 +120,7 @@ class ControlSync:
         asked = self.link.trace
         return None if asked == self.profiler.served else asked
 
-    def _keep_spare(self) -> None:
+    def _sync_replica(self) -> None:
         """Make an in-memory replica if any rank holds what no other does. This is a collective."""
         began, state, world = time.monotonic(), self.distributed_state, self.parallel.mesh.world
         if state.is_sharded or any(world.all_gather_object(state.has_rank_local_state)):

@@ -1,7 +1,7 @@
 """The first error of a generation, and the one way to raise it: agree, save, raise.
 
 A worker whose code raises must not leave the others waiting in a collective. So it holds the
-error, and goes on to the next vote or to the next `agree`, where all learn of it.
+error, and goes on to the next vote or to the next `sync_errors`, where all learn of it.
 
 How a worker's exception reaches the other workers and the caller.
 """
@@ -219,21 +219,21 @@ class ErrorSync:
         except (Exception, SystemExit) as error:
             self.hold(error)
             if self._world.size == 1:
-                self.agree()
+                self.sync_errors()
             raise WorkerExitError from error
 
-    def serve(self) -> None:
+    def sync_shards(self) -> None:
         """After the user's code, and before any collective: the others' may need these shards."""
         try:
-            self._sharding.serve()
+            self._sharding.sync_shards()
         except ConfigError as error:
             self.hold(error)
 
-    def agree(
+    def sync_errors(
         self, value: Any = None, hear: Callable[[list[Any]], None] | None = None
     ) -> list[Any]:
         """Every worker's `value`; or, if any has failed, all raise. `hear` gets them either way."""
-        self.serve()
+        self.sync_shards()
         told = self._world.all_gather_object((self.failure, value))
         values = [value for _, value in told]
         if hear is not None:
@@ -244,7 +244,7 @@ class ErrorSync:
             raise GroupBrokenError(failed.failure.summary) if broken else failed
         return values
 
-    def on_first(self, work: Callable[[], T], where: str = "") -> T:
+    def broadcast_result(self, work: Callable[[], T], where: str = "") -> T:
         """Do `work` on worker 0 alone. All get its small result, or all raise."""
         result: list[Any] = []
         if self._world.rank == 0:
@@ -253,7 +253,7 @@ class ErrorSync:
             except (Exception, SystemExit) as error:
                 self.hold(error, where)
         if not (result := self._world.broadcast_object(result)):
-            self.agree()
+            self.sync_errors()
         return result[0]  # type: ignore[no-any-return]
 
     def saving(self, work: Callable[[], T], save: Callable[[], None], outbox: EventBuffer) -> T:

@@ -98,8 +98,8 @@ class EncodedEvalForward(EvalForward):
                 if self.tally is not None:
                     self.forward.count_logged(self.tally, float(piece.samples))
         held = [each.rows for each in own]
-        batch = grad_cache.gather(
-            self.group, self.faults, held, self.faults.serve, stop, bool(window)
+        batch = grad_cache.all_gather_rows(
+            self.group, self.faults, held, self.faults.sync_shards, stop, bool(window)
         )
         self._parted = batch.stopped or not batch.more
         if self._parted:
@@ -120,7 +120,9 @@ class EncodedEvalForward(EvalForward):
     def end(self) -> None:
         """A worker that has broken off meets the others at their next exchange."""
         if not self._parted:
-            grad_cache.gather(self.group, self.faults, [], self.faults.serve, stop=True)
+            grad_cache.all_gather_rows(
+                self.group, self.faults, [], self.faults.sync_shards, stop=True
+            )
 
 
 def _origins_of(piece: Microbatch, encoded: grad_cache.EncodedMicrobatch | None) -> SampleOrigins:

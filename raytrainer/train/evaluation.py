@@ -58,7 +58,7 @@ Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the da
 _PROGRESS_SECONDS = 0.2
 
 
-def reduce_metrics(
+def all_reduce_metrics(
     mesh: Mesh, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
 ) -> ComputedMetrics:
     """Return the values on every rank. It is a collective, and all raise if a metric does."""
@@ -73,7 +73,9 @@ def reduce_metrics(
     own_shares = tally.state_dict()
     held = [group.broadcast_state(own_shares, rank, is_root) for rank in range(group.size)]
     shares = (share for each in held for share in each)
-    return faults.on_first(lambda: tally.compute(list(shares), prefix, memory), "in a metric")
+    return faults.broadcast_result(
+        lambda: tally.compute(list(shares), prefix, memory), "in a metric"
+    )
 
 
 @dataclass
@@ -149,12 +151,12 @@ class Evaluator:
         with self.faults.held(self.where):
             tally.settle()
             aside.settle()
-        is_stateful = any(self.faults.agree(not self.worker_state.is_empty))
+        is_stateful = any(self.faults.sync_errors(not self.worker_state.is_empty))
         if is_stateful and isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1:
             self._has_state = True
             take_state_back()
             return self.measure(feed, run_total, memory)
-        merge = partial(reduce_metrics, self.mesh, self.faults)
+        merge = partial(all_reduce_metrics, self.mesh, self.faults)
         computed = merge(tally, feed.name, memory or {})
         # A step that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(aside, feed.name, {})
@@ -172,7 +174,7 @@ class Evaluator:
 
         if not self._cover(feed, self._route(visit), found.clear, None):
             return None
-        if not self.faults.on_first(indices.is_shuffled, self.where):
+        if not self.faults.broadcast_result(indices.is_shuffled, self.where):
             return [(place, predicted._replace(keys=None)) for place, predicted in found]
         return found
 
@@ -186,7 +188,7 @@ class Evaluator:
             else:
                 output.recheck(window, piece)
 
-        self.faults.on_first(indices.check)
+        self.faults.broadcast_result(indices.check)
         if output.open(by_position=indices.are_positions):
             if not self._cover(feed, self._route(visit), output.start_over, None, output):
                 return None
@@ -277,7 +279,7 @@ class Evaluator:
                 break
             with self.faults.held(self.where):
                 self._size_for(route).halve(largest, feed.sliceable)
-            self.faults.agree()
+            self.faults.sync_errors()
             start_over()
             take_state_back()
         if not all(each.whole for each in passes):
@@ -286,14 +288,14 @@ class Evaluator:
         if feed.source and not rank_agreement.is_identical(evidence):
             with self.faults.held(self.where):
                 rank_agreement.check(evidence, feed.source)
-            self.faults.agree()
+            self.faults.sync_errors()
         if not any(each.windows for each in passes):
             self.faults.hold(empty(feed.name), self.where)
         elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
             self.faults.hold(disagreement(feed.name), self.where)
         else:
             return True
-        self.faults.agree()
+        self.faults.sync_errors()
         return False
 
     def _walk(
@@ -305,7 +307,7 @@ class Evaluator:
         )
         while True:
             self._try_leg(feed, route, own, reader, legs)
-            passes: list[_EvalPass] = self.faults.agree(own)
+            passes: list[_EvalPass] = self.faults.sync_errors(own)
             got_there = all(each.whole or each.paused for each in passes)
             if not (legs and got_there and any(each.paused for each in passes)):
                 return passes
@@ -354,7 +356,7 @@ class Evaluator:
             self.context.batch_index = own.windows
             leave = self.link.meet or self.link.leaving
             if together:
-                leave = lockstep.agree(
+                leave = lockstep.sync_microbatch_counts(
                     self.mesh.world,
                     feed.name,
                     leave,

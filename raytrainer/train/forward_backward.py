@@ -188,7 +188,9 @@ class ForwardBackward:
         filled = [microbatch for microbatch in microbatches if microbatch.samples]
         world, name = self.parallel.mesh.world, self.state.feed.name
         with self.faults.held():
-            if not lockstep.agree(world, name, self.is_stopped, filled, self.event_buffer):
+            if not lockstep.sync_microbatch_counts(
+                world, name, self.is_stopped, filled, self.event_buffer
+            ):
                 return filled
         return []
 
@@ -242,7 +244,7 @@ class ForwardBackward:
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
-        self._serve()
+        self._sync_passes()
         return self.parallel.mesh.data.all_gather_object_fast(value)
 
     def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
@@ -328,7 +330,7 @@ class ForwardBackward:
     def _learn_from_step(self, step: StepFunction, piece: Microbatch, last: bool) -> bool:
         with self.parallel.forwarding():
             output, weight = self.forward(step, piece, waits=self.waits)
-        self._agree_on(left_out=not weight)
+        self._sync_left_out(left_out=not weight)
         if not weight:
             return self._leave_out(last)
         self._check_loss(output.loss)
@@ -341,9 +343,9 @@ class ForwardBackward:
             self.parallel.carry(zero, last=last, run=torch.Tensor.backward)
         return False
 
-    def _serve(self) -> None:
+    def _sync_passes(self) -> None:
         """Join the collectives that the other ranks' passes still need, until all are here."""
-        self.batch_norm.serve()
+        self.batch_norm.sync_statistics()
         self.state.sharding.barrier()
 
     def _check_loss(self, loss: Any) -> None:
@@ -374,10 +376,10 @@ class ForwardBackward:
             self.forward.feed(self.state.tally, output, shown, piece)
         self.samples += piece.samples
 
-    def _agree_on(self, *, left_out: bool) -> None:
+    def _sync_left_out(self, *, left_out: bool) -> None:
         if self.lockstep:
-            self.batch_norm.serve()
-            lockstep.check_all_or_none(self.parallel.mesh.world, left_out)
+            self.batch_norm.sync_statistics()
+            lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
         if logged is None:

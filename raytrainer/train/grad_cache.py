@@ -111,7 +111,7 @@ def encoded(forward: UserStep, encode: StepFunction, piece: Microbatch) -> Encod
     return EncodedMicrobatch(piece._replace(batch=None), nest, rows)
 
 
-def gather(
+def all_gather_rows(
     group: ProcessGroup,
     faults: ErrorSync,
     own: Sequence[Rows],
@@ -219,7 +219,7 @@ class GradCache(ForwardBackward):
         if (found := self._forward(pieces)) is None:
             return False
         leader, gradients = found
-        self.faults.serve()
+        self.faults.sync_shards()
         gradients = (
             None if leader is None else self.parallel.mesh.data.broadcast_object(gradients, leader)
         )
@@ -245,7 +245,7 @@ class GradCache(ForwardBackward):
                     self.parallel.end_piece(pieces[index], counts=counts)
 
         self.batch_norm.for_each(pieces, carry)
-        self.batch_norm.serve()
+        self.batch_norm.sync_statistics()
         if self._twice:
             self._buffers.restore(self._counted)
         return True
@@ -260,7 +260,7 @@ class GradCache(ForwardBackward):
 
         def encode(index: int) -> Rows | None:
             found = self._encode(pieces, index)
-            ForwardBackward._agree_on(self, left_out=found is None)
+            ForwardBackward._sync_left_out(self, left_out=found is None)
             if found is None:
                 return None
             first[index] = found
@@ -307,12 +307,14 @@ class GradCache(ForwardBackward):
 
         self.batch_norm.for_each(pieces, run)
         call.own = dict(sorted(call.own.items()))
-        call.gathered = self._exchange(list(call.own.values()), more=True)
+        call.gathered = self._all_gather_rows(list(call.own.values()), more=True)
         self._calls.append(call)
         return call
 
-    def _exchange(self, own: list[Rows], more: bool) -> GatheredEncodings:
-        return gather(self.parallel.mesh.data, self.faults, own, self._serve, self.is_stopped, more)
+    def _all_gather_rows(self, own: list[Rows], more: bool) -> GatheredEncodings:
+        return all_gather_rows(
+            self.parallel.mesh.data, self.faults, own, self._sync_passes, self.is_stopped, more
+        )
 
     def _encode(self, pieces: list[Microbatch], index: int) -> EncodedMicrobatch | None:
         assert self.learner.encode is not None
@@ -363,5 +365,5 @@ class GradCache(ForwardBackward):
                     raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
         return again
 
-    def _agree_on(self, *, left_out: bool) -> None:
+    def _sync_left_out(self, *, left_out: bool) -> None:
         """The step runs on one worker."""

@@ -26,12 +26,12 @@ def check_feed(feed: StepLoader, cut: BatchSplitter) -> None:
         check_counts(feed.name, counts)
 
 
-def agree(
+def sync_microbatch_counts(
     group: ProcessGroup, name: str, halt: bool, pieces: Sequence[Microbatch], outbox: EventBuffer
 ) -> bool:
     """Before a window. Returns whether any worker is to `halt`, in which case all do."""
     sizes = [piece.samples for piece in pieces if piece.samples]
-    told = _gather(group, -1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
+    told = _all_gather_int(group, -1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
     if -1 in told:
         return True
     samples, counts = zip(*(divmod(each, _MOST_PIECES) for each in told), strict=True)
@@ -42,23 +42,25 @@ def agree(
             "collective in the step, such as all_gather, needs the same shape on every worker: "
             "pad it, or set drop_last=True with a batch size that the workers divide."
         )
-        _gather(group, 0)  # No worker may crash before the driver can know why.
+        _all_gather_int(group, 0)  # No worker may crash before the driver can know why.
     return False
 
 
-def check_all_or_none(group: ProcessGroup, left_out: bool) -> None:
+def sync_left_out(group: ProcessGroup, left_out: bool) -> None:
     """Before a backward pass, which may hold collectives too."""
-    if len(set(_gather(group, left_out))) > 1:
+    if len(set(_all_gather_int(group, left_out))) > 1:
         raise ConfigError(
             "Under lockstep, a piece must be left out on all workers or on none. Instead of "
             "None or weight=0, return a loss multiplied by zero."
         )
 
 
-def _gather(group: ProcessGroup, value: int) -> list[int]:
+def _all_gather_int(group: ProcessGroup, value: int) -> list[int]:
     """Never through NCCL, where it would wait for the device, and be garbage after an abort."""
     return (
-        group.all_gather_object(value) if default_group.uses_nccl() else default_group.gather(value)
+        group.all_gather_object(value)
+        if default_group.uses_nccl()
+        else default_group.all_gather_int(value)
     )
 
 

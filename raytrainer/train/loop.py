@@ -54,7 +54,7 @@ class Training:
                     duties.after_step()
                     meetings.profiler.after(self._at.step)
                     if meet:
-                        meetings.meet(timed=True)
+                        meetings.sync_decision(timed=True)
                 duties.end_training()
             agenda.done(PendingAction.TURN)
 
@@ -66,7 +66,7 @@ class Training:
             if force and agenda.can_validate(self._at) and (self._at.trained or not meetings.stop):
                 agenda.owe(PendingAction.VALIDATE)
             while agenda.validation_due(self._at) and not meetings.stop:
-                meetings.meet()  # A stop that was asked for meanwhile comes first.
+                meetings.sync_decision()  # A stop that was asked for meanwhile comes first.
                 if not meetings.stop:
                     self._duties.validate()
             self._duties.pass_turn()
@@ -140,12 +140,12 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequ
     """Do what is still owed, run the loop, and leave the run saved."""
     agenda, at, duties = training._agenda, training._at, training._duties
     with duties.faults.alone():
-        duties.meetings.agree()
+        duties.meetings.sync_hooks_and_errors()
         if training._state.phases.done:  # A worker was lost between two phases.
             training._stepper.restart_clock()
             training._stepper.train_step(wants_sync=False)
             duties.after_step()
-            duties.meetings.agree()
+            duties.meetings.sync_hooks_and_errors()
         agenda.entered(at)
         duties.catch_up()
         if not agenda.owes(PendingAction.TURN):
@@ -154,12 +154,12 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequ
         thawing = state.thawing.watching() if loop else contextlib.nullcontext()
         with duties.faults.held("in the loop"), thawing, state.sharding.lent(loop is not None):
             (loop or built_in_loop)(training)
-        duties.meetings.meet()
+        duties.meetings.sync_decision()
         duties.pass_turn(leaving=True)
         duties.check_effects()
         if limit := agenda.calendar.limit(at):
             duties.add_last_row()
-        duties.unite()
+        duties.sync_weights()
         duties.save_and_wait()
         duties.store_record()
         duties.report()

@@ -124,7 +124,7 @@ class LossPlanner:
                     work, plan, work.fetched(fetch, pieces, index, True), mismatch
                 )
                 found = plan.state_dict(), doubt
-        work.faults.serve()
+        work.faults.sync_shards()
         work.parallel.begin(work.phase)  # The step may call backward() itself.
         if (found := group.broadcast_object(found, rank)) is None:
             work.give_up(flags.REPLAN)

@@ -54,7 +54,7 @@ class OutputGathering(GradCache):
 
     def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._begin_batches()
-        if not (batches := self._global_batches(pieces, fetch)):
+        if not (batches := self._all_gather_batches(pieces, fetch)):
             return
         microbatches = self.microbatches_of(batches)
         with super().normalising(microbatches):
@@ -70,7 +70,7 @@ class OutputGathering(GradCache):
             for number, index, start, stop in self.cut().spans([each.samples for each in batches])
         ]
 
-    def _global_batches(self, pieces: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
+    def _all_gather_batches(self, pieces: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
         """Return the step's batches, or none if any rank has stopped. It is a collective."""
         per_rank, own = self.state.feed.own_split or bool(self.window and self.window.per_rank), []
         for index, piece in enumerate(pieces):
@@ -110,7 +110,7 @@ class OutputGathering(GradCache):
             except _StoppedError:
                 stopped = True
         while not stopped:  # A rank without a microbatch only takes part in the exchanges.
-            exchanged = self._exchange([], more=False)
+            exchanged = self._all_gather_rows([], more=False)
             if exchanged.stopped or not exchanged.more:
                 stopped = exchanged.stopped
                 break

@@ -158,7 +158,7 @@ class PredictionWriter:
 
         Unless the data's indices are `by_position`, an older folder's rows must be rechecked.
         """
-        self._noted = self.faults.on_first(self._take_up)
+        self._noted = self.faults.broadcast_result(self._take_up)
         with self._all_doing("read"):
             if self.files.read_json(layout.PREDICTIONS).get("mark") != self._noted["mark"]:
                 raise ConfigError(
@@ -250,14 +250,14 @@ class PredictionWriter:
         self._tables, self._began = [], time.monotonic()
         if wrote and not noted["complete"]:
             noted["windows"] = self.start
-            self.faults.on_first(self._note)
+            self.faults.broadcast_result(self._note)
 
     def finish(self) -> None:
         """Give the drafts their places, and the early parts the columns that came later."""
         noted = self._noted
         if noted["complete"]:
             return
-        parts = self.faults.on_first(lambda: [part[0] for part in self._parts()])
+        parts = self.faults.broadcast_result(lambda: [part[0] for part in self._parts()])
         with self._all_doing("write to"):
             for part in filter(
                 None, map(_PART.fullmatch, parts[self.mesh.world.rank :: self.mesh.world.size])
@@ -271,7 +271,7 @@ class PredictionWriter:
                     rest = [table.drop_columns("index")]
                     self._write(part[0].lstrip("_"), index, rest, self._widened([]))
         noted["complete"] = True
-        self.faults.on_first(self._note)
+        self.faults.broadcast_result(self._note)
 
     def note_failure(self) -> None:
         """After the user's code has raised: a later call may continue with that code mended."""
@@ -360,4 +360,4 @@ class PredictionWriter:
     def _all_doing(self, what: str) -> Iterator[None]:
         with self.faults.held("in predict"), naming(self.files, what):
             yield
-        self.faults.agree()
+        self.faults.sync_errors()

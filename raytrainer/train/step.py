@@ -123,7 +123,7 @@ class TrainStep:
             hyperparameters = state.hyperparameters.read(optimizers, state.phases.each[phase].name)
 
             # Reduce. Every rank gets here, whatever became of its microbatches.
-            status = parallel.vote(rank_status, state.buffers)
+            status = parallel.all_reduce_status(rank_status, state.buffers)
             state.worker_state.in_use |= bool(status.flags & flags.STATEFUL)
             logged = () if status.halted else self._sync_logged(status)
             decision = decide(status, same_data=not state.feed.own_split)
@@ -132,8 +132,8 @@ class TrainStep:
                 return status
             self._passes.mark_complete()
             state.hyperparameters.add(hyperparameters)
-            self.consistency.share_fingerprints()
-            gradient = parallel.gradient(status, state.phases.guards[phase].scale)
+            self.consistency.all_gather_fingerprints()
+            gradient = parallel.all_reduce_gradients(status, state.phases.guards[phase].scale)
 
             # Update, unless a guard objects to the loss or the gradient.
             objection = state.phases.guards[phase].judge(state.position.step + 1, gradient)
@@ -167,7 +167,7 @@ class TrainStep:
         microbatches = step_batch.microbatches if step_batch and is_computed else []
         passes.forward_backward(step_batch, microbatches, self._prefetcher.on_device, transaction)
         self._prefetcher.load_ahead()
-        self.error_sync.serve()
+        self.error_sync.sync_shards()
 
         raised = passes.flags | (flags.RESHAPED if transaction.reshaped else 0)
         if step_batch is not None:
@@ -234,12 +234,12 @@ class TrainStep:
         if self._passes.largest:  # Only another rank asked for it, so this one has run its step.
             self.close_data()
         try:
-            self.state.ever_trained.update(self.parallel.lay_out())
+            self.state.ever_trained.update(self.parallel.sync_layout())
             if self._passes.lockstep:
                 lockstep.check_feed(self.state.feed, self._splitter())
         except ConfigError as error:  # All ranks raise it alike.
             self.error_sync.hold(error)
-            self.error_sync.agree()
+            self.error_sync.sync_errors()
 
     def _shrink_microbatches(self, phase: int) -> None:
         """Halve the microbatch size after some rank ran out of memory. This is a collective."""
@@ -272,10 +272,10 @@ class TrainStep:
     ) -> None:
         """Clip the gradient, step the phase's optimizers, and commit the transaction."""
         state, phase, step = self.state, result.phase, self.state.position.step
-        self.consistency.compare_batches()
+        self.consistency.sync_batch_check()
         if self.consistency.is_due:  # An owner's update would hide what the step did to weights.
             self.consistency.sync_replicas()
-        self.parallel.share_buffers(state.buffers, status)
+        self.parallel.broadcast_buffers(state.buffers, status)
         with state.changing():
             reseed_torch(state.seed, "update", step, *phase_key(phase), device=self.context.device)
             self.parallel.update(gradient, state.phases.each[phase].clip_norm, step + 1)
@@ -373,7 +373,7 @@ class TrainStep:
         if has_moved and not self.state.agenda.calendar.limit(progress):
             with self.error_sync.held():
                 loader.seek(progress.epoch + progress.trained, start, self._splitter())
-            self.error_sync.agree()
+            self.error_sync.sync_errors()
 
     def close_data(self) -> None:
         """Drop what has been read. The next attempt opens the data again, at the progress.

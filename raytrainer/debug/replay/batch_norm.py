@@ -64,7 +64,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
                     if microbatch.origin.rank == rank:
                         exchange.select(microbatch.of)
                         run(index)
-                exchange.finish()
+                exchange.sync_finished()
             ends[rank] = _RankState(model)
 
         self._turns.run(run_rank)
@@ -78,7 +78,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
     def select(self, batch: int) -> None:
         """Only `for_each` knows whose pass it is."""
 
-    def serve(self) -> None:
+    def sync_statistics(self) -> None:
         """`for_each` returns only once all ranks are done."""
 
     @property

@@ -90,9 +90,9 @@ class Replay:
             work.begin(work.goal)
             with work.normalising(pieces):
                 work.compute(pieces, list.__getitem__, transaction)
-            work.faults.agree()
-            vote = parallel.vote(RankStatus(samples=work.samples), state.buffers)
-            parallel.skip(parallel.gradient(vote, state.phases.guards[work.goal].scale))
+            work.faults.sync_errors()
+            vote = parallel.all_reduce_status(RankStatus(samples=work.samples), state.buffers)
+            parallel.skip(parallel.all_reduce_gradients(vote, state.phases.guards[work.goal].scale))
         self.loss = self._take_losses()
         return self.loss
 

@@ -40,7 +40,9 @@ def global_batch_norm(
         count = input.numel() // input.shape[1]
         share = LocalStatistics(count > 0, count, own, momentum if tracks else None)
         pooled = (
-            exchange.recall(number, own) if is_recomputing else exchange.statistics(number, share)
+            exchange.recall(number, own)
+            if is_recomputing
+            else exchange.all_reduce_statistics(number, share)
         )
         momentum = momentum if share.momentum is None else share.momentum
     # torch refuses a batch of one value. After another rank's failure that would mislead.
@@ -95,7 +97,7 @@ class _AllReduce(torch.autograd.Function):
     def forward(
         ctx: Any, values: torch.Tensor, exchange: StatisticsExchange, of: GlobalStatistics
     ) -> torch.Tensor:
-        ctx.exchange, ctx.pooled = exchange, exchange.gradients(of, _on_host(values))
+        ctx.exchange, ctx.pooled = exchange, exchange.all_reduce_gradients(of, _on_host(values))
         return _on_device(ctx.pooled.values, values)
 
     @staticmethod
@@ -121,7 +123,7 @@ def _fused_backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, Any, 
         else:
             of_weight, of_bias = torch.zeros_like(mean), torch.zeros_like(mean)
         own = torch.stack([of_weight, of_bias])
-    sums = ctx.exchange.gradients(ctx.pooled, None if own is None else _on_host(own))
+    sums = ctx.exchange.all_reduce_gradients(ctx.pooled, None if own is None else _on_host(own))
     if not (sums.total and ctx.needs_input_grad[0]):
         return None, of_weight, of_bias
     scale = weight * invstd

@@ -106,27 +106,27 @@ class StatisticsExchange:
         """Begin a pass over this rank's share of `batch`."""
         self._batch, self._calls = batch, Counter[int]()
 
-    def any_rank(self, flag: bool) -> bool:
+    def all_reduce_any(self, flag: bool) -> bool:
         """Return whether `flag` holds on some rank. It is a collective, outside any pass."""
         self._all_reduce(_SERVING, LocalStatistics(count=flag))
         return bool(self._sums.total)
 
-    def serve(self) -> None:
-        """Join the other ranks' rounds until each has called this or `finish`."""
-        self._await_turn(_SERVING, LocalStatistics())
+    def sync_idle(self) -> None:
+        """Join the other ranks' rounds until each has called this or `sync_finished`."""
+        self._sync_turn(_SERVING, LocalStatistics())
 
-    def finish(self) -> None:
+    def sync_finished(self) -> None:
         """Join the other ranks' rounds until each has called this."""
-        self._await_turn(_FINISHED, LocalStatistics())
+        self._sync_turn(_FINISHED, LocalStatistics())
 
-    def statistics(self, layer: int, share: LocalStatistics) -> GlobalStatistics:
+    def all_reduce_statistics(self, layer: int, share: LocalStatistics) -> GlobalStatistics:
         """Return the mean and the biased variance over all ranks. It may correct the momentum."""
         assert share.values is not None
         if not self._calls:  # It is a new pass.
             self.handles.clear()
         request = _Request(self._batch, _FORWARD, self._calls[layer], layer, share.values.shape[1])
         self._calls[layer] += 1
-        pooled = self._ask(request, share)
+        pooled = self._all_reduce_request(request, share)
         self._history[layer].append((share.values, pooled))
         return pooled
 
@@ -142,11 +142,15 @@ class StatisticsExchange:
         _, pooled = min(calls[::-1], key=lambda call: float(np.abs(call[0] - own).sum()))
         return pooled
 
-    def gradients(self, of: GlobalStatistics, values: Channels | None) -> GlobalStatistics:
+    def all_reduce_gradients(
+        self, of: GlobalStatistics, values: Channels | None
+    ) -> GlobalStatistics:
         """Sum `values` for the backward pass of a round. `total` counts the ranks that gave any."""
         self.handles.pop(of.round, None)
         request = _Request(of.batch, _BACKWARD, -of.round, of.layer, of.values.shape[1])
-        sums = self._ask(request, LocalStatistics(of.has_samples, values is not None, values))
+        sums = self._all_reduce_request(
+            request, LocalStatistics(of.has_samples, values is not None, values)
+        )
         if sums.total and sums.ranks < of.ranks and not self.is_abandoned:
             raise ConfigError(
                 f"A worker's samples are in the statistics of {self._names[of.layer]}, but its "
@@ -155,7 +159,7 @@ class StatisticsExchange:
             )
         return sums
 
-    def _ask(self, own: _Request, share: LocalStatistics) -> GlobalStatistics:
+    def _all_reduce_request(self, own: _Request, share: LocalStatistics) -> GlobalStatistics:
         if own in self._missed and not self.is_abandoned:
             raise ConfigError(
                 f"The workers reach the BatchNorm {self._names[own.layer]} in different orders, so "
@@ -163,10 +167,10 @@ class StatisticsExchange:
                 "samples; or define the layers in the order in which they run; or use "
                 'Learner(batch_scope="local").'
             )
-        self._await_turn(own, share)
+        self._sync_turn(own, share)
         return self._pool(own, share)
 
-    def _await_turn(self, own: _Request, share: LocalStatistics) -> None:
+    def _sync_turn(self, own: _Request, share: LocalStatistics) -> None:
         """Add zeros to the rounds that come before `own`, whose sums are then in the buffer."""
         while True:
             self._barrier()

@@ -56,7 +56,7 @@ class LocalBatchNorm:
             self.select(microbatch.of)
             run(index)
 
-    def serve(self) -> None:
+    def sync_statistics(self) -> None:
         """Join the other ranks' exchanges until each has called this or has left `step`.
 
         Call it before any other collective inside `step`, and between two forward passes over
@@ -120,9 +120,9 @@ class GlobalBatchNorm(LocalBatchNorm):
         if self._is_rerouted:
             self._exchange.select(batch)
 
-    def serve(self) -> None:
+    def sync_statistics(self) -> None:
         if self.is_global:
-            self._exchange.serve()
+            self._exchange.sync_idle()
 
     def local(self) -> AbstractContextManager[None]:
         return self._rerouting(False)
@@ -154,7 +154,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         if not self.may_split():
             return False
         own = len({each.of for each in microbatches}) < len(microbatches)
-        return own if self._ranks == 1 else self._sync_exchange().any_rank(own)
+        return own if self._ranks == 1 else self._sync_exchange().all_reduce_any(own)
 
     def _explain(self) -> None:
         if not self._has_explained and any(map(_uses_batch, self._numbers)):
@@ -172,7 +172,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         try:
             with self._global():
                 yield
-            self._exchange.finish()
+            self._exchange.sync_finished()
         finally:
             self._exchange.handles.clear()
 

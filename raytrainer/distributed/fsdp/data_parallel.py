@@ -77,16 +77,18 @@ class _ShardReducer(GradReducer):
         super().begin()
         self._whole.begin()
 
-    def send(self, ballot: RankStatus) -> Number | None:
-        self._whole.send(ballot)
+    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
+        self._whole.start_all_reduce(ballot)
         self._sharding.wait()
         return None
 
-    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
-        return self._whole.vote(ballot, totals)
+    def all_reduce_status(
+        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+    ) -> StepStatus:
+        return self._whole.all_reduce_status(ballot, totals)
 
-    def collect(self, vote: StepStatus) -> None:
-        self._whole.collect(vote)
+    def finish_all_reduce(self, vote: StepStatus) -> None:
+        self._whole.finish_all_reduce(vote)
         if (replicate := self._sharding.mesh.replicate).size > 1:
             everyones = replicate.all_gather_object([p.grad is not None for p in self.parameters])
             for parameter, *used in zip(self.parameters, *everyones, strict=True):

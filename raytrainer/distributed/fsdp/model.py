@@ -20,13 +20,12 @@ import torch
 from torch import nn
 
 from raytrainer.distributed import replica_check
-from raytrainer.distributed.blocks import Classes, blocks_of
 from raytrainer.distributed.fsdp.config import FSDP
 from raytrainer.distributed.fsdp.negotiation import CollectiveNegotiator
-from raytrainer.distributed.fsdp.parameter_shard import ParameterShard, gather_whole
+from raytrainer.distributed.fsdp.parameter_shard import ParameterShard, all_gather_parameter
 from raytrainer.distributed.fsdp.unshard_on_access import ParameterUnsharder
 from raytrainer.distributed.mesh import Mesh
-from raytrainer.distributed.model_layout import ModelLayout, hollow, is_hollow
+from raytrainer.distributed.model_layout import Classes, ModelLayout, blocks_of, hollow, is_hollow
 from raytrainer.errors import ConfigError
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
@@ -139,7 +138,7 @@ class ShardedModel(ModelLayout):
         if mesh.data.size == copies and not self._offload:
             super().place(mesh)
             return
-        replica_check.make_alike(
+        replica_check.sync_tensors(
             mesh.data, [p for p in self.model.parameters() if not is_hollow(p)]
         )
         mesh.connect_fsdp_groups(copies)
@@ -188,20 +187,22 @@ class ShardedModel(ModelLayout):
         shard = self._shards[id(parameter)]
         return nested_state.mapped(value, own)
 
-    def checksums(
+    def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
     ) -> list[int]:
         split = [self._shards[id(p)] for p in parameters if self.splits(p)]
         held = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in split)
-        found = iter(replica_check.checksums_of_rows(self.mesh.shard, held))
-        rest = iter(super().checksums([p for p in parameters if not self.splits(p)], dtype))
+        found = iter(replica_check.all_reduce_checksums(self.mesh.shard, held))
+        rest = iter(
+            super().all_reduce_checksums([p for p in parameters if not self.splits(p)], dtype)
+        )
         return [next(found if self.splits(parameter) else rest) for parameter in parameters]
 
-    def whole(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         named, found = dict(self.model.named_parameters(remove_duplicate=False)), {}
         for name, value in weights.items():
             if shard := self._shards.get(id(named.get(name))):
-                value = gather_whole(self.mesh.shard, shard, value, self.device)
+                value = all_gather_parameter(self.mesh.shard, shard, value, self.device)
                 value = value.cpu() if keep else None
             found[name] = value
         self.mesh.shard.confirm_collectives()
@@ -218,11 +219,11 @@ class ShardedModel(ModelLayout):
             return super().run(step, compiled, batch)
         self._tidy()
         self._passes += 1
-        self._service.pause()
+        self._service.sync_pass()
         call = partial(step, compiled if list(self._units) == [None] else self.model, batch)
         with self._in_step():
             output = self._units[None].run(call) if None in self._units else call()
-        self._service.pause()
+        self._service.sync_pass()
         return output
 
     @contextlib.contextmanager
@@ -242,11 +243,11 @@ class ShardedModel(ModelLayout):
         for unit in self._units.values():
             unit.reduce_the_rest()
 
-    def serve(self) -> None:
+    def sync_shards(self) -> None:
         if not self._shards:
             return
         self._tidy()
-        self._service.end()
+        self._service.sync_end()
         for unit in self._units.values():
             unit.hand_in_gradients()
         for shard in self._shards.values():

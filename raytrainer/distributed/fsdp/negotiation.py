@@ -51,10 +51,10 @@ class CollectiveNegotiator:
         self._kind = accelerator_for(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
         self._unproved = False  # A collective may have been cut short on some device.
-        self.has_summed = False  # Since the last `end`, at which the sums are handed in.
+        self.has_summed = False  # Since the last `sync_end`, which hands the sums in.
         self._trim = HeapTrimmer(self._kind.on_host)
 
-    def ask(
+    def sync_request(
         self, want: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
     ) -> T:
         """`perform` is this worker's part in the collective, which it calls in its turn."""
@@ -65,36 +65,39 @@ class CollectiveNegotiator:
         )
         own = CollectiveRequest(want, tuple(shard.number for shard in shards))
         self.has_summed |= want is CollectiveKind.SUM
-        return self._work(self._round(own), own, perform)[0]
+        return self._work(self._all_gather_requests(own), own, perform)[0]
 
-    def pause(self) -> None:
-        self._wait(CollectiveRequest(CollectiveKind.PAUSE))
+    def sync_pass(self) -> None:
+        self._sync_until(CollectiveRequest(CollectiveKind.PAUSE))
 
     def barrier(self) -> None:
-        self._wait(CollectiveRequest(CollectiveKind.BARRIER))
+        self._sync_until(CollectiveRequest(CollectiveKind.BARRIER))
 
-    def all_change(self, shard: ParameterShard, checksum: int) -> bool:
+    def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
         return (
-            len(self._wait(CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum)))) == 1
+            len(
+                self._sync_until(CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum)))
+            )
+            == 1
         )
 
-    def end(self) -> None:
-        self._wait(own := CollectiveRequest(CollectiveKind.END))
+    def sync_end(self) -> None:
+        self._sync_until(own := CollectiveRequest(CollectiveKind.END))
         self.has_summed = False
         if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
             self._kind.wait()
             self._group.mark_device_synchronized()
-            self._round(own)
+            self._all_gather_requests(own)
             self._unproved = False
 
-    def _wait(self, own: CollectiveRequest) -> list[CollectiveRequest]:
+    def _sync_until(self, own: CollectiveRequest) -> list[CollectiveRequest]:
         while True:
-            requests = self._round(own)
+            requests = self._all_gather_requests(own)
             if all(each.want >= own.want for each in requests):
                 return requests
             self._work(requests, own, lambda: None)
 
-    def _round(self, own: CollectiveRequest) -> list[CollectiveRequest]:
+    def _all_gather_requests(self, own: CollectiveRequest) -> list[CollectiveRequest]:
         """What the workers want, each thing once. Nearly always it is the same."""
         mark = hash((own.want.value, own.numbers))
         self._slots.zero_()[self._group.rank] = mark
@@ -131,10 +134,10 @@ class CollectiveNegotiator:
     def _serve(self, request: CollectiveRequest) -> None:
         shards = [self._shards[number] for number in request.numbers]
         if request.want is CollectiveKind.SUM:
-            collectives.reduce(self._group, shards, (), self._device)
+            collectives.reduce_scatter_gradients(self._group, shards, (), self._device)
         else:
             rows = [self._rows(shard, request.want) for shard in shards]
-            collectives.gather(self._group, shards, rows, self._device)
+            collectives.all_gather_shards(self._group, shards, rows, self._device)
 
     def _rows(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
         if want is CollectiveKind.GRADIENTS:

@@ -37,7 +37,7 @@ class ParameterShard:
         self.gradient = rows if self.gradient is None else self.gradient.add_(rows)
 
 
-def gather(
+def all_gather_shards(
     group: ProcessGroup,
     shards: Sequence[ParameterShard],
     rows: Sequence[torch.Tensor | None],
@@ -53,15 +53,15 @@ def gather(
     return flat.view(-1)
 
 
-def gather_whole(
+def all_gather_parameter(
     group: ProcessGroup, shard: ParameterShard, rows: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor:
-    flat = gather(group, [shard], [rows], device)
+    flat = all_gather_shards(group, [shard], [rows], device)
     # Not a view, so that it passes for a tensor of its own.
     return flat[: math.prod(shard.shape)].view(shard.shape).data
 
 
-def reduce(
+def reduce_scatter_gradients(
     group: ProcessGroup,
     shards: Sequence[ParameterShard],
     gradients: Sequence[torch.Tensor],

@@ -1,7 +1,8 @@
 """`fully_shard`, applied to modules of our own that stand in for the user's blocks.
 
 So the user's model keeps its classes and its parameters, and never shows a `DTensor`. torch
-gathers, prefetches, frees and reduces; each of its collectives goes through our `CollectiveNegotiator`.
+gathers, prefetches, frees and reduces; each of its collectives goes through our
+`CollectiveNegotiator`.
 """
 
 from __future__ import annotations
@@ -172,10 +173,10 @@ class FSDPUnit(nn.Module):
         if late := [i for i in sorted(self._arrived) if self._wholes[i].grad is not None]:
             shards, (group, service, device, *_) = [self._shards[i] for i in late], self._site
             gradients: list[Any] = [self._wholes[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
-            service.ask(
+            service.sync_request(
                 CollectiveKind.SUM,
                 shards,
-                lambda: collectives.reduce(group, shards, gradients, device),
+                lambda: collectives.reduce_scatter_gradients(group, shards, gradients, device),
             )
             for index in late:
                 self._wholes[index].grad = None
@@ -220,7 +221,7 @@ class FSDPUnit(nn.Module):
 
     def _all_gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
         """`own` lies in `output` already."""
-        self._site.service.ask(
+        self._site.service.sync_request(
             CollectiveKind.WEIGHTS, self._shards, lambda: self._site.group.all_gather(output)
         )
 
@@ -228,7 +229,7 @@ class FSDPUnit(nn.Module):
         shards = [self._shards[index] for index in sorted(self._arrived)]
         self._arrived.clear()
         assert output.numel() == sum(shard.room for shard in shards)
-        self._site.service.ask(
+        self._site.service.sync_request(
             CollectiveKind.SUM, shards, lambda: self._site.group.reduce_scatter(output, gradients)
         )
         if self._on_host:  # torch would keep it until the next block's is due.

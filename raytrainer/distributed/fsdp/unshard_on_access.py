@@ -173,10 +173,12 @@ class ParameterUnsharder:
         gradient, tensor.grad = tensor.grad, None
         if gradient is not None and shard.is_summed:
             dense = [gradient.to_dense()]
-            self._service.ask(
+            self._service.sync_request(
                 CollectiveKind.SUM,
                 [shard],
-                lambda: collectives.reduce(self._group, [shard], dense, self._device),
+                lambda: collectives.reduce_scatter_gradients(
+                    self._group, [shard], dense, self._device
+                ),
             )
 
     def settle(self) -> None:
@@ -187,10 +189,10 @@ class ParameterUnsharder:
     def _gather(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor:
         rows = held(shard, want)
         with torch.inference_mode(False), torch.no_grad():
-            return self._service.ask(
+            return self._service.sync_request(
                 want,
                 [shard],
-                lambda: collectives.gather_whole(self._group, shard, rows, self._device),
+                lambda: collectives.all_gather_parameter(self._group, shard, rows, self._device),
             )
 
     def _settle(self, due: Callable[[_UnshardedParameter], bool]) -> None:
@@ -200,7 +202,7 @@ class ParameterUnsharder:
             if not loan.is_in_use:
                 del self._loans[shard, want]
             if loan.checksum != before and (rows := held(shard, want)) is not None:
-                if not self._service.all_change(shard, loan.checksum):
+                if not self._service.sync_change(shard, loan.checksum):
                     self._loans.clear()
                     raise RankMismatchError(
                         f"The workers change {shard.name} or its gradient in different ways, or "

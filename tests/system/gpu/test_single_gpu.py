@@ -348,7 +348,7 @@ def test_a_change_to_a_large_buffer_is_seen_also_if_it_is_regular(change):
     model.register_buffer("table", torch.ones(1021 * 1024, device="cuda"))
     model.table[-1] = 2
     buffers = StepBufferTracker(model, pytest.fail)
-    buffers.rest(ProcessGroup())
+    buffers.sync_constant_buffers(ProcessGroup())
     assert not float(buffers.stirred())
     change(model.table.data)
     assert float(buffers.stirred())
