@@ -71,7 +71,9 @@ class ProcessGroup:
         """Zeros on the host that all workers can see. `None`, for all, if there are none such."""
         return None
 
-    def reduce_shared(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def all_reduce_shared(
+        self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
+    ) -> torch.Tensor:
         """Their sum, in new memory. `add` gets a slice of each, and sums those into the first.
 
         A term is a rank, and what this worker got from the same call of `shared_buffer`.
@@ -110,6 +112,10 @@ class ProcessGroup:
     def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
         """The groups of this worker's row and column, if the workers stand in `rows` by rank."""
         return self, ProcessGroup()
+
+    def barrier(self) -> None:
+        """Return once every rank has called this. Only the hosts wait, not the devices."""
+        self.all_gather_object(None)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every worker's small value, on every worker."""

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import timedelta
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -60,6 +59,8 @@ class TorchProcessGroup(ProcessGroup):
         self._nccl: NcclCommunicators | None = None
         self._leaders: Any = None
         self._host: ShmGroup | None = None
+        self._staging: ShmStaging | None = None
+        self._staging_tried = False
         self._parts: list[ProcessGroup] = []  # They end with it.
 
     def connect(self) -> None:
@@ -130,10 +131,12 @@ class TorchProcessGroup(ProcessGroup):
             else None
         )
 
-    def reduce_shared(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
+    def all_reduce_shared(
+        self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
+    ) -> torch.Tensor:
         assert self._host is not None
         with self._exchanging():
-            return self._host.fold(terms, add)
+            return self._host.all_reduce_terms(terms, add)
 
     def release(self, buffer: torch.Tensor) -> None:
         if self._host is not None:
@@ -143,10 +146,10 @@ class TorchProcessGroup(ProcessGroup):
         host = self._host
         if host is None or not host.holds(tensor):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            return self._start_sum(self._backend(tensor), real)
+            return self._start_all_reduce(self._backend(tensor), real)
 
         def between_hosts(total: torch.Tensor) -> None:
-            self._start_sum(self._leaders, total)()
+            self._start_all_reduce(self._leaders, total)()
 
         with self._exchanging():
             host.all_reduce(tensor, between_hosts)
@@ -162,9 +165,13 @@ class TorchProcessGroup(ProcessGroup):
 
     def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
         tensors = [each for own in held.values() for each in own]
-        if tensors and all(type(t) is torch.Tensor and t.is_cpu for t in tensors) and self._hatch:
+        if (
+            tensors
+            and all(type(t) is torch.Tensor and t.is_cpu for t in tensors)
+            and (staging := self._sync_staging())
+        ):
             with self._exchanging(), torch.no_grad():
-                self._hatch.exchange(held)
+                staging.broadcast_from_owners(held)
             return
         for source, own in sorted(held.items()):
             for pack in packs(own, BUCKET_BYTES):
@@ -177,9 +184,9 @@ class TorchProcessGroup(ProcessGroup):
         runs = flat.view(self.size, -1)
         if self._on_nccl(flat):
             self._start(self._backend(flat), "_allgather_base", flat, runs[self.rank])()
-        elif flat.is_cpu and self._hatch:
+        elif flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
-                self._hatch.all_gather(runs)
+                staging.all_gather(runs)
         else:  # Gloo's own would gather into a second buffer.
             raw = runs.view(torch.uint8)
             for wait in [self._start(self._gloo, "broadcast", raw[n], n) for n in range(self.size)]:
@@ -190,9 +197,9 @@ class TorchProcessGroup(ProcessGroup):
             total, flat = torch.view_as_real(total).view(-1), torch.view_as_real(flat).view(-1)
         if self._on_nccl(flat):
             self._start(self._backend(flat), "_reduce_scatter_base", total, flat)()
-        elif flat.is_cpu and self._hatch:
+        elif flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
-                self._hatch.reduce_scatter(total, flat.view(self.size, -1))
+                staging.reduce_scatter(total, flat.view(self.size, -1))
         else:  # Gloo's own would sum all of it on every worker.
             theirs = torch.empty_like(own := flat.cpu())
             self._start(self._gloo, "alltoall_base", theirs, own, [], [])()
@@ -210,16 +217,16 @@ class TorchProcessGroup(ProcessGroup):
 
     def all_gather_object(self, value: T) -> list[T]:
         data = pickle.dumps(value)
-        heads = self._gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
+        heads = self._all_gather_bytes(len(data).to_bytes(8, "little") + data, 8 + _INLINE_BYTES)
         longest = max(int.from_bytes(head[:8], "little") for head in heads)
         if longest <= _INLINE_BYTES:
             return [pickle.loads(head[8:]) for head in heads]
-        return [pickle.loads(body) for body in self._gather_bytes(data, longest)]
+        return [pickle.loads(body) for body in self._all_gather_bytes(data, longest)]
 
     def all_gather_object_fast(self, value: T) -> list[T]:
-        if self._hatch:
+        if staging := self._sync_staging():
             with self._exchanging():
-                if told := self._hatch.gather_bytes(pickle.dumps(value)):
+                if told := staging.all_gather_bytes(pickle.dumps(value)):
                     return [pickle.loads(data) for data in told]
         return self.all_gather_object(value)
 
@@ -252,7 +259,7 @@ class TorchProcessGroup(ProcessGroup):
         if self.unconfirmed:
             self._kind.wait()
             self.mark_device_synchronized()
-            self.all_gather_object(None)
+            self.barrier()
 
     def may_be_corrupt(self) -> bool:
         own = self._nccl is not None and self._nccl.is_aborted_anywhere()
@@ -281,7 +288,7 @@ class TorchProcessGroup(ProcessGroup):
             self._host.close()
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
         backends = [self._gloo, self._leaders, self._nccl]
-        self._gloo = self._leaders = self._nccl = self._host = self._hatch = None
+        self._gloo = self._leaders = self._nccl = self._host = self._staging = None
 
         def release() -> None:
             backends.clear()
@@ -291,10 +298,15 @@ class TorchProcessGroup(ProcessGroup):
         atexit.register(closer.join, 5)  # Python aborts if it exits with a thread in there.
         closer.start()
 
-    @cached_property
-    def _hatch(self) -> ShmStaging | None:
-        """All first ask for it in the same collective."""
-        return self._host.hatch(self.all_gather_object) if self._host else None
+    def _sync_staging(self) -> ShmStaging | None:
+        """Return the shared memory for staged collectives, if there can be any.
+
+        The first call allocates it, and so all ranks must make that call in the same collective.
+        """
+        if not self._staging_tried:
+            self._staging = self._host.hatch(self.all_gather_object) if self._host else None
+            self._staging_tried = True
+        return self._staging
 
     def _exchanging(self) -> AbstractContextManager[None]:
         self.raise_if_aborted()
@@ -319,13 +331,13 @@ class TorchProcessGroup(ProcessGroup):
     def _backend(self, tensor: torch.Tensor) -> Any:
         return self._nccl.backend if self._nccl and self._on_nccl(tensor) else self._gloo
 
-    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
+    def _all_gather_bytes(self, data: bytes, length: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._start(self._gloo, "allgather", [parts], [own])()
         return [part.numpy().tobytes() for part in parts]
 
-    def _start_sum(self, backend: Any, tensor: torch.Tensor) -> Wait:
+    def _start_all_reduce(self, backend: Any, tensor: torch.Tensor) -> Wait:
         if backend.size() != 2 or not tensor.is_cpu or not 0 < tensor.nbytes <= _SWAP_BYTES:
             return self._start(backend, "allreduce", [tensor])
         # Two can swap their tensors in one round trip, where Gloo's ring takes several.

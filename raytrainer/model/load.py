@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from raytrainer.checkpoint.contents import CheckpointContents, opened
+from raytrainer.checkpoint.migrate import upgrade_manifest
 from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
 from raytrainer.checkpoint.store import manifest_of, open_checkpoint, read_part
 from raytrainer.distributed.model_layout import ModelLayout
@@ -23,18 +24,22 @@ from raytrainer.storage.files import Files
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be converted to these.
 
 
-def signatures(sharding: ModelLayout, names: Collection[str] | None = None) -> dict[str, list[Any]]:
+def all_reduce_signatures(
+    sharding: ModelLayout, names: Collection[str] | None = None
+) -> dict[str, list[Any]]:
     """Return each parameter's dtype, its checksum, and those that it would have in other dtypes.
 
     If the model is split, this is a collective.
     """
     named = {plain_name(n): p for n, p in sharding.model.named_parameters(remove_duplicate=False)}
     chosen = {name: p for name, p in named.items() if names is None or name in names}
-    sums = zip(chosen.items(), sharding.checksums(list(chosen.values())), strict=True)
+    sums = zip(chosen.items(), sharding.all_reduce_checksums(list(chosen.values())), strict=True)
     found: dict[str, list[Any]] = {name: [str(p.dtype), each, {}] for (name, p), each in sums}
     for dtype in _DTYPES:
         others = {name: p for name, p in chosen.items() if _converts(p) and p.dtype != dtype}
-        for name, each in zip(others, sharding.checksums([*others.values()], dtype), strict=True):
+        for name, each in zip(
+            others, sharding.all_reduce_checksums([*others.values()], dtype), strict=True
+        ):
             found[name][2][str(dtype)] = each
     return found
 
@@ -44,7 +49,8 @@ def other_base(own: Mapping[str, Any], manifest: Mapping[str, Any], where: str) 
 
     A weight of another dtype is the same if converting one of the two gives the other.
     """
-    sums, start = manifest.get("left_out_sums", {}), f"{where} holds only the trained weights"
+    sums = upgrade_manifest(manifest)["left_out_sums"]
+    start = f"{where} holds only the trained weights"
     for name in dict.fromkeys([*sums, *manifest["left_out"]]):  # In the model's order.
         if (signature := own.get(plain_name(name))) is None:
             return (
@@ -66,9 +72,9 @@ def _converts(parameter: torch.Tensor) -> bool:
 
 
 def _is_same(first: list[Any], second: list[Any]) -> bool:
-    """Older checkpoints have no checksums in other dtypes."""
+    """Return whether two signatures are of one weight, perhaps in two dtypes."""
     return any(
-        {one[0]: one[1], **dict(*one[2:])}.get(other[0]) == other[1]
+        {one[0]: one[1], **one[2]}.get(other[0]) == other[1]
         for one, other in ((first, second), (second, first))
     )
 
@@ -84,9 +90,11 @@ def fitted(sharding: ModelLayout, contents: CheckpointContents) -> dict[str, Any
 def fill(sharding: ModelLayout, weights: dict[str, Any], contents: CheckpointContents) -> None:
     """Load the weights, or raise a `ConfigError` if they were trained on another base."""
     about = contents.about
-    if text := other_base(signatures(sharding, about["left_out"]), about, contents.where):
+    if text := other_base(
+        all_reduce_signatures(sharding, about["left_out"]), about, contents.where
+    ):
         raise ConfigError(text)
-    put(sharding.model, sharding.cut_all(weights), about.get("versions"))
+    put(sharding.model, sharding.cut_all(weights), upgrade_manifest(about)["versions"])
 
 
 def offer(board: PeerRpc, folder: Files) -> None:

@@ -14,7 +14,8 @@ from raytrainer.control.early_stopping import StoppingEvaluator
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.distributed.factory import parallelism
-from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
+from raytrainer.distributed.mesh import Mesh
+from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.runtime.builder import Components
 from raytrainer.runtime.job import SMALL_WEIGHTS, Generation, JobFinished
 from raytrainer.runtime.resume_check import ResumeCheck
@@ -25,6 +26,7 @@ from raytrainer.runtime.state_sync import (
     fallback,
     why_go_back,
 )
+from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import RunStarted, SettingsResolved
@@ -39,7 +41,6 @@ from raytrainer.train.control_sync import ControlSync, RegroupError
 from raytrainer.train.errors import ErrorSync, WorkerExitError
 from raytrainer.train.forward_backward import DeterministicMode
 from raytrainer.train.loss_planner import LossPlanner
-from raytrainer.train.microbatch import MicrobatchRunner
 from raytrainer.train.profiler import Profiler
 from raytrainer.train.step import TrainStep
 
@@ -49,7 +50,7 @@ class FitSession:
         self,
         build: Components,
         generation: Generation,
-        group: ProcessGroup,
+        mesh: Mesh,
         faults: ErrorSync,
         saver: CheckpointManager,
         board: PeerRpc,
@@ -60,39 +61,42 @@ class FitSession:
         assert build.state is not None
         state, plan, learner = build.state, build.job.plan, build.job.learner
         context, inbox = build.context, build.inbox
-        self._build, self._generation, self._group, self._state = build, generation, group, state
+        self._build, self._generation, self._mesh, self._state = build, generation, mesh, state
         self._faults, self._saver, self._link = faults, saver, link
         self._outbox, self._activity = outbox, activity
-        strategy = plan.strategy if state.separable else "ddp"
-        if not state.separable and group.size > 1:
+        strategy = plan.strategy if build.fits_strategy else "ddp"
+        if not build.fits_strategy and mesh.data.size > 1:
             outbox.warn(
                 "The optimizer is not shown to update each parameter on its own, so "
                 f"{plan.strategy!r} could change its result. Every worker keeps all its state."
             )
-        self._parallel = parallel = parallelism(strategy, group.size)(
-            group,
+        self._parallel = parallel = parallelism(strategy, mesh.data.size)(
+            mesh,
             state.sharding,
             state.optimization.by_phase,
             state.strategy,
             deterministic=plan.deterministic,
             arrival=state.arrival,
         )
-        self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, group)
+        self._distributed_state = distributed_state = DistributedState(state, parallel)
+        self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, mesh)
         audit = ConsistencyChecker(state=state, parallel=parallel, faults=faults, outbox=outbox)
         self._joining = StateSync(
             build=build,
             state=state,
+            distributed_state=distributed_state,
             board=board,
             parallel=parallel,
             faults=faults,
             hooks=hooks,
             saver=saver,
+            outbox=outbox,
             first=generation.first,
         )
-        every = plan.spare_every if generation.replaceable and group.size > 1 else None
+        every = plan.spare_every if generation.replaceable and mesh.world.size > 1 else None
         needed = partial(_needs_replica, state, parallel)
         self._spares = ReplicationTimer(every, state.position, needed=needed)
-        lockstep = build.lockstep and group.size > 1
+        lockstep = build.lockstep and mesh.world.size > 1
         make_work = partial(
             build.work,
             state=state,
@@ -105,31 +109,21 @@ class FitSession:
             seed=plan.seed,
             lockstep=lockstep,
             rigor=DeterministicMode(plan.deterministic and not lockstep, outbox),
-        )
-        self._pieces = MicrobatchRunner(
-            state=state,
-            parallel=parallel,
-            faults=faults,
-            audit=audit,
-            make_work=make_work,
             planner=LossPlanner(outbox) if build.probes else None,
-            learner=learner,
-            context=context,
-            inbox=inbox,
-            activity=activity,
-            outbox=outbox,
-            skip_steps=plan.skip_steps,
+            event_buffer=outbox,
         )
-        stepper = TrainStep(
+        self._train_step = TrainStep(
             state=state,
             parallel=parallel,
-            pieces=self._pieces,
-            audit=audit,
-            faults=faults,
-            hooks=hooks,
-            outbox=outbox,
-            device=context.device,
-            seed=plan.seed,
+            make_forward_backward=make_work,
+            consistency=audit,
+            error_sync=faults,
+            callbacks=hooks,
+            config=plan,
+            context=context,
+            user_requests=inbox,
+            timer=activity,
+            event_buffer=outbox,
         )
         assert build.job.files is not None
         run = link.reach(build.job.files)
@@ -137,7 +131,7 @@ class FitSession:
             build.described,
             state,
             run,
-            BatchSplitter(group.rank, group.size),
+            BatchSplitter(mesh.data.rank, mesh.data.size),
             faults,
             link.guard,
             outbox,
@@ -149,6 +143,7 @@ class FitSession:
             faults=faults,
             hooks=hooks,
             saver=saver,
+            distributed_state=distributed_state,
             spares=self._spares,
             judge=StoppingEvaluator(plan.early_stopping),
             link=link,
@@ -165,7 +160,8 @@ class FitSession:
             meetings=meetings,
             audit=audit,
             saver=saver,
-            evaluator=build.evaluator(group, faults, link, activity),
+            distributed_state=distributed_state,
+            evaluator=build.evaluator(mesh, faults, link, activity),
             valid=[feed for feed in build.feeds.values() if feed is not state.feed],
             monitor=plan.monitor,
             context=context,
@@ -173,16 +169,16 @@ class FitSession:
             outbox=outbox,
             gated=generation.gated,
         )
-        self._training = loop.Training(state, stepper, self._duties, meetings)
+        self._training = loop.Training(state, self._train_step, self._duties, meetings)
 
     def take_over(self, memory: CarriedState) -> bool | ReplicaFallback:
         """Go on from the survivors' state. Else, on all, what they must `start` from."""
         if self._generation.first:
             return False
-        standings = self._joining.compare(memory)
+        standings = self._joining.all_gather_rank_states(memory)
         # A writer that was lost may have left the checkpoints unpruned.
         begun = not self._generation.announce or any(each.workers for each in standings)
-        in_storage = self._faults.on_first(partial(self._saver.survey, prune=begun))
+        in_storage = self._faults.broadcast_result(partial(self._saver.scan_storage, prune=begun))
         if (why := why_go_back(standings, in_storage)) is None:
             with entered(self._build.context):
                 self._joining.take_over(standings, memory, in_storage)
@@ -208,17 +204,17 @@ class FitSession:
 
     def run(self, memory: CarriedState) -> JobFinished:
         state, at = self._state, self._state.position
-        self._build.connect_feeds(self._group, self._faults, not self._generation.first)
-        state.feed.broadcast_fingerprints(self._group)
-        self._group.all_gather_object(
-            None
-        )  # All have the state, so nobody needs the handover again.
-        memory.workers, memory.handover = self._group.size, None
+        self._build.connect_feeds(self._mesh, self._faults, not self._generation.first)
+        state.feed.broadcast_fingerprints(self._mesh.data)
+        self._mesh.world.barrier()  # All have the state, so nobody needs the handover again.
+        memory.workers, memory.handover = self._mesh.world.size, None
         with entered(self._build.context):
             if self._generation.first:
-                self._pieces.seek()
+                self._train_step.seek_data()
             else:  # The steps since the last checkpoint are saved if the data cannot go on.
-                self._faults.saving(self._pieces.seek, self._duties.save_as_it_stands, self._outbox)
+                self._faults.saving(
+                    self._train_step.seek_data, self._duties.save_as_it_stands, self._outbox
+                )
         if self._resumption:
             self._resumption.record(is_starting=self._generation.announce)
         self._spares.restart(0.0)
@@ -227,7 +223,7 @@ class FitSession:
         if self._generation.announce:
             self._announce()
         state.history.announce()
-        state.check_schedules()
+        state.clock.check_units(state.optimization, self._outbox.warn)
         with entered(self._build.context), self._activity("computing"):
             try:
                 stop = self._faults.saving(
@@ -241,7 +237,7 @@ class FitSession:
                 raise
             finally:
                 self._profiler.close()
-                self._pieces.close()
+                self._train_step.close_data()
                 self._parallel.close()
         return JobFinished(
             stop=stop,
@@ -256,17 +252,17 @@ class FitSession:
         """No worker could hold all of a sharded model, so that goes by a spare copy."""
         sharded = self._state.sharding.needs_group
         if not sharded:
-            memory.handover = self._state.capture(self._parallel, everywhere=True)
+            memory.handover = self._distributed_state.gather_state_dict(to_all=True)
         if parting:
             self._duties.save_as_it_stands()
-        if sharded and not self._saver.keep_spare(self._state, self._parallel, self._link.leaving):
+        if sharded and not self._saver.replicate(self._distributed_state, self._link.leaving):
             self._duties.save_as_it_stands()
 
     def _weights(self) -> dict[str, Any] | None:
         """A sharded model is put together only where no checkpoint would give it to the caller."""
         build, sharding = self._build, self._state.sharding
         if not sharding.is_split:
-            return self._state.weights()
+            return self._state.weights.published_state_dict()
         size = sum(math.prod(sharding.shape(p)) * p.itemsize for p in build.model.parameters())
         # Under a launcher every worker is a caller, and may not see the storage.
         wanted = build.borrowed and (
@@ -274,24 +270,29 @@ class FitSession:
         )
         if build.job.plan.checkpoints is not None and not wanted:
             return None
-        return sharding.whole(self._state.weights(), keep=build.borrowed or self._group.rank == 0)
+        return sharding.all_gather_weights(
+            self._state.weights.published_state_dict(),
+            keep=build.borrowed or self._mesh.world.rank == 0,
+        )
 
     def _train(self) -> StopRequest:
         self._faults.recall()
-        self._state.rest_buffers(self._group)
-        self._pieces.lay_out()
+        if not self._build.job.plan.deterministic:  # That restores buffers after each microbatch.
+            self._state.buffers.sync_constant_buffers(self._mesh.data)
+        self._train_step.sync_layout()
         return loop.run(self._training, self._build.job.plan.loop)
 
     def _announce(self) -> None:
-        job, feed, group, model = self._build.job, self._state.feed, self._group, self._state.model
+        job, feed, model = self._build.job, self._state.feed, self._state.model
+        world, data = self._mesh.world, self._mesh.data
         assert job.files is not None
         sizes = {p: math.prod(self._state.sharding.shape(p)) for p in model.parameters()}
-        transport = f", {group.transport}" if group.size > 1 else ""
+        transport = f", {world.transport}" if world.size > 1 else ""
         started = RunStarted(
             name=job.files.name,
             step=self._state.position.step,
             epochs=job.plan.epochs,
-            workers=group.size,
+            workers=world.size,
             device=self._build.context.device.type + transport,
             batch_size=feed.batch_size,
             model=type(model).__name__,
@@ -303,7 +304,7 @@ class FitSession:
         if job.plan.deterministic and feed.own_split:
             text = "This data decides its own split, so other worker counts will give other bits"
             self._outbox.note(text, "WARNING")
-        if not (feed.own_split or feed.sliceable) and group.size > job.learner.grad_accumulation:
+        if not (feed.own_split or feed.sliceable) and data.size > job.learner.grad_accumulation:
             text = "The batches arrive collated and cannot be split, so some workers sit idle"
             self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")
 

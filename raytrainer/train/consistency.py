@@ -44,56 +44,53 @@ class ConsistencyChecker:
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
     def see(self, window: StepBatch | None) -> None:
-        """Describe the step's batches for `compare_batches`, before the step can change them."""
+        """Describe the step's batches for `sync_batch_check`, before the step can change them."""
         at, self._evidence = self.state.position, None
         self._began = at.step if self._began is None else self._began
-        if window is None or window.evidence is None or self.parallel.group.size == 1:
+        if window is None or window.evidence is None or self.parallel.mesh.data.size == 1:
             return
         if self.is_due or min(at.batches, at.step - self._began) < _FIRST_STEPS:
             with self.faults.held():
                 self._evidence = window.evidence()
 
-    def share_fingerprints(self) -> None:
+    def all_gather_fingerprints(self) -> None:
         """Keep what will verify a lost worker's replacement. It is a collective when due.
 
         That is in the first steps of each epoch and of each generation.
         """
-        at, group = self.state.position, self.parallel.group
+        at, group = self.state.position, self.parallel.mesh.data
         steps = min(at.epoch_steps, at.step - (self._began or 0))
         if steps < _FINGERPRINTED_STEPS and group.size > 1:
             self.state.feed.share_fingerprints(at.epoch, group)
 
-    def compare_batches(self) -> None:
+    def sync_batch_check(self) -> None:
         """Refuse a loader that gives the ranks different samples. It is a collective when due."""
         if self._evidence is None:
             return
         everyones, source = (
-            self.parallel.group.all_gather_object(self._evidence),
+            self.parallel.mesh.data.all_gather_object(self._evidence),
             self.state.feed.source,
         )
         if source is not None and not rank_agreement.is_identical(everyones):
             with self.faults.held():
                 rank_agreement.check(everyones, source)
-            self.faults.agree()
+            self.faults.sync_errors()
             self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
 
-    def before_update(self) -> None:
-        """An owner's update would overwrite what the step itself did to the others' weights."""
-        self._compare()
-
-    def at_rest(self) -> None:
+    def sync_replicas_if_changed(self) -> None:
         """Before the weights are validated, saved or returned."""
         if self._compared != self.state.position.progress:
-            self._compare()
+            self.sync_replicas()
             self._compared = self.state.position.progress
 
-    def _compare(self) -> None:
-        group, strategy = self.parallel.group, self.state.strategy
+    def sync_replicas(self) -> None:
+        """Compare the data ranks' parameters: heal a rounding, and raise on all for more."""
+        group, strategy = self.parallel.mesh.data, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
         splits = self.state.sharding.splits
         whole = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
-        if (drift := replica_check.compare(group, whole)) is None:
+        if (drift := replica_check.sync_parameters(group, whole)) is None:
             return
         what = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
         if drift.healed:
@@ -107,4 +104,4 @@ class ConsistencyChecker:
                 "itself steps, or a callback. Make that change alike on all workers, or use one."
             )
         )
-        self.faults.agree()
+        self.faults.sync_errors()

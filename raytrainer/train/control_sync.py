@@ -16,6 +16,7 @@ from raytrainer.control.coordinator import StopRequest, SyncDecision, SyncReques
 from raytrainer.control.early_stopping import StoppingEvaluator
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.data_parallel import DataParallel
+from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
@@ -40,6 +41,7 @@ class ControlSync:
     faults: ErrorSync
     hooks: CallbackRunner
     saver: CheckpointManager
+    distributed_state: DistributedState
     spares: ReplicationTimer
     judge: StoppingEvaluator
     link: ControlClient
@@ -53,53 +55,53 @@ class ControlSync:
         """Whether this worker should call a meeting in its next vote."""
         if self.link.meet or self.link.leaving:
             return True
-        if self.parallel.group.rank != 0:
+        if self.parallel.mesh.world.rank != 0:
             return False
         if self.outbox.full:  # The recorder is away, and no step may go unrecorded.
             with self.activity("waiting"):
                 self.outbox.flush()
         rings = self.state.agenda.rings
         failed = self.saver.error or self.saver.cut_short
-        spare = self.spares.is_due(ahead=1, busy=self.saver.is_busy)
+        spare = self.spares.is_due(ahead=1, busy=self.saver.is_writing)
         return (
             rings(PendingAction.BACK_UP)
             or rings(PendingAction.VALIDATE)
             or bool(spare or failed or self._trace())
         )
 
-    def agree(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
+    def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
         """Settle the tentative hook, and raise if any worker has failed.
 
         Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
         comes here, and finds the others wherever they have got to.
         """
-        self.saver.check()
+        self.saver.raise_if_cut_short()
         if self.saver.error is not None:
             self.faults.hold(self.saver.error, "in a save")
         with self.faults.held("in a metric"):
             self.state.tally.settle()
-        told = self.faults.agree(
+        told = self.faults.sync_errors(
             (request, self.hooks.outcome, self.state.worker_state.is_empty),
             hear=lambda told: self.hooks.settle([outcome for _, outcome, _ in told]),
         )
         self.state.worker_state.in_use |= not all(empty for *_, empty in told)
         return [request for request, *_ in told]
 
-    def meet(self, *, timed: bool = False, paused_at: int | None = None) -> None:
+    def sync_decision(self, *, timed: bool = False, paused_at: int | None = None) -> None:
         """Every worker calls this at the same point. Timers count only if it is `timed`."""
         agenda = self.state.agenda
-        timed = timed and self.parallel.group.rank == 0
+        timed = timed and self.parallel.mesh.world.rank == 0
         own = SyncRequest(
             stop=self.inbox.stop,
             save=timed and agenda.rings(PendingAction.BACK_UP),
             validate=timed and agenda.rings(PendingAction.VALIDATE),
-            spare=timed and self.spares.is_due(busy=self.saver.is_busy),
+            spare=timed and self.spares.is_due(busy=self.saver.is_writing),
             leaving=self.link.leaving,
             paused_at=paused_at,
             trace=self._trace() if timed else None,
         )
-        requests = [request for request in self.agree(own) if request is not None]
-        verdict = self.faults.on_first(lambda: self._ask(requests), "in early_stopping")
+        requests = [request for request in self.sync_hooks_and_errors(own) if request is not None]
+        verdict = self.faults.broadcast_result(lambda: self._ask(requests), "in early_stopping")
         if verdict.stop is not None:
             self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
         if verdict.save:
@@ -107,10 +109,10 @@ class ControlSync:
         if verdict.validate:
             agenda.rang(PendingAction.VALIDATE)
         if verdict.regroup:
-            self.parallel.agree(self.state.position.step)
+            self.parallel.sync_weights(self.state.position.step)
             raise RegroupError(verdict.parting)
         if verdict.spare:
-            self._keep_spare()
+            self._sync_replica()
         if (trace := requests[0].trace) is not None:
             self.profiler.serve(trace, self.state.position.step)
 
@@ -118,12 +120,11 @@ class ControlSync:
         asked = self.link.trace
         return None if asked == self.profiler.served else asked
 
-    def _keep_spare(self) -> None:
-        began, parallel = time.monotonic(), self.parallel
-        if parallel.spreads_state or any(
-            parallel.group.all_gather_object(self.state.has_own_memory)
-        ):
-            self.saver.keep_spare(self.state, parallel)
+    def _sync_replica(self) -> None:
+        """Make an in-memory replica if any rank holds what no other does. This is a collective."""
+        began, state, world = time.monotonic(), self.distributed_state, self.parallel.mesh.world
+        if state.is_sharded or any(world.all_gather_object(state.has_rank_local_state)):
+            self.saver.replicate(state)
         self.spares.restart(time.monotonic() - began)
 
     def _ask(self, requests: Sequence[SyncRequest]) -> SyncDecision:

@@ -20,7 +20,7 @@ from raytrainer.data.factory import disagreement, empty
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.sample_indices import SampleIndexer
-from raytrainer.distributed.process_group import ProcessGroup
+from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import ConfigError
 from raytrainer.integrations.huggingface import output_of
 from raytrainer.learner import Learner, Output, valid_step_of
@@ -58,11 +58,11 @@ Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the da
 _PROGRESS_SECONDS = 0.2
 
 
-def reduce_metrics(
-    group: ProcessGroup, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
+def all_reduce_metrics(
+    mesh: Mesh, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
 ) -> ComputedMetrics:
     """Return the values on every rank. It is a collective, and all raise if a metric does."""
-    ledger, is_root = tally.ledger, group.rank == 0
+    group, ledger, is_root = mesh.data, tally.ledger, mesh.data.rank == 0
     if not tally.replicated and group.size > 1:
         ledger.fit_limit(group.all_gather_object(ledger.store.sizes))
         own = None if is_root else ledger.state_dict()
@@ -73,7 +73,9 @@ def reduce_metrics(
     own_shares = tally.state_dict()
     held = [group.broadcast_state(own_shares, rank, is_root) for rank in range(group.size)]
     shares = (share for each in held for share in each)
-    return faults.on_first(lambda: tally.compute(list(shares), prefix, memory), "in a metric")
+    return faults.broadcast_result(
+        lambda: tally.compute(list(shares), prefix, memory), "in a metric"
+    )
 
 
 @dataclass
@@ -90,7 +92,7 @@ class _EvalPass:
 class Evaluator:
     """A pass gives `None` if it was broken off for a meeting. `where` names it in an error."""
 
-    group: ProcessGroup
+    mesh: Mesh
     faults: ErrorSync
     forward: UserStep
     learner: Learner
@@ -149,12 +151,12 @@ class Evaluator:
         with self.faults.held(self.where):
             tally.settle()
             aside.settle()
-        is_stateful = any(self.faults.agree(not self.worker_state.is_empty))
-        if is_stateful and isinstance(route, WholeBatchEvalForward) and self.group.size > 1:
+        is_stateful = any(self.faults.sync_errors(not self.worker_state.is_empty))
+        if is_stateful and isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1:
             self._has_state = True
             take_state_back()
             return self.measure(feed, run_total, memory)
-        merge = partial(reduce_metrics, self.group, self.faults)
+        merge = partial(all_reduce_metrics, self.mesh, self.faults)
         computed = merge(tally, feed.name, memory or {})
         # A step that returns None for every batch leaves none out: it only logs.
         return computed if computed.values else merge(aside, feed.name, {})
@@ -166,11 +168,13 @@ class Evaluator:
 
         def visit(window: int, piece: Microbatch) -> None:
             if (predicted := labeller(piece)).preds is not None:
-                found.append(((self.group.rank * feed.own_split, window, piece.number), predicted))
+                found.append(
+                    ((self.mesh.data.rank * feed.own_split, window, piece.number), predicted)
+                )
 
         if not self._cover(feed, self._route(visit), found.clear, None):
             return None
-        if not self.faults.on_first(indices.is_shuffled, self.where):
+        if not self.faults.broadcast_result(indices.is_shuffled, self.where):
             return [(place, predicted._replace(keys=None)) for place, predicted in found]
         return found
 
@@ -184,7 +188,7 @@ class Evaluator:
             else:
                 output.recheck(window, piece)
 
-        self.faults.on_first(indices.check)
+        self.faults.broadcast_result(indices.check)
         if output.open(by_position=indices.are_positions):
             if not self._cover(feed, self._route(visit), output.start_over, None, output):
                 return None
@@ -196,7 +200,7 @@ class Evaluator:
         self, feed: StepLoader, *, stored: bool
     ) -> tuple[SampleIndexer, IndexedPredictor]:
         self._indices = SampleIndexer(feed, stored)
-        together = self.learner.lockstep and self.group.size > 1
+        together = self.learner.lockstep and self.mesh.world.size > 1
         return self._indices, IndexedPredictor(self._preds, self.context, stored, together)
 
     def _preds(self, piece: Microbatch) -> Any:
@@ -224,7 +228,7 @@ class Evaluator:
         if encode is None or (tally is None and self.learner.predict_step is not None):
             return EvalForward(visit)
         return EncodedEvalForward(
-            visit, encode, self.group, self.faults, self.forward, tally, self.context.device
+            visit, encode, self.mesh.data, self.faults, self.forward, tally, self.context.device
         )
 
     def _takes_turns(self, feed: StepLoader) -> bool:
@@ -232,18 +236,18 @@ class Evaluator:
         learner = self.learner
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
         # What goes on from batch to batch in `context().state` must stay with its rows.
-        has_state = self.group.size > 1 and (self._has_state or self.worker_state.in_use)
+        has_state = self.mesh.data.size > 1 and (self._has_state or self.worker_state.in_use)
         return not (splits or has_state or feed.own_split)
 
     def _size_for(self, route: EvalForward) -> MicrobatchSize:
         """A whole batch is more than a rank's share in training, so it is split if it must be."""
-        whole = isinstance(route, WholeBatchEvalForward) and self.group.size > 1
+        whole = isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1
         return (
             self._own_size if whole and self.learner.micro_batch_size is None else self.piece_size
         )
 
     def _cut(self, route: EvalForward) -> BatchSplitter:
-        cut = self._size_for(route).cut(self.group.rank, self.group.size)
+        cut = self._size_for(route).cut(self.mesh.data.rank, self.mesh.data.size)
         if self._indices is not None:
             return replace(cut, labelled=True, traced=True)
         return replace(cut, in_turn=isinstance(route, WholeBatchEvalForward))
@@ -275,7 +279,7 @@ class Evaluator:
                 break
             with self.faults.held(self.where):
                 self._size_for(route).halve(largest, feed.sliceable)
-            self.faults.agree()
+            self.faults.sync_errors()
             start_over()
             take_state_back()
         if not all(each.whole for each in passes):
@@ -284,14 +288,14 @@ class Evaluator:
         if feed.source and not rank_agreement.is_identical(evidence):
             with self.faults.held(self.where):
                 rank_agreement.check(evidence, feed.source)
-            self.faults.agree()
+            self.faults.sync_errors()
         if not any(each.windows for each in passes):
             self.faults.hold(empty(feed.name), self.where)
         elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
             self.faults.hold(disagreement(feed.name), self.where)
         else:
             return True
-        self.faults.agree()
+        self.faults.sync_errors()
         return False
 
     def _walk(
@@ -303,7 +307,7 @@ class Evaluator:
         )
         while True:
             self._try_leg(feed, route, own, reader, legs)
-            passes: list[_EvalPass] = self.faults.agree(own)
+            passes: list[_EvalPass] = self.faults.sync_errors(own)
             got_there = all(each.whole or each.paused for each in passes)
             if not (legs and got_there and any(each.paused for each in passes)):
                 return passes
@@ -341,7 +345,7 @@ class Evaluator:
         legs: PredictionWriter | None,
     ) -> None:
         cut, shown = self._cut(route), time.monotonic()
-        together = self.learner.lockstep and self.group.size > 1
+        together = self.learner.lockstep and self.mesh.world.size > 1
         if together:
             lockstep.check_feed(feed, cut)
         end = legs.start + legs.length if legs else math.inf
@@ -352,10 +356,14 @@ class Evaluator:
             self.context.batch_index = own.windows
             leave = self.link.meet or self.link.leaving
             if together:
-                leave = lockstep.agree(
-                    self.group, feed.name, leave, window.microbatches if window else [], self.outbox
+                leave = lockstep.sync_microbatch_counts(
+                    self.mesh.world,
+                    feed.name,
+                    leave,
+                    window.microbatches if window else [],
+                    self.outbox,
                 )
-            self.group.raise_if_aborted()
+            self.mesh.world.raise_if_aborted()
             pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
             stops = leave and (together or window is not None)
             key = (*feed.key, "batch", own.windows)

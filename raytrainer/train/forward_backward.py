@@ -1,9 +1,7 @@
-"""One worker's forward and backward passes, in one attempt at one phase.
+"""Runs one rank's forward and backward passes over its microbatches, in one attempt at a phase.
 
-Under `deterministic`, has torch insist on deterministic kernels while a piece is computed.
-
-If torch may merely warn, fused attention keeps its racy backward pass. But insisting raises where
-no deterministic kernel exists, so after that it only warns again.
+`ForwardBackward` gives each microbatch a loss of its own. Its subclasses `LossRescaling`,
+`GradCache` and `OutputGathering` are the ways to the global batch's loss.
 """
 
 from __future__ import annotations
@@ -12,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
@@ -37,12 +35,21 @@ from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.pytree import copied
 
+if TYPE_CHECKING:
+    from raytrainer.train.loss_planner import LossPlanner
+
 T = TypeVar("T")
 Fetch = Callable[[list[Microbatch], int], Microbatch]  # One of the pieces, on the device.
 Logged = tuple[str, Number, Number]  # A name, a value and its weight.
 
 
 class DeterministicMode:
+    """Has torch insist on deterministic kernels while a microbatch is computed.
+
+    If torch may merely warn, fused attention keeps its racy backward pass. But insisting raises
+    where no deterministic kernel exists, so after such an error torch only warns again.
+    """
+
     def __init__(self, wanted: bool, outbox: EventBuffer) -> None:
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         self._on = wanted and lenient and torch.are_deterministic_algorithms_enabled()
@@ -109,6 +116,8 @@ class ForwardBackward:
     seed: int
     lockstep: bool
     rigor: DeterministicMode
+    planner: LossPlanner | None  # None if each microbatch has a loss of its own.
+    event_buffer: EventBuffer
     least: int = 1  # Samples in a piece.
     window: StepBatch | None = None
     is_replanning: bool = False
@@ -128,6 +137,63 @@ class ForwardBackward:
         self.logged: list[Logged] = []
         self._at_batch_start: tuple[int, BufferTracker, list[torch.Tensor]] | None = None
 
+    def forward_backward(
+        self,
+        step_batch: StepBatch | None,
+        microbatches: list[Microbatch],
+        fetch: Fetch,
+        transaction: StepTransaction,
+    ) -> None:
+        """Accumulate the microbatches' gradients. Every rank calls this, also one without any.
+
+        If the attempt must be dropped, `flags` says why, or an error has been captured.
+        """
+        self.window = step_batch
+        if self.planner is not None:
+            self.planner.prepare(self, microbatches, fetch)
+        if self.lockstep:
+            microbatches = self._sync_microbatch_counts(microbatches)
+        with self.normalising(microbatches):
+            self.run(microbatches, fetch, transaction)
+        self.is_replanning = False
+        self.forward.generators.restore()
+
+    def mark_complete(self) -> None:
+        """Log the loss plan if it is new, once every rank has done its part of the phase."""
+        if self.planner is not None:
+            self.planner.describe(self)
+
+    def give_up(self, flag: int) -> None:
+        """Have all ranks drop this attempt, for the reason that a step status flag names."""
+        self.flags |= flag
+
+    def request_replan(self) -> None:
+        """Have the next attempt begin by answering the loss mismatch that ended this one."""
+        self.is_replanning = True
+
+    def avoid_shortcuts(self) -> None:
+        """Read each loss weight before its backward pass, at the cost of waiting for the device."""
+        self.waits = True
+
+    def avoid_single_samples(self) -> None:
+        """Split batches into microbatches of at least two samples, after torch has refused one."""
+        self.least = 2
+
+    def allow_single_samples(self) -> None:
+        """Undo `avoid_single_samples`, which holds for only one step."""
+        self.least = 1
+
+    def _sync_microbatch_counts(self, microbatches: list[Microbatch]) -> list[Microbatch]:
+        """Under lockstep, return no microbatches unless all ranks go on, with equally many."""
+        filled = [microbatch for microbatch in microbatches if microbatch.samples]
+        world, name = self.parallel.mesh.world, self.state.feed.name
+        with self.faults.held():
+            if not lockstep.sync_microbatch_counts(
+                world, name, self.is_stopped, filled, self.event_buffer
+            ):
+                return filled
+        return []
+
     @property
     def is_stopped(self) -> bool:
         return bool(self.flags or self.faults.failure)
@@ -143,8 +209,8 @@ class ForwardBackward:
 
     def cut(self) -> BatchSplitter:
         """Return how this step's batches are split into this rank's microbatches."""
-        rank, size = self.parallel.data_rank, self.parallel.data_size
-        return self.state.piece_size.cut(rank, size, self.learner.grad_accumulation, self.least)
+        data, batches = self.parallel.mesh.data, self.learner.grad_accumulation
+        return self.state.piece_size.cut(data.rank, data.size, batches, self.least)
 
     def is_split(self, piece: Microbatch) -> bool:
         """Whether the piece is only a part of its global batch."""
@@ -154,7 +220,7 @@ class ForwardBackward:
             others = (
                 each.of == piece.of and each.number != piece.number for each in window.microbatches
             )
-            return self.forward.context.world_size > 1 or any(others)
+            return self.forward.data_size > 1 or any(others)
         return bool(window.lengths) and piece.samples < window.lengths[piece.of]
 
     def probe_size(self, piece: Microbatch) -> int:
@@ -178,8 +244,8 @@ class ForwardBackward:
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
-        self._serve()
-        return self.parallel.group.all_gather_object_fast(value)
+        self._sync_passes()
+        return self.parallel.mesh.data.all_gather_object_fast(value)
 
     def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
         """Enclose `run`, so that BatchNorm sees the global batch. Both ends are collectives."""
@@ -264,7 +330,7 @@ class ForwardBackward:
     def _learn_from_step(self, step: StepFunction, piece: Microbatch, last: bool) -> bool:
         with self.parallel.forwarding():
             output, weight = self.forward(step, piece, waits=self.waits)
-        self._agree_on(left_out=not weight)
+        self._sync_left_out(left_out=not weight)
         if not weight:
             return self._leave_out(last)
         self._check_loss(output.loss)
@@ -277,9 +343,9 @@ class ForwardBackward:
             self.parallel.carry(zero, last=last, run=torch.Tensor.backward)
         return False
 
-    def _serve(self) -> None:
+    def _sync_passes(self) -> None:
         """Join the collectives that the other ranks' passes still need, until all are here."""
-        self.batch_norm.serve()
+        self.batch_norm.sync_statistics()
         self.state.sharding.barrier()
 
     def _check_loss(self, loss: Any) -> None:
@@ -310,10 +376,10 @@ class ForwardBackward:
             self.forward.feed(self.state.tally, output, shown, piece)
         self.samples += piece.samples
 
-    def _agree_on(self, *, left_out: bool) -> None:
+    def _sync_left_out(self, *, left_out: bool) -> None:
         if self.lockstep:
-            self.batch_norm.serve()
-            lockstep.check_all_or_none(self.parallel.group, left_out)
+            self.batch_norm.sync_statistics()
+            lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
         if logged is None:

@@ -111,7 +111,7 @@ def encoded(forward: UserStep, encode: StepFunction, piece: Microbatch) -> Encod
     return EncodedMicrobatch(piece._replace(batch=None), nest, rows)
 
 
-def gather(
+def all_gather_rows(
     group: ProcessGroup,
     faults: ErrorSync,
     own: Sequence[Rows],
@@ -195,7 +195,7 @@ class GradCache(ForwardBackward):
     def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._fetch = fetch
         counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
-        told = self.parallel.group.all_gather_object(None if self.is_stopped else counts)
+        told = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
         batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
         with self.faults.held():
             for batch in batches if self.lockstep else ():
@@ -219,9 +219,9 @@ class GradCache(ForwardBackward):
         if (found := self._forward(pieces)) is None:
             return False
         leader, gradients = found
-        self.faults.serve()
+        self.faults.sync_shards()
         gradients = (
-            None if leader is None else self.parallel.group.broadcast_object(gradients, leader)
+            None if leader is None else self.parallel.mesh.data.broadcast_object(gradients, leader)
         )
         if self._twice and (not self.deterministic or (pieces and pieces[0].number == 0)):
             self._counted = self._buffers.copy()
@@ -229,7 +229,7 @@ class GradCache(ForwardBackward):
             dict(
                 zip(
                     call.own,
-                    call.gathered.dealt(own, self.parallel.group.rank, call.shared),
+                    call.gathered.dealt(own, self.parallel.mesh.data.rank, call.shared),
                     strict=True,
                 )
             )
@@ -245,7 +245,7 @@ class GradCache(ForwardBackward):
                     self.parallel.end_piece(pieces[index], counts=counts)
 
         self.batch_norm.for_each(pieces, carry)
-        self.batch_norm.serve()
+        self.batch_norm.sync_statistics()
         if self._twice:
             self._buffers.restore(self._counted)
         return True
@@ -260,7 +260,7 @@ class GradCache(ForwardBackward):
 
         def encode(index: int) -> Rows | None:
             found = self._encode(pieces, index)
-            ForwardBackward._agree_on(self, left_out=found is None)
+            ForwardBackward._sync_left_out(self, left_out=found is None)
             if found is None:
                 return None
             first[index] = found
@@ -273,7 +273,7 @@ class GradCache(ForwardBackward):
         batch = self._split(SplitCall(encode, again), pieces).gathered
         if batch.stopped:
             return None
-        if batch.leader == self.parallel.group.rank:
+        if batch.leader == self.parallel.mesh.data.rank:
             with (
                 self.trying((own := first[min(first)]).piece._replace(samples=0)),
                 self.batch_norm.local(),
@@ -307,12 +307,14 @@ class GradCache(ForwardBackward):
 
         self.batch_norm.for_each(pieces, run)
         call.own = dict(sorted(call.own.items()))
-        call.gathered = self._exchange(list(call.own.values()), more=True)
+        call.gathered = self._all_gather_rows(list(call.own.values()), more=True)
         self._calls.append(call)
         return call
 
-    def _exchange(self, own: list[Rows], more: bool) -> GatheredEncodings:
-        return gather(self.parallel.group, self.faults, own, self._serve, self.is_stopped, more)
+    def _all_gather_rows(self, own: list[Rows], more: bool) -> GatheredEncodings:
+        return all_gather_rows(
+            self.parallel.mesh.data, self.faults, own, self._sync_passes, self.is_stopped, more
+        )
 
     def _encode(self, pieces: list[Microbatch], index: int) -> EncodedMicrobatch | None:
         assert self.learner.encode is not None
@@ -334,7 +336,7 @@ class GradCache(ForwardBackward):
             if re.search("requires.grad|differentiable", str(error)):
                 raise ConfigError(f"{error} {_ALL_TRAINED}") from error
             raise
-        return [gradients_of(self.parallel.group, leaves)]
+        return [gradients_of(self.parallel.mesh.data, leaves)]
 
     def _carry(self, index: int, dealt: list[dict[int, Rows]], last: bool) -> None:
         """Take the gradients of one microbatch's rows back through the calls that gave them."""
@@ -363,5 +365,5 @@ class GradCache(ForwardBackward):
                     raise ConfigError(f"{culprit} {UNREPEATED_ROWS}")
         return again
 
-    def _agree_on(self, *, left_out: bool) -> None:
+    def _sync_left_out(self, *, left_out: bool) -> None:
         """The step runs on one worker."""

@@ -54,7 +54,7 @@ class LossPlanner:
             self._undescribed.add(phase)
             self._plan(work, pieces, fetch)
             if work.state.loss_plans.gathers != gathered:
-                work.flags |= flags.REPLAN  # The next attempt loads whole batches.
+                work.give_up(flags.REPLAN)  # The next attempt loads whole batches.
         work.exchanges, work.was_probed = self._exchanges, self._probed.get(phase) == step
 
     def _is_due(self, work: ForwardBackward) -> bool:
@@ -68,7 +68,7 @@ class LossPlanner:
     def _plan(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
         split = [] if work.is_stopped else [p.number for p in pieces if work.probe_size(p)]
         own = _Offer(min(split, default=None), work.take_mismatch())
-        offers = work.parallel.group.all_gather_object(None if work.is_stopped else own)
+        offers = work.parallel.mesh.data.all_gather_object(None if work.is_stopped else own)
         if None in offers:
             return
         told = {rank: offer for rank, offer in enumerate(offers) if offer is not None}
@@ -114,7 +114,7 @@ class LossPlanner:
         mismatch: MismatchReport | None,
     ) -> None:
         """Probe on the rank that has this microbatch, and broadcast the new plan."""
-        group, found = work.parallel.group, None
+        group, found = work.parallel.mesh.data, None
         index = next((n for n, piece in enumerate(pieces) if piece.number == number), None)
         if group.rank == rank and index is not None:
             # Between dry runs a sharded model may hold gathered tensors in its parameters' places.
@@ -124,10 +124,10 @@ class LossPlanner:
                     work, plan, work.fetched(fetch, pieces, index, True), mismatch
                 )
                 found = plan.state_dict(), doubt
-        work.faults.serve()
+        work.faults.sync_shards()
         work.parallel.begin(work.phase)  # The step may call backward() itself.
         if (found := group.broadcast_object(found, rank)) is None:
-            work.flags |= flags.REPLAN
+            work.give_up(flags.REPLAN)
             self._probed.pop(work.phase, None)
             return
         work.state.loss_plans[work.phase_name] = LossPlan.of(found[0])

@@ -56,7 +56,7 @@ class LocalBatchNorm:
             self.select(microbatch.of)
             run(index)
 
-    def serve(self) -> None:
+    def sync_statistics(self) -> None:
         """Join the other ranks' exchanges until each has called this or has left `step`.
 
         Call it before any other collective inside `step`, and between two forward passes over
@@ -97,7 +97,8 @@ class GlobalBatchNorm(LocalBatchNorm):
     def __post_init__(self) -> None:
         self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
         self._own_forwards: dict[nn.Module, Callable[..., Any] | None] = {}
-        self._is_rerouted = self._has_explained = False
+        self._exchange: StatisticsExchange
+        self._is_rerouted = self._has_explained = self._has_exchange = False
 
     @contextlib.contextmanager
     def step(
@@ -119,9 +120,9 @@ class GlobalBatchNorm(LocalBatchNorm):
         if self._is_rerouted:
             self._exchange.select(batch)
 
-    def serve(self) -> None:
+    def sync_statistics(self) -> None:
         if self.is_global:
-            self._exchange.serve()
+            self._exchange.sync_idle()
 
     def local(self) -> AbstractContextManager[None]:
         return self._rerouting(False)
@@ -137,19 +138,23 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @property
     def _ranks(self) -> int:
-        return self.parallel.group.size
+        return self.parallel.mesh.data.size
 
-    @cached_property
-    def _exchange(self) -> StatisticsExchange:
-        """All ranks first ask for it at the same point of `step`."""
-        group, sharding = self.parallel.group, self.parallel.sharding
-        return StatisticsExchange(group, sharding.barrier, self.layers)
+    def _sync_exchange(self) -> StatisticsExchange:
+        """Return `_exchange`. The first call makes it, and is a collective."""
+        if not self._has_exchange:
+            group, barrier = self.parallel.mesh.data, self.parallel.sharding.barrier
+            self._exchange, self._has_exchange = (
+                StatisticsExchange(group, barrier, self.layers),
+                True,
+            )
+        return self._exchange
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
         if not self.may_split():
             return False
         own = len({each.of for each in microbatches}) < len(microbatches)
-        return own if self._ranks == 1 else self._exchange.any_rank(own)
+        return own if self._ranks == 1 else self._sync_exchange().all_reduce_any(own)
 
     def _explain(self) -> None:
         if not self._has_explained and any(map(_uses_batch, self._numbers)):
@@ -162,12 +167,12 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
-        self._exchange.reset(is_stopped)
+        self._sync_exchange().reset(is_stopped)
         self.parallel.sharding.side_outputs = self._exchange.handles
         try:
             with self._global():
                 yield
-            self._exchange.finish()
+            self._exchange.sync_finished()
         finally:
             self._exchange.handles.clear()
 
@@ -186,7 +191,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         running = RunningStatistics(self._numbers)
         yield
         self.parallel.sharding.barrier()
-        running.all_gather(self.parallel.group)
+        running.all_gather(self.parallel.mesh.data)
 
     @contextlib.contextmanager
     def _rerouting(self, on: bool) -> Iterator[None]:

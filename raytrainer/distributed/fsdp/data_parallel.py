@@ -22,7 +22,7 @@ class FullyShardedDataParallel(DataParallel):
 
     sharding: ShardedModel
     spreads_state = True
-    _overlaps = False  # The backward pass has collectives of its own, in no fixed order.
+    may_overlap = False  # The backward pass has collectives of its own, in no fixed order.
     _checked: frozenset[int] = frozenset()  # Phases.
 
     @property
@@ -31,27 +31,27 @@ class FullyShardedDataParallel(DataParallel):
 
     def saves(self, parameter: torch.Tensor) -> bool:
         if self.sharding.splits(parameter):
-            return self.sharding.across.rank == 0
+            return self.mesh.replicate.rank == 0
         return super().saves(parameter)
 
-    def _run(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+    def run_backward(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
         if not self.sharding.is_split:
-            super()._run(backward, last, plain)
+            super().run_backward(backward, last, plain)
             return
-        with self.sharding.backward(without=self._layout.foreign):
-            super()._run(backward, last, plain)
+        with self.sharding.backward(without=self.phase_gradients.foreign):
+            super().run_backward(backward, last, plain)
 
-    def _make_sums(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        whole = super()._make_sums([p for p in trained if not self.sharding.splits(p)])
+    def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+        whole = super().make_reducer([p for p in trained if not self.sharding.splits(p)])
         if not self.sharding.is_split:
             return whole
         return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, whole)
 
-    def _apply(self, peers: Peers) -> None:
-        super()._apply(peers)
+    def apply_gradients(self, peers: Peers) -> None:
+        super().apply_gradients(peers)
         # An optimizer may treat large tensors unlike those it was tried on.
-        if self._phase not in self._checked:
-            self._checked |= {self._phase}
+        if self.phase not in self._checked:
+            self._checked |= {self.phase}
             for optimizer in peers.optimizers:
                 for parameter in optimized([optimizer]):
                     self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
@@ -66,7 +66,7 @@ class _ShardReducer(GradReducer):
         parallel: FullyShardedDataParallel,
         whole: GradReducer,
     ) -> None:
-        super().__init__(parameters, parallel.group)
+        super().__init__(parameters, parallel.mesh.data)
         self._sharding, self._whole = parallel.sharding, whole
 
     @property
@@ -77,28 +77,30 @@ class _ShardReducer(GradReducer):
         super().begin()
         self._whole.begin()
 
-    def send(self, ballot: RankStatus) -> Number | None:
-        self._whole.send(ballot)
+    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
+        self._whole.start_all_reduce(ballot)
         self._sharding.wait()
         return None
 
-    def vote(self, ballot: RankStatus, totals: Sequence[tuple[float, float]]) -> StepStatus:
-        return self._whole.vote(ballot, totals)
+    def all_reduce_status(
+        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+    ) -> StepStatus:
+        return self._whole.all_reduce_status(ballot, totals)
 
-    def collect(self, vote: StepStatus) -> None:
-        self._whole.collect(vote)
-        if (across := self._sharding.across).size > 1:
-            everyones = across.all_gather_object([p.grad is not None for p in self.parameters])
+    def finish_all_reduce(self, vote: StepStatus) -> None:
+        self._whole.finish_all_reduce(vote)
+        if (replicate := self._sharding.mesh.replicate).size > 1:
+            everyones = replicate.all_gather_object([p.grad is not None for p in self.parameters])
             for parameter, *used in zip(self.parameters, *everyones, strict=True):
                 if any(used) and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            across.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
+            replicate.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
             self._sharding.wait()  # The norm's exchange is then the proof.
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
-    def norm(self) -> Number:
-        counts = self._sharding.across.rank == 0 and self.tensors
-        squares = self._group.all_gather_object(float(super().norm()) ** 2 if counts else 0.0)
+    def all_reduce_norm(self) -> float:
+        counts = self._sharding.mesh.replicate.rank == 0 and self.tensors
+        squares = self._group.all_gather_object(float(self.norm()) ** 2 if counts else 0.0)
         return math.sqrt(sum(squares) + float(self._whole.norm()) ** 2)
 
     def scale(self, factor: float) -> None:
