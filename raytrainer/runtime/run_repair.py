@@ -9,6 +9,8 @@ from functools import partial
 
 from raytrainer.checkpoint.store import CheckpointStore
 from raytrainer.errors import ConfigError
+from raytrainer.identity.facts import are_valid_facts
+from raytrainer.identity.settings import is_valid_log
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tracking import tables
@@ -70,6 +72,9 @@ def _read_identity(run: Files) -> None:
         found = run.read_json(layout.JOB)
         if (type(found.get("identity")), type(found.get("settings"))) != (dict, list):
             raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
+        parts = found["identity"].values()
+        if not (all(map(are_valid_facts, parts)) and is_valid_log(found["settings"])):
+            raise DamagedError(f"{run / layout.JOB} is damaged: a value is of the wrong kind")
 
 
 def _has_steps(run: Files) -> bool:

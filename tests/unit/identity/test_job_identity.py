@@ -506,6 +506,26 @@ def test_a_run_whose_identity_is_damaged_resumes_only_if_asked_to(trainer, tmp_p
         trainer(name="r", epochs=3).fit(*job(step=l1))
 
 
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"identity": {"model": 3}},
+        {"identity": {"train": {"the set of rows": {"sha256": "0", "sums": "x", "norm": 1}}}},
+        {"identity": {"train": {"the set of rows": {"sha256": "0", "sums": [1, 2, 3]}}}},
+        {"settings": [3]},
+        {"settings": [{"step": "0", "values": {}}]},
+        {"settings": [{"step": 0, "values": []}]},
+    ],
+)
+def test_a_job_file_with_values_of_the_wrong_type_counts_as_damaged(trainer, tmp_path, wrong):
+    trainer(name="r").fit(*job())
+    path = tmp_path / "runs/r/job.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | wrong))
+    with pytest.raises(rt.ConfigError, match=r'job\.json is damaged.*if_exists="resume"'):
+        trainer(name="r", epochs=2).fit(*job())
+    assert trainer(name="r", epochs=2, if_exists="resume").fit(*job()).epochs == 2
+
+
 def test_the_identity_holds_no_text_of_the_users(trainer, tmp_path):
     prompt = "private-words"
 
