@@ -6,6 +6,7 @@ Refuses to store anything in a folder that Ray will delete.
 from __future__ import annotations
 
 import contextlib
+import functools
 import getpass
 import importlib.metadata
 import json
@@ -156,11 +157,17 @@ def _drop_requests(run: Files) -> None:
     run.remove(layout.PROFILE_REQUEST)
 
 
-def _provenance() -> dict[str, Any]:
+@functools.cache
+def _versions() -> dict[str, str]:
+    """Return the versions of Python and the main packages. Parsing their metadata is slow."""
     versions = {"python": platform.python_version()}
     for package in ("raytrainer", "torch", "ray", "mlflow"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _provenance() -> dict[str, Any]:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     commit = None
     with contextlib.suppress(OSError, subprocess.SubprocessError):
@@ -171,4 +178,4 @@ def _provenance() -> dict[str, Any]:
     user = None
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
         user = getpass.getuser()
-    return {"versions": versions, "git_commit": commit, "user": user}
+    return {"versions": dict(_versions()), "git_commit": commit, "user": user}
