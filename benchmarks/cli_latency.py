@@ -50,7 +50,7 @@ def measure(storage_path, repeats):
     from raytrainer.storage.files import Files
     from raytrainer.tracking.tables import TableWriter
 
-    run, name = Run("raytrainer", "mlp", 1000), layout.fresh_name()
+    run, name = Run("raytrainer", "mlp", 1000), layout.generate_name()
     files = Files.at(storage_path) / name
 
     class StopOnceRunning:

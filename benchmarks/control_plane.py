@@ -20,7 +20,7 @@ import processes
 import report
 
 from raytrainer.control.coordinator import DriverCommand, SyncRequest
-from raytrainer.control.recovery import beat_seconds
+from raytrainer.control.recovery import heartbeat_interval
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -45,10 +45,10 @@ class SimulatedWorker:
             str(rank), handles, ActivityTimer(), threading.Event()
         )
         self.event_buffer = EventBuffer(CALL, self.control_client.send)
-        self.event_buffer.seat(rank, GENERATION)
+        self.event_buffer.assign_rank(rank, GENERATION)
         self._rank = rank
         self._next_report_time = time.monotonic() + REPORT_SECONDS * rank / workers
-        self.event_buffer.report = self._report_if_due
+        self.event_buffer.poll_report = self._report_if_due
         self._stop_listening = self.control_client.listen(GENERATION, lambda: None)
 
     def make_report(self):
@@ -94,7 +94,11 @@ class SimulatedRun:
         ray.get(self.send_command())
         actors = self._coordinator, self._metrics
         handles = ServiceHandles(
-            CALL, *actors, import_paths.node, beat_seconds(count, STALL_SECONDS), STALL_SECONDS
+            CALL,
+            *actors,
+            import_paths.node,
+            heartbeat_interval(count, STALL_SECONDS),
+            STALL_SECONDS,
         )
         self.workers = [SimulatedWorker(rank, count, handles) for rank in range(count)]
         self._closed = threading.Event()
@@ -124,7 +128,7 @@ class SimulatedRun:
             for _ in range(STEPS_PER_SECOND // 4):
                 self._step += 1
                 step = ev.StepRecord(self._step, 1, time.time(), 1.0, 0.1, 1.0, 64, 1.0, False)
-                self.workers[0].event_buffer.step(step)
+                self.workers[0].event_buffer.record_step(step)
             self.fetch_events()
 
 
@@ -242,8 +246,8 @@ def print_results(workers, results):
     )
     if workers < EXTRAPOLATED_WORKERS:
         heartbeat_ratio = (
-            EXTRAPOLATED_WORKERS / beat_seconds(EXTRAPOLATED_WORKERS, STALL_SECONDS)
-        ) / (workers / beat_seconds(workers, STALL_SECONDS))
+            EXTRAPOLATED_WORKERS / heartbeat_interval(EXTRAPOLATED_WORKERS, STALL_SECONDS)
+        ) / (workers / heartbeat_interval(workers, STALL_SECONDS))
         reports = EXTRAPOLATED_WORKERS / REPORT_SECONDS
         received = [
             sync["command_to_all"] * 1e3 * EXTRAPOLATED_WORKERS / workers

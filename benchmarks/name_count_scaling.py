@@ -60,14 +60,16 @@ def time_validation_sets(storage, count):
 
 def time_logger_poll(storage, count):
     """Return the CPU seconds of a logger's poll, after a history row of `count` values was sent."""
-    from raytrainer.loggers.run_reader import ReadCursor, unsent
+    from raytrainer.loggers.run_reader import ReadCursor, read_unsent_metrics
     from raytrainer.storage import layout
     from raytrainer.storage.files import Files
 
     run, values = Files.at(storage), {f"valid/value{n}": 0.5 for n in range(count)}
     run.write(layout.HISTORY, json.dumps({"step": 1, "time": 0.0, **values}).encode())
-    *_, last = unsent(run, ReadCursor(), 1)
-    return min(cpu_seconds(lambda: list(unsent(run, last.cursor, 1))) for _ in range(3))
+    *_, last = read_unsent_metrics(run, ReadCursor(), 1)
+    return min(
+        cpu_seconds(lambda: list(read_unsent_metrics(run, last.cursor, 1))) for _ in range(3)
+    )
 
 
 def time_reading_steps(storage, count):

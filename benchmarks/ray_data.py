@@ -76,7 +76,7 @@ class Consumer:
         Rank 0 starts the coordinator. The other ranks are given its `handle`.
         """
         import raytrainer as rt
-        from raytrainer.data.factory import make_feed
+        from raytrainer.data.factory import make_loader
 
         def start_once(start):
             nonlocal handle
@@ -85,7 +85,7 @@ class Consumer:
         if self._loader is not None:
             self._loader.close()
         self._split, self._rank_batch_size = split, batch_size // harness.WORKERS
-        self._loader = make_feed("train", rt.RayData(dataset, batch_size=batch_size), 0, True)
+        self._loader = make_loader("train", rt.RayData(dataset, batch_size=batch_size), 0, True)
         self._loader.connect(self._rank, harness.WORKERS, start_once)
         return handle
 

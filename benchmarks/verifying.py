@@ -43,7 +43,7 @@ def time_the_checks():
     watch("the replicas agree", consistency.ConsistencyChecker, "sync_replicas")
     watch("the loss is a mean", loss_planner.LossPlanner, "prepare")
     watch("the data's place", epochs.EpochReader, "seek")
-    watch("the data's place", epochs.EpochReader, "bookmark")
+    watch("the data's place", epochs.EpochReader, "capture_state")
     return seconds
 
 

@@ -26,7 +26,7 @@ from raytrainer.control.early_stopping import (
     Monitor,
     Row,
     choose_mode,
-    unknown_metric,
+    unknown_metric_error,
 )
 from raytrainer.control.pending_actions import Every
 from raytrainer.control.recovery import Recovery
@@ -38,11 +38,11 @@ from raytrainer.distributed.strategy import Strategy
 from raytrainer.errors import CheckpointError
 from raytrainer.identity.facts import Facts, digest
 from raytrainer.identity.settings import setting_facts
-from raytrainer.learner import Learner, named_fields, phases_of
+from raytrainer.learner import Learner, learner_fields, phases_of
 from raytrainer.loggers.factory import Logger
 from raytrainer.loggers.mlflow.config import MLflow
-from raytrainer.metrics.accumulator import check_name, for_split
-from raytrainer.metrics.torchmetrics_adapter import higher_is_better, is_metric, members
+from raytrainer.metrics.accumulator import check_metric_name, metrics_for_split
+from raytrainer.metrics.torchmetrics_adapter import expand_collection, higher_is_better, is_metric
 from raytrainer.model import meta_init
 from raytrainer.redaction import redact_name
 from raytrainer.runtime.job import NO_SOURCE, Job, ResumeInfo
@@ -123,28 +123,28 @@ class TrainerConfig:
             validation.refuse(
                 "storage_filesystem", self.storage_filesystem, "use a pyarrow or fsspec filesystem"
             )
-        validation.choice("if_exists", self.if_exists, ("auto", "resume", "error", "restart"))
+        validation.check_choice("if_exists", self.if_exists, ("auto", "resume", "error", "restart"))
         for count in ("epochs", "max_steps", "threads"):
-            validation.whole(count, getattr(self, count), optional=True)
-        validation.positive("max_seconds", self.max_seconds, optional=True)
-        validation.whole("seed", self.seed, 0)
-        validation.choice("deterministic", self.deterministic, (False, True))
-        validation.choice("log_file", self.log_file, (False, True))
+            validation.check_integer(count, getattr(self, count), optional=True)
+        validation.check_positive("max_seconds", self.max_seconds, optional=True)
+        validation.check_integer("seed", self.seed, 0)
+        validation.check_choice("deterministic", self.deterministic, (False, True))
+        validation.check_choice("log_file", self.log_file, (False, True))
         self._check_placement()
         check_strategy(self.strategy, self.deterministic, self.workers)
-        validation.function("loop", self.loop, "training", optional=True)
-        validation.instance("validate_every", self.validate_every, Every, "rt.Every(...)")
-        validation.function("early_stopping", self.early_stopping, "history", optional=True)
-        validation.instance(
+        validation.check_callable("loop", self.loop, "training", optional=True)
+        validation.check_instance("validate_every", self.validate_every, Every, "rt.Every(...)")
+        validation.check_callable("early_stopping", self.early_stopping, "history", optional=True)
+        validation.check_instance(
             "checkpoints",
             self.checkpoints,
             (Checkpoints, type(None)),
             "rt.Checkpoints(...) or None",
         )
-        validation.instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
-        validation.instance("params", self.params, Mapping, "a dict")
+        validation.check_instance("recovery", self.recovery, Recovery, "rt.Recovery(...)")
+        validation.check_instance("params", self.params, Mapping, "a dict")
         check_params_size(self.params)
-        validation.instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")
+        validation.check_instance("interrupter", self.interrupter, Interrupter, "an rt.Interrupter")
         self._check_steps()
         self._check_listeners()
         self._check_metrics()
@@ -153,7 +153,7 @@ class TrainerConfig:
         if resources.is_scaling_config(self.workers):
             resources.bounds(self.workers)
         else:
-            validation.whole("workers", self.workers, 0, optional=True)
+            validation.check_integer("workers", self.workers, 0, optional=True)
         if self.device not in ("auto", "cpu", "cuda"):
             try:
                 torch.device(self.device)
@@ -163,17 +163,21 @@ class TrainerConfig:
                 validation.refuse("device", self.device, "use 'cpu' or 'cuda', or workers=0")
 
     def _check_steps(self) -> None:
-        validation.instance("skip_steps", self.skip_steps, Collection, "a list of step numbers")
+        validation.check_instance(
+            "skip_steps", self.skip_steps, Collection, "a list of step numbers"
+        )
         for step in self.skip_steps:
-            validation.whole("a step in skip_steps", step)
+            validation.check_integer("a step in skip_steps", step)
         steps = self.profile
         if steps is not None and not (isinstance(steps, range) and steps and steps[-1] > 0):
             validation.refuse("profile", steps, "use a range of steps, such as range(10, 15)")
 
     def _check_listeners(self) -> None:
         if isinstance(self.progress, type) or not isinstance(self.progress, Listener):
-            validation.choice("progress", self.progress, factory.MODES)
-        validation.instance("loggers", self.loggers, (list, tuple), "a list, such as [rt.MLflow()]")
+            validation.check_choice("progress", self.progress, factory.MODES)
+        validation.check_instance(
+            "loggers", self.loggers, (list, tuple), "a list, such as [rt.MLflow()]"
+        )
         for logger in self.loggers:
             if isinstance(logger, type) or not isinstance(logger, Logger):
                 validation.refuse(
@@ -183,23 +187,25 @@ class TrainerConfig:
             validation.refuse(
                 "loggers", self.loggers, "a run has one MLflow run, so list one MLflow"
             )
-        validation.instance("callbacks", self.callbacks, (list, tuple), "a list of callbacks")
+        validation.check_instance("callbacks", self.callbacks, (list, tuple), "a list of callbacks")
         for callback in self.callbacks:
-            validation.instance("callbacks", callback, Callback, "instances of rt.Callback")
+            validation.check_instance("callbacks", callback, Callback, "instances of rt.Callback")
 
     def _check_metrics(self) -> None:
-        validation.instance("metrics", self.metrics, Mapping, "a dict from names to metrics")
+        validation.check_instance("metrics", self.metrics, Mapping, "a dict from names to metrics")
         for name, given in self.metrics.items():
-            check_name(name)
-            for _, metric in members(name, given):
+            check_metric_name(name)
+            for _, metric in expand_collection(name, given):
                 if isinstance(metric, type):
                     validation.refuse(
                         f"metrics[{name!r}]", metric, "use an instance, not the class"
                     )
                 if not is_metric(metric):
-                    validation.function(f"metrics[{name!r}]", metric, "output")
-        validation.instance("monitor", self.monitor, str, "a metric's name, such as 'valid/loss'")
-        validation.choice("mode", self.mode, MODES)
+                    validation.check_callable(f"metrics[{name!r}]", metric, "output")
+        validation.check_instance(
+            "monitor", self.monitor, str, "a metric's name, such as 'valid/loss'"
+        )
+        validation.check_choice("mode", self.mode, MODES)
         self.monitor = redact_name(self.monitor)  # As the metrics' names are.
         if len(set(map(redact_name, self.metrics))) < len(self.metrics):
             validation.refuse("metrics", len(self.metrics), "two names differ only in a secret")
@@ -208,13 +214,13 @@ class TrainerConfig:
         """For each metric known before the run: whether higher is better."""
         found: dict[str, bool | None] = {f"{split}/loss": False for split in SPLITS}
         for split in SPLITS:
-            for name, metric in for_split(self.metrics, split).items():
+            for name, metric in metrics_for_split(self.metrics, split).items():
                 found[f"{split}/{name}"] = higher_is_better(metric)
         return found
 
     def _plan(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
         self.__post_init__()  # A field may have been set since.
-        validation.instance("learner", learner, Learner, "an rt.Learner")
+        validation.check_instance("learner", learner, Learner, "an rt.Learner")
         learner.__post_init__()
         if self.deterministic and not isinstance(learner.micro_batch_size, int):
             why = "deterministic=True cuts every batch by it, so give the learner a number"
@@ -239,7 +245,7 @@ class TrainerConfig:
         names = [name for name in self._directions() if validates or name.startswith("train/")]
         for metric, setting in watched.items():
             if not metric.startswith(("train/", "valid/") if validates else "train/"):
-                raise unknown_metric(setting, metric, names)
+                raise unknown_metric_error(setting, metric, names)
         unlimited = self.epochs is None and self.max_steps is None and self.max_seconds is None
         return WorkerConfig(
             epochs=1 if unlimited else self.epochs,
@@ -278,7 +284,7 @@ def recorded(given: TrainerConfig, learner: Learner, train: Any) -> dict[str, An
     settings = {name: getattr(given, name) for name in _RECORDED}
     settings["batch_size"] = getattr(train, "batch_size", None)
     settings["skip_steps"] = sorted(map(int, given.skip_steps)) or None
-    own = named_fields(learner) | {
+    own = learner_fields(learner) | {
         "learner.phases": learner.phases or None,
         "learner.frozen": [*learner.frozen] or None,
     }
@@ -295,7 +301,7 @@ def trainer_facts(given: TrainerConfig, learner: Learner | None = None) -> Facts
     settings = {name: getattr(given, name) for name in _RECORDED}
     settings["skip_steps"] = sorted(map(int, given.skip_steps))
     if learner is not None:
-        own = {k: v for k, v in named_fields(learner).items() if k not in _IN_IDENTITY}
+        own = {k: v for k, v in learner_fields(learner).items() if k not in _IN_IDENTITY}
         settings |= {name: value for name, value in own.items() if not callable(value)}
         settings |= {f"{each.name}.clip_norm": each.clip_norm for each in learner.phases}
         # The folder that holds the initial weights may move.
@@ -337,7 +343,7 @@ def fit_job(
     resume_from: Any,
     new_data: bool = False,
 ) -> Job:
-    validation.choice("new_data", new_data, (False, True))
+    validation.check_choice("new_data", new_data, (False, True))
     if new_data and resume_from is None:
         validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
     plan = settings._plan(learner, validates=valid is not None)
@@ -365,7 +371,7 @@ def named_data(train: Any, valid: Any) -> dict[str, Any]:
         if not valid:
             validation.refuse("valid", valid, "name at least one set, or pass None")
         for name, each in valid.items():
-            validation.label("a validation set's name", name)
+            validation.check_label("a validation set's name", name)
             if name == "train":
                 fix = "a step could not tell it from training by rt.context().split"
                 validation.refuse("a validation set's name", name, fix)

@@ -17,10 +17,10 @@ from raytrainer.checkpoint.store import CheckpointStore, files_of, locate
 from raytrainer.config import TrainerConfig, recorded
 from raytrainer.control.signals import SignalHandler
 from raytrainer.errors import CheckpointError, RaytrainerError, TrainingError
-from raytrainer.loggers.factory import for_recorder
+from raytrainer.loggers.factory import make_logger_factory
 from raytrainer.loggers.mlflow.config import MLflow
-from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
-from raytrainer.loggers.mlflow.logger import warn_here
+from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_destination
+from raytrainer.loggers.mlflow.logger import log_warning
 from raytrainer.loggers.mlflow.model_logging import log_model
 from raytrainer.redaction import redact_error
 from raytrainer.result import Result
@@ -33,10 +33,10 @@ from raytrainer.runtime.session import Backend, DriverSession
 from raytrainer.runtime.torchrun import TorchrunBackend, is_launched
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.storage.if_exists import make_way
+from raytrainer.storage.if_exists import apply_if_exists
 from raytrainer.text import printable
 from raytrainer.tracking.recorder import RecorderConfig
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 from raytrainer.ui.factory import make_display
 from raytrainer.utils import validation
 from raytrainer.utils.machine import usable_cores
@@ -74,7 +74,7 @@ class Launch:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._stack.close()
         if error is None or isinstance(error, Exception):
-            self._signals.deliver()
+            self._signals.raise_deferred()
         if isinstance(error, RaytrainerError):
             redact_error(error)
             error.__traceback__ = None  # Our frames would only hide the user's, in its cause.
@@ -91,7 +91,7 @@ class Launch:
         settings, joined = self._settings, self._joined
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
         check_lasting("storage_path", storage, settings.loggers)
-        name = joined.name(settings.name) if joined else settings.name or layout.fresh_name()
+        name = joined.name(settings.name) if joined else settings.name or layout.generate_name()
         files = storage / name
         job, branch = replace(job, files=files), job.start_from
         if joined and (restart := joined.restart_point()):
@@ -106,10 +106,13 @@ class Launch:
             return Result(job, finished, Run(files))
         if not (joined and joined.is_restarted()):
             _make_way(settings.if_exists, storage, name, job)
-        loggers = [resolved(e, storage) if isinstance(e, MLflow) else e for e in settings.loggers]
+        loggers = [
+            resolve_destination(e, storage) if isinstance(e, MLflow) else e
+            for e in settings.loggers
+        ]
         mlflow = next((logger for logger in loggers if isinstance(logger, MLflowDestination)), None)
         about = recorded(settings, job.learner, job.data["train"])
-        about |= {"mlflow": mlflow.recorded()} if mlflow else {}
+        about |= {"mlflow": mlflow.stored_fields()} if mlflow else {}
         if branch is not None:
             about["branch"] = {"from": branch.uri, "new_data": job.new_data}
         folder = RunDirectory(files, about, job.accepts_changes)
@@ -117,7 +120,7 @@ class Launch:
             recording = RecorderConfig(
                 uuid.uuid4().hex,
                 files,
-                list(map(for_recorder, loggers)),
+                list(map(make_logger_factory, loggers)),
                 settings.log_file,
                 mlflow.environment if mlflow else {},
             )
@@ -140,7 +143,9 @@ class Launch:
                 f"Stored in {files}",
                 mlflow.how_to_open(files) if mlflow else None,
             ]
-            say(printable("\n".join(line for line in ["", *lines] if line is not None)), sys.stdout)
+            print_line(
+                printable("\n".join(line for line in ["", *lines] if line is not None)), sys.stdout
+            )
         return result
 
     def conduct(
@@ -179,7 +184,9 @@ class Launch:
             workers = 0 if here else None
         if workers == 0:
             return LocalBackend(settings.device, self._threads, settings.deterministic)
-        stack.callback(self._signals.arm)  # Leaving Ray changes the handlers, as joining it does.
+        stack.callback(
+            self._signals.install
+        )  # Leaving Ray changes the handlers, as joining it does.
         cpus = max(min(usable_cores(), 4), resources.cpus_needed(workers or max(gpus, 1)))
         keeper = stack.enter_context(worker_reuse.borrowed())
         ray = keeper.ray(cpus) if keeper else stack.enter_context(connection.RayConnection(cpus))
@@ -195,14 +202,14 @@ def _make_way(if_exists: str, storage: Files, name: str, job: Job) -> None:
         validation.refuse(
             "resume_from", str(job.start_from), "it is of the run that is to be moved aside"
         )
-    if (aside := make_way(storage, name, if_exists)) is not None:
+    if (aside := apply_if_exists(storage, name, if_exists)) is not None:
         logging.getLogger("raytrainer").warning(printable(f"The earlier run is now {aside}"))
 
 
 def _say_what_stands(error: RaytrainerError, files: Files) -> None:
     """By the storage itself, so that it is true however the run has failed."""
     with contextlib.suppress(CheckpointError):
-        newest = CheckpointStore(files.impatient()).newest()
+        newest = CheckpointStore(files.with_short_retries()).newest()
         text = (
             f"The checkpoint of step {newest.step} stands."
             if newest
@@ -230,4 +237,4 @@ def _upload_model(mlflow: MLflowDestination, result: Result) -> None:
         thread.start()
         thread.join(_MODEL_UPLOAD_SECONDS)
     if problems:
-        warn_here(f"The model was not logged: {problems[-1]}")
+        log_warning(f"The model was not logged: {problems[-1]}")

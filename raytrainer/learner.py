@@ -62,12 +62,14 @@ class Phase:
     clip_norm: float | None = None
 
     def __post_init__(self) -> None:
-        validation.label("Phase.name", self.name)
-        validation.function("Phase.step", self.step, "model", "batch")
+        validation.check_label("Phase.name", self.name)
+        validation.check_callable("Phase.step", self.step, "model", "batch")
         _check_optimizer("Phase.optimizer", self.optimizer)
-        validation.function("Phase.scheduler", self.scheduler, "optimizer", "total", optional=True)
-        validation.whole("Phase.every", self.every)
-        validation.positive("Phase.clip_norm", self.clip_norm, optional=True)
+        validation.check_callable(
+            "Phase.scheduler", self.scheduler, "optimizer", "total", optional=True
+        )
+        validation.check_integer("Phase.every", self.every)
+        validation.check_positive("Phase.clip_norm", self.clip_norm, optional=True)
 
 
 class _OnlyPhase(Phase):
@@ -94,7 +96,7 @@ class EMA:
 
     def __post_init__(self) -> None:
         _check_decay("EMA.decay", self.decay)
-        validation.choice("EMA.buffers", self.buffers, (False, True))
+        validation.check_choice("EMA.buffers", self.buffers, (False, True))
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,8 @@ class SkipSpikes:
     window: int = 128
 
     def __post_init__(self) -> None:
-        validation.positive("SkipSpikes.sigmas", self.sigmas)
-        validation.whole("SkipSpikes.window", self.window, 4)
+        validation.check_positive("SkipSpikes.sigmas", self.sigmas)
+        validation.check_integer("SkipSpikes.window", self.window, 4)
 
 
 @dataclass(kw_only=True)
@@ -193,28 +195,30 @@ class Learner:
     def __post_init__(self) -> None:
         _check_module("model", self.model)
         self._check_init()
-        validation.instance("frozen", self.frozen, Mapping, "a dict from names to modules")
+        validation.check_instance("frozen", self.frozen, Mapping, "a dict from names to modules")
         for name, module in self.frozen.items():
             _check_module(f"frozen[{name!r}]", module)
-        validation.function("encode", self.encode, "model", "batch", optional=True)
+        validation.check_callable("encode", self.encode, "model", "batch", optional=True)
         self._check_phases()
         has_other_step = bool(self.phases or self.valid_step or self.predict_step)
-        validation.function("step", self.step, "model", "batch", optional=has_other_step)
+        validation.check_callable("step", self.step, "model", "batch", optional=has_other_step)
         if self.optimizer is not None:
             _check_optimizer("optimizer", self.optimizer)
-        validation.function("scheduler", self.scheduler, "optimizer", "total", optional=True)
-        validation.choice("schedule_every", self.schedule_every, ("step", "epoch"))
-        validation.function("valid_step", self.valid_step, "model", "batch", optional=True)
-        validation.function("predict_step", self.predict_step, "model", "batch", optional=True)
-        validation.function("backward", self.backward, "loss")
-        validation.choice("lockstep", self.lockstep, (False, True))
-        validation.choice("batch_scope", self.batch_scope, ("global", "local"))
-        validation.whole("grad_accumulation", self.grad_accumulation)
+        validation.check_callable("scheduler", self.scheduler, "optimizer", "total", optional=True)
+        validation.check_choice("schedule_every", self.schedule_every, ("step", "epoch"))
+        validation.check_callable("valid_step", self.valid_step, "model", "batch", optional=True)
+        validation.check_callable(
+            "predict_step", self.predict_step, "model", "batch", optional=True
+        )
+        validation.check_callable("backward", self.backward, "loss")
+        validation.check_choice("lockstep", self.lockstep, (False, True))
+        validation.check_choice("batch_scope", self.batch_scope, ("global", "local"))
+        validation.check_integer("grad_accumulation", self.grad_accumulation)
         if self.micro_batch_size != "auto":
-            validation.whole("micro_batch_size", self.micro_batch_size, optional=True)
-        validation.positive("clip_norm", self.clip_norm, optional=True)
-        validation.choice("precision", self.precision, ("fp32", "bf16", "fp16"))
-        validation.instance(
+            validation.check_integer("micro_batch_size", self.micro_batch_size, optional=True)
+        validation.check_positive("clip_norm", self.clip_norm, optional=True)
+        validation.check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+        validation.check_instance(
             "compile", self.compile, (bool, dict), "True or torch.compile's arguments"
         )
         blocks: Any = self.grad_checkpointing
@@ -225,14 +229,14 @@ class Learner:
             validation.refuse("grad_checkpointing", blocks, "use True or a tuple of module classes")
         if not isinstance(self.ema, EMA | None):
             _check_decay("ema", self.ema)
-        validation.choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
+        validation.check_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
         spike_types = (SkipSpikes, type(None))
-        validation.instance("on_spike", self.on_spike, spike_types, "rt.SkipSpikes() or None")
+        validation.check_instance("on_spike", self.on_spike, spike_types, "rt.SkipSpikes() or None")
 
     def _check_init(self) -> None:
         """Raise `ConfigError` unless `init` is of a supported type and suits `model`."""
         if callable(self.init):
-            validation.function("init", self.init, "model")
+            validation.check_callable("init", self.init, "model")
         elif self.init is not None and not (
             (isinstance(self.init, str | os.PathLike) and self.init != "")
             or hasattr(self.init, "path")
@@ -246,9 +250,9 @@ class Learner:
 
     def _check_phases(self) -> None:
         """Raise `ConfigError` unless the phases are distinct and one runs in every step."""
-        validation.instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
+        validation.check_instance("phases", self.phases, (list, tuple), "a list of rt.Phase")
         for phase in self.phases:
-            validation.instance("phases", phase, Phase, "a list of rt.Phase")
+            validation.check_instance("phases", phase, Phase, "a list of rt.Phase")
         if not (names := [phase.name for phase in self.phases]):
             return
         if self.step is not None or self.optimizer is not None:
@@ -282,7 +286,7 @@ def phases_of(learner: Learner) -> list[Phase]:
     ]
 
 
-def named_fields(learner: Learner) -> dict[str, Any]:
+def learner_fields(learner: Learner) -> dict[str, Any]:
     """Return the learner's fields, keyed by `"learner.<field>"`."""
     return {f"learner.{spec.name}": getattr(learner, spec.name) for spec in fields(learner)}
 
@@ -300,7 +304,7 @@ def _check_module(name: str, module: Any) -> None:
     if not isinstance(module, nn.Module):
         if not callable(module):
             validation.refuse(name, module, "use an nn.Module or a function that builds one")
-        validation.function(name, module)
+        validation.check_callable(name, module)
 
 
 def _check_optimizer(name: str, optimizer: Any) -> None:
@@ -315,11 +319,11 @@ def _check_optimizer(name: str, optimizer: Any) -> None:
     if isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer):
         class_name = optimizer.__name__
         validation.refuse(name, class_name, f"use lambda model: {class_name}(model.parameters())")
-    validation.function(name, optimizer, "model")
+    validation.check_callable(name, optimizer, "model")
 
 
 def _check_decay(name: str, decay: Any) -> None:
     """Raise `ConfigError` unless `decay` is strictly between 0 and 1."""
-    validation.positive(name, decay)
+    validation.check_positive(name, decay)
     if decay >= 1:
         validation.refuse(name, decay, "use a decay between 0 and 1, such as 0.999")

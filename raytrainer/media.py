@@ -81,7 +81,7 @@ class Histogram:
         self._data = json.dumps(summary).encode()
 
 
-def as_event(value: Image | Histogram, name: str, step: int) -> MediaLogged:
+def to_media_event(value: Image | Histogram, name: str, step: int) -> MediaLogged:
     """Wrap an image or histogram in the event that carries it to the driver."""
     return MediaLogged(name=name, kind=value._kind, data=value._data, step=step)
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from raytrainer.control.pending_actions import Intervals
-from raytrainer.metrics.accumulator import NO_MEAN, Mean, add
+from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
 
 _UNSUMMED = 64
 
@@ -76,7 +76,7 @@ class Progress:
 
     def _sum_losses(self) -> None:
         if self._unsummed:
-            self.loss = add(self.loss, *map(_exact_sum, zip(*self._unsummed, strict=True)))
+            self.loss = add_to_mean(self.loss, *map(_exact_sum, zip(*self._unsummed, strict=True)))
         self._unsummed = []
 
 

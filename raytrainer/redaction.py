@@ -70,7 +70,7 @@ _RANDOM_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{16,}")
 _MAX_DEPTH = 32
 
 
-class _Values:
+class _KnownSecrets:
     """Tracks the secret values that this process knows, and a pattern that matches them."""
 
     def __init__(self) -> None:
@@ -105,18 +105,18 @@ class _Values:
         self.add([*values, _read_token_file(path, int(time.monotonic()))], given=False)
 
 
-_values = _Values()
+_values = _KnownSecrets()
 
 
-def remember(secrets: Iterable[str]) -> None:
+def register_secrets(secrets: Iterable[str]) -> None:
     """Register secret values, so that all later redaction hides them."""
     _values.add(secrets, given=True)
     _values.refresh()
 
 
-def remember_named(value: Any) -> None:
+def register_named_secrets(value: Any) -> None:
     """Register every value that is stored under a secret's name, at any depth of `value`."""
-    remember(_find_named_secrets(value, "", _MAX_DEPTH))
+    register_secrets(_find_named_secrets(value, "", _MAX_DEPTH))
 
 
 def secrets_in(data: bytes | mmap.mmap) -> set[str]:
@@ -133,7 +133,7 @@ def secrets_to_send(data: bytes) -> set[str]:
     return secrets_in(data) | _values.given
 
 
-def holds_secret(text: str) -> bool:
+def contains_secret(text: str) -> bool:
     """Return whether `text` contains a known secret. This is cheap enough for every step."""
     return _values.pattern.search(text) is not None
 
@@ -163,7 +163,7 @@ def redact_name(name: str) -> str:
 
 def redact_all(value: Any) -> Any:
     """Convert `value` to JSON data without secrets, and register the secrets that it names."""
-    remember_named(value)
+    register_named_secrets(value)
     return _redact_all(value)
 
 

@@ -30,12 +30,12 @@ from raytrainer.errors import CheckpointError
 from raytrainer.model import load
 from raytrainer.model.build import build_model, on_cpu, put
 from raytrainer.model.meta_init import MetaInitializer
-from raytrainer.run import Run, folder_of, read_live, summary_of
+from raytrainer.run import Run, folder_of, format_run_summary, read_run_status
 from raytrainer.runtime.job import SMALL_WEIGHTS, Job, JobFinished
 from raytrainer.storage import layout
 from raytrainer.utils import validation
-from raytrainer.utils.process_lock import TORCH
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.process_lock import TORCH_LOCK
+from raytrainer.utils.seeding import preserve_rng_state
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint
@@ -49,7 +49,7 @@ def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
     Raises a `ConfigError`, and changes nothing, if the checkpoint holds only trained weights and
     the model's others are not those that they were trained with.
     """
-    validation.instance("model", model, nn.Module, "an nn.Module")
+    validation.check_instance("model", model, nn.Module, "an nn.Module")
     return _filled(model, contents_of(locate(checkpoint), only_weights=True))
 
 
@@ -75,7 +75,7 @@ class Result:
         self._weights = finished.weights and on_cpu(finished.weights)
         self._kept, self._trained = run.checkpoints, bool(finished.progress and finished.steps)
         seen = folder_of(run).exists(layout.RUN)  # Under a launcher, perhaps only by worker 0.
-        self._warnings = (read_live(run).warnings if seen else {}) | finished.warnings
+        self._warnings = (read_run_status(run).warnings if seen else {}) | finished.warnings
         self.warnings = list(self._warnings.values())
         self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._kept])
         self.status, self.reason = finished.stop.status, finished.stop.reason
@@ -133,7 +133,9 @@ class Result:
         return None if best is None else self._as_ray(best)
 
     def summary(self) -> str:
-        return summary_of(self._run, replace(read_live(self._run), warnings=self._warnings))
+        return format_run_summary(
+            self._run, replace(read_run_status(self._run), warnings=self._warnings)
+        )
 
     def _best_model(self) -> nn.Module:
         best = self._find_best()
@@ -154,7 +156,7 @@ class Result:
     def _blank(self) -> nn.Module:
         if isinstance(self._source, nn.Module):
             return copy.deepcopy(self._source).cpu()
-        with TORCH.held(brief=True), preserved(_CPU):
+        with TORCH_LOCK.acquire(brief=True), preserve_rng_state(_CPU):
             sharding = ModelLayout(build_model(self._learner, self._init.seed), _CPU)
             self._init.place(sharding, Mesh())
             if any(manifest_of(each)["left_out"] for each in self._kept) or not self.steps:

@@ -8,15 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from raytrainer.checkpoint.store import CheckpointStore, StoredCheckpoint
-from raytrainer.control.early_stopping import MODES, Monitor, Row, choose_mode, unknown_metric
+from raytrainer.control.early_stopping import MODES, Monitor, Row, choose_mode, unknown_metric_error
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
-from raytrainer.storage.lock import is_claimed
+from raytrainer.storage.files import Files, wrap_storage_errors
+from raytrainer.storage.lock import is_run_locked
 from raytrainer.text import plural
 from raytrainer.tracking.run_status import RunStatus
 from raytrainer.tracking.step_tables import read_steps
-from raytrainer.tracking.summary import metric_names, summarise
+from raytrainer.tracking.summary import format_summary, metric_names
 from raytrainer.tracking.tables import read_history
 from raytrainer.utils import validation
 
@@ -34,16 +34,16 @@ def open_run(path: str | os.PathLike[str], *, filesystem: Any = None) -> Run:
     Raises:
         CheckpointError: If the path cannot be read or does not hold a run.
     """
-    validation.instance("path", path, (str, os.PathLike), "a run's folder or URI")
+    validation.check_instance("path", path, (str, os.PathLike), "a run's folder or URI")
     run = Run(Files.at(path, filesystem))
-    read_about(run._files)  # This raises at once if the folder is not a run.
+    read_run_metadata(run._files)  # This raises at once if the folder is not a run.
     return run
 
 
-def runs_in(storage: Files) -> list[Run]:
+def list_runs(storage: Files) -> list[Run]:
     """Return the runs in the direct subfolders of `storage`."""
-    with naming(storage, "list"):
-        folders = (storage / name for name in storage.folders())
+    with wrap_storage_errors(storage, "list"):
+        folders = (storage / name for name in storage.list_folders())
         return [Run(files) for files in folders if files.exists(layout.RUN)]
 
 
@@ -77,21 +77,21 @@ class Run:
         It is `"running"`, `"completed"`, `"early_stopped"`, `"interrupted"`, `"failed"`, or
         `"crashed"` if the driver died.
         """
-        if read_about(self._files)["status"] == "running" and is_claimed(self._files):
+        if read_run_metadata(self._files)["status"] == "running" and is_run_locked(self._files):
             return "running"
         # Read again: a driver that has just released the lock wrote its final status first.
-        status = str(read_about(self._files)["status"])
+        status = str(read_run_metadata(self._files)["status"])
         return "crashed" if status == "running" else status
 
     @property
     def reason(self) -> str:
         """The reason why the run ended, or an empty string."""
-        return str(read_about(self._files).get("reason", ""))
+        return str(read_run_metadata(self._files).get("reason", ""))
 
     @property
     def params(self) -> dict[str, Any]:
         """The user's own settings, as given in `Trainer(params=...)`, without secrets."""
-        return dict(read_about(self._files).get("params", {}))
+        return dict(read_run_metadata(self._files).get("params", {}))
 
     @property
     def mlflow_run_id(self) -> str | None:
@@ -102,13 +102,13 @@ class Run:
     @property
     def history(self) -> list[Row]:
         """The metrics of each epoch and validation, as one dict for each, oldest first."""
-        with naming(self._files, "read"):
+        with wrap_storage_errors(self._files, "read"):
             rows = read_history(self._files)
         return [{key: value for key, value in row.items() if key != "time"} for row in rows]
 
     def steps(self) -> pa.Table:
         """Return a table with one row for each step and one column for each logged number."""
-        with naming(self._files, "read"):
+        with wrap_storage_errors(self._files, "read"):
             return read_steps(self._files)
 
     @property
@@ -119,7 +119,7 @@ class Run:
     @property
     def best_checkpoint(self) -> StoredCheckpoint | None:
         """The kept checkpoint that is best by the run's `monitor`, or None if none has a value."""
-        metadata = read_about(self._files)
+        metadata = read_run_metadata(self._files)
         settings = metadata.get("settings", {})
         metric = settings.get("monitor", "valid/loss")
         mode = settings.get("mode") or choose_mode(metric, metadata.get("higher_is_better", {}))
@@ -135,7 +135,7 @@ class Run:
         Raises:
             CheckpointError: If no kept checkpoint matches.
         """
-        validation.whole("step", step, 0, optional=True)
+        validation.check_integer("step", step, 0, optional=True)
         checkpoints = self.checkpoints
         if match := [c for c in checkpoints if epoch in (None, c.epoch) and step in (None, c.step)]:
             return match[-1]
@@ -155,24 +155,26 @@ class Run:
         Raises:
             ConfigError: If the run has no such metric, or the mode cannot be inferred.
         """
-        validation.choice("mode", mode, MODES)
+        validation.check_choice("mode", mode, MODES)
         history = self.history
         if metric not in metric_names(history):
-            raise unknown_metric("find_epoch", metric, metric_names(history))
-        mode = mode or choose_mode(metric, read_about(self._files).get("higher_is_better", {}))
+            raise unknown_metric_error("find_epoch", metric, metric_names(history))
+        mode = mode or choose_mode(
+            metric, read_run_metadata(self._files).get("higher_is_better", {})
+        )
         best = Monitor(metric, mode).best(history)
         return int(history[best[0]]["epoch"]) if best else None
 
     def summary(self) -> str:
         """Return a text that describes the model and each metric's lowest and highest value."""
-        return summary_of(self, read_live(self))
+        return format_run_summary(self, read_run_status(self))
 
 
-def summary_of(run: Run, live: RunStatus) -> str:
+def format_run_summary(run: Run, live: RunStatus) -> str:
     """Return the text of `Run.summary`, from a status that the caller already has."""
     reason = f" ({live.reason})" if live.reason else ""
     headline = f"{run.name}: {live.status}{reason} after {plural(live.step, 'step')}"
-    return summarise(headline, live, run.history)
+    return format_summary(headline, live, run.history)
 
 
 def folder_of(run: Run) -> Files:
@@ -180,23 +182,23 @@ def folder_of(run: Run) -> Files:
     return run._files
 
 
-def read_about(files: Files) -> dict[str, Any]:
+def read_run_metadata(files: Files) -> dict[str, Any]:
     """Return the contents of `run.json`, or raise `CheckpointError` if the folder is no run."""
-    with naming(files, "read"):
+    with wrap_storage_errors(files, "read"):
         metadata = layout.read_run(files)
     if "status" not in metadata:
         raise CheckpointError(f"{files} is not a run: it has no {layout.RUN}")
     return metadata
 
 
-def read_live(run: Run) -> RunStatus:
+def read_run_status(run: Run) -> RunStatus:
     """Read the run's last stored progress, together with its current status and reason."""
     live = RunStatus.from_json(run._files.read_json(layout.LIVE))
     live.name, live.status, live.reason = run.name, run.status, run.reason
     return live
 
 
-def ask_to_stop(run: Run, reason: str) -> None:
+def write_stop_request(run: Run, reason: str) -> None:
     """Write the file that asks the run's driver to save and stop. This does not wait."""
-    with naming(run._files, "write to"):
+    with wrap_storage_errors(run._files, "write to"):
         run._files.write_json(layout.STOP, {"reason": reason})

@@ -19,18 +19,18 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
-def listed(names: Iterable[str]) -> str:
+def join_names(names: Iterable[str]) -> str:
     """Join the first three distinct names with commas, and say how many more there are."""
     unique = list(dict.fromkeys(names))
     return ", ".join(unique[:3]) + (f" and {len(unique) - 3} more" if len(unique) > 3 else "")
 
 
-def as_code(text: str) -> str:
+def as_markdown_code(text: str) -> str:
     """Indent text as a Markdown code block, so that it is not interpreted as markup."""
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def some_of(problems: Sequence[str]) -> str:
+def join_problems(problems: Sequence[str]) -> str:
     """Join the first three problems with semicolons, and say how many more there are."""
     more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
     return "; ".join(problems[:3]) + more
@@ -41,12 +41,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def number(value: Any) -> str:
+def format_number(value: Any) -> str:
     """Format a number to five significant digits, and any other value as "-"."""
     return f"{value:.5g}" if isinstance(value, int | float) else "-"
 
 
-def columns(table: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+def format_table(table: Sequence[Sequence[str]], left: int = 1) -> list[str]:
     """Format a table as lines. The first `left` columns are aligned left, and the rest right."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [

@@ -24,7 +24,7 @@ from raytrainer.runtime.checkpoint_selection import choose_checkpoint
 from raytrainer.runtime.job import Job, JobFinished, ResumeInfo
 from raytrainer.storage.files import Files
 from raytrainer.train.predictions import concatenate
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 from raytrainer.utils import validation
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ class Trainer(TrainerConfig):
         from raytrainer.debug.check.checks import check
 
         report = check(self, learner, train, valid, steps)
-        say(str(report), sys.stdout)
+        print_line(str(report), sys.stdout)
         return report
 
     def evaluate(

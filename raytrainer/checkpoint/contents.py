@@ -15,7 +15,7 @@ from raytrainer.checkpoint.store import INDEX, STATE, StoredCheckpoint, read_par
 from raytrainer.errors import CheckpointError
 from raytrainer.serialization import nested_state, safetensors_io
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard
-from raytrainer.storage.files import Data, Files, readable
+from raytrainer.storage.files import Data, Files, check_file_size
 from raytrainer.utils import validation
 
 Reader = Callable[[str, int, int], Data]  # From a file's name, an offset and a length.
@@ -41,7 +41,7 @@ def opened(
     def tensors(kind: str) -> dict[str, LazyTensor]:
         found: dict[str, LazyTensor] = {}
         for name in tensor_files(about, kind):
-            found |= safetensors_io.tensors_of(partial(read, name), about["files"][name]["size"])
+            found |= safetensors_io.open_tensors(partial(read, name), about["files"][name]["size"])
         return found
 
     with _readable(where):
@@ -82,11 +82,11 @@ def deal(
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
     text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
     shares: dict[int, Share] = {rank: {} for rank in writers}
-    shares[0][STATE] = [ByteRange.of(readable(text, folder / STATE, validation.STATE_BYTES))]
+    shares[0][STATE] = [ByteRange.of(check_file_size(text, folder / STATE, validation.STATE_BYTES))]
     for name, content in exports.get("files", {}).items():
         shares[0][name] = [ByteRange.of(content.encode())]
     if adapter := {key: weights[name] for key, name in exports.get("adapter", {}).items()}:
-        shares[0]["adapter_model.safetensors"] = safetensors_io.lay_out(adapter)
+        shares[0]["adapter_model.safetensors"] = safetensors_io.serialize(adapter)
     loads = dict.fromkeys(writers, 0)
     for kind, table in (
         ("model", weights),
@@ -99,7 +99,7 @@ def deal(
         numbers = [f"-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts))]
         names = [f"{kind}{number * (len(parts) > 1)}.safetensors" for number in numbers]
         for name, (rank, part) in zip(names, parts, strict=True):
-            shares[rank][name] = safetensors_io.lay_out(part)
+            shares[rank][name] = safetensors_io.serialize(part)
         if kind == "model" and len(parts) > 1:
             places = {key: n for n, (_, part) in zip(names, parts, strict=True) for key in part}
             total = sum(tensor.nbytes for tensor in table.values())
@@ -112,7 +112,7 @@ def is_plain(weight: Any) -> bool:
     """Whether it can go in the model's files. A module's extra state goes with the rest."""
     if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
         return isinstance(weight, LazyTensor | TensorShard)
-    return weight.layout == torch.strided and weight.dtype in nested_state.DTYPES
+    return weight.layout == torch.strided and weight.dtype in nested_state.SAFETENSORS_DTYPES
 
 
 def _parts(

@@ -41,7 +41,7 @@ from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.redaction import redact
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
+from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import CheckpointSaved
 from raytrainer.tracking.timers import ActivityTimer
@@ -175,7 +175,7 @@ class CheckpointManager:
     def _write(self, snapshot: SnapshotId, is_replica: bool) -> None:
         """On rank 0, have a staged snapshot's files written, commit them, and prune."""
         # The steps before a checkpoint are never done again, so their record is stored first.
-        self._event_buffer.store()
+        self._event_buffer.persist()
         owners = range(snapshot.shelves)
         with self._peer_rpc.calls() as call:
             contents = staging.contents_of(call, snapshot, {rank: rank for rank in owners})
@@ -198,7 +198,7 @@ class CheckpointManager:
     def store_record(self) -> None:
         """On rank 0, store the run's record at its end, which need not bring a checkpoint."""
         with self._timer("waiting"):
-            self._event_buffer.store()
+            self._event_buffer.persist()
 
     # Following a save.
 
@@ -265,7 +265,7 @@ class CheckpointManager:
             CheckpointError: The run has checkpoints, and all of them are damaged.
         """
         self.wait()
-        with naming(self._run, "read"):
+        with wrap_storage_errors(self._run, "read"):
             if not self._run.exists(layout.RUN):
                 raise ConfigError(
                     f"storage_path: worker 0 does not find the run {self._run}, which the driver "

@@ -17,7 +17,7 @@ from raytrainer.checkpoint.store import (
     tensor_files,
 )
 from raytrainer.errors import CheckpointError
-from raytrainer.serialization.lazy_tensor import ByteRange, ByteSource, MemorySource, chunks
+from raytrainer.serialization.lazy_tensor import ByteRange, ByteSource, MemorySource, read_chunks
 from raytrainer.storage.files import Data
 
 
@@ -47,9 +47,9 @@ class PinnedWeights:
         with contextlib.suppress(OSError, CheckpointError):  # Reading them will say what is wrong.
             if sum(manifest["files"][name]["size"] for name in names) <= most_bytes:
                 self._sources = {
-                    name: MemorySource(folder.impatient().read(name)) for name in names
+                    name: MemorySource(folder.with_short_retries().read(name)) for name in names
                 }
-            elif folder.local:
+            elif folder.is_local:
                 self._sources = {name: _OpenFile((folder / name).root) for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,6 +72,6 @@ class PinnedWeights:
     def _is_sound(self, name: str) -> bool:
         entry, digest = manifest_of(self._checkpoint)["files"][name], hashlib.sha256()
         with contextlib.suppress(OSError):  # Another machine may delete a file on a network mount.
-            for chunk in chunks([ByteRange(self._sources[name], 0, entry["size"])]):
+            for chunk in read_chunks([ByteRange(self._sources[name], 0, entry["size"])]):
                 digest.update(chunk)
         return bool(digest.hexdigest() == entry["sha256"])

@@ -18,7 +18,7 @@ from raytrainer.checkpoint.store import (
     manifest_of,
     step_of,
 )
-from raytrainer.storage.files import Files, naming
+from raytrainer.storage.files import Files, wrap_storage_errors
 
 DAMAGED_MANIFEST = "manifest.damaged.json"
 
@@ -90,9 +90,9 @@ class CheckpointPruner:
 def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:
     """Remove the files that its manifest lists. Files that the user has added or edited stay."""
     folder, listed = files_of(checkpoint), manifest_of(checkpoint)["files"]
-    with naming(folder, "remove"):
+    with wrap_storage_errors(folder, "remove"):
         folder.remove(MANIFEST)  # First, so that no half of it ever counts.
-        present = folder.names()
+        present = folder.list_names()
         own = [name for name in present if name in listed or _TEMPORARY.fullmatch(name)]
         texts = [name for name in own if name.endswith("config.json")]
         edited = {name for name in texts if folder.sha256(name) != listed[name]["sha256"]}
@@ -105,10 +105,10 @@ def remove_leftovers(folder: Files, *, redone: bool) -> bool:
     Weights without a manifest may be a checkpoint that has lost only that. So they stay, unless the
     run has since `redone` their step from an earlier checkpoint.
     """
-    with naming(folder, "remove"):
+    with wrap_storage_errors(folder, "remove"):
         if not folder.is_folder() or is_finished(folder):
             return True
-        if DAMAGED_MANIFEST in (names := folder.names()):
+        if DAMAGED_MANIFEST in (names := folder.list_names()):
             return True
         kinds = {found[1] for found in map(_TENSORS.fullmatch, names) if found}
         half_removed = "state" in kinds and STATE not in names
@@ -123,7 +123,7 @@ def remove_leftovers(folder: Files, *, redone: bool) -> bool:
 
 def mark_damaged(folder: Files) -> None:
     """Rename its manifest, so that the folder keeps its files but is no checkpoint any more."""
-    with naming(folder, "write to"):
+    with wrap_storage_errors(folder, "write to"):
         if folder.exists(MANIFEST):
             folder.write(DAMAGED_MANIFEST, lambda: folder.chunks(MANIFEST))
             folder.remove(MANIFEST)
@@ -133,5 +133,5 @@ def _remove(folder: Files, names: Iterable[str]) -> None:
     # State tensors without their JSON show that a removal was interrupted, so they go last.
     for name in sorted(names, key=lambda name: (name != STATE, name.startswith("state"))):
         folder.remove(name)
-    if not folder.names():
+    if not folder.list_names():
         folder.remove("")

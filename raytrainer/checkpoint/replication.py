@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.checkpoint.staging import RankContents, RemoteBuffer, SnapshotId, StagingBuffers
-from raytrainer.control.pending_actions import Every, StepPosition, falls_on
+from raytrainer.control.pending_actions import Every, StepPosition, is_multiple_of
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.utils import machine
@@ -95,7 +95,7 @@ class ReplicationTimer:
             return False
         epochs = every.epochs is not None and at.epoch // every.epochs > self._epoch // every.epochs
         rings = not busy and self._clock() >= self._rings
-        return falls_on(at.step + ahead, every.steps) or epochs or rings
+        return is_multiple_of(at.step + ahead, every.steps) or epochs or rings
 
 
 class Replica(NamedTuple):

@@ -20,7 +20,7 @@ class KeepLast:
     n: int = 1
 
     def __post_init__(self) -> None:
-        validation.whole("KeepLast.n", self.n)
+        validation.check_integer("KeepLast.n", self.n)
 
     def __call__(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
         return checkpoints[-self.n :]
@@ -35,9 +35,11 @@ class KeepBest:
     n: int = 1
 
     def __post_init__(self) -> None:
-        validation.instance("KeepBest.metric", self.metric, (str, type(None)), "a metric's name")
-        validation.choice("KeepBest.mode", self.mode, MODES)
-        validation.whole("KeepBest.n", self.n)
+        validation.check_instance(
+            "KeepBest.metric", self.metric, (str, type(None)), "a metric's name"
+        )
+        validation.check_choice("KeepBest.mode", self.mode, MODES)
+        validation.check_integer("KeepBest.n", self.n)
 
     @property
     def _monitor(self) -> Monitor:
@@ -64,13 +66,13 @@ class Checkpoints:
     weights: str = "all"
 
     def __post_init__(self) -> None:
-        validation.instance("Checkpoints.every", self.every, Every, "an Every")
+        validation.check_instance("Checkpoints.every", self.every, Every, "an Every")
         if callable(self.keep):
             object.__setattr__(self, "keep", (self.keep,))
-        validation.instance("Checkpoints.keep", self.keep, (list, tuple), "a tuple of rules")
+        validation.check_instance("Checkpoints.keep", self.keep, (list, tuple), "a tuple of rules")
         for rule in self.keep:
-            validation.function("Checkpoints.keep", rule, "checkpoints")
-        validation.choice("Checkpoints.weights", self.weights, ("all", "trainable"))
+            validation.check_callable("Checkpoints.keep", rule, "checkpoints")
+        validation.check_choice("Checkpoints.weights", self.weights, ("all", "trainable"))
 
 
 def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set[str]:

@@ -19,8 +19,8 @@ from raytrainer.checkpoint.staging import RemoteBuffer, SnapshotId
 from raytrainer.checkpoint.store import Entries, write_file
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.errors import CheckpointError
-from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, chunks
-from raytrainer.storage.files import Files, naming
+from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, read_chunks
+from raytrainer.storage.files import Files, wrap_storage_errors
 
 # By file, its runs of bytes: as they are, or as an owner with an offset and a length on its shelf.
 _Orders = dict[str, list[bytes | tuple[int, int, int]]]
@@ -62,7 +62,7 @@ class ShardWriter:
         if workers == 1:
             return [0]
         mark = f".reserved-{uuid.uuid4().hex}"
-        with naming(folder, "write the checkpoint"):
+        with wrap_storage_errors(folder, "write the checkpoint"):
             folder.write(mark, b"", guard=self._guard)
             able = [rank for rank in range(1, workers) if call(rank, "sees", folder.name, mark)]
             folder.remove(mark)
@@ -70,7 +70,7 @@ class ShardWriter:
 
     def _sees(self, folder: str, mark: str) -> bool:
         with contextlib.suppress(OSError, CheckpointError):
-            return (self._checkpoints.impatient() / folder).exists(mark)
+            return (self._checkpoints.with_short_retries() / folder).exists(mark)
         return False
 
     def _order(self, rank: int, label: SnapshotId, folder: str, share: Share) -> Entries:
@@ -105,7 +105,7 @@ class ShardWriter:
     def _write(self, folder: Files, share: Share) -> Entries:
         entries: Entries = {}
         for name, extents in share.items():
-            entries |= write_file(folder, name, partial(chunks, extents), self._guard)
+            entries |= write_file(folder, name, partial(read_chunks, extents), self._guard)
         return entries
 
 

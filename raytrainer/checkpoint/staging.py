@@ -19,7 +19,7 @@ from raytrainer.checkpoint.contents import CheckpointContents
 from raytrainer.checkpoint.peer_rpc import Call, PeerRpc
 from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.serialization import nested_state
-from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard, chunks
+from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorShard, read_chunks
 from raytrainer.storage.files import Data
 
 _ALIGN = 64
@@ -110,7 +110,7 @@ class StagingBuffers:
     def fetch(self, shelf: RemoteBuffer) -> None:
         index, at = shelf.index(), 0
         memory = self._memory(index.size)
-        for chunk in chunks([ByteRange(shelf, 0, index.size)]):
+        for chunk in read_chunks([ByteRange(shelf, 0, index.size)]):
             memory[at : at + len(chunk)] = chunk
             at += len(chunk)
         self._held[shelf.label, shelf.owner] = index, memory

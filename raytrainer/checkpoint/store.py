@@ -15,7 +15,7 @@ from typing import Any
 from raytrainer.control.early_stopping import Monitor, Row
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
-from raytrainer.storage.files import Data, Files, Stream, naming, readable
+from raytrainer.storage.files import Data, Files, Stream, check_file_size, wrap_storage_errors
 from raytrainer.utils import validation
 
 INDEX = "model.safetensors.index.json"
@@ -78,7 +78,7 @@ def write_file(folder: Files, name: str, stream: Stream, guard: Callable[[], Non
             yield chunk
         entry.update(size=size, sha256=digest.hexdigest())
 
-    with naming(folder, "write the checkpoint"):
+    with wrap_storage_errors(folder, "write the checkpoint"):
         folder.write(name, measured, guard=guard)
     return {name: entry}
 
@@ -92,7 +92,7 @@ def manifest_of(checkpoint: StoredCheckpoint) -> dict[str, Any]:
 
 
 def open_checkpoint(files: Files) -> StoredCheckpoint:
-    with naming(files, "read"):
+    with wrap_storage_errors(files, "read"):
         manifest = files.read_json(MANIFEST)
     if not manifest:
         raise CheckpointError(f"{files} is not a checkpoint: it has no {MANIFEST}")
@@ -102,7 +102,7 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
             raise ValueError("its checksum is wrong")
         layout.check_format(manifest, files)
         for entry in manifest["files"].values():
-            validation.whole("size", entry["size"], 0)
+            validation.check_integer("size", entry["size"], 0)
         if not (tensor_files(manifest, "model") and tensor_files(manifest, "state")):
             raise ValueError("it lacks a file of tensors")
         if manifest["files"][STATE]["size"] > validation.STATE_BYTES:
@@ -115,8 +115,8 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
 
 def is_finished(files: Files) -> bool:
     """Whether its writer got to the end. On Azure a kill can leave the manifest empty."""
-    with naming(files, "read"):
-        return files.exists(MANIFEST) and not (files.shared and not files.read(MANIFEST))
+    with wrap_storage_errors(files, "read"):
+        return files.exists(MANIFEST) and not (files.in_object_store and not files.read(MANIFEST))
 
 
 def locate(checkpoint: Any) -> StoredCheckpoint:
@@ -132,7 +132,7 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
         files = Files.at(checkpoint)
     else:
         validation.refuse("checkpoint", checkpoint, "use a checkpoint or its path")
-    with naming(files, "read"):
+    with wrap_storage_errors(files, "read"):
         is_run = files.exists(layout.RUN)
     return newest_of(files) if is_run else open_checkpoint(files)
 
@@ -175,7 +175,7 @@ def _moved_aside(checkpoint: Files) -> list[Files]:
     before, _, query = checkpoint.uri.rpartition(f"/{run}{inner}")
     storage = replace(checkpoint, root=root, uri=before + query)
     with contextlib.suppress(OSError):
-        names = [name for name in storage.folders() if name.startswith(f"{run}.")]
+        names = [name for name in storage.list_folders() if name.startswith(f"{run}.")]
         return [storage / f"{name}{inner}" for name in names]
     return []
 
@@ -198,8 +198,8 @@ class CheckpointStore:
 
     def folders(self) -> list[str]:
         """Every checkpoint's folder, whole or not, oldest first."""
-        with naming(self.files, "list"):
-            return sorted(filter(_FOLDER.fullmatch, self.files.names()), key=_order)
+        with wrap_storage_errors(self.files, "list"):
+            return sorted(filter(_FOLDER.fullmatch, self.files.list_names()), key=_order)
 
     def readable(self) -> list[StoredCheckpoint]:
         """Return the checkpoints whose manifests can be read, oldest first."""
@@ -254,8 +254,8 @@ class CheckpointStore:
         folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
         manifest = {"format": layout.FORMAT, **about, "files": fill(folder)}
         text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
-        with naming(folder, "write the checkpoint"):
-            folder.write(MANIFEST, readable(text, folder / MANIFEST), guard=guard)
+        with wrap_storage_errors(folder, "write the checkpoint"):
+            folder.write(MANIFEST, check_file_size(text, folder / MANIFEST), guard=guard)
         return StoredCheckpoint(
             step, about["epoch"], folder.uri, about["metrics"], folder, manifest
         )
@@ -284,7 +284,7 @@ def _order(name: str) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _present(file: Files) -> Iterator[None]:
-    with naming(file, "read"):
+    with wrap_storage_errors(file, "read"):
         try:
             yield
         except FileNotFoundError:

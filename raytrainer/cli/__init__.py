@@ -8,13 +8,13 @@ from typing import Annotated, NoReturn
 import typer
 
 from raytrainer import __version__
-from raytrainer.cli.common import tell
+from raytrainer.cli.common import print_text
 from raytrainer.cli.control import profile, stop, sync
 from raytrainer.cli.inspect import compare, ls, show, watch
 from raytrainer.errors import RaytrainerError
 from raytrainer.redaction import redact
 from raytrainer.text import one_line
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, name="raytrainer"
@@ -30,7 +30,7 @@ def _root(
 ) -> None:
     """Inspect and control training runs, from any machine that can reach their storage."""
     if context.invoked_subcommand is None:
-        tell(__version__ if version else context.get_help())
+        print_text(__version__ if version else context.get_help())
 
 
 def main() -> NoReturn:
@@ -49,5 +49,5 @@ def main() -> NoReturn:
 
 def _fail(message: str, code: int) -> NoReturn:
     """Print an error as one redacted line on stderr, and exit with `code`."""
-    say(f"raytrainer: {one_line(redact(message))}", sys.stderr)
+    print_line(f"raytrainer: {one_line(redact(message))}", sys.stderr)
     sys.exit(code)

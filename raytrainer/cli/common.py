@@ -11,39 +11,41 @@ from typing import Annotated, Any
 import typer
 
 from raytrainer.redaction import for_display
-from raytrainer.run import Run, read_about
+from raytrainer.run import Run, read_run_metadata
 from raytrainer.storage.files import Files
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
-def tell(text: str) -> None:
+def print_text(text: str) -> None:
     """Print text to stdout, without secrets or control codes."""
-    say(for_display(text), sys.stdout)
+    print_line(for_display(text), sys.stdout)
 
 
-def tell_json(document: Any) -> None:
+def print_json(document: Any) -> None:
     """Print a document to stdout as JSON, with null for NaN and infinity."""
-    say(json.dumps(_without_nonfinite(document), indent=2), sys.stdout)
+    print_line(json.dumps(_without_nonfinite(document), indent=2), sys.stdout)
 
 
-def files_at(path: str) -> Files:
+def open_storage(path: str) -> Files:
     """Open a folder or URI with short retries, since a user is waiting for the answer."""
-    return Files.at(path).impatient()
+    return Files.at(path).with_short_retries()
 
 
-def folder_at(path: str) -> Files:
+def resolve_folder(path: str) -> Files:
     """Open the folder of a run or sweep, given its path, its URI or its name under `runs/`."""
-    files = files_at(path)
+    files = open_storage(path)
     may_be_name = "://" not in path and not os.path.isabs(path) and not files.exists()
-    return files_at("runs") / path if may_be_name and files_at("runs").exists(path) else files
+    return (
+        open_storage("runs") / path if may_be_name and open_storage("runs").exists(path) else files
+    )
 
 
-def run_at(path: str) -> Run:
+def resolve_run(path: str) -> Run:
     """Open the run that a command's argument names. Raises `CheckpointError` if it is no run."""
-    read_about(files := folder_at(path))
+    read_run_metadata(files := resolve_folder(path))
     return Run(files)
 
 

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrainer.cli.common import tell
+from raytrainer.cli.common import print_text
 from raytrainer.control.early_stopping import MODES, Monitor, Row, choose_mode
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.run import Run, folder_of, read_about
-from raytrainer.text import columns, listed, number, one_line
+from raytrainer.run import Run, folder_of, read_run_metadata
+from raytrainer.text import format_number, format_table, join_names, one_line
 from raytrainer.tracking.summary import metric_names
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 from raytrainer.utils import validation
 
 _COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "red")  # One for each plotted run.
@@ -46,20 +46,20 @@ class RunComparison:
     def __init__(
         self, runs: Sequence[Run], metric: str | None, mode: str | None, *, lenient: bool = False
     ) -> None:
-        validation.choice("--mode", mode, MODES)
+        validation.check_choice("--mode", mode, MODES)
         counts = Counter(run.name for run in runs)
         self._entries = [_read_run(run, by_path=counts[run.name] > 1) for run in runs]
         measured = [entry for entry in self._entries if metric_names(entry.history)]
         self.monitor = None
         with contextlib.suppress(*[ConfigError] * lenient):
             if not measured:
-                raise ConfigError(f"No metric has been recorded by {listed(counts)}")
+                raise ConfigError(f"No metric has been recorded by {join_names(counts)}")
             self.monitor = monitor = _choose_monitor(measured, metric, mode)
             for entry in measured:
                 entry.best = next((entry.history[i] for i in monitor.best(entry.history)), {})
             self._entries.sort(key=lambda entry: (not entry.best, monitor.cost(entry.best)))
 
-    def document(self) -> list[dict[str, Any]]:
+    def to_json(self) -> list[dict[str, Any]]:
         """Return the ranking as JSON data, with the best run first."""
         return [
             {
@@ -74,7 +74,7 @@ class RunComparison:
 
     def print(self) -> None:
         """Print the ranking as a table, and a chart of the best runs' curves."""
-        from raytrainer.ui.curves import WHOLE, Curve, from_history
+        from raytrainer.ui.curves import WHOLE_RUN, Curve, points_from_history
         from raytrainer.ui.plot import Scales
         from raytrainer.ui.widgets import print_chart
 
@@ -86,15 +86,15 @@ class RunComparison:
                 *lines,
                 "",
             ]
-        tell("\n".join(lines))
+        print_text("\n".join(lines))
         if monitor is not None:
             pens = {str(place): (colour, str(place)) for place, colour in enumerate(_COLOURS, 1)}
             curves = [
-                Curve(place, *from_history(entry.history, monitor.metric, WHOLE))
+                Curve(place, *points_from_history(entry.history, monitor.metric, WHOLE_RUN))
                 for place, entry in zip(pens, self._entries, strict=False)
             ]
             best_on_top = [curve for curve in reversed(curves) if curve.x.size]
-            print_chart(best_on_top, pens, Scales(log_ratio=10), beside=len(lines) + 1)
+            print_chart(best_on_top, pens, Scales(log_ratio=10), other_lines=len(lines) + 1)
 
     def _best_value(self, entry: _ComparedRun) -> Any:
         """Return a run's best value of the ranked metric, or None."""
@@ -105,7 +105,7 @@ class RunComparison:
         table = [["#", "NAME", "STATUS", "BEST", "STEP"]]
         for place, entry in enumerate(self._entries, 1):
             best = [
-                number(self._best_value(entry)),
+                format_number(self._best_value(entry)),
                 f"{entry.best['step']:,}" if entry.best else "-",
             ]
             table.append([str(place), one_line(entry.name), one_line(entry.status), *best])
@@ -114,10 +114,12 @@ class RunComparison:
             shutil.get_terminal_size((200, 24)).columns,
         )
         cells = ([name, *values] for name, values in differing.items())
-        wide = columns([[*row, *more] for row, *more in zip(table, *cells, strict=True)], left=3)
+        wide = format_table(
+            [[*row, *more] for row, *more in zip(table, *cells, strict=True)], left=3
+        )
         if not differing or max(map(len, wide)) <= width:
             return wide
-        lines = columns(table, left=3)
+        lines = format_table(table, left=3)
         stacked = lines[:1]
         for index, line in enumerate(lines[1:]):
             text = "  ".join(f"{name}={values[index]}" for name, values in differing.items())
@@ -132,7 +134,7 @@ def _read_run(run: Run, *, by_path: bool) -> _ComparedRun:
     """Read a run for comparison. With `by_path` it is labelled by path instead of by name."""
     name = str(folder_of(run)) if by_path else run.name
     try:
-        return _ComparedRun(name, run.status, read_about(folder_of(run)), run.history)
+        return _ComparedRun(name, run.status, read_run_metadata(folder_of(run)), run.history)
     except CheckpointError:  # One damaged run must not hide the others.
         return _ComparedRun(name)
 
@@ -169,12 +171,14 @@ def _default_metric(entries: Sequence[_ComparedRun], names: Sequence[list[str]])
     if not (common := [name for name in names[0] if all(name in run_names for run_names in names)]):
         raise ConfigError("The runs have no metric in common")
     if others or (loss := next((name for name in common if name.endswith("/loss")), None)) is None:
-        all_monitored = listed([monitored, *others])
+        all_monitored = join_names([monitored, *others])
         raise ConfigError(
-            f"The runs monitor {all_monitored}: choose among {listed(common)} with --metric"
+            f"The runs monitor {all_monitored}: choose among {join_names(common)} with --metric"
         )
     if any(has_monitored):
-        say(one_line(f"Not all runs have {monitored}, so they are ranked by {loss}"), sys.stderr)
+        print_line(
+            one_line(f"Not all runs have {monitored}, so they are ranked by {loss}"), sys.stderr
+        )
     return loss
 
 

@@ -9,14 +9,22 @@ import typer
 
 from raytrainer.checkpoint.store import files_of
 from raytrainer.cli import comparison
-from raytrainer.cli.common import AsJson, RunPath, files_at, folder_at, run_at, tell, tell_json
+from raytrainer.cli.common import (
+    AsJson,
+    RunPath,
+    open_storage,
+    print_json,
+    print_text,
+    resolve_folder,
+    resolve_run,
+)
 from raytrainer.control.early_stopping import SPLITS
 from raytrainer.errors import ConfigError, RaytrainerError
-from raytrainer.run import Run, folder_of, read_about, read_live, runs_in
+from raytrainer.run import Run, folder_of, list_runs, read_run_metadata, read_run_status
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.storage.lock import is_claimed
-from raytrainer.text import columns, number, one_line, plural
+from raytrainer.storage.lock import is_run_locked
+from raytrainer.text import format_number, format_table, one_line, plural
 from raytrainer.tracking.run_status import RunStatus
 from raytrainer.ui import factory, formatting
 
@@ -26,38 +34,38 @@ def ls(
     as_json: AsJson = False,
 ) -> None:
     """List the runs, oldest first. A sweep's trials are listed under its name."""
-    files = files_at(storage)
+    files = open_storage(storage)
     if not files.exists():
         raise ConfigError(f"{files} does not exist")
-    runs = [(run.name, run) for run in runs_in(files)]
-    for name in files.folders():
+    runs = [(run.name, run) for run in list_runs(files)]
+    for name in files.list_folders():
         if (files / name).exists(layout.SWEEP):
-            runs += [(f"{name}/{run.name}", run) for run in runs_in(files / name)]
+            runs += [(f"{name}/{run.name}", run) for run in list_runs(files / name)]
     entries = sorted(
         (_listing_entry(*pair) for pair in runs), key=lambda entry: entry["created"] or 0
     )
     if as_json:
-        tell_json(entries)
+        print_json(entries)
     elif entries:
         titles = ["NAME", "STATUS", "STEPS", "EPOCH", "TRAIN LOSS", "VALID LOSS", "UPDATED"]
-        tell("\n".join(columns([titles, *map(_listing_row, entries)], left=2)))
+        print_text("\n".join(format_table([titles, *map(_listing_row, entries)], left=2)))
     else:
-        tell(f"There are no runs in {files}")
+        print_text(f"There are no runs in {files}")
 
 
 def show(path: RunPath, as_json: AsJson = False) -> None:
     """Print a run's status, metrics and checkpoints, or a sweep's trials."""
-    if (files := folder_at(path)).exists(layout.SWEEP):
+    if (files := resolve_folder(path)).exists(layout.SWEEP):
         _show_sweep(files, as_json)
         return
-    run = run_at(path)
+    run = resolve_run(path)
     if as_json:
-        tell_json(_run_document(run))
+        print_json(_run_document(run))
         return
     saved = [f"  step {c.step:,}, epoch {c.epoch}: {files_of(c)}" for c in run.checkpoints]
-    tell("\n".join([run.summary(), "", "Checkpoints:" if saved else "No checkpoint", *saved]))
-    if traceback := _failure_traceback(read_live(run)):
-        tell(f"\n{traceback}")
+    print_text("\n".join([run.summary(), "", "Checkpoints:" if saved else "No checkpoint", *saved]))
+    if traceback := _failure_traceback(read_run_status(run)):
+        print_text(f"\n{traceback}")
 
 
 def compare(
@@ -73,54 +81,56 @@ def compare(
     """Rank runs or a sweep's trials, and show their differing settings and their curves."""
     runs: dict[str, Run] = {}
     for path in paths:
-        is_sweep = (files := folder_at(path)).exists(layout.SWEEP)
-        runs |= {run.path: run for run in (_read_trials(files) if is_sweep else [run_at(path)])}
+        is_sweep = (files := resolve_folder(path)).exists(layout.SWEEP)
+        runs |= {
+            run.path: run for run in (_read_trials(files) if is_sweep else [resolve_run(path)])
+        }
     if not runs:
         raise ConfigError(f"{', '.join(paths)} has no trial yet")
     ranked = comparison.RunComparison(list(runs.values()), metric, mode)
     if as_json:
-        tell_json(ranked.document())
+        print_json(ranked.to_json())
     else:
         ranked.print()
 
 
 def watch(path: RunPath) -> None:
     """Follow a run in the dashboard. Without a terminal, print lines until the run ends."""
-    run = run_at(path)
+    run = resolve_run(path)
     if factory.can_draw() and factory.has_keyboard():
         from raytrainer.ui.watch import RunWatcher
 
         RunWatcher(run).follow()
     else:
-        from raytrainer.ui.plain import follow
+        from raytrainer.ui.plain import follow_run
 
-        follow(run)
-    tell(run.summary())
+        follow_run(run)
+    print_text(run.summary())
 
 
 def _read_trials(sweep: Files) -> list[Run]:
     """Return the trials of a sweep, after checking its stored format."""
     layout.check_format(sweep.read_json(layout.SWEEP), sweep)
-    return runs_in(sweep)
+    return list_runs(sweep)
 
 
 def _show_sweep(files: Files, as_json: bool) -> None:
     """Print a sweep's state and its ranked trials."""
     ranked = comparison.RunComparison(_read_trials(files), None, None, lenient=True)
-    trials, running = ranked.document(), is_claimed(files)
+    trials, running = ranked.to_json(), is_run_locked(files)
     if as_json:
         about = {"name": files.name, "path": str(files), "running": running}
-        tell_json(about | {"metric": ranked.monitor and ranked.monitor.metric, "trials": trials})
+        print_json(about | {"metric": ranked.monitor and ranked.monitor.metric, "trials": trials})
         return
     state = ", running" if running else ""
-    tell(one_line(f"{files.name}: a sweep of {plural(len(trials), 'trial')}{state}"))
+    print_text(one_line(f"{files.name}: a sweep of {plural(len(trials), 'trial')}{state}"))
     if trials:
         ranked.print()
 
 
 def _run_document(run: Run) -> dict[str, Any]:
     """Return what `show --json` prints for a run."""
-    metadata, live = read_about(folder_of(run)), read_live(run)
+    metadata, live = read_run_metadata(folder_of(run)), read_run_status(run)
     return {
         **{key: metadata.get(key) for key in ("settings", "params", "versions", "git_commit")},
         "name": run.name,
@@ -147,8 +157,8 @@ def _listing_entry(name: str, run: Run) -> dict[str, Any]:
     """Return what `ls` shows of a run. A damaged run is marked unreadable instead of raising."""
     entry = {"name": name, "path": str(folder_of(run)), "status": "unreadable"}
     try:
-        metadata, live = read_about(folder_of(run)), read_live(run)
-        losses = formatting.latest(live, run.history)["loss"]
+        metadata, live = read_run_metadata(folder_of(run)), read_run_status(run)
+        losses = formatting.latest_by_split(live, run.history)["loss"]
     except RaytrainerError:
         unknown = ("steps", "epoch", "train_loss", "valid_loss", "created", "updated", "params")
         return entry | dict.fromkeys(unknown)
@@ -168,6 +178,6 @@ def _listing_row(entry: dict[str, Any]) -> list[str]:
     known = [one_line(entry["name"]), one_line(entry["status"])]
     if entry["created"] is None:
         return [*known, *["-"] * 5]
-    losses = (number(entry[f"{split}_loss"]) for split in SPLITS)
-    updated = formatting.ago(time.time() - entry["updated"])
+    losses = (format_number(entry[f"{split}_loss"]) for split in SPLITS)
+    updated = formatting.format_age(time.time() - entry["updated"])
     return [*known, f"{entry['steps']:,}", str(entry["epoch"]), *losses, updated]

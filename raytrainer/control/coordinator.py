@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-TRACE_FAILED = "A profile has failed"  # The command line looks for this warning prefix.
+PROFILE_FAILED_PREFIX = "A profile has failed"  # The command line looks for this warning prefix.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class DriverCommand:
     members: frozenset[str] = frozenset()  # The workers that may write to storage.
     aborted: bool = False
     regroup: bool = False
-    parting: bool = False  # The regrouping may leave no worker that holds the state.
+    save_first: bool = False  # The regrouping may leave no worker that holds the state.
     stop: StopRequest | None = None
     released: int | None = None  # In a sweep, the last step whose result Tune has decided on.
     trace: TraceRequest | None = None
@@ -54,7 +54,7 @@ class SyncRequest:
     stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
-    spare: bool = False  # An in-memory replica is due.
+    replicate: bool = False  # An in-memory replica is due.
     leaving: bool = False  # The worker is about to leave the group.
     paused_at: int | None = None  # In a sweep, the step at which the worker waits for Tune.
     trace: TraceRequest | None = None
@@ -67,16 +67,16 @@ class SyncDecision:
     stop: StopRequest | None = None
     save: bool = False
     validate: bool = False
-    spare: bool = False  # Make an in-memory replica.
+    replicate: bool = False  # Make an in-memory replica.
     regroup: bool = False
-    parting: bool = False  # Save before regrouping.
+    save_first: bool = False  # Save before regrouping.
 
 
 @dataclass(frozen=True)
 class HeartbeatReply:
     """Holds the coordinator's reply to a worker's background heartbeat."""
 
-    meet: bool = False  # The worker should ask for a control sync.
+    wants_sync: bool = False  # The worker should ask for a control sync.
     abort: bool = False  # The worker's generation has been aborted or replaced.
     trace: TraceRequest | None = None
 
@@ -90,78 +90,78 @@ class Heartbeat:
     phase: str = "waiting"
     seconds: float = 0.0  # How long it has been in that phase.
     stacks: str = ""  # Stack traces, for diagnosing a hang.
-    alarm: bool = False  # It needs a control sync that no step status will trigger soon.
+    urgent_sync: bool = False  # It needs a control sync that no step status will trigger soon.
 
 
 @dataclass(frozen=True)
 class WorkerHealth:
     """Holds a worker's last heartbeat and that heartbeat's age."""
 
-    silent: float  # Seconds since the last heartbeat.
-    beat: Heartbeat
+    silent_seconds: float  # Seconds since the last heartbeat.
+    heartbeat: Heartbeat
 
 
 @dataclass
 class Coordinator:
     """Combines the driver's command and the workers' requests into shared decisions."""
 
-    orders: DriverCommand | None = None
+    command: DriverCommand | None = None
     _stop: StopRequest | None = None
     _alarm: bool = False
     _heartbeats: dict[str, tuple[float, Heartbeat]] = field(default_factory=dict)
 
-    def direct(self, orders: DriverCommand) -> None:
+    def set_command(self, command: DriverCommand) -> None:
         """Store the driver's latest command. A new call or generation resets the other state."""
-        previous, self.orders = self.orders, orders
+        previous, self.command = self.command, command
         if previous is None or (previous.call, previous.generation) != (
-            orders.call,
-            orders.generation,
+            command.call,
+            command.generation,
         ):
             # Workers that are still at the step where they asked to stop will ask again.
             # Workers that were rolled back must first reach that step.
             self._stop, self._alarm = None, False
             now = time.monotonic()
-            self._heartbeats = {w: (now, Heartbeat(w, orders.generation)) for w in orders.members}
-        self._stop = self._stop or orders.stop
+            self._heartbeats = {w: (now, Heartbeat(w, command.generation)) for w in command.members}
+        self._stop = self._stop or command.stop
 
-    def hear(self, beat: Heartbeat) -> None:
+    def record_heartbeat(self, heartbeat: Heartbeat) -> None:
         """Record a worker's heartbeat, unless it is from another generation."""
-        if self.orders and beat.generation == self.orders.generation:
-            self._heartbeats[beat.worker] = (time.monotonic(), beat)
-            self._alarm |= beat.alarm
+        if self.command and heartbeat.generation == self.command.generation:
+            self._heartbeats[heartbeat.worker] = (time.monotonic(), heartbeat)
+            self._alarm |= heartbeat.urgent_sync
 
-    def bulletin(self, generation: int) -> HeartbeatReply:
+    def heartbeat_reply(self, generation: int) -> HeartbeatReply:
         """Return the reply to a heartbeat from a worker of `generation`."""
-        command = self.orders
+        command = self.command
         if command is None or generation > command.generation:
             return HeartbeatReply()
         return HeartbeatReply(
-            meet=self._stop is not None or command.regroup or self._alarm,
+            wants_sync=self._stop is not None or command.regroup or self._alarm,
             abort=command.aborted or generation < command.generation,
             trace=command.trace,
         )
 
-    def verdict(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
+    def decide(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
         """Return the decision for a control sync, or None if the workers must ask again later.
 
         The first stop request overrides all other requests.
         """
-        if self.orders is None or generation != self.orders.generation:
+        if self.command is None or generation != self.command.generation:
             return None
         for request in requests:
             self._stop = self._stop or request.stop
         if self._stop is not None:
             return SyncDecision(stop=self._stop)
-        released = self.orders.released
+        released = self.command.released
         if released is not None and any((r.paused_at or 0) > released for r in requests):
             return None
         self._alarm = False
         return SyncDecision(
             save=any(request.save for request in requests),
             validate=any(request.validate for request in requests),
-            spare=any(request.spare for request in requests),
-            regroup=self.orders.regroup or any(request.leaving for request in requests),
-            parting=self.orders.parting or all(request.leaving for request in requests),
+            replicate=any(request.replicate for request in requests),
+            regroup=self.command.regroup or any(request.leaving for request in requests),
+            save_first=self.command.save_first or all(request.leaving for request in requests),
         )
 
     def may_write(self, worker: str, generation: int) -> bool | None:
@@ -170,15 +170,15 @@ class Coordinator:
         Returns None until the driver's command for the worker's generation, or a later one, has
         come.
         """
-        if self.orders is None or self.orders.generation < generation:
+        if self.command is None or self.command.generation < generation:
             return None
-        return worker in self.orders.members
+        return worker in self.command.members
 
-    def health(self, at_least: float) -> list[WorkerHealth]:
+    def slow_workers(self, at_least_seconds: float) -> list[WorkerHealth]:
         """Return the workers that have been silent, or in one phase, for `at_least` seconds."""
         now = time.monotonic()
         return [
             WorkerHealth(now - received, beat)
             for received, beat in self._heartbeats.values()
-            if max(now - received, beat.seconds) >= at_least
+            if max(now - received, beat.seconds) >= at_least_seconds
         ]

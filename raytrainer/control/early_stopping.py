@@ -38,7 +38,7 @@ class Monitor:
         return [index for cost, index in costs[:count] if cost < math.inf]
 
 
-def judged(history: Sequence[Row]) -> list[Row]:
+def rows_for_sweep(history: Sequence[Row]) -> list[Row]:
     """Return the rows that are reported to a sweep: the validations, or all if there are none."""
     validations = [row for row in history if any(name.startswith("valid/") for name in row)]
     return validations or list(history)
@@ -67,7 +67,7 @@ def choose_mode(metric: str, higher_is_better: Mapping[str, bool | None]) -> str
     return "max" if direction else "min"
 
 
-def unknown_metric(setting: str, metric: str, names: Iterable[str]) -> ConfigError:
+def unknown_metric_error(setting: str, metric: str, names: Iterable[str]) -> ConfigError:
     """Build the error for a setting that names a metric which the run does not produce."""
     known = ", ".join(sorted(name for name in set(names) if "/" in name))
     return ConfigError(f"{setting} names {metric!r}, which nothing produces. Use one of: {known}")
@@ -95,13 +95,13 @@ class EarlyStopping:
     warmup: int = 0
 
     def __post_init__(self) -> None:
-        validation.instance(
+        validation.check_instance(
             "EarlyStopping.metric", self.metric, (str, type(None)), "a metric's name"
         )
-        validation.choice("EarlyStopping.mode", self.mode, MODES)
-        validation.whole("EarlyStopping.patience", self.patience)
-        validation.positive("EarlyStopping.min_delta", self.min_delta, zero=True)
-        validation.whole("EarlyStopping.warmup", self.warmup, 0)
+        validation.check_choice("EarlyStopping.mode", self.mode, MODES)
+        validation.check_integer("EarlyStopping.patience", self.patience)
+        validation.check_positive("EarlyStopping.min_delta", self.min_delta, allow_zero=True)
+        validation.check_integer("EarlyStopping.warmup", self.warmup, 0)
 
     def __call__(self, history: Sequence[Row]) -> str | None:
         """Return the reason to stop after the rows in `history`, or None to continue."""

@@ -36,14 +36,14 @@ class Every:
     seconds: float | None = None
 
     def __post_init__(self) -> None:
-        validation.whole("Every.epochs", self.epochs, optional=True)
-        validation.whole("Every.steps", self.steps, optional=True)
-        validation.positive("Every.seconds", self.seconds, optional=True)
+        validation.check_integer("Every.epochs", self.epochs, optional=True)
+        validation.check_integer("Every.steps", self.steps, optional=True)
+        validation.check_positive("Every.seconds", self.seconds, optional=True)
         if self.epochs is None and self.steps is None and self.seconds is None:
             raise ConfigError("Every() names no period: give epochs, steps or seconds")
 
 
-def falls_on(count: int, period: int | None) -> bool:
+def is_multiple_of(count: int, period: int | None) -> bool:
     """Return whether `count` is a positive multiple of `period`. None never matches."""
     return period is not None and count > 0 and count % period == 0
 
@@ -56,15 +56,15 @@ class PendingAction(StrEnum):
 
     SCHEDULE = "schedule"  # Step the learning rate schedulers.
     STEP_HOOK = "on_step_end"
-    TURN = "turn"  # Give the training loop its chance to validate and save at this step.
+    LOOP_TURN = "turn"  # Give the training loop its chance to validate and save at this step.
     VALIDATE = "validate"  # From the timer or the loop. Step and epoch intervals need no entry.
     PLATEAU = "plateau"  # Step the `ReduceLROnPlateau` schedulers.
     VALIDATION_HOOK = "on_validation_end"
     END_EPOCH = "end_epoch"
     EPOCH_HOOK = "on_epoch_end"
-    JUDGE = "judge"  # Evaluate early stopping.
+    EARLY_STOPPING = "judge"  # Evaluate early stopping.
     SAVE = "save"  # Save exactly this step, which a retention rule may want to keep.
-    BACK_UP = "back_up"  # Save this step or any later one.
+    TIMED_SAVE = "back_up"  # Save this step or any later one.
     REPORT = "report"  # Report the newest metrics to a sweep.
 
 
@@ -75,7 +75,7 @@ _AUTOMATIC_ACTIONS = (
     PendingAction.VALIDATION_HOOK,
     PendingAction.END_EPOCH,
     PendingAction.EPOCH_HOOK,
-    PendingAction.JUDGE,
+    PendingAction.EARLY_STOPPING,
 )
 # These refer to the current weights, so the next step cancels them.
 _EXPIRING_ACTIONS = {PendingAction.VALIDATE, PendingAction.PLATEAU}
@@ -100,22 +100,23 @@ class Intervals:
     save: Every | None = None
     schedule: str | None = None  # When the schedulers step: "step" or "epoch".
 
-    def limit(self, at: StepPosition) -> str | None:
+    def reached_limit(self, at: StepPosition) -> str | None:
         """Return the limit that the run has reached, such as `"epochs=3"`, or None."""
         if at.epoch >= (self.epochs or math.inf):
             return f"epochs={self.epochs}"
         return f"max_steps={self.max_steps}" if at.step >= (self.max_steps or math.inf) else None
 
-    def validates(self, at: StepPosition) -> bool:
+    def is_validation_point(self, at: StepPosition) -> bool:
         """Return whether the step or epoch interval calls for a validation here."""
         every = self.validate
         return every is not None and (
-            falls_on(at.step, every.steps) or (at.trained and falls_on(at.epoch + 1, every.epochs))
+            is_multiple_of(at.step, every.steps)
+            or (at.trained and is_multiple_of(at.epoch + 1, every.epochs))
         )
 
-    def completes(self, at: StepPosition) -> bool:
+    def is_complete(self, at: StepPosition) -> bool:
         """Return whether the run has reached a limit or the end of its last epoch's data."""
-        return self.limit(at) is not None or (at.trained and at.epoch + 1 == self.epochs)
+        return self.reached_limit(at) is not None or (at.trained and at.epoch + 1 == self.epochs)
 
 
 class PendingActions:
@@ -124,30 +125,33 @@ class PendingActions:
     The set of actions is the same on every rank.
     """
 
-    def __init__(self, calendar: Intervals, clock: Callable[[], float] = time.monotonic) -> None:
-        self.calendar, self._clock = calendar, clock
+    def __init__(self, intervals: Intervals, clock: Callable[[], float] = time.monotonic) -> None:
+        self.intervals, self._clock = intervals, clock
         self._pending: set[PendingAction] = set()
-        periods = {PendingAction.BACK_UP: calendar.save, PendingAction.VALIDATE: calendar.validate}
+        periods = {
+            PendingAction.TIMED_SAVE: intervals.save,
+            PendingAction.VALIDATE: intervals.validate,
+        }
         self._periods = {
             action: every.seconds for action, every in periods.items() if every and every.seconds
         }
         self._timer_starts: dict[PendingAction, float] = {}
 
-    def owes(self, *actions: PendingAction) -> bool:
+    def is_pending(self, *actions: PendingAction) -> bool:
         """Return whether any of the actions is pending."""
         return not self._pending.isdisjoint(actions)
 
-    def owe(self, *actions: PendingAction) -> None:
+    def add(self, *actions: PendingAction) -> None:
         """Mark the actions as pending."""
         self._pending.update(actions)
 
-    def done(self, *actions: PendingAction) -> None:
+    def mark_done(self, *actions: PendingAction) -> None:
         """Mark the actions as done, and restart their timers."""
         self._pending.difference_update(actions)
         for action in self._periods.keys() & actions:
             self._timer_starts[action] = self._clock()
 
-    def next(self, *, measured: bool) -> PendingAction | None:
+    def next_automatic(self, *, has_monitor_value: bool) -> PendingAction | None:
         """Return the first pending action that runs without a call from the loop, or None.
 
         `has_monitor_value` says that the last history row has the monitored metric, which a hook
@@ -156,11 +160,11 @@ class PendingActions:
         ready = (
             action
             for action in _AUTOMATIC_ACTIONS
-            if measured or action is not PendingAction.PLATEAU
+            if has_monitor_value or action is not PendingAction.PLATEAU
         )
         return next((action for action in ready if action in self._pending), None)
 
-    def rings(self, action: PendingAction) -> bool:
+    def timer_expired(self, action: PendingAction) -> bool:
         """Return whether the `TIMED_SAVE` or `VALIDATE` timer has expired by this rank's clock."""
         return (
             action in self._timer_starts
@@ -169,75 +173,75 @@ class PendingActions:
 
     def can_validate(self, at: StepPosition) -> bool:
         """Return whether the run has validation and this step is not yet validated."""
-        return self.calendar.validate is not None and at.validated != at.step
+        return self.intervals.validate is not None and at.validated != at.step
 
     def validation_due(self, at: StepPosition) -> bool:
         """Return whether an interval, a request or the run's end calls for a validation."""
         return self.can_validate(at) and (
-            self._is_scheduled_validation(at) or self.calendar.completes(at)
+            self._is_scheduled_validation(at) or self.intervals.is_complete(at)
         )
 
-    def finished(self, at: StepPosition) -> bool:
+    def is_finished(self, at: StepPosition) -> bool:
         """Return whether the run is complete and the loop has had its last turn."""
-        return self.calendar.completes(at) and not self.owes(PendingAction.TURN)
+        return self.intervals.is_complete(at) and not self.is_pending(PendingAction.LOOP_TURN)
 
-    def entered(self, at: StepPosition) -> None:
+    def on_loop_entered(self, at: StepPosition) -> None:
         """Start the timers and add what is due when the loop is entered or re-entered."""
         self._timer_starts = dict.fromkeys(self._periods, self._clock()) | self._timer_starts
-        self.owe(PendingAction.JUDGE)  # A run that was stopped early stays stopped.
+        self.add(PendingAction.EARLY_STOPPING)  # A run that was stopped early stays stopped.
         if at.trained or self.validation_due(at):
-            self.owe(PendingAction.TURN)
+            self.add(PendingAction.LOOP_TURN)
 
-    def stepped(self, at: StepPosition, *, applied: bool) -> None:
+    def on_step(self, at: StepPosition, *, applied: bool) -> None:
         """Add the actions that follow a step. `applied` is False if its update was skipped."""
-        calendar, pending = self.calendar, self._pending
+        calendar, pending = self.intervals, self._pending
         pending -= _EXPIRING_ACTIONS
         pending.add(PendingAction.STEP_HOOK)
         if applied and calendar.schedule == "step":
             pending.add(PendingAction.SCHEDULE)
-        if calendar.save is not None and falls_on(at.step, calendar.save.steps):
-            self.owe(PendingAction.SAVE, PendingAction.TURN)
-        if at.trained or calendar.validates(at) or calendar.limit(at):
-            pending.add(PendingAction.TURN)
+        if calendar.save is not None and is_multiple_of(at.step, calendar.save.steps):
+            self.add(PendingAction.SAVE, PendingAction.LOOP_TURN)
+        if at.trained or calendar.is_validation_point(at) or calendar.reached_limit(at):
+            pending.add(PendingAction.LOOP_TURN)
 
-    def rang(self, action: PendingAction) -> None:
+    def on_timer(self, action: PendingAction) -> None:
         """Add an action and restart its timer, once all ranks know that the timer expired."""
         self._timer_starts[action] = self._clock()
-        self.owe(action, PendingAction.TURN)
+        self.add(action, PendingAction.LOOP_TURN)
 
-    def validated(self, at: StepPosition) -> None:
+    def on_validated(self, at: StepPosition) -> None:
         """Mark validation as done, and add the actions that follow it."""
         # The extra validation at a run's end must not step the plateau schedulers, or a run
         # that is extended would differ from one that was long from the start.
         if self._is_scheduled_validation(at):
-            self.owe(PendingAction.PLATEAU)
-        self.done(PendingAction.VALIDATE, PendingAction.TURN)
-        self.owe(PendingAction.VALIDATION_HOOK, PendingAction.JUDGE, PendingAction.REPORT)
+            self.add(PendingAction.PLATEAU)
+        self.mark_done(PendingAction.VALIDATE, PendingAction.LOOP_TURN)
+        self.add(PendingAction.VALIDATION_HOOK, PendingAction.EARLY_STOPPING, PendingAction.REPORT)
         if at.trained:
-            self.owe(PendingAction.END_EPOCH)
+            self.add(PendingAction.END_EPOCH)
 
-    def moved_on(self, at: StepPosition, *, stopping: bool, leaving: bool = False) -> None:
+    def on_turn_passed(self, at: StepPosition, *, stopping: bool, leaving: bool = False) -> None:
         """Record that the loop has passed its chance to validate, or is `leaving` for good.
 
         That ends an epoch whose data has run out, unless a stop has interrupted its validation.
         """
         if at.trained:
             due = self.validation_due(at)
-            waits = self.owes(PendingAction.TURN) and (due or not leaving)
+            waits = self.is_pending(PendingAction.LOOP_TURN) and (due or not leaving)
             if not waits and not (stopping and due):
-                self.owe(PendingAction.END_EPOCH)
+                self.add(PendingAction.END_EPOCH)
 
-    def epoch_ended(self, at: StepPosition) -> None:
+    def on_epoch_ended(self, at: StepPosition) -> None:
         """Mark the epoch as ended, and add the actions that follow it."""
-        calendar = self.calendar
-        self.done(PendingAction.END_EPOCH, PendingAction.TURN)
-        self.owe(PendingAction.EPOCH_HOOK, PendingAction.JUDGE)
+        calendar = self.intervals
+        self.mark_done(PendingAction.END_EPOCH, PendingAction.LOOP_TURN)
+        self.add(PendingAction.EPOCH_HOOK, PendingAction.EARLY_STOPPING)
         if calendar.schedule == "epoch":
-            self.owe(PendingAction.SCHEDULE)
+            self.add(PendingAction.SCHEDULE)
         if calendar.validate is None:
-            self.owe(PendingAction.PLATEAU, PendingAction.REPORT)
-        if calendar.save is not None and falls_on(at.epoch, calendar.save.epochs):
-            self.owe(PendingAction.SAVE)
+            self.add(PendingAction.PLATEAU, PendingAction.REPORT)
+        if calendar.save is not None and is_multiple_of(at.epoch, calendar.save.epochs):
+            self.add(PendingAction.SAVE)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the pending actions, under the key `"owed"`, and each timer's age."""
@@ -255,4 +259,4 @@ class PendingActions:
 
     def _is_scheduled_validation(self, at: StepPosition) -> bool:
         """Return whether a validation is requested or is due by an interval."""
-        return PendingAction.VALIDATE in self._pending or self.calendar.validates(at)
+        return PendingAction.VALIDATE in self._pending or self.intervals.is_validation_point(at)

@@ -10,7 +10,10 @@ from raytrainer.control.coordinator import WorkerHealth
 from raytrainer.control.pending_actions import Every
 from raytrainer.utils import validation
 
-WITH_PEERS = ("connecting", "exchanging")  # The phases that last as long as the slowest worker.
+COLLECTIVE_PHASES = (
+    "connecting",
+    "exchanging",
+)  # The phases that last as long as the slowest worker.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,22 +37,22 @@ class Recovery:
     spare_every: Every | None = Every(seconds=30)  # noqa: RUF009 - it is frozen.
 
     def __post_init__(self) -> None:
-        validation.whole("Recovery.max_failures", self.max_failures, 0)
-        validation.positive("Recovery.stall_seconds", self.stall_seconds)
-        validation.positive("Recovery.start_seconds", self.start_seconds)
-        validation.choice("Recovery.exact_streams", self.exact_streams, (False, True))
-        validation.instance(
+        validation.check_integer("Recovery.max_failures", self.max_failures, 0)
+        validation.check_positive("Recovery.stall_seconds", self.stall_seconds)
+        validation.check_positive("Recovery.start_seconds", self.start_seconds)
+        validation.check_choice("Recovery.exact_streams", self.exact_streams, (False, True))
+        validation.check_instance(
             "Recovery.spare_every", self.spare_every, (Every, type(None)), "rt.Every(...) or None"
         )
 
 
-def beat_seconds(workers: int, stall_seconds: float) -> float:
+def heartbeat_interval(workers: int, stall_seconds: float) -> float:
     """Return the seconds between two heartbeats. The interval grows with the worker count."""
     return min(max(workers / 128, 2.0), stall_seconds / 4)
 
 
-def stalled(
-    recovery: Recovery, workers: Sequence[WorkerHealth], entangled: bool = False
+def find_hung_workers(
+    recovery: Recovery, workers: Sequence[WorkerHealth], silent_only: bool = False
 ) -> list[WorkerHealth]:
     """Return the hung workers that should be replaced.
 
@@ -57,13 +60,17 @@ def stalled(
     `silent_only` ignores all others. That is for GPUs, where a worker that waits for a peer looks
     busy.
     """
-    silent = [worker for worker in workers if worker.silent >= recovery.stall_seconds]
-    if silent or entangled:
+    silent = [worker for worker in workers if worker.silent_seconds >= recovery.stall_seconds]
+    if silent or silent_only:
         return silent
-    return [w for w in workers if w.beat.phase not in WITH_PEERS and _is_overdue(recovery, w)]
+    return [
+        w
+        for w in workers
+        if w.heartbeat.phase not in COLLECTIVE_PHASES and _is_overdue(recovery, w)
+    ]
 
 
-def jammed(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
+def all_workers_stuck(recovery: Recovery, workers: Sequence[WorkerHealth]) -> bool:
     """Return whether every worker is overdue. After an abort, only one at fault stays stuck."""
     return bool(workers) and all(_is_overdue(recovery, worker) for worker in workers)
 
@@ -73,4 +80,4 @@ def _is_overdue(recovery: Recovery, worker: WorkerHealth) -> bool:
     stall = recovery.stall_seconds
     start = max(recovery.start_seconds, stall)
     limits = {"waiting": math.inf, "starting": start, "connecting": start}
-    return worker.beat.seconds >= limits.get(worker.beat.phase, stall)
+    return worker.heartbeat.seconds >= limits.get(worker.heartbeat.phase, stall)

@@ -57,7 +57,7 @@ class Interrupter:
 
 
 @contextlib.contextmanager
-def heeding(interrupter: Interrupter) -> Iterator[None]:
+def interrupter_scope(interrupter: Interrupter) -> Iterator[None]:
     """Scope an interrupter to one run, dropping a request that already ended an earlier run."""
     with interrupter._lock:
         if interrupter._spent:
@@ -69,12 +69,12 @@ def heeding(interrupter: Interrupter) -> Iterator[None]:
             interrupter._spent = interrupter._reason is not None
 
 
-def reason_of(interrupter: Interrupter) -> str | None:
+def stop_reason_of(interrupter: Interrupter) -> str | None:
     """Return the reason of the interrupter's stop request, or None if there is no request."""
     return interrupter._reason
 
 
-def error_of(interrupter: Interrupter) -> BaseException | None:
+def stop_error_of(interrupter: Interrupter) -> BaseException | None:
     """Return the exception that was passed to `Interrupter.fail`, if any."""
     return interrupter._error
 
@@ -85,12 +85,12 @@ class _WorkerInterrupter(Interrupter):
     def _request(self, reason: str, error: BaseException | None) -> None:
         """Record a stop request, and pass it to this process's run."""
         super()._request(reason, error)
-        for deliver in on_worker:
+        for deliver in worker_stop_handlers:
             deliver(reason, error)
 
 
 # A worker's copy passes its requests to these functions, which `train/context.py` registers.
-on_worker: list[Callable[[str, BaseException | None], None]] = []
+worker_stop_handlers: list[Callable[[str, BaseException | None], None]] = []
 
 
 class SignalHandler:
@@ -110,14 +110,14 @@ class SignalHandler:
             if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it stays ignored.
                 numbers.append(signal.SIGHUP)
             self._previous_handlers = {number: signal.getsignal(number) for number in numbers}
-        self.arm()
+        self.install()
         return self
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def arm(self) -> None:
+    def install(self) -> None:
         """Install the signal handlers. Call this again after Ray has replaced them."""
         for number in self._previous_handlers:
             signal.signal(number, self._handle)
@@ -134,7 +134,7 @@ class SignalHandler:
         self.received = signal.SIGINT
         os.kill(os.getpid(), signal.SIGINT)
 
-    def deliver(self) -> None:
+    def raise_deferred(self) -> None:
         """Raise the deferred signal, if any, as `KeyboardInterrupt` or `SystemExit`."""
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt

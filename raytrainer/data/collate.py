@@ -12,7 +12,7 @@ from raytrainer.data import sample_matching
 from raytrainer.data.loader import Collate, Microbatch
 from raytrainer.data.sample_count import rows_in
 from raytrainer.data.sample_matching import SampleOrigins
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.pytree import copy_batch
 
 
 class Collator:
@@ -52,7 +52,7 @@ class Collator:
             return Microbatch(number, rows, batch if rows else None)
         return Microbatch(number, count, batch)
 
-    def traced(
+    def collate_with_origins(
         self, number: int, samples: Any, count: int, load_others: Callable[[], Any]
     ) -> Microbatch:
         """Collate the samples, and give the microbatch its `SampleOrigins` as its `origin`."""
@@ -61,24 +61,24 @@ class Collator:
             return self(number, samples, count, load_others)._replace(
                 origin=SampleOrigins.unchanged(count)
             )
-        batch = self(number, copied(samples), count, load_others).batch
+        batch = self(number, copy_batch(samples), count, load_others).batch
         batch, origins = sample_matching.trace_origins(self._collate, samples, batch)
         return Microbatch(number, len(origins.order), batch, origin=origins)
 
-    def ranges(
+    def range_collator(
         self, samples: list[Any], run_seeded: Callable[[Callable[[], Microbatch]], Microbatch]
     ) -> Collate:
         """Return a function that collates copies of any range of `samples`, inside `run_seeded`."""
 
         def collate(start: int, stop: int) -> Microbatch:
-            selected, others = copied(samples[start:stop]), samples[:start] + samples[stop:]
+            selected, others = copy_batch(samples[start:stop]), samples[:start] + samples[stop:]
             return self(0, selected, stop - start, lambda: others)
 
         return lambda start, stop: run_seeded(lambda: collate(start, stop))
 
-    def ready(self, number: int, batch: Any) -> Microbatch:
+    def collate_prebatched(self, number: int, batch: Any) -> Microbatch:
         """Return a microbatch of an item that is a batch already, as with `batch_size=None`."""
-        return Microbatch.whole(number, self._collate(batch))
+        return Microbatch.from_batch(number, self._collate(batch))
 
     def _drops_all(self, samples: Any, load_others: Callable[[], Any]) -> bool:
         """Return whether the full batch collates, and `samples` add no rows to it."""
@@ -93,7 +93,7 @@ class Collator:
     def _collated_rows(self, *parts: Any) -> int | None:
         """Return the number of rows that the concatenated parts collate to, or None if unknown."""
         with contextlib.suppress(Exception):
-            return rows_in(self._collate(copied([sample for part in parts for sample in part])))
+            return rows_in(self._collate(copy_batch([sample for part in parts for sample in part])))
         return None
 
 

@@ -32,13 +32,13 @@ def check_data(name: str, data: Any, *, from_function: bool = False) -> None:
     elif isinstance(data, Dataset):
         validation.refuse(name, type(data).__name__, "wrap it: DataLoader(dataset, batch_size=...)")
     elif callable(data) and not from_function:
-        validation.function(name, data)
+        validation.check_callable(name, data)
     elif not isinstance(data, _DATA_TYPES):
         wanted = "a DataLoader, WholeBatches, Shards or RayData, or a function that returns one"
         validation.refuse(name, type(data).__name__, f"use {wanted}")
 
 
-def built(name: str, data: Any, seed: int) -> Any:
+def build_data(name: str, data: Any, seed: int) -> Any:
     """Return `data`, or, if it is a function, call it under the run's seed and check its result."""
     if not isinstance(data, _DATA_TYPES):
         # The same on every worker and for every split, so that random splits agree.
@@ -48,11 +48,11 @@ def built(name: str, data: Any, seed: int) -> Any:
     return data
 
 
-def make_feed(
+def make_loader(
     name: str, data: Any, seed: int, training: bool, options: ResumeOptions | None = None
 ) -> StepLoader:
     """Create the `StepLoader` that suits `data`. Only a training loader uses the resume options."""
-    data = built(name, data, seed)
+    data = build_data(name, data, seed)
     key = (seed, "train" if training else "valid")
     options = (options or ResumeOptions()) if training else None
     if isinstance(data, Shards):
@@ -69,12 +69,12 @@ def make_feed(
     return loader_class(name, key, loader, options, whole_batches)
 
 
-def empty(name: str) -> ConfigError:
+def empty_data_error(name: str) -> ConfigError:
     """Return the error for data that gave no batch."""
     return ConfigError(f"{name} is empty: it gave no batch. Give it at least one sample.")
 
 
-def disagreement(name: str) -> ConfigError:
+def data_mismatch_error(name: str) -> ConfigError:
     """Return the error for ranks that read different samples from data that must be the same."""
     return ConfigError(
         f"The workers read different samples from {name}, but each must read the same in order to "
@@ -98,4 +98,4 @@ def _check_loader(name: str, loader: DataLoader[Any]) -> None:
                 f"{name} is empty: drop_last drops all of its {samples} samples, which are fewer "
                 f"than batch_size={loader.batch_size}. Lower it, or set drop_last=False."
             )
-        raise empty(name)
+        raise empty_data_error(name)

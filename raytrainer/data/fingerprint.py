@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrainer.introspection.value_state import mark
+from raytrainer.introspection.value_state import batch_digest
 from raytrainer.utils.pytree import SCALARS, leaves, tensors_in
 
 # For each field: its digest, and whether it varies among the samples of the batch.
@@ -24,7 +24,10 @@ _COMPARED_ROWS = 16
 
 def field_digests(columns: Iterable[Any]) -> FieldDigests:
     """Return each column's digest, and whether its values vary from sample to sample."""
-    return [(mark(column), len(set(map(mark, sample_rows(column)))) > 1) for column in columns]
+    return [
+        (batch_digest(column), len(set(map(batch_digest, sample_rows(column)))) > 1)
+        for column in columns
+    ]
 
 
 def have_same_samples(pairs: Sequence[tuple[FieldDigests, FieldDigests]]) -> bool:

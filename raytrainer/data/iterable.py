@@ -43,22 +43,22 @@ class IterableLoader(ResumableLoader):
         self._generators = ObjectGenerators([loader.collate_fn], code=True)
         self.batch_size = loader.batch_size
         self.sliceable = loader.batch_size is not None and not whole_batches
-        self.samples = length_of(loader.dataset)
+        self.num_samples = length_of(loader.dataset)
         # Each loader process ends with a short batch of its own, which `len` does not count.
-        self.batches = length_of(loader) if loader.num_workers <= 1 else None
+        self.batches_per_epoch = length_of(loader) if loader.num_workers <= 1 else None
 
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
         is_first = True
         for batches in self._read_steps(epoch, start, splitter):
             lengths = [len(batch) if self.batch_size else 1 for batch in batches]
             compared = (
-                batches[0] if is_first or (splitter.size > 1 and is_compared(start)) else None
+                batches[0] if is_first or (splitter.world_size > 1 and is_compared(start)) else None
             )
             step_fingerprint = (
-                fingerprint([lengths, compared]) if is_first or splitter.size > 1 else 0
+                fingerprint([lengths, compared]) if is_first or splitter.world_size > 1 else 0
             )
             microbatches = list(
-                self._split(batches, lengths, (*self.key, epoch, start), splitter.at(start))
+                self._split(batches, lengths, (*self.key, epoch, start), splitter.for_step(start))
             )
             lengths *= self.sliceable
             yield StepBatch(
@@ -70,28 +70,31 @@ class IterableLoader(ResumableLoader):
             )
             start, is_first = start + len(batches), False
 
-    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        run_seeded = partial(self._generators.run, (*self.key, "again"))
-        return self._collate.ranges(step_batch.samples[batch][start:stop], run_seeded)
+    def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        run_seeded = partial(self._generators.run_seeded, (*self.key, "again"))
+        return self._collate.range_collator(step_batch.samples[batch][start:stop], run_seeded)
 
     def _split(
         self, batches: list[Any], lengths: list[int], key: Key, splitter: BatchSplitter
     ) -> Iterator[Microbatch]:
         """Collate this rank's microbatches of a step, each under a seed of its own."""
         unsplit_spans = (
-            (number, number, 0, lengths[number]) for number in splitter.whole(len(batches))
+            (number, number, 0, lengths[number])
+            for number in splitter.assigned_batches(len(batches))
         )
         for number, index, low, high in (
             splitter.spans(lengths) if self.sliceable else unsplit_spans
         ):
             batch = batches[index]
             if self.batch_size is None:
-                collate = partial(self._collate.ready, number, batch)
+                collate = partial(self._collate.collate_prebatched, number, batch)
             else:
                 load_others = partial(_without, batch, low, high)
-                collator = self._collate.traced if splitter.traced else self._collate
+                collator = (
+                    self._collate.collate_with_origins if splitter.with_origins else self._collate
+                )
                 collate = partial(collator, number, batch[low:high], high - low, load_others)
-            yield self._generators.run((*key, number), collate).within(index, low)
+            yield self._generators.run_seeded((*key, number), collate).placed_at(index, low)
 
 
 class _IterableSource(BatchSource):
@@ -99,27 +102,29 @@ class _IterableSource(BatchSource):
 
     def __init__(self, name: str, key: Key, loader: DataLoader[Any]) -> None:
         super().__init__(name, key)
-        self._loader, self.epochal = loader, with_set_epoch(loader.dataset)
+        self._loader, self.epoch_aware = loader, with_set_epoch(loader.dataset)
         self._snapshots = StreamSnapshots(f"{name}.dataset", loader.dataset, [loader.dataset])
         self.roots = [loader.dataset]
         self._uncollated: DataLoader[Any] | None = None
         # Persistent loader processes would miss `set_epoch`, so they are restarted if there is one.
-        self.has_state_in_workers = loader.persistent_workers and not self.epochal
+        self.has_state_in_workers = loader.persistent_workers and not self.epoch_aware
 
-    def imprint(self) -> ObjectSnapshot:
+    def snapshot(self) -> ObjectSnapshot:
         return self._snapshots.take()
 
     @property
-    def may_remember(self) -> bool:
+    def may_keep_external_state(self) -> bool:
         """Whether an epoch may leave state in a closure or a global of this process.
 
         State that an epoch leaves in loader processes ends with them, and does not count.
         """
-        return super().may_remember and (not self._loader.num_workers or bool(self.epochal))
+        return super().may_keep_external_state and (
+            not self._loader.num_workers or bool(self.epoch_aware)
+        )
 
-    def fields(self, batch: Any) -> FieldDigests:
+    def field_digests(self, batch: Any) -> FieldDigests:
         if self._loader.batch_size is None:
-            return super().fields(batch)
+            return super().field_digests(batch)
         return field_digests(columns_of_samples(batch))
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
@@ -130,9 +135,9 @@ class _IterableSource(BatchSource):
             self._track_stream(loader.dataset, position)
         if self._uncollated is None or not self.has_state_in_workers:
             batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            self._uncollated = loader_workers.like(loader, loader.dataset, **batching)
+            self._uncollated = loader_workers.uncollated_loader(loader, loader.dataset, **batching)
         reseed(*self.key, "order", epoch)
-        batches = iter(loader_workers.seeded(self._uncollated, *self.key, epoch))
+        batches = iter(loader_workers.seed_loader(self._uncollated, *self.key, epoch))
         return seed_each_batch(batches, start, partial(reseed, *self.key, "order", epoch))
 
     def close(self) -> None:

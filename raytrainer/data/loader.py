@@ -23,20 +23,20 @@ class Microbatch(NamedTuple):
     number: int  # Orders the step's microbatches over all ranks.
     samples: int  # How many it holds.
     batch: Any
-    counted: bool = True  # If False, `samples` is a guess.
-    of: int = 0  # The index of the step's batch that it was split from.
+    is_count_exact: bool = True  # If False, `samples` is a guess.
+    batch_index: int = 0  # The index of the step's batch that it was split from.
     # In `predict`, its `SampleOrigins`. In a replay, the rank that had it and its indices.
     origin: Any = None
     start: int = 0  # The offset of its first sample within the batch that it was split from.
 
-    def within(self, batch_index: int, start: int = 0) -> Microbatch:
+    def placed_at(self, batch_index: int, start: int = 0) -> Microbatch:
         """Return this microbatch, placed at offset `start` of the step's batch `batch_index`."""
         if batch_index or start:
             return Microbatch(*self[:4], batch_index, self.origin, start)
         return self
 
     @classmethod
-    def whole(cls, number: int, batch: Any) -> Microbatch:
+    def from_batch(cls, number: int, batch: Any) -> Microbatch:
         """Wrap a collated batch as one microbatch, inferring its number of samples."""
         samples, is_exact = count_samples(batch)
         return cls(number, samples, batch, is_exact)
@@ -51,15 +51,17 @@ class StepBatch:
     """Holds one rank's data for one step. `microbatches` is empty if the rank has no share."""
 
     microbatches: list[Microbatch]
-    batches: int  # The number of batches by which the step advances the epoch.
+    num_batches: int  # The number of batches by which the step advances the epoch.
     # The step is known to end the epoch. A stream's end shows only when it is reached.
-    last: bool = False
+    is_last: bool = False
     fingerprint: int = 0  # Equal on all ranks that read the same data.
-    contents: int = 0  # Also equal on those ranks, unless loading has randomness of its own.
+    content_fingerprint: int = (
+        0  # Also equal on those ranks, unless loading has randomness of its own.
+    )
     lengths: Sequence[int] = ()  # The length of each batch, if the batches were split.
     indices: Sequence[Any] = ()  # The sample indices of each batch, if the data has indices.
     samples: Sequence[Any] = ()  # The samples of each batch, if this rank has read them all.
-    numbers: Sequence[int] = ()  # Each batch's number in the epoch, if the data has indices.
+    batch_numbers: Sequence[int] = ()  # Each batch's number in the epoch, if the data has indices.
     per_rank: bool = False  # The data gave each rank its own part of each global batch.
     # Set if only a comparison of fields can show that the ranks have the same samples.
     evidence: Callable[[], BatchEvidence] | None = None
@@ -82,14 +84,14 @@ class StepLoader(ABC):
     run's seed, and whether this is training or validation data.
     """
 
-    batches: int | None = None  # None if the length is unknown.
+    batches_per_epoch: int | None = None  # None if the length is unknown.
     batch_size: int | None = None  # The global batch size.
-    samples: int | None = None  # The length of the dataset.
-    own_split = False  # The data decides what each rank gets, so the world size is fixed.
+    num_samples: int | None = None  # The length of the dataset.
+    is_presharded = False  # The data decides what each rank gets, so the world size is fixed.
     source: BatchSource | None = None
     sliceable = False  # Its batches can be split into smaller microbatches.
     collate_name = "The collate_fn"  # For messages.
-    most: int | None = None  # A short trial run ends each epoch after this many steps.
+    max_steps: int | None = None  # A short trial run ends each epoch after this many steps.
     # Called once, with the first batch of the first epoch as the source gives it.
     on_first_batch: Callable[[Any], None] | None = None
 
@@ -108,12 +110,16 @@ class StepLoader(ABC):
         `run_on_rank_zero` calls a function on rank 0, and returns its result on every rank.
         """
 
-    def read(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
+    def open_limited(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
         """Return the step batches that `open` gives, up to the epoch's limit of `max_steps`."""
-        steps_left = None if self.most is None else max(self.most - start // splitter.batches, 0)
+        steps_left = (
+            None
+            if self.max_steps is None
+            else max(self.max_steps - start // splitter.batches_per_step, 0)
+        )
         return islice(self.open(epoch, start, splitter), steps_left)
 
-    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+    def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
         """Load samples `start` to `stop` of one of a step's batches again, for collating in parts.
 
         `step_batch` must have `lengths`.
@@ -128,7 +134,7 @@ class StepLoader(ABC):
         """Return the batch that `on_first_batch` would get, and restore the data's attributes."""
         return None
 
-    def known_batches(self, splitter: BatchSplitter) -> list[list[int]]:
+    def known_batch_lengths(self, splitter: BatchSplitter) -> list[list[int]]:
         """Return the batch lengths of a full step and of the epoch's last step, where known."""
         return []
 
@@ -138,26 +144,26 @@ class StepLoader(ABC):
     def advance(self, batches: int) -> None:  # noqa: B027 - optional.
         """Record that a step has committed, and has consumed this many batches."""
 
-    def end_pass(self) -> None:  # noqa: B027 - optional.
+    def end_eval_pass(self) -> None:  # noqa: B027 - optional.
         """Record that all ranks finished an evaluation pass, so the next `open` is not a retry."""
 
-    def bookmark(self, epoch: int) -> LoaderState:
+    def capture_state(self, epoch: int) -> LoaderState:
         """Return the state from which to resume in `epoch`, after the last committed step."""
         return LoaderState()
 
-    def restore(self, state: LoaderState) -> None:  # noqa: B027 - optional.
+    def restore_state(self, state: LoaderState) -> None:  # noqa: B027 - optional.
         """Load a state that `capture_state` returned."""
 
-    def can_continue(self, state: LoaderState) -> bool:
+    def can_resume_mid_epoch(self, state: LoaderState) -> bool:
         """Return whether `state` suffices to resume within its epoch, which otherwise restarts."""
         return True
 
     @property
-    def has_memory(self) -> bool:
+    def has_local_state(self) -> bool:
         """Whether a replacement worker would need this rank's loader state to continue its data."""
         return False
 
-    def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:  # noqa: B027
+    def all_gather_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:  # noqa: B027
         """All-gather a fingerprint of the step's batches, if each rank has data of its own."""
 
     def broadcast_fingerprints(self, group: ObjectCollectives) -> None:  # noqa: B027
@@ -185,7 +191,7 @@ class ResumableLoader(StepLoader):
     def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
         assert self._epoch_reader is not None
         self._set_rank(splitter)
-        self._epoch_reader.seek(epoch, start, splitter.batches)
+        self._epoch_reader.seek(epoch, start, splitter.batches_per_step)
 
     def advance(self, batches: int) -> None:
         assert self._epoch_reader is not None
@@ -195,20 +201,24 @@ class ResumableLoader(StepLoader):
         self._set_rank(splitter)
         return self._validation_reader.first_batch()
 
-    def end_pass(self) -> None:
-        self._validation_reader.end_pass()
+    def end_eval_pass(self) -> None:
+        self._validation_reader.end_eval_pass()
 
-    def bookmark(self, epoch: int) -> LoaderState:
+    def capture_state(self, epoch: int) -> LoaderState:
         assert self._epoch_reader is not None
-        return self._epoch_reader.bookmark(epoch)
+        return self._epoch_reader.capture_state(epoch)
 
-    def restore(self, state: LoaderState) -> None:
+    def restore_state(self, state: LoaderState) -> None:
         assert self._epoch_reader is not None
-        self._epoch_reader.restore(state)
+        self._epoch_reader.restore_state(state)
 
     @property
-    def has_memory(self) -> bool:
-        return self.own_split and self._epoch_reader is not None and self._epoch_reader.has_memory
+    def has_local_state(self) -> bool:
+        return (
+            self.is_presharded
+            and self._epoch_reader is not None
+            and self._epoch_reader.has_local_state
+        )
 
     def close(self) -> None:
         (self._epoch_reader or self.source).close()
@@ -219,7 +229,7 @@ class ResumableLoader(StepLoader):
         if self._epoch_reader is None:
             steps: Iterator[list[Any]] = islice(self._validation_reader.read_steps(), start, None)
         else:
-            steps = self._epoch_reader.read_steps(epoch, start, splitter.batches)
+            steps = self._epoch_reader.read_steps(epoch, start, splitter.batches_per_step)
         is_first = not start and (self._epoch_reader is None or not epoch)
         return self._report_first_batch(steps) if is_first and self.on_first_batch else steps
 
@@ -233,7 +243,9 @@ class ResumableLoader(StepLoader):
 
     def _set_rank(self, splitter: BatchSplitter) -> None:
         """Give the source its rank and world size, if its batches depend on them."""
-        self.source.place = (splitter.rank, splitter.size) if self.own_split else ()
+        self.source.rank_and_size = (
+            (splitter.rank, splitter.world_size) if self.is_presharded else ()
+        )
 
 
 def length_of(value: Any) -> int | None:

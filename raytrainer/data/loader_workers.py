@@ -21,7 +21,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, get_worker_info
 
-from raytrainer.utils.seeding import mix
+from raytrainer.utils.seeding import derive_seed
 
 _QUEUE: Any = Queue
 _print_error = _QUEUE._on_queue_feeder_error
@@ -61,7 +61,7 @@ def unchanged(value: Any) -> Any:
     return value
 
 
-def like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[Any]:
+def uncollated_loader(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[Any]:
     """Return a non-collating `DataLoader` over `dataset` with the process settings of `loader`."""
     if loader.num_workers:
         payload = _WorkerPayload(
@@ -83,10 +83,10 @@ def like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[A
     return DataLoader(dataset, collate_fn=unchanged, generator=torch.Generator(), **settings)
 
 
-def seeded(loader: DataLoader[Any], *key: int | str) -> DataLoader[Any]:
+def seed_loader(loader: DataLoader[Any], *key: int | str) -> DataLoader[Any]:
     """Seed a loader from `uncollated_loader` with `key`, and return the loader."""
     assert loader.generator is not None
-    loader.generator.manual_seed(mix(*key))
+    loader.generator.manual_seed(derive_seed(*key))
     return loader
 
 

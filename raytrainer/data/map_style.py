@@ -52,13 +52,13 @@ class MapStyleLoader(ResumableLoader):
         self.sliceable = loader.batch_sampler is not None and not whole_batches
         self._fetcher = _StepFetcher(loader, self.sliceable, self._order.generators)
         self._task_sampler, self._settings = _TaskSampler(), self._order.settings
-        self.batches = length_of(loader)
-        self.samples = length_of(loader.dataset)
+        self.batches_per_epoch = length_of(loader)
+        self.num_samples = length_of(loader.dataset)
         self.batch_size = batch_size_of(loader)
 
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
         prefetched = self._loader.num_workers * (self._loader.prefetch_factor or 0)
-        self._settings.max_lookahead = (prefetched + 4) * splitter.batches
+        self._settings.max_lookahead = (prefetched + 4) * splitter.batches_per_step
         planned = self._plan_tasks(self._read_steps(epoch, start, splitter), epoch, start, splitter)
         tasks: Iterator[_LoadTask] = map(self._fetcher.with_tensor_rows, planned)
         if self._order.draws_once:  # Then planning many at a time is safe, and far quicker.
@@ -68,17 +68,19 @@ class MapStyleLoader(ResumableLoader):
         first = list(islice(tasks, 1))  # The epoch begins here, which may stop the processes.
         if self._process_loader is None or self._settings.values:
             options = {"batch_size": None, "sampler": self._task_sampler}
-            self._process_loader = loader_workers.like(self._loader, self._fetcher, **options)
+            self._process_loader = loader_workers.uncollated_loader(
+                self._loader, self._fetcher, **options
+            )
         self._settings.record_fork()
         self._task_sampler.current = self._tasks_for_processes(chain(first, tasks))
-        return iter(loader_workers.seeded(self._process_loader, *self.key, epoch))
+        return iter(loader_workers.seed_loader(self._process_loader, *self.key, epoch))
 
-    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        number, indices = step_batch.numbers[batch], step_batch.indices[batch][start:stop]
+    def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        number, indices = step_batch.batch_numbers[batch], step_batch.indices[batch][start:stop]
         with apply_settings(self._loader.dataset, self._settings.assignments_for(number)):
             return self._fetcher.load_for_collating((*self.key, "again", number), indices)
 
-    def known_batches(self, splitter: BatchSplitter) -> list[list[int]]:
+    def known_batch_lengths(self, splitter: BatchSplitter) -> list[list[int]]:
         batch_sampler: Any = self._loader.batch_sampler
         samples = (
             length_of(batch_sampler.sampler) if type(batch_sampler) is td.BatchSampler else None
@@ -87,18 +89,18 @@ class MapStyleLoader(ResumableLoader):
             return []
         full_batches, remainder = divmod(samples, batch_sampler.batch_size)
         short_batch = [remainder] if remainder and not batch_sampler.drop_last else []
-        tail = full_batches % splitter.batches
+        tail = full_batches % splitter.batches_per_step
         steps = (
-            [[batch_sampler.batch_size] * splitter.batches]
-            if full_batches >= splitter.batches
+            [[batch_sampler.batch_size] * splitter.batches_per_step]
+            if full_batches >= splitter.batches_per_step
             else []
         )
         return steps + (
             [[batch_sampler.batch_size] * tail + short_batch] if tail or short_batch else []
         )
 
-    def end_pass(self) -> None:
-        super().end_pass()
+    def end_eval_pass(self) -> None:
+        super().end_eval_pass()
         if self._settings.values:  # Training may use the same dataset.
             self._settings.reset()
             self._stop_processes()
@@ -115,7 +117,7 @@ class MapStyleLoader(ResumableLoader):
                 task._replace(settings=list(map(self._settings.assignments_for, task.numbers)))
             ]
             task = next(tasks, None)
-            step_batch.last = task is None
+            step_batch.is_last = task is None
             yield step_batch
 
     def _tasks_for_processes(self, tasks: Iterator[_LoadTask]) -> Iterator[_LoadTask]:
@@ -135,7 +137,7 @@ class MapStyleLoader(ResumableLoader):
         """Turn each step's batches of indices into this rank's `_LoadTask`."""
         uses_default_collate = self._loader.collate_fn is td.default_collate
         for batches in steps:
-            step_splitter = splitter.at(start)
+            step_splitter = splitter.for_step(start)
             if self.sliceable:
                 microbatches = []
                 for number, index, low, high in step_splitter.spans(
@@ -147,12 +149,12 @@ class MapStyleLoader(ResumableLoader):
                 compared = batches[0][:4]
             else:
                 microbatches = [
-                    (n, 0, n, batches[n], ()) for n in step_splitter.whole(len(batches))
+                    (n, 0, n, batches[n], ()) for n in step_splitter.assigned_batches(len(batches))
                 ]
                 compared = batches[0]
-            step_fingerprint = fingerprint(compared) if splitter.size > 1 else 0
-            microbatches = [] if start in splitter.unused else microbatches
-            indices = batches if self.sliceable or splitter.labelled else ()
+            step_fingerprint = fingerprint(compared) if splitter.world_size > 1 else 0
+            microbatches = [] if start in splitter.skipped_steps else microbatches
+            indices = batches if self.sliceable or splitter.with_indices else ()
             numbers = range(start, start + len(batches))
             key = (*self.key, epoch, start)
             yield _LoadTask(
@@ -162,7 +164,7 @@ class MapStyleLoader(ResumableLoader):
                 step_fingerprint,
                 indices,
                 numbers,
-                traced=splitter.traced,
+                traced=splitter.with_origins,
             )
             start += len(batches)
 
@@ -223,13 +225,15 @@ class _StepFetcher(td.Dataset[StepBatch]):
             settings = task.settings[batch_index]
             with apply_settings(self._dataset, settings) if settings else _NO_SETTINGS:
                 microbatches.append(
-                    self._load(task.key, *load_args, traced=task.traced).within(batch_index, start)
+                    self._load(task.key, *load_args, traced=task.traced).placed_at(
+                        batch_index, start
+                    )
                 )
         lengths = list(map(len, task.indices)) if self._sliceable else []
         step_batch = StepBatch(
             microbatches, task.batches, task.last, task.fingerprint, 0, lengths, task.indices
         )
-        step_batch.numbers = task.numbers
+        step_batch.batch_numbers = task.numbers
         return step_batch
 
     def with_tensor_rows(self, task: _LoadTask) -> _LoadTask:
@@ -244,9 +248,9 @@ class _StepFetcher(td.Dataset[StepBatch]):
 
     def load_for_collating(self, key: Key, indices: Any) -> Collate:
         """Load the samples at `indices`, and return a function that collates any range of them."""
-        samples = self._generators.run(key, lambda: samples_at(self._dataset, indices))
+        samples = self._generators.run_seeded(key, lambda: fetch_samples(self._dataset, indices))
         if type(samples) is list and len(samples) == len(indices):
-            return self._collate.ranges(samples, partial(self._generators.run, key))
+            return self._collate.range_collator(samples, partial(self._generators.run_seeded, key))
         # The dataset collates by itself, in `__getitems__`.
         return lambda start, stop: self._load(key, 0, indices[start:stop], ())
 
@@ -265,7 +269,7 @@ class _StepFetcher(td.Dataset[StepBatch]):
             return Microbatch(
                 number, len(indices.rows), [t.index_select(0, index) for t in self._tensors]
             )
-        return self._generators.run(
+        return self._generators.run_seeded(
             (*key, number), lambda: self._fetch_and_collate(number, indices, other_indices, traced)
         )
 
@@ -274,15 +278,15 @@ class _StepFetcher(td.Dataset[StepBatch]):
     ) -> Microbatch:
         """Fetch the samples at `indices` from the dataset, and collate them."""
         if self._items_are_batches:
-            return self._collate.ready(number, self._dataset[indices])
-        samples = samples_at(self._dataset, indices)
-        collate = self._collate.traced if traced else self._collate
+            return self._collate.collate_prebatched(number, self._dataset[indices])
+        samples = fetch_samples(self._dataset, indices)
+        collate = self._collate.collate_with_origins if traced else self._collate
         return collate(
-            number, samples, len(indices), lambda: samples_at(self._dataset, other_indices)
+            number, samples, len(indices), lambda: fetch_samples(self._dataset, other_indices)
         )
 
 
-def samples_at(dataset: Any, indices: Any) -> Any:
+def fetch_samples(dataset: Any, indices: Any) -> Any:
     """Fetch the samples at `indices` as a `DataLoader` does, by `__getitems__` if there is one."""
     getitems = getattr(dataset, "__getitems__", None) if indices else None
     return getitems(indices) if getitems else [dataset[index] for index in indices]

@@ -20,7 +20,7 @@ class MicrobatchSpan(NamedTuple):
     stop: int
 
 
-def even_run(count: int, parts: int, index: int) -> tuple[int, int]:
+def even_split(count: int, parts: int, index: int) -> tuple[int, int]:
     """Return the bounds of part `index` when `count` items are split into `parts` even parts.
 
     Earlier parts get the remainder.
@@ -50,67 +50,71 @@ class BatchSplitter:
     """
 
     rank: int = 0
-    size: int = 1
-    batches: int = 1
-    micro: int | None = None
+    world_size: int = 1
+    batches_per_step: int = 1
+    micro_batch_size: int | None = None
     deterministic: bool = False
-    least: int = 1
-    unused: frozenset[int] = frozenset()
-    labelled: bool = False
-    traced: bool = False
+    min_samples: int = 1
+    skipped_steps: frozenset[int] = frozenset()
+    with_indices: bool = False
+    with_origins: bool = False
     unsplit: bool = False
-    in_turn: bool = False
+    round_robin: bool = False
 
-    def at(self, batch: int) -> BatchSplitter:
+    def for_step(self, batch: int) -> BatchSplitter:
         """Return the splitter for the step that begins with this batch of the epoch."""
-        if not self.in_turn:
+        if not self.round_robin:
             return self
         # The rank whose turn it is becomes rank 0 of 1. The others become 1, and get nothing.
-        rank = int(batch // self.batches % self.size != self.rank)
-        return replace(self, rank=rank, size=1, in_turn=False)
+        rank = int(batch // self.batches_per_step % self.world_size != self.rank)
+        return replace(self, rank=rank, world_size=1, round_robin=False)
 
     def spans(self, lengths: Sequence[int]) -> list[MicrobatchSpan]:
         """Return this rank's microbatch spans for a step whose batches have these lengths."""
-        if self.rank >= self.size:
+        if self.rank >= self.world_size:
             return []
         if self.unsplit:
             return [MicrobatchSpan(batch, batch, 0, length) for batch, length in enumerate(lengths)]
         if self.deterministic:
-            assert self.micro is not None
+            assert self.micro_batch_size is not None
             bounds = []
             for batch, length in enumerate(lengths):
                 starts = range(
-                    0, max(length - self.least + 1, min(length, 1)), max(self.micro, self.least)
+                    0,
+                    max(length - self.min_samples + 1, min(length, 1)),
+                    max(self.micro_batch_size, self.min_samples),
                 )
                 bounds += [(batch, *pair) for pair in pairwise([*starts, length])]
-            first, last = even_run(len(bounds), self.size, self.rank)
+            first, last = even_split(len(bounds), self.world_size, self.rank)
             return [MicrobatchSpan(number, *bounds[number]) for number in range(first, last)]
         spans, number = [], 0
         for batch, length in enumerate(lengths):
-            active_ranks = min(self.size, max(length // self.least, 1))
+            active_ranks = min(self.world_size, max(length // self.min_samples, 1))
             start, stop = (
-                even_run(length, active_ranks, self.rank) if self.rank < active_ranks else (0, 0)
+                even_split(length, active_ranks, self.rank) if self.rank < active_ranks else (0, 0)
             )
             # Every share is split into as many microbatches as the largest needs, as `lockstep`
             # requires.
             largest_share = -(-length // active_ranks)
-            per_rank = -(-largest_share // self.micro) if self.micro else 1
-            parts = min(per_rank, max((stop - start) // self.least, 1))
+            per_rank = -(-largest_share // self.micro_batch_size) if self.micro_batch_size else 1
+            parts = min(per_rank, max((stop - start) // self.min_samples, 1))
             for part in range(parts):
-                low, high = even_run(stop - start, parts, part)
+                low, high = even_split(stop - start, parts, part)
                 if high > low:
                     span_number = number + self.rank * per_rank + part
                     spans.append(MicrobatchSpan(span_number, batch, start + low, start + high))
-            number += self.size * per_rank
+            number += self.world_size * per_rank
         return spans
 
-    def first_span(self, length: int) -> int:
+    def first_microbatch_size(self, length: int) -> int:
         """Return the size of the first, and largest, microbatch of a batch of `length` samples."""
-        rank_zero = BatchSplitter(0, self.size, 1, self.micro, self.deterministic, self.least)
+        rank_zero = BatchSplitter(
+            0, self.world_size, 1, self.micro_batch_size, self.deterministic, self.min_samples
+        )
         return rank_zero.spans([length])[0].stop
 
-    def whole(self, count: int) -> range:
+    def assigned_batches(self, count: int) -> range:
         """Return which of a step's `count` batches this rank gets, if batches cannot be split."""
-        if self.unsplit or self.rank >= self.size:
+        if self.unsplit or self.rank >= self.world_size:
             return range(count if self.unsplit else 0)
-        return range(*even_run(count, self.size, self.rank))
+        return range(*even_split(count, self.world_size, self.rank))

@@ -35,13 +35,13 @@ from raytrainer.data.resume.source import (
     seed_each_batch,
     with_set_epoch,
 )
-from raytrainer.data.sample_count import is_stacked, lists_samples, rows_in, sliced
-from raytrainer.data.sampler_order import dataset_digest, is_indexed
+from raytrainer.data.sample_count import is_stacked, lists_samples, rows_in, slice_batch
+from raytrainer.data.sampler_order import dataset_digest, is_map_style
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
 from raytrainer.utils import validation
-from raytrainer.utils.pytree import CHECKSUM, checksum, fingerprint
-from raytrainer.utils.seeding import Key, mix, preserved, reseed
+from raytrainer.utils.pytree import CHECKSUM_MASK, checksum, fingerprint
+from raytrainer.utils.seeding import Key, derive_seed, preserve_rng_state, reseed
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class PrebatchedLoader(ResumableLoader):
         self._source = _PrebatchedSource(name, key, loader)
         super().__init__(self._source, options)
         self.batch_size = batch_size_of(loader)
-        self.samples = length_of(getattr(loader, "dataset", None))
+        self.num_samples = length_of(getattr(loader, "dataset", None))
         uses_default_collate = getattr(loader, "collate_fn", None) is td.default_collate
         self.sliceable = uses_default_collate and bool(self.batch_size) and not whole_batches
-        self.batches = length_of(loader)
-        self._indexed = is_indexed(loader)
+        self.batches_per_epoch = length_of(loader)
+        self._indexed = is_map_style(loader)
         self._lists_samples = type(loader) in (list, tuple) and lists_samples(
             [*loader[:1], *loader[-8:]]
         )
@@ -107,25 +107,25 @@ class PrebatchedLoader(ResumableLoader):
         is_first = True
         for batches in self._read_steps(epoch, start, splitter):
             lengths = [self._splittable_rows(batch) for batch in batches]
-            compares_contents = splitter.size > 1 and not self._indexed and is_compared(start)
+            compares_contents = splitter.world_size > 1 and not self._indexed and is_compared(start)
             contents = fingerprint(batches[0]) if is_first or compares_contents else 0
             step_fingerprint = (
                 _step_fingerprint(lengths, 0 if self._indexed else contents)
-                if is_first or splitter.size > 1
+                if is_first or splitter.world_size > 1
                 else 0
             )
-            step_splitter = splitter.at(start)
+            step_splitter = splitter.for_step(start)
             if all(lengths):
                 microbatches = [
                     Microbatch(
-                        n, high - low, sliced(batches[index], low, high, lengths[index])
-                    ).within(index, low)
+                        n, high - low, slice_batch(batches[index], low, high, lengths[index])
+                    ).placed_at(index, low)
                     for n, index, low, high in step_splitter.spans(lengths)
                 ]
             else:
                 microbatches = [
-                    self._as_microbatch(n, batches[n]).within(n)
-                    for n in step_splitter.whole(len(batches))
+                    self._as_microbatch(n, batches[n]).placed_at(n)
+                    for n in step_splitter.assigned_batches(len(batches))
                 ]
                 lengths = []
             evidence = partial(self._source.evidence, batches)
@@ -133,29 +133,29 @@ class PrebatchedLoader(ResumableLoader):
                 microbatches,
                 len(batches),
                 fingerprint=step_fingerprint,
-                contents=contents,
+                content_fingerprint=contents,
                 lengths=lengths,
-                evidence=evidence if self._indexed and splitter.size > 1 else None,
+                evidence=evidence if self._indexed and splitter.world_size > 1 else None,
                 samples=batches,
             )
             start, is_first = start + len(batches), False
 
-    def load(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
+    def reload_samples(self, step_batch: StepBatch, batch: int, start: int, stop: int) -> Collate:
         collated, rows = step_batch.samples[batch], step_batch.lengths[batch]
         return lambda low, high: Microbatch(
-            0, high - low, sliced(collated, start + low, start + high, rows)
+            0, high - low, slice_batch(collated, start + low, start + high, rows)
         )
 
     def _as_microbatch(self, number: int, batch: Any) -> Microbatch:
         """Wrap a batch that cannot be split as one microbatch."""
         if self._lists_samples and type(batch) is list:
             return Microbatch(number, len(batch), batch)
-        return Microbatch.whole(number, batch)
+        return Microbatch.from_batch(number, batch)
 
     def _splittable_rows(self, batch: Any) -> int:
         """Return the number of samples in a batch that can be split, or 0 if it cannot be."""
         rows, size = rows_in(batch) if self.sliceable else None, self.batch_size or 1
-        is_expected = rows in (size, (self.samples or 0) % size)
+        is_expected = rows in (size, (self.num_samples or 0) % size)
         return rows if rows and is_expected and is_stacked(batch, rows) else 0
 
 
@@ -166,10 +166,10 @@ class _PrebatchedSource(BatchSource):
         super().__init__(name, key)
         self._loader, batch_sampler = loader, getattr(loader, "batch_sampler", None)
         parts = (getattr(loader, "dataset", None), getattr(loader, "sampler", None), batch_sampler)
-        self.epochal = with_set_epoch(loader, *parts, getattr(batch_sampler, "sampler", None))
+        self.epoch_aware = with_set_epoch(loader, *parts, getattr(batch_sampler, "sampler", None))
         # A stream's generators may decide its order, so they are saved rather than seeded.
         owners = [parts[0], getattr(loader, "collate_fn", None)]
-        indexed, is_data_loader = is_indexed(loader), isinstance(loader, td.DataLoader)
+        indexed, is_data_loader = is_map_style(loader), isinstance(loader, td.DataLoader)
         self._generators = ObjectGenerators(owners if indexed else (), code=True)
         self._snapshots = StreamSnapshots(
             name, loader, owners if is_data_loader and not indexed else ()
@@ -178,7 +178,7 @@ class _PrebatchedSource(BatchSource):
         stream = parts[0] if isinstance(parts[0], td.IterableDataset) else None
         self.roots = [root for root in (loader, stream, parts[1]) if root is not None]
 
-    def imprint(self) -> ObjectSnapshot:
+    def snapshot(self) -> ObjectSnapshot:
         return self._snapshots.take()
 
     @property
@@ -192,13 +192,13 @@ class _PrebatchedSource(BatchSource):
     def close(self) -> None:
         self._generators.restore()
 
-    def rows(self) -> int | None:
-        return dataset_digest(self._loader.dataset) if is_indexed(self._loader) else None
+    def rows_digest(self) -> int | None:
+        return dataset_digest(self._loader.dataset) if is_map_style(self._loader) else None
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         self._generators.restore()
         self.set_epoch(epoch)
-        self._generators.find(reseeded=bool(self.epochal))
+        self._generators.discover(reseeded=bool(self.epoch_aware))
         self._track_stream(self._loader, position)
         sampler = getattr(self._loader, "sampler", None)
         if type(sampler) is td.RandomSampler and sampler.generator is None:
@@ -222,7 +222,7 @@ class _PrebatchedSource(BatchSource):
     def _patch_loader(self, key: Key) -> Iterator[None]:
         """Patch the loader as an epoch starts, to record its first indices and seed processes."""
         attributes, patches = (
-            vars(self._loader) if is_indexed(self._loader) else {},
+            vars(self._loader) if is_map_style(self._loader) else {},
             dict[str, Any](),
         )
         if type(batch_sampler := attributes.get("batch_sampler")) is td.BatchSampler:
@@ -247,10 +247,13 @@ class _PrebatchedSource(BatchSource):
 
     def is_noisy(self) -> bool:
         dataset = self._loader.dataset
-        with contextlib.suppress(Exception), preserved(torch.device("cpu")):  # 0 may be no index.
+        with (
+            contextlib.suppress(Exception),
+            preserve_rng_state(torch.device("cpu")),
+        ):  # 0 may be no index.
             generators = ObjectGenerators([dataset])
             return differ_throughout(
-                *(generators.run(self.key, lambda: dataset[0]) for _ in range(2))
+                *(generators.run_seeded(self.key, lambda: dataset[0]) for _ in range(2))
             )
         return False
 
@@ -259,7 +262,7 @@ class _PrebatchedSource(BatchSource):
 
         The sampler gets a generator of its own: a thread may read it, so a global one will not do.
         """
-        generator = torch.Generator().manual_seed(mix(*self.key, "order", epoch))
+        generator = torch.Generator().manual_seed(derive_seed(*self.key, "order", epoch))
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
         sampler.generator = torch.Generator().manual_seed(seed)
         try:
@@ -271,7 +274,9 @@ class _PrebatchedSource(BatchSource):
 
 def _step_fingerprint(lengths: list[int], contents: int) -> int:
     """Return the fingerprint of a step's batches. Its checksum bits match those in stored runs."""
-    return fingerprint([lengths, contents]) & ~CHECKSUM | checksum([lengths, contents & CHECKSUM])
+    return fingerprint([lengths, contents]) & ~CHECKSUM_MASK | checksum(
+        [lengths, contents & CHECKSUM_MASK]
+    )
 
 
 def _seed_process(
@@ -281,6 +286,6 @@ def _seed_process(
     worker_id: int,
 ) -> None:
     """Seed the data's generators in a loader process, and then call the user's `worker_init_fn`."""
-    generators.reseed_own(*key, "process", worker_id)
+    generators.reseed_objects(*key, "process", worker_id)
     if user_init_fn is not None:
         user_init_fn(worker_id)

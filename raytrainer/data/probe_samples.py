@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrainer.data.loader import Collate, Microbatch, StepBatch, StepLoader
-from raytrainer.utils.pytree import map_tensors, paths, tensors_in
+from raytrainer.utils.pytree import leaves_with_paths, map_tensors, tensors_in
 
 # Parts of two and three samples are uneven, and suit steps that squeeze a dimension of size 1.
 _PREFERRED_SIZE = 5
@@ -30,19 +30,21 @@ class ProbeSamples(NamedTuple):
     collate: Collate
     dim: int = 0
     collate_name: str = ""
-    cuts: tuple[int, ...] = ()  # The boundaries between its parts. Empty means `uneven_parts`.
+    boundaries: tuple[
+        int, ...
+    ] = ()  # The boundaries between its parts. Empty means `uneven_parts`.
 
     @property
     def parts(self) -> list[tuple[int, int]]:
         """The start and stop of each part."""
-        bounds = sorted({0, *self.cuts, self.size})
-        return list(pairwise(bounds)) if self.cuts else uneven_parts(self.size)
+        bounds = sorted({0, *self.boundaries, self.size})
+        return list(pairwise(bounds)) if self.boundaries else uneven_parts(self.size)
 
     def mirrored(self) -> ProbeSamples:
         """Return the same samples, with the larger part first."""
-        return self._replace(cuts=(self.size - self.parts[0][1],))
+        return self._replace(boundaries=(self.size - self.parts[0][1],))
 
-    def lost_in_splitting(self) -> str | None:
+    def describe_lost_elements(self) -> str | None:
         """Describe a tensor that has fewer elements when collated in parts, or return None."""
         whole_sizes = _tensor_sizes(self.collate(0, self.size).batch)
         part_sizes = sum(
@@ -58,7 +60,7 @@ class ProbeSamples(NamedTuple):
 def _tensor_sizes(batch: Any, depth: int = 3) -> Counter[str]:
     """Count the elements of each tensor by its path, also inside objects such as graphs."""
     sizes = Counter[str]()
-    for path, leaf in paths(batch):
+    for path, leaf in leaves_with_paths(batch):
         if isinstance(leaf, torch.Tensor):
             sizes[path] += leaf.numel()
         elif depth:
@@ -76,7 +78,7 @@ def uneven_parts(size: int) -> list[tuple[int, int]]:
     return [(0, middle), (middle, size)]
 
 
-def subsets(
+def probe_candidates(
     loader: StepLoader, step_batch: StepBatch, microbatch: Microbatch, size: int, is_limit: bool
 ) -> Iterator[ProbeSamples]:
     """Yield selections of samples for the probe to try in turn, until the user's step runs on one.
@@ -87,13 +89,13 @@ def subsets(
     if step_batch.per_rank:
         yield from _slice_candidates(microbatch)
         return
-    length = step_batch.lengths[microbatch.of]
+    length = step_batch.lengths[microbatch.batch_index]
     candidates = (max(size, 3 if is_limit else _PREFERRED_SIZE), _PREFERRED_SIZE, size // 2, 2)
     for count in dict.fromkeys(min(candidate, length) for candidate in candidates if candidate > 1):
         start = min(microbatch.start, length - count)
         yield ProbeSamples(
             count,
-            loader.load(step_batch, microbatch.of, start, start + count),
+            loader.reload_samples(step_batch, microbatch.batch_index, start, start + count),
             0,
             loader.collate_name,
         )

@@ -73,7 +73,7 @@ def is_identical(per_rank: Sequence[BatchEvidence]) -> bool:
     )
 
 
-def check(per_rank: Sequence[BatchEvidence], source: BatchSource) -> None:
+def check_same_samples(per_rank: Sequence[BatchEvidence], source: BatchSource) -> None:
     """Raise unless the ranks' batches are shown to differ in their augmentation at most."""
     if not _has_same_samples(per_rank, source):
         raise ConfigError(

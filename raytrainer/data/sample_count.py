@@ -153,16 +153,16 @@ def _are_alike(items: Any) -> bool:
     return all(structure(item) == structure(items[0]) for item in items[1:])
 
 
-def sliced(batch: Any, start: int, stop: int, rows: int) -> Any:
+def slice_batch(batch: Any, start: int, stop: int, rows: int) -> Any:
     """Return samples `start` to `stop` of a batch for which `is_stacked` holds."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[start:stop]
     if isinstance(batch, list | tuple):
         if _are_texts(batch, rows):
             return batch[start:stop]
-        items = [sliced(item, start, stop, rows) for item in batch]
+        items = [slice_batch(item, start, stop, rows) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return {key: sliced(item, start, stop, rows) for key, item in batch.items()}
+    return {key: slice_batch(item, start, stop, rows) for key, item in batch.items()}
 
 
 def is_stacked(batch: Any, rows: int) -> bool:

@@ -13,11 +13,11 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
-from raytrainer.data.map_style import MapStyleLoader, samples_at
+from raytrainer.data.map_style import MapStyleLoader, fetch_samples
 from raytrainer.data.sample_matching import SampleOrigins, digest, trace_origins
-from raytrainer.data.sampler_order import is_indexed, sampler_of
+from raytrainer.data.sampler_order import is_map_style, sampler_of
 from raytrainer.errors import ConfigError
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.pytree import copy_batch
 
 _RANDOM_SAMPLERS = (td.RandomSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
 _FIXED_SAMPLERS = (td.SequentialSampler, list, tuple, range, torch.Tensor, np.ndarray)
@@ -37,13 +37,13 @@ class SampleIndexer:
             step_loader.source, "_loader", getattr(step_loader, "_loader", None)
         )
         loader: Any = self._loader
-        indexed = is_indexed(loader)
+        indexed = is_map_style(loader)
         self._sampler = sampler_of(loader) if indexed else None
         # A loader's own `__iter__` hides which indices went into a batch.
         self._indices_hidden = stored and indexed and not isinstance(step_loader, MapStyleLoader)
 
     @property
-    def are_positions(self) -> bool:
+    def indices_are_positions(self) -> bool:
         """Whether each sample's index is sure to be its position among the collated rows."""
         if not isinstance(self._loader, td.DataLoader):
             return True
@@ -55,11 +55,13 @@ class SampleIndexer:
         if self._indices_hidden and type(self._sampler) is not td.SequentialSampler:
             raise self._unknown_indices_error("its sampler does not go through the data in order")
 
-    def labelled(self, number: int, step_batch: StepBatch, microbatch: Microbatch) -> Microbatch:
+    def with_origins(
+        self, number: int, step_batch: StepBatch, microbatch: Microbatch
+    ) -> Microbatch:
         """Return a microbatch of step batch `number` with its `SampleOrigins` as its `origin`."""
         origins = microbatch.origin or SampleOrigins.unchanged(microbatch.samples)
         if isinstance(self._step_loader, MapStyleLoader):
-            keys = step_batch.indices[microbatch.of]
+            keys = step_batch.indices[microbatch.batch_index]
             if self._loader.batch_sampler is None:
                 return self._item_with_origins(number, keys, microbatch)
             origins = replace(origins, keys=_plain_keys(keys[microbatch.start :][: origins.loaded]))
@@ -89,13 +91,17 @@ class SampleIndexer:
         There the dataset makes a batch from `key`, which is one index or a list of them.
         """
         if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
-            if microbatch.counted and microbatch.samples != len(key) and self._writes_indices:
+            if (
+                microbatch.is_count_exact
+                and microbatch.samples != len(key)
+                and self._writes_indices
+            ):
                 raise ConfigError(
                     f"output: the data set gave {microbatch.samples} samples for {len(key)} "
                     "indices, so their indices are unknown. Give the DataLoader a batch_sampler."
                 )
             origins = replace(SampleOrigins.unchanged(len(key)), keys=_plain_keys(key))
-            return microbatch._replace(origin=origins, counted=True)
+            return microbatch._replace(origin=origins, is_count_exact=True)
         if _plain_keys([key]) == [number]:
             return microbatch._replace(origin=SampleOrigins.unchanged(microbatch.samples))
         if self._writes_indices and microbatch.samples > 1:
@@ -116,10 +122,10 @@ class SampleIndexer:
         indices = list(range(len(loader.dataset))[number * size :][:size])
         order: Sequence[int] = range(len(indices))
         with contextlib.suppress(Exception):  # The subclass may load and collate in other ways.
-            samples = samples_at(loader.dataset, indices)
-            order = trace_origins(loader.collate_fn, samples, loader.collate_fn(copied(samples)))[
-                1
-            ].order
+            samples = fetch_samples(loader.dataset, indices)
+            order = trace_origins(
+                loader.collate_fn, samples, loader.collate_fn(copy_batch(samples))
+            )[1].order
         if list(order) != list(range(len(indices))):
             raise self._unknown_indices_error("its collate_fn drops or reorders samples")
 

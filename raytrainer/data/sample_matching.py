@@ -17,7 +17,7 @@ import torch
 
 from raytrainer.data.sample_count import rows_in
 from raytrainer.errors import ConfigError
-from raytrainer.utils.pytree import SCALARS, copied, leaves, tensors_in
+from raytrainer.utils.pytree import SCALARS, copy_batch, leaves, tensors_in
 
 _MAX_DEPTH = 3  # How deeply the attributes of nested objects are compared.
 # Values of each sample that a search compares. Its result is verified in full.
@@ -245,7 +245,7 @@ class SampleOrigins:
         """Return the origins of `count` samples of which none was dropped or reordered."""
         return cls(count, range(count))
 
-    def of_rows(self, rows: int) -> np.ndarray | None:
+    def samples_for_rows(self, rows: int) -> np.ndarray | None:
         """Return the sample behind each of `rows` predictions, or None if no mapping fits."""
         if rows == len(self.order):
             return np.asarray(self.order, np.int64)
@@ -279,7 +279,7 @@ def trace_origins(
 
     def collated(positions: Sequence[int]) -> Any:
         with contextlib.suppress(Exception):
-            return collate(copied([samples[position] for position in positions]))
+            return collate(copy_batch([samples[position] for position in positions]))
         return None
 
     count = len(samples)

@@ -10,14 +10,14 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.data.fingerprint import FieldDigests
-from raytrainer.data.parquet.dataset import ParquetDataset, shuffled
+from raytrainer.data.parquet.dataset import ParquetDataset, shuffled_row_indices
 from raytrainer.data.resume.source import BatchSource, seed_each_batch, with_set_epoch
 from raytrainer.data.sampler_settings import SamplerSettings
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.introspection.object_snapshot import ObjectSnapshot
-from raytrainer.introspection.value_state import mark
-from raytrainer.utils.pytree import copied
-from raytrainer.utils.seeding import Key, mix, reseed, seeded_like
+from raytrainer.introspection.value_state import batch_digest
+from raytrainer.utils.pytree import copy_batch
+from raytrainer.utils.seeding import Key, derive_seed, reseed, seeded_like
 
 # These draw all their randomness when their first index is asked for.
 _DRAW_ONCE = (td.SequentialSampler, td.SubsetRandomSampler, td.WeightedRandomSampler)
@@ -39,7 +39,7 @@ class SamplerOrder(BatchSource):
         self._outer: Any = loader.sampler if self._items_are_batches else loader.batch_sampler
         self._inner: Any = getattr(self._outer, "sampler", None)
         self.roots = [self._outer if self._inner is None else self._inner]
-        self.epochal = with_set_epoch(self._dataset, self._outer, self._inner)
+        self.epoch_aware = with_set_epoch(self._dataset, self._outer, self._inner)
         # Each entry is a sampler, an attribute name, its own generator and our seeded one.
         self._swapped: list[tuple[Any, str, Any, Any]] = []
         sampler: Any = self._outer if self._inner is None else self._inner
@@ -54,7 +54,7 @@ class SamplerOrder(BatchSource):
             has_standard_batching and type(sampler).__module__.startswith("torch.")
         )
 
-    def imprint(self) -> ObjectSnapshot:
+    def snapshot(self) -> ObjectSnapshot:
         attribute = "sampler" if self._items_are_batches else "batch_sampler"
         roots = {f"{self.name}.{attribute}": self._outer}
         if hasattr(self._dataset, "set_epoch"):
@@ -77,15 +77,15 @@ class SamplerOrder(BatchSource):
     def decides_order(self, path: str) -> bool:
         return not path.startswith(f"{self.name}.dataset.")
 
-    def fields(self, batch: Any) -> FieldDigests:
+    def field_digests(self, batch: Any) -> FieldDigests:
         return []
 
-    def rows(self) -> int | None:
+    def rows_digest(self) -> int | None:
         return dataset_digest(self._dataset)
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
         self._restore_generators()
-        seed, source = mix(*self.key, "sampler", epoch), self._outer
+        seed, source = derive_seed(*self.key, "sampler", epoch), self._outer
         if (parquet := self._parquet_order(seed)) is not None:
             source = parquet if self._inner is None else _with_sampler(source, parquet)
         for sampler in (self._outer, self._inner):
@@ -93,7 +93,9 @@ class SamplerOrder(BatchSource):
                 # torch's generators already differ by their own seeds.
                 same_type = sum(type(entry[2]) is type(original) for entry in self._swapped)
                 needs_offset = same_type and not isinstance(original, torch.Generator)
-                seeded = seeded_like(original, mix(seed, same_type) if needs_offset else seed)
+                seeded = seeded_like(
+                    original, derive_seed(seed, same_type) if needs_offset else seed
+                )
                 if seeded is not None:
                     self._swapped.append((sampler, name, original, seeded))
         self._install_generators(seeded=True)
@@ -105,10 +107,10 @@ class SamplerOrder(BatchSource):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self.generators.find(reseeded=bool(self.epochal))
+        self.generators.discover(reseeded=bool(self.epoch_aware))
 
     def copy(self, batch: Any) -> Any:
-        return copied(batch) if self._items_are_batches else batch
+        return copy_batch(batch) if self._items_are_batches else batch
 
     def close(self) -> None:
         self._restore_generators()
@@ -136,7 +138,7 @@ class SamplerOrder(BatchSource):
         sampler, dataset = self._outer if self._inner is None else self._inner, self._dataset
         is_shuffle = type(sampler) is td.RandomSampler and not sampler.replacement
         if is_shuffle and isinstance(dataset, ParquetDataset) and len(sampler) == len(dataset):
-            return shuffled(dataset, seed)
+            return shuffled_row_indices(dataset, seed)
         return None
 
     def _install_generators(self, *, seeded: bool) -> None:
@@ -154,7 +156,7 @@ class SamplerOrder(BatchSource):
         self._swapped = []
 
 
-def is_indexed(loader: Any) -> bool:
+def is_map_style(loader: Any) -> bool:
     """Return whether `loader` is a `DataLoader` over a map-style dataset."""
     return isinstance(loader, td.DataLoader) and not isinstance(loader.dataset, td.IterableDataset)
 
@@ -171,12 +173,12 @@ def dataset_digest(dataset: Any) -> int | None:
     Only exact, known types qualify, since any other may do anything to load a row.
     """
     if type(dataset) is td.Subset:
-        return mark((mark(dataset.indices), dataset_digest(dataset.dataset)))
+        return batch_digest((batch_digest(dataset.indices), dataset_digest(dataset.dataset)))
     if type(dataset) is td.ConcatDataset:
-        return mark(list(map(dataset_digest, dataset.datasets)))
+        return batch_digest(list(map(dataset_digest, dataset.datasets)))
     if type(dataset) is td.TensorDataset:
-        return mark(dataset.tensors)
-    return mark(dataset) if type(dataset) in (list, tuple, range, torch.Tensor) else None
+        return batch_digest(dataset.tensors)
+    return batch_digest(dataset) if type(dataset) in (list, tuple, range, torch.Tensor) else None
 
 
 def _with_sampler(batch_sampler: Any, sampler: Iterator[int]) -> Any:

@@ -20,7 +20,12 @@ import numpy as np
 import torch
 
 from raytrainer.introspection import value_state
-from raytrainer.introspection.object_graph import SHORT, Path, attributes_of, reachable
+from raytrainer.introspection.object_graph import (
+    MAX_FOLLOWED_ITEMS,
+    Path,
+    attributes_of,
+    walk_objects,
+)
 from raytrainer.utils.pytree import SCALARS, fingerprint
 
 Assignments = Sequence[tuple[Path, Any]]
@@ -73,7 +78,7 @@ class SamplerSettings:
                 _set_at(
                     self._dataset,
                     path,
-                    value_state.refilled(current, value) if can_refill else value,
+                    value_state.restore_contents(current, value) if can_refill else value,
                 )
         self._is_open = True
 
@@ -116,7 +121,7 @@ class SamplerSettings:
                 _set_at(
                     self._dataset,
                     path,
-                    value if contents is value else value_state.refilled(value, contents),
+                    value if contents is value else value_state.restore_contents(value, contents),
                 )
         self._is_open = False
 
@@ -127,12 +132,12 @@ class SamplerSettings:
 
     def _scan(self) -> None:
         """Find the namespaces and the small mutable values to watch beneath the dataset."""
-        objects = islice(reachable(self._dataset), _MAX_OBJECTS)
+        objects = islice(walk_objects(self._dataset), _MAX_OBJECTS)
         namespaces = ((path, _namespace(value)) for path, value in objects if None not in path)
         self._namespaces = [
             (p, members)
             for p, members in namespaces
-            if isinstance(members, dict) and len(members) <= 4 * SHORT
+            if isinstance(members, dict) and len(members) <= 4 * MAX_FOLLOWED_ITEMS
         ]
         self._small_values = [
             ((*path, key), value)
@@ -233,15 +238,17 @@ def _is_within(path: Path, outer: Path) -> bool:
 def _is_small(value: Any) -> bool:
     """Return whether `value` can change in place, and is cheap to compare for every batch."""
     if type(value) is torch.Tensor:
-        return value.is_cpu and value.layout == torch.strided and value.numel() <= SHORT
+        return (
+            value.is_cpu and value.layout == torch.strided and value.numel() <= MAX_FOLLOWED_ITEMS
+        )
     if type(value) is np.ndarray:
-        return value.size <= SHORT and not value.dtype.hasobject
-    return type(value) in (list, deque) and len(value) <= SHORT
+        return value.size <= MAX_FOLLOWED_ITEMS and not value.dtype.hasobject
+    return type(value) in (list, deque) and len(value) <= MAX_FOLLOWED_ITEMS
 
 
 def _copy_if_small(value: Any) -> Any:
     """Return a copy of a small mutable value's contents, and any other value as it is."""
-    return value_state.inside(value) if _is_small(value) else value
+    return value_state.copy_contents(value) if _is_small(value) else value
 
 
 def _has_contents(value: Any, contents: Any) -> bool:

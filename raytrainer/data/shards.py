@@ -44,13 +44,13 @@ class Shards:
     fn: Callable[[Shard], Iterable[Any]]
 
     def __post_init__(self) -> None:
-        validation.function("Shards.fn", self.fn, "shard")
+        validation.check_callable("Shards.fn", self.fn, "shard")
 
 
 class ShardsLoader(ResumableLoader):
     """Reads this rank's batches from a `Shards` function, and uses each as one microbatch."""
 
-    own_split = True
+    is_presharded = True
 
     def __init__(self, name: str, key: Key, shards: Shards, options: ResumeOptions | None) -> None:
         super().__init__(_ShardSource(name, key, shards), options)
@@ -58,7 +58,7 @@ class ShardsLoader(ResumableLoader):
         # digests are what shows that its replacement reads the same order.
         self._fingerprints: dict[tuple[int, int, int], dict[int, BatchDigests]] = {}
 
-    def share_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:
+    def all_gather_fingerprints(self, epoch: int, group: ObjectCollectives) -> None:
         assert self._epoch_reader is not None
         per_rank = group.all_gather_object(self._epoch_reader.current_fingerprint())
         keys = [(epoch, rank, len(per_rank)) for rank in range(len(per_rank))]
@@ -73,18 +73,20 @@ class ShardsLoader(ResumableLoader):
     def seek(self, epoch: int, start: int, splitter: BatchSplitter) -> None:
         assert self._epoch_reader is not None
         self._set_rank(splitter)
-        if start and (digests := self._fingerprints.get((epoch, splitter.rank, splitter.size))):
+        if start and (
+            digests := self._fingerprints.get((epoch, splitter.rank, splitter.world_size))
+        ):
             self._epoch_reader.expect_batches(digests)
         super().seek(epoch, start, splitter)
 
     def open(self, epoch: int, start: int, splitter: BatchSplitter) -> Iterator[StepBatch]:
-        first_number = splitter.rank * splitter.batches
+        first_number = splitter.rank * splitter.batches_per_step
         for batches in self._read_steps(epoch, start, splitter):
             microbatches = [
-                Microbatch.whole(first_number + n, batch).within(n)
+                Microbatch.from_batch(first_number + n, batch).placed_at(n)
                 for n, batch in enumerate(batches)
             ]
-            yield StepBatch(microbatches, splitter.batches, per_rank=True)
+            yield StepBatch(microbatches, splitter.batches_per_step, per_rank=True)
 
 
 class _ShardSource(BatchSource):
@@ -94,11 +96,11 @@ class _ShardSource(BatchSource):
         super().__init__(name, key)
         self._fn, self.roots = shards.fn, [shards.fn]
 
-    def imprint(self) -> ObjectSnapshot:
+    def snapshot(self) -> ObjectSnapshot:
         return ObjectSnapshot({f"{self.name}.fn": self._fn})
 
     def read(self, epoch: int, start: int = 0, position: Any = None) -> Iterator[Any]:
-        rank, size = self.place
+        rank, size = self.rank_and_size
         # The same seed on every worker: all may shuffle one list, and each take its part.
         reseed(*self.key, "order", epoch)
         stream: Any = self._fn(Shard(rank, size, epoch + 1))

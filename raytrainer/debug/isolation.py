@@ -81,7 +81,7 @@ def rewinding(data: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        before.put_back(CodeSnapshot({"train": data}))
+        before.restore(CodeSnapshot({"train": data}))
 
 
 def _build(source: Source) -> tuple[nn.Module, set[int]]:

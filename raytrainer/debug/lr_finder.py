@@ -22,7 +22,7 @@ from raytrainer.run import open_run
 from raytrainer.runtime.torchrun import is_launched
 from raytrainer.train.context import Callback, Context
 from raytrainer.ui.curves import Curve
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 from raytrainer.ui.plot import Scales
 from raytrainer.ui.step_counter import StepCounter
 from raytrainer.ui.widgets import print_chart
@@ -48,12 +48,12 @@ class LRFinderResult:
 def find_lr(
     given: TrainerConfig, learner: Learner, train: Any, low: float, high: float, steps: int
 ) -> LRFinderResult:
-    validation.instance("learner", learner, Learner, "an rt.Learner")
-    validation.positive("low", low)
-    validation.positive("high", high)
+    validation.check_instance("learner", learner, Learner, "an rt.Learner")
+    validation.check_positive("low", low)
+    validation.check_positive("high", high)
     if not low < high < math.inf:
         validation.refuse("high", high, f"use a finite number above low={low:g}")
-    validation.whole("steps", steps, 2 * _OPENING)
+    validation.check_integer("steps", steps, 2 * _OPENING)
     rates = np.geomspace(low, high, steps).tolist()
     ramp = _Ramp(rates, frozenset(given.skip_steps))
     title = f"Trying {steps} learning rates from {low:g} to {high:g}"
@@ -126,12 +126,12 @@ def _show(found: LRFinderResult) -> None:
         curves = [Curve("loss", x, y)]
         if (rate := found.suggestion) is not None:
             curves.append(Curve("suggestion", np.array([rate]), np.interp([rate], x, y)))
-        say("The smoothed loss, by learning rate", sys.stdout)
-        print_chart(curves, _PENS, Scales(log_x=True), beside=3)
+        print_line("The smoothed loss, by learning rate", sys.stdout)
+        print_chart(curves, _PENS, Scales(log_x=True), other_lines=3)
     verdict = "The loss never fell, so there is no suggestion. Try another range, or more steps."
     if found.suggestion is not None:
         verdict = f"Suggestion: {found.suggestion:g}, on the steep part before the lowest loss"
-    say(verdict, sys.stdout)
+    print_line(verdict, sys.stdout)
 
 
 def _has_blown_up(losses: Sequence[float]) -> bool:

@@ -16,7 +16,7 @@ from torch import nn
 
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 from raytrainer.utils.pytree import fingerprint
 
 Form = tuple[torch.Size, torch.dtype]
@@ -147,7 +147,7 @@ class StepBufferTracker(BufferTracker):
 
     def stirred(self) -> Number:
         """Whether one that rests has changed."""
-        return later((self._marks() != self._at_rest).any()) if self._resting else 0.0
+        return defer_scalar((self._marks() != self._at_rest).any()) if self._resting else 0.0
 
     def changed(self) -> list[int]:
         return self._changed_since(self._at_rest)

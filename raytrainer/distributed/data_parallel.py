@@ -31,7 +31,7 @@ from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.distributed.strategy import Peers, Strategy, optimized
 from raytrainer.errors import ConfigError
-from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
+from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import fingerprint
 
@@ -146,7 +146,7 @@ class DataParallel:
     ) -> None:
         """Add a loss's gradient, times `weight` and `scale`. `run` is the learner's backward."""
         loss = loss.float() if loss.itemsize < 4 else loss
-        self._pieces.append((weight, later(loss)))
+        self._pieces.append((weight, defer_scalar(loss)))
         if isinstance(weight, DeferredScalar):
             self.carry(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:  # Two operations fewer than with a product.

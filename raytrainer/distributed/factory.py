@@ -24,7 +24,7 @@ Choice = str | FSDP | Strategy
 
 def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
     if not isinstance(choice, FSDP | Strategy):
-        validation.choice("strategy", choice, ("ddp", "zero1", "main", "fsdp"))
+        validation.check_choice("strategy", choice, ("ddp", "zero1", "main", "fsdp"))
     if (fsdp := fsdp_of(choice)) is None:
         return
     if deterministic:

@@ -27,7 +27,7 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.distributed import step_status as flags
 from raytrainer.distributed.process_group import BUCKET_BYTES, ProcessGroup, Wait
 from raytrainer.distributed.step_status import RankStatus, StatusBuffer, StepStatus
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 _ALIGN = 16
 # By a parameter's name, its place among the gradients of a backward pass. `None` if it came never,
@@ -197,7 +197,7 @@ class GradReducer:
         """The norm of all `tensors`. To read it is to wait for all that came before."""
         tensors = self.tensors
         if not tensors:
-            return later(self.parameters[0].new_zeros(()).real) if self.parameters else 0.0
+            return defer_scalar(self.parameters[0].new_zeros(()).real) if self.parameters else 0.0
         if tensors[0].is_cpu:
             return math.sqrt(sum(map(_square, tensors)))
         norms: list[torch.Tensor] = []
@@ -205,7 +205,7 @@ class GradReducer:
             norms += torch._foreach_norm(full)
         if half := [tensor for tensor in tensors if tensor.itemsize <= 2]:
             norms += torch._foreach_norm(half, 2, dtype=torch.float32)
-        return later(torch.linalg.vector_norm(torch.stack(norms)))
+        return defer_scalar(torch.linalg.vector_norm(torch.stack(norms)))
 
     def all_reduce_norm(self) -> float:
         """Return the whole gradient's norm. This is a collective if the gradient is sharded."""

@@ -46,7 +46,7 @@ class NcclCommunicators:
 
     def connect(self, backend: Any) -> None:
         """It blocks for good if a peer is lost, so call it on a thread that can be left behind."""
-        self._kind.select()
+        self._kind.set_current()
         backend.eager_connect_single_device(self._kind.device)
         if self._once.locked():  # An abort misses a communicator that is still connecting.
             backend.abort()
@@ -78,5 +78,5 @@ class NcclCommunicators:
 
     def _end(self, end: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # Whoever next uses a broken device hears of it.
-            self._kind.select()
+            self._kind.set_current()
             end()

@@ -28,7 +28,7 @@ from typing import Any, Self
 
 import torch
 
-from raytrainer.data.microbatch import even_run
+from raytrainer.data.microbatch import even_split
 from raytrainer.distributed.process_group import Add, GroupBrokenError, packs
 from raytrainer.utils.machine import usable_cores
 
@@ -124,7 +124,7 @@ class _Segment:
         self.own: torch.Tensor = buffers[place]
         self.buffers = buffers
         blocks = -(-self.own.numel() // _ALIGN)
-        low, high = even_run(blocks, len(buffers), place)
+        low, high = even_split(blocks, len(buffers), place)
         self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
 
 

@@ -257,7 +257,7 @@ class TorchProcessGroup(ProcessGroup):
 
     def confirm_collectives(self) -> None:
         if self.unconfirmed:
-            self._kind.wait()
+            self._kind.synchronize()
             self.mark_device_synchronized()
             self.barrier()
 
@@ -384,7 +384,7 @@ class TorchProcessGroup(ProcessGroup):
                     work.wait()
                     return
             self.raise_if_aborted()
-            if fault := self._kind.lasting_fault():  # The others may be waiting for its kernels.
+            if fault := self._kind.fatal_error():  # The others may be waiting for its kernels.
                 raise fault
 
 

@@ -65,7 +65,7 @@ class BytecodeInfo:
     modified_members: set[str] = field(default_factory=set)
 
 
-def read(code: CodeType) -> BytecodeInfo:
+def analyze(code: CodeType) -> BytecodeInfo:
     """Analyze a code object. Names that are read only to log or to raise are left out."""
     portable = {*code.co_freevars, *_portable_words(code)}
     info = BytecodeInfo(

@@ -22,9 +22,9 @@ from torch import nn
 from torch.utils import data as td
 
 from raytrainer.identity import bytecode
-from raytrainer.identity.facts import Facts, digest, is_path, summary
+from raytrainer.identity.facts import Facts, digest, fingerprint_values, is_path
 from raytrainer.redaction import redact_all
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 Path = tuple[str, ...]
 
@@ -117,7 +117,9 @@ class CodeDescription:
             ]
             self._add((*path, "hooks"), user_hooks, in_model=True)
             if path[0].endswith("Loss"):  # Its buffers, such as class weights, are settings.
-                self._add_fact((*path, "buffers"), summary(module.buffers(recurse=False)))
+                self._add_fact(
+                    (*path, "buffers"), fingerprint_values(module.buffers(recurse=False))
+                )
 
     def facts(self) -> Facts:
         """Follow all remaining references, and return the facts by their dotted paths."""
@@ -170,11 +172,11 @@ class CodeDescription:
         if (package := _package_name(value)) in self._packages or package == "raytrainer":
             return package != "raytrainer"
         if isinstance(value, FunctionType):
-            return is_users_file(value.__code__.co_filename)
+            return is_user_file(value.__code__.co_filename)
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         # A class whose module is not imported here was pickled by value, so it is the user's.
         file = vars(module).get("__file__") if module else ""
-        return file is not None and is_users_file(file)
+        return file is not None and is_user_file(file)
 
     def _add(self, path: Path, value: Any, in_model: bool) -> None:
         """Describe any value, unless it is left out or the depth or the budget is used up."""
@@ -191,7 +193,7 @@ class CodeDescription:
             self._add_scalar(path, value)
         elif isinstance(value, torch.Tensor | np.ndarray):
             if id(value) not in self._seen and not getattr(value, "requires_grad", False):
-                self._add_fact(path, summary([value]))
+                self._add_fact(path, fingerprint_values([value]))
         elif isinstance(value, FunctionType):
             self._add_function(path, value, in_model)
         elif isinstance(value, BuiltinFunctionType):
@@ -239,20 +241,22 @@ class CodeDescription:
                 self._add((*path, f"[{index}]"), item, in_model)
         else:
             sampled = items[:: len(items) // 4096 + 1]
-            self._add_fact(path, summary(item for item in sampled if type(item) in (int, float)))
+            self._add_fact(
+                path, fingerprint_values(item for item in sampled if type(item) in (int, float))
+            )
 
     def _add_function(self, path: Path, function: FunctionType, in_model: bool) -> None:
         """Describe a user's function by its bytecode and references, and any other by its name."""
         code = function.__code__
         wrapped = getattr(function, "__wrapped__", None)
-        if wrapped is not None and not is_users_file(code.co_filename):
+        if wrapped is not None and not is_user_file(code.co_filename):
             self._add(path, wrapped, in_model)  # Such as under `torch.no_grad()`.
             return
         if not self._is_user_code(function):
             self._add_fact(path, {"name": function.__name__})
             return
         info = self._info_by_code.get(code) or self._info_by_code.setdefault(
-            code, bytecode.read(code)
+            code, bytecode.analyze(code)
         )
         self._add_fact(path, info.digests | {"name": function.__name__})
         if not self._visit_once(function):
@@ -282,7 +286,7 @@ class CodeDescription:
         elif "__wrapped__" in getattr(value, "__dict__", ()):  # Such as under `lru_cache`.
             self._add(path, value.__wrapped__, in_model)
         elif hasattr(type(value), "to_numpy") and getattr(value, "ndim", None) == 1:
-            self._add_fact(path, summary([value.to_numpy()]))
+            self._add_fact(path, fingerprint_values([value.to_numpy()]))
         elif isinstance(value, Mapping):
             if self._visit_once(value):
                 is_table = isinstance(value, dict) and len(value) <= _MAX_TABLE_KEYS
@@ -310,7 +314,8 @@ class CodeDescription:
             self._add_fact((*path, "layers"), digest([type(layer).__name__ for _, layer in parts]))
             if not in_model:
                 self._add_fact(
-                    (*path, "tensors"), summary(t for t in fixed if id(t) not in self._seen)
+                    (*path, "tensors"),
+                    fingerprint_values(t for t in fixed if id(t) not in self._seen),
                 )
             for name, layer in parts:
                 self._add_object((*path, type(layer).__name__) if name else path, layer, in_model)
@@ -381,7 +386,7 @@ def _imported_modules(
             full_name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
             spec: Any = importlib.util.find_spec(full_name.partition(".")[0])
             location = spec.origin or next(iter(spec.submodule_search_locations))
-            if os.path.isabs(location) and is_users_file(location):
+            if os.path.isabs(location) and is_user_file(location):
                 yield full_name, importlib.import_module(full_name)
 
 

@@ -15,17 +15,23 @@ from torch.utils import data as td
 
 from raytrainer.data import loader_workers
 from raytrainer.data.loader import StepLoader, length_of
-from raytrainer.data.map_style import samples_at
+from raytrainer.data.map_style import fetch_samples
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.prebatched import WholeBatches
-from raytrainer.data.resume.epochs import seeds_in
+from raytrainer.data.resume.epochs import seed_paths
 from raytrainer.data.resume.source import BatchSource
-from raytrainer.data.sampler_order import is_indexed, sampler_of
-from raytrainer.identity.facts import Facts, SeriesFingerprint, agree, digest, summary
+from raytrainer.data.sampler_order import is_map_style, sampler_of
+from raytrainer.identity.facts import (
+    Facts,
+    SeriesFingerprint,
+    digest,
+    facts_match,
+    fingerprint_values,
+)
 from raytrainer.introspection.generators import ObjectGenerators
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_users
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_user_defined
 from raytrainer.utils.pytree import leaves, tensors_in
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.seeding import preserve_rng_state
 
 _LOADED_SAMPLES = 16  # The samples that are loaded from a map-style dataset.
 _COLLATED_SAMPLES = 2
@@ -40,21 +46,24 @@ _SEED_KEY = ("identity",)
 _advanced_roots: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def data_facts(feed: StepLoader, data: Any, *, loads: bool) -> Facts:
+def data_facts(step_loader: StepLoader, data: Any, *, load_samples: bool) -> Facts:
     """Return the facts about the data that can be had without iterating over it.
 
     With `load_samples`, a few samples are loaded and fingerprinted too.
     """
-    facts: Facts = {"data length": feed.samples, **(feed.fingerprint() if loads else {})}
+    facts: Facts = {
+        "data length": step_loader.num_samples,
+        **(step_loader.fingerprint() if load_samples else {}),
+    }
     if (loader := _indexed_loader(data)) is None:
         return facts
-    facts["the choice of rows"] = summary(_row_selection(loader), _NUMBERS_IN_MEMORY)
+    facts["the choice of rows"] = fingerprint_values(_row_selection(loader), _NUMBERS_IN_MEMORY)
     if (rows := _rows_in_memory(loader.dataset)) is not None:
-        facts["the set of rows"] = summary(rows, _NUMBERS_IN_MEMORY)
+        facts["the set of rows"] = fingerprint_values(rows, _NUMBERS_IN_MEMORY)
     has_custom_collate = loader.collate_fn not in (td.default_collate, td.default_convert)
-    if loads and feed.samples and (rows is None or has_custom_collate):
+    if load_samples and step_loader.num_samples and (rows is None or has_custom_collate):
         # Samples that cannot be loaded by index stay unknown. Training will raise any real error.
-        with contextlib.suppress(Exception), preserved(torch.device("cpu")):
+        with contextlib.suppress(Exception), preserve_rng_state(torch.device("cpu")):
             facts |= _load_sample_facts(loader)
     return facts
 
@@ -76,10 +85,10 @@ class FirstBatch:
     NAME = "the first batch"
 
     def __init__(self, loader: StepLoader, source: BatchSource) -> None:
-        self._loader, self._source, self._initial_snapshot = loader, source, source.imprint()
+        self._loader, self._source, self._initial_snapshot = loader, source, source.snapshot()
 
     @classmethod
-    def of(cls, loader: StepLoader) -> FirstBatch | None:
+    def for_loader(cls, loader: StepLoader) -> FirstBatch | None:
         """Return a `FirstBatch` for the loader, or None if its first batch would not identify it.
 
         That is so if raytrainer decides the order, or if an earlier fit has advanced the data.
@@ -105,24 +114,27 @@ class FirstBatch:
         One repetition is not enough, since a few random samples may agree by chance.
         """
         facts, *others = (self.read(splitter) for _ in range(_READINGS))
-        return {k: v for k, v in facts.items() if all(agree(v, o.get(k, {})) for o in others)}
+        return {k: v for k, v in facts.items() if all(facts_match(v, o.get(k, {})) for o in others)}
 
     def facts(self, batch: Any) -> Facts:
         """Return the fingerprint of an already loaded first batch, as a named fact."""
-        size, place = self._loader.batch_size, self._source.place
+        size, place = self._loader.batch_size, self._source.rank_and_size
         name = (
             self.NAME + f" of {size}" * bool(size) + "".join(f" on {n} workers" for n in place[1:])
         )
         if seeds := [
-            self._initial_snapshot.digests[path] for path in seeds_in(self._initial_snapshot)
+            self._initial_snapshot.digests[path] for path in seed_paths(self._initial_snapshot)
         ]:
             name += f" under the seeds {digest(seeds)['sha256'][:8]}"
-        return {} if batch is None else {name: summary(_leaf_values(batch), _NUMBERS)}
+        return {} if batch is None else {name: fingerprint_values(_leaf_values(batch), _NUMBERS)}
 
-    def note_advance(self) -> None:
+    def record_advanced_state(self) -> None:
         """Remember the data objects if the fit has changed their state. Call this after a fit."""
         source = self._source
-        if self._initial_snapshot.differences(source.imprint()) or self._initial_snapshot.iterators:
+        if (
+            self._initial_snapshot.differences(source.snapshot())
+            or self._initial_snapshot.iterators
+        ):
             for root in source.roots:
                 with contextlib.suppress(TypeError):  # A list has no state of its own.
                     _advanced_roots[id(root)] = root
@@ -131,7 +143,7 @@ class FirstBatch:
 def _indexed_loader(data: Any) -> td.DataLoader[Any] | None:
     """Return the `DataLoader` behind the data if it is map-style, and otherwise None."""
     loader: Any = data.loader if isinstance(data, WholeBatches) else data
-    return loader if is_indexed(loader) else None
+    return loader if is_map_style(loader) else None
 
 
 def _row_selection(loader: td.DataLoader[Any]) -> Iterator[Any]:
@@ -144,7 +156,9 @@ def _row_selection(loader: td.DataLoader[Any]) -> Iterator[Any]:
     elif isinstance(sampler, _SEQUENCES):
         yield _as_array(sampler)
     else:  # Sorted, since a sampler of the user's may shuffle its indices in place.
-        attributes = getattr(sampler, "__dict__", {}).values() if is_users(type(sampler)) else ()
+        attributes = (
+            getattr(sampler, "__dict__", {}).values() if is_user_defined(type(sampler)) else ()
+        )
         yield from (np.sort(np.asarray(value)) for value in attributes if _are_indices(value))
     pending = [loader.dataset]
     while pending:
@@ -204,7 +218,7 @@ class _SampleFactsDataset(td.Dataset[Facts]):
         facts = _field_facts(map(self._load, indices), "the samples")
         if self._collate not in (None, td.default_collate):
             with contextlib.suppress(Exception):
-                batch = self._generators.run(
+                batch = self._generators.run_seeded(
                     _SEED_KEY, lambda: self._collate_samples(indices[:_COLLATED_SAMPLES])
                 )
                 facts |= _field_facts([batch], "the collated samples")
@@ -212,15 +226,15 @@ class _SampleFactsDataset(td.Dataset[Facts]):
 
     def _load(self, index: int) -> Any:
         """Load one sample, with all random generators seeded by its index."""
-        loaded = self._generators.run(
-            (*_SEED_KEY, index), lambda: samples_at(self._dataset, [index])
+        loaded = self._generators.run_seeded(
+            (*_SEED_KEY, index), lambda: fetch_samples(self._dataset, [index])
         )
         return loaded[0] if type(loaded) is list and len(loaded) == 1 else loaded
 
     def _collate_samples(self, indices: list[int]) -> Any:
         """Load the samples at `indices`, and collate them into a batch."""
         assert self._collate is not None
-        return self._collate(samples_at(self._dataset, indices))
+        return self._collate(fetch_samples(self._dataset, indices))
 
 
 def _load_sample_facts(loader: td.DataLoader[Any]) -> Facts:
@@ -230,10 +244,10 @@ def _load_sample_facts(loader: td.DataLoader[Any]) -> Facts:
     a fork would be shared by all of them.
     """
     if loader.num_workers:
-        in_subprocess = loader_workers.like(
+        in_subprocess = loader_workers.uncollated_loader(
             loader, _SampleFactsDataset(loader), batch_size=None, sampler=[0]
         )
-        return dict(*loader_workers.seeded(in_subprocess, *_SEED_KEY))
+        return dict(*loader_workers.seed_loader(in_subprocess, *_SEED_KEY))
     # Loading may change the objects, as when a data set numbers its labels as they come.
     roots = {
         str(n): root
@@ -245,7 +259,7 @@ def _load_sample_facts(loader: td.DataLoader[Any]) -> Facts:
     try:
         return _SampleFactsDataset(loader)[0]
     finally:
-        before.put_back(ObjectSnapshot(roots), own=False)
+        before.restore(ObjectSnapshot(roots), use_state_dict=False)
 
 
 def _nested_datasets(dataset: Any, depth: int = 4) -> Iterator[Any]:

@@ -144,7 +144,7 @@ class SeriesFingerprint:
         self._exact.update(f"{value!a};".encode())
 
 
-def summary(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, Any]:
+def fingerprint_values(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, Any]:
     """Return one fact that fingerprints a series of tensors, arrays, numbers or strings."""
     fingerprint = SeriesFingerprint(numbers_per_array)
     for value in values:
@@ -152,7 +152,7 @@ def summary(values: Iterable[Any], numbers_per_array: int = 4096) -> dict[str, A
     return fingerprint.fact()
 
 
-def agree(was: Any, now: Any) -> bool:
+def facts_match(was: Any, now: Any) -> bool:
     """Return whether two facts match, up to rounding. An unknown fact matches anything.
 
     If a fact has several digests, the first that both sides have decides.
@@ -173,11 +173,11 @@ def differences(was: Mapping[str, Facts], now: Mapping[str, Facts]) -> Iterator[
     for part, facts in now.items():
         before = was.get(part, {})
         for name, fact in facts.items():
-            if not agree(before.get(name), fact):
+            if not facts_match(before.get(name), fact):
                 yield Difference(part, name, before[name], fact)
 
 
-def merged(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
+def merge_identities(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
     """Return the union of two identities. Where both know a fact, the newer one wins."""
     return {
         part: base.get(part, {}) | {k: v for k, v in newer.get(part, {}).items() if v is not None}
@@ -185,23 +185,27 @@ def merged(base: Mapping[str, Facts], newer: Mapping[str, Facts]) -> Identity:
     }
 
 
-def listing(mismatches: Iterable[object]) -> str:
+def format_differences(mismatches: Iterable[object]) -> str:
     """Format the first few differences as one line of a message."""
     texts = list(map(str, mismatches))
     more = f"; and {len(texts) - _MAX_LISTED:,} more" if len(texts) > _MAX_LISTED else ""
     return one_line("; ".join(texts[:_MAX_LISTED]) + more)
 
 
-def refusal(what: str, found: Iterable[object], resume: str | None) -> ConfigError:
+def mismatch_error(
+    problem: str, mismatches: Iterable[object], resume_effect: str | None
+) -> ConfigError:
     """Return the error for a stored result that belongs to another job, with the user's options.
 
     `resume_effect` says what `if_exists="resume"` would do. It is None if resuming is not an
     option.
     """
     resume_hint = (
-        f'; or if_exists="resume" to {resume}' if resume else '. Not even "resume" can mix them'
+        f'; or if_exists="resume" to {resume_effect}'
+        if resume_effect
+        else '. Not even "resume" can mix them'
     )
     return ConfigError(
-        f"{one_line(what)} ({listing(found)}). Nothing was changed. Choose a new name; or pass "
+        f"{one_line(problem)} ({format_differences(mismatches)}). Nothing was changed. Choose a new name; or pass "
         f'if_exists="restart" to move it aside and start over{resume_hint}.'
     )

@@ -12,11 +12,11 @@ from torch import nn
 
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.identity.code import code_facts
-from raytrainer.identity.facts import Facts, Identity, digest, summary
+from raytrainer.identity.facts import Facts, Identity, digest, fingerprint_values
 from raytrainer.learner import Learner, phases_of, valid_step_of
 from raytrainer.model.build import plain_name
 
-CODE = "code"  # This part of an identity may change after the run has failed in it.
+CODE_PART = "code"  # This part of an identity may change after the run has failed in it.
 FROZEN_WEIGHTS = "the set of frozen weights"
 _MAX_NAMED = 200  # So many layers and parameters get a fact each. One digest covers all.
 # Matches a traceback of an error in a callback, the data, a metric, a save or a scheduler.
@@ -50,14 +50,14 @@ def learner_identity(
     """
     identity = {
         "model": _structure_facts(model),
-        CODE: code_facts(steps, [model, *frozen.values()]),
+        CODE_PART: code_facts(steps, [model, *frozen.values()]),
     }
     # A module that was built without the run's seed may have drawn its frozen weights too.
     if learner.init is None and (model is not learner.model or pretrained_name(model)):
         identity["model"] |= _frozen_weight_facts(model)
     identity["frozen"] = {"the list of modules": ", ".join(sorted(frozen)) or "empty"}
     for name, module in frozen.items():
-        weights = summary([*module.parameters(), *module.buffers()])
+        weights = fingerprint_values([*module.parameters(), *module.buffers()])
         identity[f"frozen[{name!r}]"] = _structure_facts(module) | {"the set of weights": weights}
     return identity
 
@@ -76,10 +76,10 @@ def _frozen_weight_facts(model: nn.Module) -> Facts:
     """
     frozen = {plain_name(n): p for n, p in model.named_parameters() if not p.requires_grad}
     selection = digest([(name, p.dtype) for name, p in frozen.items()])["sha256"][:8]
-    return {f"{FROZEN_WEIGHTS} {selection}": summary(frozen.values())} if frozen else {}
+    return {f"{FROZEN_WEIGHTS} {selection}": fingerprint_values(frozen.values())} if frozen else {}
 
 
-def may_blame_code(error: BaseException) -> bool:
+def may_be_code_failure(error: BaseException) -> bool:
     """Return whether a failure may come from a step or the model, which may then be changed."""
     if not isinstance(error, TrainingError | ConfigError):
         return False

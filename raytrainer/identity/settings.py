@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from raytrainer.identity.facts import Difference, Facts, agree, are_valid_facts, digest
+from raytrainer.identity.facts import Difference, Facts, are_valid_facts, digest, facts_match
 from raytrainer.redaction import redact_all
 
 # Each entry has a `step`, and the `values` that hold for the steps after it. The first entry has
 # all settings, and later entries only those that changed.
 SettingsLog = list[dict[str, Any]]
 
-LIMITS = ("epochs", "max_steps", "max_seconds")
-STOPPING = ("early_stopping", "monitor", "mode")
+LIMIT_SETTINGS = ("epochs", "max_steps", "max_seconds")
+STOPPING_SETTINGS = ("early_stopping", "monitor", "mode")
 # The trained model does not depend on these, beyond rounding.
 _WITHOUT_EFFECT = {
     *("workers", "device", "strategy", "deterministic", "validate_every", "checkpoints"),
@@ -46,7 +46,7 @@ def _to_fact(value: Any) -> Any:
     return value if is_finite else str(value)
 
 
-def changes(was: Facts, now: Facts) -> list[Difference]:
+def changed_settings(was: Facts, now: Facts) -> list[Difference]:
     """Return the settings that differ between two sets of facts.
 
     A user's param counts as changed even if one side lacks it. Other settings do not, since they
@@ -54,15 +54,17 @@ def changes(was: Facts, now: Facts) -> list[Difference]:
     """
     names = [n for n in was | now if n.startswith(_PARAM_PREFIX) or (n in was and n in now)]
     pairs = ((name, was.get(name, "unset"), now.get(name, "unset")) for name in names)
-    return [Difference("settings", *pair) for pair in pairs if not agree(*pair[1:])]
+    return [Difference("settings", *pair) for pair in pairs if not facts_match(*pair[1:])]
 
 
-def decisive_changes(was: Facts, now: Facts, besides: Sequence[str] = ()) -> list[Difference]:
+def changes_affecting_model(
+    was: Facts, now: Facts, ignored: Sequence[str] = ()
+) -> list[Difference]:
     """Return the changes that would have given another model, except those named in `ignored`."""
     return [
         change
-        for change in changes(was, now)
-        if change.name not in (*_WITHOUT_EFFECT, *besides)
+        for change in changed_settings(was, now)
+        if change.name not in (*_WITHOUT_EFFECT, *ignored)
         and not change.name.endswith(_KERNEL_OPTIONS)
     ]
 
@@ -77,7 +79,7 @@ def is_valid_log(stored: Any) -> bool:
     )
 
 
-def versions(log: SettingsLog) -> Iterator[Facts]:
+def settings_history(log: SettingsLog) -> Iterator[Facts]:
     """Yield the complete settings as they stood after each entry of the log."""
     current: Facts = {}
     for entry in log:
@@ -85,21 +87,21 @@ def versions(log: SettingsLog) -> Iterator[Facts]:
         yield current
 
 
-def latest(log: SettingsLog) -> Facts:
+def latest_settings(log: SettingsLog) -> Facts:
     """Return the complete settings after the log's last entry."""
-    return [{}, *versions(log)][-1]
+    return [{}, *settings_history(log)][-1]
 
 
-def before(log: SettingsLog, step: int) -> SettingsLog:
+def entries_before(log: SettingsLog, step: int) -> SettingsLog:
     """Return the log's entries that led up to a step. Later ones did not affect its checkpoint."""
     return log[:1] + [entry for entry in log[1:] if entry["step"] < step]
 
 
-def extended(log: SettingsLog, step: int, now: Facts) -> SettingsLog:
+def append_changes(log: SettingsLog, step: int, now: Facts) -> SettingsLog:
     """Return the log with an entry for the settings that change after `step`, if any do.
 
     A value of None in the entry marks a setting that was removed.
     """
-    was = latest(log)
+    was = latest_settings(log)
     values = {name: now.get(name) for name in was | now if was.get(name) != now.get(name)}
     return [*log, {"step": step, "values": values}] if values else log

@@ -21,7 +21,7 @@ from raytrainer.learner import Output
 from raytrainer.model.build import plain_name
 from raytrainer.utils import validation
 
-IGNORED = -100  # The label that a loss leaves out.
+IGNORE_INDEX = -100  # The label that a loss leaves out.
 # These decoders take labels that are shifted already. Nothing in their configs says so.
 _PRESHIFTED_MODEL_TYPES = {
     *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp"),
@@ -49,9 +49,11 @@ def transformers_step(model: Any, batch: Mapping[str, Any]) -> Output:
         ConfigError: If the batch is not a mapping, or the model returns no loss while gradients are
             enabled.
     """
-    validation.instance("a batch", batch, Mapping, "a dict of the model's arguments")
+    validation.check_instance("a batch", batch, Mapping, "a dict of the model's arguments")
     model_output = model(**batch)
-    output = output_of(model_output, batch) or Output(preds=_get_field(model_output, "logits"))
+    output = from_model_output(model_output, batch) or Output(
+        preds=_get_field(model_output, "logits")
+    )
     if output.loss is None and torch.is_grad_enabled():
         fix = "the model gives no loss for it. Add labels, and use a model with a head"
         validation.refuse("a batch", list(batch), fix)
@@ -67,10 +69,10 @@ def count_labels(model: Any, batch: Any) -> torch.Tensor | None:
         return None
     if shifted is None and _shifts_labels(model):
         labels = labels[..., 1:]
-    return (labels != IGNORED).sum()
+    return (labels != IGNORE_INDEX).sum()
 
 
-def output_of(model_output: Any, batch: Any) -> Output | None:
+def from_model_output(model_output: Any, batch: Any) -> Output | None:
     """Convert a model's own output object to an `Output`, or return None if it has no loss."""
     if torch.is_tensor(model_output) or (loss := _get_field(model_output, "loss")) is None:
         return None
@@ -115,7 +117,7 @@ class ExportFiles:
         self._model: Any = model
         self._note = note
 
-    def agreed(self, group: ProcessGroup) -> dict[str, Any]:
+    def broadcast(self, group: ProcessGroup) -> dict[str, Any]:
         """Broadcast rank 0's export data. This is a collective for models with `save_pretrained`.
 
         In the result, "files" maps file names to their text, and "adapter" maps PEFT's tensor names

@@ -17,8 +17,8 @@ from operator import length_hint
 from types import CellType, FunctionType
 from typing import Any
 
-from raytrainer.introspection.object_graph import names_in
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, ValueSnapshot, is_users
+from raytrainer.introspection.object_graph import referenced_names
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, ValueSnapshot, is_user_defined
 from raytrainer.introspection.value_state import digest
 
 
@@ -30,12 +30,12 @@ class CodeSnapshot(ObjectSnapshot):
 
     def enter_function(self, path: str, function: FunctionType, depth: int) -> None:
         """Record a function's closure variables, globals, attributes and defaults."""
-        code, names = function.__code__, names_in(function.__code__)
-        self.sees_training |= "context" in names
+        code, names = function.__code__, referenced_names(function.__code__)
+        self.references_training |= "context" in names
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self.note(path, _ClosureView(dict(cells)), code.co_freevars, depth)
-        self.note(f"{path}.<global>", function.__globals__, sorted(names), depth)
-        self.note(f"{path}.<attribute>", vars(function), list(vars(function)), depth)
+        self.record_attributes(path, _ClosureView(dict(cells)), code.co_freevars, depth)
+        self.record_attributes(f"{path}.<global>", function.__globals__, sorted(names), depth)
+        self.record_attributes(f"{path}.<attribute>", vars(function), list(vars(function)), depth)
         self.follow(f"{path}.<default>", function.__defaults__, depth)
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
@@ -44,20 +44,22 @@ class CodeSnapshot(ObjectSnapshot):
         for name in ("__iter__", "__next__", "__call__"):
             self.follow(f"{path}.{name}", getattr(type(value), name, None), depth)
 
-    def see(self, path: str, value: Any) -> None:
+    def record_value(self, path: str, value: Any) -> None:
         """Record one value with a digest of its contents, or of its progress for an iterator."""
-        self.seen[path] = ValueSnapshot.of(value, digest(_iterator_progress(value, 4)))
+        self.entries[path] = ValueSnapshot.of(value, digest(_iterator_progress(value, 4)))
 
-    def label(self, key: Any, index: int) -> str:
+    def item_label(self, key: Any, index: int) -> str:
         """Return the key's `repr` for use in a path, which is safe since paths are not stored."""
         return repr(key)
 
 
-def code_of(parts: Collection[Any]) -> list[Any]:
+def collect_user_code(parts: Collection[Any]) -> list[Any]:
     """Return the user's own functions among `parts`, and their own classes with their methods."""
-    classes = dict.fromkeys(cls for part in parts for cls in type(part).__mro__ if is_users(cls))
+    classes = dict.fromkeys(
+        cls for part in parts for cls in type(part).__mro__ if is_user_defined(cls)
+    )
     methods = (member for cls in classes for member in vars(cls).values())
-    return list(filter(is_users, (*parts, *classes, *methods)))
+    return list(filter(is_user_defined, (*parts, *classes, *methods)))
 
 
 class _ClosureView:

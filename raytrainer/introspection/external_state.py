@@ -19,8 +19,16 @@ import numpy as np
 import torch
 
 from raytrainer.introspection.generators import global_generators
-from raytrainer.introspection.object_graph import GENERATORS, named_by, names_in
-from raytrainer.introspection.object_snapshot import is_enterable, is_training, is_users
+from raytrainer.introspection.object_graph import (
+    GENERATOR_TYPES,
+    referenced_names,
+    referenced_objects,
+)
+from raytrainer.introspection.object_snapshot import (
+    is_model_or_callback,
+    is_user_defined,
+    may_decide_order,
+)
 
 _ENTRY_POINTS = frozenset({"__iter__", "__next__", "__call__", "set_epoch"})
 _MUTABLE_TYPES = (list, dict, set, deque, bytearray, np.ndarray, torch.Tensor, SimpleNamespace)
@@ -38,7 +46,7 @@ class ExternalState:
     """
 
     def __init__(self, code: Iterable[Any] = ()) -> None:
-        self.may_remember = self.remembers = self.sees_training = False
+        self.may_keep_state = self.keeps_state = self.references_training = False
         self.generators: list[Any] = []
         self._seen = set(map(id, global_generators()))
         code = list(code)
@@ -47,7 +55,7 @@ class ExternalState:
             [item for item in code if isinstance(item, type)], functions
         ):
             self._visit(function)
-        self.may_remember |= self.remembers
+        self.may_keep_state |= self.keeps_state
 
     def _visit(self, value: Any) -> None:
         """Update the flags for one object, and visit the objects that it wraps or refers to."""
@@ -57,20 +65,22 @@ class ExternalState:
         self._seen.add(id(value))
         children: Iterable[Any] = ()
         if cls is FunctionType:
-            children = self._scan_function(value) if is_users(value) else vars(value).values()
+            children = (
+                self._scan_function(value) if is_user_defined(value) else vars(value).values()
+            )
         elif cls in (MethodType, BuiltinMethodType):
             children = value.__self__, getattr(value, "__func__", None)
         elif issubclass(cls, functools.partial):
             children = value.func, *value.args, *value.keywords.values()
         elif issubclass(cls, tuple):
             children = value[:16]
-        elif is_training(value):
-            self.sees_training = True
-        elif issubclass(cls, (*GENERATORS, Iterator)):
-            self.remembers = True
-            self.generators += [value] * issubclass(cls, GENERATORS)
+        elif is_model_or_callback(value):
+            self.references_training = True
+        elif issubclass(cls, (*GENERATOR_TYPES, Iterator)):
+            self.keeps_state = True
+            self.generators += [value] * issubclass(cls, GENERATOR_TYPES)
         else:
-            self.may_remember |= issubclass(cls, _MUTABLE_TYPES) or is_enterable(value)
+            self.may_keep_state |= issubclass(cls, _MUTABLE_TYPES) or may_decide_order(value)
         for child in children:
             self._visit(child)
 
@@ -79,26 +89,31 @@ class ExternalState:
         if str(function.__module__).startswith("raytrainer."):
             return []
         code, global_names = function.__code__, set()
-        self.sees_training |= "context" in names_in(code)
-        self.may_remember |= bool(vars(function).keys() - {"__wrapped__"})
+        self.references_training |= "context" in referenced_names(code)
+        self.may_keep_state |= bool(vars(function).keys() - {"__wrapped__"})
         for operation, name in _operations(code):
             sets_nonlocal = operation == "STORE_DEREF" and name in code.co_freevars
-            self.remembers |= sets_nonlocal or operation == "STORE_GLOBAL"
+            self.keeps_state |= sets_nonlocal or operation == "STORE_GLOBAL"
             if operation == "LOAD_GLOBAL":
                 global_names.add(name)
-        return list(named_by(function, global_names))
+        return list(referenced_objects(function, global_names))
 
 
 def _reachable_methods(classes: list[type], functions: list[FunctionType]) -> list[FunctionType]:
     """Return the methods that an epoch may call: the entry points, and all that those name."""
-    members = (pair for k in classes for b in k.__mro__ if is_users(b) for pair in vars(b).items())
+    members = (
+        pair for k in classes for b in k.__mro__ if is_user_defined(b) for pair in vars(b).items()
+    )
     waiting = [(n, getattr(m, "__func__", getattr(m, "fget", m))) for n, m in members]
     waiting = [(name, method) for name, method in waiting if type(method) is FunctionType]
-    names, methods = set(_ENTRY_POINTS).union(*(names_in(f.__code__) for f in functions)), []
+    names, methods = (
+        set(_ENTRY_POINTS).union(*(referenced_names(f.__code__) for f in functions)),
+        [],
+    )
     while called := [method for name, method in waiting if name in names]:
         waiting = [(name, method) for name, method in waiting if name not in names]
         methods += called
-        names = names.union(*(names_in(method.__code__) for method in called))
+        names = names.union(*(referenced_names(method.__code__) for method in called))
     return methods
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from raytrainer.introspection.object_graph import GENERATORS, reachable
+from raytrainer.introspection.object_graph import GENERATOR_TYPES, walk_objects
 from raytrainer.introspection.value_state import digest
-from raytrainer.utils.seeding import Key, mix, reseed
+from raytrainer.utils.seeding import Key, derive_seed, reseed
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class ObjectGenerators:
         self._tracked: list[_TrackedGenerator] = []
         self._saved_states: list[tuple[Any, Any]] = []  # What `restore` puts back.
         self._searched_pid: int | None = None  # The process that has searched after a load.
-        self.find()
+        self.discover()
 
     def __bool__(self) -> bool:
         return bool(self._tracked)
@@ -52,9 +52,9 @@ class ObjectGenerators:
         """Seed the global generators and the objects' generators from `key`."""
         reseed(*key, device=device)
         if self._tracked:
-            self.reseed_own(*key)
+            self.reseed_objects(*key)
 
-    def reseed_own(self, *key: int | str) -> None:
+    def reseed_objects(self, *key: int | str) -> None:
         """Seed only the objects' generators from `key`, saving their states for `restore`."""
         if not self._saved_states:
             self._saved_states = [
@@ -63,14 +63,14 @@ class ObjectGenerators:
         salt_counts = Counter[int]()  # Equally seeded generators still draw independently.
         for generator, salt, _ in self._tracked:
             salt_counts[salt] += 1
-            _seed(generator, mix(*key, "own", salt, salt_counts[salt]))
+            _seed(generator, derive_seed(*key, "own", salt, salt_counts[salt]))
 
     def restore(self) -> None:
         """Give the generators the states that they had before the first `reseed`."""
         while self._saved_states:
             _set_state(*self._saved_states.pop())
 
-    def run(self, key: Key, load: Callable[[], T]) -> T:
+    def run_seeded(self, key: Key, load: Callable[[], T]) -> T:
         """Return the result of `load`, called with the global and the objects' generators seeded.
 
         A process's first call after a `discover` also looks for generators that were made since, as
@@ -85,9 +85,9 @@ class ObjectGenerators:
         if self._searched_pid == os.getpid():
             return loaded
         self._searched_pid = os.getpid()
-        return self.run(key, load) if self._rescan(late=True) else loaded
+        return self.run_seeded(key, load) if self._rescan(late=True) else loaded
 
-    def find(self, *, reseeded: bool = False) -> None:
+    def discover(self, *, reseeded: bool = False) -> None:
         """Search the roots for generators. Pass `reseeded` if the user may have set new seeds."""
         self.restore()
         if reseeded:
@@ -98,8 +98,8 @@ class ObjectGenerators:
     def _rescan(self, late: bool) -> bool:
         """Search for generators, keeping the salts of known ones. Return whether any is new."""
         known = {id(entry.generator): entry for entry in self._tracked}
-        inherited = mix(*(entry.salt for entry in self._tracked if not entry.late))
-        generators = generators_in(self._roots, code=self._follows_code)
+        inherited = derive_seed(*(entry.salt for entry in self._tracked if not entry.late))
+        generators = find_generators(self._roots, code=self._follows_code)
         self._tracked = [
             known.get(id(rng))
             or _TrackedGenerator(rng, inherited if late else digest(_get_state(rng)), late)
@@ -114,16 +114,16 @@ def global_generators() -> tuple[Any, ...]:
     return torch.default_generator, *torch.cuda.default_generators, *(f.__self__ for f in draws)
 
 
-def generators_in(roots: Iterable[Any], *, code: bool = False) -> list[Any]:
+def find_generators(roots: Iterable[Any], *, code: bool = False) -> list[Any]:
     """Return the generators that `roots` refer to, except global ones and those of samplers."""
     seen = set(map(id, global_generators()))
-    walks = (reachable(root, code=code, skip=(DataLoader, Sampler), seen=seen) for root in roots)
+    walks = (walk_objects(root, code=code, skip=(DataLoader, Sampler), seen=seen) for root in roots)
     return [value for walk in walks for _, value in islice(walk, _MAX_OBJECTS) if _can_seed(value)]
 
 
 def _can_seed(value: Any) -> bool:
     """Return whether the value is a random generator that can be seeded."""
-    return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
 
 
 def _get_state(generator: Any) -> Any:

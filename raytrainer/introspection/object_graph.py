@@ -22,19 +22,21 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 Path = tuple[Any, ...]  # Attribute names, keys and indices. `None` is any other reference.
 
-SHORT = 64  # A longer container may hold samples, so only some kinds of items are followed.
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+MAX_FOLLOWED_ITEMS = (
+    64  # A longer container may hold samples, so only some kinds of items are followed.
+)
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LEAF_TYPES = (str, bytes, int, float, type(None), np.generic, np.ndarray, torch.Tensor, ModuleType)
-_ALWAYS_FOLLOWED = (Dataset, *GENERATORS)
+_ALWAYS_FOLLOWED = (Dataset, *GENERATOR_TYPES)
 _SEQUENCES = (list, tuple, deque)
 _SKIPPED_PACKAGES = frozenset({"logging", "threading", "multiprocessing", "concurrent", "ray"})
 
 
-def reachable(
+def walk_objects(
     root: Any, *, code: bool = False, skip: tuple[type, ...] = (), seen: set[int] | None = None
 ) -> Iterator[tuple[Path, Any]]:
     """Yield `root` and each object that it refers to, breadth first, with the path to each.
@@ -86,9 +88,13 @@ def _followed_items(items: Any, length: int) -> Iterator[tuple[Any, Any]]:
     """Yield all items of a short container, or a long one's callables, datasets and generators."""
     num_skipped = 0
     for key, item in items:
-        if length <= SHORT or callable(item) or issubclass(type(item), _ALWAYS_FOLLOWED):
+        if (
+            length <= MAX_FOLLOWED_ITEMS
+            or callable(item)
+            or issubclass(type(item), _ALWAYS_FOLLOWED)
+        ):
             yield key, item
-        elif (num_skipped := num_skipped + 1) > SHORT:
+        elif (num_skipped := num_skipped + 1) > MAX_FOLLOWED_ITEMS:
             return
 
 
@@ -99,7 +105,7 @@ def _indirect_references(value: Any, code: bool) -> Iterator[Any]:
         yield from _class_references(value, code)
     elif cls is FunctionType:
         if code and _is_users_code(value):
-            yield from named_by(value, names_in(value.__code__))
+            yield from referenced_objects(value, referenced_names(value.__code__))
     elif cls is MethodType:
         yield from (value.__self__, value.__func__)
     elif cls is BuiltinMethodType:
@@ -130,12 +136,12 @@ def _class_references(cls: type, code: bool) -> Iterator[Any]:
     yield from (base for base in cls.__bases__ if base.__module__ != "builtins")
 
 
-def named_by(function: FunctionType, globals_: Iterable[str]) -> Iterator[Any]:
+def referenced_objects(function: FunctionType, globals_: Iterable[str]) -> Iterator[Any]:
     """Yield a function's defaults, its closure's values, and the globals with the given names.
 
     For a user's module among those, also yield the module's attributes that the function names.
     """
-    names = sorted(names_in(function.__code__))
+    names = sorted(referenced_names(function.__code__))
     bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable is not bound yet.
@@ -151,19 +157,21 @@ def _look_up(namespace: Mapping[str, Any], names: list[str]) -> list[Any]:
     return [namespace[name] for name in names if name in namespace]
 
 
-def names_in(code: CodeType) -> set[str]:
+def referenced_names(code: CodeType) -> set[str]:
     """Return the global and attribute names that the code uses, including in nested functions."""
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    inner = (
+        referenced_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)
+    )
     return set(code.co_names).union(*inner)
 
 
 def _is_users_code(function: FunctionType) -> bool:
     """Return whether the user wrote the function, rather than raytrainer or another library."""
     is_raytrainer = str(function.__module__).startswith("raytrainer.")
-    return not is_raytrainer and is_users_file(function.__code__.co_filename)
+    return not is_raytrainer and is_user_file(function.__code__.co_filename)
 
 
 def _is_installed(module: Any) -> bool:
     """Return whether the module belongs to an installed library."""
     file = getattr(module, "__file__", None)
-    return file is not None and not is_users_file(file)
+    return file is not None and not is_user_file(file)

@@ -20,11 +20,11 @@ import torch
 from torch.utils import data as td
 
 from raytrainer.introspection import value_state
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 # These pseudo-attributes end the paths of an object's `state_dict()`, and of the numbers in a dict
 # with string keys. Checkpoints store such paths.
-OWN = "state_dict()"
+STATE_DICT_NAME = "state_dict()"
 _DICT_VALUES = "values()"
 
 _MAX_DEPTH = 5
@@ -36,15 +36,15 @@ class ValueSnapshot(NamedTuple):
     """Holds one attribute's value, a copy of its contents, and a digest to compare it by."""
 
     value: Any
-    inside: Any  # A shallow copy of the contents, which may change in place.
+    contents: Any  # A shallow copy of the contents, which may change in place.
     digest: int
     # Unless the value is small and numeric: its strings, which the digest covers by their ids.
-    identities: list[Any] | None = None
+    texts: list[Any] | None = None
 
     @classmethod
     def of(cls, value: Any, digest: int, identities: list[Any] | None = None) -> ValueSnapshot:
         """Snapshot a value under the given digest, copying its mutable contents."""
-        return cls(value, value_state.inside(value), digest, identities)
+        return cls(value, value_state.copy_contents(value), digest, identities)
 
 
 class ObjectSnapshot:
@@ -55,76 +55,76 @@ class ObjectSnapshot:
     """
 
     def __init__(self, roots: Mapping[str, Any], ignored: Collection[Any] = ()) -> None:
-        self.sees_training = False  # The objects refer to a model or a callback.
+        self.references_training = False  # The objects refer to a model or a callback.
         self.code: list[Any] = []  # The user's own functions and classes that were reached.
         self._ignored = {id(value) for value in ignored}
         self._entered: set[int] = set()
         self._namespaces: dict[str, Any] = {}  # By path, the dict or view of attributes.
         self._stateful: dict[str, Any] = {}  # By path, the objects that have a `state_dict`.
-        self.seen: dict[str, ValueSnapshot] = {}
+        self.entries: dict[str, ValueSnapshot] = {}
         for path, root in roots.items():
             self._enter(path, root, _MAX_DEPTH)
-        self.digests = {path: seen.digest for path, seen in self.seen.items()}
+        self.digests = {path: seen.digest for path, seen in self.entries.items()}
         # The values at these paths cannot be stored, and their digests hold only in this process.
-        self.unsaved = {p for p, seen in self.seen.items() if seen.identities is not None}
-        self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self.seen[p].value)}
+        self.unsaved = {p for p, seen in self.entries.items() if seen.texts is not None}
+        self.iterators = {p for p in self.unsaved if _is_opaque_iterator(self.entries[p].value)}
 
     @property
     def has_text(self) -> bool:
         """Return whether any recorded attribute contains text, which a snapshot cannot store."""
-        return any(seen.identities for seen in self.seen.values())
+        return any(seen.texts for seen in self.entries.values())
 
     def differences(self, other: ObjectSnapshot) -> list[str]:
         """Return the paths whose values differ between the snapshots, or that only one has."""
         paths = dict.fromkeys([*self.digests, *other.digests])
         return [path for path in paths if self.digests.get(path) != other.digests.get(path)]
 
-    def rest(self, paths: Collection[str]) -> int:
+    def digest_except(self, paths: Collection[str]) -> int:
         """Return one digest of all numeric attributes except those at `paths`."""
         numeric = self.digests.keys() - self.unsaved - {*paths}
         return value_state.digest(ascii(sorted((path, self.digests[path]) for path in numeric)))
 
     def value(self, path: str) -> Any:
         """Return the object that was at `path`, or None if there was none."""
-        return self.seen[path].value if path in self.seen else None
+        return self.entries[path].value if path in self.entries else None
 
-    def holds(self, value: Any) -> bool:
+    def contains_object(self, value: Any) -> bool:
         """Return whether this very object is the value of any recorded attribute."""
-        return any(seen.value is value for seen in self.seen.values())
+        return any(seen.value is value for seen in self.entries.values())
 
-    def has_place(self, path: str) -> bool:
+    def has_owner(self, path: str) -> bool:
         """Return whether the object that would own the attribute at `path` was recorded."""
         return path.rpartition(".")[0] in self._namespaces
 
     def is_blank(self, path: str) -> bool:
         """Return whether the attribute at `path` was missing, None or an empty container."""
-        if (seen := self.seen.get(path)) is None or seen.value is None:
+        if (seen := self.entries.get(path)) is None or seen.value is None:
             return True
-        return isinstance(seen.value, list | dict | set) and not seen.inside
+        return isinstance(seen.value, list | dict | set) and not seen.contents
 
-    def stored(self, path: str) -> list[Any]:
+    def export_attribute(self, path: str) -> list[Any]:
         """Return an attribute's type name and data, or an empty list if it cannot be stored."""
-        if (seen := self.seen.get(path)) is None or path in self.unsaved:
+        if (seen := self.entries.get(path)) is None or path in self.unsaved:
             return []
-        return value_state.stored(seen.value, seen.inside, text=is_own_state(path))
+        return value_state.to_stored(seen.value, seen.contents, allow_text=is_state_dict_path(path))
 
-    def write(self, path: str, stored: list[Any]) -> None:
+    def load_attribute(self, path: str, stored: list[Any]) -> None:
         """Set an attribute of the live objects from its stored form, unless that replaces text.
 
         An empty `stored` deletes the instance attribute, so that the class attribute shows again.
         """
         owner, _, name = path.rpartition(".")
-        if name == OWN:
+        if name == STATE_DICT_NAME:
             if stored and owner in self._stateful:
-                self._stateful[owner].load_state_dict(value_state.revived(None, stored))
+                self._stateful[owner].load_state_dict(value_state.from_stored(None, stored))
         elif (namespace := self._namespaces.get(owner)) is not None and path not in self.unsaved:
             if stored:
-                namespace[name] = value_state.revived(namespace.get(name), stored)
+                namespace[name] = value_state.from_stored(namespace.get(name), stored)
             elif type(namespace) is dict:
                 namespace.pop(name, None)
 
-    def put_back(
-        self, now: ObjectSnapshot, paths: Collection[str] | None = None, own: bool = True
+    def restore(
+        self, now: ObjectSnapshot, paths: Collection[str] | None = None, use_state_dict: bool = True
     ) -> None:
         """Restore the live objects' attributes that differ between this snapshot and `now`.
 
@@ -132,14 +132,14 @@ class ObjectSnapshot:
         called.
         """
         changed = [path for path in self.differences(now) if paths is None or path in paths]
-        for path in sorted(changed, key=is_own_state):
+        for path in sorted(changed, key=is_state_dict_path):
             owner, _, name = path.rpartition(".")
-            seen, namespace = self.seen.get(path), self._namespaces.get(owner)
-            if name == OWN:
-                if own and seen is not None:
+            seen, namespace = self.entries.get(path), self._namespaces.get(owner)
+            if name == STATE_DICT_NAME:
+                if use_state_dict and seen is not None:
                     self._stateful[owner].load_state_dict(copy.deepcopy(seen.value))
             elif seen is not None and namespace is not None:
-                namespace[name] = value_state.refilled(seen.value, seen.inside)
+                namespace[name] = value_state.restore_contents(seen.value, seen.contents)
             elif type(namespace) is dict:
                 namespace.pop(name, None)
 
@@ -160,7 +160,7 @@ class ObjectSnapshot:
                 name for name, member in vars(value).items() if not hasattr(member, "__get__")
             )
             names = [name for name in data_names if not name.startswith("__")]
-            self.note(path, _AttributeView(value), names, depth)
+            self.record_attributes(path, _AttributeView(value), names, depth)
         elif type(getattr(value, "__dict__", None)) is dict or _slot_names(value):
             self.enter_object(path, value, depth)
         else:
@@ -172,51 +172,55 @@ class ObjectSnapshot:
 
     def enter_object(self, path: str, value: Any, depth: int) -> None:
         """Record an object's `state_dict()` and attributes, and those of a user-defined class."""
-        if has_state(value) and not isinstance(value, torch.nn.Module):
+        if has_state_dict(value) and not isinstance(value, torch.nn.Module):
             with contextlib.suppress(Exception):  # There may be no state before the first epoch.
                 state = copy.deepcopy(value.state_dict())
                 self._stateful[path] = value
-                self.seen[f"{path}.{OWN}"] = ValueSnapshot(state, state, value_state.digest(state))
+                self.entries[f"{path}.{STATE_DICT_NAME}"] = ValueSnapshot(
+                    state, state, value_state.digest(state)
+                )
         attributes, slots = getattr(value, "__dict__", {}), _slot_names(value)
-        self.note(
+        self.record_attributes(
             path, _AttributeView(value) if slots else attributes, [*slots, *attributes], depth
         )
-        if is_users(type(value)):
+        if is_user_defined(type(value)):
             self.code.append(type(value))
             self._enter(f"{path}.<class>", type(value), depth)
 
-    def note(self, path: str, namespace: Any, names: Collection[str], depth: int) -> None:
+    def record_attributes(
+        self, path: str, namespace: Any, names: Collection[str], depth: int
+    ) -> None:
         """Record the named attributes of a namespace, and follow their values."""
         self._namespaces[path] = namespace
         for name in names:
             value = namespace.get(name, ObjectSnapshot)
             if id(value) not in self._ignored and not isinstance(value, type | ModuleType):
-                self.see(f"{path}.{name}", value)
+                self.record_value(f"{path}.{name}", value)
                 self.follow(f"{path}.{name}", value, depth)
 
-    def see(self, path: str, value: Any) -> None:
+    def record_value(self, path: str, value: Any) -> None:
         """Record one value: by its contents if it is numeric, and otherwise by identity."""
         if value_state.is_numeric(value):
-            self.seen[path] = ValueSnapshot.of(value, value_state.digest(value))
+            self.entries[path] = ValueSnapshot.of(value, value_state.digest(value))
         elif _is_dict_of_numbers(value):
-            self.seen[path] = ValueSnapshot.of(value, *value_state.identity(list(value)))
-            self.note(path, _DictValuesView(value), [_DICT_VALUES], 0)
+            self.entries[path] = ValueSnapshot.of(value, *value_state.identity_digest(list(value)))
+            self.record_attributes(path, _DictValuesView(value), [_DICT_VALUES], 0)
         else:
-            self.seen[path] = ValueSnapshot.of(value, *value_state.identity(value))
+            self.entries[path] = ValueSnapshot.of(value, *value_state.identity_digest(value))
 
     def follow(self, path: str, value: Any, depth: int) -> None:
         """Enter a value, or the items of a short container, if it may decide the data's order."""
-        if is_training(value):
-            self.sees_training = True  # Models and callbacks are checkpointed separately.
+        if is_model_or_callback(value):
+            self.references_training = True  # Models and callbacks are checkpointed separately.
         elif type(value) in (list, tuple, dict):
             if len(value) <= _MAX_ITEMS and depth > 1:
                 items = value.items() if type(value) is dict else enumerate(value)
                 for index, (key, item) in enumerate(items):
-                    self.follow(f"{path}[{self.label(key, index)}]", item, depth - 1)
-        elif id(value) not in self._ignored and is_enterable(value):
+                    self.follow(f"{path}[{self.item_label(key, index)}]", item, depth - 1)
+        elif id(value) not in self._ignored and may_decide_order(value):
             self._enter(path, value, depth - 1)
 
-    def label(self, key: Any, index: int) -> str:
+    def item_label(self, key: Any, index: int) -> str:
         """Return the label of a container's item in a path. A key of text gives way to `index`."""
         return str(key) if type(key) is int else f"#{index}"
 
@@ -249,46 +253,46 @@ class _DictValuesView:
                 self._owner[key] = value
 
 
-def is_own_state(path: str) -> bool:
+def is_state_dict_path(path: str) -> bool:
     """Return whether the path refers to an object's `state_dict()` rather than an attribute."""
-    return path.endswith(OWN)
+    return path.endswith(STATE_DICT_NAME)
 
 
-def has_state(value: Any) -> bool:
+def has_state_dict(value: Any) -> bool:
     """Return whether the object's class has `state_dict` and `load_state_dict`."""
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
-def is_training(value: Any) -> bool:
+def is_model_or_callback(value: Any) -> bool:
     """Return whether the object is a model or a callback."""
     return issubclass(type(value), torch.nn.Module) or hasattr(type(value), "on_step_end")
 
 
-def is_users(code: Any) -> bool:
+def is_user_defined(code: Any) -> bool:
     """Return whether the object is a function or a class that the user wrote."""
     if not isinstance(code, type):
-        return inspect.isfunction(code) and is_users_file(code.__code__.co_filename)
+        return inspect.isfunction(code) and is_user_file(code.__code__.co_filename)
     file = getattr(sys.modules.get(code.__module__), "__file__", None)
-    return code.__module__ == "__main__" or (file is not None and is_users_file(file))
+    return code.__module__ == "__main__" or (file is not None and is_user_file(file))
 
 
-def is_enterable(value: Any) -> bool:
+def may_decide_order(value: Any) -> bool:
     """Return whether the object may decide the data's order, so that a snapshot should enter it."""
     cls = type(value)
     if cls is FunctionType:
-        return is_users(value)
+        return is_user_defined(value)
     if inspect.ismethod(value) or issubclass(cls, functools.partial):
         return True
     if issubclass(cls, td.Sampler | td.IterableDataset | td.DataLoader):
         return True
     if issubclass(cls, td.Dataset | type):  # A map-style dataset does not decide the order.
         return False
-    return is_users(cls) or (has_state(value) and issubclass(cls, Iterable))
+    return is_user_defined(cls) or (has_state_dict(value) and issubclass(cls, Iterable))
 
 
 def _is_opaque_iterator(value: Any) -> bool:
     """Return whether the value is an iterator whose attributes do not capture its position."""
-    return isinstance(value, Iterator) and (has_state(value) or not is_enterable(value))
+    return isinstance(value, Iterator) and (has_state_dict(value) or not may_decide_order(value))
 
 
 def _is_dict_of_numbers(value: Any) -> bool:
@@ -301,7 +305,7 @@ def _is_dict_of_numbers(value: Any) -> bool:
 
 def _slot_names(value: Any) -> list[str]:
     """Return the names of the slots that the user's own classes define for an object."""
-    classes = filter(is_users, type(value).__mro__)
+    classes = filter(is_user_defined, type(value).__mro__)
     return [
         name
         for cls in classes

@@ -34,12 +34,12 @@ def digest(value: Any, depth: int = 4) -> int:
     return zlib.crc32(ascii(_outline(value, depth)).encode())
 
 
-def mark(batch: Any) -> int:
+def batch_digest(batch: Any) -> int:
     """Return a batch's digest, ignoring the folders of any paths in it, since data may move."""
     return zlib.crc32(_FOLDER_PREFIX.sub("", ascii(_outline(batch, 4))).encode())
 
 
-def identity(value: Any) -> tuple[int, list[Any]]:
+def identity_digest(value: Any) -> tuple[int, list[Any]]:
     """Return a digest in which strings count by their `id`, and the strings themselves.
 
     The caller must keep the strings alive, or their ids could be reused.
@@ -61,7 +61,7 @@ def has_only_numbers(saved: list[Any]) -> bool:
     return bool(saved) and (saved[0] in _GENERATOR_TYPE_NAMES or is_numeric(saved[1]))
 
 
-def inside(value: Any) -> Any:
+def copy_contents(value: Any) -> Any:
     """Return a shallow copy of a value's mutable contents, or None if it has none or too many."""
     if isinstance(value, _CONTAINERS):
         return copy.copy(value)
@@ -70,7 +70,7 @@ def inside(value: Any) -> Any:
     return _generator_state(value)
 
 
-def refilled(value: Any, contents: Any) -> Any:
+def restore_contents(value: Any, contents: Any) -> Any:
     """Put what `copy_contents` returned back into `value`, in place if possible, and return it."""
     if contents is None:
         return value
@@ -79,7 +79,7 @@ def refilled(value: Any, contents: Any) -> Any:
         (value.extend if isinstance(value, list | deque) else value.update)(contents)
     elif _can_refill(value):
         if (value.shape, value.dtype) != (contents.shape, contents.dtype):
-            return inside(contents)
+            return copy_contents(contents)
         if torch.is_tensor(value):
             value.detach().copy_(contents)
         elif value.flags.writeable:
@@ -91,31 +91,37 @@ def refilled(value: Any, contents: Any) -> Any:
     return value
 
 
-def stored(value: Any, contents: Any, text: bool) -> list[Any]:
+def to_stored(value: Any, contents: Any, allow_text: bool) -> list[Any]:
     """Return a value's type name and data for a checkpoint, or `[]` unless it is small and plain.
 
     Strings and bytes count as plain only with `allow_text`.
     """
     data = value if contents is None else contents
-    fits = _remaining_budget(data, _MAX_STORED_ITEMS, SCALARS) >= 0 if text else is_numeric(value)
+    fits = (
+        _remaining_budget(data, _MAX_STORED_ITEMS, SCALARS) >= 0
+        if allow_text
+        else is_numeric(value)
+    )
     return [type(value).__name__, copy.deepcopy(data)] if fits else []
 
 
-def revived(current: Any, saved: list[Any]) -> Any:
+def from_stored(current: Any, saved: list[Any]) -> Any:
     """Rebuild a value from the output of `to_stored`.
 
     If `current` can hold the contents, it is filled in place, since other objects may refer to it.
     """
     type_name, data = copy.deepcopy(saved)
-    if type(current).__name__ == type_name and inside(current) is not None:
-        return refilled(current, data)
+    if type(current).__name__ == type_name and copy_contents(current) is not None:
+        return restore_contents(current, data)
     if type(data).__name__ == type_name or type_name not in _GENERATOR_TYPE_NAMES:
         return data
     if type_name == "Generator":
-        return refilled(
+        return restore_contents(
             torch.Generator() if torch.is_tensor(data) else _numpy_generator(data), data
         )
-    return refilled(random.Random() if type_name == "Random" else np.random.RandomState(), data)
+    return restore_contents(
+        random.Random() if type_name == "Random" else np.random.RandomState(), data
+    )
 
 
 def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:

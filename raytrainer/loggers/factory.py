@@ -14,7 +14,7 @@ from raytrainer.tracking.events import Listener
 Logger = MLflow | TensorBoard | Listener
 
 
-def for_recorder(logger: Logger) -> LoggerFactory | Listener:
+def make_logger_factory(logger: Logger) -> LoggerFactory | Listener:
     """Return a factory for a built-in logger's settings, or a user's `Listener` unchanged.
 
     `MLflow` settings must have been resolved to an `MLflowDestination`.

@@ -62,7 +62,7 @@ class LogBatch(NamedTuple):
     final: bool = True  # If false, a rollback may redo them with other times and values.
 
 
-def unsent(run: Files, cursor: ReadCursor, every_steps: int) -> Iterator[LogBatch]:
+def read_unsent_metrics(run: Files, cursor: ReadCursor, every_steps: int) -> Iterator[LogBatch]:
     """Yield batches of the history, step, logged and system metrics that follow `cursor`.
 
     Step metrics and logged values are thinned to about one in `every_steps` steps.

@@ -14,11 +14,11 @@ from raytrainer.loggers.run_reader import (
     MetricPoint,
     ReadCursor,
     read_unsent_media,
-    unsent,
+    read_unsent_metrics,
 )
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import as_code
+from raytrainer.text import as_markdown_code
 from raytrainer.tracking.dispatch import SyncingLogger
 from raytrainer.utils import validation
 
@@ -39,7 +39,7 @@ class TensorBoard:
     every_steps: int = 10
 
     def __post_init__(self) -> None:
-        validation.whole("TensorBoard.every_steps", self.every_steps)
+        validation.check_integer("TensorBoard.every_steps", self.every_steps)
 
 
 class TensorBoardLogger(SyncingLogger):
@@ -57,11 +57,11 @@ class TensorBoardLogger(SyncingLogger):
     def catch_up(self, running: bool) -> None:
         if not (stored_cursor := self._run.read_json(layout.TENSORBOARD_CURSOR)):
             self._file_name = ""
-            for name in self._folder.names():  # Without a cursor, their contents are unknown.
+            for name in self._folder.list_names():  # Without a cursor, their contents are unknown.
                 if name.endswith(_SUFFIX):
                     self._folder.remove(name)
         cursor = ReadCursor(**stored_cursor)
-        for points, next_cursor, _ in unsent(self._run, cursor, self._every_steps):
+        for points, next_cursor, _ in read_unsent_metrics(self._run, cursor, self._every_steps):
             cursor = self._send(
                 [_encode_record(p, simple_value=p.value) for p in points], next_cursor
             )
@@ -80,7 +80,7 @@ class TensorBoardLogger(SyncingLogger):
         if not self._file_name or len(self._file_data) > _MAX_FILE_BYTES:
             self._file_name = f"events.out.tfevents.{time.time():.6f}{_SUFFIX}"
             self._file_data = b""
-        if self._folder.local and self._file_data:
+        if self._folder.is_local and self._file_data:
             # A running TensorBoard keeps the file open, and would not see it replaced.
             with open((self._folder / self._file_name).root, "ab") as file:
                 file.write(records)
@@ -107,7 +107,7 @@ def _summary_fields(item: MediaItem) -> dict[str, Any]:
         width, height = struct.unpack(">II", item.data[16:24])  # A PNG's header.
         return {"image": {"width": width, "height": height, "encoded_image_string": item.data}}
     if item.kind == "text":
-        text = {"dtype": "DT_STRING", "string_val": [as_code(item.data.decode()).encode()]}
+        text = {"dtype": "DT_STRING", "string_val": [as_markdown_code(item.data.decode()).encode()]}
         return {"tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
     histogram = json.loads(item.data)
     edges, counts = histogram["edges"], histogram["counts"]

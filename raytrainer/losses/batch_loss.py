@@ -44,15 +44,15 @@ class BatchLoss:
         self._reductions = {entry.number: entry.reductions for entry in reports if entry.reductions}
         indices = {entry.formula for entry in reports if entry.formula is not None}
         self.formula: LossFormula | None = plan.formulas[min(indices)] if indices else None
-        self.agrees = len(indices) < 2  # Whether one formula holds for all microbatches.
-        if self.formula is not None and self.agrees:
+        self.is_consistent = len(indices) < 2  # Whether one formula holds for all microbatches.
+        if self.formula is not None and self.is_consistent:
             reductions = list(self._reductions.values())
             may_omit = self.formula.is_one_mean or len(reductions) == len(reports)
-            self.agrees = may_omit and self.formula.constants_agree(reductions)
+            self.is_consistent = may_omit and self.formula.constants_agree(reductions)
             self._values, shares = self.formula.combine(reductions)
             self._shares = dict(zip(self._reductions, shares, strict=True))
 
-    def weight_of(self, number: int) -> float:
+    def microbatch_weight(self, number: int) -> float:
         """Return a microbatch's share of the batch's loss weight, or 0 if it is left out."""
         if number not in self._samples:
             return 0.0
@@ -66,7 +66,7 @@ class BatchLoss:
         assert self.formula is not None
         return self.formula.evaluate(nodes, self._values)
 
-    def rescaled(
+    def rescaled_loss(
         self, number: int, nodes: Sequence[ScalarNode], batch_result: FormulaResult
     ) -> torch.Tensor:
         """Return the whole batch's loss as a tensor from which one microbatch runs backward.
@@ -74,25 +74,27 @@ class BatchLoss:
         Its gradient, times `microbatch_weight`, is that microbatch's part of the batch's gradient.
         """
         assert self.formula is not None
-        factor = self.weight / self.weight_of(number)
-        return self.formula.rescaled(nodes, batch_result, self._shares[number], factor)
+        factor = self.weight / self.microbatch_weight(number)
+        return self.formula.rescaled_loss(nodes, batch_result, self._shares[number], factor)
 
-    def logged(
+    def weighted_logs(
         self, number: int, logged: Iterable[tuple[str, Any]], batch_result: FormulaResult
     ) -> Iterator[tuple[str, Any, float]]:
         """Yield a microbatch's logged numbers, with weights that make their mean the batch's."""
         assert self.formula is not None
         for name, value in logged:
             if (term := self.formula.logged.get(name)) is not None:
-                yield name, batch_result.number(term), self.weight_of(number)
+                yield name, batch_result.number(term), self.microbatch_weight(number)
             elif (leaf := self.formula.logged_means.get(name)) is None:
-                yield name, value, self.weight_of(number)
+                yield name, value, self.microbatch_weight(number)
             elif count := self._reductions[number].counts[leaf]:
                 total = sum(reductions.counts[leaf] for reductions in self._reductions.values())
                 yield name, value, self.weight * count / total
 
 
-def report(plan: LossPlan, number: int, traced: TracedLoss) -> MicrobatchLossReport | None:
+def build_loss_report(
+    plan: LossPlan, number: int, traced: TracedLoss
+) -> MicrobatchLossReport | None:
     """Build a microbatch's loss report, or return None if the step left it out with `weight=0`.
 
     Raises `UnknownLossError` if no formula of the plan matches the loss.
@@ -109,4 +111,6 @@ def report(plan: LossPlan, number: int, traced: TracedLoss) -> MicrobatchLossRep
     # If the loss weight is one of the loss's counts, 0 means only that this one term is empty.
     if not weight and all(map(float, formula.counts(traced, nodes))):
         return None
-    return MicrobatchLossReport(number, traced.samples, weight, index, formula.read(traced, nodes))
+    return MicrobatchLossReport(
+        number, traced.samples, weight, index, formula.read_reductions(traced, nodes)
+    )

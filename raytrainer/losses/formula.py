@@ -56,7 +56,7 @@ class Term(NamedTuple):
     operands: int = 0
 
 
-def fits(term: Term, op: str) -> bool:
+def leaf_matches(term: Term, op: str) -> bool:
     """Return whether a formula's leaf may come from the operation `op`.
 
     A count may be a tensor or a Python number, since `max(count, 1)` gives either.
@@ -180,7 +180,7 @@ class LossFormula:
                 if (node.op, len(node.children)) != (term.op, term.operands):
                     return None
                 stack += reversed(node.children)
-            elif not (any_leaves or fits(term, node.op)):
+            elif not (any_leaves or leaf_matches(term, node.op)):
                 return None
         return nodes
 
@@ -215,7 +215,7 @@ class LossFormula:
             math.isclose(count * unit, ratio * weight, rel_tol=1e-6) for count, ratio in pairs
         )
 
-    def read(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> Reductions:
+    def read_reductions(self, traced: TracedLoss, nodes: Sequence[ScalarNode]) -> Reductions:
         """Read a microbatch's leaf values and counts to the host. This waits for the device."""
         counts = (traced.count(rule, nodes[index]) for index, rule in self.leaves)
         return Reductions(
@@ -228,7 +228,7 @@ class LossFormula:
         """Combine the microbatches' leaves into the whole batch's, each by its rule."""
         values, shares = [], []
         for leaf, (_, rule) in enumerate(self.leaves):
-            value, share = combine(
+            value, share = combine_leaf(
                 rule,
                 [microbatch.values[leaf] for microbatch in microbatches],
                 [microbatch.counts[leaf] for microbatch in microbatches],
@@ -262,7 +262,7 @@ class LossFormula:
             results.append(operands[-1])
         return FormulaResult(results[::-1], leaves)
 
-    def rescaled(
+    def rescaled_loss(
         self,
         nodes: Sequence[ScalarNode],
         batch_result: FormulaResult,
@@ -272,7 +272,7 @@ class LossFormula:
         """Return the batch's loss, with `factor` times this microbatch's part of its gradient."""
         tensors, factors = [], []
         for (index, _), slope, share in zip(
-            self.leaves, batch_result.slopes(), shares, strict=True
+            self.leaves, batch_result.leaf_gradients(), shares, strict=True
         ):
             # Class weights that sum to 0 would turn even a gradient of 0 into NaN.
             if slope is not None and (share or not nodes[index].op.startswith("weighted")):
@@ -292,7 +292,7 @@ class FormulaResult(NamedTuple):
         """Return a term's value as a float. The default term is the loss itself."""
         return ScalarNode("", self.results[term]).number()
 
-    def slopes(self) -> Iterator[torch.Tensor | None]:
+    def leaf_gradients(self) -> Iterator[torch.Tensor | None]:
         """Yield the loss's derivative by each leaf, or None where there is none."""
         needs_grad = [torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves]
         inputs = [leaf for leaf, needed in zip(self.leaves, needs_grad, strict=True) if needed]
@@ -305,7 +305,7 @@ class FormulaResult(NamedTuple):
         return (next(gradients, None) if needed else None for needed in needs_grad)
 
 
-def combine(
+def combine_leaf(
     rule: CombineRule, values: Sequence[float], counts: Sequence[float]
 ) -> tuple[float, list[float]]:
     """Return one leaf's value for the whole batch, and its derivative by each microbatch's."""

@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raytrainer.losses.formula import CombineRule, LossFormula, Term, TracedLoss, combine, fits
+from raytrainer.losses.formula import (
+    CombineRule,
+    LossFormula,
+    Term,
+    TracedLoss,
+    combine_leaf,
+    leaf_matches,
+)
 from raytrainer.losses.tracer import NUMBER, ScalarNode, node_from_graph
 
 _ADDITIVE_OPS = frozenset({"add", "sub", "rsub", "stack", "cat", "lerp"})
@@ -62,28 +69,28 @@ class ProbeTraces:
     noisy: TracedLoss | None = None
 
     @property
-    def all(self) -> list[TracedLoss]:
+    def all_traces(self) -> list[TracedLoss]:
         """All traces in a fixed order: `real`, `whole`, `noisy` (or `whole` again), the parts."""
         return [self.real, self.whole, self.noisy or self.whole, *self.parts]
 
     def fit(self) -> LossFormula | None:
         """Return a formula that gives the unsplit loss from the parts' reductions, or None."""
-        eager = self._fit_node([traced.root for traced in (self.whole, *self.all[1:])], 0)
+        eager = self._fit_node([traced.root for traced in (self.whole, *self.all_traces[1:])], 0)
         # Code that is opaque in training must hold term by term too, or a small term could hide.
-        terms = eager and self._fit_node([traced.root for traced in self.all], 0)
+        terms = eager and self._fit_node([traced.root for traced in self.all_traces], 0)
         return LossFormula(terms) if terms else None
 
     def confirm(self, formula: LossFormula) -> bool:
         """Return whether a known formula holds for these traces too."""
-        matches = [nodes for traced in self.all if (nodes := formula.match(traced, True))]
-        return len(matches) == len(self.all) and all(
+        matches = [nodes for traced in self.all_traces if (nodes := formula.match(traced, True))]
+        return len(matches) == len(self.all_traces) and all(
             self._rule_holds(rule, [nodes[index] for nodes in matches])
             for index, rule in formula.leaves
         )
 
-    def are_equal(self) -> bool:
+    def part_equals_whole(self) -> bool:
         """Return whether the single part, with all samples, equals `whole` in every reduction."""
-        stack = [[traced.root for traced in self.all]]
+        stack = [[traced.root for traced in self.all_traces]]
         while stack:
             nodes = stack.pop()
             if not self._rule_holds(CombineRule.SAME, nodes):
@@ -92,23 +99,23 @@ class ProbeTraces:
                 stack += map(list, zip(*(node.children for node in nodes), strict=True))
         return True
 
-    def pool_samples(self) -> bool:
+    def pools_samples(self) -> bool:
         """Return whether an operation ranks or normalises over samples, even to no effect yet."""
         whole, *parts = (t.tracer.pooled if t.tracer else [] for t in (self.whole, *self.parts))
         return any(size > max(others) for size, *others in zip(whole, *parts, strict=False))
 
-    def rescaled(self, formula: LossFormula) -> Any:
+    def rescaled_loss(self, formula: LossFormula) -> Any:
         """Return the sum of the parts' rescaled losses, whose gradient should be the unsplit one.
 
         Returns None if the loss is not a tensor.
         """
         trees = [formula.match(part, True) or [] for part in self.parts]
-        parts = [formula.read(*pair) for pair in zip(self.parts, trees, strict=True)]
+        parts = [formula.read_reductions(*pair) for pair in zip(self.parts, trees, strict=True)]
         values, shares = formula.combine(parts)
         if not torch.is_tensor(self.whole.loss):
             return None
         return sum(
-            formula.rescaled(nodes, formula.evaluate(nodes, values), part_shares)
+            formula.rescaled_loss(nodes, formula.evaluate(nodes, values), part_shares)
             for nodes, part_shares in zip(trees, shares, strict=True)
         )
 
@@ -137,7 +144,7 @@ class ProbeTraces:
         )
         if rule is None:
             return None if same_op and not first.children and first.op != NUMBER else []
-        matches = all(fits(Term(nodes[1].op, rule), node.op) for node in nodes[1:])
+        matches = all(leaf_matches(Term(nodes[1].op, rule), node.op) for node in nodes[1:])
         return [Term(first.op, rule)] if matches or not depth else []
 
     def _rule_holds(self, rule: CombineRule, nodes: Sequence[ScalarNode]) -> bool:
@@ -146,16 +153,18 @@ class ProbeTraces:
         values, expected = [part.number() for part in parts], whole.number()
         noise = abs(noisy.number() - expected)
         if rule == CombineRule.SAME:
-            return all(self.close(value, expected, noise) for value in values)
+            return all(self.is_close(value, expected, noise) for value in values)
         if any(torch.is_tensor(node.value) and node.value.numel() != 1 for node in nodes):
             return False
-        counts = [traced.count(rule, node) for traced, node in zip(self.all, nodes, strict=True)]
+        counts = [
+            traced.count(rule, node) for traced, node in zip(self.all_traces, nodes, strict=True)
+        ]
         if rule.is_mean and any(count is None for count in counts):
             return False
         weights = [float(count) if rule.is_mean else 1.0 for count in counts[3:]]
-        return self.close(combine(rule, values, weights)[0], expected, noise)
+        return self.is_close(combine_leaf(rule, values, weights)[0], expected, noise)
 
-    def close(self, actual: float, expected: float, noise: float = 0.0) -> bool:
+    def is_close(self, actual: float, expected: float, noise: float = 0.0) -> bool:
         """Return whether two values are equal within the tolerance and the rounding noise."""
         if not (math.isfinite(actual) and math.isfinite(expected)):
             return repr(actual) == repr(expected)
@@ -170,7 +179,7 @@ class ProbeTraces:
         """
         runs = [self.whole, *self.parts]
         trees = [formula.match(traced, True) or [] for traced in runs]
-        whole, *parts = (formula.read(*pair) for pair in zip(runs, trees, strict=True))
+        whole, *parts = (formula.read_reductions(*pair) for pair in zip(runs, trees, strict=True))
         terms, means = {}, {}
         for name in sorted(set(logged[0]).intersection(*logged[1:])):
             expected, *values = numbers = [run_values[name] for run_values in logged]
@@ -178,17 +187,18 @@ class ProbeTraces:
                 index
                 for index, nodes in enumerate(zip(*trees, strict=True))
                 if nodes[0].op != NUMBER
-                and all(map(self.close, map(ScalarNode.number, nodes), numbers))
+                and all(map(self.is_close, map(ScalarNode.number, nodes), numbers))
             ]
             mean_leaves = [
                 leaf
                 for leaf in range(len(formula.leaves))
-                if self.close(
-                    combine(CombineRule.MEAN, values, [p.counts[leaf] for p in parts])[0], expected
+                if self.is_close(
+                    combine_leaf(CombineRule.MEAN, values, [p.counts[leaf] for p in parts])[0],
+                    expected,
                 )
             ]
-            if self.close(
-                combine(CombineRule.MEAN, values, [p.samples for p in parts])[0], expected
+            if self.is_close(
+                combine_leaf(CombineRule.MEAN, values, [p.samples for p in parts])[0], expected
             ):
                 # These samples cannot tell the counts apart. Keep the earlier finding, or else use
                 # the count that the trace divides by.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrainer.utils.pytree import SCALARS, map_tensors, paths
+from raytrainer.utils.pytree import SCALARS, leaves_with_paths, map_tensors
 
 Tensors = dict[str, torch.Tensor]  # The tensors of a nested value, by path, in order.
 
@@ -35,20 +35,20 @@ class ModelCall:
     samples: int
     rows: int
 
-    def whole(self) -> Any:
+    def run_unsplit(self) -> Any:
         """Run the call on all samples, with its original arguments."""
         return self.function(*self.arguments[0], **self.arguments[1])
 
-    def part(self, start: int, stop: int, shared: Collection[str]) -> Any:
+    def run_slice(self, start: int, stop: int, shared: Collection[str]) -> Any:
         """Run the call on the samples from `start` to `stop`. `shared` arguments are not sliced."""
         low, high, total = start * self.rows, stop * self.rows, self.samples * self.rows
         sliced = {
             path: tensor[low:high].clone()
             if tensor.shape[:1] == (total,) and f"input{path}" not in shared
             else tensor
-            for path, tensor in tensors_of(self.arguments).items()
+            for path, tensor in tensors_by_path(self.arguments).items()
         }
-        args, kwargs = with_tensors(self.arguments, sliced)
+        args, kwargs = replace_tensors(self.arguments, sliced)
 
         def slice_list(value: Any) -> Any:
             is_column = type(value) is list and len(value) == total
@@ -61,12 +61,14 @@ class ModelCall:
     def shared_paths(self, output: Any) -> list[str]:
         """List the paths of the arguments and outputs that do not have rows for each sample."""
         rows = (self.samples * self.rows,)
-        inputs = {f"input{path}": t for path, t in tensors_of(self.arguments).items()}
-        return [path for path, t in (inputs | tensors_of(output)).items() if t.shape[:1] != rows]
+        inputs = {f"input{path}": t for path, t in tensors_by_path(self.arguments).items()}
+        return [
+            path for path, t in (inputs | tensors_by_path(output)).items() if t.shape[:1] != rows
+        ]
 
 
 @contextlib.contextmanager
-def intercepting(
+def intercept_calls(
     modules: Mapping[str, nn.Module], samples: int, handle: Callable[[ModelCall], Any]
 ) -> Iterator[None]:
     """Pass each outermost call of these modules that could be split to `handle`, which runs it.
@@ -82,7 +84,7 @@ def intercepting(
             )
 
     def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        module, tensors = modules[name], list(tensors_of((args, kwargs)).values())
+        module, tensors = modules[name], list(tensors_by_path((args, kwargs)).values())
         function = originals[module] or module._call_impl
         length = next((len(tensor) for tensor in tensors if _has_rows(tensor, samples)), 0)
         install(False)
@@ -124,18 +126,20 @@ def callable_modules(
     }
 
 
-def tensors_of(nested: Any) -> Tensors:
+def tensors_by_path(nested: Any) -> Tensors:
     """Return the tensors of a nested value, keyed by their paths."""
-    return {path: leaf for path, leaf in paths(nested) if isinstance(leaf, torch.Tensor)}
+    return {
+        path: leaf for path, leaf in leaves_with_paths(nested) if isinstance(leaf, torch.Tensor)
+    }
 
 
-def with_tensors(nested: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def replace_tensors(nested: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     """Return a copy of a nested value with `tensors` in place of those at the same paths."""
-    by_id = {id(tensor): tensors[path] for path, tensor in tensors_of(nested).items()}
+    by_id = {id(tensor): tensors[path] for path, tensor in tensors_by_path(nested).items()}
     return map_tensors(nested, lambda tensor: by_id.get(id(tensor), tensor))
 
 
-def joined(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
+def concatenate_rows(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
     """Concatenate the parts' rows. The first part gives the tensors at the `shared` paths."""
     return {
         path: first if path in shared else torch.cat([part[path] for part in parts])
@@ -143,20 +147,20 @@ def joined(parts: Sequence[Tensors], shared: Collection[str] = ()) -> Tensors:
     }
 
 
-def foreign_object(nested: Any) -> str | None:
+def find_unsupported_leaf(nested: Any) -> str | None:
     """Return the path of a leaf that is neither a tensor nor a scalar, or None.
 
     Such a leaf cannot be concatenated.
     """
-    leaves = ((path, leaf) for path, leaf in paths(nested) if type(leaf) not in SCALARS)
+    leaves = ((path, leaf) for path, leaf in leaves_with_paths(nested) if type(leaf) not in SCALARS)
     return next((path for path, leaf in leaves if not isinstance(leaf, torch.Tensor)), None)
 
 
-def vocabulary_logits(model: nn.Module, output: Any) -> str | None:
+def find_vocabulary_logits(model: nn.Module, output: Any) -> str | None:
     """Return the path of an output that holds a language model's per-token logits, or None."""
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     sizes = {table.num_embeddings for table in tables if table.num_embeddings >= _MIN_VOCABULARY}
     matches = (
-        path for path, t in tensors_of(output).items() if t.ndim > 2 and t.shape[-1] in sizes
+        path for path, t in tensors_by_path(output).items() if t.ndim > 2 and t.shape[-1] in sizes
     )
     return next(matches, None)

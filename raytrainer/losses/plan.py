@@ -83,7 +83,7 @@ class LossPlan:
         if not formula.linear or has_other_terms or (others and self.method == LossMethod.COUNT):
             self.method = max(self.method, LossMethod.RESCALE)
 
-    def after_uneven_counts(self, may_count: bool) -> LossMethod:
+    def method_for_uneven_counts(self, may_count: bool) -> LossMethod:
         """Return the method to move to when the counts are not proportional to the loss weights."""
         if self.method == LossMethod.WEIGHT and may_count and len(self.formulas) == 1:
             return LossMethod.COUNT
@@ -105,7 +105,7 @@ class LossPlan:
         return vars(self) | {"method": self.method.name, "formulas": formulas}
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> LossPlan:
+    def from_state_dict(cls, state: dict[str, Any]) -> LossPlan:
         """Rebuild a plan from its `state_dict`."""
         formulas = [LossFormula(**fields) for fields in state["formulas"]]
         return cls(LossMethod[state["method"]], formulas, state["calls"], state["call_buffers"])
@@ -118,7 +118,7 @@ class LossPlans(defaultdict[str, LossPlan]):
         super().__init__(LossPlan)
 
     @property
-    def gathers(self) -> bool:
+    def needs_whole_batch(self) -> bool:
         """Whether any phase needs the whole batch. All then get it, as they share the data."""
         return any(plan.method == LossMethod.GATHER for plan in self.values())
 
@@ -129,4 +129,4 @@ class LossPlans(defaultdict[str, LossPlan]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replace all plans with those of a `state_dict`."""
         self.clear()
-        self.update({name: LossPlan.of(saved) for name, saved in state.items()})
+        self.update({name: LossPlan.from_state_dict(saved) for name, saved in state.items()})

@@ -32,13 +32,15 @@ class ConstantDraws(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # How many more draws to replace. The limit ends loops that reject the constant.
-        self.left = 0
+        self.remaining_draws = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.left or torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        if not self.remaining_draws or torch.Tag.nondeterministic_seeded not in getattr(
+            func, "tags", ()
+        ):
             return func(*args, **kwargs)
-        self.left -= 1
+        self.remaining_draws -= 1
         name, schema = func.overloadpacket.__name__.strip("_"), func._schema.arguments
         arguments = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         if "generator" in arguments:

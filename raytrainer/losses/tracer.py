@@ -203,7 +203,7 @@ class ScalarTracer(TorchFunctionMode):
             children[-1].floored = children[-1].value == 1 and children[0].number() == 0
 
 
-def never_compiled(mode: type[TorchFunctionMode]) -> None:
+def exclude_from_compile(mode: type[TorchFunctionMode]) -> None:
     """Keep torch.compile from compiling a mode's handler as a frame of its own.
 
     After a graph break it would, with guards that do not tell one tensor attribute from another.
@@ -213,7 +213,7 @@ def never_compiled(mode: type[TorchFunctionMode]) -> None:
     frames.set_code_exec_strategy(mode.__torch_function__.__code__, skip)
 
 
-never_compiled(ScalarTracer)
+exclude_from_compile(ScalarTracer)
 
 
 def node_from_graph(loss: torch.Tensor) -> ScalarNode:

@@ -20,13 +20,18 @@ from raytrainer.errors import ConfigError
 from raytrainer.metrics.aggregation import MetricAggregator, MicrobatchEntry
 from raytrainer.metrics.collector import MetricCollector
 from raytrainer.metrics.functions import MetricFunction
-from raytrainer.metrics.torchmetrics_adapter import TorchMetricAdapter, flatten, is_metric, members
+from raytrainer.metrics.torchmetrics_adapter import (
+    TorchMetricAdapter,
+    expand_collection,
+    flatten_result,
+    is_metric,
+)
 from raytrainer.redaction import redact_name
 from raytrainer.utils import validation
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
-Share = dict[str, Any]  # One rank's states of the metric objects, under the key "objects".
-Memory = Mapping[str, Any]  # By metric name: the attributes that last between two `compute`s.
+MetricShare = dict[str, Any]  # One rank's states of the metric objects, under the key "objects".
+MetricMemory = Mapping[str, Any]  # By metric name: the attributes that last between two `compute`s.
 Mean = tuple[Fraction | float, Fraction]  # A weighted sum and its weight.
 NO_MEAN: Mean = (Fraction(0), Fraction(0))
 
@@ -38,8 +43,8 @@ class ComputedMetrics(NamedTuple):
     """Holds a split's metric values, and the attributes that metric objects set in `compute`."""
 
     values: dict[str, float]
-    memory: Memory
-    of_objects: Sequence[str] = ()  # The names of the values that came from metric objects.
+    memory: MetricMemory
+    object_value_names: Sequence[str] = ()  # The names of the values that came from metric objects.
 
 
 class RankMetrics(NamedTuple):
@@ -73,14 +78,14 @@ class MetricAccumulator:
             if is_metric(metric)
         }
         self._functions = {
-            name: MetricFunction(name, metric, output_type, device, self.admit)
+            name: MetricFunction(name, metric, output_type, device, self.register_name)
             for name, metric in metrics.items()
             if name not in self._objects
         }
         self.wants_outputs, self.replicated = bool(metrics), replicated
         self._plain_means = plain_means
-        self.ledger = MetricAggregator(self._functions)
-        self._collector = MetricCollector(self._functions, self.ledger, device)
+        self.aggregator = MetricAggregator(self._functions)
+        self._collector = MetricCollector(self._functions, self.aggregator, device)
         self._recorded_names: dict[
             str, str
         ] = {}  # Maps each name to the redacted name that is recorded.
@@ -89,14 +94,14 @@ class MetricAccumulator:
         ] = {}  # Maps a redacted name to the name that held a secret.
         self._unread: list[tuple[str, Number, Number]] = []
         self._received: Sequence[RankMetrics] = ()
-        self._inherited_shares: list[Share] = []  # The shares of workers that have left.
+        self._inherited_shares: list[MetricShare] = []  # The shares of workers that have left.
 
     def add_output(
         self,
         fields: Mapping[str, Any],
         loss_weight: Number,
         samples: int,
-        place: tuple[int, ...],
+        sort_key: tuple[int, ...],
         ranks: int,
     ) -> None:
         """Feed the fields of one microbatch's `Output` to the metric objects and functions.
@@ -110,16 +115,16 @@ class MetricAccumulator:
             )
         for metric in self._objects.values():
             metric.update(fields["preds"], fields["targets"])
-        if self._plain_means or self.ledger.plain_means:
+        if self._plain_means or self.aggregator.plain_means:
             for function in self._functions.values():
                 numbers = function.numbers(function.call(fields))
                 self._unread += [(key, value, loss_weight) for key, value in numbers.items()]
         elif self._functions:
             self._collector.add(
-                fields, loss_weight, samples, place, ranks if self.replicated else 1
+                fields, loss_weight, samples, sort_key, ranks if self.replicated else 1
             )
 
-    def admit(self, name: str) -> str:
+    def register_name(self, name: str) -> str:
         """Count a metric name against the limit on names, and return its redacted form."""
         if name not in self._recorded_names:
             if len(self._recorded_names) >= validation.METRIC_NAMES:
@@ -127,12 +132,12 @@ class MetricAccumulator:
                     f"{name!r} is one more than {validation.METRIC_NAMES:,} metric names. "
                     "Keep step numbers and ids out of the names."
                 )
-            self._recorded_names[name] = self.hidden(name)
+            self._recorded_names[name] = self.redacted_name(name)
         return self._recorded_names[name]
 
     def add_number(self, name: str, value: Number | torch.Tensor, weight: Number) -> None:
         """Add a logged number with its weight, without waiting for its device."""
-        self._unread.append((self.admit(name), later(value), weight))
+        self._unread.append((self.register_name(name), defer_scalar(value), weight))
 
     def set_batch_loss(self, loss: float, microbatches: int) -> None:
         """Give metric functions the whole batch's loss in place of the last microbatches' own."""
@@ -140,7 +145,7 @@ class MetricAccumulator:
 
     def scale_weights(self, names: Collection[str], factor: float) -> None:
         """Multiply the weights of the uncommitted numbers that have these names by `factor`."""
-        redacted = set(map(self.hidden, names))
+        redacted = set(map(self.redacted_name, names))
         self._unread = [
             (name, value, float(weight) * factor if name in redacted else weight)
             for name, value, weight in self._unread
@@ -151,7 +156,7 @@ class MetricAccumulator:
         """Whether this rank has numbers or function results that it has not reported yet."""
         return bool(self._unread or self._collector.pending)
 
-    def report(self) -> RankMetrics:
+    def take_report(self) -> RankMetrics:
         """Remove and return the numbers and function results that this rank has added.
 
         This waits for the device, unless the step has already done so.
@@ -160,7 +165,7 @@ class MetricAccumulator:
         numbers = [(name, float(value), float(weight)) for name, value, weight in unread]
         return RankMetrics(numbers, self._collector.take())
 
-    def receive(self, reports: Sequence[RankMetrics]) -> None:
+    def receive_reports(self, reports: Sequence[RankMetrics]) -> None:
         """Store the reports of all ranks, which `commit` adds to the aggregator."""
         self._received = reports
 
@@ -179,7 +184,7 @@ class MetricAccumulator:
                 or len(self._collector.pending) >= _MAX_UNREAD_MICROBATCHES
                 or self._collector.nbytes >= _MAX_UNREAD_BYTES
             ):
-                self._aggregate([self.report()])
+                self._aggregate([self.take_report()])
         finally:
             for metric in self._objects.values():
                 metric.commit()
@@ -191,39 +196,39 @@ class MetricAccumulator:
         self._unread, self._received = [], ()
         self._collector.rollback()
 
-    def enter_committed(self) -> None:
+    def flush_committed(self) -> None:
         """In validation, move the results that `commit` left on the device into the aggregator.
 
         This waits for the device.
         """
         if not self.replicated:
-            self._aggregate([self.report()])
+            self._aggregate([self.take_report()])
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Feed all buffered results and updates to the metrics.
 
         This is the last point at which updating a metric can raise.
         """
-        self.enter_committed()
+        self.flush_committed()
         for metric in self._objects.values():
             metric.flush()
 
     @property
-    def lossy(self) -> bool:
+    def has_lost_updates(self) -> bool:
         """Whether a metric object raised on buffered microbatches of steps that were committed."""
-        return any(metric.lossy for metric in self._objects.values())
+        return any(metric.has_lost_updates for metric in self._objects.values())
 
     def reset(self) -> None:
         """Clear all metrics to start a new split."""
         self.load_state_dict([])
-        self.ledger.load_state_dict({})
+        self.aggregator.load_state_dict({})
 
-    def state_dict(self) -> list[Share]:
+    def state_dict(self) -> list[MetricShare]:
         """Return this rank's share of the metric objects, then those that it has inherited."""
         objects = {name: metric.state() for name, metric in self._objects.items()}
         return [{"objects": objects}, *self._inherited_shares]
 
-    def load_state_dict(self, shares: Sequence[Share]) -> None:
+    def load_state_dict(self, shares: Sequence[MetricShare]) -> None:
         """Load the metric objects from the first share, and keep the others as inherited.
 
         Without shares the objects start empty. The aggregator's state is loaded separately.
@@ -234,9 +239,11 @@ class MetricAccumulator:
         for name, metric in self._objects.items():
             metric.load(own_share["objects"].get(name) if own_share else None)
 
-    def compute(self, shares: Sequence[Share], prefix: str, memory: Memory) -> ComputedMetrics:
+    def compute(
+        self, shares: Sequence[MetricShare], prefix: str, memory: MetricMemory
+    ) -> ComputedMetrics:
         """Compute all metric values from the complete aggregator and the shares of all ranks."""
-        values = {f"{prefix}/{name}": value for name, value in self.ledger.compute().items()}
+        values = {f"{prefix}/{name}": value for name, value in self.aggregator.compute().items()}
         new_memory, object_values = {}, dict[str, float]()
         for name, metric in self._objects.items():
             if states := [
@@ -245,7 +252,8 @@ class MetricAccumulator:
                 full_name = f"{prefix}/{name}"
                 value, new_memory[full_name] = metric.compute(states, memory.get(full_name, {}))
                 object_values.update(
-                    (self.hidden(key), number) for key, number in flatten(full_name, value)
+                    (self.redacted_name(key), number)
+                    for key, number in flatten_result(full_name, value)
                 )
         values |= object_values
         if len(values) > validation.METRIC_NAMES:
@@ -256,7 +264,7 @@ class MetricAccumulator:
         memory = {name: attributes for name, attributes in new_memory.items() if attributes}
         return ComputedMetrics(values, memory, sorted(object_values))
 
-    def hidden(self, name: str) -> str:
+    def redacted_name(self, name: str) -> str:
         """Return the name under which a metric is recorded, with any secret in it hidden.
 
         Raises `ConfigError` if two different names become equal.
@@ -270,8 +278,8 @@ class MetricAccumulator:
         """Add the reports' numbers and microbatches to the aggregator."""
         for report in reports:
             for number in report.numbers:
-                self.ledger.add_number(*number)
-        self.ledger.add([entry for report in reports for entry in report.entries])
+                self.aggregator.add_number(*number)
+        self.aggregator.add([entry for report in reports for entry in report.entries])
 
 
 class ValidationSetMetrics:
@@ -284,21 +292,21 @@ class ValidationSetMetrics:
         self._sets = frozenset(set_name for set_name in sets if "/" in set_name)
         self._by_set: dict[str | None, list[tuple[int, str, Any]]] = defaultdict(list)
         for index, (name, metric) in enumerate(metrics.items()):
-            self._by_set[set_of(name, self._sets)].append((index, name, metric))
+            self._by_set[validation_set_of(name, self._sets)].append((index, name, metric))
 
-    def of(self, set_name: str) -> dict[str, Any]:
+    def for_set(self, set_name: str) -> dict[str, Any]:
         """Return one validation set's metrics, keyed by their names without the set's prefix."""
         named = [
             (index, f"valid{key.removeprefix(set_name)}", metric)
             for index, key, metric in self._by_set.get(set_name, ())
         ]
         for _, name, _ in named:
-            check_name(name)
+            check_metric_name(name)
         ordered = sorted([*self._by_set[None], *named], key=lambda entry: entry[0])
-        return for_split({name: metric for _, name, metric in ordered}, "valid")
+        return metrics_for_split({name: metric for _, name, metric in ordered}, "valid")
 
 
-def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
+def add_to_mean(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
     """Return `mean` with a weighted sum and its weight added.
 
     The sums are exact, so they do not depend on how the samples were split among ranks.
@@ -307,7 +315,7 @@ def add(mean: Mean, total: float | Fraction, weight: float | Fraction) -> Mean:
     return mean[0] + exact_total, mean[1] + Fraction(weight)
 
 
-def check_name(name: Any) -> None:
+def check_metric_name(name: Any) -> None:
     """Raise `ConfigError` if a metric name is invalid, or is reserved for the loss."""
     if not isinstance(name, str) or not 0 < len(name) <= validation.METRIC_NAME_LENGTH:
         validation.refuse(
@@ -319,7 +327,7 @@ def check_name(name: Any) -> None:
         )
 
 
-def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
+def metrics_for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
     """Return the metrics that apply to a split, keyed by their names without the split's prefix.
 
     Test sets count as the split "valid".
@@ -328,13 +336,13 @@ def for_split(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
     for name, metric in metrics.items():
         prefix, slash, rest = name.partition("/")
         if not slash or prefix not in SPLITS:
-            chosen.update(members(name, metric))
+            chosen.update(expand_collection(name, metric))
         elif prefix == split:
-            chosen.update(members(rest, metric))
+            chosen.update(expand_collection(rest, metric))
     return chosen
 
 
-def set_of(key: str, sets: AbstractSet[str]) -> str | None:
+def validation_set_of(key: str, sets: AbstractSet[str]) -> str | None:
     """Return the named validation set, such as "valid/news", that a key belongs to."""
     parts = key.split("/", 2)
     return name if len(parts) == 3 and (name := f"{parts[0]}/{parts[1]}") in sets else None

@@ -90,7 +90,7 @@ class MetricAggregator:
         """Add a logged number to the weighted mean that has this name."""
         self._numbers[name] = self._numbers.get(name, ExactMean()).plus(value, weight)
 
-    def add_unread(self, name: str, values: Sequence[Number]) -> None:
+    def add_deferred(self, name: str, values: Sequence[Number]) -> None:
         """Queue the mean of one step's numbers, to be read and added by the next `state_dict`.
 
         This is for a process group that has just broken, when the device must not be waited for.
@@ -121,7 +121,7 @@ class MetricAggregator:
         if entries:
             self._prune_store()
 
-    def fit_limit(self, sizes: Sequence[Mapping[str, int]]) -> None:
+    def enforce_size_limit(self, sizes: Sequence[Mapping[str, int]]) -> None:
         """Drop stored fields until the stores of all ranks together fit the size limit.
 
         `sizes` has each store's field sizes, including this one's. Fields that no function reads go
@@ -217,7 +217,7 @@ class MetricAggregator:
             if is_large:
                 store.drop(store.data.keys() - self._needed_fields())
         if store.nbytes > validation.METRIC_OUTPUT_BYTES:
-            self.fit_limit([store.sizes])
+            self.enforce_size_limit([store.sizes])
         for name, state in self.function_states.items():
             if state.needs_outputs and not (state.refused or self._has_fields(state.reads)):
                 state.refused = True

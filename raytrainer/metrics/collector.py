@@ -21,7 +21,7 @@ from raytrainer.metrics.functions import (
 from raytrainer.metrics.serialization import FieldSnapshot
 from raytrainer.redaction import redact
 from raytrainer.utils import validation
-from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
+from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 
 # A function may raise these only because a microbatch is small: it has a single class, or nothing
 # to take a max of.
@@ -110,14 +110,14 @@ class MetricCollector:
         for name, call in calls.items():
             reads[name] |= call.reads
         snapshots, is_large = self._start_snapshots(fields, reads, ranks)
-        loss = None if fields["loss"] is None else later(fields["loss"])
+        loss = None if fields["loss"] is None else defer_scalar(fields["loss"])
         for name, call in calls.items():
             may_probe = is_large and reads[name] & DATA_FIELDS and not call.error
             if may_probe and self._should_probe(name, call, loss_weight, samples):
                 info = MicrobatchInfo((), samples, float(loss_weight), _read_loss(loss))
                 with suppress_warnings():
                     self._probe(name, call, info, fields, reads[name])
-        copy_marker = later(self._marker) if snapshots and self._marker is not None else 0.0
+        copy_marker = defer_scalar(self._marker) if snapshots and self._marker is not None else 0.0
         self.pending.append(
             _PendingMicrobatch(sort_key, samples, loss_weight, loss, calls, snapshots, copy_marker)
         )

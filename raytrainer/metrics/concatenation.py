@@ -160,7 +160,7 @@ def is_structure(items: Sequence[Any], samples: int) -> bool:
     return isinstance(items, tuple) or len(items) != samples
 
 
-def rows_of(value: Any, samples: int, rows: slice) -> Any:
+def slice_rows(value: Any, samples: int, rows: slice) -> Any:
     """Return a view of some samples of a nested value.
 
     Raises `ConcatenationError` for a value that does not have one row per sample.
@@ -172,11 +172,11 @@ def rows_of(value: Any, samples: int, rows: slice) -> Any:
             return value[rows]
     elif isinstance(value, list | tuple):
         if is_structure(value, samples):
-            return _rebuild_sequence(value, [rows_of(item, samples, rows) for item in value])
+            return _rebuild_sequence(value, [slice_rows(item, samples, rows) for item in value])
         if len(value) == samples:
             return value[rows]
     elif (items := named_items(value)) is not None:
-        return AttributeDict({key: rows_of(item, samples, rows) for key, item in items.items()})
+        return AttributeDict({key: slice_rows(item, samples, rows) for key, item in items.items()})
     raise ConcatenationError(f"a {type(value).__name__} has no row for each sample")
 
 

@@ -14,8 +14,8 @@ import torch
 from raytrainer.metrics.concatenation import TARGET_FILLS, OutputConcatenator
 from raytrainer.metrics.means import ExactMean
 from raytrainer.metrics.serialization import ConcatenationError, from_bytes
-from raytrainer.metrics.torchmetrics_adapter import flatten
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.metrics.torchmetrics_adapter import flatten_result
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 DATA_FIELDS = frozenset({"preds", "targets", "extras"})
 FIELDS = DATA_FIELDS | {"loss", "weight"}
@@ -201,12 +201,12 @@ def _changed_names(before: Mapping[str, float], after: Mapping[str, float]) -> f
 def _flatten_deferred(name: str, value: Any) -> Iterator[tuple[str, Number]]:
     """Yield the named numbers in a result, leaving scalar tensors on their device."""
     if torch.is_tensor(value) and value.numel() == 1:
-        yield name, later(value)
+        yield name, defer_scalar(value)
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flatten_deferred(f"{name}/{key}", item)
     else:
-        yield from flatten(name, value)
+        yield from flatten_result(name, value)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from raytrainer.metrics.concatenation import IGNORED_LABEL, rows_of
+from raytrainer.metrics.concatenation import IGNORED_LABEL, slice_rows
 from raytrainer.metrics.functions import DATA_FIELDS, ConcatenatedResult, MetricFunction
 from raytrainer.metrics.means import CandidateMeans
 
@@ -107,7 +107,7 @@ def probe_rows(
     slices = [slice(start, count if start == starts[-1] else start + size) for start in starts]
 
     def values_on(rows: slice) -> dict[str, float]:
-        return function.values({name: rows_of(fields[name], samples, rows) for name in reads})
+        return function.values({name: slice_rows(fields[name], samples, rows) for name in reads})
 
     try:
         row_weights = _row_weights(fields.get("targets"), samples, loss_weight)

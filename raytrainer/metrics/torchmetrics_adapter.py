@@ -80,7 +80,7 @@ class TorchMetricAdapter:
         self._undo: tuple[State, bool] | None = None
         self._was_updated = False
         self._lost: dict[str, set[str]] = {}  # The attributes that the loaded state could not hold.
-        self.lossy = False  # Whether an update with committed microbatches has raised.
+        self.has_lost_updates = False  # Whether an update with committed microbatches has raised.
 
     def update(self, preds: Any, targets: Any) -> None:
         """Feed one microbatch to the metric, or buffer it if the metric allows bulk updates."""
@@ -188,9 +188,13 @@ class TorchMetricAdapter:
         if buffered:
             preds, targets = zip(*buffered, strict=True)
             # The flag stays set if the update raises.
-            had_lost_updates, self._was_updated, self.lossy = self.lossy, True, True
+            had_lost_updates, self._was_updated, self.has_lost_updates = (
+                self.has_lost_updates,
+                True,
+                True,
+            )
             self._metric.update(torch.cat(preds), torch.cat(targets))
-            self.lossy = had_lost_updates
+            self.has_lost_updates = had_lost_updates
 
     def _merged_metric(self, states: Sequence[State]) -> Any:
         """Return a new copy of the metric that holds the merged `states`."""
@@ -208,7 +212,9 @@ class TorchMetricAdapter:
         _load_state(metric, memory, self._device)
         vars(metric.get_submodule(name)).pop(key, None)
         try:
-            return repr([*flatten("", metric.compute())]) != repr([*flatten("", value)])
+            return repr([*flatten_result("", metric.compute())]) != repr(
+                [*flatten_result("", value)]
+            )
         except Exception:
             return True
 
@@ -279,7 +285,7 @@ def higher_is_better(metric: Any) -> bool | None:
     return getattr(metric, "higher_is_better", None)
 
 
-def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def expand_collection(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield each metric of a `MetricCollection`, or else the value itself, with a redacted name."""
     module = imported_module("torchmetrics")
     if module is not None and isinstance(value, module.MetricCollection):
@@ -289,7 +295,7 @@ def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield redact_name(name), value
 
 
-def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
+def flatten_result(name: str, value: Any) -> Iterator[tuple[str, float]]:
     """Yield a metric's nested result as named floats. Raises `ConfigError` for other values."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
@@ -299,7 +305,7 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, float]]:
         yield name, float(value)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flatten(f"{name}/{key}", item)
+            yield from flatten_result(f"{name}/{key}", item)
     else:
         raise ConfigError(f"The metric {name} gave a {type(value).__name__}: it must give numbers")
 

@@ -22,8 +22,8 @@ from raytrainer.distributed.model_layout import hollow, is_hollow
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner
 from raytrainer.serialization import nested_state
-from raytrainer.serialization.lazy_tensor import LazyTensor, read
-from raytrainer.text import some_of
+from raytrainer.serialization.lazy_tensor import LazyTensor, materialize
+from raytrainer.text import join_problems
 from raytrainer.utils import validation
 from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import seed_everything
@@ -66,7 +66,7 @@ def build_model(learner: Learner, seed: int) -> nn.Module:
     model: Any = learner.model
     if not isinstance(model, nn.Module):
         model = model() if learner.init is None else build_weightless(model)
-    validation.instance("what `model` returned", model, nn.Module, "an nn.Module")
+    validation.check_instance("what `model` returned", model, nn.Module, "an nn.Module")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         validation.refuse("model", type(model).__name__, "pass the plain module inside it")
     if hasattr(model, "_orig_mod"):
@@ -142,7 +142,7 @@ def all_read(value: Any) -> Any:
         lazy = any(isinstance(each, LazyTensor) for each in nested_state.pack(value)[1].values())
     except ConfigError:  # Then it has come from no checkpoint.
         return value
-    return nested_state.mapped(value, read) if lazy else value
+    return nested_state.map_state_tensors(value, materialize) if lazy else value
 
 
 def check_fit(
@@ -165,7 +165,7 @@ def check_fit(
         )
         if not unexpected and left_out.issuperset(map(plain_name, missing)):
             return
-    raise ConfigError(f"The model does not fit {where}: {some_of(problems)}")
+    raise ConfigError(f"The model does not fit {where}: {join_problems(problems)}")
 
 
 def start_training(model: nn.Module, trained: Collection[int]) -> list[str]:
@@ -249,7 +249,9 @@ def build_frozen(
     found = {}
     for name, source in given.items():
         module = source if isinstance(source, nn.Module) else source()
-        validation.instance(f"what frozen[{name!r}] returned", module, nn.Module, "an nn.Module")
+        validation.check_instance(
+            f"what frozen[{name!r}] returned", module, nn.Module, "an nn.Module"
+        )
         if not set(map(id, _tensors(model))).isdisjoint(map(id, _tensors(module))):
             fix = "it shares tensors with the model, which training would change. Use copy.deepcopy"
             validation.refuse(f"frozen[{name!r}]", type(module).__name__, fix)

@@ -108,6 +108,6 @@ def open_on_any(
     """A checkpoint that worker 0 has verified and offered. `about` is its manifest."""
     read: Any = partial(call, 0, "file")
     with contextlib.suppress(CheckpointError):
-        if manifest_of(open_checkpoint(folder.impatient())) == about:
+        if manifest_of(open_checkpoint(folder.with_short_retries())) == about:
             read = partial(read_part, folder)
     return opened(about, str(folder), read, only_weights=only_weights)

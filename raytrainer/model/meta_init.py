@@ -29,8 +29,8 @@ from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.model.build import plain_name, put
 from raytrainer.serialization import safetensors_io
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
-from raytrainer.text import listed, some_of
+from raytrainer.storage.files import Files, wrap_storage_errors
+from raytrainer.text import join_names, join_problems
 from raytrainer.utils import validation
 from raytrainer.utils.seeding import seed_everything
 
@@ -72,13 +72,13 @@ class MetaInitializer:
         """The files are needed only for weights that nothing else will give."""
         if not isinstance(files := self.given, Files):
             return
-        with naming(files, "read"):
+        with wrap_storage_errors(files, "read"):
             stored = _weights_in(files if files.exists() else self.reach(files), verify)
         weights, used = _matched(sharding, stored, str(files))
         put(sharding.model, sharding.cut_all(weights))
         self._run(sharding, _start_adapters)
         if unused := [name for name in stored if name not in used]:
-            self.note(f"The model has no use for {listed(unused)} in {files}")
+            self.note(f"The model has no use for {join_names(unused)} in {files}")
 
     def _run(self, sharding: ModelLayout, fill: Callable[[nn.Module], Any]) -> None:
         seed_everything(self.seed)
@@ -88,7 +88,7 @@ class MetaInitializer:
         named = [*sharding.model.named_parameters(), *sharding.model.named_buffers()]
         if unfilled := [name for name, tensor in named if tensor.isnan().any()]:
             raise ConfigError(
-                f"init has not filled {listed(unfilled)}. The model is built without values, so "
+                f"init has not filled {join_names(unfilled)}. The model is built without values, so "
                 "it must set every parameter, those of norms too."
             )
 
@@ -98,14 +98,16 @@ def _weights_in(files: Files, verify: bool) -> dict[str, Any]:
         validation.refuse("init", str(files), "there is no such file or folder. Download it first")
     if not files.is_folder():
         return _tensors(files)
-    names = files.names()
+    names = files.list_names()
     if layout.RUN in names or MANIFEST in names:
         return _checkpoints(files, verify)
     indices = [name for name in names if name.endswith(f"{_SUFFIX}.index.json")]
     singles = [name for name in names if name.endswith(_SUFFIX)]
     found = [name for name in (f"model{_SUFFIX}", INDEX) if name in names] or indices or singles
     if len(found) != 1 and found[:1] != [f"model{_SUFFIX}"]:
-        has = f"it holds {listed(found)}, so name one" if found else f"it holds no {_SUFFIX} file"
+        has = (
+            f"it holds {join_names(found)}, so name one" if found else f"it holds no {_SUFFIX} file"
+        )
         validation.refuse("init", str(files), has)
     if found[0].endswith(_SUFFIX):
         return _tensors(_member(files, found[0]))
@@ -113,7 +115,7 @@ def _weights_in(files: Files, verify: bool) -> dict[str, Any]:
     if not isinstance(places, dict):
         raise CheckpointError(f"{files}/{found[0]} has no weight_map")
     if absent := sorted(set(map(str, places.values())) - set(names)):
-        raise CheckpointError(f"{files} lacks {listed(absent)}, which its index names")
+        raise CheckpointError(f"{files} lacks {join_names(absent)}, which its index names")
     parts = {name: _tensors(_member(files, name)) for name in set(places.values())}
     return {key: parts[name][key] for key, name in places.items() if key in parts[name]}
 
@@ -130,7 +132,7 @@ def _member(folder: Files, name: str) -> Files:
 
 def _tensors(file: Files) -> dict[str, Any]:
     try:
-        return safetensors_io.tensors_of(partial(read_part, file, ""), file.size(""))
+        return safetensors_io.open_tensors(partial(read_part, file, ""), file.size(""))
     except ValueError as error:
         raise CheckpointError(f"{file} is damaged: {error}") from None
 
@@ -156,7 +158,7 @@ def _matched(
             shapes = f"{sharding.shape(mine)} here and {tuple(value.shape)} there"
             problems.append(f"{names[0]} has shape {shapes}")
     if problems:
-        raise ConfigError(f"init: the model does not fit {where}: {some_of(problems)}")
+        raise ConfigError(f"init: the model does not fit {where}: {join_problems(problems)}")
     return weights, used
 
 

@@ -34,7 +34,7 @@ from raytrainer.optim.scheduler_digest import SchedulerDigest
 from raytrainer.optim.scheduler_dry_run import error_without_total
 from raytrainer.optim.state_dict import uncovered
 from raytrainer.tracking.event_buffer import EventBuffer
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 _GROUPS = 8  # A layer-wise decay has hundreds.
 _NO_SETTINGS = ("last_epoch", "verbose")
@@ -134,7 +134,7 @@ class OptimizerContainer:
     @property
     def lr(self) -> Number:
         rate = self.optimizers[0].param_groups[0].get("lr")
-        return 0.0 if rate is None else later(rate)
+        return 0.0 if rate is None else defer_scalar(rate)
 
     @property
     def names(self) -> dict[int, str]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from raytrainer.distributed.model_layout import SwappableWeights
 from raytrainer.learner import EMA
-from raytrainer.serialization.lazy_tensor import read
+from raytrainer.serialization.lazy_tensor import materialize
 
 
 class MovingAverage(SwappableWeights):
@@ -66,7 +66,7 @@ class MovingAverage(SwappableWeights):
                 f"from here on, pass ema=rt.EMA({self._decay})."
             )
         self.averages = {
-            name: read(average).to(self._tensor(name).device, copy=True)
+            name: materialize(average).to(self._tensor(name).device, copy=True)
             for name, average in averages.items()
             if self._decay is not None and (name in self._parameters or name in self._buffers)
         }

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from raytrainer.tracking.events import Hyperparameters
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 Reading = dict[str, list[Number]]  # By name, a number for each group. Some may be on the device.
 
@@ -65,7 +65,7 @@ def _read(optimizers: Sequence[Any], phase: str) -> Reading:
             for name, value in _numbers(group):
                 if (values := found.get(name := prefix + name)) is None:
                     values = found[name] = [math.nan] * len(groups)
-                values[index] = later(value)
+                values[index] = defer_scalar(value)
     return found
 
 

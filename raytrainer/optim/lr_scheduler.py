@@ -25,7 +25,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.optim.scheduler_digest import SchedulerDigest, digest_of
 from raytrainer.progress import Progress
 from raytrainer.utils import validation
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 GoTo = Callable[[int], None]  # Takes a scheduler's count. It is built at 0.
 SOME_TOTAL = 10**6  # Stands in for an unknown one, to see whether a scheduler needs it.
@@ -319,7 +319,7 @@ class SchedulerContainer:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _rates(self) -> list[Number]:
-        return [later(group["lr"]) for group in self._groups()]
+        return [defer_scalar(group["lr"]) for group in self._groups()]
 
 
 def is_about_none(error: BaseException | None) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_DEPTH = 12
@@ -55,7 +55,7 @@ def digest_of(scheduler: Any, optimizer: Any) -> SchedulerDigest:
 
 def _is_users(file: str) -> bool:
     """Our own code is a library's, also in a checkout, and its modules fill as they are used."""
-    return is_users_file(file) and not file.startswith(_OURS)
+    return is_user_file(file) and not file.startswith(_OURS)
 
 
 def _is_trained(value: Any) -> bool:

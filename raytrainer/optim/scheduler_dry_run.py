@@ -18,10 +18,10 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import CyclicLR
 
-from raytrainer.introspection.code_snapshot import CodeSnapshot, code_of
+from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
 from raytrainer.optim.lr_scheduler import SOME_TOTAL, GroupSettings, is_about_none, step_to
 from raytrainer.utils.pytree import SCALARS
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.seeding import preserve_rng_state
 
 _MOST_STEPS = 2000  # That are rehearsed.
 _FAR_COUNTS = [2**power for power in range(25)]  # The last are beyond any warm-up.
@@ -131,13 +131,18 @@ def _copy_of(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[An
         copier = _Copier(optimizer)
         twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
         # The user's functions are shared with the copy, so what they change is put back.
-        roots = {str(n): each for n, each in enumerate([*copier.shared, *code_of(copier.copied)])}
+        roots = {
+            str(n): each
+            for n, each in enumerate([*copier.shared, *collect_user_code(copier.copied)])
+        }
         before, settings = CodeSnapshot(roots, [optimizer]), GroupSettings([optimizer])
-        if before.sees_training:
+        if before.references_training:
             raise RuntimeError("A scheduler that reaches the training cannot be rehearsed")
-        undo.callback(lambda: before.put_back(CodeSnapshot(roots, [optimizer]), own=False))
+        undo.callback(
+            lambda: before.restore(CodeSnapshot(roots, [optimizer]), use_state_dict=False)
+        )
         undo.callback(_put_back_if_changed, settings, optimizer)
-        undo.enter_context(preserved(torch.device("cpu")))
+        undo.enter_context(preserve_rng_state(torch.device("cpu")))
         undo.enter_context(warnings.catch_warnings(action="ignore"))
         undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
         yield twin, groups, list(map(copier.copy, copier.copied))

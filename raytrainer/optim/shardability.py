@@ -12,7 +12,7 @@ from torch import nn, optim
 from raytrainer.introspection.value_state import digest
 from raytrainer.optim import state_dict
 from raytrainer.serialization import nested_state
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.seeding import preserve_rng_state
 
 _STEPS = 12  # Some do their joint work only every few steps.
 _TRIED = 8  # Parameters of each group.
@@ -24,7 +24,7 @@ def is_separable(built: Sequence[Any], build: Callable[[], list[Any]], model: nn
     if all(map(_is_torchs, built)):
         return True
     parameters = list(model.parameters())
-    with contextlib.suppress(Exception), preserved(parameters[0].device):
+    with contextlib.suppress(Exception), preserve_rng_state(parameters[0].device):
         whole, half = (_trial(build, model, parameters, stride) for stride in (1, 2))
         return whole == half
     return False
@@ -35,7 +35,7 @@ def is_elementwise(built: Sequence[Any], build: Callable[[], list[Any]], model: 
     if all(type(each) in _ELEMENTWISE and _is_torchs(each) for each in built):
         return True
     parameters = list(model.parameters())
-    with contextlib.suppress(Exception), preserved(parameters[0].device):
+    with contextlib.suppress(Exception), preserve_rng_state(parameters[0].device):
         (whole, shared), (rows, same) = (_row_trial(build, model, parameters, n) for n in (0, 1))
         for tensor, part in zip(whole, rows, strict=True):
             torch.testing.assert_close(_last_rows(tensor, 1), part, equal_nan=True)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from raytrainer.control.pending_actions import Intervals, PendingActions
-from raytrainer.data.factory import built, make_feed
+from raytrainer.data.factory import build_data, make_loader
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.distributed.batch_norm import scope
@@ -24,7 +24,7 @@ from raytrainer.identity.facts import Identity
 from raytrainer.identity.learner import learner_identity, predicting_steps
 from raytrainer.integrations.huggingface import ExportFiles
 from raytrainer.learner import Output, phases_of
-from raytrainer.metrics.accumulator import MetricAccumulator, for_split
+from raytrainer.metrics.accumulator import MetricAccumulator, metrics_for_split
 from raytrainer.model.activation_checkpointing import recomputing
 from raytrainer.model.build import build_frozen, build_model, start_training
 from raytrainer.model.meta_init import MetaInitializer
@@ -42,7 +42,7 @@ from raytrainer.state.stateful import CallbackStates, History, ModelState, Pendi
 from raytrainer.state.train_state import TrainState
 from raytrainer.state.worker_state import WorkerState
 from raytrainer.storage.files import Files
-from raytrainer.text import listed
+from raytrainer.text import join_names
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.context import Context, UserRequests, entered
@@ -89,7 +89,7 @@ class Components:
         self.feeds = {name: self.feed(name, care) for name in job.data}
         for feed in self.feeds.values():
             undo.callback(feed.close)
-            feed.most = job.most.get(feed.name)
+            feed.max_steps = job.most.get(feed.name)
         ours = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
         others = existing_parameters() if fsdp_of(plan.strategy) and not ours else []
         self.model = build_model(learner, plan.seed)
@@ -149,10 +149,11 @@ class Components:
             history=history.rows,
             context=self.context,
             by_epoch=learner.schedule_every == "epoch",
-            epoch_steps=loader.batches and -(-loader.batches // learner.grad_accumulation),
+            epoch_steps=loader.batches_per_epoch
+            and -(-loader.batches_per_epoch // learner.grad_accumulation),
         )
         accumulator = MetricAccumulator(
-            for_split(config.metrics, "train"),
+            metrics_for_split(config.metrics, "train"),
             layout.device,
             Output,
             replicated=True,
@@ -199,7 +200,7 @@ class Components:
         )
         trained = {id(p) for p in optimized(container.optimizers) if p.requires_grad}
         if in_eval_mode := start_training(self.model, trained):
-            self._outbox.note(f"In eval mode, as the model was built: {listed(in_eval_mode)}")
+            self._outbox.note(f"In eval mode, as the model was built: {join_names(in_eval_mode)}")
         self.fits_strategy = config.strategy not in ("zero1", "main") or container.is_separable()
         if self.sharding.needs_group:
             container.check_elementwise()
@@ -248,8 +249,8 @@ class Components:
     def feed(self, name: str, care: ResumeOptions) -> StepLoader:
         job = self.job
         training = job.kind == "fit" and name == "train"
-        self.data[name] = built(name, job.data[name], job.plan.seed)
-        return make_feed(name, self.data[name], job.plan.seed, training, care)
+        self.data[name] = build_data(name, job.data[name], job.plan.seed)
+        return make_loader(name, self.data[name], job.plan.seed, training, care)
 
     def place(self, mesh: Mesh) -> None:
         """All call this, before the model is filled. It does nothing the second time."""
@@ -302,7 +303,7 @@ class Components:
             return GradCache
         if self.state is None or not self.probes:
             return ForwardBackward
-        return OutputGathering if self.state.loss_plans.gathers else LossRescaling
+        return OutputGathering if self.state.loss_plans.needs_whole_batch else LossRescaling
 
     def evaluator(
         self, mesh: Mesh, faults: ErrorSync, link: ControlClient, activity: ActivityTimer

@@ -11,7 +11,7 @@ from raytrainer.control.early_stopping import Monitor
 from raytrainer.errors import ConfigError
 from raytrainer.run import Run
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
+from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.text import printable
 
 
@@ -42,11 +42,11 @@ def choose_checkpoint(
     store.check_readable(lambda step: True)
     if given is None and is_module:  # A fit trains a module in place.
         return None
-    with naming(run, "read"):
+    with wrap_storage_errors(run, "read"):
         about = layout.read_run(run)
-        others = [] if about else run.beside("").folders()
+        others = [] if about else run.sibling("").list_folders()
         similar = [
-            n for n in others if _is_misspelt(run.name, n) and run.beside(n).exists(layout.RUN)
+            n for n in others if _is_misspelt(run.name, n) and run.sibling(n).exists(layout.RUN)
         ]
     if given is None and not (about.get("steps") or similar):
         # A named trainer may score its model before the first fit, or one that is pretrained.

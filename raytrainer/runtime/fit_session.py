@@ -301,15 +301,15 @@ class FitSession:
         )
         self._outbox.announce(SettingsResolved(settings=self._state.optimization.described()))
         self._outbox.announce(started)
-        if job.plan.deterministic and feed.own_split:
+        if job.plan.deterministic and feed.is_presharded:
             text = "This data decides its own split, so other worker counts will give other bits"
             self._outbox.note(text, "WARNING")
-        if not (feed.own_split or feed.sliceable) and data.size > job.learner.grad_accumulation:
+        if not (feed.is_presharded or feed.sliceable) and data.size > job.learner.grad_accumulation:
             text = "The batches arrive collated and cannot be split, so some workers sit idle"
             self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")
 
 
 def _needs_replica(state: TrainState, parallel: DataParallel) -> bool:
     """Whether a worker may hold something that an in-memory replica would keep from being lost."""
-    own = state.feed.own_split or state.worker_state.in_use
+    own = state.feed.is_presharded or state.worker_state.in_use
     return parallel.spreads_state or (own and parallel.survives_loss)

@@ -78,7 +78,7 @@ def infer(build: Components, evaluator: Evaluator) -> JobFinished:
         if done is None:
             verdict = faults.broadcast_result(partial(ask, link, evaluator.activity, requests))
             if verdict.stop is None:
-                raise RegroupError(verdict.parting)
+                raise RegroupError(verdict.save_first)
             return JobFinished(stop=verdict.stop)
         if isinstance(done, ComputedMetrics):
             values |= done.values
@@ -105,7 +105,7 @@ def _pass_over(
     weights = filter(torch.is_tensor, build.model.state_dict(keep_vars=True).values())
     exact = {
         "set of weights": digest(build.sharding.all_reduce_checksums(list(weights)), 8),
-        "data length": feed.samples,
+        "data length": feed.num_samples,
         "batch size": feed.batch_size,
         "first batch": evaluator.faults.broadcast_result(partial(_first_batch, feed)),
     }
@@ -134,14 +134,16 @@ def _pass_over(
 
 def _job_identity(feed: StepLoader, build: Components) -> Identity:
     data = build.data[feed.name]
-    order = {"the order": describe_order(data), "the number of batches": feed.batches}
-    return build.as_built | {"data": data_facts(feed, data, loads=True) | order}
+    order = {"the order": describe_order(data), "the number of batches": feed.batches_per_epoch}
+    return build.as_built | {"data": data_facts(feed, data, load_samples=True) | order}
 
 
 def _first_batch(feed: StepLoader) -> int | None:
     """Only of data with indices. A stream might not give it again."""
     window = (
-        next(feed.read(0, 0, BatchSplitter()), None) if isinstance(feed, MapStyleLoader) else None
+        next(feed.open_limited(0, 0, BatchSplitter()), None)
+        if isinstance(feed, MapStyleLoader)
+        else None
     )
     return (
         fingerprint([[p.batch, tensors_in(p.batch)] for p in window.microbatches])

@@ -30,7 +30,7 @@ from raytrainer.tracking.recorder import EventBatch, Recorder
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.errors import WorkerFailure
 from raytrainer.utils.device import accelerator_for, choose_device
-from raytrainer.utils.process_lock import TORCH
+from raytrainer.utils.process_lock import TORCH_LOCK
 
 
 class LocalControlClient:
@@ -45,7 +45,7 @@ class LocalControlClient:
 
     @property
     def meet(self) -> bool:
-        TORCH.pause()  # Every step asks this, so another thread need not wait for a whole run.
+        TORCH_LOCK.pause()  # Every step asks this, so another thread need not wait for a whole run.
         return self._session.stop_request() is not None
 
     @property
@@ -61,8 +61,8 @@ class LocalControlClient:
             orders = DriverCommand(
                 self.call, stop=session.stop_request(), released=session.released
             )
-            self._coordinator.direct(orders)
-            if (verdict := self._coordinator.verdict(0, requests)) is not None:
+            self._coordinator.set_command(orders)
+            if (verdict := self._coordinator.decide(0, requests)) is not None:
                 return verdict
             time.sleep(0.01)
 
@@ -72,7 +72,7 @@ class LocalControlClient:
             raise CheckpointError("The run was killed")
 
     def send(self, delivery: EventBatch) -> str | None:
-        return self._recorder.take(delivery)
+        return self._recorder.receive(delivery)
 
     def report(self, paused: ev.TrialPaused) -> None:
         """There is no launcher."""
@@ -90,7 +90,7 @@ class LocalBackend:
         self._group = ProcessGroup()
 
     def run(self, job: Job, session: DriverSession) -> JobFinished:
-        with TORCH.held(brief=job.kind != "fit"):
+        with TORCH_LOCK.acquire(brief=job.kind != "fit"):
             return self._run(job, session)
 
     def _run(self, job: Job, session: DriverSession) -> JobFinished:
@@ -110,7 +110,7 @@ class LocalBackend:
                 worker.close()
         error = worker.error
         del worker
-        accelerator_for(self._device).free_cache()
+        accelerator_for(self._device).empty_cache()
         if isinstance(outcome, WorkerFailure):
             raise outcome.error(error)
         if isinstance(outcome, RegroupResult):

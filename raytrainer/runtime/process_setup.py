@@ -30,8 +30,8 @@ from raytrainer.distributed.torch_process_group import TorchProcessGroup
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.machine import imported_module
-from raytrainer.utils.process_lock import TORCH
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.process_lock import TORCH_LOCK
+from raytrainer.utils.seeding import preserve_rng_state
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 _COMPILERS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
@@ -205,7 +205,7 @@ class ProcessSetup:
         settings = TorchSettings.of_script()
         if threads:
             settings = settings.with_threads(threads)
-        if deterministic and not accelerator_for(device).repeats:
+        if deterministic and not accelerator_for(device).is_deterministic:
             settings = settings.reproducible()
         return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
 
@@ -223,11 +223,11 @@ class ProcessSetup:
     ) -> Iterator[None]:
         """Afterwards the process is as it was."""
         with contextlib.ExitStack() as undo:
-            undo.enter_context(TORCH.held(brief=True))
+            undo.enter_context(TORCH_LOCK.acquire(brief=True))
             undo.enter_context(self.settings.applied())
             undo.enter_context(reporting_lost_batches())
-            undo.enter_context(accelerator_for(device).selected())
-            undo.enter_context(preserved(device))
+            undo.enter_context(accelerator_for(device).as_current())
+            undo.enter_context(preserve_rng_state(device))
             undo.enter_context(torch.enable_grad())
             if not faulthandler.is_enabled():  # So that a crash in native code names its line.
                 faulthandler.enable(2, all_threads=False)

@@ -23,15 +23,15 @@ from raytrainer.identity.facts import (
     Difference,
     Facts,
     Identity,
-    agree,
     differences,
     digest,
-    listing,
-    merged,
-    refusal,
+    facts_match,
+    format_differences,
+    merge_identities,
+    mismatch_error,
 )
 from raytrainer.identity.learner import (
-    CODE,
+    CODE_PART,
     FROZEN_WEIGHTS,
     learner_identity,
     pretrained_name,
@@ -42,7 +42,7 @@ from raytrainer.model.build import plain_name
 from raytrainer.runtime.job import NO_SOURCE, Job
 from raytrainer.state.train_state import TrainState
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
+from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.errors import ErrorSync
 
@@ -85,7 +85,7 @@ class JobDescription:
             | code_facts(schedulers | {"loop": job.plan.loop, "backward": job.learner.backward})
         )
         self.streams = {
-            name: first for name, feed in feeds.items() if (first := FirstBatch.of(feed))
+            name: first for name, feed in feeds.items() if (first := FirstBatch.for_loader(feed))
         }
         self.is_identified = False  # The stored run has an identity, which has been compared.
         self.trained_run: str | None = None  # The run's id, once rank 0 has begun to train it.
@@ -101,7 +101,7 @@ class JobDescription:
         return {**self._learner, "run": run, **data}
 
     def data_facts(self, name: str) -> Facts:
-        return data_facts(self.feeds[name], self._data[name], loads=self.resuming.is_named)
+        return data_facts(self.feeds[name], self._data[name], load_samples=self.resuming.is_named)
 
     def remember(self) -> None:
         """After a fit on the caller's own objects, note what it has made of them."""
@@ -111,11 +111,11 @@ class JobDescription:
         with contextlib.suppress(RuntimeError):  # The device may have failed.
             left = self._describe_learner()
             for name, feed in self.feeds.items():
-                is_active = feed.source and (feed.source.epochal or feed.source.has_own_order)
+                is_active = feed.source and (feed.source.epoch_aware or feed.source.has_own_order)
                 if plan.callbacks or plan.loop or is_active:
                     left[name] = self.data_facts(name)
             for stream in self.streams.values():
-                stream.note_advance()
+                stream.record_advanced_state()
             _as_left.pop(run, None)
             _as_left[run] = left
             for old in list(_as_left)[:-_REMEMBERED_RUNS]:
@@ -174,7 +174,7 @@ class ResumeCheck:
         updated = sorted(plain_name(names[id(p)]) for p in optimized(optimization.optimizers))
         self._settings = built.settings | log.setting_facts(optimization.described())
         self._settings["the set of optimized parameters"] = digest(updated)
-        with naming(self._run, "read"):
+        with wrap_storage_errors(self._run, "read"):
             self._about = layout.read_run(self._run)
             newest = CheckpointStore(self._run).newest()
             # A run that never got to store a result belongs to nobody.
@@ -196,8 +196,10 @@ class ResumeCheck:
         plan = self._built.job.plan
         if at["epochs_done"] >= (plan.epochs or inf) or at["step"] >= (plan.max_steps or inf):
             return True
-        changed = log.changes(log.latest(self._stored.get("settings", [])), self._settings)
-        same_rule = all(each.name not in log.STOPPING for each in changed)
+        changed = log.changed_settings(
+            log.latest_settings(self._stored.get("settings", [])), self._settings
+        )
+        same_rule = all(each.name not in log.STOPPING_SETTINGS for each in changed)
         return same_rule and self._about.get("status") == "early_stopped"
 
     def _differences(self) -> list[Difference]:
@@ -206,7 +208,8 @@ class ResumeCheck:
         found = [
             each
             for each in differences(stored, self._identity)
-            if (fact := left.get(each.part, {}).get(each.name)) is None or not agree(fact, each.now)
+            if (fact := left.get(each.part, {}).get(each.name)) is None
+            or not facts_match(fact, each.now)
         ]
         if (
             self._manifest and self._manifest["left_out"]
@@ -222,7 +225,7 @@ class ResumeCheck:
     def _doubtful(self, firsts: Identity) -> list[str]:
         """Return the data that differs, which it may do whenever it is read."""
         assert self._identity is not None
-        self._identity = merged(self._identity, firsts)
+        self._identity = merge_identities(self._identity, firsts)
         return sorted({each.part for each in self._differences()} & self._built.feeds.keys())
 
     def _decide(self, firsts: Identity) -> bool:
@@ -233,17 +236,17 @@ class ResumeCheck:
         if built.resuming.accepts_changes or not self._stored:
             return bool(self._stored)
         if self._about.get("failed_in_code"):
-            found = [each for each in found if each.part != CODE]
+            found = [each for each in found if each.part != CODE_PART]
         if found:
             what = f"The run {name!r} belongs to another job"
             is_drawn = (each.part in built.feeds or "sums" in str(each.now) for each in found)
             if all(is_drawn):
                 what += ", or this is drawn or split without a seed"
-            raise refusal(what, found, "continue it anyway")
+            raise mismatch_error(what, found, "continue it anyway")
         if (self._is_over or self._manifest is None) and (found := self._unmet_settings()):
             what = f"The run {name!r} is over, and was trained with other settings"
             then = "take it as it is" if self._manifest else "replace its record"
-            raise refusal(what, found, then)
+            raise mismatch_error(what, found, then)
         return True
 
     def _repeats(self, difference: Difference, firsts: Identity) -> bool:
@@ -252,7 +255,7 @@ class ResumeCheck:
         if part not in firsts:
             return True
         if FirstBatch.NAME in name:
-            return agree(firsts[part].get(name, {}), difference.now)
+            return facts_match(firsts[part].get(name, {}), difference.now)
         if part not in self._rereadings:
             deadline, readings = (
                 time.monotonic() + _REREADING_SECONDS,
@@ -261,25 +264,30 @@ class ResumeCheck:
             while len(readings) < _REREADINGS and time.monotonic() < deadline:
                 readings.append(self._built.data_facts(part))
             self._rereadings[part] = readings
-        return all(agree(each.get(name, {}), difference.now) for each in self._rereadings[part])
+        return all(
+            facts_match(each.get(name, {}), difference.now) for each in self._rereadings[part]
+        )
 
     def _unmet_settings(self) -> list[Difference]:
         """Return what this call asks for that the stored result does not have."""
         entries, plan, at = self._stored["settings"], self._built.job.plan, self._manifest
-        entries = log.before(entries, at["step"]) if at else entries
+        entries = log.entries_before(entries, at["step"]) if at else entries
         # A script that trains in stages calls each again when it is restarted.
-        if not all(log.decisive_changes(each, self._settings) for each in log.versions(entries)):
+        if not all(
+            log.changes_affecting_model(each, self._settings)
+            for each in log.settings_history(entries)
+        ):
             return []
         beyond = at and (at["epoch"] > (plan.epochs or inf) or at["step"] > (plan.max_steps or inf))
-        besides = log.STOPPING if beyond else (*log.STOPPING, *log.LIMITS)
-        return log.decisive_changes(log.latest(entries), self._settings, besides)
+        besides = log.STOPPING_SETTINGS if beyond else (*log.STOPPING_SETTINGS, *log.LIMIT_SETTINGS)
+        return log.changes_affecting_model(log.latest_settings(entries), self._settings, besides)
 
     def _record(self, is_starting: bool) -> None:
         if self._identity is None and is_starting:  # A worker was lost right after the check.
             self._open()
             self._accepted = self._differences()
         if self._identity is None:  # An earlier generation has checked and recorded it.
-            with naming(self._run, "read"):
+            with wrap_storage_errors(self._run, "read"):
                 self._stored = self._run.read_json(layout.JOB)
         elif self._is_over and not (self._accepted and self._about.get("failed_in_code")):
             return
@@ -294,22 +302,28 @@ class ResumeCheck:
 
     def _updated(self, identity: Identity) -> dict[str, Any]:
         step, stored = self._state.position.step, self._stored.get("identity", {})
-        entries = log.before(self._stored.get("settings", []), step)
-        changed = [*self._accepted, *log.changes(log.latest(entries), self._settings)]
+        entries = log.entries_before(self._stored.get("settings", []), step)
+        changed = [
+            *self._accepted,
+            *log.changed_settings(log.latest_settings(entries), self._settings),
+        ]
         if changed and entries:
-            self._outbox.note(f"Changed after step {step:,}: {listing(changed)}")
+            self._outbox.note(f"Changed after step {step:,}: {format_differences(changed)}")
         replaced = {each.part for each in self._accepted}
         if self._built.resuming.accepts_changes:  # Its first batch was not compared.
             replaced.add("train")
         kept = {part: facts for part, facts in stored.items() if part not in replaced}
         versions = {part: digest(identity.get(part)) for part in {e.part for e in self._accepted}}
-        now = {k: v for k, v in log.latest(entries).items() if k.startswith("identity.")}
+        now = {k: v for k, v in log.latest_settings(entries).items() if k.startswith("identity.")}
         now |= self._settings | {f"identity.{part}": each for part, each in versions.items()}
-        return {"identity": merged(identity, kept), "settings": log.extended(entries, step, now)}
+        return {
+            "identity": merge_identities(identity, kept),
+            "settings": log.append_changes(entries, step, now),
+        }
 
     def _note_first(self, name: str, batch: Any) -> None:
         facts = self._built.streams[name].facts(batch)
-        self._stored["identity"] = merged(self._stored["identity"], {name: facts})
+        self._stored["identity"] = merge_identities(self._stored["identity"], {name: facts})
         self._unread.discard(name)
         if name == "train" or not self._unread:
             with contextlib.suppress(CheckpointError):  # The next save reports an outage.
@@ -317,6 +331,6 @@ class ResumeCheck:
 
     def _write(self, document: dict[str, Any]) -> None:
         self._stored = document
-        with naming(self._run, "write to"):
+        with wrap_storage_errors(self._run, "write to"):
             self._guard()
             self._run.write_json(layout.JOB, document)

@@ -25,14 +25,15 @@ import pyarrow.fs as pafs
 from raytrainer.control.coordinator import TraceRequest
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.loggers.mlflow.config import MLflow
-from raytrainer.loggers.mlflow.destination import resolved
+from raytrainer.loggers.mlflow.destination import resolve_destination
 from raytrainer.redaction import redact, redact_all
-from raytrainer.runtime.run_repair import repair, repair_identity
+from raytrainer.runtime.job_repair import repair_identity
+from raytrainer.runtime.run_repair import repair
 from raytrainer.storage import layout
-from raytrainer.storage.files import DamagedError, Files, naming
-from raytrainer.storage.lock import claim
+from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
+from raytrainer.storage.lock import acquire_run_lock
 from raytrainer.utils import validation
-from raytrainer.utils.machine import is_in_rays_cache
+from raytrainer.utils.machine import is_in_ray_cache
 
 _CACHED = "lies in Ray's copy of the job's working folder, which Ray will delete"
 _STOP_POLL_SECONDS = 1.0
@@ -43,14 +44,14 @@ def check_lasting(setting: str, files: Files, loggers: Iterable[object] = ()) ->
 
     `setting` is the argument that gave `files`. Call this before anything is written.
     """
-    if (path := _path_on_disk(files)) is not None and is_in_rays_cache(path):
+    if (path := _path_on_disk(files)) is not None and is_in_ray_cache(path):
         raise ConfigError(
             f"{setting}: {files} {_CACHED}, with all that is stored there. Set {setting} to an "
             "absolute path, such as ~/runs, or to an object store."
         )
     for logger in loggers:
-        file = resolved(logger, files).file if isinstance(logger, MLflow) else None
-        if file is not None and is_in_rays_cache(file):
+        file = resolve_destination(logger, files).file if isinstance(logger, MLflow) else None
+        if file is not None and is_in_ray_cache(file):
             raise ConfigError(
                 f"MLflow's file {file} {_CACHED}. Give MLFLOW_TRACKING_URI or "
                 "MLflow(tracking_uri=) an absolute path, or a server's URL."
@@ -76,12 +77,12 @@ class RunDirectory:
         self._news = redact_all(about | _provenance())
         if len(json.dumps(self._news, indent=1)) > validation.JSON_BYTES * 3 // 4:
             raise ConfigError("params is too large to record: keep it to settings, not data")
-        quick = files.impatient()
+        quick = files.with_short_retries()
         with contextlib.ExitStack() as undo:
             try:
                 with contextlib.suppress(DamagedError):
                     layout.read_run(quick)  # A newer format is refused before anything is written.
-                self._claim = claim(quick)
+                self._claim = acquire_run_lock(quick)
                 undo.callback(self._claim.release)
                 # What the user is to be told.
                 self.warnings = [*repair_identity(files, accepts_changes), *repair(files)]
@@ -104,12 +105,12 @@ class RunDirectory:
     @property
     def lost(self) -> str:
         """Why this driver may no longer write to the run, if so."""
-        return self._claim.lost
+        return self._claim.lost_reason
 
     def start(self) -> None:
         self.touched = True
         self._document.pop("failed_in_code", None)
-        with naming(self.files, "write to"):
+        with wrap_storage_errors(self.files, "write to"):
             self._write(status="running", reason="")
 
     def learn(self, settings: dict[str, Any]) -> None:
@@ -121,12 +122,12 @@ class RunDirectory:
         """This call has trained, so what it was given is now true of the run."""
         news, self._news = self._news, {}
         if any(self._document.get(key) != value for key, value in news.items()) and not self.lost:
-            with naming(self.files, "write to"):
+            with wrap_storage_errors(self.files, "write to"):
                 self._write(**news)
 
     def end(self, status: str, reason: str, **more: int) -> None:
         if self.touched and not self.lost:
-            with naming(self.files, "write to"):
+            with wrap_storage_errors(self.files, "write to"):
                 self._write(status=status, reason=redact(reason)[: validation.TEXT_LENGTH], **more)
 
     def release(self) -> None:

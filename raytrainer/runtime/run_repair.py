@@ -8,9 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from raytrainer.checkpoint.store import CheckpointStore
-from raytrainer.errors import ConfigError
-from raytrainer.identity.facts import are_valid_facts
-from raytrainer.identity.settings import is_valid_log
 from raytrainer.storage import layout
 from raytrainer.storage.files import DamagedError, Files
 from raytrainer.tracking import tables
@@ -24,7 +21,7 @@ _COSTS = {
     layout.MLFLOW: "MLflow is sent the whole run again",
     layout.TENSORBOARD_CURSOR: "TensorBoard's files are written anew",
     layout.HISTORY: "The history is rebuilt from the checkpoint, without its rows' times",
-    layout.CUTS: "It is rebuilt from the checkpoint",
+    layout.BATCH_SPLITS: "It is rebuilt from the checkpoint",
 }
 _ROWS = {
     layout.SYSTEM: "system readings",
@@ -39,62 +36,26 @@ def repair(run: Files) -> list[str]:
     readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
     readers[layout.HISTORY] = partial(tables.read_history, run)
     readers[layout.LIVE] = partial(_read_live, run)
-    readers[layout.CUTS] = partial(BatchSplitLog, run)
+    readers[layout.BATCH_SPLITS] = partial(BatchSplitLog, run)
     notes = []
     for name, read in readers.items():
-        if error := _damage(read):
+        if error := find_damage(read):
             notes.append(f"{error}. {set_aside(run, name)}. {_COSTS[name]}.")
             run.remove(name)
     return [*notes, *(note for folder in tables.SCHEMAS for note in _repair_table(run, folder))]
 
 
-def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
-    """Set a damaged `job.json` aside, and return what to tell the user.
-
-    Raises:
-        ConfigError: The run has a result, which may be another job's, and the user has not asked
-            to go on whatever has changed.
-    """
-    if not (error := _damage(partial(_read_identity, run))):
-        return []
-    if not accepts_changes and (CheckpointStore(run).folders() or _has_steps(run)):
-        raise ConfigError(
-            f"{error}. Without it, nothing shows that the run {run.name!r} is this job's. If it "
-            'is, pass if_exists="resume". Otherwise choose a new name, or pass if_exists="restart".'
-        )
-    note = f"{error}. {set_aside(run, layout.JOB)}. The run is taken to be this job's."
-    run.remove(layout.JOB)
-    return [note]
-
-
-def _read_identity(run: Files) -> None:
-    if run.exists(layout.JOB):
-        found = run.read_json(layout.JOB)
-        if (type(found.get("identity")), type(found.get("settings"))) != (dict, list):
-            raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
-        parts = found["identity"].values()
-        if not (all(map(are_valid_facts, parts)) and is_valid_log(found["settings"])):
-            raise DamagedError(f"{run / layout.JOB} is damaged: a value is of the wrong kind")
-
-
-def _has_steps(run: Files) -> bool:
-    try:
-        return bool(layout.read_run(run).get("steps"))
-    except DamagedError:
-        return False
-
-
 def _repair_table(run: Files, folder: str) -> Iterator[str]:
-    numbers = tables.numbers(run, folder)
+    numbers = tables.list_parts(run, folder)
     readers = [partial(tables.read_part, run, folder, number) for number in numbers]
     with ThreadPoolExecutor(8) as threads:
         found = zip(numbers, threads.map(_damage, readers), strict=True)
         damaged = {number: error for number, error in found if error}
-    kept = {number: set_aside(run, tables.part_name(folder, number)) for number in damaged}
+    kept = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
     # A reader's place may lie within the lost rows, so new ones go into a file of their own.
     following = [numbers[-1] + 1] if damaged and numbers[-1] in damaged else []
     for number in (*following, *damaged):
-        tables.write_part(run, folder, number, tables.empty(folder))
+        tables.write_part(run, folder, number, tables.empty_table(folder))
     for number, error in damaged.items():
         yield f"{error}. {kept[number]}. {_missing(run, folder, number) or 'No row is missing'}."
     beyond = max(numbers, default=-1) + 1
@@ -121,7 +82,7 @@ def _missing(run: Files, folder: str, number: int) -> str:
     return f"The values of steps {first:,} to {last:,} are missing" if first <= last else ""
 
 
-def _damage(read: Callable[[], object]) -> str:
+def find_damage(read: Callable[[], object]) -> str:
     try:
         read()
     except DamagedError as error:

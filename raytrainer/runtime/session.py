@@ -12,9 +12,15 @@ from dataclasses import replace
 from typing import Protocol
 
 from raytrainer.control.coordinator import StopRequest, TraceRequest
-from raytrainer.control.signals import Interrupter, SignalHandler, error_of, heeding, reason_of
+from raytrainer.control.signals import (
+    Interrupter,
+    SignalHandler,
+    interrupter_scope,
+    stop_error_of,
+    stop_reason_of,
+)
 from raytrainer.errors import CheckpointError, TrainingError
-from raytrainer.identity.learner import may_blame_code
+from raytrainer.identity.learner import may_be_code_failure
 from raytrainer.redaction import redact
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.run_dir import RunDirectory
@@ -63,7 +69,7 @@ class DriverSession:
     def conduct(self, backend: Backend, job: Job) -> JobFinished:
         with contextlib.ExitStack() as stack:
             stack.callback(self._display.close)
-            stack.enter_context(heeding(self._interrupter))
+            stack.enter_context(interrupter_scope(self._interrupter))
             try:
                 self._display.open()
                 for text in self.folder.warnings if self.folder else ():
@@ -73,8 +79,8 @@ class DriverSession:
                 self.check_claim()
                 if finished.progress is not None:
                     self._start()  # The news of a short run may have died with the metrics actor.
-                if (error := error_of(self._interrupter)) is not None:
-                    message = f"The run was failed with {reason_of(self._interrupter)}"
+                if (error := stop_error_of(self._interrupter)) is not None:
+                    message = f"The run was failed with {stop_reason_of(self._interrupter)}"
                     raise TrainingError(message, None, finished.steps) from error
             except KeyboardInterrupt:
                 self._end(backend, StopRequest("interrupted", "killed without saving"), hurry=True)
@@ -83,7 +89,9 @@ class DriverSession:
                 self._post_traceback(error)
                 with contextlib.suppress(CheckpointError):  # The first error says more.
                     stop = StopRequest("failed", f"{type(error).__name__}: {error}")
-                    in_code = may_blame_code(error) and error_of(self._interrupter) is None
+                    in_code = (
+                        may_be_code_failure(error) and stop_error_of(self._interrupter) is None
+                    )
                     self._end(backend, stop, failed_in_code=in_code)
                 self.check_claim()  # Then that is the cause of whatever else has failed.
                 if isinstance(error, TrainingError) and (suspect := self._display.live.suspect):
@@ -101,7 +109,7 @@ class DriverSession:
         return replace(finished, warnings=warnings)
 
     def stop_request(self) -> StopRequest | None:
-        reason = self.signals.reason or reason_of(self._interrupter)
+        reason = self.signals.reason or stop_reason_of(self._interrupter)
         if reason is None and self.folder is not None:
             reason = self.folder.stop_reason or self._lost or None
         if reason is None and time.monotonic() >= self._deadline:
@@ -128,7 +136,7 @@ class DriverSession:
         """How long news may wait. With no core to spare, each message holds up all workers."""
         if self.released is not None:  # In a sweep they stand still until the driver has the news.
             return 0.03
-        return 0.25 if self._display.moves else 1.0
+        return 0.25 if self._display.follows_steps else 1.0
 
     def check_claim(self) -> None:
         if self.disowned:

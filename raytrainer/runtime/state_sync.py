@@ -180,9 +180,11 @@ class StateSync:
             contents = own.pop() if own else self._open(call, found, source)
             branch = found.folder is None
             self._load(contents, found.about, branch=branch, new_data=branch and new_data)
-        state.agenda.done(PendingAction.BACK_UP)
+        state.agenda.mark_done(PendingAction.TIMED_SAVE)
         if branch:  # Those were owed to the other run.
-            state.agenda.done(PendingAction.TURN, PendingAction.SAVE, PendingAction.REPORT)
+            state.agenda.mark_done(
+                PendingAction.LOOP_TURN, PendingAction.SAVE, PendingAction.REPORT
+            )
 
     @property
     def _reads(self) -> bool:
@@ -249,7 +251,7 @@ class StateSync:
     def _settle(self, standings: Sequence[RankState], in_storage: int) -> None:
         if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
             needed = any(self.state.position.progress in each.needed for each in standings)
-            self.state.agenda.owe(PendingAction.SAVE if needed else PendingAction.BACK_UP)
+            self.state.agenda.add(PendingAction.SAVE if needed else PendingAction.TIMED_SAVE)
         self.saver.reset_to_stored(in_storage)
 
     def _restore(self, captured: StateDict) -> None:

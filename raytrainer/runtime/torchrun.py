@@ -137,7 +137,7 @@ class TorchrunBackend(LocalBackend):
     ) -> None:
         super().__init__(choose_device(device, _local_rank()), threads, deterministic)
         kind = accelerator_for(self._device)
-        kind.select()
+        kind.set_current()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"raytrainer/{attempt}/{next(_calls)}"
         if dist.is_initialized():
@@ -167,7 +167,9 @@ class TorchrunBackend(LocalBackend):
     def name(self, given: str | None) -> str:
         """The same on every worker, and under Ray Train also after it has restarted them."""
         train = _ray_train()
-        own = given or (train.get_context().get_experiment_name() if train else layout.fresh_name())
+        own = given or (
+            train.get_context().get_experiment_name() if train else layout.generate_name()
+        )
         return self._group.broadcast_object(own)
 
     def is_restarted(self) -> bool:

@@ -64,19 +64,19 @@ class Worker:
 
     def prepare(self, rank: int = 0) -> WorkerFailure | None:
         """Set the process up, and build the model, the data and the optimizer."""
-        self.outbox.seat(rank, 0)
+        self.outbox.assign_rank(rank, 0)
         try:
             self._process.enter_context(self._setup.applied(self._device, self._on_loader_death))
             self._build()
         except (Exception, SystemExit) as error:
             self.error = error
-            return WorkerFailure.of(error, rank, 0, lost=self._kind.is_broken(error))
+            return WorkerFailure.of(error, rank, 0, lost=self._kind.is_device_fault(error))
         return None
 
     def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
         """Run the job for one generation, whose workers are the members of `group`."""
         mesh = Mesh(group)
-        self.outbox.seat(mesh.world.rank, generation.number)
+        self.outbox.assign_rank(mesh.world.rank, generation.number)
         self._board.seat(mesh.world, generation.number)
         self._seat(mesh)
         try:
@@ -97,7 +97,7 @@ class Worker:
             return self._part(group, GroupBrokenError(self._faults.failure.summary))
         finally:
             default_group.end()
-            self.outbox.report = lambda: None
+            self.outbox.poll_report = lambda: None
 
     def settle(self) -> None:
         """Wait until the checkpoint being written, and all events, have arrived."""
@@ -132,7 +132,7 @@ class Worker:
                 fitting = self._fitting(generation, mesh)
             fitting.start(to or None)
         reporter = SystemStatsReporter(self._activity, str(self._device), self._kind.uuid)
-        self.outbox.report = lambda: reporter.report(mesh.world.rank)
+        self.outbox.poll_report = lambda: reporter.report(mesh.world.rank)
         finished = fitting.run(self._memory)
         if last := reporter.report(mesh.world.rank, now=True):
             self.outbox.put(last)
@@ -180,7 +180,7 @@ class Worker:
             return self._failed(own)
         try:
             with self._activity("computing"):
-                self._kind.wait()  # Only a device that answers holds a state to go on from.
+                self._kind.synchronize()  # Only a device that answers holds a state to go on from.
         except RuntimeError as error:
             self.error = error
             return own or WorkerFailure.of(error, group.rank, self.build.context.step, lost=True)

@@ -46,7 +46,7 @@ class ByteRange(NamedTuple):
         return cls(MemorySource(data), 0, len(data))
 
 
-def chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
+def read_chunks(extents: Iterable[ByteRange]) -> Iterator[Data]:
     """Read the byte ranges in order, and yield their contents in chunks of bounded size."""
     for source, offset, length in extents:
         chunk_bytes = getattr(source, "chunk_bytes", CHUNK_BYTES)
@@ -111,13 +111,13 @@ class LazyTensor:
             return target.copy_(self.read())
         assert not self.is_partial
         raw, offset = _byte_view(target), 0
-        for chunk in chunks(self.extents):
+        for chunk in read_chunks(self.extents):
             raw[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
             offset += len(chunk)
         return target
 
 
-def read(value: torch.Tensor | LazyTensor) -> torch.Tensor:
+def materialize(value: torch.Tensor | LazyTensor) -> torch.Tensor:
     """Return the value as a tensor, reading it first if it is lazy."""
     return value.read() if isinstance(value, LazyTensor) else value
 

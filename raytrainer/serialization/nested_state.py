@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from raytrainer.errors import ConfigError
-from raytrainer.redaction import holds_secret
-from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard, read
+from raytrainer.redaction import contains_secret
+from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard, materialize
 
 # The dtypes that safetensors supports, with its names for them. Others are stored as raw bytes.
-DTYPES = {
+SAFETENSORS_DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -37,7 +37,7 @@ DTYPES = {
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
+def pack(state: Any, root_name: str = "state") -> tuple[Any, dict[str, Any]]:
     """Split state into JSON data, and a dict of the tensors that the data refers to by name.
 
     Every JSON object in the result has one key, which tags the type of its value. Raises
@@ -55,7 +55,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
             raise ConfigError(f"{path} is a kind of tensor that a checkpoint cannot hold")
         if value.layout != torch.strided:
             coo, layout = value.to_sparse_coo(), str(value.layout).removeprefix("torch.")
-            if value.is_sparse and value.dtype in DTYPES:
+            if value.is_sparse and value.dtype in SAFETENSORS_DTYPES:
                 return {
                     "sparse": [
                         add_tensor(coo._indices()),
@@ -66,7 +66,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
             parts = [coo._indices(), coo._values(), list(value.shape), layout]
             blocks = value.values().shape[1:3] if layout.startswith("sparse_b") else None
             return {"compressed": walk([*parts, blocks and tuple(blocks)], path)}
-        if value.dtype in DTYPES:
+        if value.dtype in SAFETENSORS_DTYPES:
             return {"tensor": add_tensor(value)}
         # `contiguous` would leave a single number its stride, which a view of bytes refuses.
         dense = value.resolve_conj().clone(memory_format=torch.contiguous_format)
@@ -78,7 +78,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
     def walk(value: Any, path: str) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"number": [value.dtype.name, value.item()]}
-        if isinstance(value, str) and holds_secret(value):
+        if isinstance(value, str) and contains_secret(value):
             raise ConfigError(
                 f"{path} holds a secret, which a checkpoint must not store. Leave it out of the "
                 "state, and read it from the environment where it is needed."
@@ -109,7 +109,7 @@ def pack(state: Any, where: str = "state") -> tuple[Any, dict[str, Any]]:
             "tensors, arrays, numbers, strings and bytes, in lists, tuples, sets and dicts."
         )
 
-    return walk(state, where), tensors
+    return walk(state, root_name), tensors
 
 
 def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
@@ -129,23 +129,23 @@ def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
             case "tensor":
                 return tensors[body]
             case "sparse":
-                indices, values = read(tensors[body[0]]), read(tensors[body[1]])
+                indices, values = materialize(tensors[body[0]]), materialize(tensors[body[1]])
                 return torch.sparse_coo_tensor(indices, values, body[2], check_invariants=True)
             case "compressed":
                 indices, values, shape, layout, blocks = walk(body)
                 coo = torch.sparse_coo_tensor(
-                    read(indices), read(values), shape, check_invariants=True
+                    materialize(indices), materialize(values), shape, check_invariants=True
                 )
                 return coo.to_sparse(layout=_torch_constant(layout, torch.layout), blocksize=blocks)
             case "raw":
                 return (
-                    read(tensors[body[0]])
+                    materialize(tensors[body[0]])
                     .clone()
                     .view(_torch_constant(body[1], torch.dtype))
                     .view(body[2])
                 )
             case "array":
-                return read(tensors[body]).numpy()
+                return materialize(tensors[body]).numpy()
             case "number":
                 return np.dtype(body[0]).type(body[1])
             case "bytes":
@@ -162,10 +162,10 @@ def unpack(data: Any, tensors: Mapping[str, Any]) -> Any:
     return walk(data)
 
 
-def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
+def map_state_tensors(state: Any, transform: Callable[[Any], Any]) -> Any:
     """Return a copy of `state` in which each tensor is replaced by `transform(tensor)`."""
     data, tensors = pack(state)
-    return unpack(data, {name: change(tensor) for name, tensor in tensors.items()})
+    return unpack(data, {name: transform(tensor) for name, tensor in tensors.items()})
 
 
 def _torch_constant(name: str, expected_type: type) -> Any:

@@ -12,16 +12,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor
-from raytrainer.serialization.nested_state import DTYPES
+from raytrainer.serialization.nested_state import SAFETENSORS_DTYPES
 from raytrainer.storage.files import Data
 
-_DTYPE_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+_DTYPE_BY_NAME = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _READ_AHEAD_BYTES = 1 << 20
 
 
-def lay_out(tensors: Mapping[str, LazyTensor]) -> list[ByteRange]:
+def serialize(tensors: Mapping[str, LazyTensor]) -> list[ByteRange]:
     """Return the byte ranges that make up a safetensors file of these tensors, header first."""
     # Wider types first keeps every tensor aligned without gaps, which the format forbids.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -31,7 +31,7 @@ def lay_out(tensors: Mapping[str, LazyTensor]) -> list[ByteRange]:
         assert not tensor.is_partial
         start, end = end, end + tensor.nbytes
         header[name] = {
-            "dtype": DTYPES[tensor.dtype],
+            "dtype": SAFETENSORS_DTYPES[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [start, end],
         }
@@ -41,7 +41,7 @@ def lay_out(tensors: Mapping[str, LazyTensor]) -> list[ByteRange]:
     return [ByteRange.of(_HEADER_LENGTH.pack(len(text)) + text), *body]
 
 
-def tensors_of(read: Callable[[int, int], Data], size: int) -> dict[str, LazyTensor]:
+def open_tensors(read: Callable[[int, int], Data], size: int) -> dict[str, LazyTensor]:
     """Parse the header of a safetensors file of `size` bytes, and return its tensors as lazy ones.
 
     `read(offset, length)` must return bytes of the file. Raises `ValueError` if the file is

@@ -28,7 +28,7 @@ from raytrainer.state.worker_state import workers_of
 def data_identity(state: TrainState) -> dict[str, Any]:
     """Return the facts that a place within the data means nothing without."""
     loader = state.feed
-    return {"seed": state.seed, "data length": loader.samples, "batch size": loader.batch_size}
+    return {"seed": state.seed, "data length": loader.num_samples, "batch size": loader.batch_size}
 
 
 def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> CheckpointContents:
@@ -42,7 +42,7 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
     for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
         by_optimizer[number][name] = value
     own = CheckpointContents({}, {"parameter_states": by_optimizer}, {}, "")
-    exports = state.exports.agreed(parallel.mesh.world)
+    exports = state.exports.broadcast(parallel.mesh.world)
     if not (first or sharding.is_split):
         return own
     named = dict(state.model.named_parameters(remove_duplicate=False))
@@ -150,7 +150,9 @@ def decode(
         new_data, captured["data"] = True, data_identity(state)
     if new_data:
         _forget_data(captured)
-    elif not state.feed.can_continue(LoaderState.of(captured["bookmarks"].get(0, {}))):
+    elif not state.feed.can_resume_mid_epoch(
+        LoaderState.from_state_dict(captured["bookmarks"].get(0, {}))
+    ):
         _restart_epoch(captured)
     _check_data(state, captured, where, workers, branch)
     return captured
@@ -204,7 +206,7 @@ def _check_data(
                 "back, or start a run under another name. With resume_from, the data and the "
                 "batch size may change at the end of an epoch, or anywhere with new_data=True."
             )
-    bound = within_epoch and state.feed.own_split
+    bound = within_epoch and state.feed.is_presharded
     if bound and saved["workers"] != workers:
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: its Shards were "

@@ -12,7 +12,7 @@ from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.errors import ConfigError
 from raytrainer.model.build import all_read
 from raytrainer.serialization import nested_state
-from raytrainer.serialization.lazy_tensor import read
+from raytrainer.serialization.lazy_tensor import materialize
 from raytrainer.state import checkpoint_schema
 from raytrainer.state.stateful import StateScope
 from raytrainer.state.train_state import StateDict, TrainState
@@ -47,7 +47,7 @@ class DistributedState:
     @property
     def has_rank_local_state(self) -> bool:
         """Return whether the data or the user's code keeps something that only this rank has."""
-        return self.state.feed.has_memory or self.state.worker_state.is_irreplaceable
+        return self.state.feed.has_local_state or self.state.worker_state.is_irreplaceable
 
     def why_unstorable(self) -> str:
         """Return why this rank's state cannot be serialized, or an empty string if it can."""
@@ -149,6 +149,6 @@ def _restore_device_tensors(gathered: StateDict, device: torch.device) -> StateD
     for key, names in gathered["on_device"].items():
         if key in (holder := placed if key in _USER_PARTS else placed["weights"]):
             data, tensors = nested_state.pack(holder[key])
-            moved = {name: read(tensors[name]).to(device) for name in names}
+            moved = {name: materialize(tensors[name]).to(device) for name in names}
             holder[key] = nested_state.unpack(data, tensors | moved)
     return placed

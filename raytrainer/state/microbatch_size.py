@@ -7,8 +7,8 @@ from typing import Any
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.errors import MEMORY_REMEDIES, ConfigError
 from raytrainer.tracking.event_buffer import EventBuffer
-from raytrainer.tracking.events import BatchSplit, Cuts
-from raytrainer.tracking.step_tables import as_cuts
+from raytrainer.tracking.events import BatchSplit, BatchSplits
+from raytrainer.tracking.step_tables import as_batch_splits
 from raytrainer.utils.device import Accelerator
 
 
@@ -36,7 +36,7 @@ class MicrobatchSize:
             raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}. {MEMORY_REMEDIES}")
         self.most = -(-largest // 2)
         self._outbox.note(f"Out of memory: {self._name} is now {self.most}", "WARNING")
-        self._kind.free_cache()
+        self._kind.empty_cache()
 
     def state_dict(self) -> int | None:
         return self.most
@@ -49,7 +49,7 @@ class BatchSplitHistory:
     """What a replay must know besides the position."""
 
     def __init__(self) -> None:
-        self.all: Cuts = ()
+        self.all: BatchSplits = ()
 
     def add(self, step: int, workers: int, most: int | None) -> None:
         if not self.all or self.all[-1][1:] != (workers, most):
@@ -59,4 +59,4 @@ class BatchSplitHistory:
         return list(map(list, self.all))
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
-        self.all = as_cuts(state)
+        self.all = as_batch_splits(state)

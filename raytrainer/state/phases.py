@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from raytrainer.control.early_stopping import Row
 from raytrainer.control.pending_actions import PendingAction, PendingActions
 from raytrainer.learner import Phase
-from raytrainer.metrics.accumulator import NO_MEAN, Mean, add
+from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
 from raytrainer.optim import lr_scheduler
 from raytrainer.optim.container import OptimizerContainer, SchedulerProgress
 from raytrainer.optim.scheduler_dry_run import why_meant_for_epochs
@@ -91,7 +91,9 @@ class PhaseStates:
             if own.weight:
                 values[f"{name}/loss"] = own.loss
             if own.applied:
-                self._losses[name] = add(self._losses.get(name, NO_MEAN), own.total, own.weight)
+                self._losses[name] = add_to_mean(
+                    self._losses.get(name, NO_MEAN), own.total, own.weight
+                )
             else:
                 self._passed_over.append(name)
         return values
@@ -140,12 +142,12 @@ class ScheduleClock:
     def total_steps(self) -> int | None:
         """Return the run's number of steps, if the data or the last epoch tells it."""
         epoch_steps = self.epoch_steps or self.progress.learnt_steps
-        return self.progress.total_steps(self.pending_actions.calendar, epoch_steps)
+        return self.progress.total_steps(self.pending_actions.intervals, epoch_steps)
 
     def scheduler_progress(self, phase: int) -> SchedulerProgress:
         """Return how far the phase's schedulers should have come, and whether a step is pending."""
-        progress, intervals, phases = self.progress, self.pending_actions.calendar, self.phases
-        pending = self.pending_actions.owes(PendingAction.SCHEDULE)
+        progress, intervals, phases = self.progress, self.pending_actions.intervals, self.phases
+        pending = self.pending_actions.is_pending(PendingAction.SCHEDULE)
         if self.by_epoch:
             total = progress.total_epochs(intervals, self.epoch_steps)
             return SchedulerProgress(total, max(progress.epoch - pending, 0), pending)
@@ -164,7 +166,7 @@ class ScheduleClock:
 
     def check_units(self, optimizers: OptimizerContainer, warn: Callable[[str], None]) -> None:
         """Before the first step, warn of per-step schedules that look meant for epochs."""
-        intervals = self.pending_actions.calendar
+        intervals = self.pending_actions.intervals
         if self.progress.step or intervals.schedule != "step":
             return
         epochs = self.progress.total_epochs(intervals, self.epoch_steps)

@@ -25,7 +25,7 @@ from raytrainer.optim.container import OptimizerContainer
 from raytrainer.optim.ema import MovingAverage
 from raytrainer.progress import Progress
 from raytrainer.serialization import nested_state
-from raytrainer.serialization.lazy_tensor import read
+from raytrainer.serialization.lazy_tensor import materialize
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.tracking.events import HistoryChanged
 
@@ -135,14 +135,18 @@ class LoaderStates:
     """Where the train data stands: by rank if each worker has its own, else under rank 0."""
 
     def __init__(self, feed: StepLoader, at: Progress, rank: int) -> None:
-        self._feed, self._at, self._rank = feed, at, rank if feed.own_split else 0
+        self._feed, self._at, self._rank = feed, at, rank if feed.is_presharded else 0
 
     def state_dict(self) -> dict[int, Any]:
-        return {self._rank: self._feed.bookmark(self._at.epoch + self._at.trained).state_dict()}
+        return {
+            self._rank: self._feed.capture_state(self._at.epoch + self._at.trained).state_dict()
+        }
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
         """A new rank starts from what worker 0 remembers, such as a list that all shuffle."""
-        self._feed.restore(LoaderState.of(state.get(self._rank, state.get(0, {}))))
+        self._feed.restore_state(
+            LoaderState.from_state_dict(state.get(self._rank, state.get(0, {})))
+        )
 
 
 @dataclass
@@ -192,7 +196,7 @@ class PendingGradients:
         return self._kept
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._kept = {name: read(gradient) for name, gradient in state.items()}
+        self._kept = {name: materialize(gradient) for name, gradient in state.items()}
 
 
 class History:

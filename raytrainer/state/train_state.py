@@ -118,9 +118,9 @@ class TrainState:
             "callback_starts": (self.callbacks.starts, replicated),
             "remembered": (self.remembered, replicated),
             "worker_state": (self.worker_state, sharded),
-            "ledger": (self.tally.ledger, replicated),
+            "ledger": (self.tally.aggregator, replicated),
             "tally": (self.tally, StateScope.PER_WORKER),
-            "bookmarks": (loader_states, sharded if self.feed.own_split else replicated),
+            "bookmarks": (loader_states, sharded if self.feed.is_presharded else replicated),
         }
 
     def changing(self) -> _StateChange:

@@ -138,7 +138,7 @@ def common(states: Sequence[Values]) -> Values | None:
 
 def copy_of(values: Values) -> Values:
     """Copy a state as a checkpoint would give it back, with its tensors detached."""
-    validation.instance(_NAME, values, dict, "a dict")
+    validation.check_instance(_NAME, values, dict, "a dict")
     if not values:
         return {}
     data, tensors = nested_state.pack(values, _NAME)

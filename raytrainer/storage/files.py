@@ -48,7 +48,7 @@ class Files:
     root: str
     uri: str = field(repr=False)  # As the user would write it, with any password: show `str(self)`.
     # An operation is retried until the outage is this many seconds old.
-    patience: float = field(default_factory=lambda: retry.SECONDS)
+    retry_seconds: float = field(default_factory=lambda: retry.RETRY_SECONDS)
     _outage: retry.OutageTracker = field(
         default_factory=retry.OutageTracker, repr=False, compare=False
     )
@@ -62,7 +62,7 @@ class Files:
         if filesystem is not None and not isinstance(filesystem, pafs.LocalFileSystem):
             return cls(filesystem, path.split("://", 1)[-1].rstrip("/"), path)
         if "://" in path:
-            filesystem, root = from_uri(path)
+            filesystem, root = filesystem_from_uri(path)
             if not isinstance(filesystem, pafs.LocalFileSystem):
                 return cls(filesystem, root.rstrip("/"), path)
             path = root
@@ -77,7 +77,7 @@ class Files:
             self, root=self._path(name), uri=f"{base.rstrip('/')}/{name}{separator}{query}"
         )
 
-    def beside(self, name: str) -> Self:
+    def sibling(self, name: str) -> Self:
         """Return the sibling folder with the given name."""
         base, separator, query = (
             self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
@@ -94,18 +94,18 @@ class Files:
         return self.root.rsplit("/", 1)[-1]
 
     @property
-    def local(self) -> bool:
+    def is_local(self) -> bool:
         """Whether the folder is on this machine's own filesystem."""
         return isinstance(self.fs, pafs.LocalFileSystem)
 
     @property
-    def shared(self) -> bool:
+    def in_object_store(self) -> bool:
         """Whether the folder is in an object store, which every machine sees alike."""
         return is_object_store(self.fs)
 
-    def impatient(self) -> Self:
+    def with_short_retries(self) -> Self:
         """Return a copy that fails after a short retry instead of waiting out an outage."""
-        return replace(self, patience=2.0)
+        return replace(self, retry_seconds=2.0)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         """Return a file's contents. Raises `DamagedError` if it is larger than `limit` bytes."""
@@ -117,7 +117,7 @@ class Files:
                     raise DamagedError(f"{self / name} is larger than {limit:,} bytes")
                 return bytes(stream.read())
 
-        return self.attempt(read)
+        return self.with_retries(read)
 
     def read_range(self, name: str, offset: int, length: int) -> Data:
         """Return `length` bytes from `offset`. Raises `DamagedError` if the file is too short."""
@@ -127,7 +127,7 @@ class Files:
                 stream.seek(offset)
                 return bytes(stream.read(length))
 
-        if len(data := self.attempt(read)) < length:
+        if len(data := self.with_retries(read)) < length:
             raise DamagedError(f"{self / name} is damaged: it ends too soon")
         return data
 
@@ -138,7 +138,7 @@ class Files:
             with self.fs.open_input_file(self._path(name)) as stream:
                 return int(stream.size())
 
-        return self.attempt(measure)
+        return self.with_retries(measure)
 
     def chunks(self, name: str) -> Iterator[Data]:
         """Yield a file's contents in chunks of `CHUNK_BYTES`, each retried on its own."""
@@ -157,7 +157,7 @@ class Files:
                 return int(stream.readinto(buffer[: size - offset]))
 
         size, offset = self.size(name), 0
-        while offset < size and (length := self.attempt(read)):
+        while offset < size and (length := self.with_retries(read)):
             digest.update(buffer[:length])
             offset += length
         return digest.hexdigest()
@@ -169,8 +169,8 @@ class Files:
         whose size and contents take two requests, and which Azure empties before writing. Raises
         `DamagedError` if the file stays unparsable.
         """
-        pauses, previous = list(() if self.local else _REREAD_PAUSES), None
-        deadline = time.monotonic() + self.patience
+        pauses, previous = list(() if self.is_local else _REREAD_PAUSES), None
+        deadline = time.monotonic() + self.retry_seconds
         while True:
             data = self.read(name, limit)
             try:
@@ -196,22 +196,22 @@ class Files:
 
         def write() -> None:
             guard()
-            if self.shared:
+            if self.in_object_store:
                 self._write_stream(path, data)
                 return
             self._make_folder(parent)
             try:
                 self._write_stream(temporary, data)
-                sync(self.fs, temporary)
+                flush_to_disk(self.fs, temporary)
                 guard()
                 self.fs.move(temporary, path)
             except BaseException:
                 with contextlib.suppress(Exception):
                     self.fs.delete_file(temporary)
                 raise
-            sync(self.fs, parent)
+            flush_to_disk(self.fs, parent)
 
-        self.attempt(write, writing=True)
+        self.with_retries(write, writing=True)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Return the object in a JSON file, or an empty dict if there is no such file."""
@@ -222,13 +222,13 @@ class Files:
 
     def write_json(self, name: str, value: Any) -> None:
         """Write a value as JSON. Raises `CheckpointError` if it is too large to read back."""
-        self.write(name, readable(json.dumps(value, indent=1).encode(), self / name))
+        self.write(name, check_file_size(json.dumps(value, indent=1).encode(), self / name))
 
-    def names(self, name: str = "") -> list[str]:
+    def list_names(self, name: str = "") -> list[str]:
         """Return the sorted names of the entries in this folder, or in its subfolder `name`."""
         return sorted(info.base_name for info in self._list(name))
 
-    def folders(self) -> list[str]:
+    def list_folders(self) -> list[str]:
         """Return the sorted names of the direct subfolders."""
         return sorted(i.base_name for i in self._list("") if i.type == pafs.FileType.Directory)
 
@@ -247,29 +247,33 @@ class Files:
                 self.fs.delete_dir if file_type == pafs.FileType.Directory else self.fs.delete_file
             )
             with contextlib.suppress(FileNotFoundError):
-                self.attempt(lambda: delete(self._path(name)), writing=True)
+                self.with_retries(lambda: delete(self._path(name)), writing=True)
 
     def make_folder(self) -> None:
         """Create this folder and any missing parents."""
         self._make_folder(self.root)
 
-    def attempt(self, call: Callable[[], T], *, writing: bool = False) -> T:
+    def with_retries(self, call: Callable[[], T], *, writing: bool = False) -> T:
         """Run a function that uses `fs`, retrying after transient errors of remote storage."""
 
         def call_uncached() -> T:
-            forget_listings(self.fs)
+            clear_listing_cache(self.fs)
             return call()
 
-        return call() if self.local else self._outage.outlast(call_uncached, self.patience, writing)
+        return (
+            call()
+            if self.is_local
+            else self._outage.retry(call_uncached, self.retry_seconds, writing)
+        )
 
     def _list(self, name: str) -> list[pafs.FileInfo]:
         """Return the entries of a subfolder, or none if it does not exist."""
         selector = pafs.FileSelector(self._path(name), allow_not_found=True)
-        return list(self.attempt(lambda: self.fs.get_file_info(selector)))
+        return list(self.with_retries(lambda: self.fs.get_file_info(selector)))
 
     def _file_type(self, name: str) -> pafs.FileType:
         """Return whether an entry is a file, a directory or missing."""
-        return self.attempt(lambda: self.fs.get_file_info(self._path(name))).type
+        return self.with_retries(lambda: self.fs.get_file_info(self._path(name))).type
 
     def _write_stream(self, path: str, data: Data | Stream) -> None:
         """Write data directly to a full path, flushing often enough to bound memory."""
@@ -290,13 +294,13 @@ class Files:
             self._make_folder(parent)
             self.fs.create_dir(path)
             with contextlib.suppress(PermissionError):  # The parent may not be readable.
-                sync(self.fs, parent)
+                flush_to_disk(self.fs, parent)
 
     def _path(self, name: str) -> str:
         """Return the full path of `name`. Raises if `..` or a symlink leads out of the folder."""
         path = f"{self.root}/{name}" if name and self.root else name or self.root
         escapes = name.startswith("/") or ".." in name.split("/")
-        if self.local and not escapes:
+        if self.is_local and not escapes:
             root = os.path.realpath(self.root)
             escapes = os.path.commonpath([root, os.path.realpath(path)]) != root
         if escapes:
@@ -304,7 +308,7 @@ class Files:
         return path
 
 
-def readable(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Data:
+def check_file_size(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Data:
     """Return `data`, or raise `CheckpointError` if it is larger than a reader would accept."""
     if len(data) > limit:
         raise CheckpointError(f"{where} would be larger than {limit:,} bytes")
@@ -312,15 +316,15 @@ def readable(data: Data, where: Files, limit: int = validation.JSON_BYTES) -> Da
 
 
 @contextlib.contextmanager
-def naming(files: Files, doing: str) -> Iterator[None]:
+def wrap_storage_errors(files: Files, action: str) -> Iterator[None]:
     """Convert an `OSError` into a `CheckpointError` that names the action and the path."""
     try:
         yield
     except OSError as error:
-        raise CheckpointError(f"Cannot {doing} {files}: {error}") from error
+        raise CheckpointError(f"Cannot {action} {files}: {error}") from error
 
 
-def from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
+def filesystem_from_uri(uri: str) -> tuple[pafs.FileSystem, str]:
     """Return a URI's filesystem and the path on it, with the client's own retries shortened."""
     limited = uri
     if uri.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in uri:
@@ -343,14 +347,14 @@ def is_object_store(fs: pafs.FileSystem) -> bool:
     return not _OBJECT_STORES.isdisjoint(words)
 
 
-def forget_listings(fs: pafs.FileSystem) -> None:
+def clear_listing_cache(fs: pafs.FileSystem) -> None:
     """Clear fsspec's cached directory listings, which miss other processes' writes."""
     for layer in _wrapped_filesystems(fs):
         if hasattr(layer, "invalidate_cache"):
             layer.invalidate_cache()
 
 
-def sync(fs: pafs.FileSystem, path: str) -> None:
+def flush_to_disk(fs: pafs.FileSystem, path: str) -> None:
     """Flush a file or a folder's entries to disk, if the filesystem is backed by a local one."""
     for layer in _wrapped_filesystems(fs):
         if isinstance(layer, pafs.SubTreeFileSystem):

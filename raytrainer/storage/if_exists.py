@@ -10,21 +10,21 @@ import pyarrow.fs as pafs
 
 from raytrainer.errors import ConfigError
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
-from raytrainer.storage.lock import LEASE, claim
+from raytrainer.storage.files import Files, wrap_storage_errors
+from raytrainer.storage.lock import LEASE, acquire_run_lock
 
 _MARKER_FILES = (layout.RUN, layout.SWEEP, layout.PREDICTIONS)
 
 
-def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
+def apply_if_exists(storage: Files, name: str, if_exists: str) -> Files | None:
     """Refuse an existing run if `if_exists` is `"error"`, or move it aside if `"restart"`.
 
     Returns the old run's new folder, or None if nothing was moved.
     """
-    files = storage.impatient() / name
+    files = storage.with_short_retries() / name
     if if_exists in ("auto", "resume"):
         return None
-    with naming(files, "move aside" if if_exists == "restart" else "read"):
+    with wrap_storage_errors(files, "move aside" if if_exists == "restart" else "read"):
         if not (files.exists(layout.RUN) or files.exists(layout.SWEEP)):
             return None
         if if_exists == "error":
@@ -32,7 +32,7 @@ def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
                 f'{files} exists already, and if_exists="error". Choose another name, or pass '
                 '"auto", "resume" or "restart".'
             )
-        lock = claim(files)
+        lock = acquire_run_lock(files)
         try:
             return move_aside(files)
         finally:
@@ -42,23 +42,25 @@ def make_way(storage: Files, name: str, if_exists: str) -> Files | None:
 def move_aside(files: Files) -> Files:
     """Rename a folder to `<name>.<time>`, and return its new place."""
     stem = f"{files.name}.{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (files.beside(f"{stem}-{number}" if number else stem) for number in count())
+    folders = (files.sibling(f"{stem}-{number}" if number else stem) for number in count())
     _move_folder(files, aside := next(folder for folder in folders if not folder.exists()))
     return aside
 
 
 def _move_folder(old: Files, new: Files) -> None:
     """Move a folder: by renaming it locally, and otherwise by copying and then deleting it."""
-    if old.local:
+    if old.is_local:
         old.fs.move(old.root, new.root)
         return
     # Remote storage may have no rename. Nothing is removed until everything is copied, and the
     # files that mark the folder as a run go last, so an interrupted restart can be repeated.
-    entries = old.attempt(lambda: old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True)))
+    entries = old.with_retries(
+        lambda: old.fs.get_file_info(pafs.FileSelector(old.root, recursive=True))
+    )
     for name in (info.path.removeprefix(f"{old.root}/") for info in entries if info.is_file):
         if name != LEASE:
-            old.attempt(partial(_copy_file, old / name, new / name), writing=True)
-    for name in sorted(set(old.names()) - {LEASE}, key=_MARKER_FILES.__contains__):
+            old.with_retries(partial(_copy_file, old / name, new / name), writing=True)
+    for name in sorted(set(old.list_names()) - {LEASE}, key=_MARKER_FILES.__contains__):
         old.remove(name)
 
 

@@ -24,7 +24,7 @@ LOG = "experiment.log"
 CHECKPOINTS = "checkpoints"
 HISTORY = "metrics/history.jsonl"
 LIVE = "metrics/live.json"
-CUTS = "metrics/cuts.json"  # How the batches were split into microbatches.
+BATCH_SPLITS = "metrics/cuts.json"  # How the batches were split into microbatches.
 STEPS = "metrics/steps"
 SYSTEM = "metrics/system"
 VALUES = "metrics/values"
@@ -66,7 +66,7 @@ def read_run(files: Files) -> dict[str, Any]:
 
 def check_name(name: Any) -> None:
     """Raise `ConfigError` unless `name` is safe to use as the name of a run's folder."""
-    validation.instance("name", name, str, "a string")
+    validation.check_instance("name", name, str, "a string")
     if not name.isprintable() or name.strip() in ("", ".", "..") or {"/", "\\"} & set(name):
         validation.refuse(
             "name", name, "use one folder's name, without slashes or control characters"
@@ -77,14 +77,14 @@ def check_name(name: Any) -> None:
         validation.refuse("name", name, "it would be a folder's name, and holds a secret")
 
 
-def pace(age: float, least: float, most: float) -> float:
+def rewrite_interval(age: float, min_seconds: float, max_seconds: float) -> float:
     """Return the seconds to wait between rewrites of a remote file, which grow with the run's age.
 
     The reason is that a versioned bucket keeps every write.
     """
-    return min(max(age / 30, least), most)
+    return min(max(age / 30, min_seconds), max_seconds)
 
 
-def fresh_name(prefix: str = "run") -> str:
+def generate_name(prefix: str = "run") -> str:
     """Return a new, unique name made of a prefix, the current time and a random suffix."""
     return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

@@ -18,10 +18,10 @@ from typing import Any
 
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.storage.files import DamagedError, Files
-from raytrainer.storage.layout import RUN, pace
+from raytrainer.storage.layout import RUN, rewrite_interval
 
 LEASE = "lease.json"
-LAPSE_SECONDS = 30.0
+LEASE_SECONDS = 30.0
 _RENEW_SECONDS = (4.0, 10.0)  # The interval grows from the first to the second.
 _CHECK_SECONDS = 2.0
 _SKEW_SECONDS = 24 * 3600.0  # No two clocks differ by more, even if one has the wrong zone.
@@ -37,24 +37,24 @@ _locked_paths: set[str] = set()
 _locked_paths_mutex = threading.Lock()
 
 
-def claim(files: Files) -> FileLock | Lease:
+def acquire_run_lock(files: Files) -> FileLock | Lease:
     """Lock a run's folder and return the lock.
 
     Raises `ConfigError` if another driver has it. The lock's `lost` attribute is empty while it is
     held, and otherwise says why it was lost.
     """
-    if files.local:
+    if files.is_local:
         with contextlib.suppress(_NoLocksError):
             return FileLock(files)
     return Lease(files)
 
 
-def is_claimed(files: Files) -> bool:
+def is_run_locked(files: Files) -> bool:
     """Return whether a live driver holds the folder's file lock or lease."""
-    return (files.local and _is_locked(files)) or is_leased(files)
+    return (files.is_local and _is_locked(files)) or is_leased(files)
 
 
-def taken(files: Files) -> ConfigError:
+def already_locked_error(files: Files) -> ConfigError:
     """Build the error which says that another driver is training the run."""
     return ConfigError(
         f"The run {files} is being trained by another driver. "
@@ -64,26 +64,26 @@ def taken(files: Files) -> ConfigError:
 
 def is_leased(files: Files) -> bool:
     """Return whether the lease looks current. This trusts that two machines' clocks agree."""
-    return time.time() - float(_read_lease(files).get("time", 0)) < LAPSE_SECONDS
+    return time.time() - float(_read_lease(files).get("time", 0)) < LEASE_SECONDS
 
 
-def await_lapse(files: Files) -> None:
+def wait_for_lease_expiry(files: Files) -> None:
     """Wait until any existing lease has expired.
 
     Raises `ConfigError` if it is renewed. A lease that already looks expired is watched for one
     renewal interval too, since this machine's clock may be ahead.
     """
     initial, began = _read_lease(files), time.monotonic()
-    age = time.time() - float(initial.get("time", time.time() - LAPSE_SECONDS))
+    age = time.time() - float(initial.get("time", time.time() - LEASE_SECONDS))
     if not initial or age > _SKEW_SECONDS:
         return
     renewal = float(initial.get("renewal", _RENEW_SECONDS[0])) + 2 * _CHECK_SECONDS
-    while time.monotonic() - began < min(max(LAPSE_SECONDS - age, renewal), LAPSE_SECONDS):
+    while time.monotonic() - began < min(max(LEASE_SECONDS - age, renewal), LEASE_SECONDS):
         time.sleep(0.5)
         if not (current := _read_lease(files)):
             return
         if current != initial:
-            raise taken(files)
+            raise already_locked_error(files)
 
 
 def _read_lease(files: Files) -> dict[str, Any]:
@@ -102,15 +102,15 @@ class Lease:
     """
 
     def __init__(self, files: Files) -> None:
-        self.lost = ""  # Why the lease was lost. It is empty while the lease is held.
-        self._files = replace(files, patience=_RENEW_SECONDS[0])
+        self.lost_reason = ""  # Why the lease was lost. It is empty while the lease is held.
+        self._files = replace(files, retry_seconds=_RENEW_SECONDS[0])
         self._owner, self._began = uuid.uuid4().hex, time.monotonic()
-        await_lapse(self._files)
+        wait_for_lease_expiry(self._files)
         self._renew()
-        if files.shared:
+        if files.in_object_store:
             time.sleep(0.5)  # Of two drivers that start together, the later write wins.
         if _read_lease(self._files).get("owner") not in (self._owner, None):
-            raise taken(files)
+            raise already_locked_error(files)
         self._check_read_after_write()
         self._released = threading.Event()
         self._thread = threading.Thread(
@@ -130,7 +130,7 @@ class Lease:
         """Check that a replaced file reads back as written, which leases and resuming rely on."""
         written = self._renew()
         if (stored := _read_lease(self._files)).get("owner") not in (self._owner, None):
-            raise taken(self._files)
+            raise already_locked_error(self._files)
         if stored != written:
             self._files.remove(LEASE)
             raise ConfigError(
@@ -141,7 +141,7 @@ class Lease:
     def _renew(self) -> dict[str, Any]:
         """Write the lease with the current time, schedule the next renewal, and return it."""
         now = time.monotonic()
-        renewal = pace(now - self._began, *_RENEW_SECONDS)
+        renewal = rewrite_interval(now - self._began, *_RENEW_SECONDS)
         lease = {"owner": self._owner, "host": socket.gethostname(), "time": time.time()}
         self._files.write_json(LEASE, lease := lease | {"renewal": renewal})
         self._renew_at = now + renewal - _CHECK_SECONDS / 2
@@ -149,12 +149,12 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         """Renew the lease until it is released, deleted or taken over by another driver."""
-        while not self.lost and not self._released.wait(_CHECK_SECONDS):
+        while not self.lost_reason and not self._released.wait(_CHECK_SECONDS):
             with contextlib.suppress(OSError, CheckpointError):
                 if not (stored := _read_lease(self._files)):
-                    self.lost = DELETED.format(self._files)
+                    self.lost_reason = DELETED.format(self._files)
                 elif stored.get("owner") not in (self._owner, None):
-                    self.lost = TAKEN_OVER.format(self._files)
+                    self.lost_reason = TAKEN_OVER.format(self._files)
                 elif time.monotonic() >= self._renew_at and not self._released.is_set():
                     self._renew()
 
@@ -190,19 +190,21 @@ class FileLock:
         self._files, self._path = files, os.path.realpath((files / LOCK).root)
         with _locked_paths_mutex:
             if self._path in _locked_paths:
-                raise taken(files)
+                raise already_locked_error(files)
             self._descriptor = self._open_and_lock()
             _locked_paths.add(self._path)
         self._folder_stat = os.stat(files.root)  # The open file prevents reuse of the inode.
         try:
-            await_lapse(files)  # Another machine may have mounted this folder without locks.
+            wait_for_lease_expiry(
+                files
+            )  # Another machine may have mounted this folder without locks.
             files.remove(LEASE)
         except BaseException:
             self.release()
             raise
 
     @property
-    def lost(self) -> str:
+    def lost_reason(self) -> str:
         """The reason why the lock was lost, or an empty string while it is held.
 
         If only the lock file has been deleted, reading this takes the lock again.
@@ -235,7 +237,11 @@ class FileLock:
             os.lockf(descriptor, os.F_TLOCK, 0)
         except OSError as error:
             os.close(descriptor)
-            raise taken(self._files) if error.errno in _LOCKED_ERRNOS else _NoLocksError from None
+            raise (
+                already_locked_error(self._files)
+                if error.errno in _LOCKED_ERRNOS
+                else _NoLocksError
+            ) from None
         return descriptor
 
 

@@ -14,7 +14,7 @@ from raytrainer.errors import RaytrainerError
 
 T = TypeVar("T")
 
-SECONDS = 60.0
+RETRY_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
 # At most this much of a failed attempt counts as outage. The rest may have been a long transfer.
 _COUNTED_SECONDS = 15.0
@@ -39,7 +39,7 @@ class OutageTracker:
     def __reduce__(self) -> tuple[Any, ...]:
         return OutageTracker, ()  # Another process has another clock.
 
-    def outlast(self, call: Callable[[], T], patience: float, writing: bool) -> T:
+    def retry(self, call: Callable[[], T], retry_seconds: float, writing: bool) -> T:
         """Retry `call` with backoff until it succeeds or the outage is `patience` seconds old.
 
         Raises `OSError` then, and at once for an error that retrying cannot fix.
@@ -49,7 +49,9 @@ class OutageTracker:
             self._record_success(writing=True)
         # Fail fast in a long outage: each attempt on an unresponsive server is slow, and the end
         # of a run makes many.
-        is_hopeless = now - self._started > SECONDS and now - self._last_failure < _LONGEST_PAUSE
+        is_hopeless = (
+            now - self._started > RETRY_SECONDS and now - self._last_failure < _LONGEST_PAUSE
+        )
         if is_hopeless and (writing or "read" in self._failing):
             raise OSError(f"it has failed for {now - self._started:.0f} s: {self._cause}")
         first_failure, pause = math.inf, 0.1
@@ -68,7 +70,7 @@ class OutageTracker:
                 first_failure = min(first_failure, max(began, now - _COUNTED_SECONDS))
                 self._started, self._cause = min(self._started, first_failure), str(error)
                 self._failing = self._failing | {"write" if writing else "read"}
-                if (remaining := min(first_failure, self._started) + patience - now) <= 0:
+                if (remaining := min(first_failure, self._started) + retry_seconds - now) <= 0:
                     raise _as_os_error(error)  # noqa: B904
             else:
                 self._record_success(writing)

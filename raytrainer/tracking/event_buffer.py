@@ -27,7 +27,7 @@ class _BufferedStep(NamedTuple):
     """A finished step's record, with the settings that are needed to replay the step."""
 
     step: ev.StepRecord
-    batch_splits: ev.Cuts
+    batch_splits: ev.BatchSplits
     hyperparameters: ev.Hyperparameters
 
 
@@ -44,9 +44,11 @@ class EventBuffer:
 
     def __init__(self, call: str, send: Callable[[EventBatch], str | None]) -> None:
         self.rank = 0
-        self.step_seconds = 0.0  # How long steps may wait while there is nothing else to send.
+        self.step_delay_seconds = (
+            0.0  # How long steps may wait while there is nothing else to send.
+        )
         # Polled by the thread for the worker's system stats.
-        self.report: Callable[[], ev.Event | None] = lambda: None
+        self.poll_report: Callable[[], ev.Event | None] = lambda: None
         self._call, self._send = call, send
         self._generation = 0
         self._token: str | None = None  # Identifies the recorder that took the last batch.
@@ -69,7 +71,7 @@ class EventBuffer:
             target=self._send_periodically, name="raytrainer-event-buffer", daemon=True
         ).start()
 
-    def seat(self, rank: int, generation: int) -> None:
+    def assign_rank(self, rank: int, generation: int) -> None:
         """Adopt a rank in a new generation, and arrange to resend whatever may have been lost."""
         with self._send_lock:
             if rank == 0 and self.rank != 0:
@@ -81,7 +83,7 @@ class EventBuffer:
             self.rank, self._generation = rank, generation
 
     @property
-    def full(self) -> bool:
+    def is_full(self) -> bool:
         """Whether so many events are unsent that the caller should flush before adding more."""
         return len(self._queue) > 2 * _MAX_UNSENT_EVENTS
 
@@ -96,17 +98,17 @@ class EventBuffer:
             if isinstance(event, ev.HistoryChanged):
                 self._history[event.start :] = event.rows
 
-    def step(
+    def record_step(
         self,
         step: ev.StepRecord,
-        batch_splits: ev.Cuts = (),
+        batch_splits: ev.BatchSplits = (),
         hyperparameters: ev.Hyperparameters | None = None,
     ) -> None:
         """Record a finished step. Rank 0 sends it, and the other ranks keep it as a backup."""
         row = _BufferedStep(step, batch_splits, hyperparameters or {})
         (self._queue if self.rank == 0 else self._recent_rows[_BufferedStep]).append(row)
 
-    def values(self, values: ev.StepValues) -> None:
+    def record_values(self, values: ev.StepValues) -> None:
         """Record the numbers logged in a step. Rank 0 sends them, and the others keep a backup."""
         (self._queue if self.rank == 0 else self._recent_rows[ev.StepValues]).append(values)
 
@@ -115,7 +117,7 @@ class EventBuffer:
         if len(self._queue) < _MAX_UNSENT_EVENTS:
             self._queue.append(event)
 
-    def show(self, event: ev.MediaLogged) -> None:
+    def log_media(self, event: ev.MediaLogged) -> None:
         """Queue an image or a histogram, and wait for the recorder after every 32 MB of them."""
         self.put(event)
         self._media_bytes += len(event.data)
@@ -144,7 +146,7 @@ class EventBuffer:
             self._warnings = {**self._warnings, topic: event}
             self._queue.append(event)
 
-    def suspect(self, text: str) -> None:
+    def hint_failure(self, text: str) -> None:
         """Report the likely cause of a failure, ahead of work that may kill the process.
 
         Waits for delivery only the first time that a text is given.
@@ -158,7 +160,7 @@ class EventBuffer:
         """Wait up to `seconds` until the recorder has received every event so far."""
         self._deliver_with_retries(False, seconds)
 
-    def store(self) -> None:
+    def persist(self) -> None:
         """Wait until every event so far is in storage, or raise `CheckpointError`."""
         if not (
             self._deliver_with_retries(False, _TIMEOUT_SECONDS)
@@ -177,9 +179,9 @@ class EventBuffer:
         """Send the queue until closed. A queue with only steps in it waits for `step_seconds`."""
         last_sent = 0.0
         while not self._closed.wait(_SEND_INTERVAL_SECONDS):
-            if report := self.report():
+            if report := self.poll_report():
                 self.put(report)
-            steps_are_due = time.monotonic() - last_sent >= self.step_seconds
+            steps_are_due = time.monotonic() - last_sent >= self.step_delay_seconds
             if steps_are_due or not all(isinstance(item, tuple) for item in list(self._queue)):
                 last_sent = time.monotonic()
                 self._deliver(False)

@@ -112,12 +112,12 @@ class BatchSplit(NamedTuple):
     `most` is the largest microbatch size, or `None` if there was no limit.
     """
 
-    first: int
+    first_step: int
     workers: int
-    most: int | None
+    max_microbatch_size: int | None
 
 
-Cuts = tuple[BatchSplit, ...]
+BatchSplits = tuple[BatchSplit, ...]
 Hyperparameters = Mapping[str, bytes]  # By name, one packed double per parameter group.
 
 
@@ -135,7 +135,7 @@ class StepsDone(Event):
     """
 
     steps: tuple[StepRecord, ...]
-    batch_splits: Cuts = field(default=(), repr=False)
+    batch_splits: BatchSplits = field(default=(), repr=False)
     hyperparameters: tuple[Hyperparameters, ...] = field(default=(), repr=False)
 
 

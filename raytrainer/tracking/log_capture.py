@@ -103,7 +103,7 @@ class ForkRelay:
         threading.Thread(target=self._listen, name="raytrainer-prints", daemon=True).start()
 
     @contextlib.contextmanager
-    def into(self, sink: Sink) -> Iterator[Sink]:
+    def relaying_to(self, sink: Sink) -> Iterator[Sink]:
         """Yield a wrapper around `sink` that also works in processes forked from this one."""
         self._sink = sink
         try:
@@ -153,7 +153,7 @@ def capturing_prints(sink: Sink) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def hiding_native_lines(phrase: bytes) -> Iterator[None]:
+def filtering_stderr(phrase: bytes) -> Iterator[None]:
     """Filter lines that contain `phrase` out of standard error, including those from C code.
 
     The other lines appear when the block ends.

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from raytrainer.errors import CheckpointError
 from raytrainer.redaction import redact
 from raytrainer.storage.files import Files
-from raytrainer.storage.layout import pace
+from raytrainer.storage.layout import rewrite_interval
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.dispatch import (
     ListenerThread,
@@ -88,13 +88,15 @@ class Recorder:
                 )
                 for logger in config.loggers
             ]
-            threading.Thread(target=self._keep_flushing, args=(files.local,), daemon=True).start()
+            threading.Thread(
+                target=self._flush_periodically, args=(files.is_local,), daemon=True
+            ).start()
 
     def activate(self) -> None:
         """Allow the recorder to write to the run's files, and the loggers to sync."""
         self._active = True
 
-    def take(self, batch: EventBatch) -> str | None:
+    def receive(self, batch: EventBatch) -> str | None:
         """Record a worker's batch if it bears this recorder's token, and return that token.
 
         A sender that gets a new token resends its recent steps, since the previous recorder may
@@ -174,14 +176,14 @@ class Recorder:
         for thread in threads:
             thread.close()
 
-    def _keep_flushing(self, local: bool) -> None:
+    def _flush_periodically(self, local: bool) -> None:
         """Flush until closed: each second on a local disk, less often on remote storage."""
         assert self._writer is not None
         began = last_flush = time.monotonic()
         while not self._closed.wait(1.0):
             now = time.monotonic()
             urgent = local or self._flush_is_failing or self._writer.backlog > _URGENT_BACKLOG_STEPS
-            if urgent or now - last_flush >= pace(now - began, *_REMOTE_FLUSH_SECONDS):
+            if urgent or now - last_flush >= rewrite_interval(now - began, *_REMOTE_FLUSH_SECONDS):
                 self.flush()
                 last_flush = now
 

@@ -82,10 +82,10 @@ class RunStatus:
                 # Frequent saves must not push a recovery or a warning out of sight.
                 if self.notices and self.notices[-1][1] == "SAVE":
                     self.notices = self.notices[:-1]
-                self.notice("SAVE", f"Saved a checkpoint at step {event.step:,}")
+                self.add_notice("SAVE", f"Saved a checkpoint at step {event.step:,}")
             case ev.WorkersChanged():
                 self._reset_workers(event.workers)
-                self.notice("RECOVERY", describe_change(event))
+                self.add_notice("RECOVERY", describe_change(event))
             case ev.WorkerReport():
                 self._apply_report(event)
             case ev.TextLogged():
@@ -94,7 +94,7 @@ class RunStatus:
                     {**asdict(event), "text": event.text[:2000]},
                 ]
             case ev.LogLine(level="WARNING" | "ERROR" | "CRITICAL" | "NOTE"):
-                self.notice(event.level, event.text)
+                self.add_notice(event.level, event.text)
                 if event.topic is not None:
                     self.warnings = {**self.warnings, event.topic: event.text}
             case ev.LogLine(level="TRACEBACK"):
@@ -103,7 +103,7 @@ class RunStatus:
                 self.status, self.reason = event.status, event.reason
 
     @property
-    def rate(self) -> float | None:
+    def steps_per_second(self) -> float | None:
         """The recent number of steps per second, pauses included, or `None` if it is unknown."""
         if len(self.marks) < 2:
             return None
@@ -118,35 +118,35 @@ class RunStatus:
     @property
     def eta(self) -> float | None:
         """The estimated seconds until the run ends, or `None` if that is unknown."""
-        if self.status != "running" or not self.rate or self.run_total is None:
+        if self.status != "running" or not self.steps_per_second or self.run_total is None:
             return None
-        return max(self.run_total - self.step, 0) / self.rate
+        return max(self.run_total - self.step, 0) / self.steps_per_second
 
-    def fractions(self, rank: str) -> dict[str, float]:
+    def phase_fractions(self, rank: str) -> dict[str, float]:
         """Return the fraction of a worker's time spent in each phase, favouring recent time."""
         seconds = self.workers[rank]["seconds"]
         total = sum(seconds.values()) or 1.0
         return {phase: seconds.get(phase, 0.0) / total for phase in PHASES}
 
-    def straggler(self) -> tuple[str, float] | None:
+    def find_straggler(self) -> tuple[str, float] | None:
         """Return the rank that the others wait for, if any, and the fraction of time they wait."""
-        waiting = {rank: self.fractions(rank)["waiting"] for rank in self._measured_ranks()}
+        waiting = {rank: self.phase_fractions(rank)["waiting"] for rank in self._measured_ranks()}
         if len(waiting) < 2:
             return None
         slowest = min(waiting, key=waiting.__getitem__)
         mean_wait = (sum(waiting.values()) - waiting[slowest]) / (len(waiting) - 1)
         return (slowest, mean_wait) if mean_wait - waiting[slowest] > _STRAGGLER_MARGIN else None
 
-    def diagnosis(self) -> list[str]:
+    def describe_bottlenecks(self) -> list[str]:
         """Return a sentence for each bottleneck of the run: a straggler, or slow data loading."""
         findings = []
-        if straggler := self.straggler():
+        if straggler := self.find_straggler():
             rank, share = straggler
             findings.append(
                 f"Worker {rank} is the straggler: the others wait {share:.0%} of the time."
             )
         loading = max(
-            (self.fractions(rank)["loading"] for rank in self._measured_ranks()), default=0.0
+            (self.phase_fractions(rank)["loading"] for rank in self._measured_ranks()), default=0.0
         )
         if loading > _STARVED_FRACTION:
             findings.append(
@@ -154,7 +154,7 @@ class RunStatus:
             )
         return findings
 
-    def notice(self, kind: str, text: str) -> None:
+    def add_notice(self, kind: str, text: str) -> None:
         """Add a message to the recent notices, unless it repeats one of the last three.
 
         `kind` is "SAVE", "RECOVERY" or the level of a `LogLine`.

@@ -13,7 +13,7 @@ from typing import Any
 
 from raytrainer.errors import CheckpointError
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
+from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.text import printable
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.media_store import MediaStore
@@ -44,13 +44,13 @@ class RunWriter:
         self._remote_log: bytes | None = None  # The log's last part, where appending fails.
         self._last_system_sample = 0.0
         self._hyperparameters = HyperparameterChanges()
-        with naming(files, "read"):
+        with wrap_storage_errors(files, "read"):
             self._tables = {name: TableWriter(files, name) for name in SCHEMAS}
             self._value_filter, self.media_store = LoggedValueFilter(files), MediaStore(files)
             self._batch_splits = BatchSplitLog(files)
             # Rows are kept encoded, so that a long history is not encoded at each flush.
             self._history = list(map(_history_entry, read_history(files)))
-            self.live = RunStatus.from_json(files.read_json(layout.LIVE))
+            self.status = RunStatus.from_json(files.read_json(layout.LIVE))
             self.last_step = last_step(files)
 
     @property
@@ -62,7 +62,7 @@ class RunWriter:
         """Buffer an event for the next flush. Return a warning if a media limit dropped it."""
         warning = None
         with self._lock:
-            self.live.apply(event)
+            self.status.apply(event)
             self._dirty.add(layout.LIVE)
             match event:
                 case ev.StepsDone():
@@ -75,7 +75,7 @@ class RunWriter:
                     self._rows[layout.STEPS] += new_steps
                     self.last_step = new_steps[-1].step if new_steps else self.last_step
                     if new_steps and self._batch_splits.add(new_steps[0].step, event.batch_splits):
-                        self._dirty.add(layout.CUTS)
+                        self._dirty.add(layout.BATCH_SPLITS)
                 case ev.ValuesLogged():
                     self._rows[layout.VALUES] += self._value_filter.new_rows(event.rows)
                 case ev.MediaLogged():
@@ -111,9 +111,9 @@ class RunWriter:
                 lines, self._log_lines = (
                     ([], self._log_lines) if only_metrics else (self._log_lines, [])
                 )
-                history, live = list(self._history), asdict(self.live)
+                history, live = list(self._history), asdict(self.status)
             try:
-                with naming(self._files, "write the record of"):
+                with wrap_storage_errors(self._files, "write the record of"):
                     self._write(dirty, history, live, lines)
             except CheckpointError:
                 with self._lock:
@@ -128,9 +128,9 @@ class RunWriter:
         # If the run was deleted, a later run in the same folder must not find these files.
         if dirty and not self._files.exists(layout.RUN):
             raise FileNotFoundError(f"it has no {layout.RUN}")
-        if layout.CUTS in dirty:
-            self._files.write(layout.CUTS, json.dumps(self._batch_splits.entries).encode())
-            dirty.remove(layout.CUTS)
+        if layout.BATCH_SPLITS in dirty:
+            self._files.write(layout.BATCH_SPLITS, json.dumps(self._batch_splits.entries).encode())
+            dirty.remove(layout.BATCH_SPLITS)
         self.media_store.write(self._rows[layout.MEDIA_INDEX])
         for name, table in self._tables.items():
             with self._lock:
@@ -150,21 +150,21 @@ class RunWriter:
 
     def _sample_system(self) -> None:
         """Buffer each system reading's mean over the workers, once all of them have reported."""
-        if len(self.live.workers) < self.live.world_size:
+        if len(self.status.workers) < self.status.world_size:
             return
         self._last_system_sample = time.monotonic()
         values = defaultdict(list)
-        for worker in self.live.workers.values():
+        for worker in self.status.workers.values():
             for name, value in worker["readings"].items():
                 values[name].append(value)
         self._rows[layout.SYSTEM] += [
-            (self.live.step, time.time(), name, sum(readings) / len(readings))
+            (self.status.step, time.time(), name, sum(readings) / len(readings))
             for name, readings in values.items()
         ]
 
     def _append_log(self, data: bytes) -> None:
         """Append to `experiment.log`, or rewrite its last part on storage that cannot append."""
-        if self._files.local and self._remote_log is None:
+        if self._files.is_local and self._remote_log is None:
             try:
                 with open((self._files / layout.LOG).root, "ab") as log:
                     log.write(data)
@@ -177,7 +177,7 @@ class RunWriter:
             exists = self._files.exists(layout.LOG)
             self._remote_log = self._files.read(layout.LOG) if exists else b""
         if len(self._remote_log) > _LOG_PART_BYTES:
-            parts = sum(name.startswith(layout.LOG) for name in self._files.names())
+            parts = sum(name.startswith(layout.LOG) for name in self._files.list_names())
             self._files.write(f"{layout.LOG}.{parts}", self._remote_log)
             self._remote_log = b""
         self._files.write(layout.LOG, self._remote_log + data)

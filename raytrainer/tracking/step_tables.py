@@ -17,8 +17,8 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.text import printable
 from raytrainer.tracking import events as ev
-from raytrainer.tracking.events import BatchSplit, Cuts, Hyperparameters
-from raytrainer.tracking.tables import SCHEMAS, numbers, read_part, read_table
+from raytrainer.tracking.events import BatchSplit, BatchSplits, Hyperparameters
+from raytrainer.tracking.tables import SCHEMAS, list_parts, read_part, read_table
 from raytrainer.utils import validation
 
 _RESERVED_COLUMNS = frozenset({*SCHEMAS[layout.STEPS].names, "weight_per_second"})
@@ -42,7 +42,7 @@ def read_steps(run: Files) -> pa.Table:
     return pa.table(columns, names=names)
 
 
-def column_of(name: str) -> str:
+def column_name(name: str) -> str:
     """Return the column of a logged value, prefixed with `logged/` if the name is reserved."""
     return f"logged/{name}" if name in _RESERVED_COLUMNS else printable(name)
 
@@ -55,7 +55,7 @@ class LoggedValueFilter:
 
     def __init__(self, run: Files) -> None:
         self._step, self._names = 0, set[str]()
-        for number in numbers(run, layout.VALUES)[-2:]:
+        for number in list_parts(run, layout.VALUES)[-2:]:
             for row in read_part(run, layout.VALUES, number).select(["step", "name"]).to_pylist():
                 self._is_new(row["step"], row["name"])
 
@@ -65,7 +65,7 @@ class LoggedValueFilter:
             (step, time, column, value)
             for step, _, time, values in logged
             for name, value in values.items()
-            if self._is_new(step, column := column_of(name))
+            if self._is_new(step, column := column_name(name))
         ]
 
     def _is_new(self, step: int, name: str) -> bool:
@@ -88,42 +88,44 @@ class BatchSplitLog:
 
     def __init__(self, run: Files) -> None:
         try:
-            self.entries = run.parse(layout.CUTS, _parse_batch_splits, validation.JSON_BYTES)
+            self.entries = run.parse(
+                layout.BATCH_SPLITS, _parse_batch_splits, validation.JSON_BYTES
+            )
         except FileNotFoundError:
             self.entries = []
 
-    def add(self, step: int, splits: Cuts) -> bool:
+    def add(self, step: int, splits: BatchSplits) -> bool:
         """Record the splits of the new steps from `step` on, and return whether the log changed."""
         first, last = self.entries[-1] if self.entries else (step, ())
         if splits == last:
             return False
-        extends_last = up_to(splits, step - 1) == last
+        extends_last = splits_up_to(splits, step - 1) == last
         self.entries = [
             *self.entries[: -1 if extends_last else None],
             (first if extends_last else step, splits),
         ]
         return True
 
-    def leading_to(self, step: int) -> Cuts:
+    def leading_to(self, step: int) -> BatchSplits:
         """Return the splits of all steps that led to `step`, or none if they were not recorded."""
         candidates = (splits for first, splits in reversed(self.entries) if first <= step)
-        return up_to(next(candidates, self.entries[0][1] if self.entries else ()), step)
+        return splits_up_to(next(candidates, self.entries[0][1] if self.entries else ()), step)
 
 
-def as_cuts(stored: Iterable[Sequence[Any]]) -> Cuts:
+def as_batch_splits(stored: Iterable[Sequence[Any]]) -> BatchSplits:
     """Convert stored lists back into `BatchSplit` tuples."""
     return tuple(BatchSplit(*split) for split in stored)
 
 
-def up_to(splits: Cuts, step: int) -> Cuts:
+def splits_up_to(splits: BatchSplits, step: int) -> BatchSplits:
     """Return the batch splits that took effect at or before `step`."""
-    return tuple(split for split in splits if split.first <= step)
+    return tuple(split for split in splits if split.first_step <= step)
 
 
-def _parse_batch_splits(data: bytes) -> list[tuple[int, Cuts]]:
+def _parse_batch_splits(data: bytes) -> list[tuple[int, BatchSplits]]:
     """Parse the stored entries of a `BatchSplitLog`, or raise `ValueError`."""
     try:
-        return [(int(first), as_cuts(splits)) for first, splits in json.loads(data)]
+        return [(int(first), as_batch_splits(splits)) for first, splits in json.loads(data)]
     except TypeError:
         raise ValueError("it is not a list of batch splits") from None
 

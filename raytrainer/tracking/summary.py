@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from raytrainer.control.early_stopping import Monitor, Row
-from raytrainer.text import columns, number, one_line, plural
+from raytrainer.text import format_number, format_table, one_line, plural
 from raytrainer.tracking.run_status import RunStatus
 
 _CELL_KEY = re.compile(r"(.+?/.+?)((?:/[0-9]{1,5})+)", re.DOTALL)
@@ -20,7 +20,7 @@ _MAX_LISTED_CELLS = 10  # A vector up to this length is shown value by value.
 Cells = dict[tuple[int, ...], str]  # An array metric's keys, by the index of their cell.
 
 
-def summarise(headline: str, status: RunStatus, history: Sequence[Row]) -> str:
+def format_summary(headline: str, status: RunStatus, history: Sequence[Row]) -> str:
     """Format a run's summary: its model, last and best metrics, bottlenecks and warnings."""
     lines = [one_line(headline)]
     if about := status.about:
@@ -31,19 +31,19 @@ def summarise(headline: str, status: RunStatus, history: Sequence[Row]) -> str:
     # Epochs identify rows only if there are several epochs, with one row each.
     unit = "epoch" if len({row["epoch"] for row in history}) >= max(len(history), 2) else "step"
     table = [["metric", "last", "lowest", unit, "highest", unit]]
-    for name, array in folded(metric_names(history)).items():
+    for name, array in collapse_arrays(metric_names(history)).items():
         if array:
-            table.append([one_line(name), shape_of(array), *"----"])
+            table.append([one_line(name), format_shape(array), *"----"])
             continue
         last = next(row[name] for row in reversed(history) if name in row)
-        cells = [one_line(name), number(last)]
+        cells = [one_line(name), format_number(last)]
         for mode in ("min", "max"):
             best = [history[index] for index in Monitor(name, mode).best(history)]
-            cells += [number(best[0][name]), str(best[0][unit])] if best else ["-", "-"]
+            cells += [format_number(best[0][name]), str(best[0][unit])] if best else ["-", "-"]
         table.append(cells)
     if len(table) > 1:
-        lines += ["", *columns(table)]
-    if diagnosis := status.diagnosis():
+        lines += ["", *format_table(table)]
+    if diagnosis := status.describe_bottlenecks():
         lines += ["", *diagnosis]
     if status.warnings:
         lines += ["", *(f"Warning: {one_line(text)}" for text in status.warnings.values())]
@@ -55,17 +55,17 @@ def metric_names(history: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in history for name in row if "/" in name))
 
 
-def folded(keys: Iterable[str]) -> dict[str, Cells]:
+def collapse_arrays(keys: Iterable[str]) -> dict[str, Cells]:
     """Return the keys in order, with each array collapsed into one name that maps to its cells.
 
     Any other key maps to an empty dict.
     """
-    arrays = arrays_in(keys := list(keys))
+    arrays = find_arrays(keys := list(keys))
     owners = {key: name for name, cells in arrays.items() for key in cells.values()}
     return {(name := owners.get(key, key)): arrays.get(name, {}) for key in keys}
 
 
-def arrays_in(keys: Iterable[str]) -> dict[str, Cells]:
+def find_arrays(keys: Iterable[str]) -> dict[str, Cells]:
     """Find the array metrics among `keys`, and return their cells by the keys' common prefix.
 
     If the prefix is itself a key, the array's name ends in `/*`.
@@ -79,7 +79,7 @@ def arrays_in(keys: Iterable[str]) -> dict[str, Cells]:
     }
 
 
-def shape_of(cells: Cells) -> str:
+def format_shape(cells: Cells) -> str:
     """Format an array metric's shape, such as `[3x3]`."""
     return f"[{'x'.join(str(max(axis) + 1) for axis in zip(*cells, strict=True))}]"
 

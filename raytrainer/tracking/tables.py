@@ -65,7 +65,7 @@ class TableWriter:
 
     def __init__(self, run: Files, folder: str) -> None:
         self._run, self._folder = run, folder
-        self._number = max(numbers(run, folder), default=0)
+        self._number = max(list_parts(run, folder), default=0)
         self._tail = read_table(run, folder, self._number * ROWS_PER_FILE).table
 
     def append(self, rows: Sequence[Sequence[Any]]) -> None:
@@ -93,8 +93,8 @@ class TableRows(NamedTuple):
 def read_table(run: Files, folder: str, start: int = 0, max_parts: int | None = None) -> TableRows:
     """Read a table's rows from the offset `start` on, from at most `max_parts` parts."""
     first, skip = divmod(start, ROWS_PER_FILE)
-    part_numbers = [number for number in numbers(run, folder) if number >= first]
-    parts, end = [empty(folder)], start
+    part_numbers = [number for number in list_parts(run, folder) if number >= first]
+    parts, end = [empty_table(folder)], start
     for number in part_numbers[:max_parts]:
         part = read_part(run, folder, number)
         parts.append(part.slice(skip if number == first else 0))
@@ -105,7 +105,7 @@ def read_table(run: Files, folder: str, start: int = 0, max_parts: int | None = 
 
 def last_step(run: Files, below: float = float("inf")) -> int:
     """Return the last recorded step, or 0, looking only at parts numbered under `below`."""
-    earlier = (number for number in reversed(numbers(run, layout.STEPS)) if number < below)
+    earlier = (number for number in reversed(list_parts(run, layout.STEPS)) if number < below)
     parts = (read_part(run, layout.STEPS, number) for number in earlier)
     return next((part["step"][-1].as_py() for part in parts if part.num_rows), 0)
 
@@ -126,19 +126,19 @@ def _parse_history(data: bytes) -> list[dict[str, Any]]:
     return rows
 
 
-def empty(folder: str) -> pa.Table:
+def empty_table(folder: str) -> pa.Table:
     """Return a table with no rows and the schema of the table in `folder`."""
     return pa.Table.from_batches([], SCHEMAS[folder])
 
 
-def part_name(folder: str, number: int) -> str:
+def part_path(folder: str, number: int) -> str:
     """Return the path of a table's part, relative to the run's folder."""
     return f"{folder}/{number:06d}.parquet"
 
 
-def numbers(run: Files, folder: str) -> list[int]:
+def list_parts(run: Files, folder: str) -> list[int]:
     """List the numbers of a table's stored parts, in ascending order."""
-    stems = (name.removesuffix(".parquet") for name in run.names(folder))
+    stems = (name.removesuffix(".parquet") for name in run.list_names(folder))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
@@ -161,11 +161,11 @@ def read_part(run: Files, folder: str, number: int) -> pa.Table:
     max_bytes = (
         validation.STATE_BYTES if folder == layout.HYPERPARAMETERS else validation.JSON_BYTES
     )
-    return run.parse(part_name(folder, number), parse, max_bytes)
+    return run.parse(part_path(folder, number), parse, max_bytes)
 
 
 def write_part(run: Files, folder: str, number: int, table: pa.Table) -> None:
     """Write one part of a table as Parquet, with page checksums."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, use_dictionary=False, write_page_checksum=True)
-    run.write(part_name(folder, number), sink.getvalue().to_pybytes())
+    run.write(part_path(folder, number), sink.getvalue().to_pybytes())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from raytrainer.control.recovery import WITH_PEERS
+from raytrainer.control.recovery import COLLECTIVE_PHASES
 from raytrainer.tracking.run_status import PHASES
 
 
@@ -19,7 +19,7 @@ class ActivityTimer:
         self.since = time.monotonic()
         self.seconds = dict.fromkeys((*PHASES, "starting"), 0.0)
         # While the profiler sets this to a list, each switch adds its (nanoseconds, phase).
-        self.journal: list[tuple[int, str]] | None = None
+        self.switch_log: list[tuple[int, str]] | None = None
 
     def __call__(self, phase: str) -> _TimedPhase:
         return _TimedPhase(self, phase)
@@ -27,10 +27,10 @@ class ActivityTimer:
     def _switch(self, phase: str) -> str:
         """Charge the elapsed time to the current phase, enter `phase`, and return the old one."""
         now, previous = time.monotonic(), self.phase
-        self.seconds["waiting" if previous in WITH_PEERS else previous] += now - self.since
+        self.seconds["waiting" if previous in COLLECTIVE_PHASES else previous] += now - self.since
         self.phase, self.since = phase, now
-        if self.journal is not None:
-            self.journal.append((time.time_ns(), phase))
+        if self.switch_log is not None:
+            self.switch_log.append((time.time_ns(), phase))
         return previous
 
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrainer.checkpoint.manager import CheckpointManager
-from raytrainer.control.early_stopping import Monitor, Row, judged
+from raytrainer.control.early_stopping import Monitor, Row, rows_for_sweep
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.data.loader import StepLoader
 from raytrainer.distributed.data_parallel import DataParallel
-from raytrainer.metrics.accumulator import ComputedMetrics, set_of
+from raytrainer.metrics.accumulator import ComputedMetrics, validation_set_of
 from raytrainer.state.distributed_state import DistributedState
 from raytrainer.state.train_state import TrainState
 from raytrainer.tracking import events as ev
@@ -52,15 +52,15 @@ class ActionRunner:
     def catch_up(self) -> None:
         """All that waits for no call of the loop's."""
         agenda = self.state.agenda
-        while duty := agenda.next(measured=self.monitor.metric in self._row):
+        while duty := agenda.next_automatic(has_monitor_value=self.monitor.metric in self._row):
             match duty:
                 case PendingAction.PLATEAU:
                     self._step_plateaus()
                 case PendingAction.END_EPOCH:
                     self._end_epoch()
-                case PendingAction.JUDGE:
+                case PendingAction.EARLY_STOPPING:
                     self.meetings.sync_decision()
-                    agenda.done(duty)
+                    agenda.mark_done(duty)
                 case _:
                     self.hooks.run(duty)
                     self.meetings.sync_hooks_and_errors()
@@ -68,12 +68,12 @@ class ActionRunner:
     def pass_turn(self, *, leaving: bool = False) -> None:
         """The loop goes on from its chance to validate, whether or not it took it."""
         stopping = self.meetings.stop is not None
-        self.state.agenda.moved_on(self.state.position, stopping=stopping, leaving=leaving)
+        self.state.agenda.on_turn_passed(self.state.position, stopping=stopping, leaving=leaving)
         self.catch_up()
 
     def after_step(self) -> None:
         """Its hook is settled by the next vote or meeting, so this waits for nobody."""
-        if self.state.agenda.owes(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
+        if self.state.agenda.is_pending(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
             self.hooks.run(PendingAction.STEP_HOOK)
 
     def start_training(self) -> None:
@@ -117,7 +117,7 @@ class ActionRunner:
                 state.history.write(at, train_values | computed.values)
                 state.remembered.update(computed.memory)
                 at.validated = at.step
-                state.agenda.validated(at)
+                state.agenda.on_validated(at)
             self._announce_end("valid", computed.values)
 
     def sync_weights(self) -> None:
@@ -147,8 +147,10 @@ class ActionRunner:
         if self.saver.needs_save(self.state.position.progress):
             self.meetings.sync_hooks_and_errors()
             self.sync_weights()
-            self.saver.save(self.distributed_state, is_required=agenda.owes(PendingAction.SAVE))
-        agenda.done(PendingAction.SAVE, PendingAction.BACK_UP)
+            self.saver.save(
+                self.distributed_state, is_required=agenda.is_pending(PendingAction.SAVE)
+            )
+        agenda.mark_done(PendingAction.SAVE, PendingAction.TIMED_SAVE)
 
     def save_and_wait(self) -> None:
         self.save()
@@ -161,25 +163,29 @@ class ActionRunner:
     def report(self) -> None:
         """Hand the last row, with its checkpoint, to whoever judges this run."""
         state, at = self.state, self.state.position
-        if self.gated and state.agenda.owes(PendingAction.REPORT):
+        if self.gated and state.agenda.is_pending(PendingAction.REPORT):
             self.save_and_wait()
-            rows = judged(state.history.rows)
+            rows = rows_for_sweep(state.history.rows)
             paused = ev.TrialPaused(
                 row=dict(rows[-1]), number=len(rows), folder=self.saver.newest_folder
             )
             self.link.report(paused)
-            if self.meetings.stop is None and not state.agenda.finished(at):
+            if self.meetings.stop is None and not state.agenda.is_finished(at):
                 self.outbox.announce(paused)
                 self.outbox.flush()
                 self.meetings.sync_decision(paused_at=at.step)
-        state.agenda.done(PendingAction.REPORT)
+        state.agenda.mark_done(PendingAction.REPORT)
 
     def save_as_it_stands(self) -> None:
         """Only if the state is whole on all. What is owed is saved as owed."""
         state = self.state
         self.hooks.abandon()
         told = self.parallel.mesh.world.all_gather_object(
-            (state.whole, self.saver.needs_save(state.position.progress), state.tally.lossy)
+            (
+                state.whole,
+                self.saver.needs_save(state.position.progress),
+                state.tally.has_lost_updates,
+            )
         )
         whole, lacking, lossy = zip(*told, strict=True)
         if not all(whole) or state.phases.done:
@@ -207,18 +213,18 @@ class ActionRunner:
             if feed is self.valid[0]:
                 values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
                 sets = set(self.evaluator.sets)
-                values = {k: v for k, v in values.items() if not set_of(k, sets)}
+                values = {k: v for k, v in values.items() if not validation_set_of(k, sets)}
             values |= own.values
             memory |= own.memory
         for feed in self.valid:
-            feed.end_pass()
+            feed.end_eval_pass()
         return ComputedMetrics(values, memory)
 
     def _step_plateaus(self) -> None:
         state, optimization = self.state, self.state.optimization
         with self.faults.held("in the scheduler"):
             optimization.step_plateaus(self._row[self.monitor.metric])
-            state.agenda.done(PendingAction.PLATEAU)
+            state.agenda.mark_done(PendingAction.PLATEAU)
             state.position.progress += optimization.has_plateaus
         if optimization.has_plateaus:
             self.meetings.sync_hooks_and_errors()
@@ -233,7 +239,7 @@ class ActionRunner:
             at.restart_epoch()
             state.phases.restart_epoch()
             state.tally.reset()
-            state.agenda.epoch_ended(at)
+            state.agenda.on_epoch_ended(at)
         self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
 
     def _all_reduce_train_metrics(self) -> Row:

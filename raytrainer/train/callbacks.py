@@ -21,7 +21,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any, NamedTuple
 
-from raytrainer.control.early_stopping import unknown_metric
+from raytrainer.control.early_stopping import unknown_metric_error
 from raytrainer.control.pending_actions import PendingAction
 from raytrainer.distributed.buffers import BufferTracker, StepBufferTracker
 from raytrainer.distributed.mesh import Mesh
@@ -198,13 +198,13 @@ class CallbackRunner:
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
         self._tentative = tentative = _Tentative(duty)
         state.gradients.put_back()
-        if state.agenda.owes(PendingAction.SCHEDULE):
+        if state.agenda.is_pending(PendingAction.SCHEDULE):
             with self._faults.held("in the scheduler"):
                 state.optimization.step_schedulers()
-                state.agenda.done(PendingAction.SCHEDULE)
+                state.agenda.mark_done(PendingAction.SCHEDULE)
                 at.progress += 1
         try:
-            if not state.agenda.owes(PendingAction.SCHEDULE):
+            if not state.agenda.is_pending(PendingAction.SCHEDULE):
                 with self._faults.held("" if duty is PendingAction.STEP_HOOK else f"in {duty}"):
                     if self._config.callbacks or duty is not PendingAction.STEP_HOOK:
                         self._call(tentative)
@@ -254,10 +254,10 @@ class CallbackRunner:
                 self._ranks_differ |= any(each.notes != outcomes[0].notes for each in outcomes)
                 if values := self._means(outcomes):
                     for name, value in values.items():  # Steps weigh alike.
-                        self._state.tally.ledger.add_number(name, value, 1.0)
+                        self._state.tally.aggregator.add_number(name, value, 1.0)
                     step = self._state.position.step
-                    self._outbox.values(StepValues(step, True, time.time(), values))
-            self._state.agenda.done(tentative.duty)
+                    self._outbox.record_values(StepValues(step, True, time.time(), values))
+            self._state.agenda.mark_done(tentative.duty)
 
     def abandon(self) -> None:
         """No word will come from the others. A step's hook that has returned stands."""
@@ -266,9 +266,9 @@ class CallbackRunner:
             tally, unread = self._state.tally, defaultdict(list)
             for name, value in () if failed else tentative.logged:
                 if isinstance(value, DeferredScalar):
-                    unread[tally.hidden(name)].append(value)
+                    unread[tally.redacted_name(name)].append(value)
             for name, values in unread.items():
-                tally.ledger.add_unread(name, values)
+                tally.aggregator.add_deferred(name, values)
             self.settle(
                 [
                     HookOutcome(failed, each.notes)
@@ -310,7 +310,7 @@ class CallbackRunner:
                 getattr(callback, hook)(context)
         tentative.logged = self._inbox.take_logged()
         for name, _ in tentative.logged:
-            state.tally.admit(name)
+            state.tally.register_name(name)
 
     def _take_back(self, tentative: _Tentative) -> None:
         if tentative.undo is not None:
@@ -321,7 +321,7 @@ class CallbackRunner:
     def _means(self, outcomes: Sequence[HookOutcome]) -> dict[str, float]:
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
-            values[self._state.tally.hidden(name)].append(value)
+            values[self._state.tally.redacted_name(name)].append(value)
         return {name: statistics.mean(found) for name, found in values.items()}
 
     def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
@@ -329,7 +329,7 @@ class CallbackRunner:
         if values := self._means(outcomes):
             state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.ends_best:
-            state.agenda.owe(PendingAction.SAVE)
+            state.agenda.add(PendingAction.SAVE)
         if split == "valid":
             numbers = any(name.startswith("valid/") for name in state.history.names)
             measured = numbers or any(outcome.has_media for outcome in outcomes)
@@ -341,6 +341,6 @@ class CallbackRunner:
         if state.optimization.has_plateaus:
             watched.setdefault(plan.monitor.metric, "monitor, for ReduceLROnPlateau,")
         for metric, setting in watched.items():
-            validated = metric.startswith("valid/") and state.agenda.calendar.validate is not None
+            validated = metric.startswith("valid/") and state.agenda.intervals.validate is not None
             if metric not in state.history.names and validated == (split == "valid"):
-                self._faults.hold(unknown_metric(setting, metric, state.history.names))
+                self._faults.hold(unknown_metric_error(setting, metric, state.history.names))

@@ -61,7 +61,7 @@ class ConsistencyChecker:
         at, group = self.state.position, self.parallel.mesh.data
         steps = min(at.epoch_steps, at.step - (self._began or 0))
         if steps < _FINGERPRINTED_STEPS and group.size > 1:
-            self.state.feed.share_fingerprints(at.epoch, group)
+            self.state.feed.all_gather_fingerprints(at.epoch, group)
 
     def sync_batch_check(self) -> None:
         """Refuse a loader that gives the ranks different samples. It is a collective when due."""
@@ -73,7 +73,7 @@ class ConsistencyChecker:
         )
         if source is not None and not rank_agreement.is_identical(everyones):
             with self.faults.held():
-                rank_agreement.check(everyones, source)
+                rank_agreement.check_same_samples(everyones, source)
             self.faults.sync_errors()
             self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
 

@@ -17,14 +17,14 @@ from raytrainer.control import signals
 from raytrainer.control.coordinator import StopRequest
 from raytrainer.control.early_stopping import Row
 from raytrainer.errors import ConfigError
-from raytrainer.media import Histogram, Image, as_event
-from raytrainer.metrics.accumulator import check_name
+from raytrainer.media import Histogram, Image, to_media_event
+from raytrainer.metrics.accumulator import check_metric_name
 from raytrainer.model.build import keeping_modes
 from raytrainer.redaction import redact_name
 from raytrainer.tracking.events import TextLogged
 from raytrainer.utils import validation
-from raytrainer.utils.deferred_scalar import later
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.deferred_scalar import defer_scalar
+from raytrainer.utils.pytree import copy_batch
 
 if TYPE_CHECKING:
     from raytrainer.tracking.event_buffer import EventBuffer
@@ -87,7 +87,7 @@ class Context:
 
     def log(self, name: str, value: Any) -> None:
         """Add a number to the split's weighted mean of that name, or keep a text or a picture."""
-        check_name(name)
+        check_metric_name(name)
         if self._is_muted and isinstance(value, str | Image | Histogram):
             return
         if isinstance(value, str | Image | Histogram):
@@ -102,9 +102,9 @@ class Context:
             name = redact_name(name)
             self._outbox.put(TextLogged(name=name, text=value, step=self.step, rank=self.rank))
         elif isinstance(value, Image | Histogram):
-            self._outbox.show(as_event(value, redact_name(name), self.step))
+            self._outbox.log_media(to_media_event(value, redact_name(name), self.step))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
-            self._inbox.logged.append((name, later(value)))
+            self._inbox.logged.append((name, defer_scalar(value)))
         elif isinstance(value, numbers.Real | np.bool_):
             self._inbox.logged.append((name, float(value)))
         else:
@@ -137,7 +137,7 @@ class Context:
     def _muted(self) -> Iterator[None]:
         """Take back a request to stop and all changes to `state`, and send no text or picture."""
         kept = self.state, self.batch_index, self._inbox.stop, self._is_muted
-        self.state, self._is_muted = copied(self.state), True
+        self.state, self._is_muted = copy_batch(self.state), True
         try:
             yield
         finally:
@@ -195,4 +195,4 @@ def _interrupt(reason: str, error: BaseException | None) -> None:
         context()._inbox.fail(error)
 
 
-signals.on_worker.append(_interrupt)
+signals.worker_stop_handlers.append(_interrupt)

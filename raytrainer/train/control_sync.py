@@ -57,14 +57,14 @@ class ControlSync:
             return True
         if self.parallel.mesh.world.rank != 0:
             return False
-        if self.outbox.full:  # The recorder is away, and no step may go unrecorded.
+        if self.outbox.is_full:  # The recorder is away, and no step may go unrecorded.
             with self.activity("waiting"):
                 self.outbox.flush()
-        rings = self.state.agenda.rings
+        rings = self.state.agenda.timer_expired
         failed = self.saver.error or self.saver.cut_short
         spare = self.spares.is_due(ahead=1, busy=self.saver.is_writing)
         return (
-            rings(PendingAction.BACK_UP)
+            rings(PendingAction.TIMED_SAVE)
             or rings(PendingAction.VALIDATE)
             or bool(spare or failed or self._trace())
         )
@@ -79,7 +79,7 @@ class ControlSync:
         if self.saver.error is not None:
             self.faults.hold(self.saver.error, "in a save")
         with self.faults.held("in a metric"):
-            self.state.tally.settle()
+            self.state.tally.flush()
         told = self.faults.sync_errors(
             (request, self.hooks.outcome, self.state.worker_state.is_empty),
             hear=lambda told: self.hooks.settle([outcome for _, outcome, _ in told]),
@@ -93,9 +93,9 @@ class ControlSync:
         timed = timed and self.parallel.mesh.world.rank == 0
         own = SyncRequest(
             stop=self.inbox.stop,
-            save=timed and agenda.rings(PendingAction.BACK_UP),
-            validate=timed and agenda.rings(PendingAction.VALIDATE),
-            spare=timed and self.spares.is_due(busy=self.saver.is_writing),
+            save=timed and agenda.timer_expired(PendingAction.TIMED_SAVE),
+            validate=timed and agenda.timer_expired(PendingAction.VALIDATE),
+            replicate=timed and self.spares.is_due(busy=self.saver.is_writing),
             leaving=self.link.leaving,
             paused_at=paused_at,
             trace=self._trace() if timed else None,
@@ -105,13 +105,13 @@ class ControlSync:
         if verdict.stop is not None:
             self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
         if verdict.save:
-            agenda.rang(PendingAction.BACK_UP)
+            agenda.on_timer(PendingAction.TIMED_SAVE)
         if verdict.validate:
-            agenda.rang(PendingAction.VALIDATE)
+            agenda.on_timer(PendingAction.VALIDATE)
         if verdict.regroup:
             self.parallel.sync_weights(self.state.position.step)
-            raise RegroupError(verdict.parting)
-        if verdict.spare:
+            raise RegroupError(verdict.save_first)
+        if verdict.replicate:
             self._sync_replica()
         if (trace := requests[0].trace) is not None:
             self.profiler.serve(trace, self.state.position.step)
@@ -128,7 +128,10 @@ class ControlSync:
         self.spares.restart(time.monotonic() - began)
 
     def _ask(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        judging = self.state.agenda.next(measured=False) is PendingAction.JUDGE
+        judging = (
+            self.state.agenda.next_automatic(has_monitor_value=False)
+            is PendingAction.EARLY_STOPPING
+        )
         if judging and (reason := self.judge(self.state.history.rows)):
             requests = [*requests, SyncRequest(stop=StopRequest("early_stopped", reason))]
         return ask(self.link, self.activity, requests)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from raytrainer.distributed.batch_norm.scope import is_batch_norm
 from raytrainer.distributed.buffers import BufferTracker
-from raytrainer.losses.tracer import ScalarTracer, never_compiled
+from raytrainer.losses.tracer import ScalarTracer, exclude_from_compile
 from raytrainer.model.build import keeping_trained
 from raytrainer.train.context import Context
 from raytrainer.utils.pytree import tensors_in
@@ -125,7 +125,7 @@ class _FixedStatistics(TorchFunctionMode):
         return F.batch_norm(inputs, mean, variance, weight, bias, eps=eps)
 
 
-never_compiled(_FixedStatistics)
+exclude_from_compile(_FixedStatistics)
 
 
 @contextlib.contextmanager

@@ -186,7 +186,7 @@ class ErrorSync:
         """`rank` blames another worker."""
         if self._failure is None:
             self.error, blamed = error, self._world.rank if rank is None else rank
-            lost = accelerator_for(self._context.device).is_broken(error)
+            lost = accelerator_for(self._context.device).is_device_fault(error)
             self._failure = WorkerFailure.of(error, blamed, self._context.step, where, lost=lost)
             if not lost and self._world.may_be_corrupt():
                 self._failure = replace(self._failure, echo=True)
@@ -274,7 +274,7 @@ class ErrorSync:
     def _free_the_others(self) -> bool:
         """False if this worker must leave: its device is done for, or the group a launcher's."""
         lost = self._failure is not None and self._failure.lost
-        if lost or accelerator_for(self._context.device).lasting_fault():
+        if lost or accelerator_for(self._context.device).fatal_error():
             return False
         if self._lockstep:
             if not default_group.is_ours():

@@ -14,13 +14,18 @@ from typing import Any
 import torch
 
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
-from raytrainer.data.probe_samples import subsets
+from raytrainer.data.probe_samples import probe_candidates
 from raytrainer.data.sample_matching import SampleOrigins
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.learner import StepFunction
 from raytrainer.losses import model_calls
-from raytrainer.losses.batch_loss import BatchLoss, MicrobatchLossReport, UnknownLossError, report
+from raytrainer.losses.batch_loss import (
+    BatchLoss,
+    MicrobatchLossReport,
+    UnknownLossError,
+    build_loss_report,
+)
 from raytrainer.losses.formula import TracedLoss
 from raytrainer.losses.model_calls import ModelCall
 from raytrainer.losses.plan import LossMethod, LossPlan
@@ -134,7 +139,7 @@ def _origins_of(piece: Microbatch, encoded: grad_cache.EncodedMicrobatch | None)
         return replace(origins, order=())
     return (
         origins
-        if piece.counted
+        if piece.is_count_exact
         else SampleOrigins.unchanged(len(next(iter(encoded.rows.values()))))
     )
 
@@ -163,7 +168,7 @@ class WholeBatchEvalForward(EvalForward):
             return super().take(number, window, pieces, key, stop=stop)
         seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
         probe = partial(self._probe, window, seed)
-        self.tally.enter_committed()  # A rollback must forget only this batch.
+        self.tally.flush_committed()  # A rollback must forget only this batch.
         if self.plan.method == LossMethod.GATHER or not self._rescaled(number, pieces, probe):
             self.tally.rollback()
             self._gathered(number, window, seed, probe)
@@ -204,7 +209,9 @@ class WholeBatchEvalForward(EvalForward):
             # Only the whole batch can tell whether it is left out.
             return False
         try:
-            reports = [report(self.plan, piece.number, traced) for piece, traced, _ in measured]
+            reports = [
+                build_loss_report(self.plan, piece.number, traced) for piece, traced, _ in measured
+            ]
         except UnknownLossError:
             return False
         return self._add_loss(measured, [each for each in reports if each is not None], fed)
@@ -225,15 +232,15 @@ class WholeBatchEvalForward(EvalForward):
         fed: int,
     ) -> bool:
         batch = BatchLoss(self.plan, reports)
-        if not batch.agrees:
+        if not batch.is_consistent:
             return False
         for piece, traced, logged in measured:
-            if (weight := batch.weight_of(piece.number)) and batch.formula is not None:
+            if (weight := batch.microbatch_weight(piece.number)) and batch.formula is not None:
                 nodes: list[ScalarNode] = batch.formula.match(traced) or []
                 whole = batch.evaluate(nodes)
                 self.tally.set_batch_loss(whole.number(), fed)
                 self.tally.add_number("loss", whole.number(), weight)
-                for name, value, own in batch.logged(piece.number, logged, whole):
+                for name, value, own in batch.weighted_logs(piece.number, logged, whole):
                     self.tally.add_number(name, value, own)
         return True
 
@@ -252,15 +259,19 @@ class WholeBatchEvalForward(EvalForward):
 
         def split(call: ModelCall) -> Any:
             if (shared := calls.get(call.name)) is None:
-                return call.whole()
+                return call.run_unsplit()
             starts = range(0, call.samples, size)
-            parts = [call.part(start, min(start + size, call.samples), shared) for start in starts]
-            rows = model_calls.joined(list(map(model_calls.tensors_of, parts)), shared)
-            return model_calls.with_tensors(parts[0], rows)
+            parts = [
+                call.run_slice(start, min(start + size, call.samples), shared) for start in starts
+            ]
+            rows = model_calls.concatenate_rows(
+                list(map(model_calls.tensors_by_path, parts)), shared
+            )
+            return model_calls.replace_tensors(parts[0], rows)
 
         seed()
         length = window.lengths[0]
-        batch = self.feed.load(window, 0, 0, length)(0, length)
+        batch = self.feed.reload_samples(window, 0, 0, length)(0, length)
         batch = moved(batch, CopyStream(self.forward.context.device).move)
         step = self.forward.splitting(self.step, batch.samples, split)
         output, weight = self.forward.weighed(step, batch)
@@ -272,7 +283,7 @@ class WholeBatchEvalForward(EvalForward):
             context=self.forward.context,
             step=self.step,
             seed=seed,
-            subsets=partial(subsets, self.feed, window, piece, piece.samples, True),
+            subsets=partial(probe_candidates, self.feed, window, piece, piece.samples, True),
         )
 
 

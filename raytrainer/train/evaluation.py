@@ -16,18 +16,18 @@ from typing import Any
 import torch
 
 from raytrainer.data import rank_agreement
-from raytrainer.data.factory import disagreement, empty
+from raytrainer.data.factory import data_mismatch_error, empty_data_error
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.sample_indices import SampleIndexer
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import ConfigError
-from raytrainer.integrations.huggingface import output_of
+from raytrainer.integrations.huggingface import from_model_output
 from raytrainer.learner import Learner, Output, valid_step_of
 from raytrainer.metrics.accumulator import (
     ComputedMetrics,
-    Memory,
     MetricAccumulator,
+    MetricMemory,
     ValidationSetMetrics,
 )
 from raytrainer.model.build import keeping_modes, keeping_trained
@@ -52,19 +52,19 @@ from raytrainer.train.prefetch import BatchPrefetcher
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import map_tensors
-from raytrainer.utils.seeding import mix
+from raytrainer.utils.seeding import derive_seed
 
 Predictions = list[tuple[tuple[int, ...], Any]]  # Each with its place in the data's order.
 _PROGRESS_SECONDS = 0.2
 
 
 def all_reduce_metrics(
-    mesh: Mesh, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: Memory
+    mesh: Mesh, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: MetricMemory
 ) -> ComputedMetrics:
     """Return the values on every rank. It is a collective, and all raise if a metric does."""
-    group, ledger, is_root = mesh.data, tally.ledger, mesh.data.rank == 0
+    group, ledger, is_root = mesh.data, tally.aggregator, mesh.data.rank == 0
     if not tally.replicated and group.size > 1:
-        ledger.fit_limit(group.all_gather_object(ledger.store.sizes))
+        ledger.enforce_size_limit(group.all_gather_object(ledger.store.sizes))
         own = None if is_root else ledger.state_dict()
         for rank in range(1, group.size):
             state = group.broadcast_state(own, rank, is_root)
@@ -116,10 +116,10 @@ class Evaluator:
         )
 
     def measure(
-        self, feed: StepLoader, run_total: int | None = None, memory: Memory | None = None
+        self, feed: StepLoader, run_total: int | None = None, memory: MetricMemory | None = None
     ) -> ComputedMetrics | None:
         """The metrics over `feed`, on every worker."""
-        metrics, local = self._metrics.of(feed.name), self.learner.batch_scope == "local"
+        metrics, local = self._metrics.for_set(feed.name), self.learner.batch_scope == "local"
         tally = MetricAccumulator(
             metrics, self.context.device, Output, replicated=False, plain_means=local
         )
@@ -149,8 +149,8 @@ class Evaluator:
         if not self._cover(feed, route, start_over, run_total):
             return None
         with self.faults.held(self.where):
-            tally.settle()
-            aside.settle()
+            tally.flush()
+            aside.flush()
         is_stateful = any(self.faults.sync_errors(not self.worker_state.is_empty))
         if is_stateful and isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1:
             self._has_state = True
@@ -169,7 +169,7 @@ class Evaluator:
         def visit(window: int, piece: Microbatch) -> None:
             if (predicted := labeller(piece)).preds is not None:
                 found.append(
-                    ((self.mesh.data.rank * feed.own_split, window, piece.number), predicted)
+                    ((self.mesh.data.rank * feed.is_presharded, window, piece.number), predicted)
                 )
 
         if not self._cover(feed, self._route(visit), found.clear, None):
@@ -189,7 +189,7 @@ class Evaluator:
                 output.recheck(window, piece)
 
         self.faults.broadcast_result(indices.check)
-        if output.open(by_position=indices.are_positions):
+        if output.open(by_position=indices.indices_are_positions):
             if not self._cover(feed, self._route(visit), output.start_over, None, output):
                 return None
             output.end_leg()
@@ -208,7 +208,7 @@ class Evaluator:
         if (output := self.forward.call(step, piece)) is None:
             return None
         if self.learner.predict_step is None and not isinstance(output, Output):
-            wrapped = output_of(output, piece.batch)
+            wrapped = from_model_output(output, piece.batch)
             if wrapped and getattr(wrapped.loss, "ndim", None) == 0:  # Else it is a prediction too.
                 output = wrapped
         preds = output.preds if isinstance(output, Output) else output
@@ -237,7 +237,7 @@ class Evaluator:
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
         # What goes on from batch to batch in `context().state` must stay with its rows.
         has_state = self.mesh.data.size > 1 and (self._has_state or self.worker_state.in_use)
-        return not (splits or has_state or feed.own_split)
+        return not (splits or has_state or feed.is_presharded)
 
     def _size_for(self, route: EvalForward) -> MicrobatchSize:
         """A whole batch is more than a rank's share in training, so it is split if it must be."""
@@ -249,8 +249,8 @@ class Evaluator:
     def _cut(self, route: EvalForward) -> BatchSplitter:
         cut = self._size_for(route).cut(self.mesh.data.rank, self.mesh.data.size)
         if self._indices is not None:
-            return replace(cut, labelled=True, traced=True)
-        return replace(cut, in_turn=isinstance(route, WholeBatchEvalForward))
+            return replace(cut, with_indices=True, with_origins=True)
+        return replace(cut, round_robin=isinstance(route, WholeBatchEvalForward))
 
     def _cover(
         self,
@@ -271,7 +271,11 @@ class Evaluator:
             own = _EvalPass(legs.start if legs else 0)
             self.outbox.announce(
                 SplitStarted(
-                    split=feed.name, done=own.windows, total=feed.batches, run_total=run_total, **at
+                    split=feed.name,
+                    done=own.windows,
+                    total=feed.batches_per_epoch,
+                    run_total=run_total,
+                    **at,
                 )
             )
             passes = self._walk(feed, route, own, legs)
@@ -287,12 +291,12 @@ class Evaluator:
         evidence = [each.evidence for each in passes if each.evidence]
         if feed.source and not rank_agreement.is_identical(evidence):
             with self.faults.held(self.where):
-                rank_agreement.check(evidence, feed.source)
+                rank_agreement.check_same_samples(evidence, feed.source)
             self.faults.sync_errors()
         if not any(each.windows for each in passes):
-            self.faults.hold(empty(feed.name), self.where)
-        elif not feed.own_split and len({each.fingerprint for each in passes}) > 1:
-            self.faults.hold(disagreement(feed.name), self.where)
+            self.faults.hold(empty_data_error(feed.name), self.where)
+        elif not feed.is_presharded and len({each.fingerprint for each in passes}) > 1:
+            self.faults.hold(data_mismatch_error(feed.name), self.where)
         else:
             return True
         self.faults.sync_errors()
@@ -303,7 +307,7 @@ class Evaluator:
     ) -> list[_EvalPass]:
         cut = self._cut(route)
         reader = BatchPrefetcher(
-            partial(feed.read, 0, own.windows, cut), self.context.device, self.activity
+            partial(feed.open_limited, 0, own.windows, cut), self.context.device, self.activity
         )
         while True:
             self._try_leg(feed, route, own, reader, legs)
@@ -385,7 +389,10 @@ class Evaluator:
                 continue
             reader.load_ahead()
             reader.advance()
-            own.windows, own.fingerprint = own.windows + 1, mix(own.fingerprint, window.fingerprint)
+            own.windows, own.fingerprint = (
+                own.windows + 1,
+                derive_seed(own.fingerprint, window.fingerprint),
+            )
             if time.monotonic() - shown > _PROGRESS_SECONDS:
                 shown = time.monotonic()
                 self.outbox.announce(BatchesDone(done=own.windows))
@@ -397,7 +404,7 @@ class Evaluator:
         for index in range(len(window.microbatches)):
             piece = reader.on_device(window.microbatches, index)
             if self._indices is not None:
-                piece = self._indices.labelled(own.windows, window, piece)
+                piece = self._indices.with_origins(own.windows, window, piece)
             key = (*feed.key, "step", own.windows, piece.number)
             self.forward.generators.reseed(*key, device=self.context.device)
             yield piece

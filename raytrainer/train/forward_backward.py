@@ -33,7 +33,7 @@ from raytrainer.train.consistency import ConsistencyChecker
 from raytrainer.train.errors import ErrorSync, is_out_of_memory, is_torchs
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.pytree import copy_batch
 
 if TYPE_CHECKING:
     from raytrainer.train.loss_planner import LossPlanner
@@ -218,10 +218,11 @@ class ForwardBackward:
             return False
         if window.per_rank:
             others = (
-                each.of == piece.of and each.number != piece.number for each in window.microbatches
+                each.batch_index == piece.batch_index and each.number != piece.number
+                for each in window.microbatches
             )
             return self.forward.data_size > 1 or any(others)
-        return bool(window.lengths) and piece.samples < window.lengths[piece.of]
+        return bool(window.lengths) and piece.samples < window.lengths[piece.batch_index]
 
     def probe_size(self, piece: Microbatch) -> int:
         """Return the samples in a microbatch of the piece's batch, or 0 if that is not split."""
@@ -275,7 +276,7 @@ class ForwardBackward:
     def logged_sums(self) -> Sums:
         sums: Sums = {}
         for name, value, weight in self.logged:
-            total, before = sums.get(name := self.state.tally.hidden(name), (0.0, 0.0))
+            total, before = sums.get(name := self.state.tally.redacted_name(name), (0.0, 0.0))
             sums[name] = total + float(value) * float(weight), before + float(weight)
         return sums
 
@@ -284,8 +285,8 @@ class ForwardBackward:
     ) -> Microbatch:
         """If it is needed `again`, what the user's code changes in place is a copy."""
         piece = fetch(pieces, index)
-        self.forward.context.batch_index = self.state.position.batches + piece.of
-        return piece._replace(batch=copied(piece.batch)) if again else piece
+        self.forward.context.batch_index = self.state.position.batches + piece.batch_index
+        return piece._replace(batch=copy_batch(piece.batch)) if again else piece
 
     def reseed(self, *key: int | str) -> None:
         step, device = self.state.position.step, self.state.sharding.device
@@ -296,9 +297,9 @@ class ForwardBackward:
         """Seed it, and let it start from the buffers that its batch's first microbatch found."""
         self.reseed(piece.number)
         if names := self.plan.call_buffers:
-            if self._at_batch_start is None or self._at_batch_start[0] != piece.of:
+            if self._at_batch_start is None or self._at_batch_start[0] != piece.batch_index:
                 buffers = BufferTracker(self.state.model, names)
-                self._at_batch_start = piece.of, buffers, buffers.copy()
+                self._at_batch_start = piece.batch_index, buffers, buffers.copy()
             else:
                 self._at_batch_start[1].restore(self._at_batch_start[2])
 

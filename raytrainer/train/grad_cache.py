@@ -30,7 +30,7 @@ from raytrainer.train import lockstep
 from raytrainer.train.errors import ErrorSync
 from raytrainer.train.forward_backward import Fetch, ForwardBackward
 from raytrainer.train.user_step import UserStep
-from raytrainer.utils.pytree import map_tensors, paths
+from raytrainer.utils.pytree import leaves_with_paths, map_tensors
 
 Rows = dict[str, torch.Tensor]  # A nest's tensors, by their paths, in its order.
 UNREPEATED_ROWS = (
@@ -76,7 +76,7 @@ class GatheredEncodings(NamedTuple):
                 "a fixed length."
             )
         moved = [{path: each.detach().to(device) for path, each in own.items()} for own in pieces]
-        return model_calls.joined(moved, shared)
+        return model_calls.concatenate_rows(moved, shared)
 
     def dealt(self, whole: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
         """Of values for the joined rows, those for each of a worker's pieces."""
@@ -96,11 +96,11 @@ def encoded(forward: UserStep, encode: StepFunction, piece: Microbatch) -> Encod
         return None
     # Without a graph, a view must not keep all that it is a view of.
     nest = map_tensors(given, lambda t: t if torch.is_grad_enabled() else t.clone(), _refuse)
-    if not (rows := {path: leaf for path, leaf in paths(nest) if leaf is not None}):
+    if not (rows := {path: leaf for path, leaf in leaves_with_paths(nest) if leaf is not None}):
         raise ConfigError(
             "encode returned no tensor. Return one or more, with a row for each sample."
         )
-    wanted = (piece.samples,) if piece.counted else next(iter(rows.values())).shape[:1]
+    wanted = (piece.samples,) if piece.is_count_exact else next(iter(rows.values())).shape[:1]
     for tensor in rows.values():
         if not tensor.ndim or tensor.shape[:1] != wanted:
             raise ConfigError(
@@ -147,7 +147,7 @@ def as_one_piece(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
     """The whole batch, in the form that `encode` gave its first piece."""
     each = map(rows.__getitem__, first.rows)
     batch = map_tensors(first.nest, lambda _: next(each))
-    return first.piece._replace(samples=_length(rows), batch=batch, counted=True)
+    return first.piece._replace(samples=_length(rows), batch=batch, is_count_exact=True)
 
 
 def _length(rows: Rows) -> int:
@@ -194,7 +194,9 @@ class GradCache(ForwardBackward):
 
     def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
         self._fetch = fetch
-        counts = Counter(piece.of for piece in pieces if piece.samples or not self.lockstep)
+        counts = Counter(
+            piece.batch_index for piece in pieces if piece.samples or not self.lockstep
+        )
         told = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
         batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
         with self.faults.held():
@@ -202,7 +204,7 @@ class GradCache(ForwardBackward):
                 lockstep.check_counts("train", [each[batch] for each in told if each is not None])
         self._begin_batches()
         for batch in batches:
-            own = [piece for piece in pieces if piece.of == batch]
+            own = [piece for piece in pieces if piece.batch_index == batch]
             if not self._learn_from_batch(own, last=batch == batches[-1]):
                 return
 
@@ -327,7 +329,7 @@ class GradCache(ForwardBackward):
 
     def _step_on(self, first: EncodedMicrobatch, joined: Rows) -> list[Rows] | None:
         leaves = as_leaves(joined)
-        self.reseed("batch", first.piece.of)
+        self.reseed("batch", first.piece.batch_index)
         whole = as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
         try:
             if not self._learn_from(whole, last=False):

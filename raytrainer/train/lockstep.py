@@ -21,8 +21,8 @@ _MOST_PIECES = 1 << 24
 
 def check_feed(feed: StepLoader, cut: BatchSplitter) -> None:
     """Refuse before the first step what would otherwise fail at the end of the epoch."""
-    for lengths in feed.known_batches(cut):
-        counts = [len(replace(cut, rank=rank).spans(lengths)) for rank in range(cut.size)]
+    for lengths in feed.known_batch_lengths(cut):
+        counts = [len(replace(cut, rank=rank).spans(lengths)) for rank in range(cut.world_size)]
         check_counts(feed.name, counts)
 
 
@@ -37,7 +37,7 @@ def sync_microbatch_counts(
     samples, counts = zip(*(divmod(each, _MOST_PIECES) for each in told), strict=True)
     check_counts(name, counts)
     if len(set(samples)) > 1:
-        outbox.suspect(
+        outbox.hint_failure(
             f"The workers' pieces of {name} were uneven, with {list(samples)} samples. A "
             "collective in the step, such as all_gather, needs the same shape on every worker: "
             "pad it, or set drop_last=True with a batch size that the workers divide."

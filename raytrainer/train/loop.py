@@ -42,13 +42,13 @@ class Training:
         """Take steps until the data ends, a validation or a save is due, or the run stops."""
         agenda, duties, meetings = self._agenda, self._duties, self._meetings
         with self._ours():
-            if not agenda.owes(PendingAction.TURN):
+            if not agenda.is_pending(PendingAction.LOOP_TURN):
                 duties.pass_turn()
                 duties.report()
-            if not (agenda.owes(PendingAction.TURN) or self._is_over):
+            if not (agenda.is_pending(PendingAction.LOOP_TURN) or self._is_over):
                 duties.start_training()
                 self._stepper.restart_clock()
-                while not (agenda.owes(PendingAction.TURN) or meetings.stop):
+                while not (agenda.is_pending(PendingAction.LOOP_TURN) or meetings.stop):
                     meetings.profiler.before(self._at.step + 1)
                     meet = self._stepper.train_step(meetings.wanted())
                     duties.after_step()
@@ -56,7 +56,7 @@ class Training:
                     if meet:
                         meetings.sync_decision(timed=True)
                 duties.end_training()
-            agenda.done(PendingAction.TURN)
+            agenda.mark_done(PendingAction.LOOP_TURN)
 
     def validate(self, *, force: bool = False) -> None:
         """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
@@ -64,7 +64,7 @@ class Training:
         with self._ours():
             # Where `train` has returned only for a stop, an unbroken run would force none.
             if force and agenda.can_validate(self._at) and (self._at.trained or not meetings.stop):
-                agenda.owe(PendingAction.VALIDATE)
+                agenda.add(PendingAction.VALIDATE)
             while agenda.validation_due(self._at) and not meetings.stop:
                 meetings.sync_decision()  # A stop that was asked for meanwhile comes first.
                 if not meetings.stop:
@@ -75,9 +75,9 @@ class Training:
         """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
         with self._ours():
             if force:
-                self._agenda.owe(PendingAction.SAVE)
+                self._agenda.add(PendingAction.SAVE)
             self._duties.pass_turn()
-            if self._agenda.owes(PendingAction.SAVE, PendingAction.BACK_UP):
+            if self._agenda.is_pending(PendingAction.SAVE, PendingAction.TIMED_SAVE):
                 self._duties.save()
             self._duties.report()
 
@@ -117,7 +117,7 @@ class Training:
 
     @property
     def _is_over(self) -> bool:
-        return self._meetings.stop is not None or self._agenda.finished(self._at)
+        return self._meetings.stop is not None or self._agenda.is_finished(self._at)
 
     def _move_on(self) -> None:
         """A loop that has called neither `validate` nor `save` finds its epoch ended at its top.
@@ -146,9 +146,9 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequ
             training._stepper.train_step(wants_sync=False)
             duties.after_step()
             duties.meetings.sync_hooks_and_errors()
-        agenda.entered(at)
+        agenda.on_loop_entered(at)
         duties.catch_up()
-        if not agenda.owes(PendingAction.TURN):
+        if not agenda.is_pending(PendingAction.LOOP_TURN):
             training.save()
         state = training._state
         thawing = state.thawing.watching() if loop else contextlib.nullcontext()
@@ -157,7 +157,7 @@ def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequ
         duties.meetings.sync_decision()
         duties.pass_turn(leaving=True)
         duties.check_effects()
-        if limit := agenda.calendar.limit(at):
+        if limit := agenda.intervals.reached_limit(at):
             duties.add_last_row()
         duties.sync_weights()
         duties.save_and_wait()

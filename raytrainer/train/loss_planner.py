@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from raytrainer.data.loader import Microbatch
-from raytrainer.data.probe_samples import ProbeSamples, subsets
+from raytrainer.data.probe_samples import ProbeSamples, probe_candidates
 from raytrainer.distributed import step_status as flags
 from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.model.build import keeping_trained
@@ -18,7 +18,7 @@ from raytrainer.train.dry_run import DryRun, running_statistics
 from raytrainer.train.errors import is_out_of_memory
 from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch, MismatchReport
 from raytrainer.train.loss_probe import LossProbe
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.pytree import copy_batch
 
 _EARLY_STEPS = frozenset({2, 8, 32, 128, 512})  # By step 2, no layer is still at zero.
 _PERIOD = 2048
@@ -50,10 +50,10 @@ class LossPlanner:
         if (step, phase) != self._attempt:
             self._attempt, self._history, self._exchanges = (step, phase), [], False
         if work.is_replanning or self._is_due(work):
-            gathered = work.state.loss_plans.gathers
+            gathered = work.state.loss_plans.needs_whole_batch
             self._undescribed.add(phase)
             self._plan(work, pieces, fetch)
-            if work.state.loss_plans.gathers != gathered:
+            if work.state.loss_plans.needs_whole_batch != gathered:
                 work.give_up(flags.REPLAN)  # The next attempt loads whole batches.
         work.exchanges, work.was_probed = self._exchanges, self._probed.get(phase) == step
 
@@ -97,7 +97,7 @@ class LossPlanner:
         elif mismatch.kind is LossMismatch.COUNTS:
             # Accumulated batches must keep their own weights, which a count would replace.
             may_count = not mismatch.gives_weight and work.learner.grad_accumulation == 1
-            plan.method = plan.after_uneven_counts(may_count)
+            plan.method = plan.method_for_uneven_counts(may_count)
         elif mismatch.kind is LossMismatch.GRAPH:
             self._probed[work.phase] = work.state.position.step
             self._probe(work, pieces, fetch, mismatch.microbatch, rank, None)
@@ -119,7 +119,7 @@ class LossPlanner:
         if group.rank == rank and index is not None:
             # Between dry runs a sharded model may hold gathered tensors in its parameters' places.
             with work.trying(pieces[index]), keeping_trained(work.forward.context.model):
-                plan = LossPlan.of(copy.deepcopy(work.plan.state_dict()))
+                plan = LossPlan.from_state_dict(copy.deepcopy(work.plan.state_dict()))
                 doubt = self._run_probe(
                     work, plan, work.fetched(fetch, pieces, index, True), mismatch
                 )
@@ -130,7 +130,7 @@ class LossPlanner:
             work.give_up(flags.REPLAN)
             self._probed.pop(work.phase, None)
             return
-        work.state.loss_plans[work.phase_name] = LossPlan.of(found[0])
+        work.state.loss_plans[work.phase_name] = LossPlan.from_state_dict(found[0])
         if found[1] is not None:
             text = f"{UNVERIFIED}: {found[1]}. It is taken for the mean or sum that it looks like."
             self.outbox.warn(text, "unverified")
@@ -151,13 +151,13 @@ class LossPlanner:
             context=forward.context,
             step=work.learner.encode or work.step,
             seed=partial(work.reseed, piece.number),
-            subsets=partial(subsets, state.feed, window, piece, size, is_limit),
+            subsets=partial(probe_candidates, state.feed, window, piece, size, is_limit),
             origin=piece.origin,
         )
         repeated = self._history.count(mismatch) > 1 if mismatch else False
         if work.learner.encode is not None:
             probe.verify_rows()
-        elif state.loss_plans.gathers or repeated:
+        elif state.loss_plans.needs_whole_batch or repeated:
             probe.update_calls(plan, needed=repeated or plan.method == LossMethod.GATHER)
         else:
             return self._fit(work, plan, probe, piece, mismatch)
@@ -177,8 +177,10 @@ class LossPlanner:
         def needs_whole_batch() -> bool:
             if window is None or not window.lengths:
                 return False
-            length = window.lengths[piece.of]
-            batch = ProbeSamples(length, work.state.feed.load(window, piece.of, 0, length))
+            length = window.lengths[piece.batch_index]
+            batch = ProbeSamples(
+                length, work.state.feed.reload_samples(window, piece.batch_index, 0, length)
+            )
             return probe.needs_whole_batch(plan, batch, piece.start, piece.start + piece.samples)
 
         work.reseed(piece.number)
@@ -189,7 +191,7 @@ class LossPlanner:
                 DryRun(forward.context, forward.is_sharded) as dry,
                 work.parallel.forwarding(),
             ):
-                own = piece._replace(batch=copied(piece.batch))
+                own = piece._replace(batch=copy_batch(piece.batch))
                 output, real = forward.traced(work.step, own, dry.tracer)
         except Exception as error:
             # It may have the batch size written into it, as in torch.arange(BATCH_SIZE).

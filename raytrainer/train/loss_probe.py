@@ -31,7 +31,7 @@ from raytrainer.losses.formula_fitting import (
 from raytrainer.losses.model_calls import ModelCall, Tensors
 from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.losses.probe_noise import ConstantDraws, RoundingNoise
-from raytrainer.text import listed
+from raytrainer.text import join_names
 from raytrainer.train.context import Context
 from raytrainer.train.dry_run import DryRun, running_statistics
 from raytrainer.train.errors import is_out_of_memory
@@ -174,7 +174,10 @@ class LossProbe:
             try:
                 self._run(batch, start, stop)
             except _LeftOutError:
-                batch, whole = batch._replace(cuts=(start, stop)), self._run(batch, 0, batch.size)
+                batch, whole = (
+                    batch._replace(boundaries=(start, stop)),
+                    self._run(batch, 0, batch.size),
+                )
                 if self._rescale(LossPlan(), None, whole.traced, batch, whole) is None:
                     return self._gather(plan, batch) is None
             except (RuntimeError, ValueError, IndexError):
@@ -188,7 +191,7 @@ class LossProbe:
                 spans = [(0, subset.size, 0), (0, subset.size, 1), *((*s, 0) for s in subset.parts)]
                 try:
                     whole, again, *parts = (self._rows(subset, *span) for span in spans)
-                    found = model_calls.joined(parts)
+                    found = model_calls.concatenate_rows(parts)
                 except Exception:  # The training itself says what is wrong with rows like these.
                     continue
                 check = self._check()
@@ -210,10 +213,10 @@ class LossProbe:
 
     def _each_subset(self) -> Iterator[ProbeSamples]:
         """Load the samples with their real augmentation, which a data set might cache."""
-        self._draws.left = 0
+        self._draws.remaining_draws = 0
         for subset in self.subsets():
             yield subset
-            self._draws.left = 0
+            self._draws.remaining_draws = 0
 
     def _adopt(
         self, plan: LossPlan, new: LossFormula, old: LossFormula | None, real: TracedLoss
@@ -249,9 +252,11 @@ class LossProbe:
             self._used_noise = True
             if (formula := explain()) is None:
                 return None
-        if not self._gradients_agree(self._gradient(traces.rescaled(formula)), expected, subset):
+        if not self._gradients_agree(
+            self._gradient(traces.rescaled_loss(formula)), expected, subset
+        ):
             return None
-        self._pools |= traces.pool_samples()
+        self._pools |= traces.pools_samples()
         plan.call_buffers = sorted({*plan.call_buffers, *whole.buffers})
         formula = traces.with_logged(formula, [run.logged for run in (whole, *parts)])
         return replace(formula, verified=True)
@@ -291,14 +296,14 @@ class LossProbe:
         failed = check.unsplittable | (set() if agrees else check.doubtful)
         calls = {name: paths for name, paths in check.split.items() if name not in failed}
         state = (
-            f" The forward pass also sets {listed(whole.attributes)}: keep what goes on from "
+            f" The forward pass also sets {join_names(whole.attributes)}: keep what goes on from "
             "batch to batch in rt.context().state."
             if whole.attributes
             else ""
         )
         if not calls and (mixing := check.mixing(failed)):
             return _refusal(mixing + state)
-        if check.unsplittable and not calls and (lost := subset.lost_in_splitting()):
+        if check.unsplittable and not calls and (lost := subset.describe_lost_elements()):
             return _refusal(lost)
         if check.is_differentiated:
             return _refusal(_differentiates(whole.changed_weights))
@@ -317,10 +322,10 @@ class LossProbe:
         self, found: TracedLoss, whole: _Run, expected: torch.Tensor | None, subset: ProbeSamples
     ) -> bool:
         traces = ProbeTraces(whole.traced, whole.traced, [found], self._tolerance)
-        if not traces.are_equal():
+        if not traces.part_equals_whole():
             traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
         gradient = self._gradient(found.loss)
-        return traces.are_equal() and self._gradients_agree(gradient, expected, subset)
+        return traces.part_equals_whole() and self._gradients_agree(gradient, expected, subset)
 
     def _gradient(self, loss: Any) -> torch.Tensor | None:
         """Return some elements of each parameter's gradient, or None if autograd cannot tell."""
@@ -363,7 +368,7 @@ class LossProbe:
     def _rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
         piece, step = self._microbatch(subset, start, stop, key), self._in_full_precision
         with self._dry_run() as dry, dry.tracer:
-            rows = model_calls.tensors_of(self.forward.call(step, piece))
+            rows = model_calls.tensors_by_path(self.forward.call(step, piece))
         return {path: each.detach() for path, each in rows.items()}
 
     def _in_full_precision(self, model: Any, batch: Any) -> Any:
@@ -397,7 +402,7 @@ class LossProbe:
         return _Run(traced, logged, dry.buffers, dry.attributes, dry.changed_weights)
 
     def _microbatch(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Microbatch:
-        self._draws.left = _HELD_DRAWS
+        self._draws.remaining_draws = _HELD_DRAWS
         piece = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)
         return moved(piece, CopyStream(self.context.device).move)
@@ -443,7 +448,7 @@ def _refusal(reason: str) -> ConfigError:
 def _differentiates(changed: list[str]) -> str:
     text = "Its loss relates the samples through a gradient that it takes of the model's outputs."
     if changed:
-        text += f" It also updates weights itself, so that copies of {listed(changed)} differ."
+        text += f" It also updates weights itself, so that copies of {join_names(changed)} differ."
     return text
 
 

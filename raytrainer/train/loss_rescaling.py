@@ -12,14 +12,19 @@ from torch._C._autograd import _get_sequence_nr
 from raytrainer.data.loader import Microbatch
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Output
-from raytrainer.losses.batch_loss import BatchLoss, MicrobatchLossReport, UnknownLossError, report
+from raytrainer.losses.batch_loss import (
+    BatchLoss,
+    MicrobatchLossReport,
+    UnknownLossError,
+    build_loss_report,
+)
 from raytrainer.losses.formula import LossFormula, TracedLoss
 from raytrainer.losses.plan import LossMethod, LossPlan
 from raytrainer.losses.tracer import ScalarTracer, graph_root
 from raytrainer.state.transaction import StepTransaction
 from raytrainer.train.dry_run import DryRun
 from raytrainer.train.forward_backward import Fetch, ForwardBackward, LossMismatch
-from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
+from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 
 _LEFT_OUT = -1  # Stands for the size of the graph when the step returns None or an early 0.
 _MAX_GRAPH_SIZES = 8  # Beyond that the size follows the data, as in a loop over tokens.
@@ -59,7 +64,7 @@ class LossRescaling(ForwardBackward):
             super().run(pieces, fetch, transaction)
             return
         for batch in range(self.learner.grad_accumulation):
-            own = [piece for piece in pieces if piece.of == batch]
+            own = [piece for piece in pieces if piece.batch_index == batch]
             if not self._rescale_batch(
                 own, bool(own) and own[-1] is pieces[-1], fetch, transaction
             ):
@@ -96,7 +101,7 @@ class LossRescaling(ForwardBackward):
         if not self._has_known_graph(piece, graph_size):
             return False
         formula = plan.formulas[found[0]]
-        counts = [later(count) for count in formula.counts(traced, found[1])]
+        counts = [defer_scalar(count) for count in formula.counts(traced, found[1])]
         given: Number = float(piece.samples) if traced.weight is None else traced.weight
         by_count = plan.method == LossMethod.COUNT and bool(counts)
         if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
@@ -149,7 +154,7 @@ class LossRescaling(ForwardBackward):
                 return
             piece, last = pieces[index], is_last and index == len(pieces) - 1
             with self.trying(piece):
-                counts, is_split = bool(batch.weight_of(piece.number)), self.is_split(piece)
+                counts, is_split = bool(batch.microbatch_weight(piece.number)), self.is_split(piece)
                 if index not in kept and (counts or not is_split):
                     self._begin_microbatch(piece)
                     piece = self.fetched(fetch, pieces, index, self.reuses_data)
@@ -171,7 +176,7 @@ class LossRescaling(ForwardBackward):
         if None in told:
             return False
         batch = BatchLoss(self.plan, [each for theirs in told for each in theirs or ()])
-        if not batch.agrees:
+        if not batch.is_consistent:
             self.report(LossMismatch.MICROBATCHES, pieces[0] if pieces else None)
             return False
         self.batch_norm.for_each(pieces, backward)
@@ -180,7 +185,7 @@ class LossRescaling(ForwardBackward):
     def _report(self, piece: Microbatch, result: _TracedForward) -> list[MicrobatchLossReport]:
         _, traced, graph_size = result
         try:
-            found = traced and report(self.plan, piece.number, traced)
+            found = traced and build_loss_report(self.plan, piece.number, traced)
         except UnknownLossError:
             self.report(LossMismatch.STRUCTURE, piece)
             return []
@@ -198,16 +203,16 @@ class LossRescaling(ForwardBackward):
         logged: list[tuple[str, Number]],
         last: bool,
     ) -> None:
-        weight = batch.weight_of(piece.number)
+        weight = batch.microbatch_weight(piece.number)
         if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
             self.add_gradient(piece, output, weight, last, [(*each, weight) for each in logged])
             return
         if traced is None or (nodes := batch.formula.match(traced)) is None:
             raise ConfigError(_UNREPEATED)
         whole = batch.evaluate(nodes)
-        output = replace(output, loss=batch.rescaled(piece.number, nodes, whole))
+        output = replace(output, loss=batch.rescaled_loss(piece.number, nodes, whole))
         self.add_gradient(
-            piece, output, weight, last, list(batch.logged(piece.number, logged, whole))
+            piece, output, weight, last, list(batch.weighted_logs(piece.number, logged, whole))
         )
 
     def _trace(self, piece: Microbatch, tracer: ScalarTracer | None) -> _TracedForward:

@@ -60,21 +60,21 @@ class ModelCallCheck:
                 if is_out_of_memory(error):
                     raise
             self.unsplittable.add(call.name)
-        return call.whole()
+        return call.run_unsplit()
 
     def _split(self, call: ModelCall) -> Any:
         name, spans = call.name, uneven_parts(call.samples)
-        inputs = model_calls.tensors_of(call.arguments).values()
+        inputs = model_calls.tensors_by_path(call.arguments).values()
         self.is_square |= any(each.shape[:2] == (call.samples,) * 2 for each in inputs)
         with self.dry_run() as dry, dry.tracer:
-            output = call.part(0, call.samples, ())
-        shared, expected = call.shared_paths(output), model_calls.tensors_of(output)
-        if (path := model_calls.vocabulary_logits(self.model, output)) is not None:
+            output = call.run_slice(0, call.samples, ())
+        shared, expected = call.shared_paths(output), model_calls.tensors_by_path(output)
+        if (path := model_calls.find_vocabulary_logits(self.model, output)) is not None:
             self.logits = f"{name}'s output{path}"
         parts, buffers = [], []
         for start, stop in spans:
             with self.dry_run() as own, own.tracer:
-                parts.append(model_calls.tensors_of(call.part(start, stop, shared)))
+                parts.append(model_calls.tensors_by_path(call.run_slice(start, stop, shared)))
             buffers.append(own.buffers)
         if buffer := self.sample_dependent(dry.buffers, buffers):
             self.reasons[name, None] = (
@@ -94,17 +94,17 @@ class ModelCallCheck:
                 )
             self.doubtful.add(name)
             shared += [path, model_calls.UNUSED + path]
-        if model_calls.foreign_object(output) is not None:
+        if model_calls.find_unsupported_leaf(output) is not None:
             self.doubtful.add(name)
         self.split[name] = sorted({*self.split.get(name, ()), *shared})
         self.call_buffers += dry.buffers
         # As on a rank, only one part leaves its buffers and attributes behind.
-        output = call.part(*spans[-1], shared)
-        rows = model_calls.joined([parts[0], model_calls.tensors_of(output)], shared)
+        output = call.run_slice(*spans[-1], shared)
+        rows = model_calls.concatenate_rows([parts[0], model_calls.tensors_by_path(output)], shared)
         for path, tensor in rows.items():
             if tensor.requires_grad:
                 tensor.register_hook(partial(self._on_gradient, name, path))
-        return model_calls.with_tensors(output, rows)
+        return model_calls.replace_tensors(output, rows)
 
     def mixing(self, names: Collection[str]) -> str | None:
         """Say how one of these modules relates samples, in a buffer or a used output."""

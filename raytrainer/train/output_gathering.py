@@ -22,7 +22,7 @@ from raytrainer.train import grad_cache
 from raytrainer.train.forward_backward import Fetch
 from raytrainer.train.grad_cache import GradCache, Rows, SplitCall
 from raytrainer.train.loss_probe import LOCAL_SCOPE
-from raytrainer.utils.pytree import copied, map_tensors, rows_joined
+from raytrainer.utils.pytree import concatenate_batches, copy_batch, map_tensors
 
 _DIVERGED = (
     "The step calls the model in other ways on different workers, although all have the same "
@@ -45,7 +45,11 @@ class OutputGathering(GradCache):
     def probe_size(self, piece: Microbatch) -> int:
         if self.window is None or self.window.per_rank:
             return super().probe_size(piece)
-        first = self.cut().first_span(piece.samples) if self.window.lengths else piece.samples
+        first = (
+            self.cut().first_microbatch_size(piece.samples)
+            if self.window.lengths
+            else piece.samples
+        )
         return first if first < piece.samples else 0
 
     def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
@@ -59,7 +63,7 @@ class OutputGathering(GradCache):
         microbatches = self.microbatches_of(batches)
         with super().normalising(microbatches):
             for self._batch in batches:
-                own = [each for each in microbatches if each.of == self._batch.of]
+                own = [each for each in microbatches if each.batch_index == self._batch.batch_index]
                 if not self._learn_from_batch(own, last=self._batch is batches[-1]):
                     return
 
@@ -72,7 +76,10 @@ class OutputGathering(GradCache):
 
     def _all_gather_batches(self, pieces: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
         """Return the step's batches, or none if any rank has stopped. It is a collective."""
-        per_rank, own = self.state.feed.own_split or bool(self.window and self.window.per_rank), []
+        per_rank, own = (
+            self.state.feed.is_presharded or bool(self.window and self.window.per_rank),
+            [],
+        )
         for index, piece in enumerate(pieces):
             if piece.samples and not self.is_stopped:
                 with self.trying(piece._replace(samples=0)):
@@ -83,14 +90,14 @@ class OutputGathering(GradCache):
             return [] if None in told else own
         parts, batches = [piece for theirs in told for piece in theirs or ()], []
         with self.faults.held():  # All ranks fail alike.
-            for of in sorted({piece.of for piece in parts}):
-                batches.append(self._joined([piece for piece in parts if piece.of == of]))
+            for of in sorted({piece.batch_index for piece in parts}):
+                batches.append(self._joined([piece for piece in parts if piece.batch_index == of]))
             return batches
         return []
 
     def _joined(self, parts: list[Microbatch]) -> Microbatch:
         try:
-            batch = rows_joined([copied(part.batch) for part in parts])
+            batch = concatenate_batches([copy_batch(part.batch) for part in parts])
         except (RuntimeError, TypeError, ValueError) as error:
             raise ConfigError(
                 "The loss relates samples, so the workers' batches must be joined into one, but "
@@ -127,13 +134,13 @@ class OutputGathering(GradCache):
 
         def split(call: ModelCall) -> Any:
             if (shared := (self.plan.calls or {}).get(call.name)) is None:
-                return call.whole()
+                return call.run_unsplit()
             output = self._split_model_call(call, shared, pieces, leaves)
-            self.reseed("batch", self._batch.of, len(leaves))
+            self.reseed("batch", self._batch.batch_index, len(leaves))
             return output
 
         step = self.forward.splitting(self.step, self._batch.samples, split)
-        self.reseed("batch", self._batch.of)
+        self.reseed("batch", self._batch.batch_index)
         with self.batch_norm.local():
             if not leads:
                 self.forward.call(step, self._batch)
@@ -162,9 +169,9 @@ class OutputGathering(GradCache):
             piece = pieces[index]
             self.reseed(piece.number, *[number] * bool(number))
             with settings():
-                output = call.part(piece.start, piece.start + piece.samples, shared)
+                output = call.run_slice(piece.start, piece.start + piece.samples, shared)
             outputs[:] = [output]
-            return model_calls.tensors_of(output)
+            return model_calls.tensors_by_path(output)
 
         def again(index: int) -> Rows:
             return self.forward.call(lambda *_: part(index), pieces[index]._replace(batch=()))  # type: ignore[no-any-return]
@@ -179,7 +186,9 @@ class OutputGathering(GradCache):
         if lengths - {call.samples * call.rows}:
             raise ConfigError(_DIVERGED)
         leaves.append(grad_cache.as_leaves(joined) if trains else joined)
-        return model_calls.with_tensors(outputs[0], {k: t.clone() for k, t in leaves[-1].items()})
+        return model_calls.replace_tensors(
+            outputs[0], {k: t.clone() for k, t in leaves[-1].items()}
+        )
 
 
 def _settings_of_call(

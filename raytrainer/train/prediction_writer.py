@@ -21,18 +21,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrainer.data.loader import Microbatch, StepBatch, StepLoader
-from raytrainer.data.parquet.encoding import table_of
+from raytrainer.data.parquet.encoding import encode_predictions
 from raytrainer.distributed.mesh import Mesh
 from raytrainer.errors import CheckpointError, ConfigError
-from raytrainer.identity.facts import Identity, differences, refusal
-from raytrainer.identity.learner import CODE
+from raytrainer.identity.facts import Identity, differences, mismatch_error
+from raytrainer.identity.learner import CODE_PART
 from raytrainer.storage import layout
-from raytrainer.storage.files import Files, naming
+from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.storage.if_exists import move_aside
 from raytrainer.train.errors import ErrorSync
 from raytrainer.train.predictions import MicrobatchPredictions
-from raytrainer.utils.pytree import fingerprint, is_same_fingerprint, joined, tensors_in
-from raytrainer.utils.seeding import mix
+from raytrainer.utils.pytree import (
+    combine_fingerprints,
+    fingerprint,
+    is_same_fingerprint,
+    tensors_in,
+)
+from raytrainer.utils.seeding import derive_seed
 
 _PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
 _LEG_SECONDS = 10.0
@@ -59,13 +64,15 @@ class PredictionIdentity:
         if other := [k for k, v in self.exact.items() if not is_same_fingerprint(stored.get(k), v)]:
             raise self.refusal(f"another {key}" for key in other)
         found = list(differences(progress.get("job", {}), self.job))
-        if any(each.part != CODE for each in found):
+        if any(each.part != CODE_PART for each in found):
             raise self.refusal(found)
         if found and self.if_exists != "resume" and not progress.get("failed_in_code"):
             raise self.refusal(found, "keep the rows that it has")
 
     def refusal(self, found: Iterable[object], resume: str | None = None) -> ConfigError:
-        return refusal(f"output: {self.files} holds another job's predictions", found, resume)
+        return mismatch_error(
+            f"output: {self.files} holds another job's predictions", found, resume
+        )
 
 
 @dataclass
@@ -91,7 +98,7 @@ class StreamDigest:
     def settle(self) -> list[int]:
         """Add the batches that were seen since the last call, and return both numbers."""
         for number in sorted(self._seen):
-            self.batches, self.value = number + 1, mix(self.value, self._seen.pop(number))
+            self.batches, self.value = number + 1, derive_seed(self.value, self._seen.pop(number))
         return [self.batches, self.value]
 
 
@@ -131,11 +138,11 @@ class PredictionWriter:
     def __post_init__(self) -> None:
         self.start, self.length = 0, 1  # The next leg's windows.
         self._is_stream, self._first = self.identity.exact["first batch"] is None, 0
-        self._digest = StreamDigest(self.feed.own_split)
+        self._digest = StreamDigest(self.feed.is_presharded)
         self._noted: dict[str, Any] = {
             "identity": self.identity.exact,
             "windows": 0,
-            "counts": [0] * (self.mesh.data.size if self.feed.own_split else 1),  # Of samples.
+            "counts": [0] * (self.mesh.data.size if self.feed.is_presharded else 1),  # Of samples.
             "firsts": None,  # The fingerprints of the first window.
             "read": None,  # Each `StreamDigest` of the windows that are done.
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
@@ -174,21 +181,23 @@ class PredictionWriter:
         """Note a window that is about to be visited. Raise if a complete folder ends before it."""
         if not self._is_stream:
             return
-        counter, read = self.mesh.data.rank * self.feed.own_split, self._noted.get("read")
+        counter, read = self.mesh.data.rank * self.feed.is_presharded, self._noted.get("read")
         if self._noted["complete"] and read and number >= read[counter][0]:
             raise self.identity.refusal(
                 [f"the data had {read[counter][0]:,} batches, and has more"]
             )
-        if self.feed.own_split or self.mesh.data.rank == 0:
+        if self.feed.is_presharded or self.mesh.data.rank == 0:
             self._digest.see(number, window)
         if number == 0:
             own = [[piece.batch, tensors_in(piece.batch)] for piece in window.microbatches]
-            shared = [window.fingerprint, window.contents]
-            self._first = fingerprint(own) if self.feed.own_split else joined(shared)
+            shared = [window.fingerprint, window.content_fingerprint]
+            self._first = (
+                fingerprint(own) if self.feed.is_presharded else combine_fingerprints(shared)
+            )
 
     def add(self, window: int, piece: Microbatch, predicted: MicrobatchPredictions) -> None:
         """Keep a microbatch's rows for the leg's end. Samples without any keep their places."""
-        table = None if predicted.preds is None else table_of(predicted.preds)
+        table = None if predicted.preds is None else encode_predictions(predicted.preds)
         rows = _PendingRows((window, piece.number), predicted._replace(preds=None), table)
         self._tables.append(rows)
 
@@ -233,7 +242,7 @@ class PredictionWriter:
                 for rank, held in enumerate(pieces)
                 for place, samples in held
             ):
-                counter = rank if self.feed.own_split else 0
+                counter = rank if self.feed.is_presharded else 0
                 places[place, rank] = counts[counter]
                 counts[counter] += samples
             if tables:
@@ -242,7 +251,7 @@ class PredictionWriter:
                     for rows in self._tables
                     if rows.table is not None and len(rows.table)
                 ]
-                draft = "_" if self.feed.own_split else ""
+                draft = "_" if self.feed.is_presharded else ""
                 name = f"{draft}part-{self.start:012d}-{self.mesh.data.rank:05d}.parquet"
                 self._write(name, np.concatenate(index), tables, schema)
         wrote, self.start = self.start >= self.done, self.start + self.length
@@ -263,7 +272,7 @@ class PredictionWriter:
                 None, map(_PART.fullmatch, parts[self.mesh.world.rank :: self.mesh.world.size])
             ):
                 draft = part[0].startswith("_")
-                if draft or (not self.feed.own_split and int(part[1]) < noted["settled"]):
+                if draft or (not self.feed.is_presharded and int(part[1]) < noted["settled"]):
                     table = pq.read_table(pa.BufferReader(self.files.read(part[0])))
                     index = table["index"].to_numpy()
                     if draft:
@@ -276,16 +285,16 @@ class PredictionWriter:
     def note_failure(self) -> None:
         """After the user's code has raised: a later call may continue with that code mended."""
         if self.mesh.world.rank == 0:
-            with contextlib.suppress(CheckpointError), naming(self.files, "write to"):
+            with contextlib.suppress(CheckpointError), wrap_storage_errors(self.files, "write to"):
                 if stored := self.files.read_json(layout.PREDICTIONS):
                     self.guard()
                     self.files.write_json(layout.PREDICTIONS, stored | {"failed_in_code": True})
         self.mesh.world.barrier()  # The driver ends all workers as soon as one reports.
 
     def _take_up(self) -> dict[str, Any]:
-        with naming(self.files, "write to"):
+        with wrap_storage_errors(self.files, "write to"):
             before = self.files.read_json(layout.PREDICTIONS)
-            if not before and any(not name.startswith(".") for name in self.files.names()):
+            if not before and any(not name.startswith(".") for name in self.files.list_names()):
                 raise ConfigError(f"output: {self.files} holds other files. Use an empty folder.")
             if before and self.identity.if_exists == "restart" and before["call"] != self.call:
                 move_aside(self.files)
@@ -297,7 +306,7 @@ class PredictionWriter:
             same_split = len(before.get("counts", ())) == len(self._noted["counts"])
             # Earlier versions left drafts of RayData, in an order that cannot be found again.
             has_drafts = any(part[0].startswith("_") for part in self._parts())
-            goes_on = same_split and (self.feed.own_split or not has_drafts)
+            goes_on = same_split and (self.feed.is_presharded or not has_drafts)
             if before.get("complete") and before["call"] != self.call and not goes_on:
                 raise self.identity.refusal(["the data was split for another number of workers"])
             if before.get("complete") or goes_on:
@@ -341,7 +350,7 @@ class PredictionWriter:
         return schema
 
     def _note(self) -> None:
-        with naming(self.files, "write to"):
+        with wrap_storage_errors(self.files, "write to"):
             self.guard()
             self.files.write_json(layout.PREDICTIONS, self._noted)
             for part in self._parts() if self._noted["complete"] else ():
@@ -349,7 +358,7 @@ class PredictionWriter:
                     self.files.remove(part[0])
 
     def _parts(self) -> list[re.Match[str]]:
-        return list(filter(None, map(_PART.fullmatch, self.files.names())))
+        return list(filter(None, map(_PART.fullmatch, self.files.list_names())))
 
     def _write(self, name: str, index: Any, tables: list[pa.Table], schema: pa.Schema) -> None:
         table = pa.concat_tables([schema.empty_table(), *tables], promote_options="permissive")
@@ -358,6 +367,6 @@ class PredictionWriter:
 
     @contextlib.contextmanager
     def _all_doing(self, what: str) -> Iterator[None]:
-        with self.faults.held("in predict"), naming(self.files, what):
+        with self.faults.held("in predict"), wrap_storage_errors(self.files, what):
             yield
         self.faults.sync_errors()

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from raytrainer.data.loader import Microbatch
-from raytrainer.data.sample_count import is_stacked, sliced
+from raytrainer.data.sample_count import is_stacked, slice_batch
 from raytrainer.data.sample_matching import SampleOrigins
 from raytrainer.errors import ConfigError
 from raytrainer.train.context import Context
 from raytrainer.train.prefetch import moved
 from raytrainer.utils.device import CopyStream
-from raytrainer.utils.pytree import rows_joined, tensors_in
+from raytrainer.utils.pytree import concatenate_batches, tensors_in
 
 Path = tuple[Any, ...]  # The keys that lead to a part of a step's predictions.
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -68,11 +68,11 @@ class IndexedPredictor:
         rows = count_rows(preds)
         if origins.alone:
             preds, samples = self._one_by_one(piece, preds)
-        elif rows is not None and not piece.counted:
+        elif rows is not None and not piece.is_count_exact:
             origins = origins if rows == origins.loaded else SampleOrigins.unchanged(rows)
             samples = np.arange(rows)
         else:
-            samples = None if rows is None else origins.of_rows(rows)
+            samples = None if rows is None else origins.samples_for_rows(rows)
         if samples is None:
             if self.stored and rows is not None:
                 raise _not_one_each(rows, piece.samples)
@@ -140,9 +140,9 @@ class IndexedPredictor:
         origins: SampleOrigins = piece.origin
         lengths = set(map(_length, value))
         rows = lengths.pop() if len(lengths) == 1 else None
-        as_heads = rows is not None and origins.of_rows(rows) is not None
-        as_samples = origins.of_rows(len(value)) is not None
-        if not piece.counted:
+        as_heads = rows is not None and origins.samples_for_rows(rows) is not None
+        as_samples = origins.samples_for_rows(len(value)) is not None
+        if not piece.is_count_exact:
             sizes = _sizes(piece.batch)
             is_listed = isinstance(piece.batch, list) and len(value) == len(piece.batch) != rows
             as_heads, as_samples = rows in sizes and not is_listed, len(value) in sizes
@@ -220,9 +220,11 @@ def _resized(piece: Microbatch) -> Iterator[Microbatch]:
     if piece.samples > 1 and piece.origin.single is not None:
         yield piece._replace(samples=1, batch=piece.origin.single)
     with contextlib.suppress(Exception):
-        yield piece._replace(samples=2 * piece.samples, batch=rows_joined([piece.batch] * 2))
+        yield piece._replace(
+            samples=2 * piece.samples, batch=concatenate_batches([piece.batch] * 2)
+        )
     if piece.samples > 1 and is_stacked(piece.batch, piece.samples):
-        yield piece._replace(samples=1, batch=sliced(piece.batch, 0, 1, piece.samples))
+        yield piece._replace(samples=1, batch=slice_batch(piece.batch, 0, 1, piece.samples))
     elif type(piece.batch) is list:
         yield piece._replace(samples=2 * piece.samples, batch=piece.batch * 2)
 

@@ -20,7 +20,11 @@ class BatchPrefetcher:
         device: torch.device,
         activity: ActivityTimer,
     ) -> None:
-        self._open, self._lane, self._activity = open_, accelerator_for(device).lane(), activity
+        self._open, self._lane, self._activity = (
+            open_,
+            accelerator_for(device).new_copy_stream(),
+            activity,
+        )
         self._windows: Iterator[StepBatch] | None = None
         self._loaded: list[StepBatch | Exception | None] = []
         self._sent: tuple[Microbatch, Callable[[], Microbatch]] | None = None
@@ -72,7 +76,7 @@ class BatchPrefetcher:
 
     def _send(self, piece: Microbatch) -> tuple[Microbatch, Callable[[], Microbatch]]:
         assert self._lane is not None
-        return piece, self._lane.send(partial(moved, piece))
+        return piece, self._lane.prefetch(partial(moved, piece))
 
 
 def moved(piece: Microbatch, move: Move) -> Microbatch:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
-from raytrainer.control.coordinator import TRACE_FAILED, TraceRequest
-from raytrainer.control.recovery import WITH_PEERS
+from raytrainer.control.coordinator import PROFILE_FAILED_PREFIX, TraceRequest
+from raytrainer.control.recovery import COLLECTIVE_PHASES
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking.event_buffer import EventBuffer
@@ -83,7 +83,9 @@ class Profiler:
         try:
             work()
         except Exception as error:
-            self._outbox.log("WARNING", f"{TRACE_FAILED} at {time.strftime('%X')}: {error}")
+            self._outbox.log(
+                "WARNING", f"{PROFILE_FAILED_PREFIX} at {time.strftime('%X')}: {error}"
+            )
 
 
 class _Trace:
@@ -98,7 +100,7 @@ class _Trace:
         self._profile.start()
         self._steps: Marks = []
         self._activity, self._phases = activity, [(time.time_ns(), activity.phase)]
-        activity.journal = self._phases
+        activity.switch_log = self._phases
 
     def mark(self, step: int) -> None:
         if not self._steps or self._steps[-1][1] != f"step {step}":  # Else it is tried again.
@@ -106,12 +108,14 @@ class _Trace:
 
     def end(self, rank: int) -> bytes:
         """In Chrome's format."""
-        self._activity.journal, ended = None, time.time_ns()
+        self._activity.switch_log, ended = None, time.time_ns()
         self._profile.stop()
         with tempfile.TemporaryDirectory() as folder:
             self._profile.export_chrome_trace(str(path := Path(folder, "trace.json")))
             trace = json.loads(path.read_text(errors="replace"))
-        phases = [(at, "waiting" if name in WITH_PEERS else name) for at, name in self._phases]
+        phases = [
+            (at, "waiting" if name in COLLECTIVE_PHASES else name) for at, name in self._phases
+        ]
         for track, (title, marks) in enumerate([("steps", self._steps), ("activity", phases)], 1):
             place = {"pid": os.getpid(), "tid": -track % 2**31}
             label = {"name": f"worker {rank}: {title}"}

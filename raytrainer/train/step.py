@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from raytrainer.control.pending_actions import PendingAction
-from raytrainer.data.factory import disagreement, empty
+from raytrainer.data.factory import data_mismatch_error, empty_data_error
 from raytrainer.data.loader import StepBatch
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.distributed import step_status as flags
@@ -126,7 +126,7 @@ class TrainStep:
             status = parallel.all_reduce_status(rank_status, state.buffers)
             state.worker_state.in_use |= bool(status.flags & flags.STATEFUL)
             logged = () if status.halted else self._sync_logged(status)
-            decision = decide(status, same_data=not state.feed.own_split)
+            decision = decide(status, same_data=not state.feed.is_presharded)
             if decision is not StepDecision.COMPLETE:
                 self._drop_attempt(phase, decision)
                 return status
@@ -171,7 +171,7 @@ class TrainStep:
 
         raised = passes.flags | (flags.RESHAPED if transaction.reshaped else 0)
         if step_batch is not None:
-            raised |= flags.DATA | (flags.LAST if step_batch.last else 0)
+            raised |= flags.DATA | (flags.LAST if step_batch.is_last else 0)
         if self.error_sync.failure:
             raised |= flags.HALT
         elif wants_sync or self.user_requests.stop:
@@ -185,7 +185,7 @@ class TrainStep:
 
     def _follow_loss_plans(self) -> None:
         """Go over to gathering the model's outputs, once a loss plan asks for that."""
-        gathers = self.state.loss_plans.gathers
+        gathers = self.state.loss_plans.needs_whole_batch
         if self._passes.planner is not None and gathers != self._gathers_outputs:
             self._gathers_outputs = gathers
             self._passes = self.make_forward_backward(least=self._passes.least)
@@ -201,10 +201,14 @@ class TrainStep:
         hook_outcomes, logged = (), ()
         if status.flags & flags.LOGGED:
             self._passes.report_by_samples(status)
-            local = self.callbacks.outcome, self._passes.logged_sums(), self.state.tally.report()
+            local = (
+                self.callbacks.outcome,
+                self._passes.logged_sums(),
+                self.state.tally.take_report(),
+            )
             by_rank = self.parallel.mesh.data.all_gather_object_fast(local)
             hook_outcomes, logged, metric_reports = zip(*by_rank, strict=True)
-            self.state.tally.receive(metric_reports)
+            self.state.tally.receive_reports(metric_reports)
         self.callbacks.settle(hook_outcomes)
         return logged
 
@@ -227,7 +231,7 @@ class TrainStep:
                 self._passes.avoid_shortcuts()
                 self.close_data()
             case StepDecision.DISAGREEMENT:
-                self.error_sync.hold(disagreement(self.state.feed.name))
+                self.error_sync.hold(data_mismatch_error(self.state.feed.name))
 
     def sync_layout(self) -> None:
         """Lay the gradient buckets out for the trained parameters. This is a collective."""
@@ -347,7 +351,7 @@ class TrainStep:
             self.close_data()
         loss, skipped, (*_, loss_weight, _, lr, samples) = first.loss, not all(applied), results[0]
         state.last_step.record(loss, first.norm, skipped)
-        state.agenda.stepped(progress, applied=any(applied))
+        state.agenda.on_step(progress, applied=any(applied))
 
         began, self._step_began, now = self._step_began, time.perf_counter(), time.time()
         step, epoch, speed = progress.step, progress.epoch + 1, samples / (self._step_began - began)
@@ -355,9 +359,9 @@ class TrainStep:
             step, epoch, now, loss, lr, first.norm, samples, speed, skipped, loss_weight
         )
         state.cuts.add(step, self.parallel.mesh.data.size, state.piece_size.most)
-        self.event_buffer.step(row, state.cuts.all, state.hyperparameters.last)
+        self.event_buffer.record_step(row, state.cuts.all, state.hyperparameters.last)
         if values:
-            self.event_buffer.values(StepValues(step, False, now, values))
+            self.event_buffer.record_values(StepValues(step, False, now, values))
 
     # The training data.
 
@@ -370,7 +374,7 @@ class TrainStep:
         self._follow_loss_plans()
         start = 0 if progress.trained else progress.batches
         has_moved = start or (progress.step and loader.source)
-        if has_moved and not self.state.agenda.calendar.limit(progress):
+        if has_moved and not self.state.agenda.intervals.reached_limit(progress):
             with self.error_sync.held():
                 loader.seek(progress.epoch + progress.trained, start, self._splitter())
             self.error_sync.sync_errors()
@@ -386,14 +390,16 @@ class TrainStep:
     def _open_data(self) -> Iterator[StepBatch]:
         """Return the epoch's step batches from the progress on."""
         progress = self.state.position
-        return self.state.feed.read(progress.epoch, progress.batches, self._splitter())
+        return self.state.feed.open_limited(progress.epoch, progress.batches, self._splitter())
 
     def _splitter(self) -> BatchSplitter:
         """Return what picks this rank's microbatches. It loads nothing for `skip_steps`."""
         splitter, progress = self._passes.cut(), self.state.position
         steps_ahead = (step - progress.step - 1 for step in self.config.skip_steps)
-        unused = frozenset(progress.batches + ahead * splitter.batches for ahead in steps_ahead)
-        return replace(splitter, unused=unused, unsplit=self._gathers_outputs)
+        unused = frozenset(
+            progress.batches + ahead * splitter.batches_per_step for ahead in steps_ahead
+        )
+        return replace(splitter, skipped_steps=unused, unsplit=self._gathers_outputs)
 
     def _read_step_batch(self) -> StepBatch | None:
         """Return the step's data, or None if there is none or this rank gives the attempt up."""
@@ -411,7 +417,7 @@ class TrainStep:
     def _advance_data(self) -> None:
         """Count the step batch as used."""
         step_batch, self._step_batch = self._step_batch, None
-        batches = step_batch.batches if step_batch else self._passes.learner.grad_accumulation
+        batches = step_batch.num_batches if step_batch else self._passes.learner.grad_accumulation
         self.state.position.batches += batches
         self.state.feed.advance(batches)
         self._prefetcher.advance()
@@ -423,9 +429,9 @@ class TrainStep:
         """End the epoch's training, or fail if the data had no batch at all."""
         self.state.phases.done.clear()  # Data that was opened anew between two phases may be empty.
         if self.state.position.epoch_steps == 0:
-            self.error_sync.hold(empty(self.state.feed.name))
+            self.error_sync.hold(empty_data_error(self.state.feed.name))
             return
         with self.state.changing():
             self.state.position.trained = True
-            self.state.agenda.owe(PendingAction.TURN)
+            self.state.agenda.add(PendingAction.LOOP_TURN)
         self.close_data()

@@ -21,16 +21,16 @@ from raytrainer.data.loader import Microbatch
 from raytrainer.data.sample_count import Counts, possible_counts
 from raytrainer.distributed.model_layout import ModelLayout
 from raytrainer.errors import ConfigError
-from raytrainer.integrations.huggingface import IGNORED, count_labels, output_of
+from raytrainer.integrations.huggingface import IGNORE_INDEX, count_labels, from_model_output
 from raytrainer.introspection.generators import ObjectGenerators
 from raytrainer.learner import Learner, Output, StepFunction
 from raytrainer.losses.formula import TracedLoss
-from raytrainer.losses.model_calls import ModelCall, callable_modules, intercepting
+from raytrainer.losses.model_calls import ModelCall, callable_modules, intercept_calls
 from raytrainer.losses.tracer import ScalarTracer
 from raytrainer.metrics.accumulator import MetricAccumulator
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils import validation
-from raytrainer.utils.deferred_scalar import DeferredScalar, Number, later
+from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 from raytrainer.utils.pytree import map_tensors
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -166,7 +166,7 @@ class UserStep:
             return None
         given = None if output.weight is None else weight
         labels = partial(count_labels, self.context.model, piece.batch)
-        samples = piece.samples if piece.counted or given is not None else int(float(weight))
+        samples = piece.samples if piece.is_count_exact or given is not None else int(float(weight))
         return TracedLoss(output.loss, tracer, samples, given, labels)
 
     def splitting(
@@ -176,7 +176,7 @@ class UserStep:
 
         def call(model: Any, batch: Any) -> Any:
             modules = callable_modules(self.context.model, model, self.context.frozen)
-            with intercepting(modules, samples, handle):
+            with intercept_calls(modules, samples, handle):
                 return step(model, batch)
 
         return call
@@ -204,9 +204,9 @@ class UserStep:
         if output is None:
             return None, 0.0
         if not isinstance(output, Output):
-            output = output_of(output, piece.batch) or Output(output)
+            output = from_model_output(output, piece.batch) or Output(output)
         loss, given = output.loss, piece.samples if output.weight is None else output.weight
-        if output.weight is None and not piece.counted:
+        if output.weight is None and not piece.is_count_exact:
             given = self._sample_counts.of(piece.batch, output, self.context.split)
         # Any other loss is an error, unless the piece is left out.
         waits = waits or not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1)
@@ -239,9 +239,9 @@ class UserStep:
     ) -> None:
         """Give the metrics a microbatch's output. In validation, `window` numbers the batch."""
         if tally.wants_outputs:
-            place = self.context.step, window, piece.of, piece.number
+            place = self.context.step, window, piece.batch_index, piece.number
             if self._counts_labels and output.weight is None and _has_token_labels(output):
-                weight = later((output.targets != IGNORED).sum())
+                weight = defer_scalar((output.targets != IGNORE_INDEX).sum())
             fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
             try:
                 with torch.no_grad():
@@ -273,7 +273,7 @@ def _weight(given: Any, waits: bool) -> Number:
         if (
             not waits
             and torch.is_tensor(given)
-            and isinstance(unread := later(given), DeferredScalar)
+            and isinstance(unread := defer_scalar(given), DeferredScalar)
         ):
             return unread
         weight = float(given.detach() if isinstance(given, torch.Tensor) else given)

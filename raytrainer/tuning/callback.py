@@ -16,15 +16,15 @@ from typing import Any
 from ray import tune
 
 from raytrainer.config import TrainerConfig
-from raytrainer.control.signals import SignalHandler, reason_of
+from raytrainer.control.signals import SignalHandler, stop_reason_of
 from raytrainer.errors import CheckpointError
 from raytrainer.redaction import redact, redact_all
-from raytrainer.run import Run, ask_to_stop, runs_in
+from raytrainer.run import Run, list_runs, write_stop_request
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import number, one_line, plural
+from raytrainer.text import format_number, one_line, plural
 from raytrainer.tuning.trial import folder_name
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 
 _POLL_SECONDS = 1.0
 
@@ -60,30 +60,30 @@ class SweepMonitor:
     def print_status(self, text: str) -> None:
         """Print one redacted line, unless `progress` is "none" or a listener."""
         if isinstance(self._settings.progress, str) and self._settings.progress != "none":
-            say(one_line(redact(text)), sys.stdout)
+            print_line(one_line(redact(text)), sys.stdout)
 
     def report_trial_end(self, trial: Any) -> None:
         """Print a finished trial's config and its last value of the monitored metric."""
         monitor, result = self._settings.monitor, trial.last_result
         length = plural(result.get("training_iteration", 0), "validation")
         self.print_status(
-            f"{_trial_label(trial)}: {monitor} {number(result.get(monitor))} after {length}"
+            f"{_trial_label(trial)}: {monitor} {format_number(result.get(monitor))} after {length}"
         )
 
     def report_trial_failure(self, trial: Any) -> None:
         """Print a failed trial's config and the last line of its error to standard error."""
         lines = str(trial.get_error() or "").strip().splitlines() or ["no message"]
-        say(one_line(redact(f"{_trial_label(trial)} failed: {lines[-1]}")), sys.stderr)
+        print_line(one_line(redact(f"{_trial_label(trial)} failed: {lines[-1]}")), sys.stderr)
 
     def poll_stop_request(self) -> None:
         """Check for a stop request. If there is one, stop the running trials, then Tune's loop."""
         if not self._last_poll:
-            self._signals.arm()  # Tune has installed its own signal handler over ours.
-        self.reason = self._signals.reason or reason_of(self._settings.interrupter)
+            self._signals.install()  # Tune has installed its own signal handler over ours.
+        self.reason = self._signals.reason or stop_reason_of(self._settings.interrupter)
         if time.monotonic() - self._last_poll > _POLL_SECONDS:
             self._last_poll = time.monotonic()
             with contextlib.suppress(OSError, CheckpointError):  # The trials detect outages.
-                request = replace(self._files, patience=0).read_json(layout.STOP)
+                request = replace(self._files, retry_seconds=0).read_json(layout.STOP)
                 self.reason = self.reason or request.get("reason")
         if self.reason is None:
             return
@@ -91,7 +91,7 @@ class SweepMonitor:
         deadline = time.monotonic() + self._settings.recovery.stall_seconds
         while (running := list(self._running_trials())) and time.monotonic() < deadline:
             for run in running:
-                ask_to_stop(run, self.reason)
+                write_stop_request(run, self.reason)
             time.sleep(0.2)
         if threading.current_thread() is not threading.main_thread():
             raise SweepStoppedError
@@ -99,7 +99,7 @@ class SweepMonitor:
 
     def _running_trials(self) -> Iterator[Run]:
         """Yield the runs of the trials that are still running."""
-        return (run for run in runs_in(self._files) if run.status == "running")
+        return (run for run in list_runs(self._files) if run.status == "running")
 
 
 class SweepStoppedError(Exception):
@@ -109,7 +109,7 @@ class SweepStoppedError(Exception):
 def describe_config(config: Mapping[str, Any]) -> str:
     """Format a trial's config as `name=value` pairs, with secrets redacted."""
     shown = redact_all(dict(config)).items()
-    return ", ".join(f"{k}={number(v) if isinstance(v, float) else v}" for k, v in shown)
+    return ", ".join(f"{k}={format_number(v) if isinstance(v, float) else v}" for k, v in shown)
 
 
 def _trial_label(trial: Any) -> str:

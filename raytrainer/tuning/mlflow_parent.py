@@ -9,7 +9,7 @@ from typing import Any
 
 from raytrainer.loggers.mlflow.client import MLflowClient
 from raytrainer.loggers.mlflow.destination import PARENT_TAG, MLflowDestination
-from raytrainer.loggers.mlflow.logger import sync, warn_here
+from raytrainer.loggers.mlflow.logger import log_warning, sync_run
 from raytrainer.run import Run, folder_of
 from raytrainer.tracking.dispatch import EXIT_SECONDS
 
@@ -52,7 +52,7 @@ class MLflowParentRun:
             for trial in trials:
                 # A trial that Tune killed could not close its own run.
                 if opened_late or trial.status == "crashed" or not trial.mlflow_run_id:
-                    run_id = sync(folder_of(trial), self._destination.tracking_uri)
+                    run_id = sync_run(folder_of(trial), self._destination.tracking_uri)
                     client.api.set_tag(run_id, PARENT_TAG, self._run_id)
             client.api.set_terminated(self._run_id, status)
 
@@ -61,7 +61,7 @@ class MLflowParentRun:
 
     def _open(self) -> MLflowClient:
         """Find or create the parent run, mark it as running, and return the client."""
-        self._client = client = MLflowClient(self._destination, warn_here)
+        self._client = client = MLflowClient(self._destination, log_warning)
         run = client.find_or_create(self._sweep_id, self._name)
         client.log_params_and_tags(run, self._params, {})
         client.api.update_run(run.info.run_id, "RUNNING")
@@ -83,7 +83,7 @@ class MLflowParentRun:
         def wait() -> None:
             thread.join(max(deadline - time.monotonic(), 0))
             if problems:
-                warn_here(
+                log_warning(
                     f"Cannot update the sweep's parent run in MLflow ({problems[-1]}). "
                     "The sweep is not affected."
                 )

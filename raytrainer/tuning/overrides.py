@@ -16,7 +16,7 @@ from torch import nn
 from raytrainer.config import TrainerConfig
 from raytrainer.learner import Learner, Phase
 from raytrainer.utils import validation
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 SettingsFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -49,7 +49,9 @@ def overrides_for(
 ) -> Mapping[str, Any]:
     """Call the sweep's `settings` function on a config, and return the validated overrides."""
     changes = {} if settings_fn is None else settings_fn(dict(config))
-    validation.instance("what `settings` returned", changes, Mapping, "a dict of Trainer fields")
+    validation.check_instance(
+        "what `settings` returned", changes, Mapping, "a dict of Trainer fields"
+    )
     for name in changes:
         if name not in _TRAINER_FIELDS:
             validation.refuse("what `settings` returned", name, "the Trainer has no such field")
@@ -67,13 +69,13 @@ def apply_overrides(settings: TrainerConfig, changes: Mapping[str, Any]) -> Trai
     return replace(overridden, params={**settings.params, **overridden.params})
 
 
-def unread_settings(
+def find_unread_settings(
     config: Mapping[str, Any],
     fixed: Collection[str],
     *,
     given: list[Any],
     built: list[Any],
-    seeded: int,
+    torch_seed: int,
 ) -> dict[str, Any]:
     """Return the fields of the trainer that `config` names and the user's code never reads.
 
@@ -99,7 +101,7 @@ def unread_settings(
     }
     unread.pop("seed", None)
     if isinstance(seed := config.get("seed"), int | np.integer) and seed >= 0:
-        is_lost = seeded == seed and not isinstance(getattr(built[0], "model", None), nn.Module)
+        is_lost = torch_seed == seed and not isinstance(getattr(built[0], "model", None), nn.Module)
         if "seed" not in literals or is_lost:
             unread["seed"] = int(seed)
     for name in sorted(unread.keys() - _AUTO_APPLIED_FIELDS - set(fixed)):
@@ -154,7 +156,7 @@ def _referents(value: Any) -> Iterator[Any]:
         yield from (item for item in value if isinstance(item, str))
     elif isinstance(value, FunctionType):
         is_raytrainers = str(value.__module__).partition(".")[0] == "raytrainer"
-        if is_users_file(value.__code__.co_filename) and not is_raytrainers:
+        if is_user_file(value.__code__.co_filename) and not is_raytrainers:
             yield from (value.__code__, value.__defaults__)
             yield from map(value.__globals__.get, _global_names(value.__code__))
             for cell in value.__closure__ or ():

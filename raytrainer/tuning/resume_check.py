@@ -15,14 +15,21 @@ from ray.tune.search.sample import Domain, Sampler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrainer.config import named_data, trainer_facts
-from raytrainer.data.factory import built, make_feed
+from raytrainer.data.factory import build_data, make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.errors import CheckpointError
 from raytrainer.identity.code import code_facts
 from raytrainer.identity.data import FirstBatch, data_facts
-from raytrainer.identity.facts import Difference, Identity, agree, differences, digest, refusal
-from raytrainer.identity.learner import CODE
-from raytrainer.identity.settings import decisive_changes
+from raytrainer.identity.facts import (
+    Difference,
+    Identity,
+    differences,
+    digest,
+    facts_match,
+    mismatch_error,
+)
+from raytrainer.identity.learner import CODE_PART
+from raytrainer.identity.settings import changes_affecting_model
 from raytrainer.learner import Learner, Phase
 from raytrainer.redaction import redact_all
 from raytrainer.runtime.ray.job_pickling import ImportPaths, PickledJob
@@ -44,7 +51,7 @@ def describe_sweep(spec: TrialSpec, space: Mapping[str, Any], **search: Any) -> 
         "space": {"the list of names": ", ".join(sorted(values))}
         | {name: digest(value) for name, value in values.items()},
         "sweep": {"seed": spec.template.seed, **search},
-        CODE: code_facts(
+        CODE_PART: code_facts(
             {"build": spec.build, "settings": spec.settings_fn}, words=_LEARNER_FIELDS
         ),
     }
@@ -67,9 +74,9 @@ def check_sweep(files: Files, stored: Mapping[str, Any], current: Mapping[str, A
         about.get("failed_in_code") or (not about and (files / name).exists("error.txt"))
         for name, about in trials.items()
     )
-    refused = [change for change in changes if not (code_may_change and change.part == CODE)]
+    refused = [change for change in changes if not (code_may_change and change.part == CODE_PART)]
     if finished:
-        refused += decisive_changes(stored["settings"], current["settings"], ["max_seconds"])
+        refused += changes_affecting_model(stored["settings"], current["settings"], ["max_seconds"])
     if refused:
         raise _mismatch_error(files, refused)
     return bool(changes)
@@ -115,7 +122,9 @@ def _data_differences(payload: PickledJob, config: bytes, stored: Identity) -> l
     changes = list(differences(stored, describe()))
     again = describe() if changes else {}
     return [
-        change for change in changes if agree(change.now, again[change.part].get(change.name, {}))
+        change
+        for change in changes
+        if facts_match(change.now, again[change.part].get(change.name, {}))
     ]
 
 
@@ -124,10 +133,10 @@ def _data_identity(spec: TrialSpec, config: bytes, seed: int) -> Identity:
     _, train, *valid = spec.build(spec.secrets.reveal(pickle.loads(config)))
     identity = {}
     for name, source in named_data(train, valid[0] if valid else None).items():
-        data = built(name, source, seed)
-        with contextlib.closing(make_feed(name, data, seed, name == "train")) as loader:
-            identity[name] = data_facts(loader, data, loads=True)
-            if stream := FirstBatch.of(loader):
+        data = build_data(name, source, seed)
+        with contextlib.closing(make_loader(name, data, seed, name == "train")) as loader:
+            identity[name] = data_facts(loader, data, load_samples=True)
+            if stream := FirstBatch.for_loader(loader):
                 identity[name] |= stream.read_repeatable(BatchSplitter())
     return identity
 
@@ -135,12 +144,12 @@ def _data_identity(spec: TrialSpec, config: bytes, seed: int) -> Identity:
 def _mismatch_error(files: Files, changes: list[Difference]) -> Exception:
     """Build the error that lists how the stored sweep differs from the current job."""
     what = f"The sweep {files.name!r} belongs to another job"
-    return refusal(what, changes, "keep its stored trials and their configs")
+    return mismatch_error(what, changes, "keep its stored trials and their configs")
 
 
 def _trial_names(files: Files) -> list[str]:
     """List the names of the sweep's trial folders, in order."""
-    return sorted(name for name in files.folders() if name.startswith(folder_name("")))
+    return sorted(name for name in files.list_folders() if name.startswith(folder_name("")))
 
 
 def _read_trial(trial: Files) -> dict[str, Any]:

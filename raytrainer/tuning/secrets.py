@@ -22,7 +22,14 @@ from ray import cloudpickle, tune
 from ray.tune.search.sample import Categorical, Domain, Function
 
 from raytrainer.errors import ConfigError, TrainingError
-from raytrainer.redaction import HIDDEN, is_secret, redact, redact_error, remember_named, secrets_in
+from raytrainer.redaction import (
+    HIDDEN,
+    is_secret,
+    redact,
+    redact_error,
+    register_named_secrets,
+    secrets_in,
+)
 from raytrainer.storage.files import Files
 
 _TRIAL_METHODS = ("setup", "reset_config", "step", "save_checkpoint", "load_checkpoint", "cleanup")
@@ -40,7 +47,7 @@ class Secrets:
 
     def hide(self, space: Mapping[str, Any]) -> dict[str, Any]:
         """Return the space with a placeholder for each secret, and for each object that has one."""
-        remember_named(_with_choices_as_lists(dict(space)))
+        register_named_secrets(_with_choices_as_lists(dict(space)))
         return dict(self._hide(dict(space), "", "", self._values))
 
     def reveal(self, config: Any) -> Any:
@@ -75,7 +82,7 @@ class Secrets:
                     f"{name} holds a secret, and Tune would store it. Give the secret in the "
                     "space only, or read it from the environment in `build`."
                 )
-        with contextlib.nullcontext() if files.local else _pickling_filesystem_by_name(files):
+        with contextlib.nullcontext() if files.is_local else _pickling_filesystem_by_name(files):
             try:
                 yield
             finally:
@@ -119,7 +126,7 @@ class Secrets:
 
     def _hide_sampled(self, value: Any, name: str, path: str) -> Any:
         """Hide the secrets in a `sample_from` result, and share them through an actor."""
-        remember_named({name: value})
+        register_named_secrets({name: value})
         new_values: dict[str, Any] = {}
         hidden = self._hide(
             value, name, f"{path}/{self._actor_name}/{len(self._values)}", new_values
@@ -152,7 +159,7 @@ def guard_trainable(trainable: type[tune.Trainable], files: Files) -> type[tune.
     """Subclass a trainable to redact its errors and to register the filesystem in its process."""
     methods = {name: _with_redacted_errors(getattr(trainable, name)) for name in _TRIAL_METHODS}
     registration = (
-        None if files.local else _FilesystemRegistration(str(files), cloudpickle.dumps(files.fs))
+        None if files.is_local else _FilesystemRegistration(str(files), cloudpickle.dumps(files.fs))
     )
     return type(trainable.__name__, (trainable,), {**methods, "_filesystem": registration})
 

@@ -17,20 +17,20 @@ from ray import tune
 from ray.tune.search.sample import Domain
 
 from raytrainer.config import TrainerConfig, monitor_of
-from raytrainer.control.signals import SignalHandler, error_of, heeding
+from raytrainer.control.signals import SignalHandler, interrupter_scope, stop_error_of
 from raytrainer.errors import ConfigError, TrainingError
 from raytrainer.loggers.mlflow.config import MLflow
-from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
+from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_destination
 from raytrainer.redaction import redact_all, redact_error
-from raytrainer.run import runs_in
+from raytrainer.run import list_runs
 from raytrainer.runtime.ray import connection, resources, worker_reuse
 from raytrainer.runtime.run_dir import check_lasting
 from raytrainer.runtime.run_repair import set_aside
 from raytrainer.storage import layout
-from raytrainer.storage.files import DamagedError, Files, naming
-from raytrainer.storage.if_exists import make_way
-from raytrainer.storage.lock import claim
-from raytrainer.text import number, printable
+from raytrainer.storage.files import DamagedError, Files, wrap_storage_errors
+from raytrainer.storage.if_exists import apply_if_exists
+from raytrainer.storage.lock import acquire_run_lock
+from raytrainer.text import format_number, printable
 from raytrainer.tuning.callback import (
     SweepCallback,
     SweepMonitor,
@@ -63,14 +63,14 @@ def sweep(
     settings_fn: SettingsFunction | None,
 ) -> tune.ResultGrid:
     """Run or resume a sweep and return its results, as `Trainer.sweep` documents."""
-    validation.instance(
+    validation.check_instance(
         "space", space, Mapping, "a dict, such as {'lr': tune.loguniform(1e-4, 1e-1)}"
     )
-    validation.whole("samples", samples)
+    validation.check_integer("samples", samples)
     schedulers = (tune.schedulers.TrialScheduler, type(None))
-    validation.instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
+    validation.check_instance("scheduler", scheduler, schedulers, "one from ray.tune.schedulers")
     searchers = (tune.search.Searcher, tune.search.SearchAlgorithm, type(None))
-    validation.instance("search", search, searchers, "one from ray.tune.search")
+    validation.check_instance("search", search, searchers, "one from ray.tune.search")
     secrets = Secrets()
     original_space, space = space, secrets.hide(space)
     files, template = _trial_template(trainer, build, settings_fn)
@@ -97,7 +97,7 @@ def sweep(
         needs_check = trainer.if_exists != "resume" and "identity" in about and _has_begun(files)
         if needs_check and check_sweep(files, about, description):
             template = replace(template, if_exists="resume")  # Trials accept the fixed code.
-        stack.callback(signals.arm)
+        stack.callback(signals.install)
         if worker_cache := stack.enter_context(worker_reuse.borrowed()):
             worker_cache.close()  # The trials would wait for its placement group.
         ray_connection = stack.enter_context(
@@ -106,17 +106,17 @@ def sweep(
             )
         )
         if needs_check:
-            ray_connection.connect(needs_disk=not files.shared)
+            ray_connection.connect(needs_disk=not files.in_object_store)
             check_data(files, spec, ray_connection.own)
         if about | description != about:
-            with naming(files, "write to"):
+            with wrap_storage_errors(files, "write to"):
                 files.write_json(layout.SWEEP, about | description)
         status = "FAILED"
         if parent := _open_parent_run(template, about["id"], files, {"samples": samples, **space}):
-            stack.callback(lambda: parent.close(status, runs_in(files)))
+            stack.callback(lambda: parent.close(status, list_runs(files)))
             template = _nest_under(parent, template)
-        ray_connection.connect(needs_disk=not files.shared)
-        signals.arm()
+        ray_connection.connect(needs_disk=not files.in_object_store)
+        signals.install()
         spec = replace(spec, template=template)
         trial = make_trainable(spec, spec.pack(), ray_connection.own)
         trial.default_resource_request({})  # Raises if a trial can never fit on the cluster.
@@ -128,16 +128,16 @@ def sweep(
         except SweepStoppedError:
             grid = _restore_tuner(trial, files, dict(space)).get_results()
         secrets.reveal_results(grid)
-        if (error := error_of(trainer.interrupter)) is not None:
+        if (error := stop_error_of(trainer.interrupter)) is not None:
             raise TrainingError(f"The sweep was failed with {sweep_monitor.reason}") from error
         if len(grid) and grid.num_errors == len(grid):
             redact_error(grid.errors[0])
             raise TrainingError(f"All {len(grid)} trials failed") from grid.errors[0]
         status = "KILLED" if sweep_monitor.reason else "FINISHED"
-    signals.deliver()
+    signals.raise_deferred()
     with contextlib.suppress(RuntimeError):  # No trial has a result.
         best = grid.get_best_result()
-        value = number((best.metrics or {}).get(monitor.metric))
+        value = format_number((best.metrics or {}).get(monitor.metric))
         sweep_monitor.print_status(
             f"Best: {monitor.metric} {value} with {describe_config(best.config or {})}"
         )
@@ -166,14 +166,14 @@ def _trial_template(
     Paths and loggers are resolved, so that the settings mean the same in any process.
     """
     trainer.__post_init__()
-    validation.function("build", build, "config")
-    validation.function("settings", settings_fn, "config", optional=True)
+    validation.check_callable("build", build, "config")
+    validation.check_callable("settings", settings_fn, "config", optional=True)
     storage = Files.at(trainer.storage_path, trainer.storage_filesystem)
-    files = storage / (trainer.name or layout.fresh_name("sweep"))
+    files = storage / (trainer.name or layout.generate_name("sweep"))
     check_lasting("storage_path", storage, trainer.loggers)
-    make_way(storage, files.name, trainer.if_exists)
+    apply_if_exists(storage, files.name, trainer.if_exists)
     loggers = [
-        resolved(logger, storage) if isinstance(logger, MLflow) else logger
+        resolve_destination(logger, storage) if isinstance(logger, MLflow) else logger
         for logger in trainer.loggers
     ]
     return files, replace(
@@ -235,12 +235,12 @@ def _with_own_metric(algorithm: Any, trainer: TrainerConfig) -> Any:
 @contextlib.contextmanager
 def _lock_sweep_folder(files: Files) -> Iterator[dict[str, Any]]:
     """Lock the sweep's folder for the block, and yield its `sweep.json`, created if needed."""
-    folder = files.impatient()
+    folder = files.with_short_retries()
     with contextlib.ExitStack() as stack:
         try:
             if folder.exists(layout.RUN):
                 validation.refuse("name", files.name, "that is a run; give the sweep another name")
-            stack.callback(claim(folder).release)
+            stack.callback(acquire_run_lock(folder).release)
             folder.remove(layout.STOP)
             try:
                 about = folder.read_json(layout.SWEEP)
@@ -262,7 +262,7 @@ def _tune_environment(sweep_monitor: SweepMonitor, trainer: TrainerConfig) -> It
     """Prepare this process for Tune's loop, and afterwards restore what Tune changes in it."""
     with contextlib.ExitStack() as undo:
         undo.callback(current_monitor.reset, current_monitor.set(sweep_monitor))
-        undo.enter_context(heeding(trainer.interrupter))
+        undo.enter_context(interrupter_scope(trainer.interrupter))
         undo.callback(os.chdir, os.getcwd())
         with contextlib.suppress(ValueError):  # Off the main thread, Tune sets no handler either.
             undo.callback(
@@ -304,7 +304,7 @@ def _make_tuner(
 
 def _has_begun(files: Files) -> bool:
     """Return whether Tune has stored any state in the sweep's folder."""
-    return any(name.startswith("experiment_state") for name in files.names())
+    return any(name.startswith("experiment_state") for name in files.list_names())
 
 
 def _varies(value: Any) -> bool:

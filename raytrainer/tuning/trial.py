@@ -32,7 +32,7 @@ from raytrainer.checkpoint.store import (
     open_checkpoint,
 )
 from raytrainer.config import TrainerConfig, fit_job, resuming
-from raytrainer.control.early_stopping import judged, unknown_metric
+from raytrainer.control.early_stopping import rows_for_sweep, unknown_metric_error
 from raytrainer.control.signals import Interrupter
 from raytrainer.errors import ConfigError
 from raytrainer.launch import Launch
@@ -52,8 +52,8 @@ from raytrainer.tracking.events import TrialPaused
 from raytrainer.tuning.overrides import (
     SettingsFunction,
     apply_overrides,
+    find_unread_settings,
     overrides_for,
-    unread_settings,
 )
 from raytrainer.tuning.secrets import Secrets, guard_trainable
 from raytrainer.utils import validation
@@ -124,7 +124,7 @@ class Trial(tune.Trainable):
             pass
         if isinstance(update, TrialPaused):
             return {**update.row, "training_iteration": update.number}
-        rows = judged(update.history)
+        rows = rows_for_sweep(update.history)
         # Tune would end the whole sweep over one result that lacks the metric.
         row = {self._settings.monitor: math.nan, **(rows[-1] if rows else {})}
         return {**row, "training_iteration": max(len(rows), 1), "done": True}
@@ -179,12 +179,12 @@ class Trial(tune.Trainable):
         if not isinstance(built, tuple | list) or len(built) not in (2, 3):
             validation.refuse("what `build` returned", built, "return (learner, train, valid)")
         learner, train, valid = built[0], built[1], built[2] if len(built) == 3 else None
-        unread = unread_settings(
+        unread = find_unread_settings(
             {name: value for name, value in self._config.items() if name not in changes},
             self._fixed,
             given=[self._build, self._settings_fn],
             built=[learner, train, valid],
-            seeded=torch.initial_seed(),
+            torch_seed=torch.initial_seed(),
         )
         if "seed" in unread and self._has_no_identity():
             del unread["seed"]  # The stored trial used the template's seed, and must keep it.
@@ -192,7 +192,7 @@ class Trial(tune.Trainable):
         if self._restored and self._folder_has_other_config():  # As after PBT's perturbation.
             settings = replace(settings, if_exists="resume")
         if valid is None and not settings.monitor.startswith("train/"):
-            raise unknown_metric(
+            raise unknown_metric_error(
                 "monitor, without validation data,", settings.monitor, ["train/loss"]
             )
         job = fit_job(settings, learner, train, valid, self._newest_checkpoint())
@@ -301,7 +301,7 @@ def make_trainable(spec: TrialSpec, packed: tuple[bytes, list[Any]], own_ray: bo
     logs_to_sqlite = any(
         isinstance(logger, MLflowDestination) and logger.file for logger in template.loggers
     )
-    pinned, shown_warnings = not storage.shared or logs_to_sqlite, {""}
+    pinned, shown_warnings = not storage.in_object_store or logs_to_sqlite, {""}
 
     # Tune checks this class's name when it restores a sweep.
     class RaytrainerTrial(Trial):
@@ -382,10 +382,10 @@ def _reserved_resources(workers: Any, device: str, group: PlacementGroup) -> Res
 
 def _copy_checkpoint(source: Files, target: Files) -> None:
     """Copy a checkpoint's files, by hard link where possible. The manifest goes last."""
-    for name in sorted(source.names(), key=lambda name: name == MANIFEST):
+    for name in sorted(source.list_names(), key=lambda name: name == MANIFEST):
         if name == _OWNER_FILE or name.startswith("."):
             continue
-        if source.local and target.local:
+        if source.is_local and target.is_local:
             os.makedirs(target.root, exist_ok=True)
             try:
                 os.link((source / name).root, (target / name).root)

@@ -14,12 +14,12 @@ from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.events import STEP_METRICS
-from raytrainer.tracking.summary import folded
+from raytrainer.tracking.summary import collapse_arrays
 from raytrainer.tracking.tables import read_table
 
 Array = NDArray[np.float64]
 
-WHOLE, RECENT, EPOCHS = VIEWS = ("whole run", "recent steps", "per epoch")
+WHOLE_RUN, RECENT, EPOCHS = VIEWS = ("whole run", "recent steps", "per epoch")
 RECENT_STEPS = 200
 _COLUMNS = ("step", "epoch", *STEP_METRICS)
 _BINS = 2048
@@ -123,14 +123,16 @@ class Curves:
 
     def names(self, history: Sequence[Row]) -> list[str]:
         """Return the names of the metrics that can be plotted, with the loss first."""
-        keys = folded(dict.fromkeys(key for row in history for key in row))
+        keys = collapse_arrays(dict.fromkeys(key for row in history for key in row))
         logged = [key.partition("/")[2] for key in keys if key.partition("/")[0] in SPLITS]
         stepped = [n for i, n in enumerate(STEP_METRICS) if self._by_step.means(i)[0].size]
         return list(dict.fromkeys(["loss", *logged, *self._logged, *stepped]))
 
-    def of(self, name: str, view: str, history: Sequence[Row]) -> list[Curve]:
+    def for_metric(self, name: str, view: str, history: Sequence[Row]) -> list[Curve]:
         """Return a metric's finite values in one of `VIEWS` as curves, train before valid."""
-        by_split = {split: from_history(history, f"{split}/{name}", view) for split in SPLITS}
+        by_split = {
+            split: points_from_history(history, f"{split}/{name}", view) for split in SPLITS
+        }
         if name in STEP_METRICS:
             stepped = self._from_steps(STEP_METRICS.index(name), view)
             # The history is preferred for an epoch's exact mean loss, and for a user's own metric
@@ -141,7 +143,7 @@ class Curves:
         elif name in self._logged and view != EPOCHS:
             series = self._logged[name]
             by_split["train"] = (
-                series.bins.means(0) if view == WHOLE else (series.recent[0], series.recent[1])
+                series.bins.means(0) if view == WHOLE_RUN else (series.recent[0], series.recent[1])
             )
         if view == RECENT and by_split["train"][0].size:
             x, y = by_split["valid"]
@@ -151,7 +153,7 @@ class Curves:
     def _from_steps(self, column: int, view: str) -> tuple[Array, Array]:
         """Return the x and y values of a built-in step metric in the given view."""
         if view != RECENT:
-            return (self._by_step if view == WHOLE else self._by_epoch).means(column)
+            return (self._by_step if view == WHOLE_RUN else self._by_epoch).means(column)
         x, y = self._recent[0], self._recent[2 + column]
         return x[np.isfinite(y)], y[np.isfinite(y)]
 
@@ -163,7 +165,7 @@ class StoredSteps:
     """
 
     def __init__(self, files: Files) -> None:
-        self.more = True
+        self.has_more = True
         self._files, self._offsets = files, {layout.STEPS: 0, layout.VALUES: 0}
 
     def read(self) -> Callable[[Curves], None]:
@@ -176,7 +178,7 @@ class StoredSteps:
             for n, offset in self._offsets.items()
         }
         self._offsets = {name: rows.end for name, rows in chunks.items()}
-        self.more = any(rows.more for rows in chunks.values())
+        self.has_more = any(rows.more for rows in chunks.values())
         steps, values = self._to_columns(chunks[layout.STEPS].table), chunks[layout.VALUES].table
         logged = [values[name].to_pylist() for name in ("name", "step", "value")]
 
@@ -195,7 +197,7 @@ class StoredSteps:
         return np.array([np.concatenate(chunks) for chunks in columns], dtype=np.float64)
 
 
-def from_history(history: Sequence[Row], key: str, view: str) -> tuple[Array, Array]:
+def points_from_history(history: Sequence[Row], key: str, view: str) -> tuple[Array, Array]:
     """Return the x and y values of one history key in the given view, finite values only."""
     x_key = "epoch" if view == EPOCHS else "step"
     points = {row[x_key]: row[key] for row in history if isinstance(row.get(key), int | float)}

@@ -22,8 +22,8 @@ from raytrainer.ui import widgets
 from raytrainer.ui.curves import VIEWS, Curves
 from raytrainer.ui.display import Controls
 from raytrainer.ui.live_display import LiveDisplay, RedrawThrottle
-from raytrainer.ui.plot import LINEAR, USUAL
-from raytrainer.ui.terminal import Terminal, Write, intercepting, read_keys, whole_screen
+from raytrainer.ui.plot import DEFAULT_SCALES, LINEAR_SCALES
+from raytrainer.ui.terminal import Terminal, Write, alternate_screen, intercept_writes, read_keys
 from raytrainer.ui.widgets import COLOURS, chart
 
 STOP, KILL, DETACH = "stop", "kill", "detach"
@@ -43,26 +43,26 @@ class DashboardView:
     from outside.
     """
 
-    def __init__(self, way_out: str) -> None:
+    def __init__(self, exit_action: str) -> None:
         self.metric, self.view = "loss", VIEWS[0]
         self.pane: str | None = None  # The pane that fills the screen, or None for the overview.
-        self.asking = False  # The quit prompt is showing.
+        self.confirming_quit = False  # The quit prompt is showing.
         self.stopping = False  # The user has chosen to save and stop.
-        self._exit_action = way_out
+        self._exit_action = exit_action
         self._scroll = 0
         self._plot: tuple[Any, list[Text]] = (None, [])  # A cache key and the cached lines.
 
-    def press(self, key: str, live: RunStatus, names: Sequence[str]) -> str | None:
+    def handle_key(self, key: str, live: RunStatus, names: Sequence[str]) -> str | None:
         """Handle a key. Return `STOP`, `KILL` or `DETACH` if the user has chosen it, else None."""
-        if self.asking:
+        if self.confirming_quit:
             choice = {"s": STOP, self._exit_action[0]: self._exit_action}.get(key)
-            self.asking = choice is None and key not in ("c", "q", _ESCAPE)
+            self.confirming_quit = choice is None and key not in ("c", "q", _ESCAPE)
             self.stopping |= choice == STOP
             return choice
         if key == "q":
             if live.status not in ("starting", "running"):
                 return DETACH
-            self.asking = True
+            self.confirming_quit = True
         elif key in _PANES or key == _ESCAPE:
             self.pane = None if self.pane == _PANES.get(key) else _PANES.get(key)
             self._scroll = 0
@@ -80,7 +80,7 @@ class DashboardView:
                 self._scroll += direction if self.pane == "workers" else -direction
         return None
 
-    def forget_plot(self) -> None:
+    def invalidate_plot(self) -> None:
         """Discard the cached plot, which is the most expensive part of a frame."""
         self._plot = (None, [])
 
@@ -89,7 +89,7 @@ class DashboardView:
     ) -> list[Text]:
         """Return one frame of exactly `rows` lines, none wider than `columns`."""
         width = max(columns - 2, 1)
-        top = [widgets.headline(live, width), *widgets.progress(live, width)]
+        top = [widgets.headline(live, width), *widgets.progress_lines(live, width)]
         top += [Text()] * (rows >= 24)
         height = max(rows - len(top) - 1, 0)
         if self.pane is None:
@@ -97,7 +97,7 @@ class DashboardView:
         else:
             body = self._full_pane(live, width, height)
         lines = [*[*top, *_fit_height(body, height)][: rows - 1], self._footer(live, width)]
-        return [widgets.cut(Text.assemble(" ", line), columns - 1) for line in lines]
+        return [widgets.fit_width(Text.assemble(" ", line), columns - 1) for line in lines]
 
     def _overview(
         self, live: RunStatus, curves: Curves, history: Sequence[Row], width: int, height: int
@@ -116,15 +116,17 @@ class DashboardView:
         plot_width = width - _TABLE_WIDTH - 3 if has_table else width
         cache_key = (self.metric, self.view, plot_width, height)
         if self._plot[0] != cache_key:
-            metric_curves = curves.of(self.metric, self.view, history)
-            cells = widgets.array(self.metric, history, plot_width, height - 1)
-            scales = LINEAR if self.metric == "lr" else USUAL
+            metric_curves = curves.for_metric(self.metric, self.view, history)
+            cells = widgets.array_grid(self.metric, history, plot_width, height - 1)
+            scales = LINEAR_SCALES if self.metric == "lr" else DEFAULT_SCALES
             drawn = cells or chart(metric_curves, plot_width, height - 1, scales)
             self._plot = cache_key, _fit_height(drawn, height - 1)
         plot = self._plot[1]
         if has_table:
-            values = widgets.metrics(live, curves, history, _TABLE_WIDTH, height - 1, self.metric)
-            plot = widgets.beside(plot, plot_width, values)
+            values = widgets.metrics_table(
+                live, curves, history, _TABLE_WIDTH, height - 1, self.metric
+            )
+            plot = widgets.side_by_side(plot, plot_width, values)
         return [self._tabs(names, width, legend=not has_table), *plot, *workers, *logs]
 
     def _tabs(self, names: Sequence[str], width: int, legend: bool) -> Text:
@@ -134,7 +136,7 @@ class DashboardView:
             views.append(f" {view} ", "bold reverse" if view == self.view else "dim")
         if legend:
             views = Text.assemble(*((f"{s} ", colour) for s, colour in COLOURS.items()), views)
-        tabs = [Text(f" {widgets.short(name)} ") for name in names]
+        tabs = [Text(f" {widgets.metric_label(name)} ") for name in names]
         index = names.index(self.metric) if self.metric in names else 0
         tabs[index].stylize("bold reverse")
         space = width - views.cell_len - 6
@@ -151,11 +153,11 @@ class DashboardView:
     def _full_pane(self, live: RunStatus, width: int, height: int) -> list[Text]:
         """Lay out the workers, events or text pane at its scroll position."""
         if self.pane == "workers":
-            title, *lines = widgets.workers(live, width, sorted(live.workers, key=int))
-            lines += widgets.diagnosis(live)
+            title, *lines = widgets.workers_table(live, width, sorted(live.workers, key=int))
+            lines += widgets.diagnosis_lines(live)
         elif self.pane == "events":
-            title, lines = widgets.rule("Events", width), widgets.notices(live.notices)
-            lines = [part for line in lines for part in widgets.wrapped(line, width)]
+            title, lines = widgets.rule("Events", width), widgets.notice_lines(live.notices)
+            lines = [part for line in lines for part in widgets.wrap_line(line, width)]
         else:
             title = widgets.rule("Text", width)
             lines = [line for entry in live.texts for line in widgets.logged_text(entry, width)]
@@ -166,7 +168,7 @@ class DashboardView:
 
     def _footer(self, live: RunStatus, width: int) -> Text:
         """Return the bottom line: the quit prompt, or the keys that apply."""
-        if self.asking:
+        if self.confirming_quit:
             exit_label = "kill, without saving" if self._exit_action == KILL else "detach"
             choices = {"s": "save and stop", self._exit_action[0]: exit_label, "c": "cancel"}
             return Text.assemble((" Quit? ", "bold reverse yellow"), "  ", _key_hints(choices, ""))
@@ -193,27 +195,27 @@ def _fit_height(lines: Sequence[Text], height: int) -> list[Text]:
 
 def _workers_section(live: RunStatus, width: int, max_rows: int) -> list[Text]:
     """Lay out the overview's worker table. If not all fit, show those that wait least."""
-    ranks = sorted(live.workers, key=lambda rank: live.fractions(rank)["waiting"])
+    ranks = sorted(live.workers, key=lambda rank: live.phase_fractions(rank)["waiting"])
     shown = ranks if len(ranks) <= max_rows else ranks[: max_rows - 1]
-    lines = widgets.workers(live, width, sorted(shown, key=int))
+    lines = widgets.workers_table(live, width, sorted(shown, key=int))
     if len(shown) < len(ranks):
         lines.append(Text(f"and {len(ranks) - len(shown)} more: press w", "dim"))
     return [
         *_fit_height(lines, 1 + min(max(live.world_size, 1), max_rows)),
-        *widgets.diagnosis(live),
+        *widgets.diagnosis_lines(live),
     ]
 
 
 def _logs_section(live: RunStatus, width: int, height: int) -> list[Text]:
     """Lay out the newest events, with the newest logged text beside them."""
     left = (width - 3) * 11 // 20 if live.texts else width
-    events = [widgets.rule("Events", left), *widgets.notices(live.notices[1 - height :])]
+    events = [widgets.rule("Events", left), *widgets.notice_lines(live.notices[1 - height :])]
     if live.texts:
         right = width - left - 3
         newest = {entry["name"]: entry for entry in live.texts}
         entries = sorted(newest.values(), key=lambda entry: -entry["step"])[:height]
         text = [line for entry in entries for line in widgets.logged_text(entry, right)]
-        events = widgets.beside(events, left, [widgets.rule("Text", right), *text])
+        events = widgets.side_by_side(events, left, [widgets.rule("Text", right), *text])
     return _fit_height(events, height)
 
 
@@ -223,11 +225,11 @@ class Dashboard(LiveDisplay):
     Prints appear among the events, and are written out once the screen is restored.
     """
 
-    way_out = KILL
+    exit_action = KILL
 
     def __init__(self, controls: Controls, files: Files | None) -> None:
         super().__init__(files)
-        self.screen = DashboardView(self.way_out)
+        self.screen = DashboardView(self.exit_action)
         self.stale = True  # Something has changed that should show at once.
         self._controls = controls
         self._terminal = Terminal()
@@ -241,8 +243,8 @@ class Dashboard(LiveDisplay):
     def begin(self, undo: contextlib.ExitStack) -> None:
         """Start buffering prints, and switch to the alternate screen."""
         undo.callback(self._flush_buffered_writes)
-        undo.enter_context(intercepting(self._buffer_write))
-        undo.enter_context(whole_screen(self._terminal))
+        undo.enter_context(intercept_writes(self._buffer_write))
+        undo.enter_context(alternate_screen(self._terminal))
 
     def paint(self) -> None:
         """Redraw if a frame is due, then wait briefly for keys and handle them."""
@@ -252,12 +254,12 @@ class Dashboard(LiveDisplay):
             self._draw(size, replot=stale or self._plot_throttle.due)
         for key in self._read_keys():
             with self.lock:
-                choice = self.screen.press(key, self.live, self.curves.names(self.history))
+                choice = self.screen.handle_key(key, self.live, self.curves.names(self.history))
             self.stale = True
             if choice is not None:
-                self.choose(choice)
+                self.apply_choice(choice)
 
-    def choose(self, choice: str) -> None:
+    def apply_choice(self, choice: str) -> None:
         """Carry out the user's choice at the quit prompt."""
         if choice == STOP:
             self._controls.stop("stopped from the dashboard")
@@ -279,9 +281,9 @@ class Dashboard(LiveDisplay):
         self._size = size
         with self.lock, (self._plot_throttle if replot else self._frame_throttle).timing():
             while self._printed:
-                self.live.notice("PRINT", self._printed.popleft())
+                self.live.add_notice("PRINT", self._printed.popleft())
             if replot:
-                self.screen.forget_plot()
+                self.screen.invalidate_plot()
             lines = self.screen.draw(self.live, self.curves, self.history, *size)
             encoded = self._terminal.encode(lines)
         # Redrawing every line also repairs whatever C code has written over.

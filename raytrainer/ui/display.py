@@ -19,12 +19,12 @@ _REMEMBERED_LINES = 2000
 _LOG = logging.getLogger("raytrainer")
 
 
-def say(text: str, stream: TextIO | None) -> None:
+def print_line(text: str, stream: TextIO | None) -> None:
     """Print a line with its control codes escaped. A `stream` of None prints nothing."""
-    draw(printable(text), stream)
+    print_raw(printable(text), stream)
 
 
-def draw(text: str, stream: TextIO | None) -> None:
+def print_raw(text: str, stream: TextIO | None) -> None:
     """Print a line with its control codes intact, tolerating a closed pipe or a narrow encoding."""
     if stream is not None:
         encoding = getattr(stream, "encoding", None) or "utf-8"
@@ -32,10 +32,10 @@ def draw(text: str, stream: TextIO | None) -> None:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
         except (OSError, ValueError) as error:
-            give_up_on(stream, error)
+            discard_if_broken(stream, error)
 
 
-def give_up_on(stream: TextIO, error: Exception) -> None:
+def discard_if_broken(stream: TextIO, error: Exception) -> None:
     """Redirect a stream to the null device if `error` says that its reader is gone for good.
 
     Otherwise the text left in its buffer would make Python fail at exit.
@@ -61,8 +61,8 @@ class Display:
     This base class is `progress="none"`: it shows only the user's prints, and warnings.
     """
 
-    notes = False  # Whether raytrainer's own informational messages are shown.
-    moves = False  # Whether the display needs step events several times a second.
+    shows_notes = False  # Whether raytrainer's own informational messages are shown.
+    follows_steps = False  # Whether the display needs step events several times a second.
 
     def __init__(self) -> None:
         self.live = RunStatus()
@@ -76,12 +76,12 @@ class Display:
     def handle(self, events: Sequence[ev.Event]) -> None:
         """Apply a batch of events, relay their log lines, and then call `update`."""
         for event in events:
-            self.take(event)
+            self.apply_event(event)
             if isinstance(event, ev.LogLine) and not event.shown and self._is_new(event):
                 self._relay_line(event)
         self.update(events)
 
-    def take(self, event: ev.Event) -> None:
+    def apply_event(self, event: ev.Event) -> None:
         """Apply one event to `live` and `history`."""
         self.live.apply(event)
         if isinstance(event, ev.HistoryChanged):
@@ -92,7 +92,7 @@ class Display:
 
     def write(self, text: str, level: str) -> None:
         """Show a line that has no control codes: prints and notes on stdout, others on stderr."""
-        say(text, sys.stdout if level in ("PRINT", "NOTE") else sys.stderr)
+        print_line(text, sys.stdout if level in ("PRINT", "NOTE") else sys.stderr)
 
     def close(self) -> None:
         """Shut the display down when the run has ended."""
@@ -101,7 +101,7 @@ class Display:
         """Show a worker's line, or pass it to `logging` if the user has configured that."""
         text = printable(event.text)
         level = logging.getLevelNamesMapping().get(event.level, logging.INFO)
-        if event.level == "PRINT" or (event.level == "NOTE" and self.notes):
+        if event.level == "PRINT" or (event.level == "NOTE" and self.shows_notes):
             self.write(text, event.level)
         elif self._user_has_logging:
             _LOG.log(level, "%s", text, extra={"relayed": True})
@@ -125,7 +125,7 @@ class Display:
 class ListenerDisplay(Display):
     """Forwards all events to the `Listener` that the user passed as `progress`."""
 
-    moves = True
+    follows_steps = True
 
     def __init__(self, listener: ev.Listener) -> None:
         super().__init__()

@@ -11,25 +11,25 @@ from raytrainer.control.early_stopping import SPLITS, Row
 from raytrainer.text import one_line, plural
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.run_status import RunStatus
-from raytrainer.tracking.summary import folded, shape_of
+from raytrainer.tracking.summary import collapse_arrays, format_shape
 
 
 class ProgressBar(NamedTuple):
     """Holds the label, the fraction done and the counts of one progress bar."""
 
     label: str
-    share: float | None  # The fraction done, or None if the total is unknown.
+    fraction: float | None  # The fraction done, or None if the total is unknown.
     counts: str
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format seconds as `m:ss` or `h:mm:ss`."""
     minutes, rest = divmod(max(round(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02d}:{rest:02d}" if hours else f"{minutes}:{rest:02d}"
 
 
-def ago(seconds: float) -> str:
+def format_age(seconds: float) -> str:
     """Format an age in its largest unit, such as "3 min ago"."""
     for unit, size in (("d", 86_400), ("h", 3_600), ("min", 60)):
         if seconds >= size:
@@ -37,7 +37,7 @@ def ago(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s ago"
 
 
-def figure(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Format a number at a width that stays steady between frames. A string is unchanged."""
     if isinstance(value, str):
         return value
@@ -50,12 +50,12 @@ def figure(value: Any) -> str:
     return f"{value:.2e}"
 
 
-def out_of(done: int, total: int | None) -> str:
+def format_count(done: int, total: int | None) -> str:
     """Format a count as `done/total`, or as just `done` if the total is unknown."""
     return f"{done:,}/{total:,}" if total else f"{done:,}"
 
 
-def opening(started: ev.RunStarted) -> str:
+def start_line(started: ev.RunStarted) -> str:
     """Return the line that announces a new or resumed run."""
     name, size = started.name, started.batch_size
     verb = f"Resuming {name} at step {started.step:,}" if started.step else f"Run {name}"
@@ -65,7 +65,7 @@ def opening(started: ev.RunStarted) -> str:
     return one_line(line)
 
 
-def setup(live: RunStatus) -> str:
+def describe_setup(live: RunStatus) -> str:
     """Describe the run's model, workers and batch size in one line."""
     if not (about := live.about):
         return ""
@@ -84,19 +84,19 @@ def status(live: RunStatus) -> str:
 def elapsed(live: RunStatus) -> str:
     """Format the time from the run's start until now, or until its last event if it is over."""
     now = time.time() if live.status == "running" else live.heard
-    return duration(now - live.began) if live.began else ""
+    return format_duration(now - live.began) if live.began else ""
 
 
-def pace(live: RunStatus) -> list[str]:
+def speed_texts(live: RunStatus) -> list[str]:
     """Format whichever of the step rate, the token rate and the time left are known."""
     parts = []
-    if rate := live.rate:
+    if rate := live.steps_per_second:
         digits = 0 if rate >= 100 else 1
         parts.append(f"{rate:,.{digits}f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
     if rate and (tokens := tokens_per_step(live)):
         parts.append(f"{_abbreviate(rate * tokens)} tokens/s")
     if live.eta is not None:
-        parts.append(f"ETA {duration(live.eta)}")
+        parts.append(f"ETA {format_duration(live.eta)}")
     return parts
 
 
@@ -115,7 +115,7 @@ def last_checkpoint(live: RunStatus) -> str:
     return f"saved at step {live.checkpoint['step']:,}" if live.checkpoint else "not saved yet"
 
 
-def bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
+def progress_bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
     """Return the progress bars of the whole run and of its current split."""
     epochs = live.about.get("epochs")
     run_fraction = _fraction(live.step, live.run_total)
@@ -123,13 +123,13 @@ def bars(live: RunStatus) -> tuple[ProgressBar, ProgressBar]:
         run_fraction = _fraction(max(live.epoch - 1, 0), epochs)
     if live.status == "completed":
         run_fraction = 1.0
-    epoch = f"epoch {out_of(max(live.epoch, 1), epochs)}"
+    epoch = f"epoch {format_count(max(live.epoch, 1), epochs)}"
     return (
-        ProgressBar("run", run_fraction, f"step {out_of(live.step, live.run_total)}"),
+        ProgressBar("run", run_fraction, f"step {format_count(live.step, live.run_total)}"),
         ProgressBar(
             "valid" if live.split.startswith("valid/") else one_line(live.split),
             _fraction(live.done, live.total),
-            f"{out_of(live.done, live.total)} of {one_line(live.split.partition('/')[2] or epoch)}",
+            f"{format_count(live.done, live.total)} of {one_line(live.split.partition('/')[2] or epoch)}",
         ),
     )
 
@@ -139,7 +139,7 @@ def newest_values(history: Sequence[Row]) -> Row:
     return {key: value for row in history[-50:] for key, value in row.items()}
 
 
-def latest(live: RunStatus, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
+def latest_by_split(live: RunStatus, history: Sequence[Row]) -> dict[str, dict[str, Any]]:
     """Return each metric's newest value by split, with the loss first.
 
     An array is given as its shape. While the run trains, the training loss is that of the recent
@@ -147,10 +147,10 @@ def latest(live: RunStatus, history: Sequence[Row]) -> dict[str, dict[str, Any]]
     """
     by_metric: dict[str, dict[str, Any]] = {"loss": {}}
     values = newest_values(history)
-    for key, array in folded(values).items():
+    for key, array in collapse_arrays(values).items():
         split, _, name = key.partition("/")
         if split in SPLITS:
-            by_metric.setdefault(name, {})[split] = shape_of(array) if array else values[key]
+            by_metric.setdefault(name, {})[split] = format_shape(array) if array else values[key]
     if live.recent_loss is not None and (live.status == "running" or not by_metric["loss"]):
         by_metric["loss"]["train"] = live.recent_loss
     return by_metric

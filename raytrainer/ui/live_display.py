@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from raytrainer.errors import CheckpointError
 from raytrainer.storage.files import Files
 from raytrainer.tracking import events as ev
-from raytrainer.tracking.step_tables import column_of
+from raytrainer.tracking.step_tables import column_name
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.display import Display
 
@@ -46,7 +46,7 @@ class LiveDisplay(Display):
     must tick between events.
     """
 
-    moves = True
+    follows_steps = True
 
     def __init__(self, files: Files | None) -> None:
         super().__init__()
@@ -80,15 +80,15 @@ class LiveDisplay(Display):
             self._load_stored_steps()
         super().handle(events)
 
-    def take(self, event: ev.Event) -> None:
+    def apply_event(self, event: ev.Event) -> None:
         """Apply one event under the lock, and add its values to the curves."""
         with self.lock:
-            super().take(event)
+            super().apply_event(event)
             if isinstance(event, ev.StepsDone):
                 self.curves.add_steps(event.steps)
             elif isinstance(event, ev.ValuesLogged):
                 self.curves.add_logged(
-                    (column_of(name), row.step, value)
+                    (column_name(name), row.step, value)
                     for row in event.rows
                     for name, value in row.values.items()
                 )
@@ -112,7 +112,7 @@ class LiveDisplay(Display):
         if self._files is not None:
             stored = StoredSteps(self._files)
             with contextlib.suppress(OSError, CheckpointError):
-                while stored.more:
+                while stored.has_more:
                     add_to = stored.read()
                     with self.lock:
                         add_to(self.curves)

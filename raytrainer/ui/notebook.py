@@ -18,7 +18,7 @@ from raytrainer.text import one_line
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.run_status import describe_change
 from raytrainer.ui import formatting, plot
-from raytrainer.ui.curves import WHOLE, Curve
+from raytrainer.ui.curves import WHOLE_RUN, Curve
 from raytrainer.ui.live_display import LiveDisplay, RedrawThrottle
 
 _COLOURS = {"run": "#2e9e5b", "train": "#1f9bcf", "valid": "#c74bb5"}
@@ -30,7 +30,7 @@ _DIM = "opacity:.65"
 class NotebookDisplay(LiveDisplay):
     """Shows progress bars, metrics and the loss curve in a notebook cell's output."""
 
-    notes = True
+    shows_notes = True
 
     def begin(self, undo: contextlib.ExitStack) -> None:
         """Create the cell's output, and arrange a final update when the display closes."""
@@ -63,19 +63,22 @@ class NotebookDisplay(LiveDisplay):
         live = self.live
         reason = f": {live.reason}" if live.reason and live.status != "completed" else ""
         status = _escape_line(formatting.status(live) + reason)
-        setup = _escape_line(formatting.setup(live))
+        setup = _escape_line(formatting.describe_setup(live))
         head = (
             f"<b>{_escape_line(live.name)}</b> &nbsp;{status} &nbsp;"
             f'<span style="{_DIM}">{setup} &nbsp;{formatting.elapsed(live)}</span>'
         )
-        ends = (" · ".join(formatting.pace(live)), formatting.last_checkpoint(live))
+        ends = (" · ".join(formatting.speed_texts(live)), formatting.last_checkpoint(live))
         bars = "".join(
-            _bar_html(bar, end) for bar, end in zip(formatting.bars(live), ends, strict=True)
+            _bar_html(bar, end)
+            for bar, end in zip(formatting.progress_bars(live), ends, strict=True)
         )
-        body = _table_html(formatting.latest(live, self.history)) + _plot_svg(
-            self.curves.of("loss", WHOLE, self.history)
+        body = _table_html(formatting.latest_by_split(live, self.history)) + _plot_svg(
+            self.curves.for_metric("loss", WHOLE_RUN, self.history)
         )
-        findings = "".join(f"<div>{_escape_line(finding)}</div>" for finding in live.diagnosis())
+        findings = "".join(
+            f"<div>{_escape_line(finding)}</div>" for finding in live.describe_bottlenecks()
+        )
         # The classes keep MathJax from reading a user's dollar signs as formulas.
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="font:13px/1.7 sans-serif">'
@@ -92,7 +95,7 @@ def _escape_line(text: str) -> str:
 
 def _bar_html(bar: formatting.ProgressBar, end: str) -> str:
     """Render a progress bar as HTML, followed by the text `end`."""
-    filled = f"width:{100 * (bar.share or 0):.1f}%;background:{_COLOURS.get(bar.label, 'gray')}"
+    filled = f"width:{100 * (bar.fraction or 0):.1f}%;background:{_COLOURS.get(bar.label, 'gray')}"
     return (
         '<div style="display:flex;align-items:center;gap:12px">'
         f'<span style="width:3em">{_escape_line(bar.label)}</span>'
@@ -107,7 +110,7 @@ def _table_html(values: dict[str, dict[str, Any]]) -> str:
     titles = "".join(f'<th style="color:{_COLOURS[s]}">{s}</th>' for s in SPLITS)
     rows = (
         f'<tr><td style="text-align:left">{_escape_line(name)}</td>'
-        + "".join(f"<td>{formatting.figure(by_split.get(split))}</td>" for split in SPLITS)
+        + "".join(f"<td>{formatting.format_value(by_split.get(split))}</td>" for split in SPLITS)
         + "</tr>"
         for name, by_split in list(values.items())[:_SHOWN_METRICS]
     )
@@ -118,7 +121,7 @@ def _plot_svg(curves: Sequence[Curve]) -> str:
     """Render curves as an SVG plot, or as nothing if there are none."""
     if not curves:
         return ""
-    fitted = plot.fit(curves, _WIDTH // 2, 5, 4, plot.USUAL)
+    fitted = plot.fit_curves(curves, _WIDTH // 2, 5, 4, plot.DEFAULT_SCALES)
     shapes = []
     for position, label in fitted.y_ticks:
         y = (1 - position) * _HEIGHT

@@ -19,9 +19,9 @@ from raytrainer.text import one_line
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.run_status import describe_change
 from raytrainer.ui import formatting, widgets
-from raytrainer.ui.curves import WHOLE
+from raytrainer.ui.curves import WHOLE_RUN
 from raytrainer.ui.live_display import LiveDisplay, RedrawThrottle
-from raytrainer.ui.terminal import Terminal, Write, intercepting
+from raytrainer.ui.terminal import Terminal, Write, intercept_writes
 from raytrainer.ui.widgets import chart
 
 _TICK_SECONDS = 0.1
@@ -33,7 +33,7 @@ _ERASE = "\x1b[J"
 class PanelDisplay(LiveDisplay):
     """Draws progress bars, metrics and the loss curve below the terminal's cursor."""
 
-    notes = True
+    shows_notes = True
 
     def __init__(self, files: Files | None) -> None:
         super().__init__(files)
@@ -50,13 +50,13 @@ class PanelDisplay(LiveDisplay):
     def begin(self, undo: contextlib.ExitStack) -> None:
         """Start intercepting prints, so that they appear above the panel."""
         undo.callback(self._print_final_frame)
-        undo.enter_context(intercepting(self._write_above))
+        undo.enter_context(intercept_writes(self._write_above))
 
     def update(self, events: Sequence[ev.Event]) -> None:
         """Print a note when the run starts and when its workers change."""
         for event in events:
             if isinstance(event, ev.RunStarted):
-                self.write(formatting.opening(event), "NOTE")
+                self.write(formatting.start_line(event), "NOTE")
             elif isinstance(event, ev.WorkersChanged):
                 self.write(one_line(describe_change(event)), "NOTE")
 
@@ -80,20 +80,22 @@ class PanelDisplay(LiveDisplay):
             if replot and curves.step and table_width < width and height > 3:
                 with self._plot_throttle.timing():
                     self._plot = chart(
-                        curves.of("loss", WHOLE, history), width - table_width - 3, height
+                        curves.for_metric("loss", WHOLE_RUN, history),
+                        width - table_width - 3,
+                        height,
                     )
             elif replot:
                 self._plot = []
             with self._frame_throttle.timing():
                 lines = [widgets.headline(live, width)]
                 if live.about:
-                    lines += widgets.progress(live, width)
+                    lines += widgets.progress_lines(live, width)
                 if curves.step and height > 1:
-                    values = widgets.metrics(live, curves, history, table_width, height)
-                    lines += [Text(), *widgets.beside(values, table_width, self._plot)]
+                    values = widgets.metrics_table(live, curves, history, table_width, height)
+                    lines += [Text(), *widgets.side_by_side(values, table_width, self._plot)]
                 if live.status == "running":  # Afterwards, the summary has the diagnosis.
-                    lines += widgets.diagnosis(live)
-                lines = [widgets.cut(line, width) for line in lines[: max(rows - 2, 0)]]
+                    lines += widgets.diagnosis_lines(live)
+                lines = [widgets.fit_width(line, width) for line in lines[: max(rows - 2, 0)]]
                 for line in lines:
                     line.rstrip()
                 self._lines = self._terminal.encode(lines)

@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from raytrainer.run import Run, read_live
-from raytrainer.text import number, one_line
+from raytrainer.run import Run, read_run_status
+from raytrainer.text import format_number, one_line
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.run_status import RunStatus, describe_change
-from raytrainer.tracking.summary import folded
+from raytrainer.tracking.summary import collapse_arrays
 from raytrainer.ui import formatting
-from raytrainer.ui.display import Display, say
+from raytrainer.ui.display import Display, print_line
 
 _ROW_SECONDS = 1.0  # The shortest time between two progress lines.
 _QUIET_SECONDS = 30.0  # A line is printed after this long, even without a new history row.
@@ -23,7 +23,7 @@ _SHOWN_METRICS = 8
 class PlainDisplay(Display):
     """Prints a line after each epoch or validation, and every 30 seconds in between."""
 
-    notes = True
+    shows_notes = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class PlainDisplay(Display):
         live, row = self.live, None
         for event in events:
             if isinstance(event, ev.RunStarted):
-                self.write(formatting.opening(event), "NOTE")
+                self.write(formatting.start_line(event), "NOTE")
                 self._written_at = time.monotonic() - _ROW_SECONDS
             elif isinstance(event, ev.WorkersChanged):
                 self.write(one_line(describe_change(event)), "NOTE")
@@ -56,21 +56,21 @@ class PlainDisplay(Display):
 
 def progress_line(live: RunStatus, epoch: int, step: int, values: dict[str, Any]) -> str:
     """Format the epoch, the step, the first few metrics and the speed as one line."""
-    names = [name for name, array in folded(values).items() if "/" in name and not array]
-    metrics = [f"{one_line(name)} {number(values[name])}" for name in names][:_SHOWN_METRICS]
+    names = [name for name, array in collapse_arrays(values).items() if "/" in name and not array]
+    metrics = [f"{one_line(name)} {format_number(values[name])}" for name in names][:_SHOWN_METRICS]
     if live.recent_loss is not None:
-        metrics.append(f"recent loss {number(live.recent_loss)}")
+        metrics.append(f"recent loss {format_number(live.recent_loss)}")
     counts = [
-        f"epoch {formatting.out_of(epoch, live.about.get('epochs'))}",
-        f"step {formatting.out_of(step, live.run_total)}",
+        f"epoch {formatting.format_count(epoch, live.about.get('epochs'))}",
+        f"step {formatting.format_count(step, live.run_total)}",
     ]
-    return "  ".join([*counts, *metrics, *formatting.pace(live)])
+    return "  ".join([*counts, *metrics, *formatting.speed_texts(live)])
 
 
-def follow(run: Run) -> None:
+def follow_run(run: Run) -> None:
     """Poll a stored run and print its progress lines, until it ends."""
     step, written = -1, time.monotonic()
-    while (live := read_live(run)).status == "running":
+    while (live := read_run_status(run)).status == "running":
         row = next(reversed(run.history), None)
         if row is not None and row["step"] > step:
             step, line = row["step"], progress_line(live, row["epoch"], row["step"], row)
@@ -79,6 +79,6 @@ def follow(run: Run) -> None:
         else:
             time.sleep(_ROW_SECONDS)
             continue
-        say(line, sys.stdout)
+        print_line(line, sys.stdout)
         written = time.monotonic()
         time.sleep(_ROW_SECONDS)

@@ -23,7 +23,7 @@ class Scales:
     log_x: bool = False
 
 
-USUAL, LINEAR = Scales(), Scales(math.inf)
+DEFAULT_SCALES, LINEAR_SCALES = Scales(), Scales(math.inf)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Plot:
     log: bool  # Whether the y axis is logarithmic.
 
 
-def fit(curves: Sequence[Curve], points: int, x_ticks: int, y_ticks: int, scales: Scales) -> Plot:
+def fit_curves(
+    curves: Sequence[Curve], points: int, x_ticks: int, y_ticks: int, scales: Scales
+) -> Plot:
     """Scale curves to the unit square, with at most `points` points each.
 
     `x_ticks` and `y_ticks` are the approximate numbers of ticks.

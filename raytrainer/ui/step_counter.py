@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from raytrainer.text import one_line
 from raytrainer.tracking import events as ev
 from raytrainer.ui import formatting
-from raytrainer.ui.display import say
+from raytrainer.ui.display import print_line
 
 _FIRST_SECONDS, _MAX_SECONDS = 2.0, 30.0
 
@@ -25,7 +25,7 @@ class StepCounter:
         self._first, self._last, self._stream = first, last, None if quiet else sys.stderr
         self._began = self._printed_at = time.monotonic()
         self._pause = _FIRST_SECONDS
-        say(one_line(title), self._stream)
+        print_line(one_line(title), self._stream)
 
     def handle(self, events: Sequence[ev.Event]) -> None:
         """Print the newest finished step, if the current interval has passed."""
@@ -33,8 +33,8 @@ class StepCounter:
         if steps and (now := time.monotonic()) - self._printed_at >= self._pause:
             self._printed_at, self._pause = now, min(2 * self._pause, _MAX_SECONDS)
             eta = (now - self._began) * (self._last - steps[-1]) / (steps[-1] - self._first + 1)
-            count = formatting.out_of(steps[-1], self._last)
-            say(f"  step {count}  ETA {formatting.duration(eta)}", self._stream)
+            count = formatting.format_count(steps[-1], self._last)
+            print_line(f"  step {count}  ETA {formatting.format_duration(eta)}", self._stream)
 
     def close(self) -> None:
         """Do nothing. The `Listener` protocol requires this method."""

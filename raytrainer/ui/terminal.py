@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.segment import Segments
 from rich.text import Text
 
-from raytrainer.ui.display import give_up_on
+from raytrainer.ui.display import discard_if_broken
 
 Write = Callable[[str], Any]
 
@@ -54,11 +54,11 @@ class Terminal:
             self._write(codes)
             self._stream.flush()
         except (OSError, ValueError) as error:  # The run must survive losing its terminal.
-            give_up_on(self._stream, error)
+            discard_if_broken(self._stream, error)
 
 
 @contextlib.contextmanager
-def intercepting(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
+def intercept_writes(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
     """Route Python's writes to the terminal through `hook(stream, write, text)`.
 
     The streams are patched in place, because a logging handler keeps the stream that it was built
@@ -90,7 +90,7 @@ def intercepting(hook: Callable[[TextIO, Write, str], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def whole_screen(terminal: Terminal) -> Iterator[None]:
+def alternate_screen(terminal: Terminal) -> Iterator[None]:
     """Switch to the alternate screen with unbuffered keys. Ctrl-C still sends its signal."""
     keyboard = sys.stdin.fileno()
     saved_mode, pid = termios.tcgetattr(keyboard), os.getpid()

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 
 from raytrainer.errors import RaytrainerError
-from raytrainer.run import Run, ask_to_stop, folder_of, read_about, read_live
+from raytrainer.run import Run, folder_of, read_run_metadata, read_run_status, write_stop_request
 from raytrainer.ui.curves import Curves, StoredSteps
 from raytrainer.ui.dashboard import DETACH, STOP, Dashboard
 
@@ -21,15 +21,15 @@ class RunWatcher(Dashboard):
     delays a key.
     """
 
-    way_out = DETACH
+    exit_action = DETACH
 
     def __init__(self, run: Run) -> None:
-        self._run = Run(replace(folder_of(run), patience=_POLL_SECONDS))
+        self._run = Run(replace(folder_of(run), retry_seconds=_POLL_SECONDS))
         super().__init__(self, folder_of(run))
         self._steps = StoredSteps(folder_of(self._run))
-        self._run_id = read_about(folder_of(run)).get("id")
+        self._run_id = read_run_metadata(folder_of(run)).get("id")
         self._stop_reason: str | None = None
-        self.live = read_live(run)
+        self.live = read_run_status(run)
 
     def follow(self) -> None:
         """Show the dashboard until the user detaches, or stops the run and it ends."""
@@ -41,7 +41,7 @@ class RunWatcher(Dashboard):
                 self._poll()
                 if self.screen.stopping and self.live.status != "running":
                     return
-                if self.closing.wait(0 if self._steps.more else _POLL_SECONDS):
+                if self.closing.wait(0 if self._steps.has_more else _POLL_SECONDS):
                     return
         finally:
             self.close()
@@ -51,9 +51,9 @@ class RunWatcher(Dashboard):
         try:
             self._refresh()
         except (OSError, RaytrainerError) as error:
-            self._steps.more = False
+            self._steps.has_more = False
             with self.lock:
-                self.live.notice("ERROR", str(error))
+                self.live.add_notice("ERROR", str(error))
 
     def stop(self, reason: str) -> None:
         """Queue a stop request, which the next poll writes to storage."""
@@ -62,7 +62,7 @@ class RunWatcher(Dashboard):
     def kill(self) -> None:
         """Do nothing. Killing is not offered, since the driver may be on another machine."""
 
-    def choose(self, choice: str) -> None:
+    def apply_choice(self, choice: str) -> None:
         """Stop the run or detach from it, as the user chose at the quit prompt."""
         if choice == STOP:
             self.stop("stopped from raytrainer watch")
@@ -72,17 +72,17 @@ class RunWatcher(Dashboard):
     def _refresh(self) -> None:
         """Send any queued stop request, then read the run's status, history and new steps."""
         if self._stop_reason is not None:
-            ask_to_stop(self._run, self._stop_reason)
+            write_stop_request(self._run, self._stop_reason)
             self._stop_reason = None
-        run_id = read_about(folder_of(self._run)).get("id")
+        run_id = read_run_metadata(folder_of(self._run)).get("id")
         if run_id != self._run_id:  # The run was deleted, and another has started under its name.
             self._run_id, self._steps = run_id, StoredSteps(folder_of(self._run))
             with self.lock:
                 self.curves = Curves()
-        catching_up = self._steps.more
-        live, history, add_to = read_live(self._run), self._run.history, self._steps.read()
+        catching_up = self._steps.has_more
+        live, history, add_to = read_run_status(self._run), self._run.history, self._steps.read()
         with self.lock:
             self.stale |= not self.curves.step or live.status != self.live.status
-            self.stale |= catching_up and not self._steps.more
+            self.stale |= catching_up and not self._steps.has_more
             self.live, self.history = live, history
             add_to(self.curves)

@@ -22,11 +22,11 @@ from rich.text import Text
 from raytrainer.control.early_stopping import SPLITS, Row
 from raytrainer.text import one_line, printable
 from raytrainer.tracking.run_status import PHASES, RunStatus
-from raytrainer.tracking.summary import arrays_in
+from raytrainer.tracking.summary import find_arrays
 from raytrainer.ui import formatting, plot
 from raytrainer.ui.curves import Curve, Curves
-from raytrainer.ui.display import draw
-from raytrainer.ui.plot import USUAL, Scales
+from raytrainer.ui.display import print_raw
+from raytrainer.ui.plot import DEFAULT_SCALES, Scales
 
 COLOURS = {"train": "cyan", "valid": "magenta"}
 _MARKED_POINTS = 40  # A curve with at most this many points gets a marker on each.
@@ -53,22 +53,22 @@ _WRAPPER = Console(force_jupyter=False)  # Rich needs a console to wrap text.
 _SPLIT_PENS: Pens = {"train": (COLOURS["train"], "•"), "valid": (COLOURS["valid"], "●")}
 
 
-def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, beside: int) -> None:
+def print_chart(curves: Sequence[Curve], pens: Pens, scales: Scales, *, other_lines: int) -> None:
     """Print a chart to stdout, leaving space on the screen for `other_lines` more lines."""
     console = Console(highlight=False)
     if curves and console.encoding.startswith("utf"):
-        height = min(max(console.height - beside - 2, 9), 18)
+        height = min(max(console.height - other_lines - 2, 9), 18)
         lines = chart(curves, min(console.width, 110), height, scales, pens)
         with console.capture() as drawn:
             console.print(*lines, sep="\n", crop=True, no_wrap=True)
-        draw(drawn.get().rstrip("\n"), sys.stdout)
+        print_raw(drawn.get().rstrip("\n"), sys.stdout)
 
 
 def chart(
     curves: Sequence[Curve],
     width: int,
     height: int,
-    scales: Scales = USUAL,
+    scales: Scales = DEFAULT_SCALES,
     pens: Pens = _SPLIT_PENS,
 ) -> list[Text]:
     """Render curves as a chart of braille dots in `height` lines, the last being the x axis."""
@@ -77,7 +77,7 @@ def chart(
         hint = Text("" if curves else "no values yet".center(width), "dim")
         return [hint if row == height // 2 else Text() for row in range(height)]
     ticks = max(width // (10 if scales.log_x else 14), 2), max((rows + 1) // 2, 2)
-    fitted = plot.fit(curves, 2 * width - 16, *ticks, scales)
+    fitted = plot.fit_curves(curves, 2 * width - 16, *ticks, scales)
     labels = {_cell_index(1 - position, rows): label for position, label in fitted.y_ticks}
     margin = max(4, *map(len, labels.values()), 0)
     columns = max(width - margin - 2, 4)
@@ -132,23 +132,24 @@ def _cell_index(position: float, cells: int) -> int:
     return min(max(int(position * cells), 0), cells - 1)
 
 
-def cut(text: Text | str, width: int, style: str = "") -> Text:
+def fit_width(text: Text | str, width: int, style: str = "") -> Text:
     """Truncate or pad text to exactly `width` character cells."""
     line = Text.assemble(text if isinstance(text, Text) else (text, style))
     line.truncate(max(width, 0), overflow="ellipsis" if width > 0 else "crop", pad=True)
     return line
 
 
-def apart(left: Text, right: Text, width: int) -> Text:
+def justify(left: Text, right: Text, width: int) -> Text:
     """Return a line of `width` cells with one text at its left end and one at its right."""
-    return Text.assemble(cut(left, width - right.cell_len - 1), " ", right)
+    return Text.assemble(fit_width(left, width - right.cell_len - 1), " ", right)
 
 
-def beside(left: Sequence[Text], width: int, right: Sequence[Text]) -> list[Text]:
+def side_by_side(left: Sequence[Text], width: int, right: Sequence[Text]) -> list[Text]:
     """Join two blocks of lines side by side, with the left one fitted to `width`."""
     pairs = zip_longest(left, right, fillvalue=Text())
     return [
-        Text.assemble(cut(left_line, width), "   ", right_line) for left_line, right_line in pairs
+        Text.assemble(fit_width(left_line, width), "   ", right_line)
+        for left_line, right_line in pairs
     ]
 
 
@@ -169,14 +170,14 @@ def headline(live: RunStatus, width: int) -> Text:
     left.append(f"{mark} {one_line(formatting.status(live))}", colour)
     if live.reason and live.status != "completed":
         left.append(f": {one_line(live.reason)}", colour)
-    left.append(f"  {formatting.setup(live)}", "dim")
-    return apart(left, Text(formatting.elapsed(live), "dim"), width)
+    left.append(f"  {formatting.describe_setup(live)}", "dim")
+    return justify(left, Text(formatting.elapsed(live), "dim"), width)
 
 
-def progress(live: RunStatus, width: int) -> list[Text]:
+def progress_lines(live: RunStatus, width: int) -> list[Text]:
     """Render the progress bars of the run and its current split, with speed and last save."""
-    bars = formatting.bars(live)
-    ends = ["  ".join(formatting.pace(live)), formatting.last_checkpoint(live)]
+    bars = formatting.progress_bars(live)
+    ends = ["  ".join(formatting.speed_texts(live)), formatting.last_checkpoint(live)]
     # Widths come from the totals, so that the bars hold still while the counts grow.
     counts_width = max(2 * len(f"{live.run_total or live.step:,}") + 6, 25, len(bars[1].counts))
     end_width = max(24, *map(len, ends)) if width >= 72 else 0
@@ -184,14 +185,14 @@ def progress(live: RunStatus, width: int) -> list[Text]:
     lines = []
     for bar, end, style in zip(bars, ends, ("", "dim"), strict=True):
         colour = COLOURS.get(bar.label, _STATUS.get(live.status, _ERROR_MARK)[1])
-        share = "" if bar.share is None else f"{int(100 * bar.share)}%"
-        left = Text.assemble(cut(bar.label, 6), _bar(bar.share, length, colour))
+        share = "" if bar.fraction is None else f"{int(100 * bar.fraction)}%"
+        left = Text.assemble(fit_width(bar.label, 6), _bar(bar.fraction, length, colour))
         left.append(f" {share:>4}", "bold").append(f"  {bar.counts}")
-        lines.append(apart(left, Text(end, style), width) if end_width else left)
+        lines.append(justify(left, Text(end, style), width) if end_width else left)
     return lines
 
 
-def metrics(
+def metrics_table(
     live: RunStatus,
     curves: Curves,
     history: Sequence[Row],
@@ -200,7 +201,7 @@ def metrics(
     chosen: str = "",
 ) -> list[Text]:
     """Render a table of train and validation values, scrolled to show the `chosen` metric."""
-    values = formatting.latest(live, history)
+    values = formatting.latest_by_split(live, history)
     for name, recent in curves.recent_values().items():
         if live.status == "running" or "train" not in values.get(name, ()):
             values.setdefault(name, {})["train"] = recent
@@ -216,24 +217,25 @@ def metrics(
     lines = [Text.assemble(" " * label_width, *titles)]
     for name in names:
         cells = (
-            f"{formatting.figure(values[name].get(split)):>{_NUMBER_WIDTH}}" for split in SPLITS
+            f"{formatting.format_value(values[name].get(split)):>{_NUMBER_WIDTH}}"
+            for split in SPLITS
         )
-        line = cut(short(name), label_width, "bold" if name == chosen else "")
+        line = fit_width(metric_label(name), label_width, "bold" if name == chosen else "")
         lines.append(line.append("".join(cells), "bold" if name == chosen else ""))
     if len(names) < len(values):
         lines.append(Text(f"and {len(values) - len(names)} more", "dim"))
     return lines[:height]
 
 
-def short(metric: str) -> str:
+def metric_label(metric: str) -> str:
     """Return a metric's name as it is shown in tabs and tables."""
     return "samples/s" if metric == "samples_per_second" else one_line(metric)
 
 
-def array(name: str, history: Sequence[Row], width: int, height: int) -> list[Text]:
+def array_grid(name: str, history: Sequence[Row], width: int, height: int) -> list[Text]:
     """Render the newest values of an array metric as a grid. Other metrics give no lines."""
     values = formatting.newest_values(history)
-    arrays = arrays_in(values)
+    arrays = find_arrays(values)
     cells = arrays.get(f"valid/{name}") or arrays.get(f"train/{name}") or {}
     texts = {index: f"{values[key]:.3g}" for index, key in cells.items()}
     size = max(map(len, texts.values()), default=0) + 1
@@ -244,14 +246,14 @@ def array(name: str, history: Sequence[Row], width: int, height: int) -> list[Te
         rows[tuple(outer) or last // per_row].append(
             text.rjust(size), "bold" if is_large else "dim"
         )
-    lines = [cut(line, width) for line in rows.values()]
+    lines = [fit_width(line, width) for line in rows.values()]
     more = [Text(f"and {len(lines) - height + 1} more rows", "dim")]
     return [*lines[: height - 1], *more] if len(lines) > height else lines
 
 
-def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
+def workers_table(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
     """Render a table of the given ranks: host, device, memory, and how their time is spent."""
-    straggler = (live.straggler() or ("",))[0]
+    straggler = (live.find_straggler() or ("",))[0]
     rows = [[rank, *_worker_cells(live.workers[rank])] for rank in ranks]
     titles = ["Workers", "host", "device", "memory"]
     sizes = [max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
@@ -260,7 +262,7 @@ def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
 
     def cells(row: Sequence[str], style: str) -> Text:
         return Text("").join(
-            cut(cell, size, style).append("  ") for cell, size in zip(row, sizes, strict=True)
+            fit_width(cell, size, style).append("  ") for cell, size in zip(row, sizes, strict=True)
         )
 
     head = cells(titles, "dim")
@@ -269,7 +271,7 @@ def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
         head.append(f" {block}", colour).append(f" {phase}", "dim")
     lines = [rule(head, width)]
     for row in rows:
-        line, shares, filled = cells(row, ""), live.fractions(row[0]), 0.0
+        line, shares, filled = cells(row, ""), live.phase_fractions(row[0]), 0.0
         for phase in PHASES:
             line.append(f"{shares[phase]:>{len(phase) + 3}.0%}")
         line.append("  ")
@@ -285,12 +287,12 @@ def workers(live: RunStatus, width: int, ranks: Sequence[str]) -> list[Text]:
     return lines
 
 
-def diagnosis(live: RunStatus) -> list[Text]:
+def diagnosis_lines(live: RunStatus) -> list[Text]:
     """Render a warning line for each performance problem found in the run."""
-    return [Text(f"! {finding}", "yellow") for finding in live.diagnosis()]
+    return [Text(f"! {finding}", "yellow") for finding in live.describe_bottlenecks()]
 
 
-def notices(entries: Sequence[tuple[float, str, str]]) -> list[Text]:
+def notice_lines(entries: Sequence[tuple[float, str, str]]) -> list[Text]:
     """Render `(time, kind, text)` notices as lines with a timestamp and a symbol."""
     lines = []
     for when, kind, text in entries:
@@ -307,11 +309,11 @@ def logged_text(entry: dict[str, Any], width: int) -> list[Text]:
     """Render a text that the user logged, wrapped under its name and step."""
     lines = [Text.assemble((one_line(entry["name"]), "cyan"), (f"  step {entry['step']:,}", "dim"))]
     for line in printable(entry["text"]).expandtabs(4).splitlines():
-        lines += wrapped(Text(line), width)
+        lines += wrap_line(Text(line), width)
     return lines
 
 
-def wrapped(line: Text, width: int) -> list[Text]:
+def wrap_line(line: Text, width: int) -> list[Text]:
     """Wrap one line into lines of at most `width` cells."""
     return [line] if line.cell_len <= width else list(line.wrap(_WRAPPER, max(width, 2)))
 

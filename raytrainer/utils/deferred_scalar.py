@@ -39,7 +39,7 @@ class DeferredScalar:
 Number = float | DeferredScalar
 
 
-def later(value: float | torch.Tensor | DeferredScalar) -> Number:
+def defer_scalar(value: float | torch.Tensor | DeferredScalar) -> Number:
     """Capture a scalar's current value without waiting for its device.
 
     A tensor on a device becomes a `DeferredScalar`. A tensor on the host is read at once.

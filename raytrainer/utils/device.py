@@ -33,7 +33,7 @@ class Accelerator:
 
     on_host = False
     backend = "gloo"  # The best torch.distributed backend for all-reduces between such devices.
-    repeats = True  # Whether the default kernels give the same bits each time.
+    is_deterministic = True  # Whether the default kernels give the same bits each time.
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -48,10 +48,10 @@ class Accelerator:
         """A value that is equal on two workers if `backend` would find them sharing a device."""
         return None
 
-    def select(self) -> None:
+    def set_current(self) -> None:
         """Make this device the calling thread's default among devices of its type."""
 
-    def selected(self) -> AbstractContextManager[Any]:
+    def as_current(self) -> AbstractContextManager[Any]:
         """Return a context manager within which this device is the thread's default."""
         return contextlib.nullcontext()
 
@@ -59,29 +59,29 @@ class Accelerator:
         """Seed the device's own random generator. The caller has already seeded the CPU's."""
         torch.manual_seed(seed)
 
-    def keeping_generators(self) -> AbstractContextManager[Any]:
+    def fork_rng(self) -> AbstractContextManager[Any]:
         """Return a context manager that restores torch's random generators on exit."""
         return torch.random.fork_rng(devices=[])
 
-    def lane(self) -> CopyStream | None:
+    def new_copy_stream(self) -> CopyStream | None:
         """Return a new `CopyStream` to this device, or None if batches need no copy."""
         return CopyStream(self.device)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Wait until the device has finished all queued work."""
 
-    def lasting_fault(self) -> RuntimeError | None:
+    def fatal_error(self) -> RuntimeError | None:
         """Return the error that has made the device unusable for this process, or None.
 
         This does not wait for the device.
         """
         return None
 
-    def is_broken(self, error: BaseException) -> bool:
+    def is_device_fault(self, error: BaseException) -> bool:
         """Return whether a faulty device caused `error`, so that another device might succeed."""
         return False
 
-    def free_cache(self) -> None:
+    def empty_cache(self) -> None:
         """Release the cached device memory that no tensor uses."""
 
 
@@ -93,7 +93,7 @@ class CpuAccelerator(Accelerator):
     def seed(self, seed: int) -> None:
         pass
 
-    def lane(self) -> None:
+    def new_copy_stream(self) -> None:
         return None
 
 
@@ -101,7 +101,7 @@ class CudaAccelerator(Accelerator):
     """Implements `Accelerator` for CUDA GPUs, and for AMD's, which torch also calls "cuda"."""
 
     backend = "nccl"
-    repeats = False
+    is_deterministic = False
 
     @property
     def uuid(self) -> str:
@@ -111,40 +111,40 @@ class CudaAccelerator(Accelerator):
     def identity(self) -> object:
         return os.environ.get("NCCL_HOSTID") or socket.gethostname(), self.uuid
 
-    def select(self) -> None:
+    def set_current(self) -> None:
         torch.cuda.set_device(self.device)
 
-    def selected(self) -> AbstractContextManager[Any]:
+    def as_current(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)
 
     def seed(self, seed: int) -> None:
         torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
 
-    def keeping_generators(self) -> AbstractContextManager[Any]:
+    def fork_rng(self) -> AbstractContextManager[Any]:
         return torch.random.fork_rng(devices=[self.device])
 
-    def lane(self) -> CopyStream:
+    def new_copy_stream(self) -> CopyStream:
         return CudaCopyStream(self.device, self._copy_stream)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def lasting_fault(self) -> RuntimeError | None:
+    def fatal_error(self) -> RuntimeError | None:
         try:
             torch.cuda.current_stream(self.device).query()
         except RuntimeError as fault:
             return fault
         return None
 
-    def is_broken(self, error: BaseException) -> bool:
+    def is_device_fault(self, error: BaseException) -> bool:
         # cuBLAS, cuDNN and NCCL report a device fault in their own words, so ask the device.
-        error = self.lasting_fault() or error
+        error = self.fatal_error() or error
         first_line = str(error).partition("\n")[0]
         return isinstance(error, torch.AcceleratorError) and not any(
             phrase in first_line for phrase in _USER_ERROR_PHRASES
         )
 
-    def free_cache(self) -> None:
+    def empty_cache(self) -> None:
         gc.collect()  # An optimizer and its scheduler refer to each other.
         with contextlib.suppress(torch.AcceleratorError):
             torch.cuda.empty_cache()
@@ -165,7 +165,7 @@ class CopyStream:
         """Move a value to the device if it has a `to` method, and else return it unchanged."""
         return value.to(self._device) if hasattr(value, "to") else value
 
-    def send(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
+    def prefetch(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
         """Schedule a batch's copy, and return a function to call once when the batch is needed.
 
         `move_batch` is given a function that moves one value, and returns the moved batch.
@@ -181,7 +181,7 @@ class CudaCopyStream(CopyStream):
         self._copy_stream, self._compute_stream = copy_stream, torch.cuda.current_stream(device)
         self._thread = ThreadPoolExecutor(1, "raytrainer-upload")
 
-    def send(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
+    def prefetch(self, move_batch: Callable[[Move], T]) -> Callable[[], T]:
         future = self._thread.submit(self._upload_batch, move_batch)
 
         def receive() -> T:
@@ -243,7 +243,7 @@ def choose_device(requested: str | torch.device, index: int | None = None) -> to
     return torch.device("cuda", selected or (index or 0) % torch.cuda.device_count())
 
 
-def gpu_named(name: str) -> torch.device:
+def device_for_gpu_id(name: str) -> torch.device:
     """Convert Ray's id of a GPU to a torch device.
 
     Ray names a GPU by its entry in the list of visible devices, and torch by its index in that

@@ -117,13 +117,13 @@ def imported_module(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def is_users_file(path: str) -> bool:
+def is_user_file(path: str) -> bool:
     """Return whether a source file is outside the standard library and the installed packages."""
     installed = "/site-packages/" in path or "/dist-packages/" in path
     return not installed and not path.startswith((_STANDARD_LIBRARY, "<frozen"))
 
 
-def is_in_rays_cache(path: str | os.PathLike[str]) -> bool:
+def is_in_ray_cache(path: str | os.PathLike[str]) -> bool:
     """Return whether `path` lies in Ray's copy of a job's `working_dir` or `py_modules`."""
     copies = ("/runtime_resources/working_dir_files/", "/runtime_resources/py_modules_files/")
     return any(folder in os.path.realpath(path) for folder in copies)

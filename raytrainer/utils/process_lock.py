@@ -18,7 +18,7 @@ from concurrent.futures import Future
 from types import FrameType
 
 from raytrainer.errors import ConfigError
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 10.0  # A holder that joins with a shorter timeout is likely to continue.
@@ -41,7 +41,7 @@ class ProcessLock:
         self._brief_waiters: list[threading.Thread] = []  # The threads that wait with a brief call.
 
     @contextlib.contextmanager
-    def held(self, *, brief: bool = False) -> Iterator[None]:
+    def acquire(self, *, brief: bool = False) -> Iterator[None]:
         """Acquire the lock for a `with` block. A `brief` call may run during a holder's `pause`.
 
         Raises `ConfigError` if the holder seems to be waiting for this thread.
@@ -98,9 +98,9 @@ class ProcessLock:
 
 
 # Guards the global random generators and torch's settings, which a call with `workers=0` changes.
-TORCH = ProcessLock()
+TORCH_LOCK = ProcessLock()
 # Guards the private Ray cluster, which has resources only for the call that started it.
-PRIVATE_RAY = ProcessLock()
+PRIVATE_RAY_LOCK = ProcessLock()
 
 
 def _stack_frames(thread: threading.Thread) -> list[FrameType]:
@@ -132,7 +132,7 @@ def _untimed_user_wait(holder: threading.Thread) -> FrameType | None:
     packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
     for frame, package in zip(frames, packages, strict=True):
         if package not in sys.stdlib_module_names:
-            is_users = package != "raytrainer" and is_users_file(frame.f_code.co_filename)
+            is_users = package != "raytrainer" and is_user_file(frame.f_code.co_filename)
             return frames[0] if is_users and frames[0].f_locals.get("timeout") is None else None
     return None
 
@@ -141,7 +141,7 @@ def _reset_in_child() -> None:
     """Forget the parent's other threads after a fork, since the child has none of them."""
     global _condition
     _condition = threading.Condition()
-    for lock in (TORCH, PRIVATE_RAY):
+    for lock in (TORCH_LOCK, PRIVATE_RAY_LOCK):
         lock._holders = [thread for thread in lock._holders if thread is threading.current_thread()]
         lock._brief_waiters = []
 

@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _INTS = frozenset({int})
-CHECKSUM = (1 << 32) - 1  # The bits of a fingerprint that hold its `checksum`.
+CHECKSUM_MASK = (1 << 32) - 1  # The bits of a fingerprint that hold its `checksum`.
 _OBJECT_DEPTH = 3  # How many objects of unknown classes a fingerprint enters, one within another.
 
 
@@ -71,19 +71,19 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves_with_paths(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each leaf of a nested value after its path, such as `['left'][0]`, depth first."""
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from paths(item, f"{path}[{key!r}]")
+            yield from leaves_with_paths(item, f"{path}[{key!r}]")
     elif _is_dataclass(value):
         for field in dataclasses.fields(value):
-            yield from paths(getattr(value, field.name), f"{path}.{field.name}")
+            yield from leaves_with_paths(getattr(value, field.name), f"{path}.{field.name}")
     else:
         yield path, value
 
 
-def copied(value: Any) -> Any:
+def copy_batch(value: Any) -> Any:
     """Return a copy of a batch that shares no tensor, array or container with it."""
     if isinstance(value, torch.Tensor):
         return value.clone()
@@ -91,18 +91,18 @@ def copied(value: Any) -> Any:
         return value.copy("K")
     kind = type(value)
     if kind is list or kind is tuple:
-        return kind(value if SCALARS.issuperset(map(type, value)) else map(copied, value))
+        return kind(value if SCALARS.issuperset(map(type, value)) else map(copy_batch, value))
     if kind is dict:
-        return {key: copied(item) for key, item in value.items()}
+        return {key: copy_batch(item) for key, item in value.items()}
     if kind in SCALARS:
         return value
     named = isinstance(value, tuple) and hasattr(value, "_fields")
     if named or isinstance(value, list | MutableMapping) or _is_dataclass(value):
-        return _map_items(value, copied)
+        return _map_items(value, copy_batch)
     return _copy_object(value)
 
 
-def rows_joined(batches: list[Any]) -> Any:
+def concatenate_batches(batches: list[Any]) -> Any:
     """Concatenate collated batches of the same structure. Lists of strings count as rows too."""
     first = batches[0]
     if isinstance(first, torch.Tensor):
@@ -111,7 +111,7 @@ def rows_joined(batches: list[Any]) -> Any:
         return type(first)(text for batch in batches for text in batch)
     if isinstance(first, list | tuple | Mapping) or _is_dataclass(first):
         columns = zip(*map(_direct_items, batches), strict=True)
-        return _map_items(first, lambda _: rows_joined(list(next(columns))))
+        return _map_items(first, lambda _: concatenate_batches(list(next(columns))))
     if type(first) not in SCALARS:
         raise TypeError(f"A {type(first).__name__} has no rows to concatenate.")
     return first
@@ -132,7 +132,7 @@ def _copy_object(value: Any) -> Any:
     if tensors := tensors_in(value):
         with contextlib.suppress(Exception):  # The copy fails if, say, it holds an open file.
             # A deep copy of a view would copy all that it is a view of.
-            return copy.deepcopy(value, {id(tensor): copied(tensor) for tensor in tensors})
+            return copy.deepcopy(value, {id(tensor): copy_batch(tensor) for tensor in tensors})
     return value
 
 
@@ -165,9 +165,11 @@ def fingerprint(value: Any) -> int:
     return (structure >> 1 | 1) << 32 | checksum(value)
 
 
-def joined(fingerprints: list[int]) -> int:
+def combine_fingerprints(fingerprints: list[int]) -> int:
     """Combine several fingerprints into one, which `is_same_fingerprint` can compare."""
-    return fingerprint(fingerprints) & ~CHECKSUM | checksum([f & CHECKSUM for f in fingerprints])
+    return fingerprint(fingerprints) & ~CHECKSUM_MASK | checksum(
+        [f & CHECKSUM_MASK for f in fingerprints]
+    )
 
 
 def is_same_fingerprint(stored: Any, actual: Any) -> bool:
@@ -175,7 +177,7 @@ def is_same_fingerprint(stored: Any, actual: Any) -> bool:
 
     Runs from earlier releases stored only the checksum.
     """
-    return bool(stored == actual or (type(actual) is int and stored == actual & CHECKSUM))
+    return bool(stored == actual or (type(actual) is int and stored == actual & CHECKSUM_MASK))
 
 
 def checksum(value: Any) -> int:

@@ -17,7 +17,7 @@ Key = tuple[int | str, ...]
 _HASHER = hashlib.blake2b(digest_size=8)
 
 
-def mix(*key: int | str) -> int:
+def derive_seed(*key: int | str) -> int:
     """Hash a key into a 63-bit seed. Keys that differ anywhere give unrelated seeds."""
     hasher = _HASHER.copy()
     hasher.update("/".join(map(str, key)).encode())
@@ -36,7 +36,7 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
 
     `torch.manual_seed`, which seeds every device, costs a hundred times as much.
     """
-    seed = mix(*key)
+    seed = derive_seed(*key)
     torch.default_generator.manual_seed(seed)
     if device is not None:
         accelerator_for(device).seed(seed)
@@ -46,7 +46,9 @@ def reseed_torch(*key: int | str, device: torch.device | None = None) -> int:
 def seeded_like(generator: object, seed: int) -> object | None:
     """Return a new seeded generator of the same type, or None if the object is not a generator."""
     if isinstance(generator, torch.Generator):
-        return torch.Generator(generator.device).manual_seed(mix(seed, generator.initial_seed()))
+        return torch.Generator(generator.device).manual_seed(
+            derive_seed(seed, generator.initial_seed())
+        )
     if isinstance(generator, np.random.Generator):
         return np.random.default_rng(seed)
     if isinstance(generator, np.random.RandomState):
@@ -62,11 +64,11 @@ def seed_everything(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
+def preserve_rng_state(device: torch.device) -> Iterator[None]:
     """Restore the global generators of torch, NumPy and `random` when the block ends."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        with accelerator_for(device).keeping_generators():
+        with accelerator_for(device).fork_rng():
             yield
     finally:
         random.setstate(python_state)

@@ -39,24 +39,26 @@ def refuse(name: str, value: object, fix: str) -> NoReturn:
     raise ConfigError(f"{name}={_short_repr.repr(value)}: {fix}")
 
 
-def whole(name: str, value: Any, least: int = 1, *, optional: bool = False) -> None:
+def check_integer(name: str, value: Any, minimum: int = 1, *, optional: bool = False) -> None:
     """Raise `ConfigError` unless a setting is an integer that is not below a minimum."""
     if value is None and optional:
         return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        refuse(name, value, f"use a whole number of at least {least}")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        refuse(name, value, f"use a whole number of at least {minimum}")
 
 
-def positive(name: str, value: Any, *, optional: bool = False, zero: bool = False) -> None:
+def check_positive(
+    name: str, value: Any, *, optional: bool = False, allow_zero: bool = False
+) -> None:
     """Raise `ConfigError` unless a setting is a number above 0, or is 0 where that is allowed."""
     if value is None and optional:
         return
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_real or math.isnan(value) or value < 0 or (value == 0 and not zero):
-        refuse(name, value, "use a number of at least 0" if zero else "use a number above 0")
+    if not is_real or math.isnan(value) or value < 0 or (value == 0 and not allow_zero):
+        refuse(name, value, "use a number of at least 0" if allow_zero else "use a number above 0")
 
 
-def label(name: str, value: Any) -> None:
+def check_label(name: str, value: Any) -> None:
     """Raise `ConfigError` unless a name can be one slash-separated part of a metric's key."""
     if not isinstance(value, str) or not 0 < len(value) <= 100 or "/" in value:
         refuse(name, value, "use a name of 1 to 100 characters, without a slash")
@@ -64,19 +66,19 @@ def label(name: str, value: Any) -> None:
         refuse(name, value, "it would be recorded, and looks like a secret")
 
 
-def choice(name: str, value: Any, options: Collection[Any]) -> None:
+def check_choice(name: str, value: Any, options: Collection[Any]) -> None:
     """Raise `ConfigError` unless a setting equals one of `options`, and has the same type."""
     if not any(type(value) is type(option) and value == option for option in options):
         refuse(name, value, "use one of " + ", ".join(map(repr, options)))
 
 
-def instance(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
+def check_instance(name: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> None:
     """Raise `ConfigError` unless a setting is an instance of `kind`, which `wanted` describes."""
     if not isinstance(value, kind):
         refuse(name, value, f"use {wanted}")
 
 
-def function(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
+def check_callable(name: str, value: Any, *arguments: str, optional: bool = False) -> None:
     """Raise `ConfigError` unless a setting can be called with these positional arguments."""
     if value is None and optional:
         return

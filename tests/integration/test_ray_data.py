@@ -158,7 +158,7 @@ def test_an_epoch_that_an_earlier_version_stored_starts_over(trainer, notes, mon
     data = rt.RayData(ranged(16, blocks=2), batch_size=4)
     learner = helpers.learner(step=noting_step(notes))
     with monkeypatch.context() as patch:  # Such versions stored an empty bookmark.
-        patch.setattr(RayDataLoader, "bookmark", lambda self, epoch: LoaderState())
+        patch.setattr(RayDataLoader, "capture_state", lambda self, epoch: LoaderState())
         trainer(name="r", callbacks=[helpers.stop_at(2)]).fit(learner, data)
 
     result = trainer(name="r").fit(learner, data)

@@ -18,7 +18,7 @@ from ray.data import expressions
 from ray_datasets import ids
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.ray_data import StreamLostError, coordinator, execution, fingerprint
 from raytrainer.data.ray_data.block_reader import Block, RankRows
@@ -95,13 +95,13 @@ def test_a_shuffle_does_not_depend_on_the_clusters_cpus(monkeypatch):
 def resumed(dataset, *, then=None, care=None):
     """The ids of the batch that a new feed gives where the first has read three."""
     feeds = [
-        make_feed("train", rt.RayData(each, batch_size=16), 0, True, care)
+        make_loader("train", rt.RayData(each, batch_size=16), 0, True, care)
         for each in (dataset, then or dataset)
     ]
     windows = feeds[0].open(0, 0, BatchSplitter())
     for _ in range(3):
         next(windows)
-    feeds[1].restore(feeds[0].bookmark(0))
+    feeds[1].restore_state(feeds[0].capture_state(0))
     return list(next(feeds[1].open(0, 3, BatchSplitter())).microbatches[0].batch["id"])
 
 
@@ -156,7 +156,7 @@ def test_a_rank_fetches_only_its_own_rows_of_a_block_on_another_node():
 
     block.prefetch(RankRows(8, np.arange(8) >= 5))
 
-    assert block.fetched()[0]["id"].to_pylist() == [13, 14, 15, 21, 22, 23, 29]
+    assert block.fetch()[0]["id"].to_pylist() == [13, 14, 15, 21, 22, 23, 29]
     assert block.slice(21, 23)["id"].to_pylist() == [21, 22]
     assert block.slice(19, 23)["id"].to_pylist() == [19, 20, 21, 22]
 
@@ -175,7 +175,7 @@ def test_an_execution_whose_cpus_are_reserved_later_is_given_up(monkeypatch):
     monkeypatch.setattr(execution, "CpuBudget", lambda: budget)
 
     def read():
-        while not running.after(0, 0).blocks:
+        while not running.next_blocks(0, 0).blocks:
             pass
 
     try:
@@ -189,7 +189,7 @@ def test_an_execution_whose_cpus_are_reserved_later_is_given_up(monkeypatch):
 
 
 def facts(dataset):
-    return fingerprint.of(cloudpickle.dumps(dataset))
+    return fingerprint.dataset_facts(cloudpickle.dumps(dataset))
 
 
 def test_the_fingerprint_ignores_the_folder_the_shuffle_and_augmentation(tmp_path):
@@ -216,7 +216,7 @@ def test_the_fingerprint_shows_differences_beyond_the_first_rows():
 
 def test_a_feed_gives_the_same_fingerprint_under_any_seed():
     data = rt.RayData(dataset := ranged().random_shuffle(), batch_size=4)
-    feed = make_feed("train", data, 7, True)
+    feed = make_loader("train", data, 7, True)
     try:
         assert feed.fingerprint() == facts(dataset)
     finally:

@@ -34,7 +34,7 @@ def ranged(rows, blocks):
 
 def ids(dataset, seed=0, epoch=0):
     """The ids in the order that a run with this seed gives them."""
-    copy = seeded_plan.repeatable(cloudpickle.dumps(dataset), seed, epoch)
+    copy = seeded_plan.seeded_copy(cloudpickle.dumps(dataset), seed, epoch)
     return [row["id"] for row in copy.iter_rows()]
 
 

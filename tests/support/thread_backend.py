@@ -105,9 +105,9 @@ class ThreadDriverClient(DriverClient):
 
     def direct(self, **changes):
         self.orders = replace(self.orders, **changes)
-        self.coordinator.direct(self.orders)
+        self.coordinator.set_command(self.orders)
         for group, generation in self.groups.items():
-            if self.coordinator.bulletin(generation).abort:
+            if self.coordinator.heartbeat_reply(generation).abort:
                 group.abort()
 
     def tick(self):
@@ -153,7 +153,7 @@ class ThreadControlClient(LocalControlClient):
         return self._driver.coordinator.bulletin(self.generation).trace
 
     def alarm(self):
-        self._driver.coordinator.hear(Heartbeat(self._id, self.generation, alarm=True))
+        self._driver.coordinator.hear(Heartbeat(self._id, self.generation, urgent_sync=True))
 
     def verdict(self, requests):
         for seconds in itertools.chain([0.0], itertools.repeat(_TICK_SECONDS)):
@@ -195,7 +195,7 @@ class ThreadWorker:
             worker.settle()
             return failure
         train = worker.build.feeds.get("train")
-        return WorkerInfo(_NODE, 1, train is not None and train.own_split)
+        return WorkerInfo(_NODE, 1, train is not None and train.is_presharded)
 
     def train(self, assignment):
         worker, groups = self._worker, self._pool.driver.groups

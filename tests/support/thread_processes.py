@@ -26,7 +26,7 @@ import torch
 from torch import nn
 
 import raytrainer.runtime.worker  # noqa: F401 - its modules' variables are swapped.
-from raytrainer.utils.process_lock import TORCH
+from raytrainer.utils.process_lock import TORCH_LOCK
 
 _IDLE_SECONDS = 0.001  # Between two looks at the conditions while no process can run.
 _TURN_SECONDS = 120.0  # A process that keeps its turn for this long is taken to hang.
@@ -332,7 +332,7 @@ def _variables():
     sync_forward = nn.SyncBatchNorm.forward
     return [
         *ours,
-        *((TORCH, name, type(value)) for name, value in vars(TORCH).items()),
+        *((TORCH_LOCK, name, type(value)) for name, value in vars(TORCH_LOCK).items()),
         (sys, "stdout", lambda: sys.stdout),
         (sys, "stderr", lambda: sys.stderr),
         (warnings, "showwarning", lambda: warnings.showwarning),

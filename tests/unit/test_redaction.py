@@ -21,7 +21,7 @@ URI = "https://me:hunter2@host/data"
 @pytest.fixture(autouse=True)
 def no_value_is_known(monkeypatch):
     """Else one test's secret would be hidden in the next by its value alone."""
-    monkeypatch.setattr(redaction, "_values", redaction._Values())
+    monkeypatch.setattr(redaction, "_values", redaction._KnownSecrets())
 
 
 @pytest.mark.parametrize(

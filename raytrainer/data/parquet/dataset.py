@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset
 
-from raytrainer.data.parquet.decoding import rows_of
+from raytrainer.data.parquet.decoding import decode_rows
 from raytrainer.data.parquet.row_groups import RowGroupCache
 from raytrainer.storage.files import Files
 from raytrainer.utils import validation
@@ -46,15 +46,19 @@ class ParquetDataset(Dataset[Any]):
         columns: Sequence[str] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        validation.instance("ParquetDataset.path", path, (str, os.PathLike), "a path or URI")
-        validation.instance("columns", columns, (list, tuple, type(None)), "a list of column names")
-        validation.function("transform", transform, "row", optional=True)
-        from raytrainer.data.parquet.discovery import find  # pyarrow.dataset is slow to import.
+        validation.check_instance("ParquetDataset.path", path, (str, os.PathLike), "a path or URI")
+        validation.check_instance(
+            "columns", columns, (list, tuple, type(None)), "a list of column names"
+        )
+        validation.check_callable("transform", transform, "row", optional=True)
+        from raytrainer.data.parquet.discovery import (
+            find_row_groups,  # pyarrow.dataset is slow to import.
+        )
 
         self._files, self._transform = Files.at(path), transform
-        groups, self._schema = find(self._files, columns)
-        self._starts = np.cumsum([0, *(group.rows for group in groups)])
-        largest_bytes = max([1, *(group.size for group in groups)])
+        groups, self._schema = find_row_groups(self._files, columns)
+        self._starts = np.cumsum([0, *(group.num_rows for group in groups)])
+        largest_bytes = max([1, *(group.num_bytes for group in groups)])
         # The number of row groups that are shuffled together. For a subclass with `set_epoch`, the
         # names of numeric attributes are part of a digest in the stored loader state.
         self._mixed = min(max(_MAX_SHUFFLED_BYTES // largest_bytes, 1), _MAX_SHUFFLED_GROUPS)
@@ -75,19 +79,21 @@ class ParquetDataset(Dataset[Any]):
         groups = np.searchsorted(self._starts, row_numbers, side="right") - 1
         order, batches = [], []
         # Cached groups go first, so that reading another group evicts none that is still needed.
-        for group in sorted(set(groups.tolist()), key=lambda group: not self._cache.holds(group)):
+        for group in sorted(
+            set(groups.tolist()), key=lambda group: not self._cache.is_cached(group)
+        ):
             (positions,) = np.nonzero(groups == group)
             positions = positions[np.argsort(row_numbers[positions], kind="stable")]
             order += positions.tolist()
             batches += self._cache.take(group, row_numbers[positions] - self._starts[group])
         row_at = dict(
-            zip(order, rows_of(pa.Table.from_batches(batches, self._schema)), strict=True)
+            zip(order, decode_rows(pa.Table.from_batches(batches, self._schema)), strict=True)
         )
         rows = [row_at[position] for position in range(len(row_numbers))]
         return rows if self._transform is None else [self._transform(row) for row in rows]
 
 
-def shuffled(dataset: ParquetDataset, seed: int) -> Iterator[int]:
+def shuffled_row_indices(dataset: ParquetDataset, seed: int) -> Iterator[int]:
     """Yield an epoch's row indices, shuffled within a few randomly chosen row groups at a time."""
     generator, starts = np.random.default_rng(seed), dataset._starts
     order = generator.permutation(len(starts) - 1)

@@ -30,7 +30,7 @@ def _is_list(arrow_type: pa.DataType) -> bool:
     return isinstance(arrow_type, lists | views) and not pa.types.is_map(arrow_type)
 
 
-def is_text(arrow_type: pa.DataType) -> bool:
+def is_text_type(arrow_type: pa.DataType) -> bool:
     """Return whether the type holds strings or bytes."""
     return arrow_type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
@@ -44,7 +44,7 @@ def _tensor_form(field: pa.Field) -> dict[str, Any] | None:
     return None if text is None else dict(json.loads(text))
 
 
-def plain(field: pa.Field) -> pa.Field:
+def normalize_field(field: pa.Field) -> pa.Field:
     """Return the field with dictionary, view and tensor types replaced by plain Arrow types."""
     arrow_type, form = field.type, _read_tensor_form(field)
     if isinstance(arrow_type, pa.BaseExtensionType) and (
@@ -54,14 +54,16 @@ def plain(field: pa.Field) -> pa.Field:
     if pa.types.is_dictionary(arrow_type):
         arrow_type = arrow_type.value_type
     if pa.types.is_struct(arrow_type):
-        arrow_type = pa.struct(map(plain, arrow_type))
+        arrow_type = pa.struct(map(normalize_field, arrow_type))
     elif pa.types.is_map(arrow_type):
-        arrow_type = pa.map_(plain(arrow_type.key_field).type, plain(arrow_type.item_field).type)
+        arrow_type = pa.map_(
+            normalize_field(arrow_type.key_field).type, normalize_field(arrow_type.item_field).type
+        )
     elif pa.types.is_fixed_size_list(arrow_type):
-        arrow_type = pa.list_(plain(arrow_type.value_field), arrow_type.list_size)
+        arrow_type = pa.list_(normalize_field(arrow_type.value_field), arrow_type.list_size)
     elif pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type):
         arrow_type = (pa.list_ if pa.types.is_list(arrow_type) else pa.large_list)(
-            plain(arrow_type.value_field)
+            normalize_field(arrow_type.value_field)
         )
     arrow_type = next(
         (new for view, new in _VIEW_REPLACEMENTS.items() if arrow_type == view), arrow_type
@@ -73,11 +75,13 @@ def plain(field: pa.Field) -> pa.Field:
     )
 
 
-def merged(one: pa.Field, other: pa.Field) -> pa.Field | None:
+def merge_fields(one: pa.Field, other: pa.Field) -> pa.Field | None:
     """Return a normalized field that can hold the values of both fields, or None if none can."""
     if pa.types.is_null(one.type) or pa.types.is_null(other.type):
         return other if pa.types.is_null(one.type) else one
-    if any(alike(one.type) and alike(other.type) for alike in (pa.types.is_timestamp, is_text)):
+    if any(
+        alike(one.type) and alike(other.type) for alike in (pa.types.is_timestamp, is_text_type)
+    ):
         # The first type wins, as in pyarrow: no unit holds all times, and text would become bytes.
         return one
     try:
@@ -94,7 +98,7 @@ def merged(one: pa.Field, other: pa.Field) -> pa.Field | None:
     )
 
 
-def described(field: pa.Field) -> str:
+def describe_field(field: pa.Field) -> str:
     """Return the field's type and tensor shapes as text for an error message."""
     shapes = (f" of shape {form['shape']}" for form in _nested_tensor_forms(field) if form["shape"])
     return f"{field.type}{''.join(shapes)}"
@@ -135,7 +139,7 @@ def _parse_ray_shape(text: bytes) -> list[int]:
     return [n for code, n, _ in pickletools.genops(text) if "INT" in code.name and n is not None]
 
 
-def rows_of(table: pa.Table) -> list[dict[str, Any]]:
+def decode_rows(table: pa.Table) -> list[dict[str, Any]]:
     """Decode a table with a normalized schema into one dict for each row."""
     rows: list[dict[str, Any]] = [{} for _ in range(table.num_rows)]
     for field, column in zip(table.schema, table.combine_chunks().columns, strict=True):

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from raytrainer.data.parquet.decoding import described, merged, plain
+from raytrainer.data.parquet.decoding import describe_field, merge_fields, normalize_field
 from raytrainer.errors import ConfigError
 from raytrainer.storage.files import Files
 
@@ -25,9 +25,9 @@ class RowGroup:
 
     path: str
     number: int  # The group's index within its file.
-    rows: int
-    size: int  # The bytes that the file states: uncompressed, but still encoded.
-    keys: dict[str, Any]  # The partition columns, from folders named `key=value`.
+    num_rows: int
+    num_bytes: int  # The bytes that the file states: uncompressed, but still encoded.
+    partition_keys: dict[str, Any]  # The partition columns, from folders named `key=value`.
 
 
 class _ParquetFile(NamedTuple):
@@ -38,7 +38,9 @@ class _ParquetFile(NamedTuple):
     groups: list[RowGroup]
 
 
-def find(files: Files, columns: Sequence[str] | None) -> tuple[list[RowGroup], pa.Schema]:
+def find_row_groups(
+    files: Files, columns: Sequence[str] | None
+) -> tuple[list[RowGroup], pa.Schema]:
     """Return all row groups under a path, ordered by file, and the schema of the chosen columns.
 
     Raises `ConfigError` if there is no Parquet file, one is unreadable, or their columns conflict.
@@ -63,7 +65,7 @@ def find(files: Files, columns: Sequence[str] | None) -> tuple[list[RowGroup], p
 def _discover(files: Files) -> tuple[list[_ParquetFile], pa.Schema]:
     """Read the metadata of all Parquet files. Return them and the schema of the partition keys."""
     # Given a schema, pyarrow lists the files without opening any.
-    listed = files.attempt(lambda: ds.dataset(files.root, pa.schema([]), filesystem=files.fs))
+    listed = files.with_retries(lambda: ds.dataset(files.root, pa.schema([]), filesystem=files.fs))
     with ThreadPoolExecutor(16) as threads:
         opened = threads.map(
             lambda fragment: _load_metadata(files, fragment), listed.get_fragments()
@@ -113,11 +115,11 @@ def _load_metadata(files: Files, fragment: ds.ParquetFileFragment) -> ds.Parquet
             return bytes(stream.read(4))
 
     try:
-        files.attempt(fragment.ensure_complete_metadata)
+        files.with_retries(fragment.ensure_complete_metadata)
     except (pa.ArrowException, OSError, ValueError) as error:
         has_parquet_name = fragment.path.lower().endswith(_SUFFIXES) or fragment.path == files.root
         magic, has_no_suffix = (
-            files.attempt(read_magic),
+            files.with_retries(read_magic),
             "." not in fragment.path.rpartition("/")[2],
         )
         if has_parquet_name or magic == b"PAR1" or (has_no_suffix and magic == bytes(4)):
@@ -142,11 +144,11 @@ def _common_field(name: str, sources: Sequence[_ParquetFile], partitions: pa.Sch
                 f"{file.path} has no column {name!r}. Its columns are "
                 f"{[*file.schema.names, *partitions.names]}: choose among them with columns=."
             )
-        file_field = plain(schema.field(name))
-        if (common := merged(field or file_field, file_field)) is None:
+        file_field = normalize_field(schema.field(name))
+        if (common := merge_fields(field or file_field, file_field)) is None:
             raise ConfigError(
-                f"The column {name!r} is {described(file_field)} in {file.path}, and "
-                f"{described(field)} in the files before it. Write them with one schema, or leave "
+                f"The column {name!r} is {describe_field(file_field)} in {file.path}, and "
+                f"{describe_field(field)} in the files before it. Write them with one schema, or leave "
                 "it out with columns=."
             )
         field = common

@@ -13,7 +13,7 @@ from raytrainer.errors import ConfigError
 from raytrainer.utils.pytree import map_tensors
 
 
-def table_of(preds: Any) -> pa.Table:
+def encode_predictions(preds: Any) -> pa.Table:
     """Convert predictions to a table, with a column for each key of a dict, or else one column.
 
     Raises `ConfigError` if they do not have a row for each sample, or use the key `"index"`.

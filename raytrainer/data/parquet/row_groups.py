@@ -17,13 +17,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrainer.data.parquet.decoding import is_text
+from raytrainer.data.parquet.decoding import is_text_type
 from raytrainer.storage.files import Files
 
 if TYPE_CHECKING:
     from raytrainer.data.parquet.discovery import RowGroup
 
-HELD_BYTES = 1 << 30  # Enough for two sets of shuffled groups, if their stated sizes hold.
+MAX_CACHED_BYTES = 1 << 30  # Enough for two sets of shuffled groups, if their stated sizes hold.
 _READ_BYTES = 16 << 20
 _SPILL_CHUNK_BYTES = 64 << 10  # Fetching one spilled row reads about this much.
 _PROBED_ROWS = 16
@@ -51,7 +51,7 @@ class RowGroupCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroupCache, (self._files, self._groups, self._schema, self._groups_per_shuffle)
 
-    def holds(self, number: int) -> bool:
+    def is_cached(self, number: int) -> bool:
         """Return whether the row group with this index is in the cache."""
         return number in self._cached
 
@@ -60,7 +60,7 @@ class RowGroupCache:
         if number not in self._cached:
             group = self._groups[number]
             try:
-                self._cached[number] = self._files.attempt(lambda: self._decode(group))
+                self._cached[number] = self._files.with_retries(lambda: self._decode(group))
             except (pa.ArrowException, OSError) as error:
                 raise OSError(f"Cannot read {group.path} as Parquet: {error}") from error
         self._cached.move_to_end(number)
@@ -83,7 +83,7 @@ class RowGroupCache:
     @property
     def _free_bytes(self) -> int:
         """Return how many more bytes the cache may keep in memory."""
-        return HELD_BYTES - sum(group.size for group in self._cached.values())
+        return MAX_CACHED_BYTES - sum(group.size for group in self._cached.values())
 
     def _read(self, group: RowGroup) -> Iterator[_EncodedBatch]:
         """Yield a row group's rows in batches of about `_READ_BYTES` each."""
@@ -109,13 +109,13 @@ class RowGroupCache:
             if group.path not in self._row_bytes:
                 probe = next(batches(_PROBED_ROWS)).rows
                 self._row_bytes[group.path] = probe.nbytes / probe.num_rows
-            row_bytes = max(self._row_bytes[group.path], group.size / group.rows, 256)
+            row_bytes = max(self._row_bytes[group.path], group.num_bytes / group.num_rows, 256)
             yield from batches(max(int(_READ_BYTES // row_bytes), 1))
 
     def _stays_encoded(self, chunk: pq.ColumnChunkMetaData) -> bool:
         """Return whether to keep a small text column dictionary-encoded, which saves memory."""
         name, is_small = chunk.path_in_schema, chunk.total_uncompressed_size < _READ_BYTES
-        has_text = name in self._schema.names and is_text(self._schema.field(name).type)
+        has_text = name in self._schema.names and is_text_type(self._schema.field(name).type)
         return bool(has_text and is_small and chunk.has_dictionary_page)
 
     def _cast_to_schema(self, batch: pa.RecordBatch, group: RowGroup) -> _EncodedBatch:
@@ -123,7 +123,7 @@ class RowGroupCache:
         columns, dictionaries = {}, {}
         for field in self._schema:
             if (name := field.name) not in batch.schema.names:
-                key = pa.scalar(group.keys.get(name)).cast(field.type)
+                key = pa.scalar(group.partition_keys.get(name)).cast(field.type)
                 columns[name] = pa.repeat(key, batch.num_rows)
             elif pa.types.is_dictionary((column := batch[name]).type):
                 columns[name] = column.indices

@@ -30,8 +30,8 @@ class RayData:
     def __post_init__(self) -> None:
         if not hasattr(self.dataset, "iter_internal_ref_bundles"):
             validation.refuse("RayData.dataset", self.dataset, "use a ray.data.Dataset")
-        validation.whole("RayData.batch_size", self.batch_size)
-        validation.function("RayData.collate_fn", self.collate_fn, "batch", optional=True)
+        validation.check_integer("RayData.batch_size", self.batch_size)
+        validation.check_callable("RayData.collate_fn", self.collate_fn, "batch", optional=True)
 
 
 class StreamLostError(Exception):

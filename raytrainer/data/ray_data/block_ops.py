@@ -12,17 +12,17 @@ from ray.data.block import BlockAccessor
 Columns = dict[str, np.ndarray]
 
 
-def length(table: Any) -> int:
+def num_rows(table: Any) -> int:
     """Return the number of rows in a block."""
     return int(BlockAccessor.for_block(table).num_rows())
 
 
-def sliced(table: Any, start: int, stop: int) -> Any:
+def slice_rows(table: Any, start: int, stop: int) -> Any:
     """Return a view of a block's rows from `start` to `stop`."""
     return BlockAccessor.for_block(table).slice(start, stop, copy=False)
 
 
-def taken(table: Any, rows: np.ndarray) -> Any:
+def take_rows(table: Any, rows: np.ndarray) -> Any:
     """Return a copy of a block's rows at the given indices."""
     return BlockAccessor.for_block(table).take(rows)
 

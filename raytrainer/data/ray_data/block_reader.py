@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrainer.data.ray_data import StreamLostError, block_ops
 from raytrainer.data.ray_data.coordinator import ExecutionRequest
-from raytrainer.data.ray_data.cpu_budget import at_most
+from raytrainer.data.ray_data.cpu_budget import per_node_task_limit
 from raytrainer.data.ray_data.execution import BlockInfo, BlockReply
 
 _SELECTIONS_AT_ONCE = 4  # The row-selection tasks that may run on one node at a time.
@@ -28,7 +28,7 @@ _LOST_PROCESS_ERRORS = (
 
 
 @contextlib.contextmanager
-def losses_of(name: str) -> Iterator[None]:
+def detect_lost_stream(name: str) -> Iterator[None]:
     """Raise `StreamLostError` in place of an error that a lost process or node has caused."""
     try:
         yield
@@ -48,23 +48,23 @@ class RankRows(NamedTuple):
     origin: int
     pattern: np.ndarray
 
-    def of(self, block: BlockInfo) -> np.ndarray:
+    def mask_for(self, block: BlockInfo) -> np.ndarray:
         """Return a boolean mask of the block's rows that belong to the rank."""
         rolled = np.roll(self.pattern, self.origin - block.start)
         length = block.stop - block.start
         return np.tile(rolled, -(-length // len(rolled)))[:length]
 
 
-@ray.remote(num_cpus=0, resources=at_most(_SELECTIONS_AT_ONCE, "select"))
+@ray.remote(num_cpus=0, resources=per_node_task_limit(_SELECTIONS_AT_ONCE, "select"))
 def _select_rows(table: Any, packed_mask: np.ndarray, length: int) -> Any:
     """Return the masked rows of a block. This task runs on the node that holds the block."""
     _check_length(table, length)
-    return block_ops.taken(table, np.flatnonzero(np.unpackbits(packed_mask)))
+    return block_ops.take_rows(table, np.flatnonzero(np.unpackbits(packed_mask)))
 
 
 def _check_length(table: Any, length: int) -> None:
     """Raise `StreamLostError` if a block does not have the number of rows that was announced."""
-    if block_ops.length(table) != length:
+    if block_ops.num_rows(table) != length:
         raise StreamLostError("Ray recomputed a lost block, and its number of rows changed")
 
 
@@ -92,7 +92,7 @@ class Block:
         """Start to fetch the rank's rows of a remote block, replacing any earlier selection."""
         if not self._is_remote or (self._table is not None and self._selected is None):
             return
-        mask = rank_rows.of(self.info)
+        mask = rank_rows.mask_for(self.info)
         selected = None if mask.all() else self.start + np.flatnonzero(mask)
         previous = self._selected
         if previous is not None and selected is not None and np.array_equal(selected, previous):
@@ -102,7 +102,7 @@ class Block:
             self._ref = self.info.ref if selected is None else self._launch_selection(mask)
             self._transfer = self._ref.future()  # This makes Ray bring the object to this node.
 
-    def fetched(self) -> tuple[Any, np.ndarray | range]:
+    def fetch(self) -> tuple[Any, np.ndarray | range]:
         """Wait for the rank's rows. Return them as a table, with their numbers in the epoch."""
         if self._table is None:
             table = ray.get(self._ref)
@@ -119,12 +119,12 @@ class Block:
             first, last = map(int, np.searchsorted(self._selected, (start, stop)))
             if last - first < stop - start:
                 return self.take(np.arange(start, stop))
-        return block_ops.sliced(self.fetched()[0], first, first + stop - start)
+        return block_ops.slice_rows(self.fetch()[0], first, first + stop - start)
 
     def take(self, rows: np.ndarray) -> Any:
         """Return the rows with these ascending numbers in the epoch."""
         if not self._is_remote:
-            return block_ops.taken(self.fetched()[0], rows - self.start)
+            return block_ops.take_rows(self.fetch()[0], rows - self.start)
         mask = np.zeros(self.stop - self.start, bool)
         mask[rows - self.start] = True
         return ray.get(self._launch_selection(mask))
@@ -146,16 +146,16 @@ class BlockReader:
     def __init__(
         self,
         coordinator: Any,
-        of: ExecutionRequest,
+        request: ExecutionRequest,
         rank: int,
         busy: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
-        self._coordinator, self.of, self._rank, self._busy = coordinator, of, rank, busy
+        self._coordinator, self.request, self._rank, self._busy = coordinator, request, rank, busy
         self._node = ray.get_runtime_context().get_node_id()
         self._blocks: deque[Block] = deque()
         self._rank_rows: RankRows | None = None
         self._pending_reply: Any = None
-        self.first = 0  # The rows before this one have been released.
+        self._released_until = 0  # The rows before this one have been released.
         self._received_until = 0  # The blocks before this row have been received or skipped.
         self._last_reply_start = 0  # The first row of the last reply's blocks.
         self._produced_rows, self._ended = 0, False
@@ -168,17 +168,20 @@ class BlockReader:
 
     def release(self, row: int) -> None:
         """Drop the blocks before `row`, and skip any such blocks that have not arrived yet."""
-        self.first, self._received_until = max(self.first, row), max(self._received_until, row)
+        self._released_until, self._received_until = (
+            max(self._released_until, row),
+            max(self._received_until, row),
+        )
         while self._blocks and self._blocks[0].stop <= row:
             self._blocks.popleft()
 
-    def reach(self, row: int) -> int:
+    def wait_for_rows(self, row: int) -> int:
         """Wait for the blocks before `row`. Return `row`, or the epoch's length if that is less."""
         while self._received_until < row and not self._ended:
             self._receive()
         return min(row, self._produced_rows) if self._ended else row
 
-    def look_ahead(self, row: int) -> None:
+    def prefetch(self, row: int) -> None:
         """Request more blocks once `row` reaches the last reply. Accept them if they are ready."""
         if self._ended or row < self._last_reply_start:
             return
@@ -202,7 +205,7 @@ class BlockReader:
 
     def take(self, rows: np.ndarray) -> list[Any] | None:
         """Wait for these ascending rows. Return them as tables, or None if the data ends first."""
-        if self.reach(int(rows[-1]) + 1) <= rows[-1]:
+        if self.wait_for_rows(int(rows[-1]) + 1) <= rows[-1]:
             return None
         blocks = self.blocks(int(rows[0]), int(rows[-1]) + 1)
         parts = ((block, rows[(block.start <= rows) & (rows < block.stop)]) for block in blocks)
@@ -212,7 +215,7 @@ class BlockReader:
         """Ask the coordinator for the next blocks, unless a request is already pending."""
         if self._pending_reply is None:
             self._pending_reply = self._coordinator.blocks.remote(
-                self.of, self._rank, self._received_until
+                self.request, self._rank, self._received_until
             )
 
     def _receive(self) -> None:
@@ -223,7 +226,9 @@ class BlockReader:
             with self._busy():
                 self._produced_rows = reply.rows
         self._pending_reply, self._ended = None, reply.ended
-        blocks = [Block(info, self._node) for info in reply.blocks if info.stop > self.first]
+        blocks = [
+            Block(info, self._node) for info in reply.blocks if info.stop > self._released_until
+        ]
         if blocks:
             self._last_reply_start, self._received_until = blocks[0].start, blocks[-1].stop
         for block in blocks:

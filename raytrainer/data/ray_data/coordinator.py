@@ -41,7 +41,7 @@ class DataCoordinator:
         with self._lock:
             if request.number > self._execution_number:
                 self.close()
-                dataset = seeded_plan.repeatable(self._pickled, request.seed, request.epoch)
+                dataset = seeded_plan.seeded_copy(self._pickled, request.seed, request.epoch)
                 self._execution, self._execution_number = (
                     Execution(dataset, request.ranks),
                     request.number,
@@ -49,11 +49,11 @@ class DataCoordinator:
             if request.number < self._execution_number or self._execution is None:
                 raise StreamLostError("A newer execution of the dataset has replaced this one")
             execution = self._execution
-        return execution.after(rank, row)
+        return execution.next_blocks(rank, row)
 
     def fingerprint(self) -> dict[str, str | int | None]:
         """Return the facts that identify the dataset, which takes reading its first rows."""
-        return fingerprint.of(self._pickled)
+        return fingerprint.dataset_facts(self._pickled)
 
     def close(self) -> None:
         """End the execution, so that Ray Data gives its share of the cluster to other datasets."""

@@ -20,7 +20,7 @@ from raytrainer.data.ray_data import seeded_plan
 _UNTHROTTLED_MODULES = ("planner.exchange.", "_internal.split", "zip_operator", "sort_sampling")
 
 
-def at_most(tasks: int, name: str) -> dict[str, float]:
+def per_node_task_limit(tasks: int, name: str) -> dict[str, float]:
     """Return resources that let this many tasks run on each node at a time, without a CPU."""
     return {f"{IMPLICIT_RESOURCE_PREFIX}raytrainer_{name}": max(1e4 // tasks / 1e4, 1e-4)}
 
@@ -36,14 +36,14 @@ class CpuBudget:
         self._largest_request = 0.0  # The largest CPU request that was left unchanged.
         sizes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
         smallest = min(filter(None, sizes), default=1)
-        self._shuffle_resources = at_most(max(int(smallest), 1), "shuffle")
+        self._shuffle_resources = per_node_task_limit(max(int(smallest), 1), "shuffle")
 
     def apply(self, dataset: Any) -> None:
         """Apply the budget to the dataset's actors, and to all tasks that this process launches."""
         hook: Any = self._adjust_task_resources
         ray.remote_function._task_launch_hook = hook
         for operator in seeded_plan.operators(dataset):
-            if isinstance(seeded_plan.get(operator, "compute"), ActorPoolStrategy):
+            if isinstance(seeded_plan.get_argument(operator, "compute"), ActorPoolStrategy):
                 self._limit_actors(operator)
         for name in () if self._free_cpus else ("join", "hash_shuffle", "hash_aggregate"):
             setattr(dataset.context, f"{name}_operator_actor_num_cpus_override", 0)
@@ -74,9 +74,9 @@ class CpuBudget:
         Every pool gets an options function, even where CPUs are free: that keeps Ray from fusing
         the operator, so the plan is always the same.
         """
-        fixed_options = seeded_plan.get(operator, "ray_remote_args")
-        user_options_fn = seeded_plan.get(operator, "ray_remote_args_fn")
-        if seeded_plan.kind(operator).startswith("Read"):  # Reads take no such function.
+        fixed_options = seeded_plan.get_argument(operator, "ray_remote_args")
+        user_options_fn = seeded_plan.get_argument(operator, "ray_remote_args_fn")
+        if seeded_plan.class_name(operator).startswith("Read"):  # Reads take no such function.
             fixed_options |= {} if self._free_cpus else {"num_cpus": 0}
             return
 
@@ -90,10 +90,10 @@ class CpuBudget:
             self._largest_request = max(self._largest_request, cpus)
             return user_options
 
-        seeded_plan.put(operator, "ray_remote_args_fn", options)
+        seeded_plan.set_argument(operator, "ray_remote_args_fn", options)
         if not fixed_options.get("num_gpus") and (cpus := fixed_options.get("num_cpus", 1)):
             # Actors that ask for no CPU would have no other limit.
-            pool = seeded_plan.get(operator, "compute")
+            pool = seeded_plan.get_argument(operator, "compute")
             pool.max_size = min(
                 pool.max_size, max(int(self._total_cpus // cpus), pool.initial_size)
             )

@@ -55,7 +55,7 @@ class Execution:
         self._thread = threading.Thread(target=self._run, args=(dataset,), daemon=True)
         self._thread.start()
 
-    def after(self, rank: int, row: int) -> BlockReply:
+    def next_blocks(self, rank: int, row: int) -> BlockReply:
         """Return a few blocks from the one that holds `row` on, or none after a short wait.
 
         An error of the dataset is raised once the blocks before it are used up.

@@ -21,17 +21,17 @@ from raytrainer.data.ray_data.execution import Execution
 
 _DIGESTED_ROWS = 1024
 _HIDDEN_FILE = re.compile(r"/[._]")
-_REORDERING_OPERATORS = (*seeded_plan.SHUFFLES, "Repartition", "StreamingRepartition")
+_REORDERING_OPERATORS = (*seeded_plan.SHUFFLE_OPERATORS, "Repartition", "StreamingRepartition")
 # These give no row until they have read all of their input.
 _BLOCKING_OPERATORS = ("Sort", "TopN", "Aggregate", "Join")
 
 
-def of(pickled: bytes) -> dict[str, str | int | None]:
+def dataset_facts(pickled: bytes) -> dict[str, str | int | None]:
     """Return named facts about a pickled dataset, with None for each that is unknown.
 
     The dataset is executed for its first rows: twice if it runs user code, which may be random.
     """
-    operators = seeded_plan.operators(seeded_plan.repeatable(pickled, 0, 0))
+    operators = seeded_plan.operators(seeded_plan.seeded_copy(pickled, 0, 0))
     sources = [op for op in operators if not op.input_dependencies]
     facts: dict[str, str | int | None] = {
         "source rows": _sum_if_known([_attempt(_source_rows, op) for op in sources]),
@@ -42,7 +42,8 @@ def of(pickled: bytes) -> dict[str, str | int | None]:
     }
     if first := _attempt(_digest_first_rows, pickled):
         has_code = any(
-            seeded_plan.get(op, "fn") or seeded_plan.get(op, "exprs") for op in operators
+            seeded_plan.get_argument(op, "fn") or seeded_plan.get_argument(op, "exprs")
+            for op in operators
         )
         second = _attempt(_digest_first_rows, pickled) or {} if has_code else first
         # A column that differs between the two is random, such as an augmented image or a UUID.
@@ -81,8 +82,8 @@ def _source_rows(source: Any) -> int | None:
 
 def _source_bytes(source: Any) -> int | None:
     """Return the total size of the files that a source operator reads."""
-    if seeded_plan.kind(source) != "ListFiles":
-        return _sum_if_known(seeded_plan.get(source, "datasource")._file_sizes())
+    if seeded_plan.class_name(source) != "ListFiles":
+        return _sum_if_known(seeded_plan.get_argument(source, "datasource")._file_sizes())
     filesystem, entries = source.filesystem, source.filesystem.get_file_info(source.paths)
     for folder in [entry for entry in entries if entry.type == FileType.Directory]:
         inside = filesystem.get_file_info(FileSelector(folder.path, recursive=True))
@@ -96,15 +97,19 @@ def _source_bytes(source: Any) -> int | None:
 
 def _describe_filter(operator: Any) -> list[Any]:
     """Describe a filter or a limit by its arguments, since the first rows may show no effect."""
-    if seeded_plan.kind(operator) == "Limit":
-        return [seeded_plan.get(operator, "limit")]
-    if seeded_plan.kind(operator) != "Filter":
+    if seeded_plan.class_name(operator) == "Limit":
+        return [seeded_plan.get_argument(operator, "limit")]
+    if seeded_plan.class_name(operator) != "Filter":
         return []
-    if (expression := seeded_plan.get(operator, "predicate_expr")) is not None:
+    if (expression := seeded_plan.get_argument(operator, "predicate_expr")) is not None:
         return [repr(expression)] if "RANDOM" not in repr(expression).upper() else []
-    code = getattr(seeded_plan.get(operator, "fn"), "__code__", None)
-    keyword_values = (seeded_plan.get(operator, "fn_kwargs") or {}).values()
-    values = [*_constants(code), *(seeded_plan.get(operator, "fn_args") or ()), *keyword_values]
+    code = getattr(seeded_plan.get_argument(operator, "fn"), "__code__", None)
+    keyword_values = (seeded_plan.get_argument(operator, "fn_kwargs") or {}).values()
+    values = [
+        *_constants(code),
+        *(seeded_plan.get_argument(operator, "fn_args") or ()),
+        *keyword_values,
+    ]
     return [repr(value) for value in values if isinstance(value, int | float)]
 
 
@@ -116,17 +121,19 @@ def _constants(code: CodeType | None) -> Iterator[Any]:
 
 def _digest_first_rows(pickled: bytes) -> dict[str, int]:
     """Return a digest of each column of the first rows, as they come without any shuffle."""
-    dataset = seeded_plan.repeatable(pickled, 0, 0)
+    dataset = seeded_plan.seeded_copy(pickled, 0, 0)
     dataset._logical_plan._dag = _remove_shuffles(dataset._logical_plan.dag)
     blocking = (
-        op for op in seeded_plan.operators(dataset) if seeded_plan.kind(op) in _BLOCKING_OPERATORS
+        op
+        for op in seeded_plan.operators(dataset)
+        if seeded_plan.class_name(op) in _BLOCKING_OPERATORS
     )
     if (first := next(blocking, None)) is not None:
         dataset._logical_plan._dag = first.input_dependencies[0]
     execution, blocks, row = Execution(dataset.limit(_DIGESTED_ROWS), 1), [], 0
     with contextlib.closing(execution):
         while True:
-            reply = execution.after(0, row)
+            reply = execution.next_blocks(0, row)
             blocks += ray.get([block.ref for block in reply.blocks])
             row = reply.blocks[-1].stop if reply.blocks else row
             if reply.ended:
@@ -139,12 +146,14 @@ def _remove_shuffles(operator: Any) -> Any:
     """Remove the operators that only reorder rows from a plan, in place. Return its new root."""
     inputs = operator.input_dependencies
     inputs[:] = map(_remove_shuffles, inputs)
-    if seeded_plan.kind(operator) in _REORDERING_OPERATORS:
+    if seeded_plan.class_name(operator) in _REORDERING_OPERATORS:
         return inputs[0]
-    if hasattr(indexer := seeded_plan.get(operator, "file_indexer"), "_num_actors"):
+    if hasattr(indexer := seeded_plan.get_argument(operator, "file_indexer"), "_num_actors"):
         indexer._num_actors = 1  # Each actor is a new process, and few footers are needed.
-    if seeded_plan.kind(operator) == "MapBatches":
-        seeded_plan.put(operator, "fn", _with_fixed_seeds(seeded_plan.get(operator, "fn")))
+    if seeded_plan.class_name(operator) == "MapBatches":
+        seeded_plan.set_argument(
+            operator, "fn", _with_fixed_seeds(seeded_plan.get_argument(operator, "fn"))
+        )
     return operator
 
 

@@ -17,13 +17,13 @@ from raytrainer.data.collate import Collator
 from raytrainer.data.loader import Collate, Microbatch, StepBatch, StepLoader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.ray_data import RayData, StreamLostError, block_ops, coordinator
-from raytrainer.data.ray_data.block_reader import BlockReader, RankRows, losses_of
+from raytrainer.data.ray_data.block_reader import BlockReader, RankRows, detect_lost_stream
 from raytrainer.data.ray_data.order_check import OrderChecker
 from raytrainer.data.resume.loader_state import LoaderState
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.generators import ObjectGenerators
-from raytrainer.utils.seeding import Key, mix
+from raytrainer.utils.seeding import Key, derive_seed
 
 _DIGESTS_KEY = "ray_data_marks"  # The key of the row digests in a stored loader state.
 _COMPARED_ROWS = 32  # The first rows, whose digest identifies data to evaluate or predict on.
@@ -43,12 +43,14 @@ class RayDataLoader(StepLoader):
 
     sliceable = True
 
-    def __init__(self, name: str, key: Key, data: RayData, care: ResumeOptions | None) -> None:
+    def __init__(
+        self, name: str, key: Key, data: RayData, resume_options: ResumeOptions | None
+    ) -> None:
         super().__init__(name, key)
         self._data, self._is_training, self._resume_options = (
             data,
-            care is not None,
-            care or ResumeOptions(),
+            resume_options is not None,
+            resume_options or ResumeOptions(),
         )
         self.batch_size = data.batch_size
         self._generators = ObjectGenerators([data.collate_fn], code=True)
@@ -106,36 +108,36 @@ class RayDataLoader(StepLoader):
 
         while (step_batch := self._with_retries(next_step_batch)) is not None:
             yield step_batch
-            start += step_batch.batches
+            start += step_batch.num_batches
 
-    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
+    def reload_samples(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
         """Fetch rows of one batch again, and return a function that collates ranges of them."""
         rows = window.indices[batch][start:stop]
-        with losses_of(self.name):
+        with detect_lost_stream(self.name):
             columns = self._read_columns(rows)
         collate = Collator(
             lambda selected: self._collate_columns({k: c[selected] for k, c in columns.items()})
         )
-        seeded = partial(self._generators.run, (*self.key, "again"))
-        return collate.ranges(list(range(len(rows))), seeded)
+        seeded = partial(self._generators.run_seeded, (*self.key, "again"))
+        return collate.range_collator(list(range(len(rows))), seeded)
 
-    def bookmark(self, epoch: int) -> LoaderState:
+    def capture_state(self, epoch: int) -> LoaderState:
         """Return the loader state: digests of a few rows, which let a resume verify the order."""
         digests = (
-            self._order_checker.all()
+            self._order_checker.digests()
             if self._order_checker and self._order_checker.epoch == epoch
             else []
         )
         return LoaderState(position={_DIGESTS_KEY: [epoch, [list(digest) for digest in digests]]})
 
-    def restore(self, bookmark: LoaderState) -> None:
+    def restore_state(self, bookmark: LoaderState) -> None:
         """Take the row digests from a stored loader state, for the next seek to verify."""
         position = bookmark.position if isinstance(bookmark.position, dict) else {}
         self._order_checker = (
             OrderChecker(*position[_DIGESTS_KEY]) if _DIGESTS_KEY in position else None
         )
 
-    def can_continue(self, bookmark: LoaderState) -> bool:
+    def can_resume_mid_epoch(self, bookmark: LoaderState) -> bool:
         """Return whether an epoch can be resumed midway from this loader state.
 
         An empty state comes from a run that read its Ray dataset in no fixed order.
@@ -151,19 +153,19 @@ class RayDataLoader(StepLoader):
     def _with_retries(self, work: Callable[[], Any]) -> Any:
         """Return the result of `work`. A process without peers retries if the execution is lost."""
         for _ in range(_ATTEMPTS - 1 if self._world_size == 1 else 0):
-            with contextlib.suppress(StreamLostError), losses_of(self.name):
+            with contextlib.suppress(StreamLostError), detect_lost_stream(self.name):
                 return work()
             self.close()
-        with losses_of(self.name):
+        with detect_lost_stream(self.name):
             return work()
 
     def _reader_at(self, epoch: int, start: int) -> BlockReader:
         """Return the epoch's reader. If that takes a new execution, skip `start` batches of it."""
-        if self._reader is not None and self._reader.of.epoch == epoch:
+        if self._reader is not None and self._reader.request.epoch == epoch:
             return self._reader
         self._num_executions += 1
         request = coordinator.ExecutionRequest(
-            self._num_executions, epoch, mix(*self.key, "order", epoch), self._world_size
+            self._num_executions, epoch, derive_seed(*self.key, "order", epoch), self._world_size
         )
         reader = BlockReader(
             self._ensure_coordinator(), request, self._rank, self._resume_options.busy
@@ -171,11 +173,11 @@ class RayDataLoader(StepLoader):
         row, checker = start * self._data.batch_size, self._order_checker
         if not start or (checker is not None and checker.epoch != epoch):
             self._order_checker = OrderChecker(epoch)
-        elif checker is None or not checker.are_in(reader, row):
+        elif checker is None or not checker.matches(reader, row):
             self._report_changed_order(start)
             self._order_checker = OrderChecker(epoch)
         else:  # This execution may have other blocks, so keep only the digests of the old ones.
-            self._order_checker = OrderChecker(epoch, checker.all())
+            self._order_checker = OrderChecker(epoch, checker.digests())
         reader.release(row)
         self._reader = reader
         return reader
@@ -198,11 +200,11 @@ class RayDataLoader(StepLoader):
 
     def _rank_rows(self, start: int, splitter: BatchSplitter) -> RankRows:
         """Return the pattern of rows that this rank reads in full steps, from batch `start` on."""
-        size, steps = self._data.batch_size, splitter.size if splitter.in_turn else 1
-        pattern = np.zeros((steps, splitter.batches, size), bool)
+        size, steps = self._data.batch_size, splitter.world_size if splitter.round_robin else 1
+        pattern = np.zeros((steps, splitter.batches_per_step, size), bool)
         for step in range(steps):
-            for span in splitter.at(start + step * splitter.batches).spans(
-                [size] * splitter.batches
+            for span in splitter.for_step(start + step * splitter.batches_per_step).spans(
+                [size] * splitter.batches_per_step
             ):
                 pattern[step, span.batch, span.start : span.stop] = True
         return RankRows(start * size, pattern.reshape(-1))
@@ -212,35 +214,35 @@ class RayDataLoader(StepLoader):
     ) -> StepBatch | None:
         """Load the step batch that begins at batch `start`. Return None at the end of the data."""
         size = self._data.batch_size
-        first, step_rows = start * size, size * splitter.batches
+        first, step_rows = start * size, size * splitter.batches_per_step
         reader.release(first - step_rows)  # The previous step may still be redone or probed.
-        stop = reader.reach(first + step_rows)
+        stop = reader.wait_for_rows(first + step_rows)
         if stop <= first:
             return None
         batches = [range(row, min(row + size, stop)) for row in range(first, stop, size)]
         lengths, microbatches = list(map(len, batches)), []
         for number, index, low, high in (
-            () if start in splitter.unused else splitter.at(start).spans(lengths)
+            () if start in splitter.skipped_steps else splitter.for_step(start).spans(lengths)
         ):
             load = partial(
-                self._load_microbatch, number, batches[index], low, high, splitter.traced
+                self._load_microbatch, number, batches[index], low, high, splitter.with_origins
             )
-            key = (*self.key, reader.of.epoch, start, number)
-            microbatches.append(self._generators.run(key, load).within(index, low))
+            key = (*self.key, reader.request.epoch, start, number)
+            microbatches.append(self._generators.run_seeded(key, load).placed_at(index, low))
             for block in reader.blocks(batches[index][low], batches[index][low] + 1):
                 if self._order_checker is not None and block.is_fetched:
-                    self._order_checker.note(block)
-        reader.look_ahead(stop + step_rows)
+                    self._order_checker.record_block(block)
+        reader.prefetch(stop + step_rows)
         step_batch = StepBatch(
             microbatches, len(batches), fingerprint=stop, lengths=lengths, indices=batches
         )
-        step_batch.numbers = range(start, start + len(batches))
+        step_batch.batch_numbers = range(start, start + len(batches))
         if not self._is_training:  # Stored predictions are continued only if these digests match.
             if not start:
-                step_batch.contents = block_ops.digest(
+                step_batch.content_fingerprint = block_ops.digest(
                     self._read_columns(batches[0][:_COMPARED_ROWS])
                 )
-            if splitter.labelled and self._rank == 0:
+            if splitter.with_indices and self._rank == 0:
                 step_batch.samples = [
                     block_ops.digest(self._read_columns(batch[:1])) for batch in batches
                 ]
@@ -256,7 +258,9 @@ class RayDataLoader(StepLoader):
             )
         others = lambda: [*batch[:low], *batch[high:]]  # noqa: E731
         if traced:
-            return self._collate.traced(number, list(batch[low:high]), high - low, others)
+            return self._collate.collate_with_origins(
+                number, list(batch[low:high]), high - low, others
+            )
         return self._collate(number, batch[low:high], high - low, others)
 
     def _collate_rows(self, rows: range | list[int]) -> Any:

@@ -44,28 +44,28 @@ class OrderChecker:
         self._recent_blocks: deque[_UsedBlock] = deque()
         self._is_stale = False
 
-    def note(self, block: Block) -> None:
+    def record_block(self, block: Block) -> None:
         """Record that this rank has read rows from the block."""
         if self._recent_blocks and block.start <= self._recent_blocks[-1].block.start:
             return
-        self._recent_blocks.append(_UsedBlock(block, *block.fetched()))
+        self._recent_blocks.append(_UsedBlock(block, *block.fetch()))
         self._is_stale = True
         while sum(len(used.rows) for used in islice(self._recent_blocks, 1, None)) >= _MAX_ROWS:
             self._first_digest = self._first_digest or [_digest_rows(list(self._recent_blocks))]
             self._recent_blocks.popleft()
 
-    def all(self) -> list[RowDigest]:
+    def digests(self) -> list[RowDigest]:
         """Return the row digests in the order of their rows, without waiting for Ray."""
         if self._is_stale:
             self._last_digest, self._is_stale = [_digest_rows(list(self._recent_blocks))], False
         return self._first_digest + self._last_digest
 
-    def are_in(self, reader: BlockReader, start: int) -> bool:
+    def matches(self, reader: BlockReader, start: int) -> bool:
         """Return whether a new execution gives the same values at the digested rows.
 
         The reader is advanced, but no row from `start` on is released.
         """
-        for expected in sorted(self.all()):
+        for expected in sorted(self.digests()):
             reader.release(min(expected.rows[0], start))
             if (tables := reader.take(np.array(expected.rows))) is None:
                 return False
@@ -93,7 +93,9 @@ def _digest_rows(blocks: list[_UsedBlock]) -> RowDigest:
     num_rows = sum(len(used.rows) for used in blocks)
     stride = -(-num_rows // min(max(affordable_rows, _MIN_ROWS), _MAX_ROWS))
     rows = [int(row) for used in blocks for row in used.rows[::stride]]
-    parts = [block_ops.taken(used.table, np.arange(0, len(used.rows), stride)) for used in blocks]
+    parts = [
+        block_ops.take_rows(used.table, np.arange(0, len(used.rows), stride)) for used in blocks
+    ]
     columns = block_ops.to_numpy(parts).items()
     return RowDigest(
         rows, {block_ops.digest(name): block_ops.digest(values) for name, values in columns}

@@ -11,12 +11,12 @@ import numpy as np
 from ray import cloudpickle
 from ray.data import DataContext, FileShuffleConfig
 
-SHUFFLES = ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
+SHUFFLE_OPERATORS = ("RandomShuffle", "RandomizeBlocks", "ShuffleBatches")
 
 _MIN_READ_BLOCKS = 8  # Ray's own minimum is twice the cluster's CPUs.
 
 
-def repeatable(pickled: bytes, seed: int, epoch: int) -> Any:
+def seeded_copy(pickled: bytes, seed: int, epoch: int) -> Any:
     """Return a copy of the dataset that gives the same rows in the same order on any cluster.
 
     Whatever the user left unseeded gets a seed of its own, derived from `seed`. A seed that is to
@@ -42,17 +42,17 @@ def operators(dataset: Any) -> list[Any]:
     return list({id(op): op for op in dataset._logical_plan.dag.post_order_iter()}.values())
 
 
-def kind(operator: Any) -> str:
+def class_name(operator: Any) -> str:
     """Return the class name of an operator or an expression."""
     return type(operator).__name__
 
 
-def get(operator: Any, name: str) -> Any:
+def get_argument(operator: Any, name: str) -> Any:
     """Return an operator's argument, or None. Older Ray versions prefix it with an underscore."""
     return getattr(operator, name, getattr(operator, f"_{name}", None))
 
 
-def put(operator: Any, name: str, value: Any) -> None:
+def set_argument(operator: Any, name: str, value: Any) -> None:
     """Set an operator's argument, although newer Ray versions freeze their operators."""
     is_private = f"_{name}" in vars(operator) and name not in vars(operator)
     object.__setattr__(operator, f"_{name}" if is_private else name, value)
@@ -69,32 +69,32 @@ def _with_seed(config: Any, seeds: Iterator[int]) -> Any:
 
 def _seed_shuffle(operator: Any, seeds: Iterator[int]) -> None:
     """Seed the operator if it is a shuffle that the user left unseeded."""
-    if kind(operator) not in SHUFFLES:
+    if class_name(operator) not in SHUFFLE_OPERATORS:
         return
     name = "seed_config" if hasattr(operator, "seed_config") else "seed"
-    config = get(operator, name)
-    if kind(operator) == "ShuffleBatches" and config.reseed_after_execution:
+    config = get_argument(operator, name)
+    if class_name(operator) == "ShuffleBatches" and config.reseed_after_execution:
         config = dataclasses.replace(config, seed=None)  # Ray has put the time in place of None.
-    put(operator, name, _with_seed(config, seeds))
+    set_argument(operator, name, _with_seed(config, seeds))
 
 
 def _seed_sample(operator: Any, seeds: Iterator[int], context: DataContext) -> None:
     """Seed a `random_sample`: a `map_batches` whose arguments are a seed and perhaps a context."""
-    function = get(operator, "fn")
+    function = get_argument(operator, "fn")
     if getattr(function, "__qualname__", "").startswith("Dataset.random_sample."):
-        config, *contexts = get(operator, "fn_args")
-        put(operator, "fn_args", (_with_seed(config, seeds), *(context for _ in contexts)))
+        config, *contexts = get_argument(operator, "fn_args")
+        set_argument(operator, "fn_args", (_with_seed(config, seeds), *(context for _ in contexts)))
 
 
 def _seed_files(operator: Any, seeds: Iterator[int]) -> None:
     """Seed the order of files in a read that shuffles them."""
-    if factory := get(operator, "shuffle_config_factory"):
+    if factory := get_argument(operator, "shuffle_config_factory"):
         if (config := factory()) is not None:
             # For shuffle="files", Ray makes a new configuration from the time in each call.
             config = _with_seed(config if config is factory() else FileShuffleConfig(), seeds)
-            put(operator, "shuffle_config_factory", lambda: config)
+            set_argument(operator, "shuffle_config_factory", lambda: config)
         return
-    source = get(operator, "datasource")
+    source = get_argument(operator, "datasource")
     if getattr(source, "_file_metadata_shuffler", None) is not None:
         source._file_metadata_shuffler = np.random.default_rng(next(seeds))
     elif (config := getattr(source, "_shuffle", None)) == "files":
@@ -105,14 +105,14 @@ def _seed_files(operator: Any, seeds: Iterator[int]) -> None:
 
 def _seed_expressions(operator: Any, seeds: Iterator[int]) -> None:
     """Seed each `ray.data.expressions.random()` in a projection or a filter."""
-    pending = [get(operator, "exprs"), get(operator, "predicate_expr")]
+    pending = [get_argument(operator, "exprs"), get_argument(operator, "predicate_expr")]
     while pending:
         value = pending.pop()
         if isinstance(value, list | tuple | dict):
             pending += value.values() if isinstance(value, dict) else value
-        elif kind(value) == "RandomExpr":
-            put(value, "seed", _with_seed(value.seed, seeds))
-        elif kind(value).endswith("Expr") and kind(value) != "LiteralExpr":
+        elif class_name(value) == "RandomExpr":
+            set_argument(value, "seed", _with_seed(value.seed, seeds))
+        elif class_name(value).endswith("Expr") and class_name(value) != "LiteralExpr":
             pending += vars(value).values()
 
 
@@ -121,12 +121,12 @@ def _fix_read_blocks(operator: Any, context: DataContext) -> None:
 
     A shuffle's order depends on the blocks, and must be the same on any cluster.
     """
-    if kind(operator) != "Read" or get(operator, "parallelism") != -1:
+    if class_name(operator) != "Read" or get_argument(operator, "parallelism") != -1:
         return
-    source = get(operator, "datasource_or_legacy_reader")
+    source = get_argument(operator, "datasource_or_legacy_reader")
     size, blocks = source.estimate_inmemory_data_size(), context.read_op_min_num_blocks
     if size is not None and not np.isnan(size) and context.target_max_block_size:
         max_blocks = size // max(context.target_min_block_size, 1)
         blocks = int(max(min(blocks, max_blocks), size // context.target_max_block_size))
-    put(operator, "parallelism", max(blocks, _MIN_READ_BLOCKS))
-    put(operator, "num_outputs", max(blocks, _MIN_READ_BLOCKS))
+    set_argument(operator, "parallelism", max(blocks, _MIN_READ_BLOCKS))
+    set_argument(operator, "num_outputs", max(blocks, _MIN_READ_BLOCKS))

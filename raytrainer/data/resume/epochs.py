@@ -26,10 +26,10 @@ from raytrainer.data.resume.seek import (
 )
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
-from raytrainer.introspection.object_graph import GENERATORS
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_own_state
-from raytrainer.introspection.value_state import mark
-from raytrainer.utils.seeding import preserved
+from raytrainer.introspection.object_graph import GENERATOR_TYPES
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
+from raytrainer.introspection.value_state import batch_digest
+from raytrainer.utils.seeding import preserve_rng_state
 
 _SAMPLER_SEED_PATH = re.compile(r"(?i)sampler\..*seed[^.]*$")
 # A `LoaderState` has the field digests of this many of an epoch's first batches.
@@ -48,7 +48,7 @@ class EpochReader:
 
     def __init__(self, source: BatchSource, options: ResumeOptions) -> None:
         self.source, self._options = source, options
-        self._built, self._rows = source.imprint(), source.rows()
+        self._built, self._rows = source.snapshot(), source.rows_digest()
         self._state = LoaderState()
         self._current: _Epoch | None = None
         # Set from preparing the first epoch until opening it.
@@ -79,7 +79,7 @@ class EpochReader:
         if self._current is None and self._opener is None:
             self._adopt_previous_fit(epoch, start, batches_per_step)
         current, source = self._current, self.source
-        wanted = epoch, source.place
+        wanted = epoch, source.rank_and_size
         is_same_epoch = current is not None and (current.epoch, current.place) == wanted
         if current is not None and is_same_epoch and current.num_used <= start:
             while current.num_used < start:  # This worker is a step behind the others.
@@ -90,7 +90,7 @@ class EpochReader:
         state = LoaderState()
         if current is not None and (epoch, start) == (current.epoch + 1, 0):
             broken_off = self._state.broken_off | current.broken_off
-            start_snapshot = source.imprint()
+            start_snapshot = source.snapshot()
             self._state = replace(self._state, broken_off=broken_off)
             result = SeekResult(source.read(epoch), start_snapshot)
         elif start:
@@ -103,7 +103,9 @@ class EpochReader:
                 opener = self._prepare_opener(epoch, after_hooks=True)
             result = opener.open(self._original)
         known = dict(state.marks), dict(state.fields), state.attributes
-        self._current = _Epoch(epoch, source.place, batches_per_step, result, start, start, *known)
+        self._current = _Epoch(
+            epoch, source.rank_and_size, batches_per_step, result, start, start, *known
+        )
         self._opener = None
         return self._current
 
@@ -114,23 +116,26 @@ class EpochReader:
                 current.last_used = current.pending.popleft()
             current.num_used += batches
 
-    def bookmark(self, epoch: int) -> LoaderState:
+    def capture_state(self, epoch: int) -> LoaderState:
         """Return the state from which to resume in `epoch`, after the last committed step."""
         current, loaded = self._current, self._state
         if current is None:
             return loaded
         source, self._saved_epoch = self.source, epoch
-        snapshot, within_epoch = source.imprint(), current.epoch == epoch
+        snapshot, within_epoch = source.snapshot(), current.epoch == epoch
         start_snapshot = current.seek_result.start_snapshot if within_epoch else snapshot
         state = LoaderState(origin=loaded.origin, place=current.place, first=self._first_digests)
         state.broken_off = loaded.broken_off | ({} if within_epoch else current.broken_off)
         changed = [*self._built.differences(start_snapshot), *start_snapshot.differences(snapshot)]
-        for path in dict.fromkeys([*loaded.attributes, *changed, *seeds_in(start_snapshot)]):
+        for path in dict.fromkeys([*loaded.attributes, *changed, *seed_paths(start_snapshot)]):
             if path not in self._built.unsaved and path not in start_snapshot.unsaved:
                 restored = loaded.attributes.get(path)
                 built = restored.built if restored else self._built.digests.get(path)
                 fresh = SavedAttribute(
-                    built, start_snapshot.digests.get(path), None, start_snapshot.stored(path)
+                    built,
+                    start_snapshot.digests.get(path),
+                    None,
+                    start_snapshot.export_attribute(path),
                 )
                 attribute = current.attributes.get(path, fresh) if within_epoch else fresh
                 saved = None if path in snapshot.unsaved else snapshot.digests.get(path)
@@ -138,11 +143,14 @@ class EpochReader:
         state.unsaved = sorted({*self._unsaved, *self._unsaved_changes(start_snapshot)})
         if within_epoch and current.num_used:
             self._add_batch_digests(current, state)
-        state.rest, state.rows = self._built.rest([*state.attributes, *state.unsaved]), self._rows
+        state.rest, state.rows = (
+            self._built.digest_except([*state.attributes, *state.unsaved]),
+            self._rows,
+        )
         state.seeded = source.seeded
         return state
 
-    def restore(self, state: LoaderState) -> None:
+    def restore_state(self, state: LoaderState) -> None:
         """Load a saved state, which applies unless the epoch being read can continue."""
         # An earlier release did not seed the data's generators, so its digests cannot match.
         if state.marks and self.source.seeded and not state.seeded:
@@ -156,28 +164,37 @@ class EpochReader:
         read = next(iter(self._current.pending), None) if self._current else None
         if read is None or not read.batches:
             return {}
-        return {read.start: (mark(read.batches[0]), self.source.fields(read.batches[0]))}
+        return {
+            read.start: (batch_digest(read.batches[0]), self.source.field_digests(read.batches[0]))
+        }
 
     def expect_batches(self, digests: dict[int, BatchDigests]) -> None:
         """Prepare to replace another worker, of whose data only these batch digests are known.
 
         An open epoch or a loader state for this rank and world size knows more, and is kept.
         """
-        place, state = self.source.place, self._state
+        place, state = self.source.rank_and_size, self._state
         if (self._current or state).place != place:
             self._state = LoaderState(origin=state.origin, place=place)
             for number, (digest, fields) in digests.items():
                 self._state.marks[number], self._state.fields[number] = digest, fields
 
     @property
-    def has_memory(self) -> bool:
+    def has_local_state(self) -> bool:
         """Whether the data has state that the run's progress alone does not determine."""
         if (current := self._current) is None:
-            return self._state.has_memory or bool(self._opener and self.source.may_remember)
-        changed = self._built.differences(self.source.imprint()) or self._built.iterators
+            return self._state.has_local_state or bool(
+                self._opener and self.source.may_keep_external_state
+            )
+        changed = self._built.differences(self.source.snapshot()) or self._built.iterators
         read = current.last_used or next(iter(current.pending), None)
         has_position = read is not None and read.position is not None
-        return bool(changed or has_position or self._state.has_memory or self.source.may_remember)
+        return bool(
+            changed
+            or has_position
+            or self._state.has_local_state
+            or self.source.may_keep_external_state
+        )
 
     def close(self) -> None:
         """Close the source. If the objects are the caller's, keep their state for a next fit."""
@@ -191,8 +208,8 @@ class EpochReader:
             if self._previous_fit is not None:
                 _store_previous_fit(self._previous_fit)
             return
-        final = source.imprint()
-        has_hidden_state = source.may_remember or bool(self._built.iterators)
+        final = source.snapshot()
+        has_hidden_state = source.may_keep_external_state or bool(self._built.iterators)
         if not (has_hidden_state or self._unsaved or self._unsaved_changes(final)):
             return
         resumable: _Epoch | None = current
@@ -252,13 +269,13 @@ class EpochReader:
         if self._previous_fit is not None:
             rewind = self._previous_fit.rewind
         elif self._current is not None:
-            rewind = self._built.put_back
+            rewind = self._built.restore
         return EpochRestorer(self.source, self._options, epoch, state, rewind)
 
     def _may_be_stale(self, state: LoaderState) -> bool:
         """Return whether this process has read the run's data, and may have changed its globals."""
         return (
-            self.source.may_remember
+            self.source.may_keep_external_state
             and state.first is not None
             and state.first[0] in _first_digests_read
         )
@@ -274,7 +291,7 @@ class EpochReader:
         state, name, options = self._state, self.source.name, self._options
         other_rows = state.rows not in (None, self._rows)
         if state.branch and not start:
-            rest = self._built.rest([*state.attributes, *(state.unsaved or ())])
+            rest = self._built.digest_except([*state.attributes, *(state.unsaved or ())])
             if not other_rows and state.rest in (None, rest):
                 return state
             if not other_rows and (state.unsaved or state.stale_attributes(self._built.digests)):
@@ -286,11 +303,11 @@ class EpochReader:
                 raise ConfigError(
                     f"Cannot branch within an epoch: {problem}. For other data, pass new_data=True."
                 )
-            options.object(
+            options.refuse_or_warn(
                 f"{problem}, so the run would go on with other data",
                 "Seed its split.",
             )
-        other_rank = start and state.place not in ((), self.source.place)
+        other_rank = start and state.place not in ((), self.source.rank_and_size)
         return LoaderState(origin=state.origin) if other_rank else state
 
     def _unsaved_changes(self, snapshot: ObjectSnapshot) -> set[str]:
@@ -298,7 +315,7 @@ class EpochReader:
         built = self._original
         unsaved = built.unsaved | snapshot.unsaved
         changed = {*built.differences(snapshot)} & unsaved | built.iterators
-        if not any(map(is_own_state, snapshot.digests)):
+        if not any(map(is_state_dict_path, snapshot.digests)):
             return changed
         # A `state_dict` covers cursors, buffers and open files, but seldom a list that is shuffled.
         lists = (path for path in changed if isinstance(built.value(path), list | np.ndarray))
@@ -317,7 +334,7 @@ class EpochReader:
         state.fields = {n: fields for n, fields in state.fields.items() if n < _DIGESTED_BATCHES}
         batches = {last.start + len(last.batches) - 1: last.batches[-1]}
         if not current.pending and len(last.batches) == current.batches_per_step:
-            with contextlib.suppress(Exception), preserved(torch.device("cpu")):
+            with contextlib.suppress(Exception), preserve_rng_state(torch.device("cpu")):
                 if source.position() is not None:  # Only the next batch can verify that position.
                     self._read_step(current)
         next_read = current.pending[0] if current.pending else None
@@ -329,7 +346,10 @@ class EpochReader:
             elif next_read.error is None:
                 state.marks[current.num_used] = END
         for number, batch in batches.items():
-            state.marks[number], state.fields[number] = mark(batch), source.fields(batch)
+            state.marks[number], state.fields[number] = (
+                batch_digest(batch),
+                source.field_digests(batch),
+            )
 
     def _yield_steps(self, current: _Epoch, start: int) -> Iterator[list[Any]]:
         """Yield each step's batches from `start`, beginning with any uncommitted ones."""
@@ -368,9 +388,9 @@ class EpochReader:
             current.pending.append(_StepRead(start, [], position, error))
             return None
         for number, batch in zip(range(start, _DIGESTED_BATCHES), copies, strict=False):
-            current.fields[number] = self.source.fields(batch)
+            current.fields[number] = self.source.field_digests(batch)
         if copies and not start:
-            current.marks[0] = mark(copies[0])
+            current.marks[0] = batch_digest(copies[0])
             if current.epoch == self._state.origin:
                 self._first_digests = current.marks[0], current.fields[0]
         current.num_read += len(copies)
@@ -390,28 +410,28 @@ class ValidationReader:
         """Return the batches one per step, always as epoch 0 to keep validations comparable."""
         if self._start_snapshot is not None:
             return self._restart(self._start_snapshot)
-        self._start_snapshot = self.source.imprint()
+        self._start_snapshot = self.source.snapshot()
         return ([batch] for batch in self.source.read(0))
 
-    def end_pass(self) -> None:
+    def end_eval_pass(self) -> None:
         """Record that the evaluation pass is complete, so that the next one is not a retry."""
         self._start_snapshot = None
 
     def first_batch(self) -> Any:
         """Return the first batch or None, and restore the objects' attributes afterwards."""
-        start_snapshot = self.source.imprint()
+        start_snapshot = self.source.snapshot()
         try:
             return self.source.copy(next(self.source.read(0), None))
         finally:
             self.source.close()
-            start_snapshot.put_back(self.source.imprint())
+            start_snapshot.restore(self.source.snapshot())
 
     def _restart(self, start_snapshot: ObjectSnapshot) -> Iterator[list[Any]]:
         """Restore the objects to the start of the interrupted pass, and yield its batches again."""
         self.source.close()
         # Its own `state_dict` may say "at the end", from the pass before.
         for use_state_dict in (True, False):
-            start_snapshot.put_back(self.source.imprint(), own=use_state_dict)
+            start_snapshot.restore(self.source.snapshot(), use_state_dict=use_state_dict)
             is_empty = True
             for batch in self.source.read(0):
                 is_empty = False
@@ -467,7 +487,7 @@ class PreviousFitState(NamedTuple):
     def rewind(self, snapshot: ObjectSnapshot) -> None:
         """Undo the fit's changes to the objects' attributes, except to those set since it ended."""
         paths = {*self.built.differences(self.last)} - {*self.last.differences(snapshot)}
-        self.built.put_back(snapshot, paths)
+        self.built.restore(snapshot, paths)
 
 
 def _store_previous_fit(previous: PreviousFitState) -> None:
@@ -481,7 +501,7 @@ def _pop_previous_fit(roots: Sequence[Any]) -> PreviousFitState | None:
     return latest if latest and {*map(id, roots)} & {*map(id, latest.roots)} else None
 
 
-def seeds_in(snapshot: ObjectSnapshot) -> list[str]:
+def seed_paths(snapshot: ObjectSnapshot) -> list[str]:
     """Return the paths of a snapshot's generators and sampler seeds, which may differ by process.
 
     A stream's seed is not among them, since it may decide the samples as well as their order.
@@ -490,6 +510,6 @@ def seeds_in(snapshot: ObjectSnapshot) -> list[str]:
     return [
         path
         for path in numeric
-        if isinstance(value := snapshot.value(path), GENERATORS)
+        if isinstance(value := snapshot.value(path), GENERATOR_TYPES)
         or (type(value) is int and _SAMPLER_SEED_PATH.search(path))
     ]

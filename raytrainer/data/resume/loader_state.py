@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from raytrainer.data.fingerprint import BatchDigests, FieldDigests
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_own_state
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
 from raytrainer.introspection.value_state import has_only_numbers
 
 END = -1  # The digest of the batch after the last one.
@@ -77,7 +77,7 @@ class LoaderState:
     seeded: bool = False
 
     @property
-    def has_memory(self) -> bool:
+    def has_local_state(self) -> bool:
         """Whether the data has state that the run's progress alone does not determine."""
         changed = any(len(set(attribute[:3])) > 1 for attribute in self.attributes.values())
         return self.position is not None or changed or bool(self.unsaved)
@@ -100,9 +100,9 @@ class LoaderState:
         attributes, unsaved = {}, set()
         for path, attribute in self.attributes.items():
             is_numeric = attribute.opening is None or has_only_numbers(attribute.stored)
-            if _NOT_AN_ATTRIBUTE.search(path) or not built.has_place(path):
+            if _NOT_AN_ATTRIBUTE.search(path) or not built.has_owner(path):
                 unsaved.add(_UNKNOWN_PATH)
-            elif is_own_state(path) or (is_numeric and path not in built.unsaved):
+            elif is_state_dict_path(path) or (is_numeric and path not in built.unsaved):
                 attributes[path] = attribute
             elif attribute.built != attribute.opening:
                 unsaved.add(path)
@@ -113,7 +113,7 @@ class LoaderState:
         return dict(vars(self))
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> Self:
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
         """Rebuild a `LoaderState` from what `state_dict` returned."""
         attributes = {
             path: SavedAttribute(*values) for path, values in state.get("attributes", {}).items()

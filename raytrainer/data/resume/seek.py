@@ -20,9 +20,9 @@ from raytrainer.data.fingerprint import BatchDigests, have_same_samples
 from raytrainer.data.resume.loader_state import END, LoaderState
 from raytrainer.data.resume.source import BatchSource, ResumeOptions
 from raytrainer.errors import ConfigError
-from raytrainer.introspection.object_graph import GENERATORS
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_own_state
-from raytrainer.introspection.value_state import mark
+from raytrainer.introspection.object_graph import GENERATOR_TYPES
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, is_state_dict_path
+from raytrainer.introspection.value_state import batch_digest
 
 # An attribute with such a name gives access to the data, and does not decide its order.
 _CREDENTIAL = re.compile(
@@ -70,17 +70,19 @@ class EpochRestorer:
         if not self._is_replayed_state:  # Persistent loader processes may hold the replayed state.
             self.source.close()
         self._is_replayed_state = False
-        self.baseline.put_back(self.source.imprint(), own=use_state_dict)
-        self._generators.put_back(self._named_generators())
-        for path in sorted(self.state.attributes, key=is_own_state) if force is not None else ():
+        self.baseline.restore(self.source.snapshot(), use_state_dict=use_state_dict)
+        self._generators.restore(self._named_generators())
+        for path in (
+            sorted(self.state.attributes, key=is_state_dict_path) if force is not None else ()
+        ):
             attribute, digest = self.state.attributes[path], self.baseline.digests.get(path)
             needs_write = digest != attribute.opening and (force or digest == attribute.built)
-            if needs_write and (use_state_dict or not is_own_state(path)):
-                self.baseline.write(path, attribute.stored)
+            if needs_write and (use_state_dict or not is_state_dict_path(path)):
+                self.baseline.load_attribute(path, attribute.stored)
 
     def open_epoch(self) -> SeekResult:
         """Start reading the epoch from its first batch, with the objects as they are."""
-        start_snapshot = self.source.imprint()
+        start_snapshot = self.source.snapshot()
         return SeekResult(self.source.read(self.epoch), start_snapshot)
 
     def next_batch(self, batches: Iterator[Any]) -> Any:
@@ -93,7 +95,7 @@ class EpochRestorer:
         if self.state.first is None or self.state.first[0] == _digest_or_end(batch):
             return True
         return batch is not _NO_BATCH and have_same_samples(
-            [(self.state.first[1], self.source.fields(batch))]
+            [(self.state.first[1], self.source.field_digests(batch))]
         )
 
     def replay(self, force: bool) -> bool:
@@ -103,12 +105,12 @@ class EpochRestorer:
         """
         self.has_replayed = True
         if self._rewind is not None:
-            self._rewind(self.source.imprint())
+            self._rewind(self.source.snapshot())
             self.take_baseline()
         for path, attribute in () if self.state.branch else self.state.attributes.items():
             # An attribute that was saved although it never changed is a seed.
-            if attribute.built == attribute.opening and not is_own_state(path):
-                self.baseline.write(path, attribute.stored)
+            if attribute.built == attribute.opening and not is_state_dict_path(path):
+                self.baseline.load_attribute(path, attribute.stored)
         for epoch in range(self.state.origin, self.epoch):
             batches = islice(self.source.read(epoch), self.state.broken_off.get(epoch))
             batch = self.next_batch(batches)
@@ -127,11 +129,13 @@ class EpochRestorer:
 
     def take_baseline(self) -> None:
         """Take the objects' current state as the baseline to which each attempt is undone."""
-        self.baseline, self._generators = self.source.imprint(), self._named_generators()
+        self.baseline, self._generators = self.source.snapshot(), self._named_generators()
 
     def _named_generators(self) -> ObjectSnapshot:
         """Return a snapshot of the generators in the data's closures and globals."""
-        named = {str(n): generator for n, generator in enumerate(self.source.outside.generators)}
+        named = {
+            str(n): generator for n, generator in enumerate(self.source.external_state.generators)
+        }
         return ObjectSnapshot({"generators": SimpleNamespace(**named)})
 
 
@@ -156,7 +160,9 @@ class EpochOpener:
         set_by_hooks = self._built.differences(restorer.baseline) if after_hooks else []
         # What was empty may be a cache, and a branch may have other data to fill it with.
         cached = [path for path in stale if state.branch and restorer.baseline.is_blank(path)]
-        has_hidden_state = source.has_state_in_workers or source.may_remember or bool(cached)
+        has_hidden_state = (
+            source.has_state_in_workers or source.may_keep_external_state or bool(cached)
+        )
         replays = bool(state.unsaved) or (has_hidden_state and restorer.epoch > state.origin)
         is_comparable = self._is_comparable()
         if replays and not options.exact_streams:
@@ -178,13 +184,13 @@ class EpochOpener:
         baseline, keeps_new_values = restorer.baseline, state.branch or options.accepts_changes
         for path, attribute in state.attributes.items():
             is_restored = baseline.digests.get(path) == attribute.opening
-            if is_restored or is_own_state(path) or path in cached or path in set_by_hooks:
+            if is_restored or is_state_dict_path(path) or path in cached or path in set_by_hooks:
                 continue
             has_drawn = attribute.built != attribute.opening and not state.branch
-            has_drawn &= isinstance(baseline.value(path), GENERATORS)
+            has_drawn &= isinstance(baseline.value(path), GENERATOR_TYPES)
             if has_drawn or not keeps_new_values or baseline.digests.get(path) == attribute.built:
-                baseline.write(path, attribute.stored)
-            elif attribute.built != attribute.opening and not source.epochal:
+                baseline.load_attribute(path, attribute.stored)
+            elif attribute.built != attribute.opening and not source.epoch_aware:
                 options.warn(
                     f"{path} is built differently than in the saved run, and keeps its new value"
                 )
@@ -196,10 +202,12 @@ class EpochOpener:
         restorer.take_baseline()
         if restorer.has_replayed:
             self._check_unsaved(original)
-        elif any(map(is_own_state, stale := state.stale_attributes(restorer.baseline.digests))):
+        elif any(
+            map(is_state_dict_path, stale := state.stale_attributes(restorer.baseline.digests))
+        ):
             with contextlib.suppress(Exception):  # An object may reject its state between epochs.
-                for path in filter(is_own_state, stale):
-                    restorer.baseline.write(path, stale[path].stored)
+                for path in filter(is_state_dict_path, stale):
+                    restorer.baseline.load_attribute(path, stale[path].stored)
                 result = _peek(restorer.open_epoch(), self._source)
                 if result.first_batch is not _NO_BATCH:
                     return result
@@ -226,13 +234,13 @@ class EpochOpener:
         """Undo the restore for a branch's other data and return False, or raise if too late."""
         name, restorer = self._source.name, self.restorer
         # A batch that was read cannot be put back.
-        if restorer.baseline.iterators or self._source.outside.remembers:
+        if restorer.baseline.iterators or self._source.external_state.keeps_state:
             raise ConfigError(
                 f"Cannot branch: {name} does not begin as in the run it branches from. For other "
                 "data, build it anew and pass new_data=True."
             )
         restorer.write_attributes(None)
-        if self._state.has_memory:
+        if self._state.has_local_state:
             warn_of_changed_data(self._options, name)
         return False
 
@@ -244,12 +252,12 @@ class EpochOpener:
             state.first is None
             or state.branch
             or state.origin
-            or state.place not in ((), source.place)
+            or state.place not in ((), source.rank_and_size)
         ):
             return False
         if restorer.is_used or options.accepts_changes or options.is_recovering():
             return False
-        sees_training = baseline.sees_training or source.outside.sees_training
+        sees_training = baseline.references_training or source.external_state.references_training
         as_built = all(
             baseline.digests.get(path) == attribute.built
             for path, attribute in state.attributes.items()
@@ -274,7 +282,7 @@ class EpochOpener:
         """
         if len({_digest_or_end(self._read_first_batch()) for _ in range(3)}) > 1:
             return False
-        self._options.object(
+        self._options.refuse_or_warn(
             f"{self._source.name} does not begin with the batch that it began with",
             "Build it as it was built then, and seed its order.",
         )
@@ -287,9 +295,9 @@ class EpochOpener:
             f"{self._source.name} does not begin as it did in its first epoch, so its order may "
             "not be that of an unbroken run"
         )
-        if self._source.outside.remembers:
+        if self._source.external_state.keeps_state:
             fix = "Seed it, and set its closures or globals anew or use a new process."
-            self._options.object(problem, fix)
+            self._options.refuse_or_warn(problem, fix)
         elif not (is_comparable and self._report_other_data()):
             self._options.warn(problem)  # Its order may simply be unseeded.
 
@@ -298,12 +306,12 @@ class EpochOpener:
         baseline = self.restorer.baseline
         for path in self._state.unsaved or ():
             is_as_built = baseline.digests.get(path) == built.digests.get(path)
-            is_lost = baseline.has_place(path) and is_as_built
+            is_lost = baseline.has_owner(path) and is_as_built
             if not is_lost or path in baseline.iterators or _CREDENTIAL.search(path):
                 continue
             problem = f"{path} had been changed, but could not be saved, and is now as it was built"
             if self._source.decides_order(path):
-                self._options.object(problem, "Have a callback keep it in its state_dict.")
+                self._options.refuse_or_warn(problem, "Have a callback keep it in its state_dict.")
             elif not built.is_blank(path):  # A blank one was filled by loading, like a cache.
                 self._options.warn(f"{problem}. Have a callback keep it in its state_dict.")
 
@@ -320,8 +328,8 @@ class BatchSeeker:
         baseline = restorer.baseline
         self._is_changed = bool(built.differences(baseline))
         # Its values may differ from those of the saved run, although its samples do not.
-        self._values_may_differ = self._is_changed or baseline.sees_training
-        self._values_may_differ |= self._source.outside.sees_training
+        self._values_may_differ = self._is_changed or baseline.references_training
+        self._values_may_differ |= self._source.external_state.references_training
 
     def seek(self, may_be_stale: bool) -> SeekResult:
         """Return the epoch's batches from `start`. Refuse or warn if they cannot be verified.
@@ -330,7 +338,7 @@ class BatchSeeker:
         have advanced.
         """
         restorer, state, options = self._restorer, self._state, self._options
-        has_hidden_state = self._source.may_remember and not restorer.is_used
+        has_hidden_state = self._source.may_keep_external_state and not restorer.is_used
         if options.exact_streams and (has_hidden_state or state.unsaved):
             restorer.replay(force=not may_be_stale)
         if not state.marks:
@@ -392,18 +400,18 @@ class BatchSeeker:
                 restorer.write_attributes(force, use_state_dict=use_state_dict)
             except Exception:  # An object rejects the state of another kind of stream.
                 continue
-            written = self._source.imprint()
-            attempt = written.digests, use_state_dict and any(map(is_own_state, digests))
+            written = self._source.snapshot()
+            attempt = written.digests, use_state_dict and any(map(is_state_dict_path, digests))
             if attempt not in tried:
                 tried.append(attempt)
                 if result := self._skip_to_start(restorer.open_epoch(), lenient):
                     # What other code has set since the epoch began, such as weights, stays set.
-                    current = self._source.imprint()
+                    current = self._source.snapshot()
                     unchanged = attributes.keys() - written.differences(current)
                     set_by_others = [
                         path for path in unchanged if digests.get(path) == attributes[path].saved
                     ]
-                    restorer.baseline.put_back(current, set_by_others, own=False)
+                    restorer.baseline.restore(current, set_by_others, use_state_dict=False)
                 yield result
 
     def _skip_to_start(self, result: SeekResult, lenient: bool) -> SeekResult | None:
@@ -448,7 +456,9 @@ class BatchSeeker:
 
     def _digests(self, batch: Any) -> BatchDigests:
         """Return the digest of a batch, and those of its fields."""
-        return _digest_or_end(batch), [] if batch is _NO_BATCH else self._source.fields(batch)
+        return _digest_or_end(batch), [] if batch is _NO_BATCH else self._source.field_digests(
+            batch
+        )
 
     def _first_digest(self) -> int:
         """Return the digest of the epoch's first batch, read from the baseline state."""
@@ -458,7 +468,7 @@ class BatchSeeker:
     def _jump(self) -> SeekResult:
         """Start reading at batch `start`, by loading the stream's saved position."""
         self._restorer.write_attributes(False, use_state_dict=False)
-        start_snapshot, position = self._source.imprint(), self._state.position
+        start_snapshot, position = self._source.snapshot(), self._state.position
         batches = self._source.read(self._restorer.epoch, self._start, position)
         return SeekResult(batches, start_snapshot, position)
 
@@ -484,7 +494,7 @@ class BatchSeeker:
             raise ConfigError(
                 f"Cannot branch within an epoch: {problem}. For other data, pass new_data=True."
             )
-        self._options.object(
+        self._options.refuse_or_warn(
             problem,
             "Build it anew, as it was built then, and seed its order.",
         )
@@ -508,4 +518,4 @@ def _peek(result: SeekResult, source: BatchSource | None = None) -> SeekResult:
 
 def _digest_or_end(batch: Any) -> int:
     """Return the digest of a batch, or `END` for `_NO_BATCH`."""
-    return END if batch is _NO_BATCH else mark(batch)
+    return END if batch is _NO_BATCH else batch_digest(batch)

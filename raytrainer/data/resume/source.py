@@ -17,9 +17,9 @@ from torch.utils.data import Dataset
 from raytrainer.data.fingerprint import FieldDigests, columns_of, field_digests
 from raytrainer.errors import ConfigError
 from raytrainer.introspection.external_state import ExternalState
-from raytrainer.introspection.generators import generators_in
-from raytrainer.introspection.object_snapshot import ObjectSnapshot, has_state
-from raytrainer.utils.pytree import copied
+from raytrainer.introspection.generators import find_generators
+from raytrainer.introspection.object_snapshot import ObjectSnapshot, has_state_dict
+from raytrainer.utils.pytree import copy_batch
 from raytrainer.utils.seeding import Key, reseed
 
 _END = object()
@@ -49,7 +49,7 @@ class ResumeOptions:
     is_recovering: Callable[[], bool] = lambda: False
     is_identified: Callable[[], bool] = lambda: False
 
-    def object(self, problem: str, fix: str) -> None:
+    def refuse_or_warn(self, problem: str, fix: str) -> None:
         """Raise `ConfigError` for an inexact resume, or only warn if the user has allowed one."""
         if self.exact_streams and not self.accepts_changes:
             action = "go on after a change of workers" if self.is_recovering() else "resume"
@@ -64,12 +64,14 @@ class ResumeOptions:
 class BatchSource(ABC):
     """Reads an epoch's batches from the user's objects, and exposes those objects' state."""
 
-    place: tuple[int, ...] = ()  # The rank and the world size, if the batches depend on them.
+    rank_and_size: tuple[
+        int, ...
+    ] = ()  # The rank and the world size, if the batches depend on them.
     # Loader processes keep their copies of the data from epoch to epoch.
     has_state_in_workers = False
     has_own_order = True  # The user's code decides the order, and not one of torch's samplers.
     seeded = False  # Its batches contain draws from the user's generators, which it seeds.
-    epochal: Sequence[Any] = ()  # The objects that have a `set_epoch`.
+    epoch_aware: Sequence[Any] = ()  # The objects that have a `set_epoch`.
     roots: Sequence[Any] = ()  # The user's objects that decide the order.
     indices: int | None = None  # A fingerprint of the epoch's first indices, if they are known.
 
@@ -78,7 +80,7 @@ class BatchSource(ABC):
         self._stream: Any = None  # The stream being read, if it has a `state_dict`.
 
     @abstractmethod
-    def imprint(self) -> ObjectSnapshot:
+    def snapshot(self) -> ObjectSnapshot:
         """Return a snapshot of the objects that decide the order."""
 
     @abstractmethod
@@ -86,14 +88,14 @@ class BatchSource(ABC):
         """Start reading `epoch`: from its first batch, or from the `position` of batch `start`."""
 
     @cached_property
-    def outside(self) -> ExternalState:
+    def external_state(self) -> ExternalState:
         """The closures and globals that the user's data code refers to."""
-        return ExternalState(self.imprint().code)
+        return ExternalState(self.snapshot().code)
 
     @property
-    def may_remember(self) -> bool:
+    def may_keep_external_state(self) -> bool:
         """Whether reading an epoch may leave state in a closure or a global."""
-        return self.outside.may_remember
+        return self.external_state.may_keep_state
 
     @property
     def state_survives_close(self) -> bool:
@@ -109,11 +111,11 @@ class BatchSource(ABC):
         """Return whether the attribute at `path` may affect which samples come next."""
         return True
 
-    def fields(self, batch: Any) -> FieldDigests:
+    def field_digests(self, batch: Any) -> FieldDigests:
         """Return the digest of each field of a batch from this source."""
         return field_digests(columns_of(batch))
 
-    def rows(self) -> int | None:
+    def rows_digest(self) -> int | None:
         """Return a digest of the dataset's rows, or None if that would require loading samples."""
         return None
 
@@ -127,18 +129,18 @@ class BatchSource(ABC):
 
     def copy(self, batch: Any) -> Any:
         """Return a copy of `batch` that neither a step nor the next read can change."""
-        return copied(batch)
+        return copy_batch(batch)
 
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on each of the user's objects that has one, under the same seed."""
-        for part in self.epochal:
+        for part in self.epoch_aware:
             reseed(*self.key, "set_epoch", epoch)
             part.set_epoch(epoch)
 
     def shares_epochs(self, other: BatchSource | None) -> bool:
         """Return whether `other.set_epoch` may also set the epoch of this source's objects."""
-        return other is not None and not _ids_beneath(self.epochal).isdisjoint(
-            _ids_beneath(other.epochal)
+        return other is not None and not _ids_beneath(self.epoch_aware).isdisjoint(
+            _ids_beneath(other.epoch_aware)
         )
 
     def close(self) -> None:  # noqa: B027 - optional.
@@ -146,7 +148,7 @@ class BatchSource(ABC):
 
     def _track_stream(self, stream: Any, position: Any) -> None:
         """Record the stream that is about to be read, and move it to `position` if one is given."""
-        self._stream = stream if has_state(stream) else None
+        self._stream = stream if has_state_dict(stream) else None
         if position is not None:
             stream.load_state_dict(copy.deepcopy(position))
 
@@ -160,12 +162,12 @@ class StreamSnapshots:
 
     def __init__(self, path: str, root: Any, parts: Sequence[Any]) -> None:
         self._roots = {path: root}
-        if generators := generators_in(parts):
+        if generators := find_generators(parts):
             snapshot = ObjectSnapshot(self._roots)
             hidden = {
                 str(n): generator
                 for n, generator in enumerate(generators)
-                if not snapshot.holds(generator)
+                if not snapshot.contains_object(generator)
             }
             self._roots[f"{path}.<generators>"] = SimpleNamespace(**hidden)
 

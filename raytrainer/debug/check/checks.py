@@ -16,7 +16,7 @@ from torch import nn
 
 from raytrainer.config import TrainerConfig, named_data
 from raytrainer.control.pending_actions import Every
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.debug.check import hidden_state
 from raytrainer.debug.check.report import Finding, Report
 from raytrainer.debug.check.sandbox import CheckInputs, Sandbox, StopAt
@@ -29,11 +29,11 @@ from raytrainer.learner import Learner
 from raytrainer.run import open_run
 from raytrainer.runtime.ray import resources, worker_reuse
 from raytrainer.runtime.torchrun import is_launched
-from raytrainer.text import listed
+from raytrainer.text import join_names
 from raytrainer.utils import validation
 from raytrainer.utils.device import choose_device
-from raytrainer.utils.process_lock import TORCH
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.process_lock import TORCH_LOCK
+from raytrainer.utils.seeding import preserve_rng_state
 
 _UNSEEDED = (
     "Two runs of the same code differ, so {} could not be compared. Look for a generator without "
@@ -54,16 +54,16 @@ _PARTINGS = {
 
 
 def check(settings: TrainerConfig, learner: Learner, train: Any, valid: Any, steps: int) -> Report:
-    validation.whole("steps", steps)
-    validation.instance("learner", learner, Learner, "an rt.Learner")
+    validation.check_integer("steps", steps)
+    validation.check_instance("learner", learner, Learner, "an rt.Learner")
     data = named_data(train, valid)
     if is_launched():
         raise ConfigError("check starts workers of its own, so run it without a launcher")
     given, report = CheckInputs(settings, learner, data), Report()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(TORCH.held())
+        stack.enter_context(TORCH_LOCK.acquire())
         stack.enter_context(_without_warnings())
-        stack.enter_context(preserved(torch.device("cpu")))
+        stack.enter_context(preserve_rng_state(torch.device("cpu")))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-check-"))
         with _reporting(report, "error"):
             legs = _Checks(bench := Sandbox(given, scratch), report, max(steps, 2))
@@ -100,8 +100,8 @@ class _Checks:
         with self._bench.fresh() as setup:
             self._bench.fit(setup, StopAt(2), most={"train": 1}, validate_every=Every(epochs=1))
         with self._bench.fresh() as setup:
-            feed = make_feed("train", setup.data["train"], self._settings.seed, True)
-            self._own_split = feed.own_split
+            feed = make_loader("train", setup.data["train"], self._settings.seed, True)
+            self._own_split = feed.is_presharded
             self.batch_size = feed.batch_size
 
     def resume(self) -> None:
@@ -131,7 +131,7 @@ class _Checks:
             self._report.notes.append(_UNSEEDED.format("a resume"))
             return False
         message = f"After a stop at step {stop} and a resume, the run ends with another"
-        message += f" {listed(differing)} than an unbroken one."
+        message += f" {join_names(differing)} than an unbroken one."
         if found:
             step, part = found
             parts = ("data",) if part == "data" else ("step", "update")
@@ -141,7 +141,7 @@ class _Checks:
             lost = [path for path in before.changed(*parts) if path in gone]
             what, remedy = _PARTINGS[part]
             message += f" Step {step} {what}."
-            message += f" No checkpoint holds {listed(lost)}." if lost else ""
+            message += f" No checkpoint holds {join_names(lost)}." if lost else ""
             message += f" {remedy}."
         self._report.findings.append(Finding("resume", message))
         return False
@@ -172,7 +172,9 @@ class _Checks:
             ):
                 notes.append(_UNSEEDED.format("two workers and one"))
             else:
-                self._blame_workers(f"Two workers end with another {listed(differing)} than one.")
+                self._blame_workers(
+                    f"Two workers end with another {join_names(differing)} than one."
+                )
 
     def _compare_first_steps(self, one: Any, two: Any) -> None:
         """A step with collectives sees all workers' pieces, so the pieces cannot be kept alike."""
@@ -202,7 +204,7 @@ class _Checks:
     def _blame_workers(self, message: str) -> None:
         if self._remembered:
             message += (
-                f" Each worker has its own {listed(self._remembered)}. {hidden_state.REMEDY}."
+                f" Each worker has its own {join_names(self._remembered)}. {hidden_state.REMEDY}."
             )
         elif self._bench.borrowed:
             message += (

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from raytrainer.debug.check.sandbox import CheckInputs
-from raytrainer.introspection.code_snapshot import CodeSnapshot, code_of
+from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
 from raytrainer.introspection.value_state import digest
 from raytrainer.train.context import Context
 
@@ -31,7 +31,9 @@ def of_step(setup: CheckInputs, context: Context) -> Memory:
     for path, module in context.model.named_modules(prefix="model"):
         own = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
         found |= {f"{path}.{name}": digest(value) for name, value in own.items()}
-    code = _digests({each.__qualname__: each for each in code_of(list(context.model.modules()))})
+    code = _digests(
+        {each.__qualname__: each for each in collect_user_code(list(context.model.modules()))}
+    )
     buffers = context.model.named_buffers()
     return found | code | {f"model.{n}": digest(b) for n, b in buffers if n not in saved}
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from raytrainer.config import TrainerConfig, fit_job
-from raytrainer.introspection.code_snapshot import CodeSnapshot, code_of
+from raytrainer.introspection.code_snapshot import CodeSnapshot, collect_user_code
 from raytrainer.launch import Launch
 from raytrainer.learner import Learner
 from raytrainer.model.build import build_model
@@ -83,7 +83,7 @@ class Sandbox:
             model = build_model(setup.learner, self._settings.seed)
             modules = list(model.modules())
             kinds, tensors = set(map(type, modules)), [*model.parameters(), *model.buffers()]
-            self.shared += code_of(modules)
+            self.shared += collect_user_code(modules)
             watched = list(map(weakref.ref, tensors))
         del setup, model, modules, tensors
         gc.collect()
@@ -96,12 +96,12 @@ class Sandbox:
         """As a restarted script would have it. What the copies share is put back afterwards."""
         (learner, code), data = self._copies()
         learner = replace(learner, batch_scope=self.batch_scope)
-        roots = {str(number): each for number, each in enumerate(code_of(self.shared))}
+        roots = {str(number): each for number, each in enumerate(collect_user_code(self.shared))}
         before = CodeSnapshot(roots)
         try:
             yield CheckInputs(replace(self._settings, **code), learner, data)
         finally:
-            before.put_back(CodeSnapshot(roots), own=False)
+            before.restore(CodeSnapshot(roots), use_state_dict=False)
             for tensor, kept in self.borrowed:
                 tensor.grad, tensor.data = None, kept.clone()
 

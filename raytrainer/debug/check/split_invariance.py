@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.debug.check import hidden_state
 from raytrainer.debug.check.report import Finding, Report
@@ -16,7 +16,7 @@ from raytrainer.debug.check.sandbox import CheckInputs, Sandbox, StopAt
 from raytrainer.debug.check.step_trace import with_first_steps
 from raytrainer.errors import ConfigError
 from raytrainer.learner import Learner, StepFunction
-from raytrainer.text import listed
+from raytrainer.text import join_names
 from raytrainer.train.context import Callback, Context
 from raytrainer.train.grad_cache import UNREPEATED_ROWS
 from raytrainer.train.loss_probe import UNREPEATABLE
@@ -58,7 +58,7 @@ def check_cutting(bench: Sandbox, report: Report, steps: int, batch_size: int | 
     if state.changed and is_unrepeatable:
         message = (
             f"The step gives another loss when it sees the same samples again: it remembers in "
-            f"{listed(state.changed)}. That changes once for each microbatch, and on each worker "
+            f"{join_names(state.changed)}. That changes once for each microbatch, and on each worker "
             f"in its own way. {hidden_state.REMEDY}."
         )
         report.findings.append(Finding("cutting", message))
@@ -95,8 +95,8 @@ def draws_nothing(bench: Sandbox) -> bool:
 
 def _first_batch_sum(bench: Sandbox, micro: int | None) -> float:
     with bench.fresh() as setup:
-        feed = make_feed("train", setup.data["train"], setup.settings.seed, True)
+        feed = make_loader("train", setup.data["train"], setup.settings.seed, True)
         with contextlib.closing(feed):
-            pieces = next(feed.open(0, 0, BatchSplitter(micro=micro))).microbatches
+            pieces = next(feed.open(0, 0, BatchSplitter(micro_batch_size=micro))).microbatches
     tensors = (torch.as_tensor(each) for piece in pieces for each in tensors_in(piece.batch))
     return sum(float(each.abs().double().sum()) for each in tensors if each.is_floating_point())

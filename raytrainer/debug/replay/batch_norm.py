@@ -27,7 +27,7 @@ from raytrainer.distributed.buffers import BufferTracker
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils.device import accelerator_for
-from raytrainer.utils.seeding import preserved
+from raytrainer.utils.seeding import preserve_rng_state
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,13 +56,13 @@ class InterleavedBatchNorm(GlobalBatchNorm):
             model.zero_grad()
             self._exchange = exchange = self._exchanges[rank]
             with (
-                accelerator_for(device).selected(),
+                accelerator_for(device).as_current(),
                 torch.set_grad_enabled(recording),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 for index, microbatch in enumerate(microbatches):
                     if microbatch.origin.rank == rank:
-                        exchange.select(microbatch.of)
+                        exchange.select(microbatch.batch_index)
                         run(index)
                 exchange.sync_finished()
             ends[rank] = _RankState(model)
@@ -86,7 +86,9 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         return self.workers()
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
-        return len({(each.origin.rank, each.of) for each in microbatches}) < len(microbatches)
+        return len({(each.origin.rank, each.batch_index) for each in microbatches}) < len(
+            microbatches
+        )
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
@@ -116,7 +118,7 @@ class InterleavedBatchNorm(GlobalBatchNorm):
         state = _RankState(self.context.model)
         own = self._exchange, self.context.rank, self.inbox.take_logged()
         torch.clear_autocast_cache()
-        with preserved(self.context.device):
+        with preserve_rng_state(self.context.device):
             yield
         state.restore()
         self._exchange, self.context.rank, self.inbox.logged = own

@@ -28,7 +28,7 @@ from raytrainer.train.loss_rescaling import LossRescaling
 from raytrainer.train.output_gathering import OutputGathering
 from raytrainer.train.user_step import UserStep
 from raytrainer.utils.deferred_scalar import Number
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.pytree import copy_batch
 
 
 class StepReachedError(BaseException):
@@ -184,7 +184,7 @@ RETRACING: dict[type[ForwardBackward], type[ReplayForwardBackward]] = {
 def _copies(pieces: list[Microbatch], fetch: Fetch) -> Iterator[Microbatch]:
     for index in range(len(pieces)):
         piece = fetch(pieces, index)
-        yield piece._replace(batch=copied(piece.batch))
+        yield piece._replace(batch=copy_batch(piece.batch))
 
 
 def set_rate(group: dict[str, Any], rate: float) -> None:

@@ -34,7 +34,11 @@ class AllRanksLoader(StepLoader):
         self._another, self._cutting, self._bookmarks = another, cutting, bookmarks
         self.first, self._feeds = first, [first]
         super().__init__(first.name, first.key)
-        self.batches, self.batch_size, self.samples = first.batches, first.batch_size, first.samples
+        self.batches_per_epoch, self.batch_size, self.num_samples = (
+            first.batches_per_epoch,
+            first.batch_size,
+            first.num_samples,
+        )
         self.sliceable = first.sliceable
         self._opened: BatchSplit | None = None
 
@@ -54,20 +58,22 @@ class AllRanksLoader(StepLoader):
         for feed, own in self._seats(cut):
             feed.seek(epoch, start, own)
 
-    def load(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
-        return self._feeds[0].load(window, batch, start, stop)
+    def reload_samples(self, window: StepBatch, batch: int, start: int, stop: int) -> Collate:
+        return self._feeds[0].reload_samples(window, batch, start, stop)
 
     def all_ranks(self, cut: BatchSplitter) -> _Everyones:
         """Return a cut that gives the microbatches of all the ranks that took this step."""
         _, size, most = self._cutting()
-        return replace(_Everyones(**vars(cut)), size=size, micro=most, labelled=True)
+        return replace(
+            _Everyones(**vars(cut)), world_size=size, micro_batch_size=most, with_indices=True
+        )
 
     def advance(self, batches: int) -> None:
         for feed in self._feeds[: self._opened.workers if self._opened else None]:
             feed.advance(batches)
 
-    def restore(self, bookmark: LoaderState) -> None:
-        self._feeds[0].restore(bookmark)
+    def restore_state(self, bookmark: LoaderState) -> None:
+        self._feeds[0].restore_state(bookmark)
 
     def close(self) -> None:
         for feed in self._feeds:
@@ -76,12 +82,14 @@ class AllRanksLoader(StepLoader):
     def _seats(self, cut: BatchSplitter) -> list[tuple[StepLoader, BatchSplitter]]:
         """Data that decides its own split is built once for each worker, as in the run."""
         everyones = self.all_ranks(cut)
-        if not self._feeds[0].own_split:
+        if not self._feeds[0].is_presharded:
             return [(self._feeds[0], everyones)]
-        cut, size = BatchSplitter(**vars(everyones)), everyones.size
+        cut, size = BatchSplitter(**vars(everyones)), everyones.world_size
         for rank in range(len(self._feeds), size):
             self._feeds.append(feed := self._another())
-            feed.restore(LoaderState.of(self._bookmarks.get(rank, self._bookmarks.get(0, {}))))
+            feed.restore_state(
+                LoaderState.from_state_dict(self._bookmarks.get(rank, self._bookmarks.get(0, {})))
+            )
         return [(self._feeds[rank], replace(cut, rank=rank)) for rank in range(size)]
 
 
@@ -89,7 +97,7 @@ class _Everyones(BatchSplitter):
     def spans(self, lengths: Sequence[int]) -> list[MicrobatchSpan]:
         return [span for cut in self._each() for span in cut.spans(lengths)]
 
-    def whole(self, count: int) -> range:
+    def assigned_batches(self, count: int) -> range:
         return range(count)
 
     def label(self, window: StepBatch) -> StepBatch:
@@ -99,14 +107,14 @@ class _Everyones(BatchSplitter):
                 origins[number] = MicrobatchOrigin(
                     cut.rank, list(order[batch][start:stop]) if order else None
                 )
-            for number in () if window.lengths else cut.whole(window.batches):
+            for number in () if window.lengths else cut.assigned_batches(window.num_batches):
                 origins[number] = MicrobatchOrigin(cut.rank, order[number] if order else None)
         return replace(
             window, microbatches=[p._replace(origin=origins[p.number]) for p in window.microbatches]
         )
 
     def _each(self) -> list[BatchSplitter]:
-        ranks = range(1 if self.unsplit else self.size)
+        ranks = range(1 if self.unsplit else self.world_size)
         return [replace(BatchSplitter(**vars(self)), rank=rank) for rank in ranks]
 
 
@@ -117,4 +125,4 @@ def _joined(windows: Sequence[StepBatch | None]) -> StepBatch:
         for rank, w in present
         for p in w.microbatches
     ]
-    return StepBatch(pieces, present[0][1].batches, per_rank=True)
+    return StepBatch(pieces, present[0][1].num_batches, per_rank=True)

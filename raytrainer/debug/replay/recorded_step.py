@@ -18,17 +18,17 @@ from raytrainer.config import TrainerConfig, recorded
 from raytrainer.errors import CheckpointError, ConfigError
 from raytrainer.learner import Learner, phases_of
 from raytrainer.redaction import redact_all
-from raytrainer.run import Run, folder_of, read_about, read_live
-from raytrainer.storage.files import Files, naming
+from raytrainer.run import Run, folder_of, read_run_metadata, read_run_status
+from raytrainer.storage.files import Files, wrap_storage_errors
 from raytrainer.text import one_line
 from raytrainer.tracking import events as ev
 from raytrainer.tracking.events import BatchSplit
 from raytrainer.tracking.step_tables import (
     BatchSplitLog,
     HyperparameterLog,
-    as_cuts,
-    column_of,
-    up_to,
+    as_batch_splits,
+    column_name,
+    splits_up_to,
 )
 from raytrainer.ui.step_counter import StepCounter
 from raytrainer.utils import validation
@@ -53,7 +53,11 @@ class RecordedStep:
 
     def __init__(self, run: Run, step: int, most: int | str | None) -> None:
         files, self.run, self.step = folder_of(run), run, step
-        self.about, self.live, self._steps = read_about(files), read_live(run), run.steps()
+        self.about, self.live, self._steps = (
+            read_run_metadata(files),
+            read_run_status(run),
+            run.steps(),
+        )
         self.history = {row["step"]: row for row in run.history}
         self._rows = {number: row for row, number in enumerate(self._steps["step"].to_pylist())}
         failed = run.status == "failed" and f" failed in step {step}:" in run.reason
@@ -62,27 +66,29 @@ class RecordedStep:
             known = f"has recorded steps {first:,} to {last:,}" if last else "has recorded no step"
             gap = ", but not this one" if first < step < last else ""
             validation.refuse("step", step, f"the run {run.name!r} {known}{gap}")
-        with naming(files, "read"):
+        with wrap_storage_errors(files, "read"):
             self._log, self._hyperparameters = BatchSplitLog(files), HyperparameterLog(files)
         self._cuts, fixed = self._log.leading_to(step), most if isinstance(most, int) else None
         self._unrecorded = BatchSplit(1, self.live.about.get("workers", 1), fixed)
         # A cut is recorded only with a step that has ended.
-        size = self._recorded_cut(step).most if most == "auto" else fixed
+        size = self._recorded_cut(step).max_microbatch_size if most == "auto" else fixed
         self._failing = None if step in self._rows else BatchSplit(step, self.live.world_size, size)
 
     def cutting(self, step: int) -> BatchSplit:
         return self._failing if self._failing and step == self.step else self._recorded_cut(step)
 
     def _recorded_cut(self, step: int) -> BatchSplit:
-        return next((each for each in reversed(self._cuts) if each.first <= step), self._unrecorded)
+        return next(
+            (each for each in reversed(self._cuts) if each.first_step <= step), self._unrecorded
+        )
 
     def most_workers(self, first: int) -> int:
         """From that step on."""
-        later = (each.workers for each in self._cuts if each.first > first)
+        later = (each.workers for each in self._cuts if each.first_step > first)
         return max([self.cutting(first).workers, *later, self.cutting(self.step).workers])
 
     def loss(self, step: int, phase: str = "") -> float | None:
-        return self._value(step, column_of(f"{phase}/loss") if phase else "loss")
+        return self._value(step, column_name(f"{phase}/loss") if phase else "loss")
 
     def lr(self, step: int) -> float | None:
         return self._value(step, "lr")
@@ -108,8 +114,8 @@ class RecordedStep:
                 if is_damage(error):
                     continue
                 raise
-            cuts = as_cuts(contents.state.get("cuts", ()))
-            if not self._cuts or cuts == up_to(self._cuts, checkpoint.step):
+            cuts = as_batch_splits(contents.state.get("cuts", ()))
+            if not self._cuts or cuts == splits_up_to(self._cuts, checkpoint.step):
                 return ReplayStart(checkpoint.step, files_of(checkpoint), contents)
         return self._origin()
 
@@ -123,7 +129,7 @@ class RecordedStep:
 
     def _value(self, step: int, column: str) -> float | None:
         """`None` also for a row that a rollback has left aside."""
-        if step not in self._rows or self._log.leading_to(step) != up_to(self._cuts, step):
+        if step not in self._rows or self._log.leading_to(step) != splits_up_to(self._cuts, step):
             return None
         found = column in self._steps.column_names
         value = self._steps[column][self._rows[step]].as_py() if found else None

@@ -32,7 +32,7 @@ from raytrainer.train.grad_cache import GradCache
 from raytrainer.utils import validation
 from raytrainer.utils.device import accelerator_for, choose_device
 from raytrainer.utils.machine import free_memory
-from raytrainer.utils.pytree import copied
+from raytrainer.utils.pytree import copy_batch
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Replay:
         The parameters then have the step's gradient, unclipped. Nothing is updated.
         """
         work, state, parallel = self._work, self._work.state, self._work.parallel
-        batches = (copied(piece.batch) for piece in self.pieces)
+        batches = (copy_batch(piece.batch) for piece in self.pieces)
         pieces = [p._replace(batch=batch) for p, batch in zip(self._pieces, batches, strict=True)]
         work.faults = self._rerun.seat_alone()
         deterministic = self._rerun.job.plan.deterministic
@@ -108,9 +108,9 @@ class Replay:
 def replay(
     settings: TrainerConfig, run: Run, learner: Learner, train: Any, step: int, phase: str | None
 ) -> Replay:
-    validation.whole("step", step)
+    validation.check_integer("step", step)
     check_data("train", train)
-    validation.instance("learner", learner, Learner, "an rt.Learner")
+    validation.check_instance("learner", learner, Learner, "an rt.Learner")
     past = RecordedStep(run, step := int(step), learner.micro_batch_size)
     goal, start = _phase(learner, step, phase), past.start()
     device = choose_device(settings.device)

@@ -16,7 +16,7 @@ from raytrainer.checkpoint.manager import CheckpointManager
 from raytrainer.checkpoint.peer_rpc import PeerRpc
 from raytrainer.control.coordinator import SyncDecision, SyncRequest
 from raytrainer.control.pending_actions import Intervals, StepPosition
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.loader import StepLoader
 from raytrainer.data.resume.source import ResumeOptions
 from raytrainer.debug.replay.batch_norm import InterleavedBatchNorm
@@ -87,7 +87,7 @@ class ReplayWorker(Components):
         self.forward.states = cast(RankStates, self.worker_state)
         if timed:
             steps = frozenset(step for step in past.history if self._validated(step))
-            self.state.agenda.calendar = _Timed(**vars(self.state.agenda.calendar), steps=steps)
+            self.state.agenda.intervals = _Timed(**vars(self.state.agenda.intervals), steps=steps)
 
     def arrive(self) -> StepReachedError:
         """Train up to the step, and compute it."""
@@ -144,7 +144,7 @@ class ReplayWorker(Components):
         if name != "train":
             return first
         copies: Callable[[], tuple[Any, Any]] | None = None
-        if first.own_split and self._past.most_workers(1) > 1:
+        if first.is_presharded and self._past.most_workers(1) > 1:
             folder = self._scratch.enter_context(tempfile.TemporaryDirectory())
             # Each worker had its own. Under a launcher, there may be no Ray and no way to pickle.
             with contextlib.suppress(ConfigError, ImportError):
@@ -153,7 +153,9 @@ class ReplayWorker(Components):
                 copies = copier(None, data, {name: data}, folder)
 
         def another() -> StepLoader:
-            return make_feed(name, copies()[1] if copies else data, self.job.plan.seed, True, care)
+            return make_loader(
+                name, copies()[1] if copies else data, self.job.plan.seed, True, care
+            )
 
         saved = self._start.contents.state if self._start and not self._start.new_data else {}
         self._crowd = AllRanksLoader(
@@ -255,5 +257,5 @@ class _Recalling:
 class _Timed(Intervals):
     steps: frozenset[int]
 
-    def validates(self, at: StepPosition) -> bool:
+    def is_validation_point(self, at: StepPosition) -> bool:
         return at.step in self.steps

@@ -53,7 +53,7 @@ class LocalBatchNorm:
         A replay interleaves the calls of different ranks, so run all passes through this.
         """
         for index, microbatch in enumerate(microbatches):
-            self.select(microbatch.of)
+            self.select(microbatch.batch_index)
             run(index)
 
     def sync_statistics(self) -> None:
@@ -109,7 +109,7 @@ class GlobalBatchNorm(LocalBatchNorm):
             yield
         elif self._ranks == 1:
             yield
-        elif self.feed.own_split or self.feed.sliceable:
+        elif self.feed.is_presharded or self.feed.sliceable:
             with self._pooling(is_stopped):
                 yield
         else:
@@ -153,7 +153,7 @@ class GlobalBatchNorm(LocalBatchNorm):
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
         if not self.may_split():
             return False
-        own = len({each.of for each in microbatches}) < len(microbatches)
+        own = len({each.batch_index for each in microbatches}) < len(microbatches)
         return own if self._ranks == 1 else self._sync_exchange().all_reduce_any(own)
 
     def _explain(self) -> None:

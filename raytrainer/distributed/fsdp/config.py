@@ -34,9 +34,9 @@ class FSDP:
             ):
                 validation.refuse("FSDP.blocks", given, "use a tuple of module classes")
             object.__setattr__(self, "blocks", blocks)
-        validation.whole("FSDP.replicas", self.replicas)
-        validation.choice("FSDP.reshard", self.reshard, (False, True))
-        validation.choice("FSDP.offload", self.offload, (False, True))
+        validation.check_integer("FSDP.replicas", self.replicas)
+        validation.check_choice("FSDP.reshard", self.reshard, (False, True))
+        validation.check_choice("FSDP.offload", self.offload, (False, True))
 
     def _copies(self, workers: int) -> int:
         """Fewer than were asked for, if those do not divide the workers that there are."""

@@ -29,7 +29,7 @@ from raytrainer.distributed.model_layout import Classes, ModelLayout, blocks_of,
 from raytrainer.errors import ConfigError
 from raytrainer.serialization import nested_state
 from raytrainer.serialization.lazy_tensor import LazyTensor, TensorShard
-from raytrainer.serialization.nested_state import DTYPES
+from raytrainer.serialization.nested_state import SAFETENSORS_DTYPES
 from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number
 from raytrainer.utils.device import accelerator_for
@@ -92,7 +92,7 @@ def _shardable(model: nn.Module) -> list[nn.Parameter]:
         and id(p) not in special
         and type(p) is nn.Parameter
         and p.layout == torch.strided
-        and p.dtype in DTYPES
+        and p.dtype in SAFETENSORS_DTYPES
         and p.numel() > 1
         and not (p._backward_hooks or p._post_accumulate_grad_hooks)
     ]
@@ -173,7 +173,7 @@ class ShardedModel(ModelLayout):
         if id(parameter) not in self._shards:
             return value
         shard = self._shards[id(parameter)]
-        return nested_state.mapped(value, mark)
+        return nested_state.map_state_tensors(value, mark)
 
     def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
         def own(tensor: torch.Tensor | LazyTensor) -> Any:
@@ -185,7 +185,7 @@ class ShardedModel(ModelLayout):
         if id(parameter) not in self._shards:
             return value
         shard = self._shards[id(parameter)]
-        return nested_state.mapped(value, own)
+        return nested_state.map_state_tensors(value, own)
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
@@ -269,7 +269,7 @@ class ShardedModel(ModelLayout):
 
     def wait(self) -> None:
         """For the device. It raises if the group was aborted, and a sum so may be garbage."""
-        accelerator_for(self.device).wait()
+        accelerator_for(self.device).synchronize()
         self.mesh.data.mark_device_synchronized()
 
     def close(self) -> None:
@@ -365,7 +365,7 @@ class ShardedModel(ModelLayout):
             unit.release()
         worn = self._passes > _PASSES_WITHOUT_BACKWARD
         if worn or any(unit.is_broken for unit in self._units.values()):
-            accelerator_for(self.device).wait()
+            accelerator_for(self.device).synchronize()
             with self._lender.lending(False):
                 for unit in self._units.values():
                     unit.hand_in_gradients()

@@ -85,7 +85,7 @@ class CollectiveNegotiator:
         self._sync_until(own := CollectiveRequest(CollectiveKind.END))
         self.has_summed = False
         if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
-            self._kind.wait()
+            self._kind.synchronize()
             self._group.mark_device_synchronized()
             self._all_gather_requests(own)
             self._unproved = False
@@ -120,11 +120,11 @@ class CollectiveNegotiator:
                 if request == own:
                     results.append(perform())
                 else:
-                    self._kind.wait()  # This may be on any of the streams of `fully_shard`.
+                    self._kind.synchronize()  # This may be on any of the streams of `fully_shard`.
                     self._serve(request)
-                    self._kind.wait()
+                    self._kind.synchronize()
         except Exception as error:  # The others are inside the collective, and must be let out.
-            if self._kind.is_broken(error):
+            if self._kind.is_device_fault(error):
                 raise
             self._group.abort()
             raise GroupBrokenError(f"{type(error).__name__}: {error}") from error

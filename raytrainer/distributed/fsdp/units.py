@@ -24,7 +24,7 @@ from raytrainer.distributed.fsdp.parameter_shard import ParameterShard
 from raytrainer.distributed.fsdp.unshard_on_access import UnshardOnAccess, whole
 from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
-from raytrainer.utils.deferred_scalar import Number, later
+from raytrainer.utils.deferred_scalar import Number, defer_scalar
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import map_tensors, tensors_in
 
@@ -314,7 +314,7 @@ def _differ(gathered: torch.Tensor, rows: torch.Tensor) -> Number:
     left, right = (
         each.to(gathered.device).view(_WORDS[each.itemsize]) for each in (gathered, rows)
     )
-    return not torch.equal(left, right) if left.is_cpu else later((left != right).any())
+    return not torch.equal(left, right) if left.is_cpu else defer_scalar((left != right).any())
 
 
 def _tensors(output: Any) -> list[torch.Tensor]:

@@ -37,13 +37,15 @@ class MLflow:
     log_model: bool = False
 
     def __post_init__(self) -> None:
-        validation.instance("MLflow.tracking_uri", self.tracking_uri, (str, type(None)), "a URI")
+        validation.check_instance(
+            "MLflow.tracking_uri", self.tracking_uri, (str, type(None)), "a URI"
+        )
         is_name = isinstance(self.experiment, str) and self.experiment.strip()
         if self.experiment is not None and not is_name:
             validation.refuse("MLflow.experiment", self.experiment, "use a name")
-        validation.whole("MLflow.every_steps", self.every_steps)
-        validation.instance("MLflow.tags", self.tags, (Mapping, type(None)), "a dict")
-        validation.choice("MLflow.log_model", self.log_model, (False, True))
+        validation.check_integer("MLflow.every_steps", self.every_steps)
+        validation.check_instance("MLflow.tags", self.tags, (Mapping, type(None)), "a dict")
+        validation.check_choice("MLflow.log_model", self.log_model, (False, True))
 
     def __repr__(self) -> str:
         return f"MLflow({redact(self.tracking_uri or '')!r}, experiment={self.experiment!r})"

@@ -18,7 +18,7 @@ from raytrainer.redaction import redact
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
 from raytrainer.utils import validation
-from raytrainer.utils.machine import imported_module, is_in_rays_cache
+from raytrainer.utils.machine import imported_module, is_in_ray_cache
 
 PARENT_TAG = "mlflow.parentRunId"
 _SQLITE_PREFIX = "sqlite:///"
@@ -46,7 +46,7 @@ class MLflowDestination(MLflow):
         """Return a copy whose runs are nested under the given MLflow run."""
         return replace(self, tags={**(self.tags or {}), PARENT_TAG: parent_run_id})
 
-    def recorded(self) -> dict[str, Any]:
+    def stored_fields(self) -> dict[str, Any]:
         """Return the fields that are stored with the run, for a later `raytrainer sync`."""
         return {name: value for name, value in asdict(self).items() if name in _STORED_FIELDS}
 
@@ -62,7 +62,7 @@ class MLflowDestination(MLflow):
         return f"In MLflow: run {ids['run_id']} at {uri}"
 
 
-def resolved(settings: MLflow, storage: Files) -> MLflowDestination:
+def resolve_destination(settings: MLflow, storage: Files) -> MLflowDestination:
     """Fill in the settings' URI, experiment and parent run from this process's MLflow state.
 
     Raises `ConfigError` if MLflow is missing, or cannot use the URI or the experiment's name.
@@ -108,7 +108,7 @@ def stored_destination(
     The stored URI lacks its password, so `MLFLOW_TRACKING_URI` overrides it too.
     """
     if not (options := {name: stored[name] for name in _STORED_FIELDS if name in stored}):
-        return resolved(MLflow(uri), storage)
+        return resolve_destination(MLflow(uri), storage)
     uri = _choose_uri(uri, options["tracking_uri"], storage)
     if redact(uri) != options["tracking_uri"]:
         options.pop("experiment_id", None)
@@ -134,8 +134,8 @@ def _choose_uri(given: str | None, fallback: str | None, storage: Files) -> str:
         if uri.startswith("file:") or not ("://" in uri or uri.startswith(("databricks", "arn:"))):
             validation.refuse("MLflow.tracking_uri", uri, "use sqlite:///FILE or a server's URL")
     elif not (uri := fallback):
-        folder = storage.root if storage.local else os.getcwd()
-        if not storage.local and is_in_rays_cache(folder):
+        folder = storage.root if storage.is_local else os.getcwd()
+        if not storage.is_local and is_in_ray_cache(folder):
             folder = os.path.expanduser("~")
         return sqlite_uri(os.path.join(folder, "mlflow.db"))
     return _absolute_uri(uri)

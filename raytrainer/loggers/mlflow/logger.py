@@ -13,12 +13,17 @@ from raytrainer.errors import ConfigError
 from raytrainer.loggers.mlflow.client import MLflowClient, sanitize_key
 from raytrainer.loggers.mlflow.destination import MLflowDestination, stored_destination
 from raytrainer.loggers.mlflow.errors import is_rejection, translating_rejections
-from raytrainer.loggers.run_reader import MetricPoint, ReadCursor, read_unsent_media, unsent
+from raytrainer.loggers.run_reader import (
+    MetricPoint,
+    ReadCursor,
+    read_unsent_media,
+    read_unsent_metrics,
+)
 from raytrainer.redaction import redact, redact_all
-from raytrainer.run import Run, read_about, read_live
+from raytrainer.run import Run, read_run_metadata, read_run_status
 from raytrainer.storage import layout
 from raytrainer.storage.files import Files
-from raytrainer.text import as_code, printable
+from raytrainer.text import as_markdown_code, printable
 from raytrainer.tracking.dispatch import SyncingLogger
 
 _MLFLOW_STATUSES = {
@@ -76,13 +81,13 @@ class MLflowLogger(SyncingLogger):
         run = Run(self._files)
         # The status is read before the points, so that an ended run never lacks any.
         status = "running" if running else run.status
-        about = read_about(self._files)
+        about = read_run_metadata(self._files)
         has_changed = any(about.get(key) != self._sent_about.get(key) for key in _DESCRIPTION_KEYS)
         if not self.run_id or has_changed:
             self._open_run(client, about)
         if self._unconfirmed:
             self._send(client, self._unconfirmed, self._cursor)
-        for batch in unsent(self._files, self._cursor, self._destination.every_steps):
+        for batch in read_unsent_metrics(self._files, self._cursor, self._destination.every_steps):
             # MLflow drops a repeated point only if its time and value are the same. So points
             # that a rollback may change are stored first, and resent exactly as they were.
             if not batch.final:
@@ -93,8 +98,10 @@ class MLflowLogger(SyncingLogger):
             if status == "running":
                 client.api.update_run(self.run_id, "RUNNING")
             else:
-                client.set_tags(self.run_id, {"mlflow.note.content": as_code(run.summary()[:4500])})
-                ended = int(max(about["updated"], read_live(run).heard) * 1000)
+                client.set_tags(
+                    self.run_id, {"mlflow.note.content": as_markdown_code(run.summary()[:4500])}
+                )
+                ended = int(max(about["updated"], read_run_status(run).heard) * 1000)
                 client.api.set_terminated(
                     self.run_id, _MLFLOW_STATUSES.get(status, "FAILED"), ended
                 )
@@ -170,12 +177,12 @@ def _flatten(params: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def warn_here(text: str) -> None:
+def log_warning(text: str) -> None:
     """Log a redacted warning through Python's logging, for code that runs without a recorder."""
     logging.getLogger("raytrainer").warning(printable(redact(text)))
 
 
-def sync(run: Files, tracking_uri: str | None = None) -> str:
+def sync_run(run: Files, tracking_uri: str | None = None) -> str:
     """Send what MLflow lacks of a stored run, and return the id of its MLflow run.
 
     Raises `ConfigError` if that fails.
@@ -184,7 +191,7 @@ def sync(run: Files, tracking_uri: str | None = None) -> str:
     destination = stored_destination(
         layout.read_run(run).get("mlflow") or {}, tracking_uri, storage
     )
-    logger = MLflowLogger(destination, run, warn_here)
+    logger = MLflowLogger(destination, run, log_warning)
     try:
         logger.prepare()
         logger.catch_up(running=False)

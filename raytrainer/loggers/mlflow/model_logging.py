@@ -25,14 +25,14 @@ import cloudpickle
 from raytrainer.errors import ConfigError
 from raytrainer.loggers.mlflow.client import MLflowClient
 from raytrainer.loggers.mlflow.destination import MLflowDestination
-from raytrainer.loggers.mlflow.logger import warn_here
+from raytrainer.loggers.mlflow.logger import log_warning
 from raytrainer.redaction import secrets_in
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 
 def log_model(destination: MLflowDestination, run_id: str, model: Any) -> None:
     """Pickle `model` and upload it, with its code, as `runs:/<run_id>/model`."""
-    client = MLflowClient(destination, warn_here)
+    client = MLflowClient(destination, log_warning)
     import mlflow.pytorch
     import torch
 
@@ -118,7 +118,7 @@ def _user_source_file(name: str) -> Path | None:
     for part in rest:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     origin = spec and spec.origin
-    return Path(origin) if origin and origin.endswith(".py") and is_users_file(origin) else None
+    return Path(origin) if origin and origin.endswith(".py") and is_user_file(origin) else None
 
 
 def _imported_names(file: Path, package: str) -> Iterator[str]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from raytrainer.control.recovery import Recovery, beat_seconds
-from raytrainer.learner import named_fields
+from raytrainer.control.recovery import Recovery, heartbeat_interval
+from raytrainer.learner import learner_fields
 from raytrainer.runtime.job import Job, JobFinished
 from raytrainer.runtime.process_setup import ProcessSetup
 from raytrainer.runtime.ray import nodes
@@ -58,8 +58,8 @@ class RayBackend:
         packed = pack(replace(job, data={}), job.data, _parts(job))
         recording = pack(session.recording, None, {"loggers": session.recording.loggers})
         folders = filter(None, (job.files, job.start_from, job.output))
-        self._runtime.connect(needs_disk=not all(each.shared for each in folders))
-        session.signals.arm()
+        self._runtime.connect(needs_disk=not all(each.in_object_store for each in folders))
+        session.signals.install()
         pool, shape = self._open_pool(session)
         origin = ImportPaths.here(with_sources=not self._runtime.own)
         anew = isinstance(self._lender, WorkerCache)
@@ -115,7 +115,7 @@ class RayBackend:
                 pool.coordinator,
                 pool.metrics,
                 pool.node,
-                beat_seconds(shape.most, stall),
+                heartbeat_interval(shape.most, stall),
                 stall,
             ),
             ProcessSetup.of_driver(shape.threads or 1, job.plan.deterministic, device),
@@ -128,5 +128,5 @@ class RayBackend:
 
 def _parts(job: Job) -> dict[str, Any]:
     """The job's parts, under the names that the user gave them."""
-    learner = named_fields(job.learner)
+    learner = learner_fields(job.learner)
     return {**learner, **vars(job.plan), **job.data, "storage_filesystem": job.files}

@@ -193,7 +193,7 @@ class Controller:
             self._admit(0, enough=True)
             if not outcomes and (why := self._moves.tend(members)):
                 self._parting = why
-                link.direct(regroup=True, parting=True)
+                link.direct(regroup=True, save_first=True)
             growing = len(self._roster.ready) > len(members) and not self._fixed
             if growing and not outcomes and not link.orders.regroup:
                 link.direct(regroup=True)
@@ -204,7 +204,7 @@ class Controller:
         workers = frozenset(member.worker for member in members)
         self._parting = ""
         self._link.direct(
-            generation=number, members=workers, aborted=False, regroup=False, parting=False
+            generation=number, members=workers, aborted=False, regroup=False, save_first=False
         )
         cpus = {node: resources.get("CPU", 0) for node, resources in nodes.alive().items()}
         generation = Generation(

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from raytrainer.control.coordinator import WorkerHealth
-from raytrainer.control.recovery import Recovery, jammed, stalled
+from raytrainer.control.recovery import Recovery, all_workers_stuck, find_hung_workers
 from raytrainer.runtime.ray.driver_client import DriverClient
 from raytrainer.runtime.session import DriverSession
 
@@ -32,12 +32,14 @@ class HangDetector:
             self._entangled_until = min(self._entangled_until, now + min(stall, _GRACE_SECONDS))
         if now < self._quiet_until:
             return {}
-        health = [each for each in self._link.health if each.beat.worker in ranks]
+        health = [each for each in self._link.health if each.heartbeat.worker in ranks]
         found = {}
-        for each in stalled(self._recovery, health, now < self._entangled_until):
-            rank, beat = ranks[each.beat.worker], each.beat
-            silent = each.silent >= stall
-            what, seconds = ("silent", each.silent) if silent else (beat.phase, beat.seconds)
+        for each in find_hung_workers(self._recovery, health, now < self._entangled_until):
+            rank, beat = ranks[each.heartbeat.worker], each.heartbeat
+            silent = each.silent_seconds >= stall
+            what, seconds = (
+                ("silent", each.silent_seconds) if silent else (beat.phase, beat.seconds)
+            )
             found[rank] = f"Worker {rank} stalled: it has been {what} for {seconds:.0f} s"
             self._warn(found[rank], [each, *(h for h in health if h is not each)], ranks)
             self._quiet_until = now + stall
@@ -45,15 +47,15 @@ class HangDetector:
         if (
             not (found or self._link.orders.aborted)
             and all_heard
-            and jammed(self._recovery, health)
+            and all_workers_stuck(self._recovery, health)
         ):
-            seconds = min(each.beat.seconds for each in health)
+            seconds = min(each.heartbeat.seconds for each in health)
             self.jam = f"The workers stalled: none has got on for {seconds:.0f} s"
             self._warn(f"{self.jam}. A kernel or a link between them may hang.", health, ranks)
             self._link.direct(aborted=True)
         return found
 
     def _warn(self, text: str, health: Sequence[WorkerHealth], ranks: Mapping[str, int]) -> None:
-        beats = [each.beat for each in health if each.beat.stacks]
+        beats = [each.heartbeat for each in health if each.heartbeat.stacks]
         stacks = [f"Worker {ranks[beat.worker]}:\n{beat.stacks}" for beat in beats[:3]]
         self._session.say("\n".join([text, *stacks]), "WARNING")

@@ -29,8 +29,8 @@ import ray
 from ray import cloudpickle
 
 from raytrainer.errors import ConfigError
-from raytrainer.redaction import remember, secrets_to_send
-from raytrainer.utils.machine import is_users_file
+from raytrainer.redaction import register_secrets, secrets_to_send
+from raytrainer.utils.machine import is_user_file
 
 _HOOKS = {
     "_backward_hooks": "register_hook",
@@ -175,7 +175,7 @@ class PickledJob:
     def open(self, device: Any = None) -> tuple[Any, Any]:
         """What lay on a GPU of the driver's lands on `device`."""
         self.origin.adopt()
-        remember(self.secrets)
+        register_secrets(self.secrets)
         # torch warns about each batch made from an array that it must not write to.
         warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
         reader = pickle.Unpickler(io.BytesIO(self.stream), buffers=self.arrays)
@@ -328,4 +328,4 @@ def _own_sources() -> dict[str, bytes]:
 
 
 def _is_own(path: str) -> bool:
-    return os.path.isabs(path) and is_users_file(path)
+    return os.path.isabs(path) and is_user_file(path)

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 
 class ProcessSnapshot:
@@ -43,4 +43,4 @@ def _is_own(package: str) -> bool:
     if spec is None:
         return False
     places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
-    return any(map(is_users_file, places))
+    return any(map(is_user_file, places))

@@ -56,7 +56,7 @@ class RemoteDriverFiles(Files):
         guard()
         self._relay("write", name, partial(map, ray.get, chunks))
 
-    def names(self, name: str = "") -> list[str]:
+    def list_names(self, name: str = "") -> list[str]:
         return list(self._relay("names", name))
 
     def exists(self, name: str = "") -> bool:
@@ -82,6 +82,6 @@ _task: Any = ray.remote(num_cpus=0)(_operate)
 
 def reach(files: Files, node: str) -> Files:
     """`files` as seen by a driver on `node`."""
-    if files.shared or ray.get_runtime_context().get_node_id() == node:
+    if files.in_object_store or ray.get_runtime_context().get_node_id() == node:
         return files
     return RemoteDriverFiles(files.fs, files.root, files.uri, node=node)

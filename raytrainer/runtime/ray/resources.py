@@ -43,8 +43,8 @@ def is_scaling_config(value: Any) -> bool:
 def bounds(workers: Any) -> tuple[int, int]:
     count = workers.num_workers if is_scaling_config(workers) else workers
     least, most = count if isinstance(count, tuple) else (count, count)
-    validation.whole("workers", least)
-    validation.whole("workers", most, least)
+    validation.check_integer("workers", least)
+    validation.check_integer("workers", most, least)
     return int(least), int(most)
 
 

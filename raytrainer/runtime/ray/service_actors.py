@@ -22,7 +22,7 @@ from raytrainer.control.coordinator import (
 from raytrainer.runtime.ray.job_pickling import PickledJob
 from raytrainer.runtime.ray.process_reset import ProcessSnapshot
 from raytrainer.runtime.run_repair import repair
-from raytrainer.storage.files import naming
+from raytrainer.storage.files import wrap_storage_errors
 from raytrainer.tracking.events import Event, LogLine
 from raytrainer.tracking.recorder import EventBatch, Recorder
 
@@ -35,24 +35,24 @@ class StepCoordinator:
         self._news = asyncio.Event()
 
     async def direct(self, orders: DriverCommand, at_least: float) -> list[WorkerHealth]:
-        changed = orders != self._coordinator.orders
-        self._coordinator.direct(orders)
+        changed = orders != self._coordinator.command
+        self._coordinator.set_command(orders)
         if changed:
             self._spread_news()
-        return self._coordinator.health(at_least)
+        return self._coordinator.slow_workers(at_least)
 
     async def beat(self, beat: Heartbeat, known: HeartbeatReply, seconds: float) -> HeartbeatReply:
-        self._coordinator.hear(beat)
-        if beat.alarm:
+        self._coordinator.record_heartbeat(beat)
+        if beat.urgent_sync:
             self._spread_news()
-        if self._coordinator.bulletin(beat.generation) == known:
+        if self._coordinator.heartbeat_reply(beat.generation) == known:
             await self._wait_for_news(seconds)
-        return self._coordinator.bulletin(beat.generation)
+        return self._coordinator.heartbeat_reply(beat.generation)
 
     async def verdict(
         self, generation: int, requests: Sequence[SyncRequest]
     ) -> SyncDecision | None:
-        if (verdict := self._coordinator.verdict(generation, requests)) is None:
+        if (verdict := self._coordinator.decide(generation, requests)) is None:
             await self._wait_for_news(0.5)
         return verdict
 
@@ -95,7 +95,7 @@ class MetricsActor:
         os.environ.update(recording.environment)
         notes = []
         if mend:  # Its last life may have ended in the middle of a write.
-            with naming(recording.files, "repair"):
+            with wrap_storage_errors(recording.files, "repair"):
                 notes = repair(recording.files)
         recorder = Recorder(recording, started)
         recorder.add(
@@ -108,7 +108,7 @@ class MetricsActor:
             self._recorder.abandon()
 
     def take(self, delivery: EventBatch) -> str | None:
-        return self._recorder.take(delivery) if self._recorder else None
+        return self._recorder.receive(delivery) if self._recorder else None
 
     def exchange(self, events: Sequence[Event]) -> list[Event] | None:
         """The driver's events for those that it has not seen."""

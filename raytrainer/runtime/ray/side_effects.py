@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from raytrainer.runtime.process_setup import lasting_traces
-from raytrainer.utils.machine import is_users_file
+from raytrainer.utils.machine import is_user_file
 
 # These change their own attributes as they work.
 _UNWATCHED = ("ray", "raytrainer", "sys", "__main__")
@@ -72,7 +72,7 @@ def _namespaces(name: str, module: Any) -> Iterator[Mapping[str, Any]]:
         return
     attributes = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
     spec = attributes.get("__spec__")
-    if spec is None or not spec.origin or (spec.has_location and is_users_file(spec.origin)):
+    if spec is None or not spec.origin or (spec.has_location and is_user_file(spec.origin)):
         return
     yield attributes
     for value in list(attributes.values()):
@@ -117,7 +117,7 @@ def _is_users(file: str, namespace: Mapping[str, Any]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
     if file.startswith("<") and package != "__main__":  # A library has generated it.
         return False
-    return package not in _INFRASTRUCTURE and is_users_file(file)
+    return package not in _INFRASTRUCTURE and is_user_file(file)
 
 
 def _users_thread_runs() -> bool:

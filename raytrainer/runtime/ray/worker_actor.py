@@ -33,7 +33,7 @@ from raytrainer.tracking.log_capture import ForkRelay, capturing_prints, copying
 from raytrainer.tracking.timers import ActivityTimer
 from raytrainer.train.errors import WorkerFailure
 from raytrainer.utils import machine
-from raytrainer.utils.device import accelerator_for, gpu_named
+from raytrainer.utils.device import accelerator_for, device_for_gpu_id
 
 _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides what is a stall.
 
@@ -104,7 +104,7 @@ class TrainWorker:
         self._worker = worker = Worker(
             load, briefing.setup, self._device, self._link, self._activity
         )
-        worker.outbox.step_seconds = briefing.step_seconds
+        worker.outbox.step_delay_seconds = briefing.step_seconds
         with self._captured(worker):
             failure = worker.prepare(place)
         if failure is not None:
@@ -115,7 +115,7 @@ class TrainWorker:
         gc.collect()
         gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
         own_split = any(
-            feed.own_split for name, feed in worker.build.feeds.items() if name == "train"
+            feed.is_presharded for name, feed in worker.build.feeds.items() if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
         return WorkerInfo(node, machine.usable_cores(), own_split)
@@ -151,7 +151,7 @@ class TrainWorker:
             gc.unfreeze()
             gc.collect()  # Else cloudpickle would find a script's classes again, as they were left.
             gc.freeze()
-            accelerator_for(self._device).free_cache()
+            accelerator_for(self._device).empty_cache()
 
     def _set_environment(self) -> None:
         if interface := machine.interface_of(self._address):
@@ -167,9 +167,9 @@ class TrainWorker:
                 f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
                 "a CUDA build of torch, or use device='cpu'."
             )
-        kind = accelerator_for(gpu_named(self._gpu))
-        kind.select()
-        kind.wait()  # An earlier call may have left it unusable.
+        kind = accelerator_for(device_for_gpu_id(self._gpu))
+        kind.set_current()
+        kind.synchronize()  # An earlier call may have left it unusable.
         return kind.device
 
     def _rendezvous(self, assignment: RankAssignment) -> Rendezvous:
@@ -188,7 +188,7 @@ class TrainWorker:
     @contextlib.contextmanager
     def _captured(self, worker: Worker) -> Iterator[None]:
         with (
-            self._relay.into(worker.outbox.log) as sink,
+            self._relay.relaying_to(worker.outbox.log) as sink,
             capturing_prints(sink),
             copying_logs(sink, self._briefing.log_level),
         ):

@@ -61,7 +61,7 @@ class RayControlClient:
     def meet(self) -> bool:
         if self._bulletin.abort:
             raise GroupBrokenError("The group was aborted")
-        return self._bulletin.meet
+        return self._bulletin.wants_sync
 
     @property
     def leaving(self) -> bool:
@@ -94,7 +94,7 @@ class RayControlClient:
         return done
 
     def alarm(self) -> None:
-        beat = Heartbeat(self._worker, self._generation, alarm=True)
+        beat = Heartbeat(self._worker, self._generation, urgent_sync=True)
         self._contacts.coordinator.beat.remote(beat, HeartbeatReply(), 0)
 
     def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:

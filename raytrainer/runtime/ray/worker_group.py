@@ -28,7 +28,7 @@ from raytrainer.runtime.ray.placement import PlacementGroups, WorkerSlot
 from raytrainer.runtime.ray.resources import ResourceSpec
 from raytrainer.runtime.ray.service_actors import MetricsActor, StepCoordinator
 from raytrainer.runtime.ray.worker_actor import TrainWorker, WorkerArgs, WorkerInfo
-from raytrainer.tracking.log_capture import hiding_native_lines
+from raytrainer.tracking.log_capture import filtering_stderr
 from raytrainer.train.errors import WorkerFailure
 
 # NCCL must see a machine's other GPUs to reach them directly, so Ray must not hide them.
@@ -105,7 +105,7 @@ def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
     port = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
     # Without a name server, torch warns about a name that it only wanted for its own messages.
-    with hiding_native_lines(b"The hostname of the client socket cannot be retrieved"):
+    with filtering_stderr(b"The hostname of the client socket cannot be retrieved"):
         store = dist.TCPStore(address, port, is_master=True, **options)
     return (address, port), store
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from raytrainer.control.signals import SignalHandler
 from raytrainer.runtime.ray import connection
 from raytrainer.runtime.ray.resources import ResourceSpec
-from raytrainer.utils.process_lock import PRIVATE_RAY
+from raytrainer.utils.process_lock import PRIVATE_RAY_LOCK
 
 if TYPE_CHECKING:
     from raytrainer.runtime.ray.worker_group import ActorPool
@@ -103,7 +103,7 @@ def _unkept() -> Iterator[None]:
     """A call that will start a private Ray keeps other threads' calls waiting until it is over."""
     global _private_calls
     with contextlib.ExitStack() as stack:
-        stack.enter_context(PRIVATE_RAY.held())
+        stack.enter_context(PRIVATE_RAY_LOCK.acquire())
         if private := not connection.cluster_is_running():
             _private_calls += 1
         else:
@@ -132,7 +132,7 @@ def _held(*, begin: bool) -> Iterator[WorkerCache | None]:
                 current = None
                 with SignalHandler() as signals:  # Leaving Ray changes the handlers.
                     keeper.close()
-                signals.deliver()
+                signals.raise_deferred()
 
 
 def on_cluster() -> bool:

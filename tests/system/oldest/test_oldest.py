@@ -21,7 +21,7 @@ from packaging.version import Version
 from ray import tune
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 
 
 @pytest.mark.parametrize("name", ["ray", "mlflow", "pyarrow"])
@@ -99,7 +99,7 @@ def test_ray_datas_fingerprint_tells_filters_apart_but_no_shuffle(cluster, tmp_p
     def fingerprint(folder, modulus):
         files = ray.data.read_parquet(ray_datasets.write_ids(tmp_path / folder, 30))
         kept = ray_datasets.featured(files).filter(lambda row: row["id"] % modulus).random_shuffle()
-        with closing(make_feed("train", rt.RayData(kept, batch_size=4), modulus, True)) as feed:
+        with closing(make_loader("train", rt.RayData(kept, batch_size=4), modulus, True)) as feed:
             return feed.fingerprint()
 
     assert fingerprint("one", 3) == fingerprint("two", 3) != fingerprint("three", 4)

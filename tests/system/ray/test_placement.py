@@ -11,7 +11,7 @@ from ray.train import ScalingConfig
 import raytrainer as rt
 from raytrainer.control.coordinator import Coordinator, DriverCommand
 from raytrainer.runtime.ray.resources import choose
-from raytrainer.utils.device import gpu_named
+from raytrainer.utils.device import device_for_gpu_id
 
 TWO_NODES = """
     import json, os, ray
@@ -68,7 +68,7 @@ def test_rays_name_for_a_gpu_leads_to_its_place_among_the_visible(
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", "4, 6")
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert gpu_named("6") == torch.device("cuda", index)
+    assert device_for_gpu_id("6") == torch.device("cuda", index)
 
 
 def test_only_a_private_ray_lets_workers_share_a_gpu():
@@ -94,8 +94,8 @@ def test_a_busy_cluster_is_waited_for_and_the_wait_is_explained(cluster, warm_wo
 def test_a_replaced_worker_may_not_write():
     coordinator = Coordinator()
     assert coordinator.may_write("old", 1) is None  # Just restarted: it must not guess.
-    coordinator.direct(DriverCommand("call", 1, frozenset({"old"})))
+    coordinator.set_command(DriverCommand("call", 1, frozenset({"old"})))
     assert coordinator.may_write("old", 1)
     assert coordinator.may_write("new", 2) is None  # It was quicker than its orders.
-    coordinator.direct(DriverCommand("call", 2, frozenset({"new"})))
-    assert (coordinator.may_write("old", 1), coordinator.bulletin(1).abort) == (False, True)
+    coordinator.set_command(DriverCommand("call", 2, frozenset({"new"})))
+    assert (coordinator.may_write("old", 1), coordinator.heartbeat_reply(1).abort) == (False, True)

@@ -18,7 +18,7 @@ from mlflow_queries import logger, only_run, points, stored_losses
 
 import raytrainer as rt
 from raytrainer.loggers.mlflow.client import MLflowClient
-from raytrainer.loggers.mlflow.destination import MLflowDestination, resolved
+from raytrainer.loggers.mlflow.destination import MLflowDestination, resolve_destination
 from raytrainer.storage.files import Files
 
 KILLED_AMID_TABLES = """
@@ -162,12 +162,12 @@ def test_the_experiment_is_the_codes_else_the_one_that_mlflow_was_given(landing,
 
 def test_hosted_servers_are_known_by_their_uris(tmp_path):
     storage, arn = Files.at(tmp_path), "arn:aws:sagemaker:us-west-2:1:mlflow-tracking-server/x"
-    assert resolved(rt.MLflow(arn), storage).tracking_uri == arn
-    assert resolved(rt.MLflow("databricks"), storage).experiment == "/Shared/raytrainer"
+    assert resolve_destination(rt.MLflow(arn), storage).tracking_uri == arn
+    assert resolve_destination(rt.MLflow("databricks"), storage).experiment == "/Shared/raytrainer"
     with pytest.raises(rt.ConfigError, match="experiment='mine': Databricks takes a path"):
-        resolved(rt.MLflow("databricks://profile", experiment="mine"), storage)
+        resolve_destination(rt.MLflow("databricks://profile", experiment="mine"), storage)
     with pytest.raises(rt.ConfigError, match="a server's URL"):
-        resolved(rt.MLflow("localhost:5000"), storage)
+        resolve_destination(rt.MLflow("localhost:5000"), storage)
 
 
 def test_a_late_sync_gives_the_runs_own_times_and_user(trainer, mlflow_server, monkeypatch):

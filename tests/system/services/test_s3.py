@@ -50,7 +50,7 @@ def test_sharded_workers_write_and_read_their_own_parts_and_their_predictions(tr
     for epochs, workers in [(1, 3), (2, 2)]:
         own = trainer(name="r", storage_path=s3, workers=workers, strategy="fsdp", epochs=epochs)
         result = own.fit(block_models.learner(), data)
-    assert "model-00002-of-00002.safetensors" in Files.at(result.checkpoint_path).names()
+    assert "model-00002-of-00002.safetensors" in Files.at(result.checkpoint_path).list_names()
     helpers.assert_close(result.model, block_models.plain_loop(data, epochs=2), 2e-5)
     rows = rt.ParquetDataset(
         own.predict(block_models.learner(), data, output=(Files.at(s3) / "out").uri)
@@ -96,12 +96,12 @@ def test_a_server_that_stays_silent_fails_the_run_which_then_resumes(
 
     settings = {"name": "r", "storage_path": s3, "epochs": 3}
     with contextlib.ExitStack() as silence, monkeypatch.context() as patch:
-        patch.setattr(retry, "SECONDS", 1.0)
+        patch.setattr(retry, "RETRY_SECONDS", 1.0)
         with pytest.raises(rt.CheckpointError, match="Cannot write"):
             trainer(**settings, callbacks=[helpers.At(4, freeze)]).fit(
                 helpers.learner(), helpers.loader()
             )
-    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1.0)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
     result = trainer(**settings).fit(helpers.learner(), helpers.loader())
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader(), epochs=3))
     assert rt.open_run(result.path).steps()["step"].to_pylist() == list(range(1, 10))

@@ -15,7 +15,7 @@ from ray.tune.search.optuna import OptunaSearch
 from torch.utils.data import DataLoader, TensorDataset
 
 import raytrainer as rt
-from raytrainer.tuning.overrides import unread_settings
+from raytrainer.tuning.overrides import find_unread_settings
 
 
 @pytest.fixture
@@ -237,15 +237,17 @@ def seeding(config):
 def test_which_fields_of_the_trainer_a_space_sets(function, config, applied):
     torch.manual_seed(0)
     built = list(function(config))
-    found = unread_settings(
-        config, ["name"], given=[function], built=built, seeded=torch.initial_seed()
+    found = find_unread_settings(
+        config, ["name"], given=[function], built=built, torch_seed=torch.initial_seed()
     )
     assert found == applied
 
 
 def test_a_field_that_varies_and_cannot_be_applied_is_refused():
     with pytest.raises(rt.ConfigError, match="all trials would be the same"):
-        unread_settings({"workers": 2}, [], given=[build], built=[helpers.learner()], seeded=0)
+        find_unread_settings(
+            {"workers": 2}, [], given=[build], built=[helpers.learner()], torch_seed=0
+        )
 
 
 def test_another_job_under_a_sweeps_name_is_refused(sweeper, four_free_cpus, tmp_path):

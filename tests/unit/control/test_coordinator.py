@@ -43,8 +43,8 @@ SIGNAL, ENOUGH = StopRequest("interrupted", "SIGTERM"), StopRequest("interrupted
 )
 def test_the_verdict(orders, requests, expected):
     coordinator = Coordinator()
-    coordinator.direct(DriverCommand("call", **{"generation": 1, **orders}))
-    assert coordinator.verdict(1, requests) == expected
+    coordinator.set_command(DriverCommand("call", **{"generation": 1, **orders}))
+    assert coordinator.decide(1, requests) == expected
 
 
 class Restarting(RuleBasedStateMachine):
@@ -61,7 +61,7 @@ class Restarting(RuleBasedStateMachine):
 
     @rule()
     def direct(self):
-        self.coordinator.direct(self.orders)
+        self.coordinator.set_command(self.orders)
         self.heard = self.orders
 
     @rule()
@@ -77,10 +77,10 @@ class Restarting(RuleBasedStateMachine):
     def meet(self, stop):
         self.asked = ENOUGH if stop else self.asked
         generation = self.orders.generation
-        assert self.coordinator.verdict(generation - 1, [SyncRequest()]) is None or (
+        assert self.coordinator.decide(generation - 1, [SyncRequest()]) is None or (
             self.heard.generation == generation - 1
         )
-        verdict = self.coordinator.verdict(generation, [SyncRequest(stop=self.asked)])
+        verdict = self.coordinator.decide(generation, [SyncRequest(stop=self.asked)])
         if self.heard is None or self.heard.generation != generation:
             assert verdict is None  # It never guesses.
         elif reasons := {self.heard.stop, self.asked} - {None}:

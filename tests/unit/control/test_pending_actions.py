@@ -33,35 +33,35 @@ def owed(agenda):
         ({"schedule": "step"}, Place(3), True, "SCHEDULE STEP_HOOK"),
         ({"schedule": "step"}, Place(3), False, "STEP_HOOK"),
         ({"schedule": "epoch"}, Place(3), True, "STEP_HOOK"),
-        ({"save": Every(steps=3)}, Place(3), True, "STEP_HOOK TURN SAVE"),
+        ({"save": Every(steps=3)}, Place(3), True, "STEP_HOOK LOOP_TURN SAVE"),
         ({"save": Every(steps=2)}, Place(3), True, "STEP_HOOK"),
-        ({"validate": Every(steps=3)}, Place(3), True, "STEP_HOOK TURN"),
-        ({"max_steps": 3}, Place(3), True, "STEP_HOOK TURN"),
-        ({}, Place(3, trained=True), True, "STEP_HOOK TURN"),
+        ({"validate": Every(steps=3)}, Place(3), True, "STEP_HOOK LOOP_TURN"),
+        ({"max_steps": 3}, Place(3), True, "STEP_HOOK LOOP_TURN"),
+        ({}, Place(3, trained=True), True, "STEP_HOOK LOOP_TURN"),
     ],
 )
 def test_what_a_step_leaves_owed(calendar, at, applied, expected):
     agenda = PendingActions(Intervals(**calendar))
-    agenda.owe(PendingAction.VALIDATE, PendingAction.PLATEAU)  # They lapse.
-    agenda.stepped(at, applied=applied)
+    agenda.add(PendingAction.VALIDATE, PendingAction.PLATEAU)  # They lapse.
+    agenda.on_step(at, applied=applied)
     assert owed(agenda) == expected
 
 
 @pytest.mark.parametrize(
     ("calendar", "at", "expected"),
     [
-        ({"validate": Every(steps=3)}, Place(3), "PLATEAU VALIDATION_HOOK JUDGE REPORT"),
-        ({"validate": EPOCHLY, "max_steps": 3}, Place(3), "VALIDATION_HOOK JUDGE REPORT"),
+        ({"validate": Every(steps=3)}, Place(3), "PLATEAU VALIDATION_HOOK EARLY_STOPPING REPORT"),
+        ({"validate": EPOCHLY, "max_steps": 3}, Place(3), "VALIDATION_HOOK EARLY_STOPPING REPORT"),
         (
             {"validate": EPOCHLY},
             Place(3, 0, True),
-            "PLATEAU VALIDATION_HOOK END_EPOCH JUDGE REPORT",
+            "PLATEAU VALIDATION_HOOK END_EPOCH EARLY_STOPPING REPORT",
         ),
         ({"validate": Every(epochs=2)}, Place(3, 0, True), None),
         (
             {"validate": Every(epochs=2), "epochs": 1},
             Place(3, 0, True),
-            "VALIDATION_HOOK END_EPOCH JUDGE REPORT",
+            "VALIDATION_HOOK END_EPOCH EARLY_STOPPING REPORT",
         ),
         ({"validate": Every(steps=3)}, Place(3, validated=3), None),
         ({"max_steps": 3}, Place(3), None),
@@ -71,7 +71,7 @@ def test_when_a_validation_is_due_and_what_it_leaves_owed(calendar, at, expected
     agenda = PendingActions(Intervals(**calendar))
     assert agenda.validation_due(at) == (expected is not None)
     if expected is not None:
-        agenda.validated(at)
+        agenda.on_validated(at)
         assert owed(agenda) == expected
 
 
@@ -89,15 +89,15 @@ def test_when_a_validation_is_due_and_what_it_leaves_owed(calendar, at, expected
 )
 def test_when_an_epoch_ends(due, turn, stopping, leaving, ends):
     agenda = PendingActions(Intervals(validate=Every(epochs=1 if due else 2)))
-    agenda.owe(*[PendingAction.TURN] * turn)
-    agenda.moved_on(Place(3, 0, True), stopping=stopping, leaving=leaving)
-    assert agenda.owes(PendingAction.END_EPOCH) == ends
+    agenda.add(*[PendingAction.LOOP_TURN] * turn)
+    agenda.on_turn_passed(Place(3, 0, True), stopping=stopping, leaving=leaving)
+    assert agenda.is_pending(PendingAction.END_EPOCH) == ends
 
 
 def test_a_plateau_waits_for_the_hook_that_logs_its_value():
     agenda = PendingActions(Intervals())
-    agenda.owe(PendingAction.PLATEAU, PendingAction.VALIDATION_HOOK)
-    assert [agenda.next(measured=m) for m in (True, False)] == [
+    agenda.add(PendingAction.PLATEAU, PendingAction.VALIDATION_HOOK)
+    assert [agenda.next_automatic(has_monitor_value=m) for m in (True, False)] == [
         PendingAction.PLATEAU,
         PendingAction.VALIDATION_HOOK,
     ]
@@ -108,16 +108,20 @@ def test_a_timer_goes_on_by_another_workers_clock():
     first, second = (
         PendingActions(Intervals(save=Every(seconds=10)), lambda n=n: now[n]) for n in (0, 1)
     )
-    first.entered(Place())
+    first.on_loop_entered(Place())
     now[0] += 7
     second.load_state_dict(first.state_dict())
-    second.entered(Place())
+    second.on_loop_entered(Place())
     rings = []
     for _ in range(2):
         now[1] += 2
-        rings.append(second.rings(PendingAction.BACK_UP))
-    second.done(PendingAction.BACK_UP)
-    assert [*rings, second.rings(PendingAction.BACK_UP), second.rings(PendingAction.VALIDATE)] == [
+        rings.append(second.timer_expired(PendingAction.TIMED_SAVE))
+    second.mark_done(PendingAction.TIMED_SAVE)
+    assert [
+        *rings,
+        second.timer_expired(PendingAction.TIMED_SAVE),
+        second.timer_expired(PendingAction.VALIDATE),
+    ] == [
         0,
         1,
         0,
@@ -134,46 +138,46 @@ class Simulation:
 
     def actions(self):
         agenda, at = self.agenda, self.at
-        agenda.entered(at)
+        agenda.on_loop_entered(at)
         yield from self._catch_up()
-        if not agenda.owes(PendingAction.TURN):
+        if not agenda.is_pending(PendingAction.LOOP_TURN):
             yield from self._save()
-        while not agenda.finished(at):
-            while not agenda.owes(PendingAction.TURN):
+        while not agenda.is_finished(at):
+            while not agenda.is_pending(PendingAction.LOOP_TURN):
                 yield
                 at.step += 1
                 at.trained = at.step % self._epoch_steps == 0
-                agenda.stepped(at, applied=True)
+                agenda.on_step(at, applied=True)
                 yield from self._catch_up()
-            agenda.done(PendingAction.TURN)
+            agenda.mark_done(PendingAction.LOOP_TURN)
             if agenda.validation_due(at):
                 yield
                 self.log.append(("validation", at.step))
                 at.validated = at.step
-                agenda.validated(at)
+                agenda.on_validated(at)
             yield
-            agenda.moved_on(at, stopping=False)
+            agenda.on_turn_passed(at, stopping=False)
             yield from self._catch_up()
             yield from self._save()
 
     def _catch_up(self):
-        while duty := self.agenda.next(measured=True):
+        while duty := self.agenda.next_automatic(has_monitor_value=True):
             if duty in (PendingAction.STEP_HOOK, PendingAction.EPOCH_HOOK):
                 yield from self._do(PendingAction.SCHEDULE)
             yield from self._do(duty)
             if duty is PendingAction.END_EPOCH:
                 self.at.epoch, self.at.trained = self.at.epoch + 1, False
-                self.agenda.epoch_ended(self.at)
+                self.agenda.on_epoch_ended(self.at)
 
     def _save(self):
         yield from self._do(PendingAction.SAVE)
         yield from self._do(PendingAction.REPORT)
 
     def _do(self, duty):
-        if self.agenda.owes(duty):
+        if self.agenda.is_pending(duty):
             yield
-            self.agenda.done(duty)
-            if duty is not PendingAction.JUDGE:  # Which is repeated freely.
+            self.agenda.mark_done(duty)
+            if duty is not PendingAction.EARLY_STOPPING:  # Which is repeated freely.
                 self.log.append((duty, self.at.step))
 
 
@@ -209,7 +213,7 @@ class LosingWorkers(RuleBasedStateMachine):
     def lose_a_worker(self, handed_over):
         if handed_over:
             state = copy.deepcopy(self.run.agenda.state_dict())
-            self.run.agenda = PendingActions(self.run.agenda.calendar)
+            self.run.agenda = PendingActions(self.run.agenda.intervals)
             self.run.agenda.load_state_dict(state)
         self.actions, self.over = self.run.actions(), False
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.resume.loader_state import LoaderState
 
@@ -123,11 +123,11 @@ LOADERS = {
 
 def loaded(data, rank=0, size=1, seed=0):
     """Two epochs of one rank's samples."""
-    feed, found = make_feed("train", data, seed, True), []
+    feed, found = make_loader("train", data, seed, True), []
     for epoch in range(2):
         for window in feed.open(epoch, 0, BatchSplitter(rank, size)):
             found += [value for piece in window.microbatches for value in piece.batch.tolist()]
-            feed.advance(window.batches)
+            feed.advance(window.num_batches)
     feed.close()
     return found
 
@@ -153,7 +153,7 @@ def test_a_resume_draws_what_the_unbroken_run_does(trainer, kind, stop):
 def test_a_bookmark_from_before_the_seeding_keeps_its_place():
     def feed():
         pairs = torch.utils.data.StackDataset(range(16), drawing())
-        return make_feed("train", Passing(pairs, 4), 0, True)
+        return make_loader("train", Passing(pairs, 4), 0, True)
 
     resumed = feed()
     resumed.restore(LoaderState(marks={0: 123, 1: 456}))

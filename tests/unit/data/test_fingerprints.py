@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
-from raytrainer.utils.pytree import fingerprint, is_same_fingerprint, joined
+from raytrainer.utils.pytree import combine_fingerprints, fingerprint, is_same_fingerprint
 
 
 class Plain:
@@ -70,10 +70,12 @@ def test_the_fingerprints_that_earlier_releases_stored_still_verify():
     assert not is_same_fingerprint(crc(1, 24), fingerprint([1, 23]))
     assert not is_same_fingerprint(fingerprint([12, 3]), fingerprint([1, 23]))
     window = next(
-        make_feed("data", rt.WholeBatches([[5, 6]]), 0, False).open(0, 0, BatchSplitter())
+        make_loader("data", rt.WholeBatches([[5, 6]]), 0, False).open(0, 0, BatchSplitter())
     )
     stored = crc(crc(0, crc(5, 6)), crc(5, 6))
-    assert is_same_fingerprint(stored, joined([window.fingerprint, window.contents]))
+    assert is_same_fingerprint(
+        stored, combine_fingerprints([window.fingerprint, window.content_fingerprint])
+    )
 
 
 @pytest.mark.parametrize("shared", [0, 8], ids=["from the start", "after the first batch"])
@@ -138,7 +140,7 @@ def test_ready_batches_are_weighted_by_their_samples(trainer, form, wrap):
 def test_a_rank_that_gets_only_the_short_list_counts_it_right():
     batches = rt.WholeBatches([images([0.0] * 2, (5,)), images([10.0], (5,))])
     windows = [
-        next(make_feed("t", batches, 0, True).open(0, 0, BatchSplitter(n, 2, 2))) for n in (0, 1)
+        next(make_loader("t", batches, 0, True).open(0, 0, BatchSplitter(n, 2, 2))) for n in (0, 1)
     ]
     assert [window.microbatches[0].samples for window in windows] == [2, 1]
 

@@ -144,7 +144,7 @@ COLUMNS = {
 @pytest.mark.parametrize("held", [0, 1 << 20], ids=["disk", "memory"])
 @pytest.mark.parametrize("name", COLUMNS)
 def test_a_value_is_the_same_alone_and_among_others(tmp_path, monkeypatch, name, held):
-    monkeypatch.setattr("raytrainer.data.parquet.row_groups.HELD_BYTES", held)
+    monkeypatch.setattr("raytrainer.data.parquet.row_groups.MAX_CACHED_BYTES", held)
     column, expected = COLUMNS[name]
     write(tmp_path / "a.parquet", value=column)
     rows = rt.ParquetDataset(tmp_path, transform=lambda row: row["value"])

@@ -10,7 +10,7 @@ from custom_objects import seen_by
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 
 SCALE = 1
@@ -74,7 +74,7 @@ def plain(data, epochs=2):
 
 def loaded(data, cut):
     """Two epochs of one rank's samples. Each step is read twice, as one that is redone."""
-    feed, found = make_feed("train", data, 0, True), []
+    feed, found = make_loader("train", data, 0, True), []
     for epoch, start in itertools.product(range(2), range(0, 4, cut.batches)):
         first, again = (next(feed.open(epoch, start, cut)) for _ in range(2))
         values = [
@@ -82,7 +82,7 @@ def loaded(data, cut):
         ]
         assert values[0] == values[1]
         found += values[0]
-        feed.advance(first.batches)
+        feed.advance(first.num_batches)
     feed.close()
     return found
 

@@ -13,7 +13,7 @@ from custom_objects import Again, seen_by
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Sampler
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 from raytrainer.data.resume.loader_state import LoaderState, SavedAttribute
 from raytrainer.data.resume.source import ResumeOptions
@@ -221,12 +221,12 @@ def test_an_earlier_releases_token_is_neither_restored_nor_kept(start, built):
         "train.dataset.parts['old-token'].reads": stored(2),
         "train.dataset.__iter__.<global>.PIN": stored(987654),
     }
-    feed = make_feed("train", DataLoader(stream, 4), 0, True)
-    feed.restore(LoaderState(attributes=attributes))
+    feed = make_loader("train", DataLoader(stream, 4), 0, True)
+    feed.restore_state(LoaderState(attributes=attributes))
     next(feed.open(1, start, BatchSplitter()))
     feed.advance(1)
     assert stream.hf_token == stream.login == built
-    kept = repr(feed.bookmark(1))
+    kept = repr(feed.capture_state(1))
     assert [each for each in ("old-", "987654", str(digest("old-token"))) if each in kept] == []
 
 
@@ -251,7 +251,7 @@ def test_a_stream_that_cannot_remember_is_not_read_again(trainer, tmp_path):
 def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
     def feed():
         numbers = itertools.count()
-        return make_feed("train", DataLoader(Calling(lambda: numbers), 4), 0, True)
+        return make_loader("train", DataLoader(Calling(lambda: numbers), 4), 0, True)
 
     first, second = feed(), feed()
     first.most = 2  # As `check` has it.
@@ -259,7 +259,12 @@ def test_a_pass_that_was_broken_off_is_replayed_only_that_far():
         for window in first.read(epoch, 0, BatchSplitter()):
             first.advance(window.batches)
     second.restore(first.bookmark(2))
-    assert next(second.open(2, 0, BatchSplitter())).microbatches[0].batch.tolist() == [16, 17, 18, 19]
+    assert next(second.open(2, 0, BatchSplitter())).microbatches[0].batch.tolist() == [
+        16,
+        17,
+        18,
+        19,
+    ]
 
 
 class Mixing(Sampler):
@@ -376,7 +381,7 @@ def test_unseeded_augmentation_resumes_with_each_sample_once(trainer, data, rows
 def test_an_unseeded_order_is_refused_within_an_epoch_unless_that_is_waived(waiver):
     def feed(care):
         data = DataLoader(Calling(lambda: map(noisy, np.random.default_rng().permutation(99))), 9)
-        return make_feed("train", data, 0, True, care)
+        return make_loader("train", data, 0, True, care)
 
     warnings, first = [], feed(ResumeOptions())
     next(first.open(0, 0, BatchSplitter()))

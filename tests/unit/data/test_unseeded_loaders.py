@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import raytrainer as rt
 from raytrainer.data import rank_agreement
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 
 INPUTS, TARGETS = helpers.regression(64).tensors
@@ -64,11 +64,11 @@ class Reordering(DataLoader):
 
 def compare(data):
     """Judge the first batch of two ranks."""
-    feeds = [make_feed("train", data, 0, True) for _ in range(2)]
+    feeds = [make_loader("train", data, 0, True) for _ in range(2)]
     windows = [next(feed.open(0, 0, BatchSplitter(rank, 2))) for rank, feed in enumerate(feeds)]
     everyones = [window.evidence() for window in windows]
     assert not rank_agreement.is_identical(everyones)
-    rank_agreement.check(everyones, feeds[0].source)
+    rank_agreement.check_same_samples(everyones, feeds[0].source)
 
 
 @pytest.mark.parametrize("dataset", [TensorDataset, Jittered])

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils import data as td
 
 import raytrainer as rt
-from raytrainer.identity.facts import agree, summary
+from raytrainer.identity.facts import facts_match, fingerprint_values
 
 
 def contents(folder):
@@ -601,7 +601,7 @@ def test_a_large_table_is_compared_in_every_column():
     table = torch.ones(64, 100)
     for column in range(4):
         other = table.index_fill(1, torch.tensor([column]), 0.0)
-        assert not agree(summary([table], 4000), summary([other], 4000))
+        assert not facts_match(fingerprint_values([table], 4000), fingerprint_values([other], 4000))
 
 
 def test_augmentation_that_often_changes_nothing_is_no_other_data(trainer):

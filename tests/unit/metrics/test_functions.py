@@ -218,11 +218,11 @@ def test_ranks_whose_outputs_are_too_large_only_together_still_give_a_mean(tight
     ]
     for number, (tally, batch) in enumerate(zip(tallies, in_batches(*data, size=32), strict=True)):
         tally.add_output(vars(rt.Output(preds=batch[0], targets=batch[1])), 32, 32, (number,), 3)
-        tally.settle()
-    first, *_ = ledgers = [tally.ledger for tally in tallies]
+        tally.flush()
+    first, *_ = ledgers = [tally.aggregator for tally in tallies]
     sizes = [dict(ledger.store.sizes) for ledger in ledgers]
     for ledger in ledgers:
-        ledger.fit_limit(sizes)
+        ledger.enforce_size_limit(sizes)
     for ledger in ledgers[1:]:
         first.merge(ledger.state_dict())
     assert "targets" not in first.store.data

@@ -13,7 +13,7 @@ import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import raytrainer as rt
-from raytrainer.loggers.mlflow.destination import resolved
+from raytrainer.loggers.mlflow.destination import resolve_destination
 from raytrainer.runtime.ray import connection, nodes, resources
 from raytrainer.storage.files import Files
 
@@ -78,7 +78,7 @@ def test_each_place_in_a_jobs_working_folder_is_refused(trainer, working_folder,
 
 def test_beside_remote_storage_mlflows_default_file_outlasts_the_job(working_folder, tmp_path):
     remote = Files.at("runs", SubTreeFileSystem(str(tmp_path), LocalFileSystem()))
-    assert resolved(rt.MLflow(), remote).file == Path.home() / "mlflow.db"
+    assert resolve_destination(rt.MLflow(), remote).file == Path.home() / "mlflow.db"
 
 
 def test_a_client_of_another_machine_is_refused(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from raytrainer.control.coordinator import Heartbeat, WorkerHealth
-from raytrainer.control.recovery import Recovery, jammed, stalled
+from raytrainer.control.recovery import Recovery, all_workers_stuck, find_hung_workers
 
 RECOVERY = Recovery(stall_seconds=10, start_seconds=100)
 
@@ -15,13 +15,13 @@ def worker(phase, seconds, silent=0):
 def test_one_that_waits_for_its_peers_is_never_blamed():
     working = worker("computing", 11)
     others = [worker(phase, 500) for phase in ("exchanging", "connecting", "waiting")]
-    assert stalled(RECOVERY, [*others, working]) == [working]
+    assert find_hung_workers(RECOVERY, [*others, working]) == [working]
 
 
 def test_while_waiting_looks_like_work_only_silence_is_blamed():
     working, silent = worker("computing", 11), worker("computing", 1, silent=11)
-    assert stalled(RECOVERY, [working], entangled=True) == []
-    assert stalled(RECOVERY, [working, silent], entangled=True) == [silent]
+    assert find_hung_workers(RECOVERY, [working], silent_only=True) == []
+    assert find_hung_workers(RECOVERY, [working, silent], silent_only=True) == [silent]
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,4 @@ def test_while_waiting_looks_like_work_only_silence_is_blamed():
     ],
 )
 def test_a_jam_is_when_nobody_has_got_on_for_as_long_as_their_phase_allows(phase, seconds, jam):
-    assert jammed(RECOVERY, [worker("computing", 11), worker(phase, seconds)]) is jam
+    assert all_workers_stuck(RECOVERY, [worker("computing", 11), worker(phase, seconds)]) is jam

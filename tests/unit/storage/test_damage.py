@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrainer as rt
-from raytrainer.loggers.run_reader import ReadCursor, unsent
+from raytrainer.loggers.run_reader import ReadCursor, read_unsent_metrics
 from raytrainer.storage.files import Files
 from raytrainer.tracking import tables
 
@@ -59,7 +59,7 @@ def test_each_file_is_cut_short_in_turn(trainer, tmp_path, caplog, kept, share):
 @pytest.mark.parametrize(("number", "first", "last"), [(0, 1, 4), (1, 5, 8), (2, 9, 9)])
 def test_readers_go_on_behind_lost_steps(trainer, monkeypatch, number, first, last):
     def sent(cursor):
-        lots = list(unsent(Files.at(run), cursor, 1))
+        lots = list(read_unsent_metrics(Files.at(run), cursor, 1))
         points = [point for lot in lots for point in lot.points if point.name == "step/loss"]
         return [point.step for point in points], lots[-1].cursor
 

@@ -93,7 +93,7 @@ def test_an_error_of_any_class_is_retried(fit, blobs):
 
 @pytest.mark.parametrize("name", ["lease.json", "run.json", "checkpoints/*/manifest.json"])
 def test_a_blob_that_a_kill_left_empty_blocks_no_resume(fit, blobs, monkeypatch, name):
-    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1.0)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
     fit()
     blobs.pipe(f"{blobs.root}/r/{name}".replace("*", "step-00000003"), b"")
     helpers.assert_close(fit(epochs=2).model, helpers.plain_loop(helpers.loader(), epochs=2))
@@ -160,7 +160,7 @@ def test_a_long_run_writes_its_files_ever_less_often(blobs, monkeypatch):
     monkeypatch.setattr(recording, "time", clock)
     monkeypatch.setattr(recorder, "_closed", Ticks())
     monkeypatch.setattr(recorder, "flush", lambda: written.append(clock.now))
-    recorder._keep_flushing(local=False)
+    recorder._flush_periodically(local=False)
     assert (written[:3], 2880 < len(written) < 3000) == ([2, 4, 6], True)
 
 

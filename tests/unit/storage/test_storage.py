@@ -75,7 +75,7 @@ def test_a_second_driver_is_refused_and_stop_works_from_afar(trainer, request, t
 
 
 def test_a_dead_drivers_lease_lapses(trainer, s3, monkeypatch):
-    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1.0)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
     (Files.at(s3) / "r").write_json(lock.LEASE, {"owner": "a dead driver", "time": 1e12})
     assert trainer(name="r", storage_path=s3).fit(helpers.learner(), helpers.loader()).steps == 3
 

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import raytrainer as rt
-from raytrainer.data.factory import make_feed
+from raytrainer.data.factory import make_loader
 from raytrainer.data.microbatch import BatchSplitter
 
 
@@ -129,7 +129,7 @@ def test_a_first_batch_that_the_step_has_changed_is_redone_as_it_was(trainer):
 
     stream = Batches(16)
     for data in (rt.Shards(lambda _: stream), DataLoader(Batches(16), None)):
-        feed = make_feed("train", data, 0, training=True)
+        feed = make_loader("train", data, 0, training=True)
         for _ in range(2):
             next(feed.open(0, 0, BatchSplitter())).microbatches[0].batch.pop().zero_()
         targets = [window.microbatches[0].batch[1] for window in feed.open(0, 0, BatchSplitter())]

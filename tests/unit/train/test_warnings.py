@@ -107,7 +107,7 @@ def test_if_exists_refuses_or_moves_the_old_run_aside(trainer, request, tmp_path
     result = restart.fit(helpers.learner(), helpers.loader())
     helpers.assert_close(result.model, helpers.plain_loop(helpers.loader()))
     assert [c.step for c in rt.open_run(result.path).checkpoints] == [3]
-    (name,) = set(Files.at(path).folders()) - {"r"}
+    (name,) = set(Files.at(path).list_folders()) - {"r"}
     aside = rt.open_run((Files.at(path) / name).uri)
     assert (aside.history, aside.steps().num_rows) == (first.history, 6)
     helpers.assert_same_bits(rt.load_weights(helpers.linear(), aside.path), first.model)
