@@ -8,9 +8,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from raytrainer import __version__
+from raytrainer.cli.commands import compare, ls, profile, show, stop, sync, watch
 from raytrainer.cli.common import print_text
-from raytrainer.cli.control import profile, stop, sync
-from raytrainer.cli.inspect import compare, ls, show, watch
 from raytrainer.errors import RaytrainerError
 from raytrainer.redaction import redact
 from raytrainer.text import one_line

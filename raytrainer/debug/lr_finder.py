@@ -23,8 +23,8 @@ from raytrainer.runtime.torchrun import is_launched
 from raytrainer.train.context import Callback, Context
 from raytrainer.ui.curves import Curve
 from raytrainer.ui.display import print_line
+from raytrainer.ui.plain import StepCounter
 from raytrainer.ui.plot import Scales
-from raytrainer.ui.step_counter import StepCounter
 from raytrainer.ui.widgets import print_chart
 from raytrainer.utils import validation
 

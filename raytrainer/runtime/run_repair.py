@@ -49,7 +49,7 @@ def _repair_table(run: Files, folder: str) -> Iterator[str]:
     numbers = tables.list_parts(run, folder)
     readers = [partial(tables.read_part, run, folder, number) for number in numbers]
     with ThreadPoolExecutor(8) as threads:
-        found = zip(numbers, threads.map(_damage, readers), strict=True)
+        found = zip(numbers, threads.map(find_damage, readers), strict=True)
         damaged = {number: error for number, error in found if error}
     kept = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
     # A reader's place may lie within the lost rows, so new ones go into a file of their own.

@@ -1,4 +1,4 @@
-"""Shows progress as occasional plain lines, for a pipe or a log file."""
+"""Shows progress as occasional plain lines, for a pipe, a log file or a replay."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from raytrainer.ui.display import Display, print_line
 _ROW_SECONDS = 1.0  # The shortest time between two progress lines.
 _QUIET_SECONDS = 30.0  # A line is printed after this long, even without a new history row.
 _SHOWN_METRICS = 8
+_FIRST_SECONDS, _MAX_SECONDS = 2.0, 30.0
 
 
 class PlainDisplay(Display):
@@ -82,3 +83,29 @@ def follow_run(run: Run) -> None:
         print_line(line, sys.stdout)
         written = time.monotonic()
         time.sleep(_ROW_SECONDS)
+
+
+class StepCounter:
+    """Prints the step and the time left at growing intervals.
+
+    It is a `Listener`. It prints complete lines, so that a debugger's prompt can share the
+    terminal.
+    """
+
+    def __init__(self, title: str, first: int, last: int, *, quiet: bool) -> None:
+        self._first, self._last, self._stream = first, last, None if quiet else sys.stderr
+        self._began = self._printed_at = time.monotonic()
+        self._pause = _FIRST_SECONDS
+        print_line(one_line(title), self._stream)
+
+    def handle(self, events: Sequence[ev.Event]) -> None:
+        """Print the newest finished step, if the current interval has passed."""
+        steps = [event.steps[-1].step for event in events if isinstance(event, ev.StepsDone)]
+        if steps and (now := time.monotonic()) - self._printed_at >= self._pause:
+            self._printed_at, self._pause = now, min(2 * self._pause, _MAX_SECONDS)
+            eta = (now - self._began) * (self._last - steps[-1]) / (steps[-1] - self._first + 1)
+            count = formatting.format_count(steps[-1], self._last)
+            print_line(f"  step {count}  ETA {formatting.format_duration(eta)}", self._stream)
+
+    def close(self) -> None:
+        """Do nothing. The `Listener` protocol requires this method."""

@@ -136,13 +136,13 @@ class ThreadControlClient(LocalControlClient):
     machine = _NODE
 
     def __init__(self, worker_id, driver, process):
-        self.call, self.generation = driver.orders.call, 0
+        self.call, self.generation = driver.command.call, 0
         self._id, self._driver, self._process = worker_id, driver, process
 
     @property
     def meet(self):
         self._process.wait(lambda: True)  # A lone worker has no collective in which to give way.
-        return self._reply_unless_aborted().meet
+        return self._reply_unless_aborted().wants_sync
 
     @property
     def leaving(self):
@@ -150,16 +150,16 @@ class ThreadControlClient(LocalControlClient):
 
     @property
     def trace(self):
-        return self._driver.coordinator.bulletin(self.generation).trace
+        return self._driver.coordinator.heartbeat_reply(self.generation).trace
 
     def alarm(self):
-        self._driver.coordinator.hear(Heartbeat(self._id, self.generation, urgent_sync=True))
+        self._driver.coordinator.record_heartbeat(Heartbeat(self._id, self.generation, urgent_sync=True))
 
     def verdict(self, requests):
         for seconds in itertools.chain([0.0], itertools.repeat(_TICK_SECONDS)):
             self._process.wait(lambda: False, seconds)
             self._reply_unless_aborted()
-            if decision := self._driver.coordinator.verdict(self.generation, requests):
+            if decision := self._driver.coordinator.decide(self.generation, requests):
                 return decision
 
     def guard(self):
@@ -169,10 +169,10 @@ class ThreadControlClient(LocalControlClient):
 
     def send(self, delivery):
         self._process.stop_if_dead()
-        return self._driver.recorder.take(delivery)
+        return self._driver.recorder.receive(delivery)
 
     def _reply_unless_aborted(self):
-        reply = self._driver.coordinator.bulletin(self.generation)
+        reply = self._driver.coordinator.heartbeat_reply(self.generation)
         if reply.abort:
             raise GroupBrokenError("The group was aborted")
         return reply
@@ -261,7 +261,7 @@ class ThreadActor:
 
     def _serve(self):
         process, driver = self.process, self._pool.driver
-        process.wait(lambda: self.is_awaited or not driver.orders.aborted)
+        process.wait(lambda: self.is_awaited or not driver.command.aborted)
         worker = ThreadWorker(self._id, self._pool)
         try:
             while process.wait(lambda: bool(self._calls)):

@@ -51,9 +51,7 @@ class ParquetDataset(Dataset[Any]):
             "columns", columns, (list, tuple, type(None)), "a list of column names"
         )
         validation.check_callable("transform", transform, "row", optional=True)
-        from raytrainer.data.parquet.discovery import (
-            find_row_groups,  # pyarrow.dataset is slow to import.
-        )
+        from raytrainer.data.parquet.discovery import find_row_groups
 
         self._files, self._transform = Files.at(path), transform
         groups, self._schema = find_row_groups(self._files, columns)

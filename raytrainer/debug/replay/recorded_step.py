@@ -30,7 +30,7 @@ from raytrainer.tracking.step_tables import (
     column_name,
     splits_up_to,
 )
-from raytrainer.ui.step_counter import StepCounter
+from raytrainer.ui.plain import StepCounter
 from raytrainer.utils import validation
 
 # These change no step.

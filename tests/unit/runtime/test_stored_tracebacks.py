@@ -7,7 +7,7 @@ import pytest
 import servers
 
 import raytrainer as rt
-from raytrainer.cli.inspect import show
+from raytrainer.cli.commands import show
 
 FAILING = """
     import helpers, raytrainer as rt
