@@ -3,7 +3,7 @@
 #   ray up cluster.yaml
 #   ray submit cluster.yaml examples/digits.py
 #
-# Each machine needs rsync and the same python3 (3.11 or newer, with venv). See docs/clusters.md.
+# Each machine needs rsync and the same python3 (3.11 or newer, with venv). See docs/multi-gpu.md.
 cluster_name: raytrainer
 
 provider:
@@ -13,14 +13,15 @@ provider:
 
 auth:
   ssh_user: LOGIN
-  # It must open every machine without a passphrase. The head gets a copy, to set up the others.
+  # The key must log in to every machine without a passphrase. The head gets a copy, with which it
+  # sets up the other machines.
   ssh_private_key: ~/.ssh/id_ed25519
 
 # `ray up` sends ~/.ray/auth_token to the head, creating it if need be, and the head passes it on.
 # Ray 2.52 does not know this key yet.
 auth_mode: token
 
-# Not the whole folder: Ray reads every file of a mount to hash it, whatever rsync_exclude says.
+# Mount only what is needed: Ray hashes every file of a mount, even those in rsync_exclude.
 file_mounts:
   ~/raytrainer-source/raytrainer: ./raytrainer
   ~/raytrainer-source/pyproject.toml: ./pyproject.toml
@@ -41,9 +42,10 @@ cluster_synced_files: [~/raytrainer-source/versions.txt]
 worker_setup_commands:
   - pip install --quiet -c ~/raytrainer-source/versions.txt ~/raytrainer-source scikit-learn
 
-# With Ray's second autoscaler the other machines never join. And by default `ray job stop` kills
-# a job after 3 seconds, which is too few to save a large model. The head goes by the address that
-# ssh reached it at: Ray would take that of the default route, which may be another one, or none.
+# Autoscaler v2 is off, because the other machines never join under it.
+# By default `ray job stop` kills a job after 3 seconds, which is too short to save a large model.
+# The head uses the address at which ssh reached it. Ray would otherwise use the default route's
+# address, which may be a different one or missing.
 head_start_ray_commands:
   - ray stop
   - >-
