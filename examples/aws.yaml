@@ -11,7 +11,7 @@
 #   that Ray would choose is too old.
 # HEAD_PROFILE: an instance profile that may use the bucket, start and end EC2 instances, and pass
 #   the workers' role to them (iam:PassRole).
-# WORKER_PROFILE: an instance profile that may use the bucket. Worker 0 writes the checkpoints.
+# WORKER_PROFILE: an instance profile that may use the bucket. Rank 0 writes the checkpoints.
 cluster_name: raytrainer
 max_workers: 4
 idle_timeout_minutes: 5
@@ -19,7 +19,7 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-west-2
-  availability_zone: us-west-2a,us-west-2b,us-west-2c # More zones, more spot machines.
+  availability_zone: us-west-2a,us-west-2b,us-west-2c # More zones offer more spot capacity.
   cache_stopped_nodes: false
 
 auth:
@@ -28,9 +28,9 @@ auth_mode: token # Ray 2.52 does not know this key yet.
 
 head_node_type: head
 available_node_types:
-  # The driver lives here, and a run survives the loss of any machine but the driver's: no spot.
+  # Not a spot instance: the driver runs here, and the run ends if the driver is lost.
   head:
-    resources: {CPU: 0} # Keeps training off it.
+    resources: {CPU: 0} # Keeps workers off the head node.
     max_workers: 0
     node_config:
       InstanceType: m6i.xlarge
@@ -76,5 +76,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
-  # AWS tells only the machine that it will be taken away. As a drain, the run hears of it too.
+  # AWS sends its spot notice only to the machine. This turns it into a drain, which the run sees.
   - setsid -f python ~/spot_notice.py --address=$RAY_HEAD_IP:6379 < /dev/null &> ~/spot_notice.log

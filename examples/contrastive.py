@@ -1,7 +1,7 @@
 """Fine-tunes a sentence encoder to match each paragraph's two halves. Needs `transformers`.
 
-Every other half in the batch is a wrong answer, so the loss must see the whole batch. `encode`
-gives it that on any number of workers, with the memory of 16 pairs.
+The other halves in the batch are the negatives, so the loss must see the global batch. `encode`
+gathers its embeddings from all workers, and each worker holds activations for only 16 pairs.
 """
 
 import argparse
@@ -18,10 +18,12 @@ import raytrainer as rt
 
 
 class Encoder(nn.Module):
+    """Embeds a text as the normalized sum of its token states."""
+
     def __init__(self, name):
         super().__init__()
         self.body = AutoModel.from_pretrained(name)
-        self.log_scale = nn.Parameter(torch.tensor(3.0))  # Only the step uses it.
+        self.log_scale = nn.Parameter(torch.tensor(3.0))  # The loss's learned temperature.
 
     def forward(self, tokens):
         hidden = self.body(**tokens).last_hidden_state
@@ -29,15 +31,17 @@ class Encoder(nn.Module):
 
 
 def encode(model, batch):
+    """Embed both halves of each paragraph in a microbatch."""
     return model(batch[0]), model(batch[1])
 
 
 def step(model, encoded):
+    """Return the symmetric contrastive loss over the embeddings of the global batch."""
     first, second = encoded
     logits = first @ second.T * model.log_scale.exp()
-    own = torch.arange(len(logits), device=logits.device)
-    rt.context().log("matched", (logits.argmax(1) == own).float().mean())
-    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+    targets = torch.arange(len(logits), device=logits.device)
+    rt.context().log("matched", (logits.argmax(1) == targets).float().mean())
+    return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
 
 
 def main():
@@ -59,8 +63,8 @@ def main():
     def collate(pairs):
         return [tokenizer(list(halves), **options) for halves in zip(*pairs, strict=True)]
 
-    words = [each for each in map(str.split, corpus.paragraphs(args.text)) if len(each) >= 16]
-    pairs = [(" ".join(w[: len(w) // 2]), " ".join(w[len(w) // 2 :])) for w in words]
+    texts = [words for words in map(str.split, corpus.paragraphs(args.text)) if len(words) >= 16]
+    pairs = [(" ".join(w[: len(w) // 2]), " ".join(w[len(w) // 2 :])) for w in texts]
     train, valid = corpus.split(pairs[: args.paragraphs])
     train = DataLoader(train, batch_size=args.batch_size, shuffle=True, collate_fn=collate)
     valid = DataLoader(valid, batch_size=args.batch_size, collate_fn=collate)

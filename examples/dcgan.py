@@ -1,7 +1,7 @@
 """Trains a DCGAN on Zalando's Fashion-MNIST, and logs a grid of its samples as it learns.
 
-The two networks are updated in turn, as two phases of one step. The samples come from the
-generator's moving average.
+Each network has its own optimizer, and they are updated as two phases of one step. The samples
+come from the exponential moving average of the generator's weights.
 """
 
 import argparse
@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader
 
 import raytrainer as rt
 
-NOISE = 64
+NOISE_SIZE = 64
 
 
 def networks():
+    """Build the generator and the critic as one module."""
     generator = nn.Sequential(
-        nn.ConvTranspose2d(NOISE, 64, 7),
+        nn.ConvTranspose2d(NOISE_SIZE, 64, 7),
         nn.BatchNorm2d(64),
         nn.ReLU(),
         nn.ConvTranspose2d(64, 32, 4, stride=2, padding=1),
@@ -41,30 +42,36 @@ def networks():
 
 
 def fakes(model, images):
-    return model.generator(torch.randn(len(images), NOISE, 1, 1, device=images.device))
+    """Generate as many images as there are real ones."""
+    return model.generator(torch.randn(len(images), NOISE_SIZE, 1, 1, device=images.device))
 
 
 def critic_step(model, batch):
+    """Return the critic's loss on real and generated images."""
     real, fake = model.critic(batch[0] / 255), model.critic(fakes(model, batch[0]).detach())
     rt.context().log("fooled", (fake > 0).float().mean())
     return F.softplus(-real).mean() + F.softplus(fake).mean()
 
 
 def generator_step(model, batch):
+    """Return the generator's non-saturating loss."""
     return F.softplus(-model.critic(fakes(model, batch[0]))).mean()
 
 
 def adam(part):
+    """Return a function that builds Adam for one of the two networks."""
     return lambda model: torch.optim.Adam(model[part].parameters(), lr=5e-4, betas=(0.5, 0.999))
 
 
-class Samples(rt.Callback):
+class LogSamples(rt.Callback):
+    """Logs images that the averaged generator makes from fixed noise."""
+
     def __init__(self, every):
         self.every = every
 
     def on_step_end(self, context):
         if context.step % self.every == 0 and context.rank == 0:
-            noise = torch.randn(64, NOISE, 1, 1, generator=torch.Generator().manual_seed(0))
+            noise = torch.randn(64, NOISE_SIZE, 1, 1, generator=torch.Generator().manual_seed(0))
             with context.averaged(), torch.no_grad():
                 images = context.model.generator(noise.to(context.device))
             context.log("samples", rt.Image(images))
@@ -94,7 +101,7 @@ def main():
         storage_path=args.storage_path,
         epochs=args.epochs,
         workers=args.workers,
-        callbacks=[Samples(args.samples_every)],
+        callbacks=[LogSamples(args.samples_every)],
     )
     images = load(args.data or download(), "train")
     result = trainer.fit(learner, DataLoader(images, batch_size=128, shuffle=True))

@@ -12,6 +12,7 @@ import raytrainer as rt
 
 
 def load():
+    """Return the training and validation sets, from a fixed 80/20 split."""
     images, labels = load_digits(return_X_y=True)
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))
@@ -22,6 +23,7 @@ def model():
 
 
 def step(model, batch):
+    """Return the cross-entropy, with the predictions and targets that the metric reads."""
     images, labels = batch
     logits = model(images)
     return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)

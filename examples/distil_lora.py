@@ -1,4 +1,4 @@
-"""Teaches a small language model a larger one's predictions. Needs `transformers` and `peft`.
+"""Distils a language model into a smaller one with LoRA. Needs `transformers` and `peft`.
 
 The teacher is frozen, and only the student's LoRA adapter is trained and saved. PEFT loads the
 checkpoint as it is.
@@ -18,10 +18,11 @@ import raytrainer as rt
 
 
 def step(model, batch):
-    counted = batch["attention_mask"].bool()
-    taught = rt.context().frozen["teacher"](**batch).logits[counted].log_softmax(1)
-    own = model(**batch).logits[counted].log_softmax(1)
-    return F.kl_div(own, taught, reduction="batchmean", log_target=True)
+    """Return the KL divergence from the teacher, averaged over the tokens that are not padding."""
+    mask = batch["attention_mask"].bool()
+    teacher_log_probs = rt.context().frozen["teacher"](**batch).logits[mask].log_softmax(1)
+    log_probs = model(**batch).logits[mask].log_softmax(1)
+    return F.kl_div(log_probs, teacher_log_probs, reduction="batchmean", log_target=True)
 
 
 def main():

@@ -20,6 +20,7 @@ FILES = {
 
 
 def download():
+    """Download any missing data files, and return their folder."""
     folder = Path.home() / ".cache" / "fashion-mnist"
     folder.mkdir(parents=True, exist_ok=True)
     for name in (*FILES["train"], *FILES["valid"]):
@@ -29,11 +30,13 @@ def download():
 
 
 def read_idx(path, header):
+    """Return the bytes of a gzipped IDX file that follow its header."""
     data = bytearray(gzip.decompress(path.read_bytes()))
     return torch.frombuffer(data, dtype=torch.uint8)[header:]
 
 
 def load(folder, split):
+    """Return the images and labels of the "train" or "valid" split."""
     images, labels = FILES[split]
     return TensorDataset(
         read_idx(folder / images, header=16).view(-1, 1, 28, 28),
@@ -51,13 +54,14 @@ class Net(nn.Module):
         self.to(memory_format=torch.channels_last)  # Pooling is several times quicker this way.
 
     def forward(self, images):
-        x = (images / 255 - 0.286) / 0.353  # The training set's mean and deviation.
+        x = (images / 255 - 0.286) / 0.353  # The training set's mean and standard deviation.
         x = F.max_pool2d(self.conv1(x), 2).relu()
         x = F.max_pool2d(self.conv2(x), 2).relu()
         return self.head(self.hidden(x.flatten(1)).relu())
 
 
 def step(model, batch):
+    """Return the cross-entropy, with the predictions and targets that the metric reads."""
     images, labels = batch
     logits = model(images)
     return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)

@@ -1,4 +1,4 @@
-"""Spoils one of the handwritten digits, and finds it again from the spike's warning alone."""
+"""Corrupts one handwritten digit, and finds it by replaying the step whose loss spiked."""
 
 import argparse
 import re
@@ -31,15 +31,15 @@ def main():
     trainer = rt.Trainer(epochs=3, workers=args.workers, storage_path=args.storage_path)
     result = trainer.fit(learner, loader)
 
-    # From here on, nothing knows which sample it was.
+    # The rest uses only the spike's warning, which names the step to replay.
     step = int(re.search(r"replay\(learner, train, (\d+)\)", " ".join(result.warnings))[1])
     replay = trainer.replay(learner, loader, step)
-    piece = max(replay.pieces, key=lambda piece: piece.loss)
-    images, labels = piece.batch
+    microbatch = max(replay.pieces, key=lambda microbatch: microbatch.loss)
+    images, labels = microbatch.batch
     losses = torch.nn.functional.cross_entropy(replay.model(images), labels, reduction="none")
     print(f"Step {step} had a loss of {replay.recorded_loss:.4f}, and has {replay.loss:.4f} here.")
-    worst = piece.indices[losses.argmax()]
-    print(f"Worker {piece.rank} had the worst sample, which is number {worst}")
+    worst = microbatch.indices[losses.argmax()]
+    print(f"Worker {microbatch.rank} had the worst sample, which is number {worst}")
 
 
 if __name__ == "__main__":

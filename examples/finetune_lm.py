@@ -2,8 +2,8 @@
 
 Paragraphs differ in length, and every token of a batch counts the same on any number of workers.
 
-The model is built without memory and filled from its files, so with `--strategy fsdp` no worker
-ever holds all of it.
+The model is built on the meta device and filled from its files, so with `--strategy fsdp` no
+worker ever holds all of it.
 """
 
 import argparse
@@ -24,13 +24,14 @@ IGNORED = -100
 
 
 def load(args):
-    """The training and the validation paragraphs, each as a list of token ids."""
+    """Return the training and the validation paragraphs, each as a list of token ids."""
     tokenizer, paragraphs = AutoTokenizer.from_pretrained(args.model), corpus.paragraphs(args.text)
     encoded = tokenizer(paragraphs, truncation=True, max_length=args.max_length)["input_ids"]
     return corpus.split([ids for ids in encoded if len(ids) > 1][: args.paragraphs])
 
 
-def files(model):
+def weights_folder(model):
+    """Return the folder with the model's weights, and download them if needed."""
     return (
         model
         if Path(model).is_dir()
@@ -39,6 +40,7 @@ def files(model):
 
 
 def collate(sequences):
+    """Pad the sequences, and shift them into inputs and next-token labels."""
     rows = [torch.tensor(ids) for ids in sequences]
     labels = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORED)
     return {
@@ -49,6 +51,7 @@ def collate(sequences):
 
 
 def step(model, batch):
+    """Return the mean cross-entropy over the tokens that are not padding."""
     labels = batch["labels"]
     logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
     loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED)
@@ -76,13 +79,13 @@ def main():
     config = AutoConfig.from_pretrained(args.model)
     learner = rt.Learner(
         model=lambda: AutoModelForCausalLM.from_config(config),
-        init=files(args.model),
+        init=weights_folder(args.model),
         step=step,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=args.lr),
         scheduler=lambda optimizer, total: torch.optim.lr_scheduler.LinearLR(
             optimizer, start_factor=1, end_factor=0, total_iters=total
         ),
-        micro_batch_size=4,  # Bounds the logits' memory. The gradient stays that of the batch.
+        micro_batch_size=4,  # This limits the logits' memory, and does not change the gradient.
         clip_norm=1.0,
     )
     trainer = rt.Trainer(

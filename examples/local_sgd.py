@@ -1,4 +1,4 @@
-"""A strategy of your own: each worker trains alone, and all average their weights now and then."""
+"""Implements local SGD as a custom strategy, and trains a digit classifier with it."""
 
 import argparse
 
@@ -12,30 +12,33 @@ import raytrainer as rt
 
 
 class LocalSGD(rt.Strategy):
-    shares_gradients = False  # `update` finds the gradient of this worker's own samples.
-    replicated = False  # Between averages, a lost worker takes its weights with it.
+    """Lets each worker train alone, and averages the weights every `period` steps."""
+
+    shares_gradients = False  # `update` sees only the gradient of this worker's samples.
+    replicated = False  # Between averages, each worker has different weights.
 
     def __init__(self, period):
         self.period = period
-        self.apart = False
+        self.diverged = False
 
     def update(self, peers):
         super().update(peers)
-        self.apart = True
+        self.diverged = True
         if peers.step % self.period == 0:
             self.agree(peers)
 
     def agree(self, peers):
-        if not self.apart:  # Averaging equal weights again could change their last bits.
+        if not self.diverged:  # Averaging equal weights again could change their last bits.
             return
         with torch.no_grad():
             for parameter in peers.model.parameters():
                 peers.all_reduce(parameter)
                 parameter /= peers.world_size
-        self.apart = False
+        self.diverged = False
 
 
 def load():
+    """Return the training and validation sets, from a fixed 80/20 split."""
     images, labels = load_digits(return_X_y=True)
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))
@@ -46,6 +49,7 @@ def model():
 
 
 def step(model, batch):
+    """Return the cross-entropy, with the predictions and targets that the metric reads."""
     images, labels = batch
     logits = model(images)
     return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)
@@ -65,7 +69,7 @@ def main():
     args = parser.parse_args()
 
     train, valid = load()
-    # No momentum: each worker would have its own, and a checkpoint holds only worker 0's.
+    # No momentum: each worker would have its own, and a checkpoint holds only rank 0's.
     learner = rt.Learner(
         model=model, step=step, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.3)
     )

@@ -1,7 +1,7 @@
 """Pretrains a small language model on a shuffled stream. Needs `transformers` and `datasets`.
 
-It reads bytes of prose and of code, from Python's own reference and library, and is validated on
-each apart. Stop it at any step: under the same name it goes on with the very next rows.
+The model reads bytes of prose and code from Python's reference and standard library, and has a
+validation set for each. If you stop it, the same `--name` resumes with the very next batch.
 """
 
 import argparse
@@ -20,9 +20,10 @@ LENGTH = 128
 
 
 def rows(texts):
+    """Split the texts into a dataset of byte strings of equal length."""
     data = "\n".join(texts).encode()
     starts = range(0, len(data) - LENGTH, LENGTH)
-    return datasets.Dataset.from_dict({"bytes": [data[at : at + LENGTH] for at in starts]})
+    return datasets.Dataset.from_dict({"bytes": [data[i : i + LENGTH] for i in starts]})
 
 
 def collate(batch):
@@ -30,7 +31,9 @@ def collate(batch):
     return {"input_ids": ids, "labels": ids}
 
 
-class Sample(rt.Callback):
+class LogSample(rt.Callback):
+    """Logs a generated text after each validation."""
+
     def on_validation_end(self, context):
         if context.rank == 0:
             prompt = torch.tensor([list(b"The ")], device=context.device)
@@ -49,7 +52,7 @@ def main():
 
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
     texts = {"prose": corpus.paragraphs(), "code": [path.read_text("utf-8") for path in modules]}
-    parts = {name: rows(each).train_test_split(64, shuffle=False) for name, each in texts.items()}
+    parts = {name: rows(text).train_test_split(64, shuffle=False) for name, text in texts.items()}
     stream = datasets.concatenate_datasets([part["train"] for part in parts.values()])
     stream = stream.to_iterable_dataset(num_shards=32).shuffle(seed=0, buffer_size=2000)
     train = DataLoader(stream, batch_size=32, collate_fn=collate)
@@ -72,7 +75,7 @@ def main():
         max_steps=args.steps,
         workers=args.workers,
         validate_every=rt.Every(steps=max(args.steps // 4, 1)),
-        callbacks=[Sample()],
+        callbacks=[LogSample()],
     )
     result = trainer.fit(learner, train, valid)
     print(f"from_pretrained loads {result.checkpoint_path}")

@@ -1,5 +1,5 @@
-# A KubeRay job that starts GPU pods when the run asks for them. NEVER RUN: no Kubernetes has seen
-# this file. Fill in the names in capitals, then:
+# A KubeRay job that starts GPU pods when the run asks for them. This file has NEVER BEEN RUN
+# on Kubernetes. Fill in the names in capitals, then:
 #
 #   kubectl apply -f examples/rayjob.yaml
 #
@@ -21,10 +21,10 @@ spec:
       MLFLOW_TRACKING_URI: MLFLOW_URL
   rayClusterSpec:
     enableInTreeAutoscaling: true
-    # The driver lives here, and a run survives the loss of any pod but the driver's: no spot.
+    # Keep this off spot nodes: the driver runs here, and the run ends if the driver is lost.
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0" # Keeps training off it.
+        num-cpus: "0" # Keeps workers off the head pod.
       template:
         spec:
           serviceAccountName: ACCOUNT

@@ -1,4 +1,4 @@
-"""Searches a digit classifier's settings with Ray Tune. ASHA stops the weak trials early."""
+"""Searches a digit classifier's hyperparameters with Ray Tune. ASHA stops the weak trials early."""
 
 import argparse
 
@@ -14,6 +14,7 @@ import raytrainer as rt
 
 
 def load():
+    """Return the training and validation sets, from a fixed 80/20 split."""
     images, labels = load_digits(return_X_y=True)
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""A loop of your own: trains the last layer first, then unfreezes the others one by one."""
+"""Uses a custom loop to train the last layer first, and then unfreeze the others one by one."""
 
 import argparse
 
@@ -14,9 +14,10 @@ EPOCHS_PER_STAGE = 2
 
 
 def unfreeze_in_stages(training):
+    """Run the training loop, and unfreeze one more layer in each stage."""
     layers = [module for module in training.model if isinstance(module, nn.Linear)]
     while not training.should_stop():
-        # From `training.epoch`, not from a count of our own: a resume enters this loop anew.
+        # A resume re-enters this loop, so the stage must come from `training.epoch`.
         stage = (training.epoch - 1) // EPOCHS_PER_STAGE
         for depth, layer in enumerate(reversed(layers)):
             layer.requires_grad_(depth <= stage)
@@ -26,6 +27,7 @@ def unfreeze_in_stages(training):
 
 
 def load():
+    """Return the training and validation sets, from a fixed 80/20 split."""
     images, labels = load_digits(return_X_y=True)
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     return random_split(digits, [0.8, 0.2], generator=torch.Generator().manual_seed(0))
@@ -38,6 +40,7 @@ def model():
 
 
 def step(model, batch):
+    """Return the cross-entropy, with the predictions and targets that the metric reads."""
     images, labels = batch
     logits = model(images)
     return rt.Output(F.cross_entropy(logits, labels), preds=logits, targets=labels)
@@ -56,7 +59,7 @@ def main():
     args = parser.parse_args()
 
     train, valid = load()
-    # The optimizer holds every layer from the start, and passes over the frozen ones.
+    # The optimizer holds every layer from the start, and skips the frozen ones.
     learner = rt.Learner(
         model=model,
         step=step,
