@@ -136,7 +136,7 @@ class ThreadControlClient(LocalControlClient):
     machine = _NODE
 
     def __init__(self, worker_id, driver, process):
-        self.call, self.generation = driver.command.call, 0
+        self.call, self.generation = driver.orders.call, 0
         self._id, self._driver, self._process = worker_id, driver, process
 
     @property
@@ -261,7 +261,7 @@ class ThreadActor:
 
     def _serve(self):
         process, driver = self.process, self._pool.driver
-        process.wait(lambda: self.is_awaited or not driver.command.aborted)
+        process.wait(lambda: self.is_awaited or not driver.orders.aborted)
         worker = ThreadWorker(self._id, self._pool)
         try:
             while process.wait(lambda: bool(self._calls)):
