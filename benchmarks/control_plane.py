@@ -108,7 +108,7 @@ class SimulatedRun:
     def send_command(self, **changes):
         """Send the coordinator the driver command with `changes`, and return the call's ref."""
         self._command = replace(self._command, **changes)
-        return self._coordinator.direct.remote(self._command, STALL_SECONDS / 2)
+        return self._coordinator.set_command.remote(self._command, STALL_SECONDS / 2)
 
     def fetch_events(self):
         """Fetch the pending events from the metrics actor, and count them by type."""

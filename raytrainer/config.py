@@ -1,4 +1,4 @@
-"""The trainer's settings: checked when built, then resolved into what the workers need."""
+"""Validates the trainer's settings, and turns them and the user's objects into a `Job`."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ from raytrainer.ui import factory
 from raytrainer.utils import validation
 
 _DEFAULT_MONITOR = "valid/loss"
-_RECORDED = [
+_RECORDED_SETTINGS = [
     "epochs",
     "max_steps",
     "max_seconds",
@@ -74,11 +74,13 @@ _RECORDED = [
     "early_stopping",
     "checkpoints",
 ]
-_IN_IDENTITY = ("learner.phases", "learner.frozen")
+_FIELDS_IN_JOB_IDENTITY = ("learner.phases", "learner.frozen")
 
 
 @dataclass(kw_only=True)
 class TrainerConfig:
+    """Holds and validates the fields of `Trainer`, whose docstring describes each one."""
+
     name: str | None = None
     storage_path: str | os.PathLike[str] = "runs"
     storage_filesystem: Any = None
@@ -150,6 +152,7 @@ class TrainerConfig:
         self._check_metrics()
 
     def _check_placement(self) -> None:
+        """Raise a `ConfigError` if `workers` or `device` is invalid."""
         if resources.is_scaling_config(self.workers):
             resources.bounds(self.workers)
         else:
@@ -163,6 +166,7 @@ class TrainerConfig:
                 validation.refuse("device", self.device, "use 'cpu' or 'cuda', or workers=0")
 
     def _check_steps(self) -> None:
+        """Raise a `ConfigError` if `skip_steps` or `profile` is invalid."""
         validation.check_instance(
             "skip_steps", self.skip_steps, Collection, "a list of step numbers"
         )
@@ -173,6 +177,7 @@ class TrainerConfig:
             validation.refuse("profile", steps, "use a range of steps, such as range(10, 15)")
 
     def _check_listeners(self) -> None:
+        """Raise a `ConfigError` if `progress`, `loggers` or `callbacks` is invalid."""
         if isinstance(self.progress, type) or not isinstance(self.progress, Listener):
             validation.check_choice("progress", self.progress, factory.MODES)
         validation.check_instance(
@@ -192,10 +197,11 @@ class TrainerConfig:
             validation.check_instance("callbacks", callback, Callback, "instances of rt.Callback")
 
     def _check_metrics(self) -> None:
+        """Raise a `ConfigError` if `metrics`, `monitor` or `mode` is invalid."""
         validation.check_instance("metrics", self.metrics, Mapping, "a dict from names to metrics")
-        for name, given in self.metrics.items():
+        for name, value in self.metrics.items():
             check_metric_name(name)
-            for _, metric in expand_collection(name, given):
+            for _, metric in expand_collection(name, value):
                 if isinstance(metric, type):
                     validation.refuse(
                         f"metrics[{name!r}]", metric, "use an instance, not the class"
@@ -206,43 +212,50 @@ class TrainerConfig:
             "monitor", self.monitor, str, "a metric's name, such as 'valid/loss'"
         )
         validation.check_choice("mode", self.mode, MODES)
-        self.monitor = redact_name(self.monitor)  # As the metrics' names are.
+        self.monitor = redact_name(self.monitor)  # It must match the metrics' redacted names.
         if len(set(map(redact_name, self.metrics))) < len(self.metrics):
             validation.refuse("metrics", len(self.metrics), "two names differ only in a secret")
 
-    def _directions(self) -> dict[str, bool | None]:
-        """For each metric known before the run: whether higher is better."""
-        found: dict[str, bool | None] = {f"{split}/loss": False for split in SPLITS}
+    def _metric_directions(self) -> dict[str, bool | None]:
+        """Return whether higher is better, for each metric that is known before the run."""
+        directions: dict[str, bool | None] = {f"{split}/loss": False for split in SPLITS}
         for split in SPLITS:
             for name, metric in metrics_for_split(self.metrics, split).items():
-                found[f"{split}/{name}"] = higher_is_better(metric)
-        return found
+                directions[f"{split}/{name}"] = higher_is_better(metric)
+        return directions
 
     def _plan(self, learner: Learner, *, validates: bool = True) -> WorkerConfig:
-        self.__post_init__()  # A field may have been set since.
+        """Validate the settings and the learner, and return them with every default resolved.
+
+        `validates` says whether the job has validation data, which some monitors need.
+        """
+        self.__post_init__()  # A field may have been set after construction.
         validation.check_instance("learner", learner, Learner, "an rt.Learner")
         learner.__post_init__()
         if self.deterministic and not isinstance(learner.micro_batch_size, int):
-            why = "deterministic=True cuts every batch by it, so give the learner a number"
+            why = "deterministic=True splits every batch by it, so give the learner a number"
             validation.refuse("micro_batch_size", learner.micro_batch_size, why)
         watched = {} if self.monitor == _DEFAULT_MONITOR else {self.monitor: "monitor"}
         bests = [monitor_of(self)]
 
-        def resolved(rule: Any) -> Any:
+        def with_monitor(rule: Any) -> Any:
             if not isinstance(rule, EarlyStopping | KeepBest):
                 return rule
             monitor = monitor_of(self, rule.metric, rule.mode)
-            if rule.metric or isinstance(rule, EarlyStopping):  # The default `KeepBest` may idle.
+            # The default `KeepBest` does not require its metric to be logged.
+            if rule.metric or isinstance(rule, EarlyStopping):
                 watched.setdefault(monitor.metric, type(rule).__name__)
             if isinstance(rule, KeepBest):
                 bests.append(monitor)
             return replace(rule, metric=monitor.metric, mode=monitor.mode)
 
         checkpoints = self.checkpoints and replace(
-            self.checkpoints, keep=tuple(map(resolved, self.checkpoints.keep))
+            self.checkpoints, keep=tuple(map(with_monitor, self.checkpoints.keep))
         )
-        early_stopping = resolved(self.early_stopping)
-        names = [name for name in self._directions() if validates or name.startswith("train/")]
+        early_stopping = with_monitor(self.early_stopping)
+        names = [
+            name for name in self._metric_directions() if validates or name.startswith("train/")
+        ]
         for metric, setting in watched.items():
             if not metric.startswith(("train/", "valid/") if validates else "train/"):
                 raise unknown_metric_error(setting, metric, names)
@@ -270,59 +283,66 @@ class TrainerConfig:
         )
 
     def _own_run(self, unnamed: Files | None) -> Files | None:
+        """Return the folder of the run with this trainer's name, or `unnamed` if it has none."""
         if self.name is None:
             return unnamed
         return Files.at(self.storage_path, self.storage_filesystem) / self.name
 
     def _own_checkpoints(self, unnamed: Files | None = None) -> list[StoredCheckpoint]:
+        """Return the intact checkpoints of this trainer's run."""
         run = self._own_run(unnamed)
         return [] if run is None else CheckpointStore(run).whole()
 
 
-def recorded(given: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
-    """What `run.json` and MLflow say of the run."""
-    settings = {name: getattr(given, name) for name in _RECORDED}
+def recorded(config: TrainerConfig, learner: Learner, train: Any) -> dict[str, Any]:
+    """Return the settings, params and metric directions that go into `run.json` and MLflow."""
+    settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
     settings["batch_size"] = getattr(train, "batch_size", None)
-    settings["skip_steps"] = sorted(map(int, given.skip_steps)) or None
-    own = learner_fields(learner) | {
+    settings["skip_steps"] = sorted(map(int, config.skip_steps)) or None
+    of_learner = learner_fields(learner) | {
         "learner.phases": learner.phases or None,
         "learner.frozen": [*learner.frozen] or None,
     }
-    settings |= {name: value for name, value in own.items() if not callable(value)}
+    settings |= {name: value for name, value in of_learner.items() if not callable(value)}
     return {
         "settings": {name: _describe(v) for name, v in settings.items() if v is not None},
-        "params": dict(given.params),
-        "higher_is_better": given._directions(),
+        "params": dict(config.params),
+        "higher_is_better": config._metric_directions(),
     }
 
 
-def trainer_facts(given: TrainerConfig, learner: Learner | None = None) -> Facts:
-    """Return the settings and params that a stored result is compared by."""
-    settings = {name: getattr(given, name) for name in _RECORDED}
-    settings["skip_steps"] = sorted(map(int, given.skip_steps))
+def trainer_facts(config: TrainerConfig, learner: Learner | None = None) -> Facts:
+    """Return the settings and params by which a stored run or sweep is compared with this job."""
+    settings = {name: getattr(config, name) for name in _RECORDED_SETTINGS}
+    settings["skip_steps"] = sorted(map(int, config.skip_steps))
     if learner is not None:
-        own = {k: v for k, v in learner_fields(learner).items() if k not in _IN_IDENTITY}
-        settings |= {name: value for name, value in own.items() if not callable(value)}
-        settings |= {f"{each.name}.clip_norm": each.clip_norm for each in learner.phases}
+        of_learner = {
+            k: v for k, v in learner_fields(learner).items() if k not in _FIELDS_IN_JOB_IDENTITY
+        }
+        settings |= {name: value for name, value in of_learner.items() if not callable(value)}
+        settings |= {f"{phase.name}.clip_norm": phase.clip_norm for phase in learner.phases}
         # The folder that holds the initial weights may move.
         settings["learner.init"] = os.path.basename(str(_describe(learner.init)).rstrip("/"))
-    return setting_facts({name: _describe(each) for name, each in settings.items()}, given.params)
+    return setting_facts(
+        {name: _describe(value) for name, value in settings.items()}, config.params
+    )
 
 
-def resuming(given: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
-    """Return what the workers need to tell whether the run of this name is this job's."""
-    source, own = None if resume_from is not None else NO_SOURCE, given._own_run(None)
+def resuming(config: TrainerConfig, learner: Learner, resume_from: Any) -> ResumeInfo:
+    """Return what the workers need to check that a stored run of this name is the same job."""
+    source = None if resume_from is not None else NO_SOURCE
+    run = config._own_run(None)
     with contextlib.suppress(CheckpointError):  # The source may be gone by now.
         if resume_from is not None:
             checkpoint = locate(resume_from)
-            if own is None or not files_of(checkpoint).root.startswith(f"{own.root}/"):
+            if run is None or not files_of(checkpoint).root.startswith(f"{run.root}/"):
                 weights = tensor_files(manifest := manifest_of(checkpoint), "model")
-                sums = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
-                source = f"step {checkpoint.step} with the weights {sums[:8]}"
+                checksum = digest([manifest["files"][name]["sha256"] for name in weights])["sha256"]
+                source = f"step {checkpoint.step} with the weights {checksum[:8]}"
     return ResumeInfo(
-        if_exists=given.if_exists,
-        is_named=given.name is not None,
-        settings=trainer_facts(given, learner),
+        if_exists=config.if_exists,
+        is_named=config.name is not None,
+        settings=trainer_facts(config, learner),
         source=source,
     )
 
@@ -330,9 +350,10 @@ def resuming(given: TrainerConfig, learner: Learner, resume_from: Any) -> Resume
 def monitor_of(
     settings: TrainerConfig, metric: str | None = None, mode: str | None = None
 ) -> Monitor:
+    """Return the `Monitor` for `metric` and `mode`, which default to the trainer's own."""
     metric = redact_name(metric or settings.monitor)
     mode = mode or (settings.mode if metric == settings.monitor else None)
-    return Monitor(metric, mode or choose_mode(metric, settings._directions()))
+    return Monitor(metric, mode or choose_mode(metric, settings._metric_directions()))
 
 
 def fit_job(
@@ -343,15 +364,16 @@ def fit_job(
     resume_from: Any,
     new_data: bool = False,
 ) -> Job:
+    """Validate the arguments of `Trainer.fit`, and return the `Job` for the workers."""
     validation.check_choice("new_data", new_data, (False, True))
     if new_data and resume_from is None:
         validation.refuse("new_data", new_data, "it is for a branch, so give resume_from too")
     plan = settings._plan(learner, validates=valid is not None)
-    steps = [phase.step for phase in phases_of(learner)]  # One that cannot train is refused.
+    steps = [phase.step for phase in phases_of(learner)]  # Raises if the learner cannot train.
     callers = [*steps, *vars(learner).values(), settings.loop, settings.early_stopping]
     check_hook_names(settings.callbacks, callers)
     if learner.encode is not None and not getattr(settings.strategy, "shares_gradients", True):
-        why = "encode sums a batch's gradient over the workers, so use one that shares gradients"
+        why = "encode all-reduces a batch's gradient, so use one that shares gradients"
         validation.refuse("strategy", type(settings.strategy).__name__, why)
     data = named_data(train, valid)
     # Once the run has its own checkpoint, the one it branched from may well be gone.
@@ -365,26 +387,26 @@ def fit_job(
 
 
 def named_data(train: Any, valid: Any) -> dict[str, Any]:
-    """Each under the name that its metrics begin with."""
+    """Validate the data sets, and return each under the prefix of its metrics' names."""
     data = {"train": train}
     if isinstance(valid, Mapping):
         if not valid:
             validation.refuse("valid", valid, "name at least one set, or pass None")
-        for name, each in valid.items():
+        for name, loader in valid.items():
             validation.check_label("a validation set's name", name)
             if name == "train":
                 fix = "a step could not tell it from training by rt.context().split"
                 validation.refuse("a validation set's name", name, fix)
-            data[f"valid/{name}"] = each
+            data[f"valid/{name}"] = loader
     elif valid is not None:
         data["valid"] = valid
-    for name, each in data.items():
-        check_data(name, each)
+    for name, loader in data.items():
+        check_data(name, loader)
     return data
 
 
 def _describe(value: Any) -> Any:
-    """A setting as JSON, without the memory addresses that would differ on every resume."""
+    """Return a setting as a JSON value, without memory addresses, which differ on every resume."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, os.PathLike | StoredCheckpoint) or hasattr(value, "filesystem"):
@@ -392,8 +414,8 @@ def _describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return f"({', '.join(str(_describe(item)) for item in value)})"
     if is_dataclass(value) and not isinstance(value, type):
-        given = ((f.name, getattr(value, f.name)) for f in fields(value))
-        shown = ", ".join(f"{name}={_describe(item)}" for name, item in given if item is not None)
+        pairs = ((f.name, getattr(value, f.name)) for f in fields(value))
+        shown = ", ".join(f"{name}={_describe(item)}" for name, item in pairs if item is not None)
         return f"{type(value).__name__}({shown})"
     if isinstance(value, dict | torch.device):
         return str(value)

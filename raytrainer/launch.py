@@ -1,4 +1,4 @@
-"""Carries out one call of the trainer: picks where it runs, and sets the driver up around it."""
+"""Starts one call of `fit`, `evaluate` or `predict`: picks the back end and sets up the driver."""
 
 from __future__ import annotations
 
@@ -48,26 +48,27 @@ _MODEL_UPLOAD_SECONDS = 600.0
 
 
 class Launch:
-    """While it is entered, signals are held back; leaving raises the one that came.
+    """Runs one job on the driver, on the back end that the settings and the environment select.
 
-    A sweep's trial brings the `pool` that Tune has reserved for it.
+    As a context manager it defers Ctrl-C and termination signals, so that the run can save, and
+    raises them on exit. A sweep's trial passes the `pool` of actors that Tune has reserved for it.
     """
 
     def __init__(self, settings: TrainerConfig, pool: ActorPool | None = None) -> None:
         self._settings, self._pool = settings, pool
         self._signals = SignalHandler()
         self._stack = contextlib.ExitStack()
-        self._joined: TorchrunBackend | None = None
+        self._launcher: TorchrunBackend | None = None
         self._threads = settings.threads or (1 if settings.deterministic else None)
 
     def __enter__(self) -> Launch:
         settings = self._settings
         if is_launched():
             stall = settings.recovery.stall_seconds
-            self._joined = TorchrunBackend(
+            self._launcher = TorchrunBackend(
                 settings.device, self._threads, settings.deterministic, stall
             )
-            self._stack.callback(self._joined.leave)
+            self._stack.callback(self._launcher.leave)
         self._stack.enter_context(self._signals)
         return self
 
@@ -80,59 +81,65 @@ class Launch:
             error.__traceback__ = None  # Our frames would only hide the user's, in its cause.
 
     def stop(self, reason: str) -> None:
+        """Ask the run to save and stop. Displays call this."""
         self._settings.interrupter.stop(reason)
 
     def kill(self) -> None:
+        """End the run at once, without saving. Displays call this."""
         self._signals.kill()
 
     def fit(
         self, job: Job, prepare: Callable[[DriverSession], None] = lambda session: None
     ) -> Result:
-        settings, joined = self._settings, self._joined
+        """Open the run's folder and loggers, run a training job, and return its `Result`.
+
+        `prepare` is called with the driver's session before the workers start.
+        """
+        settings, launcher = self._settings, self._launcher
         storage = Files.at(settings.storage_path, settings.storage_filesystem)
         check_lasting("storage_path", storage, settings.loggers)
-        name = joined.name(settings.name) if joined else settings.name or layout.generate_name()
+        name = launcher.name(settings.name) if launcher else settings.name or layout.generate_name()
         files = storage / name
         job, branch = replace(job, files=files), job.start_from
-        if joined and (restart := joined.restart_point()):
+        if launcher and (restart := launcher.restart_point()):
             job = replace(job, start_from=files_of(locate(restart)))
-        if joined and job.resuming:
+        if launcher and job.resuming:
             # Ray Train names the run, and a script may pass Ray Train's latest checkpoint back in.
-            source = None if joined.is_restarted() else job.resuming.source
+            source = None if launcher.is_restarted() else job.resuming.source
             job = replace(job, resuming=replace(job.resuming, is_named=True, source=source))
-        if joined and joined.rank != 0:
+        if launcher and launcher.rank != 0:
             finished = self.conduct(job)
-            joined.wait_for_all()
+            launcher.wait_for_all()
             return Result(job, finished, Run(files))
-        if not (joined and joined.is_restarted()):
-            _make_way(settings.if_exists, storage, name, job)
+        if not (launcher and launcher.is_restarted()):
+            _handle_existing_run(settings.if_exists, storage, name, job)
         loggers = [
-            resolve_destination(e, storage) if isinstance(e, MLflow) else e
-            for e in settings.loggers
+            resolve_destination(logger, storage) if isinstance(logger, MLflow) else logger
+            for logger in settings.loggers
         ]
         mlflow = next((logger for logger in loggers if isinstance(logger, MLflowDestination)), None)
-        about = recorded(settings, job.learner, job.data["train"])
-        about |= {"mlflow": mlflow.stored_fields()} if mlflow else {}
+        metadata = recorded(settings, job.learner, job.data["train"])
+        metadata |= {"mlflow": mlflow.stored_fields()} if mlflow else {}
         if branch is not None:
-            about["branch"] = {"from": branch.uri, "new_data": job.new_data}
-        folder = RunDirectory(files, about, job.accepts_changes)
+            metadata["branch"] = {"from": branch.uri, "new_data": job.new_data}
+        folder = RunDirectory(files, metadata, job.accepts_changes)
         try:
-            recording = RecorderConfig(
+            recorder_config = RecorderConfig(
                 uuid.uuid4().hex,
                 files,
                 list(map(make_logger_factory, loggers)),
                 settings.log_file,
                 mlflow.environment if mlflow else {},
             )
-            finished = self.conduct(job, recording, folder, prepare)
+            finished = self.conduct(job, recorder_config, folder, prepare)
         except RaytrainerError as error:
             if folder.touched and not folder.lost:
-                _say_what_stands(error, files)
+                _append_checkpoint_note(error, files)
             raise
         finally:
             folder.release()
-        if joined:
-            joined.wait_for_all()
+        if launcher:
+            launcher.wait_for_all()
         result = Result(job, finished, Run(files))
         if mlflow and mlflow.log_model and not self._signals.received:
             _upload_model(mlflow, result)
@@ -151,17 +158,18 @@ class Launch:
     def conduct(
         self,
         job: Job,
-        recording: RecorderConfig | None = None,
+        recorder_config: RecorderConfig | None = None,
         folder: RunDirectory | None = None,
         prepare: Callable[[DriverSession], None] = lambda session: None,
     ) -> JobFinished:
+        """Run `job` to its end. Without a `folder`, nothing is recorded or displayed."""
         settings = self._settings
         if job.output is not None:
             check_lasting("output", job.output)
         with contextlib.ExitStack() as stack:
-            backend = self._joined or self._backend(stack)
+            backend = self._launcher or self._backend(stack)
             session = DriverSession(
-                recording or RecorderConfig(uuid.uuid4().hex),
+                recorder_config or RecorderConfig(uuid.uuid4().hex),
                 folder,
                 make_display(
                     settings.progress if folder else "none", self, folder.files if folder else None
@@ -174,40 +182,45 @@ class Launch:
             return session.conduct(backend, job)
 
     def _backend(self, stack: contextlib.ExitStack) -> Backend:
+        """Return the in-process or the Ray back end. `stack` releases Ray after the call."""
         settings, pool = self._settings, self._pool
         workers, device = settings.workers, str(settings.device)
         gpus = torch.cuda.device_count() if device != "cpu" else 0
         if workers is None and pool is None:
-            here = device not in ("auto", "cpu", "cuda") or (
+            in_process = device not in ("auto", "cpu", "cuda") or (
                 gpus <= 1 and not worker_reuse.on_cluster()
             )
-            workers = 0 if here else None
+            workers = 0 if in_process else None
         if workers == 0:
             return LocalBackend(settings.device, self._threads, settings.deterministic)
-        stack.callback(
-            self._signals.install
-        )  # Leaving Ray changes the handlers, as joining it does.
+        # Connecting to Ray and disconnecting from it both replace the signal handlers.
+        stack.callback(self._signals.install)
         cpus = max(min(usable_cores(), 4), resources.cpus_needed(workers or max(gpus, 1)))
-        keeper = stack.enter_context(worker_reuse.borrowed())
-        ray = keeper.ray(cpus) if keeper else stack.enter_context(connection.RayConnection(cpus))
+        cache = stack.enter_context(worker_reuse.borrowed())
+        ray = cache.ray(cpus) if cache else stack.enter_context(connection.RayConnection(cpus))
+        # This imports Ray, which overlaps with the start of a private cluster.
         from raytrainer.runtime.ray.backend import RayBackend, WorkerRequest
 
         request = WorkerRequest(workers, device, self._threads, cpus)
-        return RayBackend(ray, request, settings.recovery, pool or keeper)
+        return RayBackend(ray, request, settings.recovery, pool or cache)
 
 
-def _make_way(if_exists: str, storage: Files, name: str, job: Job) -> None:
+def _handle_existing_run(if_exists: str, storage: Files, name: str, job: Job) -> None:
+    """Apply `if_exists` to a stored run of this name, which may move it aside or raise."""
     inside = job.start_from and job.start_from.root.startswith(f"{(storage / name).root}/")
     if if_exists == "restart" and inside:
         validation.refuse(
-            "resume_from", str(job.start_from), "it is of the run that is to be moved aside"
+            "resume_from", str(job.start_from), "it is in the run that is to be moved aside"
         )
     if (aside := apply_if_exists(storage, name, if_exists)) is not None:
         logging.getLogger("raytrainer").warning(printable(f"The earlier run is now {aside}"))
 
 
-def _say_what_stands(error: RaytrainerError, files: Files) -> None:
-    """By the storage itself, so that it is true however the run has failed."""
+def _append_checkpoint_note(error: RaytrainerError, files: Files) -> None:
+    """Add to the error's message which checkpoint a resume would start from.
+
+    This reads the storage, so the note is true however the run has failed.
+    """
     with contextlib.suppress(CheckpointError):
         newest = CheckpointStore(files.with_short_retries()).newest()
         text = (
@@ -217,12 +230,12 @@ def _say_what_stands(error: RaytrainerError, files: Files) -> None:
         )
         if newest or isinstance(error, TrainingError):
             message = str(error)
-            joined = f"{message}\n{text}" if "\n" in message else f"{message.rstrip('.')}. {text}"
-            error.args = (joined,)
+            text = f"{message}\n{text}" if "\n" in message else f"{message.rstrip('.')}. {text}"
+            error.args = (text,)
 
 
 def _upload_model(mlflow: MLflowDestination, result: Result) -> None:
-    """The run is safe in storage by now, so a failure here is only a warning."""
+    """Log the best model to MLflow. The run is already stored, so a failure only warns."""
     problems: list[object] = ["it timed out" if result.mlflow_run_id else "MLflow was not reached"]
 
     def upload() -> None:

@@ -1,4 +1,4 @@
-"""What `fit` returns, and the way from a checkpoint back to a model."""
+"""Defines `Result`, which `fit` returns, and `load_weights`, which loads a checkpoint."""
 
 from __future__ import annotations
 
@@ -44,152 +44,189 @@ _CPU = torch.device("cpu")
 
 
 def load_weights(model: nn.Module, checkpoint: Any) -> nn.Module:
-    """Fill `model` in place from a checkpoint, or from a checkpoint's or a run's path.
+    """Load a checkpoint's weights into `model`, in place.
 
-    Raises a `ConfigError`, and changes nothing, if the checkpoint holds only trained weights and
-    the model's others are not those that they were trained with.
+    Args:
+        model: A module with the architecture that was trained.
+        checkpoint: A `StoredCheckpoint`, a `ray.train.Checkpoint`, or the path of a checkpoint or
+            of a run. A run's path means its last checkpoint.
+
+    Returns:
+        The same `model`.
+
+    Raises:
+        ConfigError: The checkpoint holds only the trained weights, and the model's other weights
+            differ from those that it was trained with. The model is left unchanged.
+        CheckpointError: The checkpoint cannot be found or read.
     """
     validation.check_instance("model", model, nn.Module, "an nn.Module")
-    return _filled(model, contents_of(locate(checkpoint), only_weights=True))
+    return _load_contents(model, contents_of(locate(checkpoint), only_weights=True))
 
 
-def _filled(model: nn.Module, contents: CheckpointContents) -> nn.Module:
-    sharding = ModelLayout(model, _CPU)
-    load.fill(sharding, load.fitted(sharding, contents), contents)
+def _load_contents(model: nn.Module, contents: CheckpointContents) -> nn.Module:
+    """Load the weights in `contents` into `model`, and return the model."""
+    model_layout = ModelLayout(model, _CPU)
+    load.fill(model_layout, load.fitted(model_layout, contents), contents)
     return model
 
 
 class Result:
-    """
+    """Holds the outcome of `Trainer.fit`: its status, metrics, model and checkpoints.
+
     Attributes:
         status: `"completed"`, `"early_stopped"` or `"interrupted"`.
-        epochs: The finished ones.
-        history: A row for each epoch's end or validation, over all calls of this run.
-        best_epoch: By the trainer's `monitor`.
-        warnings: What may have changed the result, over all calls of this run.
+        reason: Why the run ended, in words.
+        steps: The number of finished steps.
+        epochs: The number of finished epochs.
+        history: A row of metrics for each epoch's end or validation, over all calls of this run.
+        best_epoch: The epoch with the best value of the trainer's `monitor`, if there is one.
+        path: The run's folder.
+        mlflow_run_id: The id of the run's MLflow run, if it has one.
+        warnings: Warnings about what may have changed the result, over all calls of this run.
     """
 
     def __init__(self, job: Job, finished: JobFinished, run: Run) -> None:
-        self._source, self._learner, self._run = job.learner.model, job.learner, run
+        self._model_or_factory, self._learner, self._run = job.learner.model, job.learner, run
         self._init = MetaInitializer(job.plan.init, job.plan.seed)
         self._weights = finished.weights and on_cpu(finished.weights)
-        self._kept, self._trained = run.checkpoints, bool(finished.progress and finished.steps)
-        seen = folder_of(run).exists(layout.RUN)  # Under a launcher, perhaps only by worker 0.
-        self._warnings = (read_run_status(run).warnings if seen else {}) | finished.warnings
+        self._checkpoints, self._trained = (
+            run.checkpoints,
+            bool(finished.progress and finished.steps),
+        )
+        # Under a launcher, perhaps only rank 0 can see the folder.
+        has_run_file = folder_of(run).exists(layout.RUN)
+        self._warnings = (read_run_status(run).warnings if has_run_file else {}) | finished.warnings
         self.warnings = list(self._warnings.values())
-        self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._kept])
+        self._best = job.plan.monitor.best([checkpoint.metrics for checkpoint in self._checkpoints])
         self.status, self.reason = finished.stop.status, finished.stop.reason
         self.steps, self.epochs, self.history = finished.steps, finished.epochs, finished.history
-        if finished.progress is None and self._kept:  # It stopped while no worker had the state.
+        if finished.progress is None and self._checkpoints:
+            # The run stopped while no worker held its state.
             self.steps, self.epochs = (
-                self._kept[-1].step,
-                manifest_of(self._kept[-1])["epochs_done"],
+                self._checkpoints[-1].step,
+                manifest_of(self._checkpoints[-1])["epochs_done"],
             )
             self.history = [row for row in run.history if row["step"] <= self.steps]
         best = job.plan.monitor.best(self.history)
         self.best_epoch: int | None = self.history[best[0]]["epoch"] if best else None
         self.path, self.mlflow_run_id = run.path, run.mlflow_run_id
-        self._damage: str | None = None  # Why the best checkpoint cannot be given.
-        if best and self.history[best[0]]["step"] not in {each.step for each in self._kept}:
+        self._best_error: str | None = None  # Why the best checkpoint cannot be ray_checkpoint.
+        if best and self.history[best[0]]["step"] not in {kept.step for kept in self._checkpoints}:
             try:
                 CheckpointStore(folder_of(run)).best(job.plan.monitor, self.history)
             except CheckpointError as error:
-                self._damage = str(error)
-        self._for_ray: dict[str, Checkpoint] = {}
+                self._best_error = str(error)
+        self._ray_checkpoints: dict[str, Checkpoint] = {}
         self._pinned: PinnedWeights | None = None
-        if isinstance(self._source, nn.Module):
-            self._load(self._source)
-        elif self._weights is None and self._kept:  # A later fit may prune that checkpoint.
-            self._pinned = PinnedWeights(self._kept[-1], SMALL_WEIGHTS)
+        if isinstance(self._model_or_factory, nn.Module):
+            self._load_final_weights(self._model_or_factory)
+        elif self._weights is None and self._checkpoints:
+            # A later fit may prune that checkpoint before `model` is read.
+            self._pinned = PinnedWeights(self._checkpoints[-1], SMALL_WEIGHTS)
 
     def __repr__(self) -> str:
         return f"Result({self.status!r}, steps={self.steps}, metrics={self.metrics})"
 
     @property
     def metrics(self) -> Row:
-        """The history's last row."""
+        """Return the last row of `history`, or an empty dict."""
         return self.history[-1] if self.history else {}
 
     @cached_property
     def model(self) -> nn.Module:
-        """The model with the last weights, on the CPU."""
-        if not isinstance(self._source, nn.Module):
-            return self._load(self._blank())
-        on_host = all(parameter.is_cpu for parameter in self._source.parameters())
-        return self._source if on_host else self._blank()
+        """Return the model with the final weights, on the CPU."""
+        if not isinstance(self._model_or_factory, nn.Module):
+            return self._load_final_weights(self._build_model())
+        on_host = all(parameter.is_cpu for parameter in self._model_or_factory.parameters())
+        return self._model_or_factory if on_host else self._build_model()
 
     @property
     def checkpoint_path(self) -> str | None:
-        """The last checkpoint's folder. It follows the run if a restart moves that aside."""
-        return _current(self._kept[-1]).path if self._kept else None
+        """Return the last checkpoint's folder, also after a restart has moved the run aside."""
+        return _relocate(self._checkpoints[-1]).path if self._checkpoints else None
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        return self._as_ray(self._kept[-1]) if self._kept else None
+        """Return the last checkpoint as a `ray.train.Checkpoint`, or `None` if none was saved."""
+        return self._as_ray(self._checkpoints[-1]) if self._checkpoints else None
 
     @property
     def best_checkpoint(self) -> Checkpoint | None:
+        """Return the best checkpoint by the trainer's `monitor`, or `None` if there is none.
+
+        Raises:
+            CheckpointError: The best checkpoint is damaged.
+        """
         best = self._find_best()
         return None if best is None else self._as_ray(best)
 
     def summary(self) -> str:
+        """Return the run's status, warnings and table of metrics as plain text."""
         return format_run_summary(
             self._run, replace(read_run_status(self._run), warnings=self._warnings)
         )
 
     def _best_model(self) -> nn.Module:
+        """Return a model with the best checkpoint's weights, or else with the final ones."""
         best = self._find_best()
-        return self.model if best is None else load_weights(self._blank(), best)
+        return self.model if best is None else load_weights(self._build_model(), best)
 
     def _find_best(self) -> StoredCheckpoint | None:
-        if self._damage is not None:
-            raise CheckpointError(self._damage)
-        return self._kept[self._best[0]] if self._best else None
+        """Return the best stored checkpoint, or raise a `CheckpointError` if it is damaged."""
+        if self._best_error is not None:
+            raise CheckpointError(self._best_error)
+        return self._checkpoints[self._best[0]] if self._best else None
 
     def _as_ray(self, checkpoint: StoredCheckpoint) -> Checkpoint:
-        """Ray's checkpoints are equal only to themselves, so each is made once."""
-        current = _current(checkpoint)
-        if current.path not in self._for_ray:
-            self._for_ray[current.path] = as_ray(current)
-        return self._for_ray[current.path]
+        """Return `checkpoint` as Ray's type. These compare by identity, so each is cached."""
+        current = _relocate(checkpoint)
+        if current.path not in self._ray_checkpoints:
+            self._ray_checkpoints[current.path] = as_ray(current)
+        return self._ray_checkpoints[current.path]
 
-    def _blank(self) -> nn.Module:
-        if isinstance(self._source, nn.Module):
-            return copy.deepcopy(self._source).cpu()
+    def _build_model(self) -> nn.Module:
+        """Return a new model on the CPU, with any initial weights that checkpoints leave out."""
+        if isinstance(self._model_or_factory, nn.Module):
+            return copy.deepcopy(self._model_or_factory).cpu()
         with TORCH_LOCK.acquire(brief=True), preserve_rng_state(_CPU):
-            sharding = ModelLayout(build_model(self._learner, self._init.seed), _CPU)
-            self._init.place(sharding, Mesh())
-            if any(manifest_of(each)["left_out"] for each in self._kept) or not self.steps:
-                self._init.read(sharding)
-        return sharding.model
+            model_layout = ModelLayout(build_model(self._learner, self._init.seed), _CPU)
+            self._init.place(model_layout, Mesh())
+            if any(manifest_of(kept)["left_out"] for kept in self._checkpoints) or not self.steps:
+                self._init.read(model_layout)
+        return model_layout.model
 
-    def _load(self, model: nn.Module) -> nn.Module:
+    def _load_final_weights(self, model: nn.Module) -> nn.Module:
+        """Load the final weights into `model`, from memory or else from the last checkpoint."""
         if self._weights is not None:
             put(model, self._weights)
             self._weights = None
         elif self._pinned is not None:
-            _filled(model, self._pinned.contents())
+            _load_contents(model, self._pinned.contents())
             self._pinned = None
-        elif self._kept:
-            load_weights(model, self._kept[-1])
+        elif self._checkpoints:
+            load_weights(model, self._checkpoints[-1])
         elif self._trained:
             raise CheckpointError(
                 f"This process finds no checkpoint in {self.path}, and the model is too large to "
-                "be given to every worker. Ask for result.model on worker 0."
+                "be sent to every worker. Ask for result.model on worker 0."
             )
         return model
 
 
 def as_ray(checkpoint: StoredCheckpoint) -> Checkpoint:
+    """Return a `ray.train.Checkpoint` for `checkpoint`, tagged with its manifest's digest."""
     from ray.train import Checkpoint
 
-    given = Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
-    setattr(given, SEAL, seal_of(checkpoint))
-    return given
+    ray_checkpoint = Checkpoint(files_of(checkpoint).root, files_of(checkpoint).fs)
+    setattr(ray_checkpoint, SEAL, seal_of(checkpoint))
+    return ray_checkpoint
 
 
-def _current(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
-    """Return it where it is now. One that is gone keeps its path, unless another has taken that."""
+def _relocate(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
+    """Return `checkpoint` at its current path, which changes when a restart moves the run aside.
+
+    A deleted checkpoint keeps its path. Raises `ReplacedError` if another one has taken that path.
+    """
     try:
         return find_again(checkpoint)
     except ReplacedError:
