@@ -1,7 +1,7 @@
-"""Does what the agenda says is owed. Every worker makes the same calls.
+"""Runs the actions between steps: hooks, validation, the end of an epoch, saves and reports.
 
-Each duty ends its collectives before it changes the state, and is struck off with that change.
-So a lost worker leaves it either done or still owed.
+Each action finishes its collectives before it changes the state, and is marked done with that
+change. A lost worker therefore leaves an action either done or still pending.
 """
 
 from __future__ import annotations
@@ -31,7 +31,11 @@ from raytrainer.train.evaluation import Evaluator, all_reduce_metrics
 
 @dataclass(kw_only=True)
 class ActionRunner:
-    """`gated`: somebody judges each row of the history before the run goes on."""
+    """Runs the pending actions between training steps. Every rank must make the same calls.
+
+    Attributes:
+        is_gated: A sweep judges each row of the history before the run goes on.
+    """
 
     state: TrainState
     parallel: DataParallel
@@ -50,119 +54,140 @@ class ActionRunner:
     gated: bool
 
     def catch_up(self) -> None:
-        """All that waits for no call of the loop's."""
-        agenda = self.state.agenda
-        while duty := agenda.next_automatic(has_monitor_value=self.monitor.metric in self._row):
-            match duty:
+        """Run the pending hooks, plateau schedulers, end of the epoch and early stopping."""
+        pending_actions = self.state.agenda
+        while action := pending_actions.next_automatic(
+            has_monitor_value=self.monitor.metric in self._current_row
+        ):
+            match action:
                 case PendingAction.PLATEAU:
                     self._step_plateaus()
                 case PendingAction.END_EPOCH:
                     self._end_epoch()
                 case PendingAction.EARLY_STOPPING:
                     self.meetings.sync_decision()
-                    agenda.mark_done(duty)
+                    pending_actions.mark_done(action)
                 case _:
-                    self.hooks.run(duty)
+                    self.hooks.run(action)
                     self.meetings.sync_hooks_and_errors()
 
     def pass_turn(self, *, leaving: bool = False) -> None:
-        """The loop goes on from its chance to validate, whether or not it took it."""
+        """Move past the loop's chance to validate, used or not, and run the actions after it."""
         stopping = self.meetings.stop is not None
         self.state.agenda.on_turn_passed(self.state.position, stopping=stopping, leaving=leaving)
         self.catch_up()
 
     def after_step(self) -> None:
-        """Its hook is settled by the next vote or meeting, so this waits for nobody."""
+        """Step the schedulers and call `on_step_end`, if that is pending.
+
+        The next step status or control sync commits the hook, so this does not wait for other
+        ranks.
+        """
         if self.state.agenda.is_pending(PendingAction.STEP_HOOK) and not self.hooks.is_tentative:
             self.hooks.run(PendingAction.STEP_HOOK)
 
     def start_training(self) -> None:
-        state, at = self.state, self.state.position
+        """Raise any rank's captured error, then announce that training steps begin."""
+        state, progress = self.state, self.state.position
         self.meetings.sync_hooks_and_errors()
         self.outbox.announce(
             ev.SplitStarted(
                 split="train",
-                epoch=at.epoch + 1,
-                step=at.step,
-                done=at.epoch_steps,
-                total=state.clock.epoch_steps or at.learnt_steps,
+                epoch=progress.epoch + 1,
+                step=progress.step,
+                done=progress.epoch_steps,
+                total=state.clock.epoch_steps or progress.learnt_steps,
                 run_total=state.clock.total_steps,
             )
         )
 
     def end_training(self) -> None:
+        """Raise any captured error, and announce the train metrics if the epoch's data is over."""
         self.meetings.sync_hooks_and_errors()
         if self.state.position.trained:
             self._announce_end("train", self._all_reduce_train_metrics())
 
     def validate(self) -> None:
-        """It stays owed if the pass is broken off."""
-        state, at = self.state, self.state.position
-        self.context.epoch, self.context.step = at.last_epoch, at.step
+        """Evaluate every validation set and write the metrics to the history. This is a collective.
+
+        The validation stays pending if it is interrupted.
+        """
+        state, progress = self.state, self.state.position
+        self.context.epoch, self.context.step = progress.last_epoch, progress.step
         train_values = self._all_reduce_train_metrics()
         self.sync_weights()
-        computed, take_state_back = None, state.worker_state.mark()
+        computed, roll_back_state = None, state.worker_state.mark()
         try:
             with state.weights.published():
-                computed = self._measure_all()
+                computed = self._evaluate_all_sets()
         finally:
             if computed is None:
-                take_state_back()
+                roll_back_state()
         source = state.feed.source
-        if source and not at.trained and any(source.shares_epochs(f.source) for f in self.valid):
+        if (
+            source
+            and not progress.trained
+            and any(source.shares_epochs(loader.source) for loader in self.valid)
+        ):
             with self.faults.held("in set_epoch"):
-                source.set_epoch(at.epoch)
+                source.set_epoch(progress.epoch)
         if computed is not None:
             with state.changing():
-                state.history.write(at, train_values | computed.values)
+                state.history.write(progress, train_values | computed.values)
                 state.remembered.update(computed.memory)
-                at.validated = at.step
-                state.agenda.on_validated(at)
+                progress.validated = progress.step
+                state.agenda.on_validated(progress)
             self._announce_end("valid", computed.values)
 
     def sync_weights(self) -> None:
-        """Make sure that all workers have the same weights."""
+        """Make sure that all ranks have the same weights. This is a collective."""
         self.parallel.sync_weights(self.state.position.step)
         self.audit.sync_replicas_if_changed()
 
     def check_effects(self) -> None:
-        """Refuse a run that is about to finish without having trained or measured anything."""
+        """Raise on all ranks if the run would end without having trained or measured anything."""
         effects, stop = self.state.effects, self.meetings.stop
         if stop is None or stop.status in ("completed", "early_stopped"):
-            everyones = self.faults.sync_errors(effects.state_dict())
+            by_rank = self.faults.sync_errors(effects.state_dict())
             with self.faults.held():
-                effects.check(everyones)
+                effects.check(by_rank)
             self.faults.sync_errors()
 
     def add_last_row(self) -> None:
-        """For a run without validation that completes within an epoch."""
-        state, at = self.state, self.state.position
-        if not self.valid and at.epoch_steps and not self._row:
+        """Add a history row of train metrics if a run without validation ends within an epoch."""
+        state, progress = self.state, self.state.position
+        if not self.valid and progress.epoch_steps and not self._current_row:
             values = self._all_reduce_train_metrics()
             with state.changing():
-                state.history.write(at, values)
+                state.history.write(progress, values)
 
     def save(self) -> None:
-        agenda = self.state.agenda
+        """Start writing a checkpoint, unless the current state is saved already.
+
+        This is a collective.
+        """
+        pending_actions = self.state.agenda
         if self.saver.needs_save(self.state.position.progress):
             self.meetings.sync_hooks_and_errors()
             self.sync_weights()
             self.saver.save(
-                self.distributed_state, is_required=agenda.is_pending(PendingAction.SAVE)
+                self.distributed_state, is_required=pending_actions.is_pending(PendingAction.SAVE)
             )
-        agenda.mark_done(PendingAction.SAVE, PendingAction.TIMED_SAVE)
+        pending_actions.mark_done(PendingAction.SAVE, PendingAction.TIMED_SAVE)
 
     def save_and_wait(self) -> None:
+        """Save a checkpoint, wait until it is written, and raise on all ranks if that failed."""
         self.save()
         self.saver.wait()
         self.meetings.sync_hooks_and_errors()
 
     def store_record(self) -> None:
+        """Have rank 0 store the run's record, and raise on all ranks if that fails."""
         self.faults.broadcast_result(self.saver.store_record, "in a save")
 
     def report(self) -> None:
-        """Hand the last row, with its checkpoint, to whoever judges this run."""
-        state, at = self.state, self.state.position
+        """Send the last history row and its checkpoint to any sweep, and await its decision."""
+        state, progress = self.state, self.state.position
         if self.gated and state.agenda.is_pending(PendingAction.REPORT):
             self.save_and_wait()
             rows = rows_for_sweep(state.history.rows)
@@ -170,88 +195,106 @@ class ActionRunner:
                 row=dict(rows[-1]), number=len(rows), folder=self.saver.newest_folder
             )
             self.link.report(paused)
-            if self.meetings.stop is None and not state.agenda.is_finished(at):
+            if self.meetings.stop is None and not state.agenda.is_finished(progress):
                 self.outbox.announce(paused)
                 self.outbox.flush()
-                self.meetings.sync_decision(paused_at=at.step)
+                self.meetings.sync_decision(paused_at=progress.step)
         state.agenda.mark_done(PendingAction.REPORT)
 
     def save_as_it_stands(self) -> None:
-        """Only if the state is whole on all. What is owed is saved as owed."""
+        """Save after an interruption, unless a step, an update or a hook is half done on some rank.
+
+        Pending actions are saved as pending. This is a collective.
+        """
         state = self.state
         self.hooks.abandon()
-        told = self.parallel.mesh.world.all_gather_object(
+        by_rank = self.parallel.mesh.world.all_gather_object(
             (
                 state.whole,
                 self.saver.needs_save(state.position.progress),
                 state.tally.has_lost_updates,
             )
         )
-        whole, lacking, lossy = zip(*told, strict=True)
-        if not all(whole) or state.phases.done:
-            what = "A step" if all(whole) else "An update or a hook"
+        is_consistent, needs_save, lost_updates = zip(*by_rank, strict=True)
+        if not all(is_consistent) or state.phases.done:
+            what = "A step" if all(is_consistent) else "An update or a hook"
             text = f"{what} is left half done, so the state is not saved"
             self.outbox.note(text, "WARNING")
-        elif any(lacking):
-            state.position.partial |= any(lossy)
+        elif any(needs_save):
+            state.position.partial |= any(lost_updates)
             self.sync_weights()
             self.saver.save(self.distributed_state, is_required=False)
         self.saver.wait()
 
     @property
-    def _row(self) -> Row:
+    def _current_row(self) -> Row:
+        """Return the history row of the current step, which is empty if there is none."""
         return self.state.history.row_at(self.state.position.step)
 
-    def _measure_all(self) -> ComputedMetrics | None:
-        """The first set's values are also under `valid/` alone."""
+    def _evaluate_all_sets(self) -> ComputedMetrics | None:
+        """Return the metrics of all validation sets, or None if an evaluation pass was interrupted.
+
+        The first set's metrics also appear directly under `valid/`.
+        """
         state, values, memory = self.state, dict[str, float](), dict[str, Any]()
-        for feed in self.valid:
+        for loader in self.valid:
             if (
-                own := self.evaluator.measure(feed, state.clock.total_steps, state.remembered)
+                computed := self.evaluator.measure(
+                    loader, state.clock.total_steps, state.remembered
+                )
             ) is None:
                 return None
-            if feed is self.valid[0]:
-                values = {f"valid{k.removeprefix(feed.name)}": v for k, v in own.values.items()}
+            if loader is self.valid[0]:
+                values = {
+                    f"valid{k.removeprefix(loader.name)}": v for k, v in computed.values.items()
+                }
                 sets = set(self.evaluator.sets)
                 values = {k: v for k, v in values.items() if not validation_set_of(k, sets)}
-            values |= own.values
-            memory |= own.memory
-        for feed in self.valid:
-            feed.end_eval_pass()
+            values |= computed.values
+            memory |= computed.memory
+        for loader in self.valid:
+            loader.end_eval_pass()
         return ComputedMetrics(values, memory)
 
     def _step_plateaus(self) -> None:
+        """Step the `ReduceLROnPlateau` schedulers with the monitored metric."""
         state, optimization = self.state, self.state.optimization
         with self.faults.held("in the scheduler"):
-            optimization.step_plateaus(self._row[self.monitor.metric])
+            optimization.step_plateaus(self._current_row[self.monitor.metric])
             state.agenda.mark_done(PendingAction.PLATEAU)
             state.position.progress += optimization.has_plateaus
         if optimization.has_plateaus:
             self.meetings.sync_hooks_and_errors()
 
     def _end_epoch(self) -> None:
-        state, at = self.state, self.state.position
+        """Write the epoch's train metrics to the history, and move on to the next epoch."""
+        state, progress = self.state, self.state.position
         self.meetings.sync_hooks_and_errors()
         values = self._all_reduce_train_metrics()
         with state.changing():
-            row = state.history.write(at, values)
-            at.epoch, at.learnt_steps = at.epoch + 1, at.epoch_steps
-            at.restart_epoch()
+            row = state.history.write(progress, values)
+            progress.epoch, progress.learnt_steps = progress.epoch + 1, progress.epoch_steps
+            progress.restart_epoch()
             state.phases.restart_epoch()
             state.tally.reset()
-            state.agenda.on_epoch_ended(at)
-        self.outbox.announce(ev.EpochEnded(epoch=at.epoch, step=at.step, metrics=dict(row)))
+            state.agenda.on_epoch_ended(progress)
+        self.outbox.announce(
+            ev.EpochEnded(epoch=progress.epoch, step=progress.step, metrics=dict(row))
+        )
 
     def _all_reduce_train_metrics(self) -> Row:
-        """The train metrics of the epoch so far. Once merged, no lost worker can take any."""
-        state, at = self.state, self.state.position
+        """Return the train metrics of the epoch so far, merged over all ranks.
+
+        The result is kept until the next step, so that losing a worker cannot lose a part of it.
+        """
+        state, progress = self.state, self.state.position
         if (values := state.last_step.train_values) is None:
-            mesh, known = self.parallel.mesh, state.remembered
+            mesh, remembered = self.parallel.mesh, state.remembered
             values, memory, objects = all_reduce_metrics(
-                mesh, self.faults, state.tally, "train", known
+                mesh, self.faults, state.tally, "train", remembered
             )
-            partial: Row = {"partial": list(objects)} if at.partial and objects else {}
-            loss = {} if (mean := at.mean_loss()) is None else {"train/loss": mean}
+            partial: Row = {"partial": list(objects)} if progress.partial and objects else {}
+            loss = {} if (mean := progress.mean_loss()) is None else {"train/loss": mean}
             with state.changing():
                 state.last_step.train_values = values = (
                     loss | state.phases.mean_losses() | values | partial
@@ -260,6 +303,9 @@ class ActionRunner:
         return values
 
     def _announce_end(self, split: str, values: Row) -> None:
-        at = self.state.position
-        event = ev.SplitEnded(split=split, epoch=at.last_epoch, step=at.step, metrics=dict(values))
+        """Announce that a split has ended, with its metrics."""
+        progress = self.state.position
+        event = ev.SplitEnded(
+            split=split, epoch=progress.last_epoch, step=progress.step, metrics=dict(values)
+        )
         self.outbox.announce(event)

@@ -1,9 +1,7 @@
-"""Calls the callbacks. A hook is done once it has returned on every worker.
+"""Calls the callbacks' hooks so that each takes effect on all ranks or on none.
 
-Until the workers know that, it is tentative. If it raises on any of them, or one is lost with
-what it has logged, the others take it back and it stays owed.
-
-Refuses a callback's method that looks like a hook, and that nothing would ever call.
+A hook is tentative until the ranks know that it has returned on all of them. If it raises on any
+rank, or a worker is lost with what it has logged, the others roll it back and it stays pending.
 """
 
 from __future__ import annotations
@@ -40,71 +38,85 @@ from raytrainer.utils.seeding import reseed
 HOOKS = ("on_start", "on_step_end", "on_validation_end", "on_epoch_end")
 _EVENTS = "fit|train|training|epoch|step|batch|val|valid|validation|backward|update"
 # Other trainers' spellings, such as `after_step` and `training_epoch_end`.
-_FOREIGN = re.compile(f"(before|after|pre|post)(_({_EVENTS}))+|(({_EVENTS})_)+(start|begin|end)")
-_SPLITS = {
+_FOREIGN_HOOK_NAME = re.compile(
+    f"(before|after|pre|post)(_({_EVENTS}))+|(({_EVENTS})_)+(start|begin|end)"
+)
+_SPLIT_OF_HOOK = {
     PendingAction.VALIDATION_HOOK: "valid",
     PendingAction.EPOCH_HOOK: "train",
-}  # Whose row they log to.
+}  # The split under which each hook's numbers are logged.
 
 
 def check_hook_names(callbacks: Sequence[Any], callers: Collection[Any]) -> None:
-    """A method is a helper if the callbacks' other methods or the `callers` lead to it."""
-    methods = [(each, name, method) for each in callbacks for name, method in _methods(each)]
+    """Raise a `ConfigError` if a callback has a method that is named like a hook but never called.
+
+    A method counts as called if the callbacks' other methods or the `callers` lead to it.
+    """
+    methods = [
+        (source, name, method) for source in callbacks for name, method in _list_methods(source)
+    ]
     suspects = [entry for entry in methods if _looks_like_a_hook(*entry[1:])]
     reached = [*callers, *(m for _, name, m in methods if not _looks_like_a_hook(name, m))]
     while reached and suspects:
-        words = {word for each in reached for word in _words(each)}
-        reached = [method for _, name, method in suspects if _is_named(name, words)]
-        suspects = [entry for entry in suspects if not _is_named(entry[1], words)]
+        words = {word for source in reached for word in _words_in_code(source)}
+        reached = [method for _, name, method in suspects if _is_mentioned(name, words)]
+        suspects = [entry for entry in suspects if not _is_mentioned(entry[1], words)]
     if suspects:
-        names = " and ".join(f"{type(each).__name__}.{name}" for each, name, _ in suspects)
+        names = " and ".join(f"{type(source).__name__}.{name}" for source, name, _ in suspects)
         raise ConfigError(
             f"{names} would never be called. The hooks are {', '.join(HOOKS)}. Use one of those, "
             "or give a method that is no hook another name."
         )
 
 
-def _methods(callback: Any) -> list[tuple[str, Any]]:
+def _list_methods(callback: Any) -> list[tuple[str, Any]]:
+    """Return the names and values of a callback's methods and properties."""
     return inspect.getmembers(type(callback), lambda m: inspect.isroutine(m) or type(m) is property)
 
 
 def _looks_like_a_hook(name: str, method: Any) -> bool:
-    named = re.match("on[_A-Z]", name) or _FOREIGN.fullmatch(name)
+    """Return whether a method is named like a hook, but is not one of `HOOKS`."""
+    named = re.match("on[_A-Z]", name) or _FOREIGN_HOOK_NAME.fullmatch(name)
     return bool(named) and name not in HOOKS and callable(method)
 
 
-def _is_named(name: str, words: Collection[str]) -> bool:
-    """A prefix, as in `getattr(self, f"on_{event}")`, names all that begin with it."""
+def _is_mentioned(name: str, words: Collection[str]) -> bool:
+    """Return whether `words` holds a method's name, or a prefix of it such as `on_`."""
     return name in words or any(
         w.startswith("on_") and w.endswith("_") and name.startswith(w) for w in words
     )
 
 
-def _words(value: Any) -> Iterator[str]:
+def _words_in_code(value: Any) -> Iterator[str]:
     """Yield the names and strings in a function's code, through decorators and partials."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, CodeType):
         yield from value.co_names
-        yield from _words(value.co_consts)
+        yield from _words_in_code(value.co_consts)
     elif isinstance(value, tuple | frozenset):
-        for each in value:
-            yield from _words(each)
+        for item in value:
+            yield from _words_in_code(item)
     elif isinstance(value, property):
-        yield from _words(value.fget)
+        yield from _words_in_code(value.fget)
     elif isinstance(value, functools.partial):
-        yield from _words((value.func, *value.args, *value.keywords.values()))
+        yield from _words_in_code((value.func, *value.args, *value.keywords.values()))
     elif inspect.ismethod(value):
         yield value.__name__
-        yield from _words(value.__func__)
+        yield from _words_in_code(value.__func__)
     elif inspect.isfunction(value):
-        yield from _words((value.__code__, getattr(value, "__wrapped__", None)))
+        yield from _words_in_code((value.__code__, getattr(value, "__wrapped__", None)))
     elif callable(value) and not isinstance(value, type):
-        yield from _words(getattr(type(value).__call__, "__code__", None))
+        yield from _words_in_code(getattr(type(value).__call__, "__code__", None))
 
 
 class HookOutcome(NamedTuple):
-    """What a worker tells the others of its tentative hook."""
+    """Holds what one rank tells the others about its tentative hook.
+
+    Attributes:
+        notes: The names and numbers that the hook has logged.
+        has_media: A text or a picture was logged outside the train split.
+    """
 
     failed: bool = False
     notes: Sequence[tuple[str, float]] = ()
@@ -112,41 +124,44 @@ class HookOutcome(NamedTuple):
 
 
 @dataclass
-class _Tentative:
+class _TentativeHook:
+    """Holds a hook call that is not yet known to have returned on all ranks."""
+
     duty: PendingAction
     failed: bool = True
     undo: HookRollback | None = None
     logged: list[tuple[str, Any]] = field(default_factory=list)
-    everyones: Sequence[
-        HookOutcome
-    ] = ()  # With the numbers that were on the hosts, if they were sent.
+    # Each rank's numbers that were on its host, if those were all-gathered.
+    everyones: Sequence[HookOutcome] = ()
 
 
-def _on_host(tentative: _Tentative) -> HookOutcome:
-    """Return the numbers that can be read without the device, which may be broken or busy."""
+def _outcome_on_host(tentative: _TentativeHook) -> HookOutcome:
+    """Return the logged numbers that need no device, which may be broken or busy."""
     return HookOutcome(
         notes=[note for note in tentative.logged if not isinstance(note[1], DeferredScalar)]
     )
 
 
 class CallbackRunner:
+    """Calls the callbacks' hooks on one rank, and commits or undoes them with the others."""
+
     def __init__(
         self,
         state: TrainState,
-        plan: WorkerConfig,
+        config: WorkerConfig,
         context: Context,
-        inbox: UserRequests,
-        faults: ErrorSync,
-        outbox: EventBuffer,
+        user_requests: UserRequests,
+        error_sync: ErrorSync,
+        event_buffer: EventBuffer,
         mesh: Mesh,
     ) -> None:
-        self._state, self._config, self._faults, self._mesh = state, plan, faults, mesh
-        self._context, self._inbox, self._outbox = context, inbox, outbox
-        self._tentative: _Tentative | None = None
-        self._ranks_differ = False  # In what `on_step_end` logs.
+        self._state, self._config, self._error_sync, self._mesh = state, config, error_sync, mesh
+        self._context, self._user_requests, self._outbox = context, user_requests, event_buffer
+        self._tentative: _TentativeHook | None = None
+        self._ranks_differ = False  # The ranks have logged different numbers in `on_step_end`.
 
     def start(self) -> None:
-        """Once the group is there, and any saved state has been restored."""
+        """Call `on_start`, once the process group exists and any saved state has been restored."""
         state, context = self._state, self._context
         optimizers = state.optimization.optimizers
         context.optimizer = list(optimizers) if len(optimizers) > 1 else optimizers[0]
@@ -154,14 +169,14 @@ class CallbackRunner:
         context.epoch, context.step = state.position.epoch + 1, state.position.step
         context.batch_index = state.position.batches
         with state.thawing.watching(besides=state.switches.trained_when_saved()):
-            with self._faults.held("in on_start"):
+            with self._error_sync.held("in on_start"):
                 with state.optimization.starting(), state.sharding.lent():
                     for callback in self._config.callbacks:
                         callback.on_start(context)
                 state.callbacks.started()
                 state.worker_state.started()
                 self._check_storable()
-            self._faults.sync_shards()
+            self._error_sync.sync_shards()
             state.switches.settle()
         self._track_model()
 
@@ -183,164 +198,190 @@ class CallbackRunner:
         state.hook_watcher = HookWatcher(state.model, BufferTracker(state.model))
         state.thawing.survey()
 
-    def run(self, duty: PendingAction) -> None:
-        """Step the schedulers if that is owed, then call the hook.
+    def run(self, action: PendingAction) -> None:
+        """Step the schedulers if that is pending, then call the action's hook tentatively.
 
-        It waits for nobody, unless the model is split or the ranks log different numbers.
+        This is a collective only if the model is sharded or the ranks log different numbers.
         """
-        state, context, at = self._state, self._context, self._state.position
+        state, context, progress = self._state, self._context, self._state.position
         context.epoch, context.step, context.split = (
-            at.last_epoch,
-            at.step,
-            _SPLITS.get(duty, "train"),
+            progress.last_epoch,
+            progress.step,
+            _SPLIT_OF_HOOK.get(action, "train"),
         )
-        context.batch_index, last = max(at.batches - 1, 0), state.last_step
+        context.batch_index, last = max(progress.batches - 1, 0), state.last_step
         context.loss, context.grad_norm, context.skipped = last.loss, last.grad_norm, last.skipped
-        self._tentative = tentative = _Tentative(duty)
+        self._tentative = tentative = _TentativeHook(action)
         state.gradients.put_back()
         if state.agenda.is_pending(PendingAction.SCHEDULE):
-            with self._faults.held("in the scheduler"):
+            with self._error_sync.held("in the scheduler"):
                 state.optimization.step_schedulers()
                 state.agenda.mark_done(PendingAction.SCHEDULE)
-                at.progress += 1
+                progress.progress += 1
         try:
             if not state.agenda.is_pending(PendingAction.SCHEDULE):
-                with self._faults.held("" if duty is PendingAction.STEP_HOOK else f"in {duty}"):
-                    if self._config.callbacks or duty is not PendingAction.STEP_HOOK:
+                with self._error_sync.held(
+                    "" if action is PendingAction.STEP_HOOK else f"in {action}"
+                ):
+                    if self._config.callbacks or action is not PendingAction.STEP_HOOK:
                         self._call(tentative)
                     tentative.failed = False
         finally:
             if tentative.undo is not None:
                 tentative.undo.seal()
-            if tentative.failed and duty is PendingAction.STEP_HOOK and not state.sharding.is_split:
-                state.gradients.keep()  # The vote that tells the others will overwrite them.
+            if (
+                tentative.failed
+                and action is PendingAction.STEP_HOOK
+                and not state.sharding.is_split
+            ):
+                state.gradients.keep()  # The step status's all-reduce would overwrite them.
         if self._config.callbacks and state.sharding.is_split:
-            self._faults.sync_shards()
-            if duty is PendingAction.STEP_HOOK and any(
+            self._error_sync.sync_shards()
+            if action is PendingAction.STEP_HOOK and any(
                 self._mesh.world.all_gather_object(tentative.failed)
             ):
-                state.gradients.keep()  # Each has only its rows of them.
-        if duty is PendingAction.STEP_HOOK and self._ranks_differ:
-            # No survivor could speak for a rank that is lost before the next step's status.
-            tentative.everyones = self._mesh.world.all_gather_object_fast(_on_host(tentative))
+                state.gradients.keep()  # Each rank has only its shard of them.
+        if action is PendingAction.STEP_HOOK and self._ranks_differ:
+            # Otherwise a rank that is lost before the next step status would lose its numbers.
+            tentative.everyones = self._mesh.world.all_gather_object_fast(
+                _outcome_on_host(tentative)
+            )
 
     @property
     def is_tentative(self) -> bool:
+        """Return whether a hook has been called, and is neither committed nor rolled back yet."""
         return self._tentative is not None
 
     @property
     def has_logged(self) -> bool:
+        """Return whether the tentative hook has logged any number."""
         return self._tentative is not None and bool(self._tentative.logged)
 
     @property
     def outcome(self) -> HookOutcome:
+        """Return this rank's result of the tentative hook. Reading it may wait for the device."""
         if (tentative := self._tentative) is None:
             return HookOutcome()
         notes = [(name, float(value)) for name, value in tentative.logged]
-        return HookOutcome(tentative.failed, notes, self._inbox.has_media)
+        return HookOutcome(tentative.failed, notes, self._user_requests.has_media)
 
     def settle(self, outcomes: Sequence[HookOutcome] = ()) -> None:
-        """With every worker's `outcome`; or without any, after a vote in which none had failed."""
+        """Commit the tentative hook and record what it logged, or roll it back if any rank failed.
+
+        Pass every rank's `outcome`, or none after a step status in which no rank had failed.
+        """
         tentative, self._tentative = self._tentative, None
         if tentative is None:
             return
         if any(outcome.failed for outcome in outcomes):
-            self._take_back(tentative)
+            self._roll_back(tentative)
             return
         with self._state.changing():
-            if tentative.duty in _SPLITS:
-                self._complete_row(_SPLITS[tentative.duty], outcomes)
+            if tentative.duty in _SPLIT_OF_HOOK:
+                self._complete_row(_SPLIT_OF_HOOK[tentative.duty], outcomes)
             else:
                 self._ranks_differ |= any(each.notes != outcomes[0].notes for each in outcomes)
-                if values := self._means(outcomes):
-                    for name, value in values.items():  # Steps weigh alike.
+                if values := self._mean_logged(outcomes):
+                    for name, value in values.items():  # All steps have the same weight.
                         self._state.tally.aggregator.add_number(name, value, 1.0)
                     step = self._state.position.step
                     self._outbox.record_values(StepValues(step, True, time.time(), values))
             self._state.agenda.mark_done(tentative.duty)
 
     def abandon(self) -> None:
-        """No word will come from the others. A step's hook that has returned stands."""
+        """Resolve the tentative hook without the other ranks, from which no outcome will come.
+
+        An `on_step_end` that has returned is committed. Any other hook is rolled back.
+        """
         if (tentative := self._tentative) is not None:
-            failed = tentative.failed or tentative.duty in _SPLITS
-            tally, unread = self._state.tally, defaultdict(list)
+            failed = tentative.failed or tentative.duty in _SPLIT_OF_HOOK
+            accumulator, unread = self._state.tally, defaultdict(list)
             for name, value in () if failed else tentative.logged:
                 if isinstance(value, DeferredScalar):
-                    unread[tally.redacted_name(name)].append(value)
+                    unread[accumulator.redacted_name(name)].append(value)
             for name, values in unread.items():
-                tally.aggregator.add_deferred(name, values)
+                accumulator.aggregator.add_deferred(name, values)
             self.settle(
                 [
-                    HookOutcome(failed, each.notes)
-                    for each in tentative.everyones or [_on_host(tentative)]
+                    HookOutcome(failed, outcome.notes)
+                    for outcome in tentative.everyones or [_outcome_on_host(tentative)]
                 ]
             )
 
     @cached_property
-    def _listeners(self) -> dict[PendingAction, list[Callback]]:
-        """For each hook, the callbacks that have one of their own."""
+    def _callbacks_by_hook(self) -> dict[PendingAction, list[Callback]]:
+        """Return, for each hook, the callbacks that override it."""
         return {
             hook: [
                 callback
                 for callback in self._config.callbacks
                 if getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
             ]
-            for hook in (PendingAction.STEP_HOOK, *_SPLITS)
+            for hook in (PendingAction.STEP_HOOK, *_SPLIT_OF_HOOK)
         }
 
-    def _call(self, tentative: _Tentative) -> None:
+    def _call(self, tentative: _TentativeHook) -> None:
+        """Seed the generators, prepare a rollback, and call one hook of every callback."""
         state, context, hook = self._state, self._context, tentative.duty
         in_step = hook is PendingAction.STEP_HOOK
-        # Also without callbacks: the loop's own code draws from this seed.
+        # Seed even without callbacks, because a custom loop's own code draws from this seed.
         reseed(
             self._config.seed, "callbacks" if in_step else hook, context.step, device=context.device
         )
-        if self._listeners[hook]:
+        if self._callbacks_by_hook[hook]:
             tentative.undo = HookRollback(
                 state.hook_watcher,
                 state.optimization.optimizers,
-                self._listeners[hook],
+                self._callbacks_by_hook[hook],
                 state.worker_state,
                 thorough=not in_step,
             )
-        self._inbox.take_logged()  # Such as a left-out piece's.
-        thawing = state.thawing.watching() if self._listeners[hook] else contextlib.nullcontext()
-        with self._faults.confirming(), thawing, state.sharding.lent():
+        self._user_requests.take_logged()  # Discard stale numbers, such as a left-out microbatch's.
+        unfreezing = (
+            state.thawing.watching() if self._callbacks_by_hook[hook] else contextlib.nullcontext()
+        )
+        with self._error_sync.confirming(), unfreezing, state.sharding.lent():
             for callback in self._config.callbacks:
                 getattr(callback, hook)(context)
-        tentative.logged = self._inbox.take_logged()
+        tentative.logged = self._user_requests.take_logged()
         for name, _ in tentative.logged:
             state.tally.register_name(name)
 
-    def _take_back(self, tentative: _Tentative) -> None:
+    def _roll_back(self, tentative: _TentativeHook) -> None:
+        """Undo a hook's changes, and mark the state as inconsistent if that is impossible."""
         if tentative.undo is not None:
-            whole, self._state.whole = self._state.whole, False
-            with self._faults.held("in load_state_dict"):
-                self._state.whole = tentative.undo.apply() and whole
+            was_consistent, self._state.whole = self._state.whole, False
+            with self._error_sync.held("in load_state_dict"):
+                self._state.whole = tentative.undo.apply() and was_consistent
 
-    def _means(self, outcomes: Sequence[HookOutcome]) -> dict[str, float]:
+    def _mean_logged(self, outcomes: Sequence[HookOutcome]) -> dict[str, float]:
+        """Return the mean over all ranks of each number that a hook has logged."""
         values = defaultdict(list)
         for name, value in (note for outcome in outcomes for note in outcome.notes):
             values[self._state.tally.redacted_name(name)].append(value)
-        return {name: statistics.mean(found) for name, found in values.items()}
+        return {name: statistics.mean(numbers) for name, numbers in values.items()}
 
     def _complete_row(self, split: str, outcomes: Sequence[HookOutcome]) -> None:
-        state, plan = self._state, self._config
-        if values := self._means(outcomes):
+        """Add a hook's logged numbers to the history row, and check that monitored metrics exist.
+
+        A row that is the best so far also makes a save pending.
+        """
+        state, config = self._state, self._config
+        if values := self._mean_logged(outcomes):
             state.history.write(state.position, {f"{split}/{k}": v for k, v in values.items()})
         if state.history.ends_best:
             state.agenda.add(PendingAction.SAVE)
         if split == "valid":
-            numbers = any(name.startswith("valid/") for name in state.history.names)
-            measured = numbers or any(outcome.has_media for outcome in outcomes)
-            with self._faults.held("in validation"):
+            has_numbers = any(name.startswith("valid/") for name in state.history.names)
+            measured = has_numbers or any(outcome.has_media for outcome in outcomes)
+            with self._error_sync.held("in validation"):
                 state.effects.note_validation(
-                    measured, bool(self._listeners[PendingAction.VALIDATION_HOOK])
+                    measured, bool(self._callbacks_by_hook[PendingAction.VALIDATION_HOOK])
                 )
-        watched = dict(plan.watched)
+        watched = dict(config.watched)
         if state.optimization.has_plateaus:
-            watched.setdefault(plan.monitor.metric, "monitor, for ReduceLROnPlateau,")
+            watched.setdefault(config.monitor.metric, "monitor, for ReduceLROnPlateau,")
         for metric, setting in watched.items():
             validated = metric.startswith("valid/") and state.agenda.intervals.validate is not None
             if metric not in state.history.names and validated == (split == "valid"):
-                self._faults.hold(unknown_metric_error(setting, metric, state.history.names))
+                self._error_sync.hold(unknown_metric_error(setting, metric, state.history.names))

@@ -1,4 +1,7 @@
-"""Checks what the training assumes: in the first steps, then seldom, and before each save."""
+"""Checks that the ranks read the same batches and hold the same weights.
+
+The checks run in the first steps, then rarely, and before each validation and save.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ _OTHER_CONTENTS = (
 
 @dataclass(kw_only=True)
 class ConsistencyChecker:
-    """Every worker makes the same calls. A healed rounding aside, it changes nothing."""
+    """Compares the ranks' batches and weights. Every rank must make the same calls.
+
+    It changes no state, except that it repairs rounding differences between the replicas.
+    """
 
     state: TrainState
     parallel: DataParallel
@@ -33,64 +39,78 @@ class ConsistencyChecker:
     outbox: EventBuffer
 
     def __post_init__(self) -> None:
-        self._compared = -1  # The progress at which the replicas last agreed.
-        self._began: int | None = None  # The step at which this generation did.
+        self._compared_at = -1  # The progress at which the replicas last agreed.
+        self._generation_start: int | None = None  # The step at which this generation began.
         self._evidence: rank_agreement.BatchEvidence | None = None
 
     @property
     def is_due(self) -> bool:
-        """By the run's steps, so that a resume heals where an unbroken run would."""
+        """Return whether this step is checked: the first ones, powers of two, then periodically.
+
+        The schedule follows the run's steps, so a resumed run repairs where an unbroken one would.
+        """
         done = self.state.position.step
         return done < _FIRST_STEPS or not done % _PERIOD or not done & (done - 1)
 
-    def see(self, window: StepBatch | None) -> None:
-        """Describe the step's batches for `sync_batch_check`, before the step can change them."""
-        at, self._evidence = self.state.position, None
-        self._began = at.step if self._began is None else self._began
-        if window is None or window.evidence is None or self.parallel.mesh.data.size == 1:
+    def see(self, step_batch: StepBatch | None) -> None:
+        """Describe the step batch for `sync_batch_check`, before the step can change it."""
+        progress, self._evidence = self.state.position, None
+        self._generation_start = (
+            progress.step if self._generation_start is None else self._generation_start
+        )
+        if step_batch is None or step_batch.evidence is None or self.parallel.mesh.data.size == 1:
             return
-        if self.is_due or min(at.batches, at.step - self._began) < _FIRST_STEPS:
+        if (
+            self.is_due
+            or min(progress.batches, progress.step - self._generation_start) < _FIRST_STEPS
+        ):
             with self.faults.held():
-                self._evidence = window.evidence()
+                self._evidence = step_batch.evidence()
 
     def all_gather_fingerprints(self) -> None:
-        """Keep what will verify a lost worker's replacement. It is a collective when due.
+        """Share the data fingerprints that will verify a lost worker's replacement.
 
-        That is in the first steps of each epoch and of each generation.
+        This is a collective in the first steps of each epoch and of each generation.
         """
-        at, group = self.state.position, self.parallel.mesh.data
-        steps = min(at.epoch_steps, at.step - (self._began or 0))
+        progress, group = self.state.position, self.parallel.mesh.data
+        steps = min(progress.epoch_steps, progress.step - (self._generation_start or 0))
         if steps < _FINGERPRINTED_STEPS and group.size > 1:
-            self.state.feed.all_gather_fingerprints(at.epoch, group)
+            self.state.feed.all_gather_fingerprints(progress.epoch, group)
 
     def sync_batch_check(self) -> None:
-        """Refuse a loader that gives the ranks different samples. It is a collective when due."""
+        """Raise if the loader gives the ranks different samples. This is a collective when due."""
         if self._evidence is None:
             return
-        everyones, source = (
+        by_rank, source = (
             self.parallel.mesh.data.all_gather_object(self._evidence),
             self.state.feed.source,
         )
-        if source is not None and not rank_agreement.is_identical(everyones):
+        if source is not None and not rank_agreement.is_identical(by_rank):
             with self.faults.held():
-                rank_agreement.check_same_samples(everyones, source)
+                rank_agreement.check_same_samples(by_rank, source)
             self.faults.sync_errors()
             self.outbox.warn(_OTHER_CONTENTS.format(source.name), "contents")
 
     def sync_replicas_if_changed(self) -> None:
-        """Before the weights are validated, saved or returned."""
-        if self._compared != self.state.position.progress:
+        """Compare the ranks' parameters, unless the run has not moved since the last comparison.
+
+        Call this before the weights are validated, saved or returned.
+        """
+        if self._compared_at != self.state.position.progress:
             self.sync_replicas()
-            self._compared = self.state.position.progress
+            self._compared_at = self.state.position.progress
 
     def sync_replicas(self) -> None:
-        """Compare the data ranks' parameters: heal a rounding, and raise on all for more."""
+        """Compare the ranks' parameters.
+
+        Repair a rounding difference, and raise on all for more.
+        """
         group, strategy = self.parallel.mesh.data, self.state.strategy
         if group.size == 1 or not (strategy.replicated and strategy.shares_gradients):
             return
         splits = self.state.sharding.splits
-        whole = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
-        if (drift := replica_check.sync_parameters(group, whole)) is None:
+        replicated = [(name, p) for name, p in self.state.model.named_parameters() if not splits(p)]
+        if (drift := replica_check.sync_parameters(group, replicated)) is None:
             return
         what = f"The workers' copies of {drift.name} differ by {drift.gap:.2g}"
         if drift.healed:

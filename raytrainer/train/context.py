@@ -1,4 +1,4 @@
-"""What a step or a callback can see and do."""
+"""Defines `Context` and `Callback`, through which a user's step or callback sees the run."""
 
 from __future__ import annotations
 
@@ -31,25 +31,34 @@ if TYPE_CHECKING:
 
 
 class UserRequests:
-    """What the user's code has logged or asked for, until the training takes it."""
+    """Holds what the user's code has logged or requested, until the training loop takes it."""
 
     def __init__(self) -> None:
         self.logged: list[tuple[str, Any]] = []
         self.has_media = False  # A text or a picture was logged outside the train split.
         self.stop: StopRequest | None = None
-        self.error: BaseException | None = None  # One that came from aside, and was not raised.
+        self.error: BaseException | None = None  # It was reported by a signal handler, not raised.
 
     def take_logged(self) -> list[tuple[str, Any]]:
+        """Return the numbers that were logged since the last call, and forget them."""
         logged, self.logged = self.logged, []
         return logged
 
     def fail(self, error: BaseException) -> None:
+        """Record an error that arrived from outside the user's code. Only the first is kept."""
         self.error = self.error or error
 
 
 class Context:
-    """
+    """Gives a step or a callback access to the running training on one worker.
+
+    Hooks receive it as an argument. Elsewhere, call `rt.context()`.
+
     Attributes:
+        model: The model on this worker.
+        device: The device that this worker computes on.
+        rank: This worker's number, from 0.
+        world_size: The number of workers.
         epoch: The epoch in progress, from 1.
         step: The step in progress, from 1; in a validation, the last one done.
         batch_index: The batch's index within its epoch or validation pass, from 0. In
@@ -60,15 +69,17 @@ class Context:
         frozen: The learner's frozen modules, by name.
         optimizer: The optimizer, or the list of them.
         history: The run's history so far. Do not change it.
-        loss: In `on_step_end`, the step's over all workers. So are `grad_norm` and `skipped`.
+        loss: In `on_step_end`, the step's loss over all workers.
+        grad_norm: In `on_step_end`, the norm of the step's gradient over all workers.
+        skipped: In `on_step_end`, whether an update of the step was skipped.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
         device: torch.device,
-        inbox: UserRequests,
-        outbox: EventBuffer,
+        user_requests: UserRequests,
+        event_buffer: EventBuffer,
         average: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self.split = "train"
@@ -81,18 +92,27 @@ class Context:
         self.optimizer: Any = None
         self.history: list[Row] = []
         self.loss, self.grad_norm, self.skipped = math.nan, math.nan, False
-        self._inbox, self._outbox, self._average = inbox, outbox, average
+        self._user_requests, self._outbox, self._average = user_requests, event_buffer, average
         self._is_muted = False
         self._media_step, self._media_names = 0, set[str]()
 
     def log(self, name: str, value: Any) -> None:
-        """Add a number to the split's weighted mean of that name, or keep a text or a picture."""
+        """Log a number, a text, an image or a histogram under a name.
+
+        Args:
+            name: The metric's name, without the split.
+            value: A number or a tensor of one element, which is added to the split's weighted
+                mean of that name. A string, an `rt.Image` or an `rt.Histogram` is kept as it is.
+
+        Raises:
+            ConfigError: The name or the value cannot be logged.
+        """
         check_metric_name(name)
         if self._is_muted and isinstance(value, str | Image | Histogram):
             return
         if isinstance(value, str | Image | Histogram):
             self._count_media_name(name)
-            self._inbox.has_media |= self.split != "train"
+            self._user_requests.has_media |= self.split != "train"
         if isinstance(value, str):
             if len(value) > validation.TEXT_LENGTH:
                 raise ConfigError(
@@ -104,66 +124,95 @@ class Context:
         elif isinstance(value, Image | Histogram):
             self._outbox.log_media(to_media_event(value, redact_name(name), self.step))
         elif isinstance(value, torch.Tensor) and value.numel() == 1:
-            self._inbox.logged.append((name, defer_scalar(value)))
+            self._user_requests.logged.append((name, defer_scalar(value)))
         elif isinstance(value, numbers.Real | np.bool_):
-            self._inbox.logged.append((name, float(value)))
+            self._user_requests.logged.append((name, float(value)))
         else:
             fix = "log one number or a string, an rt.Image or an rt.Histogram"
             validation.refuse(f"the value logged as {name!r}", value, fix)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Meanwhile the model has the EMA's weights, and is in eval mode."""
+        """Give the model the EMA's weights and put it in eval mode inside a `with` block."""
         with keeping_modes(self.model), self._average():
             self.model.eval()
             yield
 
     def stop(self, reason: str = "stopped") -> None:
-        """End the run, on all workers, after the step in progress."""
+        """End the run, on all workers, after the step in progress.
+
+        Args:
+            reason: The text that is reported as the reason for the stop.
+        """
         stop = StopRequest("interrupted", str(reason)[: validation.TEXT_LENGTH])
-        self._inbox.stop = self._inbox.stop or stop
+        self._user_requests.stop = self._user_requests.stop or stop
 
     def _count_media_name(self, name: str) -> None:
+        """Raise a `ConfigError` if one step logs texts and pictures under too many names."""
         if self._media_step != self.step:
             self._media_step, self._media_names = self.step, set()
         self._media_names.add(name)
         if len(self._media_names) > validation.METRIC_NAMES:
             raise ConfigError(
-                f"{name!r} is one more than {validation.METRIC_NAMES:,} names of texts and pictures "
-                "in one step. Log a few of them, or write them to a file."
+                f"{name!r} is one more than {validation.METRIC_NAMES:,} names of texts and "
+                "pictures in one step. Log a few of them, or write them to a file."
             )
 
     @contextlib.contextmanager
     def _muted(self) -> Iterator[None]:
-        """Take back a request to stop and all changes to `state`, and send no text or picture."""
-        kept = self.state, self.batch_index, self._inbox.stop, self._is_muted
+        """Drop logged texts and pictures, and undo stop requests and changes to `state`."""
+        saved = self.state, self.batch_index, self._user_requests.stop, self._is_muted
         self.state, self._is_muted = copy_batch(self.state), True
         try:
             yield
         finally:
-            self.state, self.batch_index, self._inbox.stop, self._is_muted = kept
+            self.state, self.batch_index, self._user_requests.stop, self._is_muted = saved
 
 
 class Callback:
-    """Runs on every worker. Worker 0's `state_dict` is saved with the run."""
+    """Runs your code at fixed points of a training. Subclass it, and override the hooks you need.
+
+    Every worker calls every hook. Rank 0's `state_dict` is saved with the run.
+    """
 
     def on_start(self, context: Context) -> None:
-        """Before this worker's first step, and after any saved state was loaded."""
+        """Run before this worker's first step, and after any saved state was loaded.
+
+        Args:
+            context: The run as this worker sees it.
+        """
 
     def on_step_end(self, context: Context) -> None:
-        """After the update, with the step's gradients still in place."""
+        """Run after each update, with the step's gradients still in place.
+
+        Args:
+            context: The run as this worker sees it.
+        """
 
     def on_validation_end(self, context: Context) -> None:
-        """`context.history[-1]` has the validation's metrics."""
+        """Run after each validation, whose metrics are in `context.history[-1]`.
+
+        Args:
+            context: The run as this worker sees it.
+        """
 
     def on_epoch_end(self, context: Context) -> None:
-        """After the epoch's validation, and before it is saved."""
+        """Run at the end of each epoch, after its validation and before it is saved.
+
+        Args:
+            context: The run as this worker sees it.
+        """
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state to save with the run's checkpoints. By default it is empty."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take what `state_dict` returned."""
+        """Restore the callback's state, on a resume or when a hook is rolled back.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
 
 _current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("context", default=None)
@@ -171,14 +220,19 @@ _active: list[Context] = []  # For threads that we did not start, such as autogr
 
 
 def context() -> Context:
-    """The context of the step or callback that calls this."""
-    if found := _current.get() or (_active[-1] if _active else None):
-        return found
+    """Return the `Context` of the step, callback or loop that calls this.
+
+    Raises:
+        ConfigError: The caller is not inside a running step, callback or loop.
+    """
+    if current := _current.get() or (_active[-1] if _active else None):
+        return current
     raise ConfigError("context() works only inside a step, a callback or a loop of a running fit")
 
 
 @contextlib.contextmanager
 def entered(current: Context) -> Iterator[None]:
+    """Make `context()` return `current` for the length of a `with` block."""
     token = _current.set(current)
     _active.append(current)
     try:
@@ -189,10 +243,11 @@ def entered(current: Context) -> Iterator[None]:
 
 
 def _interrupt(reason: str, error: BaseException | None) -> None:
+    """Turn a worker's stop signal into a stop request, or into a failure if it carries an error."""
     if error is None:
         context().stop(reason)
     else:
-        context()._inbox.fail(error)
+        context()._user_requests.fail(error)
 
 
 signals.worker_stop_handlers.append(_interrupt)

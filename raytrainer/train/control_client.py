@@ -1,4 +1,4 @@
-"""What training needs of a back end."""
+"""Defines the interface through which a worker's training reaches its back end."""
 
 from __future__ import annotations
 
@@ -12,35 +12,37 @@ from raytrainer.tracking.recorder import EventBatch
 
 
 class ControlClient(Protocol):
-    """A worker's line to the coordinator and the recorder."""
+    """Connects a worker to the coordinator and the metrics actor."""
 
-    call: str
+    call: str  # Identifies this invocation of fit, evaluate or predict.
     machine: str  # Equal on the workers that would be lost together.
 
     @property
     def meet(self) -> bool:
-        """Whether the coordinator wants a meeting. Reading this waits for nothing."""
+        """Return whether the coordinator wants a control sync. Reading this never blocks."""
 
     @property
     def leaving(self) -> bool:
-        """Whether this worker has been told that its machine is going away."""
+        """Return whether this worker has been told that its machine is going away."""
 
     @property
     def trace(self) -> TraceRequest | None:
-        """What the driver has last been asked to have traced."""
+        """Return the latest request for a profiler trace that the driver has received."""
 
     def alarm(self) -> None:
-        """Have all workers break off what they are doing, and meet."""
+        """Ask all workers to interrupt what they are doing and join a control sync."""
 
-    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision: ...
+    def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        """Send the ranks' requests to the coordinator, and return its decision for all of them."""
 
     def guard(self) -> None:
-        """Raise if this worker has been replaced."""
+        """Raise if this worker has been replaced, and so may write nothing more."""
 
-    def send(self, delivery: EventBatch) -> str | None: ...
+    def send(self, delivery: EventBatch) -> str | None:
+        """Send a batch of events to the metrics actor, and return its acknowledgement."""
 
     def report(self, paused: TrialPaused) -> None:
-        """Hand a row and its checkpoint to a launcher. Every worker calls this."""
+        """Hand a history row and its checkpoint to a launcher. Every worker calls this."""
 
     def reach(self, files: Files) -> Files:
-        """The driver's folder, as this worker can get at it."""
+        """Return a folder of the driver's in a form that this worker can access."""

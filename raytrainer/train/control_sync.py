@@ -1,7 +1,7 @@
-"""Where all workers, at the same step, get one verdict from the coordinator.
+"""Runs the control sync, in which all ranks get one decision from the coordinator at the same step.
 
-They pool their requests and worker 0 asks for all. So a meeting is one actor call at any size,
-and no restart of the coordinator can give two workers different answers.
+The ranks pool their requests, and rank 0 asks for all. A control sync is therefore one actor call
+at any size, and no restart of the coordinator can give two ranks different answers.
 """
 
 from __future__ import annotations
@@ -28,7 +28,11 @@ from raytrainer.train.profiler import Profiler
 
 
 class RegroupError(BaseException):
-    """The verdict is to form a new group. This unwinds the loop, on every worker."""
+    """Unwinds the loop on every rank, after the coordinator has decided to form a new group.
+
+    Attributes:
+        parting: The run must be saved before the workers regroup.
+    """
 
     def __init__(self, parting: bool = False) -> None:
         self.parting = parting
@@ -36,6 +40,8 @@ class RegroupError(BaseException):
 
 @dataclass(kw_only=True)
 class ControlSync:
+    """Lets all ranks decide together to stop, save, validate, replicate or regroup."""
+
     state: TrainState
     parallel: DataParallel
     faults: ErrorSync
@@ -49,76 +55,83 @@ class ControlSync:
     outbox: EventBuffer
     activity: ActivityTimer
     profiler: Profiler
-    stop: StopRequest | None = None  # The verdict's, once there is one.
+    stop: StopRequest | None = None  # The stop that was decided, once there is one.
 
     def wanted(self) -> bool:
-        """Whether this worker should call a meeting in its next vote."""
+        """Return whether this rank should ask for a control sync in its next step status."""
         if self.link.meet or self.link.leaving:
             return True
         if self.parallel.mesh.world.rank != 0:
             return False
-        if self.outbox.is_full:  # The recorder is away, and no step may go unrecorded.
+        if self.outbox.is_full:  # The metrics actor is away, and no step may be lost.
             with self.activity("waiting"):
                 self.outbox.flush()
-        rings = self.state.agenda.timer_expired
+        has_expired = self.state.agenda.timer_expired
         failed = self.saver.error or self.saver.cut_short
-        spare = self.spares.is_due(ahead=1, busy=self.saver.is_writing)
+        replica_due = self.spares.is_due(ahead=1, busy=self.saver.is_writing)
         return (
-            rings(PendingAction.TIMED_SAVE)
-            or rings(PendingAction.VALIDATE)
-            or bool(spare or failed or self._trace())
+            has_expired(PendingAction.TIMED_SAVE)
+            or has_expired(PendingAction.VALIDATE)
+            or bool(replica_due or failed or self._new_trace_request())
         )
 
     def sync_hooks_and_errors(self, request: SyncRequest | None = None) -> list[SyncRequest | None]:
-        """Settle the tentative hook, and raise if any worker has failed.
+        """Commit the tentative hook, raise if any rank has failed, and return all ranks' requests.
 
-        Whatever the loop calls begins its collectives with this. So a worker whose loop has raised
-        comes here, and finds the others wherever they have got to.
+        Everything that a loop can call begins with this collective. A rank whose loop has raised
+        therefore finds the others here, whichever call they have reached.
         """
         self.saver.raise_if_cut_short()
         if self.saver.error is not None:
             self.faults.hold(self.saver.error, "in a save")
         with self.faults.held("in a metric"):
             self.state.tally.flush()
-        told = self.faults.sync_errors(
+        by_rank = self.faults.sync_errors(
             (request, self.hooks.outcome, self.state.worker_state.is_empty),
-            hear=lambda told: self.hooks.settle([outcome for _, outcome, _ in told]),
+            hear=lambda by_rank: self.hooks.settle([outcome for _, outcome, _ in by_rank]),
         )
-        self.state.worker_state.in_use |= not all(empty for *_, empty in told)
-        return [request for request, *_ in told]
+        self.state.worker_state.in_use |= not all(empty for *_, empty in by_rank)
+        return [request for request, *_ in by_rank]
 
     def sync_decision(self, *, timed: bool = False, paused_at: int | None = None) -> None:
-        """Every worker calls this at the same point. Timers count only if it is `timed`."""
-        agenda = self.state.agenda
+        """Get the coordinator's decision and act on it. Every rank calls this at the same point.
+
+        Timers count only if `timed` is set. `paused_at` is the step at which a trial waits for its
+        sweep. Raises `RegroupError` if the decision is to form a new group.
+        """
+        pending_actions = self.state.agenda
         timed = timed and self.parallel.mesh.world.rank == 0
-        own = SyncRequest(
+        local_request = SyncRequest(
             stop=self.inbox.stop,
-            save=timed and agenda.timer_expired(PendingAction.TIMED_SAVE),
-            validate=timed and agenda.timer_expired(PendingAction.VALIDATE),
+            save=timed and pending_actions.timer_expired(PendingAction.TIMED_SAVE),
+            validate=timed and pending_actions.timer_expired(PendingAction.VALIDATE),
             replicate=timed and self.spares.is_due(busy=self.saver.is_writing),
             leaving=self.link.leaving,
             paused_at=paused_at,
-            trace=self._trace() if timed else None,
+            trace=self._new_trace_request() if timed else None,
         )
-        requests = [request for request in self.sync_hooks_and_errors(own) if request is not None]
-        verdict = self.faults.broadcast_result(lambda: self._ask(requests), "in early_stopping")
-        if verdict.stop is not None:
-            self.stop = self.inbox.stop = verdict.stop  # The next generation asks for it again.
-        if verdict.save:
-            agenda.on_timer(PendingAction.TIMED_SAVE)
-        if verdict.validate:
-            agenda.on_timer(PendingAction.VALIDATE)
-        if verdict.regroup:
+        requests = [
+            request for request in self.sync_hooks_and_errors(local_request) if request is not None
+        ]
+        decision = self.faults.broadcast_result(lambda: self._decide(requests), "in early_stopping")
+        if decision.stop is not None:
+            self.stop = self.inbox.stop = decision.stop  # The next generation asks for it again.
+        if decision.save:
+            pending_actions.on_timer(PendingAction.TIMED_SAVE)
+        if decision.validate:
+            pending_actions.on_timer(PendingAction.VALIDATE)
+        if decision.regroup:
             self.parallel.sync_weights(self.state.position.step)
-            raise RegroupError(verdict.save_first)
-        if verdict.replicate:
+            raise RegroupError(decision.save_first)
+        if decision.replicate:
             self._sync_replica()
         if (trace := requests[0].trace) is not None:
             self.profiler.serve(trace, self.state.position.step)
 
-    def _trace(self) -> TraceRequest | None:
-        asked = self.link.trace
-        return None if asked == self.profiler.served else asked
+    def _new_trace_request(self) -> TraceRequest | None:
+        """Return the request for a profiler trace, unless the profiler has accepted it already."""
+        request = self.link.trace
+        return None if request == self.profiler.served else request
 
     def _sync_replica(self) -> None:
         """Make an in-memory replica if any rank holds what no other does. This is a collective."""
@@ -127,18 +140,20 @@ class ControlSync:
             self.saver.replicate(state)
         self.spares.restart(time.monotonic() - began)
 
-    def _ask(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        judging = (
+    def _decide(self, requests: Sequence[SyncRequest]) -> SyncDecision:
+        """On rank 0, check for early stopping and then ask the coordinator for its decision."""
+        checks_early_stopping = (
             self.state.agenda.next_automatic(has_monitor_value=False)
             is PendingAction.EARLY_STOPPING
         )
-        if judging and (reason := self.judge(self.state.history.rows)):
+        if checks_early_stopping and (reason := self.judge(self.state.history.rows)):
             requests = [*requests, SyncRequest(stop=StopRequest("early_stopped", reason))]
         return ask(self.link, self.activity, requests)
 
 
 def ask(
-    link: ControlClient, activity: ActivityTimer, requests: Sequence[SyncRequest]
+    control_client: ControlClient, timer: ActivityTimer, requests: Sequence[SyncRequest]
 ) -> SyncDecision:
-    with activity("waiting"):
-        return link.verdict(list(dict.fromkeys(requests)))
+    """Send the distinct requests to the coordinator, and return its decision."""
+    with timer("waiting"):
+        return control_client.verdict(list(dict.fromkeys(requests)))

@@ -1,4 +1,4 @@
-"""Calls the user's step for information only, and takes back what it changes."""
+"""Lets the user's step be called for information only, by undoing what it changes."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from raytrainer.train.context import Context
 from raytrainer.utils.pytree import tensors_in
 
 _COPIED_BYTES = 1 << 18  # A larger buffer is copied only once it is written to.
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_STANDARD_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 
 
 class DryRun:
-    """On exit it restores buffers, parameters, modules' own numbers and tensors, and the context.
+    """Restores buffers, parameters, modules' numbers and tensors, and the context after a block.
 
-    It sees a write to a parameter or a large buffer only if `tracer` was entered.
-    It cannot see closures or globals.
+    It sees a write to a parameter or a large buffer only if `tracer` was entered. It cannot see
+    closures or globals.
 
     Attributes:
         buffers: After exit, the values that the changed buffers had been given, by name.
@@ -41,23 +41,29 @@ class DryRun:
         self.attributes: list[str] = []
 
     def __enter__(self) -> DryRun:
+        """Record the state that is to be restored on exit."""
         context, model = self._context, self._context.model
         roots = {"model": model, **context.frozen}
         modules = [pair for name, root in roots.items() for pair in root.named_modules(prefix=name)]
-        self._vars = [(name, module, dict(vars(module))) for name, module in modules]
+        self._module_attributes = [(name, module, dict(vars(module))) for name, module in modules]
         self._lists = [
-            (v, len(v)) for *_, own in self._vars for v in own.values() if type(v) is list
+            (v, len(v))
+            for *_, attributes in self._module_attributes
+            for v in attributes.values()
+            if type(v) is list
         ]
-        self._slots = [(module._buffers, dict(module._buffers)) for _, module in modules]
+        self._buffer_dicts = [(module._buffers, dict(module._buffers)) for _, module in modules]
         saved = BufferTracker(model).by_name()
-        self._large = {name: each for name, each in saved.items() if each.nbytes > _COPIED_BYTES}
-        self._saved = BufferTracker(model, saved.keys() - self._large.keys())
-        self._before = self._saved.copy()
+        self._large_buffers = {
+            name: tensor for name, tensor in saved.items() if tensor.nbytes > _COPIED_BYTES
+        }
+        self._small_buffers = BufferTracker(model, saved.keys() - self._large_buffers.keys())
+        self._small_buffer_values = self._small_buffers.copy()
         weights = [] if self._sharded else [p for root in roots.values() for p in root.parameters()]
-        owned = (*weights, *(each for root in roots.values() for each in root.buffers()))
-        dense = [each for each in owned if each.layout == torch.strided]
-        self._data = [(each, each.data) for each in dense if isinstance(each, nn.Parameter)]
-        self._unwritten = {each.untyped_storage().data_ptr(): each.data for each in dense}
+        owned = (*weights, *(tensor for root in roots.values() for tensor in root.buffers()))
+        dense = [tensor for tensor in owned if tensor.layout == torch.strided]
+        self._data = [(tensor, tensor.data) for tensor in dense if isinstance(tensor, nn.Parameter)]
+        self._unwritten = {tensor.untyped_storage().data_ptr(): tensor.data for tensor in dense}
         self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(keeping_trained(model))
@@ -69,43 +75,49 @@ class DryRun:
         written = {tensor.data_ptr() for tensor, _ in self._written}
         named = self._context.model.named_parameters() if written and not self._sharded else ()
         self.changed_weights = [n for n, p in named if p.requires_grad and p.data_ptr() in written]
-        self.buffers = self._saved.changed_since(self._before)
-        for name, now in BufferTracker(self._context.model, self._large).by_name().items():
-            if now.data_ptr() in written or now.data_ptr() != self._large[name].data_ptr():
+        self.buffers = self._small_buffers.changed_since(self._small_buffer_values)
+        for name, now in BufferTracker(self._context.model, self._large_buffers).by_name().items():
+            if now.data_ptr() in written or now.data_ptr() != self._large_buffers[name].data_ptr():
                 self.buffers[name] = now.to("cpu", copy=True)
-        for slots, before in self._slots:
+        for slots, before in self._buffer_dicts:
             slots.update(before)
         for parameter, data in self._data:
             parameter.data = data
         for tensor, values in self._written:
             tensor.copy_(values)
-        self._saved.restore(self._before)
+        self._small_buffers.restore(self._small_buffer_values)
         for items, length in self._lists:
             del items[length:]
-        for name, module, before in self._vars:
+        for name, module, before in self._module_attributes:
             self._restore_attributes(name, vars(module), before)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
+        """Copy a parameter or a buffer just before the first write to its storage."""
         if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided:
             with contextlib.suppress(RuntimeError):  # Under vmap a tensor has no storage.
                 if (
-                    own := self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
+                    original := self._unwritten.pop(tensor.untyped_storage().data_ptr(), None)
                 ) is not None:
-                    self._written.append((own, own.clone()))
+                    self._written.append((original, original.clone()))
 
-    def _restore_attributes(self, path: str, now: dict[str, Any], before: dict[str, Any]) -> None:
-        """Flags and objects stay, since a library may have set itself up on its first call."""
-        for name, value in list(now.items()):
-            if name in _OF_EVERY_MODULE or before.get(name) is value:
+    def _restore_attributes(
+        self, path: str, current: dict[str, Any], before: dict[str, Any]
+    ) -> None:
+        """Restore a module's changed numbers, tensors and training mode.
+
+        Flags and other objects stay, since a library may have set itself up on its first call.
+        """
+        for name, value in list(current.items()):
+            if name in _STANDARD_ATTRIBUTES or before.get(name) is value:
                 continue
             tensors = tensors_in(value, 0, scalars=True)
-            data = tensors and not any(isinstance(each, nn.Parameter) for each in tensors)
+            data = tensors and not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
             if data or name == "training" or type(value) in (int, float):
                 self.attributes += [f"{path}.{name}"] * (name != "training")
                 if name in before:
-                    now[name] = before[name]
+                    current[name] = before[name]
                 else:
-                    del now[name]
+                    del current[name]
 
 
 class _FixedStatistics(TorchFunctionMode):
@@ -130,7 +142,10 @@ exclude_from_compile(_FixedStatistics)
 
 @contextlib.contextmanager
 def running_statistics(model: nn.Module) -> Iterator[None]:
-    """Have each BatchNorm use fixed statistics. One that computes its own stays as it is."""
+    """Make each BatchNorm layer use fixed statistics for the length of a `with` block.
+
+    A layer that computes its statistics without torch's batch norm function is not affected.
+    """
 
     def before(module: Any, args: Any) -> None:
         stack = entered[module] = contextlib.ExitStack()

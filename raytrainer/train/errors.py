@@ -1,9 +1,8 @@
-"""The first error of a generation, and the one way to raise it: agree, save, raise.
+"""Carries an exception from one worker to all the others, and on to the caller.
 
-A worker whose code raises must not leave the others waiting in a collective. So it holds the
-error, and goes on to the next vote or to the next `sync_errors`, where all learn of it.
-
-How a worker's exception reaches the other workers and the caller.
+A rank whose code raises must not leave the others waiting in a collective. It captures the error,
+and goes on to the next step status or `sync_errors`. There all ranks agree on the failure to
+report, save if they can, and raise together.
 """
 
 from __future__ import annotations
@@ -38,7 +37,7 @@ from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.train.context import Context, UserRequests
 from raytrainer.utils.device import accelerator_for
 
-_OURS = os.path.dirname(raytrainer.__file__) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(raytrainer.__file__) + os.sep
 _REMEDIES = {
     r"shared memory ?\(shm\)|insufficient shared memory|file </torch_": (
         "Loader processes hand over their batches in /dev/shm, which is too small for them. "
@@ -50,17 +49,19 @@ T = TypeVar("T")
 
 
 class WorkerTraceback(Exception):  # noqa: N818 - it is shown, never raised.
-    """The text of a traceback from another process."""
+    """Holds the text of a traceback from another process, to be shown as an error's cause."""
 
 
 @dataclass(frozen=True)
 class WorkerFailure:
+    """Describes a worker's exception in a form that can be sent to other processes."""
+
     rank: int
     step: int
     summary: str
     trace: str
     pickled: bytes | None
-    # The step's own collective or its stream lost a peer: the echo of another worker's failure.
+    # The step's own collective or its stream lost a peer, so another worker has failed first.
     echo: bool = False
     where: str = ""  # Such as "in validation". Without it, in the step.
     lost: bool = False  # The device is to blame, so this worker is replaced.
@@ -70,6 +71,7 @@ class WorkerFailure:
     def of(
         cls, error: BaseException, rank: int, step: int, where: str = "", *, lost: bool = False
     ) -> Self:
+        """Describe an exception, without its secrets or the library's leading frames."""
         _drop_our_frames(error)
         redact_error(error)  # Only this process may know the secrets of its machine.
         try:
@@ -78,16 +80,21 @@ class WorkerFailure:
             pickled = None
         summary = for_display(f"{type(error).__name__}: {error}")
         signs = ("gloo/transport", "NCCL communicator was aborted")
-        echo = isinstance(error, StreamLostError) or (
+        is_echo = isinstance(error, StreamLostError) or (
             isinstance(error, RuntimeError) and any(sign in summary for sign in signs)
         )
         trace = for_display("".join(traceback.format_exception(error)))
-        second = isinstance(error, RankMismatchError)
-        return cls(rank, step, summary, trace, pickled, echo and not lost, where, lost, second)
+        is_secondary = isinstance(error, RankMismatchError)
+        return cls(
+            rank, step, summary, trace, pickled, is_echo and not lost, where, lost, is_secondary
+        )
 
     def error(self, original: BaseException | None = None) -> BaseException:
-        """What `fit` raises. `original` is the exception itself, if it is from this process."""
-        cause = original or self._rebuilt()
+        """Return the exception that `fit` raises for this failure.
+
+        Pass the `original` exception if it was raised in this process.
+        """
+        cause = original or self._rebuild_cause()
         if isinstance(cause, ConfigError | CheckpointError):
             return cause
         step = f"{'after' if self.where else 'in'} step {self.step}" if self.step else ""
@@ -99,7 +106,8 @@ class WorkerFailure:
         error.__cause__ = cause
         return error
 
-    def _rebuilt(self) -> BaseException:
+    def _rebuild_cause(self) -> BaseException:
+        """Unpickle the exception, or make a stand-in, with the worker's traceback as its cause."""
         try:
             cause: BaseException = pickle.loads(self.pickled or b"")
         except Exception:  # Many exception classes cannot be rebuilt from their arguments.
@@ -109,7 +117,7 @@ class WorkerFailure:
 
 
 class AgreedFailureError(BaseException):
-    """All workers raise this together, once they have agreed on the failure to report."""
+    """Unwinds all ranks together, once they have agreed on the failure to report."""
 
     def __init__(self, failures: list[WorkerFailure]) -> None:
         self.failure = min(
@@ -126,16 +134,19 @@ def traceback_of(error: BaseException) -> str:
 
 
 def _drop_our_frames(error: BaseException) -> None:
-    """Those that lead to the user's code. An error of our own keeps them, unless it is meant."""
+    """Remove the library's frames that lead to the user's code from an error's traceback.
+
+    An unexpected error in the library itself keeps all its frames.
+    """
     trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(_OURS):
+    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         trace = trace.tb_next
     if trace is not None or isinstance(error, RaytrainerError):
         error.__traceback__ = trace
 
 
 def is_torchs(error: BaseException) -> bool:
-    """Whether torch has objected to its input, as BatchNorm does to a single sample."""
+    """Return whether torch has rejected its input, as BatchNorm rejects a single sample."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     inside = frame.f_globals.get("__name__", "").startswith("torch.")
     return (
@@ -146,6 +157,7 @@ def is_torchs(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an error says that the host or the device has run out of memory."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError)
         and any(sign in str(error) for sign in ("can't allocate memory", "out of memory"))
@@ -153,37 +165,46 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class WorkerExitError(BaseException):
-    """This worker has failed, and cannot tell the others. It passes users' `except Exception`."""
+    """Unwinds a worker that has failed and cannot tell the others.
+
+    It is a `BaseException`, so that a user's `except Exception` does not catch it.
+    """
 
 
 class ErrorSync:
-    """`lockstep`: the user's code may be waiting for this worker in collectives of its own."""
+    """Captures this rank's first error of a generation, and raises it on all ranks together.
+
+    With `lockstep`, other ranks may be waiting for this one in the user's own collectives.
+    """
 
     def __init__(
         self,
         mesh: Mesh,
-        sharding: ModelLayout,
+        layout: ModelLayout,
         context: Context,
-        inbox: UserRequests,
+        user_requests: UserRequests,
         lockstep: bool,
     ) -> None:
-        self._sharding = sharding
-        self._world, self._context, self._inbox = mesh.world, context, inbox
+        self._layout = layout
+        self._world, self._context, self._user_requests = mesh.world, context, user_requests
         self._lockstep = lockstep and mesh.world.size > 1
         self._failure: WorkerFailure | None = None
         self.error: BaseException | None = None  # The exception behind `failure`.
-        self.broke_up = False  # For `failure`, of which the others can hear only in a new group.
-        self.earlier: WorkerFailure | None = None  # Such a failure of the last group's.
+        self.broke_up = False  # The others can learn of `failure` only in a new group.
+        self.earlier: WorkerFailure | None = None  # The failure that aborted the last group.
 
     @property
     def failure(self) -> WorkerFailure | None:
-        """This worker's own."""
-        if self._inbox.error is not None:
-            self.hold(self._inbox.error)
+        """Return the failure that this rank has captured, if any."""
+        if self._user_requests.error is not None:
+            self.hold(self._user_requests.error)
         return self._failure
 
     def hold(self, error: BaseException, where: str = "", rank: int | None = None) -> None:
-        """`rank` blames another worker."""
+        """Record an error for the next sync, unless one is recorded already.
+
+        `where` names the activity, such as "in validation". `rank` blames another worker.
+        """
         if self._failure is None:
             self.error, blamed = error, self._world.rank if rank is None else rank
             lost = accelerator_for(self._context.device).is_device_fault(error)
@@ -192,12 +213,18 @@ class ErrorSync:
                 self._failure = replace(self._failure, echo=True)
 
     def recall(self) -> None:
-        """Once the workers are able to save."""
+        """Adopt the failure that aborted the last group.
+
+        Call this once the ranks are able to save.
+        """
         self._failure = self.earlier or self._failure
 
     @contextlib.contextmanager
     def confirming(self) -> Iterator[None]:
-        """Around the user's code, where no vote will show that its own collectives were whole."""
+        """Confirm after a block that any NCCL collectives of the user's in it have completed.
+
+        Use it around user code that no step status follows, since that would show it otherwise.
+        """
         before = default_group.nccl_collectives() if self._lockstep else None
         yield
         if before is not None and before != default_group.nccl_collectives():
@@ -205,14 +232,18 @@ class ErrorSync:
             self._world.confirm_collectives()
 
     def held(self, where: str = "") -> ErrorCapture:
-        """Around the user's code, which this worker can leave without missing a collective."""
+        """Return a context manager that captures an error instead of raising it.
+
+        Use it only around code that this rank can leave without missing a collective.
+        """
         return ErrorCapture(self, where)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Around our own calls. After an error in there, the others may be in any collective.
+        """Make this worker exit if the library's own code raises inside the block.
 
-        So this worker leaves, and the back end has those who are whole save without it.
+        The other ranks may then be in any collective, so the back end has those with a consistent
+        state save without this one.
         """
         try:
             yield
@@ -223,29 +254,35 @@ class ErrorSync:
             raise WorkerExitError from error
 
     def sync_shards(self) -> None:
-        """After the user's code, and before any collective: the others' may need these shards."""
+        """Serve this rank's parameter shards until no other rank's code needs them.
+
+        Call this after the user's code, and before any other collective.
+        """
         try:
-            self._sharding.sync_shards()
+            self._layout.sync_shards()
         except ConfigError as error:
             self.hold(error)
 
     def sync_errors(
         self, value: Any = None, hear: Callable[[list[Any]], None] | None = None
     ) -> list[Any]:
-        """Every worker's `value`; or, if any has failed, all raise. `hear` gets them either way."""
+        """All-gather `value` into a list, or raise on all ranks if any has captured an error.
+
+        `on_values` receives the list in either case.
+        """
         self.sync_shards()
-        told = self._world.all_gather_object((self.failure, value))
-        values = [value for _, value in told]
+        by_rank = self._world.all_gather_object((self.failure, value))
+        values = [value for _, value in by_rank]
         if hear is not None:
             hear(values)
-        if failures := [failure for failure, _ in told if failure]:
+        if failures := [failure for failure, _ in by_rank if failure]:
             failed = AgreedFailureError(failures)
             broken = failed.failure.echo or any(failure.lost for failure in failures)
             raise GroupBrokenError(failed.failure.summary) if broken else failed
         return values
 
     def broadcast_result(self, work: Callable[[], T], where: str = "") -> T:
-        """Do `work` on worker 0 alone. All get its small result, or all raise."""
+        """Run `work` on rank 0 and broadcast its small result. If it raises, all ranks raise."""
         result: list[Any] = []
         if self._world.rank == 0:
             try:
@@ -256,10 +293,12 @@ class ErrorSync:
             self.sync_errors()
         return result[0]  # type: ignore[no-any-return]
 
-    def saving(self, work: Callable[[], T], save: Callable[[], None], outbox: EventBuffer) -> T:
-        """Do `work`. If the workers agree on a failure in it, they `save` before it goes on up.
+    def saving(
+        self, work: Callable[[], T], save: Callable[[], None], event_buffer: EventBuffer
+    ) -> T:
+        """Run `work`. If the ranks agree on a failure in it, call `save` and then re-raise.
 
-        By then all that `work` had entered, such as the averaged weights, has been left.
+        By then every context that `work` had entered, such as the averaged weights, has been left.
         """
         try:
             return work()
@@ -268,11 +307,15 @@ class ErrorSync:
                 save()
                 self._world.barrier()  # The driver ends all workers as soon as one reports.
             except (Exception, GroupBrokenError, AgreedFailureError) as error:
-                outbox.log("WARNING", f"Could not save after the failure: {error}")
+                event_buffer.log("WARNING", f"Could not save after the failure: {error}")
             raise
 
-    def _free_the_others(self) -> bool:
-        """False if this worker must leave: its device is done for, or the group a launcher's."""
+    def _unblock_other_ranks(self) -> bool:
+        """Release the ranks that wait for this one in the user's own collectives.
+
+        Returns False if this worker must exit instead, because its device has failed or the default
+        process group belongs to a launcher.
+        """
         lost = self._failure is not None and self._failure.lost
         if lost or accelerator_for(self._context.device).fatal_error():
             return False
@@ -280,7 +323,7 @@ class ErrorSync:
             if not default_group.is_ours():
                 return False
             self._lockstep = False
-            if default_group.uses_nccl():  # Only an abort of their own frees them.
+            if default_group.uses_nccl():  # Only aborting the group frees ranks that wait in NCCL.
                 self.broke_up = True
                 self._world.abort()
             else:
@@ -289,8 +332,10 @@ class ErrorSync:
 
 
 class ErrorCapture:
-    def __init__(self, faults: ErrorSync, where: str) -> None:
-        self._faults, self._where = faults, where
+    """Hands an exception in its `with` block to `ErrorSync`, and suppresses it if that is safe."""
+
+    def __init__(self, error_sync: ErrorSync, where: str) -> None:
+        self._error_sync, self._where = error_sync, where
 
     def __enter__(self) -> None:
         pass
@@ -298,5 +343,5 @@ class ErrorCapture:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if not isinstance(error, Exception | SystemExit):
             return False
-        self._faults.hold(error, self._where)
-        return self._faults._free_the_others()
+        self._error_sync.hold(error, self._where)
+        return self._error_sync._unblock_other_ranks()

@@ -1,6 +1,7 @@
-"""Gives a validation batch's own loss when `micro_batch_size` splits it on the rank that has it.
+"""Passes each evaluation batch's microbatches to the step, in one of three ways.
 
-How a window's pieces reach the step, in a pass without updates.
+`EvalForward` visits them one by one. `EncodedEvalForward` joins the rows of `Learner.encode`.
+`WholeBatchEvalForward` gives a batch's exact loss when it is split on the one rank that has it.
 """
 
 from __future__ import annotations
@@ -40,39 +41,45 @@ from raytrainer.train.user_step import UserStep
 from raytrainer.utils.device import CopyStream
 from raytrainer.utils.seeding import Key
 
-Visit = Callable[[int, Microbatch], None]  # With the window's number.
+Visit = Callable[[int, Microbatch], None]  # It also gets the batch's number in the pass.
 
 
 @dataclass
 class EvalForward:
-    """Each piece by itself. No worker waits for another."""
+    """Evaluates each microbatch by itself, without waiting for any other rank."""
 
     visit: Visit
 
     def begin(self) -> None:
-        """Before a run of windows."""
+        """Prepare for a sequence of batches."""
 
     def take(
         self,
         number: int,
-        window: StepBatch | None,
-        pieces: Iterator[Microbatch],
+        step_batch: StepBatch | None,
+        microbatches: Iterator[Microbatch],
         key: Key,
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        """Visit a window's pieces. Returns whether this worker stops, and whether data is left."""
-        for piece in pieces:
-            self.visit(number, piece)
-        return stop, window is not None
+        """Visit one batch's microbatches.
+
+        Return whether this rank stops, and whether data is left.
+        """
+        for microbatch in microbatches:
+            self.visit(number, microbatch)
+        return stop, step_batch is not None
 
     def end(self) -> None:
-        """After that run, however it has ended."""
+        """Clean up after a sequence of batches, however it has ended."""
 
 
 @dataclass
 class EncodedEvalForward(EvalForward):
-    """The whole batch, on the worker with its first piece. All leave at the same exchange."""
+    """Encodes the microbatches on all ranks, and runs the step on the joined rows on one.
+
+    That is the rank with the batch's first microbatch. All ranks stop at the same all-gather.
+    """
 
     encode: StepFunction
     group: ProcessGroup
@@ -82,71 +89,74 @@ class EncodedEvalForward(EvalForward):
     device: torch.device
 
     def begin(self) -> None:
-        self._parted = False
+        self._has_ended = False
 
     def take(
         self,
         number: int,
-        window: StepBatch | None,
-        pieces: Iterator[Microbatch],
+        step_batch: StepBatch | None,
+        microbatches: Iterator[Microbatch],
         key: Key,
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        own, origins = [], []
-        for piece in pieces:
-            encoded = grad_cache.encoded(self.forward, self.encode, piece)
+        """Encode this rank's microbatches, all-gather the rows, and visit them on the leader."""
+        encodings, origins = [], []
+        for microbatch in microbatches:
+            encoded = grad_cache.encoded(self.forward, self.encode, microbatch)
             if self.tally is None:
-                origins.append(_origins_of(piece, encoded))
+                origins.append(_origins_of(microbatch, encoded))
             if encoded:
-                own.append(encoded)
+                encodings.append(encoded)
                 if self.tally is not None:
-                    self.forward.count_logged(self.tally, float(piece.samples))
-        held = [each.rows for each in own]
+                    self.forward.count_logged(self.tally, float(microbatch.samples))
+        local_rows = [item.rows for item in encodings]
         batch = grad_cache.all_gather_rows(
-            self.group, self.faults, held, self.faults.sync_shards, stop, bool(window)
+            self.group, self.faults, local_rows, self.faults.sync_shards, stop, bool(step_batch)
         )
-        self._parted = batch.stopped or not batch.more
-        if self._parted:
+        self._has_ended = batch.stopped or not batch.more
+        if self._has_ended:
             return batch.stopped, batch.more
         origin = None
         if self.tally is None:  # Predictions need to know their samples.
             origin = joined_origins(
-                [each for part in self.group.all_gather_object(origins) for each in part]
+                [item for part in self.group.all_gather_object(origins) for item in part]
             )
         if batch.leader == self.group.rank:
             self.forward.generators.reseed(*key, device=self.device)
-            whole = grad_cache.as_one_piece(own[0], batch.joined(self.device))
-            self.visit(number, whole._replace(origin=origin))
+            joined = grad_cache.as_one_piece(encodings[0], batch.joined(self.device))
+            self.visit(number, joined._replace(origin=origin))
         elif origin is not None and batch.leader is None and self.group.rank == 0:
             self.visit(number, Microbatch(0, 0, None, origin=origin))
         return batch.stopped, batch.more
 
     def end(self) -> None:
-        """A worker that has broken off meets the others at their next exchange."""
-        if not self._parted:
+        """Join the other ranks' next all-gather and stop them, if this rank has left early."""
+        if not self._has_ended:
             grad_cache.all_gather_rows(
                 self.group, self.faults, [], self.faults.sync_shards, stop=True
             )
 
 
-def _origins_of(piece: Microbatch, encoded: grad_cache.EncodedMicrobatch | None) -> SampleOrigins:
+def _origins_of(
+    microbatch: Microbatch, encoded: grad_cache.EncodedMicrobatch | None
+) -> SampleOrigins:
     """Return the origins of the rows that `encode` has made of a microbatch."""
-    origins: SampleOrigins = replace(piece.origin, single=None)
+    origins: SampleOrigins = replace(microbatch.origin, single=None)
     if origins.alone:
         raise unknown_order("encode")
     if encoded is None:
         return replace(origins, order=())
     return (
         origins
-        if piece.is_count_exact
+        if microbatch.is_count_exact
         else SampleOrigins.unchanged(len(next(iter(encoded.rows.values()))))
     )
 
 
 @dataclass(kw_only=True)
 class WholeBatchEvalForward(EvalForward):
-    """Each batch is on one rank, so it needs no collective. It lives for one validation pass."""
+    """Computes each batch's exact loss on one rank, without collectives, in one pass."""
 
     step: StepFunction
     feed: StepLoader
@@ -158,32 +168,41 @@ class WholeBatchEvalForward(EvalForward):
     def take(
         self,
         number: int,
-        window: StepBatch | None,
-        pieces: Iterator[Microbatch],
+        step_batch: StepBatch | None,
+        microbatches: Iterator[Microbatch],
         key: Key,
         *,
         stop: bool,
     ) -> tuple[bool, bool]:
-        if stop or window is None or len(window.microbatches) < 2 or not window.lengths:
-            return super().take(number, window, pieces, key, stop=stop)
+        """Evaluate one batch, by combining microbatch losses or else by gathering outputs."""
+        if stop or step_batch is None or len(step_batch.microbatches) < 2 or not step_batch.lengths:
+            return super().take(number, step_batch, microbatches, key, stop=stop)
         seed = partial(self.forward.generators.reseed, *key, device=self.forward.context.device)
-        probe = partial(self._probe, window, seed)
+        probe = partial(self._make_probe, step_batch, seed)
         self.tally.flush_committed()  # A rollback must forget only this batch.
-        if self.plan.method == LossMethod.GATHER or not self._rescaled(number, pieces, probe):
+        if self.plan.method == LossMethod.GATHER or not self._try_rescaling(
+            number, microbatches, probe
+        ):
             self.tally.rollback()
-            self._gathered(number, window, seed, probe)
+            self._run_gathered(number, step_batch, seed, probe)
         self.tally.commit()
         return stop, True
 
-    def _rescaled(
-        self, number: int, pieces: Iterator[Microbatch], probe: Callable[[Microbatch], LossProbe]
+    def _try_rescaling(
+        self,
+        number: int,
+        microbatches: Iterator[Microbatch],
+        probe: Callable[[Microbatch], LossProbe],
     ) -> bool:
-        """Combine the microbatches' reductions. Returns False if no formula holds for them."""
+        """Combine the microbatches' losses into the batch's.
+
+        Return False if no formula fits them.
+        """
         measured: list[tuple[Microbatch, TracedLoss, list[tuple[str, Any]]]] = []
-        fed, returned, only_logs = 0, set[bool](), False
-        for piece in pieces:
+        num_outputs, returned, only_logs = 0, set[bool](), False
+        for microbatch in microbatches:
             try:
-                output, traced = self.forward.traced(self.step, piece, ScalarTracer())
+                output, traced = self.forward.traced(self.step, microbatch, ScalarTracer())
             except (RuntimeError, ValueError, IndexError) as error:
                 if is_out_of_memory(error):
                     raise
@@ -191,32 +210,36 @@ class WholeBatchEvalForward(EvalForward):
             returned.add(output is not None and not (traced and traced.is_empty))
             logged = self.forward.take_logged()
             if output is None:
-                _add(self.aside, logged, float(piece.samples))
+                _add_logged(self.aside, logged, float(microbatch.samples))
                 self.aside.commit()
                 only_logs |= bool(logged)
                 continue
-            weight = float(piece.samples if output.weight is None else output.weight)
+            weight = float(microbatch.samples if output.weight is None else output.weight)
             if traced is not None:
-                if not self._can_explain(traced, partial(probe, piece)):
+                if not self._ensure_formula(traced, partial(probe, microbatch)):
                     return False
-                measured.append((piece, traced, logged))
+                measured.append((microbatch, traced, logged))
             else:
-                _add(self.tally, logged, weight)
+                _add_logged(self.tally, logged, weight)
             if weight:
-                self.forward.feed(self.tally, output, weight, piece, number)
-                fed += 1
+                self.forward.feed(self.tally, output, weight, microbatch, number)
+                num_outputs += 1
         if False in returned and (True in returned or not only_logs):
             # Only the whole batch can tell whether it is left out.
             return False
         try:
             reports = [
-                build_loss_report(self.plan, piece.number, traced) for piece, traced, _ in measured
+                build_loss_report(self.plan, microbatch.number, traced)
+                for microbatch, traced, _ in measured
             ]
         except UnknownLossError:
             return False
-        return self._add_loss(measured, [each for each in reports if each is not None], fed)
+        return self._add_loss(
+            measured, [report for report in reports if report is not None], num_outputs
+        )
 
-    def _can_explain(self, traced: TracedLoss, probe: Callable[[], LossProbe]) -> bool:
+    def _ensure_formula(self, traced: TracedLoss, probe: Callable[[], LossProbe]) -> bool:
+        """Probe a loss that matches no known formula, and return whether rescaling can work."""
         counts = not traced.is_empty and (traced.weight is None or traced.weight)
         if counts and self.plan.match(traced) is None:
             try:
@@ -229,33 +252,42 @@ class WholeBatchEvalForward(EvalForward):
         self,
         measured: list[tuple[Microbatch, TracedLoss, list[tuple[str, Any]]]],
         reports: list[MicrobatchLossReport],
-        fed: int,
+        num_outputs: int,
     ) -> bool:
+        """Record the batch's loss and logged numbers.
+
+        Return False if its microbatches' losses clash.
+        """
         batch = BatchLoss(self.plan, reports)
         if not batch.is_consistent:
             return False
-        for piece, traced, logged in measured:
-            if (weight := batch.microbatch_weight(piece.number)) and batch.formula is not None:
+        for microbatch, traced, logged in measured:
+            if (weight := batch.microbatch_weight(microbatch.number)) and batch.formula is not None:
                 nodes: list[ScalarNode] = batch.formula.match(traced) or []
-                whole = batch.evaluate(nodes)
-                self.tally.set_batch_loss(whole.number(), fed)
-                self.tally.add_number("loss", whole.number(), weight)
-                for name, value, own in batch.weighted_logs(piece.number, logged, whole):
-                    self.tally.add_number(name, value, own)
+                batch_value = batch.evaluate(nodes)
+                self.tally.set_batch_loss(batch_value.number(), num_outputs)
+                self.tally.add_number("loss", batch_value.number(), weight)
+                for name, value, log_weight in batch.weighted_logs(
+                    microbatch.number, logged, batch_value
+                ):
+                    self.tally.add_number(name, value, log_weight)
         return True
 
-    def _gathered(
+    def _run_gathered(
         self,
         number: int,
-        window: StepBatch,
+        step_batch: StepBatch,
         seed: Callable[..., None],
         probe: Callable[[Microbatch], LossProbe],
     ) -> None:
         """Run the step on the whole batch, and the model's calls on its microbatches."""
         if self.plan.calls is None:
             with contextlib.suppress(ConfigError):
-                probe(window.microbatches[0]).update_calls(self.plan, needed=False)
-        calls, size = self.plan.calls or {}, max(piece.samples for piece in window.microbatches)
+                probe(step_batch.microbatches[0]).update_calls(self.plan, needed=False)
+        calls, size = (
+            self.plan.calls or {},
+            max(microbatch.samples for microbatch in step_batch.microbatches),
+        )
 
         def split(call: ModelCall) -> Any:
             if (shared := calls.get(call.name)) is None:
@@ -270,23 +302,31 @@ class WholeBatchEvalForward(EvalForward):
             return model_calls.replace_tensors(parts[0], rows)
 
         seed()
-        length = window.lengths[0]
-        batch = self.feed.reload_samples(window, 0, 0, length)(0, length)
+        length = step_batch.lengths[0]
+        batch = self.feed.reload_samples(step_batch, 0, 0, length)(0, length)
         batch = moved(batch, CopyStream(self.forward.context.device).move)
         step = self.forward.splitting(self.step, batch.samples, split)
         output, weight = self.forward.weighed(step, batch)
         self.forward.count(self.tally, output, weight, batch, number)
 
-    def _probe(self, window: StepBatch, seed: Callable[..., None], piece: Microbatch) -> LossProbe:
+    def _make_probe(
+        self, step_batch: StepBatch, seed: Callable[..., None], microbatch: Microbatch
+    ) -> LossProbe:
+        """Return a probe that experiments on samples of this batch."""
         return LossProbe(
             forward=self.forward,
             context=self.forward.context,
             step=self.step,
             seed=seed,
-            subsets=partial(probe_candidates, self.feed, window, piece, piece.samples, True),
+            subsets=partial(
+                probe_candidates, self.feed, step_batch, microbatch, microbatch.samples, True
+            ),
         )
 
 
-def _add(tally: MetricAccumulator, logged: list[tuple[str, Any]], weight: float) -> None:
+def _add_logged(
+    accumulator: MetricAccumulator, logged: list[tuple[str, Any]], weight: float
+) -> None:
+    """Add logged numbers to the metrics, unless their weight is 0."""
     for name, value in logged if weight else ():
-        tally.add_number(name, value, weight)
+        accumulator.add_number(name, value, weight)

@@ -1,6 +1,6 @@
-"""A pass over data without updates: each sample once. The workers meet only at its end.
+"""Runs evaluation passes, which visit each sample once to compute metrics or predictions.
 
-Brings every rank's part of a split's metrics to rank 0, which computes them for all.
+The ranks usually work independently, and synchronize only at the end of a pass.
 """
 
 from __future__ import annotations
@@ -59,38 +59,52 @@ _PROGRESS_SECONDS = 0.2
 
 
 def all_reduce_metrics(
-    mesh: Mesh, faults: ErrorSync, tally: MetricAccumulator, prefix: str, memory: MetricMemory
+    mesh: Mesh,
+    error_sync: ErrorSync,
+    accumulator: MetricAccumulator,
+    prefix: str,
+    memory: MetricMemory,
 ) -> ComputedMetrics:
-    """Return the values on every rank. It is a collective, and all raise if a metric does."""
-    group, ledger, is_root = mesh.data, tally.aggregator, mesh.data.rank == 0
-    if not tally.replicated and group.size > 1:
-        ledger.enforce_size_limit(group.all_gather_object(ledger.store.sizes))
-        own = None if is_root else ledger.state_dict()
+    """Merge all ranks' metric states on rank 0, compute the metrics, and return them on all ranks.
+
+    This is a collective. If a metric raises, all ranks do.
+    """
+    group, aggregator, is_root = mesh.data, accumulator.aggregator, mesh.data.rank == 0
+    if not accumulator.replicated and group.size > 1:
+        aggregator.enforce_size_limit(group.all_gather_object(aggregator.store.sizes))
+        local_state = None if is_root else aggregator.state_dict()
         for rank in range(1, group.size):
-            state = group.broadcast_state(own, rank, is_root)
+            state = group.broadcast_state(local_state, rank, is_root)
             if is_root:
-                ledger.merge(state)
-    own_shares = tally.state_dict()
-    held = [group.broadcast_state(own_shares, rank, is_root) for rank in range(group.size)]
-    shares = (share for each in held for share in each)
-    return faults.broadcast_result(
-        lambda: tally.compute(list(shares), prefix, memory), "in a metric"
+                aggregator.merge(state)
+    own_shares = accumulator.state_dict()
+    shares_by_rank = [
+        group.broadcast_state(own_shares, rank, is_root) for rank in range(group.size)
+    ]
+    shares = (share for rank_shares in shares_by_rank for share in rank_shares)
+    return error_sync.broadcast_result(
+        lambda: accumulator.compute(list(shares), prefix, memory), "in a metric"
     )
 
 
 @dataclass
 class _EvalPass:
+    """Holds how far one rank has got in an evaluation pass."""
+
     windows: int = 0
     whole: bool = False
-    paused: bool = False  # At the end of a leg.
+    paused: bool = False  # The rank has reached the end of a segment of written predictions.
     fingerprint: int = 0
-    evidence: rank_agreement.BatchEvidence | None = None  # Of its first batch.
-    too_large: int = 0  # The samples in a piece that did not fit in memory.
+    evidence: rank_agreement.BatchEvidence | None = None  # It describes the first batch.
+    too_large: int = 0  # The samples in a microbatch that did not fit in memory.
 
 
 @dataclass(kw_only=True)
 class Evaluator:
-    """A pass gives `None` if it was broken off for a meeting. `where` names it in an error."""
+    """Computes metrics or predictions over a loader, on all ranks together.
+
+    A pass returns None if it was interrupted for a control sync. `where` names the pass in errors.
+    """
 
     mesh: Mesh
     faults: ErrorSync
@@ -108,112 +122,137 @@ class Evaluator:
     in_fit: bool
 
     def __post_init__(self) -> None:
-        self._has_state, kind = False, accelerator_for(self.context.device)
+        self._has_state, accelerator = False, accelerator_for(self.context.device)
         self._indices: SampleIndexer | None = None  # Only for predictions.
         self._metrics = ValidationSetMetrics(self.metrics, self.sets)
-        self._own_size = MicrobatchSize(
-            "auto", False, kind, self.outbox, "a validation's microbatch size"
+        self._whole_batch_microbatch_size = MicrobatchSize(
+            "auto", False, accelerator, self.outbox, "a validation's microbatch size"
         )
 
     def measure(
-        self, feed: StepLoader, run_total: int | None = None, memory: MetricMemory | None = None
+        self, loader: StepLoader, run_total: int | None = None, memory: MetricMemory | None = None
     ) -> ComputedMetrics | None:
-        """The metrics over `feed`, on every worker."""
-        metrics, local = self._metrics.for_set(feed.name), self.learner.batch_scope == "local"
-        tally = MetricAccumulator(
+        """Return the metrics over a loader on every rank, or None if the pass was interrupted."""
+        metrics, local = self._metrics.for_set(loader.name), self.learner.batch_scope == "local"
+        accumulator = MetricAccumulator(
             metrics, self.context.device, Output, replicated=False, plain_means=local
         )
         step = valid_step_of(self.learner)
-        # For what the calls have logged that returned None.
-        aside = MetricAccumulator(
+        # This collects the numbers that were logged by calls of the step that returned None.
+        log_only_accumulator = MetricAccumulator(
             {}, self.context.device, Output, replicated=False, plain_means=local
         )
 
         def start_over() -> None:
-            tally.reset()
-            aside.reset()
+            accumulator.reset()
+            log_only_accumulator.reset()
 
-        def visit(window: int, piece: Microbatch) -> None:
-            output, weight = self.forward.weighed(step, piece)
-            self.forward.count(tally, output, weight, piece, window)
-            tally.commit()
+        def visit(batch_number: int, microbatch: Microbatch) -> None:
+            output, weight = self.forward.weighed(step, microbatch)
+            self.forward.count(accumulator, output, weight, microbatch, batch_number)
+            accumulator.commit()
             if not weight and output.weight is None:
-                self.forward.count_logged(aside, float(piece.samples))
-                aside.commit()
+                self.forward.count_logged(log_only_accumulator, float(microbatch.samples))
+                log_only_accumulator.commit()
 
-        route, take_state_back = self._route(visit, tally), self.worker_state.mark()
-        if self._takes_turns(feed):
-            route = WholeBatchEvalForward(
-                visit, step=step, feed=feed, forward=self.forward, tally=tally, aside=aside
+        eval_forward, roll_back_state = (
+            self._choose_eval_forward(visit, accumulator),
+            self.worker_state.mark(),
+        )
+        if self._uses_whole_batches(loader):
+            eval_forward = WholeBatchEvalForward(
+                visit,
+                step=step,
+                feed=loader,
+                forward=self.forward,
+                tally=accumulator,
+                aside=log_only_accumulator,
             )
-        if not self._cover(feed, route, start_over, run_total):
+        if not self._run_pass(loader, eval_forward, start_over, run_total):
             return None
         with self.faults.held(self.where):
-            tally.flush()
-            aside.flush()
+            accumulator.flush()
+            log_only_accumulator.flush()
         is_stateful = any(self.faults.sync_errors(not self.worker_state.is_empty))
-        if is_stateful and isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1:
+        if (
+            is_stateful
+            and isinstance(eval_forward, WholeBatchEvalForward)
+            and self.mesh.data.size > 1
+        ):
             self._has_state = True
-            take_state_back()
-            return self.measure(feed, run_total, memory)
+            roll_back_state()
+            return self.measure(loader, run_total, memory)
         merge = partial(all_reduce_metrics, self.mesh, self.faults)
-        computed = merge(tally, feed.name, memory or {})
+        computed = merge(accumulator, loader.name, memory or {})
         # A step that returns None for every batch leaves none out: it only logs.
-        return computed if computed.values else merge(aside, feed.name, {})
+        return computed if computed.values else merge(log_only_accumulator, loader.name, {})
 
-    def predict(self, feed: StepLoader) -> Predictions | None:
-        """This worker's predictions."""
-        found: Predictions = []
-        indices, labeller = self._labelling(feed, stored=False)
+    def predict(self, loader: StepLoader) -> Predictions | None:
+        """Return this rank's predictions for a loader, or None if the pass was interrupted."""
+        predictions: Predictions = []
+        indices, predictor = self._make_predictor(loader, stored=False)
 
-        def visit(window: int, piece: Microbatch) -> None:
-            if (predicted := labeller(piece)).preds is not None:
-                found.append(
-                    ((self.mesh.data.rank * feed.is_presharded, window, piece.number), predicted)
+        def visit(batch_number: int, microbatch: Microbatch) -> None:
+            if (predicted := predictor(microbatch)).preds is not None:
+                predictions.append(
+                    (
+                        (
+                            self.mesh.data.rank * loader.is_presharded,
+                            batch_number,
+                            microbatch.number,
+                        ),
+                        predicted,
+                    )
                 )
 
-        if not self._cover(feed, self._route(visit), found.clear, None):
+        if not self._run_pass(loader, self._choose_eval_forward(visit), predictions.clear, None):
             return None
         if not self.faults.broadcast_result(indices.is_shuffled, self.where):
-            return [(place, predicted._replace(keys=None)) for place, predicted in found]
-        return found
+            return [(place, predicted._replace(keys=None)) for place, predicted in predictions]
+        return predictions
 
-    def predict_into(self, feed: StepLoader, output: PredictionWriter) -> Predictions | None:
-        """Write the predictions to `output`, so that none are left to return."""
-        indices, labeller = self._labelling(feed, stored=True)
+    def predict_into(self, loader: StepLoader, output: PredictionWriter) -> Predictions | None:
+        """Write the predictions to `output`. Return an empty list, or None if interrupted."""
+        indices, predictor = self._make_predictor(loader, stored=True)
 
-        def visit(window: int, piece: Microbatch) -> None:
-            if window >= output.done:
-                output.add(window, piece, labeller(piece))
+        def visit(batch_number: int, microbatch: Microbatch) -> None:
+            if batch_number >= output.done:
+                output.add(batch_number, microbatch, predictor(microbatch))
             else:
-                output.recheck(window, piece)
+                output.recheck(batch_number, microbatch)
 
         self.faults.broadcast_result(indices.check)
         if output.open(by_position=indices.indices_are_positions):
-            if not self._cover(feed, self._route(visit), output.start_over, None, output):
+            if not self._run_pass(
+                loader, self._choose_eval_forward(visit), output.start_over, None, output
+            ):
                 return None
             output.end_leg()
             output.finish()
         return []
 
-    def _labelling(
-        self, feed: StepLoader, *, stored: bool
+    def _make_predictor(
+        self, loader: StepLoader, *, stored: bool
     ) -> tuple[SampleIndexer, IndexedPredictor]:
-        self._indices = SampleIndexer(feed, stored)
-        together = self.learner.lockstep and self.mesh.world.size > 1
-        return self._indices, IndexedPredictor(self._preds, self.context, stored, together)
+        """Return the indexer and the predictor that match each predicted row to its sample."""
+        self._indices = SampleIndexer(loader, stored)
+        in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
+        return self._indices, IndexedPredictor(
+            self._predict_microbatch, self.context, stored, in_lockstep
+        )
 
-    def _preds(self, piece: Microbatch) -> Any:
+    def _predict_microbatch(self, microbatch: Microbatch) -> Any:
+        """Call the step on a microbatch, and return its predictions on the CPU, if any."""
         step = self.learner.predict_step or valid_step_of(self.learner)
-        if (output := self.forward.call(step, piece)) is None:
+        if (output := self.forward.call(step, microbatch)) is None:
             return None
         if self.learner.predict_step is None and not isinstance(output, Output):
-            wrapped = from_model_output(output, piece.batch)
+            wrapped = from_model_output(output, microbatch.batch)
             if wrapped and getattr(wrapped.loss, "ndim", None) == 0:  # Else it is a prediction too.
                 output = wrapped
         preds = output.preds if isinstance(output, Output) else output
         is_scalar = torch.is_tensor(preds) and preds.ndim == 0
-        if is_scalar and piece.samples == 1 and self.learner.predict_step is not None:
+        if is_scalar and microbatch.samples == 1 and self.learner.predict_step is not None:
             preds, is_scalar = preds[None], False  # It has squeezed the batch's dimension away.
         if preds is None or is_scalar:
             raise ConfigError(
@@ -222,189 +261,227 @@ class Evaluator:
             )
         return map_tensors(preds, lambda tensor: tensor.to("cpu", copy=True))
 
-    def _route(self, visit: Visit, tally: MetricAccumulator | None = None) -> EvalForward:
-        """A `predict_step` of the user's own gets the pieces as they are."""
+    def _choose_eval_forward(
+        self, visit: Visit, accumulator: MetricAccumulator | None = None
+    ) -> EvalForward:
+        """Choose how microbatches reach the step. A user's `predict_step` bypasses `encode`."""
         encode = self.learner.encode
-        if encode is None or (tally is None and self.learner.predict_step is not None):
+        if encode is None or (accumulator is None and self.learner.predict_step is not None):
             return EvalForward(visit)
         return EncodedEvalForward(
-            visit, encode, self.mesh.data, self.faults, self.forward, tally, self.context.device
+            visit,
+            encode,
+            self.mesh.data,
+            self.faults,
+            self.forward,
+            accumulator,
+            self.context.device,
         )
 
-    def _takes_turns(self, feed: StepLoader) -> bool:
-        """Whether each batch is measured on one rank, so that no value depends on their number."""
+    def _uses_whole_batches(self, loader: StepLoader) -> bool:
+        """Return whether each batch goes to one rank, so metrics ignore the world size."""
         learner = self.learner
         splits = learner.batch_scope == "local" or learner.lockstep or learner.encode is not None
         # What goes on from batch to batch in `context().state` must stay with its rows.
         has_state = self.mesh.data.size > 1 and (self._has_state or self.worker_state.in_use)
-        return not (splits or has_state or feed.is_presharded)
+        return not (splits or has_state or loader.is_presharded)
 
-    def _size_for(self, route: EvalForward) -> MicrobatchSize:
-        """A whole batch is more than a rank's share in training, so it is split if it must be."""
-        whole = isinstance(route, WholeBatchEvalForward) and self.mesh.data.size > 1
+    def _size_for(self, eval_forward: EvalForward) -> MicrobatchSize:
+        """Return the microbatch size for a pass.
+
+        A whole batch is more than a rank's share in training, so it gets a size that can shrink.
+        """
+        whole = isinstance(eval_forward, WholeBatchEvalForward) and self.mesh.data.size > 1
         return (
-            self._own_size if whole and self.learner.micro_batch_size is None else self.piece_size
+            self._whole_batch_microbatch_size
+            if whole and self.learner.micro_batch_size is None
+            else self.piece_size
         )
 
-    def _cut(self, route: EvalForward) -> BatchSplitter:
-        cut = self._size_for(route).cut(self.mesh.data.rank, self.mesh.data.size)
+    def _make_splitter(self, eval_forward: EvalForward) -> BatchSplitter:
+        """Return the splitter that picks this rank's microbatches in a pass."""
+        splitter = self._size_for(eval_forward).cut(self.mesh.data.rank, self.mesh.data.size)
         if self._indices is not None:
-            return replace(cut, with_indices=True, with_origins=True)
-        return replace(cut, round_robin=isinstance(route, WholeBatchEvalForward))
+            return replace(splitter, with_indices=True, with_origins=True)
+        return replace(splitter, round_robin=isinstance(eval_forward, WholeBatchEvalForward))
 
-    def _cover(
+    def _run_pass(
         self,
-        feed: StepLoader,
-        route: EvalForward,
+        loader: StepLoader,
+        eval_forward: EvalForward,
         start_over: Callable[[], None],
         run_total: int | None,
-        legs: PredictionWriter | None = None,
+        writer: PredictionWriter | None = None,
     ) -> bool:
-        """Visit this worker's pieces. Returns, alike on all, whether every worker got through.
+        """Visit this rank's microbatches, and return on all ranks whether every rank has finished.
 
-        With `legs`, the workers also meet on the way, and starting over goes back only that far.
+        After running out of memory, the pass starts over with smaller microbatches. With a
+        `writer`, the ranks also sync after each segment, and starting over goes back only that far.
         """
-        self.context.split = feed.name.removeprefix("valid/") if self.in_fit else feed.name
-        at = {"epoch": self.context.epoch, "step": self.context.step}
-        take_state_back = self.worker_state.mark()
+        self.context.split = loader.name.removeprefix("valid/") if self.in_fit else loader.name
+        event_fields = {"epoch": self.context.epoch, "step": self.context.step}
+        roll_back_state = self.worker_state.mark()
         while True:
-            own = _EvalPass(legs.start if legs else 0)
+            eval_pass = _EvalPass(writer.start if writer else 0)
             self.outbox.announce(
                 SplitStarted(
-                    split=feed.name,
-                    done=own.windows,
-                    total=feed.batches_per_epoch,
+                    split=loader.name,
+                    done=eval_pass.windows,
+                    total=loader.batches_per_epoch,
                     run_total=run_total,
-                    **at,
+                    **event_fields,
                 )
             )
-            passes = self._walk(feed, route, own, legs)
-            if not (largest := max(each.too_large for each in passes)):
+            passes = self._run_segments(loader, eval_forward, eval_pass, writer)
+            if not (largest := max(rank_pass.too_large for rank_pass in passes)):
                 break
             with self.faults.held(self.where):
-                self._size_for(route).halve(largest, feed.sliceable)
+                self._size_for(eval_forward).halve(largest, loader.sliceable)
             self.faults.sync_errors()
             start_over()
-            take_state_back()
-        if not all(each.whole for each in passes):
+            roll_back_state()
+        if not all(rank_pass.whole for rank_pass in passes):
             return False
-        evidence = [each.evidence for each in passes if each.evidence]
-        if feed.source and not rank_agreement.is_identical(evidence):
+        evidence = [rank_pass.evidence for rank_pass in passes if rank_pass.evidence]
+        if loader.source and not rank_agreement.is_identical(evidence):
             with self.faults.held(self.where):
-                rank_agreement.check_same_samples(evidence, feed.source)
+                rank_agreement.check_same_samples(evidence, loader.source)
             self.faults.sync_errors()
-        if not any(each.windows for each in passes):
-            self.faults.hold(empty_data_error(feed.name), self.where)
-        elif not feed.is_presharded and len({each.fingerprint for each in passes}) > 1:
-            self.faults.hold(data_mismatch_error(feed.name), self.where)
+        if not any(rank_pass.windows for rank_pass in passes):
+            self.faults.hold(empty_data_error(loader.name), self.where)
+        elif not loader.is_presharded and len({rank_pass.fingerprint for rank_pass in passes}) > 1:
+            self.faults.hold(data_mismatch_error(loader.name), self.where)
         else:
             return True
         self.faults.sync_errors()
         return False
 
-    def _walk(
-        self, feed: StepLoader, route: EvalForward, own: _EvalPass, legs: PredictionWriter | None
+    def _run_segments(
+        self,
+        loader: StepLoader,
+        eval_forward: EvalForward,
+        eval_pass: _EvalPass,
+        writer: PredictionWriter | None,
     ) -> list[_EvalPass]:
-        cut = self._cut(route)
-        reader = BatchPrefetcher(
-            partial(feed.open_limited, 0, own.windows, cut), self.context.device, self.activity
+        """Make one attempt at the pass, segment by segment, and return each rank's progress."""
+        splitter = self._make_splitter(eval_forward)
+        prefetcher = BatchPrefetcher(
+            partial(loader.open_limited, 0, eval_pass.windows, splitter),
+            self.context.device,
+            self.activity,
         )
         while True:
-            self._try_leg(feed, route, own, reader, legs)
-            passes: list[_EvalPass] = self.faults.sync_errors(own)
-            got_there = all(each.whole or each.paused for each in passes)
-            if not (legs and got_there and any(each.paused for each in passes)):
+            self._try_segment(loader, eval_forward, eval_pass, prefetcher, writer)
+            passes: list[_EvalPass] = self.faults.sync_errors(eval_pass)
+            all_arrived = all(rank_pass.whole or rank_pass.paused for rank_pass in passes)
+            if not (writer and all_arrived and any(rank_pass.paused for rank_pass in passes)):
                 return passes
-            legs.end_leg()
+            writer.end_leg()
 
-    def _try_leg(
+    def _try_segment(
         self,
-        feed: StepLoader,
-        route: EvalForward,
-        own: _EvalPass,
-        reader: BatchPrefetcher,
-        legs: PredictionWriter | None,
+        loader: StepLoader,
+        eval_forward: EvalForward,
+        eval_pass: _EvalPass,
+        prefetcher: BatchPrefetcher,
+        writer: PredictionWriter | None,
     ) -> None:
-        own.paused, model = False, self.context.model
-        route.begin()
+        """Run one segment in eval mode.
+
+        Capture any error that smaller microbatches cannot avoid.
+        """
+        eval_pass.paused, model = False, self.context.model
+        eval_forward.begin()
         phased = keeping_trained(model) if self.learner.phases else contextlib.nullcontext()
         with self.faults.held(self.where), keeping_modes(model), phased, torch.no_grad():
             model.eval()
             try:
-                self._visit_all(feed, route, own, reader, legs)
+                self._visit_batches(loader, eval_forward, eval_pass, prefetcher, writer)
             except Exception as error:
-                adapts = self._size_for(route).adapts and not self.learner.lockstep
-                if not (adapts and own.too_large and is_out_of_memory(error)):
+                adapts = self._size_for(eval_forward).adapts and not self.learner.lockstep
+                if not (adapts and eval_pass.too_large and is_out_of_memory(error)):
                     raise
         if self.faults.failure:
             self.link.alarm()
-        route.end()
+        eval_forward.end()
 
-    def _visit_all(
+    def _visit_batches(
         self,
-        feed: StepLoader,
-        route: EvalForward,
-        own: _EvalPass,
-        reader: BatchPrefetcher,
-        legs: PredictionWriter | None,
+        loader: StepLoader,
+        eval_forward: EvalForward,
+        eval_pass: _EvalPass,
+        prefetcher: BatchPrefetcher,
+        writer: PredictionWriter | None,
     ) -> None:
-        cut, shown = self._cut(route), time.monotonic()
-        together = self.learner.lockstep and self.mesh.world.size > 1
-        if together:
-            lockstep.check_feed(feed, cut)
-        end = legs.start + legs.length if legs else math.inf
-        while own.windows < end:
-            window: StepBatch | None = reader.current()
-            if legs and window:
-                legs.see(own.windows, window)
-            self.context.batch_index = own.windows
+        """Visit batches until the data or the segment ends, or a control sync is wanted."""
+        splitter, announced_at = self._make_splitter(eval_forward), time.monotonic()
+        in_lockstep = self.learner.lockstep and self.mesh.world.size > 1
+        if in_lockstep:
+            lockstep.check_feed(loader, splitter)
+        end = writer.start + writer.length if writer else math.inf
+        while eval_pass.windows < end:
+            step_batch: StepBatch | None = prefetcher.current()
+            if writer and step_batch:
+                writer.see(eval_pass.windows, step_batch)
+            self.context.batch_index = eval_pass.windows
             leave = self.link.meet or self.link.leaving
-            if together:
+            if in_lockstep:
                 leave = lockstep.sync_microbatch_counts(
                     self.mesh.world,
-                    feed.name,
+                    loader.name,
                     leave,
-                    window.microbatches if window else [],
+                    step_batch.microbatches if step_batch else [],
                     self.outbox,
                 )
             self.mesh.world.raise_if_aborted()
-            pieces = self._seeded(feed, window, own, reader) if window and not leave else iter(())
-            stops = leave and (together or window is not None)
-            key = (*feed.key, "batch", own.windows)
-            if window and window.evidence and not own.evidence:
-                own.evidence = window.evidence()
-            own.too_large = (
-                max((p.samples for p in window.microbatches), default=0) if window else 0
+            microbatches = (
+                self._seeded_microbatches(loader, step_batch, eval_pass, prefetcher)
+                if step_batch and not leave
+                else iter(())
             )
-            stops, more = route.take(own.windows, window, pieces, key, stop=stops)
-            own.too_large = 0
+            stops = leave and (in_lockstep or step_batch is not None)
+            key = (*loader.key, "batch", eval_pass.windows)
+            if step_batch and step_batch.evidence and not eval_pass.evidence:
+                eval_pass.evidence = step_batch.evidence()
+            eval_pass.too_large = (
+                max((p.samples for p in step_batch.microbatches), default=0) if step_batch else 0
+            )
+            stops, more = eval_forward.take(
+                eval_pass.windows, step_batch, microbatches, key, stop=stops
+            )
+            eval_pass.too_large = 0
             self.forward.generators.restore()
             if stops or not more:
-                own.whole = not stops
-                if leave and window is not None:
+                eval_pass.whole = not stops
+                if leave and step_batch is not None:
                     self.link.alarm()
                 return
-            if window is None:  # Another worker's data goes on.
-                own.windows += 1
+            if step_batch is None:  # Another worker's data goes on.
+                eval_pass.windows += 1
                 continue
-            reader.load_ahead()
-            reader.advance()
-            own.windows, own.fingerprint = (
-                own.windows + 1,
-                derive_seed(own.fingerprint, window.fingerprint),
+            prefetcher.load_ahead()
+            prefetcher.advance()
+            eval_pass.windows, eval_pass.fingerprint = (
+                eval_pass.windows + 1,
+                derive_seed(eval_pass.fingerprint, step_batch.fingerprint),
             )
-            if time.monotonic() - shown > _PROGRESS_SECONDS:
-                shown = time.monotonic()
-                self.outbox.announce(BatchesDone(done=own.windows))
-        own.paused = True
+            if time.monotonic() - announced_at > _PROGRESS_SECONDS:
+                announced_at = time.monotonic()
+                self.outbox.announce(BatchesDone(done=eval_pass.windows))
+        eval_pass.paused = True
 
-    def _seeded(
-        self, feed: StepLoader, window: StepBatch, own: _EvalPass, reader: BatchPrefetcher
+    def _seeded_microbatches(
+        self,
+        loader: StepLoader,
+        step_batch: StepBatch,
+        eval_pass: _EvalPass,
+        prefetcher: BatchPrefetcher,
     ) -> Iterator[Microbatch]:
-        for index in range(len(window.microbatches)):
-            piece = reader.on_device(window.microbatches, index)
+        """Yield a batch's microbatches on the device, and seed the generators before each."""
+        for index in range(len(step_batch.microbatches)):
+            microbatch = prefetcher.on_device(step_batch.microbatches, index)
             if self._indices is not None:
-                piece = self._indices.with_origins(own.windows, window, piece)
-            key = (*feed.key, "step", own.windows, piece.number)
+                microbatch = self._indices.with_origins(eval_pass.windows, step_batch, microbatch)
+            key = (*loader.key, "step", eval_pass.windows, microbatch.number)
             self.forward.generators.reseed(*key, device=self.context.device)
-            yield piece
+            yield microbatch

@@ -1,7 +1,7 @@
 """Runs one rank's forward and backward passes over its microbatches, in one attempt at a phase.
 
 `ForwardBackward` gives each microbatch a loss of its own. Its subclasses `LossRescaling`,
-`GradCache` and `OutputGathering` are the ways to the global batch's loss.
+`GradCache` and `OutputGathering` are the three ways to get the global batch's loss instead.
 """
 
 from __future__ import annotations
@@ -39,42 +39,42 @@ if TYPE_CHECKING:
     from raytrainer.train.loss_planner import LossPlanner
 
 T = TypeVar("T")
-Fetch = Callable[[list[Microbatch], int], Microbatch]  # One of the pieces, on the device.
+Fetch = Callable[[list[Microbatch], int], Microbatch]  # Returns a microbatch on the device.
 Logged = tuple[str, Number, Number]  # A name, a value and its weight.
 
 
 class DeterministicMode:
-    """Has torch insist on deterministic kernels while a microbatch is computed.
+    """Makes torch require deterministic kernels while a microbatch is computed.
 
-    If torch may merely warn, fused attention keeps its racy backward pass. But insisting raises
-    where no deterministic kernel exists, so after such an error torch only warns again.
+    If torch may merely warn, fused attention keeps its racy backward pass. But the strict mode
+    raises where no deterministic kernel exists, so after such an error torch only warns again.
     """
 
-    def __init__(self, wanted: bool, outbox: EventBuffer) -> None:
+    def __init__(self, wanted: bool, event_buffer: EventBuffer) -> None:
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-        self._on = wanted and lenient and torch.are_deterministic_algorithms_enabled()
-        self._outbox = outbox
+        self._is_strict = wanted and lenient and torch.are_deterministic_algorithms_enabled()
+        self._outbox = event_buffer
 
     def __enter__(self) -> None:
-        if self._on:
+        if self._is_strict:
             torch.use_deterministic_algorithms(True)
 
     def __exit__(self, *error: object) -> None:
-        if self._on:
+        if self._is_strict:
             torch.use_deterministic_algorithms(True, warn_only=True)
 
     def relents(self, error: Exception) -> bool:
-        """Whether `error` came of insisting, and will not come again."""
-        if not self._on or "use_deterministic_algorithms(True)" not in str(error):
+        """Leave the strict mode and return True, if `error` is about a nondeterministic kernel."""
+        if not self._is_strict or "use_deterministic_algorithms(True)" not in str(error):
             return False
-        self._on = False
+        self._is_strict = False
         what = str(error).partition(", but ")[0]
         self._outbox.warn(f"{what}, so two runs may differ in their last bits.", "kernels")
         return True
 
 
 class LossMismatch(IntEnum):
-    """How a loss can fail to fit the plan for the global batch."""
+    """Lists the ways in which a microbatch's loss can fail to fit the plan for the global batch."""
 
     STRUCTURE = auto()  # No formula has its structure.
     GRAPH = auto()  # The forward pass has run another number of operations than ever before.
@@ -84,25 +84,33 @@ class LossMismatch(IntEnum):
 
 
 class MismatchReport(NamedTuple):
+    """Says which microbatch's loss did not fit the plan, how, and whether it gave a loss weight."""
+
     microbatch: int
     kind: LossMismatch
     gives_weight: bool
 
 
 def phase_key(phase: int) -> tuple[int, ...]:
-    """For a seed. The first phase draws as a learner without phases does."""
+    """Return a phase's part of a seed key.
+
+    The first phase draws as a learner without phases does.
+    """
     return (phase,) if phase else ()
 
 
 @dataclass(kw_only=True)
 class ForwardBackward:
-    """Gives each microbatch a loss of its own. It raises nothing of the user's.
+    """Accumulates the gradients of a rank's microbatches, each with a loss of its own.
+
+    Errors in the user's code are captured, never raised.
 
     Attributes:
-        window: The step's data on this rank.
+        step_batch: The step's data on this rank.
         is_replanning: The last attempt at this phase has ended with the flag `REPLAN`.
         was_probed: This phase has been probed in this step.
-        exchanges: In this attempt the ranks exchange their reductions, whatever the plan's method.
+        exchanges_reductions: In this attempt the ranks all-gather their losses' reductions,
+            whatever the plan's method.
         weighs_by_count: The loss weights are counts that the user has not asked for.
     """
 
@@ -118,7 +126,7 @@ class ForwardBackward:
     rigor: DeterministicMode
     planner: LossPlanner | None  # None if each microbatch has a loss of its own.
     event_buffer: EventBuffer
-    least: int = 1  # Samples in a piece.
+    least: int = 1  # The fewest samples that a microbatch may have.
     window: StepBatch | None = None
     is_replanning: bool = False
     exchanges: bool = False
@@ -126,11 +134,12 @@ class ForwardBackward:
     weighs_by_count: bool = False
 
     def __post_init__(self) -> None:
-        self.waits = False  # For each piece's weight.
+        self.waits = False  # Read each loss weight before its backward pass.
         self._mismatch: MismatchReport | None = None
         self.begin(0)
 
     def begin(self, phase: int) -> None:
+        """Reset the flags, counts and logged numbers for a new attempt at a phase."""
         self.phase, self.phase_name = phase, self.state.phases.each[phase].name
         self.step: StepFunction = self.state.phases.each[phase].step
         self.flags = self.samples = self.largest = 0
@@ -196,84 +205,101 @@ class ForwardBackward:
 
     @property
     def is_stopped(self) -> bool:
+        """Return whether this rank has given the attempt up or captured an error."""
         return bool(self.flags or self.faults.failure)
 
     @property
     def plan(self) -> LossPlan:
+        """Return the current phase's plan for combining microbatch losses."""
         return self.state.loss_plans[self.phase_name]
 
     @property
     def reuses_data(self) -> bool:
-        """Whether a later phase would get these very tensors."""
+        """Return whether a later phase of this step will get the same tensors."""
         return self.state.phases.next(after=self.phase) is not None
 
     def cut(self) -> BatchSplitter:
-        """Return how this step's batches are split into this rank's microbatches."""
+        """Return the splitter that divides this step's batches into this rank's microbatches."""
         data, batches = self.parallel.mesh.data, self.learner.grad_accumulation
         return self.state.piece_size.cut(data.rank, data.size, batches, self.least)
 
-    def is_split(self, piece: Microbatch) -> bool:
-        """Whether the piece is only a part of its global batch."""
-        if (window := self.window) is None or not piece.samples:
+    def is_split(self, microbatch: Microbatch) -> bool:
+        """Return whether a microbatch is only a part of its global batch."""
+        if (step_batch := self.window) is None or not microbatch.samples:
             return False
-        if window.per_rank:
+        if step_batch.per_rank:
             others = (
-                each.batch_index == piece.batch_index and each.number != piece.number
-                for each in window.microbatches
+                other.batch_index == microbatch.batch_index and other.number != microbatch.number
+                for other in step_batch.microbatches
             )
             return self.forward.data_size > 1 or any(others)
-        return bool(window.lengths) and piece.samples < window.lengths[piece.batch_index]
+        return (
+            bool(step_batch.lengths)
+            and microbatch.samples < step_batch.lengths[microbatch.batch_index]
+        )
 
-    def probe_size(self, piece: Microbatch) -> int:
-        """Return the samples in a microbatch of the piece's batch, or 0 if that is not split."""
-        return piece.samples if self.is_split(piece) else 0
+    def probe_size(self, microbatch: Microbatch) -> int:
+        """Return the microbatch size to probe with, or 0 if the batch is not split."""
+        return microbatch.samples if self.is_split(microbatch) else 0
 
-    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
-        again = self.reuses_data
+    def run(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Run the forward and backward pass of each microbatch, until the attempt is given up."""
+        needs_copy = self.reuses_data
 
         def learn(index: int) -> None:
             if self.is_stopped:
                 return
-            with self.trying(piece := pieces[index]):
-                self._begin_microbatch(piece)
-                last = piece is pieces[-1]
-                counts = self._learn_from(self.fetched(fetch, pieces, index, again), last)
-                self.parallel.end_piece(piece, counts=counts)
-                transaction.after_piece(piece, last)
+            with self.trying(microbatch := microbatches[index]):
+                self._begin_microbatch(microbatch)
+                last = microbatch is microbatches[-1]
+                counts = self._learn_from(
+                    self.fetched(fetch, microbatches, index, needs_copy), last
+                )
+                self.parallel.end_piece(microbatch, counts=counts)
+                transaction.after_piece(microbatch, last)
 
-        self.batch_norm.for_each(pieces, learn)
+        self.batch_norm.for_each(microbatches, learn)
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. It may be called between a forward and a backward pass."""
         self._sync_passes()
         return self.parallel.mesh.data.all_gather_object_fast(value)
 
-    def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
-        """Enclose `run`, so that BatchNorm sees the global batch. Both ends are collectives."""
-        return self.batch_norm.step(pieces, lambda: self.is_stopped)
+    def normalising(
+        self, microbatches: list[Microbatch]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which BatchNorm sees the global batch.
+
+        Both its ends are collectives.
+        """
+        return self.batch_norm.step(microbatches, lambda: self.is_stopped)
 
     def report(
-        self, kind: LossMismatch, piece: Microbatch | None, gives_weight: bool = False
+        self, kind: LossMismatch, microbatch: Microbatch | None, gives_weight: bool = False
     ) -> None:
-        """Give the attempt up, so that the planner can answer this mismatch before the next."""
+        """Give the attempt up, so that the planner can resolve a loss mismatch first."""
         self.flags |= flags.REPLAN
-        if piece is not None:
-            self._mismatch = MismatchReport(piece.number, kind, gives_weight)
+        if microbatch is not None:
+            self._mismatch = MismatchReport(microbatch.number, kind, gives_weight)
 
     def take_mismatch(self) -> MismatchReport | None:
-        found, self._mismatch = self._mismatch, None
-        return found if self.is_replanning else None
+        """Return the mismatch that ended the last attempt, if this one replans, and forget it."""
+        mismatch, self._mismatch = self._mismatch, None
+        return mismatch if self.is_replanning else None
 
-    def report_by_samples(self, vote: StepStatus) -> None:
-        """With the step's totals, give the metrics what they would find in one process."""
-        if self.weighs_by_count and vote.weight:
-            (formula,), tally = self.plan.formulas, self.state.tally
-            tally.scale_weights(
-                [*formula.logged, *formula.logged_means], vote.samples / vote.weight
+    def report_by_samples(self, status: StepStatus) -> None:
+        """Rescale metrics that were weighted by counts to what one process would have reported."""
+        if self.weighs_by_count and status.weight:
+            (formula,), accumulator = self.plan.formulas, self.state.tally
+            accumulator.scale_weights(
+                [*formula.logged, *formula.logged_means], status.samples / status.weight
             )
-            tally.set_batch_loss(vote.loss / vote.weight, self.samples)
+            accumulator.set_batch_loss(status.loss / status.weight, self.samples)
 
     def logged_sums(self) -> Sums:
+        """Return the weighted sum and the total weight of each number logged in this attempt."""
         sums: Sums = {}
         for name, value, weight in self.logged:
             total, before = sums.get(name := self.state.tally.redacted_name(name), (0.0, 0.0))
@@ -281,65 +307,77 @@ class ForwardBackward:
         return sums
 
     def fetched(
-        self, fetch: Fetch, pieces: list[Microbatch], index: int, again: bool
+        self, fetch: Fetch, microbatches: list[Microbatch], index: int, needs_copy: bool
     ) -> Microbatch:
-        """If it is needed `again`, what the user's code changes in place is a copy."""
-        piece = fetch(pieces, index)
-        self.forward.context.batch_index = self.state.position.batches + piece.batch_index
-        return piece._replace(batch=copy_batch(piece.batch)) if again else piece
+        """Return a microbatch on the device, and set the context's `batch_index` for it.
+
+        With `needs_copy` its data is copied, since the user's code may change it in place.
+        """
+        microbatch = fetch(microbatches, index)
+        self.forward.context.batch_index = self.state.position.batches + microbatch.batch_index
+        return microbatch._replace(batch=copy_batch(microbatch.batch)) if needs_copy else microbatch
 
     def reseed(self, *key: int | str) -> None:
+        """Seed the random generators from the run's seed, the step, the phase and `key`."""
         step, device = self.state.position.step, self.state.sharding.device
         key = (self.seed, "step", step, *key, *phase_key(self.phase))
         self.forward.generators.reseed(*key, device=device)
 
-    def _begin_microbatch(self, piece: Microbatch) -> None:
-        """Seed it, and let it start from the buffers that its batch's first microbatch found."""
-        self.reseed(piece.number)
+    def _begin_microbatch(self, microbatch: Microbatch) -> None:
+        """Seed a microbatch, and reset the buffers to their values at the start of its batch."""
+        self.reseed(microbatch.number)
         if names := self.plan.call_buffers:
-            if self._at_batch_start is None or self._at_batch_start[0] != piece.batch_index:
+            if self._at_batch_start is None or self._at_batch_start[0] != microbatch.batch_index:
                 buffers = BufferTracker(self.state.model, names)
-                self._at_batch_start = piece.batch_index, buffers, buffers.copy()
+                self._at_batch_start = microbatch.batch_index, buffers, buffers.copy()
             else:
                 self._at_batch_start[1].restore(self._at_batch_start[2])
 
     @contextlib.contextmanager
-    def trying(self, piece: Microbatch) -> Iterator[None]:
-        """An error that another attempt can avoid becomes a flag, and any other is held."""
-        self.largest = max(self.largest, piece.samples)
+    def trying(self, microbatch: Microbatch) -> Iterator[None]:
+        """Turn an error that another attempt can avoid into a status flag; capture others."""
+        self.largest = max(self.largest, microbatch.samples)
         with self.faults.held():
             try:
                 with self.rigor:
                     yield
             except Exception as error:
-                if self.lockstep or not (remedy := self._remedy(error, piece)):
+                if self.lockstep or not (remedy := self._retry_flag(error, microbatch)):
                     raise
                 self.flags |= remedy
 
-    def _remedy(self, error: Exception, piece: Microbatch) -> int:
+    def _retry_flag(self, error: Exception, microbatch: Microbatch) -> int:
+        """Return the status flag with which another attempt can avoid an error, or 0."""
         if self.rigor.relents(error):
             return flags.AGAIN
         if self.state.piece_size.adapts and is_out_of_memory(error):
             return flags.OUT_OF_MEMORY
-        alone = piece.samples == self.least == 1 and self.state.feed.sliceable
-        return flags.TOO_SMALL if alone and is_torchs(error) else 0
+        is_single_sample = microbatch.samples == self.least == 1 and self.state.feed.sliceable
+        return flags.TOO_SMALL if is_single_sample and is_torchs(error) else 0
 
-    def _learn_from(self, piece: Microbatch, last: bool) -> bool:
-        """Returns whether it counts."""
-        return self._learn_from_step(self.step, piece, last)
+    def _learn_from(self, microbatch: Microbatch, last: bool) -> bool:
+        """Run one microbatch's forward and backward pass. Return False if it is left out."""
+        return self._learn_from_step(self.step, microbatch, last)
 
-    def _learn_from_step(self, step: StepFunction, piece: Microbatch, last: bool) -> bool:
+    def _learn_from_step(self, step: StepFunction, microbatch: Microbatch, last: bool) -> bool:
+        """Call `step` on a microbatch and backpropagate its loss.
+
+        Return False if it is left out.
+        """
         with self.parallel.forwarding():
-            output, weight = self.forward(step, piece, waits=self.waits)
+            output, weight = self.forward(step, microbatch, waits=self.waits)
         self._sync_left_out(left_out=not weight)
         if not weight:
             return self._leave_out(last)
         self._check_loss(output.loss)
-        self.add_gradient(piece, output, weight, last)
+        self.add_gradient(microbatch, output, weight, last)
         return True
 
     def _leave_out(self, last: bool) -> bool:
-        """Pass on the gradient that other ranks have through this one's BatchNorm statistics."""
+        """Skip a microbatch, but backpropagate other ranks' gradients through its BatchNorm.
+
+        Always returns False, which tells the caller that the microbatch does not count.
+        """
         if (zero := self.batch_norm.zero_loss()) is not None:
             self.parallel.carry(zero, last=last, run=torch.Tensor.backward)
         return False
@@ -350,6 +388,7 @@ class ForwardBackward:
         self.state.sharding.barrier()
 
     def _check_loss(self, loss: Any) -> None:
+        """Raise a `ConfigError` if the step's loss cannot be backpropagated."""
         own_backward = self.learner.backward is not torch.Tensor.backward
         if not torch.is_tensor(loss) or not (loss.requires_grad or own_backward):
             raise ConfigError(
@@ -359,13 +398,16 @@ class ForwardBackward:
 
     def add_gradient(
         self,
-        piece: Microbatch,
+        microbatch: Microbatch,
         output: Output,
         weight: Number,
         last: bool,
         logged: Sequence[Logged] | None = None,
     ) -> None:
-        """Add the loss's gradient, and feed the metrics. By default logged numbers get `weight`."""
+        """Backpropagate a microbatch's weighted loss, and give its output to the metrics.
+
+        Unless `logged` is given, the numbers that the step has logged get the loss weight.
+        """
         scale = self.state.phases.guards[self.phase].scale
         self.state.effects.inspect_loss(self.phase, output.loss)
         self.parallel.backward(
@@ -373,18 +415,20 @@ class ForwardBackward:
         )
         self._note_logged(weight, logged)
         if self.phase == 0:
-            shown = float(piece.samples) if self.weighs_by_count else weight
-            self.forward.feed(self.state.tally, output, shown, piece)
-        self.samples += piece.samples
+            metric_weight = float(microbatch.samples) if self.weighs_by_count else weight
+            self.forward.feed(self.state.tally, output, metric_weight, microbatch)
+        self.samples += microbatch.samples
 
     def _sync_left_out(self, *, left_out: bool) -> None:
+        """Under lockstep, raise unless all ranks or none leave their microbatch out."""
         if self.lockstep:
             self.batch_norm.sync_statistics()
             lockstep.sync_left_out(self.parallel.mesh.world, left_out)
 
     def _note_logged(self, weight: Number, logged: Sequence[Logged] | None = None) -> None:
+        """Add logged numbers to the metrics. By default they are the last call's, with `weight`."""
         if logged is None:
             logged = [(name, value, weight) for name, value in self.forward.take_logged()]
-        for each in logged:
-            self.state.tally.add_number(*each)
+        for entry in logged:
+            self.state.tally.add_number(*entry)
         self.logged += logged

@@ -1,12 +1,12 @@
-"""Training on a loss over the whole batch, with the memory of one piece.
+"""Trains on a loss over the global batch with the memory of one microbatch (gradient caching).
 
-All encode their pieces. The worker with the first one runs the step on all rows, and so alone
-gives a gradient to what only the step uses. Each then takes its rows' gradients back through
-`encode`, which it runs again, under the same seeds, unless it has kept its only graph.
+All ranks run `Learner.encode` on their microbatches, and all-gather the rows. The leader, which is
+the rank with the first microbatch, runs the step on all rows, and so alone gives a gradient to
+parameters that only the step uses. Each rank then backpropagates its rows' gradients through
+`encode`, which it runs again under the same seeds unless it has kept its only graph.
 
-`Learner.encode`: each piece's rows, and their way to the one worker that sees the whole batch.
-
-They go by the hosts, where an exchange is whole or raises, also between GPUs.
+The rows travel through host memory even between GPUs, because there an exchange either completes or
+raises.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from raytrainer.utils.pytree import leaves_with_paths, map_tensors
 
 Rows = dict[str, torch.Tensor]  # A nest's tensors, by their paths, in its order.
 UNREPEATED_ROWS = (
-    "gives other rows when it sees a piece again, so the gradient is not that of the loss. "
+    "gives other rows when it sees a microbatch again, so the gradient is not that of the loss. "
     "Draw from a global generator or from one that exists before the fit, and keep state in "
     "buffers or in rt.context().state."
 )
@@ -45,91 +45,108 @@ _ALL_TRAINED = (
 
 
 class EncodedMicrobatch(NamedTuple):
+    """Holds what `encode` returned for a microbatch, both as it was nested and as rows by path."""
+
     piece: Microbatch
     nest: Any
     rows: Rows
 
 
 class GatheredEncodings(NamedTuple):
-    """What all workers know of a batch."""
+    """Holds all ranks' encoded rows of one batch."""
 
     stopped: bool  # Some worker will not go on.
-    more: bool  # Some worker had a window.
-    held: list[list[Rows]]  # By rank, each piece's.
+    more: bool  # Some worker had a batch.
+    held: list[list[Rows]]  # Each rank's rows, by microbatch.
 
     @property
     def leader(self) -> int | None:
-        """The worker with the batch's first piece."""
-        return next((rank for rank, own in enumerate(self.held) if own), None)
+        """Return the rank that has the batch's first microbatch, or None if no rank has any."""
+        return next((rank for rank, rank_rows in enumerate(self.held) if rank_rows), None)
 
     def joined(self, device: torch.device, shared: Collection[str] = ()) -> Rows:
-        """Concatenate all ranks' rows. The first microbatch gives those at the `shared` paths."""
-        pieces = [rows for own in self.held for rows in own]
+        """Concatenate all ranks' rows.
+
+        The first microbatch gives the tensors at the `shared` paths.
+        """
+        microbatches = [rows for part in self.held for rows in part]
         forms = [
             {k: (tuple(t.shape[1:]), t.dtype) for k, t in rows.items() if k not in shared}
-            for rows in pieces
+            for rows in microbatches
         ]
         if other := next((form for form in forms if form != forms[0]), None):
             raise ConfigError(
-                f"encode gives rows of {_said(forms[0])} for one piece and of {_said(other)} for "
-                "another. Give them the same keys, and one shape, as by pooling, or by padding to "
-                "a fixed length."
+                f"encode gives rows of {_describe_shapes(forms[0])} for one microbatch and of "
+                f"{_describe_shapes(other)} for another. Give them the same keys, and one shape, "
+                "as by pooling, or by padding to a fixed length."
             )
-        moved = [{path: each.detach().to(device) for path, each in own.items()} for own in pieces]
+        moved = [
+            {path: tensor.detach().to(device) for path, tensor in part.items()}
+            for part in microbatches
+        ]
         return model_calls.concatenate_rows(moved, shared)
 
-    def dealt(self, whole: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
-        """Of values for the joined rows, those for each of a worker's pieces."""
-        pieces = [rows for own in self.held for rows in own]
+    def dealt(self, joined: Rows, rank: int, shared: Collection[str] = ()) -> list[Rows]:
+        """Split values for the concatenated rows, and return one rank's, by microbatch."""
+        microbatches = [rows for part in self.held for rows in part]
         parts = {
-            path: [each] if path in shared else each.split([len(rows[path]) for rows in pieces])
-            for path, each in whole.items()
+            path: [value]
+            if path in shared
+            else value.split([len(rows[path]) for rows in microbatches])
+            for path, value in joined.items()
         }
         first = sum(map(len, self.held[:rank]))
-        own = range(first, first + len(self.held[rank]))
-        return [{path: each[n] for path, each in parts.items() if n < len(each)} for n in own]
+        part = range(first, first + len(self.held[rank]))
+        return [{path: value[n] for path, value in parts.items() if n < len(value)} for n in part]
 
 
-def encoded(forward: UserStep, encode: StepFunction, piece: Microbatch) -> EncodedMicrobatch | None:
-    """`None` for a piece that is left out."""
-    if (given := forward.call(encode, piece)) is None:
+def encoded(
+    user_step: UserStep, encode: StepFunction, microbatch: Microbatch
+) -> EncodedMicrobatch | None:
+    """Call `encode` on a microbatch and check its rows. Return None if it is left out."""
+    if (output := user_step.call(encode, microbatch)) is None:
         return None
     # Without a graph, a view must not keep all that it is a view of.
-    nest = map_tensors(given, lambda t: t if torch.is_grad_enabled() else t.clone(), _refuse)
+    nest = map_tensors(
+        output, lambda t: t if torch.is_grad_enabled() else t.clone(), _reject_non_tensor
+    )
     if not (rows := {path: leaf for path, leaf in leaves_with_paths(nest) if leaf is not None}):
         raise ConfigError(
             "encode returned no tensor. Return one or more, with a row for each sample."
         )
-    wanted = (piece.samples,) if piece.is_count_exact else next(iter(rows.values())).shape[:1]
+    wanted = (
+        (microbatch.samples,) if microbatch.is_count_exact else next(iter(rows.values())).shape[:1]
+    )
     for tensor in rows.values():
         if not tensor.ndim or tensor.shape[:1] != wanted:
             raise ConfigError(
                 f"encode gives a tensor of shape {tuple(tensor.shape)} for "
-                f"{wanted[0] if wanted else piece.samples} samples. Each must have one row for "
-                "each sample. Use anything else, such as a temperature, in the step."
+                f"{wanted[0] if wanted else microbatch.samples} samples. Each must have one row "
+                "for each sample. Use anything else, such as a temperature, in the step."
             )
-    return EncodedMicrobatch(piece._replace(batch=None), nest, rows)
+    return EncodedMicrobatch(microbatch._replace(batch=None), nest, rows)
 
 
 def all_gather_rows(
     group: ProcessGroup,
-    faults: ErrorSync,
-    own: Sequence[Rows],
+    error_sync: ErrorSync,
+    local_rows: Sequence[Rows],
     serve: Callable[[], None],
     stop: bool,
     more: bool = True,
 ) -> GatheredEncodings:
     """All-gather each rank's rows. `serve` first finishes what the other ranks' passes need."""
-    held: list[Rows] = []
-    with faults.held():
-        held = [] if stop else [sendable(group, each) for each in own]
+    outgoing: list[Rows] = []
+    with error_sync.held():
+        outgoing = [] if stop else [sendable(group, rows) for rows in local_rows]
     serve()
-    told = group.all_gather_object((stop or faults.failure is not None, more, held))
-    stops, mores, everyones = zip(*told, strict=True)
-    return GatheredEncodings(any(stops), any(mores), list(everyones))
+    by_rank = group.all_gather_object((stop or error_sync.failure is not None, more, outgoing))
+    stops, mores, rows_by_rank = zip(*by_rank, strict=True)
+    return GatheredEncodings(any(stops), any(mores), list(rows_by_rank))
 
 
 def sendable(group: ProcessGroup, rows: Rows) -> Rows:
+    """Detach rows, and copy them to the CPU if there are other ranks to send them to."""
     rows = {path: tensor.detach() for path, tensor in rows.items()}
     return rows if group.size == 1 else {k: t.to("cpu", copy=True) for k, t in rows.items()}
 
@@ -140,41 +157,45 @@ def as_leaves(rows: Rows) -> Rows:
 
 
 def gradients_of(group: ProcessGroup, leaves: Rows) -> Rows:
+    """Return the gradients that these leaf tensors have collected, ready to be sent."""
     return sendable(group, {path: t.grad for path, t in leaves.items() if t.grad is not None})
 
 
 def as_one_piece(first: EncodedMicrobatch, rows: Rows) -> Microbatch:
-    """The whole batch, in the form that `encode` gave its first piece."""
-    each = map(rows.__getitem__, first.rows)
-    batch = map_tensors(first.nest, lambda _: next(each))
-    return first.piece._replace(samples=_length(rows), batch=batch, is_count_exact=True)
+    """Wrap a whole batch's rows as one microbatch, nested as `encode` nested the `first`."""
+    tensors = map(rows.__getitem__, first.rows)
+    batch = map_tensors(first.nest, lambda _: next(tensors))
+    return first.piece._replace(samples=_row_count(rows), batch=batch, is_count_exact=True)
 
 
-def _length(rows: Rows) -> int:
+def _row_count(rows: Rows) -> int:
+    """Return the number of rows in the first tensor."""
     return len(next(iter(rows.values())))
 
 
-def _said(form: dict[str, Any]) -> str:
+def _describe_shapes(form: dict[str, Any]) -> str:
+    """Format the paths, row shapes and dtypes of encoded tensors for an error message."""
     return ", ".join(f"{path} {shape} {dtype}".lstrip() for path, (shape, dtype) in form.items())
 
 
-def _refuse(value: Any) -> None:
+def _reject_non_tensor(value: Any) -> None:
+    """Raise a `ConfigError` for a value from `encode` that is neither a tensor nor None."""
     if value is not None:
         raise ConfigError(
-            f"encode returned a {type(value).__name__}, which cannot be joined over the pieces. "
-            "Return tensors with a row for each sample, in dicts, tuples or lists."
+            f"encode returned a {type(value).__name__}, which cannot be joined over the "
+            "microbatches. Return tensors with a row for each sample, in dicts, tuples or lists."
         )
 
 
 @dataclass
 class SplitCall:
-    """A computation that runs on each microbatch, and whose rows are gathered.
+    """Holds a computation that runs on each microbatch, and the rows that are gathered from it.
 
     Attributes:
-        first: Returns the rows for the microbatch with this index, or None to leave it out.
-        again: Does the same for the backward pass.
+        compute: Returns the rows for the microbatch with this index, or None to leave it out.
+        recompute: Does the same for the backward pass.
         shared: The paths of the results that have no rows, and are equal for all microbatches.
-        own: What `first` has returned on this rank.
+        local_rows: What `compute` has returned on this rank.
         buffers: The model's buffers before each of those calls, if it must be repeated.
     """
 
@@ -188,103 +209,127 @@ class SplitCall:
 
 @dataclass(kw_only=True)
 class GradCache(ForwardBackward):
-    """Every worker makes the same exchanges, whatever has become of its pieces."""
+    """Trains a learner that has `encode`, by running the step once on the whole batch's rows.
+
+    Every rank takes part in the same collectives, whatever has become of its microbatches.
+    """
 
     deterministic: bool
 
-    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
+    def run(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Agree with the other ranks on the step's batches, and train on each in turn."""
         self._fetch = fetch
         counts = Counter(
-            piece.batch_index for piece in pieces if piece.samples or not self.lockstep
+            microbatch.batch_index
+            for microbatch in microbatches
+            if microbatch.samples or not self.lockstep
         )
-        told = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
-        batches = [] if None in told else sorted(set().union(*told))  # type: ignore[arg-type]
+        by_rank = self.parallel.mesh.data.all_gather_object(None if self.is_stopped else counts)
+        batches = [] if None in by_rank else sorted(set().union(*by_rank))  # type: ignore[arg-type]
         with self.faults.held():
             for batch in batches if self.lockstep else ():
-                lockstep.check_counts("train", [each[batch] for each in told if each is not None])
+                lockstep.check_counts(
+                    "train",
+                    [rank_counts[batch] for rank_counts in by_rank if rank_counts is not None],
+                )
         self._begin_batches()
         for batch in batches:
-            own = [piece for piece in pieces if piece.batch_index == batch]
-            if not self._learn_from_batch(own, last=batch == batches[-1]):
+            of_batch = [
+                microbatch for microbatch in microbatches if microbatch.batch_index == batch
+            ]
+            if not self._learn_from_batch(of_batch, last=batch == batches[-1]):
                 return
 
     def _begin_batches(self) -> None:
+        """Remember the model's buffers before the step's first batch."""
         self.waits, self._buffers = True, BufferTracker(self.state.model)
-        # Under `deterministic`, every batch begins with these, and only the first one's count.
-        self._origin = self._counted = self._buffers.copy() if self.deterministic else []
+        # Under `deterministic`, every batch starts from these, and only the first's changes stay.
+        self._initial_buffers = self._final_buffers = (
+            self._buffers.copy() if self.deterministic else []
+        )
 
-    def _learn_from_batch(self, pieces: list[Microbatch], last: bool) -> bool:
-        """Returns, alike on all, whether to go on."""
-        self._twice = len(pieces) > 1 or self.deterministic or self.state.sharding.is_split
+    def _learn_from_batch(self, microbatches: list[Microbatch], last: bool) -> bool:
+        """Run one batch's forward and backward passes. Return on all ranks whether to go on."""
+        self._twice = len(microbatches) > 1 or self.deterministic or self.state.sharding.is_split
         self._calls: list[SplitCall] = []
-        self._buffers.restore(self._origin)
-        if (found := self._forward(pieces)) is None:
+        self._buffers.restore(self._initial_buffers)
+        if (result := self._forward(microbatches)) is None:
             return False
-        leader, gradients = found
+        leader, gradients = result
         self.faults.sync_shards()
         gradients = (
             None if leader is None else self.parallel.mesh.data.broadcast_object(gradients, leader)
         )
-        if self._twice and (not self.deterministic or (pieces and pieces[0].number == 0)):
-            self._counted = self._buffers.copy()
-        dealt = [
+        if self._twice and (
+            not self.deterministic or (microbatches and microbatches[0].number == 0)
+        ):
+            self._final_buffers = self._buffers.copy()
+        gradients_by_call = [
             dict(
                 zip(
                     call.own,
-                    call.gathered.dealt(own, self.parallel.mesh.data.rank, call.shared),
+                    call.gathered.dealt(call_gradients, self.parallel.mesh.data.rank, call.shared),
                     strict=True,
                 )
             )
-            for call, own in zip(self._calls, gradients or (), strict=False)
+            for call, call_gradients in zip(self._calls, gradients or (), strict=False)
         ]
-        counts = gradients is not None and bool(pieces)
-        final = max((index for own in dealt for index in own), default=-1)
+        counts = gradients is not None and bool(microbatches)
+        final = max(
+            (index for call_gradients in gradients_by_call for index in call_gradients), default=-1
+        )
 
         def carry(index: int) -> None:
             if not self.is_stopped:
-                with self.trying(pieces[index]):
-                    self._carry(index, dealt, last and index == final)
-                    self.parallel.end_piece(pieces[index], counts=counts)
+                with self.trying(microbatches[index]):
+                    self._backpropagate_rows(index, gradients_by_call, last and index == final)
+                    self.parallel.end_piece(microbatches[index], counts=counts)
 
-        self.batch_norm.for_each(pieces, carry)
+        self.batch_norm.for_each(microbatches, carry)
         self.batch_norm.sync_statistics()
         if self._twice:
-            self._buffers.restore(self._counted)
+            self._buffers.restore(self._final_buffers)
         return True
 
-    def _forward(self, pieces: list[Microbatch]) -> tuple[int | None, list[Rows] | None] | None:
-        """Run the batch's split calls and its step. It is a collective.
+    def _forward(
+        self, microbatches: list[Microbatch]
+    ) -> tuple[int | None, list[Rows] | None] | None:
+        """Run the batch's split calls and its step. This is a collective.
 
         Returns the rank that has run the step, and on that rank the gradients of each call's
         joined rows, unless the step has left the batch out. Returns None on all if any has stopped.
         """
-        first: dict[int, EncodedMicrobatch] = {}
+        encodings: dict[int, EncodedMicrobatch] = {}
 
         def encode(index: int) -> Rows | None:
-            found = self._encode(pieces, index)
-            ForwardBackward._sync_left_out(self, left_out=found is None)
-            if found is None:
+            encoding = self._encode(microbatches, index)
+            ForwardBackward._sync_left_out(self, left_out=encoding is None)
+            if encoding is None:
                 return None
-            first[index] = found
-            self._note_logged(float(pieces[index].samples))
-            return found.rows
+            encodings[index] = encoding
+            self._note_logged(float(microbatches[index].samples))
+            return encoding.rows
 
         def again(index: int) -> Rows | None:
-            return (found := self._encode(pieces, index)) and found.rows
+            return (encoding := self._encode(microbatches, index)) and encoding.rows
 
-        batch = self._split(SplitCall(encode, again), pieces).gathered
+        batch = self._split(SplitCall(encode, again), microbatches).gathered
         if batch.stopped:
             return None
         if batch.leader == self.parallel.mesh.data.rank:
             with (
-                self.trying((own := first[min(first)]).piece._replace(samples=0)),
+                self.trying((leading := encodings[min(encodings)]).piece._replace(samples=0)),
                 self.batch_norm.local(),
             ):
-                return batch.leader, self._step_on(own, batch.joined(self.state.sharding.device))
+                return batch.leader, self._step_on_rows(
+                    leading, batch.joined(self.state.sharding.device)
+                )
         return batch.leader, None
 
-    def _split(self, call: SplitCall, pieces: list[Microbatch]) -> SplitCall:
-        """Run the call on this rank's microbatches, and all-gather the rows.
+    def _split(self, call: SplitCall, microbatches: list[Microbatch]) -> SplitCall:
+        """Run a call on this rank's microbatches, and all-gather the rows.
 
         Under `deterministic` the first microbatch comes last, and so leaves its buffers.
         """
@@ -296,43 +341,54 @@ class GradCache(ForwardBackward):
         start, keeps_graph = repeated.copy(), torch.is_grad_enabled() and not self._twice
 
         def run(turn: int) -> None:
-            index = len(pieces) - 1 - turn if self.deterministic else turn
+            index = len(microbatches) - 1 - turn if self.deterministic else turn
             if self.is_stopped:
                 return
-            with self.trying(pieces[index]), torch.set_grad_enabled(keeps_graph):
+            with self.trying(microbatches[index]), torch.set_grad_enabled(keeps_graph):
                 if turn:
                     repeated.restore(start)
                 if self._twice:
                     call.buffers[index] = start if self.deterministic else self.state.buffers.copy()
-                if (found := call.first(index)) is not None:
-                    call.own[index] = found
+                if (rows := call.first(index)) is not None:
+                    call.own[index] = rows
 
-        self.batch_norm.for_each(pieces, run)
+        self.batch_norm.for_each(microbatches, run)
         call.own = dict(sorted(call.own.items()))
         call.gathered = self._all_gather_rows(list(call.own.values()), more=True)
         self._calls.append(call)
         return call
 
-    def _all_gather_rows(self, own: list[Rows], more: bool) -> GatheredEncodings:
+    def _all_gather_rows(self, local_rows: list[Rows], more: bool) -> GatheredEncodings:
+        """All-gather this rank's rows, along with whether it has stopped."""
         return all_gather_rows(
-            self.parallel.mesh.data, self.faults, own, self._sync_passes, self.is_stopped, more
+            self.parallel.mesh.data,
+            self.faults,
+            local_rows,
+            self._sync_passes,
+            self.is_stopped,
+            more,
         )
 
-    def _encode(self, pieces: list[Microbatch], index: int) -> EncodedMicrobatch | None:
+    def _encode(self, microbatches: list[Microbatch], index: int) -> EncodedMicrobatch | None:
+        """Seed the microbatch with this index and encode it. Return None if it is left out."""
         assert self.learner.encode is not None
-        piece = self.fetched(
-            self._fetch, pieces, index, self.reuses_data or not torch.is_grad_enabled()
+        microbatch = self.fetched(
+            self._fetch, microbatches, index, self.reuses_data or not torch.is_grad_enabled()
         )
-        self.reseed(piece.number)
+        self.reseed(microbatch.number)
         with self.parallel.forwarding():
-            return encoded(self.forward, self.learner.encode, piece)
+            return encoded(self.forward, self.learner.encode, microbatch)
 
-    def _step_on(self, first: EncodedMicrobatch, joined: Rows) -> list[Rows] | None:
+    def _step_on_rows(self, first: EncodedMicrobatch, joined: Rows) -> list[Rows] | None:
+        """Run the step on the whole batch's rows.
+
+        Return their gradients, or None if it is left out.
+        """
         leaves = as_leaves(joined)
         self.reseed("batch", first.piece.batch_index)
-        whole = as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
+        batch = as_one_piece(first, {path: leaf.clone() for path, leaf in leaves.items()})
         try:
-            if not self._learn_from(whole, last=False):
+            if not self._learn_from(batch, last=False):
                 return None
         except RuntimeError as error:
             if re.search("requires.grad|differentiable", str(error)):
@@ -340,21 +396,27 @@ class GradCache(ForwardBackward):
             raise
         return [gradients_of(self.parallel.mesh.data, leaves)]
 
-    def _carry(self, index: int, dealt: list[dict[int, Rows]], last: bool) -> None:
-        """Take the gradients of one microbatch's rows back through the calls that gave them."""
+    def _backpropagate_rows(
+        self, index: int, gradients_by_call: list[dict[int, Rows]], last: bool
+    ) -> None:
+        """Backpropagate one microbatch's row gradients through the calls that gave them."""
         products = []
-        for call, by_index in zip(self._calls, dealt, strict=False):
+        for call, by_index in zip(self._calls, gradients_by_call, strict=False):
             if gradients := by_index.get(index):
-                found = self._repeat(call, index) if self._twice else call.own[index]
+                rows = self._recompute_rows(call, index) if self._twice else call.own[index]
                 products += [
                     (tensor * gradients[path].to(tensor.device).conj()).real.sum().float()
-                    for path, tensor in found.items()
+                    for path, tensor in rows.items()
                     if path in gradients and tensor.requires_grad
                 ]
         if products:
             self.parallel.carry(torch.stack(products).sum(), last=last, run=self.learner.backward)
 
-    def _repeat(self, call: SplitCall, index: int) -> Rows:
+    def _recompute_rows(self, call: SplitCall, index: int) -> Rows:
+        """Recompute a microbatch's rows with a graph.
+
+        Raise a `ConfigError` if a check finds others.
+        """
         self.state.buffers.restore(call.buffers[index])
         culprit = "The model" if self.learner.encode is None else "encode"
         if (again := call.again(index)) is None:
@@ -368,4 +430,4 @@ class GradCache(ForwardBackward):
         return again
 
     def _sync_left_out(self, *, left_out: bool) -> None:
-        """The step runs on one worker."""
+        """Do nothing, because only one rank runs the step."""

@@ -1,7 +1,7 @@
-"""Guards that keep a step's own collectives from hanging.
+"""Keeps the collectives in a user's step from hanging, under `Learner(lockstep=True)`.
 
-Over Gloo they use the default group too. So a worker that fails frees the others, wherever they
-wait, by ending that group.
+Over Gloo these checks use the default process group, as the user's code does. A rank that fails can
+therefore free the others, wherever they wait, by ending that group.
 """
 
 from __future__ import annotations
@@ -16,29 +16,38 @@ from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.errors import ConfigError
 from raytrainer.tracking.event_buffer import EventBuffer
 
-_MOST_PIECES = 1 << 24
+_MAX_MICROBATCHES = 1 << 24
 
 
-def check_feed(feed: StepLoader, cut: BatchSplitter) -> None:
-    """Refuse before the first step what would otherwise fail at the end of the epoch."""
-    for lengths in feed.known_batch_lengths(cut):
-        counts = [len(replace(cut, rank=rank).spans(lengths)) for rank in range(cut.world_size)]
-        check_counts(feed.name, counts)
+def check_feed(loader: StepLoader, splitter: BatchSplitter) -> None:
+    """Raise before the first step if a known batch gives the ranks unequal microbatch counts."""
+    for lengths in loader.known_batch_lengths(splitter):
+        counts = [
+            len(replace(splitter, rank=rank).spans(lengths)) for rank in range(splitter.world_size)
+        ]
+        check_counts(loader.name, counts)
 
 
 def sync_microbatch_counts(
-    group: ProcessGroup, name: str, halt: bool, pieces: Sequence[Microbatch], outbox: EventBuffer
+    group: ProcessGroup,
+    name: str,
+    halt: bool,
+    microbatches: Sequence[Microbatch],
+    event_buffer: EventBuffer,
 ) -> bool:
-    """Before a window. Returns whether any worker is to `halt`, in which case all do."""
-    sizes = [piece.samples for piece in pieces if piece.samples]
-    told = _all_gather_int(group, -1 if halt else sum(sizes) * _MOST_PIECES + len(sizes))
-    if -1 in told:
+    """Check before a step batch that all ranks have equally many microbatches.
+
+    Returns whether any rank has passed `halt`, in which case all halt.
+    """
+    sizes = [microbatch.samples for microbatch in microbatches if microbatch.samples]
+    by_rank = _all_gather_int(group, -1 if halt else sum(sizes) * _MAX_MICROBATCHES + len(sizes))
+    if -1 in by_rank:
         return True
-    samples, counts = zip(*(divmod(each, _MOST_PIECES) for each in told), strict=True)
+    samples, counts = zip(*(divmod(packed, _MAX_MICROBATCHES) for packed in by_rank), strict=True)
     check_counts(name, counts)
     if len(set(samples)) > 1:
-        outbox.hint_failure(
-            f"The workers' pieces of {name} were uneven, with {list(samples)} samples. A "
+        event_buffer.hint_failure(
+            f"The workers' microbatches of {name} were uneven, with {list(samples)} samples. A "
             "collective in the step, such as all_gather, needs the same shape on every worker: "
             "pad it, or set drop_last=True with a batch size that the workers divide."
         )
@@ -47,16 +56,19 @@ def sync_microbatch_counts(
 
 
 def sync_left_out(group: ProcessGroup, left_out: bool) -> None:
-    """Before a backward pass, which may hold collectives too."""
+    """Raise unless all ranks or none leave a microbatch out, since backward may communicate."""
     if len(set(_all_gather_int(group, left_out))) > 1:
         raise ConfigError(
-            "Under lockstep, a piece must be left out on all workers or on none. Instead of "
-            "None or weight=0, return a loss multiplied by zero."
+            "Under lockstep, a microbatch must be left out on all workers or on none. Instead "
+            "of None or weight=0, return a loss multiplied by zero."
         )
 
 
 def _all_gather_int(group: ProcessGroup, value: int) -> list[int]:
-    """Never through NCCL, where it would wait for the device, and be garbage after an abort."""
+    """All-gather one integer without using NCCL.
+
+    NCCL would wait for the device, and would give garbage after an abort.
+    """
     return (
         group.all_gather_object(value)
         if default_group.uses_nccl()
@@ -65,6 +77,7 @@ def _all_gather_int(group: ProcessGroup, value: int) -> list[int]:
 
 
 def check_counts(name: str, counts: Sequence[int]) -> None:
+    """Raise a `ConfigError` unless all ranks have the same number of microbatches."""
     if len(set(counts)) > 1:
         raise ConfigError(
             f"lockstep needs equally many pieces on every worker, but a step of {name} gives "

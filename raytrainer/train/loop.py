@@ -1,4 +1,4 @@
-"""The epoch loop, and the four calls that it and any user's own loop are made of."""
+"""Defines `Training`, whose four calls make up both the built-in loop and a user's own loop."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ from raytrainer.train.step import TrainStep
 
 
 def built_in_loop(training: Training) -> None:
+    """Train, validate and save until the run is over.
+
+    This is the loop that `fit` uses by default.
+    """
     while not training.should_stop():
         training.train()
         training.validate()
@@ -25,142 +29,183 @@ def built_in_loop(training: Training) -> None:
 
 
 class Training:
-    """What a loop is given. Every worker runs the loop, and must make the same calls in order.
+    """Lets a custom loop decide when to train, validate and save.
 
-    After a resume or a lost worker the loop is entered anew, with the run where it stood. So a
-    loop takes its bearings from `epoch` and `step`, and keeps no count of its own.
+    Every worker runs the loop, and must make the same calls in the same order. After a resume or a
+    lost worker, the loop is called again with the run where it stood. A loop should therefore read
+    `epoch` and `step`, and keep no count of its own.
+
+    Example:
+        def loop(training):
+            while not training.should_stop():
+                training.train()
+                training.validate()
+                training.save()
     """
 
     def __init__(
-        self, state: TrainState, stepper: TrainStep, duties: ActionRunner, meetings: ControlSync
+        self,
+        state: TrainState,
+        train_step: TrainStep,
+        actions: ActionRunner,
+        control_sync: ControlSync,
     ):
-        self._state, self._at, self._agenda = state, state.position, state.agenda
-        self._stepper, self._duties, self._meetings = stepper, duties, meetings
-        self._asked = False  # The loop's last call was `should_stop`.
+        self._state, self._progress, self._pending_actions = state, state.position, state.agenda
+        self._train_step, self._actions, self._control_sync = train_step, actions, control_sync
+        self._asked_should_stop = False  # The loop's last call was `should_stop`.
 
     def train(self) -> None:
-        """Take steps until the data ends, a validation or a save is due, or the run stops."""
-        agenda, duties, meetings = self._agenda, self._duties, self._meetings
-        with self._ours():
-            if not agenda.is_pending(PendingAction.LOOP_TURN):
-                duties.pass_turn()
-                duties.report()
-            if not (agenda.is_pending(PendingAction.LOOP_TURN) or self._is_over):
-                duties.start_training()
-                self._stepper.restart_clock()
-                while not (agenda.is_pending(PendingAction.LOOP_TURN) or meetings.stop):
-                    meetings.profiler.before(self._at.step + 1)
-                    meet = self._stepper.train_step(meetings.wanted())
-                    duties.after_step()
-                    meetings.profiler.after(self._at.step)
-                    if meet:
-                        meetings.sync_decision(timed=True)
-                duties.end_training()
-            agenda.mark_done(PendingAction.LOOP_TURN)
+        """Take steps until the epoch ends, a validation or a save is due, or the run stops."""
+        pending_actions, actions, control_sync = (
+            self._pending_actions,
+            self._actions,
+            self._control_sync,
+        )
+        with self._library_call():
+            if not pending_actions.is_pending(PendingAction.LOOP_TURN):
+                actions.pass_turn()
+                actions.report()
+            if not (pending_actions.is_pending(PendingAction.LOOP_TURN) or self._is_over):
+                actions.start_training()
+                self._train_step.restart_clock()
+                while not (
+                    pending_actions.is_pending(PendingAction.LOOP_TURN) or control_sync.stop
+                ):
+                    control_sync.profiler.before(self._progress.step + 1)
+                    needs_sync = self._train_step.train_step(control_sync.wanted())
+                    actions.after_step()
+                    control_sync.profiler.after(self._progress.step)
+                    if needs_sync:
+                        control_sync.sync_decision(timed=True)
+                actions.end_training()
+            pending_actions.mark_done(PendingAction.LOOP_TURN)
 
     def validate(self, *, force: bool = False) -> None:
-        """Validate if `validate_every` calls for it, or if forced; at most once for a step."""
-        agenda, meetings = self._agenda, self._meetings
-        with self._ours():
-            # Where `train` has returned only for a stop, an unbroken run would force none.
-            if force and agenda.can_validate(self._at) and (self._at.trained or not meetings.stop):
-                agenda.add(PendingAction.VALIDATE)
-            while agenda.validation_due(self._at) and not meetings.stop:
-                meetings.sync_decision()  # A stop that was asked for meanwhile comes first.
-                if not meetings.stop:
-                    self._duties.validate()
-            self._duties.pass_turn()
+        """Validate if `validate_every` calls for it. A step is validated at most once.
+
+        Args:
+            force: Validate even if no validation is due.
+        """
+        pending_actions, control_sync = self._pending_actions, self._control_sync
+        with self._library_call():
+            # If `train` has returned only for a stop, an unbroken run would not validate here.
+            if (
+                force
+                and pending_actions.can_validate(self._progress)
+                and (self._progress.trained or not control_sync.stop)
+            ):
+                pending_actions.add(PendingAction.VALIDATE)
+            while pending_actions.validation_due(self._progress) and not control_sync.stop:
+                control_sync.sync_decision()  # A stop that was asked for meanwhile comes first.
+                if not control_sync.stop:
+                    self._actions.validate()
+            self._actions.pass_turn()
 
     def save(self, *, force: bool = False) -> None:
-        """Save if `checkpoints` calls for it, or if forced. It is written in the background."""
-        with self._ours():
+        """Save a checkpoint if `checkpoints` calls for it. It is written in the background.
+
+        Args:
+            force: Save even if no checkpoint is due.
+        """
+        with self._library_call():
             if force:
-                self._agenda.add(PendingAction.SAVE)
-            self._duties.pass_turn()
-            if self._agenda.is_pending(PendingAction.SAVE, PendingAction.TIMED_SAVE):
-                self._duties.save()
-            self._duties.report()
+                self._pending_actions.add(PendingAction.SAVE)
+            self._actions.pass_turn()
+            if self._pending_actions.is_pending(PendingAction.SAVE, PendingAction.TIMED_SAVE):
+                self._actions.save()
+            self._actions.report()
 
     def should_stop(self) -> bool:
-        """Whether a limit is reached or a stop was decided. Asking changes no result."""
-        self._asked = True
-        if not self._agenda.validation_due(self._at):
-            self._move_on()
+        """Return whether a limit is reached or a stop was decided. Asking changes no result."""
+        self._asked_should_stop = True
+        if not self._pending_actions.validation_due(self._progress):
+            self._end_finished_epoch()
         return self._is_over
 
     @property
     def model(self) -> nn.Module:
-        self._move_on()
+        """Return the model on this worker."""
+        self._end_finished_epoch()
         return self._state.model
 
     @property
     def optimizer(self) -> Any:
-        self._move_on()
-        return self._duties.context.optimizer
+        """Return the optimizer, or the list of them if there are several."""
+        self._end_finished_epoch()
+        return self._actions.context.optimizer
 
     @property
     def epoch(self) -> int:
-        """The epoch that `train` will work on, from 1."""
-        self._move_on()
-        return self._at.epoch + 1
+        """Return the epoch that `train` will work on, counted from 1."""
+        self._end_finished_epoch()
+        return self._progress.epoch + 1
 
     @property
     def step(self) -> int:
-        """The number of steps done."""
-        self._move_on()
-        return self._at.step
+        """Return the number of steps done."""
+        self._end_finished_epoch()
+        return self._progress.step
 
     @property
     def history(self) -> list[Row]:
-        self._move_on()
+        """Return the run's metrics so far, with a row for each validation or epoch end."""
+        self._end_finished_epoch()
         return self._state.history.rows
 
     @property
     def _is_over(self) -> bool:
-        return self._meetings.stop is not None or self._agenda.is_finished(self._at)
+        """Return whether a stop was decided or the run has finished."""
+        return self._control_sync.stop is not None or self._pending_actions.is_finished(
+            self._progress
+        )
 
-    def _move_on(self) -> None:
-        """A loop that has called neither `validate` nor `save` finds its epoch ended at its top.
+    def _end_finished_epoch(self) -> None:
+        """End a fully trained epoch after `should_stop`, for a loop that did not validate or save.
 
-        Its next `train` would do this first, so the workers need not all come here.
+        The loop's next `train` would do this first, so the ranks need not all come here.
         """
-        if self._asked and self._at.trained:
-            with self._ours():
-                self._duties.pass_turn()
+        if self._asked_should_stop and self._progress.trained:
+            with self._library_call():
+                self._actions.pass_turn()
 
     @contextlib.contextmanager
-    def _ours(self) -> Iterator[None]:
-        self._asked = False
+    def _library_call(self) -> Iterator[None]:
+        """Suspend what applies only to the user's loop code while a library call runs."""
+        self._asked_should_stop = False
         state = self._state
-        with self._duties.faults.alone(), state.sharding.lent(False), state.thawing.paused():
+        with self._actions.faults.alone(), state.sharding.lent(False), state.thawing.paused():
             yield
 
 
 def run(training: Training, loop: Callable[[Training], None] | None) -> StopRequest:
-    """Do what is still owed, run the loop, and leave the run saved."""
-    agenda, at, duties = training._agenda, training._at, training._duties
-    with duties.faults.alone():
-        duties.meetings.sync_hooks_and_errors()
+    """Finish any pending actions, run the loop, save the run, and return why it has ended."""
+    pending_actions, progress, actions = (
+        training._pending_actions,
+        training._progress,
+        training._actions,
+    )
+    with actions.faults.alone():
+        actions.meetings.sync_hooks_and_errors()
         if training._state.phases.done:  # A worker was lost between two phases.
-            training._stepper.restart_clock()
-            training._stepper.train_step(wants_sync=False)
-            duties.after_step()
-            duties.meetings.sync_hooks_and_errors()
-        agenda.on_loop_entered(at)
-        duties.catch_up()
-        if not agenda.is_pending(PendingAction.LOOP_TURN):
+            training._train_step.restart_clock()
+            training._train_step.train_step(wants_sync=False)
+            actions.after_step()
+            actions.meetings.sync_hooks_and_errors()
+        pending_actions.on_loop_entered(progress)
+        actions.catch_up()
+        if not pending_actions.is_pending(PendingAction.LOOP_TURN):
             training.save()
         state = training._state
-        thawing = state.thawing.watching() if loop else contextlib.nullcontext()
-        with duties.faults.held("in the loop"), thawing, state.sharding.lent(loop is not None):
+        unfreezing = state.thawing.watching() if loop else contextlib.nullcontext()
+        with actions.faults.held("in the loop"), unfreezing, state.sharding.lent(loop is not None):
             (loop or built_in_loop)(training)
-        duties.meetings.sync_decision()
-        duties.pass_turn(leaving=True)
-        duties.check_effects()
-        if limit := agenda.intervals.reached_limit(at):
-            duties.add_last_row()
-        duties.sync_weights()
-        duties.save_and_wait()
-        duties.store_record()
-        duties.report()
-    return duties.meetings.stop or StopRequest("completed", limit or "the loop returned")
+        actions.meetings.sync_decision()
+        actions.pass_turn(leaving=True)
+        actions.check_effects()
+        if limit := pending_actions.intervals.reached_limit(progress):
+            actions.add_last_row()
+        actions.sync_weights()
+        actions.save_and_wait()
+        actions.store_record()
+        actions.report()
+    return actions.meetings.stop or StopRequest("completed", limit or "the loop returned")

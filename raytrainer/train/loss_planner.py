@@ -1,4 +1,7 @@
-"""Decides when a step is probed, and gives all ranks the plan that follows from it."""
+"""Decides when to probe the user's step, and gives all ranks the resulting loss plan.
+
+The probe (`loss_probe.py`) is the experiment that finds how microbatch losses combine.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,8 @@ _PERIOD = 2048
 UNVERIFIED = "The step's result on microbatches could not be compared with that on a whole batch"
 
 
-class _Offer(NamedTuple):
-    """What a rank brings to the planning: its first split microbatch, and its last mismatch."""
+class _PlanningOffer(NamedTuple):
+    """Holds the number of a rank's first split microbatch, and its last loss mismatch."""
 
     microbatch: int | None
     mismatch: MismatchReport | None
@@ -34,168 +37,200 @@ class _Offer(NamedTuple):
 
 @dataclass
 class LossPlanner:
-    """It lives for a generation. Every rank makes the same calls."""
+    """Keeps each phase's loss plan valid for one generation.
+
+    Every rank must make the same calls.
+    """
 
     outbox: EventBuffer
-    _probed: dict[int, int] = field(default_factory=dict)  # By phase, the last step that was.
-    _history: list[MismatchReport] = field(default_factory=list)  # In the step in progress.
+    _last_probed_step: dict[int, int] = field(default_factory=dict)  # By phase.
+    _mismatches: list[MismatchReport] = field(default_factory=list)  # In the step in progress.
     _attempt: tuple[int, int] = (-1, -1)
     _described: dict[str, LossMethod] = field(default_factory=dict)
     _undescribed: set[int] = field(default_factory=set)  # The phases whose plan may have changed.
-    _exchanges: bool = False
+    _exchanges_reductions: bool = False
 
-    def prepare(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
-        """Before each attempt at a phase. It is a collective if a probe is due or was asked for."""
-        step, phase = work.state.position.step, work.phase
+    def prepare(
+        self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch
+    ) -> None:
+        """Update the loss plan before an attempt at a phase, if a probe is due or was requested.
+
+        Only then is this a collective.
+        """
+        step, phase = passes.state.position.step, passes.phase
         if (step, phase) != self._attempt:
-            self._attempt, self._history, self._exchanges = (step, phase), [], False
-        if work.is_replanning or self._is_due(work):
-            gathered = work.state.loss_plans.needs_whole_batch
+            self._attempt, self._mismatches, self._exchanges_reductions = (step, phase), [], False
+        if passes.is_replanning or self._is_due(passes):
+            was_gathering = passes.state.loss_plans.needs_whole_batch
             self._undescribed.add(phase)
-            self._plan(work, pieces, fetch)
-            if work.state.loss_plans.needs_whole_batch != gathered:
-                work.give_up(flags.REPLAN)  # The next attempt loads whole batches.
-        work.exchanges, work.was_probed = self._exchanges, self._probed.get(phase) == step
+            self._plan(passes, microbatches, fetch)
+            if passes.state.loss_plans.needs_whole_batch != was_gathering:
+                passes.give_up(flags.REPLAN)  # The next attempt loads whole batches.
+        passes.exchanges, passes.was_probed = (
+            self._exchanges_reductions,
+            self._last_probed_step.get(phase) == step,
+        )
 
-    def _is_due(self, work: ForwardBackward) -> bool:
-        """In a generation's first step, then ever more seldom."""
-        step, every = work.state.position.step, work.state.phases.each[work.phase].every
-        if (last := self._probed.get(work.phase)) == step:
+    def _is_due(self, passes: ForwardBackward) -> bool:
+        """Return whether a probe is due: in a generation's first step, then ever more rarely."""
+        step, every = passes.state.position.step, passes.state.phases.each[passes.phase].every
+        if (last := self._last_probed_step.get(passes.phase)) == step:
             return False
         number = (step + 1) // every
         return last is None or number in _EARLY_STEPS or not number % _PERIOD
 
-    def _plan(self, work: ForwardBackward, pieces: list[Microbatch], fetch: Fetch) -> None:
-        split = [] if work.is_stopped else [p.number for p in pieces if work.probe_size(p)]
-        own = _Offer(min(split, default=None), work.take_mismatch())
-        offers = work.parallel.mesh.data.all_gather_object(None if work.is_stopped else own)
+    def _plan(self, passes: ForwardBackward, microbatches: list[Microbatch], fetch: Fetch) -> None:
+        """All-gather the ranks' mismatches, and resolve the first or run a scheduled probe."""
+        split = (
+            [] if passes.is_stopped else [p.number for p in microbatches if passes.probe_size(p)]
+        )
+        local_offer = _PlanningOffer(min(split, default=None), passes.take_mismatch())
+        offers = passes.parallel.mesh.data.all_gather_object(
+            None if passes.is_stopped else local_offer
+        )
         if None in offers:
             return
-        told = {rank: offer for rank, offer in enumerate(offers) if offer is not None}
-        mismatches = [(o.mismatch, rank) for rank, o in told.items() if o.mismatch is not None]
+        offer_by_rank = {rank: offer for rank, offer in enumerate(offers) if offer is not None}
+        mismatches = [
+            (o.mismatch, rank) for rank, o in offer_by_rank.items() if o.mismatch is not None
+        ]
         if mismatches:
             mismatch, rank = min(mismatches)
-            self._answer(work, pieces, fetch, mismatch, rank)
-        elif self._is_due(work):
-            self._probed[work.phase] = work.state.position.step
-            firsts = [(o.microbatch, rank) for rank, o in told.items() if o.microbatch is not None]
+            self._answer(passes, microbatches, fetch, mismatch, rank)
+        elif self._is_due(passes):
+            self._last_probed_step[passes.phase] = passes.state.position.step
+            firsts = [
+                (o.microbatch, rank)
+                for rank, o in offer_by_rank.items()
+                if o.microbatch is not None
+            ]
             if firsts:
-                self._probe(work, pieces, fetch, *min(firsts), None)
+                self._probe(passes, microbatches, fetch, *min(firsts), None)
 
     def _answer(
         self,
-        work: ForwardBackward,
-        pieces: list[Microbatch],
+        passes: ForwardBackward,
+        microbatches: list[Microbatch],
         fetch: Fetch,
         mismatch: MismatchReport,
         rank: int,
     ) -> None:
-        plan = work.plan
-        self._history.append(mismatch)
+        """Resolve a loss mismatch, by changing the method or by probing the microbatch again."""
+        plan = passes.plan
+        self._mismatches.append(mismatch)
         if mismatch.kind is LossMismatch.EMPTY:
-            self._exchanges = True
+            self._exchanges_reductions = True
         elif mismatch.kind is LossMismatch.COUNTS:
             # Accumulated batches must keep their own weights, which a count would replace.
-            may_count = not mismatch.gives_weight and work.learner.grad_accumulation == 1
+            may_count = not mismatch.gives_weight and passes.learner.grad_accumulation == 1
             plan.method = plan.method_for_uneven_counts(may_count)
         elif mismatch.kind is LossMismatch.GRAPH:
-            self._probed[work.phase] = work.state.position.step
-            self._probe(work, pieces, fetch, mismatch.microbatch, rank, None)
+            self._last_probed_step[passes.phase] = passes.state.position.step
+            self._probe(passes, microbatches, fetch, mismatch.microbatch, rank, None)
         else:
-            self._probe(work, pieces, fetch, mismatch.microbatch, rank, mismatch)
+            self._probe(passes, microbatches, fetch, mismatch.microbatch, rank, mismatch)
 
     def _probe(
         self,
-        work: ForwardBackward,
-        pieces: list[Microbatch],
+        passes: ForwardBackward,
+        microbatches: list[Microbatch],
         fetch: Fetch,
         number: int,
         rank: int,
         mismatch: MismatchReport | None,
     ) -> None:
         """Probe on the rank that has this microbatch, and broadcast the new plan."""
-        group, found = work.parallel.mesh.data, None
-        index = next((n for n, piece in enumerate(pieces) if piece.number == number), None)
+        group, result = passes.parallel.mesh.data, None
+        index = next(
+            (n for n, microbatch in enumerate(microbatches) if microbatch.number == number), None
+        )
         if group.rank == rank and index is not None:
             # Between dry runs a sharded model may hold gathered tensors in its parameters' places.
-            with work.trying(pieces[index]), keeping_trained(work.forward.context.model):
-                plan = LossPlan.from_state_dict(copy.deepcopy(work.plan.state_dict()))
+            with passes.trying(microbatches[index]), keeping_trained(passes.forward.context.model):
+                plan = LossPlan.from_state_dict(copy.deepcopy(passes.plan.state_dict()))
                 doubt = self._run_probe(
-                    work, plan, work.fetched(fetch, pieces, index, True), mismatch
+                    passes, plan, passes.fetched(fetch, microbatches, index, True), mismatch
                 )
-                found = plan.state_dict(), doubt
-        work.faults.sync_shards()
-        work.parallel.begin(work.phase)  # The step may call backward() itself.
-        if (found := group.broadcast_object(found, rank)) is None:
-            work.give_up(flags.REPLAN)
-            self._probed.pop(work.phase, None)
+                result = plan.state_dict(), doubt
+        passes.faults.sync_shards()
+        passes.parallel.begin(passes.phase)  # The step may call backward() itself.
+        if (result := group.broadcast_object(result, rank)) is None:
+            passes.give_up(flags.REPLAN)
+            self._last_probed_step.pop(passes.phase, None)
             return
-        work.state.loss_plans[work.phase_name] = LossPlan.from_state_dict(found[0])
-        if found[1] is not None:
-            text = f"{UNVERIFIED}: {found[1]}. It is taken for the mean or sum that it looks like."
+        passes.state.loss_plans[passes.phase_name] = LossPlan.from_state_dict(result[0])
+        if result[1] is not None:
+            text = f"{UNVERIFIED}: {result[1]}. It is taken for the mean or sum that it looks like."
             self.outbox.warn(text, "unverified")
 
     def _run_probe(
         self,
-        work: ForwardBackward,
+        passes: ForwardBackward,
         plan: LossPlan,
-        piece: Microbatch,
+        microbatch: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
-        """Returns why the plan could not be verified, if it could not."""
-        state, forward, window = work.state, work.forward, work.window
-        assert window is not None
-        size, is_limit = work.probe_size(piece), state.piece_size.most is not None
+        """Update `plan` by probing a microbatch. Return why it could not be verified, or None."""
+        state, user_step, step_batch = passes.state, passes.forward, passes.window
+        assert step_batch is not None
+        size, is_limit = passes.probe_size(microbatch), state.piece_size.most is not None
         probe = LossProbe(
-            forward=forward,
-            context=forward.context,
-            step=work.learner.encode or work.step,
-            seed=partial(work.reseed, piece.number),
-            subsets=partial(probe_candidates, state.feed, window, piece, size, is_limit),
-            origin=piece.origin,
+            forward=user_step,
+            context=user_step.context,
+            step=passes.learner.encode or passes.step,
+            seed=partial(passes.reseed, microbatch.number),
+            subsets=partial(probe_candidates, state.feed, step_batch, microbatch, size, is_limit),
+            origin=microbatch.origin,
         )
-        repeated = self._history.count(mismatch) > 1 if mismatch else False
-        if work.learner.encode is not None:
+        repeated = self._mismatches.count(mismatch) > 1 if mismatch else False
+        if passes.learner.encode is not None:
             probe.verify_rows()
         elif state.loss_plans.needs_whole_batch or repeated:
             probe.update_calls(plan, needed=repeated or plan.method == LossMethod.GATHER)
         else:
-            return self._fit(work, plan, probe, piece, mismatch)
+            return self._fit(passes, plan, probe, microbatch, mismatch)
         return None
 
     def _fit(
         self,
-        work: ForwardBackward,
+        passes: ForwardBackward,
         plan: LossPlan,
         probe: LossProbe,
-        piece: Microbatch,
+        microbatch: Microbatch,
         mismatch: MismatchReport | None,
     ) -> str | None:
         """Trace the microbatch as training computes it, and find a formula for its loss."""
-        forward, window = work.forward, work.window
+        user_step, step_batch = passes.forward, passes.window
 
         def needs_whole_batch() -> bool:
-            if window is None or not window.lengths:
+            if step_batch is None or not step_batch.lengths:
                 return False
-            length = window.lengths[piece.batch_index]
+            length = step_batch.lengths[microbatch.batch_index]
             batch = ProbeSamples(
-                length, work.state.feed.reload_samples(window, piece.batch_index, 0, length)
+                length,
+                passes.state.feed.reload_samples(step_batch, microbatch.batch_index, 0, length),
             )
-            return probe.needs_whole_batch(plan, batch, piece.start, piece.start + piece.samples)
+            return probe.needs_whole_batch(
+                plan, batch, microbatch.start, microbatch.start + microbatch.samples
+            )
 
-        work.reseed(piece.number)
-        lone = running_statistics(forward.context.model) if piece.samples == 1 else nullcontext()
+        passes.reseed(microbatch.number)
+        fixed_statistics = (
+            running_statistics(user_step.context.model)
+            if microbatch.samples == 1
+            else nullcontext()
+        )
         try:
             with (
-                lone,
-                DryRun(forward.context, forward.is_sharded) as dry,
-                work.parallel.forwarding(),
+                fixed_statistics,
+                DryRun(user_step.context, user_step.is_sharded) as dry_run,
+                passes.parallel.forwarding(),
             ):
-                own = piece._replace(batch=copy_batch(piece.batch))
-                output, real = forward.traced(work.step, own, dry.tracer)
+                copied = microbatch._replace(batch=copy_batch(microbatch.batch))
+                output, real = user_step.traced(passes.step, copied, dry_run.tracer)
         except Exception as error:
             # It may have the batch size written into it, as in torch.arange(BATCH_SIZE).
-            if is_out_of_memory(error) or piece.samples == 1 or not needs_whole_batch():
+            if is_out_of_memory(error) or microbatch.samples == 1 or not needs_whole_batch():
                 raise
             return None
         if output is None or (real is not None and real.is_empty):
@@ -207,12 +242,12 @@ class LossPlanner:
             plan.formulas[known[0]].graph_op = ""  # That alone did not identify it.
         return probe.update(plan, real, refit=mismatch is not None)
 
-    def describe(self, work: ForwardBackward) -> None:
-        """After a phase has been computed, log its method if that is news."""
-        if work.phase not in self._undescribed:
+    def describe(self, passes: ForwardBackward) -> None:
+        """Log how the phase's microbatch losses are combined, if that is new or has changed."""
+        if passes.phase not in self._undescribed:
             return
-        self._undescribed.remove(work.phase)
-        plan, name = work.plan, work.phase_name
+        self._undescribed.remove(passes.phase)
+        plan, name = passes.plan, passes.phase_name
         if self._described.get(name) != plan.method and (plan.formulas or plan.calls is not None):
             self._described[name] = plan.method
             text = f"The loss{f' of the phase {name!r}' if name else ''} {plan.describe()}"

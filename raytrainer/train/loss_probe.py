@@ -47,13 +47,13 @@ UNREPEATABLE = "the step gives another loss each time that it sees the same samp
 
 _UNTRIED = "Its microbatches' losses differ in form, and no part of a batch could be tried."
 _GRADIENT_TOLERANCE = 0.02  # The values are compared closely. Rounding can flip a ReLU here.
-_HELD_DRAWS = 20_000
-_MIN_GRADIENT_ROOM = 1 << 18  # Elements.
+_CONSTANT_DRAWS = 20_000
+_MIN_COMPARED_ELEMENTS = 1 << 18  # Elements.
 _GRADIENT_ELEMENTS = 1024  # So many of each parameter's are compared.
 
 
-class _Run(NamedTuple):
-    """The result of one call of the step."""
+class _ProbeRun(NamedTuple):
+    """Holds the result of one call of the step in a probe."""
 
     traced: TracedLoss
     logged: dict[str, float]
@@ -63,12 +63,14 @@ class _Run(NamedTuple):
 
 
 class _LeftOutError(Exception):
-    """The step gave no loss for the probe's samples."""
+    """Signals that the step gave no loss for the probe's samples."""
 
 
 @dataclass(kw_only=True)
 class LossProbe:
-    """Runs on one rank, and uses no collective except a sharded model's.
+    """Runs the step on a few samples and on parts of them, to find how the losses combine.
+
+    It runs on one rank, and uses no collective except a sharded model's.
 
     Attributes:
         seed: Seeds the generators as for the microbatch in question, or with a further key.
@@ -84,9 +86,9 @@ class LossProbe:
 
     def __post_init__(self) -> None:
         self._sharded, self._draws = self.forward.is_sharded, ConstantDraws()
-        self._used_noise = self._pools = self._is_square = False
+        self._used_noise = self._pools_samples = self._is_square = False
         parameters = list(self.context.model.parameters())
-        self._trained = [] if self._sharded else _smallest(parameters)
+        self._trained = [] if self._sharded else _smallest_parameters(parameters)
         half = any(p.is_floating_point() and p.itemsize < 4 for p in parameters)
         self._tolerance = 2e-3 if half else 4e-6
         self._tensor_tolerance = (
@@ -99,49 +101,48 @@ class LossProbe:
         Returns why the plan could not be verified, if it could not. With `refit`, a formula that
         has this loss's structure is known to be wrong.
         """
-        found = plan.match(real)
-        known = None if found is None else plan.formulas[found[0]]
+        match = plan.match(real)
+        known = None if match is None else plan.formulas[match[0]]
         doubt: str | None = "its batches arrive collated, in a form that cannot be sliced"
         failed: dict[int, ProbeSamples] = {}  # By the dimension along which the samples were taken.
-        ran: list[
-            ProbeSamples
-        ] = []  # The step has run on these, which are not of a microbatch's size.
-        with self._controlled():
+        # The step has run on these subsets, which are not of a microbatch's size.
+        ran: list[ProbeSamples] = []
+        with self._controlled_conditions():
             for subset in self._each_subset():
                 if subset.dim in failed:
                     continue
                 try:
                     whole = self._run(subset, 0, subset.size)
                     ran += [subset] * (subset.size != real.samples)
-                    formula = self._rescale(plan, None if refit else known, real, subset, whole)
+                    formula = self._fit_formula(plan, None if refit else known, real, subset, whole)
                     if formula is not None and known is None:  # Two parts may agree by chance.
                         subset = subset.mirrored()
                         whole = self._run(subset, 0, subset.size)
-                        formula = self._rescale(plan, formula, real, subset, whole)
+                        formula = self._fit_formula(plan, formula, real, subset, whole)
                 except _LeftOutError:
                     doubt = None
                 except Exception as error:
-                    doubt = f"it fails on other numbers of samples, with {_summary(error)}"
+                    doubt = f"it fails on other numbers of samples, with {_summarize_error(error)}"
                 else:
-                    if formula is not None and self._pools and subset.dim == 0:
+                    if formula is not None and self._pools_samples and subset.dim == 0:
                         with contextlib.suppress(Exception):  # On more samples it may matter.
-                            if self._gather(plan, subset) is None:
+                            if self._try_gathering(plan, subset) is None:
                                 return None
                     if formula is not None:
-                        self._adopt(plan, formula, known, real)
+                        self._add_formula(plan, formula, known, real)
                         # State in the step would have passed for rounding noise.
                         is_sure = not self._used_noise or self._is_repeatable(subset)
                         return None if is_sure else UNREPEATABLE
                     failed[subset.dim] = subset
             if 0 in failed:
-                if (refusal := self._gather_at_any_size(plan, failed[0])) is None:
+                if (refusal := self._try_gathering_at_any_size(plan, failed[0])) is None:
                     return None
                 if self._is_repeatable(failed[0]):
                     raise refusal
                 doubt = UNREPEATABLE
             elif ran and ran[0].dim == 0 and not (known and known.verified):
                 with contextlib.suppress(Exception):  # It may need more samples than a part has.
-                    if self._gather(plan, ran[0]) is None:
+                    if self._try_gathering(plan, ran[0]) is None:
                         return None
         if known is None:
             guess = guess_formula(real)
@@ -152,16 +153,19 @@ class LossProbe:
                     "it is a mean already, return rt.Output(loss, weight=what it divides by). "
                     + LOCAL_SCOPE
                 )
-            self._adopt(plan, guess, None, real)
+            self._add_formula(plan, guess, None, real)
         return None if known is not None and known.verified else doubt
 
     def update_calls(self, plan: LossPlan, needed: bool) -> None:
-        """Find the calls to split. Raise a `ConfigError` if that is `needed` and cannot work."""
-        refusal = _refusal(_UNTRIED) if plan.calls is None else None
-        with self._controlled():
-            for subset in (each for each in self._each_subset() if each.dim == 0):
+        """Record in the plan which model calls can be split by rows.
+
+        Raises a `ConfigError` if splitting is `needed` and cannot work.
+        """
+        refusal = _unsplittable_error(_UNTRIED) if plan.calls is None else None
+        with self._controlled_conditions():
+            for subset in (candidate for candidate in self._each_subset() if candidate.dim == 0):
                 with contextlib.suppress(Exception):
-                    refusal = self._gather_at_any_size(plan, subset)
+                    refusal = self._try_gathering_at_any_size(plan, subset)
                     break
         if refusal is not None and needed:
             raise refusal
@@ -169,8 +173,11 @@ class LossProbe:
             plan.calls = {}
 
     def needs_whole_batch(self, plan: LossPlan, batch: ProbeSamples, start: int, stop: int) -> bool:
-        """If these samples give no loss, but count in their batch's, plan to gather. Say if so."""
-        with self._controlled(), contextlib.suppress(Exception):
+        """Plan to gather outputs if samples that give no loss alone count in their batch's loss.
+
+        Returns whether the plan was changed in that way.
+        """
+        with self._controlled_conditions(), contextlib.suppress(Exception):
             try:
                 self._run(batch, start, stop)
             except _LeftOutError:
@@ -178,31 +185,31 @@ class LossProbe:
                     batch._replace(boundaries=(start, stop)),
                     self._run(batch, 0, batch.size),
                 )
-                if self._rescale(LossPlan(), None, whole.traced, batch, whole) is None:
-                    return self._gather(plan, batch) is None
+                if self._fit_formula(LossPlan(), None, whole.traced, batch, whole) is None:
+                    return self._try_gathering(plan, batch) is None
             except (RuntimeError, ValueError, IndexError):
-                return self._gather(plan, batch) is None
+                return self._try_gathering(plan, batch) is None
         return False
 
     def verify_rows(self) -> None:
-        """Raise a `ConfigError` if the step, which is an `encode`, relates its samples."""
-        with self._controlled():
+        """Raise a `ConfigError` if `step`, which here is an `encode`, mixes its samples."""
+        with self._controlled_conditions():
             for subset in self._each_subset():
                 spans = [(0, subset.size, 0), (0, subset.size, 1), *((*s, 0) for s in subset.parts)]
                 try:
-                    whole, again, *parts = (self._rows(subset, *span) for span in spans)
-                    found = model_calls.concatenate_rows(parts)
+                    whole, again, *parts = (self._encode_rows(subset, *span) for span in spans)
+                    joined = model_calls.concatenate_rows(parts)
                 except Exception:  # The training itself says what is wrong with rows like these.
                     continue
                 check = self._check()
                 has_rows = all(
-                    whole[k].shape == t.shape and len(t) == subset.size for k, t in found.items()
+                    whole[k].shape == t.shape and len(t) == subset.size for k, t in joined.items()
                 )
                 repeats = check.differing(whole, [again], ()) is None
                 if (
                     has_rows
                     and repeats
-                    and (path := check.differing(whole, [found], ())) is not None
+                    and (path := check.differing(whole, [joined], ())) is not None
                 ):
                     raise ConfigError(
                         f"The output{path} of encode for a batch is not that of its parts, joined. "
@@ -212,29 +219,30 @@ class LossProbe:
                 return
 
     def _each_subset(self) -> Iterator[ProbeSamples]:
-        """Load the samples with their real augmentation, which a data set might cache."""
+        """Yield the samples to try, loaded with real random draws since they may be cached."""
         self._draws.remaining_draws = 0
         for subset in self.subsets():
             yield subset
             self._draws.remaining_draws = 0
 
-    def _adopt(
+    def _add_formula(
         self, plan: LossPlan, new: LossFormula, old: LossFormula | None, real: TracedLoss
     ) -> None:
+        """Add a formula to the plan in place of `old`, choosing its weighting if it is new."""
         if old is None or new.terms != old.terms:
             new = with_weighting(new, real, may_skip_tracing=not self.forward.is_compiled)
         plan.add(new, replacing=old)
 
-    def _rescale(
+    def _fit_formula(
         self,
         plan: LossPlan,
         known: LossFormula | None,
         real: TracedLoss,
         subset: ProbeSamples,
-        whole: _Run,
+        whole: _ProbeRun,
     ) -> LossFormula | None:
-        """Return a formula that gives the whole's loss and gradient from the parts', or None."""
-        expected, parts = self._gradient(whole.traced.loss), []
+        """Return a formula that gives a subset's loss and gradient from its parts', or None."""
+        expected, parts = self._sample_gradient(whole.traced.loss), []
         for start, stop in subset.parts:
             with contextlib.suppress(_LeftOutError):
                 parts.append(self._run(subset, start, stop))
@@ -253,40 +261,48 @@ class LossProbe:
             if (formula := explain()) is None:
                 return None
         if not self._gradients_agree(
-            self._gradient(traces.rescaled_loss(formula)), expected, subset
+            self._sample_gradient(traces.rescaled_loss(formula)), expected, subset
         ):
             return None
-        self._pools |= traces.pools_samples()
+        self._pools_samples |= traces.pools_samples()
         plan.call_buffers = sorted({*plan.call_buffers, *whole.buffers})
         formula = traces.with_logged(formula, [run.logged for run in (whole, *parts)])
         return replace(formula, verified=True)
 
-    def _gather_at_any_size(self, plan: LossPlan, subset: ProbeSamples) -> ConfigError | None:
-        """Like `_gather`. A time-major input may have as many rows as samples only by chance."""
-        if (refusal := self._gather(plan, subset)) is not None and self._is_square:
+    def _try_gathering_at_any_size(
+        self, plan: LossPlan, subset: ProbeSamples
+    ) -> ConfigError | None:
+        """Try gathering outputs, and again with another number of samples if an input was square.
+
+        A time-major input may have as many rows as samples only by chance.
+        """
+        if (refusal := self._try_gathering(plan, subset)) is not None and self._is_square:
             for other in self._each_subset():
                 if other.dim == 0 and other.size != subset.size:
                     with contextlib.suppress(Exception):
-                        return self._gather(plan, other) and refusal
+                        return self._try_gathering(plan, other) and refusal
         return refusal
 
-    def _gather(
+    def _try_gathering(
         self, plan: LossPlan, subset: ProbeSamples, unsplit: Collection[str] = ()
     ) -> ConfigError | None:
-        """Try the step with the model's calls split. Return the refusal, if that will not do."""
+        """Plan to gather outputs if the step works with its model calls split.
+
+        Else return an error.
+        """
         whole, check = self._run(subset, 0, subset.size), self._check(unsplit)
-        expected = self._gradient(whole.traced.loss)
+        expected = self._sample_gradient(whole.traced.loss)
         try:
-            found = self._run(subset, 0, subset.size, split=check.compare).traced
+            split_loss = self._run(subset, 0, subset.size, split=check.compare).traced
             check.in_step = False
-            agrees = self._equals_whole(found, whole, expected, subset)
+            agrees = self._equals_whole(split_loss, whole, expected, subset)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             agrees = False
         self._is_square = check.is_square
         if check.logits is not None:
-            return _refusal(
+            return _unsplittable_error(
                 f"Its loss is no sum of terms over the samples, and {check.logits} holds a "
                 "language model's logits, which are too large to gather. If the loss is a mean "
                 "that compiled or fused code hides, return rt.Output(loss, weight=what it divides "
@@ -302,15 +318,15 @@ class LossProbe:
             else ""
         )
         if not calls and (mixing := check.mixing(failed)):
-            return _refusal(mixing + state)
+            return _unsplittable_error(mixing + state)
         if check.unsplittable and not calls and (lost := subset.describe_lost_elements()):
-            return _refusal(lost)
+            return _unsplittable_error(lost)
         if check.is_differentiated:
-            return _refusal(_differentiates(whole.changed_weights))
+            return _unsplittable_error(_describe_inner_gradient(whole.changed_weights))
         if not agrees and check.doubtful:
-            return self._gather(plan, subset, {*unsplit, *check.doubtful})
+            return self._try_gathering(plan, subset, {*unsplit, *check.doubtful})
         if not agrees:
-            return _refusal(
+            return _unsplittable_error(
                 "Its loss relates the samples through a tensor that the model does not return, "
                 f"such as one from a hook or an attribute. Have the model return it.{state}"
             )
@@ -319,15 +335,20 @@ class LossProbe:
         return None
 
     def _equals_whole(
-        self, found: TracedLoss, whole: _Run, expected: torch.Tensor | None, subset: ProbeSamples
+        self,
+        split_loss: TracedLoss,
+        whole: _ProbeRun,
+        expected: torch.Tensor | None,
+        subset: ProbeSamples,
     ) -> bool:
-        traces = ProbeTraces(whole.traced, whole.traced, [found], self._tolerance)
+        """Return whether a run with split model calls gave the unsplit run's loss and gradient."""
+        traces = ProbeTraces(whole.traced, whole.traced, [split_loss], self._tolerance)
         if not traces.part_equals_whole():
             traces.noisy = self._run(subset, 0, subset.size, RoundingNoise(0)).traced
-        gradient = self._gradient(found.loss)
+        gradient = self._sample_gradient(split_loss.loss)
         return traces.part_equals_whole() and self._gradients_agree(gradient, expected, subset)
 
-    def _gradient(self, loss: Any) -> torch.Tensor | None:
+    def _sample_gradient(self, loss: Any) -> torch.Tensor | None:
         """Return some elements of each parameter's gradient, or None if autograd cannot tell."""
         if not (self._trained and torch.is_tensor(loss) and loss.requires_grad):
             return None
@@ -336,42 +357,45 @@ class LossProbe:
                 gradients = torch.autograd.grad(loss.sum(), self._trained, allow_unused=True)
         except RuntimeError:  # Reentrant checkpointing supports only backward().
             return None
-        found = []
+        elements = []
         for parameter, gradient in zip(self._trained, gradients, strict=True):
             usable = gradient is not None and not gradient.is_sparse
             flat = (gradient if usable else parameter.new_zeros(()).expand_as(parameter)).real
             stride = parameter.numel() // _GRADIENT_ELEMENTS | 1
-            found.append(flat.reshape(-1)[::stride].float().cpu())
-        return torch.cat(found)
+            elements.append(flat.reshape(-1)[::stride].float().cpu())
+        return torch.cat(elements)
 
     def _gradients_agree(
-        self, found: torch.Tensor | None, expected: torch.Tensor | None, subset: ProbeSamples
+        self, actual: torch.Tensor | None, expected: torch.Tensor | None, subset: ProbeSamples
     ) -> bool:
-        if found is None or expected is None:
+        """Return whether two gradients agree within the tolerance or the rounding noise."""
+        if actual is None or expected is None:
             return True
-        gap = float((found - expected).norm())
+        gap = float((actual - expected).norm())
         if not gap > max(_GRADIENT_TOLERANCE, self._tensor_tolerance) * float(expected.norm()):
             return True
         for seed in range(3):
             noisy = self._run(subset, 0, subset.size, RoundingNoise(seed)).traced
-            noise = self._gradient(noisy.loss)
+            noise = self._sample_gradient(noisy.loss)
             if noise is not None and gap <= NOISE_MARGIN * float((noise - expected).norm()):
                 return True
         return False
 
     def _is_repeatable(self, subset: ProbeSamples) -> bool:
-        """Whether the loss is free of state and of random draws that the probe cannot hold."""
+        """Return whether the loss is free of state and of random draws that are not fixed."""
         first, second = (self._run(subset, 0, subset.size, key=key) for key in (0, 1))
         left, right = (run.traced.root.number() for run in (first, second))
         return not abs(left - right) > self._tolerance * abs(left)
 
-    def _rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
-        piece, step = self._microbatch(subset, start, stop, key), self._in_full_precision
-        with self._dry_run() as dry, dry.tracer:
-            rows = model_calls.tensors_by_path(self.forward.call(step, piece))
-        return {path: each.detach() for path, each in rows.items()}
+    def _encode_rows(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Tensors:
+        """Return the tensors that `encode` gives for a range of the samples, in a dry run."""
+        microbatch, step = self._make_microbatch(subset, start, stop, key), self._in_full_precision
+        with self._dry_run() as dry_run, dry_run.tracer:
+            rows = model_calls.tensors_by_path(self.forward.call(step, microbatch))
+        return {path: tensor.detach() for path, tensor in rows.items()}
 
     def _in_full_precision(self, model: Any, batch: Any) -> Any:
+        """Call the step with autocast turned off."""
         with torch.autocast(self.context.device.type, enabled=False):
             return self.step(model, batch)
 
@@ -384,37 +408,49 @@ class LossProbe:
         *,
         split: Callable[[ModelCall], Any] | None = None,
         key: int = 0,
-    ) -> _Run:
-        piece = self._microbatch(subset, start, stop, key)
+    ) -> _ProbeRun:
+        """Trace the step on a range of the samples, in a dry run.
+
+        Raise `_LeftOutError` without a loss.
+        """
+        microbatch = self._make_microbatch(subset, start, stop, key)
 
         def step(model: Any, batch: Any) -> Any:
             with mode or contextlib.nullcontext():
                 return self._in_full_precision(model, batch)
 
-        with self._dry_run() as dry:
+        with self._dry_run() as dry_run:
             # Parts have other shapes than a recurrent model's hidden state, so each starts afresh.
             self.context.state, self.context.batch_index = {}, 0
-            own = step if split is None else self.forward.splitting(step, piece.samples, split)
-            _, traced = self.forward.traced(own, piece, dry.tracer)
+            wrapped = (
+                step if split is None else self.forward.splitting(step, microbatch.samples, split)
+            )
+            _, traced = self.forward.traced(wrapped, microbatch, dry_run.tracer)
             logged = {name: float(value) for name, value in self.forward.take_logged()}
         if traced is None or traced.is_empty:
             raise _LeftOutError
-        return _Run(traced, logged, dry.buffers, dry.attributes, dry.changed_weights)
+        return _ProbeRun(
+            traced, logged, dry_run.buffers, dry_run.attributes, dry_run.changed_weights
+        )
 
-    def _microbatch(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Microbatch:
-        self._draws.remaining_draws = _HELD_DRAWS
-        piece = subset.collate(start, stop)._replace(origin=self.origin)
+    def _make_microbatch(self, subset: ProbeSamples, start: int, stop: int, key: int) -> Microbatch:
+        """Collate a range of the samples, move it to the device, and seed the generators for it."""
+        self._draws.remaining_draws = _CONSTANT_DRAWS
+        microbatch = subset.collate(start, stop)._replace(origin=self.origin)
         self.seed(*[key] * key)
-        return moved(piece, CopyStream(self.context.device).move)
+        return moved(microbatch, CopyStream(self.context.device).move)
 
     def _check(self, unsplit: Collection[str] = ()) -> ModelCallCheck:
+        """Return a check of the model's calls, which leaves the `unsplit` modules' calls whole."""
         return ModelCallCheck(self.context.model, self._dry_run, self._tensor_tolerance, unsplit)
 
     def _dry_run(self) -> DryRun:
+        """Return a context that undoes what the step changes."""
         return DryRun(self.context, self._sharded)
 
     @contextlib.contextmanager
-    def _controlled(self) -> Iterator[None]:
+    def _controlled_conditions(self) -> Iterator[None]:
+        """Turn compilation off, and hold BatchNorm statistics and random draws constant."""
         with contextlib.ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # Else each new size would be compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -424,33 +460,41 @@ class LossProbe:
 
 
 def _takes_a_sum_for_a_mean(guess: LossFormula) -> bool:
-    """A plain sum beside a mean passes, since that is how a penalty on the parameters looks."""
+    """Return whether a guessed formula treats a sum as if it were a mean.
+
+    A plain sum beside a mean is accepted, since that is how a penalty on the parameters looks.
+    """
     means = [term.op for term in guess.terms if term.rule.is_mean]
     only_sums = bool(means) and all(op.endswith("sum") for op in means)
     return only_sums or any(op.endswith(" sum") for op in means)
 
 
-def _smallest(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+def _smallest_parameters(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
     """Choose the parameters whose gradients are compared, so that those need little memory."""
-    trained = sorted((each for each in parameters if each.requires_grad), key=torch.numel)
-    room = max(sum(map(torch.numel, trained)) // 16, _MIN_GRADIENT_ROOM)
+    trained = sorted(
+        (parameter for parameter in parameters if parameter.requires_grad), key=torch.numel
+    )
+    budget = max(sum(map(torch.numel, trained)) // 16, _MIN_COMPARED_ELEMENTS)
     totals = accumulate(map(torch.numel, trained))
-    return [each for each, total in zip(trained, totals, strict=True) if total <= room]
+    return [parameter for parameter, total in zip(trained, totals, strict=True) if total <= budget]
 
 
-def _refusal(reason: str) -> ConfigError:
+def _unsplittable_error(reason: str) -> ConfigError:
+    """Return the error for a step that cannot be exact on a split batch, with the remedies."""
     return ConfigError(
         f"The step cannot give the result of one process on a batch that is split. {reason} "
         f"To keep each batch on one worker, wrap the loader in rt.WholeBatches. {LOCAL_SCOPE}"
     )
 
 
-def _differentiates(changed: list[str]) -> str:
+def _describe_inner_gradient(changed: list[str]) -> str:
+    """Explain that the step mixes samples through a gradient that it takes itself."""
     text = "Its loss relates the samples through a gradient that it takes of the model's outputs."
     if changed:
         text += f" It also updates weights itself, so that copies of {join_names(changed)} differ."
     return text
 
 
-def _summary(error: Exception) -> str:
+def _summarize_error(error: Exception) -> str:
+    """Return an error's type and message, shortened to fit into another message."""
     return f"{type(error).__name__}: {error}"[:300]

@@ -44,87 +44,110 @@ class _TracedForward(NamedTuple):
 
 @dataclass(kw_only=True)
 class LossRescaling(ForwardBackward):
-    """Follows the phase's `LossPlan`, and reports a `LossMismatch` when a loss does not fit it."""
+    """Scales microbatch losses by the phase's `LossPlan`, so that they add up to the batch's loss.
+
+    It reports a `LossMismatch` when a loss does not fit the plan.
+    """
 
     _graph_sizes: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
-    _plain_mean: object = None  # All that the checks saw of the last loss that was a plain mean.
-    _checked_plan: LossPlan | None = None  # The plan under which they saw it.
+    _plain_mean: object = None  # The signature of the last loss that passed as a plain mean.
+    _checked_plan: LossPlan | None = None  # The plan under which that loss was checked.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._is_on_cpu = self.forward.context.device.type == "cpu"  # Reading a count is free.
 
-    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
+    def run(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Run the microbatches, with an all-gather of their reductions if the plan needs one."""
         plan = self.plan
         if plan is not self._checked_plan or self.is_replanning:
             self._checked_plan, self._plain_mean = plan, None
         method = LossMethod.RESCALE if self.exchanges else plan.method
         self.weighs_by_count = method == LossMethod.COUNT
         if method != LossMethod.RESCALE:
-            super().run(pieces, fetch, transaction)
+            super().run(microbatches, fetch, transaction)
             return
         for batch in range(self.learner.grad_accumulation):
-            own = [piece for piece in pieces if piece.batch_index == batch]
+            of_batch = [
+                microbatch for microbatch in microbatches if microbatch.batch_index == batch
+            ]
             if not self._rescale_batch(
-                own, bool(own) and own[-1] is pieces[-1], fetch, transaction
+                of_batch, bool(of_batch) and of_batch[-1] is microbatches[-1], fetch, transaction
             ):
                 return
 
-    def _learn_from(self, piece: Microbatch, last: bool) -> bool:
+    def _learn_from(self, microbatch: Microbatch, last: bool) -> bool:
         """Weight the microbatch's loss, which needs no exchange, and check that this is enough."""
-        if not self.is_split(piece):
-            return super()._learn_from(piece, last)
+        if not self.is_split(microbatch):
+            return super()._learn_from(microbatch, last)
         tracer = ScalarTracer() if not self._plain_mean and self.plan.needs_tracer else None
-        output, weight, graph_size = self._call(piece, tracer)
+        output, weight, graph_size = self._call(microbatch, tracer)
         signature = None
         if output is not None and tracer is None and output.weight is None and self._is_on_cpu:
-            signature = piece.samples, graph_size, graph_root(output.loss)
+            signature = microbatch.samples, graph_size, graph_root(output.loss)
             if signature == self._plain_mean:  # The checks would find what they found then.
-                self.add_gradient(piece, output, weight, last)
+                self.add_gradient(microbatch, output, weight, last)
                 return True
-        result = _TracedForward(*self._loss_of(piece, output, weight, tracer), graph_size)
-        counts = self._check_and_learn(piece, result, last)
+        result = _TracedForward(*self._loss_of(microbatch, output, weight, tracer), graph_size)
+        counts = self._check_and_backward(microbatch, result, last)
         if counts and self.plan.method == LossMethod.WEIGHT:
             self._plain_mean = signature
         return counts
 
-    def _check_and_learn(self, piece: Microbatch, result: _TracedForward, last: bool) -> bool:
+    def _check_and_backward(
+        self, microbatch: Microbatch, result: _TracedForward, last: bool
+    ) -> bool:
+        """Backpropagate a loss if it fits the plan, or report a mismatch.
+
+        Return whether it counts.
+        """
         plan, (output, traced, graph_size) = self.plan, result
         if traced is None:
-            return self._has_known_graph(piece, graph_size) and self._leave_out(last)
-        if (found := plan.match(traced)) is None:
+            return self._has_known_graph(microbatch, graph_size) and self._leave_out(last)
+        if (match := plan.match(traced)) is None:
             if traced.weight is not None and not float(traced.weight):
                 return self._leave_out(last)
             is_empty = traced.root.number() == 0  # The exchange traces it, and looks closer.
-            self.report(LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, piece)
+            self.report(LossMismatch.EMPTY if is_empty else LossMismatch.STRUCTURE, microbatch)
             return False
-        if not self._has_known_graph(piece, graph_size):
+        if not self._has_known_graph(microbatch, graph_size):
             return False
-        formula = plan.formulas[found[0]]
-        counts = [defer_scalar(count) for count in formula.counts(traced, found[1])]
-        given: Number = float(piece.samples) if traced.weight is None else traced.weight
+        formula = plan.formulas[match[0]]
+        counts = [defer_scalar(count) for count in formula.counts(traced, match[1])]
+        default_weight: Number = (
+            float(microbatch.samples) if traced.weight is None else traced.weight
+        )
         by_count = plan.method == LossMethod.COUNT and bool(counts)
         if by_count and (traced.weight is not None or self.learner.grad_accumulation > 1):
-            self.report(LossMismatch.COUNTS, piece)  # A resume has changed the step or the learner.
+            self.report(
+                LossMismatch.COUNTS, microbatch
+            )  # A resume has changed the step or the learner.
             return False
-        weight = counts[0] if by_count else given
+        weight = counts[0] if by_count else default_weight
         waits = self.waits or self.is_replanning
-        if not waits and any(isinstance(each, DeferredScalar) for each in (weight, *counts)):
-            self.parallel.assume(lambda: _mismatch(formula, counts, weight, by_count) is None)
-        elif mismatch := _mismatch(formula, counts, weight, by_count):
-            self.report(mismatch, piece, gives_weight=traced.weight is not None)
+        if not waits and any(isinstance(item, DeferredScalar) for item in (weight, *counts)):
+            self.parallel.assume(lambda: _find_mismatch(formula, counts, weight, by_count) is None)
+        elif mismatch := _find_mismatch(formula, counts, weight, by_count):
+            self.report(mismatch, microbatch, gives_weight=traced.weight is not None)
             return False
         elif not (weight := float(weight)):
             return self._leave_out(last)
         like_loss = formula.logged.keys() | formula.logged_means.keys()
         logged = [
-            (n, v, weight if n in like_loss else given) for n, v in self.forward.take_logged()
+            (n, v, weight if n in like_loss else default_weight)
+            for n, v in self.forward.take_logged()
         ]
-        self.add_gradient(piece, output, weight, last, logged)
+        self.add_gradient(microbatch, output, weight, last, logged)
         return True
 
     def _rescale_batch(
-        self, pieces: list[Microbatch], is_last: bool, fetch: Fetch, transaction: StepTransaction
+        self,
+        microbatches: list[Microbatch],
+        is_last: bool,
+        fetch: Fetch,
+        transaction: StepTransaction,
     ) -> bool:
         """Run all forward passes, all-gather their reductions, then run the backward passes.
 
@@ -132,132 +155,158 @@ class LossRescaling(ForwardBackward):
         graph exists at a time. It is a collective, and returns on all ranks whether to go on.
         """
         reports: list[MicrobatchLossReport] = []
-        kept: dict[int, _TracedForward] = {}
-        keeps_graph = len(pieces) == 1 or self.batch_norm.is_global
+        graphs: dict[int, _TracedForward] = {}
+        keeps_graph = len(microbatches) == 1 or self.batch_norm.is_global
 
         def forward(index: int) -> None:
-            if self.is_stopped or not self.is_split(piece := pieces[index]):
+            if self.is_stopped or not self.is_split(microbatch := microbatches[index]):
                 return
-            with self.trying(piece):
-                self.reseed(piece.number)
-                piece = self.fetched(fetch, pieces, index, self.reuses_data or not keeps_graph)
+            with self.trying(microbatch):
+                self.reseed(microbatch.number)
+                microbatch = self.fetched(
+                    fetch, microbatches, index, self.reuses_data or not keeps_graph
+                )
                 if keeps_graph:
-                    result = kept[index] = self._trace(piece, ScalarTracer())
+                    result = graphs[index] = self._trace(microbatch, ScalarTracer())
                 else:
                     with DryRun(self.forward.context, self.forward.is_sharded) as dry:
-                        result = self._trace(piece, dry.tracer)
+                        result = self._trace(microbatch, dry.tracer)
                 logged[index] = self.forward.take_logged()
-                reports.extend(self._report(piece, result))
+                reports.extend(self._build_reports(microbatch, result))
 
         def backward(index: int) -> None:
             if self.is_stopped:
                 return
-            piece, last = pieces[index], is_last and index == len(pieces) - 1
-            with self.trying(piece):
-                counts, is_split = bool(batch.microbatch_weight(piece.number)), self.is_split(piece)
-                if index not in kept and (counts or not is_split):
-                    self._begin_microbatch(piece)
-                    piece = self.fetched(fetch, pieces, index, self.reuses_data)
+            microbatch, last = microbatches[index], is_last and index == len(microbatches) - 1
+            with self.trying(microbatch):
+                counts, is_split = (
+                    bool(batch.microbatch_weight(microbatch.number)),
+                    self.is_split(microbatch),
+                )
+                if index not in graphs and (counts or not is_split):
+                    self._begin_microbatch(microbatch)
+                    microbatch = self.fetched(fetch, microbatches, index, self.reuses_data)
                 if not is_split:
-                    counts = self._learn_from(piece, last)
+                    counts = self._learn_from(microbatch, last)
                 elif counts:
-                    result = kept.pop(index, None) or self._trace(piece, ScalarTracer())
-                    self._learn_rescaled(
-                        batch, piece, result.output, result.loss, logged[index], last
+                    result = graphs.pop(index, None) or self._trace(microbatch, ScalarTracer())
+                    self._backward_rescaled(
+                        batch, microbatch, result.output, result.loss, logged[index], last
                     )
                 else:
                     self._leave_out(last)
-                self.parallel.end_piece(piece, counts=counts)
-                transaction.after_piece(piece, last)
+                self.parallel.end_piece(microbatch, counts=counts)
+                transaction.after_piece(microbatch, last)
 
         logged: dict[int, list[tuple[str, Number]]] = {}
-        self.batch_norm.for_each(pieces, forward)
-        told = self.all_gather(None if self.is_stopped else reports)
-        if None in told:
+        self.batch_norm.for_each(microbatches, forward)
+        reports_by_rank = self.all_gather(None if self.is_stopped else reports)
+        if None in reports_by_rank:
             return False
-        batch = BatchLoss(self.plan, [each for theirs in told for each in theirs or ()])
+        batch = BatchLoss(
+            self.plan, [item for rank_reports in reports_by_rank for item in rank_reports or ()]
+        )
         if not batch.is_consistent:
-            self.report(LossMismatch.MICROBATCHES, pieces[0] if pieces else None)
+            self.report(LossMismatch.MICROBATCHES, microbatches[0] if microbatches else None)
             return False
-        self.batch_norm.for_each(pieces, backward)
+        self.batch_norm.for_each(microbatches, backward)
         return True
 
-    def _report(self, piece: Microbatch, result: _TracedForward) -> list[MicrobatchLossReport]:
+    def _build_reports(
+        self, microbatch: Microbatch, result: _TracedForward
+    ) -> list[MicrobatchLossReport]:
+        """Return the microbatch's loss report in a list, which is empty if no report fits."""
         _, traced, graph_size = result
         try:
-            found = traced and build_loss_report(self.plan, piece.number, traced)
+            report = traced and build_loss_report(self.plan, microbatch.number, traced)
         except UnknownLossError:
-            self.report(LossMismatch.STRUCTURE, piece)
+            self.report(LossMismatch.STRUCTURE, microbatch)
             return []
-        if found and found.formula is None:
+        if report and report.formula is None:
             graph_size = _LEFT_OUT
-        is_known = self._has_known_graph(piece, graph_size)
-        return [found] if found and is_known else []
+        is_known = self._has_known_graph(microbatch, graph_size)
+        return [report] if report and is_known else []
 
-    def _learn_rescaled(
+    def _backward_rescaled(
         self,
         batch: BatchLoss,
-        piece: Microbatch,
+        microbatch: Microbatch,
         output: Output,
         traced: TracedLoss | None,
         logged: list[tuple[str, Number]],
         last: bool,
     ) -> None:
-        weight = batch.microbatch_weight(piece.number)
+        """Backpropagate a microbatch's share of the global batch's loss."""
+        weight = batch.microbatch_weight(microbatch.number)
         if batch.formula is None:  # Every microbatch has returned a loss of 0 early.
-            self.add_gradient(piece, output, weight, last, [(*each, weight) for each in logged])
+            self.add_gradient(
+                microbatch, output, weight, last, [(*item, weight) for item in logged]
+            )
             return
         if traced is None or (nodes := batch.formula.match(traced)) is None:
             raise ConfigError(_UNREPEATED)
-        whole = batch.evaluate(nodes)
-        output = replace(output, loss=batch.rescaled_loss(piece.number, nodes, whole))
+        batch_value = batch.evaluate(nodes)
+        output = replace(output, loss=batch.rescaled_loss(microbatch.number, nodes, batch_value))
         self.add_gradient(
-            piece, output, weight, last, list(batch.weighted_logs(piece.number, logged, whole))
+            microbatch,
+            output,
+            weight,
+            last,
+            list(batch.weighted_logs(microbatch.number, logged, batch_value)),
         )
 
-    def _trace(self, piece: Microbatch, tracer: ScalarTracer | None) -> _TracedForward:
-        output, weight, graph_size = self._call(piece, tracer)
-        return _TracedForward(*self._loss_of(piece, output, weight, tracer), graph_size)
+    def _trace(self, microbatch: Microbatch, tracer: ScalarTracer | None) -> _TracedForward:
+        """Run a microbatch's forward pass, and return its output, traced loss and graph size."""
+        output, weight, graph_size = self._call(microbatch, tracer)
+        return _TracedForward(*self._loss_of(microbatch, output, weight, tracer), graph_size)
 
     def _call(
-        self, piece: Microbatch, tracer: ScalarTracer | None
+        self, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> tuple[Output | None, Number, int]:
         """Call the step. Return its output, its loss weight and the size of its autograd graph."""
         waits = self.waits or self.is_replanning
         with self.parallel.forwarding():
             before = _get_sequence_nr()
-            output, weight = self.forward.under(tracer, self.step, piece, waits)
+            output, weight = self.forward.under(tracer, self.step, microbatch, waits)
         return output, weight, _LEFT_OUT if output is None else _get_sequence_nr() - before
 
     def _loss_of(
-        self, piece: Microbatch, output: Output | None, weight: Number, tracer: ScalarTracer | None
+        self,
+        microbatch: Microbatch,
+        output: Output | None,
+        weight: Number,
+        tracer: ScalarTracer | None,
     ) -> tuple[Output, TracedLoss | None]:
+        """Return a step's output with its traced loss, which must have a gradient if it counts."""
         if output is None:
             return Output(), None
-        traced = self.forward.loss_of(output, weight, piece, tracer)
+        traced = self.forward.loss_of(output, weight, microbatch, tracer)
         if output.weight is None or (traced.weight if traced else float(output.weight)):
             self._check_loss(output.loss)
         return output, traced
 
-    def _has_known_graph(self, piece: Microbatch, graph_size: int) -> bool:
-        """Ask for a probe if the graph has a new size, as when the step begins to mix."""
+    def _has_known_graph(self, microbatch: Microbatch, graph_size: int) -> bool:
+        """Return whether the autograd graph's size is accepted, and request a probe if it is not.
+
+        A new size may mean that the step has begun to mix samples.
+        """
         known = self._graph_sizes[self.phase]
         if graph_size not in known and len(known) < _MAX_GRAPH_SIZES:
             if graph_size == _LEFT_OUT:  # No scheduled probe tries that.
                 known.add(_LEFT_OUT)
-                self.report(LossMismatch.GRAPH, piece)
+                self.report(LossMismatch.GRAPH, microbatch)
                 return False
             if known - {_LEFT_OUT} and not self.was_probed:
-                self.report(LossMismatch.GRAPH, piece)
+                self.report(LossMismatch.GRAPH, microbatch)
                 return False
             known.add(graph_size)
         return True
 
 
-def _mismatch(
+def _find_mismatch(
     formula: LossFormula, counts: Sequence[Number], weight: Number, by_count: bool
 ) -> LossMismatch | None:
-    """Say why weighting the microbatch's loss by `weight` would be wrong, if it would."""
+    """Return why weighting a microbatch's loss by `weight` would be wrong, or None."""
     known, weight = list(map(float, counts)), float(weight)
     if by_count and not weight:
         return LossMismatch.EMPTY

@@ -19,7 +19,7 @@ from raytrainer.train.errors import is_out_of_memory
 
 @dataclass
 class ModelCallCheck:
-    """Collects what `compare` finds for each call that one run of a step makes.
+    """Tests, for each model call in one run of a step, whether it can be split by rows.
 
     Attributes:
         unsplit: The modules whose calls are to stay whole.
@@ -51,10 +51,13 @@ class ModelCallCheck:
     call_buffers: list[str] = field(default_factory=list)
 
     def compare(self, call: ModelCall) -> Any:
-        """Note whether a call's parts join into its whole output. Return an output to go on."""
+        """Record whether a call's parts join into its unsplit output.
+
+        Return an output for the step.
+        """
         if call.name not in self.unsplit:
             try:
-                if (output := self._split(call)) is not None:
+                if (output := self._run_in_parts(call)) is not None:
                     return output
             except Exception as error:  # As for a packed sequence, or the edges of a graph.
                 if is_out_of_memory(error):
@@ -62,21 +65,25 @@ class ModelCallCheck:
             self.unsplittable.add(call.name)
         return call.run_unsplit()
 
-    def _split(self, call: ModelCall) -> Any:
+    def _run_in_parts(self, call: ModelCall) -> Any:
+        """Run a call unsplit and in two parts, and record what differs.
+
+        Returns the parts' joined output, or None if a buffer depends on the samples.
+        """
         name, spans = call.name, uneven_parts(call.samples)
         inputs = model_calls.tensors_by_path(call.arguments).values()
         self.is_square |= any(each.shape[:2] == (call.samples,) * 2 for each in inputs)
-        with self.dry_run() as dry, dry.tracer:
+        with self.dry_run() as whole_run, whole_run.tracer:
             output = call.run_slice(0, call.samples, ())
         shared, expected = call.shared_paths(output), model_calls.tensors_by_path(output)
         if (path := model_calls.find_vocabulary_logits(self.model, output)) is not None:
             self.logits = f"{name}'s output{path}"
         parts, buffers = [], []
         for start, stop in spans:
-            with self.dry_run() as own, own.tracer:
+            with self.dry_run() as part_run, part_run.tracer:
                 parts.append(model_calls.tensors_by_path(call.run_slice(start, stop, shared)))
-            buffers.append(own.buffers)
-        if buffer := self.sample_dependent(dry.buffers, buffers):
+            buffers.append(part_run.buffers)
+        if buffer := self.sample_dependent(whole_run.buffers, buffers):
             self.reasons[name, None] = (
                 f"The forward pass changes the buffer {buffer} according to the samples that it "
                 "sees, and each microbatch sees only some. Keep a hidden state in "
@@ -97,7 +104,7 @@ class ModelCallCheck:
         if model_calls.find_unsupported_leaf(output) is not None:
             self.doubtful.add(name)
         self.split[name] = sorted({*self.split.get(name, ()), *shared})
-        self.call_buffers += dry.buffers
+        self.call_buffers += whole_run.buffers
         # As on a rank, only one part leaves its buffers and attributes behind.
         output = call.run_slice(*spans[-1], shared)
         rows = model_calls.concatenate_rows([parts[0], model_calls.tensors_by_path(output)], shared)
@@ -107,51 +114,58 @@ class ModelCallCheck:
         return model_calls.replace_tensors(output, rows)
 
     def mixing(self, names: Collection[str]) -> str | None:
-        """Say how one of these modules relates samples, in a buffer or a used output."""
+        """Explain how one of these modules mixes samples in a buffer or a used output."""
         for (name, path), reason in self.reasons.items():
             if name in names and (path is None or not self.used or (name, path) in self.used):
                 return reason
         return None
 
     def _on_gradient(self, name: str, path: str, gradient: torch.Tensor) -> None:
-        """In training, gathered outputs are cut off from the model until the step has returned."""
+        """Record that an output is used, and raise if the step itself takes a gradient through it.
+
+        In training, gathered outputs are detached from the model until the step has returned.
+        """
         self.used.add((name, path))
         if self.in_step:
             self.is_differentiated = True
             raise RuntimeError("The step takes a gradient through a gathered output")
 
     def differing(self, whole: Tensors, parts: list[Tensors], shared: Sequence[str]) -> str | None:
-        """Name a tensor of the whole that is not its parts joined, or each part's if `shared`."""
+        """Return the path of a tensor that is not the concatenation of its parts, if there is one.
+
+        A tensor at a `shared` path must instead equal each of its parts.
+        """
         for path, expected in whole.items():
-            found = [part[path] for part in parts if path in part]
-            if path not in shared and len({each.shape[1:] for each in found}) == 1:
-                found = [torch.cat(found)]
-            if not found or not all(self._close(each, expected) for each in found):
+            actual = [part[path] for part in parts if path in part]
+            if path not in shared and len({tensor.shape[1:] for tensor in actual}) == 1:
+                actual = [torch.cat(actual)]
+            if not actual or not all(self._is_close(tensor, expected) for tensor in actual):
                 return path
         return None
 
     def sample_dependent(self, whole: Tensors, parts: Sequence[Tensors]) -> str | None:
-        """Name a buffer that the parts change otherwise than the whole does."""
+        """Name a buffer that the parts change differently from the unsplit call, if any."""
         before = dict(self.model.named_buffers(remove_duplicate=False))
         for name in sorted(set(whole).union(*parts)):
             expected = whole.get(name, before[name])
-            same = [self._close(part.get(name, before[name]), expected, 1e-2) for part in parts]
+            same = [self._is_close(part.get(name, before[name]), expected, 1e-2) for part in parts]
             # A table that grows with the longest input is a cache.
             if not (any(same) if expected.shape != before[name].shape else all(same)):
                 return name
         return None
 
-    def _close(self, found: torch.Tensor, expected: torch.Tensor, factor: float = 1.0) -> bool:
-        if found.shape != expected.shape:
+    def _is_close(self, actual: torch.Tensor, expected: torch.Tensor, factor: float = 1.0) -> bool:
+        """Return whether two tensors agree within the tolerance where `expected` is finite."""
+        if actual.shape != expected.shape:
             return False
-        left, right = (t.detach().cpu().to(torch.complex128) for t in (found, expected))
+        left, right = (t.detach().cpu().to(torch.complex128) for t in (actual, expected))
         finite = right.isfinite()
         gap = (left - right)[finite].norm()
         return bool(gap <= factor * self.tolerance * right[finite].norm())
 
 
 def _has_same_layout(whole: torch.Tensor, parts: Sequence[torch.Tensor], is_shared: bool) -> bool:
-    """Whether the parts could stand for the whole, so that only their values differ from it."""
+    """Return whether the parts' shapes fit the unsplit tensor, so that only values can differ."""
     if is_shared:
         return all(part.shape == whole.shape for part in parts)
     return all(part.shape[1:] == whole.shape[1:] for part in parts)

@@ -1,7 +1,7 @@
 """Runs the step on the global batch, and splits only its calls of the model over the ranks.
 
-This is `encode` with each of those calls as the encoder. Every rank that has a microbatch runs the
-step, to get the calls' inputs. Only the leader's run of it counts.
+This is gradient caching (`grad_cache.py`) with each of those calls as the encoder. Every rank that
+has a microbatch runs the step, to get the calls' inputs. Only the leader's run counts.
 """
 
 from __future__ import annotations
@@ -40,62 +40,87 @@ class _StoppedError(BaseException):
 
 @dataclass(kw_only=True)
 class OutputGathering(GradCache):
-    """Its pieces are whole batches, unless the data gives each rank its own part."""
+    """Trains on a loss that mixes samples, by all-gathering the outputs of the model's calls.
 
-    def probe_size(self, piece: Microbatch) -> int:
+    The loader gives it whole batches, unless the data gives each rank its own part.
+    """
+
+    def probe_size(self, microbatch: Microbatch) -> int:
         if self.window is None or self.window.per_rank:
-            return super().probe_size(piece)
+            return super().probe_size(microbatch)
         first = (
-            self.cut().first_microbatch_size(piece.samples)
+            self.cut().first_microbatch_size(microbatch.samples)
             if self.window.lengths
-            else piece.samples
+            else microbatch.samples
         )
-        return first if first < piece.samples else 0
+        return first if first < microbatch.samples else 0
 
-    def normalising(self, pieces: list[Microbatch]) -> contextlib.AbstractContextManager[None]:
-        """`run` does this itself, once it knows the microbatches."""
+    def normalising(
+        self, microbatches: list[Microbatch]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return an empty context, since `run` syncs BatchNorm once it knows the microbatches."""
         return contextlib.nullcontext()
 
-    def run(self, pieces: list[Microbatch], fetch: Fetch, transaction: StepTransaction) -> None:
+    def run(
+        self, microbatches: list[Microbatch], fetch: Fetch, transaction: StepTransaction
+    ) -> None:
+        """Give every rank the step's whole batches, and train on each in turn."""
         self._begin_batches()
-        if not (batches := self._all_gather_batches(pieces, fetch)):
+        if not (batches := self._all_gather_batches(microbatches, fetch)):
             return
-        microbatches = self.microbatches_of(batches)
-        with super().normalising(microbatches):
+        local = self.microbatches_of(batches)
+        with super().normalising(local):
             for self._batch in batches:
-                own = [each for each in microbatches if each.batch_index == self._batch.batch_index]
-                if not self._learn_from_batch(own, last=self._batch is batches[-1]):
+                of_batch = [item for item in local if item.batch_index == self._batch.batch_index]
+                if not self._learn_from_batch(of_batch, last=self._batch is batches[-1]):
                     return
 
     def microbatches_of(self, batches: list[Microbatch]) -> list[Microbatch]:
-        """Return this rank's, each with its place in its batch and without data."""
+        """Return this rank's microbatches of whole batches, with offsets and without data."""
         return [
             batches[index]._replace(number=number, samples=stop - start, batch=None, start=start)
-            for number, index, start, stop in self.cut().spans([each.samples for each in batches])
+            for number, index, start, stop in self.cut().spans([item.samples for item in batches])
         ]
 
-    def _all_gather_batches(self, pieces: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
-        """Return the step's batches, or none if any rank has stopped. It is a collective."""
-        per_rank, own = (
+    def _all_gather_batches(self, microbatches: list[Microbatch], fetch: Fetch) -> list[Microbatch]:
+        """Return the step's whole batches, or none if any rank has stopped.
+
+        This is a collective.
+        """
+        per_rank, local = (
             self.state.feed.is_presharded or bool(self.window and self.window.per_rank),
             [],
         )
-        for index, piece in enumerate(pieces):
-            if piece.samples and not self.is_stopped:
-                with self.trying(piece._replace(samples=0)):
+        for index, microbatch in enumerate(microbatches):
+            if microbatch.samples and not self.is_stopped:
+                with self.trying(microbatch._replace(samples=0)):
                     again = self.reuses_data
-                    own.append(piece if per_rank else self.fetched(fetch, pieces, index, again))
-        told = self.all_gather(None if self.is_stopped else own if per_rank else [])
-        if None in told or not per_rank:
-            return [] if None in told else own
-        parts, batches = [piece for theirs in told for piece in theirs or ()], []
+                    local.append(
+                        microbatch if per_rank else self.fetched(fetch, microbatches, index, again)
+                    )
+        by_rank = self.all_gather(None if self.is_stopped else local if per_rank else [])
+        if None in by_rank or not per_rank:
+            return [] if None in by_rank else local
+        parts, batches = (
+            [microbatch for rank_parts in by_rank for microbatch in rank_parts or ()],
+            [],
+        )
         with self.faults.held():  # All ranks fail alike.
-            for of in sorted({piece.batch_index for piece in parts}):
-                batches.append(self._joined([piece for piece in parts if piece.batch_index == of]))
+            for batch_index in sorted({microbatch.batch_index for microbatch in parts}):
+                batches.append(
+                    self._concatenate_parts(
+                        [
+                            microbatch
+                            for microbatch in parts
+                            if microbatch.batch_index == batch_index
+                        ]
+                    )
+                )
             return batches
         return []
 
-    def _joined(self, parts: list[Microbatch]) -> Microbatch:
+    def _concatenate_parts(self, parts: list[Microbatch]) -> Microbatch:
+        """Concatenate the ranks' parts of one batch on the device, or raise a `ConfigError`."""
         try:
             batch = concatenate_batches([copy_batch(part.batch) for part in parts])
         except (RuntimeError, TypeError, ValueError) as error:
@@ -108,12 +133,22 @@ class OutputGathering(GradCache):
         batch = map_tensors(batch, lambda tensor: tensor.to(device))
         return parts[0]._replace(samples=sum(part.samples for part in parts), batch=batch)
 
-    def _forward(self, pieces: list[Microbatch]) -> tuple[int | None, list[Rows] | None] | None:
-        leads, found, stopped = bool(pieces) and pieces[0].start == 0, None, False
-        if pieces and not self.is_stopped:
+    def _forward(
+        self, microbatches: list[Microbatch]
+    ) -> tuple[int | None, list[Rows] | None] | None:
+        """Run the step with its model calls split. Return the leader and the outputs' gradients.
+
+        This is a collective. It returns None on all ranks if any has stopped.
+        """
+        is_leader, gradients, stopped = (
+            bool(microbatches) and microbatches[0].start == 0,
+            None,
+            False,
+        )
+        if microbatches and not self.is_stopped:
             try:
                 with self.trying(self._batch._replace(samples=0)):
-                    found = self._run_step(pieces, leads)
+                    gradients = self._run_step(microbatches, is_leader)
             except _StoppedError:
                 stopped = True
         while not stopped:  # A rank without a microbatch only takes part in the exchanges.
@@ -124,61 +159,72 @@ class OutputGathering(GradCache):
         if stopped:
             return None
         leaders = [
-            rank for rank, own in enumerate(self.parallel.mesh.data.all_gather_object(leads)) if own
+            rank
+            for rank, rank_leads in enumerate(self.parallel.mesh.data.all_gather_object(is_leader))
+            if rank_leads
         ]
-        return next(iter(leaders), None), found
+        return next(iter(leaders), None), gradients
 
-    def _run_step(self, pieces: list[Microbatch], leads: bool) -> list[Rows] | None:
-        """Returns, on the leader, the gradients of each call's joined outputs."""
+    def _run_step(self, microbatches: list[Microbatch], is_leader: bool) -> list[Rows] | None:
+        """Run the step on the whole batch.
+
+        On the leader, return the gradients of each call's outputs.
+        """
         leaves: list[Rows] = []
 
         def split(call: ModelCall) -> Any:
             if (shared := (self.plan.calls or {}).get(call.name)) is None:
                 return call.run_unsplit()
-            output = self._split_model_call(call, shared, pieces, leaves)
+            output = self._split_model_call(call, shared, microbatches, leaves)
             self.reseed("batch", self._batch.batch_index, len(leaves))
             return output
 
         step = self.forward.splitting(self.step, self._batch.samples, split)
         self.reseed("batch", self._batch.batch_index)
         with self.batch_norm.local():
-            if not leads:
+            if not is_leader:
                 self.forward.call(step, self._batch)
                 return None
             if not self._learn_from_step(step, self._batch, last=False):
                 return None
-        for call, own in zip(self._calls, leaves, strict=True):
-            for path, leaf in own.items():
+        for call, call_leaves in zip(self._calls, leaves, strict=True):
+            for path, leaf in call_leaves.items():
                 if (
                     model_calls.UNUSED + path in call.shared
                     and leaf.grad is not None
                     and leaf.grad.any()
                 ):
                     raise ConfigError(_NOW_USED.format(path))
-        return [grad_cache.gradients_of(self.parallel.mesh.data, each) for each in leaves]
+        return [grad_cache.gradients_of(self.parallel.mesh.data, item) for item in leaves]
 
     def _split_model_call(
-        self, call: ModelCall, shared: list[str], pieces: list[Microbatch], leaves: list[Rows]
+        self, call: ModelCall, shared: list[str], microbatches: list[Microbatch], leaves: list[Rows]
     ) -> Any:
+        """Run a model call on this rank's microbatches, and return all ranks' joined outputs.
+
+        The tensors that will collect the outputs' gradients are appended to `leaves`.
+        """
         number, outputs = len(self._calls), list[Any]()
         settings = _settings_of_call(self.state.model, self.state.sharding.device)
         arguments = map_tensors(call.arguments, torch.clone) if self._twice else call.arguments
         call = ModelCall(call.name, call.function, arguments, call.samples, call.rows)
 
         def part(index: int) -> Rows:
-            piece = pieces[index]
-            self.reseed(piece.number, *[number] * bool(number))
+            microbatch = microbatches[index]
+            self.reseed(microbatch.number, *[number] * bool(number))
             with settings():
-                output = call.run_slice(piece.start, piece.start + piece.samples, shared)
+                output = call.run_slice(
+                    microbatch.start, microbatch.start + microbatch.samples, shared
+                )
             outputs[:] = [output]
             return model_calls.tensors_by_path(output)
 
         def again(index: int) -> Rows:
-            return self.forward.call(lambda *_: part(index), pieces[index]._replace(batch=()))  # type: ignore[no-any-return]
+            return self.forward.call(lambda *_: part(index), microbatches[index]._replace(batch=()))  # type: ignore[no-any-return]
 
         trains = torch.is_grad_enabled() and not call.name.startswith("frozen[")
         with self.batch_norm.pooled():
-            split = self._split(SplitCall(part, again, shared), pieces)
+            split = self._split(SplitCall(part, again, shared), microbatches)
         if split.gathered.stopped:
             raise _StoppedError
         joined = split.gathered.joined(self.state.sharding.device, shared)

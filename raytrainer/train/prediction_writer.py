@@ -1,8 +1,8 @@
-"""`predict(output=)`: each worker writes its own predictions, a leg of the pass at a time.
+"""Writes the predictions of `predict(output=...)` as Parquet files, and resumes such a folder.
 
-After each leg, worker 0 notes how far all have got. A later call removes what lies beyond that.
-
-Check that a folder of predictions is this job's before `predict` continues it.
+Each rank writes its own predictions, one segment of the pass at a time. After each segment, rank 0
+records how far all have got. A later call checks that the folder is the same job's, and removes
+what lies beyond that record.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ from raytrainer.utils.pytree import (
 from raytrainer.utils.seeding import derive_seed
 
 _PART = re.compile(r"_?part-(\d{12})-(\d{5})\.parquet")
-_LEG_SECONDS = 10.0
-_LEG_BYTES = 64 << 20
+_SEGMENT_SECONDS = 10.0
+_SEGMENT_BYTES = 64 << 20
 
 
 @dataclass(kw_only=True)
 class PredictionIdentity:
-    """What a folder's predictions depend on.
+    """Holds what a folder's predictions depend on, to tell whether a call may continue them.
 
     Attributes:
         exact: The fingerprints that every release has stored, such as of the weights.
@@ -63,21 +63,22 @@ class PredictionIdentity:
         stored = progress.get("identity", {})
         if other := [k for k, v in self.exact.items() if not is_same_fingerprint(stored.get(k), v)]:
             raise self.refusal(f"another {key}" for key in other)
-        found = list(differences(progress.get("job", {}), self.job))
-        if any(each.part != CODE_PART for each in found):
-            raise self.refusal(found)
-        if found and self.if_exists != "resume" and not progress.get("failed_in_code"):
-            raise self.refusal(found, "keep the rows that it has")
+        differing = list(differences(progress.get("job", {}), self.job))
+        if any(each.part != CODE_PART for each in differing):
+            raise self.refusal(differing)
+        if differing and self.if_exists != "resume" and not progress.get("failed_in_code"):
+            raise self.refusal(differing, "keep the rows that it has")
 
-    def refusal(self, found: Iterable[object], resume: str | None = None) -> ConfigError:
+    def refusal(self, differing: Iterable[object], resume: str | None = None) -> ConfigError:
+        """Return the error which says that the folder holds another job's predictions."""
         return mismatch_error(
-            f"output: {self.files} holds another job's predictions", found, resume
+            f"output: {self.files} holds another job's predictions", differing, resume
         )
 
 
 @dataclass
 class StreamDigest:
-    """The number of a stream's batches that one rank has read, and a fingerprint of them all.
+    """Tracks how many of a stream's batches one rank has read, and a fingerprint of them all.
 
     A batch may be seen again, when the workers start over with smaller microbatches.
     """
@@ -87,23 +88,24 @@ class StreamDigest:
     value: int = 0
     _seen: dict[int, int] = field(default_factory=dict)
 
-    def see(self, number: int, window: StepBatch) -> None:
-        held = (
-            [piece.batch for piece in window.microbatches]
+    def see(self, number: int, step_batch: StepBatch) -> None:
+        """Fingerprint a batch, replacing any earlier fingerprint under its number."""
+        contents = (
+            [microbatch.batch for microbatch in step_batch.microbatches]
             if self.per_rank
-            else list(window.samples)
+            else list(step_batch.samples)
         )
-        self._seen[number] = fingerprint([list(window.lengths), held])
+        self._seen[number] = fingerprint([list(step_batch.lengths), contents])
 
     def settle(self) -> list[int]:
-        """Add the batches that were seen since the last call, and return both numbers."""
+        """Add the newly observed batches, and return the count and the fingerprint."""
         for number in sorted(self._seen):
             self.batches, self.value = number + 1, derive_seed(self.value, self._seen.pop(number))
         return [self.batches, self.value]
 
 
 class _PendingRows(NamedTuple):
-    """One microbatch's predictions. `place` is its window and its number in that."""
+    """Holds one microbatch's unwritten predictions. `place` is its batch's number and its own."""
 
     place: tuple[int, int]
     predicted: MicrobatchPredictions
@@ -118,7 +120,9 @@ class _PendingRows(NamedTuple):
 
 @dataclass(kw_only=True)
 class PredictionWriter:
-    """Every worker makes the same calls, but for `add`.
+    """Writes each rank's predictions to a folder in segments, from which a later call can resume.
+
+    Every rank must make the same calls, except of `add`.
 
     If the `identity` lacks the first batch, the data is a stream: a later call reads it from its
     start, and compares all the batches that were predicted before it writes anything.
@@ -136,111 +140,133 @@ class PredictionWriter:
     guard: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self.start, self.length = 0, 1  # The next leg's windows.
+        self.start, self.length = 0, 1  # The next segment's first batch, and its batch count.
         self._is_stream, self._first = self.identity.exact["first batch"] is None, 0
         self._digest = StreamDigest(self.feed.is_presharded)
-        self._noted: dict[str, Any] = {
+        self._record: dict[str, Any] = {
             "identity": self.identity.exact,
-            "windows": 0,
+            "windows": 0,  # The number of batches that are done.
             "counts": [0] * (self.mesh.data.size if self.feed.is_presharded else 1),  # Of samples.
-            "firsts": None,  # The fingerprints of the first window.
-            "read": None,  # Each `StreamDigest` of the windows that are done.
+            "firsts": None,  # The fingerprints of the first batch.
+            "read": None,  # Each `StreamDigest` of the batches that are done.
             "schema": base64.b64encode(pa.schema([]).serialize()).decode(),
-            "settled": 0,  # The parts from this window on have that schema.
+            "settled": 0,  # The parts from this batch on have that schema.
             "complete": False,
             "index": "sample",  # Without this key, `index` counts the rows that were collated.
         }
-        self._tables: list[_PendingRows] = []
+        self._pending_rows: list[_PendingRows] = []
         self._rechecks = False
         # Each microbatch's place, first index and samples, and whether those are consecutive.
         self._rechecked: list[tuple[tuple[int, int], int | None, int, bool]] = []
-        self._began = time.monotonic()
+        self._segment_began = time.monotonic()
 
     @property
     def done(self) -> int:
-        return int(self._noted["windows"])
+        """Return the number of batches whose predictions are stored."""
+        return int(self._record["windows"])
 
     def open(self, *, by_position: bool) -> bool:
-        """Return whether the data must be read.
+        """Claim or resume the folder on all ranks, and return whether the data must be read.
 
         Unless the data's indices are `by_position`, an older folder's rows must be rechecked.
         """
-        self._noted = self.faults.broadcast_result(self._take_up)
-        with self._all_doing("read"):
-            if self.files.read_json(layout.PREDICTIONS).get("mark") != self._noted["mark"]:
+        self._record = self.faults.broadcast_result(self._claim_folder)
+        with self._syncing_storage_errors("read"):
+            if self.files.read_json(layout.PREDICTIONS).get("mark") != self._record["mark"]:
                 raise ConfigError(
                     f"output: worker {self.mesh.world.rank} does not see {self.files} as worker 0 "
                     "does. Use a shared folder or an object store."
                 )
-        self._rechecks = "index" not in self._noted and not by_position
+        self._rechecks = "index" not in self._record and not by_position
         compares = self._is_stream or self._rechecks
         self.start, self.length = (0, max(self.done, 1)) if compares else (self.done, 1)
-        return compares or not self._noted["complete"]
+        return compares or not self._record["complete"]
 
-    def see(self, number: int, window: StepBatch) -> None:
-        """Note a window that is about to be visited. Raise if a complete folder ends before it."""
+    def see(self, number: int, step_batch: StepBatch) -> None:
+        """Fingerprint a stream's next batch. Raise if a complete folder ends before that batch."""
         if not self._is_stream:
             return
-        counter, read = self.mesh.data.rank * self.feed.is_presharded, self._noted.get("read")
-        if self._noted["complete"] and read and number >= read[counter][0]:
+        counter, read = self.mesh.data.rank * self.feed.is_presharded, self._record.get("read")
+        if self._record["complete"] and read and number >= read[counter][0]:
             raise self.identity.refusal(
                 [f"the data had {read[counter][0]:,} batches, and has more"]
             )
         if self.feed.is_presharded or self.mesh.data.rank == 0:
-            self._digest.see(number, window)
+            self._digest.see(number, step_batch)
         if number == 0:
-            own = [[piece.batch, tensors_in(piece.batch)] for piece in window.microbatches]
-            shared = [window.fingerprint, window.content_fingerprint]
+            contents = [
+                [microbatch.batch, tensors_in(microbatch.batch)]
+                for microbatch in step_batch.microbatches
+            ]
+            shared = [step_batch.fingerprint, step_batch.content_fingerprint]
             self._first = (
-                fingerprint(own) if self.feed.is_presharded else combine_fingerprints(shared)
+                fingerprint(contents) if self.feed.is_presharded else combine_fingerprints(shared)
             )
 
-    def add(self, window: int, piece: Microbatch, predicted: MicrobatchPredictions) -> None:
-        """Keep a microbatch's rows for the leg's end. Samples without any keep their places."""
-        table = None if predicted.preds is None else encode_predictions(predicted.preds)
-        rows = _PendingRows((window, piece.number), predicted._replace(preds=None), table)
-        self._tables.append(rows)
+    def add(
+        self, batch_number: int, microbatch: Microbatch, predicted: MicrobatchPredictions
+    ) -> None:
+        """Keep a microbatch's rows until the segment ends.
 
-    def recheck(self, window: int, piece: Microbatch) -> None:
-        """Note the samples of a microbatch that an earlier version has predicted."""
+        Samples without rows keep their indices.
+        """
+        table = None if predicted.preds is None else encode_predictions(predicted.preds)
+        rows = _PendingRows(
+            (batch_number, microbatch.number), predicted._replace(preds=None), table
+        )
+        self._pending_rows.append(rows)
+
+    def recheck(self, batch_number: int, microbatch: Microbatch) -> None:
+        """Record a microbatch that an older version has predicted, to verify its indices."""
         if self._rechecks:
-            origins, positions = piece.origin, list(range(piece.origin.loaded))
+            origins, positions = microbatch.origin, list(range(microbatch.origin.loaded))
             keys = list(origins.keys or ())
             first = keys[0] if keys and isinstance(keys[0], int) else None
-            in_order = keys == ([] if first is None else [first + each for each in positions])
+            in_order = keys == (
+                [] if first is None else [first + position for position in positions]
+            )
             in_order = in_order and list(origins.order) == positions
-            self._rechecked.append(((window, piece.number), first, origins.loaded, in_order))
+            self._rechecked.append(
+                ((batch_number, microbatch.number), first, origins.loaded, in_order)
+            )
 
     def start_over(self) -> None:
-        self._tables, self._rechecked = [], []
+        """Discard the predictions of the segment in progress."""
+        self._pending_rows, self._rechecked = [], []
 
     def end_leg(self) -> None:
-        noted, counts = self._noted, self._noted["counts"]
-        tables = [rows.table for rows in self._tables if rows.table is not None and len(rows.table)]
-        own = (
-            [(rows.place, rows.predicted.loaded) for rows in self._tables],
+        """Write the segment's rows, record the progress, and size the next.
+
+        This is a collective.
+        """
+        record, counts = self._record, self._record["counts"]
+        tables = [
+            rows.table for rows in self._pending_rows if rows.table is not None and len(rows.table)
+        ]
+        local = (
+            [(rows.place, rows.predicted.loaded) for rows in self._pending_rows],
             list({table.schema: None for table in tables}),
             self._first,
             self._digest.settle(),
-            _LEG_BYTES / max(sum(table.nbytes for table in tables), 1),
-            _LEG_SECONDS / max(time.monotonic() - self._began, 1e-9),
+            _SEGMENT_BYTES / max(sum(table.nbytes for table in tables), 1),
+            _SEGMENT_SECONDS / max(time.monotonic() - self._segment_began, 1e-9),
         )
-        pieces, schemas, firsts, read, *rooms = zip(
-            *self.mesh.data.all_gather_object(own), strict=True
+        microbatches, schemas, firsts, read, *headrooms = zip(
+            *self.mesh.data.all_gather_object(local), strict=True
         )
         rechecked = self.mesh.data.all_gather_object(self._rechecked) if self._rechecks else []
-        with self._all_doing("write to"):
+        with self._syncing_storage_errors("write to"):
             if self._is_stream and self.start == 0:
-                self._compare(list(firsts[: len(counts)]), list(read[: len(counts)]))
-            noted["read"] = list(read[: len(counts)])
+                self._check_same_stream(list(firsts[: len(counts)]), list(read[: len(counts)]))
+            record["read"] = list(read[: len(counts)])
             if self._rechecks:
-                self._check_counted([each for held in rechecked for each in held])
-            schema = self._widened([schema for each in schemas for schema in each])
+                self._check_counted([item for rank_items in rechecked for item in rank_items])
+            schema = self._widen_schema([schema for item in schemas for schema in item])
             places = {}
             for place, rank, samples in sorted(
                 (place, rank, samples)
-                for rank, held in enumerate(pieces)
-                for place, samples in held
+                for rank, rank_items in enumerate(microbatches)
+                for place, samples in rank_items
             ):
                 counter = rank if self.feed.is_presharded else 0
                 places[place, rank] = counts[counter]
@@ -248,42 +274,42 @@ class PredictionWriter:
             if tables:
                 index = [
                     rows.indices(places[rows.place, self.mesh.data.rank])
-                    for rows in self._tables
+                    for rows in self._pending_rows
                     if rows.table is not None and len(rows.table)
                 ]
                 draft = "_" if self.feed.is_presharded else ""
                 name = f"{draft}part-{self.start:012d}-{self.mesh.data.rank:05d}.parquet"
                 self._write(name, np.concatenate(index), tables, schema)
         wrote, self.start = self.start >= self.done, self.start + self.length
-        self.length = max(int(self.length * min(2, *map(min, rooms))), 1) if wrote else 1
-        self._tables, self._began = [], time.monotonic()
-        if wrote and not noted["complete"]:
-            noted["windows"] = self.start
-            self.faults.broadcast_result(self._note)
+        self.length = max(int(self.length * min(2, *map(min, headrooms))), 1) if wrote else 1
+        self._pending_rows, self._segment_began = [], time.monotonic()
+        if wrote and not record["complete"]:
+            record["windows"] = self.start
+            self.faults.broadcast_result(self._write_record)
 
     def finish(self) -> None:
-        """Give the drafts their places, and the early parts the columns that came later."""
-        noted = self._noted
-        if noted["complete"]:
+        """Give draft files their final indices, add late columns to early files, and finish."""
+        record = self._record
+        if record["complete"]:
             return
         parts = self.faults.broadcast_result(lambda: [part[0] for part in self._parts()])
-        with self._all_doing("write to"):
+        with self._syncing_storage_errors("write to"):
             for part in filter(
                 None, map(_PART.fullmatch, parts[self.mesh.world.rank :: self.mesh.world.size])
             ):
                 draft = part[0].startswith("_")
-                if draft or (not self.feed.is_presharded and int(part[1]) < noted["settled"]):
+                if draft or (not self.feed.is_presharded and int(part[1]) < record["settled"]):
                     table = pq.read_table(pa.BufferReader(self.files.read(part[0])))
                     index = table["index"].to_numpy()
                     if draft:
-                        index = index + sum(noted["counts"][: int(part[2])])
+                        index = index + sum(record["counts"][: int(part[2])])
                     rest = [table.drop_columns("index")]
-                    self._write(part[0].lstrip("_"), index, rest, self._widened([]))
-        noted["complete"] = True
-        self.faults.broadcast_result(self._note)
+                    self._write(part[0].lstrip("_"), index, rest, self._widen_schema([]))
+        record["complete"] = True
+        self.faults.broadcast_result(self._write_record)
 
     def note_failure(self) -> None:
-        """After the user's code has raised: a later call may continue with that code mended."""
+        """Record that the user's code has raised, so that fixed code may continue later."""
         if self.mesh.world.rank == 0:
             with contextlib.suppress(CheckpointError), wrap_storage_errors(self.files, "write to"):
                 if stored := self.files.read_json(layout.PREDICTIONS):
@@ -291,7 +317,8 @@ class PredictionWriter:
                     self.files.write_json(layout.PREDICTIONS, stored | {"failed_in_code": True})
         self.mesh.world.barrier()  # The driver ends all workers as soon as one reports.
 
-    def _take_up(self) -> dict[str, Any]:
+    def _claim_folder(self) -> dict[str, Any]:
+        """On rank 0, check the folder, remove unfinished files, and return its progress record."""
         with wrap_storage_errors(self.files, "write to"):
             before = self.files.read_json(layout.PREDICTIONS)
             if not before and any(not name.startswith(".") for name in self.files.list_names()):
@@ -303,30 +330,31 @@ class PredictionWriter:
                 before = {}
             if before:
                 self.identity.check(before)
-            same_split = len(before.get("counts", ())) == len(self._noted["counts"])
+            same_split = len(before.get("counts", ())) == len(self._record["counts"])
             # Earlier versions left drafts of RayData, in an order that cannot be found again.
             has_drafts = any(part[0].startswith("_") for part in self._parts())
-            goes_on = same_split and (self.feed.is_presharded or not has_drafts)
-            if before.get("complete") and before["call"] != self.call and not goes_on:
+            can_continue = same_split and (self.feed.is_presharded or not has_drafts)
+            if before.get("complete") and before["call"] != self.call and not can_continue:
                 raise self.identity.refusal(["the data was split for another number of workers"])
-            if before.get("complete") or goes_on:
-                self._noted = before
-            self._noted = self._noted | {"call": self.call, "job": self.identity.job}
-            self._noted.pop("failed_in_code", None)
-            if "mark" not in self._noted:  # Else nothing is written until the data has matched.
-                self._noted["mark"] = uuid.uuid4().hex
-                self._note()
+            if before.get("complete") or can_continue:
+                self._record = before
+            self._record = self._record | {"call": self.call, "job": self.identity.job}
+            self._record.pop("failed_in_code", None)
+            if "mark" not in self._record:  # Else nothing is written until the data has matched.
+                self._record["mark"] = uuid.uuid4().hex
+                self._write_record()
             for part in self._parts():
                 if int(part[1]) >= self.done:
                     self.files.remove(part[0])
-        return self._noted
+        return self._record
 
-    def _compare(self, firsts: list[int], read: list[list[int]]) -> None:
-        if not all(map(is_same_fingerprint, self._noted["firsts"] or (), firsts)):
+    def _check_same_stream(self, firsts: list[int], read: list[list[int]]) -> None:
+        """Raise a `ConfigError` if the stream's batches differ from those predicted before."""
+        if not all(map(is_same_fingerprint, self._record["firsts"] or (), firsts)):
             raise self.identity.refusal(["another first batch"])
-        if self._noted.get("read") not in (None, read):
+        if self._record.get("read") not in (None, read):
             raise self.identity.refusal(["the data has other or fewer batches after its first"])
-        self._noted["firsts"] = firsts
+        self._record["firsts"] = firsts
 
     def _check_counted(self, microbatches: list[Any]) -> None:
         """Raise a `ConfigError` unless counting these microbatches' rows gave the right indices."""
@@ -335,38 +363,47 @@ class PredictionWriter:
             if not in_order or first not in (None, count):
                 raise self.identity.refusal(["an earlier raytrainer gave them other indices"])
             count += samples
-        self._noted["index"], self._rechecks, self._rechecked = "sample", False, []
+        self._record["index"], self._rechecks, self._rechecked = "sample", False, []
 
-    def _widened(self, schemas: list[pa.Schema]) -> pa.Schema:
-        """A later batch may bring a key or a type that the first did not show."""
-        before = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._noted["schema"])))
+    def _widen_schema(self, schemas: list[pa.Schema]) -> pa.Schema:
+        """Merge schemas into the stored one and return it.
+
+        A later batch may bring new keys or types.
+        """
+        before = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._record["schema"])))
         try:
             schema = pa.unify_schemas([before, *schemas], promote_options="permissive")
         except pa.ArrowException as error:
-            raise ConfigError(f"The predictions differ in form between pieces: {error}") from None
+            raise ConfigError(
+                f"The predictions differ in form between microbatches: {error}"
+            ) from None
         if schema != before:
             text = base64.b64encode(schema.serialize()).decode()
-            self._noted |= {"schema": text, "settled": self.start}
+            self._record |= {"schema": text, "settled": self.start}
         return schema
 
-    def _note(self) -> None:
+    def _write_record(self) -> None:
+        """Write the progress record, and remove the draft files once the folder is complete."""
         with wrap_storage_errors(self.files, "write to"):
             self.guard()
-            self.files.write_json(layout.PREDICTIONS, self._noted)
-            for part in self._parts() if self._noted["complete"] else ():
+            self.files.write_json(layout.PREDICTIONS, self._record)
+            for part in self._parts() if self._record["complete"] else ():
                 if part[0].startswith("_"):
                     self.files.remove(part[0])
 
     def _parts(self) -> list[re.Match[str]]:
+        """Return the folder's Parquet files as matches, which hold the first batch and the rank."""
         return list(filter(None, map(_PART.fullmatch, self.files.list_names())))
 
     def _write(self, name: str, index: Any, tables: list[pa.Table], schema: pa.Schema) -> None:
+        """Write tables as one Parquet file, with `index` as its first column."""
         table = pa.concat_tables([schema.empty_table(), *tables], promote_options="permissive")
         pq.write_table(table.add_column(0, "index", [index]), sink := pa.BufferOutputStream())
         self.files.write(name, memoryview(sink.getvalue()), guard=self.guard)
 
     @contextlib.contextmanager
-    def _all_doing(self, what: str) -> Iterator[None]:
+    def _syncing_storage_errors(self, what: str) -> Iterator[None]:
+        """Run a block of storage operations on every rank, and raise on all if any has failed."""
         with self.faults.held("in predict"), wrap_storage_errors(self.files, what):
             yield
         self.faults.sync_errors()

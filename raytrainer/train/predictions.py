@@ -1,4 +1,4 @@
-"""A step's predictions as rows: which sample each belongs to, and how microbatches are joined."""
+"""Matches each row of a step's predictions to its sample, and joins the microbatches' rows."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class MultiHeadOutput(tuple[Any, ...]):
-    """A list that has an item for each head. Among predictions, a list has one for each sample."""
+    """Marks a list that has an item for each head. A plain list has an item for each sample."""
 
 
 class MicrobatchPredictions(NamedTuple):
-    """The predictions of one microbatch, in the order in which its samples were loaded.
+    """Holds the predictions of one microbatch, in the order in which its samples were loaded.
 
     Attributes:
         loaded: The number of those samples, with any that were dropped.
@@ -44,7 +44,7 @@ class MicrobatchPredictions(NamedTuple):
 
 @dataclass
 class IndexedPredictor:
-    """Predicts microbatches whose `origin` is an `SampleOrigins`, and finds the sample of each row.
+    """Predicts microbatches whose `origin` is a `SampleOrigins`, and finds the sample of each row.
 
     Attributes:
         predict: Calls the step, and returns its predictions or None.
@@ -61,62 +61,68 @@ class IndexedPredictor:
         self._by_sample: dict[Path, bool] = {}  # Whether a part's length follows the batch's.
         self._dimensions: dict[Path, int] = {}  # Of each array, for several samples.
 
-    def __call__(self, piece: Microbatch) -> MicrobatchPredictions:
-        origins: SampleOrigins = piece.origin
-        if (preds := self._normalized(piece)) is None:
+    def __call__(self, microbatch: Microbatch) -> MicrobatchPredictions:
+        """Predict a microbatch, and return its rows in the order of the loaded samples."""
+        origins: SampleOrigins = microbatch.origin
+        if (preds := self._predict_normalized(microbatch)) is None:
             return MicrobatchPredictions(None, origins.loaded)
         rows = count_rows(preds)
         if origins.alone:
-            preds, samples = self._one_by_one(piece, preds)
-        elif rows is not None and not piece.is_count_exact:
+            preds, samples = self._one_by_one(microbatch, preds)
+        elif rows is not None and not microbatch.is_count_exact:
             origins = origins if rows == origins.loaded else SampleOrigins.unchanged(rows)
             samples = np.arange(rows)
         else:
             samples = None if rows is None else origins.samples_for_rows(rows)
         if samples is None:
             if self.stored and rows is not None:
-                raise _not_one_each(rows, piece.samples)
+                raise _row_count_error(rows, microbatch.samples)
             if list(origins.order) != sorted(origins.order):
-                raise _not_one_each(rows, piece.samples)
+                raise _row_count_error(rows, microbatch.samples)
             only = origins.keys if origins.loaded == 1 else None
             return MicrobatchPredictions(preds, origins.loaded, None, only)
         if (np.diff(samples) < 0).any():
             order = samples.argsort(kind="stable")
-            preds, samples = _taken(preds, order), samples[order]
-        keys = None if origins.keys is None else [origins.keys[each] for each in samples]
+            preds, samples = _reorder_rows(preds, order), samples[order]
+        keys = None if origins.keys is None else [origins.keys[sample] for sample in samples]
         return MicrobatchPredictions(preds, origins.loaded, samples, keys)
 
-    def _one_by_one(self, piece: Microbatch, together: Any) -> tuple[Any, np.ndarray | None]:
+    def _one_by_one(self, microbatch: Microbatch, together: Any) -> tuple[Any, np.ndarray | None]:
         """Predict each sample alone. `together` is what the whole microbatch gave."""
-        origins: SampleOrigins = piece.origin
+        origins: SampleOrigins = microbatch.origin
         if self.fixed_calls:
             raise unknown_order("lockstep")
         parts, samples = [], []
         for position, batch in zip(origins.order, origins.alone, strict=True):
-            single = piece._replace(samples=1, batch=batch, origin=SampleOrigins.unchanged(1))
-            if (preds := self._normalized(self._on_device(single))) is not None:
+            single = microbatch._replace(samples=1, batch=batch, origin=SampleOrigins.unchanged(1))
+            if (preds := self._predict_normalized(self._on_device(single))) is not None:
                 parts.append(preds)
                 samples += [position] * (count_rows(preds) or 0)
         if (rows := count_rows(together)) != len(samples):
             if self.stored:
-                raise _not_one_each(rows, piece.samples)
+                raise _row_count_error(rows, microbatch.samples)
             return together, None
-        return _joined(parts), np.array(samples, np.int64)
+        return _join_parts(parts), np.array(samples, np.int64)
 
-    def _on_device(self, piece: Microbatch) -> Microbatch:
-        return moved(piece, CopyStream(self.context.device).move)
+    def _on_device(self, microbatch: Microbatch) -> Microbatch:
+        """Return a microbatch with its tensors on this rank's device."""
+        return moved(microbatch, CopyStream(self.context.device).move)
 
-    def _normalized(self, piece: Microbatch) -> Any:
-        """Return the predictions with heads in tuples, and samples in lists and arrays."""
+    def _predict_normalized(self, microbatch: Microbatch) -> Any:
+        """Predict a microbatch, with heads in tuples and samples in lists and arrays."""
 
         def normalized(value: Any, path: Path) -> Any:
             if isinstance(value, _ARRAYS):
-                if piece.samples > 1:
+                if microbatch.samples > 1:
                     self._dimensions[path] = value.ndim
                 elif value.ndim + 1 == self._dimensions.get(path):
                     return value[None]  # The step has squeezed the batch's dimension away.
-                square = self.stored and value.shape[:2] == (piece.samples,) * 2
-                if square and piece.samples > 1 and not self._follows(piece, path, True):
+                square = self.stored and value.shape[:2] == (microbatch.samples,) * 2
+                if (
+                    square
+                    and microbatch.samples > 1
+                    and not self._length_follows_samples(microbatch, path, True)
+                ):
                     raise ConfigError(
                         "The first dimension of the step's predictions does not count the samples. "
                         "For predict's output, put the batch first, or return a tuple of heads."
@@ -126,54 +132,62 @@ class IndexedPredictor:
                 return {key: normalized(item, (*path, key)) for key, item in value.items()}
             if not isinstance(value, list | tuple):
                 return value
-            if not hasattr(value, "_fields") and self._has_samples(piece, value, path):
+            if not hasattr(value, "_fields") and self._has_samples(microbatch, value, path):
                 return list(value)
             heads = [normalized(item, (*path, number)) for number, item in enumerate(value)]
-            return _like(value, heads) if isinstance(value, tuple) else MultiHeadOutput(heads)
+            return _tuple_like(value, heads) if isinstance(value, tuple) else MultiHeadOutput(heads)
 
-        return normalized(self.predict(piece), ())
+        return normalized(self.predict(microbatch), ())
 
-    def _has_samples(self, piece: Microbatch, value: Sequence[Any], path: Path) -> bool:
+    def _has_samples(self, microbatch: Microbatch, value: Sequence[Any], path: Path) -> bool:
         """Return whether a list or tuple has an item for each sample, and not for each head."""
         if path in self._by_sample:
             return self._by_sample[path]
-        origins: SampleOrigins = piece.origin
+        origins: SampleOrigins = microbatch.origin
         lengths = set(map(_length, value))
         rows = lengths.pop() if len(lengths) == 1 else None
         as_heads = rows is not None and origins.samples_for_rows(rows) is not None
         as_samples = origins.samples_for_rows(len(value)) is not None
-        if not piece.is_count_exact:
-            sizes = _sizes(piece.batch)
-            is_listed = isinstance(piece.batch, list) and len(value) == len(piece.batch) != rows
+        if not microbatch.is_count_exact:
+            sizes = _possible_sizes(microbatch.batch)
+            is_listed = (
+                isinstance(microbatch.batch, list) and len(value) == len(microbatch.batch) != rows
+            )
             as_heads, as_samples = rows in sizes and not is_listed, len(value) in sizes
         if as_heads and as_samples:
             usual = None if isinstance(value, list) and len(value) > 1 else isinstance(value, list)
-            return self._follows(piece, path, usual)
+            return self._length_follows_samples(microbatch, path, usual)
         if as_heads or (as_samples and len(value) > 1 and isinstance(value, list)):
             self._by_sample[path] = as_samples
         if isinstance(value, tuple) and as_samples:  # It may hold heads of several lengths.
-            return self._follows(piece, path, False)
+            return self._length_follows_samples(microbatch, path, False)
         return isinstance(value, list) and not as_heads
 
-    def _follows(self, piece: Microbatch, path: Path, otherwise: bool | None) -> bool:
-        """Find out whether a part's length changes with the number of samples."""
+    def _length_follows_samples(
+        self, microbatch: Microbatch, path: Path, default: bool | None
+    ) -> bool:
+        """Return whether the length at `path` changes with the number of samples.
+
+        If no experiment can tell, this returns `default`, or raises if that is None.
+        """
         if path not in self._by_sample and not self.fixed_calls:
-            for other in _resized(piece):
+            for other in _resized(microbatch):
                 with contextlib.suppress(Exception), self.context._muted():
-                    pair = (piece, self._on_device(other))
-                    lengths = [len(_at(self.predict(each), path)) for each in pair]
+                    pair = (microbatch, self._on_device(other))
+                    lengths = [len(_get_at_path(self.predict(variant), path)) for variant in pair]
                     self._by_sample[path] = lengths[0] != lengths[1]
                     break
-        if path in self._by_sample or otherwise is not None:
-            return self._by_sample.setdefault(path, bool(otherwise))
+        if path in self._by_sample or default is not None:
+            return self._by_sample.setdefault(path, bool(default))
         raise ConfigError(
-            f"The step returned a list of {piece.samples} items with {piece.samples} rows each, "
-            "which could be one for each head or for each sample. Return heads as a dict, or "
-            "choose another batch size."
+            f"The step returned a list of {microbatch.samples} items with {microbatch.samples} "
+            "rows each, which could be one for each head or for each sample. Return heads as a "
+            "dict, or choose another batch size."
         )
 
 
 def unknown_order(feature: str) -> ConfigError:
+    """Return the error for rows whose samples are unknown and cannot be predicted one by one."""
     return ConfigError(
         "predict cannot tell which sample each row of a batch belongs to, since the collate_fn "
         f"does not show their order, and with {feature} it cannot predict them one by one. Have "
@@ -194,11 +208,11 @@ def joined_origins(parts: Sequence[SampleOrigins]) -> SampleOrigins:
 def concatenate(parts: Sequence[MicrobatchPredictions]) -> Any:
     """Join the microbatches' predictions. If all rows have keys, they are sorted by those."""
     by_sample = all(part.samples is not None or part.loaded == 1 for part in parts)
-    joined = _joined([part.preds for part in parts], by_sample)
+    joined = _join_parts([part.preds for part in parts], by_sample)
     if not parts or any(part.keys is None for part in parts):
         return _as_returned(joined)
     keys = [key for part in parts for key in part.keys or ()]
-    return _as_returned(_taken(joined, np.argsort(keys, kind="stable")))
+    return _as_returned(_reorder_rows(joined, np.argsort(keys, kind="stable")))
 
 
 def count_rows(preds: Any) -> int | None:
@@ -207,7 +221,8 @@ def count_rows(preds: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _not_one_each(rows: int | None, samples: int) -> ConfigError:
+def _row_count_error(rows: int | None, samples: int) -> ConfigError:
+    """Return the error for predictions that do not have one row for each sample."""
     given = "heads of different lengths" if rows is None else f"{rows} predictions"
     return ConfigError(
         f"The step gives {given} for {samples} samples, so predict cannot tell whose they are. "
@@ -215,27 +230,30 @@ def _not_one_each(rows: int | None, samples: int) -> ConfigError:
     )
 
 
-def _resized(piece: Microbatch) -> Iterator[Microbatch]:
+def _resized(microbatch: Microbatch) -> Iterator[Microbatch]:
     """Yield microbatches of another size that the step may take."""
-    if piece.samples > 1 and piece.origin.single is not None:
-        yield piece._replace(samples=1, batch=piece.origin.single)
+    if microbatch.samples > 1 and microbatch.origin.single is not None:
+        yield microbatch._replace(samples=1, batch=microbatch.origin.single)
     with contextlib.suppress(Exception):
-        yield piece._replace(
-            samples=2 * piece.samples, batch=concatenate_batches([piece.batch] * 2)
+        yield microbatch._replace(
+            samples=2 * microbatch.samples, batch=concatenate_batches([microbatch.batch] * 2)
         )
-    if piece.samples > 1 and is_stacked(piece.batch, piece.samples):
-        yield piece._replace(samples=1, batch=slice_batch(piece.batch, 0, 1, piece.samples))
-    elif type(piece.batch) is list:
-        yield piece._replace(samples=2 * piece.samples, batch=piece.batch * 2)
+    if microbatch.samples > 1 and is_stacked(microbatch.batch, microbatch.samples):
+        yield microbatch._replace(
+            samples=1, batch=slice_batch(microbatch.batch, 0, 1, microbatch.samples)
+        )
+    elif type(microbatch.batch) is list:
+        yield microbatch._replace(samples=2 * microbatch.samples, batch=microbatch.batch * 2)
 
 
-def _sizes(batch: Any) -> set[int]:
+def _possible_sizes(batch: Any) -> set[int]:
     """Return what the number of samples may be, where a batch's form does not show it."""
     lengths = {length for array in tensors_in(batch) for length in array.shape[:2]}
     return lengths | ({len(batch)} if isinstance(batch, list) else set())
 
 
-def _at(value: Any, path: Path) -> Any:
+def _get_at_path(value: Any, path: Path) -> Any:
+    """Return the part of a nested value at `path`, or None if there is none."""
     with contextlib.suppress(LookupError, TypeError):
         for key in path:
             value = value[key]
@@ -252,10 +270,12 @@ def _length(value: Any) -> int | None:
 
 
 def _has_rows(head: Any) -> bool:
+    """Return whether a head is a list, or an array with at least one dimension."""
     return isinstance(head, list) or (isinstance(head, _ARRAYS) and head.ndim > 0)
 
 
 def _heads(preds: Any) -> Iterator[Any]:
+    """Yield the leaves of predictions that are nested in dicts and tuples."""
     if isinstance(preds, dict | tuple):
         for item in preds.values() if isinstance(preds, dict) else preds:
             yield from _heads(item)
@@ -263,7 +283,8 @@ def _heads(preds: Any) -> Iterator[Any]:
         yield preds
 
 
-def _like(heads: Any, items: list[Any]) -> Any:
+def _tuple_like(heads: Any, items: list[Any]) -> Any:
+    """Return the items as a tuple of the same type as `heads`, which may be a named tuple."""
     return type(heads)(*items) if hasattr(heads, "_fields") else type(heads)(items)
 
 
@@ -273,36 +294,42 @@ def _as_returned(preds: Any) -> Any:
         return {key: _as_returned(item) for key, item in preds.items()}
     if isinstance(preds, tuple):
         heads = list(map(_as_returned, preds))
-        return heads if isinstance(preds, MultiHeadOutput) else _like(preds, heads)
+        return heads if isinstance(preds, MultiHeadOutput) else _tuple_like(preds, heads)
     return preds
 
 
-def _taken(preds: Any, rows: np.ndarray) -> Any:
+def _reorder_rows(preds: Any, rows: np.ndarray) -> Any:
+    """Reorder the rows of every head that has as many as `rows`."""
     if isinstance(preds, dict):
-        return {key: _taken(item, rows) for key, item in preds.items()}
+        return {key: _reorder_rows(item, rows) for key, item in preds.items()}
     if isinstance(preds, tuple):
-        return _like(preds, [_taken(item, rows) for item in preds])
+        return _tuple_like(preds, [_reorder_rows(item, rows) for item in preds])
     if not _has_rows(preds) or len(preds) != len(rows):
         return preds
     return [preds[row] for row in rows] if isinstance(preds, list) else preds[rows]
 
 
-def _joined(parts: Sequence[Any], by_sample: bool = True) -> Any:
-    """Arrays whose rows differ in shape become a list of rows, and a missing head's are None."""
+def _join_parts(parts: Sequence[Any], by_sample: bool = True) -> Any:
+    """Concatenate several microbatches' predictions, head by head.
+
+    Arrays whose rows differ in shape become a list of rows, and a missing head's rows are None.
+    """
     first = parts[0] if parts else []
     if all(isinstance(part, dict) for part in parts) and parts:
         keys = {key: None for part in parts for key in part}
         gaps = [[None] * (count_rows(part) or 0) for part in parts]
         pairs = list(zip(parts, gaps, strict=True))
         return {
-            key: _joined([part.get(key, gap) for part, gap in pairs], by_sample) for key in keys
+            key: _join_parts([part.get(key, gap) for part, gap in pairs], by_sample) for key in keys
         }
     if isinstance(first, tuple):
-        return _like(first, [_joined(head, by_sample) for head in zip(*parts, strict=True)])
+        return _tuple_like(
+            first, [_join_parts(head, by_sample) for head in zip(*parts, strict=True)]
+        )
     if parts and all(isinstance(part, _ARRAYS) for part in parts):
-        most = max(part.ndim for part in parts)
+        max_ndim = max(part.ndim for part in parts)
         # A step may squeeze the batch's dimension away where it has one sample.
-        parts = [part[None] if part.ndim == most - 1 else part for part in parts]
+        parts = [part[None] if part.ndim == max_ndim - 1 else part for part in parts]
         if not by_sample and len({part.shape[1:] for part in parts}) > 1:
             raise ConfigError(
                 "The predictions differ in shape between microbatches, and their rows are not the "

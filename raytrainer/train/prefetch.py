@@ -1,4 +1,4 @@
-"""Holds a step's window until the step is committed, and keeps one piece ahead on a device."""
+"""Reads step batches, and copies the next microbatch to the device while this one is computed."""
 
 from __future__ import annotations
 
@@ -14,70 +14,85 @@ from raytrainer.utils.pytree import map_tensors
 
 
 class BatchPrefetcher:
+    """Keeps a step batch until its step is committed, and one microbatch ahead on the device."""
+
     def __init__(
         self,
         open_: Callable[[], Iterator[StepBatch]],
         device: torch.device,
-        activity: ActivityTimer,
+        timer: ActivityTimer,
     ) -> None:
-        self._open, self._lane, self._activity = (
+        self._open, self._copy_stream, self._timer = (
             open_,
             accelerator_for(device).new_copy_stream(),
-            activity,
+            timer,
         )
-        self._windows: Iterator[StepBatch] | None = None
+        self._step_batches: Iterator[StepBatch] | None = None
         self._loaded: list[StepBatch | Exception | None] = []
-        self._sent: tuple[Microbatch, Callable[[], Microbatch]] | None = None
+        self._in_flight: tuple[Microbatch, Callable[[], Microbatch]] | None = None
 
     def current(self) -> StepBatch | None:
-        """`None` once the data has run out."""
+        """Return the current step batch, or None once the data has ended.
+
+        Raise its loading error.
+        """
         if not self._loaded:
             self._load()
-        window = self._loaded[0]
-        if isinstance(window, Exception):
-            raise window
-        return window
+        step_batch = self._loaded[0]
+        if isinstance(step_batch, Exception):
+            raise step_batch
+        return step_batch
 
-    def on_device(self, pieces: list[Microbatch], index: int) -> Microbatch:
-        """One of `pieces`. The next sets out now, so that the device never holds a whole window."""
-        if self._lane is None:
-            return pieces[index]
-        sent, self._sent = self._sent, None
-        if sent is None or sent[0] is not pieces[index]:
-            sent = self._send(pieces[index])
-        with self._activity("loading"):
-            piece = sent[1]()
-        if index + 1 < len(pieces):
-            self._sent = self._send(pieces[index + 1])
-        return piece
+    def on_device(self, microbatches: list[Microbatch], index: int) -> Microbatch:
+        """Return one microbatch on the device, and start copying the next.
+
+        Copying just one ahead keeps the device from holding a whole step batch.
+        """
+        if self._copy_stream is None:
+            return microbatches[index]
+        copying, self._in_flight = self._in_flight, None
+        if copying is None or copying[0] is not microbatches[index]:
+            copying = self._start_copy(microbatches[index])
+        with self._timer("loading"):
+            microbatch = copying[1]()
+        if index + 1 < len(microbatches):
+            self._in_flight = self._start_copy(microbatches[index + 1])
+        return microbatch
 
     def load_ahead(self) -> None:
-        """Call while the device is busy. An error waits for the step that it belongs to."""
-        if self._lane and len(self._loaded) == 1 and isinstance(self._loaded[0], StepBatch):
+        """Load the next step batch while the device is busy. An error is kept for its own step."""
+        if self._copy_stream and len(self._loaded) == 1 and isinstance(self._loaded[0], StepBatch):
             self._load()
-            if isinstance(window := self._loaded[1], StepBatch) and window.microbatches:
-                self._sent = self._send(window.microbatches[0])
+            if isinstance(step_batch := self._loaded[1], StepBatch) and step_batch.microbatches:
+                self._in_flight = self._start_copy(step_batch.microbatches[0])
 
     def advance(self) -> None:
+        """Drop the current step batch, so that the next one becomes current."""
         del self._loaded[:1]
 
     def reset(self) -> None:
-        """Forget what was read: the next window comes from opening the data anew."""
-        self._windows, self._loaded, self._sent = None, [], None
+        """Forget what was read, so that the next step batch comes from opening the data again."""
+        self._step_batches, self._loaded, self._in_flight = None, [], None
 
     def _load(self) -> None:
+        """Queue the next step batch, None at the end of the data, or the loading error."""
         try:
-            with self._activity("loading"):
-                if self._windows is None:
-                    self._windows = self._open()
-                self._loaded.append(next(self._windows, None))
+            with self._timer("loading"):
+                if self._step_batches is None:
+                    self._step_batches = self._open()
+                self._loaded.append(next(self._step_batches, None))
         except Exception as error:
             self._loaded.append(error)
 
-    def _send(self, piece: Microbatch) -> tuple[Microbatch, Callable[[], Microbatch]]:
-        assert self._lane is not None
-        return piece, self._lane.prefetch(partial(moved, piece))
+    def _start_copy(self, microbatch: Microbatch) -> tuple[Microbatch, Callable[[], Microbatch]]:
+        """Start copying a microbatch to the device.
+
+        Return it with a function that awaits the copy.
+        """
+        assert self._copy_stream is not None
+        return microbatch, self._copy_stream.prefetch(partial(moved, microbatch))
 
 
-def moved(piece: Microbatch, move: Move) -> Microbatch:
-    return piece._replace(batch=map_tensors(piece.batch, move, move))
+def moved(microbatch: Microbatch, move: Move) -> Microbatch:
+    """Return a microbatch with `move` applied to each of its tensors."""
+    return microbatch._replace(batch=map_tensors(microbatch.batch, move, move))

@@ -1,4 +1,4 @@
-"""Traces of chosen steps, one from each worker. No worker waits for another because of them."""
+"""Records a `torch.profiler` trace of chosen steps on each worker, without any collective."""
 
 from __future__ import annotations
 
@@ -24,62 +24,71 @@ Marks = list[tuple[int, str]]  # When each span began, in nanoseconds, and its n
 
 
 class Profiler:
-    """`guard` raises if this worker may write nothing. A trace that fails is only a warning."""
+    """Traces chosen steps, and stores the traces in the run's folder. A failure is only a warning.
+
+    `guard` raises if this worker may no longer write.
+    """
 
     def __init__(
         self,
         steps: range | None,
         run: Files,
         device: torch.device,
-        activity: ActivityTimer,
-        outbox: EventBuffer,
+        timer: ActivityTimer,
+        event_buffer: EventBuffer,
         guard: Callable[[], None],
     ) -> None:
         self.served: TraceRequest | None = None
         self._ranges = [steps] if steps else []
         self._run, self._device, self._guard = run, device, guard
-        self._activity, self._outbox = activity, outbox
+        self._timer, self._outbox = timer, event_buffer
         self._trace: _Trace | None = None
 
     def serve(self, request: TraceRequest, done: int) -> None:
-        """Trace the steps after the one that is `done`."""
+        """Schedule a requested trace for the steps that follow step `done`."""
         self.served = request
         self._ranges.append(range(done + 1, done + 1 + request.steps))
         if self._outbox.rank == 0:
-            self._trying(lambda: self._run.remove(layout.PROFILE_REQUEST))
+            self._warn_on_error(lambda: self._run.remove(layout.PROFILE_REQUEST))
 
     def before(self, step: int) -> None:
-        if self._ranges and self._wants(step):
-            self._trying(lambda: self._begin(step))
+        """Start or continue the trace, if this step is one of those chosen."""
+        if self._ranges and self._is_chosen(step):
+            self._warn_on_error(lambda: self._begin(step))
             if self._trace is None:  # One warning is enough.
                 self._ranges = [steps for steps in self._ranges if step not in steps]
 
     def after(self, done: int) -> None:
+        """Store the trace in progress, unless the next step is chosen too."""
         if self._trace is not None:
             self._trace.last = done
-            if not self._wants(done + 1):
+            if not self._is_chosen(done + 1):
                 self.close()
 
     def close(self) -> None:
-        """Store what there is."""
+        """Stop and store the trace in progress, if there is one."""
         trace, self._trace = self._trace, None
         if trace is not None:
-            self._trying(lambda: self._store(trace))
+            self._warn_on_error(lambda: self._store(trace))
 
-    def _wants(self, step: int) -> bool:
+    def _is_chosen(self, step: int) -> bool:
+        """Return whether a step is to be traced."""
         return any(step in steps for steps in self._ranges)
 
     def _begin(self, step: int) -> None:
-        self._trace = self._trace or _Trace(step, self._device, self._activity)
+        """Start a trace unless one is running, and mark the beginning of a step in it."""
+        self._trace = self._trace or _Trace(step, self._device, self._timer)
         self._trace.mark(step)
 
     def _store(self, trace: _Trace) -> None:
+        """Stop a trace, write it to the run's folder, and tell the user where it is."""
         rank, steps = self._outbox.rank, f"{trace.first}-{max(trace.last, trace.first)}"
         name = f"{layout.PROFILES}/steps-{steps}-worker-{rank}.json"
         self._run.write(name, trace.end(rank), guard=self._guard)
         self._outbox.note(f"The traces of steps {steps} are in {self._run / layout.PROFILES}")
 
-    def _trying(self, work: Callable[[], None]) -> None:
+    def _warn_on_error(self, work: Callable[[], None]) -> None:
+        """Run `work`, and log a warning instead of raising if it fails."""
         try:
             work()
         except Exception as error:
@@ -89,9 +98,9 @@ class Profiler:
 
 
 class _Trace:
-    """torch's own, with a track for the steps and one for what the worker was doing."""
+    """Wraps a running torch profiler, and adds tracks for the steps and the worker's activity."""
 
-    def __init__(self, first: int, device: torch.device, activity: ActivityTimer) -> None:
+    def __init__(self, first: int, device: torch.device, timer: ActivityTimer) -> None:
         if torch._C._autograd._profiler_enabled():  # A second one would end it, or crash.
             raise RuntimeError("another torch.profiler is running")
         self.first = self.last = first
@@ -99,22 +108,24 @@ class _Trace:
         self._profile = profile(activities=kinds, acc_events=True)
         self._profile.start()
         self._steps: Marks = []
-        self._activity, self._phases = activity, [(time.time_ns(), activity.phase)]
-        activity.switch_log = self._phases
+        self._timer, self._phases = timer, [(time.time_ns(), timer.phase)]
+        timer.switch_log = self._phases
 
     def mark(self, step: int) -> None:
+        """Record the time at which a step begins, unless the step is being retried."""
         if not self._steps or self._steps[-1][1] != f"step {step}":  # Else it is tried again.
             self._steps.append((time.time_ns(), f"step {step}"))
 
     def end(self, rank: int) -> bytes:
-        """In Chrome's format."""
-        self._activity.switch_log, ended = None, time.time_ns()
+        """Stop the profiler, and return the trace in Chrome's JSON format."""
+        self._timer.switch_log, ended = None, time.time_ns()
         self._profile.stop()
         with tempfile.TemporaryDirectory() as folder:
             self._profile.export_chrome_trace(str(path := Path(folder, "trace.json")))
             trace = json.loads(path.read_text(errors="replace"))
         phases = [
-            (at, "waiting" if name in COLLECTIVE_PHASES else name) for at, name in self._phases
+            (began, "waiting" if name in COLLECTIVE_PHASES else name)
+            for began, name in self._phases
         ]
         for track, (title, marks) in enumerate([("steps", self._steps), ("activity", phases)], 1):
             place = {"pid": os.getpid(), "tid": -track % 2**31}
@@ -127,8 +138,8 @@ class _Trace:
 
 
 def _spans(marks: Marks, ended: int, base: int) -> list[dict[str, Any]]:
-    """In whole microseconds, so that rounding makes none overlap the next."""
-    times = [(at - base) // 1000 for at in (*(at for at, _ in marks), ended)]
+    """Turn start times into trace events, in whole microseconds so that none overlaps the next."""
+    times = [(began - base) // 1000 for began in (*(began for began, _ in marks), ended)]
     return [
         {"ph": "X", "cat": "raytrainer", "name": name, "ts": start, "dur": end - start}
         for (_, name), start, end in zip(marks, times, times[1:], strict=False)

@@ -74,7 +74,7 @@ def decide(status: StepStatus, *, same_data: bool) -> StepDecision:
 
 @dataclass(kw_only=True)
 class TrainStep:
-    """Takes one generation's training steps. Every rank makes the same calls."""
+    """Runs the training steps of one generation of workers. Every rank must make the same calls."""
 
     state: TrainState
     parallel: DataParallel
@@ -184,7 +184,7 @@ class TrainStep:
         return RankStatus(raised, samples=passes.samples, fingerprint=fingerprint)
 
     def _follow_loss_plans(self) -> None:
-        """Go over to gathering the model's outputs, once a loss plan asks for that."""
+        """Switch to or from gathering the model's outputs, as the loss plans require."""
         gathers = self.state.loss_plans.needs_whole_batch
         if self._passes.planner is not None and gathers != self._gathers_outputs:
             self._gathers_outputs = gathers
@@ -213,7 +213,7 @@ class TrainStep:
         return logged
 
     def _drop_attempt(self, phase: int, decision: StepDecision) -> None:
-        """Remove the reason for which an attempt is dropped, or else end the epoch or fail."""
+        """Handle a dropped attempt: prepare a retry, end the epoch, or capture an error."""
         match decision:
             case StepDecision.NO_DATA:
                 self._end_data()
@@ -313,7 +313,11 @@ class TrainStep:
 
     def _fail(self, objection: GuardResult, phase: int, status: StepStatus) -> None:
         """Capture a guard's error, and blame the first rank whose loss is not finite."""
-        ranks = (rank for rank, own in enumerate(status.ballots) if not math.isfinite(own.loss))
+        ranks = (
+            rank
+            for rank, rank_status in enumerate(status.ballots)
+            if not math.isfinite(rank_status.loss)
+        )
         error = FloatingPointError(self._describe(objection, phase))
         self.error_sync.hold(error, rank=next(ranks, 0))
 
@@ -366,7 +370,7 @@ class TrainStep:
     # The training data.
 
     def seek_data(self) -> None:
-        """Bring the loader to the progress, and raise on all ranks if its data has changed.
+        """Move the loader to where the run stands, and raise on all ranks if its data has changed.
 
         Call it before the run counts as started, so that other data leaves no trace.
         """
@@ -388,12 +392,15 @@ class TrainStep:
         self._prefetcher.reset()
 
     def _open_data(self) -> Iterator[StepBatch]:
-        """Return the epoch's step batches from the progress on."""
+        """Return an iterator over the epoch's remaining step batches."""
         progress = self.state.position
         return self.state.feed.open_limited(progress.epoch, progress.batches, self._splitter())
 
     def _splitter(self) -> BatchSplitter:
-        """Return what picks this rank's microbatches. It loads nothing for `skip_steps`."""
+        """Return the splitter that picks this rank's microbatches.
+
+        It loads nothing for `skip_steps`.
+        """
         splitter, progress = self._passes.cut(), self.state.position
         steps_ahead = (step - progress.step - 1 for step in self.config.skip_steps)
         unused = frozenset(
@@ -415,7 +422,7 @@ class TrainStep:
         return None
 
     def _advance_data(self) -> None:
-        """Count the step batch as used."""
+        """Move the progress and the loader past the step batch that has just been used."""
         step_batch, self._step_batch = self._step_batch, None
         batches = step_batch.num_batches if step_batch else self._passes.learner.grad_accumulation
         self.state.position.batches += batches

@@ -1,9 +1,4 @@
-"""Calls the user's step on one piece, and checks what it returns.
-
-Settles how many samples a ready batch holds, where its form allows several answers.
-
-CUDA graphs write each replay's results over the last one's, gradients among them.
-"""
+"""Calls the user's step function on one microbatch, and checks what it returns."""
 
 from __future__ import annotations
 
@@ -33,11 +28,14 @@ from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import DeferredScalar, Number, defer_scalar
 from raytrainer.utils.pytree import map_tensors
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def before_replay(model: nn.Module) -> None:
-    """Call before each piece. Whoever compiled the model, torch has imported this if it replays."""
+    """Copy gradients out of CUDA graphs' memory, which each replay overwrites.
+
+    Call this before each microbatch. It does nothing unless torch has imported its CUDA graphs.
+    """
     if "torch._inductor.cudagraph_trees" not in sys.modules:
         return
     for parameter in model.parameters():
@@ -50,35 +48,41 @@ def before_replay(model: nn.Module) -> None:
 
 
 class SampleCountResolver:
-    """Takes the length of the step's targets or predictions, or else the likeliest length.
+    """Decides how many samples a collated batch holds, where its form allows several answers.
+
+    It takes the length of the step's targets or predictions, or else the likeliest length.
 
     A wrong choice does no harm while all lengths grow and shrink in proportion, since the count
     only weights a mean. Once they do not, it raises a `ConfigError`.
     """
 
     def __init__(self) -> None:
-        self._firsts: dict[Any, Counts] = {}  # Of each split, without the lengths ruled out since.
+        self._first_counts: dict[
+            Any, Counts
+        ] = {}  # Of each split, without the lengths ruled out since.
 
     def of(self, batch: Any, output: Output, split: str | None) -> int:
+        """Return the number of samples in a batch, or raise if that is ambiguous."""
         counts = possible_counts(batch)
         for rows in (output.targets, output.preds):
             if torch.is_tensor(rows) and rows.ndim and len(rows) in counts.values():
                 return len(rows)
-        first = self._firsts.setdefault(split, counts)
+        first = self._first_counts.setdefault(split, counts)
         chosen = next(iter(first))
         if first.keys().isdisjoint(counts):  # Another kind of batch, as of another validation set.
             first, chosen = counts, next(iter(counts))
         elif chosen not in counts:
-            raise _unclear(first, counts)
+            raise _ambiguous_count_error(first, counts)
         first = {name: count for name, count in first.items() if name in counts}
         for name, count in first.items():
             if counts[name] != count and counts[name] * first[chosen] != counts[chosen] * count:
-                raise _unclear(first, counts)
-        self._firsts[split] = first
+                raise _ambiguous_count_error(first, counts)
+        self._first_counts[split] = first
         return counts[chosen]
 
 
-def _unclear(first: Counts, counts: Counts) -> ConfigError:
+def _ambiguous_count_error(first: Counts, counts: Counts) -> ConfigError:
+    """Return the error for batches whose number of samples cannot be determined."""
     lengths = ", ".join(name for name in first | counts if name.startswith("len"))
     return ConfigError(
         "The batches arrive collated, and their form does not show how many samples they hold: "
@@ -88,13 +92,15 @@ def _unclear(first: Counts, counts: Counts) -> ConfigError:
 
 
 class UserStep:
+    """Calls the user's step functions with autocast and compilation, and checks their outputs."""
+
     def __init__(
-        self, learner: Learner, sharding: ModelLayout, context: Context, inbox: UserRequests
+        self, learner: Learner, layout: ModelLayout, context: Context, user_requests: UserRequests
     ) -> None:
-        self._sharding, self._run = sharding, sharding.run
-        self.context, self._inbox, model = context, inbox, context.model
+        self._layout, self._run = layout, layout.run
+        self.context, self._user_requests, model = context, user_requests, context.model
         self.data_size = 1  # The number of ranks that split each batch.
-        self._half = _HALF.get(learner.precision)
+        self._autocast_dtype = _AUTOCAST_DTYPES.get(learner.precision)
         self._counts_labels = learner.batch_scope == "global"
         self.is_compiled = learner.compile is not False
         self.generators = _generators_of(learner, context)
@@ -109,70 +115,84 @@ class UserStep:
 
     @property
     def is_sharded(self) -> bool:
-        return self._sharding.is_split
+        """Return whether the model's parameters are sharded over the ranks."""
+        return self._layout.is_split
 
-    def call(self, step: StepFunction, piece: Microbatch) -> Any:
-        self._inbox.take_logged()
-        if piece.batch is None and not piece.samples:  # Its `collate_fn` has dropped them all.
+    def call(self, step: StepFunction, microbatch: Microbatch) -> Any:
+        """Call a step function on a microbatch, and return its result unchecked."""
+        self._user_requests.take_logged()
+        if (
+            microbatch.batch is None and not microbatch.samples
+        ):  # Its `collate_fn` has dropped them all.
             return None
         before_replay(self.context.model)
-        if self._half is None:
-            return self._run(step, self._model, piece.batch)
-        with torch.autocast(self.context.device.type, self._half):
-            return self._run(step, self._model, piece.batch)
+        if self._autocast_dtype is None:
+            return self._run(step, self._model, microbatch.batch)
+        with torch.autocast(self.context.device.type, self._autocast_dtype):
+            return self._run(step, self._model, microbatch.batch)
 
-    def weighed(self, step: StepFunction, piece: Microbatch) -> tuple[Output, float]:
-        """The piece's output and its weight, which is 0 if the piece is left out."""
-        output, weight = self(step, piece, waits=True)
+    def weighed(self, step: StepFunction, microbatch: Microbatch) -> tuple[Output, float]:
+        """Call the step. Return its output and its loss weight, which is 0 if it is left out."""
+        output, weight = self(step, microbatch, waits=True)
         return output, float(weight)
 
     def __call__(
-        self, step: StepFunction, piece: Microbatch, *, waits: bool
+        self, step: StepFunction, microbatch: Microbatch, *, waits: bool
     ) -> tuple[Output, Number]:
-        """Unless it `waits`, a weight on the device stays there, and passes for positive."""
-        output, weight = self._checked(self.call(step, piece), piece, waits)
+        """Call the step, and return its checked output and its loss weight.
+
+        Unless `waits` is set, a loss weight on the device stays there and is assumed positive.
+        """
+        output, weight = self._check_output(self.call(step, microbatch), microbatch, waits)
         return output or Output(), weight
 
     def traced(
         self,
         step: StepFunction,
-        piece: Microbatch,
+        microbatch: Microbatch,
         tracer: ScalarTracer | None,
         *,
         waits: bool = True,
     ) -> tuple[Output | None, TracedLoss | None]:
-        """Call the step under `tracer`. Return its output and its loss, each if it has one."""
-        output, weight = self.under(tracer, step, piece, waits)
-        return output, None if output is None else self.loss_of(output, weight, piece, tracer)
+        """Call the step under `tracer`.
+
+        Return its output and its traced loss, each if it has one.
+        """
+        output, weight = self.under(tracer, step, microbatch, waits)
+        return output, None if output is None else self.loss_of(output, weight, microbatch, tracer)
 
     def under(
-        self, tracer: ScalarTracer | None, step: StepFunction, piece: Microbatch, waits: bool
+        self, tracer: ScalarTracer | None, step: StepFunction, microbatch: Microbatch, waits: bool
     ) -> tuple[Output | None, Number]:
         """Call the step under `tracer`, if there is one. Return its output and its loss weight."""
         if tracer is None:
-            return self._checked(self.call(step, piece), piece, waits)
+            return self._check_output(self.call(step, microbatch), microbatch, waits)
 
         def tracing(model: Any, batch: Any) -> Any:
             with tracer:
                 return step(model, batch)
 
-        return self._checked(self.call(tracing, piece), piece, waits)
+        return self._check_output(self.call(tracing, microbatch), microbatch, waits)
 
     def loss_of(
-        self, output: Output, weight: Number, piece: Microbatch, tracer: ScalarTracer | None
+        self, output: Output, weight: Number, microbatch: Microbatch, tracer: ScalarTracer | None
     ) -> TracedLoss | None:
-        """Return the output's loss with all that it may be a mean over, if it is a scalar."""
+        """Return the output's loss with the counts that it may average over, if it is a scalar."""
         if not _is_scalar(output.loss):
             return None
         given = None if output.weight is None else weight
-        labels = partial(count_labels, self.context.model, piece.batch)
-        samples = piece.samples if piece.is_count_exact or given is not None else int(float(weight))
+        labels = partial(count_labels, self.context.model, microbatch.batch)
+        samples = (
+            microbatch.samples
+            if microbatch.is_count_exact or given is not None
+            else int(float(weight))
+        )
         return TracedLoss(output.loss, tracer, samples, given, labels)
 
     def splitting(
         self, step: StepFunction, samples: int, handle: Callable[[ModelCall], Any]
     ) -> StepFunction:
-        """Return the step, with `handle` making its calls of the model and of frozen modules."""
+        """Wrap a step so that `handle` makes its calls of the model and of frozen modules."""
 
         def call(model: Any, batch: Any) -> Any:
             modules = callable_modules(self.context.model, model, self.context.frozen)
@@ -183,34 +203,40 @@ class UserStep:
 
     def take_logged(self) -> list[tuple[str, Number]]:
         """Return the numbers that the last call has logged."""
-        return self._inbox.take_logged()
+        return self._user_requests.take_logged()
 
     def count(
         self,
-        tally: MetricAccumulator,
+        accumulator: MetricAccumulator,
         output: Output,
         weight: float,
-        piece: Microbatch,
-        window: int,
+        microbatch: Microbatch,
+        batch_number: int,
     ) -> None:
-        """Add a validation step's loss, logged numbers and metrics, unless it is left out."""
+        """Add a validation step's loss, logs and output to the metrics, unless it is left out."""
         if weight:
             if output.loss is not None:
-                tally.add_number("loss", output.loss, weight)
-            self.count_logged(tally, weight)
-            self.feed(tally, output, weight, piece, window)
+                accumulator.add_number("loss", output.loss, weight)
+            self.count_logged(accumulator, weight)
+            self.feed(accumulator, output, weight, microbatch, batch_number)
 
-    def _checked(self, output: Any, piece: Microbatch, waits: bool) -> tuple[Output | None, Number]:
+    def _check_output(
+        self, output: Any, microbatch: Microbatch, waits: bool
+    ) -> tuple[Output | None, Number]:
+        """Convert a step's result to an `Output` and a loss weight.
+
+        Raise if the loss is no scalar.
+        """
         if output is None:
             return None, 0.0
         if not isinstance(output, Output):
-            output = from_model_output(output, piece.batch) or Output(output)
-        loss, given = output.loss, piece.samples if output.weight is None else output.weight
-        if output.weight is None and not piece.is_count_exact:
-            given = self._sample_counts.of(piece.batch, output, self.context.split)
-        # Any other loss is an error, unless the piece is left out.
+            output = from_model_output(output, microbatch.batch) or Output(output)
+        loss, given = output.loss, microbatch.samples if output.weight is None else output.weight
+        if output.weight is None and not microbatch.is_count_exact:
+            given = self._sample_counts.of(microbatch.batch, output, self.context.split)
+        # Any other loss is an error, unless the microbatch is left out.
         waits = waits or not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1)
-        weight = _weight(given, waits)
+        weight = _check_loss_weight(given, waits)
         if weight and loss is not None and not isinstance(loss, numbers.Real):
             if not isinstance(loss, torch.Tensor):
                 raise ConfigError(
@@ -224,51 +250,64 @@ class UserStep:
                 )
         return output, weight
 
-    def count_logged(self, tally: MetricAccumulator, weight: Number) -> None:
-        """Give the metrics the numbers that the last call has logged."""
+    def count_logged(self, accumulator: MetricAccumulator, weight: Number) -> None:
+        """Add the numbers that the last call of the step has logged to the metrics."""
         for name, value in self.take_logged():
-            tally.add_number(name, value, weight)
+            accumulator.add_number(name, value, weight)
 
     def feed(
         self,
-        tally: MetricAccumulator,
+        accumulator: MetricAccumulator,
         output: Output,
         weight: Number,
-        piece: Microbatch,
-        window: int = 0,
+        microbatch: Microbatch,
+        batch_number: int = 0,
     ) -> None:
-        """Give the metrics a microbatch's output. In validation, `window` numbers the batch."""
-        if tally.wants_outputs:
-            place = self.context.step, window, piece.batch_index, piece.number
+        """Give the metrics a microbatch's output. Only validation passes a `batch_number`."""
+        if accumulator.wants_outputs:
+            place = self.context.step, batch_number, microbatch.batch_index, microbatch.number
             if self._counts_labels and output.weight is None and _has_token_labels(output):
                 weight = defer_scalar((output.targets != IGNORE_INDEX).sum())
-            fields = {name: map_tensors(value, _plain) for name, value in vars(output).items()}
+            fields = {
+                name: map_tensors(value, _detach_for_metrics)
+                for name, value in vars(output).items()
+            }
             try:
                 with torch.no_grad():
-                    tally.add_output(fields, weight, piece.samples, place, self.data_size)
+                    accumulator.add_output(
+                        fields, weight, microbatch.samples, place, self.data_size
+                    )
             except Exception:
-                if float(weight):  # Else the step will be done again, without this piece.
+                if float(weight):  # Else the step will be done again, without this microbatch.
                     raise
 
 
 def _has_token_labels(output: Output) -> bool:
-    """Whether the targets are several labels for each sample, which a metric may be a mean over."""
+    """Return whether the targets are several labels for each sample, which a metric may average."""
     targets = output.targets
     return isinstance(targets, torch.Tensor) and targets.ndim > 1 and targets.dtype == torch.int64
 
 
 def _is_scalar(loss: Any) -> bool:
+    """Return whether a loss is a real number or a tensor of one element."""
     return loss.numel() == 1 if isinstance(loss, torch.Tensor) else isinstance(loss, numbers.Real)
 
 
 def _generators_of(learner: Learner, context: Context) -> ObjectGenerators:
+    """Find the random generators that the learner's functions and the modules hold."""
     steps = (learner.encode, learner.step, *(phase.step for phase in learner.phases))
     others = (learner.valid_step, learner.predict_step, learner.backward)
-    modules = (each for top in (context.model, *context.frozen.values()) for each in top.modules())
+    modules = (
+        module for top in (context.model, *context.frozen.values()) for module in top.modules()
+    )
     return ObjectGenerators([*modules, *steps, *others], code=True)
 
 
-def _weight(given: Any, waits: bool) -> Number:
+def _check_loss_weight(given: Any, waits: bool) -> Number:
+    """Validate a loss weight and return it.
+
+    Unless `waits` is set, one on the device is not read.
+    """
     try:
         if (
             not waits
@@ -284,7 +323,7 @@ def _weight(given: Any, waits: bool) -> Number:
     return weight
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Without a graph, and never in half precision, in which a metric's sums would be wrong."""
+def _detach_for_metrics(tensor: torch.Tensor) -> torch.Tensor:
+    """Detach a tensor, and widen half precision, in which a metric's sums would be wrong."""
     half = tensor.dtype in (torch.float16, torch.bfloat16)
     return tensor.detach().float() if half else tensor.detach()
