@@ -1,9 +1,7 @@
-"""Large buffers on a device that no step has changed yet, such as masks and tables.
+"""Tracks a model's persistent buffers, such as BatchNorm's statistics, which steps may change.
 
-Copying and sharing them in every step would double their memory. So their copy lies on the host,
-and sums of their bits tell whether a step has changed them, in whatever way.
-
-A model's saved buffers, such as BatchNorm's statistics, which a forward pass may change.
+Copying and broadcasting large constant device buffers (masks, tables) in every step would double
+their memory. Their copy is kept on the host instead, and checksums reveal any change to them.
 """
 
 from __future__ import annotations
@@ -19,8 +17,8 @@ from raytrainer.errors import ConfigError
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 from raytrainer.utils.pytree import fingerprint
 
-Form = tuple[torch.Size, torch.dtype]
-_LEAST_BYTES = 1 << 18
+TensorSpec = tuple[torch.Size, torch.dtype]
+_MIN_CONSTANT_BYTES = 1 << 18
 _COLUMNS = 1021
 _NO_COPY = (
     "A large buffer was changed through `.data` between two steps, and then by a step that was "
@@ -28,15 +26,18 @@ _NO_COPY = (
 )
 
 
-def forms_of(tensors: Iterable[Any]) -> list[Form]:
+def forms_of(tensors: Iterable[Any]) -> list[TensorSpec]:
+    """Return the shape and dtype of each tensor."""
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 class BufferTracker:
+    """Copies, compares and restores a model's persistent buffers."""
+
     def __init__(self, model: nn.Module, names: Collection[str] | None = None) -> None:
-        """With `names`, it holds only those."""
+        """Track the buffers of `model`, or only those in `names` if it is given."""
         # By name, since a module may replace a buffer instead of changing it in place.
-        places = {
+        slots = {
             f"{path}.{name}".lstrip("."): (module._buffers, name)
             for path, module in (model.named_modules() if names is None or names else ())
             for name, buffer in module._buffers.items()
@@ -44,19 +45,21 @@ class BufferTracker:
             and buffer.layout == torch.strided
             and name not in module._non_persistent_buffers_set
         }
-        self._names = [name for name in places if names is None or name in names]
-        self._places = [places[name] for name in self._names]
+        self._names = [name for name in slots if names is None or name in names]
+        self._slots = [slots[name] for name in self._names]
 
     @staticmethod
-    def at(places: list[Any]) -> BufferTracker:
-        some = BufferTracker.__new__(BufferTracker)
-        some._places = places
-        return some
+    def at(slots: list[Any]) -> BufferTracker:
+        """Build a tracker of unnamed buffers, each given as a module's `_buffers` and a key."""
+        tracker = BufferTracker.__new__(BufferTracker)
+        tracker._slots = slots
+        return tracker
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self._slots)
 
     def copy(self) -> list[torch.Tensor]:
+        """Return a copy of each buffer, on its device."""
         current = self.tensors()
         copies = [torch.empty_like(tensor) for tensor in current]
         if current:
@@ -64,43 +67,53 @@ class BufferTracker:
         return copies
 
     def restore(self, copies: list[torch.Tensor]) -> None:
+        """Give the buffers the shapes, dtypes and values of what `copy` returned."""
         if copies:
             self.reshape(forms_of(copies))
             torch._foreach_copy_(self.tensors(), copies)
 
     def by_name(self) -> dict[str, torch.Tensor]:
+        """Return the buffers by their names in the model."""
         return dict(zip(self._names, self.tensors(), strict=True))
 
     def changed_since(self, copies: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return by name a copy of each buffer that differs from what `copy` returned."""
         pairs = zip(self._names, self.tensors(), copies, strict=True)
-        return {name: now.clone() for name, now, before in pairs if not _same(now, before)}
+        return {name: now.clone() for name, now, before in pairs if not _is_unchanged(now, before)}
 
-    def forms(self) -> list[Form]:
-        return forms_of(buffers[name] for buffers, name in self._places)
+    def forms(self) -> list[TensorSpec]:
+        """Return the shape and dtype of each buffer."""
+        return forms_of(buffers[name] for buffers, name in self._slots)
 
-    def reshape(self, forms: list[Form]) -> None:
-        """Before they are overwritten. Some grow as they are used, or take their input's type."""
-        for (buffers, name), own, form in zip(self._places, self.forms(), forms, strict=True):
-            if own != form:
-                buffers[name] = buffers[name].new_empty(form[0], dtype=form[1])
+    def reshape(self, specs: list[TensorSpec]) -> None:
+        """Reallocate, without their values, the buffers that do not match `specs`.
+
+        Some buffers grow as they are used, or take the dtype of their input.
+        """
+        for (buffers, name), current, spec in zip(self._slots, self.forms(), specs, strict=True):
+            if current != spec:
+                buffers[name] = buffers[name].new_empty(spec[0], dtype=spec[1])
 
     def versions(self) -> list[tuple[int, int]]:
-        """These differ once a buffer has been replaced, or changed other than through `data`."""
-        found: list[Any] = [buffers[name] for buffers, name in self._places]
-        return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in found]
+        """Return values that change when a buffer is replaced or modified, but not via `data`."""
+        live: list[Any] = [buffers[name] for buffers, name in self._slots]
+        return [(id(buffer), 0 if buffer.is_inference() else buffer._version) for buffer in live]
 
     def tensors(self) -> list[torch.Tensor]:
+        """Return the buffers as tensors that can be written without autograd noticing."""
         # `data` goes unseen by autograd, which may have saved a buffer for a backward pass.
-        return [buffers[name].data for buffers, name in self._places]
+        return [buffers[name].data for buffers, name in self._slots]
 
 
-def _same(left: torch.Tensor, right: torch.Tensor) -> bool:
+def _is_unchanged(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Return whether the tensors are equal, ignoring the elements that are NaN in `left`."""
     return left.shape == right.shape and bool(((left == right) | (left != left)).all())
 
 
 class StepBufferTracker(BufferTracker):
-    """As `BufferTracker`, it holds those that are awake. All workers agree on which those are.
+    """Tracks the buffers that steps modify. Large constant buffers are only checksummed.
+
+    The inherited methods cover only the mutable buffers. All ranks agree on which those are.
 
     Args:
         on_lost: Called when a buffer cannot be restored, so that the state is not saved.
@@ -108,91 +121,130 @@ class StepBufferTracker(BufferTracker):
 
     def __init__(self, model: nn.Module, on_lost: Callable[[], None]) -> None:
         super().__init__(model)
-        self._all, self._on_lost = self._places, on_lost
-        self._resting = BufferTracker.at([])
-        self._copies: list[torch.Tensor] = []
+        self._all_slots, self._on_lost = self._slots, on_lost
+        self._constant = BufferTracker.at([])
+        self._host_copies: list[torch.Tensor] = []
         self._versions: list[tuple[int, int]] = []  # When the copies were made.
-        self._at_rest = self._at_start = self._at_copy = torch.empty(0)
+        self._initial_checksums = self._step_start_checksums = self._host_copy_checksums = (
+            torch.empty(0)
+        )
 
     def sync_constant_buffers(self, group: ProcessGroup) -> None:
-        """Those that all workers have alike. Others are shared in the first step."""
-        tensors = BufferTracker.at(self._all).tensors()
-        own = [_marks([tensor]).tolist() if _may_rest(tensor) else None for tensor in tensors]
-        everyones = group.all_gather_object([marks and fingerprint(marks) for marks in own])
-        alike = [len(set(each)) == 1 and None not in each for each in zip(*everyones, strict=False)]
-        rests = dict(enumerate(alike))
-        self._places = [place for i, place in enumerate(self._all) if not rests.get(i)]
-        self._resting = BufferTracker.at(
-            [place for i, place in enumerate(self._all) if rests.get(i)]
+        """Mark as constant the large device buffers that are equal on all ranks.
+
+        This is a collective. The other buffers are broadcast in the first step.
+        """
+        tensors = BufferTracker.at(self._all_slots).tensors()
+        local = [
+            _checksums([tensor]).tolist() if _can_be_constant(tensor) else None
+            for tensor in tensors
+        ]
+        by_rank = group.all_gather_object(
+            [checksums and fingerprint(checksums) for checksums in local]
         )
-        if self._resting:
-            self._at_rest = self._marks()
-            self._copy_to_host(self._at_rest)
+        alike = [
+            len(set(digests)) == 1 and None not in digests
+            for digests in zip(*by_rank, strict=False)
+        ]
+        is_constant = dict(enumerate(alike))
+        self._slots = [slot for i, slot in enumerate(self._all_slots) if not is_constant.get(i)]
+        self._constant = BufferTracker.at(
+            [slot for i, slot in enumerate(self._all_slots) if is_constant.get(i)]
+        )
+        if self._constant:
+            self._initial_checksums = self._checksums()
+            self._copy_to_host(self._initial_checksums)
 
     def begin(self) -> list[torch.Tensor]:
-        """Before a step. Returns what `undo` needs."""
-        if self._resting:
-            self._at_start = self._marks()
-            if self._resting.versions() != self._versions:  # A hook or the loop has changed one.
-                self._copy_to_host(self._at_start)
+        """Snapshot the buffers before a step, and return the copies that `undo` needs."""
+        if self._constant:
+            self._step_start_checksums = self._checksums()
+            if self._constant.versions() != self._versions:  # A hook or the loop has changed one.
+                self._copy_to_host(self._step_start_checksums)
         return self.copy()
 
     def undo(self, copies: list[torch.Tensor]) -> None:
-        BufferTracker.at(self._places[: len(copies)]).restore(copies)
-        if self._resting and (changed := self._changed_since(self._at_start)):
-            if not torch.equal(self._at_start[changed], self._at_copy[changed]):
+        """Roll all buffers back to the start of the step, or raise if no copy of one exists."""
+        BufferTracker.at(self._slots[: len(copies)]).restore(copies)
+        if self._constant and (changed := self._changed_since(self._step_start_checksums)):
+            if not torch.equal(
+                self._step_start_checksums[changed], self._host_copy_checksums[changed]
+            ):
                 self._on_lost()
                 raise ConfigError(_NO_COPY)
-            self.resting(changed).restore([self._copies[index] for index in changed])
+            self.resting(changed).restore([self._host_copies[index] for index in changed])
 
     def stirred(self) -> Number:
-        """Whether one that rests has changed."""
-        return defer_scalar((self._marks() != self._at_rest).any()) if self._resting else 0.0
+        """Return whether a constant buffer has changed, without waiting for the device."""
+        return (
+            defer_scalar((self._checksums() != self._initial_checksums).any())
+            if self._constant
+            else 0.0
+        )
 
     def changed(self) -> list[int]:
-        return self._changed_since(self._at_rest)
+        """Return the indices of the constant buffers that have changed."""
+        return self._changed_since(self._initial_checksums)
 
     def resting(self, indices: Collection[int]) -> BufferTracker:
-        return BufferTracker.at([self._resting._places[index] for index in indices])
+        """Return a tracker of the constant buffers with these indices."""
+        return BufferTracker.at([self._constant._slots[index] for index in indices])
 
     def wake(self, indices: Collection[int]) -> None:
-        others = [index for index in range(len(self._copies)) if index not in indices]
-        self._places = self._places + self.resting(indices)._places
-        self._resting, self._copies = self.resting(others), [self._copies[i] for i in others]
-        self._at_rest, self._at_start = self._at_rest[others], self._at_start[others]
-        self._at_copy, self._versions = self._at_copy[others], [self._versions[i] for i in others]
+        """Treat the constant buffers with these indices as mutable from here on."""
+        others = [index for index in range(len(self._host_copies)) if index not in indices]
+        self._slots = self._slots + self.resting(indices)._slots
+        self._constant, self._host_copies = (
+            self.resting(others),
+            [self._host_copies[i] for i in others],
+        )
+        self._initial_checksums, self._step_start_checksums = (
+            self._initial_checksums[others],
+            self._step_start_checksums[others],
+        )
+        self._host_copy_checksums, self._versions = (
+            self._host_copy_checksums[others],
+            [self._versions[i] for i in others],
+        )
 
-    def _copy_to_host(self, marks: torch.Tensor) -> None:
-        self._copies = [tensor.to("cpu", copy=True) for tensor in self._resting.tensors()]
-        self._at_copy, self._versions = marks, self._resting.versions()
+    def _copy_to_host(self, checksums: torch.Tensor) -> None:
+        """Copy the constant buffers to the host, and record their checksums and versions."""
+        self._host_copies = [tensor.to("cpu", copy=True) for tensor in self._constant.tensors()]
+        self._host_copy_checksums, self._versions = checksums, self._constant.versions()
 
-    def _changed_since(self, marks: torch.Tensor) -> list[int]:
-        changes = (self._marks() != marks).any(1).tolist()
+    def _changed_since(self, checksums: torch.Tensor) -> list[int]:
+        """Return the indices of the constant buffers whose checksums differ from those given."""
+        changes = (self._checksums() != checksums).any(1).tolist()
         return [index for index, changed in enumerate(changes) if changed]
 
-    def _marks(self) -> torch.Tensor:
-        return _marks(self._resting.tensors())
+    def _checksums(self) -> torch.Tensor:
+        """Return the current checksums of the constant buffers."""
+        return _checksums(self._constant.tensors())
 
 
-def _marks(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A row for each: its words summed down the columns and along the rows, and its last bytes."""
-    marks = tensors[0].new_zeros(len(tensors), 5 * _COLUMNS + 1, dtype=torch.int64)
-    for tensor, row in zip(tensors, marks, strict=True):
+def _checksums(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Return a row of checksums for each tensor: column sums, trailing bytes, row sums and size."""
+    checksums = tensors[0].new_zeros(len(tensors), 5 * _COLUMNS + 1, dtype=torch.int64)
+    for tensor, row in zip(tensors, checksums, strict=True):
         raw = _as_bytes(tensor)
         rest = len(raw) % (4 * _COLUMNS)
         words = raw[: len(raw) - rest].view(torch.int32).view(-1, _COLUMNS)
         row[:_COLUMNS].copy_(words.sum(0, dtype=torch.int32))  # A wider sum would copy them all.
         row[_COLUMNS : _COLUMNS + rest].copy_(raw[len(raw) - rest :])
-        places = torch.arange(len(words), device=tensor.device) * 2 + 1
-        row[-2].copy_((words.sum(1, dtype=torch.int32) * places).sum())
+        row_weights = torch.arange(len(words), device=tensor.device) * 2 + 1
+        row[-2].copy_((words.sum(1, dtype=torch.int32) * row_weights).sum())
         row[-1].fill_(len(raw))
-    return marks
+    return checksums
 
 
-def _may_rest(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and not tensor.is_cpu and tensor.nbytes >= _LEAST_BYTES
+def _can_be_constant(tensor: torch.Tensor) -> bool:
+    """Return whether a buffer is a plain device tensor that is large enough to checksum."""
+    return (
+        type(tensor) is torch.Tensor and not tensor.is_cpu and tensor.nbytes >= _MIN_CONSTANT_BYTES
+    )
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's bytes, aligned so that they can be viewed as int32."""
     raw = tensor.contiguous().view(-1).view(torch.uint8)
     return raw.clone() if raw.storage_offset() % 4 else raw

@@ -1,7 +1,4 @@
-"""For a strategy that does not share gradients: each worker updates from its own samples.
-
-How parameters and gradients lie over one generation's workers: the seam that the step uses.
-"""
+"""Reduces and applies a step's gradients across the data-parallel ranks of one generation."""
 
 from __future__ import annotations
 
@@ -39,114 +36,134 @@ Backward = Callable[[torch.Tensor], Any]
 
 
 class ReducedGradient(NamedTuple):
-    """What all workers know of a step once its gradients are summed."""
+    """Holds the global loss and gradient norm of a step, which are the same on all ranks."""
 
     weight: float = 0.0
-    total: float = math.nan  # The loss times the weight.
+    total: float = math.nan  # The loss times its loss weight.
     norm: float = math.nan
-    factor: float = 1.0  # From the sums to the mean gradient.
+    factor: float = 1.0  # Scales the summed gradient to the mean gradient.
 
     @property
     def loss(self) -> float:
+        """Return the mean loss, or NaN if the step had no loss weight."""
         return self.total / self.weight if self.weight else math.nan
 
 
 @dataclass
 class PhaseGradients:
-    """Holds one phase's gradient reducer, and what its layout depends on."""
+    """Holds one phase's gradient reducer, and the facts that its buckets depend on.
+
+    Attributes:
+        reducer: All-reduces the phase's gradients.
+        trained_ids: The ids of the parameters that it was built for, or None to rebuild it.
+        untrained: Parameters that require a gradient, but that this phase does not train.
+        foreign: Parameters that only other phases train.
+        unordered_names: The phase's keys in the arrival order, while that table lacks them.
+        observed_order: The order that the ranks have observed, which the next update stores.
+    """
 
     sums: GradReducer
     ids: list[int] | None = None
     untrained: list[nn.Parameter] = field(default_factory=list)
-    foreign: list[nn.Parameter] = field(default_factory=list)  # Those that other phases train.
-    unplaced: list[str] = field(default_factory=list)  # Its keys, until `arrival` has them.
+    foreign: list[nn.Parameter] = field(default_factory=list)
+    unplaced: list[str] = field(default_factory=list)
     placed: dict[str, int | None] = field(default_factory=dict)
 
 
 class DataParallel:
-    """As it stands, every worker holds everything, and `strategy` updates it.
+    """Trains a model that every rank holds in full, as DDP does. Subclasses shard the state.
 
-    Each phase of a step calls `begin`, `backward` and `end_piece` for each piece, and then
-    `all_reduce_status`. If all have done their part it calls `all_reduce_gradients`, and then
-    `update` or `skip`.
+    A phase is one of the optimizer updates in a step. Each calls `begin`, then `backward` and
+    `end_microbatch` for every microbatch, and then `all_reduce_status`. If all ranks succeeded it
+    calls `all_reduce_gradients`, and then `update` or `skip`.
 
-    `phases` has each one's optimizers. `arrival` is the run's table of the order in which
-    gradients come. The first update fills it.
+    `phases` has each phase's optimizers. `arrival` is the run's table of the order in which
+    backward produces the gradients, which the first update fills.
     """
 
-    spreads_state = False  # No worker has all of the optimizer's.
-    may_overlap = True  # Buckets may leave during the backward pass.
-    defers_buckets = False  # For now they may not, since that pass has other collectives.
+    spreads_state = False  # Whether no rank has the complete optimizer state.
+    may_overlap = True  # Whether buckets may be all-reduced during the backward pass.
+    defers_buckets = False  # Suspends that overlap while the backward pass has other collectives.
 
     def __init__(
         self,
         mesh: Mesh,
-        sharding: ModelLayout,
+        layout: ModelLayout,
         phases: Sequence[Sequence[Optimizer]],
         strategy: Strategy,
         *,
         deterministic: bool,
         arrival: dict[str, int | None],
     ) -> None:
-        self.mesh, self.sharding = mesh, sharding
-        self._model, self._phases, self._strategy = sharding.model, phases, strategy
-        self._deterministic, self._arrival = deterministic, arrival
-        # So that one wait covers the buffers too.
-        self._shares_early = not accelerator_for(sharding.device).on_host
-        self._layouts = [PhaseGradients(GradReducer([], mesh.data)) for _ in phases]
-        self._turn_to(0)
-        self._switches: list[tuple[nn.Parameter, bool]] = []  # Other phases', as this one began.
-        self._pieces: list[tuple[Number, Number]] = []  # Each one's weight and loss.
+        self.mesh, self.sharding = mesh, layout
+        self._model, self._phases, self._strategy = layout.model, phases, strategy
+        self._deterministic, self._arrival_order = deterministic, arrival
+        # On a GPU, buffers go before the step's one device sync, which then covers them too.
+        self._broadcasts_buffers_early = not accelerator_for(layout.device).on_host
+        self._by_phase = [PhaseGradients(GradReducer([], mesh.data)) for _ in phases]
+        self._select_phase(0)
+        # The `requires_grad` of other phases' parameters when this phase began.
+        self._foreign_flags: list[tuple[nn.Parameter, bool]] = []
+        # Each microbatch's loss weight and loss.
+        self._microbatch_losses: list[tuple[Number, Number]] = []
         self._assumptions: list[Callable[[], bool]] = []
-        self._totals: list[tuple[float, float]] = []
+        self._loss_totals: list[tuple[float, float]] = []
         self._norm: float | None = None
-        self._copies_out = False  # The user's code has kept a gradient, and may well do so again.
+        # The user's code has kept a gradient, and may well do so again.
+        self._clones_gradients = False
 
     @property
     def survives_loss(self) -> bool:
-        """Whether each worker holds all the state after every step."""
+        """Return whether every rank holds the complete state after each step."""
         return self._strategy.replicated
 
     def owns(self, parameter: torch.Tensor) -> bool:
-        """Whether this worker holds the optimizer's state for `parameter`."""
+        """Return whether this rank holds the optimizer state of `parameter`."""
         return True
 
     def saves(self, parameter: torch.Tensor) -> bool:
-        """Whether that state goes into a checkpoint from this worker."""
+        """Return whether this rank writes the optimizer state of `parameter` to checkpoints."""
         return self.mesh.world.rank == 0
 
     @property
     def is_laid_out(self) -> bool:
-        return self._trained_ids() == self.phase_gradients.ids and not self._sums.is_kept
+        """Return whether the phase's buckets can be reused, so that `sync_layout` is not needed."""
+        return self._trained_ids() == self.phase_gradients.ids and not self._reducer.is_kept
 
     def sync_layout(self) -> list[str]:
-        """Make room for the trained parameters' gradients, and return their names. All call it."""
+        """Allocate buckets for the trained parameters, and return their names. A collective."""
         self.close()
-        # The old buckets go before the new ones come.
-        self._layouts = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
+        # Free the old buckets before allocating the new ones.
+        self._by_phase = [PhaseGradients(GradReducer([], self.mesh.data)) for _ in self._phases]
         return [
             name for phase in range(len(self._phases)) for name in self._sync_phase_layout(phase)
         ]
 
     def begin(self, phase: int) -> None:
-        self._turn_to(phase)
-        self._sums.begin()
-        self._copies_out |= self._sums.is_kept
-        self._pieces, self._assumptions = [], []
+        """Clear the gradients and losses, to start an attempt at `phase`."""
+        self._select_phase(phase)
+        self._reducer.begin()
+        self._clones_gradients |= self._reducer.is_kept
+        self._microbatch_losses, self._assumptions = [], []
         for parameter in self.phase_gradients.untrained:
             parameter.grad = None
-        self._switches = [(each, each.requires_grad) for each in self.phase_gradients.foreign]
+        self._foreign_flags = [
+            (parameter, parameter.requires_grad) for parameter in self.phase_gradients.foreign
+        ]
 
     def forwarding(self) -> AbstractContextManager[None]:
-        """Around a piece's forward pass."""
-        return self._sums.forwarding()
+        """Return the context in which a microbatch's forward pass must run."""
+        return self._reducer.forwarding()
 
     def backward(
         self, loss: torch.Tensor, weight: Number, *, scale: float, last: bool, run: Backward
     ) -> None:
-        """Add a loss's gradient, times `weight` and `scale`. `run` is the learner's backward."""
+        """Record a loss, and accumulate its gradient times the loss weight and `scale`.
+
+        `run` is the learner's backward function. `last` marks this rank's last microbatch.
+        """
         loss = loss.float() if loss.itemsize < 4 else loss
-        self._pieces.append((weight, defer_scalar(loss)))
+        self._microbatch_losses.append((weight, defer_scalar(loss)))
         if isinstance(weight, DeferredScalar):
             self.carry(loss * (weight.tensor * scale).to(loss), last=last, run=run)
         elif run is torch.Tensor.backward:  # Two operations fewer than with a product.
@@ -157,130 +174,148 @@ class DataParallel:
             self.carry(loss if weight * scale == 1 else loss * (weight * scale), last=last, run=run)
 
     def carry(self, value: torch.Tensor, *, last: bool, run: Backward) -> None:
-        """Add the gradient of a value that is scaled already, and counts as no loss."""
+        """Accumulate the gradient of an already scaled value, without recording it as a loss."""
         self.run_backward(partial(run, value), last, run is torch.Tensor.backward)
 
     def assume(self, holds: Callable[[], bool]) -> None:
         """Check `holds` after the step's wait for the device, and flag `REPLAN` if it fails."""
         self._assumptions.append(holds)
 
-    def end_piece(self, piece: Microbatch, *, counts: bool) -> None:
-        self._sums.after_piece(piece, counts)
+    def end_piece(self, microbatch: Microbatch, *, counts: bool) -> None:
+        """Tell the reducer that a microbatch is done. `counts` is false if it was left out."""
+        self._reducer.after_piece(microbatch, counts)
 
-    def all_reduce_status(self, ballot: RankStatus, buffers: StepBufferTracker) -> StepStatus:
-        """Every worker calls this once for each `begin`, whatever became of its pieces.
+    def all_reduce_status(self, rank_status: RankStatus, buffers: StepBufferTracker) -> StepStatus:
+        """Launch the gradient all-reduces, wait for the device, and exchange the ranks' statuses.
 
-        The vote comes after the step's one wait for the device. A worker whose group was aborted
-        by then casts none, so a whole vote proves that no sum was cut short on any worker.
+        Every rank calls this once for each `begin`, even if its microbatches failed. The exchange
+        follows the step's one device sync, and a rank whose group was aborted by then does not join
+        it. A complete step status thus proves that no all-reduce was cut short on any rank.
         """
-        self._leave_others_as_they_were()
-        ballot = ballot._replace(weight=len(self._pieces))
-        stirred = buffers.stirred()
-        norm = self._sums.start_all_reduce(
-            ballot
-        )  # First, since workers differ in what has left already.
-        if self._shares_early and buffers and self.mesh.data.size > 1:
+        self._restore_foreign_parameters()
+        rank_status = rank_status._replace(weight=len(self._microbatch_losses))
+        constant_changed = buffers.stirred()
+        # This collective goes first, since ranks differ in the buckets that they have sent.
+        norm = self._reducer.start_all_reduce(rank_status)
+        if self._broadcasts_buffers_early and buffers and self.mesh.data.size > 1:
             self._broadcast_from_first(
-                buffers, StepStatus(self.mesh.data.all_gather_object(ballot))
+                buffers, StepStatus(self.mesh.data.all_gather_object(rank_status))
             )
         self._norm = None if norm is None else float(norm)
         self.mesh.data.mark_device_synchronized()
-        if float(stirred):
-            ballot = ballot._replace(flags=ballot.flags | flags.STIRRED)
-        return self._sums.all_reduce_status(self._filled(ballot), self._totals)
+        if float(constant_changed):
+            rank_status = rank_status._replace(flags=rank_status.flags | flags.STIRRED)
+        return self._reducer.all_reduce_status(self._with_loss(rank_status), self._loss_totals)
 
-    def all_reduce_gradients(self, vote: StepStatus, scale: float) -> ReducedGradient:
-        if not vote.weight:
+    def all_reduce_gradients(self, status: StepStatus, scale: float) -> ReducedGradient:
+        """Finish the gradient all-reduce, and return the global loss and gradient norm.
+
+        This is a collective. `scale` is the one that `backward` was given.
+        """
+        if not status.weight:
             return ReducedGradient()
-        self._sums.finish_all_reduce(vote)
-        if (norm := self._norm) is None or vote.flags & flags.STRAYS:
-            norm = self._sums.all_reduce_norm()
+        self._reducer.finish_all_reduce(status)
+        if (norm := self._norm) is None or status.flags & flags.STRAYS:
+            norm = self._reducer.all_reduce_norm()
         if self.phase_gradients.unplaced:
             self._all_gather_arrival()
-        factor = 1 / scale / self._weight_in_sums(vote)
-        norm = math.nan if vote.flags & flags.NONFINITE else norm
-        return ReducedGradient(vote.weight, vote.loss, norm * factor, factor)
+        factor = 1 / scale / self._gradient_weight(status)
+        norm = math.nan if status.flags & flags.NONFINITE else norm
+        return ReducedGradient(status.weight, status.loss, norm * factor, factor)
 
-    def broadcast_buffers(self, buffers: StepBufferTracker, vote: StepStatus) -> None:
-        """Before the update. Afterwards all workers have the same."""
-        if not self._shares_early and buffers:
-            self._broadcast_from_first(buffers, vote)
-        if vote.flags & flags.STIRRED:
+    def broadcast_buffers(self, buffers: StepBufferTracker, status: StepStatus) -> None:
+        """Give all ranks the same buffers before the update. This is a collective."""
+        if not self._broadcasts_buffers_early and buffers:
+            self._broadcast_from_first(buffers, status)
+        if status.flags & flags.STIRRED:
             changed = sorted(
                 {
                     index
-                    for own in self.mesh.data.all_gather_object(buffers.changed())
-                    for index in own
+                    for indices in self.mesh.data.all_gather_object(buffers.changed())
+                    for index in indices
                 }
             )
-            self._broadcast_from_first(buffers.resting(changed), vote, flags.STIRRED)
+            self._broadcast_from_first(buffers.resting(changed), status, flags.STIRRED)
             self.mesh.data.confirm_collectives()
             buffers.wake(changed)
 
     def update(self, gradient: ReducedGradient, clip_norm: float | None, step: int) -> None:
+        """Average and clip the gradients, and step the optimizers. This is a collective."""
         clip = 1.0 if clip_norm is None else min(clip_norm / (gradient.norm + 1e-6), 1.0)
         self._scale(gradient.factor * clip)
         self.apply_gradients(Peers(self.mesh.data, self._model, self._phases[self.phase], step))
-        if (
-            self.mesh.data.unconfirmed and self.survives_loss
-        ):  # Else a loss discards this state anyway.
+        # State that cannot survive a lost worker is discarded anyway, and needs no confirmation.
+        if self.mesh.data.unconfirmed and self.survives_loss:
             self.mesh.data.confirm_collectives()
-        if (layout := self.phase_gradients).placed:
-            self._arrival.update(layout.placed)
-            layout.placed, layout.ids = {}, None
+        if (gradients := self.phase_gradients).placed:
+            self._arrival_order.update(gradients.placed)
+            gradients.placed, gradients.ids = {}, None
 
     def skip(self, gradient: ReducedGradient) -> None:
         """Leave the mean gradient in place for the hooks, without applying it."""
         self._scale(gradient.factor)
 
     def sync_weights(self, step: int) -> None:
-        """Give all workers the same weights, before validating, saving and parting."""
+        """Give all ranks the same weights, before validating, saving or ending a generation."""
         self._strategy.agree(Peers(self.mesh.data, self._model, self._optimizers, step))
         self.mesh.data.confirm_collectives()
 
     def close(self) -> None:
-        self._leave_others_as_they_were()
-        for layout in self._layouts:
-            layout.sums.close()
+        """Release the reducers' buckets and hooks."""
+        self._restore_foreign_parameters()
+        for gradients in self._by_phase:
+            gradients.sums.close()
 
     @property
     def _optimizers(self) -> list[Optimizer]:
-        return [optimizer for own in self._phases for optimizer in own]
+        """Return the optimizers of all phases."""
+        return [optimizer for optimizers in self._phases for optimizer in optimizers]
 
-    def _turn_to(self, phase: int) -> None:
-        self.phase, self.phase_gradients = phase, self._layouts[phase]
-        self._sums = self.phase_gradients.sums
+    def _select_phase(self, phase: int) -> None:
+        """Make `phase` and its reducer the current ones."""
+        self.phase, self.phase_gradients = phase, self._by_phase[phase]
+        self._reducer = self.phase_gradients.sums
 
     def _sync_phase_layout(self, phase: int) -> list[str]:
-        self._turn_to(phase)
-        layout, own = self.phase_gradients, optimized(self._phases[phase])
-        layout.ids, members = self._trained_ids(), set(map(id, own))
-        layout.foreign = [p for p in optimized(self._optimizers) if id(p) not in members]
-        chosen, named = set(layout.ids), dict(self._model.named_parameters())
-        layout.untrained = [p for p in named.values() if id(p) not in chosen and p.requires_grad]
-        names = sorted(name for name, parameter in named.items() if id(parameter) in chosen)
+        """Build one phase's reducer, and return its parameters' names. This is a collective."""
+        self._select_phase(phase)
+        gradients, parameters = self.phase_gradients, optimized(self._phases[phase])
+        gradients.ids, member_ids = self._trained_ids(), set(map(id, parameters))
+        gradients.foreign = [p for p in optimized(self._optimizers) if id(p) not in member_ids]
+        trained_ids, named = set(gradients.ids), dict(self._model.named_parameters())
+        gradients.untrained = [
+            p for p in named.values() if id(p) not in trained_ids and p.requires_grad
+        ]
+        names = sorted(name for name, parameter in named.items() if id(parameter) in trained_ids)
         if len(set(self.mesh.data.all_gather_object(fingerprint(names)))) > 1:
             raise ConfigError("The workers train different parameters: freeze the same on all")
-        self._sums = layout.sums = self.make_reducer([p for p in own if p.requires_grad])
+        self._reducer = gradients.sums = self.make_reducer(
+            [p for p in parameters if p.requires_grad]
+        )
         return names
 
     def _scale(self, factor: float) -> None:
-        self._sums.scale(factor)
-        if self._copies_out:
-            self._sums.copy_out()
+        """Multiply the gradients by `factor`, and clone them if user code keeps gradients."""
+        self._reducer.scale(factor)
+        if self._clones_gradients:
+            self._reducer.copy_out()
 
-    def run_backward(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
-        """Run a backward pass. It is `plain` unless the learner has a `backward` of its own."""
-        self._sums.before_backward(last and not self.defers_buckets, plain)
+    def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
+        """Run a backward pass. `is_plain` is false if the learner has its own `backward`."""
+        self._reducer.before_backward(last and not self.defers_buckets, is_plain)
         backward()
 
-    def _leave_others_as_they_were(self) -> None:
-        """A phase may freeze another's parameters, on those workers that have a piece."""
-        for parameter, trained in self._switches:
+    def _restore_foreign_parameters(self) -> None:
+        """Clear the gradients of other phases' parameters, and restore their `requires_grad`.
+
+        A phase may freeze them, but does so only on the ranks that have a microbatch.
+        """
+        for parameter, trained in self._foreign_flags:
             parameter.grad, parameter.requires_grad = None, trained
-        self._switches = []
+        self._foreign_flags = []
 
     def _trained_ids(self) -> list[int]:
+        """Return the ids of the current phase's parameters that require a gradient."""
         return [
             id(parameter)
             for optimizer in self._phases[self.phase]
@@ -290,18 +325,18 @@ class DataParallel:
         ]
 
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        """Build what all-reduces these parameters' gradients. This is a collective."""
+        """Build the reducer for these parameters' gradients. This is a collective."""
         if self._deterministic:
             return DeterministicReducer(trained, self.mesh.data, _sparse_parameters(self._model))
         if self.mesh.data.size == 1:
             return GradReducer(trained, self.mesh.data)
         order, prefix = ParameterOrder.plain(len(trained)), f"{self.phase}:" if self.phase else ""
-        large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
-        if self.may_overlap and self.mesh.data.overlaps and large:
+        is_large = sum(parameter.nbytes for parameter in trained) > FIRST_BYTES
+        if self.may_overlap and self.mesh.data.overlaps and is_large:
             by_id = {id(parameter): name for name, parameter in self._model.named_parameters()}
             names = [prefix + by_id.get(id(parameter), "") for parameter in trained]
-            if self._arrival.keys() >= set(names):
-                order = ParameterOrder.learnt(names, self._arrival)
+            if self._arrival_order.keys() >= set(names):
+                order = ParameterOrder.learnt(names, self._arrival_order)
             else:
                 order, self.phase_gradients.unplaced = (
                     ParameterOrder.plain(len(trained), watched=True),
@@ -310,68 +345,76 @@ class DataParallel:
         return BucketedReducer(trained, self.mesh.data, _sparse_parameters(self._model), order)
 
     def _all_gather_arrival(self) -> None:
-        seen = max(self.mesh.data.all_gather_object(self._sums.arrivals()), key=len)
+        """Adopt the longest gradient arrival order that any rank saw. This is a collective."""
+        longest = max(self.mesh.data.all_gather_object(self._reducer.arrivals()), key=len)
         names = self.phase_gradients.unplaced
-        places = {names[index]: place for place, index in enumerate(seen)}
-        self.phase_gradients.placed = dict.fromkeys(names) | places
+        positions = {names[index]: position for position, index in enumerate(longest)}
+        self.phase_gradients.placed = dict.fromkeys(names) | positions
 
-    def _filled(self, ballot: RankStatus) -> RankStatus:
-        """With the numbers that have been read by now."""
-        self._totals = [
-            (float(weight), float(loss) * float(weight)) for weight, loss in self._pieces
+    def _with_loss(self, rank_status: RankStatus) -> RankStatus:
+        """Return the rank status with its loss and loss weight, or flagged for a retry."""
+        self._loss_totals = [
+            (float(weight), float(loss) * float(weight)) for weight, loss in self._microbatch_losses
         ]
-        found, weight, loss = ballot.flags, 0.0, 0.0
+        status_flags, weight, loss = rank_status.flags, 0.0, 0.0
         if self._assumptions and not all(holds() for holds in self._assumptions):
-            return RankStatus(found | flags.REPLAN)
-        for own, total in self._totals:
-            if not 0 < own < math.inf:  # That piece should have been left out, or refused.
-                return RankStatus(found | flags.AGAIN)
-            weight, loss = weight + own, loss + total
-        return RankStatus(found, weight, loss, ballot.samples, ballot.fingerprint)
+            return RankStatus(status_flags | flags.REPLAN)
+        for microbatch_weight, total in self._loss_totals:
+            # The microbatch should have been left out, or refused.
+            if not 0 < microbatch_weight < math.inf:
+                return RankStatus(status_flags | flags.AGAIN)
+            weight, loss = weight + microbatch_weight, loss + total
+        return RankStatus(status_flags, weight, loss, rank_status.samples, rank_status.fingerprint)
 
     def _broadcast_from_first(
-        self, buffers: BufferTracker, vote: StepStatus, reshaped: int = flags.RESHAPED
+        self, buffers: BufferTracker, status: StepStatus, reshape_flag: int = flags.RESHAPED
     ) -> None:
-        """The buffers of the first worker that has a piece win, and all take them."""
-        if self.mesh.data.size > 1 and vote.weight and not vote.flags & flags.DROPPED:
-            first = next(rank for rank, ballot in enumerate(vote.ballots) if ballot.weight)
+        """Broadcast the buffers of the first rank with a microbatch (rank 0 if deterministic)."""
+        if self.mesh.data.size > 1 and status.weight and not status.flags & flags.DROPPED:
+            first = next(
+                rank for rank, rank_status in enumerate(status.ballots) if rank_status.weight
+            )
             first = 0 if self._deterministic else first
-            if vote.flags & reshaped:
+            if status.flags & reshape_flag:
                 buffers.reshape(self.mesh.data.broadcast_object(buffers.forms(), first))
             self.mesh.data.broadcast_from_owners({first: buffers.tensors()})
 
-    def _weight_in_sums(self, vote: StepStatus) -> float:
-        return vote.weight
+    def _gradient_weight(self, status: StepStatus) -> float:
+        """Return the total loss weight of the samples that this rank's gradients cover."""
+        return status.weight
 
     def apply_gradients(self, peers: Peers) -> None:
         """Step the optimizers on the reduced and clipped gradients, through the strategy."""
         self._strategy.update(peers)
 
 
-def broadcast_model(mesh: Mesh, sharding: ModelLayout) -> None:
-    """Give every worker the weights of worker 0. Split ones had them before they were split."""
-    model = sharding.model
-    tensors = [*(p for p in model.parameters() if not sharding.splits(p)), *model.buffers()]
+class LocalGradients(DataParallel):
+    """Skips the gradient all-reduce, for a strategy in which each rank uses its own gradients."""
+
+    def _with_loss(self, rank_status: RankStatus) -> RankStatus:
+        # No all-reduce would show the others that this rank's gradient is not finite.
+        if rank_status.weight and not math.isfinite(self._norm or 0.0):
+            rank_status = rank_status._replace(flags=rank_status.flags | flags.NONFINITE)
+        return super()._with_loss(rank_status)
+
+    def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
+        return GradReducer(trained, self.mesh.data)
+
+    def _gradient_weight(self, status: StepStatus) -> float:
+        return status.ballots[self.mesh.data.rank].weight or 1.0
+
+
+def broadcast_model(mesh: Mesh, layout: ModelLayout) -> None:
+    """Broadcast rank 0's weights and buffers. Sharded ones were synced before sharding."""
+    model = layout.model
+    tensors = [*(p for p in model.parameters() if not layout.splits(p)), *model.buffers()]
     mesh.data.broadcast_from_owners(
-        {0: [each.detach() for each in tensors if each.layout == torch.strided]}
+        {0: [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]}
     )
     mesh.data.confirm_collectives()
 
 
 def _sparse_parameters(model: nn.Module) -> set[int]:
+    """Return the ids of the embedding weights that get sparse gradients."""
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     return {id(table.weight) for table in tables if table.sparse}
-
-
-class LocalGradients(DataParallel):
-    def _filled(self, ballot: RankStatus) -> RankStatus:
-        # No sum would show the others that this worker's gradient is not finite.
-        if ballot.weight and not math.isfinite(self._norm or 0.0):
-            ballot = ballot._replace(flags=ballot.flags | flags.NONFINITE)
-        return super()._filled(ballot)
-
-    def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        return GradReducer(trained, self.mesh.data)
-
-    def _weight_in_sums(self, vote: StepStatus) -> float:
-        return vote.ballots[self.mesh.data.rank].weight or 1.0

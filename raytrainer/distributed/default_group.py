@@ -1,4 +1,4 @@
-"""torch's default process group, for steps that use collectives of their own."""
+"""Manages torch's default process group, for steps that run collectives of their own."""
 
 from __future__ import annotations
 
@@ -9,26 +9,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_ours = False  # The default group is one that we made, not a launcher's or the user's.
-_ending = threading.Lock()
+_is_ours = False  # The default group is one that we made, not a launcher's or the user's.
+_end_lock = threading.Lock()
 
 
 def start(
     store: dist.Store, rank: int, size: int, backend: str, timeout: timedelta | None = None
 ) -> None:
-    """Gloo waits here for the others. NCCL does not."""
-    global _ours
+    """Create the default group unless one exists. Gloo waits for the other ranks; NCCL does not."""
+    global _is_ours
     if not dist.is_initialized():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        _ours = True
+        _is_ours = True
 
 
 def end() -> None:
-    """From any thread. Whoever waits on the group then raises, or under NCCL gets garbage."""
-    global _ours
-    with _ending:
-        if _ours and dist.is_initialized():
-            _ours = False
+    """Destroy the default group if `start` created it. Any thread may call this.
+
+    A collective that is waiting on the group then raises, or under NCCL returns garbage.
+    """
+    global _is_ours
+    with _end_lock:
+        if _is_ours and dist.is_initialized():
+            _is_ours = False
             if uses_nccl():
                 dist.distributed_c10d._abort_process_group()
             else:
@@ -36,20 +39,23 @@ def end() -> None:
 
 
 def is_ours() -> bool:
-    return _ours
+    """Return whether `start` created the default group, rather than a launcher or the user."""
+    return _is_ours
 
 
 def uses_nccl() -> bool:
+    """Return whether a default group exists and has an NCCL back end."""
     return dist.is_initialized() and "nccl" in dist.get_backend_config()
 
 
 def nccl_collectives() -> int | None:
-    """How many this worker has started."""
+    """Return how many collectives this rank has started on the default group, if it uses NCCL."""
     world: Any = dist.group.WORLD
     return world._get_sequence_number_for_group() if world and uses_nccl() else None
 
 
 def all_gather_int(value: int) -> list[int]:
+    """Return every rank's `value`. This is a collective on the default group."""
     values = torch.zeros(dist.get_world_size(), dtype=torch.int64)
     values[dist.get_rank()] = value
     dist.all_reduce(values)

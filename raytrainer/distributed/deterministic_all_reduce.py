@@ -1,11 +1,11 @@
-"""Gradient sums whose bits do not depend on the number of workers.
+"""All-reduces gradients so that their bits do not depend on the number of workers.
 
-Pieces are summed along a fixed binary tree over their numbers. Each worker holds a run of
-pieces, sums the whole subtrees within it, and passes those on. Whoever adds them, the same
-pairs are added in the same order.
+Microbatch gradients are summed along a fixed binary tree over the microbatch numbers. Each rank has
+a range of microbatches, sums the complete subtrees in it, and passes those on. The same pairs are
+thus added in the same order, whichever rank adds them.
 
-On one machine those subtrees lie in shared memory, and each worker adds a slice of them all.
-Elsewhere each is broadcast, and every worker adds them whole.
+On one machine the subtree sums are in shared memory, and each rank adds a slice of them all.
+Otherwise each sum is broadcast, and every rank adds them in full.
 """
 
 from __future__ import annotations
@@ -25,129 +25,150 @@ from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.step_status import RankStatus, StepStatus
 from raytrainer.utils.deferred_scalar import Number
 
-Shape = tuple[int, int, bool]  # A node's first piece, its width, and whether it has a sum.
+NodeSpec = tuple[int, int, bool]  # A node's first microbatch, its width, and whether it has a sum.
 
 
 class _Node(NamedTuple):
-    """Of pieces `first` to `first + width`. Without a `total`, they were all left out."""
+    """Holds the sum of `width` microbatches from `first`. `total` is None if all were left out."""
 
     first: int
     width: int
     total: Any
 
 
-class _Room(NamedTuple):
-    """For one sum of gradients: each bucket's buffer, and the parameters' views of it."""
+class _GradientSum(NamedTuple):
+    """Holds one sum of gradients: each bucket's flat buffer, and the parameters' views of it."""
 
     flats: list[torch.Tensor]
     views: list[list[torch.Tensor]]
 
 
 class DeterministicReducer(GradReducer):
+    """Sums microbatch gradients along a fixed tree, to get the same bits on any number of ranks."""
+
     def __init__(
         self, parameters: Sequence[nn.Parameter], group: ProcessGroup, sparse: Collection[int]
     ) -> None:
         super().__init__(parameters, group)
         self._buckets = lay_out(parameters, ParameterOrder.plain(len(parameters)).late, sparse)
-        self._shared: list[_Room] = []  # For this worker's first sums of a step, in their order.
-        self._shares = bool(parameters) and parameters[0].is_cpu
+        # Shared memory for this rank's first sums of a step, in order.
+        self._shared_sums: list[_GradientSum] = []
+        self._uses_shared_memory = bool(parameters) and parameters[0].is_cpu
         self.begin()
 
     def begin(self) -> None:
         super().begin()
         self._nodes: list[_Node] = []
         self._used: set[int] = set()
-        self._strays: list[tuple[int, torch.Tensor]] = []
+        self._unbucketed: list[tuple[int, torch.Tensor]] = []
 
-    def after_piece(self, piece: Microbatch, counts: bool) -> None:
-        node = _Node(piece.number, 1, None)
+    def after_piece(self, microbatch: Microbatch, counts: bool) -> None:
+        node = _Node(microbatch.number, 1, None)
         if counts:
-            # A piece that is added to its left twin at once needs no memory of its own.
-            twin = self._nodes[-1].total if self._nodes and _pair(self._nodes[-1], node) else None
-            room = twin or self._next_room()
-            for bucket, views in zip(self._buckets, room.views, strict=True):
-                self._used.update(take(bucket, views, self.parameters, add=bool(twin)))
-            node = node if twin else _Node(piece.number, 1, room)
+            # A microbatch that is added to its left sibling at once needs no memory.
+            sibling = (
+                self._nodes[-1].total
+                if self._nodes and _are_siblings(self._nodes[-1], node)
+                else None
+            )
+            target = sibling or self._allocate_sum()
+            for bucket, views in zip(self._buckets, target.views, strict=True):
+                self._used.update(take(bucket, views, self.parameters, add=bool(sibling)))
+            node = node if sibling else _Node(microbatch.number, 1, target)
         for index, parameter in enumerate(self.parameters):
             if parameter.grad is not None:
-                self._strays += [(index, parameter.grad)] if counts else []
+                self._unbucketed += [(index, parameter.grad)] if counts else []
                 parameter.grad = None
-        _push(self._nodes, node, _add_rooms)
+        _push(self._nodes, node, _add_in_place)
 
-    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
-        own = [node.total.flats for node in self._nodes if node.total]
-        shape = [(node.first, node.width, bool(node.total)) for node in self._nodes]
+    def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
+        local_sums = [node.total.flats for node in self._nodes if node.total]
+        local_specs = [(node.first, node.width, bool(node.total)) for node in self._nodes]
         self._nodes = []
-        shapes, used, found = zip(
-            *self._group.all_gather_object_fast((shape, self._used, ballot.flags)), strict=True
+        specs, used, all_flags = zip(
+            *self._group.all_gather_object_fast((local_specs, self._used, rank_status.flags)),
+            strict=True,
         )
-        counts = [sum(filled for *_, filled in theirs) for theirs in shapes]
-        if any(counts) and not any(each & flags.DROPPED for each in found):
-            add = partial(_add_up, [node for theirs in shapes for node in theirs])
-            places = [(rank, n) for rank, count in enumerate(counts) for n in range(count)]
-            shared = self._sync_shared_memory(own, max(counts))
+        counts = [sum(has_sum for *_, has_sum in rank_specs) for rank_specs in specs]
+        if any(counts) and not any(rank_flags & flags.DROPPED for rank_flags in all_flags):
+            add = partial(_sum_tree, [node for rank_specs in specs for node in rank_specs])
+            sources = [(rank, n) for rank, count in enumerate(counts) for n in range(count)]
+            shared = self._sync_shared_memory(local_sums, max(counts))
             self._used = set().union(*used)
             self.tensors = [
                 self._group.all_reduce_shared(
-                    [(rank, self._shared[n].flats[at]) for rank, n in places], add
+                    [(rank, self._shared_sums[n].flats[bucket_index]) for rank, n in sources], add
                 )
                 if shared
-                else add(self._broadcast(at, own, places))
-                for at in range(len(self._buckets))
+                else add(self._broadcast(bucket_index, local_sums, sources))
+                for bucket_index in range(len(self._buckets))
             ]
         return self.norm()
 
     def all_reduce_status(
-        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+        self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
-        ballot = ballot._replace(flags=ballot.flags | (flags.STRAYS if self._strays else 0))
-        ballots, everyones = zip(
-            *self._group.all_gather_object_fast((tuple(ballot), totals)), strict=True
+        rank_status = rank_status._replace(
+            flags=rank_status.flags | (flags.STRAYS if self._unbucketed else 0)
         )
-        vote = StepStatus([RankStatus(*fields) for fields in ballots])
-        pieces = [piece for own in everyones for piece in own]
-        vote.weight = math.fsum(weight for weight, _ in pieces)
-        vote.loss = sum(loss for _, loss in pieces)
-        return vote
+        statuses, totals_by_rank = zip(
+            *self._group.all_gather_object_fast((tuple(rank_status), totals)), strict=True
+        )
+        status = StepStatus([RankStatus(*fields) for fields in statuses])
+        all_totals = [total for rank_totals in totals_by_rank for total in rank_totals]
+        status.weight = math.fsum(weight for weight, _ in all_totals)
+        status.loss = sum(loss for _, loss in all_totals)
+        return status
 
-    def finish_all_reduce(self, vote: StepStatus) -> None:
+    def finish_all_reduce(self, status: StepStatus) -> None:
         for bucket, flat in zip(self._buckets, self.tensors, strict=False):
             for index, view in zip(bucket.offsets, bucket.views(flat), strict=True):
                 self.parameters[index].grad = view if index in self._used else None
-        self._all_reduce_strays(vote, self._strays)
+        self._all_reduce_strays(status, self._unbucketed)
 
-    def _next_room(self) -> _Room:
+    def _allocate_sum(self) -> _GradientSum:
+        """Return memory for another subtree sum, from shared memory if any is free."""
         taken = sum(bool(node.total) for node in self._nodes)
-        if taken < len(self._shared):
-            return self._shared[taken]
+        if taken < len(self._shared_sums):
+            return self._shared_sums[taken]
         like = self.parameters[0] if self._buckets else torch.empty(0)
-        return self._room([like.new_zeros(each.numel, dtype=each.dtype) for each in self._buckets])
+        return self._wrap_flats(
+            [like.new_zeros(bucket.numel, dtype=bucket.dtype) for bucket in self._buckets]
+        )
 
-    def _room(self, flats: list[torch.Tensor]) -> _Room:
-        return _Room(flats, [b.views(flat) for b, flat in zip(self._buckets, flats, strict=True)])
+    def _wrap_flats(self, flats: list[torch.Tensor]) -> _GradientSum:
+        """Pair the buckets' flat buffers with the parameters' views of them."""
+        return _GradientSum(
+            flats, [b.views(flat) for b, flat in zip(self._buckets, flats, strict=True)]
+        )
 
-    def _sync_shared_memory(self, own: list[list[torch.Tensor]], most: int) -> bool:
-        """Whether all workers' sums lie in shared memory, once it has grown to hold the `most`."""
-        while self._shares and (taken := len(self._shared)) < most:
-            made = [self._group.shared_buffer(each.numel, each.dtype) for each in self._buckets]
-            flats = [flat for flat in made if flat is not None]
+    def _sync_shared_memory(self, local_sums: list[list[torch.Tensor]], max_sums: int) -> bool:
+        """Grow shared memory to `max_sums` sums, and return whether all ranks' sums are in it."""
+        while self._uses_shared_memory and (taken := len(self._shared_sums)) < max_sums:
+            allocated = [
+                self._group.shared_buffer(bucket.numel, bucket.dtype) for bucket in self._buckets
+            ]
+            flats = [flat for flat in allocated if flat is not None]
             self._buffers += flats
-            if not flats or len(flats) < len(made):
-                self._shares, self._shared = False, []
+            if not flats or len(flats) < len(allocated):
+                self._uses_shared_memory, self._shared_sums = False, []
                 break
-            if taken < len(own):
-                torch._foreach_copy_(flats, own[taken])
-            self._shared.append(self._room(flats))
-        return self._shares
+            if taken < len(local_sums):
+                torch._foreach_copy_(flats, local_sums[taken])
+            self._shared_sums.append(self._wrap_flats(flats))
+        return self._uses_shared_memory
 
     def _broadcast(
-        self, at: int, own: list[list[torch.Tensor]], places: list[tuple[int, int]]
+        self,
+        bucket_index: int,
+        local_sums: list[list[torch.Tensor]],
+        sources: list[tuple[int, int]],
     ) -> Iterator[torch.Tensor]:
-        """One at a time, so that few are held at once."""
-        bucket, like = self._buckets[at], self.parameters[0]
-        for rank, number in places:
+        """Yield every rank's sums for one bucket, broadcasting one at a time to save memory."""
+        bucket, like = self._buckets[bucket_index], self.parameters[0]
+        for rank, number in sources:
             if rank == self._group.rank:
-                flat = own[number].pop(0)
+                flat = local_sums[number].pop(0)
             else:
                 flat = like.new_empty(bucket.numel, dtype=bucket.dtype)
             self._group.broadcast(flat, rank)
@@ -155,36 +176,40 @@ class DeterministicReducer(GradReducer):
             del flat
 
 
-def _add_rooms(left: _Room, right: _Room) -> None:
-    for own, other in zip(left.flats, right.flats, strict=True):
-        own.add_(other)
+def _add_in_place(left: _GradientSum, right: _GradientSum) -> None:
+    """Add the gradients of `right` to those of `left`."""
+    for flat, other in zip(left.flats, right.flats, strict=True):
+        flat.add_(other)
 
 
-def _add_up(shapes: Sequence[Shape], terms: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Into the first of the `terms`, which are the sums of the nodes that have one."""
+def _sum_tree(specs: Sequence[NodeSpec], terms: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Sum `terms` in tree order into the first of them. Each node that has a sum has one term."""
     nodes: list[_Node] = []
     terms = iter(terms)
-    for first, width, filled in shapes:
-        _push(nodes, _Node(first, width, next(terms) if filled else None), torch.Tensor.add_)
+    for first, width, has_sum in specs:
+        _push(nodes, _Node(first, width, next(terms) if has_sum else None), torch.Tensor.add_)
     total: Any = None
     while nodes:
-        total = _added(nodes.pop().total, total, torch.Tensor.add_)
+        total = _add_optional(nodes.pop().total, total, torch.Tensor.add_)
     return total  # type: ignore[no-any-return]
 
 
-def _pair(left: _Node, right: _Node) -> bool:
-    beside = (left.width, left.first + left.width) == (right.width, right.first)
-    return beside and not left.first % (2 * left.width)
+def _are_siblings(left: _Node, right: _Node) -> bool:
+    """Return whether two nodes are the left and right child of one parent."""
+    are_adjacent = (left.width, left.first + left.width) == (right.width, right.first)
+    return are_adjacent and not left.first % (2 * left.width)
 
 
 def _push(nodes: list[_Node], node: _Node, add: Callable[[Any, Any], object]) -> None:
-    while nodes and _pair(nodes[-1], node):
+    """Push a node on the stack, merging it with its left siblings."""
+    while nodes and _are_siblings(nodes[-1], node):
         left = nodes.pop()
-        node = _Node(left.first, 2 * left.width, _added(left.total, node.total, add))
+        node = _Node(left.first, 2 * left.width, _add_optional(left.total, node.total, add))
     nodes.append(node)
 
 
-def _added(left: Any, right: Any, add: Callable[[Any, Any], object]) -> Any:
+def _add_optional(left: Any, right: Any, add: Callable[[Any, Any], object]) -> Any:
+    """Add `right` into `left`, and return the sum. Either may be None."""
     if left is not None and right is not None:
         add(left, right)
     return right if left is None else left

@@ -1,4 +1,4 @@
-"""From the `strategy` setting to a `DataParallel`."""
+"""Builds the model layout, the strategy and the `DataParallel` for the `strategy` setting."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ Choice = str | FSDP | Strategy
 
 
 def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
+    """Raise a `ConfigError` if `strategy` is invalid, or conflicts with the other settings."""
     if not isinstance(choice, FSDP | Strategy):
         validation.check_choice("strategy", choice, ("ddp", "zero1", "main", "fsdp"))
     if (fsdp := fsdp_of(choice)) is None:
@@ -35,6 +36,7 @@ def check_strategy(choice: Any, deterministic: bool, workers: Any) -> None:
 
 
 def fsdp_of(choice: Choice) -> FSDP | None:
+    """Return the FSDP settings that a strategy stands for, or None if it is not FSDP."""
     return choice if isinstance(choice, FSDP) else FSDP() if choice == "fsdp" else None
 
 
@@ -43,23 +45,24 @@ def make_sharding(
     model: nn.Module,
     device: torch.device,
     learner: Learner,
-    lasting: Collection[int],
+    borrowed_ids: Collection[int],
 ) -> ModelLayout:
+    """Build the model's layout. `borrowed_ids` are the parameters that outlive the call."""
     if (fsdp := fsdp_of(choice)) is None:
         return ModelLayout(model, device)
-    compiling = (
+    compile_options = (
         {} if learner.compile is True else None if learner.compile is False else learner.compile
     )
-    return ShardedModel(model, device, fsdp, compiling, lasting)
+    return ShardedModel(model, device, fsdp, compile_options, borrowed_ids)
 
 
 def make_strategy(choice: Choice) -> Strategy:
-    """What applies the gradients. It lives for the run, and its state is saved."""
+    """Return the `Strategy` that applies the gradients. Its state is saved with the run."""
     return choice if isinstance(choice, Strategy) else Strategy()
 
 
 def parallelism(choice: Choice, workers: int) -> Callable[..., DataParallel]:
-    """What lays the training out over one generation's workers."""
+    """Return the constructor of the `DataParallel` for a generation of `workers` ranks."""
     if isinstance(choice, Strategy):
         return DataParallel if choice.shares_gradients or workers == 1 else LocalGradients
     if fsdp_of(choice):

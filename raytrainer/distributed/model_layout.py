@@ -1,4 +1,4 @@
-"""Says where one worker's model has its parameters, and which of its modules form blocks."""
+"""Describes how one rank holds the model's parameters, and which modules form blocks."""
 
 from __future__ import annotations
 
@@ -16,94 +16,102 @@ from raytrainer.distributed.replica_check import checksums
 from raytrainer.errors import ConfigError
 
 Classes = tuple[type[nn.Module], ...]
-_AS_IT_IS = contextlib.nullcontext()
+_NO_OP = contextlib.nullcontext()
 
 
 class RankMismatchError(ConfigError):
-    """The workers' code has not done the same. An error on one of them would explain that."""
+    """Reports that user code acted differently across ranks, perhaps because one had an error."""
 
 
 class SwappableWeights:
-    """A second set of weights, which one worker may have in its model while others have not."""
+    """Provides averaged weights, which some ranks may have swapped in while others have not."""
 
     is_applied = False
 
     def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
-        """Those of the kind that is asked for, unless the parameter holds them."""
+        """Return the averaged or raw shard of `parameter`, or None if the parameter holds it."""
         return None
 
 
 class ModelLayout:
-    """As it stands the model is whole, on the device.
+    """Keeps the complete model on one device. The FSDP subclass shards it.
 
-    A sharded parameter holds only this worker's rows. That is what the optimizer and our own code
-    see. The user's code runs while the parameters are `lent`, and sees them whole.
+    A sharded parameter holds only this rank's shard, which is what the optimizer and the library
+    see. User code runs inside `unsharded`, where it sees complete parameters.
     """
 
-    needs_group = False  # It cannot `place` the model before, and is of no use in another.
-    is_split = False  # Some parameters are.
+    needs_group = False  # Whether `place` needs the process group, and binds the model to it.
+    is_split = False  # Whether any parameter is sharded.
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.mesh = Mesh()  # The one that it was placed in.
-        self.averages = SwappableWeights()  # Set before it is placed.
+        self.mesh = Mesh()  # Replaced by the mesh in which a sharded model is placed.
+        self.averages = SwappableWeights()  # Must be set before `place`.
         # Tensors that a backward pass may start from, although no module has returned them.
         self.side_outputs: Mapping[int, torch.Tensor] = {}
 
     def place(self, mesh: Mesh) -> None:
-        """Move the model to where it will stay."""
+        """Move the model to its device. Under FSDP this also shards it, and is a collective."""
         for parameter in filter(is_hollow, self.model.parameters()):
             parameter.data = parameter.data.to(self.device).contiguous()
         self.model.to(self.device)
 
     def splits(self, parameter: torch.Tensor) -> bool:
+        """Return whether this rank holds only a shard of `parameter`."""
         return False
 
     def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
-        """Of the whole."""
+        """Return the shape that `tensor` has when it is unsharded."""
         return tuple(tensor.shape)
 
     def marked(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        """A value that goes with a parameter, such as its optimizer state, with `Rows` in it."""
+        """Wrap the sharded tensors in a parameter's state, such as Adam's, as `TensorShard`s."""
         return value
 
     def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        """Of such a value for the whole parameter, this worker's part."""
+        """Return this rank's shard of state that belongs to the unsharded `parameter`."""
         return value
 
     def mark_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """By the parameters' names."""
+        """Apply `wrap_shards` to values that are keyed by parameter name."""
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
         return {name: self.marked(named.get(name), value) for name, value in values.items()}
 
     def cut_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Apply `take_shard` to values that are keyed by parameter name."""
         named = dict(self.model.named_parameters(remove_duplicate=False)) if self.is_split else {}
         return {name: self.cut(named.get(name), value) for name, value in values.items()}
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
     ) -> list[int]:
-        """Of the whole ones, converted to `dtype`. If any is split, all workers call this."""
-        return checksums(each.detach().to(dtype or each.dtype) for each in parameters)
+        """Checksum the unsharded parameters, cast to `dtype`. A collective if any is sharded."""
+        return checksums(
+            parameter.detach().to(dtype or parameter.dtype) for parameter in parameters
+        )
 
     def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
-        """From a state dict of rows. All call this, and those that `keep` it get it."""
+        """Unshard a state dict. This is a collective; only ranks that `keep` it get the result."""
         return dict(weights)
 
     def lent(self, on: bool = True) -> AbstractContextManager[None]:
-        """Enclose the user's code, or if not `on`, ours within it. `sync_shards` must follow."""
-        return _AS_IT_IS
+        """Return a context in which user code sees unsharded parameters.
+
+        With `on=False` it shows the shards again, for library code that user code calls.
+        `sync_shards` must follow.
+        """
+        return _NO_OP
 
     def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
-        """Within the user's code: `swap` applies the `averages` to this worker's rows."""
+        """Wrap `swap`, which applies the averaged weights to the shards, for use in user code."""
         return swap
 
     def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
-        """Call the user's step. `sync_shards` must follow."""
+        """Call the user's step function. `sync_shards` must follow."""
         return step(compiled, batch)
 
     def sync_shards(self) -> None:
-        """Give the others what their code needs of this worker, until all have come here."""
+        """Serve the other ranks' shard requests until all have called this, and end the pass."""
 
     def barrier(self) -> None:
         """Serve the other ranks' shard requests until all have called this.
@@ -113,16 +121,20 @@ class ModelLayout:
         """
 
     def close(self) -> None:
-        """The model is used no more, except by whoever has lent it to us."""
+        """Undo any sharding hooks. Only parameters that belong to the caller keep their data."""
 
 
 def hollow(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
-    """NaNs that take no memory. Unlike a meta tensor, a parameter's `data` can replace it."""
+    """Return a tensor of NaNs (zeros unless floating point) that takes no memory.
+
+    Unlike with a meta tensor, a parameter that holds it can be given real `data`.
+    """
     number = torch.zeros((), dtype=dtype, device=device)
     return (number.fill_(torch.nan) if dtype.is_floating_point else number).expand(tuple(shape))
 
 
 def is_hollow(tensor: torch.Tensor) -> bool:
+    """Return whether all of a tensor's elements share one address, as in a `placeholder`."""
     return (
         tensor.layout == torch.strided
         and tensor.numel() > 1
@@ -135,18 +147,21 @@ def is_hollow(tensor: torch.Tensor) -> bool:
 
 
 def blocks_of(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
-    """The outermost modules of the given classes, or else those that a container repeats."""
-    return list(dict.fromkeys(_blocks(model, classes)))
+    """Return the outermost modules of `classes`, or by default those that a container repeats."""
+    return list(dict.fromkeys(_iter_blocks(model, classes)))
 
 
-def _blocks(parent: nn.Module, classes: Classes | None) -> Iterator[nn.Module]:
-    kinds = Counter(type(child) for child in parent.children())
-    container = isinstance(parent, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+def _iter_blocks(parent: nn.Module, classes: Classes | None) -> Iterator[nn.Module]:
+    """Yield the blocks under `parent`, without descending into them."""
+    class_counts = Counter(type(child) for child in parent.children())
+    is_container = isinstance(parent, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     for child in parent.children():
         if classes is not None:
-            chosen = isinstance(child, classes)
+            is_block = isinstance(child, classes)
         else:
-            runs = not isinstance(child, nn.ModuleList | nn.ModuleDict)
-            trained = next(child.parameters(), None) is not None
-            chosen = container and kinds[type(child)] > 1 and runs and trained
-        yield from [child] if chosen else _blocks(child, classes)
+            has_forward = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            has_parameters = next(child.parameters(), None) is not None
+            is_block = (
+                is_container and class_counts[type(child)] > 1 and has_forward and has_parameters
+            )
+        yield from [child] if is_block else _iter_blocks(child, classes)

@@ -1,7 +1,7 @@
-"""One generation's NCCL communicators, which can be given up without ending the process.
+"""Manages one generation's NCCL communicators, which can be aborted without ending the process.
 
-A sum that is aborted ends like any other, with garbage. So may the same sum on a neighbour, which
-has heard of no abort. `Group.confirm` and the step's vote are what prove a sum whole.
+An aborted all-reduce returns normally, with garbage. So may the same all-reduce on a peer that has
+not heard of the abort. Only `confirm_collectives` or a step status proves that one completed.
 """
 
 from __future__ import annotations
@@ -17,66 +17,79 @@ import torch.distributed as dist
 from raytrainer.distributed import default_group
 from raytrainer.utils.device import Accelerator
 
-# For workers that are to outlive their peers. Set it before the first communicator is made.
+# The environment for workers that must outlive their peers. Set it before NCCL starts.
 SURVIVING = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # Else the watchdog kills the survivors of a failure,
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # and a worker that could have named its fault.
-    "NCCL_RUNTIME_CONNECT": "0",  # Else the first sum waits for links, where no abort reaches.
+    # Otherwise the watchdog kills the survivors of a failure.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # Otherwise it kills a worker before that can report its CUDA error.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # Otherwise the first all-reduce connects lazily, and that cannot be aborted.
+    "NCCL_RUNTIME_CONNECT": "0",
 }
 _ABORT_SECONDS = 10.0
 
 
 class NcclCommunicators:
+    """Connects and aborts a group's NCCL communicator, and that of the default group."""
+
     def __init__(
         self,
         store: Callable[[], dist.Store],
         rank: int,
         size: int,
         timeout: timedelta,
-        kind: Accelerator,
+        accelerator: Accelerator,
     ) -> None:
         backend: Any = dist.ProcessGroupNCCL
         options = backend.Options(is_high_priority_stream=True)
         options._timeout = timeout
         self.backend = backend(dist.PrefixStore("nccl", store()), rank, size, options)
-        self._store = store()  # A connection of its own: one that waits for a key answers nobody.
-        self._kind = kind
-        self._aborts: list[threading.Thread] = []
-        self._once = threading.Lock()
+        # A separate connection, since one that waits for a key blocks other calls.
+        self._store = store()
+        self._accelerator = accelerator
+        self._abort_threads: list[threading.Thread] = []
+        self._abort_lock = threading.Lock()
 
     def connect(self, backend: Any) -> None:
-        """It blocks for good if a peer is lost, so call it on a thread that can be left behind."""
-        self._kind.set_current()
-        backend.eager_connect_single_device(self._kind.device)
-        if self._once.locked():  # An abort misses a communicator that is still connecting.
+        """Connect `backend`. This blocks forever if a peer is lost, so use a daemon thread."""
+        self._accelerator.set_current()
+        backend.eager_connect_single_device(self._accelerator.device)
+        if self._abort_lock.locked():  # An abort misses a communicator that is still connecting.
             backend.abort()
 
     def is_aborted_anywhere(self) -> bool:
+        """Return whether any rank has aborted the group, or the store is unreachable."""
         try:
-            return self._once.locked() or self._store.check(["aborted"])
+            return self._abort_lock.locked() or self._store.check(["aborted"])
         except dist.DistError:
             return True
 
-    def abort(self, *, tell: bool) -> None:
-        """Each has a thread, since an abort waits for all kernels, also the other's."""
-        if not self._once.acquire(blocking=False):
+    def abort(self, *, notify_peers: bool) -> None:
+        """Abort both communicators, once. With `notify_peers`, record that in the store first.
+
+        Each gets a thread, since an abort waits for all kernels, including the other's.
+        """
+        if not self._abort_lock.acquire(blocking=False):
             return
-        if tell:  # Before any garbage can reach a neighbour.
+        if notify_peers:  # Before any garbage can reach a neighbour.
             with contextlib.suppress(dist.DistError):
                 self._store.set("aborted", "")
         for end in (self.backend.abort, default_group.end):
             thread = threading.Thread(
-                target=self._end, args=[end], name="raytrainer-abort", daemon=True
+                target=self._run_abort, args=[end], name="raytrainer-abort", daemon=True
             )
             thread.start()
-            self._aborts.append(thread)
+            self._abort_threads.append(thread)
 
     def close(self) -> None:
-        self.abort(tell=False)
-        for thread in self._aborts:
+        """Abort the communicators, and wait a limited time for that to finish."""
+        self.abort(notify_peers=False)
+        for thread in self._abort_threads:
             thread.join(_ABORT_SECONDS)
 
-    def _end(self, end: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # Whoever next uses a broken device hears of it.
-            self._kind.set_current()
+    def _run_abort(self, end: Callable[[], None]) -> None:
+        """Run one abort function with this rank's device as the current one."""
+        # The next use of a broken device reports the error.
+        with contextlib.suppress(RuntimeError):
+            self._accelerator.set_current()
             end()

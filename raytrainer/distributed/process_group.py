@@ -1,9 +1,4 @@
-"""The workers of one generation, and the collectives between them.
-
-Many tensors as a few flat ones.
-
-What a collective raises.
-"""
+"""Defines the collectives between the ranks of one generation, and packs tensors for them."""
 
 from __future__ import annotations
 
@@ -24,93 +19,79 @@ BUCKET_BYTES = 25 << 20
 
 
 class GroupBrokenError(BaseException):
-    """A peer is lost. Like a cancellation, this passes through users' `except Exception`."""
-
-
-def packs(tensors: Iterable[torch.Tensor], most: int) -> list[list[torch.Tensor]]:
-    """Each of one type and device, and of at `most` so many bytes unless it has a single tensor."""
-    found: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
-    room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
-    for tensor in tensors:
-        kind = tensor.dtype, tensor.device
-        if not found[kind] or tensor.nbytes > room[kind]:
-            found[kind].append([])
-            room[kind] = most
-        found[kind][-1].append(tensor)
-        room[kind] -= tensor.nbytes
-    return [pack for own in found.values() for pack in own]
-
-
-def unpack(flat: torch.Tensor, pack: list[torch.Tensor]) -> None:
-    parts = flat.split([tensor.numel() for tensor in pack])
-    torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])
+    """Signals that a peer is lost. Like a cancellation, it passes through `except Exception`."""
 
 
 class ProcessGroup:
-    """A worker on its own. Every worker of a larger group makes the same calls in order."""
+    """Defines the collectives, and implements them for a group of one rank.
+
+    In a larger group, every rank must make the same calls in the same order.
+    """
 
     rank = 0
     size = 1
-    overlaps = False  # Whether a sum can run while the backward pass goes on.
+    overlaps = False  # Whether an all-reduce can run during the backward pass.
     transport = "none"
     host = "127.0.0.1"  # Where the others can reach this worker.
     unconfirmed = False  # A collective may be unfinished on some device, or have been cut short.
 
     def connect(self) -> None:
-        """Wait for the others. It does nothing the second time."""
+        """Connect to the other ranks, and wait for them. A second call does nothing."""
 
     def become_default(self, device: torch.device) -> None:
-        """Give these workers a default group, so that a step written for several runs on one."""
+        """Create torch's default group over these ranks, for steps that use `torch.distributed`."""
         default_group.start(dist.HashStore(), 0, 1, accelerator_for(device).backend)
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """Zeros, in the memory that `all_reduce` is quickest with."""
+        """Allocate zeros in the memory that `all_reduce` is fastest with. This is a collective."""
         return torch.zeros(numel, dtype=dtype, device=device)
 
     def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """Zeros on the host that all workers can see. `None`, for all, if there are none such."""
+        """Allocate zeros in memory that all ranks share, or return None on all. A collective."""
         return None
 
     def all_reduce_shared(
         self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
     ) -> torch.Tensor:
-        """Their sum, in new memory. `add` gets a slice of each, and sums those into the first.
+        """Sum shared buffers into new memory. `add` sums a slice of each into the first slice.
 
-        A term is a rank, and what this worker got from the same call of `shared_buffer`.
+        A term is a rank, and what this rank got from the same call of `shared_buffer`.
         """
         raise NotImplementedError
 
     def release(self, buffer: torch.Tensor) -> None:
-        """Let go of what `buffer` or `shared_buffer` returned."""
+        """Free a tensor that `buffer` or `shared_buffer` returned."""
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Wait:
+        """Start summing `tensor` over the ranks in place, and return a function that waits."""
         return lambda: None
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Sum `tensor` over the ranks, in place."""
         self.start_all_reduce(tensor)()
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        """Overwrite `tensor` with that of `source`."""
+        """Overwrite `tensor` with that of rank `source`."""
 
-    def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
-        """Overwrite the tensors that are `held` by each rank with that rank's."""
+    def broadcast_from_owners(self, by_owner: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Broadcast each list of tensors, in place, from the rank that is its key."""
 
     def all_reduce_coalesced(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Many, with the small ones packed together."""
+        """All-reduce many tensors in place, packing the small ones together."""
         for pack in packs(tensors, BUCKET_BYTES):
             flat = torch.cat([tensor.reshape(-1) for tensor in pack])
             self.all_reduce(flat)
             unpack(flat, pack)
 
     def all_gather(self, flat: torch.Tensor) -> None:
-        """It has an equal run for each worker, and this worker's is filled."""
+        """Fill `flat` in place. It has an equal chunk per rank, and this rank's must be set."""
 
     def reduce_scatter(self, total: torch.Tensor, flat: torch.Tensor) -> None:
-        """`total` becomes the sum of this worker's run of every worker's `flat`."""
+        """Write to `total` the sum of this rank's chunk of every rank's `flat`."""
         total.copy_(flat)
 
     def split_into_grid(self, rows: int) -> tuple[ProcessGroup, ProcessGroup]:
-        """The groups of this worker's row and column, if the workers stand in `rows` by rank."""
+        """Arrange the ranks in `rows` rows, and return this rank's row group and column group."""
         return self, ProcessGroup()
 
     def barrier(self) -> None:
@@ -118,36 +99,59 @@ class ProcessGroup:
         self.all_gather_object(None)
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every worker's small value, on every worker."""
+        """Return every rank's small, picklable value, in rank order."""
         return [value]
 
     def all_gather_object_fast(self, value: T) -> list[T]:
-        """As `gather`, but quick enough for every step. It sets memory aside when first used."""
+        """All-gather an object fast enough for every step. The first call allocates memory."""
         return self.all_gather_object(value)
 
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
-        """The small value of `source`, on every worker."""
+        """Return the small, picklable value of rank `source` on every rank."""
         return value  # type: ignore[return-value]
 
     def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
-        """The state of `source`, which may hold large tensors. Without `keep` it is let go."""
+        """Broadcast state that may hold large tensors. A receiver without `keep` discards it."""
         return state
 
     def mark_device_synchronized(self) -> None:
-        """The host has waited for its device, and will vote next. That vote is a `confirm`."""
+        """Record that the host has waited for its device, or raise if the group was aborted.
+
+        A host collective such as the step status must follow, and then confirms all earlier ones.
+        """
 
     def confirm_collectives(self) -> None:
-        """Returns only if every collective so far has ended whole, on every worker."""
+        """Return only if every collective so far has completed on every rank. A collective."""
 
     def may_be_corrupt(self) -> bool:
-        """Whether a collective may have ended with garbage, and without raising."""
+        """Return whether a collective may have returned garbage without raising."""
         return False
 
     def raise_if_aborted(self) -> None:
         """Raise if the group has been aborted."""
 
     def abort(self) -> None:
-        """From any thread: make whatever waits on this group raise."""
+        """Make every wait on this group raise `GroupBrokenError`. Any thread may call this."""
 
     def close(self) -> None:
-        """Let go of its connections, without waiting for anybody."""
+        """Release the group's connections, without waiting for other ranks."""
+
+
+def packs(tensors: Iterable[torch.Tensor], max_bytes: int) -> list[list[torch.Tensor]]:
+    """Group tensors by dtype and device into lists of at most `max_bytes`, or of one tensor."""
+    by_key: dict[tuple[torch.dtype, torch.device], list[list[torch.Tensor]]] = defaultdict(list)
+    free_bytes: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
+    for tensor in tensors:
+        key = tensor.dtype, tensor.device
+        if not by_key[key] or tensor.nbytes > free_bytes[key]:
+            by_key[key].append([])
+            free_bytes[key] = max_bytes
+        by_key[key][-1].append(tensor)
+        free_bytes[key] -= tensor.nbytes
+    return [pack for key_packs in by_key.values() for pack in key_packs]
+
+
+def unpack(flat: torch.Tensor, pack: list[torch.Tensor]) -> None:
+    """Copy consecutive parts of `flat` into the tensors of `pack`."""
+    parts = flat.split([tensor.numel() for tensor in pack])
+    torch._foreach_copy_(pack, [p.view(t.shape) for p, t in zip(parts, pack, strict=True)])

@@ -1,7 +1,4 @@
-"""Gloo listens where the machine's name points, and on many machines that is loopback.
-
-Where the workers of a group find each other.
-"""
+"""Lets the ranks of a group find each other, and picks the network interface for Gloo."""
 
 from __future__ import annotations
 
@@ -22,7 +19,7 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True, kw_only=True)
 class Rendezvous:
-    """Where one worker finds the others. Each back end has its own way to know."""
+    """Holds what one rank needs to connect to the others. Each launcher back end builds its own."""
 
     rank: int
     size: int
@@ -32,7 +29,7 @@ class Rendezvous:
     only_gloo: bool = False
 
     def gloo(self, name: str, rank: int, size: int) -> Any:
-        """It waits for the others."""
+        """Create a Gloo back end under the store prefix `name`, waiting for the other ranks."""
         backend: Any = dist.ProcessGroupGloo
         options = backend._Options()
         options._timeout = self.timeout
@@ -46,7 +43,11 @@ class Rendezvous:
 
 
 def choose_interface(store: dist.Store, rank: int, size: int) -> None:
-    """In that case, have it listen on the way to the other machines. Every worker calls this."""
+    """Set `GLOO_SOCKET_IFNAME` if Gloo would listen on loopback although peers are remote.
+
+    Gloo listens where the host name resolves, which on many machines is loopback. Every rank must
+    call this.
+    """
     store.set(f"route/{rank}", _route_to(os.environ.get("MASTER_ADDR", _LOOPBACK)))
     if "GLOO_SOCKET_IFNAME" in os.environ or not _is_loopback(socket.gethostname()):
         return
@@ -58,7 +59,7 @@ def choose_interface(store: dist.Store, rank: int, size: int) -> None:
 
 
 def _route_to(host: str) -> str:
-    """This machine's address as `host` would see it. Nothing is sent."""
+    """Return this machine's address as `host` would see it, without sending anything."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -69,4 +70,5 @@ def _route_to(host: str) -> str:
 
 
 def _is_loopback(host: str) -> bool:
+    """Return whether `host` is reached over the loopback interface."""
     return ipaddress.ip_address(_route_to(host)).is_loopback

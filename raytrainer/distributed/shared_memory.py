@@ -1,14 +1,9 @@
-"""Sums through shared memory, among the CPU workers of one machine.
+"""Runs collectives through shared memory, among the CPU ranks of one machine.
 
-The memory is anonymous (`memfd`), so it goes with its last user however that one dies, and the
-size of `/dev/shm` does not matter. Workers meet over Unix sockets rather than over flags in that
-memory. The system calls order memory on any processor, a dead peer shows as a closed socket,
-and a waiting worker can sleep.
-
-Collectives on any tensors of the host, through two trays of shared memory for each worker.
-
-They pass a trayful at a time, and the trays are used in turn. So one barrier for each is enough:
-nobody fills a tray again before all have passed the next.
+The memory is anonymous (`memfd`), so it is freed with its last user however that one dies, and the
+size of `/dev/shm` does not matter. Ranks synchronize over Unix sockets rather than flags in that
+memory: system calls order memory on any processor, a dead peer shows as a closed socket, and a
+waiting rank can sleep.
 """
 
 from __future__ import annotations
@@ -33,116 +28,34 @@ from raytrainer.distributed.process_group import Add, GroupBrokenError, packs
 from raytrainer.utils.machine import usable_cores
 
 TRAY_BYTES = 2 << 20
-_HEAD = 8  # Bytes that give a message's length.
+_HEADER_BYTES = 8  # Bytes that give a message's length.
 Gather = Callable[[Any], list[Any]]
-_SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's whole sum.
+_SPIN_SECONDS = 0.002  # Waking from sleep takes as long as a small model's all-reduce.
 _POLL_MS = 50
 _ALIGN = 64
-_SMALL_BYTES = 1 << 18  # Up to this much of all workers together, a barrier costs more than a sum.
-
-
-class ShmStaging:
-    def __init__(self, buffers: Sequence[torch.Tensor], place: int, meet: Callable[[], None]):
-        turns = zip(*(each.chunk(2) for each in buffers), strict=True)
-        self._turns = [(trays, [tray.numpy().data for tray in trays]) for trays in turns]
-        self._place, self._meet = place, meet
-
-    def all_gather(self, runs: torch.Tensor) -> None:
-        """A row for each worker."""
-        for part in runs.split(TRAY_BYTES // runs.itemsize, 1):
-            trays = self._show(part[self._place])
-            for place, tray in enumerate(trays):
-                if place != self._place:
-                    part[place].copy_(tray)
-
-    def reduce_scatter(self, total: torch.Tensor, runs: torch.Tensor) -> None:
-        width = TRAY_BYTES // runs.itemsize // len(runs)
-        for into, part in zip(total.split(width), runs.split(width, 1), strict=True):
-            first, second, *others = (tray[self._place] for tray in self._show(part))
-            torch.add(first, second, out=into)
-            for other in others:
-                into.add_(other)
-
-    def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
-        """All take the tensors that are `held` at each place. All places hand them out at once."""
-        dense = {place: [each.contiguous() for each in own] for place, own in held.items()}
-        loads = {place: _trayfuls(own) for place, own in dense.items()}
-        for turn in range(max(map(len, loads.values()), default=0)):
-            trays, _ = self._turn()
-            now = {place: load[turn] for place, load in loads.items() if turn < len(load)}
-            if own := now.pop(self._place, None):
-                torch._foreach_copy_(_laid_on(trays[self._place], own), own)
-            self._meet()
-            for place, pack in now.items():
-                torch._foreach_copy_(pack, _laid_on(trays[place], pack))
-        for place in held.keys() - {self._place}:
-            for tensor, filled in zip(held[place], dense[place], strict=True):
-                if filled is not tensor:
-                    tensor.copy_(filled)
-
-    def all_gather_bytes(self, data: bytes) -> list[memoryview] | None:
-        """They last until the next call. `None`, for all, if any do not fit on a tray."""
-        _, trays = self._turn()
-        message = len(data).to_bytes(_HEAD, "little") + data[: TRAY_BYTES - _HEAD]
-        trays[self._place][: len(message)] = message
-        self._meet()
-        ends = [_HEAD + int.from_bytes(tray[:_HEAD], "little") for tray in trays]
-        if max(ends) > TRAY_BYTES:
-            return None
-        return [tray[_HEAD:end] for tray, end in zip(trays, ends, strict=True)]
-
-    def _turn(self) -> tuple[tuple[torch.Tensor, ...], list[memoryview]]:
-        self._turns.reverse()
-        return self._turns[0]
-
-    def _show(self, own: torch.Tensor) -> list[torch.Tensor]:
-        trays = [tray[: own.nbytes].view(own.dtype).view(own.shape) for tray in self._turn()[0]]
-        trays[self._place].copy_(own)
-        self._meet()
-        return trays
-
-
-def _trayfuls(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    flats: list[torch.Tensor] = []
-    for tensor in tensors:
-        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
-        flats += flat.split(TRAY_BYTES // flat.itemsize) if flat.nbytes > TRAY_BYTES else [flat]
-    return packs(flats, TRAY_BYTES)
-
-
-def _laid_on(tray: torch.Tensor, pack: list[torch.Tensor]) -> list[torch.Tensor]:
-    typed, lengths = tray.view(pack[0].dtype), [flat.numel() for flat in pack]
-    return list(typed.split_with_sizes([*lengths, typed.numel() - sum(lengths)])[:-1])
-
-
-class _Segment:
-    """One buffer of every worker on the machine, and the slice of them that this one sums."""
-
-    def __init__(self, memories: list[torch.Tensor], numel: int, place: int) -> None:
-        # A small buffer is followed by two trays, which take turns to show it to the others.
-        buffers, *self.trays = zip(*(memory.split(numel) for memory in memories), strict=True)
-        self.own: torch.Tensor = buffers[place]
-        self.buffers = buffers
-        blocks = -(-self.own.numel() // _ALIGN)
-        low, high = even_split(blocks, len(buffers), place)
-        self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
+_SMALL_BYTES = 1 << 18  # Up to this size over all ranks, a barrier costs more than the additions.
 
 
 class ShmGroup:
+    """Connects the ranks of one machine, and all-reduces buffers in their shared memory."""
+
     def __init__(self, ranks: list[int], rank: int, leaders: list[int], check: Callable[[], None]):
-        self.leaders = leaders  # The first worker of each machine.
-        self._place, self._count = ranks.index(rank), len(ranks)
+        self.leaders = leaders  # The lowest rank of each machine.
+        self._local_rank, self._local_size = ranks.index(rank), len(ranks)
         self._check = check
         self._peers: dict[int, socket.socket] = {}
         self._polls: dict[socket.socket, select.poll] = {}
         self._segments: dict[int, _Segment] = {}
-        self._spin = _SPIN_SECONDS if self._count <= usable_cores() else 0.0
+        self._spin = _SPIN_SECONDS if self._local_size <= usable_cores() else 0.0
 
     @classmethod
     def find(
-        cls, rank: int, gather: Gather, check: Callable[[], None], wanted: bool
+        cls, rank: int, all_gather: Gather, check: Callable[[], None], wanted: bool
     ) -> Self | None:
-        """Connect to the workers on this machine. `None`, for all, if no two can share memory."""
+        """Connect to the ranks on this machine. This is a collective over all machines.
+
+        Return None on every rank if no two can share memory.
+        """
         with contextlib.ExitStack() as stack:
             name, machine = f"\0raytrainer-{uuid.uuid4().hex}", None
             with contextlib.suppress(OSError):
@@ -150,23 +63,30 @@ class ShmGroup:
                     listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                     listener.bind(name)
                     listener.listen(socket.SOMAXCONN)
-                    machine = _machine()
-            machines, names = zip(*gather((machine, name)), strict=True)
+                    machine = _machine_id()
+            machines, names = zip(*all_gather((machine, name)), strict=True)
             if None in machines or len(set(machines)) == len(machines):
                 return None
-            ranks = [other for other, found in enumerate(machines) if found == machine]
-            host = cls(ranks, rank, sorted({machines.index(found) for found in machines}), check)
-            called = host._call([names[other] for other in ranks])
-            # All have called before anyone answers, so answering cannot block.
-            if all(gather(called)) and all(gather(host._answer(listener))):
-                return host
-            host.close()
+            ranks = [
+                other for other, other_machine in enumerate(machines) if other_machine == machine
+            ]
+            group = cls(
+                ranks,
+                rank,
+                sorted({machines.index(other_machine) for other_machine in machines}),
+                check,
+            )
+            connected = group._connect_to_lower_ranks([names[other] for other in ranks])
+            # All ranks connect before any accepts, so accepting cannot block.
+            if all(all_gather(connected)) and all(all_gather(group._accept_higher_ranks(listener))):
+                return group
+            group.close()
             return None
 
-    def allocate(self, numel: int, dtype: torch.dtype, gather: Gather) -> torch.Tensor | None:
-        """A zeroed buffer that the others can see. `None`, for all, if memory is short."""
+    def allocate(self, numel: int, dtype: torch.dtype, all_gather: Gather) -> torch.Tensor | None:
+        """Allocate a zeroed shared buffer, or return None on all ranks if memory is short."""
         size, descriptor = numel * dtype.itemsize, None
-        if len(self.leaders) == 1 and size * self._count <= _SMALL_BYTES:
+        if len(self.leaders) == 1 and size * self._local_size <= _SMALL_BYTES:
             size *= 3
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
@@ -174,102 +94,124 @@ class ShmGroup:
                 stack.callback(os.close, created)
                 os.posix_fallocate(created, 0, size)  # Fail here, not with SIGBUS at a write.
                 descriptor = created
-            if not all(gather(descriptor is not None)):
+            if not all(all_gather(descriptor is not None)):
                 return None
             assert descriptor is not None
-            descriptors = {self._place: descriptor}
+            descriptors = {self._local_rank: descriptor}
             try:
                 for peer in self._peers.values():
                     socket.send_fds(peer, [b"\0"], [descriptor])
-                for place, peer in self._peers.items():
+                for local_rank, peer in self._peers.items():
                     self._sleep_until_readable(peer)
-                    (descriptors[place],) = socket.recv_fds(peer, 1, 1)[1]
-                    stack.callback(os.close, descriptors[place])
+                    (descriptors[local_rank],) = socket.recv_fds(peer, 1, 1)[1]
+                    stack.callback(os.close, descriptors[local_rank])
             except (OSError, ValueError) as error:
                 raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
-            maps = [mmap.mmap(descriptors[place], size) for place in range(self._count)]
+            maps = [
+                mmap.mmap(descriptors[local_rank], size) for local_rank in range(self._local_size)
+            ]
         memories = [torch.frombuffer(memory, dtype=dtype) for memory in maps]
-        segment = _Segment(memories, numel, self._place)
-        self._segments[segment.own.data_ptr()] = segment
-        return segment.own
+        segment = _Segment(memories, numel, self._local_rank)
+        self._segments[segment.local.data_ptr()] = segment
+        return segment.local
 
     def release(self, tensor: torch.Tensor) -> None:
+        """Drop the mappings of a buffer from `allocate`."""
         self._segments.pop(tensor.data_ptr(), None)
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        """Return whether `tensor` is a buffer from `allocate`."""
         segment = self._segments.get(tensor.data_ptr())
-        return segment is not None and segment.own is tensor
+        return segment is not None and segment.local is tensor
 
-    def all_reduce(self, tensor: torch.Tensor, between: Callable[[torch.Tensor], None]) -> None:
-        """Sums go in rank order, so all get the same bits."""
+    def all_reduce(
+        self, tensor: torch.Tensor, across_machines: Callable[[torch.Tensor], None]
+    ) -> None:
+        """Sum a shared buffer in rank order, so that all ranks get the same bits.
+
+        `across_machines` all-reduces this machine's sum with those of the other machines.
+        """
         segment = self._segments[tensor.data_ptr()]
-        if segment.trays:
-            self._sum_on_each(segment)
+        if segment.slots:
+            self._all_reduce_small(segment)
         else:
-            self._sum_by_slice(segment, between)
+            self._all_reduce_by_slice(segment, across_machines)
 
     def all_reduce_terms(self, terms: Sequence[tuple[int, torch.Tensor]], add: Add) -> torch.Tensor:
-        segments = [(place, self._segments[tensor.data_ptr()]) for place, tensor in terms]
+        """Sum the given ranks' shared buffers with `add`, a slice per rank, and return a copy."""
+        segments = [(local_rank, self._segments[tensor.data_ptr()]) for local_rank, tensor in terms]
         self._barrier()
-        add([segment.slices[place] for place, segment in segments])
+        add([segment.slices[local_rank] for local_rank, segment in segments])
         self._barrier()
-        place, first = segments[0]
-        total: torch.Tensor = first.buffers[place].clone()
+        local_rank, first = segments[0]
+        total: torch.Tensor = first.buffers[local_rank].clone()
         self._barrier()
         return total
 
-    def hatch(self, gather: Gather) -> ShmStaging | None:
-        """`None`, for all, if memory is short or some are on another machine."""
-        own = self.allocate(2 * TRAY_BYTES, torch.uint8, gather) if len(self.leaders) == 1 else None
-        if own is None:
+    def hatch(self, all_gather: Gather) -> ShmStaging | None:
+        """Allocate a `ShmStaging`, or return None on all if memory is short or a rank is remote."""
+        buffer = (
+            self.allocate(2 * TRAY_BYTES, torch.uint8, all_gather)
+            if len(self.leaders) == 1
+            else None
+        )
+        if buffer is None:
             return None
-        return ShmStaging(self._segments[own.data_ptr()].buffers, self._place, self._barrier)
+        return ShmStaging(
+            self._segments[buffer.data_ptr()].buffers, self._local_rank, self._barrier
+        )
 
     def close(self) -> None:
+        """Close the sockets, which the peers see as a lost rank, and drop all buffers."""
         for peer in self._peers.values():
             with contextlib.suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)  # Loader processes hold copies of the socket.
             peer.close()
         self._segments.clear()
 
-    def _sum_on_each(self, segment: _Segment) -> None:
-        """One barrier is enough: nobody fills these trays again before all have passed the next."""
-        segment.trays.reverse()
-        first, second, *others = trays = segment.trays[0]
-        trays[self._place].copy_(segment.own)
+    def _all_reduce_small(self, segment: _Segment) -> None:
+        """All-reduce with one barrier: every rank adds up all ranks' double-buffered copies."""
+        segment.slots.reverse()
+        first, second, *others = slots = segment.slots[0]
+        slots[self._local_rank].copy_(segment.local)
         self._barrier()
-        torch.add(first, second, out=segment.own)
+        torch.add(first, second, out=segment.local)
         for other in others:
-            segment.own.add_(other)
+            segment.local.add_(other)
 
-    def _sum_by_slice(self, segment: _Segment, between: Callable[[torch.Tensor], None]) -> None:
+    def _all_reduce_by_slice(
+        self, segment: _Segment, across_machines: Callable[[torch.Tensor], None]
+    ) -> None:
+        """All-reduce a large buffer: each rank sums one slice and writes it to all the buffers."""
         total, *others = segment.slices
         self._barrier()
         for other in others:
             total.add_(other)
         if len(self.leaders) > 1:
             self._barrier()
-            if self._place == 0:
-                between(segment.buffers[0])
+            if self._local_rank == 0:
+                across_machines(segment.buffers[0])
             self._barrier()
         for other in others:
             other.copy_(total)
         self._barrier()
 
-    def _call(self, names: list[str]) -> bool:
+    def _connect_to_lower_ranks(self, names: list[str]) -> bool:
+        """Connect to the sockets of the lower local ranks, and return whether that worked."""
         try:
-            for place, name in enumerate(names[: self._place]):
-                self._peers[place] = peer = socket.socket(socket.AF_UNIX)
+            for local_rank, name in enumerate(names[: self._local_rank]):
+                self._peers[local_rank] = peer = socket.socket(socket.AF_UNIX)
                 peer.connect(name)
-                peer.sendall(struct.pack("I", self._place))
+                peer.sendall(struct.pack("I", self._local_rank))
         except OSError:
             return False
         return True
 
-    def _answer(self, listener: socket.socket) -> bool:
+    def _accept_higher_ranks(self, listener: socket.socket) -> bool:
+        """Accept the connections of the higher local ranks, and return whether that worked."""
         listener.settimeout(5)
         try:
-            while len(self._peers) < self._count - 1:
+            while len(self._peers) < self._local_size - 1:
                 peer, _ = listener.accept()
                 login = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                 if struct.unpack("3I", login)[1] != os.geteuid():
@@ -281,12 +223,14 @@ class ShmGroup:
         return True
 
     def _barrier(self) -> None:
-        """A barrier in log2(workers) rounds."""
+        """Wait for all local ranks, with a dissemination barrier of log2(ranks) rounds."""
         distance = 1
         try:
-            while distance < self._count:
-                self._peers[(self._place + distance) % self._count].send(b"\0", socket.MSG_NOSIGNAL)
-                peer = self._peers[(self._place - distance) % self._count]
+            while distance < self._local_size:
+                self._peers[(self._local_rank + distance) % self._local_size].send(
+                    b"\0", socket.MSG_NOSIGNAL
+                )
+                peer = self._peers[(self._local_rank - distance) % self._local_size]
                 self._sleep_until_readable(peer, self._spin)
                 if not peer.recv(1):
                     raise ConnectionError("its socket is closed")
@@ -295,6 +239,7 @@ class ShmGroup:
             raise GroupBrokenError(f"A worker on this machine is gone: {error}") from None
 
     def _sleep_until_readable(self, peer: socket.socket, spin: float = 0.0) -> None:
+        """Wait for data from `peer`: spin for `spin` seconds, then sleep and check for an abort."""
         if (poll := self._polls.get(peer)) is None:
             poll = self._polls[peer] = select.poll()
             poll.register(peer, select.POLLIN)
@@ -307,7 +252,115 @@ class ShmGroup:
             self._check()
 
 
-def _machine() -> tuple[str, int]:
-    """Equal for the processes that can reach each other's abstract sockets."""
+class _Segment:
+    """Holds one shared buffer of each local rank, and the slice of each that this rank sums."""
+
+    def __init__(self, memories: list[torch.Tensor], numel: int, local_rank: int) -> None:
+        # A small buffer is followed by two slots, which alternate in exposing it to the others.
+        buffers, *self.slots = zip(*(memory.split(numel) for memory in memories), strict=True)
+        self.local: torch.Tensor = buffers[local_rank]
+        self.buffers = buffers
+        blocks = -(-self.local.numel() // _ALIGN)
+        low, high = even_split(blocks, len(buffers), local_rank)
+        self.slices = [buffer[low * _ALIGN : high * _ALIGN] for buffer in buffers]
+
+
+class ShmStaging:
+    """Runs collectives on arbitrary CPU tensors, by copying them through shared memory.
+
+    Each rank has two 2 MB slots, which are used alternately. One barrier per transfer is therefore
+    enough: no slot is refilled before all ranks have passed the next barrier.
+    """
+
+    def __init__(
+        self, buffers: Sequence[torch.Tensor], local_rank: int, barrier: Callable[[], None]
+    ):
+        slot_sets = zip(*(buffer.chunk(2) for buffer in buffers), strict=True)
+        self._slot_sets = [(slots, [slot.numpy().data for slot in slots]) for slots in slot_sets]
+        self._local_rank, self._barrier = local_rank, barrier
+
+    def all_gather(self, chunks: torch.Tensor) -> None:
+        """Fill in the other ranks' rows of `chunks`, which has one row for each rank."""
+        for part in chunks.split(TRAY_BYTES // chunks.itemsize, 1):
+            slots = self._publish(part[self._local_rank])
+            for local_rank, slot in enumerate(slots):
+                if local_rank != self._local_rank:
+                    part[local_rank].copy_(slot)
+
+    def reduce_scatter(self, total: torch.Tensor, chunks: torch.Tensor) -> None:
+        """Write to `total` the sum of this rank's row of every rank's `chunks`."""
+        width = TRAY_BYTES // chunks.itemsize // len(chunks)
+        for into, part in zip(total.split(width), chunks.split(width, 1), strict=True):
+            first, second, *others = (slot[self._local_rank] for slot in self._publish(part))
+            torch.add(first, second, out=into)
+            for other in others:
+                into.add_(other)
+
+    def broadcast_from_owners(self, by_owner: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Broadcast each list of tensors from the rank that is its key. Owners send in parallel."""
+        dense = {
+            local_rank: [tensor.contiguous() for tensor in tensors]
+            for local_rank, tensors in by_owner.items()
+        }
+        loads = {local_rank: _split_for_slots(tensors) for local_rank, tensors in dense.items()}
+        for turn in range(max(map(len, loads.values()), default=0)):
+            slots, _ = self._next_slots()
+            current = {
+                local_rank: load[turn] for local_rank, load in loads.items() if turn < len(load)
+            }
+            if tensors := current.pop(self._local_rank, None):
+                torch._foreach_copy_(_slot_views(slots[self._local_rank], tensors), tensors)
+            self._barrier()
+            for local_rank, pack in current.items():
+                torch._foreach_copy_(pack, _slot_views(slots[local_rank], pack))
+        for local_rank in by_owner.keys() - {self._local_rank}:
+            for tensor, filled in zip(by_owner[local_rank], dense[local_rank], strict=True):
+                if filled is not tensor:
+                    tensor.copy_(filled)
+
+    def all_gather_bytes(self, data: bytes) -> list[memoryview] | None:
+        """Return every rank's bytes, valid until the next call, or None if any exceed a slot."""
+        _, slots = self._next_slots()
+        message = len(data).to_bytes(_HEADER_BYTES, "little") + data[: TRAY_BYTES - _HEADER_BYTES]
+        slots[self._local_rank][: len(message)] = message
+        self._barrier()
+        ends = [_HEADER_BYTES + int.from_bytes(slot[:_HEADER_BYTES], "little") for slot in slots]
+        if max(ends) > TRAY_BYTES:
+            return None
+        return [slot[_HEADER_BYTES:end] for slot, end in zip(slots, ends, strict=True)]
+
+    def _next_slots(self) -> tuple[tuple[torch.Tensor, ...], list[memoryview]]:
+        """Switch to the other slot of every rank, and return those as tensors and as bytes."""
+        self._slot_sets.reverse()
+        return self._slot_sets[0]
+
+    def _publish(self, local: torch.Tensor) -> list[torch.Tensor]:
+        """Write `local` to this rank's slot, wait for all ranks, and return all their slots."""
+        slots = [
+            slot[: local.nbytes].view(local.dtype).view(local.shape)
+            for slot in self._next_slots()[0]
+        ]
+        slots[self._local_rank].copy_(local)
+        self._barrier()
+        return slots
+
+
+def _split_for_slots(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Flatten and group tensors into packs that each fit one slot."""
+    flats: list[torch.Tensor] = []
+    for tensor in tensors:
+        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
+        flats += flat.split(TRAY_BYTES // flat.itemsize) if flat.nbytes > TRAY_BYTES else [flat]
+    return packs(flats, TRAY_BYTES)
+
+
+def _slot_views(slot: torch.Tensor, pack: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return consecutive views of a slot, one for each tensor of `pack`."""
+    typed, lengths = slot.view(pack[0].dtype), [flat.numel() for flat in pack]
+    return list(typed.split_with_sizes([*lengths, typed.numel() - sum(lengths)])[:-1])
+
+
+def _machine_id() -> tuple[str, int]:
+    """Return a key that is equal for processes that can reach each other's abstract sockets."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return boot, os.stat("/proc/self/ns/net").st_ino

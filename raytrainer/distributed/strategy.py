@@ -1,4 +1,4 @@
-"""The way from the workers' gradients to their new weights."""
+"""Defines `Strategy`, the extension point that turns the workers' gradients into new weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,17 @@ from raytrainer.distributed.process_group import ProcessGroup
 
 
 class Peers:
-    """What a strategy works with. Every worker must make the same collective calls in order."""
+    """Gives a `Strategy` the model, the optimizers and collectives over the workers.
+
+    Every worker must make the same collective calls in the same order.
+
+    Attributes:
+        rank: This worker's rank, from 0.
+        world_size: The number of workers.
+        model: This worker's copy of the model.
+        optimizers: The optimizers to step in `update`, and all optimizers in `agree`.
+        step: The number of the step, from 1.
+    """
 
     def __init__(
         self, group: ProcessGroup, model: nn.Module, optimizers: Sequence[Optimizer], step: int
@@ -21,21 +31,32 @@ class Peers:
         self._group = group
         self.rank, self.world_size = group.rank, group.size
         self.model, self.optimizers = model, optimizers
-        self.step = step  # From 1.
+        self.step = step
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Replace `tensor` with its sum over all workers."""
+        """Sum a tensor over all workers.
+
+        Args:
+            tensor: This worker's term, which is overwritten with the sum.
+        """
         dense = tensor.detach().contiguous()
         self._group.all_reduce(dense)
         tensor.detach().copy_(dense)
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
-        """Replace `tensor` with that of the worker `source`."""
+        """Copy one worker's tensor to all workers.
+
+        Args:
+            tensor: The tensor to send, or to overwrite on the other workers.
+            source: The rank of the worker that sends.
+        """
         self._group.broadcast(tensor, source)
 
 
 class Strategy:
-    """As it stands this is `"ddp"`: every worker updates everything. Subclass it for your own.
+    """Applies each step's gradients. Subclass it to change how workers update their weights.
+
+    The base class is `"ddp"`: every worker steps every optimizer.
 
     Attributes:
         shares_gradients: Whether `update` finds the mean gradient over all workers, or only
@@ -48,21 +69,34 @@ class Strategy:
     replicated = True
 
     def update(self, peers: Peers) -> None:
-        """Apply the gradients, which are already averaged, clipped and known to be finite."""
+        """Apply the gradients, which are already averaged, clipped and known to be finite.
+
+        Args:
+            peers: The model, the optimizers to step, and the collectives.
+        """
         for optimizer in peers.optimizers:
             optimizer.step()
 
     def agree(self, peers: Peers) -> None:
-        """Give all workers the same weights. Called before validating, saving and ending."""
+        """Give all workers the same weights. This is called before validating, saving and ending.
+
+        Args:
+            peers: The model, the optimizers and the collectives.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Worker 0's is saved with the run."""
+        """Return the strategy's state. That of rank 0 is saved with the run."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take what `state_dict` returned."""
+        """Restore the strategy's state.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
 
 def optimized(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
+    """Return the parameters of these optimizers, each once and in order."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return list({id(p): p for group in groups for p in group["params"]}.values())

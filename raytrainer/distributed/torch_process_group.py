@@ -1,4 +1,4 @@
-"""A group of several workers, on back ends of torch's that nobody else uses."""
+"""Implements `ProcessGroup` for several ranks, on private instances of torch's back ends."""
 
 from __future__ import annotations
 
@@ -42,48 +42,56 @@ _INLINE_BYTES = 1024  # Most objects fit, and so need one collective instead of 
 
 
 class TorchProcessGroup(ProcessGroup):
-    """Gloo for the host's data, NCCL for the GPU's, shared memory within a machine."""
+    """Runs collectives over Gloo for CPU data, NCCL for GPU data, and shared memory locally."""
 
     def __init__(
         self,
         rendezvous: Rendezvous,
         device: torch.device,
-        activity: ActivityTimer,
+        timer: ActivityTimer,
         shared_memory: bool,
     ) -> None:
         self.rank, self.size = rendezvous.rank, rendezvous.size
-        self._rendezvous, self._kind = rendezvous, accelerator_for(device)
-        self._activity, self._shared_memory = activity, shared_memory
+        self._rendezvous, self._accelerator = rendezvous, accelerator_for(device)
+        self._timer, self._shared_memory = timer, shared_memory
         self._aborted = threading.Event()
         self._gloo: Any = None
         self._nccl: NcclCommunicators | None = None
-        self._leaders: Any = None
-        self._host: ShmGroup | None = None
+        self._leaders_gloo: Any = None
+        self._shm: ShmGroup | None = None
         self._staging: ShmStaging | None = None
         self._staging_tried = False
-        self._parts: list[ProcessGroup] = []  # They end with it.
+        self._subgroups: list[ProcessGroup] = []  # They are aborted and closed with this group.
 
     def connect(self) -> None:
         if self._gloo is not None:
             return
-        at, kind = self._rendezvous, self._kind
-        self._gloo = self._abortable(lambda: at.gloo("all", self.rank, self.size))
+        rendezvous, accelerator = self._rendezvous, self._accelerator
+        self._gloo = self._run_abortably(lambda: rendezvous.gloo("all", self.rank, self.size))
         self.transport, self.overlaps = "Gloo", True
-        self.host = at.address or address_of(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0])
-        self._host = host = ShmGroup.find(
+        self.host = rendezvous.address or address_of(
+            os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+        )
+        self._shm = shm = ShmGroup.find(
             self.rank, self.all_gather_object, self.raise_if_aborted, self._shared_memory
         )
-        leaders = host.leaders if host and len(host.leaders) > 1 else []
+        leaders = shm.leaders if shm and len(shm.leaders) > 1 else []
         if self.rank in leaders:
-            place = leaders.index(self.rank)
-            self._leaders = self._abortable(lambda: at.gloo("leaders", place, len(leaders)))
-        if host and kind.on_host:
+            leader_rank = leaders.index(self.rank)
+            self._leaders_gloo = self._run_abortably(
+                lambda: rendezvous.gloo("leaders", leader_rank, len(leaders))
+            )
+        if shm and accelerator.on_host:
             self.transport, self.overlaps = "shared memory" + " and Gloo" * bool(leaders), False
-        usable = kind.backend == "nccl" and dist.is_nccl_available() and not at.only_gloo
+        can_use_nccl = (
+            accelerator.backend == "nccl" and dist.is_nccl_available() and not rendezvous.only_gloo
+        )
         # NCCL refuses two ranks on one GPU. Gloo takes them.
-        if usable and len(set(self.all_gather_object(kind.identity))) == self.size:
-            self._nccl = nccl = NcclCommunicators(at.store, self.rank, self.size, at.timeout, kind)
-            self._abortable(lambda: nccl.connect(nccl.backend))
+        if can_use_nccl and len(set(self.all_gather_object(accelerator.identity))) == self.size:
+            self._nccl = nccl = NcclCommunicators(
+                rendezvous.store, self.rank, self.size, rendezvous.timeout, accelerator
+            )
+            self._run_abortably(lambda: nccl.connect(nccl.backend))
             self.transport = "NCCL"
 
     def become_default(self, device: torch.device) -> None:
@@ -94,14 +102,14 @@ class TorchProcessGroup(ProcessGroup):
         if dist.is_initialized():
             return
         if (nccl := self._nccl) is None:
-            self._abortable(lambda: start("gloo"))
+            self._run_abortably(lambda: start("gloo"))
         else:
             start("nccl")
             backend = dist.distributed_c10d._get_default_group()._get_backend(device)
-            self._abortable(lambda: nccl.connect(backend))
+            self._run_abortably(lambda: nccl.connect(backend))
 
-    def _abortable(self, call: Callable[[], T]) -> T:
-        """Run a call that would block for good if a peer were lost."""
+    def _run_abortably(self, call: Callable[[], T]) -> T:
+        """Run on a daemon thread a call that could block forever, and raise if the group aborts."""
         future: Future[T] = Future()
         done = threading.Event()
 
@@ -113,46 +121,46 @@ class TorchProcessGroup(ProcessGroup):
             done.set()
 
         threading.Thread(target=run, name="raytrainer-connect", daemon=True).start()
-        with self._activity("connecting"):
+        with self._timer("connecting"):
             while not done.wait(_POLL.total_seconds()):
                 self.raise_if_aborted()
         return future.result()
 
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        host = self._host if accelerator_for(device).on_host else None
-        shared = host.allocate(numel, dtype, self.all_gather_object) if host else None
+        shm = self._shm if accelerator_for(device).on_host else None
+        shared = shm.allocate(numel, dtype, self.all_gather_object) if shm else None
         return super().buffer(numel, dtype, device) if shared is None else shared
 
     def shared_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        host = self._host
+        shm = self._shm
         return (
-            host.allocate(numel, dtype, self.all_gather_object)
-            if host and len(host.leaders) == 1
+            shm.allocate(numel, dtype, self.all_gather_object)
+            if shm and len(shm.leaders) == 1
             else None
         )
 
     def all_reduce_shared(
         self, terms: Sequence[tuple[int, torch.Tensor]], add: Add
     ) -> torch.Tensor:
-        assert self._host is not None
+        assert self._shm is not None
         with self._exchanging():
-            return self._host.all_reduce_terms(terms, add)
+            return self._shm.all_reduce_terms(terms, add)
 
     def release(self, buffer: torch.Tensor) -> None:
-        if self._host is not None:
-            self._host.release(buffer)
+        if self._shm is not None:
+            self._shm.release(buffer)
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Wait:
-        host = self._host
-        if host is None or not host.holds(tensor):
+        shm = self._shm
+        if shm is None or not shm.holds(tensor):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             return self._start_all_reduce(self._backend(tensor), real)
 
         def between_hosts(total: torch.Tensor) -> None:
-            self._start_all_reduce(self._leaders, total)()
+            self._start_all_reduce(self._leaders_gloo, total)()
 
         with self._exchanging():
-            host.all_reduce(tensor, between_hosts)
+            shm.all_reduce(tensor, between_hosts)
         return lambda: None
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
@@ -163,32 +171,32 @@ class TorchProcessGroup(ProcessGroup):
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
 
-    def broadcast_from_owners(self, held: Mapping[int, Sequence[torch.Tensor]]) -> None:
-        tensors = [each for own in held.values() for each in own]
+    def broadcast_from_owners(self, by_owner: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        tensors = [tensor for owned in by_owner.values() for tensor in owned]
         if (
             tensors
             and all(type(t) is torch.Tensor and t.is_cpu for t in tensors)
             and (staging := self._sync_staging())
         ):
             with self._exchanging(), torch.no_grad():
-                staging.broadcast_from_owners(held)
+                staging.broadcast_from_owners(by_owner)
             return
-        for source, own in sorted(held.items()):
-            for pack in packs(own, BUCKET_BYTES):
+        for source, owned in sorted(by_owner.items()):
+            for pack in packs(owned, BUCKET_BYTES):
                 flat = torch.cat([t.reshape(-1) for t in pack]) if len(pack) > 1 else pack[0]
                 self.broadcast(flat, source)
                 if len(pack) > 1 and self.rank != source:
                     unpack(flat, pack)
 
     def all_gather(self, flat: torch.Tensor) -> None:
-        runs = flat.view(self.size, -1)
+        chunks = flat.view(self.size, -1)
         if self._on_nccl(flat):
-            self._start(self._backend(flat), "_allgather_base", flat, runs[self.rank])()
+            self._start(self._backend(flat), "_allgather_base", flat, chunks[self.rank])()
         elif flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
-                staging.all_gather(runs)
-        else:  # Gloo's own would gather into a second buffer.
-            raw = runs.view(torch.uint8)
+                staging.all_gather(chunks)
+        else:  # Gloo's all-gather would need a second buffer.
+            raw = chunks.view(torch.uint8)
             for wait in [self._start(self._gloo, "broadcast", raw[n], n) for n in range(self.size)]:
                 wait()
 
@@ -200,10 +208,10 @@ class TorchProcessGroup(ProcessGroup):
         elif flat.is_cpu and (staging := self._sync_staging()):
             with self._exchanging():
                 staging.reduce_scatter(total, flat.view(self.size, -1))
-        else:  # Gloo's own would sum all of it on every worker.
-            theirs = torch.empty_like(own := flat.cpu())
-            self._start(self._gloo, "alltoall_base", theirs, own, [], [])()
-            first, *others = theirs.view(self.size, -1)
+        else:  # Gloo's reduce-scatter would sum the complete tensor on every rank.
+            received = torch.empty_like(local := flat.cpu())
+            self._start(self._gloo, "alltoall_base", received, local, [], [])()
+            first, *others = received.view(self.size, -1)
             for other in others:
                 first.add_(other)
             total.copy_(first)
@@ -213,7 +221,9 @@ class TorchProcessGroup(ProcessGroup):
             return super().split_into_grid(rows)
         columns = self.size // rows
         row, column = divmod(self.rank, columns)
-        return self._part(f"row {row}", column, columns), self._part(f"column {column}", row, rows)
+        return self._connect_subgroup(f"row {row}", column, columns), self._connect_subgroup(
+            f"column {column}", row, rows
+        )
 
     def all_gather_object(self, value: T) -> list[T]:
         data = pickle.dumps(value)
@@ -226,8 +236,8 @@ class TorchProcessGroup(ProcessGroup):
     def all_gather_object_fast(self, value: T) -> list[T]:
         if staging := self._sync_staging():
             with self._exchanging():
-                if told := staging.all_gather_bytes(pickle.dumps(value)):
-                    return [pickle.loads(data) for data in told]
+                if gathered := staging.all_gather_bytes(pickle.dumps(value)):
+                    return [pickle.loads(data) for data in gathered]
         return self.all_gather_object(value)
 
     def broadcast_object(self, value: T | None, source: int = 0) -> T:
@@ -240,9 +250,9 @@ class TorchProcessGroup(ProcessGroup):
 
     def broadcast_state(self, state: Any, source: int, keep: bool = True) -> Any:
         data, tensors = nested_state.pack(state) if self.rank == source else (None, {})
-        forms = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        data, forms = self.broadcast_object((data, forms), source)
-        for name, (shape, dtype) in forms.items():
+        specs = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+        data, specs = self.broadcast_object((data, specs), source)
+        for name, (shape, dtype) in specs.items():
             tensor = tensors[name].cpu() if self.rank == source else torch.empty(shape, dtype=dtype)
             self.broadcast(tensor, source)
             if keep and self.rank != source:
@@ -257,13 +267,13 @@ class TorchProcessGroup(ProcessGroup):
 
     def confirm_collectives(self) -> None:
         if self.unconfirmed:
-            self._kind.synchronize()
+            self._accelerator.synchronize()
             self.mark_device_synchronized()
             self.barrier()
 
     def may_be_corrupt(self) -> bool:
-        own = self._nccl is not None and self._nccl.is_aborted_anywhere()
-        return own or any(part.may_be_corrupt() for part in self._parts)
+        is_aborted = self._nccl is not None and self._nccl.is_aborted_anywhere()
+        return is_aborted or any(subgroup.may_be_corrupt() for subgroup in self._subgroups)
 
     def raise_if_aborted(self) -> None:
         if self._aborted.is_set():
@@ -271,31 +281,32 @@ class TorchProcessGroup(ProcessGroup):
 
     def abort(self) -> None:
         self._aborted.set()
-        for part in list(self._parts):
-            part.abort()
+        for subgroup in list(self._subgroups):
+            subgroup.abort()
         if (nccl := self._nccl) is not None:
-            nccl.abort(tell=True)
+            nccl.abort(notify_peers=True)
 
     def close(self) -> None:
         self._aborted.set()
-        for part in self._parts:
-            part.abort()  # All at once, since each abort waits for the others' kernels.
-        for part in self._parts:
-            part.close()
+        for subgroup in self._subgroups:
+            subgroup.abort()  # All at once, since each abort waits for the others' kernels.
+        for subgroup in self._subgroups:
+            subgroup.close()
         if self._nccl is not None:
             self._nccl.close()
-        if self._host is not None:
-            self._host.close()
+        if self._shm is not None:
+            self._shm.close()
         # Gloo's destructor waits for unfinished collectives, whose peers may be frozen.
-        backends = [self._gloo, self._leaders, self._nccl]
-        self._gloo = self._leaders = self._nccl = self._host = self._staging = None
+        backends = [self._gloo, self._leaders_gloo, self._nccl]
+        self._gloo = self._leaders_gloo = self._nccl = self._shm = self._staging = None
 
         def release() -> None:
             backends.clear()
             atexit.unregister(closer.join)
 
         closer = threading.Thread(target=release, name="raytrainer-close", daemon=True)
-        atexit.register(closer.join, 5)  # Python aborts if it exits with a thread in there.
+        # Python aborts if it exits with a thread in Gloo's destructor.
+        atexit.register(closer.join, 5)
         closer.start()
 
     def _sync_staging(self) -> ShmStaging | None:
@@ -304,60 +315,69 @@ class TorchProcessGroup(ProcessGroup):
         The first call allocates it, and so all ranks must make that call in the same collective.
         """
         if not self._staging_tried:
-            self._staging = self._host.hatch(self.all_gather_object) if self._host else None
+            self._staging = self._shm.hatch(self.all_gather_object) if self._shm else None
             self._staging_tried = True
         return self._staging
 
     def _exchanging(self) -> AbstractContextManager[None]:
+        """Raise if the group was aborted, or else return a context that times communication."""
         self.raise_if_aborted()
-        return self._activity("exchanging")
+        return self._timer("exchanging")
 
-    def _part(self, name: str, rank: int, size: int) -> ProcessGroup:
+    def _connect_subgroup(self, name: str, rank: int, size: int) -> ProcessGroup:
+        """Connect a subgroup that shares this group's abort flag. This is a collective."""
         if size == 1:
             return ProcessGroup()
         store = self._rendezvous.store
-        at = replace(
+        rendezvous = replace(
             self._rendezvous, rank=rank, size=size, store=lambda: dist.PrefixStore(name, store())
         )
-        part = TorchProcessGroup(at, self._kind.device, self._activity, self._shared_memory)
-        part._aborted = self._aborted
-        self._parts.append(part)
-        part.connect()
-        return part
+        subgroup = TorchProcessGroup(
+            rendezvous, self._accelerator.device, self._timer, self._shared_memory
+        )
+        subgroup._aborted = self._aborted
+        self._subgroups.append(subgroup)
+        subgroup.connect()
+        return subgroup
 
     def _on_nccl(self, tensor: torch.Tensor) -> bool:
+        """Return whether collectives on `tensor` use NCCL."""
         return self._nccl is not None and not tensor.is_cpu
 
     def _backend(self, tensor: torch.Tensor) -> Any:
+        """Return the torch back end, NCCL or Gloo, that serves `tensor`."""
         return self._nccl.backend if self._nccl and self._on_nccl(tensor) else self._gloo
 
     def _all_gather_bytes(self, data: bytes, length: int) -> list[bytes]:
-        own = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._start(self._gloo, "allgather", [parts], [own])()
+        """Return every rank's `data`, padded or truncated to `length` bytes."""
+        local = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
+        parts = [torch.empty_like(local) for _ in range(self.size)]
+        self._start(self._gloo, "allgather", [parts], [local])()
         return [part.numpy().tobytes() for part in parts]
 
     def _start_all_reduce(self, backend: Any, tensor: torch.Tensor) -> Wait:
+        """Start an all-reduce on `backend`, and return a function that waits for it."""
         if backend.size() != 2 or not tensor.is_cpu or not 0 < tensor.nbytes <= _SWAP_BYTES:
             return self._start(backend, "allreduce", [tensor])
-        # Two can swap their tensors in one round trip, where Gloo's ring takes several.
-        own = tensor.view(-1)
-        theirs = torch.empty_like(own)
-        lengths = [0 if rank == backend.rank() else len(own) for rank in range(2)]
-        swapped = self._start(backend, "alltoall_base", theirs, own, lengths, lengths)
+        # Two ranks can swap tensors in one round trip, where Gloo's ring takes several.
+        local = tensor.view(-1)
+        received = torch.empty_like(local)
+        lengths = [0 if rank == backend.rank() else len(local) for rank in range(2)]
+        swapped = self._start(backend, "alltoall_base", received, local, lengths, lengths)
 
         def wait() -> None:
             swapped()
-            own.add_(theirs)
+            local.add_(received)
 
         return wait
 
     def _start(self, backend: Any, collective: str, *arguments: Any) -> Wait:
+        """Start the named collective of `backend`, and return a function that waits for it."""
         self.raise_if_aborted()
         try:
             work = getattr(backend, collective)(*arguments)
         except RuntimeError as error:
-            raise _blame(error) from None
+            raise _classify_error(error) from None
         on_stream = self._nccl is not None and backend is self._nccl.backend
         self.unconfirmed |= on_stream
 
@@ -366,14 +386,15 @@ class TorchProcessGroup(ProcessGroup):
                 if on_stream:
                     work.wait()  # The stream waits, not the host.
                 else:
-                    with self._activity("exchanging"):
+                    with self._timer("exchanging"):
                         self._await(work)
             except RuntimeError as error:
-                raise _blame(error) from None
+                raise _classify_error(error) from None
 
         return wait
 
     def _await(self, work: Any) -> None:
+        """Wait for a Gloo collective, and raise if the group aborts or the device fails."""
         # Gloo cannot be aborted, but a wait that times out leaves its collective running.
         while True:
             try:
@@ -384,11 +405,12 @@ class TorchProcessGroup(ProcessGroup):
                     work.wait()
                     return
             self.raise_if_aborted()
-            if fault := self._kind.fatal_error():  # The others may be waiting for its kernels.
+            # The other ranks may be waiting for this device's kernels.
+            if fault := self._accelerator.fatal_error():
                 raise fault
 
 
-def _blame(error: RuntimeError) -> BaseException:
-    """The group, unless the error is of this worker's own device."""
-    own = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
-    return error if own else GroupBrokenError(str(error))
+def _classify_error(error: RuntimeError) -> BaseException:
+    """Return a `GroupBrokenError` for a collective's error, unless this rank's device caused it."""
+    is_local = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return error if is_local else GroupBrokenError(str(error))

@@ -1,4 +1,4 @@
-"""`"zero1"` and `"main"`: each parameter's one owner holds its optimizer state and updates it."""
+"""Implements the `"zero1"` and `"main"` strategies, which shard the optimizer state."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from raytrainer.distributed.strategy import Peers, optimized
 
 
 class Zero1(DataParallel):
-    """The first `owners` workers own parameters."""
+    """Gives each parameter one owner, which holds its optimizer state, updates and broadcasts it.
+
+    Only the first `owners` ranks own parameters.
+    """
 
     spreads_state = True
 
@@ -27,16 +30,16 @@ class Zero1(DataParallel):
 
     def owns(self, parameter: torch.Tensor) -> bool:
         if id(parameter) not in self._owners:
-            self._assign()
+            self._assign_owners()
         return self._owners.get(id(parameter), 0) == self.mesh.data.rank
 
     def saves(self, parameter: torch.Tensor) -> bool:
         return self.owns(parameter)
 
-    def _assign(self) -> None:
-        """Largest first evens the loads out."""
-        new = [p for p in optimized(self._optimizers) if id(p) not in self._owners]
-        for parameter in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
+    def _assign_owners(self) -> None:
+        """Assign each unowned parameter, largest first, to the rank with the fewest elements."""
+        unowned = [p for p in optimized(self._optimizers) if id(p) not in self._owners]
+        for parameter in sorted(unowned, key=lambda p: (not p.requires_grad, -p.numel())):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
             self._loads[owner] += parameter.numel()
 

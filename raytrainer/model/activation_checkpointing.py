@@ -1,4 +1,4 @@
-"""Gradient checkpointing."""
+"""Applies activation checkpointing, which recomputes blocks in the backward pass to save memory."""
 
 from __future__ import annotations
 
@@ -20,19 +20,26 @@ from raytrainer.utils import validation
 
 @contextlib.contextmanager
 def recomputing(model: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> Iterator[None]:
-    """Gradient checkpointing, which leaves the model's keys as they are."""
+    """Checkpoint the model's blocks within this context, leaving its state dict keys unchanged.
+
+    `which` is the `grad_checkpointing` setting: a bool, or the classes of the blocks.
+    """
     # Hugging Face's models must also turn their caches off, which only they know how to.
-    natives: list[Any] = list(dict.fromkeys(_natives(model)))
-    own = {id(each) for native in natives for each in native.modules()} if which is True else set()
-    found = blocks_of(model, None if isinstance(which, bool) else which) if which else ()
-    blocks = [block for block in found if own.isdisjoint(map(id, block.modules()))]
-    if which and not (blocks or own):
+    natives: list[Any] = list(dict.fromkeys(_native_modules(model)))
+    native_ids = (
+        {id(module) for native in natives for module in native.modules()}
+        if which is True
+        else set()
+    )
+    candidates = blocks_of(model, None if isinstance(which, bool) else which) if which else ()
+    blocks = [block for block in candidates if native_ids.isdisjoint(map(id, block.modules()))]
+    if which and not (blocks or native_ids):
         validation.refuse(
             "grad_checkpointing", which, "the model has no such blocks; name their classes"
         )
     with contextlib.ExitStack() as undo:
         for native in natives if which else ():
-            if own:
+            if native_ids:
                 native.gradient_checkpointing_enable({"use_reentrant": False})
                 undo.callback(native.gradient_checkpointing_disable)
             elif getattr(getattr(native, "config", None), "use_cache", False):
@@ -40,26 +47,30 @@ def recomputing(model: nn.Module, which: bool | tuple[type[nn.Module], ...]) -> 
                 native.config.use_cache = False
         for block in filterfalse(is_batch_norm, blocks):  # It keeps only its input anyway.
             undo.callback(_unwrap, block, vars(block).get("forward"))
-            block.forward = partial(_recompute, block, block.forward)
+            block.forward = partial(_checkpointed_forward, block, block.forward)
         yield
 
 
-def _natives(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that have gradient checkpointing of their own."""
+def _native_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost modules that implement gradient checkpointing themselves."""
     if getattr(module, "supports_gradient_checkpointing", False):
         yield module
     else:
         for child in module.children():
-            yield from _natives(child)
+            yield from _native_modules(child)
 
 
 def _unwrap(block: nn.Module, forward: Callable[..., Any] | None) -> None:
+    """Remove a block's checkpointing wrapper, and restore any `forward` attribute that it had."""
     del block.forward
     if forward is not None:
         block.forward = forward
 
 
-def _recompute(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed_forward(
+    block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run a block's forward pass under `checkpoint`, so that it updates its buffers only once."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if next(block.buffers(), None) is None:
@@ -71,9 +82,8 @@ def _recompute(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwar
         passes += 1
         if passes == 1:
             return forward(*args, **kwargs)
-        buffers = BufferTracker(
-            block
-        )  # The second pass must not count the batch in BatchNorm again.
+        # The recomputation must not count the batch in BatchNorm's statistics again.
+        buffers = BufferTracker(block)
         before = buffers.copy()
         try:
             return forward(*args, **kwargs)

@@ -1,9 +1,4 @@
-"""`Learner.frozen`: modules that a step uses, and that are neither trained nor saved.
-
-Builds the model, fills it, and lends it out.
-
-Builds a model whose parameters take no memory. Its buffers are computed as usual.
-"""
+"""Builds the user's model, loads state dicts into it, and restores its state after a call."""
 
 from __future__ import annotations
 
@@ -29,39 +24,8 @@ from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import seed_everything
 
 
-def build_weightless(build: Callable[[], Any]) -> Any:
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        # A recurrent layer holds weak references to its weights, which forbid the swap.
-        ours = threading.get_ident() == thread and not isinstance(module, nn.RNNBase)
-        if ours and type(parameter) is nn.Parameter and not parameter.is_meta:
-            _swap(parameter, torch.empty_like(parameter, device="meta"))
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        model = build()
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_meta:
-                _swap(parameter, hollow(parameter.shape, parameter.dtype))
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_meta:
-                setattr(module, name, hollow(buffer.shape, buffer.dtype).clone())
-    return model
-
-
-def _swap(parameter: nn.Parameter, data: torch.Tensor) -> None:
-    """In place, so that ties and all other references to it hold."""
-    other = nn.Parameter(data, parameter.requires_grad)
-    vars(other).update(vars(parameter))
-    hooks = [*(parameter._backward_hooks or {}).values()]
-    torch.utils.swap_tensors(parameter, other)
-    for hook in hooks:
-        parameter.register_hook(hook)
-
-
 def build_model(learner: Learner, seed: int) -> nn.Module:
-    """With an `init`, its parameters are hollow."""
+    """Build and validate the learner's model. With `init`, its parameters are placeholders."""
     seed_everything(seed)
     model: Any = learner.model
     if not isinstance(model, nn.Module):
@@ -80,54 +44,64 @@ def build_model(learner: Learner, seed: int) -> nn.Module:
 
 
 def plain_name(name: str) -> str:
-    """As the model would have it if none of its parts were compiled."""
+    """Return a parameter's name without the prefixes that `torch.compile` adds."""
     return name.replace("_orig_mod.", "")
 
 
 def own_names(model: nn.Module) -> Callable[[str], str]:
-    """From a stored name to this model's, whichever parts either has compiled."""
+    """Return a function from a stored name to this model's, whichever parts either compiled."""
     names = (*model.state_dict(), *(n for n, _ in model.named_parameters(remove_duplicate=False)))
-    own = {plain_name(name): name for name in names}
-    return lambda name: own.get(plain_name(name), name)
+    by_plain_name = {plain_name(name): name for name in names}
+    return lambda name: by_plain_name.get(plain_name(name), name)
 
 
 def versions(model: nn.Module) -> dict[str, Any]:
-    """What `state_dict` notes of each module for `load_state_dict`, where it is not the usual."""
-    noted = getattr(model.state_dict(), "_metadata", {}).items()
+    """Return the state dict metadata of the modules for which it is not the default."""
+    metadata = getattr(model.state_dict(), "_metadata", {}).items()
     return {
-        plain_name(f"{name}."): each
-        for name, each in noted
-        if each != {"version": 1} and SCALARS.issuperset(map(type, each.values()))
+        plain_name(f"{name}."): entry
+        for name, entry in metadata
+        if entry != {"version": 1} and SCALARS.issuperset(map(type, entry.values()))
     }
 
 
 def put(
-    model: nn.Module, weights: Mapping[str, Any], saved: Mapping[str, Any] | None = None
+    model: nn.Module, weights: Mapping[str, Any], saved_versions: Mapping[str, Any] | None = None
 ) -> Any:
-    """Load what there is. Without the `saved` versions, the weights are of this very code."""
-    own = model.state_dict()
+    """Load `weights` non-strictly, and return the missing and unexpected keys.
+
+    `saved_versions` is what `module_versions` returned. Without it, the current versions apply.
+    """
+    current = model.state_dict()
     modules = model.named_modules(remove_duplicate=False)
-    custom = tuple(name and f"{name}." for name, module in modules if _loads_its_own_way(module))
+    custom_prefixes = tuple(
+        name and f"{name}." for name, module in modules if _has_custom_loading(module)
+    )
     state: Any = OrderedDict(
-        (name, _streamed(value, None if name.startswith(custom) else own.get(name)))
+        (name, _read_value(value, None if name.startswith(custom_prefixes) else current.get(name)))
         for name, value in weights.items()
     )
-    state._metadata = getattr(own, "_metadata", {})
-    if saved is not None:
+    state._metadata = getattr(current, "_metadata", {})
+    if saved_versions is not None:
         for name in state._metadata:
-            state._metadata[name] = saved.get(plain_name(f"{name}."), {"version": 1})
+            state._metadata[name] = saved_versions.get(plain_name(f"{name}."), {"version": 1})
     return model.load_state_dict(state, strict=False)
 
 
-def _loads_its_own_way(module: nn.Module) -> bool:
-    """Such code must find its tensors as they were, and apart from those that it is given."""
+def _has_custom_loading(module: nn.Module) -> bool:
+    """Return whether a module overrides or hooks the loading of its state dict.
+
+    Such code must find its tensors unchanged, and distinct from those that it is given.
+    """
     methods = (module._load_from_state_dict, module.load_state_dict)
-    torchs = all(getattr(each, "__module__", "").startswith("torch.nn.modules") for each in methods)
-    return not torchs or bool(module._load_state_dict_pre_hooks)
+    are_builtin = all(
+        getattr(method, "__module__", "").startswith("torch.nn.modules") for method in methods
+    )
+    return not are_builtin or bool(module._load_state_dict_pre_hooks)
 
 
-def _streamed(value: Any, target: Any) -> Any:
-    """Read straight into the model's own tensor, so that no second copy of the weights is held."""
+def _read_value(value: Any, target: Any) -> Any:
+    """Read a lazy value, straight into `target` if it fits, to avoid a second copy of weights."""
     if not isinstance(value, LazyTensor):
         return value if torch.is_tensor(value) else all_read(value)
     plain = type(target) is torch.Tensor and target.layout == torch.strided
@@ -137,21 +111,23 @@ def _streamed(value: Any, target: Any) -> Any:
 
 
 def all_read(value: Any) -> Any:
-    """With tensors in the place of `LazyTensor` ones."""
+    """Return `value` with every `LazyTensor` in it read into memory."""
     try:
-        lazy = any(isinstance(each, LazyTensor) for each in nested_state.pack(value)[1].values())
+        has_lazy = any(
+            isinstance(tensor, LazyTensor) for tensor in nested_state.pack(value)[1].values()
+        )
     except ConfigError:  # Then it has come from no checkpoint.
         return value
-    return nested_state.map_state_tensors(value, materialize) if lazy else value
+    return nested_state.map_state_tensors(value, materialize) if has_lazy else value
 
 
 def check_fit(
     model: nn.Module, weights: Mapping[str, Any], manifest: Mapping[str, Any], where: str
 ) -> None:
-    """Refuse weights that the model would not take, before anything is changed."""
-    own, left_out = model.state_dict(), set(map(plain_name, manifest["left_out"]))
-    problems = [f"the model has no {name}" for name in weights if name not in own]
-    for name, value in own.items():
+    """Raise a `ConfigError`, before anything changes, if the model cannot load `weights`."""
+    current, left_out = model.state_dict(), set(map(plain_name, manifest["left_out"]))
+    problems = [f"the model has no {name}" for name in weights if name not in current]
+    for name, value in current.items():
         if name not in weights:
             problems += [] if plain_name(name) in left_out else [f"the checkpoint has no {name}"]
         elif torch.is_tensor(value) and tuple(value.shape) != tuple(weights[name].shape):
@@ -169,36 +145,37 @@ def check_fit(
 
 
 def start_training(model: nn.Module, trained: Collection[int]) -> list[str]:
-    """`model.train()`, but for the parts that were meant to stay in eval mode; returns those.
+    """Call `model.train()`, but keep deliberate eval-mode submodules, and return their names.
 
-    Those are leaves, and parts with none of the `trained` ids, in a parent that is training.
+    Those are eval-mode children of a training parent that are leaves or have no `trained` id.
     """
-    kept: dict[str, nn.Module] = {}
+    in_eval: dict[str, nn.Module] = {}
 
     def visit(parent: nn.Module, path: str) -> None:
         for name, child in parent.named_children():
-            learns = any(id(parameter) in trained for parameter in child.parameters())
+            is_trained = any(id(parameter) in trained for parameter in child.parameters())
             if child.training:
                 visit(child, f"{path}{name}.")
-            elif not learns or next(child.children(), None) is None:
-                kept[path + name] = child
+            elif not is_trained or next(child.children(), None) is None:
+                in_eval[path + name] = child
 
     if model.training:
         visit(model, "")
-    modes = [(module, module.training) for part in kept.values() for module in part.modules()]
+    modes = [(module, module.training) for part in in_eval.values() for module in part.modules()]
     model.train()
     for module, training in modes:
         module.training = training
-    return list(kept)
+    return list(in_eval)
 
 
 def on_cpu(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a state dict with its tensors on the CPU."""
     return {key: value.cpu() if torch.is_tensor(value) else value for key, value in weights.items()}
 
 
 @contextlib.contextmanager
 def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode back, such as a frozen BatchNorm's."""
+    """Restore each module's train or eval mode on exit, such as a frozen BatchNorm's."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -210,7 +187,7 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_device(model: nn.Module) -> Iterator[None]:
-    """Afterwards it is back on the device of its first parameter."""
+    """Move the model back on exit to the device that its first parameter was on."""
     device = next((parameter.device for parameter in model.parameters()), None)
     try:
         yield
@@ -221,33 +198,38 @@ def keeping_device(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_trained(model: nn.Module) -> Iterator[None]:
-    """Afterwards the same parameters are frozen, whatever a phase's step has switched."""
-    switches = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    """Restore each parameter's `requires_grad` on exit, whatever a step has switched."""
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
         yield
     finally:
-        for parameter, trained in switches:
+        for parameter, trained in flags:
             parameter.requires_grad_(trained)
 
 
 @contextlib.contextmanager
 def keeping_weights(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model has its weights back. Meanwhile they lie on the host."""
-    kept = model.state_dict()
-    for name, value in kept.items():
-        kept[name] = value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+    """Restore the model's weights on exit, from a copy that is kept on the host."""
+    snapshot = model.state_dict()
+    for name, value in snapshot.items():
+        snapshot[name] = (
+            value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+        )
     try:
         yield
     finally:
-        model.load_state_dict(kept)
+        model.load_state_dict(snapshot)
 
 
 def build_frozen(
-    given: Mapping[str, Any], model: nn.Module, device: torch.device, undo: contextlib.ExitStack
+    sources: Mapping[str, Any], model: nn.Module, device: torch.device, undo: contextlib.ExitStack
 ) -> dict[str, nn.Module]:
-    """`undo` gives each back as it was, since it may be the caller's own."""
-    found = {}
-    for name, source in given.items():
+    """Build the modules of `Learner.frozen`, which a step uses but never trains or saves.
+
+    `undo` restores each one's device, modes and `requires_grad`, since it may be the caller's.
+    """
+    modules = {}
+    for name, source in sources.items():
         module = source if isinstance(source, nn.Module) else source()
         validation.check_instance(
             f"what frozen[{name!r}] returned", module, nn.Module, "an nn.Module"
@@ -261,9 +243,42 @@ def build_frozen(
             undo.callback(module.to, tensors[0].device)
         undo.enter_context(keeping_modes(module))
         module.to(device).requires_grad_(False).eval()
-        found[name] = module
-    return found
+        modules[name] = module
+    return modules
 
 
 def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Return a module's parameters and buffers."""
     return [*module.parameters(), *module.buffers()]
+
+
+def build_weightless(build: Callable[[], Any]) -> Any:
+    """Build a model whose parameters are placeholders without memory. Buffers are computed."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        # A recurrent layer holds weak references to its weights, which forbid the swap.
+        applies = threading.get_ident() == thread and not isinstance(module, nn.RNNBase)
+        if applies and type(parameter) is nn.Parameter and not parameter.is_meta:
+            _swap_data(parameter, torch.empty_like(parameter, device="meta"))
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        model = build()
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_meta:
+                _swap_data(parameter, hollow(parameter.shape, parameter.dtype))
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                setattr(module, name, hollow(buffer.shape, buffer.dtype).clone())
+    return model
+
+
+def _swap_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
+    """Replace a parameter's data in place, so that tied weights and other references hold."""
+    other = nn.Parameter(data, parameter.requires_grad)
+    vars(other).update(vars(parameter))
+    hooks = [*(parameter._backward_hooks or {}).values()]
+    torch.utils.swap_tensors(parameter, other)
+    for hook in hooks:
+        parameter.register_hook(hook)

@@ -1,6 +1,7 @@
-"""A checkpoint's weights in a model, and its contents on every worker.
+"""Loads a checkpoint's weights into the model on every rank.
 
-Weights that a checkpoint leaves out: they must stay as built, and be built the same again.
+A checkpoint may leave out frozen base weights. Their signatures (dtype and checksums) verify that
+the model was built with the same base again.
 """
 
 from __future__ import annotations
@@ -25,49 +26,56 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # A base may be conver
 
 
 def all_reduce_signatures(
-    sharding: ModelLayout, names: Collection[str] | None = None
+    layout: ModelLayout, names: Collection[str] | None = None
 ) -> dict[str, list[Any]]:
     """Return each parameter's dtype, its checksum, and those that it would have in other dtypes.
 
     If the model is split, this is a collective.
     """
-    named = {plain_name(n): p for n, p in sharding.model.named_parameters(remove_duplicate=False)}
+    named = {plain_name(n): p for n, p in layout.model.named_parameters(remove_duplicate=False)}
     chosen = {name: p for name, p in named.items() if names is None or name in names}
-    sums = zip(chosen.items(), sharding.all_reduce_checksums(list(chosen.values())), strict=True)
-    found: dict[str, list[Any]] = {name: [str(p.dtype), each, {}] for (name, p), each in sums}
+    sums = zip(chosen.items(), layout.all_reduce_checksums(list(chosen.values())), strict=True)
+    signatures: dict[str, list[Any]] = {
+        name: [str(p.dtype), checksum, {}] for (name, p), checksum in sums
+    }
     for dtype in _DTYPES:
-        others = {name: p for name, p in chosen.items() if _converts(p) and p.dtype != dtype}
-        for name, each in zip(
-            others, sharding.all_reduce_checksums([*others.values()], dtype), strict=True
+        others = {name: p for name, p in chosen.items() if _is_convertible(p) and p.dtype != dtype}
+        for name, checksum in zip(
+            others, layout.all_reduce_checksums([*others.values()], dtype), strict=True
         ):
-            found[name][2][str(dtype)] = each
-    return found
+            signatures[name][2][str(dtype)] = checksum
+    return signatures
 
 
-def other_base(own: Mapping[str, Any], manifest: Mapping[str, Any], where: str) -> str | None:
-    """Say what is wrong, if the `own` signatures are not those of the weights that were left out.
+def other_base(
+    signatures: Mapping[str, Any], manifest: Mapping[str, Any], where: str
+) -> str | None:
+    """Describe how the model's base weights differ from those left out, or return None.
 
     A weight of another dtype is the same if converting one of the two gives the other.
     """
     sums = upgrade_manifest(manifest)["left_out_sums"]
     start = f"{where} holds only the trained weights"
     for name in dict.fromkeys([*sums, *manifest["left_out"]]):  # In the model's order.
-        if (signature := own.get(plain_name(name))) is None:
+        if (signature := signatures.get(plain_name(name))) is None:
             return (
                 f"{start}, and the model lacks {name}, which they were trained with. Build the "
                 "model from the same base weights."
             )
         if name in sums and not _is_same(signature, sums[name]):
             dtype = sums[name][0]
-            same = "" if dtype == signature[0] else f", in {dtype}, and convert it after loading"
+            dtype_hint = (
+                "" if dtype == signature[0] else f", in {dtype}, and convert it after loading"
+            )
             return (
                 f"{start}, and {name} is not the one that they were trained with. Build the model "
-                f"from the same base weights{same}."
+                f"from the same base weights{dtype_hint}."
             )
     return None
 
 
-def _converts(parameter: torch.Tensor) -> bool:
+def _is_convertible(parameter: torch.Tensor) -> bool:
+    """Return whether a parameter could be cast to another floating-point dtype."""
     return type(parameter) is torch.nn.Parameter and parameter.is_floating_point()
 
 
@@ -79,35 +87,38 @@ def _is_same(first: list[Any], second: list[Any]) -> bool:
     )
 
 
-def fitted(sharding: ModelLayout, contents: CheckpointContents) -> dict[str, Any]:
-    """The weights under the model's names. Call it while the model is not split."""
-    own = own_names(sharding.model)
-    weights = {own(name): value for name, value in contents.weights.items()}
-    check_fit(sharding.model, weights, contents.about, contents.where)
+def fitted(layout: ModelLayout, contents: CheckpointContents) -> dict[str, Any]:
+    """Return a checkpoint's weights under the model's names, or raise if they do not fit.
+
+    Call it while the model is not sharded.
+    """
+    translate = own_names(layout.model)
+    weights = {translate(name): value for name, value in contents.weights.items()}
+    check_fit(layout.model, weights, contents.about, contents.where)
     return weights
 
 
-def fill(sharding: ModelLayout, weights: dict[str, Any], contents: CheckpointContents) -> None:
+def fill(layout: ModelLayout, weights: dict[str, Any], contents: CheckpointContents) -> None:
     """Load the weights, or raise a `ConfigError` if they were trained on another base."""
-    about = contents.about
+    manifest = contents.about
     if text := other_base(
-        all_reduce_signatures(sharding, about["left_out"]), about, contents.where
+        all_reduce_signatures(layout, manifest["left_out"]), manifest, contents.where
     ):
         raise ConfigError(text)
-    put(sharding.model, sharding.cut_all(weights), upgrade_manifest(about)["versions"])
+    put(layout.model, layout.cut_all(weights), upgrade_manifest(manifest)["versions"])
 
 
-def offer(board: PeerRpc, folder: Files) -> None:
-    """On worker 0, for those that cannot read the checkpoint themselves."""
-    board.handlers["file"] = partial(read_part, folder)
+def offer(peer_rpc: PeerRpc, folder: Files) -> None:
+    """Serve a checkpoint's files from rank 0, for the ranks that cannot read its folder."""
+    peer_rpc.handlers["file"] = partial(read_part, folder)
 
 
 def open_on_any(
-    call: Call, folder: Files, about: dict[str, Any], *, only_weights: bool = False
+    call: Call, folder: Files, manifest: dict[str, Any], *, only_weights: bool = False
 ) -> CheckpointContents:
-    """A checkpoint that worker 0 has verified and offered. `about` is its manifest."""
+    """Open a checkpoint that rank 0 has verified, from its folder or else through rank 0."""
     read: Any = partial(call, 0, "file")
     with contextlib.suppress(CheckpointError):
-        if manifest_of(open_checkpoint(folder.with_short_retries())) == about:
+        if manifest_of(open_checkpoint(folder.with_short_retries())) == manifest:
             read = partial(read_part, folder)
-    return opened(about, str(folder), read, only_weights=only_weights)
+    return opened(manifest, str(folder), read, only_weights=only_weights)

@@ -1,4 +1,4 @@
-"""`Learner.init`: a model that is built without memory, and filled once it is in its place."""
+"""Implements `Learner.init`, which fills a model built without weights once it is placed."""
 
 from __future__ import annotations
 
@@ -41,17 +41,24 @@ _WRAPPING = re.compile(
 )
 
 
-def resolved(given: Any) -> Files | Callable[[nn.Module], Any] | None:
-    """On the driver, whose working folder a path is relative to."""
-    if given is None or callable(given):
-        return given  # type: ignore[no-any-return]
-    is_path = isinstance(given, str | os.PathLike) and not hasattr(given, "filesystem")
-    return Files.at(given) if is_path else files_of(locate(given))
+def resolved(init: Any) -> Files | Callable[[nn.Module], Any] | None:
+    """Resolve `Learner.init` to files or a function. Call it on the driver, for relative paths."""
+    if init is None or callable(init):
+        return init  # type: ignore[no-any-return]
+    is_path = isinstance(init, str | os.PathLike) and not hasattr(init, "filesystem")
+    return Files.at(init) if is_path else files_of(locate(init))
 
 
 @dataclass(frozen=True)
 class MetaInitializer:
-    """Every worker makes the same calls. `reach` gives the driver's disk."""
+    """Fills placeholder parameters from a function or from files. All ranks make the same calls.
+
+    Attributes:
+        source: What `resolve_init` returned.
+        seed: The seed under which an init function runs.
+        via_driver: Gives access to files that exist only on the driver's disk.
+        note: Shows a message to the user.
+    """
 
     given: Files | Callable[[nn.Module], Any] | None
     seed: int
@@ -60,118 +67,132 @@ class MetaInitializer:
 
     @property
     def reads(self) -> bool:
+        """Return whether the initial weights come from files."""
         return isinstance(self.given, Files)
 
-    def place(self, sharding: ModelLayout, mesh: Mesh) -> None:
-        """A function runs in any case, since it may fill what no checkpoint holds."""
-        sharding.place(mesh)
-        if callable(self.given):
-            self._run(sharding, self.given)
+    def place(self, model_layout: ModelLayout, mesh: Mesh) -> None:
+        """Place the model, and run the init function if there is one.
 
-    def read(self, sharding: ModelLayout, verify: bool = True) -> None:
-        """The files are needed only for weights that nothing else will give."""
+        It runs even when resuming, since it may fill what no checkpoint holds.
+        """
+        model_layout.place(mesh)
+        if callable(self.given):
+            self._fill_and_check(model_layout, self.given)
+
+    def read(self, model_layout: ModelLayout, verify: bool = True) -> None:
+        """Load the initial weights from the files, if any. Skip it if a checkpoint has them all."""
         if not isinstance(files := self.given, Files):
             return
         with wrap_storage_errors(files, "read"):
-            stored = _weights_in(files if files.exists() else self.reach(files), verify)
-        weights, used = _matched(sharding, stored, str(files))
-        put(sharding.model, sharding.cut_all(weights))
-        self._run(sharding, _start_adapters)
+            stored = _open_weights(files if files.exists() else self.reach(files), verify)
+        weights, used = _match_names(model_layout, stored, str(files))
+        put(model_layout.model, model_layout.cut_all(weights))
+        self._fill_and_check(model_layout, _init_adapters)
         if unused := [name for name in stored if name not in used]:
             self.note(f"The model has no use for {join_names(unused)} in {files}")
 
-    def _run(self, sharding: ModelLayout, fill: Callable[[nn.Module], Any]) -> None:
+    def _fill_and_check(self, model_layout: ModelLayout, fill: Callable[[nn.Module], Any]) -> None:
+        """Run `fill` on the unsharded model, and raise if any parameter or buffer is still NaN."""
         seed_everything(self.seed)
-        with sharding.lent(), torch.no_grad():
-            fill(sharding.model)
-        sharding.sync_shards()
-        named = [*sharding.model.named_parameters(), *sharding.model.named_buffers()]
+        with model_layout.lent(), torch.no_grad():
+            fill(model_layout.model)
+        model_layout.sync_shards()
+        named = [*model_layout.model.named_parameters(), *model_layout.model.named_buffers()]
         if unfilled := [name for name, tensor in named if tensor.isnan().any()]:
             raise ConfigError(
-                f"init has not filled {join_names(unfilled)}. The model is built without values, so "
-                "it must set every parameter, those of norms too."
+                f"init has not filled {join_names(unfilled)}. The model is built without values, "
+                "so it must set every parameter, those of norms too."
             )
 
 
-def _weights_in(files: Files, verify: bool) -> dict[str, Any]:
+def _open_weights(files: Files, verify: bool) -> dict[str, Any]:
+    """Open lazily the weights in a safetensors file, a model folder, a checkpoint or a run."""
     if not files.exists():
         validation.refuse("init", str(files), "there is no such file or folder. Download it first")
     if not files.is_folder():
-        return _tensors(files)
+        return _open_safetensors(files)
     names = files.list_names()
     if layout.RUN in names or MANIFEST in names:
-        return _checkpoints(files, verify)
+        return _open_checkpoint_weights(files, verify)
     indices = [name for name in names if name.endswith(f"{_SUFFIX}.index.json")]
     singles = [name for name in names if name.endswith(_SUFFIX)]
-    found = [name for name in (f"model{_SUFFIX}", INDEX) if name in names] or indices or singles
-    if len(found) != 1 and found[:1] != [f"model{_SUFFIX}"]:
-        has = (
-            f"it holds {join_names(found)}, so name one" if found else f"it holds no {_SUFFIX} file"
+    candidates = (
+        [name for name in (f"model{_SUFFIX}", INDEX) if name in names] or indices or singles
+    )
+    if len(candidates) != 1 and candidates[:1] != [f"model{_SUFFIX}"]:
+        problem = (
+            f"it holds {join_names(candidates)}, so name one"
+            if candidates
+            else f"it holds no {_SUFFIX} file"
         )
-        validation.refuse("init", str(files), has)
-    if found[0].endswith(_SUFFIX):
-        return _tensors(_member(files, found[0]))
-    places = _member(files, found[0]).read_json("").get("weight_map")
-    if not isinstance(places, dict):
-        raise CheckpointError(f"{files}/{found[0]} has no weight_map")
-    if absent := sorted(set(map(str, places.values())) - set(names)):
+        validation.refuse("init", str(files), problem)
+    if candidates[0].endswith(_SUFFIX):
+        return _open_safetensors(_file_in(files, candidates[0]))
+    weight_map = _file_in(files, candidates[0]).read_json("").get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f"{files}/{candidates[0]} has no weight_map")
+    if absent := sorted(set(map(str, weight_map.values())) - set(names)):
         raise CheckpointError(f"{files} lacks {join_names(absent)}, which its index names")
-    parts = {name: _tensors(_member(files, name)) for name in set(places.values())}
-    return {key: parts[name][key] for key, name in places.items() if key in parts[name]}
+    parts = {name: _open_safetensors(_file_in(files, name)) for name in set(weight_map.values())}
+    return {key: parts[name][key] for key, name in weight_map.items() if key in parts[name]}
 
 
-def _checkpoints(files: Files, verify: bool) -> dict[str, Any]:
+def _open_checkpoint_weights(files: Files, verify: bool) -> dict[str, Any]:
+    """Open the weights of a checkpoint, or of a run's newest checkpoint."""
     checkpoint = open_checkpoint(files) if files.exists(MANIFEST) else newest_of(files)
     return contents.contents_of(checkpoint, only_weights=True, verify=verify).weights
 
 
-def _member(folder: Files, name: str) -> Files:
-    """It may be a link that leads out of the folder, as all in Hugging Face's cache are."""
+def _file_in(folder: Files, name: str) -> Files:
+    """Return a folder's file as its own root, since Hugging Face's cache links out of folders."""
     return replace(folder, root=f"{folder.root}/{name}", uri=f"{folder}/{name}")
 
 
-def _tensors(file: Files) -> dict[str, Any]:
+def _open_safetensors(file: Files) -> dict[str, Any]:
+    """Open a safetensors file's tensors lazily, or raise a `CheckpointError` if it is damaged."""
     try:
         return safetensors_io.open_tensors(partial(read_part, file, ""), file.size(""))
     except ValueError as error:
         raise CheckpointError(f"{file} is damaged: {error}") from None
 
 
-def _matched(
-    sharding: ModelLayout, stored: Mapping[str, Any], where: str
+def _match_names(
+    model_layout: ModelLayout, stored: Mapping[str, Any], where: str
 ) -> tuple[dict[str, Any], set[str]]:
-    """The weights under the model's names, and the stored names that they had."""
-    model, tied = sharding.model, defaultdict(list)
-    own = model.state_dict(keep_vars=True)
-    for name, value in own.items():
+    """Return the stored weights under the model's names, and the stored names that were used."""
+    model, tied = model_layout.model, defaultdict(list)
+    current = model.state_dict(keep_vars=True)
+    for name, value in current.items():
         tied[id(value) if torch.is_tensor(value) else name].append(name)
     weights, used, problems = {}, set(), []
     for names in tied.values():
-        found = [key for name in names for key in _spellings(model, name) if key in stored]
-        used.update(found)
-        if not found:
-            excused = ".lora_" in names[0] or not torch.is_tensor(own[names[0]])
-            problems += [] if excused else [f"it has no {names[0]}"]
+        matches = [key for name in names for key in _candidate_names(model, name) if key in stored]
+        used.update(matches)
+        if not matches:
+            is_optional = ".lora_" in names[0] or not torch.is_tensor(current[names[0]])
+            problems += [] if is_optional else [f"it has no {names[0]}"]
             continue
-        weights[names[0]] = value = stored[found[0]]
-        if torch.is_tensor(mine := own[names[0]]) and sharding.shape(mine) != tuple(value.shape):
-            shapes = f"{sharding.shape(mine)} here and {tuple(value.shape)} there"
+        weights[names[0]] = value = stored[matches[0]]
+        if torch.is_tensor(target := current[names[0]]) and model_layout.shape(target) != tuple(
+            value.shape
+        ):
+            shapes = f"{model_layout.shape(target)} here and {tuple(value.shape)} there"
             problems.append(f"{names[0]} has shape {shapes}")
     if problems:
         raise ConfigError(f"init: the model does not fit {where}: {join_problems(problems)}")
     return weights, used
 
 
-def _spellings(model: nn.Module, name: str) -> Iterator[str]:
-    """Hugging Face's files may be of the model with its head, or of the one inside."""
+def _candidate_names(model: nn.Module, name: str) -> Iterator[str]:
+    """Yield the names that a file may use for a tensor: without PEFT, with or without a head."""
     yield (name := plain_name(name))
     yield (name := _WRAPPING.sub("", name))
     if prefix := getattr(model, "base_model_prefix", ""):
         yield from (name.removeprefix(f"{prefix}."), f"{prefix}.{name}")
 
 
-def _start_adapters(model: nn.Module) -> None:
-    """PEFT's, unless the files had them."""
+def _init_adapters(model: nn.Module) -> None:
+    """Initialize the PEFT LoRA adapters that the files did not fill."""
     for adapter, config in getattr(model, "peft_config", {}).items():
         for module in model.modules():
             if hasattr(module, "reset_lora_parameters") and _is_unfilled(module, adapter):
@@ -179,7 +200,8 @@ def _start_adapters(model: nn.Module) -> None:
 
 
 def _is_unfilled(module: nn.Module, adapter: str) -> bool:
-    own = (
+    """Return whether a module's parameters for this LoRA adapter are still NaN."""
+    parameters = (
         p for name, p in module.named_parameters() if name.startswith("lora_") and adapter in name
     )
-    return any(parameter.detach().isnan().any() for parameter in own)
+    return any(parameter.detach().isnan().any() for parameter in parameters)

@@ -1,7 +1,4 @@
-"""Gives training mode to a frozen part in eval mode, once the user's code has thawed it.
-
-Which parameters are trained, and which modules are in training mode.
-"""
+"""Tracks which parameters are trained and which modules are in training mode."""
 
 from __future__ import annotations
 
@@ -20,20 +17,24 @@ _PARTS = ("coded", "current")
 
 
 class TrainableFlags:
-    """What a callback or a loop has frozen or thawed holds, unless the code now differs."""
+    """Saves and restores `requires_grad` and module modes that a callback or loop has changed.
+
+    A saved change applies only where the code still gives the flag the value that it gave then.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._built = self._read()
-        self._coded: dict[str, bool] = {}  # As `on_start` leaves them.
+        self._as_built = self._read()
+        self._from_code: dict[str, bool] = {}  # The flags as `on_start` leaves them.
+        # The stored key "coded" has the flags that the code gave, and "current" those at the save.
         self._saved: dict[str, Any] = {"coded": {}, "current": {}}
 
     def settle(self) -> None:
-        """After `on_start`: put the changes that were loaded on top of what the code gives."""
-        self._coded, saved = self._read(), self._saved
-        coded, current = ({plain_name(k): v for k, v in saved[each].items()} for each in _PARTS)
-        same = (key for key, on in self._coded.items() if coded.get(plain_name(key)) == on)
-        self._write({key: current[plain_name(key)] for key in same})
+        """Apply the loaded changes on top of the flags that the code and `on_start` have set."""
+        self._from_code, saved = self._read(), self._saved
+        coded, current = ({plain_name(k): v for k, v in saved[part].items()} for part in _PARTS)
+        unchanged = (key for key, on in self._from_code.items() if coded.get(plain_name(key)) == on)
+        self._write({key: current[plain_name(key)] for key in unchanged})
 
     def trained_when_saved(self) -> set[int]:
         """Return the ids of the parameters that required a gradient in the loaded state."""
@@ -41,45 +42,50 @@ class TrainableFlags:
         return {id(p) for n, p in self._model.named_parameters() if plain_name(f"train {n}") in on}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"coded": self._coded, "current": self._read()}
+        """Return the flags as the code gave them, and as they are."""
+        return {"coded": self._from_code, "current": self._read()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Until `settle`, they are as built. So a survivor goes the way of a new worker."""
-        self._write(self._built)
+        """Keep `state` for `apply_saved`, and reset the flags to those of a new worker."""
+        self._write(self._as_built)
         self._saved = state
 
     def _read(self) -> dict[str, bool]:
+        """Return each parameter's `requires_grad` and each module's mode, under the stored keys."""
         model = self._model
         trained = {f"train {name}": p.requires_grad for name, p in model.named_parameters()}
         return trained | {f"mode {name}": module.training for name, module in model.named_modules()}
 
-    def _write(self, switches: dict[str, bool]) -> None:
+    def _write(self, flags: dict[str, bool]) -> None:
+        """Set the flags that are given, and leave the others."""
         for name, parameter in self._model.named_parameters():
-            parameter.requires_grad_(switches.get(f"train {name}", parameter.requires_grad))
+            parameter.requires_grad_(flags.get(f"train {name}", parameter.requires_grad))
         for name, module in self._model.named_modules():
-            module.training = switches.get(f"mode {name}", module.training)
+            module.training = flags.get(f"mode {name}", module.training)
 
 
 class UnfreezeTracker:
-    """Compares the model before and after a hook, or a stretch of the user's loop.
+    """Puts an eval-mode submodule into training mode when user code unfreezes its parameters.
 
-    A parameter thaws when it comes to require a gradient, or to be trained by an optimizer.
+    It compares the model before and after a hook, or a stretch of the user's loop. A parameter is
+    unfrozen when it comes to require a gradient, or to be trained by an optimizer.
     """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
         self.survey()
-        self._before: tuple[set[int], set[int]] | None = None  # While it watches.
+        self._before: tuple[set[int], set[int]] | None = None  # Set only while watching.
         self._in_eval: list[nn.Module] = []
-        self._asked: dict[int, bool] = {}  # By a module's id, the last mode that `train` was given.
+        # By a module's id, the last mode that `train` was given.
+        self._requested_modes: dict[int, bool] = {}
 
     def survey(self) -> None:
-        """List the model's modules and parameters, which would take too long in every step."""
+        """Cache the model's modules and parameters, which take too long to list in every step."""
         self._modules, self._parameters = list(self._model.modules()), [*self._model.parameters()]
 
     @contextlib.contextmanager
     def watching(self, *, besides: Collection[int] = ()) -> Iterator[None]:
-        """Wrap the user's code. The parameters with the ids in `besides` count as thawed before."""
+        """Watch user code for unfreezing. Parameter ids in `besides` count as unfrozen before."""
         self._begin(besides)
         try:
             yield
@@ -88,7 +94,7 @@ class UnfreezeTracker:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Wrap our own code where the user's loop calls it."""
+        """Suspend watching while the user's loop calls library code."""
         was_watching = self._before is not None
         self._end()
         try:
@@ -98,55 +104,66 @@ class UnfreezeTracker:
                 self._begin(())
 
     def _begin(self, besides: Collection[int]) -> None:
+        """Record which parameters are trained, and intercept `train` on eval-mode modules."""
         self._in_eval = [module for module in self._modules if not module.training]
-        wanting, trained = self._switches() if self._in_eval else (set(), set())
-        self._before, self._asked = (wanting.union(besides), trained.union(besides)), {}
+        requiring_grad, trained = self._trainable_ids() if self._in_eval else (set(), set())
+        self._before, self._requested_modes = (
+            (requiring_grad.union(besides), trained.union(besides)),
+            {},
+        )
         for module in self._in_eval:
-            vars(module).setdefault("train", _NotingTrain(module, self._asked))
+            vars(module).setdefault("train", _RecordingTrain(module, self._requested_modes))
 
     def _end(self) -> None:
+        """Stop watching, and switch the submodules that were unfrozen to training mode."""
         before, self._before = self._before, None
         if before is None or not self._in_eval:
             return
         for module in self._in_eval:
-            if isinstance(vars(module).get("train"), _NotingTrain):
+            if isinstance(vars(module).get("train"), _RecordingTrain):
                 del vars(module)["train"]
-        wanting, trained = self._switches()
-        if thawed := (wanting - before[0]) | (trained - before[1]):
-            self._wake(thawed, before[1])
+        requiring_grad, trained = self._trainable_ids()
+        if unfrozen := (requiring_grad - before[0]) | (trained - before[1]):
+            self._enter_training_mode(unfrozen, before[1])
 
-    def _switches(self) -> tuple[set[int], set[int]]:
+    def _trainable_ids(self) -> tuple[set[int], set[int]]:
         """Return the ids of the parameters that require a gradient, and of the trained ones."""
-        wanting = {id(parameter) for parameter in self._parameters if parameter.requires_grad}
-        return wanting, wanting.intersection(map(id, optimized(self._optimizers)))
+        requiring_grad = {
+            id(parameter) for parameter in self._parameters if parameter.requires_grad
+        }
+        return requiring_grad, requiring_grad.intersection(map(id, optimized(self._optimizers)))
 
-    def _wake(self, thawed: set[int], trained_before: set[int]) -> None:
-        """Wake what holds a thawed parameter, and its children without any, such as dropout."""
-        woken: dict[int, nn.Module] = {}
+    def _enter_training_mode(self, unfrozen: set[int], trained_before: set[int]) -> None:
+        """Switch on the modules of unfrozen parameters, and their bare children such as dropout."""
+        switched: dict[int, nn.Module] = {}
         for module in self._in_eval:
-            own = set(map(id, module.parameters()))
-            if own & thawed and not own & trained_before:
+            parameter_ids = set(map(id, module.parameters()))
+            if parameter_ids & unfrozen and not parameter_ids & trained_before:
                 bare = (child for child in module.children() if not list(child.parameters()))
-                parts = [module, *(each for child in bare for each in child.modules())]
-                woken |= {id(part): part for part in parts if self._asked.get(id(part), True)}
-        others = [(module, module.training) for module in self._modules if id(module) not in woken]
-        for module in woken.values():
+                parts = [module, *(descendant for child in bare for descendant in child.modules())]
+                switched |= {
+                    id(part): part for part in parts if self._requested_modes.get(id(part), True)
+                }
+        others = [
+            (module, module.training) for module in self._modules if id(module) not in switched
+        ]
+        for module in switched.values():
             if not module.training:
-                module.train()  # Some do more in there than set a flag.
+                module.train()  # Some modules do more in `train` than set a flag.
         for module, training in others:
             module.training = training
 
 
-class _NotingTrain:
-    """Stands in for a module's `train`, since `eval()` on a module in eval mode leaves no trace."""
+class _RecordingTrain:
+    """Records calls of a module's `train`, since `eval()` in eval mode leaves no other trace."""
 
-    def __init__(self, module: nn.Module, asked: dict[int, bool]) -> None:
-        self._module, self._asked = module, asked
+    def __init__(self, module: nn.Module, requested_modes: dict[int, bool]) -> None:
+        self._module, self._requested_modes = module, requested_modes
 
     def __call__(self, mode: bool = True, *arguments: Any, **options: Any) -> nn.Module:
-        self._asked[id(self._module)] = mode
+        self._requested_modes[id(self._module)] = mode
         return type(self._module).train(self._module, mode, *arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module that is made meanwhile gets its own plain method."""
+        """Give a copy of the module the plain `train` method instead of this wrapper."""
         return partial, (type(self._module).train, self._module)

@@ -1,4 +1,4 @@
-"""`F.batch_norm` with the statistics of all ranks, built from torch's own fused kernels."""
+"""Computes `F.batch_norm` with the statistics of all ranks, from torch's own fused kernels."""
 
 from __future__ import annotations
 
@@ -32,15 +32,15 @@ def global_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> torch.Tensor:
-    """Stand in for a call of `F.batch_norm` by `layer`, which is the exchange's `number`."""
+    """Replace a call of `F.batch_norm` by `layer`, whose index in the exchange is `number`."""
     pooled, is_recomputing = None, torch._C._current_graph_task_id() != -1
     if training and input.ndim > 1 and 0 < input.shape[1] <= exchange.width:
         tracks = running_mean is not None and running_mean is layer.running_mean
-        own = _own_statistics(input)
+        local = _local_statistics(input)
         count = input.numel() // input.shape[1]
-        share = LocalStatistics(count > 0, count, own, momentum if tracks else None)
+        share = LocalStatistics(count > 0, count, local, momentum if tracks else None)
         pooled = (
-            exchange.recall(number, own)
+            exchange.recall(number, local)
             if is_recomputing
             else exchange.all_reduce_statistics(number, share)
         )
@@ -50,10 +50,12 @@ def global_batch_norm(
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     if running_mean is not None and running_var is not None:
         track(running_mean, running_var, pooled, momentum)
-    # The copy gathers a parameter that FSDP has only lent.
+    # The copy unshards a parameter that FSDP would only unshard on access.
     weight, bias = (
-        each if each is None else each.to(_wide(input), copy=type(each) is not nn.Parameter)
-        for each in (weight, bias)
+        tensor
+        if tensor is None
+        else tensor.to(_compute_dtype(input), copy=type(tensor) is not nn.Parameter)
+        for tensor in (weight, bias)
     )
     output, handle = _normalize(input, weight, bias, eps, exchange, pooled)
     if handle.requires_grad and not is_recomputing:
@@ -62,7 +64,10 @@ def global_batch_norm(
 
 
 class _Normalize(torch.autograd.Function):
-    """Its second output is a zero, from which a rank without a loss can start a backward pass."""
+    """Normalizes with global statistics, and all-reduces their gradients in the backward pass.
+
+    Its second output is a zero, from which a rank without a loss can start a backward pass.
+    """
 
     @staticmethod
     def forward(
@@ -83,21 +88,21 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None, _: Any) -> tuple[Any, ...]:
         if gradient is not None and torch.is_grad_enabled():
-            found = _differentiable_backward(ctx, gradient)
+            gradients = _differentiable_backward(ctx, gradient)
         else:
-            found = _fused_backward(ctx, gradient)
-        needed = zip(found, ctx.needs_input_grad, strict=False)
-        return (*(each if wanted else None for each, wanted in needed), None, None, None)
+            gradients = _fused_backward(ctx, gradient)
+        needed = zip(gradients, ctx.needs_input_grad, strict=False)
+        return (*(tensor if wanted else None for tensor, wanted in needed), None, None, None)
 
 
 class _AllReduce(torch.autograd.Function):
-    """Sums two rows over the ranks. Its gradient is such a sum too."""
+    """Sums two rows of per-channel values over the ranks, differentiably."""
 
     @staticmethod
     def forward(
-        ctx: Any, values: torch.Tensor, exchange: StatisticsExchange, of: GlobalStatistics
+        ctx: Any, values: torch.Tensor, exchange: StatisticsExchange, pooled: GlobalStatistics
     ) -> torch.Tensor:
-        ctx.exchange, ctx.pooled = exchange, exchange.all_reduce_gradients(of, _on_host(values))
+        ctx.exchange, ctx.pooled = exchange, exchange.all_reduce_gradients(pooled, _on_host(values))
         return _on_device(ctx.pooled.values, values)
 
     @staticmethod
@@ -114,52 +119,56 @@ def _fused_backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, Any, 
     (input, weight), (mean, variance), eps = ctx.saved_tensors, ctx.moments, ctx.eps
     invstd = (variance + eps).rsqrt()
     weight = torch.ones_like(mean) if weight is None else weight
-    of_weight = of_bias = own = None
+    weight_grad = bias_grad = local = None
     if gradient is not None:
         if input.numel():
-            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+            _, weight_grad, bias_grad = torch.ops.aten.native_batch_norm_backward(
                 gradient, input, weight, None, None, mean, invstd, True, eps, [False, True, True]
             )
         else:
-            of_weight, of_bias = torch.zeros_like(mean), torch.zeros_like(mean)
-        own = torch.stack([of_weight, of_bias])
-    sums = ctx.exchange.all_reduce_gradients(ctx.pooled, None if own is None else _on_host(own))
+            weight_grad, bias_grad = torch.zeros_like(mean), torch.zeros_like(mean)
+        local = torch.stack([weight_grad, bias_grad])
+    sums = ctx.exchange.all_reduce_gradients(ctx.pooled, None if local is None else _on_host(local))
     if not (sums.total and ctx.needs_input_grad[0]):
-        return None, of_weight, of_bias
+        return None, weight_grad, bias_grad
     scale = weight * invstd
     slope, shift = _on_device(sums.values / -max(ctx.pooled.total, 1), input) * scale
-    of_input = _affine(input, mean, variance, slope, shift, eps)
+    input_grad = _affine(input, mean, variance, slope, shift, eps)
     if gradient is not None:
-        of_input.addcmul_(gradient, _spread(scale, input))
-    return of_input, of_weight, of_bias
+        input_grad.addcmul_(gradient, _per_channel(scale, input))
+    return input_grad, weight_grad, bias_grad
 
 
 def _differentiable_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, Any, Any]:
-    """As `_fused_backward`, with a graph in which the statistics depend on every rank's input."""
+    """Compute BatchNorm's gradients with a graph through all ranks' inputs, for `create_graph`."""
     input, weight = ctx.saved_tensors
-    across = [0, *range(2, input.ndim)]
+    dims = [0, *range(2, input.ndim)]
 
     def means(*terms: torch.Tensor) -> list[torch.Tensor]:
-        own = torch.stack([term.sum(across) for term in terms])
-        sums = _all_reduce(own, ctx.exchange, ctx.pooled)
-        return [_spread(row, input) for row in sums / max(ctx.pooled.total, 1)]
+        local = torch.stack([term.sum(dims) for term in terms])
+        sums = _all_reduce(local, ctx.exchange, ctx.pooled)
+        return [_per_channel(row, input) for row in sums / max(ctx.pooled.total, 1)]
 
-    gradient, centred = gradient.to(_wide(input)), input - _spread(ctx.moments[0], input)
+    gradient, centred = (
+        gradient.to(_compute_dtype(input)),
+        input - _per_channel(ctx.moments[0], input),
+    )
     shift, square = means(centred, centred * centred)
     invstd = (square - shift * shift + ctx.eps).rsqrt()
     normalized = (centred - shift) * invstd
     product = gradient * normalized
     mean_gradient, mean_product = means(gradient, product)
-    scale = invstd if weight is None else invstd * _spread(weight, input)
-    of_input = (gradient - mean_gradient - normalized * mean_product) * scale
-    return of_input.to(input.dtype), product.sum(across), gradient.sum(across)
+    scale = invstd if weight is None else invstd * _per_channel(weight, input)
+    input_grad = (gradient - mean_gradient - normalized * mean_product) * scale
+    return input_grad.to(input.dtype), product.sum(dims), gradient.sum(dims)
 
 
-def _own_statistics(input: torch.Tensor) -> Channels:
+def _local_statistics(input: torch.Tensor) -> Channels:
+    """Return the per-channel mean and biased variance of this rank's input."""
     if not input.numel():
         return np.zeros((2, input.shape[1]))
     # Only beside float32 running statistics does the CPU's kernel return float32 for half inputs.
-    mean, variance = input.new_zeros(2, input.shape[1], dtype=_wide(input))
+    mean, variance = input.new_zeros(2, input.shape[1], dtype=_compute_dtype(input))
     return _on_host(torch.stack(torch.batch_norm_update_stats(input.detach(), mean, variance, 0.0)))
 
 
@@ -171,23 +180,27 @@ def _affine(
     bias: torch.Tensor | None,
     eps: float,
 ) -> torch.Tensor:
-    """Normalise, scale and shift in one pass over the input, as eval mode does."""
+    """Normalize, scale and shift in one pass over the input, as eval mode does."""
     if not input.numel():
         return torch.empty_like(input)
     return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
-def _wide(input: torch.Tensor) -> torch.dtype:
+def _compute_dtype(input: torch.Tensor) -> torch.dtype:
+    """Return the input's dtype, widened to at least float32."""
     return torch.promote_types(input.dtype, torch.float32)
 
 
-def _spread(channels: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+def _per_channel(channels: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    """Reshape per-channel values so that they broadcast against `input`."""
     return channels.view(-1, *[1] * (input.ndim - 2))
 
 
 def _on_host(values: torch.Tensor) -> Channels:
+    """Copy per-channel values to the host, as float64."""
     return values.detach().cpu().numpy().astype(np.float64)
 
 
 def _on_device(values: Channels, like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(values).to(_wide(like), copy=True).to(like.device)
+    """Copy per-channel values to the device of `like`, in at least float32."""
+    return torch.from_numpy(values).to(_compute_dtype(like), copy=True).to(like.device)

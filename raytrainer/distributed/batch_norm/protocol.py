@@ -1,4 +1,4 @@
-"""The protocol by which ranks pool BatchNorm's statistics and their gradients.
+"""Pools BatchNorm's statistics and their gradients across ranks.
 
 Each round is one all-reduce on the hosts, in which every rank states what it wants. Nearly always
 all want the same. Otherwise the earliest request goes first, and the other ranks add zeros. A rank
@@ -23,11 +23,12 @@ from raytrainer.errors import ConfigError
 Channels = NDArray[np.float64]  # Two rows of float64, with a column for each channel.
 
 _FORWARD, _BACKWARD = 0, 1
-_CANCELLING = 1e7  # A squared mean of this many variances leaves a variance nine of its digits.
+# A squared mean of this many variances leaves a variance nine of its digits.
+_CANCELLATION_RATIO = 1e7
 
 
 class _Request(NamedTuple):
-    """What a rank wants. Requests sort in the order in which one process would make them."""
+    """Holds the exchange that a rank wants next. Requests sort in single-process order."""
 
     batch: float
     direction: int
@@ -36,22 +37,22 @@ class _Request(NamedTuple):
     channels: int = 0
 
 
-_SERVING, _FINISHED = _Request(math.inf, 0), _Request(math.inf, 1)
+_IDLE, _FINISHED = _Request(math.inf, 0), _Request(math.inf, 1)
 
 
 class _Scalars(NamedTuple):
-    """What each round sums besides the channels."""
+    """Holds the scalars that each round all-reduces along with the per-channel values."""
 
     total: float
-    ranks: float
-    tracking: float
-    momentum: float
-    stopped: float
+    ranks: float  # The ranks that have samples.
+    tracking: float  # The ranks that update running statistics.
+    momentum: float  # The sum of those ranks' momenta.
+    stopped: float  # The ranks that have given the step up.
 
 
 @dataclass
 class LocalStatistics:
-    """One rank's part in a request. Without `values` it adds zeros."""
+    """Holds one rank's contribution to a round. Without `values` it adds zeros."""
 
     has_samples: bool = False
     count: int = 0  # Forward, its values for each channel. Backward, 1 if it has a gradient.
@@ -60,19 +61,19 @@ class LocalStatistics:
 
 
 class GlobalStatistics(NamedTuple):
-    """The result of a round, which but for `has_samples` is the same on all ranks."""
+    """Holds the result of a round, which is the same on all ranks except for `has_samples`."""
 
     batch: int
     layer: int
     round: int
     ranks: int  # Those that took part with samples.
-    total: int  # The sum of the shares' counts.
+    total: int  # The sum of the ranks' counts.
     values: Channels
     has_samples: bool  # This rank took part with samples.
 
 
 class StatisticsExchange:
-    """One rank's side of the protocol. Creating it is a collective.
+    """Runs one rank's side of the BatchNorm statistics exchange. Creating it is a collective.
 
     `barrier` returns once no rank needs a parameter's shard from this one.
     """
@@ -103,130 +104,134 @@ class StatisticsExchange:
         self.select(0)
 
     def select(self, batch: int) -> None:
-        """Begin a pass over this rank's share of `batch`."""
+        """Begin a forward pass over this rank's share of `batch`."""
         self._batch, self._calls = batch, Counter[int]()
 
     def all_reduce_any(self, flag: bool) -> bool:
         """Return whether `flag` holds on some rank. It is a collective, outside any pass."""
-        self._all_reduce(_SERVING, LocalStatistics(count=flag))
+        self._all_reduce(_IDLE, LocalStatistics(count=flag))
         return bool(self._sums.total)
 
     def sync_idle(self) -> None:
         """Join the other ranks' rounds until each has called this or `sync_finished`."""
-        self._sync_turn(_SERVING, LocalStatistics())
+        self._sync_turn(_IDLE, LocalStatistics())
 
     def sync_finished(self) -> None:
         """Join the other ranks' rounds until each has called this."""
         self._sync_turn(_FINISHED, LocalStatistics())
 
-    def all_reduce_statistics(self, layer: int, share: LocalStatistics) -> GlobalStatistics:
+    def all_reduce_statistics(self, layer: int, local: LocalStatistics) -> GlobalStatistics:
         """Return the mean and the biased variance over all ranks. It may correct the momentum."""
-        assert share.values is not None
+        assert local.values is not None
         if not self._calls:  # It is a new pass.
             self.handles.clear()
-        request = _Request(self._batch, _FORWARD, self._calls[layer], layer, share.values.shape[1])
+        request = _Request(self._batch, _FORWARD, self._calls[layer], layer, local.values.shape[1])
         self._calls[layer] += 1
-        pooled = self._all_reduce_request(request, share)
-        self._history[layer].append((share.values, pooled))
+        pooled = self._all_reduce_request(request, local)
+        self._history[layer].append((local.values, pooled))
         return pooled
 
-    def recall(self, layer: int, own: Channels) -> GlobalStatistics | None:
+    def recall(self, layer: int, local_values: Channels) -> GlobalStatistics | None:
         """Return the statistics of the call that activation checkpointing is repeating.
 
         A layer may have been called several times, and its own statistics tell which call it is.
         """
-        calls = [call for call in self._history[layer] if call[0].shape == own.shape]
+        calls = [call for call in self._history[layer] if call[0].shape == local_values.shape]
         calls = [call for call in calls if call[1].batch == self._batch] or calls
         if not calls:
             return None
-        _, pooled = min(calls[::-1], key=lambda call: float(np.abs(call[0] - own).sum()))
+        _, pooled = min(calls[::-1], key=lambda call: float(np.abs(call[0] - local_values).sum()))
         return pooled
 
     def all_reduce_gradients(
-        self, of: GlobalStatistics, values: Channels | None
+        self, forward: GlobalStatistics, values: Channels | None
     ) -> GlobalStatistics:
         """Sum `values` for the backward pass of a round. `total` counts the ranks that gave any."""
-        self.handles.pop(of.round, None)
-        request = _Request(of.batch, _BACKWARD, -of.round, of.layer, of.values.shape[1])
-        sums = self._all_reduce_request(
-            request, LocalStatistics(of.has_samples, values is not None, values)
+        self.handles.pop(forward.round, None)
+        request = _Request(
+            forward.batch, _BACKWARD, -forward.round, forward.layer, forward.values.shape[1]
         )
-        if sums.total and sums.ranks < of.ranks and not self.is_abandoned:
+        sums = self._all_reduce_request(
+            request, LocalStatistics(forward.has_samples, values is not None, values)
+        )
+        if sums.total and sums.ranks < forward.ranks and not self.is_abandoned:
             raise ConfigError(
-                f"A worker's samples are in the statistics of {self._names[of.layer]}, but its "
-                "backward pass does not reach that layer. Multiply a term of the loss by zero "
+                f"A worker's samples are in the statistics of {self._names[forward.layer]}, but "
+                "its backward pass does not reach that layer. Multiply a term of the loss by zero "
                 'instead of leaving it out, or use Learner(batch_scope="local").'
             )
         return sums
 
-    def _all_reduce_request(self, own: _Request, share: LocalStatistics) -> GlobalStatistics:
-        if own in self._missed and not self.is_abandoned:
+    def _all_reduce_request(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
+        """Run the round for `request`, or raise if the other ranks have run it already."""
+        if request in self._missed and not self.is_abandoned:
             raise ConfigError(
-                f"The workers reach the BatchNorm {self._names[own.layer]} in different orders, so "
-                "it cannot see the whole batch. Call it on every worker, if need be with no "
-                "samples; or define the layers in the order in which they run; or use "
+                f"The workers reach the BatchNorm {self._names[request.layer]} in different "
+                "orders, so it cannot see the whole batch. Call it on every worker, if need be "
+                "with no samples; or define the layers in the order in which they run; or use "
                 'Learner(batch_scope="local").'
             )
-        self._sync_turn(own, share)
-        return self._pool(own, share)
+        self._sync_turn(request, local)
+        return self._pool(request, local)
 
-    def _sync_turn(self, own: _Request, share: LocalStatistics) -> None:
-        """Add zeros to the rounds that come before `own`, whose sums are then in the buffer."""
+    def _sync_turn(self, request: _Request, local: LocalStatistics) -> None:
+        """Add zeros to the rounds before `request`, and leave its own sums in the buffer."""
         while True:
             self._barrier()
-            requests = self._all_reduce(own, share)
+            requests = self._all_reduce(request, local)
             first = min(requests)
             self.is_abandoned = bool(self._sums.stopped)
-            if first >= _SERVING:
+            if first >= _IDLE:
                 self._missed.clear()
-            elif any(first < other < _SERVING for other in requests):
-                self._all_reduce(own, share if first == own else LocalStatistics())
-            if first == own:
+            elif any(first < other < _IDLE for other in requests):
+                self._all_reduce(request, local if first == request else LocalStatistics())
+            if first == request:
                 return
-            if first < _SERVING:
+            if first < _IDLE:
                 self._missed.add(first)
                 sums, pooled = self._sums, self._pool(first, LocalStatistics())
                 if sums.tracking:
-                    waiting = share if own.layer == first.layer else None
-                    self._follow(pooled, sums.momentum / sums.tracking, waiting)
+                    waiting = local if request.layer == first.layer else None
+                    self._track_remote_call(pooled, sums.momentum / sums.tracking, waiting)
 
     def _all_reduce(
-        self, own: _Request, share: LocalStatistics, centre: np.ndarray | float = 0.0
+        self, request: _Request, local: LocalStatistics, centre: np.ndarray | float = 0.0
     ) -> list[_Request]:
-        """Leave the sums in the buffer, and return the distinct requests."""
+        """Run one all-reduce, leave the sums in the buffer, and return the distinct requests."""
         self._all.fill(0)
-        self._requests[self._group.rank] = own
+        self._requests[self._group.rank] = request
         self._scalars[:] = _Scalars(
-            total=share.count,
-            ranks=share.has_samples,
-            tracking=share.momentum is not None,
-            momentum=share.momentum or 0,
+            total=local.count,
+            ranks=local.has_samples,
+            tracking=local.momentum is not None,
+            momentum=local.momentum or 0,
             stopped=self._is_stopped(),
         )
-        if share.values is not None and share.count:
-            values = self._values[:, : own.channels]
-            forward = own.direction == _FORWARD
-            values[:] = _powers(share.values, share.count, centre) if forward else share.values
+        if local.values is not None and local.count:
+            values = self._values[:, : request.channels]
+            forward = request.direction == _FORWARD
+            values[:] = _power_sums(local.values, local.count, centre) if forward else local.values
         self._group.all_reduce(self._buffer)
         self._sums = _Scalars(*self._scalars.tolist())
         rows = set(map(tuple, self._requests.tolist()))
         return [_Request(batch, *map(int, rest)) for batch, *rest in rows]
 
-    def _pool(self, request: _Request, given: LocalStatistics) -> GlobalStatistics:
+    def _pool(self, request: _Request, local: LocalStatistics) -> GlobalStatistics:
+        """Turn the buffer's sums into a round's result, all-reducing again if digits cancel."""
         total, sums = int(self._sums.total), self._values[:, : request.channels]
         values = sums.copy() if request.direction == _BACKWARD else _moments(sums, total)
         if request.direction == _FORWARD and _cancels(values):
             centre = values[0]
-            self._all_reduce(request, given, centre)
+            self._all_reduce(request, local, centre)
             values = _moments(sums, total)
             values[0] += centre
         self._rounds += 1
         batch, ranks = int(request.batch), int(self._sums.ranks)
         return GlobalStatistics(
-            batch, request.layer, self._rounds, ranks, total, values, given.has_samples
+            batch, request.layer, self._rounds, ranks, total, values, local.has_samples
         )
 
-    def _follow(
+    def _track_remote_call(
         self, pooled: GlobalStatistics, momentum: float, waiting: LocalStatistics | None
     ) -> None:
         """Update the running statistics of a layer that only other ranks have called."""
@@ -236,7 +241,8 @@ class StatisticsExchange:
         if layer.num_batches_tracked is not None:
             layer.num_batches_tracked.add_(1)
         if layer.momentum is None and waiting is not None and waiting.momentum:
-            waiting.momentum = 1 / (1 / waiting.momentum + 1)  # It now comes one batch later.
+            # This rank's call comes one batch later.
+            waiting.momentum = 1 / (1 / waiting.momentum + 1)
 
 
 def track(
@@ -250,7 +256,7 @@ def track(
 
 
 @np.errstate(all="ignore")
-def _powers(moments: Channels, count: int, centre: np.ndarray | float) -> Channels:
+def _power_sums(moments: Channels, count: int, centre: np.ndarray | float) -> Channels:
     """Return the sum of the values' distances from `centre`, and the sum of their squares."""
     mean = moments[0] - centre
     return np.array([count * mean, count * (moments[1] + mean * mean)])
@@ -258,6 +264,7 @@ def _powers(moments: Channels, count: int, centre: np.ndarray | float) -> Channe
 
 @np.errstate(all="ignore")
 def _moments(sums: Channels, total: int) -> Channels:
+    """Return the mean and the biased variance, from the sums of values and of squares."""
     moments: Channels = sums / max(total, 1)
     moments[1] = np.maximum(moments[1] - moments[0] * moments[0], 0)
     return moments
@@ -266,4 +273,4 @@ def _moments(sums: Channels, total: int) -> Channels:
 @np.errstate(all="ignore")
 def _cancels(moments: Channels) -> bool:
     """Return whether the squares must be summed again, this time around the mean."""
-    return bool((moments[0] * moments[0] > _CANCELLING * (moments[1] + 1e-5)).any())
+    return bool((moments[0] * moments[0] > _CANCELLATION_RATIO * (moments[1] + 1e-5)).any())

@@ -1,4 +1,4 @@
-"""Running statistics for a step whose batches are assigned whole, each to one rank."""
+"""Combines BatchNorm's running statistics when each batch of a step goes to a single rank."""
 
 from __future__ import annotations
 
@@ -31,38 +31,40 @@ class RunningStatistics:
         self._before = self.buffers.copy()
 
     def all_gather(self, group: ProcessGroup) -> None:
-        """Give every rank the statistics of one process. It is a collective."""
+        """Give all ranks the running statistics that one process would have. A collective."""
         if not self._layers:
             return
         tensors = self.buffers.tensors()
         lengths = [tensor.numel() for tensor in tensors]
-        everyones = group.all_gather_object_fast(_flat(tensors))
+        by_rank = group.all_gather_object_fast(_flatten(tensors))
         before, *ranks = (
-            np.split(each, np.cumsum(lengths)) for each in (_flat(self._before), *everyones)
+            np.split(flat, np.cumsum(lengths)) for flat in (_flatten(self._before), *by_rank)
         )
         chained = []
         for index, layer in enumerate(self._layers):
-            own = slice(3 * index, 3 * index + 3)
-            chained += _chain(layer.momentum, before[own], [rank[own] for rank in ranks])
+            span = slice(3 * index, 3 * index + 3)
+            chained += _chain(layer.momentum, before[span], [rank[span] for rank in ranks])
         for tensor, values in zip(tensors, chained, strict=True):
             tensor.copy_(torch.from_numpy(values).to(tensor.dtype).view_as(tensor))
 
 
 @np.errstate(all="ignore")
 def _chain(momentum: float | None, before: list[Any], ranks: list[list[Any]]) -> list[Any]:
-    origin, counted = np.stack(before[:2]), before[2]
-    values, count = origin, counted
-    for *own, own_count in ranks:
-        if not (updates := own_count - counted):
+    """Apply each rank's updates of one layer in turn, and return its mean, variance and count."""
+    origin, initial_count = np.stack(before[:2]), before[2]
+    values, count = origin, initial_count
+    for *moments, rank_count in ranks:
+        if not (updates := rank_count - initial_count):
             continue
         if momentum is None:
-            added = np.stack(own) * own_count - origin * counted
+            added = np.stack(moments) * rank_count - origin * initial_count
             values = (values * count + added) / (count + updates)
         else:
-            values = np.stack(own) + (1 - momentum) ** updates * (values - origin)
+            values = np.stack(moments) + (1 - momentum) ** updates * (values - origin)
         count = count + updates
     return [*values, count]
 
 
-def _flat(tensors: list[torch.Tensor]) -> np.ndarray:
+def _flatten(tensors: list[torch.Tensor]) -> np.ndarray:
+    """Concatenate tensors into one float64 array on the host."""
     return torch.cat([tensor.cpu().double().view(-1) for tensor in tensors]).numpy()

@@ -23,7 +23,7 @@ from raytrainer.distributed.batch_norm.running_stats import RunningStatistics
 from raytrainer.distributed.data_parallel import DataParallel
 from raytrainer.tracking.event_buffer import EventBuffer
 
-_AS_IT_IS = contextlib.nullcontext()
+_NO_OP = contextlib.nullcontext()
 _GRAPH_BREAK = (
     "BatchNorm exchanges its statistics with the other workers between two graphs. Leave out "
     'fullgraph=True, or use Learner(batch_scope="local").'
@@ -42,7 +42,7 @@ class LocalBatchNorm:
 
         `is_stopped` tells whether this rank has given the attempt up.
         """
-        return _AS_IT_IS
+        return _NO_OP
 
     def select(self, batch: int) -> None:
         """Say which of the step's batches the next forward pass belongs to."""
@@ -65,11 +65,11 @@ class LocalBatchNorm:
 
     def local(self) -> AbstractContextManager[None]:
         """Enclose forward passes, and their backward passes, that use torch's own BatchNorm."""
-        return _AS_IT_IS
+        return _NO_OP
 
     def pooled(self) -> AbstractContextManager[None]:
         """Within `local`, enclose passes that use the global batch's statistics after all."""
-        return _AS_IT_IS
+        return _NO_OP
 
     def zero_loss(self) -> torch.Tensor | None:
         """Return a zero to run backward from, if the last forward pass has given no loss.
@@ -81,7 +81,7 @@ class LocalBatchNorm:
 
 @dataclass(kw_only=True, eq=False)
 class GlobalBatchNorm(LocalBatchNorm):
-    """Has `layers` normalise over all ranks' shares of a batch, inside `step` and nowhere else.
+    """Makes `layers` normalize over all ranks' shares of a batch, only inside `step`.
 
     `may_split` tells, alike on all ranks, whether a share may have several microbatches.
     """
@@ -89,14 +89,14 @@ class GlobalBatchNorm(LocalBatchNorm):
     layers: Mapping[str, nn.Module]
     parallel: DataParallel
     feed: StepLoader
-    batches: int  # In a step.
+    batches: int  # The number of batches in a step.
     deterministic: bool
     may_split: Callable[[], bool]
     outbox: EventBuffer
 
     def __post_init__(self) -> None:
         self._numbers = {layer: number for number, layer in enumerate(self.layers.values())}
-        self._own_forwards: dict[nn.Module, Callable[..., Any] | None] = {}
+        self._original_forwards: dict[nn.Module, Callable[..., Any] | None] = {}
         self._exchange: StatisticsExchange
         self._is_rerouted = self._has_explained = self._has_exchange = False
 
@@ -105,7 +105,7 @@ class GlobalBatchNorm(LocalBatchNorm):
         self, microbatches: Sequence[Microbatch], is_stopped: Callable[[], bool]
     ) -> Iterator[None]:
         if self.deterministic or self._any_share_is_split(microbatches):
-            self._explain()
+            self._note_local_statistics()
             yield
         elif self._ranks == 1:
             yield
@@ -113,7 +113,7 @@ class GlobalBatchNorm(LocalBatchNorm):
             with self._pooling(is_stopped):
                 yield
         else:
-            with self._chaining() if self.batches > 1 else _AS_IT_IS:
+            with self._chaining() if self.batches > 1 else _NO_OP:
                 yield
 
     def select(self, batch: int) -> None:
@@ -138,10 +138,11 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @property
     def _ranks(self) -> int:
+        """Return the number of data-parallel ranks."""
         return self.parallel.mesh.data.size
 
     def _sync_exchange(self) -> StatisticsExchange:
-        """Return `_exchange`. The first call makes it, and is a collective."""
+        """Return the statistics exchange. The first call creates it, and is a collective."""
         if not self._has_exchange:
             group, barrier = self.parallel.mesh.data, self.parallel.sharding.barrier
             self._exchange, self._has_exchange = (
@@ -151,12 +152,14 @@ class GlobalBatchNorm(LocalBatchNorm):
         return self._exchange
 
     def _any_share_is_split(self, microbatches: Sequence[Microbatch]) -> bool:
+        """Return whether any rank splits its share of a batch into microbatches. A collective."""
         if not self.may_split():
             return False
-        own = len({each.batch_index for each in microbatches}) < len(microbatches)
-        return own if self._ranks == 1 else self._sync_exchange().all_reduce_any(own)
+        is_split = len({microbatch.batch_index for microbatch in microbatches}) < len(microbatches)
+        return is_split if self._ranks == 1 else self._sync_exchange().all_reduce_any(is_split)
 
-    def _explain(self) -> None:
+    def _note_local_statistics(self) -> None:
+        """Tell the user, once, that BatchNorm uses each microbatch's own statistics."""
         if not self._has_explained and any(map(_uses_batch, self._numbers)):
             self._has_explained = True
             why = "deterministic=True" if self.deterministic else "micro_batch_size splits a batch"
@@ -167,6 +170,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _pooling(self, is_stopped: Callable[[], bool]) -> Iterator[None]:
+        """Pool statistics during the enclosed passes, and then serve the ranks that still run."""
         self._sync_exchange().reset(is_stopped)
         self.parallel.sharding.side_outputs = self._exchange.handles
         try:
@@ -178,6 +182,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _global(self) -> Iterator[None]:
+        """Reroute the layers, and keep gradient buckets and autograd threads from interleaving."""
         self.is_global = self.parallel.defers_buckets = True
         try:
             # On one thread, autograd visits the layers in the same order on every rank.
@@ -188,6 +193,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _chaining(self) -> Iterator[None]:
+        """Combine the ranks' running statistics after the enclosed passes."""
         running = RunningStatistics(self._numbers)
         yield
         self.parallel.sharding.barrier()
@@ -195,6 +201,7 @@ class GlobalBatchNorm(LocalBatchNorm):
 
     @contextlib.contextmanager
     def _rerouting(self, on: bool) -> Iterator[None]:
+        """Turn the layers' rerouting to global statistics on or off within the context."""
         before = self._is_rerouted
         self._reroute(on)
         try:
@@ -210,40 +217,41 @@ class GlobalBatchNorm(LocalBatchNorm):
         for layer in self._numbers:
             attributes = vars(layer)
             if on:
-                self._own_forwards[layer] = attributes.get("forward")
+                self._original_forwards[layer] = attributes.get("forward")
                 attributes["forward"] = MethodType(self._forward, layer)
-            elif (own := self._own_forwards[layer]) is None:
+            elif (original := self._original_forwards[layer]) is None:
                 del attributes["forward"]
             else:
-                attributes["forward"] = own
+                attributes["forward"] = original
 
     @cached_property
     def _forward(self) -> Callable[..., Any]:
-        """A plain function, so that a deep copy of a layer binds it to that copy."""
+        """Return the layers' replacement `forward`, as a plain function that deep copies rebind."""
         pooled = torch.compiler.disable(self._pooled_forward, reason=_GRAPH_BREAK)
-        has_own = any("forward" in vars(layer) for layer in self._numbers)
+        has_override = any("forward" in vars(layer) for layer in self._numbers)
 
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            if _uses_batch(layer) or has_own:
+            if _uses_batch(layer) or has_override:
                 return pooled(layer, *args, **kwargs)
             return type(layer).forward(layer, *args, **kwargs)
 
         return forward
 
     def _pooled_forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        forward = self._own_forwards.get(layer) or MethodType(type(layer).forward, layer)
+        """Run a layer's original `forward`, intercepting its call of the batch norm function."""
+        forward = self._original_forwards.get(layer) or MethodType(type(layer).forward, layer)
         if not self._is_rerouted or layer not in self._numbers:
             return forward(*args, **kwargs)
-        with _Intercepting(self._exchange, self._numbers[layer], layer):
+        with _BatchNormInterceptor(self._exchange, self._numbers[layer], layer):
             return forward(*args, **kwargs)
 
 
-class _Intercepting(TorchFunctionMode):
+class _BatchNormInterceptor(TorchFunctionMode):
     """Catches a layer's call of the batch norm function, whatever else its `forward` does."""
 
     def __init__(self, exchange: StatisticsExchange, number: int, layer: nn.Module) -> None:
         super().__init__()
-        self._site = exchange, number, layer
+        self._layer_args = exchange, number, layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.batch_norm and len(args) == 9:
@@ -251,32 +259,36 @@ class _Intercepting(TorchFunctionMode):
             args = input, mean, variance, weight, bias, *options
         elif func is not F.batch_norm:
             return func(*args, **(kwargs or {}))
-        return global_batch_norm(*self._site, *args, **(kwargs or {}))
+        return global_batch_norm(*self._layer_args, *args, **(kwargs or {}))
 
 
 def batch_norm_layers(model: nn.Module, frozen: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """Return by name the layers that may use a batch's statistics. `frozen` are in eval mode."""
-    found = {name: each for name, each in model.named_modules() if is_batch_norm(each)}
+    layers = {name: layer for name, layer in model.named_modules() if is_batch_norm(layer)}
     for key, module in frozen.items():
         named: Iterable[tuple[str, nn.Module]] = module.named_modules(prefix=f"frozen[{key!r}]")
-        found |= {name: each for name, each in named if is_batch_norm(each) and _uses_batch(each)}
-    return found
+        layers |= {
+            name: layer for name, layer in named if is_batch_norm(layer) and _uses_batch(layer)
+        }
+    return layers
 
 
 def is_batch_norm(module: nn.Module) -> bool:
+    """Return whether a module is one of torch's BatchNorm layers, or a subclass."""
     return isinstance(module, _BatchNorm)
 
 
 @contextlib.contextmanager
 def plain_sync_batch_norm() -> Iterator[None]:
-    """Meanwhile `SyncBatchNorm` runs as any BatchNorm does, and starts no collective of its own."""
-    kind: Any = nn.SyncBatchNorm
-    own, kind.forward = kind.forward, _BatchNorm.forward
+    """Make `SyncBatchNorm` act as plain BatchNorm within the context, without its collectives."""
+    cls: Any = nn.SyncBatchNorm
+    original, cls.forward = cls.forward, _BatchNorm.forward
     try:
         yield
     finally:
-        kind.forward = own
+        cls.forward = original
 
 
 def _uses_batch(layer: Any) -> bool:
+    """Return whether a layer normalizes with the batch's statistics rather than running ones."""
     return bool(layer.training or layer.running_mean is None)

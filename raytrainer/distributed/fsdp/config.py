@@ -1,4 +1,4 @@
-"""The setting."""
+"""Defines the public `FSDP` settings."""
 
 from __future__ import annotations
 
@@ -11,13 +11,18 @@ from raytrainer.utils import validation
 
 @dataclass(frozen=True)
 class FSDP:
-    """Splits the parameters, their gradients and the optimizer's state over the workers.
+    """Shards the parameters, their gradients and the optimizer state over the workers.
+
+    Pass it as `strategy`. `strategy="fsdp"` is the same as `FSDP()`.
 
     Attributes:
-        blocks: Module classes that are gathered as one. By default, the model's repeated blocks.
-        replicas: Copies of the model, each split over its share of the workers.
-        reshard: If false, a block stays gathered until its backward pass.
-        offload: Keeps the shards on the host, and updates them there.
+        blocks: The module classes whose parameters are all-gathered together. By default, the
+            model's repeated blocks.
+        replicas: The number of copies of the model, each sharded over its share of the workers
+            (hybrid sharding).
+        reshard: Whether to free a block after its forward pass. If false, it stays unsharded until
+            its backward pass.
+        offload: Whether to keep the shards on the CPU, and update them there.
     """
 
     blocks: tuple[type[nn.Module], ...] | None = None
@@ -27,17 +32,17 @@ class FSDP:
     offload: bool = False
 
     def __post_init__(self) -> None:
-        if (given := self.blocks) is not None:
-            blocks = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+        if (requested := self.blocks) is not None:
+            blocks = tuple(requested) if isinstance(requested, list | tuple | set) else (requested,)
             if not blocks or not all(
                 isinstance(b, type) and issubclass(b, nn.Module) for b in blocks
             ):
-                validation.refuse("FSDP.blocks", given, "use a tuple of module classes")
+                validation.refuse("FSDP.blocks", requested, "use a tuple of module classes")
             object.__setattr__(self, "blocks", blocks)
         validation.check_integer("FSDP.replicas", self.replicas)
         validation.check_choice("FSDP.reshard", self.reshard, (False, True))
         validation.check_choice("FSDP.offload", self.offload, (False, True))
 
     def _copies(self, workers: int) -> int:
-        """Fewer than were asked for, if those do not divide the workers that there are."""
+        """Return the largest number of replicas, up to `replicas`, that divides `workers`."""
         return max(count for count in range(1, self.replicas + 1) if not workers % count)

@@ -1,4 +1,4 @@
-"""The step's seam, for a sharded model."""
+"""Reduces and applies a step's gradients for a model that FSDP has sharded."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from raytrainer.utils.deferred_scalar import Number
 
 
 class FullyShardedDataParallel(DataParallel):
-    """Each piece's backward pass leaves the sums with the workers whose rows they are."""
+    """Trains a sharded model, whose backward passes reduce-scatter the gradients to the shards."""
 
     sharding: ShardedModel
     spreads_state = True
     may_overlap = False  # The backward pass has collectives of its own, in no fixed order.
-    _checked: frozenset[int] = frozenset()  # Phases.
+    # The phases whose optimizer state has been found shardable.
+    _checked_phases: frozenset[int] = frozenset()
 
     @property
     def survives_loss(self) -> bool:
@@ -34,82 +35,87 @@ class FullyShardedDataParallel(DataParallel):
             return self.mesh.replicate.rank == 0
         return super().saves(parameter)
 
-    def run_backward(self, backward: Callable[[], Any], last: bool, plain: bool) -> None:
+    def run_backward(self, backward: Callable[[], Any], last: bool, is_plain: bool) -> None:
         if not self.sharding.is_split:
-            super().run_backward(backward, last, plain)
+            super().run_backward(backward, last, is_plain)
             return
         with self.sharding.backward(without=self.phase_gradients.foreign):
-            super().run_backward(backward, last, plain)
+            super().run_backward(backward, last, is_plain)
 
     def make_reducer(self, trained: Sequence[nn.Parameter]) -> GradReducer:
-        whole = super().make_reducer([p for p in trained if not self.sharding.splits(p)])
+        replicated = super().make_reducer([p for p in trained if not self.sharding.splits(p)])
         if not self.sharding.is_split:
-            return whole
-        return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, whole)
+            return replicated
+        return _ShardReducer([p for p in trained if self.sharding.splits(p)], self, replicated)
 
     def apply_gradients(self, peers: Peers) -> None:
         super().apply_gradients(peers)
         # An optimizer may treat large tensors unlike those it was tried on.
-        if self.phase not in self._checked:
-            self._checked |= {self.phase}
+        if self.phase not in self._checked_phases:
+            self._checked_phases |= {self.phase}
             for optimizer in peers.optimizers:
                 for parameter in optimized([optimizer]):
                     self.sharding.marked(parameter, getattr(optimizer, "state", {}).get(parameter))
 
 
 class _ShardReducer(GradReducer):
-    """`whole` sums the gradients of the parameters that are not split, and takes the vote."""
+    """Finishes the sharded gradients' reduction, by all-reducing them across replicas.
+
+    The `replicated` reducer handles the parameters that are not sharded, and the step status.
+    """
 
     def __init__(
         self,
         parameters: Sequence[nn.Parameter],
         parallel: FullyShardedDataParallel,
-        whole: GradReducer,
+        replicated: GradReducer,
     ) -> None:
         super().__init__(parameters, parallel.mesh.data)
-        self._sharding, self._whole = parallel.sharding, whole
+        self._layout, self._replicated = parallel.sharding, replicated
 
     @property
     def is_kept(self) -> bool:
-        return self._whole.is_kept
+        return self._replicated.is_kept
 
     def begin(self) -> None:
         super().begin()
-        self._whole.begin()
+        self._replicated.begin()
 
-    def start_all_reduce(self, ballot: RankStatus) -> Number | None:
-        self._whole.start_all_reduce(ballot)
-        self._sharding.wait()
+    def start_all_reduce(self, rank_status: RankStatus) -> Number | None:
+        self._replicated.start_all_reduce(rank_status)
+        self._layout.wait()
         return None
 
     def all_reduce_status(
-        self, ballot: RankStatus, totals: Sequence[tuple[float, float]]
+        self, rank_status: RankStatus, totals: Sequence[tuple[float, float]]
     ) -> StepStatus:
-        return self._whole.all_reduce_status(ballot, totals)
+        return self._replicated.all_reduce_status(rank_status, totals)
 
-    def finish_all_reduce(self, vote: StepStatus) -> None:
-        self._whole.finish_all_reduce(vote)
-        if (replicate := self._sharding.mesh.replicate).size > 1:
-            everyones = replicate.all_gather_object([p.grad is not None for p in self.parameters])
-            for parameter, *used in zip(self.parameters, *everyones, strict=True):
+    def finish_all_reduce(self, status: StepStatus) -> None:
+        self._replicated.finish_all_reduce(status)
+        if (replicate := self._layout.mesh.replicate).size > 1:
+            used_by_rank = replicate.all_gather_object(
+                [p.grad is not None for p in self.parameters]
+            )
+            for parameter, *used in zip(self.parameters, *used_by_rank, strict=True):
                 if any(used) and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             replicate.all_reduce_coalesced([p.grad for p in self.parameters if p.grad is not None])
-            self._sharding.wait()  # The norm's exchange is then the proof.
+            self._layout.wait()  # The all-gather of the norm then confirms this all-reduce.
         self.tensors = [p.grad for p in self.parameters if p.grad is not None]
 
     def all_reduce_norm(self) -> float:
-        counts = self._sharding.mesh.replicate.rank == 0 and self.tensors
+        counts = self._layout.mesh.replicate.rank == 0 and self.tensors
         squares = self._group.all_gather_object(float(self.norm()) ** 2 if counts else 0.0)
-        return math.sqrt(sum(squares) + float(self._whole.norm()) ** 2)
+        return math.sqrt(sum(squares) + float(self._replicated.norm()) ** 2)
 
     def scale(self, factor: float) -> None:
         super().scale(factor)
-        self._whole.scale(factor)
+        self._replicated.scale(factor)
 
     def copy_out(self) -> None:
-        self._whole.copy_out()
+        self._replicated.copy_out()
 
     def close(self) -> None:
         super().close()
-        self._whole.close()
+        self._replicated.close()

@@ -1,9 +1,7 @@
-"""A model whose parameters are split by rows over the workers.
+"""Shards a model's parameters along their first dimension over the ranks.
 
-`units` gathers them block by block, `lending` for any other use, and `service` has the other
-workers take part in both.
-
-Which parameters are gathered together, and which stay whole on every worker.
+`units` unshards them block by block, `unshard_on_access` does so for any other use, and
+`negotiation` has the other ranks join both kinds of collective.
 """
 
 from __future__ import annotations
@@ -37,79 +35,15 @@ from raytrainer.utils.device import accelerator_for
 if TYPE_CHECKING:
     from raytrainer.distributed.fsdp.units import FSDPUnit
 
-_PASSES_WITHOUT_BACKWARD = 4096  # torch notes each, for a backward pass that may never come.
-
-
-def choose_blocks(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
-    blocks = blocks_of(model, classes)
-    if classes and not blocks:
-        validation.refuse(
-            "FSDP.blocks", classes, "the model has no module of these classes inside it"
-        )
-    return blocks or _layers(model)
-
-
-def assign(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Module | None, list[nn.Parameter]]:
-    """By block. Under `None`: those that lie outside the blocks, or in more than one."""
-    inside = {id(module) for block in blocks for module in block.modules()}
-    homes: dict[int, set[nn.Module | None]] = defaultdict(set)
-    for block in blocks:
-        for parameter in block.parameters():
-            homes[id(parameter)].add(block)
-    for module in model.modules():
-        for parameter in () if id(module) in inside else module.parameters(recurse=False):
-            homes[id(parameter)].add(None)
-    found: dict[nn.Module | None, list[nn.Parameter]] = {None: [], **{b: [] for b in blocks}}
-    for parameter in _shardable(model):
-        home, *others = homes[id(parameter)]
-        found[None if others else home].append(parameter)
-    return {home: _of_main_dtype(own) for home, own in found.items() if own}
-
-
-def _layers(parent: nn.Module) -> list[nn.Module]:
-    found = []
-    for child in parent.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            found += _layers(child)
-        elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
-            found.append(child)
-    return list(dict.fromkeys(found))
-
-
-def _shardable(model: nn.Module) -> list[nn.Parameter]:
-    """The others have no rows, or behaviour that would not survive being gathered."""
-    stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    special = {
-        id(parameter)
-        for module in model.modules()
-        if isinstance(module, nn.RNNBase) or getattr(module, "sparse", None) is True
-        for parameter in module.parameters(recurse=False)
-    }
-    return [
-        p
-        for p in model.parameters()
-        if id(p) in stored
-        and id(p) not in special
-        and type(p) is nn.Parameter
-        and p.layout == torch.strided
-        and p.dtype in SAFETENSORS_DTYPES
-        and p.numel() > 1
-        and not (p._backward_hooks or p._post_accumulate_grad_hooks)
-    ]
-
-
-def _of_main_dtype(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """torch reduces a block's gradients in one dtype."""
-    sizes: Counter[torch.dtype] = Counter()
-    for parameter in parameters:
-        sizes[parameter.dtype] += parameter.numel()
-    return [p for p in parameters if p.dtype == sizes.most_common(1)[0][0]]
+# torch records each forward pass, for a backward pass that may never come.
+_MAX_PASSES_WITHOUT_BACKWARD = 4096
 
 
 class ShardedModel(ModelLayout):
-    """`compiling`: the arguments of `torch.compile`.
+    """Shards a model with FSDP, while user code still sees ordinary, complete parameters.
 
-    `lasting`: the ids of parameters that outlive this model, and so get their data back.
+    `compile_options` are the arguments of `torch.compile`, or None not to compile. `borrowed_ids`
+    are the ids of parameters that outlive this object, and so get their data back.
     """
 
     needs_group = True
@@ -119,35 +53,40 @@ class ShardedModel(ModelLayout):
         model: nn.Module,
         device: torch.device,
         settings: FSDP,
-        compiling: Mapping[str, Any] | None,
-        lasting: Collection[int],
+        compile_options: Mapping[str, Any] | None,
+        borrowed_ids: Collection[int],
     ) -> None:
         super().__init__(model, device)
-        self._settings, self._compiling, self._lasting = settings, compiling, lasting
+        self._settings, self._compile_options, self._borrowed_ids = (
+            settings,
+            compile_options,
+            borrowed_ids,
+        )
         self._blocks = choose_blocks(model, settings.blocks)
         self._shards: dict[int, ParameterShard] = {}  # By the parameter's id.
-        self._held: dict[nn.Module | None, dict[ParameterShard, Any]] = {}
+        self._shards_by_block: dict[nn.Module | None, dict[ParameterShard, Any]] = {}
         self._units: dict[nn.Module | None, FSDPUnit] = {}
         self._undo = contextlib.ExitStack()
         self._passes = 0
-        self._changes: list[tuple[ParameterShard, Number]] = []  # See `Site`.
+        self._changes: list[tuple[ParameterShard, Number]] = []  # See `FSDPContext.changes`.
 
     def place(self, mesh: Mesh) -> None:
-        self.mesh, copies = mesh, self._settings._copies(mesh.data.size)
+        self.mesh, replicas = mesh, self._settings._copies(mesh.data.size)
         self._offload = self._settings.offload and not accelerator_for(self.device).on_host
-        if mesh.data.size == copies and not self._offload:
+        if mesh.data.size == replicas and not self._offload:
             super().place(mesh)
             return
         replica_check.sync_tensors(
             mesh.data, [p for p in self.model.parameters() if not is_hollow(p)]
         )
-        mesh.connect_fsdp_groups(copies)
+        mesh.connect_fsdp_groups(replicas)
         self._make_shards()
         shards = list(self._shards.values())
-        self._service = CollectiveNegotiator(self.mesh.shard, shards, self.device, self.averages)
-        self._lender = ParameterUnsharder(self.mesh.shard, shards, self._service, self.device)
+        self._negotiator = CollectiveNegotiator(self.mesh.shard, shards, self.device, self.averages)
+        self._unsharder = ParameterUnsharder(self.mesh.shard, shards, self._negotiator, self.device)
         for shard in shards:
-            shard.parameter.data = shard.data.new_empty(0)  # So that only the rest moves.
+            # Only the unsharded tensors are to move to the device.
+            shard.parameter.data = shard.data.new_empty(0)
         super().place(mesh)
         self._make_units()
         for block in self._units:
@@ -176,7 +115,7 @@ class ShardedModel(ModelLayout):
         return nested_state.map_state_tensors(value, mark)
 
     def cut(self, parameter: torch.Tensor | None, value: Any) -> Any:
-        def own(tensor: torch.Tensor | LazyTensor) -> Any:
+        def take(tensor: torch.Tensor | LazyTensor) -> Any:
             if tuple(tensor.shape) != shard.shape:
                 return tensor
             rows = tensor[shard.rows]
@@ -185,31 +124,31 @@ class ShardedModel(ModelLayout):
         if id(parameter) not in self._shards:
             return value
         shard = self._shards[id(parameter)]
-        return nested_state.map_state_tensors(value, own)
+        return nested_state.map_state_tensors(value, take)
 
     def all_reduce_checksums(
         self, parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None
     ) -> list[int]:
-        split = [self._shards[id(p)] for p in parameters if self.splits(p)]
-        held = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in split)
-        found = iter(replica_check.all_reduce_checksums(self.mesh.shard, held))
+        shards = [self._shards[id(p)] for p in parameters if self.splits(p)]
+        local = ((s.data.to(dtype or s.data.dtype), s.rows.start) for s in shards)
+        sharded_sums = iter(replica_check.all_reduce_checksums(self.mesh.shard, local))
         rest = iter(
             super().all_reduce_checksums([p for p in parameters if not self.splits(p)], dtype)
         )
-        return [next(found if self.splits(parameter) else rest) for parameter in parameters]
+        return [next(sharded_sums if self.splits(parameter) else rest) for parameter in parameters]
 
     def all_gather_weights(self, weights: Mapping[str, Any], keep: bool) -> dict[str, Any]:
-        named, found = dict(self.model.named_parameters(remove_duplicate=False)), {}
+        named, gathered = dict(self.model.named_parameters(remove_duplicate=False)), {}
         for name, value in weights.items():
             if shard := self._shards.get(id(named.get(name))):
                 value = all_gather_parameter(self.mesh.shard, shard, value, self.device)
                 value = value.cpu() if keep else None
-            found[name] = value
+            gathered[name] = value
         self.mesh.shard.confirm_collectives()
-        return found
+        return gathered
 
     def lent(self, on: bool = True) -> AbstractContextManager[None]:
-        return self._lending(on) if self._shards else super().lent(on)
+        return self._unsharding(on) if self._shards else super().lent(on)
 
     def swapping(self, swap: AbstractContextManager[None]) -> AbstractContextManager[None]:
         return self._swapping(swap) if self._shards else super().swapping(swap)
@@ -217,17 +156,18 @@ class ShardedModel(ModelLayout):
     def run(self, step: Callable[[Any, Any], Any], compiled: nn.Module, batch: Any) -> Any:
         if not self._shards:
             return super().run(step, compiled, batch)
-        self._tidy()
+        self._reset_units()
         self._passes += 1
-        self._service.sync_pass()
+        self._negotiator.sync_pass()
         call = partial(step, compiled if list(self._units) == [None] else self.model, batch)
         with self._in_step():
             output = self._units[None].run(call) if None in self._units else call()
-        self._service.sync_pass()
+        self._negotiator.sync_pass()
         return output
 
     @contextlib.contextmanager
     def backward(self, without: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Enclose a backward pass, dropping the gradients of the parameters in `without`."""
         self._passes, unwanted = 0, set(map(id, without))
         for key, shard in self._shards.items():
             shard.is_summed = key not in unwanted
@@ -246,8 +186,8 @@ class ShardedModel(ModelLayout):
     def sync_shards(self) -> None:
         if not self._shards:
             return
-        self._tidy()
-        self._service.sync_end()
+        self._reset_units()
+        self._negotiator.sync_end()
         for unit in self._units.values():
             unit.hand_in_gradients()
         for shard in self._shards.values():
@@ -265,10 +205,10 @@ class ShardedModel(ModelLayout):
 
     def barrier(self) -> None:
         if self._shards:
-            self._service.barrier()
+            self._negotiator.barrier()
 
     def wait(self) -> None:
-        """For the device. It raises if the group was aborted, and a sum so may be garbage."""
+        """Wait for the device, and raise if the group was aborted, since results may be garbage."""
         accelerator_for(self.device).synchronize()
         self.mesh.data.mark_device_synchronized()
 
@@ -277,13 +217,14 @@ class ShardedModel(ModelLayout):
             unit.is_broken = True
             unit.release()
         self._undo.close()
-        self._shards, self._held, self._units = {}, {}, {}
+        self._shards, self._shards_by_block, self._units = {}, {}, {}
 
     def _make_shards(self) -> None:
-        places = defaultdict(list)
+        """Create a `ParameterShard` for each shardable parameter, and register its cleanup."""
+        slots = defaultdict(list)
         for module in self.model.modules():
             for key, parameter in module._parameters.items():
-                places[id(parameter)].append((module, key))
+                slots[id(parameter)].append((module, key))
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         for block, parameters in assign(self.model, self._blocks).items():
             for parameter in parameters:
@@ -291,49 +232,51 @@ class ShardedModel(ModelLayout):
                     names[id(parameter)], parameter, len(self._shards), self.mesh.shard
                 )
                 self._shards[id(parameter)] = shard
-                self._held.setdefault(block, {})[shard] = places[id(parameter)]
-                lasts = id(parameter) in self._lasting
-                last = shard.data if lasts else hollow(shard.shape, parameter.dtype)
-                self._undo.callback(shard.hold, last)
+                self._shards_by_block.setdefault(block, {})[shard] = slots[id(parameter)]
+                is_borrowed = id(parameter) in self._borrowed_ids
+                final_data = shard.data if is_borrowed else hollow(shard.shape, parameter.dtype)
+                self._undo.callback(shard.hold, final_data)
                 self._undo.callback(setattr, parameter, "grad", None)
 
     def _make_units(self) -> None:
+        """Create an `FSDPUnit` for each block, and join them under one root."""
         from raytrainer.distributed.fsdp import units  # torch takes a second to import its part.
 
-        site = units.FSDPContext(
+        context = units.FSDPContext(
             self.mesh.shard,
-            self._service,
+            self._negotiator,
             self.device,
             self._offload,
             self._changes,
             lambda: self.side_outputs.values(),
         )
-        for block, held in self._held.items():
+        for block, slots in self._shards_by_block.items():
             reshard = self._settings.reshard and block is not None
-            self._units[block] = units.FSDPUnit(block, held, site, reshard)
-        self._root, self._passes = units.tie(list(self._units.values()), site), 0
+            self._units[block] = units.FSDPUnit(block, slots, context, reshard)
+        self._root, self._passes = units.tie(list(self._units.values()), context), 0
 
     def _wrap(self, block: Any) -> None:
-        """In the place of `nn.Module.compile`, which goes around the block's hooks too."""
+        """Route a block's calls through its unit, around its hooks as `nn.Module.compile` does."""
         self._undo.callback(setattr, block, "_compiled_call_impl", block._compiled_call_impl)
         inner = block._compiled_call_impl or block._call_impl
-        if self._compiling is not None:
-            inner = torch.compile(inner, **self._compiling)
+        if self._compile_options is not None:
+            inner = torch.compile(inner, **self._compile_options)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._lender.settle()
+            self._unsharder.settle()
             unit = self._units[block]
             output = unit.run(inner, *args, **kwargs)
-            if not (torch.is_grad_enabled() and self._lender.in_step):
+            if not (torch.is_grad_enabled() and self._unsharder.in_step):
                 unit.release()
             return output
 
         block._compiled_call_impl = call
 
     @contextlib.contextmanager
-    def _lending(self, on: bool) -> Iterator[None]:
-        self._tidy()
-        with self._lender.lending(on):
+    def _unsharding(self, on: bool) -> Iterator[None]:
+        """Turn unsharding on access on or off within the context, and reshard all units on exit."""
+        self._reset_units()
+        with self._unsharder.lending(on):
             try:
                 yield
             finally:
@@ -342,33 +285,108 @@ class ShardedModel(ModelLayout):
 
     @contextlib.contextmanager
     def _swapping(self, swap: AbstractContextManager[None]) -> Iterator[None]:
-        if self._lender.in_step:
+        """Apply `swap` to the shards, and then unshard them again. Inside a step this raises."""
+        if self._unsharder.in_step:
             raise ConfigError(
                 "Under FSDP a step's weights are gathered already, so it cannot use averaged(). "
                 'Use that in a callback, or use strategy="zero1".'
             )
-        with self._lending(False), swap, self._lending(True):
+        with self._unsharding(False), swap, self._unsharding(True):
             yield
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        self._lender.in_step = True
+        """Unshard parameters on access, for the forward or backward pass of a step."""
+        self._unsharder.in_step = True
         try:
-            with self._lender.lending(True):
+            with self._unsharder.lending(True):
                 yield
         finally:
-            self._lender.in_step = False
+            self._unsharder.in_step = False
 
-    def _tidy(self) -> None:
-        """After a pass. One that was broken off has left torch's own state half-way."""
+    def _reset_units(self) -> None:
+        """Reshard all units, and rebuild them if an interrupted pass left torch's state invalid."""
         for unit in self._units.values():
             unit.release()
-        worn = self._passes > _PASSES_WITHOUT_BACKWARD
-        if worn or any(unit.is_broken for unit in self._units.values()):
+        has_too_many_passes = self._passes > _MAX_PASSES_WITHOUT_BACKWARD
+        if has_too_many_passes or any(unit.is_broken for unit in self._units.values()):
             accelerator_for(self.device).synchronize()
-            with self._lender.lending(False):
+            with self._unsharder.lending(False):
                 for unit in self._units.values():
                     unit.hand_in_gradients()
                     unit.free()
                 self._make_units()
             gc.collect()
+
+
+def choose_blocks(model: nn.Module, classes: Classes | None) -> list[nn.Module]:
+    """Return the modules to unshard as units: the model's blocks, or else its direct layers."""
+    blocks = blocks_of(model, classes)
+    if classes and not blocks:
+        validation.refuse(
+            "FSDP.blocks", classes, "the model has no module of these classes inside it"
+        )
+    return blocks or _top_level_layers(model)
+
+
+def assign(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Module | None, list[nn.Parameter]]:
+    """Group the shardable parameters by block. `None` has those in no block or in several."""
+    inside = {id(module) for block in blocks for module in block.modules()}
+    owners: dict[int, set[nn.Module | None]] = defaultdict(set)
+    for block in blocks:
+        for parameter in block.parameters():
+            owners[id(parameter)].add(block)
+    for module in model.modules():
+        for parameter in () if id(module) in inside else module.parameters(recurse=False):
+            owners[id(parameter)].add(None)
+    by_block: dict[nn.Module | None, list[nn.Parameter]] = {None: [], **{b: [] for b in blocks}}
+    for parameter in _shardable(model):
+        owner, *others = owners[id(parameter)]
+        by_block[None if others else owner].append(parameter)
+    return {
+        owner: _of_main_dtype(parameters) for owner, parameters in by_block.items() if parameters
+    }
+
+
+def _top_level_layers(parent: nn.Module) -> list[nn.Module]:
+    """Return a module's children, looking through `ModuleList` and `ModuleDict`."""
+    layers = []
+    for child in parent.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            layers += _top_level_layers(child)
+        elif not isinstance(child, nn.ParameterList | nn.ParameterDict):
+            layers.append(child)
+    return list(dict.fromkeys(layers))
+
+
+def _shardable(model: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that can be sharded.
+
+    The others are too small, or have behaviour such as hooks that unsharding would lose.
+    """
+    stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    special = {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, nn.RNNBase) or getattr(module, "sparse", None) is True
+        for parameter in module.parameters(recurse=False)
+    }
+    return [
+        p
+        for p in model.parameters()
+        if id(p) in stored
+        and id(p) not in special
+        and type(p) is nn.Parameter
+        and p.layout == torch.strided
+        and p.dtype in SAFETENSORS_DTYPES
+        and p.numel() > 1
+        and not (p._backward_hooks or p._post_accumulate_grad_hooks)
+    ]
+
+
+def _of_main_dtype(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Keep the parameters of the most common dtype, since torch reduces a block in one dtype."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in parameters:
+        sizes[parameter.dtype] += parameter.numel()
+    return [p for p in parameters if p.dtype == sizes.most_common(1)[0][0]]

@@ -1,8 +1,8 @@
-"""Lets each worker gather and reduce what its own code needs, when it needs it.
+"""Lets each rank all-gather and reduce-scatter the shards that its own code needs, when it does.
 
-`fully_shard` assumes that all workers run the same blocks equally often. Ours need not: one has
-fewer pieces, or none, or takes another branch, or has raised. So each collective is preceded by a
-round in which every worker says what it wants, and then all take part in all that was asked for.
+`fully_shard` assumes that all ranks run the same blocks equally often. Here a rank may have fewer
+microbatches or none, take another branch, or raise. So each collective is preceded by a round in
+which every rank states its request, and then all ranks join every collective that was requested.
 """
 
 from __future__ import annotations
@@ -24,22 +24,29 @@ T = TypeVar("T")
 
 
 class CollectiveKind(IntEnum):
+    """Names what a rank requests. From `CHANGE` on it only waits, until no rank asks for less."""
+
     WEIGHTS = 0
-    GRADIENTS = 1  # The last step's, for a hook.
+    GRADIENTS = 1  # All-gather the last step's gradients, for a hook.
     SUM = 2
     AVERAGES = 3
-    CHANGE = 4  # To change its rows, once nobody reads them. From here on, a worker only waits.
-    PAUSE = 5  # It keeps the workers' passes in step.
-    BARRIER = 6  # To run a collective that is not FSDP's.
+    CHANGE = 4  # Write to a shard, once no rank reads it.
+    PAUSE = 5  # Keep the ranks' passes aligned.
+    BARRIER = 6  # Run a collective that is not FSDP's.
     END = 7
 
 
 class CollectiveRequest(NamedTuple):
-    want: CollectiveKind
-    numbers: tuple[int, ...] = ()  # The shards'. For a change: one shard's, and its new checksum.
+    """Holds the collective that one rank wants next, and the shards that it concerns."""
+
+    kind: CollectiveKind
+    # The shards' numbers. For `CHANGE`, one shard's number and its new checksum.
+    numbers: tuple[int, ...] = ()
 
 
 class CollectiveNegotiator:
+    """Agrees with the other ranks on each FSDP collective, and joins those that they request."""
+
     def __init__(
         self,
         group: ProcessGroup,
@@ -48,32 +55,36 @@ class CollectiveNegotiator:
         averages: SwappableWeights,
     ) -> None:
         self._group, self._shards, self._device, self._averages = group, shards, device, averages
-        self._kind = accelerator_for(device)
+        self._accelerator = accelerator_for(device)
         self._slots = group.buffer(group.size, torch.int64, torch.device("cpu"))
-        self._unproved = False  # A collective may have been cut short on some device.
-        self.has_summed = False  # Since the last `sync_end`, which hands the sums in.
-        self._trim = HeapTrimmer(self._kind.on_host)
+        self._unconfirmed = False  # A collective may have been cut short on some device.
+        # Whether gradients were reduce-scattered since the last `sync_end`.
+        self.has_summed = False
+        self._trim = HeapTrimmer(self._accelerator.on_host)
 
     def sync_request(
-        self, want: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
+        self, kind: CollectiveKind, shards: Sequence[ParameterShard], perform: Callable[[], T]
     ) -> T:
-        """`perform` is this worker's part in the collective, which it calls in its turn."""
-        want = (
+        """Request a collective, and return the result of `perform`, which runs this rank's part."""
+        kind = (
             CollectiveKind.AVERAGES
-            if want is CollectiveKind.WEIGHTS and self._averages.is_applied
-            else want
+            if kind is CollectiveKind.WEIGHTS and self._averages.is_applied
+            else kind
         )
-        own = CollectiveRequest(want, tuple(shard.number for shard in shards))
-        self.has_summed |= want is CollectiveKind.SUM
-        return self._work(self._all_gather_requests(own), own, perform)[0]
+        local = CollectiveRequest(kind, tuple(shard.number for shard in shards))
+        self.has_summed |= kind is CollectiveKind.SUM
+        return self._run_requests(self._all_gather_requests(local), local, perform)[0]
 
     def sync_pass(self) -> None:
+        """Serve other ranks' requests until all have reached the start or the end of a pass."""
         self._sync_until(CollectiveRequest(CollectiveKind.PAUSE))
 
     def barrier(self) -> None:
+        """Serve other ranks' requests until all are ready for a collective that is not FSDP's."""
         self._sync_until(CollectiveRequest(CollectiveKind.BARRIER))
 
     def sync_change(self, shard: ParameterShard, checksum: int) -> bool:
+        """Wait until no rank reads the shard, and return whether all make the same change to it."""
         return (
             len(
                 self._sync_until(CollectiveRequest(CollectiveKind.CHANGE, (shard.number, checksum)))
@@ -82,49 +93,53 @@ class CollectiveNegotiator:
         )
 
     def sync_end(self) -> None:
-        self._sync_until(own := CollectiveRequest(CollectiveKind.END))
+        """Serve other ranks' requests until all are done, and confirm the collectives so far."""
+        self._sync_until(local := CollectiveRequest(CollectiveKind.END))
         self.has_summed = False
-        if self._unproved:  # A worker whose group was aborted meanwhile does not come back.
-            self._kind.synchronize()
+        if self._unconfirmed:  # A rank whose group was aborted meanwhile does not join this round.
+            self._accelerator.synchronize()
             self._group.mark_device_synchronized()
-            self._all_gather_requests(own)
-            self._unproved = False
+            self._all_gather_requests(local)
+            self._unconfirmed = False
 
-    def _sync_until(self, own: CollectiveRequest) -> list[CollectiveRequest]:
+    def _sync_until(self, local: CollectiveRequest) -> list[CollectiveRequest]:
+        """Serve requests until no rank asks for an earlier kind, and return the last round's."""
         while True:
-            requests = self._all_gather_requests(own)
-            if all(each.want >= own.want for each in requests):
+            requests = self._all_gather_requests(local)
+            if all(other.kind >= local.kind for other in requests):
                 return requests
-            self._work(requests, own, lambda: None)
+            self._run_requests(requests, local, lambda: None)
 
-    def _all_gather_requests(self, own: CollectiveRequest) -> list[CollectiveRequest]:
-        """What the workers want, each thing once. Nearly always it is the same."""
-        mark = hash((own.want.value, own.numbers))
-        self._slots.zero_()[self._group.rank] = mark
+    def _all_gather_requests(self, local: CollectiveRequest) -> list[CollectiveRequest]:
+        """Return the ranks' distinct requests. If all are equal, that is one small all-reduce."""
+        digest = hash((local.kind.value, local.numbers))
+        self._slots.zero_()[self._group.rank] = digest
         self._group.all_reduce(self._slots)
-        if set(self._slots.tolist()) == {mark}:
-            return [own]
-        return list(dict.fromkeys(self._group.all_gather_object(own)))
+        if set(self._slots.tolist()) == {digest}:
+            return [local]
+        return list(dict.fromkeys(self._group.all_gather_object(local)))
 
-    def _work(
+    def _run_requests(
         self,
         requests: Sequence[CollectiveRequest],
-        own: CollectiveRequest,
+        local: CollectiveRequest,
         perform: Callable[[], T],
     ) -> list[T]:
+        """Run each requested collective, and abort the group if one fails on this rank."""
         results = []
         try:
-            for request in (each for each in requests if each.want < CollectiveKind.CHANGE):
-                self._unproved = not self._kind.on_host
+            for request in (other for other in requests if other.kind < CollectiveKind.CHANGE):
+                self._unconfirmed = not self._accelerator.on_host
                 self._trim()
-                if request == own:
+                if request == local:
                     results.append(perform())
                 else:
-                    self._kind.synchronize()  # This may be on any of the streams of `fully_shard`.
+                    # This may be on any of the streams of `fully_shard`.
+                    self._accelerator.synchronize()
                     self._serve(request)
-                    self._kind.synchronize()
+                    self._accelerator.synchronize()
         except Exception as error:  # The others are inside the collective, and must be let out.
-            if self._kind.is_device_fault(error):
+            if self._accelerator.is_device_fault(error):
                 raise
             self._group.abort()
             raise GroupBrokenError(f"{type(error).__name__}: {error}") from error
@@ -132,22 +147,25 @@ class CollectiveNegotiator:
 
     @torch.no_grad()
     def _serve(self, request: CollectiveRequest) -> None:
+        """Join another rank's collective, contributing this rank's shards or zero gradients."""
         shards = [self._shards[number] for number in request.numbers]
-        if request.want is CollectiveKind.SUM:
+        if request.kind is CollectiveKind.SUM:
             collectives.reduce_scatter_gradients(self._group, shards, (), self._device)
         else:
-            rows = [self._rows(shard, request.want) for shard in shards]
+            rows = [self._requested_shard(shard, request.kind) for shard in shards]
             collectives.all_gather_shards(self._group, shards, rows, self._device)
 
-    def _rows(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
-        if want is CollectiveKind.GRADIENTS:
-            return held(shard, want)
-        other = self._averages.rows(shard.parameter, averaged=want is CollectiveKind.AVERAGES)
+    def _requested_shard(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
+        """Return the shard that a request asks for: raw weights, averaged weights or gradients."""
+        if kind is CollectiveKind.GRADIENTS:
+            return held(shard, kind)
+        other = self._averages.rows(shard.parameter, averaged=kind is CollectiveKind.AVERAGES)
         return shard.data if other is None else other.to(shard.data.dtype)
 
 
-def held(shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
-    if want is CollectiveKind.WEIGHTS:
+def held(shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
+    """Return this rank's shard of a parameter's weights, or of its gradient."""
+    if kind is CollectiveKind.WEIGHTS:
         return shard.data
     with torch._C.DisableTorchFunctionSubclass():
         return shard.parameter.grad

@@ -1,4 +1,4 @@
-"""One worker's rows of a parameter, and the collectives on them."""
+"""Defines one rank's shard of a parameter, and the collectives on such shards."""
 
 from __future__ import annotations
 
@@ -12,27 +12,34 @@ from raytrainer.distributed.process_group import ProcessGroup
 
 
 class ParameterShard:
-    """As `fully_shard` cuts it: equal runs of rows, of which the last are short or empty."""
+    """Holds one rank's rows of a parameter, chunked along dimension 0 as `fully_shard` does.
+
+    All chunks are equal, except that the last ones may be short or empty.
+    """
 
     def __init__(
         self, name: str, parameter: nn.Parameter, number: int, group: ProcessGroup
     ) -> None:
         self.name, self.parameter, self.number = name, parameter, number
         self.shape = tuple(parameter.shape)
-        run = -(-self.shape[0] // group.size)
+        chunk_rows = -(-self.shape[0] // group.size)
         self.rows = slice(
-            *(min(run * rank, self.shape[0]) for rank in (group.rank, group.rank + 1))
+            *(min(chunk_rows * rank, self.shape[0]) for rank in (group.rank, group.rank + 1))
         )
-        self.room = run * math.prod(self.shape[1:])  # In a collective, with its padding.
-        self.data = parameter.detach()  # A plain tensor also while the parameter is lent.
-        self.gradient: torch.Tensor | None = None  # What is not in `parameter.grad` yet.
-        self.is_summed = True  # Else its gradient is dropped in the backward pass that runs.
+        self.room = chunk_rows * math.prod(self.shape[1:])  # The shard's size in a collective.
+        # A plain tensor, even while the parameter unshards on access.
+        self.data = parameter.detach()
+        # Reduced gradient that is not in `parameter.grad` yet.
+        self.gradient: torch.Tensor | None = None
+        self.is_summed = True  # If false, the current backward pass drops its gradient.
 
     def hold(self, rows: torch.Tensor) -> None:
+        """Make `rows` the parameter's data."""
         self.parameter.data = rows
         self.data = self.parameter.detach()
 
     def add_gradient(self, rows: torch.Tensor) -> None:
+        """Accumulate a reduced gradient for this shard."""
         rows = rows.to(self.data.device)
         self.gradient = rows if self.gradient is None else self.gradient.add_(rows)
 
@@ -43,12 +50,12 @@ def all_gather_shards(
     rows: Sequence[torch.Tensor | None],
     device: torch.device,
 ) -> torch.Tensor:
-    """Every worker's `rows` of these shards, worker by worker. `None` stands for zeros."""
-    rooms = [shard.room for shard in shards]
-    flat = torch.empty(group.size, sum(rooms), dtype=shards[0].data.dtype, device=device)
-    for place, own in zip(flat[group.rank].zero_().split(rooms), rows, strict=True):
-        if own is not None:
-            place[: own.numel()].copy_(own.reshape(-1))
+    """All-gather `rows` of these shards into a flat tensor, by rank. `None` stands for zeros."""
+    sizes = [shard.room for shard in shards]
+    flat = torch.empty(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
+    for region, local in zip(flat[group.rank].zero_().split(sizes), rows, strict=True):
+        if local is not None:
+            region[: local.numel()].copy_(local.reshape(-1))
     group.all_gather(flat.view(-1))
     return flat.view(-1)
 
@@ -56,6 +63,7 @@ def all_gather_shards(
 def all_gather_parameter(
     group: ProcessGroup, shard: ParameterShard, rows: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor:
+    """All-gather one shard's `rows` into a tensor of the parameter's full shape."""
     flat = all_gather_shards(group, [shard], [rows], device)
     # Not a view, so that it passes for a tensor of its own.
     return flat[: math.prod(shard.shape)].view(shard.shape).data
@@ -67,13 +75,15 @@ def reduce_scatter_gradients(
     gradients: Sequence[torch.Tensor],
     device: torch.device,
 ) -> None:
-    """Sum the workers' whole gradients into the shards. Without any, this worker adds zeros."""
-    rooms = [shard.room for shard in shards]
-    flat = torch.zeros(group.size, sum(rooms), dtype=shards[0].data.dtype, device=device)
-    for places, gradient in zip(flat.split(rooms, 1), gradients, strict=False):
-        for place, run in zip(places, gradient.reshape(-1).split(places.shape[1]), strict=False):
-            place[: len(run)].copy_(run)
+    """Sum the ranks' unsharded gradients into the shards. A rank without any adds zeros."""
+    sizes = [shard.room for shard in shards]
+    flat = torch.zeros(group.size, sum(sizes), dtype=shards[0].data.dtype, device=device)
+    for regions, gradient in zip(flat.split(sizes, 1), gradients, strict=False):
+        for region, chunk in zip(
+            regions, gradient.reshape(-1).split(regions.shape[1]), strict=False
+        ):
+            region[: len(chunk)].copy_(chunk)
     total = torch.empty_like(flat[0])
     group.reduce_scatter(total, flat.view(-1))
-    for shard, place in zip(shards, total.split(rooms), strict=True):
-        shard.add_gradient(place[: shard.data.numel()].view(shard.data.shape))
+    for shard, region in zip(shards, total.split(sizes), strict=True):
+        shard.add_gradient(region[: shard.data.numel()].view(shard.data.shape))

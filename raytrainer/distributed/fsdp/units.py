@@ -1,8 +1,7 @@
-"""`fully_shard`, applied to modules of our own that stand in for the user's blocks.
+"""Applies `fully_shard` to proxy modules that stand in for the user's blocks.
 
-So the user's model keeps its classes and its parameters, and never shows a `DTensor`. torch
-gathers, prefetches, frees and reduces; each of its collectives goes through our
-`CollectiveNegotiator`.
+The user's model thus keeps its classes and parameters, and never shows a `DTensor`. torch
+all-gathers, prefetches, frees and reduces, and each collective goes through `CollectiveNegotiator`.
 """
 
 from __future__ import annotations
@@ -28,32 +27,31 @@ from raytrainer.utils.deferred_scalar import Number, defer_scalar
 from raytrainer.utils.device import accelerator_for
 from raytrainer.utils.pytree import map_tensors, tensors_in
 
-Places = Sequence[tuple[nn.Module, str]]  # Where the user's model has a parameter.
+Slots = Sequence[tuple[nn.Module, str]]  # Where the user's model has a parameter.
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORD_DTYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class FSDPContext(NamedTuple):
-    """What all units of a worker have in common."""
+    """Holds what all FSDP units of one rank share."""
 
     group: ProcessGroup
-    service: CollectiveNegotiator
+    negotiator: CollectiveNegotiator
     device: torch.device
     offload: bool
-    changes: list[
-        tuple[ParameterShard, Number]
-    ]  # Whether a forward pass may have changed a parameter.
+    # The parameters that a forward pass may have changed, each with whether it did.
+    changes: list[tuple[ParameterShard, Number]]
     side_outputs: Callable[[], Iterable[torch.Tensor]]
 
 
 class _StandaloneDeviceMesh(DeviceMesh):
-    """torch only asks it for the size and the rank, so it needs no default process group."""
+    """Gives `fully_shard` a size and a rank, without needing a default process group."""
 
-    def __init__(self, site: FSDPContext) -> None:
-        rank, size = site.group.rank, site.group.size
+    def __init__(self, context: FSDPContext) -> None:
+        rank, size = context.group.rank, context.group.size
         names = (f"raytrainer {rank}",)  # torch's caches would hand it out for any equal mesh.
         super().__init__(
-            site.device.type, range(size), mesh_dim_names=names, _init_backend=False, _rank=rank
+            context.device.type, range(size), mesh_dim_names=names, _init_backend=False, _rank=rank
         )
         self._group = dist.ProcessGroup(dist.HashStore(), rank, size)
 
@@ -62,11 +60,12 @@ class _StandaloneDeviceMesh(DeviceMesh):
 
 
 class _Collective(NamedTuple):
-    """What `set_custom_all_gather` and `set_custom_reduce_scatter` take."""
+    """Adapts a function to `set_custom_all_gather` and `set_custom_reduce_scatter`."""
 
     run: Callable[[torch.Tensor, torch.Tensor], None]
 
     def allocate(self, size: Sequence[int], **options: Any) -> torch.Tensor:
+        """Allocate the collective's buffer."""
         return torch.empty(*size, **options)
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
@@ -74,85 +73,94 @@ class _Collective(NamedTuple):
 
 
 class FSDPUnit(nn.Module):
-    """Parameters that are gathered as one. It takes over their rows."""
+    """Owns the shards of one block's parameters, and unshards them together while it runs."""
 
     def __init__(
         self,
         block: nn.Module | None,
-        held: dict[ParameterShard, Places],
-        site: FSDPContext,
+        slots_by_shard: dict[ParameterShard, Slots],
+        context: FSDPContext,
         reshard: bool,
     ) -> None:
         super().__init__()
-        self._site, self._shards, self._places = site, list(held), list(held.values())
-        self._wholes: dict[int, nn.Parameter] = {}  # As torch gathers them, by their place here.
+        self._context, self._shards, self._slots_by_shard = (
+            context,
+            list(slots_by_shard),
+            list(slots_by_shard.values()),
+        )
+        # The parameters as torch unshards them, by index.
+        self._unsharded: dict[int, nn.Parameter] = {}
         self._arrived: set[int] = set()  # Those with a gradient that is not reduced yet.
         self._attributes = [vars(module) for module in block.modules()] if block is not None else []
-        self._on_host = accelerator_for(site.device).on_host
+        self._on_host = accelerator_for(context.device).on_host
         self.is_gathered = self.is_broken = False
-        for index, shard in enumerate(held):
-            form = torch.empty(shard.shape, dtype=shard.data.dtype, device="meta")
-            self._parameters[str(index)] = nn.Parameter(form, requires_grad=False)
-        self._torchs: Any = None
-        policy = CPUOffloadPolicy() if site.offload else OffloadPolicy()
-        own: Any = fully_shard(
+        for index, shard in enumerate(slots_by_shard):
+            template = torch.empty(shard.shape, dtype=shard.data.dtype, device="meta")
+            self._parameters[str(index)] = nn.Parameter(template, requires_grad=False)
+        self._dtensors: Any = None
+        policy = CPUOffloadPolicy() if context.offload else OffloadPolicy()
+        fsdp_module: Any = fully_shard(
             self,
-            mesh=_StandaloneDeviceMesh(site),
+            mesh=_StandaloneDeviceMesh(context),
             reshard_after_forward=reshard,
             offload_policy=policy,
         )
-        own.set_custom_all_gather(_Collective(self._all_gather))
-        own.set_custom_reduce_scatter(_Collective(self._reduce_scatter))
-        own.set_gradient_divide_factor(1.0)
-        own.set_force_sum_reduction_for_comms(True)
+        fsdp_module.set_custom_all_gather(_Collective(self._all_gather))
+        fsdp_module.set_custom_reduce_scatter(_Collective(self._reduce_scatter))
+        fsdp_module.set_gradient_divide_factor(1.0)
+        fsdp_module.set_force_sum_reduction_for_comms(True)
         if self._on_host:  # Nothing runs meanwhile, so a prefetch would only take memory.
-            own.set_modules_to_backward_prefetch([self])
-        self.to_empty(device="cpu" if site.offload else site.device)
-        self._torchs = list(self._parameters.values())  # Its `DTensor`s.
-        for shard, sharded in zip(held, self._torchs, strict=True):
-            is_whole = shard.data.shape == shard.shape
+            fsdp_module.set_modules_to_backward_prefetch([self])
+        self.to_empty(device="cpu" if context.offload else context.device)
+        self._dtensors = list(self._parameters.values())  # The shards, as torch holds them.
+        for shard, sharded in zip(slots_by_shard, self._dtensors, strict=True):
+            is_unsharded = shard.data.shape == shard.shape
             rows = sharded._local_tensor.view(-1, *shard.shape[1:])
-            shard.hold(rows.copy_(shard.data[shard.rows] if is_whole else shard.data))
+            shard.hold(rows.copy_(shard.data[shard.rows] if is_unsharded else shard.data))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """torch gathers or frees a parameter. The user's model follows."""
+        """Mirror in the user's model each parameter that torch unshards or reshards."""
         if not name.isdigit():
             super().__setattr__(name, value)
             return
         index, self._parameters[name] = int(name), value
         self.is_gathered = not isinstance(value, DTensor)
-        if self.is_gathered and index not in self._wholes:
-            self._adopt(index, value)
-        own, gathered = self._shards[index].parameter, self._wholes.get(index)
-        for module, key in self._places[index]:
-            if (
-                there := module._parameters[key]
-            ) is own or there is gathered:  # Not in `functional_call`.
-                module._parameters[key] = value if self.is_gathered else own
+        if self.is_gathered and index not in self._unsharded:
+            self._register_unsharded(index, value)
+        original, gathered = self._shards[index].parameter, self._unsharded.get(index)
+        for module, key in self._slots_by_shard[index]:
+            # A parameter that `functional_call` has substituted is left alone.
+            if (current := module._parameters[key]) is original or current is gathered:
+                module._parameters[key] = value if self.is_gathered else original
 
     def follow_switches(self) -> None:
+        """Copy each user parameter's `requires_grad` to its sharded and unsharded tensors."""
         with torch._C.DisableTorchFunctionSubclass():
-            for index, (shard, sharded) in enumerate(zip(self._shards, self._torchs, strict=True)):
+            for index, (shard, sharded) in enumerate(
+                zip(self._shards, self._dtensors, strict=True)
+            ):
                 # A step may have frozen only the gathered tensor, and that may have been undone.
-                for tensor in (sharded, self._wholes.get(index, sharded)):
+                for tensor in (sharded, self._unsharded.get(index, sharded)):
                     if tensor.requires_grad != shard.parameter.requires_grad:
                         tensor.requires_grad_(shard.parameter.requires_grad)
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`call`, with these parameters whole in the user's model."""
+        """Run `call` with this unit's parameters unsharded in the user's model."""
         self.follow_switches()
-        given, outputs = list(args), []
+        positional, outputs = list(args), []
         # torch learns from the inputs' gradients that the block's backward pass is over. It is
         # shown only the tensors, since it would copy a list that the block is meant to fill.
-        slots = _slots(given, kwargs)
+        slots = _gradient_input_slots(positional, kwargs)
 
         def inside(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             for (holder, key), tensor in zip(slots, inputs, strict=True):
                 holder[key] = tensor
-            before = self._within_reach(given, kwargs)
-            outputs.append(self._watched(partial(call, *given, **kwargs)))
-            left = self._within_reach(given, kwargs).items()
-            return _ends([*_tensors(outputs), *(t for key, t in left if key not in before)])
+            before = self._reachable_tensors(positional, kwargs)
+            outputs.append(self._run_watched(partial(call, *positional, **kwargs)))
+            after = self._reachable_tensors(positional, kwargs).items()
+            return _backward_roots(
+                [*_tensors(outputs), *(t for key, t in after if key not in before)]
+            )
 
         try:
             recording = torch.is_grad_enabled()
@@ -165,163 +173,185 @@ class FSDPUnit(nn.Module):
             raise
 
     def forward(self, inside: Callable[..., Any], *inputs: torch.Tensor) -> Any:
-        """Returns the tensors whose gradients must find the parameters gathered."""
+        """Run the block, and return the tensors whose backward pass needs it unsharded."""
         return inside(inputs)
 
     def reduce_the_rest(self) -> None:
-        """Gradients that came after torch had reduced this unit's, or that it never looked for."""
-        if late := [i for i in sorted(self._arrived) if self._wholes[i].grad is not None]:
-            shards, (group, service, device, *_) = [self._shards[i] for i in late], self._site
-            gradients: list[Any] = [self._wholes[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
-            service.sync_request(
+        """Reduce-scatter the gradients that torch missed, or that came after it had reduced."""
+        if late := [i for i in sorted(self._arrived) if self._unsharded[i].grad is not None]:
+            shards, (group, negotiator, device, *_) = [self._shards[i] for i in late], self._context
+            gradients: list[Any] = [self._unsharded[index].grad.to_dense() for index in late]  # type: ignore[union-attr]
+            negotiator.sync_request(
                 CollectiveKind.SUM,
                 shards,
                 lambda: collectives.reduce_scatter_gradients(group, shards, gradients, device),
             )
             for index in late:
-                self._wholes[index].grad = None
+                self._unsharded[index].grad = None
         self._arrived.clear()
 
     def hand_in_gradients(self) -> None:
-        for shard, sharded in zip(self._shards, self._torchs, strict=True):
+        """Move the gradients that torch has reduced from its `DTensor`s to the shards."""
+        for shard, sharded in zip(self._shards, self._dtensors, strict=True):
             if (gradient := sharded.grad) is not None:
                 sharded.grad = None
                 shard.add_gradient(gradient._local_tensor.view(shard.data.shape))
 
     def release(self) -> None:
-        """The user's model has its own parameters back."""
+        """Reshard the unit, and put the user's own parameters back into the model."""
         if self.is_gathered and not self.is_broken:
             self.reshard()  # type: ignore[operator]
-        for index, sharded in enumerate(self._torchs if self.is_gathered else ()):
+        for index, sharded in enumerate(self._dtensors if self.is_gathered else ()):
             setattr(self, str(index), sharded)
 
     def free(self) -> None:
-        """It is of no more use, and its cycles would keep the memory until they are collected."""
-        for gathered in self._wholes.values():
+        """Free a discarded unit's memory at once, since reference cycles would keep it alive."""
+        for gathered in self._unsharded.values():
             gathered.grad = None
             gathered.untyped_storage().resize_(0)
-        for sharded in self._torchs:
+        for sharded in self._dtensors:
             sharded._local_tensor = sharded._local_tensor.new_empty(0)
 
-    def _adopt(self, index: int, gathered: nn.Parameter) -> None:
-        self._wholes[index] = gathered
+    def _register_unsharded(self, index: int, gathered: nn.Parameter) -> None:
+        """Give a newly unsharded parameter the original's attributes, and a gradient hook."""
+        self._unsharded[index] = gathered
         vars(gathered).update(vars(self._shards[index].parameter))
         if gathered.is_floating_point() or gathered.is_complex():
             trained = gathered.requires_grad  # A hook stays when its tensor is frozen.
             gathered.requires_grad_().register_post_accumulate_grad_hook(
-                partial(self._arrive, index)
+                partial(self._on_gradient, index)
             )
             gathered.requires_grad_(trained)
 
-    def _arrive(self, index: int, gathered: torch.Tensor) -> None:
+    def _on_gradient(self, index: int, gathered: torch.Tensor) -> None:
+        """Record that a parameter has a gradient to reduce, or drop it if it is not wanted."""
         if not self._shards[index].is_summed:
             gathered.grad = None
         elif gathered.grad is not None:
             self._arrived.add(index)
 
-    def _all_gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
-        """`own` lies in `output` already."""
-        self._site.service.sync_request(
-            CollectiveKind.WEIGHTS, self._shards, lambda: self._site.group.all_gather(output)
+    def _all_gather(self, output: torch.Tensor, local: torch.Tensor) -> None:
+        """All-gather the unit's weights into `output`, which already holds this rank's part."""
+        self._context.negotiator.sync_request(
+            CollectiveKind.WEIGHTS, self._shards, lambda: self._context.group.all_gather(output)
         )
 
     def _reduce_scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
+        """Reduce-scatter the gradients that have arrived, as torch has packed them."""
         shards = [self._shards[index] for index in sorted(self._arrived)]
         self._arrived.clear()
         assert output.numel() == sum(shard.room for shard in shards)
-        self._site.service.sync_request(
-            CollectiveKind.SUM, shards, lambda: self._site.group.reduce_scatter(output, gradients)
+        self._context.negotiator.sync_request(
+            CollectiveKind.SUM,
+            shards,
+            lambda: self._context.group.reduce_scatter(output, gradients),
         )
         if self._on_host:  # torch would keep it until the next block's is due.
             gradients.untyped_storage().resize_(0)
 
-    def _watched(self, call: Callable[[], Any]) -> Any:
+    def _run_watched(self, call: Callable[[], Any]) -> Any:
+        """Run `call`, record its changes to parameters, and copy outputs that alias them."""
         before = [
-            (each._version, each.data_ptr(), each.requires_grad) for each in self._wholes.values()
+            (tensor._version, tensor.data_ptr(), tensor.requires_grad)
+            for tensor in self._unsharded.values()
         ]
         output = call()
         torch.clear_autocast_cache()  # It would hold every block's weights.
-        if not self.is_gathered:  # By a backward pass within the step.
+        if not self.is_gathered:  # A backward pass within the step has resharded the unit.
             return output
-        for (index, gathered), (*marks, trained) in zip(self._wholes.items(), before, strict=True):
+        for (index, gathered), (*identity, trained) in zip(
+            self._unsharded.items(), before, strict=True
+        ):
             shard = self._shards[index]
             if gathered.requires_grad != trained:
                 shard.parameter.requires_grad_(gathered.requires_grad)
-            # A change through `data` leaves no mark, but shows in some worker's rows.
-            marked = marks != [gathered._version, gathered.data_ptr()]
-            if differs := marked or _differ(gathered.detach()[shard.rows], shard.data):
-                self._site.changes.append((shard, differs))
-        short_lived = any(map(self._is_short_lived, _tensors(output)))
-        return map_tensors(output, self._lasting) if short_lived else output
+            # A change through `data` bumps no version, but shows in some rank's shard.
+            was_modified = identity != [gathered._version, gathered.data_ptr()]
+            if differs := was_modified or _differ(gathered.detach()[shard.rows], shard.data):
+                self._context.changes.append((shard, differs))
+        has_alias = any(map(self._aliases_parameter, _tensors(output)))
+        return map_tensors(output, self._copy_if_aliased) if has_alias else output
 
-    def _within_reach(self, *arguments: Any) -> dict[int, torch.Tensor]:
-        """Where a block may leave a tensor besides returning it, such as a router's loss."""
+    def _reachable_tensors(self, *arguments: Any) -> dict[int, torch.Tensor]:
+        """Return by id the tensors that a block may leave besides its output, such as a loss."""
         if not torch.is_grad_enabled():
             return {}
-        kept = (v for held in self._attributes for v in held.values() if type(v) is torch.Tensor)
-        found = (*kept, *_tensors(arguments), *self._site.side_outputs())
-        return {id(tensor): tensor for tensor in found}
+        attributes = (
+            v for attrs in self._attributes for v in attrs.values() if type(v) is torch.Tensor
+        )
+        tensors = (*attributes, *_tensors(arguments), *self._context.side_outputs())
+        return {id(tensor): tensor for tensor in tensors}
 
-    def _is_short_lived(self, tensor: torch.Tensor) -> bool:
+    def _aliases_parameter(self, tensor: torch.Tensor) -> bool:
+        """Return whether `tensor` is a parameter or a view of one, which resharding would free."""
         if type(tensor) is UnshardOnAccess or tensor.layout != torch.strided or tensor.is_nested:
             return type(tensor) is UnshardOnAccess
         storage = tensor.untyped_storage()
-        return any(storage is each.untyped_storage() for each in self._wholes.values())
+        return any(storage is param.untyped_storage() for param in self._unsharded.values())
 
-    def _lasting(self, tensor: torch.Tensor) -> torch.Tensor:
-        """An output that is a parameter, or a view of one, would go with it."""
+    def _copy_if_aliased(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return an output in a form that stays valid after the unit is resharded."""
         if type(tensor) is UnshardOnAccess:
             return whole(tensor)
-        return tensor.clone() if self._is_short_lived(tensor) else tensor
+        return tensor.clone() if self._aliases_parameter(tensor) else tensor
 
 
-def tie(units: Sequence[FSDPUnit], site: FSDPContext) -> nn.Module:
-    """Give them one root, and so common streams and one order to prefetch by."""
+def tie(units: Sequence[FSDPUnit], context: FSDPContext) -> nn.Module:
+    """Put the units under one FSDP root, so that they share streams and a prefetch order."""
     root: Any = _Root(units)
-    fully_shard(root, mesh=_StandaloneDeviceMesh(site))
+    fully_shard(root, mesh=_StandaloneDeviceMesh(context))
     root()
     return root  # type: ignore[no-any-return]
 
 
 class _Root(nn.ModuleList):
+    """Serves as the FSDP root of all units, and computes nothing."""
+
     def forward(self) -> None:
         pass
 
 
-def _slots(args: list[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
-    """Where the outermost inputs with a gradient lie, as holders with their keys."""
+def _gradient_input_slots(args: list[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Return the container and key of each outermost input that requires a gradient."""
     holders: list[Any] = [args, kwargs] if torch.is_grad_enabled() else []
     while holders:
-        places = [(h, k) for h in holders for k in (h if type(h) is dict else range(len(h)))]
-        if found := [
-            (h, k) for h, k in places if type(h[k]) is torch.Tensor and h[k].requires_grad
+        entries = [(h, k) for h in holders for k in (h if type(h) is dict else range(len(h)))]
+        if slots := [
+            (h, k) for h, k in entries if type(h[k]) is torch.Tensor and h[k].requires_grad
         ]:
-            return found
-        holders = [h[k] for h, k in places if type(h[k]) in (list, dict)]
+            return slots
+        holders = [h[k] for h, k in entries if type(h[k]) in (list, dict)]
     return []
 
 
-def _ends(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A hook on a view is dropped if the view is changed in place. One on its base is not."""
+def _backward_roots(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors from which a block's backward pass can start, guarded by a hook.
+
+    Views are replaced by their bases, since an in-place change drops a view's hooks.
+    """
     bases = (t if t._base is None else t._base for t in tensors if t.requires_grad)
-    ends = [tensor for tensor in bases if tensor.grad_fn is not None]
-    for tensor in ends:
+    roots = [tensor for tensor in bases if tensor.grad_fn is not None]
+    for tensor in roots:
         tensor.register_hook(_refuse_second_order)
-    return ends
+    return roots
 
 
 def _differ(gathered: torch.Tensor, rows: torch.Tensor) -> Number:
+    """Return whether two tensors differ in any bit, without waiting for the device."""
     left, right = (
-        each.to(gathered.device).view(_WORDS[each.itemsize]) for each in (gathered, rows)
+        tensor.to(gathered.device).view(_WORD_DTYPES[tensor.itemsize])
+        for tensor in (gathered, rows)
     )
     return not torch.equal(left, right) if left.is_cpu else defer_scalar((left != right).any())
 
 
 def _tensors(output: Any) -> list[torch.Tensor]:
-    return [each for each in tensors_in(output, scalars=True) if torch.is_tensor(each)]
+    """Return all tensors in a nested value."""
+    return [tensor for tensor in tensors_in(output, scalars=True) if torch.is_tensor(tensor)]
 
 
 def _refuse_second_order(gradient: torch.Tensor) -> None:
+    """Raise a `ConfigError` if the backward pass runs with `create_graph=True`."""
     if torch.is_grad_enabled():
         raise ConfigError(
             "FSDP frees a block after one backward pass, so a step cannot use create_graph=True, "
@@ -330,4 +360,5 @@ def _refuse_second_order(gradient: torch.Tensor) -> None:
 
 
 def _is_recomputing() -> bool:
+    """Return whether this forward pass runs inside a backward pass, as checkpointing does."""
     return bool(torch._C._current_graph_task_id() != -1)

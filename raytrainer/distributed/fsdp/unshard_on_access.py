@@ -1,8 +1,8 @@
-"""Shows the user's code each sharded parameter whole, wherever it reaches for one.
+"""Unshards a parameter whenever user code accesses it outside its block's forward pass.
 
-Inside a block's forward pass `fully_shard` does that. But a step may add a penalty over all the
-parameters, and a callback may read their norms or clamp them. Such a use gathers the one
-parameter. Its gradient is summed like any other, and a change goes back into the rows.
+A step may add a penalty over all parameters, and a callback may read their norms or clamp them.
+Such a use all-gathers that one parameter. Its gradient is reduced like any other, and a change is
+written back to the shards.
 """
 
 from __future__ import annotations
@@ -24,9 +24,16 @@ from raytrainer.distributed.process_group import ProcessGroup
 from raytrainer.distributed.replica_check import checksums
 from raytrainer.errors import ConfigError
 
-# These need no other worker: the rows answer the first, and a stand-in of the whole shape the rest.
-_OF_THE_ROWS = {"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad", "__hash__"}
-_OF_THE_FORM = {
+# These need no collective: the shard answers the first set, and a placeholder the second.
+_SHARD_ATTRIBUTES = {
+    "requires_grad",
+    "requires_grad_",
+    "is_leaf",
+    "grad_fn",
+    "retains_grad",
+    "__hash__",
+}
+_METADATA_ATTRIBUTES = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "nbytes"),
     *("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "layout"),
     *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_quantized"),
@@ -35,11 +42,10 @@ _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 
 
 class UnshardOnAccess(nn.Parameter):
-    """A sharded parameter has this class while the user's code runs."""
+    """Replaces a sharded parameter's class during user code, to all-gather it on each use."""
 
-    lenders: ClassVar[
-        dict[int, tuple[ParameterUnsharder, ParameterShard]]
-    ] = {}  # By the parameter's id.
+    # Each parameter's unsharder and shard, by its id.
+    unsharders: ClassVar[dict[int, tuple[ParameterUnsharder, ParameterShard]]] = {}
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,28 +57,31 @@ class UnshardOnAccess(nn.Parameter):
                 "Under FSDP, a parameter's gradient comes only from a plain backward()"
             )
         if args and type(args[0]) is cls:
-            lender, shard = cls.lenders[id(args[0])]
-            if name in _OF_THE_ROWS:
+            unsharder, shard = cls.unsharders[id(args[0])]
+            if name in _SHARD_ATTRIBUTES:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
-            if name in _OF_THE_FORM:
-                return func(lender.form(shard), *args[1:], **kwargs)
+            if name in _METADATA_ATTRIBUTES:
+                return func(unsharder.form(shard), *args[1:], **kwargs)
             if name in _HOOKS:
                 raise ConfigError(
                     f"Under FSDP, a hook on {shard.name} must be there when the model is built"
                 )
             if name in ("data", "grad"):
-                want = CollectiveKind.WEIGHTS if name == "data" else CollectiveKind.GRADIENTS
-                return lender.put(shard, want, args[1]) if args[1:] else lender.get(shard, want)
-        given, kwargs = tree_map_only(cls, whole, (args, kwargs))
-        result = func(*given, **kwargs)
-        return args[0] if args and result is given[0] else result
+                kind = CollectiveKind.WEIGHTS if name == "data" else CollectiveKind.GRADIENTS
+                return (
+                    unsharder.put(shard, kind, args[1]) if args[1:] else unsharder.get(shard, kind)
+                )
+        unsharded_args, kwargs = tree_map_only(cls, whole, (args, kwargs))
+        result = func(*unsharded_args, **kwargs)
+        return args[0] if args and result is unsharded_args[0] else result
 
     def to_local(self) -> torch.Tensor:
-        """This worker's rows. Code that was written for `DTensor`s asks for this and the next."""
-        return self.lenders[id(self)][1].data
+        """Return this rank's shard, as `DTensor.to_local` does."""
+        return self.unsharders[id(self)][1].data
 
     def full_tensor(self) -> torch.Tensor:
+        """Return the unsharded parameter, as `DTensor.full_tensor` does."""
         return whole(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
@@ -80,49 +89,64 @@ class UnshardOnAccess(nn.Parameter):
 
 
 def whole(parameter: torch.Tensor) -> torch.Tensor:
-    """Of a parameter that is lent. Its gradient finds its way back."""
-    lender, shard = UnshardOnAccess.lenders[id(parameter)]
-    data = lender.get(shard, CollectiveKind.WEIGHTS)
+    """All-gather an `UnshardOnAccess` parameter, so that its gradient flows back to the shards."""
+    unsharder, shard = UnshardOnAccess.unsharders[id(parameter)]
+    data = unsharder.get(shard, CollectiveKind.WEIGHTS)
     assert data is not None
     if not (parameter.requires_grad and torch.is_grad_enabled()):
         return data
-    data.requires_grad_().register_post_accumulate_grad_hook(lambda own: lender.sum(shard, own))
+    data.requires_grad_().register_post_accumulate_grad_hook(
+        lambda tensor: unsharder.sum(shard, tensor)
+    )
     return data
 
 
 @dataclass
 class _UnshardedParameter:
+    """Holds an unsharded copy of a parameter or gradient, and what reveals changes to it."""
+
     tensor: torch.Tensor
     in_step: bool
     version: int = 0
     checksum: int = 0
 
-    def note(self) -> None:
+    def record_state(self) -> None:
+        """Record the tensor's version and checksum."""
         self.version, (self.checksum,) = self.tensor._version, checksums([self.tensor])
 
     @property
     def is_in_use(self) -> bool:
+        """Return whether user code still holds a tensor that shares this memory."""
         storage = self.tensor.untyped_storage()
-        return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # Those of these two lines.
+        # `tensor` and `storage` themselves account for two uses.
+        return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 class ParameterUnsharder:
+    """Hands out unsharded copies of parameters and gradients, and writes their changes back."""
+
     def __init__(
         self,
         group: ProcessGroup,
         shards: Sequence[ParameterShard],
-        service: CollectiveNegotiator,
+        negotiator: CollectiveNegotiator,
         device: torch.device,
     ) -> None:
-        self._group, self._shards, self._service, self._device = group, shards, service, device
-        self._loans: dict[tuple[ParameterShard, CollectiveKind], _UnshardedParameter] = {}
-        self._forms: dict[ParameterShard, torch.Tensor] = {}
-        self._on = False
-        self.in_step = False  # Its gradients are half summed.
+        self._group, self._shards, self._negotiator, self._device = (
+            group,
+            shards,
+            negotiator,
+            device,
+        )
+        self._copies: dict[tuple[ParameterShard, CollectiveKind], _UnshardedParameter] = {}
+        self._placeholders: dict[ParameterShard, torch.Tensor] = {}
+        self._is_enabled = False
+        self.in_step = False  # Inside a step, gradients are only partly reduced.
 
     @contextlib.contextmanager
     def lending(self, on: bool) -> Iterator[None]:
-        before = self._on
+        """Turn unsharding on access on or off within the context."""
+        before = self._is_enabled
         try:
             self._switch(on)
             yield
@@ -130,50 +154,55 @@ class ParameterUnsharder:
             with contextlib.suppress(RankMismatchError):
                 self._switch(before)
             raise
-        except BaseException:  # No other worker may be left to ask.
-            self._loans.clear()
+        except BaseException:  # The other ranks may be gone, so run no collective.
+            self._copies.clear()
             self._switch(before)
             raise
         self._switch(before)
 
     def form(self, shard: ParameterShard) -> torch.Tensor:
-        if shard not in self._forms:
-            self._forms[shard] = hollow(shard.shape, shard.data.dtype, self._device)
-        return self._forms[shard]
+        """Return a tensor without memory that has the parameter's full shape, dtype and device."""
+        if shard not in self._placeholders:
+            self._placeholders[shard] = hollow(shard.shape, shard.data.dtype, self._device)
+        return self._placeholders[shard]
 
-    def get(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor | None:
-        if want is CollectiveKind.GRADIENTS and (self.in_step or self._service.has_summed):
+    def get(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor | None:
+        """Return the unsharded weights or gradient of a parameter, all-gathering them if needed."""
+        if kind is CollectiveKind.GRADIENTS and (self.in_step or self._negotiator.has_summed):
             raise ConfigError(
                 f"Under FSDP no worker has a gradient of {shard.name} of its own. Read the summed "
                 "one in a callback's on_step_end."
             )
-        if held(shard, want) is None:
+        if held(shard, kind) is None:
             return None
-        self._settle(lambda loan: loan.tensor._version != loan.version or not loan.is_in_use)
-        if (shard, want) not in self._loans:
-            self._loans[shard, want] = loan = _UnshardedParameter(
-                self._gather(shard, want), self.in_step
+        self._write_back_where(
+            lambda copy: copy.tensor._version != copy.version or not copy.is_in_use
+        )
+        if (shard, kind) not in self._copies:
+            self._copies[shard, kind] = copy = _UnshardedParameter(
+                self._all_gather(shard, kind), self.in_step
             )
-            loan.note()
-        return self._loans[shard, want].tensor.detach()
+            copy.record_state()
+        return self._copies[shard, kind].tensor.detach()
 
-    def put(self, shard: ParameterShard, want: CollectiveKind, value: torch.Tensor | None) -> None:
+    def put(self, shard: ParameterShard, kind: CollectiveKind, value: torch.Tensor | None) -> None:
+        """Assign an unsharded value to a parameter's `data` or `grad`."""
         if value is not None and (value.shape, value.dtype) != (shard.shape, shard.data.dtype):
             raise ConfigError(f"Under FSDP, {shard.name} must keep its shape and its dtype")
-        if want is CollectiveKind.GRADIENTS:
-            self._loans.pop((shard, want), None)
+        if kind is CollectiveKind.GRADIENTS:
+            self._copies.pop((shard, kind), None)
             rows = None if value is None else torch.zeros_like(shard.data)
             with torch._C.DisableTorchFunctionSubclass():
                 shard.parameter.grad = rows
-        if value is not None and (target := self.get(shard, want)) is not None:
+        if value is not None and (target := self.get(shard, kind)) is not None:
             target.copy_(value.detach())
 
     def sum(self, shard: ParameterShard, tensor: torch.Tensor) -> None:
-        """The gradient of one use of a parameter."""
+        """Reduce-scatter the gradient from one use of an unsharded parameter."""
         gradient, tensor.grad = tensor.grad, None
         if gradient is not None and shard.is_summed:
             dense = [gradient.to_dense()]
-            self._service.sync_request(
+            self._negotiator.sync_request(
                 CollectiveKind.SUM,
                 [shard],
                 lambda: collectives.reduce_scatter_gradients(
@@ -182,52 +211,57 @@ class ParameterUnsharder:
             )
 
     def settle(self) -> None:
-        """Before the rows are read."""
-        if self._loans:
-            self._settle(lambda loan: True)
+        """Write all changes to unsharded copies back to the shards, before those are read."""
+        if self._copies:
+            self._write_back_where(lambda copy: True)
 
-    def _gather(self, shard: ParameterShard, want: CollectiveKind) -> torch.Tensor:
-        rows = held(shard, want)
+    def _all_gather(self, shard: ParameterShard, kind: CollectiveKind) -> torch.Tensor:
+        """All-gather a parameter's weights or gradient, through the negotiator."""
+        rows = held(shard, kind)
         with torch.inference_mode(False), torch.no_grad():
-            return self._service.sync_request(
-                want,
+            return self._negotiator.sync_request(
+                kind,
                 [shard],
                 lambda: collectives.all_gather_parameter(self._group, shard, rows, self._device),
             )
 
-    def _settle(self, due: Callable[[_UnshardedParameter], bool]) -> None:
-        for (shard, want), loan in [(key, loan) for key, loan in self._loans.items() if due(loan)]:
-            before = loan.checksum
-            loan.note()
-            if not loan.is_in_use:
-                del self._loans[shard, want]
-            if loan.checksum != before and (rows := held(shard, want)) is not None:
-                if not self._service.sync_change(shard, loan.checksum):
-                    self._loans.clear()
+    def _write_back_where(self, due: Callable[[_UnshardedParameter], bool]) -> None:
+        """Write back the changes to the copies that `due` selects, and drop the unused ones."""
+        for (shard, kind), copy in [(key, copy) for key, copy in self._copies.items() if due(copy)]:
+            before = copy.checksum
+            copy.record_state()
+            if not copy.is_in_use:
+                del self._copies[shard, kind]
+            if copy.checksum != before and (rows := held(shard, kind)) is not None:
+                if not self._negotiator.sync_change(shard, copy.checksum):
+                    self._copies.clear()
                     raise RankMismatchError(
                         f"The workers change {shard.name} or its gradient in different ways, or "
                         "not all of them change it. Under FSDP, make the same change on all."
                     )
-                rows.detach().copy_(loan.tensor[shard.rows])
+                rows.detach().copy_(copy.tensor[shard.rows])
 
     def _switch(self, on: bool) -> None:
-        """What a callback has kept of a parameter, such as its `data`, stays that parameter."""
-        if on == self._on:
+        """Switch the parameters' class, and refresh the copies that user code still holds.
+
+        A tensor that a callback has kept, such as a parameter's `data`, thus stays current.
+        """
+        if on == self._is_enabled:
             return
-        self._on = on
+        self._is_enabled = on
         for shard in self._shards:
             shard.parameter.__class__ = UnshardOnAccess if on else nn.Parameter
             if on:
-                UnshardOnAccess.lenders[id(shard.parameter)] = self, shard
+                UnshardOnAccess.unsharders[id(shard.parameter)] = self, shard
             else:
-                del UnshardOnAccess.lenders[id(shard.parameter)]
+                del UnshardOnAccess.unsharders[id(shard.parameter)]
         if not on:
             self.settle()
-        self._loans = {
-            (shard, want): loan
-            for (shard, want), loan in self._loans.items()
-            if want is CollectiveKind.WEIGHTS and not loan.in_step and loan.is_in_use
+        self._copies = {
+            (shard, kind): copy
+            for (shard, kind), copy in self._copies.items()
+            if kind is CollectiveKind.WEIGHTS and not copy.in_step and copy.is_in_use
         }
-        for (shard, want), loan in self._loans.items() if on else ():
-            loan.tensor.data.copy_(self._gather(shard, want))
-            loan.note()
+        for (shard, kind), copy in self._copies.items() if on else ():
+            copy.tensor.data.copy_(self._all_gather(shard, kind))
+            copy.record_state()
