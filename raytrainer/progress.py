@@ -1,4 +1,4 @@
-"""Where a run stands. With the seed, this stands in for every generator's state."""
+"""Counts a run's steps and epochs. Every random seed is derived from these and the run's seed."""
 
 from __future__ import annotations
 
@@ -11,79 +11,93 @@ from typing import Any
 from raytrainer.control.pending_actions import Intervals
 from raytrainer.metrics.accumulator import NO_MEAN, Mean, add_to_mean
 
-_UNSUMMED = 64
+_MAX_BUFFERED_LOSSES = 64
 
 
 @dataclass
 class Progress:
-    """The same on every worker."""
+    """Tracks how far a run has come. It is equal on all ranks, and its field names are stored."""
 
     progress: int = 0  # Goes up with every change to the run's state.
     step: int = 0
-    epoch: int = 0  # Finished ones.
-    batches: int = 0  # Of the epoch in progress, like the next four.
+    epoch: int = 0  # The number of finished epochs.
+    batches: int = 0  # This field and the next four describe the epoch in progress.
     epoch_steps: int = 0
-    trained: bool = False  # Its data has run out; it ends once it has been validated.
+    trained: bool = False  # The epoch's data has run out; it ends once it has been validated.
     loss: Mean = NO_MEAN
-    partial: bool = False  # A share of the metric objects is lost, as with its worker.
-    learnt_steps: int | None = None  # In the last epoch.
+    partial: bool = False  # Some of the metrics' state is lost, as when a worker dies.
+    learnt_steps: int | None = None  # The number of steps that the last epoch had.
     validated: int = 0  # The step of the last validation.
-    updates: int = 0  # Steps that were not skipped.
+    updates: int = 0  # The number of steps that were not skipped.
 
     def __post_init__(self) -> None:
         # Exact sums are slow, and several times less so when many are made in one go.
-        self._unsummed: list[tuple[float, float]] = []
+        self._buffered_losses: list[tuple[float, float]] = []
 
     def add_loss(self, total: float, weight: float) -> None:
-        self._unsummed.append((total, weight))
-        if len(self._unsummed) >= _UNSUMMED:
+        """Add a step's weighted loss sum and its loss weight to the epoch's mean loss."""
+        self._buffered_losses.append((total, weight))
+        if len(self._buffered_losses) >= _MAX_BUFFERED_LOSSES:
             self._sum_losses()
 
     def mean_loss(self) -> float | None:
-        """Of the epoch so far."""
+        """Return the mean loss of the epoch so far, or None if no step has counted."""
         self._sum_losses()
         return float(self.loss[0] / self.loss[1]) if self.loss[1] else None
 
     @property
     def last_epoch(self) -> int:
-        """The epoch, from 1, that the last step belongs to."""
+        """Return the number, from 1, of the epoch that the last step belongs to."""
         return self.epoch + (self.epoch_steps > 0)
 
     def restart_epoch(self) -> None:
+        """Reset the counters and the mean loss of the epoch in progress."""
         self.batches = self.epoch_steps = 0
         self.trained = self.partial = False
-        self.loss, self._unsummed = NO_MEAN, []
+        self.loss, self._buffered_losses = NO_MEAN, []
 
-    def total_steps(self, calendar: Intervals, per_epoch: int | None) -> int | None:
-        totals = [calendar.max_steps]
-        if calendar.epochs is not None and per_epoch is not None:
-            left = max(calendar.epochs - self.epoch, 0) * per_epoch
-            totals.append(self.step - self.epoch_steps + left)
+    def total_steps(self, intervals: Intervals, steps_per_epoch: int | None) -> int | None:
+        """Return the number of steps that the run will have in all, or None if it is unknown."""
+        totals = [intervals.max_steps]
+        if intervals.epochs is not None and steps_per_epoch is not None:
+            remaining = max(intervals.epochs - self.epoch, 0) * steps_per_epoch
+            totals.append(self.step - self.epoch_steps + remaining)
         return min((total for total in totals if total is not None), default=None)
 
-    def total_epochs(self, calendar: Intervals, per_epoch: int | None) -> int | None:
-        steps = self.total_steps(calendar, per_epoch)
-        if steps is None or per_epoch is None:
-            return calendar.epochs
-        return self.epoch + math.ceil((steps - self.step + self.epoch_steps) / per_epoch)
+    def total_epochs(self, intervals: Intervals, steps_per_epoch: int | None) -> int | None:
+        """Return the number of epochs that the run will have in all, or None if it is unknown."""
+        steps = self.total_steps(intervals, steps_per_epoch)
+        if steps is None or steps_per_epoch is None:
+            return intervals.epochs
+        return self.epoch + math.ceil((steps - self.step + self.epoch_steps) / steps_per_epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the fields as a dict, with all buffered losses added."""
         self._sum_losses()
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the fields from a saved dict. Missing fields get their defaults."""
         vars(self).update(vars(Progress(**state)))
 
     def _sum_losses(self) -> None:
-        if self._unsummed:
-            self.loss = add_to_mean(self.loss, *map(_exact_sum, zip(*self._unsummed, strict=True)))
-        self._unsummed = []
+        """Add the buffered losses to the epoch's exact mean."""
+        if self._buffered_losses:
+            self.loss = add_to_mean(
+                self.loss, *map(_exact_sum, zip(*self._buffered_losses, strict=True))
+            )
+        self._buffered_losses = []
 
 
 def _exact_sum(values: Sequence[float]) -> Fraction | float:
-    """A float's denominator is a power of two, so the largest serves them all."""
+    """Sum floats without rounding.
+
+    A float's denominator is a power of two, so the largest one is a common denominator.
+    """
     if not all(map(math.isfinite, values)):
         return sum(value for value in values if not math.isfinite(value))
     ratios = [value.as_integer_ratio() for value in values]
-    common = max(below for _, below in ratios)
-    return Fraction(sum(above * (common // below) for above, below in ratios), common)
+    common = max(denominator for _, denominator in ratios)
+    return Fraction(
+        sum(numerator * (common // denominator) for numerator, denominator in ratios), common
+    )

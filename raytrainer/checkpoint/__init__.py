@@ -1,1 +1,1 @@
-"""The checkpoint format, its background writer and its retention."""
+"""Writes, reads and prunes checkpoints, and keeps in-memory replicas of the state."""

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and which of its files holds what. Large tensors stay `LazyTensor`."""
+"""Reads a checkpoint's contents lazily, and assigns the contents to files and writers."""
 
 from __future__ import annotations
 
@@ -18,51 +18,60 @@ from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, TensorSh
 from raytrainer.storage.files import Data, Files, check_file_size
 from raytrainer.utils import validation
 
-Reader = Callable[[str, int, int], Data]  # From a file's name, an offset and a length.
+Reader = Callable[[str, int, int], Data]  # Takes a file's name, an offset and a length.
 Share = dict[str, list[ByteRange]]  # The files that one worker writes.
 
-_PART_BYTES = 1 << 30
+_MAX_FILE_BYTES = 1 << 30
 
 
 @dataclass
 class CheckpointContents:
+    """Holds a checkpoint's weights, other state and description. Large tensors may be lazy."""
+
     weights: dict[str, Any]
     state: dict[str, Any]
-    about: dict[str, Any]  # What the manifest says of it.
-    where: str
-    history: str | None = None  # As the codec's JSON, if it is not in `state`.
+    about: dict[str, Any]  # The manifest's entries, such as the step and the metrics.
+    where: str  # Names the checkpoint in messages.
+    history: str | None = None  # The history as JSON, if it is not in `state`.
 
 
 def opened(
-    about: dict[str, Any], where: str, read: Reader, *, only_weights: bool = False
+    manifest: dict[str, Any], where: str, read: Reader, *, only_weights: bool = False
 ) -> CheckpointContents:
-    """Of a checkpoint that has been verified, from its manifest."""
+    """Open the contents of a verified checkpoint from its manifest. Tensors stay lazy."""
 
     def tensors(kind: str) -> dict[str, LazyTensor]:
-        found: dict[str, LazyTensor] = {}
-        for name in tensor_files(about, kind):
-            found |= safetensors_io.open_tensors(partial(read, name), about["files"][name]["size"])
-        return found
+        by_name: dict[str, LazyTensor] = {}
+        for name in tensor_files(manifest, kind):
+            by_name |= safetensors_io.open_tensors(
+                partial(read, name), manifest["files"][name]["size"]
+            )
+        return by_name
 
-    with _readable(where):
-        if only_weights and not about["other_weights"]:
-            return CheckpointContents(tensors("model"), {}, about, where)
-        text = bytes(read(STATE, 0, about["files"][STATE]["size"]))
+    with _report_damage(where):
+        if only_weights and not manifest["other_weights"]:
+            return CheckpointContents(tensors("model"), {}, manifest, where)
+        text = bytes(read(STATE, 0, manifest["files"][STATE]["size"]))
         state = nested_state.unpack(json.loads(text), tensors("state"))
         return CheckpointContents(
-            tensors("model") | state.pop("other_weights"), state, about, where
+            tensors("model") | state.pop("other_weights"), state, manifest, where
         )
 
 
 def contents_of(
     checkpoint: StoredCheckpoint, *, only_weights: bool = False, verify: bool = True
 ) -> CheckpointContents:
-    """Verifies what will be read, so that damage is found before anything has changed."""
-    about, files = checkpoint._manifest, checkpoint._files
-    enough = only_weights and not about["other_weights"]
+    """Open a stored checkpoint's contents.
+
+    The files to be read are verified first, so that damage is found before anything has changed.
+    """
+    manifest, files = checkpoint._manifest, checkpoint._files
+    needs_only_model = only_weights and not manifest["other_weights"]
     if verify:
-        checkpoint._verify(tensor_files(about, "model") if enough else list(about["files"]))
-    return opened(about, str(files), partial(read_part, files), only_weights=only_weights)
+        checkpoint._verify(
+            tensor_files(manifest, "model") if needs_only_model else list(manifest["files"])
+        )
+    return opened(manifest, str(files), partial(read_part, files), only_weights=only_weights)
 
 
 def deal(
@@ -71,7 +80,10 @@ def deal(
     writers: Sequence[int],
     holder: Callable[[LazyTensor], int | None],
 ) -> dict[int, Share]:
-    """By rank, the files to write. `holder` is the worker that has all of a tensor, if one has."""
+    """Split a checkpoint's contents into files, and return the files that each rank writes.
+
+    `holder` returns the rank that has all of a tensor, if any rank does.
+    """
     weights = {
         key: LazyTensor.of(value) for key, value in contents.weights.items() if is_plain(value)
     }
@@ -81,13 +93,15 @@ def deal(
     data, tensors = nested_state.pack(state)
     pairs = [*map(json.dumps, data["dict"]), f'["history", {contents.history}]']
     text = f'{{"dict": [{", ".join(pairs)}]}}'.encode()
-    shares: dict[int, Share] = {rank: {} for rank in writers}
-    shares[0][STATE] = [ByteRange.of(check_file_size(text, folder / STATE, validation.STATE_BYTES))]
+    files_by_rank: dict[int, Share] = {rank: {} for rank in writers}
+    files_by_rank[0][STATE] = [
+        ByteRange.of(check_file_size(text, folder / STATE, validation.STATE_BYTES))
+    ]
     for name, content in exports.get("files", {}).items():
-        shares[0][name] = [ByteRange.of(content.encode())]
+        files_by_rank[0][name] = [ByteRange.of(content.encode())]
     if adapter := {key: weights[name] for key, name in exports.get("adapter", {}).items()}:
-        shares[0]["adapter_model.safetensors"] = safetensors_io.serialize(adapter)
-    loads = dict.fromkeys(writers, 0)
+        files_by_rank[0]["adapter_model.safetensors"] = safetensors_io.serialize(adapter)
+    bytes_by_rank = dict.fromkeys(writers, 0)
     for kind, table in (
         ("model", weights),
         ("state", {k: LazyTensor.of(v) for k, v in tensors.items()}),
@@ -95,48 +109,55 @@ def deal(
         if all(holder(tensor) == 0 for tensor in table.values()):
             parts = [(0, table)]
         else:
-            parts = _parts(table, loads, holder)
+            parts = _group_into_files(table, bytes_by_rank, holder)
         numbers = [f"-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts))]
         names = [f"{kind}{number * (len(parts) > 1)}.safetensors" for number in numbers]
         for name, (rank, part) in zip(names, parts, strict=True):
-            shares[rank][name] = safetensors_io.serialize(part)
+            files_by_rank[rank][name] = safetensors_io.serialize(part)
         if kind == "model" and len(parts) > 1:
-            places = {key: n for n, (_, part) in zip(names, parts, strict=True) for key in part}
+            weight_map = {key: n for n, (_, part) in zip(names, parts, strict=True) for key in part}
             total = sum(tensor.nbytes for tensor in table.values())
-            index = {"metadata": {"total_size": total}, "weight_map": places}
-            shares[0][INDEX] = [ByteRange.of(json.dumps(index, indent=1).encode())]
-    return shares
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            files_by_rank[0][INDEX] = [ByteRange.of(json.dumps(index, indent=1).encode())]
+    return files_by_rank
 
 
 def is_plain(weight: Any) -> bool:
-    """Whether it can go in the model's files. A module's extra state goes with the rest."""
+    """Return whether a weight fits a safetensors file. Others are stored with the state."""
     if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.is_nested:
         return isinstance(weight, LazyTensor | TensorShard)
     return weight.layout == torch.strided and weight.dtype in nested_state.SAFETENSORS_DTYPES
 
 
-def _parts(
+def _group_into_files(
     table: Mapping[str, LazyTensor],
-    loads: dict[int, int],
+    bytes_by_rank: dict[int, int],
     holder: Callable[[LazyTensor], int | None],
 ) -> list[tuple[int, dict[str, LazyTensor]]]:
-    """Each tensor goes whole to one writer: its holder, or else the one with the least to do."""
+    """Group tensors into files of limited size, and return each file with its writer's rank.
+
+    Each tensor goes unsplit to its holder, or else to the writer with the fewest bytes so far.
+    """
     parts: list[tuple[int, dict[str, LazyTensor]]] = []
-    filling: dict[int, dict[str, LazyTensor]] = {}
-    room = dict.fromkeys(loads, 0)
+    open_files: dict[int, dict[str, LazyTensor]] = {}
+    free_bytes = dict.fromkeys(bytes_by_rank, 0)
     for name, tensor in table.items():
-        if (rank := holder(tensor)) is None or rank not in loads:
-            rank = min(loads, key=loads.__getitem__)
-        if rank not in filling or tensor.nbytes > room[rank]:
-            filling[rank], room[rank] = {}, _PART_BYTES
-            parts.append((rank, filling[rank]))
-        filling[rank][name] = tensor
-        room[rank], loads[rank] = room[rank] - tensor.nbytes, loads[rank] + tensor.nbytes
+        if (rank := holder(tensor)) is None or rank not in bytes_by_rank:
+            rank = min(bytes_by_rank, key=bytes_by_rank.__getitem__)
+        if rank not in open_files or tensor.nbytes > free_bytes[rank]:
+            open_files[rank], free_bytes[rank] = {}, _MAX_FILE_BYTES
+            parts.append((rank, open_files[rank]))
+        open_files[rank][name] = tensor
+        free_bytes[rank], bytes_by_rank[rank] = (
+            free_bytes[rank] - tensor.nbytes,
+            bytes_by_rank[rank] + tensor.nbytes,
+        )
     return parts
 
 
 @contextlib.contextmanager
-def _readable(where: str) -> Iterator[None]:
+def _report_damage(where: str) -> Iterator[None]:
+    """Turn the errors of parsing a checkpoint into a `CheckpointError` that calls it damaged."""
     try:
         yield
     except (ValueError, LookupError, TypeError, RuntimeError) as error:

@@ -72,7 +72,7 @@ class CheckpointManager:
         run: The run's folder.
         settings: None if the run keeps no checkpoints.
         guard: Raises if this worker has been replaced, and so may write nothing.
-        peer_rpc: The lines to the other workers. Its group is the current generation's world.
+        peer_rpc: The connections to the other workers. Its group is the current generation's world.
         machine: A name that is equal on the workers that would be lost together.
     """
 
@@ -97,8 +97,8 @@ class CheckpointManager:
         self._snapshot_numbers = itertools.count()
         self.error: Exception | None = None  # Why a write has failed.
         self.cut_short: GroupBrokenError | None = None  # The loss of a worker ended the last write.
-        self.saved_progress = 0  # That of the newest checkpoint, also one still being written.
-        # That of the last saves that no later one could replace. Any before them are complete.
+        self.saved_progress = 0  # The newest checkpoint's progress, even while it is written.
+        # The progress of the last saves that no later one could replace. Earlier ones are complete.
         self.required_saves: deque[int] = deque(maxlen=2)
         self.newest_folder: str | None = None
 

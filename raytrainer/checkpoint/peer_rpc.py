@@ -1,8 +1,7 @@
-"""One worker's depot, which outlives its groups, and its lines to the others by their ranks.
+"""Lets workers call each other over TCP, beside the training's collectives.
 
-Calls between workers that need no common order, so that they can run beside the training.
-
-A collective must be entered by all at once. A depot answers on threads of its own instead.
+All ranks must enter a collective at once and in one order. A peer server answers on threads of its
+own instead, so these calls need no common order.
 """
 
 from __future__ import annotations
@@ -21,66 +20,74 @@ import numpy as np
 
 from raytrainer.distributed.process_group import GroupBrokenError, ProcessGroup
 
-_HEAD = struct.Struct("<?Q")  # Whether the body is pickled, and its length.
+_HEADER = struct.Struct("<?Q")  # Whether the body is pickled, and its length.
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 10.0
 _PING_SECONDS = 2.0
-Call = Callable[..., Any]  # From a rank, a handler's name and its arguments.
+Call = Callable[..., Any]  # Takes a rank, a handler's name and its arguments.
 
 
 class PeerAddress(NamedTuple):
+    """Holds a peer server's host and port, and the key that callers must present."""
+
     host: str
     port: int
     key: bytes  # Nothing is read from a caller that does not know it.
 
 
 class PeerServer:
-    """Answers `PeerClient.call(name, ...)` with `handlers[name](...)`. Bytes are not copied."""
+    """Answers `PeerClient.call(name, ...)` with `handlers[name](...)`, without copying bytes."""
 
     def __init__(self, host: str, handlers: Mapping[str, Callable[..., Any]]) -> None:
         family = socket.getaddrinfo(host, 0)[0][0]
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self._handlers = handlers
-        self._open, self._closed = {self._listener}, threading.Event()
+        self._open_sockets, self._closed = {self._listener}, threading.Event()
         self.address = PeerAddress(host, self._listener.getsockname()[1], secrets.token_bytes(32))
-        _in_background(self._accept)
+        _start_thread(self._accept)
 
     def close(self) -> None:
+        """Stop accepting connections, and end the open ones."""
         self._closed.set()
-        for each in list(self._open):
+        for connection in list(self._open_sockets):
             with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)  # This wakes its thread, which closes it.
+                connection.shutdown(socket.SHUT_RDWR)  # This wakes its thread, which closes it.
 
     def _accept(self) -> None:
+        """Accept connections until the server is closed, and serve each on its own thread."""
         with self._listener:
             while not self._closed.is_set():
                 try:
-                    _in_background(self._answer, self._listener.accept()[0])
-                except OSError:  # It is closed, or short of descriptors for a moment.
+                    _start_thread(self._serve_connection, self._listener.accept()[0])
+                except OSError:  # The listener is closed, or short of descriptors for a moment.
                     self._closed.wait(0.05)
 
-    def _answer(self, caller: socket.socket) -> None:
-        self._open.add(caller)
+    def _serve_connection(self, caller: socket.socket) -> None:
+        """Check a caller's key, and answer its calls until it disconnects."""
+        self._open_sockets.add(caller)
         with caller, contextlib.suppress(OSError):
-            caller.settimeout(None)  # Whatever default the user's code has set.
+            caller.settimeout(None)  # The user's code may have set a default timeout.
             caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             key = self.address.key
-            known = hmac.compare_digest(bytes(_fill(caller, len(key), _give_up)), key)
-            while known:
-                name, arguments = _receive(caller, _give_up)
+            is_authenticated = hmac.compare_digest(
+                bytes(_receive_exactly(caller, len(key), _raise_no_answer)), key
+            )
+            while is_authenticated:
+                name, arguments = _receive(caller, _raise_no_answer)
                 try:
                     answer = None if name == "ping" else self._handlers[name](*arguments)
                 except (Exception, GroupBrokenError) as error:
                     answer = error
                 _send(caller, answer)
                 del answer
-        self._open.discard(caller)
+        self._open_sockets.discard(caller)
 
 
 class PeerClient:
-    """To one depot, for one thread at a time. `check` raises once some worker is lost.
+    """Calls one peer server, from one thread at a time.
 
-    A call may take any time. After a loss it is waited for only while its depot still answers.
+    A call may take any time. `check` raises once some worker is lost; from then on a call is waited
+    for only while its server still answers pings.
     """
 
     def __init__(self, address: PeerAddress, check: Callable[[], None]) -> None:
@@ -88,12 +95,17 @@ class PeerClient:
         self._socket: socket.socket | None = None
 
     def call(self, name: str, *arguments: Any) -> Any:
+        """Run a handler on the server, and return its result or raise its error.
+
+        Raises:
+            GroupBrokenError: The server cannot be reached.
+        """
         try:
             connection = self._socket = self._socket or self._connect(_ANSWER_SECONDS)
             connection.settimeout(_ANSWER_SECONDS)
             _send(connection, (name, arguments))
             connection.settimeout(_POLL_SECONDS)
-            answer = _receive(connection, self._while_silent)
+            answer = _receive(connection, self._check_server_alive)
         except OSError as error:
             host, port, _ = self._address
             raise GroupBrokenError(f"Cannot reach the worker at {host}:{port}: {error}") from None
@@ -102,18 +114,21 @@ class PeerClient:
         return answer
 
     def close(self) -> None:
+        """Close the connection, if one was opened."""
         if self._socket is not None:
             self._socket.close()
 
-    def _while_silent(self) -> None:
+    def _check_server_alive(self) -> None:
+        """Raise if some worker is lost and the server does not answer a ping either."""
         try:
             self._check()
         except GroupBrokenError:
             with self._connect(_PING_SECONDS) as connection:
                 _send(connection, ("ping", ()))
-                _receive(connection, _give_up)
+                _receive(connection, _raise_no_answer)
 
     def _connect(self, seconds: float) -> socket.socket:
+        """Open a connection to the server, and send its key."""
         connection = socket.create_connection(self._address[:2], seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(self._address.key)
@@ -121,20 +136,25 @@ class PeerClient:
 
 
 def _send(connection: socket.socket, value: Any) -> None:
+    """Send one message: bytes as they are, and any other value pickled."""
     pickled = not isinstance(value, bytes | memoryview)
     body = pickle.dumps(value) if pickled else value
-    connection.sendall(_HEAD.pack(pickled, len(body)))
+    connection.sendall(_HEADER.pack(pickled, len(body)))
     connection.sendall(body)
 
 
 def _receive(connection: socket.socket, check: Callable[[], None]) -> Any:
-    pickled, length = _HEAD.unpack(_fill(connection, _HEAD.size, check))
-    body = _fill(connection, length, check)
+    """Receive one message, and call `check` at each timeout."""
+    pickled, length = _HEADER.unpack(_receive_exactly(connection, _HEADER.size, check))
+    body = _receive_exactly(connection, length, check)
     return pickle.loads(body) if pickled else body
 
 
-def _fill(connection: socket.socket, length: int, check: Callable[[], None]) -> memoryview:
-    rest = whole = np.empty(length, np.uint8).data
+def _receive_exactly(
+    connection: socket.socket, length: int, check: Callable[[], None]
+) -> memoryview:
+    """Receive exactly `length` bytes, and call `check` at each timeout."""
+    rest = buffer = np.empty(length, np.uint8).data
     while rest:
         try:
             if not (count := connection.recv_into(rest)):
@@ -142,50 +162,62 @@ def _fill(connection: socket.socket, length: int, check: Callable[[], None]) -> 
             rest = rest[count:]
         except TimeoutError:
             check()
-    return whole
+    return buffer
 
 
-def _give_up() -> None:
+def _raise_no_answer() -> None:
+    """Raise `ConnectionError`, for a read that must not go on after a timeout."""
     raise ConnectionError("it does not answer")
 
 
-def _in_background(call: Callable[..., None], *arguments: Any) -> None:
+def _start_thread(call: Callable[..., None], *arguments: Any) -> None:
+    """Run a function on a new daemon thread."""
     threading.Thread(target=call, args=arguments, name="raytrainer-depot", daemon=True).start()
 
 
 class PeerRpc:
+    """Owns a worker's peer server, which outlives generations, and calls other workers by rank."""
+
     def __init__(self) -> None:
         self.handlers: dict[str, Callable[..., Any]] = {}
         self.group, self.generation = ProcessGroup(), 0
-        self._depot: PeerServer | None = None
+        self._server: PeerServer | None = None
         self._addresses: list[PeerAddress] = []
 
     def seat(self, group: ProcessGroup, generation: int) -> None:
+        """Switch to a new generation's process group, and forget the old addresses."""
         self.group, self.generation, self._addresses = group, generation, []
 
     def all_gather_addresses(self) -> None:
-        """All call this, before any calls another. A run that never does opens no port."""
+        """Start the server, and learn the other ranks' addresses. This is a collective.
+
+        It must precede any call to another rank. A run that never needs it opens no port.
+        """
         if self.group.size > 1 and not self._addresses:
-            self._depot = self._depot or PeerServer(self.group.host, self.handlers)
-            self._addresses = self.group.all_gather_object(self._depot.address)
+            self._server = self._server or PeerServer(self.group.host, self.handlers)
+            self._addresses = self.group.all_gather_object(self._server.address)
 
     @contextlib.contextmanager
     def calls(self) -> Iterator[Call]:
-        """For one thread. A call to a worker that is lost raises `GroupBrokenError`."""
+        """Yield a function with which one thread can call a handler on any rank.
+
+        A call to a worker that is lost raises `GroupBrokenError`.
+        """
         group = self.group
-        lines = [PeerClient(address, group.raise_if_aborted) for address in self._addresses]
+        clients = [PeerClient(address, group.raise_if_aborted) for address in self._addresses]
 
         def call(rank: int, name: str, *arguments: Any) -> Any:
             if rank == group.rank:
                 return self.handlers[name](*arguments)
-            return lines[rank].call(name, *arguments)
+            return clients[rank].call(name, *arguments)
 
         try:
             yield call
         finally:
-            for line in lines:
-                line.close()
+            for client in clients:
+                client.close()
 
     def close(self) -> None:
-        if self._depot is not None:
-            self._depot.close()
+        """Close this worker's peer server, if it was started."""
+        if self._server is not None:
+            self._server.close()

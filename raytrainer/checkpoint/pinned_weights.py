@@ -22,20 +22,22 @@ from raytrainer.storage.files import Data
 
 
 class _OpenFile:
-    """A file on a disk keeps its contents while it is open, also once it has been deleted."""
+    """Keeps a local file open, so that it stays readable after it has been deleted."""
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
         weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, offset: int, length: int) -> Data:
+        """Return `length` bytes of the file from `offset`."""
         return os.pread(self._descriptor, length, offset)
 
 
 class PinnedWeights:
-    """Reads weights of up to `most_bytes` now, and keeps larger ones open if they are on a disk.
+    """Keeps a checkpoint's weights readable even if the checkpoint is pruned.
 
-    Any others are read from the storage when they are needed, and so are those of a pickled copy.
+    Weights of up to `max_bytes` are read at once, and larger ones on a local disk are kept open.
+    Any others are read from the storage when needed, as are the open ones after pickling.
     """
 
     def __init__(self, checkpoint: StoredCheckpoint, most_bytes: int) -> None:
@@ -53,14 +55,16 @@ class PinnedWeights:
                 self._sources = {name: _OpenFile((folder / name).root) for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
-        held = {
-            name: each for name, each in self._sources.items() if isinstance(each, MemorySource)
+        in_memory = {
+            name: source
+            for name, source in self._sources.items()
+            if isinstance(source, MemorySource)
         }
-        return vars(self) | {"_sources": held}
+        return vars(self) | {"_sources": in_memory}
 
     def contents(self) -> CheckpointContents:
         """Return the weights, verified against the manifest that the checkpoint had at first."""
-        if not (self._sources and all(map(self._is_sound, self._sources))):
+        if not (self._sources and all(map(self._matches_checksum, self._sources))):
             return contents_of(find_again(self._checkpoint), only_weights=True)
 
         def read(name: str, offset: int, length: int) -> Data:
@@ -69,7 +73,8 @@ class PinnedWeights:
         manifest, where = manifest_of(self._checkpoint), str(files_of(self._checkpoint))
         return opened(manifest, where, read, only_weights=True)
 
-    def _is_sound(self, name: str) -> bool:
+    def _matches_checksum(self, name: str) -> bool:
+        """Return whether a pinned file still matches its checksum in the manifest."""
         entry, digest = manifest_of(self._checkpoint)["files"][name], hashlib.sha256()
         with contextlib.suppress(OSError):  # Another machine may delete a file on a network mount.
             for chunk in read_chunks([ByteRange(self._sources[name], 0, entry["size"])]):

@@ -22,8 +22,8 @@ from raytrainer.storage.files import Files, wrap_storage_errors
 
 DAMAGED_MANIFEST = "manifest.damaged.json"
 
-_TENSORS = re.compile(r"(model|state)(-\d{5}-of-\d{5})?\.safetensors")
-_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp|\.reserved-[0-9a-f]{32}")
+_TENSOR_FILE = re.compile(r"(model|state)(-\d{5}-of-\d{5})?\.safetensors")
+_TEMPORARY_FILE = re.compile(r"\..+\.[0-9a-f]{8}\.tmp|\.reserved-[0-9a-f]{32}")
 _EXPORTS = {"config.json", "generation_config.json", "adapter_config.json"}
 _ADAPTER = "adapter_model.safetensors"
 
@@ -39,7 +39,7 @@ class CheckpointPruner:
     def __init__(
         self, store: CheckpointStore, rules: Sequence[Rule], guard: Callable[[], None]
     ) -> None:
-        self.folders: set[str] = set()  # All of them, complete or not.
+        self.folders: set[str] = set()  # The names of all checkpoint folders, complete or not.
         self.damaged: set[str] = set()  # Folders that no rule may count as a checkpoint.
         self._store, self._rules, self._guard = store, rules, guard
         self._sound: list[StoredCheckpoint] = []
@@ -62,7 +62,7 @@ class CheckpointPruner:
     def prune_after(self, written: StoredCheckpoint) -> None:
         """Count a checkpoint that has just been written, and remove those that it supersedes."""
         self.folders.add(files_of(written).name)
-        # Any of a later step were not the start of this call, so they are not its to prune.
+        # This call did not start from any checkpoint of a later step, so it must not prune those.
         self._sound = [*(c for c in self._sound if c.step <= written.step), written]
         self._prune()
 
@@ -91,12 +91,12 @@ def remove_checkpoint(checkpoint: StoredCheckpoint) -> None:
     """Remove the files that its manifest lists. Files that the user has added or edited stay."""
     folder, listed = files_of(checkpoint), manifest_of(checkpoint)["files"]
     with wrap_storage_errors(folder, "remove"):
-        folder.remove(MANIFEST)  # First, so that no half of it ever counts.
+        folder.remove(MANIFEST)  # It goes first, so that a partial checkpoint never counts.
         present = folder.list_names()
-        own = [name for name in present if name in listed or _TEMPORARY.fullmatch(name)]
-        texts = [name for name in own if name.endswith("config.json")]
-        edited = {name for name in texts if folder.sha256(name) != listed[name]["sha256"]}
-        _remove(folder, set(own) - edited)
+        our_files = [name for name in present if name in listed or _TEMPORARY_FILE.fullmatch(name)]
+        configs = [name for name in our_files if name.endswith("config.json")]
+        edited = {name for name in configs if folder.sha256(name) != listed[name]["sha256"]}
+        _remove_files(folder, set(our_files) - edited)
 
 
 def remove_leftovers(folder: Files, *, redone: bool) -> bool:
@@ -110,14 +110,16 @@ def remove_leftovers(folder: Files, *, redone: bool) -> bool:
             return True
         if DAMAGED_MANIFEST in (names := folder.list_names()):
             return True
-        kinds = {found[1] for found in map(_TENSORS.fullmatch, names) if found}
+        kinds = {match[1] for match in map(_TENSOR_FILE.fullmatch, names) if match}
         half_removed = "state" in kinds and STATE not in names
         saved_by_us = STATE in names or "model.safetensors" not in names
         if "model" in kinds and not (half_removed or (redone and saved_by_us)):
             return False
-        own = {MANIFEST, STATE, INDEX} | ({*_EXPORTS, _ADAPTER} if STATE in names else set())
-        patterns = (_TENSORS, _TEMPORARY)
-        _remove(folder, (n for n in names if n in own or any(p.fullmatch(n) for p in patterns)))
+        our_files = {MANIFEST, STATE, INDEX} | ({*_EXPORTS, _ADAPTER} if STATE in names else set())
+        patterns = (_TENSOR_FILE, _TEMPORARY_FILE)
+        _remove_files(
+            folder, (n for n in names if n in our_files or any(p.fullmatch(n) for p in patterns))
+        )
     return True
 
 
@@ -129,7 +131,8 @@ def mark_damaged(folder: Files) -> None:
             folder.remove(MANIFEST)
 
 
-def _remove(folder: Files, names: Iterable[str]) -> None:
+def _remove_files(folder: Files, names: Iterable[str]) -> None:
+    """Remove files from a checkpoint's folder, and the folder too if it is then empty."""
     # State tensors without their JSON show that a removal was interrupted, so they go last.
     for name in sorted(names, key=lambda name: (name != STATE, name.startswith("state"))):
         folder.remove(name)

@@ -20,26 +20,30 @@ from raytrainer.distributed.process_group import GroupBrokenError
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.utils import machine
 
-_REST = 60  # By the timer, a copy waits this many times as long as the last one took.
-_ROOM = 0.8  # Of a machine's free memory.
-Held = Sequence[tuple[SnapshotId, int]]  # One worker's shelves, each with its owner.
-# Up to this size of a shelf, the last spare copy stays until the next is whole. Beyond it the next
+# A timed replica waits at least this many times as long as the last one took.
+_INTERVAL_PER_COST = 60
+_MAX_MEMORY_FRACTION = 0.8  # Replicas may take this fraction of a machine's free memory.
+Held = Sequence[tuple[SnapshotId, int]]  # The snapshot and the owner of each of a worker's buffers.
+# Up to this buffer size, the last replica stays until the next is complete. Beyond it the next
 # takes its memory, and a loss in those moments goes back to the checkpoint.
 _SMALL_BYTES = 64 << 20
 
 
 class ReplicaNeed(NamedTuple):
-    """One worker's, for a spare copy."""
+    """Holds one rank's memory needs and free memory, from which a replica is planned."""
 
     machine: str
-    size: int  # Of its shelf.
-    free: int  # The memory of its machine.
-    held: int = 0  # In shelves that it will let go of.
+    size: int  # The bytes of its staging buffer.
+    free: int  # The free bytes of its machine.
+    held: int = 0  # The bytes in buffers that it is about to free.
     leaving: bool = False
 
 
 def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
-    """For each worker, who holds its shelf too: one that stays, on another machine if possible."""
+    """Return for each rank the rank that holds the replica of its staging buffer.
+
+    Ranks that are staying come first, then those on another machine, then the least loaded.
+    """
     loads, holders = [0] * len(needs), []
     for owner, need in enumerate(needs):
         others = [(owner + step) % len(needs) for step in range(1, len(needs))] or [owner]
@@ -57,76 +61,98 @@ def choose_holders(needs: Sequence[ReplicaNeed]) -> list[int]:
 
 
 def shortage(needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> tuple[int, int] | None:
-    """The bytes needed and those free, on a machine where the copies would not fit."""
+    """Return the needed and free bytes of a machine where replicas would not fit, or None."""
     wanted: Counter[str] = Counter()
     for owner, (need, holder) in enumerate(zip(needs, holders, strict=True)):
         wanted[need.machine] += need.size - need.held
         wanted[needs[holder].machine] += need.size * (holder != owner)
-    short = (need for need in needs if wanted[need.machine] > _ROOM * need.free)
+    short = (need for need in needs if wanted[need.machine] > _MAX_MEMORY_FRACTION * need.free)
     return next(((wanted[need.machine], need.free) for need in short), None)
 
 
 class ReplicationTimer:
-    """It lives for a generation. A copy is due only with `every`, and while one is `needed`."""
+    """Decides when the next in-memory replica is due, within one generation.
+
+    A replica is due only if `every` is set, and while `needed` returns True.
+    """
 
     def __init__(
         self,
         every: Every | None,
-        at: StepPosition,
+        progress: StepPosition,
         clock: Callable[[], float] = time.monotonic,
         needed: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._every, self._at, self._clock, self._needed = every, at, clock, needed
+        self._every, self._progress, self._clock, self._needed = every, progress, clock, needed
         self.restart(0.0)
 
     def restart(self, cost: float) -> None:
+        """Start the next interval after a replica that took `cost` seconds."""
         seconds = self._every.seconds if self._every else None
-        self._rings = self._clock() + (max(seconds, _REST * cost) if seconds else math.inf)
-        self._step, self._epoch = self._at.step, self._at.epoch
+        self._deadline = self._clock() + (
+            max(seconds, _INTERVAL_PER_COST * cost) if seconds else math.inf
+        )
+        self._step, self._epoch = self._progress.step, self._progress.epoch
 
     def hurry(self) -> None:
-        """The workers have changed, so the last copy may lack a holder."""
-        self._rings = -math.inf if self._every else math.inf
+        """Make a replica due at once, since after a change of workers the last may lack a holder."""
+        self._deadline = -math.inf if self._every else math.inf
 
     def is_due(self, *, ahead: int = 0, busy: bool = False) -> bool:
-        """Now, or `ahead` steps on. While a save is `busy` with the last copy, the timer waits."""
-        every, at = self._every, self._at
-        if every is None or at.step + ahead == self._step or not self._needed():
+        """Return whether a replica is due now, or `ahead` steps from now.
+
+        While a save is `busy` with the last snapshot, elapsed time alone does not make one due.
+        """
+        every, progress = self._every, self._progress
+        if every is None or progress.step + ahead == self._step or not self._needed():
             return False
-        epochs = every.epochs is not None and at.epoch // every.epochs > self._epoch // every.epochs
-        rings = not busy and self._clock() >= self._rings
-        return is_multiple_of(at.step + ahead, every.steps) or epochs or rings
+        epochs = (
+            every.epochs is not None
+            and progress.epoch // every.epochs > self._epoch // every.epochs
+        )
+        has_elapsed = not busy and self._clock() >= self._deadline
+        return is_multiple_of(progress.step + ahead, every.steps) or epochs or has_elapsed
 
 
 class Replica(NamedTuple):
+    """Locates a complete in-memory replica: its snapshot, and who holds each of its buffers."""
+
     label: SnapshotId
-    holders: dict[int, int]  # For each shelf's owner, the rank that has it now.
+    holders: dict[int, int]  # For each buffer's owner, the rank that has it now.
 
 
-def newest_spare(everyones: Sequence[Held]) -> Replica | None:
-    """The last snapshot of which these workers have every shelf."""
-    found: dict[SnapshotId, dict[int, int]] = defaultdict(dict)
-    for rank, held in enumerate(everyones):
-        for label, owner in held:
-            found[label][owner] = rank
-    whole = [label for label, holders in found.items() if len(holders) == label.shelves]
-    return Replica(max(whole), found[max(whole)]) if whole else None
+def newest_spare(buffers_by_rank: Sequence[Held]) -> Replica | None:
+    """Return the newest snapshot of which the ranks hold every buffer, or None."""
+    holders_by_snapshot: dict[SnapshotId, dict[int, int]] = defaultdict(dict)
+    for rank, held in enumerate(buffers_by_rank):
+        for snapshot, owner in held:
+            holders_by_snapshot[snapshot][owner] = rank
+    complete = [
+        snapshot
+        for snapshot, holders in holders_by_snapshot.items()
+        if len(holders) == snapshot.shelves
+    ]
+    return Replica(max(complete), holders_by_snapshot[max(complete)]) if complete else None
 
 
 class Replicator:
     """Copies staging buffers to the ranks that hold their replicas. It outlives generations."""
 
     def __init__(
-        self, board: PeerRpc, buffers: StagingBuffers, machine_name: str, outbox: EventBuffer
+        self,
+        peer_rpc: PeerRpc,
+        buffers: StagingBuffers,
+        machine_name: str,
+        event_buffer: EventBuffer,
     ) -> None:
-        self._board, self._buffers, self._machine, self._outbox = (
-            board,
+        self._peer_rpc, self._buffers, self._machine, self._event_buffer = (
+            peer_rpc,
             buffers,
             machine_name,
-            outbox,
+            event_buffer,
         )
-        self._fetching: threading.Thread | None = None
-        self._said = False
+        self._fetch_thread: threading.Thread | None = None
+        self._has_warned = False
         self.is_active = False  # The last snapshot is a replica, and so will the next be.
 
     def stage(
@@ -136,8 +162,8 @@ class Replicator:
 
         Return False, with nothing staged, if it was wanted only `as_replica` and memory is short.
         """
-        world, buffers, size = self._board.group, self._buffers, contents.index.size
-        self._board.all_gather_addresses()
+        world, buffers, size = self._peer_rpc.group, self._buffers, contents.index.size
+        self._peer_rpc.all_gather_addresses()
         need = ReplicaNeed(self._machine, size, machine.free_memory(), buffers.nbytes, leaving)
         needs = world.all_gather_object(need)
         holders = choose_holders(needs)
@@ -161,32 +187,38 @@ class Replicator:
         return True
 
     def wait(self) -> None:
-        if self._fetching is not None:
-            self._fetching.join()
+        """Wait until this rank's background fetch of replica buffers has ended."""
+        if self._fetch_thread is not None:
+            self._fetch_thread.join()
 
-    def do_without(self, why: str) -> None:
-        if not self._said:
-            self._said = True
+    def do_without(self, reason: str) -> None:
+        """Warn once that the run has no in-memory replica, and why."""
+        if not self._has_warned:
+            self._has_warned = True
             cost = "So a lost worker will cost the steps since the last checkpoint."
-            self._outbox.note(f"{why} There is no spare copy. {cost}", "WARNING")
+            self._event_buffer.note(f"{reason} There is no in-memory replica. {cost}", "WARNING")
 
     def _fits(self, needs: Sequence[ReplicaNeed], holders: Sequence[int]) -> bool:
+        """Return whether every machine has the memory for a replica, and warn if not."""
         if short := shortage(needs, holders):
             needed, free = (f"{size / 1e9:.1f} GB" for size in short)
             self.do_without(
-                f"A spare copy would take {needed} of a machine's {free} of free memory."
+                f"An in-memory replica would take {needed} of a machine's {free} of free memory."
             )
         return short is None
 
-    def _fetch(self, label: SnapshotId, owners: Sequence[int]) -> None:
-        with self._board.calls() as call:
+    def _fetch(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
+        """Copy these ranks' staging buffers into this worker's memory."""
+        with self._peer_rpc.calls() as call:
             for owner in owners:
-                self._buffers.fetch(RemoteBuffer(call, label, owner, owner))
+                self._buffers.fetch(RemoteBuffer(call, snapshot, owner, owner))
 
-    def _fetch_in_background(self, label: SnapshotId, owners: Sequence[int]) -> None:
+    def _fetch_in_background(self, snapshot: SnapshotId, owners: Sequence[int]) -> None:
+        """Start a thread that copies these ranks' staging buffers into this worker's memory."""
+
         def fetch() -> None:
             with contextlib.suppress(GroupBrokenError):  # The training will notice too.
-                self._fetch(label, owners)
+                self._fetch(snapshot, owners)
 
-        self._fetching = threading.Thread(target=fetch, name="raytrainer-spare", daemon=True)
-        self._fetching.start()
+        self._fetch_thread = threading.Thread(target=fetch, name="raytrainer-replica", daemon=True)
+        self._fetch_thread.start()

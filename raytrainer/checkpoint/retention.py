@@ -1,4 +1,4 @@
-"""When to save, and which checkpoints stay."""
+"""Defines the settings for when checkpoints are saved and which ones are kept."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ Rule = Callable[[list[StoredCheckpoint]], Iterable[StoredCheckpoint]]
 
 @dataclass(frozen=True)
 class KeepLast:
-    """Keeps the `n` newest checkpoints."""
+    """Keeps the `n` newest checkpoints. It is a rule for `Checkpoints(keep=...)`.
+
+    Attributes:
+        n: The number of checkpoints to keep.
+    """
 
     n: int = 1
 
@@ -23,12 +27,19 @@ class KeepLast:
         validation.check_integer("KeepLast.n", self.n)
 
     def __call__(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        """Return the `n` newest of the checkpoints, which are given oldest first."""
         return checkpoints[-self.n :]
 
 
 @dataclass(frozen=True)
 class KeepBest:
-    """Keeps the `n` best checkpoints. `metric` and `mode` default to the trainer's `monitor`."""
+    """Keeps the `n` best checkpoints by a metric. It is a rule for `Checkpoints(keep=...)`.
+
+    Attributes:
+        metric: The metric's name, such as `"valid/loss"`. The default is the trainer's `monitor`.
+        mode: `"min"` or `"max"`. The default is the monitor's, or is inferred for another metric.
+        n: The number of checkpoints to keep.
+    """
 
     metric: str | None = None
     mode: str | None = None
@@ -43,22 +54,26 @@ class KeepBest:
 
     @property
     def _monitor(self) -> Monitor:
+        """Return the metric and the direction to rank by, with defaults filled in."""
         metric = self.metric or "valid/loss"
         return Monitor(metric, self.mode or choose_mode(metric, {}))
 
     def __call__(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        """Return the `n` best of the checkpoints, judged by their `metrics`."""
         best = self._monitor.best([checkpoint.metrics for checkpoint in checkpoints], self.n)
         return [checkpoints[index] for index in best]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
-    """Saves by `every`, at each new best and at every stop.
+    """Configures when checkpoints are saved, what they hold and which ones are kept.
 
     Attributes:
-        keep: Functions from the checkpoints, oldest first, to those that they want. A checkpoint
-            stays if any rule wants it. The newest always stays.
-        weights: `"trainable"` leaves out the parameters that were never trained.
+        every: The interval between saves. A run also saves at each new best and at every stop.
+        keep: Rules such as `KeepLast` and `KeepBest`. A rule is a function that takes the
+            checkpoints, oldest first, and returns those to keep. A checkpoint stays if any rule
+            returns it, and the newest always stays.
+        weights: `"all"`, or `"trainable"` to leave out the parameters that were never trained.
     """
 
     every: Every = Every(epochs=1, seconds=600)  # noqa: RUF009 - it is frozen.
@@ -76,7 +91,7 @@ class Checkpoints:
 
 
 def survivors(rules: Sequence[Rule], checkpoints: list[StoredCheckpoint]) -> set[str]:
-    """The folders that stay."""
+    """Return the folder names of the newest checkpoint and of those that any rule keeps."""
     kept = checkpoints[-1:]
     for rule in rules:
         wanted = rule(list(checkpoints))

@@ -1,6 +1,6 @@
-"""Has the workers write a snapshot's files, each tensor whole by one of them.
+"""Writes a snapshot's files from several ranks in parallel, with each tensor in one file.
 
-Worker 0 deals the files out. Each writer reads the rows that it lacks from the others' shelves.
+Rank 0 assigns the files. Each writer reads the shards that it lacks from the others' buffers.
 """
 
 from __future__ import annotations
@@ -22,94 +22,116 @@ from raytrainer.errors import CheckpointError
 from raytrainer.serialization.lazy_tensor import ByteRange, LazyTensor, read_chunks
 from raytrainer.storage.files import Files, wrap_storage_errors
 
-# By file, its runs of bytes: as they are, or as an owner with an offset and a length on its shelf.
-_Orders = dict[str, list[bytes | tuple[int, int, int]]]
+# Each file's byte ranges: literal bytes, or a staging buffer's owner with an offset and a length.
+_WriteRequest = dict[str, list[bytes | tuple[int, int, int]]]
 
 
 class ShardWriter:
-    """`checkpoints` is their folder, as this worker reaches it."""
+    """Writes this rank's files of a checkpoint, and on rank 0 directs the other writers.
 
-    def __init__(self, board: PeerRpc, checkpoints: Files, guard: Callable[[], None]) -> None:
-        self._board, self._checkpoints, self._guard = board, checkpoints, guard
-        self._writing = threading.Lock()
-        self._able: dict[int, list[int]] = {}  # By generation, the ranks that reach the storage.
-        board.handlers |= {"write": self._obey, "sees": self._sees}
+    `checkpoints` is the run's folder of checkpoints, as this worker reaches it.
+    """
+
+    def __init__(self, peer_rpc: PeerRpc, checkpoints: Files, guard: Callable[[], None]) -> None:
+        self._peer_rpc, self._checkpoints, self._guard = peer_rpc, checkpoints, guard
+        self._write_lock = threading.Lock()
+        # By generation, the ranks that reach the storage.
+        self._writer_ranks: dict[int, list[int]] = {}
+        peer_rpc.handlers |= {"write": self._handle_write, "sees": self._sees_marker}
 
     def write(
         self, call: Call, label: SnapshotId, contents: CheckpointContents, folder: Files
     ) -> Entries:
-        """On worker 0."""
-        if label.generation not in self._able:
-            self._able[label.generation] = self._find_able(call, label.shelves, folder)
-        shares = deal(contents, folder, self._able[label.generation], _holder)
-        with ThreadPoolExecutor(len(shares), "raytrainer-writer") as threads:
+        """On rank 0, have all of a snapshot's files written, and return their manifest entries."""
+        if label.generation not in self._writer_ranks:
+            self._writer_ranks[label.generation] = self._find_writer_ranks(
+                call, label.shelves, folder
+            )
+        files_by_rank = deal(contents, folder, self._writer_ranks[label.generation], _sole_owner)
+        with ThreadPoolExecutor(len(files_by_rank), "raytrainer-writer") as threads:
             others = [
-                threads.submit(self._order, rank, label, folder.name, share)
-                for rank, share in shares.items()
-                if rank and share
+                threads.submit(self._request_write, rank, label, folder.name, files)
+                for rank, files in files_by_rank.items()
+                if rank and files
             ]
-            entries = self._write(folder, shares[0])
-            for each in others:
-                entries |= each.result()
+            entries = self._write_files(folder, files_by_rank[0])
+            for future in others:
+                entries |= future.result()
         return entries
 
     def wait(self) -> None:
-        with self._writing:
+        """Wait until this worker has finished any files that it is writing for rank 0."""
+        with self._write_lock:
             pass
 
-    def _find_able(self, call: Call, workers: int, folder: Files) -> list[int]:
-        """Under a launcher, a local path may be another disk on each machine."""
+    def _find_writer_ranks(self, call: Call, workers: int, folder: Files) -> list[int]:
+        """Return the ranks that see a marker file which rank 0 puts into the folder.
+
+        Under a launcher, a local path may be another disk on each machine.
+        """
         if workers == 1:
             return [0]
-        mark = f".reserved-{uuid.uuid4().hex}"
+        marker = f".reserved-{uuid.uuid4().hex}"
         with wrap_storage_errors(folder, "write the checkpoint"):
-            folder.write(mark, b"", guard=self._guard)
-            able = [rank for rank in range(1, workers) if call(rank, "sees", folder.name, mark)]
-            folder.remove(mark)
-        return [0, *able]
+            folder.write(marker, b"", guard=self._guard)
+            writers = [
+                rank for rank in range(1, workers) if call(rank, "sees", folder.name, marker)
+            ]
+            folder.remove(marker)
+        return [0, *writers]
 
-    def _sees(self, folder: str, mark: str) -> bool:
+    def _sees_marker(self, folder: str, marker: str) -> bool:
+        """Return whether this worker sees rank 0's marker file in a checkpoint's folder."""
         with contextlib.suppress(OSError, CheckpointError):
-            return (self._checkpoints.with_short_retries() / folder).exists(mark)
+            return (self._checkpoints.with_short_retries() / folder).exists(marker)
         return False
 
-    def _order(self, rank: int, label: SnapshotId, folder: str, share: Share) -> Entries:
-        def told(extent: ByteRange) -> Any:
-            source, offset, length = extent
-            shelved = isinstance(source, RemoteBuffer)
-            return (source.owner, offset, length) if shelved else bytes(source.read(offset, length))  # type: ignore[attr-defined]
+    def _request_write(self, rank: int, snapshot: SnapshotId, folder: str, files: Share) -> Entries:
+        """Have another rank write its assigned files, and return their manifest entries."""
 
-        orders = {name: list(map(told, extents)) for name, extents in share.items()}
-        with self._board.calls() as call:
-            entries: Entries = call(rank, "write", label, folder, orders)
+        def encode_range(extent: ByteRange) -> Any:
+            source, offset, length = extent
+            if isinstance(source, RemoteBuffer):
+                return source.owner, offset, length
+            return bytes(source.read(offset, length))
+
+        request = {name: list(map(encode_range, extents)) for name, extents in files.items()}
+        with self._peer_rpc.calls() as call:
+            entries: Entries = call(rank, "write", snapshot, folder, request)
         return entries
 
-    def _obey(self, label: SnapshotId, folder: str, orders: _Orders) -> Entries:
+    def _handle_write(self, snapshot: SnapshotId, folder: str, request: _WriteRequest) -> Entries:
+        """Write the files that rank 0 has requested, and return their manifest entries."""
+
         def extent(run: Any) -> ByteRange:
             if isinstance(run, bytes):
                 return ByteRange.of(run)
-            return ByteRange(RemoteBuffer(call, label, run[0], run[0]), *run[1:])
+            return ByteRange(RemoteBuffer(call, snapshot, run[0], run[0]), *run[1:])
 
-        with self._writing, self._board.calls() as call:
-            if label.generation != self._board.generation:
-                raise GroupBrokenError("The next group has looked at the storage already")
-            share = {name: list(map(extent, runs)) for name, runs in orders.items()}
+        with self._write_lock, self._peer_rpc.calls() as call:
+            if snapshot.generation != self._peer_rpc.generation:
+                raise GroupBrokenError(
+                    "A newer generation of workers has already listed the storage"
+                )
+            files = {name: list(map(extent, runs)) for name, runs in request.items()}
             try:
-                return self._write(self._checkpoints / folder, share)
+                return self._write_files(self._checkpoints / folder, files)
             except Exception as error:
                 if isinstance(error.__cause__, OSError):
                     raise
                 # Not the storage: this worker has been replaced, or its node is going.
                 raise GroupBrokenError(str(error)) from None
 
-    def _write(self, folder: Files, share: Share) -> Entries:
+    def _write_files(self, folder: Files, files: Share) -> Entries:
+        """Write files from their byte ranges, and return their manifest entries."""
         entries: Entries = {}
-        for name, extents in share.items():
+        for name, extents in files.items():
             entries |= write_file(folder, name, partial(read_chunks, extents), self._guard)
         return entries
 
 
-def _holder(tensor: LazyTensor) -> int | None:
+def _sole_owner(tensor: LazyTensor) -> int | None:
+    """Return the rank whose buffer has all of a tensor, or None if it spans several."""
     sources = (source for source, _, length in tensor.extents if length)
     owners = {source.owner if isinstance(source, RemoteBuffer) else 0 for source in sources} or {0}
     return owners.pop() if len(owners) == 1 else None

@@ -1,6 +1,7 @@
-"""Snapshots of the state in the workers' memories: a shelf for each, which any other can read.
+"""Copies snapshots of the state into host memory, in one buffer per rank that peers can read.
 
-A checkpoint is written from a snapshot, and a spare copy is one whose shelves are held twice.
+A checkpoint is written from a snapshot. An in-memory replica is a snapshot whose buffers are each
+held by two ranks.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _ALIGN = 64
 
 
 class SnapshotId(NamedTuple):
-    """Of a snapshot. It is the same on all its shelves."""
+    """Identifies a snapshot. All of the snapshot's staging buffers have the same id."""
 
     generation: int
     number: int
@@ -34,32 +35,38 @@ class SnapshotId(NamedTuple):
     shelves: int
 
 
-class _Index(NamedTuple):
+class _BufferIndex(NamedTuple):
+    """Describes a staging buffer: its size, where its tensors lie, and the state around them."""
+
     size: int
-    data: Any  # The codec's, of the weights and the state.
-    forms: dict[str, tuple[torch.dtype, tuple[int, ...], int, int]]  # With offset and length.
+    data: Any  # The weights and the state without their tensors, from `nested_state.pack`.
+    forms: dict[str, tuple[torch.dtype, tuple[int, ...], int, int]]  # Dtype, shape, offset, length.
     about: dict[str, Any]
     history: str | None
 
 
 class RankContents:
-    """One worker's part of the contents, by reference. What has two names is copied once."""
+    """Lays out one rank's checkpoint contents for a staging buffer, without copying them yet.
 
-    def __init__(self, own: CheckpointContents) -> None:
-        data, tensors = nested_state.pack([own.weights, own.state])
+    A tensor that has two names gets one place.
+    """
+
+    def __init__(self, contents: CheckpointContents) -> None:
+        data, tensors = nested_state.pack([contents.weights, contents.state])
         self._placed: dict[Any, tuple[int, torch.Tensor]] = {}
         forms, size = {}, 0
         for name, value in tensors.items():
             tensor = value.tensor if isinstance(value, TensorShard) else value
-            same = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            same += (tensor.is_conj(), tensor.is_neg(), type(tensor) is torch.Tensor or name)  # type: ignore[assignment]
-            if same not in self._placed:
-                self._placed[same] = size, tensor
+            identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            identity += (tensor.is_conj(), tensor.is_neg(), type(tensor) is torch.Tensor or name)  # type: ignore[assignment]
+            if identity not in self._placed:
+                self._placed[identity] = size, tensor
                 size += -(-tensor.nbytes // _ALIGN) * _ALIGN
-            forms[name] = tensor.dtype, tuple(value.shape), self._placed[same][0], tensor.nbytes
-        self.index = _Index(size, data, forms, own.about, own.history)
+            forms[name] = tensor.dtype, tuple(value.shape), self._placed[identity][0], tensor.nbytes
+        self.index = _BufferIndex(size, data, forms, contents.about, contents.history)
 
     def copy_to(self, memory: memoryview) -> None:
+        """Copy each tensor to its offset in a staging buffer."""
         raw = torch.frombuffer(memory, dtype=torch.uint8)
         for offset, tensor in self._placed.values():
             if tensor.numel():
@@ -69,7 +76,7 @@ class RankContents:
 
 @dataclass
 class RemoteBuffer:
-    """The shelf of `owner`, as the worker of rank `holder` has it."""
+    """Reads the staging buffer of rank `owner` by RPC from rank `holder`, which has a copy."""
 
     call: Call
     label: SnapshotId
@@ -78,116 +85,143 @@ class RemoteBuffer:
     chunk_bytes = 1 << 20  # glibc keeps for good the most that each reading thread has held.
 
     def read(self, offset: int, length: int) -> Data:
+        """Return `length` bytes of the buffer from `offset`."""
         data: Data = self.call(self.holder, "shelf", self.label, self.owner, offset, length)
         return data
 
-    def index(self) -> _Index:
-        index: _Index = self.call(self.holder, "index", self.label, self.owner)
+    def index(self) -> _BufferIndex:
+        """Fetch the description of the buffer's contents."""
+        index: _BufferIndex = self.call(self.holder, "index", self.label, self.owner)
         return index
 
 
 class StagingBuffers:
-    """Those in this worker's memory, by their snapshot and their owner's rank in it."""
+    """Owns the staging buffers in this worker's memory, and serves them to peers."""
 
-    def __init__(self, board: PeerRpc) -> None:
-        self._held: dict[tuple[SnapshotId, int], tuple[_Index, memoryview]] = {}
+    def __init__(self, peer_rpc: PeerRpc) -> None:
+        self._buffers: dict[tuple[SnapshotId, int], tuple[_BufferIndex, memoryview]] = {}
         self._unused: list[memoryview] = []
-        board.handlers |= {"shelf": self._read, "index": self._index, "drop": self.drop}
+        peer_rpc.handlers |= {"shelf": self._read, "index": self._index, "drop": self.drop}
 
     @property
     def held(self) -> list[tuple[SnapshotId, int]]:
-        return list(self._held)
+        """Return the snapshot and the owner's rank of each buffer in this worker's memory."""
+        return list(self._buffers)
 
     @property
     def nbytes(self) -> int:
-        return sum(len(memory) for _, memory in list(self._held.values()))
+        """Return the total size of the buffers that hold a snapshot."""
+        return sum(len(memory) for _, memory in list(self._buffers.values()))
 
-    def put(self, label: SnapshotId, owner: int, packed: RankContents) -> None:
-        memory = self._memory(packed.index.size)
-        packed.copy_to(memory)
-        self._held[label, owner] = packed.index, memory
+    def put(self, snapshot: SnapshotId, owner: int, contents: RankContents) -> None:
+        """Copy a rank's contents into a new staging buffer."""
+        memory = self._allocate(contents.index.size)
+        contents.copy_to(memory)
+        self._buffers[snapshot, owner] = contents.index, memory
 
-    def fetch(self, shelf: RemoteBuffer) -> None:
-        index, at = shelf.index(), 0
-        memory = self._memory(index.size)
-        for chunk in read_chunks([ByteRange(shelf, 0, index.size)]):
-            memory[at : at + len(chunk)] = chunk
-            at += len(chunk)
-        self._held[shelf.label, shelf.owner] = index, memory
+    def fetch(self, buffer: RemoteBuffer) -> None:
+        """Copy another worker's staging buffer into this worker's memory."""
+        index, offset = buffer.index(), 0
+        memory = self._allocate(index.size)
+        for chunk in read_chunks([ByteRange(buffer, 0, index.size)]):
+            memory[offset : offset + len(chunk)] = chunk
+            offset += len(chunk)
+        self._buffers[buffer.label, buffer.owner] = index, memory
 
-    def drop(self, label: SnapshotId) -> None:
-        """It has been written. Memory that all workers fill is kept, unless the system wants it."""
-        for key in (key for key in self.held if key[0] == label):
-            _, memory = self._held.pop(key)
-            if label.shelves > 1:
+    def drop(self, snapshot: SnapshotId) -> None:
+        """Release the buffers of a snapshot that has been written.
+
+        A sharded snapshot's memory is kept for reuse, unless the operating system reclaims it.
+        """
+        for key in (key for key in self.held if key[0] == snapshot):
+            _, memory = self._buffers.pop(key)
+            if snapshot.shelves > 1:
                 with contextlib.suppress(AttributeError, OSError):
                     memory.obj.madvise(mmap.MADV_FREE)  # type: ignore[attr-defined]
                 self._unused.append(memory)
 
     def clear(self, *, but: SnapshotId | None = None, reuse: tuple[int, ...] = ()) -> None:
-        """Memory of the sizes to `reuse` is kept for the next shelves: new pages cost time."""
-        wanted = [_room(size) for size in reuse]
-        freed = [memory for (label, _), (_, memory) in list(self._held.items()) if label != but]
+        """Release all buffers but one snapshot's.
+
+        Memory of the sizes in `reuse` is kept for the next buffers, because new pages cost time.
+        """
+        wanted = [_round_up_size(size) for size in reuse]
+        freed = [
+            memory for (snapshot, _), (_, memory) in list(self._buffers.items()) if snapshot != but
+        ]
         freed, self._unused = freed + self._unused, []
         for memory in freed:
             if len(memory) in wanted:
                 wanted.remove(len(memory))
                 self._unused.append(memory)
-        self._held = {key: shelf for key, shelf in self._held.items() if key[0] == but}
+        self._buffers = {key: buffer for key, buffer in self._buffers.items() if key[0] == but}
 
-    def _memory(self, size: int) -> memoryview:
-        if (room := _room(size)) in (sizes := [len(memory) for memory in self._unused]):
-            return self._unused.pop(sizes.index(room))
-        memory = mmap.mmap(-1, room, flags=mmap.MAP_PRIVATE)
+    def _allocate(self, size: int) -> memoryview:
+        """Return host memory for `size` bytes, reusing a released block if one matches."""
+        if (capacity := _round_up_size(size)) in (
+            sizes := [len(memory) for memory in self._unused]
+        ):
+            return self._unused.pop(sizes.index(capacity))
+        memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)  # Page faults cost more than the copy itself.
             memory.madvise(mmap.MADV_DONTFORK)  # Else a loader process would keep the old pages.
         return memoryview(memory)
 
-    def _shelf(self, label: SnapshotId, owner: int) -> tuple[_Index, memoryview]:
-        if (shelf := self._held.get((label, owner))) is None:
+    def _lookup(self, snapshot: SnapshotId, owner: int) -> tuple[_BufferIndex, memoryview]:
+        """Return a buffer's index and memory. Raise `GroupBrokenError` if it was released."""
+        if (buffer := self._buffers.get((snapshot, owner))) is None:
             raise GroupBrokenError("A worker no longer has its snapshot")
-        return shelf
+        return buffer
 
-    def _read(self, label: SnapshotId, owner: int, offset: int, length: int) -> Data:
-        return self._shelf(label, owner)[1][offset : offset + length]
+    def _read(self, snapshot: SnapshotId, owner: int, offset: int, length: int) -> Data:
+        """Answer a peer's request for a range of a buffer's bytes."""
+        return self._lookup(snapshot, owner)[1][offset : offset + length]
 
-    def _index(self, label: SnapshotId, owner: int) -> _Index:
-        return self._shelf(label, owner)[0]
+    def _index(self, snapshot: SnapshotId, owner: int) -> _BufferIndex:
+        """Answer a peer's request for a buffer's index."""
+        return self._lookup(snapshot, owner)[0]
 
 
-def contents_of(call: Call, label: SnapshotId, holders: Mapping[int, int]) -> CheckpointContents:
-    """A whole snapshot. `holders` gives, for each owner, a worker that has its shelf."""
-    shelves = [RemoteBuffer(call, label, owner, holders[owner]) for owner in range(label.shelves)]
-    indices, parts = [shelf.index() for shelf in shelves], []
-    for shelf, index in zip(shelves, indices, strict=True):
+def contents_of(call: Call, snapshot: SnapshotId, holders: Mapping[int, int]) -> CheckpointContents:
+    """Return a snapshot's complete contents, with tensors that are read lazily from peers.
+
+    `holders` gives, for each buffer's owner, a rank that has the buffer.
+    """
+    buffers = [
+        RemoteBuffer(call, snapshot, owner, holders[owner]) for owner in range(snapshot.shelves)
+    ]
+    indices, parts = [buffer.index() for buffer in buffers], []
+    for buffer, index in zip(buffers, indices, strict=True):
         tensors = {
-            name: LazyTensor(dtype, shape, (ByteRange(shelf, offset, length),))
+            name: LazyTensor(dtype, shape, (ByteRange(buffer, offset, length),))
             for name, (dtype, shape, offset, length) in index.forms.items()
         }
         parts.append(nested_state.unpack(index.data, tensors))
-    weights, state = functools.reduce(_merged, parts)
+    weights, state = functools.reduce(_merge_states, parts)
     return CheckpointContents(
-        weights, state, indices[0].about, "the spare copy", indices[0].history
+        weights, state, indices[0].about, "the in-memory replica", indices[0].history
     )
 
 
-def _merged(first: Any, second: Any) -> Any:
-    """Rows are joined, and so are the keys of dicts. In all else the first worker's stands."""
+def _merge_states(first: Any, second: Any) -> Any:
+    """Merge two ranks' states: join shards and dict keys, and otherwise keep the first's values."""
     if isinstance(first, LazyTensor):
         return LazyTensor(
             first.dtype, first.shape, first.extents + second.extents * first.is_partial
         )
     if isinstance(first, dict):
-        return first | {k: _merged(first[k], v) if k in first else v for k, v in second.items()}
+        return first | {
+            k: _merge_states(first[k], v) if k in first else v for k, v in second.items()
+        }
     if isinstance(first, list | tuple):
-        return type(first)(map(_merged, first, second))
+        return type(first)(map(_merge_states, first, second))
     if isinstance(first, deque):
-        return deque(map(_merged, first, second), first.maxlen)
+        return deque(map(_merge_states, first, second), first.maxlen)
     return first
 
 
-def _room(size: int) -> int:
-    """Rounded up, so that a state that has grown a little still fits."""
+def _round_up_size(size: int) -> int:
+    """Round a buffer's size up, so that a state that has grown a little still fits."""
     unit = 1 << max(size.bit_length() - 7, 12)
     return (size // unit + 1) * unit

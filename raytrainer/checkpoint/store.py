@@ -1,4 +1,4 @@
-"""Checkpoint folders: a folder is a checkpoint once its manifest is there."""
+"""Finds, verifies and commits checkpoints. A folder is a checkpoint once it has a manifest."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ STATE = "state.json"
 MANIFEST = "manifest.json"
 
 # A step saved again (say, once its validation is done) gets a new folder, `step-N.1`, because
-# overwriting the old one would leave a moment without a whole checkpoint.
+# overwriting the old one would leave a moment without a complete checkpoint.
 _FOLDER = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 SEAL = "raytrainer_manifest_sha256"  # The attribute that ties Ray's `Checkpoint` to its contents.
 
@@ -31,12 +31,19 @@ Entries = dict[str, dict[str, Any]]  # Each file's size and checksum, by its nam
 
 
 class ReplacedError(CheckpointError):
-    """A checkpoint is gone, and its path now leads to another."""
+    """Reports that a checkpoint is gone, and that its path leads to another one."""
 
 
 @dataclass(frozen=True)
 class StoredCheckpoint:
-    """A checkpoint in storage. `metrics` is the history's row for its step, if there is one."""
+    """Describes a checkpoint in storage.
+
+    Attributes:
+        step: The number of steps that the run had taken.
+        epoch: The epoch, from 1, that this step belongs to.
+        path: The path or URI of the checkpoint's folder.
+        metrics: The history's row for this step, or an empty dict if there is none.
+    """
 
     step: int
     epoch: int
@@ -46,9 +53,11 @@ class StoredCheckpoint:
     _manifest: dict[str, Any] = field(repr=False, compare=False)
 
     def _verify(self, names: Iterable[str]) -> None:
+        """Raise `CheckpointError` if any of these files is missing or fails its checksum."""
+
         def verify(name: str) -> None:
             entry, files = self._manifest["files"][name], self._files
-            with _present(files / name):
+            with _wrap_read_errors(files / name):
                 if files.size(name) != entry["size"] or files.sha256(name) != entry["sha256"]:
                     raise CheckpointError(f"{files / name} is damaged: its checksum is wrong")
 
@@ -57,17 +66,19 @@ class StoredCheckpoint:
 
 
 def tensor_files(manifest: Mapping[str, Any], kind: str) -> list[str]:
-    """Those of the `"model"`, or of the `"state"`."""
+    """Return the names of a manifest's safetensors files of one kind, "model" or "state"."""
     pattern = rf"{kind}(-\d+-of-\d+)?\.safetensors"
     return sorted(name for name in manifest["files"] if re.fullmatch(pattern, name))
 
 
 def read_part(folder: Files, name: str, offset: int, length: int) -> Data:
-    with _present(folder / name):
+    """Read a range of bytes from a checkpoint's file. Raise `CheckpointError` on failure."""
+    with _wrap_read_errors(folder / name):
         return folder.read_range(name, offset, length)
 
 
 def write_file(folder: Files, name: str, stream: Stream, guard: Callable[[], None]) -> Entries:
+    """Write one file of a checkpoint, and return its manifest entry with size and checksum."""
     entry: dict[str, Any] = {}
 
     def measured() -> Iterator[Data]:
@@ -84,21 +95,24 @@ def write_file(folder: Files, name: str, stream: Stream, guard: Callable[[], Non
 
 
 def files_of(checkpoint: StoredCheckpoint) -> Files:
+    """Return a checkpoint's folder."""
     return checkpoint._files
 
 
 def manifest_of(checkpoint: StoredCheckpoint) -> dict[str, Any]:
+    """Return a checkpoint's parsed manifest."""
     return checkpoint._manifest
 
 
 def open_checkpoint(files: Files) -> StoredCheckpoint:
+    """Read and validate a folder's manifest. Raise `CheckpointError` if absent or damaged."""
     with wrap_storage_errors(files, "read"):
         manifest = files.read_json(MANIFEST)
     if not manifest:
         raise CheckpointError(f"{files} is not a checkpoint: it has no {MANIFEST}")
-    seal = manifest.pop("sha256", None)
+    checksum = manifest.pop("sha256", None)
     try:
-        if seal != _seal(manifest):
+        if checksum != _hash_manifest(manifest):
             raise ValueError("its checksum is wrong")
         layout.check_format(manifest, files)
         for entry in manifest["files"].values():
@@ -114,7 +128,7 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
 
 
 def is_finished(files: Files) -> bool:
-    """Whether its writer got to the end. On Azure a kill can leave the manifest empty."""
+    """Return whether a folder's manifest was written. On Azure a kill can leave it empty."""
     with wrap_storage_errors(files, "read"):
         return files.exists(MANIFEST) and not (files.in_object_store and not files.read(MANIFEST))
 
@@ -126,8 +140,8 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
     # Ray's comes first: it passes for a path, but raises when used as one.
     if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
         files = Files.at(checkpoint.path, checkpoint.filesystem)
-        if seal := getattr(checkpoint, SEAL, None):
-            return _find(files, seal)
+        if checksum := getattr(checkpoint, SEAL, None):
+            return _find_by_checksum(files, checksum)
     elif isinstance(checkpoint, str | os.PathLike):
         files = Files.at(checkpoint)
     else:
@@ -138,19 +152,20 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
 
 
 def seal_of(checkpoint: StoredCheckpoint) -> str:
-    """Return the checksum of its manifest, and so of all its contents."""
-    return _seal(checkpoint._manifest)
+    """Return the checksum of a checkpoint's manifest, which covers all of its contents."""
+    return _hash_manifest(checkpoint._manifest)
 
 
 def find_again(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
-    """Open the same checkpoint where it is now. `if_exists="restart"` gives its path to another."""
-    return _find(checkpoint._files, seal_of(checkpoint))
+    """Reopen a checkpoint wherever it is, since `if_exists="restart"` may have moved it."""
+    return _find_by_checksum(checkpoint._files, seal_of(checkpoint))
 
 
-def _find(files: Files, seal: str) -> StoredCheckpoint:
+def _find_by_checksum(files: Files, checksum: str) -> StoredCheckpoint:
+    """Open the checkpoint with this manifest checksum, at its path or in a run moved aside."""
     try:
-        if seal_of(found := open_checkpoint(files)) == seal:
-            return found
+        if seal_of(candidate := open_checkpoint(files)) == checksum:
+            return candidate
         error: CheckpointError = ReplacedError(
             f"{files} now holds another run's checkpoint, and the one that it held is gone"
         )
@@ -159,14 +174,14 @@ def _find(files: Files, seal: str) -> StoredCheckpoint:
             raise
         hint = "A later fit may have pruned it, and Checkpoints(keep=...) says which stay"
         error = cause if is_finished(files) else CheckpointError(f"{cause}. {hint}")
-    for folder in _moved_aside(files):
+    for folder in _moved_aside_folders(files):
         with contextlib.suppress(CheckpointError):
-            if seal_of(found := open_checkpoint(folder)) == seal:
-                return found
+            if seal_of(candidate := open_checkpoint(folder)) == checksum:
+                return candidate
     raise error
 
 
-def _moved_aside(checkpoint: Files) -> list[Files]:
+def _moved_aside_folders(checkpoint: Files) -> list[Files]:
     """Return where the folder may be if its run was moved aside to `<name>.<time>`."""
     if checkpoint.root.count("/") < 3:
         return []
@@ -183,37 +198,39 @@ def _moved_aside(checkpoint: Files) -> list[Files]:
 def newest_of(run: Files) -> StoredCheckpoint:
     """Open a run's last checkpoint. If that is damaged, no earlier one stands in for it."""
     store = CheckpointStore(run)
-    found = store.newest()
-    store.check_readable(lambda step: found is None or step > found.step)
-    if found is None:
+    newest = store.newest()
+    store.check_readable(lambda step: newest is None or step > newest.step)
+    if newest is None:
         raise CheckpointError(f"The run {run} has no checkpoint")
-    return found
+    return newest
 
 
 class CheckpointStore:
-    """The checkpoints of one run."""
+    """Lists, opens and commits the checkpoints of one run."""
 
     def __init__(self, run: Files) -> None:
         self.files = run / layout.CHECKPOINTS
 
     def folders(self) -> list[str]:
-        """Every checkpoint's folder, whole or not, oldest first."""
+        """Return the names of all checkpoint folders, complete or not, oldest first."""
         with wrap_storage_errors(self.files, "list"):
-            return sorted(filter(_FOLDER.fullmatch, self.files.list_names()), key=_order)
+            return sorted(
+                filter(_FOLDER.fullmatch, self.files.list_names()), key=_parse_folder_name
+            )
 
     def readable(self) -> list[StoredCheckpoint]:
         """Return the checkpoints whose manifests can be read, oldest first."""
-        found = []
+        checkpoints = []
         for name in self.folders():
             try:
-                found.append(open_checkpoint(self.files / name))
+                checkpoints.append(open_checkpoint(self.files / name))
             except CheckpointError as error:
                 if not is_damage(error):
                     raise
-        return found
+        return checkpoints
 
     def whole(self) -> list[StoredCheckpoint]:
-        """The newest readable manifest of each step, oldest first."""
+        """Return the newest readable checkpoint of each step, oldest first."""
         return latest_by_step(self.readable())
 
     def check_readable(self, wanted: Callable[[int], bool]) -> None:
@@ -230,60 +247,70 @@ class CheckpointStore:
 
     def best(self, monitor: Monitor, history: Sequence[Row]) -> StoredCheckpoint | None:
         """Return the best checkpoint that is kept. Raise if a better one is damaged."""
-        whole = self.whole()
-        best = [whole[index] for index in monitor.best([each.metrics for each in whole])]
+        checkpoints = self.whole()
+        best = [
+            checkpoints[index]
+            for index in monitor.best([checkpoint.metrics for checkpoint in checkpoints])
+        ]
         cost = monitor.cost(best[0].metrics if best else {})
         better = {row["step"] for row in history if monitor.cost(row) < cost}
-        self.check_readable((better - {each.step for each in whole}).__contains__)
+        self.check_readable((better - {checkpoint.step for checkpoint in checkpoints}).__contains__)
         return best[0] if best else None
 
     def newest(self) -> StoredCheckpoint | None:
+        """Return the newest readable checkpoint, or None if there is none."""
         return next(reversed(self.whole()), None)
 
     def write(
         self,
-        fill: Callable[[Files], Entries],
-        about: dict[str, Any],
+        write_files: Callable[[Files], Entries],
+        description: dict[str, Any],
         folders: Iterable[str],
         guard: Callable[[], None],
     ) -> StoredCheckpoint:
-        """`fill` has all other files written to a folder. `folders` are there already."""
-        step = about["step"]
+        """Write a checkpoint into a new folder, and commit it by writing its manifest last.
+
+        `write_files` writes all other files. `folders` names the folders that exist already.
+        """
+        step = description["step"]
         name = f"step-{step:08d}"
-        taken = [_order(folder)[1] for folder in folders if folder.startswith(name)]
+        taken = [_parse_folder_name(folder)[1] for folder in folders if folder.startswith(name)]
         folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
-        manifest = {"format": layout.FORMAT, **about, "files": fill(folder)}
-        text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
+        manifest = {"format": layout.FORMAT, **description, "files": write_files(folder)}
+        text = json.dumps({**manifest, "sha256": _hash_manifest(manifest)}, indent=1).encode()
         with wrap_storage_errors(folder, "write the checkpoint"):
             folder.write(MANIFEST, check_file_size(text, folder / MANIFEST), guard=guard)
         return StoredCheckpoint(
-            step, about["epoch"], folder.uri, about["metrics"], folder, manifest
+            step, description["epoch"], folder.uri, description["metrics"], folder, manifest
         )
 
 
 def latest_by_step(checkpoints: Iterable[StoredCheckpoint]) -> list[StoredCheckpoint]:
-    """Of checkpoints that are oldest first, return the last one of each step."""
+    """Return the last checkpoint of each step, from checkpoints that are given oldest first."""
     return list({checkpoint.step: checkpoint for checkpoint in checkpoints}.values())
 
 
 def step_of(folder: str) -> int:
-    return _order(folder)[0]
+    """Return the step in a checkpoint folder's name."""
+    return _parse_folder_name(folder)[0]
 
 
 def is_damage(error: CheckpointError) -> bool:
-    """Whether the checkpoint itself is at fault, rather than the storage or our version."""
+    """Return whether an error is the checkpoint's fault, not the storage's or our version's."""
     return not isinstance(error, layout.NewerFormatError) and not isinstance(
         error.__cause__, OSError
     )
 
 
-def _order(name: str) -> tuple[int, int]:
+def _parse_folder_name(name: str) -> tuple[int, int]:
+    """Return the step and the revision in a folder's name, by which folders are sorted."""
     step, _, revision = name.removeprefix("step-").partition(".")
     return int(step), int(revision or 0)
 
 
 @contextlib.contextmanager
-def _present(file: Files) -> Iterator[None]:
+def _wrap_read_errors(file: Files) -> Iterator[None]:
+    """Turn a missing file or a failed read into a `CheckpointError` that names the file."""
     with wrap_storage_errors(file, "read"):
         try:
             yield
@@ -291,5 +318,6 @@ def _present(file: Files) -> Iterator[None]:
             raise CheckpointError(f"{file} is missing") from None
 
 
-def _seal(manifest: dict[str, Any]) -> str:
+def _hash_manifest(manifest: dict[str, Any]) -> str:
+    """Return the SHA-256 checksum of a manifest."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,1 +1,1 @@
-"""Optimizers, learning rate schedulers and the moving average of the weights."""
+"""Builds, saves and restores optimizers, learning rate schedulers and the weights' EMA."""

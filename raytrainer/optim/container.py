@@ -1,8 +1,6 @@
-"""The optimizers' state of each parameter, which lies with the worker that owns it.
+"""Builds a learner's optimizers and schedulers, and saves and restores their state.
 
-The optimizers, and how saved ones meet the settings in the code.
-
-An optimizer's and a scheduler's settings, as the run's record has them.
+Where a saved setting differs from the one in the code, the code's wins.
 """
 
 from __future__ import annotations
@@ -36,8 +34,8 @@ from raytrainer.optim.state_dict import uncovered
 from raytrainer.tracking.event_buffer import EventBuffer
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
-_GROUPS = 8  # A layer-wise decay has hundreds.
-_NO_SETTINGS = ("last_epoch", "verbose")
+_MAX_DESCRIBED_GROUPS = 8  # A layer-wise decay has hundreds.
+_IGNORED_ARGUMENTS = ("last_epoch", "verbose")
 _NO_TOTAL = (
     "The scheduler needs `total`, which is None, since the number of {unit} in this run is not "
     "known in advance. Set Trainer({setting}=...){or_else}, or use a schedule without `total`."
@@ -45,23 +43,33 @@ _NO_TOTAL = (
 
 
 def of_optimizer(name: str, optimizer: Any, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A setting in which the groups differ is a list."""
-    found: dict[str, Any] = {name: type(optimizer).__name__}
+    """Return an optimizer's class and settings for the run's record.
+
+    A setting in which the groups differ is shown as a list.
+    """
+    described: dict[str, Any] = {name: type(optimizer).__name__}
     for key in groups[0] if groups else ():
         values = [_json_value(group.get(key)) for group in groups]
         if any(value != values[0] for value in values):
-            found[f"{name}.{key}"] = str(values[:_GROUPS]) + "..." * (len(values) > _GROUPS)
+            described[f"{name}.{key}"] = str(values[:_MAX_DESCRIBED_GROUPS]) + "..." * (
+                len(values) > _MAX_DESCRIBED_GROUPS
+            )
         elif values[0] is not None:
-            found[f"{name}.{key}"] = values[0]
-    return found
+            described[f"{name}.{key}"] = values[0]
+    return described
 
 
 def of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
-    """Those of its arguments that it keeps under their names, and those bound to its function."""
+    """Return a scheduler's class and settings for the run's record.
+
+    These are the arguments that it keeps as attributes, and those bound to its `lr_lambdas`.
+    """
     if scheduler is None:
         return {}
     arguments = inspect.signature(type(scheduler).__init__).parameters
-    given = {key: getattr(scheduler, key, None) for key in arguments if key not in _NO_SETTINGS}
+    given = {
+        key: getattr(scheduler, key, None) for key in arguments if key not in _IGNORED_ARGUMENTS
+    }
     for function in getattr(scheduler, "lr_lambdas", ())[:1]:
         given |= getattr(function, "keywords", {})
     settings = {f"{name}.{key}": _json_value(value) for key, value in given.items()}
@@ -69,7 +77,7 @@ def of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
 
 
 def _json_value(value: Any) -> Any:
-    """As JSON has it, or `None`."""
+    """Convert a setting to a JSON scalar, or return None if it has no such form."""
     if isinstance(value, bool | str):
         return value
     if isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1):
@@ -91,7 +99,7 @@ _NO_SCHEDULE: Mapping[str, Any] = {
 
 
 class SchedulerProgress(NamedTuple):
-    """How often a phase's schedulers will step in all, how often they have, and if they are to."""
+    """Holds a phase's total and completed scheduler steps, and whether one is pending."""
 
     total: int | None
     done: int
@@ -99,111 +107,133 @@ class SchedulerProgress(NamedTuple):
 
 
 class OptimizerContainer:
-    """Its state is all but `ParameterStates`. Loading builds the optimizers anew."""
+    """Owns the optimizers and schedulers of all phases.
+
+    Its state is everything but the per-parameter state, which `ParameterStates` saves. Loading
+    builds the optimizers anew.
+    """
 
     def __init__(
         self,
         phases: Sequence[Phase],
-        sharding: ModelLayout,
+        layout: ModelLayout,
         mode: str,
-        bearings: Callable[[int], SchedulerProgress],
-        outbox: EventBuffer,
+        scheduler_progress: Callable[[int], SchedulerProgress],
+        event_buffer: EventBuffer,
         *,
         by_epoch: bool,
         rewound: Callable[[int], AbstractContextManager[GoTo]],
     ) -> None:
-        self._phases, self._model, self._mode = phases, sharding.model, mode
-        self._sharding, self._rewound = sharding, rewound
+        self._phases, self._model, self._mode = phases, layout.model, mode
+        self._layout, self._rewound = layout, rewound
         self._no_total = _NO_TOTAL.format(
             unit="epochs" if by_epoch else "steps",
             setting="epochs" if by_epoch else "max_steps",
             or_else=', or max_steps with schedule_every="step"' if by_epoch else "",
         )
-        self._digests: dict[
-            tuple[int, int | None], list[SchedulerDigest]
-        ] = {}  # By phase and total.
-        self._bearings, self._note = bearings, outbox.note
+        # The keys are a phase and a total.
+        self._digests: dict[tuple[int, int | None], list[SchedulerDigest]] = {}
+        self._scheduler_progress, self._note = scheduler_progress, event_buffer.note
         self.optimizers: list[Optimizer] = []
-        self.by_phase: list[list[Optimizer]] = []  # Always this very list.
-        self.continued: list[int] = []  # Those that are of the class that was saved.
-        self.saved: Mapping[str, Any] = {}  # What was loaded, until the parameters' states are.
+        self.by_phase: list[list[Optimizer]] = []  # Others keep this list, so it is never replaced.
+        self.continued: list[int] = []  # The indices of the optimizers whose class is as saved.
+        # The loaded state, until `ParameterStates` is loaded too.
+        self.saved: Mapping[str, Any] = {}
         self.build()
-        if any(each.turned for each in self._schedules):
+        if any(each.turned for each in self._schedulers):
             self._note(f"ReduceLROnPlateau follows the monitor, and so uses mode={mode!r}")
 
     @property
     def lr(self) -> Number:
+        """Return the first group's learning rate, without waiting for the device."""
         rate = self.optimizers[0].param_groups[0].get("lr")
         return 0.0 if rate is None else defer_scalar(rate)
 
     @property
     def names(self) -> dict[int, str]:
+        """Return the name of each of the model's parameters, by the parameter's id."""
         return {id(parameter): name for name, parameter in self._model.named_parameters()}
 
     @property
     def modal(self) -> list[Any]:
-        """Those that hold other weights for evaluating than for training."""
-        return [each for each in self.optimizers if _has_modes(each)]
+        """Return the optimizers with an eval mode, in which they swap in other weights."""
+        return [optimizer for optimizer in self.optimizers if _has_modes(optimizer)]
 
     @property
     def has_plateaus(self) -> bool:
-        return any(each.plateaus for each in self._schedules)
+        """Return whether any scheduler steps on a metric, as `ReduceLROnPlateau` does."""
+        return any(schedulers.plateaus for schedulers in self._schedulers)
 
     def scheduled(self) -> Iterator[tuple[int, Any, Optimizer]]:
-        """Yield each scheduler that goes by a count, between its phase and its optimizer."""
-        for phase, schedules in enumerate(self._schedules):
+        """Yield the phase, the scheduler and the optimizer for each scheduler that counts steps."""
+        for phase, schedules in enumerate(self._schedulers):
             for number, optimizer in enumerate(self.by_phase[phase]):
                 if schedules.driven[number]:
                     yield phase, schedules.each[number], optimizer
 
     def step_schedulers(self) -> None:
-        """After one has raised, those that had stepped do not again."""
-        for phase, schedules in enumerate(self._schedules):
-            if (bearings := self._bearings(phase)).owed and schedules.steps <= bearings.done:
+        """Step the schedulers that are due. After an error, a retry skips phases that stepped."""
+        for phase, schedules in enumerate(self._schedulers):
+            if (
+                progress := self._scheduler_progress(phase)
+            ).owed and schedules.steps <= progress.done:
                 schedules.step()
 
     def step_plateaus(self, value: float) -> None:
-        for schedules in self._schedules:
+        """Give the monitored metric's value to every plateau scheduler."""
+        for schedules in self._schedulers:
             schedules.step_plateaus(value)
 
     def described(self) -> dict[str, Any]:
-        """The settings that the code gives, for the run's record."""
-        found: dict[str, Any] = {}
-        coded = iter(self._coded)
-        for phase, own, schedules in zip(self._phases, self.by_phase, self._schedules, strict=True):
-            for number, (optimizer, scheduler) in enumerate(zip(own, schedules.each, strict=True)):
+        """Return the optimizers' and schedulers' settings as built, for the run's record."""
+        described: dict[str, Any] = {}
+        coded = iter(self._built_settings)
+        for phase, phase_optimizers, schedules in zip(
+            self._phases, self.by_phase, self._schedulers, strict=True
+        ):
+            for number, (optimizer, scheduler) in enumerate(
+                zip(phase_optimizers, schedules.each, strict=True)
+            ):
                 prefix, suffix = phase.name and f"{phase.name}.", str(number + 1) if number else ""
-                found |= of_optimizer(f"{prefix}optimizer{suffix}", optimizer, next(coded))
-                found |= of_scheduler(f"{prefix}scheduler{suffix}", scheduler)
-        return found
+                described |= of_optimizer(f"{prefix}optimizer{suffix}", optimizer, next(coded))
+                described |= of_scheduler(f"{prefix}scheduler{suffix}", scheduler)
+        return described
 
     def is_separable(self) -> bool:
+        """Return whether the optimizers' parameters can be divided among ranks, as ZeRO-1 needs."""
         return not self.modal and shardability.is_separable(
-            self.optimizers, self._make, self._model
+            self.optimizers, self._build_all, self._model
         )
 
     def check_elementwise(self) -> None:
-        if not shardability.is_elementwise(self.optimizers, self._make, self._model):
-            kinds = " and ".join(type(each).__name__ for each in self.optimizers)
+        """Raise `ConfigError` unless the optimizers can update shards of parameters, for FSDP."""
+        if not shardability.is_elementwise(self.optimizers, self._build_all, self._model):
+            kinds = " and ".join(type(optimizer).__name__ for optimizer in self.optimizers)
             raise ConfigError(
-                f"Under FSDP each worker updates only some rows of a parameter, and {kinds} needs "
-                "whole tensors: on rows it makes another update, or keeps state that cannot be "
+                f"Under FSDP each worker updates only a shard of a parameter, and {kinds} needs "
+                "whole tensors: on shards it makes another update, or keeps state that cannot be "
                 'split. Use strategy="zero1", or an optimizer that works element by element.'
             )
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Afterwards the weights have their very bits back, which `train` alone would not give."""
+        """Put the optimizers that have an eval mode into it until the context ends.
+
+        Afterwards the weights are restored bit for bit, which `train` alone would not do.
+        """
         parameters = [parameter.detach() for parameter in optimized(self.modal)]
         raw = [parameter.clone() for parameter in parameters]
         with contextlib.ExitStack() as undo:
             if parameters:
                 undo.callback(torch._foreach_copy_, parameters, raw)
             for optimizer in self.modal:
-                before = _settings(optimizer), state_dict.scalars(optimizer)
+                before = _copy_settings(optimizer), state_dict.scalars(optimizer)
                 optimizer.eval()
-                same = _same(before, (_settings(optimizer), state_dict.scalars(optimizer)))
-                if not (same and all(map(torch.equal, parameters, raw))):  # Else the user had.
+                same = _are_equal(
+                    before, (_copy_settings(optimizer), state_dict.scalars(optimizer))
+                )
+                # Otherwise the user had already switched to eval mode.
+                if not (same and all(map(torch.equal, parameters, raw))):
                     undo.callback(optimizer.train)
             yield
 
@@ -216,17 +246,18 @@ class OptimizerContainer:
             yield
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the settings, groups and schedulers, without any per-parameter state."""
         names = self.names
         parts = [
             {path: state_dict.split(layer, names)[1:] for path, layer in uncovered(each).items()}
             for each in self.optimizers
         ]
         return {
-            **self._schedules[0].state_dict(),
-            "later_phases": [each.state_dict() for each in self._schedules[1:]],
+            **self._schedulers[0].state_dict(),
+            "later_phases": [each.state_dict() for each in self._schedulers[1:]],
             "kinds": [type(optimizer).__name__ for optimizer in self.optimizers],
-            "coded": self._coded,
-            "current": self._settings(),
+            "coded": self._built_settings,  # The groups' settings as the code built them.
+            "current": self._copy_settings(),
             # Some optimizers keep state under keys of their own, beside the parameters'.
             "loose": [layers[""][0] for layers in parts],
             "parts": parts,
@@ -243,15 +274,19 @@ class OptimizerContainer:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Rebuild the optimizers and schedulers from the code, and apply the saved state.
+
+        An optimizer whose class has changed starts without state.
+        """
         self.build()
         records = [saved, *saved["later_phases"], *[_NO_SCHEDULE] * len(self._phases)]
         pairs, same = (
-            list(zip(self._schedules, records, strict=False)),
-            _same(self._coded, saved["coded"]),
+            list(zip(self._schedulers, records, strict=False)),
+            _are_equal(self._built_settings, saved["coded"]),
         )
         for phase, (schedules, record) in enumerate(pairs):
             with self._rewound(phase) as go_to:
-                schedules.move_to(self._bearings(phase).done, record, same, go_to)
+                schedules.move_to(self._scheduler_progress(phase).done, record, same, go_to)
         self.continued, self.saved = [], saved
         rates = [(each["overridden"], driven) for each in records for driven in each["driven"]]
         for number, optimizer in enumerate(self.optimizers):
@@ -269,56 +304,70 @@ class OptimizerContainer:
                 for change in self._load_settings(number, saved, current, *rates[number]):
                     self._note(change)
             else:
-                settings = _rates_for(self._coded[number], saved["coded"][number], settings)
+                settings = _rescale_rates(
+                    self._built_settings[number], saved["coded"][number], settings
+                )
             self.groups[number].restore(groups, settings)
         for schedules, record in pairs:
             schedules.resumed(record)
 
-    def _make(self) -> list[Any]:
-        return [optimizer for phase in self._phases for optimizer in self._make_for(phase)]
+    def _build_all(self) -> list[Any]:
+        """Build a new set of all phases' optimizers, for a trial."""
+        return [optimizer for phase in self._phases for optimizer in self._build_for_phase(phase)]
 
-    def _make_for(self, phase: Phase) -> list[Any]:
+    def _build_for_phase(self, phase: Phase) -> list[Any]:
+        """Build and validate one phase's optimizers from the user's function."""
         built = phase.optimizer(self._model)
-        made = list(built) if isinstance(built, list | tuple) and built else [built]
-        for optimizer in made:
+        optimizers = list(built) if isinstance(built, list | tuple) and built else [built]
+        for optimizer in optimizers:
             state_dict.check_optimizer(optimizer)
             if _has_modes(optimizer):
                 optimizer.train()
-        return made
+        return optimizers
 
     def build(self) -> None:
-        """Anew, on the model as it is now. If that is split, all workers call this."""
+        """Build the optimizers and schedulers anew on the model as it is.
+
+        This is a collective if the model is sharded.
+        """
         self.optimizers.clear()
         self.by_phase.clear()
-        with self._sharding.lent():
-            self.by_phase += map(self._make_for, self._phases)
-        self.optimizers += [optimizer for own in self.by_phase for optimizer in own]
-        self._sharding.sync_shards()
+        with self._layout.lent():
+            self.by_phase += map(self._build_for_phase, self._phases)
+        self.optimizers += [
+            optimizer for phase_optimizers in self.by_phase for optimizer in phase_optimizers
+        ]
+        self._layout.sync_shards()
         for layer in (
             layer for each in self.optimizers for layer in state_dict.layers(each).values()
         ):
-            held = getattr(layer, "state", {})  # Some make their state up front.
-            for parameter in list(filter(self._sharding.splits, held)):
-                held[parameter] = self._sharding.cut(parameter, held[parameter])
+            optimizer_state = getattr(layer, "state", {})  # Some make their state up front.
+            for parameter in list(filter(self._layout.splits, optimizer_state)):
+                optimizer_state[parameter] = self._layout.cut(parameter, optimizer_state[parameter])
         if not self.names.keys() >= set(map(id, optimized(self.optimizers))):
             raise ConfigError(
                 "The optimizer holds a tensor that is not a parameter of the model, and so would "
                 "not be saved. Build it from the model it is given, and register every trained "
                 "tensor in that model."
             )
-        self._coded = self._settings()
+        self._built_settings = self._copy_settings()
         self.groups = [ParamGroupTracker(each, self._model) for each in self.optimizers]
         self._scalars = list(map(state_dict.scalars, self.optimizers))
-        self._schedules = list(map(self._make_schedules, range(len(self._phases))))
+        self._schedulers = list(map(self._build_schedulers, range(len(self._phases))))
 
-    def _make_schedules(self, phase: int) -> SchedulerContainer:
-        make, own = self._phases[phase].scheduler, self.by_phase[phase]
-        total = self._bearings(phase).total
+    def _build_schedulers(self, phase: int) -> SchedulerContainer:
+        """Build one phase's schedulers. Raise if they need a `total` that is unknown."""
+        make, phase_optimizers = self._phases[phase].scheduler, self.by_phase[phase]
+        total = self._scheduler_progress(phase).total
         with self._rewound(phase) as go_to:
             go_to(0)
-            schedules = SchedulerContainer(own, make, total, self._mode, self._no_total)
+            schedules = SchedulerContainer(
+                phase_optimizers, make, total, self._mode, self._no_total
+            )
             if total is None and (phase, total) not in self._digests:
-                for pair in compress(zip(schedules.each, own, strict=True), schedules.driven):
+                for pair in compress(
+                    zip(schedules.each, phase_optimizers, strict=True), schedules.driven
+                ):
                     if error := error_without_total(make, *pair):
                         raise ConfigError(self._no_total) from error
         # The first ones stay, so that a rank that has trained decides as a new one does.
@@ -333,54 +382,62 @@ class OptimizerContainer:
         overridden: bool,
         was_driven: bool,
     ) -> list[str]:
-        """Set the groups that the code builds. `by_origin` has their saved settings, by index."""
-        schedules, place = [(each, n) for each in self._schedules for n in range(len(each.each))][
+        """Restore one optimizer's group settings, and describe those that the code has changed.
+
+        `by_origin` has the saved settings of the groups that the code builds, by their index.
+        """
+        schedules, place = [(each, n) for each in self._schedulers for n in range(len(each.each))][
             number
         ]
         driven, plateau = schedules.driven[place], schedules.each[place] in schedules.plateaus
         changes = []
         groups = self.optimizers[number].param_groups
-        built = zip(groups, self._coded[number], saved["coded"][number], strict=False)
-        for index, (group, coded, was) in enumerate(built):
+        built = zip(groups, self._built_settings[number], saved["coded"][number], strict=False)
+        for index, (group, coded, saved_settings) in enumerate(built):
             current = by_origin.get(index, {})
-            for key in coded.keys() & was.keys() & current.keys():
-                if not _same(coded[key], was[key]):
-                    changes.append(f"The optimizer's {key} changes from {was[key]} to {coded[key]}")
-                    if key == "lr" and plateau and was[key]:
-                        group[key] = coded[key] * current[key] / was[key]  # It keeps its cuts.
+            for key in coded.keys() & saved_settings.keys() & current.keys():
+                if not _are_equal(coded[key], saved_settings[key]):
+                    changes.append(
+                        f"The optimizer's {key} changes from {saved_settings[key]} to {coded[key]}"
+                    )
+                    if key == "lr" and plateau and saved_settings[key]:
+                        # The plateau scheduler's reductions stay.
+                        group[key] = coded[key] * current[key] / saved_settings[key]
                 elif key == "lr":
                     if overridden or schedules.jumped or not (driven or was_driven):
-                        group[key] = _beside(current[key], coded[key])
-                elif schedules.jumped or _same(group[key], coded[key]):
+                        group[key] = _to_device_of(current[key], coded[key])
+                elif schedules.jumped or _are_equal(group[key], coded[key]):
                     group[key] = current[key]  # Else a changed schedule has just set it.
             # What the optimizer itself has put in the group while it ran.
             group.update({k: v for k, v in current.items() if k not in group and k != "initial_lr"})
         return sorted(set(changes))
 
-    def _settings(self) -> list[list[dict[str, Any]]]:
-        return list(map(_settings, self.optimizers))
+    def _copy_settings(self) -> list[list[dict[str, Any]]]:
+        """Return a copy of every optimizer's group settings."""
+        return list(map(_copy_settings, self.optimizers))
 
 
-def _settings(optimizer: Any) -> list[dict[str, Any]]:
+def _copy_settings(optimizer: Any) -> list[dict[str, Any]]:
+    """Return a copy of the plain settings in each of an optimizer's groups."""
     return [
-        {k: copy.deepcopy(v) for k, v in group.items() if k not in MEMBER_KEYS and _plain(v)}
+        {k: copy.deepcopy(v) for k, v in group.items() if k not in MEMBER_KEYS and _is_plain(v)}
         for group in optimizer.param_groups
     ]
 
 
-def _beside(value: Any, other: Any) -> Any:
-    """A copy, on the other's device."""
+def _to_device_of(value: Any, other: Any) -> Any:
+    """Return a value, copied to the other's device if both are tensors."""
     both = torch.is_tensor(value) and torch.is_tensor(other)
     return value.to(other.device, copy=True) if both else value
 
 
-def _rates_for(
+def _rescale_rates(
     coded: Sequence[Mapping[str, Any]],
-    was: Sequence[Mapping[str, Any]],
+    saved_settings: Sequence[Mapping[str, Any]],
     settings: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
     """For an optimizer of another class, keep only each group's rate relative to the first's."""
-    new, old = coded[0].get("lr"), was[0].get("lr")
+    new, old = coded[0].get("lr"), saved_settings[0].get("lr")
     return [
         {"lr": each["lr"] * (new / old)} if new and old and each.get("lr") is not None else {}
         for each in settings
@@ -388,34 +445,40 @@ def _rates_for(
 
 
 def _has_modes(optimizer: Any) -> bool:
+    """Return whether an optimizer has `train` and `eval` methods, as schedule-free ones do."""
     modes = (getattr(optimizer, name, None) for name in ("train", "eval"))
     return all(map(callable, modes)) and not isinstance(optimizer, nn.Module)
 
 
-def _plain(value: Any) -> bool:
+def _is_plain(value: Any) -> bool:
+    """Return whether a setting consists only of numbers, tensors, strings and None."""
     if isinstance(value, list | tuple):
-        return all(map(_plain, value))
+        return all(map(_is_plain, value))
     if type(value) is dict:
-        return all(isinstance(key, str | int) and _plain(item) for key, item in value.items())
+        return all(isinstance(key, str | int) and _is_plain(item) for key, item in value.items())
     numbers = int | float | np.integer | np.floating | torch.Tensor
     return value is None or isinstance(value, numbers | str)
 
 
-def _same(left: Any, right: Any) -> bool:
+def _are_equal(left: Any, right: Any) -> bool:
+    """Return whether two nested settings are equal, comparing tensors by value."""
     if torch.is_tensor(left) or torch.is_tensor(right):
         return torch.equal(torch.as_tensor(left).cpu(), torch.as_tensor(right).cpu())
     if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(_same(v, right[k]) for k, v in left.items())
+        return left.keys() == right.keys() and all(_are_equal(v, right[k]) for k, v in left.items())
     if isinstance(left, list | tuple) and type(left) is type(right):
-        return len(left) == len(right) and all(map(_same, left, right))
+        return len(left) == len(right) and all(map(_are_equal, left, right))
     return bool(left == right)
 
 
 class ParameterStates:
-    """By the optimizer's number and the name, before which a wrapped optimizer's path stands."""
+    """Saves and restores the per-parameter optimizer state that this rank owns.
 
-    def __init__(self, optimization: OptimizerContainer, parallel: DataParallel) -> None:
-        self._optimization, self._parallel = optimization, parallel
+    A key is the optimizer's index and the parameter's name, prefixed by a wrapped optimizer's path.
+    """
+
+    def __init__(self, container: OptimizerContainer, parallel: DataParallel) -> None:
+        self._optimization, self._parallel = container, parallel
 
     def disown(self) -> None:
         """Drop the state that an optimizer made up front for other workers' parameters."""
@@ -426,51 +489,57 @@ class ParameterStates:
                     getattr(layer, "state", {}).pop(parameter, None)
 
     def state_dict(self) -> dict[tuple[int, str], Any]:
+        """Return the states that this rank saves, also of parameters that have left their group."""
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimization.optimizers:
-                held, names = getattr(optimizer, "state", {}), self._optimization.names
-                stack.enter_context(including(optimizer, [p for p in held if id(p) in names]))
-            return self._states()
+                optimizer_state, names = getattr(optimizer, "state", {}), self._optimization.names
+                stack.enter_context(
+                    including(optimizer, [p for p in optimizer_state if id(p) in names])
+                )
+            return self._collect_states()
 
     def load_state_dict(self, states: Mapping[tuple[int, str], Any]) -> None:
+        """Load the states of this rank's parameters. The container must be loaded first."""
         self.disown()
-        optimization = self._optimization
+        container = self._optimization
         states = {(number, plain_name(name)): state for (number, name), state in states.items()}
         named = list(self._parallel.sharding.model.named_parameters())
         with contextlib.ExitStack() as stack:
             # Else a parameter that is in no group is one that the code has dropped.
-            for number in (n for n in optimization.continued if optimization.groups[n].is_edited):
+            for number in (n for n in container.continued if container.groups[n].is_edited):
                 saved = [each for name, each in named if (number, plain_name(name)) in states]
-                stack.enter_context(including(optimization.optimizers[number], saved))
+                stack.enter_context(including(container.optimizers[number], saved))
             self._load(states)
 
-    def _states(self) -> dict[tuple[int, str], Any]:
-        found: dict[tuple[int, str], Any] = {}
+    def _collect_states(self) -> dict[tuple[int, str], Any]:
+        """Collect the states of the grouped parameters that this rank saves."""
+        collected: dict[tuple[int, str], Any] = {}
         names = self._optimization.names
         for number, optimizer in enumerate(self._optimization.optimizers):
             for path, layer in state_dict.uncovered(optimizer).items():
-                own = {names.get(id(p)): p for p in optimized([layer]) if self._parallel.saves(p)}
-                states = state_dict.split(layer, names)[0].items() if own else ()
-                found |= {
-                    (number, path + name): self._parallel.sharding.marked(own[name], state)
+                owned = {names.get(id(p)): p for p in optimized([layer]) if self._parallel.saves(p)}
+                states = state_dict.split(layer, names)[0].items() if owned else ()
+                collected |= {
+                    (number, path + name): self._parallel.sharding.marked(owned[name], state)
                     for name, state in states
-                    if name in own
+                    if name in owned
                 }
-        return found
+        return collected
 
     def _load(self, states: Mapping[tuple[int, str], Any]) -> None:
-        optimization, names = self._optimization, self._optimization.names
-        saved, optimization.saved = optimization.saved, {}
+        """Load each optimizer whose class is unchanged with this rank's shards of the states."""
+        container, names = self._optimization, self._optimization.names
+        saved, container.saved = container.saved, {}
         dtypes = {plain_name(name): dtype for name, dtype in saved["dtypes"].items()}
-        for number in optimization.continued:
+        for number in container.continued:
             parts = saved["parts"][number]
-            for path, layer in state_dict.uncovered(optimization.optimizers[number]).items():
-                own, same_type = {}, set()
+            for path, layer in state_dict.uncovered(container.optimizers[number]).items():
+                owned, same_type = {}, set()
                 for parameter in filter(self._parallel.owns, optimized([layer])):
                     name = names.get(id(parameter), "")
                     if (key := (number, plain_name(path + name))) in states:
-                        own[name] = all_read(self._parallel.sharding.cut(parameter, states[key]))
+                        owned[name] = all_read(self._parallel.sharding.cut(parameter, states[key]))
                     if dtypes.get(plain_name(name), "torch.float32") == str(parameter.dtype):
                         same_type.add(name)
-                loose, beside = parts.get(path, ({}, {}))
-                state_dict.load(layer, names, own, loose, beside, same_type)
+                loose, other_entries = parts.get(path, ({}, {}))
+                state_dict.load(layer, names, owned, loose, other_entries, same_type)

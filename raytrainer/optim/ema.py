@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights."""
+"""Keeps an exponential moving average (EMA) of the model's weights."""
 
 from __future__ import annotations
 
@@ -15,51 +15,68 @@ from raytrainer.serialization.lazy_tensor import materialize
 
 
 class MovingAverage(SwappableWeights):
-    """Update `n`, from 0, uses the decay `min(decay, n / (n + 10))`."""
+    """Keeps an exponential moving average of the weights, and swaps it into the model.
+
+    Update `n`, counted from 0, uses the decay `min(decay, n / (n + 10))`.
+    """
 
     def __init__(
         self, model: nn.Module, setting: float | EMA | None, note: Callable[[str], None]
     ) -> None:
-        """Without a setting it keeps no average, and so leaves the weights as they are."""
+        """Choose the tensors to average. With a `setting` of None, nothing is averaged."""
         self._model, self._note = model, note
-        self._is_number = not isinstance(setting, EMA | None)
+        self._is_plain_decay = not isinstance(setting, EMA | None)
         self._decay = setting.decay if isinstance(setting, EMA) else setting
         self._parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
-        self._buffers: dict[str, tuple[nn.Module, str]] = {}  # A module may replace its own.
-        if self._is_number or (isinstance(setting, EMA) and setting.buffers):
+        # A module may replace a buffer, so each is looked up anew.
+        self._buffers: dict[str, tuple[nn.Module, str]] = {}
+        if self._is_plain_decay or (isinstance(setting, EMA) and setting.buffers):
             saved = model.state_dict().keys()
             for name, buffer in model.named_buffers():
                 if name in saved and buffer.is_floating_point() and not buffer.is_sparse:
                     path, _, key = name.rpartition(".")
                     self._buffers[name] = model.get_submodule(path), key
-        self.averages: dict[str, torch.Tensor] = {}  # Of those, and of what has been trained.
-        self._raw: dict[str, torch.Tensor] = {}  # While they are applied.
+        # These cover those buffers and the trained parameters.
+        self.averages: dict[str, torch.Tensor] = {}
+        self._raw: dict[str, torch.Tensor] = {}  # The raw weights, while the averages are applied.
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
+        """Move the averages toward the current weights, after `updates` earlier updates."""
         if self._decay is None:
             return
-        averages, share = self.averages, 1 - min(self._decay, updates / (updates + 10))
+        averages, lerp_weight = self.averages, 1 - min(self._decay, updates / (updates + 10))
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in averages:
-                averages[name] = _widened(parameter)
+                averages[name] = _copy_widened(parameter)
         if names := [name for name in averages if name in self._parameters]:
             current = [self._parameters[name].to(averages[name].dtype) for name in names]
-            torch._foreach_lerp_([averages[name] for name in names], current, share)
+            torch._foreach_lerp_([averages[name] for name in names], current, lerp_weight)
         for name in self._buffers:
-            now = _widened(self._tensor(name))
-            if (before := averages.get(name)) is not None and before.shape == now.shape:
+            latest = _copy_widened(self._tensor(name))
+            if (before := averages.get(name)) is not None and before.shape == latest.shape:
                 # An infinite number, as in a mask or an unused observer, has no mean with another.
-                now = torch.where((before - now).isfinite(), before.lerp(now, share), now)
-            averages[name] = now
+                latest = torch.where(
+                    (before - latest).isfinite(), before.lerp(latest, lerp_weight), latest
+                )
+            averages[name] = latest
 
     def state_dict(self) -> dict[str, torch.Tensor]:
+        """Return the averages by name, by reference."""
         return self.averages
 
     def load_state_dict(self, averages: Mapping[str, torch.Tensor]) -> None:
-        """A number once left the buffers raw, and a run that was stored so goes on as it began."""
-        if self._is_number and averages and self._buffers and not self._buffers.keys() & averages:
+        """Restore the averages.
+
+        A run that was stored with a plain decay and no averaged buffers goes on without them.
+        """
+        if (
+            self._is_plain_decay
+            and averages
+            and self._buffers
+            and not self._buffers.keys() & averages
+        ):
             self._buffers = {}
             self._note(
                 "This run has not averaged its buffers so far, and goes on so. To average them "
@@ -72,7 +89,7 @@ class MovingAverage(SwappableWeights):
         }
 
     def averaged(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """A state dict with the averages in place of the raw weights, under tied names too."""
+        """Return a state dict with the averages in place of the raw weights, tied ones too."""
         by_id = {id(self._tensor(name)): average for name, average in self.averages.items()}
         swapped = {
             name: by_id[id(tensor)].to(tensor.dtype)
@@ -83,15 +100,18 @@ class MovingAverage(SwappableWeights):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Through `data`, so that a graph or a hook's undo finds the weights as it left them."""
+        """Put the averages into the model until the context ends.
+
+        The copy goes through `.data`, so that autograd and a hook's rollback see no change.
+        """
         targets = {name: self._tensor(name).data for name in self.averages}
         self._raw = {name: target.clone() for name, target in targets.items()}
         try:
             self.is_applied = True
-            _put(targets, self.averages)
+            _copy_into(targets, self.averages)
             yield
         finally:
-            _put(targets, self._raw)
+            _copy_into(targets, self._raw)
             self.is_applied, self._raw = False, {}
 
     def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
@@ -100,20 +120,23 @@ class MovingAverage(SwappableWeights):
         return (self.averages if averaged else self._raw).get(self._names.get(id(parameter), ""))
 
     def _tensor(self, name: str) -> Any:
+        """Return the model's current parameter or buffer of this name."""
         return getattr(*self._buffers[name]) if name in self._buffers else self._parameters[name]
 
 
 def tensors_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Its parameters and buffers, tied ones under each name."""
+    """Return a model's parameters and buffers, with tied ones under each of their names."""
     every = {"remove_duplicate": False}
     return dict([*model.named_parameters(**every), *model.named_buffers(**every)])  # type: ignore[arg-type]
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _copy_widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a detached copy of a tensor in at least float32."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
-def _put(targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
+def _copy_into(targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
+    """Copy values into the tensors of the same names, and clear autocast's cached casts."""
     for name, target in targets.items():
         target.copy_(values[name])
     torch.clear_autocast_cache()

@@ -22,7 +22,7 @@ _WITHOUT_IGNORED = dict.fromkeys(_IGNORED)
 
 
 class HyperparameterTracker:
-    """Has the values of each optimizer's last update, for the record."""
+    """Tracks the hyperparameters of each optimizer's last update, for the run's record."""
 
     def __init__(self) -> None:
         self.last: Hyperparameters = {}  # Replaced at each change, so that steps can share one.
@@ -47,77 +47,84 @@ class HyperparameterTracker:
         if reading is self._added:
             return
         self._added = reading
-        found = {name: array("d", map(float, values)).tobytes() for name, values in reading.items()}
-        if changed := {name: data for name, data in found.items() if self.last.get(name) != data}:
+        encoded = {
+            name: array("d", map(float, values)).tobytes() for name, values in reading.items()
+        }
+        if changed := {name: data for name, data in encoded.items() if self.last.get(name) != data}:
             self.last = {**self.last, **changed}
 
 
 def _is_immutable(value: Any) -> bool:
+    """Return whether a setting is a scalar or a tuple of scalars, and so can be cached."""
     return _IMMUTABLE.issuperset(map(type, value if type(value) is tuple else [value]))
 
 
 def _read(optimizers: Sequence[Any], phase: str) -> Reading:
     """Return the numbers in each group. A group that lacks one has NaN in its place."""
-    found: Reading = {}
+    reading: Reading = {}
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
         for index, group in enumerate(groups):
-            for name, value in _numbers(group):
-                if (values := found.get(name := prefix + name)) is None:
-                    values = found[name] = [math.nan] * len(groups)
+            for name, value in _numeric_settings(group):
+                if (values := reading.get(name := prefix + name)) is None:
+                    values = reading[name] = [math.nan] * len(groups)
                 values[index] = defer_scalar(value)
-    return found
+    return reading
 
 
-def write(optimizers: Sequence[Any], phase: str, given: Mapping[str, Sequence[float]]) -> bool:
+def write(optimizers: Sequence[Any], phase: str, recorded: Mapping[str, Sequence[float]]) -> bool:
     """Set recorded values on optimizers of the same classes. Return whether any was known."""
     known = False
     for number, optimizer in enumerate(optimizers):
         prefix, groups = _prefix(phase, number, optimizer), optimizer.param_groups
         for index, group in enumerate(groups):
-            for name, own in _numbers(group):
-                values = given.get(prefix + name, ())
+            for name, current in _numeric_settings(group):
+                values = recorded.get(prefix + name, ())
                 if len(values) == len(groups) and not math.isnan(value := values[index]):
                     known = True
-                    if not math.isclose(float(own), value, rel_tol=1e-11):
-                        _set(group, name, value)
+                    if not math.isclose(float(current), value, rel_tol=1e-11):
+                        _set_setting(group, name, value)
     return known
 
 
 def _prefix(phase: str, number: int, optimizer: Any) -> str:
+    """Return the prefix under which an optimizer's hyperparameters are recorded."""
     return f"{phase}/{number}/{type(optimizer).__name__}/"
 
 
-def _numbers(group: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Each of a pair, such as `betas`, is named by its index after a slash."""
-    found = []
+def _numeric_settings(group: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Return a group's numeric settings by name. Items of a tuple get names like `betas/0`."""
+    settings = []
     for key, value in group.items():
         if value is None or type(value) is bool or key in _IGNORED:
             continue
         if _is_number(value):
-            found.append((str(key), value))
+            settings.append((str(key), value))
         elif type(value) in (tuple, list) and len(value) <= 4 and all(map(_is_number, value)):
-            found += [(f"{key}/{index}", each) for index, each in enumerate(value)]
-    return found
+            settings += [(f"{key}/{index}", item) for index, item in enumerate(value)]
+    return settings
 
 
 def _is_number(value: Any) -> bool:
+    """Return whether a value is a number or a floating-point tensor with one element."""
     if isinstance(value, float | int | np.floating):
         return True
     return type(value) is torch.Tensor and value.numel() == 1 and value.is_floating_point()
 
 
-def _set(group: dict[str, Any], name: str, value: float) -> None:
+def _set_setting(group: dict[str, Any], name: str, value: float) -> None:
+    """Set a group's setting, or one item of it, and keep its type."""
     if name in group:
-        group[name] = _like(group[name], value)
+        group[name] = _match_type(group[name], value)
     else:
         key, _, index = name.rpartition("/")
         items = list(group[key])
-        items[int(index)] = _like(items[int(index)], value)
+        items[int(index)] = _match_type(items[int(index)], value)
         group[key] = type(group[key])(items)
 
 
-def _like(own: Any, value: float) -> Any:
-    if torch.is_tensor(own):
-        return own.fill_(value)
-    return int(value) if type(own) is int and value.is_integer() else value
+def _match_type(current: Any, value: float) -> Any:
+    """Return a value in the type of the current setting. A tensor is filled in place."""
+    if torch.is_tensor(current):
+        return current.fill_(value)
+    return int(value) if type(current) is int and value.is_integer() else value

@@ -1,6 +1,6 @@
-"""The optimizers' schedulers, and their way back to where a run stood.
+"""Steps the learning rate schedulers, and brings rebuilt ones back to where a run stood.
 
-Shows a scheduler that is stepped through its past the `context()` of each of those steps.
+A scheduler that is stepped through its past sees the `context()` of each of those steps.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ from raytrainer.utils import validation
 from raytrainer.utils.deferred_scalar import Number, defer_scalar
 
 GoTo = Callable[[int], None]  # Takes a scheduler's count. It is built at 0.
-SOME_TOTAL = 10**6  # Stands in for an unknown one, to see whether a scheduler needs it.
+SOME_TOTAL = 10**6  # Stands in for an unknown total, to see whether a scheduler needs it.
 _PLATEAU_COUNTERS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 _COUNT = re.compile(r"\w*(epoch|step|iter|iteration|update|count|counter)s?(num|no|idx)?|batches")
 _METRIC = re.compile(r"\w*(metric|loss|losse|score|acc|accuracy|accuracie)s?(val|value)?|error")
 
 
 class SchedulerContext(Protocol):
-    """The context."""
+    """Describes the attributes of `context()` that a scheduler may read."""
 
     epoch: int
     step: int
@@ -44,13 +44,12 @@ class SchedulerContext(Protocol):
 
 @contextlib.contextmanager
 def rewound(
-    context: SchedulerContext, at: Progress, rows: Sequence[Row], every: int | None, last: int
+    context: SchedulerContext, progress: Progress, rows: Sequence[Row], every: int | None, last: int
 ) -> Iterator[GoTo]:
     """Yield a function that sets the context's epoch, step and history for a scheduler's count.
 
-    Args:
-        every: The steps between two counts, or None for a scheduler that counts epochs.
-        last: The count that belongs to the step in `at`.
+    `every` is the number of steps between two counts, or None for a scheduler that counts epochs.
+    `last` is the count that belongs to the current step.
     """
     steps, epochs = [row["step"] for row in rows], [row["epoch"] for row in rows]
 
@@ -61,9 +60,9 @@ def rewound(
             known = bisect_right(epochs, count)
             context.epoch, context.step = count, steps[known - 1] if known else 0
         else:
-            context.step = (at.step // every - (last - count)) * every
+            context.step = (progress.step // every - (last - count)) * every
             known = bisect_left(steps, context.step)
-            context.epoch = epochs[known] if known < len(rows) else at.last_epoch
+            context.epoch = epochs[known] if known < len(rows) else progress.last_epoch
         if known != len(context.history):
             context.history = list(rows[:known])
 
@@ -76,35 +75,39 @@ def rewound(
 
 
 class GroupSettings:
-    """A copy of what is in the optimizers' `param_groups`, the rates among it."""
+    """Holds a copy of the optimizers' `param_groups`, so that changes can be rolled back."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._copies = [(each, list(map(_copied, each.param_groups))) for each in optimizers]
+        self._copies = [(each, list(map(_copy_group, each.param_groups))) for each in optimizers]
 
     @property
     def rates(self) -> list[float]:
-        return [float(kept["lr"]) for _, groups in self._copies for _, kept in groups]
+        """Return each group's learning rate at the time of the copy."""
+        return [
+            float(settings_copy["lr"]) for _, groups in self._copies for _, settings_copy in groups
+        ]
 
     def changes(self) -> list[dict[str, Any]]:
-        """What has been set since the copy, the rates aside."""
+        """Return each group's settings that were set since the copy, other than `lr`."""
         pairs = (pair for _, groups in self._copies for pair in groups)
         return [
             {k: v for k, v in g.items() if k != "lr" and v is not was.get(k)} for g, was in pairs
         ]
 
     def put_back(self) -> None:
+        """Restore the optimizers' groups and their settings from the copy."""
         for optimizer, groups in self._copies:
             optimizer.param_groups[:] = [group for group, _ in groups]
-            for group, kept in groups:
+            for group, settings_copy in groups:
                 group.clear()
-                group.update(kept)
+                group.update(settings_copy)
 
 
 class SchedulerContainer:
-    """Schedulers are built from the code and moved to the position, so that they follow both.
+    """Owns one phase's schedulers, which are built from the code and moved to the run's step.
 
-    Those that are as they were when the run was saved take their saved state, since they may depend
-    on more than their count. Others are stepped to the position.
+    Schedulers that are unchanged since the save take their saved state, since they may depend on
+    more than their count. Edited ones are stepped to the run's progress.
 
     `mode` is the monitor's, which is the direction for `ReduceLROnPlateau` too. `no_total` is the
     message for a scheduler that needs `total` while that is None.
@@ -125,34 +128,38 @@ class SchedulerContainer:
                 validation.refuse(
                     "what `scheduler` returned", scheduler, "return a torch scheduler"
                 )
-        self.plateaus = [s for s in self.each if s is not None and _takes(s) == "metric"]
+        self.plateaus = [s for s in self.each if s is not None and _step_argument(s) == "metric"]
         self.driven = [s is not None and s not in self.plateaus for s in self.each]
-        self.turned = [_turn(plateau, mode) for plateau in self.plateaus].count(True)
-        self._built = copy.deepcopy(list(map(_counters, self.plateaus)))
-        self._regular = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
-        self._steppers = list(map(step_to, self._regular))
+        self.turned = [_set_plateau_mode(plateau, mode) for plateau in self.plateaus].count(True)
+        self._built = copy.deepcopy(list(map(_plain_attributes, self.plateaus)))
+        self._counting = [s for s, driven in zip(self.each, self.driven, strict=True) if driven]
+        self._steppers = list(map(step_to, self._counting))
         self._optimizers = [o for o, driven in zip(optimizers, self.driven, strict=True) if driven]
-        self._measured = [
+        self._plateau_optimizers = [
             o for o, s in zip(optimizers, self.each, strict=True) if s in self.plateaus
         ]
         self._scheduled = self._rates()
         self._overridden = False  # The user's code has changed a rate that a scheduler set.
         # Rates on a device are compared a step late, when they have been read anyway.
         self._to_compare = self._scheduled, self._scheduled
-        plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._regular)
+        plain = all(isinstance(s, LRScheduler) and _is_data(s.state_dict()) for s in self._counting)
         self._start: Any = copy.deepcopy([total, self._states()]) if plain else None
-        self._built_attributes = copy.deepcopy([] if plain else list(map(_counters, self._regular)))
+        self._built_attributes = copy.deepcopy(
+            [] if plain else list(map(_plain_attributes, self._counting))
+        )
         self.as_built = self._digests()
         self.steps = 0
-        self.jumped = False  # After `move_to`: it is the saved schedule.
-        self._before: tuple[list[Any], GroupSettings] | None = None  # The last of those steps.
-        self._saved_move: dict[str, Any] | None = None  # Until the next one.
+        self.jumped = False  # `move_to` found the schedule to be the saved one.
+        # The states and the settings before the last step.
+        self._before: tuple[list[Any], GroupSettings] | None = None
+        # The saved record of the last step, until the next step.
+        self._saved_move: dict[str, Any] | None = None
 
     def step(self) -> None:
-        """If a scheduler raises, the rates stay as they were, and the step can be made up for."""
-        if not self._regular:
+        """Step the counting schedulers. If one raises, the rates are restored for a retry."""
+        if not self._counting:
             return
-        self._overridden |= _differ(*self._to_compare)
+        self._overridden |= _rates_differ(*self._to_compare)
         self._to_compare = self._rates(), self._scheduled
         self._before, self._saved_move, settings = None, None, GroupSettings(self._optimizers)
         states = self._states() if self._start else None
@@ -165,8 +172,8 @@ class SchedulerContainer:
         self.steps, self._scheduled = self.steps + 1, self._rates()
 
     def step_plateaus(self, value: float) -> None:
-        """If one raises, all are as they were."""
-        settings = GroupSettings(self._measured)
+        """Step the plateau schedulers with a metric. If one raises, all are rolled back."""
+        settings = GroupSettings(self._plateau_optimizers)
         before = [dict(vars(plateau)) for plateau in self.plateaus]
         try:
             for plateau in self.plateaus:
@@ -178,15 +185,16 @@ class SchedulerContainer:
             raise
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the schedulers' states, and the digests that show whether they were edited."""
         return {
             "driven": self.driven,
             "overridden": self._overridden
-            or _differ(*self._to_compare)
-            or _differ(self._rates(), self._scheduled),
+            or _rates_differ(*self._to_compare)
+            or _rates_differ(self._rates(), self._scheduled),
             "plateaus": [
                 {
                     k: v
-                    for k, v in _counters(s).items()
+                    for k, v in _plain_attributes(s).items()
                     if built.get(k, ...) != v or k in _PLATEAU_COUNTERS
                 }
                 for s, built in zip(self.plateaus, self._built, strict=True)
@@ -197,19 +205,20 @@ class SchedulerContainer:
                 [*built, now.code]
                 for built, now in zip(self.as_built, self._digests(), strict=True)
             ],
-            "schedulers": self._restorable(),
+            "schedulers": self._states_to_save(),
         }
 
     def move_to(
         self, steps: int, saved: Mapping[str, Any], same_settings: bool, go_to: GoTo
     ) -> None:
+        """Bring newly built schedulers to `steps`, from their saved state or by stepping them."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch expects an optimizer step before these.
-            if self._regular and same_settings and self._is_unedited(saved["digests"]):
+            if self._counting and same_settings and self._is_unedited(saved["digests"]):
                 self._restore(steps, saved, go_to)
-            elif self._regular:
+            elif self._counting:
                 go_to(steps)
-                if not (same_settings and self._jump(steps, saved["last_move"])):
+                if not (same_settings and self._redo_last_step(steps, saved["last_move"])):
                     self._step_through(steps, go_to)
         for plateau, counters in zip(self.plateaus, saved["plateaus"], strict=False):
             # An infinite `best` is "none yet", perhaps in the other direction.
@@ -217,11 +226,12 @@ class SchedulerContainer:
             _set_attributes(plateau, copy.deepcopy(finite))
 
     def resumed(self, saved: Mapping[str, Any]) -> None:
-        """Once the optimizers have their rates back."""
+        """Finish a resume, once the optimizers have their learning rates back."""
         self._overridden, self._scheduled = saved["overridden"], self._rates()
         self._to_compare = self._scheduled, self._scheduled
 
     def _step_to(self, number: int) -> None:
+        """Step each counting scheduler once, and explain an error that a `total` of None causes."""
         try:
             for step in self._steppers:
                 step(number)
@@ -231,45 +241,58 @@ class SchedulerContainer:
             raise
 
     def _make(self, make: Callable[[Any, Any], Any], optimizer: Any, total: int | None) -> Any:
+        """Build one scheduler, and explain an error that a `total` of None causes."""
         try:
             return make(optimizer, total)
         except Exception as error:
-            if total is None and _builds(make, optimizer):
+            if total is None and _builds_with_total(make, optimizer):
                 raise ConfigError(self._no_total) from error
             raise
 
     def _digests(self) -> list[SchedulerDigest]:
-        return list(map(digest_of, self._regular, self._optimizers))
+        """Return the current digest of each counting scheduler."""
+        return list(map(digest_of, self._counting, self._optimizers))
 
     def _is_unedited(self, saved: Sequence[Sequence[str]]) -> bool:
+        """Return whether the schedulers' settings and code match the saved digests."""
         return len(saved) == len(self.as_built) and all(
-            own.attributes == attributes and own.code in codes
-            for own, (attributes, *codes) in zip(self.as_built, saved, strict=True)
+            digest.attributes == attributes and digest.code in codes
+            for digest, (attributes, *codes) in zip(self.as_built, saved, strict=True)
         )
 
-    def _restorable(self) -> list[dict[str, Any]]:
+    def _states_to_save(self) -> list[dict[str, Any]]:
         """Return each scheduler's `state_dict`, or else the plain attributes that have changed."""
         if self._start and _is_data(states := self._states()):
             return [{"state": state} for state in states]
-        built = self._built_attributes or [{}] * len(self._regular)
+        built = self._built_attributes or [{}] * len(self._counting)
         return [
-            {"attributes": {k: v for k, v in _counters(each).items() if was.get(k, ...) != v}}
-            for each, was in zip(self._regular, built, strict=True)
+            {
+                "attributes": {
+                    k: v
+                    for k, v in _plain_attributes(scheduler).items()
+                    if as_built.get(k, ...) != v
+                }
+            }
+            for scheduler, as_built in zip(self._counting, built, strict=True)
         ]
 
     def _restore(self, steps: int, saved: Mapping[str, Any], go_to: GoTo) -> None:
+        """Load the saved states. If a scheduler has none, step through the past first."""
         if not all("state" in each for each in saved["schedulers"]):
             with contextlib.suppress(Exception):  # What it read back then may be gone.
                 self._step_through(steps, go_to)
-        for scheduler, own in zip(self._regular, copy.deepcopy(saved["schedulers"]), strict=True):
-            if "state" in own:
-                scheduler.load_state_dict(own["state"])
+        for scheduler, entry in zip(
+            self._counting, copy.deepcopy(saved["schedulers"]), strict=True
+        ):
+            if "state" in entry:
+                scheduler.load_state_dict(entry["state"])
             else:
-                _set_attributes(scheduler, own["attributes"])
+                _set_attributes(scheduler, entry["attributes"])
         self.steps, self.jumped = steps, True
         self._before, self._saved_move = None, saved["last_move"]
 
     def _step_through(self, steps: int, go_to: GoTo) -> None:
+        """Step the schedulers `steps` times from the start, each time in that step's context."""
         for number in range(1, steps):
             go_to(number)
             self._step_to(number)
@@ -278,10 +301,10 @@ class SchedulerContainer:
             go_to(steps)
             self.step()
 
-    def _jump(self, steps: int, move: Mapping[str, Any] | None) -> bool:
-        """Make only the last step, from the state before it. It counts if it ends as it did then.
+    def _redo_last_step(self, steps: int, move: Mapping[str, Any] | None) -> bool:
+        """Redo only the last step from the state before it, and return whether it ends as saved.
 
-        So a function that the code has changed, which no state shows, is noticed.
+        The comparison detects an edited function, which no state shows. A mismatch is rolled back.
         """
         if move is None or self._start is None or [steps, self._start] != move["from"]:
             return False
@@ -301,6 +324,7 @@ class SchedulerContainer:
         return False
 
     def _last_move(self) -> dict[str, Any] | None:
+        """Return the states and rates around the last step, or None if they cannot be stored."""
         if self._before is None:
             return None
         states, settings = self._before
@@ -309,24 +333,30 @@ class SchedulerContainer:
         return move if _is_data(move) else None
 
     def _states(self) -> list[Any]:
-        return [scheduler.state_dict() for scheduler in self._regular]
+        """Return the `state_dict` of each counting scheduler."""
+        return [scheduler.state_dict() for scheduler in self._counting]
 
     def _load(self, states: Sequence[Any]) -> None:
-        for scheduler, state in zip(self._regular, copy.deepcopy(states), strict=True):
+        """Load a copy of each state into its counting scheduler."""
+        for scheduler, state in zip(self._counting, copy.deepcopy(states), strict=True):
             scheduler.load_state_dict(state)
 
     def _groups(self) -> list[dict[str, Any]]:
+        """Return the parameter groups of the optimizers that have a counting scheduler."""
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _rates(self) -> list[Number]:
+        """Return the scheduled groups' learning rates, without waiting for the device."""
         return [defer_scalar(group["lr"]) for group in self._groups()]
 
 
 def is_about_none(error: BaseException | None) -> bool:
+    """Return whether an error is a `TypeError` that a None value caused."""
     return isinstance(error, TypeError) and "NoneType" in str(error)
 
 
-def _builds(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
+def _builds_with_total(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
+    """Return whether a scheduler can be built when it is given a `total`."""
     try:
         make(optimizer, SOME_TOTAL)
     except Exception:
@@ -335,27 +365,29 @@ def _builds(make: Callable[[Any, Any], Any], optimizer: Any) -> bool:
 
 
 def _set_attributes(scheduler: Any, values: Mapping[str, Any]) -> None:
-    """Set what `_counters` returned."""
+    """Set the attributes that `_plain_attributes` returned on a scheduler."""
     for path, value in values.items():
         inner, _, name = path.rpartition(".")
         if hasattr(scheduler, inner or "step"):
             vars(getattr(scheduler, inner) if inner else scheduler)[name] = value
 
 
-def _differ(left: Sequence[Number], right: Sequence[Number]) -> bool:
+def _rates_differ(left: Sequence[Number], right: Sequence[Number]) -> bool:
+    """Return whether two lists of learning rates differ."""
     return list(map(float, left)) != list(map(float, right))
 
 
-def _copied(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    kept = dict(group)
-    if torch.is_tensor(rate := kept.get("lr")):  # It is changed in place.
-        kept["lr"] = rate.clone()
-    return group, kept
+def _copy_group(group: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a parameter group together with a copy of its settings."""
+    settings_copy = dict(group)
+    if torch.is_tensor(rate := settings_copy.get("lr")):  # It is changed in place.
+        settings_copy["lr"] = rate.clone()
+    return group, settings_copy
 
 
 def step_to(scheduler: Any) -> Callable[[int], None]:
     """Return a function that steps a scheduler which takes no metric, given the new count."""
-    if _takes(scheduler) is None:
+    if _step_argument(scheduler) is None:
         return lambda number: scheduler.step()
 
     def step(number: int) -> None:
@@ -366,15 +398,15 @@ def step_to(scheduler: Any) -> Callable[[int], None]:
     return step
 
 
-def _takes(scheduler: Any) -> str | None:
-    """What its `step` needs: nothing, the `"count"` of steps or the monitor's `"metric"`."""
+def _step_argument(scheduler: Any) -> str | None:
+    """Return what a scheduler's `step` takes: None, "count" or "metric". Raise if unclear."""
     if isinstance(scheduler, ReduceLROnPlateau):
         return "metric"
     given = inspect.signature(scheduler.step).parameters.values()
     needed = [p for p in given if p.default is p.empty and "VAR" not in p.kind.name]
     if not needed:
         return None
-    meaning = _meaning(needed[0]) if len(needed) == 1 else None
+    meaning = _classify_argument(needed[0]) if len(needed) == 1 else None
     measures = any(isinstance(each, ReduceLROnPlateau) for each in vars(scheduler).values())
     if meaning is None or (measures and meaning == "count"):
         call = f"{type(scheduler).__name__}.step({', '.join(each.name for each in needed)})"
@@ -383,8 +415,11 @@ def _takes(scheduler: Any) -> str | None:
     return meaning
 
 
-def _meaning(argument: inspect.Parameter) -> str | None:
-    """The last telling word of the name decides: `epoch_loss` is a loss, `val_step` a count."""
+def _classify_argument(argument: inspect.Parameter) -> str | None:
+    """Infer from an argument's name whether it is a "count" or a "metric", or return None.
+
+    The last telling word decides: `epoch_loss` is a loss, and `val_step` is a count.
+    """
     name = re.sub("(?<=[a-z])(?=[A-Z])", "_", argument.name).lower()
     words = re.findall("[a-z]+", re.split("_(?:at|per|of|for|in|since|after)_", name)[0])
     for word in reversed(words):
@@ -397,19 +432,20 @@ def _meaning(argument: inspect.Parameter) -> str | None:
     return "metric" if any(word.startswith("val") for word in words) else None
 
 
-def _counters(plateau: Any) -> dict[str, Any]:
-    if type(plateau) is ReduceLROnPlateau:
-        return {name: getattr(plateau, name) for name in _PLATEAU_COUNTERS}
-    attributes = getattr(plateau, "__dict__", {})
-    found = {name: value for name, value in attributes.items() if _is_data(value)}
+def _plain_attributes(scheduler: Any) -> dict[str, Any]:
+    """Return the storable attributes of a scheduler and of the schedulers that it wraps."""
+    if type(scheduler) is ReduceLROnPlateau:
+        return {name: getattr(scheduler, name) for name in _PLATEAU_COUNTERS}
+    attributes = getattr(scheduler, "__dict__", {})
+    plain = {name: value for name, value in attributes.items() if _is_data(value)}
     for name, inner in attributes.items():
         if isinstance(inner, LRScheduler):
-            found |= {f"{name}.{key}": each for key, each in vars(inner).items() if _is_data(each)}
-    return found
+            plain |= {f"{name}.{key}": item for key, item in vars(inner).items() if _is_data(item)}
+    return plain
 
 
-def _turn(plateau: Any, mode: str) -> bool:
-    """Returns whether it had been facing the other way."""
+def _set_plateau_mode(plateau: Any, mode: str) -> bool:
+    """Set a `ReduceLROnPlateau` to the monitor's mode, and return whether that changed it."""
     if not isinstance(plateau, ReduceLROnPlateau) or plateau.mode == mode:
         return False
     plateau.mode = mode
@@ -418,7 +454,7 @@ def _turn(plateau: Any, mode: str) -> bool:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether a checkpoint gives it back as it is."""
+    """Return whether a value is plain data, which a checkpoint gives back unchanged."""
     if type(value) in (dict, Counter):
         return all(map(_is_data, value.items()))
     if type(value) in (list, tuple, deque):

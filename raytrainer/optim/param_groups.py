@@ -20,7 +20,7 @@ MEMBER_KEYS = ("params", "param_names")
 
 
 class GroupMembership:
-    """A copy of an optimizer's list of groups, and of each group's list of parameters."""
+    """Holds a copy of an optimizer's list of groups, and of each group's parameters."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self.groups = optimizer, list(optimizer.param_groups)
@@ -28,13 +28,16 @@ class GroupMembership:
 
     @property
     def parameters(self) -> list[list[torch.Tensor]]:
-        return [each["params"] for each in self._lists]
+        """Return each group's parameters at the time of the copy."""
+        return [members_by_key["params"] for members_by_key in self._lists]
 
     @property
     def ids(self) -> list[list[int]]:
-        return [list(map(id, each)) for each in self.parameters]
+        """Return the ids of each group's parameters at the time of the copy."""
+        return [list(map(id, members_by_key)) for members_by_key in self.parameters]
 
     def put_back(self) -> None:
+        """Restore the optimizer's groups and their parameters from the copy."""
         self._optimizer.param_groups[:] = self.groups
         for group, lists in zip(self.groups, self._lists, strict=True):
             for key, members in lists.items():
@@ -54,22 +57,24 @@ class ParamGroupTracker:
     def __init__(self, optimizer: Any, model: nn.Module) -> None:
         self._optimizer, self._model = optimizer, model
         self._built = GroupMembership(optimizer)
-        self._restored: GroupMembership | None = None  # Until `on_start` has run.
+        # The restored groups, until `on_start` has run.
+        self._restored: GroupMembership | None = None
         self._set_in_on_start = False
 
     @property
     def is_edited(self) -> bool:
+        """Return whether the groups as built have changed, other than by adding new groups."""
         return GroupMembership(self._optimizer).ids[: len(self._built.groups)] != self._built.ids
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         """Return each group's parameters by name, and its index among the groups as built."""
-        now, built = GroupMembership(self._optimizer), self._built
+        current, built = GroupMembership(self._optimizer), self._built
         if edited := self.is_edited:
             places = {id(group): index for index, group in enumerate(built.groups)}
-            origins = [places.get(id(group)) for group in now.groups]
+            origins = [places.get(id(group)) for group in current.groups]
         else:  # By position, since the optimizer's own `load_state_dict` makes new dicts.
-            origins = [n if n < len(built.groups) else None for n in range(len(now.groups))]
-        listed = zip(now.ids, origins, strict=True)
+            origins = [n if n < len(built.groups) else None for n in range(len(current.groups))]
+        listed = zip(current.ids, origins, strict=True)
         return {
             "origins": origins,
             "members": [
@@ -111,7 +116,7 @@ class ParamGroupTracker:
         for place, source in enumerate(sources):
             if groups[place] is None and source is not None:
                 members = find(saved["members"][source])
-                groups[place] = self._add(members, settings[source], labelled, saved["built"])
+                groups[place] = self._add_group(members, settings[source], labelled, saved["built"])
         optimizer.param_groups[:] = [group for group in groups if group is not None]
         self._set_in_on_start, self._restored = saved["set_in_on_start"], GroupMembership(optimizer)
         self._ignore_repeated_adds()
@@ -135,12 +140,12 @@ class ParamGroupTracker:
                 if restored is not None:
                     self._drop_repeats(restored)
 
-    def _add(
+    def _add_group(
         self, members: dict[str, torch.Tensor], settings: Any, labelled: bool, edited: Any
     ) -> Group | None:
         """Add a group. Unless they were `edited`, the groups in the code keep their parameters."""
         taken = set(map(id, optimized([self._optimizer])))
-        new = {name: each for name, each in members.items() if id(each) not in taken}
+        new = {name: parameter for name, parameter in members.items() if id(parameter) not in taken}
         if not (new or edited):
             return None
         given = list(new.items() if labelled else new.values())
@@ -151,6 +156,7 @@ class ParamGroupTracker:
         return group
 
     def _ignore_repeated_adds(self) -> None:
+        """Patch `add_param_group` to ignore a group whose parameters were restored already."""
         optimizer, add = self._optimizer, getattr(self._optimizer, "add_param_group", None)
         built = {each for ids in self._built.ids for each in ids}
         restored = set(map(id, optimized([optimizer]))) - built
@@ -165,15 +171,21 @@ class ParamGroupTracker:
             optimizer.add_param_group = add_once
 
     def _drop_repeats(self, restored: GroupMembership) -> None:
-        """Take out the parameters that `on_start` has put in beside their restored selves."""
-        homes = {
+        """Remove the parameters that `on_start` has added again although they were restored."""
+        restored_group_ids = {
             p: id(g) for g, ids in zip(restored.groups, restored.ids, strict=True) for p in ids
         }
         groups = self._optimizer.param_groups
-        at_home = {id(p) for g in groups for p in g["params"] if homes.get(id(p)) == id(g)}
+        in_restored_group = {
+            id(p) for g in groups for p in g["params"] if restored_group_ids.get(id(p)) == id(g)
+        }
         for group in list(groups):
-            own = {id(p): p for p in group["params"]}
-            kept = [p for key, p in own.items() if key not in at_home or homes[key] == id(group)]
+            by_id = {id(p): p for p in group["params"]}
+            kept = [
+                p
+                for key, p in by_id.items()
+                if key not in in_restored_group or restored_group_ids[key] == id(group)
+            ]
             if len(kept) < len(group["params"]):
                 group["params"][:] = kept
                 if not kept:
@@ -181,6 +193,7 @@ class ParamGroupTracker:
 
 
 def _set_members(group: Group, members: Mapping[str, torch.Tensor]) -> None:
+    """Replace a group's parameters, and their names if the group has any."""
     group["params"][:] = members.values()
     if "param_names" in group:
         group["param_names"] = list(members)
@@ -188,12 +201,12 @@ def _set_members(group: Group, members: Mapping[str, torch.Tensor]) -> None:
 
 @contextlib.contextmanager
 def including(optimizer: Any, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Meanwhile the optimizer has a group for those of `parameters` that are in none.
+    """Temporarily add a group for those of `parameters` that are in no group.
 
     A parameter that is taken out of its group keeps its state, which counts if it is put back.
     """
     members = set(map(id, optimized([optimizer])))
-    outside = [each for each in parameters if id(each) not in members]
+    outside = [parameter for parameter in parameters if id(parameter) not in members]
     if outside:
         optimizer.param_groups.append({**getattr(optimizer, "defaults", {}), "params": outside})
     try:

@@ -1,4 +1,4 @@
-"""A digest of a scheduler, which tells whether its code or its settings were edited."""
+"""Hashes a scheduler, to tell on resume whether its code or its settings were edited."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from torch import nn
 
 from raytrainer.utils.machine import is_user_file
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_DEPTH = 12
 _MAX_VALUES = 10_000
-_SAMPLED = 256  # Of a longer list, evenly spaced items stand for all.
-_MAX_ELEMENTS = 1 << 24  # Of a table of rates.
+_SAMPLED = 256  # In a longer list, this many evenly spaced items stand for all.
+_MAX_ELEMENTS = 1 << 24  # A larger table of rates is not hashed.
 
 
 class SchedulerDigest(NamedTuple):
-    attributes: str  # Of what the scheduler holds itself.
-    code: str  # Of the user's functions in it, and of the values that they name.
+    """Holds the hashes of a scheduler's attributes and of the user's code in it."""
+
+    attributes: str  # Covers what the scheduler holds itself.
+    code: str  # Covers the user's functions in it, and the values that they name.
 
 
 def digest_of(scheduler: Any, optimizer: Any) -> SchedulerDigest:
@@ -37,33 +39,38 @@ def digest_of(scheduler: Any, optimizer: Any) -> SchedulerDigest:
     the optimizer, the callbacks and the context.
     """
     hashes = hashlib.sha256(), hashlib.sha256()
-    ours = (optimizer, optimizer.param_groups, *optimizer.param_groups)
-    seen = {id(each): each for each in ours}
-    waiting: deque[tuple[Any, Collection[str], int, bool]] = deque([(scheduler, (), 0, False)])
+    excluded = (optimizer, optimizer.param_groups, *optimizer.param_groups)
+    seen = {id(each): each for each in excluded}
+    queue: deque[tuple[Any, Collection[str], int, bool]] = deque([(scheduler, (), 0, False)])
     for _ in range(_MAX_VALUES):
-        if not waiting:
+        if not queue:
             break
-        value, names, depth, in_code = waiting.popleft()
+        value, names, depth, in_code = queue.popleft()
         in_code |= inspect.isroutine(value) or isinstance(value, functools.partial | type)
         hashes[in_code].update(_own_bytes(value) + b"\0")
-        enters = depth < _MAX_DEPTH and id(value) not in seen and not _is_trained(value)
-        if enters and (parts := list(_parts(value, names))):
+        enters = depth < _MAX_DEPTH and id(value) not in seen and not _is_restored_by_run(value)
+        if enters and (parts := list(_children(value, names))):
             seen[id(value)] = value
-            waiting += ((part, used, depth + 1, in_code) for part, used in parts)
+            queue += ((part, used, depth + 1, in_code) for part, used in parts)
     return SchedulerDigest(*(each.hexdigest()[:16] for each in hashes))
 
 
-def _is_users(file: str) -> bool:
-    """Our own code is a library's, also in a checkout, and its modules fill as they are used."""
-    return is_user_file(file) and not file.startswith(_OURS)
+def _is_user_source(file: str) -> bool:
+    """Return whether a source file is the user's.
+
+    raytrainer counts as a library even in a checkout, since its modules fill as they are used.
+    """
+    return is_user_file(file) and not file.startswith(_PACKAGE_ROOT)
 
 
-def _is_trained(value: Any) -> bool:
+def _is_restored_by_run(value: Any) -> bool:
+    """Return whether a value is a model, optimizer, callback or context, which a run restores."""
     is_callback, is_context = hasattr(type(value), "on_step_end"), hasattr(type(value), "averaged")
     return is_callback or is_context or isinstance(value, nn.Module | torch.optim.Optimizer)
 
 
 def _own_bytes(value: Any) -> bytes:
+    """Return the bytes that stand for a value itself in the hash, without its children."""
     if value is None or isinstance(value, int | float | str | bytes | range | np.generic):
         return ascii(value).encode()
     if isinstance(value, CodeType):
@@ -73,22 +80,22 @@ def _own_bytes(value: Any) -> bytes:
         return bytes(value.detach().double().numpy().tobytes())
     if isinstance(value, np.ndarray) and value.size <= _MAX_ELEMENTS and not value.dtype.hasobject:
         return value.tobytes()
-    if inspect.isfunction(value) and _is_users(value.__code__.co_filename):
+    if inspect.isfunction(value) and _is_user_source(value.__code__.co_filename):
         return b"function"  # Its code counts, and its name does not.
     named = value if inspect.isroutine(value) or isinstance(value, type) else type(value)
     return ascii(getattr(named, "__name__", "")).encode()
 
 
-def _parts(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection[str]]]:
-    """Yield what a value holds, each with the names that the code which reaches it spells."""
+def _children(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection[str]]]:
+    """Yield a value's children, each with the names used by the code that reaches it."""
     parts: list[Any] = []
     if isinstance(value, CodeType):
         parts = [*value.co_names, *value.co_consts]
     elif inspect.isfunction(value):
         code = value.__code__
-        names = _spelled(code)
+        names = _names_in_code(code)
         parts = [value.__defaults__, value.__kwdefaults__, *_closure(value)]
-        if _is_users(code.co_filename):
+        if _is_user_source(code.co_filename):
             parts += [
                 code,
                 *(value.__globals__[n] for n in sorted(names & value.__globals__.keys())),
@@ -105,29 +112,32 @@ def _parts(value: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection
         parts = _entries(value, names)
     elif isinstance(value, ModuleType | type):
         file = getattr(value, "__file__", None)
-        if isinstance(value, type) or (file and _is_users(file)):
+        if isinstance(value, type) or (file and _is_user_source(file)):
             parts = [vars(value)[name] for name in sorted(names) if name in vars(value)]
     elif isinstance(attributes := getattr(value, "__dict__", None), dict):
-        methods = _users_methods(type(value))
-        names = set(names).union(*(_spelled(each.__code__) for each in methods))
-        own = {key: each for key, each in attributes.items() if key != "_last_lr"}  # A result.
+        methods = _user_methods(type(value))
+        names = set(names).union(*(_names_in_code(each.__code__) for each in methods))
+        # `_last_lr` is a result, not a setting.
+        settings = {key: each for key, each in attributes.items() if key != "_last_lr"}
         is_scheduler = hasattr(type(value), "step")
-        parts = [*_entries(own, () if is_scheduler else names), *methods, type(value)]
+        parts = [*_entries(settings, () if is_scheduler else names), *methods, type(value)]
     return ((part, names) for part in parts)
 
 
 def _entries(mapping: Mapping[Any, Any], names: Collection[str]) -> list[Any]:
-    """Of a configuration, only the entries that the code names, if it names any."""
+    """Return a mapping's keys and values: only those that the code names, if it names any."""
     keys = [key for key in mapping if key in names] or list(islice(mapping, _SAMPLED))
     return [each for key in keys for each in (key, mapping[key])]
 
 
-def _spelled(code: CodeType) -> set[str]:
-    inner = (_spelled(each) for each in code.co_consts if isinstance(each, CodeType))
+def _names_in_code(code: CodeType) -> set[str]:
+    """Return the names and string constants in a code object and in those nested in it."""
+    inner = (_names_in_code(each) for each in code.co_consts if isinstance(each, CodeType))
     return {*code.co_names, *(each for each in code.co_consts if type(each) is str)}.union(*inner)
 
 
 def _closure(function: Any) -> Iterator[Any]:
+    """Yield the values of a function's bound closure variables."""
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -135,6 +145,7 @@ def _closure(function: Any) -> Iterator[Any]:
             continue
 
 
-def _users_methods(kind: type) -> list[Any]:
-    found = (each for base in kind.__mro__ for _, each in sorted(vars(base).items()))
-    return [f for f in found if inspect.isfunction(f) and _is_users(f.__code__.co_filename)]
+def _user_methods(kind: type) -> list[Any]:
+    """Return the methods of a class and its bases that the user has written."""
+    members = (each for base in kind.__mro__ for _, each in sorted(vars(base).items()))
+    return [f for f in members if inspect.isfunction(f) and _is_user_source(f.__code__.co_filename)]

@@ -23,22 +23,22 @@ from raytrainer.optim.lr_scheduler import SOME_TOTAL, GroupSettings, is_about_no
 from raytrainer.utils.pytree import SCALARS
 from raytrainer.utils.seeding import preserve_rng_state
 
-_MOST_STEPS = 2000  # That are rehearsed.
+_MAX_STEPS = 2000  # A dry run takes at most this many steps.
 _FAR_COUNTS = [2**power for power in range(25)]  # The last are beyond any warm-up.
-_LEAST_EPOCH = 10  # The steps that an epoch of unknown length is taken to have.
-_NEGLIGIBLE = 0.009  # Of the peak rate. Two cuts by a tenth stay above it.
+_ASSUMED_EPOCH_STEPS = 10  # The steps that an epoch of unknown length is taken to have.
+_NEGLIGIBLE = 0.009  # A fraction of the peak rate. Two cuts by a tenth stay above it.
 
 
 def why_meant_for_epochs(
     scheduler: Any, optimizer: Any, steps: int | None, epochs: int | None
 ) -> str | None:
     """Return a warning if the schedule does not suit a run of so many steps and epochs."""
-    steps = steps or _LEAST_EPOCH * (epochs or 0)
+    steps = steps or _ASSUMED_EPOCH_STEPS * (epochs or 0)
     if steps <= (epochs or 1) or isinstance(scheduler, CyclicLR):
         return None
-    wanted = min(steps, _MOST_STEPS)
-    rates = _rehearse(scheduler, optimizer, wanted)
-    if (symptom := _symptom(rates, wanted, steps, epochs or 0)) is None:
+    wanted = min(steps, _MAX_STEPS)
+    rates = _dry_run(scheduler, optimizer, wanted)
+    if (symptom := _find_symptom(rates, wanted, steps, epochs or 0)) is None:
         return None
     return (
         f"{type(scheduler).__name__} is stepped after every update, and so {symptom}. If it counts "
@@ -46,8 +46,11 @@ def why_meant_for_epochs(
     )
 
 
-def _symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) -> str | None:
-    """`rates` are those of the first `wanted` steps, or fewer if the scheduler raised."""
+def _find_symptom(rates: Sequence[float], wanted: int, steps: int, epochs: int) -> str | None:
+    """Describe the sign that a schedule was meant for epochs, or return None if it shows none.
+
+    `rates` are those of the first `wanted` steps, or fewer if the scheduler raised.
+    """
     if len(set(rates)) < 2:
         return None
     if len(rates) < wanted:
@@ -89,8 +92,8 @@ def error_without_total(make: Any, scheduler: Any, optimizer: Any) -> Exception 
 def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
     """Take a few steps at each of a series of counts, and return an error that a None causes."""
     try:
-        with _copy_of(scheduler, optimizer) as (twin, _, parts):
-            advance = step_to(twin)
+        with _isolated_copy(scheduler, optimizer) as (clone, _, parts):
+            advance = step_to(clone)
             before = [(vars(each), dict(vars(each))) for each in parts]
             advance(1)
             counters = [
@@ -109,11 +112,14 @@ def _first_error(scheduler: Any, optimizer: Any) -> Exception | None:
     return None
 
 
-def _rehearse(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
-    """Return each step's rates, summed over the groups. None are returned if that is not safe."""
+def _dry_run(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
+    """Dry-run a scheduler, and return each step's rates summed over the groups.
+
+    The list is empty if the scheduler cannot be copied safely.
+    """
     rates: list[float] = []
-    with contextlib.suppress(Exception), _copy_of(scheduler, optimizer) as (twin, groups, _):
-        advance = step_to(twin)
+    with contextlib.suppress(Exception), _isolated_copy(scheduler, optimizer) as (clone, groups, _):
+        advance = step_to(clone)
         for number in range(steps):
             if number:
                 advance(number)
@@ -122,14 +128,14 @@ def _rehearse(scheduler: Any, optimizer: Any, steps: int) -> list[float]:
 
 
 @contextlib.contextmanager
-def _copy_of(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
-    """Yield a copy that can be stepped without a trace, its groups, and the schedulers in it.
+def _isolated_copy(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
+    """Yield a scheduler's copy that steps without side effects, its groups and its parts.
 
-    It raises if there can be no such copy.
+    This raises if no such copy can be made.
     """
     with contextlib.ExitStack() as undo:
-        copier = _Copier(optimizer)
-        twin, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
+        copier = _SchedulerCopier(optimizer)
+        clone, groups = copier.copy(scheduler), copier.copy(optimizer.param_groups)
         # The user's functions are shared with the copy, so what they change is put back.
         roots = {
             str(n): each
@@ -137,26 +143,27 @@ def _copy_of(scheduler: Any, optimizer: Any) -> Iterator[tuple[Any, Any, list[An
         }
         before, settings = CodeSnapshot(roots, [optimizer]), GroupSettings([optimizer])
         if before.references_training:
-            raise RuntimeError("A scheduler that reaches the training cannot be rehearsed")
+            raise RuntimeError("A scheduler that reaches the training cannot be dry-run")
         undo.callback(
             lambda: before.restore(CodeSnapshot(roots, [optimizer]), use_state_dict=False)
         )
-        undo.callback(_put_back_if_changed, settings, optimizer)
+        undo.callback(_restore_if_changed, settings, optimizer)
         undo.enter_context(preserve_rng_state(torch.device("cpu")))
         undo.enter_context(warnings.catch_warnings(action="ignore"))
         undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        yield twin, groups, list(map(copier.copy, copier.copied))
+        yield clone, groups, list(map(copier.copy, copier.copied))
 
 
-def _put_back_if_changed(settings: GroupSettings, optimizer: Any) -> None:
+def _restore_if_changed(settings: GroupSettings, optimizer: Any) -> None:
+    """Restore an optimizer's group settings if a dry run has changed them."""
     if any(settings.changes()) or settings.rates != GroupSettings([optimizer]).rates:
         settings.put_back()
 
 
-class _Copier:
+class _SchedulerCopier:
     """Copies a scheduler onto a stand-in for its optimizer, which has the settings alone.
 
-    It raises on any other object, such as a model or a logger, that a rehearsal might change.
+    It raises on any other object, such as a model or a logger, that a dry run might change.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -168,13 +175,14 @@ class _Copier:
             for each in optimizer.param_groups
         ]
         stand_in = SimpleNamespace(param_groups=groups, defaults={}, step=lambda: None)
-        self._twins = dict(zip(map(id, optimizer.param_groups), groups, strict=True))
-        self._twins |= {id(optimizer): stand_in, id(optimizer.param_groups): groups}  # type: ignore[dict-item]
+        self._clones = dict(zip(map(id, optimizer.param_groups), groups, strict=True))
+        self._clones |= {id(optimizer): stand_in, id(optimizer.param_groups): groups}  # type: ignore[dict-item]
 
     def copy(self, value: Any) -> Any:
+        """Copy a value recursively. Functions are shared, and unknown objects raise."""
         kind = type(value)
-        if id(value) in self._twins:
-            return self._twins[id(value)]
+        if id(value) in self._clones:
+            return self._clones[id(value)]
         if kind in SCALARS or isinstance(value, np.generic | range):
             return value
         if kind in (list, tuple, set):
@@ -186,11 +194,11 @@ class _Copier:
         is_config = is_dataclass(kind) or kind in (SimpleNamespace, Namespace)
         is_part = hasattr(value, "step") and not isinstance(value, torch.optim.Optimizer)
         if (is_config or is_part) and not isinstance(value, nn.Module):
-            self._twins[id(value)] = twin = copy.copy(value)
+            self._clones[id(value)] = clone = copy.copy(value)
             self.copied.append(value)
-            vars(twin).update(self.copy(dict(vars(value))))
-            return twin
+            vars(clone).update(self.copy(dict(vars(value))))
+            return clone
         if callable(value) and not isinstance(value, nn.Module):
             self.shared.append(value)
             return value
-        raise RuntimeError(f"A scheduler that holds a {kind.__name__} cannot be rehearsed")
+        raise RuntimeError(f"A scheduler that holds a {kind.__name__} cannot be dry-run")

@@ -1,4 +1,4 @@
-"""One optimizer's state, through its own `state_dict`, with each parameter's under its name.
+"""Saves and loads one optimizer through its own `state_dict`, keyed by parameter name.
 
 By name, a state can go to whichever worker owns the parameter, and survives regrouped code.
 """
@@ -19,14 +19,17 @@ from raytrainer.distributed.strategy import optimized
 from raytrainer.utils import validation
 from raytrainer.utils.pytree import SCALARS
 
-Names = Mapping[int, str]  # By the parameter's id.
+Names = Mapping[int, str]  # Each parameter's name, by its id.
 
-_NEEDED = ("step", "param_groups", "state_dict", "load_state_dict")
-_COPIES = "raytrainer.copies"
+_REQUIRED_ATTRIBUTES = ("step", "param_groups", "state_dict", "load_state_dict")
+_MASTER_WEIGHTS_KEY = "raytrainer.copies"
 
 
 def check_optimizer(optimizer: Any) -> None:
-    if not all(hasattr(optimizer, name) for name in _NEEDED) or isinstance(optimizer, type):
+    """Raise `ConfigError` unless the value is an optimizer whose `step` needs no closure."""
+    if not all(hasattr(optimizer, name) for name in _REQUIRED_ATTRIBUTES) or isinstance(
+        optimizer, type
+    ):
         fix = "return an optimizer or a list of them"
         validation.refuse("what `optimizer` returned", optimizer, fix)
     try:
@@ -41,33 +44,38 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def layers(optimizer: Any) -> dict[str, Any]:
-    """It, under `""`, and the optimizers that it wraps, by their paths."""
-    found = {"": optimizer}
+    """Return an optimizer under `""`, and the optimizers that it wraps under their paths."""
+    by_path = {"": optimizer}
     for name, value in vars(optimizer).items():
-        held = enumerate(value if type(value) in (list, tuple) else [value])
-        for index, inner in value.items() if type(value) is dict else held:
+        items = enumerate(value if type(value) in (list, tuple) else [value])
+        for index, inner in value.items() if type(value) is dict else items:
             if isinstance(inner, Optimizer) and inner is not optimizer:
-                found |= {f"{name}.{index}/{path}": each for path, each in layers(inner).items()}
-    return found
+                by_path |= {f"{name}.{index}/{path}": each for path, each in layers(inner).items()}
+    return by_path
 
 
 def uncovered(optimizer: Any) -> dict[str, Any]:
-    """Those of its `layers` that need a `state_dict` call of their own."""
-    found: dict[str, Any] = {}
+    """Return the optimizer and those wrapped ones that its `state_dict` does not cover."""
+    by_path: dict[str, Any] = {}
     for path, layer in layers(optimizer).items():
-        outer = [each for known, each in found.items() if path.startswith(known)]
-        speaks = any(type(each).state_dict is not Optimizer.state_dict for each in outer)
-        if not speaks and not any(each.state is layer.state for each in outer):
-            found[path] = layer
-    return found
+        outer = [each for known, each in by_path.items() if path.startswith(known)]
+        has_custom_state_dict = any(
+            type(each).state_dict is not Optimizer.state_dict for each in outer
+        )
+        if not has_custom_state_dict and not any(each.state is layer.state for each in outer):
+            by_path[path] = layer
+    return by_path
 
 
 def split(optimizer: Any, names: Names) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Its parameters' states, what else is under `"state"`, and what is beside that."""
-    packed = _packed(optimizer)
-    if copies := _copies(optimizer, names):
-        return {}, {}, packed | {_COPIES: copies}
-    if (indices := _indices(optimizer, packed, names)) is None:
+    """Split an optimizer's state dict into three dicts.
+
+    They hold the states by parameter name, the other entries of `"state"`, and the remaining keys.
+    """
+    packed = _read_state_dict(optimizer)
+    if copies := _master_weights(optimizer, names):
+        return {}, {}, packed | {_MASTER_WEIGHTS_KEY: copies}
+    if (indices := _state_keys(optimizer, packed, names)) is None:
         return {}, {}, packed
     del packed["param_groups"]
     states = dict(packed.pop("state"))
@@ -80,32 +88,34 @@ def load(
     names: Names,
     states: Mapping[str, Any],
     loose: Mapping[str, Any],
-    beside: Mapping[str, Any],
+    other_entries: Mapping[str, Any],
     same_type: Collection[str],
 ) -> None:
-    """What `split` gave. It takes over the tensors in `states`.
+    """Load the three dicts from `split_state`. The optimizer takes over the tensors in `states`.
 
-    `same_type`: the parameters whose dtype is still as saved.
+    `same_type` names the parameters whose dtype is still as saved.
     """
-    packed, beside = _packed(optimizer), dict(beside)
-    for own, saved in zip(_copies(optimizer, names), beside.pop(_COPIES, ()), strict=False):
-        own.copy_(saved)
-    indices = _indices(optimizer, packed, names) or {}
+    packed, other_entries = _read_state_dict(optimizer), dict(other_entries)
+    for tensor, saved in zip(
+        _master_weights(optimizer, names), other_entries.pop(_MASTER_WEIGHTS_KEY, ()), strict=False
+    ):
+        tensor.copy_(saved)
+    indices = _state_keys(optimizer, packed, names) or {}
     loaded = {name: indices[name] for name in states if name in indices}
     if indices:
         by_index = {index: states[name] for name, (index, _) in loaded.items()}
         packed["state"] = {**packed["state"], **copy.deepcopy(loose), **by_index}
     with _keeping_groups(optimizer):
-        optimizer.load_state_dict(packed | copy.deepcopy(beside))
-    # torch casts a state to its parameter's type, also one that is meant to be wider or whole.
-    for held in (getattr(layer, "state", {}) for layer in layers(optimizer).values()):
+        optimizer.load_state_dict(packed | copy.deepcopy(other_entries))
+    # torch casts a state to its parameter's type, also one that is meant to be wider or an integer.
+    for layer_state in (getattr(layer, "state", {}) for layer in layers(optimizer).values()):
         for name, (_, parameter) in loaded.items():
-            if parameter in held and name in same_type:
-                held[parameter] = _as_saved(held[parameter], states[name])
+            if parameter in layer_state and name in same_type:
+                layer_state[parameter] = _restore_saved_types(layer_state[parameter], states[name])
 
 
 def scalars(optimizer: Any) -> dict[str, Any]:
-    """Such as a wrapper's count of steps, which a `state_dict` may well lack."""
+    """Return an optimizer's scalar attributes, such as a step count that `state_dict` omits."""
     return {
         f"{path}{name}": value
         for path, layer in layers(optimizer).items()
@@ -115,17 +125,20 @@ def scalars(optimizer: Any) -> dict[str, Any]:
 
 
 def set_scalars(optimizer: Any, values: Mapping[str, Any]) -> None:
-    found = layers(optimizer)
+    """Set the attributes that `scalar_attributes` returned, on the optimizers that still exist."""
+    by_path = layers(optimizer)
     for key, value in values.items():
         path, slash, name = key.rpartition("/")
-        if path + slash in found:
-            vars(found[path + slash])[name] = value
+        if path + slash in by_path:
+            vars(by_path[path + slash])[name] = value
 
 
-def _packed(optimizer: Any) -> dict[str, Any]:
+def _read_state_dict(optimizer: Any) -> dict[str, Any]:
+    """Return an optimizer's `state_dict`, without parameters that have left their groups."""
     try:
         return dict(optimizer.state_dict())
-    except KeyError:  # torch's, at the state of a parameter that has been taken out of its group.
+    # torch raises this for the state of a parameter that has been taken out of its group.
+    except KeyError:
         members = set(map(id, optimized([optimizer])))
         gone = [key for key in optimizer.state if torch.is_tensor(key) and id(key) not in members]
         aside = {key: optimizer.state.pop(key) for key in gone}
@@ -135,39 +148,46 @@ def _packed(optimizer: Any) -> dict[str, Any]:
             optimizer.state.update(aside)
 
 
-def _copies(optimizer: Any, names: Names) -> list[torch.Tensor]:
-    """What a wrapped optimizer updates, if that is not the model: master weights, say."""
-    own = optimized([optimizer])
-    return [] if any(id(each) in names for each in own) else [each.detach() for each in own]
+def _master_weights(optimizer: Any, names: Names) -> list[torch.Tensor]:
+    """Return the tensors that an optimizer updates in place of the model's, as master weights."""
+    tensors = optimized([optimizer])
+    return (
+        []
+        if any(id(tensor) in names for tensor in tensors)
+        else [tensor.detach() for tensor in tensors]
+    )
 
 
-def _indices(
+def _state_keys(
     optimizer: Any, packed: Mapping[str, Any], names: Names
 ) -> dict[str, tuple[Any, torch.Tensor]] | None:
-    """Each parameter's key in `packed["state"]`. `None` if it has a form of its own."""
+    """Return each parameter and its key in `packed["state"]`, or None for a custom format."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
         pairs = zip(optimizer.param_groups, packed["param_groups"], strict=True)
-        found = {
+        by_name = {
             names[id(parameter)]: (index, parameter)
             for group, numbered in pairs
             for parameter, index in zip(group["params"], numbered["params"], strict=True)
             if id(parameter) in names
         }
-        own = {index for group in packed["param_groups"] for index in group["params"]}
-        if all(key in own or isinstance(key, str) for key in packed["state"]):
-            return found
+        known_indices = {index for group in packed["param_groups"] for index in group["params"]}
+        if all(key in known_indices or isinstance(key, str) for key in packed["state"]):
+            return by_name
     return None
 
 
 @contextlib.contextmanager
 def _keeping_groups(optimizer: Any) -> Iterator[None]:
-    """Loading makes new groups, which cuts a wrapper off from what it wraps. These stay."""
-    every = list(layers(optimizer).values())
-    groups = [(list(layer.param_groups), layer.param_groups) for layer in every]
-    states = [getattr(layer, "state", None) for layer in every]
+    """Keep an optimizer's group and state objects across its `load_state_dict`.
+
+    Loading makes new ones, which would cut a wrapper off from the optimizer that it wraps.
+    """
+    all_layers = list(layers(optimizer).values())
+    groups = [(list(layer.param_groups), layer.param_groups) for layer in all_layers]
+    states = [getattr(layer, "state", None) for layer in all_layers]
     settings = [(group, dict(group)) for each, _ in groups for group in each]
     yield
-    for layer, (members, holder), state in zip(every, groups, states, strict=True):
+    for layer, (members, holder), state in zip(all_layers, groups, states, strict=True):
         holder[:] = members
         if "param_groups" in vars(layer):
             layer.param_groups = holder
@@ -178,15 +198,18 @@ def _keeping_groups(optimizer: Any) -> Iterator[None]:
         group.update(before)
 
 
-def _as_saved(loaded: Any, saved: Any) -> Any:
+def _restore_saved_types(loaded: Any, saved: Any) -> Any:
+    """Undo torch's conversions of a loaded state, so that it has the saved types again."""
     if torch.is_tensor(loaded) and torch.is_tensor(saved):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device, copy=True)
     if isinstance(loaded, dict) and isinstance(saved, dict):
-        loaded.update({k: _as_saved(loaded[k], v) for k, v in saved.items() if k in loaded})
+        loaded.update(
+            {k: _restore_saved_types(loaded[k], v) for k, v in saved.items() if k in loaded}
+        )
     elif type(loaded) in (list, tuple) and type(saved) is type(loaded):
-        return type(loaded)(map(_as_saved, loaded, saved))
+        return type(loaded)(map(_restore_saved_types, loaded, saved))
     elif isinstance(saved, deque):
-        return deque(map(_as_saved, loaded, saved), saved.maxlen)
+        return deque(map(_restore_saved_types, loaded, saved), saved.maxlen)
     elif isinstance(saved, str):  # torch takes a text for a sequence, and garbles it.
         return saved
     return loaded

@@ -1,1 +1,1 @@
-"""All that must survive of a training, and its way into checkpoints."""
+"""Defines the training state that survives failures, and how it is saved and rolled back."""

@@ -26,7 +26,7 @@ from raytrainer.state.worker_state import workers_of
 
 
 def data_identity(state: TrainState) -> dict[str, Any]:
-    """Return the facts that a place within the data means nothing without."""
+    """Return the seed, data length and batch size, on which a place in the data depends."""
     loader = state.feed
     return {"seed": state.seed, "data length": loader.num_samples, "batch size": loader.batch_size}
 
@@ -37,68 +37,81 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
     Each rank gives its shards and the optimizer states that it saves. Rank 0 gives all the rest,
     from the gathered state in `stored`.
     """
-    sharding, first = state.sharding, parallel.mesh.world.rank == 0
+    layout, is_rank0 = state.sharding, parallel.mesh.world.rank == 0
     by_optimizer: list[dict[str, Any]] = [{} for _ in state.optimization.optimizers]
-    for (number, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
-        by_optimizer[number][name] = value
-    own = CheckpointContents({}, {"parameter_states": by_optimizer}, {}, "")
+    for (index, name), value in ParameterStates(state.optimization, parallel).state_dict().items():
+        by_optimizer[index][name] = value
+    contents = CheckpointContents({}, {"parameter_states": by_optimizer}, {}, "")
     exports = state.exports.broadcast(parallel.mesh.world)
-    if not (first or sharding.is_split):
-        return own
+    if not (is_rank0 or layout.is_split):
+        return contents
     named = dict(state.model.named_parameters(remove_duplicate=False))
     exported = set(exports.get("adapter", {}).values())
-    left_out = {name: mark for name, mark in _as_built(state).items() if name not in exported}
+    left_out = {
+        name: signature
+        for name, signature in _unchanged_signatures(state).items()
+        if name not in exported
+    }
 
     if left_out and not exported:  # from_pretrained would fill the gaps with random numbers.
         exports = {}
 
-    def held(values: Mapping[str, Any]) -> dict[str, Any]:
-        marked = sharding.mark_all(values).items()
+    def select_local(values: Mapping[str, Any]) -> dict[str, Any]:
+        marked = layout.mark_all(values).items()
         return {
             k: v
             for k, v in marked
-            if first or (type(v) is TensorShard and parallel.saves(named[k]))
+            if is_rank0 or (type(v) is TensorShard and parallel.saves(named[k]))
         }
 
     names, raw = state.optimization.names, state.model.state_dict()
     modal = [names.get(id(parameter)) for parameter in optimized(state.optimization.modal)]
     weights = {
         plain_name(name): value
-        for name, value in held(state.weights.published_state_dict()).items()
+        for name, value in select_local(state.weights.published_state_dict()).items()
     }
-    own.weights = {name: value for name, value in weights.items() if name not in left_out}
-    own.state |= {
-        "raw": held({name: raw[name] for name in (*state.ema.averages, *modal) if name in raw}),
-        "ema": held(state.ema.averages),
-        "gradients": held(stored.get("gradients", state.gradients.state_dict())),
+    contents.weights = {name: value for name, value in weights.items() if name not in left_out}
+    contents.state |= {
+        "raw": select_local(
+            {name: raw[name] for name in (*state.ema.averages, *modal) if name in raw}
+        ),
+        "ema": select_local(state.ema.averages),
+        "gradients": select_local(stored.get("gradients", state.gradients.state_dict())),
     }
-    if first:
-        own.state = _rest(stored) | own.state | {"exports": exports}
-        own.about, own.history = _about(state, own.weights, left_out), state.history.encoded()
-    return own
+    if is_rank0:
+        contents.state = _encode_other_parts(stored) | contents.state | {"exports": exports}
+        contents.about, contents.history = (
+            _describe_checkpoint(state, contents.weights, left_out),
+            state.history.encoded(),
+        )
+    return contents
 
 
-def _rest(captured: StateDict) -> dict[str, Any]:
-    tallies = captured["tally"]
+def _encode_other_parts(gathered: StateDict) -> dict[str, Any]:
+    """Return the gathered parts other than weights and history, under their stored keys."""
+    metric_states = gathered["tally"]
     stored = {
-        k: v for k, v in captured.items() if k not in ("weights", "tally", "history", "guards")
+        k: v for k, v in gathered.items() if k not in ("weights", "tally", "history", "guards")
     }
     return stored | {
-        "position": captured["position"] | captured["guards"],
-        "strategy": captured["strategy"][0],
-        "shares": [shares[0] for shares in tallies],
-        "inherited": [share for shares in tallies for share in shares[1:]],
+        "position": gathered["position"] | gathered["guards"],
+        "strategy": gathered["strategy"][0],
+        "shares": [shares[0] for shares in metric_states],
+        "inherited": [share for shares in metric_states for share in shares[1:]],
     }
 
 
-def _about(state: TrainState, weights: dict[str, Any], left_out: dict[str, Any]) -> dict[str, Any]:
-    at = state.position
+def _describe_checkpoint(
+    state: TrainState, weights: dict[str, Any], left_out: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the manifest's description of a checkpoint: step, metrics and omitted weights."""
+    progress = state.position
     return {
-        "step": at.step,
-        "epoch": at.last_epoch,
-        "epochs_done": at.epoch,
-        "progress": at.progress,
-        "metrics": dict(state.history.row_at(at.step)),
+        "step": progress.step,
+        "epoch": progress.last_epoch,
+        "epochs_done": progress.epoch,
+        "progress": progress.progress,
+        "metrics": dict(state.history.row_at(progress.step)),
         "left_out": sorted(left_out),
         "left_out_sums": left_out,
         "versions": versions(state.model),
@@ -115,27 +128,30 @@ def decode(
     new_data: bool = False,
     adapts: bool = False,
 ) -> StateDict:
-    """What `state` can restore. It is refused if this code would not continue it exactly.
+    """Convert a checkpoint's contents to the state dict that `DistributedState` loads.
 
-    With `adapts`, another seed, data length or batch size begins the epoch again instead.
+    Call this while the model is unsharded, and call `check_base_weights` once it is loaded. With
+    `new_data` the epoch restarts. With `adapts` it restarts if the seed, the data length or the
+    batch size has changed.
 
-    Call it while the model is not split, and `check_base` once it is filled.
+    Raises:
+        ConfigError: This job would not continue the checkpoint exactly.
     """
     manifest, where = upgrade_manifest(contents.about), contents.where
     weights = fitted(state.sharding, contents)
     stored = upgrade_state(contents.state, [phase.name for phase in state.phases.each], warn)
     if contents.history is not None:
         stored["history"] = nested_state.unpack(json.loads(contents.history), {})
-    _rename(stored, own_names(state.model))
+    _rename_parameters(stored, own_names(state.model))
     tensors = tensors_by_name(state.model)
     raw = {id(tensors[name]): value for name, value in stored.pop("raw").items()}
-    weights |= {name: raw[id(each)] for name, each in tensors.items() if id(each) in raw}
+    weights |= {name: raw[id(tensor)] for name, tensor in tensors.items() if id(tensor) in raw}
     guards = dict(stored["position"])
     first, *others = stored.pop("shares")
     by_optimizer = enumerate(stored["parameter_states"])
     inherited = stored.pop("inherited")
-    captured: StateDict = dict(stored)
-    captured |= {
+    gathered: StateDict = dict(stored)
+    gathered |= {
         "weights": weights | {VERSIONS: manifest["versions"]},
         "position": {field.name: guards.pop(field.name) for field in fields(Progress)},
         "guards": guards,
@@ -144,85 +160,93 @@ def decode(
         "tally": [[first, *inherited], *([share] for share in others)],
     }
     if branch:
-        captured["bookmarks"] = {n: b | {"branch": True} for n, b in captured["bookmarks"].items()}
-        captured["effects"] = {"phases": {}, "measured": None}  # A branch must train for itself.
-    if adapts and captured["data"] != data_identity(state):
-        new_data, captured["data"] = True, data_identity(state)
+        gathered["bookmarks"] = {n: b | {"branch": True} for n, b in gathered["bookmarks"].items()}
+        gathered["effects"] = {"phases": {}, "measured": None}  # A branch must train for itself.
+    if adapts and gathered["data"] != data_identity(state):
+        new_data, gathered["data"] = True, data_identity(state)
     if new_data:
-        _forget_data(captured)
+        _forget_data(gathered)
     elif not state.feed.can_resume_mid_epoch(
-        LoaderState.from_state_dict(captured["bookmarks"].get(0, {}))
+        LoaderState.from_state_dict(gathered["bookmarks"].get(0, {}))
     ):
-        _restart_epoch(captured)
-    _check_data(state, captured, where, workers, branch)
-    return captured
+        _restart_epoch(gathered)
+    _check_data(state, gathered, where, workers, branch)
+    return gathered
 
 
 def check_base(state: TrainState, about: dict[str, Any], where: str) -> None:
-    """All call this."""
+    """Raise if the weights that a checkpoint omits differ from the model's.
+
+    This is a collective.
+    """
     base = state.weights.base or all_reduce_signatures(state.sharding, about["left_out"])
     if text := other_base(base, about, where):
         raise ConfigError(f"Cannot resume: {text}")
 
 
 def check_worker_state(state: TrainState, saved: StateDict, where: str, workers: int) -> None:
-    """Refuse to go on within an epoch if the ranks' own states would be lost."""
-    at, had = Progress(**saved["position"]), workers_of(saved["worker_state"])
-    if at.batches and not at.trained and had not in (None, workers):
+    """Refuse to resume within an epoch if the ranks' `context().state` would be lost."""
+    progress, saved_workers = Progress(**saved["position"]), workers_of(saved["worker_state"])
+    if progress.batches and not progress.trained and saved_workers not in (None, workers):
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: it holds a "
-            f"context().state for each of {had}. Finish the epoch on that many."
+            f"context().state for each of {saved_workers}. Finish the epoch on that many."
         )
 
 
-def _restart_epoch(captured: StateDict) -> None:
-    """An epoch that was broken off has not ended, so the new one takes its number."""
-    at = Progress(**captured["position"])
-    if not at.trained:
-        at.restart_epoch()
-        captured |= {"tally": [], "last_step": captured["last_step"] | {"train_values": None}}
-        captured["ledger"] = {}
-        captured["phases"] = captured["phases"] | {"losses": {}}
-        captured["position"] = at.state_dict()
+def _restart_epoch(gathered: StateDict) -> None:
+    """Rewind a saved state to the start of its unfinished epoch, which keeps its number."""
+    progress = Progress(**gathered["position"])
+    if not progress.trained:
+        progress.restart_epoch()
+        gathered |= {"tally": [], "last_step": gathered["last_step"] | {"train_values": None}}
+        gathered["ledger"] = {}
+        gathered["phases"] = gathered["phases"] | {"losses": {}}
+        gathered["position"] = progress.state_dict()
 
 
-def _forget_data(captured: StateDict) -> None:
-    _restart_epoch(captured)
-    at = Progress(**captured["position"])
-    at.learnt_steps = None
-    captured["position"] = at.state_dict()
-    captured["bookmarks"] = {0: {"origin": at.epoch + at.trained}}
+def _forget_data(gathered: StateDict) -> None:
+    """Remove from a saved state all that depends on the data, so that new data can follow."""
+    _restart_epoch(gathered)
+    progress = Progress(**gathered["position"])
+    progress.learnt_steps = None
+    gathered["position"] = progress.state_dict()
+    gathered["bookmarks"] = {0: {"origin": progress.epoch + progress.trained}}
 
 
 def _check_data(
     state: TrainState, saved: StateDict, where: str, workers: int, branch: bool
 ) -> None:
-    at, now = Progress(**saved["position"]), data_identity(state)
-    within_epoch = at.batches > 0 and not at.trained
-    for name, was in saved["data"].items():
-        if was != now[name] and (name == "seed" or within_epoch or not branch):
+    """Raise if the seed, the data or its sharding has changed too much for an exact resume."""
+    progress, current = Progress(**saved["position"]), data_identity(state)
+    within_epoch = progress.batches > 0 and not progress.trained
+    for name, saved_value in saved["data"].items():
+        if saved_value != current[name] and (name == "seed" or within_epoch or not branch):
             raise ConfigError(
-                f"Cannot resume {where}: its {name} was {was}, and is now {now[name]}. Put it "
+                f"Cannot resume {where}: its {name} was {saved_value}, and is now {current[name]}. Put it "
                 "back, or start a run under another name. With resume_from, the data and the "
                 "batch size may change at the end of an epoch, or anywhere with new_data=True."
             )
-    bound = within_epoch and state.feed.is_presharded
-    if bound and saved["workers"] != workers:
+    needs_same_workers = within_epoch and state.feed.is_presharded
+    if needs_same_workers and saved["workers"] != workers:
         raise ConfigError(
             f"Cannot resume {where} within an epoch on {workers} workers: its Shards were "
             f"split for {saved['workers']}. Finish the epoch on that many."
         )
 
 
-def _rename(stored: StateDict, own: Callable[[str], str]) -> None:
-    """Give the parameters this model's names."""
+def _rename_parameters(stored: StateDict, to_model_name: Callable[[str], str]) -> None:
+    """Replace the parameter names in a stored state with this model's names."""
     for part in ("raw", "ema", "gradients", "arrival"):
-        stored[part] = {own(name): value for name, value in stored[part].items()}
-    stored["ever_trained"] = list(map(own, stored["ever_trained"]))
+        stored[part] = {to_model_name(name): value for name, value in stored[part].items()}
+    stored["ever_trained"] = list(map(to_model_name, stored["ever_trained"]))
 
 
-def _as_built(state: TrainState) -> dict[str, Any]:
-    """The signatures of the weights to leave out. The user's own code may move a frozen one."""
+def _unchanged_signatures(state: TrainState) -> dict[str, Any]:
+    """Return the signatures of the untrained weights, which a checkpoint may omit.
+
+    Each is compared with the model as built, because the user's code may change a frozen weight.
+    """
     if state.weights.base is None:
         return {}
     parameters = dict(state.model.named_parameters(remove_duplicate=False))

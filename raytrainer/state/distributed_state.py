@@ -19,7 +19,7 @@ from raytrainer.state.train_state import StateDict, TrainState
 
 # These hold users' tensors, which must return to the device. Other parts place their own.
 _USER_PARTS = ("optimization", "strategy", "callbacks", "remembered")
-# These change without the progress showing it, so two ranks that are level may differ in them.
+# These change without the progress showing it, so two ranks at equal progress may differ in them.
 _UNCOUNTED_PARTS = ("agenda", "guards", "phases", "micro", "loss_plans", "ledger")
 _PARTS_BY_PARAMETER = ("weights", "ema", "gradients")
 
@@ -74,17 +74,19 @@ class DistributedState:
         mesh, parts = self.parallel.mesh, self.state.named_parts(self.parallel)
         parts = {name: entry for name, entry in parts.items() if name not in without}
         receives = to_all or mesh.world.rank == 0
-        spread = [name for name, (_, scope) in parts.items() if scope is not StateScope.REPLICATED]
-        local = {name: parts[name][0].state_dict() for name in spread} if is_current else {}
+        unreplicated = [
+            name for name, (_, scope) in parts.items() if scope is not StateScope.REPLICATED
+        ]
+        local = {name: parts[name][0].state_dict() for name in unreplicated} if is_current else {}
         by_rank = [
             mesh.world.broadcast_state(local, rank, receives) for rank in range(mesh.world.size)
         ]
         if not receives:
             return {}
         gathered = {
-            name: part.state_dict() for name, (part, _) in parts.items() if name not in spread
+            name: part.state_dict() for name, (part, _) in parts.items() if name not in unreplicated
         }
-        for name in spread:
+        for name in unreplicated:
             if parts[name][1] is StateScope.PER_WORKER:
                 gathered[name] = [states.get(name, []) for states in by_rank]
             else:

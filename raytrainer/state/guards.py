@@ -1,6 +1,6 @@
-"""Guards that leave out steps for their data: those that spike, and those that the user names.
+"""Decides whether each step's update is applied, skipped or redone, or the run fails.
 
-Guards judge each step by its loss and its gradient's norm, which all workers know alike.
+Guards judge a step by its loss and its gradient norm, which are equal on all ranks.
 """
 
 from __future__ import annotations
@@ -14,18 +14,20 @@ from typing import Any, ClassVar
 from raytrainer.distributed.data_parallel import ReducedGradient
 from raytrainer.learner import SkipSpikes
 
-_NONFINITE_IN_A_ROW = 10
+_MAX_CONSECUTIVE_NONFINITE = 10
 _GROWTH_STEPS = 2000
 _SMALLEST_SCALE = 2.0**-14
-_LEFT_OUT = (
+_EMPTY_STEP_WARNING = (
     "Steps were skipped, since `step` returned None or weight=0 for all of their samples. If that "
     "is not meant, check that it returns its loss."
 )
-_NAMED = 20  # Steps in one warning.
-_ROUNDING = 1e-6  # The least deviation, as a share of the mean.
+_MAX_LISTED_STEPS = 20  # A warning lists at most this many steps.
+_MIN_RELATIVE_DEVIATION = 1e-6  # The floor of the standard deviation, relative to the mean.
 
 
 class GuardAction(Enum):
+    """Lists what a guard can do with a step instead of applying its update."""
+
     SKIP = auto()  # The step counts, without its update.
     REDO = auto()
     FAIL = auto()
@@ -33,33 +35,44 @@ class GuardAction(Enum):
 
 @dataclass(frozen=True)
 class GuardResult:
+    """Holds a guard's objection to a step, and the message for the user."""
+
     action: GuardAction
     text: str = ""
-    topic: str | None = None  # Of the run's warning, unless it is routine.
+    topic: str | None = None  # The topic of the run's warning, or None for a routine event.
 
 
 class Guard:
-    stored: ClassVar[tuple[str, ...]] = ()  # Its attributes that must survive.
+    """Checks each step's loss and gradient before the update. This is the base class."""
+
+    stored: ClassVar[tuple[str, ...]] = ()  # The attributes to save. Their names are stored keys.
 
     @property
     def factor(self) -> float:
-        """What it has each loss multiplied by, until the gradients are summed."""
+        """Return the factor that scales each loss until the gradients are all-reduced."""
         return 1.0
 
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+        """Return an objection to the step, or None if its update may be applied."""
         raise NotImplementedError
 
     def passed(self, gradient: ReducedGradient) -> None:
-        """The update was applied."""
+        """Record that a step's update was applied."""
 
 
 class EmptyStepGuard(Guard):
+    """Skips a step whose total loss weight is zero."""
+
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        return None if gradient.weight else GuardResult(GuardAction.SKIP, _LEFT_OUT, "left out")
+        return (
+            None
+            if gradient.weight
+            else GuardResult(GuardAction.SKIP, _EMPTY_STEP_WARNING, "left out")
+        )
 
 
 class LossNormalizer(Guard):
-    """Divides the weights by a power of two near a step's, which keeps gradients in range."""
+    """Keeps gradients in range by dividing loss weights by a power of two near a step's total."""
 
     stored = ("ref",)
 
@@ -73,7 +86,7 @@ class LossNormalizer(Guard):
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if _overflowed(gradient) and gradient.weight > 2 * self.ref:
             self.ref = _power_of_two(gradient.weight)
-            return GuardResult(GuardAction.REDO)  # Our own guess was the cause.
+            return GuardResult(GuardAction.REDO)  # Too small a divisor caused the overflow.
         return None
 
     def passed(self, gradient: ReducedGradient) -> None:
@@ -81,7 +94,7 @@ class LossNormalizer(Guard):
 
 
 class LossScaler(Guard):
-    """fp16's."""
+    """Implements dynamic loss scaling for fp16, and skips the steps that overflow."""
 
     stored = ("scale", "scale_steps")
 
@@ -107,79 +120,90 @@ class LossScaler(Guard):
 
 
 class NonFiniteGuard(Guard):
+    """Skips steps with a NaN or infinite loss or gradient if allowed, and fails after too many."""
+
     stored = ("nonfinite", "skips")
 
     def __init__(self, may_skip: bool, phase: str) -> None:
         self._may_skip, self._phase = may_skip, phase
-        self.nonfinite = 0  # In a row.
+        self.nonfinite = 0  # The number of consecutive steps that were not finite.
         self.skips = 0
 
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if math.isfinite(gradient.loss) and math.isfinite(gradient.norm):
             return None
-        what = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
+        description = f"The {'gradient' if math.isfinite(gradient.loss) else 'loss'} is not finite"
         hint = how_to_replay(step, self._phase)
-        if self._may_skip and self.nonfinite + 1 < _NONFINITE_IN_A_ROW:
+        if self._may_skip and self.nonfinite + 1 < _MAX_CONSECUTIVE_NONFINITE:
             self.nonfinite, self.skips = self.nonfinite + 1, self.skips + 1
             count = f" ({self.skips:,} so far)" if self.skips > 1 else ""
-            text = f"{what} in step {step}: the update is skipped{count}. {hint}"
+            text = f"{description} in step {step}: the update is skipped{count}. {hint}"
             return GuardResult(GuardAction.SKIP, text, "not finite")
         run = f", {self.nonfinite + 1} steps in a row" if self.nonfinite else ""
-        return GuardResult(GuardAction.FAIL, f"{what}{run}. {hint}")
+        return GuardResult(GuardAction.FAIL, f"{description}{run}. {hint}")
 
     def passed(self, gradient: ReducedGradient) -> None:
         self.nonfinite = 0
 
 
 class GuardChain:
-    """The first objection stands."""
+    """Runs several guards in order. The first objection decides."""
 
     def __init__(self, *guards: Guard) -> None:
         self._guards = guards
 
     @property
     def scale(self) -> float:
+        """Return the product of the guards' loss factors."""
         scale = 1.0
         for guard in self._guards:
             scale *= guard.factor
         return scale
 
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
+        """Return the first guard's objection to the step, or None if there is none."""
         for guard in self._guards:
             if objection := guard.judge(step, gradient):
                 return objection
         return None
 
     def passed(self, gradient: ReducedGradient) -> None:
+        """Tell every guard that a step's update was applied."""
         for guard in self._guards:
             guard.passed(gradient)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the stored attributes of all guards in one dict."""
         return {key: getattr(guard, key) for guard in self._guards for key in guard.stored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore those of the guards' attributes that the saved state has."""
         for guard in self._guards:
             vars(guard).update({key: state[key] for key in guard.stored if key in state})
 
 
 def how_to_replay(step: int, phase: str) -> str:
+    """Return a hint that shows the call which replays a step."""
     named = f", phase={phase!r}" if phase else ""
     return f"To look into it: trainer.replay(learner, train, {step}{named})"
 
 
 def _overflowed(gradient: ReducedGradient) -> bool:
+    """Return whether the gradient is not finite although the loss is."""
     return not math.isfinite(gradient.norm) and math.isfinite(gradient.loss)
 
 
 def _power_of_two(weight: float) -> float:
+    """Return the power of two that is nearest to a loss weight."""
     return math.ldexp(1.0, round(math.log2(weight)))
 
 
 class SpikeGuard(Guard):
-    """A spike stays out of the mean, or it would hide the next.
+    """Skips steps whose loss or gradient norm is far above the recent mean.
 
-    Once a quarter of the window has been skipped, those steps are taken for the new level.
-    Where workers have gradients of their own, only the loss is known to all.
+    A spike stays out of the mean, or it would hide the next one. Once a quarter of the window has
+    been skipped, those steps count as the new level. Where ranks have gradients of their own, only
+    the loss is checked, because only it is known to all.
     """
 
     stored = ("recent", "spiked")
@@ -188,40 +212,44 @@ class SpikeGuard(Guard):
         self._sigmas, self._window, self._phase = settings.sigmas, settings.window, phase
         self._measures = ("loss", "gradient norm")[: 1 + shared_norm]
         self.recent: list[tuple[float, float, bool]] = []  # Loss, norm, and whether it was skipped.
-        self.spiked: list[int] = []  # The last few steps that were.
+        self.spiked: list[int] = []  # The last few steps that spiked.
 
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
-        if not (what := self._spike(gradient)):
+        if not (description := self._describe_spike(gradient)):
             return None
-        self._add(gradient, skipped=True)
-        earlier, self.spiked = self.spiked, [*self.spiked[1 - _NAMED :], step]
-        text = f"Step {step} spiked, with {what}: the update is skipped"
-        text += f" (as in {_steps(earlier)})" if earlier else ""
+        self._record_step(gradient, skipped=True)
+        earlier, self.spiked = self.spiked, [*self.spiked[1 - _MAX_LISTED_STEPS :], step]
+        text = f"Step {step} spiked, with {description}: the update is skipped"
+        text += f" (as in {_format_steps(earlier)})" if earlier else ""
         return GuardResult(GuardAction.SKIP, f"{text}. {how_to_replay(step, self._phase)}", "spike")
 
     def passed(self, gradient: ReducedGradient) -> None:
-        self._add(gradient, skipped=False)
+        self._record_step(gradient, skipped=False)
 
-    def _spike(self, gradient: ReducedGradient) -> str:
-        calm = [row for row in self.recent[-self._window :] if not row[2]]
-        if 2 * len(self.recent) < self._window or not calm:
+    def _describe_spike(self, gradient: ReducedGradient) -> str:
+        """Describe how a step spikes, or return an empty string if it does not."""
+        unskipped = [row for row in self.recent[-self._window :] if not row[2]]
+        if 2 * len(self.recent) < self._window or not unskipped:
             return ""
-        now = gradient.loss, gradient.norm
-        for name, value, values in zip(self._measures, now, zip(*calm, strict=True), strict=False):
+        current = gradient.loss, gradient.norm
+        for name, value, values in zip(
+            self._measures, current, zip(*unskipped, strict=True), strict=False
+        ):
             mean = math.fsum(values) / len(values)
             deviation = math.dist(values, [mean] * len(values)) / math.sqrt(len(values))
-            if value > mean + self._sigmas * max(deviation, _ROUNDING * abs(mean)):
+            if value > mean + self._sigmas * max(deviation, _MIN_RELATIVE_DEVIATION * abs(mean)):
                 return f"a {name} of {value:.4g} against a mean of {mean:.4g}"
         return ""
 
-    def _add(self, gradient: ReducedGradient, *, skipped: bool) -> None:
+    def _record_step(self, gradient: ReducedGradient, *, skipped: bool) -> None:
+        """Add a step to the window, and accept a new level after too many skips."""
         self.recent = [*self.recent[1 - self._window :], (gradient.loss, gradient.norm, skipped)]
         if skipped and sum(row[2] for row in self.recent) >= max(self._window // 4, 2):
             self.recent = [(loss, norm, False) for loss, norm, _ in self.recent]
 
 
 class SkipListGuard(Guard):
-    """`skip_steps`. No worker has computed anything for them."""
+    """Skips the steps listed in `skip_steps`, for which no rank has computed anything."""
 
     def __init__(self, steps: Collection[int]) -> None:
         self._steps = steps
@@ -229,11 +257,15 @@ class SkipListGuard(Guard):
     def judge(self, step: int, gradient: ReducedGradient) -> GuardResult | None:
         if step not in self._steps:
             return None
-        so_far = sorted(each for each in self._steps if each <= step)
-        text = f"skip_steps has passed over {_steps(so_far[-_NAMED:])}"
-        text += f", and {len(so_far) - _NAMED:,} before" if len(so_far) > _NAMED else ""
+        so_far = sorted(listed for listed in self._steps if listed <= step)
+        text = f"skip_steps has passed over {_format_steps(so_far[-_MAX_LISTED_STEPS:])}"
+        text += (
+            f", and {len(so_far) - _MAX_LISTED_STEPS:,} before"
+            if len(so_far) > _MAX_LISTED_STEPS
+            else ""
+        )
         return GuardResult(GuardAction.SKIP, text, "skip_steps")
 
 
-def _steps(numbers: Sequence[int]) -> str:
+def _format_steps(numbers: Sequence[int]) -> str:
     return f"step{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

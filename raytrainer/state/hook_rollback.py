@@ -1,4 +1,4 @@
-"""Takes back what a hook did, so that running it again does not do it twice."""
+"""Rolls back what a hook has changed, so that running it again does not apply it twice."""
 
 from __future__ import annotations
 
@@ -22,106 +22,116 @@ from raytrainer.state.worker_state import WorkerState
 
 Packed = tuple[Any, dict[str, torch.Tensor]]
 
-# The most that is copied of the callbacks' state, in about the time that one number takes.
-_ROOM_IN_A_STEP = 500
-_ROOM_IN_AN_EPOCH = 500_000
-_SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The budgets for copying a callback's state. One unit is about the time that one number takes.
+_STEP_COPY_BUDGET = 500
+_EPOCH_COPY_BUDGET = 500_000
+_CHECKSUM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class HookWatcher:
-    """Looks at what a hook can change, quickly enough for every step."""
+    """Snapshots what a hook can change, cheaply enough to do so in every step."""
 
     def __init__(self, model: nn.Module, buffers: BufferTracker) -> None:
         self._modules, self._buffers = list(model.modules()), buffers
         self._parameters = [p for p in model.parameters() if not p.is_inference()]
-        self._heavy: set[int] = set()  # The callbacks that are not asked again in a step.
+        # The ids of callbacks whose state is too large to copy in each step.
+        self._large_callbacks: set[int] = set()
 
     def copy_state(self, callback: Stateful, thorough: bool) -> Packed | None:
-        """As a checkpoint would have it, or `None` if that takes too long."""
-        if not thorough and id(callback) in self._heavy:
+        """Copy a callback's state as a checkpoint would, or return None if that is too slow."""
+        if not thorough and id(callback) in self._large_callbacks:
             return None
         if type(state := callback.state_dict()) is dict and not state:
             return {"dict": []}, {}
-        if _room_left(state, _ROOM_IN_AN_EPOCH if thorough else _ROOM_IN_A_STEP) > 0:
-            with contextlib.suppress(ConfigError):  # That is for a save to report, if there is one.
+        if _remaining_budget(state, _EPOCH_COPY_BUDGET if thorough else _STEP_COPY_BUDGET) > 0:
+            with contextlib.suppress(ConfigError):  # A save reports an unstorable state.
                 data, tensors = nested_state.pack(state)
                 return data, {name: tensor.clone() for name, tensor in tensors.items()}
-        self._heavy.add(id(callback))
+        self._large_callbacks.add(id(callback))
         return None
 
     def switches(self) -> tuple[list[bool], list[bool]]:
+        """Return each parameter's `requires_grad` and each module's `training` flag."""
         return [p.requires_grad for p in self._parameters], [m.training for m in self._modules]
 
-    def set_switches(self, trained: list[bool], modes: list[bool]) -> None:
-        for parameter, on in zip(self._parameters, trained, strict=True):
-            parameter.requires_grad_(on)
-        for module, on in zip(self._modules, modes, strict=True):
-            module.training = on
+    def set_switches(self, requires_grad: list[bool], modes: list[bool]) -> None:
+        """Set each parameter's `requires_grad` and each module's `training` flag."""
+        for parameter, flag in zip(self._parameters, requires_grad, strict=True):
+            parameter.requires_grad_(flag)
+        for module, flag in zip(self._modules, modes, strict=True):
+            module.training = flag
 
     def marks(self, thorough: bool) -> list[Any]:
-        """These differ once a tensor has changed. Only `thorough` ones see through `data`."""
-        marks: list[Any] = [p._version for p in self._parameters]
+        """Return values that differ once a parameter or a buffer has changed.
+
+        Only `thorough` fingerprints detect a change that was made through `.data`.
+        """
+        fingerprints: list[Any] = [p._version for p in self._parameters]
         if self._buffers:
-            marks += self._buffers.versions()
+            fingerprints += self._buffers.versions()
         if thorough:
             tensors = [*(p.detach() for p in self._parameters), *self._buffers.tensors()]
             plain = (t for t in tensors if type(t) is torch.Tensor and t.layout == torch.strided)
-            sums = [t.sum(dtype=torch.float32) for t in plain if t.dtype in _SUMMED]
-            marks += torch.stack(sums).view(torch.int32).tolist() if sums else []
-        return marks
+            sums = [t.sum(dtype=torch.float32) for t in plain if t.dtype in _CHECKSUM_DTYPES]
+            fingerprints += torch.stack(sums).view(torch.int32).tolist() if sums else []
+        return fingerprints
 
 
 class HookRollback:
-    """Made before a hook, and sealed after it.
+    """Undoes one hook's changes. Create it before the hook, and `seal` it afterwards.
 
-    Settings, switches and small state are copied. Weights are only watched: a hook that has
-    changed them cannot be taken back.
+    Optimizer settings, model flags and small states are copied. Weights are only watched, so a hook
+    that has changed them cannot be rolled back.
     """
 
     def __init__(
         self,
-        watch: HookWatcher,
+        watcher: HookWatcher,
         optimizers: Sequence[Optimizer],
         callbacks: Sequence[Stateful],
         worker_state: WorkerState,
         thorough: bool,
     ) -> None:
-        self._take_state_back = worker_state.mark()
-        self._watch, self._callbacks, self._thorough = watch, callbacks, thorough
-        self._marks, self._switches = watch.marks(thorough), watch.switches()
+        self._restore_worker_state = worker_state.mark()
+        self._watcher, self._callbacks, self._thorough = watcher, callbacks, thorough
+        self._fingerprints, self._flags = watcher.marks(thorough), watcher.switches()
         self._settings, self._members = (
             GroupSettings(optimizers),
             list(map(GroupMembership, optimizers)),
         )
-        self._states = [watch.copy_state(callback, thorough) for callback in callbacks]
-        self._possible = None not in self._states
+        self._states = [watcher.copy_state(callback, thorough) for callback in callbacks]
+        self._can_roll_back = None not in self._states
 
     def seal(self) -> None:
-        self._possible = self._possible and self._watch.marks(self._thorough) == self._marks
+        """Check after the hook whether it changed any weights, which rules out a rollback."""
+        self._can_roll_back = (
+            self._can_roll_back and self._watcher.marks(self._thorough) == self._fingerprints
+        )
 
     def apply(self) -> bool:
-        """Returns whether the state is as it was."""
-        if self._possible:
+        """Roll the hook's changes back if possible, and return whether that was done."""
+        if self._can_roll_back:
             self._settings.put_back()
             for members in self._members:
                 members.put_back()
-            self._take_state_back()
-            self._watch.set_switches(*self._switches)
+            self._restore_worker_state()
+            self._watcher.set_switches(*self._flags)
             for callback, state in zip(self._callbacks, self._states, strict=True):
                 assert state is not None
                 callback.load_state_dict(nested_state.unpack(*state))
-        return self._possible
+        return self._can_roll_back
 
 
-def _room_left(value: Any, room: int) -> int:
+def _remaining_budget(value: Any, budget: int) -> int:
+    """Subtract the estimated cost of copying a value from a budget, and return the rest."""
     if isinstance(value, Mapping | list | tuple | set | frozenset | deque):
-        room -= len(value)
+        budget -= len(value)
         for item in value.values() if isinstance(value, Mapping) else value:
-            if room <= 0:
+            if budget <= 0:
                 break
-            room = _room_left(item, room)
+            budget = _remaining_budget(item, budget)
     elif isinstance(value, torch.Tensor):
-        room -= 50 + value.numel() // 64
+        budget -= 50 + value.numel() // 64
     elif isinstance(value, np.ndarray):
-        room -= 5 + value.size // 64
-    return room
+        budget -= 5 + value.size // 64
+    return budget

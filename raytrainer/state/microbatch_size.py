@@ -1,4 +1,4 @@
-"""The most samples in a piece, and how the run's steps have been cut."""
+"""Tracks the microbatch size, and how each of the run's steps was split."""
 
 from __future__ import annotations
 
@@ -13,50 +13,72 @@ from raytrainer.utils.device import Accelerator
 
 
 class MicrobatchSize:
+    """Holds the limit on a microbatch's samples. With "auto" it halves when memory runs out."""
+
     def __init__(
         self,
         setting: int | str | None,
         deterministic: bool,
-        kind: Accelerator,
-        outbox: EventBuffer,
+        accelerator: Accelerator,
+        event_buffer: EventBuffer,
         name: str = "micro_batch_size",
     ) -> None:
-        self._name = name
+        self._setting_name = name
         self.adapts = setting == "auto"
         self.most = None if isinstance(setting, str) else setting
-        self._deterministic, self._kind, self._outbox = deterministic, kind, outbox
+        self._deterministic, self._accelerator, self._event_buffer = (
+            deterministic,
+            accelerator,
+            event_buffer,
+        )
 
-    def cut(self, rank: int, size: int, batches: int = 1, least: int = 1) -> BatchSplitter:
-        return BatchSplitter(rank, size, batches, self.most, self._deterministic, least)
+    def cut(
+        self, rank: int, world_size: int, batches: int = 1, min_samples: int = 1
+    ) -> BatchSplitter:
+        """Return the splitter that assigns this rank its microbatches under the current limit."""
+        return BatchSplitter(rank, world_size, batches, self.most, self._deterministic, min_samples)
 
     def halve(self, largest: int, sliceable: bool) -> None:
-        """After running out of memory on a piece of `largest` samples."""
+        """Halve the limit after a microbatch of `largest` samples ran out of memory.
+
+        Raises:
+            ConfigError: The microbatch cannot get smaller.
+        """
         if largest <= 1 or not sliceable:
-            why = "one sample does not fit" if sliceable else "its batches arrive collated"
-            raise ConfigError(f"Out of memory, and a piece cannot shrink: {why}. {MEMORY_REMEDIES}")
+            reason = "one sample does not fit" if sliceable else "its batches arrive collated"
+            raise ConfigError(
+                f"Out of memory, and a microbatch cannot shrink: {reason}. {MEMORY_REMEDIES}"
+            )
         self.most = -(-largest // 2)
-        self._outbox.note(f"Out of memory: {self._name} is now {self.most}", "WARNING")
-        self._kind.empty_cache()
+        self._event_buffer.note(
+            f"Out of memory: {self._setting_name} is now {self.most}", "WARNING"
+        )
+        self._accelerator.empty_cache()
 
     def state_dict(self) -> int | None:
+        """Return the current limit, or None if there is none."""
         return self.most
 
     def load_state_dict(self, state: int | None) -> None:
+        """Restore the saved limit if the setting is "auto". A fixed setting wins."""
         self.most = state if self.adapts else self.most
 
 
 class BatchSplitHistory:
-    """What a replay must know besides the position."""
+    """Records each change of the worker count or the microbatch size, which a replay needs."""
 
     def __init__(self) -> None:
         self.all: BatchSplits = ()
 
-    def add(self, step: int, workers: int, most: int | None) -> None:
-        if not self.all or self.all[-1][1:] != (workers, most):
-            self.all = (*self.all, BatchSplit(step, int(workers), most and int(most)))
+    def add(self, step: int, workers: int, max_samples: int | None) -> None:
+        """Record how a step was split, if that differs from the step before."""
+        if not self.all or self.all[-1][1:] != (workers, max_samples):
+            self.all = (*self.all, BatchSplit(step, int(workers), max_samples and int(max_samples)))
 
     def state_dict(self) -> list[list[Any]]:
+        """Return the recorded splits as plain lists."""
         return list(map(list, self.all))
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
+        """Replace the recorded splits with saved ones."""
         self.all = as_batch_splits(state)

@@ -34,7 +34,7 @@ NOTHING_MEASURED = (
 
 
 class StepEffect(IntEnum):
-    """The most that a phase's steps have come to."""
+    """Ranks how close a phase's steps have come to training anything. The values are stored."""
 
     LEFT_OUT = 1
     NOT_FINITE = 2
@@ -44,61 +44,63 @@ class StepEffect(IntEnum):
 
 
 class NoOpDetector:
-    """A step may do nothing for a long time on purpose, so most runs are judged only at their end.
+    """Detects a run that trains or validates nothing.
 
-    Where the code shows that it never will, the run is refused at once.
+    A step may do nothing for a long time on purpose, so most runs are judged only at their end.
+    Where the code shows that it never will do anything, the run is rejected at once.
     """
 
     def __init__(
         self,
         learner: Learner,
-        sharding: ModelLayout,
+        layout: ModelLayout,
         by_phase: Sequence[Sequence[Optimizer]],
         warn: Callable[[str, str], None],
     ) -> None:
         self._names = [phase.name for phase in phases_of(learner)]
-        self._valid_step, self._sharding = valid_step_of(learner), sharding
+        self._valid_step, self._layout = valid_step_of(learner), layout
         self._by_phase, self._warn = by_phase, warn
-        self._scales = learner.precision == "fp16"  # Its first gradients overflow by design.
+        self._scales_loss = learner.precision == "fp16"  # Its first gradients overflow by design.
         self._effects: dict[str, int] = {}  # By the phase's name.
         self._measured: bool | None = None  # None until the first validation.
-        self._inspected: set[int] = set()  # Phases.
-        self._foreign: set[int] = set()  # Those whose loss came from another model.
+        self._inspected: set[int] = set()  # The phases whose first loss has been inspected.
+        # The phases whose loss came from another model.
+        self._foreign_loss_phases: set[int] = set()
 
     def inspect_loss(self, phase: int, loss: torch.Tensor) -> None:
-        """Look at where a phase's first loss comes from. Call this before the backward pass."""
-        if phase in self._inspected or self._sharding.is_split:  # Its graph has stand-ins.
+        """Check whether a phase's first loss comes from this model. Call this before backward."""
+        if phase in self._inspected or self._layout.is_split:  # FSDP's graph has stand-ins.
             return
         self._inspected.add(phase)
-        reached = _parameters_behind(loss)
-        if reached and reached.isdisjoint(map(id, self._sharding.model.parameters())):
-            self._foreign.add(phase)
+        reached = _parameters_in_graph(loss)
+        if reached and reached.isdisjoint(map(id, self._layout.model.parameters())):
+            self._foreign_loss_phases.add(phase)
 
     def note_step(self, phase: int, step: int, gradient: ReducedGradient, applied: bool) -> None:
-        """Note what a phase has come to. Raise if its gradient went to another model."""
+        """Record a step's effect on a phase. Raise if its gradient went to another model."""
         name = self._names[phase]
         if (before := self._effects.get(name, 0)) == StepEffect.TRAINED:
             return
-        self._effects[name] = best = max(before, self._effect(phase, gradient, applied))
-        if best == StepEffect.NO_GRADIENT and phase in self._foreign:
-            raise ConfigError(f"{_subject(name)} {_NO_GRADIENT}")
+        self._effects[name] = best = max(before, self._classify_step(phase, gradient, applied))
+        if best == StepEffect.NO_GRADIENT and phase in self._foreign_loss_phases:
+            raise ConfigError(f"{_describe_phase(name)} {_NO_GRADIENT}")
         if best == StepEffect.NO_GRADIENT and step == _PATIENCE:
-            text = f"{_subject(name)} has not trained in {step} steps: it {_NO_GRADIENT}"
+            text = f"{_describe_phase(name)} has not trained in {step} steps: it {_NO_GRADIENT}"
             self._warn(text, f"no gradient{name}")
 
     def note_validation(self, measured: bool, has_listeners: bool) -> None:
         """Note whether a validation gave any value. Raise if no later one can."""
         self._measured = bool(self._measured) or measured
-        if not (self._measured or has_listeners) and _gives_nothing(self._valid_step):
+        if not (self._measured or has_listeners) and _returns_nothing(self._valid_step):
             raise ConfigError(NOTHING_MEASURED)
 
-    def check(self, everyones: Sequence[Mapping[str, Any]]) -> None:
+    def check(self, rank_states: Sequence[Mapping[str, Any]]) -> None:
         """Raise if the run would end without effect. Takes every rank's `state_dict`."""
-        found = {n: max(each["phases"].get(n, 0) for each in everyones) for n in self._names}
-        best = max(found.values())
-        for name, effect in found.items():
+        effects = {n: max(state["phases"].get(n, 0) for state in rank_states) for n in self._names}
+        best = max(effects.values())
+        for name, effect in effects.items():
             if effect == StepEffect.NO_GRADIENT:
-                raise ConfigError(f"{_subject(name)} {_NO_GRADIENT} {_RESTART}")
+                raise ConfigError(f"{_describe_phase(name)} {_NO_GRADIENT} {_RESTART}")
         if best == StepEffect.LEFT_OUT:
             raise ConfigError(
                 "The run has trained nothing: every step was left out, since `step` returned None "
@@ -116,46 +118,52 @@ class NoOpDetector:
             raise ConfigError(f"{NOTHING_MEASURED} {_RESTART}")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return each phase's best effect so far, and whether a validation has measured anything."""
         return {"phases": {k: int(v) for k, v in self._effects.items()}, "measured": self._measured}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the recorded effects."""
         self._effects, self._measured = dict(state["phases"]), state["measured"]
 
-    def _effect(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
+    def _classify_step(self, phase: int, gradient: ReducedGradient, applied: bool) -> StepEffect:
+        """Classify what one step of a phase has achieved."""
         trained = [p for p in optimized(self._by_phase[phase]) if p.requires_grad]
         if not (gradient.weight and trained):
             return StepEffect.LEFT_OUT
-        if not (math.isfinite(gradient.loss) and (math.isfinite(gradient.norm) or self._scales)):
+        if not (
+            math.isfinite(gradient.loss) and (math.isfinite(gradient.norm) or self._scales_loss)
+        ):
             return StepEffect.NOT_FINITE
         if gradient.norm == 0 and all(parameter.grad is None for parameter in trained):
             return StepEffect.NO_GRADIENT
         return StepEffect.TRAINED if applied else StepEffect.SKIPPED
 
 
-def _subject(phase: str) -> str:
+def _describe_phase(phase: str) -> str:
+    """Return the words with which a message names a phase, or the step if it has no phases."""
     return f"The phase {phase!r}" if phase else "The step"
 
 
-def _parameters_behind(loss: torch.Tensor) -> set[int]:
+def _parameters_in_graph(loss: torch.Tensor) -> set[int]:
     """Return the ids of the parameters that the loss's graph leads to."""
-    found, seen, waiting = set(), set(), list[Any]([loss.grad_fn])
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+    parameter_ids, seen, stack = set(), set(), list[Any]([loss.grad_fn])
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting += (each for each, _ in node.next_functions)
+            stack += (child for child, _ in node.next_functions)
             if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-                found.add(id(leaf))
-    return found
+                parameter_ids.add(id(leaf))
+    return parameter_ids
 
 
-def _gives_nothing(step: Any) -> bool:
-    """Whether a function's code shows that it returns only None, and logs nothing itself."""
+def _returns_nothing(step: Any) -> bool:
+    """Return whether a function's bytecode shows that it returns only None and logs nothing."""
     if not inspect.isfunction(step) or {"context", "log"} & set(step.__code__.co_names):
         return False
-    for before, each in itertools.pairwise(dis.get_instructions(step)):
-        if each.opname == "RETURN_CONST" and each.argval is not None:
+    for previous, instruction in itertools.pairwise(dis.get_instructions(step)):
+        if instruction.opname == "RETURN_CONST" and instruction.argval is not None:
             return False
-        loads_none = before.opname == "LOAD_CONST" and before.argval is None
-        if each.opname == "RETURN_VALUE" and (each.is_jump_target or not loads_none):
+        loads_none = previous.opname == "LOAD_CONST" and previous.argval is None
+        if instruction.opname == "RETURN_VALUE" and (instruction.is_jump_target or not loads_none):
             return False
     return True

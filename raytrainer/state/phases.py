@@ -1,7 +1,7 @@
-"""How far the step in progress has come, and what each phase keeps over the run.
+"""Tracks the phases of the step in progress, and the counts that their schedulers follow.
 
-A learner without phases has one, without a name. Between two phases the state can be handed to
-another worker, but it is never saved.
+A phase is one of several optimizer updates in a step. A learner without phases has a single unnamed
+one. Between two phases the state can be sent to another worker, but it is never saved.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ Sums = dict[str, tuple[float, float]]  # By a logged name: its weighted sum, and
 
 
 class PhaseResult(NamedTuple):
-    """One phase of one step, over all workers."""
+    """Holds the outcome of one phase of one step, over all ranks. It is stored as a tuple."""
 
     phase: int = 0
     applied: bool = False
-    total: float = math.nan  # The loss times the weight.
+    total: float = math.nan  # The loss times the loss weight.
     weight: float = 0.0
     norm: float = math.nan
     lr: float = math.nan
@@ -38,92 +38,103 @@ class PhaseResult(NamedTuple):
 
     @property
     def loss(self) -> float:
+        """Return the phase's mean loss, or NaN if its loss weight is zero."""
         return self.total / self.weight if self.weight else math.nan
 
 
 class PhaseStates:
-    """The first one's guards are a part of their own, as in a run without phases."""
+    """Tracks which phases of the step are done, and each phase's guards, updates and losses.
+
+    The first phase's guards are saved as a part of their own, as in a run without phases.
+    """
 
     def __init__(
-        self, each: Sequence[Phase], at: Progress, guards: Callable[[str], GuardChain]
+        self, phases: Sequence[Phase], progress: Progress, make_guards: Callable[[str], GuardChain]
     ) -> None:
-        self.each, self._at = each, at
-        self.guards = [guards(phase.name) for phase in each]
-        self._named = [(number, phase.name) for number, phase in enumerate(each) if phase.name]
-        self.done: list[PhaseResult] = []  # In the step in progress, like the next.
+        self.each, self._progress = phases, progress
+        self.guards = [make_guards(phase.name) for phase in phases]
+        self._named = [(index, phase.name) for index, phase in enumerate(phases) if phase.name]
+        self.done: list[PhaseResult] = []  # These and `_logged` belong to the step in progress.
         self._logged: Sums = {}
         self._updates: dict[str, int] = {}
-        self._passed_over: list[str] = []  # By the last step.
-        self._losses: dict[str, Mean] = {}  # In the epoch.
+        self._not_applied: list[str] = []  # The phases that the last step did not apply.
+        self._losses: dict[str, Mean] = {}  # The epoch's mean loss, by phase.
 
     def next(self, after: int | None = None) -> int | None:
-        """The phase that is due after that one, or else after those that are done."""
+        """Return the next phase that is due in this step, or None if there is none.
+
+        The search starts behind the phase `after`, or else behind the last completed one.
+        """
         if after is None:
             after = self.done[-1].phase if self.done else -1
-        for number in range(after + 1, len(self.each)):
-            if not (self._at.step + 1) % self.each[number].every:
-                return number
+        for index in range(after + 1, len(self.each)):
+            if not (self._progress.step + 1) % self.each[index].every:
+                return index
         return None
 
-    def updates(self, number: int) -> int:
-        """In the steps that are whole."""
-        phase = self.each[number]
-        return self._updates.get(phase.name, self._at.updates // phase.every)
+    def updates(self, index: int) -> int:
+        """Return how many updates a phase has applied in completed steps."""
+        phase = self.each[index]
+        return self._updates.get(phase.name, self._progress.updates // phase.every)
 
-    def was_applied(self, number: int) -> bool:
-        """In the last step."""
-        return self.each[number].name not in self._passed_over
+    def was_applied(self, index: int) -> bool:
+        """Return whether a phase's update was applied in the last step."""
+        return self.each[index].name not in self._not_applied
 
-    def add(self, done: PhaseResult, logged: Sequence[Sums]) -> None:
-        self.done.append(done)
+    def add(self, result: PhaseResult, logged: Sequence[Sums]) -> None:
+        """Record a completed phase, and the values that the ranks logged in it."""
+        self.done.append(result)
         for name, (total, weight) in (pair for sums in logged for pair in sums.items()):
             before = self._logged.get(name, (0.0, 0.0))
             self._logged[name] = before[0] + total, before[1] + weight
 
     def end_step(self) -> dict[str, float]:
-        """Before the position moves. Returns the step's values for the curves."""
+        """Close the step, and return its values to log. Call this before the progress advances."""
         done, logged, self.done, self._logged = self.done, self._logged, [], {}
         values = {name: total / weight for name, (total, weight) in logged.items()}
-        self._passed_over = []
-        for number, name in self._named:
-            own = next((each for each in done if each.phase == number), PhaseResult())
-            self._updates[name] = self.updates(number) + own.applied
-            if own.weight:
-                values[f"{name}/loss"] = own.loss
-            if own.applied:
+        self._not_applied = []
+        for index, name in self._named:
+            result = next((entry for entry in done if entry.phase == index), PhaseResult())
+            self._updates[name] = self.updates(index) + result.applied
+            if result.weight:
+                values[f"{name}/loss"] = result.loss
+            if result.applied:
                 self._losses[name] = add_to_mean(
-                    self._losses.get(name, NO_MEAN), own.total, own.weight
+                    self._losses.get(name, NO_MEAN), result.total, result.weight
                 )
             else:
-                self._passed_over.append(name)
+                self._not_applied.append(name)
         return values
 
     def mean_losses(self) -> dict[str, float]:
-        """Of the epoch so far."""
-        found = ((name, self._losses[name]) for _, name in self._named if name in self._losses)
-        return {f"train/{name}/loss": float(total / weight) for name, (total, weight) in found}
+        """Return each named phase's mean loss over the epoch so far."""
+        losses = ((name, self._losses[name]) for _, name in self._named if name in self._losses)
+        return {f"train/{name}/loss": float(total / weight) for name, (total, weight) in losses}
 
     def restart_epoch(self) -> None:
+        """Reset the phases' mean losses for a new epoch."""
         self._losses = {}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of all phases, without the first phase's guards."""
         return {
             "done": list(map(tuple, self.done)),
             "logged": self._logged,
             "updates": self._updates,
-            "passed_over": self._passed_over,
+            "passed_over": self._not_applied,
             "losses": self._losses,
             "guards": {name: self.guards[n].state_dict() for n, name in self._named if n},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.done = [PhaseResult(*each) for each in state["done"]]
+        """Restore the state of all phases, without the first phase's guards."""
+        self.done = [PhaseResult(*entry) for entry in state["done"]]
         self._logged = dict(state["logged"])
         self._updates = dict(state["updates"])
-        self._passed_over = list(state["passed_over"])
+        self._not_applied = list(state["passed_over"])
         self._losses = dict(state["losses"])
-        for number, name in self._named[1:]:
-            self.guards[number].load_state_dict(state["guards"].get(name, {}))
+        for index, name in self._named[1:]:
+            self.guards[index].load_state_dict(state["guards"].get(name, {}))
 
 
 @dataclass(kw_only=True)

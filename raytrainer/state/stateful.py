@@ -33,15 +33,21 @@ VERSIONS = ".versions"  # No weight's name begins with a dot.
 
 
 class StateScope(Enum):
-    REPLICATED = auto()  # Worker 0's stands for all.
-    PER_WORKER = auto()  # A list of shares. Each goes back to its rank, or else to worker 0.
-    SHARDED = auto()  # A dict of what this worker holds. Each is given the union, and picks.
+    """Says how a part of the state is distributed over the ranks."""
+
+    REPLICATED = auto()  # Rank 0's state stands for all.
+    PER_WORKER = auto()  # A list of shares. Each goes back to its rank, or else to rank 0.
+    SHARDED = auto()  # A dict of what this rank holds. Each rank loads its part of the union.
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
+    """Describes an object whose state can be saved and restored."""
 
-    def load_state_dict(self, state: Any, /) -> Any: ...
+    def state_dict(self) -> Any:
+        """Return the state to save."""
+
+    def load_state_dict(self, state: Any, /) -> Any:
+        """Restore a state that `state_dict` returned."""
 
 
 class ModelState:
@@ -84,6 +90,7 @@ class ModelState:
         return self._layout.swapping(self._ema.applied())
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the model's raw weights, by reference."""
         return self._model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -93,65 +100,90 @@ class ModelState:
 
 
 class UserObjectStates:
-    """Users' objects. Each gets the state of its own class, since the code may add or drop one."""
+    """Saves and restores the states of the user's objects, such as callbacks.
+
+    States are matched to objects by class name, since the code may add or drop an object.
+    """
 
     def __init__(self, objects: Sequence[Stateful]) -> None:
         self._objects = objects
 
     def state_dict(self) -> list[list[Any]]:
-        return [[type(each).__name__, each.state_dict()] for each in self._objects]
+        """Return each object's class name and state."""
+        return [
+            [type(user_object).__name__, user_object.state_dict()] for user_object in self._objects
+        ]
 
     def load_state_dict(
         self, state: list[list[Any]], only: Sequence[Stateful] | None = None
     ) -> None:
+        """Give each object, or `only` some, the next saved state of its class."""
         unclaimed = list(state)
-        for each in self._objects:
-            kinds = [kind for kind, _ in unclaimed]
-            if (kind := type(each).__name__) in kinds:
-                _, own = unclaimed.pop(kinds.index(kind))
-                if only is None or any(each is chosen for chosen in only):
-                    each.load_state_dict(copy.deepcopy(own))
+        for user_object in self._objects:
+            class_names = [class_name for class_name, _ in unclaimed]
+            if (class_name := type(user_object).__name__) in class_names:
+                _, saved = unclaimed.pop(class_names.index(class_name))
+                if only is None or any(user_object is chosen for chosen in only):
+                    user_object.load_state_dict(copy.deepcopy(saved))
 
 
 class Names(set[str]):
+    """Holds a set of names that can be saved as a part of the state."""
+
     def state_dict(self) -> list[str]:
+        """Return the names as a sorted list."""
         return sorted(self)
 
     def load_state_dict(self, state: list[str]) -> None:
+        """Replace the names with saved ones."""
         self.clear()
         self.update(state)
 
 
 class Table(dict[str, Any]):
+    """Holds a dict that can be saved as a part of the state."""
+
     def state_dict(self) -> dict[str, Any]:
+        """Return a shallow copy of the entries."""
         return dict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace the entries with saved ones."""
         self.clear()
         self.update(state)
 
 
 class LoaderStates:
-    """Where the train data stands: by rank if each worker has its own, else under rank 0."""
+    """Saves and restores the train loader's state: by rank if presharded, else under rank 0."""
 
-    def __init__(self, feed: StepLoader, at: Progress, rank: int) -> None:
-        self._feed, self._at, self._rank = feed, at, rank if feed.is_presharded else 0
+    def __init__(self, loader: StepLoader, progress: Progress, rank: int) -> None:
+        self._loader, self._progress, self._rank = (
+            loader,
+            progress,
+            rank if loader.is_presharded else 0,
+        )
 
     def state_dict(self) -> dict[int, Any]:
+        """Return this rank's loader state, keyed by the rank that it is saved under."""
         return {
-            self._rank: self._feed.capture_state(self._at.epoch + self._at.trained).state_dict()
+            self._rank: self._loader.capture_state(
+                self._progress.epoch + self._progress.trained
+            ).state_dict()
         }
 
     def load_state_dict(self, state: dict[int, Any]) -> None:
-        """A new rank starts from what worker 0 remembers, such as a list that all shuffle."""
-        self._feed.restore_state(
+        """Restore this rank's loader state.
+
+        A new rank starts from rank 0's, which may hold a list that all ranks shuffle.
+        """
+        self._loader.restore_state(
             LoaderState.from_state_dict(state.get(self._rank, state.get(0, {})))
         )
 
 
 @dataclass
 class LastStep:
-    """What the duties that follow a step need to know of it."""
+    """Holds the last step's results for the pending actions. Its field names are stored."""
 
     loss: float = math.nan
     grad_norm: float = math.nan
@@ -159,44 +191,53 @@ class LastStep:
     train_values: Row | None = None  # The epoch's train metrics up to it, once they are merged.
 
     def record(self, loss: float, grad_norm: float, skipped: bool) -> None:
+        """Replace the results with those of a new step."""
         self.loss, self.grad_norm, self.skipped, self.train_values = loss, grad_norm, skipped, None
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the fields as a dict."""
         return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the fields from a saved dict. Missing fields get their defaults."""
         vars(self).update(vars(LastStep(**state)))
 
 
 class PendingGradients:
-    """Those that a hook is yet to see: of the phases that are done, or after it has failed."""
+    """Keeps the gradients that a hook has yet to see, between phases or after it has failed."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._kept: dict[str, torch.Tensor] = {}
+        self._gradients: dict[str, torch.Tensor] = {}
 
     def keep(self) -> None:
+        """Copy all of the model's gradients to host memory, in place of any kept before."""
         named = self._model.named_parameters()
-        self._kept = {
+        self._gradients = {
             n: p.grad.detach().to("cpu", copy=True) for n, p in named if p.grad is not None
         }
 
     def hold(self) -> None:
-        """A phase's own, without a copy. The next phase takes them off the parameters."""
-        self._kept |= {n: p.grad for n, p in self._model.named_parameters() if p.grad is not None}
+        """Keep a phase's gradients by reference, before the next phase clears them."""
+        self._gradients |= {
+            n: p.grad for n, p in self._model.named_parameters() if p.grad is not None
+        }
 
     def put_back(self) -> None:
-        if self._kept:
+        """Move the kept gradients back onto their parameters."""
+        if self._gradients:
             for name, parameter in self._model.named_parameters():
-                if name in self._kept:
-                    parameter.grad = self._kept[name].to(parameter.device, parameter.dtype)
-            self._kept = {}
+                if name in self._gradients:
+                    parameter.grad = self._gradients[name].to(parameter.device, parameter.dtype)
+            self._gradients = {}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return self._kept
+        """Return the kept gradients by parameter name."""
+        return self._gradients
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._kept = {name: materialize(gradient) for name, gradient in state.items()}
+        """Replace the kept gradients with saved ones, and read any that are lazy."""
+        self._gradients = {name: materialize(gradient) for name, gradient in state.items()}
 
 
 class History:
@@ -205,98 +246,116 @@ class History:
     Earlier rows are never read again, so a long history slows no step.
     """
 
-    def __init__(self, bests: Sequence[Monitor], outbox: EventBuffer) -> None:
-        self.rows: list[Row] = []  # Always this very list, which users see.
-        self._monitors, self._outbox = bests, outbox
+    def __init__(self, monitors: Sequence[Monitor], event_buffer: EventBuffer) -> None:
+        self.rows: list[Row] = []  # Users see this list, so it is never replaced.
+        self._monitors, self._event_buffer = monitors, event_buffer
         self.load_state_dict([])
 
     def row_at(self, step: int) -> Row:
-        """The last row if it is of this step, else an empty one."""
+        """Return the last row if it belongs to this step, or else an empty row."""
         return self.rows[-1] if self.rows and self.rows[-1]["step"] == step else {}
 
     @property
     def ends_best(self) -> bool:
-        """Whether the last row is a new best in any of `bests`."""
-        return any(monitor.cost(self.rows[-1]) < cost for monitor, cost in self._bests.items())
+        """Return whether the last row is a new best for any of the monitors."""
+        return any(monitor.cost(self.rows[-1]) < cost for monitor, cost in self._best_costs.items())
 
-    def write(self, at: Progress, values: Row) -> Row:
-        if not self.row_at(at.step):
-            self._append({"epoch": at.last_epoch, "step": at.step})
+    def write(self, progress: Progress, values: Row) -> Row:
+        """Merge values into the current step's row, report the change, and return the row."""
+        if not self.row_at(progress.step):
+            self._append({"epoch": progress.last_epoch, "step": progress.step})
         row = self.rows[-1]
         row.update(values)
         self.names.update(row)
-        self._outbox.announce(HistoryChanged(start=len(self.rows) - 1, rows=(dict(row),)))
+        self._event_buffer.announce(HistoryChanged(start=len(self.rows) - 1, rows=(dict(row),)))
         return row
 
     def announce(self) -> None:
-        """The record may be ahead of this history, or behind it."""
-        self._outbox.announce(HistoryChanged(start=0, rows=tuple(map(dict, self.rows))))
+        """Report the entire history, since the run's record may be ahead of it or behind it."""
+        self._event_buffer.announce(HistoryChanged(start=0, rows=tuple(map(dict, self.rows))))
 
     def encoded(self) -> str:
-        """`state_dict` as the codec's JSON."""
-        self._encoded += map(_encode, self.rows[len(self._encoded) : -1])
-        return f"[{', '.join([*self._encoded, *map(_encode, self.rows[-1:])])}]"
+        """Return the rows as the JSON that a checkpoint stores. Finished rows are encoded once."""
+        self._encoded += map(_encode_row, self.rows[len(self._encoded) : -1])
+        return f"[{', '.join([*self._encoded, *map(_encode_row, self.rows[-1:])])}]"
 
     def state_dict(self) -> list[Row]:
+        """Return the rows, by reference."""
         return self.rows
 
     def load_state_dict(self, state: list[Row]) -> None:
+        """Replace the rows with saved ones, and recompute the best values."""
         rows = [dict(row) for row in state]
         self.rows.clear()
         self.names = {name for row in rows for name in row}
-        self._bests = dict.fromkeys(self._monitors, math.inf)  # Of all rows but the last.
+        # These cover all rows but the last.
+        self._best_costs = dict.fromkeys(self._monitors, math.inf)
         self._encoded: list[str] = []
         for row in rows:
             self._append(row)
 
     def _append(self, row: Row) -> None:
+        """Start a new row, and count the one before it toward the best values."""
         if self.rows:
-            self._bests = {m: min(cost, m.cost(self.rows[-1])) for m, cost in self._bests.items()}
+            self._best_costs = {
+                m: min(cost, m.cost(self.rows[-1])) for m, cost in self._best_costs.items()
+            }
         self.rows.append(row)
 
 
-def _encode(row: Row) -> str:
+def _encode_row(row: Row) -> str:
+    """Return one history row as JSON."""
     return json.dumps(nested_state.pack(row)[0])
 
 
 class CallbackStates:
-    """State is loaded before `on_start`. If that makes the state anew, it is loaded again."""
+    """Saves and restores the callbacks' states.
+
+    A state is loaded before `on_start`. If that hook initializes it anew, it is loaded again.
+    """
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._callbacks = callbacks
         self._saved: list[list[Any]] = []
-        self._built = [_gaps(callback) for callback in callbacks]
-        # The digest of each one's state after the run's first `on_start`; `None` if that made it.
+        self._empty_keys = [_find_empty_keys(callback) for callback in callbacks]
+        # The digest of each callback's state after the run's first `on_start`; `None` if that made
+        # it.
         self.starts = Table()
 
     def state_dict(self) -> list[list[Any]]:
+        """Return each callback's class name and state."""
         return UserObjectStates(self._callbacks).state_dict()
 
     def load_state_dict(self, state: list[list[Any]]) -> None:
+        """Load the states of the callbacks that are ready, and keep all for `finish_start`."""
         self._saved = state
         ready = (
-            c for c, built in zip(self._callbacks, self._built, strict=True) if built is not None
+            c
+            for c, empty_keys in zip(self._callbacks, self._empty_keys, strict=True)
+            if empty_keys is not None
         )
         UserObjectStates(self._callbacks).load_state_dict(state, only=list(ready))
 
     def started(self) -> None:
-        """After `on_start`."""
-        anew, seen = [], []
-        for number, (callback, built) in enumerate(zip(self._callbacks, self._built, strict=True)):
+        """Reload the saved state of each callback that `on_start` has just initialized."""
+        to_reload, seen = [], []
+        for number, (callback, empty_keys) in enumerate(
+            zip(self._callbacks, self._empty_keys, strict=True)
+        ):
             state = callback.state_dict()
             nested_state.pack(state, f"callbacks[{number}].state_dict()")
             seen.append(type(callback).__name__)
             key = f"{seen[-1]} {seen.count(seen[-1])}"
-            fills = built is None or any(state.get(name) is not None for name in built)
-            first = self.starts.setdefault(key, None if fills else digest(state, 8))
-            if built is None or first in (None, digest(state, 8)):
-                anew.append(callback)
+            fills = empty_keys is None or any(state.get(name) is not None for name in empty_keys)
+            first_digest = self.starts.setdefault(key, None if fills else digest(state, 8))
+            if empty_keys is None or first_digest in (None, digest(state, 8)):
+                to_reload.append(callback)
         saved, self._saved = self._saved, []
-        UserObjectStates(self._callbacks).load_state_dict(saved, only=anew)
+        UserObjectStates(self._callbacks).load_state_dict(saved, only=to_reload)
 
 
-def _gaps(callback: Any) -> list[Any] | None:
-    """The keys of its state that hold nothing yet. `None` if it has no state to give."""
+def _find_empty_keys(callback: Any) -> list[Any] | None:
+    """Return the keys of a callback's state that hold None, or None if `state_dict` raises."""
     try:
         state = callback.state_dict()
     except Exception:

@@ -94,6 +94,7 @@ class TrainState:
         """Return each part and its scope by its stored name, in the order in which they load."""
         replicated, sharded = StateScope.REPLICATED, StateScope.SHARDED
         loader_states = LoaderStates(self.feed, self.position, parallel.mesh.data.rank)
+        # The keys are stored in checkpoints, so some differ from the attributes' names.
         return {
             "switches": (self.switches, replicated),
             "weights": (self.weights, replicated),

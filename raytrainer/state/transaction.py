@@ -1,4 +1,4 @@
-"""What a step changes before all workers have agreed to it: buffers, metrics and their states."""
+"""Rolls back a step's changes to buffers, metrics and worker state unless all ranks commit it."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from raytrainer.state.train_state import TrainState
 
 
 class StepTransaction:
-    """Unless it is committed, leaving it puts them all back."""
+    """Encloses one attempt at a step. Leaving it without a commit rolls its changes back."""
 
     def __init__(self, state: TrainState, deterministic: bool) -> None:
-        self._buffers, self._tally, self._worker_state = (
+        self._buffers, self._accumulator, self._worker_state = (
             state.buffers,
             state.tally,
             state.worker_state,
         )
-        self._take_state_back = state.worker_state.mark()
-        self._first_piece_only = deterministic  # Only that one's changes to the buffers count.
-        self._before = self._after_first = state.buffers.begin()
-        self._open = True
+        self._restore_worker_state = state.worker_state.mark()
+        self._first_microbatch_only = deterministic  # See `after_microbatch`.
+        self._buffers_before = self._buffers_after_first = state.buffers.begin()
+        self._is_open = True
 
     def __enter__(self) -> Self:
         return self
@@ -31,34 +31,41 @@ class StepTransaction:
 
     @property
     def reshaped(self) -> bool:
-        return bool(self._before) and self._buffers.forms() != forms_of(self._before)
+        """Return whether the step has changed the form of a buffer, such as its shape."""
+        return bool(self._buffers_before) and self._buffers.forms() != forms_of(
+            self._buffers_before
+        )
 
-    def after_piece(self, piece: Microbatch, last: bool) -> None:
-        if self._first_piece_only and self._before:
-            if piece.number == 0:
-                self._after_first = self._buffers.copy()
-            self._buffers.restore(self._after_first if last else self._before)
+    def after_piece(self, microbatch: Microbatch, is_last: bool) -> None:
+        """In deterministic mode, keep only the first microbatch's changes to the buffers."""
+        if self._first_microbatch_only and self._buffers_before:
+            if microbatch.number == 0:
+                self._buffers_after_first = self._buffers.copy()
+            self._buffers.restore(self._buffers_after_first if is_last else self._buffers_before)
 
     def commit(self) -> None:
-        self._open = False
-        self._tally.commit()
+        """Keep the step's changes. Raise if `context().state` holds something unstorable."""
+        self._is_open = False
+        self._accumulator.commit()
         self._worker_state.check()
 
     def skip(self, *, spoilt: bool) -> None:
         """End a step that counts without its update.
 
-        The data moves on, and `context().state` moves with it, unless the step has `spoilt` it.
+        The data moves on, and `context().state` moves with it, unless the step has corrupted it.
         """
         self._roll_back()
         if spoilt:
-            self._take_state_back()
+            self._restore_worker_state()
 
     def abort(self) -> None:
-        if self._open:
+        """Roll back all of the step's changes, unless it was committed or skipped."""
+        if self._is_open:
             self._roll_back()
-            self._take_state_back()
+            self._restore_worker_state()
 
     def _roll_back(self) -> None:
-        self._open = False
-        self._tally.rollback()
-        self._buffers.undo(self._before)
+        """Close the transaction, and restore the metrics and the buffers."""
+        self._is_open = False
+        self._accumulator.rollback()
+        self._buffers.undo(self._buffers_before)

@@ -1,4 +1,4 @@
-"""The trainer's settings, as a worker gets them."""
+"""Defines the trainer's settings as a worker receives them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from raytrainer.storage.files import Files
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """Every default is resolved."""
+    """Holds the trainer's settings for a worker, with every default resolved."""
 
     epochs: int | None
     max_steps: int | None

@@ -1,4 +1,4 @@
-"""Saves, restores and takes back `context().state`, the dict that each worker has to itself."""
+"""Saves, restores and rolls back `context().state`, the dict that each worker has to itself."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NAME = "context().state"
 
 
 class StateOwner(Protocol):
-    """The context. The user's code may change its `state`, or assign another."""
+    """Describes the context, whose `state` the user's code may change or replace."""
 
     state: Values
     rank: int
@@ -27,26 +27,28 @@ class StateOwner(Protocol):
 
 
 class WorkerState:
-    """A state goes back only to the rank that had it, in a group of the same size.
+    """Saves and restores one rank's `context().state`.
 
-    In a group of another size every rank gets the `common` state, or else an empty one.
+    A state goes back only to the rank that had it, in a group of the same size. In a group of
+    another size every rank gets the `common_state`, or else an empty one.
     """
 
-    def __init__(self, holder: StateOwner, warn: Callable[[str, str], None]) -> None:
-        self._holder, self._warn = holder, warn
-        self._loaded: Values | None = None  # Until `on_start` has run.
-        # Those of a group of another size. They are saved again until the training moves on.
+    def __init__(self, context: StateOwner, warn: Callable[[str, str], None]) -> None:
+        self._context, self._warn = context, warn
+        self._loaded: Values | None = None  # The loaded state, kept until `on_start` has run.
+        # The entries of a group of another size. They are saved again until training moves on.
         self._unclaimed: Entries = {}
-        self._refusal: ConfigError | None = None
+        self._copy_error: ConfigError | None = None
         self.in_use = False  # Some rank has been seen to hold a state.
 
     @property
     def is_empty(self) -> bool:
-        return not self._holder.state
+        """Return whether this rank's `context().state` holds nothing."""
+        return not self._context.state
 
     @property
     def is_irreplaceable(self) -> bool:
-        """Whether a lost worker may have taken a state with it."""
+        """Return whether a lost worker may have taken a state with it."""
         return self.in_use or not self.is_empty
 
     def mark(self) -> Callable[[], None]:
@@ -57,61 +59,67 @@ class WorkerState:
         if self._unclaimed:
             self._drop_unclaimed()
         try:
-            before = copy_of(self._holder.state)
+            before = copy_of(self._context.state)
         except ConfigError as error:
-            self._refusal = error
+            self._copy_error = error
             return lambda: None
-        return lambda: self._put(copy_of(before))
+        return lambda: self._replace_contents(copy_of(before))
 
     def check(self) -> None:
         """Raise if the state has held something that a checkpoint cannot."""
-        if self._refusal is not None:
-            raise self._refusal
+        if self._copy_error is not None:
+            raise self._copy_error
 
     def started(self) -> None:
-        """Call after `on_start`. A state that was loaded wins over the one that the hook made."""
+        """Reapply a loaded state after `on_start`, so that it wins over one that the hook made."""
         if self._loaded is not None:
-            self._put(self._loaded)
+            self._replace_contents(self._loaded)
         self._loaded = None
 
     def state_dict(self) -> Entries:
+        """Return this rank's entry, or the unclaimed entries of a group of another size."""
         if self._unclaimed or self.is_empty:
             return self._unclaimed
-        data, tensors = nested_state.pack(self._holder.state, _NAME)
+        data, tensors = nested_state.pack(self._context.state, _NAME)
         entry = {
-            "workers": self._holder.world_size,
+            "workers": self._context.world_size,
             "values": nested_state.unpack(data, tensors),
             "on_device": [name for name, tensor in tensors.items() if not tensor.is_cpu],
         }
-        return {self._holder.rank: entry}
+        return {self._context.rank: entry}
 
     def load_state_dict(self, entries: Entries) -> None:
-        fits = workers_of(entries) in (None, self._holder.world_size)
-        own = entries.get(self._holder.rank) if fits else None
+        """Restore this rank's state from all ranks' entries."""
+        fits = workers_of(entries) in (None, self._context.world_size)
+        entry = entries.get(self._context.rank) if fits else None
         self.in_use, self._unclaimed = bool(entries), {} if fits else entries
-        self._loaded = None if own is None else self._values_of(own)
+        self._loaded = None if entry is None else self._load_entry(entry)
         if not fits and len(entries) == workers_of(entries):
-            self._loaded = common(list(map(self._values_of, entries.values())))
+            self._loaded = common(list(map(self._load_entry, entries.values())))
             self._unclaimed = {} if self._loaded else entries
-        self._put(copy_of(self._loaded or {}))
+        self._replace_contents(copy_of(self._loaded or {}))
 
-    def _values_of(self, entry: Mapping[str, Any]) -> Values:
+    def _load_entry(self, entry: Mapping[str, Any]) -> Values:
+        """Return a copy of an entry's values, with each tensor on the device that it was on."""
         data, tensors = nested_state.pack(entry["values"])
-        there, device = set(entry["on_device"]), self._holder.device
-        placed = {n: t.to(device if n in there else "cpu", copy=True) for n, t in tensors.items()}
+        on_device, device = set(entry["on_device"]), self._context.device
+        placed = {
+            n: t.to(device if n in on_device else "cpu", copy=True) for n, t in tensors.items()
+        }
         return dict(nested_state.unpack(data, placed))
 
-    def _put(self, values: Values) -> None:
-        """Refill the dict itself, since a callback may have kept it."""
-        if not isinstance(self._holder.state, dict):
-            self._holder.state = {}
-        self._holder.state.clear()
-        self._holder.state.update(values)
+    def _replace_contents(self, values: Values) -> None:
+        """Replace the state's contents in place, since a callback may have kept the dict."""
+        if not isinstance(self._context.state, dict):
+            self._context.state = {}
+        self._context.state.clear()
+        self._context.state.update(values)
 
     def _drop_unclaimed(self) -> None:
-        was, self._unclaimed = workers_of(self._unclaimed), {}
+        """Discard the states that were saved by a group of another size, and warn of that."""
+        saved_workers, self._unclaimed = workers_of(self._unclaimed), {}
         self._warn(
-            f"The worker count has changed from {was} to {self._holder.world_size}, so every "
+            f"The worker count has changed from {saved_workers} to {self._context.world_size}, so every "
             f"worker starts again with a new {_NAME}.",
             "worker state",
         )
@@ -129,11 +137,11 @@ def common(states: Sequence[Values]) -> Values | None:
     """
     if len(states) < 2:
         return None
-    packed = [nested_state.pack(each, _NAME) for each in states]
+    packed = [nested_state.pack(state, _NAME) for state in states]
     if any(tensor.ndim for _, tensors in packed for tensor in tensors.values()):
         return None
     first, *others = ((data, [t.item() for t in tensors.values()]) for data, tensors in packed)
-    return copy_of(states[0]) if all(each == first for each in others) else None
+    return copy_of(states[0]) if all(state == first for state in others) else None
 
 
 def copy_of(values: Values) -> Values:
