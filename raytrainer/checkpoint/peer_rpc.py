@@ -172,7 +172,7 @@ def _raise_no_answer() -> None:
 
 def _start_thread(call: Callable[..., None], *arguments: Any) -> None:
     """Run a function on a new daemon thread."""
-    threading.Thread(target=call, args=arguments, name="raytrainer-depot", daemon=True).start()
+    threading.Thread(target=call, args=arguments, name="raytrainer-peer", daemon=True).start()
 
 
 class PeerRpc:

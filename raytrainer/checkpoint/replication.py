@@ -95,7 +95,7 @@ class ReplicationTimer:
         self._step, self._epoch = self._progress.step, self._progress.epoch
 
     def hurry(self) -> None:
-        """Make a replica due at once, since after a change of workers the last may lack a holder."""
+        """Make a replica due at once, since a change of workers may have cost it a holder."""
         self._deadline = -math.inf if self._every else math.inf
 
     def is_due(self, *, ahead: int = 0, busy: bool = False) -> bool:

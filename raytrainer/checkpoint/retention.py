@@ -35,6 +35,8 @@ class KeepLast:
 class KeepBest:
     """Keeps the `n` best checkpoints by a metric. It is a rule for `Checkpoints(keep=...)`.
 
+    The earlier checkpoint wins a tie.
+
     Attributes:
         metric: The metric's name, such as `"valid/loss"`. The default is the trainer's `monitor`.
         mode: `"min"` or `"max"`. The default is the monitor's, or is inferred for another metric.

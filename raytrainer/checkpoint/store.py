@@ -112,7 +112,7 @@ def open_checkpoint(files: Files) -> StoredCheckpoint:
         raise CheckpointError(f"{files} is not a checkpoint: it has no {MANIFEST}")
     checksum = manifest.pop("sha256", None)
     try:
-        if checksum != _hash_manifest(manifest):
+        if checksum != _seal(manifest):
             raise ValueError("its checksum is wrong")
         layout.check_format(manifest, files)
         for entry in manifest["files"].values():
@@ -153,7 +153,7 @@ def locate(checkpoint: Any) -> StoredCheckpoint:
 
 def seal_of(checkpoint: StoredCheckpoint) -> str:
     """Return the checksum of a checkpoint's manifest, which covers all of its contents."""
-    return _hash_manifest(checkpoint._manifest)
+    return _seal(checkpoint._manifest)
 
 
 def find_again(checkpoint: StoredCheckpoint) -> StoredCheckpoint:
@@ -277,7 +277,7 @@ class CheckpointStore:
         taken = [_parse_folder_name(folder)[1] for folder in folders if folder.startswith(name)]
         folder = self.files / (name + (f".{max(taken) + 1}" if taken else ""))
         manifest = {"format": layout.FORMAT, **description, "files": write_files(folder)}
-        text = json.dumps({**manifest, "sha256": _hash_manifest(manifest)}, indent=1).encode()
+        text = json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1).encode()
         with wrap_storage_errors(folder, "write the checkpoint"):
             folder.write(MANIFEST, check_file_size(text, folder / MANIFEST), guard=guard)
         return StoredCheckpoint(
@@ -318,6 +318,6 @@ def _wrap_read_errors(file: Files) -> Iterator[None]:
             raise CheckpointError(f"{file} is missing") from None
 
 
-def _hash_manifest(manifest: dict[str, Any]) -> str:
+def _seal(manifest: dict[str, Any]) -> str:
     """Return the SHA-256 checksum of a manifest."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

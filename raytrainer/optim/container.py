@@ -187,7 +187,7 @@ class OptimizerContainer:
     def described(self) -> dict[str, Any]:
         """Return the optimizers' and schedulers' settings as built, for the run's record."""
         described: dict[str, Any] = {}
-        coded = iter(self._built_settings)
+        as_built = iter(self._built_settings)
         for phase, phase_optimizers, schedules in zip(
             self._phases, self.by_phase, self._schedulers, strict=True
         ):
@@ -195,7 +195,7 @@ class OptimizerContainer:
                 zip(phase_optimizers, schedules.each, strict=True)
             ):
                 prefix, suffix = phase.name and f"{phase.name}.", str(number + 1) if number else ""
-                described |= of_optimizer(f"{prefix}optimizer{suffix}", optimizer, next(coded))
+                described |= of_optimizer(f"{prefix}optimizer{suffix}", optimizer, next(as_built))
                 described |= of_scheduler(f"{prefix}scheduler{suffix}", scheduler)
         return described
 
@@ -249,12 +249,12 @@ class OptimizerContainer:
         """Return the settings, groups and schedulers, without any per-parameter state."""
         names = self.names
         parts = [
-            {path: state_dict.split(layer, names)[1:] for path, layer in uncovered(each).items()}
-            for each in self.optimizers
+            {path: state_dict.split(layer, names)[1:] for path, layer in uncovered(item).items()}
+            for item in self.optimizers
         ]
         return {
             **self._schedulers[0].state_dict(),
-            "later_phases": [each.state_dict() for each in self._schedulers[1:]],
+            "later_phases": [item.state_dict() for item in self._schedulers[1:]],
             "kinds": [type(optimizer).__name__ for optimizer in self.optimizers],
             "coded": self._built_settings,  # The groups' settings as the code built them.
             "current": self._copy_settings(),
@@ -262,10 +262,10 @@ class OptimizerContainer:
             "loose": [layers[""][0] for layers in parts],
             "parts": parts,
             "scalars": [
-                {k: v for k, v in state_dict.scalars(each).items() if built.get(k, ...) != v}
-                for each, built in zip(self.optimizers, self._scalars, strict=True)
+                {k: v for k, v in state_dict.scalars(item).items() if built.get(k, ...) != v}
+                for item, built in zip(self.optimizers, self._scalars, strict=True)
             ],
-            "groups": [each.state_dict(names) for each in self.groups],
+            "groups": [item.state_dict(names) for item in self.groups],
             "dtypes": {
                 name: str(parameter.dtype)
                 for name, parameter in self._model.named_parameters()
@@ -339,7 +339,7 @@ class OptimizerContainer:
         ]
         self._layout.sync_shards()
         for layer in (
-            layer for each in self.optimizers for layer in state_dict.layers(each).values()
+            layer for built in self.optimizers for layer in state_dict.layers(built).values()
         ):
             optimizer_state = getattr(layer, "state", {})  # Some make their state up front.
             for parameter in list(filter(self._layout.splits, optimizer_state)):
@@ -351,7 +351,7 @@ class OptimizerContainer:
                 "tensor in that model."
             )
         self._built_settings = self._copy_settings()
-        self.groups = [ParamGroupTracker(each, self._model) for each in self.optimizers]
+        self.groups = [ParamGroupTracker(built, self._model) for built in self.optimizers]
         self._scalars = list(map(state_dict.scalars, self.optimizers))
         self._schedulers = list(map(self._build_schedulers, range(len(self._phases))))
 
@@ -393,20 +393,20 @@ class OptimizerContainer:
         changes = []
         groups = self.optimizers[number].param_groups
         built = zip(groups, self._built_settings[number], saved["coded"][number], strict=False)
-        for index, (group, coded, saved_settings) in enumerate(built):
+        for index, (group, as_built, as_saved) in enumerate(built):
             current = by_origin.get(index, {})
-            for key in coded.keys() & saved_settings.keys() & current.keys():
-                if not _are_equal(coded[key], saved_settings[key]):
+            for key in as_built.keys() & as_saved.keys() & current.keys():
+                if not _are_equal(as_built[key], as_saved[key]):
                     changes.append(
-                        f"The optimizer's {key} changes from {saved_settings[key]} to {coded[key]}"
+                        f"The optimizer's {key} changes from {as_saved[key]} to {as_built[key]}"
                     )
-                    if key == "lr" and plateau and saved_settings[key]:
+                    if key == "lr" and plateau and as_saved[key]:
                         # The plateau scheduler's reductions stay.
-                        group[key] = coded[key] * current[key] / saved_settings[key]
+                        group[key] = as_built[key] * current[key] / as_saved[key]
                 elif key == "lr":
                     if overridden or schedules.jumped or not (driven or was_driven):
-                        group[key] = _to_device_of(current[key], coded[key])
-                elif schedules.jumped or _are_equal(group[key], coded[key]):
+                        group[key] = _to_device_of(current[key], as_built[key])
+                elif schedules.jumped or _are_equal(group[key], as_built[key]):
                     group[key] = current[key]  # Else a changed schedule has just set it.
             # What the optimizer itself has put in the group while it ran.
             group.update({k: v for k, v in current.items() if k not in group and k != "initial_lr"})
@@ -432,15 +432,17 @@ def _to_device_of(value: Any, other: Any) -> Any:
 
 
 def _rescale_rates(
-    coded: Sequence[Mapping[str, Any]],
+    as_built: Sequence[Mapping[str, Any]],
     saved_settings: Sequence[Mapping[str, Any]],
     settings: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
     """For an optimizer of another class, keep only each group's rate relative to the first's."""
-    new, old = coded[0].get("lr"), saved_settings[0].get("lr")
+    new, old = as_built[0].get("lr"), saved_settings[0].get("lr")
     return [
-        {"lr": each["lr"] * (new / old)} if new and old and each.get("lr") is not None else {}
-        for each in settings
+        {"lr": group_settings["lr"] * (new / old)}
+        if new and old and group_settings.get("lr") is not None
+        else {}
+        for group_settings in settings
     ]
 
 
@@ -507,7 +509,9 @@ class ParameterStates:
         with contextlib.ExitStack() as stack:
             # Else a parameter that is in no group is one that the code has dropped.
             for number in (n for n in container.continued if container.groups[n].is_edited):
-                saved = [each for name, each in named if (number, plain_name(name)) in states]
+                saved = [
+                    parameter for name, parameter in named if (number, plain_name(name)) in states
+                ]
                 stack.enter_context(including(container.optimizers[number], saved))
             self._load(states)
 

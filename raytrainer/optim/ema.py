@@ -115,6 +115,7 @@ class MovingAverage(SwappableWeights):
             self.is_applied, self._raw = False, {}
 
     def rows(self, parameter: torch.Tensor, averaged: bool) -> torch.Tensor | None:
+        """Return a parameter's averaged or raw shard, or None if the model holds that one."""
         if averaged == self.is_applied:
             return None
         return (self.averages if averaged else self._raw).get(self._names.get(id(parameter), ""))

@@ -78,7 +78,9 @@ class GroupSettings:
     """Holds a copy of the optimizers' `param_groups`, so that changes can be rolled back."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._copies = [(each, list(map(_copy_group, each.param_groups))) for each in optimizers]
+        self._copies = [
+            (optimizer, list(map(_copy_group, optimizer.param_groups))) for optimizer in optimizers
+        ]
 
     @property
     def rates(self) -> list[float]:
@@ -122,7 +124,9 @@ class SchedulerContainer:
         no_total: str,
     ) -> None:
         self._no_total = no_total if total is None else ""
-        self.each: list[Any] = [make and self._make(make, each, total) for each in optimizers]
+        self.each: list[Any] = [
+            make and self._make(make, optimizer, total) for optimizer in optimizers
+        ]
         for scheduler in self.each:
             if scheduler is not None and not hasattr(scheduler, "step"):
                 validation.refuse(

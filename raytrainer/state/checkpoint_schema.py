@@ -79,7 +79,7 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
         "gradients": select_local(stored.get("gradients", state.gradients.state_dict())),
     }
     if is_rank0:
-        contents.state = _encode_other_parts(stored) | contents.state | {"exports": exports}
+        contents.state = _rest(stored) | contents.state | {"exports": exports}
         contents.about, contents.history = (
             _describe_checkpoint(state, contents.weights, left_out),
             state.history.encoded(),
@@ -87,7 +87,7 @@ def encode(state: TrainState, parallel: DataParallel, stored: StateDict) -> Chec
     return contents
 
 
-def _encode_other_parts(gathered: StateDict) -> dict[str, Any]:
+def _rest(gathered: StateDict) -> dict[str, Any]:
     """Return the gathered parts other than weights and history, under their stored keys."""
     metric_states = gathered["tally"]
     stored = {
@@ -223,9 +223,9 @@ def _check_data(
     for name, saved_value in saved["data"].items():
         if saved_value != current[name] and (name == "seed" or within_epoch or not branch):
             raise ConfigError(
-                f"Cannot resume {where}: its {name} was {saved_value}, and is now {current[name]}. Put it "
-                "back, or start a run under another name. With resume_from, the data and the "
-                "batch size may change at the end of an epoch, or anywhere with new_data=True."
+                f"Cannot resume {where}: its {name} was {saved_value}, and is now {current[name]}. "
+                "Put it back, or start a run under another name. With resume_from, the data and "
+                "the batch size may change at the end of an epoch, or anywhere with new_data=True."
             )
     needs_same_workers = within_epoch and state.feed.is_presharded
     if needs_same_workers and saved["workers"] != workers:

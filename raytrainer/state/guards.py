@@ -268,4 +268,5 @@ class SkipListGuard(Guard):
 
 
 def _format_steps(numbers: Sequence[int]) -> str:
+    """Format step numbers for a message, as in "steps 3, 7"."""
     return f"step{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

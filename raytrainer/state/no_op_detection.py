@@ -118,7 +118,7 @@ class NoOpDetector:
             raise ConfigError(f"{NOTHING_MEASURED} {_RESTART}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Return each phase's best effect so far, and whether a validation has measured anything."""
+        """Return each phase's best effect so far, and whether any validation gave a value."""
         return {"phases": {k: int(v) for k, v in self._effects.items()}, "measured": self._measured}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -34,7 +34,7 @@ class WorkerState:
     """
 
     def __init__(self, context: StateOwner, warn: Callable[[str, str], None]) -> None:
-        self._context, self._warn = context, warn
+        self._holder, self._warn = context, warn
         self._loaded: Values | None = None  # The loaded state, kept until `on_start` has run.
         # The entries of a group of another size. They are saved again until training moves on.
         self._unclaimed: Entries = {}
@@ -44,7 +44,7 @@ class WorkerState:
     @property
     def is_empty(self) -> bool:
         """Return whether this rank's `context().state` holds nothing."""
-        return not self._context.state
+        return not self._holder.state
 
     @property
     def is_irreplaceable(self) -> bool:
@@ -59,11 +59,11 @@ class WorkerState:
         if self._unclaimed:
             self._drop_unclaimed()
         try:
-            before = copy_of(self._context.state)
+            before = copy_of(self._holder.state)
         except ConfigError as error:
             self._copy_error = error
             return lambda: None
-        return lambda: self._replace_contents(copy_of(before))
+        return lambda: self._put(copy_of(before))
 
     def check(self) -> None:
         """Raise if the state has held something that a checkpoint cannot."""
@@ -73,54 +73,54 @@ class WorkerState:
     def started(self) -> None:
         """Reapply a loaded state after `on_start`, so that it wins over one that the hook made."""
         if self._loaded is not None:
-            self._replace_contents(self._loaded)
+            self._put(self._loaded)
         self._loaded = None
 
     def state_dict(self) -> Entries:
         """Return this rank's entry, or the unclaimed entries of a group of another size."""
         if self._unclaimed or self.is_empty:
             return self._unclaimed
-        data, tensors = nested_state.pack(self._context.state, _NAME)
+        data, tensors = nested_state.pack(self._holder.state, _NAME)
         entry = {
-            "workers": self._context.world_size,
+            "workers": self._holder.world_size,
             "values": nested_state.unpack(data, tensors),
             "on_device": [name for name, tensor in tensors.items() if not tensor.is_cpu],
         }
-        return {self._context.rank: entry}
+        return {self._holder.rank: entry}
 
     def load_state_dict(self, entries: Entries) -> None:
         """Restore this rank's state from all ranks' entries."""
-        fits = workers_of(entries) in (None, self._context.world_size)
-        entry = entries.get(self._context.rank) if fits else None
+        fits = workers_of(entries) in (None, self._holder.world_size)
+        entry = entries.get(self._holder.rank) if fits else None
         self.in_use, self._unclaimed = bool(entries), {} if fits else entries
-        self._loaded = None if entry is None else self._load_entry(entry)
+        self._loaded = None if entry is None else self._values_of(entry)
         if not fits and len(entries) == workers_of(entries):
-            self._loaded = common(list(map(self._load_entry, entries.values())))
+            self._loaded = common(list(map(self._values_of, entries.values())))
             self._unclaimed = {} if self._loaded else entries
-        self._replace_contents(copy_of(self._loaded or {}))
+        self._put(copy_of(self._loaded or {}))
 
-    def _load_entry(self, entry: Mapping[str, Any]) -> Values:
+    def _values_of(self, entry: Mapping[str, Any]) -> Values:
         """Return a copy of an entry's values, with each tensor on the device that it was on."""
         data, tensors = nested_state.pack(entry["values"])
-        on_device, device = set(entry["on_device"]), self._context.device
+        on_device, device = set(entry["on_device"]), self._holder.device
         placed = {
             n: t.to(device if n in on_device else "cpu", copy=True) for n, t in tensors.items()
         }
         return dict(nested_state.unpack(data, placed))
 
-    def _replace_contents(self, values: Values) -> None:
+    def _put(self, values: Values) -> None:
         """Replace the state's contents in place, since a callback may have kept the dict."""
-        if not isinstance(self._context.state, dict):
-            self._context.state = {}
-        self._context.state.clear()
-        self._context.state.update(values)
+        if not isinstance(self._holder.state, dict):
+            self._holder.state = {}
+        self._holder.state.clear()
+        self._holder.state.update(values)
 
     def _drop_unclaimed(self) -> None:
         """Discard the states that were saved by a group of another size, and warn of that."""
         saved_workers, self._unclaimed = workers_of(self._unclaimed), {}
         self._warn(
-            f"The worker count has changed from {saved_workers} to {self._context.world_size}, so every "
-            f"worker starts again with a new {_NAME}.",
+            f"The worker count has changed from {saved_workers} to {self._holder.world_size}, "
+            f"so every worker starts again with a new {_NAME}.",
             "worker state",
         )
 
