@@ -33,8 +33,8 @@ class WorkerState:
     another size every rank gets the `common_state`, or else an empty one.
     """
 
-    def __init__(self, context: StateOwner, warn: Callable[[str, str], None]) -> None:
-        self._holder, self._warn = context, warn
+    def __init__(self, holder: StateOwner, warn: Callable[[str, str], None]) -> None:
+        self._holder, self._warn = holder, warn
         self._loaded: Values | None = None  # The loaded state, kept until `on_start` has run.
         # The entries of a group of another size. They are saved again until training moves on.
         self._unclaimed: Entries = {}
