@@ -1,4 +1,4 @@
-"""The user's objects, as one worker builds them from the job. None of this needs a group."""
+"""Builds one worker's model, loaders and training state from the job, without communicating."""
 
 from __future__ import annotations
 
@@ -58,7 +58,11 @@ from raytrainer.utils.device import accelerator_for
 
 
 class Components:
-    """`undo` is told how to let go of it all. Only a `fit` has a `state`."""
+    """Builds and holds one worker's model, loaders, context and, in a fit, training state.
+
+    Cleanup is registered on `undo`. `reach` makes the driver's files accessible from this machine.
+    `borrowed` means that the job holds the caller's own objects, not copies.
+    """
 
     _worker_state_class = WorkerState
 
@@ -66,57 +70,74 @@ class Components:
         self,
         job: Job,
         device: torch.device,
-        outbox: EventBuffer,
-        activity: ActivityTimer,
+        event_buffer: EventBuffer,
+        timer: ActivityTimer,
         undo: contextlib.ExitStack,
         reach: Callable[[Files], Files],
         borrowed: bool,
     ) -> None:
-        self.job, self._outbox, self.borrowed = job, outbox, borrowed
-        plan, learner, fitting = job.plan, job.learner, job.kind == "fit"
+        self.job, self._event_buffer, self.borrowed = job, event_buffer, borrowed
+        config, learner, fitting = job.plan, job.learner, job.kind == "fit"
         self._is_recovering = False
-        care = ResumeOptions(
-            plan.exact_streams,
-            outbox.warn,
-            outbox.note,
-            partial(activity, "loading"),
+        resume_options = ResumeOptions(
+            config.exact_streams,
+            event_buffer.warn,
+            event_buffer.note,
+            partial(timer, "loading"),
             accepts_changes=job.accepts_changes,
             is_borrowed=borrowed,
             is_recovering=lambda: self._is_recovering,
             is_identified=lambda: self.described is not None and self.described.is_identified,
         )
-        self.data: dict[str, Any] = {}  # What each feed reads.
-        self.feeds = {name: self.feed(name, care) for name in job.data}
-        for feed in self.feeds.values():
-            undo.callback(feed.close)
-            feed.max_steps = job.most.get(feed.name)
-        ours = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
-        others = existing_parameters() if fsdp_of(plan.strategy) and not ours else []
-        self.model = build_model(learner, plan.seed)
+        self.data: dict[str, Any] = {}  # The data set of each loader, by name.
+        self.feeds = {name: self.feed(name, resume_options) for name in job.data}
+        for loader in self.feeds.values():
+            undo.callback(loader.close)
+            loader.max_steps = job.most.get(loader.name)
+        is_own_copy = isinstance(learner.model, nn.Module) and not borrowed  # It came as a copy.
+        outside_parameters = (
+            existing_parameters() if fsdp_of(config.strategy) and not is_own_copy else []
+        )
+        self.model = build_model(learner, config.seed)
         frozen = build_frozen(learner.frozen, self.model, device, undo)
         self._describe(frozen, undo)
         self.sharding = make_sharding(
-            plan.strategy, self.model, device, learner, set(map(id, others))
+            config.strategy, self.model, device, learner, set(map(id, outside_parameters))
         )
         undo.callback(self.sharding.close)
-        self.init, self.is_placed = MetaInitializer(plan.init, plan.seed, reach, outbox.note), False
+        self.init, self.is_placed = (
+            MetaInitializer(config.init, config.seed, reach, event_buffer.note),
+            False,
+        )
         if not self.sharding.needs_group:
             self.place(Mesh())
         self.inbox, kind = UserRequests(), accelerator_for(device)
-        self.context = Context(self.model, device, self.inbox, outbox, self._averaged)
+        self.context = Context(self.model, device, self.inbox, event_buffer, self._averaged)
         self.context.frozen = frozen
-        self.worker_state = self._worker_state_class(self.context, outbox.warn)
+        self.worker_state = self._worker_state_class(self.context, event_buffer.warn)
         self.forward = UserStep(learner, self.sharding, self.context, self.inbox)
         undo.callback(self.forward.generators.restore)
-        self.piece_size = MicrobatchSize(learner.micro_batch_size, plan.deterministic, kind, outbox)
-        synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
-        pools = learner.batch_scope == "global" and make_strategy(plan.strategy).shares_gradients
-        self._pooled_layers = scope.batch_norm_layers(self.model, frozen) if pools else {}
-        # Around the user's code.
-        self.sync_batch_norm = (
-            scope.plain_sync_batch_norm if synced and pools else contextlib.nullcontext
+        self.piece_size = MicrobatchSize(
+            learner.micro_batch_size, config.deterministic, kind, event_buffer
         )
-        self.lockstep = learner.lockstep or (synced and fitting and not pools)
+        has_sync_batch_norm = any(
+            isinstance(module, nn.SyncBatchNorm) for module in self.model.modules()
+        )
+        pools_statistics = (
+            learner.batch_scope == "global" and make_strategy(config.strategy).shares_gradients
+        )
+        self._pooled_layers = (
+            scope.batch_norm_layers(self.model, frozen) if pools_statistics else {}
+        )
+        # The worker enters this context around the user's code.
+        self.sync_batch_norm = (
+            scope.plain_sync_batch_norm
+            if has_sync_batch_norm and pools_statistics
+            else contextlib.nullcontext
+        )
+        self.lockstep = learner.lockstep or (
+            has_sync_batch_norm and fitting and not pools_statistics
+        )
         self.state: TrainState | None = None
         self.is_as_built = True  # Nothing has been loaded into the state yet.
         self.fits_strategy = True  # Sharding the optimizers by parameter cannot change an update.
@@ -127,7 +148,7 @@ class Components:
 
     def _build_state(self) -> TrainState:
         """Build the parts of a fit's state, as they are before its first step."""
-        config, learner, event_buffer = self.job.plan, self.job.learner, self._outbox
+        config, learner, event_buffer = self.job.plan, self.job.learner, self._event_buffer
         model, layout, loader, phases = (
             self.model,
             self.sharding,
@@ -194,13 +215,15 @@ class Components:
             self.sharding,
             config.monitor.mode,
             clock.scheduler_progress,
-            self._outbox,
+            self._event_buffer,
             by_epoch=clock.by_epoch,
             rewound=clock.rewound,
         )
         trained = {id(p) for p in optimized(container.optimizers) if p.requires_grad}
         if in_eval_mode := start_training(self.model, trained):
-            self._outbox.note(f"In eval mode, as the model was built: {join_names(in_eval_mode)}")
+            self._event_buffer.note(
+                f"In eval mode, as the model was built: {join_names(in_eval_mode)}"
+            )
         self.fits_strategy = config.strategy not in ("zero1", "main") or container.is_separable()
         if self.sharding.needs_group:
             container.check_elementwise()
@@ -232,7 +255,7 @@ class Components:
             state.ema.averages.clear()
 
     def _describe(self, frozen: dict[str, nn.Module], undo: contextlib.ExitStack) -> None:
-        """Take the learner's identity, before sharding and restoring change the model."""
+        """Record the learner's identity, before sharding and restoring change the model."""
         job = self.job
         self.as_built: Identity = {}
         self.described: JobDescription | None = None
@@ -246,30 +269,36 @@ class Components:
         if self.borrowed:
             undo.callback(self.described.remember)
 
-    def feed(self, name: str, care: ResumeOptions) -> StepLoader:
+    def feed(self, name: str, resume_options: ResumeOptions) -> StepLoader:
+        """Build the named data set, and return a loader for it."""
         job = self.job
         training = job.kind == "fit" and name == "train"
         self.data[name] = build_data(name, job.data[name], job.plan.seed)
-        return make_loader(name, self.data[name], job.plan.seed, training, care)
+        return make_loader(name, self.data[name], job.plan.seed, training, resume_options)
 
     def place(self, mesh: Mesh) -> None:
-        """All call this, before the model is filled. It does nothing the second time."""
+        """Move the model to its device, sharding it if needed, before its weights are loaded.
+
+        Every rank must call this. A second call does nothing.
+        """
         if not self.is_placed:
             self.is_placed = True
             self.init.place(self.sharding, mesh)
 
     def seat(self, mesh: Mesh) -> ErrorSync:
-        """Take a rank in a generation. Returns where its errors go."""
+        """Take this worker's rank in a new generation, and return the generation's `ErrorSync`."""
         self.context.rank, self.context.world_size = mesh.world.rank, mesh.world.size
         self.forward.data_size = mesh.data.size
         return ErrorSync(mesh, self.sharding, self.context, self.inbox, self.lockstep)
 
-    def connect_feeds(self, mesh: Mesh, faults: ErrorSync, is_recovering: bool = False) -> None:
+    def connect_feeds(self, mesh: Mesh, error_sync: ErrorSync, is_recovering: bool = False) -> None:
+        """Tell each loader its data-parallel rank, and how to broadcast a result from rank 0."""
         self._is_recovering = is_recovering
-        for feed in self.feeds.values():
-            feed.connect(mesh.data.rank, mesh.data.size, faults.broadcast_result)
+        for loader in self.feeds.values():
+            loader.connect(mesh.data.rank, mesh.data.size, error_sync.broadcast_result)
 
     def batch_norm(self, parallel: DataParallel) -> scope.LocalBatchNorm:
+        """Return the BatchNorm handler: global if statistics span the step batch, else local."""
         if not self._pooled_layers:
             return scope.LocalBatchNorm()
         return self.global_batch_norm(
@@ -279,19 +308,24 @@ class Components:
             batches=self.job.learner.grad_accumulation,
             deterministic=self.job.plan.deterministic,
             may_split=lambda: self.piece_size.most is not None,
-            outbox=self._outbox,
+            outbox=self._event_buffer,
         )
 
     def global_batch_norm(self, **parts: Any) -> scope.GlobalBatchNorm:
+        """Build the handler that pools BatchNorm statistics. Subclasses may substitute theirs."""
         return scope.GlobalBatchNorm(**parts)
 
     @property
     def probes(self) -> bool:
-        """Whether the loss is probed. A step with collectives of its own is left as it is."""
+        """Whether to probe if microbatch losses combine into the whole batch's loss.
+
+        A step with collectives of its own is not probed.
+        """
         shares = self.state is not None and self.state.strategy.shares_gradients
         return shares and self.job.learner.batch_scope == "global" and not self.lockstep
 
     def work(self, **parts: Any) -> ForwardBackward:
+        """Build the object that runs a step's forward and backward passes."""
         kind = self.kind_of_work()
         options: dict[str, Any] = (
             {"deterministic": self.job.plan.deterministic} if issubclass(kind, GradCache) else {}
@@ -299,6 +333,7 @@ class Components:
         return kind(**parts, **options)
 
     def kind_of_work(self) -> type[ForwardBackward]:
+        """Return the `ForwardBackward` class that suits the learner and its loss."""
         if self.job.learner.encode is not None:
             return GradCache
         if self.state is None or not self.probes:
@@ -306,11 +341,12 @@ class Components:
         return OutputGathering if self.state.loss_plans.needs_whole_batch else LossRescaling
 
     def evaluator(
-        self, mesh: Mesh, faults: ErrorSync, link: ControlClient, activity: ActivityTimer
+        self, mesh: Mesh, error_sync: ErrorSync, client: ControlClient, timer: ActivityTimer
     ) -> Evaluator:
+        """Build the evaluator that validates, evaluates or predicts in one generation."""
         return Evaluator(
             mesh=mesh,
-            faults=faults,
+            faults=error_sync,
             forward=self.forward,
             learner=self.job.learner,
             metrics=self.job.plan.metrics,
@@ -318,23 +354,29 @@ class Components:
             piece_size=self.piece_size,
             context=self.context,
             worker_state=self.worker_state,
-            link=link,
-            outbox=self._outbox,
-            activity=activity,
+            link=client,
+            outbox=self._event_buffer,
+            activity=timer,
             where="in validation" if self.job.kind == "fit" else f"in {self.job.kind}",
             in_fit=self.job.kind == "fit",
         )
 
     def _averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Outside a `fit`, a checkpoint's weights are the average."""
+        """Return a context with the EMA weights in the model.
+
+        Outside a fit it does nothing, since a checkpoint's weights are the average already.
+        """
         return contextlib.nullcontext() if self.state is None else self.state.weights.averaged()
 
 
 def existing_parameters() -> list[nn.Parameter]:
-    """A model may be built around them, as around a backbone that a module has imported."""
+    """Return every parameter that exists in this process, by walking all objects.
+
+    A model may be built around some of them, such as a backbone that a module has imported.
+    """
     frozen = gc.get_freeze_count()
     gc.unfreeze()
-    found = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+    parameters = [value for value in gc.get_objects() if type(value) is nn.Parameter]
     if frozen:
         gc.freeze()
-    return found
+    return parameters

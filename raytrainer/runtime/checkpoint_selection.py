@@ -38,24 +38,24 @@ def choose_checkpoint(
         )
     store = CheckpointStore(run)
     if store.newest() is not None:
-        return _best(run, monitor) if given == "best" else newest_of(run)
+        return _best_checkpoint(run, monitor) if given == "best" else newest_of(run)
     store.check_readable(lambda step: True)
     if given is None and is_module:  # A fit trains a module in place.
         return None
     with wrap_storage_errors(run, "read"):
-        about = layout.read_run(run)
-        others = [] if about else run.sibling("").list_folders()
+        run_info = layout.read_run(run)
+        others = [] if run_info else run.sibling("").list_folders()
         similar = [
             n for n in others if _is_misspelt(run.name, n) and run.sibling(n).exists(layout.RUN)
         ]
-    if given is None and not (about.get("steps") or similar):
+    if given is None and not (run_info.get("steps") or similar):
         # A named trainer may score its model before the first fit, or one that is pretrained.
         if not has_init:
             text = f"The run {run} has no checkpoint yet, so the model is used as it is built."
             logging.getLogger("raytrainer").warning(printable(text))
         return None
     raise ConfigError(
-        (f"The run {run} has no checkpoint" if about else f"There is no run {run}")
+        (f"The run {run} has no checkpoint" if run_info else f"There is no run {run}")
         + (f" (did you mean {similar[0]!r}?)" if similar else "")
         + ", so there are no trained weights. Check the name and storage_path, or pass "
         "checkpoint=. For the model as it is built, use a new trainer without a name."
@@ -71,15 +71,17 @@ def _is_misspelt(given: str, stored: str) -> bool:
         return False
     short, long = sorted((re.sub(r"[\W_]", "", n.casefold()) for n in (given, stored)), key=len)
     if sorted(short) == sorted(long):
-        return not _without_one(short).isdisjoint(_without_one(long))
-    return len(short) > 3 and short in _without_one(long)
+        return not _one_letter_deletions(short).isdisjoint(_one_letter_deletions(long))
+    return len(short) > 3 and short in _one_letter_deletions(long)
 
 
-def _without_one(name: str) -> set[str]:
+def _one_letter_deletions(name: str) -> set[str]:
+    """Return every string that results from deleting one character of `name`."""
     return {name[:index] + name[index + 1 :] for index in range(len(name))}
 
 
-def _best(run: Files, monitor: Monitor | None) -> StoredCheckpoint:
+def _best_checkpoint(run: Files, monitor: Monitor | None) -> StoredCheckpoint:
+    """Return the run's best checkpoint, or raise `ConfigError` if none has the metric."""
     stored = Run(run)
     best = CheckpointStore(run).best(monitor, stored.history) if monitor else stored.best_checkpoint
     if best is None:

@@ -1,4 +1,4 @@
-"""One generation of a `fit`: puts the training together, joins the others, and runs the loop."""
+"""Runs one generation of a fit: wires up the training, syncs its state, and runs the loop."""
 
 from __future__ import annotations
 
@@ -46,194 +46,229 @@ from raytrainer.train.step import TrainStep
 
 
 class FitSession:
+    """Wires up and runs a fit on one worker, for one generation.
+
+    Call `resume_from_survivors`, then `start` unless that returned True, then `run`. All three are
+    collectives.
+    """
+
     def __init__(
         self,
-        build: Components,
+        components: Components,
         generation: Generation,
         mesh: Mesh,
-        faults: ErrorSync,
-        saver: CheckpointManager,
-        board: PeerRpc,
-        link: ControlClient,
-        outbox: EventBuffer,
-        activity: ActivityTimer,
+        error_sync: ErrorSync,
+        checkpoint_manager: CheckpointManager,
+        peer_rpc: PeerRpc,
+        client: ControlClient,
+        event_buffer: EventBuffer,
+        timer: ActivityTimer,
     ) -> None:
-        assert build.state is not None
-        state, plan, learner = build.state, build.job.plan, build.job.learner
-        context, inbox = build.context, build.inbox
-        self._build, self._generation, self._mesh, self._state = build, generation, mesh, state
-        self._faults, self._saver, self._link = faults, saver, link
-        self._outbox, self._activity = outbox, activity
-        strategy = plan.strategy if build.fits_strategy else "ddp"
-        if not build.fits_strategy and mesh.data.size > 1:
-            outbox.warn(
+        assert components.state is not None
+        state, config, learner = components.state, components.job.plan, components.job.learner
+        context, user_requests = components.context, components.inbox
+        self._components, self._generation, self._mesh, self._state = (
+            components,
+            generation,
+            mesh,
+            state,
+        )
+        self._error_sync, self._checkpoint_manager, self._client = (
+            error_sync,
+            checkpoint_manager,
+            client,
+        )
+        self._event_buffer, self._timer = event_buffer, timer
+        strategy = config.strategy if components.fits_strategy else "ddp"
+        if not components.fits_strategy and mesh.data.size > 1:
+            event_buffer.warn(
                 "The optimizer is not shown to update each parameter on its own, so "
-                f"{plan.strategy!r} could change its result. Every worker keeps all its state."
+                f"{config.strategy!r} could change its result. Every worker keeps all its state."
             )
         self._parallel = parallel = parallelism(strategy, mesh.data.size)(
             mesh,
             state.sharding,
             state.optimization.by_phase,
             state.strategy,
-            deterministic=plan.deterministic,
+            deterministic=config.deterministic,
             arrival=state.arrival,
         )
         self._distributed_state = distributed_state = DistributedState(state, parallel)
-        self._hooks = hooks = CallbackRunner(state, plan, context, inbox, faults, outbox, mesh)
-        audit = ConsistencyChecker(state=state, parallel=parallel, faults=faults, outbox=outbox)
-        self._joining = StateSync(
-            build=build,
+        self._callbacks = callbacks = CallbackRunner(
+            state, config, context, user_requests, error_sync, event_buffer, mesh
+        )
+        consistency = ConsistencyChecker(
+            state=state, parallel=parallel, faults=error_sync, outbox=event_buffer
+        )
+        self._state_sync = StateSync(
+            build=components,
             state=state,
             distributed_state=distributed_state,
-            board=board,
+            board=peer_rpc,
             parallel=parallel,
-            faults=faults,
-            hooks=hooks,
-            saver=saver,
-            outbox=outbox,
+            faults=error_sync,
+            hooks=callbacks,
+            saver=checkpoint_manager,
+            outbox=event_buffer,
             first=generation.first,
         )
-        every = plan.spare_every if generation.replaceable and mesh.world.size > 1 else None
+        every = config.spare_every if generation.replaceable and mesh.world.size > 1 else None
         needed = partial(_needs_replica, state, parallel)
-        self._spares = ReplicationTimer(every, state.position, needed=needed)
-        lockstep = build.lockstep and mesh.world.size > 1
-        make_work = partial(
-            build.work,
+        self._replication_timer = ReplicationTimer(every, state.position, needed=needed)
+        lockstep = components.lockstep and mesh.world.size > 1
+        make_forward_backward = partial(
+            components.work,
             state=state,
             parallel=parallel,
-            faults=faults,
-            audit=audit,
-            forward=build.forward,
-            batch_norm=build.batch_norm(parallel),
+            faults=error_sync,
+            audit=consistency,
+            forward=components.forward,
+            batch_norm=components.batch_norm(parallel),
             learner=learner,
-            seed=plan.seed,
+            seed=config.seed,
             lockstep=lockstep,
-            rigor=DeterministicMode(plan.deterministic and not lockstep, outbox),
-            planner=LossPlanner(outbox) if build.probes else None,
-            event_buffer=outbox,
+            rigor=DeterministicMode(config.deterministic and not lockstep, event_buffer),
+            planner=LossPlanner(event_buffer) if components.probes else None,
+            event_buffer=event_buffer,
         )
         self._train_step = TrainStep(
             state=state,
             parallel=parallel,
-            make_forward_backward=make_work,
-            consistency=audit,
-            error_sync=faults,
-            callbacks=hooks,
-            config=plan,
+            make_forward_backward=make_forward_backward,
+            consistency=consistency,
+            error_sync=error_sync,
+            callbacks=callbacks,
+            config=config,
             context=context,
-            user_requests=inbox,
-            timer=activity,
-            event_buffer=outbox,
+            user_requests=user_requests,
+            timer=timer,
+            event_buffer=event_buffer,
         )
-        assert build.job.files is not None
-        run = link.reach(build.job.files)
-        self._resumption = build.described and ResumeCheck(
-            build.described,
+        assert components.job.files is not None
+        run = client.reach(components.job.files)
+        self._resume_check = components.described and ResumeCheck(
+            components.described,
             state,
             run,
             BatchSplitter(mesh.data.rank, mesh.data.size),
-            faults,
-            link.guard,
-            outbox,
+            error_sync,
+            client.guard,
+            event_buffer,
         )
-        self._profiler = Profiler(plan.profile, run, context.device, activity, outbox, link.guard)
-        meetings = ControlSync(
+        self._profiler = Profiler(
+            config.profile, run, context.device, timer, event_buffer, client.guard
+        )
+        control_sync = ControlSync(
             state=state,
             parallel=parallel,
-            faults=faults,
-            hooks=hooks,
-            saver=saver,
+            faults=error_sync,
+            hooks=callbacks,
+            saver=checkpoint_manager,
             distributed_state=distributed_state,
-            spares=self._spares,
-            judge=StoppingEvaluator(plan.early_stopping),
-            link=link,
-            inbox=inbox,
-            outbox=outbox,
-            activity=activity,
+            spares=self._replication_timer,
+            judge=StoppingEvaluator(config.early_stopping),
+            link=client,
+            inbox=user_requests,
+            outbox=event_buffer,
+            activity=timer,
             profiler=self._profiler,
         )
-        self._duties = ActionRunner(
+        self._actions = ActionRunner(
             state=state,
             parallel=parallel,
-            faults=faults,
-            hooks=hooks,
-            meetings=meetings,
-            audit=audit,
-            saver=saver,
+            faults=error_sync,
+            hooks=callbacks,
+            meetings=control_sync,
+            audit=consistency,
+            saver=checkpoint_manager,
             distributed_state=distributed_state,
-            evaluator=build.evaluator(mesh, faults, link, activity),
-            valid=[feed for feed in build.feeds.values() if feed is not state.feed],
-            monitor=plan.monitor,
+            evaluator=components.evaluator(mesh, error_sync, client, timer),
+            valid=[loader for loader in components.feeds.values() if loader is not state.feed],
+            monitor=config.monitor,
             context=context,
-            link=link,
-            outbox=outbox,
+            link=client,
+            outbox=event_buffer,
             gated=generation.gated,
         )
-        self._training = loop.Training(state, self._train_step, self._duties, meetings)
+        self._training = loop.Training(state, self._train_step, self._actions, control_sync)
 
-    def take_over(self, memory: CarriedState) -> bool | ReplicaFallback:
-        """Go on from the survivors' state. Else, on all, what they must `start` from."""
+    def take_over(self, carried: CarriedState) -> bool | ReplicaFallback:
+        """Try to continue from the state that the surviving workers hold.
+
+        Return True on success. Otherwise return what every rank must `start` from: an in-memory
+        replica, or False for the storage.
+        """
         if self._generation.first:
             return False
-        standings = self._joining.all_gather_rank_states(memory)
+        rank_states = self._state_sync.all_gather_rank_states(carried)
         # A writer that was lost may have left the checkpoints unpruned.
-        begun = not self._generation.announce or any(each.workers for each in standings)
-        in_storage = self._faults.broadcast_result(partial(self._saver.scan_storage, prune=begun))
-        if (why := why_go_back(standings, in_storage)) is None:
-            with entered(self._build.context):
-                self._joining.take_over(standings, memory, in_storage)
+        begun = not self._generation.announce or any(
+            rank_state.workers for rank_state in rank_states
+        )
+        in_storage = self._error_sync.broadcast_result(
+            partial(self._checkpoint_manager.scan_storage, prune=begun)
+        )
+        if (reason := why_go_back(rank_states, in_storage)) is None:
+            with entered(self._components.context):
+                self._state_sync.take_over(rank_states, carried, in_storage)
             return True
-        to = fallback(standings, in_storage)
-        loses = to is None or to.spare.label.progress != standings[0].progress
-        if loses and any(each.workers for each in standings):
-            self._outbox.note(
-                f"{why}: going back to the last {'spare copy' if to else 'checkpoint'}"
+        replica = fallback(rank_states, in_storage)
+        loses_steps = replica is None or replica.spare.label.progress != rank_states[0].progress
+        if loses_steps and any(rank_state.workers for rank_state in rank_states):
+            self._event_buffer.note(
+                f"{reason}: going back to the last {'in-memory replica' if replica else 'checkpoint'}"
             )
-        return to or False
+        return replica or False
 
-    def start(self, to: ReplicaFallback | None) -> None:
-        job = self._build.job
-        source = None if job.start_from is None else self._link.reach(job.start_from)
-        if self._resumption and self._generation.announce and to is None:
-            self._resumption.check()
-        with entered(self._build.context):
-            if to is None:
-                self._joining.start(source, job.new_data)
+    def start(self, replica: ReplicaFallback | None) -> None:
+        """Load the state from an in-memory replica, else from a checkpoint, else initialize it."""
+        job = self._components.job
+        source = None if job.start_from is None else self._client.reach(job.start_from)
+        if self._resume_check and self._generation.announce and replica is None:
+            self._resume_check.check()
+        with entered(self._components.context):
+            if replica is None:
+                self._state_sync.start(source, job.new_data)
             else:
-                self._joining.go_back(to)
+                self._state_sync.go_back(replica)
 
-    def run(self, memory: CarriedState) -> JobFinished:
-        state, at = self._state, self._state.position
-        self._build.connect_feeds(self._mesh, self._faults, not self._generation.first)
+    def run(self, carried: CarriedState) -> JobFinished:
+        """Train until the run stops, and return its result.
+
+        Raises `RegroupError`, after handing the state over, if the workers are to form a new
+        generation.
+        """
+        state, progress = self._state, self._state.position
+        self._components.connect_feeds(self._mesh, self._error_sync, not self._generation.first)
         state.feed.broadcast_fingerprints(self._mesh.data)
         self._mesh.world.barrier()  # All have the state, so nobody needs the handover again.
-        memory.workers, memory.handover = self._mesh.world.size, None
-        with entered(self._build.context):
+        carried.workers, carried.handover = self._mesh.world.size, None
+        with entered(self._components.context):
             if self._generation.first:
                 self._train_step.seek_data()
             else:  # The steps since the last checkpoint are saved if the data cannot go on.
-                self._faults.saving(
-                    self._train_step.seek_data, self._duties.save_as_it_stands, self._outbox
+                self._error_sync.saving(
+                    self._train_step.seek_data, self._actions.save_as_it_stands, self._event_buffer
                 )
-        if self._resumption:
-            self._resumption.record(is_starting=self._generation.announce)
-        self._spares.restart(0.0)
+        if self._resume_check:
+            self._resume_check.record(is_starting=self._generation.announce)
+        self._replication_timer.restart(0.0)
         if not self._generation.first:
-            self._spares.hurry()
+            self._replication_timer.hurry()
         if self._generation.announce:
-            self._announce()
+            self._announce_start()
         state.history.announce()
-        state.clock.check_units(state.optimization, self._outbox.warn)
-        with entered(self._build.context), self._activity("computing"):
+        state.clock.check_units(state.optimization, self._event_buffer.warn)
+        with entered(self._components.context), self._timer("computing"):
             try:
-                stop = self._faults.saving(
-                    self._train, self._duties.save_as_it_stands, self._outbox
+                stop = self._error_sync.saving(
+                    self._train, self._actions.save_as_it_stands, self._event_buffer
                 )
             except RegroupError as regroup:
-                self._hand_over(memory, regroup.parting)
+                self._hand_over(carried, regroup.parting)
                 raise
             except (GroupBrokenError, WorkerExitError):
-                self._hooks.abandon()
+                self._callbacks.abandon()
                 raise
             finally:
                 self._profiler.close()
@@ -241,49 +276,61 @@ class FitSession:
                 self._parallel.close()
         return JobFinished(
             stop=stop,
-            progress=at.progress,
-            steps=at.step,
-            epochs=at.epoch,
+            progress=progress.progress,
+            steps=progress.step,
+            epochs=progress.epoch,
             history=state.history.rows,
-            weights=self._weights() if self._build.job.returns_weights else None,
+            weights=self._final_weights() if self._components.job.returns_weights else None,
         )
 
-    def _hand_over(self, memory: CarriedState, parting: bool) -> None:
-        """No worker could hold all of a sharded model, so that goes by a spare copy."""
+    def _hand_over(self, carried: CarriedState, parting: bool) -> None:
+        """Preserve the state for the next generation, and save a checkpoint if `parting`.
+
+        No worker could hold all of a sharded model, so its state passes through in-memory replicas.
+        """
         sharded = self._state.sharding.needs_group
         if not sharded:
-            memory.handover = self._distributed_state.gather_state_dict(to_all=True)
+            carried.handover = self._distributed_state.gather_state_dict(to_all=True)
         if parting:
-            self._duties.save_as_it_stands()
-        if sharded and not self._saver.replicate(self._distributed_state, self._link.leaving):
-            self._duties.save_as_it_stands()
+            self._actions.save_as_it_stands()
+        if sharded and not self._checkpoint_manager.replicate(
+            self._distributed_state, self._client.leaving
+        ):
+            self._actions.save_as_it_stands()
 
-    def _weights(self) -> dict[str, Any] | None:
-        """A sharded model is put together only where no checkpoint would give it to the caller."""
-        build, sharding = self._build, self._state.sharding
-        if not sharding.is_split:
+    def _final_weights(self) -> dict[str, Any] | None:
+        """Return the trained weights for the caller, or None if a checkpoint will supply them.
+
+        For a sharded model this is a collective that all-gathers the weights.
+        """
+        components, layout = self._components, self._state.sharding
+        if not layout.is_split:
             return self._state.weights.published_state_dict()
-        size = sum(math.prod(sharding.shape(p)) * p.itemsize for p in build.model.parameters())
+        size = sum(math.prod(layout.shape(p)) * p.itemsize for p in components.model.parameters())
         # Under a launcher every worker is a caller, and may not see the storage.
-        wanted = build.borrowed and (
-            size <= SMALL_WEIGHTS or build.job.learner.model is build.model
+        wanted = components.borrowed and (
+            size <= SMALL_WEIGHTS or components.job.learner.model is components.model
         )
-        if build.job.plan.checkpoints is not None and not wanted:
+        if components.job.plan.checkpoints is not None and not wanted:
             return None
-        return sharding.all_gather_weights(
+        return layout.all_gather_weights(
             self._state.weights.published_state_dict(),
-            keep=build.borrowed or self._mesh.world.rank == 0,
+            keep=components.borrowed or self._mesh.world.rank == 0,
         )
 
     def _train(self) -> StopRequest:
-        self._faults.recall()
-        if not self._build.job.plan.deterministic:  # That restores buffers after each microbatch.
+        """Sync the buffers and the gradient layout across ranks, and run the training loop."""
+        self._error_sync.recall()
+        if (
+            not self._components.job.plan.deterministic
+        ):  # That restores buffers after each microbatch.
             self._state.buffers.sync_constant_buffers(self._mesh.data)
         self._train_step.sync_layout()
-        return loop.run(self._training, self._build.job.plan.loop)
+        return loop.run(self._training, self._components.job.plan.loop)
 
-    def _announce(self) -> None:
-        job, feed, model = self._build.job, self._state.feed, self._state.model
+    def _announce_start(self) -> None:
+        """Report the run's start and settings, and warn about data that splits badly."""
+        job, loader, model = self._components.job, self._state.feed, self._state.model
         world, data = self._mesh.world, self._mesh.data
         assert job.files is not None
         sizes = {p: math.prod(self._state.sharding.shape(p)) for p in model.parameters()}
@@ -293,23 +340,28 @@ class FitSession:
             step=self._state.position.step,
             epochs=job.plan.epochs,
             workers=world.size,
-            device=self._build.context.device.type + transport,
-            batch_size=feed.batch_size,
+            device=self._components.context.device.type + transport,
+            batch_size=loader.batch_size,
             model=type(model).__name__,
             parameters=sum(sizes.values()),
             trainable=sum(size for p, size in sizes.items() if p.requires_grad),
         )
-        self._outbox.announce(SettingsResolved(settings=self._state.optimization.described()))
-        self._outbox.announce(started)
-        if job.plan.deterministic and feed.is_presharded:
+        self._event_buffer.announce(SettingsResolved(settings=self._state.optimization.described()))
+        self._event_buffer.announce(started)
+        if job.plan.deterministic and loader.is_presharded:
             text = "This data decides its own split, so other worker counts will give other bits"
-            self._outbox.note(text, "WARNING")
-        if not (feed.is_presharded or feed.sliceable) and data.size > job.learner.grad_accumulation:
+            self._event_buffer.note(text, "WARNING")
+        if (
+            not (loader.is_presharded or loader.sliceable)
+            and data.size > job.learner.grad_accumulation
+        ):
             text = "The batches arrive collated and cannot be split, so some workers sit idle"
-            self._outbox.note(f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING")
+            self._event_buffer.note(
+                f"{text}. Use rt.Shards, or raise grad_accumulation.", "WARNING"
+            )
 
 
 def _needs_replica(state: TrainState, parallel: DataParallel) -> bool:
-    """Whether a worker may hold something that an in-memory replica would keep from being lost."""
-    own = state.feed.is_presharded or state.worker_state.in_use
-    return parallel.spreads_state or (own and parallel.survives_loss)
+    """Return whether a worker may hold state that only an in-memory replica would preserve."""
+    has_local_state = state.feed.is_presharded or state.worker_state.in_use
+    return parallel.spreads_state or (has_local_state and parallel.survives_loss)

@@ -1,4 +1,4 @@
-"""One generation of an `evaluate` or a `predict`."""
+"""Runs one generation of an `evaluate` or `predict` call."""
 
 from __future__ import annotations
 
@@ -32,92 +32,104 @@ from raytrainer.train.prediction_writer import PredictionIdentity, PredictionWri
 from raytrainer.utils.pytree import fingerprint, tensors_in
 
 
-def take_weights(build: Components, evaluator: Evaluator, board: PeerRpc) -> None:
-    """Worker 0 reads a checkpoint for all, unless each needs only its rows."""
-    faults, mesh, sharding = evaluator.faults, evaluator.mesh, build.sharding
-    if build.job.start_from is None:
-        build.place(mesh)
-        build.init.read(sharding, verify=mesh.world.rank == 0)
-        broadcast_model(mesh, sharding)
+def take_weights(components: Components, evaluator: Evaluator, peer_rpc: PeerRpc) -> None:
+    """Load the model's weights on every rank. This is a collective.
+
+    Rank 0 reads the checkpoint and broadcasts it, unless each rank needs only its own shards.
+    """
+    error_sync, mesh, layout = evaluator.faults, evaluator.mesh, components.sharding
+    if components.job.start_from is None:
+        components.place(mesh)
+        components.init.read(layout, verify=mesh.world.rank == 0)
+        broadcast_model(mesh, layout)
         return
-    folder = evaluator.link.reach(build.job.start_from)
-    load.offer(board, folder)
-    about = faults.broadcast_result(
+    folder = evaluator.link.reach(components.job.start_from)
+    load.offer(peer_rpc, folder)
+    about = error_sync.broadcast_result(
         lambda: contents_of(open_checkpoint(folder), only_weights=True).about
     )
-    if sharding.needs_group:
-        board.all_gather_addresses()
-    with board.calls() as call:
-        if reads := sharding.needs_group or mesh.world.rank == 0:
-            with faults.held():
+    if layout.needs_group:
+        peer_rpc.all_gather_addresses()
+    with peer_rpc.calls() as call:
+        if reads := layout.needs_group or mesh.world.rank == 0:
+            with error_sync.held():
                 contents = load.open_on_any(call, folder, about, only_weights=True)
-                weights = load.fitted(sharding, contents)
-        faults.sync_errors()
-        build.place(mesh)
+                weights = load.fitted(layout, contents)
+        error_sync.sync_errors()
+        components.place(mesh)
         if about["left_out"]:
-            build.init.read(sharding, verify=mesh.world.rank == 0)
+            components.init.read(layout, verify=mesh.world.rank == 0)
         if reads:
-            with faults.held():
-                load.fill(sharding, weights, contents)
-        faults.sync_errors()
-    if not sharding.needs_group:
-        weights = mesh.world.broadcast_state(build.model.state_dict(), 0)
+            with error_sync.held():
+                load.fill(layout, weights, contents)
+        error_sync.sync_errors()
+    if not layout.needs_group:
+        weights = mesh.world.broadcast_state(components.model.state_dict(), 0)
         if mesh.world.rank != 0:
-            put(build.model, weights)
+            put(components.model, weights)
 
 
-def infer(build: Components, evaluator: Evaluator) -> JobFinished:
-    faults, link = evaluator.faults, evaluator.link
+def infer(components: Components, evaluator: Evaluator) -> JobFinished:
+    """Evaluate or predict over each data set, and return the result. This is a collective.
+
+    Raises `RegroupError` if the workers are to form a new generation first.
+    """
+    error_sync, client = evaluator.faults, evaluator.link
     values: dict[str, float] = {}
-    found: Predictions = []
-    build.context.state.clear()  # An earlier generation may have got part of the way.
-    for name, feed in build.feeds.items():
+    predictions: Predictions = []
+    components.context.state.clear()  # An earlier generation may have got part of the way.
+    for name, loader in components.feeds.items():
         with evaluator.activity("computing"):
-            done = _pass_over(feed, build, evaluator)
-        requests = faults.sync_errors(SyncRequest(leaving=link.leaving))
-        if done is None:
-            verdict = faults.broadcast_result(partial(ask, link, evaluator.activity, requests))
-            if verdict.stop is None:
-                raise RegroupError(verdict.save_first)
-            return JobFinished(stop=verdict.stop)
-        if isinstance(done, ComputedMetrics):
-            values |= done.values
-            evaluator.outbox.announce(SplitEnded(split=name, epoch=1, step=0, metrics=done.values))
+            result = _run_pass(loader, components, evaluator)
+        requests = error_sync.sync_errors(SyncRequest(leaving=client.leaving))
+        if result is None:
+            decision = error_sync.broadcast_result(
+                partial(ask, client, evaluator.activity, requests)
+            )
+            if decision.stop is None:
+                raise RegroupError(decision.save_first)
+            return JobFinished(stop=decision.stop)
+        if isinstance(result, ComputedMetrics):
+            values |= result.values
+            evaluator.outbox.announce(
+                SplitEnded(split=name, epoch=1, step=0, metrics=result.values)
+            )
         else:
-            found = done
+            predictions = result
     if (
-        build.job.kind == "evaluate"
+        components.job.kind == "evaluate"
         and not values
-        and not any(faults.sync_errors(build.inbox.has_media))
+        and not any(error_sync.sync_errors(components.inbox.has_media))
     ):
-        faults.hold(ConfigError(NOTHING_MEASURED))
-        faults.sync_errors()
-    return JobFinished(stop=StopRequest("completed", ""), values=values, predictions=found)
+        error_sync.hold(ConfigError(NOTHING_MEASURED))
+        error_sync.sync_errors()
+    return JobFinished(stop=StopRequest("completed", ""), values=values, predictions=predictions)
 
 
-def _pass_over(
-    feed: StepLoader, build: Components, evaluator: Evaluator
+def _run_pass(
+    loader: StepLoader, components: Components, evaluator: Evaluator
 ) -> ComputedMetrics | Predictions | None:
-    if build.job.kind != "predict":
-        return evaluator.measure(feed)
-    if build.job.output is None:
-        return evaluator.predict(feed)
-    weights = filter(torch.is_tensor, build.model.state_dict(keep_vars=True).values())
+    """Evaluate or predict over one loader. Return None if the pass was interrupted."""
+    if components.job.kind != "predict":
+        return evaluator.measure(loader)
+    if components.job.output is None:
+        return evaluator.predict(loader)
+    weights = filter(torch.is_tensor, components.model.state_dict(keep_vars=True).values())
     exact = {
-        "set of weights": digest(build.sharding.all_reduce_checksums(list(weights)), 8),
-        "data length": feed.num_samples,
-        "batch size": feed.batch_size,
-        "first batch": evaluator.faults.broadcast_result(partial(_first_batch, feed)),
+        "set of weights": digest(components.sharding.all_reduce_checksums(list(weights)), 8),
+        "data length": loader.num_samples,
+        "batch size": loader.batch_size,
+        "first batch": evaluator.faults.broadcast_result(partial(_first_batch_fingerprint, loader)),
     }
-    assert build.job.resuming is not None
-    files = evaluator.link.reach(build.job.output)
-    job = evaluator.faults.broadcast_result(partial(_job_identity, feed, build))
+    assert components.job.resuming is not None
+    files = evaluator.link.reach(components.job.output)
+    job = evaluator.faults.broadcast_result(partial(_job_identity, loader, components))
     identity = PredictionIdentity(
-        files=files, exact=exact, job=job, if_exists=build.job.resuming.if_exists
+        files=files, exact=exact, job=job, if_exists=components.job.resuming.if_exists
     )
     output = PredictionWriter(
         files=files,
-        feed=feed,
+        feed=loader,
         mesh=evaluator.mesh,
         faults=evaluator.faults,
         identity=identity,
@@ -125,28 +137,32 @@ def _pass_over(
         guard=evaluator.link.guard,
     )
     try:
-        return evaluator.predict_into(feed, output)
+        return evaluator.predict_into(loader, output)
     except AgreedFailureError as failed:
         if isinstance(failed.failure.error(), TrainingError):
             output.note_failure()
         raise
 
 
-def _job_identity(feed: StepLoader, build: Components) -> Identity:
-    data = build.data[feed.name]
-    order = {"the order": describe_order(data), "the number of batches": feed.batches_per_epoch}
-    return build.as_built | {"data": data_facts(feed, data, load_samples=True) | order}
+def _job_identity(loader: StepLoader, components: Components) -> Identity:
+    """Return the facts about the learner and the data that identify a prediction job."""
+    data = components.data[loader.name]
+    order = {"the order": describe_order(data), "the number of batches": loader.batches_per_epoch}
+    return components.as_built | {"data": data_facts(loader, data, load_samples=True) | order}
 
 
-def _first_batch(feed: StepLoader) -> int | None:
-    """Only of data with indices. A stream might not give it again."""
-    window = (
-        next(feed.open_limited(0, 0, BatchSplitter()), None)
-        if isinstance(feed, MapStyleLoader)
+def _first_batch_fingerprint(loader: StepLoader) -> int | None:
+    """Return a fingerprint of the first batch, or None unless the data is map-style.
+
+    A stream might not yield that batch again.
+    """
+    step_batch = (
+        next(loader.open_limited(0, 0, BatchSplitter()), None)
+        if isinstance(loader, MapStyleLoader)
         else None
     )
     return (
-        fingerprint([[p.batch, tensors_in(p.batch)] for p in window.microbatches])
-        if window
+        fingerprint([[p.batch, tensors_in(p.batch)] for p in step_batch.microbatches])
+        if step_batch
         else None
     )

@@ -1,4 +1,4 @@
-"""What a worker is given, and what it gives back."""
+"""Defines the job that a worker receives, and the outcomes that it returns."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from raytrainer.state.worker_config import WorkerConfig
 from raytrainer.storage.files import Files
 from raytrainer.train.errors import WorkerFailure
 
-SMALL_WEIGHTS = 256 << 20  # Larger ones come back through the checkpoint, where they can.
+SMALL_WEIGHTS = 256 << 20  # Bytes. Larger weights return through a checkpoint if possible.
 NO_SOURCE = "not given"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeInfo:
-    """What a worker needs to tell whether a stored result is this job's.
+    """Holds what a worker needs to tell whether a stored result belongs to this job.
 
     Attributes:
         if_exists: The trainer's setting.
@@ -35,11 +35,14 @@ class ResumeInfo:
 
     @property
     def accepts_changes(self) -> bool:
+        """Whether the user has asked to continue a stored result whatever has changed."""
         return self.if_exists == "resume"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Holds everything that a worker needs to run one `fit`, `evaluate` or `predict` call."""
+
     kind: str  # "fit", "evaluate" or "predict".
     plan: WorkerConfig
     learner: Learner
@@ -50,7 +53,7 @@ class Job:
     new_data: bool = False  # What that checkpoint says of its data does not apply.
     returns_weights: bool = True
     resuming: ResumeInfo | None = None  # A scratch run has none, and its identity is not checked.
-    most: Mapping[str, int] = field(default_factory=dict)  # Windows in a pass, by the data's name.
+    most: Mapping[str, int] = field(default_factory=dict)  # Step limit of an epoch, by data name.
 
     @property
     def accepts_changes(self) -> bool:
@@ -60,17 +63,19 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """One group of workers, from its forming until one is lost or gained."""
+    """Describes a generation: the set of workers between two changes of membership."""
 
     number: int = 0
-    first: bool = True  # Of this call.
+    first: bool = True  # This is the call's first generation.
     announce: bool = True  # The driver has not heard yet that the run started.
-    gated: bool = False  # Somebody judges each row of the history before the run goes on.
+    gated: bool = False  # A sweep or Ray Train must see each history row before the run goes on.
     replaceable: bool = False  # If a worker is lost, another generation follows.
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobFinished:
+    """Holds a worker's result of a call that has ended without an error."""
+
     stop: StopRequest
     progress: int | None = None  # As in `RegroupResult`.
     steps: int = 0
@@ -84,13 +89,13 @@ class JobFinished:
 
 @dataclass(frozen=True, kw_only=True)
 class RegroupResult:
-    """The group is over, and this worker can take a seat in the next."""
+    """Reports that a generation has ended, and that this worker can join the next one."""
 
-    progress: int | None  # How advanced its state is. `None` if it has no whole one.
+    progress: int | None  # How advanced its state is. `None` if it has no consistent one.
     steps: int
-    broken: bool  # As opposed to agreed at a meeting.
-    leaving: bool = False
-    parting: bool = False  # As in the verdict.
+    broken: bool  # The group broke, instead of ending by agreement at a control sync.
+    leaving: bool = False  # This worker was asked to leave, as by SIGTERM.
+    parting: bool = False  # The control sync decided to save before regrouping.
     saved: bool = False  # A checkpoint holds its state.
     failing: bool = False  # It will report a failure to the next group, which then saves.
     cause: str = ""

@@ -36,16 +36,18 @@ def repair_identity(run: Files, accepts_changes: bool) -> list[str]:
 
 
 def _read_identity(run: Files) -> None:
+    """Read the run's `job.json`, if any, and raise `DamagedError` if it is malformed."""
     if run.exists(layout.JOB):
-        found = run.read_json(layout.JOB)
-        if (type(found.get("identity")), type(found.get("settings"))) != (dict, list):
+        document = run.read_json(layout.JOB)
+        if (type(document.get("identity")), type(document.get("settings"))) != (dict, list):
             raise DamagedError(f"{run / layout.JOB} is damaged: it lacks an identity or settings")
-        parts = found["identity"].values()
-        if not (all(map(are_valid_facts, parts)) and is_valid_log(found["settings"])):
+        parts = document["identity"].values()
+        if not (all(map(are_valid_facts, parts)) and is_valid_log(document["settings"])):
             raise DamagedError(f"{run / layout.JOB} is damaged: a value is of the wrong kind")
 
 
 def _has_steps(run: Files) -> bool:
+    """Return whether `run.json` is readable and records at least one step."""
     try:
         return bool(layout.read_run(run).get("steps"))
     except DamagedError:

@@ -1,4 +1,4 @@
-"""`workers=0`: the worker, the coordinator and the recorder as plain objects in this process."""
+"""Implements `workers=0`: the worker, coordinator and recorder are objects in this process."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ from raytrainer.utils.process_lock import TORCH_LOCK
 
 
 class LocalControlClient:
+    """Implements `ControlClient` by calling the driver session and the recorder directly."""
+
     leaving = False
     machine = ""
 
@@ -53,17 +55,17 @@ class LocalControlClient:
         return self._session.trace
 
     def alarm(self) -> None:
-        """There is nobody else to tell."""
+        """Do nothing, since there is no other worker to alert."""
 
     def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
         session = self._session
         while True:
-            orders = DriverCommand(
+            command = DriverCommand(
                 self.call, stop=session.stop_request(), released=session.released
             )
-            self._coordinator.set_command(orders)
-            if (verdict := self._coordinator.decide(0, requests)) is not None:
-                return verdict
+            self._coordinator.set_command(command)
+            if (decision := self._coordinator.decide(0, requests)) is not None:
+                return decision
             time.sleep(0.01)
 
     def guard(self) -> None:
@@ -75,38 +77,42 @@ class LocalControlClient:
         return self._recorder.receive(delivery)
 
     def report(self, paused: ev.TrialPaused) -> None:
-        """There is no launcher."""
+        """Do nothing, since there is no launcher to report to."""
 
     def reach(self, files: Files) -> Files:
         return files
 
 
 class LocalBackend:
+    """Runs a call on a single worker in the caller's process, on the caller's own objects."""
+
     def __init__(self, device: str | torch.device, threads: int | None, deterministic: bool):
         self._device = choose_device(device)
         self._setup = ProcessSetup.of_driver(threads, deterministic, self._device)
         self._recorder: Recorder | None = None
-        self._activity = ActivityTimer()
+        self._timer = ActivityTimer()
         self._group = ProcessGroup()
 
     def run(self, job: Job, session: DriverSession) -> JobFinished:
+        """Run the job to its end, holding the lock on torch's process-wide state."""
         with TORCH_LOCK.acquire(brief=job.kind != "fit"):
             return self._run(job, session)
 
     def _run(self, job: Job, session: DriverSession) -> JobFinished:
+        """Build and run the worker, and raise its failure if it has one."""
         self._recorder = recorder = Recorder(session.recording)
         self._session = session
         if session.folder is not None and session.folder.touched:
             recorder.activate()
-        link = self._link(session, recorder)
-        worker = Worker(lambda: job, self._setup, self._device, link, self._activity, borrowed=True)
-        with _borrowing(job.learner.model), self._ticking(session, recorder):
+        client = self._link(session, recorder)
+        worker = Worker(lambda: job, self._setup, self._device, client, self._timer, borrowed=True)
+        with _restoring_module(job.learner.model), self._polling_in_background(session, recorder):
             try:
                 generation = Generation(gated=self._is_gated(session))
                 outcome = worker.prepare(self._group.rank) or worker.run(generation, self._group)
                 worker.settle()
             finally:
-                link.closed = True
+                client.closed = True
                 worker.close()
         error = worker.error
         del worker
@@ -118,6 +124,7 @@ class LocalBackend:
         return outcome
 
     def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
+        """Record the `last` events, close the recorder, and return the events not yet shown."""
         if self._recorder is None:
             return ()
         if self._session.disowned:
@@ -125,19 +132,23 @@ class LocalBackend:
         return self._recorder.close(last, hurry)
 
     def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
+        """Return the control client for this process's worker."""
         return LocalControlClient(session, recorder)
 
     def _is_gated(self, session: DriverSession) -> bool:
+        """Return whether the run must pause after each history row until it is released."""
         return session.released is not None
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:
+        """Pass the driver's events to the recorder, and show the recorder's new events."""
         if session.disowned:
             recorder.abandon()
         recorder.add(session.take_posted())
         session.show(recorder.drain())
 
     @contextlib.contextmanager
-    def _ticking(self, session: DriverSession, recorder: Recorder) -> Iterator[None]:
+    def _polling_in_background(self, session: DriverSession, recorder: Recorder) -> Iterator[None]:
+        """Call `_tick` on a thread during the block, and raise its first error afterwards."""
         done = threading.Event()
         errors: list[Exception] = []
 
@@ -161,8 +172,8 @@ class LocalBackend:
 
 
 @contextlib.contextmanager
-def _borrowing(model: object) -> Iterator[None]:
-    """Give the caller's module back in the modes and on the device that it had."""
+def _restoring_module(model: object) -> Iterator[None]:
+    """Restore the train/eval modes and the device of the caller's module after the block."""
     with contextlib.ExitStack() as undo:
         if isinstance(model, nn.Module):
             undo.enter_context(keeping_modes(model))

@@ -1,6 +1,6 @@
-"""The one set-up of a worker's process: on Ray, under a launcher, or in the caller's own.
+"""Sets up a worker's process, whether on Ray, under a launcher, or in the caller's own.
 
-torch's process-wide settings, which a worker takes over from the driver.
+This includes torch's process-wide settings, which a worker copies from the driver.
 """
 
 from __future__ import annotations
@@ -37,18 +37,21 @@ _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 _COMPILERS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
 
-def _attribute(path: str) -> _Switch:
+def _backend_switch(path: str) -> _Switch:
+    """Return a getter and a setter for the attribute `path` of `torch.backends`."""
     owner, _, name = f"backends.{path}".rpartition(".")
     holder = attrgetter(owner)(torch)
     return partial(getattr, holder, name), partial(setattr, holder, name)
 
 
-def _determinism() -> tuple[bool, bool]:
+def _get_determinism() -> tuple[bool, bool]:
+    """Return whether torch requires deterministic algorithms, and whether it only warns."""
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     return torch.are_deterministic_algorithms_enabled(), warn_only
 
 
 def _set_determinism(value: tuple[bool, bool]) -> None:
+    """Set torch's deterministic mode, and the cuBLAS workspace that it needs."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(value[0], warn_only=value[1])
 
@@ -76,9 +79,9 @@ _AUTOCAST: dict[str, _Switch] = {  # Each thread has its own.
 _SWITCHES: dict[str, _Switch] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "determinism": (_determinism, _set_determinism),
+    "determinism": (_get_determinism, _set_determinism),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    **{path: _attribute(path) for path in _BACKENDS.split()},
+    **{path: _backend_switch(path) for path in _BACKENDS.split()},
     "flash attention": (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     "efficient attention": (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
     "cuDNN attention": (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
@@ -94,35 +97,39 @@ _SWITCHES: dict[str, _Switch] = {
 
 @dataclass(frozen=True)
 class TorchSettings:
-    """What a script typically sets at its top, where no worker would see it."""
+    """Holds torch's process-wide settings, which a script sets where no worker would see it."""
 
     switches: dict[str, Any]
     compilers: dict[str, dict[str, Any]]  # What differs from the defaults, by module.
 
     @classmethod
     def current(cls) -> Self:
+        """Return the settings that are in force in this process."""
         modules = filter(None, map(imported_module, _COMPILERS))
         changed = {
             module.__name__: module._get_dict(ignored_prefixes=["_"], skip_default=True)
             for module in modules
         }
-        return cls(_switches(), {name: found for name, found in changed.items() if found})
+        return cls(
+            _read_switches(), {name: entries for name, entries in changed.items() if entries}
+        )
 
     @classmethod
     def of_script(cls) -> TorchSettings:
         """Return the current settings, without what a call in another thread has applied."""
-        own, thread = cls.current(), threading.get_ident()
-        for caller, before in _replaced[:1]:
+        current, thread = cls.current(), threading.get_ident()
+        for caller, before in _outer_settings[:1]:
             if caller != thread:
-                local = {name: own.switches[name] for name in _AUTOCAST}
+                local = {name: current.switches[name] for name in _AUTOCAST}
                 return replace(before, switches=before.switches | local)
-        return own
+        return current
 
     def with_threads(self, threads: int) -> Self:
+        """Return a copy with another number of intra-op threads."""
         return replace(self, switches=self.switches | {"threads": threads})
 
     def reproducible(self) -> Self:
-        """Kernels that give the same bits each time, and a warning where there is none."""
+        """Return a copy that selects deterministic kernels, and warns where there is none."""
         on, warn_only = self.switches["determinism"]
         changes = {"cudnn.benchmark": False, "cudnn.deterministic": True}
         return replace(
@@ -131,27 +138,31 @@ class TorchSettings:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Set the process up for training during the block, and restore it afterwards."""
         with contextlib.ExitStack() as undo:
-            _replaced.append((threading.get_ident(), before := self.current()))
-            undo.callback(_replaced.pop)
-            undo.callback(_set, before.switches)
-            _set(self.switches)
+            _outer_settings.append((threading.get_ident(), before := self.current()))
+            undo.callback(_outer_settings.pop)
+            undo.callback(_set_switches, before.switches)
+            _set_switches(self.switches)
             for name, changes in self.compilers.items():
                 undo.enter_context(importlib.import_module(name).patch(changes))
             yield
 
 
 # For each call in progress, outermost first: its thread, and the settings that it found.
-_replaced: list[tuple[int, TorchSettings]] = []
+_outer_settings: list[tuple[int, TorchSettings]] = []
 
 
 def lasting_traces() -> list[Any]:
-    """What a call's code may have left in torch, and `TorchSettings.applied` does not undo."""
+    """Return the global torch state that `TorchSettings.applied` does not restore.
+
+    Comparing two results shows whether a call's code has left hooks or modes behind.
+    """
     holders = (vars(sys.modules[f"torch.{n}"]) for n in ("nn.modules.module", "optim.optimizer"))
     hooks = [
-        list(found)
+        list(entries)
         for holder in holders
-        for name, found in holder.items()
+        for name, entries in holder.items()
         if name.startswith("_global_") and name.endswith("_hooks")
     ]
     flushes_denormals = sys.float_info.min / 2 == 0
@@ -176,18 +187,21 @@ def lasting_traces() -> list[Any]:
     return [hooks, modes, flushes_denormals, compilers]
 
 
-def _switches() -> dict[str, Any]:
-    return {name: _read(get) for name, (get, _) in _SWITCHES.items()}
+def _read_switches() -> dict[str, Any]:
+    """Return the current value of each switch, by name."""
+    return {name: _read_switch(get) for name, (get, _) in _SWITCHES.items()}
 
 
-def _set(switches: dict[str, Any]) -> None:
+def _set_switches(switches: dict[str, Any]) -> None:
+    """Set each switch whose value is known and differs from the current one."""
     for name, value in switches.items():
         get, put = _SWITCHES[name]
-        if value is not None and value != _read(get):
+        if value is not None and value != _read_switch(get):
             put(value)
 
 
-def _read(get: Callable[[], Any]) -> Any:
+def _read_switch(get: Callable[[], Any]) -> Any:
+    """Return a switch's value, or None if torch refuses to report it."""
     try:
         return get()
     except RuntimeError:  # The finer switches below it disagree.
@@ -196,12 +210,14 @@ def _read(get: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True)
 class ProcessSetup:
+    """Holds the driver's choices that each worker applies to its own process."""
+
     settings: TorchSettings
     shared_memory: bool
 
     @classmethod
     def of_driver(cls, threads: int | None, deterministic: bool, device: torch.device) -> Self:
-        """What the script and its environment have chosen."""
+        """Capture the setup that the script and its environment have chosen."""
         settings = TorchSettings.of_script()
         if threads:
             settings = settings.with_threads(threads)
@@ -210,12 +226,12 @@ class ProcessSetup:
         return cls(settings, shared_memory=os.environ.get("RAYTRAINER_SHARED_MEMORY") != "0")
 
     def group(
-        self, rendezvous: Rendezvous, device: torch.device, activity: ActivityTimer
+        self, rendezvous: Rendezvous, device: torch.device, timer: ActivityTimer
     ) -> ProcessGroup:
-        """It has yet to connect."""
+        """Return a process group for the rendezvous, not yet connected."""
         if rendezvous.size == 1:
             return ProcessGroup()
-        return TorchProcessGroup(rendezvous, device, activity, self.shared_memory)
+        return TorchProcessGroup(rendezvous, device, timer, self.shared_memory)
 
     @contextlib.contextmanager
     def applied(
@@ -239,16 +255,19 @@ class ProcessSetup:
 
 @contextlib.contextmanager
 def _diverting_loader_deaths(report: Callable[[Exception], None]) -> Iterator[None]:
-    """torch raises a loader process's death from a signal, so also in the middle of an update."""
+    """Pass the death of a DataLoader process to `report` during the block.
+
+    torch would raise it from a signal handler, possibly in the middle of an update.
+    """
     signal_handling._set_SIGCHLD_handler()
-    torchs = signal.getsignal(signal.SIGCHLD)
-    if not callable(torchs):  # The user's code has taken it out.
+    torch_handler = signal.getsignal(signal.SIGCHLD)
+    if not callable(torch_handler):  # The user's code has taken it out.
         yield
         return
 
     def handle(number: int, frame: FrameType | None) -> None:
         try:
-            torchs(number, frame)
+            torch_handler(number, frame)
         except RuntimeError as error:
             report(error)
 
@@ -256,4 +275,4 @@ def _diverting_loader_deaths(report: Callable[[Exception], None]) -> Iterator[No
     try:
         yield
     finally:
-        signal.signal(signal.SIGCHLD, torchs)
+        signal.signal(signal.SIGCHLD, torch_handler)

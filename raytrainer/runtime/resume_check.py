@@ -52,24 +52,24 @@ _REREADING_SECONDS = 3.0  # For each data set that differs.
 
 # By a run's id: the caller's own objects as this process's last fit of it left them. A training
 # may change them, as when a callback anneals a weight, and they are still the same job's.
-_as_left: dict[str, Identity] = {}
+_identities_after_fit: dict[str, Identity] = {}
 
 
 class JobDescription:
-    """What a worker knows of its job before anything is sharded, restored or trained."""
+    """Collects the facts that identify a fit, before anything is sharded or restored."""
 
     def __init__(
         self,
         job: Job,
         model: nn.Module,
         frozen: Mapping[str, nn.Module],
-        feeds: Mapping[str, StepLoader],
+        loaders: Mapping[str, StepLoader],
         data: Mapping[str, Any],
     ) -> None:
         assert job.resuming is not None
-        self.job, self.resuming, self.feeds = job, job.resuming, feeds
+        self.job, self.resuming, self.feeds = job, job.resuming, loaders
         self._data = data
-        steps = training_steps(job.learner, validates=len(feeds) > 1)
+        steps = training_steps(job.learner, validates=len(loaders) > 1)
         self._describe_learner = partial(learner_identity, job.learner, steps, model, frozen)
         self._learner = self._describe_learner()
         trained = [plain_name(name) for name, p in model.named_parameters() if p.requires_grad]
@@ -81,11 +81,13 @@ class JobDescription:
             | {"the set of trained parameters": digest(trained)}
             | {"the pretrained model": digest(pretrained_name(model))}
             | {"the order of train": describe_order(data["train"])}
-            | {"the list of validation sets": digest(sorted(feeds))}
+            | {"the list of validation sets": digest(sorted(loaders))}
             | code_facts(schedulers | {"loop": job.plan.loop, "backward": job.learner.backward})
         )
         self.streams = {
-            name: first for name, feed in feeds.items() if (first := FirstBatch.for_loader(feed))
+            name: first
+            for name, loader in loaders.items()
+            if (first := FirstBatch.for_loader(loader))
         }
         self.is_identified = False  # The stored run has an identity, which has been compared.
         self.trained_run: str | None = None  # The run's id, once rank 0 has begun to train it.
@@ -101,47 +103,55 @@ class JobDescription:
         return {**self._learner, "run": run, **data}
 
     def data_facts(self, name: str) -> Facts:
+        """Return the facts that identify the named data set."""
         return data_facts(self.feeds[name], self._data[name], load_samples=self.resuming.is_named)
 
     def remember(self) -> None:
-        """After a fit on the caller's own objects, note what it has made of them."""
+        """Record how a fit has left the caller's own objects, so a later fit accepts them."""
         if (run := self.trained_run) is None:
             return
-        plan = self.job.plan
+        config = self.job.plan
         with contextlib.suppress(RuntimeError):  # The device may have failed.
             left = self._describe_learner()
-            for name, feed in self.feeds.items():
-                is_active = feed.source and (feed.source.epoch_aware or feed.source.has_own_order)
-                if plan.callbacks or plan.loop or is_active:
+            for name, loader in self.feeds.items():
+                is_active = loader.source and (
+                    loader.source.epoch_aware or loader.source.has_own_order
+                )
+                if config.callbacks or config.loop or is_active:
                     left[name] = self.data_facts(name)
             for stream in self.streams.values():
                 stream.record_advanced_state()
-            _as_left.pop(run, None)
-            _as_left[run] = left
-            for old in list(_as_left)[:-_REMEMBERED_RUNS]:
-                _as_left.pop(old, None)
+            _identities_after_fit.pop(run, None)
+            _identities_after_fit[run] = left
+            for old in list(_identities_after_fit)[:-_REMEMBERED_RUNS]:
+                _identities_after_fit.pop(old, None)
 
 
 class ResumeCheck:
-    """One generation's dealings with the run's `job.json`, which only rank 0 reads and writes.
+    """Compares a fit with the run's `job.json`, and keeps that file up to date.
 
-    `check` and `record` are collectives.
+    Only rank 0 reads and writes the file. `check` and `record` are collectives.
     """
 
     def __init__(
         self,
-        built: JobDescription,
+        description: JobDescription,
         state: TrainState,
         run: Files,
-        cut: BatchSplitter,
-        faults: ErrorSync,
+        splitter: BatchSplitter,
+        error_sync: ErrorSync,
         guard: Callable[[], None],
-        outbox: EventBuffer,
+        event_buffer: EventBuffer,
     ) -> None:
-        self._built, self._state, self._run, self._cut = built, state, run, cut
-        self._faults, self._guard, self._outbox = faults, guard, outbox
+        self._description, self._state, self._run, self._splitter = (
+            description,
+            state,
+            run,
+            splitter,
+        )
+        self._error_sync, self._guard, self._event_buffer = error_sync, guard, event_buffer
         self._stored: dict[str, Any] = {}  # `job.json`.
-        self._about: dict[str, Any] = {}  # `run.json`, as the last call left it.
+        self._run_info: dict[str, Any] = {}  # `run.json`, as the last call left it.
         self._manifest: dict[str, Any] | None = None  # The newest checkpoint's.
         self._identity: Identity | None = None  # To record, once it has been checked.
         self._settings: Facts = {}
@@ -152,117 +162,139 @@ class ResumeCheck:
 
     def check(self) -> None:
         """Refuse another job's run. Call this while the state is as it was built."""
-        names = self._faults.broadcast_result(self._open)
-        streams = {name: self._built.streams[name] for name in names if name in self._built.streams}
-        firsts = {name: stream.read(self._cut) for name, stream in streams.items()}
-        doubtful = self._faults.broadcast_result(partial(self._doubtful, firsts))
-        again = {
-            name: streams[name].read_repeatable(self._cut) for name in doubtful if name in streams
+        names = self._error_sync.broadcast_result(self._read_stored)
+        streams = {
+            name: self._description.streams[name]
+            for name in names
+            if name in self._description.streams
         }
-        self._built.is_identified = self._faults.broadcast_result(
+        first_batches = {name: stream.read(self._splitter) for name, stream in streams.items()}
+        doubtful = self._error_sync.broadcast_result(partial(self._differing_data, first_batches))
+        again = {
+            name: streams[name].read_repeatable(self._splitter)
+            for name in doubtful
+            if name in streams
+        }
+        self._description.is_identified = self._error_sync.broadcast_result(
             partial(self._decide, {name: again.get(name, {}) for name in doubtful})
         )
 
     def record(self, is_starting: bool) -> None:
         """Store the job, now that nothing has refused it, and watch for streams' first batches."""
-        self._faults.broadcast_result(partial(self._record, is_starting))
+        self._error_sync.broadcast_result(partial(self._record, is_starting))
 
-    def _open(self) -> list[str]:
-        """Read what is stored. Return the streams whose first batch can be compared now."""
-        built, optimization = self._built, self._state.optimization
-        self._identity, names = built.identity(), optimization.names
+    def _read_stored(self) -> list[str]:
+        """Read the stored run, and return the streams whose first batch can be compared now."""
+        description, optimization = self._description, self._state.optimization
+        self._identity, names = description.identity(), optimization.names
         updated = sorted(plain_name(names[id(p)]) for p in optimized(optimization.optimizers))
-        self._settings = built.settings | log.setting_facts(optimization.described())
+        self._settings = description.settings | log.setting_facts(optimization.described())
         self._settings["the set of optimized parameters"] = digest(updated)
         with wrap_storage_errors(self._run, "read"):
-            self._about = layout.read_run(self._run)
+            self._run_info = layout.read_run(self._run)
             newest = CheckpointStore(self._run).newest()
             # A run that never got to store a result belongs to nobody.
-            if newest or self._about.get("steps"):
+            if newest or self._run_info.get("steps"):
                 self._stored = self._run.read_json(layout.JOB)
         self._manifest = manifest_of(newest) if newest else None
         self._is_over = self._has_ended()
         known = self._stored.get("identity", {})
         return [
             name
-            for name in built.streams
+            for name in description.streams
             if any(FirstBatch.NAME in fact for fact in known.get(name, ()))
             and (name != "train" or self._is_over)
         ]
 
     def _has_ended(self) -> bool:
-        if (at := self._manifest) is None:
+        """Return whether the stored run has reached this call's limits or has stopped early."""
+        if (manifest := self._manifest) is None:
             return False
-        plan = self._built.job.plan
-        if at["epochs_done"] >= (plan.epochs or inf) or at["step"] >= (plan.max_steps or inf):
+        config = self._description.job.plan
+        if manifest["epochs_done"] >= (config.epochs or inf) or manifest["step"] >= (
+            config.max_steps or inf
+        ):
             return True
         changed = log.changed_settings(
             log.latest_settings(self._stored.get("settings", [])), self._settings
         )
         same_rule = all(each.name not in log.STOPPING_SETTINGS for each in changed)
-        return same_rule and self._about.get("status") == "early_stopped"
+        return same_rule and self._run_info.get("status") == "early_stopped"
 
     def _differences(self) -> list[Difference]:
+        """Return the differences between the stored identity and this job's that matter."""
         assert self._identity is not None
-        stored, left = self._stored.get("identity", {}), _as_left.get(self._about.get("id", ""), {})
-        found = [
+        stored, left = (
+            self._stored.get("identity", {}),
+            _identities_after_fit.get(self._run_info.get("id", ""), {}),
+        )
+        mismatches = [
             each
             for each in differences(stored, self._identity)
             if (fact := left.get(each.part, {}).get(each.name)) is None
             or not facts_match(fact, each.now)
         ]
-        if (
-            self._manifest and self._manifest["left_out"]
-        ):  # Loading it names the weight that differs.
-            found = [each for each in found if not each.name.startswith(FROZEN_WEIGHTS)]
+        # Loading such a checkpoint names the weight that differs.
+        if self._manifest and self._manifest["left_out"]:
+            mismatches = [each for each in mismatches if not each.name.startswith(FROZEN_WEIGHTS)]
         if not self._is_over:  # A branch may be resumed by its name alone.
-            found = [each for each in found if each.now != NO_SOURCE]
+            mismatches = [each for each in mismatches if each.now != NO_SOURCE]
         gone = [name for name in stored if name.startswith("valid") and name not in self._identity]
-        if gone and len(self._built.feeds) > 1:
-            found += [Difference(name, "this set", "given", "missing") for name in gone]
-        return found
+        if gone and len(self._description.feeds) > 1:
+            mismatches += [Difference(name, "this set", "given", "missing") for name in gone]
+        return mismatches
 
-    def _doubtful(self, firsts: Identity) -> list[str]:
-        """Return the data that differs, which it may do whenever it is read."""
+    def _differing_data(self, first_batches: Identity) -> list[str]:
+        """Add the first batches to the identity, and return the data sets that differ.
+
+        Random data may differ at each reading, so the caller reads these again.
+        """
         assert self._identity is not None
-        self._identity = merge_identities(self._identity, firsts)
-        return sorted({each.part for each in self._differences()} & self._built.feeds.keys())
+        self._identity = merge_identities(self._identity, first_batches)
+        return sorted({each.part for each in self._differences()} & self._description.feeds.keys())
 
-    def _decide(self, firsts: Identity) -> bool:
+    def _decide(self, first_batches: Identity) -> bool:
         """Raise if the run is another job's. Return whether it has an identity."""
-        built, name = self._built, self._run.name
-        found = [each for each in self._differences() if self._repeats(each, firsts)]
-        self._accepted = found
-        if built.resuming.accepts_changes or not self._stored:
+        description, name = self._description, self._run.name
+        mismatches = [
+            each for each in self._differences() if self._is_repeatable(each, first_batches)
+        ]
+        self._accepted = mismatches
+        if description.resuming.accepts_changes or not self._stored:
             return bool(self._stored)
-        if self._about.get("failed_in_code"):
-            found = [each for each in found if each.part != CODE_PART]
-        if found:
+        if self._run_info.get("failed_in_code"):
+            mismatches = [each for each in mismatches if each.part != CODE_PART]
+        if mismatches:
             what = f"The run {name!r} belongs to another job"
-            is_drawn = (each.part in built.feeds or "sums" in str(each.now) for each in found)
+            is_drawn = (
+                each.part in description.feeds or "sums" in str(each.now) for each in mismatches
+            )
             if all(is_drawn):
                 what += ", or this is drawn or split without a seed"
-            raise mismatch_error(what, found, "continue it anyway")
-        if (self._is_over or self._manifest is None) and (found := self._unmet_settings()):
+            raise mismatch_error(what, mismatches, "continue it anyway")
+        if (self._is_over or self._manifest is None) and (mismatches := self._unmet_settings()):
             what = f"The run {name!r} is over, and was trained with other settings"
             then = "take it as it is" if self._manifest else "replace its record"
-            raise mismatch_error(what, found, then)
+            raise mismatch_error(what, mismatches, then)
         return True
 
-    def _repeats(self, difference: Difference, firsts: Identity) -> bool:
-        """Return whether the data gives that fact every time. Augmentation may well agree twice."""
+    def _is_repeatable(self, difference: Difference, first_batches: Identity) -> bool:
+        """Return whether a differing fact is the same at every reading of the data.
+
+        Two readings are not enough, since random augmentation may well agree twice.
+        """
         part, name = difference.part, difference.name
-        if part not in firsts:
+        if part not in first_batches:
             return True
         if FirstBatch.NAME in name:
-            return facts_match(firsts[part].get(name, {}), difference.now)
+            return facts_match(first_batches[part].get(name, {}), difference.now)
         if part not in self._rereadings:
             deadline, readings = (
                 time.monotonic() + _REREADING_SECONDS,
-                [self._built.data_facts(part)],
+                [self._description.data_facts(part)],
             )
             while len(readings) < _REREADINGS and time.monotonic() < deadline:
-                readings.append(self._built.data_facts(part))
+                readings.append(self._description.data_facts(part))
             self._rereadings[part] = readings
         return all(
             facts_match(each.get(name, {}), difference.now) for each in self._rereadings[part]
@@ -270,37 +302,48 @@ class ResumeCheck:
 
     def _unmet_settings(self) -> list[Difference]:
         """Return what this call asks for that the stored result does not have."""
-        entries, plan, at = self._stored["settings"], self._built.job.plan, self._manifest
-        entries = log.entries_before(entries, at["step"]) if at else entries
+        entries, config, manifest = (
+            self._stored["settings"],
+            self._description.job.plan,
+            self._manifest,
+        )
+        entries = log.entries_before(entries, manifest["step"]) if manifest else entries
         # A script that trains in stages calls each again when it is restarted.
         if not all(
             log.changes_affecting_model(each, self._settings)
             for each in log.settings_history(entries)
         ):
             return []
-        beyond = at and (at["epoch"] > (plan.epochs or inf) or at["step"] > (plan.max_steps or inf))
+        beyond = manifest and (
+            manifest["epoch"] > (config.epochs or inf)
+            or manifest["step"] > (config.max_steps or inf)
+        )
         besides = log.STOPPING_SETTINGS if beyond else (*log.STOPPING_SETTINGS, *log.LIMIT_SETTINGS)
         return log.changes_affecting_model(log.latest_settings(entries), self._settings, besides)
 
     def _record(self, is_starting: bool) -> None:
+        """On rank 0, write `job.json` if needed, and watch for unrecorded first batches."""
         if self._identity is None and is_starting:  # A worker was lost right after the check.
-            self._open()
+            self._read_stored()
             self._accepted = self._differences()
         if self._identity is None:  # An earlier generation has checked and recorded it.
             with wrap_storage_errors(self._run, "read"):
                 self._stored = self._run.read_json(layout.JOB)
-        elif self._is_over and not (self._accepted and self._about.get("failed_in_code")):
+        elif self._is_over and not (self._accepted and self._run_info.get("failed_in_code")):
             return
         else:
-            self._write(self._updated(self._identity))
-            self._built.trained_run = self._about.get("id")
+            self._write(self._updated_document(self._identity))
+            self._description.trained_run = self._run_info.get("id")
         known = self._stored.get("identity", {})
-        for name in self._built.streams if self._stored else ():
+        for name in self._description.streams if self._stored else ():
             if not any(FirstBatch.NAME in fact for fact in known.get(name, ())):
                 self._unread |= {name} - {"train"}
-                self._built.feeds[name].on_first_batch = partial(self._note_first, name)
+                self._description.feeds[name].on_first_batch = partial(
+                    self._record_first_batch, name
+                )
 
-    def _updated(self, identity: Identity) -> dict[str, Any]:
+    def _updated_document(self, identity: Identity) -> dict[str, Any]:
+        """Return the new contents of `job.json`, and log what has changed since the last call."""
         step, stored = self._state.position.step, self._stored.get("identity", {})
         entries = log.entries_before(self._stored.get("settings", []), step)
         changed = [
@@ -308,21 +351,22 @@ class ResumeCheck:
             *log.changed_settings(log.latest_settings(entries), self._settings),
         ]
         if changed and entries:
-            self._outbox.note(f"Changed after step {step:,}: {format_differences(changed)}")
+            self._event_buffer.note(f"Changed after step {step:,}: {format_differences(changed)}")
         replaced = {each.part for each in self._accepted}
-        if self._built.resuming.accepts_changes:  # Its first batch was not compared.
+        if self._description.resuming.accepts_changes:  # Its first batch was not compared.
             replaced.add("train")
-        kept = {part: facts for part, facts in stored.items() if part not in replaced}
+        kept_parts = {part: facts for part, facts in stored.items() if part not in replaced}
         versions = {part: digest(identity.get(part)) for part in {e.part for e in self._accepted}}
         now = {k: v for k, v in log.latest_settings(entries).items() if k.startswith("identity.")}
         now |= self._settings | {f"identity.{part}": each for part, each in versions.items()}
         return {
-            "identity": merge_identities(identity, kept),
+            "identity": merge_identities(identity, kept_parts),
             "settings": log.append_changes(entries, step, now),
         }
 
-    def _note_first(self, name: str, batch: Any) -> None:
-        facts = self._built.streams[name].facts(batch)
+    def _record_first_batch(self, name: str, batch: Any) -> None:
+        """Add a stream's first batch to the stored identity."""
+        facts = self._description.streams[name].facts(batch)
         self._stored["identity"] = merge_identities(self._stored["identity"], {name: facts})
         self._unread.discard(name)
         if name == "train" or not self._unread:
@@ -330,6 +374,7 @@ class ResumeCheck:
                 self._write(self._stored)
 
     def _write(self, document: dict[str, Any]) -> None:
+        """Write `job.json`, after checking that this worker may still write to the run."""
         self._stored = document
         with wrap_storage_errors(self._run, "write to"):
             self._guard()

@@ -1,7 +1,4 @@
-"""The driver's hold on a run's folder: its claim, its `run.json` and what is asked of it.
-
-Refuses to store anything in a folder that Ray will delete.
-"""
+"""Manages a run's folder for the driver: its lock, its `run.json`, and requests from outside."""
 
 from __future__ import annotations
 
@@ -40,7 +37,7 @@ _STOP_POLL_SECONDS = 1.0
 
 
 def check_lasting(setting: str, files: Files, loggers: Iterable[object] = ()) -> None:
-    """Raise `ConfigError` if `files`, or the file of an MLflow logger, would be lost.
+    """Raise `ConfigError` if `files`, or an MLflow logger's file, is in a folder Ray deletes.
 
     `setting` is the argument that gave `files`. Call this before anything is written.
     """
@@ -59,6 +56,7 @@ def check_lasting(setting: str, files: Files, loggers: Iterable[object] = ()) ->
 
 
 def _path_on_disk(files: Files) -> str | None:
+    """Return the local path of `files`, or None if they are on another file system."""
     filesystem, path = files.fs, files.root
     while isinstance(filesystem, pafs.SubTreeFileSystem):
         filesystem, path = filesystem.base_fs, filesystem.base_path + path
@@ -66,31 +64,36 @@ def _path_on_disk(files: Files) -> str | None:
 
 
 class RunDirectory:
-    """A run that exists already is left untouched until `start`, and keeps its settings and
-    params until `describe`."""
+    """Locks a run's folder, maintains its `run.json`, and polls for stop and profile requests.
+
+    An existing run is left untouched until `start`, and keeps its settings and params until
+    `record_settings`.
+    """
 
     def __init__(self, files: Files, about: dict[str, Any], accepts_changes: bool) -> None:
         self.files = files
         self.stop_reason: str | None = None
         self.trace: TraceRequest | None = None
         self._released = threading.Event()
-        self._news = redact_all(about | _provenance())
-        if len(json.dumps(self._news, indent=1)) > validation.JSON_BYTES * 3 // 4:
+        self._pending_info = redact_all(about | _provenance())
+        if len(json.dumps(self._pending_info, indent=1)) > validation.JSON_BYTES * 3 // 4:
             raise ConfigError("params is too large to record: keep it to settings, not data")
-        quick = files.with_short_retries()
+        impatient_files = files.with_short_retries()
         with contextlib.ExitStack() as undo:
             try:
                 with contextlib.suppress(DamagedError):
-                    layout.read_run(quick)  # A newer format is refused before anything is written.
-                self._claim = acquire_run_lock(quick)
-                undo.callback(self._claim.release)
-                # What the user is to be told.
+                    layout.read_run(
+                        impatient_files
+                    )  # A newer format is refused before anything is written.
+                self._lock = acquire_run_lock(impatient_files)
+                undo.callback(self._lock.release)
+                # The session shows these to the user.
                 self.warnings = [*repair_identity(files, accepts_changes), *repair(files)]
-                before = layout.read_run(quick)
-                _drop_requests(quick)
+                before = layout.read_run(impatient_files)
+                _drop_requests(impatient_files)
                 fresh = {"id": uuid.uuid4().hex, "created": time.time(), "steps": 0, "epochs": 0}
-                self._document = {**fresh, **self._news, **before}
-                self._document |= {k: v for k, v in self._news.items() if k == "mlflow"}
+                self._document = {**fresh, **self._pending_info, **before}
+                self._document |= {k: v for k, v in self._pending_info.items() if k == "mlflow"}
                 self._document |= {"format": layout.FORMAT, "name": files.name}
                 self.touched = not before
                 if self.touched:
@@ -100,60 +103,69 @@ class RunDirectory:
                     f"storage_path: cannot write to {files}: {error}. Choose another path."
                 ) from None
             undo.pop_all()
-        threading.Thread(target=self._watch, name="raytrainer-stop", daemon=True).start()
+        threading.Thread(target=self._poll_requests, name="raytrainer-stop", daemon=True).start()
 
     @property
     def lost(self) -> str:
-        """Why this driver may no longer write to the run, if so."""
-        return self._claim.lost_reason
+        """The reason why this driver may no longer write to the run, or an empty string."""
+        return self._lock.lost_reason
 
     def start(self) -> None:
+        """Mark the run as running in `run.json`."""
         self.touched = True
         self._document.pop("failed_in_code", None)
         with wrap_storage_errors(self.files, "write to"):
             self._write(status="running", reason="")
 
     def learn(self, settings: dict[str, Any]) -> None:
-        """More of this call's settings, for `describe`."""
-        known = self._news.get("settings", self._document["settings"])
-        self._news = self._news | {"settings": known | redact_all(settings)}
+        """Add to the settings that `record_settings` will store."""
+        known = self._pending_info.get("settings", self._document["settings"])
+        self._pending_info = self._pending_info | {"settings": known | redact_all(settings)}
 
     def describe(self) -> None:
-        """This call has trained, so what it was given is now true of the run."""
-        news, self._news = self._news, {}
-        if any(self._document.get(key) != value for key, value in news.items()) and not self.lost:
+        """Store this call's settings and params. Call this once the call has trained a step."""
+        pending, self._pending_info = self._pending_info, {}
+        if (
+            any(self._document.get(key) != value for key, value in pending.items())
+            and not self.lost
+        ):
             with wrap_storage_errors(self.files, "write to"):
-                self._write(**news)
+                self._write(**pending)
 
     def end(self, status: str, reason: str, **more: int) -> None:
+        """Store the run's final status, if this call has started it and still holds the lock."""
         if self.touched and not self.lost:
             with wrap_storage_errors(self.files, "write to"):
                 self._write(status=status, reason=redact(reason)[: validation.TEXT_LENGTH], **more)
 
     def release(self) -> None:
+        """Stop polling, remove leftover requests, and release the run's lock."""
         self._released.set()
         with contextlib.suppress(OSError, CheckpointError):
             if self.touched and not self.lost:
                 _drop_requests(self.files)
                 if run_id := self.files.read_json(layout.MLFLOW).get("run_id"):
                     self._write(mlflow_run_id=run_id)
-        self._claim.release()
+        self._lock.release()
 
     def _write(self, **changes: Any) -> None:
+        """Apply `changes` to `run.json`, and write it."""
         self._document |= {**changes, "updated": time.time()}
         self.files.write_json(layout.RUN, self._document)
 
-    def _watch(self) -> None:
+    def _poll_requests(self) -> None:
+        """Poll the folder for stop and profile requests until `release` is called."""
         while not self._released.wait(_STOP_POLL_SECONDS):
             with contextlib.suppress(OSError, CheckpointError):
                 if request := self.files.read_json(layout.STOP):
                     self.stop_reason = str(request.get("reason"))
-                request = self.files.read_json(layout.PROFILE_REQUEST)  # Worker 0 removes it.
+                request = self.files.read_json(layout.PROFILE_REQUEST)  # Rank 0 removes it.
                 key, steps = str(request.get("id")), request.get("steps")
                 self.trace = TraceRequest(key, steps) if isinstance(steps, int) else None
 
 
 def _drop_requests(run: Files) -> None:
+    """Remove the run's stop and profile requests."""
     run.remove(layout.STOP)
     run.remove(layout.PROFILE_REQUEST)
 
@@ -169,6 +181,7 @@ def _versions() -> dict[str, str]:
 
 
 def _provenance() -> dict[str, Any]:
+    """Return the package versions, the script's git commit and the user's name."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     commit = None
     with contextlib.suppress(OSError, subprocess.SubprocessError):

@@ -32,7 +32,7 @@ _ROWS = {
 
 
 def repair(run: Files) -> list[str]:
-    """Set each damaged file aside. Returns what to tell the user."""
+    """Set each damaged file of a run aside, and return the warnings for the user."""
     readers: dict[str, Callable[[], object]] = {n: partial(run.read_json, n) for n in _COSTS}
     readers[layout.HISTORY] = partial(tables.read_history, run)
     readers[layout.LIVE] = partial(_read_live, run)
@@ -46,31 +46,38 @@ def repair(run: Files) -> list[str]:
 
 
 def _repair_table(run: Files, folder: str) -> Iterator[str]:
+    """Replace a table's damaged parts with empty ones, and yield a warning for each gap."""
     numbers = tables.list_parts(run, folder)
     readers = [partial(tables.read_part, run, folder, number) for number in numbers]
     with ThreadPoolExecutor(8) as threads:
         found = zip(numbers, threads.map(find_damage, readers), strict=True)
         damaged = {number: error for number, error in found if error}
-    kept = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
+    moved_notes = {number: set_aside(run, tables.part_path(folder, number)) for number in damaged}
     # A reader's place may lie within the lost rows, so new ones go into a file of their own.
     following = [numbers[-1] + 1] if damaged and numbers[-1] in damaged else []
     for number in (*following, *damaged):
         tables.write_part(run, folder, number, tables.empty_table(folder))
     for number, error in damaged.items():
-        yield f"{error}. {kept[number]}. {_missing(run, folder, number) or 'No row is missing'}."
+        yield f"{error}. {moved_notes[number]}. {_describe_missing(run, folder, number) or 'No row is missing'}."
     beyond = max(numbers, default=-1) + 1
-    if folder == layout.STEPS and not damaged and (missing := _missing(run, folder, beyond)):
+    if (
+        folder == layout.STEPS
+        and not damaged
+        and (missing := _describe_missing(run, folder, beyond))
+    ):
         yield f"{run / folder} ends before the checkpoint. {missing}."
 
 
 def _read_live(run: Files) -> None:
+    """Read the run's live status file, and raise `DamagedError` if a value has a wrong type."""
     found, blank = run.read_json(layout.LIVE), vars(RunStatus())
     kinds = {name: type(value) for name, value in blank.items() if value is not None}
     if not all(isinstance(found.get(name, kind()), kind) for name, kind in kinds.items()):
         raise DamagedError(f"{run / layout.LIVE} is damaged: a value is of the wrong kind")
 
 
-def _missing(run: Files, folder: str, number: int) -> str:
+def _describe_missing(run: Files, folder: str, number: int) -> str:
+    """Describe the rows that are lost with part `number` of a table, if there are any."""
     if folder in _ROWS:
         return f"Its {_ROWS[folder]} are missing"
     first = tables.last_step(run, below=number) + 1
@@ -83,6 +90,7 @@ def _missing(run: Files, folder: str, number: int) -> str:
 
 
 def find_damage(read: Callable[[], object]) -> str:
+    """Call `read`, and return the message of its `DamagedError`, or an empty string."""
     try:
         read()
     except DamagedError as error:
@@ -91,6 +99,7 @@ def find_damage(read: Callable[[], object]) -> str:
 
 
 def set_aside(run: Files, name: str) -> str:
+    """Copy a file into the folder for damaged files, and return a sentence that says where."""
     aside = f"{layout.DAMAGED}/{time.time_ns() // 10**6}-{name.replace('/', '-')}"
     run.write(aside, run.read(name))
     return f"It is kept as {aside}"

@@ -1,4 +1,4 @@
-"""One call of `fit`, `evaluate` or `predict`, as the driver sees it, wherever its workers are."""
+"""Drives one `fit`, `evaluate` or `predict` call from the driver, on any back end."""
 
 from __future__ import annotations
 
@@ -36,15 +36,18 @@ _UNSENT_LOGS = 10_000
 
 
 class Backend(Protocol):
-    """Where the workers are: in this process, on Ray, or under a launcher."""
+    """Runs a call's workers: in this process, on Ray, or under a launcher."""
 
-    def run(self, job: Job, session: DriverSession) -> JobFinished: ...
+    def run(self, job: Job, session: DriverSession) -> JobFinished:
+        """Run the job to its end, and return its result."""
 
     def close(self, last: Sequence[ev.Event], hurry: bool) -> Sequence[ev.Event]:
-        """Record the `last` events and end everything. Returns the events not yet shown."""
+        """Record the `last` events, shut down, and return the events not yet shown."""
 
 
 class DriverSession:
+    """Tracks one call on the driver: its display, its run folder and requests to stop."""
+
     def __init__(
         self,
         recording: RecorderConfig,
@@ -57,7 +60,7 @@ class DriverSession:
         self.recording, self.folder, self.signals = recording, folder, signals
         self.started = False
         self.step = 0
-        self.released: int | None = None  # See `Orders.released`.
+        self.released: int | None = None  # See `DriverCommand.released`.
         self.on_pause: Callable[[ev.TrialPaused], None] | None = None
         self._display, self._interrupter, self._max_seconds = display, interrupter, max_seconds
         self._deadline = math.inf
@@ -67,6 +70,7 @@ class DriverSession:
         self._has_handlers = logging.getLogger("raytrainer").hasHandlers()
 
     def conduct(self, backend: Backend, job: Job) -> JobFinished:
+        """Run the job on `backend`, record how it ended, and return its result."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._display.close)
             stack.enter_context(interrupter_scope(self._interrupter))
@@ -78,7 +82,7 @@ class DriverSession:
                     finished = backend.run(job, self)
                 self.check_claim()
                 if finished.progress is not None:
-                    self._start()  # The news of a short run may have died with the metrics actor.
+                    self._start()  # A short run's events may have been lost with the metrics actor.
                 if (error := stop_error_of(self._interrupter)) is not None:
                     message = f"The run was failed with {stop_reason_of(self._interrupter)}"
                     raise TrainingError(message, None, finished.steps) from error
@@ -104,11 +108,12 @@ class DriverSession:
             self._end(backend, finished.stop, hurry=False, **counts)
         warnings = dict(self._display.live.warnings)
         if idle and self.folder is not None:
-            warnings["idle"] = _nothing_trained(self.folder.files.name, finished)
+            warnings["idle"] = _nothing_trained_message(self.folder.files.name, finished)
             logging.getLogger("raytrainer").warning(warnings["idle"])
         return replace(finished, warnings=warnings)
 
     def stop_request(self) -> StopRequest | None:
+        """Return why the run should stop (a signal, a request, a lost lock, time), or None."""
         reason = self.signals.reason or stop_reason_of(self._interrupter)
         if reason is None and self.folder is not None:
             reason = self.folder.stop_reason or self._lost or None
@@ -118,6 +123,7 @@ class DriverSession:
 
     @property
     def trace(self) -> TraceRequest | None:
+        """The pending request for a profiler trace, if there is one."""
         return self.folder.trace if self.folder else None
 
     @property
@@ -128,37 +134,44 @@ class DriverSession:
 
     @property
     def tick_seconds(self) -> float:
-        """Between two looks at how things stand."""
+        """The interval at which the driver polls its workers and the recorder."""
         return 0.2 if self.released is None else 0.02
 
     @property
     def news_seconds(self) -> float:
-        """How long news may wait. With no core to spare, each message holds up all workers."""
-        if self.released is not None:  # In a sweep they stand still until the driver has the news.
+        """The longest time that events may be buffered before they are sent.
+
+        With no core to spare, each message delays all workers.
+        """
+        if self.released is not None:  # In a sweep, workers wait until the driver has the events.
             return 0.03
         return 0.25 if self._display.follows_steps else 1.0
 
     def check_claim(self) -> None:
+        """Raise `CheckpointError` if this driver has lost the run's lock."""
         if self.disowned:
             raise CheckpointError(self._lost) from None
 
     def say(self, text: str, level: str = "NOTE", topic: str | None = None) -> None:
-        """Tell the user now, and the run's log soon."""
+        """Show a message to the user now, and queue it for the run's log."""
         event = ev.LogLine(rank=None, level=level, text=redact(text), time=time.time(), topic=topic)
         self.show([event])
         self._logs.append(replace(event, shown=True))
 
     def warn(self, text: str) -> None:
-        """Likewise, and it stays among the run's warnings."""
+        """Show and log a warning, which is also kept among the run's warnings."""
         self.say(text, "WARNING", topic=redact(text))
 
     def post(self, event: ev.Event) -> None:
+        """Queue an event of the driver's for the recorder."""
         self._logs.append(event)
 
     def take_posted(self) -> list[ev.Event]:
+        """Remove and return the events that are queued for the recorder."""
         return [self._logs.popleft() for _ in range(len(self._logs))]
 
     def show(self, events: Sequence[ev.Event]) -> None:
+        """Update the session and the run's folder from `events`, and display them."""
         for event in events:
             if isinstance(event, ev.RunStarted):
                 self.step, self._first_step = max(self.step, event.step), event.step
@@ -175,6 +188,7 @@ class DriverSession:
             self._display.handle(events)
 
     def _start(self) -> None:
+        """Mark the run as started and start the `max_seconds` clock, the first time only."""
         if not self.started:
             self.started = True
             self._deadline = time.monotonic() + (self._max_seconds or math.inf)
@@ -182,6 +196,7 @@ class DriverSession:
                 self.folder.start()
 
     def _copy_log(self, level: str, text: str) -> None:
+        """Queue a record of the driver's `logging` for the run's log."""
         text = text[: validation.TEXT_LENGTH]
         self.post(
             ev.LogLine(
@@ -190,10 +205,12 @@ class DriverSession:
         )
 
     def _post_traceback(self, error: BaseException) -> None:
+        """Queue the traceback of `error` for the run's log."""
         text, rank = traceback_of(error)[-validation.TEXT_LENGTH :], getattr(error, "rank", None)
         self.post(ev.LogLine(rank=rank, level="TRACEBACK", text=text, time=time.time(), shown=True))
 
     def _end(self, backend: Backend, stop: StopRequest, hurry: bool = False, **more: int) -> None:
+        """Store the final status, close the back end, and display the remaining events."""
         try:
             if self.folder is not None:
                 self.folder.end(stop.status, stop.reason, **more)
@@ -203,7 +220,8 @@ class DriverSession:
             self._display.handle(unseen if ended in unseen else [*unseen, ended])
 
 
-def _nothing_trained(name: str, finished: JobFinished) -> str:
+def _nothing_trained_message(name: str, finished: JobFinished) -> str:
+    """Return the warning for a fit that found its run already finished."""
     return one_line(
         f"Nothing was trained: the run {name!r} stood at step {finished.steps:,} and was over "
         f"({finished.stop.reason}). Its weights, metrics and params are the earlier ones. "

@@ -1,4 +1,4 @@
-"""Brings the workers of a new group to one state: the survivors', a saved one or a fresh one."""
+"""Brings a new generation's workers to one state: the survivors', a saved one or a fresh one."""
 
 from __future__ import annotations
 
@@ -29,17 +29,21 @@ from raytrainer.train.errors import ErrorSync
 
 @dataclass
 class CarriedState:
-    """What a worker carries from its last group into the next."""
+    """Holds what a worker carries from its last generation into the next."""
 
     workers: int = 0  # In that group; 0 if it has had no state yet.
-    handover: StateDict | None = None  # The whole state, gathered when the group parted on purpose.
+    handover: StateDict | None = None  # The complete state, gathered before a planned regrouping.
 
     def progress(self, state: TrainState) -> int | None:
+        """Return the progress of `state`, or None if it is unused or inconsistent."""
         return state.position.progress if self.workers and state.whole else None
 
 
 class RankState(NamedTuple):
-    """What a worker brings to a new group. The most advanced one has rank 0."""
+    """Describes the state that a worker brings to a new generation.
+
+    The most advanced worker has rank 0.
+    """
 
     progress: int | None = None
     workers: int = 0
@@ -47,52 +51,58 @@ class RankState(NamedTuple):
     irreplaceable: bool = False  # Each worker held something that no other did.
     saved: int = 0  # The progress of the last save that it took part in.
     needed: Sequence[int] = ()  # See `CheckpointManager.required_saves`.
-    shelves: Held = ()
+    shelves: Held = ()  # The contents of its staging buffers.
 
 
 class ReplicaFallback(NamedTuple):
-    """A spare copy to go back to, and what the workers knew when they chose it."""
+    """Holds an in-memory replica to roll back to, and the facts on which it was chosen."""
 
     spare: Replica
     standings: Sequence[RankState]
     in_storage: int
 
 
-def why_go_back(standings: Sequence[RankState], in_storage: int) -> str | None:
-    """Why the survivors' state is not enough to go on from, if it is not."""
-    lead = standings[0]
+def why_go_back(rank_states: Sequence[RankState], in_storage: int) -> str | None:
+    """Return why training cannot continue from the survivors' state, or None if it can."""
+    lead = rank_states[0]
     if lead.progress is None:
         return "No worker has the whole state"
-    if not lead.handed_over and any(each.irreplaceable for each in standings):
+    if not lead.handed_over and any(rank_state.irreplaceable for rank_state in rank_states):
         return "Part of the state was lost"
-    if _skips_a_save(standings, in_storage, lead.progress):
+    if _skips_a_save(rank_states, in_storage, lead.progress):
         return "A checkpoint was lost while it was being written"
     return None
 
 
-def fallback(standings: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
-    """Where to go back to, unless it is the storage."""
-    spare = newest_spare([each.shelves for each in standings])
-    if spare is None or spare.label.progress < in_storage:
+def fallback(rank_states: Sequence[RankState], in_storage: int) -> ReplicaFallback | None:
+    """Return the in-memory replica to roll back to, or None if the storage must be used."""
+    replica = newest_spare([rank_state.shelves for rank_state in rank_states])
+    if replica is None or replica.label.progress < in_storage:
         return None
-    skips = _skips_a_save(standings, in_storage, spare.label.progress)
-    return None if skips else ReplicaFallback(spare, standings, in_storage)
+    skips = _skips_a_save(rank_states, in_storage, replica.label.progress)
+    return None if skips else ReplicaFallback(replica, rank_states, in_storage)
 
 
-def _skips_a_save(standings: Sequence[RankState], in_storage: int, progress: int) -> bool:
-    return any(in_storage < wanted < progress for each in standings for wanted in each.needed)
+def _skips_a_save(rank_states: Sequence[RankState], in_storage: int, progress: int) -> bool:
+    """Return whether continuing from `progress` would skip a required, unwritten checkpoint."""
+    return any(
+        in_storage < wanted < progress for rank_state in rank_states for wanted in rank_state.needed
+    )
 
 
-class _Found(NamedTuple):
-    """What worker 0 tells the others of the checkpoint to start from."""
+class _StartCheckpoint(NamedTuple):
+    """Describes the checkpoint to start from, as rank 0 broadcasts it."""
 
     about: dict[str, Any]
-    folder: str | None  # Among the run's own. Else it is the one to branch from.
+    folder: str | None  # Its name in this run, or None for the checkpoint to branch from.
 
 
 @dataclass(kw_only=True)
 class StateSync:
-    """Every worker makes the same calls."""
+    """Gives all ranks the same training state at the start of a generation.
+
+    Its public methods are collectives.
+    """
 
     build: Components
     state: TrainState
@@ -105,101 +115,108 @@ class StateSync:
     outbox: EventBuffer
     first: bool  # Of the call's generations. In a later one, the worker count is not a choice.
 
-    def all_gather_rank_states(self, memory: CarriedState) -> list[RankState]:
-        state, saver = self.state, self.saver
-        saver.wait_until_idle()
-        own = RankState(
-            memory.progress(state),
-            memory.workers,
-            memory.handover is not None,
+    def all_gather_rank_states(self, carried: CarriedState) -> list[RankState]:
+        """Wait for any checkpoint being written, and return every rank's `RankState`."""
+        state, checkpoint_manager = self.state, self.saver
+        checkpoint_manager.wait_until_idle()
+        local = RankState(
+            carried.progress(state),
+            carried.workers,
+            carried.handover is not None,
             self.distributed_state.has_rank_local_state or not self.parallel.survives_loss,
-            saver.saved_progress,
-            tuple(saver.required_saves),
-            saver.staged,
+            checkpoint_manager.saved_progress,
+            tuple(checkpoint_manager.required_saves),
+            checkpoint_manager.staged,
         )
-        return self.parallel.mesh.world.all_gather_object(own)
+        return self.parallel.mesh.world.all_gather_object(local)
 
     def take_over(
-        self, standings: Sequence[RankState], memory: CarriedState, in_storage: int
+        self, rank_states: Sequence[RankState], carried: CarriedState, in_storage: int
     ) -> None:
-        """Go on from the state of worker 0. Workers that have it already keep theirs."""
-        state, group, lead = self.state, self.parallel.mesh.world, standings[0]
-        current = [each.progress == lead.progress for each in standings]
+        """Continue from rank 0's state. Ranks that have that state already keep theirs."""
+        state, group, lead = self.state, self.parallel.mesh.world, rank_states[0]
+        current = [rank_state.progress == lead.progress for rank_state in rank_states]
         if lead.handed_over:
-            captured = group.broadcast_state(memory.handover, 0)
+            state_dict = group.broadcast_state(carried.handover, 0)
             # In a group of another size, `on_start` must make the workers' own states again.
-            fits = workers_of(captured["worker_state"]) in (None, group.size)
+            fits = workers_of(state_dict["worker_state"]) in (None, group.size)
             if current[group.rank] and self.parallel.survives_loss and fits:
-                self.distributed_state.load_rank_local_parts(captured)
+                self.distributed_state.load_rank_local_parts(state_dict)
             else:
-                self._restore(captured)
+                self._restore(state_dict)
         else:
             if sum(current) < lead.workers and state.position.epoch_steps:
                 state.position.partial = True
             if not all(current):
-                captured = self.distributed_state.gather_state_dict(is_current=current[group.rank])
-                captured = group.broadcast_state(captured, 0)
+                state_dict = self.distributed_state.gather_state_dict(
+                    is_current=current[group.rank]
+                )
+                state_dict = group.broadcast_state(state_dict, 0)
                 if not current[group.rank]:
-                    self._restore(captured)
+                    self._restore(state_dict)
         state.weights.base = group.broadcast_object(state.weights.base)
-        self._settle(standings, in_storage)
+        self._reschedule_lost_save(rank_states, in_storage)
         self.distributed_state.broadcast_uncounted_parts()
 
     def go_back(self, to: ReplicaFallback) -> None:
-        """With a state that is as it was built."""
-        with self.saver.open_replica(to.spare, reads=self._reads) as contents:
+        """Load an in-memory replica into a state that is as it was built."""
+        with self.saver.open_replica(to.spare, reads=self._is_reader) as contents:
             self._load(
                 contents, self.parallel.mesh.world.broadcast_object(contents and contents.about)
             )
-        self._settle(to.standings, to.in_storage)
+        self._reschedule_lost_save(to.standings, to.in_storage)
 
     def start(self, source: Files | None, new_data: bool) -> None:
-        """From the run's own checkpoint, else from `source`, else from the model as it is built."""
-        state, own = self.state, list[CheckpointContents]()
+        """Load the run's newest checkpoint, else `source`, else start from the model as built."""
+        state, local = self.state, list[CheckpointContents]()
         self.saver.drop_staged()
 
-        def find() -> tuple[int, _Found | None]:
+        def find() -> tuple[int, _StartCheckpoint | None]:
             if (found := self.saver.open_newest()) is None and source is not None:
                 found = source, contents_of(open_checkpoint(source))
             if found is None:
                 return self.saver.scan_storage(), None
             folder, contents = found
             load.offer(self.board, folder)
-            own.append(contents)
+            local.append(contents)
             name = None if folder is source else folder.name
-            return self.saver.scan_storage(), _Found(contents.about, name)
+            return self.saver.scan_storage(), _StartCheckpoint(contents.about, name)
 
         in_storage, found = self.faults.broadcast_result(find)
         self.saver.reset_to_stored(in_storage)
         if found is None:
-            self._begin()
+            self._start_fresh()
             return
         if self.parallel.spreads_state:
             self.board.all_gather_addresses()
         with self.board.calls() as call:
-            contents = own.pop() if own else self._open(call, found, source)
+            contents = local.pop() if local else self._open_contents(call, found, source)
             branch = found.folder is None
             self._load(contents, found.about, branch=branch, new_data=branch and new_data)
         state.agenda.mark_done(PendingAction.TIMED_SAVE)
-        if branch:  # Those were owed to the other run.
+        if branch:  # These actions were pending for the other run.
             state.agenda.mark_done(
                 PendingAction.LOOP_TURN, PendingAction.SAVE, PendingAction.REPORT
             )
 
     @property
-    def _reads(self) -> bool:
-        """Where all need the same, worker 0 reads for them."""
+    def _is_reader(self) -> bool:
+        """Whether this rank reads the checkpoint. If all need the same data, only rank 0 does."""
         return self.parallel.spreads_state or self.parallel.mesh.world.rank == 0
 
-    def _open(self, call: Call, found: _Found, source: Files | None) -> CheckpointContents | None:
+    def _open_contents(
+        self, call: Call, found: _StartCheckpoint, source: Files | None
+    ) -> CheckpointContents | None:
+        """Open the checkpoint that rank 0 has found, or return None if this rank reads nothing."""
         folder = source if found.folder is None else self.saver.folder_named(found.folder)
-        return load.open_on_any(call, folder, found.about) if folder and self._reads else None
+        return load.open_on_any(call, folder, found.about) if folder and self._is_reader else None
 
-    def _begin(self) -> None:
-        state, build = self.state, self.build
-        self._fill(needs_init=True)
+    def _start_fresh(self) -> None:
+        """Initialize the model, broadcast it from rank 0, and run the `on_start` hooks."""
+        state, components = self.state, self.build
+        self._prepare_model(needs_init=True)
         broadcast_model(self.parallel.mesh, state.sharding)
-        if build.init.reads or state.sharding.needs_group:  # The weights have been replaced.
+        if components.init.reads or state.sharding.needs_group:  # The weights have been replaced.
             state.optimization.build()
         ParameterStates(state.optimization, self.parallel).disown()
         self.hooks.start()
@@ -212,11 +229,12 @@ class StateSync:
         branch: bool = False,
         new_data: bool = False,
     ) -> None:
-        state, group, captured = self.state, self.parallel.mesh.world, {}
+        """Decode a checkpoint or replica on the ranks that read it, and restore it on all."""
+        state, group, state_dict = self.state, self.parallel.mesh.world, {}
         with self.faults.held():
             if contents is not None:
                 adapts = self.build.job.accepts_changes and not branch
-                captured = checkpoint_schema.decode(
+                state_dict = checkpoint_schema.decode(
                     state,
                     contents,
                     self.parallel.mesh.data.size,
@@ -227,20 +245,21 @@ class StateSync:
                 )
                 if self.first:
                     checkpoint_schema.check_worker_state(
-                        state, captured, contents.where, group.size
+                        state, state_dict, contents.where, group.size
                     )
         self.faults.sync_errors()
-        self._fill(needs_init=bool(about["left_out"]))
+        self._prepare_model(needs_init=bool(about["left_out"]))
         with self.faults.held():
             checkpoint_schema.check_base(
                 state, about, contents.where if contents else "the checkpoint"
             )
         self.faults.sync_errors()
         if group.size > 1 and not self.parallel.spreads_state:
-            captured = group.broadcast_state(all_read(captured), 0)
-        self._restore(captured)
+            state_dict = group.broadcast_state(all_read(state_dict), 0)
+        self._restore(state_dict)
 
-    def _fill(self, needs_init: bool) -> None:
+    def _prepare_model(self, needs_init: bool) -> None:
+        """Place the model, load its `init` weights if needed, and fingerprint its frozen base."""
         self.build.is_as_built = False
         self.build.place(self.parallel.mesh)
         if needs_init:
@@ -248,13 +267,19 @@ class StateSync:
         if (settings := self.build.job.plan.checkpoints) and settings.weights == "trainable":
             self.state.weights.base = load.all_reduce_signatures(self.state.sharding)
 
-    def _settle(self, standings: Sequence[RankState], in_storage: int) -> None:
-        if in_storage < max(each.saved for each in standings):  # Its writer did not live to finish.
-            needed = any(self.state.position.progress in each.needed for each in standings)
+    def _reschedule_lost_save(self, rank_states: Sequence[RankState], in_storage: int) -> None:
+        """Reset the manager to what is in storage, and repeat a save that was not completed."""
+        if in_storage < max(
+            rank_state.saved for rank_state in rank_states
+        ):  # Its writer did not live to finish.
+            needed = any(
+                self.state.position.progress in rank_state.needed for rank_state in rank_states
+            )
             self.state.agenda.add(PendingAction.SAVE if needed else PendingAction.TIMED_SAVE)
         self.saver.reset_to_stored(in_storage)
 
-    def _restore(self, captured: StateDict) -> None:
+    def _restore(self, state_dict: StateDict) -> None:
+        """Load a state dict into the training state, and run the `on_start` hooks."""
         self.build.is_as_built = False
-        self.distributed_state.load_state_dict(captured)
+        self.distributed_state.load_state_dict(state_dict)
         self.hooks.start()

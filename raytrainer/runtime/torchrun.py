@@ -1,4 +1,4 @@
-"""Under torchrun or Ray Train: join the group that is there. Its worker 0 is also the driver."""
+"""Runs a call under torchrun or Ray Train, in their process group. Rank 0 is also the driver."""
 
 from __future__ import annotations
 
@@ -34,13 +34,14 @@ _calls = itertools.count()
 
 
 def is_launched() -> bool:
+    """Return whether a launcher such as torchrun has started this process."""
     if dist.is_available() and dist.is_initialized():
         return True
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
 def _ray_train() -> Any:
-    """The `ray.train` module, if this process is one of its workers."""
+    """Return the `ray.train` module if this process is one of its workers, else None."""
     train = imported_module("ray.train")
     try:
         return train if train and train.get_context().get_world_size() else None
@@ -49,23 +50,25 @@ def _ray_train() -> Any:
 
 
 def _local_rank() -> int | None:
-    """Ray Train has selected each worker's GPU already."""
+    """Return the launcher's local rank. Under Ray Train, which selects the GPU, return None."""
     names = () if _ray_train() else ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
     return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
 
-class _Mail:
-    """The other workers' events and alarms, on their way to worker 0 through the store."""
+class _StoreChannel:
+    """Carries events to rank 0, and alarms to all ranks, through the launcher's store."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store, self._read = store, 0
         self.alarmed = False
 
     def send(self, events: Sequence[ev.Event]) -> None:
+        """Put events into the store for rank 0."""
         key = f"mail/{self._store.add('mail', 1)}"
         self._store.set(key, pickle.dumps(events))  # type: ignore[arg-type]
 
     def receive(self) -> list[ev.Event]:
+        """Remove and return the events that have arrived, in order."""
         events = []
         while self._store.check([key := f"mail/{self._read + 1}"]):
             events += pickle.loads(self._store.get(key))
@@ -74,39 +77,42 @@ class _Mail:
         return events
 
     def alarm(self) -> None:
+        """Ask all ranks for a control sync."""
         self._store.set("alarm", "")
 
     def listen(self) -> None:
+        """Update `alarmed` from the store."""
         self.alarmed = self._store.check(["alarm"])
 
 
 class _TorchrunControlClient(LocalControlClient):
+    """Implements `ControlClient` under a launcher, which cannot replace a worker."""
+
     def __init__(
         self,
         session: DriverSession,
         recorder: Recorder,
-        mail: _Mail,
+        channel: _StoreChannel,
         files: Files | None,
         rank: int,
     ):
         super().__init__(session, recorder)
-        self._mail, self._files, self._rank = mail, files, rank
+        self._channel, self._files, self._rank = channel, files, rank
 
     @property
     def meet(self) -> bool:
-        return self._mail.alarmed or super().meet
+        return self._channel.alarmed or super().meet
 
     @property
     def leaving(self) -> bool:  # type: ignore[override]
         return self._session.stop_request() is not None
 
     def alarm(self) -> None:
-        self._mail.alarm()
+        self._channel.alarm()
 
     def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        stop = StopRequest(
-            "interrupted", "another worker was asked to stop"
-        )  # Nobody can replace it.
+        # A leaving worker cannot be replaced, so the run stops.
+        stop = StopRequest("interrupted", "another worker was asked to stop")
         return super().verdict(
             [replace(r, stop=r.stop or stop) if r.leaving else r for r in requests]
         )
@@ -115,7 +121,7 @@ class _TorchrunControlClient(LocalControlClient):
         if self._rank == 0:
             return super().send(delivery)
         if delivery.token is not None:
-            self._mail.send(delivery.redacted().events)
+            self._channel.send(delivery.redacted().events)
         return "mail"
 
     def report(self, paused: ev.TrialPaused) -> None:
@@ -128,6 +134,8 @@ class _TorchrunControlClient(LocalControlClient):
 
 
 class TorchrunBackend(LocalBackend):
+    """Runs a call as one rank of the workers that torchrun or Ray Train has started."""
+
     def __init__(
         self,
         device: str | torch.device,
@@ -136,8 +144,8 @@ class TorchrunBackend(LocalBackend):
         stall_seconds: float,
     ) -> None:
         super().__init__(choose_device(device, _local_rank()), threads, deterministic)
-        kind = accelerator_for(self._device)
-        kind.set_current()
+        accelerator = accelerator_for(self._device)
+        accelerator.set_current()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"raytrainer/{attempt}/{next(_calls)}"
         if dist.is_initialized():
@@ -148,10 +156,14 @@ class TorchrunBackend(LocalBackend):
         store = dist.PrefixStore(prefix, shared)
         choose_interface(store, self.rank, size)
         if not dist.is_initialized():
-            own = dist.PrefixStore("default", store)
-            dist.init_process_group(kind.backend, store=own, rank=self.rank, world_size=size)
-            atexit.register(_leave)  # It stays for later calls, as a script's own would.
-        self._mail = _Mail(store)
+            local = dist.PrefixStore("default", store)
+            dist.init_process_group(
+                accelerator.backend, store=local, rank=self.rank, world_size=size
+            )
+            atexit.register(
+                _destroy_default_group
+            )  # It stays for later calls, as a script's own would.
+        self._channel = _StoreChannel(store)
         self._files: Files | None = None
         rendezvous = Rendezvous(
             rank=self.rank,
@@ -161,16 +173,19 @@ class TorchrunBackend(LocalBackend):
             only_gloo=not default_group.uses_nccl(),
             timeout=timedelta(seconds=stall_seconds),
         )
-        self._group = self._setup.group(rendezvous, self._device, self._activity)
+        self._group = self._setup.group(rendezvous, self._device, self._timer)
         self._group.connect()
 
     def name(self, given: str | None) -> str:
-        """The same on every worker, and under Ray Train also after it has restarted them."""
+        """Return the run's name, as rank 0 has it. This is a collective.
+
+        Under Ray Train, the name also stays the same after a restart of the workers.
+        """
         train = _ray_train()
-        own = given or (
+        local = given or (
             train.get_context().get_experiment_name() if train else layout.generate_name()
         )
-        return self._group.broadcast_object(own)
+        return self._group.broadcast_object(local)
 
     def is_restarted(self) -> bool:
         """Whether the launcher has started the script again, after a failure in this very run."""
@@ -178,15 +193,16 @@ class TorchrunBackend(LocalBackend):
         return again or self.restart_point() is not None
 
     def restart_point(self) -> Any:
-        """Ray Train's latest checkpoint, for when worker 0 comes back on another machine."""
+        """Return Ray Train's latest checkpoint, for when rank 0 restarts on another machine."""
         return train.get_checkpoint() if (train := _ray_train()) else None
 
     def wait_for_all(self) -> None:
-        """So that the run's files are complete before any worker's next line reads them."""
+        """Wait for all ranks, so that the run's files are complete before any script reads them."""
         with contextlib.suppress(GroupBrokenError):
             self._group.all_gather_object(None)
 
     def leave(self) -> None:
+        """Close this call's process group."""
         self._group.close()
 
     def run(self, job: Job, session: DriverSession) -> JobFinished:
@@ -196,24 +212,25 @@ class TorchrunBackend(LocalBackend):
             if job.kind != "predict":
                 return finished
             parts = self._group.all_gather_object(finished.predictions)
-            return replace(finished, predictions=[part for own in parts for part in own])
+            return replace(finished, predictions=[part for local in parts for part in local])
         except GroupBrokenError as error:
             raise TrainingError(f"Another worker is gone: {error}") from None
 
     def _link(self, session: DriverSession, recorder: Recorder) -> LocalControlClient:
-        return _TorchrunControlClient(session, recorder, self._mail, self._files, self.rank)
+        return _TorchrunControlClient(session, recorder, self._channel, self._files, self.rank)
 
     def _is_gated(self, session: DriverSession) -> bool:
         return _ray_train() is not None
 
     def _tick(self, session: DriverSession, recorder: Recorder) -> None:
         with contextlib.suppress(dist.DistError):  # The store's host may have finished first.
-            self._mail.listen()
+            self._channel.listen()
             if self.rank == 0:
-                recorder.add(self._mail.receive())
+                recorder.add(self._channel.receive())
         super()._tick(session, recorder)
 
 
-def _leave() -> None:
+def _destroy_default_group() -> None:
+    """Destroy torch's default process group, if it still exists."""
     if dist.is_initialized():
         dist.destroy_process_group()

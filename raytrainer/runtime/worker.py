@@ -1,4 +1,4 @@
-"""One worker's life: built once, then seated in one generation after another."""
+"""Runs one worker's life cycle: it builds once, then takes a rank in successive generations."""
 
 from __future__ import annotations
 
@@ -31,54 +31,59 @@ from raytrainer.utils.device import accelerator_for
 
 
 class Worker:
-    """`load` gives the job as the user handed it over, each time it is called.
+    """Builds a job's components, and runs the job in one generation after another.
 
-    A `borrowed` model is the caller's own object, whose weights only a `fit` may change.
+    `load` returns the job as the user gave it, each time it is called. A `borrowed` model is the
+    caller's own object, whose weights only a fit may change.
     """
 
     build: Components
-    _faults: ErrorSync
-    _saver: CheckpointManager | None = None
+    _error_sync: ErrorSync
+    _checkpoint_manager: CheckpointManager | None = None
     _unreported: WorkerFailure | None = None
-    _half_filled = False  # The model was taking its weights, or is split for the last group.
+    _needs_rebuild = False  # The model is half loaded, or is sharded for the last generation.
 
     def __init__(
         self,
         load: Callable[[], Job],
         setup: ProcessSetup,
         device: torch.device,
-        link: ControlClient,
-        activity: ActivityTimer,
+        client: ControlClient,
+        timer: ActivityTimer,
         *,
         borrowed: bool = False,
     ) -> None:
         self._load, self._setup, self._device, self._borrowed = load, setup, device, borrowed
-        self._link, self._activity, self._kind = link, activity, accelerator_for(device)
-        self.outbox = EventBuffer(link.call, link.send)
-        self.error: BaseException | None = (
-            None  # The exception behind this worker's `WorkerFailure`.
+        self._client, self._timer, self._accelerator = client, timer, accelerator_for(device)
+        self.outbox = EventBuffer(client.call, client.send)
+        # The exception behind this worker's `WorkerFailure`.
+        self.error: BaseException | None = None
+        self._process_cleanup, self._components_cleanup = (
+            contextlib.ExitStack(),
+            contextlib.ExitStack(),
         )
-        self._process, self._built = contextlib.ExitStack(), contextlib.ExitStack()
-        self._board = PeerRpc()
-        self._process.callback(self._board.close)
+        self._peer_rpc = PeerRpc()
+        self._process_cleanup.callback(self._peer_rpc.close)
 
     def prepare(self, rank: int = 0) -> WorkerFailure | None:
         """Set the process up, and build the model, the data and the optimizer."""
         self.outbox.assign_rank(rank, 0)
         try:
-            self._process.enter_context(self._setup.applied(self._device, self._on_loader_death))
+            self._process_cleanup.enter_context(
+                self._setup.applied(self._device, self._on_loader_death)
+            )
             self._build()
         except (Exception, SystemExit) as error:
             self.error = error
-            return WorkerFailure.of(error, rank, 0, lost=self._kind.is_device_fault(error))
+            return WorkerFailure.of(error, rank, 0, lost=self._accelerator.is_device_fault(error))
         return None
 
     def run(self, generation: Generation, group: ProcessGroup) -> Outcome:
         """Run the job for one generation, whose workers are the members of `group`."""
         mesh = Mesh(group)
         self.outbox.assign_rank(mesh.world.rank, generation.number)
-        self._board.seat(mesh.world, generation.number)
-        self._seat(mesh)
+        self._peer_rpc.seat(mesh.world, generation.number)
+        self._assign_rank(mesh)
         try:
             group.connect()
             if self.build.lockstep:
@@ -86,126 +91,157 @@ class Worker:
             with self.build.sync_batch_norm():
                 return (self._fit if self.build.state else self._infer)(generation, mesh)
         except RegroupError as regroup:
-            return replace(self._regroup(None), parting=regroup.parting)
+            return replace(self._regroup_result(None), parting=regroup.parting)
         except AgreedFailureError as failed:
-            return self._failed(failed.failure)
+            return self._record_failure(failed.failure)
         except GroupBrokenError as error:
-            return self._part(group, error)
+            return self._abort_generation(group, error)
         except (Exception, SystemExit, WorkerExitError) as error:
-            self._faults.hold(error)
-            assert self._faults.failure is not None
-            return self._part(group, GroupBrokenError(self._faults.failure.summary))
+            self._error_sync.hold(error)
+            assert self._error_sync.failure is not None
+            return self._abort_generation(group, GroupBrokenError(self._error_sync.failure.summary))
         finally:
             default_group.end()
             self.outbox.poll_report = lambda: None
 
     def settle(self) -> None:
-        """Wait until the checkpoint being written, and all events, have arrived."""
-        if self._saver is not None:
-            self._saver.wait_until_idle()
+        """Wait until the checkpoint being written is stored, and all events are delivered."""
+        if self._checkpoint_manager is not None:
+            self._checkpoint_manager.wait_until_idle()
         self.outbox.flush(seconds=20)
 
     def close(self) -> None:
+        """Release the components, and restore the process's settings."""
         self.outbox.close()
-        with self._process:
-            self._built.close()
+        with self._process_cleanup:
+            self._components_cleanup.close()
 
     def _build(self) -> None:
-        self._built.close()
+        """Load the job and build its components, after releasing any earlier ones."""
+        self._components_cleanup.close()
         if hasattr(self, "build"):
             self.build.free_memory()
-        self._memory, job, reach = CarriedState(), self._load(), self._link.reach
+        self._carried, job, reach = CarriedState(), self._load(), self._client.reach
         self.build = Components(
-            job, self._device, self.outbox, self._activity, self._built, reach, self._borrowed
+            job,
+            self._device,
+            self.outbox,
+            self._timer,
+            self._components_cleanup,
+            reach,
+            self._borrowed,
         )
 
-    def _seat(self, mesh: Mesh) -> None:
-        self._faults = self.build.seat(mesh)
-        self._faults.earlier = self._unreported
+    def _assign_rank(self, mesh: Mesh) -> None:
+        """Give the components their rank in `mesh`, and carry an unreported failure over."""
+        self._error_sync = self.build.seat(mesh)
+        self._error_sync.earlier = self._unreported
 
     def _fit(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        fitting = self._fitting(generation, mesh)
-        if (to := fitting.take_over(self._memory)) is not True:
+        """Run one generation of a fit, rebuilding first if the state must be loaded anew."""
+        session = self._make_fit_session(generation, mesh)
+        if (replica := session.take_over(self._carried)) is not True:
             if not self.build.is_as_built:
                 self._build()
-                self._seat(mesh)
-                fitting = self._fitting(generation, mesh)
-            fitting.start(to or None)
-        reporter = SystemStatsReporter(self._activity, str(self._device), self._kind.uuid)
+                self._assign_rank(mesh)
+                session = self._make_fit_session(generation, mesh)
+            session.start(replica or None)
+        reporter = SystemStatsReporter(self._timer, str(self._device), self._accelerator.uuid)
         self.outbox.poll_report = lambda: reporter.report(mesh.world.rank)
-        finished = fitting.run(self._memory)
+        finished = session.run(self._carried)
         if last := reporter.report(mesh.world.rank, now=True):
             self.outbox.put(last)
         return finished
 
-    def _fitting(self, generation: Generation, mesh: Mesh) -> FitSession:
-        job, link, outbox, activity = self.build.job, self._link, self.outbox, self._activity
-        board = self._board
+    def _make_fit_session(self, generation: Generation, mesh: Mesh) -> FitSession:
+        """Return the `FitSession` of a generation. The checkpoint manager outlives it."""
+        job, client, event_buffer, timer = self.build.job, self._client, self.outbox, self._timer
+        peer_rpc = self._peer_rpc
         assert job.files is not None
-        if self._saver is None:
-            run, settings = link.reach(job.files), job.plan.checkpoints
-            self._saver = CheckpointManager(
-                run, settings, link.guard, board, link.machine, outbox, activity
+        if self._checkpoint_manager is None:
+            run, settings = client.reach(job.files), job.plan.checkpoints
+            self._checkpoint_manager = CheckpointManager(
+                run, settings, client.guard, peer_rpc, client.machine, event_buffer, timer
             )
-        self._saver.begin_generation()
+        self._checkpoint_manager.begin_generation()
         return FitSession(
-            self.build, generation, mesh, self._faults, self._saver, board, link, outbox, activity
+            self.build,
+            generation,
+            mesh,
+            self._error_sync,
+            self._checkpoint_manager,
+            peer_rpc,
+            client,
+            event_buffer,
+            timer,
         )
 
     def _infer(self, generation: Generation, mesh: Mesh) -> JobFinished:
-        if self._half_filled:
+        """Load the weights, and run one generation of an `evaluate` or `predict` call."""
+        if self._needs_rebuild:
             self._build()
-            self._seat(mesh)
-        build = self.build
+            self._assign_rank(mesh)
+        components = self.build
         if (
             self._borrowed
-            and build.job.learner.init is None
-            and (build.job.start_from is not None or mesh.world.rank != 0)
+            and components.job.learner.init is None
+            and (components.job.start_from is not None or mesh.world.rank != 0)
         ):
-            self._built.enter_context(keeping_weights(build.model))
-            self._built.callback(build.sharding.close)  # First, so that they fit.
-        build.connect_feeds(mesh, self._faults)
-        evaluator = build.evaluator(mesh, self._faults, self._link, self._activity)
-        with entered(build.context):
-            self._half_filled = True
-            take_weights(build, evaluator, self._board)
-            self._half_filled = build.sharding.needs_group
-            return infer(build, evaluator)
+            self._components_cleanup.enter_context(keeping_weights(components.model))
+            self._components_cleanup.callback(components.sharding.close)  # First, so that they fit.
+        components.connect_feeds(mesh, self._error_sync)
+        evaluator = components.evaluator(mesh, self._error_sync, self._client, self._timer)
+        with entered(components.context):
+            self._needs_rebuild = True
+            take_weights(components, evaluator, self._peer_rpc)
+            self._needs_rebuild = components.sharding.needs_group
+            return infer(components, evaluator)
 
-    def _part(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
-        """The workers have agreed on nothing."""
-        own = None if (failure := self._faults.failure) is None or failure.echo else failure
+    def _abort_generation(self, group: ProcessGroup, cause: GroupBrokenError) -> Outcome:
+        """Abort the group after an error that the ranks have not synced, and return the outcome."""
+        own_failure = (
+            None if (failure := self._error_sync.failure) is None or failure.echo else failure
+        )
         group.abort()
-        if own is not None and not (self._faults.broke_up and self.build.state):
-            return self._failed(own)
+        if own_failure is not None and not (self._error_sync.broke_up and self.build.state):
+            return self._record_failure(own_failure)
         try:
-            with self._activity("computing"):
-                self._kind.synchronize()  # Only a device that answers holds a state to go on from.
+            with self._timer("computing"):
+                self._accelerator.synchronize()  # Only a device that answers holds a state to go on from.
         except RuntimeError as error:
             self.error = error
-            return own or WorkerFailure.of(error, group.rank, self.build.context.step, lost=True)
-        self._unreported = self._unreported or own
-        return replace(self._regroup(cause), failing=own is not None)
+            return own_failure or WorkerFailure.of(
+                error, group.rank, self.build.context.step, lost=True
+            )
+        self._unreported = self._unreported or own_failure
+        return replace(self._regroup_result(cause), failing=own_failure is not None)
 
-    def _regroup(self, cause: GroupBrokenError | None) -> RegroupResult:
+    def _regroup_result(self, cause: GroupBrokenError | None) -> RegroupResult:
+        """Describe this worker's state to the driver, which forms the next generation."""
         state = self.build.state
-        if self._saver is not None:
-            self._saver.wait_until_idle()  # There may be no next generation to wait for it.
+        if self._checkpoint_manager is not None:
+            self._checkpoint_manager.wait_until_idle()  # There may be no next generation to wait for it.
         return RegroupResult(
-            progress=self._memory.progress(state) if state else None,
-            steps=state.position.step if state and self._memory.workers else 0,
+            progress=self._carried.progress(state) if state else None,
+            steps=state.position.step if state and self._carried.workers else 0,
             broken=cause is not None,
-            leaving=self._link.leaving,
-            saved=bool(state and self._saver and self._saver.has_saved(state.position.progress)),
+            leaving=self._client.leaving,
+            saved=bool(
+                state
+                and self._checkpoint_manager
+                and self._checkpoint_manager.has_saved(state.position.progress)
+            ),
             cause=str(cause or ""),
         )
 
-    def _failed(self, failure: WorkerFailure) -> WorkerFailure:
-        self.error = self._faults.error if failure == self._faults.failure else None
+    def _record_failure(self, failure: WorkerFailure) -> WorkerFailure:
+        """Return `failure`, and keep its exception in `error` if this worker raised it."""
+        self.error = self._error_sync.error if failure == self._error_sync.failure else None
         return failure
 
     def _on_loader_death(self, error: Exception) -> None:
+        """Fail the run at the next safe point, or at once if the worker is waiting for data."""
         if hasattr(self, "build"):
             self.build.inbox.fail(error)
-        if self._activity.phase == "loading":  # Else it might wait for good for half a batch.
+        if self._timer.phase == "loading":  # Else it might wait for good for half a batch.
             raise error
