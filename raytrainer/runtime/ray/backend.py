@@ -1,4 +1,4 @@
-"""A call on Ray workers, from connecting to cleaning up."""
+"""Runs a call on Ray workers, from connecting to cleaning up."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ from raytrainer.utils.machine import usable_cores
 
 
 class WorkerRequest(NamedTuple):
+    """Holds the workers, device and threads that the user asked for."""
+
     workers: Any
     device: str
     threads: int | None
@@ -38,87 +40,96 @@ class WorkerRequest(NamedTuple):
 
 
 class RayBackend:
-    """The workers of a `lender` are borrowed, and stay warm."""
+    """Runs a call on Ray actors. Actors from `shared_workers` stay alive after the call."""
 
     def __init__(
         self,
-        runtime: RayConnection,
+        connection: RayConnection,
         request: WorkerRequest,
         recovery: Recovery,
-        lender: ActorPool | WorkerCache | None,
+        shared_workers: ActorPool | WorkerCache | None,
     ) -> None:
-        self._runtime, self._request = runtime, request
-        self._recovery, self._lender = recovery, lender
-        self._link: DriverClient | None = None
-        self._workers_gone = contextlib.ExitStack()
-        self._pool_gone = contextlib.ExitStack()
+        self._connection, self._request = connection, request
+        self._recovery, self._shared_workers = recovery, shared_workers
+        self._driver_client: DriverClient | None = None
+        self._worker_cleanup = contextlib.ExitStack()
+        self._pool_cleanup = contextlib.ExitStack()
 
     def run(self, job: Job, session: DriverSession) -> JobFinished:
+        """Pickle the job, connect to Ray, start the workers, and supervise them to the end."""
         # Packing comes first: what cannot be pickled is refused before any worker starts.
         packed = pack(replace(job, data={}), job.data, _parts(job))
         recording = pack(session.recording, None, {"loggers": session.recording.loggers})
         folders = filter(None, (job.files, job.start_from, job.output))
-        self._runtime.connect(needs_disk=not all(each.in_object_store for each in folders))
+        self._connection.connect(needs_disk=not all(folder.in_object_store for folder in folders))
         session.signals.install()
-        pool, shape = self._open_pool(session)
-        origin = ImportPaths.here(with_sources=not self._runtime.own)
-        anew = isinstance(self._lender, WorkerCache)
-        origin = replace(origin, environment=self._runtime.unseen_environment(), anew=anew)
+        pool, spec = self._open_pool(session)
+        origin = ImportPaths.here(with_sources=not self._connection.own)
+        anew = isinstance(self._shared_workers, WorkerCache)
+        origin = replace(origin, environment=self._connection.unseen_environment(), anew=anew)
         stall = self._recovery.stall_seconds
-        self._link = DriverClient(
+        self._driver_client = DriverClient(
             pool, session, PickledJob(replace(origin, sources={}), *recording), stall
         )
         payload = ray.put(PickledJob(origin, *packed))
         del packed
-        roster = WorkerGroup(pool, shape.most, payload, self._briefing(job, session, pool, shape))
-        supervisor = Controller(pool, shape, roster, self._link, session, self._recovery)
-        if self._lender is not None:
-            self._workers_gone.callback(supervisor.dismiss)
-        return supervisor.run()
+        worker_group = WorkerGroup(
+            pool, spec.most, payload, self._make_worker_args(job, session, pool, spec)
+        )
+        controller = Controller(
+            pool, spec, worker_group, self._driver_client, session, self._recovery
+        )
+        if self._shared_workers is not None:
+            self._worker_cleanup.callback(controller.dismiss)
+        return controller.run()
 
     def close(self, last: Sequence[Event], hurry: bool) -> Sequence[Event]:
-        with self._pool_gone:
-            self._workers_gone.close()
-            return self._link.close(last, hurry) if self._link else ()
+        """Release the workers, close the recording, and return the events not yet shown."""
+        with self._pool_cleanup:
+            self._worker_cleanup.close()
+            return self._driver_client.close(last, hurry) if self._driver_client else ()
 
     def _open_pool(self, session: DriverSession) -> tuple[ActorPool, ResourceSpec]:
-        if isinstance(self._lender, ActorPool):
-            pool, shape = self._lender, self._lender.shape
-        elif self._lender is not None:
-            pool = self._lender.pool(shape := self._resolve(session))
+        """Return a shared or new actor pool, and the call's resource spec."""
+        if isinstance(self._shared_workers, ActorPool):
+            pool, spec = self._shared_workers, self._shared_workers.shape
+        elif self._shared_workers is not None:
+            pool = self._shared_workers.pool(spec := self._resolve(session))
         else:
-            pool = ActorPool(shape := self._resolve(session))
-            self._workers_gone.callback(pool.end_workers)
-            self._pool_gone.callback(pool.close)
-        return pool, replace(shape, threads=self._request.threads or shape.threads)
+            pool = ActorPool(spec := self._resolve(session))
+            self._worker_cleanup.callback(pool.end_workers)
+            self._pool_cleanup.callback(pool.close)
+        return pool, replace(spec, threads=self._request.threads or spec.threads)
 
     def _resolve(self, session: DriverSession) -> ResourceSpec:
-        shape = nodes.resolve(self._request.workers, self._request.device, self._runtime.own)
-        if shape.doubt:
-            session.warn(shape.doubt)
-        if not self._runtime.own:
-            return shape
-        if 0 < shape.gpu < 1:
-            session.say(f"{shape.most} workers share {torch.cuda.device_count()} GPUs, over Gloo")
-        elif shape.most > usable_cores():
-            session.say(f"{shape.most} workers share {usable_cores()} cores")
-        return replace(shape, cpus=self._request.cpus)
+        """Return the resource spec for this cluster, and warn if it may be unintended."""
+        spec = nodes.resolve(self._request.workers, self._request.device, self._connection.own)
+        if spec.doubt:
+            session.warn(spec.doubt)
+        if not self._connection.own:
+            return spec
+        if 0 < spec.gpu < 1:
+            session.say(f"{spec.most} workers share {torch.cuda.device_count()} GPUs, over Gloo")
+        elif spec.most > usable_cores():
+            session.say(f"{spec.most} workers share {usable_cores()} cores")
+        return replace(spec, cpus=self._request.cpus)
 
-    def _briefing(
-        self, job: Job, session: DriverSession, pool: ActorPool, shape: ResourceSpec
+    def _make_worker_args(
+        self, job: Job, session: DriverSession, pool: ActorPool, spec: ResourceSpec
     ) -> WorkerArgs:
+        """Return the arguments that each worker needs for this call, besides the job."""
         stall = self._recovery.stall_seconds
-        device = torch.device("cuda" if shape.gpu else "cpu")
+        device = torch.device("cuda" if spec.gpu else "cpu")
         return WorkerArgs(
             ServiceHandles(
                 session.recording.call,
                 pool.coordinator,
                 pool.metrics,
                 pool.node,
-                heartbeat_interval(shape.most, stall),
+                heartbeat_interval(spec.most, stall),
                 stall,
             ),
-            ProcessSetup.of_driver(shape.threads or 1, job.plan.deterministic, device),
+            ProcessSetup.of_driver(spec.threads or 1, job.plan.deterministic, device),
             log_level=min(logging.getLogger().getEffectiveLevel(), logging.INFO),
             step_seconds=session.news_seconds,
             wants_weights=isinstance(job.learner.model, torch.nn.Module)
@@ -127,6 +138,6 @@ class RayBackend:
 
 
 def _parts(job: Job) -> dict[str, Any]:
-    """The job's parts, under the names that the user gave them."""
+    """Return the job's parts under the user's names for them, for pickling errors."""
     learner = learner_fields(job.learner)
     return {**learner, **vars(job.plan), **job.data, "storage_filesystem": job.files}

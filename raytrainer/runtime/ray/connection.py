@@ -1,7 +1,4 @@
-"""Attaches to a running Ray, or starts one. Importing this module does not import Ray.
-
-Token authentication for a private Ray, in the versions where it is not the default.
-"""
+"""Attaches to a running Ray, or starts a private one. Importing this does not import Ray."""
 
 from __future__ import annotations
 
@@ -65,17 +62,19 @@ def requiring_token() -> Iterator[None]:
 
 
 def _reread_environment() -> None:
-    """Ray caches the mode and the token, once it is imported."""
+    """Make Ray read its authentication mode and token again. It caches both on import."""
     if (raylet := imported_module("ray._raylet")) is not None:
         raylet.Config.initialize("")
         raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def is_connected() -> bool:
+    """Return whether this process is connected to Ray, without importing Ray."""
     return (ray := imported_module("ray")) is not None and bool(ray.is_initialized())
 
 
 def _job() -> tuple[str, ...]:
+    """Return the node id and job id of the current Ray connection, or () if there is none."""
     if not is_connected():
         return ()
     context = sys.modules["ray"].get_runtime_context()
@@ -83,6 +82,7 @@ def _job() -> tuple[str, ...]:
 
 
 def cluster_is_running() -> bool:
+    """Return whether Ray is connected, named by RAY_ADDRESS, or running on this machine."""
     if is_connected() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
         return True
     heeded = os.environ.get("TMPDIR") if sys.platform == "linux" else None  # As Ray does.
@@ -98,10 +98,11 @@ def cluster_is_running() -> bool:
 
 
 class RayConnection:
-    """Entering starts a private Ray with `cpus` in the background, unless a cluster is running.
+    """Manages the connection to Ray, and starts a private Ray if no cluster is running.
 
-    Leaving undoes whatever entering and `connect` did. A process has only one connection to Ray,
-    so runtimes that overlap share the first one's, and the last to leave closes it.
+    Entering starts that Ray, with `cpus`, in the background. Leaving undoes whatever entering and
+    `connect` did. A process has only one connection to Ray, so instances that overlap share the
+    first one's, and the last to leave closes it.
     """
 
     _lock = threading.RLock()
@@ -143,26 +144,31 @@ class RayConnection:
 
     @property
     def is_connected(self) -> bool:
+        """Whether `connect` has been called, and that connection is still open."""
         return self._job is not None and not self.was_left
 
     @property
     def was_left(self) -> bool:
-        """Whether the user's code has called `ray.shutdown` since."""
+        """Whether the user's code has called `ray.shutdown` since `connect`."""
         return self._job not in (None, _job())
 
     def unseen_environment(self) -> dict[str, str | None]:
-        """What has changed since a private Ray took this process's environment over."""
+        """Return the variables that have changed since a private Ray copied the environment."""
         changed = os.environ.items() ^ self._environment.items() if self.own else ()
         return {name: os.environ.get(name) for name, _ in changed}
 
     def connect(self, *, needs_disk: bool = True) -> None:
-        """`needs_disk`: the call has files on this machine."""
+        """Connect to Ray, unless this process is connected already.
+
+        With `needs_disk`, the call has files on this machine, and a remote `ray://` address raises
+        `ConfigError`.
+        """
         with self._lock:
             if not is_connected():
                 self._shared._attach(needs_disk)
-            for each in (self, self._shared):
-                if each._job is None:
-                    each._job, each._environment = _job(), dict(os.environ)
+            for connection in (self, self._shared):
+                if connection._job is None:
+                    connection._job, connection._environment = _job(), dict(os.environ)
         import ray.util.client
 
         if needs_disk and ray.util.client.ray.is_connected():
@@ -174,6 +180,7 @@ class RayConnection:
                 raise ConfigError(_FROM_AFAR)
 
     def _attach(self, needs_disk: bool) -> None:
+        """Call `ray.init` with the address of the private Ray or of the cluster."""
         import ray
 
         address = os.environ.get("RAY_ADDRESS") or "auto"
@@ -190,7 +197,7 @@ class RayConnection:
             raise ConfigError(f"Cannot attach to the Ray cluster at {address}: {error}") from None
 
     def _keep_private(self) -> None:
-        """Ray has read these switches of `_PRIVATE` from the environment already."""
+        """Turn off the switches of `_PRIVATE` that Ray has read from the environment already."""
         constants: Any = imported_module("ray._private.ray_constants")
         for switch in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
             if hasattr(constants, switch):
@@ -198,6 +205,7 @@ class RayConnection:
                 setattr(constants, switch, False)
 
     def _start_head(self) -> None:
+        """Start the private Ray's process, without waiting for it."""
         self._undo.enter_context(requiring_token())
         environment = {**os.environ, **_PRIVATE}
         environment.pop("RAY_ADDRESS", None)
@@ -216,6 +224,7 @@ class RayConnection:
         self._undo.callback(self._head.communicate, b"\n")
 
     def _head_address(self) -> str:
+        """Wait for the private Ray, and return its address. Raise its output if it failed."""
         assert self._head.stdout is not None
         if address := self._head.stdout.readline().decode().strip():
             return address

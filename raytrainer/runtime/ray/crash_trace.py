@@ -1,4 +1,4 @@
-"""A worker's last words after a crash in native code: the signal, and where Python stood."""
+"""Records and fetches the signal and Python stack of a worker that crashed in native code."""
 
 from __future__ import annotations
 
@@ -20,25 +20,28 @@ _FRAMES = 8
 
 
 def prepare(worker: str) -> None:
-    """In the worker. The file lies among Ray's logs, and goes with them."""
+    """Make this worker write its stack to a file among Ray's logs if it crashes."""
     with contextlib.suppress(OSError, LookupError):
         descriptor = os.open(_path(worker), os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(descriptor, all_threads=False)
 
 
 class CrashTrace:
-    """Those of a worker on another machine are fetched in the background."""
+    """Fetches a dead worker's crash trace, in the background if it is on another machine."""
 
     def __init__(self, worker: str, node: str | None) -> None:
         self._text, self._call = "", None
         if node is None or node == ray.get_runtime_context().get_node_id():
             self._text = _read(worker)
         else:
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            self._call = _task.options(scheduling_strategy=there).remote(worker)
+            on_node = NodeAffinitySchedulingStrategy(node, soft=False)
+            self._call = _task.options(scheduling_strategy=on_node).remote(worker)
 
     def hear(self, seconds: float = 0.0) -> str | None:
-        """Empty if it left none, as after SIGKILL. `None` while they are still on their way."""
+        """Return the trace, or None if it has not arrived within `seconds`.
+
+        The trace is empty if the worker left none, as after SIGKILL.
+        """
         if self._call is not None:
             if not ray.wait([self._call], timeout=seconds)[0]:
                 return None
@@ -49,19 +52,23 @@ class CrashTrace:
 
 
 def _path(worker: str) -> Path:
-    """Beside the folder of the raylet's socket, which an older Ray names too."""
+    """Return the path of a worker's crash file on this node.
+
+    It is derived from the raylet's socket, which older versions of Ray report too.
+    """
     return Path(nodes.here()["RayletSocketName"]).parent.parent / f"logs/crash-{worker}.txt"
 
 
 def _read(worker: str) -> str:
+    """Return the signal and the innermost user frames from a worker's crash file."""
     lines = []
     with contextlib.suppress(OSError, LookupError):
         lines = _path(worker).read_text(errors="replace").splitlines()
     if not lines:
         return ""
-    ours = os.path.dirname(raytrainer.__file__) + os.sep
+    package_path = os.path.dirname(raytrainer.__file__) + os.sep
     frames = [line for line in lines if line.startswith("  File ")]
-    shown = list(takewhile(lambda frame: ours not in frame, frames)) or frames
+    shown = list(takewhile(lambda frame: package_path not in frame, frames)) or frames
     signal = lines[0].removeprefix("Fatal Python error: ")
     return "\n".join([f"{signal}, most recent call first:", *shown[:_FRAMES]])
 

@@ -1,4 +1,4 @@
-"""The driver's traffic with the coordinator and the metrics actor. It never waits for either."""
+"""Connects the driver to the coordinator actor and the metrics actor."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ _CLOSE_SECONDS = 300.0  # The metrics actor bounds its own wait. This is for whe
 
 
 class DriverClient:
+    """Sends the driver's commands and events to the service actors, and polls for replies.
+
+    Only `catch_up` and `close` block.
+    """
+
     def __init__(
         self, pool: ActorPool, session: DriverSession, recording: PickledJob, stall_seconds: float
     ):
@@ -29,56 +34,61 @@ class DriverClient:
         self._stall_seconds = stall_seconds
         self.orders = DriverCommand(session.recording.call, next(pool.generations))
         self.health: list[WorkerHealth] = []
-        self._directing: Any = None
-        self._directed = 0.0
-        self._exchanging: Any = None
-        self._exchanged = 0.0
+        self._command_call: Any = None
+        self._command_time = 0.0
+        self._exchange_call: Any = None
+        self._exchange_time = 0.0
         self._posted: list[Event] = []
-        self._opening: Any = self._open()
+        self._open_call: Any = self._open()
         self.direct()
 
     def direct(self, **changes: Any) -> None:
+        """Apply `changes` to the driver command, and send it to the coordinator."""
         self.orders, self.health = replace(self.orders, **changes), []
-        self._directed = time.monotonic()
-        self._directing = self._pool.coordinator.direct.remote(self.orders, self._stall_seconds / 2)
+        self._command_time = time.monotonic()
+        self._command_call = self._pool.coordinator.set_command.remote(
+            self.orders, self._stall_seconds / 2
+        )
 
     def tick(self) -> None:
+        """Send what is due to both actors, and handle the replies that have arrived."""
         session, now = self._session, time.monotonic()
         session.check_claim()
         stop = self.orders.stop or session.stop_request()
         wanted = replace(self.orders, stop=stop, released=session.released, trace=session.trace)
         if wanted != self.orders:
             self.direct(**vars(wanted))
-        elif self._directing is None:
-            if now - self._directed > min(self._stall_seconds / 4, 2.0):
+        elif self._command_call is None:
+            if now - self._command_time > min(self._stall_seconds / 4, 2.0):
                 self.direct()  # Again and again: the coordinator may have been restarted.
-        elif _is_done(self._directing):
-            self.health, self._directing = _result(self._directing, "coordinator"), None
-        if self._opening is not None and _is_done(self._opening):
-            self._opening = _result(self._opening, "metrics actor")
-        if self._exchanging is not None and _is_done(self._exchanging):
+        elif _is_done(self._command_call):
+            self.health, self._command_call = _result(self._command_call, "coordinator"), None
+        if self._open_call is not None and _is_done(self._open_call):
+            self._open_call = _result(self._open_call, "metrics actor")
+        if self._exchange_call is not None and _is_done(self._exchange_call):
             self._receive()
-        if self._exchanging is None and now - self._exchanged > self._period:
+        if self._exchange_call is None and now - self._exchange_time > self._exchange_interval:
             self._posted += session.take_posted()
-            self._exchanging = self._pool.metrics.exchange.remote(self._posted)
-            self._exchanged = now
+            self._exchange_call = self._pool.metrics.exchange.remote(self._posted)
+            self._exchange_time = now
 
     def catch_up(self) -> None:
-        """Show all that the metrics actor has taken in so far."""
+        """Show all events that the metrics actor has received so far."""
         for _ in range(2):
-            if self._exchanging is not None and ray.wait([self._exchanging], timeout=30)[0]:
+            if self._exchange_call is not None and ray.wait([self._exchange_call], timeout=30)[0]:
                 self._receive()
-            self._exchanged = 0.0
+            self._exchange_time = 0.0
             self.tick()
 
     def close(self, last: Sequence[Event], hurry: bool) -> list[Event]:
+        """Revoke all workers' right to write, close the recording, and return unshown events."""
         self.direct(members=frozenset(), aborted=True)
         unseen: list[Event] = []
         if self._session.disowned:
             self._pool.metrics.abandon.remote()
         try:
-            if self._exchanging is not None:
-                unseen += ray.get(self._exchanging, timeout=2 if hurry else _CLOSE_SECONDS) or []
+            if self._exchange_call is not None:
+                unseen += ray.get(self._exchange_call, timeout=2 if hurry else _CLOSE_SECONDS) or []
             for _ in range(3):
                 closing = self._pool.metrics.close.remote(last, self._active, hurry)
                 if (rest := ray.get(closing, timeout=2 if hurry else _CLOSE_SECONDS)) is not None:
@@ -88,24 +98,26 @@ class DriverClient:
             pass  # The run's status is stored, and `raytrainer sync` can send the rest.
         finally:
             # Else Ray reports the call that a kill cuts off.
-            ray.wait([self._directing], timeout=2)
+            ray.wait([self._command_call], timeout=2)
         return unseen
 
     def _receive(self) -> None:
-        events, self._exchanging = _result(self._exchanging, "metrics actor"), None
+        """Show the metrics actor's reply, or reopen the recording if the actor has restarted."""
+        events, self._exchange_call = _result(self._exchange_call, "metrics actor"), None
         if events is None:
-            self._opening = self._open()
+            self._open_call = self._open()
         else:
             self._posted = []
             self._session.show(events)
 
     def _open(self) -> Any:
+        """Ask the metrics actor to open this call's recording, and return the pending call."""
         call, started = self.orders.call, self._session.started
         return self._pool.metrics.open.remote(call, self._recording, self._active, started)
 
     @property
-    def _period(self) -> float:
-        """Between two requests for news. That of the start is not left waiting."""
+    def _exchange_interval(self) -> float:
+        """The seconds between requests for events. It is short until the first step is done."""
         session = self._session
         return session.news_seconds if session.step else min(session.news_seconds, _START_SECONDS)
 
@@ -117,10 +129,12 @@ class DriverClient:
 
 
 def _is_done(call: Any) -> bool:
+    """Return whether an actor call has finished, without waiting."""
     return bool(ray.wait([call], timeout=0)[0])
 
 
 def _result(call: Any, actor: str) -> Any:
+    """Return an actor call's result, translating Ray's errors into raytrainer's."""
     try:
         return ray.get(call)
     except RayTaskError as error:

@@ -1,4 +1,4 @@
-"""Finds the workers of one generation that have stopped getting anywhere."""
+"""Detects the workers of a generation that have stopped making progress."""
 
 from __future__ import annotations
 
@@ -15,47 +15,60 @@ _GRACE_SECONDS = 10.0  # For an abort to free those who only waited.
 
 
 class HangDetector:
-    """On GPUs a worker waits for its peers inside a kernel, so the group is aborted first."""
+    """Finds stalled workers from their heartbeats, and aborts a group in which all are stuck.
+
+    On GPUs a worker waits for its peers inside a kernel, so the group is aborted before any worker
+    is blamed.
+    """
 
     def __init__(
-        self, recovery: Recovery, link: DriverClient, session: DriverSession, gpus: bool
+        self, recovery: Recovery, driver_client: DriverClient, session: DriverSession, gpus: bool
     ) -> None:
-        self._recovery, self._link, self._session = recovery, link, session
-        self._entangled_until = math.inf if gpus else 0.0
+        self._recovery, self._driver_client, self._session = recovery, driver_client, session
+        self._peers_may_block_until = math.inf if gpus else 0.0
         self._quiet_until = 0.0
         self.jam = ""  # What was seen, if the group was aborted because all stood still.
 
     def find(self, ranks: Mapping[str, int]) -> dict[int, str]:
-        """The reason for each rank to be replaced, of the workers that are still busy."""
+        """Return the reason for replacing each stalled rank, among the busy workers in `ranks`."""
         now, stall = time.monotonic(), self._recovery.stall_seconds
-        if self._link.orders.aborted:
-            self._entangled_until = min(self._entangled_until, now + min(stall, _GRACE_SECONDS))
+        if self._driver_client.orders.aborted:
+            self._peers_may_block_until = min(
+                self._peers_may_block_until, now + min(stall, _GRACE_SECONDS)
+            )
         if now < self._quiet_until:
             return {}
-        health = [each for each in self._link.health if each.heartbeat.worker in ranks]
-        found = {}
-        for each in find_hung_workers(self._recovery, health, now < self._entangled_until):
-            rank, beat = ranks[each.heartbeat.worker], each.heartbeat
-            silent = each.silent_seconds >= stall
+        health = [
+            report for report in self._driver_client.health if report.heartbeat.worker in ranks
+        ]
+        reasons = {}
+        for report in find_hung_workers(self._recovery, health, now < self._peers_may_block_until):
+            rank, heartbeat = ranks[report.heartbeat.worker], report.heartbeat
+            silent = report.silent_seconds >= stall
             what, seconds = (
-                ("silent", each.silent_seconds) if silent else (beat.phase, beat.seconds)
+                ("silent", report.silent_seconds)
+                if silent
+                else (heartbeat.phase, heartbeat.seconds)
             )
-            found[rank] = f"Worker {rank} stalled: it has been {what} for {seconds:.0f} s"
-            self._warn(found[rank], [each, *(h for h in health if h is not each)], ranks)
+            reasons[rank] = f"Worker {rank} stalled: it has been {what} for {seconds:.0f} s"
+            self._warn(reasons[rank], [report, *(h for h in health if h is not report)], ranks)
             self._quiet_until = now + stall
         all_heard = len(health) == len(ranks)
         if (
-            not (found or self._link.orders.aborted)
+            not (reasons or self._driver_client.orders.aborted)
             and all_heard
             and all_workers_stuck(self._recovery, health)
         ):
-            seconds = min(each.heartbeat.seconds for each in health)
+            seconds = min(report.heartbeat.seconds for report in health)
             self.jam = f"The workers stalled: none has got on for {seconds:.0f} s"
             self._warn(f"{self.jam}. A kernel or a link between them may hang.", health, ranks)
-            self._link.direct(aborted=True)
-        return found
+            self._driver_client.direct(aborted=True)
+        return reasons
 
     def _warn(self, text: str, health: Sequence[WorkerHealth], ranks: Mapping[str, int]) -> None:
-        beats = [each.heartbeat for each in health if each.heartbeat.stacks]
-        stacks = [f"Worker {ranks[beat.worker]}:\n{beat.stacks}" for beat in beats[:3]]
+        """Show a warning with the stacks of up to three workers."""
+        heartbeats = [report.heartbeat for report in health if report.heartbeat.stacks]
+        stacks = [
+            f"Worker {ranks[heartbeat.worker]}:\n{heartbeat.stacks}" for heartbeat in heartbeats[:3]
+        ]
         self._session.say("\n".join([text, *stacks]), "WARNING")

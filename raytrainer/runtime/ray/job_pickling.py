@@ -1,6 +1,6 @@
-"""The user's objects on their way to other processes, with the modules that define them.
+"""Pickles the user's objects for other processes, with the modules that define them.
 
-What cloudpickle would drop of torch's objects, refuse, or put on the wrong GPU.
+It also handles the torch objects that cloudpickle would drop, refuse, or put on the wrong GPU.
 """
 
 from __future__ import annotations
@@ -42,20 +42,21 @@ _UNREADABLE = tuple(
 )
 _SHARED_BYTES = 8 << 20
 _SOURCE_BYTES = 50 << 20
-_landing: ContextVar[Any] = ContextVar("landing", default=None)
+_target_device: ContextVar[Any] = ContextVar("landing", default=None)
 
 
 @contextlib.contextmanager
 def landing_on(device: Any) -> Iterator[None]:
-    token = _landing.set(device)
+    """Make GPU tensors and devices that are unpickled in the block go to `device`."""
+    token = _target_device.set(device)
     try:
         yield
     finally:
-        _landing.reset(token)
+        _target_device.reset(token)
 
 
 def reduced(value: Any) -> Any:
-    """For a pickler's `reducer_override`. `None` if the pickler needs no help."""
+    """Return a `reducer_override` tuple for a value that plain pickling gets wrong, or None."""
     if isinstance(value, ModuleType):  # Such as torch.backends.cudnn, a module of its own class.
         name = value.__name__
         if type(value) is not ModuleType and sys.modules.get(name) is value:
@@ -63,27 +64,29 @@ def reduced(value: Any) -> Any:
     elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         hooks = [
             (register, hook)
-            for held, register in _HOOKS.items()
-            for hook in (getattr(value, held) or {}).values()
+            for attribute, register in _HOOKS.items()
+            for hook in (getattr(value, attribute) or {}).values()
         ]
         if hooks:
-            return (*value.__reduce_ex__(5), hooks, None, None, _register)
+            return (*value.__reduce_ex__(5), hooks, None, None, _register_hooks)
         if type(value) is torch.Tensor and str(value.dtype).startswith(_UNREADABLE):
-            whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[value.itemsize]
-            return _viewed, (value.detach().view(whole), value.dtype)
+            integer_dtype = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
+                value.itemsize
+            ]
+            return _view_as_dtype, (value.detach().view(integer_dtype), value.dtype)
     elif torch and isinstance(value, torch.device):
         if value.type == "cuda" and value.index is not None:
-            return _gpu, (value.index,)
+            return _rebuild_device, (value.index,)
     elif (
         torch and isinstance(value, torch.TypedStorage) and (raw := value._untyped_storage).is_cuda
     ):
         as_bytes = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
-        return _storage, (as_bytes.cpu(), value.dtype, raw.device)
+        return _rebuild_storage, (as_bytes.cpu(), value.dtype, raw.device)
     return None
 
 
 class PortableTensors(dict[str, Any]):
-    """Tensors by name, for a pickler that does not ask `reduced`. It arrives as a plain dict."""
+    """Holds named tensors so that any pickler can send them. It unpickles as a plain dict."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ({name: _Reduced.of(value) for name, value in self.items()},)
@@ -91,31 +94,38 @@ class PortableTensors(dict[str, Any]):
 
 @dataclass
 class _Reduced:
+    """Wraps a ready `__reduce__` tuple, so that any pickler uses it."""
+
     parts: tuple[Any, ...]
 
     @classmethod
     def of(cls, value: Any) -> Any:
+        """Wrap `value` if it needs special pickling, else return it unchanged."""
         return cls(parts) if (parts := reduced(value)) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.parts
 
 
-def _gpu(index: int) -> Any:
+def _rebuild_device(index: int) -> Any:
+    """Unpickle a CUDA device as the target device, if one is set."""
     import torch
 
-    return _landing.get() or torch.device("cuda", index)
+    return _target_device.get() or torch.device("cuda", index)
 
 
-def _storage(as_bytes: Any, dtype: Any, device: Any) -> Any:
+def _rebuild_storage(as_bytes: Any, dtype: Any, device: Any) -> Any:
+    """Unpickle a GPU storage from its bytes."""
     return as_bytes.to(device, copy=True).view(dtype)._typed_storage()
 
 
-def _viewed(tensor: Any, dtype: Any) -> Any:
+def _view_as_dtype(tensor: Any, dtype: Any) -> Any:
+    """Unpickle a tensor that was sent as integers of the same width."""
     return tensor.view(dtype)
 
 
-def _register(tensor: Any, hooks: list[tuple[str, Any]]) -> None:
+def _register_hooks(tensor: Any, hooks: list[tuple[str, Any]]) -> None:
+    """Register an unpickled tensor's gradient hooks again."""
     trained = tensor.requires_grad  # A hook stays when its tensor is frozen.
     for register, hook in hooks:
         getattr(tensor.requires_grad_(), register)(hook)
@@ -124,7 +134,7 @@ def _register(tensor: Any, hooks: list[tuple[str, Any]]) -> None:
 
 @dataclass(frozen=True)
 class ImportPaths:
-    """Where the driver's imports come from."""
+    """Holds the driver's import paths, sources and environment, for a worker to adopt."""
 
     node: str
     folder: str
@@ -135,9 +145,10 @@ class ImportPaths:
 
     @classmethod
     def here(cls, *, with_sources: bool) -> ImportPaths:
+        """Capture this process's paths and, with `with_sources`, the user's source files."""
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""
         path = [os.path.abspath(entry) for entry in sys.path]
-        return cls(node, os.getcwd(), path, _own_sources() if with_sources else {})
+        return cls(node, os.getcwd(), path, _user_sources() if with_sources else {})
 
     def adopt(self) -> None:
         """Make the driver's modules importable in this process, and its relative paths work."""
@@ -151,7 +162,7 @@ class ImportPaths:
         if ray.get_runtime_context().get_node_id() == self.node:
             sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
         elif self.sources:
-            folder = _scratch(frozenset(self.sources.items()))
+            folder = _source_folder(frozenset(self.sources.items()))
             for name, text in self.sources.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(text)
@@ -162,7 +173,10 @@ class ImportPaths:
 
 @dataclass(frozen=True)
 class PickledJob:
-    """Large arrays in `data` stay in Ray's object store: one copy for each machine."""
+    """Holds a pickled job and what is needed to import its modules.
+
+    Large arrays of the data stay in Ray's object store, with one copy for each machine.
+    """
 
     origin: ImportPaths
     stream: bytes
@@ -173,7 +187,7 @@ class PickledJob:
         object.__setattr__(self, "secrets", secrets_to_send(self.stream))
 
     def open(self, device: Any = None) -> tuple[Any, Any]:
-        """What lay on a GPU of the driver's lands on `device`."""
+        """Unpickle the code and the data, putting what was on a GPU of the driver on `device`."""
         self.origin.adopt()
         register_secrets(self.secrets)
         # torch warns about each batch made from an array that it must not write to.
@@ -186,7 +200,7 @@ class PickledJob:
 def pack(
     code: Any, data: Any, named: Mapping[str, Any], otherwise: str = ", or use workers=0"
 ) -> tuple[bytes, list[np.ndarray]]:
-    """Pickle both with one memo, so that an object that is in both stays one object.
+    """Pickle `code` and `data` with one memo, so that an object in both stays one object.
 
     `named` has the user's names for what is inside, to say which of them cannot be pickled.
     """
@@ -205,7 +219,7 @@ def pack(
         writer.sharing = True
         writer.dump(data)
     except Exception as error:
-        culprits = (_culprit(name, value, set()) for name, value in named.items())
+        culprits = (_find_unpicklable(name, value, set()) for name, value in named.items())
         raise ConfigError(
             f"{next(filter(None, culprits), 'Something')} cannot be sent to the workers: {error}. "
             "Create it on the worker instead (in on_start, or in a function that builds the "
@@ -217,7 +231,7 @@ def pack(
 def copier(
     code: Any, data: Any, named: Mapping[str, Any], folder: str
 ) -> Callable[[], tuple[Any, Any]]:
-    """Gives copies as a worker would get them, in this process.
+    """Return a function that copies `code` and `data` as a worker would receive them.
 
     Large arrays go to files in `folder`. A copy takes memory only for what it changes of them.
     """
@@ -235,50 +249,61 @@ def copier(
 
 
 class _Untracking(pickle.Unpickler):
-    """cloudpickle would find a script's own class again, and overwrite its methods with copies."""
+    """Unpickles a script's classes as new classes.
+
+    cloudpickle would find the original class again, and overwrite its methods with copies.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        result = super().find_class(module, name)
         if name in ("_make_skeleton_class", "_make_skeleton_enum"):
-            return lambda *parts: found(*parts[:-2], None, parts[-1])
-        return found
+            return lambda *parts: result(*parts[:-2], None, parts[-1])
+        return result
 
 
 class _JobPickler(cloudpickle.CloudPickler):
+    """Extends cloudpickle for torch objects, and sends tensors out of band while `sharing`."""
+
     sharing = False
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
-        if (found := reduced(value)) is not None:
-            return found
+        if (result := reduced(value)) is not None:
+            return result
         if self.sharing and torch and type(value) is torch.Tensor:
             # torch would pickle a view's whole storage, once for every view.
             plain = value.is_cpu and value.layout == torch.strided and not value.is_quantized
             if plain and value.numel() and not (value.requires_grad or vars(value)):
                 raw = value.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
-                return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
+                return _tensor_from_buffer, (
+                    pickle.PickleBuffer(raw),
+                    value.dtype,
+                    tuple(value.shape),
+                )
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
-def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+def _tensor_from_buffer(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """Unpickle a tensor as a view of `buffer`, without copying."""
     import torch
 
     return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
-def _culprit(path: str, value: Any, seen: set[int]) -> str | None:
-    """The path of the innermost part of `value` that cannot be pickled, if there is one."""
+def _find_unpicklable(path: str, value: Any, seen: set[int]) -> str | None:
+    """Return the path of the innermost part of `value` that cannot be pickled, or None."""
     if id(value) in seen:
         return None
     seen.add(id(value))
     with contextlib.suppress(Exception):
         cloudpickle.dumps(value)
         return None
-    inner = (_culprit(path + step, part, seen) for step, part in _parts(value))
+    inner = (_find_unpicklable(path + step, part, seen) for step, part in _children(value))
     return next(filter(None, inner), f"{path} (a {type(value).__name__})")
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the objects that `value` refers to, each with the path suffix that reaches it."""
     if inspect.isfunction(value):
         used = inspect.getclosurevars(value)
         yield from ((f" -> {k}", part) for k, part in {**used.globals, **used.nonlocals}.items())
@@ -297,35 +322,41 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 @functools.lru_cache(maxsize=1)
-def _scratch(sources: Hashable) -> Path:
-    """Another for other `sources`, so that no earlier call's file is found."""
+def _source_folder(sources: Hashable) -> Path:
+    """Return a temporary folder for `sources`. Other sources get a new, empty folder."""
     folder = tempfile.mkdtemp(prefix="raytrainer-modules-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
 
-def _own_sources() -> dict[str, bytes]:
-    """The imported modules that are not installed, and the modules beside the script."""
+def _user_sources() -> dict[str, bytes]:
+    """Return the source of imported modules that are not installed, and of those by the script."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     beside = Path(script).resolve().parent if script else Path.cwd()
     files: dict[str, Path] = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and _is_own(file) and name != "__main__":
+        if (
+            isinstance(file, str)
+            and file.endswith(".py")
+            and _is_user_path(file)
+            and name != "__main__"
+        ):
             leaf = "/__init__.py" if file.endswith("__init__.py") else ".py"
             files[name.replace(".", "/") + leaf] = Path(file)
-    if _is_own(f"{beside}/"):
+    if _is_user_path(f"{beside}/"):
         packages = [marker.parent for marker in beside.glob("*/__init__.py")]
         nested = (file for package in packages for file in package.rglob("*.py"))
         for file in (*beside.glob("*.py"), *nested):
             files.setdefault(file.relative_to(beside).as_posix(), file)
-    sources, room = {}, _SOURCE_BYTES
+    sources, bytes_left = {}, _SOURCE_BYTES
     for name, file in files.items():
         with contextlib.suppress(OSError):
-            if not name.startswith("raytrainer/") and (size := file.stat().st_size) <= room:
-                sources[name], room = file.read_bytes(), room - size
+            if not name.startswith("raytrainer/") and (size := file.stat().st_size) <= bytes_left:
+                sources[name], bytes_left = file.read_bytes(), bytes_left - size
     return sources
 
 
-def _is_own(path: str) -> bool:
+def _is_user_path(path: str) -> bool:
+    """Return whether `path` is absolute and belongs to the user's code."""
     return os.path.isabs(path) and is_user_file(path)

@@ -1,4 +1,4 @@
-"""What the connected cluster has, is about to lose, and can still get."""
+"""Queries the connected cluster for its nodes: alive, draining, and yet to be added."""
 
 from __future__ import annotations
 
@@ -18,15 +18,20 @@ _HEAD_SECONDS = 30.0
 
 
 def labels() -> dict[str, dict[str, str]]:
+    """Return each node's labels, by node id."""
     return {node["NodeID"]: node.get("Labels", {}) for node in ray.nodes()}
 
 
 def alive() -> dict[str, Resources]:
+    """Return each live node's resources, by node id."""
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def draining() -> set[str]:
-    """The nodes that have been given notice. Without it, their end is a death like any other."""
+    """Return the ids of the nodes that Ray is draining, or none if it cannot tell.
+
+    The loss of a node that was not seen draining is handled like any other death.
+    """
     with contextlib.suppress(Exception):  # Also behind ray://, where nobody can ask.
         from ray._private.state import state
 
@@ -34,32 +39,41 @@ def draining() -> set[str]:
     return set()
 
 
-def resolve(workers: Any, device: str, own: bool) -> ResourceSpec:
-    """The shape of a run on the connected cluster, refused if the cluster can never hold it."""
+def resolve(workers: Any, device: str, is_private: bool) -> ResourceSpec:
+    """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it."""
     nodes = alive()
-    shape = shapes.plan(workers, device, list(nodes.values()), [] if own else _growth(nodes), own)
+    spec = shapes.plan(
+        workers,
+        device,
+        list(nodes.values()),
+        [] if is_private else _addable_nodes(nodes),
+        is_private,
+    )
     open_choice = device == "auto" and not shapes.is_scaling_config(workers)
-    if open_choice and not (shape.gpu or shape.doubt) and torch.cuda.device_count():
+    if open_choice and not (spec.gpu or spec.doubt) and torch.cuda.device_count():
         doubt = (
             "This run is on CPUs: torch finds a GPU here, but Ray was started without any. Start "
             'it with --num-gpus, or pass device="cpu" if that is meant.'
         )
-        return replace(shape, doubt=doubt)
-    return shape
+        return replace(spec, doubt=doubt)
+    return spec
 
 
 def here() -> Any:
-    """Ray's description of this process's node."""
-    own = ray.get_runtime_context().get_node_id()
-    return next(node for node in ray.nodes() if node["NodeID"] == own)
+    """Return Ray's description of this process's node."""
+    node_id = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == node_id)
 
 
-def _growth(nodes: dict[str, Resources]) -> list[Resources] | None:
-    """Only the head knows whether there is an autoscaler."""
+def _addable_nodes(nodes: dict[str, Resources]) -> list[Resources] | None:
+    """Return the nodes that an autoscaler can add, or None if that is unknown.
+
+    Only the head node knows whether there is an autoscaler, so this may run a task there.
+    """
     port = str(ray.get_runtime_context().gcs_address).rpartition(":")[2]
 
     def look() -> tuple[list[str], str | None]:
-        """It may run where raytrainer is not installed, and so travels by value."""
+        """Read the autoscaler's config. This is pickled by value, as raytrainer may be absent."""
         import os
 
         import psutil

@@ -1,7 +1,7 @@
-"""The placement groups of a pool's workers.
+"""Manages the placement groups of a pool's workers.
 
-A group cannot grow, shrink or leave a node. So a worker whose room is no good lodges in a group of
-its own, and a group is given up once nobody lives in it.
+A group cannot grow, shrink or leave a node. So a worker that must move gets a temporary group of
+its own, and a group is removed once no worker uses it.
 """
 
 from __future__ import annotations
@@ -21,80 +21,88 @@ _NODE_LABEL = "ray.io/node-id"
 
 @dataclass(eq=False)
 class WorkerSlot:
-    """Room for one worker. If its machine dies, Ray finds the room elsewhere."""
+    """Holds one worker's bundle and actor. If its node dies, Ray places the bundle elsewhere."""
 
     group: PlacementGroup
     bundle: int
     worker: str = ""
     actor: Any = None
     inherited: bool = False  # Its actor was started for an earlier call.
-    home: tuple[PlacementGroup, int] | None = None  # While it lodges: the room that we still hold.
+    home: tuple[PlacementGroup, int] | None = None  # After a move: its original bundle.
     wanted: str | None = None  # The nodes that its own group was asked for on.
 
     @property
     def placed(self) -> bool:
+        """Whether Ray has reserved the resources of this slot's placement group."""
         return bool(ray.util.placement_group_table(self.group).get("state") == "CREATED")
 
 
 class PlacementGroups:
-    """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
+    """Reserves a bundle for each worker, and moves workers between placement groups.
 
-    def __init__(self, shape: ResourceSpec, reserved: PlacementGroup | None) -> None:
-        self._shape = shape
+    With `reserved`, the workers use the last bundles of a group that Tune has reserved.
+    """
+
+    def __init__(self, spec: ResourceSpec, reserved: PlacementGroup | None) -> None:
+        self._spec = spec
         self._groups: list[PlacementGroup] = []
         if reserved is not None:
-            bundles = range(len(reserved.bundle_specs))[-shape.least :]
+            bundles = range(len(reserved.bundle_specs))[-spec.least :]
             self.slots = [WorkerSlot(reserved, bundle) for bundle in bundles]
         else:
             # The least that can train is reserved all at once, so two runs cannot deadlock.
-            core = self._reserve(range(shape.least))
-            self.slots = [WorkerSlot(core, bundle) for bundle in range(shape.least)]
-            self.slots += [
-                WorkerSlot(self._reserve([n]), 0) for n in range(shape.least, shape.most)
-            ]
+            core = self._reserve(range(spec.least))
+            self.slots = [WorkerSlot(core, bundle) for bundle in range(spec.least)]
+            self.slots += [WorkerSlot(self._reserve([n]), 0) for n in range(spec.least, spec.most)]
 
     def misplaced(self, draining: Collection[str]) -> list[WorkerSlot]:
-        """Those that should `move`: off a draining node, for a strict strategy, or back home."""
-        strategy = self._shape.strategy
+        """Return the slots to `move`: off a draining node, for a strict strategy, or back home."""
+        strategy = self._spec.strategy
         if not (draining or strategy.startswith("STRICT") or any(s.home for s in self.slots)):
             return []
-        places = self._places()
-        wrong = misplaced(strategy, places, draining)
+        slot_nodes = self._current_nodes()
+        wrong = misplaced(strategy, slot_nodes, draining)
 
         def is_stale(number: int, slot: WorkerSlot) -> bool:
             alone = len(slot.group.bundle_specs) == 1 and slot.group in self._groups
-            waits = places[number] is None and alone
-            return waits and slot.wanted != wanted_nodes(strategy, places, number, draining)
+            waits = slot_nodes[number] is None and alone
+            return waits and slot.wanted != wanted_nodes(strategy, slot_nodes, number, draining)
 
         return [
             slot
             for number, slot in enumerate(self.slots)
-            if number in wrong or is_stale(number, slot) or self._can_return(slot, places, draining)
+            if number in wrong
+            or is_stale(number, slot)
+            or self._can_return(slot, slot_nodes, draining)
         ]
 
     def move(self, slots: Sequence[WorkerSlot], draining: Collection[str]) -> None:
-        """Their actors are to be replaced."""
-        shape, places = self._shape, self._places()
+        """Give each slot its original bundle or a new one. The caller must replace its actor."""
+        spec, slot_nodes = self._spec, self._current_nodes()
         leaving = []
         for slot in slots:
-            if slot.home and self._can_return(slot, places, draining):
+            if slot.home and self._can_return(slot, slot_nodes, draining):
                 (slot.group, slot.bundle), slot.home = slot.home, None
             else:
                 leaving.append(self.slots.index(slot))
-        places = [None if number in leaving else node for number, node in enumerate(places)]
-        packed = [n for n in leaving if n < shape.least and shape.strategy == "STRICT_PACK"]
+        slot_nodes = [None if number in leaving else node for number, node in enumerate(slot_nodes)]
+        packed = [n for n in leaving if n < spec.least and spec.strategy == "STRICT_PACK"]
         for numbers in filter(None, [packed, *([n] for n in leaving if n not in packed)]):
-            wanted = wanted_nodes(shape.strategy, places, numbers[0], draining)
+            wanted = wanted_nodes(spec.strategy, slot_nodes, numbers[0], draining)
             group = self._reserve(numbers, wanted)
             for bundle, slot in enumerate(self.slots[number] for number in numbers):
                 slot.home = slot.home or (slot.group, slot.bundle)
                 slot.group, slot.bundle, slot.wanted = group, bundle, wanted
-        self._give_up([g for g in self._groups if all(slot.group != g for slot in self.slots)])
+        self._remove_groups(
+            [g for g in self._groups if all(slot.group != g for slot in self.slots)]
+        )
 
     def release(self) -> None:
-        self._give_up(list(self._groups))
+        """Remove all placement groups that this object has reserved."""
+        self._remove_groups(list(self._groups))
 
-    def _give_up(self, groups: Sequence[PlacementGroup]) -> None:
+    def _remove_groups(self, groups: Sequence[PlacementGroup]) -> None:
+        """Remove placement groups, and forget the slots' original bundles in them."""
         for group in groups:
             self._groups.remove(group)
             ray.util.remove_placement_group(group)
@@ -102,36 +110,45 @@ class PlacementGroups:
             slot.home = None if slot.home and slot.home[0] in groups else slot.home
 
     def _can_return(
-        self, slot: WorkerSlot, places: list[str | None], draining: Collection[str]
+        self, slot: WorkerSlot, slot_nodes: list[str | None], draining: Collection[str]
     ) -> bool:
-        """Ray has found the room elsewhere by now, and two rooms would keep a machine idle."""
+        """Return whether a moved slot's original bundle is usable again.
+
+        Holding both bundles would keep a machine idle.
+        """
         if slot.home is None or (node := _node_of(*slot.home, nodes.alive())) is None:
             return False
-        after = [node if each is slot else at for each, at in zip(self.slots, places, strict=True)]
-        strategy = self._shape.strategy
+        after = [
+            node if other is slot else current
+            for other, current in zip(self.slots, slot_nodes, strict=True)
+        ]
+        strategy = self._spec.strategy
         return node not in draining and not (
             strategy == "STRICT_SPREAD" and misplaced(strategy, after, ())
         )
 
-    def _places(self) -> list[str | None]:
+    def _current_nodes(self) -> list[str | None]:
+        """Return each slot's node, or None for a slot that is not on a live node."""
         alive = nodes.alive()
         return [_node_of(slot.group, slot.bundle, alive) for slot in self.slots]
 
     def _reserve(self, numbers: Sequence[int], wanted: str | None = None) -> PlacementGroup:
-        shape = self._shape
+        """Request a placement group for the numbered workers, on nodes that match `wanted`."""
+        spec = self._spec
         labels = [
-            {**shape.labels_of(number), **({_NODE_LABEL: wanted} if wanted else {})}
+            {**spec.labels_of(number), **({_NODE_LABEL: wanted} if wanted else {})}
             for number in numbers
         ]
-        bundles = [dict(shape.resources) for _ in numbers]
+        bundles = [dict(spec.resources) for _ in numbers]
         self._groups.append(
             ray.util.placement_group(
-                bundles, shape.strategy, bundle_label_selector=labels if any(labels) else None
+                bundles, spec.strategy, bundle_label_selector=labels if any(labels) else None
             )
         )
         return self._groups[-1]
 
 
 def _node_of(group: PlacementGroup, bundle: int, alive: Collection[str]) -> str | None:
+    """Return the live node that holds a bundle, or None."""
     node = ray.util.placement_group_table(group).get("bundles_to_node_id", {}).get(bundle)
     return node if node in alive else None

@@ -1,4 +1,4 @@
-"""Puts an actor's process back as it began, so that no call sees what an earlier one did."""
+"""Resets an actor's process between calls, so that no call sees what an earlier one did."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from raytrainer.utils.machine import is_user_file
 
 
 class ProcessSnapshot:
+    """Records the environment, `sys.path` and imported modules, to restore them later."""
+
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         self._forgot = False
         self._path, self._packages = list(sys.path), set(sys.modules)
 
     def restore(self, *, modules: bool) -> None:
+        """Restore the environment and `sys.path` and, with `modules`, unload the user's modules."""
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
         os.environ.update(self.environment)
@@ -24,21 +27,24 @@ class ProcessSnapshot:
             self._forget_modules()
 
     def spoilt(self, error: BaseException | None) -> bool:
-        """Whether `error` may be of a module that cannot be imported twice."""
+        """Return whether `error` may come from a module that cannot be imported twice."""
         frames = traceback.walk_tb(error.__traceback__ if error else None)
         return self._forgot and any(frame.f_code.co_name == "<module>" for frame, _ in frames)
 
     def _forget_modules(self) -> None:
-        """The user's own will be imported anew. Installed ones stay."""
+        """Unload the user's modules, so that they are imported anew. Installed ones stay."""
         new = {name: name.partition(".")[0] for name in sys.modules.copy()}
-        own = {package for package in set(new.values()) - self._packages if _is_own(package)}
+        user_packages = {
+            package for package in set(new.values()) - self._packages if _is_user_package(package)
+        }
         for name, package in new.items():
-            if package in own:
+            if package in user_packages:
                 del sys.modules[name]
                 self._forgot = True
 
 
-def _is_own(package: str) -> bool:
+def _is_user_package(package: str) -> bool:
+    """Return whether an imported package is the user's code, not an installed library."""
     spec = getattr(sys.modules.get(package), "__dict__", {}).get("__spec__")
     if spec is None:
         return False

@@ -1,4 +1,4 @@
-"""The driver's disk, from another machine: each operation is a Ray task on the driver's node."""
+"""Gives access to the driver's disk from another machine, through Ray tasks on its node."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from raytrainer.storage.files import CHUNK_BYTES, Data, Files, Stream
 
 
 def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
+    """Call a method of `files` by name, and return its result or its exception."""
     try:
         return getattr(files, operation)(*arguments)
     except Exception as error:
@@ -22,6 +23,7 @@ def _operate(files: Files, operation: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def _batched(data: Data | Stream) -> Iterator[Data]:
+    """Yield `data` with small chunks joined until they reach `CHUNK_BYTES`."""
     small: list[Data] = []
     size = 0
     for chunk in data() if callable(data) else [data]:
@@ -34,6 +36,8 @@ def _batched(data: Data | Stream) -> Iterator[Data]:
 
 @dataclass(frozen=True)
 class RemoteDriverFiles(Files):
+    """Implements `Files` by running each operation as a Ray task on the driver's node."""
+
     node: str = ""
 
     def read(self, name: str, limit: int | None = None) -> bytes:
@@ -51,13 +55,13 @@ class RemoteDriverFiles(Files):
     def write(
         self, name: str, data: Data | Stream, *, guard: Callable[[], None] = lambda: None
     ) -> None:
-        """The chunks wait in Ray's object store, which spills what it has no room for."""
-        chunks = [ray.put(np.frombuffer(each, np.uint8)) for each in _batched(data)]
+        """Write a file through Ray's object store, which spills chunks that do not fit."""
+        chunks = [ray.put(np.frombuffer(chunk, np.uint8)) for chunk in _batched(data)]
         guard()
         self._relay("write", name, partial(map, ray.get, chunks))
 
     def list_names(self, name: str = "") -> list[str]:
-        return list(self._relay("names", name))
+        return list(self._relay("list_names", name))
 
     def exists(self, name: str = "") -> bool:
         return bool(self._relay("exists", name))
@@ -69,8 +73,9 @@ class RemoteDriverFiles(Files):
         self._relay("remove", name)
 
     def _relay(self, operation: str, *arguments: Any) -> Any:
-        there = NodeAffinitySchedulingStrategy(self.node, soft=False)
-        task = _task.options(scheduling_strategy=there)
+        """Run the named `Files` method on the driver's node, and return its result."""
+        on_node = NodeAffinitySchedulingStrategy(self.node, soft=False)
+        task = _task.options(scheduling_strategy=on_node)
         result = ray.get(task.remote(Files(self.fs, self.root, self.uri), operation, arguments))
         if isinstance(result, Exception):
             raise result
@@ -81,7 +86,7 @@ _task: Any = ray.remote(num_cpus=0)(_operate)
 
 
 def reach(files: Files, node: str) -> Files:
-    """`files` as seen by a driver on `node`."""
+    """Return a `Files` through which this process can access the files of a driver on `node`."""
     if files.in_object_store or ray.get_runtime_context().get_node_id() == node:
         return files
     return RemoteDriverFiles(files.fs, files.root, files.uri, node=node)

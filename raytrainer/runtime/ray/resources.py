@@ -1,4 +1,4 @@
-"""How many workers, with what resources, and whether the cluster can ever hold them."""
+"""Decides how many workers a run gets, with what resources, and whether the cluster fits them."""
 
 from __future__ import annotations
 
@@ -15,40 +15,47 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True)
 class ResourceSpec:
+    """Holds a run's minimum and maximum worker counts, resources and placement strategy."""
+
     least: int
     most: int
     resources: Resources  # Of one worker.
     strategy: str = "PACK"
     threads: int | None = None  # Known where the CPUs were asked for by number.
     labels: Sequence[dict[str, str]] = field(default=())  # One selector for each worker.
-    doubt: str = ""  # Why the user may have meant another.
-    cpus: int | None = None  # That the workers' threads share, where not all of their machine's.
+    doubt: str = ""  # A warning, if the user may have meant other resources.
+    cpus: int | None = None  # The CPUs that the workers share, if not all of their machine's.
 
     @property
     def gpu(self) -> float:
+        """The number of GPUs for each worker, which may be a fraction."""
         return self.resources.get("GPU", 0.0)
 
     def labels_of(self, worker: int) -> dict[str, str]:
+        """Return the node label selector of the numbered worker."""
         return dict(self.labels[worker]) if self.labels else {}
 
     def __str__(self) -> str:
-        each = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
-        return f"{self.least} worker{'s' * (self.least != 1)} with {each} each"
+        entry = ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
+        return f"{self.least} worker{'s' * (self.least != 1)} with {entry} each"
 
 
 def is_scaling_config(value: Any) -> bool:
+    """Return whether `value` looks like a Ray Train `ScalingConfig`."""
     return hasattr(value, "num_workers") and hasattr(value, "resources_per_worker")
 
 
 def bounds(workers: Any) -> tuple[int, int]:
+    """Validate the `workers` setting, and return its minimum and maximum counts."""
     count = workers.num_workers if is_scaling_config(workers) else workers
-    least, most = count if isinstance(count, tuple) else (count, count)
-    validation.check_integer("workers", least)
-    validation.check_integer("workers", most, least)
-    return int(least), int(most)
+    min_workers, max_workers = count if isinstance(count, tuple) else (count, count)
+    validation.check_integer("workers", min_workers)
+    validation.check_integer("workers", max_workers, min_workers)
+    return int(min_workers), int(max_workers)
 
 
 def cpus_needed(workers: Any) -> int:
+    """Return the CPUs that the largest number of workers would reserve."""
     given = (workers.resources_per_worker or {}) if is_scaling_config(workers) else {}
     return math.ceil(bounds(workers)[1] * float(given.get("CPU", 1)))
 
@@ -57,32 +64,38 @@ def plan(
     workers: Any,
     device: str,
     alive: Sequence[Resources],
-    more: Sequence[Resources] | None,
-    own: bool,
+    addable: Sequence[Resources] | None,
+    is_private: bool,
 ) -> ResourceSpec:
-    """The shape of a run, refused if the cluster can never hold it. `more` is from `growth`."""
-    possible = [*alive, *(more or [])]
-    if workers is None and device != "cpu" and _gpus(possible) and not _gpus(alive):
+    """Return a run's resource spec, or raise `ConfigError` if the cluster can never fit it.
+
+    `addable` is the result of `addable_nodes`.
+    """
+    possible = [*alive, *(addable or [])]
+    if workers is None and device != "cpu" and _count_gpus(possible) and not _count_gpus(alive):
         workers = 1  # A default should not start every machine that the account allows.
-    shape = choose(workers, device, alive if workers is None else possible, own)
-    if more is not None:
-        check_room(shape, possible)
-    if more is not None or shape.gpu or device != "auto" or is_scaling_config(workers):
-        return shape
+    spec = choose(workers, device, alive if workers is None else possible, is_private)
+    if addable is not None:
+        check_room(spec, possible)
+    if addable is not None or spec.gpu or device != "auto" or is_scaling_config(workers):
+        return spec
     doubt = (
         "The cluster has no GPU now, and does not say whether it can add any. Pass "
         'device="cuda" to wait for GPUs, or device="cpu"'
     )
     if not any(node.get("CPU") for node in alive):
         raise ConfigError(f"{doubt} to wait for CPUs, of which it has none either.")
-    return replace(shape, doubt=f"This run is on CPUs. {doubt} if that is meant.")
+    return replace(spec, doubt=f"This run is on CPUs. {doubt} if that is meant.")
 
 
-def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> ResourceSpec:
-    """`nodes` are the resources of the machines there are or can be; `own` is a private Ray."""
-    gpus = _gpus(nodes) if device != "cpu" else 0
+def choose(workers: Any, device: str, nodes: Sequence[Resources], is_private: bool) -> ResourceSpec:
+    """Turn the `workers` and `device` settings into a resource spec.
+
+    `nodes` holds the resources of the machines that exist or can be added.
+    """
+    gpus = _count_gpus(nodes) if device != "cpu" else 0
     if is_scaling_config(workers):
-        least, most = bounds(workers)
+        min_workers, max_workers = bounds(workers)
         given = dict(workers.resources_per_worker or {})
         resources = {"CPU": 1.0, "GPU": float(workers.use_gpu or device == "cuda"), **given}
         if resources["GPU"] and device == "cpu":
@@ -95,55 +108,56 @@ def choose(workers: Any, device: str, nodes: Sequence[Resources], own: bool) -> 
             resources[f"accelerator_type:{kind}"] = 0.001
         selector = getattr(workers, "label_selector", None) or []
         return ResourceSpec(
-            least,
-            most,
+            min_workers,
+            max_workers,
             {name: amount for name, amount in resources.items() if amount},
             workers.placement_strategy,
             int(given.get("CPU", 0)) or None,
-            [selector] * most if isinstance(selector, dict) else selector,
+            [selector] * max_workers if isinstance(selector, dict) else selector,
         )
     count = workers or gpus or max(sum(node.get("CPU", 0) >= 1 for node in nodes), 1)
     if not gpus and device != "cuda":
         return ResourceSpec(count, count, {"CPU": 1.0}, "SPREAD" if workers is None else "PACK")
-    sharing = math.ceil(count / gpus) if own and gpus else 1
+    sharing = math.ceil(count / gpus) if is_private and gpus else 1
     return ResourceSpec(count, count, {"CPU": 1.0, "GPU": math.floor(1e4 / sharing) / 1e4})
 
 
-def room(shape: ResourceSpec, nodes: Sequence[Resources]) -> int:
-    """How many such workers these machines hold."""
-    each = [
-        min(int(node.get(name, 0) / amount + 1e-6) for name, amount in shape.resources.items())
+def room(spec: ResourceSpec, nodes: Sequence[Resources]) -> int:
+    """Return how many workers of this spec fit on `nodes`."""
+    entry = [
+        min(int(node.get(name, 0) / amount + 1e-6) for name, amount in spec.resources.items())
         for node in nodes
     ]
-    if shape.strategy == "STRICT_PACK":
-        return max(each, default=0)
-    return sum(min(fit, 1) if shape.strategy == "STRICT_SPREAD" else fit for fit in each)
+    if spec.strategy == "STRICT_PACK":
+        return max(entry, default=0)
+    return sum(min(fit, 1) if spec.strategy == "STRICT_SPREAD" else fit for fit in entry)
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
-    """By Ray's forms: `a`, `in(a,b)`, and either after `!`."""
+    """Return whether node labels satisfy a Ray selector: `a`, `in(a,b)`, or either after `!`."""
 
     def holds(key: str, condition: str) -> bool:
         wanted = condition.removeprefix("!")
         values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
         return (labels.get(key) in [v.strip() for v in values]) != condition.startswith("!")
 
-    return all(holds(*each) for each in selector.items())
+    return all(holds(*entry) for entry in selector.items())
 
 
-def check_room(shape: ResourceSpec, nodes: Sequence[Resources]) -> None:
-    if (fit := room(shape, nodes)) < shape.least:
-        totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in shape.resources)
-        how = f" under {shape.strategy}" if shape.strategy.startswith("STRICT") else ""
+def check_room(spec: ResourceSpec, nodes: Sequence[Resources]) -> None:
+    """Raise `ConfigError` if `nodes` cannot fit the minimum number of workers."""
+    if (fit := room(spec, nodes)) < spec.least:
+        totals = (f"{sum(n.get(name, 0) for n in nodes):g} {name}" for name in spec.resources)
+        how = f" under {spec.strategy}" if spec.strategy.startswith("STRICT") else ""
         raise ConfigError(
-            f"workers: the run needs {shape}, but the cluster has {' and '.join(totals)} in all, "
+            f"workers: the run needs {spec}, but the cluster has {' and '.join(totals)} in all, "
             f"which hold {fit}{how}, and it cannot grow beyond that. "
             "Ask for fewer, or add machines."
         )
 
 
 def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[str]) -> set[int]:
-    """The workers that must leave their node. Of two that clash, the earlier one stays."""
+    """Return the workers that must leave their node. Of two that clash, the earlier stays."""
     wrong: set[int] = set()
     taken: list[str] = []
     for number, node in enumerate(places):
@@ -161,16 +175,16 @@ def misplaced(strategy: str, places: Sequence[str | None], draining: Collection[
 def wanted_nodes(
     strategy: str, places: Sequence[str | None], number: int, draining: Collection[str]
 ) -> str | None:
-    """A selector of the nodes where that worker keeps a strict strategy, beside the others."""
+    """Return a selector of the nodes where a worker satisfies a strict strategy, or None."""
     gone = {number, *misplaced(strategy, places, draining)}
-    others = [node for each, node in enumerate(places) if node and each not in gone]
+    others = [node for entry, node in enumerate(places) if node and entry not in gone]
     if not others or not strategy.startswith("STRICT"):
         return None
     return others[0] if strategy == "STRICT_PACK" else f"!in({','.join(sorted(others))})"
 
 
 def growth(alive: int, variables: Collection[str], file: str | None) -> list[Resources] | None:
-    """The machines that an autoscaler can still add: `None` if it can, but does not say which.
+    """Return the machines that an autoscaler can still add, or None if it does not say.
 
     `variables` are the names in the head's environment, and `file` the text of the cluster's,
     or `None` if that cannot be read.
@@ -193,5 +207,6 @@ def growth(alive: int, variables: Collection[str], file: str | None) -> list[Res
     return [k["resources"] for k in kinds for _ in range(min(k["max_workers"], spare))]
 
 
-def _gpus(nodes: Sequence[Resources]) -> int:
+def _count_gpus(nodes: Sequence[Resources]) -> int:
+    """Return the total number of GPUs on `nodes`."""
     return int(sum(node.get("GPU", 0) for node in nodes))

@@ -1,4 +1,4 @@
-"""The coordinator actor and the metrics actor: thin shells, which never import torch."""
+"""Defines the coordinator actor and the metrics actor, thin wrappers that never import torch."""
 
 from __future__ import annotations
 
@@ -28,73 +28,89 @@ from raytrainer.tracking.recorder import EventBatch, Recorder
 
 
 class StepCoordinator:
-    """A call that has no news yet is held open, so news travels at once and without polling."""
+    """Serves a `Coordinator` as a Ray actor.
+
+    A call with nothing new to return is held open, so changes arrive at once and without polling.
+    """
 
     def __init__(self) -> None:
         self._coordinator = Coordinator()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    async def direct(self, orders: DriverCommand, at_least: float) -> list[WorkerHealth]:
-        changed = orders != self._coordinator.command
-        self._coordinator.set_command(orders)
+    async def set_command(self, command: DriverCommand, at_least: float) -> list[WorkerHealth]:
+        """Store the driver's command, and return the workers that are slow by `at_least` seconds."""
+        changed = command != self._coordinator.command
+        self._coordinator.set_command(command)
         if changed:
-            self._spread_news()
+            self._notify_change()
         return self._coordinator.slow_workers(at_least)
 
-    async def beat(self, beat: Heartbeat, known: HeartbeatReply, seconds: float) -> HeartbeatReply:
-        self._coordinator.record_heartbeat(beat)
-        if beat.urgent_sync:
-            self._spread_news()
-        if self._coordinator.heartbeat_reply(beat.generation) == known:
-            await self._wait_for_news(seconds)
-        return self._coordinator.heartbeat_reply(beat.generation)
+    async def record_heartbeat(
+        self, heartbeat: Heartbeat, known: HeartbeatReply, seconds: float
+    ) -> HeartbeatReply:
+        """Record a heartbeat, and reply. Wait up to `seconds` if the reply equals `known`."""
+        self._coordinator.record_heartbeat(heartbeat)
+        if heartbeat.urgent_sync:
+            self._notify_change()
+        if self._coordinator.heartbeat_reply(heartbeat.generation) == known:
+            await self._wait_for_change(seconds)
+        return self._coordinator.heartbeat_reply(heartbeat.generation)
 
-    async def verdict(
-        self, generation: int, requests: Sequence[SyncRequest]
-    ) -> SyncDecision | None:
-        if (verdict := self._coordinator.decide(generation, requests)) is None:
-            await self._wait_for_news(0.5)
-        return verdict
+    async def decide(self, generation: int, requests: Sequence[SyncRequest]) -> SyncDecision | None:
+        """Return a control sync's decision, or None after a short wait if there is none yet."""
+        if (decision := self._coordinator.decide(generation, requests)) is None:
+            await self._wait_for_change(0.5)
+        return decision
 
     async def may_write(self, worker: str, generation: int) -> bool | None:
+        """Return whether a worker may write to the run, or None if that is not known yet."""
         return self._coordinator.may_write(worker, generation)
 
-    def _spread_news(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+    def _notify_change(self) -> None:
+        """Wake all calls that are waiting for a change."""
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def _wait_for_news(self, seconds: float) -> None:
+    async def _wait_for_change(self, seconds: float) -> None:
+        """Wait up to `seconds` for a new command or an urgent heartbeat."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), seconds)
+            await asyncio.wait_for(self._changed.wait(), seconds)
 
 
 class MetricsActor:
-    """After a restart it answers `None` until the driver has opened the recording again."""
+    """Serves a `Recorder` as a Ray actor.
+
+    After a restart, its methods return None until the driver has opened the recording again.
+    """
 
     def __init__(self) -> None:
         self._recorder: Recorder | None = None
-        self._pristine = ProcessSnapshot()
+        self._snapshot = ProcessSnapshot()
         gc.set_threshold(50_000)  # Else a tenth of MLflow's import goes to collections.
 
     def open(self, call: str, payload: PickledJob, active: bool, started: bool) -> None:
-        """It may come twice: after a restart, Ray repeats calls in any order."""
+        """Start recording a call, unless that has been done.
+
+        After a restart, Ray repeats calls in any order, so this may arrive twice.
+        """
         if self._recorder is None or self._recorder.call != call:
-            self._recorder = self._begin(payload, started, mend=started and active)
+            self._recorder = self._make_recorder(payload, started, needs_repair=started and active)
         if active:
             self._recorder.activate()
 
-    def _begin(self, payload: PickledJob, started: bool, mend: bool) -> Recorder:
+    def _make_recorder(self, payload: PickledJob, started: bool, needs_repair: bool) -> Recorder:
+        """Reset the process, repair the run's files if needed, and return a new recorder."""
         self.abandon()
-        self._pristine.restore(modules=payload.origin.anew)
+        self._snapshot.restore(modules=payload.origin.anew)
         try:
             recording = payload.open()[0]
         except Exception as error:
-            if self._pristine.spoilt(error):
+            if self._snapshot.spoilt(error):
                 signal.raise_signal(signal.SIGKILL)  # Ray repeats this call in a new process.
             raise
         os.environ.update(recording.environment)
         notes = []
-        if mend:  # Its last life may have ended in the middle of a write.
+        if needs_repair:  # The actor may have died in the middle of a write.
             with wrap_storage_errors(recording.files, "repair"):
                 notes = repair(recording.files)
         recorder = Recorder(recording, started)
@@ -104,20 +120,23 @@ class MetricsActor:
         return recorder
 
     def abandon(self) -> None:
+        """Make the recorder stop writing to the run."""
         if self._recorder is not None:
             self._recorder.abandon()
 
-    def take(self, delivery: EventBatch) -> str | None:
-        return self._recorder.receive(delivery) if self._recorder else None
+    def receive(self, batch: EventBatch) -> str | None:
+        """Pass a worker's events to the recorder, and return its acknowledgement."""
+        return self._recorder.receive(batch) if self._recorder else None
 
     def exchange(self, events: Sequence[Event]) -> list[Event] | None:
-        """The driver's events for those that it has not seen."""
+        """Record the driver's events, and return the events that the driver has not seen."""
         if self._recorder is None:
             return None
         self._recorder.add(events)
         return self._recorder.drain()
 
     def close(self, last: Sequence[Event], active: bool, hurry: bool) -> list[Event] | None:
+        """Record the `last` events, close the recorder, and return the events not yet shown."""
         recorder, self._recorder = self._recorder, None
         if recorder and active:
             recorder.activate()

@@ -1,4 +1,4 @@
-"""Notices what a call has changed in a worker's process that cannot be undone.
+"""Detects changes that a call has made to a worker's process and that cannot be undone.
 
 Such a worker is replaced before it serves another call.
 """
@@ -29,7 +29,7 @@ _PLAIN = (bool, int, float, str)
 
 
 class SideEffectDetector:
-    """Compares the process with how it was, including the attributes of installed libraries."""
+    """Compares the process with its earlier state, including installed libraries' attributes."""
 
     def __init__(self) -> None:
         self._settings = _settings()
@@ -38,7 +38,7 @@ class SideEffectDetector:
         self._watch_new_modules()
 
     def found(self) -> bool:
-        """Whether any call so far has left something that could change the next one's result."""
+        """Return whether a call has left something that could change the next call's result."""
         if _settings() != self._settings or _users_thread_runs():
             return True
         for now, before in self._namespaces:
@@ -47,21 +47,22 @@ class SideEffectDetector:
                     return True
                 before.clear()
                 before.update(now)
-        return any(any(map(_is_users_code, each.values())) for each in self._watch_new_modules())
+        return any(any(map(_is_users_code, entry.values())) for entry in self._watch_new_modules())
 
     def _watch_new_modules(self) -> list[dict[str, Any]]:
         """Copy the namespaces of the libraries imported since, and return the copies."""
         modules = sys.modules.copy()
         new = [pair for pair in modules.items() if self._modules.get(pair[0]) is not pair[1]]
         self._modules = modules
-        found = [(each, dict(each)) for pair in new for each in _namespaces(*pair)]
-        self._namespaces += found
-        return [copy for _, copy in found]
+        watched = [(entry, dict(entry)) for pair in new for entry in _namespaces(*pair)]
+        self._namespaces += watched
+        return [copy for _, copy in watched]
 
 
 def _settings() -> list[Any]:
+    """Return the global settings of torch, NumPy, warnings and logging that are not restored."""
     errors = [
-        each for each in warnings.filters if each[0] == "error" and each[1:4:2] == (None,) * 2
+        entry for entry in warnings.filters if entry[0] == "error" and entry[1:4:2] == (None,) * 2
     ]
     return [lasting_traces(), np.geterr(), errors, logging.root.manager.disable]
 
@@ -81,13 +82,17 @@ def _namespaces(name: str, module: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _equal(now: Mapping[str, Any], before: dict[str, Any]) -> bool:
+    """Return whether two namespaces are equal. A comparison that raises counts as unequal."""
     with contextlib.suppress(Exception):  # An attribute that was replaced may be an array.
         return now == before
     return False
 
 
 def _is_patch(name: str, old: Any, new: Any) -> bool:
-    """Whether a change is the user's doing. Libraries also count, cache and wrap functions."""
+    """Return whether an attribute's change is the user's monkey patch.
+
+    Libraries also change their own attributes, to count, cache and wrap functions.
+    """
     if new is old:
         return False
     if type(old) in _PLAIN:
@@ -105,15 +110,17 @@ def _is_other_function(old: Any, new: Any) -> bool:
 
 
 def _is_users_code(value: Any) -> bool:
+    """Return whether `value` is, or wraps, a function that the user has defined."""
     kind = type(value)
     if kind in (staticmethod, classmethod):
         return _is_users_code(value.__func__)
     if kind in (property, partial):
         return _is_users_code(value.fget if kind is property else value.func)
-    return kind is FunctionType and _is_users(value.__code__.co_filename, value.__globals__)
+    return kind is FunctionType and _is_user_source(value.__code__.co_filename, value.__globals__)
 
 
-def _is_users(file: str, namespace: Mapping[str, Any]) -> bool:
+def _is_user_source(file: str, namespace: Mapping[str, Any]) -> bool:
+    """Return whether code from `file`, with these globals, is the user's."""
     package = str(namespace.get("__name__")).partition(".")[0]
     if file.startswith("<") and package != "__main__":  # A library has generated it.
         return False
@@ -121,6 +128,7 @@ def _is_users(file: str, namespace: Mapping[str, Any]) -> bool:
 
 
 def _users_thread_runs() -> bool:
+    """Return whether another thread is running the user's code."""
     others = (top for ident, top in sys._current_frames().items() if ident != threading.get_ident())
     frames = (frame for top in others for frame, _ in traceback.walk_stack(top))
-    return any(_is_users(frame.f_code.co_filename, frame.f_globals) for frame in frames)
+    return any(_is_user_source(frame.f_code.co_filename, frame.f_globals) for frame in frames)

@@ -1,4 +1,4 @@
-"""The worker actor: a shell around a `Worker`, which runs on its main thread."""
+"""Defines the worker actor, which runs a `Worker` on its main thread."""
 
 from __future__ import annotations
 
@@ -40,24 +40,28 @@ _NEVER = timedelta(days=30)  # The driver, not a collective's timeout, decides w
 
 @dataclass(frozen=True)
 class WorkerArgs:
-    """What a worker needs for one call, besides the job."""
+    """Holds what a worker needs for one call, besides the job."""
 
     contacts: ServiceHandles
     setup: ProcessSetup
     log_level: int
-    step_seconds: float  # See `Outbox`.
+    step_seconds: float  # How long the event buffer may hold back step events.
     wants_weights: bool  # Also if they are large, and could be read from the checkpoint.
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """Describes a worker that has built its job and is ready for a rank."""
+
     node: str
     cores: int
-    own_split: bool
+    own_split: bool  # The training data is presharded, so the worker count must not change.
 
 
 @dataclass(frozen=True)
 class RankAssignment:
+    """Holds a worker's rank in a generation, and how to reach the other ranks."""
+
     generation: Generation
     rank: int
     size: int
@@ -66,12 +70,14 @@ class RankAssignment:
 
 
 class TrainWorker:
+    """Serves a `Worker` as a Ray actor, for one call after another."""
+
     def __init__(self, worker: str) -> None:
         self._id = worker
         self._leaving = threading.Event()
         self._worker: Worker | None = None
         self._address = ray.util.get_node_ip_address()
-        self._pristine, self._leftovers = ProcessSnapshot(), SideEffectDetector()
+        self._snapshot, self._side_effects = ProcessSnapshot(), SideEffectDetector()
         self._has_served = False
         self._relay = ForkRelay()
         gpus = ray.get_gpu_ids()
@@ -81,16 +87,19 @@ class TrainWorker:
         signal.signal(signal.SIGTERM, lambda *_: self._leaving.set())
 
     def prepare(
-        self, payload: PickledJob, briefing: WorkerArgs, place: int
+        self, payload: PickledJob, worker_args: WorkerArgs, slot_index: int
     ) -> WorkerInfo | WorkerFailure | None:
-        """`None` if an earlier call has spent this process, so that a new one must take over."""
+        """Build the job, and return this worker's description or its failure.
+
+        Return None if an earlier call has left side effects, so that a new process must take over.
+        """
         self.finish()
         self._anew = payload.origin.anew
-        if self._has_served and self._leftovers.found():
+        if self._has_served and self._side_effects.found():
             return None
         self._has_served = True
-        self._briefing, self._activity = briefing, ActivityTimer()
-        self._link = RayControlClient(self._id, briefing.contacts, self._activity, self._leaving)
+        self._worker_args, self._timer = worker_args, ActivityTimer()
+        self._client = RayControlClient(self._id, worker_args.contacts, self._timer, self._leaving)
         self._set_environment()
 
         def load() -> Job:
@@ -100,44 +109,49 @@ class TrainWorker:
         try:
             self._device = self._choose_device()
         except Exception as error:
-            return WorkerFailure.of(error, place, 0, lost=isinstance(error, torch.AcceleratorError))
+            return WorkerFailure.of(
+                error, slot_index, 0, lost=isinstance(error, torch.AcceleratorError)
+            )
         self._worker = worker = Worker(
-            load, briefing.setup, self._device, self._link, self._activity
+            load, worker_args.setup, self._device, self._client, self._timer
         )
-        worker.outbox.step_delay_seconds = briefing.step_seconds
-        with self._captured(worker):
-            failure = worker.prepare(place)
+        worker.outbox.step_delay_seconds = worker_args.step_seconds
+        with self._capturing_output(worker):
+            failure = worker.prepare(slot_index)
         if failure is not None:
-            if self._pristine.spoilt(worker.error):
+            if self._snapshot.spoilt(worker.error):
                 return None
             worker.settle()
             return failure
         gc.collect()
         gc.freeze()  # Else each full collection walks all of torch, while the peers wait.
         own_split = any(
-            feed.is_presharded for name, feed in worker.build.feeds.items() if name == "train"
+            loader.is_presharded for name, loader in worker.build.feeds.items() if name == "train"
         )
         node = ray.get_runtime_context().get_node_id()
         return WorkerInfo(node, machine.usable_cores(), own_split)
 
     def train(self, assignment: RankAssignment) -> Outcome:
+        """Run one generation with the assigned rank, and return its outcome."""
         worker = self._worker
         assert worker is not None
         torch.set_num_threads(assignment.threads)
-        group = self._briefing.setup.group(
-            self._rendezvous(assignment), self._device, self._activity
+        group = self._worker_args.setup.group(
+            self._rendezvous(assignment), self._device, self._timer
         )
-        with self._activity("starting"), self._captured(worker):
-            listening = self._link.listen(assignment.generation.number, group.abort)
+        with self._timer("starting"), self._capturing_output(worker):
+            stop_heartbeats = self._client.listen(assignment.generation.number, group.abort)
             try:
                 outcome = worker.run(assignment.generation, group)
             finally:
                 group.close()
-                listening.set()
+                stop_heartbeats.set()
         if isinstance(outcome, JobFinished | WorkerFailure) or self._leaving.is_set():
             worker.settle()
         return (
-            self._trimmed(outcome, assignment.rank) if isinstance(outcome, JobFinished) else outcome
+            self._trim_result(outcome, assignment.rank)
+            if isinstance(outcome, JobFinished)
+            else outcome
         )
 
     def finish(self) -> None:
@@ -145,7 +159,7 @@ class TrainWorker:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
-            self._pristine.restore(modules=self._anew)
+            self._snapshot.restore(modules=self._anew)
             if "torch._inductor.compile_fx" in sys.modules:
                 torch.compiler.reset()
             gc.unfreeze()
@@ -154,12 +168,14 @@ class TrainWorker:
             accelerator_for(self._device).empty_cache()
 
     def _set_environment(self) -> None:
+        """Set Gloo's and NCCL's network interface, and NCCL's options for surviving failures."""
         if interface := machine.interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         os.environ.update(nccl.SURVIVING)
 
     def _choose_device(self) -> torch.device:
+        """Select and return the GPU that Ray has assigned, or the CPU if there is none."""
         if self._gpu is None:
             return torch.device("cpu")
         if not torch.cuda.is_available():
@@ -167,38 +183,42 @@ class TrainWorker:
                 f"Ray gave a worker on {self._address} a GPU, but torch finds none there. Install "
                 "a CUDA build of torch, or use device='cpu'."
             )
-        kind = accelerator_for(device_for_gpu_id(self._gpu))
-        kind.set_current()
-        kind.synchronize()  # An earlier call may have left it unusable.
-        return kind.device
+        accelerator = accelerator_for(device_for_gpu_id(self._gpu))
+        accelerator.set_current()
+        accelerator.synchronize()  # An earlier call may have left it unusable.
+        return accelerator.device
 
     def _rendezvous(self, assignment: RankAssignment) -> Rendezvous:
+        """Return the rendezvous of a generation, which uses the driver's store."""
+
         def store() -> dist.Store:
-            prefix = f"{self._link.call}/{assignment.generation.number}"
+            prefix = f"{self._client.call}/{assignment.generation.number}"
             return dist.PrefixStore(prefix, dist.TCPStore(*assignment.store, timeout=_NEVER))
 
         return Rendezvous(
             rank=assignment.rank,
             size=assignment.size,
             store=store,
-            address=None if "GLOO_SOCKET_IFNAME" in self._pristine.environment else self._address,
+            address=None if "GLOO_SOCKET_IFNAME" in self._snapshot.environment else self._address,
             timeout=_NEVER,
         )
 
     @contextlib.contextmanager
-    def _captured(self, worker: Worker) -> Iterator[None]:
+    def _capturing_output(self, worker: Worker) -> Iterator[None]:
+        """Send prints and log records to the worker's event buffer during the block."""
         with (
             self._relay.relaying_to(worker.outbox.log) as sink,
             capturing_prints(sink),
-            copying_logs(sink, self._briefing.log_level),
+            copying_logs(sink, self._worker_args.log_level),
         ):
             yield
 
-    def _trimmed(self, finished: JobFinished, rank: int) -> JobFinished:
+    def _trim_result(self, finished: JobFinished, rank: int) -> JobFinished:
+        """Drop from a result what the driver gets from rank 0 or from the checkpoint."""
         if rank != 0 or finished.weights is None:
             return replace(finished, history=[] if rank else finished.history, weights=None)
         weights = finished.weights
         size = sum(value.nbytes for value in weights.values() if is_plain(value))
-        if size > SMALL_WEIGHTS and not self._briefing.wants_weights:
+        if size > SMALL_WEIGHTS and not self._worker_args.wants_weights:
             return replace(finished, weights=None)
         return replace(finished, weights=PortableTensors(on_cpu(weights)))

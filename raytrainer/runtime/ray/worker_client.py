@@ -1,4 +1,4 @@
-"""A worker actor's line to the coordinator and the metrics actor."""
+"""Connects a worker actor to the coordinator actor and the metrics actor."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ from raytrainer.tracking.timers import ActivityTimer
 
 @dataclass(frozen=True)
 class ServiceHandles:
+    """Holds the handles and intervals with which a worker contacts the service actors."""
+
     call: str
     coordinator: Any
     metrics: Any
@@ -40,28 +42,30 @@ class ServiceHandles:
 
 
 class RayControlClient:
+    """Implements `ControlClient` with calls to the service actors, and sends heartbeats."""
+
     def __init__(
         self,
         worker: str,
-        contacts: ServiceHandles,
-        activity: ActivityTimer,
+        services: ServiceHandles,
+        timer: ActivityTimer,
         leaving: threading.Event,
     ):
-        self.call, self.machine = contacts.call, ray.get_runtime_context().get_node_id()
-        self._worker, self._contacts, self._activity, self._leaving = (
+        self.call, self.machine = services.call, ray.get_runtime_context().get_node_id()
+        self._worker, self._services, self._timer, self._leaving = (
             worker,
-            contacts,
-            activity,
+            services,
+            timer,
             leaving,
         )
         self._generation = 0
-        self._bulletin = HeartbeatReply()
+        self._reply = HeartbeatReply()
 
     @property
     def meet(self) -> bool:
-        if self._bulletin.abort:
+        if self._reply.abort:
             raise GroupBrokenError("The group was aborted")
-        return self._bulletin.wants_sync
+        return self._reply.wants_sync
 
     @property
     def leaving(self) -> bool:
@@ -69,59 +73,67 @@ class RayControlClient:
 
     @property
     def trace(self) -> TraceRequest | None:
-        return self._bulletin.trace
+        return self._reply.trace
 
     def listen(self, generation: int, abort: Callable[[], None]) -> threading.Event:
-        """Give signs of life and hear the coordinator, until the returned event is set."""
-        self._generation, self._bulletin = generation, HeartbeatReply()
+        """Send heartbeats on a thread until the returned event is set.
+
+        The thread calls `abort` if the coordinator aborts the generation.
+        """
+        self._generation, self._reply = generation, HeartbeatReply()
         done = threading.Event()
 
-        def keep_beating() -> None:
-            heard, seconds = HeartbeatReply(), self._contacts.beat_seconds
+        def send_heartbeats() -> None:
+            reply, seconds = HeartbeatReply(), self._services.beat_seconds
             while not done.is_set():
                 try:
-                    heard = ray.get(
-                        self._contacts.coordinator.beat.remote(self._beat(), heard, seconds)
+                    reply = ray.get(
+                        self._services.coordinator.record_heartbeat.remote(
+                            self._make_heartbeat(), reply, seconds
+                        )
                     )
                 except RayError:
                     time.sleep(0.1)
                 if self._generation == generation and not done.is_set():
-                    self._bulletin = heard
-                    if heard.abort:
+                    self._reply = reply
+                    if reply.abort:
                         abort()
 
-        threading.Thread(target=keep_beating, name="raytrainer-beat", daemon=True).start()
+        threading.Thread(target=send_heartbeats, name="raytrainer-beat", daemon=True).start()
         return done
 
     def alarm(self) -> None:
-        beat = Heartbeat(self._worker, self._generation, urgent_sync=True)
-        self._contacts.coordinator.beat.remote(beat, HeartbeatReply(), 0)
+        heartbeat = Heartbeat(self._worker, self._generation, urgent_sync=True)
+        self._services.coordinator.record_heartbeat.remote(heartbeat, HeartbeatReply(), 0)
 
     def verdict(self, requests: Sequence[SyncRequest]) -> SyncDecision:
-        while not self._bulletin.abort:
-            verdict = self._ask(self._contacts.coordinator.verdict, self._generation, requests)
-            if isinstance(verdict, SyncDecision):
-                return verdict
+        while not self._reply.abort:
+            decision = self._call_actor(
+                self._services.coordinator.decide, self._generation, requests
+            )
+            if isinstance(decision, SyncDecision):
+                return decision
         raise GroupBrokenError("The group was aborted")
 
     def guard(self) -> None:
-        may_write = self._contacts.coordinator.may_write
-        while (allowed := self._ask(may_write, self._worker, self._generation)) is None:
+        may_write = self._services.coordinator.may_write
+        while (allowed := self._call_actor(may_write, self._worker, self._generation)) is None:
             time.sleep(0.1)
         if not allowed:
             raise CheckpointError("This worker has been replaced, and may write nothing")
 
     def send(self, delivery: EventBatch) -> str | None:
-        token: str | None = self._ask(self._contacts.metrics.take, delivery.redacted())
+        token: str | None = self._call_actor(self._services.metrics.receive, delivery.redacted())
         return token
 
     def report(self, paused: TrialPaused) -> None:
-        """Tune hears of it through the driver."""
+        """Do nothing, since the driver reports to Tune."""
 
     def reach(self, files: Files) -> Files:
-        return reach(files, self._contacts.driver_node)
+        return reach(files, self._services.driver_node)
 
-    def _ask(self, method: Any, *arguments: Any) -> Any:
+    def _call_actor(self, method: Any, *arguments: Any) -> Any:
+        """Call an actor's method, and return its result, or None if the actor is unavailable."""
         try:
             return ray.get(method.remote(*arguments))
         except RayError as error:
@@ -130,10 +142,11 @@ class RayControlClient:
             time.sleep(0.1)  # The driver sees to the actor, or ends the run.
             return None
 
-    def _beat(self) -> Heartbeat:
-        phase, seconds = self._activity.phase, time.monotonic() - self._activity.since
+    def _make_heartbeat(self) -> Heartbeat:
+        """Return a heartbeat with the current activity and, if that is slow, the main stack."""
+        phase, seconds = self._timer.phase, time.monotonic() - self._timer.since
         stacks = ""
-        if seconds >= self._contacts.stall_seconds / 2:
+        if seconds >= self._services.stall_seconds / 2:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             stacks = "".join(traceback.format_stack(frame, limit=12))
         return Heartbeat(self._worker, self._generation, phase, seconds, stacks)

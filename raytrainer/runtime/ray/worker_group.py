@@ -1,7 +1,4 @@
-"""Which workers are ready for a seat, and in what order they take them.
-
-The actors of a run. A pool can serve many runs.
-"""
+"""Starts a run's actors, tracks which workers are ready, and orders them by rank."""
 
 from __future__ import annotations
 
@@ -38,30 +35,37 @@ _ALL_GPUS_VISIBLE = {
 
 
 class ActorPool:
-    """With `reserved`, the workers go into the last bundles of a group that Tune has reserved."""
+    """Owns the worker actors, service actors and rendezvous store. It can serve many calls.
 
-    def __init__(self, shape: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
-        self.shape = shape
+    With `reserved`, the workers use the last bundles of a group that Tune has reserved.
+    """
+
+    def __init__(self, spec: ResourceSpec, reserved: PlacementGroup | None = None) -> None:
+        self.shape = spec
         self.generations = itertools.count(1)
-        self.rooms = PlacementGroups(shape, reserved)
+        self.rooms = PlacementGroups(spec, reserved)
         self.slots = self.rooms.slots
         self.node = ray.get_runtime_context().get_node_id()
-        self.metrics = self._service(MetricsActor)  # First: a new MLflow file takes longest.
+        self.metrics = self._start_service(MetricsActor)  # First: a new MLflow file takes longest.
         for slot in self.slots:
             self.fill(slot)
-        self.coordinator = self._service(StepCoordinator, max_concurrency=100_000)
+        self.coordinator = self._start_service(StepCoordinator, max_concurrency=100_000)
         self.store_address, self._store = _serve_store(ray.util.get_node_ip_address())
 
-    def serves(self, shape: ResourceSpec) -> bool:
-        """Whether its first slots are as good for that run as a pool of its own."""
-        own, count = self.shape, shape.most
-        wanted = shape.resources, shape.strategy, list(shape.labels)
-        if count > own.most or wanted != (own.resources, own.strategy, list(own.labels[:count])):
+    def serves(self, spec: ResourceSpec) -> bool:
+        """Return whether this pool's first slots suit `spec` as well as a new pool would."""
+        pool_spec, count = self.shape, spec.most
+        wanted = spec.resources, spec.strategy, list(spec.labels)
+        if count > pool_spec.most or wanted != (
+            pool_spec.resources,
+            pool_spec.strategy,
+            list(pool_spec.labels[:count]),
+        ):
             return False
-        return shape.least == own.least or all(slot.placed for slot in self.slots[:count])
+        return spec.least == pool_spec.least or all(slot.placed for slot in self.slots[:count])
 
     def fill(self, slot: WorkerSlot) -> None:
-        """Start a worker in `slot`, ending the one that was there."""
+        """Start a worker in `slot`, killing the one that was there."""
         if slot.actor is not None:
             ray.kill(slot.actor)
         options: dict[str, Any] = {"num_gpus": self.shape.gpu, "runtime_env": _ALL_GPUS_VISIBLE}
@@ -74,12 +78,13 @@ class ActorPool:
         ).remote(slot.worker)
 
     def end_workers(self) -> None:
-        """Free the cluster at once, while the loggers may still have work to do."""
+        """Kill the workers and free their resources. The loggers' actor keeps running."""
         for slot in self.slots:
             ray.kill(slot.actor)
         self.rooms.release()
 
     def close(self) -> None:
+        """Kill all actors, wait briefly until they are gone, and close the store."""
         self.end_workers()
         ray.kill(self.coordinator)
         ray.kill(self.metrics)
@@ -89,8 +94,8 @@ class ActorPool:
             ray.wait(calls, num_returns=len(calls), timeout=5)
         del self._store
 
-    def _service(self, kind: type, **options: Any) -> Any:
-        """On the driver's machine, where a local `storage_path` and MLflow's SQLite file are."""
+    def _start_service(self, kind: type, **options: Any) -> Any:
+        """Start a restartable actor on the driver's node, where local run and MLflow files are."""
         here = NodeAffinitySchedulingStrategy(self.node, soft=False)
         actor: Any = ray.remote(kind)
         return actor.options(
@@ -99,7 +104,10 @@ class ActorPool:
 
 
 def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
-    """The rendezvous lives in the driver, which outlives every worker."""
+    """Start the rendezvous store in the driver, and return its address and the store.
+
+    The driver outlives every worker.
+    """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)  # Else torch listens everywhere.
     port = listener.getsockname()[1]
@@ -112,6 +120,8 @@ def _serve_store(address: str) -> tuple[tuple[str, int], dist.Store]:
 
 @dataclass(eq=False)
 class WorkerHandle:
+    """Tracks one worker actor during a call."""
+
     slot: WorkerSlot
     worker: str
     call: Any = None  # The actor call that it is busy with.
@@ -120,34 +130,43 @@ class WorkerHandle:
 
     @property
     def place(self) -> WorkerInfo:
+        """The description that the worker returned when it became ready."""
         assert self.ready is not None
         return self.ready
 
 
 class WorkerGroup:
-    def __init__(self, pool: ActorPool, count: int, payload: Any, briefing: WorkerArgs) -> None:
-        self._pool, self._payload, self._briefing = pool, payload, briefing
-        self.members = [self._enlist(slot) for slot in pool.slots[:count]]
+    """Tracks the workers of one call as they start, fail and are replaced."""
+
+    def __init__(self, pool: ActorPool, count: int, payload: Any, worker_args: WorkerArgs) -> None:
+        self._pool, self._payload, self._worker_args = pool, payload, worker_args
+        self.members = [self._prepare_worker(slot) for slot in pool.slots[:count]]
 
     @property
     def ready(self) -> list[WorkerHandle]:
+        """The workers that have built the job."""
         return [member for member in self.members if member.ready is not None]
 
     @property
     def starting(self) -> list[WorkerHandle]:
+        """The workers that have not built the job yet."""
         return [member for member in self.members if member.ready is None]
 
     def replace(self, member: WorkerHandle) -> None:
+        """Kill a worker, and start another in its slot."""
         self._pool.fill(member.slot)
-        self.members[self.members.index(member)] = self._enlist(member.slot)
+        self.members[self.members.index(member)] = self._prepare_worker(member.slot)
 
     def drop(self, member: WorkerHandle) -> None:
-        """It has failed, and no other is to take its place."""
+        """Remove a failed worker without replacing it."""
         self.members.remove(member)
         member.slot.actor.finish.remote()
 
     def collect(self, members: Sequence[WorkerHandle], seconds: float) -> dict[WorkerHandle, Any]:
-        """The results of those whose call has ended: Ray's error for a worker that died."""
+        """Wait up to `seconds`, and return the results of the members whose call has ended.
+
+        The result of a worker that died is Ray's error.
+        """
         calls = {member.call: member for member in members}
         if not calls:
             time.sleep(seconds)
@@ -163,28 +182,29 @@ class WorkerGroup:
         return results
 
     def admit(self, seconds: float) -> dict[WorkerHandle, WorkerFailure | RayError]:
-        """Take in the workers that have finished starting. Returns those that could not."""
-        setbacks = {}
+        """Mark the workers that have started as ready, and return the errors of those that failed."""
+        failures = {}
         for member, result in self.collect(self.starting, seconds).items():
             if isinstance(result, WorkerInfo):
                 member.ready, member.slot.inherited = result, False
             elif result is None or (member.slot.inherited and isinstance(result, RayError)):
-                self.replace(member)  # It is spent, or died while idle: no setback of this call.
+                self.replace(member)  # An earlier call tainted it, or it died while idle.
             else:
-                setbacks[member] = result
+                failures[member] = result
                 failed = isinstance(result, WorkerFailure) and not result.lost
                 (self.drop if failed else self.replace)(member)
-        return setbacks
+        return failures
 
-    def _enlist(self, slot: WorkerSlot) -> WorkerHandle:
+    def _prepare_worker(self, slot: WorkerSlot) -> WorkerHandle:
+        """Ask a slot's actor to build the job, and return its handle."""
         call = slot.actor.prepare.remote(
-            self._payload, self._briefing, self._pool.slots.index(slot)
+            self._payload, self._worker_args, self._pool.slots.index(slot)
         )
         return WorkerHandle(slot, slot.worker, call)
 
 
 def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[WorkerHandle]:
-    """The most advanced first, as the source of state; then machine by machine."""
+    """Sort workers by rank: the most advanced first, as the source of state, then by node."""
     first = max(
         members,
         key=lambda m: (-1 if m.progress is None else m.progress, m.place.node == driver_node),
@@ -194,7 +214,7 @@ def in_rank_order(members: Sequence[WorkerHandle], driver_node: str) -> list[Wor
 
 
 def fair_threads(members: Sequence[WorkerHandle], cpus: dict[str, float]) -> int:
-    """One count for all, since a kernel's bits can depend on it."""
+    """Return one thread count for all workers, since a kernel's bits can depend on it."""
     sharing = Counter(member.place.node for member in members)
     return min(
         max(int(min(m.place.cores, cpus.get(m.place.node, 1))) // sharing[m.place.node], 1)

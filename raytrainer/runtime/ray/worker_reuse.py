@@ -1,4 +1,4 @@
-"""Ray and a pool of workers that outlast a call. Importing this module does not import Ray."""
+"""Keeps Ray and the workers alive between calls. Importing this module does not import Ray."""
 
 from __future__ import annotations
 
@@ -19,63 +19,71 @@ _LEAST_CPUS = 4  # A private Ray cannot grow, so it leaves room for a few more w
 
 
 class WorkerCache:
-    """Starts each when a call first needs it, and anew when a call needs another."""
+    """Keeps a Ray connection and an actor pool, and replaces either if a call needs another."""
 
     def __init__(self) -> None:
         self.holders = 0  # The blocks and the calls that are open, in all threads.
-        self._runtime: connection.RayConnection | None = None
+        self._connection: connection.RayConnection | None = None
         self._pool: ActorPool | None = None
-        self._ray_gone = contextlib.ExitStack()
+        self._ray_cleanup = contextlib.ExitStack()
         self._busy = threading.Lock()
         self._calls: set[object] = set()
 
     @property
     def owns_ray(self) -> bool:
-        return self._runtime is not None and self._runtime.own and not self._runtime.was_left
+        """Whether the cache has started a private Ray that is still in use."""
+        return (
+            self._connection is not None and self._connection.own and not self._connection.was_left
+        )
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[WorkerCache | None]:
-        """`None` while another call has it."""
+        """Yield this cache for one call's use, or None while another call is using it."""
         self._calls.add(call := object())
-        own = self._busy.acquire(blocking=False)
+        acquired = self._busy.acquire(blocking=False)
         try:
-            yield self if own else None
+            yield self if acquired else None
         finally:
             self._calls.remove(call)
-            if own:
+            if acquired:
                 with contextlib.ExitStack() as stack:
                     stack.callback(self._busy.release)
-                    if self._calls:  # They may be waiting for its room.
+                    if self._calls:  # They may be waiting for its resources.
                         self.end_pool()
 
     def ray(self, cpus: int) -> connection.RayConnection:
-        if (kept := self._runtime) and (not kept.is_connected or (kept.own and kept.cpus < cpus)):
+        """Return the cached Ray connection, replacing it if it is closed or has too few CPUs."""
+        if (existing := self._connection) and (
+            not existing.is_connected or (existing.own and existing.cpus < cpus)
+        ):
             self.close()
-        if self._runtime is None:
-            self._runtime = self._ray_gone.enter_context(
+        if self._connection is None:
+            self._connection = self._ray_cleanup.enter_context(
                 connection.RayConnection(max(cpus, _LEAST_CPUS))
             )
-        return self._runtime
+        return self._connection
 
-    def pool(self, shape: ResourceSpec) -> ActorPool:
+    def pool(self, spec: ResourceSpec) -> ActorPool:
+        """Return the cached actor pool, replacing it if it does not suit `spec`."""
         from raytrainer.runtime.ray.worker_group import ActorPool
 
-        if self._pool is None or not self._pool.serves(shape):
+        if self._pool is None or not self._pool.serves(spec):
             self.end_pool()
-            self._pool = ActorPool(shape)
+            self._pool = ActorPool(spec)
         return self._pool
 
     def close(self) -> None:
-        """Ray stays while another call may be using it."""
+        """Close the pool, and the Ray connection too unless another call may be using it."""
         with contextlib.ExitStack() as stack:
             if len(self._calls) <= 1:
-                stack.enter_context(self._ray_gone)
-                stack.callback(setattr, self, "_runtime", None)
+                stack.enter_context(self._ray_cleanup)
+                stack.callback(setattr, self, "_connection", None)
             self.end_pool()
 
     def end_pool(self) -> None:
+        """Close the cached actor pool, if there is one."""
         pool, self._pool = self._pool, None
-        if pool is not None and self._runtime is not None and self._runtime.is_connected:
+        if pool is not None and self._connection is not None and self._connection.is_connected:
             pool.close()
 
 
@@ -86,21 +94,26 @@ _private_calls = 0  # Those outside `keep_workers` that have a private Ray.
 
 @contextlib.contextmanager
 def keep_workers() -> Iterator[None]:
-    """Ray and the workers stay up between the calls inside, of any trainer. Leaving ends them."""
-    with _held(begin=True):
+    """Keep Ray and the workers alive between the calls inside a `with` block.
+
+    Calls of any trainer in the block reuse them, which saves their start-up time. A worker is
+    replaced if a call has left lasting changes in its process. Leaving the outermost block ends the
+    workers, and Ray too if the block started it.
+    """
+    with _hold_cache(begin=True):
         yield
 
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[WorkerCache | None]:
-    """Enclose a call on Ray. Yields the keeper, if there is one that no other call is using."""
-    with _held(begin=False) as keeper, keeper.borrowed() if keeper else _unkept() as free:
+    """Enclose a call on Ray, and yield the worker cache if there is one and it is free."""
+    with _hold_cache(begin=False) as cache, cache.borrowed() if cache else _uncached_call() as free:
         yield free
 
 
 @contextlib.contextmanager
-def _unkept() -> Iterator[None]:
-    """A call that will start a private Ray keeps other threads' calls waiting until it is over."""
+def _uncached_call() -> Iterator[None]:
+    """Enclose a call without a cache. If it starts a private Ray, other threads' calls wait."""
     global _private_calls
     with contextlib.ExitStack() as stack:
         stack.enter_context(PRIVATE_RAY_LOCK.acquire())
@@ -115,27 +128,30 @@ def _unkept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _held(*, begin: bool) -> Iterator[WorkerCache | None]:
-    """The last to let go closes it, so a block that ends cuts off no other thread's call."""
+def _hold_cache(*, begin: bool) -> Iterator[WorkerCache | None]:
+    """Hold the current cache, creating it if `begin`. The last holder closes it.
+
+    So a block that ends does not cut off another thread's call.
+    """
     global current
     with _counting:
-        current = keeper = current or (WorkerCache() if begin else None)
-        if keeper is not None:
-            keeper.holders += 1
+        current = cache = current or (WorkerCache() if begin else None)
+        if cache is not None:
+            cache.holders += 1
     try:
-        yield keeper
+        yield cache
     finally:
         with _counting:
-            if keeper is not None:
-                keeper.holders -= 1
-            if keeper is not None and not keeper.holders:
+            if cache is not None:
+                cache.holders -= 1
+            if cache is not None and not cache.holders:
                 current = None
                 with SignalHandler() as signals:  # Leaving Ray changes the handlers.
-                    keeper.close()
+                    cache.close()
                 signals.raise_deferred()
 
 
 def on_cluster() -> bool:
-    """Whether a Ray is running, other than a private one that is kept or is another call's."""
+    """Return whether a Ray is running, other than a private one that raytrainer started."""
     private = _private_calls or (current and current.owns_ray)
     return not private and connection.cluster_is_running()
